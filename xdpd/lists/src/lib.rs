@@ -1,5 +1,57 @@
 //! Address prefixes, and the reader for the lists that xdpd and xdpctl load.
+//!
+//! A list streams through `input` (gzip, size limit), `encoding` and `scanner`, then through the
+//! reader for its `kind`, into the `collector`.
 
+mod address;
+mod block;
+mod collector;
+mod columns;
+mod encoding;
+mod error;
+mod input;
+mod ipset;
+mod json;
+mod kind;
+mod nft;
+mod options;
 mod prefix;
+mod rows;
+mod scanner;
 
+pub use block::Block;
+pub use collector::Summary;
+pub use encoding::decode_text;
+pub use error::Error;
+pub use options::{Format, Options};
 pub use prefix::{Family, Prefix};
+
+use collector::Collector;
+use kind::Kind;
+use scanner::Scanner;
+
+/// The size of a list, both before and after decompression.
+pub const MAX_LIST_BYTES: u64 = 1 << 30;
+/// The number of distinct prefixes.
+pub const MAX_ENTRIES: usize = 16_777_216;
+
+/// Appends a list's prefixes to `out`, in file order. On error `out` is left as it was.
+///
+/// What `out` already holds counts against [`MAX_ENTRIES`], and duplicates do not: they are
+/// appended like any entry, unless `out` would outgrow the limit, when this list's are dropped.
+pub fn read(
+    input: impl std::io::Read,
+    options: &Options,
+    out: &mut Vec<Prefix>,
+) -> Result<Summary, Error> {
+    let mut scanner = Scanner::new(input::open(input, MAX_LIST_BYTES)?);
+    let mut collector = Collector::new(options, out, MAX_ENTRIES);
+    match kind::detect(&mut scanner)? {
+        Kind::Rows => rows::read(&mut scanner, options.format, &mut collector)?,
+        Kind::Ipset => ipset::read(&mut scanner, &mut collector)?,
+        Kind::Nft => nft::read(&mut scanner, &mut collector)?,
+        Kind::Json => json::read(&mut scanner, options.json_field.as_deref(), &mut collector)?,
+        Kind::Markup => collector.web_page(scanner.line())?,
+    }
+    collector.finish()
+}

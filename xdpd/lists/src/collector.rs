@@ -1,0 +1,260 @@
+//! Where entries end up, whatever the kind of list: the limit, bad lines and warnings.
+
+use std::hash::BuildHasher;
+
+use hashbrown::hash_table::Entry;
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use crate::error::Error;
+use crate::options::{ALLOW_EMPTY, SKIP_INVALID};
+use crate::{Block, Family, Options, Prefix};
+
+#[derive(Debug, Default)]
+pub struct Summary {
+    /// Prefixes appended. A range may give several.
+    pub entries: u64,
+    /// Bad lines, or bad elements in JSON and nftables lists.
+    pub skipped: u64,
+    /// At most one of each sort, with a count and the first line.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Notice {
+    HostBits,
+    MappedV4,
+    Timeout,
+    AnotherSet,
+    WebPage,
+}
+
+impl Notice {
+    fn describe(self) -> &'static str {
+        match self {
+            Self::HostBits => "cleared the host bits of a prefix",
+            Self::MappedV4 => "an IPv4-mapped entry (::ffff:a.b.c.d) matches no IPv4 packet",
+            Self::Timeout => "ignored the timeout of an entry",
+            Self::AnotherSet => "merged the entries of another set into the first",
+            Self::WebPage => "took an HTML or XML page as an empty list",
+        }
+    }
+}
+
+struct Tally {
+    notice: Notice,
+    first_line: u64,
+    count: u64,
+}
+
+/// Takes back what it appended unless [`finish`](Self::finish) succeeds.
+pub(crate) struct Collector<'a> {
+    options: &'a Options,
+    out: &'a mut Vec<Prefix>,
+    /// How much of `out` stays in any case.
+    kept: usize,
+    limit: usize,
+    /// Built only at the limit, so that ordinary lists pay nothing for it.
+    distinct: Option<Distinct>,
+    has_entries: bool,
+    skipped: u64,
+    first_skipped: Option<Error>,
+    tallies: Vec<Tally>,
+}
+
+impl<'a> Collector<'a> {
+    pub(crate) fn new(options: &'a Options, out: &'a mut Vec<Prefix>, limit: usize) -> Self {
+        Self {
+            options,
+            kept: out.len(),
+            out,
+            limit,
+            distinct: None,
+            has_entries: false,
+            skipped: 0,
+            first_skipped: None,
+            tallies: Vec::new(),
+        }
+    }
+
+    pub(crate) fn has_entries(&self) -> bool {
+        self.has_entries
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, line: u64, prefix: Prefix) -> Result<(), Error> {
+        self.has_entries = true;
+        if self.out.len() >= self.limit || self.distinct.is_some() {
+            return self.push_if_new(line, prefix);
+        }
+        self.out.push(prefix);
+        Ok(())
+    }
+
+    #[cold]
+    fn push_if_new(&mut self, line: u64, prefix: Prefix) -> Result<(), Error> {
+        let distinct = self.distinct.get_or_insert_with(|| Distinct::compact(self.out, self.kept));
+        if !distinct.insert(self.out, prefix) {
+            return Ok(());
+        }
+        if distinct.positions.len() > self.limit {
+            let cause = format!("there are more entries than the limit of {}", self.limit);
+            return Err(Error::at(line, cause));
+        }
+        self.out.push(prefix);
+        Ok(())
+    }
+
+    pub(crate) fn add(&mut self, line: u64, block: Block) -> Result<(), Error> {
+        if block.cleared_host_bits() {
+            self.note(line, Notice::HostBits);
+        }
+        if Block::from(Prefix::from_bits(Family::V6, 0xffff << 32, 96)).contains(block) {
+            self.note(line, Notice::MappedV4);
+        }
+        block.prefixes().try_for_each(|prefix| self.push(line, prefix))
+    }
+
+    /// Adds a value that has to be an address, prefix or range.
+    pub(crate) fn add_text(&mut self, line: u64, text: &str) -> Result<(), Error> {
+        match Block::parse(text) {
+            Ok(block) => self.add(line, block),
+            Err(flaw) => self.reject(line, || flaw.explain(text)),
+        }
+    }
+
+    /// Refuses the list for a bad line, or counts the line if those are skipped.
+    pub(crate) fn reject(
+        &mut self,
+        line: u64,
+        cause: impl FnOnce() -> String,
+    ) -> Result<(), Error> {
+        if !self.options.skip_invalid {
+            return Err(Error::at(line, format!("{}; {SKIP_INVALID} loads the rest", cause())));
+        }
+        self.skipped += 1;
+        if self.skipped > self.limit as u64 {
+            let cause = format!("there are more bad lines than the limit of {}", self.limit);
+            return Err(Error::at(line, cause));
+        }
+        self.first_skipped.get_or_insert_with(|| Error::at(line, cause()));
+        Ok(())
+    }
+
+    pub(crate) fn note(&mut self, line: u64, notice: Notice) {
+        match self.tallies.iter_mut().find(|tally| tally.notice == notice) {
+            Some(tally) => tally.count += 1,
+            None => self.tallies.push(Tally { notice, first_line: line, count: 1 }),
+        }
+    }
+
+    /// The rest of the input is a web page, which may stand for an empty list and nothing else.
+    pub(crate) fn web_page(&mut self, line: u64) -> Result<(), Error> {
+        const CAUSE: &str = "this is an HTML or XML page, not a list";
+        if self.has_entries {
+            Err(Error::at(line, format!("from here on {CAUSE}: download it again")))
+        } else if self.options.allow_empty {
+            self.note(line, Notice::WebPage);
+            Ok(())
+        } else {
+            let fix = format!("check the download; {ALLOW_EMPTY} takes it as an empty list");
+            Err(Error::at(line, format!("{CAUSE}: {fix}")))
+        }
+    }
+
+    pub(crate) fn finish(mut self) -> Result<Summary, Error> {
+        let skipped = self.first_skipped.take().map(|first| match self.skipped {
+            1 => format!("skipped 1 bad entry, on {first}"),
+            count => format!("skipped {count} bad entries, the first on {first}"),
+        });
+        if !self.has_entries && !self.options.allow_empty {
+            let detail = skipped.map(|skipped| format!(" ({skipped})")).unwrap_or_default();
+            return Err(Error::whole(format!(
+                "the list holds no addresses{detail}; {ALLOW_EMPTY} accepts an empty list"
+            )));
+        }
+        let notices = self.tallies.iter().map(|Tally { notice, first_line, count }| match count {
+            1 => format!("line {first_line}: {}", notice.describe()),
+            _ => format!("line {first_line} and {} more: {}", count - 1, notice.describe()),
+        });
+        let warnings = skipped.into_iter().chain(notices).collect();
+        let entries = (self.out.len() - self.kept) as u64;
+        self.kept = self.out.len();
+        Ok(Summary { entries, skipped: self.skipped, warnings })
+    }
+}
+
+impl Drop for Collector<'_> {
+    fn drop(&mut self) {
+        self.out.truncate(self.kept);
+    }
+}
+
+/// The position of each distinct prefix in the output: a fifth of the size of a set of prefixes.
+struct Distinct {
+    positions: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+}
+
+impl Distinct {
+    /// Indexes `out`, and drops in order the duplicates after its first `kept` entries.
+    fn compact(out: &mut Vec<Prefix>, kept: usize) -> Self {
+        let positions = HashTable::with_capacity(out.len());
+        let mut distinct = Self { positions, hasher: DefaultHashBuilder::default() };
+        let mut length = 0;
+        for index in 0..out.len() {
+            if distinct.insert(&out[..length], out[index]) || index < kept {
+                out[length] = out[index];
+                length += 1;
+            }
+        }
+        out.truncate(length);
+        distinct
+    }
+
+    /// Whether `prefix` is new, in which case the caller has to put it directly after `before`.
+    fn insert(&mut self, before: &[Prefix], prefix: Prefix) -> bool {
+        let entry = self.positions.entry(
+            self.hasher.hash_one(prefix),
+            |&position| before[position as usize] == prefix,
+            |&position| self.hasher.hash_one(before[position as usize]),
+        );
+        let Entry::Vacant(vacant) = entry else { return false };
+        vacant.insert(before.len() as u32);
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hosts(numbers: &[u8]) -> Vec<Prefix> {
+        numbers.iter().map(|&n| std::net::IpAddr::from([192, 0, 2, n]).into()).collect()
+    }
+
+    fn collect_up_to_four(out: &mut Vec<Prefix>, numbers: &[u8]) -> Result<u64, String> {
+        let options = Options::default();
+        let mut collector = Collector::new(&options, out, 4);
+        let pushed = (1..).zip(hosts(numbers)).try_for_each(|(n, host)| collector.push(n, host));
+        let summary = pushed.and_then(|()| collector.finish());
+        summary.map(|summary| summary.entries).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn duplicates_do_not_count_against_the_limit() {
+        let mut out = hosts(&[9, 9]);
+        assert_eq!(collect_up_to_four(&mut out, &[3, 3, 9, 2, 3, 1, 2]), Ok(3));
+        assert_eq!(out, hosts(&[9, 9, 3, 2, 1]));
+        assert_eq!(collect_up_to_four(&mut out, &[1, 9]), Ok(0));
+    }
+
+    #[test]
+    fn earlier_entries_count_and_survive_a_refusal() {
+        let mut out = hosts(&[9, 8, 9]);
+        assert_eq!(
+            collect_up_to_four(&mut out, &[1, 1, 2, 3]).unwrap_err(),
+            "line 4: there are more entries than the limit of 4"
+        );
+        assert_eq!(out, hosts(&[9, 8, 9]));
+    }
+}

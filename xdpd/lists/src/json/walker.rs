@@ -1,0 +1,281 @@
+//! Picks the addresses out of JSON values.
+
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+
+use super::Progress;
+use crate::collector::Collector;
+use crate::error::{Error, quote};
+use crate::options::JSON_FIELD;
+use crate::{Block, address};
+
+const MAX_DEPTH: usize = 64;
+const MAX_KEY_BYTES: usize = 64 << 10;
+/// Beside one of these, a bare address is only half of the entry.
+const LENGTH_KEYS: [&str; 8] =
+    ["len", "prefixlen", "prefix_len", "prefix_length", "prefix", "cidr", "mask", "netmask"];
+
+pub(super) struct Walker<'a, 'out> {
+    collector: &'a mut Collector<'out>,
+    field: Option<&'a str>,
+    progress: &'a Progress,
+    /// The keys that lead to the current value, each after a dot.
+    path: String,
+    /// The parser's error type cannot carry ours.
+    refusal: Option<Error>,
+    past_first_document: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    depth: usize,
+    /// Under the field that the operator named.
+    selected: bool,
+    /// Inside an array element or a later line of JSON Lines, as opposed to the envelope.
+    in_record: bool,
+}
+
+/// What a value turned out to hold.
+#[derive(Clone, Copy, PartialEq)]
+enum Found {
+    Nothing,
+    /// Could be a prefix length.
+    SmallNumber,
+    Host,
+    Network,
+    InObject,
+    InArray,
+}
+
+impl Found {
+    fn is_entry(self) -> bool {
+        matches!(self, Self::Host | Self::Network)
+    }
+
+    fn has_entries(self) -> bool {
+        !matches!(self, Self::Nothing | Self::SmallNumber)
+    }
+
+    /// Whether two members of an object compete. Lists side by side, say IPv4 and IPv6, do not.
+    fn conflicts(self, other: Self, place: Place) -> bool {
+        self.is_entry()
+            || other.is_entry()
+            || (place.in_record && self == Self::InObject && other == Self::InObject)
+    }
+}
+
+impl<'a, 'out> Walker<'a, 'out> {
+    pub(super) fn new(
+        collector: &'a mut Collector<'out>,
+        field: Option<&'a str>,
+        progress: &'a Progress,
+    ) -> Self {
+        let path = String::new();
+        Self { collector, field, progress, path, refusal: None, past_first_document: false }
+    }
+
+    pub(super) fn document<'de, D: de::Deserializer<'de>>(
+        &mut self,
+        parser: D,
+    ) -> Result<(), D::Error> {
+        let place = Place { in_record: self.past_first_document, ..Place::default() };
+        self.past_first_document = true;
+        Value { walker: self, place }.deserialize(parser).map(drop)
+    }
+
+    pub(super) fn into_refusal(self) -> Option<Error> {
+        self.refusal
+    }
+
+    fn line(&self) -> u64 {
+        self.progress.line.get()
+    }
+
+    fn check<T, E: de::Error>(&mut self, result: Result<T, Error>) -> Result<T, E> {
+        self.progress.value_bytes.set(0);
+        result.map_err(|refusal| {
+            self.refusal = Some(refusal);
+            E::custom("refused")
+        })
+    }
+
+    fn refuse<T, E: de::Error>(&mut self, cause: String) -> Result<T, E> {
+        self.check(Err(Error::at(self.line(), cause)))
+    }
+
+    fn string(&mut self, text: &str, selected: bool) -> Result<Found, Error> {
+        let text = text.trim();
+        let is_wanted = selected || self.field.is_none();
+        match Block::parse(text) {
+            Ok(_) if !is_wanted => self.progress.passed_address.set(true),
+            Ok(block) => {
+                self.collector.add(self.line(), block)?;
+                return Ok(if text.contains(['/', '-']) { Found::Network } else { Found::Host });
+            }
+            Err(_) if !is_wanted || text.is_empty() => {}
+            Err(flaw) if selected || address::has_address_shape(text) => {
+                self.collector.reject(self.line(), || flaw.explain(text))?;
+            }
+            Err(_) if text.parse::<u8>().is_ok() => return Ok(Found::SmallNumber),
+            Err(_) => {}
+        }
+        Ok(Found::Nothing)
+    }
+
+    fn is_at_field(&self) -> bool {
+        let before = self.field.and_then(|field| self.path.strip_suffix(field));
+        before.is_some_and(|before| before.ends_with('.'))
+    }
+}
+
+/// Appends an object's key to the path.
+struct Key<'a>(&'a mut String);
+
+impl<'de> DeserializeSeed<'de> for Key<'_> {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
+        parser.deserialize_str(self)
+    }
+}
+
+impl Visitor<'_> for Key<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a key")
+    }
+
+    fn visit_str<E: de::Error>(self, key: &str) -> Result<(), E> {
+        self.0.push('.');
+        self.0.push_str(&key[..key.floor_char_boundary(MAX_KEY_BYTES)]);
+        Ok(())
+    }
+}
+
+struct Value<'w, 'a, 'out> {
+    walker: &'w mut Walker<'a, 'out>,
+    place: Place,
+}
+
+impl Value<'_, '_, '_> {
+    fn inner_place<E: de::Error>(&mut self) -> Result<Place, E> {
+        if self.place.depth == MAX_DEPTH {
+            let cause = format!("the JSON nests deeper than the limit of {MAX_DEPTH}");
+            return self.walker.refuse(cause);
+        }
+        self.walker.check(Ok(Place { depth: self.place.depth + 1, ..self.place }))
+    }
+
+    fn scalar<E: de::Error>(self, value: impl fmt::Display, found: Found) -> Result<Found, E> {
+        let mut result = Ok(());
+        if self.place.selected {
+            let cause = || format!("{value} is not a string with an address");
+            result = self.walker.collector.reject(self.walker.line(), cause);
+        }
+        self.walker.check(result.map(|()| found))
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Value<'_, '_, '_> {
+    type Value = Found;
+
+    fn deserialize<D: de::Deserializer<'de>>(self, parser: D) -> Result<Found, D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Value<'_, '_, '_> {
+    type Value = Found;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<Found, E> {
+        self.walker.check(Ok(Found::Nothing))
+    }
+
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Found, E> {
+        self.scalar(value, Found::Nothing)
+    }
+
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<Found, E> {
+        self.scalar(value, if value <= 128 { Found::SmallNumber } else { Found::Nothing })
+    }
+
+    fn visit_i64<E: de::Error>(self, value: i64) -> Result<Found, E> {
+        self.scalar(value, Found::Nothing)
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Found, E> {
+        self.scalar(value, Found::Nothing)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Found, E> {
+        let result = self.walker.string(text, self.place.selected);
+        self.walker.check(result)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut array: A) -> Result<Found, A::Error> {
+        let place = Place { in_record: true, ..self.inner_place()? };
+        let mut found = Found::Nothing;
+        while let Some(element) = array.next_element_seed(Value { walker: self.walker, place })? {
+            if element.has_entries() {
+                found = Found::InArray;
+            }
+        }
+        Ok(found)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<Found, A::Error> {
+        let inner = self.inner_place()?;
+        let walker = self.walker;
+        let parent = walker.path.len();
+        let mut holder: Option<(String, Found)> = None;
+        let (mut has_length, mut has_address_keys) = (false, false);
+        while object.next_key_seed(Key(&mut walker.path))?.is_some() {
+            if walker.path == ".nftables" {
+                let cause = "nftables JSON splits its prefixes: list the set without -j";
+                return walker.refuse(cause.into());
+            }
+            // Some lists are objects with an address for each key.
+            let key = &walker.path[parent + 1..];
+            let is_entry = walker.field.is_none() && address::has_address_shape(key);
+            if is_entry {
+                let result = walker.collector.add_text(walker.progress.line.get(), key);
+                walker.check(result)?;
+                has_address_keys = true;
+            }
+            let place = Place { selected: walker.is_at_field(), ..inner };
+            let found = object.next_value_seed(Value { walker, place })?;
+            let key = &walker.path[parent + 1..];
+            has_length |= found == Found::SmallNumber && LENGTH_KEYS.contains(&key);
+            if walker.field.is_none() && found.has_entries() {
+                let rival = holder.as_ref().filter(|(_, held)| held.conflicts(found, inner));
+                if let Some((other, _)) = rival {
+                    return walker.refuse(ambiguous(&quote(other), &quote(key)));
+                } else if is_entry {
+                    return walker.refuse(ambiguous("a key", "its value"));
+                }
+                holder = Some((key.to_owned(), found));
+            }
+            walker.path.truncate(parent);
+        }
+        match holder {
+            Some((key, Found::Host)) if has_length => walker.refuse(format!(
+                "the address in {} has its prefix length in another field: join them as \
+                 address/length, or take the address alone with {JSON_FIELD}",
+                quote(&key)
+            )),
+            Some((_, Found::InArray)) => Ok(Found::InArray),
+            Some(_) => Ok(Found::InObject),
+            None => Ok(if has_address_keys { Found::InArray } else { Found::Nothing }),
+        }
+    }
+}
+
+fn ambiguous(first: &str, second: &str) -> String {
+    format!("one object holds addresses in both {first} and {second}: pick one with {JSON_FIELD}")
+}

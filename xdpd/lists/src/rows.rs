@@ -1,0 +1,205 @@
+//! Lists with an entry to a line: plain, commented, CSV and the range formats.
+
+use crate::block::{Flaw, with_netmask_column};
+use crate::collector::Collector;
+use crate::columns::{self, Word, Words};
+use crate::encoding::plain_line;
+use crate::error::{Error, quote};
+use crate::options::FORMAT_RANGES;
+use crate::scanner::Scanner;
+use crate::{Block, Format, Prefix, address, kind};
+
+/// A title, a few lines about the export, and the column names.
+const MAX_HEADING_ROWS: u32 = 5;
+
+/// Why a row gives no entry.
+enum Problem<'a> {
+    Value(Flaw, &'a str),
+    Range(Flaw),
+    /// Follows the quoted row in a message.
+    Row(&'static str),
+    TwoAddresses(&'a str, &'a str),
+}
+
+pub(crate) fn read(
+    scanner: &mut Scanner,
+    format: Format,
+    collector: &mut Collector,
+) -> Result<(), Error> {
+    let mut scratch = String::new();
+    let mut headings_left = MAX_HEADING_ROWS;
+    loop {
+        if format == Format::Auto {
+            read_plain_v4(scanner, collector)?;
+        }
+        let Some((number, line)) = scanner.next_line()? else { return Ok(()) };
+        let line = plain_line(line, &mut scratch);
+        if line.contains('\0') {
+            let cause = "the list holds binary data, or text in two encodings: save it as UTF-8";
+            return Err(Error::at(number, cause));
+        }
+        // A spreadsheet puts quotes around a comment that holds its separator.
+        if columns::is_comment(line.trim_start_matches('"')) {
+            continue;
+        }
+        match parse_row(line, format) {
+            Ok(None) => {}
+            Ok(Some(block)) => collector.add(number, block)?,
+            // Skipping these would load a part of each range, or nothing.
+            Err(problem @ Problem::TwoAddresses(..)) => {
+                return Err(Error::at(number, problem.explain(line)));
+            }
+            Err(_) if kind::has_html_tag(line) => return collector.web_page(number),
+            Err(_) if !collector.has_entries() && headings_left > 0 && is_heading(line) => {
+                headings_left -= 1;
+            }
+            Err(problem) => collector.reject(number, || problem.explain(line))?,
+        }
+    }
+}
+
+/// Takes lines for as long as each is an IPv4 address or prefix and nothing else.
+fn read_plain_v4(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
+    loop {
+        let ahead = scanner.peek()?;
+        let Some((prefix, [b'\n', rest @ ..] | [b'\r', b'\n', rest @ ..])) =
+            address::leading_v4_prefix(ahead)
+        else {
+            return Ok(());
+        };
+        let length = ahead.len() - rest.len();
+        collector.push(scanner.line(), prefix)?;
+        scanner.skip_line(length);
+    }
+}
+
+fn parse_row(line: &str, format: Format) -> Result<Option<Block>, Problem<'_>> {
+    let (row, open_quote) = columns::strip_comment(line);
+    let mut words = Words(row);
+    let Some(Word { text: first, .. }) = words.next() else { return Ok(None) };
+    let parsed = Block::parse(first);
+    // The name before a range is free text, so it may hold what looks like a comment.
+    let name_has_comment = parsed.is_err() && !address::may_be_typo(first);
+    let named = named_range(row).or_else(|| name_has_comment.then(|| named_range(line))?);
+    match (parsed, named) {
+        (Ok(block), Some(Ok(range))) if !range.contains(block) => {
+            Err(Problem::Row("starts with an address and ends with another range: keep one"))
+        }
+        (_, Some(range)) => range.map(Some),
+        (Err(_), None)
+            if !address::may_be_typo(first) && words.clone().any(|word| is_block(word.text)) =>
+        {
+            Err(Problem::Row("does not start with its address: move that to the first column"))
+        }
+        (Err(flaw), None) => Err(Problem::Value(flaw, first)),
+        (Ok(_), None) if open_quote => {
+            Err(Problem::Row("leaves a quote open: remove line breaks from quoted cells"))
+        }
+        (Ok(block), None) => match format {
+            Format::Auto => with_columns(block, first, words).map(Some),
+            Format::Ranges if first.contains(['-', '/']) => Ok(Some(block)),
+            Format::Ranges => range_columns(first, words).map(Some),
+        },
+    }
+}
+
+fn is_block(text: &str) -> bool {
+    // A lone "::" is more often punctuation than the unspecified address.
+    text.len() > 2 && text.contains(['.', ':']) && Block::parse(text).is_ok()
+}
+
+/// `Name:first-last`, the IPv4-only format of peer-to-peer block lists.
+fn named_range(row: &str) -> Option<Result<Block, Problem<'_>>> {
+    let range = row.rsplit_once(':')?.1.trim_matches([' ', '"', ',', ';']);
+    let first = range.split_once('-')?.0.trim_ascii();
+    address::has_address_shape(first)
+        .then(|| Block::parse(range).map_err(|flaw| Problem::Value(flaw, range)))
+}
+
+fn range_columns<'a>(first: &str, mut words: Words) -> Result<Block, Problem<'a>> {
+    let last = words.next().and_then(|word| address::parse(word.text));
+    let (Some(first), Some(last)) = (address::parse(first), last) else {
+        return Err(Problem::Row("has no last address in its second column"));
+    };
+    Block::range(first, last).map_err(Problem::Range)
+}
+
+/// Decides what the columns after a valid first one mean. Usually they mean nothing.
+fn with_columns<'a>(
+    block: Block,
+    first: &'a str,
+    mut words: Words<'a>,
+) -> Result<Block, Problem<'a>> {
+    let all = words.clone();
+    let Some(second) = words.find(|word| !matches!(word.text, "netmask" | "mask")) else {
+        return Ok(block);
+    };
+    if let Some(other) = address::parse(second.text)
+        && let Some(host) = address::parse(first)
+    {
+        let third = words.next().map_or("", |word| word.text);
+        return confirmed_range(host, other, third)
+            .or_else(|| with_netmask_column(host, other))
+            .ok_or(Problem::TwoAddresses(first, second.text));
+    }
+    if let Some(other) = later_address(all) {
+        return Err(Problem::TwoAddresses(first, other));
+    }
+    if second.text.contains('.')
+        && address::has_address_shape(second.text)
+        && let Err(flaw) = Block::parse(second.text)
+    {
+        return Err(Problem::Value(flaw, second.text));
+    }
+    Ok(block)
+}
+
+/// A range whose third column gives its prefix length, or the prefix itself.
+fn confirmed_range(first: Prefix, last: Prefix, third: &str) -> Option<Block> {
+    let range = Block::range(first, last).ok()?;
+    let is_length = third.trim_start_matches('/').parse() == Ok(range.as_prefix()?.length());
+    (is_length || (third.contains('/') && Block::parse(third).ok() == Some(range))).then_some(range)
+}
+
+/// An address that is a column of its own, and not a word in a remark.
+fn later_address<'a>(words: Words<'a>) -> Option<&'a str> {
+    let mut words = words.enumerate().peekable();
+    let mut has_cells = false;
+    while let Some((index, word)) = words.next() {
+        has_cells |= word.starts_cell;
+        let fills_cell = word.starts_cell && words.peek().is_none_or(|(_, next)| next.starts_cell);
+        if (index == 0 || fills_cell || !has_cells) && is_block(word.text) {
+            return Some(word.text);
+        }
+    }
+    None
+}
+
+/// Whether a row is a title or column names, and cannot be an entry gone wrong.
+fn is_heading(line: &str) -> bool {
+    let row = columns::strip_comment(line).0;
+    let mut words = Words(row).map(|word| word.text);
+    let (first, second) = (words.next().unwrap_or(""), words.next());
+    let is_host_name = second.is_none() && first.trim_matches('.').contains('.');
+    let is_numeric = match second {
+        Some(second) => address::is_number(first) && second.starts_with(char::is_numeric),
+        None => first.starts_with(char::is_numeric),
+    };
+    !(is_host_name || is_numeric || address::may_be_typo(first) || address::mentions_address(row))
+}
+
+impl Problem<'_> {
+    fn explain(&self, line: &str) -> String {
+        match *self {
+            Self::Range(flaw) => flaw.explain(line),
+            Self::Value(flaw, text) => flaw.explain(text),
+            Self::Row(cause) => format!("{} {cause}", quote(line)),
+            Self::TwoAddresses(first, second) => format!(
+                "{} and {} may be a range or two entries: if the first two columns are a range, \
+                 use {FORMAT_RANGES}; otherwise keep one address to a line",
+                quote(first),
+                quote(second)
+            ),
+        }
+    }
+}

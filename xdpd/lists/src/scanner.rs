@@ -1,0 +1,114 @@
+//! A fixed window on the text, read by line or by byte, that counts lines.
+
+use std::io::{self, ErrorKind, Read};
+
+use crate::error::Error;
+
+pub(crate) const MAX_LINE_BYTES: usize = 64 << 10;
+/// The longest line and its CRLF.
+const LOOKAHEAD: usize = MAX_LINE_BYTES + 2;
+
+pub(crate) struct Scanner<'a> {
+    input: Box<dyn Read + 'a>,
+    buffer: Box<[u8]>,
+    start: usize,
+    end: usize,
+    exhausted: bool,
+    line: u64,
+}
+
+impl<'a> Scanner<'a> {
+    pub(crate) fn new(input: Box<dyn Read + 'a>) -> Self {
+        let buffer = vec![0; 4 * LOOKAHEAD].into();
+        Self { input, buffer, start: 0, end: 0, exhausted: false, line: 1 }
+    }
+
+    /// The line that the next byte is on.
+    pub(crate) fn line(&self) -> u64 {
+        self.line
+    }
+
+    /// What comes next: all that is left, or more than the longest line.
+    #[inline]
+    pub(crate) fn peek(&mut self) -> io::Result<&[u8]> {
+        if self.end - self.start < LOOKAHEAD && !self.exhausted {
+            self.refill()?;
+        }
+        Ok(&self.buffer[self.start..self.end])
+    }
+
+    #[cold]
+    fn refill(&mut self) -> io::Result<()> {
+        self.buffer.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+        // Filling it well past the lookahead keeps the copy above rare, however short the reads.
+        while self.end < 3 * LOOKAHEAD && !self.exhausted {
+            match self.input.read(&mut self.buffer[self.end..]) {
+                Ok(0) => self.exhausted = true,
+                Ok(count) => self.end += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Steps over one peeked line of `length` bytes, its ending included.
+    #[inline]
+    pub(crate) fn skip_line(&mut self, length: usize) {
+        self.start += length;
+        self.line += 1;
+    }
+
+    /// Steps over empty lines in bulk, so that a gigabyte of them meets the size limit soon.
+    pub(crate) fn skip_empty_lines(&mut self) -> io::Result<()> {
+        loop {
+            let count = self.peek()?.iter().take_while(|&&byte| byte == b'\n').count();
+            if count == 0 {
+                return Ok(());
+            }
+            self.start += count;
+            self.line += count as u64;
+        }
+    }
+
+    /// The next line's number and text. Lines end in LF, CRLF or CR.
+    pub(crate) fn next_line(&mut self) -> Result<Option<(u64, &[u8])>, Error> {
+        self.skip_empty_lines()?;
+        let (number, ahead) = (self.line, self.peek()?);
+        if ahead.is_empty() {
+            return Ok(None);
+        }
+        let length = first_line(ahead).len();
+        if length > MAX_LINE_BYTES {
+            return Err(Error::at(number, "the line is longer than the limit of 64 KiB"));
+        }
+        let ending = match ahead[length..] {
+            [] => 0,
+            [b'\r', b'\n', ..] => 2,
+            _ => 1,
+        };
+        let start = self.start;
+        self.skip_line(length + ending);
+        Ok(Some((number, &self.buffer[start..start + length])))
+    }
+
+    /// The next byte, with every kind of line ending as one LF.
+    #[inline]
+    pub(crate) fn next_byte(&mut self) -> io::Result<Option<u8>> {
+        match *self.peek()? {
+            [] => return Ok(None),
+            [b'\r', b'\n', ..] => self.skip_line(2),
+            [b'\r' | b'\n', ..] => self.skip_line(1),
+            [byte, ..] => {
+                self.start += 1;
+                return Ok(Some(byte));
+            }
+        }
+        Ok(Some(b'\n'))
+    }
+}
+
+pub(crate) fn first_line(bytes: &[u8]) -> &[u8] {
+    &bytes[..memchr::memchr2(b'\n', b'\r', bytes).unwrap_or(bytes.len())]
+}
