@@ -1,0 +1,152 @@
+//! Counters, limiter state and redirect maps: what stays pinned through reloads and upgrades.
+//!
+//! The arrays have unused positions, so that a new counter needs no new layout.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Changing anything in this module, or what a tracepoint program counts, takes a new version.
+pub const LAYOUT: u32 = 1;
+
+/// Interfaces and forward devices, with room for an old and a new policy side by side.
+pub const DEVICE_SLOTS: u32 = 1024;
+/// Holds what devices counted before their slot was reused, so that the ledger still balances.
+pub const RETIRED_SLOT: u32 = 0;
+pub const RULE_SLOTS: u32 = 2 * crate::tables::MAX_RULES as u32;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Traffic {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+/// How the program finished with a packet. Each packet has exactly one.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Pass,
+    DropRule,
+    DropBlock,
+    DropDefault,
+    DropLimit,
+    DropMalformed,
+    DropNoTarget,
+    Tx,
+    Aborted,
+    RedirectCpu,
+    /// Passed on the receiving CPU, because the pool had no CPU for it.
+    FallbackCpu,
+    RedirectForward,
+    /// A forward in generic mode, for which the kernel reports no transmit.
+    RedirectForwardGeneric,
+}
+
+pub const OUTCOMES: usize = 20;
+pub type Outcomes = [Traffic; OUTCOMES];
+
+/// Where the kernel reported an error number.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorSite {
+    RedirectCpu,
+    RedirectForward,
+    DevmapTransmit,
+    TxTransmit,
+}
+
+pub const ERROR_SITES: usize = 6;
+
+/// The error numbers that are counted apart. Any other takes the position after them.
+pub const ERRNOS: [(i32, &str); 11] = [
+    (2, "ENOENT"),
+    (6, "ENXIO"),
+    (12, "ENOMEM"),
+    (16, "EBUSY"),
+    (22, "EINVAL"),
+    (28, "ENOSPC"),
+    (75, "EOVERFLOW"),
+    (90, "EMSGSIZE"),
+    (95, "EOPNOTSUPP"),
+    (100, "ENETDOWN"),
+    (105, "ENOBUFS"),
+];
+pub const ERRNO_POSITIONS: usize = ERRNOS.len() + 1;
+
+/// XDP's five verdicts by number, and then any other value.
+pub const EXCEPTION_ACTIONS: usize = 6;
+
+/// Frames handed over in bulks, to a queue or a driver.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Bulks {
+    pub accepted: u64,
+    pub dropped: u64,
+    pub bulks: u64,
+}
+
+/// What the tracepoints saw happen to one interface's packets.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Events {
+    pub errors: [[u64; ERRNO_POSITIONS]; ERROR_SITES],
+    /// Those of the forward errors that happened in generic mode.
+    pub generic_forward_errors: u64,
+    pub exceptions: [u64; EXCEPTION_ACTIONS],
+    pub tx: Bulks,
+    /// Transmits to a device that has no counters of its own.
+    pub other_egress: Bulks,
+}
+
+/// The work of one CPU's cpumap thread.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Thread {
+    pub processed: u64,
+    pub alloc_failures: u64,
+    pub schedules: u64,
+}
+
+/// Tells the tracepoints whose packet it is, given a program id.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct ProgramOwner {
+    pub slot: u32,
+    pub generic: u32,
+}
+
+/// Tells the tracepoints what a device is to this daemon, given its index.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct DeviceRole {
+    /// The slot of the interface whose program runs here, or zero.
+    pub ingress: u32,
+    /// The slot under which it is a forward target, or zero.
+    pub egress: u32,
+}
+
+/// The key of the transmit counters between two device slots.
+pub const fn device_pair(ingress: u32, egress: u32) -> u32 {
+    ingress * DEVICE_SLOTS + egress
+}
+
+/// One token bucket, kept as the time at which it will be full again.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Bucket {
+    /// A hash of the limit and the source. Its lowest bit is [`Bucket::SEEN_AGAIN`].
+    pub owner: u64,
+    /// In ticks of the monotonic clock.
+    pub full_at: u64,
+}
+
+impl Bucket {
+    /// Set by an owner's second packet, which a source of a spoofed flood rarely sends.
+    pub const SEEN_AGAIN: u64 = 1;
+}
+
+/// Ticks are finer than nanoseconds, because a small frame takes only a few of those at 100 Gbit/s.
+pub const TICKS_PER_NANOSECOND: u64 = 16;
+
+/// A cache line of buckets. Line N belongs to rule slot N; sources share the lines after those.
+pub type BucketLine = [Bucket; crate::tables::MAX_LIMITS];
+pub const SOURCE_LINES: u32 = 1 << 18;

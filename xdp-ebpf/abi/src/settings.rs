@@ -1,0 +1,101 @@
+//! The constants that specialise a program for one policy and one interface.
+//!
+//! The loader writes them into the instructions. The verifier therefore removes whatever a switch
+//! turns off, and what remains reads no memory to learn an offset. A switch is off at zero, and so
+//! is any offset.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::tables::FIELDS;
+use crate::trie::Root;
+
+/// The compiled program holds this plus a word's position in [`Settings`] where that word belongs.
+pub const PLACEHOLDER: u32 = 0x7A5D_0000;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Settings {
+    pub interface: InterfaceSettings,
+    pub uses: Uses,
+    pub rules: RuleSettings,
+    /// The IPv4 and IPv6 roots in the map of sets.
+    pub set_roots: [Root; 2],
+    pub trace: TraceSettings,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct InterfaceSettings {
+    pub slot: u32,
+    pub generic: u32,
+    /// Offsets of [`Action`](crate::tables::Action) records.
+    pub default: u32,
+    pub malformed: u32,
+    pub neighbors: u32,
+    /// The offset of the row of rules that apply to this interface.
+    pub row: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Uses {
+    pub block: u32,
+    /// The source is looked up in the sets, for a rule or for the block.
+    pub source_sets: u32,
+    /// Any field beyond addresses, protocol and ports.
+    pub rare_fields: u32,
+    /// Any action but pass and drop.
+    pub redirects: u32,
+    pub tx: u32,
+    pub cpu: u32,
+    pub forward: u32,
+    pub hashing: u32,
+    pub round_robin: u32,
+    /// The longest list of limits on a rule.
+    pub limits: u32,
+    pub source_limits: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct RuleSettings {
+    /// Keeps an offset inside the tables, whose size is a power of two.
+    pub offset_mask: u32,
+    /// How many words of 64 rules there are.
+    pub words: u32,
+    /// A row takes `1 << row_shift` bytes.
+    pub row_shift: u32,
+    /// The offset of the rules' actions, by position.
+    pub actions: u32,
+    /// The offset of each word's best priority, as `u16`.
+    pub word_priorities: u32,
+    /// The offsets of the rows for set membership, by class.
+    pub source_set_rows: u32,
+    pub destination_set_rows: u32,
+    pub fields: [FieldSettings; FIELDS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct FieldSettings {
+    /// For a number, the offset of its lookup table. For an address, that of its rows.
+    pub table: u32,
+    /// For an address, the IPv4 and IPv6 tries of row numbers. MACs use the second.
+    pub roots: [Root; 2],
+}
+
+/// What the tracepoint programs need to know of the running kernel and of this daemon.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct TraceSettings {
+    pub cpumap_id: u32,
+    pub devmap_id: u32,
+    pub netns_inode: u32,
+    /// Byte offsets of `net_device.ifindex`, `net_device.nd_net.net` and `net.ns.inum`.
+    pub device_index: u32,
+    pub device_net: u32,
+    pub net_inode: u32,
+    /// Byte offsets of `bpf_prog.aux` and `bpf_prog_aux.id`.
+    pub program_aux: u32,
+    pub aux_id: u32,
+}

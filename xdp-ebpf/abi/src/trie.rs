@@ -1,0 +1,174 @@
+//! The flat trie that maps an address to a number.
+//!
+//! It is an array of 32-byte cells. Each 32-bit [`Entry`] in it is a whole answer or leads to one,
+//! so a single aligned store publishes any change. Nodes are as wide as their contents justify, and
+//! a lone prefix near its end fits into the entry itself: most lookups read one or two cache lines.
+
+use bytemuck::{Pod, Zeroable};
+
+pub const CELL_WORDS: u32 = 8;
+pub type Cell = [u32; CELL_WORDS as usize];
+pub const MAX_CELLS: u32 = 1 << 26;
+
+/// Every step but the last consumes this many bits or more, which bounds the walk.
+pub const MIN_STRIDE: u32 = 4;
+pub const MAX_STRIDE: u32 = MIN_STRIDE + 15;
+pub const MIN_ROOT_BITS: u32 = 8;
+pub const MAX_ROOT_BITS: u32 = 24;
+
+/// The first node: `1 << bits` entries. With no bits there is no trie, and every answer is zero.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Root {
+    pub first_word: u32,
+    pub bits: u32,
+}
+
+/// Bits that all the contents of a subtree share. Takes one cell.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Path {
+    /// The next `length` bits of a key that is inside.
+    pub high: u64,
+    pub low: u64,
+    pub inside: Entry,
+    /// The answer for any other key.
+    pub outside: u32,
+    pub length: u64,
+}
+
+impl Path {
+    pub const INSIDE_WORD: u32 = (core::mem::offset_of!(Self, inside) / 4) as u32;
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Entry(pub u32);
+
+pub enum Node {
+    Leaf(u32),
+    /// One short prefix, outside which the answer is zero.
+    Lone,
+    Branch { first_word: u32, stride: u32 },
+    Path { cell: u32 },
+}
+
+const LEAF: u32 = 0;
+const LONE: u32 = 1;
+const BRANCH: u32 = 2;
+const PATH: u32 = 3;
+const LONE_VALUE_BITS: u32 = 13;
+const LONE_LENGTH: u32 = 16;
+
+impl Entry {
+    pub const fn leaf(value: u32) -> Self {
+        Self(value << 2 | LEAF)
+    }
+
+    /// `bits` starts with the prefix. `None` if the prefix or the value is too long to fit.
+    pub const fn lone(bits: u64, length: u32, value: u32) -> Option<Self> {
+        if length > LONE_LENGTH || value >> LONE_VALUE_BITS != 0 {
+            return None;
+        }
+        // A set bit marks the end of the prefix, which saves storing its length.
+        let code = (bits >> (63 - LONE_LENGTH)) as u32 | 1 << (LONE_LENGTH - length);
+        Some(Self((code << LONE_VALUE_BITS | value) << 2 | LONE))
+    }
+
+    pub const fn branch(cell: u32, stride: u32) -> Self {
+        Self(cell << 6 | (stride - MIN_STRIDE) << 2 | BRANCH)
+    }
+
+    pub const fn path(cell: u32) -> Self {
+        Self(cell << 2 | PATH)
+    }
+
+    #[inline(always)]
+    pub const fn node(self) -> Node {
+        match self.0 & 3 {
+            LEAF => Node::Leaf(self.0 >> 2),
+            LONE => Node::Lone,
+            BRANCH => Node::Branch {
+                first_word: (self.0 >> 6) * CELL_WORDS,
+                stride: (self.0 >> 2 & 15) + MIN_STRIDE,
+            },
+            _ => Node::Path { cell: self.0 >> 2 },
+        }
+    }
+
+    #[inline(always)]
+    const fn lone_answer(self, key: u64) -> u32 {
+        let code = (self.0 >> (2 + LONE_VALUE_BITS)) as u64;
+        let marker = code & code.wrapping_neg();
+        let inside = ((key >> (63 - LONE_LENGTH)) ^ code).wrapping_sub(marker << 1) as i64 >> 63;
+        (self.0 >> 2) & ((1 << LONE_VALUE_BITS) - 1) & inside as u32
+    }
+}
+
+/// Where a trie's cells are.
+pub trait Cells {
+    fn entry(&self, word: u32) -> Entry;
+    fn path(&self, cell: u32) -> Option<Path>;
+}
+
+/// Looks up a key of `WIDTH` bits, which starts at the top of `high`.
+#[inline(always)]
+pub fn lookup<const WIDTH: u32>(cells: &impl Cells, root: Root, high: u64, low: u64) -> u32 {
+    if root.bits == 0 {
+        return 0;
+    }
+    let mut key = Key::<WIDTH> { high, low };
+    let mut entry = cells.entry(root.first_word + key.take(root.bits) as u32);
+    for _ in 0..=(WIDTH - MIN_ROOT_BITS) / MIN_STRIDE {
+        entry = match entry.node() {
+            Node::Leaf(value) => return value,
+            Node::Lone => return entry.lone_answer(key.high),
+            Node::Branch { first_word, stride } => {
+                cells.entry(first_word + key.take(stride) as u32)
+            }
+            Node::Path { cell } => {
+                let Some(path) = cells.path(cell) else { break };
+                if !key.follow(&path) {
+                    return path.outside;
+                }
+                path.inside
+            }
+        };
+    }
+    0
+}
+
+/// The bits of a key that the walk has not consumed yet.
+struct Key<const WIDTH: u32> {
+    high: u64,
+    low: u64,
+}
+
+impl<const WIDTH: u32> Key<WIDTH> {
+    /// Consumes 1 to 64 bits.
+    #[inline(always)]
+    fn take(&mut self, count: u32) -> u64 {
+        let rest = 64u32.wrapping_sub(count);
+        let taken = self.high.wrapping_shr(rest);
+        if WIDTH > 64 {
+            let less_one = count.wrapping_sub(1);
+            self.high = self.high.wrapping_shl(less_one) << 1 | self.low.wrapping_shr(rest);
+            self.low = self.low.wrapping_shl(less_one) << 1;
+        } else {
+            self.high = self.high.wrapping_shl(count);
+        }
+        taken
+    }
+
+    #[inline(always)]
+    fn follow(&mut self, path: &Path) -> bool {
+        let (mut expected, mut length) = (path.high, path.length as u32);
+        if WIDTH > 64 && length > 64 {
+            if self.high != expected {
+                return false;
+            }
+            (self.high, self.low, expected, length) = (self.low, 0, path.low, length - 64);
+        }
+        self.take(length) == expected.wrapping_shr(64u32.wrapping_sub(length))
+    }
+}

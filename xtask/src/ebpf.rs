@@ -1,0 +1,151 @@
+//! Builds the eBPF object, byte for byte the same on every machine.
+
+#[path = "../../xdp-ebpf/source_hash.rs"]
+mod source_hash;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::packages;
+use crate::shell::{Run, cache_dir, command, root, target_dir};
+use source_hash::{OBJECT, STAMP, stamp};
+
+// Another compiler or linker gives other bytes.
+const RUST: &str = "1.95.0";
+const LINKER: &str = "0.13.0";
+const LLVM_PACKAGE: &str = "llvm-22-dev";
+const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
+const TARGET: &str = "bpfel-unknown-none";
+
+/// Rebuilds the object of the repository at `tree`, and writes it there.
+pub fn refresh(tree: &Path) -> Result<()> {
+    let folder = tree.join("xdp-ebpf");
+    let object = build(&folder)?;
+    fs::create_dir_all(folder.join("object"))?;
+    fs::write(folder.join(OBJECT), object)?;
+    fs::write(folder.join(STAMP), stamp(&folder)?)?;
+    Ok(())
+}
+
+pub fn check_committed() -> Result<()> {
+    let folder = root().join("xdp-ebpf");
+    ensure!(
+        build(&folder)? == fs::read(folder.join(OBJECT))?,
+        "xdp-ebpf/{OBJECT} is not what its source compiles to; run `cargo xtask build-ebpf`"
+    );
+    println!("The committed eBPF object matches its source.");
+    Ok(())
+}
+
+pub fn clippy() -> Result<()> {
+    cargo(&root().join("xdp-ebpf"), "clippy")?.args(["--", "-D", "warnings"]).run()
+}
+
+fn build(folder: &Path) -> Result<Vec<u8>> {
+    cargo(folder, "build")?.run()?;
+    let output = target_dir().join("ebpf").join(TARGET).join("release");
+    let stripped = output.join("stripped.o");
+    // This removes DWARF only. BTF and its line info stay.
+    command(Path::new(LLVM_BIN).join("llvm-strip"))
+        .args(["-g", "-o"])
+        .args([&stripped, &output.join("xdpd-ebpf")])
+        .run()?;
+    Ok(fs::read(stripped)?)
+}
+
+fn cargo(folder: &Path, subcommand: &str) -> Result<Command> {
+    packages::install(&["build-essential", LLVM_PACKAGE])?;
+    let linker = packages::cargo_tool("bpf-linker", LINKER, |install| {
+        install.args(["--no-default-features", "--features", "llvm-22"]);
+        install.env("PATH", format!("{LLVM_BIN}:{}", env::var("PATH")?));
+        Ok(())
+    })?;
+    let toolchain = Toolchain::find()?;
+    let library = toolchain.library_source()?;
+
+    let mut flags = [
+        "-Cdebuginfo=2",
+        "-Ctarget-cpu=v3",
+        "-Clink-arg=--btf",
+        "-Clink-arg=--cpu-features=+allows-misaligned-mem-access",
+        // Only register layouts depend on it, and no program here reads those.
+        "--cfg=bpf_target_arch=\"x86_64\"",
+    ]
+    .map(String::from)
+    .to_vec();
+    let mut remap = |from: &Path, to: &str| {
+        flags.push(format!("--remap-path-prefix={}={to}", from.display()));
+    };
+    let cargo_home = env::var_os("CARGO_HOME").context("run this through `cargo xtask`")?;
+    for registry in fs::read_dir(Path::new(&cargo_home).join("registry/src"))? {
+        remap(&registry?.path(), "crates");
+    }
+    remap(&library, "library");
+    remap(folder, "xdp-ebpf");
+    remap(&target_dir(), "target");
+
+    let mut cargo = toolchain.command("cargo");
+    cargo
+        .current_dir(folder)
+        .args([subcommand, "--locked", "--release", "-Zbuild-std=core", "--target", TARGET])
+        .env("CARGO_TARGET_DIR", target_dir().join("ebpf"))
+        .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env("CARGO_INCREMENTAL", "0")
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+    Ok(cargo)
+}
+
+/// The pinned compiler: the active one if its version is right, or else one from rustup.
+struct Toolchain {
+    is_active: bool,
+}
+
+impl Toolchain {
+    fn find() -> Result<Self> {
+        let version = command("rustc").arg("--version").read()?;
+        let toolchain = Self { is_active: version.starts_with(&format!("rustc {RUST} ")) };
+        if !toolchain.command("cargo").args(["clippy", "--version"]).succeeds() {
+            command("rustup")
+                .args(["toolchain", "install", RUST, "--profile=minimal", "--component=clippy"])
+                .run()
+                .with_context(|| format!("the eBPF object is built with Rust {RUST} exactly"))?;
+        }
+        Ok(toolchain)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = command(program);
+        if !self.is_active {
+            command.env("RUSTUP_TOOLCHAIN", RUST);
+        }
+        command
+    }
+
+    /// The source of `core`: from rustup, or from conda-forge where rustup cannot download.
+    fn library_source(&self) -> Result<PathBuf> {
+        const LIBRARY: &str = "lib/rustlib/src/rust/library";
+        let sysroot = self.command("rustc").args(["--print", "sysroot"]).read()?;
+        let from_rustup = Path::new(&sysroot).join(LIBRARY);
+        let conda = cache_dir()?.join(format!("rust-src-{RUST}"));
+        if from_rustup.exists()
+            || !conda.join(LIBRARY).exists()
+                && self.command("rustup").args(["component", "add", "rust-src"]).succeeds()
+        {
+            return Ok(from_rustup);
+        }
+        if !conda.join(LIBRARY).exists() {
+            command("micromamba")
+                .args(["create", "--yes", "--no-deps", "--channel", "conda-forge", "--prefix"])
+                .arg(&conda)
+                .arg(format!("rust-src={RUST}"))
+                .run()
+                .context("`rustup component add rust-src` failed, and so did conda-forge")?;
+        }
+        Ok(conda.join(LIBRARY))
+    }
+}
