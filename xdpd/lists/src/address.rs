@@ -4,18 +4,23 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use crate::{Family, Prefix};
 
-/// Takes one to three decimal digits off the front.
+/// Takes one to three decimal digits off the front. It works on four bytes at once, because a
+/// branch on the number of digits would be mispredicted for most addresses.
 #[inline]
 fn leading_number(bytes: &[u8]) -> Option<(u32, &[u8])> {
-    let digit = |byte: &u8| u32::from(byte - b'0');
-    match bytes {
-        [a @ b'0'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', rest @ ..] => {
-            Some((digit(a) * 100 + digit(b) * 10 + digit(c), rest))
-        }
-        [a @ b'0'..=b'9', b @ b'0'..=b'9', rest @ ..] => Some((digit(a) * 10 + digit(b), rest)),
-        [a @ b'0'..=b'9', rest @ ..] => Some((digit(a), rest)),
-        _ => None,
+    let window = match bytes.first_chunk() {
+        Some(&window) => window,
+        None => std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0)),
+    };
+    // A digit becomes its value; anything else is above 9, so adding 0x76 reaches the top bit.
+    let values = u32::from_le_bytes(window) ^ 0x3030_3030;
+    let non_digits = (values | values.wrapping_add(0x7676_7676)) & 0x8080_8080;
+    let count = non_digits.trailing_zeros() / 8;
+    if !(1..=3).contains(&count) {
+        return None;
     }
+    let [_, hundreds, tens, ones] = (values << (32 - 8 * count)).to_le_bytes().map(u32::from);
+    Some((hundreds * 100 + tens * 10 + ones, &bytes[count as usize..]))
 }
 
 /// Unlike the standard parser, this reads zero-padded octets, as decimal.
@@ -92,4 +97,23 @@ pub(crate) fn may_be_typo(word: &str) -> bool {
     word.contains("::")
         || (marks >= 1 && starts_with_digit)
         || (marks >= 2 && word.contains(|c: char| c.is_ascii_digit()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_ends_at_any_byte_that_is_not_a_digit() {
+        for number in 0..1000 {
+            for digits in [format!("{number}"), format!("{number:03}")] {
+                assert_eq!(leading_number(digits.as_bytes()), Some((number, &[][..])));
+                for end in (0..=255u8).filter(|byte| !byte.is_ascii_digit()) {
+                    let bytes = [digits.as_bytes(), &[end, b'7']].concat();
+                    assert_eq!(leading_number(&bytes), Some((number, &[end, b'7'][..])));
+                }
+            }
+        }
+        assert_eq!([&b""[..], b".1", b"0001"].map(leading_number), [None; 3]);
+    }
 }

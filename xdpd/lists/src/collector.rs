@@ -189,7 +189,7 @@ impl Drop for Collector<'_> {
     }
 }
 
-/// The position of each distinct prefix in the output: a fifth of the size of a set of prefixes.
+/// The position of each distinct prefix in the output, which takes less room than a copy of it.
 struct Distinct {
     positions: HashTable<u32>,
     hasher: DefaultHashBuilder,

@@ -2,8 +2,12 @@
 
 use crate::address;
 
-pub(crate) fn is_comment(text: &str) -> bool {
-    text.starts_with(['#', ';']) || text.starts_with("//")
+/// A spreadsheet may have put the comment in quotes. The fence of pasted Markdown counts as one.
+pub(crate) fn is_comment(line: &str) -> bool {
+    let text = line.trim_start_matches('"');
+    text.starts_with(['#', ';'])
+        || text.starts_with("//")
+        || (text.starts_with("```") && !text.contains(['.', ':']))
 }
 
 /// The row up to its comment, and whether that leaves a quoted cell open.
@@ -85,7 +89,10 @@ fn continuation(word: &str, rest: &str) -> Option<usize> {
     };
     let continues = match next.as_bytes().first()? {
         _ if word.ends_with(['-', '/']) => is_value(next),
-        b'/' => true,
+        b'/' => {
+            let after = next[1..].trim_ascii_start();
+            after.is_empty() || after.starts_with(|c: char| c.is_ascii_digit())
+        }
         b'-' => {
             // After a tab, a lone dash is an empty cell.
             let after = next[1..].trim_ascii_start();

@@ -1,10 +1,15 @@
-//! Tells the kinds of list apart by their first line that is not a comment.
+//! Tells the kinds of list apart by their first line that is not a comment or a heading.
 
+use crate::columns::Words;
 use crate::encoding::plain_line;
 use crate::error::Error;
 use crate::scanner::{Scanner, first_line};
 use crate::{address, columns};
 
+/// A title, a few lines about the export, and the column names.
+const MAX_HEADING_ROWS: u32 = 5;
+
+#[derive(PartialEq)]
 pub(crate) enum Kind {
     Rows,
     Ipset,
@@ -14,20 +19,51 @@ pub(crate) enum Kind {
     Markup,
 }
 
-/// Consumes only the blank lines and comments at the top.
+/// Consumes only the blank lines, comments and headings at the top.
 pub(crate) fn detect(scanner: &mut Scanner) -> Result<Kind, Error> {
     let mut scratch = String::new();
+    let mut headings = 0;
     loop {
         scanner.skip_empty_lines()?;
         let ahead = scanner.peek()?;
         let line = plain_line(first_line(ahead), &mut scratch);
-        if !line.is_empty() && !columns::is_comment(line) {
-            return Ok(if is_json(ahead) { Kind::Json } else { kind_of(line) });
+        if Words(line).next().is_some() && !columns::is_comment(line) {
+            let kind = if is_json(ahead) { Kind::Json } else { kind_of(line) };
+            if kind != Kind::Rows || headings == MAX_HEADING_ROWS || !is_heading(line) {
+                return Ok(kind);
+            }
+            headings += 1;
         }
         if scanner.next_line()?.is_none() {
             return Ok(Kind::Rows);
         }
     }
+}
+
+/// Whether a row is a title or column names, and cannot be an entry gone wrong.
+fn is_heading(line: &str) -> bool {
+    let row = columns::strip_comment(line).0;
+    let mut words = Words(row).map(|word| word.text);
+    let (first, second) = (words.next().unwrap_or(""), words.next());
+    let is_host_name = second.is_none() && first.trim_matches('.').contains('.');
+    let is_numeric = match second {
+        Some(second) => address::is_number(first) && second.starts_with(char::is_numeric),
+        None => first.starts_with(char::is_numeric),
+    };
+    !(row.contains('\0')
+        || is_host_name
+        || is_numeric
+        || address::may_be_typo(first)
+        || address::mentions_address(line))
+}
+
+/// Whether a line is the start of a list that is not read by rows.
+pub(crate) fn opens_structure(line: &str) -> bool {
+    line == "["
+        || line.starts_with("[\"")
+        || line.starts_with("[{")
+        || line.starts_with('{')
+        || matches!(kind_of(line), Kind::Ipset | Kind::Nft)
 }
 
 /// A title in brackets is not an array.
@@ -45,7 +81,9 @@ fn is_json(ahead: &[u8]) -> bool {
 fn kind_of(line: &str) -> Kind {
     let mut words = line.strip_prefix("ipset ").unwrap_or(line).split_ascii_whitespace();
     match std::array::from_fn::<_, 3, _>(|_| words.next().unwrap_or("")) {
-        [first, ..] if first.starts_with('<') => Kind::Markup,
+        [first, ..] if first.starts_with('<') || has_html_tag(line) && is_heading(line) => {
+            Kind::Markup
+        }
         ["create" | "-N", _, kind] if kind.contains(':') => Kind::Ipset,
         ["add" | "-A", _, entry] if address::may_be_typo(entry) => Kind::Ipset,
         ["add" | "create" | "flush" | "delete", "element" | "set" | "table" | "ruleset", _] => {

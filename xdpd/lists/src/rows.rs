@@ -9,9 +9,6 @@ use crate::options::FORMAT_RANGES;
 use crate::scanner::Scanner;
 use crate::{Block, Format, Prefix, address, kind};
 
-/// A title, a few lines about the export, and the column names.
-const MAX_HEADING_ROWS: u32 = 5;
-
 /// Why a row gives no entry.
 enum Problem<'a> {
     Value(Flaw, &'a str),
@@ -27,7 +24,6 @@ pub(crate) fn read(
     collector: &mut Collector,
 ) -> Result<(), Error> {
     let mut scratch = String::new();
-    let mut headings_left = MAX_HEADING_ROWS;
     loop {
         if format == Format::Auto {
             read_plain_v4(scanner, collector)?;
@@ -38,8 +34,7 @@ pub(crate) fn read(
             let cause = "the list holds binary data, or text in two encodings: save it as UTF-8";
             return Err(Error::at(number, cause));
         }
-        // A spreadsheet puts quotes around a comment that holds its separator.
-        if columns::is_comment(line.trim_start_matches('"')) {
+        if columns::is_comment(line) {
             continue;
         }
         match parse_row(line, format) {
@@ -50,23 +45,25 @@ pub(crate) fn read(
                 return Err(Error::at(number, problem.explain(line)));
             }
             Err(_) if kind::has_html_tag(line) => return collector.web_page(number),
-            Err(_) if !collector.has_entries() && headings_left > 0 && is_heading(line) => {
-                headings_left -= 1;
+            // Skipping would load only the entries that happen to have a line to themselves.
+            Err(_) if !collector.has_entries() && kind::opens_structure(line) => {
+                let cause = "JSON, nftables or ipset text starts here: remove the lines above";
+                return Err(Error::at(number, cause));
             }
             Err(problem) => collector.reject(number, || problem.explain(line))?,
         }
     }
 }
 
-/// Takes lines for as long as each is an IPv4 address or prefix and nothing else.
+/// Takes lines for as long as each is an IPv4 address or prefix and at most a count.
 fn read_plain_v4(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
     loop {
         let ahead = scanner.peek()?;
-        let Some((prefix, [b'\n', rest @ ..] | [b'\r', b'\n', rest @ ..])) =
-            address::leading_v4_prefix(ahead)
-        else {
-            return Ok(());
-        };
+        let Some((prefix, mut rest)) = address::leading_v4_prefix(ahead) else { return Ok(()) };
+        if let [b'\t' | b',', count @ ..] = rest {
+            rest = &count[count.iter().take(9).take_while(|byte| byte.is_ascii_digit()).count()..];
+        }
+        let ([b'\n', rest @ ..] | [b'\r', b'\n', rest @ ..]) = rest else { return Ok(()) };
         let length = ahead.len() - rest.len();
         collector.push(scanner.line(), prefix)?;
         scanner.skip_line(length);
@@ -142,7 +139,9 @@ fn with_columns<'a>(
             .or_else(|| with_netmask_column(host, other))
             .ok_or(Problem::TwoAddresses(first, second.text));
     }
-    if let Some(other) = later_address(all) {
+    // Range lists name each range, at times after an address.
+    let is_named_range = first.contains('-') && address::is_number(second.text);
+    if !is_named_range && let Some(other) = later_address(all) {
         return Err(Problem::TwoAddresses(first, other));
     }
     if second.text.contains('.')
@@ -157,7 +156,8 @@ fn with_columns<'a>(
 /// A range whose third column gives its prefix length, or the prefix itself.
 fn confirmed_range(first: Prefix, last: Prefix, third: &str) -> Option<Block> {
     let range = Block::range(first, last).ok()?;
-    let is_length = third.trim_start_matches('/').parse() == Ok(range.as_prefix()?.length());
+    let length = third.trim_start_matches('/').trim_end_matches(".0");
+    let is_length = length.parse() == Ok(range.as_prefix()?.length());
     (is_length || (third.contains('/') && Block::parse(third).ok() == Some(range))).then_some(range)
 }
 
@@ -173,19 +173,6 @@ fn later_address<'a>(words: Words<'a>) -> Option<&'a str> {
         }
     }
     None
-}
-
-/// Whether a row is a title or column names, and cannot be an entry gone wrong.
-fn is_heading(line: &str) -> bool {
-    let row = columns::strip_comment(line).0;
-    let mut words = Words(row).map(|word| word.text);
-    let (first, second) = (words.next().unwrap_or(""), words.next());
-    let is_host_name = second.is_none() && first.trim_matches('.').contains('.');
-    let is_numeric = match second {
-        Some(second) => address::is_number(first) && second.starts_with(char::is_numeric),
-        None => first.starts_with(char::is_numeric),
-    };
-    !(is_host_name || is_numeric || address::may_be_typo(first) || address::mentions_address(row))
 }
 
 impl Problem<'_> {

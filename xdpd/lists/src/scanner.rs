@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind, Read};
 use crate::error::Error;
 
 pub(crate) const MAX_LINE_BYTES: usize = 64 << 10;
+/// Four for each entry. A gigabyte of tiny comments would take half a minute to refuse.
+const MAX_LINES: u64 = 4 * crate::MAX_ENTRIES as u64;
 /// The longest line and its CRLF.
 const LOOKAHEAD: usize = MAX_LINE_BYTES + 2;
 
@@ -78,6 +80,11 @@ impl<'a> Scanner<'a> {
         let (number, ahead) = (self.line, self.peek()?);
         if ahead.is_empty() {
             return Ok(None);
+        }
+        if number > MAX_LINES {
+            return Err(Error::whole(format!(
+                "there are more lines than the limit of {MAX_LINES}"
+            )));
         }
         let length = first_line(ahead).len();
         if length > MAX_LINE_BYTES {

@@ -25,6 +25,10 @@ pub(super) struct Walker<'a, 'out> {
     /// The parser's error type cannot carry ours.
     refusal: Option<Error>,
     past_first_document: bool,
+    /// The path of the latest address.
+    address_path: Option<String>,
+    /// The path of a string like "192.0.2": a version, unless addresses turn up there too.
+    suspect: Option<(String, Error)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -72,7 +76,16 @@ impl<'a, 'out> Walker<'a, 'out> {
         progress: &'a Progress,
     ) -> Self {
         let path = String::new();
-        Self { collector, field, progress, path, refusal: None, past_first_document: false }
+        Self {
+            collector,
+            field,
+            progress,
+            path,
+            refusal: None,
+            past_first_document: false,
+            address_path: None,
+            suspect: None,
+        }
     }
 
     pub(super) fn document<'de, D: de::Deserializer<'de>>(
@@ -110,6 +123,7 @@ impl<'a, 'out> Walker<'a, 'out> {
         match Block::parse(text) {
             Ok(_) if !is_wanted => self.progress.passed_address.set(true),
             Ok(block) => {
+                self.remember_address_path()?;
                 self.collector.add(self.line(), block)?;
                 return Ok(if text.contains(['/', '-']) { Found::Network } else { Found::Host });
             }
@@ -117,10 +131,26 @@ impl<'a, 'out> Walker<'a, 'out> {
             Err(flaw) if selected || address::has_address_shape(text) => {
                 self.collector.reject(self.line(), || flaw.explain(text))?;
             }
+            Err(flaw) if is_dotted_number(text) => {
+                if self.address_path.as_ref() == Some(&self.path) {
+                    self.collector.reject(self.line(), || flaw.explain(text))?;
+                } else if self.suspect.as_ref().is_none_or(|(path, _)| *path != self.path) {
+                    let error = Error::at(self.line(), flaw.explain(text));
+                    self.suspect = Some((self.path.clone(), error));
+                }
+            }
             Err(_) if text.parse::<u8>().is_ok() => return Ok(Found::SmallNumber),
             Err(_) => {}
         }
         Ok(Found::Nothing)
+    }
+
+    fn remember_address_path(&mut self) -> Result<(), Error> {
+        self.address_path.get_or_insert_default().clone_from(&self.path);
+        match self.suspect.take_if(|(path, _)| *path == self.path) {
+            Some((_, Error { line: Some(line), cause })) => self.collector.reject(line, || cause),
+            _ => Ok(()),
+        }
     }
 
     fn is_at_field(&self) -> bool {
@@ -274,6 +304,12 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
             None => Ok(if has_address_keys { Found::InArray } else { Found::Nothing }),
         }
     }
+}
+
+/// Starts like an IPv4 address, and is too short to be a host name or URL that holds one.
+fn is_dotted_number(text: &str) -> bool {
+    let groups = || text.split('.');
+    text.len() <= 18 && groups().count() >= 3 && groups().take(2).all(address::is_number)
 }
 
 fn ambiguous(first: &str, second: &str) -> String {

@@ -1,0 +1,58 @@
+//! The reader through its public API.
+
+mod block;
+mod firewalls;
+mod json;
+mod prefix;
+mod rows;
+mod transport;
+
+use xdpd_lists::{Options, Prefix, Summary};
+
+fn load(input: impl AsRef<[u8]>, options: &Options) -> Result<(String, Summary), String> {
+    let earlier = Prefix::everything(xdpd_lists::Family::V6);
+    let mut out = vec![earlier];
+    match xdpd_lists::read(input.as_ref(), options, &mut out) {
+        Ok(summary) => {
+            assert_eq!((out[0], summary.entries), (earlier, out.len() as u64 - 1));
+            Ok((joined(out.drain(1..)), summary))
+        }
+        Err(error) => {
+            assert_eq!(out, [earlier]);
+            Err(error.to_string())
+        }
+    }
+}
+
+fn joined(prefixes: impl Iterator<Item = Prefix>) -> String {
+    prefixes.map(|prefix| prefix.to_string()).collect::<Vec<_>>().join(" ")
+}
+
+#[track_caller]
+fn entries(input: impl AsRef<[u8]>) -> String {
+    load(input, &Options::default()).unwrap().0
+}
+
+/// The cause of a refusal that `skip_invalid` would lift.
+#[track_caller]
+fn bad_line(input: impl AsRef<[u8]>) -> String {
+    let message = load(input, &Options::default()).unwrap_err();
+    let hint = "; --skip-invalid (skip_invalid = true in the config) loads the rest";
+    message.strip_suffix(hint).unwrap_or_else(|| panic!("not a bad line: {message}")).to_owned()
+}
+
+/// A refusal that stands even with `skip_invalid`.
+#[track_caller]
+fn refusal(input: impl AsRef<[u8]>) -> String {
+    load(input, &skipping()).unwrap_err()
+}
+
+fn skipping() -> Options {
+    Options { skip_invalid: true, ..Options::default() }
+}
+
+fn lenient() -> Options {
+    Options { allow_empty: true, ..skipping() }
+}
+
+const NOT_IPV4: &str = "is not an address: IPv4 takes four numbers from 0 to 255, like 192.0.2.1";
