@@ -22,7 +22,8 @@ pub fn admits(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> b
     // not use up the total.
     let rounds = if most > 1 { 2 } else { 1 };
     for step in 0..rounds * most {
-        let (charging, position) = if step < most { (most == 1, step) } else { (true, step - most) };
+        let (charging, position) =
+            if step < most { (most == 1, step) } else { (true, step - most) };
         if position >= tables.blur(action.limit_count.into()) {
             continue;
         }
@@ -31,7 +32,8 @@ pub fn admits(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> b
         let Some((bucket, owner)) = locate(tables, action, position, limit, packet, now) else {
             continue;
         };
-        let cost = limit.packet_cost + (bytes.wrapping_mul(limit.byte_cost) >> Limit::BYTE_COST_SHIFT);
+        let cost =
+            limit.packet_cost + (bytes.wrapping_mul(limit.byte_cost) >> Limit::BYTE_COST_SHIFT);
         // A full bucket admits any one packet, even one that is larger than the burst.
         let latest = now + limit.burst.saturating_sub(cost);
         if !pay(bucket, owner, now, latest, charging.then_some(cost)) {

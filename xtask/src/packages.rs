@@ -15,7 +15,8 @@ pub fn install(packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let advice = || format!("install these Debian packages, or their equals: {}", missing.join(" "));
+    let advice =
+        || format!("install these Debian packages, or their equals: {}", missing.join(" "));
     update_index().with_context(advice)?;
     as_root("apt-get")?
         .args(["install", "--yes", "--quiet", "--no-install-recommends"])

@@ -36,6 +36,18 @@ pub enum Field {
 
 pub const FIELDS: usize = Field::DstMac as usize + 1;
 
+impl Field {
+    pub const ALL: [Self; FIELDS] = {
+        use Field::*;
+        [
+            Proto, Sport, Dport, Src, Dst, RxQueue, TcpFlags, IcmpType, Length, HopLimit, Fragment,
+            Vlan, EtherType, SrcMac, DstMac,
+        ]
+    };
+    /// From here on, one switch turns them all off.
+    pub const FIRST_RARE: Self = Self::RxQueue;
+}
+
 /// The key of an 8-bit field that the packet does not have. Its table is 257 row offsets.
 pub const NO_BYTE: u32 = 0x100;
 /// The same for a 16-bit field. Its table is 257 offsets of pages of 256 row offsets.

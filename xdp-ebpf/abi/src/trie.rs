@@ -49,8 +49,13 @@ pub enum Node {
     Leaf(u32),
     /// One short prefix, outside which the answer is zero.
     Lone,
-    Branch { first_word: u32, stride: u32 },
-    Path { cell: u32 },
+    Branch {
+        first_word: u32,
+        stride: u32,
+    },
+    Path {
+        cell: u32,
+    },
 }
 
 const LEAF: u32 = 0;

@@ -1,0 +1,16 @@
+//! Runs xdpd in private namespaces, for the kernel tests, the demo and the benchmarks.
+//!
+//! Nothing here touches the machine's own interfaces, settings or pins. It all needs root.
+
+mod daemon;
+pub mod frame;
+mod network;
+mod shell;
+mod sys;
+mod traffic;
+
+pub use daemon::{Daemon, Metrics, binary};
+pub use network::{Lab, Namespace, Peer};
+pub use shell::{Ran, eventually, run, try_run, within};
+pub use sys::Program;
+pub use traffic::{Wire, pin_to_cpu};

@@ -1,0 +1,278 @@
+//! The command line.
+
+mod rule;
+mod settings;
+mod values;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use xdpd_lists::Format as ListFormat;
+
+pub use rule::RuleArgs;
+pub use settings::{ForwardArgs, InterfaceArgs, PoolArgs};
+
+use crate::client::Address;
+use crate::output::Format;
+
+/// The text that ends a command's help.
+macro_rules! example {
+    ($($line:literal),+) => {
+        concat!("Example:", $("\n  ", $line),+)
+    };
+}
+
+/// Controls xdpd, the XDP daemon.
+///
+/// Exit status: 0 done, 1 refused or failed, 2 usage, 3 daemon unreachable.
+#[derive(Parser)]
+#[command(name = "xdpctl", version)]
+#[command(after_help = example!("xdpctl attach eth0", "xdpctl block 203.0.113.0/24 --ttl 1h", "xdpctl stats"))]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// The form of the output
+    #[arg(short, long, global = true, value_enum, default_value = "text", display_order = 100)]
+    pub output: Format,
+
+    /// Undo the change after this long, unless `xdpctl confirm` is run
+    #[arg(long, global = true, value_name = "DURATION", value_parser = values::seconds, display_order = 100)]
+    pub confirm: Option<u32>,
+
+    #[command(flatten)]
+    pub address: Address,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Put the policy in force on interfaces, or change their settings
+    #[command(after_help = example!("xdpctl attach eth0 --default drop --confirm 60s"))]
+    Attach {
+        #[arg(required = true, value_name = "IFACE")]
+        interfaces: Vec<String>,
+        #[command(flatten)]
+        settings: InterfaceArgs,
+    },
+    /// Take the policy off interfaces, until they are attached again
+    #[command(after_help = example!("xdpctl detach eth0"))]
+    Detach {
+        #[arg(required_unless_present = "all", value_name = "IFACE")]
+        interfaces: Vec<String>,
+        /// Every interface
+        #[arg(long, conflicts_with = "interfaces")]
+        all: bool,
+    },
+    /// Show how the daemon is doing; exits 0 only once it is ready
+    #[command(after_help = example!("xdpctl status -o json"))]
+    Status,
+    /// Drop everything from these sources
+    #[command(after_help = example!("xdpctl block 203.0.113.0/24 2001:db8::7 --ttl 1h"))]
+    Block(NewEntries),
+    /// Lift bans
+    #[command(after_help = example!("xdpctl unblock 203.0.113.0/24"))]
+    Unblock {
+        #[arg(required = true, value_name = "PREFIX")]
+        entries: Vec<String>,
+    },
+    /// Sets of addresses, which rules name as @SET
+    #[command(subcommand, after_help = example!("xdpctl set load bad drop.txt"))]
+    Set(SetCommand),
+    /// Rules, of which the first match decides
+    #[command(subcommand, after_help = example!("xdpctl rule add no-ntp --proto udp --sport 123 --action drop"))]
+    Rule(RuleCommand),
+    /// Groups of CPUs, for the action cpu:POOL
+    #[command(subcommand, after_help = example!("xdpctl pool set workers --cpus 2-5"))]
+    Pool(PoolCommand),
+    /// Groups of egress devices, for the action forward:NAME
+    #[command(subcommand, after_help = example!("xdpctl forward set uplink --devices eth1,eth2"))]
+    Forward(ForwardCommand),
+    /// Read the config file and its lists again
+    #[command(after_help = example!("xdpctl reload --dry-run"))]
+    Reload {
+        /// Check and show the differences, but change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Read only this set's lists
+        #[arg(long, value_name = "NAME")]
+        set: Option<String>,
+    },
+    /// Empty the runtime layer, leaving only what the config file says
+    #[command(after_help = example!("xdpctl reset --confirm 60s"))]
+    Reset,
+    /// Print both layers as one config file
+    #[command(after_help = example!("xdpctl export > xdpd.toml"))]
+    Export {
+        /// Write the runtime entries as lists into this folder, for sets too large for a config
+        #[arg(long, value_name = "DIR")]
+        lists: Option<PathBuf>,
+    },
+    /// Keep the change that was made with --confirm
+    #[command(after_help = example!("xdpctl reload --confirm 60s && xdpctl confirm"))]
+    Confirm,
+    /// Undo the change that was made with --confirm
+    #[command(after_help = example!("xdpctl rollback"))]
+    Rollback,
+    /// Show the counters and the ledger
+    #[command(after_help = example!("xdpctl stats -o json | jq .ledger"))]
+    Stats,
+    /// Write the man pages and shell completions into a folder, for packaging
+    #[command(hide = true)]
+    GenerateDocs { dir: PathBuf },
+}
+
+#[derive(Args)]
+pub struct NewEntries {
+    /// Addresses, prefixes or first-last ranges
+    #[arg(required = true, value_name = "PREFIX")]
+    pub entries: Vec<String>,
+    #[command(flatten)]
+    pub ttl: Ttl,
+}
+
+#[derive(Args)]
+pub struct Ttl {
+    /// How long it lasts: 90s, 1h or bare seconds; -1 is for ever
+    #[arg(long = "ttl", value_name = "DURATION", value_parser = values::ttl)]
+    #[arg(default_value = "-1", allow_negative_numbers = true)]
+    pub seconds: i64,
+}
+
+#[derive(Subcommand)]
+pub enum SetCommand {
+    /// Add entries, creating the set if need be
+    #[command(after_help = example!("xdpctl set add bad 192.0.2.0/24 --ttl 10m"))]
+    Add {
+        set: String,
+        #[command(flatten)]
+        entries: NewEntries,
+    },
+    /// Remove entries
+    #[command(after_help = example!("xdpctl set del bad 192.0.2.0/24"))]
+    Del {
+        set: String,
+        #[arg(required = true, value_name = "PREFIX")]
+        entries: Vec<String>,
+    },
+    /// Replace the set's runtime entries with those of some lists
+    #[command(after_help = example!("curl -fsS https://example.org/drop.txt | xdpctl set load bad -"))]
+    Load(LoadArgs),
+    /// Exit 0 if an address is in the set, and 4 if it is not
+    #[command(after_help = example!("xdpctl set test block 203.0.113.9"))]
+    Test { set: String, address: String },
+    /// List the sets, or one set's entries
+    #[command(after_help = example!("xdpctl set list block"))]
+    List { set: Option<String> },
+    /// Remove the set's runtime entries, and the set
+    #[command(after_help = example!("xdpctl set destroy bad"))]
+    Destroy { set: String },
+}
+
+#[derive(Args)]
+pub struct LoadArgs {
+    pub set: String,
+    /// Plain or gzip; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// auto, or ranges if the first two columns are start and end
+    #[arg(long, default_value = "auto")]
+    pub format: ListFormat,
+    /// Load the rest when a line is bad
+    #[arg(long)]
+    pub skip_invalid: bool,
+    /// Accept a list with no entries
+    #[arg(long)]
+    pub allow_empty: bool,
+    /// In JSON, take only the values of this key
+    #[arg(long, value_name = "KEY")]
+    pub json_field: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum RuleCommand {
+    /// Add a rule ahead of the config file's
+    #[command(after_help = example!(
+        "xdpctl rule add web --proto tcp --dport 80,443 --action cpu:workers",
+        "xdpctl rule add syn --tcp-flags 'syn,!ack' --limit 200/s,per=src --limit 50000/s --action pass"
+    ))]
+    Add(Box<RuleArgs>),
+    /// Delete a runtime rule
+    #[command(after_help = example!("xdpctl rule del web"))]
+    Del { name: String },
+    /// List the rules in order, with what each has matched
+    #[command(after_help = example!("xdpctl rule list"))]
+    List,
+}
+
+#[derive(Subcommand)]
+pub enum PoolCommand {
+    /// Create a pool, or change some of its settings
+    #[command(after_help = example!("xdpctl pool set workers --cpus 2-5 --queue-size 4096"))]
+    Set {
+        name: String,
+        #[command(flatten)]
+        settings: PoolArgs,
+    },
+    /// Delete a runtime pool, or the overrides of the config file's
+    #[command(after_help = example!("xdpctl pool del workers"))]
+    Del { name: String },
+    /// List the pools
+    #[command(after_help = example!("xdpctl pool list"))]
+    List,
+}
+
+#[derive(Subcommand)]
+pub enum ForwardCommand {
+    /// Create a forward, or change some of its settings
+    #[command(after_help = example!("xdpctl forward set uplink --devices eth1,eth2"))]
+    Set {
+        name: String,
+        #[command(flatten)]
+        settings: ForwardArgs,
+    },
+    /// Delete a runtime forward, or the overrides of the config file's
+    #[command(after_help = example!("xdpctl forward del uplink"))]
+    Del { name: String },
+    /// List the forwards
+    #[command(after_help = example!("xdpctl forward list"))]
+    List,
+}
+
+impl Command {
+    /// Whether `--confirm` means anything for it.
+    pub fn is_change(&self) -> bool {
+        match self {
+            Self::Set(command) => {
+                !matches!(command, SetCommand::Test { .. } | SetCommand::List { .. })
+            }
+            Self::Rule(command) => !matches!(command, RuleCommand::List),
+            Self::Pool(command) => !matches!(command, PoolCommand::List),
+            Self::Forward(command) => !matches!(command, ForwardCommand::List),
+            Self::Attach { .. }
+            | Self::Detach { .. }
+            | Self::Block(_)
+            | Self::Unblock { .. }
+            | Self::Reload { .. }
+            | Self::Reset => true,
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example() {
+        fn check(command: &clap::Command) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(help.contains("xdpctl "), "{} has no example", command.get_name());
+            command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(check);
+        }
+        Cli::command().debug_assert();
+        check(&Cli::command());
+    }
+}

@@ -1,0 +1,147 @@
+//! The flags of `rule add`: one for each field.
+
+use clap::Args;
+use xdpd_proto::v1::{AddRuleRequest, Limit, Rule};
+
+use super::{Ttl, values};
+use crate::failure::{Failure, Result};
+
+#[derive(Args)]
+pub struct RuleArgs {
+    name: String,
+    /// pass, drop, tx, cpu:POOL or forward:NAME
+    #[arg(long)]
+    action: String,
+    /// Put it ahead of this rule, instead of after the other runtime rules
+    #[arg(long, value_name = "NAME")]
+    before: Option<String>,
+    #[command(flatten)]
+    ttl: Ttl,
+    #[command(flatten)]
+    fields: Fields,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Matches (each takes a list with commas, and all must hold)")]
+struct Fields {
+    /// Interface names; all if left out
+    #[arg(long, visible_alias = "interface", value_name = "IFACE")]
+    interfaces: Vec<String>,
+    /// Receive queues
+    #[arg(long, value_name = "N")]
+    rx_queue: Vec<String>,
+    /// Source address, prefix, first-last or @set
+    #[arg(long, value_name = "ADDR")]
+    src: Vec<String>,
+    /// Destination, likewise
+    #[arg(long, value_name = "ADDR")]
+    dst: Vec<String>,
+    /// Protocol name or number
+    #[arg(long)]
+    proto: Vec<String>,
+    /// Source port or range
+    #[arg(long, value_name = "PORT")]
+    sport: Vec<String>,
+    /// Destination port or range
+    #[arg(long, value_name = "PORT")]
+    dport: Vec<String>,
+    /// Like 'syn,!ack'; repeat the flag for alternatives
+    #[arg(long, value_name = "FLAGS")]
+    tcp_flags: Vec<String>,
+    /// Needs --proto icmp or icmpv6
+    #[arg(long, value_name = "N")]
+    icmp_type: Vec<String>,
+    /// Of the IP packet: number or range
+    #[arg(long, value_name = "N")]
+    length: Vec<String>,
+    /// TTL or hop limit: number or range
+    #[arg(long, value_name = "N")]
+    hop_limit: Vec<String>,
+    /// true for every fragment, false for unfragmented packets
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    fragment: Option<bool>,
+    /// The outermost tag's id
+    #[arg(long, value_name = "ID")]
+    vlan: Vec<String>,
+    /// The type after the tags: a name like arp, or a number like 0x88cc
+    #[arg(long, value_name = "TYPE")]
+    ether_type: Vec<String>,
+    /// Source MAC address
+    #[arg(long, value_name = "MAC")]
+    src_mac: Vec<String>,
+    /// Destination MAC address
+    #[arg(long, value_name = "MAC")]
+    dst_mac: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Rate limits (packets over a limit are dropped)")]
+struct Limits {
+    /// 200/s, 10/min, 5/h or 100mbit; with several, give each its options: 200/s,burst=50,per=src
+    #[arg(long, value_name = "RATE", value_parser = values::limit)]
+    limit: Vec<Limit>,
+    /// Packets, or bytes for a bit rate; one second's worth if left out
+    #[arg(long, value_name = "N", requires = "limit")]
+    burst: Option<u64>,
+    /// rule for one bucket, or src for one per source
+    #[arg(long, requires = "limit")]
+    per: Option<String>,
+    /// With --per src, the length of an IPv4 source
+    #[arg(long, value_name = "N", requires = "limit")]
+    prefix4: Option<u32>,
+    /// With --per src, the length of an IPv6 source
+    #[arg(long, value_name = "N", requires = "limit")]
+    prefix6: Option<u32>,
+}
+
+impl Limits {
+    fn into_list(self) -> Result<Vec<Limit>> {
+        let Self { mut limit, burst, per, prefix4, prefix6 } = self;
+        match &mut limit[..] {
+            [only] => {
+                only.burst = burst.or(only.burst);
+                only.per = per.or(only.per.take());
+                only.prefix4 = prefix4.or(only.prefix4);
+                only.prefix6 = prefix6.or(only.prefix6);
+            }
+            _ if burst.is_some() || per.is_some() || prefix4.or(prefix6).is_some() => {
+                let advice =
+                    "with several limits, give each its options: --limit 200/s,burst=50,per=src";
+                return Err(Failure::Usage(advice.into()));
+            }
+            _ => {}
+        }
+        Ok(limit)
+    }
+}
+
+impl RuleArgs {
+    pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
+        let fields = self.fields;
+        let rule = Rule {
+            name: self.name,
+            action: self.action,
+            interfaces: fields.interfaces,
+            src: fields.src,
+            dst: fields.dst,
+            proto: fields.proto,
+            sport: fields.sport,
+            dport: fields.dport,
+            tcp_flags: fields.tcp_flags,
+            icmp_type: fields.icmp_type,
+            length: fields.length,
+            hop_limit: fields.hop_limit,
+            fragment: fields.fragment,
+            vlan: fields.vlan,
+            ether_type: fields.ether_type,
+            src_mac: fields.src_mac,
+            dst_mac: fields.dst_mac,
+            rx_queue: fields.rx_queue,
+            limits: self.limits.into_list()?,
+        };
+        let (before, ttl_seconds) = (self.before.unwrap_or_default(), self.ttl.seconds);
+        Ok(AddRuleRequest { rule: Some(rule), before, ttl_seconds, confirm_seconds })
+    }
+}

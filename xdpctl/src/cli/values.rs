@@ -1,0 +1,63 @@
+//! Reads the values of flags.
+
+use xdpd_proto::v1::Limit;
+
+/// `90s`, `1h` or bare seconds. Part of a second counts as a whole one.
+pub fn seconds(text: &str) -> Result<u32, String> {
+    let seconds = text.parse::<u64>().ok().or_else(|| {
+        let duration = humantime::parse_duration(text).ok()?;
+        Some(duration.as_secs().saturating_add((duration.subsec_nanos() > 0).into()))
+    });
+    let seconds = seconds.and_then(|seconds| u32::try_from(seconds).ok()).filter(|&it| it > 0);
+    seconds.ok_or_else(|| "give a time from a second to a century, like 90s, 1h or 600".into())
+}
+
+pub fn ttl(text: &str) -> Result<i64, String> {
+    if text == "-1" {
+        return Ok(-1);
+    }
+    seconds(text).map(i64::from).map_err(|advice| format!("{advice}, or -1 for ever"))
+}
+
+/// `RATE[,burst=N][,per=src][,prefix4=N][,prefix6=N]`. The daemon checks the values.
+pub fn limit(text: &str) -> Result<Limit, String> {
+    let mut parts = text.split(',').map(str::trim);
+    let mut limit = Limit { rate: parts.next().unwrap_or_default().into(), ..Limit::default() };
+    for part in parts {
+        let bad = |_| format!("{part:?} needs a whole number");
+        match part.split_once('=') {
+            Some(("burst", value)) => limit.burst = Some(value.parse().map_err(bad)?),
+            Some(("per", value)) => limit.per = Some(value.into()),
+            Some(("prefix4", value)) => limit.prefix4 = Some(value.parse().map_err(bad)?),
+            Some(("prefix6", value)) => limit.prefix6 = Some(value.parse().map_err(bad)?),
+            _ => return Err(format!("{part:?} is not burst=, per=, prefix4= or prefix6=")),
+        }
+    }
+    Ok(limit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ttls() {
+        for (text, expected) in [("90s", 90), ("1h", 3600), ("600", 600), ("1500ms", 2), ("-1", -1)]
+        {
+            assert_eq!(ttl(text), Ok(expected));
+        }
+        for text in ["0", "0s", "-2", "", "soon", "999999999999"] {
+            assert!(ttl(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn limits() {
+        let parsed = limit("200/s,burst=50,per=src,prefix4=24").unwrap();
+        assert_eq!(
+            (parsed.burst, parsed.per.as_deref(), parsed.prefix4),
+            (Some(50), Some("src"), Some(24))
+        );
+        assert!(limit("200/s,brust=5").unwrap_err().contains("brust"));
+    }
+}

@@ -1,0 +1,92 @@
+//! Connects to the daemon.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use xdpd_proto::v1::xdpd_client::XdpdClient;
+
+use crate::failure::{Failure, Result, root_cause};
+
+pub type Client = XdpdClient<Channel>;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// One rule may be as large as a whole config file.
+const MOST_MESSAGE_BYTES: usize = 256 << 20;
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Connection")]
+pub struct Address {
+    /// The daemon's Unix socket
+    #[arg(long, global = true, env = "XDPD_SOCKET", value_name = "PATH")]
+    #[arg(default_value = xdpd_proto::DEFAULT_SOCKET)]
+    socket: PathBuf,
+
+    /// Use the TCP listener instead; needs --cert, --key and --ca
+    #[arg(long, global = true, value_name = "HOST:PORT")]
+    server: Option<String>,
+
+    /// This client's certificate, in PEM
+    #[arg(long, global = true, value_name = "FILE")]
+    cert: Option<PathBuf>,
+
+    /// Its private key
+    #[arg(long, global = true, value_name = "FILE")]
+    key: Option<PathBuf>,
+
+    /// The authority that signed the server's certificate
+    #[arg(long, global = true, value_name = "FILE")]
+    ca: Option<PathBuf>,
+}
+
+impl Address {
+    pub async fn connect(&self) -> Result<Client> {
+        let (endpoint, shown) = match (&self.server, &self.cert, &self.key, &self.ca) {
+            (Some(server), Some(cert), Some(key), Some(ca)) => {
+                (remote(server, cert, key, ca)?, server.clone())
+            }
+            (None, None, None, None) => (local(&self.socket)?, self.socket.display().to_string()),
+            _ => return Err(Failure::Usage("--server, --cert, --key and --ca go together".into())),
+        };
+        // Pings tell a daemon that is busy with a long load from one that has stopped answering.
+        let endpoint = endpoint
+            .connect_timeout(PATIENCE)
+            .http2_keep_alive_interval(PATIENCE)
+            .keep_alive_timeout(PATIENCE);
+        let channel = endpoint.connect().await.map_err(|error| {
+            let cause = root_cause(&error);
+            let advice = match cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
+                Some(ErrorKind::PermissionDenied) => "; run as root, or join the socket's group",
+                Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => "; is it running?",
+                _ => "",
+            };
+            Failure::Unreachable(format!("cannot reach xdpd at {shown}: {cause}{advice}"))
+        })?;
+        Ok(XdpdClient::new(channel).max_decoding_message_size(MOST_MESSAGE_BYTES))
+    }
+}
+
+fn local(socket: &Path) -> Result<Endpoint> {
+    Endpoint::from_shared(format!("unix:{}", socket.display()))
+        .map_err(|_| Failure::Usage(format!("{} cannot be a socket", socket.display())))
+}
+
+fn remote(server: &str, cert: &Path, key: &Path, ca: &Path) -> Result<Endpoint> {
+    let read = |path: &Path| {
+        std::fs::read(path)
+            .map_err(|why| Failure::Failed(format!("cannot read {}: {why}", path.display())))
+    };
+    let malformed = || Failure::Usage(format!("--server takes HOST:PORT, not {server:?}"));
+    let (host, _) =
+        server.rsplit_once(':').filter(|it| it.1.parse::<u16>().is_ok()).ok_or_else(malformed)?;
+    let tls = ClientTlsConfig::new()
+        .domain_name(host.trim_matches(['[', ']']))
+        .ca_certificate(Certificate::from_pem(read(ca)?))
+        .identity(Identity::from_pem(read(cert)?, read(key)?));
+    let endpoint = Endpoint::from_shared(format!("https://{server}")).map_err(|_| malformed())?;
+    endpoint.tls_config(tls).map_err(|error| {
+        Failure::Failed(format!("cannot use --cert, --key and --ca: {}", root_cause(&error)))
+    })
+}

@@ -1,0 +1,174 @@
+//! The `list` commands, and `set test`.
+
+use std::io::{self, BufWriter, Write};
+
+use xdpd_proto::v1::*;
+
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::output::{Output, plain, row, table};
+
+const NOT_A_MEMBER: u8 = 4;
+
+pub async fn rules(mut client: Client, output: Output) -> Result {
+    let mut pages = client.list_rules(ListRulesRequest {}).await?.into_inner();
+    let mut all = ListRulesResponse::default();
+    while let Some(page) = pages.message().await? {
+        all.rules.extend(page.rules);
+    }
+    Ok(output.show(&all, |all| {
+        let rows = all.rules.iter().filter_map(|info| {
+            let (rule, expiry) = (info.rule.as_ref()?, info.expires_at.as_deref().unwrap_or(""));
+            Some(row![
+                rule.name,
+                info.layer,
+                rule.action,
+                info.packets,
+                info.bytes,
+                expiry,
+                matches(rule)
+            ])
+        });
+        table(&["NAME", "LAYER", "ACTION", "PACKETS", "BYTES", "EXPIRES", "MATCH"], rows)
+    })?)
+}
+
+fn matches(rule: &Rule) -> String {
+    let fragment = rule.fragment.iter().map(bool::to_string).collect();
+    let fields = [
+        ("interfaces", &rule.interfaces),
+        ("rx_queue", &rule.rx_queue),
+        ("src_mac", &rule.src_mac),
+        ("dst_mac", &rule.dst_mac),
+        ("vlan", &rule.vlan),
+        ("ether_type", &rule.ether_type),
+        ("src", &rule.src),
+        ("dst", &rule.dst),
+        ("proto", &rule.proto),
+        ("length", &rule.length),
+        ("hop_limit", &rule.hop_limit),
+        ("fragment", &fragment),
+        ("sport", &rule.sport),
+        ("dport", &rule.dport),
+        ("tcp_flags", &rule.tcp_flags),
+        ("icmp_type", &rule.icmp_type),
+    ];
+    let given = fields.into_iter().filter(|(_, values)| !values.is_empty());
+    let mut words: Vec<String> = given
+        .map(|(key, values)| {
+            format!("{key} {}", values.join(if key == "tcp_flags" { "|" } else { "," }))
+        })
+        .collect();
+    if words.is_empty() {
+        words.push("everything".into());
+    }
+    words.extend(rule.limits.iter().map(|limit| {
+        let lengths = limit.prefix4.zip(limit.prefix6).map(|(v4, v6)| format!(" /{v4} /{v6}"));
+        format!(
+            "limit {} burst {} per {}{}",
+            limit.rate,
+            limit.burst(),
+            limit.per(),
+            lengths.unwrap_or_default()
+        )
+    }));
+    words.join(" ")
+}
+
+pub async fn pools(mut client: Client, output: Output) -> Result {
+    let all = client.list_pools(ListPoolsRequest {}).await?.into_inner();
+    Ok(output.show(&all, |all| {
+        let rows = all.pools.iter().filter_map(|pool| {
+            let it = pool.settings.as_ref()?;
+            let active: Vec<_> = pool.active_cpus.iter().map(u32::to_string).collect();
+            Some(row![
+                pool.name,
+                pool.layer,
+                it.cpus(),
+                active.join(","),
+                it.queue_size(),
+                it.balance()
+            ])
+        });
+        table(&["NAME", "LAYER", "CPUS", "ACTIVE", "QUEUE", "BALANCE"], rows)
+    })?)
+}
+
+pub async fn forwards(mut client: Client, output: Output) -> Result {
+    let all = client.list_forwards(ListForwardsRequest {}).await?.into_inner();
+    Ok(output.show(&all, |all| {
+        let rows = all.forwards.iter().filter_map(|forward| {
+            let (it, active) = (forward.settings.as_ref()?, forward.active_devices.join(","));
+            Some(row![forward.name, forward.layer, it.devices.join(","), active, it.balance()])
+        });
+        table(&["NAME", "LAYER", "DEVICES", "ACTIVE", "BALANCE"], rows)
+    })?)
+}
+
+pub async fn sets(mut client: Client, output: Output) -> Result {
+    let all = client.list_sets(ListSetsRequest {}).await?.into_inner();
+    Ok(output.show(&all, |all| set_table(&all.sets))?)
+}
+
+pub fn set_table(sets: &[Set]) -> String {
+    let rows = sets.iter().map(|set| {
+        row![
+            set.name,
+            set.layer,
+            set.entries,
+            set.file_entries,
+            set.runtime_entries,
+            set.exclude.len()
+        ]
+    });
+    table(&["SET", "LAYER", "ENTRIES", "FILE", "RUNTIME", "EXCLUDED"], rows)
+}
+
+/// Printed as they arrive, since there may be millions.
+pub async fn entries(mut client: Client, output: Output, set: String) -> Result {
+    let mut pages = client.list_entries(ListEntriesRequest { set }).await?.into_inner();
+    let mut out = BufWriter::new(io::stdout().lock());
+    let line = |prefix: &str, layer: &str, expiry: &str| {
+        plain(&format!("{prefix:<43}  {layer:<7}  {expiry}"))
+    };
+    match output.is_json() {
+        true => write!(out, "{{\"entries\":[")?,
+        false => writeln!(out, "{}", line("PREFIX", "LAYER", "EXPIRES"))?,
+    }
+    let mut separator = "";
+    while let Some(page) = pages.message().await? {
+        for entry in page.entries {
+            if output.is_json() {
+                out.write_all(std::mem::replace(&mut separator, ",").as_bytes())?;
+                serde_json::to_writer(&mut out, &entry).map_err(io::Error::from)?;
+            } else {
+                let expiry = entry.expires_at.as_deref().unwrap_or("-");
+                writeln!(out, "{}", line(&entry.prefix, &entry.layer, expiry))?;
+            }
+        }
+    }
+    if output.is_json() {
+        writeln!(out, "]}}")?;
+    }
+    Ok(out.flush()?)
+}
+
+pub async fn test(mut client: Client, output: Output, request: TestAddressRequest) -> Result {
+    let answer = client.test_address(request.clone()).await?.into_inner();
+    output.show(&answer, |answer| {
+        let TestAddressRequest { set, address } = request;
+        let line = match (&answer.entry, &answer.excluded_by) {
+            (_, Some(excluded)) => format!("{address} is not in {set}: {excluded} is excluded"),
+            (None, None) => format!("{address} is not in {set}"),
+            (Some(Entry { prefix, layer, expires_at }), None) => {
+                let until = expires_at.as_ref().map(|time| format!(", until {time}"));
+                format!(
+                    "{address} is in {set}, by the {layer} entry {prefix}{}",
+                    until.unwrap_or_default()
+                )
+            }
+        };
+        plain(&line) + "\n"
+    })?;
+    if answer.member { Ok(()) } else { Err(Failure::Answer(NOT_A_MEMBER)) }
+}

@@ -1,0 +1,55 @@
+//! `xdpctl status`
+
+use xdpd_proto::v1::{GetStatusRequest, Status};
+
+use super::listings::set_table;
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::output::{Output, plain, row, table};
+
+pub async fn show(mut client: Client, output: Output) -> Result {
+    let status = client.get_status(GetStatusRequest {}).await?.into_inner();
+    output.show(&status, describe)?;
+    if status.ready { Ok(()) } else { Err(Failure::Answer(1)) }
+}
+
+fn describe(status: &Status) -> String {
+    let health = match (status.ready, status.degraded) {
+        (false, _) => "starting",
+        (true, true) => "degraded",
+        (true, false) => "ready",
+    };
+    let rules = status.capacities.iter().find(|it| it.resource == "rules").map_or(0, |it| it.used);
+    let mut lines = vec![
+        format!("xdpd {} is {health}, at revision {}", status.version, status.revision),
+        format!("config:   {}", status.config),
+        format!("rules:    {rules}"),
+        format!("started:  {}", status.started_at),
+        format!("counting: since {}", status.ledger_started_at),
+    ];
+    lines.extend(
+        status
+            .confirm_by
+            .iter()
+            .map(|time| format!("pending:  a change is undone at {time} unless confirmed")),
+    );
+    lines.extend(status.problems.iter().map(|problem| format!("problem:  {problem}")));
+    lines.extend(status.notes.iter().map(|note| format!("note:     {note}")));
+
+    let interfaces = status.interfaces.iter().map(|it| {
+        let state = match (it.attached, it.detached) {
+            (true, _) => "attached",
+            (false, true) => "detached",
+            (false, false) => "waiting",
+        };
+        let default = it.settings.as_ref().and_then(|it| it.default.as_deref()).unwrap_or("");
+        let program = if it.attached { it.program_id.to_string() } else { String::new() };
+        row![it.name, it.layer, state, it.mode, default, program]
+    });
+    let interfaces = match status.interfaces.is_empty() {
+        true => "No interface is attached; run `xdpctl attach IFACE`.\n".into(),
+        false => table(&["INTERFACE", "LAYER", "STATE", "MODE", "DEFAULT", "PROGRAM"], interfaces),
+    };
+    let lines: String = lines.iter().map(|line| plain(line) + "\n").collect();
+    format!("{lines}\n{interfaces}\n{}", set_table(&status.sets))
+}

@@ -1,0 +1,121 @@
+//! Prints tables and JSON. Text from the daemon or from a file can never steer the terminal.
+
+use std::io::{self, BufWriter, Write};
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy)]
+pub struct Output(Format);
+
+impl Output {
+    pub fn new(format: Format) -> Self {
+        Self(format)
+    }
+
+    pub fn is_json(self) -> bool {
+        self.0 == Format::Json
+    }
+
+    /// One line of JSON.
+    pub fn json(self, value: &impl Serialize) -> io::Result<()> {
+        let mut out = BufWriter::new(io::stdout().lock());
+        serde_json::to_writer(&mut out, value)?;
+        writeln!(out).and_then(|()| out.flush())
+    }
+
+    /// The value as JSON, or else the text that `describe` makes of it.
+    pub fn show<T: Serialize>(
+        self,
+        value: &T,
+        describe: impl FnOnce(&T) -> String,
+    ) -> io::Result<()> {
+        if self.is_json() {
+            self.json(value)
+        } else {
+            io::stdout().write_all(describe(value).as_bytes())
+        }
+    }
+}
+
+pub fn plain(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
+    if text.contains(char::is_control) { text.chars().map(escape).collect() } else { text.into() }
+}
+
+/// A line on standard error.
+pub fn complain(label: &str, message: &str) {
+    let _ = writeln!(io::stderr(), "{label}: {}", plain(message));
+}
+
+/// Makes the cells of a row.
+macro_rules! row {
+    ($($cell:expr),+ $(,)?) => {
+        vec![$($cell.to_string()),+]
+    };
+}
+
+pub(crate) use row;
+
+/// Columns that hold only numbers are aligned to the right. An empty cell shows as a dash.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let clean = |cell: String| if cell.is_empty() { "-".into() } else { plain(&cell) };
+    let rows: Vec<Vec<String>> =
+        rows.into_iter().map(|row| row.into_iter().map(clean).collect()).collect();
+    let columns = header.iter().enumerate().map(|(column, title)| {
+        let cells = || rows.iter().map(move |row| &row[column]);
+        let width = cells().map(|cell| cell.chars().count()).fold(title.len(), usize::max);
+        (
+            width,
+            !rows.is_empty()
+                && cells().all(|cell| cell == "-" || cell.parse::<f64>().is_ok())
+                && cells().any(|cell| cell != "-"),
+        )
+    });
+    let columns: Vec<(usize, bool)> = columns.collect();
+    let header: Vec<String> = header.iter().map(ToString::to_string).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&columns).map(|(cell, &(width, is_number))| {
+            if is_number { format!("{cell:>width$}  ") } else { format!("{cell:<width$}  ") }
+        });
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    std::iter::once(&header).chain(&rows).map(line).collect()
+}
+
+/// A table under a title, or nothing if it has no rows.
+pub fn section(
+    title: &str,
+    header: &[&str],
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
+    let mut rows = rows.into_iter().peekable();
+    if rows.peek().is_none() {
+        String::new()
+    } else {
+        format!("{title}\n{}\n", table(header, rows))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_align_right_and_text_left() {
+        let text =
+            table(&["NAME", "PACKETS", "NOTE"], [row!["a", 5, ""], row!["longer", 12345678, "x"]]);
+        assert_eq!(text, "NAME     PACKETS  NOTE\na              5  -\nlonger  12345678  x\n");
+    }
+
+    #[test]
+    fn control_characters_stay_text() {
+        assert_eq!(table(&["A"], [row!["\x1b[2J\nb"]]), "A\n\\u{1b}[2J\\nb\n");
+    }
+}

@@ -1,0 +1,85 @@
+//! Who is calling, and what they may do.
+
+use std::sync::Arc;
+
+use tokio_rustls::rustls::pki_types::CertificateDer;
+use tonic::Status;
+
+use super::tls::Remote;
+use crate::engine::Change;
+use crate::error::quoted;
+use crate::policy::{Client, Role};
+
+/// The other end of a connection.
+#[derive(Clone)]
+pub enum Peer {
+    /// Whoever may open the socket may do anything.
+    Local {
+        uid: u32,
+        pid: Option<i32>,
+    },
+    Remote {
+        chain: Arc<[CertificateDer<'static>]>,
+    },
+}
+
+pub struct Caller {
+    /// For the log.
+    pub name: String,
+    /// Absent for a local caller.
+    client: Option<Client>,
+}
+
+impl Caller {
+    /// A remote caller is checked on every call, so that a reload can shut out an open connection.
+    pub fn of<T>(request: &tonic::Request<T>, remote: &Remote) -> Result<Self, Status> {
+        match request.extensions().get::<Peer>() {
+            Some(Peer::Local { uid, pid }) => {
+                Ok(Self { name: format!("uid={uid} pid={}", pid.unwrap_or(0)), client: None })
+            }
+            Some(Peer::Remote { chain }) => {
+                let client = remote.identify(chain)?;
+                Ok(Self {
+                    name: format!("subject={}", quoted(&client.subject)),
+                    client: Some(client),
+                })
+            }
+            None => Err(Status::unauthenticated("the connection has no identity")),
+        }
+    }
+
+    pub fn must_be_admin(&self) -> Result<(), Status> {
+        self.allow(|_| false, "that takes the role admin")
+    }
+
+    pub fn must_own_set(&self, set: &str) -> Result<(), Status> {
+        let is_theirs = |client: &Client| client.sets.iter().any(|name| **name == *set);
+        self.allow(is_theirs, &format!("set {set} is not among its sets"))
+    }
+
+    /// A wait for confirmation holds up everyone else's changes, so only an admin may start one.
+    pub fn must_be_allowed(&self, changes: &[Change], confirm_seconds: u32) -> Result<(), Status> {
+        if confirm_seconds > 0 || changes.is_empty() {
+            self.must_be_admin()?;
+        }
+        changes.iter().try_for_each(|change| match change {
+            Change::AddEntries { set, .. } | Change::RemoveEntries { set, .. } => {
+                self.must_own_set(set)
+            }
+            _ => self.must_be_admin(),
+        })
+    }
+
+    fn allow(&self, is_enough: impl Fn(&Client) -> bool, cause: &str) -> Result<(), Status> {
+        match &self.client {
+            Some(client) if client.role != Role::Admin && !is_enough(client) => {
+                tracing::warn!(caller = %self.name, "refused: {cause}");
+                let (subject, role) = (quoted(&client.subject), client.role);
+                Err(Status::permission_denied(format!(
+                    "client {subject} has the role {role}, and {cause}"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Turns requests into checked changes.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use xdpd_lists::{Block, Prefix};
+use xdpd_proto::MAX_BATCH;
+use xdpd_proto::v1::{self, change::Change as Step};
+
+use crate::engine::{Change, Request};
+use crate::error::{Result, bail, error};
+use crate::policy::text::{AnyOf, Value};
+use crate::policy::{Forward, Interface, Limit, Pool, Rule, Time};
+
+pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
+    text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
+}
+
+fn optional<T: FromStr<Err = String>>(key: &str, text: &Option<String>) -> Result<Option<T>> {
+    text.as_deref().map(|text| parse(key, text)).transpose()
+}
+
+fn any_of<T: Value>(key: &str, texts: &[String]) -> Result<AnyOf<T>> {
+    AnyOf::parse(texts).map_err(|cause| error!(Invalid, "{key}: {cause}"))
+}
+
+fn each<T: FromStr<Err = String>>(key: &str, texts: &[String]) -> Result<Vec<T>> {
+    if texts.is_empty() {
+        bail!(Invalid, "{key}: give at least one");
+    }
+    texts.iter().map(|text| parse(key, text)).collect()
+}
+
+fn expiry(ttl_seconds: i64) -> Result<Option<Time>> {
+    match ttl_seconds {
+        -1 | 0 => Ok(None),
+        1.. => Ok(Some(Time::now().after_seconds(ttl_seconds))),
+        _ => bail!(Invalid, "a TTL of {ttl_seconds} is in the past; use -1 for ever"),
+    }
+}
+
+fn prefixes(texts: &[String], warnings: &mut Vec<String>) -> Result<Vec<Prefix>> {
+    let blocks: Vec<Block> = each("entries", texts)?;
+    let cleared = blocks.iter().filter(|block| block.cleared_host_bits());
+    warnings.extend(cleared.map(|block| format!("host bits were cleared, which gives {block}")));
+    let prefixes: Vec<_> = blocks.iter().flat_map(|it| it.prefixes()).take(MAX_BATCH + 1).collect();
+    if prefixes.len() > MAX_BATCH {
+        bail!(Exhausted, "one request takes at most {MAX_BATCH} prefixes; stream or load the rest");
+    }
+    Ok(prefixes)
+}
+
+/// Adds a step's change to a request, and returns the step's own `confirm_seconds`.
+pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
+    let warnings = &mut request.warnings;
+    let (confirm_seconds, change) = match step {
+        Step::Attach(it) => {
+            let settings = interface(&it.settings.unwrap_or_default())?;
+            (it.confirm_seconds, Change::Attach(each("interfaces", &it.interfaces)?, settings))
+        }
+        Step::Detach(it) if !it.all => {
+            (it.confirm_seconds, Change::Detach(each("interfaces", &it.interfaces)?))
+        }
+        Step::Detach(it) if it.interfaces.is_empty() => (it.confirm_seconds, Change::DetachAll),
+        Step::Detach(_) => bail!(Invalid, "give either interfaces or all"),
+        Step::AddRule(it) => {
+            let rule = Arc::new(rule(&it.rule.unwrap_or_default(), expiry(it.ttl_seconds)?)?);
+            let before = optional("before", &Some(it.before).filter(|name| !name.is_empty()))?;
+            (it.confirm_seconds, Change::AddRule { rule, before })
+        }
+        Step::DeleteRule(it) => (it.confirm_seconds, Change::DeleteRule(parse("name", &it.name)?)),
+        Step::AddEntries(it) => {
+            let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
+            (
+                it.confirm_seconds,
+                Change::AddEntries { set, prefixes, expiry: expiry(it.ttl_seconds)? },
+            )
+        }
+        Step::RemoveEntries(it) => {
+            let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
+            (it.confirm_seconds, Change::RemoveEntries { set, prefixes })
+        }
+        Step::DestroySet(it) => (it.confirm_seconds, Change::DestroySet(parse("set", &it.set)?)),
+        Step::SetPool(it) => {
+            let settings = pool(&it.settings.unwrap_or_default())?;
+            (it.confirm_seconds, Change::SetPool(parse("name", &it.name)?, settings))
+        }
+        Step::DeletePool(it) => (it.confirm_seconds, Change::DeletePool(parse("name", &it.name)?)),
+        Step::SetForward(it) => {
+            let settings = forward(&it.settings.unwrap_or_default())?;
+            (it.confirm_seconds, Change::SetForward(parse("name", &it.name)?, settings))
+        }
+        Step::DeleteForward(it) => {
+            (it.confirm_seconds, Change::DeleteForward(parse("name", &it.name)?))
+        }
+        Step::Reset(it) => (it.confirm_seconds, Change::Reset),
+    };
+    request.changes.push(change);
+    Ok(confirm_seconds)
+}
+
+fn interface(given: &v1::InterfaceSettings) -> Result<Interface> {
+    Ok(Interface {
+        mode: optional("mode", &given.mode)?,
+        default: optional("default", &given.default)?,
+        malformed: optional("malformed", &given.malformed)?,
+        neighbors: optional("neighbors", &given.neighbors)?,
+        block: given.block,
+        promiscuous: given.promiscuous,
+    })
+}
+
+fn pool(given: &v1::PoolSettings) -> Result<Pool> {
+    Ok(Pool {
+        cpus: optional("cpus", &given.cpus)?,
+        queue_size: given.queue_size,
+        balance: optional("balance", &given.balance)?,
+    })
+}
+
+fn forward(given: &v1::ForwardSettings) -> Result<Forward> {
+    Ok(Forward {
+        devices: Some(any_of("devices", &given.devices)?).filter(|devices| !devices.is_empty()),
+        balance: optional("balance", &given.balance)?,
+    })
+}
+
+fn rule(given: &v1::Rule, expires_at: Option<Time>) -> Result<Rule> {
+    let limit = |given: &v1::Limit| {
+        Ok(Limit {
+            rate: parse("rate", &given.rate)?,
+            burst: given.burst,
+            per: optional("per", &given.per)?,
+            prefix4: given.prefix4,
+            prefix6: given.prefix6,
+        })
+    };
+    let rule = Rule {
+        name: parse("name", &given.name)?,
+        action: parse("action", &given.action)?,
+        interfaces: any_of("interfaces", &given.interfaces)?,
+        rx_queue: any_of("rx_queue", &given.rx_queue)?,
+        src_mac: any_of("src_mac", &given.src_mac)?,
+        dst_mac: any_of("dst_mac", &given.dst_mac)?,
+        vlan: any_of("vlan", &given.vlan)?,
+        ether_type: any_of("ether_type", &given.ether_type)?,
+        src: any_of("src", &given.src)?,
+        dst: any_of("dst", &given.dst)?,
+        proto: any_of("proto", &given.proto)?,
+        length: any_of("length", &given.length)?,
+        hop_limit: any_of("hop_limit", &given.hop_limit)?,
+        fragment: given.fragment,
+        sport: any_of("sport", &given.sport)?,
+        dport: any_of("dport", &given.dport)?,
+        tcp_flags: any_of("tcp_flags", &given.tcp_flags)?,
+        icmp_type: any_of("icmp_type", &given.icmp_type)?,
+        limits: given.limits.iter().map(limit).collect::<Result<_>>()?,
+        expires_at,
+    };
+    rule.validate()?;
+    Ok(rule)
+}

@@ -1,0 +1,313 @@
+//! The calls of the service `xdpd.v1.Xdpd`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use itertools::Itertools;
+use tonic::{Request, Response, Status, Streaming};
+use xdpd_lists::Block;
+use xdpd_proto::v1::change::Change as Step;
+use xdpd_proto::v1::xdpd_server::Xdpd;
+use xdpd_proto::v1::{self, *};
+
+use super::caller::Caller;
+use super::requests::{add_step, parse};
+use super::streams::{Outgoing, Seats, outgoing};
+use crate::daemon::Daemon;
+use crate::engine::{self, Snapshot};
+use crate::error::{Result, error, quoted};
+use crate::policy::{Name, check_known};
+use crate::report::{self, listings};
+
+const RULES_PER_PAGE: usize = 256;
+const ENTRIES_PER_PAGE: usize = 8192;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct Service {
+    pub daemon: Arc<Daemon>,
+    pub uploads: Seats,
+    downloads: Seats,
+    watches: Seats,
+}
+
+impl Service {
+    pub fn new(daemon: Arc<Daemon>) -> Self {
+        Self {
+            daemon,
+            uploads: Seats::new(4, "loads"),
+            downloads: Seats::new(32, "listings"),
+            watches: Seats::new(64, "watches"),
+        }
+    }
+
+    fn caller<T>(&self, request: &Request<T>) -> Result<Caller, Status> {
+        Caller::of(request, &self.daemon.remote)
+    }
+
+    /// Every role may read.
+    fn read<T>(&self, request: &Request<T>) -> Result<Arc<Snapshot>, Status> {
+        self.caller(request).map(|_| self.daemon.engine.snapshot())
+    }
+
+    pub async fn submit(
+        &self,
+        caller: &Caller,
+        mut request: engine::Request,
+    ) -> Result<ChangeResult, Status> {
+        caller.must_be_allowed(&request.changes, request.confirm_seconds)?;
+        request.caller.clone_from(&caller.name);
+        Ok(self.daemon.engine.transact(request).await?)
+    }
+
+    async fn change<T>(&self, request: Request<T>, step: fn(T) -> Step) -> Reply<ChangeResult> {
+        let (caller, mut change) = (self.caller(&request)?, engine::Request::default());
+        change.confirm_seconds = add_step(&mut change, step(request.into_inner()))?;
+        self.submit(&caller, change).await.map(Response::new)
+    }
+
+    fn admin<T>(&self, request: &Request<T>) -> Result<String, Status> {
+        let caller = self.caller(request)?;
+        caller.must_be_admin().map(|()| caller.name)
+    }
+}
+
+fn read_stats(snapshot: &Snapshot, rules: bool) -> Result<Stats> {
+    report::stats(snapshot, 0..if rules { snapshot.policy.rules.len() } else { 0 })
+}
+
+fn known_set(snapshot: &Snapshot, name: &str) -> Result<Name> {
+    let name = parse("set", name)?;
+    check_known("set", &name, &snapshot.state.layers.sets).map(|()| name)
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Reply<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    Ok(Response::new(done.map_err(|cause| Status::internal(cause.to_string()))??))
+}
+
+#[tonic::async_trait]
+impl Xdpd for Service {
+    type WatchStatsStream = Outgoing<Stats>;
+    type ListRulesStream = Outgoing<ListRulesResponse>;
+    type ListEntriesStream = Outgoing<ListEntriesResponse>;
+    type ExportStream = Outgoing<ExportResponse>;
+
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<v1::Status> {
+        self.caller(&request).map(|_| Response::new(self.daemon.status()))
+    }
+
+    async fn get_stats(&self, request: Request<GetStatsRequest>) -> Reply<Stats> {
+        let (snapshot, rules) = (self.read(&request)?, request.get_ref().rules);
+        blocking(move || read_stats(&snapshot, rules)).await
+    }
+
+    async fn watch_stats(&self, request: Request<WatchStatsRequest>) -> Reply<Outgoing<Stats>> {
+        self.caller(&request)?;
+        let WatchStatsRequest { rules, interval_ms } = *request.get_ref();
+        let interval = if interval_ms == 0 { 1000 } else { interval_ms.max(50) };
+        let daemon = self.daemon.clone();
+        Ok(outgoing(self.watches.take()?, move |sink| {
+            while Caller::of(&request, &daemon.remote).is_ok()
+                && sink.send(read_stats(&daemon.engine.snapshot(), rules)?)
+                && sink.pause(Duration::from_millis(interval.into()))
+            {}
+            Ok(())
+        }))
+    }
+
+    async fn attach(&self, request: Request<AttachRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::Attach).await
+    }
+
+    async fn detach(&self, request: Request<DetachRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::Detach).await
+    }
+
+    async fn list_interfaces(
+        &self,
+        request: Request<ListInterfacesRequest>,
+    ) -> Reply<ListInterfacesResponse> {
+        let interfaces = listings::interfaces(&*self.read(&request)?);
+        Ok(Response::new(ListInterfacesResponse { interfaces }))
+    }
+
+    async fn add_rule(&self, request: Request<AddRuleRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::AddRule).await
+    }
+
+    async fn delete_rule(&self, request: Request<DeleteRuleRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::DeleteRule).await
+    }
+
+    async fn list_rules(&self, request: Request<ListRulesRequest>) -> Reply<Self::ListRulesStream> {
+        let snapshot = self.read(&request)?;
+        Ok(outgoing(self.downloads.wait().await?, move |sink| {
+            for page in &(0..snapshot.policy.rules.len()).chunks(RULES_PER_PAGE) {
+                let rules =
+                    page.map(|position| listings::rule(&snapshot, position)).try_collect()?;
+                if !sink.send(ListRulesResponse { rules }) {
+                    break;
+                }
+            }
+            Ok(())
+        }))
+    }
+
+    async fn add_entries(&self, request: Request<AddEntriesRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::AddEntries).await
+    }
+
+    async fn stream_entries(
+        &self,
+        request: Request<Streaming<AddEntriesRequest>>,
+    ) -> Reply<ChangeResult> {
+        self.caller(&request)?;
+        self.add_streamed(request).await.map(Response::new)
+    }
+
+    async fn remove_entries(&self, request: Request<RemoveEntriesRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::RemoveEntries).await
+    }
+
+    async fn load_set(&self, request: Request<Streaming<LoadSetRequest>>) -> Reply<ChangeResult> {
+        let caller = self.caller(&request)?;
+        self.load_streamed(caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn destroy_set(&self, request: Request<DestroySetRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::DestroySet).await
+    }
+
+    async fn test_address(
+        &self,
+        request: Request<TestAddressRequest>,
+    ) -> Reply<TestAddressResponse> {
+        let (snapshot, asked) = (self.read(&request)?, request.into_inner());
+        let set = &snapshot.state.layers.sets[&known_set(&snapshot, &asked.set)?];
+        let prefix = parse::<Block>("address", &asked.address)?.prefixes().exactly_one().ok();
+        let address = prefix.filter(|it| it.length() == it.family().width()).ok_or_else(|| {
+            error!(
+                Invalid,
+                "{} is more than one address; test a single one",
+                quoted(&asked.address)
+            )
+        })?;
+        let (entry, exclusion) = (set.container(address), set.exclusion(address));
+        Ok(Response::new(TestAddressResponse {
+            member: entry.is_some() && exclusion.is_none(),
+            entry: entry.map(listings::entry),
+            excluded_by: exclusion.map(|prefix| prefix.to_string()),
+        }))
+    }
+
+    async fn list_sets(&self, request: Request<ListSetsRequest>) -> Reply<ListSetsResponse> {
+        Ok(Response::new(ListSetsResponse { sets: listings::sets(&*self.read(&request)?) }))
+    }
+
+    async fn list_entries(
+        &self,
+        request: Request<ListEntriesRequest>,
+    ) -> Reply<Self::ListEntriesStream> {
+        let snapshot = self.read(&request)?;
+        let set =
+            snapshot.state.layers.sets[&known_set(&snapshot, &request.get_ref().set)?].clone();
+        Ok(outgoing(self.downloads.wait().await?, move |sink| {
+            let pages = set.entries().map(listings::entry).chunks(ENTRIES_PER_PAGE);
+            pages
+                .into_iter()
+                .all(|page| sink.send(ListEntriesResponse { entries: page.collect() }));
+            Ok(())
+        }))
+    }
+
+    async fn set_pool(&self, request: Request<SetPoolRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::SetPool).await
+    }
+
+    async fn delete_pool(&self, request: Request<DeletePoolRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::DeletePool).await
+    }
+
+    async fn list_pools(&self, request: Request<ListPoolsRequest>) -> Reply<ListPoolsResponse> {
+        Ok(Response::new(ListPoolsResponse { pools: listings::pools(&*self.read(&request)?) }))
+    }
+
+    async fn set_forward(&self, request: Request<SetForwardRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::SetForward).await
+    }
+
+    async fn delete_forward(&self, request: Request<DeleteForwardRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::DeleteForward).await
+    }
+
+    async fn list_forwards(
+        &self,
+        request: Request<ListForwardsRequest>,
+    ) -> Reply<ListForwardsResponse> {
+        Ok(Response::new(ListForwardsResponse {
+            forwards: listings::forwards(&*self.read(&request)?),
+        }))
+    }
+
+    async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ChangeResult> {
+        let caller = self.caller(&request)?;
+        let ApplyRequest { changes, expected_revision, confirm_seconds } = request.into_inner();
+        let mut request =
+            engine::Request { expected_revision, confirm_seconds, ..Default::default() };
+        for (number, change) in (1..).zip(changes) {
+            let step = change.change.ok_or_else(|| error!(Invalid, "it is empty"));
+            let added = step.and_then(|step| match add_step(&mut request, step)? {
+                0 => Ok(()),
+                _ => Err(error!(Invalid, "confirm_seconds belongs on the request as a whole")),
+            });
+            added.map_err(|cause| cause.prefixed(format!("change {number}")))?;
+        }
+        self.submit(&caller, request).await.map(Response::new)
+    }
+
+    async fn reload(&self, request: Request<ReloadRequest>) -> Reply<ChangeResult> {
+        let (caller, daemon) = (self.admin(&request)?, self.daemon.clone());
+        let ReloadRequest { dry_run, set, confirm_seconds } = request.into_inner();
+        let request = engine::Request { caller, dry_run, confirm_seconds, ..Default::default() };
+        let seat = self.uploads.wait().await?;
+        blocking(move || {
+            let _seat = seat;
+            match set.as_str() {
+                "" => daemon.reload(request),
+                name => daemon.reload_set(parse("set", name)?, request),
+            }
+        })
+        .await
+    }
+
+    async fn reset(&self, request: Request<ResetRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::Reset).await
+    }
+
+    async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
+        let snapshot = self.read(&request)?;
+        let dir = Some(PathBuf::from(request.into_inner().lists_dir)).filter(|dir| *dir != *"");
+        Ok(outgoing(self.downloads.wait().await?, move |sink| {
+            crate::config::export(
+                &snapshot.state.layers,
+                &snapshot.policy,
+                dir.as_deref(),
+                |file, text| sink.send(ExportResponse { file: file.into(), text: text.into() }),
+            )
+        }))
+    }
+
+    async fn confirm(&self, request: Request<ConfirmRequest>) -> Reply<ChangeResult> {
+        let caller = self.admin(&request)?;
+        Ok(Response::new(self.daemon.engine.call(move |engine| engine.confirm(&caller)).await?))
+    }
+
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<ChangeResult> {
+        let caller = self.admin(&request)?;
+        Ok(Response::new(self.daemon.engine.call(move |engine| engine.roll_back(&caller)).await?))
+    }
+}

@@ -1,0 +1,122 @@
+//! Writes both layers as one config file that loads back as the same policy.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use itertools::Itertools;
+use xdpd_lists::Format;
+
+use super::MAX_BYTES;
+use super::schema::{Document, EntryTable, InlineEntry, ListFormat, SetSection, VERSION};
+use crate::error::{Context, Error, Result, error};
+use crate::policy::{Addresses, Layer, Layers, Policy, Set, Time};
+
+/// The least that an entry takes in the file: `"::1", `.
+const LEAST_ENTRY_BYTES: usize = 7;
+const LIST_PIECE: usize = 16_384;
+
+/// Gives `emit` a file name and a piece of its text, until it returns false. The config has no name.
+/// With `lists_dir`, runtime entries that never expire go to a list for each set.
+pub fn export(
+    layers: &Layers,
+    policy: &Policy,
+    lists_dir: Option<&Path>,
+    mut emit: impl FnMut(&str, &str) -> bool,
+) -> Result<()> {
+    let mut document = Document {
+        version: Some(VERSION),
+        interfaces: policy.interfaces.clone(),
+        pools: policy.pools.clone(),
+        forwards: policy.forwards.clone(),
+        rules: policy.rules.clone(),
+        api: layers.file.api.clone(),
+        sets: Default::default(),
+    };
+    let mut room = MAX_BYTES / LEAST_ENTRY_BYTES;
+    let mut lists = Vec::new();
+    for (name, set) in &layers.sets {
+        let mut section = file_section(set);
+        let runtime = set.entries().filter(|entry| entry.layer == Layer::Runtime);
+        let goes_to_list = |expiry: Option<Time>| lists_dir.is_some() && expiry.is_none();
+        let mut listed = false;
+        for entry in runtime {
+            if goes_to_list(entry.expires_at) {
+                listed = true;
+            } else {
+                room = room.checked_sub(1).ok_or_else(too_large)?;
+                section.entries.push(inline((entry.prefix, entry.expires_at)));
+            }
+        }
+        if let Some(dir) = lists_dir.filter(|_| listed) {
+            let file = format!("{name}.runtime.txt");
+            if section.files.contains(&dir.join(&file)) {
+                let cause =
+                    format!("set {name} reads {file} from there, and would lose its entries");
+                return Err(error!(Refused, "{cause}; export the lists to another folder"));
+            }
+            section.files.push(dir.join(&file));
+            lists.push((file, set, section.format));
+        }
+        if !name.is_block() || section != SetSection::default() {
+            document.sets.insert(name.clone(), section);
+        }
+    }
+    let text = toml::to_string_pretty(&document).context("cannot write the config")?;
+    if text.len() > MAX_BYTES {
+        return Err(too_large());
+    }
+
+    for (file, set, format) in lists {
+        let lasting =
+            set.entries().filter(|it| it.layer == Layer::Runtime && it.expires_at.is_none());
+        for piece in &lasting.chunks(LIST_PIECE) {
+            let mut lines = String::new();
+            for prefix in piece.map(|entry| entry.prefix) {
+                let written = match format {
+                    ListFormat::Auto => writeln!(lines, "{prefix}"),
+                    ListFormat::Ranges => {
+                        writeln!(lines, "{},{}", prefix.address(), prefix.last_host())
+                    }
+                };
+                written.context("cannot write a list")?;
+            }
+            if !emit(&file, &lines) {
+                return Ok(());
+            }
+        }
+    }
+    let lines = text.split_inclusive('\n').chunks(LIST_PIECE);
+    lines.into_iter().all(|piece| emit("", &piece.collect::<String>()));
+    Ok(())
+}
+
+fn too_large() -> Error {
+    error!(
+        Exhausted,
+        "the export would be over the limit of 16 MiB for a config; \
+         use `xdpctl export --lists DIR`, which writes the entries as lists"
+    )
+}
+
+fn inline((prefix, expires_at): (xdpd_lists::Prefix, Option<Time>)) -> InlineEntry {
+    InlineEntry(EntryTable { prefix: Addresses(prefix.into()), expires_at })
+}
+
+fn file_section(set: &Set) -> SetSection {
+    let Some(config) = &set.config else { return SetSection::default() };
+    let in_force = config.inline.iter().filter(|(prefix, _)| set.file.get(*prefix).is_some());
+    SetSection {
+        files: config.files.clone(),
+        format: match config.options.format {
+            Format::Auto => ListFormat::Auto,
+            Format::Ranges => ListFormat::Ranges,
+        },
+        skip_invalid: config.options.skip_invalid,
+        allow_empty: config.options.allow_empty,
+        json_field: config.options.json_field.clone(),
+        min_prefix4: config.min_prefix4,
+        min_prefix6: config.min_prefix6,
+        exclude: config.exclude.iter().map(|&prefix| Addresses(prefix.into())).collect(),
+        entries: in_force.copied().map(inline).collect(),
+    }
+}

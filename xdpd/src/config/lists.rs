@@ -1,0 +1,58 @@
+//! Reads the lists that a set of the config file names.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use xdpd_lists::{MAX_ENTRIES, MAX_LIST_BYTES};
+
+use crate::error::{Error, Result, bail, error, one_line};
+use crate::policy::{Entries, List, Name, SetConfig};
+
+/// `others` is how many entries the sets before this one have.
+pub fn read_set(
+    name: &Name,
+    config: &SetConfig,
+    others: usize,
+    warnings: &mut Vec<String>,
+) -> Result<Entries> {
+    let mut prefixes = Vec::new();
+    for path in &config.files {
+        let source = format!("set {name}: {}", one_line(&path.display().to_string()));
+        let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{source}: {cause}");
+        let file = File::open(path).map_err(|cause| invalid(&cause))?;
+        if file.metadata().is_ok_and(|metadata| metadata.len() > MAX_LIST_BYTES) {
+            bail!(Exhausted, "{source} is over the limit of 1 GiB for a list; split it");
+        }
+        let summary = xdpd_lists::read(file, &config.options, &mut prefixes)
+            .map_err(|cause| invalid(&cause))?;
+        warnings.extend(summary.warnings.iter().map(|warning| format!("{source}: {warning}")));
+        let too_wide = config
+            .enforce_width(&mut prefixes, config.options.skip_invalid)
+            .map_err(|cause: Error| cause.prefixed(&source))?;
+        if too_wide > 0 {
+            warnings.push(format!("{source}: skipped {too_wide} entries that are too wide"));
+        }
+        if too_wide as u64 >= summary.entries && !config.options.allow_empty {
+            bail!(Invalid, "{source}: no entry is left; set allow_empty = true to accept that");
+        }
+    }
+    let lasting = config.inline.iter().filter(|(_, expiry)| expiry.is_none());
+    prefixes.extend(lasting.map(|&(prefix, _)| prefix));
+    let entries = with_inline(config, Arc::new(List::new(prefixes)));
+    if others + entries.len() > MAX_ENTRIES {
+        bail!(
+            Exhausted,
+            "set {name}: all sets together may hold {MAX_ENTRIES} entries; remove some"
+        );
+    }
+    Ok(entries)
+}
+
+/// Adds the file's expiring entries to the list of its lasting ones.
+pub fn with_inline(config: &SetConfig, list: Arc<List>) -> Entries {
+    let mut entries = Entries::from(list);
+    for &(prefix, expiry) in config.inline.iter().filter(|(_, expiry)| expiry.is_some()) {
+        entries.add(prefix, expiry);
+    }
+    entries
+}

@@ -1,0 +1,191 @@
+//! The pinned maps that outlast reloads, restarts and upgrades.
+
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use aya_obj::generated::bpf_map_type::{self, *};
+use bytemuck::{Pod, Zeroable};
+use xdpd_abi::ledger::{
+    BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Outcomes, ProgramOwner, RETIRED_SLOT,
+    RULE_SLOTS, SOURCE_LINES, Thread, Traffic,
+};
+use xdpd_abi::tables::MAX_POOLS;
+
+use super::pins;
+use crate::error::{Context, Result, error};
+use crate::host;
+use crate::policy::Time;
+use crate::sys::bpf::{self, Map, MapShape};
+
+const NO_PREALLOCATION: u32 = 1;
+/// The kernel sets this on every devmap.
+const READ_ONLY_TO_PROGRAMS: u32 = 1 << 7;
+/// Only so that rows of buckets start on cache lines.
+const PAGE_ALIGNED: u32 = 1 << 10;
+
+/// A cpumap's queue size or a devmap's device index, and then a program, of which xdpd uses none.
+pub type RedirectTarget = [u32; 2];
+/// A slot's owner: a device's name, or a hash of a rule's. All zeros when it is free.
+pub type SlotKey = [u8; 16];
+
+pub struct Ledger {
+    dir: PathBuf,
+    pub cpus: Map<RedirectTarget>,
+    pub devices: Map<RedirectTarget>,
+    pub outcomes: Map<Outcomes>,
+    pub rule_traffic: Map<Traffic>,
+    pub events: Map<Events>,
+    pub enqueues: Map<Bulks>,
+    pub threads: Map<Thread>,
+    pub transmits: Map<Bulks>,
+    pub owners: Map<ProgramOwner>,
+    pub roles: Map<DeviceRole>,
+    pub device_slots: Map<SlotKey>,
+    pub rule_slots: Map<SlotKey>,
+    pub started_at: Time,
+    /// In the order of a per-CPU map's values.
+    pub possible_cpus: Vec<u32>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Origin {
+    started_at: i64,
+    namespace: u64,
+}
+
+impl Ledger {
+    /// Those that the programs use. Each is pinned under its name in lower case.
+    pub const MAPS: [&str; 11] = [
+        "CPUS",
+        "DEVICES",
+        "TURNS",
+        "OUTCOMES",
+        "RULE_TRAFFIC",
+        "EVENTS",
+        "ENQUEUES",
+        "THREADS",
+        "TRANSMITS",
+        "OWNERS",
+        "ROLES",
+    ];
+
+    /// Adopts the maps that are pinned in `dir`, and creates the others.
+    pub fn open(dir: &Path) -> Result<Self> {
+        pins::make_dir(dir)?;
+        let possible_cpus: Vec<u32> = host::possible_cpus()?.into_iter().collect();
+        let cpus = possible_cpus.last().map_or(1, |last| last + 1);
+        let (array, per_cpu, hash) =
+            (BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_HASH);
+        pinned::<u64>(dir, "turns", per_cpu, MAX_POOLS as u32, 0)?;
+        let pairs = DEVICE_SLOTS * DEVICE_SLOTS;
+        Ok(Self {
+            cpus: pinned(dir, "cpus", BPF_MAP_TYPE_CPUMAP, cpus, 0)?,
+            devices: pinned(dir, "devices", BPF_MAP_TYPE_DEVMAP, DEVICE_SLOTS, 0)?,
+            outcomes: pinned(dir, "outcomes", per_cpu, DEVICE_SLOTS, 0)?,
+            rule_traffic: pinned(dir, "rule_traffic", per_cpu, RULE_SLOTS, 0)?,
+            events: pinned(dir, "events", per_cpu, DEVICE_SLOTS, 0)?,
+            enqueues: pinned(dir, "enqueues", per_cpu, cpus, 0)?,
+            threads: pinned(dir, "threads", per_cpu, 1, 0)?,
+            transmits: pinned(
+                dir,
+                "transmits",
+                BPF_MAP_TYPE_PERCPU_HASH,
+                pairs / 16,
+                NO_PREALLOCATION,
+            )?,
+            owners: pinned(dir, "owners", hash, 2 * DEVICE_SLOTS, 0)?,
+            roles: pinned(dir, "roles", hash, 4 * DEVICE_SLOTS, 0)?,
+            device_slots: pinned(dir, "device_slots", array, DEVICE_SLOTS, 0)?,
+            rule_slots: pinned(dir, "rule_slots", array, RULE_SLOTS, 0)?,
+            started_at: origin(dir)?,
+            possible_cpus,
+            dir: dir.to_owned(),
+        })
+    }
+
+    /// The rate limiters' state. It is large, so it exists only once a policy has had a limit.
+    pub fn buckets(&self) -> Result<Map<BucketLine>> {
+        pinned(&self.dir, "buckets", BPF_MAP_TYPE_ARRAY, RULE_SLOTS + SOURCE_LINES, PAGE_ALIGNED)
+    }
+
+    /// Moves a device slot's counts to the retired slot, so that it can be used again.
+    pub fn retire_device(&self, slot: u32) -> std::io::Result<()> {
+        let mut events = self.events.get_all(slot)?;
+        for pair in self.transmits.keys()? {
+            if pair / DEVICE_SLOTS == slot || pair % DEVICE_SLOTS == slot {
+                for (events, bulks) in events.iter_mut().zip(self.transmits.get_all(pair)?) {
+                    events.other_egress = sum([events.other_egress, bulks]);
+                }
+                self.transmits.remove(pair)?;
+            }
+        }
+        retire(&self.events, slot, events)?;
+        retire(&self.outcomes, slot, self.outcomes.get_all(slot)?)
+    }
+}
+
+fn retire<V: Pod>(map: &Map<V>, slot: u32, values: Vec<V>) -> std::io::Result<()> {
+    let sums = map.get_all(RETIRED_SLOT)?.into_iter().zip(values).map(|(a, b)| sum([a, b]));
+    map.set(RETIRED_SLOT, &sums.collect::<Vec<V>>())?;
+    map.set(slot, &[])
+}
+
+/// Adds up records that consist of 64-bit counters.
+pub fn sum<V: Pod>(records: impl IntoIterator<Item = V>) -> V {
+    let mut total = [V::zeroed()];
+    for record in records {
+        let totals: &mut [u64] = bytemuck::cast_slice_mut(&mut total);
+        for (total, count) in totals.iter_mut().zip(bytemuck::cast_slice::<V, u64>(&[record])) {
+            *total = total.wrapping_add(*count);
+        }
+    }
+    total[0]
+}
+
+/// When the ledger started. Refuses one whose tracepoints watch another network namespace.
+fn origin(dir: &Path) -> Result<Time> {
+    let map = pinned::<Origin>(dir, "origin", BPF_MAP_TYPE_ARRAY, 1, 0)?;
+    let namespace = host::namespace_inode()?.into();
+    let mut origin = map.get(0).context("cannot read the ledger")?.unwrap_or(Origin::zeroed());
+    if origin.started_at == 0 {
+        origin = Origin { started_at: Time::now().millis(), namespace };
+        map.set(0, &[origin]).context("cannot start the ledger")?;
+    }
+    if origin.namespace != namespace {
+        return Err(error!(
+            Refused,
+            "the pins in {} belong to an xdpd in another network namespace; \
+             give this one its own --pin-dir, or run `xdpd --cleanup`",
+            dir.display()
+        ));
+    }
+    Ok(Time::from_millis(origin.started_at))
+}
+
+fn pinned<V: Pod>(
+    dir: &Path,
+    name: &str,
+    kind: bpf_map_type,
+    entries: u32,
+    flags: u32,
+) -> Result<Map<V>> {
+    let shape = MapShape { kind: kind as u32, value_size: size_of::<V>() as u32, entries, flags };
+    let path = dir.join(name);
+    let create = || -> std::io::Result<OwnedFd> {
+        let fd = bpf::create_map(&format!("xdpd_{name}"), shape, None)?;
+        bpf::pin(&fd, &path).map(|()| fd)
+    };
+    let fd = match bpf::open_pin(&path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => create(),
+        opened => opened,
+    };
+    let fd = fd.context(format_args!("cannot open or create the map {}", path.display()))?;
+    let fits = |map: &Map<V>| {
+        MapShape { flags: map.shape.flags & !READ_ONLY_TO_PROGRAMS, ..map.shape } == shape
+    };
+    Map::new(fd).ok().filter(fits).ok_or_else(|| {
+        error!(Refused, "{} is not the map that xdpd pinned; run `xdpd --cleanup`", path.display())
+    })
+}

@@ -1,0 +1,110 @@
+//! The pinned link that holds a program on each interface.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+
+use super::loader::Program;
+use super::pins;
+use crate::error::{Context, Error, Result, error};
+use crate::host::{Device, Host};
+use crate::policy::DeviceName;
+use crate::sys::bpf::{self, XdpLink};
+
+pub struct Link {
+    link: XdpLink,
+    pin: PathBuf,
+    pub generic: bool,
+    pub program_id: u32,
+    /// Absent while the program is the one that an earlier daemon loaded.
+    pub program: Option<Program>,
+    /// Why a driver would not run it natively.
+    pub fallback: Option<String>,
+}
+
+/// The links that are pinned in `dir`, whether or not their devices are still there.
+pub fn adopt(dir: &Path, host: &Host) -> Result<BTreeMap<DeviceName, Link>> {
+    let mut links = BTreeMap::new();
+    for pin in pins::list(dir)? {
+        let Some(name) = pins::device_of(&pin) else { continue };
+        let doing = format!("cannot adopt the link {}", pin.display());
+        let link = XdpLink(bpf::open_pin(&pin).context(&doing)?);
+        let generic = host.devices.get(&*name).is_some_and(|device| device.program_is_generic);
+        let program_id = link.program_id().context(&doing)?;
+        links.insert(name, Link { link, pin, generic, program_id, program: None, fallback: None });
+    }
+    Ok(links)
+}
+
+impl Link {
+    pub fn create(
+        pin: PathBuf,
+        device: &Device,
+        generic: bool,
+        program: Program,
+    ) -> io::Result<Self> {
+        let link = XdpLink::create(&program.fd, device.index, generic)?;
+        bpf::pin(&link.0, &pin)?;
+        Ok(Self {
+            link,
+            pin,
+            generic,
+            program_id: program.id,
+            program: Some(program),
+            fallback: None,
+        })
+    }
+
+    /// False once the device of its name is gone, renamed, moved away or made anew.
+    pub fn holds(&self, device: Option<&Device>) -> bool {
+        device.is_some_and(|device| device.program == Some(self.program_id))
+    }
+
+    /// Returns the program from before.
+    pub fn replace(&mut self, program: Program) -> io::Result<Option<Program>> {
+        self.link.replace(&program.fd)?;
+        self.program_id = program.id;
+        Ok(self.program.replace(program))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        self.link.detach().context(format_args!("cannot detach {}", self.pin.display()))?;
+        pins::remove(&self.pin)
+    }
+}
+
+/// Whether generic mode could do better after this error in native mode.
+pub fn is_up_to_the_driver(cause: &io::Error) -> bool {
+    !matches!(errno(cause), Errno::EBUSY | Errno::EEXIST | Errno::ENODEV | Errno::EPERM)
+}
+
+/// The kernel gives only a number for a link, so this supplies the likely cause.
+pub fn explain(device: &Device, generic: bool, cause: &io::Error) -> Error {
+    let (name, mtu) = (&device.name, device.mtu);
+    let likely = match errno(cause) {
+        Errno::EBUSY | Errno::EEXIST => {
+            "it, its bond or one of its members has an XDP program already; remove that one".into()
+        }
+        _ if generic => String::new(),
+        Errno::ERANGE => format!("its MTU of {mtu}, or its peer's, is too large; lower it"),
+        Errno::EOPNOTSUPP | Errno::EINVAL if mtu > 1500 => {
+            format!(
+                "its driver has no XDP, or none at MTU {mtu}; lower the MTU, or use generic mode"
+            )
+        }
+        Errno::EOPNOTSUPP => "its driver has no XDP as it is set up; use generic mode".into(),
+        Errno::ENOSPC | Errno::ENOMEM | Errno::EINVAL => {
+            format!("it may lack the queues that XDP needs; see `ethtool -l {name}`")
+        }
+        _ => String::new(),
+    };
+    let mode = if generic { "generic" } else { "native" };
+    let separator = if likely.is_empty() { "" } else { ": " };
+    error!(Refused, "cannot attach to {name} in {mode} mode ({cause}){separator}{likely}")
+}
+
+fn errno(cause: &io::Error) -> Errno {
+    Errno::from_raw(cause.raw_os_error().unwrap_or(0))
+}

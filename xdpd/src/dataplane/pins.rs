@@ -1,0 +1,129 @@
+//! The folder on bpffs that keeps the datapath alive without the daemon.
+//!
+//! `links/` has a link for each interface, `ledger-N/` the counters, redirect maps and tracepoint
+//! links of layout N, and `staging/` the tables for as long as programs are being loaded.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use nix::mount::{MsFlags, mount};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use xdpd_abi::ledger::LAYOUT;
+
+use crate::error::{Context, Result, bail, error};
+use crate::policy::DeviceName;
+
+const USUAL_MOUNT: &str = "/sys/fs/bpf";
+const LEDGER_PREFIX: &str = "ledger-";
+
+pub struct PinDir {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl PinDir {
+    pub fn open(root: &Path) -> Result<Self> {
+        let root = std::path::absolute(root).context("cannot use the pin directory")?;
+        ensure_bpffs(&root)?;
+        make_dir(&root)?;
+        let lock = File::open(&root).context(format_args!("cannot open {}", root.display()))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { root, _lock: lock }),
+            Err(TryLockError::WouldBlock) => bail!(
+                Refused,
+                "another xdpd is using the pins in {}; stop it, or give this one its own --pin-dir",
+                root.display()
+            ),
+            Err(cause) => Err(cause).context(format_args!("cannot lock {}", root.display())),
+        }
+    }
+
+    pub fn links(&self) -> PathBuf {
+        self.root.join("links")
+    }
+
+    pub fn ledger(&self) -> PathBuf {
+        self.root.join(format!("{LEDGER_PREFIX}{LAYOUT}"))
+    }
+
+    pub fn staging(&self) -> PathBuf {
+        self.root.join("staging")
+    }
+
+    /// The ledgers of other layouts.
+    pub fn other_ledgers(&self) -> Result<Vec<PathBuf>> {
+        let mut all = list(&self.root)?;
+        let is_ledger = |name: &str| name.starts_with(LEDGER_PREFIX);
+        all.retain(|path| *path != self.ledger() && is_ledger(&file_name(path)));
+        Ok(all)
+    }
+
+    /// Removes what xdpd pinned, and nothing else: the folder may be shared.
+    pub fn remove_all(self) -> Result<()> {
+        let ours = [self.links(), self.ledger(), self.staging()];
+        self.other_ledgers()?.iter().chain(&ours).try_for_each(|path| remove(path))?;
+        // This fails, rightly, for a mount point or a folder with someone else's pins.
+        let _ = fs::remove_dir(&self.root);
+        Ok(())
+    }
+}
+
+fn ensure_bpffs(root: &Path) -> Result<()> {
+    let mounted = root.ancestors().find_map(|path| statfs(path).ok());
+    if mounted.is_some_and(|mounted| mounted.filesystem_type() == BPF_FS_MAGIC) {
+        return Ok(());
+    }
+    if !root.starts_with(USUAL_MOUNT) {
+        let root = root.display();
+        bail!(Refused, "{root} is not on a BPF filesystem; run `mount -t bpf bpf {root}`");
+    }
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    mount(Some("bpf"), USUAL_MOUNT, Some("bpf"), flags, Some("mode=0700")).map_err(|cause| {
+        error!(
+            Refused,
+            "nothing is mounted at {USUAL_MOUNT}, and xdpd may not mount it ({cause}); \
+             as root, run `mount -t bpf bpf {USUAL_MOUNT}`"
+        )
+    })
+}
+
+pub fn make_dir(path: &Path) -> Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|cause| {
+        let advice = match cause.kind() {
+            ErrorKind::PermissionDenied => "; create it for the user that runs xdpd",
+            _ => "",
+        };
+        error!(Failed, "cannot create {}: {cause}{advice}", path.display())
+    })
+}
+
+pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(dir).and_then(|items| items.map(|item| Ok(item?.path())).collect());
+    match paths {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        paths => paths.context(format_args!("cannot list {}", dir.display())),
+    }
+}
+
+/// Removes a pin or a folder of them, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.context(format_args!("cannot remove {}", path.display())),
+    }
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// bpffs allows no dot in a name, so `eth0.7` is pinned as `eth0:7`. No interface has a colon.
+pub fn pin_name(device: &DeviceName) -> String {
+    device.replace('.', ":")
+}
+
+pub fn device_of(pin: &Path) -> Option<DeviceName> {
+    file_name(pin).replace(':', ".").parse().ok()
+}

@@ -1,0 +1,87 @@
+//! Gives each rule and device a place among the counters, which it keeps whatever else changes.
+//!
+//! The owners are written down in a pinned map, so they last exactly as long as the counts do.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
+
+use sha2::{Digest, Sha256};
+
+use super::ledger::SlotKey;
+use crate::sys::bpf::Map;
+
+const FREE: SlotKey = [0; 16];
+
+pub fn rule_key(name: &str) -> SlotKey {
+    let digest = Sha256::digest(name);
+    std::array::from_fn(|at| digest[at])
+}
+
+pub fn device_key(name: &str) -> SlotKey {
+    std::array::from_fn(|at| name.as_bytes().get(at).copied().unwrap_or(0))
+}
+
+pub fn device_name(key: &SlotKey) -> String {
+    String::from_utf8_lossy(key).trim_end_matches('\0').to_owned()
+}
+
+pub struct Slots {
+    pub taken: HashMap<SlotKey, u32>,
+    free: BTreeSet<u32>,
+    /// Those that the running programs count in.
+    in_use: HashSet<SlotKey>,
+}
+
+impl Slots {
+    /// Slots below `first` are never given out.
+    pub fn read(owners: &Map<SlotKey>, first: u32) -> io::Result<Self> {
+        let mut slots =
+            Self { taken: HashMap::new(), free: BTreeSet::new(), in_use: HashSet::new() };
+        for slot in first..owners.shape.entries {
+            match owners.get(slot)?.filter(|key| *key != FREE) {
+                Some(key) => drop(slots.taken.insert(key, slot)),
+                None => drop(slots.free.insert(slot)),
+            }
+        }
+        Ok(slots)
+    }
+
+    /// A slot for each key. `clear` empties one that changes hands.
+    pub fn claim(
+        &mut self,
+        owners: &Map<SlotKey>,
+        keys: &[SlotKey],
+        clear: impl Fn(u32) -> io::Result<()>,
+    ) -> io::Result<Vec<u32>> {
+        let wanted: HashSet<&SlotKey> = keys.iter().collect();
+        let is_idle = |key: &&SlotKey| !wanted.contains(key) && !self.in_use.contains(*key);
+        let mut idle: Vec<SlotKey> = self.taken.keys().filter(is_idle).copied().collect();
+        let mut claim = |key: &SlotKey| {
+            if let Some(&slot) = self.taken.get(key) {
+                return Ok(slot);
+            }
+            let slot = self.free.pop_first().or_else(|| self.taken.remove(&idle.pop()?));
+            let slot = slot.ok_or_else(|| io::Error::other("every counter slot is in use"))?;
+            clear(slot).and_then(|()| owners.set(slot, &[*key])).inspect_err(|_| {
+                self.free.insert(slot);
+            })?;
+            self.taken.insert(*key, slot);
+            Ok(slot)
+        };
+        keys.iter().map(&mut claim).collect()
+    }
+
+    /// The other slots keep their counts until they are needed.
+    pub fn mark_in_use(&mut self, keys: &[SlotKey]) {
+        self.in_use = keys.iter().copied().collect();
+    }
+
+    /// Frees the slots that are not in use, so that a name that returns starts from zero.
+    pub fn release_idle(&mut self, owners: &Map<SlotKey>) -> io::Result<()> {
+        for (_, slot) in self.taken.extract_if(|key, _| !self.in_use.contains(key)) {
+            self.free.insert(slot);
+            owners.set(slot, &[FREE])?;
+        }
+        Ok(())
+    }
+}

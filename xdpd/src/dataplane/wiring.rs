@@ -1,0 +1,141 @@
+//! Where a policy's names lead on this host, and the redirect maps that follow from that.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use xdpd_abi::ledger::{DeviceRole, device_pair};
+
+use super::ledger::Ledger;
+use crate::host::Host;
+use crate::policy::{Action, DeviceName, Name, Policy};
+
+/// All that the datapath depends on outside the policy. While it is equal, nothing needs doing.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wiring {
+    /// The indexes on which each present interface's packets arrive.
+    pub ingress: BTreeMap<DeviceName, Vec<u32>>,
+    /// The index of each present forward device.
+    pub egress: BTreeMap<DeviceName, u32>,
+    pub pools: BTreeMap<Name, Vec<u32>>,
+    pub forwards: BTreeMap<Name, Vec<DeviceName>>,
+    /// By CPU.
+    pub queue_sizes: BTreeMap<u32, u32>,
+    /// Each interface with each device that it may forward to.
+    pub pairs: BTreeSet<(DeviceName, DeviceName)>,
+}
+
+impl Wiring {
+    pub fn of(policy: &Policy, host: &Host) -> Self {
+        let mut wiring = Self::default();
+        for name in policy.interfaces.keys() {
+            if let Ok(device) = host.ethernet(name) {
+                let indexes = host.with_members(device).map(|port| port.index);
+                wiring.ingress.insert(name.clone(), indexes.collect());
+            }
+            for action in policy.actions_on(name) {
+                let Action::Forward(forward) = action else { continue };
+                let devices = policy.forwards[forward].devices().iter();
+                wiring.pairs.extend(devices.map(|device| (name.clone(), device.clone())));
+            }
+        }
+        for (name, pool) in &policy.pools {
+            let cpus = pool.cpus.iter().flat_map(|cpus| cpus.0.intersection(&host.online_cpus));
+            let cpus: Vec<u32> = cpus.copied().collect();
+            for &cpu in &cpus {
+                let size = wiring.queue_sizes.entry(cpu).or_default();
+                *size = pool.queue_size().max(*size);
+            }
+            wiring.pools.insert(name.clone(), cpus);
+        }
+        for (name, forward) in &policy.forwards {
+            let present =
+                forward.devices().iter().filter_map(|it| Some((it, host.ethernet(it).ok()?)));
+            let present: Vec<_> = present.collect();
+            wiring
+                .egress
+                .extend(present.iter().map(|&(name, device)| (name.clone(), device.index)));
+            // When all are down they all stay, so that the kernel's error names the cause.
+            let any_running = present.iter().any(|(_, device)| device.is_running);
+            let usable = present.iter().filter(|(_, device)| device.is_running || !any_running);
+            wiring.forwards.insert(name.clone(), usable.map(|&(name, _)| name.clone()).collect());
+        }
+        wiring
+    }
+
+    fn roles(&self, slots: &BTreeMap<DeviceName, u32>) -> BTreeMap<u32, DeviceRole> {
+        let mut roles = BTreeMap::<u32, DeviceRole>::new();
+        for (name, indexes) in &self.ingress {
+            indexes.iter().for_each(|&index| roles.entry(index).or_default().ingress = slots[name]);
+        }
+        for (name, &index) in &self.egress {
+            roles.entry(index).or_default().egress = slots[name];
+        }
+        roles
+    }
+
+    /// Adds what this wiring needs to the maps, and takes away nothing that another one needs.
+    pub fn add_to(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> io::Result<()> {
+        for (index, role) in self.roles(slots) {
+            let old = ledger.roles.get(index)?.unwrap_or_default();
+            let or = |new, old| if new != 0 { new } else { old };
+            let (ingress, egress) = (or(role.ingress, old.ingress), or(role.egress, old.egress));
+            if old != (DeviceRole { ingress, egress }) {
+                ledger.roles.set(index, &[DeviceRole { ingress, egress }])?;
+            }
+        }
+        for (from, to) in &self.pairs {
+            let pair = device_pair(slots[from], slots[to]);
+            if ledger.transmits.get(pair)?.is_none() {
+                ledger.transmits.set(pair, &[])?;
+            }
+        }
+        // Writing a cpumap entry starts a new thread even if nothing differs, which can reorder.
+        for (&cpu, &size) in &self.queue_sizes {
+            if ledger.cpus.get(cpu)?.is_none_or(|[present, _]| present != size) {
+                ledger.cpus.set(cpu, &[[size, 0]])?;
+            }
+        }
+        for (name, &index) in &self.egress {
+            if ledger.devices.get(slots[name])?.is_none_or(|[present, _]| present != index) {
+                match ledger.devices.set(slots[name], &[[index, 0]]) {
+                    // The device has just gone, and the news of that is on its way.
+                    Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => {}
+                    other => other?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes away what only another wiring needed. `attached` leaves out the interfaces on which
+    /// some other program may be running.
+    pub fn remove_others(
+        &self,
+        ledger: &Ledger,
+        slots: &BTreeMap<DeviceName, u32>,
+        attached: impl Fn(&DeviceName) -> bool,
+    ) -> io::Result<()> {
+        let mut ours = self.clone();
+        ours.ingress.retain(|name, _| attached(name));
+        let roles = ours.roles(slots);
+        for index in ledger.roles.keys()? {
+            match roles.get(&index) {
+                Some(role) if ledger.roles.get(index)? == Some(*role) => {}
+                Some(role) => ledger.roles.set(index, &[*role])?,
+                None => ledger.roles.remove(index)?,
+            }
+        }
+        for cpu in (0..ledger.cpus.shape.entries).filter(|cpu| !self.queue_sizes.contains_key(cpu))
+        {
+            ledger.cpus.remove(cpu)?;
+        }
+        let egress: BTreeSet<u32> = self.egress.keys().map(|name| slots[name]).collect();
+        let mut unused = (0..ledger.devices.shape.entries).filter(|slot| !egress.contains(slot));
+        unused.try_for_each(|slot| ledger.devices.remove(slot))
+    }
+
+    /// The kernel drops a devmap entry with its device, even if one of the same index follows.
+    pub fn lost_a_device(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> bool {
+        self.egress.keys().any(|name| matches!(ledger.devices.get(slots[name]), Ok(None)))
+    }
+}

@@ -1,0 +1,110 @@
+//! The changes that the engine can be asked to make.
+
+use std::fmt;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use xdpd_lists::Prefix;
+
+use crate::policy::{
+    DeviceName, Entries, Forward, Interface, Layers, List, Name, Pool, Rule, SetConfig, Time,
+};
+
+#[derive(Clone)]
+pub enum Change {
+    Attach(Vec<DeviceName>, Interface),
+    Detach(Vec<DeviceName>),
+    DetachAll,
+    AddRule {
+        rule: Arc<Rule>,
+        before: Option<Name>,
+    },
+    DeleteRule(Name),
+    AddEntries {
+        set: Name,
+        prefixes: Vec<Prefix>,
+        expiry: Option<Time>,
+    },
+    RemoveEntries {
+        set: Name,
+        prefixes: Vec<Prefix>,
+    },
+    /// Edits made to the set since it was `since` are kept on top of the list.
+    LoadSet {
+        set: Name,
+        list: Arc<List>,
+        since: Entries,
+    },
+    DestroySet(Name),
+    SetPool(Name, Pool),
+    DeletePool(Name),
+    SetForward(Name, Forward),
+    DeleteForward(Name),
+    Reset,
+    Reload(Layers),
+    /// The lists that `config` names, read again.
+    ReloadSet {
+        set: Name,
+        config: Arc<SetConfig>,
+        entries: Entries,
+    },
+}
+
+impl Change {
+    /// Whether it touches nothing but single entries.
+    pub fn is_edit(&self) -> bool {
+        matches!(self, Self::AddEntries { .. } | Self::RemoveEntries { .. })
+    }
+
+    pub fn is_ban(&self) -> bool {
+        matches!(self, Self::AddEntries { set, .. } if set.is_block())
+    }
+
+    pub fn reads_the_file(&self) -> bool {
+        matches!(self, Self::Reload(_) | Self::ReloadSet { .. })
+    }
+}
+
+/// For the log.
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn json(value: &impl serde::Serialize) -> String {
+            serde_json::to_string(value).unwrap_or_default().chars().take(1000).collect()
+        }
+        match self {
+            Self::Attach(names, settings) => write!(f, "attach {} {}", some(names), json(settings)),
+            Self::Detach(names) => write!(f, "detach {}", some(names)),
+            Self::DetachAll => write!(f, "detach all"),
+            Self::AddRule { rule, .. } => write!(f, "add rule {} {}", rule.name, json(rule)),
+            Self::DeleteRule(name) => write!(f, "delete rule {name}"),
+            Self::AddEntries { set, prefixes, expiry } => {
+                write!(f, "add {} to set {set}", some(prefixes))?;
+                expiry.map_or(Ok(()), |time| write!(f, " until {time}"))
+            }
+            Self::RemoveEntries { set, prefixes } => {
+                write!(f, "remove {} from set {set}", some(prefixes))
+            }
+            Self::LoadSet { set, list, .. } => {
+                write!(f, "load {} entries into set {set}", list.prefixes().len())
+            }
+            Self::DestroySet(name) => write!(f, "destroy set {name}"),
+            Self::SetPool(name, settings) => write!(f, "set pool {name} {}", json(settings)),
+            Self::DeletePool(name) => write!(f, "delete pool {name}"),
+            Self::SetForward(name, settings) => write!(f, "set forward {name} {}", json(settings)),
+            Self::DeleteForward(name) => write!(f, "delete forward {name}"),
+            Self::Reset => write!(f, "reset"),
+            Self::Reload(_) => write!(f, "reload"),
+            Self::ReloadSet { set, .. } => write!(f, "reload set {set}"),
+        }
+    }
+}
+
+/// The first few, and how many more there are.
+pub fn some(items: &[impl fmt::Display]) -> String {
+    const SHOWN: usize = 8;
+    let shown = items.iter().take(SHOWN).join(", ");
+    match items.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

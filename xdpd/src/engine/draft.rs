@@ -1,0 +1,226 @@
+//! Makes changes on a copy of the layers, which is thrown away if anything goes wrong.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use xdpd_proto::v1::ChangeResult;
+
+use super::change::Change;
+use crate::error::{Error, Result, bail, error, one_line};
+use crate::host::Host;
+use crate::policy::{
+    Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, outlasts,
+};
+
+pub struct Draft<'a> {
+    pub layers: Layers,
+    pub host: &'a Host,
+    /// Gathers the warnings and counts.
+    pub result: ChangeResult,
+    /// Interfaces that have to end up attached.
+    pub required: BTreeSet<DeviceName>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(layers: &Layers, host: &'a Host) -> Self {
+        Self {
+            layers: layers.clone(),
+            host,
+            result: ChangeResult::default(),
+            required: BTreeSet::new(),
+        }
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        self.result.warnings.push(warning);
+    }
+
+    fn runtime(&mut self) -> &mut RuntimeLayer {
+        Arc::make_mut(&mut self.layers.runtime)
+    }
+
+    pub fn apply(&mut self, change: &Change) -> Result<()> {
+        let file = self.layers.file.clone();
+        match change {
+            Change::Attach(names, settings) => {
+                names.iter().try_for_each(|name| self.attach(name, settings))?;
+            }
+            Change::Detach(names) => names.iter().try_for_each(|name| self.detach(name))?,
+            Change::DetachAll => {
+                let runtime = self.layers.runtime.clone();
+                let mut all = file.policy.interfaces.keys().chain(runtime.policy.interfaces.keys());
+                all.try_for_each(|name| self.detach(name))?;
+            }
+            Change::AddRule { rule, before } => self.add_rule(rule, before.as_ref())?,
+            Change::DeleteRule(name) => match self.layers.runtime.policy.rule_position(name) {
+                Some(position) => drop(self.runtime().policy.rules.remove(position)),
+                None if file.policy.rule_position(name).is_some() => {
+                    return Err(self.owned_by_file(format_args!("rule {name}")));
+                }
+                None => self.warn(format!("there is no rule {name}")),
+            },
+            Change::AddEntries { set, prefixes, expiry } => {
+                self.add_entries(set, prefixes, *expiry)?
+            }
+            Change::RemoveEntries { set, prefixes } => self.remove_entries(set, prefixes)?,
+            Change::LoadSet { set, list, since } => self.load_set(set, list, since),
+            Change::DestroySet(name) => self.destroy_set(name)?,
+            Change::SetPool(name, settings) => {
+                overlay(&mut self.runtime().policy.pools, name, settings);
+            }
+            Change::DeletePool(name) => {
+                let was_there = self.runtime().policy.pools.remove(name).is_some();
+                self.deleted("pool", name, was_there, file.policy.pools.contains_key(name))?;
+            }
+            Change::SetForward(name, settings) => {
+                for device in settings.devices() {
+                    self.host.ethernet(device)?;
+                }
+                overlay(&mut self.runtime().policy.forwards, name, settings);
+            }
+            Change::DeleteForward(name) => {
+                let was_there = self.runtime().policy.forwards.remove(name).is_some();
+                self.deleted("forward", name, was_there, file.policy.forwards.contains_key(name))?;
+            }
+            Change::Reset => {
+                self.layers.runtime = Arc::default();
+                for set in self.layers.sets.values_mut() {
+                    (set.in_runtime, set.runtime) = Default::default();
+                }
+                self.layers.drop_unowned_sets();
+            }
+            Change::Reload(config) => self.layers.replace_file(config),
+            Change::ReloadSet { set, config, entries } => self.reload_set(set, config, entries)?,
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, name: &DeviceName, settings: &Interface) -> Result<()> {
+        self.host.ethernet(name)?;
+        self.required.insert(name.clone());
+        let in_file = self.layers.file.policy.interfaces.contains_key(name);
+        let runtime = self.runtime();
+        runtime.detached.remove(name);
+        if in_file && settings.given().is_empty() {
+            runtime.policy.interfaces.remove(name);
+        } else {
+            overlay(&mut runtime.policy.interfaces, name, settings);
+        }
+        Ok(())
+    }
+
+    fn detach(&mut self, name: &DeviceName) -> Result<()> {
+        self.required.remove(name);
+        let was_runtime = self.runtime().policy.interfaces.remove(name).is_some();
+        if self.layers.file.policy.interfaces.contains_key(name) {
+            self.runtime().detached.insert(name.clone());
+        } else if !was_runtime {
+            self.host.ethernet(name)?;
+        }
+        Ok(())
+    }
+
+    fn add_rule(&mut self, rule: &Arc<Rule>, before: Option<&Name>) -> Result<()> {
+        let (name, file) = (&rule.name, self.layers.file.clone());
+        if file.policy.rule_position(name).is_some() {
+            bail!(Exists, "{} has a rule {name} already; choose another name", self.file_name());
+        }
+        self.result.warnings.extend(rule.host_bit_warnings());
+        let policy = &mut self.runtime().policy;
+        let present = policy.rule_position(name);
+        let mut rule = rule.clone();
+        if let Some(old) = present.map(|position| policy.rules.remove(position)) {
+            if *old != (Rule { expires_at: old.expires_at, ..Rule::clone(&rule) }) {
+                bail!(
+                    Exists,
+                    "another rule is named {name}; delete it first, or choose another name"
+                );
+            }
+            if !outlasts(rule.expires_at, old.expires_at) {
+                rule = old;
+            }
+        }
+        let end = policy.rules.len();
+        let latest = match before.map(|other| (other, policy.rule_position(other))) {
+            Some((_, Some(position))) => position,
+            // Every runtime rule is ahead of the file's.
+            Some((other, None)) if file.policy.rule_position(other).is_none() => {
+                bail!(
+                    NotFound,
+                    "there is no other rule {other} to go before; see `xdpctl rule list`"
+                )
+            }
+            _ => end,
+        };
+        policy.rules.insert(present.unwrap_or(end).min(latest), rule);
+        Ok(())
+    }
+
+    /// Reports on taking something out of the runtime layer.
+    pub fn deleted(
+        &mut self,
+        what: &str,
+        name: &Name,
+        was_there: bool,
+        in_file: bool,
+    ) -> Result<()> {
+        match (was_there, in_file) {
+            (false, true) => return Err(self.owned_by_file(format_args!("{what} {name}"))),
+            (false, false) => self.warn(format!("there is no {what} {name}")),
+            (true, true) => {
+                self.warn(format!("{what} {name} stays, as {} has it", self.file_name()))
+            }
+            (true, false) => {}
+        }
+        Ok(())
+    }
+
+    pub fn owned_by_file(&self, what: impl std::fmt::Display) -> Error {
+        error!(Refused, "{what} comes from {}; remove it there, and reload", self.file_name())
+    }
+
+    fn file_name(&self) -> String {
+        one_line(&self.layers.file.path.display().to_string())
+    }
+
+    /// Merges the layers. What is missing only because it was just taken away is "in use".
+    pub fn resolve(&self, before: &Layers, policy: &Policy) -> Result<Policy> {
+        let (file, runtime) = (&self.layers.file.policy, &self.layers.runtime.policy);
+        let was_deleted = |action: &Action| match action {
+            Action::Cpu(name) if policy.pools.contains_key(name) => {
+                let gone = !file.pools.contains_key(name) && !runtime.pools.contains_key(name);
+                gone.then(|| format!("pool {name}"))
+            }
+            Action::Forward(name) if policy.forwards.contains_key(name) => {
+                let gone =
+                    !file.forwards.contains_key(name) && !runtime.forwards.contains_key(name);
+                gone.then(|| format!("forward {name}"))
+            }
+            _ => None,
+        };
+        let set_was_deleted =
+            |name: &&Name| before.sets.contains_key(*name) && !self.layers.sets.contains_key(*name);
+        // The file's own references were checked when it was read.
+        for rule in &runtime.rules {
+            let set = rule.sets().find(set_was_deleted).map(|name| format!("set {name}"));
+            if let Some(what) = was_deleted(&rule.action).or(set) {
+                let name = &rule.name;
+                bail!(Refused, "{what} is in use by runtime rule {name}; delete that rule first");
+            }
+        }
+        for (name, interface) in &runtime.interfaces {
+            if let Some(what) = interface.actions().iter().find_map(|(_, it)| was_deleted(it)) {
+                bail!(
+                    Refused,
+                    "{what} is in use by interface {name}; give it another action first"
+                );
+            }
+        }
+        self.layers.resolve()
+    }
+}
+
+fn overlay<K: Ord + Clone, T: Overlay>(layer: &mut BTreeMap<K, T>, name: &K, settings: &T) {
+    let present = layer.entry(name.clone()).or_default();
+    *present = settings.over(present);
+}

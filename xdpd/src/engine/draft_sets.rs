@@ -1,0 +1,126 @@
+//! The changes to sets, on a draft.
+
+use std::sync::Arc;
+
+use xdpd_lists::Prefix;
+
+use super::change::some;
+use super::draft::Draft;
+use crate::error::{Result, bail};
+use crate::policy::criteria::inside;
+use crate::policy::{Entries, Layer, List, Name, SetConfig, Time, check_known};
+
+impl Draft<'_> {
+    pub fn add_entries(
+        &mut self,
+        name: &Name,
+        prefixes: &[Prefix],
+        expiry: Option<Time>,
+    ) -> Result<()> {
+        let set = self.layers.sets.entry(name.clone()).or_default();
+        set.in_runtime = true;
+        let mut partly_excluded: Vec<Prefix> = Vec::new();
+        for &prefix in prefixes {
+            if let Some(config) = &set.config {
+                config
+                    .check_width(prefix)
+                    .map_err(|cause| cause.prefixed(format!("set {name}")))?;
+            }
+            if let Some(excluded) = set.exclusion(prefix) {
+                bail!(
+                    Refused,
+                    "{prefix} cannot be in set {name}: the config has {excluded} in its exclude"
+                );
+            }
+            partly_excluded.extend(inside(set.exclude(), prefix).iter().take(8));
+            self.result.entries += u64::from(set.runtime.add(prefix, expiry));
+        }
+        if !partly_excluded.is_empty() {
+            self.warn(format!("set {name} goes on excluding {}", some(&partly_excluded)));
+        }
+        Ok(())
+    }
+
+    pub fn remove_entries(&mut self, name: &Name, prefixes: &[Prefix]) -> Result<()> {
+        check_known("set", name, &self.layers.sets)?;
+        let set = self.layers.sets.entry(name.clone()).or_default();
+        let before = set.runtime.clone();
+        for &prefix in prefixes {
+            self.result.entries += u64::from(set.runtime.remove(prefix));
+        }
+
+        let set = &self.layers.sets[name];
+        let mut with_narrower = Vec::new();
+        for &prefix in prefixes.iter().filter(|&&prefix| set.exclusion(prefix).is_none()) {
+            let was_entry = before.get(prefix).is_some();
+            let Some(cover) = set.container(prefix) else {
+                if !was_entry && set.inside(prefix).next().is_some() {
+                    with_narrower.push(prefix);
+                }
+                continue;
+            };
+            let mut cause =
+                format!("{prefix} is still in set {name}, by the entry {}", cover.prefix);
+            if cover.layer == Layer::File {
+                cause = format!("{cause}: {}", self.owned_by_file("that").message);
+            }
+            if !was_entry {
+                bail!(Refused, "{cause}");
+            }
+            // A bound on the size of the answer.
+            if self.result.still_covered.len() < 100 {
+                self.result.still_covered.push(cause);
+            }
+        }
+        if !with_narrower.is_empty() {
+            let wider = some(&with_narrower);
+            self.warn(format!("set {name} has no entry {wider}; the narrower entries there stay"));
+        }
+        Ok(())
+    }
+
+    pub fn load_set(&mut self, name: &Name, list: &Arc<List>, since: &Entries) {
+        let set = self.layers.sets.entry(name.clone()).or_default();
+        let mut loaded = Entries::from(list.clone());
+        if set.runtime.has_same_list(since) {
+            let now = Time::now();
+            for (prefix, _) in set.runtime.edits_since(since) {
+                let has_expired = since.get(prefix).flatten().is_some_and(|expiry| expiry <= now);
+                match set.runtime.get(prefix) {
+                    Some(expiry) => drop(loaded.add(prefix, expiry)),
+                    None if has_expired => {}
+                    None => drop(loaded.remove(prefix)),
+                }
+            }
+        }
+        (set.in_runtime, set.runtime) = (true, loaded);
+        self.result.entries += list.prefixes().len() as u64;
+    }
+
+    pub fn destroy_set(&mut self, name: &Name) -> Result<()> {
+        let Some(set) = self.layers.sets.get_mut(name) else {
+            return self.deleted("set", name, false, false);
+        };
+        let (was_there, in_file) = (set.in_runtime, set.config.is_some());
+        self.result.entries += set.runtime.len() as u64;
+        (set.in_runtime, set.runtime) = Default::default();
+        self.layers.drop_unowned_sets();
+        if name.is_block() { Ok(()) } else { self.deleted("set", name, was_there, in_file) }
+    }
+
+    pub fn reload_set(
+        &mut self,
+        name: &Name,
+        config: &Arc<SetConfig>,
+        entries: &Entries,
+    ) -> Result<()> {
+        match self.layers.sets.get_mut(name) {
+            Some(set) if set.config.as_ref().is_some_and(|now| Arc::ptr_eq(now, config)) => {
+                set.file = entries.clone();
+                self.result.entries += entries.len() as u64;
+                Ok(())
+            }
+            _ => bail!(Conflict, "the config changed while set {name} was being read; try again"),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Looks a finished draft over: what the host rules out, and what the operator should hear of.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use itertools::Itertools;
+use xdpd_lists::Prefix;
+
+use super::change::{Change, some};
+use super::draft::Draft;
+use crate::dataplane::Attached;
+use crate::error::{Result, error};
+use crate::policy::{Comparison, Cpus, DeviceName, Layers, Mode, Name, Overlay, Policy};
+
+/// Refuses what is new in the policy and cannot work here. What worked once and has since lost its
+/// CPU or device is left alone, so that it does not stand in the way of other changes.
+pub fn check_against_host(
+    draft: &mut Draft<'_>,
+    (old, new): (&Policy, &Policy),
+    attached: &BTreeMap<DeviceName, Attached>,
+) -> Result<()> {
+    let host = draft.host;
+    for (name, pool) in &new.pools {
+        let was = old.pools.get(name).and_then(|pool| pool.cpus.as_ref());
+        let is_new = |cpu: &&u32| was.is_none_or(|was| !was.0.contains(cpu));
+        let cpus = pool.cpus.iter().flat_map(|cpus| cpus.0.difference(&host.online_cpus));
+        if let Some(cpu) = cpus.into_iter().find(is_new) {
+            let online = Cpus(host.online_cpus.clone());
+            let cause =
+                error!(Refused, "pool {name}: CPU {cpu} is not online; choose from {online}");
+            return Err(cause.at(&["pools", name, "cpus"]));
+        }
+    }
+    for (name, interface) in &new.interfaces {
+        let is_generic = attached.get(name).map(|link| link.generic);
+        let conflicts = matches!(
+            (interface.mode(), is_generic),
+            (Mode::Native, Some(true)) | (Mode::Generic, Some(false))
+        );
+        let was = old.interfaces.get(name);
+        if conflicts
+            && (was.is_none_or(|was| was.mode != interface.mode) || draft.required.contains(name))
+        {
+            let cause = error!(
+                Refused,
+                "switching {name} to {} mode would leave it unfiltered for a moment; \
+                 run `xdpctl detach {name}` first",
+                interface.mode()
+            );
+            return Err(cause.at(&["interfaces", name, "mode"]));
+        }
+        if was.is_none() && host.devices.contains_key(&**name) {
+            draft.required.insert(name.clone());
+        }
+    }
+    let known = old.forward_devices();
+    for name in new.forward_devices().into_iter().filter(|name| !known.contains(name)) {
+        match host.ethernet(name) {
+            Err(cause) if host.devices.contains_key(&**name) => return Err(cause),
+            Err(_) => draft.warn(format!("there is no device {name} yet to forward to")),
+            Ok(_) => {}
+        }
+    }
+    Ok(())
+}
+
+pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Policy, &Policy)) {
+    let mut warnings = Vec::new();
+    let added = changes.iter().filter_map(|change| match change {
+        Change::AddRule { rule, .. } => new.rule_position(&rule.name),
+        _ => None,
+    });
+    let added = added.collect_vec();
+    if !added.is_empty() {
+        let (rules, first_of_file) =
+            (Comparison::of(&new.rules), draft.layers.runtime.policy.rules.len());
+        let about = added.iter().flat_map(|&position| rules.about_new(position, first_of_file));
+        warnings.extend(about.unique().take(MOST_WARNINGS + 1));
+        for rule in added.iter().map(|&position| &new.rules[position]) {
+            let absent = rule.interfaces.iter().filter(|name| !new.interfaces.contains_key(*name));
+            warnings
+                .extend(absent.map(|name| format!("rule {}: {name} is not attached", rule.name)));
+        }
+    }
+
+    let attaches = new.interfaces.keys().any(|name| !old.interfaces.contains_key(name));
+    for change in changes {
+        match change {
+            Change::AddEntries { set, prefixes, .. } => {
+                let is_new = |subnet: Prefix| prefixes.iter().any(|prefix| prefix.contains(subnet));
+                warnings.extend(own_subnets(draft, new, set, is_new));
+            }
+            Change::LoadSet { set, .. } | Change::ReloadSet { set, .. } => {
+                warnings.extend(own_subnets(draft, new, set, |_| true));
+            }
+            Change::Reload(_) => warnings.extend(overrides(&draft.layers)),
+            _ => {}
+        }
+    }
+    if attaches || changes.iter().any(|change| matches!(change, Change::Reload(_))) {
+        warnings.extend(all_own_subnets(draft, new));
+    }
+    draft.result.warnings.extend(warnings);
+}
+
+pub const MOST_WARNINGS: usize = 50;
+
+pub fn all_own_subnets(draft: &Draft<'_>, policy: &Policy) -> Vec<String> {
+    draft.layers.sets.keys().flat_map(|set| own_subnets(draft, policy, set, |_| true)).collect()
+}
+
+/// Popular lists hold private and link-local ranges, which is how operators lock themselves out.
+fn own_subnets(
+    draft: &Draft<'_>,
+    policy: &Policy,
+    name: &Name,
+    is_relevant: impl Fn(Prefix) -> bool,
+) -> Option<String> {
+    let set = draft.layers.sets.get(name)?;
+    let devices = policy.interfaces.keys().filter_map(|name| draft.host.devices.get(&**name));
+    let subnets = devices.flat_map(|device| device.subnets.iter().map(move |it| (device, *it)));
+    let covered = subnets
+        .filter(|&(_, subnet)| is_relevant(subnet) && set.exclusion(subnet).is_none())
+        .filter_map(|(device, subnet)| {
+            Some(format!("{subnet} of {} (by {})", device.name, set.container(subnet)?.prefix))
+        })
+        .collect_vec();
+    (!covered.is_empty()).then(|| {
+        let covered = some(&covered);
+        format!(
+            "set {name} covers this host's own {covered}; list that in exclude under [sets.{name}]"
+        )
+    })
+}
+
+/// Where the runtime layer keeps the file from having its way.
+fn overrides(layers: &Layers) -> Vec<String> {
+    fn of<K: Ord + Display, T: Overlay>(
+        what: &str,
+        top: &BTreeMap<K, T>,
+        file: &BTreeMap<K, T>,
+    ) -> Vec<String> {
+        let both =
+            top.iter().filter(|(name, it)| file.contains_key(name) && !it.given().is_empty());
+        both.map(|(name, it)| {
+            format!("{what} {name}: the runtime layer overrides {}", it.given().join(", "))
+        })
+        .collect()
+    }
+    let (runtime, file) = (&layers.runtime.policy, &layers.file.policy);
+    let detached =
+        layers.runtime.detached.iter().filter(|name| file.interfaces.contains_key(*name));
+    [
+        of("interface", &runtime.interfaces, &file.interfaces),
+        of("pool", &runtime.pools, &file.pools),
+        of("forward", &runtime.forwards, &file.forwards),
+        detached
+            .map(|name| format!("interface {name} stays detached until `xdpctl attach {name}`"))
+            .collect(),
+    ]
+    .concat()
+}
+
+/// What a reload changes, a line for each thing.
+pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
+    fn of<K: Ord + Display, T>(
+        what: &str,
+        (old, new): (&BTreeMap<K, T>, &BTreeMap<K, T>),
+        is_same: impl Fn(&T, &T) -> bool,
+    ) -> Vec<String> {
+        let names = old.keys().merge(new.keys()).dedup();
+        let lines = names.filter_map(|name| match (old.get(name), new.get(name)) {
+            (None, _) => Some(format!("{what} {name} is added")),
+            (_, None) => Some(format!("{what} {name} is removed")),
+            (Some(old), Some(new)) => {
+                (!is_same(old, new)).then(|| format!("{what} {name} changes"))
+            }
+        });
+        lines.collect()
+    }
+    let (old, new) = (&before.file.policy, &after.file.policy);
+    let [old_rules, new_rules] = [old, new].map(|policy| {
+        policy.rules.iter().map(|rule| (&rule.name, rule)).collect::<BTreeMap<_, _>>()
+    });
+    let mut lines = [
+        of("interface", (&old.interfaces, &new.interfaces), PartialEq::eq),
+        of("set", (&before.sets, &after.sets), |old, new| old.is_same(new)),
+        of("pool", (&old.pools, &new.pools), PartialEq::eq),
+        of("forward", (&old.forwards, &new.forwards), PartialEq::eq),
+        of("rule", (&old_rules, &new_rules), PartialEq::eq),
+    ]
+    .concat();
+    let [old_order, new_order] = [(old, &new_rules), (new, &old_rules)].map(|(policy, other)| {
+        policy
+            .rules
+            .iter()
+            .map(|rule| &rule.name)
+            .filter(|name| other.contains_key(name))
+            .collect_vec()
+    });
+    lines.extend((old_order != new_order).then(|| "the order of the rules changes".to_owned()));
+    lines.extend((before.file.api != after.file.api).then(|| "[api] changes".to_owned()));
+    lines
+}

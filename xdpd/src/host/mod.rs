@@ -1,0 +1,88 @@
+//! The machine as it is now: its network devices, its CPUs and the daemon's privileges.
+
+pub mod capabilities;
+mod netlink;
+pub mod nic;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use xdpd_lists::Prefix;
+
+pub use netlink::Netlink;
+
+use crate::error::{Context, Result, error};
+use crate::policy::Cpus;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Device {
+    pub name: String,
+    pub index: u32,
+    pub is_ethernet: bool,
+    pub is_bond: bool,
+    /// Both set up and with a carrier.
+    pub is_running: bool,
+    pub is_promiscuous: bool,
+    pub mtu: u32,
+    /// The index of its bond or bridge.
+    pub controller: Option<u32>,
+    /// The id of its XDP program.
+    pub program: Option<u32>,
+    pub program_is_generic: bool,
+    pub subnets: Vec<Prefix>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Host {
+    pub devices: BTreeMap<String, Device>,
+    pub online_cpus: BTreeSet<u32>,
+}
+
+impl Host {
+    /// A device that XDP can work with, or why there is none of that name.
+    pub fn ethernet(&self, name: &str) -> Result<&Device> {
+        match self.devices.get(name) {
+            Some(device) if device.is_ethernet => Ok(device),
+            Some(_) => Err(error!(Refused, "{name} is not an Ethernet interface")),
+            None => Err(error!(NotFound, "there is no interface {name}; `ip link` lists them")),
+        }
+    }
+
+    pub fn by_index(&self, index: u32) -> Option<&Device> {
+        self.devices.values().find(|device| device.index == index)
+    }
+
+    /// The device itself and, for a bond, the members on which its packets arrive.
+    pub fn with_members<'a>(&'a self, device: &'a Device) -> impl Iterator<Item = &'a Device> {
+        let is_member = |other: &&Device| device.is_bond && other.controller == Some(device.index);
+        std::iter::once(device).chain(self.devices.values().filter(is_member))
+    }
+}
+
+pub fn online_cpus() -> Result<BTreeSet<u32>> {
+    cpu_list("/sys/devices/system/cpu/online")
+}
+
+/// In the order of the values of a per-CPU map.
+pub fn possible_cpus() -> Result<BTreeSet<u32>> {
+    cpu_list("/sys/devices/system/cpu/possible")
+}
+
+fn cpu_list(path: &str) -> Result<BTreeSet<u32>> {
+    let text = fs::read_to_string(path).context(format_args!("cannot read {path}"))?;
+    text.trim().parse().map(|Cpus(cpus)| cpus).map_err(|cause| error!(Failed, "{path}: {cause}"))
+}
+
+/// Tells the daemon's network namespace from all others that exist now.
+pub fn namespace_inode() -> Result<u32> {
+    let path = "/proc/self/ns/net";
+    Ok(fs::metadata(path).context(format_args!("cannot look at {path}"))?.ino() as u32)
+}
+
+/// Device indexes mean the same for as long as this stays the same.
+pub fn epoch() -> Result<String> {
+    let path = "/proc/sys/kernel/random/boot_id";
+    let boot = fs::read_to_string(path).context(format_args!("cannot read {path}"))?;
+    Ok(format!("{} {}", boot.trim(), namespace_inode()?))
+}

@@ -1,0 +1,167 @@
+//! Turns the counters and the status into Prometheus metrics.
+
+use std::collections::HashMap;
+
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
+use xdpd_proto::v1::{Stats, Status};
+
+use crate::report::{ACTIONS, TARGETS, errno_names};
+
+/// The kernel keeps the counts, so each scrape fills a registry of its own.
+struct Page(Registry);
+
+type Row<'a, const LABELS: usize> = ([&'a str; LABELS], u64);
+
+impl Page {
+    /// Rows with equal labels add up.
+    fn counter<'a, const LABELS: usize>(
+        &self,
+        (name, help): (&str, &str),
+        labels: [&str; LABELS],
+        rows: impl IntoIterator<Item = Row<'a, LABELS>>,
+    ) -> Result<()> {
+        let family = IntCounterVec::new(Opts::new(format!("xdpd_{name}_total"), help), &labels)?;
+        for (values, count) in rows {
+            family.get_metric_with_label_values(&values)?.inc_by(count);
+        }
+        self.0.register(Box::new(family))
+    }
+
+    fn gauge<'a, const LABELS: usize>(
+        &self,
+        (name, help): (&str, &str),
+        labels: [&str; LABELS],
+        rows: impl IntoIterator<Item = Row<'a, LABELS>>,
+    ) -> Result<()> {
+        let family = IntGaugeVec::new(Opts::new(format!("xdpd_{name}"), help), &labels)?;
+        for (values, value) in rows {
+            family.get_metric_with_label_values(&values)?.set(value as i64);
+        }
+        self.0.register(Box::new(family))
+    }
+}
+
+/// Defines a counter: its name, help and labels, and its rows from the items of a list.
+macro_rules! counters {
+    ($page:ident, $items:expr, |$item:pat_param| $labels:tt $values:tt: $($name:literal, $help:literal => $count:expr;)+) => {$(
+        $page.counter(($name, $help), $labels, $items.iter().map(|$item| ($values, $count)))?;
+    )+};
+}
+
+pub fn render(stats: &Stats, status: &Status) -> Result<String> {
+    let page = Page(Registry::new());
+    interfaces(&page, stats)?;
+    redirects(&page, stats)?;
+    gauges(&page, status)?;
+    TextEncoder::new().encode_to_string(&page.0.gather())
+}
+
+fn interfaces(page: &Page, stats: &Stats) -> Result<()> {
+    macro_rules! by_key {
+        ($($name:literal, $help:literal, $label:literal => $field:ident;)+) => {$(
+            let rows = stats.interfaces.iter().flat_map(|it| {
+                it.$field.iter().map(|(key, &count)| ([&*it.name, key], count))
+            });
+            page.counter(($name, $help), ["interface", $label], rows)?;
+        )+};
+    }
+    by_key! {
+        "packets", "Packets by the action taken.", "action" => packets;
+        "bytes", "Frame bytes by the action taken.", "action" => bytes;
+        "dropped_packets", "Packets that the policy dropped, by reason.", "reason" => drops;
+        "redirects", "Packets redirected, by kind of target.", "target" => redirects;
+        "redirect_fallbacks", "Packets whose redirect target was missing.", "target" => fallbacks;
+        "exceptions", "xdp_exception events, by the action that failed.", "action" => exceptions;
+    }
+    counters! { page, stats.interfaces, |it| ["interface"] [&*it.name]:
+        "tx_sent_packets", "Frames sent back out, where the driver reports it." => it.tx_sent;
+        "tx_dropped_packets", "Frames that could not be sent back out." => it.tx_dropped;
+        "tx_bulks", "Bulks of frames to be sent back out." => it.tx_bulks;
+        "unconfirmed_packets", "Forwards in generic mode, which raise no event." => it.unconfirmed;
+    }
+    counters! { page, stats.rules, |it| ["rule"] [&*it.name]:
+        "rule_packets", "Packets that a rule matched." => it.packets;
+        "rule_bytes", "Frame bytes that a rule matched." => it.bytes;
+    }
+
+    let zeros = |targets: Vec<&'static str>| {
+        stats.interfaces.iter().flat_map(move |it| {
+            let targets = targets.clone().into_iter();
+            targets.flat_map(move |target| {
+                errno_names().map(move |errno| ([&*it.name, target, errno], 0))
+            })
+        })
+    };
+    macro_rules! errors {
+        ($($name:literal, $help:literal, $targets:expr => $field:ident;)+) => {$(
+            let rows = stats.interfaces.iter().flat_map(|it| {
+                it.$field.iter().map(|error| ([&*it.name, &error.target, &error.errno], error.packets))
+            });
+            page.counter(($name, $help), ["interface", "target", "errno"], rows.chain(zeros($targets)))?;
+        )+};
+    }
+    errors! {
+        "redirect_errors", "Redirects that the kernel refused.", TARGETS.map(|it| it.0).into() => redirect_errors;
+        "transmit_errors", "Frames that a driver refused, which count as dropped too.", vec!["forward", "tx"] => transmit_errors;
+    }
+    Ok(())
+}
+
+fn redirects(page: &Page, stats: &Stats) -> Result<()> {
+    let cpus = stats.cpus.iter().map(|it| it.cpu).chain(stats.threads.iter().map(|it| it.cpu));
+    let names: HashMap<u32, String> = cpus.map(|cpu| (cpu, cpu.to_string())).collect();
+    let name = |cpu: u32| names.get(&cpu).map_or("", String::as_str);
+
+    let rows = stats.cpus.iter().flat_map(|it| {
+        ACTIONS.map(|action| ([name(it.cpu), action], it.packets.get(action).copied().unwrap_or(0)))
+    });
+    page.counter(("cpu_packets", "Packets by receiving CPU and action."), ["cpu", "action"], rows)?;
+    let queued = |cpu: u32| stats.cpu_pairs.iter().filter(move |pair| pair.to_cpu == cpu);
+    counters! { page, stats.threads, |it| ["cpu"] [name(it.cpu)]:
+        "cpumap_enqueued_packets", "Packets queued for a CPU." => queued(it.cpu).map(|it| it.enqueued).sum();
+        "cpumap_dropped_packets", "Packets lost at a CPU's full queue." => queued(it.cpu).map(|it| it.dropped).sum();
+        "cpumap_bulks", "Bulks of packets offered to a CPU's queue." => queued(it.cpu).map(|it| it.bulks).sum();
+        "cpumap_processed_packets", "Packets that a CPU took from its queue." => it.processed;
+        "cpumap_alloc_failures", "Packets then lost for want of memory." => it.alloc_failures;
+        "cpumap_schedules", "Times that a cpumap thread slept or yielded." => it.schedules;
+    }
+    counters! { page, stats.transmits, |it| ["interface", "egress"] [&*it.interface, &*it.egress]:
+        "devmap_sent_packets", "Forwarded frames that the egress driver took." => it.sent;
+        "devmap_dropped_packets", "Forwarded frames that it did not take." => it.dropped;
+        "devmap_bulks", "Bulks of forwarded frames." => it.bulks;
+    }
+    Ok(())
+}
+
+fn gauges(page: &Page, status: &Status) -> Result<()> {
+    let attached = status.interfaces.iter().flat_map(|it| {
+        ["native", "generic"].map(|mode| ([&*it.name, mode], u64::from(it.mode == mode)))
+    });
+    page.gauge(
+        ("interface_attached", "Whether xdpd runs on an interface in a mode."),
+        ["interface", "mode"],
+        attached,
+    )?;
+    let sets = status.sets.iter().map(|set| ([&*set.name], set.entries));
+    page.gauge(("set_entries", "Prefixes in a set."), ["set"], sets)?;
+    let tracepoints = status.tracepoints.iter().map(|(name, &on)| ([&**name], on.into()));
+    page.gauge(
+        ("tracepoint_attached", "Whether a tracepoint is counted."),
+        ["tracepoint"],
+        tracepoints,
+    )?;
+    page.gauge(("build_info", "Always 1."), ["version"], [([&*status.version], 1)])?;
+    let reloaded = [([], status.last_reload_successful.into())];
+    page.gauge(
+        ("config_last_reload_successful", "Whether the config file was accepted."),
+        [],
+        reloaded,
+    )?;
+    let degraded = [([], status.degraded.into())];
+    page.gauge(("degraded", "Whether `xdpctl status` lists a problem."), [], degraded)?;
+    let capacities = || status.capacities.iter();
+    let limits = capacities().map(|it| ([&*it.resource], it.limit));
+    page.gauge(("capacity", "The most there may be of a resource."), ["resource"], limits)?;
+    let used = capacities().map(|it| ([&*it.resource], it.used));
+    page.gauge(("capacity_used", "How much there is of a resource."), ["resource"], used)
+}

@@ -1,0 +1,85 @@
+//! Serves /metrics. A scrape reads a snapshot and the kernel's maps, and never waits for the engine.
+
+mod families;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+
+use crate::crowd::{self, Crowd};
+use crate::daemon::Daemon;
+use crate::error::{Context, Result};
+use crate::report;
+
+/// More series than this would burden Prometheus. The API has every rule.
+const MOST_RULES: usize = 1000;
+const MOST_CONNECTIONS: usize = 64;
+const CONNECTION_TIME: Duration = Duration::from_secs(10);
+
+struct Scraper {
+    daemon: Arc<Daemon>,
+    /// The highest `unconfirmed` shown so far. It is a difference of two counters read one after
+    /// the other, and a dip would look like a reset to Prometheus. Also makes scrapes take turns.
+    unconfirmed: Mutex<HashMap<String, u64>>,
+}
+
+pub async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
+    let scraper = Arc::new(Scraper { daemon, unconfirmed: Mutex::default() });
+    let mut clients = Crowd::new(MOST_CONNECTIONS, CONNECTION_TIME);
+    loop {
+        let (stream, _) = crowd::accept(|| listener.accept()).await;
+        let scraper = scraper.clone();
+        let service = service_fn(move |request| respond(scraper.clone(), request));
+        let mut http = http1::Builder::new();
+        http.keep_alive(false).half_close(true).max_buf_size(16 << 10);
+        clients.admit(http.serve_connection(TokioIo::new(stream), service));
+    }
+}
+
+async fn respond(
+    scraper: Arc<Scraper>,
+    request: Request<Incoming>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    let (status, text) = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, "/metrics") => {
+            let page = tokio::task::spawn_blocking(move || scraper.scrape()).await;
+            match page.context("the scrape stopped").flatten() {
+                Ok(page) => (StatusCode::OK, page),
+                Err(cause) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{cause}\n")),
+            }
+        }
+        (_, "/metrics") => (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".into()),
+        _ => (StatusCode::NOT_FOUND, "The metrics are at /metrics.\n".into()),
+    };
+    let mut response = Response::new(Full::from(text));
+    *response.status_mut() = status;
+    let kind = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+    response.headers_mut().insert(CONTENT_TYPE, kind);
+    Ok(response)
+}
+
+impl Scraper {
+    fn scrape(&self) -> Result<String> {
+        let mut highest = self.unconfirmed.lock().unwrap_or_else(PoisonError::into_inner);
+        let snapshot = self.daemon.engine.snapshot();
+        let runtime_rules = snapshot.state.layers.runtime.policy.rules.len();
+        let file_first = (runtime_rules..snapshot.policy.rules.len()).chain(0..runtime_rules);
+        let mut stats = report::stats(&snapshot, file_first.take(MOST_RULES))?;
+        for interface in &mut stats.interfaces {
+            let shown = highest.get(&interface.name).copied().unwrap_or(0);
+            interface.unconfirmed = interface.unconfirmed.max(shown);
+        }
+        *highest = stats.interfaces.iter().map(|it| (it.name.clone(), it.unconfirmed)).collect();
+        families::render(&stats, &self.daemon.status()).context("cannot write the metrics")
+    }
+}

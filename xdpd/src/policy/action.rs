@@ -1,0 +1,56 @@
+//! What is done with a packet.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::name::Name;
+use super::text::text_value;
+use crate::error::quoted;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    Pass,
+    Drop,
+    Tx,
+    Cpu(Name),
+    Forward(Name),
+}
+
+impl Action {
+    /// Whether the frame leaves the driver's own receive path, and a stripped VLAN tag with it.
+    pub fn diverts(&self) -> bool {
+        !matches!(self, Self::Pass | Self::Drop)
+    }
+}
+
+impl FromStr for Action {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text, text.split_once(':')) {
+            ("pass", _) => Ok(Self::Pass),
+            ("drop", _) => Ok(Self::Drop),
+            ("tx", _) => Ok(Self::Tx),
+            (_, Some(("cpu", pool))) => pool.parse().map(Self::Cpu),
+            (_, Some(("forward", name))) => name.parse().map(Self::Forward),
+            _ => Err(format!(
+                "{} is not an action; use pass, drop, tx, cpu:POOL or forward:NAME",
+                quoted(text)
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pass => f.write_str("pass"),
+            Self::Drop => f.write_str("drop"),
+            Self::Tx => f.write_str("tx"),
+            Self::Cpu(pool) => write!(f, "cpu:{pool}"),
+            Self::Forward(name) => write!(f, "forward:{name}"),
+        }
+    }
+}
+
+text_value!(Action);

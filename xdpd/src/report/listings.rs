@@ -1,0 +1,164 @@
+//! The parts of the policy as the API lists them.
+
+use xdpd_proto::v1;
+
+use super::rule_traffic;
+use crate::engine::Snapshot;
+use crate::error::Result;
+use crate::policy::{Entry, Interface, Layer, Limit, Mode, Rule};
+
+fn layer(in_file: bool, in_runtime: bool) -> String {
+    match (in_file, in_runtime) {
+        (true, true) => "file+runtime",
+        (true, false) => "file",
+        (false, true) => "runtime",
+        (false, false) => "built-in",
+    }
+    .into()
+}
+
+fn texts(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+    items.into_iter().map(|item| item.to_string()).collect()
+}
+
+pub fn interfaces(snapshot: &Snapshot) -> Vec<v1::Interface> {
+    let Snapshot { state, policy, view, .. } = snapshot;
+    let (file, runtime) = (&state.layers.file.policy, &state.layers.runtime.policy);
+    let mut all = file.interfaces.clone();
+    all.extend(policy.interfaces.clone());
+    let describe = |(name, settings): (_, Interface)| {
+        let mut listed = v1::Interface {
+            layer: layer(
+                file.interfaces.contains_key(&name),
+                runtime.interfaces.contains_key(&name),
+            ),
+            detached: !policy.interfaces.contains_key(&name),
+            problem: view.unattached.get(&name).cloned().unwrap_or_default(),
+            settings: Some(interface_settings(&settings)),
+            name: format!("{name}"),
+            ..v1::Interface::default()
+        };
+        if let Some(link) = view.attached.get(&name) {
+            let mode = if link.generic { Mode::Generic } else { Mode::Native };
+            listed.attached = true;
+            listed.mode = mode.to_string();
+            listed.program_id = link.program_id;
+            listed.instructions = link.instructions;
+            listed.verified_instructions = link.verified_instructions;
+            listed.problem = match (settings.mode(), &link.fallback) {
+                (wanted, _) if wanted == mode => String::new(),
+                (Mode::Auto, _) if mode == Mode::Native => String::new(),
+                (Mode::Auto, Some(why)) => format!("in generic mode, which is slower: {why}"),
+                (wanted, _) => format!("in {mode} mode; detach and attach it to get {wanted} mode"),
+            };
+        }
+        listed
+    };
+    all.into_iter().map(describe).collect()
+}
+
+fn interface_settings(interface: &Interface) -> v1::InterfaceSettings {
+    let [default, malformed, neighbors] = interface.actions().map(|(_, it)| Some(it.to_string()));
+    v1::InterfaceSettings {
+        mode: Some(interface.mode().to_string()),
+        default,
+        malformed,
+        neighbors,
+        block: Some(interface.blocks()),
+        promiscuous: Some(interface.is_promiscuous()),
+    }
+}
+
+pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
+    let (rule, traffic) = (&snapshot.policy.rules[position], rule_traffic(snapshot, position)?);
+    let is_runtime = position < snapshot.state.layers.runtime.policy.rules.len();
+    Ok(v1::RuleInfo {
+        rule: Some(rule_fields(rule)),
+        layer: if is_runtime { Layer::Runtime } else { Layer::File }.to_string(),
+        expires_at: rule.expires_at.map(|time| time.to_string()),
+        packets: traffic.packets,
+        bytes: traffic.bytes,
+    })
+}
+
+fn rule_fields(rule: &Rule) -> v1::Rule {
+    let limit = |limit: &Limit| v1::Limit {
+        rate: limit.rate.to_string(),
+        burst: Some(limit.burst()),
+        per: Some(limit.per.unwrap_or_default().to_string()),
+        prefix4: limit.source_prefixes().map(|lengths| lengths.0),
+        prefix6: limit.source_prefixes().map(|lengths| lengths.1),
+    };
+    v1::Rule {
+        name: rule.name.to_string(),
+        action: rule.action.to_string(),
+        interfaces: rule.interfaces.texts(),
+        src: rule.src.texts(),
+        dst: rule.dst.texts(),
+        proto: rule.proto.texts(),
+        sport: rule.sport.texts(),
+        dport: rule.dport.texts(),
+        tcp_flags: rule.tcp_flags.texts(),
+        icmp_type: rule.icmp_type.texts(),
+        length: rule.length.texts(),
+        hop_limit: rule.hop_limit.texts(),
+        fragment: rule.fragment,
+        vlan: rule.vlan.texts(),
+        ether_type: rule.ether_type.texts(),
+        src_mac: rule.src_mac.texts(),
+        dst_mac: rule.dst_mac.texts(),
+        rx_queue: rule.rx_queue.texts(),
+        limits: rule.limits.iter().map(limit).collect(),
+    }
+}
+
+pub fn sets(snapshot: &Snapshot) -> Vec<v1::Set> {
+    let sets = snapshot.state.layers.sets.iter().map(|(name, set)| v1::Set {
+        name: name.to_string(),
+        layer: layer(set.config.is_some(), set.in_runtime),
+        entries: set.len() as u64,
+        file_entries: set.file.len() as u64,
+        runtime_entries: set.runtime.len() as u64,
+        exclude: texts(set.exclude()),
+    });
+    sets.collect()
+}
+
+pub fn entry(entry: Entry) -> v1::Entry {
+    v1::Entry {
+        prefix: entry.prefix.to_string(),
+        layer: entry.layer.to_string(),
+        expires_at: entry.expires_at.map(|time| time.to_string()),
+    }
+}
+
+pub fn pools(snapshot: &Snapshot) -> Vec<v1::Pool> {
+    let layers = &snapshot.state.layers;
+    let (file, runtime) = (&layers.file.policy.pools, &layers.runtime.policy.pools);
+    let pools = snapshot.policy.pools.iter().map(|(name, pool)| v1::Pool {
+        name: name.to_string(),
+        settings: Some(v1::PoolSettings {
+            cpus: pool.cpus.as_ref().map(ToString::to_string),
+            queue_size: Some(pool.queue_size()),
+            balance: Some(pool.balance().to_string()),
+        }),
+        layer: layer(file.contains_key(name), runtime.contains_key(name)),
+        active_cpus: snapshot.view.placement.pools.get(name).cloned().unwrap_or_default(),
+    });
+    pools.collect()
+}
+
+pub fn forwards(snapshot: &Snapshot) -> Vec<v1::Forward> {
+    let layers = &snapshot.state.layers;
+    let (file, runtime) = (&layers.file.policy.forwards, &layers.runtime.policy.forwards);
+    let forwards = snapshot.policy.forwards.iter().map(|(name, forward)| v1::Forward {
+        name: name.to_string(),
+        settings: Some(v1::ForwardSettings {
+            devices: texts(forward.devices()),
+            balance: Some(forward.balance().to_string()),
+        }),
+        layer: layer(file.contains_key(name), runtime.contains_key(name)),
+        active_devices: texts(snapshot.view.placement.forwards.get(name).into_iter().flatten()),
+    });
+    forwards.collect()
+}

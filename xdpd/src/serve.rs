@@ -1,0 +1,119 @@
+//! The daemon's life: take the locks, put the policy in force, then serve until told to stop.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+use crate::api::socket::{self, SocketLock};
+use crate::api::tls::Remote;
+use crate::cli::Cli;
+use crate::config::Source;
+use crate::daemon::Daemon;
+use crate::dataplane::PinDir;
+use crate::engine::{Engine, Handle, Request};
+use crate::error::{Context, Result, error, one_line};
+use crate::host::{Netlink, capabilities};
+use crate::policy::Time;
+use crate::store::Store;
+use crate::{api, metrics};
+
+pub fn runtime() -> Result<Runtime> {
+    // The work is done by the engine and on blocking threads; these only move messages.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    runtime.context("cannot start the runtime")
+}
+
+pub fn serve(cli: &Cli) -> Result<()> {
+    capabilities::require()?;
+    let runtime = runtime()?;
+    let listen = |kind| runtime.block_on(async { signal(kind) }).context("cannot handle signals");
+    let hangups = listen(SignalKind::hangup())?;
+    let (mut terminate, mut interrupt) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+
+    // All that can be refused comes before the first change to the kernel.
+    let socket = SocketLock::take(&cli.socket)?;
+    let pins = PinDir::open(&cli.pin_dir)?;
+    let store = Store::open(&cli.state_dir)?;
+    let scrapes = cli.metrics_addr.0.map(|address| {
+        runtime.block_on(TcpListener::bind(address)).map_err(|cause| {
+            error!(
+                Failed,
+                "cannot serve metrics on {address}: {cause}; choose another --metrics-addr, or off"
+            )
+        })
+    });
+    let scrapes = scrapes.transpose()?;
+    let source = Source::new(&cli.config, None);
+    let engine = Engine::start(&source, pins, store, Netlink::connect(runtime.handle())?)?;
+
+    let (on_exit, engine_exited) = oneshot::channel::<()>();
+    let (engine, engine_thread) = Handle::spawn(engine, on_exit)?;
+    let (connections, incoming) = mpsc::channel(16);
+    let remote = Remote::new(connections.clone(), runtime.handle().clone());
+    let started_at = Time::now();
+    let daemon =
+        Arc::new(Daemon { engine, remote, source, started_at, switching: Mutex::default() });
+    daemon.tend_remote();
+
+    let outcome = runtime.block_on(async {
+        tokio::spawn(socket::accept(socket.listen()?, connections));
+        tokio::spawn(tend(daemon.clone(), hangups));
+        scrapes.map(|listener| tokio::spawn(metrics::serve(listener, daemon.clone())));
+        announce(&daemon);
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+            _ = engine_exited => Err(error!(Failed, "the engine stopped")),
+            stopped = api::serve(daemon.clone(), incoming) => stopped,
+        }
+    });
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    daemon.engine.stop();
+    let _ = engine_thread.join();
+    info!("stopped; the policy stays in force");
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome
+}
+
+fn announce(daemon: &Daemon) {
+    let status = daemon.status();
+    status.problems.iter().chain(&status.notes).for_each(|line| warn!("{}", one_line(line)));
+    let attached = status.interfaces.iter().filter(|interface| interface.attached).count();
+    info!(version = %status.version, revision = status.revision, attached, "ready");
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+}
+
+/// Reloads on SIGHUP, and keeps the TCP listener as the config has it.
+async fn tend(daemon: Arc<Daemon>, mut hangups: Signal) {
+    let mut snapshots = daemon.engine.snapshots();
+    let mut file = snapshots.borrow().state.layers.file.clone();
+    loop {
+        let is_hangup = tokio::select! {
+            _ = hangups.recv() => true,
+            _ = snapshots.wait_for(|now| !Arc::ptr_eq(&now.state.layers.file, &file)) => false,
+            () = tokio::time::sleep(Duration::from_secs(2)), if file.api.is_some() || daemon.remote.problem().is_some() => false,
+        };
+        if snapshots.has_changed().is_err() {
+            return;
+        }
+        file = snapshots.borrow().state.layers.file.clone();
+        let daemon = daemon.clone();
+        let _ = spawn_blocking(move || {
+            if is_hangup {
+                // The outcome is in the log and the status.
+                let _ = daemon.reload(Request { caller: "SIGHUP".into(), ..Request::default() });
+            }
+            daemon.tend_remote();
+        })
+        .await;
+    }
+}

@@ -1,0 +1,92 @@
+//! Large values, stored once under their hash, and in parts so that other writes can come between.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use rusqlite::{Connection, params};
+use sha2::{Digest as _, Sha256};
+use xdpd_lists::Prefix;
+
+use super::{Failure, StoreResult};
+use crate::policy::{Digest, List};
+
+pub fn digest(bytes: &[u8]) -> Digest {
+    Sha256::digest(bytes).into()
+}
+
+#[derive(Clone, Default)]
+pub struct Blobs {
+    /// Those of which every part is in the database.
+    pub whole: HashSet<Digest>,
+    /// Lists read so far, so that two generations share their memory.
+    pub lists: HashMap<Digest, Arc<List>>,
+}
+
+pub fn write_part(
+    db: &Connection,
+    digest: Digest,
+    part: u32,
+    bytes: &[u8],
+) -> rusqlite::Result<()> {
+    let mut insert = db.prepare_cached("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)")?;
+    insert.execute(params![digest, part, bytes]).map(drop)
+}
+
+impl Blobs {
+    pub fn write(
+        &mut self,
+        db: &Connection,
+        digest: Digest,
+        parts: impl Iterator<Item = Vec<u8>>,
+    ) -> rusqlite::Result<()> {
+        if self.whole.insert(digest) {
+            (0..).zip(parts).try_for_each(|(part, bytes)| write_part(db, digest, part, &bytes))?;
+        }
+        Ok(())
+    }
+
+    pub fn read(&mut self, db: &Connection, wanted: Digest) -> StoreResult<Vec<u8>> {
+        let mut query = db.prepare("SELECT bytes FROM blobs WHERE digest = ? ORDER BY part")?;
+        let mut bytes = Vec::new();
+        for part in query.query_map([wanted], |row| row.get::<_, Vec<u8>>(0))? {
+            bytes.extend(part?);
+        }
+        if digest(&bytes) != wanted {
+            return Err(Failure::Content("a stored list or config fails its checksum".into()));
+        }
+        self.whole.insert(wanted);
+        Ok(bytes)
+    }
+
+    pub fn read_list(&mut self, db: &Connection, digest: Digest) -> StoreResult<Arc<List>> {
+        if let Some(list) = self.lists.get(&digest) {
+            return Ok(list.clone());
+        }
+        let bytes = self.read(db, digest)?;
+        let mut rest = &bytes[..];
+        let list = Arc::new(List::new(std::iter::from_fn(|| Prefix::unpack(&mut rest)).collect()));
+        if list.digest() != digest {
+            return Err(Failure::Content("a stored list cannot be read".into()));
+        }
+        self.lists.insert(digest, list.clone());
+        Ok(list)
+    }
+
+    /// Deletes a few parts of what is not in `needed`. False once none is left.
+    pub fn collect_some(
+        &mut self,
+        db: &Connection,
+        needed: &HashSet<Digest>,
+    ) -> rusqlite::Result<bool> {
+        self.whole.retain(|digest| needed.contains(digest));
+        let mut query = db.prepare_cached("SELECT DISTINCT digest FROM blobs")?;
+        let stored: Vec<Digest> =
+            query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+        let Some(unused) = stored.iter().find(|digest| !needed.contains(*digest)) else {
+            return Ok(false);
+        };
+        let sql =
+            "DELETE FROM blobs WHERE rowid IN (SELECT rowid FROM blobs WHERE digest = ? LIMIT 4)";
+        db.execute(sql, [unused]).map(|_| true)
+    }
+}

@@ -1,0 +1,118 @@
+//! Opens the SQLite file, and leaves one that it cannot vouch for exactly as it is.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+use crate::error::{Context, Error, Result, bail, error};
+
+const FILE: &str = "state.db";
+const VERSION: i32 = 1;
+/// "xdpd"
+const APPLICATION_ID: i32 = 0x7864_7064;
+
+pub fn path_in(dir: &Path) -> PathBuf {
+    dir.join(FILE)
+}
+
+/// Call [`accept`] once the contents have proved readable.
+pub fn open(dir: &Path) -> Result<Connection> {
+    let path = path_in(dir);
+    if !path.try_exists().context(format_args!("cannot look into {}", dir.display()))? {
+        create(dir, &path)?;
+    }
+    let unusable = |cause| unusable(&path, cause);
+    let has_log = dir.join(format!("{FILE}-wal")).exists();
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    if fs::metadata(&path).is_ok_and(|file| file.len() == 0) {
+        return Err(damaged(&path, "it is empty"));
+    }
+    let db = Connection::open_with_flags(&path, flags).map_err(unusable)?;
+    db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_log).map_err(unusable)?;
+    db.busy_timeout(Duration::ZERO).map_err(unusable)?;
+    db.execute_batch("PRAGMA locking_mode = EXCLUSIVE").map_err(unusable)?;
+
+    let number = |name| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let version = number("user_version").map_err(unusable)?;
+    if version > VERSION {
+        bail!(
+            Refused,
+            "{} has version {version} and comes from a newer xdpd; this one reads version {VERSION}. \
+             Install the newer xdpd, or move the file away. Nothing was changed",
+            path.display()
+        );
+    }
+    if version != VERSION || number("application_id").map_err(unusable)? != APPLICATION_ID {
+        return Err(damaged(&path, "it is not a database of xdpd"));
+    }
+    let verdict: String =
+        db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0)).map_err(unusable)?;
+    if verdict != "ok" {
+        return Err(damaged(&path, &verdict.replace('\n', " ")));
+    }
+    Ok(db)
+}
+
+pub fn accept(db: &Connection) -> rusqlite::Result<()> {
+    db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 4194304; PRAGMA temp_store = MEMORY")
+}
+
+/// Builds the file under another name, so that a crash leaves either none or a whole one.
+fn create(dir: &Path, path: &Path) -> Result<()> {
+    let doing = format!("cannot create {}", path.display());
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir).context(&doing)?;
+    purge(dir)?;
+    let draft = dir.join(format!("{FILE}-new"));
+    File::options().write(true).create_new(true).mode(0o600).open(&draft).context(&doing)?;
+    let mut secret = [0u8; 24];
+    getrandom::fill(&mut secret).map_err(|cause| error!(Failed, "no random numbers: {cause}"))?;
+    let fill = || {
+        let db = Connection::open(&draft)?;
+        db.execute_batch(&format!(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;
+             PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {}",
+            include_str!("schema.sql")
+        ))?;
+        db.execute("INSERT INTO daemon (secret, revision) VALUES (?, 0)", [secret])?;
+        db.close().map_err(|(_, cause)| cause)
+    };
+    fill().context(&doing)?;
+    fs::rename(&draft, path).and_then(|()| File::open(dir)?.sync_all()).context(&doing)
+}
+
+/// Removes the database, and nothing else in the folder.
+pub fn purge(dir: &Path) -> Result<()> {
+    for ending in ["", "-wal", "-shm", "-new", "-new-wal", "-new-journal"] {
+        let path = dir.join(format!("{FILE}{ending}"));
+        match fs::remove_file(&path) {
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {}
+            removed => removed.context(format_args!("cannot remove {}", path.display()))?,
+        }
+    }
+    Ok(())
+}
+
+fn unusable(path: &Path, cause: rusqlite::Error) -> Error {
+    let shown = path.display();
+    match cause.sqlite_error_code() {
+        Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => {
+            error!(Conflict, "{shown} is in use; stop the other xdpd, or use another --state-dir")
+        }
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => damaged(path, &cause),
+        _ => error!(Failed, "cannot open {shown}: {cause}"),
+    }
+}
+
+pub fn damaged(path: &Path, cause: &(impl std::fmt::Display + ?Sized)) -> Error {
+    error!(
+        Failed,
+        "{} is damaged: {cause}. Nothing was changed, and a filter that was running still is. \
+         Restore the file, or move it away to start from the config file alone",
+        path.display()
+    )
+}

@@ -1,0 +1,233 @@
+//! The `bpf()` calls that Aya lacks, or makes in a way that could open a gap.
+//!
+//! Aya cannot size a map's value or check a pinned map's shape. It also falls back to a netlink
+//! attachment that cannot be pinned, and closes a link whose update fails.
+
+use std::ffi::CString;
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use aya_obj::generated::bpf_cmd::{self, *};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_link_info, bpf_map_info, bpf_map_type};
+use bytemuck::Pod;
+
+/// Makes one call, with attributes that start as zeros.
+///
+/// # Safety
+/// Each pointer that `fill` stores must be valid for what the command does with it.
+unsafe fn call(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<i32> {
+    // SAFETY: the union is plain integers, and the caller vouches for the pointers in it.
+    let result = unsafe {
+        let mut attributes: bpf_attr = std::mem::zeroed();
+        fill(&mut attributes);
+        libc::syscall(libc::SYS_bpf, command as i32, &raw mut attributes, size_of::<bpf_attr>())
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+}
+
+/// # Safety
+/// As for [`call`], and the command must return a new descriptor.
+unsafe fn open(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
+    // SAFETY: passed on to the caller.
+    unsafe { call(command, fill).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+fn raw(fd: impl AsFd) -> u32 {
+    fd.as_fd().as_raw_fd() as u32
+}
+
+pub fn pin(object: impl AsFd, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path is a C string that outlives the call.
+    let pinned = unsafe {
+        call(BPF_OBJ_PIN, |attr| {
+            attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+            attr.__bindgen_anon_4.bpf_fd = raw(object);
+        })
+    };
+    pinned.map(drop)
+}
+
+pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: as in `pin`.
+    unsafe { open(BPF_OBJ_GET, |attr| attr.__bindgen_anon_4.pathname = path.as_ptr() as u64) }
+}
+
+/// # Safety
+/// `T` must be one of the kernel's info structures.
+unsafe fn info<T>(object: impl AsFd) -> io::Result<T> {
+    // SAFETY: those are plain integers, and with their pointers null the kernel writes only `info`.
+    unsafe {
+        let mut info: T = std::mem::zeroed();
+        call(BPF_OBJ_GET_INFO_BY_FD, |attr| {
+            attr.info.bpf_fd = raw(object);
+            attr.info.info_len = size_of::<T>() as u32;
+            attr.info.info = &raw mut info as u64;
+        })?;
+        Ok(info)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapShape {
+    pub kind: u32,
+    pub value_size: u32,
+    pub entries: u32,
+    pub flags: u32,
+}
+
+/// Every map here has 32-bit keys. `inner` is the template for a map of maps.
+pub fn create_map(
+    name: &str,
+    shape: MapShape,
+    inner: Option<BorrowedFd<'_>>,
+) -> io::Result<OwnedFd> {
+    // SAFETY: there are no pointers.
+    unsafe {
+        open(BPF_MAP_CREATE, |attr| {
+            let map = &mut attr.__bindgen_anon_1;
+            (map.map_type, map.key_size, map.value_size) = (shape.kind, 4, shape.value_size);
+            (map.max_entries, map.map_flags) = (shape.entries, shape.flags);
+            map.inner_map_fd = inner.map_or(0, raw);
+            map.map_name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, c)| *to = c as _);
+        })
+    }
+}
+
+/// A map with `u32` keys and values of `V`: one for each possible CPU, if it is a per-CPU map.
+pub struct Map<V> {
+    fd: OwnedFd,
+    pub id: u32,
+    pub shape: MapShape,
+    copies: usize,
+    value: PhantomData<V>,
+}
+
+impl<V> AsFd for Map<V> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl<V: Pod> Map<V> {
+    /// Checks the sizes, on which the safety of the other methods rests.
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        use bpf_map_type::{BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_PERCPU_HASH};
+        // SAFETY: it is an info structure.
+        let info: bpf_map_info = unsafe { info(&fd)? };
+        let per_cpu = [BPF_MAP_TYPE_PERCPU_ARRAY as u32, BPF_MAP_TYPE_PERCPU_HASH as u32]
+            .contains(&info.type_);
+        let padded = per_cpu && !size_of::<V>().is_multiple_of(8);
+        if info.key_size != 4 || info.value_size as usize != size_of::<V>() || padded {
+            return Err(io::Error::other("it has another layout"));
+        }
+        let shape = MapShape {
+            kind: info.type_,
+            value_size: info.value_size,
+            entries: info.max_entries,
+            flags: info.map_flags,
+        };
+        let copies = if per_cpu { aya::util::nr_cpus().map_err(|(_, cause)| cause)? } else { 1 };
+        Ok(Self { fd, id: info.id, shape, copies, value: PhantomData })
+    }
+
+    /// # Safety
+    /// `value` must be valid for what the command does with it.
+    unsafe fn element(&self, command: bpf_cmd, key: Option<&u32>, value: u64) -> io::Result<bool> {
+        // SAFETY: the key has the map's key size, and the caller vouches for the value.
+        let result = unsafe {
+            call(command, |attr| {
+                attr.__bindgen_anon_2.map_fd = raw(self);
+                attr.__bindgen_anon_2.key = key.map_or(0, |key| std::ptr::from_ref(key) as u64);
+                attr.__bindgen_anon_2.__bindgen_anon_1.value = value;
+            })
+        };
+        match result {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+
+    /// Every CPU's value. Empty if the key is absent.
+    pub fn get_all(&self, key: u32) -> io::Result<Vec<V>> {
+        let mut values = vec![V::zeroed(); self.copies];
+        // SAFETY: `new` worked out how much the kernel writes.
+        let found =
+            unsafe { self.element(BPF_MAP_LOOKUP_ELEM, Some(&key), values.as_mut_ptr() as u64)? };
+        values.truncate(if found { self.copies } else { 0 });
+        Ok(values)
+    }
+
+    pub fn get(&self, key: u32) -> io::Result<Option<V>> {
+        Ok(self.get_all(key)?.first().copied())
+    }
+
+    /// CPUs beyond the values given get zeros.
+    pub fn set(&self, key: u32, values: &[V]) -> io::Result<()> {
+        let mut values = values.to_vec();
+        values.resize(self.copies, V::zeroed());
+        // SAFETY: `new` worked out how much the kernel reads.
+        unsafe { self.element(BPF_MAP_UPDATE_ELEM, Some(&key), values.as_ptr() as u64).map(drop) }
+    }
+
+    pub fn remove(&self, key: u32) -> io::Result<()> {
+        // SAFETY: the command takes no value.
+        unsafe { self.element(BPF_MAP_DELETE_ELEM, Some(&key), 0).map(drop) }
+    }
+
+    pub fn keys(&self) -> io::Result<Vec<u32>> {
+        let (mut keys, mut next) = (Vec::new(), 0u32);
+        // SAFETY: the kernel writes one key to `next`.
+        while unsafe { self.element(BPF_MAP_GET_NEXT_KEY, keys.last(), &raw mut next as u64)? } {
+            keys.push(next);
+        }
+        Ok(keys)
+    }
+}
+
+/// An XDP program's hold on a device. It lasts while it is open or pinned.
+pub struct XdpLink(pub OwnedFd);
+
+impl XdpLink {
+    pub fn create(program: impl AsFd, device: u32, generic: bool) -> io::Result<Self> {
+        use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
+        // SAFETY: there are no pointers.
+        let link = unsafe {
+            open(BPF_LINK_CREATE, |attr| {
+                let link = &mut attr.link_create;
+                link.__bindgen_anon_1.prog_fd = raw(program);
+                link.__bindgen_anon_2.target_ifindex = device;
+                link.attach_type = bpf_attach_type::BPF_XDP as u32;
+                link.flags = if generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE };
+            })
+        };
+        link.map(Self)
+    }
+
+    /// Each packet sees the old program or the new. On failure the old one stays.
+    pub fn replace(&self, program: impl AsFd) -> io::Result<()> {
+        // SAFETY: there are no pointers.
+        let updated = unsafe {
+            call(BPF_LINK_UPDATE, |attr| {
+                attr.link_update.link_fd = raw(&self.0);
+                attr.link_update.__bindgen_anon_1.new_prog_fd = raw(program);
+            })
+        };
+        updated.map(drop)
+    }
+
+    /// Takes effect at once, whereas closing an unpinned link does so a little later.
+    pub fn detach(&self) -> io::Result<()> {
+        // SAFETY: there are no pointers.
+        unsafe { call(BPF_LINK_DETACH, |attr| attr.link_detach.link_fd = raw(&self.0)).map(drop) }
+    }
+
+    pub fn program_id(&self) -> io::Result<u32> {
+        // SAFETY: it is an info structure.
+        unsafe { info::<bpf_link_info>(&self.0).map(|info| info.prog_id) }
+    }
+}

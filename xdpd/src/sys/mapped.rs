@@ -1,0 +1,44 @@
+//! A BPF array in the daemon's own address space.
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
+
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::bpf::{MapShape, create_map};
+
+const MAPPABLE: u32 = 1 << 10;
+
+pub struct MappedArray {
+    fd: OwnedFd,
+    memory: MmapRaw,
+}
+
+impl MappedArray {
+    /// `value_size` is a multiple of 8, so that the values have no padding between them.
+    pub fn create(name: &str, value_size: u32, entries: u32) -> io::Result<Self> {
+        let flags = MAPPABLE;
+        let shape = MapShape { kind: BPF_MAP_TYPE_ARRAY as u32, value_size, entries, flags };
+        let fd = create_map(name, shape, None)?;
+        let memory = MmapOptions::new().len(value_size as usize * entries as usize).map_raw(&fd)?;
+        Ok(Self { fd, memory })
+    }
+}
+
+impl Deref for MappedArray {
+    type Target = [AtomicU32];
+
+    fn deref(&self) -> &[AtomicU32] {
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and is only used atomically.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 4) }
+    }
+}
+
+impl AsFd for MappedArray {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

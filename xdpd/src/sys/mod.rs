@@ -1,0 +1,7 @@
+//! All the daemon's unsafe code, behind safe functions.
+
+#![allow(unsafe_code)]
+
+pub mod bpf;
+pub mod ethtool;
+pub mod mapped;

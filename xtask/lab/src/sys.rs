@@ -1,0 +1,75 @@
+//! The lab's unsafe code.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use aya::programs::{ProgramFd, loaded_programs};
+use aya_obj::generated::{bpf_attr, bpf_cmd};
+
+fn check(result: i64) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// A socket that does not listen gets no frames. One that does gets only those that arrive.
+pub fn bind_packet_socket(socket: &OwnedFd, device: u32, listens: bool) -> io::Result<()> {
+    let (fd, on) = (socket.as_raw_fd(), 1i32);
+    // SAFETY: both calls get a pointer to a live value, and its size.
+    unsafe {
+        let option = (&raw const on).cast();
+        check(libc::setsockopt(fd, libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, option, 4).into())?;
+        let mut address: libc::sockaddr_ll = std::mem::zeroed();
+        address.sll_family = libc::AF_PACKET as u16;
+        address.sll_protocol = if listens { (libc::ETH_P_ALL as u16).to_be() } else { 0 };
+        address.sll_ifindex = device as i32;
+        check(libc::bind(fd, (&raw const address).cast(), size_of_val(&address) as u32).into())
+    }
+}
+
+/// Keeps a child from outliving the thread that started it, even if that is killed.
+pub fn die_with_parent(command: &mut Command) {
+    // SAFETY: the closure makes one system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL).into())) };
+}
+
+/// A loaded XDP program, which the kernel can run on frames that no device received.
+pub struct Program(pub ProgramFd);
+
+impl Program {
+    pub const ABORTED: u32 = 0;
+    pub const DROP: u32 = 1;
+    pub const PASS: u32 = 2;
+    pub const TX: u32 = 3;
+    pub const REDIRECT: u32 = 4;
+
+    pub fn by_id(id: u32) -> Option<Self> {
+        loaded_programs().flatten().find(|info| info.id() == id)?.fd().ok().map(Self)
+    }
+
+    pub fn verdict(&self, frame: &[u8]) -> u32 {
+        self.run(frame, 1).0
+    }
+
+    /// The last verdict, the frame afterwards, and the mean time of a run in whole nanoseconds.
+    pub fn run(&self, frame: &[u8], repeat: u32) -> (u32, Vec<u8>, Duration) {
+        let mut out = vec![0u8; frame.len() + 256];
+        // SAFETY: the attributes are plain integers, and both buffers come with their true sizes.
+        let test = unsafe {
+            let mut attributes: bpf_attr = std::mem::zeroed();
+            let test = &mut attributes.test;
+            (test.prog_fd, test.repeat) = (self.0.as_fd().as_raw_fd() as u32, repeat);
+            (test.data_in, test.data_size_in) = (frame.as_ptr() as u64, frame.len() as u32);
+            (test.data_out, test.data_size_out) = (out.as_mut_ptr() as u64, out.len() as u32);
+            let command = bpf_cmd::BPF_PROG_TEST_RUN as i32;
+            check(libc::syscall(libc::SYS_bpf, command, &raw mut attributes, size_of::<bpf_attr>()))
+                .expect("the test run failed");
+            attributes.test
+        };
+        out.truncate(test.data_size_out as usize);
+        (test.retval, out, Duration::from_nanos(test.duration.into()))
+    }
+}
