@@ -19,11 +19,13 @@ const LINKER: &str = "0.13.0";
 const LLVM_PACKAGE: &str = "llvm-22-dev";
 const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 const TARGET: &str = "bpfel-unknown-none";
+const PROGRAMS: &str = "xdpd-ebpf";
+pub const RIVALS: &str = "rivals.bpf.o";
 
 /// Rebuilds the object of the repository at `tree`, and writes it there.
 pub fn refresh(tree: &Path) -> Result<()> {
     let folder = tree.join("xdp-ebpf");
-    let object = build(&folder)?;
+    let object = build(&folder, PROGRAMS)?;
     fs::create_dir_all(folder.join("object"))?;
     fs::write(folder.join(OBJECT), object)?;
     fs::write(folder.join(STAMP), stamp(&folder)?)?;
@@ -33,7 +35,7 @@ pub fn refresh(tree: &Path) -> Result<()> {
 pub fn check_committed() -> Result<()> {
     let folder = root().join("xdp-ebpf");
     ensure!(
-        build(&folder)? == fs::read(folder.join(OBJECT))?,
+        build(&folder, PROGRAMS)? == fs::read(folder.join(OBJECT))?,
         "xdp-ebpf/{OBJECT} is not what its source compiles to; run `cargo xtask build-ebpf`"
     );
     println!("The committed eBPF object matches its source.");
@@ -44,14 +46,20 @@ pub fn clippy() -> Result<()> {
     cargo(&root().join("xdp-ebpf"), "clippy")?.args(["--", "-D", "warnings"]).run()
 }
 
-fn build(folder: &Path) -> Result<Vec<u8>> {
-    cargo(folder, "build")?.run()?;
+/// The object that the tests and benchmarks set beside xdpd's. It is not committed.
+pub fn build_rivals(into: &Path) -> Result<()> {
+    fs::create_dir_all(into)?;
+    Ok(fs::write(into.join(RIVALS), build(&root().join("xdp-ebpf"), "rivals")?)?)
+}
+
+fn build(folder: &Path, name: &str) -> Result<Vec<u8>> {
+    cargo(folder, "build")?.args(["--bin", name]).run()?;
     let output = target_dir().join("ebpf").join(TARGET).join("release");
     let stripped = output.join("stripped.o");
     // This removes DWARF only. BTF and its line info stay.
     command(Path::new(LLVM_BIN).join("llvm-strip"))
         .args(["-g", "-o"])
-        .args([&stripped, &output.join("xdpd-ebpf")])
+        .args([&stripped, &output.join(name)])
         .run()?;
     Ok(fs::read(stripped)?)
 }

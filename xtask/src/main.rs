@@ -3,19 +3,65 @@
 mod ebpf;
 mod packages;
 mod shell;
+mod test;
+mod upgrade;
+mod vm;
 
 use anyhow::Result;
 use clap::Parser;
 
+use shell::{Run, as_root, cargo, root, target_dir};
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show xdpd at work, between namespaces that are made for it and removed afterwards
+    Demo,
+    /// Run every test
+    Test(test::Options),
+    /// Check formatting and lints, of the eBPF programs too
+    Lint,
+    /// Measure xdpd against its peers; see `cargo xtask bench -- --help`
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Rebuild the committed eBPF object
     BuildEbpf,
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::BuildEbpf => ebpf::refresh(shell::root()),
+        Task::Demo => in_lab("xdpd-demo", &[], &[]),
+        Task::Test(options) => test::run(&options),
+        Task::Lint => lint(),
+        Task::Bench { arguments } => {
+            ebpf::build_rivals(&target_dir().join("release"))?;
+            in_lab("xdpd-bench", &["xdp-tools", "nftables"], &arguments)
+        }
+        Task::BuildEbpf => ebpf::refresh(root()),
     }
+}
+
+/// Builds everything, and runs one of the lab's programs as root.
+fn in_lab(program: &str, tools: &[&str], arguments: &[String]) -> Result<()> {
+    packages::install(&[packages::LAB, tools].concat())?;
+    cargo(&["build", "--release", "--locked", "--workspace"]).run()?;
+    as_root(target_dir().join("release").join(program))?.args(arguments).run()
+}
+
+fn lint() -> Result<()> {
+    packages::install(packages::LAB)?;
+    for folder in [".", "xdp-ebpf", "xdpd/fuzz"] {
+        cargo(&["fmt", "--all", "--check"]).current_dir(root().join(folder)).run()?;
+    }
+    let clippy = |targets: &[&str]| {
+        let mut clippy = cargo(&["clippy", "--locked", "--workspace"]);
+        clippy.args(targets).args(["--", "-D", "warnings"]).env("CARGO_TARGET_DIR", target_dir());
+        clippy
+    };
+    clippy(&["--all-targets"]).run()?;
+    clippy(&["--test", "kernel"]).run()?;
+    clippy(&[]).current_dir(root().join("xdpd/fuzz")).run()?;
+    ebpf::clippy()
 }

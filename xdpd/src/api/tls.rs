@@ -50,7 +50,10 @@ impl Trust {
             if all.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(all) }
         };
         let (bad_ca, bad_key) = (blame("client_ca", &config.client_ca), blame("key", &config.key));
-        #[allow(deprecated, reason = "its successor needs a much longer C build; docs/api.md states the limit")]
+        #[allow(
+            deprecated,
+            reason = "its successor needs a much longer C build; docs/api.md states the limit"
+        )]
         let provider = Arc::new(ring::default_provider());
         let mut roots = RootCertStore::empty();
         for root in certificates(&config.client_ca).map_err(|cause| bad_ca(&cause))? {

@@ -21,7 +21,12 @@ impl Engine {
     pub fn start(source: &Source, pins: PinDir, store: Store, netlink: Netlink) -> Result<Self> {
         let mut stored = store.saved().cloned();
         let was_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
-        if let Some(state) = &mut stored && state.next_deadline().is_some_and(|deadline| deadline <= Time::now()) { state.expire(Time::now()); state.revision += 1; }
+        if let Some(state) = &mut stored
+            && state.next_deadline().is_some_and(|deadline| deadline <= Time::now())
+        {
+            state.expire(Time::now());
+            state.revision += 1;
+        }
         // The wait goes on across a restart, and no other change may come between.
         let is_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
         let from_file =

@@ -149,7 +149,9 @@ impl Engine {
                 block.in_runtime = true;
                 for change in changes {
                     let Change::AddEntries { prefixes, expiry, .. } = change else { continue };
-                    for &prefix in prefixes { block.runtime.add(prefix, *expiry); }
+                    for &prefix in prefixes {
+                        block.runtime.add(prefix, *expiry);
+                    }
                 }
             }
             Some(Pending { deadline, .. }) => bail!(

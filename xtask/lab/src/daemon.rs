@@ -23,8 +23,11 @@ use crate::sys::{Program, die_with_parent};
 pub fn binary(name: &str) -> PathBuf {
     let own = env::current_exe().unwrap();
     let dirs = env::var_os("XDPD_BIN_DIR").map(PathBuf::from).into_iter();
-    let mut paths = dirs.chain(own.ancestors().skip(1).take(2).map(Path::to_owned)).map(|dir| dir.join(name));
-    paths.find(|path| path.is_file()).unwrap_or_else(|| panic!("{name} is not built; use `cargo xtask`"))
+    let mut paths =
+        dirs.chain(own.ancestors().skip(1).take(2).map(Path::to_owned)).map(|dir| dir.join(name));
+    paths
+        .find(|path| path.is_file())
+        .unwrap_or_else(|| panic!("{name} is not built; use `cargo xtask`"))
 }
 
 pub struct Daemon {
@@ -37,7 +40,8 @@ pub struct Daemon {
 impl Daemon {
     /// Writes the config, without starting anything.
     pub fn new(lab: &Lab, config: &str) -> Self {
-        let daemon = Self { dir: lab.dir().to_owned(), launcher: vec![binary("xdpd")], child: None };
+        let daemon =
+            Self { dir: lab.dir().to_owned(), launcher: vec![binary("xdpd")], child: None };
         daemon.configure(config);
         daemon
     }
@@ -67,7 +71,9 @@ impl Daemon {
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.launcher[0]);
         command.args(&self.launcher[1..]).env("XDPD_CONFIG", self.path("xdpd.toml"));
-        command.env("XDPD_SOCKET", self.path("xdpd.sock")).env("XDPD_STATE_DIR", self.path("state"));
+        command
+            .env("XDPD_SOCKET", self.path("xdpd.sock"))
+            .env("XDPD_STATE_DIR", self.path("state"));
         die_with_parent(&mut command);
         command
     }
@@ -192,7 +198,10 @@ impl Drop for Daemon {
         if thread::panicking() {
             let log = self.log();
             let lines: Vec<&str> = log.lines().collect();
-            eprintln!("The end of xdpd's log:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"));
+            eprintln!(
+                "The end of xdpd's log:\n{}",
+                lines[lines.len().saturating_sub(20)..].join("\n")
+            );
         }
     }
 }
@@ -207,7 +216,8 @@ impl Metrics {
         let name = format!("xdpd_{}", words.next().unwrap_or_default());
         let labels: Vec<String> = words.map(|label| label.replacen('=', "=\"", 1) + "\"").collect();
         let selected = self.0.iter().filter(|(series, _)| {
-            let (family, own) = series.trim_end_matches('}').split_once('{').unwrap_or((series, ""));
+            let (family, own) =
+                series.trim_end_matches('}').split_once('{').unwrap_or((series, ""));
             family == name && labels.iter().all(|label| own.split(',').any(|own| own == label))
         });
         selected.map(|(_, value)| value).sum()
@@ -215,8 +225,16 @@ impl Metrics {
 
     /// Redirects less their fates, by the equation that an operator would write.
     pub fn ledger_difference(&self) -> i64 {
-        let fates = ["cpumap_enqueued", "cpumap_dropped", "devmap_sent", "devmap_dropped", "xsk", "unconfirmed"];
+        let fates = [
+            "cpumap_enqueued",
+            "cpumap_dropped",
+            "devmap_sent",
+            "devmap_dropped",
+            "xsk",
+            "unconfirmed",
+        ];
         let fates: u64 = fates.iter().map(|fate| self.sum(&format!("{fate}_packets_total"))).sum();
-        self.sum("packets_total action=redirect") as i64 - (fates + self.sum("redirect_errors_total")) as i64
+        self.sum("packets_total action=redirect") as i64
+            - (fates + self.sum("redirect_errors_total")) as i64
     }
 }

@@ -91,7 +91,8 @@ impl Packet {
 
     /// The packet from its IP header on.
     pub fn ip(&self) -> Vec<u8> {
-        let (addresses, transport) = ([octets(self.src), octets(self.dst)].concat(), self.transport());
+        let (addresses, transport) =
+            ([octets(self.src), octets(self.dst)].concat(), self.transport());
         let (offset, more) = self.fragment.unwrap_or_default();
         if self.src.is_ipv4() {
             let length = 20 + 4 * usize::from(self.options);
@@ -112,7 +113,9 @@ impl Packet {
             let mut header = vec![0; usize::from(units) * 8];
             header[0] = next;
             match kind {
-                FRAGMENT => header[2..4].copy_from_slice(&(offset << 3 | u16::from(more)).to_be_bytes()),
+                FRAGMENT => {
+                    header[2..4].copy_from_slice(&(offset << 3 | u16::from(more)).to_be_bytes())
+                }
                 AUTHENTICATION => header[1] = (units * 2 - 2) as u8,
                 _ => header[1] = (units - 1) as u8,
             }

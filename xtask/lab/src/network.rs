@@ -112,7 +112,10 @@ impl Peer {
         let configure = |device: &str, own: u8, other: u8| {
             run(&format!("ip address add {}/24 dev {device}", self.address(own)));
             // Unfinished checksums do not survive a redirect, and only GRO lets a veth take one.
-            run(&format!("ethtool -K {device} tx off txvlan off gro {}", if own == 2 { "on" } else { "off" }));
+            run(&format!(
+                "ethtool -K {device} tx off txvlan off gro {}",
+                if own == 2 { "on" } else { "off" }
+            ));
             run(&format!("ip link set {device} up"));
             let (address, mac) = (self.address(other), mac_text(self.mac(other)));
             run(&format!("ip neigh replace {address} lladdr {mac} dev {device} nud permanent"));
@@ -124,7 +127,9 @@ impl Peer {
 
     pub fn wait_until_up(&self) {
         let is_up = |device: &str| run(&format!("ip link show {device}")).contains("state UP");
-        eventually("the link is up", || is_up(&self.device) && self.namespace.inside(|| is_up("wire")));
+        eventually("the link is up", || {
+            is_up(&self.device) && self.namespace.inside(|| is_up("wire"))
+        });
     }
 
     /// Gives both ends an address in 2001:db8:N::/64.
@@ -152,7 +157,14 @@ impl Peer {
     /// A UDP packet from the peer to the lab.
     pub fn udp(&self, port: u16) -> Packet {
         let (src, dst) = (self.address(2).into(), self.address(1).into());
-        Packet { src_mac: self.mac(2), dst_mac: self.mac(1), src, dst, dport: port, ..Packet::default() }
+        Packet {
+            src_mac: self.mac(2),
+            dst_mac: self.mac(1),
+            src,
+            dst,
+            dport: port,
+            ..Packet::default()
+        }
     }
 
     /// A packet socket on the peer's end.

@@ -21,7 +21,9 @@ pub fn bind_packet_socket(socket: &OwnedFd, device: u32, listens: bool) -> io::R
     // SAFETY: both calls get a pointer to a live value, and its size.
     unsafe {
         let option = (&raw const on).cast();
-        check(libc::setsockopt(fd, libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, option, 4).into())?;
+        check(
+            libc::setsockopt(fd, libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, option, 4).into(),
+        )?;
         let mut address: libc::sockaddr_ll = std::mem::zeroed();
         address.sll_family = libc::AF_PACKET as u16;
         address.sll_protocol = if listens { (libc::ETH_P_ALL as u16).to_be() } else { 0 };
@@ -33,7 +35,9 @@ pub fn bind_packet_socket(socket: &OwnedFd, device: u32, listens: bool) -> io::R
 /// Keeps a child from outliving the thread that started it, even if that is killed.
 pub fn die_with_parent(command: &mut Command) {
     // SAFETY: the closure makes one system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(|| check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL).into())) };
+    unsafe {
+        command.pre_exec(|| check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL).into()))
+    };
 }
 
 /// A loaded XDP program, which the kernel can run on frames that no device received.
@@ -65,8 +69,13 @@ impl Program {
             (test.data_in, test.data_size_in) = (frame.as_ptr() as u64, frame.len() as u32);
             (test.data_out, test.data_size_out) = (out.as_mut_ptr() as u64, out.len() as u32);
             let command = bpf_cmd::BPF_PROG_TEST_RUN as i32;
-            check(libc::syscall(libc::SYS_bpf, command, &raw mut attributes, size_of::<bpf_attr>()))
-                .expect("the test run failed");
+            check(libc::syscall(
+                libc::SYS_bpf,
+                command,
+                &raw mut attributes,
+                size_of::<bpf_attr>(),
+            ))
+            .expect("the test run failed");
             attributes.test
         };
         out.truncate(test.data_size_out as usize);

@@ -30,8 +30,10 @@ pub struct Wire {
 
 impl Wire {
     pub fn open(device: &str) -> Self {
-        let socket = socket::socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None);
-        let wire = Self { socket: socket.unwrap(), index: nix::net::if_::if_nametoindex(device).unwrap() };
+        let socket =
+            socket::socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None);
+        let wire =
+            Self { socket: socket.unwrap(), index: nix::net::if_::if_nametoindex(device).unwrap() };
         sys::bind_packet_socket(&wire.socket, wire.index, false).unwrap();
         wire
     }
@@ -56,7 +58,8 @@ impl Wire {
             assert!(start.elapsed() < SENDING_TIME, "sending takes too long");
             let slices: Vec<_> = batch.iter().map(|frame| [IoSlice::new(frame.as_ref())]).collect();
             let (fd, to) = (self.socket.as_raw_fd(), [None; BATCH]);
-            let sent = match socket::sendmmsg(fd, &mut headers, &slices, to, [], MsgFlags::empty()) {
+            let sent = match socket::sendmmsg(fd, &mut headers, &slices, to, [], MsgFlags::empty())
+            {
                 Ok(sent) => sent.count(),
                 Err(Errno::ENOBUFS | Errno::EAGAIN | Errno::EINTR) => 0,
                 Err(cause) => panic!("cannot send: {cause}"),

@@ -1,0 +1,35 @@
+//! Programs that are not xdpd: baselines for the benchmarks, and strangers for the tests.
+
+#![no_std]
+#![no_main]
+#![allow(unsafe_code)]
+
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
+use aya_ebpf::macros::{map, xdp};
+use aya_ebpf::maps::{CpuMap, DevMap};
+use aya_ebpf::programs::XdpContext;
+
+#[map]
+static CPUS: CpuMap = CpuMap::with_max_entries(2, 0);
+#[map]
+static DEVICES: DevMap = DevMap::with_max_entries(2, 0);
+
+#[xdp]
+pub fn pass(_: XdpContext) -> u32 {
+    XDP_PASS
+}
+
+#[xdp]
+pub fn to_first_cpu(_: XdpContext) -> u32 {
+    CPUS.redirect(0, 0).unwrap_or(XDP_DROP)
+}
+
+#[xdp]
+pub fn to_first_device(_: XdpContext) -> u32 {
+    DEVICES.redirect(0, 0).unwrap_or(XDP_DROP)
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    loop {}
+}

@@ -1,0 +1,114 @@
+//! The verifier checks only the code that a policy leaves switched on, so each mix has to be loaded.
+
+use xdpd_lab::{Daemon, Lab};
+
+/// Half of what the kernel allows, which leaves room for features to come.
+const VERIFIER_BUDGET: u64 = 500_000;
+
+const TARGETS: &str = r#"
+[sets.some]
+entries = ["10.0.0.0/8", "2001:db8:1::/48"]
+[pools.flow]
+cpus = "0-1"
+[pools.source]
+cpus = "0-1"
+balance = "src"
+[pools.turns]
+cpus = "0-1"
+balance = "round-robin"
+[pools.one]
+cpus = "0"
+[forwards.out]
+devices = ["eth1", "eth2"]
+"#;
+
+/// Each turns on one switch, or one group of them.
+const FEATURES: &[(&str, &str)] = &[
+    ("proto", "proto = 'udp'"),
+    ("ports", "sport = 1\ndport = 2"),
+    ("src4", "src = '192.0.2.1'"),
+    ("src6", "src = '2001:db8::1'"),
+    ("dst", "dst = ['192.0.2.1', '2001:db8::1']"),
+    ("src-set", "src = '@some'"),
+    ("dst-set", "dst = '@some'"),
+    ("macs", "src_mac = '02:00:00:00:00:01'\ndst_mac = '02:00:00:00:00:02'"),
+    ("link", "rx_queue = 0\nvlan = 5\nether_type = 'ipv4'"),
+    ("ip", "length = '0-100'\nhop_limit = 5\nfragment = false"),
+    ("flags", "tcp_flags = 'syn'"),
+    ("icmp", "proto = 'icmp'\nicmp_type = 8"),
+    ("limit", "limit = { rate = '1/s' }"),
+    ("source-limit", "limit = { rate = '1mbit', per = 'src' }"),
+    (
+        "limits",
+        "limit = [{ rate = '1/s', per = 'src' }, { rate = '2/s' }, { rate = '3/s', per = 'src', prefix4 = 24 }, { rate = '9mbit' }]",
+    ),
+    ("tx", "action = 'tx'"),
+    ("flow", "action = 'cpu:flow'"),
+    ("source", "action = 'cpu:source'"),
+    ("turns", "action = 'cpu:turns'"),
+    ("one", "action = 'cpu:one'"),
+    ("forward", "action = 'forward:out'"),
+];
+
+fn policy(features: &[&(&str, &str)], filler: usize, interface: &str) -> String {
+    let rules = features.iter().map(|(name, keys)| {
+        let action = if keys.contains("action") { "" } else { "action = 'pass'" };
+        format!("[[rules]]\nname = '{name}'\n{keys}\n{action}\n")
+    });
+    let filler =
+        (0..filler).map(|n| format!("[[rules]]\nname = 'r{n}'\ndport = {n}\naction = 'drop'\n"));
+    format!("[interfaces.eth0]\n{interface}\n{TARGETS}{}", filler.chain(rules).collect::<String>())
+}
+
+fn rig() -> (Lab, Daemon, Vec<xdpd_lab::Peer>) {
+    let lab = Lab::enter();
+    let peers = (0..3).map(|number| lab.peer(number)).collect();
+    let daemon = Daemon::start(&lab, "");
+    (lab, daemon, peers)
+}
+
+fn load(daemon: &Daemon, what: &str, config: &str) {
+    daemon.reload(config);
+    let interface = daemon.interface("eth0");
+    let walked = interface["verified_instructions"].as_u64().unwrap();
+    println!("{what}: {} instructions, {walked} verified", interface["instructions"]);
+    assert!((1..VERIFIER_BUDGET).contains(&walked), "{what} took {walked} instructions to verify");
+}
+
+#[test]
+fn all_switches_on() {
+    let (_lab, daemon, _peers) = rig();
+    daemon.ctl("block 203.0.113.9 2001:db8:bad::/48");
+    let all: Vec<_> = FEATURES.iter().collect();
+    let interface = "default = 'cpu:flow'\nmalformed = 'forward:out'\nneighbors = 'cpu:source'";
+    for filler in [0, 100, 16_384 - all.len()] {
+        load(&daemon, &format!("all and {filler} rules"), &policy(&all, filler, interface));
+    }
+    daemon.ctl("detach eth0");
+    daemon.ctl("attach eth0 --mode generic");
+    assert_eq!(daemon.interface("eth0")["mode"], "generic");
+}
+
+#[test]
+fn each_switch_alone() {
+    let (_lab, daemon, _peers) = rig();
+    load(&daemon, "nothing", &policy(&[], 0, "neighbors = 'drop'"));
+    for feature in FEATURES {
+        load(&daemon, feature.0, &policy(&[feature], 0, ""));
+    }
+    daemon.ctl("block 203.0.113.9");
+    load(&daemon, "block", &policy(&[], 0, "default = 'cpu:flow'"));
+}
+
+#[test]
+fn random_mixes_of_switches() {
+    let (_lab, daemon, _peers) = rig();
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..24 {
+        let share = random.f32();
+        let chosen: Vec<_> = FEATURES.iter().filter(|_| random.f32() < share).collect();
+        daemon.ctl(if round % 3 == 0 { "block 203.0.113.9" } else { "unblock 203.0.113.9" });
+        let interface = format!("neighbors = '{}'", if random.bool() { "pass" } else { "drop" });
+        load(&daemon, &format!("mix {round}"), &policy(&chosen, round % 2 * 200, &interface));
+    }
+}
