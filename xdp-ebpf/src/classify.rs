@@ -8,7 +8,9 @@ use xdpd_abi::tables::{
 };
 use xdpd_abi::trie::{self, Cells, Root};
 
-use crate::parse::{Address, Packet, Traits, macs};
+use crate::act::rx_queue;
+use crate::parse::{Address, Packet, macs};
+use crate::sys::calls::reload;
 use crate::sys::frame::Frame;
 use crate::sys::maps::SetCells;
 use crate::sys::settings::{on, setting};
@@ -42,14 +44,14 @@ macro_rules! root {
 #[inline(always)]
 fn lookup(
     cells: &impl Cells,
-    traits: Traits,
+    packet: &Packet,
     address: Address,
     v4: impl FnOnce() -> Root,
     v6: impl FnOnce() -> Root,
 ) -> u32 {
-    if traits.any(Traits::IPV4) {
+    if packet.is(Packet::IPV4) {
         trie::lookup::<32>(cells, v4(), address.high, 0)
-    } else if traits.any(Traits::IPV6) {
+    } else if packet.is(Packet::IPV6) {
         trie::lookup::<128>(cells, v6(), address.high, address.low)
     } else {
         0
@@ -57,123 +59,122 @@ fn lookup(
 }
 
 #[inline(always)]
-pub fn membership(tables: Tables, traits: Traits, address: Address) -> Membership {
+pub fn membership(tables: Tables, packet: &Packet, address: Address) -> Membership {
     let leaf =
-        lookup(&SetCells, traits, address, || root!(set_roots, 0, 0), || root!(set_roots, 0, 1));
+        lookup(&SetCells, packet, address, || root!(set_roots, 0, 0), || root!(set_roots, 0, 1));
     Membership(tables.blur(leaf.into()) as u32)
 }
 
-/// The offset of the row that each field selected.
-pub struct Rows {
+/// The offset of the first matching rule's action, or zero.
+#[inline(always)]
+pub fn first_match(tables: Tables, frame: Frame, packet: &Packet, source: Membership) -> u64 {
+    match setting!(rules.words) {
+        0 => 0,
+        1 => {
+            let mut bits: u64 = *tables.at(setting!(interface.row));
+            select_rows(tables, frame, packet, source, |_, row, set_row| {
+                bits &= *tables.at::<u64>(row) | set_row.map_or(0, |row| *tables.at(row));
+            });
+            if bits == 0 { 0 } else { action_at(lowest_bit(tables, bits)) }
+        }
+        _ => {
+            let mut rows = Rows { fields: [0; FIELDS], sets: [0; 2] };
+            select_rows(tables, frame, packet, source, |field, row, set_row| {
+                rows.fields[field as usize] = row as u32;
+                if let Some(row) = set_row {
+                    rows.sets[usize::from(field == Field::Dst)] = row as u32;
+                }
+            });
+            rows.first_of_many(tables)
+        }
+    }
+}
+
+/// Gives `take` the offset of the row that each field selects. An address may match in the rule
+/// itself or by a set, so it may come with a second row.
+#[inline(always)]
+fn select_rows(
+    tables: Tables,
+    frame: Frame,
+    packet: &Packet,
+    source: Membership,
+    mut take: impl FnMut(Field, u64, Option<u64>),
+) {
+    let byte = |table: u64, key: u64| u64::from(*tables.at::<u32>(table + key * 4));
+    let short = |table: u64, key: u64| byte(byte(table, key >> 8), key & 0xFF);
+    let row = |first: u64, number: u32| {
+        first + (tables.blur(number.into()) << (setting!(rules.row_shift) & 63))
+    };
+    macro_rules! select {
+        ($($field:ident: $find:ident($key:expr) $(or $sets:ident[$class:expr])?),+ $(,)?) => {$(
+            let table = table!($field);
+            if table != 0 {
+                let found = $find(table, $key);
+                $(if on!(rules.$sets) {
+                    let class = $class;
+                    take(Field::$field, found, Some(row(setting!(rules.$sets), class)));
+                } else)? {
+                    take(Field::$field, found, None);
+                }
+            }
+        )+};
+    }
+    let Packet { src, dst, rare, .. } = packet;
+    select!(
+        Proto: byte(packet.proto),
+        Sport: short(packet.sport),
+        Dport: short(packet.dport),
+        Src: row(lookup(&tables, packet, *src, || root!(Src, 0), || root!(Src, 1)))
+            or source_set_rows[source.class()],
+        Dst: row(lookup(&tables, packet, *dst, || root!(Dst, 0), || root!(Dst, 1)))
+            or destination_set_rows[membership(tables, packet, *dst).class()],
+    );
+    if on!(uses.rare_fields) {
+        select!(
+            TcpFlags: byte(rare.tcp_flags.into()),
+            IcmpType: byte(rare.icmp_type.into()),
+            Length: short(rare.length.into()),
+            HopLimit: byte(rare.hop_limit.into()),
+            Vlan: short(rare.vlan.into()),
+            EtherType: short(rare.ether_type.into()),
+            Fragment: byte(if packet.is(Packet::IP) { packet.is(Packet::FRAGMENT).into() } else { NO_BYTE.into() }),
+            RxQueue: short((rx_queue(frame) & 0xFFFF).into()),
+            SrcMac: row(trie::lookup::<48>(&tables, root!(SrcMac, 1), macs(frame, 0).0, 0)),
+            DstMac: row(trie::lookup::<48>(&tables, root!(DstMac, 1), macs(frame, 0).1, 0)),
+        );
+    }
+}
+
+/// The offsets of a packet's rows, where there are more than 64 rules.
+struct Rows {
     fields: [u32; FIELDS],
-    source_sets: u32,
-    destination_sets: u32,
+    /// For the source's sets and the destination's.
+    sets: [u32; 2],
 }
 
 impl Rows {
-    /// Looks up the numbers. They come first, so that the parser's paths merge before the tries.
-    #[inline(always)]
-    pub fn of_numbers(tables: Tables, frame: Frame, packet: &Packet) -> Self {
-        let mut rows = Self { fields: [0; FIELDS], source_sets: 0, destination_sets: 0 };
-        let byte = |table: u64, key: u64| *tables.at::<u32>(table + key * 4);
-        let short = |table: u64, key: u64| byte(byte(table, key >> 8).into(), key & 0xFF);
-        macro_rules! select {
-            ($($field:ident: $width:ident($key:expr)),+ $(,)?) => {$(
-                let table = table!($field);
-                if table != 0 {
-                    rows.fields[Field::$field as usize] = $width(table, $key.into());
-                }
-            )+};
-        }
-        select!(Proto: byte(packet.proto), Sport: short(packet.sport), Dport: short(packet.dport));
-        if on!(uses.rare_fields) {
-            let (rare, traits) = (&packet.rare, packet.traits);
-            let is_ip = traits.any(Traits::IPV4 | Traits::IPV6);
-            select!(
-                TcpFlags: byte(rare.tcp_flags),
-                IcmpType: byte(rare.icmp_type),
-                Length: short(rare.length),
-                HopLimit: byte(rare.hop_limit),
-                Vlan: short(rare.vlan),
-                EtherType: short(rare.ether_type),
-                Fragment: byte(if is_ip { traits.any(Traits::FRAGMENT).into() } else { NO_BYTE }),
-                RxQueue: short(frame.rx_queue() & 0xFFFF),
-            );
-        }
-        rows
-    }
-
-    #[inline(always)]
-    pub fn add_addresses(
-        &mut self,
-        tables: Tables,
-        frame: Frame,
-        packet: &Packet,
-        source: Membership,
-    ) {
-        let row = |first: u64, number: u32| {
-            (first + (tables.blur(number.into()) << (setting!(rules.row_shift) & 63))) as u32
-        };
-        macro_rules! select {
-            ($field:ident, $number:expr) => {
-                if table!($field) != 0 {
-                    let number = $number;
-                    self.fields[Field::$field as usize] = row(table!($field), number);
-                }
-            };
-        }
-        let Packet { traits, src, dst, .. } = *packet;
-        select!(Src, lookup(&tables, traits, src, || root!(Src, 0), || root!(Src, 1)));
-        select!(Dst, lookup(&tables, traits, dst, || root!(Dst, 0), || root!(Dst, 1)));
-        if on!(rules.source_set_rows) {
-            self.source_sets = row(setting!(rules.source_set_rows), source.class());
-        }
-        if on!(rules.destination_set_rows) {
-            let class = membership(tables, traits, dst).class();
-            self.destination_sets = row(setting!(rules.destination_set_rows), class);
-        }
-        if on!(uses.rare_fields) {
-            select!(SrcMac, trie::lookup::<48>(&tables, root!(SrcMac, 1), macs(frame).0, 0));
-            select!(DstMac, trie::lookup::<48>(&tables, root!(DstMac, 1), macs(frame).1, 0));
-        }
-    }
-
-    /// The AND of one word of every row. An address may match in the rule itself or by a set.
+    /// The AND of one word of every row. Copies of the offsets would overflow the stack.
     #[inline(always)]
     fn intersect(&self, word_of: impl Fn(u64) -> u64) -> u64 {
         let mut bits = word_of(setting!(interface.row));
         macro_rules! narrow {
-            ($($field:ident $(or $sets:ident if $used:ident)?),+) => {$(
+            ($($field:ident $(or $side:literal if $used:ident)?),+) => {$(
                 if table!($field) != 0 {
-                    let word = word_of(self.fields[Field::$field as usize].into());
+                    let word = word_of(reload(&self.fields[Field::$field as usize]).into());
                     $(let word = match on!(rules.$used) {
-                        true => word | word_of(self.$sets.into()),
+                        true => word | word_of(reload(&self.sets[$side]).into()),
                         false => word,
                     };)?
                     bits &= word;
                 }
             )+};
         }
-        narrow!(Proto, Sport, Dport);
-        narrow!(Src or source_sets if source_set_rows);
-        narrow!(Dst or destination_sets if destination_set_rows);
+        narrow!(Proto, Sport, Dport, Src or 0 if source_set_rows, Dst or 1 if destination_set_rows);
         if on!(uses.rare_fields) {
             narrow!(RxQueue, TcpFlags, IcmpType, Length, HopLimit, Fragment, Vlan, EtherType);
             narrow!(SrcMac, DstMac);
         }
         bits
-    }
-
-    /// The offset of the first matching rule's action, or zero.
-    #[inline(always)]
-    pub fn first_match(&self, tables: Tables) -> u64 {
-        if setting!(rules.words) > 1 {
-            return self.first_of_many(tables);
-        }
-        match self.intersect(|row| *tables.at(row)) {
-            0 => 0,
-            bits => action_at(lowest_bit(tables, bits)),
-        }
     }
 
     /// Rules that depend on the same field share words, so few words survive the summaries. Words

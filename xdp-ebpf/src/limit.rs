@@ -7,15 +7,25 @@ use xdpd_abi::ledger::{Bucket, RULE_SLOTS, SOURCE_LINES, TICKS_PER_NANOSECOND};
 use xdpd_abi::tables::{Action, Limit, MAX_LIMITS};
 
 use crate::hash;
-use crate::parse::{Address, Packet, Traits};
+use crate::parse::{Address, Packet};
+use crate::sys::calls::separately;
 use crate::sys::kernel::monotonic_nanoseconds;
 use crate::sys::maps::{SharedBucket, bucket_line};
 use crate::sys::settings::{on, setting};
 use crate::sys::tables::Tables;
 
-/// Whether all of a rule's limits admit the packet, which is then charged to each.
+separately! {
+    /// Whether all of a rule's limits admit the packet, which is then charged to each.
+    pub fn admits as xdpd_limit(frame, packet, rule) {
+        if !on!(uses.limits) {
+            return 0;
+        }
+        Tables::get().is_some_and(|tables| all_admit(tables, tables.at(rule), packet, frame.length)).into()
+    }
+}
+
 #[inline(always)]
-pub fn admits(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> bool {
+fn all_admit(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> bool {
     let now = monotonic_nanoseconds().wrapping_mul(TICKS_PER_NANOSECOND);
     let most = setting!(uses.limits).min(MAX_LIMITS as u64);
     // With several limits, all are asked before any is charged: a source over its own limit must
@@ -28,7 +38,7 @@ pub fn admits(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> b
             continue;
         }
         let limit: &Limit =
-            tables.at(u64::from(action.limits) + position * size_of::<Limit>() as u64);
+            tables.at(u64::from(action.extras) + 8 + position * size_of::<Limit>() as u64);
         let Some((bucket, owner)) = locate(tables, action, position, limit, packet, now) else {
             continue;
         };
@@ -36,7 +46,8 @@ pub fn admits(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> b
             limit.packet_cost + (bytes.wrapping_mul(limit.byte_cost) >> Limit::BYTE_COST_SHIFT);
         // A full bucket admits any one packet, even one that is larger than the burst.
         let latest = now + limit.burst.saturating_sub(cost);
-        if !pay(bucket, owner, now, latest, charging.then_some(cost)) {
+        let charge = (charging && !on!(interface.explaining)).then_some(cost);
+        if !pay(bucket, owner, now, latest, charge) {
             return false;
         }
     }
@@ -58,11 +69,13 @@ fn locate(
         return Some((&line[tables.blur(position) as usize % MAX_LIMITS], limit.identity));
     }
     let Address { high, low } = packet.src;
-    let (source, family) = match packet.traits.any(Traits::IPV6) {
-        true => (Address { high: high & limit.mask6[0], low: low & limit.mask6[1] }, 1),
-        false => (Address { high: high & limit.mask4, low: 0 }, 0),
+    let source = match packet.traits & Packet::IP {
+        Packet::IPV4 => Address { high: high & limit.mask4, low: 0 },
+        Packet::IPV6 => Address { high: high & limit.mask6[0], low: low & limit.mask6[1] },
+        _ => packet.src,
     };
-    let owner = tables.blur(hash::endpoint(tables, source, limit.identity ^ family));
+    let owner =
+        tables.blur(hash::source(tables, source, limit.identity ^ packet.traits & Packet::IP));
     let line = bucket_line(RULE_SLOTS + (owner >> 32) as u32 % SOURCE_LINES)?;
 
     // The newcomer displaces whoever has least to lose: a full bucket, then a source seen only
@@ -97,7 +110,7 @@ fn pay(bucket: &SharedBucket, owner: u64, now: u64, latest: u64, cost: Option<u6
     let holder = bucket.owner.load();
     let owned = is_same(holder, owner);
     if owned {
-        if holder & Bucket::SEEN_AGAIN == 0 {
+        if holder & Bucket::SEEN_AGAIN == 0 && !on!(interface.explaining) {
             bucket.owner.compare_and_swap(holder, holder | Bucket::SEEN_AGAIN);
         }
         if full_at > latest {

@@ -8,6 +8,8 @@ mod act;
 mod classify;
 mod hash;
 mod limit;
+mod mark;
+mod observe;
 mod parse;
 mod program;
 mod sys;

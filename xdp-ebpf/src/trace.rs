@@ -3,35 +3,41 @@
 //! Tracepoints fire for the whole machine. An event is ours by its map id, its program id, or its
 //! device together with that device's network namespace.
 
+use aya_ebpf::bindings::bpf_map_type::{
+    BPF_MAP_TYPE_CPUMAP, BPF_MAP_TYPE_DEVMAP_HASH, BPF_MAP_TYPE_XSKMAP,
+};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use xdpd_abi::ledger::{
-    Bulks, DeviceRole, ERRNOS, EXCEPTION_ACTIONS, ErrorSite, Events, ProgramOwner, device_pair,
+    Bulks, CPUMAP_BULK, DeviceRole, ERRNOS, EXCEPTION_ACTIONS, ErrorSite, Events, ProgramOwner,
+    device_pair,
 };
 
 use crate::sys::atomic::add;
 use crate::sys::kernel::{local_device_index, program_id};
-use crate::sys::maps::{ENQUEUES, EVENTS, OWNERS, ROLES, THREADS, find, update, update_transmits};
+use crate::sys::maps::{EVENTS, OFFERS, OWNERS, ROLES, THREADS, find, update, update_transmits};
 use crate::sys::settings::setting;
 
 const ENOSPC: i32 = 28;
 
 #[btf_tracepoint(function = "xdp_redirect_err")]
 pub fn xdp_redirect_err(context: BtfTracePointContext) -> i32 {
-    let (error, map): (i32, u32) = (context.arg(3), context.arg(5));
-    let site = if map == setting!(trace.devmap_id) as u32 {
-        ErrorSite::RedirectForward
-    } else if map == setting!(trace.cpumap_id) as u32 && error != -ENOSPC {
+    let Some(owner) = owner(&context, 1) else { return 0 };
+    let (error, map_type): (i32, u32) = (context.arg(3), context.arg(4));
+    let site = match map_type {
         // A full queue in generic mode is reported here too, but counts as a cpumap drop.
-        ErrorSite::RedirectCpu
-    } else {
-        return 0;
+        BPF_MAP_TYPE_CPUMAP if error == -ENOSPC => return 0,
+        BPF_MAP_TYPE_CPUMAP => ErrorSite::RedirectCpu,
+        BPF_MAP_TYPE_XSKMAP => ErrorSite::RedirectXsk,
+        BPF_MAP_TYPE_DEVMAP_HASH => ErrorSite::RedirectRoute,
+        _ => ErrorSite::RedirectForward,
     };
-    let owner = owner(&context, 1).unwrap_or(ProgramOwner { slot: 0, generic: 0 });
     update(&EVENTS, owner.slot, |events| {
         count_error(events, site, error, 1);
-        if site == ErrorSite::RedirectForward && owner.generic != 0 {
-            add(&mut events.generic_forward_errors, 1);
+        if owner.generic != 0
+            && matches!(site, ErrorSite::RedirectForward | ErrorSite::RedirectRoute)
+        {
+            add(&mut events.generic_errors, 1);
         }
     });
     0
@@ -41,7 +47,9 @@ pub fn xdp_redirect_err(context: BtfTracePointContext) -> i32 {
 pub fn xdp_exception(context: BtfTracePointContext) -> i32 {
     let Some(owner) = owner(&context, 1) else { return 0 };
     let action = (context.arg::<u32>(2) as usize).min(EXCEPTION_ACTIONS - 1);
-    update(&EVENTS, owner.slot, |events| add(&mut events.exceptions[action], 1));
+    update(&EVENTS, owner.slot, |events| {
+        events.exceptions.get_mut(action).into_iter().for_each(|count| add(count, 1))
+    });
     0
 }
 
@@ -51,7 +59,13 @@ pub fn xdp_cpumap_enqueue(context: BtfTracePointContext) -> i32 {
         let (processed, dropped): (u32, u32) = (context.arg(1), context.arg(2));
         // Native mode includes the drops in `processed`; generic mode reports 1 and 0, or 0 and 1.
         let accepted = processed.saturating_sub(dropped);
-        update(&ENQUEUES, context.arg(3), |bulks| count_bulk(bulks, accepted, dropped));
+        update(&OFFERS, context.arg(3), |offers| {
+            count_bulk(&mut offers.counts, accepted, dropped);
+            // A full bulk may have been flushed only to make room for one more packet.
+            if processed < CPUMAP_BULK {
+                offers.unflushed = 0;
+            }
+        });
     }
     0
 }

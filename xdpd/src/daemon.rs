@@ -60,7 +60,8 @@ impl Daemon {
             let config = layers.sets[&name].config.clone().ok_or_else(|| {
                 error!(Refused, "set {name} is not in the config file; use `xdpctl set load`")
             })?;
-            let entries = config::read_set(&name, &config, 0, &mut request.warnings)?;
+            let entries =
+                config::read_set(&name, &config, 0, &config::open_file, &mut request.warnings)?;
             request.changes.push(Change::ReloadSet { set: name, config, entries });
             Ok(())
         })

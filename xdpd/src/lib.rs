@@ -1,15 +1,18 @@
 //! The XDP daemon. This library exists for its binary and its fuzz target, and has no stable API.
 
 mod api;
+mod balance;
 mod cli;
 mod compile;
 mod config;
 mod crowd;
 mod daemon;
 mod dataplane;
+mod doctor;
 mod engine;
 mod error;
 mod host;
+mod insight;
 mod metrics;
 mod policy;
 mod report;

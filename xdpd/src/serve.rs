@@ -22,7 +22,7 @@ use crate::error::{Context, Result, error, one_line};
 use crate::host::{Netlink, capabilities};
 use crate::policy::Time;
 use crate::store::Store;
-use crate::{api, metrics};
+use crate::{api, balance, metrics};
 
 pub fn runtime() -> Result<Runtime> {
     // The work is done by the engine and on blocking threads; these only move messages.
@@ -57,6 +57,15 @@ pub fn serve(cli: &Cli) -> Result<()> {
 
     let (on_exit, engine_exited) = oneshot::channel::<()>();
     let (engine, engine_thread) = Handle::spawn(engine, on_exit)?;
+    let view = engine.snapshot().view.clone();
+    // Without both tracepoints nothing proves a move safe, so the buckets stay where they are.
+    if ["xdp_cpumap_enqueue", "xdp_cpumap_kthread"]
+        .iter()
+        .all(|name| view.tracepoints[name].is_none())
+    {
+        balance::spawn(&view.ledger)?;
+    }
+    drop(view);
     let (connections, incoming) = mpsc::channel(16);
     let remote = Remote::new(connections.clone(), runtime.handle().clone());
     let started_at = Time::now();

@@ -90,11 +90,13 @@ pub fn check_text(bytes: &[u8]) -> std::result::Result<(), String> {
 /// The way out of a lockout, so nothing that is wrong with the stored state may stop it.
 fn clean_up(cli: &Cli) -> Result<()> {
     capabilities::require()?;
-    for name in dataplane::clean_up(&cli.pin_dir)? {
+    let runtime = serve::runtime()?;
+    let netlink = Netlink::connect(runtime.handle())?;
+    for name in dataplane::clean_up(&cli.pin_dir, &netlink.host()?)? {
         say(&format!("detached {name}"));
     }
     if store::path_in(&cli.state_dir).exists() {
-        match restore_nics(&cli.state_dir) {
+        match restore_nics(&cli.state_dir, &netlink) {
             Err(cause) if cause.kind == Kind::Conflict => {
                 return Err(cause);
             }
@@ -105,10 +107,9 @@ fn clean_up(cli: &Cli) -> Result<()> {
     if cli.purge { store::purge(&cli.state_dir) } else { Ok(()) }
 }
 
-fn restore_nics(state_dir: &Path) -> Result<()> {
-    let (runtime, mut store) = (serve::runtime()?, Store::open(state_dir)?);
-    let netlink = Netlink::connect(runtime.handle())?;
-    Nics::read(&store)?.restore_others(&nic::Values::new(), &netlink.host()?, &netlink, &mut store)
+fn restore_nics(state_dir: &Path, netlink: &Netlink) -> Result<()> {
+    let mut store = Store::open(state_dir)?;
+    Nics::read(&store)?.restore_others(&nic::Values::new(), &netlink.host()?, netlink, &mut store)
 }
 
 fn generate_docs(dir: &Path) -> Result<()> {

@@ -61,7 +61,10 @@ fn build(folder: &Path, name: &str) -> Result<Vec<u8>> {
         .args(["-g", "-o"])
         .args([&stripped, &output.join(name)])
         .run()?;
-    Ok(fs::read(stripped)?)
+    let object = fs::read(stripped)?;
+    let can_panic = object.windows(9).any(|bytes| bytes == b"panic_fmt");
+    ensure!(!can_panic, "{name} has a path that panics, such as an index, and so would not load");
+    Ok(object)
 }
 
 fn cargo(folder: &Path, subcommand: &str) -> Result<Command> {
@@ -78,6 +81,8 @@ fn cargo(folder: &Path, subcommand: &str) -> Result<Command> {
         "-Cdebuginfo=2",
         "-Ctarget-cpu=v3",
         "-Clink-arg=--btf",
+        // Otherwise even a few words are cleared by a call to a byte loop.
+        "-Clink-arg=--disable-expand-memcpy-in-order",
         "-Clink-arg=--cpu-features=+allows-misaligned-mem-access",
         // Only register layouts depend on it, and no program here reads those.
         "--cfg=bpf_target_arch=\"x86_64\"",

@@ -39,9 +39,17 @@ pub enum Outcome {
     RedirectForward,
     /// A forward in generic mode, for which the kernel reports no transmit.
     RedirectForwardGeneric,
+    /// A native forward to several devices, which raises a transmit event for each copy.
+    RedirectBroadcast,
+    RedirectRoute,
+    RedirectRouteGeneric,
+    /// Left to the kernel, unchanged.
+    FallbackRoute,
+    RedirectXsk,
+    FallbackXsk,
 }
 
-pub const OUTCOMES: usize = 20;
+pub const OUTCOMES: usize = 24;
 pub type Outcomes = [Traffic; OUTCOMES];
 
 /// Where the kernel reported an error number.
@@ -52,6 +60,8 @@ pub enum ErrorSite {
     RedirectForward,
     DevmapTransmit,
     TxTransmit,
+    RedirectRoute,
+    RedirectXsk,
 }
 
 pub const ERROR_SITES: usize = 6;
@@ -84,13 +94,46 @@ pub struct Bulks {
     pub bulks: u64,
 }
 
+/// What one receiving CPU has offered to one CPU's queue.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Offers {
+    pub counts: Bulks,
+    /// Not zero while a packet of an adaptive pool may be waiting in a bulk, short of the queue.
+    pub unflushed: u64,
+}
+
+/// The most packets in a bulk for a cpumap queue.
+pub const CPUMAP_BULK: u32 = 8;
+
+/// Flows hash to this many buckets.
+pub const BUCKETS: usize = 4096;
+/// Room for the adaptive pools of an old and a new policy side by side.
+pub const STEERING_SLOTS: u32 = 32;
+
+/// An adaptive pool's buckets.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Steering {
+    /// Each has a CPU in its low 16 bits and a packet count above. One atomic add both counts a
+    /// packet and reads its CPU, so a swap that finds the count unchanged has raced with none.
+    pub buckets: [u64; BUCKETS],
+    pub moves: u64,
+}
+
+impl Steering {
+    pub const PACKET: u64 = 1 << 16;
+}
+
 /// What the tracepoints saw happen to one interface's packets.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Events {
     pub errors: [[u64; ERRNO_POSITIONS]; ERROR_SITES],
-    /// Those of the forward errors that happened in generic mode.
-    pub generic_forward_errors: u64,
+    /// Those of the forward and route errors that happened in generic mode.
+    pub generic_errors: u64,
+    /// Counted by the XDP program: packets for whose mark the driver had no room.
+    pub mark_failures: u64,
     pub exceptions: [u64; EXCEPTION_ACTIONS],
     pub tx: Bulks,
     /// Transmits to a device that has no counters of its own.

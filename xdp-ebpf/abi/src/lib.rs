@@ -8,9 +8,10 @@
 #![forbid(unsafe_code)]
 
 pub mod ledger;
+pub mod observe;
 pub mod settings;
 pub mod tables;
 pub mod trie;
 
-/// The version of [`settings`], [`tables`] and [`trie`].
+/// The version of everything but [`ledger`].
 pub const TABLES_LAYOUT: u32 = 1;

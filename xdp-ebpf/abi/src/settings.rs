@@ -28,6 +28,13 @@ pub struct Settings {
 pub struct InterfaceSettings {
     pub slot: u32,
     pub generic: u32,
+    /// For routing: the device's index, and its MAC address as three 16-bit words in memory order.
+    pub index: u32,
+    pub mac: [u32; 3],
+    /// Packets are copied out for a capture, or reported for an explanation.
+    pub observed: u32,
+    /// This program is for test runs, which leave no trace. Holds the receive queue plus one.
+    pub explaining: u32,
     /// Offsets of [`Action`](crate::tables::Action) records.
     pub default: u32,
     pub malformed: u32,
@@ -44,12 +51,19 @@ pub struct Uses {
     pub source_sets: u32,
     /// Any field beyond addresses, protocol and ports.
     pub rare_fields: u32,
-    /// Any action but pass and drop.
+    /// Any action but pass and drop, or a mark.
     pub redirects: u32,
     pub tx: u32,
     pub cpu: u32,
     pub forward: u32,
+    pub broadcast: u32,
+    pub rewrites: u32,
+    pub route: u32,
+    pub xsk: u32,
+    pub marks: u32,
     pub hashing: u32,
+    pub tunnels: u32,
+    pub adaptive: u32,
     pub round_robin: u32,
     /// The longest list of limits on a rule.
     pub limits: u32,
@@ -89,7 +103,6 @@ pub struct FieldSettings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct TraceSettings {
     pub cpumap_id: u32,
-    pub devmap_id: u32,
     pub netns_inode: u32,
     /// Byte offsets of `net_device.ifindex`, `net_device.nd_net.net` and `net.ns.inum`.
     pub device_index: u32,

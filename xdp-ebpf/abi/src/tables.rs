@@ -94,11 +94,12 @@ pub struct Action {
     pub slot: u16,
     /// One of the constants below.
     pub kind: u16,
-    pub limit_count: u16,
+    pub limit_count: u8,
+    pub has_mark: u8,
     /// The offset of a [`Target`].
     pub target: u32,
-    /// The offset of the first [`Limit`].
-    pub limits: u32,
+    /// The offset of the mark as a `u64`, which the [`Limit`]s follow.
+    pub extras: u32,
 }
 
 impl Action {
@@ -107,6 +108,8 @@ impl Action {
     pub const TX: u16 = 2;
     pub const CPU: u16 = 3;
     pub const FORWARD: u16 = 4;
+    pub const ROUTE: u16 = 5;
+    pub const XSK: u16 = 6;
 }
 
 /// A pool or a forward.
@@ -115,11 +118,29 @@ impl Action {
 pub struct Target {
     /// One of the constants below.
     pub balance: u16,
-    /// Which per-CPU counter takes turns, for round-robin.
-    pub turn: u16,
+    /// Its counter of turns, its steering slot or its broadcast map, as `balance` needs.
+    pub state: u16,
     pub bucket_count: u32,
     /// The offset of the buckets: each a CPU number or a device slot, as `u16`.
     pub buckets: u32,
+    /// The offset of a bit for each UDP port that carries a tunnel. Zero to hash outer headers.
+    pub tunnel_ports: u32,
+    /// The offset of a [`Rewrite`], or zero.
+    pub rewrite: u32,
+}
+
+pub const GENEVE_PORT: u16 = 6081;
+pub const GTP_U_PORT: u16 = 2152;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Rewrite {
+    /// The destination and source MAC become `old & keep | new`.
+    pub keep: [u32; 3],
+    pub new: [u32; 3],
+    pub pop_vlan: u32,
+    /// The tag to add, as it goes on the wire, or zero.
+    pub push_vlan: u32,
 }
 
 impl Target {
@@ -128,6 +149,8 @@ impl Target {
     pub const FLOW: u16 = 1;
     pub const SOURCE: u16 = 2;
     pub const ROUND_ROBIN: u16 = 3;
+    pub const ADAPTIVE: u16 = 4;
+    pub const BROADCAST: u16 = 5;
     /// A bucket value that no redirect map holds.
     pub const NOWHERE: u16 = u16::MAX;
 }

@@ -1,16 +1,67 @@
 //! The one way to reach a packet's bytes.
 
-use core::mem::{MaybeUninit, size_of};
+use core::mem::MaybeUninit;
 
-use aya_ebpf::bindings::xdp_md;
-use aya_ebpf::helpers::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes};
-use aya_ebpf::programs::XdpContext;
+use aya_ebpf::bindings::{__sk_buff, xdp_md};
+use aya_ebpf::helpers::{
+    bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
+    bpf_xdp_store_bytes,
+};
+use aya_ebpf::programs::{TcContext, XdpContext};
 use bytemuck::Pod;
+
+/// No first buffer is longer, and the verifier wants a bound on what is added to its address.
+const MAX_DIRECT_OFFSET: u64 = 0x3FFF;
+
+/// Bytes that the program can address. Stale once the frame's start has moved.
+#[derive(Clone, Copy)]
+pub struct Bytes {
+    start: *mut u8,
+    end: usize,
+}
+
+impl Bytes {
+    /// # Safety
+    /// Both are fields of the program's context that hold addresses in the packet.
+    #[inline(always)]
+    unsafe fn between(start: *const u32, end: *const u32) -> Self {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            Self {
+                start: start.read_volatile() as usize as *mut u8,
+                end: end.read_volatile() as usize,
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn after(self, offset: u64) -> Self {
+        Self { start: self.start.wrapping_add(offset as usize), end: self.end }
+    }
+
+    #[inline(always)]
+    fn place<T>(self, offset: u64) -> Option<*mut T> {
+        let at = self.after(offset).start;
+        (at.wrapping_add(size_of::<T>()) as usize <= self.end).then_some(at.cast())
+    }
+
+    #[inline(always)]
+    pub fn get<T: Pod>(self, offset: u64) -> Option<T> {
+        // SAFETY: `place` checked the bounds, and any bytes make a `T`.
+        self.place::<T>(offset).map(|at| unsafe { at.read_unaligned() })
+    }
+
+    #[inline(always)]
+    pub fn put<T: Pod>(self, offset: u64, value: T) -> bool {
+        // SAFETY: `place` checked the bounds.
+        self.place::<T>(offset).map(|at| unsafe { at.write_unaligned(value) }).is_some()
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Frame {
     context: *mut xdp_md,
-    /// Of the whole frame, which may span several buffers.
+    /// Of the whole frame as it arrived, which may span several buffers.
     pub length: u64,
 }
 
@@ -18,43 +69,53 @@ impl Frame {
     #[inline(always)]
     pub fn new(context: &XdpContext) -> Self {
         // SAFETY: the kernel gave the program this context.
-        Self { context: context.ctx, length: unsafe { bpf_xdp_get_buff_len(context.ctx) } }
+        unsafe { Self::from_parts(context.ctx, bpf_xdp_get_buff_len(context.ctx)) }
+    }
+
+    /// # Safety
+    /// `context` is the running program's.
+    #[inline(always)]
+    pub unsafe fn from_parts(context: *mut xdp_md, length: u64) -> Self {
+        Self { context, length }
+    }
+
+    #[inline(always)]
+    pub fn as_it_is_now(self) -> Self {
+        Self::new(&XdpContext::new(self.context))
+    }
+
+    #[inline(always)]
+    pub fn context(self) -> *mut xdp_md {
+        self.context
     }
 
     #[inline(always)]
     pub fn rx_queue(self) -> u32 {
-        // SAFETY: as in `new`.
+        // SAFETY: the context is the program's.
         unsafe { (*self.context).rx_queue_index }
     }
 
-    /// Points at a `T` if all of it is in the first buffer.
     #[inline(always)]
-    fn direct<T>(self, offset: u64) -> Option<*mut T> {
-        // SAFETY: as in `new`. Reading the bounds again is cheaper than keeping two registers.
-        let (start, end) = unsafe {
-            (
-                (&raw const (*self.context).data).read_volatile() as usize,
-                (&raw const (*self.context).data_end).read_volatile() as usize,
-            )
-        };
-        let at = (start as *mut u8).wrapping_add(offset as usize);
-        (at.wrapping_add(size_of::<T>()) as usize <= end).then_some(at.cast())
+    pub fn first_buffer(self) -> Bytes {
+        // SAFETY: those are such fields.
+        unsafe {
+            Bytes::between(&raw const (*self.context).data, &raw const (*self.context).data_end)
+        }
     }
 
     /// `None` if the frame ends first.
     #[inline(always)]
     pub fn read<T: Pod>(self, offset: u64) -> Option<T> {
-        match self.direct::<T>(offset) {
-            // SAFETY: `direct` checked the bounds, and any bytes make a `T`.
-            Some(at) => Some(unsafe { at.read_unaligned() }),
-            None => {
-                core::hint::cold_path();
-                self.copy(offset)
-            }
+        if offset <= MAX_DIRECT_OFFSET
+            && let Some(value) = self.first_buffer().get(offset)
+        {
+            return Some(value);
         }
+        core::hint::cold_path();
+        self.copy(offset)
     }
 
-    /// Like `read`, through a helper: slower, but the verifier need not know the offset's range.
+    /// Like `read`, but always through a helper.
     #[inline(always)]
     pub fn copy<T: Pod>(self, offset: u64) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();
@@ -66,12 +127,17 @@ impl Frame {
         }
     }
 
+    /// Copies the frame's first bytes. False if it has fewer.
+    #[inline(always)]
+    pub fn copy_start(self, to: &mut [u8]) -> bool {
+        // SAFETY: the helper writes the slice and no more.
+        unsafe { bpf_xdp_load_bytes(self.context, 0, to.as_mut_ptr().cast(), to.len() as u32) == 0 }
+    }
+
     /// False if the frame ends first.
     #[inline(always)]
     pub fn write<T: Pod>(self, offset: u64, value: T) -> bool {
-        if let Some(at) = self.direct::<T>(offset) {
-            // SAFETY: `direct` checked the bounds.
-            unsafe { at.write_unaligned(value) };
+        if self.first_buffer().put(offset, value) {
             return true;
         }
         core::hint::cold_path();
@@ -80,4 +146,31 @@ impl Frame {
         // SAFETY: the helper reads `size` bytes of `source`, and checks the frame's bounds.
         unsafe { bpf_xdp_store_bytes(self.context, offset as u32, from, size) == 0 }
     }
+
+    /// Takes bytes off the front, or with a negative count adds some.
+    #[inline(always)]
+    pub fn move_start(self, count: i32) -> bool {
+        // SAFETY: the context is the program's, and no `Bytes` is kept across the call.
+        unsafe { bpf_xdp_adjust_head(self.context, count) == 0 }
+    }
+
+    /// Puts a value in front of the frame, where a TC program finds it. False if there is no room.
+    #[inline(always)]
+    pub fn set_metadata(self, value: u64) -> bool {
+        // SAFETY: as in `move_start` and `first_buffer`.
+        unsafe {
+            let context = self.context;
+            bpf_xdp_adjust_meta(context, -(size_of::<u64>() as i32)) == 0
+                && Bytes::between(&raw const (*context).data_meta, &raw const (*context).data)
+                    .put(0, value)
+        }
+    }
+}
+
+/// What [`Frame::set_metadata`] left.
+#[inline(always)]
+pub fn metadata(context: &TcContext) -> Option<u64> {
+    let skb: *mut __sk_buff = context.skb.skb;
+    // SAFETY: those are such fields.
+    unsafe { Bytes::between(&raw const (*skb).data_meta, &raw const (*skb).data).get(0) }
 }

@@ -1,16 +1,56 @@
-//! The clock, and the kernel structures that tracepoints point at.
+//! The clock, the routes, and the kernel structures that tracepoints point at.
 //!
 //! Rust emits no CO-RE relocations, so the daemon finds each offset in the running kernel's BTF.
 
-use aya_ebpf::helpers::bpf_ktime_get_ns;
+use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup as Lookup};
+use aya_ebpf::helpers::{bpf_fib_lookup, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::programs::BtfTracePointContext;
+use bytemuck::{Pod, Zeroable};
 
+use super::frame::Frame;
 use super::settings::setting;
 
 #[inline(always)]
 pub fn monotonic_nanoseconds() -> u64 {
     // SAFETY: the helper has no arguments and no conditions.
     unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn cpu() -> u32 {
+    // SAFETY: the helper has no arguments and no conditions.
+    unsafe { bpf_get_smp_processor_id() }
+}
+
+/// The kernel's `bpf_fib_lookup`, without its unions. Addresses and ports are in network order.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RouteQuery {
+    pub family: u8,
+    pub proto: u8,
+    pub sport: u16,
+    pub dport: u16,
+    pub length: u16,
+    /// The ingress, and afterwards the egress.
+    pub device: u32,
+    pub class: u32,
+    pub src: [u64; 2],
+    pub dst: [u64; 2],
+    pub vlan: u32,
+    pub src_mac: [u16; 3],
+    pub dst_mac: [u16; 3],
+}
+
+/// False unless the packet is to be forwarded, fits the egress, and has a known neighbour there.
+#[inline(always)]
+pub fn find_route(frame: Frame, query: &mut RouteQuery) -> bool {
+    const SIZE: usize = size_of::<RouteQuery>();
+    const { assert!(SIZE == size_of::<Lookup>()) };
+    // SAFETY: the layouts agree, and the context is the program's.
+    let result = unsafe {
+        bpf_fib_lookup(frame.context().cast(), core::ptr::from_mut(query).cast(), SIZE as i32, 0)
+    };
+    result == BPF_FIB_LKUP_RET_SUCCESS.into()
 }
 
 #[inline(always)]

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod atomic;
+pub mod calls;
 pub mod frame;
 pub mod kernel;
 pub mod maps;

@@ -9,9 +9,12 @@ use crate::failure::{Failure, Result};
 #[derive(Args)]
 pub struct RuleArgs {
     name: String,
-    /// pass, drop, tx, cpu:POOL or forward:NAME
+    /// pass, drop, tx, cpu:POOL, forward:NAME, route or xsk
     #[arg(long)]
     action: String,
+    /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode
+    #[arg(long, value_name = "N", value_parser = values::mark)]
+    mark: Option<u32>,
     /// Put it ahead of this rule, instead of after the other runtime rules
     #[arg(long, value_name = "NAME")]
     before: Option<String>,
@@ -123,6 +126,7 @@ impl RuleArgs {
         let rule = Rule {
             name: self.name,
             action: self.action,
+            mark: self.mark,
             interfaces: fields.interfaces,
             src: fields.src,
             dst: fields.dst,

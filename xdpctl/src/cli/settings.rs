@@ -23,31 +23,51 @@ pub struct InterfaceArgs {
     /// Whether the NIC accepts frames for other hosts
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     promiscuous: Option<bool>,
+    /// Defer NAPI this long, like 50us, so that redirects leave in bulks; or off
+    #[arg(long, value_name = "TIME")]
+    batching: Option<String>,
 }
 
 impl From<InterfaceArgs> for InterfaceSettings {
     fn from(args: InterfaceArgs) -> Self {
-        let InterfaceArgs { mode, default, malformed, neighbors, block, promiscuous } = args;
-        Self { mode, default, malformed, neighbors, block, promiscuous }
+        let InterfaceArgs { mode, default, malformed, neighbors, block, promiscuous, batching } =
+            args;
+        Self { mode, default, malformed, neighbors, block, promiscuous, batching }
     }
 }
 
 #[derive(Args)]
+struct Hashing {
+    /// Whether the innermost flow of a tunnel is hashed
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    tunnels: Option<bool>,
+    /// The UDP ports that carry VXLAN
+    #[arg(long, value_name = "PORTS")]
+    vxlan_ports: Vec<String>,
+}
+
+#[derive(Args)]
 pub struct PoolArgs {
-    /// Like 2-5,8
+    /// Like 2-5,8; or auto, for those near the NIC that do not serve its interrupts
     #[arg(long, value_name = "LIST")]
     cpus: Option<String>,
     /// Frames that may wait for each CPU
     #[arg(long, value_name = "N")]
     queue_size: Option<u32>,
-    /// flow, src or round-robin
+    /// flow, src, round-robin or adaptive
     #[arg(long)]
     balance: Option<String>,
+    /// With adaptive, the packets per second on each CPU above which one more is brought in
+    #[arg(long, value_name = "N")]
+    wake_rate: Option<u32>,
+    #[command(flatten)]
+    hashing: Hashing,
 }
 
 impl From<PoolArgs> for PoolSettings {
-    fn from(PoolArgs { cpus, queue_size, balance }: PoolArgs) -> Self {
-        Self { cpus, queue_size, balance }
+    fn from(PoolArgs { cpus, queue_size, balance, wake_rate, hashing }: PoolArgs) -> Self {
+        let Hashing { tunnels, vxlan_ports } = hashing;
+        Self { cpus, queue_size, balance, tunnels, vxlan_ports, wake_rate }
     }
 }
 
@@ -56,13 +76,29 @@ pub struct ForwardArgs {
     /// The egress devices
     #[arg(long, value_name = "A,B")]
     devices: Vec<String>,
-    /// flow
+    /// flow, or broadcast for every device but the one that a frame came in on
     #[arg(long)]
     balance: Option<String>,
+    #[command(flatten)]
+    hashing: Hashing,
+    /// The source MAC address to write
+    #[arg(long, value_name = "MAC")]
+    src_mac: Option<String>,
+    /// The destination MAC address to write
+    #[arg(long, value_name = "MAC")]
+    dst_mac: Option<String>,
+    /// Add a VLAN tag with this id, after any pop
+    #[arg(long, value_name = "ID")]
+    push_vlan: Option<u32>,
+    /// Whether the outermost VLAN tag is removed
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pop_vlan: Option<bool>,
 }
 
 impl From<ForwardArgs> for ForwardSettings {
-    fn from(ForwardArgs { devices, balance }: ForwardArgs) -> Self {
-        Self { devices, balance }
+    fn from(args: ForwardArgs) -> Self {
+        let ForwardArgs { devices, balance, hashing, src_mac, dst_mac, push_vlan, pop_vlan } = args;
+        let Hashing { tunnels, vxlan_ports } = hashing;
+        Self { devices, balance, tunnels, vxlan_ports, src_mac, dst_mac, push_vlan, pop_vlan }
     }
 }

@@ -19,6 +19,10 @@ pub fn ttl(text: &str) -> Result<i64, String> {
     seconds(text).map(i64::from).map_err(|advice| format!("{advice}, or -1 for ever"))
 }
 
+pub fn mark(text: &str) -> Result<u32, std::num::ParseIntError> {
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
+}
+
 /// `RATE[,burst=N][,per=src][,prefix4=N][,prefix6=N]`. The daemon checks the values.
 pub fn limit(text: &str) -> Result<Limit, String> {
     let mut parts = text.split(',').map(str::trim);

@@ -62,6 +62,7 @@ fn matches(rule: &Rule) -> String {
     if words.is_empty() {
         words.push("everything".into());
     }
+    words.extend(rule.mark.map(|mark| format!("mark {mark}")));
     words.extend(rule.limits.iter().map(|limit| {
         let lengths = limit.prefix4.zip(limit.prefix6).map(|(v4, v6)| format!(" /{v4} /{v6}"));
         format!(
@@ -99,9 +100,23 @@ pub async fn forwards(mut client: Client, output: Output) -> Result {
     Ok(output.show(&all, |all| {
         let rows = all.forwards.iter().filter_map(|forward| {
             let (it, active) = (forward.settings.as_ref()?, forward.active_devices.join(","));
-            Some(row![forward.name, forward.layer, it.devices.join(","), active, it.balance()])
+            let rewrites = [
+                it.src_mac.as_ref().map(|mac| format!("src_mac {mac}")),
+                it.dst_mac.as_ref().map(|mac| format!("dst_mac {mac}")),
+                it.pop_vlan().then(|| "pop_vlan".into()),
+                it.push_vlan.map(|id| format!("push_vlan {id}")),
+            ];
+            let rewrites = rewrites.into_iter().flatten().collect::<Vec<_>>().join(" ");
+            Some(row![
+                forward.name,
+                forward.layer,
+                it.devices.join(","),
+                active,
+                it.balance(),
+                rewrites
+            ])
         });
-        table(&["NAME", "LAYER", "DEVICES", "ACTIVE", "BALANCE"], rows)
+        table(&["NAME", "LAYER", "DEVICES", "ACTIVE", "BALANCE", "REWRITES"], rows)
     })?)
 }
 

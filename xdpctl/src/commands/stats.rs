@@ -88,6 +88,11 @@ fn redirects(stats: &Stats) -> String {
         .transmits
         .iter()
         .map(|it| row![it.interface, it.egress, it.sent, it.dropped, average(it.bulk_average)]);
+    let pools = stats.pools.iter().flat_map(|pool| {
+        pool.cpus
+            .iter()
+            .map(move |it| row![pool.name, pool.moves, it.cpu, it.buckets, average(it.share)])
+    });
     let bounces = stats.interfaces.iter().filter(|it| it.tx_bulks > 0).map(|it| {
         row![
             it.name,
@@ -114,6 +119,7 @@ fn redirects(stats: &Stats) -> String {
     [
         section("cpumap queues", &["FROM", "TO", "ENQUEUED", "DROPPED", "BULK"], pairs),
         section("cpumap threads", &["CPU", "PROCESSED", "NO-MEMORY", "SCHEDULES"], threads),
+        section("Adaptive pools", &["POOL", "MOVES", "CPU", "BUCKETS", "SHARE"], pools),
         section("devmap transmits", &["INTERFACE", "EGRESS", "SENT", "DROPPED", "BULK"], transmits),
         section("tx transmits", &["INTERFACE", "SENT", "DROPPED", "BULK"], bounces),
         section("Errors", &["INTERFACE", "TARGET", "STAGE", "ERRNO", "PACKETS", "MEANING"], errors),

@@ -2,6 +2,7 @@
 
 mod caller;
 mod connection;
+mod explain;
 mod requests;
 mod service;
 pub mod socket;

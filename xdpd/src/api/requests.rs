@@ -16,12 +16,16 @@ pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
 }
 
-fn optional<T: FromStr<Err = String>>(key: &str, text: &Option<String>) -> Result<Option<T>> {
+pub fn optional<T: FromStr<Err = String>>(key: &str, text: &Option<String>) -> Result<Option<T>> {
     text.as_deref().map(|text| parse(key, text)).transpose()
 }
 
 fn any_of<T: Value>(key: &str, texts: &[String]) -> Result<AnyOf<T>> {
     AnyOf::parse(texts).map_err(|cause| error!(Invalid, "{key}: {cause}"))
+}
+
+fn any_given<T: Value>(key: &str, texts: &[String]) -> Result<Option<AnyOf<T>>> {
+    (!texts.is_empty()).then(|| any_of(key, texts)).transpose()
 }
 
 fn each<T: FromStr<Err = String>>(key: &str, texts: &[String]) -> Result<Vec<T>> {
@@ -107,6 +111,7 @@ fn interface(given: &v1::InterfaceSettings) -> Result<Interface> {
         neighbors: optional("neighbors", &given.neighbors)?,
         block: given.block,
         promiscuous: given.promiscuous,
+        batching: optional("batching", &given.batching)?,
     })
 }
 
@@ -114,13 +119,22 @@ fn pool(given: &v1::PoolSettings) -> Result<Pool> {
     Ok(Pool {
         cpus: optional("cpus", &given.cpus)?,
         queue_size: given.queue_size,
+        tunnels: given.tunnels,
+        vxlan_ports: any_given("vxlan_ports", &given.vxlan_ports)?,
+        wake_rate: given.wake_rate,
         balance: optional("balance", &given.balance)?,
     })
 }
 
 fn forward(given: &v1::ForwardSettings) -> Result<Forward> {
     Ok(Forward {
-        devices: Some(any_of("devices", &given.devices)?).filter(|devices| !devices.is_empty()),
+        devices: any_given("devices", &given.devices)?,
+        tunnels: given.tunnels,
+        vxlan_ports: any_given("vxlan_ports", &given.vxlan_ports)?,
+        src_mac: optional("src_mac", &given.src_mac)?,
+        dst_mac: optional("dst_mac", &given.dst_mac)?,
+        push_vlan: given.push_vlan,
+        pop_vlan: given.pop_vlan,
         balance: optional("balance", &given.balance)?,
     })
 }
@@ -155,6 +169,7 @@ fn rule(given: &v1::Rule, expires_at: Option<Time>) -> Result<Rule> {
         tcp_flags: any_of("tcp_flags", &given.tcp_flags)?,
         icmp_type: any_of("icmp_type", &given.icmp_type)?,
         limits: given.limits.iter().map(limit).collect::<Result<_>>()?,
+        mark: given.mark,
         expires_at,
     };
     rule.validate()?;

@@ -12,11 +12,15 @@ use xdpd_proto::v1::xdpd_server::Xdpd;
 use xdpd_proto::v1::{self, *};
 
 use super::caller::Caller;
+use super::explain;
 use super::requests::{add_step, parse};
-use super::streams::{Outgoing, Seats, outgoing};
+use super::streams::{self, Outgoing, Seats, outgoing};
 use crate::daemon::Daemon;
+use crate::doctor;
 use crate::engine::{self, Snapshot};
 use crate::error::{Result, error, quoted};
+use crate::insight::capture::{Capture, DropSampler};
+use crate::insight::profile::Profile;
 use crate::policy::{Name, check_known};
 use crate::report::{self, listings};
 
@@ -30,6 +34,9 @@ pub struct Service {
     pub uploads: Seats,
     downloads: Seats,
     watches: Seats,
+    /// Apart from the loads, so that a client with the role `sets` cannot hold up a reload.
+    reloads: Seats,
+    inquiries: Seats,
 }
 
 impl Service {
@@ -39,6 +46,8 @@ impl Service {
             uploads: Seats::new(4, "loads"),
             downloads: Seats::new(32, "listings"),
             watches: Seats::new(64, "watches"),
+            reloads: Seats::new(4, "reloads"),
+            inquiries: Seats::new(4, "explanations and check-ups"),
         }
     }
 
@@ -94,6 +103,8 @@ impl Xdpd for Service {
     type WatchStatsStream = Outgoing<Stats>;
     type ListRulesStream = Outgoing<ListRulesResponse>;
     type ListEntriesStream = Outgoing<ListEntriesResponse>;
+    type ExplainStream = Outgoing<ExplainResponse>;
+    type CaptureStream = Outgoing<CaptureResponse>;
     type ExportStream = Outgoing<ExportResponse>;
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<v1::Status> {
@@ -107,16 +118,73 @@ impl Xdpd for Service {
 
     async fn watch_stats(&self, request: Request<WatchStatsRequest>) -> Reply<Outgoing<Stats>> {
         self.caller(&request)?;
-        let WatchStatsRequest { rules, interval_ms } = *request.get_ref();
+        let WatchStatsRequest { rules, interval_ms, dropped_sources } = *request.get_ref();
         let interval = if interval_ms == 0 { 1000 } else { interval_ms.max(50) };
         let daemon = self.daemon.clone();
         Ok(outgoing(self.watches.take()?, move |sink| {
-            while Caller::of(&request, &daemon.remote).is_ok()
-                && sink.send(read_stats(&daemon.engine.snapshot(), rules)?)
-                && sink.pause(Duration::from_millis(interval.into()))
-            {}
+            // With every tap taken, the counters are still worth having.
+            let mut sampler =
+                dropped_sources.then(|| DropSampler::start(&daemon.engine).ok()).flatten();
+            while Caller::of(&request, &daemon.remote).is_ok() {
+                let mut stats = read_stats(&daemon.engine.snapshot(), rules)?;
+                stats.dropped_sources = sampler.as_mut().map(DropSampler::take).unwrap_or_default();
+                if !(sink.send(stats) && sink.pause(Duration::from_millis(interval.into()))) {
+                    break;
+                }
+            }
             Ok(())
         }))
+    }
+
+    async fn explain(
+        &self,
+        request: Request<Streaming<ExplainRequest>>,
+    ) -> Reply<Self::ExplainStream> {
+        let (caller, daemon) = (self.caller(&request)?, self.daemon.clone());
+        let mut stream = request.into_inner();
+        let first = streams::next(&mut stream).await?.unwrap_or_default();
+        if first.config.is_some() {
+            caller.must_be_admin()?;
+        }
+        Ok(outgoing(self.inquiries.wait().await?, move |sink| {
+            explain::converse(&daemon, first, stream, sink)
+        }))
+    }
+
+    async fn capture(&self, request: Request<CaptureRequest>) -> Reply<Self::CaptureStream> {
+        let (caller, daemon) = (self.admin(&request)?, self.daemon.clone());
+        Ok(outgoing(self.watches.take()?, move |sink| {
+            let mut capture = Capture::start(&daemon.engine, request.get_ref().clone())?;
+            tracing::info!(%caller, "capture on {}", request.get_ref().interface);
+            let mut message = CaptureResponse::default();
+            while Caller::of(&request, &daemon.remote).is_ok() && sink.send(message) {
+                message = capture.next()?;
+            }
+            Ok(())
+        }))
+    }
+
+    async fn doctor(&self, request: Request<DoctorRequest>) -> Reply<Diagnosis> {
+        self.caller(&request)?;
+        let (request, engine) = (request.into_inner(), self.daemon.engine.clone());
+        let only = (!request.interface.is_empty())
+            .then(|| parse("interface", &request.interface))
+            .transpose()?;
+        let _seat = self.inquiries.wait().await?;
+        blocking(move || doctor::examine(&engine, only, &request)).await
+    }
+
+    async fn profile(&self, request: Request<ProfileRequest>) -> Reply<ProfileReport> {
+        self.admin(&request)?;
+        let seconds = match request.get_ref().seconds {
+            0 => 5,
+            seconds @ ..=300 => seconds,
+            _ => return Err(Status::invalid_argument("a profile lasts at most 300 seconds")),
+        };
+        let (_seat, snapshot) = (self.watches.take()?, self.daemon.engine.snapshot());
+        let profile = blocking(move || Profile::start(&snapshot)).await?.into_inner();
+        tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+        Ok(Response::new(profile.finish(&self.daemon.engine.snapshot())?))
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<ChangeResult> {
@@ -273,7 +341,7 @@ impl Xdpd for Service {
         let (caller, daemon) = (self.admin(&request)?, self.daemon.clone());
         let ReloadRequest { dry_run, set, confirm_seconds } = request.into_inner();
         let request = engine::Request { caller, dry_run, confirm_seconds, ..Default::default() };
-        let seat = self.uploads.wait().await?;
+        let seat = self.reloads.wait().await?;
         blocking(move || {
             let _seat = seat;
             match set.as_str() {

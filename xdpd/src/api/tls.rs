@@ -1,5 +1,6 @@
 //! The TCP listener, which exists only with mutual TLS.
 
+use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -26,7 +27,8 @@ use crate::crowd::{self, Crowd};
 use crate::error::{Context, Error, Result, error, quoted};
 use crate::policy::{ApiConfig, Client};
 
-const MOST_CONNECTIONS: usize = 256;
+/// For each listed client, so that none can shut another out.
+const MOST_CONNECTIONS: usize = 64;
 const MOST_HANDSHAKES: usize = 128;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
@@ -108,20 +110,19 @@ struct Active {
     trust: Option<Arc<Trust>>,
     listener: Option<(SocketAddr, AbortHandle)>,
     problem: Option<String>,
+    seats: HashMap<String, Arc<Semaphore>>,
 }
 
 #[derive(Clone)]
 pub struct Remote {
     active: Arc<Mutex<Active>>,
-    seats: Arc<Semaphore>,
     connections: mpsc::Sender<Connection>,
     runtime: tokio::runtime::Handle,
 }
 
 impl Remote {
     pub fn new(connections: mpsc::Sender<Connection>, runtime: tokio::runtime::Handle) -> Self {
-        let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-        Self { active: Arc::default(), seats, connections, runtime }
+        Self { active: Arc::default(), connections, runtime }
     }
 
     fn active(&self) -> MutexGuard<'_, Active> {
@@ -198,11 +199,19 @@ impl Remote {
         stream.set_nodelay(true).ok()?;
         let stream = trust.acceptor.accept(stream).await.ok()?;
         let chain: Arc<[_]> = stream.get_ref().1.peer_certificates()?.into();
-        if let Err(refusal) = trust.identify(&chain) {
-            tracing::warn!("refused a connection: {}", refusal.message());
-            return None;
-        }
-        let seat = self.seats.clone().try_acquire_owned().ok()?;
+        let client = trust
+            .identify(&chain)
+            .inspect_err(|why| tracing::warn!("refused a connection: {}", why.message()))
+            .ok()?;
+        let fresh = || Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        let seat = self
+            .active()
+            .seats
+            .entry(client.subject)
+            .or_insert_with(fresh)
+            .clone()
+            .try_acquire_owned()
+            .ok()?;
         self.connections.send(Connection::new(stream, Peer::Remote { chain }, seat)).await.ok()
     }
 }

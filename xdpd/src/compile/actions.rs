@@ -2,20 +2,20 @@
 
 use foldhash::HashMap;
 use xdpd_abi::ledger::TICKS_PER_NANOSECOND;
-use xdpd_abi::tables::{self as abi, Target};
+use xdpd_abi::tables::{self as abi, GENEVE_PORT, GTP_U_PORT, Target};
 
 use super::NoRoom;
 use super::block::Block;
 use super::buckets::{self, key_of};
 use super::rules::Placement;
-use crate::policy::{Action, Limit, Policy, PoolBalance, Rate, Rule};
+use crate::policy::{
+    Action, Forward, ForwardBalance, Limit, Policy, PoolBalance, Rate, Rule, Tunnels,
+};
 
 pub struct Actions<'a> {
     placement: &'a Placement,
-    /// The offset of each pool's and forward's target.
-    targets: HashMap<Action, u32>,
-    /// The way of balancing that each one came to.
-    pub balances: HashMap<Action, u16>,
+    /// Each pool's and forward's target, and its offset.
+    pub targets: HashMap<Action, (Target, u32)>,
 }
 
 impl<'a> Actions<'a> {
@@ -24,52 +24,44 @@ impl<'a> Actions<'a> {
         policy: &Policy,
         placement: &'a Placement,
     ) -> Result<Self, NoRoom> {
-        let mut actions =
-            Self { placement, targets: HashMap::default(), balances: HashMap::default() };
-        for (turn, (name, pool)) in (0..).zip(&policy.pools) {
-            let cpus = placement.pools.get(name).into_iter().flatten();
-            let members = cpus.map(|&cpu| (key_of(&cpu.to_string()), cpu as u16)).collect();
-            let balance = match pool.balance() {
-                PoolBalance::Flow => Target::FLOW,
-                PoolBalance::Source => Target::SOURCE,
-                PoolBalance::RoundRobin => Target::ROUND_ROBIN,
+        let mut targets = HashMap::default();
+        for (position, (name, pool)) in (0..).zip(&policy.pools) {
+            let cpus = placement.pools.get(name).map_or(&[][..], Vec::as_slice);
+            let slot = placement.steering_slots.get(name).map_or(0, |&slot| slot as u16);
+            let (balance, state, buckets) = match (pool.balance(), cpus.len()) {
+                (_, 0) | (PoolBalance::Flow | PoolBalance::Source, 1) => {
+                    (Target::SINGLE, 0, cpus.to_vec())
+                }
+                (PoolBalance::Flow, _) => (Target::FLOW, 0, buckets::assign_cpus(cpus)),
+                (PoolBalance::Source, _) => (Target::SOURCE, 0, buckets::assign_cpus(cpus)),
+                (PoolBalance::RoundRobin, _) => (Target::ROUND_ROBIN, position, cpus.to_vec()),
+                (PoolBalance::Adaptive, _) => (Target::ADAPTIVE, slot, Vec::new()),
             };
-            actions.add_target(block, Action::Cpu(name.clone()), balance, turn, members)?;
+            let target = target(block, balance, state, &buckets, &pool.tunnels())?;
+            targets.insert(Action::Cpu(name.clone()), (target, block.push(&[target])?));
         }
-        for name in policy.forwards.keys() {
-            let devices = placement.forwards.get(name).into_iter().flatten();
-            let members =
-                devices.map(|it| (key_of(it), placement.device_slots[it] as u16)).collect();
-            actions.add_target(block, Action::Forward(name.clone()), Target::FLOW, 0, members)?;
+        let mut broadcasts = 0;
+        for (name, forward) in &policy.forwards {
+            let devices = placement.forwards.get(name).map_or(&[][..], Vec::as_slice);
+            let slots: Vec<u32> =
+                devices.iter().map(|device| placement.device_slots[device]).collect();
+            let is_broadcast = forward.balance() == ForwardBalance::Broadcast;
+            broadcasts += u16::from(is_broadcast);
+            let (balance, state, buckets) = match slots.len() {
+                1.. if is_broadcast => (Target::BROADCAST, broadcasts - 1, slots),
+                0 | 1 => (Target::SINGLE, 0, slots),
+                _ => {
+                    let keys: Vec<u64> = devices.iter().map(|device| key_of(device)).collect();
+                    (Target::FLOW, 0, buckets::assign(&keys).map(|index| slots[index]).collect())
+                }
+            };
+            let mut target = target(block, balance, state, &buckets, &forward.tunnels())?;
+            if forward.rewrites() {
+                target.rewrite = block.push(&[rewrite(forward)])?;
+            }
+            targets.insert(Action::Forward(name.clone()), (target, block.push(&[target])?));
         }
-        Ok(actions)
-    }
-
-    /// Each member comes with the key that places it among the buckets.
-    fn add_target(
-        &mut self,
-        block: &mut Block,
-        action: Action,
-        balance: u16,
-        turn: u16,
-        members: Vec<(u64, u16)>,
-    ) -> Result<(), NoRoom> {
-        let (keys, members): (Vec<u64>, Vec<u16>) = members.into_iter().unzip();
-        let (balance, buckets) = match members.len() {
-            0 => (Target::SINGLE, vec![Target::NOWHERE]),
-            1 => (Target::SINGLE, members),
-            _ if balance == Target::ROUND_ROBIN => (balance, members),
-            _ => (balance, buckets::assign(&keys).map(|index| members[index]).collect()),
-        };
-        let target = Target {
-            balance,
-            turn,
-            bucket_count: buckets.len() as u32,
-            buckets: block.push(&buckets)?,
-        };
-        self.targets.insert(action.clone(), block.push(&[target])?);
-        self.balances.insert(action, balance);
-        Ok(())
+        Ok(Self { placement, targets })
     }
 
     pub fn plain(&self, action: &Action) -> abi::Action {
@@ -79,8 +71,10 @@ impl<'a> Actions<'a> {
             Action::Tx => abi::Action::TX,
             Action::Cpu(_) => abi::Action::CPU,
             Action::Forward(_) => abi::Action::FORWARD,
+            Action::Route => abi::Action::ROUTE,
+            Action::Xsk => abi::Action::XSK,
         };
-        let target = self.targets.get(action).copied().unwrap_or(0);
+        let target = self.targets.get(action).map_or(0, |&(_, offset)| offset);
         abi::Action { kind, target, ..Default::default() }
     }
 
@@ -91,13 +85,59 @@ impl<'a> Actions<'a> {
         priority: usize,
     ) -> Result<abi::Action, NoRoom> {
         let limits: Vec<_> = rule.limits.iter().enumerate().map(|it| limit(rule, it)).collect();
+        let extras = [&[u64::from(rule.mark.unwrap_or(0))], bytemuck::cast_slice(&limits)].concat();
         Ok(abi::Action {
             priority: priority as u16,
             slot: self.placement.rule_slots[priority] as u16,
-            limit_count: limits.len() as u16,
-            limits: if limits.is_empty() { 0 } else { block.push(&limits)? },
+            limit_count: limits.len() as u8,
+            has_mark: rule.mark.is_some().into(),
+            extras: if limits.is_empty() && rule.mark.is_none() {
+                0
+            } else {
+                block.push(&extras)?
+            },
             ..self.plain(&rule.action)
         })
+    }
+}
+
+pub fn is_hashed(target: &Target) -> bool {
+    matches!(target.balance, Target::FLOW | Target::SOURCE | Target::ADAPTIVE)
+}
+
+fn target(
+    block: &mut Block,
+    balance: u16,
+    state: u16,
+    members: &[u32],
+    tunnels: &Tunnels,
+) -> Result<Target, NoRoom> {
+    let mut buckets: Vec<u16> = members.iter().map(|&member| member as u16).collect();
+    if buckets.is_empty() {
+        buckets.push(Target::NOWHERE);
+    }
+    let (bucket_count, buckets) = (buckets.len() as u32, block.push(&buckets)?);
+    let mut target = Target { balance, state, bucket_count, buckets, tunnel_ports: 0, rewrite: 0 };
+    if tunnels.on && is_hashed(&target) {
+        let mut bits = [0u8; 65536 / 8];
+        for port in
+            tunnels.vxlan_ports.iter().copied().chain([GENEVE_PORT.into(), GTP_U_PORT.into()])
+        {
+            bits[port as usize / 8] |= 1 << (port % 8);
+        }
+        target.tunnel_ports = block.push(&bits)?;
+    }
+    Ok(target)
+}
+
+fn rewrite(forward: &Forward) -> abi::Rewrite {
+    let macs = [forward.dst_mac, forward.src_mac];
+    let tag = |id: u32| u32::from_ne_bytes((0x8100 << 16 | id).to_be_bytes());
+    abi::Rewrite {
+        keep: bytemuck::cast(macs.map(|mac| [if mac.is_some() { 0 } else { 0xFF_u8 }; 6])),
+        new: bytemuck::cast(macs.map(|mac| mac.map_or([0; 6], |mac| mac.0))),
+        pop_vlan: (forward.pop_vlan == Some(true)).into(),
+        push_vlan: forward.push_vlan.map_or(0, tag),
     }
 }
 

@@ -2,17 +2,26 @@
 
 use sha2::{Digest, Sha256};
 
-pub const BUCKETS: usize = 4096;
+use xdpd_abi::ledger::BUCKETS;
 
 /// For each bucket, the index of its member. A member is known by a key that never changes.
 ///
-/// Each bucket goes to the member that scores highest for it. That needs no memory of an earlier
-/// assignment, and yet one member coming or going moves only its own share.
+/// Each bucket goes to the member that scores highest for it, of those that have room. That needs
+/// no memory of an earlier assignment, and yet one member coming or going moves little more than
+/// its own share.
 pub fn assign(keys: &[u64]) -> impl Iterator<Item = usize> {
+    let mut room = vec![BUCKETS.div_ceil(keys.len().max(1)); keys.len()];
     (0..BUCKETS as u64).map(move |bucket| {
         let score = |index: &usize| scramble(keys[*index] ^ scramble(bucket));
-        (0..keys.len()).max_by_key(score).unwrap_or(0)
+        let best = (0..keys.len()).filter(|&index| room[index] > 0).max_by_key(score);
+        best.inspect(|&index| room[index] -= 1).unwrap_or(0)
     })
+}
+
+/// For each bucket, its CPU. There must be one.
+pub fn assign_cpus(cpus: &[u32]) -> Vec<u32> {
+    let keys: Vec<u64> = cpus.iter().map(|cpu| key_of(&cpu.to_string())).collect();
+    assign(&keys).map(|index| cpus[index]).collect()
 }
 
 /// A number that stands for some text, the same in every release.

@@ -17,6 +17,7 @@ mod tests;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+pub use buckets::assign_cpus;
 pub use rules::{Inputs, Placement, RuleTables};
 pub use sets::SetTable;
 

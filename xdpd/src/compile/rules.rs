@@ -6,7 +6,7 @@ use itertools::Itertools;
 use xdpd_abi::settings::{InterfaceSettings, RuleSettings, Settings, Uses};
 use xdpd_abi::tables::{CHUNKS, Field, MAX_BYTES, TAIL_BYTES, Target, WideRow};
 
-use super::actions::Actions;
+use super::actions::{Actions, is_hashed};
 use super::block::Block;
 use super::rows::{RowWriter, RuleBits, Shape};
 use super::sets::Classes;
@@ -25,6 +25,7 @@ pub struct Placement {
     pub pools: BTreeMap<Name, Vec<u32>>,
     pub forwards: BTreeMap<Name, Vec<DeviceName>>,
     pub device_slots: BTreeMap<DeviceName, u32>,
+    pub steering_slots: BTreeMap<Name, u32>,
     /// In policy order.
     pub rule_slots: Vec<u32>,
 }
@@ -40,7 +41,7 @@ pub struct Inputs<'a> {
 
 pub struct RuleTables<W> {
     pub words: W,
-    /// Complete but for the mode and the roots of the sets.
+    /// Complete but for what depends on the device, and the roots of the sets.
     pub settings: BTreeMap<DeviceName, Settings>,
     class_rows: ClassRows,
 }
@@ -159,11 +160,11 @@ fn lay_out(inputs: &Inputs<'_>) -> Result<Layout, NoRoom> {
         let mut record = |action| writer.block.push(&[actions.plain(action)]);
         let own = InterfaceSettings {
             slot: placement.device_slots[name],
-            generic: 0,
             default: record(default)?,
             malformed: record(malformed)?,
             neighbors: if *neighbors == Action::Drop { 0 } else { record(neighbors)? },
             row,
+            ..InterfaceSettings::default()
         };
         let has_rules = policy.rules_on(name).next().is_some();
         let rules = if has_rules { rules } else { RuleSettings::default() };
@@ -207,21 +208,29 @@ fn uses(
 ) -> Uses {
     let reachable = policy.actions_on(interface);
     let any = |wanted: &dyn Fn(&Action) -> bool| u32::from(reachable.iter().any(|it| wanted(it)));
-    let balances = |ways: &[u16]| {
-        any(&|action| actions.balances.get(action).is_some_and(|way| ways.contains(way)))
+    let any_target = |wanted: &dyn Fn(&Target) -> bool| {
+        any(&|action| actions.targets.get(action).is_some_and(|(target, _)| wanted(target)))
     };
+    let marks = u32::from(policy.rules_on(interface).any(|rule| rule.mark.is_some()));
     let limits = || policy.rules_on(interface).map(|rule| &rule.limits);
     let rare = &rules.fields[Field::FIRST_RARE as usize..];
     Uses {
         block: blocks.into(),
         source_sets: (blocks || rules.source_set_rows != 0).into(),
         rare_fields: rare.iter().any(|field| field.table != 0).into(),
-        redirects: any(&Action::diverts),
+        redirects: any(&Action::diverts) | marks,
         tx: any(&|action| *action == Action::Tx),
         cpu: any(&|action| matches!(action, Action::Cpu(_))),
         forward: any(&|action| matches!(action, Action::Forward(_))),
-        hashing: balances(&[Target::FLOW, Target::SOURCE]),
-        round_robin: balances(&[Target::ROUND_ROBIN]),
+        broadcast: any_target(&|target| target.balance == Target::BROADCAST),
+        rewrites: any_target(&|target| target.rewrite != 0),
+        route: any(&|action| *action == Action::Route),
+        xsk: any(&|action| *action == Action::Xsk),
+        marks,
+        hashing: any_target(&is_hashed),
+        tunnels: any_target(&|target| target.tunnel_ports != 0),
+        adaptive: any_target(&|target| target.balance == Target::ADAPTIVE),
+        round_robin: any_target(&|target| target.balance == Target::ROUND_ROBIN),
         limits: limits().map(Vec::len).max().unwrap_or(0) as u32,
         source_limits: limits().flatten().any(|limit| limit.source_prefixes().is_some()).into(),
     }

@@ -1,6 +1,8 @@
 //! Reads the lists that a set of the config file names.
 
 use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
 use std::sync::Arc;
 
 use xdpd_lists::{MAX_ENTRIES, MAX_LIST_BYTES};
@@ -8,21 +10,30 @@ use xdpd_lists::{MAX_ENTRIES, MAX_LIST_BYTES};
 use crate::error::{Error, Result, bail, error, one_line};
 use crate::policy::{Entries, List, Name, SetConfig};
 
+/// Opens a list by its path.
+pub type Opener<'a> = &'a dyn Fn(&Path) -> io::Result<Box<dyn Read + 'a>>;
+
+pub fn open_file<'a>(path: &Path) -> io::Result<Box<dyn Read + 'a>> {
+    let file = File::open(path)?;
+    if file.metadata()?.len() > MAX_LIST_BYTES {
+        return Err(io::Error::other("it is over the limit of 1 GiB for a list; split it"));
+    }
+    Ok(Box::new(file))
+}
+
 /// `others` is how many entries the sets before this one have.
 pub fn read_set(
     name: &Name,
     config: &SetConfig,
     others: usize,
+    open: Opener<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<Entries> {
     let mut prefixes = Vec::new();
     for path in &config.files {
         let source = format!("set {name}: {}", one_line(&path.display().to_string()));
         let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{source}: {cause}");
-        let file = File::open(path).map_err(|cause| invalid(&cause))?;
-        if file.metadata().is_ok_and(|metadata| metadata.len() > MAX_LIST_BYTES) {
-            bail!(Exhausted, "{source} is over the limit of 1 GiB for a list; split it");
-        }
+        let file = open(path).map_err(|cause| invalid(&cause).at(&["sets", name, "files"]))?;
         let summary = xdpd_lists::read(file, &config.options, &mut prefixes)
             .map_err(|cause| invalid(&cause))?;
         warnings.extend(summary.warnings.iter().map(|warning| format!("{source}: {warning}")));

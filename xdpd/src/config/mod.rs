@@ -13,10 +13,11 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use xdpd_abi::tables::MAX_RULES;
 use xdpd_lists::Format;
 
 pub use export::export;
-pub use lists::{read_set, with_inline};
+pub use lists::{open_file, read_set, with_inline};
 
 use crate::error::{Error, Result, bail, error, one_line};
 use crate::policy::criteria::aggregated;
@@ -25,6 +26,8 @@ use schema::{Document, InlineEntry, ListFormat, SetSection, VERSION};
 
 pub const DEFAULT_PATH: &str = "/etc/xdpd/xdpd.toml";
 const MAX_BYTES: usize = 16 << 20;
+/// More than an export of 16 MiB can have, with a table for each expiring entry.
+const MAX_TABLES: usize = 300_000;
 
 /// Where the config is.
 #[derive(Clone, Debug)]
@@ -51,11 +54,24 @@ impl Source {
 
     /// Reads and checks the file and its lists.
     pub fn load(&self) -> Result<Config> {
-        let mut config = self.parse(self.read()?.into())?;
+        self.load_from(&self.read()?, &open_file)
+    }
+
+    pub fn load_from(&self, bytes: &[u8], open: lists::Opener<'_>) -> Result<Config> {
+        let shown = one_line(&self.path.display().to_string());
+        if bytes.len() > MAX_BYTES {
+            bail!(Exhausted, "{shown} is over the limit of 16 MiB; move entries to list files");
+        }
+        let text =
+            xdpd_lists::decode_text(bytes).map_err(|why| error!(Invalid, "{shown}: {why}"))?;
+        let mut config = self.parse(text.into())?;
+        let file = config.layers.file.clone();
         let mut entries = 0;
         for (name, set) in &mut config.layers.sets {
             if let Some(settings) = &set.config {
-                set.file = read_set(name, settings, entries, &mut config.warnings)?;
+                set.file = read_set(name, settings, entries, open, &mut config.warnings).map_err(
+                    |cause| if cause.place.is_empty() { cause } else { locate(&file, cause) },
+                )?;
                 entries += set.file.len();
             }
         }
@@ -63,26 +79,20 @@ impl Source {
         Ok(config)
     }
 
-    fn read(&self) -> Result<String> {
-        let shown = one_line(&self.path.display().to_string());
-        let mut bytes = Vec::new();
-        let most = MAX_BYTES as u64 + 1;
+    fn read(&self) -> Result<Vec<u8>> {
+        let (mut bytes, most) = (Vec::new(), MAX_BYTES as u64 + 1);
         match File::open(&self.path).and_then(|file| file.take(most).read_to_end(&mut bytes)) {
             Err(cause) if cause.kind() == ErrorKind::NotFound && self.path == *DEFAULT_PATH => {
-                Ok(format!("version = {VERSION}\n"))
+                Ok(format!("version = {VERSION}\n").into())
             }
-            Err(cause) => bail!(Invalid, "cannot read {shown}: {cause}"),
-            Ok(length) if length > MAX_BYTES => {
-                bail!(Exhausted, "{shown} is over the limit of 16 MiB; move entries to list files")
-            }
-            Ok(_) => {
-                xdpd_lists::decode_text(&bytes).map_err(|why| error!(Invalid, "{shown}: {why}"))
-            }
+            Err(cause) => bail!(Invalid, "cannot read {}: {cause}", self.path.display()),
+            Ok(_) => Ok(bytes),
         }
     }
 
     /// Checks the text alone. The sets come back without entries.
     pub fn parse(&self, text: Arc<str>) -> Result<Config> {
+        check_bulk(&text).map_err(|cause| cause.prefixed(self.path.display()))?;
         let document: Document = toml::from_str(&text).map_err(|syntax| {
             // A file of another version is better told so than told of an unknown key.
             let version = text.lines().find_map(|line| {
@@ -165,6 +175,21 @@ impl Source {
         }
         Ok(config)
     }
+}
+
+/// The TOML reader takes over a kilobyte for each table, so too many are refused before it runs.
+fn check_bulk(text: &str) -> Result<()> {
+    let lines = || text.lines().map(str::trim_start).filter(|line| !line.starts_with('#'));
+    let rules = lines().filter(|line| line.starts_with("[[rules]]")).count();
+    if rules > MAX_RULES {
+        bail!(Exhausted, "that makes {rules} rules, and the limit is {MAX_RULES}; remove some");
+    }
+    let tables: usize =
+        lines().map(|line| usize::from(line.starts_with('[')) + line.matches('{').count()).sum();
+    if tables > MAX_TABLES {
+        bail!(Exhausted, "it has {tables} tables, and the limit is {MAX_TABLES}; remove some");
+    }
+    Ok(())
 }
 
 fn check_version(document: &Document) -> Result<()> {

@@ -1,28 +1,28 @@
 //! The pinned maps that outlast reloads, restarts and upgrades.
 
 use std::io::ErrorKind;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use aya_obj::generated::bpf_map_type::{self, *};
 use bytemuck::{Pod, Zeroable};
 use xdpd_abi::ledger::{
-    BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Outcomes, ProgramOwner, RETIRED_SLOT,
-    RULE_SLOTS, SOURCE_LINES, Thread, Traffic,
+    self, BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Offers, Outcomes, ProgramOwner,
+    RETIRED_SLOT, RULE_SLOTS, SOURCE_LINES, STEERING_SLOTS, Thread, Traffic,
 };
 use xdpd_abi::tables::MAX_POOLS;
 
-use super::pins;
+use super::steering::Steering;
+use super::{pins, tracepoints};
 use crate::error::{Context, Result, error};
 use crate::host;
 use crate::policy::Time;
 use crate::sys::bpf::{self, Map, MapShape};
+use crate::sys::mapped::{MAPPABLE, MappedArray};
 
 const NO_PREALLOCATION: u32 = 1;
 /// The kernel sets this on every devmap.
 const READ_ONLY_TO_PROGRAMS: u32 = 1 << 7;
-/// Only so that rows of buckets start on cache lines.
-const PAGE_ALIGNED: u32 = 1 << 10;
 
 /// A cpumap's queue size or a devmap's device index, and then a program, of which xdpd uses none.
 pub type RedirectTarget = [u32; 2];
@@ -33,10 +33,14 @@ pub struct Ledger {
     dir: PathBuf,
     pub cpus: Map<RedirectTarget>,
     pub devices: Map<RedirectTarget>,
+    /// By device index.
+    pub routes: Map<RedirectTarget>,
+    pub steering: Steering,
+    pub steering_slots: Map<SlotKey>,
     pub outcomes: Map<Outcomes>,
     pub rule_traffic: Map<Traffic>,
     pub events: Map<Events>,
-    pub enqueues: Map<Bulks>,
+    pub offers: Map<Offers>,
     pub threads: Map<Thread>,
     pub transmits: Map<Bulks>,
     pub owners: Map<ProgramOwner>,
@@ -57,14 +61,16 @@ struct Origin {
 
 impl Ledger {
     /// Those that the programs use. Each is pinned under its name in lower case.
-    pub const MAPS: [&str; 11] = [
+    pub const MAPS: [&str; 13] = [
         "CPUS",
         "DEVICES",
         "TURNS",
         "OUTCOMES",
         "RULE_TRAFFIC",
         "EVENTS",
-        "ENQUEUES",
+        "OFFERS",
+        "ROUTES",
+        "STEERING",
         "THREADS",
         "TRANSMITS",
         "OWNERS",
@@ -86,7 +92,10 @@ impl Ledger {
             outcomes: pinned(dir, "outcomes", per_cpu, DEVICE_SLOTS, 0)?,
             rule_traffic: pinned(dir, "rule_traffic", per_cpu, RULE_SLOTS, 0)?,
             events: pinned(dir, "events", per_cpu, DEVICE_SLOTS, 0)?,
-            enqueues: pinned(dir, "enqueues", per_cpu, cpus, 0)?,
+            routes: pinned(dir, "routes", BPF_MAP_TYPE_DEVMAP_HASH, DEVICE_SLOTS, 0)?,
+            steering: steering(dir)?,
+            steering_slots: pinned(dir, "steering_slots", array, STEERING_SLOTS, 0)?,
+            offers: pinned(dir, "offers", per_cpu, cpus, 0)?,
             threads: pinned(dir, "threads", per_cpu, 1, 0)?,
             transmits: pinned(
                 dir,
@@ -106,8 +115,17 @@ impl Ledger {
     }
 
     /// The rate limiters' state. It is large, so it exists only once a policy has had a limit.
+    /// It is mappable only because that makes its lines start on cache lines.
     pub fn buckets(&self) -> Result<Map<BucketLine>> {
-        pinned(&self.dir, "buckets", BPF_MAP_TYPE_ARRAY, RULE_SLOTS + SOURCE_LINES, PAGE_ALIGNED)
+        pinned(&self.dir, "buckets", BPF_MAP_TYPE_ARRAY, RULE_SLOTS + SOURCE_LINES, MAPPABLE)
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.dir.join("cpus").exists()
+    }
+
+    pub fn tracepoint_program(&self, name: &str) -> std::io::Result<OwnedFd> {
+        bpf::open_pin(&tracepoints::program_pin(&self.dir.join(name)))
     }
 
     /// Moves a device slot's counts to the retired slot, so that it can be used again.
@@ -124,6 +142,14 @@ impl Ledger {
         retire(&self.events, slot, events)?;
         retire(&self.outcomes, slot, self.outcomes.get_all(slot)?)
     }
+}
+
+fn steering(dir: &Path) -> Result<Steering> {
+    let map =
+        pinned::<ledger::Steering>(dir, "steering", BPF_MAP_TYPE_ARRAY, STEERING_SLOTS, MAPPABLE)?;
+    let bytes = size_of::<ledger::Steering>() * STEERING_SLOTS as usize;
+    let mapped = map.as_fd().try_clone_to_owned().and_then(|fd| MappedArray::of(fd, bytes));
+    mapped.map(Steering::new).context("cannot map the steering buckets")
 }
 
 fn retire<V: Pod>(map: &Map<V>, slot: u32, values: Vec<V>) -> std::io::Result<()> {

@@ -45,7 +45,7 @@ impl Link {
         generic: bool,
         program: Program,
     ) -> io::Result<Self> {
-        let link = XdpLink::create(&program.fd, device.index, generic)?;
+        let link = XdpLink::create(&*program.fd, device.index, generic)?;
         bpf::pin(&link.0, &pin)?;
         Ok(Self {
             link,
@@ -62,9 +62,13 @@ impl Link {
         device.is_some_and(|device| device.program == Some(self.program_id))
     }
 
+    pub fn is_pass_through(&self) -> bool {
+        self.program.as_ref().is_some_and(|program| program.is_pass_through)
+    }
+
     /// Returns the program from before.
     pub fn replace(&mut self, program: Program) -> io::Result<Option<Program>> {
-        self.link.replace(&program.fd)?;
+        self.link.replace(&*program.fd)?;
         self.program_id = program.id;
         Ok(self.program.replace(program))
     }

@@ -1,10 +1,11 @@
 //! Specialises the embedded object and loads its programs.
 
 use std::os::fd::BorrowedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use aya::programs::{ProgramError, ProgramFd, Xdp};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya::{Ebpf, EbpfLoader};
 use object::{Object, ObjectSection, SectionKind};
 use xdpd_abi::settings::{PLACEHOLDER, Settings};
 
@@ -16,13 +17,19 @@ use crate::sys::bpf;
 static OBJECT: &[u8] = include_bytes!("../../../xdp-ebpf/object/xdpd.bpf.o");
 
 /// The maps that differ from one load to the next.
-const STAGED: [&str; 3] = ["RULES", "SETS", "BUCKETS"];
+const STAGED: [&str; 7] = ["RULES", "SETS", "BUCKETS", "BROADCASTS", "TAPS", "RECORDS", "ANSWER"];
+const MAX_QUEUES: u32 = 1024;
+const SOCKETS: &str = "SOCKETS";
 /// `BPF_ALU64 | BPF_MOV | BPF_K`
 const MOVE_CONSTANT: u8 = 0xB7;
 
+#[derive(Clone)]
 pub struct Program {
-    pub fd: ProgramFd,
+    pub fd: Arc<ProgramFd>,
+    /// It only lets a driver transmit, and enforces nothing.
+    pub is_pass_through: bool,
     pub id: u32,
+    pub is_compiled: bool,
     pub instructions: u32,
     pub verified_instructions: u32,
 }
@@ -30,36 +37,36 @@ pub struct Program {
 pub struct Loader {
     /// Kept, because making one reads all the kernel's BTF.
     aya: EbpfLoader<'static>,
+    ledger: PathBuf,
     staging: PathBuf,
     /// Where each constant is in the object, and which word of the settings belongs there.
     placeholders: Vec<(usize, usize)>,
 }
 
 impl Loader {
-    pub fn new(ledger: &Path, staging: PathBuf) -> Result<Self> {
+    pub fn new(ledger: PathBuf, staging: PathBuf) -> Result<Self> {
         let mut aya = EbpfLoader::new();
-        aya.btf(None).verifier_log_level(VerifierLogLevel::default());
-        for name in Ledger::MAPS {
-            aya.map_pin_path(name, ledger.join(name.to_lowercase()));
-        }
-        for name in STAGED {
-            aya.map_pin_path(name, staging.join(name.to_lowercase()));
-        }
-        Ok(Self { aya, staging, placeholders: placeholders()? })
+        aya.btf(None).map_max_entries(SOCKETS, MAX_QUEUES);
+        Ok(Self { aya, ledger, staging, placeholders: placeholders()? })
     }
 
-    /// Gives the programs that `work` loads these maps, in the order of [`STAGED`]. Aya takes an
-    /// existing map only from a pin. For one that is `None` it makes a placeholder.
+    /// Gives the programs that `work` loads the ledger's maps and these. Aya takes an existing map
+    /// only from a pin. It makes a stand-in for any other, and for those in `stand_ins`.
     pub fn with_maps<T>(
         &mut self,
-        maps: [Option<BorrowedFd<'_>>; 3],
+        maps: &[(&str, BorrowedFd<'_>)],
+        stand_ins: &[&str],
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
+        for name in Ledger::MAPS.into_iter().chain(STAGED).chain([SOCKETS]) {
+            let lasts = Ledger::MAPS.contains(&name) && !stand_ins.contains(&name);
+            let dir = if lasts { &self.ledger } else { &self.staging };
+            self.aya.map_pin_path(name, dir.join(name.to_lowercase()));
+        }
         pins::remove(&self.staging)?;
         pins::make_dir(&self.staging)?;
-        let staged = STAGED.iter().zip(maps).try_for_each(|(name, map)| {
-            let pin = |map| bpf::pin(map, &self.staging.join(name.to_lowercase()));
-            map.map_or(Ok(()), pin).context("cannot pin the tables")
+        let staged = maps.iter().try_for_each(|(name, map)| {
+            bpf::pin(map, &self.staging.join(name.to_lowercase())).context("cannot pin the tables")
         });
         let result = staged.and_then(|()| work(self));
         // What is left behind does no harm, and the next load removes it.
@@ -76,16 +83,28 @@ impl Loader {
         self.aya.load(&object).context("cannot prepare the eBPF object")
     }
 
-    pub fn xdp(&mut self, settings: &Settings) -> Result<Program> {
+    /// `sockets` is the pin of the interface's AF_XDP map, which is created if it is not there.
+    pub fn xdp(&mut self, settings: &Settings, sockets: Option<PathBuf>) -> Result<Program> {
+        self.aya.map_pin_path(SOCKETS, sockets.unwrap_or_else(|| self.staging.join("sockets")));
+        self.program("xdpd", settings)
+    }
+
+    pub fn pass_through(&mut self) -> Result<Program> {
+        Ok(Program { is_pass_through: true, ..self.program("xdpd_pass", &Settings::default())? })
+    }
+
+    fn program(&mut self, name: &str, settings: &Settings) -> Result<Program> {
         let mut object = self.object(settings)?;
-        let program = object.program_mut("xdpd").ok_or(error!(Failed, "the object lacks xdpd"))?;
+        let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks {name}"))?;
         let program: &mut Xdp = program.try_into().context("xdpd is no XDP program")?;
         program.load().map_err(refusal)?;
         let info = program.info().context("cannot look at the loaded program")?;
         let fd = program.fd().context("the program is not loaded")?;
         Ok(Program {
-            fd: fd.try_clone().context("cannot keep the program open")?,
+            fd: Arc::new(fd.try_clone().context("cannot keep the program open")?),
+            is_pass_through: false,
             id: info.id(),
+            is_compiled: info.size_jitted() > 0,
             instructions: info.size_translated().unwrap_or(0) / 8,
             verified_instructions: info.verified_instruction_count().unwrap_or(0),
         })

@@ -4,45 +4,45 @@ mod grace;
 mod ledger;
 mod links;
 mod loader;
+mod marks;
 mod offsets;
 mod pins;
+mod rehearsal;
 mod slots;
+mod steering;
 mod swap;
+mod switch;
+mod tables;
+mod taps;
 mod tracepoints;
 mod wiring;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use xdpd_abi::ledger::RETIRED_SLOT;
-use xdpd_abi::trie::Cell;
+use xdpd_abi::ledger::{Bulks, RETIRED_SLOT};
+use xdpd_abi::observe::Tap;
 
+pub use grace::Grace;
 pub use ledger::{Ledger, sum};
 pub use pins::PinDir;
+pub use rehearsal::{Rehearsal, Scene, Trial};
+pub use steering::{Reading, SteeredPool};
+pub use tables::{SetMap, build_sets};
+pub use taps::OpenTap;
 pub use tracepoints::Tracepoints;
 
-use crate::compile::{Placement, RuleTables, SetTable};
+use crate::compile::Placement;
 use crate::error::{Context, Result};
 use crate::host::Host;
 use crate::policy::{DeviceName, Name, Policy, Sets};
-use crate::sys::mapped::MappedArray;
-use grace::Grace;
 use links::Link;
-use loader::Loader;
+use loader::{Loader, Program};
 use slots::Slots;
+use tables::Tables;
+use taps::Taps;
 use wiring::Wiring;
-
-/// The sets' trie in a map of its own, ready to be swapped in.
-pub type SetMap = SetTable<MappedArray>;
-
-/// Needs no [`Dataplane`], so a large one can be built while that goes on working.
-pub fn build_sets(sets: &Sets) -> Result<SetMap> {
-    SetTable::build(sets, |cells| {
-        let map = MappedArray::create("xdpd_sets", size_of::<Cell>() as u32, cells);
-        map.context(format_args!("cannot get {} MiB for the sets", (cells >> 15) + 1))
-    })
-}
 
 /// What is to be in force.
 pub struct Goal<'a> {
@@ -51,6 +51,8 @@ pub struct Goal<'a> {
     pub host: &'a Host,
     /// Failing to attach one of these is an error. For any other it is a problem to report.
     pub required: &'a BTreeSet<DeviceName>,
+    /// Whether someone asked for it, and so would rather have an error than a feature missing.
+    pub is_requested: bool,
 }
 
 /// What is in force.
@@ -59,8 +61,11 @@ struct Live {
     wiring: Wiring,
     placement: Arc<Placement>,
     sets: SetMap,
-    rules: RuleTables<MappedArray>,
+    tables: Tables,
     blocks: bool,
+    /// The slots of the interfaces whose programs copy packets out.
+    observed: BTreeSet<u32>,
+    queues_before: Arc<BTreeMap<u32, Bulks>>,
 }
 
 pub struct Dataplane {
@@ -71,6 +76,11 @@ pub struct Dataplane {
     secret: [u64; 3],
     device_slots: Slots,
     rule_slots: Slots,
+    steering_slots: Slots,
+    taps: Weak<Taps>,
+    last_tap: u32,
+    /// Features that could not be set up, with the cause.
+    problems: Vec<String>,
     links: BTreeMap<DeviceName, Link>,
     /// Why an interface of the policy has no link.
     unattached: BTreeMap<DeviceName, String>,
@@ -91,14 +101,17 @@ pub struct View {
     pub tracepoints: Tracepoints,
     /// Whether this daemon found counters of another layout, and so started from zero.
     pub replaced_ledger: bool,
+    pub problems: Vec<String>,
+    /// By CPU, its queue's counts when the programs were last replaced.
+    pub queues_before: Arc<BTreeMap<u32, Bulks>>,
+    secret: [u64; 3],
 }
 
 #[derive(Clone)]
 pub struct Attached {
     pub generic: bool,
     pub program_id: u32,
-    pub instructions: u32,
-    pub verified_instructions: u32,
+    pub program: Option<Program>,
     pub fallback: Option<String>,
 }
 
@@ -106,13 +119,17 @@ impl Dataplane {
     /// Adopts what is pinned. The traffic stays with the programs that are there until a swap.
     pub fn open(pins: PinDir, host: &Host, secret: [u64; 3]) -> Result<Self> {
         let ledger = Ledger::open(&pins.ledger())?;
-        let mut loader = Loader::new(&pins.ledger(), pins.staging())?;
+        let mut loader = Loader::new(pins.ledger(), pins.staging())?;
         pins::make_dir(&pins.links())?;
         let reading = "cannot read the counters' owners";
         Ok(Self {
             tracepoints: tracepoints::attach(&mut loader, &ledger, &pins.ledger()),
             device_slots: Slots::read(&ledger.device_slots, RETIRED_SLOT + 1).context(reading)?,
             rule_slots: Slots::read(&ledger.rule_slots, 0).context(reading)?,
+            steering_slots: Slots::read(&ledger.steering_slots, 0).context(reading)?,
+            taps: Weak::new(),
+            last_tap: 0,
+            problems: Vec::new(),
             links: links::adopt(&pins.links(), host)?,
             replaced_ledger: !pins.other_ledgers()?.is_empty(),
             unattached: BTreeMap::new(),
@@ -139,17 +156,18 @@ impl Dataplane {
             // New programs over the old entries come first: if the edit fails, those do no harm.
             if !Arc::ptr_eq(&live.policy, policy) || has_blocks(sets) && !live.blocks {
                 let before = live.sets.contents().clone();
-                let goal = Goal { policy, sets: &before, host: &host()?, required };
+                let goal =
+                    Goal { policy, sets: &before, host: &host()?, required, is_requested: false };
                 self.swap_tables(&goal, None, has_blocks(sets) || has_blocks(&before))?;
             }
-            if let Some(Live { sets: table, rules, .. }) = &mut self.live {
+            if let Some(Live { sets: table, tables, .. }) = &mut self.live {
                 let wait = || self.grace.wait().is_ok();
-                if table.edit(sets, &edits, |classes| rules.cover(classes), wait).is_ok() {
+                if table.edit(sets, &edits, |classes| tables.rules.cover(classes), wait).is_ok() {
                     return Ok(());
                 }
             }
         }
-        self.swap(&Goal { policy, sets, host: &host()?, required }, None)
+        self.swap(&Goal { policy, sets, host: &host()?, required, is_requested: false }, None)
     }
 
     /// Replaces every program, so that each packet sees the old policy whole or the new one. After
@@ -181,27 +199,51 @@ impl Dataplane {
             live.wiring != Wiring::of(&live.policy, host)
                 || live.wiring.lost_a_device(&self.ledger, &live.placement.device_slots)
                 || self.links.iter().any(|(name, link)| !link.holds(host.devices.get(&**name)))
+                || live.observed != self.observed(&live.policy, &live.placement)
         })
+    }
+
+    fn observed(&self, policy: &Policy, placement: &Placement) -> BTreeSet<u32> {
+        let slots = policy.interfaces.keys().map(|name| placement.device_slots[name]);
+        self.taps
+            .upgrade()
+            .map(|taps| slots.filter(|&slot| taps.watch(slot)).collect())
+            .unwrap_or_default()
+    }
+
+    /// The programs copy nothing until the next swap, for which [`Self::is_outdated`] then asks.
+    pub fn open_tap(&mut self, tap: Tap) -> Result<OpenTap> {
+        let taps = match self.taps.upgrade() {
+            Some(taps) => taps,
+            None => {
+                // Programs that still copy do so into a ring that nobody reads.
+                self.live.iter_mut().for_each(|live| live.observed.clear());
+                Taps::new()?
+            }
+        };
+        (self.taps, self.last_tap) = (Arc::downgrade(&taps), self.last_tap.wrapping_add(1));
+        taps.open(Tap { serial: self.last_tap, ..tap })
     }
 
     /// Whether an interface is there but would not take the program, so that it is worth retrying.
     pub fn was_refused(&self, host: &Host) -> bool {
         let is_free = |name: &DeviceName| host.ethernet(name).is_ok_and(|it| it.program.is_none());
-        self.unattached.keys().any(is_free)
+        let pass_throughs = self.live.iter().flat_map(|live| &live.wiring.pass_throughs);
+        self.unattached.keys().chain(pass_throughs).any(is_free)
     }
 
     pub fn view(&self) -> View {
-        let attached = self.links.iter().map(|(name, link)| {
-            let program = link.program.as_ref();
-            let attached = Attached {
-                generic: link.generic,
-                program_id: link.program_id,
-                instructions: program.map_or(0, |program| program.instructions),
-                verified_instructions: program.map_or(0, |program| program.verified_instructions),
-                fallback: link.fallback.clone(),
-            };
-            (name.clone(), attached)
-        });
+        let attached =
+            self.links.iter().filter(|(_, link)| !link.is_pass_through()).map(|(name, link)| {
+                let (program, fallback) = (link.program.clone(), link.fallback.clone());
+                let attached = Attached {
+                    generic: link.generic,
+                    program_id: link.program_id,
+                    program,
+                    fallback,
+                };
+                (name.clone(), attached)
+            });
         let devices = self.device_slots.taken.iter();
         View {
             ledger: self.ledger.clone(),
@@ -211,6 +253,13 @@ impl Dataplane {
             devices: devices.map(|(key, &slot)| (slots::device_name(key), slot)).collect(),
             tracepoints: self.tracepoints.clone(),
             replaced_ledger: self.replaced_ledger,
+            problems: self.problems.clone(),
+            queues_before: self
+                .live
+                .as_ref()
+                .map(|live| live.queues_before.clone())
+                .unwrap_or_default(),
+            secret: self.secret,
         }
     }
 }
@@ -220,9 +269,10 @@ fn has_blocks(sets: &Sets) -> bool {
 }
 
 /// Detaches everything and removes the pins. Returns the interfaces that had a link.
-pub fn clean_up(dir: &Path) -> Result<Vec<DeviceName>> {
+pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     let pins = PinDir::open(dir)?;
-    let links = links::adopt(&pins.links(), &Host::default())?;
+    let links = links::adopt(&pins.links(), host)?;
+    marks::remove_others(&pins.marks(), &BTreeSet::new(), host)?;
     links.values().try_for_each(Link::remove)?;
     pins.remove_all()?;
     Ok(links.into_keys().collect())

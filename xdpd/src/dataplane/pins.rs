@@ -1,7 +1,8 @@
 //! The folder on bpffs that keeps the datapath alive without the daemon.
 //!
 //! `links/` has a link for each interface, `ledger-N/` the counters, redirect maps and tracepoint
-//! links of layout N, and `staging/` the tables for as long as programs are being loaded.
+//! links of layout N, `xsk/` the AF_XDP socket maps, `marks/` the TC programs, and `staging/` the
+//! tables for as long as programs are being loaded.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
@@ -48,6 +49,14 @@ impl PinDir {
         self.root.join(format!("{LEDGER_PREFIX}{LAYOUT}"))
     }
 
+    pub fn sockets(&self) -> PathBuf {
+        self.root.join("xsk")
+    }
+
+    pub fn marks(&self) -> PathBuf {
+        self.root.join("marks")
+    }
+
     pub fn staging(&self) -> PathBuf {
         self.root.join("staging")
     }
@@ -62,7 +71,7 @@ impl PinDir {
 
     /// Removes what xdpd pinned, and nothing else: the folder may be shared.
     pub fn remove_all(self) -> Result<()> {
-        let ours = [self.links(), self.ledger(), self.staging()];
+        let ours = [self.links(), self.ledger(), self.sockets(), self.marks(), self.staging()];
         self.other_ledgers()?.iter().chain(&ours).try_for_each(|path| remove(path))?;
         // This fails, rightly, for a mount point or a folder with someone else's pins.
         let _ = fs::remove_dir(&self.root);

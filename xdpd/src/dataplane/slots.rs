@@ -12,7 +12,8 @@ use crate::sys::bpf::Map;
 
 const FREE: SlotKey = [0; 16];
 
-pub fn rule_key(name: &str) -> SlotKey {
+/// For a rule or a pool.
+pub fn name_key(name: &str) -> SlotKey {
     let digest = Sha256::digest(name);
     std::array::from_fn(|at| digest[at])
 }

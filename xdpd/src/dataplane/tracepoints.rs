@@ -11,6 +11,7 @@ use xdpd_abi::settings::{Settings, TraceSettings};
 use super::ledger::Ledger;
 use super::loader::{Loader, refusal};
 use super::offsets::{self, KERNEL_BTF};
+use super::pins;
 use crate::error::{Context, Result, error};
 use crate::host;
 
@@ -44,23 +45,32 @@ pub fn attach(loader: &mut Loader, ledger: &Ledger, dir: &Path) -> Tracepoints {
     all
 }
 
+pub fn program_pin(link_pin: &Path) -> PathBuf {
+    let mut path = link_pin.as_os_str().to_owned();
+    path.push("-program");
+    path.into()
+}
+
 fn prepare(loader: &mut Loader, ledger: &Ledger) -> Result<(Ebpf, Btf)> {
     let mut trace = TraceSettings {
         cpumap_id: ledger.cpus.id,
-        devmap_id: ledger.devices.id,
         netns_inode: host::namespace_inode()?,
         ..TraceSettings::default()
     };
     offsets::of_kernel(&mut trace)?;
     let btf = Btf::from_sys_fs().context(format_args!("cannot read {KERNEL_BTF}"))?;
     let settings = Settings { trace, ..Settings::default() };
-    Ok((loader.with_maps([None; 3], |loader| loader.object(&settings))?, btf))
+    Ok((loader.with_maps(&[], &[], |loader| loader.object(&settings))?, btf))
 }
 
 fn attach_one(object: &mut Ebpf, btf: &Btf, name: &str, pin: PathBuf) -> Result<()> {
     let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks it"))?;
     let program: &mut BtfTracePoint = program.try_into().context("it is of another type")?;
     program.load(name, btf).map_err(refusal)?;
+    // Only so that `profile` can read its cost without the privilege to look programs up by id.
+    let own_pin = program_pin(&pin);
+    pins::remove(&own_pin)?;
+    program.pin(own_pin).context("cannot pin the program")?;
     let link = program.attach().and_then(|id| program.take_link(id)).context("cannot attach")?;
     FdLink::from(link).pin(pin).map(drop).context("cannot pin the link")
 }

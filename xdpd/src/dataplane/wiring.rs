@@ -5,19 +5,28 @@ use std::io;
 
 use xdpd_abi::ledger::{DeviceRole, device_pair};
 
-use super::ledger::Ledger;
+use super::ledger::{Ledger, RedirectTarget};
 use crate::host::Host;
-use crate::policy::{Action, DeviceName, Name, Policy};
+use crate::host::topology::{Topology, best_cpus};
+use crate::policy::{Action, DeviceName, Mac, Name, Policy, PoolCpus};
+use crate::sys::bpf::Map;
 
 /// All that the datapath depends on outside the policy. While it is equal, nothing needs doing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wiring {
     /// The indexes on which each present interface's packets arrive.
     pub ingress: BTreeMap<DeviceName, Vec<u32>>,
-    /// The index of each present forward device.
+    /// The index of each present device that a forward or a route may lead to.
     pub egress: BTreeMap<DeviceName, u32>,
     pub pools: BTreeMap<Name, Vec<u32>>,
     pub forwards: BTreeMap<Name, Vec<DeviceName>>,
+    /// The indexes that routes may lead to, and the MAC address of each interface that routes.
+    pub routes: BTreeSet<u32>,
+    pub routers: BTreeMap<DeviceName, Mac>,
+    /// Egress devices that need a program to transmit, and have none of the policy's.
+    pub pass_throughs: BTreeSet<DeviceName>,
+    /// The indexes of the interfaces that set marks.
+    pub marking: BTreeSet<u32>,
     /// By CPU.
     pub queue_sizes: BTreeMap<u32, u32>,
     /// Each interface with each device that it may forward to.
@@ -27,20 +36,50 @@ pub struct Wiring {
 impl Wiring {
     pub fn of(policy: &Policy, host: &Host) -> Self {
         let mut wiring = Self::default();
+        let mut feeding = BTreeMap::<&Name, Vec<&Topology>>::new();
         for name in policy.interfaces.keys() {
-            if let Ok(device) = host.ethernet(name) {
-                let indexes = host.with_members(device).map(|port| port.index);
-                wiring.ingress.insert(name.clone(), indexes.collect());
+            let device = host.ethernet(name).ok();
+            let ports = || device.into_iter().flat_map(|device| host.with_members(device));
+            if let Some(device) = device {
+                wiring.ingress.insert(name.clone(), ports().map(|port| port.index).collect());
+                wiring
+                    .marking
+                    .extend(policy.rules_on(name).find_map(|it| it.mark).map(|_| device.index));
             }
             for action in policy.actions_on(name) {
-                let Action::Forward(forward) = action else { continue };
-                let devices = policy.forwards[forward].devices().iter();
-                wiring.pairs.extend(devices.map(|device| (name.clone(), device.clone())));
+                match action {
+                    Action::Route => {
+                        wiring.routers.extend(device.map(|device| (name.clone(), device.mac)))
+                    }
+                    Action::Cpu(pool) => {
+                        feeding.entry(pool).or_default().extend(ports().map(|port| &port.topology))
+                    }
+                    _ => {}
+                }
+                wiring.pairs.extend(
+                    policy.egresses(action).into_iter().map(|to| (name.clone(), to.clone())),
+                );
             }
         }
+        if !wiring.routers.is_empty() {
+            let own = wiring.ingress.iter().map(|(name, indexes)| (name.clone(), indexes[0]));
+            wiring.egress = own.collect();
+            wiring.routes = wiring.egress.values().copied().collect();
+        }
+        let needs_program = |name: &&DeviceName| {
+            !policy.interfaces.contains_key(*name)
+                && host.ethernet(name).is_ok_and(|device| host.needs_program_to_transmit(device))
+        };
+        wiring.pass_throughs =
+            wiring.pairs.iter().map(|(_, to)| to).filter(needs_program).cloned().collect();
         for (name, pool) in &policy.pools {
-            let cpus = pool.cpus.iter().flat_map(|cpus| cpus.0.intersection(&host.online_cpus));
-            let cpus: Vec<u32> = cpus.copied().collect();
+            let cpus = match pool.cpus {
+                Some(PoolCpus::Auto) => {
+                    best_cpus(feeding.remove(name).unwrap_or_default(), &host.online_cpus)
+                }
+                _ => pool.listed_cpus() & &host.online_cpus,
+            };
+            let cpus: Vec<u32> = cpus.into_iter().collect();
             for &cpu in &cpus {
                 let size = wiring.queue_sizes.entry(cpu).or_default();
                 *size = pool.queue_size().max(*size);
@@ -95,16 +134,10 @@ impl Wiring {
                 ledger.cpus.set(cpu, &[[size, 0]])?;
             }
         }
-        for (name, &index) in &self.egress {
-            if ledger.devices.get(slots[name])?.is_none_or(|[present, _]| present != index) {
-                match ledger.devices.set(slots[name], &[[index, 0]]) {
-                    // The device has just gone, and the news of that is on its way.
-                    Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => {}
-                    other => other?,
-                }
-            }
-        }
-        Ok(())
+        self.egress
+            .iter()
+            .try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))?;
+        self.routes.iter().try_for_each(|&index| add_device(&ledger.routes, index, index))
     }
 
     /// Takes away what only another wiring needed. `attached` leaves out the interfaces on which
@@ -129,6 +162,9 @@ impl Wiring {
         {
             ledger.cpus.remove(cpu)?;
         }
+        let mut unrouted =
+            ledger.routes.keys()?.into_iter().filter(|index| !self.routes.contains(index));
+        unrouted.try_for_each(|index| ledger.routes.remove(index))?;
         let egress: BTreeSet<u32> = self.egress.keys().map(|name| slots[name]).collect();
         let mut unused = (0..ledger.devices.shape.entries).filter(|slot| !egress.contains(slot));
         unused.try_for_each(|slot| ledger.devices.remove(slot))
@@ -137,5 +173,16 @@ impl Wiring {
     /// The kernel drops a devmap entry with its device, even if one of the same index follows.
     pub fn lost_a_device(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> bool {
         self.egress.keys().any(|name| matches!(ledger.devices.get(slots[name]), Ok(None)))
+    }
+}
+
+pub fn add_device(map: &Map<RedirectTarget>, key: u32, index: u32) -> io::Result<()> {
+    if map.get(key)?.is_some_and(|[present, _]| present == index) {
+        return Ok(());
+    }
+    match map.set(key, &[[index, 0]]) {
+        // The device has just gone, and the news of that is on its way.
+        Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        added => added,
     }
 }

@@ -89,7 +89,12 @@ impl Handle {
         self.send(job).await.map_err(stopping)?
     }
 
-    fn call_blocking<T: Send + 'static>(
+    /// Does not wait for the job, nor say how it went.
+    pub fn post(&self, job: impl FnOnce(&mut Engine) -> Result<()> + Send + 'static) {
+        drop(self.send(job));
+    }
+
+    pub fn call_blocking<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -167,6 +172,7 @@ fn stopping(_: impl std::error::Error) -> Error {
 fn run(mut engine: Engine, queue: &mpsc::Receiver<Job>, has_news: &AtomicBool, bulk: &Mutex<()>) {
     let tick_length = sd_notify::watchdog_enabled().map_or(TICK, |limit| TICK.min(limit / 3));
     let (mut next_tick, mut next_expiry, mut ticks) = (Instant::now(), Instant::now(), 0u32);
+    let mut needs_trim = false;
     loop {
         let is_tick = Instant::now() >= next_tick;
         let mut outcome = Ok(());
@@ -183,6 +189,9 @@ fn run(mut engine: Engine, queue: &mpsc::Receiver<Job>, has_news: &AtomicBool, b
         if is_tick {
             (next_tick, ticks) = (Instant::now() + tick_length, ticks.wrapping_add(1));
             outcome = outcome.and(engine.catch_up_on_disk());
+            if std::mem::take(&mut needs_trim) {
+                crate::sys::memory::trim();
+            }
             // Fed from here, so that systemd notices an engine that is stuck.
             let _ = sd_notify::notify(&[NotifyState::Watchdog]);
         }
@@ -198,6 +207,7 @@ fn run(mut engine: Engine, queue: &mpsc::Receiver<Job>, has_news: &AtomicBool, b
             && let Ok(_no_load_is_staging) = bulk.try_lock()
         {
             engine.has_garbage = engine.store.collect_garbage().unwrap_or(false);
+            needs_trim = true;
             wait = Duration::ZERO;
         }
         match queue.recv_timeout(wait) {

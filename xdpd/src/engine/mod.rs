@@ -15,13 +15,14 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 use tracing::warn;
+use xdpd_abi::observe::Tap;
 
 pub use change::Change;
 pub use handle::Handle;
 pub use nic::Nics;
 pub use transact::Request;
 
-use crate::dataplane::{Dataplane, Goal, SetMap, View};
+use crate::dataplane::{Dataplane, Goal, OpenTap, Rehearsal, Scene, SetMap, View};
 use crate::error::Result;
 use crate::host::{self, Host, Netlink};
 use crate::policy::{DeviceName, Policy};
@@ -61,12 +62,16 @@ pub struct Engine {
 /// How packets may see a change.
 enum Way {
     EntryByEntry,
-    AllAtOnce { required: BTreeSet<DeviceName>, prebuilt: Option<Box<SetMap>> },
+    /// `required` is absent when nobody asked, and so nobody could act on an error.
+    AllAtOnce {
+        required: Option<BTreeSet<DeviceName>>,
+        prebuilt: Option<Box<SetMap>>,
+    },
 }
 
 impl Way {
     fn tolerant() -> Self {
-        Self::AllAtOnce { required: BTreeSet::new(), prebuilt: None }
+        Self::AllAtOnce { required: None, prebuilt: None }
     }
 }
 
@@ -83,10 +88,18 @@ impl Engine {
         let enforced = match way {
             Way::EntryByEntry => self.dataplane.edit(&policy, sets, || self.netlink.host()),
             Way::AllAtOnce { required, prebuilt } => {
-                let wanted = host::nic::wanted(&policy, &self.host);
-                self.nics.set(&wanted, &self.host, &self.netlink, &mut self.store);
-                let goal = Goal { policy: &policy, sets, host: &self.host, required: &required };
-                self.dataplane.swap(&goal, prebuilt.map(|table| *table))
+                let (wanted, known) =
+                    (host::nic::wanted(&policy, &self.host), self.nics.problems.clone());
+                let errors = self.nics.set(&wanted, &self.host, &self.netlink, &mut self.store);
+                let (is_requested, required) = (required.is_some(), &required.unwrap_or_default());
+                let goal = Goal { policy: &policy, sets, host: &self.host, required, is_requested };
+                match errors.into_iter().find(|it| is_requested && !known.contains(&it.message)) {
+                    Some(error) => {
+                        self.nics.problems = known;
+                        Err(error)
+                    }
+                    None => self.dataplane.swap(&goal, prebuilt.map(|table| *table)),
+                }
             }
         };
         let needs_tidying = !is_edit || !Arc::ptr_eq(&policy, &self.policy);
@@ -104,6 +117,25 @@ impl Engine {
         self.look_at_host()?;
         let wanted = host::nic::wanted(&self.policy, &self.host);
         self.nics.restore_others(&wanted, &self.host, &self.netlink, &mut self.store)
+    }
+
+    pub fn open_tap(&mut self, tap: Tap) -> Result<OpenTap> {
+        let tap = self.dataplane.open_tap(tap)?;
+        self.follow_host(false).map(|()| tap)
+    }
+
+    /// Takes the copying out of the programs again, once no capture needs it.
+    pub fn forget_closed_taps(&mut self) -> Result<()> {
+        self.follow_host(false)
+    }
+
+    pub fn rehearse(&mut self, scene: &Scene) -> Result<Option<Rehearsal>> {
+        self.dataplane.rehearse(scene, &self.host)
+    }
+
+    /// Returns a snapshot in which the host is as it is now.
+    pub fn fresh_snapshot(&mut self) -> Result<Snapshot> {
+        self.follow_host(false).map(|()| self.snapshot())
     }
 
     fn snapshot(&self) -> Snapshot {

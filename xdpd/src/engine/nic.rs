@@ -1,6 +1,6 @@
 //! Changes NIC settings, having first stored what they were, and puts them back.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::{self, Host, Netlink, nic};
 use crate::store::Store;
 
@@ -17,9 +17,16 @@ impl Nics {
         Ok(Self { originals: store.nic_originals(&epoch)?, epoch, problems: Vec::new() })
     }
 
-    /// A NIC that refuses is a problem to report, and no reason to go unfiltered.
-    pub fn set(&mut self, wanted: &nic::Values, host: &Host, netlink: &Netlink, store: &mut Store) {
+    /// Returns what failed. A NIC that does not allow a setting is only a problem to report.
+    pub fn set(
+        &mut self,
+        wanted: &nic::Values,
+        host: &Host,
+        netlink: &Netlink,
+        store: &mut Store,
+    ) -> Vec<Error> {
         self.problems.clear();
+        let mut errors = Vec::new();
         for (&(index, setting), &value) in wanted {
             let Some(device) = host.by_index(index) else { continue };
             let mut change = || {
@@ -42,9 +49,10 @@ impl Nics {
                     "{} does not let {setting} be switched off, so it hides or loses VLAN tags",
                     device.name
                 )),
-                Err(cause) => Some(cause.message),
+                Err(cause) => Some(errors.push_mut(cause).message.clone()),
             });
         }
+        errors
     }
 
     /// Puts back every setting that is not in `wanted`, and forgets those of devices that are gone.
@@ -59,10 +67,11 @@ impl Nics {
         self.originals.retain(|&(index, setting), &mut original| {
             let Some(device) = host.by_index(index) else { return false };
             wanted.contains_key(&(index, setting))
-                || setting
-                    .write(netlink, device, original)
-                    .map_err(|why| outcome = Err(why))
-                    .is_err()
+                || !setting.read(device).is_ok_and(|now| now == original)
+                    && setting
+                        .write(netlink, device, original)
+                        .map_err(|why| outcome = Err(why))
+                        .is_err()
         });
         if self.originals.len() != before {
             store.save_nic_originals(&self.epoch, &self.originals)?;

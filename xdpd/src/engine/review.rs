@@ -21,10 +21,9 @@ pub fn check_against_host(
 ) -> Result<()> {
     let host = draft.host;
     for (name, pool) in &new.pools {
-        let was = old.pools.get(name).and_then(|pool| pool.cpus.as_ref());
-        let is_new = |cpu: &&u32| was.is_none_or(|was| !was.0.contains(cpu));
-        let cpus = pool.cpus.iter().flat_map(|cpus| cpus.0.difference(&host.online_cpus));
-        if let Some(cpu) = cpus.into_iter().find(is_new) {
+        let is_new =
+            |cpu: &&u32| old.pools.get(name).is_none_or(|was| !was.listed_cpus().contains(cpu));
+        if let Some(cpu) = pool.listed_cpus().difference(&host.online_cpus).find(is_new) {
             let online = Cpus(host.online_cpus.clone());
             let cause =
                 error!(Refused, "pool {name}: CPU {cpu} is not online; choose from {online}");
@@ -48,6 +47,9 @@ pub fn check_against_host(
                 interface.mode()
             );
             return Err(cause.at(&["interfaces", name, "mode"]));
+        }
+        if is_generic == Some(true) && old.check_marks_in_generic_mode(name).is_ok() {
+            new.check_marks_in_generic_mode(name)?;
         }
         if was.is_none() && host.devices.contains_key(&**name) {
             draft.required.insert(name.clone());
@@ -118,7 +120,7 @@ fn own_subnets(
 ) -> Option<String> {
     let set = draft.layers.sets.get(name)?;
     let devices = policy.interfaces.keys().filter_map(|name| draft.host.devices.get(&**name));
-    let subnets = devices.flat_map(|device| device.subnets.iter().map(move |it| (device, *it)));
+    let subnets = devices.flat_map(|device| device.addresses.iter().map(move |it| (device, it.1)));
     let covered = subnets
         .filter(|&(_, subnet)| is_relevant(subnet) && set.exclusion(subnet).is_none())
         .filter_map(|(device, subnet)| {

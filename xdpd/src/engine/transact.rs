@@ -10,11 +10,11 @@ use super::change::{Change, some};
 use super::draft::Draft;
 use super::review::{self, MOST_WARNINGS};
 use super::{Engine, Way};
-use crate::config;
 use crate::dataplane::SetMap;
 use crate::error::{Result, bail, one_line};
-use crate::policy::{Name, Policy, Time};
+use crate::policy::{Layers, Name, Policy, Time};
 use crate::state::{Pending, State};
+use crate::{config, report};
 
 #[derive(Default)]
 pub struct Request {
@@ -79,7 +79,10 @@ impl Engine {
         let Draft { layers, mut result, required, .. } = draft;
         let view = self.dataplane.view();
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
-        result.changed = must_attach || !layers.is_same(&self.state.layers);
+        // A ban that the pending change happens to make too must still outlast its rollback.
+        let outlives =
+            self.state.pending.as_ref().is_some_and(|it| add_bans(&mut it.before.clone(), changes));
+        result.changed = must_attach || outlives || !layers.is_same(&self.state.layers);
         if result.changed && !request.dry_run {
             let mut next = State { revision: revision + 1, layers, ..self.state.clone() };
             self.arrange_confirmation(&mut next, changes, confirm_seconds, now)?;
@@ -88,7 +91,7 @@ impl Engine {
             }
             let way = match changes.len() {
                 1 if only_edits => Way::EntryByEntry,
-                _ => Way::AllAtOnce { required, prebuilt: request.prebuilt },
+                _ => Way::AllAtOnce { required: Some(required), prebuilt: request.prebuilt },
             };
             self.commit(next, policy, way)?;
             self.timed_out &= only_edits;
@@ -107,6 +110,7 @@ impl Engine {
                 .warnings
                 .extend(missing.map(|(name, why)| format!("{name} is not attached: {why}")));
             result.warnings.extend(self.nics.problems.iter().cloned());
+            result.warnings.extend(report::redirect_problems(&self.snapshot()));
         }
         Ok(self.finish(result))
     }
@@ -144,15 +148,7 @@ impl Engine {
                 next.pending = Some(Pending { deadline, before: self.state.layers.clone() });
             }
             Some(pending) if seconds == 0 && changes.iter().all(Change::is_ban) => {
-                // The older config may exclude an address; it then stays out through that.
-                let block = pending.before.sets.entry(Name::block()).or_default();
-                block.in_runtime = true;
-                for change in changes {
-                    let Change::AddEntries { prefixes, expiry, .. } = change else { continue };
-                    for &prefix in prefixes {
-                        block.runtime.add(prefix, *expiry);
-                    }
-                }
+                add_bans(&mut pending.before, changes);
             }
             Some(Pending { deadline, .. }) => bail!(
                 Refused,
@@ -236,4 +232,15 @@ impl Engine {
 pub fn rolled_back(state: &State) -> String {
     let path = state.layers.file.path.display();
     format!("{path} was rolled back; edit it, or run `xdpctl reload --confirm 60s` and confirm it")
+}
+
+/// False if they were all there. An address that this config excludes stays out through that.
+fn add_bans(layers: &mut Layers, changes: &[Change]) -> bool {
+    let (block, mut is_news) = (layers.sets.entry(Name::block()).or_default(), false);
+    for change in changes.iter().filter(|change| change.is_ban()) {
+        let Change::AddEntries { prefixes, expiry, .. } = change else { continue };
+        block.in_runtime = true;
+        prefixes.iter().for_each(|&prefix| is_news |= block.runtime.add(prefix, *expiry));
+    }
+    is_news
 }

@@ -1,8 +1,10 @@
 //! The machine as it is now: its network devices, its CPUs and the daemon's privileges.
 
 pub mod capabilities;
+mod features;
 mod netlink;
 pub mod nic;
+pub mod topology;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -13,7 +15,26 @@ use xdpd_lists::Prefix;
 pub use netlink::Netlink;
 
 use crate::error::{Context, Result, error};
-use crate::policy::Cpus;
+use crate::policy::{Cpus, Mac};
+use topology::Topology;
+
+/// Drivers that set up their XDP transmit queues only while a program is attached.
+const TRANSMIT_WITH_PROGRAM: [&str; 14] = [
+    "atlantic",
+    "bnxt_en",
+    "ena",
+    "gve",
+    "i40e",
+    "ice",
+    "idpf",
+    "igb",
+    "igc",
+    "ixgbe",
+    "mana",
+    "qede",
+    "virtio_net",
+    "vmxnet3",
+];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
@@ -30,7 +51,16 @@ pub struct Device {
     /// The id of its XDP program.
     pub program: Option<u32>,
     pub program_is_generic: bool,
-    pub subnets: Vec<Prefix>,
+    pub mac: Mac,
+    /// Its own addresses, each with its subnet.
+    pub addresses: Vec<(Prefix, Prefix)>,
+    /// The other end of a veth, if that is in this namespace.
+    pub peer: Option<u32>,
+    /// Whether it takes redirected frames now, where the kernel can tell.
+    pub can_transmit: Option<bool>,
+    pub driver: String,
+    /// As it was when the device came up, so that moving an interrupt does not move flows.
+    pub topology: Topology,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,6 +77,10 @@ impl Host {
             Some(_) => Err(error!(Refused, "{name} is not an Ethernet interface")),
             None => Err(error!(NotFound, "there is no interface {name}; `ip link` lists them")),
         }
+    }
+
+    pub fn needs_program_to_transmit(&self, device: &Device) -> bool {
+        self.with_members(device).any(|port| TRANSMIT_WITH_PROGRAM.contains(&&*port.driver))
     }
 
     pub fn by_index(&self, index: u32) -> Option<&Device> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
+use prometheus::{GaugeVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
 use xdpd_proto::v1::{Stats, Status};
 
 use crate::report::{ACTIONS, TARGETS, errno_names};
@@ -78,6 +78,8 @@ fn interfaces(page: &Page, stats: &Stats) -> Result<()> {
         "tx_dropped_packets", "Frames that could not be sent back out." => it.tx_dropped;
         "tx_bulks", "Bulks of frames to be sent back out." => it.tx_bulks;
         "unconfirmed_packets", "Forwards in generic mode, which raise no event." => it.unconfirmed;
+        "xsk_packets", "Packets given to an AF_XDP socket." => it.xsk;
+        "mark_failures", "Packets that lost their mark for want of metadata." => it.mark_failures;
     }
     counters! { page, stats.rules, |it| ["rule"] [&*it.name]:
         "rule_packets", "Packets that a rule matched." => it.packets;
@@ -125,6 +127,27 @@ fn redirects(page: &Page, stats: &Stats) -> Result<()> {
         "cpumap_alloc_failures", "Packets then lost for want of memory." => it.alloc_failures;
         "cpumap_schedules", "Times that a cpumap thread slept or yielded." => it.schedules;
     }
+    counters! { page, stats.pools, |it| ["pool"] [&*it.name]:
+        "pool_moves", "Buckets that an adaptive pool has moved." => it.moves;
+    }
+    let members = || {
+        stats
+            .pools
+            .iter()
+            .flat_map(|pool| pool.cpus.iter().map(|it| ([&*pool.name, name(it.cpu)], it)))
+    };
+    let buckets = members().map(|(labels, it)| (labels, it.buckets.into()));
+    page.gauge(
+        ("pool_cpu_buckets", "A CPU's buckets in an adaptive pool."),
+        ["pool", "cpu"],
+        buckets,
+    )?;
+    let help = "A CPU's share of an adaptive pool's recent packets.";
+    let shares = GaugeVec::new(Opts::new("xdpd_pool_cpu_share", help), &["pool", "cpu"])?;
+    for (labels, it) in members() {
+        shares.get_metric_with_label_values(&labels)?.set(it.share);
+    }
+    page.0.register(Box::new(shares))?;
     counters! { page, stats.transmits, |it| ["interface", "egress"] [&*it.interface, &*it.egress]:
         "devmap_sent_packets", "Forwarded frames that the egress driver took." => it.sent;
         "devmap_dropped_packets", "Forwarded frames that it did not take." => it.dropped;

@@ -28,13 +28,13 @@ const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
 struct Scraper {
     daemon: Arc<Daemon>,
-    /// The highest `unconfirmed` shown so far. It is a difference of two counters read one after
-    /// the other, and a dip would look like a reset to Prometheus. Also makes scrapes take turns.
-    unconfirmed: Mutex<HashMap<String, u64>>,
+    /// The highest `unconfirmed` and `xsk` shown so far. Each is a difference of two counters read
+    /// one after the other, and a dip would look like a reset. Also makes scrapes take turns.
+    highest: Mutex<HashMap<String, (u64, u64)>>,
 }
 
 pub async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
-    let scraper = Arc::new(Scraper { daemon, unconfirmed: Mutex::default() });
+    let scraper = Arc::new(Scraper { daemon, highest: Mutex::default() });
     let mut clients = Crowd::new(MOST_CONNECTIONS, CONNECTION_TIME);
     loop {
         let (stream, _) = crowd::accept(|| listener.accept()).await;
@@ -70,16 +70,18 @@ async fn respond(
 
 impl Scraper {
     fn scrape(&self) -> Result<String> {
-        let mut highest = self.unconfirmed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut highest = self.highest.lock().unwrap_or_else(PoisonError::into_inner);
         let snapshot = self.daemon.engine.snapshot();
         let runtime_rules = snapshot.state.layers.runtime.policy.rules.len();
         let file_first = (runtime_rules..snapshot.policy.rules.len()).chain(0..runtime_rules);
         let mut stats = report::stats(&snapshot, file_first.take(MOST_RULES))?;
         for interface in &mut stats.interfaces {
-            let shown = highest.get(&interface.name).copied().unwrap_or(0);
-            interface.unconfirmed = interface.unconfirmed.max(shown);
+            let shown = highest.get(&interface.name).copied().unwrap_or_default();
+            interface.unconfirmed = interface.unconfirmed.max(shown.0);
+            interface.xsk = interface.xsk.max(shown.1);
         }
-        *highest = stats.interfaces.iter().map(|it| (it.name.clone(), it.unconfirmed)).collect();
+        *highest =
+            stats.interfaces.iter().map(|it| (it.name.clone(), (it.unconfirmed, it.xsk))).collect();
         families::render(&stats, &self.daemon.status()).context("cannot write the metrics")
     }
 }

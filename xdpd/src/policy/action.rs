@@ -14,6 +14,8 @@ pub enum Action {
     Tx,
     Cpu(Name),
     Forward(Name),
+    Route,
+    Xsk,
 }
 
 impl Action {
@@ -31,10 +33,12 @@ impl FromStr for Action {
             ("pass", _) => Ok(Self::Pass),
             ("drop", _) => Ok(Self::Drop),
             ("tx", _) => Ok(Self::Tx),
+            ("route", _) => Ok(Self::Route),
+            ("xsk", _) => Ok(Self::Xsk),
             (_, Some(("cpu", pool))) => pool.parse().map(Self::Cpu),
             (_, Some(("forward", name))) => name.parse().map(Self::Forward),
             _ => Err(format!(
-                "{} is not an action; use pass, drop, tx, cpu:POOL or forward:NAME",
+                "{} is not an action; use pass, drop, tx, cpu:POOL, forward:NAME, route or xsk",
                 quoted(text)
             )),
         }
@@ -47,6 +51,8 @@ impl fmt::Display for Action {
             Self::Pass => f.write_str("pass"),
             Self::Drop => f.write_str("drop"),
             Self::Tx => f.write_str("tx"),
+            Self::Route => f.write_str("route"),
+            Self::Xsk => f.write_str("xsk"),
             Self::Cpu(pool) => write!(f, "cpu:{pool}"),
             Self::Forward(name) => write!(f, "forward:{name}"),
         }

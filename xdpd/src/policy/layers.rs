@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+use xdpd_abi::ledger::STEERING_SLOTS;
 use xdpd_abi::tables::{MAX_POOLS, MAX_RULES};
 use xdpd_lists::MAX_ENTRIES;
 
@@ -14,7 +15,7 @@ use super::action::Action;
 use super::name::{DeviceName, Name};
 use super::rule::Rule;
 use super::set::{MAX_SETS, Set, Sets};
-use super::targets::{Forward, Interface, Overlay, Pool};
+use super::targets::{Forward, Interface, Mode, Overlay, Pool, PoolBalance};
 use super::time::Time;
 use super::values::AddressMatch;
 use crate::error::{Result, bail, error};
@@ -45,6 +46,38 @@ impl Policy {
     pub fn actions_on(&self, name: &DeviceName) -> HashSet<&Action> {
         let own = self.interfaces.get(name).into_iter().flat_map(Interface::actions);
         own.map(|(_, action)| action).chain(self.rules_on(name).map(|rule| &rule.action)).collect()
+    }
+
+    pub fn adaptive_pools(&self) -> impl Iterator<Item = (&Name, &Pool)> {
+        self.pools.iter().filter(|(_, pool)| pool.balance() == PoolBalance::Adaptive)
+    }
+
+    /// Refuses a mark that generic mode would lose on this interface.
+    pub fn check_marks_in_generic_mode(&self, interface: &DeviceName) -> Result<()> {
+        let Some(rule) = self.rules_on(interface).find(|rule| rule.needs_native_mode()) else {
+            return Ok(());
+        };
+        let cause = error!(
+            Refused,
+            "a mark does not survive {} in generic mode, which {interface} is in; \
+             use the action pass, or keep the rule to native interfaces",
+            rule.action
+        );
+        Err(rule.blame("mark", cause))
+    }
+
+    /// The devices that an action may send a packet out of.
+    pub fn egresses(&self, action: &Action) -> Vec<&DeviceName> {
+        match action {
+            Action::Forward(name) => self.forwards[name].devices().iter().collect(),
+            Action::Route => self.interfaces.keys().collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The interfaces and the forward devices.
+    pub fn devices(&self) -> BTreeSet<&DeviceName> {
+        self.interfaces.keys().chain(self.forward_devices()).collect()
     }
 
     pub fn forward_devices(&self) -> BTreeSet<&DeviceName> {
@@ -173,6 +206,9 @@ impl Layers {
             }
         }
         self.check_rules(&policy)?;
+        for (name, _) in policy.interfaces.iter().filter(|(_, it)| it.mode() == Mode::Generic) {
+            policy.check_marks_in_generic_mode(name)?;
+        }
         policy.interfaces.retain(|name, _| !self.runtime.detached.contains(name));
         Ok(policy)
     }
@@ -189,23 +225,22 @@ impl Layers {
         for rule in &policy.rules {
             check_target(policy, &rule.action).map_err(|cause| rule.blame("action", cause))?;
             for (key, addresses) in [("src", &rule.src), ("dst", &rule.dst)] {
-                for address in addresses.iter() {
-                    if let AddressMatch::Set(name) = address {
-                        check_known("set", name, &self.sets).map_err(|why| rule.blame(key, why))?;
-                    }
+                for name in addresses.iter().filter_map(AddressMatch::set) {
+                    check_known("set", name, &self.sets).map_err(|why| rule.blame(key, why))?;
                 }
             }
         }
         Ok(())
     }
 
-    pub fn capacities(&self, policy: &Policy) -> [Capacity; 7] {
+    pub fn capacities(&self, policy: &Policy) -> [Capacity; 8] {
         [
             ("rules", policy.rules.len(), MAX_RULES),
             ("sets", self.sets.len(), MAX_SETS),
             ("entries", self.sets.values().map(Set::len).sum(), MAX_ENTRIES),
             ("interfaces", policy.interfaces.len(), MAX_INTERFACES),
             ("pools", policy.pools.len(), MAX_POOLS),
+            ("adaptive_pools", policy.adaptive_pools().count(), STEERING_SLOTS as usize / 2),
             ("forwards", policy.forwards.len(), MAX_FORWARDS),
             ("forward_devices", policy.forward_devices().len(), MAX_INTERFACES),
         ]

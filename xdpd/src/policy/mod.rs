@@ -2,6 +2,7 @@
 
 mod access;
 mod action;
+mod cpus;
 pub mod criteria;
 mod entries;
 mod layers;
@@ -20,6 +21,7 @@ mod tests;
 
 pub use access::{ApiConfig, Client, Role};
 pub use action::Action;
+pub use cpus::{Cpus, PoolCpus};
 pub use entries::{Digest, Edit, Entries, List};
 pub use layers::{FileLayer, Layers, Policy, RuntimeLayer, check_known};
 pub use limit::{Limit, Rate};
@@ -27,6 +29,6 @@ pub use name::{DeviceName, Name};
 pub use rule::Rule;
 pub use set::{Entry, Layer, MAX_SETS, Set, SetConfig, Sets};
 pub use shadow::Comparison;
-pub use targets::{Cpus, Forward, Interface, Mode, Overlay, Pool, PoolBalance};
+pub use targets::{Forward, ForwardBalance, Interface, Mode, Overlay, Pool, PoolBalance, Tunnels};
 pub use time::{Time, outlasts};
-pub use values::Addresses;
+pub use values::{Addresses, EtherType, Mac, Proto, Span, TcpFlags};

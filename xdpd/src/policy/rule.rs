@@ -52,6 +52,8 @@ pub struct Rule {
     pub limits: Vec<Limit>,
     pub action: Action,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub mark: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,
 }
 
@@ -61,10 +63,12 @@ impl Rule {
     }
 
     pub fn sets(&self) -> impl Iterator<Item = &Name> {
-        self.src.iter().chain(self.dst.iter()).filter_map(|address| match address {
-            AddressMatch::Set(name) => Some(name),
-            AddressMatch::Block(_) => None,
-        })
+        self.src.iter().chain(self.dst.iter()).filter_map(AddressMatch::set)
+    }
+
+    /// Generic mode loses the metadata that carries the mark when a packet changes CPU.
+    pub fn needs_native_mode(&self) -> bool {
+        self.mark.is_some() && self.action != Action::Pass
     }
 
     /// Whether it keeps some of what it matches from going anywhere.
@@ -105,6 +109,12 @@ impl Rule {
             return refuse(
                 "ether_type",
                 "ether_type is the type after the tags; match vlan instead",
+            );
+        }
+        if self.mark.is_some() && !matches!(self.action, Action::Pass | Action::Cpu(_)) {
+            return refuse(
+                "mark",
+                "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL",
             );
         }
         if self.limits.len() > MAX_LIMITS {

@@ -3,15 +3,18 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use itertools::Itertools;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
+use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT};
 
 use super::action::Action;
+use super::cpus::{Cpus, PoolCpus};
 use super::name::DeviceName;
-use super::text::{AnyOf, keywords};
-use super::values::Span;
-use crate::error::{Result, error};
+use super::text::{AnyOf, keywords, text_value};
+use super::values::{Mac, Span};
+use crate::error::{Result, error, quoted};
 
 /// Settings of which one layer gives some fields and another the rest.
 pub trait Overlay: Clone + Default + PartialEq {
@@ -51,6 +54,7 @@ settings!(Interface {
     neighbors: Action,
     block: bool,
     promiscuous: bool,
+    batching: Batching,
 });
 
 impl Interface {
@@ -71,6 +75,10 @@ impl Interface {
         self.block.unwrap_or(true)
     }
 
+    pub fn batching(&self) -> Batching {
+        self.batching.unwrap_or_default()
+    }
+
     pub fn is_promiscuous(&self) -> bool {
         self.promiscuous.unwrap_or(false)
     }
@@ -78,10 +86,17 @@ impl Interface {
 
 keywords! {
     PoolBalance, "a way to balance a pool":
-    Flow = "flow", Source = "src", RoundRobin = "round-robin",
+    Flow = "flow", Source = "src", RoundRobin = "round-robin", Adaptive = "adaptive",
 }
 
-settings!(Pool { cpus: Cpus, queue_size: u32, balance: PoolBalance });
+settings!(Pool {
+    cpus: PoolCpus,
+    queue_size: u32,
+    balance: PoolBalance,
+    tunnels: bool,
+    vxlan_ports: Ports,
+    wake_rate: u32
+});
 
 impl Pool {
     const MAX_QUEUE_SIZE: u32 = 16_384;
@@ -94,10 +109,28 @@ impl Pool {
         self.balance.unwrap_or_default()
     }
 
+    /// Empty for `auto`.
+    pub fn listed_cpus(&self) -> &BTreeSet<u32> {
+        static NONE: BTreeSet<u32> = BTreeSet::new();
+        match &self.cpus {
+            Some(PoolCpus::Listed(Cpus(cpus))) => cpus,
+            _ => &NONE,
+        }
+    }
+
+    pub fn wake_rate(&self) -> u32 {
+        self.wake_rate.unwrap_or(1000)
+    }
+
+    pub fn tunnels(&self) -> Tunnels {
+        Tunnels::new(self.tunnels, &self.vxlan_ports)
+    }
+
     pub fn validate(&self) -> Result<()> {
         if self.cpus.is_none() {
-            return Err(error!(Invalid, "it has no cpus; give a list like 2-5"));
+            return Err(error!(Invalid, "it has no cpus; give a list like 2-5, or auto"));
         }
+        self.tunnels().validate()?;
         if !(1..=Self::MAX_QUEUE_SIZE).contains(&self.queue_size()) {
             let cause = error!(Invalid, "queue_size goes from 1 to {}", Self::MAX_QUEUE_SIZE);
             return Err(cause.at(&["queue_size"]));
@@ -106,9 +139,9 @@ impl Pool {
     }
 }
 
-keywords!(ForwardBalance, "a way to balance a forward": Flow = "flow");
+keywords!(ForwardBalance, "a way to balance a forward": Flow = "flow", Broadcast = "broadcast");
 
-settings!(Forward { devices: AnyOf<DeviceName>, balance: ForwardBalance });
+settings!(Forward { devices: AnyOf<DeviceName>, balance: ForwardBalance, tunnels: bool, vxlan_ports: Ports, src_mac: Mac, dst_mac: Mac, push_vlan: u32, pop_vlan: bool });
 
 impl Forward {
     pub fn devices(&self) -> &[DeviceName] {
@@ -119,7 +152,21 @@ impl Forward {
         self.balance.unwrap_or_default()
     }
 
+    pub fn tunnels(&self) -> Tunnels {
+        Tunnels::new(self.tunnels, &self.vxlan_ports)
+    }
+
+    pub fn rewrites(&self) -> bool {
+        self.src_mac.or(self.dst_mac).is_some()
+            || self.push_vlan.is_some()
+            || self.pop_vlan == Some(true)
+    }
+
     pub fn validate(&self) -> Result<()> {
+        self.tunnels().validate()?;
+        if self.push_vlan.is_some_and(|id| id > 4094) {
+            return Err(error!(Invalid, "push_vlan goes from 0 to 4094").at(&["push_vlan"]));
+        }
         if self.devices().is_empty() {
             return Err(error!(Invalid, "it has no devices; name at least one"));
         }
@@ -130,44 +177,61 @@ impl Forward {
     }
 }
 
-/// CPU numbers, written as the kernel does: `2-5,8`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cpus(pub BTreeSet<u32>);
+type Ports = AnyOf<Span<65535>>;
 
-type CpuSpans = AnyOf<Span<8191>>;
+/// Whether flow hashing looks inside tunnels, and at which UDP ports it expects VXLAN.
+pub struct Tunnels {
+    pub on: bool,
+    pub vxlan_ports: Vec<u32>,
+}
 
-impl From<CpuSpans> for Cpus {
-    fn from(spans: CpuSpans) -> Self {
-        Self(spans.iter().unique().flat_map(|span| span.range()).collect())
+impl Tunnels {
+    fn new(on: Option<bool>, ports: &Option<Ports>) -> Self {
+        let listed =
+            |ports: &Ports| ports.iter().flat_map(|span| span.range()).take(1000).collect();
+        Self {
+            on: on.unwrap_or(true),
+            vxlan_ports: ports.as_ref().map_or(vec![4789, 8472], listed),
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        let is_taken = |port: &&u32| [GENEVE_PORT, GTP_U_PORT].contains(&(**port as u16));
+        let cause = match self.vxlan_ports.iter().find(is_taken) {
+            Some(port) => error!(Invalid, "port {port} is taken to be Geneve or GTP-U; remove it"),
+            None if self.vxlan_ports.len() > 64 => {
+                error!(Invalid, "vxlan_ports takes at most 64 ports")
+            }
+            None => return Ok(()),
+        };
+        Err(cause.at(&["vxlan_ports"]))
     }
 }
 
-impl FromStr for Cpus {
+/// How long NAPI is deferred. Zero leaves the NIC alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Batching(pub Duration);
+
+impl FromStr for Batching {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        CpuSpans::parse(&[text]).map(Self::from)
+        let time =
+            if text == "off" { Some(Duration::ZERO) } else { humantime::parse_duration(text).ok() };
+        time.filter(|time| *time <= Duration::from_millis(10)).map(Self).ok_or_else(|| {
+            format!("{} is not a time of up to 10ms, like 50us; or use off", quoted(text))
+        })
     }
 }
 
-impl fmt::Display for Cpus {
+impl fmt::Display for Batching {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs = self.0.iter().map(|&cpu| (cpu, cpu)).coalesce(|run, next| {
-            if run.1 + 1 == next.0 { Ok((run.0, next.1)) } else { Err((run, next)) }
-        });
-        let written = |(a, z)| if a == z { format!("{a}") } else { format!("{a}-{z}") };
-        f.write_str(&runs.map(written).join(","))
+        if self.0.is_zero() {
+            f.write_str("off")
+        } else {
+            humantime::format_duration(self.0).fmt(f)
+        }
     }
 }
 
-impl Serialize for Cpus {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for Cpus {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        CpuSpans::deserialize(input).map(Self::from)
-    }
-}
+text_value!(Batching);

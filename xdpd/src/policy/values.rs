@@ -163,6 +163,11 @@ pub struct TcpFlags {
 impl TcpFlags {
     const NAMES: [&str; 8] = ["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr"];
 
+    /// The flags that must be set.
+    pub fn least(self) -> u8 {
+        self.set
+    }
+
     pub fn accepts(self, flags: u8) -> bool {
         flags & (self.set | self.clear) == self.set
     }
@@ -207,7 +212,7 @@ impl Value for TcpFlags {
 }
 text_value!(@serde TcpFlags);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Mac(pub [u8; 6]);
 
 impl Mac {
@@ -266,6 +271,12 @@ text_value!(Addresses);
 pub enum AddressMatch {
     Block(Block),
     Set(Name),
+}
+
+impl AddressMatch {
+    pub fn set(&self) -> Option<&Name> {
+        if let Self::Set(name) = self { Some(name) } else { None }
+    }
 }
 
 impl PartialEq for AddressMatch {

@@ -43,8 +43,10 @@ pub fn interfaces(snapshot: &Snapshot) -> Vec<v1::Interface> {
             listed.attached = true;
             listed.mode = mode.to_string();
             listed.program_id = link.program_id;
-            listed.instructions = link.instructions;
-            listed.verified_instructions = link.verified_instructions;
+            if let Some(program) = &link.program {
+                listed.instructions = program.instructions;
+                listed.verified_instructions = program.verified_instructions;
+            }
             listed.problem = match (settings.mode(), &link.fallback) {
                 (wanted, _) if wanted == mode => String::new(),
                 (Mode::Auto, _) if mode == Mode::Native => String::new(),
@@ -66,6 +68,7 @@ fn interface_settings(interface: &Interface) -> v1::InterfaceSettings {
         neighbors,
         block: Some(interface.blocks()),
         promiscuous: Some(interface.is_promiscuous()),
+        batching: Some(interface.batching().to_string()),
     }
 }
 
@@ -103,6 +106,7 @@ fn rule_fields(rule: &Rule) -> v1::Rule {
         length: rule.length.texts(),
         hop_limit: rule.hop_limit.texts(),
         fragment: rule.fragment,
+        mark: rule.mark,
         vlan: rule.vlan.texts(),
         ether_type: rule.ether_type.texts(),
         src_mac: rule.src_mac.texts(),
@@ -140,6 +144,9 @@ pub fn pools(snapshot: &Snapshot) -> Vec<v1::Pool> {
         settings: Some(v1::PoolSettings {
             cpus: pool.cpus.as_ref().map(ToString::to_string),
             queue_size: Some(pool.queue_size()),
+            tunnels: Some(pool.tunnels().on),
+            vxlan_ports: texts(pool.tunnels().vxlan_ports),
+            wake_rate: Some(pool.wake_rate()),
             balance: Some(pool.balance().to_string()),
         }),
         layer: layer(file.contains_key(name), runtime.contains_key(name)),
@@ -155,6 +162,12 @@ pub fn forwards(snapshot: &Snapshot) -> Vec<v1::Forward> {
         name: name.to_string(),
         settings: Some(v1::ForwardSettings {
             devices: texts(forward.devices()),
+            tunnels: Some(forward.tunnels().on),
+            vxlan_ports: texts(forward.tunnels().vxlan_ports),
+            src_mac: forward.src_mac.map(|mac| mac.to_string()),
+            dst_mac: forward.dst_mac.map(|mac| mac.to_string()),
+            push_vlan: forward.push_vlan,
+            pop_vlan: Some(forward.pop_vlan.unwrap_or(false)),
             balance: Some(forward.balance().to_string()),
         }),
         layer: layer(file.contains_key(name), runtime.contains_key(name)),

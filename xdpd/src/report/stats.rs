@@ -1,52 +1,32 @@
-//! Reads the counters and balances the ledger.
+//! Reads the counters.
 
 use std::collections::BTreeMap;
 use std::io;
 
+use itertools::Itertools;
 use xdpd_abi::ledger::{
     Bulks, DEVICE_SLOTS, ERRNOS, ErrorSite, Events, Outcome, Outcomes, RETIRED_SLOT, Traffic,
 };
 use xdpd_proto::v1::{
-    CpuPairStats, CpuStats, ErrorStats, InterfaceStats, Ledger, RuleStats, Stats, ThreadStats,
-    TransmitStats,
+    CpuPairStats, CpuShare, CpuStats, ErrorStats, InterfaceStats, PoolStats, RuleStats, Stats,
+    ThreadStats, TransmitStats,
 };
 
+use super::ledger::balance;
+use super::outcomes::{Detail, OUTCOMES};
 use crate::dataplane::sum;
 use crate::engine::Snapshot;
 use crate::error::{Context, Result};
-use crate::policy::{Action, Time};
+use crate::policy::{Action, ForwardBalance, Time};
 
-pub const ACTIONS: [&str; 5] = ["pass", "drop", "tx", "redirect", "aborted"];
-pub const TARGETS: [(&str, ErrorSite); 2] =
-    [("cpu", ErrorSite::RedirectCpu), ("forward", ErrorSite::RedirectForward)];
+pub const TARGETS: [(&str, ErrorSite); 4] = [
+    ("cpu", ErrorSite::RedirectCpu),
+    ("forward", ErrorSite::RedirectForward),
+    ("route", ErrorSite::RedirectRoute),
+    ("xsk", ErrorSite::RedirectXsk),
+];
 /// By XDP's numbers.
 const EXCEPTIONS: [&str; 6] = ["aborted", "drop", "pass", "tx", "redirect", "other"];
-
-/// What an outcome counts as, besides its action.
-enum Detail {
-    None,
-    Reason(&'static str),
-    Target(&'static str),
-    Fallback(&'static str),
-    /// Dropped, because this kind of target was missing.
-    NoTarget(&'static str),
-}
-
-const OUTCOMES: [(Outcome, &str, Detail); 13] = [
-    (Outcome::Pass, "pass", Detail::None),
-    (Outcome::DropRule, "drop", Detail::Reason("rule")),
-    (Outcome::DropBlock, "drop", Detail::Reason("block")),
-    (Outcome::DropDefault, "drop", Detail::Reason("default")),
-    (Outcome::DropLimit, "drop", Detail::Reason("limit")),
-    (Outcome::DropMalformed, "drop", Detail::Reason("malformed")),
-    (Outcome::DropNoTarget, "drop", Detail::NoTarget("forward")),
-    (Outcome::Tx, "tx", Detail::None),
-    (Outcome::Aborted, "aborted", Detail::None),
-    (Outcome::RedirectCpu, "redirect", Detail::Target("cpu")),
-    (Outcome::FallbackCpu, "pass", Detail::Fallback("cpu")),
-    (Outcome::RedirectForward, "redirect", Detail::Target("forward")),
-    (Outcome::RedirectForwardGeneric, "redirect", Detail::Target("forward")),
-];
 
 pub fn errno_names() -> impl Iterator<Item = &'static str> {
     ERRNOS.iter().map(|&(_, name)| name).chain(["other"])
@@ -61,7 +41,8 @@ pub fn rule_traffic(snapshot: &Snapshot, position: usize) -> Result<Traffic> {
 
 /// `rules` are positions in the policy.
 pub fn stats(snapshot: &Snapshot, rules: impl IntoIterator<Item = usize>) -> Result<Stats> {
-    let mut stats = Stats { time_ms: Time::now().millis(), ..Stats::default() };
+    let mut stats =
+        Stats { time_ms: Time::now().millis(), pools: pools(snapshot), ..Stats::default() };
     read_interfaces(snapshot, &mut stats)
         .and_then(|()| read_cpumap(snapshot, &mut stats))
         .context("cannot read the counters")?;
@@ -130,7 +111,8 @@ fn interface(
         });
         all.filter(|error| error.packets > 0).collect()
     };
-    let generic_forwards = outcomes[Outcome::RedirectForwardGeneric as usize].packets;
+    let count = |outcome: Outcome| outcomes[outcome as usize].packets;
+    let generic = count(Outcome::RedirectForwardGeneric) + count(Outcome::RedirectRouteGeneric);
     let mut stats = InterfaceStats {
         name: name.into(),
         redirect_errors: errors(&TARGETS),
@@ -142,7 +124,10 @@ fn interface(
         tx_sent: events.tx.accepted,
         tx_dropped: events.tx.dropped,
         tx_bulks: events.tx.bulks,
-        unconfirmed: generic_forwards.saturating_sub(events.generic_forward_errors),
+        unconfirmed: generic.saturating_sub(events.generic_errors),
+        xsk: count(Outcome::RedirectXsk)
+            .saturating_sub(events.errors[ErrorSite::RedirectXsk as usize].iter().sum()),
+        mark_failures: events.mark_failures,
         ..InterfaceStats::default()
     };
     for (outcome, action, detail) in &OUTCOMES {
@@ -160,13 +145,13 @@ fn interface(
             }
         }
     }
-    let bounces = || {
-        let configured = snapshot.policy.interfaces.get_key_value(name);
-        outcomes[Outcome::Tx as usize].packets > 0
-            || configured
-                .is_some_and(|(name, _)| snapshot.policy.actions_on(name).contains(&Action::Tx))
-    };
-    if snapshot.host.devices.get(name).is_some_and(|device| device.is_bond) && bounces() {
+    let configured = snapshot.policy.interfaces.get_key_value(name);
+    let actions = configured.map(|(name, _)| snapshot.policy.actions_on(name)).unwrap_or_default();
+    let is_broadcast = |action: &&Action| matches!(action, Action::Forward(name) if snapshot.policy.forwards[name].balance() == ForwardBalance::Broadcast);
+    let is_bond = snapshot.host.devices.get(name).is_some_and(|device| device.is_bond);
+    if count(Outcome::RedirectBroadcast) > 0 || actions.iter().any(is_broadcast) {
+        stats.inexact = "broadcast copies cannot be told from other transmits".into();
+    } else if is_bond && (count(Outcome::Tx) > 0 || actions.contains(&Action::Tx)) {
         stats.inexact = "tx on a bond cannot be told from other transmits".into();
     }
     stats
@@ -191,7 +176,9 @@ fn read_cpumap(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
     let ledger = &snapshot.view.ledger;
     let cpus = || ledger.possible_cpus.iter().copied();
     for (to_cpu, thread) in cpus().zip(ledger.threads.get_all(0)?) {
-        let pairs = cpus().zip(ledger.enqueues.get_all(to_cpu)?).filter(|(_, it)| it.bulks > 0);
+        let pairs = cpus()
+            .zip(ledger.offers.get_all(to_cpu)?.into_iter().map(|it| it.counts))
+            .filter(|(_, it)| it.bulks > 0);
         let before = stats.cpu_pairs.len();
         stats.cpu_pairs.extend(pairs.map(|(from_cpu, counts)| CpuPairStats {
             from_cpu,
@@ -214,63 +201,18 @@ fn read_cpumap(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
     Ok(())
 }
 
-fn balance(snapshot: &Snapshot, stats: &mut Stats) {
-    let mut total = Ledger::default();
-    for (target, site) in TARGETS {
-        let interfaces = || stats.interfaces.iter();
-        let errors =
-            interfaces().flat_map(|it| &it.redirect_errors).filter(|it| it.target == target);
-        let mut ledger = Ledger {
-            redirect: interfaces().filter_map(|it| it.redirects.get(target)).sum(),
-            redirect_errors: errors.map(|error| error.packets).sum(),
-            ..Ledger::default()
-        };
-        let tracepoint = if site == ErrorSite::RedirectCpu {
-            ledger.cpumap_enqueued = stats.cpu_pairs.iter().map(|pair| pair.enqueued).sum();
-            ledger.cpumap_dropped = stats.cpu_pairs.iter().map(|pair| pair.dropped).sum();
-            "xdp_cpumap_enqueue"
-        } else {
-            ledger.devmap_sent = stats.transmits.iter().map(|pair| pair.sent).sum();
-            ledger.devmap_dropped = stats.transmits.iter().map(|pair| pair.dropped).sum();
-            ledger.unconfirmed = interfaces().map(|it| it.unconfirmed).sum();
-            let inexact = interfaces().filter(|it| !it.inexact.is_empty());
-            ledger.inexact.extend(inexact.map(|it| format!("{}: {}", it.name, it.inexact)));
-            "xdp_devmap_xmit"
-        };
-        for name in [tracepoint, "xdp_redirect_err"] {
-            if let Some(Some(_)) = snapshot.view.tracepoints.get(name) {
-                ledger.inexact.push(format!("the tracepoint {name} is not attached"));
-            }
-        }
-        close(&mut ledger);
-        for (sum, part) in columns(&mut total).into_iter().zip(columns(&mut ledger)) {
-            *sum += *part;
-        }
-        total.inexact.extend(ledger.inexact.iter().cloned());
-        stats.target_ledgers.insert(target.into(), ledger);
-    }
-    total.inexact.sort();
-    total.inexact.dedup();
-    close(&mut total);
-    stats.ledger = Some(total);
-}
-
-/// The redirects, and then their fates.
-fn columns(ledger: &mut Ledger) -> [&mut u64; 8] {
-    [
-        &mut ledger.redirect,
-        &mut ledger.cpumap_enqueued,
-        &mut ledger.cpumap_dropped,
-        &mut ledger.devmap_sent,
-        &mut ledger.devmap_dropped,
-        &mut ledger.xsk,
-        &mut ledger.unconfirmed,
-        &mut ledger.redirect_errors,
-    ]
-}
-
-fn close(ledger: &mut Ledger) {
-    let [redirect, fates @ ..] = columns(ledger).map(|count| *count);
-    ledger.difference = redirect.wrapping_sub(fates.iter().sum()) as i64;
-    ledger.balanced = ledger.difference == 0;
+fn pools(snapshot: &Snapshot) -> Vec<PoolStats> {
+    let (steering, placement) = (&snapshot.view.ledger.steering, &snapshot.view.placement);
+    let pools = placement.steering_slots.iter().map(|(name, &slot)| {
+        let rates = steering.rates().get(name).cloned().unwrap_or_default();
+        let (total, buckets) =
+            (rates.values().sum::<f64>(), steering.read(slot).iter().counts_by(|it| it.cpu()));
+        let cpus = placement.pools[name].iter().map(|cpu| CpuShare {
+            cpu: *cpu,
+            buckets: buckets.get(cpu).map_or(0, |&count| count as u32),
+            share: rates.get(cpu).filter(|_| total >= 1.0).map_or(0.0, |rate| rate / total),
+        });
+        PoolStats { name: name.to_string(), moves: steering.moves(slot), cpus: cpus.collect() }
+    });
+    pools.collect()
 }

@@ -80,17 +80,18 @@ pub struct MapShape {
     pub flags: u32,
 }
 
-/// Every map here has 32-bit keys. `inner` is the template for a map of maps.
+/// Every map here but a ring has 32-bit keys. `inner` is the template for a map of maps.
 pub fn create_map(
     name: &str,
     shape: MapShape,
     inner: Option<BorrowedFd<'_>>,
 ) -> io::Result<OwnedFd> {
+    let key_size = if shape.kind == bpf_map_type::BPF_MAP_TYPE_RINGBUF as u32 { 0 } else { 4 };
     // SAFETY: there are no pointers.
     unsafe {
         open(BPF_MAP_CREATE, |attr| {
             let map = &mut attr.__bindgen_anon_1;
-            (map.map_type, map.key_size, map.value_size) = (shape.kind, 4, shape.value_size);
+            (map.map_type, map.key_size, map.value_size) = (shape.kind, key_size, shape.value_size);
             (map.max_entries, map.map_flags) = (shape.entries, shape.flags);
             map.inner_map_fd = inner.map_or(0, raw);
             map.map_name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, c)| *to = c as _);
@@ -186,6 +187,28 @@ impl<V: Pod> Map<V> {
             keys.push(next);
         }
         Ok(keys)
+    }
+}
+
+/// Runs an XDP program once on a copy of the frame. The kernel carries out no verdict.
+pub fn test_run(program: impl AsFd, frame: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel reads the frame, whose length it is told.
+    let ran = unsafe {
+        call(BPF_PROG_TEST_RUN, |attr| {
+            attr.test.prog_fd = raw(program);
+            (attr.test.data_in, attr.test.data_size_in) =
+                (frame.as_ptr() as u64, frame.len() as u32);
+        })
+    };
+    ran.map(drop)
+}
+
+/// A program's id, and its runs and nanoseconds while the kernel's statistics were on.
+pub fn run_time(program: impl AsFd) -> io::Result<(u32, u64, u64)> {
+    // SAFETY: it is an info structure.
+    unsafe {
+        info::<aya_obj::generated::bpf_prog_info>(program)
+            .map(|it| (it.id, it.run_cnt, it.run_time_ns))
     }
 }
 

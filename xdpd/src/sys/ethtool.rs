@@ -1,9 +1,11 @@
-//! Reads and switches a NIC's offloads, by the names that `ethtool -k` shows in full.
+//! A NIC's driver, ring and offloads. Offloads go by the kernel's full names.
 
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
+const GET_DRIVER: u32 = 0x03;
+const GET_RINGS: u32 = 0x10;
 const GET_STRINGS: u32 = 0x1B;
 const GET_STRING_SET_INFO: u32 = 0x37;
 const GET_FEATURES: u32 = 0x3A;
@@ -65,4 +67,21 @@ pub fn set_feature(device: &str, feature: &str, on: bool) -> io::Result<()> {
     words[2 + position / 32 * 2..][..2].copy_from_slice(&[bit, if on { bit } else { 0 }]);
     // SAFETY: the kernel reads as many blocks as it is told of.
     unsafe { request(device, &mut words) }
+}
+
+pub fn driver(device: &str) -> io::Result<String> {
+    let mut info = [0; 49];
+    info[0] = GET_DRIVER;
+    // SAFETY: `ethtool_drvinfo` has 196 bytes.
+    unsafe { request(device, &mut info)? };
+    let name = bytemuck::cast_slice(&info[1..=NAME_WORDS]).split(|&byte: &u8| byte == 0).next();
+    Ok(String::from_utf8_lossy(name.unwrap_or_default()).into())
+}
+
+/// The receive ring's size, and the most that it can be.
+pub fn receive_ring(device: &str) -> io::Result<(u32, u32)> {
+    let mut rings = [GET_RINGS, 0, 0, 0, 0, 0, 0, 0, 0];
+    // SAFETY: `ethtool_ringparam` has nine words.
+    unsafe { request(device, &mut rings)? };
+    Ok((rings[5], rings[1]))
 }

@@ -3,14 +3,14 @@
 use std::io;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::bpf::{MapShape, create_map};
 
-const MAPPABLE: u32 = 1 << 10;
+pub const MAPPABLE: u32 = 1 << 10;
 
 pub struct MappedArray {
     fd: OwnedFd,
@@ -22,9 +22,17 @@ impl MappedArray {
     pub fn create(name: &str, value_size: u32, entries: u32) -> io::Result<Self> {
         let flags = MAPPABLE;
         let shape = MapShape { kind: BPF_MAP_TYPE_ARRAY as u32, value_size, entries, flags };
-        let fd = create_map(name, shape, None)?;
-        let memory = MmapOptions::new().len(value_size as usize * entries as usize).map_raw(&fd)?;
-        Ok(Self { fd, memory })
+        Self::of(create_map(name, shape, None)?, value_size as usize * entries as usize)
+    }
+
+    /// The kernel refuses a length beyond the map's.
+    pub fn of(fd: OwnedFd, bytes: usize) -> io::Result<Self> {
+        Ok(Self { memory: MmapOptions::new().len(bytes).map_raw(&fd)?, fd })
+    }
+
+    pub fn long_words(&self) -> &[AtomicU64] {
+        // SAFETY: as in `deref`.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 8) }
     }
 }
 

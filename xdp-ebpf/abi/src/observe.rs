@@ -1,0 +1,66 @@
+//! What the program tells the daemon about single packets, for captures and explanations.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Captures that can run at once.
+pub const TAPS: usize = 8;
+pub const MAX_SNAP_LENGTH: usize = 16_384;
+
+/// Which packets one capture wants.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Tap {
+    /// A bit for each [`Outcome`](crate::ledger::Outcome). With none, the tap is off.
+    pub outcomes: u32,
+    /// An interface's slot, or zero for all.
+    pub interface: u32,
+    /// A rule's slot plus one, or zero for all.
+    pub rule: u32,
+    /// One packet in so many is taken.
+    pub sample: u32,
+    pub snap_length: u32,
+    /// Goes into each record, so that one meant for an earlier capture is recognised.
+    pub serial: u32,
+    /// Counted by the program: packets for which the ring had no room.
+    pub skipped: u64,
+}
+
+/// One packet's fate. In the ring, the start of the frame follows it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Record {
+    /// By the monotonic clock, in nanoseconds.
+    pub time: u64,
+    /// At the top of 128 bits. MAC addresses if the frame is not IP.
+    pub src: [u64; 2],
+    pub dst: [u64; 2],
+    /// 4, 6, or 0 if the frame is not IP.
+    pub version: u32,
+    pub outcome: u32,
+    /// The matching rule's slot plus one, or zero.
+    pub rule: u32,
+    /// The CPU, the device slot, or the index of the device that a route leads to.
+    pub member: u32,
+    pub notes: u32,
+    pub length: u32,
+    pub cpu: u32,
+    pub serial: u32,
+    /// How many packets this one stands for.
+    pub sample: u64,
+}
+
+impl Record {
+    pub const MALFORMED: u32 = 1;
+    /// It took the interface's `neighbors` action in place of a drop.
+    pub const SPARED: u32 = 2;
+}
+
+/// Each CPU's room for putting a record together.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Scratch {
+    /// Packets that each tap has let go by since it last took one.
+    pub passed_over: [u64; TAPS],
+    pub record: Record,
+    pub frame: [u8; MAX_SNAP_LENGTH],
+}

@@ -1,0 +1,99 @@
+//! Carries out the actions that send a packet somewhere.
+
+mod choose;
+mod rewrite;
+mod route;
+
+use xdpd_abi::ledger::Outcome;
+use xdpd_abi::tables::{Action, Target};
+
+use crate::mark;
+use crate::parse::Packet;
+use crate::sys::frame::Frame;
+use crate::sys::maps::{CPUS, DEVICES, SOCKETS, broadcast};
+use crate::sys::settings::{on, setting};
+use crate::sys::tables::Tables;
+
+/// For any action but a drop.
+#[inline(always)]
+pub fn carry_out(tables: Tables, frame: Frame, packet: &mut Packet, action: &Action) -> Outcome {
+    if on!(uses.marks) && action.has_mark != 0 {
+        mark::attach(frame, *tables.at(action.extras.into()));
+    }
+    let kind = action.kind;
+    if kind == Action::PASS {
+        return Outcome::Pass;
+    }
+    if on!(uses.tx) && kind == Action::TX {
+        return bounce(frame);
+    }
+    if on!(uses.route) && kind == Action::ROUTE {
+        return match route::forward(frame, packet) {
+            0 => Outcome::FallbackRoute,
+            _ if on!(interface.generic) => Outcome::RedirectRouteGeneric,
+            _ => Outcome::RedirectRoute,
+        };
+    }
+    if on!(uses.xsk) && kind == Action::XSK {
+        return match SOCKETS.redirect(rx_queue(frame), 0) {
+            Ok(_) => Outcome::RedirectXsk,
+            Err(_) => Outcome::FallbackXsk,
+        };
+    }
+    let target: &Target = tables.at(action.target.into());
+    let member = choose::member(tables, frame, packet, target);
+    packet.trail |= u64::from(member);
+    // A config that is only being tried has no targets in the maps yet.
+    let is_there = |redirected: Result<u32, u32>| {
+        redirected.is_ok() || on!(interface.explaining) && member != u32::from(Target::NOWHERE)
+    };
+    if on!(uses.cpu) && kind == Action::CPU {
+        return if is_there(CPUS.redirect(member, 0)) {
+            Outcome::RedirectCpu
+        } else {
+            Outcome::FallbackCpu
+        };
+    }
+    if !on!(uses.forward) {
+        return Outcome::Aborted;
+    }
+    let is_broadcast = on!(uses.broadcast) && target.balance == Target::BROADCAST;
+    let redirected = if is_broadcast {
+        // The kernel would call a broadcast to nobody a success, and report nothing.
+        let has_audience = target.bucket_count > 1 || member != setting!(interface.slot) as u32;
+        has_audience && broadcast(target.state.into())
+    } else {
+        is_there(DEVICES.redirect(member, 0))
+    };
+    if !redirected {
+        Outcome::DropNoTarget
+    } else if on!(uses.rewrites)
+        && target.rewrite != 0
+        && rewrite::apply(frame, packet, target.rewrite.into()) == 0
+    {
+        Outcome::Aborted
+    } else if on!(interface.generic) {
+        Outcome::RedirectForwardGeneric
+    } else if is_broadcast {
+        Outcome::RedirectBroadcast
+    } else {
+        Outcome::RedirectForward
+    }
+}
+
+/// A test run cannot choose its queue, so an explanation brings it along.
+#[inline(always)]
+pub fn rx_queue(frame: Frame) -> u32 {
+    match setting!(interface.explaining) {
+        0 => frame.rx_queue(),
+        queue => queue as u32 - 1,
+    }
+}
+
+#[inline(always)]
+fn bounce(frame: Frame) -> Outcome {
+    match frame.read::<[[u16; 3]; 2]>(0) {
+        Some([dst, src]) if frame.write(0, [src, dst]) => Outcome::Tx,
+        _ => Outcome::Aborted,
+    }
+}

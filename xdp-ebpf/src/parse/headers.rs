@@ -1,0 +1,139 @@
+//! Headers as they are on the wire, as far as xdpd reads them.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Ethernet types, in network order.
+pub mod ether {
+    pub const IPV4: u16 = 0x0800_u16.to_be();
+    pub const ARP: u16 = 0x0806_u16.to_be();
+    pub const ERSPAN_3: u16 = 0x22EB_u16.to_be();
+    /// What follows is a whole Ethernet frame.
+    pub const ETHERNET: u16 = 0x6558_u16.to_be();
+    pub const VLAN: u16 = 0x8100_u16.to_be();
+    pub const IPV6: u16 = 0x86DD_u16.to_be();
+    pub const SLOW_PROTOCOLS: u16 = 0x8809_u16.to_be();
+    pub const MPLS: u16 = 0x8847_u16.to_be();
+    pub const MPLS_MULTICAST: u16 = 0x8848_u16.to_be();
+    pub const PPPOE: u16 = 0x8864_u16.to_be();
+    pub const SERVICE_VLAN: u16 = 0x88A8_u16.to_be();
+    pub const ERSPAN: u16 = 0x88BE_u16.to_be();
+
+    #[inline(always)]
+    pub fn is_tag(ether_type: u16) -> bool {
+        ether_type == VLAN || ether_type == SERVICE_VLAN
+    }
+}
+
+pub mod proto {
+    pub const HOP_BY_HOP: u8 = 0;
+    pub const ICMP: u8 = 1;
+    pub const IPV4: u8 = 4;
+    pub const TCP: u8 = 6;
+    pub const UDP: u8 = 17;
+    pub const IPV6: u8 = 41;
+    pub const ROUTING: u8 = 43;
+    pub const FRAGMENT: u8 = 44;
+    pub const GRE: u8 = 47;
+    pub const AUTHENTICATION: u8 = 51;
+    pub const ICMPV6: u8 = 58;
+    pub const DESTINATION_OPTIONS: u8 = 60;
+    pub const SCTP: u8 = 132;
+}
+
+pub const ETHERNET_LENGTH: u64 = 14;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Tag {
+    pub control: u16,
+    pub ether_type: u16,
+}
+
+impl Tag {
+    #[inline(always)]
+    pub fn id(self) -> u32 {
+        (u16::from_be(self.control) & 0xFFF).into()
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ipv4 {
+    pub version_and_length: u8,
+    pub service: u8,
+    pub total_length: u16,
+    pub id: u16,
+    pub fragment: u16,
+    pub ttl: u8,
+    pub proto: u8,
+    pub checksum: u16,
+    pub src: u32,
+    pub dst: u32,
+}
+
+impl Ipv4 {
+    pub const WITHOUT_OPTIONS: u8 = 0x45;
+
+    #[inline(always)]
+    pub fn is_fragment(&self) -> bool {
+        self.fragment & 0x3FFF_u16.to_be() != 0
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ipv6 {
+    /// With the traffic class and the flow label.
+    pub version: u32,
+    pub payload_length: u16,
+    pub next_header: u8,
+    pub hop_limit: u8,
+    pub src: [u64; 2],
+    pub dst: [u64; 2],
+}
+
+impl Ipv6 {
+    #[inline(always)]
+    pub fn has_its_version(&self) -> bool {
+        self.version & 0xF000_0000_u32.to_be() == 0x6000_0000_u32.to_be()
+    }
+
+    /// As the field `length` has it.
+    #[inline(always)]
+    pub fn length(&self) -> u32 {
+        (u32::from(u16::from_be(self.payload_length)) + 40).min(0xFFFF)
+    }
+}
+
+/// The start of any extension header. Only a fragment header has the third field.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Extension {
+    pub next_header: u8,
+    pub length: u8,
+    pub fragment: u16,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ports {
+    pub src: u16,
+    pub dst: u16,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Tcp {
+    pub ports: Ports,
+    pub numbers: [u16; 4],
+    pub data_offset: u8,
+    pub flags: u8,
+}
+
+impl Tcp {
+    /// Whether the header, options included, fits into so many bytes.
+    #[inline(always)]
+    pub fn fits(&self, length: u64) -> bool {
+        length >= 20 && length >= u64::from(self.data_offset >> 4) * 4
+    }
+}

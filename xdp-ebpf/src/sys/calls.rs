@@ -1,0 +1,74 @@
+//! Functions that the verifier checks once, by themselves, instead of on every path to them.
+//!
+//! What is rare or long goes into one. That keeps the common path short, and the verifier's work
+//! the sum of the features instead of their product. Old kernels check such a function even if
+//! nothing calls it, so each starts by testing its switch.
+
+/// Defines `$name(frame, packet, numbers...) -> u32`, which calls the global function `$symbol`.
+macro_rules! separately {
+    (
+        $(#[$doc:meta])*
+        $visibility:vis fn $name:ident as $symbol:ident($frame:ident, $packet:ident $(, $number:ident)*)
+        $body:block
+    ) => {
+        #[allow(unsafe_code)]
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        unsafe extern "C" fn $symbol(
+            context: *mut aya_ebpf::bindings::xdp_md,
+            packet: *mut $crate::parse::Packet,
+            length: u64,
+            $($number: u64),*
+        ) -> u32 {
+            #[inline(always)]
+            fn body(
+                $frame: $crate::sys::frame::Frame,
+                $packet: &mut $crate::parse::Packet,
+                $($number: u64),*
+            ) -> u32 $body
+
+            // SAFETY: the only caller, below, passes its own context and an exclusive reference.
+            let (frame, packet) = unsafe { ($crate::sys::frame::Frame::from_parts(context, length), packet.as_mut()) };
+            // The compiler passes nothing for an argument that seems unused, and the verifier objects.
+            $crate::sys::calls::keep(context as u64);
+            $crate::sys::calls::keep(length);
+            packet.map_or(0, |packet| body(frame, packet, $($number),*))
+        }
+
+        $(#[$doc])*
+        #[allow(unsafe_code)]
+        #[inline(always)]
+        $visibility fn $name(
+            frame: $crate::sys::frame::Frame,
+            packet: &mut $crate::parse::Packet,
+            $($number: u64),*
+        ) -> u32 {
+            // SAFETY: the arguments are what the function expects.
+            $crate::sys::calls::unknown(unsafe { $symbol(frame.context(), packet, frame.length, $($number),*) })
+        }
+    };
+}
+
+pub(crate) use separately;
+
+#[inline(always)]
+pub fn keep(value: u64) {
+    // SAFETY: there is no instruction.
+    unsafe { core::arch::asm!("/* {0} */", in(reg) value, options(nomem, nostack)) };
+}
+
+/// Makes the compiler forget what it knows of a value, and so keep the checks that the verifier needs.
+#[inline(always)]
+pub fn unknown(value: u32) -> u32 {
+    let mut value = u64::from(value);
+    // SAFETY: there is no instruction.
+    unsafe { core::arch::asm!("/* {0} */", inout(reg) value, options(nomem, nostack)) };
+    value as u32
+}
+
+/// Reads a value from memory, where the compiler would have kept a copy.
+#[inline(always)]
+pub fn reload<T: Copy>(value: &T) -> T {
+    // SAFETY: it is a reference.
+    unsafe { core::ptr::read_volatile(value) }
+}

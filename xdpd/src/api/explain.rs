@@ -1,0 +1,95 @@
+//! The call that takes a stream of frames, and maybe a config to try them on.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use tokio::runtime::Handle;
+use tonic::Streaming;
+use xdpd_proto::v1::{ExplainRequest, ExplainResponse, TrialConfig};
+
+use super::requests::parse;
+use super::streams::{self, Sink};
+use crate::config::{Config, Source};
+use crate::daemon::Daemon;
+use crate::error::{Result, bail, error};
+use crate::insight::explain::Explainer;
+use crate::insight::frames;
+use crate::policy::DeviceName;
+
+const MOST_LIST_BYTES: usize = 256 << 20;
+const FRAMES_PER_ANSWER: usize = 4096;
+
+/// Blocks.
+pub fn converse(
+    daemon: &Daemon,
+    mut request: ExplainRequest,
+    mut rest: Streaming<ExplainRequest>,
+    sink: &mut Sink<ExplainResponse>,
+) -> Result<()> {
+    let interface: DeviceName = parse("interface", &request.interface)?;
+    let rx_queue = u16::try_from(request.rx_queue)
+        .map_err(|_| error!(Invalid, "rx_queue is at most 65535"))?;
+    let trial = request.config.take();
+    let mut next = || {
+        Handle::current()
+            .block_on(streams::next(&mut rest))
+            .map_err(|status| error!(Invalid, "{}", status.message()))
+    };
+
+    let (mut lists, mut room, mut more) =
+        (HashMap::<PathBuf, Vec<u8>>::new(), MOST_LIST_BYTES, true);
+    loop {
+        for piece in std::mem::take(&mut request.lists) {
+            let Some(left) = room.checked_sub(piece.contents.len() + piece.path.len() + 64) else {
+                bail!(
+                    Exhausted,
+                    "the lists of a config to try may have 256 MiB in all; compress them"
+                );
+            };
+            room = left;
+            lists.entry(piece.path.into()).or_default().extend(piece.contents);
+        }
+        if !more || !request.frames.is_empty() || !request.packets.is_empty() {
+            break;
+        }
+        (more, request) = next()?.map_or((false, ExplainRequest::default()), |next| (true, next));
+    }
+    let config = trial.map(|trial| load(&trial, lists)).transpose()?;
+    let mut explainer = Explainer::new(&daemon.engine, &interface, rx_queue, config.as_ref())?;
+    let warnings = config.map(|config| config.warnings).unwrap_or_default();
+    if !warnings.is_empty() && !sink.send(ExplainResponse { warnings, explanations: Vec::new() }) {
+        return Ok(());
+    }
+
+    let host = daemon.engine.snapshot().host.clone();
+    while more {
+        let built = request
+            .packets
+            .iter()
+            .map(|fields| frames::build(fields, host.devices.get(&*interface)));
+        let mut all = request.frames.into_iter().map(Ok).chain(built).peekable();
+        while all.peek().is_some() {
+            let batch =
+                all.by_ref().take(FRAMES_PER_ANSWER).map(|frame| explainer.explain(&frame?));
+            if !sink.send(ExplainResponse {
+                explanations: batch.collect::<Result<_>>()?,
+                warnings: Vec::new(),
+            }) {
+                return Ok(());
+            }
+        }
+        drop(all);
+        (more, request) = next()?.map_or((false, ExplainRequest::default()), |next| (true, next));
+    }
+    Ok(())
+}
+
+/// Its lists come from the client too: the daemon opens no file on a caller's word.
+fn load(trial: &TrialConfig, lists: HashMap<PathBuf, Vec<u8>>) -> Result<Config> {
+    let source = Source { path: trial.name.clone().into(), base_dir: PathBuf::new() };
+    let open = |path: &Path| match lists.get(path) {
+        Some(bytes) => Ok(Box::new(&bytes[..]) as _),
+        None => Err(std::io::Error::other("the client did not send it")),
+    };
+    source.load_from(&trial.text, &open)
+}

@@ -1,0 +1,139 @@
+//! Keeps the adaptive pools balanced, and never reorders a flow in doing so.
+//!
+//! A bucket is read, its CPU is shown to have delivered all that it was sent, and the bucket is then
+//! moved by a compare-and-swap that fails if any packet came in between.
+
+mod drain;
+mod plan;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use xdpd_abi::ledger::BUCKETS;
+
+use crate::dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
+use crate::error::{Context, Result};
+use crate::policy::Name;
+use drain::Drain;
+use plan::{Bucket, Plan};
+
+const ROUND: Duration = Duration::from_millis(200);
+const ROUND_WITHOUT_POOLS: Duration = Duration::from_secs(1);
+/// How much of a bucket's rate is its latest reading.
+const SMOOTHING: f64 = 0.3;
+
+/// The thread ends by itself once the ledger is gone.
+pub fn spawn(ledger: &Arc<Ledger>) -> Result<()> {
+    let (ledger, grace) = (Arc::downgrade(ledger), Grace::new()?);
+    let thread = thread::Builder::new().name("balancer".into()).spawn(move || run(&ledger, &grace));
+    thread.map(drop).context("cannot start a thread")
+}
+
+fn run(ledger: &Weak<Ledger>, grace: &Grace) {
+    let mut watched = BTreeMap::<Name, Watched>::new();
+    while let Some(ledger) = ledger.upgrade() {
+        let start = Instant::now();
+        let pools = ledger.steering.pools().clone();
+        watched.retain(|name, it| pools.get(name).is_some_and(|pool| pool.slot == it.slot));
+        for (name, pool) in pools.iter().filter(|(_, pool)| !pool.cpus.is_empty()) {
+            match watched.get_mut(name) {
+                Some(it) => it.round(&ledger, grace, name, pool, ROUND / pools.len() as u32),
+                None => drop(watched.insert(name.clone(), Watched::new(&ledger, pool))),
+            }
+        }
+        *ledger.steering.rates() =
+            watched.iter().map(|(name, it)| (name.clone(), it.plan.loads())).collect();
+        drop(ledger);
+        let length = if pools.is_empty() { ROUND_WITHOUT_POOLS } else { ROUND };
+        thread::sleep(length.saturating_sub(start.elapsed()));
+    }
+}
+
+struct Watched {
+    slot: u32,
+    plan: Plan,
+    readings: Vec<Reading>,
+    read_at: Instant,
+    drops: BTreeMap<u32, u64>,
+}
+
+impl Watched {
+    fn new(ledger: &Ledger, pool: &SteeredPool) -> Self {
+        let mut plan = Plan::default();
+        plan.buckets = vec![Bucket::default(); BUCKETS];
+        let (readings, drops) = (ledger.steering.read(pool.slot), drops(ledger, pool));
+        Self { slot: pool.slot, plan, readings, read_at: Instant::now(), drops }
+    }
+
+    fn round(
+        &mut self,
+        ledger: &Ledger,
+        grace: &Grace,
+        name: &Name,
+        pool: &SteeredPool,
+        time: Duration,
+    ) {
+        let start = Instant::now();
+        let overflowing = self.measure(ledger, pool);
+        self.plan.scale(&pool.cpus, pool.wake_rate.into(), &overflowing);
+
+        let mut moved = BTreeSet::new();
+        let mut donors = self.plan.donors();
+        while let Some(&donor) = donors.first().filter(|_| start.elapsed() < time * 3 / 4) {
+            let before = ledger.steering.read(pool.slot);
+            let is_drained = Drain { ledger, grace, cpu: donor }.wait().is_some();
+            let pools = ledger.steering.pools();
+            if pools.get(name) != Some(pool) {
+                break;
+            }
+            let after = ledger.steering.read(pool.slot);
+            let is_idle = |at: usize| {
+                is_drained
+                    && after[at] == before[at]
+                    && before[at].cpu() == donor
+                    && !moved.contains(&at)
+            };
+            let moves = self.plan.moves(donor, is_idle);
+            for &(at, to) in &moves {
+                if ledger.steering.move_if_idle(pool.slot, at, before[at], to) {
+                    self.plan.buckets[at].cpu = to;
+                    moved.insert(at);
+                }
+            }
+            // Each gets one try before any gets a second.
+            donors.remove(0);
+            if donors.is_empty() && !moves.is_empty() {
+                donors = self.plan.donors();
+            }
+        }
+        // A packet that raced with a move raises its flag late, so let it before the next one.
+        if !moved.is_empty() {
+            let _ = grace.wait();
+        }
+    }
+
+    /// Updates the rates, and returns the CPUs whose queues have overflowed since last time.
+    fn measure(&mut self, ledger: &Ledger, pool: &SteeredPool) -> BTreeSet<u32> {
+        let (readings, drops) = (ledger.steering.read(pool.slot), drops(ledger, pool));
+        let seconds = self.read_at.elapsed().as_secs_f64().max(0.001);
+        for (bucket, (now, before)) in
+            self.plan.buckets.iter_mut().zip(readings.iter().zip(&self.readings))
+        {
+            bucket.cpu = now.cpu();
+            bucket.rate += SMOOTHING * (now.packets_since(*before) as f64 / seconds - bucket.rate);
+        }
+        let rose = drops
+            .iter()
+            .filter(|(cpu, now)| self.drops.get(cpu).is_some_and(|before| *now > before));
+        let overflowing = rose.map(|(&cpu, _)| cpu).collect();
+        (self.readings, self.read_at, self.drops) = (readings, Instant::now(), drops);
+        overflowing
+    }
+}
+
+fn drops(ledger: &Ledger, pool: &SteeredPool) -> BTreeMap<u32, u64> {
+    let dropped = |cpu| sum(ledger.offers.get_all(cpu).unwrap_or_default()).counts.dropped;
+    pool.cpus.iter().map(|&cpu| (cpu, dropped(cpu))).collect()
+}

@@ -1,0 +1,201 @@
+//! Decides which CPUs an adaptive pool uses, and which buckets should move. Does no IO.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+/// Moving starts when a CPU is this far over its share, and goes on until it is within the second.
+/// The gap between them, like that between waking and resting, is what prevents flapping.
+const START: f64 = 1.12;
+const STOP: f64 = 1.03;
+/// A CPU rests once the others would have had under this much of the wake rate for so many rounds.
+const REST_SHARE: f64 = 0.25;
+const REST_ROUNDS: u32 = 25;
+/// A CPU whose queue overflows has less time for packets than the others, so it gets fewer.
+const LEAST_WEIGHT: f64 = 0.8;
+/// Below this many packets a second, a bucket counts as unused.
+const UNUSED: f64 = 0.05;
+
+#[derive(Clone, Copy, Default)]
+pub struct Bucket {
+    pub cpu: u32,
+    /// Packets per second.
+    pub rate: f64,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub buckets: Vec<Bucket>,
+    /// The CPUs in use, each with its weight.
+    active: BTreeMap<u32, f64>,
+    idle_rounds: u32,
+    is_moving: bool,
+}
+
+impl Plan {
+    pub fn loads(&self) -> BTreeMap<u32, f64> {
+        let mut loads: BTreeMap<u32, f64> = self.active.keys().map(|&cpu| (cpu, 0.0)).collect();
+        self.buckets.iter().for_each(|bucket| *loads.entry(bucket.cpu).or_default() += bucket.rate);
+        loads
+    }
+
+    /// Brings CPUs in and lets them go. Called once a round.
+    pub fn scale(&mut self, cpus: &[u32], wake_rate: f64, overflowing: &BTreeSet<u32>) {
+        let loads = self.loads();
+        self.active.retain(|cpu, _| cpus.contains(cpu));
+        if self.active.is_empty() {
+            self.active =
+                cpus.iter().filter(|cpu| loads.contains_key(cpu)).map(|&cpu| (cpu, 1.0)).collect();
+        }
+        for (cpu, weight) in &mut self.active {
+            let change = if overflowing.contains(cpu) { -0.05 } else { 0.002 };
+            *weight = (*weight + change).clamp(LEAST_WEIGHT, 1.0);
+        }
+        let (total, count) = (loads.values().sum::<f64>(), self.active.len());
+        let overflows = self.active.keys().any(|cpu| overflowing.contains(cpu));
+        let needed =
+            ((total / wake_rate.max(0.001)).ceil() as usize).max(count + usize::from(overflows));
+        let spare = cpus.iter().filter(|cpu| !self.active.contains_key(cpu)).take(needed - count);
+        self.active.extend(spare.map(|&cpu| (cpu, 1.0)).collect_vec());
+
+        let is_idle = !overflows && total < count.saturating_sub(1) as f64 * wake_rate * REST_SHARE;
+        self.idle_rounds = if is_idle { self.idle_rounds + 1 } else { 0 };
+        if self.idle_rounds >= REST_ROUNDS {
+            self.idle_rounds = 0;
+            self.active.pop_last();
+        }
+    }
+
+    /// The CPUs that should give buckets away, the neediest first.
+    pub fn donors(&mut self) -> Vec<u32> {
+        let fair = self.fair_load();
+        let threshold = if self.is_moving { STOP } else { START };
+        let load =
+            |(cpu, load): (u32, f64)| (cpu, self.active.get(&cpu).map_or(f64::MAX, |it| load / it));
+        let loads = self.loads().into_iter().map(load).sorted_by(|a, b| b.1.total_cmp(&a.1));
+        // At low rates, chance alone makes the loads differ by about their square root.
+        let over = loads.filter(|&(_, load)| load > fair * threshold + 3.0 * fair.sqrt());
+        let over = over.map(|(cpu, _)| cpu).collect_vec();
+        self.is_moving = !over.is_empty();
+        let crowded = self
+            .counts()
+            .into_iter()
+            .filter(|&(_, count)| count as f64 > self.fair_count() * START);
+        let candidates = over.into_iter().chain(crowded.map(|(cpu, _)| cpu)).unique();
+        candidates.filter(|&cpu| !self.moves(cpu, |_| true).is_empty()).collect()
+    }
+
+    /// Where the donor's buckets should go, of those that can move. A busy one stays, and so its
+    /// neighbours make up for it.
+    pub fn moves(&self, donor: u32, can_move: impl Fn(usize) -> bool) -> Vec<(usize, u32)> {
+        let (mut loads, mut counts) = (self.loads(), self.counts());
+        let is_leaving = !self.active.contains_key(&donor);
+        let weight = |cpu: u32| self.active.get(&cpu).copied().unwrap_or(1.0);
+        let own =
+            self.buckets.iter().enumerate().filter(|(at, it)| it.cpu == donor && can_move(*at));
+        let mut moves = Vec::new();
+        for (at, bucket) in own.sorted_by(|a, b| b.1.rate.total_cmp(&a.1.rate)) {
+            let others = self.active.keys().copied().filter(|&cpu| cpu != donor);
+            let to = if bucket.rate < UNUSED {
+                // Unused buckets are where new flows land, so they are spread by number.
+                let emptiest = others.min_by_key(|cpu| counts[cpu]);
+                emptiest.filter(|to| is_leaving || counts[&donor] > counts[to] + 1)
+            } else {
+                let load = |cpu: u32| loads[&cpu] / weight(cpu);
+                let helps =
+                    |&to: &u32| self.is_moving && load(to) + 1.5 * bucket.rate < load(donor) - 0.01;
+                others
+                    .min_by(|&a, &b| load(a).total_cmp(&load(b)))
+                    .filter(|to| is_leaving || helps(to))
+            };
+            let Some(to) = to else { continue };
+            for (cpu, sign) in [(donor, -1), (to, 1)] {
+                *loads.entry(cpu).or_default() += f64::from(sign) * bucket.rate;
+                *counts.entry(cpu).or_default() += sign;
+            }
+            moves.push((at, to));
+        }
+        moves
+    }
+
+    fn counts(&self) -> BTreeMap<u32, i32> {
+        let mut counts: BTreeMap<u32, i32> = self.active.keys().map(|&cpu| (cpu, 0)).collect();
+        self.buckets.iter().for_each(|bucket| *counts.entry(bucket.cpu).or_default() += 1);
+        counts
+    }
+
+    fn fair_load(&self) -> f64 {
+        self.buckets.iter().map(|bucket| bucket.rate).sum::<f64>()
+            / self.active.values().sum::<f64>()
+    }
+
+    fn fair_count(&self) -> f64 {
+        self.buckets.len() as f64 / self.active.len() as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(buckets: impl IntoIterator<Item = (u32, f64)>) -> Plan {
+        let buckets = buckets.into_iter().map(|(cpu, rate)| Bucket { cpu, rate }).collect();
+        Plan { buckets, ..Plan::default() }
+    }
+
+    /// Returns how many buckets moved.
+    fn round(plan: &mut Plan, cpus: &[u32], can_move: impl Fn(usize) -> bool) -> usize {
+        plan.scale(cpus, 1000.0, &BTreeSet::new());
+        let moves = plan.donors().into_iter().map(|donor| {
+            let moves = plan.moves(donor, &can_move);
+            moves.iter().for_each(|&(at, to)| plan.buckets[at].cpu = to);
+            moves.len()
+        });
+        moves.sum()
+    }
+
+    #[test]
+    fn a_busy_bucket_stays_and_its_neighbours_move() {
+        let mut plan =
+            plan([(0, 40_000.0)].into_iter().chain([(0, 500.0); 100]).chain([(1, 100.0); 100]));
+        round(&mut plan, &[0, 1], |at| at != 0);
+        assert_eq!(plan.buckets[0].cpu, 0);
+        assert!((plan.loads()[&0] - 50_000.0).abs() <= 500.0, "{:?}", plan.loads());
+        assert_eq!((0..100).map(|_| round(&mut plan, &[0, 1], |_| true)).sum::<usize>(), 0);
+    }
+
+    #[test]
+    fn cpus_rest_when_idle_and_wake_under_load() {
+        let cpus = [2, 5, 9];
+        let mut plan = plan((0..300).map(|at| (cpus[at % 3], 0.1)));
+        for _ in 0..2 * REST_ROUNDS {
+            round(&mut plan, &cpus, |_| true);
+        }
+        assert_eq!(plan.counts(), [(2, 300)].into());
+
+        plan.buckets.iter_mut().for_each(|bucket| bucket.rate = 100.0);
+        for _ in 0..3 {
+            round(&mut plan, &cpus, |_| true);
+        }
+        assert!(
+            plan.counts().values().all(|count| (97..=103).contains(count)),
+            "{:?}",
+            plan.counts()
+        );
+    }
+
+    #[test]
+    fn a_load_between_the_two_thresholds_changes_nothing() {
+        for used in [1, 2] {
+            let mut plan = plan((0..100).map(|at| (at % used, 6.0)));
+            assert_eq!((0..200).map(|_| round(&mut plan, &[0, 1], |_| true)).sum::<usize>(), 0);
+        }
+    }
+
+    #[test]
+    fn an_overflowing_queue_brings_in_another_cpu() {
+        let mut plan = plan([(0, 5.0); 100]);
+        plan.scale(&[0, 1, 2], 1000.0, &[0].into());
+        assert_eq!(plan.active.keys().collect_vec(), [&0, &1]);
+    }
+}

@@ -1,0 +1,175 @@
+//! The checks of interfaces and egress devices.
+
+use itertools::Itertools;
+
+use super::Severity::{Problem, Warning};
+use super::{Fault, Findings, shell_word};
+use crate::engine::Snapshot;
+use crate::host::Device;
+use crate::policy::{Action, DeviceName};
+use crate::report::mute_egresses;
+use crate::sys::ethtool;
+
+/// Drivers without multi-buffer support refuse XDP from about here.
+const SINGLE_BUFFER_MTU: u32 = 3046;
+
+pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName]) {
+    for name in interfaces {
+        let word = shell_word(name);
+        let fault = match now.view.unattached.get(name) {
+            Some(why) => {
+                Some((Problem, why.clone(), format!("ip link show {word} && xdpctl attach {word}")))
+            }
+            None if now.view.attached.contains_key(name) => None,
+            None => {
+                Some((Warning, "it is not in the policy".into(), format!("xdpctl attach {word}")))
+            }
+        };
+        findings.check("attached", name, "the policy is in force", fault);
+        let Ok(device) = now.host.ethernet(name) else { continue };
+        if now.view.attached.contains_key(name) {
+            findings.check(
+                "generic-mode",
+                name,
+                "the mode is as configured",
+                generic_mode(now, name),
+            );
+        }
+        findings.check("mtu", name, format!("MTU {}", device.mtu), mtu(now, name, device));
+        findings.check(
+            "vlan-offload",
+            name,
+            "no tag is hidden or lost",
+            vlan_offload(now, name, device),
+        );
+        if device.driver == "veth" {
+            findings.check(
+                "checksum-offload",
+                name,
+                "checksums survive",
+                checksum_offload(now, name, device),
+            );
+        }
+    }
+    let mute = mute_egresses(now).map(|device| device.index).collect_vec();
+    for name in interfaces.iter().flat_map(|name| egresses(now, name)).unique() {
+        findings.check("egress", name, "it can transmit", egress(now, name, &mute));
+    }
+}
+
+fn egresses<'a>(now: &'a Snapshot, interface: &DeviceName) -> Vec<&'a DeviceName> {
+    let devices =
+        now.policy.actions_on(interface).into_iter().flat_map(|action| now.policy.egresses(action));
+    devices.sorted().collect()
+}
+
+fn generic_mode(now: &Snapshot, name: &DeviceName) -> Option<Fault> {
+    let link = now.view.attached.get(name).filter(|link| link.generic)?;
+    let why = link.fallback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+    let word = shell_word(name);
+    let fix = format!("xdpctl detach {word} && xdpctl attach {word} --mode native");
+    Some((Warning, format!("it is in generic mode, which is several times slower{why}"), fix))
+}
+
+fn mtu(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
+    let forwards =
+        now.policy.actions_on(name).into_iter().filter(|action| **action != Action::Route);
+    let egresses = forwards.flat_map(|action| now.policy.egresses(action));
+    let smallest =
+        egresses.filter_map(|it| now.host.devices.get(&**it)).min_by_key(|it| (it.mtu, it.index));
+    if let Some(egress) = smallest.filter(|egress| egress.mtu < device.mtu) {
+        let message = format!(
+            "its frames of up to {} bytes do not fit {}, with MTU {}",
+            device.mtu, egress.name, egress.mtu
+        );
+        return Some((
+            Problem,
+            message,
+            format!("ip link set {} mtu {}", shell_word(&egress.name), device.mtu),
+        ));
+    }
+    let is_native = now.view.attached.get(name).is_some_and(|link| !link.generic);
+    (device.mtu > SINGLE_BUFFER_MTU && !is_native).then(|| {
+        let message = format!("MTU {} keeps some drivers from native mode", device.mtu);
+        (Warning, message, format!("ip link set {} mtu 1500", shell_word(name)))
+    })
+}
+
+fn vlan_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
+    let rule = now.policy.rules_on(name).find(|rule| !rule.vlan.is_empty());
+    let harm = match rule {
+        Some(rule) => format!("hides them from rule {}", rule.name),
+        None if now.policy.actions_on(name).iter().any(|action| action.diverts()) => {
+            "loses them in a redirect".into()
+        }
+        None => return None,
+    };
+    let is_on = |device: &Device, feature| ethtool::feature(&device.name, feature).unwrap_or(false);
+    if let Some(port) = now.host.with_members(device).find(|port| is_on(port, "rx-vlan-hw-parse")) {
+        let fix = format!("ethtool -K {} rxvlan off", shell_word(&port.name));
+        return Some((Problem, format!("{} strips VLAN tags, which {harm}", port.name), fix));
+    }
+    let peer =
+        veth_peer(now, device).filter(|peer| rule.is_some() && is_on(peer, "tx-vlan-hw-insert"))?;
+    let fix = format!("ethtool -K {} txvlan off", shell_word(&peer.name));
+    Some((
+        Warning,
+        format!("its peer {} passes VLAN tags beside the frame, which {harm}", peer.name),
+        fix,
+    ))
+}
+
+fn veth_peer<'a>(now: &'a Snapshot, device: &Device) -> Option<&'a Device> {
+    device.peer.filter(|_| device.driver == "veth").and_then(|index| now.host.by_index(index))
+}
+
+/// It is the sender's setting that matters. Where that cannot be seen, this end's is a hint.
+fn checksum_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
+    now.policy.actions_on(name).into_iter().find(|action| action.diverts())?;
+    let offloads =
+        |device: &Device| ethtool::feature(&device.name, "tx-checksum-ip-generic").unwrap_or(false);
+    let harm = "leaves TCP and UDP checksums unfinished, which a redirect makes permanent";
+    match veth_peer(now, device) {
+        Some(peer) => offloads(peer).then(|| {
+            (
+                Problem,
+                format!("its peer {} {harm}", peer.name),
+                format!("ethtool -K {} tx off", shell_word(&peer.name)),
+            )
+        }),
+        None => offloads(device).then(|| {
+            let fix = format!(
+                "ethtool -K {} tx off; ip netns exec NAMESPACE ethtool -K PEER tx off",
+                shell_word(name)
+            );
+            (Warning, format!("by default its peer, in another namespace, {harm}"), fix)
+        }),
+    }
+}
+
+fn egress(now: &Snapshot, name: &DeviceName, mute: &[u32]) -> Option<Fault> {
+    let word = shell_word(name);
+    let device = match now.host.ethernet(name) {
+        Ok(device) => device,
+        Err(cause) => {
+            return Some((
+                Problem,
+                cause.message,
+                "xdpctl forward set NAME --devices DEVICES".into(),
+            ));
+        }
+    };
+    if !device.is_running {
+        return Some((
+            Problem,
+            "it is down, or has no carrier".into(),
+            format!("ip link set {word} up"),
+        ));
+    }
+    let fix = match (veth_peer(now, device), &*device.driver) {
+        (Some(peer), _) => format!("ethtool -K {} gro on", shell_word(&peer.name)),
+        (None, "veth") => "ip netns exec NAMESPACE ethtool -K PEER gro on".into(),
+        _ => "xdpctl detach INGRESS && xdpctl attach INGRESS --mode generic".into(),
+    };
+    mute.contains(&device.index).then(|| (Problem, "it cannot take XDP frames".into(), fix))
+}

@@ -1,0 +1,139 @@
+//! The checks of the pools that the interfaces send to.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use xdpd_abi::ledger::Bulks;
+
+use super::Severity::{Problem, Warning};
+use super::{Fault, Findings, shell_word};
+use crate::dataplane::sum;
+use crate::engine::Snapshot;
+use crate::error::{Context, Result};
+use crate::host::Device;
+use crate::host::topology::{Topology, best_cpus};
+use crate::policy::{Action, Cpus, DeviceName, Name, Pool};
+use crate::sys::ethtool;
+
+/// With fewer packets, an average says little and costs nothing.
+const ENOUGH_PACKETS: u64 = 1000;
+const POOR_BULK: f64 = 1.5;
+
+pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName]) -> Result<()> {
+    for (name, pool) in &now.policy.pools {
+        let sends_here =
+            |it: &&DeviceName| now.policy.actions_on(it).contains(&Action::Cpu(name.clone()));
+        let feeding = interfaces.iter().filter(sends_here).collect_vec();
+        let Some(first) = feeding.first() else { continue };
+        let devices = feeding.iter().filter_map(|it| now.host.devices.get(&***it));
+        let ports = devices.flat_map(|device| now.host.with_members(device)).collect_vec();
+        let cpus: BTreeSet<u32> = now.view.placement.pools[name].iter().copied().collect();
+        let subject = format!("pool {name}");
+        check_placement(findings, now, (name, pool), &cpus, &ports);
+        findings.check(
+            "rx-ring",
+            &subject,
+            "pages can be recycled",
+            ports.iter().find_map(|it| ring(pool, it)),
+        );
+
+        let offers = cpus.iter().map(|&cpu| Ok(sum(now.view.ledger.offers.get_all(cpu)?).counts));
+        let ever =
+            sum(offers.collect::<std::io::Result<Vec<_>>>().context("cannot read the counters")?);
+        let before = sum(cpus.iter().filter_map(|cpu| now.view.queues_before.get(cpu).copied()));
+        let since = |count: fn(&Bulks) -> u64| count(&ever).saturating_sub(count(&before));
+        let fix = match pool.queue_size() * 2 {
+            ..=16_384 => {
+                format!("xdpctl pool set {name} --queue-size {}", (pool.queue_size() * 2).max(2048))
+            }
+            _ => format!("xdpctl pool set {name} --cpus auto --balance adaptive"),
+        };
+        let fault = match (since(|it| it.dropped), ever.dropped) {
+            (_, 0) => None,
+            (0, earlier) => Some((
+                Warning,
+                format!("full queues lost {earlier} packets before the last change"),
+                fix,
+            )),
+            (lately, _) => Some((Problem, format!("full queues have lost {lately} packets"), fix)),
+        };
+        findings.check("queue-overflow", &subject, "no queue has overflowed", fault);
+
+        let packets = since(|it| it.accepted + it.dropped);
+        let average = packets as f64 / since(|it| it.bulks).max(1) as f64;
+        let fault = (packets >= ENOUGH_PACKETS && average < POOR_BULK).then(|| {
+            let fix = format!("xdpctl attach {} --batching 50us", shell_word(first));
+            (
+                Warning,
+                format!("bulks average {average:.2} packets of 8, so each pays for a wake-up"),
+                fix,
+            )
+        });
+        findings.check(
+            "bulk-size",
+            &subject,
+            format!("{packets} packets in bulks of {average:.2}"),
+            fault,
+        );
+    }
+    Ok(())
+}
+
+fn check_placement(
+    findings: &mut Findings,
+    now: &Snapshot,
+    (name, pool): (&Name, &Pool),
+    cpus: &BTreeSet<u32>,
+    ports: &[&Device],
+) {
+    let nics = ports.iter().map(|port| Topology::of(port)).collect_vec();
+    let best = best_cpus(&nics, &now.host.online_cpus);
+    let (subject, fix) =
+        (format!("pool {name}"), format!("xdpctl pool set {name} --cpus {}", Cpus(best.clone())));
+    let mut check = |check, fine, severity, culprits: BTreeSet<u32>, harm: &str| {
+        let fault = (!culprits.is_empty())
+            .then(|| (severity, format!("CPU {} {harm}", Cpus(culprits)), fix.clone()));
+        findings.check(check, &subject, fine, fault);
+    };
+    check(
+        "offline-cpus",
+        "its CPUs are online",
+        Warning,
+        pool.listed_cpus() - cpus,
+        "is not online",
+    );
+
+    let serving: BTreeSet<u32> = nics.iter().flat_map(|nic| &nic.interrupt_cpus).copied().collect();
+    let shared = if best.is_disjoint(&serving) { cpus & &serving } else { BTreeSet::new() };
+    check(
+        "interrupt-cpus",
+        "no better CPUs are free of interrupts",
+        Warning,
+        shared,
+        "also serves the NIC's interrupts",
+    );
+
+    let local: BTreeSet<u32> = nics.iter().flat_map(|nic| &nic.local_cpus).copied().collect();
+    let remote = if local.is_empty() { BTreeSet::new() } else { cpus - &local };
+    check(
+        "numa",
+        "its CPUs are local to the NIC",
+        Warning,
+        remote,
+        "is on another NUMA node than the NIC",
+    );
+}
+
+/// A driver recycles a page only if it is back before the ring has gone round.
+fn ring(pool: &Pool, port: &Device) -> Option<Fault> {
+    let (size, most) = ethtool::receive_ring(&port.name).ok()?;
+    let wanted = pool.queue_size().next_power_of_two().min(most);
+    (size < wanted).then(|| {
+        let message = format!(
+            "the RX ring of {} has {size} entries, and a queue holds {}",
+            port.name,
+            pool.queue_size()
+        );
+        (Warning, message, format!("ethtool -G {} rx {wanted}", shell_word(&port.name)))
+    })
+}

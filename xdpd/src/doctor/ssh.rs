@@ -1,0 +1,140 @@
+//! Checks that the policy lets the host's own SSH sessions live.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+
+use itertools::Itertools;
+use xdpd_proto::v1::{Fate, PacketFields};
+
+use super::Severity::Problem;
+use super::{Findings, shell_word};
+use crate::dataplane::Scene;
+use crate::engine::{Handle, Snapshot};
+use crate::error::Result;
+use crate::insight::explain::Judge;
+use crate::insight::frames;
+use crate::policy::DeviceName;
+
+const ESTABLISHED: &str = "01";
+const MOST_SESSIONS: usize = 256;
+
+pub fn check(
+    findings: &mut Findings,
+    engine: &Handle,
+    now: &Snapshot,
+    interfaces: &[DeviceName],
+    more_ports: &[u32],
+) -> Result<()> {
+    let sessions = sessions(&ports(more_ports));
+    for name in interfaces {
+        let Some(device) = now.host.devices.get(&**name) else { continue };
+        // The address may also be on the bridge above the interface, or on one of its VLAN devices.
+        let has = |device: &crate::host::Device, ip| {
+            device.addresses.iter().any(|it| it.0.address() == ip)
+        };
+        let is_elsewhere = |ip| {
+            now.host.devices.values().any(|it| {
+                it.index != device.index
+                    && has(it, ip)
+                    && Some(it.index) != device.controller
+                    && it.peer != Some(device.index)
+            })
+        };
+        let here = sessions
+            .iter()
+            .filter(|(local, _)| has(device, local.ip()) || !is_elsewhere(local.ip()))
+            .collect_vec();
+        let scene = Scene { interface: name.clone(), rx_queue: 0, trial: None, with_limits: false };
+        let rehearsal = if here.is_empty() {
+            None
+        } else {
+            engine.call_blocking(move |it| it.rehearse(&scene))?
+        };
+        let mut cut_off = None;
+        if let Some(mut judge) = rehearsal.map(|rehearsal| Judge::new(rehearsal, name, &now.host)) {
+            for &(local, remote) in here.iter().copied() {
+                let fate = judge.fate(&frames::build(&segment(remote, local), Some(device))?)?;
+                if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
+                    cut_off = Some((local, remote, fate));
+                }
+            }
+        }
+        let fault = cut_off.map(|(local, remote, fate)| {
+            let why = fate.rule.as_ref().map_or(fate.reason.clone(), |rule| format!("rule {rule}"));
+            let message = format!("the SSH session from {remote} gets {} ({why})", fate.action);
+            (Problem, message, fix(now, name, &fate, local, remote))
+        });
+        findings.check("ssh", name, format!("all {} SSH sessions get through", here.len()), fault);
+    }
+    Ok(())
+}
+
+fn fix(
+    now: &Snapshot,
+    interface: &DeviceName,
+    fate: &Fate,
+    local: SocketAddr,
+    remote: SocketAddr,
+) -> String {
+    if let (Some(entry), "block") = (&fate.entry, &*fate.reason) {
+        return format!("xdpctl unblock {entry}");
+    }
+    let is_free = |name: &String| now.policy.rule_position(name).is_none();
+    let name = (1..).map(|number| format!("keep-ssh-{number}")).find(is_free).unwrap_or_default();
+    let before = fate.rule.as_ref().map(|rule| format!(" --before {rule}")).unwrap_or_default();
+    let (on, source, port) = (shell_word(interface), remote.ip(), local.port());
+    format!(
+        "xdpctl rule add {name} --interfaces {on} --src {source} --proto tcp --dport {port} --action pass{before}"
+    )
+}
+
+fn segment(from: SocketAddr, to: SocketAddr) -> PacketFields {
+    PacketFields {
+        src: Some(from.ip().to_string()),
+        dst: Some(to.ip().to_string()),
+        sport: Some(from.port().to_string()),
+        dport: Some(to.port().to_string()),
+        tcp_flags: Some("ack,psh".into()),
+        length: Some("120".into()),
+        ..PacketFields::default()
+    }
+}
+
+fn ports(more: &[u32]) -> BTreeSet<u32> {
+    let included =
+        fs::read_dir("/etc/ssh/sshd_config.d").into_iter().flatten().flatten().map(|it| it.path());
+    let texts = included
+        .chain(["/etc/ssh/sshd_config".into()])
+        .filter_map(|path| fs::read_to_string(path).ok());
+    let text = texts.collect_vec().join("\n").to_lowercase();
+    let configured =
+        text.lines().filter_map(|line| line.trim().strip_prefix("port")?.trim().parse().ok());
+    configured.chain([22]).chain(more.iter().copied()).collect()
+}
+
+/// The local and the remote end of each connection from another host.
+fn sessions(ports: &BTreeSet<u32>) -> Vec<(SocketAddr, SocketAddr)> {
+    let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"]
+        .map(|path| fs::read_to_string(path).unwrap_or_default());
+    let connections = tables.iter().flat_map(|table| table.lines()).filter_map(|line| {
+        let (_, local, remote, state) = line.split_whitespace().next_tuple()?;
+        (state == ESTABLISHED).then_some((endpoint(local)?, endpoint(remote)?))
+    });
+    let is_ssh = |(local, remote): &(SocketAddr, SocketAddr)| {
+        ports.contains(&local.port().into())
+            && local.ip() != remote.ip()
+            && !remote.ip().is_loopback()
+    };
+    connections.filter(is_ssh).take(MOST_SESSIONS).collect()
+}
+
+/// The kernel prints an address as 32-bit words in the machine's order.
+fn endpoint(text: &str) -> Option<SocketAddr> {
+    let (address, port) = text.split_once(':')?;
+    let word = |at| Some(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
+    let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
+    let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+    let address = v4.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?;
+    Some(SocketAddr::new(address.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+}

@@ -1,0 +1,199 @@
+//! Copies of live packets: whole for a capture, or a sample of the sources that are dropped.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use itertools::Itertools;
+use nix::time::ClockId;
+use xdpd_abi::observe::{MAX_SNAP_LENGTH, Tap};
+use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket, DroppedSource};
+
+use super::{address, rule_positions};
+use crate::compile::Placement;
+use crate::dataplane::OpenTap;
+use crate::engine::{Engine, Handle};
+use crate::error::{Result, bail, quoted};
+use crate::policy::Mac;
+use crate::report::ACTIONS;
+use crate::report::outcomes::{self, OUTCOMES};
+
+const HEARTBEAT: Duration = Duration::from_millis(500);
+const MESSAGE_BYTES: usize = 256 << 10;
+/// So many dropped packets are sampled between two readings, however many there are.
+const SAMPLES: u64 = 1000;
+const TOP_SOURCES: usize = 20;
+
+/// An open tap. When it ends, the engine takes the copying out of the programs.
+struct Session {
+    // Fields drop in this order: the tap must be closed before the engine looks.
+    tap: OpenTap,
+    engine: Reminder,
+}
+
+struct Reminder(Handle);
+
+impl Drop for Reminder {
+    fn drop(&mut self) {
+        self.0.post(Engine::forget_closed_taps);
+    }
+}
+
+impl Session {
+    fn open(engine: &Handle, tap: Tap) -> Result<Self> {
+        Ok(Self {
+            tap: engine.call_blocking(move |it| it.open_tap(tap))?,
+            engine: Reminder(engine.clone()),
+        })
+    }
+}
+
+fn outcome_bits(is_wanted: impl Fn(&str) -> bool) -> u32 {
+    OUTCOMES
+        .iter()
+        .filter(|(_, action, _)| is_wanted(action))
+        .map(|(outcome, ..)| 1 << *outcome as u32)
+        .sum()
+}
+
+pub struct Capture {
+    session: Session,
+    request: CaptureRequest,
+    rules: (Arc<Placement>, HashMap<u32, usize>),
+}
+
+impl Capture {
+    /// Blocks until the packets are being copied.
+    pub fn start(engine: &Handle, request: CaptureRequest) -> Result<Self> {
+        let now = engine.snapshot();
+        let placement = now.view.placement.clone();
+        if !now.view.attached.contains_key(&*request.interface) {
+            bail!(NotFound, "{} is not attached; see `xdpctl status`", quoted(&request.interface));
+        }
+        if let Some(unknown) =
+            request.actions.iter().find(|action| !ACTIONS.contains(&action.as_str()))
+        {
+            bail!(
+                Invalid,
+                "{} is not an action to capture; use {}",
+                quoted(unknown),
+                ACTIONS.join(", ")
+            );
+        }
+        let rule = match now.policy.rule_position(&request.rule) {
+            Some(position) => placement.rule_slots[position] + 1,
+            None if request.rule.is_empty() => 0,
+            None => bail!(
+                NotFound,
+                "there is no rule {}; see `xdpctl rule list`",
+                quoted(&request.rule)
+            ),
+        };
+        let most = MAX_SNAP_LENGTH as u32;
+        let tap = Tap {
+            outcomes: outcome_bits(|it| {
+                request.actions.is_empty() || request.actions.iter().any(|wanted| wanted == it)
+            }),
+            interface: placement.device_slots[&*request.interface],
+            rule,
+            sample: request.sample.max(1),
+            snap_length: if request.snap_length == 0 {
+                most
+            } else {
+                request.snap_length.min(most)
+            },
+            ..Tap::default()
+        };
+        Ok(Self {
+            session: Session::open(engine, tap)?,
+            request,
+            rules: (placement.clone(), rule_positions(&placement)),
+        })
+    }
+
+    /// Blocks for a moment at most.
+    pub fn next(&mut self) -> Result<CaptureResponse> {
+        let tap = &self.session.tap;
+        let first = tap.packets.recv_timeout(HEARTBEAT).ok();
+        let (now, request) = (self.session.engine.0.snapshot(), &self.request);
+        if !Arc::ptr_eq(&self.rules.0, &now.view.placement) {
+            // Its slot may go to another rule.
+            if !request.rule.is_empty() && now.policy.rule_position(&request.rule).is_none() {
+                bail!(NotFound, "rule {} is gone", request.rule);
+            }
+            self.rules = (now.view.placement.clone(), rule_positions(&now.view.placement));
+        }
+        let uptime = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
+        let boot =
+            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(uptime);
+        let (mut packets, mut bytes) = (Vec::new(), 0);
+        for (record, frame) in first.into_iter().chain(tap.packets.try_iter()) {
+            let (_, action, detail) = outcomes::by_number(record.outcome);
+            let rule = self
+                .rules
+                .1
+                .get(&record.rule)
+                .map(|&position| now.policy.rules[position].name.to_string());
+            bytes += frame.len() + 100;
+            packets.push(CapturedPacket {
+                time_ns: boot.as_nanos() as u64 + record.time,
+                frame,
+                length: record.length,
+                action: action.to_string(),
+                detail: detail.word().into(),
+                rule: rule.unwrap_or_default(),
+                cpu: record.cpu,
+            });
+            if bytes > MESSAGE_BYTES {
+                break;
+            }
+        }
+        Ok(CaptureResponse { packets, skipped: tap.skipped() })
+    }
+}
+
+pub struct DropSampler {
+    session: Session,
+    sample: u64,
+    skipped: u64,
+}
+
+impl DropSampler {
+    /// Blocks until drops are being sampled.
+    pub fn start(engine: &Handle) -> Result<Self> {
+        // It starts sparse, since it may well be starting in a flood.
+        let tap = Tap {
+            outcomes: outcome_bits(|it| it == "drop"),
+            sample: 64,
+            snap_length: 1,
+            ..Tap::default()
+        };
+        Ok(Self { session: Session::open(engine, tap)?, sample: tap.sample.into(), skipped: 0 })
+    }
+
+    /// The worst sources since the last call.
+    pub fn take(&mut self) -> Vec<DroppedSource> {
+        let tap = &self.session.tap;
+        let (mut counts, mut samples) = (HashMap::<String, u64>::new(), 0);
+        for (record, _) in tap.packets.try_iter().take(8 * SAMPLES as usize) {
+            let mac = || Mac(std::array::from_fn(|at| record.src[0].to_be_bytes()[at])).to_string();
+            *counts
+                .entry(address(&record, record.src).map_or_else(mac, |it| it.to_string()))
+                .or_default() += record.sample;
+            samples += 1;
+        }
+        let chosen = samples
+            + tap.skipped().saturating_sub(std::mem::replace(&mut self.skipped, tap.skipped()));
+        self.sample =
+            (chosen * self.sample / SAMPLES).clamp(self.sample.div_ceil(64), u32::MAX.into());
+        tap.set_sample(self.sample as u32);
+        let worst =
+            counts.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0))).take(TOP_SOURCES);
+        worst
+            .map(|(address, packets)| DroppedSource {
+                address,
+                packets: packets * chosen / samples,
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,153 @@
+//! Measures what the datapath costs. The kernel's statistics are on only while it does.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use aya::sys::{Stats, enable_stats};
+use nix::unistd::{SysconfVar, sysconf};
+use xdpd_proto::v1::{ProfileReport, ProgramCost, ThreadCost};
+
+use crate::engine::Snapshot;
+use crate::error::{Context, Result, bail};
+use crate::sys::bpf;
+
+pub struct Profile {
+    /// The statistics stay on while this is open.
+    _statistics: Option<OwnedFd>,
+    programs: Vec<(String, &'static str, OwnedFd)>,
+    /// Each cpumap thread's scheduler statistics, by CPU.
+    threads: BTreeMap<u32, PathBuf>,
+    before: Reading,
+}
+
+struct Reading {
+    time: Instant,
+    /// Each program's id, runs and nanoseconds.
+    programs: Vec<(u32, u64, u64)>,
+    /// Each thread's packets and nanoseconds.
+    threads: Vec<(u64, u64)>,
+    softirq_ticks: u64,
+}
+
+impl Profile {
+    pub fn start(snapshot: &Snapshot) -> Result<Self> {
+        let statistics = enable_stats(Stats::RunTime).ok();
+        let sysctl = fs::read_to_string("/proc/sys/kernel/bpf_stats_enabled");
+        if statistics.is_none() && !sysctl.is_ok_and(|value| value.trim() == "1") {
+            bail!(
+                Refused,
+                "xdpd lacks CAP_SYS_ADMIN, which switching on the kernel's run-time statistics takes; \
+                 run `sysctl kernel.bpf_stats_enabled=1` for the measurement, \
+                 or install /usr/share/xdpd/drop-ins/profile.conf"
+            );
+        }
+        let view = &snapshot.view;
+        let xdp = view.attached.iter().filter_map(|(name, link)| {
+            Some((
+                name.to_string(),
+                "xdp",
+                link.program.as_ref()?.fd.as_fd().try_clone_to_owned().ok()?,
+            ))
+        });
+        let tracepoints = view.tracepoints.keys().filter_map(|name| {
+            Some((name.to_string(), "tracepoint", view.ledger.tracepoint_program(name).ok()?))
+        });
+        let (programs, threads) =
+            (xdp.chain(tracepoints).collect::<Vec<_>>(), threads(view.ledger.cpus.id));
+        Ok(Self {
+            _statistics: statistics,
+            before: read(snapshot, &programs, &threads)?,
+            programs,
+            threads,
+        })
+    }
+
+    pub fn finish(self, snapshot: &Snapshot) -> Result<ProfileReport> {
+        let (before, after) = (&self.before, read(snapshot, &self.programs, &self.threads)?);
+        let seconds = (after.time - before.time).as_secs_f64();
+        let cost = |count: u64, nanoseconds: u64| {
+            (nanoseconds as f64 / count.max(1) as f64, nanoseconds as f64 / 1e9 / seconds)
+        };
+        let mut report = ProfileReport { seconds, ..ProfileReport::default() };
+        for ((name, kind, _), (old, new)) in
+            self.programs.iter().zip(before.programs.iter().zip(&after.programs))
+        {
+            let (runs, (ns_per_run, share)) = (new.1 - old.1, cost(new.1 - old.1, new.2 - old.2));
+            report.programs.push(ProgramCost {
+                name: name.clone(),
+                kind: kind.to_string(),
+                id: new.0,
+                runs,
+                ns_per_run,
+                share,
+            });
+            report.program_share += share;
+            if *kind == "xdp"
+                && snapshot.view.attached.get(&**name).is_none_or(|link| link.program_id != new.0)
+            {
+                report.notes.push(format!(
+                    "the program on {name} was replaced, so only part of its work is counted"
+                ));
+            }
+        }
+        for (&cpu, (old, new)) in self.threads.keys().zip(before.threads.iter().zip(&after.threads))
+        {
+            let packets = new.0 - old.0;
+            let (ns_per_packet, share) = cost(packets, new.1.saturating_sub(old.1));
+            report.threads.push(ThreadCost { cpu, packets, ns_per_packet, share });
+        }
+        if snapshot
+            .view
+            .placement
+            .pools
+            .values()
+            .flatten()
+            .any(|cpu| !self.threads.contains_key(cpu))
+        {
+            report.notes.push("the cpumap threads are not visible in xdpd's /proc".into());
+        }
+        let ticks_per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
+        report.softirq_share = after.softirq_ticks.saturating_sub(before.softirq_ticks) as f64
+            / ticks_per_second as f64
+            / seconds;
+        Ok(report)
+    }
+}
+
+fn threads(map_id: u32) -> BTreeMap<u32, PathBuf> {
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    let ours = processes.filter_map(|process| {
+        let name = fs::read_to_string(process.join("comm")).ok()?;
+        let cpu = name.trim().strip_prefix("cpumap/")?.strip_suffix(&format!("/map:{map_id}"))?;
+        Some((cpu.parse().ok()?, process.join("schedstat")))
+    });
+    ours.collect()
+}
+
+fn read(
+    snapshot: &Snapshot,
+    programs: &[(String, &str, OwnedFd)],
+    threads: &BTreeMap<u32, PathBuf>,
+) -> Result<Reading> {
+    let word = |path: &std::path::Path, at| {
+        fs::read_to_string(path).ok()?.split_whitespace().nth(at)?.parse().ok()
+    };
+    let ledger = &snapshot.view.ledger;
+    let counts = ledger.threads.get_all(0).context("cannot read the counters")?;
+    let packets: BTreeMap<_, _> = ledger.possible_cpus.iter().zip(counts).collect();
+    let programs = programs.iter().map(|(_, _, program)| bpf::run_time(program));
+    Ok(Reading {
+        time: Instant::now(),
+        programs: programs
+            .collect::<Result<_, _>>()
+            .context("cannot read a program's statistics")?,
+        threads: threads
+            .iter()
+            .map(|(cpu, path)| (packets[cpu].processed, word(path, 0).unwrap_or(0)))
+            .collect(),
+        softirq_ticks: word("/proc/stat".as_ref(), 7).unwrap_or(0),
+    })
+}
