@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tonic::transport::Channel;
 use xdpd_proto::v1::xdpd_client::XdpdClient;
+use xdpd_proto::v1::{GetStatsRequest, Stats};
 
 use crate::network::Lab;
 use crate::shell::{Ran, eventually, within};
@@ -151,6 +152,18 @@ impl Daemon {
 
     pub async fn client(&self) -> XdpdClient<Channel> {
         XdpdClient::connect(format!("unix:{}", self.path("xdpd.sock").display())).await.unwrap()
+    }
+
+    /// Talks to the API from a test that is not asynchronous.
+    pub fn call<T>(&self, talk: impl AsyncFnOnce(XdpdClient<Channel>) -> T) -> T {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async { talk(self.client().await).await })
+    }
+
+    /// Every counter, the rules' included.
+    pub fn stats(&self) -> Stats {
+        let request = GetStatsRequest { rules: true };
+        self.call(async |mut client| client.get_stats(request).await.unwrap().into_inner())
     }
 
     /// An interface as `status` shows it, or null.

@@ -3,4 +3,5 @@
 //! Those under `guest` need the devices and CPUs of the QEMU guests. Those under `host` need tools
 //! that the guests lack. All others run in both.
 
+mod reference;
 mod verifier;
