@@ -1,0 +1,149 @@
+//! Frames with their verdicts and reasons, through the real bytecode.
+
+use xdpd_lab::Program;
+use xdpd_lab::frame::*;
+
+use crate::testbed::Testbed;
+
+const POLICY: &str = r#"
+rules = [
+    { name = "dns", dport = 53, action = "pass" },
+    { name = "ping", proto = ["icmp", "icmpv6"], icmp_type = [8, 128], action = "pass" },
+    { name = "tiny", length = "0-35", dport = 7, action = "drop" },
+    { name = "fragments", fragment = true, action = "drop" },
+]
+interfaces.eth0.default = "drop"
+sets.block.entries = ["203.0.113.0/24", "2001:db8:bad::/48"]
+"#;
+
+/// A name, a frame, and "pass" or the reason for its drop.
+type Case = (&'static str, Vec<u8>, &'static str);
+
+fn check(cases: Vec<Case>) {
+    let bed = Testbed::new(1, POLICY);
+    let (program, mut drops) = (bed.program("eth0"), bed.stats().interfaces.remove(0).drops);
+    for (name, frame, outcome) in cases {
+        let verdict = if outcome == "pass" { Program::PASS } else { Program::DROP };
+        assert_eq!(program.verdict(&frame), verdict, "{name}");
+        if outcome != "pass" {
+            *drops.get_mut(outcome).unwrap() += 1;
+        }
+        assert_eq!(bed.stats().interfaces[0].drops, drops, "{name}");
+    }
+}
+
+fn v4(change: impl FnOnce(&mut Packet)) -> Vec<u8> {
+    Packet { dport: 53, ..Packet::default() }.with(change).bytes()
+}
+
+fn v6(change: impl FnOnce(&mut Packet)) -> Vec<u8> {
+    Packet { dport: 53, ..Packet::default() }.from("2001:db8::2").with(change).bytes()
+}
+
+fn patched(mut frame: Vec<u8>, position: usize, byte: u8) -> Vec<u8> {
+    frame[position] = byte;
+    frame
+}
+
+fn resized(mut frame: Vec<u8>, length: usize) -> Vec<u8> {
+    frame.resize(length, 0);
+    frame
+}
+
+#[test]
+fn link_layer() {
+    let tagged = |count| v4(|it| it.tags = [(0x88A8, 7), (0x8100, 8)].repeat(3)[..count].into());
+    let other = |kind| Packet::default().ethernet(kind, &[0; 46]);
+    check(vec![
+        ("untagged", tagged(0), "pass"),
+        ("one tag", tagged(1), "pass"),
+        ("four tags", tagged(4), "pass"),
+        ("five tags", tagged(5), "malformed"),
+        ("a cut-off tag", resized(tagged(1), 17), "malformed"),
+        ("ARP", other(0x0806), "pass"),
+        ("LACP", other(0x8809), "pass"),
+        ("LLDP", other(0x88CC), "default"),
+        ("LLC", other(46), "default"),
+    ]);
+}
+
+#[test]
+fn ipv4() {
+    let (plain, tcp) = (|| v4(|_| {}), || v4(|it| (it.proto, it.payload) = (TCP, vec![])));
+    let banned = || Packet::default().from("203.0.113.9").bytes();
+    let sized = |size| v4(|it| (it.dport, it.payload) = (7, vec![0; size]));
+    check(vec![
+        ("another port", v4(|it| it.dport = 54), "default"),
+        ("the most options", v4(|it| it.options = 10), "pass"),
+        ("version 6", patched(plain(), 14, 0x65), "malformed"),
+        ("a header of 16 bytes", patched(plain(), 14, 0x44), "malformed"),
+        ("a length inside the header", patched(plain(), 17, 19), "malformed"),
+        ("a length beyond the frame", patched(plain(), 17, 47), "malformed"),
+        ("UDP's header in the padding", patched(plain(), 17, 27), "malformed"),
+        ("28 bytes, padded to a frame of 60", resized(sized(0), 60), "rule"),
+        ("36 bytes, padded likewise", resized(sized(8), 60), "default"),
+        ("TCP", tcp(), "pass"),
+        ("cut-off TCP", patched(tcp(), 17, 39), "malformed"),
+        ("cut-off TCP options", patched(tcp(), 46, 0x60), "malformed"),
+        ("SCTP", v4(|it| it.proto = SCTP), "pass"),
+        ("cut-off SCTP", patched(v4(|it| it.proto = SCTP), 17, 31), "malformed"),
+        ("ping", v4(|it| (it.proto, it.flags) = (ICMP, 8)), "pass"),
+        ("cut-off ICMP", patched(v4(|it| it.proto = ICMP), 17, 27), "malformed"),
+        ("GRE that looks like port 53", patched(plain(), 23, 47), "default"),
+        ("a first fragment", v4(|it| it.fragment = Some((0, true))), "pass"),
+        ("a later fragment", v4(|it| it.fragment = Some((1, false))), "rule"),
+        ("a tiny first one", patched(v4(|it| it.fragment = Some((0, true))), 17, 24), "malformed"),
+        ("a tiny later one", patched(v4(|it| it.fragment = Some((1, false))), 17, 21), "rule"),
+        ("don't fragment", patched(v4(|it| it.dport = 54), 20, 0x40), "default"),
+        ("banned", banned(), "block"),
+        ("banned, and cut after the source", resized(banned(), 30), "block"),
+        ("banned, and cut in the source", resized(banned(), 29), "malformed"),
+        ("several buffers", v4(|it| it.payload = vec![0; 9000]), "pass"),
+    ]);
+}
+
+#[test]
+fn ipv6() {
+    let behind = |headers: &[(u8, u16)]| v6(|it| it.extensions = headers.into());
+    let each = [(HOP_BY_HOP, 1), (ROUTING, 3), (AUTHENTICATION, 3), (DESTINATION_OPTIONS, 2)];
+    let banned = || Packet::default().from("2001:db8:bad::1").bytes();
+    check(vec![
+        ("plain", behind(&[]), "pass"),
+        ("version 4", patched(behind(&[]), 14, 0x40), "malformed"),
+        ("a length beyond the frame", patched(behind(&[]), 19, 27), "malformed"),
+        ("each header", behind(&each), "pass"),
+        ("eight headers", behind(&each.repeat(2)), "pass"),
+        ("nine headers", behind(&[(DESTINATION_OPTIONS, 1); 9]), "malformed"),
+        ("the longest header", behind(&[(ROUTING, 256)]), "pass"),
+        ("a header beyond the packet", patched(behind(&each), 55, 200), "malformed"),
+        ("a first fragment", v6(|it| it.fragment = Some((0, true))), "pass"),
+        ("a later fragment", v6(|it| it.fragment = Some((1, true))), "rule"),
+        ("an atomic one", v6(|it| (it.fragment, it.dport) = (Some((0, false)), 54)), "default"),
+        ("banned, and cut after the source", resized(banned(), 38), "block"),
+        ("banned, and cut in the source", resized(banned(), 37), "malformed"),
+    ]);
+}
+
+#[test]
+fn neighbors() {
+    let icmp = |src: &str, dst: &str, flags, hop_limit| {
+        Packet { proto: ICMPV6, flags, hop_limit, ..Packet::default() }.from(src).to(dst, 0)
+    };
+    let solicitation = |hop_limit| icmp("2001:db8::2", "ff02::1:ff00:1", 135, hop_limit);
+    let report = |src, dst| icmp(src, dst, 143, 1).with(|it| it.extensions = vec![(HOP_BY_HOP, 1)]);
+    check(vec![
+        ("a solicitation", solicitation(255).bytes(), "pass"),
+        ("one that crossed a router", solicitation(254).bytes(), "default"),
+        (
+            "one in fragments",
+            solicitation(255).with(|it| it.fragment = Some((0, true))).bytes(),
+            "rule",
+        ),
+        ("a router's advertisement", icmp("fe80::1", "ff02::1", 134, 255).bytes(), "pass"),
+        ("another type", icmp("fe80::1", "ff02::1", 138, 255).bytes(), "default"),
+        ("MLD", report("fe80::2", "ff02::16").bytes(), "pass"),
+        ("MLD with no address yet", report("::", "ff02::16").bytes(), "pass"),
+        ("MLD from afar", report("2001:db8::2", "2001:db8::1").bytes(), "default"),
+        ("the same type over IPv4", icmp("192.0.2.1", "192.0.2.2", 135, 255).bytes(), "default"),
+    ]);
+}
