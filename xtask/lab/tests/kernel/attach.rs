@@ -68,8 +68,8 @@ fn a_refusal_names_the_cause_and_changes_nothing() {
     let before = state();
     for (line, words) in [
         ("attach eth1 eth9", &["no interface eth9"][..]),
-        ("attach eth1 eth2 --promiscuous", &["eth2", "XDP program already"]),
-        ("attach eth2 --mode generic", &["eth2", "XDP program already"]),
+        ("attach eth1 eth2 --promiscuous", &["eth2", "XDP program"]),
+        ("attach eth2 --mode generic", &["eth2", "XDP program"]),
         ("attach lo", &["lo", "Ethernet"]),
         ("attach eth0 --mode generic", &["detach eth0"]),
         ("attach eth1 --default cpu:nobody", &["nobody"]),

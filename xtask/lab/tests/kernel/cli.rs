@@ -25,7 +25,7 @@ fn exit_statuses() {
 fn repeating_a_change_changes_nothing() {
     let bed = Testbed::new(2, "");
     bed.lab.write("list", "192.0.2.0/24\n");
-    bed.configure("pools.filed.cpus = '0'");
+    bed.configure("pools.fixed.cpus = '0'");
     for line in [
         "reload",
         "attach eth0 --default drop",
@@ -53,14 +53,14 @@ fn repeating_a_change_changes_nothing() {
 
 #[test]
 fn listings_show_each_item_and_its_layer() {
-    let bed = Testbed::new(2, "pools.filed.cpus = '0'\nsets.some.entries = ['10.0.0.0/8']");
+    let bed = Testbed::new(2, "pools.fixed.cpus = '0'\nsets.some.entries = ['10.0.0.0/8']");
     bed.ctl("attach eth0");
     bed.ctl("forward set out --devices eth1");
     bed.ctl("rule add web --src @some --action forward:out");
     bed.try_ctl("forward del out").ends(1, &["in use", "web"]);
     for (line, key, name, layer) in [
         ("status", "interfaces", "eth0", "runtime"),
-        ("pool list", "pools", "filed", "file"),
+        ("pool list", "pools", "fixed", "file"),
         ("forward list", "forwards", "out", "runtime"),
         ("rule list", "rules", "web", "runtime"),
         ("set list some", "entries", "10.0.0.0/8", "file"),

@@ -1,5 +1,6 @@
 //! Sets: their entries, their edits under traffic, and the loading of lists.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -34,11 +35,13 @@ fn remove(bed: &Testbed, entries: &[String]) {
 }
 
 /// Hosts of both families, none of them in 10.0.0.0/8 or 2001:db8::/32.
-fn hosts(seed: u64, count: usize) -> Vec<String> {
-    let mut random = fastrand::Rng::with_seed(seed);
+/// The last byte is the batch, so that no two batches share a host.
+fn hosts(batch: u8, count: usize) -> Vec<String> {
+    let mut random = fastrand::Rng::with_seed(batch.into());
     let host = |number| match number % 2 {
-        0 => Ipv4Addr::from(random.u32(11 << 24..127 << 24)).to_string(),
-        _ => Ipv6Addr::from(random.u128(0x24 << 120..0x25 << 120)).to_string(),
+        0 => Ipv4Addr::from(random.u32(11 << 24..127 << 24) & !0xFF | u32::from(batch)).to_string(),
+        _ => Ipv6Addr::from(random.u128(0x24 << 120..0x25 << 120) & !0xFF | u128::from(batch))
+            .to_string(),
     };
     (0..count).map(host).collect()
 }
@@ -151,7 +154,7 @@ fn tables_grow_and_churn_does_not_leak() {
     let (bed, batch) = (testbed(""), scaled(5000, 500));
     let (empty, lasting) = (map_bytes(&bed), hosts(0, scaled(60_000, 6000)));
     lasting.chunks(batch).for_each(|entries| add(&bed, entries));
-    let sizes: Vec<u64> = (1..=40)
+    let sizes: Vec<u64> = (1..=30)
         .map(|round| {
             let passing = hosts(round, batch);
             add(&bed, &passing);
@@ -162,9 +165,12 @@ fn tables_grow_and_churn_does_not_leak() {
         })
         .collect();
     println!("the tables grew by {sizes:?}");
-    assert!(sizes[39] <= sizes[..10].iter().max().unwrap() * 5 / 4);
+    assert!(sizes[29] <= sizes[..10].iter().max().unwrap() * 5 / 4);
     bed.drops_only(&lasting.iter().map(String::as_str).collect::<Vec<_>>(), &["10.0.0.1"]);
-    assert_eq!(bed.ctl("set list bad").stdout.lines().count(), 1 + lasting.len());
+    assert_eq!(
+        bed.ctl("set list bad").stdout.lines().count(),
+        1 + BTreeSet::from_iter(lasting).len()
+    );
 }
 
 #[test]

@@ -105,7 +105,6 @@ fn a_bad_config_is_refused_by_file_line_and_cause() {
         ("[interfaces.eth0]\ndefault = 'cpu:nobody'", 3, "nobody"),
         ("[interfaces.eth0\n", 2, "]"),
         ("[sets.a]\nentries = [\n'10.0.0.1',\n'10.0.0.256',\n]", 5, "10.0.0.256"),
-        ("[sets.a]\nfiles = ['absent.txt']", 3, "absent.txt"),
         ("[pools.a]\ncpus = '0'\nqueue_size = 99999", 4, "16384"),
         ("[[rules]]\nname = 'a'\naction = 'drop'\ndport = 65536", 5, "65536"),
         ("[[rules]]\nname = 'a'\naction = 'drop'\nsrc = '@nobody'", 5, "nobody"),
@@ -117,6 +116,8 @@ fn a_bad_config_is_refused_by_file_line_and_cause() {
         bed.try_ctl("reload").ends(1, &words);
         Ran::of(bed.command().arg("--check")).ends(1, &words);
     }
+    bed.configure("sets.a.files = ['absent.txt']");
+    bed.try_ctl("reload").ends(1, &["set a", "absent.txt", "No such file"]);
     assert!(!bed.passes(&Packet::default()));
 }
 

@@ -12,8 +12,9 @@ use std::{env, fs};
 use pcap_file::pcap::PcapReader;
 use pcap_file::pcapng::{self, PcapNgReader};
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Daemon, Lab, Peer, Program, classbench, scaled, test_data};
+use xdpd_lab::{Program, classbench, scaled, test_data};
 
+use crate::testbed::Testbed;
 use fields::{Fields, Number};
 use policy::{Block, Condition, Policy, Rule, Side};
 use random::Random;
@@ -21,27 +22,24 @@ use random::Random;
 type Counters = BTreeMap<String, u64>;
 
 struct Rig {
-    daemon: Daemon,
-    _peers: [Peer; 2],
-    lab: Lab,
+    bed: Testbed,
 }
 
 impl Rig {
     fn new() -> Self {
-        let lab = Lab::enter();
-        Self { _peers: [lab.peer(0), lab.peer(1)], daemon: Daemon::start(&lab, ""), lab }
+        Self { bed: Testbed::new(2, "") }
     }
 
     fn install(&self, policy: &Policy) {
-        self.daemon.ctl("reset");
-        self.daemon.reload(&policy.toml());
+        self.bed.ctl("reset");
+        self.bed.reload(&policy.toml());
         for rule in &policy.runtime_rules {
-            self.daemon.ctl(&rule.command());
+            self.bed.ctl(&rule.command());
         }
     }
 
     fn counters(&self) -> Counters {
-        let stats = self.daemon.stats();
+        let stats = self.bed.stats();
         let eth0 = stats.interfaces.into_iter().find(|it| it.name == "eth0").unwrap();
         let mut all = Counters::new();
         for (kind, counters) in [
@@ -61,7 +59,7 @@ impl Rig {
 
     /// Returns how many rules were the first match of some frame.
     fn compare(&self, policy: &Policy, frames: impl IntoIterator<Item = Vec<u8>>) -> usize {
-        let (program, before) = (self.daemon.program("eth0"), self.counters());
+        let (program, before) = (self.bed.program("eth0"), self.counters());
         let mut expected = before.clone();
         for frame in frames {
             let fields = Fields::of(&frame);
@@ -106,8 +104,8 @@ impl Rig {
         let mut prefixes = random.several(most, Random::prefix);
         match random.rng.u32(..8) {
             0 => {
-                self.lab.write("list", words(&prefixes));
-                self.daemon.ctl(&format!("set load {name} list"));
+                self.bed.lab.write("list", words(&prefixes));
+                self.bed.ctl(&format!("set load {name} list"));
                 prefixes.extend(std::mem::replace(
                     &mut set.runtime,
                     prefixes.iter().copied().collect(),
@@ -116,10 +114,10 @@ impl Rig {
             1..4 if !set.runtime.is_empty() => {
                 prefixes = random.rng.choose_multiple(set.runtime.iter().copied(), most);
                 set.runtime.retain(|entry| !prefixes.contains(entry));
-                let ran = self.daemon.try_ctl(&format!("set del {name} {}", words(&prefixes)));
+                let ran = self.bed.try_ctl(&format!("set del {name} {}", words(&prefixes)));
                 assert!(ran.status == 0 || ran.stderr.contains("is still in set"), "{ran:?}");
             }
-            _ => match self.daemon.try_ctl(&format!("set add {name} {}", words(&prefixes))) {
+            _ => match self.bed.try_ctl(&format!("set add {name} {}", words(&prefixes))) {
                 ran if ran.status == 0 => set.runtime.extend(&prefixes),
                 ran => drop(ran.ends(1, &["in its exclude"])),
             },
@@ -250,7 +248,7 @@ fn classbench_sets() {
     let (rig, action) = (Rig::new(), |position: usize| ["drop", "pass", "tx"][position % 3]);
     for name in &["acl1_1k", "fw1_1k", "acl1_10k", "fw1_10k"][..scaled(4, 2)] {
         let rules = classbench::load(name);
-        rig.daemon.reload(&format!("[interfaces.eth0]\n{}", classbench::toml(&rules, action)));
+        rig.bed.reload(&format!("[interfaces.eth0]\n{}", classbench::toml(&rules, action)));
         let file_rules = rules.iter().enumerate().map(|(position, rule)| {
             let prefixes =
                 [(Side::Src, rule.src), (Side::Dst, rule.dst)].map(|(side, (at, length))| {
