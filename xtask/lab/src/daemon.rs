@@ -17,6 +17,7 @@ use xdpd_proto::v1::xdpd_client::XdpdClient;
 use xdpd_proto::v1::{GetStatsRequest, Stats};
 
 use crate::network::Lab;
+use crate::scale::scaled;
 use crate::shell::{Ran, eventually, within};
 use crate::sys::{Program, die_with_parent};
 
@@ -200,7 +201,9 @@ impl Daemon {
     /// Waits for the packets in flight, and then checks a metric. See [`Metrics::sum`].
     #[track_caller]
     pub fn expect(&self, query: &str, value: u64) {
-        within(std::time::Duration::from_secs(10), || self.metrics().sum(query) == value);
+        within(std::time::Duration::from_secs(scaled(10, 60)), || {
+            self.metrics().sum(query) == value
+        });
         assert_eq!(self.metrics().sum(query), value, "{query}");
     }
 }

@@ -4,6 +4,8 @@ use std::process::{Command, Output};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use crate::scale::scaled;
+
 /// How a command ended.
 #[derive(Debug)]
 pub struct Ran {
@@ -65,7 +67,7 @@ pub fn run(line: &str) -> String {
 /// Waits for something that should come soon, even under emulation.
 #[track_caller]
 pub fn eventually(what: &str, check: impl FnMut() -> bool) {
-    assert!(within(Duration::from_secs(60), check), "gave up waiting until {what}");
+    assert!(within(Duration::from_secs(scaled(60, 600)), check), "gave up waiting until {what}");
 }
 
 pub fn within(time: Duration, mut check: impl FnMut() -> bool) -> bool {
