@@ -14,8 +14,10 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tonic::transport::Channel;
 use xdpd_proto::v1::xdpd_client::XdpdClient;
+use xdpd_proto::v1::{GetStatsRequest, Stats};
 
 use crate::network::Lab;
+use crate::scale::scaled;
 use crate::shell::{Ran, eventually, within};
 use crate::sys::{Program, die_with_parent};
 
@@ -153,6 +155,18 @@ impl Daemon {
         XdpdClient::connect(format!("unix:{}", self.path("xdpd.sock").display())).await.unwrap()
     }
 
+    /// Talks to the API from a test that is not asynchronous.
+    pub fn call<T>(&self, talk: impl AsyncFnOnce(XdpdClient<Channel>) -> T) -> T {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async { talk(self.client().await).await })
+    }
+
+    /// Every counter, the rules' included.
+    pub fn stats(&self) -> Stats {
+        let request = GetStatsRequest { rules: true };
+        self.call(async |mut client| client.get_stats(request).await.unwrap().into_inner())
+    }
+
     /// An interface as `status` shows it, or null.
     pub fn interface(&self, name: &str) -> Value {
         let status = self.json("status");
@@ -187,7 +201,9 @@ impl Daemon {
     /// Waits for the packets in flight, and then checks a metric. See [`Metrics::sum`].
     #[track_caller]
     pub fn expect(&self, query: &str, value: u64) {
-        within(std::time::Duration::from_secs(10), || self.metrics().sum(query) == value);
+        within(std::time::Duration::from_secs(scaled(10, 60)), || {
+            self.metrics().sum(query) == value
+        });
         assert_eq!(self.metrics().sum(query), value, "{query}");
     }
 }
