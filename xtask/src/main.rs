@@ -2,6 +2,7 @@
 
 mod ebpf;
 mod packages;
+mod python;
 mod shell;
 mod test;
 mod upgrade;
@@ -63,5 +64,6 @@ fn lint() -> Result<()> {
     clippy(&["--all-targets"]).run()?;
     clippy(&["--test", "kernel"]).run()?;
     clippy(&[]).current_dir(root().join("xdpd/fuzz")).run()?;
+    python::lint()?;
     ebpf::clippy()
 }

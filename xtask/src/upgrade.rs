@@ -20,6 +20,11 @@ const EDITS: [(&str, &str, &str); 5] = [
 ];
 
 pub fn build_next_release(bin_dir: &Path) -> Result<()> {
+    // Any change to the sources has rebuilt xdpd by now.
+    let built_at = |name| fs::metadata(bin_dir.join(name)).and_then(|file| file.modified()).ok();
+    if built_at(NEXT_RELEASE) > built_at("xdpd") {
+        return Ok(());
+    }
     let tree = target_dir().join("next-release");
     let _ = fs::remove_dir_all(&tree);
     fs::create_dir_all(&tree)?;
@@ -39,6 +44,11 @@ pub fn build_next_release(bin_dir: &Path) -> Result<()> {
     ebpf::refresh(&tree)?;
     cargo(&["build", "--release", "--workspace", "--bin", NEXT_RELEASE, "--target-dir"])
         .arg(target_dir())
+        // Its speed does not matter, and this shortens the build.
+        .args(
+            ["xdpd", "xdpd-proto"]
+                .map(|it| format!("--config=profile.release.package.{it}.opt-level=0")),
+        )
         .current_dir(&tree)
         .run()?;
     ensure!(bin_dir.join(NEXT_RELEASE).exists(), "{NEXT_RELEASE} was not built");

@@ -1,0 +1,109 @@
+//! Bonds and VLAN devices.
+
+use std::time::Duration;
+
+use xdpd_lab::frame::Packet;
+use xdpd_lab::{Daemon, Lab, Peer, eventually, run};
+
+use crate::probe::{arrives, problems, program_id};
+
+const BANNED: &str = "192.0.2.1";
+const BOND_MAC: [u8; 6] = [2, 0, 0, 0, 9, 1];
+
+fn enslave(peer: &Peer) {
+    run(&format!("ip link set {} down", peer.device));
+    run(&format!("ip link set {} master bond0", peer.device));
+    peer.wait_until_up();
+}
+
+fn to_bond(peer: &Peer, port: u16) -> Packet {
+    peer.udp(port).to("198.18.9.1", port).with(|packet| packet.dst_mac = BOND_MAC)
+}
+
+fn policy_holds_on_every_member(mode: &str, mtu: u32) {
+    let lab = Lab::enter();
+    let (members, sink) = ([lab.peer(1), lab.peer(2), lab.peer(3)], lab.peer(4));
+    for member in &members {
+        member.namespace.run(&format!("ip link set wire mtu {mtu}"));
+    }
+    run(&format!(
+        "ip link add bond0 address 02:00:00:00:09:01 mtu {mtu} type bond mode balance-xor"
+    ));
+    run("ip address add 198.18.9.1/24 dev bond0");
+    run("ip link set bond0 up");
+    members[..2].iter().for_each(enslave);
+    let config = format!(
+        r#"interfaces.bond0.mode = "{mode}"
+        forwards.out.devices = ["eth4"]
+        rules = [{{ name = "relay", proto = "udp", dport = 10, action = "forward:out" }}]"#
+    );
+    let mut daemon = Daemon::start(&lab, &config);
+    assert_eq!(problems(&daemon), "");
+    assert_eq!(daemon.interface("bond0")["mode"], mode);
+    // This replaces the program, which has to reach the members too.
+    daemon.ctl(&format!("block {BANNED}"));
+    let filters = |member: &Peer| {
+        let packet = to_bond(member, 9).with(|it| it.payload = vec![7; mtu as usize - 28]);
+        assert!(arrives(&member.wire(), &packet), "{}", member.device);
+        assert!(!arrives(&member.wire(), &packet.from(BANNED)), "{}", member.device);
+    };
+    members[..2].iter().for_each(filters);
+
+    // A late member needs no daemon.
+    daemon.kill();
+    enslave(&members[2]);
+    filters(&members[2]);
+    daemon.resume();
+    let far = sink.wire().listening();
+    for member in &members {
+        filters(member);
+        let frame = to_bond(member, 10).bytes();
+        member.wire().send([&frame]);
+        assert_eq!(far.receive(Duration::from_secs(30)), Some(frame));
+    }
+    daemon.expect("dropped_packets_total interface=bond0", 6);
+    let fate = if mode == "native" { "devmap_sent" } else { "unconfirmed" };
+    daemon.expect(&format!("{fate}_packets_total interface=bond0"), 3);
+    assert_eq!(daemon.metrics().ledger_difference(), 0);
+
+    run("ip link set eth1 nomaster");
+    run("ip link set eth1 up");
+    members[0].wait_until_up();
+    assert!(arrives(&members[0].wire(), &members[0].udp(9).from(BANNED)));
+    daemon.ctl("detach bond0");
+    assert!(arrives(&members[1].wire(), &to_bond(&members[1], 9).from(BANNED)));
+}
+
+#[test]
+fn a_native_policy_holds_on_every_member() {
+    policy_holds_on_every_member("native", 1500);
+}
+
+#[test]
+fn a_generic_policy_holds_on_every_member_with_jumbo_frames() {
+    policy_holds_on_every_member("generic", 9000);
+}
+
+#[test]
+fn a_vlan_device_with_a_dot_is_pinned_and_adopted() {
+    let lab = Lab::enter();
+    let peer = lab.peer(1);
+    let mut daemon =
+        Daemon::start(&lab, "interfaces.'eth1.7' = {}\nsets.block.entries = ['192.0.2.1']");
+    run("ip link add link eth1 name eth1.7 up type vlan id 7");
+    run("ip address add 198.18.7.1/24 dev eth1.7");
+    eventually("eth1.7 is attached", || daemon.interface("eth1.7")["attached"] == true);
+    let tagged = peer.udp(9).to("198.18.7.1", 9).with(|packet| packet.tags = vec![(0x8100, 7)]);
+    let filters = || {
+        assert!(arrives(&peer.wire(), &tagged));
+        assert!(!arrives(&peer.wire(), &tagged.clone().from(BANNED)));
+        assert!(arrives(&peer.wire(), &peer.udp(9).from(BANNED)));
+    };
+    daemon.kill();
+    filters();
+    daemon.resume();
+    filters();
+    daemon.expect("dropped_packets_total interface=eth1.7", 2);
+    daemon.ctl("detach eth1.7");
+    assert_eq!(program_id("eth1.7"), None);
+}

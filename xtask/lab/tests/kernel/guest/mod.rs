@@ -1,0 +1,4 @@
+//! Tests that need the devices or CPUs of the QEMU guests.
+
+mod bond;
+mod virtio;

@@ -1,0 +1,111 @@
+//! A real driver: the guest's two virtio-net NICs, which a hub joins.
+
+use std::fs::File;
+use std::time::Duration;
+
+use nix::sched::{CloneFlags, setns};
+use xdpd_lab::frame::Packet;
+use xdpd_lab::{Daemon, Lab, Namespace, Wire, eventually, run, try_run};
+
+use crate::probe::arrives;
+
+const BANNED: &str = "192.0.2.1";
+
+/// Borrows `eth0` for the lab, and `eth1` for a host at the far end.
+struct Nics {
+    far: Namespace,
+}
+
+impl Nics {
+    fn borrow(mtu: u32) -> Self {
+        let (far, lab) = (Namespace::create(), format!("/proc/{}/ns/net", nix::unistd::gettid()));
+        let move_out = || {
+            setns(File::open("/proc/1/ns/net").unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+            run(&format!("ip link set eth0 netns {lab}"));
+            run(&format!("ip link set eth1 netns {}", far.path()));
+        };
+        std::thread::scope(|scope| scope.spawn(move_out).join().unwrap());
+        run(&format!("ip link set eth0 address 02:00:00:00:00:01 mtu {mtu} up"));
+        run("ip address add 198.18.0.1/24 dev eth0");
+        far.run(&format!("ip link set eth1 address 02:00:00:00:00:02 mtu {mtu} up"));
+        eventually("both links are up", || {
+            let links = [run("ip link show eth0"), far.run("ip link show eth1")];
+            links.iter().all(|link| link.contains("state UP"))
+        });
+        Self { far }
+    }
+
+    fn wire(&self) -> Wire {
+        self.far.inside(|| Wire::open("eth1"))
+    }
+}
+
+impl Drop for Nics {
+    fn drop(&mut self) {
+        // A pinned link would travel with the NIC, and be in the next test's way.
+        try_run("rm -r /sys/fs/bpf/xdpd");
+        eventually("eth0 is free", || !run("ip link show eth0").contains("xdp"));
+        run("ip link set eth0 netns 1");
+        self.far.run("ip link set eth1 netns 1");
+    }
+}
+
+#[test]
+fn it_filters_steers_and_forwards_natively() {
+    let lab = Lab::enter();
+    let (nics, peer) = (Nics::borrow(1500), lab.peer(1));
+    let mut daemon = Daemon::start(
+        &lab,
+        r#"interfaces = { eth0.mode = "native", eth1.default = "forward:nic" }
+        pools.workers.cpus = "2-3"
+        forwards = { nic.devices = ["eth0"], veth.devices = ["eth1"] }
+        rules = [
+            { name = "steer", proto = "udp", dport = 10, action = "cpu:workers" },
+            { name = "relay", proto = "udp", dport = 11, action = "forward:veth" },
+            { name = "echo", proto = "udp", dport = 12, action = "tx" },
+        ]"#,
+    );
+    assert_eq!(daemon.interface("eth0")["mode"], "native", "{}", daemon.log());
+    daemon.ctl(&format!("block {BANNED}"));
+    let (far, near) = (nics.wire().listening(), peer.wire().listening());
+    let to_port = |port| Packet::default().to("198.18.0.1", port);
+    let next = |wire: &Wire| wire.receive(Duration::from_secs(30)).expect("no frame came");
+    let exercise = || {
+        assert!(arrives(&far, &to_port(9)) && !arrives(&far, &to_port(9).from(BANNED)));
+        let steered = std::net::UdpSocket::bind("0.0.0.0:10").unwrap();
+        steered.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        far.send([to_port(10).bytes(), to_port(11).bytes(), to_port(12).bytes()]);
+        steered.recv(&mut [0; 64]).unwrap();
+        assert_eq!(next(&near), to_port(11).bytes());
+        assert_eq!(next(&far)[12..], to_port(12).bytes()[12..]);
+        near.send([to_port(13).bytes()]);
+        assert_eq!(next(&far), to_port(13).bytes());
+    };
+    exercise();
+    daemon.kill();
+    exercise();
+    daemon.resume();
+    exercise();
+    daemon.expect("dropped_packets_total interface=eth0 reason=block", 3);
+    daemon.expect("cpumap_processed_packets_total", 3);
+    daemon.expect("devmap_sent_packets_total interface=eth0 egress=eth1", 3);
+    daemon.expect("devmap_sent_packets_total interface=eth1 egress=eth0", 3);
+    assert_eq!(daemon.metrics().ledger_difference(), 0);
+}
+
+#[test]
+fn jumbo_frames_are_filtered_or_the_error_names_the_mtu() {
+    let lab = Lab::enter();
+    let nics = Nics::borrow(9000);
+    let daemon = Daemon::start(&lab, "sets.block.entries = ['192.0.2.1']");
+    let native = daemon.try_ctl("attach eth0 --mode native");
+    if native.status != 0 {
+        native.ends(1, &["MTU", "9000"]);
+        daemon.ctl("attach eth0").ends(0, &["generic", "MTU"]);
+    }
+    println!("MTU 9000 works in {} mode", daemon.interface("eth0")["mode"]);
+    let jumbo = Packet { payload: vec![7; 9000 - 28], ..Packet::default() };
+    assert!(arrives(&nics.wire(), &jumbo));
+    assert!(!arrives(&nics.wire(), &jumbo.from(BANNED)));
+    daemon.expect("bytes_total action=drop", 9014);
+}

@@ -1,0 +1,3 @@
+//! Tests that need tools which the guests lack.
+
+mod python;

@@ -1,0 +1,89 @@
+//! A daemon under traffic, with two policies that treat that traffic alike by opposite means.
+
+use std::fs;
+
+use xdpd_lab::{Daemon, Lab, Metrics, Peer};
+
+use super::holdings::Holdings;
+use super::traffic::{BANNED, LISTED, Traffic};
+
+/// The programs of one over the tables of the other would drop the allowed source, or pass a
+/// blocked one.
+const POLICIES: [&str; 2] = [
+    r#"
+    interfaces.eth1.default = "drop"
+    sets.bad.files = ["bad.txt"]
+    pools.first = { cpus = "0", queue_size = 8192 }
+    forwards.out.devices = ["eth2"]
+    rules = [
+        { name = "listed", src = "@bad", action = "drop" },
+        { name = "relayed", proto = "udp", dport = 10, action = "forward:out" },
+        { name = "wanted", src = "198.18.1.0/24", action = "cpu:first" },
+    ]"#,
+    r#"
+    interfaces.eth1.default = "cpu:second"
+    sets.another.entries = ["198.18.1.2"]
+    sets.bad.files = ["bad.txt"]
+    pools.second = { cpus = "1", queue_size = 16384 }
+    forwards.away.devices = ["eth2"]
+    rules = [
+        { name = "relayed", proto = "udp", dport = 10, action = "forward:away" },
+        { name = "wanted", src = "@another", proto = "tcp", action = "drop" },
+        { name = "listed", src = "@bad", action = "drop" },
+    ]"#,
+];
+
+pub struct Scene {
+    pub daemon: Daemon,
+    pub traffic: Traffic,
+    holdings: Holdings,
+    counters: Metrics,
+    _peers: [Peer; 2],
+}
+
+/// Writes one of the policies, and a list that is new each time.
+pub fn write_policy(daemon: &Daemon, number: u32) {
+    let filler = (0..500).map(|host| format!("2001:db8:{number:x}::{host:x}\n"));
+    fs::write(daemon.path("bad.txt"), format!("{LISTED}\n{}", filler.collect::<String>())).unwrap();
+    daemon.configure(POLICIES[number as usize % 2]);
+}
+
+impl Scene {
+    pub fn start(lab: &Lab) -> Self {
+        let peers = [lab.peer(1), lab.peer(2)];
+        let mut daemon = Daemon::new(lab, "");
+        write_policy(&daemon, 0);
+        daemon.resume();
+        daemon.ctl(&format!("block {BANNED}"));
+        let (holdings, counters) = (Holdings::at_rest(&daemon), daemon.metrics());
+        Self { traffic: Traffic::start(&peers[0]), daemon, holdings, counters, _peers: peers }
+    }
+
+    /// Checks that no counter has gone backwards since the last look.
+    #[track_caller]
+    pub fn check_counters(&mut self) {
+        let now = self.daemon.metrics();
+        for (series, before) in self.counters.0.iter().filter(|(name, _)| name.contains("_total")) {
+            let value = now.0.get(series).copied();
+            assert!(value.unwrap_or(0) >= *before, "{series}: {before}, {value:?}");
+        }
+        self.counters = now;
+    }
+
+    /// Ends the traffic, and checks that every packet had its fate and was counted once.
+    pub fn finish(mut self) -> (Daemon, Holdings) {
+        self.check_counters();
+        let (rounds, daemon) = (self.traffic.finish(), self.daemon);
+        println!("{} packets", 4 * rounds);
+        daemon.expect("packets_total interface=eth1", 4 * rounds);
+        daemon.expect("packets_total action=redirect", 2 * rounds);
+        daemon.expect("dropped_packets_total reason=block", rounds);
+        daemon.expect("rule_packets_total rule=listed", rounds);
+        daemon.expect("cpumap_enqueued_packets_total", rounds);
+        daemon.expect("cpumap_processed_packets_total", rounds);
+        daemon.expect("devmap_sent_packets_total egress=eth2", rounds);
+        assert_eq!(daemon.metrics().ledger_difference(), 0);
+        assert_eq!(daemon.json("stats")["ledger"]["balanced"], true);
+        (daemon, self.holdings)
+    }
+}

@@ -1,0 +1,62 @@
+//! Asks what becomes of a packet, and what the daemon says of itself.
+
+use std::net::UdpSocket;
+use std::time::Duration;
+
+use xdpd_lab::frame::Packet;
+use xdpd_lab::{Daemon, Program, Wire, run};
+
+/// No test drops this source.
+const HERALD: &str = "198.19.255.254";
+
+/// Whether a UDP packet reaches a socket of the lab. One that always does follows it, so that a drop
+/// is known without waiting.
+pub fn arrives(wire: &Wire, packet: &Packet) -> bool {
+    let socket = UdpSocket::bind(("0.0.0.0", packet.dport)).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    wire.send([packet.bytes(), packet.clone().from(HERALD).bytes()]);
+    let mut buffer = [0; 16384];
+    let (length, source) = socket.recv_from(&mut buffer).expect("not even the herald arrived");
+    assert_eq!(buffer[..length], packet.payload);
+    let has_arrived = source.ip() == packet.src;
+    if has_arrived {
+        socket.recv(&mut buffer).expect("the herald did not arrive");
+    }
+    has_arrived
+}
+
+/// The program on a device according to the kernel, so also while the daemon is down.
+pub fn program_id(device: &str) -> Option<u32> {
+    let links: serde_json::Value =
+        serde_json::from_str(&run(&format!("ip -json link show dev {device}"))).unwrap();
+    links[0]["xdp"]["prog"]["id"].as_u64().map(|id| id as u32)
+}
+
+/// Whether the program on a device drops a source.
+pub fn drops(device: &str, source: &str) -> bool {
+    let program = program_id(device).and_then(Program::by_id).expect("no program is attached");
+    program.verdict(&Packet::default().from(source).bytes()) == Program::DROP
+}
+
+pub fn revision(daemon: &Daemon) -> u64 {
+    daemon.json("status")["revision"].as_u64().unwrap()
+}
+
+/// What makes the daemon degraded; empty if it is not.
+pub fn problems(daemon: &Daemon) -> String {
+    let status = daemon.json("status");
+    let problems = status["problems"].as_array().unwrap();
+    assert_eq!(status["degraded"], !problems.is_empty());
+    problems.iter().map(|problem| problem.as_str().unwrap()).collect::<Vec<_>>().join("\n")
+}
+
+pub fn is_member(daemon: &Daemon, set: &str, address: &str) -> bool {
+    let ran = daemon.try_ctl(&format!("set test {set} {address}"));
+    assert!(matches!(ran.status, 0 | 4), "{ran:?}");
+    ran.status == 0
+}
+
+/// `full` on the host, and `reduced` under emulation.
+pub fn scaled(full: u32, reduced: u32) -> u32 {
+    if std::env::var_os("XDPD_EMULATED").is_some() { reduced } else { full }
+}

@@ -1,0 +1,64 @@
+//! The Python example's environment and lints. Debian 12's protoc for Python is too old for the API.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::packages;
+use crate::shell::{Run, command, root, target_dir};
+
+const EXAMPLE: &str = "deploy/examples/python";
+
+/// Installs one of the example's lists of requirements, next to the binaries, where the kernel
+/// tests look. Returns the folder of the environment's programs.
+fn install(requirements: &str) -> Result<PathBuf> {
+    let home = target_dir().join("release/python-env");
+    let (bin, wanted) = (home.join("bin"), root().join(EXAMPLE).join(requirements));
+    let installed = home.join(requirements);
+    if fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
+        packages::install(&["python3-venv"])?;
+        command("/usr/bin/python3").args(["-m", "venv"]).arg(&home).run()?;
+        command(bin.join("pip"))
+            .args(["install", "--quiet", "--requirement"])
+            .arg(&wanted)
+            .run()?;
+        fs::copy(wanted, installed)?;
+    }
+    Ok(bin)
+}
+
+pub fn prepare() -> Result<PathBuf> {
+    install("requirements.txt")
+}
+
+pub fn lint() -> Result<()> {
+    prepare()?;
+    let bin = install("requirements-lint.txt")?;
+    for task in [&["check"][..], &["format", "--check"]] {
+        command(bin.join("ruff")).args(task).args(["--no-cache", EXAMPLE]).run()?;
+    }
+    let stubs = target_dir().join("python-stubs");
+    generate_stubs(&bin, &stubs)?;
+    // The generated stubs give the example its types, and are not judged themselves.
+    command(bin.join("mypy"))
+        .args(["--strict", "--follow-imports=silent", "--cache-dir"])
+        .args([stubs.join("cache"), EXAMPLE.into()])
+        .env("MYPYPATH", stubs)
+        .run()
+}
+
+fn generate_stubs(bin: &Path, into: &Path) -> Result<()> {
+    fs::create_dir_all(into)?;
+    let mut protoc = command(bin.join("python"));
+    protoc.args(["-m", "grpc_tools.protoc", "-Iproto"]);
+    for plugin in ["mypy", "mypy_grpc"] {
+        let program = bin.join(format!("protoc-gen-{plugin}"));
+        protoc.arg(format!("--plugin={}", program.display()));
+        protoc.arg(format!("--{plugin}_out=quiet:{}", into.display()));
+    }
+    for file in fs::read_dir(root().join("proto/xdpd/v1"))? {
+        protoc.arg(Path::new("proto/xdpd/v1").join(file?.file_name()));
+    }
+    protoc.run()
+}
