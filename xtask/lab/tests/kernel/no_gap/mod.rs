@@ -25,8 +25,7 @@ fn reloads_leave_no_gap_and_leak_nothing() {
         assert_eq!(scene.daemon.json("reload")["changed"], true);
         scene.check_counters();
     }
-    let (daemon, holdings) = scene.finish();
-    holdings.assert_no_more_in(&daemon);
+    scene.finish();
 }
 
 /// Makes changes of every kind, and remembers those that the daemon acknowledged.
@@ -111,11 +110,10 @@ fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
         operator.assert_remembered_by(&scene.daemon);
         scene.check_counters();
     }
-    let (daemon, holdings) = scene.finish();
-    assert_eq!(problems(&daemon), "");
+    scene.finish();
+    assert_eq!(problems(&scene.daemon), "");
     for address in operator.bans.iter().chain(&operator.rules) {
         assert!(drops("eth1", address), "{address} is not in force");
     }
     println!("{} changes", operator.changes);
-    holdings.assert_no_more_in(&daemon);
 }

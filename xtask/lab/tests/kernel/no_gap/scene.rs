@@ -70,10 +70,10 @@ impl Scene {
         self.counters = now;
     }
 
-    /// Ends the traffic, and checks that every packet had its fate and was counted once.
-    pub fn finish(mut self) -> (Daemon, Holdings) {
+    /// Ends the traffic, and checks each packet's fate and count, and that nothing has leaked.
+    pub fn finish(&mut self) {
         self.check_counters();
-        let (rounds, daemon) = (self.traffic.finish(), self.daemon);
+        let (rounds, daemon) = (self.traffic.finish(), &self.daemon);
         println!("{} packets", 4 * rounds);
         daemon.expect("packets_total interface=eth1", 4 * rounds);
         daemon.expect("packets_total action=redirect", 2 * rounds);
@@ -84,6 +84,6 @@ impl Scene {
         daemon.expect("devmap_sent_packets_total egress=eth2", rounds);
         assert_eq!(daemon.metrics().ledger_difference(), 0);
         assert_eq!(daemon.json("stats")["ledger"]["balanced"], true);
-        (daemon, self.holdings)
+        self.holdings.assert_no_more_in(daemon);
     }
 }

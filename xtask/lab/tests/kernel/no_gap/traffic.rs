@@ -87,7 +87,7 @@ impl Traffic {
     }
 
     /// Checks that every allowed packet arrived once and no blocked one did. Returns the rounds.
-    pub fn finish(mut self) -> u64 {
+    pub fn finish(&mut self) -> u64 {
         self.flow();
         self.stop.store(true, Ordering::SeqCst);
         let mut inbox = self.sender.take().unwrap().join().unwrap();

@@ -126,7 +126,7 @@ fn a_driver_that_refuses_undoes_the_whole_attach() {
     let lab = Lab::enter();
     let _peer = lab.peer(1);
     // A veth needs as many receive queues as its peer has for sending.
-    run("ip link add narrow numrxqueues 1 type veth peer name wide numtxqueues 4");
+    run("ip link add narrow numrxqueues 1 numtxqueues 4 type veth peer name wide numtxqueues 4");
     let mut daemon = Daemon::start(&lab, "");
     daemon.try_ctl("attach eth1 narrow --mode native").ends(1, &["narrow", "queues"]);
     for restart in [|_: &mut Daemon| {}, Daemon::reboot] {
