@@ -5,7 +5,7 @@ pub mod scene;
 mod traffic;
 
 use std::thread::{self, sleep};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use xdpd_lab::{Daemon, Lab};
@@ -83,19 +83,28 @@ impl Operator {
     }
 }
 
+fn time(work: impl FnOnce()) -> Duration {
+    let start = Instant::now();
+    work();
+    start.elapsed()
+}
+
 #[test]
 fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
     let lab = Lab::enter();
     let mut scene = Scene::start(&lab);
     let (mut random, mut operator) = (fastrand::Rng::with_seed(SEED), Operator::default());
-    let mut moment = |most| Duration::from_micros(random.u32(..most * scaled(1000, 20_000)).into());
+    // Moments are shares of how long things take here, so they hit every step on any machine.
+    let mut start_time = Duration::ZERO;
     for kill in 0..scaled(20, 4) {
         let daemon = &scene.daemon;
         // However slow the machine, each life of the daemon has something to lose.
         operator.ban(daemon, format!("10.1.0.{kill}"));
+        write_policy(daemon, MOST_CHANGES + kill);
+        let reload_time = time(|| drop(daemon.ctl("reload")));
         thread::scope(|scope| {
             scope.spawn(|| operator.work_until_cut_off(daemon));
-            sleep(moment(400));
+            sleep(reload_time.mul_f64(4.0 * random.f64()));
             daemon.signal(Signal::SIGKILL);
         });
         scene.daemon.kill();
@@ -103,10 +112,10 @@ fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
         if kill % 2 == 1 {
             // Once more, while it takes over.
             scene.daemon.launch();
-            sleep(moment(150));
+            sleep(start_time.mul_f64(random.f64()));
             scene.daemon.kill();
         }
-        scene.daemon.resume();
+        start_time = time(|| scene.daemon.resume());
         operator.assert_remembered_by(&scene.daemon);
         scene.check_counters();
     }
