@@ -27,7 +27,8 @@ impl Nics {
         std::thread::scope(|scope| scope.spawn(move_out).join().unwrap());
         run(&format!("ip link set eth0 address 02:00:00:00:00:01 mtu {mtu} up"));
         run("ip address add 198.18.0.1/24 dev eth0");
-        far.run(&format!("ip link set eth1 address 02:00:00:00:00:02 mtu {mtu} up"));
+        // Or else QEMU keeps back the forwarded frames, which are addressed to someone else.
+        far.run(&format!("ip link set eth1 address 02:00:00:00:00:02 mtu {mtu} promisc on up"));
         eventually("both links are up", || {
             let links = [run("ip link show eth0"), far.run("ip link show eth1")];
             links.iter().all(|link| link.contains("state UP"))
