@@ -3,19 +3,28 @@
 //! Those under `guest` need the devices and CPUs of the QEMU guests. Those under `host` need tools
 //! that the guests lack. All others run in both.
 
+mod access;
 mod api;
 mod attach;
 mod capacity;
 mod cli;
+mod confirm;
+mod devices;
 mod filter;
 mod forwarding;
+mod guest;
+mod host;
 mod ledger;
 mod limits;
+mod no_gap;
 mod parser;
+mod probe;
 mod reference;
 mod rules;
 mod sets;
 mod startup;
+mod state;
 mod steering;
 mod testbed;
+mod upgrade;
 mod verifier;
