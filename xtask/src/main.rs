@@ -1,5 +1,6 @@
 //! Builds, tests, measures and packages xdpd. Each task installs what it needs.
 
+mod dist;
 mod ebpf;
 mod packages;
 mod shell;
@@ -28,6 +29,8 @@ enum Task {
     },
     /// Rebuild the committed eBPF object
     BuildEbpf,
+    /// Build a Debian package and a tarball, in target/dist
+    Dist,
 }
 
 fn main() -> Result<()> {
@@ -40,6 +43,7 @@ fn main() -> Result<()> {
             in_lab("xdpd-bench", &["xdp-tools", "nftables"], &arguments)
         }
         Task::BuildEbpf => ebpf::refresh(root()),
+        Task::Dist => dist::run(),
     }
 }
 
@@ -63,5 +67,6 @@ fn lint() -> Result<()> {
     clippy(&["--all-targets"]).run()?;
     clippy(&["--test", "kernel"]).run()?;
     clippy(&[]).current_dir(root().join("xdpd/fuzz")).run()?;
+    dist::lint()?;
     ebpf::clippy()
 }

@@ -65,10 +65,14 @@ pub fn run(options: &Options) -> Result<()> {
     if options.vm {
         let is_chosen =
             |series: &&str| options.kernel.as_deref().is_none_or(|only| only == *series);
-        SERIES
-            .into_iter()
-            .filter(is_chosen)
-            .try_for_each(|series| in_guest(series, &built, &filters))?;
+        for series in SERIES.into_iter().filter(is_chosen) {
+            if filters != [vm::systemd::FILTER] {
+                in_guest(series, &built, &filters)?;
+            }
+            if filters.is_empty() || filters.contains(&vm::systemd::FILTER) {
+                vm::systemd::run(series)?;
+            }
+        }
     } else if filters.is_empty() {
         // The oldest kernel has the strictest verifier.
         in_guest(SERIES[0], &built, &["verifier::", "guest::", "ledger::", "parser::"])?;

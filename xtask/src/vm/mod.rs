@@ -2,6 +2,7 @@
 
 pub mod initramfs;
 pub mod kernel;
+pub mod systemd;
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
