@@ -12,7 +12,7 @@ const CARGO_DEB: &str = "3.8.0";
 const PROGRAMS: [(&str, &str); 2] = [("xdpd", "--generate-docs"), ("xdpctl", "generate-docs")];
 
 /// From the repository to below the prefix, which is /usr or /usr/local.
-const FILES: [(&str, &str); 14] = [
+const FILES: [(&str, &str); 13] = [
     ("deploy/systemd/xdpd.service", "lib/systemd/system/xdpd.service"),
     ("deploy/systemd/xdpd-pins.service", "lib/systemd/system/xdpd-pins.service"),
     ("deploy/systemd/sysusers.conf", "lib/sysusers.d/xdpd.conf"),
@@ -23,10 +23,9 @@ const FILES: [(&str, &str); 14] = [
     ("proto/xdpd", "share/xdpd/proto/xdpd"),
     ("README.md", "share/doc/xdpd/README.md"),
     ("docs", "share/doc/xdpd/docs"),
-    ("deploy/copyright", "share/doc/xdpd/copyright"),
     ("LICENSE-MIT", "share/doc/xdpd/licenses/MIT"),
     ("LICENSE-APACHE", "share/doc/xdpd/licenses/Apache-2.0"),
-    ("xdp-ebpf/LICENSE-GPL-2.0", "share/doc/xdpd/licenses/GPL-2.0"),
+    ("xdp-ebpf/LICENSE-GPL-2.0", "share/doc/xdpd/licenses/xdp-ebpf/GPL-2.0"),
 ];
 
 pub fn run() -> Result<()> {

@@ -62,7 +62,7 @@ fn debian() -> Result<PathBuf> {
         packages::install(&["mmdebstrap"])?;
         let draft = archive.with_extension("part.tar");
         as_root("mmdebstrap")?
-            .args(["--variant=essential", "--include=systemd,iproute2,ethtool"])
+            .args(["--variant=essential", "--include=systemd,iproute2,ethtool,openssl"])
             .args(["--dpkgopt=path-exclude=/usr/share/locale/*", "bookworm"])
             .arg(&draft)
             .arg("deb http://deb.debian.org/debian bookworm main")

@@ -8,7 +8,7 @@ use std::{env, fs, panic, process};
 
 use xdpd_lab::{Namespace, Peer, eventually, run, try_run};
 
-use service::{assert_healthy, configure, is_replaced_after, number, property};
+use service::{DROP_INS, assert_healthy, configure, is_replaced_after, number, property};
 use traffic::{BANNED, Traffic};
 
 const CAP_DAC_OVERRIDE: u64 = 1 << 1;
@@ -20,12 +20,21 @@ const CAPABILITIES: u64 = CAP_BPF | CAP_NET_ADMIN | CAP_PERFMON;
 
 const PINS: &str = "/sys/fs/bpf/xdpd";
 const STATE: &str = "/var/lib/xdpd/state.db";
-const DROP_INS: &str = "/etc/systemd/system/xdpd.service.d";
+/// The kind of write that `batching` makes.
+const DEFER_NAPI: &str = "echo 0 > /sys/class/net/eth1/gro_flush_timeout";
 /// Steers to other CPUs and changes NIC settings, so that these too happen inside the sandbox.
 const POLICY: &str = r#"
 interfaces.eth1 = { promiscuous = true }
 pools.workers = { cpus = "1-2" }
 rules = [{ name = "web", proto = "tcp", dport = 443, action = "cpu:workers" }]
+"#;
+const API: &str = r#"
+[api]
+listen = "127.0.0.1:9738"
+cert = "server.pem"
+key = "server.key"
+client_ca = "ca.pem"
+clients = [{ subject = "client", role = "read" }]
 "#;
 
 macro_rules! steps {
@@ -63,6 +72,7 @@ fn main() {
             comes_back_after_a_kill();
             the_watchdog_replaces_a_stuck_daemon();
             upgrades();
+            serves_the_api_over_tcp();
             drop_ins_grant_what_they_promise();
         }
     });
@@ -132,6 +142,12 @@ fn runs_confined() {
     assert_eq!(service::process("Uid"), run("id -u xdpd").trim());
     assert_ne!(service::process("Uid"), "0");
     assert_eq!(service::capabilities(), CAPABILITIES);
+    let reads = "cat /proc/stat /proc/interrupts /proc/irq/0/smp_affinity_list /proc/net/tcp \
+                 /proc/2/comm /proc/2/schedstat /proc/sys/kernel/bpf_stats_enabled \
+                 /proc/sys/net/core/netdev_budget /sys/class/net/eth1/queues/rx-0/rps_cpus";
+    assert!(service::is_allowed(&format!("{reads} > /dev/null")));
+    assert!(!service::is_allowed("echo 300 > /proc/sys/net/core/netdev_budget"));
+    assert!(!service::is_allowed(DEFER_NAPI));
     let report = run("systemd-analyze security --no-pager --threshold=25 xdpd.service");
     println!("{}", report.lines().last().unwrap());
 }
@@ -187,11 +203,33 @@ fn upgrades() {
     assert!(run("xdpctl rule list").contains("web"));
 }
 
+fn serves_the_api_over_tcp() {
+    let issue = |name: &str, options: &str| {
+        run(&format!(
+            "openssl req -x509 -newkey ed25519 -nodes -subj /CN={name} \
+             -keyout /etc/xdpd/{name}.key -out /etc/xdpd/{name}.pem {options}"
+        ))
+    };
+    let leaf = "-CA /etc/xdpd/ca.pem -CAkey /etc/xdpd/ca.key \
+                -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
+    issue("ca", "");
+    issue("server", leaf);
+    issue("client", leaf);
+    run("chown xdpd /etc/xdpd/server.key");
+    configure(&format!("{POLICY}{API}"));
+    run("systemctl reload xdpd");
+    run("xdpctl --server 127.0.0.1:9738 --ca /etc/xdpd/ca.pem \
+         --cert /etc/xdpd/client.pem --key /etc/xdpd/client.key status");
+    configure(POLICY);
+    run("find /etc/xdpd -type f -not -name xdpd.toml -delete");
+}
+
 fn drop_ins_grant_what_they_promise() {
-    run(&format!("cp --recursive /usr/share/xdpd/drop-ins {DROP_INS}"));
+    run(&format!("cp --recursive --no-target-directory /usr/share/xdpd/drop-ins {DROP_INS}"));
     run("systemctl daemon-reload");
     is_replaced_after("systemctl restart xdpd");
     assert_eq!(service::capabilities(), CAPABILITIES | CAP_DAC_OVERRIDE | CAP_SYS_ADMIN);
+    assert!(service::is_allowed(DEFER_NAPI));
 
     fs::remove_dir_all(DROP_INS).unwrap();
     run("systemctl daemon-reload");

@@ -5,7 +5,9 @@ use std::io::{Write, read_to_string};
 use std::net::TcpStream;
 
 use serde_json::Value;
-use xdpd_lab::{eventually, run};
+use xdpd_lab::{eventually, run, try_run};
+
+pub const DROP_INS: &str = "/etc/systemd/system/xdpd.service.d";
 
 pub fn property(unit: &str, name: &str) -> String {
     run(&format!("systemctl show {unit} --value --property={name}")).trim().to_owned()
@@ -58,6 +60,18 @@ pub fn is_replaced_after(cause: &str) {
         ![0, before].contains(&pid()) && property("xdpd", "ActiveState") == "active"
     });
     assert_healthy();
+}
+
+/// Whether a shell command succeeds with the daemon's user, capabilities and view of the files.
+pub fn is_allowed(command: &str) -> bool {
+    let probe = format!("{DROP_INS}/probe.conf");
+    fs::create_dir_all(DROP_INS).unwrap();
+    fs::write(&probe, format!("[Service]\nExecReload=\nExecReload=sh -c '{command}'\n")).unwrap();
+    run("systemctl daemon-reload");
+    let outcome = try_run("systemctl reload xdpd");
+    fs::remove_file(probe).unwrap();
+    run("systemctl daemon-reload");
+    outcome.status == 0
 }
 
 pub fn configure(config: &str) {
