@@ -66,6 +66,8 @@ impl Tree {
                 tree.add(&file.path(), &place_of(&file.file_name().to_string_lossy()))?;
             }
         }
+        let pages = tree.0.join("share/man");
+        command("gzip").args(["--best", "--no-name", "--recursive"]).arg(pages).run()?;
         Ok(tree)
     }
 

@@ -21,7 +21,8 @@ const BOOT: &str = "\
 mkdir /debian && mount -t tmpfs -o mode=755 root /debian && tar -xf /debian.tar -C /debian
 rm /debian.tar && cp -a /extra/. /debian && mount --move /dev /debian/dev
 export PATH=/usr/sbin:/usr/bin:/bin
-chroot /debian /usr/bin/dpkg --install /packages/first.deb
+chroot /debian /usr/bin/dpkg --install /packages/first.deb > /dev/null
+chroot /debian /usr/bin/systemctl --quiet mask getty.target proc-sys-fs-binfmt_misc.automount
 exec switch_root /debian /lib/systemd/systemd --unit=check.service --show-status=error";
 
 pub fn run(series: &str) -> Result<()> {

@@ -3,9 +3,11 @@
 use std::fs;
 use std::io::{Write, read_to_string};
 use std::net::TcpStream;
+use std::thread::sleep;
+use std::time::Duration;
 
 use serde_json::Value;
-use xdpd_lab::{eventually, run, try_run};
+use xdpd_lab::{run, try_run, within};
 
 pub const DROP_INS: &str = "/etc/systemd/system/xdpd.service.d";
 
@@ -56,9 +58,11 @@ pub fn assert_healthy() {
 pub fn is_replaced_after(cause: &str) {
     let before = pid();
     run(cause);
-    eventually("another daemon is ready", || {
+    let is_replaced = within(Duration::from_secs(240), || {
+        sleep(Duration::from_secs(1));
         ![0, before].contains(&pid()) && property("xdpd", "ActiveState") == "active"
     });
+    assert!(is_replaced, "no other daemon became ready");
     assert_healthy();
 }
 

@@ -9,7 +9,7 @@ use xdpd_lab::{Peer, Wire};
 
 pub const BANNED: &str = "198.18.1.66";
 const PORT: u16 = 7000;
-const PAUSE: Duration = Duration::from_millis(5);
+const PAUSE: Duration = Duration::from_millis(10);
 const MOST_ROUNDS: u32 = 200_000;
 const MOST_TIME: Duration = Duration::from_secs(900);
 
