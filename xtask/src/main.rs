@@ -1,5 +1,6 @@
 //! Builds, tests, measures and packages xdpd. Each task installs what it needs.
 
+mod dist;
 mod ebpf;
 mod packages;
 mod python;
@@ -29,6 +30,8 @@ enum Task {
     },
     /// Rebuild the committed eBPF object
     BuildEbpf,
+    /// Build a Debian package and a tarball, in target/dist
+    Dist,
 }
 
 fn main() -> Result<()> {
@@ -41,6 +44,7 @@ fn main() -> Result<()> {
             in_lab("xdpd-bench", &["xdp-tools", "nftables"], &arguments)
         }
         Task::BuildEbpf => ebpf::refresh(root()),
+        Task::Dist => dist::run(),
     }
 }
 
@@ -65,5 +69,6 @@ fn lint() -> Result<()> {
     clippy(&["--test", "kernel"]).run()?;
     clippy(&[]).current_dir(root().join("xdpd/fuzz")).run()?;
     python::lint()?;
+    dist::lint()?;
     ebpf::clippy()
 }
