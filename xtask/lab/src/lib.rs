@@ -2,15 +2,18 @@
 //!
 //! Nothing here touches the machine's own interfaces, settings or pins. It all needs root.
 
+pub mod classbench;
 mod daemon;
 pub mod frame;
 mod network;
+mod scale;
 mod shell;
 mod sys;
 mod traffic;
 
 pub use daemon::{Daemon, Metrics, binary};
 pub use network::{Lab, Namespace, Peer};
+pub use scale::{scaled, test_data};
 pub use shell::{Ran, eventually, run, try_run, within};
 pub use sys::Program;
 pub use traffic::{Wire, pin_to_cpu};
