@@ -4,10 +4,19 @@
 #![no_main]
 #![allow(unsafe_code)]
 
+mod driver;
+mod layout;
+mod lookups;
+mod steering;
+mod sys;
+
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::{map, xdp};
 use aya_ebpf::maps::{CpuMap, DevMap};
 use aya_ebpf::programs::XdpContext;
+
+const IPV4: u16 = 0x0800_u16.to_be();
+const IPV6: u16 = 0x86DD_u16.to_be();
 
 #[map]
 static CPUS: CpuMap = CpuMap::with_max_entries(2, 0);

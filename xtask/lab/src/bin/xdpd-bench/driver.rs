@@ -1,0 +1,164 @@
+//! Times programs on varied frames, through the driver in `xdp-ebpf/rivals/driver.rs`.
+
+use std::thread;
+
+use aya::Ebpf;
+use aya::maps::{Array, PerCpuArray, PerCpuValues, ProgramArray};
+use aya::util::nr_cpus;
+use xdpd_lab::{Program, pin_to_cpu};
+
+use crate::figure::Figure;
+use crate::layout::{Cursor, LAP, PAGE, Page};
+use crate::subject::{Subject, Tally, load_program, load_rivals};
+use crate::workload::{FEW, Workload};
+
+const ROUNDS: usize = 7;
+const MAX_LAPS: u64 = 2048;
+/// Frames whose verdicts are checked one by one. Counters, where there are any, check all the rest.
+const SAMPLE: usize = 4096;
+
+/// A program, and the frames to time it on.
+pub type Case<'a> = (&'a Subject, &'a Workload);
+
+/// Nanoseconds per packet beyond an empty program's, in each of some interleaved rounds.
+pub fn costs<const N: usize>(cases: [Case; N]) -> [Figure; N] {
+    let mut runners = cases.map(Runner::new);
+    let mut figures = [(); N].map(|()| Figure::default());
+    for round in 0..ROUNDS {
+        // Each round starts with another program, so that none always runs after the same one.
+        for index in (0..N).map(|index| (index + round) % N) {
+            figures[index].0.push(runners[index].round(&[0]));
+        }
+    }
+    runners.iter().for_each(Runner::check_counters);
+    figures
+}
+
+struct Runner<'a> {
+    subject: &'a Subject,
+    workload: &'a Workload,
+    object: Ebpf,
+    driver: Program,
+    empty: Program,
+    /// The next frame. Each round goes on where the last one stopped.
+    position: usize,
+    laps: u64,
+    /// What the subject's counters must say.
+    expected: Tally,
+}
+
+impl<'a> Runner<'a> {
+    fn new((subject, workload): Case<'a>) -> Self {
+        let frames = workload.patches.len();
+        assert!(frames.is_power_of_two() && frames >= SAMPLE);
+        let mut object =
+            load_rivals(&[("PATCHES", frames / PAGE), ("LAPS", MAX_LAPS as usize + 1)]);
+        let mut pages = Array::<_, Page>::try_from(object.map_mut("PATCHES").unwrap()).unwrap();
+        for (index, page) in workload.patches.as_chunks().0.iter().enumerate() {
+            pages.set(index as u32, page, 0).unwrap();
+        }
+        let suffix = if subject.frags { "_frags" } else { "" };
+        let [driver, empty] =
+            ["drive", "pass"].map(|name| load_program(&mut object, &format!("{name}{suffix}")));
+        let expected = subject.counters.as_ref().map(|read| read()).unwrap_or_default();
+        let mut runner =
+            Self { subject, workload, object, driver, empty, position: 0, laps: 16, expected };
+        runner.check_verdicts();
+        // A large table takes longer to settle in the caches after another program has run.
+        let nanoseconds = if frames > 2 * FEW { 120e6 } else { 20e6 };
+        let cost = runner.time_subject(&[0]);
+        runner.laps = ((nanoseconds / cost) as u64 / LAP).clamp(16, MAX_LAPS);
+        runner
+    }
+
+    fn check_verdicts(&mut self) {
+        self.select(false);
+        self.rewind();
+        let (driver, workload) = (&self.driver, self.workload);
+        let check = || {
+            for (index, &verdict) in workload.verdicts[..SAMPLE].iter().enumerate() {
+                let (got, frame, _) = driver.run(&workload.template, 1);
+                assert_eq!(got, u32::from(verdict), "the verdict on frame {index}: {frame:02x?}");
+            }
+        };
+        on_cpu(0, check);
+        self.advance(SAMPLE, 1);
+    }
+
+    fn check_counters(&self) {
+        if let Some(read) = &self.subject.counters {
+            assert_eq!(read(), self.expected, "packets aborted, dropped, passed, sent, redirected");
+        }
+    }
+
+    fn round(&mut self, cpus: &[usize]) -> f64 {
+        self.select(true);
+        let empty = self.time(cpus, 128);
+        self.time_subject(cpus) - empty
+    }
+
+    fn time_subject(&mut self, cpus: &[usize]) -> f64 {
+        self.select(false);
+        let cost = self.time(cpus, self.laps);
+        self.advance((self.laps * LAP + 1) as usize, cpus.len());
+        cost
+    }
+
+    /// Chooses what the driver calls.
+    fn select(&mut self, empty: bool) {
+        let map = self.object.map_mut(if self.subject.frags { "SUBJECT_FRAGS" } else { "SUBJECT" });
+        let program = if empty { &self.empty } else { &self.subject.program };
+        ProgramArray::try_from(map.unwrap()).unwrap().set(0, &program.0, 0).unwrap();
+    }
+
+    /// CPUs start far apart in the frames.
+    fn start(&self, cpu: usize) -> usize {
+        self.position + cpu * self.workload.patches.len() / 2
+    }
+
+    fn rewind(&mut self) {
+        let mask = self.workload.patches.len() as u64 - 1;
+        let cursors = (0..nr_cpus().unwrap()).map(|cpu| [0, self.start(cpu) as u64, mask]);
+        let cursors = PerCpuValues::try_from(cursors.collect::<Vec<Cursor>>()).unwrap();
+        let mut map = PerCpuArray::try_from(self.object.map_mut("CURSOR").unwrap()).unwrap();
+        map.set(0, cursors, 0).unwrap();
+    }
+
+    fn advance(&mut self, frames: usize, cpus: usize) {
+        let verdicts = &self.workload.verdicts;
+        for start in (0..cpus).map(|cpu| self.start(cpu)).collect::<Vec<_>>() {
+            for position in start..start + frames {
+                self.expected[usize::from(verdicts[position & (verdicts.len() - 1)])] += 1;
+            }
+        }
+        self.position += frames;
+    }
+
+    /// The time per frame in the median lap, which a stray interrupt or task does not move.
+    fn time(&mut self, cpus: &[usize], laps: u64) -> f64 {
+        self.rewind();
+        let (driver, template) = (&self.driver, &self.workload.template);
+        thread::scope(|scope| {
+            for &cpu in cpus {
+                scope.spawn(move || {
+                    pin_to_cpu(cpu);
+                    assert_ne!(driver.run(template, (laps * LAP + 1) as u32).0, Program::ABORTED);
+                });
+            }
+        });
+        let clock = PerCpuArray::<_, u64>::try_from(self.object.map("LAPS").unwrap()).unwrap();
+        let times: Vec<_> = (0..=laps as u32).map(|lap| clock.get(&lap, 0).unwrap()).collect();
+        // The first half warms the caches.
+        let laps = times[times.len() / 2..].windows(2);
+        laps.map(|lap| (lap[1][0] - lap[0][0]) as f64 / LAP as f64).collect::<Figure>().median()
+    }
+}
+
+pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
+    let pinned = || {
+        pin_to_cpu(cpu);
+        work()
+    };
+    let joined = thread::scope(|scope| scope.spawn(pinned).join());
+    joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

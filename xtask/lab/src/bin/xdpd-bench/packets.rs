@@ -1,0 +1,85 @@
+//! The cost of a packet under common policies, against a peer that does the same work.
+
+use xdpd_lab::Program;
+
+use crate::driver::costs;
+use crate::prefixes::List;
+use crate::report::{Goal, Report};
+use crate::subject::Subject;
+use crate::workload::{Flow, Workload};
+
+pub const DROP_UDP9: &str =
+    "[[rules]]\nname = 'discard'\nproto = 'udp'\ndport = 9\naction = 'drop'\n";
+pub const TO_CPUS: &str = "default = 'cpu:both'\n[pools.both]\ncpus = '0-1'\n";
+pub const TO_DEVICES: &str =
+    "default = 'forward:out'\n[forwards.out]\ndevices = ['eth1', 'eth2']\n";
+
+pub fn udp9_flood() -> Workload {
+    Workload::flows(Program::DROP, |flow| Flow { dport: 9, ..flow })
+}
+
+pub fn udp9(report: &mut Report) {
+    let (flood, port) = (udp9_flood(), "port 9 --proto udp");
+    let [ours, default, lean] = costs([
+        (&Subject::xdpd(DROP_UDP9), &flood),
+        (&Subject::xdp_filter("", port), &flood),
+        (&Subject::xdp_filter("--features udp", port), &flood),
+    ]);
+    let work = "Drop UDP port 9";
+    report.compare(work, "ns", &ours, ("xdp-filter", &default), Goal::AtMost(0.15));
+    report.compare(work, "ns", &ours, ("`xdp-filter -f udp`", &lean), Goal::None);
+}
+
+pub fn sources(report: &mut Report) {
+    let list = List::hosts(10_000);
+    let frames = Workload::half_listed(&list);
+    let [ours, peer] = costs([
+        (&Subject::xdpd_with_sets(&list, 1), &frames),
+        (&Subject::xdp_filter_with_hosts(&list), &frames),
+    ]);
+    report.compare(
+        "10,000 sources",
+        "ns",
+        &ours,
+        ("`xdp-filter -f ipv4`", &peer),
+        Goal::Below(1.0),
+    );
+}
+
+pub fn ipv4(report: &mut Report) {
+    against_lpm(report, "1,000,000 IPv4 prefixes", &List::ipv4(1_000_000), 0.12);
+}
+
+pub fn ipv6(report: &mut Report) {
+    against_lpm(report, "200,000 IPv6 prefixes", &List::ipv6(200_000), 0.25);
+}
+
+fn against_lpm(report: &mut Report, work: &str, list: &List, limit: f64) {
+    let frames = Workload::half_listed(list);
+    let [ours, lpm] =
+        costs([(&Subject::xdpd_with_sets(list, 1), &frames), (&Subject::lpm(list), &frames)]);
+    report.compare(work, "ns", &ours, ("kernel LPM", &lpm), Goal::AtMost(limit));
+}
+
+pub fn sets(report: &mut Report) {
+    let list = List::ipv4(1_000_000);
+    let frames = Workload::half_listed(&list);
+    let [eight, one] = [8, 1].map(|sets| Subject::xdpd_with_sets(&list, sets));
+    let [eight, one] = costs([(&eight, &frames), (&one, &frames)]);
+    let work = "1,000,000 prefixes in 8 sets";
+    report.compare(work, "ns", &eight, ("xdpd, 1 set", &one), Goal::AtMost(1.5));
+}
+
+pub fn cpu(report: &mut Report) {
+    against_minimal(report, "`cpu:` by flow", TO_CPUS, &Subject::minimal_cpu());
+}
+
+pub fn forward(report: &mut Report) {
+    against_minimal(report, "`forward:` by flow", TO_DEVICES, &Subject::minimal_forward());
+}
+
+fn against_minimal(report: &mut Report, work: &str, config: &str, minimal: &Subject) {
+    let frames = Workload::flows(Program::REDIRECT, |flow| flow);
+    let [ours, minimal] = costs([(&Subject::xdpd(config), &frames), (minimal, &frames)]);
+    report.compare(work, "ns", &ours, ("a minimal program", &minimal), Goal::AtMost(1.5));
+}

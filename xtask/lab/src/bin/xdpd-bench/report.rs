@@ -1,0 +1,132 @@
+//! What the experiments found, as tables.
+
+use serde::Serialize;
+
+use crate::figure::Figure;
+
+#[derive(Clone, Serialize)]
+#[serde(untagged)]
+pub enum Cell {
+    Text(String),
+    Figure(Figure),
+    WithUnit { unit: String, value: Figure },
+}
+
+impl Cell {
+    fn text(&self) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Figure(figure) => figure.to_string(),
+            Self::WithUnit { unit, value } => format!("{value} {unit}"),
+        }
+    }
+}
+
+impl From<&str> for Cell {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<String> for Cell {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<Figure> for Cell {
+    fn from(figure: Figure) -> Self {
+        Self::Figure(figure)
+    }
+}
+
+/// A row of a table, from texts and figures.
+macro_rules! row {
+    ($($cell:expr),* $(,)?) => { vec![$($crate::report::Cell::from($cell.to_owned())),*] };
+}
+pub(crate) use row;
+
+#[derive(Serialize)]
+pub struct Table {
+    /// Names the table's place in the docs.
+    pub name: &'static str,
+    pub columns: Vec<String>,
+    pub rows: Vec<Vec<Cell>>,
+}
+
+impl Table {
+    /// Aligned, so that it reads as well in a terminal.
+    pub fn markdown(&self) -> String {
+        let body = self.rows.iter().map(|row| row.iter().map(Cell::text).collect());
+        let mut lines: Vec<Vec<String>> = [self.columns.clone()].into_iter().chain(body).collect();
+        let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+        let widths: Vec<usize> = (0..self.columns.len()).filter_map(width).collect();
+        lines.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
+        let line = |cells: &Vec<String>| {
+            let cells = cells.iter().zip(&widths).map(|(cell, width)| format!("| {cell:width$} "));
+            cells.collect::<String>() + "|\n"
+        };
+        lines.iter().map(line).collect()
+    }
+}
+
+/// What xdpd's figure, divided by the peer's, should come to.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    AtMost(f64),
+    Below(f64),
+    None,
+}
+
+impl Goal {
+    fn judge(self, ratio: &Figure) -> (String, &'static str) {
+        let (text, holds): (_, &dyn Fn(f64) -> bool) = match self {
+            Self::AtMost(limit) => (format!("≤ {limit}"), &move |ratio| ratio <= limit),
+            Self::Below(limit) => (format!("< {limit}"), &move |ratio| ratio < limit),
+            Self::None => return (String::new(), ""),
+        };
+        let is_clear = holds(ratio.quantile(0.25)) == holds(ratio.quantile(0.75));
+        let verdict = match (holds(ratio.median()), is_clear) {
+            (true, true) => "met",
+            (true, false) => "met, within the spread",
+            (false, false) => "missed, within the spread",
+            (false, true) => "missed",
+        };
+        (text, verdict)
+    }
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub tables: Vec<Table>,
+}
+
+impl Report {
+    /// Adds a row to a table, which its first row creates.
+    pub fn add(&mut self, name: &'static str, columns: &[&str], row: Vec<Cell>) {
+        assert_eq!(columns.len(), row.len(), "a row of {name} does not fit its columns");
+        match self.tables.iter_mut().find(|table| table.name == name) {
+            Some(table) => table.rows.push(row),
+            None => {
+                let columns = columns.iter().map(|&column| column.into()).collect();
+                self.tables.push(Table { name, columns, rows: vec![row] });
+            }
+        }
+    }
+
+    pub fn compare(
+        &mut self,
+        work: &str,
+        unit: &str,
+        ours: &Figure,
+        (peer, theirs): (&str, &Figure),
+        goal: Goal,
+    ) {
+        let ratio = ours.over(theirs);
+        let (target, verdict) = goal.judge(&ratio);
+        let cell = |value: &Figure| Cell::WithUnit { unit: unit.into(), value: value.clone() };
+        let mut row = vec![work.into(), cell(ours), peer.into(), cell(theirs)];
+        row.extend(row![ratio, target, verdict]);
+        self.add("targets", &["Work", "xdpd", "Against", "Its figure", "Ratio", "Target", ""], row);
+    }
+}
