@@ -11,8 +11,8 @@ pub const FLAGS_OFFSET: usize = 47;
 pub const PAGE: usize = 256;
 pub type Page = [Patch; PAGE];
 
-/// The driver notes the time once in this many frames.
-pub const LAP: u64 = 2048;
+/// The driver notes the time once in this many frames. Even a slow lap is shorter than a time slice.
+pub const LAP: u64 = 256;
 
 /// How many frames this CPU has run, where it started, and the number of frames less one.
 pub type Cursor = [u64; 3];

@@ -4,6 +4,7 @@
 #![no_main]
 #![allow(unsafe_code)]
 
+mod counting;
 mod driver;
 mod layout;
 mod lookups;

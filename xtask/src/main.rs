@@ -37,7 +37,7 @@ fn main() -> Result<()> {
         Task::Lint => lint(),
         Task::Bench { arguments } => {
             ebpf::build_rivals(&target_dir().join("release"))?;
-            in_lab("xdpd-bench", &["xdp-tools", "nftables"], &arguments)
+            in_lab("xdpd-bench", &["xdp-tools", "nftables", "time"], &arguments)
         }
         Task::BuildEbpf => ebpf::refresh(root()),
     }

@@ -9,11 +9,13 @@ use xdpd_lab::{Program, pin_to_cpu};
 
 use crate::figure::Figure;
 use crate::layout::{Cursor, LAP, PAGE, Page};
+use crate::report::isolated;
 use crate::subject::{Subject, Tally, load_program, load_rivals};
+use crate::sys::Counter;
 use crate::workload::{FEW, Workload};
 
 const ROUNDS: usize = 7;
-const MAX_LAPS: u64 = 2048;
+const MAX_LAPS: u64 = 8192;
 /// Frames whose verdicts are checked one by one. Counters, where there are any, check all the rest.
 const SAMPLE: usize = 4096;
 
@@ -22,16 +24,46 @@ pub type Case<'a> = (&'a Subject, &'a Workload);
 
 /// Nanoseconds per packet beyond an empty program's, in each of some interleaved rounds.
 pub fn costs<const N: usize>(cases: [Case; N]) -> [Figure; N] {
-    let mut runners = cases.map(Runner::new);
-    let mut figures = [(); N].map(|()| Figure::default());
+    let figures = costs_on(&cases, &[&[0]]);
+    std::array::from_fn(|index| figures[index][0].clone())
+}
+
+/// For each case, its cost on each group of CPUs. The CPUs of a group run at the same time.
+pub fn costs_on(cases: &[Case], groups: &[&[usize]]) -> Vec<Vec<Figure>> {
+    let mut runners: Vec<_> = cases.iter().copied().map(Runner::new).collect();
+    let mut figures = vec![vec![Figure::default(); groups.len()]; cases.len()];
     for round in 0..ROUNDS {
-        // Each round starts with another program, so that none always runs after the same one.
-        for index in (0..N).map(|index| (index + round) % N) {
-            figures[index].0.push(runners[index].round(&[0]));
+        // Each round starts with another program.
+        for index in (0..cases.len()).map(|index| (index + round) % cases.len()) {
+            for (figure, cpus) in figures[index].iter_mut().zip(groups) {
+                figure.0.push(runners[index].round(cpus));
+            }
         }
     }
     runners.iter().for_each(Runner::check_counters);
     figures
+}
+
+/// Cycles and cache misses per packet beyond an empty program's, if the machine counts them.
+pub fn hardware_events(case: Case) -> Option<[Figure; 2]> {
+    let open = || Some([Counter::open(Counter::CYCLES)?, Counter::open(Counter::CACHE_MISSES)?]);
+    open()?;
+    let mut runner = Runner::new(case);
+    let frames = MAX_LAPS * LAP / 2;
+    let mut count = |empty| {
+        runner.select(empty);
+        runner.rewind();
+        let (driver, template) = (&runner.driver, &runner.workload.template);
+        on_cpu(0, || {
+            let counters = open().expect("the counters opened before");
+            driver.run(template, frames as u32);
+            counters.map(|counter| counter.read() as f64 / frames as f64)
+        })
+    };
+    let rounds = [(); 3].map(|()| (count(true), count(false)));
+    Some(
+        [0, 1].map(|event| rounds.iter().map(|(empty, full)| full[event] - empty[event]).collect()),
+    )
 }
 
 struct Runner<'a> {
@@ -62,12 +94,12 @@ impl<'a> Runner<'a> {
             ["drive", "pass"].map(|name| load_program(&mut object, &format!("{name}{suffix}")));
         let expected = subject.counters.as_ref().map(|read| read()).unwrap_or_default();
         let mut runner =
-            Self { subject, workload, object, driver, empty, position: 0, laps: 16, expected };
+            Self { subject, workload, object, driver, empty, position: 0, laps: 128, expected };
         runner.check_verdicts();
         // A large table takes longer to settle in the caches after another program has run.
         let nanoseconds = if frames > 2 * FEW { 120e6 } else { 20e6 };
-        let cost = runner.time_subject(&[0]);
-        runner.laps = ((nanoseconds / cost) as u64 / LAP).clamp(16, MAX_LAPS);
+        let cost = runner.time_subject(&[0]).unwrap();
+        runner.laps = ((nanoseconds / cost) as u64 / LAP).clamp(128, MAX_LAPS);
         runner
     }
 
@@ -91,13 +123,17 @@ impl<'a> Runner<'a> {
         }
     }
 
+    /// Tries again while other work keeps the CPUs from running at the same time.
     fn round(&mut self, cpus: &[usize]) -> f64 {
-        self.select(true);
-        let empty = self.time(cpus, 128);
-        self.time_subject(cpus) - empty
+        let attempt = |_| {
+            self.select(true);
+            let empty = self.time(cpus, 1024 * cpus.len() as u64)?;
+            Some(self.time_subject(cpus)? - empty)
+        };
+        (0..50).find_map(attempt).expect("the machine is too busy to run on two CPUs at once")
     }
 
-    fn time_subject(&mut self, cpus: &[usize]) -> f64 {
+    fn time_subject(&mut self, cpus: &[usize]) -> Option<f64> {
         self.select(false);
         let cost = self.time(cpus, self.laps);
         self.advance((self.laps * LAP + 1) as usize, cpus.len());
@@ -135,7 +171,7 @@ impl<'a> Runner<'a> {
     }
 
     /// The time per frame in the median lap, which a stray interrupt or task does not move.
-    fn time(&mut self, cpus: &[usize], laps: u64) -> f64 {
+    fn time(&mut self, cpus: &[usize], laps: u64) -> Option<f64> {
         self.rewind();
         let (driver, template) = (&self.driver, &self.workload.template);
         thread::scope(|scope| {
@@ -148,17 +184,21 @@ impl<'a> Runner<'a> {
         });
         let clock = PerCpuArray::<_, u64>::try_from(self.object.map("LAPS").unwrap()).unwrap();
         let times: Vec<_> = (0..=laps as u32).map(|lap| clock.get(&lap, 0).unwrap()).collect();
-        // The first half warms the caches.
-        let laps = times[times.len() / 2..].windows(2);
-        laps.map(|lap| (lap[1][0] - lap[0][0]) as f64 / LAP as f64).collect::<Figure>().median()
+        // The first half warms the caches. Of the rest, a lap counts while every CPU is running.
+        let from = cpus.iter().map(|&cpu| times[times.len() / 2][cpu]).max()?;
+        let until = cpus.iter().map(|&cpu| times[times.len() - 1][cpu]).min()?;
+        let laps = cpus
+            .iter()
+            .flat_map(|&cpu| times.windows(2).map(move |lap| (lap[0][cpu], lap[1][cpu])));
+        let shared = laps.filter(|&(start, end)| from <= start && end <= until);
+        let costs: Figure = shared.map(|(start, end)| (end - start) as f64 / LAP as f64).collect();
+        (costs.0.len() >= 32).then(|| costs.median())
     }
 }
 
 pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
-    let pinned = || {
+    isolated(|| {
         pin_to_cpu(cpu);
         work()
-    };
-    let joined = thread::scope(|scope| scope.spawn(pinned).join());
-    joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }

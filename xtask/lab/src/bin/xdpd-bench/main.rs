@@ -1,16 +1,28 @@
 //! Measures xdpd against its peers. docs/performance.md describes the method.
 
+mod changes;
 mod driver;
+mod dropping;
 mod figure;
+mod flood;
+// Some of it is for the driver alone.
 #[allow(dead_code)]
 #[path = "../../../../../xdp-ebpf/rivals/layout.rs"]
 mod layout;
+mod loading;
+mod nft;
+mod output;
 mod packets;
+mod plot;
 mod prefixes;
+mod redirecting;
 mod report;
 mod rules;
-#[allow(dead_code)]
+mod scaling;
+mod steps;
 mod subject;
+mod sys;
+mod tracepoints;
 mod workload;
 
 use std::process::ExitCode;
@@ -34,6 +46,21 @@ const EXPERIMENTS: &[Experiment] = &[
     ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
     ("cpu", "steering to CPUs, against a minimal program", packets::cpu),
     ("forward", "forwarding, against a minimal program", packets::forward),
+    ("unused", "the instructions that features add, used and unused", steps::unused),
+    ("nftables", "10,000 rules on veth, against nftables", dropping::many_rules),
+    ("load", "loading 1 and 10 million prefixes, against nft", loading::load),
+    ("ban", "one ban into a full set and into an empty one", changes::ban),
+    ("stream", "streamed bans, against an xdp-filter loop", changes::stream),
+    ("prefixes", "cost against prefixes, for each kind of table", scaling::prefixes),
+    ("rules", "cost against rules", scaling::rules),
+    ("steps", "each step's cost, on one CPU and on two", steps::steps),
+    ("tracepoints", "each tracepoint's cost", tracepoints::tracepoints),
+    ("rule-change", "the time until a new rule is in force", changes::rule_change),
+    ("idle", "the idle daemon's memory and CPU", loading::idle),
+    ("drop", "drop rate and CPU use on veth", dropping::drop_rate),
+    ("forwarding", "forwarding on veth, against routing and a bridge", redirecting::forwarding),
+    ("cpumap", "steering on veth, against RPS", redirecting::cpumap),
+    ("service", "a TCP service during a flood", dropping::service),
 ];
 
 /// Measures xdpd against its peers, in namespaces that are made for it.
@@ -43,6 +70,9 @@ struct Options {
     /// What to measure; everything if left out
     #[arg(value_parser = names())]
     experiments: Vec<String>,
+    /// Also put the figures and plots into docs/performance.md
+    #[arg(long, conflicts_with = "experiments")]
+    publish: bool,
 }
 
 fn names() -> PossibleValuesParser {
@@ -54,21 +84,25 @@ fn main() -> ExitCode {
     let is_chosen = |name: &str| {
         options.experiments.is_empty() || options.experiments.iter().any(|chosen| chosen == name)
     };
-    let (mut report, mut failed) = (Report::default(), Vec::new());
+    if thread::available_parallelism().is_ok_and(|cpus| cpus.get() < 2) {
+        eprintln!("The benchmarks need CPUs 0 and 1.");
+        return ExitCode::FAILURE;
+    }
+    let mut report = Report::default();
+    output::describe_machine(&mut report);
     for &(name, about, experiment) in EXPERIMENTS.iter().filter(|(name, ..)| is_chosen(name)) {
         let start = Instant::now();
-        // An experiment's namespaces, pins and daemons end with its thread.
-        if thread::scope(|scope| scope.spawn(|| experiment(&mut report)).join()).is_err() {
-            failed.push(name);
-        }
+        report.attempt(name, experiment);
         eprintln!("{name}: {about} ({:.1} s)", start.elapsed().as_secs_f64());
     }
-    for table in &report.tables {
-        println!("\n{}", table.markdown());
+    print!("\n{}", output::markdown(&report));
+    println!("Written to {}", output::save(&report).display());
+    if options.publish {
+        output::publish(&report);
     }
-    if failed.is_empty() {
+    if report.failed.is_empty() {
         return ExitCode::SUCCESS;
     }
-    eprintln!("These failed, and their figures are missing: {}", failed.join(", "));
+    eprintln!("These failed, and their figures are missing: {}", report.failed.join("; "));
     ExitCode::FAILURE
 }

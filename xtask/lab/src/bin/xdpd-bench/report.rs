@@ -1,8 +1,11 @@
 //! What the experiments found, as tables.
 
+use std::thread;
+
 use serde::Serialize;
 
-use crate::figure::Figure;
+use crate::figure::{Figure, grouped};
+use crate::plot::Plot;
 
 #[derive(Clone, Serialize)]
 #[serde(untagged)]
@@ -75,6 +78,7 @@ impl Table {
 pub enum Goal {
     AtMost(f64),
     Below(f64),
+    AtLeast(f64),
     None,
 }
 
@@ -83,6 +87,7 @@ impl Goal {
         let (text, holds): (_, &dyn Fn(f64) -> bool) = match self {
             Self::AtMost(limit) => (format!("≤ {limit}"), &move |ratio| ratio <= limit),
             Self::Below(limit) => (format!("< {limit}"), &move |ratio| ratio < limit),
+            Self::AtLeast(limit) => (format!("≥ {limit}"), &move |ratio| ratio >= limit),
             Self::None => return (String::new(), ""),
         };
         let is_clear = holds(ratio.quantile(0.25)) == holds(ratio.quantile(0.75));
@@ -99,9 +104,37 @@ impl Goal {
 #[derive(Default, Serialize)]
 pub struct Report {
     pub tables: Vec<Table>,
+    /// What broke down, or failed a check, and so has no figures.
+    pub failed: Vec<String>,
+    #[serde(skip)]
+    pub plots: Vec<Plot>,
+}
+
+/// Works on a new thread. The namespaces that it enters end with it, and so do their pins.
+pub fn isolated<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let joined = thread::scope(|scope| scope.spawn(work).join());
+    joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 impl Report {
+    /// Like [`isolated`], but a failure is noted and the run goes on.
+    pub fn attempt(&mut self, name: &str, work: impl FnOnce(&mut Self) + Send) {
+        if thread::scope(|scope| scope.spawn(|| work(self)).join()).is_err() {
+            self.failed.push(name.into());
+        }
+    }
+
+    /// Adds a plot, and its figures as a table of the same name.
+    pub fn plot(&mut self, plot: Plot) {
+        let columns = [&[plot.across], &plot.series[..]].concat();
+        for (size, figures) in &plot.points {
+            let mut row = row![grouped(*size)];
+            row.extend(figures.iter().cloned().map(Cell::from));
+            self.add(plot.name, &columns, row);
+        }
+        self.plots.push(plot);
+    }
+
     /// Adds a row to a table, which its first row creates.
     pub fn add(&mut self, name: &'static str, columns: &[&str], row: Vec<Cell>) {
         assert_eq!(columns.len(), row.len(), "a row of {name} does not fit its columns");

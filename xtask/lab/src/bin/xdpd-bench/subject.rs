@@ -5,12 +5,15 @@ use std::process::Command;
 use std::rc::Rc;
 
 use aya::maps::lpm_trie::Key;
-use aya::maps::{CpuMap, DevMap, LpmTrie, Map, MapData, PerCpuArray, PerCpuHashMap, PerCpuValues};
-use aya::programs::Xdp;
+use aya::maps::{
+    Array, CpuMap, DevMap, HashMap, LpmTrie, Map, MapData, PerCpuArray, PerCpuHashMap, PerCpuValues,
+};
+use aya::programs::{Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader};
 use serde_json::Value;
 use xdpd_lab::{Daemon, Lab, Peer, Program, Ran, binary, run};
 
+use crate::layout::FIRST_GROUP;
 use crate::prefixes::{List, lines};
 
 /// Packets by verdict, in the kernel's order.
@@ -44,13 +47,22 @@ impl Host {
         }
         Self { daemon: Daemon::start(&lab, config), peers, lab }
     }
+}
 
-    pub fn tally(&self) -> Tally {
-        let stats = self.daemon.json("stats");
-        let mut interfaces = stats["interfaces"].as_array().unwrap().iter();
-        let packets = &interfaces.find(|interface| interface["name"] == "eth0").unwrap()["packets"];
-        ACTIONS.map(|action| packets[action].as_u64().unwrap_or(0))
-    }
+pub fn tally(daemon: &Daemon) -> Tally {
+    let stats = daemon.json("stats");
+    let mut interfaces = stats["interfaces"].as_array().unwrap().iter();
+    let packets = &interfaces.find(|interface| interface["name"] == "eth0").unwrap()["packets"];
+    ACTIONS.map(|action| packets[action].as_u64().unwrap_or(0))
+}
+
+/// The program stays attached for as long as the result is kept.
+pub fn attach_rival(name: &str, device: &str) -> Ebpf {
+    let mut object = load_rivals(&[]);
+    load_program(&mut object, name);
+    let program: &mut Xdp = object.program_mut(name).unwrap().try_into().unwrap();
+    program.attach(device, XdpMode::Driver).unwrap();
+    object
 }
 
 /// The object of rivals, with the given maps resized.
@@ -99,7 +111,12 @@ impl Subject {
     pub fn of_host(host: Host) -> Self {
         let host = Rc::new(host);
         let (program, keeps) = (host.daemon.program("eth0"), Box::new(host.clone()));
-        Self { program, frags: true, counters: Some(Box::new(move || host.tally())), _keeps: keeps }
+        Self {
+            program,
+            frags: true,
+            counters: Some(Box::new(move || tally(&host.daemon))),
+            _keeps: keeps,
+        }
     }
 
     /// xdp-filter on eth0, loaded with these options and then given one command.
@@ -156,6 +173,42 @@ impl Subject {
             true => Self::rival(fill::<4>("LPM4", list), "lpm4", ()),
             false => Self::rival(fill::<16>("LPM6", list), "lpm6", ()),
         }
+    }
+
+    pub fn hash(hosts: &List) -> Self {
+        let mut object = load_rivals(&[("HASH4", hosts.prefixes.len())]);
+        let mut map = HashMap::try_from(object.map_mut("HASH4").unwrap()).unwrap();
+        hosts.prefixes.iter().for_each(|host| map.insert(host.first as u32, 1u8, 0).unwrap());
+        Self::rival(object, "hash4", ())
+    }
+
+    /// The 24-8 table, in an array map.
+    pub fn flat(list: &List) -> Self {
+        let mut table = vec![0u32; 1 << 24];
+        for prefix in &list.prefixes {
+            let (first, last) = (prefix.first as usize, prefix.last() as usize);
+            if prefix.length <= 24 {
+                table[first >> 8..=last >> 8].fill(1);
+                continue;
+            }
+            if table[first >> 8] == 0 {
+                table[first >> 8] = FIRST_GROUP + (table.len() / 256 - 65_536) as u32;
+                table.extend([0; 256]);
+            }
+            if let Some(group) = table[first >> 8].checked_sub(FIRST_GROUP) {
+                table[(65_536 + group as usize) * 256..][first % 256..=last % 256].fill(1);
+            }
+        }
+        let mut object = load_rivals(&[("FLAT4", table.len() / 256)]);
+        let mut map = Array::<_, [u32; 256]>::try_from(object.map_mut("FLAT4").unwrap()).unwrap();
+        for (index, row) in table.as_chunks().0.iter().enumerate() {
+            map.set(index as u32, row, 0).unwrap();
+        }
+        Self::rival(object, "flat4", ())
+    }
+
+    pub fn counter() -> Self {
+        Self::rival(load_rivals(&[]), "count_and_drop", ())
     }
 
     /// Steers flows to CPUs 0 and 1.

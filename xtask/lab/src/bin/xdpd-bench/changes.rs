@@ -1,0 +1,123 @@
+//! How soon a ban or a rule is in force.
+
+use std::net::Ipv4Addr;
+use std::time::Instant;
+
+use tokio::runtime::{Builder, Runtime};
+use xdpd_lab::frame::Packet;
+use xdpd_lab::{Program, classbench, run};
+use xdpd_proto::v1::AddEntriesRequest;
+
+use crate::figure::{Figure, grouped};
+use crate::prefixes::{List, lines};
+use crate::report::{Goal, Report, row};
+use crate::subject::{Host, Subject, xdp_filter};
+use crate::{nft, rules};
+
+const ROUNDS: usize = 5;
+
+fn runtime() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+fn seconds(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
+
+fn ban_of(host: Ipv4Addr) -> AddEntriesRequest {
+    AddEntriesRequest { set: "block".into(), entries: vec![host.to_string()], ..Default::default() }
+}
+
+fn verdict(program: &Program, source: Ipv4Addr) -> u32 {
+    program.verdict(&Packet { src: source.into(), ..Packet::default() }.bytes())
+}
+
+/// Distinct addresses, all over the address space, that the list does not cover.
+fn strangers(list: &List, count: usize) -> Vec<Ipv4Addr> {
+    let mut seen = std::collections::HashSet::new();
+    let unlisted = list.sources(3 * count).into_iter().filter_map(|source| match source {
+        (std::net::IpAddr::V4(source), false) if seen.insert(source) => Some(source),
+        _ => None,
+    });
+    unlisted.take(count).collect()
+}
+
+/// Only the first ban finds the empty set truly empty, and it loads a program: the median hides it.
+pub fn ban(report: &mut Report) {
+    const BANS: usize = 40;
+    let (list, runtime) = (List::ipv4(1_000_000), runtime());
+    let hosts = [(); 2].map(|()| Host::start(1, "[interfaces.eth0]", &[]));
+    hosts[0].lab.write("list.txt", lines(&list.prefixes));
+    hosts[0].daemon.ctl("set load block list.txt");
+    let mut clients = hosts.each_ref().map(|host| runtime.block_on(host.daemon.client()));
+    let mut figures = [Figure::default(), Figure::default()];
+    for sources in strangers(&list, ROUNDS * BANS).chunks(BANS) {
+        for ((host, client), figure) in hosts.iter().zip(&mut clients).zip(&mut figures) {
+            let mut ban = |&source| runtime.block_on(client.add_entries(ban_of(source))).unwrap();
+            let each = |source| 1e6 * seconds(|| assert!(ban(source).get_ref().changed));
+            figure.0.push(sources.iter().map(each).collect::<Figure>().median());
+            let program = host.daemon.program("eth0");
+            assert!(sources.iter().all(|&source| verdict(&program, source) == Program::DROP));
+        }
+    }
+    let (work, [full, empty]) = ("One ban into 1,000,000 entries", figures);
+    report.compare(work, "µs", &full, ("xdpd, an empty set", &empty), Goal::AtMost(2.0));
+}
+
+/// Each ban is a message of its own.
+pub fn stream(report: &mut Report) {
+    const STREAMED: usize = 20_000;
+    const LOOPED: usize = 40;
+    let (sources, runtime) = (strangers(&List::hosts(1), ROUNDS * STREAMED), runtime());
+    let peer = Subject::xdp_filter("--features ipv4", "ip --mode src 192.0.2.1");
+    let looped = |sources: &[Ipv4Addr]| {
+        let sources = &sources[..LOOPED];
+        let ban = |source| xdp_filter(&format!("ip --mode src {source}"));
+        let time = seconds(|| sources.iter().for_each(ban));
+        assert!(sources.iter().all(|&source| verdict(&peer.program, source) == Program::DROP));
+        LOOPED as f64 / time
+    };
+    let theirs: Figure = sources.chunks(STREAMED).map(looped).collect();
+
+    let mut host = Host::start(1, "[interfaces.eth0]", &[]);
+    let mut client = runtime.block_on(host.daemon.client());
+    let streamed = |sources: &[Ipv4Addr]| {
+        let bans: Vec<_> = sources.iter().copied().map(ban_of).collect();
+        let call = client.stream_entries(tokio_stream::iter(bans));
+        sources.len() as f64 / seconds(|| drop(runtime.block_on(call).unwrap()))
+    };
+    let ours: Figure = sources.chunks(STREAMED).map(streamed).collect();
+    // They count as durable only if they come back from the store.
+    host.daemon.reboot();
+    let program = host.daemon.program("eth0");
+    assert!(sources.iter().all(|&source| verdict(&program, source) == Program::DROP));
+    let peer = ("an `xdp-filter ip` loop", &theirs);
+    report.compare("Streamed bans, durable", "/s", &ours, peer, Goal::AtLeast(200.0));
+}
+
+/// From the start of each command to its end, by when the rule must be in force.
+pub fn rule_change(report: &mut Report) {
+    let all = classbench::load("acl1_10k");
+    for count in [10, 1000, 10_000] {
+        let rules = &all[..count.min(all.len())];
+        let policy = rules::policy(rules);
+        let host = Host::start(2, &format!("[interfaces.eth0]\ndefault = 'drop'\n{policy}"), &[]);
+        nft::ingress("eth1", &nft::classbench(rules));
+        let (mut ours, mut theirs) = (Figure::default(), Figure::default());
+        for port in 1..=ROUNDS as u16 {
+            let frame = Packet { dport: port, ..Packet::default() }.bytes();
+            let add = format!("rule add new{port} --proto udp --dport {port} --action tx");
+            ours.0.push(1e3 * seconds(|| drop(host.daemon.ctl(&add))));
+            assert_eq!(host.daemon.program("eth0").verdict(&frame), Program::TX);
+            let insert = format!("nft insert rule netdev bench filter udp dport {port} drop");
+            theirs.0.push(1e3 * seconds(|| drop(run(&insert))));
+        }
+        report.add(
+            "rule-change",
+            &["Rules", "`xdpctl rule add`, ms", "`nft insert rule`, ms", "Ratio"],
+            row![grouped(rules.len()), ours, theirs, ours.over(&theirs)],
+        );
+    }
+}

@@ -1,0 +1,178 @@
+//! Dropping a flood on veth, and what is left for a service meanwhile.
+
+use std::net::UdpSocket;
+use std::thread;
+
+use aya::maps::PerCpuArray;
+use xdpd_lab::frame::Packet;
+use xdpd_lab::{Daemon, Lab, Peer, Program, classbench};
+
+use crate::figure::Figure;
+use crate::flood::{Flood, ROUND, ROUNDS, Service, settled};
+use crate::report::{Goal, Report, isolated, row};
+use crate::subject::{attach_rival, tally};
+use crate::{nft, packets, rules};
+
+pub const SENDER_BOUND: &str = "sender-bound";
+
+/// What stands between the flood and the stack.
+#[derive(Clone, Copy)]
+enum Guard<'a> {
+    /// The flood fills a socket that nobody reads.
+    Nothing,
+    /// A program that only counts and drops, which shows what the sender and veth take.
+    Floor,
+    Xdpd {
+        mode: &'a str,
+        rules: &'a str,
+    },
+    Nftables(&'a str),
+}
+
+const NATIVE: Guard = Guard::Xdpd { mode: "native", rules: packets::DROP_UDP9 };
+const GENERIC: Guard = Guard::Xdpd { mode: "generic", rules: packets::DROP_UDP9 };
+const NFTABLES: Guard = Guard::Nftables(nft::DROP_UDP9);
+
+/// The drops of the only UDP socket.
+fn socket_drops() -> u64 {
+    let sockets = std::fs::read_to_string("/proc/thread-self/net/udp").unwrap();
+    sockets.split_whitespace().last().unwrap().parse().unwrap()
+}
+
+/// Sets the guard up, measures, and checks that it dropped every packet of the flood.
+fn behind<T: Send>(
+    guard: Guard,
+    packets: Option<&[Packet]>,
+    measure: impl FnOnce(&mut Flood, &Peer) -> T + Send,
+) -> T {
+    isolated(|| {
+        let lab = Lab::enter();
+        let peer = lab.peer(0);
+        let socket = UdpSocket::bind((peer.address(1), 9)).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let dropped: Box<dyn Fn() -> u64> = match guard {
+            Guard::Nothing => {
+                let queued = std::cell::Cell::new(0);
+                Box::new(move || {
+                    while socket.recv(&mut [0]).is_ok() {
+                        queued.set(queued.get() + 1);
+                    }
+                    queued.get() + socket_drops()
+                })
+            }
+            Guard::Floor => {
+                let object = attach_rival("count_and_drop", "eth0");
+                Box::new(move || {
+                    let map = PerCpuArray::<_, [u64; 2]>::try_from(object.map("COUNTED").unwrap());
+                    map.unwrap().get(&0, 0).unwrap().iter().map(|cpu| cpu[0]).sum()
+                })
+            }
+            Guard::Xdpd { mode, rules } => {
+                let config = format!("[interfaces.eth0]\nmode = '{mode}'\n{rules}");
+                let daemon = Daemon::start(&lab, &config);
+                Box::new(move || tally(&daemon)[Program::DROP as usize])
+            }
+            Guard::Nftables(rules) => {
+                nft::ingress("eth0", rules);
+                Box::new(nft::dropped)
+            }
+        };
+        let mut flood = match packets {
+            Some(packets) => Flood::of(&peer, packets),
+            None => Flood::spoofed(&peer, &peer.udp(9)),
+        };
+        let result = measure(&mut flood, &peer);
+        assert_eq!(settled(dropped), flood.sent, "packets dropped, and sent");
+        result
+    })
+}
+
+/// The sender bounds a rate if it, and veth, take more than half of each packet's time.
+fn bound(rate: &Figure, floor: &Figure) -> &'static str {
+    if rate.median() > floor.median() / 2.0 { SENDER_BOUND } else { "" }
+}
+
+pub fn drop_rate(report: &mut Report) {
+    let measure = |flood: &mut Flood, _: &Peer| {
+        let busy = |rate| (0..3).map(|_| 100.0 * flood.send(ROUND, Some(rate)).busy).collect();
+        let busy: [Figure; 3] = [50.0, 100.0, 200.0].map(busy);
+        (flood.top_rate(), busy)
+    };
+    let results = [
+        ("A program that only counts and drops", Guard::Floor),
+        ("nftables, at ingress", NFTABLES),
+        ("xdpd, native", NATIVE),
+        ("xdpd, generic", GENERIC),
+    ]
+    .map(|(name, guard)| (name, behind(guard, None, measure)));
+    let (floor, nftables) = (&results[0].1.0, &results[1].1.0);
+    for (name, (rate, [low, middle, high])) in &results {
+        report.add(
+            "drop",
+            &["Dropped by", "kpps", "÷ nftables", "CPU % at 50 kpps", "at 100", "at 200", ""],
+            row![*name, *rate, rate.over(nftables), *low, *middle, *high, bound(rate, floor)],
+        );
+    }
+}
+
+/// Every rule drops here, so that neither side's time goes into the stack.
+pub fn many_rules(report: &mut Report) {
+    for name in rules::SETS {
+        let rules = classbench::load(name);
+        let packets = classbench::packets(&rules, 1 << 14, 9);
+        let [floor, ours, theirs] = [
+            Guard::Floor,
+            Guard::Xdpd { mode: "native", rules: &classbench::toml(&rules, |_| "drop") },
+            Guard::Nftables(&nft::classbench(&rules)),
+        ]
+        .map(|guard| behind(guard, Some(&packets), |flood, _| flood.top_rate()));
+        let work = match bound(&ours, &floor) {
+            "" => format!("{name} on veth"),
+            bound => format!("{name} on veth ({bound})"),
+        };
+        report.compare(&work, "kpps", &ours, ("nftables", &theirs), Goal::AtLeast(50.0));
+    }
+}
+
+/// The flood, the client and the server share one CPU, so the flood's cost comes out of the service.
+pub fn service(report: &mut Report) {
+    let mut quiet = None;
+    for (name, guard, offered) in [
+        ("No flood", Guard::Nothing, None),
+        ("No flood, behind xdpd", NATIVE, None),
+        ("Unprotected", Guard::Nothing, Some(100.0)),
+        ("Behind nftables", NFTABLES, Some(100.0)),
+        ("Behind xdpd", NATIVE, Some(100.0)),
+    ] {
+        let rounds: Vec<(Figure, f64)> = behind(guard, None, |flood, peer| {
+            let (mut service, time) = (Service::start(peer), 2 * ROUND);
+            let round = |_| {
+                thread::scope(|scope| {
+                    let sender = scope.spawn(|| offered.map(|_| flood.send(time, offered).rate));
+                    (service.transact(time), sender.join().unwrap().unwrap_or(0.0))
+                })
+            };
+            (0..ROUNDS).map(round).collect()
+        });
+        let each = |of: &dyn Fn(&Figure) -> f64| rounds.iter().map(|round| of(&round.0)).collect();
+        let rate: Figure = each(&|times| 1e3 * times.0.len() as f64 / times.0.iter().sum::<f64>());
+        let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|q| each(&|times| times.quantile(q)));
+        let flood: Figure = rounds.iter().map(|round| round.1).collect();
+        let share = rate.over(quiet.get_or_insert(rate.clone()));
+        let bound = if offered.is_some() { SENDER_BOUND } else { "" };
+        report.add(
+            "service",
+            &[
+                "Service",
+                "Flood, kpps",
+                "1,000 transactions/s",
+                "÷ no flood",
+                "p50, µs",
+                "p99",
+                "p99.9",
+                "",
+            ],
+            row![name, flood, rate, share, p50, p99, p999, bound],
+        );
+    }
+}

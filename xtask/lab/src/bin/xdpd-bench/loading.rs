@@ -1,0 +1,116 @@
+//! Loading large lists, and what the daemon holds on to afterwards.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use xdpd_lab::frame::Packet;
+use xdpd_lab::{Lab, Program, Ran, binary, classbench};
+
+use crate::figure::Figure;
+use crate::prefixes::{List, lines};
+use crate::report::{Goal, Report, isolated, row};
+use crate::subject::{Host, set_policy};
+use crate::{rules, sys};
+
+const MIB: f64 = 1024.0 * 1024.0;
+
+/// The number after a key in a file of /proc.
+fn number(text: &str, key: &str) -> Option<f64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+}
+
+fn memory(pid: u32, key: &str) -> f64 {
+    number(&fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), key).unwrap() / 1024.0
+}
+
+/// Runs a program, and gives its seconds and its peak memory in MiB.
+fn timed(program: &str, arguments: &[&str]) -> [f64; 2] {
+    let mut command = std::process::Command::new("time");
+    let start = Instant::now();
+    let ran = Ran::of(command.args(["--format=%M", program]).args(arguments)).ok();
+    let peak: f64 = ran.stderr.lines().last().unwrap().parse().unwrap();
+    [start.elapsed().as_secs_f64(), peak / 1024.0]
+}
+
+/// Until the list is stored and in force. The memory is the daemon's peak plus the client's.
+fn load_into_xdpd(list: &List, rounds: usize) -> [Figure; 2] {
+    let files = [("list.txt".to_owned(), lines(&list.prefixes))];
+    let round = || {
+        let host = Host::start(1, "[interfaces.eth0]", &files);
+        let [socket, file] = ["xdpd.sock", "list.txt"].map(|name| host.daemon.path(name));
+        let arguments =
+            ["--socket", socket.to_str().unwrap(), "set", "load", "block", file.to_str().unwrap()];
+        let [seconds, client] = timed(binary("xdpctl").to_str().unwrap(), &arguments);
+        let peak = client + memory(host.daemon.pid(), "VmHWM:");
+        let program = host.daemon.program("eth0");
+        assert_eq!(program.verdict(&Packet::default().bytes()), Program::PASS);
+        for prefix in list.prefixes.iter().rev().step_by(list.prefixes.len() / 1000) {
+            let src = std::net::Ipv4Addr::from(prefix.last() as u32).into();
+            assert_eq!(
+                program.verdict(&Packet { src, ..Packet::default() }.bytes()),
+                Program::DROP
+            );
+        }
+        [seconds, peak]
+    };
+    let rounds: Vec<_> = (0..rounds).map(|_| isolated(round)).collect();
+    [0, 1].map(|which| rounds.iter().map(|round| round[which]).collect())
+}
+
+fn load_into_nftables(list: &List) -> [Figure; 2] {
+    let (lab, elements) = (Lab::enter(), lines(&list.prefixes).replace('\n', ",\n"));
+    let set = format!("type ipv4_addr\nflags interval\nauto-merge\nelements = {{\n{elements}}}");
+    let file = lab.write("list.nft", format!("table ip bench {{\nset block {{\n{set}\n}}\n}}\n"));
+    timed("nft", &["-f", file.to_str().unwrap()]).map(|value| Figure(vec![value]))
+}
+
+pub fn load(report: &mut Report) {
+    let list = List::ipv4(1_000_000);
+    let ([time, peak], nft) = (load_into_xdpd(&list, 3), isolated(|| load_into_nftables(&list)));
+    let work = "Loading 1,000,000 prefixes";
+    report.compare(work, "s", &time, ("`nft -f`", &nft[0]), Goal::AtMost(0.1));
+    report.compare(work, "MiB", &peak, ("`nft -f`", &nft[1]), Goal::AtMost(0.25));
+
+    let large = load_into_xdpd(&List::ipv4(10_000_000), 1);
+    let (work, peer) = ("Loading 10,000,000 prefixes", "xdpd, 1,000,000");
+    report.compare(work, "s", &large[0], (peer, &time), Goal::AtMost(12.0));
+    report.compare(work, "MiB", &large[1], (peer, &peak), Goal::AtMost(12.0));
+}
+
+/// The kernel's own figure for the maps that a process has open, in MiB.
+fn map_memory(pid: u32) -> f64 {
+    let files = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
+    let maps = files.filter_map(|file| {
+        let text = fs::read_to_string(file.path()).ok()?;
+        Some((number(&text, "map_id:")? as u32, number(&text, "memlock:")?))
+    });
+    maps.collect::<BTreeMap<_, _>>().values().sum::<f64>() / MIB
+}
+
+pub fn idle(report: &mut Report) {
+    let hosts = [
+        ("No rules", Default::default()),
+        ("acl1_10k", (rules::policy(&classbench::load("acl1_10k")), Vec::new())),
+        ("1,000,000 prefixes", set_policy(&List::ipv4(1_000_000), 1)),
+    ]
+    .map(|(name, (config, files))| {
+        (name, Host::start(1, &format!("[interfaces.eth0]\n{config}"), &files))
+    });
+    let used = || hosts.each_ref().map(|(_, host)| sys::cpu_time(host.daemon.pid()));
+    let pause = Duration::from_secs(1);
+    std::thread::sleep(pause);
+    let before = used();
+    std::thread::sleep(5 * pause);
+    for (((name, host), before), after) in hosts.iter().zip(before).zip(used()) {
+        let (pid, share) = (host.daemon.pid(), (after - before).div_duration_f64(5 * pause));
+        let [resident, heap, maps, cpu] =
+            [memory(pid, "VmRSS:"), memory(pid, "RssAnon:"), map_memory(pid), share * 100.0]
+                .map(|value| Figure(vec![value]));
+        report.add(
+            "idle",
+            &["Policy", "Resident, MiB", "Of which heap, MiB", "BPF maps, MiB", "CPU, %"],
+            row![*name, resident, heap, maps, cpu],
+        );
+    }
+}

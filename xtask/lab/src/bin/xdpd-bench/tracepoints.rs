@@ -1,0 +1,79 @@
+//! What each of xdpd's tracepoint programs adds, found by attaching and detaching it under traffic.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use aya::programs::links::{FdLink, PinnedLink};
+use xdpd_lab::{Program, run};
+
+use crate::figure::Figure;
+use crate::flood::Flood;
+use crate::report::{Report, row};
+use crate::subject::{Host, attach_rival};
+use crate::sys;
+
+/// A tracepoint, the traffic that fires it, the action for that, and the metric that proves it.
+const CASES: [(&str, &str, &str, Option<&str>); 6] = [
+    ("xdp_cpumap_enqueue", "`cpu:`", "cpu:here", Some("cpumap_enqueued_packets_total")),
+    ("xdp_cpumap_kthread", "`cpu:`", "cpu:here", Some("cpumap_processed_packets_total")),
+    ("xdp_devmap_xmit", "`forward:`", "forward:out", Some("devmap_sent_packets_total")),
+    ("xdp_bulk_tx", "`tx`", "tx", Some("tx_sent_packets_total")),
+    (
+        "xdp_redirect_err",
+        "`forward:` to a device that is down",
+        "forward:out",
+        Some("redirect_errors_total"),
+    ),
+    // No traffic makes xdpd's own program abort. A stranger's event is looked up, and not counted.
+    ("xdp_exception", "another program that aborts", "pass", None),
+];
+
+fn find(folder: &Path, name: &str) -> Option<PathBuf> {
+    fs::read_dir(folder).ok()?.flatten().find_map(|entry| {
+        if entry.file_name() == name { Some(entry.path()) } else { find(&entry.path(), name) }
+    })
+}
+
+/// Detaches the daemon's program, and returns it.
+fn take_over(name: &str) -> Program {
+    let pin = find(Path::new("/sys/fs/bpf/xdpd"), name).expect("xdpd has not attached it");
+    let link: FdLink = PinnedLink::from_pin(pin).unwrap().unpin().unwrap();
+    Program::by_id(link.info().unwrap().program_id()).unwrap()
+}
+
+/// Nanoseconds per packet with the program, less those without.
+fn added_cost(name: &str, action: &str, metric: Option<&str>) -> Figure {
+    // The pool is the sending CPU, so that the thread's work is on the clock too.
+    let config = format!(
+        "[interfaces.eth0]\ndefault = '{action}'\n\
+         [pools.here]\ncpus = '0'\n[forwards.out]\ndevices = ['eth1']"
+    );
+    let host = Host::start(3, &config, &[]);
+    // With no program to call, the driver aborts.
+    let _stranger = attach_rival("drive", "eth2");
+    if name == "xdp_redirect_err" {
+        run("ip link set eth1 down");
+    }
+    let peer = &host.peers[if metric.is_some() { 0 } else { 2 }];
+    let (program, mut flood) = (take_over(name), Flood::spoofed(peer, &peer.udp(9)));
+    let mut pair = || {
+        let without = flood.cost(24);
+        let _link = sys::attach_tracepoint(&program).unwrap();
+        flood.cost(24) - without
+    };
+    let cost = (0..5).map(|_| (0..9).map(|_| pair()).collect::<Figure>().median()).collect();
+    if let Some(metric) = metric {
+        let share = host.daemon.metrics().sum(metric) as f64 / flood.sent as f64;
+        assert!((0.3..0.7).contains(&share), "{name} saw {share} of the packets, and not half");
+    }
+    cost
+}
+
+pub fn tracepoints(report: &mut Report) {
+    for (name, traffic, action, metric) in CASES {
+        report.attempt(name, |report| {
+            let row = row![format!("`{name}`"), traffic, added_cost(name, action, metric)];
+            report.add("tracepoints", &["Tracepoint", "Fired by", "Adds to a packet, ns"], row);
+        });
+    }
+}
