@@ -1,0 +1,204 @@
+//! Times programs on varied frames, through the driver in `xdp-ebpf/rivals/driver.rs`.
+
+use std::thread;
+
+use aya::Ebpf;
+use aya::maps::{Array, PerCpuArray, PerCpuValues, ProgramArray};
+use aya::util::nr_cpus;
+use xdpd_lab::{Program, pin_to_cpu};
+
+use crate::figure::Figure;
+use crate::layout::{Cursor, LAP, PAGE, Page};
+use crate::report::isolated;
+use crate::subject::{Subject, Tally, load_program, load_rivals};
+use crate::sys::Counter;
+use crate::workload::{FEW, Workload};
+
+const ROUNDS: usize = 7;
+const MAX_LAPS: u64 = 8192;
+/// Frames whose verdicts are checked one by one. Counters, where there are any, check all the rest.
+const SAMPLE: usize = 4096;
+
+/// A program, and the frames to time it on.
+pub type Case<'a> = (&'a Subject, &'a Workload);
+
+/// Nanoseconds per packet beyond an empty program's, in each of some interleaved rounds.
+pub fn costs<const N: usize>(cases: [Case; N]) -> [Figure; N] {
+    let figures = costs_on(&cases, &[&[0]]);
+    std::array::from_fn(|index| figures[index][0].clone())
+}
+
+/// For each case, its cost on each group of CPUs. The CPUs of a group run at the same time.
+pub fn costs_on(cases: &[Case], groups: &[&[usize]]) -> Vec<Vec<Figure>> {
+    let mut runners: Vec<_> = cases.iter().copied().map(Runner::new).collect();
+    let mut figures = vec![vec![Figure::default(); groups.len()]; cases.len()];
+    for round in 0..ROUNDS {
+        // Each round starts with another program.
+        for index in (0..cases.len()).map(|index| (index + round) % cases.len()) {
+            for (figure, cpus) in figures[index].iter_mut().zip(groups) {
+                figure.0.push(runners[index].round(cpus));
+            }
+        }
+    }
+    runners.iter().for_each(Runner::check_counters);
+    figures
+}
+
+/// Cycles and cache misses per packet beyond an empty program's, if the machine counts them.
+pub fn hardware_events(case: Case) -> Option<[Figure; 2]> {
+    let open = || Some([Counter::open(Counter::CYCLES)?, Counter::open(Counter::CACHE_MISSES)?]);
+    open()?;
+    let mut runner = Runner::new(case);
+    let frames = MAX_LAPS * LAP / 2;
+    let mut count = |empty| {
+        runner.select(empty);
+        runner.rewind();
+        let (driver, template) = (&runner.driver, &runner.workload.template);
+        on_cpu(0, || {
+            let counters = open().expect("the counters opened before");
+            driver.run(template, frames as u32);
+            counters.map(|counter| counter.read() as f64 / frames as f64)
+        })
+    };
+    let rounds = [(); 3].map(|()| (count(true), count(false)));
+    Some(
+        [0, 1].map(|event| rounds.iter().map(|(empty, full)| full[event] - empty[event]).collect()),
+    )
+}
+
+struct Runner<'a> {
+    subject: &'a Subject,
+    workload: &'a Workload,
+    object: Ebpf,
+    driver: Program,
+    empty: Program,
+    /// The next frame. Each round goes on where the last one stopped.
+    position: usize,
+    laps: u64,
+    /// What the subject's counters must say.
+    expected: Tally,
+}
+
+impl<'a> Runner<'a> {
+    fn new((subject, workload): Case<'a>) -> Self {
+        let frames = workload.patches.len();
+        assert!(frames.is_power_of_two() && frames >= SAMPLE);
+        let mut object =
+            load_rivals(&[("PATCHES", frames / PAGE), ("LAPS", MAX_LAPS as usize + 1)]);
+        let mut pages = Array::<_, Page>::try_from(object.map_mut("PATCHES").unwrap()).unwrap();
+        for (index, page) in workload.patches.as_chunks().0.iter().enumerate() {
+            pages.set(index as u32, page, 0).unwrap();
+        }
+        let suffix = if subject.frags { "_frags" } else { "" };
+        let [driver, empty] =
+            ["drive", "pass"].map(|name| load_program(&mut object, &format!("{name}{suffix}")));
+        let expected = subject.counters.as_ref().map(|read| read()).unwrap_or_default();
+        let mut runner =
+            Self { subject, workload, object, driver, empty, position: 0, laps: 128, expected };
+        runner.check_verdicts();
+        // A large table takes longer to settle in the caches after another program has run.
+        let nanoseconds = if frames > 2 * FEW { 120e6 } else { 20e6 };
+        let cost = runner.time_subject(&[0]).unwrap();
+        runner.laps = ((nanoseconds / cost) as u64 / LAP).clamp(128, MAX_LAPS);
+        runner
+    }
+
+    fn check_verdicts(&mut self) {
+        self.select(false);
+        self.rewind();
+        let (driver, workload) = (&self.driver, self.workload);
+        let check = || {
+            for (index, &verdict) in workload.verdicts[..SAMPLE].iter().enumerate() {
+                let (got, frame, _) = driver.run(&workload.template, 1);
+                assert_eq!(got, u32::from(verdict), "the verdict on frame {index}: {frame:02x?}");
+            }
+        };
+        on_cpu(0, check);
+        self.advance(SAMPLE, 1);
+    }
+
+    fn check_counters(&self) {
+        if let Some(read) = &self.subject.counters {
+            assert_eq!(read(), self.expected, "packets aborted, dropped, passed, sent, redirected");
+        }
+    }
+
+    /// Tries again while other work keeps the CPUs from running at the same time.
+    fn round(&mut self, cpus: &[usize]) -> f64 {
+        let attempt = |_| {
+            self.select(true);
+            let empty = self.time(cpus, 1024 * cpus.len() as u64)?;
+            Some(self.time_subject(cpus)? - empty)
+        };
+        (0..50).find_map(attempt).expect("the machine is too busy to run on two CPUs at once")
+    }
+
+    fn time_subject(&mut self, cpus: &[usize]) -> Option<f64> {
+        self.select(false);
+        let cost = self.time(cpus, self.laps);
+        self.advance((self.laps * LAP + 1) as usize, cpus.len());
+        cost
+    }
+
+    /// Chooses what the driver calls.
+    fn select(&mut self, empty: bool) {
+        let map = self.object.map_mut(if self.subject.frags { "SUBJECT_FRAGS" } else { "SUBJECT" });
+        let program = if empty { &self.empty } else { &self.subject.program };
+        ProgramArray::try_from(map.unwrap()).unwrap().set(0, &program.0, 0).unwrap();
+    }
+
+    /// CPUs start far apart in the frames.
+    fn start(&self, cpu: usize) -> usize {
+        self.position + cpu * self.workload.patches.len() / 2
+    }
+
+    fn rewind(&mut self) {
+        let mask = self.workload.patches.len() as u64 - 1;
+        let cursors = (0..nr_cpus().unwrap()).map(|cpu| [0, self.start(cpu) as u64, mask]);
+        let cursors = PerCpuValues::try_from(cursors.collect::<Vec<Cursor>>()).unwrap();
+        let mut map = PerCpuArray::try_from(self.object.map_mut("CURSOR").unwrap()).unwrap();
+        map.set(0, cursors, 0).unwrap();
+    }
+
+    fn advance(&mut self, frames: usize, cpus: usize) {
+        let verdicts = &self.workload.verdicts;
+        for start in (0..cpus).map(|cpu| self.start(cpu)).collect::<Vec<_>>() {
+            for position in start..start + frames {
+                self.expected[usize::from(verdicts[position & (verdicts.len() - 1)])] += 1;
+            }
+        }
+        self.position += frames;
+    }
+
+    /// The time per frame in the median lap, which a stray interrupt or task does not move.
+    fn time(&mut self, cpus: &[usize], laps: u64) -> Option<f64> {
+        self.rewind();
+        let (driver, template) = (&self.driver, &self.workload.template);
+        thread::scope(|scope| {
+            for &cpu in cpus {
+                scope.spawn(move || {
+                    pin_to_cpu(cpu);
+                    assert_ne!(driver.run(template, (laps * LAP + 1) as u32).0, Program::ABORTED);
+                });
+            }
+        });
+        let clock = PerCpuArray::<_, u64>::try_from(self.object.map("LAPS").unwrap()).unwrap();
+        let times: Vec<_> = (0..=laps as u32).map(|lap| clock.get(&lap, 0).unwrap()).collect();
+        // The first half warms the caches. Of the rest, a lap counts while every CPU is running.
+        let from = cpus.iter().map(|&cpu| times[times.len() / 2][cpu]).max()?;
+        let until = cpus.iter().map(|&cpu| times[times.len() - 1][cpu]).min()?;
+        let laps = cpus
+            .iter()
+            .flat_map(|&cpu| times.windows(2).map(move |lap| (lap[0][cpu], lap[1][cpu])));
+        let shared = laps.filter(|&(start, end)| from <= start && end <= until);
+        let costs: Figure = shared.map(|(start, end)| (end - start) as f64 / LAP as f64).collect();
+        (costs.0.len() >= 32).then(|| costs.median())
+    }
+}
+
+pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
+    isolated(|| {
+        pin_to_cpu(cpu);
+        work()
+    })
+}

@@ -1,0 +1,108 @@
+//! Measures xdpd against its peers. docs/performance.md describes the method.
+
+mod changes;
+mod driver;
+mod dropping;
+mod figure;
+mod flood;
+// Some of it is for the driver alone.
+#[allow(dead_code)]
+#[path = "../../../../../xdp-ebpf/rivals/layout.rs"]
+mod layout;
+mod loading;
+mod nft;
+mod output;
+mod packets;
+mod plot;
+mod prefixes;
+mod redirecting;
+mod report;
+mod rules;
+mod scaling;
+mod steps;
+mod subject;
+mod sys;
+mod tracepoints;
+mod workload;
+
+use std::process::ExitCode;
+use std::thread;
+use std::time::Instant;
+
+use clap::Parser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
+
+use report::Report;
+
+/// A name, what it measures, and how.
+type Experiment = (&'static str, &'static str, fn(&mut Report));
+
+const EXPERIMENTS: &[Experiment] = &[
+    ("udp9", "dropping a UDP port, against xdp-filter", packets::udp9),
+    ("sources", "10,000 addresses, against xdp-filter", packets::sources),
+    ("ipv4", "a million IPv4 prefixes, against the kernel's LPM trie", packets::ipv4),
+    ("ipv6", "200,000 IPv6 prefixes, against the kernel's LPM trie", packets::ipv6),
+    ("sets", "eight sets against one", packets::sets),
+    ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
+    ("cpu", "steering to CPUs, against a minimal program", packets::cpu),
+    ("forward", "forwarding, against a minimal program", packets::forward),
+    ("unused", "the instructions that features add, used and unused", steps::unused),
+    ("nftables", "10,000 rules on veth, against nftables", dropping::many_rules),
+    ("load", "loading 1 and 10 million prefixes, against nft", loading::load),
+    ("ban", "one ban into a full set and into an empty one", changes::ban),
+    ("stream", "streamed bans, against an xdp-filter loop", changes::stream),
+    ("prefixes", "cost against prefixes, for each kind of table", scaling::prefixes),
+    ("rules", "cost against rules", scaling::rules),
+    ("steps", "each step's cost, on one CPU and on two", steps::steps),
+    ("tracepoints", "each tracepoint's cost", tracepoints::tracepoints),
+    ("rule-change", "the time until a new rule is in force", changes::rule_change),
+    ("idle", "the idle daemon's memory and CPU", loading::idle),
+    ("drop", "drop rate and CPU use on veth", dropping::drop_rate),
+    ("forwarding", "forwarding on veth, against routing and a bridge", redirecting::forwarding),
+    ("cpumap", "steering on veth, against RPS", redirecting::cpumap),
+    ("service", "a TCP service during a flood", dropping::service),
+];
+
+/// Measures xdpd against its peers, in namespaces that are made for it.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Options {
+    /// What to measure; everything if left out
+    #[arg(value_parser = names())]
+    experiments: Vec<String>,
+    /// Also put the figures and plots into docs/performance.md
+    #[arg(long, conflicts_with = "experiments")]
+    publish: bool,
+}
+
+fn names() -> PossibleValuesParser {
+    EXPERIMENTS.iter().map(|&(name, about, _)| PossibleValue::new(name).help(about)).into()
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let is_chosen = |name: &str| {
+        options.experiments.is_empty() || options.experiments.iter().any(|chosen| chosen == name)
+    };
+    if thread::available_parallelism().is_ok_and(|cpus| cpus.get() < 2) {
+        eprintln!("The benchmarks need CPUs 0 and 1.");
+        return ExitCode::FAILURE;
+    }
+    let mut report = Report::default();
+    output::describe_machine(&mut report);
+    for &(name, about, experiment) in EXPERIMENTS.iter().filter(|(name, ..)| is_chosen(name)) {
+        let start = Instant::now();
+        report.attempt(name, experiment);
+        eprintln!("{name}: {about} ({:.1} s)", start.elapsed().as_secs_f64());
+    }
+    print!("\n{}", output::markdown(&report));
+    println!("Written to {}", output::save(&report).display());
+    if options.publish {
+        output::publish(&report);
+    }
+    if report.failed.is_empty() {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("These failed, and their figures are missing: {}", report.failed.join("; "));
+    ExitCode::FAILURE
+}
