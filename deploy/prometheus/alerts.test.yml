@@ -1,0 +1,108 @@
+# promtool test rules alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a daemon that stays away, and one that restarts
+    interval: 1m
+    input_series:
+      - { series: 'up{job="xdpd",instance="a"}', values: 1 0x5 }
+      - { series: 'up{job="xdpd",instance="b"}', values: 1 1 1 0 1 1 }
+      - { series: 'up{job="other",instance="c"}', values: 0x6 }
+    alert_rule_test:
+      - alertname: XdpdDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: xdpd, instance: a }
+            exp_annotations:
+              summary: "a: xdpd does not answer"
+              description: The policy stays in force, but bans do not expire. See `journalctl -u xdpd`.
+
+  - name: steady loss at each stage
+    interval: 30s
+    input_series:
+      - { series: 'xdpd_cpumap_dropped_packets_total{instance="a",cpu="2"}', values: 0+300x20 }
+      - { series: 'xdpd_cpumap_dropped_packets_total{instance="a",cpu="3"}', values: 0+300x20 }
+      - { series: 'xdpd_cpumap_alloc_failures_total{instance="a",cpu="2"}', values: 0+30x20 }
+      - { series: 'xdpd_devmap_dropped_packets_total{instance="b",interface="eth0",egress="eth1"}', values: 0+60x20 }
+      - { series: 'xdpd_redirect_errors_total{instance="c",interface="eth0",errno="ENETDOWN"}', values: 0+90x20 }
+    alert_rule_test:
+      - { alertname: XdpdLossAfterRedirect, eval_time: 4m }
+      - alertname: XdpdLossAfterRedirect
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, stage: cpumap queue }
+            exp_annotations:
+              summary: "a: 20 packets/s are lost at the cpumap queue"
+              description: &loss The policy meant to deliver them. Run `xdpctl doctor`.
+          - exp_labels: { severity: critical, instance: a, stage: cpumap thread }
+            exp_annotations: { summary: "a: 1 packets/s are lost at the cpumap thread", description: *loss }
+          - exp_labels: { severity: critical, instance: b, stage: transmit }
+            exp_annotations: { summary: "b: 2 packets/s are lost at the transmit", description: *loss }
+          - exp_labels: { severity: critical, instance: c, stage: redirect }
+            exp_annotations: { summary: "c: 3 packets/s are lost at the redirect", description: *loss }
+
+  - name: one burst of loss, and drops that the policy wants, wake nobody
+    interval: 30s
+    input_series:
+      - { series: 'xdpd_cpumap_dropped_packets_total{instance="a",cpu="2"}', values: 0 0 5000x20 }
+      - { series: 'xdpd_dropped_packets_total{instance="a",reason="rule"}', values: 0+9000x20 }
+    alert_rule_test:
+      - { alertname: XdpdLossAfterRedirect, eval_time: 6m }
+      - { alertname: XdpdLossAfterRedirect, eval_time: 8m }
+
+  - name: a native, a generic and a detached interface
+    interval: 1m
+    input_series:
+      - { series: 'xdpd_interface_attached{instance="a",interface="eth0",mode="native"}', values: 1x9 }
+      - { series: 'xdpd_interface_attached{instance="a",interface="eth0",mode="generic"}', values: 0x9 }
+      - { series: 'xdpd_interface_attached{instance="a",interface="eth1",mode="native"}', values: 0x9 }
+      - { series: 'xdpd_interface_attached{instance="a",interface="eth1",mode="generic"}', values: 1x9 }
+      - { series: 'xdpd_interface_attached{instance="a",interface="eth2",mode="native"}', values: 1 1 0x7 }
+      - { series: 'xdpd_interface_attached{instance="a",interface="eth2",mode="generic"}', values: 0x9 }
+    alert_rule_test:
+      - { alertname: XdpdInterfaceDetached, eval_time: 2m }
+      - alertname: XdpdInterfaceDetached
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, interface: eth2 }
+            exp_annotations:
+              summary: "a: eth2 is not guarded"
+              description: It is in the policy, but no program is attached. Run `xdpctl status`.
+      - alertname: XdpdGenericMode
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, interface: eth1, mode: generic }
+            exp_annotations:
+              summary: "a: eth1 runs in generic mode"
+              description: That is much slower than native mode. Run `xdpctl doctor`.
+
+  - name: a refused config, until it is mended
+    interval: 1m
+    input_series:
+      - { series: 'xdpd_config_last_reload_successful{instance="a"}', values: 1 0x6 1 1 }
+    alert_rule_test:
+      - alertname: XdpdReloadFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: "a: the config file was refused"
+              description: The last good policy is in force. Run `xdpctl reload --dry-run`.
+      - { alertname: XdpdReloadFailed, eval_time: 9m }
+
+  - name: one resource near its limit, and one not
+    interval: 1m
+    input_series:
+      - { series: 'xdpd_capacity{instance="a",resource="sets"}', values: 64x9 }
+      - { series: 'xdpd_capacity_used{instance="a",resource="sets"}', values: 60x9 }
+      - { series: 'xdpd_capacity{instance="a",resource="rules"}', values: 16384x9 }
+      - { series: 'xdpd_capacity_used{instance="a",resource="rules"}', values: 14000x9 }
+    alert_rule_test:
+      - alertname: XdpdNearLimit
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, resource: sets }
+            exp_annotations:
+              summary: "a: sets are at 93.75% of the limit"
+              description: A change that passes the limit is refused.
