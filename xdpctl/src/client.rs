@@ -42,6 +42,10 @@ pub struct Address {
 }
 
 impl Address {
+    pub fn is_local(&self) -> bool {
+        self.server.is_none()
+    }
+
     pub async fn connect(&self) -> Result<Client> {
         let (endpoint, shown) = match (&self.server, &self.cert, &self.key, &self.ca) {
             (Some(server), Some(cert), Some(key), Some(ca)) => {

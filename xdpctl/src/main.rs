@@ -5,6 +5,10 @@ mod client;
 mod commands;
 mod failure;
 mod output;
+mod pcap;
+mod signals;
+mod top;
+mod words;
 
 use std::process::ExitCode;
 

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod insight;
 mod rule;
 mod settings;
 mod values;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use xdpd_lists::Format as ListFormat;
 
+pub use insight::{CaptureArgs, ExplainArgs, TopArgs};
 pub use rule::RuleArgs;
 pub use settings::{ForwardArgs, InterfaceArgs, PoolArgs};
 
@@ -116,6 +118,39 @@ pub enum Command {
     /// Show the counters and the ledger
     #[command(after_help = example!("xdpctl stats -o json | jq .ledger"))]
     Stats,
+    /// Watch live rates, the busiest rules, dropped sources and loss after redirect
+    ///
+    /// Keys: 1 to 8 give one table the whole screen, 0 shows all, p pauses and q ends. Into a
+    /// pipe, it prints plain lines.
+    #[command(after_help = example!("xdpctl top", "xdpctl top --interval 5s --count 12 > minute.log"))]
+    Top(TopArgs),
+    /// Tell what would happen to a packet, or to each frame of a capture, and why
+    #[command(after_help = example!(
+        "xdpctl explain --interface eth0 --src 203.0.113.9 --proto tcp --dport 443",
+        "xdpctl explain --interface eth0 --config next.toml --pcap today.pcap"
+    ))]
+    Explain(Box<ExplainArgs>),
+    /// Copy packets as pcapng, with the verdict and rule on each; dropped ones too
+    #[command(after_help = example!(
+        "xdpctl capture --interface eth0 --action drop -w - | tcpdump -nr -",
+        "xdpctl capture --interface eth0 --rule web --sample 100 --count 1000 -w web.pcapng"
+    ))]
+    Capture(CaptureArgs),
+    /// Look for what loses packets or time, and print the fix; exits 1 on a problem
+    #[command(after_help = example!("xdpctl doctor eth0"))]
+    Doctor {
+        /// Only this interface, which need not be attached
+        #[arg(value_name = "IFACE")]
+        interface: Option<String>,
+    },
+    /// Measure what the datapath costs, in nanoseconds per packet and share of a core
+    #[command(after_help = example!("xdpctl profile --seconds 10"))]
+    Profile {
+        /// How long to measure
+        #[arg(long, value_name = "N", default_value_t = 5)]
+        #[arg(value_parser = clap::value_parser!(u32).range(1..=300))]
+        seconds: u32,
+    },
     /// Write the man pages and shell completions into a folder, for packaging
     #[command(hide = true)]
     GenerateDocs { dir: PathBuf },

@@ -1,9 +1,13 @@
 //! Turns each command into its call, and the answer into output.
 
+mod capture;
 mod docs;
+mod doctor;
+mod explain;
 mod export;
 mod listings;
 mod load;
+mod profile;
 mod stats;
 mod status;
 
@@ -33,6 +37,17 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::GenerateDocs { dir } => return docs::generate(&dir),
         Command::Status => return status::show(connect().await?, output).await,
         Command::Stats => return stats::show(connect().await?, output).await,
+        Command::Top(_) | Command::Capture(_) if output.is_json() => {
+            let advice = "top and capture have no JSON form; stats and explain do";
+            return Err(Failure::Usage(advice.into()));
+        }
+        Command::Top(arguments) => return crate::top::run(&cli.address, arguments).await,
+        Command::Capture(arguments) => return capture::run(&cli.address, arguments).await,
+        Command::Explain(arguments) => return explain::run(&cli.address, output, *arguments).await,
+        Command::Doctor { interface } => return doctor::run(&cli.address, output, interface).await,
+        Command::Profile { seconds } => {
+            return profile::run(connect().await?, output, seconds).await;
+        }
         Command::Export { lists } => return export::run(connect().await?, output, lists).await,
         Command::Rule(RuleCommand::List) => return listings::rules(connect().await?, output).await,
         Command::Pool(PoolCommand::List) => return listings::pools(connect().await?, output).await,

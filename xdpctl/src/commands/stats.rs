@@ -7,28 +7,11 @@ use xdpd_proto::v1::{GetStatsRequest, Ledger, Stats};
 use crate::client::Client;
 use crate::failure::Result;
 use crate::output::{Output, plain, row, section, table};
-
-const ACTIONS: [&str; 5] = ["pass", "drop", "tx", "redirect", "aborted"];
+use crate::words::{ACTIONS, errno_meaning};
 
 pub async fn show(mut client: Client, output: Output) -> Result {
     let stats = client.get_stats(GetStatsRequest { rules: output.is_json() }).await?.into_inner();
     Ok(output.show(&stats, |stats| [verdicts(stats), redirects(stats), ledger(stats)].concat())?)
-}
-
-/// An error number in the words of someone who has to fix it.
-pub fn errno_meaning(errno: &str) -> &'static str {
-    match errno {
-        "ENETDOWN" => "the egress device is down",
-        "EOPNOTSUPP" => "the egress cannot take XDP frames",
-        "ENXIO" => "the far end is not ready for XDP frames",
-        "EMSGSIZE" => "the frame is over the egress MTU",
-        "EOVERFLOW" => "the frame has no headroom",
-        "ENOSPC" | "ENOBUFS" | "EBUSY" => "a ring is full",
-        "ENOMEM" => "out of buffers",
-        "EINVAL" => "the target is on another device or queue",
-        "ENOENT" => "the target has gone",
-        _ => "",
-    }
 }
 
 fn by_action(name: impl ToString, counts: &BTreeMap<String, u64>) -> Vec<String> {

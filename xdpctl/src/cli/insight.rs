@@ -1,0 +1,142 @@
+//! The flags of the commands that look into the datapath.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use xdpd_proto::v1::PacketFields;
+
+#[derive(Args)]
+pub struct TopArgs {
+    /// The time between readings, like 500ms or 2s
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = interval)]
+    pub interval: Duration,
+    /// End after this many readings
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
+    seconds
+        .or_else(|| humantime::parse_duration(text).ok())
+        .filter(|it| (Duration::from_millis(50)..=Duration::from_secs(3600)).contains(it))
+        .ok_or_else(|| "give a time from 50ms to 1h".into())
+}
+
+#[derive(Args)]
+pub struct ExplainArgs {
+    /// The interface on which the frames arrive
+    #[arg(short, long, value_name = "IFACE")]
+    pub interface: String,
+    /// The receive queue on which they arrive
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub rx_queue: u32,
+    /// Try this config in place of the running file, and list the frames whose fate would change
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// With --config, list the other frames too
+    #[arg(long, requires = "config")]
+    pub all: bool,
+    /// A pcap or pcapng file, plain or gzip; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "PacketArgs")]
+    #[arg(required_unless_present = "PacketArgs")]
+    pub pcap: Option<PathBuf>,
+    #[command(flatten)]
+    pub packet: PacketArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "One packet, instead of --pcap")]
+pub struct PacketArgs {
+    /// Source address
+    #[arg(long, value_name = "ADDR")]
+    src: Option<String>,
+    /// Destination address; the interface's own if left out
+    #[arg(long, value_name = "ADDR")]
+    dst: Option<String>,
+    /// Protocol name or number; udp unless other flags imply one
+    #[arg(long)]
+    proto: Option<String>,
+    /// Source port
+    #[arg(long, value_name = "PORT")]
+    sport: Option<String>,
+    /// Destination port
+    #[arg(long, value_name = "PORT")]
+    dport: Option<String>,
+    /// The flags that are set, like syn,ack; syn if left out
+    #[arg(long, value_name = "FLAGS")]
+    tcp_flags: Option<String>,
+    /// An echo request if left out
+    #[arg(long, value_name = "N")]
+    icmp_type: Option<String>,
+    /// Of the IP packet
+    #[arg(long, value_name = "N")]
+    length: Option<String>,
+    /// TTL or hop limit; 64 if left out
+    #[arg(long, value_name = "N")]
+    hop_limit: Option<String>,
+    /// Make it a first fragment
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    fragment: Option<bool>,
+    /// Give it a tag with this id
+    #[arg(long, value_name = "ID")]
+    vlan: Option<String>,
+    /// The type after the tag: a name like arp, or a number like 0x88cc
+    #[arg(long, value_name = "TYPE")]
+    ether_type: Option<String>,
+    /// Source MAC address
+    #[arg(long, value_name = "MAC")]
+    src_mac: Option<String>,
+    /// Destination MAC address; the interface's own if left out
+    #[arg(long, value_name = "MAC")]
+    dst_mac: Option<String>,
+}
+
+impl From<PacketArgs> for PacketFields {
+    fn from(it: PacketArgs) -> Self {
+        Self {
+            src: it.src,
+            dst: it.dst,
+            proto: it.proto,
+            sport: it.sport,
+            dport: it.dport,
+            tcp_flags: it.tcp_flags,
+            icmp_type: it.icmp_type,
+            length: it.length,
+            hop_limit: it.hop_limit,
+            fragment: it.fragment.unwrap_or(false),
+            vlan: it.vlan,
+            ether_type: it.ether_type,
+            src_mac: it.src_mac,
+            dst_mac: it.dst_mac,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct CaptureArgs {
+    /// An attached interface
+    #[arg(short, long, value_name = "IFACE")]
+    pub interface: String,
+    /// Only packets with one of these verdicts
+    #[arg(long = "action", value_name = "ACTION", value_delimiter = ',')]
+    #[arg(value_parser = crate::words::ACTIONS)]
+    pub actions: Vec<String>,
+    /// Only packets that matched this rule
+    #[arg(long, value_name = "NAME")]
+    pub rule: Option<String>,
+    /// Copy one packet in so many
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub sample: u32,
+    /// End after this many packets
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+    /// The most bytes to copy of each
+    #[arg(short, long, value_name = "BYTES", default_value_t = 16_384)]
+    #[arg(value_parser = value_parser!(u32).range(14..=16_384))]
+    pub snap_length: u32,
+    /// Where to write the pcapng; - is standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub write: PathBuf,
+}

@@ -1,0 +1,147 @@
+//! `xdpctl capture`
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, oneshot};
+use tonic::Streaming;
+use xdpd_proto::v1::{CaptureRequest, CaptureResponse};
+
+use crate::cli::CaptureArgs;
+use crate::client::Address;
+use crate::failure::{Failure, Result};
+use crate::output::complain;
+use crate::pcap::Encoder;
+use crate::signals::interruption;
+use crate::words::counted;
+
+/// How long a reader gets, after an interruption, to take what is left.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Tally {
+    captured: u64,
+    skipped: u64,
+}
+
+pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
+    let CaptureArgs { interface, actions, rule, sample, count, snap_length, write } = arguments;
+    if write == Path::new("-") {
+        refuse_terminal(&io::stdout())?;
+    }
+    let rule = rule.unwrap_or_default();
+    let request =
+        CaptureRequest { interface: interface.clone(), actions, rule, sample, snap_length };
+    let mut stream = address.connect().await?.capture(request).await?.into_inner();
+    // Only now that the capture is on, so that a mistyped flag does not empty an earlier file.
+    next(&mut stream).await?;
+    let file = open(&write)?;
+    let reader_gone = reader_gone(file.try_clone()?);
+    let (chunks, written) = spawn_writer(file);
+    let mut interruption = std::pin::pin!(interruption()?);
+    complain("xdpctl", &format!("capturing on {interface}"));
+
+    let (mut encoder, mut tally) = (Encoder::new(&interface, snap_length)?, Tally::default());
+    let most = count.unwrap_or(u64::MAX);
+    let (ended, is_interrupted) = tokio::select! {
+        ended = copy(&mut stream, &mut encoder, &chunks, most, &mut tally) => (ended, false),
+        () = reader_gone => (Ok(()), false),
+        () = chunks.closed() => (Ok(()), false),
+        () = &mut interruption => (Ok(()), true),
+    };
+    drop(stream);
+    encoder.finish(tally.skipped)?;
+    let finish = async move {
+        let _ = chunks.send(encoder.take()).await;
+        drop(chunks);
+        written.await.unwrap_or(Ok(()))
+    };
+    let give_up = async {
+        if !is_interrupted {
+            interruption.await;
+        }
+        tokio::time::sleep(LAST_CHANCE).await;
+    };
+    let written = tokio::select! {
+        written = finish => written,
+        () = give_up => Err(io::Error::other("its reader has stalled")),
+    };
+    let Tally { captured, skipped } = tally;
+    complain("xdpctl", &format!("{} captured, {skipped} skipped", counted(captured, "packet")));
+    if skipped > 0 {
+        complain("note", "to skip fewer, raise --sample or lower --snap-length");
+    }
+    ended?;
+    Ok(written?)
+}
+
+async fn next(stream: &mut Streaming<CaptureResponse>) -> Result<CaptureResponse> {
+    stream.message().await?.ok_or_else(|| Failure::Unreachable("xdpd ended the capture".into()))
+}
+
+async fn copy(
+    stream: &mut Streaming<CaptureResponse>,
+    encoder: &mut Encoder,
+    chunks: &mpsc::Sender<Vec<u8>>,
+    most: u64,
+    tally: &mut Tally,
+) -> Result {
+    // Room is reserved first, so that an interruption loses no chunk.
+    while tally.captured < most
+        && let Ok(room) = chunks.reserve().await
+    {
+        room.send(encoder.take());
+        let CaptureResponse { packets, skipped } = next(stream).await?;
+        tally.skipped = skipped;
+        for packet in packets.iter().take((most - tally.captured) as usize) {
+            encoder.add(packet)?;
+            tally.captured += 1;
+        }
+    }
+    Ok(())
+}
+
+fn refuse_terminal(out: &impl IsTerminal) -> Result {
+    if out.is_terminal() {
+        let advice = "pcapng is not for a terminal; give -w a file, or add `| tcpdump -nr -`";
+        return Err(Failure::Usage(advice.into()));
+    }
+    Ok(())
+}
+
+/// Unbuffered, so that a reader sees each packet at once.
+fn open(path: &Path) -> Result<File> {
+    if path == "-" {
+        return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
+    }
+    let file = File::create(path)
+        .map_err(|cause| Failure::Failed(format!("cannot write {}: {cause}", path.display())))?;
+    refuse_terminal(&file)?;
+    Ok(file)
+}
+
+/// Writes on a thread of its own, so that a stalled reader blocks neither signals nor pings.
+fn spawn_writer(mut file: File) -> (mpsc::Sender<Vec<u8>>, oneshot::Receiver<io::Result<()>>) {
+    let (chunks, mut queue) = mpsc::channel::<Vec<u8>>(2);
+    let (done, written) = oneshot::channel();
+    thread::spawn(move || {
+        let mut chunks = std::iter::from_fn(|| queue.blocking_recv());
+        let _ = done.send(chunks.try_for_each(|chunk| file.write_all(&chunk)));
+    });
+    (chunks, written)
+}
+
+/// Completes when a pipe loses its reader, even while there is nothing to write to it.
+async fn reader_gone(file: File) {
+    // Unchecked, since the check would make the writer's descriptor non-blocking too.
+    match pipe::Sender::from_file_unchecked(file) {
+        Ok(pipe) => drop(pipe.ready(Interest::ERROR).await),
+        Err(_) => std::future::pending().await,
+    }
+}

@@ -1,0 +1,73 @@
+//! `xdpctl doctor`
+
+use xdpd_proto::v1::{Diagnosis, DoctorRequest, Finding};
+
+use crate::client::Address;
+use crate::failure::{Failure, Result};
+use crate::output::{Output, plain};
+use crate::words::counted;
+
+pub async fn run(address: &Address, output: Output, interface: Option<String>) -> Result {
+    // This session tells nothing about the SSH server of another host.
+    let session = std::env::var("SSH_CONNECTION").ok().filter(|_| address.is_local());
+    let request = DoctorRequest {
+        interface: interface.unwrap_or_default(),
+        ssh_ports: session.as_deref().and_then(server_port).into_iter().map(u32::from).collect(),
+    };
+    let diagnosis = address.connect().await?.doctor(request).await?.into_inner();
+    let shown = output.show(&diagnosis, describe);
+    if diagnosis.healthy { Ok(shown?) } else { Err(Failure::Answer(1)) }
+}
+
+/// The variable holds the client's address and port, and then the server's.
+fn server_port(connection: &str) -> Option<u16> {
+    connection.split_whitespace().nth(3)?.parse().ok()
+}
+
+fn describe(diagnosis: &Diagnosis) -> String {
+    let findings = &diagnosis.findings;
+    let width = findings.iter().map(|it| it.check.len()).max().unwrap_or(0);
+    let mut lines = Vec::new();
+    for Finding { check, severity, subject, message, fix } in findings {
+        let separator = if subject.is_empty() { "" } else { ": " };
+        lines.push(format!("{severity:<7}  {check:<width$}  {subject}{separator}{message}"));
+        if !fix.is_empty() {
+            lines.push(format!("{:<7}  {:>width$}  {fix}", "", "fix:"));
+        }
+    }
+    let [problems, warnings] = ["problem", "warning"].map(|severity| {
+        counted(findings.iter().filter(|it| it.severity == severity).count() as u64, severity)
+    });
+    lines.extend([String::new(), format!("{problems}, {warnings}")]);
+    lines.iter().map(|line| plain(line) + "\n").collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_server_port_is_the_last_word() {
+        assert_eq!(server_port("2001:db8::2 51234 2001:db8::1 2222"), Some(2222));
+        assert_eq!(server_port("192.0.2.2 51234"), None);
+    }
+
+    #[test]
+    fn a_finding_comes_with_its_fix_and_stays_text() {
+        let finding = Finding {
+            check: "generic-mode".into(),
+            severity: "warning".into(),
+            subject: "eth0".into(),
+            message: "slow\x1b[2J".into(),
+            fix: "ip link set eth0 mtu 1500".into(),
+        };
+        let text = describe(&Diagnosis { healthy: true, findings: vec![finding] });
+        let expected = [
+            "warning  generic-mode  eth0: slow\\u{1b}[2J",
+            "                 fix:  ip link set eth0 mtu 1500",
+            "",
+            "0 problems, 1 warning",
+        ];
+        assert_eq!(text.lines().collect::<Vec<_>>(), expected);
+    }
+}

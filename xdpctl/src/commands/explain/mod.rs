@@ -1,0 +1,113 @@
+//! `xdpctl explain`: streams frames to the daemon, and prints the answers as they come.
+
+mod report;
+mod trial;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+use xdpd_proto::v1::ExplainRequest;
+
+use crate::cli::ExplainArgs;
+use crate::client::Address;
+use crate::failure::{Failure, Result};
+use crate::output::{Output, complain};
+use crate::pcap::{self, Frame, Notes};
+use report::{Label, Report};
+
+const BYTES_PER_MESSAGE: usize = 1 << 20;
+const FRAMES_PER_MESSAGE: usize = 1024;
+/// The daemon hangs up on a silent client, and a live capture may be quiet for long.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> Result {
+    let ExplainArgs { interface, rx_queue, config, all, pcap, packet } = arguments;
+    let (config, lists) = config.as_deref().map(trial::read).transpose()?.unzip();
+    let mut report = Report::new(output, config.is_some(), all || pcap.is_none());
+
+    let mut opening = vec![ExplainRequest { interface, rx_queue, config, ..Default::default() }];
+    let lists = lists.into_iter().flatten();
+    opening.extend(lists.map(|piece| ExplainRequest { lists: vec![piece], ..Default::default() }));
+    let (frames, queue) = mpsc::channel(FRAMES_PER_MESSAGE);
+    let reader = pcap.map(|path| spawn_reader(&path, frames)).transpose()?;
+    if reader.is_none() {
+        opening.push(ExplainRequest { packets: vec![packet.into()], ..Default::default() });
+    }
+    let (requests, batches) = mpsc::channel(1);
+    let (labels, mut unanswered) = mpsc::unbounded_channel();
+    tokio::spawn(batch(queue, requests, labels));
+
+    let requests = tokio_stream::iter(opening).chain(ReceiverStream::new(batches));
+    let mut answers = address.connect().await?.explain(requests).await?.into_inner();
+    while let Some(answer) = answers.message().await? {
+        answer.warnings.iter().for_each(|warning| complain("warning", warning));
+        let labelled = answer.explanations.into_iter().map(|explanation| {
+            let built = Label { number: explanation.frame, packet: String::new() };
+            (unanswered.try_recv().unwrap_or(built), explanation)
+        });
+        report.add(labelled)?;
+    }
+    let Some(reader) = reader else { return Ok(()) };
+    if !unanswered.is_closed() || !unanswered.is_empty() {
+        return Err(Failure::Unreachable(
+            "xdpd stopped before it had explained every frame".into(),
+        ));
+    }
+    let (notes, ended) = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    notes.lines().for_each(|note| complain("note", &note));
+    ended?;
+    Ok(report.sum_up()?)
+}
+
+/// Not one of the runtime's threads, which would keep the process waiting for a quiet pipe.
+fn spawn_reader(path: &Path, frames: mpsc::Sender<Frame>) -> Result<JoinHandle<(Notes, Result)>> {
+    let (name, input): (_, Box<dyn Read + Send>) = if path == "-" {
+        ("standard input".into(), Box::new(io::stdin()))
+    } else {
+        let name = path.display().to_string();
+        let file = File::open(path).map_err(|cause| Failure::Failed(format!("{name}: {cause}")))?;
+        (name, Box::new(file))
+    };
+    Ok(thread::spawn(move || {
+        let mut notes = Notes::default();
+        let ended = pcap::read(input, &mut notes, |frame| match frames.blocking_send(frame) {
+            Ok(()) => ControlFlow::Continue(()),
+            Err(_) => ControlFlow::Break(()),
+        });
+        (notes, ended.map_err(|cause| Failure::Failed(format!("{name}: {cause}"))))
+    }))
+}
+
+/// Packs the frames that are ready into each request, and leaves a label for each answer.
+async fn batch(
+    mut frames: mpsc::Receiver<Frame>,
+    requests: mpsc::Sender<ExplainRequest>,
+    labels: mpsc::UnboundedSender<Label>,
+) {
+    loop {
+        let mut next = match timeout(KEEP_ALIVE, frames.recv()).await {
+            Ok(None) => return,
+            waited => waited.unwrap_or(None),
+        };
+        let (mut request, mut size) = (ExplainRequest::default(), 0);
+        while let Some(Frame { number, bytes }) = next.take() {
+            let _ = labels.send(Label { number, packet: pcap::summarize(&bytes) });
+            size += bytes.len();
+            request.frames.push(bytes);
+            if size < BYTES_PER_MESSAGE && request.frames.len() < FRAMES_PER_MESSAGE {
+                next = frames.try_recv().ok();
+            }
+        }
+        if requests.send(request).await.is_err() {
+            return;
+        }
+    }
+}

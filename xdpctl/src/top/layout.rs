@@ -1,0 +1,82 @@
+//! Shares the screen out among the tables, and fits each into its part.
+
+use ratatui::layout::Rect;
+
+use super::table::{Cell, Table};
+
+const GAP: u16 = 2;
+/// Narrower than this, no two tables stand side by side.
+const WIDE: u16 = 76;
+/// The room of an abbreviated amount, kept so that columns do not move.
+const AMOUNT: usize = 5;
+const BANDS: [&[usize]; 5] = [&[0], &[1, 2], &[3, 4], &[5, 6], &[7]];
+/// Each row starts with room for the mark of loss.
+const MARK: usize = 2;
+/// The first column's title ends up as "1 INTERFACE +12".
+const TITLE_EXTRAS: usize = 6;
+
+/// The place of each table that is shown, by its index.
+pub fn arrange(tables: &[Table; 8], area: Rect) -> Vec<(usize, Rect)> {
+    let bands: Vec<&[usize]> = match area.width >= WIDE {
+        true => BANDS.into(),
+        false => BANDS.iter().flat_map(|band| band.chunks(1)).collect(),
+    };
+    let rows = |band: &[usize]| band.iter().map(|&at| tables[at].rows.len()).max().unwrap_or(0);
+    let bands: Vec<_> = bands.into_iter().filter(|band| band == &[0] || rows(band) > 0).collect();
+    let wishes: Vec<usize> = bands.iter().map(|band| 1 + rows(band).max(1)).collect();
+    // Blank lines between the bands are worth a few rows, once each band has a handful.
+    let modest: usize = wishes.iter().map(|&wish| wish.min(6) + 1).sum();
+    let spacing = u16::from(modest <= usize::from(area.height));
+    let heights = share(area.height - spacing * bands.len() as u16, &wishes);
+
+    let (mut places, mut y) = (Vec::new(), area.y);
+    for (band, height) in bands.into_iter().zip(heights) {
+        y += spacing;
+        let whole = Rect { y, height, ..area };
+        if let [left, right] = *band {
+            let need = |at: usize| natural_width(&tables[at]).min(area.width.into()) as u16;
+            let room = area.width - GAP;
+            let width = (room / 2).min(room.saturating_sub(need(right)).max(need(left)));
+            places.push((left, Rect { width, ..whole }));
+            places.push((right, Rect { x: area.x + width + GAP, width: room - width, ..whole }));
+        } else {
+            places.push((band[0], whole));
+        }
+        y += height;
+    }
+    places
+}
+
+/// Deals lines out in turn, until they or the wishes run out.
+fn share(lines: u16, wishes: &[usize]) -> Vec<u16> {
+    let mut heights = vec![0; wishes.len()];
+    let rounds = 0..wishes.iter().copied().max().unwrap_or(0);
+    let turns = rounds.flat_map(|round| (0..wishes.len()).filter(move |&at| round < wishes[at]));
+    turns.take(lines.into()).for_each(|at| heights[at] += 1);
+    heights
+}
+
+/// The width that each column would like.
+pub fn widths(table: &Table) -> Vec<usize> {
+    let width = |(column, (title, _)): (usize, &(&str, &str))| {
+        let cells = table.rows.iter().map(|row| match &row.cells[column] {
+            Cell::Text(text) => text.chars().count() + if column == 0 { MARK } else { 0 },
+            _ => AMOUNT,
+        });
+        cells.fold(title.len() + if column == 0 { TITLE_EXTRAS } else { 0 }, usize::max)
+    };
+    table.columns.iter().enumerate().map(width).collect()
+}
+
+pub fn natural_width(table: &Table) -> usize {
+    widths(table).iter().map(|width| width + 1).sum::<usize>() - 1
+}
+
+/// Pads or cuts to exactly `width` characters.
+pub fn fit(text: &str, width: usize, to_the_right: bool) -> String {
+    match text.chars().count() > width {
+        true => text.chars().take(width.saturating_sub(1)).chain(['…']).take(width).collect(),
+        false if to_the_right => format!("{text:>width$}"),
+        false => format!("{text:<width$}"),
+    }
+}

@@ -1,0 +1,41 @@
+//! `top` for a pipe: the time and some key=value pairs on each line.
+
+use std::io::{self, Write};
+use std::time::{Duration, SystemTime};
+
+use super::feed::{Feed, News};
+use super::rates::Rates;
+use super::table::whole;
+use crate::failure::Result;
+use crate::output::complain;
+
+pub async fn run(mut feed: Feed) -> Result {
+    while let Some(news) = feed.recv().await {
+        match news {
+            News::Rates(rates) => io::stdout().write_all(describe(&rates).as_bytes())?,
+            News::Disconnected => complain("xdpctl", "xdpd is unreachable; waiting for it"),
+        }
+    }
+    Ok(())
+}
+
+/// A line of totals, and one for each row that is not idle.
+pub fn describe(rates: &Rates) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(rates.time_ms.max(0) as u64);
+    let time = humantime::format_rfc3339_millis(time);
+    let [pps, bps, redirects, lost] =
+        [rates.packets, rates.bits, rates.redirects, rates.lost].map(whole);
+    let mut text = format!("{time} total pps={pps} bps={bps} redirects={redirects} lost={lost}\n");
+    for table in &rates.tables {
+        for row in table.rows.iter().filter(|row| row.rate > 0.0) {
+            text += &time.to_string();
+            for ((_, key), cell) in table.columns.iter().zip(&row.cells) {
+                let value = cell.full();
+                let quote = if value.contains(' ') { "\"" } else { "" };
+                text += &format!(" {key}={quote}{value}{quote}");
+            }
+            text.push('\n');
+        }
+    }
+    text
+}

@@ -1,0 +1,240 @@
+//! Turns two readings of the counters into rates.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
+
+use xdpd_proto::v1::{ErrorStats, InterfaceStats, Stats};
+
+use super::table::Cell::{self, Amount};
+use super::table::{Row, Table};
+use crate::words::{ACTIONS, errno_meaning};
+
+/// What happened in one interval, per second.
+pub struct Rates {
+    pub time_ms: i64,
+    pub packets: f64,
+    pub bits: f64,
+    pub redirects: f64,
+    /// Redirected packets that did not arrive.
+    pub lost: f64,
+    /// Interfaces; rules and sources; queues and threads; transmits and drops; errors.
+    pub tables: [Table; 8],
+}
+
+impl Rates {
+    /// None if the clock was set back.
+    pub fn between(before: &Stats, now: &Stats) -> Option<Self> {
+        let seconds = (now.time_ms - before.time_ms) as f64 / 1000.0;
+        let span = (seconds > 0.0).then_some(Span { before, now, seconds })?;
+        let total = |count: fn(&Stats) -> u64| span.rate(count(before), count(now));
+        Some(Self {
+            time_ms: now.time_ms,
+            packets: total(|it| it.interfaces.iter().flat_map(|it| it.packets.values()).sum()),
+            bits: total(|it| it.interfaces.iter().flat_map(|it| it.bytes.values()).sum()) * 8.0,
+            redirects: total(|it| it.ledger.as_ref().map_or(0, |it| it.redirect)),
+            lost: total(lost),
+            tables: [
+                span.interfaces(),
+                span.rules(),
+                span.sources(),
+                span.queues(),
+                span.threads(),
+                span.transmits(),
+                span.drops(),
+                span.errors(),
+            ],
+        })
+    }
+}
+
+fn lost(stats: &Stats) -> u64 {
+    let ledger = stats.ledger.iter();
+    let refused = ledger.map(|it| it.cpumap_dropped + it.devmap_dropped + it.redirect_errors);
+    refused.chain(stats.threads.iter().map(|it| it.alloc_failures)).sum()
+}
+
+struct Span<'a> {
+    before: &'a Stats,
+    now: &'a Stats,
+    seconds: f64,
+}
+
+/// Some counters of one thing: their rates, and the first one's total.
+struct Change<K, const N: usize> {
+    key: K,
+    rates: [f64; N],
+    total: u64,
+}
+
+impl<'a> Span<'a> {
+    /// A counter that fell was started anew, and has no rate this once.
+    fn rate(&self, before: u64, now: u64) -> f64 {
+        now.saturating_sub(before) as f64 / self.seconds
+    }
+
+    /// Pairs what `list` finds in the two readings. Things that never counted are left out.
+    fn changes<K: Hash + Eq, const N: usize, I: Iterator<Item = (K, [u64; N])>>(
+        &self,
+        list: impl Fn(&'a Stats) -> I,
+    ) -> impl Iterator<Item = Change<K, N>> {
+        let before: HashMap<K, [u64; N]> = list(self.before).collect();
+        list(self.now).filter(|(_, counts)| *counts != [0; N]).map(move |(key, counts)| {
+            let earlier = before.get(&key).unwrap_or(&[0; N]);
+            let rates = std::array::from_fn(|at| self.rate(earlier[at], counts[at]));
+            Change { key, rates, total: counts[0] }
+        })
+    }
+
+    fn interfaces(&self) -> Table {
+        let changes = self.changes(|stats| {
+            stats.interfaces.iter().flat_map(|it| {
+                let count = |counts: &BTreeMap<_, u64>, key| counts.get(key).copied().unwrap_or(0);
+                ACTIONS.map(|action| {
+                    ((&it.name, action), [count(&it.packets, action), count(&it.bytes, action)])
+                })
+            })
+        });
+        let rows = changes.map(|Change { key: (name, action), rates: [rate, bytes], .. }| Row {
+            cells: vec![Cell::text(name), Cell::text(action), Amount(rate), Amount(bytes * 8.0)],
+            rate,
+            is_losing: action == "aborted" && rate > 0.0,
+        });
+        let columns =
+            &[("INTERFACE", "interface"), ("ACTION", "action"), ("PKT/S", "pps"), ("BIT/S", "bps")];
+        steady(columns, rows)
+    }
+
+    fn rules(&self) -> Table {
+        let changes = self.changes(|it| it.rules.iter().map(|it| (&it.name, [it.packets])));
+        let rows = changes.map(|Change { key, rates: [rate], total }| Row {
+            cells: vec![Cell::text(key), Amount(rate), Amount(total as f64)],
+            rate,
+            is_losing: false,
+        });
+        busiest(&[("RULE", "rule"), ("PKT/S", "pps"), ("TOTAL", "total")], rows)
+    }
+
+    fn sources(&self) -> Table {
+        let rows = self.now.dropped_sources.iter().map(|it| {
+            let rate = self.rate(0, it.packets);
+            Row { cells: vec![Cell::text(&it.address), Amount(rate)], rate, is_losing: false }
+        });
+        busiest(&[("DROPPED SOURCE", "source"), ("PKT/S", "pps")], rows)
+    }
+
+    fn queues(&self) -> Table {
+        let changes = self.changes(|stats| {
+            let pairs = stats.cpu_pairs.iter();
+            pairs.map(|it| ((it.from_cpu, it.to_cpu), [it.enqueued, it.dropped, it.bulks]))
+        });
+        let columns =
+            &[("CPU QUEUE", "queue"), ("PKT/S", "pps"), ("LOST/S", "lost"), ("BULK", "bulk")];
+        steady(columns, changes.map(handover))
+    }
+
+    fn threads(&self) -> Table {
+        let changes = self.changes(|stats| {
+            stats.threads.iter().map(|it| (it.cpu, [it.processed, it.alloc_failures, it.schedules]))
+        });
+        let rows = changes.map(|Change { key, rates: [rate, lost, schedules], .. }| Row {
+            cells: vec![Cell::text(key), Amount(rate), Amount(lost), Amount(schedules)],
+            rate,
+            is_losing: lost > 0.0,
+        });
+        let columns = &[
+            ("CPU THREAD", "thread"),
+            ("PKT/S", "pps"),
+            ("LOST/S", "lost"),
+            ("SCHED/S", "schedules"),
+        ];
+        steady(columns, rows)
+    }
+
+    fn transmits(&self) -> Table {
+        let changes = self.changes(|stats| {
+            let transmits = stats.transmits.iter();
+            let forwards = transmits
+                .map(|it| ((&*it.interface, &*it.egress), [it.sent, it.dropped, it.bulks]));
+            let interfaces = stats.interfaces.iter();
+            forwards.chain(
+                interfaces
+                    .map(|it| ((&*it.name, "(tx)"), [it.tx_sent, it.tx_dropped, it.tx_bulks])),
+            )
+        });
+        let columns =
+            &[("TRANSMIT", "transmit"), ("PKT/S", "pps"), ("LOST/S", "lost"), ("BULK", "bulk")];
+        steady(columns, changes.map(handover))
+    }
+
+    fn drops(&self) -> Table {
+        let changes = self.changes(|stats| {
+            stats.interfaces.iter().flat_map(|it| {
+                it.drops.iter().map(|(reason, &count)| ((&it.name, reason), [count]))
+            })
+        });
+        let rows = changes.map(|Change { key: (name, reason), rates: [rate], .. }| Row {
+            cells: vec![Cell::text(name), Cell::text(reason), Amount(rate)],
+            rate,
+            is_losing: reason == "no_target" && rate > 0.0,
+        });
+        busiest(&[("DROPS", "drops"), ("REASON", "reason"), ("PKT/S", "pps")], rows)
+    }
+
+    fn errors(&self) -> Table {
+        let changes = self.changes(|stats| stats.interfaces.iter().flat_map(errors));
+        let rows = changes.map(|Change { key: (name, target, errno), rates: [rate], total }| Row {
+            cells: vec![
+                Cell::text(name),
+                Cell::text(target),
+                Cell::text(errno),
+                Amount(rate),
+                Amount(total as f64),
+                Cell::text(errno_meaning(errno)),
+            ],
+            rate,
+            is_losing: rate > 0.0,
+        });
+        let columns = &[
+            ("ERRORS", "errors"),
+            ("TARGET", "target"),
+            ("ERRNO", "errno"),
+            ("PKT/S", "pps"),
+            ("TOTAL", "total"),
+            ("MEANING", "meaning"),
+        ];
+        busiest(columns, rows)
+    }
+}
+
+/// By target and errno, whether the redirect or the transmit failed.
+fn errors(it: &InterfaceStats) -> impl Iterator<Item = ((&str, &str, &str), [u64; 1])> {
+    let mut sums = BTreeMap::new();
+    let all = it.redirect_errors.iter().chain(&it.transmit_errors);
+    for ErrorStats { target, errno, packets } in all {
+        sums.entry((&*it.name, &**target, &**errno)).or_insert([0])[0] += packets;
+    }
+    sums.into_iter()
+}
+
+/// Packets handed over in bulks, from one place to another.
+fn handover<T: std::fmt::Display>(change: Change<(T, T), 3>) -> Row {
+    let Change { key: (from, to), rates: [taken, lost, bulks], .. } = change;
+    let bulk = Cell::Bulk((bulks > 0.0).then(|| (taken + lost) / bulks));
+    let cells = vec![Cell::text(format!("{from}->{to}")), Amount(taken), Amount(lost), bulk];
+    Row { cells, rate: taken + lost, is_losing: lost > 0.0 }
+}
+
+type Columns = &'static [(&'static str, &'static str)];
+
+/// Rows keep their places, except that loss comes first and idle rows last: screens are short.
+fn steady(columns: Columns, rows: impl Iterator<Item = Row>) -> Table {
+    let mut rows: Vec<Row> = rows.collect();
+    rows.sort_by_key(|row| (!row.is_losing, row.rate == 0.0));
+    Table { columns, rows }
+}
+
+fn busiest(columns: Columns, rows: impl Iterator<Item = Row>) -> Table {
+    let mut rows: Vec<Row> = rows.collect();
+    rows.sort_by(|a, b| b.is_losing.cmp(&a.is_losing).then(b.rate.total_cmp(&a.rate)));
+    Table { columns, rows }
+}

@@ -1,0 +1,181 @@
+//! Draws `top`.
+
+use std::collections::{HashMap, VecDeque};
+
+use ratatui::Frame;
+use ratatui::crossterm::event::KeyCode;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::Paragraph;
+
+use super::feed::News;
+use super::layout::{arrange, fit, natural_width, widths};
+use super::rates::Rates;
+use super::table::{Cell, Row, Table, abbreviate};
+
+const KEYS: &str = "1-8 zoom  0 all  p pause  q quit";
+const HISTORY: usize = 512;
+/// No full block, so that the lines of neighbouring rows stay apart.
+const BARS: [char; 8] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
+
+#[derive(Default)]
+pub struct Screen {
+    has_color: bool,
+    rates: Option<Box<Rates>>,
+    /// Packet rates by interface and action, the newest first.
+    history: HashMap<[String; 2], VecDeque<f64>>,
+    is_disconnected: bool,
+    is_paused: bool,
+    zoomed: Option<usize>,
+}
+
+impl Screen {
+    pub fn new(has_color: bool) -> Self {
+        Self { has_color, ..Self::default() }
+    }
+
+    pub fn update(&mut self, news: News) {
+        self.is_disconnected = matches!(news, News::Disconnected);
+        if let News::Rates(rates) = news
+            && !self.is_paused
+        {
+            let mut earlier = std::mem::take(&mut self.history);
+            for row in &rates.tables[0].rows {
+                let mut history = earlier.remove(&series(row)).unwrap_or_default();
+                history.push_front(row.rate);
+                history.truncate(HISTORY);
+                self.history.insert(series(row), history);
+            }
+            self.rates = Some(rates);
+        }
+    }
+
+    pub fn press(&mut self, key: KeyCode) {
+        match key {
+            KeyCode::Char('p' | ' ') => self.is_paused = !self.is_paused,
+            KeyCode::Char('0') | KeyCode::Esc => self.zoomed = None,
+            KeyCode::Char(digit @ '1'..='8') => {
+                let chosen = Some(digit as usize - '1' as usize);
+                self.zoomed = chosen.filter(|_| chosen != self.zoomed);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn draw(&self, frame: &mut Frame) {
+        let parts = [Constraint::Length(1), Constraint::Length(1), Constraint::Fill(1)];
+        let [heading, banner, body] = Layout::vertical(parts).areas(frame.area());
+        frame.render_widget(self.heading(heading.width.into()), heading);
+        frame.render_widget(self.banner(), banner);
+        let Some(rates) = &self.rates else { return };
+        let places =
+            self.zoomed.map_or_else(|| arrange(&rates.tables, body), |at| vec![(at, body)]);
+        for (index, place) in places {
+            frame.render_widget(
+                Paragraph::new(self.table(index, &rates.tables[index], place)),
+                place,
+            );
+        }
+    }
+
+    fn color(&self, color: Color) -> Style {
+        if self.has_color { Style::new().fg(color) } else { Style::new() }
+    }
+
+    fn heading(&self, width: usize) -> Line<'static> {
+        let totals = self
+            .rates
+            .as_ref()
+            .map(|it| format!("  {} pkt/s  {} bit/s", abbreviate(it.packets), abbreviate(it.bits)));
+        let state = if self.is_paused { "  PAUSED" } else { "" };
+        let text = format!("xdpd{}{state}", totals.unwrap_or_default());
+        let room = width.saturating_sub(text.len());
+        let keys = if room > KEYS.len() { fit(KEYS, room, true) } else { String::new() };
+        Line::from(vec![Span::styled(text, Style::new().bold()), Span::raw(keys)])
+    }
+
+    /// Alarms are in reverse video and in words, so that they need no colour.
+    fn banner(&self) -> Line<'static> {
+        let alarm = |text: String, color| Line::styled(text, self.color(color).bold().reversed());
+        match &self.rates {
+            _ if self.is_disconnected => alarm(
+                "xdpd is unreachable; waiting for it. These rates are old.".into(),
+                Color::Yellow,
+            ),
+            None => Line::raw("Waiting for the first reading."),
+            Some(rates) if rates.lost > 0.0 => {
+                let share = 100.0 * rates.lost / rates.redirects.max(rates.lost);
+                let lost = abbreviate(rates.lost);
+                let text = format!("LOSS AFTER REDIRECT: {lost} pkt/s, {share:.1}% of redirects");
+                alarm(text + ". Run xdpctl doctor.", Color::Red)
+            }
+            Some(_) => Line::styled("No loss after redirect.", self.color(Color::Green)),
+        }
+    }
+
+    fn table(&self, index: usize, table: &Table, place: Rect) -> Vec<Line<'static>> {
+        let (width, room) = (usize::from(place.width), usize::from(place.height).saturating_sub(1));
+        let mut widths = widths(table);
+        let spare = width as isize - natural_width(table) as isize;
+        let is_text = |column: usize| {
+            table.rows.first().map_or(column == 0, |row| matches!(row.cells[column], Cell::Text(_)))
+        };
+        // The widest text gives way to the numbers, and the first column takes up any slack.
+        if spare < 0 {
+            let texts = (0..widths.len()).filter(|&column| is_text(column));
+            let widest = texts.max_by_key(|&column| widths[column]).unwrap_or(0);
+            widths[widest] = widths[widest].saturating_add_signed(spare).max(8);
+        } else if !matches!(index, 0 | 7) {
+            widths[0] += (spare as usize).min(24);
+        }
+        let join = |cells: Vec<String>| {
+            let cells = cells.iter().zip(&widths).enumerate();
+            let cells = cells.map(|(column, (text, &width))| fit(text, width, !is_text(column)));
+            cells.collect::<Vec<_>>().join(" ")
+        };
+
+        let mut titles: Vec<String> = table.columns.iter().map(|it| it.0.into()).collect();
+        titles[0] = format!("{} {}", index + 1, titles[0]);
+        if table.rows.len() > room {
+            titles[0] += &format!(" +{}", table.rows.len() - room);
+        }
+        let history = if index == 0 { "  HISTORY" } else { "" };
+        let header = format!("{:<width$}", join(titles) + history);
+        let mut lines = vec![Line::styled(header, self.color(Color::Cyan).reversed())];
+        for row in table.rows.iter().take(room) {
+            let mut cells: Vec<String> = row.cells.iter().map(Cell::short).collect();
+            cells[0].insert_str(0, if row.is_losing { "! " } else { "  " });
+            let style = if row.is_losing { self.color(Color::Red).bold() } else { Style::new() };
+            let mut line = Line::from(Span::styled(join(cells), style));
+            if index == 0 {
+                line.push_span(self.sparkline(row, width.saturating_sub(line.width() + 2)));
+            }
+            lines.push(line);
+        }
+        if table.rows.is_empty() {
+            lines.push(Line::styled("  none", Style::new().dim()));
+        }
+        lines
+    }
+
+    /// The newest reading is on the right, and each line is scaled to its own peak.
+    fn sparkline(&self, row: &Row, width: usize) -> Span<'static> {
+        let key = series(row);
+        let shown =
+            || self.history.get(&key).into_iter().flat_map(|it| it.iter().take(width).rev());
+        let peak = shown().copied().fold(f64::MIN_POSITIVE, f64::max);
+        let bars: String = shown().map(|rate| BARS[(rate / peak * 7.0).ceil() as usize]).collect();
+        let color = match key[1].as_str() {
+            "pass" => Color::Green,
+            "drop" => Color::Yellow,
+            "aborted" => Color::Red,
+            _ => Color::Blue,
+        };
+        Span::styled(format!("  {bars:>width$}"), self.color(color))
+    }
+}
+
+fn series(row: &Row) -> [String; 2] {
+    [row.cells[0].full(), row.cells[1].full()]
+}

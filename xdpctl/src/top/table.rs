@@ -1,0 +1,68 @@
+//! What `top` shows, apart from how it is shown.
+
+use crate::output::plain;
+
+pub enum Cell {
+    Text(String),
+    /// A rate or a count.
+    Amount(f64),
+    /// Packets per bulk, if there was a bulk.
+    Bulk(Option<f64>),
+}
+
+impl Cell {
+    pub fn text(text: impl ToString) -> Self {
+        Self::Text(plain(&text.to_string()))
+    }
+
+    /// For people.
+    pub fn short(&self) -> String {
+        match self {
+            Self::Amount(amount) => abbreviate(*amount),
+            _ => self.full(),
+        }
+    }
+
+    /// For scripts.
+    pub fn full(&self) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Amount(amount) => whole(*amount).to_string(),
+            Self::Bulk(average) => average.map_or("-".into(), |it| format!("{it:.1}")),
+        }
+    }
+}
+
+/// A trickle must not round to nothing.
+pub fn whole(amount: f64) -> u64 {
+    if amount > 0.0 { (amount.round() as u64).max(1) } else { 0 }
+}
+
+/// Three digits and an SI prefix.
+pub fn abbreviate(mut amount: f64) -> String {
+    if amount < 999.5 {
+        return whole(amount).to_string();
+    }
+    for prefix in ['k', 'M', 'G', 'T', 'P'] {
+        amount /= 1000.0;
+        if amount < 999.5 {
+            let decimals = usize::from(amount < 9.995) + usize::from(amount < 99.95);
+            return format!("{amount:.decimals$}{prefix}");
+        }
+    }
+    format!("{:.1}E", amount / 1000.0)
+}
+
+pub struct Row {
+    pub cells: Vec<Cell>,
+    /// The packets per second that it stands for.
+    pub rate: f64,
+    /// Whether packets were lost there in this interval, against the policy's wish.
+    pub is_losing: bool,
+}
+
+pub struct Table {
+    /// Each column's title on the screen, and its key in a plain line.
+    pub columns: &'static [(&'static str, &'static str)],
+    pub rows: Vec<Row>,
+}
