@@ -97,7 +97,8 @@ fn cargo(folder: &Path, subcommand: &str) -> Result<Command> {
         remap(&registry?.path(), "crates");
     }
     remap(&library, "library");
-    remap(folder, "xdp-ebpf");
+    // The linker starts in this folder, and so finds the source lines that it puts into the BTF.
+    remap(folder, ".");
     remap(&target_dir(), "target");
 
     let mut cargo = toolchain.command("cargo");

@@ -103,7 +103,7 @@ fn in_guest(series: &str, built: &Built, filters: &[&str]) -> Result<()> {
     guest.add_modules(&kernel, &GUEST_MODULES)?;
     guest.add_program(&built.tests, "kernel-tests")?;
     GUEST_PROGRAMS.iter().try_for_each(|name| guest.add_host_program(name))?;
-    for name in ["xdpd", "xdpctl", upgrade::NEXT_RELEASE] {
+    for name in ["xdpd", "xdpctl", "xsk-consumer", upgrade::NEXT_RELEASE] {
         if built.bin_dir.join(name).exists() {
             guest.add_program(&built.bin_dir.join(name), name)?;
         }

@@ -67,7 +67,17 @@ fn generic_mode(now: &Snapshot, name: &DeviceName) -> Option<Fault> {
     let link = now.view.attached.get(name).filter(|link| link.generic)?;
     let why = link.fallback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
     let word = shell_word(name);
-    let fix = format!("xdpctl detach {word} && xdpctl attach {word} --mode native");
+    let is_jumbo = now.host.devices.get(&**name).is_some_and(|it| it.mtu > SINGLE_BUFFER_MTU);
+    let first = if is_jumbo && link.fallback.is_some() {
+        format!("ip link set {word} mtu 1500 && ")
+    } else {
+        String::new()
+    };
+    // `auto` falls back again, where `native` would leave the interface unguarded.
+    let default = now.policy.interfaces.get(name)?.actions()[0].1;
+    let fix = format!(
+        "{first}xdpctl detach {word} && xdpctl attach {word} --mode auto --default {default}"
+    );
     Some((Warning, format!("it is in generic mode, which is several times slower{why}"), fix))
 }
 
@@ -152,10 +162,19 @@ fn egress(now: &Snapshot, name: &DeviceName, mute: &[u32]) -> Option<Fault> {
     let device = match now.host.ethernet(name) {
         Ok(device) => device,
         Err(cause) => {
+            let (forward, devices) =
+                now.policy.forwards.iter().find(|(_, it)| it.devices().contains(name))?;
+            let others = devices
+                .devices()
+                .iter()
+                .filter(|it| *it != name)
+                .map(|it| shell_word(it))
+                .join(",");
+            let others = if others.is_empty() { "DEVICE".into() } else { others };
             return Some((
                 Problem,
                 cause.message,
-                "xdpctl forward set NAME --devices DEVICES".into(),
+                format!("xdpctl forward set {forward} --devices {others}"),
             ));
         }
     };
@@ -169,7 +188,19 @@ fn egress(now: &Snapshot, name: &DeviceName, mute: &[u32]) -> Option<Fault> {
     let fix = match (veth_peer(now, device), &*device.driver) {
         (Some(peer), _) => format!("ethtool -K {} gro on", shell_word(&peer.name)),
         (None, "veth") => "ip netns exec NAMESPACE ethtool -K PEER gro on".into(),
-        _ => "xdpctl detach INGRESS && xdpctl attach INGRESS --mode generic".into(),
+        _ => {
+            let senders =
+                now.policy.interfaces.iter().filter(|(it, _)| egresses(now, it).contains(&name));
+            senders
+                .map(|(it, settings)| {
+                    format!(
+                        "xdpctl detach {0} && xdpctl attach {0} --mode generic --default {1}",
+                        shell_word(it),
+                        settings.actions()[0].1
+                    )
+                })
+                .join("; ")
+        }
     };
     mute.contains(&device.index).then(|| (Problem, "it cannot take XDP frames".into(), fix))
 }

@@ -14,7 +14,7 @@ use crate::engine::{Handle, Snapshot};
 use crate::error::Result;
 use crate::insight::explain::Judge;
 use crate::insight::frames;
-use crate::policy::DeviceName;
+use crate::policy::{DeviceName, Name};
 
 const ESTABLISHED: &str = "01";
 const MOST_SESSIONS: usize = 256;
@@ -65,7 +65,7 @@ pub fn check(
             let message = format!("the SSH session from {remote} gets {} ({why})", fate.action);
             (Problem, message, fix(now, name, &fate, local, remote))
         });
-        findings.check("ssh", name, format!("all {} SSH sessions get through", here.len()), fault);
+        findings.check("ssh", name, format!("no SSH session is cut off, of {}", here.len()), fault);
     }
     Ok(())
 }
@@ -78,7 +78,15 @@ fn fix(
     remote: SocketAddr,
 ) -> String {
     if let (Some(entry), "block") = (&fate.entry, &*fate.reason) {
-        return format!("xdpctl unblock {entry}");
+        let from_file = now.state.layers.sets[&Name::block()].file.container(remote.ip().into());
+        let path = shell_word(&now.state.layers.file.path.display().to_string());
+        return match from_file {
+            Some(_) => format!(
+                "$EDITOR {path} && xdpctl reload  # add {} to exclude under [sets.block]",
+                remote.ip()
+            ),
+            None => format!("xdpctl unblock {entry}"),
+        };
     }
     let is_free = |name: &String| now.policy.rule_position(name).is_none();
     let name = (1..).map(|number| format!("keep-ssh-{number}")).find(is_free).unwrap_or_default();

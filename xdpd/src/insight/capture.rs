@@ -164,7 +164,7 @@ impl DropSampler {
         // It starts sparse, since it may well be starting in a flood.
         let tap = Tap {
             outcomes: outcome_bits(|it| it == "drop"),
-            sample: 64,
+            sample: 61,
             snap_length: 1,
             ..Tap::default()
         };
@@ -184,8 +184,11 @@ impl DropSampler {
         }
         let chosen = samples
             + tap.skipped().saturating_sub(std::mem::replace(&mut self.skipped, tap.skipped()));
-        self.sample =
-            (chosen * self.sample / SAMPLES).clamp(self.sample.div_ceil(64), u32::MAX.into());
+        self.sample = (chosen * self.sample / SAMPLES).clamp(self.sample.div_ceil(64), 1 << 30);
+        // A prime stride cannot fall into step with sources that take turns.
+        let is_prime =
+            |number: &u64| (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor));
+        self.sample = (self.sample..).find(|it| *it != 2 && is_prime(it)).unwrap_or(1);
         tap.set_sample(self.sample as u32);
         let worst =
             counts.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0))).take(TOP_SOURCES);

@@ -17,7 +17,7 @@ mod time;
 mod values;
 
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use access::{ApiConfig, Client, Role};
 pub use action::Action;

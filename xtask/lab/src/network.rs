@@ -68,9 +68,14 @@ impl Namespace {
         let create = || {
             unshare(CloneFlags::CLONE_NEWNET).unwrap();
             quieten();
-            Self(File::open("/proc/thread-self/ns/net").unwrap())
+            Self::current()
         };
         thread::spawn(create).join().unwrap()
+    }
+
+    /// The one that the calling thread is in.
+    pub fn current() -> Self {
+        Self(File::open("/proc/thread-self/ns/net").unwrap())
     }
 
     /// For `ip link set ... netns`.

@@ -4,21 +4,26 @@
 //! that the guests lack. All others run in both.
 
 mod access;
+mod adaptive;
 mod api;
 mod attach;
 mod capacity;
 mod cli;
 mod confirm;
 mod devices;
+mod examples;
+mod fates;
 mod filter;
 mod forwarding;
 mod guest;
+mod handover;
 mod host;
 mod ledger;
 mod limits;
 mod no_gap;
 mod parser;
 mod probe;
+mod redirects;
 mod reference;
 mod rules;
 mod sets;
@@ -26,5 +31,6 @@ mod startup;
 mod state;
 mod steering;
 mod testbed;
+mod tunnels;
 mod upgrade;
 mod verifier;

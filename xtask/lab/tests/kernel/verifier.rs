@@ -1,6 +1,6 @@
 //! The verifier checks only the code that a policy leaves switched on, so each mix has to be loaded.
 
-use xdpd_lab::{Daemon, Lab};
+use xdpd_lab::{Daemon, Lab, eventually};
 
 /// Half of what the kernel allows, which leaves room for features to come.
 const VERIFIER_BUDGET: u64 = 500_000;
@@ -16,6 +16,18 @@ balance = "src"
 [pools.turns]
 cpus = "0-1"
 balance = "round-robin"
+[pools.adaptive]
+cpus = "0-1"
+balance = "adaptive"
+[pools.outer]
+cpus = "0-1"
+tunnels = false
+[forwards.all]
+devices = ["eth1", "eth2"]
+balance = "broadcast"
+[forwards.tagged]
+devices = "eth1"
+push_vlan = 5
 [pools.one]
 cpus = "0"
 [forwards.out]
@@ -48,6 +60,13 @@ const FEATURES: &[(&str, &str)] = &[
     ("turns", "action = 'cpu:turns'"),
     ("one", "action = 'cpu:one'"),
     ("forward", "action = 'forward:out'"),
+    ("adaptive", "action = 'cpu:adaptive'"),
+    ("outer", "action = 'cpu:outer'"),
+    ("broadcast", "action = 'forward:all'"),
+    ("rewrite", "action = 'forward:tagged'"),
+    ("route", "action = 'route'"),
+    ("xsk", "action = 'xsk'"),
+    ("mark", "mark = 1"),
 ];
 
 fn policy(features: &[&(&str, &str)], filler: usize, interface: &str) -> String {
@@ -77,13 +96,22 @@ fn load(daemon: &Daemon, what: &str, config: &str) {
 
 #[test]
 fn all_switches_on() {
-    let (_lab, daemon, _peers) = rig();
+    let (_lab, daemon, peers) = rig();
     daemon.ctl("block 203.0.113.9 2001:db8:bad::/48");
     let all: Vec<_> = FEATURES.iter().collect();
     let interface = "default = 'cpu:flow'\nmalformed = 'forward:out'\nneighbors = 'cpu:source'";
     for filler in [0, 100, 16_384 - all.len()] {
         load(&daemon, &format!("all and {filler} rules"), &policy(&all, filler, interface));
     }
+    // Both kinds of observing program: one for test runs, and one that copies packets out.
+    daemon.ctl("explain --interface eth0 --dport 9");
+    let capture = daemon.ctl_command("capture --interface eth0 --count 1 -w packets").spawn();
+    let mut capture = capture.unwrap();
+    eventually("a packet is captured", || {
+        peers[0].wire().send([peers[0].udp(9).bytes()]);
+        capture.try_wait().unwrap().is_some()
+    });
+    assert!(capture.wait().unwrap().success());
     daemon.ctl("detach eth0");
     daemon.ctl("attach eth0 --mode generic");
     assert_eq!(daemon.interface("eth0")["mode"], "generic");
@@ -110,5 +138,34 @@ fn random_mixes_of_switches() {
         daemon.ctl(if round % 3 == 0 { "block 203.0.113.9" } else { "unblock 203.0.113.9" });
         let interface = format!("neighbors = '{}'", if random.bool() { "pass" } else { "drop" });
         load(&daemon, &format!("mix {round}"), &policy(&chosen, round % 2 * 200, &interface));
+    }
+}
+
+/// Loaded instructions, which are exact where timings are noisy. A budget also shows that what a
+/// policy does not use is not in its program.
+#[test]
+fn common_policies_stay_within_their_budgets() {
+    let (_lab, daemon, _peers) = rig();
+    let feature = |name| FEATURES.iter().find(|feature| feature.0 == name).unwrap();
+    let budgets: [(&[&str], usize, u64); 7] = [
+        (&[], 0, 9900),
+        (&["proto", "ports"], 0, 9900),
+        (&["src-set"], 0, 9900),
+        (&["outer"], 0, 9900),
+        (&["flow"], 0, 9900),
+        (&["forward"], 0, 9900),
+        (&["proto", "ports", "src4", "dst"], 1000, 9900),
+    ];
+    for (names, filler, budget) in budgets {
+        load(
+            &daemon,
+            &names.join("+"),
+            &policy(&names.iter().copied().map(feature).collect::<Vec<_>>(), filler, ""),
+        );
+        let instructions = daemon.interface("eth0")["instructions"].as_u64().unwrap();
+        assert!(
+            (1..=budget).contains(&instructions),
+            "{names:?} takes {instructions} instructions"
+        );
     }
 }

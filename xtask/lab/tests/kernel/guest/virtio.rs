@@ -110,3 +110,26 @@ fn jumbo_frames_are_filtered_or_the_error_names_the_mtu() {
     assert!(!arrives(&nics.wire(), &jumbo.from(BANNED)));
     daemon.expect("bytes_total action=drop", 9014);
 }
+
+/// virtio-net transmits redirected frames only while it has a program.
+#[test]
+fn a_forward_device_gets_a_program_for_as_long_as_it_needs_one() {
+    let lab = Lab::enter();
+    let (nics, peer, daemon) = (Nics::borrow(1500), lab.peer(5), Daemon::start(&lab, ""));
+    let (far, has_program) =
+        (nics.wire().listening(), || run("ip link show eth0").contains("prog/xdp"));
+    daemon.ctl("forward set out --devices eth0");
+    assert!(!has_program());
+    daemon.ctl("attach eth5 --default forward:out");
+    assert!(has_program() && daemon.interface("eth0").is_null());
+    peer.wire().repeat(&peer.udp(9).bytes(), 20);
+    daemon.expect("devmap_sent_packets_total egress=eth0", 20);
+    assert_eq!(far.drain().len(), 20);
+
+    // It joins the policy and leaves it again, and can transmit throughout.
+    daemon.ctl("attach eth0");
+    daemon.ctl("detach eth0");
+    assert!(has_program());
+    daemon.ctl("attach eth5 --default pass");
+    assert!(!has_program());
+}
