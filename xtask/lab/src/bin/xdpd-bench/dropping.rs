@@ -9,7 +9,7 @@ use xdpd_lab::{Daemon, Lab, Peer, Program, classbench};
 
 use crate::figure::Figure;
 use crate::flood::{Flood, ROUND, ROUNDS, Service, settled};
-use crate::report::{Goal, Report, isolated, row};
+use crate::report::{Cell, Goal, Report, isolated, row};
 use crate::subject::{attach_rival, tally};
 use crate::{nft, packets, rules};
 
@@ -92,10 +92,18 @@ fn bound(rate: &Figure, floor: &Figure) -> &'static str {
     if rate.median() > floor.median() / 2.0 { SENDER_BOUND } else { "" }
 }
 
+/// The percentage of a CPU that an offered load takes.
+fn cpu_use(flood: &mut Flood, offered: f64) -> Cell {
+    let rounds = [(); 3].map(|()| flood.send(ROUND, Some(offered)));
+    if rounds.iter().map(|round| round.rate).collect::<Figure>().median() < 0.95 * offered {
+        return "not reached".into();
+    }
+    rounds.iter().map(|round| 100.0 * round.busy).collect::<Figure>().into()
+}
+
 pub fn drop_rate(report: &mut Report) {
     let measure = |flood: &mut Flood, _: &Peer| {
-        let busy = |rate| (0..3).map(|_| 100.0 * flood.send(ROUND, Some(rate)).busy).collect();
-        let busy: [Figure; 3] = [50.0, 100.0, 200.0].map(busy);
+        let busy = [50.0, 100.0, 200.0].map(|rate| cpu_use(flood, rate));
         (flood.top_rate(), busy)
     };
     let results = [

@@ -78,14 +78,14 @@ pub fn load(report: &mut Report) {
     report.compare(work, "MiB", &large[1], (peer, &peak), Goal::AtMost(12.0));
 }
 
-/// The kernel's own figure for the maps that a process has open, in MiB.
-fn map_memory(pid: u32) -> f64 {
+/// The maps that a process has open, by id, with the kernel's figure for their bytes.
+pub fn open_maps(pid: u32) -> BTreeMap<u32, f64> {
     let files = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
     let maps = files.filter_map(|file| {
         let text = fs::read_to_string(file.path()).ok()?;
         Some((number(&text, "map_id:")? as u32, number(&text, "memlock:")?))
     });
-    maps.collect::<BTreeMap<_, _>>().values().sum::<f64>() / MIB
+    maps.collect()
 }
 
 pub fn idle(report: &mut Report) {
@@ -104,8 +104,9 @@ pub fn idle(report: &mut Report) {
     std::thread::sleep(5 * pause);
     for (((name, host), before), after) in hosts.iter().zip(before).zip(used()) {
         let (pid, share) = (host.daemon.pid(), (after - before).div_duration_f64(5 * pause));
+        let maps = open_maps(pid).values().sum::<f64>() / MIB;
         let [resident, heap, maps, cpu] =
-            [memory(pid, "VmRSS:"), memory(pid, "RssAnon:"), map_memory(pid), share * 100.0]
+            [memory(pid, "VmRSS:"), memory(pid, "RssAnon:"), maps, share * 100.0]
                 .map(|value| Figure(vec![value]));
         report.add(
             "idle",

@@ -93,6 +93,8 @@ fn main() -> ExitCode {
     for &(name, about, experiment) in EXPERIMENTS.iter().filter(|(name, ..)| is_chosen(name)) {
         let start = Instant::now();
         report.attempt(name, experiment);
+        // A run that is interrupted keeps what it has measured.
+        output::save(&report);
         eprintln!("{name}: {about} ({:.1} s)", start.elapsed().as_secs_f64());
     }
     print!("\n{}", output::markdown(&report));

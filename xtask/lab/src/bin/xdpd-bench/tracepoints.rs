@@ -8,6 +8,7 @@ use xdpd_lab::{Program, run};
 
 use crate::figure::Figure;
 use crate::flood::Flood;
+use crate::loading::open_maps;
 use crate::report::{Report, row};
 use crate::subject::{Host, attach_rival};
 use crate::sys;
@@ -15,7 +16,7 @@ use crate::sys;
 /// A tracepoint, the traffic that fires it, the action for that, and the metric that proves it.
 const CASES: [(&str, &str, &str, Option<&str>); 6] = [
     ("xdp_cpumap_enqueue", "`cpu:`", "cpu:here", Some("cpumap_enqueued_packets_total")),
-    ("xdp_cpumap_kthread", "`cpu:`", "cpu:here", Some("cpumap_processed_packets_total")),
+    ("xdp_cpumap_kthread", "`cpu:`", "cpu:here", Some("cpumap_schedules_total")),
     ("xdp_devmap_xmit", "`forward:`", "forward:out", Some("devmap_sent_packets_total")),
     ("xdp_bulk_tx", "`tx`", "tx", Some("tx_sent_packets_total")),
     (
@@ -41,6 +42,17 @@ fn take_over(name: &str) -> Program {
     Program::by_id(link.info().unwrap().program_id()).unwrap()
 }
 
+/// Lets the daemon's own cpumap thread preempt the sender, so that it takes each packet at once.
+fn hurry_pool_thread(host: &Host) {
+    let maps = open_maps(host.daemon.pid());
+    let is_ours = |process: &fs::DirEntry| {
+        let name = fs::read_to_string(process.path().join("comm")).unwrap_or_default();
+        maps.keys().any(|id| name.trim() == format!("cpumap/0/map:{id}"))
+    };
+    let thread = fs::read_dir("/proc").unwrap().flatten().find(is_ours);
+    run(&format!("chrt --fifo --pid 1 {}", thread.expect("no thread").file_name().display()));
+}
+
 /// Nanoseconds per packet with the program, less those without.
 fn added_cost(name: &str, action: &str, metric: Option<&str>) -> Figure {
     // The pool is the sending CPU, so that the thread's work is on the clock too.
@@ -51,6 +63,9 @@ fn added_cost(name: &str, action: &str, metric: Option<&str>) -> Figure {
     let host = Host::start(3, &config, &[]);
     // With no program to call, the driver aborts.
     let _stranger = attach_rival("drive", "eth2");
+    if action == "cpu:here" {
+        hurry_pool_thread(&host);
+    }
     if name == "xdp_redirect_err" {
         run("ip link set eth1 down");
     }
