@@ -184,16 +184,23 @@ impl<'a> Runner<'a> {
         });
         let clock = PerCpuArray::<_, u64>::try_from(self.object.map("LAPS").unwrap()).unwrap();
         let times: Vec<_> = (0..=laps as u32).map(|lap| clock.get(&lap, 0).unwrap()).collect();
-        // The first half warms the caches. Of the rest, a lap counts while every CPU is running.
-        let from = cpus.iter().map(|&cpu| times[times.len() / 2][cpu]).max()?;
-        let until = cpus.iter().map(|&cpu| times[times.len() - 1][cpu]).min()?;
-        let laps = cpus
-            .iter()
-            .flat_map(|&cpu| times.windows(2).map(move |lap| (lap[0][cpu], lap[1][cpu])));
-        let shared = laps.filter(|&(start, end)| from <= start && end <= until);
-        let costs: Figure = shared.map(|(start, end)| (end - start) as f64 / LAP as f64).collect();
+        // The first half warms the caches.
+        let warm = |&cpu: &usize| times[times.len() / 2..].iter().map(|lap| lap[cpu]).collect();
+        let costs = shared_laps(&cpus.iter().map(warm).collect::<Vec<_>>());
         (costs.0.len() >= 32).then(|| costs.median())
     }
+}
+
+/// The time per frame of each lap during which every CPU was seen to make progress.
+fn shared_laps(clocks: &[Vec<u64>]) -> Figure {
+    let is_shared = |lap: &&[u64]| {
+        clocks.iter().all(|clock| {
+            let next = clock.partition_point(|&time| time < lap[0]);
+            clock.get(next).is_some_and(|&time| time <= lap[1])
+        })
+    };
+    let laps = clocks.iter().flat_map(|clock| clock.windows(2)).filter(is_shared);
+    laps.map(|lap| (lap[1] - lap[0]) as f64 / LAP as f64).collect()
 }
 
 pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
@@ -201,4 +208,17 @@ pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
         pin_to_cpu(cpu);
         work()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn laps_that_a_cpu_ran_alone_do_not_count() {
+        let clocks = [vec![0, 1, 2, 3, 7, 11], vec![4, 8, 12, 13, 14]];
+        let clocks = clocks.map(|clock| clock.iter().map(|time| time * LAP).collect());
+        assert_eq!(shared_laps(&clocks).0, [4.0; 4]);
+        assert_eq!(shared_laps(&clocks[..1]).0.len(), 5);
+    }
 }

@@ -63,7 +63,7 @@ fn added_cost(name: &str, action: &str, metric: Option<&str>) -> Figure {
     let host = Host::start(3, &config, &[]);
     // With no program to call, the driver aborts.
     let _stranger = attach_rival("drive", "eth2");
-    if action == "cpu:here" {
+    if name == "xdp_cpumap_kthread" {
         hurry_pool_thread(&host);
     }
     if name == "xdp_redirect_err" {
