@@ -6,6 +6,7 @@ mod packages;
 mod python;
 mod shell;
 mod test;
+mod unpack;
 mod upgrade;
 mod vm;
 

@@ -8,9 +8,9 @@ use clap::Args;
 use crate::shell::{Run, as_root, cargo, target_dir};
 use crate::vm::initramfs::Initramfs;
 use crate::vm::kernel::{Kernel, SERIES};
-use crate::{ebpf, packages, python, upgrade, vm};
+use crate::{ebpf, packages, python, unpack, upgrade, vm};
 
-const TOOLS: &[&str] = &["nftables", "openssl"];
+const TOOLS: &[&str] = &["nftables", "openssl", "python3", "tcpdump", "tmux", "tshark"];
 const GUEST_PROGRAMS: [&str; 6] = ["ip", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
 const GUEST_MODULES: [&str; 7] =
     ["veth", "virtio_pci", "virtio_net", "bonding", "8021q", "tun", "nf_tables"];
@@ -57,6 +57,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if filters.is_empty() || !options.vm {
         python::prepare()?;
+        for service in ["fail2ban", "prometheus"] {
+            unpack::debian_package(service, &built.bin_dir.join("debian"))?;
+        }
         // One at a time: each counts packets exactly, and some fill both CPUs.
         as_root(&built.tests)?
             .args(["--test-threads=1", "--skip", "guest::"])
