@@ -11,6 +11,7 @@ use xdpd_abi::tables::{Action, Membership};
 use crate::classify::{first_match, membership};
 use crate::parse::headers::ether;
 use crate::parse::{Packet, any, common};
+use crate::sys::calls::leftover;
 use crate::sys::frame::Frame;
 use crate::sys::maps::{OUTCOMES, RULE_TRAFFIC, update};
 use crate::sys::settings::{on, setting};
@@ -22,10 +23,12 @@ use crate::{act, limit, observe};
 pub fn xdpd(context: XdpContext) -> u32 {
     let frame = Frame::new(&context);
     let Some(tables) = Tables::get() else { return XDP_ABORTED };
-    let (mut packet, mut rule) = (Packet::zeroed(), 0);
-    let outcome = handle(tables, frame, &mut packet, &mut rule);
+    let (mut room, mut rule) = (core::mem::MaybeUninit::<Packet>::uninit(), 0);
+    let packet = leftover(&mut room);
+    (packet.trail, packet.rare) = Default::default();
+    let outcome = handle(tables, frame, packet, &mut rule);
     if on!(interface.observed) {
-        observe::report(frame, &mut packet, outcome as u64, rule);
+        observe::report(frame, packet, outcome as u64, rule);
     }
     update(&OUTCOMES, setting!(interface.slot) as u32, |outcomes| {
         count(&mut outcomes[outcome as usize], frame);
@@ -84,6 +87,7 @@ fn decide(
     let mut is_malformed = false;
     if common::parse(tables, frame, packet).is_none() {
         core::hint::cold_path();
+        *packet = Packet::zeroed();
         is_malformed = any::parse(frame, packet, 0, ether::ETHERNET.into()) == 0;
     }
     let mut source = Membership(0);

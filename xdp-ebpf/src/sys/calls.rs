@@ -53,16 +53,16 @@ pub(crate) use separately;
 
 #[inline(always)]
 pub fn keep(value: u64) {
-    // SAFETY: there is no instruction.
-    unsafe { core::arch::asm!("/* {0} */", in(reg) value, options(nomem, nostack)) };
+    // SAFETY: it changes nothing. With no instruction at all, the line info would be invalid.
+    unsafe { core::arch::asm!("{0} = {0}", in(reg) value, options(nomem, nostack)) };
 }
 
 /// Makes the compiler forget what it knows of a value, and so keep the checks that the verifier needs.
 #[inline(always)]
 pub fn unknown(value: u32) -> u32 {
     let mut value = u64::from(value);
-    // SAFETY: there is no instruction.
-    unsafe { core::arch::asm!("/* {0} */", inout(reg) value, options(nomem, nostack)) };
+    // SAFETY: as in `keep`.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
     value as u32
 }
 
@@ -71,4 +71,14 @@ pub fn unknown(value: u32) -> u32 {
 pub fn reload<T: Copy>(value: &T) -> T {
     // SAFETY: it is a reference.
     unsafe { core::ptr::read_volatile(value) }
+}
+
+/// A value of whatever the stack holds, which saves clearing one that is about to be filled in.
+#[inline(always)]
+pub fn leftover<T: bytemuck::Pod>(room: &mut core::mem::MaybeUninit<T>) -> &mut T {
+    // SAFETY: to the compiler, the assembly has written some bytes there, and any make a `T`.
+    unsafe {
+        core::arch::asm!("{0} = {0}", in(reg) room.as_mut_ptr(), options(nostack));
+        room.assume_init_mut()
+    }
 }

@@ -133,7 +133,10 @@ pub fn refusal(error: ProgramError) -> Error {
     };
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let log = verifier_log.to_string();
-    let lines: Vec<&str> = log.lines().collect();
+    let is_statistics = |line: &&str| {
+        ["subprog ", "stack depth", "verification time"].iter().any(|it| line.starts_with(it))
+    };
+    let lines: Vec<&str> = log.lines().filter(|line| !is_statistics(line)).collect();
     error!(
         Failed,
         "Linux {} refused the program ({io_error}); xdpd needs 6.1 or newer. The verifier said: {}",
