@@ -37,7 +37,10 @@ impl Background {
 
     #[track_caller]
     pub fn says(&self, words: &str) {
-        eventually(&format!("it says {words:?}"), || self.output().contains(words));
+        let stat = format!("/proc/{}/stat", self.child.id());
+        let has_ended = || fs::read_to_string(&stat).unwrap().contains(") Z ");
+        eventually(&format!("it says {words:?}"), || self.output().contains(words) || has_ended());
+        assert!(self.output().contains(words), "it ended without saying {words:?}");
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -159,12 +159,7 @@ fn offloads_that_hide_tags_or_spoil_checksums() {
     cures(&bed, "checksum-offload", "problem");
     cures(&bed, "vlan-offload", "warning");
     run("ethtool -K eth0 rxvlan on");
-    // The daemon may have switched it off again by itself.
-    if findings(&bed).iter().any(|it| it["check"] == "vlan-offload" && it["severity"] == "problem")
-    {
-        cures(&bed, "vlan-offload", "problem");
-    }
-    assert!(run("ethtool -k eth0").contains("rx-vlan-offload: off"));
+    cures(&bed, "vlan-offload", "problem");
 }
 
 #[test]
