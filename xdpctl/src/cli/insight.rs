@@ -49,7 +49,7 @@ pub struct ExplainArgs {
 #[derive(Args)]
 #[command(next_help_heading = "One packet, instead of --pcap")]
 pub struct PacketArgs {
-    /// Source address
+    /// Source address; one of those kept for documentation if left out
     #[arg(long, value_name = "ADDR")]
     src: Option<String>,
     /// Destination address; the interface's own if left out

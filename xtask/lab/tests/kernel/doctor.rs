@@ -118,8 +118,8 @@ fn generic_mode_by_choice() {
 #[test]
 fn a_fallback_to_generic_mode_whose_fix_cannot_work_stays_guarded() {
     let mut bed = Testbed::stopped(0, GUARDED);
-    // No veth runs natively with a peer whose frames are this large.
-    run("ip link add eth0 mtu 9000 type veth peer name far mtu 65000");
+    // A veth needs a receive queue for each queue of its peer to run natively.
+    run("ip link add eth0 mtu 9000 numrxqueues 1 type veth peer name far numtxqueues 4");
     bed.daemon.resume();
     finds(&bed, "mtu", "warning");
     paste(&bed, &finds(&bed, "generic-mode", "warning"));

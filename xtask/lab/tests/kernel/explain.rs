@@ -39,7 +39,8 @@ pub fn explain(bed: &Testbed, flags: &str) -> Vec<Value> {
 fn one_packet_gets_its_action_and_the_cause() {
     let bed = Testbed::new(2, POLICY);
     bed.ctl("block 203.0.113.0/24");
-    let web = bed.ctl("explain -o json --interface eth0 --proto tcp --dport 443").stdout;
+    let web =
+        bed.ctl("explain -o json --interface eth0 --src 198.18.0.2 --proto tcp --dport 443").stdout;
     let expected = r#"{"frame":1,"action":"cpu:workers","reason":"rule","rule":"web","cpu":1}"#;
     assert_eq!(web.trim_end(), expected);
     let listed = |entry| json!({"action": "drop", "reason": "rule", "rule": "bad", "set": "bad", "entry": entry});
@@ -51,10 +52,10 @@ fn one_packet_gets_its_action_and_the_cause() {
             json!({"action": "drop", "reason": "block", "set": "block", "entry": "203.0.113.0/24"}),
         ),
         (
-            "--dport 7",
+            "--src 198.18.0.2 --dport 7",
             json!({"action": "forward:uplink", "reason": "rule", "rule": "out", "device": "eth1"}),
         ),
-        ("--dport 443", json!({"action": "drop", "reason": "default"})),
+        ("--src 198.18.0.2 --dport 443", json!({"action": "drop", "reason": "default"})),
         ("--ether-type arp", json!({"action": "pass", "reason": "neighbors"})),
     ] {
         expected["frame"] = 1.into();
@@ -79,7 +80,7 @@ fn no_counter_or_limiter_moves() {
     bed.expect("packets_total action=pass", 2);
     bed.expect("dropped_packets_total reason=limit", 1);
     let spent = json!({"frame": 1, "action": "drop", "reason": "limit", "rule": "scarce"});
-    assert_eq!(explain(&bed, "--dport 123"), [spent]);
+    assert_eq!(explain(&bed, "--src 198.18.0.2 --dport 123"), [spent]);
 }
 
 #[test]
@@ -153,7 +154,7 @@ fn a_config_is_tried_with_its_lists_and_not_deployed() {
 fn a_config_is_tried_before_anything_is_attached() {
     let bed = Testbed::new(2, "");
     bed.lab.write("next.toml", format!("version = 1\n{POLICY}"));
-    let answer = &explain(&bed, "--config next.toml --proto tcp --dport 443")[0];
+    let answer = &explain(&bed, "--config next.toml --src 198.18.0.2 --proto tcp --dport 443")[0];
     assert_eq!((&answer["cpu"], &answer["running_reason"]), (&json!(1), &json!("detached")));
 }
 
@@ -169,7 +170,7 @@ fn mistakes_are_named() {
         ("eth0 --dport 70000", 1, "70000"),
         ("eth0 --src 192.0.2.1 --dst 2001:db8::1", 1, "famil"),
         ("eth0 --pcap typo.toml", 1, "neither pcap nor pcapng"),
-        ("eth0 --dport 1 --config typo.toml", 1, "typo.toml:3"),
+        ("eth0 --dport 1 --config typo.toml", 1, "typo.toml: line 3"),
         ("eth0 --dport 1 --config listless.toml", 1, "gone.txt"),
     ] {
         bed.try_ctl(&format!("explain --interface {flags}")).ends(status, &[words]);
