@@ -116,10 +116,11 @@ fn generic_mode_by_choice() {
 }
 
 #[test]
-fn a_fallback_to_generic_mode_whose_fix_cannot_work_stays_guarded() {
+fn a_fallback_to_generic_mode_stays_guarded_when_the_fix_cannot_work() {
     let mut bed = Testbed::stopped(0, GUARDED);
     // A veth needs a receive queue for each queue of its peer to run natively.
-    run("ip link add eth0 mtu 9000 numrxqueues 1 type veth peer name far numtxqueues 4");
+    run("ip link add eth0 mtu 9000 numrxqueues 1 numtxqueues 1 type veth \
+         peer name far numrxqueues 4 numtxqueues 4");
     bed.daemon.resume();
     finds(&bed, "mtu", "warning");
     paste(&bed, &finds(&bed, "generic-mode", "warning"));
