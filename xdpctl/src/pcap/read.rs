@@ -163,6 +163,7 @@ mod tests {
     use crate::pcap::Encoder;
 
     type Order = fn(u32) -> [u8; 4];
+    type Numbered = (u64, Vec<u8>);
 
     fn pcap(order: Order, link: u32, records: &[(&[u8], u32)]) -> Vec<u8> {
         let version = if order(1)[0] == 1 { 0x0004_0002 } else { 0x0002_0004 };
@@ -174,7 +175,7 @@ mod tests {
         file
     }
 
-    fn frames(file: &[u8]) -> Result<(Vec<(u64, Vec<u8>)>, String), String> {
+    fn frames(file: &[u8]) -> Result<(Vec<Numbered>, String), String> {
         let (mut notes, mut frames) = (Notes::default(), Vec::new());
         read(file, &mut notes, |frame| {
             frames.push((frame.number, frame.bytes));
