@@ -116,10 +116,11 @@ fn generic_mode_by_choice() {
 }
 
 #[test]
-fn a_fallback_to_generic_mode_whose_fix_cannot_work_stays_guarded() {
+fn a_fallback_to_generic_mode_stays_guarded_when_the_fix_cannot_work() {
     let mut bed = Testbed::stopped(0, GUARDED);
-    // No veth runs natively with a peer whose frames are this large.
-    run("ip link add eth0 mtu 9000 type veth peer name far mtu 65000");
+    // A veth needs a receive queue for each queue of its peer to run natively.
+    run("ip link add eth0 mtu 9000 numrxqueues 1 numtxqueues 1 type veth \
+         peer name far numrxqueues 4 numtxqueues 4");
     bed.daemon.resume();
     finds(&bed, "mtu", "warning");
     paste(&bed, &finds(&bed, "generic-mode", "warning"));
@@ -159,12 +160,7 @@ fn offloads_that_hide_tags_or_spoil_checksums() {
     cures(&bed, "checksum-offload", "problem");
     cures(&bed, "vlan-offload", "warning");
     run("ethtool -K eth0 rxvlan on");
-    // The daemon may have switched it off again by itself.
-    if findings(&bed).iter().any(|it| it["check"] == "vlan-offload" && it["severity"] == "problem")
-    {
-        cures(&bed, "vlan-offload", "problem");
-    }
-    assert!(run("ethtool -k eth0").contains("rx-vlan-offload: off"));
+    cures(&bed, "vlan-offload", "problem");
 }
 
 #[test]
