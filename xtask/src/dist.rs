@@ -12,7 +12,7 @@ const CARGO_DEB: &str = "3.8.0";
 const PROGRAMS: [(&str, &str); 2] = [("xdpd", "--generate-docs"), ("xdpctl", "generate-docs")];
 
 /// From the repository to below the prefix, which is /usr or /usr/local.
-const FILES: [(&str, &str); 13] = [
+const FILES: [(&str, &str); 16] = [
     ("deploy/systemd/xdpd.service", "lib/systemd/system/xdpd.service"),
     ("deploy/systemd/xdpd-pins.service", "lib/systemd/system/xdpd-pins.service"),
     ("deploy/systemd/sysusers.conf", "lib/sysusers.d/xdpd.conf"),
@@ -20,6 +20,9 @@ const FILES: [(&str, &str); 13] = [
     ("deploy/xdpd.toml", "share/xdpd/xdpd.toml"),
     ("deploy/drop-ins", "share/xdpd/drop-ins"),
     ("deploy/examples", "share/xdpd/examples"),
+    ("deploy/fail2ban", "share/xdpd/fail2ban"),
+    ("deploy/grafana", "share/xdpd/grafana"),
+    ("deploy/prometheus", "share/xdpd/prometheus"),
     ("proto/xdpd", "share/xdpd/proto/xdpd"),
     ("README.md", "share/doc/xdpd/README.md"),
     ("docs", "share/doc/xdpd/docs"),

@@ -12,8 +12,17 @@ use crate::{ebpf, packages, python, unpack, upgrade, vm};
 
 const TOOLS: &[&str] = &["nftables", "openssl", "python3", "tcpdump", "tmux", "tshark"];
 const GUEST_PROGRAMS: [&str; 6] = ["ip", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
-const GUEST_MODULES: [&str; 7] =
-    ["veth", "virtio_pci", "virtio_net", "bonding", "8021q", "tun", "nf_tables"];
+const GUEST_MODULES: [&str; 9] = [
+    "veth",
+    "virtio_pci",
+    "virtio_net",
+    "bonding",
+    "8021q",
+    "tun",
+    "nf_tables",
+    "sch_ingress",
+    "cls_bpf",
+];
 /// Two NICs joined by a hub, which has no other port.
 const GUEST_NICS: [&str; 8] = [
     "-netdev",

@@ -130,37 +130,50 @@ impl Packet {
     /// Moves past them. True if they end with the header of a later fragment.
     #[inline(always)]
     fn extension_headers(&mut self, frame: Frame, end: u64) -> Option<bool> {
-        use proto::{AUTHENTICATION, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ROUTING};
-        for depth in 0..=MAX_EXTENSION_HEADERS {
-            let kind = reload(&self.proto) as u8;
-            if !matches!(
-                kind,
-                HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS
-            ) {
-                return Some(false);
-            }
-            if depth == MAX_EXTENSION_HEADERS {
-                break;
-            }
-            let header: Extension = frame.copy(self.payload())?;
-            self.proto = header.next_header.into();
-            self.payload += match kind {
-                FRAGMENT => 8,
-                AUTHENTICATION => (u64::from(header.length) + 2) * 4,
-                _ => (u64::from(header.length) + 1) * 8,
-            };
-            if self.payload > end {
-                break;
-            }
-            // With no offset and nothing to follow, it is a whole packet (RFC 6946).
-            if kind == FRAGMENT && header.fragment & 0xFFF9_u16.to_be() != 0 {
-                self.traits |= Self::FRAGMENT;
-                if header.fragment & 0xFFF8_u16.to_be() != 0 {
+        let mut room = MAX_EXTENSION_HEADERS;
+        // Linux 6.1 refuses a loop whose end runs on into its start, so the test stays at the end.
+        if self.is_at_extension_header() {
+            loop {
+                if self.extension_header(frame, end)? {
                     return Some(true);
+                }
+                room -= 1;
+                if !self.is_at_extension_header() {
+                    break;
+                }
+                if room == 0 {
+                    return None;
                 }
             }
         }
-        None
+        Some(false)
+    }
+
+    #[inline(always)]
+    fn is_at_extension_header(&self) -> bool {
+        use proto::{AUTHENTICATION, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ROUTING};
+        matches!(
+            reload(&self.proto) as u8,
+            HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS
+        )
+    }
+
+    #[inline(always)]
+    fn extension_header(&mut self, frame: Frame, end: u64) -> Option<bool> {
+        let header: Extension = frame.copy(self.payload())?;
+        let kind = reload(&self.proto) as u8;
+        self.proto = header.next_header.into();
+        self.payload += match kind {
+            proto::FRAGMENT => 8,
+            proto::AUTHENTICATION => (u64::from(header.length) + 2) * 4,
+            _ => (u64::from(header.length) + 1) * 8,
+        };
+        // With no offset and nothing to follow, it is a whole packet (RFC 6946).
+        let is_fragment = kind == proto::FRAGMENT && header.fragment & 0xFFF9_u16.to_be() != 0;
+        if is_fragment {
+            self.traits |= Self::FRAGMENT;
+        }
+        (self.payload <= end).then_some(is_fragment && header.fragment & 0xFFF8_u16.to_be() != 0)
     }
 
     #[inline(always)]

@@ -133,6 +133,13 @@ pub fn refusal(error: ProgramError) -> Error {
     };
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let log = verifier_log.to_string();
+    if log.contains("cannot use helper bpf_xdp_adjust_meta") {
+        return error!(
+            Refused,
+            "Linux {} does not allow XDP metadata, which a mark travels in; remove the mark",
+            release.trim()
+        );
+    }
     let is_statistics = |line: &&str| {
         ["subprog ", "stack depth", "verification time"].iter().any(|it| line.starts_with(it))
     };

@@ -65,7 +65,7 @@ pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Vec<u8>> 
         Some(IpAddr::V4(address)) => address.octets().to_vec(),
         Some(IpAddr::V6(address)) => address.octets().to_vec(),
         None if is_v6 => (0x2001_0DB8 << 96 | u128::from(last)).to_be_bytes().to_vec(),
-        None => vec![192, 0, 2, last],
+        None => vec![198, 19, 255, last],
     };
     let mut own = device.into_iter().flat_map(|device| &device.addresses).map(|it| it.0.address());
     let addresses =

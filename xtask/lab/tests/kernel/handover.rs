@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use xdpd_lab::{Ran, Wire, binary, eventually, run};
+use xdpd_lab::{Daemon, Ran, Wire, binary, eventually, run, scaled};
 
 use crate::testbed::{MODES, Testbed};
 
@@ -68,8 +68,8 @@ fn a_consumer_gets_the_matched_frames_for_as_long_as_it_lives() {
     }
 }
 
-#[test]
-fn nftables_sees_the_mark() {
+/// Runs in the guests, where both ways of attaching to TC can be had.
+pub fn nftables_sees_the_mark() {
     for (mode, action) in [("native", "pass"), ("native", "cpu:one"), ("generic", "pass")] {
         let mut bed =
             Testbed::new(1, &format!("interfaces.eth0.mode = '{mode}'\npools.one.cpus = 1"));
@@ -111,4 +111,18 @@ fn a_mark_that_cannot_work_is_refused() {
     bed.try_ctl("rule add m --action cpu:one --mark 1").ends(1, &["generic mode", "eth0"]);
     bed.ctl("rule add m --action cpu:one --mark 1 --interfaces eth1");
     bed.try_ctl("attach eth1 --mode generic").ends(1, &["generic mode", "eth1"]);
+}
+
+/// Some hardened kernels deny XDP programs their metadata. The guests' kernels do not.
+pub fn allows_marks(daemon: &Daemon) -> bool {
+    daemon.ctl("attach eth0");
+    let tried = daemon.try_ctl("rule add probe --action pass --mark 1");
+    daemon.ctl("reset");
+    if tried.status != 0 && scaled(true, false) {
+        println!("This kernel refuses marks; the guests test them.");
+        tried.ends(1, &["does not allow XDP metadata"]);
+        return false;
+    }
+    tried.ok();
+    true
 }

@@ -1,6 +1,6 @@
 //! The verifier checks only the code that a policy leaves switched on, so each mix has to be loaded.
 
-use xdpd_lab::{Daemon, Lab, eventually};
+use xdpd_lab::{Daemon, Lab, eventually, scaled};
 
 /// Half of what the kernel allows, which leaves room for features to come.
 const VERIFIER_BUDGET: u64 = 500_000;
@@ -86,6 +86,11 @@ fn rig() -> (Lab, Daemon, Vec<xdpd_lab::Peer>) {
     (lab, daemon, peers)
 }
 
+fn features(daemon: &Daemon) -> Vec<&'static (&'static str, &'static str)> {
+    let marks = crate::handover::allows_marks(daemon);
+    FEATURES.iter().filter(|(name, _)| marks || *name != "mark").collect()
+}
+
 fn load(daemon: &Daemon, what: &str, config: &str) {
     daemon.reload(config);
     let interface = daemon.interface("eth0");
@@ -97,8 +102,8 @@ fn load(daemon: &Daemon, what: &str, config: &str) {
 #[test]
 fn all_switches_on() {
     let (_lab, daemon, peers) = rig();
+    let all = features(&daemon);
     daemon.ctl("block 203.0.113.9 2001:db8:bad::/48");
-    let all: Vec<_> = FEATURES.iter().collect();
     let interface = "default = 'cpu:flow'\nmalformed = 'forward:out'\nneighbors = 'cpu:source'";
     for filler in [0, 100, 16_384 - all.len()] {
         load(&daemon, &format!("all and {filler} rules"), &policy(&all, filler, interface));
@@ -121,7 +126,7 @@ fn all_switches_on() {
 fn each_switch_alone() {
     let (_lab, daemon, _peers) = rig();
     load(&daemon, "nothing", &policy(&[], 0, "neighbors = 'drop'"));
-    for feature in FEATURES {
+    for feature in features(&daemon) {
         load(&daemon, feature.0, &policy(&[feature], 0, ""));
     }
     daemon.ctl("block 203.0.113.9");
@@ -131,10 +136,10 @@ fn each_switch_alone() {
 #[test]
 fn random_mixes_of_switches() {
     let (_lab, daemon, _peers) = rig();
-    let mut random = fastrand::Rng::with_seed(1);
-    for round in 0..24 {
+    let (all, mut random) = (features(&daemon), fastrand::Rng::with_seed(1));
+    for round in 0..scaled(24, 8) {
         let share = random.f32();
-        let chosen: Vec<_> = FEATURES.iter().filter(|_| random.f32() < share).collect();
+        let chosen: Vec<_> = all.iter().copied().filter(|_| random.f32() < share).collect();
         daemon.ctl(if round % 3 == 0 { "block 203.0.113.9" } else { "unblock 203.0.113.9" });
         let interface = format!("neighbors = '{}'", if random.bool() { "pass" } else { "drop" });
         load(&daemon, &format!("mix {round}"), &policy(&chosen, round % 2 * 200, &interface));

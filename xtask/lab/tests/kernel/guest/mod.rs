@@ -3,3 +3,8 @@
 mod bond;
 mod cpus;
 mod virtio;
+
+#[test]
+fn nftables_sees_the_mark() {
+    crate::handover::nftables_sees_the_mark();
+}
