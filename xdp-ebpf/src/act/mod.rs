@@ -92,8 +92,14 @@ pub fn rx_queue(frame: Frame) -> u32 {
 
 #[inline(always)]
 fn bounce(frame: Frame) -> Outcome {
-    match frame.read::<[[u16; 3]; 2]>(0) {
-        Some([dst, src]) if frame.write(0, [src, dst]) => Outcome::Tx,
+    match frame.read(0) {
+        Some(macs) if frame.write(0, swapped(macs)) => Outcome::Tx,
         _ => Outcome::Aborted,
     }
+}
+
+/// Two MAC addresses the other way round. Whole words keep the stack's accesses aligned.
+#[inline(always)]
+fn swapped([a, b, c]: [u32; 3]) -> [u32; 3] {
+    [b >> 16 | c << 16, c >> 16 | a << 16, a >> 16 | b << 16]
 }

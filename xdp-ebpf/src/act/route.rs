@@ -1,10 +1,12 @@
 //! Forwards by the kernel's routes. Whatever needs more thought is left to the kernel, unchanged.
 
+use core::mem::MaybeUninit;
+
 use bytemuck::Zeroable;
 
 use crate::parse::Packet;
 use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, ether, proto};
-use crate::sys::calls::separately;
+use crate::sys::calls::{leftover, separately};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{RouteQuery, find_route};
 use crate::sys::maps::ROUTES;
@@ -25,24 +27,22 @@ separately! {
 #[inline(always)]
 fn route(frame: Frame, packet: &mut Packet) -> Option<()> {
     // A tagged frame belongs to a VLAN device, and one for another MAC to someone else.
-    let [a, b, c, _, _, _, ether_type]: [u16; 7] = frame.read(0)?;
+    let ([a, b, c, _], ether_type): ([u16; 4], u16) = (frame.read(0)?, frame.read(12)?);
     let own = [setting!(interface.mac), setting!(interface.mac, 4), setting!(interface.mac, 8)];
     if u64::from(a) != own[0] || u64::from(b) != own[1] || u64::from(c) != own[2] {
         return None;
     }
-    let mut query = RouteQuery {
-        proto: packet.proto as u8,
-        sport: (packet.sport as u16).to_be(),
-        dport: (packet.dport as u16).to_be(),
-        device: setting!(interface.index) as u32,
-        ..RouteQuery::zeroed()
-    };
+    // Cleared as a whole: the compiler would clear only the unused part, with misaligned stores.
+    let mut room = MaybeUninit::new(RouteQuery::zeroed());
+    let query = leftover(&mut room);
+    (query.proto, query.device) = (packet.proto as u8, setting!(interface.index) as u32);
+    (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
     match ether_type {
-        ether::IPV4 => describe_ipv4(frame.read(ETHERNET_LENGTH)?, &mut query)?,
-        ether::IPV6 => describe_ipv6(frame.read(ETHERNET_LENGTH)?, &mut query)?,
+        ether::IPV4 => describe_ipv4(frame.read(ETHERNET_LENGTH)?, query)?,
+        ether::IPV6 => describe_ipv6(frame.read(ETHERNET_LENGTH)?, query)?,
         _ => return None,
     }
-    if packet.is_malformed() || !find_route(frame, &mut query) {
+    if packet.is_malformed() || !find_route(frame, query) {
         return None;
     }
     packet.trail |= u64::from(query.device);
@@ -59,7 +59,7 @@ fn route(frame: Frame, packet: &mut Packet) -> Option<()> {
     } else {
         frame.write(IPV6_HOP_LIMIT, frame.read::<u8>(IPV6_HOP_LIMIT)? - 1);
     }
-    frame.write(0, [query.dst_mac, query.src_mac]).then_some(())
+    frame.write(0, super::swapped(query.macs)).then_some(())
 }
 
 #[inline(always)]

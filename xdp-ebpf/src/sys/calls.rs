@@ -73,7 +73,7 @@ pub fn reload<T: Copy>(value: &T) -> T {
     unsafe { core::ptr::read_volatile(value) }
 }
 
-/// A value of whatever the stack holds, which saves clearing one that is about to be filled in.
+/// Whatever `room` holds, of which the compiler then knows nothing. It saves clearing a value.
 #[inline(always)]
 pub fn leftover<T: bytemuck::Pod>(room: &mut core::mem::MaybeUninit<T>) -> &mut T {
     // SAFETY: to the compiler, the assembly has written some bytes there, and any make a `T`.

@@ -13,6 +13,10 @@ use bytemuck::Pod;
 /// No first buffer is longer, and the verifier wants a bound on what is added to its address.
 const MAX_DIRECT_OFFSET: u64 = 0x3FFF;
 
+/// Packets may be read at any alignment, but the stack may not.
+#[repr(C, align(8))]
+struct OnStack<T>(T);
+
 /// Bytes that the program can address. Stale once the frame's start has moved.
 #[derive(Clone, Copy)]
 pub struct Bytes {
@@ -118,12 +122,12 @@ impl Frame {
     /// Like `read`, but always through a helper.
     #[inline(always)]
     pub fn copy<T: Pod>(self, offset: u64) -> Option<T> {
-        let mut value = MaybeUninit::<T>::uninit();
+        let mut value = MaybeUninit::<OnStack<T>>::uninit();
         // SAFETY: the helper fills all of `value` when it succeeds, and any bytes make a `T`.
         unsafe {
             let (to, size) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
             (bpf_xdp_load_bytes(self.context, offset as u32, to, size) == 0)
-                .then(|| value.assume_init())
+                .then(|| value.assume_init().0)
         }
     }
 
@@ -141,7 +145,7 @@ impl Frame {
             return true;
         }
         core::hint::cold_path();
-        let mut source = value;
+        let mut source = OnStack(value);
         let (from, size) = ((&raw mut source).cast(), size_of::<T>() as u32);
         // SAFETY: the helper reads `size` bytes of `source`, and checks the frame's bounds.
         unsafe { bpf_xdp_store_bytes(self.context, offset as u32, from, size) == 0 }

@@ -37,8 +37,8 @@ pub struct RouteQuery {
     pub src: [u64; 2],
     pub dst: [u64; 2],
     pub vlan: u32,
-    pub src_mac: [u16; 3],
-    pub dst_mac: [u16; 3],
+    /// The source, and then the destination.
+    pub macs: [u32; 3],
 }
 
 /// False unless the packet is to be forwarded, fits the egress, and has a known neighbour there.

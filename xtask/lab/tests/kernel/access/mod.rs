@@ -85,7 +85,7 @@ async fn a_name_cannot_escape_a_pin_path_a_label_or_a_log_line() {
     assert!(daemon.scrape().contains(r#"interface="..a\"b\\,}c""#));
     let new: Vec<_> = files_in(Path::new("/sys/fs/bpf")).difference(&pins).cloned().collect();
     assert!(
-        matches!(&new[..], [only] if only.parent().unwrap().ends_with("xdpd/links")),
+        matches!(&new[..], [link, sockets] if link.parent().unwrap().ends_with("xdpd/links") && sockets.parent().unwrap().ends_with("xdpd/xsk")),
         "{new:?}"
     );
     for line in daemon.log().lines() {

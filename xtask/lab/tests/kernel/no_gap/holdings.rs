@@ -43,7 +43,7 @@ impl Holdings {
             MapInfo::from_pin(pin).unwrap().id()
         };
         // Each of this daemon's programs counts into one of these, and nobody else's does.
-        let ledger = ["outcomes", "events", "enqueues", "threads", "transmits"].map(map_id);
+        let ledger = ["outcomes", "events", "offers", "threads", "transmits"].map(map_id);
         let programs = loaded_programs().flatten().filter(|program| {
             program
                 .map_ids()
