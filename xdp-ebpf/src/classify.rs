@@ -10,7 +10,7 @@ use xdpd_abi::trie::{self, Cells, Root};
 
 use crate::act::rx_queue;
 use crate::parse::{Address, Packet, macs};
-use crate::sys::calls::reload;
+use crate::sys::calls::{reload, separately};
 use crate::sys::frame::Frame;
 use crate::sys::maps::SetCells;
 use crate::sys::settings::{on, setting};
@@ -85,7 +85,7 @@ pub fn first_match(tables: Tables, frame: Frame, packet: &Packet, source: Member
                     rows.sets[usize::from(field == Field::Dst)] = row as u32;
                 }
             });
-            rows.first_of_many(tables)
+            search(frame, &mut rows).into()
         }
     }
 }
@@ -146,10 +146,20 @@ fn select_rows(
 }
 
 /// The offsets of a packet's rows, where there are more than 64 rules.
+#[repr(C)]
 struct Rows {
     fields: [u32; FIELDS],
     /// For the source's sets and the destination's.
     sets: [u32; 2],
+}
+
+separately! {
+    fn search as xdpd_search(_frame, rows: &mut Rows) {
+        if setting!(rules.words) <= 1 {
+            return 0;
+        }
+        Tables::get().map_or(0, |tables| rows.first_of_many(tables) as u32)
+    }
 }
 
 impl Rows {

@@ -44,7 +44,7 @@ pub fn of_packet(tables: Tables, packet: &Packet, by_source: bool) -> u32 {
 
 separately! {
     /// Hashes the innermost packet that can be read, and leaves that one in `packet`.
-    pub fn of_innermost as xdpd_inner_hash(frame, packet, ports, by_source) {
+    pub fn of_innermost as xdpd_inner_hash(frame, packet: &mut Packet, ports, by_source) {
         if !on!(uses.tunnels) {
             return 0;
         }

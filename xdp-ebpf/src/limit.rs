@@ -16,7 +16,7 @@ use crate::sys::tables::Tables;
 
 separately! {
     /// Whether all of a rule's limits admit the packet, which is then charged to each.
-    pub fn admits as xdpd_limit(frame, packet, rule) {
+    pub fn admits as xdpd_limit(frame, packet: &mut Packet, rule) {
         if !on!(uses.limits) {
             return 0;
         }

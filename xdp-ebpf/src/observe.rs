@@ -14,7 +14,7 @@ use crate::sys::tables::Tables;
 
 separately! {
     /// `rule` is the offset of the matching rule's action, or zero.
-    pub fn report as xdpd_observe(frame, packet, outcome, rule) {
+    pub fn report as xdpd_observe(frame, packet: &mut Packet, outcome, rule) {
         if !on!(interface.observed) {
             return 0;
         }
@@ -71,7 +71,7 @@ fn offer(
     let record = &mut scratch.record;
     (record.time, record.cpu) = (monotonic_nanoseconds(), cpu());
     (record.serial, record.sample) = (tap.serial, tap.sample.into());
-    let wanted = u64::from(unknown(tap.snap_length.min(frame.length as u32)));
+    let wanted = unknown(frame.length.min(tap.snap_length.into()));
     // Written so that the verifier sees a length from 1 to the limit.
     let length = (wanted.wrapping_sub(1) as usize % MAX_SNAP_LENGTH) + 1;
     if !(frame.copy_start(&mut scratch.frame[..length]) && send_record(scratch, length)) {

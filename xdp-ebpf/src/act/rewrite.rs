@@ -2,6 +2,7 @@
 
 use xdpd_abi::tables::Rewrite;
 
+use crate::parse::Packet;
 use crate::parse::headers::ether;
 use crate::sys::calls::separately;
 use crate::sys::frame::Frame;
@@ -10,7 +11,7 @@ use crate::sys::tables::Tables;
 
 separately! {
     /// Zero if there was no room for a tag.
-    pub fn apply as xdpd_rewrite(frame, _packet, offset) {
+    pub fn apply as xdpd_rewrite(frame, _packet: &mut Packet, offset) {
         if !on!(uses.rewrites) {
             return 0;
         }

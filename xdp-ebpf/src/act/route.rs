@@ -19,7 +19,7 @@ const IPV6_HOP_LIMIT: u64 = ETHERNET_LENGTH + 7;
 
 separately! {
     /// Zero if the packet is the kernel's.
-    pub fn forward as xdpd_route(frame, packet) {
+    pub fn forward as xdpd_route(frame, packet: &mut Packet) {
         (on!(uses.route) && route(frame, packet).is_some()).into()
     }
 }
@@ -71,7 +71,7 @@ fn describe_ipv4(ip: Ipv4, query: &mut RouteQuery) -> Option<()> {
     }
     (query.family, query.length) = (AF_INET, u16::from_be(ip.total_length));
     query.class = u32::from_ne_bytes([ip.service, 0, 0, 0]);
-    (query.src, query.dst) = (bytemuck::cast([ip.src, 0, 0, 0]), bytemuck::cast([ip.dst, 0, 0, 0]));
+    (query.src, query.dst) = ([ip.src.into(), 0], [ip.dst.into(), 0]);
     Some(())
 }
 

@@ -13,7 +13,7 @@ const MAX_EXTENSION_HEADERS: usize = 8;
 separately! {
     /// Parses what starts at `offset`, given its Ethernet type. Zero for a malformed frame, of
     /// which what could be read is filled in.
-    pub fn parse as xdpd_parse(frame, packet, offset, ether_type) {
+    pub fn parse as xdpd_parse(frame, packet: &mut Packet, offset, ether_type) {
         packet.clear();
         packet.network(frame, offset & 0xFFFF, ether_type as u16).is_some().into()
     }

@@ -26,7 +26,7 @@ pub fn may_be_one(tables: Tables, packet: &Packet, ports: u64) -> bool {
 
 separately! {
     /// The inner packet's offset, above its Ethernet type. Zero if there is none.
-    pub fn inner as xdpd_tunnel(frame, packet, ports) {
+    pub fn inner as xdpd_tunnel(frame, packet: &mut Packet, ports) {
         if !on!(uses.tunnels) {
             return 0;
         }

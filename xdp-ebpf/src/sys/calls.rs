@@ -4,11 +4,11 @@
 //! the sum of the features instead of their product. Old kernels check such a function even if
 //! nothing calls it, so each starts by testing its switch.
 
-/// Defines `$name(frame, packet, numbers...) -> u32`, which calls the global function `$symbol`.
+/// Defines `$name(frame, data, numbers...) -> u32`, which calls the global function `$symbol`.
 macro_rules! separately {
     (
         $(#[$doc:meta])*
-        $visibility:vis fn $name:ident as $symbol:ident($frame:ident, $packet:ident $(, $number:ident)*)
+        $visibility:vis fn $name:ident as $symbol:ident($frame:ident, $data:ident: &mut $type:ty $(, $number:ident)*)
         $body:block
     ) => {
         #[allow(unsafe_code)]
@@ -16,23 +16,23 @@ macro_rules! separately {
         #[inline(never)]
         unsafe extern "C" fn $symbol(
             context: *mut aya_ebpf::bindings::xdp_md,
-            packet: *mut $crate::parse::Packet,
+            data: *mut $type,
             length: u64,
             $($number: u64),*
         ) -> u32 {
             #[inline(always)]
             fn body(
                 $frame: $crate::sys::frame::Frame,
-                $packet: &mut $crate::parse::Packet,
+                $data: &mut $type,
                 $($number: u64),*
             ) -> u32 $body
 
             // SAFETY: the only caller, below, passes its own context and an exclusive reference.
-            let (frame, packet) = unsafe { ($crate::sys::frame::Frame::from_parts(context, length), packet.as_mut()) };
+            let (frame, data) = unsafe { ($crate::sys::frame::Frame::from_parts(context, length), data.as_mut()) };
             // The compiler passes nothing for an argument that seems unused, and the verifier objects.
             $crate::sys::calls::keep(context as u64);
             $crate::sys::calls::keep(length);
-            packet.map_or(0, |packet| body(frame, packet, $($number),*))
+            data.map_or(0, |data| body(frame, data, $($number),*))
         }
 
         $(#[$doc])*
@@ -40,11 +40,12 @@ macro_rules! separately {
         #[inline(always)]
         $visibility fn $name(
             frame: $crate::sys::frame::Frame,
-            packet: &mut $crate::parse::Packet,
+            data: &mut $type,
             $($number: u64),*
         ) -> u32 {
             // SAFETY: the arguments are what the function expects.
-            $crate::sys::calls::unknown(unsafe { $symbol(frame.context(), packet, frame.length, $($number),*) })
+            let result = unsafe { $symbol(frame.context(), data, frame.length, $($number),*) };
+            $crate::sys::calls::unknown(result.into()) as u32
         }
     };
 }
@@ -59,11 +60,10 @@ pub fn keep(value: u64) {
 
 /// Makes the compiler forget what it knows of a value, and so keep the checks that the verifier needs.
 #[inline(always)]
-pub fn unknown(value: u32) -> u32 {
-    let mut value = u64::from(value);
+pub fn unknown(mut value: u64) -> u64 {
     // SAFETY: as in `keep`.
     unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
-    value as u32
+    value
 }
 
 /// Reads a value from memory, where the compiler would have kept a copy.

@@ -110,6 +110,8 @@ impl Frame {
     /// `None` if the frame ends first.
     #[inline(always)]
     pub fn read<T: Pod>(self, offset: u64) -> Option<T> {
+        // The verifier has to see the test on the very register that is added.
+        let offset = super::calls::unknown(offset);
         if offset <= MAX_DIRECT_OFFSET
             && let Some(value) = self.first_buffer().get(offset)
         {

@@ -104,7 +104,7 @@ pub fn broadcast(index: u32) -> bool {
 
 #[inline(always)]
 pub fn steering_bucket(slot: u32, bucket: u32) -> Option<&'static Shared> {
-    let bucket = super::calls::unknown(bucket) as usize % ledger::BUCKETS;
+    let bucket = super::calls::unknown(bucket.into()) as usize % ledger::BUCKETS;
     // SAFETY: the value starts with that many words, and all access to them is atomic.
     STEERING.get_ptr(slot).map(|steering| unsafe { &*steering.cast::<Shared>().add(bucket) })
 }

@@ -153,13 +153,13 @@ fn common_policies_stay_within_their_budgets() {
     let (_lab, daemon, _peers) = rig();
     let feature = |name| FEATURES.iter().find(|feature| feature.0 == name).unwrap();
     let budgets: [(&[&str], usize, u64); 7] = [
-        (&[], 0, 9900),
-        (&["proto", "ports"], 0, 9900),
-        (&["src-set"], 0, 9900),
-        (&["outer"], 0, 9900),
-        (&["flow"], 0, 9900),
-        (&["forward"], 0, 9900),
-        (&["proto", "ports", "src4", "dst"], 1000, 9900),
+        (&[], 0, 960),
+        (&["proto", "ports"], 0, 1100),
+        (&["src-set"], 0, 1400),
+        (&["outer"], 0, 1190),
+        (&["flow"], 0, 2300),
+        (&["forward"], 0, 2300),
+        (&["proto", "ports", "src4", "dst"], 1000, 1780),
     ];
     for (names, filler, budget) in budgets {
         load(
