@@ -66,7 +66,7 @@ fn offer(
     *passed_over = 0;
 
     // A rewrite may have changed the length.
-    let frame = frame.as_it_is_now();
+    let frame = frame.measured();
     describe(&mut scratch.record, frame, packet, outcome, rule);
     let record = &mut scratch.record;
     (record.time, record.cpu) = (monotonic_nanoseconds(), cpu());

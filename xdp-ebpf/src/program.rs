@@ -21,11 +21,12 @@ use crate::{act, limit, observe};
 #[xdp(frags)]
 #[inline(always)]
 pub fn xdpd(context: XdpContext) -> u32 {
-    let frame = Frame::new(&context);
+    let mut frame = Frame::new(&context);
     let Some(tables) = Tables::get() else { return XDP_ABORTED };
     let (mut room, mut rule) = (core::mem::MaybeUninit::<Packet>::uninit(), 0);
     let packet = leftover(&mut room);
     (packet.trail, packet.rare) = Default::default();
+    parse(tables, &mut frame, packet);
     let outcome = handle(tables, frame, packet, &mut rule);
     if on!(interface.observed) {
         observe::report(frame, packet, outcome as u64, rule);
@@ -61,6 +62,23 @@ fn count(traffic: &mut Traffic, frame: Frame) {
     traffic.bytes += frame.length;
 }
 
+/// Also settles the frame's length.
+#[inline(always)]
+fn parse(tables: Tables, frame: &mut Frame, packet: &mut Packet) {
+    let end = common::parse(tables, *frame, packet);
+    if end.is_some_and(|end| frame.is_filled_by(end)) {
+        return;
+    }
+    core::hint::cold_path();
+    *frame = frame.measured();
+    if end.is_none_or(|end| end > frame.length) {
+        *packet = Packet::zeroed();
+        if any::parse(*frame, packet, 0, ether::ETHERNET.into()) == 0 {
+            packet.note(Record::MALFORMED);
+        }
+    }
+}
+
 /// `rule` becomes the offset of the matching rule's action.
 #[inline(always)]
 fn handle(tables: Tables, frame: Frame, packet: &mut Packet, rule: &mut u64) -> Outcome {
@@ -84,12 +102,6 @@ fn decide(
     packet: &mut Packet,
     rule: &mut u64,
 ) -> (Option<&'static Action>, Outcome) {
-    let mut is_malformed = false;
-    if common::parse(tables, frame, packet).is_none() {
-        core::hint::cold_path();
-        *packet = Packet::zeroed();
-        is_malformed = any::parse(frame, packet, 0, ether::ETHERNET.into()) == 0;
-    }
     let mut source = Membership(0);
     if on!(uses.source_sets) {
         source = membership(tables, packet, packet.src);
@@ -97,8 +109,7 @@ fn decide(
             return (None, Outcome::DropBlock);
         }
     }
-    if is_malformed {
-        packet.note(Record::MALFORMED);
+    if packet.is_malformed() {
         return (Some(tables.at(setting!(interface.malformed))), Outcome::DropMalformed);
     }
     *rule = first_match(tables, frame, packet, source);

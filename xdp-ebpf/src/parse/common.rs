@@ -10,8 +10,9 @@ use crate::sys::frame::{Bytes, Frame};
 use crate::sys::settings::on;
 use crate::sys::tables::Tables;
 
+/// Returns where the IP packet ends, which the caller has to hold against the frame's length.
 #[inline(always)]
-pub fn parse(tables: Tables, frame: Frame, packet: &mut Packet) -> Option<()> {
+pub fn parse(tables: Tables, frame: Frame, packet: &mut Packet) -> Option<u64> {
     let bytes = frame.first_buffer();
     let mut link = Link { ether_type: bytes.get(12)?, length: ETHERNET_LENGTH, vlan: NO_SHORT };
     if link.ether_type == ether::VLAN {
@@ -46,14 +47,14 @@ pub fn parse(tables: Tables, frame: Frame, packet: &mut Packet) -> Option<()> {
     } else {
         return None;
     };
-    if link.length + length > frame.length || length < header + 8 {
+    if length < header + 8 {
         return None;
     }
     let ports = transport(bytes.after(header), protocol, length - header, packet, zero)?;
     packet.proto = u64::from(protocol) ^ zero;
     (packet.sport, packet.dport) = (u16::from_be(ports.src).into(), u16::from_be(ports.dst).into());
     packet.payload = (link.length + header) ^ zero;
-    Some(())
+    Some(link.length + length)
 }
 
 struct Link {

@@ -12,6 +12,7 @@ use bytemuck::Pod;
 
 /// No first buffer is longer, and the verifier wants a bound on what is added to its address.
 const MAX_DIRECT_OFFSET: u64 = 0x3FFF;
+const SHORTEST_FRAME: u64 = 60;
 
 /// Packets may be read at any alignment, but the stack may not.
 #[repr(C, align(8))]
@@ -70,10 +71,11 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// Its length is that of the first buffer, until it is [`measured`](Self::measured).
     #[inline(always)]
     pub fn new(context: &XdpContext) -> Self {
-        // SAFETY: the kernel gave the program this context.
-        unsafe { Self::from_parts(context.ctx, bpf_xdp_get_buff_len(context.ctx)) }
+        let Bytes { start, end } = Self { context: context.ctx, length: 0 }.first_buffer();
+        Self { context: context.ctx, length: (end - start as usize) as u64 }
     }
 
     /// # Safety
@@ -83,9 +85,19 @@ impl Frame {
         Self { context, length }
     }
 
+    /// With the length that all its buffers have now. Where returns are mitigated, this one call
+    /// costs as much as the rest of a short policy.
     #[inline(always)]
-    pub fn as_it_is_now(self) -> Self {
-        Self::new(&XdpContext::new(self.context))
+    pub fn measured(self) -> Self {
+        // SAFETY: the context is the program's.
+        Self { length: unsafe { bpf_xdp_get_buff_len(self.context) }, ..self }
+    }
+
+    /// Whether an IP packet that ends here shows that the first buffer is the whole frame: the two
+    /// end together, or the buffer is a shortest frame with its padding.
+    #[inline(always)]
+    pub fn is_filled_by(self, packet_end: u64) -> bool {
+        self.length == packet_end.max(SHORTEST_FRAME)
     }
 
     #[inline(always)]

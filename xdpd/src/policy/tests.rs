@@ -47,7 +47,7 @@ fn a_rule_is_hidden_only_if_every_packet_of_it_is() {
         let rules = rules(&[earlier, later]);
         assert_eq!(
             Comparison::of(&rules).all_hidden().count(),
-            is_hidden.into(),
+            usize::from(is_hidden),
             "{earlier} / {later}"
         );
     }
