@@ -67,9 +67,3 @@ fn a_database_of_version_1_opens_whole() {
     std::fs::write(path_in(dir.path()), include_bytes!("version-1.db")).unwrap();
     assert_holds(dir.path(), &sample());
 }
-
-#[test]
-fn zz_make_fixture() {
-    let _ = std::fs::remove_dir_all("/tmp/w/fixture");
-    Store::open(Path::new("/tmp/w/fixture")).unwrap().save(&sample()).unwrap();
-}
