@@ -28,7 +28,8 @@ pub fn build_next_release(bin_dir: &Path) -> Result<()> {
     let tree = target_dir().join("next-release");
     let _ = fs::remove_dir_all(&tree);
     fs::create_dir_all(&tree)?;
-    let parts = ["Cargo.toml", "Cargo.lock", "proto", "xdp-ebpf", "xdpctl", "xdpd", "xtask"];
+    let parts =
+        ["Cargo.toml", "Cargo.lock", "deploy", "proto", "xdp-ebpf", "xdpctl", "xdpd", "xtask"];
     command("cp").arg("--archive").args(parts.map(|part| root().join(part))).arg(&tree).run()?;
     for (file, from, to) in EDITS {
         edit(&tree.join("xdp-ebpf/abi/src").join(file), from, to)?;

@@ -36,9 +36,13 @@ fn one_more_cpu_takes_its_share_and_no_packet_is_lost() {
     let (wire, stop) = (bed.wire(), AtomicBool::new(false));
     let sent = thread::scope(|scope| {
         let sender = scope.spawn(|| {
-            let rounds = (0..5000).take_while(|_| !stop.load(SeqCst));
-            rounds.map(|_| (wire.send(flows(20)), thread::sleep(Duration::from_millis(10)))).count()
-                * 20
+            let mut sent = 0;
+            while sent < 100_000 && !stop.load(SeqCst) {
+                wire.send(flows(20));
+                sent += 20;
+                thread::sleep(Duration::from_millis(10));
+            }
+            sent
         });
         for list in ["0-3", "1,3", "0-3"] {
             bed.ctl(&format!("pool set pool --cpus {list}"));
