@@ -2,7 +2,8 @@
 //!
 //! A word is worth reading only if every field has some match in it. In policy order, one rule that
 //! ignores the source and another that ignores the destination would keep their word alive for
-//! every packet. So rules are grouped by their most telling field, and sorted by its value.
+//! every packet. So rules are grouped by their most telling field, then by which others they
+//! narrow down, and sorted by that field's value.
 
 use foldhash::HashMap;
 use itertools::Itertools;
@@ -35,7 +36,8 @@ pub fn positions(criteria: &[Criteria]) -> Vec<usize> {
             let start = narrow_start(criterion)?;
             Some((sharing[&(field as usize, criterion)], field as usize, start))
         });
-        candidates.min().map(|(_, field, start)| (field, start))
+        let narrow = TELLING.map(|field| narrow_start(&rule[field as usize]).is_some());
+        candidates.min().map(|(_, field, start)| (field, narrow, start))
     };
     let mut order = (0..criteria.len()).collect_vec();
     order.sort_by_cached_key(|&priority| place(&criteria[priority]));

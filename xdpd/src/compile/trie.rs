@@ -1,5 +1,6 @@
 //! Builds the tries of [`xdpd_abi::trie`].
 
+use itertools::Itertools;
 use xdpd_abi::trie::{
     CELL_WORDS, Entry, MAX_CELLS, MAX_ROOT_BITS, MAX_STRIDE, MIN_ROOT_BITS, MIN_STRIDE, Path, Root,
 };
@@ -10,6 +11,7 @@ use super::NoRoom;
 /// A node may have this many entries for each one in use. More is faster, and larger.
 const SPARSENESS: usize = 6;
 /// From this many prefixes on, the root is wide enough for an IPv4 address to fit into one entry.
+/// One inside a wider prefix never fits, and does not count.
 const WIDE_ROOT: (usize, u32) = (512, 16);
 
 /// A prefix and the answer inside it. Items are sorted, and the narrowest one decides.
@@ -36,7 +38,9 @@ impl Space for Vec<u32> {
 
 /// Builds a whole trie from the items of one family.
 pub fn build(space: &mut impl Space, items: &[Item]) -> Result<Root, NoRoom> {
-    let least = if items.len() >= WIDE_ROOT.0 { WIDE_ROOT.1 } else { MIN_ROOT_BITS };
+    let outermost = items.iter().dedup_by(|wider, item| wider.prefix.contains(item.prefix));
+    let is_many = outermost.take(WIDE_ROOT.0).count() == WIDE_ROOT.0;
+    let least = if is_many { WIDE_ROOT.1 } else { MIN_ROOT_BITS };
     let bits = stride(items, 0, least, MAX_ROOT_BITS);
     let entries = entries(space, items, 0, bits, 0)?;
     Ok(Root { first_word: space.store(&entries)? * CELL_WORDS, bits })
