@@ -2,6 +2,7 @@
 
 use core::mem::offset_of;
 
+use bytemuck::Pod;
 use xdpd_abi::settings::FieldSettings;
 use xdpd_abi::tables::{
     Action, CHUNK_WORDS, CHUNKS, FIELDS, Field, MAX_WORDS, Membership, NO_BYTE, WideRow, bit_slot,
@@ -9,17 +10,21 @@ use xdpd_abi::tables::{
 use xdpd_abi::trie::{self, Cells, Root};
 
 use crate::act::rx_queue;
-use crate::parse::{Address, Packet, macs};
+use crate::parse::{Address, Fields, Packet, macs};
 use crate::sys::calls::{reload, separately};
 use crate::sys::frame::Frame;
 use crate::sys::maps::SetCells;
-use crate::sys::settings::{on, setting};
-use crate::sys::tables::Tables;
+use crate::sys::settings::{on, rarely, setting};
+use crate::sys::tables::{Tables, record};
+
+const fn field_settings(field: Field) -> usize {
+    field as usize * size_of::<FieldSettings>()
+}
 
 /// A field's table, which is zero when no rule matches on it.
 macro_rules! table {
     ($field:ident) => {
-        setting!(rules.fields, Field::$field as usize * size_of::<FieldSettings>())
+        setting!(rules.fields, field_settings(Field::$field))
     };
 }
 
@@ -35,7 +40,7 @@ macro_rules! root {
     ($field:ident, $index:expr) => {
         root!(
             rules.fields,
-            Field::$field as usize * size_of::<FieldSettings>() + offset_of!(FieldSettings, roots),
+            field_settings(Field::$field) + offset_of!(FieldSettings, roots),
             $index
         )
     };
@@ -44,7 +49,7 @@ macro_rules! root {
 #[inline(always)]
 fn lookup(
     cells: &impl Cells,
-    packet: &Packet,
+    packet: &impl Fields,
     address: Address,
     v4: impl FnOnce() -> Root,
     v6: impl FnOnce() -> Root,
@@ -59,90 +64,136 @@ fn lookup(
 }
 
 #[inline(always)]
-pub fn membership(tables: Tables, packet: &Packet, address: Address) -> Membership {
+pub fn membership(packet: &impl Fields, address: Address) -> Membership {
     let leaf =
         lookup(&SetCells, packet, address, || root!(set_roots, 0, 0), || root!(set_roots, 0, 1));
-    Membership(tables.blur(leaf.into()) as u32)
+    Membership(Tables::get().blur(leaf.into()) as u32)
 }
 
-/// The offset of the first matching rule's action, or zero.
+/// The offset of the first matching rule's action.
 #[inline(always)]
-pub fn first_match(tables: Tables, frame: Frame, packet: &Packet, source: Membership) -> u64 {
+pub fn first_match(frame: Frame, packet: &impl Fields, source: Membership) -> Option<u64> {
     match setting!(rules.words) {
-        0 => 0,
+        0 => None,
         1 => {
-            let mut bits: u64 = *tables.at(setting!(interface.row));
-            select_rows(tables, frame, packet, source, |_, row, set_row| {
-                bits &= *tables.at::<u64>(row) | set_row.map_or(0, |row| *tables.at(row));
+            let mut bits: u64 = *record!(interface.row);
+            select_rows(frame, packet, source, |_, row: u64, set_row| {
+                bits &= row | set_row.unwrap_or(0);
             });
-            if bits == 0 { 0 } else { action_at(lowest_bit(tables, bits)) }
+            (bits != 0).then(|| action_at(bit_slot(bits & bits.wrapping_neg()) as u64))
         }
         _ => {
             let mut rows = Rows { fields: [0; FIELDS], sets: [0; 2] };
-            select_rows(tables, frame, packet, source, |field, row, set_row| {
-                rows.fields[field as usize] = row as u32;
+            select_rows(frame, packet, source, |field, row: u32, set_row| {
+                rows.fields[field as usize] = row;
                 if let Some(row) = set_row {
-                    rows.sets[usize::from(field == Field::Dst)] = row as u32;
+                    rows.sets[usize::from(field == Field::Dst)] = row;
                 }
             });
-            search(frame, &mut rows).into()
+            Some(search(frame, &mut rows).into()).filter(|&offset| offset != 0)
         }
     }
 }
 
-/// Gives `take` the offset of the row that each field selects. An address may match in the rule
-/// itself or by a set, so it may come with a second row.
+/// What a field selects: a row of one word, or the offset of a wide one.
+trait Row: Pod {
+    /// One of the rows that lie side by side from an offset on.
+    fn nth(first: u64, number: u64) -> Self;
+}
+
+impl Row for u64 {
+    #[inline(always)]
+    fn nth(first: u64, number: u64) -> Self {
+        *Tables::get().at(first + number * 8)
+    }
+}
+
+impl Row for u32 {
+    #[inline(always)]
+    fn nth(first: u64, number: u64) -> Self {
+        (first + number * size_of::<WideRow>() as u64) as u32
+    }
+}
+
+/// Gives `take` the row that each field selects. An address may match in the rule itself or by a
+/// set, so it may come with a second row.
 #[inline(always)]
-fn select_rows(
-    tables: Tables,
+fn select_rows<R: Row>(
     frame: Frame,
-    packet: &Packet,
+    packet: &impl Fields,
     source: Membership,
-    mut take: impl FnMut(Field, u64, Option<u64>),
+    mut take: impl FnMut(Field, R, Option<R>),
 ) {
-    let byte = |table: u64, key: u64| u64::from(*tables.at::<u32>(table + key * 4));
-    let short = |table: u64, key: u64| byte(byte(table, key >> 8), key & 0xFF);
-    let row = |first: u64, number: u32| {
-        first + (tables.blur(number.into()) << (setting!(rules.row_shift) & 63))
-    };
+    // The tables have 257 entries, but the verifier sees a bound only in a power of two.
+    macro_rules! byte {
+        ($field:ident, $key:expr) => {{
+            let table: &[R; 512] = record!(rules.fields, field_settings(Field::$field));
+            table[$key as usize % 512]
+        }};
+    }
+    macro_rules! short {
+        ($field:ident, $key:expr) => {{
+            let key = $key as usize;
+            let pages: &[u32; 512] = record!(rules.fields, field_settings(Field::$field));
+            let page = pages[key / 256 % 512];
+            Tables::get().at::<[R; 256]>(page.into())[key % 256]
+        }};
+    }
+    macro_rules! address {
+        ($field:ident, $address:expr) => {{
+            let tables = Tables::get();
+            let number =
+                lookup(&tables, packet, $address, || root!($field, 0), || root!($field, 1));
+            R::nth(table!($field), tables.blur(number.into()))
+        }};
+    }
+    macro_rules! mac {
+        ($field:ident, $mac:expr) => {{
+            let tables = Tables::get();
+            let number = trie::lookup::<48>(&tables, root!($field, 1), $mac, 0);
+            R::nth(table!($field), tables.blur(number.into()))
+        }};
+    }
     macro_rules! select {
         ($($field:ident: $find:ident($key:expr) $(or $sets:ident[$class:expr])?),+ $(,)?) => {$(
-            let table = table!($field);
-            if table != 0 {
-                let found = $find(table, $key);
+            if table!($field) != 0 {
+                let found = $find!($field, $key);
                 $(if on!(rules.$sets) {
-                    let class = $class;
-                    take(Field::$field, found, Some(row(setting!(rules.$sets), class)));
+                    let class = $class.into();
+                    take(Field::$field, found, Some(R::nth(setting!(rules.$sets), class)));
                 } else)? {
                     take(Field::$field, found, None);
                 }
             }
         )+};
     }
-    let Packet { src, dst, rare, .. } = packet;
     select!(
-        Proto: byte(packet.proto),
-        Sport: short(packet.sport),
-        Dport: short(packet.dport),
-        Src: row(lookup(&tables, packet, *src, || root!(Src, 0), || root!(Src, 1)))
-            or source_set_rows[source.class()],
-        Dst: row(lookup(&tables, packet, *dst, || root!(Dst, 0), || root!(Dst, 1)))
-            or destination_set_rows[membership(tables, packet, *dst).class()],
+        Proto: byte(packet.proto()),
+        Sport: short(packet.sport()),
+        Dport: short(packet.dport()),
+        Src: address(packet.src()) or source_set_rows[source.class()],
+        Dst: address(packet.dst())
+            or destination_set_rows[membership(packet, packet.dst()).class()],
     );
-    if on!(uses.rare_fields) {
+    if rarely!(uses.rare_fields) {
         select!(
-            TcpFlags: byte(rare.tcp_flags.into()),
-            IcmpType: byte(rare.icmp_type.into()),
-            Length: short(rare.length.into()),
-            HopLimit: byte(rare.hop_limit.into()),
-            Vlan: short(rare.vlan.into()),
-            EtherType: short(rare.ether_type.into()),
-            Fragment: byte(if packet.is(Packet::IP) { packet.is(Packet::FRAGMENT).into() } else { NO_BYTE.into() }),
-            RxQueue: short((rx_queue(frame) & 0xFFFF).into()),
-            SrcMac: row(trie::lookup::<48>(&tables, root!(SrcMac, 1), macs(frame, 0).0, 0)),
-            DstMac: row(trie::lookup::<48>(&tables, root!(DstMac, 1), macs(frame, 0).1, 0)),
+            TcpFlags: byte(packet.tcp_flags()),
+            IcmpType: byte(packet.icmp_type()),
+            Length: short(packet.length()),
+            HopLimit: byte(packet.hop_limit()),
+            Vlan: short(packet.vlan()),
+            EtherType: short(packet.ether_type()),
+            Fragment: byte(fragment(packet)),
+            RxQueue: short(rx_queue(frame) & 0xFFFF),
+            SrcMac: mac(macs(frame, 0).0),
+            DstMac: mac(macs(frame, 0).1),
         );
     }
+}
+
+#[inline(always)]
+fn fragment(packet: &impl Fields) -> u32 {
+    if packet.is(Packet::IP) { packet.is(Packet::FRAGMENT).into() } else { NO_BYTE }
 }
 
 /// The offsets of a packet's rows, where there are more than 64 rules.
@@ -158,7 +209,7 @@ separately! {
         if setting!(rules.words) <= 1 {
             return 0;
         }
-        Tables::get().map_or(0, |tables| rows.first_of_many(tables) as u32)
+        rows.first_of_many(Tables::get()) as u32
     }
 }
 

@@ -20,7 +20,8 @@ separately! {
         if !on!(uses.limits) {
             return 0;
         }
-        Tables::get().is_some_and(|tables| all_admit(tables, tables.at(rule), packet, frame.length)).into()
+        let tables = Tables::get();
+        all_admit(tables, tables.at(rule), packet, frame.length).into()
     }
 }
 

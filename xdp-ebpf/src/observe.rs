@@ -18,8 +18,8 @@ separately! {
         if !on!(interface.observed) {
             return 0;
         }
-        let slot = |tables: Tables| u32::from(tables.at::<Action>(rule).slot) + 1;
-        let rule = Tables::get().filter(|_| rule != 0).map_or(0, slot);
+        let slot = || u32::from(Tables::get().at::<Action>(rule).slot);
+        let rule = if rule == 0 { 0 } else { slot() + 1 };
         if on!(interface.explaining) {
             // Hashing may have left an inner packet here.
             any::parse(frame, packet, 0, ether::ETHERNET.into());

@@ -10,6 +10,7 @@ use crate::tables::FIELDS;
 use crate::trie::Root;
 
 /// The compiled program holds this plus a word's position in [`Settings`] where that word belongs.
+/// In a 64-bit load, it stands for the address in the compiled rules that the word is the offset of.
 pub const PLACEHOLDER: u32 = 0x7A5D_0000;
 
 #[repr(C)]
@@ -21,12 +22,16 @@ pub struct Settings {
     /// The IPv4 and IPv6 roots in the map of sets.
     pub set_roots: [Root; 2],
     pub trace: TraceSettings,
+    /// The loader's descriptor for the map of compiled rules, into which the offsets point.
+    pub rules_map: u32,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct InterfaceSettings {
     pub slot: u32,
+    /// Where its outcomes are counted: its slot, unless a stand-in has taken the map's place.
+    pub counters: u32,
     pub generic: u32,
     /// For routing: the device's index, and its MAC address as three 16-bit words in memory order.
     pub index: u32,
@@ -73,13 +78,13 @@ pub struct Uses {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct RuleSettings {
+    /// The offset of the [`Header`](crate::tables::Header), from which all others count: zero.
+    pub start: u32,
     /// Keeps an offset inside the tables, whose size is a power of two.
     pub offset_mask: u32,
     /// How many words of 64 rules there are.
     pub words: u32,
-    /// A row takes `1 << row_shift` bytes.
-    pub row_shift: u32,
-    /// The offset of the rules' actions, by position.
+    /// The offset of the rules' actions: by position, or up to 64 rules by `bit_slot`.
     pub actions: u32,
     /// The offset of each word's best priority, as `u16`.
     pub word_priorities: u32,

@@ -12,8 +12,8 @@ pub const MAX_LIMITS: usize = 4;
 pub const MAX_POOLS: usize = 256;
 /// The verifier allows variable offsets below twice this.
 pub const MAX_BYTES: usize = 1 << 28;
-/// Bytes after the last offset, so that the verifier sees that any record fits.
-pub const TAIL_BYTES: usize = 128;
+/// Bytes after the last offset, so that the verifier sees that any record or table fits.
+pub const TAIL_BYTES: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Field {
@@ -48,9 +48,10 @@ impl Field {
     pub const FIRST_RARE: Self = Self::RxQueue;
 }
 
-/// The key of an 8-bit field that the packet does not have. Its table is 257 row offsets.
+/// The key of an 8-bit field that the packet does not have. Its table has 257 entries, each a
+/// row of one word or the `u32` offset of a wide one.
 pub const NO_BYTE: u32 = 0x100;
-/// The same for a 16-bit field. Its table is 257 offsets of pages of 256 row offsets.
+/// The same for a 16-bit field. Its table is 257 offsets of pages of 256 such entries.
 pub const NO_SHORT: u32 = 0x1_0000;
 
 /// The start of the tables.
@@ -146,13 +147,18 @@ pub struct Rewrite {
 impl Target {
     /// There is one bucket, so nothing to work out.
     pub const SINGLE: u16 = 0;
-    pub const FLOW: u16 = 1;
-    pub const SOURCE: u16 = 2;
-    pub const ROUND_ROBIN: u16 = 3;
-    pub const ADAPTIVE: u16 = 4;
-    pub const BROADCAST: u16 = 5;
+    pub const ROUND_ROBIN: u16 = 1;
+    pub const BROADCAST: u16 = 2;
+    pub const FLOW: u16 = 3;
+    pub const SOURCE: u16 = 4;
+    pub const ADAPTIVE: u16 = 5;
     /// A bucket value that no redirect map holds.
     pub const NOWHERE: u16 = u16::MAX;
+
+    #[inline(always)]
+    pub const fn is_hashed(&self) -> bool {
+        self.balance >= Self::FLOW
+    }
 }
 
 /// A rate limit. Times are in ticks; see [`crate::ledger::TICKS_PER_NANOSECOND`].

@@ -4,26 +4,27 @@ use xdpd_abi::ledger::{BUCKETS, Steering};
 use xdpd_abi::tables::Target;
 
 use crate::hash;
-use crate::parse::{Packet, tunnel};
+use crate::parse::{Fields, tunnel};
 use crate::sys::frame::Frame;
 use crate::sys::maps::{OFFERS, TURNS, steering_bucket, update};
-use crate::sys::settings::on;
+use crate::sys::settings::{on, rarely};
 use crate::sys::tables::Tables;
 
 /// A CPU's number, or a device's slot.
 #[inline(always)]
-pub fn member(tables: Tables, frame: Frame, packet: &mut Packet, target: &Target) -> u32 {
+pub fn member(frame: Frame, packet: &mut impl Fields, target: &Target) -> u32 {
     let mut bucket = 0;
     let balance = target.balance;
-    if on!(uses.hashing) && matches!(balance, Target::FLOW | Target::SOURCE | Target::ADAPTIVE) {
+    if on!(uses.hashing) && target.is_hashed() {
         let (ports, by_source) = (u64::from(target.tunnel_ports), balance == Target::SOURCE);
-        let hash = if on!(uses.tunnels) && ports != 0 && tunnel::may_be_one(tables, packet, ports) {
-            hash::of_innermost(frame, packet, ports, by_source.into())
+        let hash = if on!(uses.tunnels) && ports != 0 && tunnel::may_be_one(packet, ports) {
+            core::hint::cold_path();
+            hash::of_innermost(frame, packet.copied(), ports, by_source.into())
         } else {
-            hash::of_packet(tables, packet, by_source)
+            hash::of_packet(packet, by_source)
         };
         bucket = hash >> (32 - BUCKETS.ilog2());
-        if on!(uses.adaptive) && balance == Target::ADAPTIVE {
+        if rarely!(uses.adaptive) && balance == Target::ADAPTIVE {
             return steered(target.state.into(), bucket);
         }
     } else if on!(uses.round_robin) && balance == Target::ROUND_ROBIN {
@@ -32,7 +33,7 @@ pub fn member(tables: Tables, frame: Frame, packet: &mut Packet, target: &Target
             *turn = u64::from(bucket) + 1;
         });
     }
-    (*tables.at::<u16>(u64::from(target.buckets) + u64::from(bucket) * 2)).into()
+    Tables::get().at::<[u16; BUCKETS]>(target.buckets.into())[bucket as usize % BUCKETS].into()
 }
 
 /// Leaves the daemon the two signs that it needs to move the bucket without reordering.

@@ -8,47 +8,56 @@ use xdpd_abi::ledger::Outcome;
 use xdpd_abi::tables::{Action, Target};
 
 use crate::mark;
-use crate::parse::Packet;
+use crate::parse::Fields;
 use crate::sys::frame::Frame;
-use crate::sys::maps::{CPUS, DEVICES, SOCKETS, broadcast};
-use crate::sys::settings::{on, setting};
+use crate::sys::maps::{CPUS, DEVICES, SOCKETS, broadcast, redirect};
+use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::Tables;
 
 /// For any action but a drop.
 #[inline(always)]
-pub fn carry_out(tables: Tables, frame: Frame, packet: &mut Packet, action: &Action) -> Outcome {
-    if on!(uses.marks) && action.has_mark != 0 {
-        mark::attach(frame, *tables.at(action.extras.into()));
+pub fn carry_out(frame: Frame, packet: &mut impl Fields, action: &Action) -> Outcome {
+    let outcome = send(frame, packet, action);
+    // This comes last, because the packet's fields cannot be read after it.
+    if rarely!(uses.marks) && action.has_mark != 0 {
+        mark::attach(frame, *Tables::get().at(action.extras.into()));
     }
+    outcome
+}
+
+#[inline(always)]
+fn send(frame: Frame, packet: &mut impl Fields, action: &Action) -> Outcome {
     let kind = action.kind;
     if kind == Action::PASS {
         return Outcome::Pass;
     }
-    if on!(uses.tx) && kind == Action::TX {
+    if rarely!(uses.tx) && kind == Action::TX {
         return bounce(frame);
     }
-    if on!(uses.route) && kind == Action::ROUTE {
-        return match route::forward(frame, packet) {
+    if rarely!(uses.route) && kind == Action::ROUTE {
+        return match route::forward(frame, packet.copied()) {
             0 => Outcome::FallbackRoute,
             _ if on!(interface.generic) => Outcome::RedirectRouteGeneric,
             _ => Outcome::RedirectRoute,
         };
     }
-    if on!(uses.xsk) && kind == Action::XSK {
-        return match SOCKETS.redirect(rx_queue(frame), 0) {
-            Ok(_) => Outcome::RedirectXsk,
-            Err(_) => Outcome::FallbackXsk,
+    if rarely!(uses.xsk) && kind == Action::XSK {
+        return match redirect(&SOCKETS, rx_queue(frame)) {
+            true => Outcome::RedirectXsk,
+            false => Outcome::FallbackXsk,
         };
     }
-    let target: &Target = tables.at(action.target.into());
-    let member = choose::member(tables, frame, packet, target);
-    packet.trail |= u64::from(member);
+    let target: &Target = Tables::get().at(action.target.into());
+    let member = choose::member(frame, packet, target);
+    if rarely!(interface.observed) {
+        *packet.trail() |= u64::from(member);
+    }
     // A config that is only being tried has no targets in the maps yet.
-    let is_there = |redirected: Result<u32, u32>| {
-        redirected.is_ok() || on!(interface.explaining) && member != u32::from(Target::NOWHERE)
+    let is_there = |redirected: bool| {
+        redirected || rarely!(interface.explaining) && member != u32::from(Target::NOWHERE)
     };
     if on!(uses.cpu) && kind == Action::CPU {
-        return if is_there(CPUS.redirect(member, 0)) {
+        return if is_there(redirect(&CPUS, member)) {
             Outcome::RedirectCpu
         } else {
             Outcome::FallbackCpu
@@ -57,19 +66,19 @@ pub fn carry_out(tables: Tables, frame: Frame, packet: &mut Packet, action: &Act
     if !on!(uses.forward) {
         return Outcome::Aborted;
     }
-    let is_broadcast = on!(uses.broadcast) && target.balance == Target::BROADCAST;
+    let is_broadcast = rarely!(uses.broadcast) && target.balance == Target::BROADCAST;
     let redirected = if is_broadcast {
         // The kernel would call a broadcast to nobody a success, and report nothing.
         let has_audience = target.bucket_count > 1 || member != setting!(interface.slot) as u32;
         has_audience && broadcast(target.state.into())
     } else {
-        is_there(DEVICES.redirect(member, 0))
+        is_there(redirect(&DEVICES, member))
     };
     if !redirected {
         Outcome::DropNoTarget
-    } else if on!(uses.rewrites)
+    } else if rarely!(uses.rewrites)
         && target.rewrite != 0
-        && rewrite::apply(frame, packet, target.rewrite.into()) == 0
+        && rewrite::apply(frame, &mut target.rewrite.into()) == 0
     {
         Outcome::Aborted
     } else if on!(interface.generic) {

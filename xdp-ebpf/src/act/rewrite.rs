@@ -2,7 +2,6 @@
 
 use xdpd_abi::tables::Rewrite;
 
-use crate::parse::Packet;
 use crate::parse::headers::ether;
 use crate::sys::calls::separately;
 use crate::sys::frame::Frame;
@@ -11,11 +10,11 @@ use crate::sys::tables::Tables;
 
 separately! {
     /// Zero if there was no room for a tag.
-    pub fn apply as xdpd_rewrite(frame, _packet: &mut Packet, offset) {
+    pub fn apply as xdpd_rewrite(frame, offset: &mut u64) {
         if !on!(uses.rewrites) {
             return 0;
         }
-        Tables::get().is_some_and(|tables| rewrite(frame, tables.at(offset)).is_some()).into()
+        rewrite(frame, Tables::get().at(*offset)).is_some().into()
     }
 }
 

@@ -4,12 +4,12 @@ use core::mem::MaybeUninit;
 
 use bytemuck::Zeroable;
 
-use crate::parse::Packet;
 use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, ether, proto};
+use crate::parse::{Fields, Packet};
 use crate::sys::calls::{leftover, separately};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{RouteQuery, find_route};
-use crate::sys::maps::ROUTES;
+use crate::sys::maps::{ROUTES, redirect};
 use crate::sys::settings::{on, setting};
 
 const AF_INET: u8 = 2;
@@ -47,7 +47,7 @@ fn route(frame: Frame, packet: &mut Packet) -> Option<()> {
     }
     packet.trail |= u64::from(query.device);
     // For an explanation, the daemon knows which devices a config that is being tried would have.
-    if ROUTES.redirect(query.device, 0).is_err() && !on!(interface.explaining) {
+    if !redirect(&ROUTES, query.device) && !on!(interface.explaining) {
         return None;
     }
     if ether_type == ether::IPV4 {

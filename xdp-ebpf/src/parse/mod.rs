@@ -1,8 +1,8 @@
 //! Finds the fields that rules match.
 
 pub mod any;
-pub mod common;
 pub mod headers;
+pub mod plain;
 pub mod tunnel;
 
 use bytemuck::{Pod, Zeroable};
@@ -31,7 +31,34 @@ impl Address {
     }
 }
 
-/// A field that the packet lacks holds `NO_BYTE` or `NO_SHORT`.
+/// What rules and actions ask of a packet. A field that it lacks is `NO_BYTE` or `NO_SHORT`.
+pub trait Fields {
+    /// Takes [`Packet`]'s constants.
+    fn is(&self, any_of: u64) -> bool;
+    fn is_malformed(&self) -> bool;
+    fn src(&self) -> Address;
+    fn dst(&self) -> Address;
+    fn proto(&self) -> u64;
+    fn sport(&self) -> u64;
+    fn dport(&self) -> u64;
+    fn vlan(&self) -> u64;
+    fn ether_type(&self) -> u64;
+    fn length(&self) -> u64;
+    fn hop_limit(&self) -> u64;
+    fn tcp_flags(&self) -> u64;
+    fn icmp_type(&self) -> u64;
+    fn trail(&mut self) -> &mut u64;
+    /// For a separate function, which cannot be given an address in the frame. None of them reads
+    /// the rare fields of an IP packet.
+    fn copied(&mut self) -> &mut Packet;
+
+    #[inline(always)]
+    fn note(&mut self, note: u32) {
+        *self.trail() |= u64::from(note) << 32;
+    }
+}
+
+/// The fields of any frame, copied out of it.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Packet {
@@ -50,7 +77,6 @@ pub struct Packet {
     pub rare: RareFields,
 }
 
-/// The common parser fills these only for a policy that matches one of them.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct RareFields {
@@ -70,20 +96,50 @@ impl Packet {
     pub const FRAGMENT: u64 = 4;
     /// ARP, neighbour discovery, MLD or LACP.
     pub const NEIGHBOR: u64 = 8;
+}
+
+macro_rules! read_from {
+    ($($name:ident: $type:ty = $($path:ident).+),+ $(,)?) => {$(
+        #[inline(always)]
+        fn $name(&self) -> $type {
+            self.$($path).+ as $type
+        }
+    )+};
+}
+
+impl Fields for Packet {
+    read_from!(
+        src: Address = src,
+        dst: Address = dst,
+        proto: u64 = proto,
+        sport: u64 = sport,
+        dport: u64 = dport,
+        vlan: u64 = rare.vlan,
+        ether_type: u64 = rare.ether_type,
+        length: u64 = rare.length,
+        hop_limit: u64 = rare.hop_limit,
+        tcp_flags: u64 = rare.tcp_flags,
+        icmp_type: u64 = rare.icmp_type,
+    );
 
     #[inline(always)]
-    pub fn is(&self, any_of: u64) -> bool {
+    fn is(&self, any_of: u64) -> bool {
         self.traits & any_of != 0
     }
 
     #[inline(always)]
-    pub fn is_malformed(&self) -> bool {
+    fn is_malformed(&self) -> bool {
         (self.trail >> 32) as u32 & Record::MALFORMED != 0
     }
 
     #[inline(always)]
-    pub fn note(&mut self, note: u32) {
-        self.trail |= u64::from(note) << 32;
+    fn trail(&mut self) -> &mut u64 {
+        &mut self.trail
+    }
+
+    #[inline(always)]
+    fn copied(&mut self) -> &mut Packet {
+        self
     }
 }
 

@@ -2,8 +2,8 @@
 
 use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT};
 
-use super::Packet;
 use super::headers::{ether, proto};
+use super::{Fields, Packet};
 use crate::sys::calls::separately;
 use crate::sys::frame::Frame;
 use crate::sys::settings::on;
@@ -17,11 +17,13 @@ type Inner = (u64, u16);
 
 /// A quick look, which spares plain traffic the call. `ports` is the offset of the tunnel ports.
 #[inline(always)]
-pub fn may_be_one(tables: Tables, packet: &Packet, ports: u64) -> bool {
-    if packet.proto == u64::from(proto::UDP) {
-        return tables.at::<u8>(ports + packet.dport / 8) >> (packet.dport % 8) & 1 != 0;
+pub fn may_be_one(packet: &impl Fields, ports: u64) -> bool {
+    let protocol = packet.proto();
+    if protocol == u64::from(proto::UDP) {
+        let port = packet.dport();
+        return Tables::get().at::<u8>(ports + port / 8) >> (port % 8) & 1 != 0;
     }
-    packet.proto != u64::from(proto::TCP)
+    protocol != u64::from(proto::TCP)
 }
 
 separately! {
@@ -30,16 +32,16 @@ separately! {
         if !on!(uses.tunnels) {
             return 0;
         }
-        let found = Tables::get().and_then(|tables| find(tables, frame, packet, ports));
+        let found = find(frame, packet, ports);
         found.map_or(0, |(offset, ether_type)| (offset as u32) << 16 | u32::from(ether_type))
     }
 }
 
 #[inline(always)]
-fn find(tables: Tables, frame: Frame, packet: &Packet, ports: u64) -> Option<Inner> {
+fn find(frame: Frame, packet: &Packet, ports: u64) -> Option<Inner> {
     let at = packet.payload & 0xFFFF;
     // A later fragment has no inner header, and all fragments have to hash alike.
-    if packet.is(Packet::FRAGMENT) || !may_be_one(tables, packet, ports) {
+    if packet.is(Packet::FRAGMENT) || !may_be_one(packet, ports) {
         return None;
     }
     if !packet.is(Packet::IP) {

@@ -12,7 +12,6 @@ use bytemuck::Pod;
 
 /// No first buffer is longer, and the verifier wants a bound on what is added to its address.
 const MAX_DIRECT_OFFSET: u64 = 0x3FFF;
-const SHORTEST_FRAME: u64 = 60;
 
 /// Packets may be read at any alignment, but the stack may not.
 #[repr(C, align(8))]
@@ -45,6 +44,11 @@ impl Bytes {
     }
 
     #[inline(always)]
+    pub fn length(self) -> u64 {
+        self.end.wrapping_sub(self.start as usize) as u64
+    }
+
+    #[inline(always)]
     fn place<T>(self, offset: u64) -> Option<*mut T> {
         let at = self.after(offset).start;
         (at.wrapping_add(size_of::<T>()) as usize <= self.end).then_some(at.cast())
@@ -57,9 +61,46 @@ impl Bytes {
     }
 
     #[inline(always)]
+    pub fn view<T: Pod>(self) -> Option<View<T>> {
+        self.place::<T>(0).map(|at| View(at))
+    }
+
+    #[inline(always)]
     pub fn put<T: Pod>(self, offset: u64, value: T) -> bool {
         // SAFETY: `place` checked the bounds.
         self.place::<T>(offset).map(|at| unsafe { at.write_unaligned(value) }).is_some()
+    }
+}
+
+/// Headers that are known to lie in the first buffer. Stale once the frame's start has moved.
+#[derive(Clone, Copy)]
+pub struct View<T>(*const T);
+
+impl<T: Pod> View<T> {
+    /// Only the fields that the caller uses are read.
+    #[inline(always)]
+    pub fn start<Start: Pod>(self) -> Start {
+        const { assert!(size_of::<Start>() <= size_of::<T>()) };
+        // SAFETY: the bounds were checked, and any bytes make a `Start`.
+        unsafe { self.0.cast::<Start>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    pub fn offset_in(self, frame: Frame) -> u64 {
+        (self.0 as u64).wrapping_sub(frame.first_buffer().start as u64)
+    }
+
+    /// Read each time, so that the verifier knows no more of it than that it is a byte.
+    #[inline(always)]
+    pub fn byte(self, offset: usize) -> u64 {
+        // SAFETY: it is inside the `T`.
+        unsafe { self.0.cast::<u8>().add(offset % size_of::<T>()).read_volatile().into() }
+    }
+
+    /// The first buffer from here on.
+    #[inline(always)]
+    pub fn onwards(self, frame: Frame) -> Bytes {
+        Bytes { start: self.0.cast_mut().cast(), end: frame.first_buffer().end }
     }
 }
 
@@ -71,11 +112,11 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// Its length is that of the first buffer, until it is [`measured`](Self::measured).
+    /// With its first buffer, whose length it has until it is [`measured`](Self::measured).
     #[inline(always)]
-    pub fn new(context: &XdpContext) -> Self {
-        let Bytes { start, end } = Self { context: context.ctx, length: 0 }.first_buffer();
-        Self { context: context.ctx, length: (end - start as usize) as u64 }
+    pub fn new(context: &XdpContext) -> (Self, Bytes) {
+        let bytes = Self { context: context.ctx, length: 0 }.first_buffer();
+        (Self { context: context.ctx, length: bytes.length() }, bytes)
     }
 
     /// # Safety
@@ -91,13 +132,6 @@ impl Frame {
     pub fn measured(self) -> Self {
         // SAFETY: the context is the program's.
         Self { length: unsafe { bpf_xdp_get_buff_len(self.context) }, ..self }
-    }
-
-    /// Whether an IP packet that ends here shows that the first buffer is the whole frame: the two
-    /// end together, or the buffer is a shortest frame with its padding.
-    #[inline(always)]
-    pub fn is_filled_by(self, packet_end: u64) -> bool {
-        self.length == packet_end.max(SHORTEST_FRAME)
     }
 
     #[inline(always)]

@@ -19,9 +19,6 @@ use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
 
 use super::atomic::Shared;
 
-/// One value, as long as the compiled rules.
-#[map]
-pub(super) static RULES: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
 static SETS: Array<Cell> = Array::with_max_entries(1, 0);
 
@@ -91,6 +88,21 @@ pub fn update_transmits(pair: u32, change: impl FnOnce(&mut Bulks)) -> bool {
 pub fn find<T: Copy>(map: &HashMap<u32, T>, key: u32) -> Option<T> {
     // SAFETY: a removed value stays readable until the program ends.
     map.get_ptr(key).map(|value| unsafe { *value })
+}
+
+pub trait Targets {}
+
+impl Targets for CpuMap {}
+impl Targets for DevMap {}
+impl Targets for DevMapHash {}
+impl Targets for XskMap {}
+
+/// False if the map has nothing under the key. Aya's own takes four more instructions.
+#[inline(always)]
+pub fn redirect(map: &'static impl Targets, key: u32) -> bool {
+    let map = core::ptr::from_ref(map).cast_mut().cast();
+    // SAFETY: a map's address stands for the map, which the verifier confirms.
+    unsafe { bpf_redirect_map(map, key.into(), 0) == XDP_REDIRECT.into() }
 }
 
 /// Redirects to every device of one of the broadcast maps, but the ingress.

@@ -1,8 +1,15 @@
 //! Reads the constants that the loader writes into the instructions.
 
-/// The word of [`xdpd_abi::settings::Settings`] at a path of fields, plus an optional byte offset.
+/// Stands for the word of [`xdpd_abi::settings::Settings`] at a path of fields, plus a byte offset.
+macro_rules! placeholder {
+    ($($field:ident).+ $(, $extra:expr)?) => {
+        xdpd_abi::settings::PLACEHOLDER as usize
+            + (core::mem::offset_of!(xdpd_abi::settings::Settings, $($field).+) $(+ $extra)?) / 4
+    };
+}
+
 macro_rules! setting {
-    ($($field:ident).+ $(, $extra:expr)?) => {{
+    ($($path:tt)+) => {{
         let value: u64;
         #[allow(unsafe_code, unused_unsafe)]
         // SAFETY: the instruction moves a constant into its output and does nothing else.
@@ -10,9 +17,7 @@ macro_rules! setting {
             core::arch::asm!(
                 "{value} = {placeholder}",
                 value = out(reg) value,
-                placeholder = const xdpd_abi::settings::PLACEHOLDER as usize
-                    + (core::mem::offset_of!(xdpd_abi::settings::Settings, $($field).+)
-                        $(+ $extra)?) / 4,
+                placeholder = const $crate::sys::settings::placeholder!($($path)+),
                 options(nomem, nostack),
             );
         }
@@ -27,4 +32,14 @@ macro_rules! on {
     };
 }
 
-pub(crate) use {on, setting};
+/// The same, and tells the compiler to save its registers for the code that runs without it.
+macro_rules! rarely {
+    ($($path:tt)+) => {
+        $crate::sys::settings::on!($($path)+) && {
+            core::hint::cold_path();
+            true
+        }
+    };
+}
+
+pub(crate) use {on, placeholder, rarely, setting};

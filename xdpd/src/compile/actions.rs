@@ -101,10 +101,6 @@ impl<'a> Actions<'a> {
     }
 }
 
-pub fn is_hashed(target: &Target) -> bool {
-    matches!(target.balance, Target::FLOW | Target::SOURCE | Target::ADAPTIVE)
-}
-
 fn target(
     block: &mut Block,
     balance: u16,
@@ -118,7 +114,7 @@ fn target(
     }
     let (bucket_count, buckets) = (buckets.len() as u32, block.push(&buckets)?);
     let mut target = Target { balance, state, bucket_count, buckets, tunnel_ports: 0, rewrite: 0 };
-    if tunnels.on && is_hashed(&target) {
+    if tunnels.on && target.is_hashed() {
         let mut bits = [0u8; 65536 / 8];
         for port in
             tunnels.vxlan_ports.iter().copied().chain([GENEVE_PORT.into(), GTP_U_PORT.into()])

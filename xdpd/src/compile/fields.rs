@@ -28,7 +28,7 @@ pub fn compile(
         }
         Field::Proto | Field::TcpFlags | Field::IcmpType | Field::HopLimit | Field::Fragment => {
             let rows = numbers(writer, criteria, NO_BYTE + 1)?;
-            writer.block.push(&rows)?
+            writer.push_entries(&rows)?
         }
         Field::Sport
         | Field::Dport
@@ -43,8 +43,8 @@ pub fn compile(
     Ok(FieldSettings { table, ..FieldSettings::default() })
 }
 
-/// The row offset for each key below `keys`. Keys past every range get the row for "absent".
-fn numbers(writer: &mut RowWriter, criteria: &[&Criterion], keys: u32) -> Result<Vec<u32>, NoRoom> {
+/// The entry for each key below `keys`. Keys past every range get the row for "absent".
+fn numbers(writer: &mut RowWriter, criteria: &[&Criterion], keys: u32) -> Result<Vec<u64>, NoRoom> {
     let mut edges = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
         if let Criterion::Numbers(ranges) = criterion {
@@ -57,21 +57,21 @@ fn numbers(writer: &mut RowWriter, criteria: &[&Criterion], keys: u32) -> Result
     let mut rows = Vec::with_capacity(keys as usize);
     for (key, position) in edges {
         if key as usize > rows.len() {
-            rows.resize(key as usize, writer.offset()?);
+            rows.resize(key as usize, writer.entry()?);
         }
         writer.toggle(position);
     }
-    rows.resize(keys as usize, writer.offset()?);
+    rows.resize(keys as usize, writer.entry()?);
     Ok(rows)
 }
 
 /// Stores equal pages once, so that a few ports take a few cache lines.
-fn paged(writer: &mut RowWriter, rows: &[u32]) -> Result<u32, NoRoom> {
+fn paged(writer: &mut RowWriter, rows: &[u64]) -> Result<u32, NoRoom> {
     let mut stored = HashMap::default();
     let mut pages = Vec::new();
     for page in rows.chunks(256) {
         if !stored.contains_key(page) {
-            stored.insert(page, writer.block.push(page)?);
+            stored.insert(page, writer.push_entries(page)?);
         }
         pages.push(stored[page]);
     }

@@ -125,6 +125,19 @@ impl RowWriter {
         Ok(offset)
     }
 
+    /// The present row as a number's table holds it: itself if it is narrow, or else its offset.
+    pub fn entry(&mut self) -> Result<u64, NoRoom> {
+        if self.shape.words > 1 { self.offset().map(u64::from) } else { Ok(self.bits.0[0]) }
+    }
+
+    pub fn push_entries(&mut self, entries: &[u64]) -> Result<u32, NoRoom> {
+        if self.shape.words > 1 {
+            self.block.push(&entries.iter().map(|&offset| offset as u32).collect::<Vec<_>>())
+        } else {
+            self.block.push(entries)
+        }
+    }
+
     /// Stores rows side by side with room for `spare` more, and returns the first one's offset.
     pub fn push_rows(&mut self, rows: &[WideRow], spare: usize) -> Result<u32, NoRoom> {
         let mut words: Vec<u32> =

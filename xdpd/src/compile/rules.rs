@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use xdpd_abi::settings::{InterfaceSettings, RuleSettings, Settings, Uses};
-use xdpd_abi::tables::{CHUNKS, Field, MAX_BYTES, TAIL_BYTES, Target, WideRow};
+use xdpd_abi::tables::{
+    self as abi, CHUNKS, Field, MAX_BYTES, TAIL_BYTES, Target, WideRow, bit_slot,
+};
 
-use super::actions::{Actions, is_hashed};
+use super::actions::Actions;
 use super::block::Block;
 use super::rows::{RowWriter, RuleBits, Shape};
 use super::sets::Classes;
@@ -123,8 +125,7 @@ fn lay_out(inputs: &Inputs<'_>) -> Result<Layout, NoRoom> {
     let firsts = records.iter().step_by(64).map(|action| action.priority).collect_vec();
     let mut rules = RuleSettings {
         words: writer.shape.words as u32,
-        row_shift: writer.shape.row_bytes().ilog2(),
-        actions: writer.block.push(&records)?,
+        actions: writer.block.push(&as_looked_up(records))?,
         word_priorities: writer.block.push(&firsts)?,
         ..RuleSettings::default()
     };
@@ -160,6 +161,7 @@ fn lay_out(inputs: &Inputs<'_>) -> Result<Layout, NoRoom> {
         let mut record = |action| writer.block.push(&[actions.plain(action)]);
         let own = InterfaceSettings {
             slot: placement.device_slots[name],
+            counters: placement.device_slots[name],
             default: record(default)?,
             malformed: record(malformed)?,
             neighbors: if *neighbors == Action::Drop { 0 } else { record(neighbors)? },
@@ -174,6 +176,18 @@ fn lay_out(inputs: &Inputs<'_>) -> Result<Layout, NoRoom> {
             .insert(name.clone(), Settings { interface: own, uses, rules, ..Default::default() });
     }
     Ok((writer.block, settings, class_rows))
+}
+
+/// With one word of rules, the lowest bit of the match leads straight to its action.
+fn as_looked_up(by_position: Vec<abi::Action>) -> Vec<abi::Action> {
+    if by_position.len() > 64 {
+        return by_position;
+    }
+    let mut by_slot = vec![abi::Action::default(); 64];
+    for (position, action) in by_position.into_iter().enumerate() {
+        by_slot[bit_slot(1 << position)] = action;
+    }
+    by_slot
 }
 
 fn class_side(
@@ -227,7 +241,7 @@ fn uses(
         route: any(&|action| *action == Action::Route),
         xsk: any(&|action| *action == Action::Xsk),
         marks,
-        hashing: any_target(&is_hashed),
+        hashing: any_target(&Target::is_hashed),
         tunnels: any_target(&|target| target.tunnel_ports != 0),
         adaptive: any_target(&|target| target.balance == Target::ADAPTIVE),
         round_robin: any_target(&|target| target.balance == Target::ROUND_ROBIN),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use aya::programs::{ProgramError, ProgramFd, Xdp};
 use aya::{Ebpf, EbpfLoader};
+use aya_obj::generated::BPF_PSEUDO_MAP_VALUE;
 use object::{Object, ObjectSection, SectionKind};
 use xdpd_abi::settings::{PLACEHOLDER, Settings};
 
@@ -17,11 +18,15 @@ use crate::sys::bpf;
 static OBJECT: &[u8] = include_bytes!("../../../xdp-ebpf/object/xdpd.bpf.o");
 
 /// The maps that differ from one load to the next.
-const STAGED: [&str; 7] = ["RULES", "SETS", "BUCKETS", "BROADCASTS", "TAPS", "RECORDS", "ANSWER"];
+const STAGED: [&str; 6] = ["SETS", "BUCKETS", "BROADCASTS", "TAPS", "RECORDS", "ANSWER"];
 const MAX_QUEUES: u32 = 1024;
 const SOCKETS: &str = "SOCKETS";
 /// `BPF_ALU64 | BPF_MOV | BPF_K`
 const MOVE_CONSTANT: u8 = 0xB7;
+/// `BPF_ALU64 | BPF_AND | BPF_K`
+const AND_CONSTANT: u8 = 0x57;
+/// `BPF_LD | BPF_DW | BPF_IMM`, which is two instructions long.
+const LOAD_WIDE: u8 = 0x18;
 
 #[derive(Clone)]
 pub struct Program {
@@ -39,7 +44,7 @@ pub struct Loader {
     aya: EbpfLoader<'static>,
     ledger: PathBuf,
     staging: PathBuf,
-    /// Where each constant is in the object, and which word of the settings belongs there.
+    /// Where each placeholder's instruction is in the object, and which word of the settings belongs there.
     placeholders: Vec<(usize, usize)>,
 }
 
@@ -78,7 +83,15 @@ impl Loader {
         let words: &[u32] = bytemuck::cast_slice(std::slice::from_ref(settings));
         let mut object = OBJECT.to_vec();
         for &(offset, word) in &self.placeholders {
-            object[offset..offset + 4].copy_from_slice(&words[word].to_le_bytes());
+            let code = &mut object[offset..];
+            if code[0] == LOAD_WIDE {
+                // The kernel turns a map and an offset in its only value into an address.
+                code[1] |= (BPF_PSEUDO_MAP_VALUE as u8) << 4;
+                code[4..8].copy_from_slice(&settings.rules_map.to_le_bytes());
+                code[12..16].copy_from_slice(&words[word].to_le_bytes());
+            } else {
+                code[4..8].copy_from_slice(&words[word].to_le_bytes());
+            }
         }
         self.aya.load(&object).context("cannot prepare the eBPF object")
     }
@@ -119,9 +132,13 @@ fn placeholders() -> Result<Vec<(usize, usize)>> {
         .filter_map(|section| section.file_range())
         .flat_map(|(start, size)| (start as usize..(start + size) as usize).step_by(8));
     let found = instructions.filter_map(|at| {
-        let &[MOVE_CONSTANT, _, _, _, a, b, c, d] = OBJECT.get(at..at + 8)? else { return None };
+        let &[MOVE_CONSTANT | AND_CONSTANT | LOAD_WIDE, _, _, _, a, b, c, d] =
+            OBJECT.get(at..at + 8)?
+        else {
+            return None;
+        };
         let word = u32::from_le_bytes([a, b, c, d]).wrapping_sub(PLACEHOLDER) as usize;
-        (word < size_of::<Settings>() / 4).then_some((at + 4, word))
+        (word < size_of::<Settings>() / 4).then_some((at, word))
     });
     Ok(found.collect())
 }

@@ -87,7 +87,7 @@ impl Dataplane {
         let absent = Device::default();
         let mut settings =
             tables.settings(sets, name, host.devices.get(&**name).unwrap_or(&absent), false);
-        settings.interface.observed = 1;
+        (settings.interface.observed, settings.interface.counters) = (1, 0);
         settings.interface.explaining = u32::from(scene.rx_queue) + 1;
 
         let (kind, value_size) = (BPF_MAP_TYPE_ARRAY as u32, size_of::<Record>() as u32);

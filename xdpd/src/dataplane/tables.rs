@@ -44,8 +44,7 @@ impl Tables {
 
     /// By their names in the object.
     pub fn maps<'a>(&'a self, sets: &'a SetMap) -> Vec<(&'static str, BorrowedFd<'a>)> {
-        let mut maps =
-            vec![("RULES", self.rules.words.as_fd()), ("SETS", sets.arena.words.as_fd())];
+        let mut maps = vec![("SETS", sets.arena.words.as_fd())];
         maps.extend(self.broadcasts.iter().map(|map| ("BROADCASTS", map.as_fd())));
         maps
     }
@@ -58,6 +57,7 @@ impl Tables {
         generic: bool,
     ) -> Settings {
         let mut settings = Settings { set_roots: sets.roots, ..self.rules.settings[name] };
+        settings.rules_map = self.rules.words.as_fd().as_raw_fd() as u32;
         settings.interface.generic = generic.into();
         settings.interface.index = device.index;
         settings.interface.mac = bytemuck::cast::<_, [u16; 3]>(device.mac.0).map(u32::from);

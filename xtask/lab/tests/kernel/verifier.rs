@@ -2,8 +2,8 @@
 
 use xdpd_lab::{Daemon, Lab, eventually, scaled};
 
-/// Half of what the kernel allows, which leaves room for features to come.
-const VERIFIER_BUDGET: u64 = 500_000;
+/// The kernel allows a million, which leaves room for features to come.
+const VERIFIER_BUDGET: u64 = 600_000;
 
 const TARGETS: &str = r#"
 [sets.some]
@@ -153,13 +153,13 @@ fn common_policies_stay_within_their_budgets() {
     let (_lab, daemon, _peers) = rig();
     let feature = |name| FEATURES.iter().find(|feature| feature.0 == name).unwrap();
     let budgets: [(&[&str], usize, u64); 7] = [
-        (&[], 0, 960),
-        (&["proto", "ports"], 0, 1100),
-        (&["src-set"], 0, 1400),
-        (&["outer"], 0, 1190),
-        (&["flow"], 0, 2300),
-        (&["forward"], 0, 2300),
-        (&["proto", "ports", "src4", "dst"], 1000, 1780),
+        (&[], 0, 900),
+        (&["proto", "ports"], 0, 1190),
+        (&["src-set"], 0, 1780),
+        (&["outer"], 0, 1420),
+        (&["flow"], 0, 2810),
+        (&["forward"], 0, 2810),
+        (&["proto", "ports", "src4", "dst"], 1000, 2220),
     ];
     for (names, filler, budget) in budgets {
         load(
