@@ -56,7 +56,7 @@ fn a_consumer_gets_the_matched_frames_for_as_long_as_it_lives() {
         kill(Pid::from_raw(consumer.0.id() as i32), Signal::SIGSTOP).unwrap();
         bed.send(&matched, 2500);
         bed.expect("packets_total action=redirect", 2510);
-        eventually("the ledger balances", || bed.metrics().ledger_difference() == 0);
+        bed.expect_balance();
         assert!(bed.metrics().sum("redirect_errors_total target=xsk") >= 2500 - 2048 - 64);
 
         drop(consumer);
@@ -74,7 +74,8 @@ pub fn nftables_sees_the_mark() {
         let mut bed =
             Testbed::new(1, &format!("interfaces.eth0.mode = '{mode}'\npools.one.cpus = 1"));
         let rules = "table ip t { chain c { type filter hook prerouting priority 0; \
-                     meta mark 0xfeed0001 counter drop; meta mark 0 counter drop; }; }";
+                     iif lo accept; meta mark 0xfeed0001 counter drop; \
+                     meta mark 0 counter drop; }; }";
         run(&format!("nft -f {}", bed.lab.write("rules.nft", rules).display()));
         let counts = || {
             let listing = run("nft list table ip t");
