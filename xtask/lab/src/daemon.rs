@@ -206,6 +206,15 @@ impl Daemon {
         });
         assert_eq!(self.metrics().sum(query), value, "{query}");
     }
+
+    /// Waits until every redirected packet has its fate.
+    #[track_caller]
+    pub fn expect_balance(&self) {
+        within(std::time::Duration::from_secs(scaled(10, 60)), || {
+            self.metrics().ledger_difference() == 0
+        });
+        assert_eq!(self.metrics().ledger_difference(), 0, "{}", self.ctl("stats").stdout);
+    }
 }
 
 impl Drop for Daemon {

@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Daemon, Lab, eventually};
+use xdpd_lab::{Daemon, Lab};
 
 const ROUNDS: u16 = 1000;
 const BANNED_PER_ROUND: u16 = 150;
@@ -50,7 +50,7 @@ fn main() {
     }
     println!("The service got {served}, and the backend {}.\n", far_end.drain().len());
 
-    eventually("the ledger balances", || daemon.metrics().ledger_difference() == 0);
+    daemon.expect_balance();
     show("rule list");
     println!();
     show("stats");

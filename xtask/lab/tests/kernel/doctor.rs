@@ -7,7 +7,7 @@ use std::process::Command;
 
 use nix::mount::{MsFlags, mount};
 use serde_json::Value;
-use xdpd_lab::{Ran, binary, eventually, pin_to_cpu, run, scaled};
+use xdpd_lab::{Ran, binary, eventually, run, scaled};
 
 use crate::testbed::{PATIENCE, Testbed, defer_napi};
 
@@ -193,12 +193,11 @@ fn a_pool_cpu_that_is_offline() {
 fn a_queue_that_overflows() {
     let bed = Testbed::new(1, &format!("{STEERING}\npools.first.queue_size = 4"));
     // The queue's thread cannot run while its own CPU works through a bulk.
-    defer_napi("eth0");
-    pin_to_cpu(0);
+    defer_napi("eth0", 0);
     let count = scaled(20_000, 2000);
     bed.send(&bed.peers[0].udp(9).to("192.0.2.1", 9), count);
     bed.expect("packets_total", count as u64);
-    eventually("nothing is in flight", || bed.metrics().ledger_difference() == 0);
+    bed.expect_balance();
     paste(&bed, &finds(&bed, "queue-overflow", "problem")).ok();
     // The earlier loss is remembered, but is no longer a problem.
     finds(&bed, "queue-overflow", "warning");

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::TcpListener;
 
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{eventually, scaled};
+use xdpd_lab::scaled;
 
 use crate::testbed::{MODES, PATIENCE, Testbed, transfer};
 
@@ -23,7 +23,7 @@ fn tcp_works_through_a_bump_in_the_wire() {
         transfer(&client.namespace, &listener, client.address(3).into(), scaled(4 << 20, 200_000));
         assert!(bed.metrics().sum("redirects_total interface=eth0 target=forward") > 100);
         bed.expect("packets_total action=pass", 0);
-        eventually("the ledger balances", || bed.metrics().ledger_difference() == 0);
+        bed.expect_balance();
     }
 }
 

@@ -6,7 +6,7 @@ use aya::Ebpf;
 use aya::maps::{CpuMap, DevMap};
 use aya::programs::{Xdp, XdpMode};
 use nix::net::if_::if_nametoindex;
-use xdpd_lab::{binary, eventually, pin_to_cpu, run, scaled};
+use xdpd_lab::{binary, run, scaled};
 
 use crate::testbed::{MODES, PATIENCE, Testbed, defer_napi};
 
@@ -38,7 +38,7 @@ fn send(bed: &Testbed, port: u16, count: u64) {
 #[track_caller]
 fn balances(bed: &Testbed, redirects: u64) {
     bed.expect("packets_total action=redirect", redirects);
-    eventually("the ledger balances", || bed.metrics().ledger_difference() == 0);
+    bed.expect_balance();
     let stats = bed.stats();
     for ledger in stats.target_ledgers.values().chain(&stats.ledger) {
         assert!(ledger.balanced && ledger.inexact.is_empty(), "{ledger:?}");
@@ -68,8 +68,7 @@ fn a_cpumap_queue_overflows() {
     for mode in MODES {
         let (bed, count) = (Testbed::new(2, &config(mode, 4)), scaled(20_000, 2000));
         // The queue's thread cannot run while its own CPU works through a bulk.
-        defer_napi("eth0");
-        pin_to_cpu(0);
+        defer_napi("eth0", 0);
         send(&bed, STEERED, count);
         balances(&bed, count);
         let dropped = bed.metrics().sum("cpumap_dropped_packets_total cpu=0");
@@ -122,8 +121,7 @@ fn frames_are_over_the_egress_mtu() {
 #[test]
 fn deferred_napi_gives_bulks() {
     let (bed, count) = (Testbed::new(2, &config("native", 16_384)), scaled(10_000, 2000));
-    defer_napi("eth0");
-    pin_to_cpu(1);
+    defer_napi("eth0", 1);
     send(&bed, STEERED, count);
     balances(&bed, count);
     let pair = bed.stats().cpu_pairs.into_iter().find(|pair| pair.from_cpu == 1).unwrap();

@@ -127,7 +127,7 @@ fn routed_packets_leave_as_a_router_sends_them() {
             assert!(arrivals.any(|frame| frame == expected), "{mode} {sent:?}");
         }
         bed.expect("redirects_total interface=eth0 target=route", 2);
-        eventually("the ledger balances", || bed.metrics().ledger_difference() == 0);
+        bed.expect_balance();
     }
 }
 

@@ -41,7 +41,7 @@ fn tcp_works_through_a_pool() {
         transfer(&peer.namespace, &listener, peer.address(1).into(), scaled(4 << 20, 200_000));
         assert!(bed.metrics().sum("cpumap_processed_packets_total") > 100);
         bed.expect("packets_total action=pass", 0);
-        eventually("the ledger balances", || bed.metrics().ledger_difference() == 0);
+        bed.expect_balance();
     }
 }
 

@@ -8,6 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Namespace, Peer, Program, Wire, run, scaled};
 
@@ -76,13 +78,32 @@ impl Testbed {
     }
 }
 
-/// Makes frames wait on a device, so that its program meets them in bulks.
-pub fn defer_napi(device: &str) {
+/// Makes frames wait on a device, so that its program meets them in bulks, on that CPU.
+///
+/// The device gets a thread of its own. Its timer would otherwise run the program inside whatever
+/// task it interrupts, and some hardened kernels fire no tracepoint in certain tasks.
+pub fn defer_napi(device: &str, cpu: usize) {
     run(&format!("ethtool -K {device} gro on"));
+    let others = napi_threads();
+    fs::write(format!("/sys/class/net/{device}/threaded"), "1").unwrap();
+    let mut only = CpuSet::new();
+    only.set(cpu).unwrap();
+    for thread in napi_threads().into_iter().filter(|thread| !others.contains(thread)) {
+        sched_setaffinity(thread, &only).unwrap();
+    }
     let nanoseconds = scaled("3000000", "50000000");
     for (name, value) in [("gro_flush_timeout", nanoseconds), ("napi_defer_hard_irqs", "100")] {
         fs::write(format!("/sys/class/net/{device}/{name}"), value).unwrap();
     }
+}
+
+fn napi_threads() -> Vec<Pid> {
+    let tasks = fs::read_dir("/proc").unwrap().filter_map(|entry| {
+        let entry = entry.ok()?;
+        let name = fs::read_to_string(entry.path().join("comm")).ok()?;
+        name.starts_with("napi/").then_some(entry.file_name().to_str()?.parse().ok()?)
+    });
+    tasks.map(Pid::from_raw).collect()
 }
 
 /// Has a client send random bytes to a listener, and checks that they all arrive.
