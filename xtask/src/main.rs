@@ -62,7 +62,8 @@ fn lint() -> Result<()> {
         cargo(&["fmt", "--all", "--check"]).current_dir(root().join(folder)).run()?;
     }
     let clippy = |targets: &[&str]| {
-        let mut clippy = cargo(&["clippy", "--locked", "--workspace"]);
+        // In release mode it shares its macros and build scripts with the tests.
+        let mut clippy = cargo(&["clippy", "--release", "--locked", "--workspace"]);
         clippy.args(targets).args(["--", "-D", "warnings"]).env("CARGO_TARGET_DIR", target_dir());
         clippy
     };

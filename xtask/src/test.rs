@@ -23,6 +23,9 @@ const GUEST_MODULES: [&str; 9] = [
     "sch_ingress",
     "cls_bpf",
 ];
+/// The oldest kernel has the strictest verifier, and its tracepoints differ most from today's.
+const ALWAYS_IN_A_GUEST: [&str; 5] =
+    ["verifier::", "guest::", "parser::", "ledger::all_is_well", "ledger::a_cpumap_queue"];
 /// Two NICs joined by a hub, which has no other port.
 const GUEST_NICS: [&str; 8] = [
     "-netdev",
@@ -87,8 +90,7 @@ pub fn run(options: &Options) -> Result<()> {
             }
         }
     } else if filters.is_empty() {
-        // The oldest kernel has the strictest verifier.
-        in_guest(SERIES[0], &built, &["verifier::", "guest::", "ledger::", "parser::"])?;
+        in_guest(SERIES[0], &built, &ALWAYS_IN_A_GUEST)?;
     }
     Ok(())
 }
