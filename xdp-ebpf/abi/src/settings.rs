@@ -97,7 +97,7 @@ pub struct RuleSettings {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct FieldSettings {
-    /// For a number, the offset of its lookup table. For an address, that of its rows.
+    /// For a number, the offset of its lookup table. For an address, that of its `AddressRow`s.
     pub table: u32,
     /// For an address, the IPv4 and IPv6 tries of row numbers. MACs use the second.
     pub roots: [Root; 2],

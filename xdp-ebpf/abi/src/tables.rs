@@ -46,6 +46,10 @@ impl Field {
     };
     /// From here on, one switch turns them all off.
     pub const FIRST_RARE: Self = Self::RxQueue;
+
+    pub const fn is_address(self) -> bool {
+        matches!(self, Self::Src | Self::Dst | Self::SrcMac | Self::DstMac)
+    }
 }
 
 /// The key of an 8-bit field that the packet does not have. Its table has 257 entries, each a
@@ -83,6 +87,23 @@ pub struct WideRow {
     pub summary: [u64; MAX_WORDS / 64],
     /// The offset of each run of [`CHUNK_WORDS`] words.
     pub chunks: [u32; CHUNKS],
+}
+
+/// An address's row: a wide one that many addresses share, and more rules in one word. Most
+/// prefixes are in one rule, so this keeps the tables of a large policy in the cache.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct AddressRow {
+    /// Up to 64 rules, this is the whole row.
+    pub bits: u64,
+    /// Where `bits` belong, or [`AddressRow::NO_WORD`].
+    pub word: u32,
+    /// The offset of a [`WideRow`].
+    pub shared: u32,
+}
+
+impl AddressRow {
+    pub const NO_WORD: u32 = u32::MAX;
 }
 
 /// What to do with a packet: a rule's action, or one of an interface's.

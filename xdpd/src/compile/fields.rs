@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use itertools::Itertools;
 use xdpd_abi::settings::FieldSettings;
-use xdpd_abi::tables::{Field, NO_BYTE, NO_SHORT, WideRow};
+use xdpd_abi::tables::{AddressRow, Field, NO_BYTE, NO_SHORT};
 use xdpd_lists::{Family, Prefix};
 
 use super::NoRoom;
@@ -78,9 +78,12 @@ fn paged(writer: &mut RowWriter, rows: &[u64]) -> Result<u32, NoRoom> {
     writer.block.push(&pages)
 }
 
+/// A prefix, and the position of a rule that names it.
+type Named = (Prefix, usize);
+
 /// Tries of row numbers. Row 0 is for an address that no rule names.
 fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<FieldSettings, NoRoom> {
-    let mut named: Vec<(Prefix, usize)> = Vec::new();
+    let mut named: Vec<Named> = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
         if let Criterion::Addresses { prefixes, .. } = criterion {
             named.extend(prefixes.iter().map(|&prefix| (prefix, position)));
@@ -88,19 +91,21 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<FieldSet
     }
     named.sort_unstable();
 
-    let mut rows = vec![writer.row()?];
-    let mut numbers: HashMap<WideRow, u32> = [(rows[0], 0)].into_iter().collect();
+    let mut rows = vec![match writer.shape.words {
+        1 => AddressRow { bits: writer.entry()?, word: 0, shared: 0 },
+        _ => AddressRow { bits: 0, word: AddressRow::NO_WORD, shared: writer.offset()? },
+    }];
+    let mut numbers: HashMap<AddressRow, u32> = [(rows[0], 0)].into_iter().collect();
     let mut items = Vec::new();
     // One rule's prefixes never nest, so each is toggled on where it starts and off where it ends.
-    let mut open: Vec<&[(Prefix, usize)]> = Vec::new();
+    let mut open: Vec<(&[Named], AddressRow)> = Vec::new();
     for group in named.chunk_by(|one, other| one.0 == other.0) {
         let prefix = group[0].0;
-        while let Some(ended) = open.pop_if(|wider| !wider[0].0.contains(prefix)) {
+        while let Some((ended, _)) = open.pop_if(|(wider, _)| !wider[0].0.contains(prefix)) {
             ended.iter().for_each(|&(_, position)| writer.toggle(position));
         }
-        group.iter().for_each(|&(_, position)| writer.toggle(position));
-        open.push(group);
-        let row = writer.row()?;
+        let row = enter(writer, open.last().map_or(rows[0], |wider| wider.1), group)?;
+        open.push((group, row));
         let value = *numbers.entry(row).or_insert_with(|| {
             rows.push(row);
             rows.len() as u32 - 1
@@ -108,7 +113,7 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<FieldSet
         items.push(Item { prefix, value });
     }
 
-    let mut settings = FieldSettings { table: writer.push_rows(&rows, 0)?, ..Default::default() };
+    let mut settings = FieldSettings { table: writer.block.push(&rows)?, ..Default::default() };
     let (v4, v6) = items.split_at(items.partition_point(|it| it.prefix.family() == Family::V4));
     for (root, items) in settings.roots.iter_mut().zip([v4, v6]) {
         if !items.is_empty() {
@@ -116,4 +121,20 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<FieldSet
         }
     }
     Ok(settings)
+}
+
+/// Adds one prefix's rules to the writer's row, which was `wider`. Shares what it can with that.
+fn enter(writer: &mut RowWriter, wider: AddressRow, group: &[Named]) -> Result<AddressRow, NoRoom> {
+    let word = group[0].1 / 64;
+    let (own, others) = group.split_at(group.partition_point(|it| it.1 / 64 == word));
+    let mut row = AddressRow { word: word as u32, ..wider };
+    if !others.is_empty() || ![row.word, AddressRow::NO_WORD].contains(&wider.word) {
+        others.iter().for_each(|&(_, position)| writer.toggle(position));
+        (row.bits, row.shared) = (0, writer.offset()?);
+    }
+    for &(_, position) in own {
+        writer.toggle(position);
+        row.bits |= 1 << (position % 64);
+    }
+    Ok(row)
 }

@@ -159,7 +159,7 @@ fn common_policies_stay_within_their_budgets() {
         (&["outer"], 0, 1420),
         (&["flow"], 0, 2810),
         (&["forward"], 0, 2810),
-        (&["proto", "ports", "src4", "dst"], 1000, 2220),
+        (&["proto", "ports", "src4", "dst"], 1000, 2290),
     ];
     for (names, filler, budget) in budgets {
         load(
