@@ -9,12 +9,14 @@ use xdpd_proto::v1::{ListPiece, TrialConfig};
 
 use crate::failure::{Failure, Result};
 
-const MOST_CONFIG_BYTES: usize = 16 << 20;
+/// It travels in one message, of at most 4 MiB.
+const MOST_CONFIG_BYTES: usize = 4_000_000;
 const MOST_LIST_BYTES: usize = 256 << 20;
 const BYTES_PER_PIECE: usize = 1 << 20;
 
 pub fn read(path: &Path) -> Result<(TrialConfig, Vec<ListPiece>)> {
-    let text = read_file(path, MOST_CONFIG_BYTES, "a config may have 16 MiB")?;
+    let limit = "a config to try may have 4 MB; move its sets' entries into list files";
+    let text = read_file(path, MOST_CONFIG_BYTES, limit)?;
     let (mut pieces, mut room) = (Vec::new(), MOST_LIST_BYTES);
     for list in list_paths(&text) {
         let file = path.parent().unwrap_or(Path::new("")).join(&list);

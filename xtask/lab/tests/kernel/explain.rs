@@ -162,6 +162,7 @@ fn a_config_is_tried_before_anything_is_attached() {
 fn mistakes_are_named() {
     let bed = Testbed::new(2, POLICY);
     bed.lab.write("typo.toml", "version = 1\n[interfaces.eth0]\ndefualt = 'drop'\n");
+    bed.lab.write("huge.toml", "#".repeat(5 << 20));
     bed.lab.write("listless.toml", "version = 1\nsets.bad.files = ['gone.txt']\n");
     for (flags, status, words) in [
         ("eth0", 2, "--pcap"),
@@ -172,6 +173,7 @@ fn mistakes_are_named() {
         ("eth0 --pcap typo.toml", 1, "neither pcap nor pcapng"),
         ("eth0 --dport 1 --config typo.toml", 1, "typo.toml: line 3"),
         ("eth0 --dport 1 --config listless.toml", 1, "gone.txt"),
+        ("eth0 --dport 1 --config huge.toml", 1, "list files"),
     ] {
         bed.try_ctl(&format!("explain --interface {flags}")).ends(status, &[words]);
     }
