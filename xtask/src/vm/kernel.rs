@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::packages;
 use crate::shell::{Run, cache_dir, command};
+use crate::{packages, unpack};
 
 /// The oldest kernel that xdpd supports, and the next long-term one.
 pub const SERIES: [&str; 2] = ["6.1", "6.12"];
@@ -22,14 +22,8 @@ impl Kernel {
         packages::install(&["kmod", "xz-utils"])?;
         let root = cache_dir()?.join(format!("linux-{series}"));
         if !root.exists() {
-            let draft = root.with_added_extension("part");
-            let _ = fs::remove_dir_all(&draft);
-            fs::create_dir_all(&draft)?;
             packages::update_index()?;
-            command("apt-get").args(["download", &newest(series)?]).current_dir(&draft).run()?;
-            let package = fs::read_dir(&draft)?.next().context("nothing was downloaded")??.path();
-            command("dpkg-deb").arg("--extract").args([&package, &draft]).run()?;
-            fs::remove_file(package)?;
+            let draft = unpack::beside(&root, &newest(series)?)?;
             if !draft.join("lib").exists() {
                 std::os::unix::fs::symlink("usr/lib", draft.join("lib"))?;
             }

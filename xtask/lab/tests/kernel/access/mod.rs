@@ -38,7 +38,8 @@ fn the_group_of_the_socket_decides_and_the_log_names_the_caller() {
     let block_as = |group| {
         let mut xdpctl = Command::new(daemon.path("xdpctl"));
         xdpctl.args(["block", "10.0.0.1"]).env("XDPD_SOCKET", daemon.path("xdpd.sock"));
-        let child = xdpctl.uid(USER).gid(group).stderr(Stdio::piped()).spawn().unwrap();
+        xdpctl.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let child = xdpctl.uid(USER).gid(group).spawn().unwrap();
         (child.id(), Ran::from(child.wait_with_output().unwrap()))
     };
     block_as(GROUP + 1).1.ends(3, &["group"]);
