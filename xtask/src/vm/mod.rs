@@ -25,6 +25,30 @@ pub fn boot(
     qemu_arguments: &[&str],
 ) -> Result<()> {
     packages::install(&["qemu-system-x86"])?;
+    let mut ending = boot_once(kernel, initramfs, minutes, qemu_arguments)?;
+    if ending == Ending::StaleCode {
+        println!("QEMU ran code that the kernel had already patched. Booting once more.");
+        ending = boot_once(kernel, initramfs, minutes, qemu_arguments)?;
+    }
+    let release = &kernel.release;
+    ensure!(ending == Ending::Success, "the guest with Linux {release} failed, or ran out of time");
+    Ok(())
+}
+
+#[derive(PartialEq)]
+enum Ending {
+    Success,
+    Failure,
+    /// A CPU hit a breakpoint that another had removed, which is a race in the emulator.
+    StaleCode,
+}
+
+fn boot_once(
+    kernel: &Kernel,
+    initramfs: &Path,
+    minutes: u32,
+    qemu_arguments: &[&str],
+) -> Result<Ending> {
     let mut qemu = command("timeout")
         .args(["--foreground", &format!("{minutes}m"), "qemu-system-x86_64"])
         .args(["-accel", "tcg,thread=multi", "-smp", "4", "-m", "3G", "-no-reboot"])
@@ -38,13 +62,16 @@ pub fn boot(
         .stdout(Stdio::piped())
         .spawn()
         .context("cannot start QEMU")?;
-    let mut succeeded = false;
+    let mut ending = Ending::Failure;
     for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        succeeded |= line.ends_with(SUCCESS);
+        if line.ends_with(SUCCESS) {
+            ending = Ending::Success;
+        } else if line.contains(" int3: 0000 [#1]") {
+            ending = Ending::StaleCode;
+        }
         println!("{line}");
     }
     qemu.wait()?;
-    ensure!(succeeded, "the guest with Linux {} failed, or ran out of time", kernel.release);
-    Ok(())
+    Ok(ending)
 }

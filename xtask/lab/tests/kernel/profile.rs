@@ -1,7 +1,7 @@
 //! `xdpctl profile` measures for a while, and says what it could not.
 
 use serde_json::Value;
-use xdpd_lab::{binary, eventually};
+use xdpd_lab::{binary, eventually, scaled};
 
 use crate::background::Background;
 use crate::testbed::Testbed;
@@ -28,7 +28,15 @@ fn holds_statistics(bed: &Testbed) -> bool {
 #[test]
 fn programs_and_threads_have_a_cost() {
     let bed = Testbed::new(1, POLICY);
+    // The switch patches kernel code, which an emulator may not survive while packets run it.
+    let set_in_a_guest = |value| {
+        if scaled(false, true) {
+            std::fs::write("/proc/sys/kernel/bpf_stats_enabled", value).unwrap();
+        }
+    };
+    set_in_a_guest("1");
     let report = profile_under_traffic(&bed);
+    set_in_a_guest("0");
     let (program, thread) = (&report["programs"][0], &report["threads"][0]);
     assert_eq!((&program["name"], &program["kind"]), (&"eth0".into(), &"xdp".into()));
     assert_eq!(program["id"], bed.interface("eth0")["program_id"]);
