@@ -97,7 +97,7 @@ impl<'a> Runner<'a> {
             Self { subject, workload, object, driver, empty, position: 0, laps: 128, expected };
         runner.check_verdicts();
         // A large table takes longer to settle in the caches after another program has run.
-        let nanoseconds = if frames > 2 * FEW { 120e6 } else { 20e6 };
+        let nanoseconds = if frames > 2 * FEW { 120e6 } else { 60e6 };
         let cost = runner.time_subject(&[0]).unwrap();
         runner.laps = ((nanoseconds / cost) as u64 / LAP).clamp(128, MAX_LAPS);
         runner

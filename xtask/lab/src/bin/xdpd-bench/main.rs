@@ -40,10 +40,12 @@ type Experiment = (&'static str, &'static str, fn(&mut Report));
 const EXPERIMENTS: &[Experiment] = &[
     ("udp9", "dropping a UDP port, against xdp-filter", packets::udp9),
     ("sources", "10,000 addresses, against xdp-filter", packets::sources),
+    // These come before the large LPM tries, whose freed nodes could scatter a small one's.
+    ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
+    ("rules", "cost against rules", scaling::rules),
     ("ipv4", "a million IPv4 prefixes, against the kernel's LPM trie", packets::ipv4),
     ("ipv6", "200,000 IPv6 prefixes, against the kernel's LPM trie", packets::ipv6),
     ("sets", "eight sets against one", packets::sets),
-    ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
     ("cpu", "steering to CPUs, against a minimal program", packets::cpu),
     ("forward", "forwarding, against a minimal program", packets::forward),
     ("unused", "the instructions that features add, used and unused", steps::unused),
@@ -52,7 +54,6 @@ const EXPERIMENTS: &[Experiment] = &[
     ("ban", "one ban into a full set and into an empty one", changes::ban),
     ("stream", "streamed bans, against an xdp-filter loop", changes::stream),
     ("prefixes", "cost against prefixes, for each kind of table", scaling::prefixes),
-    ("rules", "cost against rules", scaling::rules),
     ("steps", "each step's cost, on one CPU and on two", steps::steps),
     ("tracepoints", "each tracepoint's cost", tracepoints::tracepoints),
     ("rule-change", "the time until a new rule is in force", changes::rule_change),
