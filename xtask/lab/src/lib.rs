@@ -16,4 +16,4 @@ pub use network::{Lab, Namespace, Peer};
 pub use scale::{scaled, test_data};
 pub use shell::{Ran, eventually, run, try_run, within};
 pub use sys::Program;
-pub use traffic::{Wire, pin_to_cpu};
+pub use traffic::{Wire, pin_thread, pin_to_cpu};

@@ -17,9 +17,13 @@ const SENDING_TIME: Duration = Duration::from_secs(120);
 
 /// Keeps the calling thread on one CPU. On veth, that CPU then also runs the receiver's program.
 pub fn pin_to_cpu(cpu: usize) {
+    pin_thread(Pid::from_raw(0), cpu);
+}
+
+pub fn pin_thread(thread: Pid, cpu: usize) {
     let mut set = CpuSet::new();
     set.set(cpu).unwrap();
-    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
+    sched_setaffinity(thread, &set).unwrap();
 }
 
 /// A packet socket on one device.

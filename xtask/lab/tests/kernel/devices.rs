@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use xdpd_lab::{Daemon, Lab, Namespace, Peer, eventually, run};
+use xdpd_lab::{Daemon, Lab, Namespace, Peer, eventually, run, scaled};
 
-use crate::probe::{arrives, problems, program_id, revision, scaled};
+use crate::probe::{arrives, problems, program_id, revision};
 
 const BANNED: &str = "192.0.2.1";
 const FILTER: &str = "interfaces.eth1 = {}\nsets.block.entries = ['192.0.2.1']";

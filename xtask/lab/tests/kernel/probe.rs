@@ -55,8 +55,3 @@ pub fn is_member(daemon: &Daemon, set: &str, address: &str) -> bool {
     assert!(matches!(ran.status, 0 | 4), "{ran:?}");
     ran.status == 0
 }
-
-/// `full` on the host, and `reduced` under emulation.
-pub fn scaled(full: u32, reduced: u32) -> u32 {
-    if std::env::var_os("XDPD_EMULATED").is_some() { reduced } else { full }
-}

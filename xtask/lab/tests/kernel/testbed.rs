@@ -8,10 +8,9 @@ use std::thread;
 use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Daemon, Lab, Namespace, Peer, Program, Wire, run, scaled};
+use xdpd_lab::{Daemon, Lab, Namespace, Peer, Program, Wire, pin_thread, run, scaled};
 
 pub const MODES: [&str; 2] = ["native", "generic"];
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -86,10 +85,8 @@ pub fn defer_napi(device: &str, cpu: usize) {
     run(&format!("ethtool -K {device} gro on"));
     let others = napi_threads();
     fs::write(format!("/sys/class/net/{device}/threaded"), "1").unwrap();
-    let mut only = CpuSet::new();
-    only.set(cpu).unwrap();
     for thread in napi_threads().into_iter().filter(|thread| !others.contains(thread)) {
-        sched_setaffinity(thread, &only).unwrap();
+        pin_thread(thread, cpu);
     }
     let nanoseconds = scaled("3000000", "50000000");
     for (name, value) in [("gro_flush_timeout", nanoseconds), ("napi_defer_hard_irqs", "100")] {

@@ -9,11 +9,11 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Code;
-use xdpd_lab::{Daemon, Lab, eventually};
+use xdpd_lab::{Daemon, Lab, eventually, scaled};
 use xdpd_proto::v1::{AddEntriesRequest, LoadSetRequest, WatchStatsRequest};
 
 use super::certificates::{self, SERVER};
-use crate::probe::{drops, is_member, revision, scaled};
+use crate::probe::{drops, is_member, revision};
 
 const METRICS: &str = "127.0.0.1:9737";
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(120));
@@ -128,7 +128,7 @@ async fn a_ban_and_a_scrape_overtake_a_large_load() {
         overtakers.push((done.revision, daemon.metrics().sum("set_entries set=block")));
     }
     let loaded = load.await.unwrap().unwrap().into_inner();
-    assert_eq!(loaded.entries, u64::from(parts) * 10_000);
+    assert_eq!(loaded.entries, parts * 10_000);
     assert_eq!(overtakers, [3, 2, 1].map(|ahead| (loaded.revision - ahead, 5 - ahead)));
     // The load replaced what was there before it, and kept what was added meanwhile.
     assert_eq!(

@@ -8,9 +8,9 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use xdpd_lab::{Daemon, Lab};
+use xdpd_lab::{Daemon, Lab, scaled};
 
-use crate::probe::{drops, problems, revision, scaled};
+use crate::probe::{drops, problems, revision};
 use scene::{Scene, write_policy};
 
 const SEED: u64 = 7;

@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Peer, eventually};
-
-use crate::probe::scaled;
+use xdpd_lab::{Peer, eventually, scaled};
 
 /// To be dropped by a ban.
 pub const BANNED: &str = "198.18.1.66";
@@ -59,7 +57,7 @@ impl Traffic {
         let round = [allowed, banned, listed, peer.udp(RELAYED_PORT)];
         let (rounds, stop) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
         let (sent, stopped) = (rounds.clone(), stop.clone());
-        let pause = Duration::from_micros(scaled(50, 2000).into());
+        let pause = Duration::from_micros(scaled(50, 2000));
         let sender = thread::spawn(move || {
             let (start, mut number) = (Instant::now(), 0);
             while !stopped.load(Ordering::SeqCst) {
