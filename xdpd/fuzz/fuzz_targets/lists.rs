@@ -24,7 +24,7 @@ fn check_list(list: &[u8], options: &Options) {
     match xdpd_lists::read(list, options, &mut out) {
         Ok(summary) => {
             assert_eq!((out[0], out.len() as u64), (earlier, summary.entries + 1));
-            assert!(options.allow_empty || summary.entries > 0);
+            assert!(options.allow_empty || summary.entries > 0 || !summary.expiring.is_empty());
             assert!(options.skip_invalid || summary.skipped == 0);
             summary.warnings.iter().for_each(|warning| check_message(warning));
         }

@@ -99,6 +99,18 @@ pub(crate) fn may_be_typo(word: &str) -> bool {
         || (marks >= 2 && word.contains(|c: char| c.is_ascii_digit()))
 }
 
+/// A stricter test, for free text that stands among addresses: `192.0.2.3203.0.113.9`, `2001:db8:1`.
+/// Dates, times and host names do not pass it.
+pub(crate) fn is_mangled(text: &str) -> bool {
+    let has_two_numbers = text.split('.').filter(|group| is_number(group)).count() >= 2;
+    let is_hex = text.bytes().all(|byte| byte.is_ascii_hexdigit() || b":/".contains(&byte));
+    let has_long_group = text.split(':').any(|group| group.len() > 2);
+    text.contains("::")
+        || (has_two_numbers && text.matches('.').count() >= 2)
+        || (is_hex && has_long_group && text.matches(':').count() >= 2)
+        || mentions_address(text)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

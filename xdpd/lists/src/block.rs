@@ -30,9 +30,15 @@ pub(crate) enum Flaw {
 }
 
 impl Block {
-    /// The fewest prefixes that cover the block, in order.
+    /// The fewest prefixes that cover the block. A single IPv4-mapped address comes as IPv4.
     pub fn prefixes(self) -> impl Iterator<Item = Prefix> {
-        Prefix::covering(self.first.family(), self.first.bits(), self.last.bits())
+        let all = Prefix::covering(self.first.family(), self.first.bits(), self.last.bits());
+        all.map(Prefix::unmapped)
+    }
+
+    /// Whether it is several IPv4-mapped addresses. Those stay IPv6, as bogon lists mean them.
+    pub fn is_mapped_network(self) -> bool {
+        self.first != self.last && Self::from(Prefix::mapped_v4()).contains(self)
     }
 
     /// Whether it was written as a prefix with bits set after its length, like `192.0.2.7/24`.
@@ -70,7 +76,7 @@ impl Block {
     }
 
     pub(crate) fn as_prefix(self) -> Option<Prefix> {
-        self.prefixes().next().filter(|prefix| prefix.last_host() == self.last)
+        self.prefixes().next().filter(|prefix| prefix.last_host() == self.last.unmapped())
     }
 
     pub(crate) fn contains(self, other: Self) -> bool {

@@ -1,18 +1,24 @@
 //! Where entries end up, whatever the kind of list: the limit, bad lines and warnings.
 
 use std::hash::BuildHasher;
+use std::time::SystemTime;
 
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::error::Error;
 use crate::options::{ALLOW_EMPTY, SKIP_INVALID};
-use crate::{Block, Family, Options, Prefix};
+use crate::{Block, Options, Prefix};
+
+/// After so many bad lines at the top, the search for a good one is given up.
+const MOST_LEADING_BAD_LINES: u64 = 1000;
 
 #[derive(Debug, Default)]
 pub struct Summary {
     /// Prefixes appended. A range may give several.
     pub entries: u64,
+    /// Entries with an expiry. They are not among those appended.
+    pub expiring: Vec<(Prefix, SystemTime)>,
     /// Bad lines, or bad elements in JSON and nftables lists.
     pub skipped: u64,
     /// At most one of each sort, with a count and the first line.
@@ -26,16 +32,24 @@ pub(crate) enum Notice {
     Timeout,
     AnotherSet,
     WebPage,
+    Allowed,
+    NotAnAddress,
 }
 
 impl Notice {
     fn describe(self) -> &'static str {
         match self {
             Self::HostBits => "cleared the host bits of a prefix",
-            Self::MappedV4 => "an IPv4-mapped entry (::ffff:a.b.c.d) matches no IPv4 packet",
+            Self::MappedV4 => {
+                "an IPv4-mapped prefix (::ffff:a.b.c.d/n) stays IPv6, and so matches no IPv4 packet"
+            }
             Self::Timeout => "ignored the timeout of an entry",
             Self::AnotherSet => "merged the entries of another set into the first",
             Self::WebPage => "took an HTML or XML page as an empty list",
+            Self::Allowed => {
+                "loaded a range whose level is above 127, which in this format means \"allowed\"; remove such rows"
+            }
+            Self::NotAnAddress => "left out a value that stands among addresses and is none",
         }
     }
 }
@@ -55,7 +69,10 @@ pub(crate) struct Collector<'a> {
     limit: usize,
     /// Built only at the limit, so that ordinary lists pay nothing for it.
     distinct: Option<Distinct>,
+    expiring: Vec<(Prefix, SystemTime)>,
     has_entries: bool,
+    /// Whether there was more than comments and empty structure, such as a server's error message.
+    has_content: bool,
     skipped: u64,
     first_skipped: Option<Error>,
     tallies: Vec<Tally>,
@@ -69,7 +86,9 @@ impl<'a> Collector<'a> {
             out,
             limit,
             distinct: None,
+            expiring: Vec::new(),
             has_entries: false,
+            has_content: false,
             skipped: 0,
             first_skipped: None,
             tallies: Vec::new(),
@@ -80,9 +99,15 @@ impl<'a> Collector<'a> {
         self.has_entries
     }
 
+    pub(crate) fn note_content(&mut self) {
+        self.has_content = true;
+    }
+
     #[inline]
     pub(crate) fn push(&mut self, line: u64, prefix: Prefix) -> Result<(), Error> {
-        self.has_entries = true;
+        if !std::mem::replace(&mut self.has_entries, true) {
+            self.refuse_bad_line()?;
+        }
         if self.out.len() >= self.limit || self.distinct.is_some() {
             return self.push_if_new(line, prefix);
         }
@@ -97,8 +122,7 @@ impl<'a> Collector<'a> {
             return Ok(());
         }
         if distinct.positions.len() > self.limit {
-            let cause = format!("there are more entries than the limit of {}", self.limit);
-            return Err(Error::at(line, cause));
+            return Err(self.too_many(line));
         }
         self.out.push(prefix);
         Ok(())
@@ -108,10 +132,37 @@ impl<'a> Collector<'a> {
         if block.cleared_host_bits() {
             self.note(line, Notice::HostBits);
         }
-        if Block::from(Prefix::from_bits(Family::V6, 0xffff << 32, 96)).contains(block) {
+        if block.is_mapped_network() {
             self.note(line, Notice::MappedV4);
         }
         block.prefixes().try_for_each(|prefix| self.push(line, prefix))
+    }
+
+    /// Where the next entry will go, for [`expire_from`](Self::expire_from).
+    pub(crate) fn position(&self) -> usize {
+        self.out.len()
+    }
+
+    /// Gives the entries from `position` on an expiry, written in RFC 3339 form.
+    pub(crate) fn expire_from(
+        &mut self,
+        position: usize,
+        line: u64,
+        time: &str,
+    ) -> Result<(), Error> {
+        // At the limit, entries move and are not all kept.
+        if self.distinct.is_some() || self.out.len() + self.expiring.len() > self.limit {
+            return Err(self.too_many(line));
+        }
+        match humantime::parse_rfc3339(time) {
+            Ok(time) => self.expiring.extend(self.out.drain(position..).map(|it| (it, time))),
+            Err(_) => self.note(line, Notice::Timeout),
+        }
+        Ok(())
+    }
+
+    fn too_many(&self, line: u64) -> Error {
+        Error::at(line, format!("there are more entries than the limit of {}", self.limit))
     }
 
     /// Adds a value that has to be an address, prefix or range.
@@ -128,16 +179,27 @@ impl<'a> Collector<'a> {
         line: u64,
         cause: impl FnOnce() -> String,
     ) -> Result<(), Error> {
-        if !self.options.skip_invalid {
-            return Err(Error::at(line, format!("{}; {SKIP_INVALID} loads the rest", cause())));
-        }
         self.skipped += 1;
+        let first = self.first_skipped.get_or_insert_with(|| Error::at(line, cause()));
+        if !self.options.skip_invalid && self.skipped > MOST_LEADING_BAD_LINES {
+            return Err(first.clone());
+        }
         if self.skipped > self.limit as u64 {
             let cause = format!("there are more bad lines than the limit of {}", self.limit);
             return Err(Error::at(line, cause));
         }
-        self.first_skipped.get_or_insert_with(|| Error::at(line, cause()));
-        Ok(())
+        if self.has_entries { self.refuse_bad_line() } else { Ok(()) }
+    }
+
+    /// Called once the list has shown an entry, since only then does skipping leave anything.
+    #[cold]
+    fn refuse_bad_line(&mut self) -> Result<(), Error> {
+        match self.first_skipped.take_if(|_| !self.options.skip_invalid) {
+            Some(Error { line, cause }) => {
+                Err(Error { line, cause: format!("{cause}; {SKIP_INVALID} loads the rest") })
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn note(&mut self, line: u64, notice: Notice) {
@@ -156,21 +218,29 @@ impl<'a> Collector<'a> {
             self.note(line, Notice::WebPage);
             Ok(())
         } else {
-            let fix = format!("check the download; {ALLOW_EMPTY} takes it as an empty list");
-            Err(Error::at(line, format!("{CAUSE}: {fix}")))
+            Err(Error::at(line, format!("{CAUSE}: check the download")))
         }
     }
 
-    pub(crate) fn finish(mut self) -> Result<Summary, Error> {
+    /// `outcome` is how the reading ended.
+    pub(crate) fn finish(mut self, outcome: Result<(), Error>) -> Result<Summary, Error> {
+        if let Some(first) = self.first_skipped.take_if(|_| !self.options.skip_invalid) {
+            // A fault of the whole list says more than a line that was bad because of it.
+            return Err(outcome.err().unwrap_or(first));
+        }
+        outcome?;
         let skipped = self.first_skipped.take().map(|first| match self.skipped {
             1 => format!("skipped 1 bad entry, on {first}"),
             count => format!("skipped {count} bad entries, the first on {first}"),
         });
         if !self.has_entries && !self.options.allow_empty {
-            let detail = skipped.map(|skipped| format!(" ({skipped})")).unwrap_or_default();
-            return Err(Error::whole(format!(
-                "the list holds no addresses{detail}; {ALLOW_EMPTY} accepts an empty list"
-            )));
+            return Err(Error::whole(match skipped {
+                Some(skipped) => format!("the list holds no addresses ({skipped})"),
+                None if self.has_content => {
+                    "the list holds text, but no addresses: check the download".into()
+                }
+                None => format!("the list holds no addresses; {ALLOW_EMPTY} accepts an empty list"),
+            }));
         }
         let notices = self.tallies.iter().map(|Tally { notice, first_line, count }| match count {
             1 => format!("line {first_line}: {}", notice.describe()),
@@ -179,7 +249,8 @@ impl<'a> Collector<'a> {
         let warnings = skipped.into_iter().chain(notices).collect();
         let entries = (self.out.len() - self.kept) as u64;
         self.kept = self.out.len();
-        Ok(Summary { entries, skipped: self.skipped, warnings })
+        let expiring = std::mem::take(&mut self.expiring);
+        Ok(Summary { entries, expiring, skipped: self.skipped, warnings })
     }
 }
 
@@ -236,7 +307,7 @@ mod tests {
         let options = Options::default();
         let mut collector = Collector::new(&options, out, 4);
         let pushed = (1..).zip(hosts(numbers)).try_for_each(|(n, host)| collector.push(n, host));
-        let summary = pushed.and_then(|()| collector.finish());
+        let summary = collector.finish(pushed);
         summary.map(|summary| summary.entries).map_err(|error| error.to_string())
     }
 

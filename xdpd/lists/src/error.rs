@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 /// Why a list was refused. The caller adds the file's name.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error {
     pub line: Option<u64>,
     pub cause: String,

@@ -1,5 +1,6 @@
 //! Tells the kinds of list apart by their first line that is not a comment or a heading.
 
+use crate::collector::Collector;
 use crate::columns::Words;
 use crate::encoding::plain_line;
 use crate::error::Error;
@@ -20,7 +21,7 @@ pub(crate) enum Kind {
 }
 
 /// Consumes only the blank lines, comments and headings at the top.
-pub(crate) fn detect(scanner: &mut Scanner) -> Result<Kind, Error> {
+pub(crate) fn detect(scanner: &mut Scanner, collector: &mut Collector) -> Result<Kind, Error> {
     let mut scratch = String::new();
     let mut headings = 0;
     loop {
@@ -33,6 +34,7 @@ pub(crate) fn detect(scanner: &mut Scanner) -> Result<Kind, Error> {
                 return Ok(kind);
             }
             headings += 1;
+            collector.note_content();
         }
         if scanner.next_line()?.is_none() {
             return Ok(Kind::Rows);

@@ -35,7 +35,7 @@ pub const MAX_LIST_BYTES: u64 = 1 << 30;
 /// The number of distinct prefixes.
 pub const MAX_ENTRIES: usize = 16_777_216;
 
-/// Appends a list's prefixes to `out`, in file order. On error `out` is left as it was.
+/// Appends a list's lasting prefixes to `out`, in file order. On error `out` is left as it was.
 ///
 /// What `out` already holds counts against [`MAX_ENTRIES`], and duplicates do not: they are
 /// appended like any entry, unless `out` would outgrow the limit, when this list's are dropped.
@@ -46,12 +46,20 @@ pub fn read(
 ) -> Result<Summary, Error> {
     let mut scanner = Scanner::new(input::open(input, MAX_LIST_BYTES)?);
     let mut collector = Collector::new(options, out, MAX_ENTRIES);
-    match kind::detect(&mut scanner)? {
-        Kind::Rows => rows::read(&mut scanner, options.format, &mut collector)?,
-        Kind::Ipset => ipset::read(&mut scanner, &mut collector)?,
-        Kind::Nft => nft::read(&mut scanner, &mut collector)?,
-        Kind::Json => json::read(&mut scanner, options.json_field.as_deref(), &mut collector)?,
-        Kind::Markup => collector.web_page(scanner.line())?,
+    let outcome = read_entries(&mut scanner, options, &mut collector);
+    collector.finish(outcome)
+}
+
+fn read_entries(
+    scanner: &mut Scanner,
+    options: &Options,
+    collector: &mut Collector,
+) -> Result<(), Error> {
+    match kind::detect(scanner, collector)? {
+        Kind::Rows => rows::read(scanner, options.format, collector),
+        Kind::Ipset => ipset::read(scanner, collector),
+        Kind::Nft => nft::read(scanner, collector),
+        Kind::Json => json::read(scanner, options.json_field.as_deref(), collector),
+        Kind::Markup => collector.web_page(scanner.line()),
     }
-    collector.finish()
 }

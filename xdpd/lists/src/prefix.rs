@@ -47,6 +47,16 @@ impl Prefix {
         Self::from_bits(family, 0, 0)
     }
 
+    /// `::ffff:0:0/96`, in which a dual-stack socket shows its IPv4 peers.
+    pub fn mapped_v4() -> Self {
+        Self::from_bits(Family::V6, 0xffff << 32, 96)
+    }
+
+    /// The IPv4 address that a single mapped one stands for. Any other prefix is left as it is.
+    pub fn unmapped(self) -> Self {
+        if self.length == 128 { self.address().to_canonical().into() } else { self }
+    }
+
     pub fn family(self) -> Family {
         self.family
     }

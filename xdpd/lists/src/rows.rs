@@ -1,7 +1,7 @@
 //! Lists with an entry to a line: plain, commented, CSV and the range formats.
 
 use crate::block::{Flaw, with_netmask_column};
-use crate::collector::Collector;
+use crate::collector::{Collector, Notice};
 use crate::columns::{self, Word, Words};
 use crate::encoding::plain_line;
 use crate::error::{Error, quote};
@@ -39,7 +39,15 @@ pub(crate) fn read(
         }
         match parse_row(line, format) {
             Ok(None) => {}
-            Ok(Some(block)) => collector.add(number, block)?,
+            Ok(Some(block)) => {
+                add_row(number, line, block, collector)?;
+                if scanner.lacks_last_ending() && seems_cut_off(block) {
+                    let cause = format!(
+                        "the list ends in the middle of a line, in what would be {block}: download it again"
+                    );
+                    return Err(Error::at(number, cause));
+                }
+            }
             // Skipping these would load a part of each range, or nothing.
             Err(problem @ Problem::TwoAddresses(..)) => {
                 return Err(Error::at(number, problem.explain(line)));
@@ -53,6 +61,44 @@ pub(crate) fn read(
             Err(problem) => collector.reject(number, || problem.explain(line))?,
         }
     }
+}
+
+/// Adds a row's entry, and heeds those of its other columns that change what it means.
+fn add_row(number: u64, line: &str, block: Block, collector: &mut Collector) -> Result<(), Error> {
+    let mut words = Words(columns::strip_comment(line).0).map(|word| word.text);
+    let [first, second, third] = std::array::from_fn(|_| words.next().unwrap_or(""));
+    if is_hosts_row(first, second) {
+        let cause = format!(
+            "{} blocks a name, as in a hosts file: this is a list of names, and xdpd takes addresses",
+            quote(line)
+        );
+        return Err(Error::at(number, cause));
+    }
+    // The second column of an ipfilter.dat.
+    if first.contains('-') && second.parse::<u8>().is_ok_and(|level| level > 127) {
+        collector.note(number, Notice::Allowed);
+    }
+    let position = collector.position();
+    collector.add(number, block)?;
+    // As `xdpctl set list` prints an entry.
+    if matches!(second, "file" | "runtime") && third.ends_with('Z') {
+        collector.expire_from(position, number, third)?;
+    }
+    Ok(())
+}
+
+/// A name that is sent nowhere: `0.0.0.0 ads.example`.
+fn is_hosts_row(address: &str, name: &str) -> bool {
+    matches!(address, "0.0.0.0" | "127.0.0.1" | "::" | "::1")
+        && name.trim_matches('.').contains('.')
+        && name.rsplit('.').next().is_some_and(|top| top.starts_with(char::is_alphabetic))
+        && !name.starts_with("localhost")
+}
+
+/// A prefix that has lost the last digit of its length: `192.0.1.0/2`.
+fn seems_cut_off(block: Block) -> bool {
+    let is_short = |prefix: Prefix| prefix.length() <= prefix.family().width() / 10;
+    block.cleared_host_bits() && block.as_prefix().is_some_and(is_short)
 }
 
 /// Takes lines for as long as each is an IPv4 address or prefix and at most a count.

@@ -16,13 +16,22 @@ pub(crate) struct Scanner<'a> {
     start: usize,
     end: usize,
     exhausted: bool,
+    lacks_last_ending: bool,
     line: u64,
 }
 
 impl<'a> Scanner<'a> {
     pub(crate) fn new(input: Box<dyn Read + 'a>) -> Self {
         let buffer = vec![0; 4 * LOOKAHEAD].into();
-        Self { input, buffer, start: 0, end: 0, exhausted: false, line: 1 }
+        Self {
+            input,
+            buffer,
+            start: 0,
+            end: 0,
+            exhausted: false,
+            lacks_last_ending: false,
+            line: 1,
+        }
     }
 
     /// The line that the next byte is on.
@@ -96,8 +105,14 @@ impl<'a> Scanner<'a> {
             _ => 1,
         };
         let start = self.start;
+        self.lacks_last_ending = ending == 0;
         self.skip_line(length + ending);
         Ok(Some((number, &self.buffer[start..start + length])))
+    }
+
+    /// Whether the text ended in the middle of the line that was read last.
+    pub(crate) fn lacks_last_ending(&self) -> bool {
+        self.lacks_last_ending
     }
 
     /// The next byte, with every kind of line ending as one LF.

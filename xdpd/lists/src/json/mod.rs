@@ -1,5 +1,6 @@
 //! JSON and JSON Lines, walked as they stream by without building a tree.
 
+mod strays;
 mod walker;
 
 use std::cell::Cell;

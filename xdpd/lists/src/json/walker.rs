@@ -5,6 +5,8 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::Progress;
+use super::strays::Strays;
+use crate::block::Flaw;
 use crate::collector::Collector;
 use crate::error::{Error, quote};
 use crate::options::JSON_FIELD;
@@ -25,10 +27,9 @@ pub(super) struct Walker<'a, 'out> {
     /// The parser's error type cannot carry ours.
     refusal: Option<Error>,
     past_first_document: bool,
-    /// The path of the latest address.
-    address_path: Option<String>,
-    /// The path of a string like "192.0.2": a version, unless addresses turn up there too.
-    suspect: Option<(String, Error)>,
+    strays: Strays,
+    /// The value of the latest member named `expires_at`.
+    expiry: Option<String>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -83,8 +84,8 @@ impl<'a, 'out> Walker<'a, 'out> {
             path,
             refusal: None,
             past_first_document: false,
-            address_path: None,
-            suspect: None,
+            strays: Strays::default(),
+            expiry: None,
         }
     }
 
@@ -119,38 +120,43 @@ impl<'a, 'out> Walker<'a, 'out> {
 
     fn string(&mut self, text: &str, selected: bool) -> Result<Found, Error> {
         let text = text.trim();
+        self.collector.note_content();
+        if self.path.ends_with(".expires_at") && !text.is_empty() {
+            self.expiry = Some(text.to_owned());
+        }
         let is_wanted = selected || self.field.is_none();
         match Block::parse(text) {
             Ok(_) if !is_wanted => self.progress.passed_address.set(true),
             Ok(block) => {
-                self.remember_address_path()?;
                 self.collector.add(self.line(), block)?;
+                self.strays.address(&self.path, self.collector)?;
                 return Ok(if text.contains(['/', '-']) { Found::Network } else { Found::Host });
             }
             Err(_) if !is_wanted || text.is_empty() => {}
             Err(flaw) if selected || address::has_address_shape(text) => {
                 self.collector.reject(self.line(), || flaw.explain(text))?;
             }
-            Err(flaw) if is_dotted_number(text) => {
-                if self.address_path.as_ref() == Some(&self.path) {
-                    self.collector.reject(self.line(), || flaw.explain(text))?;
-                } else if self.suspect.as_ref().is_none_or(|(path, _)| *path != self.path) {
-                    let error = Error::at(self.line(), flaw.explain(text));
-                    self.suspect = Some((self.path.clone(), error));
-                }
-            }
             Err(_) if text.parse::<u8>().is_ok() => return Ok(Found::SmallNumber),
-            Err(_) => {}
+            Err(flaw) => {
+                self.strays.other(&self.path, (self.line(), text, flaw), self.collector)?
+            }
         }
         Ok(Found::Nothing)
     }
 
-    fn remember_address_path(&mut self) -> Result<(), Error> {
-        self.address_path.get_or_insert_default().clone_from(&self.path);
-        match self.suspect.take_if(|(path, _)| *path == self.path) {
-            Some((_, Error { line: Some(line), cause })) => self.collector.reject(line, || cause),
-            _ => Ok(()),
+    /// Some lists are objects with an address for each key. False for any other key.
+    fn key(&mut self, parent: usize) -> Result<bool, Error> {
+        // With its dot, this is a path that no value has.
+        let (among, key) = self.path.split_at(parent + 1);
+        let line = self.progress.line.get();
+        if address::has_address_shape(key) {
+            self.collector.add_text(line, key)?;
+            return self.strays.address(among, self.collector).map(|()| true);
         }
+        if address::is_mangled(key) {
+            self.strays.other(among, (line, key, Flaw::Address), self.collector)?;
+        }
+        Ok(false)
     }
 
     fn is_at_field(&self) -> bool {
@@ -200,6 +206,7 @@ impl Value<'_, '_, '_> {
 
     fn scalar<E: de::Error>(self, value: impl fmt::Display, found: Found) -> Result<Found, E> {
         let mut result = Ok(());
+        self.walker.collector.note_content();
         if self.place.selected {
             let cause = || format!("{value} is not a string with an address");
             result = self.walker.collector.reject(self.walker.line(), cause);
@@ -265,22 +272,21 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
         let parent = walker.path.len();
         let mut holder: Option<(String, Found)> = None;
         let (mut has_length, mut has_address_keys) = (false, false);
+        let (position, mut expiry, mut is_record) = (walker.collector.position(), None, false);
         while object.next_key_seed(Key(&mut walker.path))?.is_some() {
             if walker.path == ".nftables" {
                 let cause = "nftables JSON splits its prefixes: list the set without -j";
                 return walker.refuse(cause.into());
             }
-            // Some lists are objects with an address for each key.
-            let key = &walker.path[parent + 1..];
-            let is_entry = walker.field.is_none() && address::has_address_shape(key);
-            if is_entry {
-                let result = walker.collector.add_text(walker.progress.line.get(), key);
-                walker.check(result)?;
-                has_address_keys = true;
-            }
+            let is_entry = if walker.field.is_none() { walker.key(parent) } else { Ok(false) };
+            let is_entry = walker.check(is_entry)?;
+            has_address_keys |= is_entry;
+            walker.expiry = None;
             let place = Place { selected: walker.is_at_field(), ..inner };
             let found = object.next_value_seed(Value { walker, place })?;
             let key = &walker.path[parent + 1..];
+            expiry = walker.expiry.take().filter(|_| key == "expires_at").or(expiry);
+            is_record |= found.is_entry();
             has_length |= found == Found::SmallNumber && LENGTH_KEYS.contains(&key);
             if walker.field.is_none() && found.has_entries() {
                 let rival = holder.as_ref().filter(|(_, held)| held.conflicts(found, inner));
@@ -293,6 +299,10 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
             }
             walker.path.truncate(parent);
         }
+        if let Some(time) = expiry.filter(|_| is_record) {
+            let result = walker.collector.expire_from(position, walker.line(), &time);
+            walker.check(result)?;
+        }
         match holder {
             Some((key, Found::Host)) if has_length => walker.refuse(format!(
                 "the address in {} has its prefix length in another field: join them as \
@@ -304,12 +314,6 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
             None => Ok(if has_address_keys { Found::InArray } else { Found::Nothing }),
         }
     }
-}
-
-/// Starts like an IPv4 address, and is too short to be a host name or URL that holds one.
-fn is_dotted_number(text: &str) -> bool {
-    let groups = || text.split('.');
-    text.len() <= 18 && groups().count() >= 3 && groups().take(2).all(address::is_number)
 }
 
 fn ambiguous(first: &str, second: &str) -> String {

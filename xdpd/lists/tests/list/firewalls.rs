@@ -66,11 +66,11 @@ fn nft_scripts() {
 #[test]
 fn nft_elements_that_are_not_addresses() {
     assert_eq!(
-        bad_line("elements = {\n192.0.2.1 . 80 }"),
+        only_bad_lines("elements = {\n192.0.2.1 . 80 }"),
         "line 2: \"192.0.2.1 . 80\" is more than an address: concatenations and maps do not load"
     );
     assert_eq!(
-        bad_line("elements = { ::1 counter\n::2 }"),
+        only_bad_lines("elements = { ::1 counter\n::2 }"),
         "line 1: \"::1 counter ::2\" holds two addresses: put a comma between them"
     );
     assert_eq!(
@@ -102,11 +102,11 @@ add c 198.51.100.0
 #[test]
 fn ipset_entries_that_would_block_too_much() {
     assert_eq!(
-        bad_line("add a 10.1.0.0/16 timeout 59 nomatch"),
+        only_bad_lines("add a 10.1.0.0/16 timeout 59 nomatch"),
         "line 1: \"10.1.0.0/16\" is a nomatch exception: put it in the set's exclude"
     );
     assert_eq!(
-        bad_line("add b 192.0.2.1,tcp:80"),
+        only_bad_lines("add b 192.0.2.1,tcp:80"),
         "line 1: \"192.0.2.1,tcp:80\" is more than an address: only hash:ip, hash:net and \
          bitmap:ip sets load"
     );

@@ -1,6 +1,7 @@
 //! The reader through its public API.
 
 mod block;
+mod faults;
 mod firewalls;
 mod json;
 mod prefix;
@@ -39,6 +40,14 @@ fn bad_line(input: impl AsRef<[u8]>) -> String {
     let message = load(input, &Options::default()).unwrap_err();
     let hint = "; --skip-invalid (skip_invalid = true in the config) loads the rest";
     message.strip_suffix(hint).unwrap_or_else(|| panic!("not a bad line: {message}")).to_owned()
+}
+
+/// The same in a list without a good entry, for which skipping is no way out.
+#[track_caller]
+fn only_bad_lines(input: impl AsRef<[u8]>) -> String {
+    let message = load(input, &Options::default()).unwrap_err();
+    assert!(!message.contains("--skip-invalid"), "{message}");
+    message
 }
 
 /// A refusal that stands even with `skip_invalid`.

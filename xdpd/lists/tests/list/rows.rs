@@ -117,18 +117,18 @@ fn two_address_columns_need_the_format() {
 
 #[test]
 fn warnings_are_counted() {
-    let list = "192.0.2.7/24\n::2-::1\n10.1.0.0/8\nx\n::ffff:192.0.2.1\n";
+    let list = "192.0.2.7/24\n::2-::1\n10.1.0.0/8\nx\n::ffff:0:0/96\n";
     let reversed = "line 2: \"::2-::1\" is a reversed range: put the lower address first";
     assert_eq!(bad_line(list), reversed);
     let (loaded, summary) = load(list, &skipping()).unwrap();
-    assert_eq!(loaded, "192.0.2.0/24 10.0.0.0/8 ::ffff:192.0.2.1");
+    assert_eq!(loaded, "192.0.2.0/24 10.0.0.0/8 ::ffff:0.0.0.0/96");
     assert_eq!(summary.skipped, 2);
     assert_eq!(
         summary.warnings,
         [
             &format!("skipped 2 bad entries, the first on {reversed}"),
             "line 1 and 1 more: cleared the host bits of a prefix",
-            "line 5: an IPv4-mapped entry (::ffff:a.b.c.d) matches no IPv4 packet",
+            "line 5: an IPv4-mapped prefix (::ffff:a.b.c.d/n) stays IPv6, and so matches no IPv4 packet",
         ]
     );
 }
@@ -137,14 +137,14 @@ fn warnings_are_counted() {
 fn quoted_input_is_short_and_harmless() {
     let nines = "9".repeat(74);
     assert_eq!(
-        bad_line(format!("1.\x1b[2J{nines}{nines}")),
+        only_bad_lines(format!("1.\x1b[2J{nines}{nines}")),
         format!("line 1: \"1.\\u{{1b}}[2J{nines}\"... {NOT_IPV4}")
     );
 }
 
 #[test]
 fn empty_lists_need_permission() {
-    for list in ["", "\n\n", "# none today\n", "Not Found", "[]", "table ip t {\n}\n"] {
+    for list in ["", "\n\n", "# none today\n", "[]", "table ip t {\n}\n"] {
         assert_eq!(
             refusal(list),
             "the list holds no addresses; --allow-empty (allow_empty = true in the config) \
@@ -159,8 +159,7 @@ fn a_web_page_never_gives_entries() {
     for page in ["\n<p>You are\n192.0.2.1\n</p>", "HTTP/2 403\n<HTML>\n192.0.2.1\n"] {
         assert_eq!(
             refusal(page),
-            "line 2: this is an HTML or XML page, not a list: check the download; --allow-empty \
-             (allow_empty = true in the config) takes it as an empty list"
+            "line 2: this is an HTML or XML page, not a list: check the download"
         );
         assert_eq!(load(page, &lenient()).unwrap().0, "");
     }
