@@ -17,3 +17,9 @@ pub const BLOCK_SET: &str = "block";
 
 /// The most entries that one `AddEntries` or `RemoveEntries` request may carry.
 pub const MAX_BATCH: usize = 65_536;
+
+/// Metadata of a change: the TCP session that it must not cut off, written as in `SSH_CONNECTION`.
+pub const SESSION_KEY: &str = "xdpd-session";
+
+/// Metadata of the refusal of a change that would.
+pub const CUTS_OFF_KEY: &str = "xdpd-cuts-off";

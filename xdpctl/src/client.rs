@@ -9,6 +9,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use xdpd_proto::v1::xdpd_client::XdpdClient;
 
 use crate::failure::{Failure, Result, root_cause};
+use crate::ssh::Session;
 
 pub type Client = XdpdClient<Channel>;
 
@@ -42,8 +43,9 @@ pub struct Address {
 }
 
 impl Address {
-    pub fn is_local(&self) -> bool {
-        self.server.is_none()
+    /// The caller's SSH session, unless the daemon is on another host, where it means nothing.
+    pub fn ssh_session(&self) -> Option<Session> {
+        self.server.is_none().then(Session::find).flatten()
     }
 
     pub async fn connect(&self) -> Result<Client> {

@@ -4,12 +4,15 @@ use std::error::Error;
 use std::io;
 use std::process::ExitCode;
 
+use heck::ToShoutySnakeCase;
 use tonic::{Code, Status};
 
 use crate::output::{Output, complain};
 
 pub enum Failure {
-    /// Refused or failed.
+    /// By the daemon, or on its behalf.
+    Refused(Code, String),
+    /// Something on this side, such as a file.
     Failed(String),
     Usage(String),
     Unreachable(String),
@@ -19,20 +22,45 @@ pub enum Failure {
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
+const USAGE: u8 = 2;
+
 impl Failure {
     pub fn report(self, output: Output) -> ExitCode {
-        let (status, message) = match self {
-            Self::Failed(message) => (1, message),
-            Self::Usage(message) => (2, message),
-            Self::Unreachable(message) => (3, message),
+        let (status, code, message) = match self {
+            Self::Refused(code, message) => (1, code, message),
+            Self::Failed(message) => (1, Code::Unknown, message),
+            Self::Usage(message) => (USAGE, Code::InvalidArgument, message),
+            Self::Unreachable(message) => (3, Code::Unavailable, message),
             Self::Answer(status) => return status.into(),
         };
         complain("xdpctl", &message);
-        if output.is_json() {
-            let _ = output.json(&serde_json::json!({ "error": message }));
-        }
-        status.into()
+        end(status, code, &message, output)
     }
+}
+
+/// For whatever ends the parsing of the command line, a request for help included.
+pub fn report_usage(cause: &clap::Error, output: Output) -> ExitCode {
+    let _ = cause.print();
+    if !cause.use_stderr() {
+        return ExitCode::SUCCESS;
+    }
+    let text = cause.to_string();
+    let message = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    end(USAGE, Code::InvalidArgument, message.trim_end(), output)
+}
+
+fn end(status: u8, code: Code, message: &str, output: Output) -> ExitCode {
+    if output.is_json() {
+        let code = code_name(code);
+        let error = serde_json::json!({ "error": message, "code": code, "exit_status": status });
+        let _ = output.json(&error);
+    }
+    status.into()
+}
+
+/// As gRPC spells it: `NOT_FOUND`.
+fn code_name(code: Code) -> String {
+    format!("{code:?}").to_shouty_snake_case()
 }
 
 impl From<Status> for Failure {
@@ -43,10 +71,10 @@ impl From<Status> for Failure {
                 root_cause(cause)
             )),
             (None, Code::Unavailable) => Self::Unreachable(status.message().into()),
-            (None, Code::Unimplemented) => {
-                Self::Failed("this xdpd is too old for that; upgrade it".into())
+            (None, code @ Code::Unimplemented) => {
+                Self::Refused(code, "this xdpd is too old for that; upgrade it".into())
             }
-            (None, _) => Self::Failed(status.message().into()),
+            (None, code) => Self::Refused(code, status.message().into()),
         }
     }
 }

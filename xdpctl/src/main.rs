@@ -7,19 +7,20 @@ mod failure;
 mod output;
 mod pcap;
 mod signals;
+mod ssh;
 mod top;
 mod words;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use cli::Cli;
 use output::Output;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match cli::parse() {
+        Ok(cli) => cli,
+        Err((cause, format)) => return failure::report_usage(&cause, Output::new(format)),
+    };
     let output = Output::new(cli.output);
     match commands::run(cli, output).await {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,12 +9,14 @@ use crate::api::tls::Remote;
 use crate::config::{self, Source};
 use crate::engine::{Change, Handle, Request};
 use crate::error::{Result, error};
+use crate::listeners::Listeners;
 use crate::policy::{Name, Time, check_known};
 use crate::report;
 
 pub struct Daemon {
     pub engine: Handle,
     pub remote: Remote,
+    pub listeners: Listeners,
     pub source: Source,
     pub started_at: Time,
     /// Held while the TCP listener is brought in line with a config.
@@ -23,7 +25,17 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn status(&self) -> Status {
-        report::status(&self.engine.snapshot(), self.started_at, self.remote.problem())
+        let stuck = self.engine.stuck_for().map(|time| {
+            format!(
+                "the engine has been stuck for {} s: the policy stays in force, but nothing changes \
+                 or expires; if that goes on, restart xdpd",
+                time.as_secs()
+            )
+        });
+        let ready = stuck.is_none();
+        let problems =
+            stuck.into_iter().chain(self.remote.problem()).chain(self.listeners.problems());
+        Status { ready, ..report::status(&self.engine.snapshot(), self.started_at, problems) }
     }
 
     /// Reads the config file, its lists and the certificates again. Blocks.
@@ -34,10 +46,10 @@ impl Daemon {
             let now = NotifyState::monotonic_usec_now();
             let _ = now.and_then(|now| sd_notify::notify(&[NotifyState::Reloading, now]));
         }
-        let outcome = self.engine.transact_in_bulk(request, |request, _| {
+        let outcome = self.engine.transact_in_bulk(request, |request, running| {
             let config = self.source.load()?;
             let file = &config.layers.file;
-            let remote = self.remote.prepare(file.api.as_ref());
+            let remote = self.remote.prepare(file.api.as_ref(), running.file.api.as_ref());
             prepared = Some(remote.map_err(|cause| config::locate(file, cause))?);
             request.warnings = config.warnings;
             request.changes.push(Change::Reload(config.layers));

@@ -14,6 +14,8 @@ pub enum Kind {
     Exhausted,
     /// Someone else changed the policy first.
     Conflict,
+    /// The change would cut off the session that the caller asked to have protected.
+    CutsOff,
     /// The kernel, the disk or the database failed.
     Failed,
 }

@@ -13,6 +13,7 @@ mod engine;
 mod error;
 mod host;
 mod insight;
+mod listeners;
 mod metrics;
 mod policy;
 mod report;

@@ -1,13 +1,12 @@
 //! The daemon's life: take the locks, put the policy in force, then serve until told to stop.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sd_notify::NotifyState;
-use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
@@ -18,13 +17,13 @@ use crate::config::Source;
 use crate::daemon::Daemon;
 use crate::dataplane::PinDir;
 use crate::engine::{Engine, Handle, Request};
-use crate::error::{Context, Result, error, one_line};
-use crate::host::{Netlink, capabilities};
+use crate::error::{Context, Kind, Result, error, one_line};
+use crate::host::capabilities;
 use crate::policy::Time;
 use crate::store::Store;
 use crate::{api, balance, metrics};
 
-pub fn runtime() -> Result<Runtime> {
+fn runtime() -> Result<Runtime> {
     // The work is done by the engine and on blocking threads; these only move messages.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
@@ -39,24 +38,18 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
 
-    // All that can be refused comes before the first change to the kernel.
-    let socket = SocketLock::take(&cli.socket)?;
+    // A second daemon must touch nothing. No other trouble with a listener keeps the filter off.
+    let mut socket = match SocketLock::take(&cli.socket) {
+        Err(cause) if cause.kind == Kind::Conflict => return Err(cause),
+        taken => taken.ok(),
+    };
     let pins = PinDir::open(&cli.pin_dir)?;
     let store = Store::open(&cli.state_dir)?;
-    let scrapes = cli.metrics_addr.0.map(|address| {
-        runtime.block_on(TcpListener::bind(address)).map_err(|cause| {
-            error!(
-                Failed,
-                "cannot serve metrics on {address}: {cause}; choose another --metrics-addr, or off"
-            )
-        })
-    });
-    let scrapes = scrapes.transpose()?;
     let source = Source::new(&cli.config, None);
-    let engine = Engine::start(&source, pins, store, Netlink::connect(runtime.handle())?)?;
+    let engine = Engine::start(&source, pins, store)?;
 
-    let (on_exit, engine_exited) = oneshot::channel::<()>();
-    let (engine, engine_thread) = Handle::spawn(engine, on_exit)?;
+    let (engine_life, on_exit) = watch::channel(());
+    let engine = Handle::spawn(engine, on_exit)?;
     let view = engine.snapshot().view.clone();
     // Without both tracepoints nothing proves a move safe, so the buckets stay where they are.
     if ["xdp_cpumap_enqueue", "xdp_cpumap_kthread"]
@@ -68,26 +61,36 @@ pub fn serve(cli: &Cli) -> Result<()> {
     drop(view);
     let (connections, incoming) = mpsc::channel(16);
     let remote = Remote::new(connections.clone(), runtime.handle().clone());
-    let started_at = Time::now();
-    let daemon =
-        Arc::new(Daemon { engine, remote, source, started_at, switching: Mutex::default() });
+    let (started_at, (listeners, switching)) = (Time::now(), Default::default());
+    let daemon = Arc::new(Daemon { engine, remote, listeners, source, started_at, switching });
     daemon.tend_remote();
 
     let outcome = runtime.block_on(async {
-        tokio::spawn(socket::accept(socket.listen()?, connections));
+        if let Some(address) = cli.metrics_addr.0 {
+            let listener = daemon.listeners.open("the metrics' port", move || metrics::bind(address));
+            let daemon = daemon.clone();
+            tokio::spawn(async move { metrics::serve(listener.await, daemon).await });
+        }
+        let local = daemon.listeners.open("the API's socket", || match &socket {
+            Some(lock) => lock.listen(),
+            None => socket.insert(SocketLock::take(&cli.socket)?).listen(),
+        });
         tokio::spawn(tend(daemon.clone(), hangups));
-        scrapes.map(|listener| tokio::spawn(metrics::serve(listener, daemon.clone())));
         announce(&daemon);
         tokio::select! {
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
-            _ = engine_exited => Err(error!(Failed, "the engine stopped")),
+            () = engine_life.closed() => Err(error!(Failed, "the engine stopped")),
+            () = async { socket::accept(local.await, connections).await } => Err(error!(Failed, "the API stopped")),
             stopped = api::serve(daemon.clone(), incoming) => stopped,
         }
     });
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     daemon.engine.stop();
-    let _ = engine_thread.join();
+    // An engine that is stuck is left behind, which is as safe as a crash.
+    while !engine_life.is_closed() && daemon.engine.stuck_for().is_none() {
+        std::thread::sleep(Duration::from_millis(5));
+    }
     info!("stopped; the policy stays in force");
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome

@@ -1,5 +1,7 @@
 //! Everything that the daemon has been told and must not forget. Cheap to clone.
 
+use std::time::{Duration, Instant, SystemTime};
+
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -17,9 +19,49 @@ pub struct State {
 /// A change that is undone unless it is confirmed.
 #[derive(Clone, Debug)]
 pub struct Pending {
+    /// What decides, since no step of the wall clock moves it.
+    ends: Instant,
+    /// The same moment on the wall clock, to show and to store.
     pub deadline: Time,
+    /// The whole wait. Absent if the daemon that began it did not store that.
+    pub seconds: Option<u32>,
     /// What to go back to. Bans made meanwhile are added to it too.
     pub before: Layers,
+}
+
+impl Pending {
+    /// Less than this is no step of the wall clock, only the time between two readings.
+    const LEAST_STEP: Duration = Duration::from_secs(1);
+
+    pub fn begin(seconds: u32, before: Layers) -> Self {
+        Self::resume(Time::now().after_seconds(seconds.into()), Some(seconds), before)
+    }
+
+    /// However far the wall clock has gone back meanwhile, no more than the whole wait is left.
+    pub fn resume(deadline: Time, seconds: Option<u32>, before: Layers) -> Self {
+        let most = Duration::from_secs(seconds.unwrap_or(u32::MAX).into());
+        Self {
+            ends: Instant::now() + Time::now().until(deadline).min(most),
+            deadline,
+            seconds,
+            before,
+        }
+    }
+
+    fn time_left(&self) -> Duration {
+        self.ends.saturating_duration_since(Instant::now())
+    }
+
+    /// Moves the deadline along with a wall clock that has stepped. False if there was no need.
+    pub fn follow_clock(&mut self) -> bool {
+        let deadline = Time::from(SystemTime::now() + self.time_left());
+        let has_stepped =
+            deadline.until(self.deadline).max(self.deadline.until(deadline)) > Self::LEAST_STEP;
+        if has_stepped {
+            self.deadline = deadline;
+        }
+        has_stepped
+    }
 }
 
 /// Stands for a config file and its lists.
@@ -67,14 +109,23 @@ impl State {
         }
     }
 
-    pub fn next_deadline(&self) -> Option<Time> {
-        let confirmation = self.pending.as_ref().map(|pending| pending.deadline);
-        self.layers.next_deadline().into_iter().chain(confirmation).min()
+    /// Until the next entry, rule or wait for confirmation ends.
+    pub fn time_to_next_deadline(&self) -> Option<Duration> {
+        let expiry = self.layers.next_deadline().map(|deadline| Time::now().until(deadline));
+        expiry.into_iter().chain(self.pending.as_ref().map(Pending::time_left)).min()
+    }
+
+    /// Corrects the IPv4-mapped addresses that an earlier release stored as IPv6.
+    pub fn unmap_addresses(&mut self) {
+        let before = self.pending.as_mut().map(|pending| &mut pending.before);
+        for layers in before.into_iter().chain([&mut self.layers]) {
+            layers.sets.values_mut().for_each(|set| set.runtime.unmap_addresses());
+        }
     }
 
     /// Ends whatever is due.
     pub fn expire(&mut self, now: Time) {
-        if self.pending.as_ref().is_some_and(|pending| pending.deadline <= now) {
+        if self.pending.as_ref().is_some_and(|pending| pending.time_left().is_zero()) {
             self.roll_back();
         }
         self.layers.expire(now);

@@ -13,8 +13,8 @@ use crate::cli::{Cli, LogFormat};
 use crate::config::{self, Source};
 use crate::engine::Nics;
 use crate::error::{Context, Kind, Result, one_line};
-use crate::host::{Netlink, capabilities, nic};
-use crate::policy::Set;
+use crate::host::{Prober, capabilities, nic};
+use crate::policy::{Policy, Set};
 use crate::store::{self, Store};
 use crate::{dataplane, serve};
 
@@ -57,6 +57,7 @@ fn check(source: &Source) -> Result<()> {
     let config = source.load()?;
     let (file, sets) = (&config.layers.file, &config.layers.sets);
     let mut warnings = config.warnings.clone();
+    warnings.extend(absences(&file.policy));
     if let Some(api) = &file.api {
         // The key is rightly out of reach for someone who only checks the file.
         match (Trust::load(api), std::fs::File::open(&api.key)) {
@@ -77,6 +78,23 @@ fn check(source: &Source) -> Result<()> {
     Ok(())
 }
 
+/// Only warnings, since a config may be checked on another machine than the one that it is for.
+fn absences(policy: &Policy) -> Vec<String> {
+    let host = match Prober::default().host() {
+        Ok(host) => host,
+        Err(cause) => return vec![format!("the names of interfaces were not checked: {cause}")],
+    };
+    let interfaces = policy.interfaces.iter().filter_map(|(name, interface)| {
+        let required = if interface.is_required() { " is required" } else { "" };
+        Some(format!("interface {name}{required}: {}", host.absence(name, policy)?))
+    });
+    let forwards = policy.forwards.iter().flat_map(|(name, forward)| {
+        let causes = forward.devices().iter().filter_map(|device| host.absence(device, policy));
+        causes.map(move |cause| format!("forward {name}: {cause}"))
+    });
+    interfaces.chain(forwards).chain(host.absences_in_rules(policy)).collect()
+}
+
 /// Checks a config without opening the files that it names.
 pub fn check_text(bytes: &[u8]) -> std::result::Result<(), String> {
     let text = xdpd_lists::decode_text(bytes)?;
@@ -90,13 +108,13 @@ pub fn check_text(bytes: &[u8]) -> std::result::Result<(), String> {
 /// The way out of a lockout, so nothing that is wrong with the stored state may stop it.
 fn clean_up(cli: &Cli) -> Result<()> {
     capabilities::require()?;
-    let runtime = serve::runtime()?;
-    let netlink = Netlink::connect(runtime.handle())?;
-    for name in dataplane::clean_up(&cli.pin_dir, &netlink.host()?)? {
+    let mut prober = Prober::default();
+    let host = prober.host().inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
+    for name in dataplane::clean_up(&cli.pin_dir, &host)? {
         say(&format!("detached {name}"));
     }
     if store::path_in(&cli.state_dir).exists() {
-        match restore_nics(&cli.state_dir, &netlink) {
+        match restore_nics(&cli.state_dir, &mut prober) {
             Err(cause) if cause.kind == Kind::Conflict => {
                 return Err(cause);
             }
@@ -107,9 +125,10 @@ fn clean_up(cli: &Cli) -> Result<()> {
     if cli.purge { store::purge(&cli.state_dir) } else { Ok(()) }
 }
 
-fn restore_nics(state_dir: &Path, netlink: &Netlink) -> Result<()> {
+fn restore_nics(state_dir: &Path, prober: &mut Prober) -> Result<()> {
     let mut store = Store::open(state_dir)?;
-    Nics::read(&store)?.restore_others(&nic::Values::new(), &netlink.host()?, netlink, &mut store)
+    let host = prober.host()?;
+    Nics::read(&store)?.restore_others(&nic::Values::new(), &host, prober, &mut store)
 }
 
 fn generate_docs(dir: &Path) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod global_flags;
 mod insight;
 mod rule;
 mod settings;
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use xdpd_lists::Format as ListFormat;
 
+pub use global_flags::{command, parse};
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs};
 pub use rule::RuleArgs;
 pub use settings::{ForwardArgs, InterfaceArgs, PoolArgs};
@@ -65,7 +67,7 @@ pub enum Command {
         #[arg(long, conflicts_with = "interfaces")]
         all: bool,
     },
-    /// Show how the daemon is doing; exits 0 only once it is ready
+    /// Show how the daemon is doing; exits 0 only while it is ready
     #[command(after_help = example!("xdpctl status -o json"))]
     Status,
     /// Drop everything from these sources
@@ -190,7 +192,10 @@ pub enum SetCommand {
         entries: Vec<String>,
     },
     /// Replace the set's runtime entries with those of some lists
-    #[command(after_help = example!("curl -fsS https://example.org/drop.txt | xdpctl set load bad -"))]
+    ///
+    /// Download a list first, and load it only if that succeeded: through a pipe, a download that
+    /// was cut off looks like a shorter list.
+    #[command(after_help = example!("curl -fsS -o drop.txt https://example.org/drop.txt && xdpctl set load bad drop.txt"))]
     Load(LoadArgs),
     /// Exit 0 if an address is in the set, and 4 if it is not
     #[command(after_help = example!("xdpctl set test block 203.0.113.9"))]
@@ -228,7 +233,7 @@ pub enum RuleCommand {
     /// Add a rule ahead of the config file's
     #[command(after_help = example!(
         "xdpctl rule add web --proto tcp --dport 80,443 --action cpu:workers",
-        "xdpctl rule add syn --tcp-flags 'syn,!ack' --limit 200/s,per=src --limit 50000/s --action pass"
+        "xdpctl rule add web-syn --dport 80,443 --tcp-flags 'syn,!ack' --limit 200/s,per=src --limit 50000/s --action pass"
     ))]
     Add(Box<RuleArgs>),
     /// Delete a runtime rule
@@ -273,31 +278,8 @@ pub enum ForwardCommand {
     List,
 }
 
-impl Command {
-    /// Whether `--confirm` means anything for it.
-    pub fn is_change(&self) -> bool {
-        match self {
-            Self::Set(command) => {
-                !matches!(command, SetCommand::Test { .. } | SetCommand::List { .. })
-            }
-            Self::Rule(command) => !matches!(command, RuleCommand::List),
-            Self::Pool(command) => !matches!(command, PoolCommand::List),
-            Self::Forward(command) => !matches!(command, ForwardCommand::List),
-            Self::Attach { .. }
-            | Self::Detach { .. }
-            | Self::Block(_)
-            | Self::Unblock { .. }
-            | Self::Reload { .. }
-            | Self::Reset => true,
-            _ => false,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
@@ -307,7 +289,7 @@ mod tests {
             assert!(help.contains("xdpctl "), "{} has no example", command.get_name());
             command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(check);
         }
-        Cli::command().debug_assert();
-        check(&Cli::command());
+        command().debug_assert();
+        check(&command());
     }
 }

@@ -26,13 +26,24 @@ pub struct InterfaceArgs {
     /// Defer NAPI this long, like 50us, so that redirects leave in bulks; or off
     #[arg(long, value_name = "TIME")]
     batching: Option<String>,
+    /// Whether a reload fails while the interface is absent
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    required: Option<bool>,
 }
 
 impl From<InterfaceArgs> for InterfaceSettings {
     fn from(args: InterfaceArgs) -> Self {
-        let InterfaceArgs { mode, default, malformed, neighbors, block, promiscuous, batching } =
-            args;
-        Self { mode, default, malformed, neighbors, block, promiscuous, batching }
+        let InterfaceArgs {
+            mode,
+            default,
+            malformed,
+            neighbors,
+            block,
+            promiscuous,
+            batching,
+            required,
+        } = args;
+        Self { mode, default, malformed, neighbors, block, promiscuous, batching, required }
     }
 }
 

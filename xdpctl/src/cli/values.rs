@@ -1,19 +1,29 @@
 //! Reads the values of flags.
 
+use std::num::IntErrorKind;
+
 use xdpd_proto::v1::Limit;
 
 /// `90s`, `1h` or bare seconds. Part of a second counts as a whole one.
 pub fn seconds(text: &str) -> Result<u32, String> {
-    let seconds = text.parse::<u64>().ok().or_else(|| {
-        let duration = humantime::parse_duration(text).ok()?;
-        Some(duration.as_secs().saturating_add((duration.subsec_nanos() > 0).into()))
-    });
-    let seconds = seconds.and_then(|seconds| u32::try_from(seconds).ok()).filter(|&it| it > 0);
+    let seconds =
+        any_seconds(text).and_then(|seconds| u32::try_from(seconds).ok()).filter(|&it| it > 0);
     seconds.ok_or_else(|| "give a time from a second to a century, like 90s, 1h or 600".into())
 }
 
+fn any_seconds(text: &str) -> Option<u64> {
+    match text.parse::<u64>() {
+        Err(cause) if *cause.kind() == IntErrorKind::PosOverflow => Some(u64::MAX),
+        number => number.ok().or_else(|| {
+            let duration = humantime::parse_duration(text).ok()?;
+            Some(duration.as_secs().saturating_add((duration.subsec_nanos() > 0).into()))
+        }),
+    }
+}
+
+/// A time of over 136 years, like 9999999999, is how many people write "for ever".
 pub fn ttl(text: &str) -> Result<i64, String> {
-    if text == "-1" {
+    if text == "-1" || any_seconds(text).is_some_and(|seconds| seconds > u32::MAX.into()) {
         return Ok(-1);
     }
     seconds(text).map(i64::from).map_err(|advice| format!("{advice}, or -1 for ever"))
@@ -50,7 +60,11 @@ mod tests {
         {
             assert_eq!(ttl(text), Ok(expected));
         }
-        for text in ["0", "0s", "-2", "", "soon", "999999999999"] {
+        for text in ["9999999999", "99999999999999999999999", "999y"] {
+            assert_eq!(ttl(text), Ok(-1), "{text}");
+            assert!(seconds(text).is_err(), "{text}");
+        }
+        for text in ["0", "0s", "-2", "", "soon"] {
             assert!(ttl(text).is_err(), "{text}");
         }
     }

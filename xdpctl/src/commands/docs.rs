@@ -2,16 +2,15 @@
 
 use std::path::Path;
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::cli::Cli;
+use crate::cli;
 use crate::failure::Result;
 
 pub fn generate(dir: &Path) -> Result {
-    clap_mangen::generate_to(Cli::command(), dir)?;
+    clap_mangen::generate_to(cli::command(), dir)?;
     for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
-        clap_complete::generate_to(shell, &mut Cli::command(), "xdpctl", dir)?;
+        clap_complete::generate_to(shell, &mut cli::command(), "xdpctl", dir)?;
     }
     Ok(())
 }

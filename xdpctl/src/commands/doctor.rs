@@ -8,20 +8,13 @@ use crate::output::{Output, plain};
 use crate::words::counted;
 
 pub async fn run(address: &Address, output: Output, interface: Option<String>) -> Result {
-    // This session tells nothing about the SSH server of another host.
-    let session = std::env::var("SSH_CONNECTION").ok().filter(|_| address.is_local());
     let request = DoctorRequest {
         interface: interface.unwrap_or_default(),
-        ssh_ports: session.as_deref().and_then(server_port).into_iter().map(u32::from).collect(),
+        ssh_ports: address.ssh_session().iter().map(|it| it.server_port.into()).collect(),
     };
     let diagnosis = address.connect().await?.doctor(request).await?.into_inner();
     let shown = output.show(&diagnosis, describe);
     if diagnosis.healthy { Ok(shown?) } else { Err(Failure::Answer(1)) }
-}
-
-/// The variable holds the client's address and port, and then the server's.
-fn server_port(connection: &str) -> Option<u16> {
-    connection.split_whitespace().nth(3)?.parse().ok()
 }
 
 fn describe(diagnosis: &Diagnosis) -> String {
@@ -45,12 +38,6 @@ fn describe(diagnosis: &Diagnosis) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_server_port_is_the_last_word() {
-        assert_eq!(server_port("2001:db8::2 51234 2001:db8::1 2222"), Some(2222));
-        assert_eq!(server_port("192.0.2.2 51234"), None);
-    }
 
     #[test]
     fn a_finding_comes_with_its_fix_and_stays_text() {

@@ -3,66 +3,90 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use tonic::Code;
 use xdpd_lists::{MAX_LIST_BYTES, Options, Prefix};
-use xdpd_proto::v1::{ChangeResult, LoadSetRequest};
+use xdpd_proto::v1::{ChangeResult, Entry, LoadSetRequest};
 
+use super::change::Sender;
 use crate::cli::LoadArgs;
-use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::output::plain;
 
 const ENTRIES_PER_MESSAGE: usize = 65_536;
+/// These go as text.
+const EXPIRING_PER_MESSAGE: usize = 16_384;
 
-pub async fn run(
-    mut client: Client,
-    arguments: LoadArgs,
-    confirm_seconds: u32,
-) -> Result<ChangeResult> {
+#[derive(Default)]
+struct Lists {
+    lasting: Vec<Prefix>,
+    expiring: Vec<(Prefix, SystemTime)>,
+    warnings: Vec<String>,
+}
+
+pub async fn run(sender: &Sender<'_>, arguments: LoadArgs) -> Result<ChangeResult> {
+    let (start, client) = (Instant::now(), sender.address.connect().await?);
     let LoadArgs { set, files, format, skip_invalid, allow_empty, json_field } = arguments;
     let options = Options { format, skip_invalid, allow_empty, json_field };
     // On a thread of its own, so that the connection stays alive through a slow download.
     let reading = tokio::task::spawn_blocking(move || {
-        let (mut prefixes, mut warnings) = (Vec::new(), Vec::new());
-        for path in &files {
-            warnings.extend(read(path, &options, &mut prefixes)?);
-        }
-        Result::Ok((prefixes, warnings))
+        let mut lists = Lists::default();
+        files.iter().try_for_each(|path| read(path, &options, &mut lists)).map(|()| lists)
     });
-    let (prefixes, warnings) =
-        reading.await.map_err(|cause| Failure::Failed(cause.to_string()))??;
+    let lists = Arc::new(reading.await.map_err(|cause| Failure::Failed(cause.to_string()))??);
 
+    let count = lists.lasting.len() + lists.expiring.len();
     let first = LoadSetRequest {
         set,
         allow_empty,
         skip_invalid,
-        expected_entries: Some(prefixes.len() as u64),
-        confirm_seconds,
+        expected_entries: Some(count as u64),
+        confirm_seconds: sender.confirm_seconds,
         ..LoadSetRequest::default()
     };
-    let spinner =
-        ProgressBar::new_spinner().with_message(format!("installing {} entries", prefixes.len()));
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    let mut prefixes = prefixes.into_iter().peekable();
-    let rest = std::iter::from_fn(move || {
-        prefixes.peek()?;
-        let mut packed = Vec::new();
-        prefixes.by_ref().take(ENTRIES_PER_MESSAGE).for_each(|prefix| prefix.pack(&mut packed));
-        Some(LoadSetRequest { packed, ..LoadSetRequest::default() })
+    let sending = sender.send_on(client, first, async |client, request| {
+        let spinner =
+            ProgressBar::new_spinner().with_message(format!("installing {count} entries"));
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        let age_ms = start.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
+        let stream = |first| {
+            let first = std::iter::once(LoadSetRequest { age_ms, ..first });
+            tokio_stream::iter(first.chain(messages(lists.clone())))
+        };
+        let answer = client.load_set(request.map(stream)).await;
+        spinner.finish_and_clear();
+        answer
     });
-    let answer = client.load_set(tokio_stream::iter(std::iter::once(first).chain(rest))).await;
-    spinner.finish_and_clear();
-    let mut result = answer?.into_inner();
-    result.warnings.splice(..0, warnings);
+    let mut result = sending.await?;
+    result.warnings.splice(..0, lists.warnings.iter().cloned());
     Ok(result)
 }
 
-/// Returns the warnings. The progress bar shows only on a terminal.
-fn read(path: &Path, options: &Options, prefixes: &mut Vec<Prefix>) -> Result<Vec<String>> {
+fn messages(lists: Arc<Lists>) -> impl Iterator<Item = LoadSetRequest> {
+    (0..).map_while(move |number| {
+        let lasting = lists.lasting.chunks(ENTRIES_PER_MESSAGE).nth(number);
+        let expiring = lists.expiring.chunks(EXPIRING_PER_MESSAGE).nth(number);
+        let mut message =
+            (lasting.is_some() || expiring.is_some()).then(LoadSetRequest::default)?;
+        lasting.into_iter().flatten().for_each(|prefix| prefix.pack(&mut message.packed));
+        message.expiring.extend(expiring.into_iter().flatten().map(|&(prefix, time)| Entry {
+            prefix: prefix.to_string(),
+            expires_at: Some(humantime::format_rfc3339_millis(time).to_string()),
+            ..Entry::default()
+        }));
+        Some(message)
+    })
+}
+
+/// The progress bar shows only on a terminal.
+fn read(path: &Path, options: &Options, lists: &mut Lists) -> Result {
     let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
-    let failed = |cause: &dyn std::fmt::Display| Failure::Failed(format!("{name}: {cause}"));
+    let failed = |cause: &dyn std::fmt::Display| {
+        Failure::Refused(Code::InvalidArgument, format!("{name}: {cause}"))
+    };
     let (input, size): (Box<dyn Read>, _) = if path == "-" {
         (Box::new(io::stdin()), 0)
     } else {
@@ -77,8 +101,10 @@ fn read(path: &Path, options: &Options, prefixes: &mut Vec<Prefix>) -> Result<Ve
         if size > 0 { "{msg} {wide_bar} {bytes}/{total_bytes}" } else { "{msg} {bytes}" };
     let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
     let bar = ProgressBar::new(size).with_style(style).with_message(plain(&name));
-    let summary = xdpd_lists::read(bar.wrap_read(input), options, prefixes);
+    let summary = xdpd_lists::read(bar.wrap_read(input), options, &mut lists.lasting);
     bar.finish_and_clear();
-    let warnings = summary.map_err(|cause| failed(&cause))?.warnings;
-    Ok(warnings.iter().map(|warning| format!("{name}: {warning}")).collect())
+    let summary = summary.map_err(|cause| failed(&cause))?;
+    lists.expiring.extend(summary.expiring);
+    lists.warnings.extend(summary.warnings.iter().map(|warning| format!("{name}: {warning}")));
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! Turns each command into its call, and the answer into output.
 
 mod capture;
+mod change;
 mod docs;
 mod doctor;
 mod explain;
@@ -19,11 +20,6 @@ use crate::failure::{Failure, Result};
 use crate::output::{Output, complain, plain};
 
 pub async fn run(cli: Cli, output: Output) -> Result {
-    if cli.confirm.is_some() && !cli.command.is_change() {
-        return Err(Failure::Usage(
-            "--confirm goes only with a command that changes the policy".into(),
-        ));
-    }
     let confirm_seconds = cli.confirm.unwrap_or(0);
     let connect = async || cli.address.connect().await;
     let add = |set, NewEntries { entries, ttl }| AddEntriesRequest {
@@ -32,15 +28,17 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         ttl_seconds: ttl.seconds,
         confirm_seconds,
     };
+    let sender = change::Sender { address: &cli.address, confirm_seconds };
+    macro_rules! send {
+        ($call:ident, $message:expr) => {
+            sender.send($message, async |client, request| client.$call(request).await).await?
+        };
+    }
     let mut tone = Tone::Plain;
     let answer = match cli.command {
         Command::GenerateDocs { dir } => return docs::generate(&dir),
         Command::Status => return status::show(connect().await?, output).await,
         Command::Stats => return stats::show(connect().await?, output).await,
-        Command::Top(_) | Command::Capture(_) if output.is_json() => {
-            let advice = "top and capture have no JSON form; stats and explain do";
-            return Err(Failure::Usage(advice.into()));
-        }
         Command::Top(arguments) => return crate::top::run(&cli.address, arguments).await,
         Command::Capture(arguments) => return capture::run(&cli.address, arguments).await,
         Command::Explain(arguments) => return explain::run(&cli.address, output, *arguments).await,
@@ -67,72 +65,58 @@ pub async fn run(cli: Cli, output: Output) -> Result {
 
         Command::Attach { interfaces, settings } => {
             let settings = Some(settings.into());
-            connect().await?.attach(AttachRequest { interfaces, settings, confirm_seconds }).await
+            send!(attach, AttachRequest { interfaces, settings, confirm_seconds })
         }
         Command::Detach { interfaces, all } => {
-            connect().await?.detach(DetachRequest { interfaces, all, confirm_seconds }).await
+            send!(detach, DetachRequest { interfaces, all, confirm_seconds })
         }
-        Command::Block(entries) => {
-            connect().await?.add_entries(add(BLOCK_SET.into(), entries)).await
-        }
+        Command::Block(entries) => send!(add_entries, add(BLOCK_SET.into(), entries)),
         Command::Unblock { entries } => {
             tone = Tone::MustUncover;
             let set = BLOCK_SET.into();
-            connect()
-                .await?
-                .remove_entries(RemoveEntriesRequest { set, entries, confirm_seconds })
-                .await
+            send!(remove_entries, RemoveEntriesRequest { set, entries, confirm_seconds })
         }
-        Command::Set(SetCommand::Add { set, entries }) => {
-            connect().await?.add_entries(add(set, entries)).await
-        }
+        Command::Set(SetCommand::Add { set, entries }) => send!(add_entries, add(set, entries)),
         Command::Set(SetCommand::Del { set, entries }) => {
-            connect()
-                .await?
-                .remove_entries(RemoveEntriesRequest { set, entries, confirm_seconds })
-                .await
+            send!(remove_entries, RemoveEntriesRequest { set, entries, confirm_seconds })
         }
         Command::Set(SetCommand::Load(arguments)) => {
             tone = Tone::Load;
-            Ok(load::run(connect().await?, arguments, confirm_seconds).await?.into())
+            load::run(&sender, arguments).await?
         }
         Command::Set(SetCommand::Destroy { set }) => {
-            connect().await?.destroy_set(DestroySetRequest { set, confirm_seconds }).await
+            send!(destroy_set, DestroySetRequest { set, confirm_seconds })
         }
         Command::Rule(RuleCommand::Add(rule)) => {
-            let request = rule.into_request(confirm_seconds)?;
-            connect().await?.add_rule(request).await
+            send!(add_rule, rule.into_request(confirm_seconds)?)
         }
         Command::Rule(RuleCommand::Del { name }) => {
-            connect().await?.delete_rule(DeleteRuleRequest { name, confirm_seconds }).await
+            send!(delete_rule, DeleteRuleRequest { name, confirm_seconds })
         }
         Command::Pool(PoolCommand::Set { name, settings }) => {
             let settings = Some(settings.into());
-            connect().await?.set_pool(SetPoolRequest { name, settings, confirm_seconds }).await
+            send!(set_pool, SetPoolRequest { name, settings, confirm_seconds })
         }
         Command::Pool(PoolCommand::Del { name }) => {
-            connect().await?.delete_pool(DeletePoolRequest { name, confirm_seconds }).await
+            send!(delete_pool, DeletePoolRequest { name, confirm_seconds })
         }
         Command::Forward(ForwardCommand::Set { name, settings }) => {
             let settings = Some(settings.into());
-            connect()
-                .await?
-                .set_forward(SetForwardRequest { name, settings, confirm_seconds })
-                .await
+            send!(set_forward, SetForwardRequest { name, settings, confirm_seconds })
         }
         Command::Forward(ForwardCommand::Del { name }) => {
-            connect().await?.delete_forward(DeleteForwardRequest { name, confirm_seconds }).await
+            send!(delete_forward, DeleteForwardRequest { name, confirm_seconds })
         }
         Command::Reload { dry_run, set } => {
             tone = if dry_run { Tone::DryRun } else { Tone::Plain };
             let set = set.unwrap_or_default();
-            connect().await?.reload(ReloadRequest { dry_run, set, confirm_seconds }).await
+            send!(reload, ReloadRequest { dry_run, set, confirm_seconds })
         }
-        Command::Reset => connect().await?.reset(ResetRequest { confirm_seconds }).await,
-        Command::Confirm => connect().await?.confirm(ConfirmRequest {}).await,
-        Command::Rollback => connect().await?.rollback(RollbackRequest {}).await,
+        Command::Reset => send!(reset, ResetRequest { confirm_seconds }),
+        Command::Confirm => connect().await?.confirm(ConfirmRequest {}).await?.into_inner(),
+        Command::Rollback => connect().await?.rollback(RollbackRequest {}).await?.into_inner(),
     };
-    report(&answer?.into_inner(), tone, output)
+    report(&answer, tone, output)
 }
 
 /// What is special about reporting a change.

@@ -15,7 +15,7 @@ pub async fn show(mut client: Client, output: Output) -> Result {
 
 fn describe(status: &Status) -> String {
     let health = match (status.ready, status.degraded) {
-        (false, _) => "starting",
+        (false, _) => "stuck",
         (true, true) => "degraded",
         (true, false) => "ready",
     };

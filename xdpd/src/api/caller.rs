@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tonic::Status;
+use xdpd_proto::SESSION_KEY;
 
+use super::requests::parse;
 use super::tls::Remote;
-use crate::engine::Change;
+use crate::engine::{Change, Request};
 use crate::error::quoted;
-use crate::policy::{Client, Role};
+use crate::policy::{Client, Role, Session};
 
 /// The other end of a connection.
 #[derive(Clone)]
@@ -26,6 +28,8 @@ pub enum Peer {
 pub struct Caller {
     /// For the log.
     pub name: String,
+    /// The one that its changes must not cut off.
+    pub session: Option<Session>,
     /// Absent for a local caller.
     client: Option<Client>,
 }
@@ -33,19 +37,22 @@ pub struct Caller {
 impl Caller {
     /// A remote caller is checked on every call, so that a reload can shut out an open connection.
     pub fn of<T>(request: &tonic::Request<T>, remote: &Remote) -> Result<Self, Status> {
-        match request.extensions().get::<Peer>() {
-            Some(Peer::Local { uid, pid }) => {
-                Ok(Self { name: format!("uid={uid} pid={}", pid.unwrap_or(0)), client: None })
-            }
+        let (name, client) = match request.extensions().get::<Peer>() {
+            Some(Peer::Local { uid, pid }) => (format!("uid={uid} pid={}", pid.unwrap_or(0)), None),
             Some(Peer::Remote { chain }) => {
                 let client = remote.identify(chain)?;
-                Ok(Self {
-                    name: format!("subject={}", quoted(&client.subject)),
-                    client: Some(client),
-                })
+                (format!("subject={}", quoted(&client.subject)), Some(client))
             }
-            None => Err(Status::unauthenticated("the connection has no identity")),
-        }
+            None => return Err(Status::unauthenticated("the connection has no identity")),
+        };
+        let session = request.metadata().get(SESSION_KEY).map(|it| it.to_str().unwrap_or_default());
+        let session = session.map(|text| parse(SESSION_KEY, text)).transpose()?;
+        Ok(Self { name, session, client })
+    }
+
+    /// A request on its behalf, with no changes yet.
+    pub fn request(&self) -> Request {
+        Request { caller: self.name.clone(), session: self.session, ..Request::default() }
     }
 
     pub fn must_be_admin(&self) -> Result<(), Status> {

@@ -63,10 +63,8 @@ pub fn converse(
 
     let host = daemon.engine.snapshot().host.clone();
     while more {
-        let built = request
-            .packets
-            .iter()
-            .map(|fields| frames::build(fields, host.devices.get(&*interface)));
+        let built =
+            request.packets.iter().map(|fields| frames::build(fields, host.device(&interface)));
         let mut all = request.frames.into_iter().map(Ok).chain(built).peekable();
         while all.peek().is_some() {
             let batch =

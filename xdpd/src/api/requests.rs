@@ -47,6 +47,8 @@ fn prefixes(texts: &[String], warnings: &mut Vec<String>) -> Result<Vec<Prefix>>
     let blocks: Vec<Block> = each("entries", texts)?;
     let cleared = blocks.iter().filter(|block| block.cleared_host_bits());
     warnings.extend(cleared.map(|block| format!("host bits were cleared, which gives {block}")));
+    let mapped = blocks.iter().filter(|block| block.is_mapped_network());
+    warnings.extend(mapped.map(|it| format!("{it} stays IPv6, and so matches no IPv4 packet")));
     let prefixes: Vec<_> = blocks.iter().flat_map(|it| it.prefixes()).take(MAX_BATCH + 1).collect();
     if prefixes.len() > MAX_BATCH {
         bail!(Exhausted, "one request takes at most {MAX_BATCH} prefixes; stream or load the rest");
@@ -111,6 +113,7 @@ fn interface(given: &v1::InterfaceSettings) -> Result<Interface> {
         neighbors: optional("neighbors", &given.neighbors)?,
         block: given.block,
         promiscuous: given.promiscuous,
+        required: given.required,
         batching: optional("batching", &given.batching)?,
     })
 }

@@ -63,15 +63,15 @@ impl Service {
     pub async fn submit(
         &self,
         caller: &Caller,
-        mut request: engine::Request,
+        request: engine::Request,
     ) -> Result<ChangeResult, Status> {
         caller.must_be_allowed(&request.changes, request.confirm_seconds)?;
-        request.caller.clone_from(&caller.name);
         Ok(self.daemon.engine.transact(request).await?)
     }
 
     async fn change<T>(&self, request: Request<T>, step: fn(T) -> Step) -> Reply<ChangeResult> {
-        let (caller, mut change) = (self.caller(&request)?, engine::Request::default());
+        let caller = self.caller(&request)?;
+        let mut change = caller.request();
         change.confirm_seconds = add_step(&mut change, step(request.into_inner()))?;
         self.submit(&caller, change).await.map(Response::new)
     }
@@ -325,7 +325,7 @@ impl Xdpd for Service {
         let caller = self.caller(&request)?;
         let ApplyRequest { changes, expected_revision, confirm_seconds } = request.into_inner();
         let mut request =
-            engine::Request { expected_revision, confirm_seconds, ..Default::default() };
+            engine::Request { expected_revision, confirm_seconds, ..caller.request() };
         for (number, change) in (1..).zip(changes) {
             let step = change.change.ok_or_else(|| error!(Invalid, "it is empty"));
             let added = step.and_then(|step| match add_step(&mut request, step)? {
@@ -338,9 +338,10 @@ impl Xdpd for Service {
     }
 
     async fn reload(&self, request: Request<ReloadRequest>) -> Reply<ChangeResult> {
-        let (caller, daemon) = (self.admin(&request)?, self.daemon.clone());
+        let (caller, daemon) = (self.caller(&request)?, self.daemon.clone());
+        caller.must_be_admin()?;
         let ReloadRequest { dry_run, set, confirm_seconds } = request.into_inner();
-        let request = engine::Request { caller, dry_run, confirm_seconds, ..Default::default() };
+        let request = engine::Request { dry_run, confirm_seconds, ..caller.request() };
         let seat = self.reloads.wait().await?;
         blocking(move || {
             let _seat = seat;

@@ -32,7 +32,7 @@ impl SocketLock {
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 bail!(
-                    Refused,
+                    Conflict,
                     "another xdpd is using {shown}; stop it, or give this one its own --socket"
                 )
             }

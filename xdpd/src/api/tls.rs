@@ -25,6 +25,7 @@ use super::caller::Peer;
 use super::connection::Connection;
 use crate::crowd::{self, Crowd};
 use crate::error::{Context, Error, Result, error, quoted};
+use crate::listeners;
 use crate::policy::{ApiConfig, Client};
 
 /// For each listed client, so that none can shut another out.
@@ -102,7 +103,7 @@ impl Trust {
 /// What a reload has made ready, to be switched to once the policy is in force.
 pub struct Prepared {
     trust: Option<Arc<Trust>>,
-    listener: Option<TcpListener>,
+    listener: Option<Result<TcpListener>>,
 }
 
 #[derive(Default)]
@@ -111,6 +112,16 @@ struct Active {
     listener: Option<(SocketAddr, AbortHandle)>,
     problem: Option<String>,
     seats: HashMap<String, Arc<Semaphore>>,
+}
+
+impl Active {
+    fn note(&mut self, failure: Option<&Error>) {
+        let problem = failure.map(|cause| cause.message.clone());
+        if problem != self.problem {
+            problem.iter().for_each(|problem| tracing::warn!("{problem}"));
+            self.problem = problem;
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -139,24 +150,32 @@ impl Remote {
     }
 
     /// Reads the certificates and opens the port, so that a reload can fail before it changes anything.
-    pub fn prepare(&self, config: Option<&ApiConfig>) -> Result<Prepared> {
+    /// An address that the `running` config waits for already is no reason to fail.
+    pub fn prepare(
+        &self,
+        config: Option<&ApiConfig>,
+        running: Option<&ApiConfig>,
+    ) -> Result<Prepared> {
         let Some(config) = config else { return Ok(Prepared { trust: None, listener: None }) };
         let trust = Some(Arc::new(Trust::load(config)?));
         // Our own listener may be what is in the way of another address on the same port.
         let open = self.active().listener.as_ref().map(|(address, _)| address.port());
-        let listener =
-            (open != Some(config.listen.port())).then(|| bind(config.listen)).transpose()?;
-        Ok(Prepared { trust, listener })
+        match (open != Some(config.listen.port())).then(|| bind(config.listen)) {
+            Some(Err(cause)) if running.is_none_or(|it| it.listen != config.listen) => Err(cause),
+            listener => Ok(Prepared { trust, listener }),
+        }
     }
 
     pub fn switch(&self, prepared: Prepared) {
         let mut active = self.active();
         let wanted = prepared.trust.as_ref().map(|trust| trust.config.listen);
-        (active.trust, active.problem) = (prepared.trust, None);
+        active.trust = prepared.trust;
         if let Some((_, task)) = active.listener.take_if(|(address, _)| Some(*address) != wanted) {
             task.abort();
         }
-        if let Some((address, listener)) = wanted.zip(prepared.listener) {
+        let listener = prepared.listener.transpose();
+        active.note(listener.as_ref().err());
+        if let Some((address, listener)) = wanted.zip(listener.ok().flatten()) {
             let task = self.runtime.spawn(self.clone().accept(listener));
             active.listener = Some((address, task.abort_handle()));
         }
@@ -172,15 +191,13 @@ impl Remote {
         if is_current {
             return;
         }
-        match self.prepare(config) {
+        match self.prepare(config, config) {
             Ok(prepared) => self.switch(prepared),
-            Err(Error { message, .. }) => {
+            Err(cause) => {
                 let mut active = self.active();
-                if active.problem.as_ref() != Some(&message) {
-                    tracing::warn!("{message}");
-                }
+                active.note(Some(&cause));
                 // The clients of a config that is no longer in force must not stay allowed.
-                (active.trust, active.problem) = (None, Some(message));
+                active.trust = None;
             }
         }
     }
@@ -217,8 +234,7 @@ impl Remote {
 }
 
 fn bind(address: SocketAddr) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address).and_then(|it| it.set_nonblocking(true).map(|()| it));
-    listener
+    listeners::bind_tcp(address)
         .context(format_args!("cannot listen on {address}"))
         .map_err(|it| it.at(&["api", "listen"]))
 }

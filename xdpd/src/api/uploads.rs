@@ -1,20 +1,20 @@
 //! The two calls that take a stream of entries.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use tonic::{Request, Status, Streaming};
-use xdpd_lists::{Block, MAX_ENTRIES, Prefix};
 use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::{AddEntriesRequest, ChangeResult, LoadSetRequest, change::Change as Step};
 
 use super::caller::Caller;
+use super::list_upload::ListUpload;
 use super::requests::{self, parse};
 use super::service::Service;
 use super::streams;
 use crate::engine::{self, Change};
-use crate::error::{Result, bail, error};
-use crate::policy::{List, Name};
+use crate::error::Result;
+use crate::policy::Name;
 
 /// A range of IPv6 addresses can take this many prefixes.
 const MOST_PER_RANGE: usize = 256;
@@ -45,9 +45,10 @@ impl Service {
             if batch.confirm_seconds > 0 {
                 return Err(Status::invalid_argument("a stream cannot wait for confirmation"));
             }
-            let mut request = engine::Request::default();
+            let caller = Caller::of(&origin, &self.daemon.remote)?;
+            let mut request = caller.request();
             requests::add_step(&mut request, Step::AddEntries(batch))?;
-            let done = self.submit(&Caller::of(&origin, &self.daemon.remote)?, request).await?;
+            let done = self.submit(&caller, request).await?;
             total.changed |= done.changed;
             total.entries += done.entries;
             total.warnings.extend(done.warnings);
@@ -73,31 +74,28 @@ impl Service {
         if first.confirm_seconds > 0 {
             caller.must_be_admin()?;
         }
-        let since = self.daemon.engine.snapshot().state.layers.sets.get(&name).cloned();
+        let load = self.daemon.engine.begin_load(Duration::from_millis(first.age_ms.into()));
         let seat = self.uploads.wait().await?;
 
-        let mut upload = Upload { skip_invalid: first.skip_invalid, ..Upload::default() };
+        let mut upload = ListUpload::new(first.skip_invalid);
         upload.add(&first)?;
-        (first.entries, first.packed) = Default::default();
+        (first.entries, first.packed, first.expiring) = Default::default();
         while let Some(message) = streams::next(&mut stream).await? {
             upload.add(&message)?;
         }
         let engine = self.daemon.engine.clone();
-        let request = engine::Request {
-            caller: caller.name,
-            confirm_seconds: first.confirm_seconds,
-            ..Default::default()
-        };
+        let request =
+            engine::Request { confirm_seconds: first.confirm_seconds, ..caller.request() };
         let loaded = tokio::task::spawn_blocking(move || {
-            let _seat = seat;
+            let (_seat, load) = (seat, load);
             engine.transact_in_bulk(request, |request, layers| {
                 if let Some(config) = layers.sets.get(&name).and_then(|set| set.config.as_ref()) {
-                    let too_wide = config.enforce_width(&mut upload.prefixes, upload.skip_invalid);
-                    upload.skipped += too_wide.map_err(|it| it.prefixed(format!("set {name}")))?;
+                    upload
+                        .enforce_width(config)
+                        .map_err(|it| it.prefixed(format!("set {name}")))?;
                 }
-                let list = Arc::new(upload.finish(&first, &mut request.warnings)?);
-                let since = since.map(|set| set.runtime).unwrap_or_default();
-                request.changes.push(Change::LoadSet { set: name, list, since });
+                let entries = upload.finish(&first, &mut request.warnings)?;
+                request.changes.push(Change::LoadSet { set: name, entries, since: load.since });
                 Ok(())
             })
         });
@@ -109,70 +107,4 @@ impl Service {
 fn weight(message: &AddEntriesRequest) -> usize {
     let is_range = |entry: &str| !entry.is_ascii() || entry.contains('-');
     message.entries.iter().map(|entry| if is_range(entry) { MOST_PER_RANGE } else { 1 }).sum()
-}
-
-#[derive(Default)]
-struct Upload {
-    prefixes: Vec<Prefix>,
-    skip_invalid: bool,
-    received: u64,
-    skipped: usize,
-    cleared: usize,
-}
-
-impl Upload {
-    fn add(&mut self, message: &LoadSetRequest) -> Result<()> {
-        for text in &message.entries {
-            self.received += 1;
-            match parse::<Block>(&format!("entry {}", self.received), text) {
-                Ok(block) => {
-                    self.cleared += usize::from(block.cleared_host_bits());
-                    block.prefixes().try_for_each(|prefix| self.push(prefix))?;
-                }
-                Err(_) if self.skip_invalid => self.skipped += 1,
-                Err(cause) => return Err(cause),
-            }
-        }
-        let mut packed = &message.packed[..];
-        while !packed.is_empty() {
-            self.received += 1;
-            let prefix = Prefix::unpack(&mut packed);
-            self.push(
-                prefix
-                    .ok_or_else(|| error!(Invalid, "packed entry {} is not one", self.received))?,
-            )?;
-        }
-        Ok(())
-    }
-
-    fn push(&mut self, prefix: Prefix) -> Result<()> {
-        if self.prefixes.len() == MAX_ENTRIES {
-            bail!(Exhausted, "the list has more than {MAX_ENTRIES} entries, which is the limit");
-        }
-        self.prefixes.push(prefix);
-        Ok(())
-    }
-
-    fn finish(self, options: &LoadSetRequest, warnings: &mut Vec<String>) -> Result<List> {
-        if let Some(expected) = options.expected_entries.filter(|&it| it != self.received) {
-            bail!(
-                Invalid,
-                "{} of {expected} entries arrived, so the set stays as it was",
-                self.received
-            );
-        }
-        if self.prefixes.is_empty() && !options.allow_empty {
-            bail!(
-                Invalid,
-                "the list has no entries; use --allow-empty (allow_empty) to empty the set"
-            );
-        }
-        if self.skipped > 0 {
-            warnings.push(format!("skipped {} entries that are invalid or too wide", self.skipped));
-        }
-        if self.cleared > 0 {
-            warnings.push(format!("host bits were cleared in {} entries", self.cleared));
-        }
-        Ok(List::new(self.prefixes))
-    }
 }

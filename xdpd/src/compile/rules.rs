@@ -154,7 +154,7 @@ fn lay_out(inputs: &Inputs<'_>) -> Result<Layout, NoRoom> {
 
     let mut settings = BTreeMap::new();
     for (name, interface) in &policy.interfaces {
-        let applies = |&priority: &usize| policy.rules[priority].applies_to(name);
+        let applies = |&priority: &usize| policy.applies(&policy.rules[priority], name);
         writer.start(RuleBits::of(priorities.iter().positions(applies)));
         let row = writer.offset()?;
         let [default, malformed, neighbors] = interface.actions().map(|(_, action)| action);

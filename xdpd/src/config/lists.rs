@@ -37,14 +37,21 @@ pub fn read_set(
         let summary = xdpd_lists::read(file, &config.options, &mut prefixes)
             .map_err(|cause| invalid(&cause))?;
         warnings.extend(summary.warnings.iter().map(|warning| format!("{source}: {warning}")));
+        let timed = summary.expiring.len();
+        if timed > 0 {
+            warnings.push(format!(
+                "{source}: ignored the expiry of {timed} entries; only `xdpctl set load` keeps it"
+            ));
+            prefixes.extend(summary.expiring.iter().map(|&(prefix, _)| prefix));
+        }
         let too_wide = config
-            .enforce_width(&mut prefixes, config.options.skip_invalid)
+            .enforce_width(&mut prefixes, |prefix| *prefix, config.options.skip_invalid)
             .map_err(|cause: Error| cause.prefixed(&source))?;
         if too_wide > 0 {
             warnings.push(format!("{source}: skipped {too_wide} entries that are too wide"));
         }
-        if too_wide as u64 >= summary.entries && !config.options.allow_empty {
-            bail!(Invalid, "{source}: no entry is left; set allow_empty = true to accept that");
+        if too_wide as u64 >= summary.entries + timed as u64 && !config.options.allow_empty {
+            bail!(Invalid, "{source}: every entry is too wide; see min_prefix4 and min_prefix6");
         }
     }
     let lasting = config.inline.iter().filter(|(_, expiry)| expiry.is_none());

@@ -135,7 +135,7 @@ impl Source {
             path: self.path.clone(),
             base_dir: self.base_dir.clone(),
             text: text.clone(),
-            policy: Policy { interfaces, pools, forwards, rules },
+            policy: Policy { interfaces, pools, forwards, rules, ..Policy::default() },
             api,
         });
         // The file stands alone, so that `reset` and `--check` can never find it wanting.

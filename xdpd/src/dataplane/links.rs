@@ -1,8 +1,8 @@
 //! The pinned link that holds a program on each interface.
 
-use std::collections::BTreeMap;
-use std::io;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use nix::errno::Errno;
 
@@ -10,7 +10,7 @@ use super::loader::Program;
 use super::pins;
 use crate::error::{Context, Error, Result, error};
 use crate::host::{Device, Host};
-use crate::policy::DeviceName;
+use crate::policy::{DeviceName, Policy};
 use crate::sys::bpf::{self, XdpLink};
 
 pub struct Link {
@@ -31,11 +31,43 @@ pub fn adopt(dir: &Path, host: &Host) -> Result<BTreeMap<DeviceName, Link>> {
         let Some(name) = pins::device_of(&pin) else { continue };
         let doing = format!("cannot adopt the link {}", pin.display());
         let link = XdpLink(bpf::open_pin(&pin).context(&doing)?);
-        let generic = host.devices.get(&*name).is_some_and(|device| device.program_is_generic);
         let program_id = link.program_id().context(&doing)?;
+        let generic =
+            host.devices.values().any(|it| it.program == Some(program_id) && it.program_is_generic);
         links.insert(name, Link { link, pin, generic, program_id, program: None, fallback: None });
     }
     Ok(links)
+}
+
+/// The indexes of the devices that the links pinned in `dir` are attached to.
+pub fn pinned_devices(dir: &Path) -> Result<BTreeSet<u32>> {
+    let links = adopt(dir, &Host::default())?;
+    let indexes = links.values().map(|it| it.link.device_index()).filter(|it| !matches!(it, Ok(0)));
+    indexes.collect::<io::Result<_>>().context("cannot read a pinned link")
+}
+
+/// Keeps the link of a device that the policy now calls by another name. A new one would leave a gap.
+pub fn follow_names(
+    links: &mut BTreeMap<DeviceName, Link>,
+    policy: &Policy,
+    host: &Host,
+) -> Result<()> {
+    for name in policy.interfaces.keys() {
+        let is_free = |old: &DeviceName| {
+            !policy.interfaces.contains_key(old) || !host.is_same_device(old, name)
+        };
+        if links.contains_key(name) {
+            continue;
+        }
+        let found = links.iter_mut().find(|(old, it)| it.holds(host.device(name)) && is_free(old));
+        let Some((old, link)) = found else { continue };
+        let (old, pin) = (old.clone(), link.pin.with_file_name(pins::pin_name(name)));
+        fs::rename(&link.pin, &pin).context(format_args!("cannot rename the link of {old}"))?;
+        link.pin = pin;
+        let link = links.remove(&old);
+        links.extend(link.map(|link| (name.clone(), link)));
+    }
+    Ok(())
 }
 
 impl Link {

@@ -37,6 +37,7 @@ use crate::compile::Placement;
 use crate::error::{Context, Result};
 use crate::host::Host;
 use crate::policy::{DeviceName, Name, Policy, Sets};
+use ledger::SlotKey;
 use links::Link;
 use loader::{Loader, Program};
 use slots::Slots;
@@ -75,6 +76,8 @@ pub struct Dataplane {
     grace: Grace,
     secret: [u64; 3],
     device_slots: Slots,
+    /// The whole names of the slots' owners, as far as this daemon has met them.
+    device_names: BTreeMap<SlotKey, DeviceName>,
     rule_slots: Slots,
     steering_slots: Slots,
     taps: Weak<Taps>,
@@ -127,6 +130,7 @@ impl Dataplane {
             device_slots: Slots::read(&ledger.device_slots, RETIRED_SLOT + 1).context(reading)?,
             rule_slots: Slots::read(&ledger.rule_slots, 0).context(reading)?,
             steering_slots: Slots::read(&ledger.steering_slots, 0).context(reading)?,
+            device_names: BTreeMap::new(),
             taps: Weak::new(),
             last_tap: 0,
             problems: Vec::new(),
@@ -148,7 +152,7 @@ impl Dataplane {
         &mut self,
         policy: &Arc<Policy>,
         sets: &Sets,
-        host: impl Fn() -> Result<Host>,
+        mut host: impl FnMut() -> Result<Arc<Host>>,
     ) -> Result<()> {
         let required = &BTreeSet::new();
         let edits = self.live.as_ref().and_then(|live| live.sets.edits_towards(sets));
@@ -157,7 +161,7 @@ impl Dataplane {
             if !Arc::ptr_eq(&live.policy, policy) || has_blocks(sets) && !live.blocks {
                 let before = live.sets.contents().clone();
                 let goal =
-                    Goal { policy, sets: &before, host: &host()?, required, is_requested: false };
+                    Goal { policy, sets: &before, host: &*host()?, required, is_requested: false };
                 self.swap_tables(&goal, None, has_blocks(sets) || has_blocks(&before))?;
             }
             if let Some(Live { sets: table, tables, .. }) = &mut self.live {
@@ -167,7 +171,7 @@ impl Dataplane {
                 }
             }
         }
-        self.swap(&Goal { policy, sets, host: &host()?, required, is_requested: false }, None)
+        self.swap(&Goal { policy, sets, host: &*host()?, required, is_requested: false }, None)
     }
 
     /// Replaces every program, so that each packet sees the old policy whole or the new one. After
@@ -198,7 +202,7 @@ impl Dataplane {
         self.live.as_ref().is_none_or(|live| {
             live.wiring != Wiring::of(&live.policy, host)
                 || live.wiring.lost_a_device(&self.ledger, &live.placement.device_slots)
-                || self.links.iter().any(|(name, link)| !link.holds(host.devices.get(&**name)))
+                || self.links.iter().any(|(name, link)| !link.holds(host.device(name)))
                 || live.observed != self.observed(&live.policy, &live.placement)
         })
     }
@@ -244,13 +248,16 @@ impl Dataplane {
                 };
                 (name.clone(), attached)
             });
-        let devices = self.device_slots.taken.iter();
+        let devices = self.device_slots.taken.iter().map(|(key, &slot)| {
+            let name = self.device_names.get(key).map(ToString::to_string);
+            (name.unwrap_or_else(|| slots::device_name(key)), slot)
+        });
         View {
             ledger: self.ledger.clone(),
             placement: self.live.as_ref().map(|live| live.placement.clone()).unwrap_or_default(),
             attached: attached.collect(),
             unattached: self.unattached.clone(),
-            devices: devices.map(|(key, &slot)| (slots::device_name(key), slot)).collect(),
+            devices: devices.collect(),
             tracepoints: self.tracepoints.clone(),
             replaced_ledger: self.replaced_ledger,
             problems: self.problems.clone(),
@@ -262,6 +269,11 @@ impl Dataplane {
             secret: self.secret,
         }
     }
+}
+
+/// The indexes of the devices that an earlier daemon left attached.
+pub fn pinned_devices(pins: &PinDir) -> Result<BTreeSet<u32>> {
+    links::pinned_devices(&pins.links())
 }
 
 fn has_blocks(sets: &Sets) -> bool {

@@ -28,7 +28,8 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn build(mut policy: Policy, sets: &Sets, host: &Host, running: &View) -> Result<Self> {
+    pub fn build(policy: Policy, sets: &Sets, host: &Host, running: &View) -> Result<Self> {
+        let mut policy = Arc::unwrap_or_clone(host.with_aliases(Arc::new(policy)));
         // An adaptive pool that does not exist yet starts out as a static one does.
         let mut steering_slots = running.placement.steering_slots.clone();
         let wiring = Wiring::of(&policy, host);
@@ -51,6 +52,10 @@ impl Trial {
             Inputs { policy: &policy, placement: &placement, classes, secret, blocks: true };
         let tables = Tables::build(&inputs, &wiring)?;
         Ok(Self { policy: Arc::new(policy), placement: Arc::new(placement), sets, tables })
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
     }
 }
 
@@ -85,8 +90,7 @@ impl Dataplane {
             return Ok(None);
         }
         let absent = Device::default();
-        let mut settings =
-            tables.settings(sets, name, host.devices.get(&**name).unwrap_or(&absent), false);
+        let mut settings = tables.settings(sets, name, host.device(name).unwrap_or(&absent), false);
         (settings.interface.observed, settings.interface.counters) = (1, 0);
         settings.interface.explaining = u32::from(scene.rx_queue) + 1;
 

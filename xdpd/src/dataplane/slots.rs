@@ -18,7 +18,12 @@ pub fn name_key(name: &str) -> SlotKey {
     std::array::from_fn(|at| digest[at])
 }
 
+/// The name itself. An altname that is too long for that keeps its start, and gets a hash.
 pub fn device_key(name: &str) -> SlotKey {
+    if name.len() > size_of::<SlotKey>() {
+        let hash = u32::from_be_bytes(bytemuck::pod_read_unaligned(&name_key(name)[..4]));
+        return device_key(&format!("{}:{hash:08x}", &name[..name.floor_char_boundary(7)]));
+    }
     std::array::from_fn(|at| name.as_bytes().get(at).copied().unwrap_or(0))
 }
 

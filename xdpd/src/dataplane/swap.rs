@@ -59,7 +59,7 @@ impl Dataplane {
             Switch { goal, wiring: &wiring, ledger, pins, links, settings: &settings, progress };
         let switched = self.loader.with_maps(&maps, &[], |loader| switch.run(loader, add_targets));
         if switched.is_err() {
-            switch.undo();
+            switch.undo(self.live.as_ref().map(|live| &*live.policy));
         } else {
             (self.unattached, self.problems) =
                 (switch.progress.unattached, switch.progress.problems);
@@ -94,6 +94,9 @@ impl Dataplane {
         let rule_slots = (self.rule_slots)
             .claim(&ledger.rule_slots, &keys.rules, |slot| ledger.rule_traffic.set(slot, &[]))
             .context("cannot set up the rules' counters")?;
+        self.device_names
+            .extend(keys.devices.iter().copied().zip(policy.devices().into_iter().cloned()));
+        self.device_names.retain(|key, _| self.device_slots.taken.contains_key(key));
         let clear = |slot| {
             ledger.steering.clear(slot);
             Ok(())

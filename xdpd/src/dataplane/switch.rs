@@ -13,7 +13,7 @@ use super::wiring::Wiring;
 use super::{Goal, marks, pins};
 use crate::error::{Context, Result, bail};
 use crate::host::Device;
-use crate::policy::{DeviceName, Mode};
+use crate::policy::{DeviceName, Mode, Policy};
 
 pub struct Switch<'a> {
     pub goal: &'a Goal<'a>,
@@ -42,10 +42,11 @@ impl Switch<'_> {
         add_targets: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let Goal { policy, host, .. } = *self.goal;
+        links::follow_names(self.links, policy, host)?;
         let mut replacements = Vec::new();
         let mut stale = Vec::new();
         for (name, link) in self.links.iter() {
-            let device = host.devices.get(&**name).filter(|device| link.holds(Some(device)));
+            let device = host.device(name).filter(|device| link.holds(Some(device)));
             match (device, policy.interfaces.get(name)) {
                 (Some(_), Some(it)) if link.is_pass_through() && it.mode() == Mode::Generic => {
                     stale.push(name.clone())
@@ -91,8 +92,8 @@ impl Switch<'_> {
     fn add_mark_programs(&mut self, loader: &mut Loader, stale: &[DeviceName]) -> Result<()> {
         for device in self.wiring.marking.iter().filter_map(|&index| self.goal.host.by_index(index))
         {
-            let is_new = !self.links.contains_key(&*device.name)
-                || stale.iter().any(|it| **it == *device.name);
+            let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
+            let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
             match marks::add(loader, &self.pins.marks(), device, is_new) {
                 Err(cause) if !self.goal.is_requested => self.progress.problems.push(cause.message),
                 added => added?,
@@ -108,7 +109,14 @@ impl Switch<'_> {
             if self.links.contains_key(name) {
                 continue;
             }
-            let device = host.ethernet(name).and_then(|it| check_vacant(it, freed).map(|()| it));
+            let device = host.ethernet(name).and_then(|device| {
+                match self.links.keys().find(|other| host.is_same_device(other, name)) {
+                    Some(other) => {
+                        bail!(Refused, "it is {other} by another name; keep one of them")
+                    }
+                    None => check_vacant(device, freed).map(|()| device),
+                }
+            });
             let attached = match (policy.interfaces.get(name), device) {
                 (Some(it), device) => {
                     device.and_then(|device| self.attach(loader, name, device, it.mode()))
@@ -188,7 +196,8 @@ impl Switch<'_> {
         Ok(link)
     }
 
-    pub fn undo(self) {
+    /// `old` is the policy that stays in force.
+    pub fn undo(self, old: Option<&Policy>) {
         for (name, old) in self.progress.replaced {
             let restored = self.links.get_mut(&name).zip(old).map(|(link, old)| link.replace(old));
             if let Some(Err(cause)) = restored {
@@ -197,6 +206,10 @@ impl Switch<'_> {
         }
         for link in self.progress.created.iter().filter_map(|name| self.links.remove(name)) {
             link.remove().unwrap_or_else(|cause| tracing::error!("{cause}"));
+        }
+        if let Some(old) = old {
+            let renamed = links::follow_names(self.links, old, self.goal.host);
+            renamed.unwrap_or_else(|cause| tracing::error!("{cause}"));
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use itertools::Itertools;
 use xdpd_abi::ledger::{DeviceRole, device_pair};
 
 use super::ledger::{Ledger, RedirectTarget};
@@ -67,11 +68,11 @@ impl Wiring {
             wiring.routes = wiring.egress.values().copied().collect();
         }
         let needs_program = |name: &&DeviceName| {
-            !policy.interfaces.contains_key(*name)
+            !policy.interfaces.keys().any(|interface| host.is_same_device(interface, name))
                 && host.ethernet(name).is_ok_and(|device| host.needs_program_to_transmit(device))
         };
         wiring.pass_throughs =
-            wiring.pairs.iter().map(|(_, to)| to).filter(needs_program).cloned().collect();
+            wiring.pairs.iter().map(|(_, to)| to).unique().filter(needs_program).cloned().collect();
         for (name, pool) in &policy.pools {
             let cpus = match pool.cpus {
                 Some(PoolCpus::Auto) => {

@@ -67,7 +67,7 @@ fn generic_mode(now: &Snapshot, name: &DeviceName) -> Option<Fault> {
     let link = now.view.attached.get(name).filter(|link| link.generic)?;
     let why = link.fallback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
     let word = shell_word(name);
-    let is_jumbo = now.host.devices.get(&**name).is_some_and(|it| it.mtu > SINGLE_BUFFER_MTU);
+    let is_jumbo = now.host.device(name).is_some_and(|it| it.mtu > SINGLE_BUFFER_MTU);
     let first = if is_jumbo && link.fallback.is_some() {
         format!("ip link set {word} mtu 1500 && ")
     } else {
@@ -86,7 +86,7 @@ fn mtu(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
         now.policy.actions_on(name).into_iter().filter(|action| **action != Action::Route);
     let egresses = forwards.flat_map(|action| now.policy.egresses(action));
     let smallest =
-        egresses.filter_map(|it| now.host.devices.get(&**it)).min_by_key(|it| (it.mtu, it.index));
+        egresses.filter_map(|it| now.host.device(it)).min_by_key(|it| (it.mtu, it.index));
     if let Some(egress) = smallest.filter(|egress| egress.mtu < device.mtu) {
         let message = format!(
             "its frames of up to {} bytes do not fit {}, with MTU {}",

@@ -9,6 +9,7 @@ use xdpd_proto::v1::{Diagnosis, DoctorRequest, Finding};
 
 use crate::engine::{Engine, Handle};
 use crate::error::Result;
+use crate::host::Prober;
 use crate::policy::DeviceName;
 
 #[derive(Clone, Copy)]
@@ -56,15 +57,18 @@ pub fn examine(
     request: &DoctorRequest,
 ) -> Result<Diagnosis> {
     let now = engine.call_blocking(Engine::fresh_snapshot)?;
-    let interfaces: Vec<DeviceName> = match only {
+    let interfaces: Vec<DeviceName> = match only.map(|name| now.interface_name(&name)) {
         Some(name) if now.policy.interfaces.contains_key(&name) => vec![name],
         Some(name) => now.host.ethernet(&name).map(|_| vec![name.clone()])?,
         None => now.policy.interfaces.keys().cloned().collect(),
     };
-    let mut findings = Findings::default();
-    kernel::check(&mut findings, &now);
-    devices::check(&mut findings, &now, &interfaces);
-    pools::check(&mut findings, &now, &interfaces)?;
+    let (mut findings, now, interfaces) = Prober::default().ask(move || {
+        let mut findings = Findings::default();
+        kernel::check(&mut findings, &now);
+        devices::check(&mut findings, &now, &interfaces);
+        pools::check(&mut findings, &now, &interfaces)?;
+        Ok((findings, now, interfaces))
+    })?;
     ssh::check(&mut findings, engine, &now, &interfaces, &request.ssh_ports)?;
     let Findings(mut findings) = findings;
     findings

@@ -25,7 +25,7 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
             |it: &&DeviceName| now.policy.actions_on(it).contains(&Action::Cpu(name.clone()));
         let feeding = interfaces.iter().filter(sends_here).collect_vec();
         let Some(first) = feeding.first() else { continue };
-        let devices = feeding.iter().filter_map(|it| now.host.devices.get(&***it));
+        let devices = feeding.iter().filter_map(|it| now.host.device(it));
         let ports = devices.flat_map(|device| now.host.with_members(device)).collect_vec();
         let cpus: BTreeSet<u32> = now.view.placement.pools[name].iter().copied().collect();
         let subject = format!("pool {name}");

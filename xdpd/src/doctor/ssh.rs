@@ -28,23 +28,9 @@ pub fn check(
 ) -> Result<()> {
     let sessions = sessions(&ports(more_ports));
     for name in interfaces {
-        let Some(device) = now.host.devices.get(&**name) else { continue };
-        // The address may also be on the bridge above the interface, or on one of its VLAN devices.
-        let has = |device: &crate::host::Device, ip| {
-            device.addresses.iter().any(|it| it.0.address() == ip)
-        };
-        let is_elsewhere = |ip| {
-            now.host.devices.values().any(|it| {
-                it.index != device.index
-                    && has(it, ip)
-                    && Some(it.index) != device.controller
-                    && it.peer != Some(device.index)
-            })
-        };
-        let here = sessions
-            .iter()
-            .filter(|(local, _)| has(device, local.ip()) || !is_elsewhere(local.ip()))
-            .collect_vec();
+        let Some(device) = now.host.device(name) else { continue };
+        let here = sessions.iter().filter(|(local, _)| now.host.may_receive(device, local.ip()));
+        let here = here.collect_vec();
         let scene = Scene { interface: name.clone(), rx_queue: 0, trial: None, with_limits: false };
         let rehearsal = if here.is_empty() {
             None

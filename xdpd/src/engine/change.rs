@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use itertools::Itertools;
 use xdpd_lists::Prefix;
 
 use crate::policy::{
-    DeviceName, Entries, Forward, Interface, Layers, List, Name, Pool, Rule, SetConfig, Time,
+    DeviceName, Entries, Forward, Interface, Layers, Name, Pool, Rule, SetConfig, Time,
 };
 
 #[derive(Clone)]
@@ -29,11 +30,11 @@ pub enum Change {
         set: Name,
         prefixes: Vec<Prefix>,
     },
-    /// Edits made to the set since it was `since` are kept on top of the list.
+    /// Single edits that were made from `since` on are kept on top of the entries.
     LoadSet {
         set: Name,
-        list: Arc<List>,
-        since: Entries,
+        entries: Entries,
+        since: Instant,
     },
     DestroySet(Name),
     SetPool(Name, Pool),
@@ -60,6 +61,24 @@ impl Change {
         matches!(self, Self::AddEntries { set, .. } if set.is_block())
     }
 
+    /// These are the ways out of a lockout, so they do not wait for a disk with room.
+    pub fn only_removes(&self) -> bool {
+        matches!(
+            self,
+            Self::Detach(_)
+                | Self::DetachAll
+                | Self::DeleteRule(_)
+                | Self::RemoveEntries { .. }
+                | Self::DestroySet(_)
+                | Self::DeletePool(_)
+                | Self::DeleteForward(_)
+        )
+    }
+
+    pub fn is_reload(&self) -> bool {
+        matches!(self, Self::Reload(_))
+    }
+
     pub fn reads_the_file(&self) -> bool {
         matches!(self, Self::Reload(_) | Self::ReloadSet { .. })
     }
@@ -84,8 +103,8 @@ impl fmt::Display for Change {
             Self::RemoveEntries { set, prefixes } => {
                 write!(f, "remove {} from set {set}", some(prefixes))
             }
-            Self::LoadSet { set, list, .. } => {
-                write!(f, "load {} entries into set {set}", list.prefixes().len())
+            Self::LoadSet { set, entries, .. } => {
+                write!(f, "load {} entries into set {set}", entries.len())
             }
             Self::DestroySet(name) => write!(f, "destroy set {name}"),
             Self::SetPool(name, settings) => write!(f, "set pool {name} {}", json(settings)),

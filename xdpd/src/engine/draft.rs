@@ -6,6 +6,7 @@ use std::sync::Arc;
 use xdpd_proto::v1::ChangeResult;
 
 use super::change::Change;
+use super::recent_edits::RecentEdits;
 use crate::error::{Error, Result, bail, error, one_line};
 use crate::host::Host;
 use crate::policy::{
@@ -15,6 +16,7 @@ use crate::policy::{
 pub struct Draft<'a> {
     pub layers: Layers,
     pub host: &'a Host,
+    pub recent_edits: &'a RecentEdits,
     /// Gathers the warnings and counts.
     pub result: ChangeResult,
     /// Interfaces that have to end up attached.
@@ -22,10 +24,11 @@ pub struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(layers: &Layers, host: &'a Host) -> Self {
+    pub fn new(layers: &Layers, host: &'a Host, recent_edits: &'a RecentEdits) -> Self {
         Self {
             layers: layers.clone(),
             host,
+            recent_edits,
             result: ChangeResult::default(),
             required: BTreeSet::new(),
         }
@@ -63,7 +66,7 @@ impl<'a> Draft<'a> {
                 self.add_entries(set, prefixes, *expiry)?
             }
             Change::RemoveEntries { set, prefixes } => self.remove_entries(set, prefixes)?,
-            Change::LoadSet { set, list, since } => self.load_set(set, list, since),
+            Change::LoadSet { set, entries, since } => self.load_set(set, entries, *since),
             Change::DestroySet(name) => self.destroy_set(name)?,
             Change::SetPool(name, settings) => {
                 overlay(&mut self.runtime().policy.pools, name, settings);
@@ -95,7 +98,14 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
+    /// What either layer calls the device that has this name or altname.
+    fn interface_name(&self, name: &DeviceName) -> DeviceName {
+        let (file, runtime) = (&self.layers.file.policy, &self.layers.runtime.policy);
+        self.host.name_among(name, file.interfaces.keys().chain(runtime.interfaces.keys()))
+    }
+
     fn attach(&mut self, name: &DeviceName, settings: &Interface) -> Result<()> {
+        let name = &self.interface_name(name);
         self.host.ethernet(name)?;
         self.required.insert(name.clone());
         let in_file = self.layers.file.policy.interfaces.contains_key(name);
@@ -110,6 +120,7 @@ impl<'a> Draft<'a> {
     }
 
     fn detach(&mut self, name: &DeviceName) -> Result<()> {
+        let name = &self.interface_name(name);
         self.required.remove(name);
         let was_runtime = self.runtime().policy.interfaces.remove(name).is_some();
         if self.layers.file.policy.interfaces.contains_key(name) {

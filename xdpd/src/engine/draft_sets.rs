@@ -1,6 +1,7 @@
 //! The changes to sets, on a draft.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use xdpd_lists::Prefix;
 
@@ -8,7 +9,7 @@ use super::change::some;
 use super::draft::Draft;
 use crate::error::{Result, bail};
 use crate::policy::criteria::inside;
-use crate::policy::{Entries, Layer, List, Name, SetConfig, Time, check_known};
+use crate::policy::{Edit, Entries, Layer, Name, SetConfig, Time, check_known, outlasts};
 
 impl Draft<'_> {
     pub fn add_entries(
@@ -79,22 +80,36 @@ impl Draft<'_> {
         Ok(())
     }
 
-    pub fn load_set(&mut self, name: &Name, list: &Arc<List>, since: &Entries) {
+    pub fn load_set(&mut self, name: &Name, entries: &Entries, since: Instant) {
         let set = self.layers.sets.entry(name.clone()).or_default();
-        let mut loaded = Entries::from(list.clone());
-        if set.runtime.has_same_list(since) {
-            let now = Time::now();
-            for (prefix, _) in set.runtime.edits_since(since) {
-                let has_expired = since.get(prefix).flatten().is_some_and(|expiry| expiry <= now);
-                match set.runtime.get(prefix) {
-                    Some(expiry) => drop(loaded.add(prefix, expiry)),
-                    None if has_expired => {}
-                    None => drop(loaded.remove(prefix)),
+        let (mut loaded, now) = (entries.clone(), Time::now());
+        // An edit that has been undone since, by a rollback or a later edit, is not made again.
+        for (prefix, edit) in self.recent_edits.since(since, name) {
+            match (edit, set.runtime.get(prefix)) {
+                (Edit::Added(expiry), Some(_)) if outlasts(expiry, Some(now)) => {
+                    loaded.add(prefix, expiry);
                 }
+                (Edit::Removed, None) => drop(loaded.remove(prefix)),
+                _ => {}
             }
         }
+        let lost: Vec<_> = set.runtime.singles().filter(|&it| loaded.get(it).is_none()).collect();
         (set.in_runtime, set.runtime) = (true, loaded);
-        self.result.entries += list.prefixes().len() as u64;
+        self.result.entries += entries.len() as u64;
+        if !lost.is_empty() {
+            let what = match (name.is_block(), lost.len()) {
+                (true, 1) => "ban",
+                (true, _) => "bans",
+                (false, 1) => "entry",
+                (false, _) => "entries",
+            };
+            self.warn(format!(
+                "the load removed {} single {what} that the list lacks: {}; to have both, name the \
+                 list in files under [sets.{name}], or load it into a set of its own",
+                lost.len(),
+                some(&lost)
+            ));
+        }
     }
 
     pub fn destroy_set(&mut self, name: &Name) -> Result<()> {

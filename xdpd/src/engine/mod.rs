@@ -1,20 +1,24 @@
 //! The one thread that changes anything. Everyone else reads the snapshots that it publishes.
 
 mod change;
+mod confirm;
 mod draft;
 mod draft_sets;
+mod enforce;
 mod handle;
+mod lockout;
 mod nic;
+mod presence;
+mod recent_edits;
 mod review;
 mod start;
+mod thread;
 mod transact;
 mod upkeep;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use tracing::warn;
 use xdpd_abi::observe::Tap;
 
 pub use change::Change;
@@ -22,12 +26,13 @@ pub use handle::Handle;
 pub use nic::Nics;
 pub use transact::Request;
 
-use crate::dataplane::{Dataplane, Goal, OpenTap, Rehearsal, Scene, SetMap, View};
+use crate::dataplane::{Dataplane, OpenTap, Rehearsal, Scene, View};
 use crate::error::Result;
-use crate::host::{self, Host, Netlink};
-use crate::policy::{DeviceName, Policy};
+use crate::host::{Host, Prober};
+use crate::policy::{DeviceName, Layers, Policy};
 use crate::state::State;
 use crate::store::Store;
+use recent_edits::RecentEdits;
 
 /// How things stood after the latest change.
 #[derive(Clone)]
@@ -40,83 +45,48 @@ pub struct Snapshot {
     pub reload_error: Option<String>,
     /// What else has gone wrong.
     pub problems: Vec<String>,
+    recent_edits: RecentEdits,
+}
+
+impl Snapshot {
+    /// What the policy calls the device that has this name or altname.
+    pub fn interface_name(&self, name: &DeviceName) -> DeviceName {
+        self.host.name_among(name, self.policy.interfaces.keys())
+    }
 }
 
 pub struct Engine {
     state: State,
     policy: Arc<Policy>,
     host: Arc<Host>,
+    /// Whether programs may have changed since `host` was read. A swap over such a view would take
+    /// our own links for lost, and detach them.
+    is_host_stale: bool,
     store: Store,
+    /// Whether the store holds `state`.
+    is_saved: bool,
     dataplane: Dataplane,
-    netlink: Netlink,
+    prober: Prober,
     nics: Nics,
+    recent_edits: RecentEdits,
     snapshots: watch::Sender<Arc<Snapshot>>,
     reload_error: Option<String>,
+    /// The config that was read at the start, and waits for a required interface.
+    waiting_config: Option<Layers>,
     /// Why the last attempt to follow the clock or the host failed.
     upkeep_error: Option<String>,
+    disk_problem: Option<String>,
+    /// Why unused data stays in the store.
+    garbage_problem: Option<String>,
     /// Whether the latest change was undone for want of a confirmation.
     timed_out: bool,
     has_garbage: bool,
 }
 
-/// How packets may see a change.
-enum Way {
-    EntryByEntry,
-    /// `required` is absent when nobody asked, and so nobody could act on an error.
-    AllAtOnce {
-        required: Option<BTreeSet<DeviceName>>,
-        prebuilt: Option<Box<SetMap>>,
-    },
-}
-
-impl Way {
-    fn tolerant() -> Self {
-        Self::AllAtOnce { required: None, prebuilt: None }
-    }
-}
-
 impl Engine {
     fn look_at_host(&mut self) -> Result<()> {
-        self.host = Arc::new(self.netlink.host()?);
+        (self.host, self.is_host_stale) = (self.prober.host()?, false);
         Ok(())
-    }
-
-    /// Puts a state in force, and makes it the engine's. After a failure the old one is in force.
-    fn enforce(&mut self, state: State, policy: Arc<Policy>, way: Way) -> Result<()> {
-        let sets = &state.layers.sets;
-        let is_edit = matches!(way, Way::EntryByEntry);
-        let enforced = match way {
-            Way::EntryByEntry => self.dataplane.edit(&policy, sets, || self.netlink.host()),
-            Way::AllAtOnce { required, prebuilt } => {
-                let (wanted, known) =
-                    (host::nic::wanted(&policy, &self.host), self.nics.problems.clone());
-                let errors = self.nics.set(&wanted, &self.host, &self.netlink, &mut self.store);
-                let (is_requested, required) = (required.is_some(), &required.unwrap_or_default());
-                let goal = Goal { policy: &policy, sets, host: &self.host, required, is_requested };
-                match errors.into_iter().find(|it| is_requested && !known.contains(&it.message)) {
-                    Some(error) => {
-                        self.nics.problems = known;
-                        Err(error)
-                    }
-                    None => self.dataplane.swap(&goal, prebuilt.map(|table| *table)),
-                }
-            }
-        };
-        let needs_tidying = !is_edit || !Arc::ptr_eq(&policy, &self.policy);
-        if enforced.is_ok() {
-            (self.state, self.policy) = (state, policy);
-        }
-        if needs_tidying {
-            self.has_garbage = true;
-            self.restore_nics().unwrap_or_else(|cause| warn!("{cause}"));
-        }
-        enforced
-    }
-
-    fn restore_nics(&mut self) -> Result<()> {
-        self.look_at_host()?;
-        let wanted = host::nic::wanted(&self.policy, &self.host);
-        self.nics.restore_others(&wanted, &self.host, &self.netlink, &mut self.store)
     }
 
     pub fn open_tap(&mut self, tap: Tap) -> Result<OpenTap> {
@@ -139,13 +109,15 @@ impl Engine {
     }
 
     fn snapshot(&self) -> Snapshot {
+        let own = [&self.upkeep_error, &self.disk_problem, &self.garbage_problem];
         Snapshot {
             state: self.state.clone(),
             policy: self.policy.clone(),
             host: self.host.clone(),
             view: self.dataplane.view(),
             reload_error: self.reload_error.clone(),
-            problems: self.nics.problems.iter().chain(&self.upkeep_error).cloned().collect(),
+            problems: self.nics.problems.iter().chain(own.into_iter().flatten()).cloned().collect(),
+            recent_edits: self.recent_edits.clone(),
         }
     }
 

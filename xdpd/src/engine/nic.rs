@@ -1,12 +1,15 @@
 //! Changes NIC settings, having first stored what they were, and puts them back.
 
+use std::collections::btree_map::Entry;
+
 use crate::error::{Error, Result};
-use crate::host::{self, Host, Netlink, nic};
+use crate::host::{self, Host, Prober, nic};
 use crate::store::Store;
 
 pub struct Nics {
     epoch: String,
     originals: nic::Values,
+    is_saved: bool,
     /// Settings that could not be made, with the cause.
     pub problems: Vec<String>,
 }
@@ -14,33 +17,45 @@ pub struct Nics {
 impl Nics {
     pub fn read(store: &Store) -> Result<Self> {
         let epoch = host::epoch()?;
-        Ok(Self { originals: store.nic_originals(&epoch)?, epoch, problems: Vec::new() })
+        let originals = store.nic_originals(&epoch)?;
+        Ok(Self { originals, epoch, is_saved: true, problems: Vec::new() })
+    }
+
+    pub fn catch_up_on_disk(&mut self, store: &mut Store) -> Result<()> {
+        if !self.is_saved {
+            store.save_nic_originals(&self.epoch, &self.originals)?;
+            self.is_saved = true;
+        }
+        Ok(())
     }
 
     /// Returns what failed. A NIC that does not allow a setting is only a problem to report.
+    /// Unless it `needs_disk`, a setting is made even if its original cannot be stored yet.
     pub fn set(
         &mut self,
         wanted: &nic::Values,
         host: &Host,
-        netlink: &Netlink,
+        prober: &mut Prober,
         store: &mut Store,
+        needs_disk: bool,
     ) -> Vec<Error> {
         self.problems.clear();
         let mut errors = Vec::new();
         for (&(index, setting), &value) in wanted {
             let Some(device) = host.by_index(index) else { continue };
             let mut change = || {
-                let present = setting.read(device)?;
+                let present = setting.read(prober, device)?;
                 if present == value {
                     return Ok(true);
                 }
-                if !self.originals.contains_key(&(index, setting)) {
-                    let mut originals = self.originals.clone();
-                    originals.insert((index, setting), present);
-                    store.save_nic_originals(&self.epoch, &originals)?;
-                    self.originals = originals;
+                if let Entry::Vacant(original) = self.originals.entry((index, setting)) {
+                    original.insert(present);
+                    self.is_saved = false;
                 }
-                setting.write(netlink, device, value)
+                match self.catch_up_on_disk(store) {
+                    Err(cause) if needs_disk => Err(cause),
+                    _ => setting.write(prober, device, value),
+                }
             };
             let outcome: Result<bool> = change();
             self.problems.extend(match outcome {
@@ -60,22 +75,20 @@ impl Nics {
         &mut self,
         wanted: &nic::Values,
         host: &Host,
-        netlink: &Netlink,
+        prober: &mut Prober,
         store: &mut Store,
     ) -> Result<()> {
         let (before, mut outcome) = (self.originals.len(), Ok(()));
         self.originals.retain(|&(index, setting), &mut original| {
             let Some(device) = host.by_index(index) else { return false };
             wanted.contains_key(&(index, setting))
-                || !setting.read(device).is_ok_and(|now| now == original)
+                || !setting.read(prober, device).is_ok_and(|now| now == original)
                     && setting
-                        .write(netlink, device, original)
+                        .write(prober, device, original)
                         .map_err(|why| outcome = Err(why))
                         .is_err()
         });
-        if self.originals.len() != before {
-            store.save_nic_originals(&self.epoch, &self.originals)?;
-        }
-        outcome
+        self.is_saved &= self.originals.len() == before;
+        outcome.and(self.catch_up_on_disk(store))
     }
 }

@@ -8,9 +8,12 @@ use xdpd_lists::Prefix;
 
 use super::change::{Change, some};
 use super::draft::Draft;
+use super::lockout;
 use crate::dataplane::Attached;
 use crate::error::{Result, error};
-use crate::policy::{Comparison, Cpus, DeviceName, Layers, Mode, Name, Overlay, Policy};
+use crate::policy::{
+    Action, Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy,
+};
 
 /// Refuses what is new in the policy and cannot work here. What worked once and has since lost its
 /// CPU or device is left alone, so that it does not stand in the way of other changes.
@@ -51,14 +54,20 @@ pub fn check_against_host(
         if is_generic == Some(true) && old.check_marks_in_generic_mode(name).is_ok() {
             new.check_marks_in_generic_mode(name)?;
         }
-        if was.is_none() && host.devices.contains_key(&**name) {
+        if was.is_none() && host.device(name).is_some() {
+            let mut others = new.interfaces.keys().filter(|other| *other != name);
+            if let Some(twin) = others.find(|other| host.is_same_device(other, name)) {
+                let cause =
+                    error!(Refused, "{name} and {twin} are names of one interface; keep one");
+                return Err(cause.at(&["interfaces", name]));
+            }
             draft.required.insert(name.clone());
         }
     }
     let known = old.forward_devices();
     for name in new.forward_devices().into_iter().filter(|name| !known.contains(name)) {
         match host.ethernet(name) {
-            Err(cause) if host.devices.contains_key(&**name) => return Err(cause),
+            Err(cause) if host.device(name).is_some() => return Err(cause),
             Err(_) => draft.warn(format!("there is no device {name} yet to forward to")),
             Ok(_) => {}
         }
@@ -73,15 +82,27 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         _ => None,
     });
     let added = added.collect_vec();
-    if !added.is_empty() {
-        let (rules, first_of_file) =
-            (Comparison::of(&new.rules), draft.layers.runtime.policy.rules.len());
+    let first_of_file = draft.layers.runtime.policy.rules.len();
+    // A rule with a limit reads like a restriction, so it is worth a word whichever came first.
+    let is_newly_closed = |(name, it): (_, &Interface)| {
+        it.drops_by_default() && !old.interfaces.get(name).is_some_and(Interface::drops_by_default)
+    };
+    let closes = new.interfaces.iter().any(is_newly_closed);
+    let limiting = (0..first_of_file).filter(|&it| closes && !new.rules[it].limits.is_empty());
+    let to_check = added.iter().copied().chain(limiting).collect_vec();
+    if !to_check.is_empty() {
+        let rules = Comparison::of(&new.rules);
+        let opening = to_check.iter().filter_map(|&position| past_default(new, &rules, position));
+        warnings.extend(opening.take(MOST_WARNINGS + 1));
         let about = added.iter().flat_map(|&position| rules.about_new(position, first_of_file));
         warnings.extend(about.unique().take(MOST_WARNINGS + 1));
         for rule in added.iter().map(|&position| &new.rules[position]) {
-            let absent = rule.interfaces.iter().filter(|name| !new.interfaces.contains_key(*name));
-            warnings
-                .extend(absent.map(|name| format!("rule {}: {name} is not attached", rule.name)));
+            let is_known =
+                |name| new.interfaces.contains_key(name) || new.aliases.contains_key(name);
+            warnings.extend(rule.interfaces.iter().filter(|name| !is_known(*name)).map(|name| {
+                let cause = draft.host.absence(name, new).map(|cause| format!(": {cause}"));
+                format!("rule {}: {name} is not attached{}", rule.name, cause.unwrap_or_default())
+            }));
         }
     }
 
@@ -95,14 +116,37 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
             Change::LoadSet { set, .. } | Change::ReloadSet { set, .. } => {
                 warnings.extend(own_subnets(draft, new, set, |_| true));
             }
-            Change::Reload(_) => warnings.extend(overrides(&draft.layers)),
+            Change::RemoveEntries { set, prefixes } if set.is_block() => {
+                warnings.extend(lockout::still_dropped(prefixes, new, &draft.layers.sets));
+            }
+            Change::Reload(_) => {
+                warnings.extend(overrides(&draft.layers));
+                warnings.extend(draft.host.absences_in_rules(new));
+            }
             _ => {}
         }
     }
-    if attaches || changes.iter().any(|change| matches!(change, Change::Reload(_))) {
+    if attaches || changes.iter().any(Change::is_reload) {
         warnings.extend(all_own_subnets(draft, new));
     }
     draft.result.warnings.extend(warnings);
+}
+
+/// Warns of a runtime rule that lets through what an interface's default would have dropped.
+fn past_default(policy: &Policy, rules: &Comparison<'_>, position: usize) -> Option<String> {
+    let rule = &policy.rules[position];
+    let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
+    let opened = closed.map(|it| it.0).filter(|name| policy.applies(rule, name)).collect_vec();
+    let opens =
+        rule.action != Action::Drop && !opened.is_empty() && rules.preempts_default(position);
+    let ports = if rule.dport.is_empty() && rule.may_have_ports() { ", to every port" } else { "" };
+    opens.then(|| {
+        format!(
+            "rule {} lets traffic past default = \"drop\" on {}{ports}",
+            rule.name,
+            some(&opened)
+        )
+    })
 }
 
 pub const MOST_WARNINGS: usize = 50;
@@ -119,7 +163,7 @@ fn own_subnets(
     is_relevant: impl Fn(Prefix) -> bool,
 ) -> Option<String> {
     let set = draft.layers.sets.get(name)?;
-    let devices = policy.interfaces.keys().filter_map(|name| draft.host.devices.get(&**name));
+    let devices = policy.interfaces.keys().filter_map(|name| draft.host.device(name));
     let subnets = devices.flat_map(|device| device.addresses.iter().map(move |it| (device, it.1)));
     let covered = subnets
         .filter(|&(_, subnet)| is_relevant(subnet) && set.exclusion(subnet).is_none())

@@ -1,31 +1,35 @@
 //! Starts the engine from the stored state, the config file and whatever is pinned.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tracing::warn;
 
+use super::confirm::rolled_back;
 use super::draft::Draft;
-use super::transact::rolled_back;
-use super::{Engine, Nics, Snapshot, Way, review};
+use super::enforce::{Saving, Way};
+use super::recent_edits::RecentEdits;
+use super::{Engine, Nics, Snapshot, presence, review};
 use crate::config::{self, Source};
-use crate::dataplane::{Dataplane, PinDir};
+use crate::dataplane::{self, Dataplane, PinDir};
 use crate::error::{Result, bail, one_line};
-use crate::host::Netlink;
+use crate::host::Prober;
 use crate::policy::{Policy, Time};
 use crate::state::State;
 use crate::store::Store;
 
 impl Engine {
     /// Returns once a policy is in force: the file's, or else the last good one.
-    pub fn start(source: &Source, pins: PinDir, store: Store, netlink: Netlink) -> Result<Self> {
+    pub fn start(source: &Source, pins: PinDir, store: Store) -> Result<Self> {
         let mut stored = store.saved().cloned();
         let was_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
-        if let Some(state) = &mut stored
-            && state.next_deadline().is_some_and(|deadline| deadline <= Time::now())
-        {
+        if let Some(state) = &mut stored {
+            let (before, is_due) =
+                (state.layers.clone(), state.time_to_next_deadline() == Some(Duration::ZERO));
             state.expire(Time::now());
-            state.revision += 1;
+            state.unmap_addresses();
+            state.revision += u64::from(is_due || !state.layers.is_same(&before));
         }
         // The wait goes on across a restart, and no other change may come between.
         let is_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
@@ -35,7 +39,8 @@ impl Engine {
             return Err(cause.clone());
         }
 
-        let host = Arc::new(netlink.host()?);
+        let mut prober = Prober::default();
+        let host = prober.host_expecting(dataplane::pinned_devices(&pins)?)?;
         let dataplane = Dataplane::open(pins, &host, store.secret)?;
         let (state, policy) = (State::default(), Arc::<Policy>::default());
         let first = Snapshot {
@@ -45,12 +50,19 @@ impl Engine {
             view: dataplane.view(),
             reload_error: None,
             problems: Vec::new(),
+            recent_edits: RecentEdits::default(),
         };
         let mut engine = Self {
             nics: Nics::read(&store)?,
             snapshots: watch::Sender::new(Arc::new(first)),
             reload_error: None,
+            waiting_config: None,
             upkeep_error: None,
+            disk_problem: None,
+            garbage_problem: None,
+            recent_edits: RecentEdits::default(),
+            is_host_stale: false,
+            is_saved: false,
             timed_out: was_pending && !is_pending,
             has_garbage: true,
             state,
@@ -58,10 +70,15 @@ impl Engine {
             host,
             store,
             dataplane,
-            netlink,
+            prober,
         };
 
-        match (from_file.map(|state| engine.begin_with(state?)), stored) {
+        let begun = from_file.map(|state| {
+            let state = state?;
+            stored.iter().try_for_each(|stored| engine.check_for_losses(stored, &state))?;
+            engine.begin_with(state)
+        });
+        match (begun, stored) {
             (Some(Ok(())), _) | (None, None) => {}
             (Some(Err(cause)), None) => return Err(cause),
             (failure, Some(stored)) => {
@@ -69,18 +86,38 @@ impl Engine {
                 engine.begin_with(stored)?;
             }
         }
-        let saved = engine.catch_up_on_disk();
-        engine.report_upkeep(saved);
-        let draft = Draft::new(&engine.state.layers, &engine.host);
-        review::all_own_subnets(&draft, &engine.policy).iter().for_each(|it| warn!("{it}"));
+        engine.is_saved =
+            engine.store.saved().is_some_and(|it| it.revision == engine.state.revision);
+        engine.catch_up_on_disk();
+        let draft = Draft::new(&engine.state.layers, &engine.host, &engine.recent_edits);
+        let subnets = review::all_own_subnets(&draft, &engine.policy);
+        let absences = engine.host.absences_in_rules(&engine.policy);
+        subnets.iter().chain(&absences).for_each(|it| warn!("{}", one_line(it)));
         engine.publish();
         Ok(engine)
+    }
+
+    /// A restart must not take the filter off an interface where a reload would have refused to.
+    /// At boot nothing is attached, so there the file always goes ahead.
+    fn check_for_losses(&mut self, stored: &State, next: &State) -> Result<()> {
+        let (old, new) = (stored.layers.resolve()?, next.layers.resolve()?);
+        let (view, file) = (self.dataplane.view(), &next.layers.file);
+        if let Some(lost) = presence::lost((&old, &new), &view, &self.host).first()
+            && let Err(cause) = presence::check_required(&file.policy, &self.host)
+        {
+            self.waiting_config = Some(next.layers.clone());
+            let cause = config::locate(file, cause);
+            bail!(Refused, "the config would leave {lost} unfiltered, so it waits: {cause}");
+        }
+        let warnings = presence::loss_warnings((&old, &new), &view, &self.host);
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        Ok(())
     }
 
     /// A missing device or CPU is no reason to leave the other interfaces unprotected.
     fn begin_with(&mut self, state: State) -> Result<()> {
         let policy = Arc::new(state.layers.resolve()?);
-        self.enforce(state, policy, Way::tolerant())
+        self.enforce(state, policy, Way::tolerant(), Saving::Later)
     }
 }
 

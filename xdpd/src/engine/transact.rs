@@ -1,4 +1,4 @@
-//! Takes a request from draft to disk to kernel, wholly or not at all.
+//! Takes a request from a draft into the kernel and onto the disk, wholly or not at all.
 
 use std::sync::Arc;
 
@@ -7,13 +7,15 @@ use tracing::{info, warn};
 use xdpd_proto::v1::ChangeResult;
 
 use super::change::{Change, some};
+use super::confirm::{add_bans, rolled_back};
 use super::draft::Draft;
+use super::enforce::{Saving, Way};
 use super::review::{self, MOST_WARNINGS};
-use super::{Engine, Way};
+use super::{Engine, lockout, presence};
 use crate::dataplane::SetMap;
 use crate::error::{Result, bail, one_line};
-use crate::policy::{Layers, Name, Policy, Time};
-use crate::state::{Pending, State};
+use crate::policy::{Policy, Session, Time};
+use crate::state::State;
 use crate::{config, report};
 
 #[derive(Default)]
@@ -25,23 +27,31 @@ pub struct Request {
     /// Zero for a change that needs no confirmation.
     pub confirm_seconds: u32,
     pub dry_run: bool,
+    /// The caller's own, which the change must not cut off.
+    pub session: Option<Session>,
     /// Those that came up while the request was being prepared.
     pub warnings: Vec<String>,
     pub prebuilt: Option<Box<SetMap>>,
 }
 
 impl Engine {
-    pub fn transact(&mut self, request: Request) -> Result<ChangeResult> {
+    pub fn transact(&mut self, mut request: Request) -> Result<ChangeResult> {
         let (caller, what) = (request.caller.clone(), one_line(&some(&request.changes)));
-        let dry_run = request.dry_run;
-        let rereads = request.changes.iter().any(|change| matches!(change, Change::Reload(_)));
-        let outcome = self.try_transact(request);
+        let changes = std::mem::take(&mut request.changes);
+        let (dry_run, awaits_confirmation) = (request.dry_run, request.confirm_seconds > 0);
+        let outcome = self.try_transact(&changes, request);
         match &outcome {
             _ if dry_run => {}
             Ok(result) => {
                 info!(%caller, revision = result.revision, changed = result.changed, "{what}");
                 result.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));
-                self.reload_error.take_if(|_| rereads);
+                if changes.iter().any(Change::is_reload) {
+                    (self.reload_error, self.waiting_config) = (None, None);
+                }
+                // A ban may come between a lapse and its late confirmation, and changes nothing of that.
+                let is_other_change = result.changed && !changes.iter().all(Change::is_edit);
+                self.timed_out &= !awaits_confirmation && !is_other_change;
+                changes.into_iter().for_each(|change| self.recent_edits.record(change));
             }
             Err(cause) => warn!(%caller, "refused: {what}: {}", one_line(&cause.message)),
         }
@@ -49,8 +59,8 @@ impl Engine {
         outcome
     }
 
-    fn try_transact(&mut self, request: Request) -> Result<ChangeResult> {
-        let (changes, confirm_seconds) = (&request.changes, request.confirm_seconds);
+    fn try_transact(&mut self, changes: &[Change], request: Request) -> Result<ChangeResult> {
+        let confirm_seconds = request.confirm_seconds;
         let (now, revision) = (Time::now(), self.state.revision);
         if let Some(expected) = request.expected_revision.filter(|expected| *expected != revision) {
             bail!(
@@ -63,7 +73,7 @@ impl Engine {
             self.look_at_host()?;
         }
         let host = self.host.clone();
-        let mut draft = Draft::new(&self.state.layers, &host);
+        let mut draft = Draft::new(&self.state.layers, &host, &self.recent_edits);
         draft.result.warnings = request.warnings;
         changes.iter().try_for_each(|change| draft.apply(change))?;
         if changes.iter().any(Change::reads_the_file) {
@@ -78,6 +88,17 @@ impl Engine {
 
         let Draft { layers, mut result, required, .. } = draft;
         let view = self.dataplane.view();
+        if changes.iter().any(|change| matches!(change, Change::Reload(_) | Change::Reset)) {
+            // First, because a long list of warnings is cut short.
+            result
+                .warnings
+                .splice(..0, presence::loss_warnings((&self.policy, &policy), &view, &host));
+        }
+        let cut_off = request.session.and_then(|session| {
+            let (old, new) = ((&*self.policy, &self.state.layers.sets), (&*policy, &layers.sets));
+            lockout::cuts_off(session, old, new, &host)
+        });
+        result.warnings.extend(cut_off.clone());
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
         // A ban that the pending change happens to make too must still outlast its rollback.
         let outlives =
@@ -85,16 +106,24 @@ impl Engine {
         result.changed = must_attach || outlives || !layers.is_same(&self.state.layers);
         if result.changed && !request.dry_run {
             let mut next = State { revision: revision + 1, layers, ..self.state.clone() };
-            self.arrange_confirmation(&mut next, changes, confirm_seconds, now)?;
-            if confirm_seconds == 0 && changes.iter().any(|it| matches!(it, Change::Reload(_))) {
+            self.arrange_confirmation(&mut next, changes, confirm_seconds)?;
+            if let Some(cause) = cut_off {
+                bail!(CutsOff, "{cause}");
+            }
+            if confirm_seconds == 0 && changes.iter().any(Change::is_reload) {
                 next.rejected.take_if(|_| next.layers.file.text != self.state.layers.file.text);
             }
             let way = match changes.len() {
                 1 if only_edits => Way::EntryByEntry,
                 _ => Way::AllAtOnce { required: Some(required), prebuilt: request.prebuilt },
             };
-            self.commit(next, policy, way)?;
-            self.timed_out &= only_edits;
+            let is_way_back = changes.iter().all(Change::only_removes);
+            self.enforce(
+                next,
+                policy,
+                way,
+                if is_way_back { Saving::Later } else { Saving::Required },
+            )?;
             let now_attached = self.dataplane.view().attached;
             let new = now_attached.iter().filter(|(name, _)| !view.attached.contains_key(*name));
             result.warnings.extend(new.filter_map(|(name, link)| {
@@ -103,6 +132,11 @@ impl Engine {
                     link.fallback.as_ref()?
                 ))
             }));
+        }
+        if !request.dry_run {
+            // Even a repeat that changed nothing must not pass for durable while it is not.
+            self.catch_up_on_disk();
+            result.warnings.splice(..0, self.disk_problem.clone());
         }
         if !only_edits {
             let missing = self.dataplane.view().unattached.into_iter();
@@ -121,9 +155,13 @@ impl Engine {
             return Ok(self.policy.clone());
         }
         let checked = draft.resolve(&self.state.layers, &self.policy).and_then(|policy| {
+            let policy = draft.host.with_aliases(Arc::new(policy));
+            if changes.iter().any(Change::is_reload) {
+                presence::check_required(&policy, draft.host)?;
+            }
             let attached = self.dataplane.view().attached;
             review::check_against_host(draft, (&self.policy, &policy), &attached)?;
-            Ok(Arc::new(policy))
+            Ok(policy)
         });
         match checked {
             Err(cause) if changes.iter().any(Change::reads_the_file) => {
@@ -133,89 +171,7 @@ impl Engine {
         }
     }
 
-    /// Starts a wait for confirmation, or lets a ban through one that is running.
-    fn arrange_confirmation(
-        &self,
-        next: &mut State,
-        changes: &[Change],
-        seconds: u32,
-        now: Time,
-    ) -> Result<()> {
-        match &mut next.pending {
-            None if seconds == 0 => {}
-            None => {
-                let deadline = now.after_seconds(seconds.into());
-                next.pending = Some(Pending { deadline, before: self.state.layers.clone() });
-            }
-            Some(pending) if seconds == 0 && changes.iter().all(Change::is_ban) => {
-                add_bans(&mut pending.before, changes);
-            }
-            Some(Pending { deadline, .. }) => bail!(
-                Refused,
-                "a change is waiting for confirmation until {deadline}, and only bans go through; \
-                 run `xdpctl confirm` or `xdpctl rollback`"
-            ),
-        }
-        Ok(())
-    }
-
-    /// The disk comes first, so that a full one touches no packet.
-    pub(super) fn commit(&mut self, next: State, policy: Arc<Policy>, way: Way) -> Result<()> {
-        self.store.save(&next)?;
-        self.enforce(next, policy, way).inspect_err(|_| {
-            // Should this fail too, upkeep tries again.
-            self.store.save(&self.state).unwrap_or_else(|cause| warn!("{cause}"));
-        })
-    }
-
-    pub fn confirm(&mut self, caller: &str) -> Result<ChangeResult> {
-        if self.timed_out {
-            bail!(Refused, "too late: the change was rolled back; make it again with --confirm");
-        }
-        self.end_wait(caller, "confirm", |next| {
-            next.pending = None;
-            if next.has_rejected(&next.layers) {
-                next.rejected = None;
-            }
-        })
-    }
-
-    pub fn roll_back(&mut self, caller: &str) -> Result<ChangeResult> {
-        self.end_wait(caller, "rollback", State::roll_back)
-    }
-
-    fn end_wait(&mut self, caller: &str, what: &str, end: fn(&mut State)) -> Result<ChangeResult> {
-        let mut result =
-            ChangeResult { changed: self.state.pending.is_some(), ..Default::default() };
-        if result.changed {
-            let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
-            end(&mut next);
-            if next.layers.is_same(&self.state.layers) {
-                self.store.save(&next)?;
-                (self.state, self.has_garbage) = (next, true);
-            } else {
-                next.layers.expire(Time::now());
-                self.look_at_host()?;
-                let policy = Arc::new(next.layers.resolve()?);
-                let undoes_reload = self.state.awaits_confirmed_reload();
-                self.commit(next, policy, Way::tolerant())?;
-                self.note_rollback(undoes_reload);
-            }
-            info!(%caller, revision = self.state.revision, "{what}");
-            self.publish();
-        } else {
-            result.warnings.push("no change is waiting for confirmation".into());
-        }
-        Ok(self.finish(result))
-    }
-
-    pub(super) fn note_rollback(&mut self, undid_reload: bool) {
-        if undid_reload {
-            self.reload_error = Some(rolled_back(&self.state));
-        }
-    }
-
-    fn finish(&self, mut result: ChangeResult) -> ChangeResult {
+    pub(super) fn finish(&self, mut result: ChangeResult) -> ChangeResult {
         for lines in [&mut result.warnings, &mut result.differences] {
             *lines = std::mem::take(lines).into_iter().unique().collect();
             if lines.len() > MOST_WARNINGS {
@@ -227,20 +183,4 @@ impl Engine {
         result.confirm_by = self.state.pending.as_ref().map(|pending| pending.deadline.to_string());
         result
     }
-}
-
-pub fn rolled_back(state: &State) -> String {
-    let path = state.layers.file.path.display();
-    format!("{path} was rolled back; edit it, or run `xdpctl reload --confirm 60s` and confirm it")
-}
-
-/// False if they were all there. An address that this config excludes stays out through that.
-fn add_bans(layers: &mut Layers, changes: &[Change]) -> bool {
-    let (block, mut is_news) = (layers.sets.entry(Name::block()).or_default(), false);
-    for change in changes.iter().filter(|change| change.is_ban()) {
-        let Change::AddEntries { prefixes, expiry, .. } = change else { continue };
-        block.in_runtime = true;
-        prefixes.iter().for_each(|&prefix| is_news |= block.runtime.add(prefix, *expiry));
-    }
-    is_news
 }

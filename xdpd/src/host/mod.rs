@@ -2,17 +2,22 @@
 
 pub mod capabilities;
 mod features;
+mod names;
 mod netlink;
 pub mod nic;
+mod prober;
+mod rtnetlink;
 pub mod topology;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
 use xdpd_lists::Prefix;
 
-pub use netlink::Netlink;
+pub use prober::Prober;
+pub use rtnetlink::watch;
 
 use crate::error::{Context, Result, error};
 use crate::policy::{Cpus, Mac};
@@ -39,8 +44,10 @@ const TRANSMIT_WITH_PROGRAM: [&str; 14] = [
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
     pub name: String,
+    pub altnames: Vec<String>,
     pub index: u32,
     pub is_ethernet: bool,
+    pub is_loopback: bool,
     pub is_bond: bool,
     /// Both set up and with a carrier.
     pub is_running: bool,
@@ -65,18 +72,19 @@ pub struct Device {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
-    pub devices: BTreeMap<String, Device>,
+    /// By index.
+    pub devices: BTreeMap<u32, Device>,
+    /// By name and by altname.
+    indexes: BTreeMap<String, u32>,
     pub online_cpus: BTreeSet<u32>,
 }
 
 impl Host {
-    /// A device that XDP can work with, or why there is none of that name.
-    pub fn ethernet(&self, name: &str) -> Result<&Device> {
-        match self.devices.get(name) {
-            Some(device) if device.is_ethernet => Ok(device),
-            Some(_) => Err(error!(Refused, "{name} is not an Ethernet interface")),
-            None => Err(error!(NotFound, "there is no interface {name}; `ip link` lists them")),
-        }
+    fn new(devices: BTreeMap<u32, Device>, online_cpus: BTreeSet<u32>) -> Self {
+        let indexes = devices.values().flat_map(|device| {
+            device.altnames.iter().chain([&device.name]).map(|name| (name.clone(), device.index))
+        });
+        Self { indexes: indexes.collect(), devices, online_cpus }
     }
 
     pub fn needs_program_to_transmit(&self, device: &Device) -> bool {
@@ -84,13 +92,23 @@ impl Host {
     }
 
     pub fn by_index(&self, index: u32) -> Option<&Device> {
-        self.devices.values().find(|device| device.index == index)
+        self.devices.get(&index)
     }
 
     /// The device itself and, for a bond, the members on which its packets arrive.
     pub fn with_members<'a>(&'a self, device: &'a Device) -> impl Iterator<Item = &'a Device> {
         let is_member = |other: &&Device| device.is_bond && other.controller == Some(device.index);
         std::iter::once(device).chain(self.devices.values().filter(is_member))
+    }
+
+    /// Whether packets to one of this host's addresses may come in on a device. The address may also
+    /// be on the bridge above it, on one of its VLAN devices, or on the loopback.
+    pub fn may_receive(&self, device: &Device, address: IpAddr) -> bool {
+        let has_it = |it: &&Device| it.addresses.iter().any(|own| own.0.address() == address);
+        let is_behind = |it: &Device| {
+            it.is_loopback || Some(it.index) == device.controller || it.peer == Some(device.index)
+        };
+        has_it(&device) || self.devices.values().filter(has_it).all(is_behind)
     }
 }
 

@@ -1,145 +1,123 @@
-//! Reads the devices from rtnetlink, and hears when they change.
+//! Requests and replies on a netlink socket.
+//!
+//! Replies stay bytes, and callers decode only the attributes that they need. Decoding whole
+//! messages would lose a device over an alias or a label that is not UTF-8.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::io::{self, ErrorKind};
+use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt};
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
-use rtnetlink::packet_route::link::{
-    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, XdpAttached,
+use netlink_packet_core::{
+    DoneBuffer, Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST,
+    NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NlaBuffer, NlasIterator,
 };
-use rtnetlink::{Handle, LinkUnspec, MulticastGroup};
-use xdpd_lists::Prefix;
+use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::time::TimeVal;
 
-use super::topology::Topology;
-use super::{Device, Host, features, online_cpus};
-use crate::error::{Context, Result};
-use crate::policy::Mac;
-use crate::sys::ethtool;
+const REPLY_TIME: Duration = Duration::from_secs(4);
+const DUMP_ATTEMPTS: usize = 3;
 
-/// Its methods block, so they are for threads outside the runtime.
-#[derive(Clone)]
-pub struct Netlink {
-    handle: Handle,
-    runtime: tokio::runtime::Handle,
-    last: Arc<Mutex<Host>>,
+pub struct Socket(netlink_sys::Socket);
+
+#[derive(Default)]
+struct Replies {
+    payloads: Vec<Vec<u8>>,
+    /// The list changed while it was being read, so an item may be missing.
+    is_interrupted: bool,
 }
 
-impl Netlink {
-    pub fn connect(runtime: &tokio::runtime::Handle) -> Result<Self> {
-        let _entered = runtime.enter();
-        let (connection, handle, _) =
-            rtnetlink::new_connection().context("cannot open rtnetlink")?;
-        runtime.spawn(connection);
-        Ok(Self { handle, runtime: runtime.clone(), last: Arc::default() })
+impl Socket {
+    pub fn open(protocol: isize) -> io::Result<Self> {
+        let socket = netlink_sys::Socket::new(protocol)?;
+        setsockopt(&socket, sockopt::ReceiveTimeout, &TimeVal::new(REPLY_TIME.as_secs() as _, 0))?;
+        Ok(Self(socket))
     }
 
-    /// Calls `changed` after any news of a device or an address, or after news was lost.
-    pub fn watch(&self, changed: impl Fn() + Send + 'static) -> Result<()> {
-        use MulticastGroup::{Ipv4Ifaddr, Ipv6Ifaddr, Link};
-        let _entered = self.runtime.enter();
-        let (connection, handle, mut news) =
-            rtnetlink::new_multicast_connection(&[Link, Ipv4Ifaddr, Ipv6Ifaddr])
-                .context("cannot listen to rtnetlink")?;
-        self.runtime.spawn(connection);
-        self.runtime.spawn(async move {
-            let _keeps_the_connection = handle;
-            while news.next().await.is_some() {
-                changed();
+    /// The payload of each reply.
+    pub fn request(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        Ok(self.exchange(kind, NLM_F_ACK, payload)?.payloads)
+    }
+
+    /// Under constant churn, even the last attempt may lack an item.
+    pub fn dump(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let mut replies = self.exchange(kind, NLM_F_DUMP, payload)?;
+        for _ in 1..DUMP_ATTEMPTS {
+            if replies.is_interrupted {
+                replies = self.exchange(kind, NLM_F_DUMP, payload)?;
             }
-        });
-        Ok(())
+        }
+        Ok(replies.payloads)
     }
 
-    pub fn host(&self) -> Result<Host> {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
-        let links = self.links(last.devices.values().map(|device| device.index).collect())?;
-        let addresses = self.runtime.block_on(self.handle.address().get().execute().try_collect());
-        let addresses: Vec<AddressMessage> = addresses.context("cannot list the addresses")?;
-        let (online_cpus, can_transmit) = (online_cpus()?, features::can_transmit());
-        let devices = links.iter().map(|link| {
-            let mut device = device(link);
-            let own = addresses.iter().filter(|address| address.header.index == device.index);
-            device.addresses = own.filter_map(address).collect();
-            device.can_transmit = can_transmit.get(&device.index).copied();
-            let known = last.devices.get(&device.name).filter(|known| {
-                (known.index, known.is_running, &last.online_cpus)
-                    == (device.index, device.is_running, &online_cpus)
-            });
-            (device.driver, device.topology) = match known {
-                Some(known) => (known.driver.clone(), known.topology.clone()),
-                None => (ethtool::driver(&device.name).unwrap_or_default(), Topology::of(&device)),
+    fn exchange(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Replies> {
+        let mut header = NetlinkHeader::default();
+        (header.message_type, header.flags) = (kind, NLM_F_REQUEST | flags);
+        header.length = (header.buffer_len() + payload.len()) as u32;
+        self.0.send(&[&encode(&header), payload].concat(), 0)?;
+
+        let mut replies = Replies::default();
+        loop {
+            let datagram = match self.0.recv_from_full() {
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
+                received => received?.0,
             };
-            (device.name.clone(), device)
-        });
-        *last = Host { devices: devices.collect(), online_cpus };
-        Ok(last.clone())
-    }
-
-    /// A listing can skip a device while others are being deleted, and taking that one for gone
-    /// would detach it. So each that seems to have gone is asked for by itself.
-    fn links(&self, mut expected: BTreeSet<u32>) -> Result<Vec<LinkMessage>> {
-        let mut links: BTreeMap<u32, LinkMessage> = BTreeMap::new();
-        let all = self.runtime.block_on(self.handle.link().get().execute().try_collect::<Vec<_>>());
-        links.extend(
-            all.context("cannot list the interfaces")?.into_iter().map(|it| (it.header.index, it)),
-        );
-        expected.retain(|index| !links.contains_key(index));
-        for index in expected {
-            let one = self.runtime.block_on(
-                self.handle.link().get().match_index(index).execute().try_collect::<Vec<_>>(),
-            );
-            links.extend(one.unwrap_or_default().into_iter().map(|link| (index, link)));
+            let mut rest = &datagram[..];
+            while !rest.is_empty() {
+                let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
+                replies.is_interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
+                match outcome(&message).map_err(io::Error::other)? {
+                    Some(0) => return Ok(replies),
+                    Some(code) => return Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                    None => replies.payloads.push(message.payload().to_vec()),
+                }
+                let length = (message.length() as usize).next_multiple_of(4);
+                rest = rest.get(length..).unwrap_or_default();
+            }
         }
-        Ok(links.into_values().collect())
-    }
-
-    pub fn set_promiscuous(&self, device: &Device, on: bool) -> Result<()> {
-        let message = LinkUnspec::new_with_index(device.index).promiscuous(on).build();
-        let done = self.runtime.block_on(self.handle.link().set(message).execute());
-        done.context(format_args!("cannot switch promiscuous mode on {}", device.name))
     }
 }
 
-fn device(link: &LinkMessage) -> Device {
-    let flags = link.header.flags;
-    let mut device = Device {
-        index: link.header.index,
-        is_ethernet: link.header.link_layer_type == LinkLayerType::Ether,
-        is_running: flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
-        is_promiscuous: flags.contains(LinkFlags::Promisc),
-        ..Device::default()
-    };
-    let is_here = !link.attributes.iter().any(|it| matches!(it, LinkAttribute::LinkNetNsId(_)));
-    for attribute in &link.attributes {
-        match attribute {
-            LinkAttribute::IfName(name) => device.name.clone_from(name),
-            LinkAttribute::Address(mac) => device.mac = Mac(mac[..].try_into().unwrap_or_default()),
-            LinkAttribute::Link(index) if is_here => device.peer = Some(*index),
-            LinkAttribute::Mtu(mtu) => device.mtu = *mtu,
-            LinkAttribute::Controller(index) => device.controller = Some(*index),
-            LinkAttribute::LinkInfo(info) => {
-                device.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond));
-            }
-            LinkAttribute::Xdp(xdp) => {
-                device.program_is_generic =
-                    xdp.contains(&LinkXdp::Attached(XdpAttached::SocketBuffer));
-                device.program = xdp.iter().find_map(|part| match part {
-                    LinkXdp::DrvProgId(id) | LinkXdp::SkbProgId(id) => Some(*id),
-                    _ => None,
-                });
-            }
-            _ => {}
+/// For the message that ends an exchange, zero or a negated error number.
+fn outcome(
+    message: &NetlinkBuffer<&[u8]>,
+) -> Result<Option<i32>, netlink_packet_core::DecodeError> {
+    Ok(match message.message_type() {
+        NLMSG_DONE => Some(DoneBuffer::new_checked(message.payload())?.code()),
+        NLMSG_ERROR => {
+            Some(ErrorBuffer::new_checked(message.payload())?.code().map_or(0, Into::into))
         }
-    }
-    device
-}
-
-fn address(message: &AddressMessage) -> Option<(Prefix, Prefix)> {
-    let address: IpAddr = message.attributes.iter().find_map(|attribute| match attribute {
-        AddressAttribute::Address(address) => Some(*address),
         _ => None,
-    })?;
-    Some((address.into(), Prefix::from(address).widened(message.header.prefix_len)))
+    })
+}
+
+pub fn encode(value: &impl Emitable) -> Vec<u8> {
+    let mut bytes = vec![0; value.buffer_len()];
+    value.emit(&mut bytes);
+    bytes
+}
+
+/// The attributes of a message, or those nested in one of them.
+pub struct Attributes<'a>(Vec<NlaBuffer<&'a [u8]>>);
+
+impl<'a> Attributes<'a> {
+    pub fn after_header(length: usize, payload: &'a [u8]) -> io::Result<Self> {
+        let all = NlasIterator::new(payload.get(length..).unwrap_or_default());
+        all.collect::<Result<_, _>>().map(Self).map_err(io::Error::other)
+    }
+
+    pub fn all(&self, kind: u16) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().filter(move |it| it.kind() == kind).map(NlaBuffer::value)
+    }
+
+    pub fn bytes(&self, kind: u16) -> Option<&[u8]> {
+        self.all(kind).next()
+    }
+
+    pub fn number<T: bytemuck::Pod>(&self, kind: u16) -> Option<T> {
+        bytemuck::try_pod_read_unaligned(self.bytes(kind)?).ok()
+    }
+
+    /// Empty if there is no such attribute.
+    pub fn nested(&self, kind: u16) -> io::Result<Attributes<'_>> {
+        Attributes::after_header(0, self.bytes(kind).unwrap_or_default())
+    }
 }

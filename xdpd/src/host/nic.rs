@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use super::topology::sysfs_dir;
-use super::{Device, Host, Netlink};
+use super::{Device, Host, Prober, rtnetlink};
 use crate::error::{Context, Result, error};
 use crate::policy::Policy;
 use crate::policy::text::keywords;
@@ -51,7 +51,18 @@ pub fn wanted(policy: &Policy, host: &Host) -> Values {
 }
 
 impl Setting {
-    pub fn read(self, device: &Device) -> Result<u64> {
+    pub fn read(self, prober: &mut Prober, device: &Device) -> Result<u64> {
+        let device = device.clone();
+        prober.ask(move || self.get(&device))
+    }
+
+    /// False if the driver does not allow it.
+    pub fn write(self, prober: &mut Prober, device: &Device, value: u64) -> Result<bool> {
+        let device = device.clone();
+        prober.ask(move || self.set(&device, value))
+    }
+
+    fn get(self, device: &Device) -> Result<u64> {
         match self {
             Self::Promiscuous => Ok(device.is_promiscuous.into()),
             Self::FlushTimeout | Self::DeferInterrupts => {
@@ -76,10 +87,11 @@ impl Setting {
         })
     }
 
-    /// False if the driver does not allow it.
-    pub fn write(self, netlink: &Netlink, device: &Device, value: u64) -> Result<bool> {
+    fn set(self, device: &Device, value: u64) -> Result<bool> {
         match self {
-            Self::Promiscuous => netlink.set_promiscuous(device, value != 0).map(|()| true),
+            Self::Promiscuous => rtnetlink::set_promiscuous(device.index, value != 0)
+                .map(|()| true)
+                .context(format_args!("cannot switch promiscuous mode on {}", device.name)),
             Self::FlushTimeout | Self::DeferInterrupts => {
                 let file = self.file(device)?;
                 fs::write(&file, value.to_string()).map(|()| true).map_err(|cause| {
@@ -91,7 +103,7 @@ impl Setting {
             Self::StripVlan | Self::StripServiceVlan => {
                 ethtool::set_feature(&device.name, &self.to_string(), value != 0)
                     .context(format_args!("cannot switch {self} on {}", device.name))?;
-                Ok(self.read(device)? == value)
+                Ok(self.get(device)? == value)
             }
         }
     }

@@ -67,9 +67,10 @@ impl Capture {
     pub fn start(engine: &Handle, request: CaptureRequest) -> Result<Self> {
         let now = engine.snapshot();
         let placement = now.view.placement.clone();
-        if !now.view.attached.contains_key(&*request.interface) {
+        let interface = request.interface.parse().ok().map(|name| now.interface_name(&name));
+        let Some(interface) = interface.filter(|name| now.view.attached.contains_key(name)) else {
             bail!(NotFound, "{} is not attached; see `xdpctl status`", quoted(&request.interface));
-        }
+        };
         if let Some(unknown) =
             request.actions.iter().find(|action| !ACTIONS.contains(&action.as_str()))
         {
@@ -94,7 +95,7 @@ impl Capture {
             outcomes: outcome_bits(|it| {
                 request.actions.is_empty() || request.actions.iter().any(|wanted| wanted == it)
             }),
-            interface: placement.device_slots[&*request.interface],
+            interface: placement.device_slots[&interface],
             rule,
             sample: request.sample.max(1),
             snap_length: if request.snap_length == 0 {

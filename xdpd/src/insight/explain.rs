@@ -37,6 +37,8 @@ impl Explainer {
     ) -> Result<Self> {
         let now = engine.snapshot();
         let judge = |trial: Option<Trial>| {
+            let policy = trial.as_ref().map_or(&now.policy, Trial::policy);
+            let interface = &now.host.name_among(interface, policy.interfaces.keys());
             // Two policies are compared as if every limit had room.
             let scene = Scene {
                 interface: interface.clone(),
@@ -98,7 +100,7 @@ pub struct Judge {
 
 impl Judge {
     pub fn new(rehearsal: Rehearsal, interface: &DeviceName, host: &Host) -> Self {
-        let indexed = |name: &DeviceName| Some((host.devices.get(&**name)?.index, name.clone()));
+        let indexed = |name: &DeviceName| Some((host.device(name)?.index, name.clone()));
         let routes = rehearsal.policy.interfaces.keys().filter_map(indexed).collect();
         Self {
             rules: rule_positions(&rehearsal.placement),

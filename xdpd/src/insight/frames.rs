@@ -33,7 +33,8 @@ fn number<const MAX: u32>(key: &str, text: &Option<String>) -> Result<Option<u16
 }
 
 pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Vec<u8>> {
-    let (src, dst) = (field::<IpAddr>("src", &fields.src)?, field::<IpAddr>("dst", &fields.dst)?);
+    let address = |key, text| Result::Ok(field::<IpAddr>(key, text)?.map(|it| it.to_canonical()));
+    let (src, dst) = (address("src", &fields.src)?, address("dst", &fields.dst)?);
     let (proto, ether_type) =
         (field("proto", &fields.proto)?, field::<EtherType>("ether_type", &fields.ether_type)?);
     let is_v6 = src

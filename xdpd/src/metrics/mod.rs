@@ -4,6 +4,7 @@ mod families;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -18,8 +19,8 @@ use tokio::net::TcpListener;
 
 use crate::crowd::{self, Crowd};
 use crate::daemon::Daemon;
-use crate::error::{Context, Result};
-use crate::report;
+use crate::error::{Context, Result, error};
+use crate::{listeners, report};
 
 /// More series than this would burden Prometheus. The API has every rule.
 const MOST_RULES: usize = 1000;
@@ -31,6 +32,12 @@ struct Scraper {
     /// The highest `unconfirmed` and `xsk` shown so far. Each is a difference of two counters read
     /// one after the other, and a dip would look like a reset. Also makes scrapes take turns.
     highest: Mutex<HashMap<String, (u64, u64)>>,
+}
+
+pub fn bind(address: SocketAddr) -> Result<TcpListener> {
+    listeners::bind_tcp(address).and_then(TcpListener::from_std).map_err(|cause| {
+        error!(Failed, "cannot serve metrics on {address}: {cause}; see --metrics-addr")
+    })
 }
 
 pub async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {

@@ -19,6 +19,11 @@ pub enum Action {
 }
 
 impl Action {
+    /// Whether the packet is meant for this host's stack. A route leaves local addresses to it.
+    pub fn delivers(&self) -> bool {
+        matches!(self, Self::Pass | Self::Cpu(_) | Self::Route)
+    }
+
     /// Whether the frame leaves the driver's own receive path, and a stripped VLAN tag with it.
     pub fn diverts(&self) -> bool {
         !matches!(self, Self::Pass | Self::Drop)

@@ -9,7 +9,7 @@ use imbl::ordmap::DiffItem;
 use imbl::{OrdMap, OrdSet};
 use itertools::{EitherOrBoth, Itertools};
 use sha2::{Digest as _, Sha256};
-use xdpd_lists::Prefix;
+use xdpd_lists::{Family, Prefix};
 
 use super::criteria::inside;
 use super::time::{Time, outlasts};
@@ -36,10 +36,6 @@ impl List {
         list
     }
 
-    pub fn prefixes(&self) -> &[Prefix] {
-        &self.prefixes
-    }
-
     /// The SHA-256 of the packed form.
     pub fn digest(&self) -> Digest {
         self.digest
@@ -51,6 +47,12 @@ impl List {
             piece.iter().for_each(|prefix| prefix.pack(&mut bytes));
             bytes
         })
+    }
+
+    /// The bytes of all its pieces.
+    pub fn packed_len(&self) -> usize {
+        let v4 = self.prefixes.partition_point(|prefix| prefix.family() == Family::V4);
+        v4 * (1 + 4) + (self.prefixes.len() - v4) * (1 + 16)
     }
 
     fn has(&self, prefix: Prefix) -> bool {
@@ -78,11 +80,13 @@ pub struct Entries {
     edits: OrdMap<Prefix, Edit>,
     deadlines: OrdSet<(Time, Prefix)>,
     len: usize,
+    singles_len: usize,
 }
 
 impl From<Arc<List>> for Entries {
     fn from(list: Arc<List>) -> Self {
-        Self { len: list.prefixes.len(), list, edits: OrdMap::new(), deadlines: OrdSet::new() }
+        let (edits, deadlines) = Default::default();
+        Self { len: list.prefixes.len(), singles_len: 0, list, edits, deadlines }
     }
 }
 
@@ -93,6 +97,15 @@ impl Entries {
 
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// The entries that were added one by one, and did not come with the list.
+    pub fn singles(&self) -> impl Iterator<Item = Prefix> {
+        self.edits.iter().filter(|(_, edit)| **edit != Edit::Removed).map(|(&prefix, _)| prefix)
+    }
+
+    pub fn singles_len(&self) -> usize {
+        self.singles_len
     }
 
     pub fn list(&self) -> &Arc<List> {
@@ -143,10 +156,12 @@ impl Entries {
         };
         if let Edit::Added(expiry) = before.unwrap_or(as_listed) {
             self.len -= 1;
+            self.singles_len -= usize::from(before.is_some());
             expiry.and_then(|time| self.deadlines.remove(&(time, prefix)));
         }
         if let Edit::Added(expiry) = edit {
             self.len += 1;
+            self.singles_len += usize::from(edit != as_listed);
             expiry.and_then(|time| self.deadlines.insert((time, prefix)));
         }
     }
@@ -158,6 +173,15 @@ impl Entries {
     pub fn expire(&mut self, now: Time) {
         while let Some(&(_, prefix)) = self.deadlines.get_min().filter(|(time, _)| *time <= now) {
             self.put(prefix, Edit::Removed);
+        }
+    }
+
+    /// Turns each IPv4-mapped address, which no packet comes from, into the address that it means.
+    pub fn unmap_addresses(&mut self) {
+        let mapped = self.inside(Prefix::mapped_v4()).filter(|(it, _)| it.unmapped() != *it);
+        for (prefix, expiry) in mapped.collect_vec() {
+            self.remove(prefix);
+            self.add(prefix.unmapped(), expiry);
         }
     }
 

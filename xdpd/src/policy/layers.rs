@@ -22,6 +22,8 @@ use crate::error::{Result, bail, error};
 
 const MAX_INTERFACES: usize = 256;
 const MAX_FORWARDS: usize = 256;
+/// Single bans may go this far beyond the limit on entries, so that no list can keep them out.
+const BAN_RESERVE: usize = 1 << 20;
 
 /// Everything but sets: one layer's share, or both merged.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +33,9 @@ pub struct Policy {
     pub pools: BTreeMap<Name, Pool>,
     pub forwards: BTreeMap<Name, Forward>,
     pub rules: Vec<Arc<Rule>>,
+    /// Where a rule calls an interface by another of its device's names: from that, to its own.
+    #[serde(skip)]
+    pub aliases: BTreeMap<DeviceName, DeviceName>,
 }
 
 impl Policy {
@@ -38,8 +43,18 @@ impl Policy {
         self.rules.iter().position(|rule| *rule.name == *name)
     }
 
+    pub fn applies(&self, rule: &Rule, interface: &DeviceName) -> bool {
+        rule.applies_to(interface)
+            || rule.interfaces.iter().any(|name| self.aliases.get(name) == Some(interface))
+    }
+
     pub fn rules_on(&self, interface: &DeviceName) -> impl Iterator<Item = &Rule> {
-        self.rules.iter().map(Arc::as_ref).filter(move |rule| rule.applies_to(interface))
+        self.rules.iter().map(Arc::as_ref).filter(move |rule| self.applies(rule, interface))
+    }
+
+    /// The interfaces that rules name.
+    pub fn rule_interfaces(&self) -> BTreeSet<&DeviceName> {
+        self.rules.iter().flat_map(|rule| rule.interfaces.iter()).collect()
     }
 
     /// Every action that a packet on this interface may get.
@@ -187,6 +202,7 @@ impl Layers {
             pools: merged(&runtime.pools, &file.pools),
             forwards: merged(&runtime.forwards, &file.forwards),
             rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
+            aliases: BTreeMap::new(),
         };
         self.check_capacities(&policy)?;
         for (name, pool) in &policy.pools {
@@ -233,11 +249,15 @@ impl Layers {
         Ok(())
     }
 
-    pub fn capacities(&self, policy: &Policy) -> [Capacity; 8] {
+    pub fn capacities(&self, policy: &Policy) -> [Capacity; 9] {
+        let entries: usize = self.sets.values().map(Set::len).sum();
+        let bans = self.sets.get(&Name::block()).map_or(0, |block| block.runtime.singles_len());
+        let in_reserve = entries.saturating_sub(MAX_ENTRIES).min(bans).min(BAN_RESERVE);
         [
             ("rules", policy.rules.len(), MAX_RULES),
             ("sets", self.sets.len(), MAX_SETS),
-            ("entries", self.sets.values().map(Set::len).sum(), MAX_ENTRIES),
+            ("entries", entries - in_reserve, MAX_ENTRIES),
+            ("ban_reserve", in_reserve, BAN_RESERVE),
             ("interfaces", policy.interfaces.len(), MAX_INTERFACES),
             ("pools", policy.pools.len(), MAX_POOLS),
             ("adaptive_pools", policy.adaptive_pools().count(), STEERING_SLOTS as usize / 2),

@@ -41,7 +41,7 @@ name_type! {
 }
 
 name_type! {
-    /// Of a network device: what the kernel allows, less control characters.
+    /// A network device's name or altname: what the kernel allows, less control characters.
     DeviceName
 }
 
@@ -79,10 +79,12 @@ impl FromStr for DeviceName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let forbidden = |c: char| c.is_control() || c.is_whitespace() || "/:".contains(c);
-        if !(1..=15).contains(&text.len()) || text.contains(forbidden) || matches!(text, "." | "..")
+        if !(1..=127).contains(&text.len())
+            || text.contains(forbidden)
+            || matches!(text, "." | "..")
         {
             return Err(format!(
-                "{} is not a valid interface name: those have up to 15 bytes, \
+                "{} is not a valid interface name: those have up to 15 bytes (an altname 127), \
                  and no spaces, '/' or ':'",
                 quoted(text)
             ));

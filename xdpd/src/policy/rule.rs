@@ -76,6 +76,14 @@ impl Rule {
         self.action == Action::Drop || !self.limits.is_empty()
     }
 
+    fn allows(&self, wanted: &[Proto]) -> bool {
+        self.proto.is_empty() || self.proto.iter().any(|proto| wanted.contains(proto))
+    }
+
+    pub fn may_have_ports(&self) -> bool {
+        self.allows(&[Proto::TCP, Proto::UDP, Proto::SCTP])
+    }
+
     /// Marks an error as being about one of this rule's keys.
     pub fn blame(&self, key: &str, error: Error) -> Error {
         error.prefixed(format_args!("rule {}", self.name)).at(&["rules", &self.name, key])
@@ -84,21 +92,18 @@ impl Rule {
     /// Refuses what could never match or never work, since that is always a mistake.
     pub fn validate(&self) -> Result<()> {
         let refuse = |key, cause: &str| Err(self.blame(key, error!(Invalid, "{cause}")));
-        let allows = |wanted: &[Proto]| {
-            self.proto.is_empty() || self.proto.iter().any(|proto| wanted.contains(proto))
-        };
         let has_ports = !self.sport.is_empty() || !self.dport.is_empty();
-        if has_ports && !allows(&[Proto::TCP, Proto::UDP, Proto::SCTP]) {
+        if has_ports && !self.may_have_ports() {
             return refuse(
                 "proto",
                 "only tcp, udp and sctp have ports; change proto, or drop them",
             );
         }
-        if !self.tcp_flags.is_empty() && !allows(&[Proto::TCP]) {
+        if !self.tcp_flags.is_empty() && !self.allows(&[Proto::TCP]) {
             return refuse("tcp_flags", "tcp_flags needs proto tcp");
         }
         if !self.icmp_type.is_empty() {
-            if self.proto.is_empty() || !allows(&[Proto::ICMP, Proto::ICMPV6]) {
+            if self.proto.is_empty() || !self.allows(&[Proto::ICMP, Proto::ICMPV6]) {
                 return refuse("icmp_type", "icmp_type needs proto icmp or icmpv6");
             }
             if has_ports || !self.tcp_flags.is_empty() {

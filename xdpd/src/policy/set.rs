@@ -46,14 +46,19 @@ impl SetConfig {
     }
 
     /// Refuses a list with an entry that is too wide, or drops those and returns how many.
-    pub fn enforce_width(&self, prefixes: &mut Vec<Prefix>, skip: bool) -> Result<usize> {
-        let before = prefixes.len();
+    pub fn enforce_width<T>(
+        &self,
+        entries: &mut Vec<T>,
+        prefix: impl Fn(&T) -> Prefix,
+        skip: bool,
+    ) -> Result<usize> {
+        let before = entries.len();
         if skip {
-            prefixes.retain(|&prefix| self.check_width(prefix).is_ok());
+            entries.retain(|entry| self.check_width(prefix(entry)).is_ok());
         } else {
-            prefixes.iter().try_for_each(|&prefix| self.check_width(prefix))?;
+            entries.iter().try_for_each(|entry| self.check_width(prefix(entry)))?;
         }
-        Ok(before - prefixes.len())
+        Ok(before - entries.len())
     }
 }
 
@@ -113,6 +118,13 @@ impl Set {
             entries.container(inner).map(|(prefix, expires_at)| Entry { prefix, layer, expires_at })
         });
         found.max_by_key(|entry| entry.prefix.length())
+    }
+
+    /// An entry that makes all or a part of `prefix` a member.
+    pub fn overlap(&self, prefix: Prefix) -> Option<Entry> {
+        let is_member = |it: Prefix| self.exclusion(it).is_none();
+        let wider = self.container(prefix).filter(|_| is_member(prefix));
+        wider.or_else(|| self.inside(prefix).find(|entry| is_member(entry.prefix)))
     }
 
     /// The entries that are `region` or lie inside it, sorted.

@@ -60,6 +60,12 @@ impl<'a> Comparison<'a> {
         (new + 1..self.rules.len()).filter_map(about).collect()
     }
 
+    /// Whether the rule takes packets that no later rule would have, and so the default would get.
+    pub fn preempts_default(&self, position: usize) -> bool {
+        self.hidden(position).is_none()
+            && !(position + 1..self.rules.len()).any(|later| self.hides(later, position))
+    }
+
     fn hidden(&self, later: usize) -> Option<String> {
         let inner = self.bounds[later];
         let mut candidates = self.bounds[..later].iter().enumerate();

@@ -55,6 +55,7 @@ settings!(Interface {
     block: bool,
     promiscuous: bool,
     batching: Batching,
+    required: bool,
 });
 
 impl Interface {
@@ -81,6 +82,14 @@ impl Interface {
 
     pub fn is_promiscuous(&self) -> bool {
         self.promiscuous.unwrap_or(false)
+    }
+
+    pub fn is_required(&self) -> bool {
+        self.required.unwrap_or(false)
+    }
+
+    pub fn drops_by_default(&self) -> bool {
+        self.default == Some(Action::Drop)
     }
 }
 

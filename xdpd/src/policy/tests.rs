@@ -112,6 +112,7 @@ proptest! {
             let all = Family::ALL.into_iter().flat_map(|family| entries.inside(Prefix::everything(family)));
             prop_assert_eq!(all.collect::<Vec<_>>(), model.clone().into_iter().collect::<Vec<_>>());
             prop_assert_eq!(entries.len(), model.len());
+            prop_assert_eq!(entries.singles_len(), entries.singles().count());
         }
     }
 }

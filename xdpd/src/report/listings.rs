@@ -69,6 +69,7 @@ fn interface_settings(interface: &Interface) -> v1::InterfaceSettings {
         block: Some(interface.blocks()),
         promiscuous: Some(interface.is_promiscuous()),
         batching: Some(interface.batching().to_string()),
+        required: Some(interface.is_required()),
     }
 }
 

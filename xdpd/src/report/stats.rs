@@ -148,7 +148,7 @@ fn interface(
     let configured = snapshot.policy.interfaces.get_key_value(name);
     let actions = configured.map(|(name, _)| snapshot.policy.actions_on(name)).unwrap_or_default();
     let is_broadcast = |action: &&Action| matches!(action, Action::Forward(name) if snapshot.policy.forwards[name].balance() == ForwardBalance::Broadcast);
-    let is_bond = snapshot.host.devices.get(name).is_some_and(|device| device.is_bond);
+    let is_bond = snapshot.host.device(name).is_some_and(|device| device.is_bond);
     if count(Outcome::RedirectBroadcast) > 0 || actions.iter().any(is_broadcast) {
         stats.inexact = "broadcast copies cannot be told from other transmits".into();
     } else if is_bond && (count(Outcome::Tx) > 0 || actions.contains(&Action::Tx)) {

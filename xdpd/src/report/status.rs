@@ -10,7 +10,11 @@ use crate::host::Device;
 use crate::policy::{Cpus, Time};
 
 /// `more_problems` are those that the engine does not know of.
-pub fn status(snapshot: &Snapshot, started_at: Time, more_problems: Option<String>) -> Status {
+pub fn status(
+    snapshot: &Snapshot,
+    started_at: Time,
+    more_problems: impl IntoIterator<Item = String>,
+) -> Status {
     let Snapshot { state, policy, host, view, .. } = snapshot;
     let interfaces = listings::interfaces(snapshot);
     let (mut problems, mut notes) = (snapshot.problems.clone(), Vec::new());
@@ -114,6 +118,6 @@ pub fn mute_egresses(snapshot: &Snapshot) -> impl Iterator<Item = &Device> {
         .flat_map(|(name, _)| policy.actions_on(name))
         .unique()
         .flat_map(|it| policy.egresses(it));
-    let devices = targets.sorted().dedup().filter_map(|name| host.devices.get(&**name));
+    let devices = targets.sorted().dedup().filter_map(|name| host.device(name));
     devices.filter(|device| device.is_running && device.can_transmit == Some(false))
 }

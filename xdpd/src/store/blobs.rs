@@ -72,21 +72,24 @@ impl Blobs {
         Ok(list)
     }
 
-    /// Deletes a few parts of what is not in `needed`. False once none is left.
-    pub fn collect_some(
+    /// Deletes so many parts, or all, of what is not in `needed`. False if there was none.
+    pub fn collect(
         &mut self,
         db: &Connection,
         needed: &HashSet<Digest>,
+        most: Option<usize>,
     ) -> rusqlite::Result<bool> {
         self.whole.retain(|digest| needed.contains(digest));
-        let mut query = db.prepare_cached("SELECT DISTINCT digest FROM blobs")?;
-        let stored: Vec<Digest> =
-            query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
-        let Some(unused) = stored.iter().find(|digest| !needed.contains(*digest)) else {
-            return Ok(false);
-        };
-        let sql =
-            "DELETE FROM blobs WHERE rowid IN (SELECT rowid FROM blobs WHERE digest = ? LIMIT 4)";
-        db.execute(sql, [unused]).map(|_| true)
+        let mut query = db.prepare_cached("SELECT rowid, digest FROM blobs")?;
+        let mut parts: Vec<(i64, Digest)> =
+            query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+        parts.retain(|(_, digest)| !needed.contains(digest));
+        parts.sort_unstable();
+        let transaction = db.unchecked_transaction()?;
+        // The latest come first: they lie at the end of the file, where no page has to move.
+        for (row, _) in parts.iter().rev().take(most.unwrap_or(usize::MAX)) {
+            db.prepare_cached("DELETE FROM blobs WHERE rowid = ?")?.execute([row])?;
+        }
+        transaction.commit().map(|()| !parts.is_empty())
     }
 }

@@ -12,6 +12,8 @@ use crate::error::{Context, Error, Result, bail, error};
 
 const FILE: &str = "state.db";
 const VERSION: i32 = 1;
+/// The size at which the write-ahead log starts again from its beginning.
+pub const LOG_BYTES: u64 = 4 << 20;
 /// "xdpd"
 const APPLICATION_ID: i32 = 0x7864_7064;
 
@@ -59,7 +61,9 @@ pub fn open(dir: &Path) -> Result<Connection> {
 
 pub fn accept(db: &Connection) -> rusqlite::Result<()> {
     db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 4194304; PRAGMA temp_store = MEMORY")
+    db.execute_batch(&format!(
+        "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = {LOG_BYTES}; PRAGMA temp_store = MEMORY"
+    ))
 }
 
 /// Builds the file under another name, so that a crash leaves either none or a whole one.

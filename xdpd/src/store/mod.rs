@@ -3,21 +3,20 @@
 mod blobs;
 mod database;
 mod generation;
+mod space;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use rusqlite::{Connection, ErrorCode, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, params};
 
 pub use database::{path_in, purge};
 
 use crate::error::{Error, Result, error};
 use crate::host::nic::{self, Setting};
-use crate::policy::{Digest, Layers, List, Time};
+use crate::policy::{Layers, Time};
 use crate::state::{Pending, State};
 use blobs::Blobs;
 
@@ -42,13 +41,21 @@ pub struct Store {
     blobs: Blobs,
     /// What the database holds. `None` until the first save.
     saved: Option<State>,
+    has_freed_pages: bool,
     pub secret: [u64; 3],
 }
 
 impl Store {
     pub fn open(dir: &Path) -> Result<Self> {
         let (db, path) = (database::open(dir)?, path_in(dir));
-        let mut store = Self { db, path, blobs: Blobs::default(), saved: None, secret: [0; 3] };
+        let mut store = Self {
+            db,
+            path,
+            blobs: Blobs::default(),
+            saved: None,
+            has_freed_pages: false,
+            secret: [0; 3],
+        };
         store.read().map_err(|cause| database::damaged(&store.path, &cause))?;
         database::accept(&store.db).map_err(|cause| store.failed(cause.into()))?;
         Ok(store)
@@ -66,70 +73,58 @@ impl Store {
         let current = generation::read(&self.db, &mut self.blobs, CURRENT)?;
         let before = generation::read(&self.db, &mut self.blobs, ROLLBACK)?;
         self.blobs.lists.clear();
-        let deadline = confirm_by.map(Time::from_millis);
-        let pending = before.zip(deadline).map(|(before, deadline)| Pending { deadline, before });
+        let (deadline, seconds) = (confirm_by.map(Time::from_millis), self.read_wait(confirm_by)?);
+        let pending = before
+            .zip(deadline)
+            .map(|(before, deadline)| Pending::resume(deadline, seconds, before));
         let rejected = rejected.as_deref().map(serde_json::from_str).transpose()?;
         self.saved =
             current.map(|layers| State { revision: revision as u64, layers, pending, rejected });
         Ok(())
     }
 
+    fn read_wait(&self, confirm_by: Option<i64>) -> rusqlite::Result<Option<u32>> {
+        if !self.db.table_exists(None, "confirm_wait")? {
+            return Ok(None);
+        }
+        let sql = "SELECT seconds FROM confirm_wait WHERE confirm_by = ?";
+        self.db.query_row(sql, [confirm_by], |row| row.get(0)).optional()
+    }
+
     /// Returns once the state is durable. After a failure the database holds what it held.
     pub fn save(&mut self, state: &State) -> Result<()> {
+        self.save_after(state, || Ok(()))
+    }
+
+    /// Writes the state, does `work`, and commits only if that succeeds. So a disk that is full
+    /// nearly always shows before the work, and undoing the write takes no disk at all.
+    pub fn save_after(&mut self, state: &State, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.missing_lists(&state.layers)?;
         let mut blobs = self.blobs.clone();
-        self.write(&mut blobs, state).map_err(|cause| self.failed(cause))?;
+        let transaction = self.write(&mut blobs, state).map_err(|cause| self.failed(cause))?;
+        work()?;
+        transaction.commit().map_err(|cause| self.failed(cause.into()))?;
         (self.blobs, self.saved) = (blobs, Some(state.clone()));
         Ok(())
     }
 
-    fn write(&mut self, blobs: &mut Blobs, state: &State) -> StoreResult<()> {
-        let db = self.db.transaction()?;
+    fn write(&self, blobs: &mut Blobs, state: &State) -> StoreResult<Transaction<'_>> {
+        let db = self.db.unchecked_transaction()?;
         let (old, new) = (generations(self.saved.as_ref()), generations(Some(state)));
         for (number, (old, new)) in [CURRENT, ROLLBACK].into_iter().zip(old.into_iter().zip(new)) {
             generation::write(&db, blobs, number, old, new)?;
         }
         let confirm_by = state.pending.as_ref().map(|pending| pending.deadline.millis());
+        if let Some(seconds) = state.pending.as_ref().and_then(|pending| pending.seconds) {
+            db.execute_batch(include_str!("confirm_wait.sql"))?;
+            let sql = "REPLACE INTO confirm_wait (rowid, confirm_by, seconds) VALUES (1, ?, ?)";
+            db.execute(sql, params![confirm_by, seconds])?;
+        }
         let rejected = state.rejected.as_ref().map(serde_json::to_string).transpose()?;
         db.prepare_cached("UPDATE daemon SET revision = ?, confirm_by = ?, rejected = ?")?
             .execute(params![state.revision as i64, confirm_by, rejected])?;
-        Ok(db.commit()?)
-    }
-
-    /// The lists of `layers` that a save would have to write.
-    pub fn missing_lists(&self, layers: &Layers) -> Vec<Arc<List>> {
-        let lists = generation::lists(layers).concat().into_iter().map(|(_, list)| list.clone());
-        lists.filter(|list| !self.blobs.whole.contains(&list.digest())).collect()
-    }
-
-    /// Writes part of a list ahead of the save that will name it, which also makes it durable.
-    pub fn stage(&mut self, digest: Digest, part: u32, bytes: &[u8], is_last: bool) -> Result<()> {
-        self.without_waiting_for_the_disk(|store| {
-            blobs::write_part(&store.db, digest, part, bytes)
-        })?;
-        if is_last {
-            self.blobs.whole.insert(digest);
-        }
-        Ok(())
-    }
-
-    /// Deletes a little of what no saved state names. False once nothing is left to delete.
-    pub fn collect_garbage(&mut self) -> Result<bool> {
-        let mut needed = HashSet::new();
-        for layers in generations(self.saved.as_ref()).into_iter().flatten() {
-            needed.insert(blobs::digest(layers.file.text.as_bytes()));
-            needed.extend(generation::lists(layers).concat().iter().map(|(_, list)| list.digest()));
-        }
-        self.without_waiting_for_the_disk(|store| store.blobs.collect_some(&store.db, &needed))
-    }
-
-    fn without_waiting_for_the_disk<T>(
-        &mut self,
-        write: impl FnOnce(&mut Self) -> rusqlite::Result<T>,
-    ) -> Result<T> {
-        let written =
-            self.db.execute_batch("PRAGMA synchronous = NORMAL").and_then(|()| write(self));
-        let restored = self.db.execute_batch("PRAGMA synchronous = FULL");
-        restored.and(written).map_err(|cause| self.failed(cause.into()))
+        db.cache_flush()?;
+        Ok(db)
     }
 
     /// What the NIC settings were before xdpd changed them.

@@ -27,7 +27,7 @@ fn sample() -> State {
     block.runtime = Arc::new(List::new(vec![prefix("10.0.0.0/8"), prefix("2001:db8::/32")])).into();
     block.runtime.remove(prefix("10.0.0.0/8"));
     block.runtime.add(prefix("203.0.113.9"), Some(Time::from_millis(4_000_000_000_000)));
-    let pending = Some(Pending { deadline: Time::from_millis(4_100_000_000_000), before });
+    let pending = Some(Pending::resume(Time::from_millis(4_100_000_000_000), None, before));
     State { revision: 7, layers, pending, rejected: None }
 }
 
@@ -58,6 +58,27 @@ fn each_save_reads_back_whole() {
         drop(store);
         assert_holds(dir.path(), &state);
     }
+}
+
+#[test]
+fn a_save_whose_work_fails_leaves_no_trace() {
+    let (dir, state) = (tempfile::tempdir().unwrap(), sample());
+    let mut store = Store::open(dir.path()).unwrap();
+    store.save(&state).unwrap();
+    let mut refused = State { revision: 8, ..state.clone() };
+    refused.roll_back();
+    // A copy of the files is what a crash at that moment would leave.
+    let crashed = tempfile::tempdir().unwrap();
+    let outcome = store.save_after(&refused, || {
+        for file in std::fs::read_dir(dir.path()).unwrap().map(Result::unwrap) {
+            std::fs::copy(file.path(), crashed.path().join(file.file_name())).unwrap();
+        }
+        Err(crate::error::error!(Failed, "the kernel says no"))
+    });
+    assert_eq!(outcome.unwrap_err().message, "the kernel says no");
+    assert_holds(crashed.path(), &state);
+    drop(store);
+    assert_holds(dir.path(), &state);
 }
 
 /// The file is a database as version 1 wrote it. It must never be regenerated.

@@ -249,6 +249,12 @@ impl XdpLink {
         unsafe { call(BPF_LINK_DETACH, |attr| attr.link_detach.link_fd = raw(&self.0)).map(drop) }
     }
 
+    /// Zero once the device is gone.
+    pub fn device_index(&self) -> io::Result<u32> {
+        // SAFETY: it is an info structure, and every member of its union is plain data.
+        unsafe { info::<bpf_link_info>(&self.0).map(|info| info.__bindgen_anon_1.xdp.ifindex) }
+    }
+
     pub fn program_id(&self) -> io::Result<u32> {
         // SAFETY: it is an info structure.
         unsafe { info::<bpf_link_info>(&self.0).map(|info| info.prog_id) }

@@ -1,0 +1,65 @@
+//! `--confirm` and `--output` may stand anywhere on the line, but not every command takes them.
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches};
+
+use super::Cli;
+use crate::output::Format;
+
+/// By the last word of the command.
+const CHANGES: [&str; 11] = [
+    "attach", "detach", "block", "unblock", "reload", "reset", "add", "del", "load", "destroy",
+    "set",
+];
+const WITHOUT_JSON: [&str; 2] = ["top", "capture"];
+
+/// The command line, with each command's help showing only the flags that it takes.
+pub fn command() -> clap::Command {
+    let root = Cli::command();
+    let flags: Vec<Arg> = root.get_arguments().cloned().collect();
+    hide_foreign_flags(root, &flags)
+}
+
+fn hide_foreign_flags(command: clap::Command, flags: &[Arg]) -> clap::Command {
+    if command.has_subcommands() {
+        return command.mut_subcommands(|inner| hide_foreign_flags(inner, flags));
+    }
+    let name = command.get_name().to_owned();
+    let foreign = flags.iter().filter(|flag| match flag.get_id().as_str() {
+        "confirm" => !CHANGES.contains(&&*name),
+        "output" => WITHOUT_JSON.contains(&&*name),
+        _ => false,
+    });
+    // A command's own flag takes the place of the global one.
+    command.args(foreign.map(|flag| flag.clone().hide(true)))
+}
+
+/// A failure comes with the form of output that was asked for, as far as that can be told.
+pub fn parse() -> Result<Cli, (clap::Error, Format)> {
+    let parsed = command().try_get_matches().and_then(|matches| {
+        let (cli, name) = (Cli::from_arg_matches(&matches)?, last_word(&matches));
+        let refuse = |cause| Err(clap::Error::raw(ErrorKind::ArgumentConflict, cause));
+        if cli.confirm.is_some() && !CHANGES.contains(&name) {
+            return refuse("--confirm goes only with a command that changes the policy\n");
+        }
+        if cli.output == Format::Json && WITHOUT_JSON.contains(&name) {
+            return refuse("top and capture have no JSON form; stats and explain do\n");
+        }
+        Ok(cli)
+    });
+    parsed.map_err(|cause| (cause, if asks_for_json() { Format::Json } else { Format::Text }))
+}
+
+/// The parser stops at its first error, and so may not have got as far as the flag.
+fn asks_for_json() -> bool {
+    let words: Vec<_> = std::env::args_os().collect();
+    words.windows(2).any(|pair| (pair[0] == "-o" || pair[0] == "--output") && pair[1] == "json")
+        || words
+            .iter()
+            .any(|word| ["-ojson", "-o=json", "--output=json"].iter().any(|it| word == it))
+}
+
+fn last_word(matches: &ArgMatches) -> &str {
+    let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand());
+    words.last().map_or("", |(word, _)| word)
+}

@@ -1,0 +1,104 @@
+//! The wait for a confirmation, and the ways in which it ends.
+
+use std::sync::Arc;
+
+use tracing::info;
+use xdpd_proto::v1::ChangeResult;
+
+use super::Engine;
+use super::change::Change;
+use super::enforce::{Saving, Way};
+use crate::error::{Result, bail};
+use crate::policy::{Layers, Name, Time};
+use crate::state::{Pending, State};
+
+impl Engine {
+    /// Starts a wait for confirmation, or lets a ban through one that is running.
+    pub(super) fn arrange_confirmation(
+        &self,
+        next: &mut State,
+        changes: &[Change],
+        seconds: u32,
+    ) -> Result<()> {
+        match &mut next.pending {
+            None if seconds == 0 => {}
+            None => next.pending = Some(Pending::begin(seconds, self.state.layers.clone())),
+            Some(pending) if seconds == 0 && changes.iter().all(Change::is_ban) => {
+                add_bans(&mut pending.before, changes);
+            }
+            Some(Pending { deadline, .. }) => bail!(
+                Refused,
+                "a change is waiting for confirmation until {deadline}, and only bans go through; \
+                 run `xdpctl confirm` or `xdpctl rollback`"
+            ),
+        }
+        Ok(())
+    }
+
+    pub fn confirm(&mut self, caller: &str) -> Result<ChangeResult> {
+        if self.timed_out {
+            bail!(Refused, "too late: the change was rolled back; make it again with --confirm");
+        }
+        self.end_wait(caller, "confirm", |next| {
+            next.pending = None;
+            if next.has_rejected(&next.layers) {
+                next.rejected = None;
+            }
+        })
+    }
+
+    pub fn roll_back(&mut self, caller: &str) -> Result<ChangeResult> {
+        self.end_wait(caller, "rollback", State::roll_back)
+    }
+
+    /// Neither ending waits for the disk. If it is lost, the stored deadline undoes the change.
+    fn end_wait(&mut self, caller: &str, what: &str, end: fn(&mut State)) -> Result<ChangeResult> {
+        let mut result =
+            ChangeResult { changed: self.state.pending.is_some(), ..Default::default() };
+        if result.changed {
+            let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
+            end(&mut next);
+            if next.layers.is_same(&self.state.layers) {
+                (self.state, self.is_saved, self.has_garbage) = (next, false, true);
+            } else {
+                next.layers.expire(Time::now());
+                self.undo_pending(next)?;
+            }
+            info!(%caller, revision = self.state.revision, "{what}");
+            self.catch_up_on_disk();
+            result.warnings.extend(self.disk_problem.clone());
+            self.publish();
+        } else {
+            result.warnings.push("no change is waiting for confirmation".into());
+        }
+        Ok(self.finish(result))
+    }
+
+    /// `next` is the state after its rollback.
+    pub(super) fn undo_pending(&mut self, next: State) -> Result<()> {
+        self.look_at_host()?;
+        let policy = Arc::new(next.layers.resolve()?);
+        let undoes_reload = self.state.awaits_confirmed_reload();
+        self.enforce(next, policy, Way::tolerant(), Saving::Later)?;
+        if undoes_reload {
+            self.reload_error = Some(rolled_back(&self.state));
+        }
+        Ok(())
+    }
+}
+
+pub fn rolled_back(state: &State) -> String {
+    let path = state.layers.file.path.display();
+    format!("{path} was rolled back; edit it, or run `xdpctl reload --confirm 60s` and confirm it")
+}
+
+/// False if they were all there. An address that this config excludes stays out through that.
+pub fn add_bans(layers: &mut Layers, changes: &[Change]) -> bool {
+    let (block, mut is_news) = (layers.sets.entry(Name::block()).or_default(), false);
+    for change in changes.iter().filter(|change| change.is_ban()) {
+        let Change::AddEntries { prefixes, expiry, .. } = change else { continue };
+        block.in_runtime = true;
+        prefixes.iter().for_each(|&prefix| is_news |= block.runtime.add(prefix, *expiry));
+    }
+    is_news
+}

@@ -1,0 +1,54 @@
+//! Finds who is shut out: by a change that is about to be made, or still after an unban.
+
+use itertools::Itertools;
+use xdpd_lists::Prefix;
+
+use crate::host::Host;
+use crate::policy::{Action, AddressMatch, DeviceName, Policy, Rule, Session, Sets};
+
+/// A bound on the work and on the size of the answer.
+const MOST_PREFIXES: usize = 64;
+
+/// Why the session would be cut off by the new policy, if the old one lets it live.
+pub fn cuts_off(
+    session: Session,
+    (old, old_sets): (&Policy, &Sets),
+    (new, new_sets): (&Policy, &Sets),
+    host: &Host,
+) -> Option<String> {
+    let is_on_its_way = |name: &&DeviceName| {
+        session.is_remote()
+            && host.device(name).is_some_and(|it| host.may_receive(it, session.server.ip()))
+    };
+    let interfaces = new.interfaces.keys().filter(is_on_its_way).collect_vec();
+    let obstacles = session.obstacles(new, new_sets, &interfaces);
+    let (name, obstacle) =
+        obstacles.iter().find(|(name, _)| session.obstacles(old, old_sets, &[name]).is_empty())?;
+    let client = session.client.ip();
+    Some(format!("this cuts off your own SSH session from {client}, by {obstacle} on {name}"))
+}
+
+/// The sets and rules that drop an unbanned source all the same.
+pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<String> {
+    let by_source =
+        policy.rules.iter().filter(|it| it.action == Action::Drop && !it.src.is_empty());
+    let warning = |prefix: Prefix, rule: &Rule| {
+        let name = &rule.name;
+        rule.src.iter().find_map(|source| match source {
+            AddressMatch::Set(set) => {
+                let entry = sets.get(set)?.overlap(prefix)?;
+                Some(format!(
+                    "{prefix} is still in set {set}, by the {} entry {}, and rule {name} drops that set",
+                    entry.layer, entry.prefix
+                ))
+            }
+            AddressMatch::Block(block) => {
+                let is_named = block.prefixes().any(|it| it.overlaps(prefix) && it.length() > 0);
+                is_named.then(|| format!("{prefix} is still dropped by rule {name}, as part of {block}"))
+            }
+        })
+    };
+    let prefixes = &prefixes[..prefixes.len().min(MOST_PREFIXES)];
+    let pairs = by_source.cartesian_product(prefixes);
+    pairs.filter_map(|(rule, &prefix)| warning(prefix, rule)).take(MOST_PREFIXES).collect()
+}

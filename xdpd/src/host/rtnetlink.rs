@@ -1,0 +1,115 @@
+//! Reads the devices from rtnetlink, and hears when they change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+use std::{io, thread};
+
+use libc::{
+    IFA_ADDRESS, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINK,
+    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_PROP_LIST, IFLA_XDP, RTM_GETADDR,
+    RTM_GETLINK, RTM_SETLINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR, RTNLGRP_LINK,
+};
+use netlink_packet_core::Emitable;
+use netlink_packet_route::address::AddressHeader;
+use netlink_packet_route::link::{
+    LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage,
+};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use xdpd_lists::Prefix;
+
+use super::Device;
+use super::netlink::{Attributes, Socket, encode};
+use crate::policy::Mac;
+
+const IFLA_XDP_DRV_PROG_ID: u16 = 5;
+const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+
+/// By index. A dump can skip a device while others are being deleted, and taking that one for gone
+/// would detach it. So each of `expected` counts as gone only once the kernel has said so.
+pub fn devices(expected: &BTreeSet<u32>) -> io::Result<BTreeMap<u32, Device>> {
+    let socket = Socket::open(NETLINK_ROUTE)?;
+    let read = |reply: &Vec<u8>| device(reply).map(|device| (device.index, device));
+    let dump = socket.dump(RTM_GETLINK, &link_request(0))?;
+    let mut devices: BTreeMap<u32, Device> = dump.iter().map(read).collect::<Result<_, _>>()?;
+    for &index in expected {
+        if !devices.contains_key(&index) {
+            match socket.request(RTM_GETLINK, &link_request(index)) {
+                Err(cause) if cause.raw_os_error() == Some(libc::ENODEV) => {}
+                replies => devices.extend([read(&replies?.concat())?]),
+            }
+        }
+    }
+    for reply in socket.dump(RTM_GETADDR, &encode(&AddressHeader::default()))? {
+        let header = AddressHeader::parse(&reply).map_err(io::Error::other)?;
+        let attributes = Attributes::after_header(header.buffer_len(), &reply)?;
+        let v4 = attributes.number::<[u8; 4]>(IFA_ADDRESS).map(IpAddr::from);
+        let address = v4.or(attributes.number::<[u8; 16]>(IFA_ADDRESS).map(IpAddr::from));
+        if let Some((device, address)) = devices.get_mut(&header.index).zip(address) {
+            let own = Prefix::from(address);
+            device.addresses.push((own, own.widened(header.prefix_len)));
+        }
+    }
+    Ok(devices)
+}
+
+fn link_request(index: u32) -> Vec<u8> {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    // Only with a mask does the kernel size a dump's buffer for a device with many altnames.
+    message.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+    encode(&message)
+}
+
+fn device(reply: &[u8]) -> io::Result<Device> {
+    let header = LinkHeader::parse(reply).map_err(io::Error::other)?;
+    let link = Attributes::after_header(header.buffer_len(), reply)?;
+    let (xdp, info) = (link.nested(IFLA_XDP)?, link.nested(IFLA_LINKINFO)?);
+    let generic = xdp.number(IFLA_XDP_SKB_PROG_ID);
+    Ok(Device {
+        name: text(link.bytes(IFLA_IFNAME).unwrap_or_default()),
+        altnames: link.nested(IFLA_PROP_LIST)?.all(IFLA_ALT_IFNAME).map(text).collect(),
+        index: header.index,
+        is_ethernet: header.link_layer_type == LinkLayerType::Ether,
+        is_loopback: header.flags.contains(LinkFlags::Loopback),
+        is_bond: info.bytes(IFLA_INFO_KIND) == Some(b"bond\0"),
+        is_running: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        is_promiscuous: header.flags.contains(LinkFlags::Promisc),
+        mtu: link.number(IFLA_MTU).unwrap_or_default(),
+        controller: link.number(IFLA_MASTER),
+        program: xdp.number(IFLA_XDP_DRV_PROG_ID).or(generic),
+        program_is_generic: generic.is_some(),
+        mac: Mac(link.number(IFLA_ADDRESS).unwrap_or_default()),
+        peer: link.number(IFLA_LINK).filter(|_| link.bytes(IFLA_LINK_NETNSID).is_none()),
+        ..Device::default()
+    })
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
+}
+
+pub fn set_promiscuous(index: u32, on: bool) -> io::Result<()> {
+    let mut header = LinkHeader { index, change_mask: LinkFlags::Promisc, ..LinkHeader::default() };
+    header.flags.set(LinkFlags::Promisc, on);
+    Socket::open(NETLINK_ROUTE)?.request(RTM_SETLINK, &encode(&header)).map(drop)
+}
+
+/// Calls `changed` after any news of a device or an address, or after news was lost.
+pub fn watch(changed: impl Fn() + Send + 'static) -> io::Result<()> {
+    let mut socket = netlink_sys::Socket::new(NETLINK_ROUTE)?;
+    socket.bind_auto()?;
+    for group in [RTNLGRP_LINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR] {
+        socket.add_membership(group)?;
+    }
+    let listen = move || {
+        loop {
+            // What the news says does not matter, so it is not even copied.
+            if socket.recv(&mut &mut [0][..], 0).is_err() {
+                thread::sleep(Duration::from_millis(10));
+            }
+            changed();
+        }
+    };
+    thread::Builder::new().name("netlink".into()).spawn(listen).map(drop)
+}

@@ -1,0 +1,97 @@
+//! Keeps large lists from filling the disk, and gives their room back.
+//!
+//! SQLite needs room in its log even to delete, so a disk that a list has filled may stay full.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use nix::sys::statvfs::statvfs;
+
+use super::database::LOG_BYTES;
+use super::{Store, blobs, generation, generations};
+use crate::error::{Context, Result, bail};
+use crate::policy::{Digest, Layers, List};
+
+/// What a list has to leave free, for bans and for its own removal.
+const SPARE_BYTES: u64 = 256 << 10;
+
+impl Store {
+    /// The lists of `layers` that a save would have to write, if the disk has room for them.
+    pub fn missing_lists(&self, layers: &Layers) -> Result<Vec<Arc<List>>> {
+        let lists = generation::lists(layers).concat().into_iter().map(|(_, list)| list.clone());
+        let missing: Vec<_> = lists.filter(|it| !self.blobs.whole.contains(&it.digest())).collect();
+        let bytes: u64 = missing.iter().map(|list| list.packed_len() as u64).sum();
+        if bytes > 0 {
+            // Each page passes through the log, which is reused once it has reached its size.
+            self.check_room(bytes + bytes / 64 + bytes.min(LOG_BYTES))?;
+        }
+        Ok(missing)
+    }
+
+    fn check_room(&self, bytes: u64) -> Result<()> {
+        let path = self.path.display();
+        let disk = statvfs(&self.path).context(format_args!("cannot look at {path}"))?;
+        let (needed, free) = (bytes + SPARE_BYTES, disk.blocks_available() * disk.fragment_size());
+        // A filesystem without a size, such as ramfs, shows no blocks at all.
+        if disk.blocks() > 0 && free < needed {
+            let [needed, free] = [needed, free].map(|bytes| bytes as f64 / f64::from(1 << 20));
+            bail!(
+                Exhausted,
+                "cannot write {path}: the disk is full, with {free:.1} MiB free where the list \
+                 needs {needed:.1} MiB; free some space"
+            );
+        }
+        Ok(())
+    }
+
+    /// Writes part of a list ahead of the save that will name it, which also makes it durable.
+    pub fn stage(&mut self, digest: Digest, part: u32, bytes: &[u8], is_last: bool) -> Result<()> {
+        // Someone else may be filling the disk too.
+        self.check_room(bytes.len() as u64)?;
+        self.without_waiting_for_the_disk(|store| {
+            blobs::write_part(&store.db, digest, part, bytes)
+        })?;
+        if is_last {
+            self.blobs.whole.insert(digest);
+        }
+        Ok(())
+    }
+
+    /// Deletes a little of what no saved state names. False once nothing is left to delete.
+    pub fn collect_garbage(&mut self) -> Result<bool> {
+        let mut needed = HashSet::new();
+        for layers in generations(self.saved.as_ref()).into_iter().flatten() {
+            needed.insert(blobs::digest(layers.file.text.as_bytes()));
+            needed.extend(generation::lists(layers).concat().iter().map(|(_, list)| list.digest()));
+        }
+        // Small steps let bans come between. One step writes the least, because pages that are cut
+        // off the file never reach the log.
+        let most = self.check_room(2 * LOG_BYTES).is_ok().then_some(4);
+        self.without_waiting_for_the_disk(|store| {
+            let has_deleted = store.blobs.collect(&store.db, &needed, most)?;
+            store.has_freed_pages |= has_deleted;
+            if !has_deleted && (store.has_freed_pages || store.has_long_log()) {
+                // Only a checkpoint makes the files smaller.
+                store.db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?;
+                store.has_freed_pages = false;
+            }
+            Ok(has_deleted)
+        })
+    }
+
+    /// As a large transaction leaves it, even one that failed.
+    fn has_long_log(&self) -> bool {
+        let log = std::fs::metadata(self.path.with_extension("db-wal"));
+        log.is_ok_and(|log| log.len() > 2 * LOG_BYTES)
+    }
+
+    fn without_waiting_for_the_disk<T>(
+        &mut self,
+        write: impl FnOnce(&mut Self) -> rusqlite::Result<T>,
+    ) -> Result<T> {
+        let written =
+            self.db.execute_batch("PRAGMA synchronous = NORMAL").and_then(|()| write(self));
+        let restored = self.db.execute_batch("PRAGMA synchronous = FULL");
+        restored.and(written).map_err(|cause| self.failed(cause.into()))
+    }
+}
