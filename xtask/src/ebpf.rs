@@ -22,9 +22,9 @@ const TARGET: &str = "bpfel-unknown-none";
 const PROGRAMS: &str = "xdpd-ebpf";
 pub const RIVALS: &str = "rivals.bpf.o";
 
-/// Rebuilds the object of the repository at `tree`, and writes it there.
-pub fn refresh(tree: &Path) -> Result<()> {
-    let folder = tree.join("xdp-ebpf");
+/// Rebuilds the committed object.
+pub fn refresh() -> Result<()> {
+    let folder = root().join("xdp-ebpf");
     let object = build(&folder, PROGRAMS)?;
     fs::create_dir_all(folder.join("object"))?;
     fs::write(folder.join(OBJECT), object)?;

@@ -4,10 +4,11 @@ mod dist;
 mod ebpf;
 mod packages;
 mod python;
+mod releases;
+mod selection;
 mod shell;
 mod test;
 mod unpack;
-mod upgrade;
 mod vm;
 
 use anyhow::Result;
@@ -44,7 +45,7 @@ fn main() -> Result<()> {
             ebpf::build_rivals(&target_dir().join("release"))?;
             in_lab("xdpd-bench", &["xdp-tools", "nftables", "time"], &arguments)
         }
-        Task::BuildEbpf => ebpf::refresh(root()),
+        Task::BuildEbpf => ebpf::refresh(),
         Task::Dist => dist::run(),
     }
 }

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::shell::{Run, as_root, cargo, target_dir};
+use crate::selection::{Selection, needs_releases};
+use crate::shell::{Run, as_root, cargo, command, target_dir};
 use crate::vm::initramfs::Initramfs;
 use crate::vm::kernel::{Kernel, SERIES};
-use crate::{ebpf, packages, python, unpack, upgrade, vm};
+use crate::{ebpf, packages, python, releases, unpack, vm};
 
 const TOOLS: &[&str] = &["nftables", "openssl", "python3", "tcpdump", "tmux", "tshark"];
 const GUEST_PROGRAMS: [&str; 6] = ["ip", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
@@ -23,9 +24,6 @@ const GUEST_MODULES: [&str; 9] = [
     "sch_ingress",
     "cls_bpf",
 ];
-/// The oldest kernel has the strictest verifier, and its tracepoints differ most from today's.
-const ALWAYS_IN_A_GUEST: [&str; 5] =
-    ["verifier::", "guest::", "parser::", "ledger::all_is_well", "ledger::a_cpumap_queue"];
 /// Two NICs joined by a hub, which has no other port.
 const GUEST_NICS: [&str; 8] = [
     "-netdev",
@@ -46,7 +44,8 @@ pub struct Options {
     /// With --vm, only this kernel
     #[arg(long, requires = "vm", value_parser = SERIES)]
     kernel: Option<String>,
-    /// Run only the kernel tests whose names contain one of these; with --vm, only in the guests
+    /// Run only the kernel tests whose names contain one of these; with --vm, only in the guests.
+    /// One that matches no test is an error
     filters: Vec<String>,
 }
 
@@ -58,39 +57,51 @@ struct Built {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::LAB, TOOLS].concat())?;
-    let filters: Vec<&str> = options.filters.iter().map(String::as_str).collect();
     let built = build()?;
-    if filters.is_empty() {
+    let listing = command(&built.tests).args(["--list", "--format=terse"]).read()?;
+    let mut tests: Vec<&str> = listing.lines().filter_map(|it| it.strip_suffix(": test")).collect();
+    let not_run = releases::missing_from_history().map(|commit| {
+        tests.retain(|test| !needs_releases(test));
+        format!(
+            "The compatibility tests did not run: they need the commit {commit} from git history."
+        )
+    });
+    let outcome = Selection::of(&tests, &options.filters, options.vm)
+        .and_then(|chosen| run_selection(options, &built, &chosen));
+    not_run.iter().for_each(|note| println!("{note}"));
+    outcome
+}
+
+fn run_selection(options: &Options, built: &Built, chosen: &Selection<'_>) -> Result<()> {
+    if options.filters.is_empty() {
         ebpf::check_committed()?;
         cargo(&["test", "--release", "--locked", "--workspace"]).run()?;
     }
-    if filters.is_empty() || filters.iter().any(|filter| "upgrade".contains(filter)) {
-        upgrade::build_next_release(&built.bin_dir)?;
-    }
-    if filters.is_empty() || !options.vm {
+    let releases = match chosen.all().any(needs_releases) {
+        true => releases::build(&built.bin_dir)?,
+        false => Vec::new(),
+    };
+    // With no name at all, the test program would run everything.
+    if !chosen.on_host.is_empty() {
         python::prepare()?;
-        for service in ["fail2ban", "prometheus"] {
-            unpack::debian_package(service, &built.bin_dir.join("debian"))?;
+        for package in ["fail2ban", "libfaketime", "prometheus"] {
+            unpack::debian_package(package, &built.bin_dir.join("debian"))?;
         }
         // One at a time: each counts packets exactly, and some fill both CPUs.
-        as_root(&built.tests)?
-            .args(["--test-threads=1", "--skip", "guest::"])
-            .args(&filters)
-            .run()?;
+        let mut tests = as_root(&built.tests)?;
+        let status = tests.args(["--test-threads=1", "--exact"]).args(&chosen.on_host).status()?;
+        ensure!(status.success(), "the kernel tests failed: {status}");
     }
-    if options.vm {
-        let is_chosen =
-            |series: &&str| options.kernel.as_deref().is_none_or(|only| only == *series);
-        for series in SERIES.into_iter().filter(is_chosen) {
-            if filters != [vm::systemd::FILTER] {
-                in_guest(series, &built, &filters)?;
-            }
-            if filters.is_empty() || filters.contains(&vm::systemd::FILTER) {
-                vm::systemd::run(series)?;
-            }
+    let is_chosen = |series: &&str| options.kernel.as_deref().is_none_or(|only| only == *series);
+    for series in
+        SERIES.into_iter().take(if options.vm { SERIES.len() } else { 1 }).filter(is_chosen)
+    {
+        if !chosen.in_guests.is_empty() {
+            in_guest(series, built, &releases, &chosen.in_guests)?;
         }
-    } else if filters.is_empty() {
-        in_guest(SERIES[0], &built, &ALWAYS_IN_A_GUEST)?;
+        if chosen.systemd {
+            vm::systemd::run(series)?;
+        }
     }
     Ok(())
 }
@@ -110,17 +121,17 @@ fn build() -> Result<Built> {
     Ok(Built { tests: tests.context("cargo built no kernel tests")?, bin_dir })
 }
 
-fn in_guest(series: &str, built: &Built, filters: &[&str]) -> Result<()> {
+fn in_guest(series: &str, built: &Built, releases: &[PathBuf], tests: &[&str]) -> Result<()> {
     let kernel = Kernel::fetch(series)?;
     println!("Booting Linux {}", kernel.release);
     let mut guest = Initramfs::new(&target_dir().join("vm").join(series))?;
     guest.add_modules(&kernel, &GUEST_MODULES)?;
     guest.add_program(&built.tests, "kernel-tests")?;
     GUEST_PROGRAMS.iter().try_for_each(|name| guest.add_host_program(name))?;
-    for name in ["xdpd", "xdpctl", "xsk-consumer", upgrade::NEXT_RELEASE] {
-        if built.bin_dir.join(name).exists() {
-            guest.add_program(&built.bin_dir.join(name), name)?;
-        }
+    let own = ["xdpd", "xdpctl", "xsk-consumer"].map(|name| built.bin_dir.join(name));
+    let released = releases.iter().flat_map(|home| releases::PROGRAMS.map(|name| home.join(name)));
+    for program in own.into_iter().chain(released) {
+        guest.add_program(&program, &program.strip_prefix(&built.bin_dir)?.to_string_lossy())?;
     }
     guest.add_file(
         &built.bin_dir.join(ebpf::RIVALS),
@@ -133,9 +144,9 @@ fn in_guest(series: &str, built: &Built, filters: &[&str]) -> Result<()> {
         environment += " XDPD_TEST_DATA=/data";
     }
     let script = format!(
-        "{environment} /usr/local/bin/kernel-tests --test-threads=1 --color=never --show-output --skip host:: {} \
+        "{environment} /usr/local/bin/kernel-tests --test-threads=1 --color=never --show-output --exact {} \
          && echo {}\npoweroff -f",
-        filters.join(" "),
+        tests.join(" "),
         vm::SUCCESS
     );
     vm::boot(&kernel, &guest.pack(&script)?, 60, &GUEST_NICS)

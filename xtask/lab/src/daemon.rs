@@ -12,7 +12,7 @@ use std::{env, thread};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
-use tonic::transport::Channel;
+use tonic::transport::{Channel, Endpoint};
 use xdpd_proto::v1::xdpd_client::XdpdClient;
 use xdpd_proto::v1::{GetStatsRequest, Stats};
 
@@ -36,14 +36,15 @@ pub struct Daemon {
     dir: PathBuf,
     /// What the next start runs: a program and its first arguments.
     pub launcher: Vec<PathBuf>,
+    pub xdpctl: PathBuf,
     child: Option<Child>,
 }
 
 impl Daemon {
     /// Writes the config, without starting anything.
     pub fn new(lab: &Lab, config: &str) -> Self {
-        let daemon =
-            Self { dir: lab.dir().to_owned(), launcher: vec![binary("xdpd")], child: None };
+        let (launcher, xdpctl) = (vec![binary("xdpd")], binary("xdpctl"));
+        let daemon = Self { dir: lab.dir().to_owned(), launcher, xdpctl, child: None };
         daemon.configure(config);
         daemon
     }
@@ -128,7 +129,7 @@ impl Daemon {
 
     /// xdpctl, with the line split at spaces, in the lab's folder.
     pub fn ctl_command(&self, line: &str) -> Command {
-        let mut command = Command::new(binary("xdpctl"));
+        let mut command = Command::new(&self.xdpctl);
         command.args(line.split_whitespace()).env("XDPD_SOCKET", self.path("xdpd.sock"));
         command.current_dir(&self.dir);
         command
@@ -151,8 +152,13 @@ impl Daemon {
         serde_json::from_str(&self.ctl(&format!("-o json {line}")).stdout).unwrap()
     }
 
+    pub async fn channel(&self) -> Channel {
+        let endpoint = Endpoint::from_shared(format!("unix:{}", self.path("xdpd.sock").display()));
+        endpoint.unwrap().connect().await.unwrap()
+    }
+
     pub async fn client(&self) -> XdpdClient<Channel> {
-        XdpdClient::connect(format!("unix:{}", self.path("xdpd.sock").display())).await.unwrap()
+        XdpdClient::new(self.channel().await)
     }
 
     /// Talks to the API from a test that is not asynchronous.

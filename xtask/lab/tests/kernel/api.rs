@@ -1,7 +1,6 @@
 //! The gRPC API, as another program uses it.
 
 use tonic::Code;
-use tonic::transport::Endpoint;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
@@ -22,8 +21,7 @@ fn ban(entries: Vec<String>) -> AddEntriesRequest {
 fn health_and_reflection() {
     let bed = Testbed::new(0, "");
     bed.call(async |_| {
-        let endpoint = Endpoint::try_from(format!("unix:{}", bed.path("xdpd.sock").display()));
-        let channel = endpoint.unwrap().connect().await.unwrap();
+        let channel = bed.channel().await;
         for service in ["", "xdpd.v1.Xdpd"].map(String::from) {
             let answer =
                 HealthClient::new(channel.clone()).check(HealthCheckRequest { service }).await;

@@ -6,6 +6,7 @@ use std::process::Command;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Ran, binary};
 
+use crate::state::disk::hosts;
 use crate::testbed::Testbed;
 
 fn lines(count: usize, line: impl Fn(usize) -> String) -> String {
@@ -46,6 +47,19 @@ mod host {
         let mut command = Command::new("prlimit");
         command.arg(format!("--data={}", mebibytes << 20)).arg(binary("xdpd"));
         Ran::of(command.args(["--check", "--config"]).arg(daemon.path("xdpd.toml")))
+    }
+
+    #[test]
+    fn a_ban_has_room_when_another_set_has_every_entry() {
+        let mut bed = Testbed::new(1, "interfaces.eth0 = {}");
+        bed.call(async |mut client| client.load_set(hosts("big", 1 << 24)).await.unwrap());
+        bed.try_ctl("set add other 192.0.2.1").ends(1, &["16777217 entries"]);
+        bed.lab.write("list", "192.0.2.1\n");
+        bed.try_ctl("set load block list").ends(1, &["16777217 entries"]);
+        bed.ctl("block 192.0.2.7 2001:db8::7");
+        bed.expect("capacity_used resource=ban_reserve", 2);
+        bed.daemon.reboot();
+        bed.drops_only(&["192.0.2.7", "2001:db8::7"], &["192.0.2.1"]);
     }
 
     #[test]

@@ -71,6 +71,21 @@ fn silence_undoes_a_change_even_across_a_restart() {
 }
 
 #[test]
+fn a_wait_that_lapsed_does_not_spoil_the_next() {
+    let lab = Lab::enter();
+    let daemon = Daemon::start(&lab, "");
+    for line in ["block 10.0.0.2", "unblock 10.0.0.2", "rule add all --action drop"] {
+        daemon.ctl("block 10.0.0.1 --confirm 1s");
+        eventually("the ban is undone", || !is_pending(&daemon));
+        daemon.ctl("set add other 10.0.0.9");
+        daemon.try_ctl("confirm").ends(1, &["too late"]);
+        daemon.ctl(&format!("{line} --confirm 1h"));
+        assert_eq!(daemon.json("confirm")["changed"], true, "{line}");
+        assert_eq!(is_member(&daemon, "block", "10.0.0.2"), line.starts_with("block"));
+    }
+}
+
+#[test]
 fn a_confirmed_change_stays() {
     let lab = Lab::enter();
     let _peer = lab.peer(1);

@@ -1,10 +1,11 @@
 //! Tests of the real programs and binaries, in a real kernel, each in namespaces of its own.
 //!
 //! Those under `guest` need the devices and CPUs of the QEMU guests. Those under `host` need tools
-//! that the guests lack. All others run in both.
+//! that the guests lack. All others run in both. Those under `release` need git history.
 
 mod access;
 mod adaptive;
+mod advice;
 mod api;
 mod attach;
 mod background;
@@ -24,12 +25,16 @@ mod handover;
 mod host;
 mod ledger;
 mod limits;
+mod loads;
+mod names;
 mod no_gap;
+mod outages;
 mod parser;
 mod probe;
 mod profile;
 mod redirects;
 mod reference;
+mod release;
 mod rules;
 mod sets;
 mod startup;
@@ -37,5 +42,4 @@ mod state;
 mod steering;
 mod testbed;
 mod tunnels;
-mod upgrade;
 mod verifier;

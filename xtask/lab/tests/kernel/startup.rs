@@ -2,13 +2,15 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Ran, binary, run};
+use xdpd_lab::{Daemon, Lab, Ran, binary, run};
 
+use crate::no_gap::holdings::PINS;
+use crate::probe::{arrives, problems};
 use crate::testbed::Testbed;
 
 const NEEDED: [&str; 3] = ["bpf", "net_admin", "perfmon"];
@@ -135,4 +137,31 @@ fn checking_needs_no_privileges() {
     };
     check("192.0.2.1\n").ok();
     check("192.0.2.1\n192.0.2.300\n").ends(1, &["list", "line 2"]);
+}
+
+#[test]
+fn another_layout_of_the_counters_starts_a_new_ledger_and_says_so() {
+    let lab = Lab::enter();
+    let peer = lab.peer(1);
+    let banned = peer.udp(9).from("192.0.2.1");
+    let mut daemon = Daemon::start(&lab, "[interfaces.eth1]");
+    daemon.ctl("block 192.0.2.1");
+    assert!(!arrives(&peer.wire(), &banned));
+    daemon.expect("dropped_packets_total", 1);
+    let before = daemon.json("status");
+
+    daemon.stop();
+    let (own, other) =
+        (format!("ledger-{}", before["ledger_layout"]), Path::new(PINS).join("ledger-0"));
+    fs::rename(Path::new(PINS).join(own), &other).unwrap();
+    daemon.resume();
+
+    let status = daemon.json("status");
+    assert!(status["notes"].to_string().contains("new ledger"), "{status}");
+    assert_eq!(status["tracepoints"], before["tracepoints"]);
+    assert_eq!(problems(&daemon), "");
+    assert!(!other.exists());
+    daemon.expect("dropped_packets_total", 0);
+    assert!(!arrives(&peer.wire(), &banned));
+    daemon.expect("dropped_packets_total", 1);
 }

@@ -1,7 +1,8 @@
 //! Tests that need tools which the guests lack.
 
+mod clock;
 mod fail2ban;
 mod prometheus;
-mod python;
+pub mod python;
 mod readers;
 mod top;

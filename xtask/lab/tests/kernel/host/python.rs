@@ -11,10 +11,14 @@ use crate::probe::{arrives, drops};
 
 #[test]
 fn the_example_works_on_the_socket_and_over_tls() {
+    try_the_example_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."));
+}
+
+/// With the client and the .proto files of the source tree at `root`.
+pub fn try_the_example_of(root: &Path) {
     let lab = Lab::enter();
     let peer = lab.peer(1);
     let daemon = Daemon::start(&lab, &format!("[interfaces.eth1]{}", certificates::set_up(&lab)));
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let python = || {
         let mut python = Command::new(binary("python-env/bin/python"));
         // A proxy from the environment would be asked for the lab's loopback address.

@@ -69,6 +69,11 @@ impl Holdings {
         }
     }
 
+    /// What would stay if the daemon ended.
+    pub fn in_the_kernel(self) -> (BTreeSet<PathBuf>, usize, usize) {
+        (self.pins, self.programs, self.cpumap_threads)
+    }
+
     /// Waits for idle threads to end, and for the kernel to free what nothing holds.
     #[track_caller]
     pub fn assert_no_more_in(&self, daemon: &Daemon) {

@@ -50,8 +50,11 @@ pub fn write_policy(daemon: &Daemon, number: u32) {
 
 impl Scene {
     pub fn start(lab: &Lab) -> Self {
+        Self::start_with(lab, Daemon::new(lab, ""))
+    }
+
+    pub fn start_with(lab: &Lab, mut daemon: Daemon) -> Self {
         let peers = [lab.peer(1), lab.peer(2)];
-        let mut daemon = Daemon::new(lab, "");
         write_policy(&daemon, 0);
         daemon.resume();
         daemon.ctl(&format!("block {BANNED}"));
@@ -70,8 +73,14 @@ impl Scene {
         self.counters = now;
     }
 
-    /// Ends the traffic, and checks each packet's fate and count, and that nothing has leaked.
+    /// Ends the traffic, and checks that the daemon holds no more than it did at first.
     pub fn finish(&mut self) {
+        self.end_traffic();
+        self.holdings.assert_no_more_in(&self.daemon);
+    }
+
+    /// Checks each packet's fate and count.
+    pub fn end_traffic(&mut self) {
         self.check_counters();
         let (rounds, daemon) = (self.traffic.finish(), &self.daemon);
         println!("{} packets", 4 * rounds);
@@ -84,6 +93,5 @@ impl Scene {
         daemon.expect("devmap_sent_packets_total egress=eth2", rounds);
         assert_eq!(daemon.metrics().ledger_difference(), 0);
         assert_eq!(daemon.json("stats")["ledger"]["balanced"], true);
-        self.holdings.assert_no_more_in(daemon);
     }
 }

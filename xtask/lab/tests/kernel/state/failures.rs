@@ -1,90 +1,12 @@
-//! When the disk, the kernel or the database fails, nothing is half done.
+//! When the kernel or the database fails, nothing is half done.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
 
-use xdpd_lab::{Daemon, Lab, Ran, eventually, run};
+use xdpd_lab::{Daemon, Lab, Ran, run};
 
 use crate::no_gap::holdings::files_in;
-use crate::probe::{drops, is_member, problems, program_id, revision};
-
-const DISK_BYTES: u64 = 4 << 20;
-
-fn start_on_a_small_disk(lab: &Lab) -> Daemon {
-    let state = lab.dir().join("state");
-    fs::create_dir(&state).unwrap();
-    run(&format!("mount -t tmpfs -o size={DISK_BYTES} tmpfs {}", state.display()));
-    Daemon::start(lab, "[interfaces.eth1]")
-}
-
-fn fill_the_disk(daemon: &Daemon) {
-    let mut filler = File::create(daemon.path("state/filler")).unwrap();
-    let full = io::copy(&mut io::repeat(1).take(DISK_BYTES), &mut filler).unwrap_err();
-    assert_eq!(full.kind(), io::ErrorKind::StorageFull);
-}
-
-fn unmount(mut daemon: Daemon) {
-    daemon.stop();
-    run(&format!("umount {}", daemon.path("state").display()));
-}
-
-#[test]
-fn a_full_disk_refuses_changes_and_leaves_everything_agreeing() {
-    let lab = Lab::enter();
-    let _peers = (lab.peer(1), lab.peer(2));
-    let mut daemon = start_on_a_small_disk(&lab);
-    daemon.ctl("block 10.0.0.1");
-    let before = (daemon.ctl("export").stdout, revision(&daemon));
-    let assert_unchanged = |daemon: &Daemon| {
-        assert_eq!((daemon.ctl("export").stdout, revision(daemon)), before);
-        assert!(drops("eth1", "10.0.0.1") && !drops("eth1", "10.0.0.2"));
-        assert_eq!(program_id("eth2"), None);
-    };
-    fill_the_disk(&daemon);
-    lab.write("list.txt", "10.0.0.2\n");
-    daemon.configure("interfaces.eth1.default = 'drop'");
-    for line in [
-        "block 10.0.0.2",
-        "unblock 10.0.0.1",
-        "set load block list.txt",
-        "rule add all --action drop",
-        "attach eth2",
-        "detach eth1",
-        "reload",
-        "reset",
-    ] {
-        daemon.try_ctl(line).ends(1, &["disk is full"]);
-        assert_unchanged(&daemon);
-    }
-    daemon.configure("[interfaces.eth1]");
-    daemon.reboot();
-    assert_unchanged(&daemon);
-
-    fs::remove_file(daemon.path("state/filler")).unwrap();
-    daemon.ctl("set load block list.txt");
-    daemon.reboot();
-    assert!(!drops("eth1", "10.0.0.1") && drops("eth1", "10.0.0.2"));
-    assert_eq!(problems(&daemon), "");
-    unmount(daemon);
-}
-
-#[test]
-fn a_full_disk_does_not_stop_the_way_out_of_a_lockout() {
-    let lab = Lab::enter();
-    let _peer = lab.peer(1);
-    let mut daemon = start_on_a_small_disk(&lab);
-    daemon.ctl("block 10.0.0.1 --confirm 2s");
-    fill_the_disk(&daemon);
-    eventually("the ban is undone", || !is_member(&daemon, "block", "10.0.0.1"));
-    assert!(!drops("eth1", "10.0.0.1"));
-    daemon.reboot();
-    assert!(!drops("eth1", "10.0.0.1"));
-
-    fs::remove_file(daemon.path("state/filler")).unwrap();
-    eventually("the disk has caught up", || problems(&daemon).is_empty());
-    unmount(daemon);
-}
+use crate::probe::{drops, is_member, program_id, revision};
 
 /// One more descriptor at each attempt makes each kernel call of a swap fail in turn.
 #[test]

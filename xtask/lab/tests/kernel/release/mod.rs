@@ -1,0 +1,97 @@
+//! Holds this build to each release, which `cargo xtask test` builds from git history.
+
+mod contract;
+mod upgrade;
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use xdpd_lab::{Daemon, Lab, binary};
+
+/// A folder with an xdpd and an xdpctl. That of a release has its `source` too.
+struct Build(PathBuf);
+
+impl Build {
+    fn current() -> Self {
+        Self(binary("xdpd").with_file_name(""))
+    }
+
+    fn release(commit: &str) -> Self {
+        Self(binary(&format!("releases/{commit}/xdpd")).with_file_name(""))
+    }
+
+    fn releases() -> Vec<Self> {
+        let folders = fs::read_dir(Self::current().0.join("releases")).expect("use `cargo xtask`");
+        let all: Vec<_> = folders.map(|folder| Self(folder.unwrap().path())).collect();
+        assert!(!all.is_empty(), "no release is built");
+        all
+    }
+
+    /// Not started yet.
+    fn daemon(&self, lab: &Lab, config: &str) -> Daemon {
+        let mut daemon = Daemon::new(lab, config);
+        (daemon.launcher, daemon.xdpctl) = (vec![self.0.join("xdpd")], self.0.join("xdpctl"));
+        daemon
+    }
+}
+
+/// Puts this build's daemon in the place of a running one, and keeps the client.
+fn upgrade(daemon: &mut Daemon) {
+    daemon.stop();
+    daemon.launcher = vec![binary("xdpd")];
+    daemon.resume();
+}
+
+/// Their values depend on the build, or are prose for people.
+const FREE: [&str; 11] = [
+    "version",
+    "program_id",
+    "instructions",
+    "verified_instructions",
+    "tables_layout",
+    "ledger_layout",
+    "started_at",
+    "warnings",
+    "error",
+    "message",
+    "fix",
+];
+
+/// Where `new` lacks something of `old`, if it does. It may have more. Under the keys in
+/// [`FREE`] and `free`, only the type has to stay.
+fn lack(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
+    match (old, new) {
+        (Value::Object(old), Value::Object(new)) => old.iter().find_map(|(key, old)| {
+            let Some(new) = new.get(key) else { return Some(format!("{key} is gone")) };
+            let is_free = FREE.contains(&&**key) || free.contains(&&**key);
+            let has_its_type = std::mem::discriminant(old) == std::mem::discriminant(new);
+            lack(old, new, free)
+                .filter(|_| !is_free || !has_its_type)
+                .map(|it| format!("{key}: {it}"))
+        }),
+        (Value::Array(old), Value::Array(new)) => {
+            let is_kept = |old: &&Value| new.iter().any(|new| lack(old, new, free).is_none());
+            old.iter().find(|old| !is_kept(old)).map(|old| format!("{old} is not among {new:?}"))
+        }
+        _ => (old != new).then(|| format!("{old} became {new}")),
+    }
+}
+
+#[test]
+fn the_comparison_notices_what_would_break_a_script() {
+    let old = serde_json::json!({ "a": [{ "b": 1 }], "version": "1" });
+    for (new, is_kept) in [
+        (r#"{"a": [{"b": 2}, {"b": 1, "c": 3}], "version": "2", "d": 4}"#, true),
+        (r#"{"a": [{"b": 2}], "version": "1"}"#, false),
+        (r#"{"a": [{"c": 1}], "version": "1"}"#, false),
+        (r#"{"a": [{"b": 1}], "version": 1}"#, false),
+        (r#"{"a": [{"b": 1}]}"#, false),
+    ] {
+        assert_eq!(
+            lack(&old, &serde_json::from_str(new).unwrap(), &[]).is_none(),
+            is_kept,
+            "{new}"
+        );
+    }
+}
