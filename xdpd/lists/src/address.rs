@@ -100,15 +100,17 @@ pub(crate) fn may_be_typo(word: &str) -> bool {
 }
 
 /// A stricter test, for free text that stands among addresses: `192.0.2.3203.0.113.9`, `2001:db8:1`.
-/// Dates, times and host names do not pass it.
+/// Dates, times, host names and URLs do not pass it.
 pub(crate) fn is_mangled(text: &str) -> bool {
+    let letters = text.chars().filter(|c| c.is_alphabetic() && !c.is_ascii_hexdigit()).count();
+    let is_wordy = letters > 2 && (text.len() > 18 || !text.starts_with(char::is_numeric));
     let has_two_numbers = text.split('.').filter(|group| is_number(group)).count() >= 2;
     let is_hex = text.bytes().all(|byte| byte.is_ascii_hexdigit() || b":/".contains(&byte));
     let has_long_group = text.split(':').any(|group| group.len() > 2);
-    text.contains("::")
-        || (has_two_numbers && text.matches('.').count() >= 2)
-        || (is_hex && has_long_group && text.matches(':').count() >= 2)
-        || mentions_address(text)
+    !is_wordy
+        && (text.contains("::")
+            || (has_two_numbers && text.matches('.').count() >= 2)
+            || (is_hex && has_long_group && text.matches(':').count() >= 2))
 }
 
 #[cfg(test)]

@@ -66,7 +66,12 @@ impl Block {
         } else if first > last {
             Err(Flaw::Reversed)
         } else {
-            Ok(Self { first, last, cleared_host_bits: false })
+            // Each end is a single address. All of them together are what bogon lists hold.
+            let range = Self { first, last, cleared_host_bits: false };
+            Ok(match range.is_mapped_network() && range != Prefix::mapped_v4().into() {
+                true => Self { first: first.unmapped(), last: last.unmapped(), ..range },
+                false => range,
+            })
         }
     }
 

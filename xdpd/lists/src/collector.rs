@@ -49,7 +49,9 @@ impl Notice {
             Self::Allowed => {
                 "loaded a range whose level is above 127, which in this format means \"allowed\"; remove such rows"
             }
-            Self::NotAnAddress => "left out a value that stands among addresses and is none",
+            Self::NotAnAddress => {
+                "left out a value that is no address, though it resembles or stands among them"
+            }
         }
     }
 }

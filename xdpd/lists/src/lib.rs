@@ -9,6 +9,7 @@ mod collector;
 mod columns;
 mod encoding;
 mod error;
+mod hosts;
 mod input;
 mod ipset;
 mod json;

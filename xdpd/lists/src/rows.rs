@@ -5,6 +5,7 @@ use crate::collector::{Collector, Notice};
 use crate::columns::{self, Word, Words};
 use crate::encoding::plain_line;
 use crate::error::{Error, quote};
+use crate::hosts::HostsRows;
 use crate::options::FORMAT_RANGES;
 use crate::scanner::Scanner;
 use crate::{Block, Format, Prefix, address, kind};
@@ -23,12 +24,15 @@ pub(crate) fn read(
     format: Format,
     collector: &mut Collector,
 ) -> Result<(), Error> {
-    let mut scratch = String::new();
+    let (mut scratch, mut hosts) = (String::new(), HostsRows::default());
+    let start = collector.position();
     loop {
         if format == Format::Auto {
             read_plain_v4(scanner, collector)?;
         }
-        let Some((number, line)) = scanner.next_line()? else { return Ok(()) };
+        let Some((number, line)) = scanner.next_line()? else {
+            return hosts.check(collector.position() - start);
+        };
         let line = plain_line(line, &mut scratch);
         if line.contains('\0') {
             let cause = "the list holds binary data, or text in two encodings: save it as UTF-8";
@@ -40,7 +44,7 @@ pub(crate) fn read(
         match parse_row(line, format) {
             Ok(None) => {}
             Ok(Some(block)) => {
-                add_row(number, line, block, collector)?;
+                add_row(number, line, block, &mut hosts, collector)?;
                 if scanner.lacks_last_ending() && seems_cut_off(block) {
                     let cause = format!(
                         "the list ends in the middle of a line, in what would be {block}: download it again"
@@ -64,15 +68,19 @@ pub(crate) fn read(
 }
 
 /// Adds a row's entry, and heeds those of its other columns that change what it means.
-fn add_row(number: u64, line: &str, block: Block, collector: &mut Collector) -> Result<(), Error> {
+fn add_row(
+    number: u64,
+    line: &str,
+    block: Block,
+    hosts: &mut HostsRows,
+    collector: &mut Collector,
+) -> Result<(), Error> {
     let mut words = Words(columns::strip_comment(line).0).map(|word| word.text);
     let [first, second, third] = std::array::from_fn(|_| words.next().unwrap_or(""));
-    if is_hosts_row(first, second) {
-        let cause = format!(
-            "{} blocks a name, as in a hosts file: this is a list of names, and xdpd takes addresses",
-            quote(line)
-        );
-        return Err(Error::at(number, cause));
+    // As `xdpctl set list` prints an entry.
+    let is_listing = matches!(second, "file" | "runtime");
+    if !second.is_empty() && !is_listing {
+        hosts.see(number, first, [second, third].into_iter().chain(words));
     }
     // The second column of an ipfilter.dat.
     if first.contains('-') && second.parse::<u8>().is_ok_and(|level| level > 127) {
@@ -80,19 +88,10 @@ fn add_row(number: u64, line: &str, block: Block, collector: &mut Collector) -> 
     }
     let position = collector.position();
     collector.add(number, block)?;
-    // As `xdpctl set list` prints an entry.
-    if matches!(second, "file" | "runtime") && third.ends_with('Z') {
+    if is_listing && third.ends_with('Z') {
         collector.expire_from(position, number, third)?;
     }
     Ok(())
-}
-
-/// A name that is sent nowhere: `0.0.0.0 ads.example`.
-fn is_hosts_row(address: &str, name: &str) -> bool {
-    matches!(address, "0.0.0.0" | "127.0.0.1" | "::" | "::1")
-        && name.trim_matches('.').contains('.')
-        && name.rsplit('.').next().is_some_and(|top| top.starts_with(char::is_alphabetic))
-        && !name.starts_with("localhost")
 }
 
 /// A prefix that has lost the last digit of its length: `192.0.1.0/2`.

@@ -26,7 +26,10 @@ pub(crate) fn read(
     let error = loop {
         // Anything but a failed read means that another document follows.
         match parser.end() {
-            Ok(()) => return check_field_found(field, &progress, collector),
+            Ok(()) => {
+                walker.finish();
+                return check_field_found(field, &progress, collector);
+            }
             Err(error) if error.is_io() => break error,
             Err(_) => {}
         }

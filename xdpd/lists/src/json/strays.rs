@@ -17,6 +17,8 @@ struct Stray {
     line: u64,
     /// Present if it was probably meant as an address.
     cause: Option<String>,
+    /// Whether it is too like an address to be a version or a date.
+    is_striking: bool,
 }
 
 impl Stray {
@@ -53,13 +55,26 @@ impl Strays {
         path.waiting.drain(..).try_for_each(|stray| stray.report(collector))
     }
 
+    /// A mangled address may have had its array to itself.
+    pub(super) fn finish(self, collector: &mut Collector) {
+        let left = self.0.into_values().flat_map(|path| path.waiting).filter(|it| it.is_striking);
+        let mut lines: Vec<u64> = left.map(|stray| stray.line).collect();
+        lines.sort_unstable();
+        lines.into_iter().for_each(|line| collector.note(line, Notice::NotAnAddress));
+    }
+
     pub(super) fn other(
         &mut self,
         path: &str,
         (line, text, flaw): (u64, &str, Flaw),
         collector: &mut Collector,
     ) -> Result<(), Error> {
-        let stray = || Stray { line, cause: address::is_mangled(text).then(|| flaw.explain(text)) };
+        let stray = || {
+            let cause = address::is_mangled(text).then(|| flaw.explain(text));
+            let is_striking =
+                cause.is_some() && (text.matches('.').count() > 2 || text.contains("::"));
+            Stray { line, cause, is_striking }
+        };
         match self.path(path) {
             Some(path) if path.has_addresses => return stray().report(collector),
             Some(path) if path.waiting.len() < MOST_WAITING => path.waiting.push(stray()),

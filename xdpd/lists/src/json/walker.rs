@@ -98,6 +98,10 @@ impl<'a, 'out> Walker<'a, 'out> {
         Value { walker: self, place }.deserialize(parser).map(drop)
     }
 
+    pub(super) fn finish(self) {
+        self.strays.finish(self.collector);
+    }
+
     pub(super) fn into_refusal(self) -> Option<Error> {
         self.refusal
     }
@@ -231,6 +235,7 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
     }
 
     fn visit_unit<E: de::Error>(self) -> Result<Found, E> {
+        self.walker.collector.note_content();
         self.walker.check(Ok(Found::Nothing))
     }
 
@@ -269,6 +274,9 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<Found, A::Error> {
         let inner = self.inner_place()?;
         let walker = self.walker;
+        if inner.depth > 1 {
+            walker.collector.note_content();
+        }
         let parent = walker.path.len();
         let mut holder: Option<(String, Found)> = None;
         let (mut has_length, mut has_address_keys) = (false, false);

@@ -13,7 +13,15 @@ fn a_hosts_file_is_a_list_of_names_whatever_the_options() {
             assert!(message.ends_with("this is a list of names, and xdpd takes addresses"));
         }
     }
-    assert_eq!(entries("192.0.2.1 host.example\n127.0.0.1 # see.example"), "192.0.2.1 127.0.0.1");
+    for list in [
+        "0.0.0.0 adserver",
+        "127.0.0.1 localhost ads.example\nff02::1 ip6-allnodes",
+        "0.0.0.1 a.example",
+    ] {
+        assert!(refusal(list).contains("list of names"), "{list}");
+    }
+    assert_eq!(entries("127.0.0.1 # see.example\n::1  runtime  -"), "127.0.0.1 ::1");
+    assert_eq!(entries("192.0.2.1 host.example\n127.0.0.1 spoof.example"), "192.0.2.1 127.0.0.1");
 }
 
 #[test]
@@ -36,8 +44,21 @@ fn a_mangled_address_in_json_is_a_bad_entry() {
     }
     let (loaded, summary) =
         load(r#"["::1", "evil.example", "2030-01-31 12:00:00"]"#, &lenient()).unwrap();
-    let warning = "line 1 and 1 more: left out a value that stands among addresses and is none";
+    let warning = "line 1 and 1 more: left out a value that is no address, though it resembles or stands among them";
     assert_eq!((&*loaded, summary.warnings), ("::1", vec![warning.into()]));
+}
+
+#[test]
+fn other_text_in_json_is_left_out_with_a_warning() {
+    for list in [
+        r#"["::1", "http://198.51.100.1/x"]"#,
+        r#"["::1", "ec2.198.51.100.1.example.com"]"#,
+        r#"{"v4": ["192.0.2.3203.0.113.9"], "v6": ["::1"], "version": "1.2.3"}"#,
+    ] {
+        let (loaded, summary) = load(list, &Options::default()).unwrap();
+        assert_eq!(loaded, "::1");
+        assert!(summary.warnings[0].starts_with("line 1: left out a value"), "{summary:?}");
+    }
 }
 
 #[test]
@@ -67,6 +88,8 @@ fn no_advice_leads_to_emptying_a_set_with_a_list_that_had_content() {
         "<html>502</html>",
         r#"{"error": "rate limit"}"#,
         r#"{"code": 429}"#,
+        r#"{"errors": [], "data": null}"#,
+        r#"{"ads.example": {}}"#,
         r#"["192.0.2.256"]"#,
         "create s hash:ip,port\nadd s 192.0.2.1,80\n",
     ] {
@@ -85,6 +108,7 @@ fn a_single_mapped_address_is_ipv4() {
         assert_eq!((&*loaded, summary.warnings.len()), ("192.0.2.7", 0), "{list}");
     }
     assert_eq!("::ffff:192.0.2.7".parse::<xdpd_lists::Block>().unwrap().to_string(), "192.0.2.7");
+    assert_eq!(entries("::ffff:192.0.2.1-::ffff:192.0.2.3"), "192.0.2.1 192.0.2.2/31");
     assert_eq!(entries("::ffff:0.0.0.0-::ffff:255.255.255.255"), "::ffff:0.0.0.0/96");
 }
 
