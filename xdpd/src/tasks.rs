@@ -92,7 +92,8 @@ fn absences(policy: &Policy) -> Vec<String> {
         let causes = forward.devices().iter().filter_map(|device| host.absence(device, policy));
         causes.map(move |cause| format!("forward {name}: {cause}"))
     });
-    interfaces.chain(forwards).chain(host.absences_in_rules(policy)).collect()
+    let twins = policy.interfaces.keys().find_map(|name| host.twin(name, policy));
+    interfaces.chain(twins).chain(forwards).chain(host.absences_in_rules(policy)).collect()
 }
 
 /// Checks a config without opening the files that it names.

@@ -9,6 +9,9 @@ use super::requests::{optional, parse};
 use crate::error::{Result, bail, error};
 use crate::policy::{Entries, List, SetConfig, Time};
 
+/// Each is a row that the engine writes while bans wait.
+const MOST_EXPIRING: usize = 1 << 21;
+
 #[derive(Default)]
 pub struct ListUpload {
     prefixes: Vec<Prefix>,
@@ -17,6 +20,7 @@ pub struct ListUpload {
     received: u64,
     skipped: usize,
     cleared: usize,
+    expired: usize,
 }
 
 impl ListUpload {
@@ -58,6 +62,13 @@ impl ListUpload {
             bail!(Exhausted, "the list has more than {MAX_ENTRIES} entries, which is the limit");
         }
         match expiry {
+            Some(time) if time <= Time::now() => self.expired += 1,
+            Some(_) if self.expiring.len() == MOST_EXPIRING => {
+                bail!(
+                    Exhausted,
+                    "the list has more than {MOST_EXPIRING} entries that expire, which is the limit"
+                )
+            }
             Some(time) => self.expiring.push((prefix, time)),
             None => self.prefixes.push(prefix),
         }
@@ -71,13 +82,16 @@ impl ListUpload {
     }
 
     pub fn finish(self, options: &LoadSetRequest, warnings: &mut Vec<String>) -> Result<Entries> {
-        let Self { received, skipped, cleared, .. } = self;
+        let Self { received, skipped, cleared, expired, .. } = self;
         if let Some(expected) = options.expected_entries.filter(|&it| it != received) {
             bail!(Invalid, "{received} of {expected} entries arrived, so the set stays as it was");
         }
         if self.len() == 0 && !options.allow_empty {
-            if skipped > 0 {
-                bail!(Invalid, "every entry is invalid or too wide, so the set stays as it was");
+            if skipped + expired > 0 {
+                bail!(
+                    Invalid,
+                    "every entry is invalid, too wide or expired, so the set stays as it was"
+                );
             }
             bail!(
                 Invalid,
@@ -90,13 +104,12 @@ impl ListUpload {
         if cleared > 0 {
             warnings.push(format!("host bits were cleared in {cleared} entries"));
         }
-        let (mut entries, now) = (Entries::from(Arc::new(List::new(self.prefixes))), Time::now());
-        let (running, expired): (Vec<_>, Vec<_>) = self.expiring.iter().partition(|it| it.1 > now);
-        for (prefix, time) in running {
-            entries.add(prefix, Some(time));
+        if expired > 0 {
+            warnings.push(format!("left out {expired} entries that have expired"));
         }
-        if !expired.is_empty() {
-            warnings.push(format!("left out {} entries that have expired", expired.len()));
+        let mut entries = Entries::from(Arc::new(List::new(self.prefixes)));
+        for (prefix, time) in self.expiring {
+            entries.add(prefix, Some(time));
         }
         Ok(entries)
     }

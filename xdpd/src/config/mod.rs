@@ -75,7 +75,8 @@ impl Source {
                 entries += set.file.len();
             }
         }
-        config.warnings.extend(Comparison::of(&config.layers.file.policy.rules).all_hidden());
+        let rules = Comparison::of(&file.policy.rules);
+        config.warnings.extend(rules.all_hidden().chain(rules.all_open_limits(&file.policy)));
         Ok(config)
     }
 

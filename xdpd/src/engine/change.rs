@@ -72,6 +72,7 @@ impl Change {
                 | Self::DestroySet(_)
                 | Self::DeletePool(_)
                 | Self::DeleteForward(_)
+                | Self::Reset
         )
     }
 

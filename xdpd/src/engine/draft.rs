@@ -92,7 +92,10 @@ impl<'a> Draft<'a> {
                 }
                 self.layers.drop_unowned_sets();
             }
-            Change::Reload(config) => self.layers.replace_file(config),
+            Change::Reload(config) => {
+                self.layers.replace_file(config);
+                self.host.use_names_of_file(&mut self.layers);
+            }
             Change::ReloadSet { set, config, entries } => self.reload_set(set, config, entries)?,
         }
         Ok(())

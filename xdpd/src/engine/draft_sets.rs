@@ -20,7 +20,7 @@ impl Draft<'_> {
     ) -> Result<()> {
         let set = self.layers.sets.entry(name.clone()).or_default();
         set.in_runtime = true;
-        let mut partly_excluded: Vec<Prefix> = Vec::new();
+        let (mut partly_excluded, mut listed) = (Vec::<Prefix>::new(), Vec::new());
         for &prefix in prefixes {
             if let Some(config) = &set.config {
                 config
@@ -34,7 +34,17 @@ impl Draft<'_> {
                 );
             }
             partly_excluded.extend(inside(set.exclude(), prefix).iter().take(8));
-            self.result.entries += u64::from(set.runtime.add(prefix, expiry));
+            if set.runtime.add(prefix, expiry) {
+                self.result.entries += 1;
+            } else if set.runtime.list().has(prefix) {
+                listed.push(prefix);
+            }
+        }
+        if !listed.is_empty() {
+            self.warn(format!(
+                "the list loaded into set {name} has {} already, and a later load may remove that",
+                some(&listed)
+            ));
         }
         if !partly_excluded.is_empty() {
             self.warn(format!("set {name} goes on excluding {}", some(&partly_excluded)));
@@ -86,8 +96,8 @@ impl Draft<'_> {
         // An edit that has been undone since, by a rollback or a later edit, is not made again.
         for (prefix, edit) in self.recent_edits.since(since, name) {
             match (edit, set.runtime.get(prefix)) {
-                (Edit::Added(expiry), Some(_)) if outlasts(expiry, Some(now)) => {
-                    loaded.add(prefix, expiry);
+                (Edit::Added(asked), Some(present)) if outlasts(asked, Some(now)) => {
+                    loaded.add(prefix, if outlasts(asked, present) { present } else { asked });
                 }
                 (Edit::Removed, None) => drop(loaded.remove(prefix)),
                 _ => {}

@@ -61,9 +61,6 @@ impl Engine {
                 || self.is_saved && state.revision == self.state.revision;
             (std::mem::replace(&mut self.state, state), std::mem::replace(&mut self.policy, policy))
         });
-        if self.is_saved {
-            self.note_disk(Ok(()));
-        }
         if !is_plain_edit {
             self.restore_nics().unwrap_or_else(|cause| warn!("{cause}"));
         }
@@ -151,21 +148,19 @@ impl Engine {
             self.has_garbage |= self.is_saved && self.disk_problem.is_some();
         }
         let outcome = outcome.and_then(|()| self.nics.catch_up_on_disk(&mut self.store));
-        if self.note_disk(outcome) {
+        let problem = match outcome {
+            Ok(()) => self.store.check_spare_room().err().map(|cause| cause.message),
+            Err(cause) => Some(format!(
+                "what is in force is not yet durable, and a restart may undo it: {cause}"
+            )),
+        };
+        if problem != self.disk_problem {
+            match &problem {
+                Some(problem) => warn!("{problem}"),
+                None => info!("the disk has caught up, and has room"),
+            }
+            self.disk_problem = problem;
             self.publish();
         }
-    }
-
-    /// Logs a problem of the disk when it begins and ends. True if it did either.
-    fn note_disk(&mut self, outcome: Result<()>) -> bool {
-        let problem = outcome.err().map(|cause| {
-            format!("what is in force is not yet durable, and a restart may undo it: {cause}")
-        });
-        match (&self.disk_problem, &problem) {
-            (None, Some(problem)) => warn!("{problem}"),
-            (Some(_), None) => info!("the disk has caught up"),
-            _ => {}
-        }
-        std::mem::replace(&mut self.disk_problem, problem) != self.disk_problem
     }
 }

@@ -1,7 +1,5 @@
 //! Changes NIC settings, having first stored what they were, and puts them back.
 
-use std::collections::btree_map::Entry;
-
 use crate::error::{Error, Result};
 use crate::host::{self, Host, Prober, nic};
 use crate::store::Store;
@@ -9,7 +7,8 @@ use crate::store::Store;
 pub struct Nics {
     epoch: String,
     originals: nic::Values,
-    is_saved: bool,
+    /// Those in the store.
+    saved: nic::Values,
     /// Settings that could not be made, with the cause.
     pub problems: Vec<String>,
 }
@@ -18,13 +17,13 @@ impl Nics {
     pub fn read(store: &Store) -> Result<Self> {
         let epoch = host::epoch()?;
         let originals = store.nic_originals(&epoch)?;
-        Ok(Self { originals, epoch, is_saved: true, problems: Vec::new() })
+        Ok(Self { saved: originals.clone(), originals, epoch, problems: Vec::new() })
     }
 
     pub fn catch_up_on_disk(&mut self, store: &mut Store) -> Result<()> {
-        if !self.is_saved {
+        if self.saved != self.originals {
             store.save_nic_originals(&self.epoch, &self.originals)?;
-            self.is_saved = true;
+            self.saved = self.originals.clone();
         }
         Ok(())
     }
@@ -48,10 +47,7 @@ impl Nics {
                 if present == value {
                     return Ok(true);
                 }
-                if let Entry::Vacant(original) = self.originals.entry((index, setting)) {
-                    original.insert(present);
-                    self.is_saved = false;
-                }
+                self.originals.entry((index, setting)).or_insert(present);
                 match self.catch_up_on_disk(store) {
                     Err(cause) if needs_disk => Err(cause),
                     _ => setting.write(prober, device, value),
@@ -78,7 +74,7 @@ impl Nics {
         prober: &mut Prober,
         store: &mut Store,
     ) -> Result<()> {
-        let (before, mut outcome) = (self.originals.len(), Ok(()));
+        let mut outcome = Ok(());
         self.originals.retain(|&(index, setting), &mut original| {
             let Some(device) = host.by_index(index) else { return false };
             wanted.contains_key(&(index, setting))
@@ -88,7 +84,6 @@ impl Nics {
                         .map_err(|why| outcome = Err(why))
                         .is_err()
         });
-        self.is_saved &= self.originals.len() == before;
         outcome.and(self.catch_up_on_disk(store))
     }
 }

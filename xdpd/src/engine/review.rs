@@ -11,9 +11,7 @@ use super::draft::Draft;
 use super::lockout;
 use crate::dataplane::Attached;
 use crate::error::{Result, error};
-use crate::policy::{
-    Action, Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy,
-};
+use crate::policy::{Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy};
 
 /// Refuses what is new in the policy and cannot work here. What worked once and has since lost its
 /// CPU or device is left alone, so that it does not stand in the way of other changes.
@@ -55,11 +53,8 @@ pub fn check_against_host(
             new.check_marks_in_generic_mode(name)?;
         }
         if was.is_none() && host.device(name).is_some() {
-            let mut others = new.interfaces.keys().filter(|other| *other != name);
-            if let Some(twin) = others.find(|other| host.is_same_device(other, name)) {
-                let cause =
-                    error!(Refused, "{name} and {twin} are names of one interface; keep one");
-                return Err(cause.at(&["interfaces", name]));
+            if let Some(cause) = host.twin(name, new) {
+                return Err(error!(Refused, "{cause}").at(&["interfaces", name]));
             }
             draft.required.insert(name.clone());
         }
@@ -92,7 +87,7 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
     let to_check = added.iter().copied().chain(limiting).collect_vec();
     if !to_check.is_empty() {
         let rules = Comparison::of(&new.rules);
-        let opening = to_check.iter().filter_map(|&position| past_default(new, &rules, position));
+        let opening = to_check.iter().filter_map(|&position| rules.past_default(position, new));
         warnings.extend(opening.take(MOST_WARNINGS + 1));
         let about = added.iter().flat_map(|&position| rules.about_new(position, first_of_file));
         warnings.extend(about.unique().take(MOST_WARNINGS + 1));
@@ -130,23 +125,6 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         warnings.extend(all_own_subnets(draft, new));
     }
     draft.result.warnings.extend(warnings);
-}
-
-/// Warns of a runtime rule that lets through what an interface's default would have dropped.
-fn past_default(policy: &Policy, rules: &Comparison<'_>, position: usize) -> Option<String> {
-    let rule = &policy.rules[position];
-    let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
-    let opened = closed.map(|it| it.0).filter(|name| policy.applies(rule, name)).collect_vec();
-    let opens =
-        rule.action != Action::Drop && !opened.is_empty() && rules.preempts_default(position);
-    let ports = if rule.dport.is_empty() && rule.may_have_ports() { ", to every port" } else { "" };
-    opens.then(|| {
-        format!(
-            "rule {} lets traffic past default = \"drop\" on {}{ports}",
-            rule.name,
-            some(&opened)
-        )
-    })
 }
 
 pub const MOST_WARNINGS: usize = 50;

@@ -14,7 +14,7 @@ use super::{Engine, Nics, Snapshot, presence, review};
 use crate::config::{self, Source};
 use crate::dataplane::{self, Dataplane, PinDir};
 use crate::error::{Result, bail, one_line};
-use crate::host::Prober;
+use crate::host::{Host, Prober};
 use crate::policy::{Policy, Time};
 use crate::state::State;
 use crate::store::Store;
@@ -33,14 +33,14 @@ impl Engine {
         }
         // The wait goes on across a restart, and no other change may come between.
         let is_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
+        let mut prober = Prober::default();
+        let host = prober.host_expecting(dataplane::pinned_devices(&pins)?)?;
         let from_file =
-            (!is_pending).then(|| with_file(stored.clone().unwrap_or_default(), source));
+            (!is_pending).then(|| with_file(stored.clone().unwrap_or_default(), source, &host));
         if let (None, Some(Err(cause))) = (&stored, &from_file) {
             return Err(cause.clone());
         }
 
-        let mut prober = Prober::default();
-        let host = prober.host_expecting(dataplane::pinned_devices(&pins)?)?;
         let dataplane = Dataplane::open(pins, &host, store.secret)?;
         let (state, policy) = (State::default(), Arc::<Policy>::default());
         let first = Snapshot {
@@ -75,7 +75,13 @@ impl Engine {
 
         let begun = from_file.map(|state| {
             let state = state?;
-            stored.iter().try_for_each(|stored| engine.check_for_losses(stored, &state))?;
+            if let Some(stored) = &stored {
+                // No ban could be saved beside a list that does not fit.
+                if engine.store.check_spare_room().is_ok() {
+                    engine.store.missing_lists(&state.layers)?;
+                }
+                engine.check_for_losses(stored, &state)?;
+            }
             engine.begin_with(state)
         });
         match (begun, stored) {
@@ -121,13 +127,14 @@ impl Engine {
     }
 }
 
-fn with_file(mut state: State, source: &Source) -> Result<State> {
+fn with_file(mut state: State, source: &Source, host: &Host) -> Result<State> {
     let config = source.load()?;
     if state.has_rejected(&config.layers) {
         bail!(Refused, "{}", rolled_back(&state));
     }
     let before = state.layers.clone();
     state.layers.replace_file(&config.layers);
+    host.use_names_of_file(&mut state.layers);
     state.layers.expire(Time::now());
     state.layers.resolve().map_err(|cause| config::locate(&state.layers.file, cause))?;
     state.revision += u64::from(!state.layers.is_same(&before));

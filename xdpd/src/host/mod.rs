@@ -102,13 +102,19 @@ impl Host {
     }
 
     /// Whether packets to one of this host's addresses may come in on a device. The address may also
-    /// be on the bridge above it, on one of its VLAN devices, or on the loopback.
+    /// be on the loopback, or on what is stacked above the device, such as a bridge over a VLAN.
     pub fn may_receive(&self, device: &Device, address: IpAddr) -> bool {
         let has_it = |it: &&Device| it.addresses.iter().any(|own| own.0.address() == address);
-        let is_behind = |it: &Device| {
-            it.is_loopback || Some(it.index) == device.controller || it.peer == Some(device.index)
-        };
-        has_it(&device) || self.devices.values().filter(has_it).all(is_behind)
+        let (mut reached, mut next) = (BTreeSet::new(), vec![device]);
+        while let Some(lower) = next.pop() {
+            let is_above =
+                |it: &&Device| Some(it.index) == lower.controller || it.peer == Some(lower.index);
+            if reached.insert(lower.index) {
+                next.extend(self.devices.values().filter(is_above));
+            }
+        }
+        let mut holders = self.devices.values().filter(has_it).peekable();
+        holders.peek().is_none() || holders.any(|it| it.is_loopback || reached.contains(&it.index))
     }
 }
 
@@ -137,4 +143,26 @@ pub fn epoch() -> Result<String> {
     let path = "/proc/sys/kernel/random/boot_id";
     let boot = fs::read_to_string(path).context(format_args!("cannot read {path}"))?;
     Ok(format!("{} {}", boot.trim(), namespace_inode()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_reached_through_the_devices_below_it() {
+        let address = IpAddr::from([192, 0, 2, 1]);
+        let devices = [
+            Device { index: 1, ..Device::default() },
+            Device { index: 2, peer: Some(1), controller: Some(3), ..Device::default() },
+            Device {
+                index: 3,
+                addresses: vec![(address.into(), address.into())],
+                ..Device::default()
+            },
+            Device { index: 4, ..Device::default() },
+        ];
+        let host = Host::new(devices.iter().map(|it| (it.index, it.clone())).collect(), [].into());
+        assert_eq!(devices.map(|it| host.may_receive(&it, address)), [true, true, true, false]);
+    }
 }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{Device, Host};
 use crate::error::{Result, error};
-use crate::policy::{DeviceName, Policy};
+use crate::policy::{DeviceName, Layers, Policy};
 
 /// Only an altname can be longer.
 const MOST_NAME_BYTES: usize = 15;
@@ -37,6 +37,30 @@ impl Host {
     ) -> DeviceName {
         let same = known.into_iter().filter(|other| self.is_same_device(name, other));
         same.max_by_key(|&other| other == name).unwrap_or(name).clone()
+    }
+
+    /// Says so if the policy has this interface under another name too.
+    pub fn twin(&self, name: &DeviceName, policy: &Policy) -> Option<String> {
+        let twin = policy.interfaces.keys().find(|it| *it != name && self.is_same_device(it, name));
+        twin.map(|twin| format!("{name} and {twin} are names of one interface; keep one"))
+    }
+
+    /// Lets the runtime layer's overrides follow an interface that the file calls by another name.
+    pub fn use_names_of_file(&self, layers: &mut Layers) {
+        let (file, runtime) = (layers.file.clone(), layers.runtime.clone());
+        for old in runtime.policy.interfaces.keys().chain(&runtime.detached) {
+            let new = self.name_among(old, file.policy.interfaces.keys());
+            if new == *old {
+                continue;
+            }
+            let runtime = Arc::make_mut(&mut layers.runtime);
+            if let Some(overrides) = runtime.policy.interfaces.remove(old) {
+                runtime.policy.interfaces.entry(new.clone()).or_insert(overrides);
+            }
+            if runtime.detached.remove(old) {
+                runtime.detached.insert(new);
+            }
+        }
     }
 
     /// The policy with the aliases that it has on this host. The same one if it has them already.

@@ -85,6 +85,7 @@ impl Explainer {
 fn trial(config: &Config, now: &Snapshot) -> Result<Trial> {
     let mut layers = now.state.layers.clone();
     layers.replace_file(&config.layers);
+    now.host.use_names_of_file(&mut layers);
     layers.expire(Time::now());
     Trial::build(layers.resolve()?, &layers.sets, &now.host, &now.view)
 }

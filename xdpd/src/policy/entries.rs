@@ -55,7 +55,7 @@ impl List {
         v4 * (1 + 4) + (self.prefixes.len() - v4) * (1 + 16)
     }
 
-    fn has(&self, prefix: Prefix) -> bool {
+    pub fn has(&self, prefix: Prefix) -> bool {
         self.prefixes.binary_search(&prefix).is_ok()
     }
 }

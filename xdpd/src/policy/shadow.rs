@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use xdpd_abi::tables::Field;
 use xdpd_lists::{Family, Prefix};
 
 use super::action::Action;
 use super::criteria::{Criteria, Criterion, criteria};
+use super::layers::Policy;
 use super::rule::Rule;
 use super::time::outlasts;
 use super::values::Proto;
@@ -60,10 +62,33 @@ impl<'a> Comparison<'a> {
         (new + 1..self.rules.len()).filter_map(about).collect()
     }
 
-    /// Whether the rule takes packets that no later rule would have, and so the default would get.
-    pub fn preempts_default(&self, position: usize) -> bool {
-        self.hidden(position).is_none()
-            && !(position + 1..self.rules.len()).any(|later| self.hides(later, position))
+    /// Warns if a rule of the policy lets through what an interface's default would have dropped.
+    pub fn past_default(&self, position: usize, policy: &Policy) -> Option<String> {
+        let rule = &self.rules[position];
+        let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
+        let opened = closed.map(|it| it.0).filter(|it| policy.applies(rule, it)).take(8).join(", ");
+        let opens = rule.action != Action::Drop
+            && !opened.is_empty()
+            && self.hidden(position).is_none()
+            && !(position + 1..self.rules.len()).any(|later| self.hides(later, position));
+        let ports =
+            if rule.dport.is_empty() && rule.may_have_ports() { ", to every port" } else { "" };
+        opens.then(|| {
+            format!("rule {} lets traffic past default = \"drop\" on {opened}{ports}", rule.name)
+        })
+    }
+
+    /// The same for each rule that reads like a limit and nothing more, yet opens every port to all.
+    pub fn all_open_limits(&self, policy: &Policy) -> impl Iterator<Item = String> {
+        let is_open_limit = |rule: &Arc<Rule>| {
+            !rule.limits.is_empty()
+                && rule.may_have_ports()
+                && rule.fragment != Some(true)
+                && rule.src.is_empty()
+                && rule.sport.is_empty()
+                && rule.dport.is_empty()
+        };
+        self.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it, policy))
     }
 
     fn hidden(&self, later: usize) -> Option<String> {

@@ -99,7 +99,7 @@ impl Store {
     /// Writes the state, does `work`, and commits only if that succeeds. So a disk that is full
     /// nearly always shows before the work, and undoing the write takes no disk at all.
     pub fn save_after(&mut self, state: &State, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.missing_lists(&state.layers)?;
+        self.check_room_for(state)?;
         let mut blobs = self.blobs.clone();
         let transaction = self.write(&mut blobs, state).map_err(|cause| self.failed(cause))?;
         work()?;

@@ -9,11 +9,16 @@ use nix::sys::statvfs::statvfs;
 
 use super::database::LOG_BYTES;
 use super::{Store, blobs, generation, generations};
-use crate::error::{Context, Result, bail};
-use crate::policy::{Digest, Layers, List};
+use crate::error::{Context, Kind, Result, bail, error};
+use crate::policy::{Digest, Entries, Layers, List};
+use crate::state::State;
 
 /// What a list has to leave free, for bans and for its own removal.
 const SPARE_BYTES: u64 = 256 << 10;
+/// Of an edit's row, besides the name of its set.
+const ROW_BYTES: usize = 48;
+/// So many rows are a ban, and may use the last of the room.
+const FEW_ROWS: usize = 256;
 
 impl Store {
     /// The lists of `layers` that a save would have to write, if the disk has room for them.
@@ -28,6 +33,34 @@ impl Store {
         Ok(missing)
     }
 
+    /// Refuses a state whose lists, or whose many single entries, the disk has no room for.
+    pub(super) fn check_room_for(&self, state: &State) -> Result<()> {
+        self.missing_lists(&state.layers)?;
+        let (none, mut rows, mut bytes) = (Entries::default(), 0, 0);
+        for (old, new) in generations(self.saved.as_ref()).into_iter().zip(generations(Some(state)))
+        {
+            for (name, set) in new.into_iter().flat_map(|layers| &layers.sets) {
+                let old = old.and_then(|old| old.sets.get(name)).map_or(&none, |set| &set.runtime);
+                let added = set.runtime.edits_since(old).filter(|(_, edit)| edit.is_some()).count();
+                (rows, bytes) = (rows + added, bytes + added * (ROW_BYTES + name.len()));
+            }
+        }
+        // They are one transaction, so all are in the log before any is in the database.
+        if rows > FEW_ROWS { self.check_room(2 * bytes as u64) } else { Ok(()) }
+    }
+
+    /// Fails if the disk is so nearly full that even a ban may be refused.
+    pub fn check_spare_room(&self) -> Result<()> {
+        self.check_room(0).map_err(|cause| match cause.kind {
+            Kind::Exhausted => error!(
+                Exhausted,
+                "the disk of {} is full, or nearly, so bans may be refused; free some space",
+                self.path.display()
+            ),
+            _ => cause,
+        })
+    }
+
     fn check_room(&self, bytes: u64) -> Result<()> {
         let path = self.path.display();
         let disk = statvfs(&self.path).context(format_args!("cannot look at {path}"))?;
@@ -37,8 +70,8 @@ impl Store {
             let [needed, free] = [needed, free].map(|bytes| bytes as f64 / f64::from(1 << 20));
             bail!(
                 Exhausted,
-                "cannot write {path}: the disk is full, with {free:.1} MiB free where the list \
-                 needs {needed:.1} MiB; free some space"
+                "cannot write {path}: the disk is full, with {free:.1} MiB free where the entries \
+                 need {needed:.1} MiB; free some space"
             );
         }
         Ok(())

@@ -28,6 +28,12 @@ fn a_rule_that_opens_a_default_deny_host_warns() {
     bed.ctl(&format!("rule add syn {limit}")).ends(0, &words);
     bed.ctl("attach eth0 --default pass");
     bed.ctl("attach eth0 --default drop").ends(0, &words);
+
+    bed.configure(
+        "interfaces.eth0.default = 'drop'
+        rules = [{ name = 'syn', tcp_flags = 'syn', limit = { rate = '9/s' }, action = 'pass' }]",
+    );
+    Ran::of(bed.command().arg("--check")).ends(0, &words);
 }
 
 #[test]

@@ -21,8 +21,10 @@ fn testbed() -> Testbed {
 fn overlap(bed: &Testbed, finish: impl FnOnce()) {
     bed.lab.write("first", "10.0.0.1\n10.0.0.2\n10.0.1.2\n");
     bed.ctl("set load block first");
+    bed.ctl("block 10.0.2.1");
+    bed.ctl("unblock 10.0.2.1");
     bed.ctl("block 10.0.2.1 --ttl 1h");
-    assert_eq!(bed.json("block 10.0.0.2")["changed"], false);
+    bed.ctl("block 10.0.0.2").ends(0, &["has 10.0.0.2 already"]);
     bed.ctl("unblock 10.0.1.2");
     bed.ctl("block 10.0.2.2 --confirm 1h");
     bed.ctl("rollback");
@@ -97,7 +99,9 @@ fn a_listing_loads_back_with_its_expiries() {
     bed.lab.write("list", bed.ctl("-o json set list brief").stdout);
     bed.ctl("set load block list");
     eventually("the ban ends", || bed.passes(&Packet::default().from("10.0.0.3")));
-    bed.ctl("set load block list").ends(0, &["left out 1 entries that have expired"]);
+    let ran = bed.try_ctl("set load brief list").ends(1, &["expired, so the set stays"]);
+    assert!(!ran.stderr.contains("allow"), "{ran:?}");
+    bed.ctl("set load brief list --allow-empty").ends(0, &["left out 1 entries that have expired"]);
     bed.reload("sets.filed.files = ['list']").ends(0, &["ignored the expiry of 1 entries"]);
 }
 

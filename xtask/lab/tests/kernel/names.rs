@@ -83,6 +83,23 @@ fn changing_to_another_name_of_the_device_keeps_its_link() {
     assert!(link("wan") == before && drops("eth0", "192.0.2.1"));
     bed.configure("interfaces = { wan = {}, eth0 = {} }");
     bed.try_ctl("reload").ends(1, &["eth0 and wan are names of one interface"]);
+    Ran::of(bed.command().arg("--check")).ends(0, &["names of one interface"]);
+}
+
+#[test]
+fn runtime_overrides_follow_an_interface_to_its_other_name() {
+    let mut bed = Testbed::new(1, "interfaces.eth0.default = 'drop'");
+    run("ip link property add dev eth0 altname wan");
+    bed.ctl("attach eth0 --malformed pass");
+    bed.configure("interfaces.wan.default = 'drop'");
+    bed.daemon.stop();
+    bed.daemon.resume();
+    assert!(drops("eth0", "192.0.2.1") && problems(&bed).is_empty());
+    assert_eq!(bed.interface("wan")["settings"]["malformed"], "pass");
+
+    bed.ctl("detach wan");
+    bed.reload("interfaces.eth0.default = 'drop'").ends(0, &["eth0 stays detached"]);
+    assert_eq!(program_id("eth0"), None);
 }
 
 #[test]

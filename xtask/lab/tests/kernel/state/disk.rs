@@ -81,12 +81,12 @@ fn a_full_disk_refuses_changes_and_leaves_everything_agreeing() {
         "attach eth2",
         "attach eth2 --promiscuous",
         "reload",
-        "reset",
     ] {
         daemon.try_ctl(line).ends(1, &["disk is full"]);
         assert_unchanged(&daemon);
     }
     assert_eq!(program_id("eth1"), program, "a refused change reached the packets");
+    eventually("the status says so", || problems(&daemon).contains("bans may be refused"));
     daemon.configure("[interfaces.eth1]");
     daemon.reboot();
     assert_unchanged(&daemon);
@@ -156,6 +156,10 @@ fn every_way_back_in_works_and_says_that_it_is_not_yet_durable() {
     eventually("the disk has caught up", || problems(&daemon).is_empty());
     daemon.reboot();
     assert_open();
+
+    disk.fill(0);
+    daemon.ctl("reset");
+    assert!(!drops("eth1", "10.0.0.9"));
 }
 
 #[test]
@@ -179,16 +183,33 @@ fn a_wait_for_confirmation_ends_on_a_full_disk() {
 fn a_list_that_does_not_fit_leaves_the_room_for_bans() {
     let lab = Lab::enter();
     let disk = SmallDisk::mount(&lab, 8 << 20);
-    let daemon = Daemon::start(&lab, "");
-    let load = |count| daemon.call(async |mut client| client.load_set(hosts("big", count)).await);
-    let refusal = load(2_000_000).unwrap_err();
+    let mut daemon = Daemon::start(&lab, "");
+    let load = |daemon: &Daemon, count| {
+        daemon.call(async |mut client| client.load_set(hosts("big", count)).await)
+    };
+    let refusal = load(&daemon, 2_000_000).unwrap_err();
     assert_eq!(refusal.code(), Code::ResourceExhausted);
-    assert!(refusal.message().contains("MiB free where the list needs"), "{refusal}");
+    assert!(refusal.message().contains("MiB free where the entries need"), "{refusal}");
     assert!(disk.free() > 7 << 20);
     daemon.ctl("block 10.0.0.1");
 
+    // The same goes for entries that expire, which take more room, and for a list of the config.
+    let lines = |count: u32, end: &str| -> String {
+        (0..count)
+            .map(|host| format!("2001:db8::{:x}:{:x}{end}\n", host >> 16, host & 0xFFFF))
+            .collect()
+    };
+    lab.write("list", lines(100_000, " runtime 2999-01-01T00:00:00Z"));
+    daemon.try_ctl("set load big list").ends(1, &["disk is full"]);
+    lab.write("list", lines(300_000, ""));
+    daemon.configure("sets.big.files = ['list']");
+    daemon.reboot();
+    assert!(problems(&daemon).contains("last good"));
+    daemon.ctl("block 10.0.0.3");
+    daemon.reload("");
+
     // One that does fit gives its room back when it goes, even from a disk that has filled since.
-    load(scaled(700_000, 400_000)).unwrap();
+    load(&daemon, scaled(700_000, 400_000)).unwrap();
     disk.fill(64 << 10);
     daemon.ctl("set destroy big");
     eventually("the room is back", || disk.free() > 1 << 20);
