@@ -1,5 +1,9 @@
 //! The gRPC API of xdpd: messages, client and server, generated from `xdpd/v1/*.proto`.
 
+mod fields;
+
+pub use xdpd_abi::tables::BLOCK_SET;
+
 /// Package `xdpd.v1`.
 #[allow(clippy::large_enum_variant)]
 pub mod v1 {
@@ -11,9 +15,6 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 /// Where the daemon listens unless it is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/xdpd/xdpd.sock";
-
-/// The built-in set whose sources are dropped ahead of every rule.
-pub const BLOCK_SET: &str = "block";
 
 /// The most entries that one `AddEntries` or `RemoveEntries` request may carry.
 pub const MAX_BATCH: usize = 65_536;

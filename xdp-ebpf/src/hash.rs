@@ -1,14 +1,18 @@
 //! Keyed hashes, so that a sender cannot aim its packets at one CPU or one limiter bucket.
 
+use xdpd_abi::context::{Address, Context, Packet};
+
+use crate::parse::fields::Flow;
 use crate::parse::headers::ether;
-use crate::parse::{Address, Fields, Packet, any, tunnel};
-use crate::sys::calls::separately;
+use crate::parse::tunnel;
+use crate::sys::barriers::hide_from_compiler;
 use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
-use crate::sys::tables::Tables;
+use crate::sys::tables::constants;
 
 /// Enough for MPLS in GRE in VXLAN, say.
-const MAX_TUNNELS: usize = 4;
+const MAX_TUNNELS: u64 = 4;
 
 /// Spreads every bit over the high half.
 #[inline(always)]
@@ -25,8 +29,8 @@ fn mix(value: u64) -> u64 {
 
 /// `extra` is whatever tells two users of one address apart.
 #[inline(always)]
-pub fn source(tables: Tables, address: Address, extra: u64) -> u64 {
-    let [first, second, third] = tables.header().secret;
+pub fn source(address: Address, extra: u64) -> u64 {
+    let [first, second, third] = constants().secret;
     let low = (address.low ^ second).wrapping_mul(third | 1).swap_bytes();
     mix(mix(address.high ^ first ^ low ^ extra).wrapping_add(second))
 }
@@ -34,14 +38,13 @@ pub fn source(tables: Tables, address: Address, extra: u64) -> u64 {
 /// A flow's is the same in both directions, and for all fragments of a datagram. Only the high
 /// bits are of use.
 #[inline(always)]
-pub fn of_packet(packet: &impl Fields, by_source: bool) -> u32 {
-    let tables = Tables::get();
+pub fn of_packet(packet: &impl Flow, by_source: bool) -> u32 {
     if by_source {
-        return (source(tables, packet.src(), 0) >> 32) as u32;
+        return (source(packet.src(), 0) >> 32) as u32;
     }
     let (sport, dport) =
         if packet.is(Packet::FRAGMENT) { (0, 0) } else { (packet.sport(), packet.dport()) };
-    let [key, factor, _] = tables.header().secret;
+    let [key, factor, _] = constants().secret;
     // For IPv4 the low half is zero, and its term compiles to nothing.
     let endpoint = |address: Address, port: u64| {
         address.high ^ address.low.wrapping_mul(factor | 1).swap_bytes() ^ port ^ key
@@ -50,29 +53,30 @@ pub fn of_packet(packet: &impl Fields, by_source: bool) -> u32 {
     (spread(both) >> 32) as u32
 }
 
-separately! {
-    /// Hashes the innermost packet that can be read, and leaves that one in `packet`.
-    pub fn of_innermost as xdpd_inner_hash(frame, packet: &mut Packet, ports, by_source) {
+global_fn! {
+    /// Hashes the innermost packet that can be read. `ports` is the offset of the tunnel ports.
+    pub fn of_innermost as xdpd_inner_hash(frame: &Frame, context: &mut Context, ports, by_source) {
         if !on!(uses.tunnels) {
             return 0;
         }
-        innermost(frame, packet, ports, by_source != 0)
+        innermost(frame, context, ports, by_source != 0)
     }
 }
 
 #[inline(always)]
-fn innermost(frame: Frame, packet: &mut Packet, ports: u64, by_source: bool) -> u32 {
-    let mut hash = of_packet(packet, by_source);
-    for _ in 0..MAX_TUNNELS {
-        let inner = tunnel::inner(frame, packet, ports);
-        let (offset, ether_type) = (inner >> 16, inner as u16);
+fn innermost(frame: &Frame, context: &mut Context, ports: u64, by_source: bool) -> u32 {
+    context.inner = context.packet;
+    let mut hash = of_packet(&context.inner, by_source);
+    // The bound is hidden so that the compiler does not unroll the loop.
+    for _ in 0..hide_from_compiler(MAX_TUNNELS) {
+        let inner = tunnel::inner(frame, context, ports);
+        let (offset, ether_type, packet) = (inner >> 16, inner as u16, &mut context.inner);
         if inner == 0 {
             break;
         }
+        tunnel::parse(frame, packet, offset.into(), ether_type.into());
         // A first fragment that is cut short must still go where its later ones do.
-        if any::parse(frame, packet, offset.into(), ether_type.into()) == 0
-            && !packet.is(Packet::FRAGMENT)
-        {
+        if packet.is(Packet::MALFORMED) && !packet.is(Packet::FRAGMENT) {
             break;
         }
         // Something like MPLS in GRE has no addresses of its own.

@@ -3,30 +3,43 @@
 //! A bucket is one word, the time at which it will be full again, so an atomic add charges it with
 //! no lock and no retry. A packet over the limit only reads, so a flood bounces no cache line.
 
+use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::ledger::{Bucket, RULE_SLOTS, SOURCE_LINES, TICKS_PER_NANOSECOND};
-use xdpd_abi::tables::{Action, Limit, MAX_LIMITS};
+use xdpd_abi::tables::{Action, Limit, MAX_LIMITS, Selector};
 
 use crate::hash;
-use crate::parse::{Address, Packet};
-use crate::sys::calls::separately;
+use crate::parse::fields::Fields;
+use crate::sys::frame::Frame;
 use crate::sys::kernel::monotonic_nanoseconds;
-use crate::sys::maps::{SharedBucket, bucket_line};
-use crate::sys::settings::{on, setting};
-use crate::sys::tables::Tables;
+use crate::sys::maps::{BUCKETS, Values};
+use crate::sys::programs::global_fn;
+use crate::sys::settings::{on, rarely, setting};
+use crate::sys::slot::{Slot, member};
+use crate::sys::tables::{Bank, hide_from_verifier};
 
-separately! {
-    /// Whether all of a rule's limits admit the packet, which is then charged to each.
-    pub fn admits as xdpd_limit(frame, packet: &mut Packet, rule) {
+/// Whether all of a rule's limits admit the packet, which is then charged to each. `rule` is the
+/// offset of the action.
+#[inline(always)]
+pub fn admits<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> bool {
+    if rarely!(uses.limits) && action.limit_count != 0 {
+        let (frame, context) = packet.filled_context();
+        return charge(frame, context, rule) != 0;
+    }
+    true
+}
+
+global_fn! {
+    fn charge as xdpd_limit(_frame: &Frame, context: &mut Context, rule) {
         if !on!(uses.limits) {
             return 0;
         }
-        let tables = Tables::get();
-        all_admit(tables, tables.at(rule), packet, frame.length).into()
+        let bank = Bank::of(Selector(context.selector));
+        all_admit(bank, bank.at(rule), &context.packet).into()
     }
 }
 
 #[inline(always)]
-fn all_admit(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> bool {
+fn all_admit(bank: Bank, action: &Action, packet: &Packet) -> bool {
     let now = monotonic_nanoseconds().wrapping_mul(TICKS_PER_NANOSECOND);
     let most = setting!(uses.limits).min(MAX_LIMITS as u64);
     // With several limits, all are asked before any is charged: a source over its own limit must
@@ -35,19 +48,20 @@ fn all_admit(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> bo
     for step in 0..rounds * most {
         let (charging, position) =
             if step < most { (most == 1, step) } else { (true, step - most) };
-        if position >= tables.blur(action.limit_count.into()) {
+        if position >= hide_from_verifier(action.limit_count.into()) {
             continue;
         }
         let limit: &Limit =
-            tables.at(u64::from(action.extras) + 8 + position * size_of::<Limit>() as u64);
-        let Some((bucket, owner)) = locate(tables, action, position, limit, packet, now) else {
+            bank.at(u64::from(action.extras) + 8 + position * size_of::<Limit>() as u64);
+        let Some((bucket, owner)) = locate(action, position, limit, packet, now) else {
             continue;
         };
+        let bytes = u64::from(packet.frame_length);
         let cost =
             limit.packet_cost + (bytes.wrapping_mul(limit.byte_cost) >> Limit::BYTE_COST_SHIFT);
         // A full bucket admits any one packet, even one that is larger than the burst.
         let latest = now + limit.burst.saturating_sub(cost);
-        let charge = (charging && !on!(interface.explaining)).then_some(cost);
+        let charge = (charging && !on!(test_run.on)).then_some(cost);
         if !pay(bucket, owner, now, latest, charge) {
             return false;
         }
@@ -58,16 +72,15 @@ fn all_admit(tables: Tables, action: &Action, packet: &Packet, bytes: u64) -> bo
 /// The bucket that belongs to this packet, or else the one that it would take over.
 #[inline(always)]
 fn locate(
-    tables: Tables,
     action: &Action,
     position: u64,
     limit: &Limit,
     packet: &Packet,
     now: u64,
-) -> Option<(&'static SharedBucket, u64)> {
+) -> Option<(Slot<Bucket>, u64)> {
     if !on!(uses.source_limits) || limit.per_source == 0 {
-        let line = bucket_line(action.slot.into())?;
-        return Some((&line[tables.blur(position) as usize % MAX_LIMITS], limit.identity));
+        let line = BUCKETS.slot(action.slot.into())?;
+        return Some((line.wrapping(hide_from_verifier(position) as usize), limit.identity));
     }
     let Address { high, low } = packet.src;
     let source = match packet.traits & Packet::IP {
@@ -75,17 +88,20 @@ fn locate(
         Packet::IPV6 => Address { high: high & limit.mask6[0], low: low & limit.mask6[1] },
         _ => packet.src,
     };
-    let owner =
-        tables.blur(hash::source(tables, source, limit.identity ^ packet.traits & Packet::IP));
-    let line = bucket_line(RULE_SLOTS + (owner >> 32) as u32 % SOURCE_LINES)?;
+    let owner = hide_from_verifier(hash::source(
+        source,
+        limit.identity ^ u64::from(packet.traits & Packet::IP),
+    ));
+    let line = BUCKETS.slot(RULE_SLOTS + (owner >> 32) as u32 % SOURCE_LINES)?;
 
     // The newcomer displaces whoever has least to lose: a full bucket, then a source seen only
     // once, then the least debt. Spoofed sources therefore displace each other, not a heavy one.
     let (mut choice, mut least) = (0, u64::MAX);
-    for (way, bucket) in line.iter().enumerate() {
+    for way in 0..MAX_LIMITS {
+        let bucket = line.wrapping(way);
         // In this order, a bucket that another CPU has just charged shows its new owner too.
-        let full_at = bucket.full_at.load();
-        let holder = bucket.owner.load();
+        let full_at = member!(bucket, full_at).load();
+        let holder = member!(bucket, owner).load();
         let stake = match full_at.saturating_sub(now) {
             _ if is_same(holder, owner) => 0,
             0 => 1,
@@ -94,9 +110,9 @@ fn locate(
         if stake < least {
             (choice, least) = (way as u64, stake);
         }
-        (choice, least) = (tables.blur(choice), tables.blur(least));
+        (choice, least) = (hide_from_verifier(choice), hide_from_verifier(least));
     }
-    Some((&line[choice as usize % MAX_LIMITS], owner))
+    Some((line.wrapping(choice as usize), owner))
 }
 
 #[inline(always)]
@@ -106,13 +122,13 @@ fn is_same(holder: u64, owner: u64) -> bool {
 
 /// Admits a packet if the bucket is full by `latest`. With a cost, takes the bucket and charges it.
 #[inline(always)]
-fn pay(bucket: &SharedBucket, owner: u64, now: u64, latest: u64, cost: Option<u64>) -> bool {
-    let full_at = bucket.full_at.load();
-    let holder = bucket.owner.load();
+fn pay(bucket: Slot<Bucket>, owner: u64, now: u64, latest: u64, cost: Option<u64>) -> bool {
+    let full_at = member!(bucket, full_at).load();
+    let holder = member!(bucket, owner).load();
     let owned = is_same(holder, owner);
     if owned {
-        if holder & Bucket::SEEN_AGAIN == 0 && !on!(interface.explaining) {
-            bucket.owner.compare_and_swap(holder, holder | Bucket::SEEN_AGAIN);
+        if holder & Bucket::SEEN_AGAIN == 0 && !on!(test_run.on) {
+            member!(bucket, owner).compare_and_swap(holder, holder | Bucket::SEEN_AGAIN);
         }
         if full_at > latest {
             return false;
@@ -120,16 +136,16 @@ fn pay(bucket: &SharedBucket, owner: u64, now: u64, latest: u64, cost: Option<u6
     }
     let Some(cost) = cost else { return true };
     if !owned {
-        bucket.owner.compare_and_swap(holder, owner & !Bucket::SEEN_AGAIN);
+        member!(bucket, owner).compare_and_swap(holder, owner & !Bucket::SEEN_AGAIN);
     }
     // Of several CPUs that find the same stale time, one resets it, and all then add to that.
     if !owned || full_at < now {
-        bucket.full_at.compare_and_swap(full_at, now);
+        member!(bucket, full_at).compare_and_swap(full_at, now);
     }
-    let before = bucket.full_at.fetch_add(cost);
+    let before = member!(bucket, full_at).fetch_add(cost);
     // Another CPU's clock reading may be a little ahead; half a packet's cost allows for that.
     if before > latest + cost / 2 {
-        bucket.full_at.fetch_add(cost.wrapping_neg());
+        member!(bucket, full_at).fetch_add(cost.wrapping_neg());
         return false;
     }
     true

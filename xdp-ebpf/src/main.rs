@@ -1,16 +1,19 @@
-//! The eBPF programs of xdpd: parse, classify, limit, act, count; and the tracepoints.
+//! The eBPF programs of xdpd. `programs` has the XDP ones, and `stages` what they do to a packet.
 
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod account;
 mod act;
+mod block;
 mod classify;
 mod hash;
 mod limit;
 mod mark;
 mod observe;
 mod parse;
-mod program;
+mod programs;
+mod stages;
 mod sys;
 mod trace;

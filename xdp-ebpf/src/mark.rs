@@ -5,16 +5,18 @@ use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
 
 use crate::sys::frame::{Frame, metadata};
-use crate::sys::maps::{EVENTS, update};
-use crate::sys::settings::setting;
+use crate::sys::maps::{EVENTS, Values};
+use crate::sys::slot::member;
 
 /// Tells our metadata from that of a program on another device.
 const SIGNATURE: u64 = 0x7864_7064;
 
 #[inline(always)]
-pub fn attach(frame: Frame, mark: u64) {
-    if !frame.set_metadata(SIGNATURE << 32 | mark) {
-        update(&EVENTS, setting!(interface.slot) as u32, |events| events.mark_failures += 1);
+pub fn attach(frame: &mut Frame, mark: u64, interface_slot: u32) {
+    if !frame.set_metadata(SIGNATURE << 32 | mark)
+        && let Some(events) = EVENTS.slot(interface_slot)
+    {
+        member!(events, mark_failures).count(1);
     }
 }
 

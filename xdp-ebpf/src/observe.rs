@@ -1,80 +1,58 @@
-//! Tells the daemon about single packets: to a capture's ring, or as the answer to a test run.
+//! Copies single packets to the ring that captures read.
 
-use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, TAPS};
-use xdpd_abi::tables::Action;
+use xdpd_abi::context::Context;
+use xdpd_abi::observe::{Record, Scratch, TAPS, Tap};
+use xdpd_abi::outcomes::Outcome;
 
-use crate::parse::headers::ether;
-use crate::parse::{Packet, any};
-use crate::sys::calls::{separately, unknown};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{cpu, monotonic_nanoseconds};
-use crate::sys::maps::{SCRATCH, answer, send_record, tap, update};
-use crate::sys::settings::{on, setting};
-use crate::sys::tables::Tables;
+use crate::sys::maps::{self, SCRATCH, Values, send_record};
+use crate::sys::slot::{Slot, member};
 
-separately! {
-    /// `rule` is the offset of the matching rule's action, or zero.
-    pub fn report as xdpd_observe(frame, packet: &mut Packet, outcome, rule) {
-        if !on!(interface.observed) {
-            return 0;
+#[inline(always)]
+pub fn offer_to_taps(frame: &Frame, context: &Context) {
+    let Some(scratch) = SCRATCH.slot(0) else { return };
+    for index in 0..TAPS {
+        if let Some(tap) = maps::TAPS.slot(index as u32)
+            && wants(tap, context)
+            && is_due(tap, member!(scratch, passed_over).wrapping(index))
+            && !copy(tap, scratch, frame, context)
+        {
+            member!(tap, skipped).fetch_add(1);
         }
-        let slot = || u32::from(Tables::get().at::<Action>(rule).slot);
-        let rule = if rule == 0 { 0 } else { slot() + 1 };
-        if on!(interface.explaining) {
-            // Hashing may have left an inner packet here.
-            any::parse(frame, packet, 0, ether::ETHERNET.into());
-            answer(|record| describe(record, frame, packet, outcome as u32, rule));
-        } else {
-            update(&SCRATCH, 0, |scratch| {
-                (0..TAPS).for_each(|index| offer(scratch, index, frame, packet, outcome as u32, rule));
-            });
-        }
-        0
     }
 }
 
 #[inline(always)]
-fn describe(record: &mut Record, frame: Frame, packet: &Packet, outcome: u32, rule: u32) {
-    (record.src, record.dst) = (bytemuck::cast(packet.src), bytemuck::cast(packet.dst));
-    record.version =
-        ((packet.traits & Packet::IPV4) * 4 + (packet.traits & Packet::IPV6) * 3) as u32;
-    (record.member, record.notes) = (packet.trail as u32, (packet.trail >> 32) as u32);
-    (record.outcome, record.rule, record.length) = (outcome, rule, frame.length as u32);
+fn wants(tap: Slot<Tap>, Context { trace, .. }: &Context) -> bool {
+    let allows = |wanted: Slot<u32>, actual: u32| [0, actual].contains(&wanted.load());
+    member!(tap, outcomes).load().wrapping_shr(Outcome::split(trace.outcome).0) & 1 != 0
+        && allows(member!(tap, interface), trace.interface.into())
+        && allows(member!(tap, rule), trace.rule)
 }
 
 #[inline(always)]
-fn offer(
-    scratch: &mut Scratch,
-    index: usize,
-    frame: Frame,
-    packet: &Packet,
-    outcome: u32,
-    rule: u32,
-) {
-    let Some((tap, skipped)) = tap(index as u32) else { return };
-    let is_wanted = tap.outcomes.wrapping_shr(outcome) & 1 != 0
-        && (tap.interface == 0 || tap.interface == setting!(interface.slot) as u32)
-        && (tap.rule == 0 || tap.rule == rule);
-    if !is_wanted {
-        return;
-    }
-    let passed_over = &mut scratch.passed_over[index];
-    *passed_over += 1;
-    if *passed_over < tap.sample.into() {
-        return;
-    }
-    *passed_over = 0;
+fn is_due(tap: Slot<Tap>, passed_over: Slot<u64>) -> bool {
+    let count = passed_over.load() + 1;
+    let is_due = count >= member!(tap, sample).load().into();
+    passed_over.store(if is_due { 0 } else { count });
+    is_due
+}
 
+/// False if the ring is full.
+#[inline(always)]
+fn copy(tap: Slot<Tap>, scratch: Slot<Scratch>, frame: &Frame, context: &Context) -> bool {
     // A rewrite may have changed the length.
-    let frame = frame.measured();
-    describe(&mut scratch.record, frame, packet, outcome, rule);
-    let record = &mut scratch.record;
-    (record.time, record.cpu) = (monotonic_nanoseconds(), cpu());
-    (record.serial, record.sample) = (tap.serial, tap.sample.into());
-    let wanted = unknown(frame.length.min(tap.snap_length.into()));
-    // Written so that the verifier sees a length from 1 to the limit.
-    let length = (wanted.wrapping_sub(1) as usize % MAX_SNAP_LENGTH) + 1;
-    if !(frame.copy_start(&mut scratch.frame[..length]) && send_record(scratch, length)) {
-        skipped.fetch_add(1);
-    }
+    let length = frame.measure();
+    member!(scratch, record).store(Record {
+        time: monotonic_nanoseconds(),
+        src: context.packet.src,
+        traits: context.packet.traits,
+        length: length as u32,
+        trace: context.trace,
+        cpu: cpu(),
+        serial: member!(tap, serial).load(),
+        sample: member!(tap, sample).load().into(),
+    });
+    send_record(scratch, frame, length.min(member!(tap, snap_length).load().into()))
 }

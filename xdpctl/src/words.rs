@@ -1,6 +1,8 @@
 //! Names and wording that several commands share.
 
-pub const ACTIONS: [&str; 5] = ["pass", "drop", "tx", "redirect", "aborted"];
+use xdpd_abi::outcomes::Verdict;
+
+pub const ACTIONS: [&str; 5] = Verdict::WORDS;
 
 /// "1 frame", "2 frames".
 pub fn counted(count: u64, noun: &str) -> String {

@@ -3,25 +3,23 @@
 mod api;
 mod balance;
 mod cli;
-mod compile;
+mod commands;
 mod config;
-mod crowd;
 mod daemon;
 mod dataplane;
 mod doctor;
 mod engine;
-mod error;
 mod host;
 mod insight;
-mod listeners;
+mod logging;
 mod metrics;
-mod policy;
+mod reload;
 mod report;
-mod serve;
+mod run;
 mod state;
 mod store;
 mod sys;
-mod tasks;
+mod transport;
 
 #[doc(hidden)]
-pub use tasks::{check_text, main};
+pub use {commands::check_text, run::main};

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use crate::policy::{Digest, Layers, Time};
+use xdpd_policy::{Digest, Entries, Layers, Time};
 
 #[derive(Clone, Debug, Default)]
 pub struct State {
@@ -48,7 +48,7 @@ impl Pending {
         }
     }
 
-    fn time_left(&self) -> Duration {
+    pub fn time_left(&self) -> Duration {
         self.ends.saturating_duration_since(Instant::now())
     }
 
@@ -109,9 +109,14 @@ impl State {
         }
     }
 
-    /// Until the next entry, rule or wait for confirmation ends.
-    pub fn time_to_next_deadline(&self) -> Option<Duration> {
-        let expiry = self.layers.next_deadline().map(|deadline| Time::now().until(deadline));
+    /// Until the next entry ends.
+    pub fn time_to_entry_deadline(&self) -> Option<Duration> {
+        self.layers.next_entry_deadline().map(|deadline| Time::now().until(deadline))
+    }
+
+    /// Until the next rule or wait for confirmation ends.
+    pub fn time_to_policy_deadline(&self) -> Option<Duration> {
+        let expiry = self.layers.next_rule_deadline().map(|deadline| Time::now().until(deadline));
         expiry.into_iter().chain(self.pending.as_ref().map(Pending::time_left)).min()
     }
 
@@ -119,7 +124,8 @@ impl State {
     pub fn unmap_addresses(&mut self) {
         let before = self.pending.as_mut().map(|pending| &mut pending.before);
         for layers in before.into_iter().chain([&mut self.layers]) {
-            layers.sets.values_mut().for_each(|set| set.runtime.unmap_addresses());
+            let shares = layers.sets.values_mut().flat_map(|set| set.runtime.values_mut());
+            shares.for_each(Entries::unmap_addresses);
         }
     }
 

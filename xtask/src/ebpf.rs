@@ -20,7 +20,7 @@ const LLVM_PACKAGE: &str = "llvm-22-dev";
 const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 const TARGET: &str = "bpfel-unknown-none";
 const PROGRAMS: &str = "xdpd-ebpf";
-pub const RIVALS: &str = "rivals.bpf.o";
+pub const BASELINES: &str = "baselines.bpf.o";
 
 /// Rebuilds the committed object.
 pub fn refresh() -> Result<()> {
@@ -47,9 +47,9 @@ pub fn clippy() -> Result<()> {
 }
 
 /// The object that the tests and benchmarks set beside xdpd's. It is not committed.
-pub fn build_rivals(into: &Path) -> Result<()> {
+pub fn build_baselines(into: &Path) -> Result<()> {
     fs::create_dir_all(into)?;
-    Ok(fs::write(into.join(RIVALS), build(&root().join("xdp-ebpf"), "rivals")?)?)
+    Ok(fs::write(into.join(BASELINES), build(&root().join("xdp-ebpf"), "baselines")?)?)
 }
 
 fn build(folder: &Path, name: &str) -> Result<Vec<u8>> {

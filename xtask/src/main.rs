@@ -42,7 +42,11 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Lint => lint(),
         Task::Bench { arguments } => {
-            ebpf::build_rivals(&target_dir().join("release"))?;
+            ebpf::build_baselines(&target_dir().join("release"))?;
+            match releases::missing_from_history() {
+                Some(commit) => println!("The comparison with {commit} needs it from git history."),
+                None => drop(releases::build(&target_dir().join("release"))?),
+            }
             in_lab("xdpd-bench", &["xdp-tools", "nftables", "time"], &arguments)
         }
         Task::BuildEbpf => ebpf::refresh(),

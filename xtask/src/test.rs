@@ -117,7 +117,7 @@ fn build() -> Result<Built> {
             .then(|| message["executable"].as_str().map(PathBuf::from))?
     });
     let bin_dir = target_dir().join("release");
-    ebpf::build_rivals(&bin_dir)?;
+    ebpf::build_baselines(&bin_dir)?;
     Ok(Built { tests: tests.context("cargo built no kernel tests")?, bin_dir })
 }
 
@@ -134,8 +134,8 @@ fn in_guest(series: &str, built: &Built, releases: &[PathBuf], tests: &[&str]) -
         guest.add_program(&program, &program.strip_prefix(&built.bin_dir)?.to_string_lossy())?;
     }
     guest.add_file(
-        &built.bin_dir.join(ebpf::RIVALS),
-        &Path::new("/usr/local/bin").join(ebpf::RIVALS),
+        &built.bin_dir.join(ebpf::BASELINES),
+        &Path::new("/usr/local/bin").join(ebpf::BASELINES),
     )?;
     guest.add_file(Path::new("/etc/ssl/openssl.cnf"), Path::new("/usr/lib/ssl/openssl.cnf"))?;
     let mut environment = String::from("XDPD_EMULATED=1");

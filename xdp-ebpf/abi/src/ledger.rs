@@ -20,35 +20,7 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
-/// How the program finished with a packet. Each packet has exactly one.
-#[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Pass,
-    DropRule,
-    DropBlock,
-    DropDefault,
-    DropLimit,
-    DropMalformed,
-    DropNoTarget,
-    Tx,
-    Aborted,
-    RedirectCpu,
-    /// Passed on the receiving CPU, because the pool had no CPU for it.
-    FallbackCpu,
-    RedirectForward,
-    /// A forward in generic mode, for which the kernel reports no transmit.
-    RedirectForwardGeneric,
-    /// A native forward to several devices, which raises a transmit event for each copy.
-    RedirectBroadcast,
-    RedirectRoute,
-    RedirectRouteGeneric,
-    /// Left to the kernel, unchanged.
-    FallbackRoute,
-    RedirectXsk,
-    FallbackXsk,
-}
-
+/// Counters for each interface, by [`Outcome::counter`](crate::outcomes::Outcome::counter).
 pub const OUTCOMES: usize = 24;
 pub type Outcomes = [Traffic; OUTCOMES];
 

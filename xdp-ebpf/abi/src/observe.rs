@@ -1,6 +1,8 @@
-//! What the program tells the daemon about single packets, for captures and explanations.
+//! What the program tells the daemon about single packets, for captures.
 
 use bytemuck::{Pod, Zeroable};
+
+use crate::context::{Address, Trace};
 
 /// Captures that can run at once.
 pub const TAPS: usize = 8;
@@ -10,7 +12,7 @@ pub const MAX_SNAP_LENGTH: usize = 16_384;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Tap {
-    /// A bit for each [`Outcome`](crate::ledger::Outcome). With none, the tap is off.
+    /// A bit for each outcome's counter. With none, the tap is off.
     pub outcomes: u32,
     /// An interface's slot, or zero for all.
     pub interface: u32,
@@ -31,28 +33,15 @@ pub struct Tap {
 pub struct Record {
     /// By the monotonic clock, in nanoseconds.
     pub time: u64,
-    /// At the top of 128 bits. MAC addresses if the frame is not IP.
-    pub src: [u64; 2],
-    pub dst: [u64; 2],
-    /// 4, 6, or 0 if the frame is not IP.
-    pub version: u32,
-    pub outcome: u32,
-    /// The matching rule's slot plus one, or zero.
-    pub rule: u32,
-    /// The CPU, the device slot, or the index of the device that a route leads to.
-    pub member: u32,
-    pub notes: u32,
+    /// As in the [`Packet`](crate::context::Packet).
+    pub src: Address,
+    pub traits: u32,
     pub length: u32,
+    pub trace: Trace,
     pub cpu: u32,
     pub serial: u32,
     /// How many packets this one stands for.
     pub sample: u64,
-}
-
-impl Record {
-    pub const MALFORMED: u32 = 1;
-    /// It took the interface's `neighbors` action in place of a drop.
-    pub const SPARED: u32 = 2;
 }
 
 /// Each CPU's room for putting a record together.

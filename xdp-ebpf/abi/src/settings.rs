@@ -1,106 +1,91 @@
-//! The constants that specialise a program for one policy and one interface.
+//! The constants that specialise a program.
 //!
-//! The loader writes them into the instructions. The verifier therefore removes whatever a switch
-//! turns off, and what remains reads no memory to learn an offset. A switch is off at zero, and so
-//! is any offset.
+//! The loader writes them into the instructions, so the verifier removes whatever a switch turns
+//! off. A switch is off at zero. What an ordinary rule edit changes is not here but in the tables.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::tables::FIELDS;
+use crate::fields::FIELDS;
+use crate::tables::ActionKind;
 use crate::trie::Root;
 
-/// The compiled program holds this plus a word's position in [`Settings`] where that word belongs.
-/// In a 64-bit load, it stands for the address in the compiled rules that the word is the offset of.
-pub const PLACEHOLDER: u32 = 0x7A5D_0000;
+/// The object's section that lists the patch sites. Each is two 64-bit words: an instruction's
+/// address, and the position of the word of [`Settings`] that belongs there.
+pub const SITES_SECTION: &str = ".xdpd.sites";
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Settings {
-    pub interface: InterfaceSettings,
     pub uses: Uses,
-    pub rules: RuleSettings,
-    /// The IPv4 and IPv6 roots in the map of sets.
-    pub set_roots: [Root; 2],
+    pub tables: TableSettings,
+    /// Where the general stage is in the program array.
+    pub general_slot: u32,
+    pub entry: EntrySettings,
+    pub test_run: TestRunSettings,
     pub trace: TraceSettings,
-    /// The loader's descriptor for the map of compiled rules, into which the offsets point.
-    pub rules_map: u32,
 }
 
+/// The features that an interface needs. Interfaces that need the same ones share their programs.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct InterfaceSettings {
-    pub slot: u32,
-    /// Where its outcomes are counted: its slot, unless a stand-in has taken the map's place.
-    pub counters: u32,
-    pub generic: u32,
-    /// For routing: the device's index, and its MAC address as three 16-bit words in memory order.
-    pub index: u32,
-    pub mac: [u32; 3],
-    /// Packets are copied out for a capture, or reported for an explanation.
-    pub observed: u32,
-    /// This program is for test runs, which leave no trace. Holds the receive queue plus one.
-    pub explaining: u32,
-    /// Offsets of [`Action`](crate::tables::Action) records.
-    pub default: u32,
-    pub malformed: u32,
-    pub neighbors: u32,
-    /// The offset of the row of rules that apply to this interface.
-    pub row: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Uses {
     pub block: u32,
-    /// The source is looked up in the sets, for a rule or for the block.
-    pub source_sets: u32,
-    /// Any field beyond addresses, protocol and ports.
+    pub rules: u32,
+    /// More than 64.
+    pub many_rules: u32,
+    pub fields: [u32; FIELDS],
+    /// Any field outside the 5-tuple.
     pub rare_fields: u32,
+    /// For an address, whether rules name IPv4 prefixes, and IPv6 ones. MACs use the second.
+    pub tries: [[u32; 2]; FIELDS],
+    /// Whether rules name sets as the source, and as the destination.
+    pub sets: [u32; 2],
+    /// The longest list of limits on a rule.
+    pub limits: u32,
+    pub source_limits: u32,
     /// Any action but pass and drop, or a mark.
     pub redirects: u32,
-    pub tx: u32,
-    pub cpu: u32,
-    pub forward: u32,
+    pub actions: [u32; ActionKind::ALL.len()],
     pub broadcast: u32,
     pub rewrites: u32,
-    pub route: u32,
-    pub xsk: u32,
     pub marks: u32,
     pub hashing: u32,
     pub tunnels: u32,
     pub adaptive: u32,
     pub round_robin: u32,
-    /// The longest list of limits on a rule.
-    pub limits: u32,
-    pub source_limits: u32,
+}
+
+/// The maps that a program is bound to.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct TableSettings {
+    /// The loader's descriptor for the map of compiled rules, which becomes its address.
+    pub rules_map: u32,
+    /// Take a [`Selector`](crate::tables::Selector) to the offset of its bank, and of its interface.
+    pub bank_mask: u32,
+    pub interface_mask: u32,
+    /// Keep an offset inside a bank, and aligned to 1, 2, 4 or 8 bytes.
+    pub offset_masks: [u32; 4],
+    /// The IPv4 and IPv6 roots in the map of sets.
+    pub set_roots: [Root; 2],
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct RuleSettings {
-    /// The offset of the [`Header`](crate::tables::Header), from which all others count: zero.
-    pub start: u32,
-    /// Keeps an offset inside the tables, whose size is a power of two.
-    pub offset_mask: u32,
-    /// How many words of 64 rules there are.
-    pub words: u32,
-    /// The offset of the rules' actions: by position, or up to 64 rules by `bit_slot`.
-    pub actions: u32,
-    /// The offset of each word's best priority, as `u16`.
-    pub word_priorities: u32,
-    /// The offsets of the rows for set membership, by class.
-    pub source_set_rows: u32,
-    pub destination_set_rows: u32,
-    pub fields: [FieldSettings; FIELDS],
+pub struct EntrySettings {
+    pub link: u32,
+    /// An [`Arrival`](crate::context::Arrival).
+    pub arrival: u32,
 }
 
+/// For a program that only answers test runs, which leave no trace.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct FieldSettings {
-    /// For a number, the offset of its lookup table. For an address, that of its `AddressRow`s.
-    pub table: u32,
-    /// For an address, the IPv4 and IPv6 tries of row numbers. MACs use the second.
-    pub roots: [Root; 2],
+pub struct TestRunSettings {
+    pub on: u32,
+    /// A test run has no link and cannot choose its queue, so these stand in.
+    pub selector: u32,
+    pub rx_queue: u32,
 }
 
 /// What the tracepoint programs need to know of the running kernel and of this daemon.

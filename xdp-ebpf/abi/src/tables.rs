@@ -1,4 +1,7 @@
-//! The compiled rules: one block of bytes, in which records refer to each other by offset.
+//! The map of compiled rules: a [`Control`] block, and then some *banks* of equal size.
+//!
+//! A bank holds one version of the policy, in which records refer to each other by offset. A change
+//! is written to a bank that no packet reads, and then each link's [`Selector`] is pointed at it.
 //!
 //! Each field of a packet selects a *row*: the rules that this value satisfies, as bits. The rules
 //! that match are the AND of the rows. Up to 64 rules, a row is one word. Beyond that it is a
@@ -6,68 +9,105 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::context::LINKS;
+use crate::fields::{FIELDS, Field};
+use crate::trie::Root;
+
+/// The built-in set whose sources are dropped ahead of every rule.
+pub const BLOCK_SET: &str = "block";
+
 pub const MAX_RULES: usize = 16_384;
 pub const MAX_WORDS: usize = MAX_RULES / 64;
 pub const MAX_LIMITS: usize = 4;
 pub const MAX_POOLS: usize = 256;
-/// The verifier allows variable offsets below twice this.
+/// Of all banks together. The verifier allows variable offsets below twice this.
 pub const MAX_BYTES: usize = 1 << 28;
-/// Bytes after the last offset, so that the verifier sees that any record or table fits.
+/// Bytes after the last bank, so that the verifier sees that any record or table fits.
 pub const TAIL_BYTES: usize = 8192;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
-    Proto,
-    Sport,
-    Dport,
-    Src,
-    Dst,
-    RxQueue,
-    TcpFlags,
-    IcmpType,
-    Length,
-    HopLimit,
-    Fragment,
-    Vlan,
-    EtherType,
-    SrcMac,
-    DstMac,
-}
-
-pub const FIELDS: usize = Field::DstMac as usize + 1;
-
-impl Field {
-    pub const ALL: [Self; FIELDS] = {
-        use Field::*;
-        [
-            Proto, Sport, Dport, Src, Dst, RxQueue, TcpFlags, IcmpType, Length, HopLimit, Fragment,
-            Vlan, EtherType, SrcMac, DstMac,
-        ]
-    };
-    /// From here on, one switch turns them all off.
-    pub const FIRST_RARE: Self = Self::RxQueue;
-
-    pub const fn is_address(self) -> bool {
-        matches!(self, Self::Src | Self::Dst | Self::SrcMac | Self::DstMac)
-    }
-}
-
-/// The key of an 8-bit field that the packet does not have. Its table has 257 entries, each a
-/// row of one word or the `u32` offset of a wide one.
-pub const NO_BYTE: u32 = 0x100;
-/// The same for a 16-bit field. Its table is 257 offsets of pages of 256 such entries.
-pub const NO_SHORT: u32 = 0x1_0000;
-
-/// The start of the tables.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Header {
+pub struct Control {
+    pub constants: Constants,
+    /// By the link's number.
+    pub selectors: [Selector; LINKS as usize],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Constants {
     /// Always zero, which the verifier does not know.
     pub zero: u64,
     /// Keys the flow and limiter hashes.
     pub secret: [u64; 3],
     /// The position of a lone bit, by [`bit_slot`].
     pub bit_positions: [u8; 64],
+}
+
+pub const FIRST_BANK: usize = size_of::<Control>().next_multiple_of(64);
+
+/// The offset of an [`Interface`] from the first bank, with flags in its low bits. A packet reads it
+/// once, so it sees one version of the policy whole.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Selector(pub u32);
+
+impl Selector {
+    /// The set `block` has entries. The first ban thus needs no new program.
+    pub const BANS: u32 = 1;
+    /// A capture wants this interface's packets.
+    pub const OBSERVED: u32 = 2;
+}
+
+/// What differs between the interfaces that share a program.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Interface {
+    /// The rules that apply to it: a row of one word, or the offset of a wide one.
+    pub row: u64,
+    /// Where its outcomes are counted.
+    pub slot: u32,
+    /// For routing: the device's index and MAC address.
+    pub index: u32,
+    pub mac: [u16; 4],
+    pub default: Action,
+    pub malformed: Action,
+    /// The offset of its [`Action`].
+    pub neighbors: u64,
+}
+
+/// The start of a bank. The fields' tables and the rules' actions follow it at fixed offsets.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Directory {
+    /// How many words of 64 rules there are.
+    pub words: u64,
+    /// The offsets of the rows for the source's sets and the destination's, by class.
+    pub set_rows: [u32; 2],
+    /// The best priority in each word.
+    pub word_priorities: [u16; MAX_WORDS],
+}
+
+/// 257 rows of one word, rounded up to cache lines.
+const FIELD_TABLE_BYTES: usize = (257 * 8usize).next_multiple_of(64);
+const FIRST_FIELD_TABLE: usize = size_of::<Directory>().next_multiple_of(64);
+/// The offset of the rules' actions: by position, or up to 64 rules by [`bit_slot`].
+pub const ACTIONS: usize = FIRST_FIELD_TABLE + FIELDS * FIELD_TABLE_BYTES;
+
+/// The offset of the table that [`Field::lookup`] describes. An entry is a row of one word, or the
+/// `u32` offset of a wide one.
+pub const fn field_table(field: Field) -> usize {
+    FIRST_FIELD_TABLE + field as usize * FIELD_TABLE_BYTES
+}
+
+/// The table of a field that is looked up in tries.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct TrieTable {
+    /// The offset of the [`AddressRow`]s.
+    pub rows: u32,
+    /// The IPv4 and IPv6 tries of row numbers. MACs use the second.
+    pub roots: [Root; 2],
 }
 
 /// Gives each of the 64 one-bit words its own number below 64, by a de Bruijn sequence.
@@ -114,7 +154,7 @@ pub struct Action {
     pub priority: u16,
     /// The rule's counter and limiter slot.
     pub slot: u16,
-    /// One of the constants below.
+    /// An [`ActionKind`].
     pub kind: u16,
     pub limit_count: u8,
     pub has_mark: u8,
@@ -124,14 +164,34 @@ pub struct Action {
     pub extras: u32,
 }
 
+/// Calls a macro with every kind of action.
+#[macro_export]
+macro_rules! action_kinds {
+    ($apply:ident) => {
+        $apply! { Pass Drop Tx Route Xsk Cpu Forward }
+    };
+}
+
+macro_rules! define {
+    ($($kind:ident)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum ActionKind {
+            $($kind),+
+        }
+
+        impl ActionKind {
+            pub const ALL: [Self; [$(Self::$kind),+].len()] = [$(Self::$kind),+];
+        }
+    };
+}
+
+action_kinds!(define);
+
 impl Action {
-    pub const PASS: u16 = 0;
-    pub const DROP: u16 = 1;
-    pub const TX: u16 = 2;
-    pub const CPU: u16 = 3;
-    pub const FORWARD: u16 = 4;
-    pub const ROUTE: u16 = 5;
-    pub const XSK: u16 = 6;
+    #[inline(always)]
+    pub const fn is(&self, kind: ActionKind) -> bool {
+        self.kind == kind as u16
+    }
 }
 
 /// A pool or a forward.

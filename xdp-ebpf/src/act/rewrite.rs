@@ -1,25 +1,39 @@
-//! Changes a forwarded frame's MAC addresses and VLAN tag.
+//! Changes an outgoing frame's MAC addresses and VLAN tag.
 
-use xdpd_abi::tables::Rewrite;
+use xdpd_abi::context::Context;
+use xdpd_abi::tables::{Rewrite, Selector};
 
 use crate::parse::headers::ether;
-use crate::sys::calls::separately;
+use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
-use crate::sys::tables::Tables;
+use crate::sys::tables::Bank;
 
-separately! {
+global_fn! {
     /// Zero if there was no room for a tag.
-    pub fn apply as xdpd_rewrite(frame, offset: &mut u64) {
+    pub fn apply as xdpd_rewrite(frame: &mut Frame, context: &mut Context, offset) {
         if !on!(uses.rewrites) {
             return 0;
         }
-        rewrite(frame, Tables::get().at(*offset)).is_some().into()
+        rewrite(frame, Bank::of(Selector(context.selector)).at(offset)).is_some().into()
     }
 }
 
+/// Sends the frame back where it came from.
 #[inline(always)]
-fn rewrite(frame: Frame, rewrite: &Rewrite) -> Option<()> {
+pub fn bounce(frame: &mut Frame) -> bool {
+    frame.read(0).is_some_and(|macs| frame.write(0, swapped(macs)))
+}
+
+/// Two MAC addresses the other way round. Whole words keep the stack's accesses aligned.
+#[inline(always)]
+pub fn swapped([a, b, c]: [u32; 3]) -> [u32; 3] {
+    [b >> 16 | c << 16, c >> 16 | a << 16, a >> 16 | b << 16]
+}
+
+#[inline(always)]
+fn rewrite(frame: &mut Frame, rewrite: &Rewrite) -> Option<()> {
     let old: [u32; 3] = frame.read(0)?;
     let macs: [u32; 3] = core::array::from_fn(|at| old[at] & rewrite.keep[at] | rewrite.new[at]);
     let pops = rewrite.pop_vlan != 0 && ether::is_tag(frame.read(12)?);

@@ -1,53 +1,57 @@
 //! Forwards by the kernel's routes. Whatever needs more thought is left to the kernel, unchanged.
 
-use core::mem::MaybeUninit;
-
 use bytemuck::Zeroable;
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::tables::{ActionKind, Selector};
 
+use super::rewrite::swapped;
+use crate::parse::fields::Flow;
 use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, ether, proto};
-use crate::parse::{Fields, Packet};
-use crate::sys::calls::{leftover, separately};
+use crate::sys::barriers::store_now;
+use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{RouteQuery, find_route};
 use crate::sys::maps::{ROUTES, redirect};
-use crate::sys::settings::{on, setting};
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
+use crate::sys::tables::interface;
 
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 const IPV4_TTL: u64 = ETHERNET_LENGTH + 8;
 const IPV6_HOP_LIMIT: u64 = ETHERNET_LENGTH + 7;
 
-separately! {
+global_fn! {
     /// Zero if the packet is the kernel's.
-    pub fn forward as xdpd_route(frame, packet: &mut Packet) {
-        (on!(uses.route) && route(frame, packet).is_some()).into()
+    pub fn forward as xdpd_route(frame: &mut Frame, context: &mut Context) {
+        (on!(uses.actions[ActionKind::Route as usize]) && route(frame, context).is_some()).into()
     }
 }
 
 #[inline(always)]
-fn route(frame: Frame, packet: &mut Packet) -> Option<()> {
+fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
     // A tagged frame belongs to a VLAN device, and one for another MAC to someone else.
     let ([a, b, c, _], ether_type): ([u16; 4], u16) = (frame.read(0)?, frame.read(12)?);
-    let own = [setting!(interface.mac), setting!(interface.mac, 4), setting!(interface.mac, 8)];
-    if u64::from(a) != own[0] || u64::from(b) != own[1] || u64::from(c) != own[2] {
+    let (own, packet) = (interface(Selector(context.selector)), &context.packet);
+    if a != own.mac[0] || b != own.mac[1] || c != own.mac[2] {
         return None;
     }
     // Cleared as a whole: the compiler would clear only the unused part, with misaligned stores.
-    let mut room = MaybeUninit::new(RouteQuery::zeroed());
-    let query = leftover(&mut room);
-    (query.proto, query.device) = (packet.proto as u8, setting!(interface.index) as u32);
+    let query = &mut RouteQuery::zeroed();
+    store_now(query);
+    (query.proto, query.device) = (packet.proto as u8, own.index);
     (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
     match ether_type {
         ether::IPV4 => describe_ipv4(frame.read(ETHERNET_LENGTH)?, query)?,
         ether::IPV6 => describe_ipv6(frame.read(ETHERNET_LENGTH)?, query)?,
         _ => return None,
     }
-    if packet.is_malformed() || !find_route(frame, query) {
+    if packet.is(Packet::MALFORMED) || !find_route(frame, query) {
         return None;
     }
-    packet.trail |= u64::from(query.device);
+    context.trace.member = query.device;
     // For an explanation, the daemon knows which devices a config that is being tried would have.
-    if !redirect(&ROUTES, query.device) && !on!(interface.explaining) {
+    if !redirect(&ROUTES, query.device) && !on!(test_run.on) {
         return None;
     }
     if ether_type == ether::IPV4 {
@@ -59,7 +63,7 @@ fn route(frame: Frame, packet: &mut Packet) -> Option<()> {
     } else {
         frame.write(IPV6_HOP_LIMIT, frame.read::<u8>(IPV6_HOP_LIMIT)? - 1);
     }
-    frame.write(0, super::swapped(query.macs)).then_some(())
+    frame.write(0, swapped(query.macs)).then_some(())
 }
 
 #[inline(always)]

@@ -1,125 +1,153 @@
 //! Finds the first rule that all of a packet's rows have, where there are more than 64 rules.
 
+use xdpd_abi::context::{Context, Search};
+use xdpd_abi::fields::{Field, Lookup};
 use xdpd_abi::tables::{
-    Action, AddressRow, CHUNK_WORDS, CHUNKS, FIELDS, Field, MAX_WORDS, WideRow, bit_slot,
+    ACTIONS, Action, AddressRow, CHUNK_WORDS, CHUNKS, Directory, MAX_WORDS, Selector, WideRow,
+    bit_slot,
 };
 
-use super::{action_at, field_settings};
-use crate::sys::calls::{reload, separately};
-use crate::sys::settings::{on, setting};
-use crate::sys::tables::Tables;
+use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
+use crate::sys::tables::{Bank, constants, hide_from_verifier, interface};
 
-/// The offsets of a packet's rows.
-#[repr(C)]
-pub struct Rows {
-    pub fields: [u32; FIELDS],
-    /// For the source's sets and the destination's.
-    pub sets: [u32; 2],
+/// The verifier walks every turn of a loop, but a global function only once. So a call takes this
+/// many steps, which is enough for nearly every packet, and a longer search calls again.
+const STEPS_PER_CALL: usize = 20;
+/// Each step takes one summary word or one candidate, and a last one finds the end.
+const MOST_STEPS: usize = MAX_WORDS + MAX_WORDS / 64 + 1;
+
+#[inline(always)]
+pub fn action_at(position: u64) -> u64 {
+    ACTIONS as u64 + position * size_of::<Action>() as u64
 }
 
-separately! {
-    /// The offset of its action, or zero.
-    pub fn search as xdpd_search(_frame, rows: &mut Rows) {
-        if setting!(rules.words) <= 1 {
+/// The offset of the rule's action. The context has the rows.
+#[inline(always)]
+pub fn run(frame: &Frame, context: &mut Context) -> Option<u64> {
+    let search = &mut context.search;
+    (search.candidates, search.next_group) = (0, 0);
+    (search.best, search.best_priority) = (0, u32::MAX);
+    // The bound is hidden so that the compiler does not unroll the loop.
+    for _ in 0..hide_from_compiler(MOST_STEPS.div_ceil(STEPS_PER_CALL) as u64) {
+        if go_on(frame, context) == 0 {
+            break;
+        }
+    }
+    Some(context.search.best.into()).filter(|&offset| offset != 0)
+}
+
+global_fn! {
+    /// Zero once the search is over.
+    fn go_on as xdpd_search(_frame: &Frame, context: &mut Context) {
+        if !on!(uses.many_rules) {
             return 0;
         }
-        rows.first_of_many(Tables::get()) as u32
+        let selector = Selector(context.selector);
+        let (bank, own_row) = (Bank::of(selector), &interface(selector).row);
+        (0..STEPS_PER_CALL).all(|_| step(&mut context.search, bank, own_row)).into()
     }
 }
 
-impl Rows {
-    /// The AND of one word of every row. Copies of the offsets would overflow the stack.
-    #[inline(always)]
-    fn intersect(
-        &self,
-        tables: Tables,
-        word_of: impl Fn(u64) -> u64,
-        own_part: impl Fn(&AddressRow) -> u64,
-    ) -> u64 {
-        let mut bits = word_of(setting!(interface.row));
-        macro_rules! narrow {
-            ($($field:ident $(or $side:literal if $used:ident)?),+) => {$(
-                if table!($field) != 0 {
-                    let offset = reload(&self.fields[Field::$field as usize]).into();
-                    let word = if Field::$field.is_address() {
-                        let row: &AddressRow = tables.at(offset);
-                        word_of(row.shared.into()) | own_part(row)
-                    } else {
-                        word_of(offset)
-                    };
-                    $(let word = match on!(rules.$used) {
-                        true => word | word_of(reload(&self.sets[$side]).into()),
-                        false => word,
-                    };)?
-                    bits &= word;
-                }
-            )+};
+/// Rules that depend on the same field share words, so few words survive the summaries. Words are
+/// in the order of their best rule, so the search ends at one that cannot beat the match.
+///
+/// The state is read from memory each time, so that the verifier does not tell paths apart by it.
+#[inline(always)]
+fn step(search: &mut Search, bank: Bank, own_row: &u64) -> bool {
+    let directory: &Directory = bank.fixed::<_, 0>();
+    let (candidates, next_group) = (reload(&search.candidates), reload(&search.next_group));
+    if candidates == 0 {
+        if next_group * 64 >= directory.words {
+            return false;
         }
-        narrow!(Proto, Sport, Dport, Src or 0 if source_set_rows, Dst or 1 if destination_set_rows);
-        if on!(uses.rare_fields) {
-            narrow!(RxQueue, TcpFlags, IcmpType, Length, HopLimit, Fragment, Vlan, EtherType);
-            narrow!(SrcMac, DstMac);
-        }
-        bits
+        search.candidates = intersect(
+            search,
+            (bank, own_row),
+            |row| *bank.at(row + next_group * 8),
+            |row| if_equal(row.word / 64, next_group) & 1 << (row.word % 64),
+        );
+        search.next_group = next_group + 1;
+        return true;
     }
+    search.candidates = candidates & (candidates - 1);
+    let word = (next_group - 1) * 64 + lowest_bit(candidates);
+    if u32::from(directory.word_priorities[word as usize % MAX_WORDS]) > search.best_priority {
+        return false;
+    }
+    let bits = intersect(
+        search,
+        (bank, own_row),
+        |row| wide_word(bank, row, word),
+        |row| if_equal(row.word, word) & row.bits,
+    );
+    if bits != 0 {
+        let action = action_at(word * 64 + lowest_bit(bits));
+        let priority = bank.at::<Action>(action).priority.into();
+        if priority < reload(&search.best_priority) {
+            (search.best, search.best_priority) = (action as u32, priority);
+        }
+    }
+    true
+}
 
-    /// Rules that depend on the same field share words, so few words survive the summaries. Words
-    /// are in the order of their best rule, so the search ends at one that cannot beat the match.
-    #[inline(always)]
-    fn first_of_many(&self, tables: Tables) -> u64 {
-        let (mut best, mut best_priority) = (tables.blur(0), tables.blur(u64::MAX));
-        let (mut candidates, mut next_group) = (tables.blur(0), tables.blur(0));
-        // Each step takes one summary word or one candidate.
-        for _ in 0..(setting!(rules.words) as usize).min(MAX_WORDS) + MAX_WORDS / 64 {
-            if tables.blur(candidates) == 0 {
-                if tables.blur(next_group) * 64 >= setting!(rules.words) {
-                    break;
-                }
-                candidates = self.intersect(
-                    tables,
-                    |row| *tables.at(row + next_group * 8),
-                    |row| if_equal(tables, row.word / 64, next_group) & 1 << (row.word % 64),
-                );
-                next_group += 1;
-                continue;
+/// The AND of one word of every row. Copies of the offsets would overflow the stack.
+#[inline(always)]
+fn intersect(
+    search: &Search,
+    (bank, own_row): (Bank, &u64),
+    word_of: impl Fn(u64) -> u64,
+    own_part: impl Fn(&AddressRow) -> u64,
+) -> u64 {
+    let mut bits = word_of(*own_row);
+    macro_rules! narrow {
+        ($field:ident if $is_its_turn:expr) => {{
+            const FIELD: Field = Field::$field;
+            if $is_its_turn && on!(uses.fields[FIELD as usize]) {
+                let offset = reload(&search.rows[FIELD as usize]).into();
+                let word = if FIELD.lookup() == Lookup::Trie {
+                    let row: &AddressRow = bank.at(offset);
+                    word_of(row.shared.into()) | own_part(row)
+                } else {
+                    word_of(offset)
+                };
+                let of_sets = |side: usize| word_of(reload(&search.set_rows[side]).into());
+                bits &= match FIELD.side() {
+                    Some(0) if on!(uses.sets[0]) => word | of_sets(0),
+                    Some(1) if on!(uses.sets[1]) => word | of_sets(1),
+                    _ => word,
+                };
             }
-            let word = (next_group - 1) * 64 + lowest_bit(tables, candidates);
-            candidates &= candidates - 1;
-            let first: u16 = *tables.at(setting!(rules.word_priorities) + word * 2);
-            if u64::from(first) > tables.blur(best_priority) {
-                break;
-            }
-            let bits = self.intersect(
-                tables,
-                |row| wide_word(tables, row, word),
-                |row| if_equal(tables, row.word, word) & row.bits,
-            );
-            if bits != 0 {
-                let action = action_at(word * 64 + lowest_bit(tables, bits));
-                let priority = u64::from(tables.at::<Action>(action).priority);
-                if priority < tables.blur(best_priority) {
-                    (best, best_priority) = (tables.blur(action), tables.blur(priority));
-                }
-            }
-        }
-        best
+        }};
     }
+    macro_rules! narrow_all {
+        ($($field:ident $key:ident $details:tt)+) => {
+            $(narrow!($field if Field::$field.is_common());)+
+            if on!(uses.rare_fields) {
+                $(narrow!($field if !Field::$field.is_common());)+
+            }
+        };
+    }
+    xdpd_abi::match_fields!(narrow_all);
+    bits
 }
 
 /// All ones or none. A branch would be mispredicted, and would double the verifier's work.
 #[inline(always)]
-fn if_equal(tables: Tables, one: u32, other: u64) -> u64 {
-    (tables.blur(u64::from(one) ^ other).wrapping_sub(1) as i64 >> 63) as u64
+fn if_equal(one: u32, other: u64) -> u64 {
+    (hide_from_verifier(u64::from(one) ^ other).wrapping_sub(1) as i64 >> 63) as u64
 }
 
 #[inline(always)]
-fn wide_word(tables: Tables, row: u64, word: u64) -> u64 {
-    let chunk = tables.at::<WideRow>(row).chunks[word as usize / CHUNK_WORDS % CHUNKS];
-    *tables.at(u64::from(chunk) + word % CHUNK_WORDS as u64 * 8)
+fn wide_word(bank: Bank, row: u64, word: u64) -> u64 {
+    let chunk = bank.at::<WideRow>(row).chunks[word as usize / CHUNK_WORDS % CHUNKS];
+    *bank.at(u64::from(chunk) + word % CHUNK_WORDS as u64 * 8)
 }
 
 /// BPF has no instruction for this.
 #[inline(always)]
-fn lowest_bit(tables: Tables, bits: u64) -> u64 {
-    tables.header().bit_positions[bit_slot(bits & bits.wrapping_neg())].into()
+fn lowest_bit(bits: u64) -> u64 {
+    constants().bit_positions[bit_slot(bits & bits.wrapping_neg())].into()
 }

@@ -1,128 +1,129 @@
 //! Takes each field of a packet to its row: the rules that this value satisfies.
 
-use core::mem::offset_of;
-
 use bytemuck::Pod;
-use xdpd_abi::settings::FieldSettings;
-use xdpd_abi::tables::{AddressRow, Field, Membership, NO_BYTE, WideRow};
-use xdpd_abi::trie::{self, Root};
+use xdpd_abi::context::Packet;
+use xdpd_abi::fields::{Field, Lookup};
+use xdpd_abi::tables::{AddressRow, Directory, Membership, TrieTable, WideRow, field_table};
+use xdpd_abi::trie;
 
-use super::{field_settings, lookup, membership};
-use crate::act::rx_queue;
-use crate::parse::{Fields, Packet, macs};
-use crate::sys::frame::Frame;
-use crate::sys::settings::{on, rarely, setting};
-use crate::sys::tables::{Tables, record};
+use crate::block::membership;
+use crate::parse::fields::{Fields, Value, value};
+use crate::sys::settings::{on, rarely};
+use crate::sys::tables::{Bank, hide_from_verifier};
 
 /// What a field selects: a row of one word, or the offset of a wide one.
 pub trait Row: Pod {
     /// One of the rows that lie side by side from an offset on.
-    fn nth(first: u64, number: u64) -> Self;
+    fn nth(bank: Bank, first: u32, number: u64) -> Self;
     /// The same among [`AddressRow`]s.
-    fn of_address(first: u64, number: u64) -> Self;
+    fn of_address(bank: Bank, first: u32, number: u64) -> Self;
 }
 
 impl Row for u64 {
     #[inline(always)]
-    fn nth(first: u64, number: u64) -> Self {
-        *Tables::get().at(first + number * 8)
+    fn nth(bank: Bank, first: u32, number: u64) -> Self {
+        *bank.at(u64::from(first) + number * 8)
     }
 
     #[inline(always)]
-    fn of_address(first: u64, number: u64) -> Self {
-        Tables::get().at::<AddressRow>(u32::of_address(first, number).into()).bits
+    fn of_address(bank: Bank, first: u32, number: u64) -> Self {
+        bank.at::<AddressRow>(u32::of_address(bank, first, number).into()).bits
     }
 }
 
 impl Row for u32 {
     #[inline(always)]
-    fn nth(first: u64, number: u64) -> Self {
-        (first + number * size_of::<WideRow>() as u64) as u32
+    fn nth(_: Bank, first: u32, number: u64) -> Self {
+        (u64::from(first) + number * size_of::<WideRow>() as u64) as u32
     }
 
     #[inline(always)]
-    fn of_address(first: u64, number: u64) -> Self {
-        (first + number * size_of::<AddressRow>() as u64) as u32
+    fn of_address(_: Bank, first: u32, number: u64) -> Self {
+        (u64::from(first) + number * size_of::<AddressRow>() as u64) as u32
     }
 }
 
-/// Gives `take` the row that each field selects. An address may match in the rule itself or by a
-/// set, so it may come with a second row.
+/// Gives `take` the row of each field that some rule matches on. An address may match in the rule
+/// itself or by a set, so it may come with a second row.
 #[inline(always)]
-pub fn select_rows<R: Row>(
-    frame: Frame,
-    packet: &impl Fields,
-    source: Membership,
-    mut take: impl FnMut(Field, R, Option<R>),
+pub fn select_rows<'f, P: Fields<'f>, R: Row>(
+    packet: &mut P,
+    source_sets: Membership,
+    mut take: impl FnMut(&mut P, Field, R, Option<R>),
 ) {
-    // The tables have 257 entries, but the verifier sees a bound only in a power of two.
-    macro_rules! byte {
-        ($field:ident, $key:expr) => {{
-            let table: &[R; 512] = record!(rules.fields, field_settings(Field::$field));
-            table[$key as usize % 512]
-        }};
-    }
-    macro_rules! short {
-        ($field:ident, $key:expr) => {{
-            let key = $key as usize;
-            let pages: &[u32; 512] = record!(rules.fields, field_settings(Field::$field));
-            let page = pages[key / 256 % 512];
-            Tables::get().at::<[R; 256]>(page.into())[key % 256]
-        }};
-    }
-    macro_rules! address {
-        ($field:ident, $address:expr) => {{
-            let tables = Tables::get();
-            let number =
-                lookup(&tables, packet, $address, || root!($field, 0), || root!($field, 1));
-            R::of_address(table!($field), tables.blur(number.into()))
-        }};
-    }
-    macro_rules! mac {
-        ($field:ident, $mac:expr) => {{
-            let tables = Tables::get();
-            let number = trie::lookup::<48>(&tables, root!($field, 1), $mac, 0);
-            R::of_address(table!($field), tables.blur(number.into()))
-        }};
-    }
+    let bank = packet.bank();
     macro_rules! select {
-        ($($field:ident: $find:ident($key:expr) $(or $sets:ident[$class:expr])?),+ $(,)?) => {$(
-            if table!($field) != 0 {
-                let found = $find!($field, $key);
-                $(if on!(rules.$sets) {
-                    let class = $class.into();
-                    take(Field::$field, found, Some(R::nth(setting!(rules.$sets), class)));
-                } else)? {
-                    take(Field::$field, found, None);
+        ($field:ident if $is_its_turn:expr) => {{
+            const FIELD: Field = Field::$field;
+            const TABLE: usize = field_table(FIELD);
+            if $is_its_turn && on!(uses.fields[FIELD as usize]) {
+                let row = match value(FIELD, packet) {
+                    Value::Number(key) => of_number::<R, TABLE>(bank, FIELD.lookup(), key as usize),
+                    address => {
+                        let has_trie = (
+                            || on!(uses.tries[2 * FIELD as usize]),
+                            || on!(uses.tries[2 * FIELD as usize + 1]),
+                        );
+                        of_address(bank, bank.fixed::<_, TABLE>(), packet, address, has_trie)
+                    }
+                };
+                // Two calls, so that no flag for the second row is left in the program.
+                match FIELD.side() {
+                    Some(0) if on!(uses.sets[0]) => {
+                        take(packet, FIELD, row, Some(of_sets(bank, 0, source_sets)));
+                    }
+                    Some(1) if on!(uses.sets[1]) => {
+                        let sets = membership(packet, packet.dst());
+                        take(packet, FIELD, row, Some(of_sets(bank, 1, sets)));
+                    }
+                    _ => take(packet, FIELD, row, None),
                 }
             }
-        )+};
+        }};
     }
-    select!(
-        Proto: byte(packet.proto()),
-        Sport: short(packet.sport()),
-        Dport: short(packet.dport()),
-        Src: address(packet.src()) or source_set_rows[source.class()],
-        Dst: address(packet.dst())
-            or destination_set_rows[membership(packet, packet.dst()).class()],
-    );
-    if rarely!(uses.rare_fields) {
-        select!(
-            TcpFlags: byte(packet.tcp_flags()),
-            IcmpType: byte(packet.icmp_type()),
-            Length: short(packet.length()),
-            HopLimit: byte(packet.hop_limit()),
-            Vlan: short(packet.vlan()),
-            EtherType: short(packet.ether_type()),
-            Fragment: byte(fragment(packet)),
-            RxQueue: short(rx_queue(frame) & 0xFFFF),
-            SrcMac: mac(macs(frame, 0).0),
-            DstMac: mac(macs(frame, 0).1),
-        );
+    macro_rules! select_all {
+        ($($field:ident $key:ident $details:tt)+) => {
+            $(select!($field if Field::$field.is_common());)+
+            if rarely!(uses.rare_fields) {
+                $(select!($field if !Field::$field.is_common());)+
+            }
+        };
     }
+    xdpd_abi::match_fields!(select_all);
+}
+
+/// The tables have 257 entries, but the verifier sees a bound only in a power of two.
+#[inline(always)]
+fn of_number<R: Row, const TABLE: usize>(bank: Bank, lookup: Lookup, key: usize) -> R {
+    if lookup == Lookup::Byte {
+        return bank.fixed::<[R; 512], TABLE>()[key % 512];
+    }
+    let page = bank.fixed::<[u32; 512], TABLE>()[key / 256 % 512];
+    bank.at::<[R; 256]>(page.into())[key % 256]
 }
 
 #[inline(always)]
-fn fragment(packet: &impl Fields) -> u32 {
-    if packet.is(Packet::IP) { packet.is(Packet::FRAGMENT).into() } else { NO_BYTE }
+fn of_address<'f, R: Row>(
+    bank: Bank,
+    TrieTable { rows, roots: [v4, v6] }: &TrieTable,
+    packet: &impl Fields<'f>,
+    address: Value,
+    (has_v4, has_v6): (impl Fn() -> bool, impl Fn() -> bool),
+) -> R {
+    let number = match address {
+        Value::Ip(it) if packet.is(Packet::IPV4) && has_v4() => {
+            trie::lookup::<32>(&bank, *v4, it.high, 0)
+        }
+        Value::Ip(it) if packet.is(Packet::IPV6) && has_v6() => {
+            trie::lookup::<128>(&bank, *v6, it.high, it.low)
+        }
+        Value::Mac(mac) => trie::lookup::<48>(&bank, *v6, mac, 0),
+        _ => 0,
+    };
+    R::of_address(bank, *rows, hide_from_verifier(number.into()))
+}
+
+#[inline(always)]
+fn of_sets<R: Row>(bank: Bank, side: usize, sets: Membership) -> R {
+    R::nth(bank, bank.fixed::<Directory, 0>().set_rows[side], sets.class().into())
 }

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::sys::buffer::Buffer;
+
 /// Ethernet types, in network order.
 pub mod ether {
     pub const IPV4: u16 = 0x0800_u16.to_be();
@@ -128,6 +130,7 @@ pub struct Tcp {
     pub numbers: [u16; 4],
     pub data_offset: u8,
     pub flags: u8,
+    pub window: u16,
 }
 
 impl Tcp {
@@ -136,4 +139,12 @@ impl Tcp {
     pub fn fits(&self, length: u64) -> bool {
         length >= 20 && length >= u64::from(self.data_offset >> 4) * 4
     }
+}
+
+/// The source and destination MAC of the Ethernet header at an offset, each at the top of a word.
+#[inline(always)]
+pub fn macs(buffer: &impl Buffer, offset: u64) -> (u64, u64) {
+    let words: [u32; 3] = buffer.read(offset).unwrap_or_default();
+    let [first, second, third] = words.map(|word| u64::from(u32::from_be(word)));
+    (second << 48 | third << 16, first << 32 | (second >> 16) << 16)
 }

@@ -1,45 +1,48 @@
 //! The short way for nearly all traffic: whole TCP and UDP packets with plain headers.
 //!
 //! Nothing is copied: a field is read from the frame if the policy asks for it. This parser decides
-//! nothing. Whatever it is unsure of, it leaves to [`super::any`].
+//! nothing. Whatever it is unsure of, it leaves to [`super::full`].
 
 use core::hint::cold_path;
 use core::mem::offset_of;
 
 use bytemuck::Pod;
-use xdpd_abi::tables::{NO_BYTE, NO_SHORT};
+use xdpd_abi::context::{Address, Context, Packet, Trace};
+use xdpd_abi::fields::NO_SHORT;
+use xdpd_abi::tables::Selector;
 
+use super::fields::{Fields, Flow};
 use super::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, Tag, Tcp, ether, proto};
-use super::{Address, Fields, Packet, RareFields};
-use crate::sys::frame::{Bytes, Frame, View};
-use crate::sys::tables::Tables;
+use crate::sys::frame::{Cursor, Frame, View};
 
 const UDP_LENGTH: u64 = 8;
 const SHORTEST_FRAME: u64 = 60;
 
 /// What follows the Ethernet header and one VLAN tag, if there is one.
-#[derive(Clone, Copy)]
-pub struct Link {
+pub struct Link<'f> {
     pub ether_type: u16,
-    rest: Bytes,
+    rest: Cursor<'f>,
+    first_buffer_length: u64,
 }
 
-impl Link {
+impl<'f> Link<'f> {
     #[inline(always)]
-    pub fn of(bytes: Bytes) -> Option<Self> {
-        let link = Self { ether_type: bytes.get(12)?, rest: bytes.after(ETHERNET_LENGTH) };
-        if link.ether_type != ether::VLAN {
-            return Some(link);
+    pub fn of(frame: &'f mut Frame) -> Option<Self> {
+        let mut rest = frame.cursor();
+        let (first_buffer_length, mut ether_type) = (rest.remaining(), rest.get(12)?);
+        rest.advance(ETHERNET_LENGTH);
+        if ether_type == ether::VLAN {
+            cold_path();
+            ether_type = rest.get::<Tag>(0)?.ether_type;
+            rest.advance(size_of::<Tag>() as u64);
         }
-        cold_path();
-        let tag: Tag = link.rest.get(0)?;
-        Some(Self { ether_type: tag.ether_type, rest: link.rest.after(size_of::<Tag>() as u64) })
+        Some(Self { ether_type, rest, first_buffer_length })
     }
 }
 
 /// An IP header without options or extensions.
 pub trait Header: Pod {
-    const FAMILY: u64;
+    const FAMILY: u32;
     const ETHER_TYPE: u16;
     const PROTO_OFFSET: usize;
     /// The header and the ports, as bytes.
@@ -48,12 +51,10 @@ pub trait Header: Pod {
     /// Of the header and its payload. `None` if the header is not plain.
     fn total_length(&self) -> Option<u64>;
     fn addresses(&self) -> (Address, Address);
-    /// As the fields `length` and `hop_limit` have them.
-    fn length_and_hops(&self) -> (u32, u8);
 }
 
 impl Header for Ipv4 {
-    const FAMILY: u64 = Packet::IPV4;
+    const FAMILY: u32 = Packet::IPV4;
     const ETHER_TYPE: u16 = ether::IPV4;
     const PROTO_OFFSET: usize = offset_of!(Self, proto);
     type WithPorts = [u32; 6];
@@ -68,15 +69,10 @@ impl Header for Ipv4 {
     fn addresses(&self) -> (Address, Address) {
         (Address::v4(self.src), Address::v4(self.dst))
     }
-
-    #[inline(always)]
-    fn length_and_hops(&self) -> (u32, u8) {
-        (u16::from_be(self.total_length).into(), self.ttl)
-    }
 }
 
 impl Header for Ipv6 {
-    const FAMILY: u64 = Packet::IPV6;
+    const FAMILY: u32 = Packet::IPV6;
     const ETHER_TYPE: u16 = ether::IPV6;
     const PROTO_OFFSET: usize = offset_of!(Self, next_header);
     type WithPorts = [u32; 11];
@@ -91,33 +87,27 @@ impl Header for Ipv6 {
     fn addresses(&self) -> (Address, Address) {
         (Address::v6(self.src), Address::v6(self.dst))
     }
-
-    #[inline(always)]
-    fn length_and_hops(&self) -> (u32, u8) {
-        (self.length(), self.hop_limit)
-    }
 }
 
-pub struct Plain<'a, H: Header> {
-    frame: Frame,
-    headers: View<H::WithPorts>,
-    /// Holds only the trail until the fields are copied.
-    room: &'a mut Packet,
+/// A packet whose fields stay in the frame.
+pub struct Plain<'f, H: Header> {
+    headers: View<'f, H::WithPorts>,
+    frame_length: u64,
+    selector: Selector,
+    context: &'f mut Context,
 }
 
-impl<'a, H: Header> Plain<'a, H> {
+impl<'f, H: Header> Plain<'f, H> {
     const HEADER: u64 = size_of::<H>() as u64;
 
-    /// Also settles the frame's length.
     #[inline(always)]
-    pub fn parse(frame: &mut Frame, link: Link, room: &'a mut Packet) -> Option<Self> {
+    pub fn parse(link: Link<'f>, selector: Selector, context: &'f mut Context) -> Option<Self> {
+        let (present, mut frame_length) = (link.rest.remaining(), link.first_buffer_length);
         let headers = link.rest.view::<H::WithPorts>()?;
         let total = headers.start::<H>().total_length()?;
         let is_whole = match headers.byte(H::PROTO_OFFSET) as u8 {
             proto::UDP => total >= Self::HEADER + UDP_LENGTH,
-            proto::TCP => {
-                link.rest.get::<Tcp>(Self::HEADER)?.fits(total.checked_sub(Self::HEADER)?)
-            }
+            proto::TCP => headers.get::<Tcp>(Self::HEADER)?.fits(total.checked_sub(Self::HEADER)?),
             _ => false,
         };
         if !is_whole {
@@ -125,21 +115,15 @@ impl<'a, H: Header> Plain<'a, H> {
         }
         // The first buffer is the whole frame if it ends with the IP packet, or with the padding
         // of a shortest frame.
-        let present = link.rest.length();
-        if total != present && (frame.length != SHORTEST_FRAME || total > present) {
+        if total != present && (frame_length != SHORTEST_FRAME || total > present) {
             cold_path();
-            let end = frame.length - present + total;
-            *frame = frame.measured();
-            if end > frame.length {
+            let end = frame_length - present + total;
+            frame_length = headers.frame().measure();
+            if end > frame_length {
                 return None;
             }
         }
-        Some(Self { frame: *frame, headers, room })
-    }
-
-    #[inline(always)]
-    fn header(&self) -> H {
-        self.headers.start()
+        Some(Self { headers, frame_length, selector, context })
     }
 
     #[inline(always)]
@@ -147,27 +131,34 @@ impl<'a, H: Header> Plain<'a, H> {
         let offset = size_of::<H>() + offset;
         self.headers.byte(offset) << 8 | self.headers.byte(offset + 1)
     }
+
+    /// No global function reads more of an IP packet than this.
+    #[inline(always)]
+    fn copy_flow(&mut self) {
+        let (src, dst, offset) = (self.src(), self.dst(), self.headers.offset() + Self::HEADER);
+        let numbers = (self.proto() as u32, self.sport() as u32, self.dport() as u32);
+        let packet = &mut self.context.packet;
+        (packet.traits, packet.src, packet.dst) = (H::FAMILY, src, dst);
+        (packet.proto, packet.sport, packet.dport) = numbers;
+        (packet.frame_length, packet.transport_offset) = (self.frame_length as u32, offset as u32);
+    }
 }
 
-impl<H: Header> Fields for Plain<'_, H> {
+impl<H: Header> Flow for Plain<'_, H> {
     #[inline(always)]
-    fn is(&self, any_of: u64) -> bool {
+    fn is(&self, any_of: u32) -> bool {
         H::FAMILY & any_of != 0
-    }
-
-    #[inline(always)]
-    fn is_malformed(&self) -> bool {
-        false
+            || any_of & Packet::TCP != 0 && self.proto() == u64::from(proto::TCP)
     }
 
     #[inline(always)]
     fn src(&self) -> Address {
-        self.header().addresses().0
+        self.headers.start::<H>().addresses().0
     }
 
     #[inline(always)]
     fn dst(&self) -> Address {
-        self.header().addresses().1
+        self.headers.start::<H>().addresses().1
     }
 
     #[inline(always)]
@@ -184,14 +175,21 @@ impl<H: Header> Fields for Plain<'_, H> {
     fn dport(&self) -> u64 {
         self.port(2)
     }
+}
+
+impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
+    #[inline(always)]
+    fn frame_length(&self) -> u64 {
+        self.frame_length
+    }
 
     #[inline(always)]
     fn vlan(&self) -> u64 {
-        let id = match self.frame.first_buffer().get::<[u16; 3]>(12) {
+        let id = match self.frame().get::<[u16; 3]>(12) {
             Some([ether::VLAN, control, ether_type]) => Tag { control, ether_type }.id(),
             _ => NO_SHORT,
         };
-        Tables::get().blur(id.into())
+        id.into()
     }
 
     #[inline(always)]
@@ -200,47 +198,44 @@ impl<H: Header> Fields for Plain<'_, H> {
     }
 
     #[inline(always)]
-    fn length(&self) -> u64 {
-        Tables::get().blur(self.header().length_and_hops().0.into())
+    fn ip_byte(&self, offset: usize) -> u64 {
+        self.headers.byte(offset)
     }
 
     #[inline(always)]
-    fn hop_limit(&self) -> u64 {
-        self.header().length_and_hops().1.into()
+    fn transport_byte(&self, offset: usize) -> u64 {
+        self.headers.get::<u8>(Self::HEADER + offset as u64).unwrap_or(0).into()
     }
 
     #[inline(always)]
-    fn tcp_flags(&self) -> u64 {
-        let flags = match self.headers.onwards(self.frame).get::<Tcp>(Self::HEADER) {
-            Some(tcp) if self.proto() == u64::from(proto::TCP) => tcp.flags.into(),
-            _ => NO_BYTE,
-        };
-        Tables::get().blur(flags.into())
+    fn selector(&self) -> Selector {
+        self.selector
     }
 
     #[inline(always)]
-    fn icmp_type(&self) -> u64 {
-        NO_BYTE.into()
+    fn frame(&self) -> &Frame {
+        self.headers.frame()
     }
 
     #[inline(always)]
-    fn trail(&mut self) -> &mut u64 {
-        &mut self.room.trail
+    fn trace(&mut self) -> Option<&mut Trace> {
+        None
     }
 
     #[inline(always)]
-    fn copied(&mut self) -> &mut Packet {
-        *self.room = Packet {
-            traits: H::FAMILY,
-            src: self.src(),
-            dst: self.dst(),
-            proto: self.proto(),
-            sport: self.sport(),
-            dport: self.dport(),
-            payload: self.headers.offset_in(self.frame) + Self::HEADER,
-            trail: self.room.trail,
-            rare: RareFields::default(),
-        };
-        self.room
+    fn context(&mut self) -> (&Frame, &mut Context) {
+        self.context.selector = self.selector.0;
+        (self.headers.frame(), self.context)
+    }
+
+    #[inline(always)]
+    fn filled_context(&mut self) -> (&Frame, &mut Context) {
+        self.copy_flow();
+        self.context()
+    }
+
+    #[inline(always)]
+    fn release(self) -> (&'f mut Frame, &'f mut Context) {
+        (self.headers.into_frame(), self.context)
     }
 }

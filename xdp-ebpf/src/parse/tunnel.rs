@@ -1,13 +1,16 @@
 //! Finds the packet inside a tunnel.
 
-use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT};
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT, Selector};
 
+use super::fields::Flow;
+use super::full;
 use super::headers::{ether, proto};
-use super::{Fields, Packet};
-use crate::sys::calls::separately;
+use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
-use crate::sys::tables::Tables;
+use crate::sys::tables::Bank;
 
 const MAX_LABELS: usize = 8;
 const MAX_GTP_EXTENSIONS: usize = 4;
@@ -17,35 +20,45 @@ type Inner = (u64, u16);
 
 /// A quick look, which spares plain traffic the call. `ports` is the offset of the tunnel ports.
 #[inline(always)]
-pub fn may_be_one(packet: &impl Fields, ports: u64) -> bool {
+pub fn may_be_one(packet: &impl Flow, bank: Bank, ports: u64) -> bool {
     let protocol = packet.proto();
     if protocol == u64::from(proto::UDP) {
         let port = packet.dport();
-        return Tables::get().at::<u8>(ports + port / 8) >> (port % 8) & 1 != 0;
+        return bank.at::<u8>(ports + port / 8) >> (port % 8) & 1 != 0;
     }
     protocol != u64::from(proto::TCP)
 }
 
-separately! {
-    /// The inner packet's offset, above its Ethernet type. Zero if there is none.
-    pub fn inner as xdpd_tunnel(frame, packet: &mut Packet, ports) {
+global_fn! {
+    /// The offset of what the context's inner packet carries, above its Ethernet type, or zero.
+    pub fn inner as xdpd_tunnel(frame: &Frame, context: &mut Context, ports) {
         if !on!(uses.tunnels) {
             return 0;
         }
-        let found = find(frame, packet, ports);
+        let found = find(frame, &context.inner, Bank::of(Selector(context.selector)), ports);
         found.map_or(0, |(offset, ether_type)| (offset as u32) << 16 | u32::from(ether_type))
     }
 }
 
+global_fn! {
+    /// Parses the packet that [`inner`] has found.
+    pub fn parse as xdpd_parse_inner(frame: &Frame, packet: &mut Packet, offset, ether_type) {
+        if on!(uses.tunnels) {
+            full::parse(frame, packet, offset, ether_type as u16);
+        }
+        0
+    }
+}
+
 #[inline(always)]
-fn find(frame: Frame, packet: &Packet, ports: u64) -> Option<Inner> {
-    let at = packet.payload & 0xFFFF;
+fn find(frame: &Frame, packet: &Packet, bank: Bank, ports: u64) -> Option<Inner> {
+    let at = u64::from(packet.transport_offset & 0xFFFF);
     // A later fragment has no inner header, and all fragments have to hash alike.
-    if packet.is(Packet::FRAGMENT) || !may_be_one(packet, ports) {
+    if packet.is(Packet::FRAGMENT) || !may_be_one(packet, bank, ports) {
         return None;
     }
     if !packet.is(Packet::IP) {
-        return match (packet.rare.ether_type as u16).to_be() {
+        return match (packet.ether_type as u16).to_be() {
             ether::PPPOE => pppoe(frame, at),
             ether::MPLS | ether::MPLS_MULTICAST => mpls(frame, at),
             _ => None,
@@ -63,7 +76,7 @@ fn find(frame: Frame, packet: &Packet, ports: u64) -> Option<Inner> {
 }
 
 #[inline(always)]
-fn pppoe(frame: Frame, at: u64) -> Option<Inner> {
+fn pppoe(frame: &Frame, at: u64) -> Option<Inner> {
     match u16::from_be(frame.read(at + 6)?) {
         0x0021 => Some((at + 8, ether::IPV4)),
         0x0057 => Some((at + 8, ether::IPV6)),
@@ -73,7 +86,7 @@ fn pppoe(frame: Frame, at: u64) -> Option<Inner> {
 
 /// MPLS and GTP do not say what they carry, so the first four bits have to.
 #[inline(always)]
-fn by_version(frame: Frame, at: u64) -> Option<Inner> {
+fn by_version(frame: &Frame, at: u64) -> Option<Inner> {
     match frame.read::<u8>(at)? >> 4 {
         4 => Some((at, ether::IPV4)),
         6 => Some((at, ether::IPV6)),
@@ -82,7 +95,7 @@ fn by_version(frame: Frame, at: u64) -> Option<Inner> {
 }
 
 #[inline(always)]
-fn mpls(frame: Frame, mut at: u64) -> Option<Inner> {
+fn mpls(frame: &Frame, mut at: u64) -> Option<Inner> {
     for _ in 0..MAX_LABELS {
         let [_, _, is_last, _, next]: [u8; 5] = frame.read(at)?;
         at += 4;
@@ -99,7 +112,7 @@ fn mpls(frame: Frame, mut at: u64) -> Option<Inner> {
 }
 
 #[inline(always)]
-fn gre(frame: Frame, at: u64) -> Option<Inner> {
+fn gre(frame: &Frame, at: u64) -> Option<Inner> {
     const CHECKSUM: u16 = 0x8000;
     const KEY: u16 = 0x2000;
     const SEQUENCE: u16 = 0x1000;
@@ -121,13 +134,13 @@ fn gre(frame: Frame, at: u64) -> Option<Inner> {
 }
 
 #[inline(always)]
-fn vxlan(frame: Frame, at: u64) -> Option<Inner> {
+fn vxlan(frame: &Frame, at: u64) -> Option<Inner> {
     const HAS_NETWORK_ID: u8 = 0x08;
     (frame.read::<u8>(at)? & HAS_NETWORK_ID != 0).then_some((at + 8, ether::ETHERNET))
 }
 
 #[inline(always)]
-fn geneve(frame: Frame, at: u64) -> Option<Inner> {
+fn geneve(frame: &Frame, at: u64) -> Option<Inner> {
     let [start, ether_type]: [u16; 2] = frame.read(at)?;
     let [version_and_options, _] = start.to_ne_bytes();
     (version_and_options >> 6 == 0)
@@ -135,7 +148,7 @@ fn geneve(frame: Frame, at: u64) -> Option<Inner> {
 }
 
 #[inline(always)]
-fn gtp(frame: Frame, mut at: u64) -> Option<Inner> {
+fn gtp(frame: &Frame, mut at: u64) -> Option<Inner> {
     const VERSION_1: u8 = 0x30;
     const HAS_EXTENSION: u8 = 0x04;
     const USER_DATA: u8 = 0xFF;

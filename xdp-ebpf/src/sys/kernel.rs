@@ -43,18 +43,18 @@ pub struct RouteQuery {
 
 /// False unless the packet is to be forwarded, fits the egress, and has a known neighbour there.
 #[inline(always)]
-pub fn find_route(frame: Frame, query: &mut RouteQuery) -> bool {
+pub fn find_route(frame: &Frame, query: &mut RouteQuery) -> bool {
     const SIZE: usize = size_of::<RouteQuery>();
     const { assert!(SIZE == size_of::<Lookup>()) };
     // SAFETY: the layouts agree, and the context is the program's.
     let result = unsafe {
-        bpf_fib_lookup(frame.context().cast(), core::ptr::from_mut(query).cast(), SIZE as i32, 0)
+        bpf_fib_lookup(frame.as_ptr().cast(), core::ptr::from_mut(query).cast(), SIZE as i32, 0)
     };
     result == BPF_FIB_LKUP_RET_SUCCESS.into()
 }
 
 #[inline(always)]
-fn member<T: Copy>(object: *const u8, offset: u64) -> T {
+fn kernel_field<T: Copy>(object: *const u8, offset: u64) -> T {
     // SAFETY: the verifier checks the offset and size against BTF, and makes a bad pointer read 0.
     unsafe { object.wrapping_add(offset as usize).cast::<T>().read_volatile() }
 }
@@ -63,15 +63,15 @@ fn member<T: Copy>(object: *const u8, offset: u64) -> T {
 #[inline(always)]
 pub fn local_device_index(context: &BtfTracePointContext, argument: usize) -> Option<u32> {
     let device: *const u8 = context.arg(argument);
-    let net: *const u8 = member(device, setting!(trace.device_net));
-    let inode: u32 = member(net, setting!(trace.net_inode));
+    let net: *const u8 = kernel_field(device, setting!(trace.device_net));
+    let inode: u32 = kernel_field(net, setting!(trace.net_inode));
     (inode == setting!(trace.netns_inode) as u32)
-        .then(|| member(device, setting!(trace.device_index)))
+        .then(|| kernel_field(device, setting!(trace.device_index)))
 }
 
 /// The id of the `bpf_prog` in an argument.
 #[inline(always)]
 pub fn program_id(context: &BtfTracePointContext, argument: usize) -> u32 {
-    let aux: *const u8 = member(context.arg(argument), setting!(trace.program_aux));
-    member(aux, setting!(trace.aux_id))
+    let aux: *const u8 = kernel_field(context.arg(argument), setting!(trace.program_aux));
+    kernel_field(aux, setting!(trace.aux_id))
 }

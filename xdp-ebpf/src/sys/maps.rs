@@ -4,20 +4,22 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::xdp_action::XDP_REDIRECT;
 use aya_ebpf::bindings::{BPF_F_BROADCAST, BPF_F_EXCLUDE_INGRESS};
-use aya_ebpf::helpers::{bpf_redirect_map, bpf_ringbuf_output};
+use aya_ebpf::helpers::{bpf_redirect_map, bpf_ringbuf_output, bpf_xdp_load_bytes};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{
     Array, CpuMap, DevMap, DevMapHash, HashMap, PerCpuArray, PerCpuHashMap, RingBuf, XskMap,
 };
+use bytemuck::Pod;
 use xdpd_abi::ledger::{
-    self, Bucket, BucketLine, Bulks, DeviceRole, Events, Offers, Outcomes, ProgramOwner, Steering,
-    Thread, Traffic,
+    BucketLine, Bulks, DeviceRole, Events, Offers, Outcomes, ProgramOwner, Steering, Thread,
+    Traffic,
 };
-use xdpd_abi::observe::{Record, Scratch, Tap};
-use xdpd_abi::tables::MAX_LIMITS;
+use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, Tap};
 use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
 
-use super::atomic::Shared;
+use super::barriers::hide_from_compiler;
+use super::frame::Frame;
+use super::slot::Slot;
 
 #[map]
 static SETS: Array<Cell> = Array::with_max_entries(1, 0);
@@ -35,11 +37,11 @@ pub static SOCKETS: XskMap = XskMap::with_max_entries(1, 0);
 #[map]
 static BROADCASTS: Array<u32> = Array::with_max_entries(1, 0);
 #[map]
-static STEERING: Array<Steering> = Array::with_max_entries(1, 0);
+pub static STEERING: Array<Steering> = Array::with_max_entries(1, 0);
 #[map]
 pub static TURNS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 #[map]
-static BUCKETS: Array<BucketLine> = Array::with_max_entries(1, 0);
+pub static BUCKETS: Array<BucketLine> = Array::with_max_entries(1, 0);
 
 #[map]
 pub static OUTCOMES: PerCpuArray<Outcomes> = PerCpuArray::with_max_entries(1, 0);
@@ -53,42 +55,37 @@ pub static OFFERS: PerCpuArray<Offers> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 pub static THREADS: PerCpuArray<Thread> = PerCpuArray::with_max_entries(1, 0);
 #[map]
-static TRANSMITS: PerCpuHashMap<u32, Bulks> = PerCpuHashMap::with_max_entries(1, 0);
+pub static TRANSMITS: PerCpuHashMap<u32, Bulks> = PerCpuHashMap::with_max_entries(1, 0);
 #[map]
 pub static OWNERS: HashMap<u32, ProgramOwner> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static ROLES: HashMap<u32, DeviceRole> = HashMap::with_max_entries(1, 0);
 
 #[map]
-static TAPS: Array<Tap> = Array::with_max_entries(1, 0);
+pub static TAPS: Array<Tap> = Array::with_max_entries(1, 0);
 #[map]
 static RECORDS: RingBuf = RingBuf::with_byte_size(4096, 0);
 #[map]
 pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-static ANSWER: Array<Record> = Array::with_max_entries(1, 0);
 
-/// Changes this CPU's value.
-#[inline(always)]
-pub fn update<T>(map: &PerCpuArray<T>, index: u32, change: impl FnOnce(&mut T)) {
-    if let Some(value) = map.get_ptr_mut(index) {
-        // SAFETY: the value belongs to this CPU, and the reference ends with the call.
-        change(unsafe { &mut *value });
-    }
+/// A map whose values a program can reach. A per-CPU one gives this CPU's.
+pub trait Values<T> {
+    fn slot(&'static self, key: u32) -> Option<Slot<T>>;
 }
 
-/// Changes this CPU's transmit counters. False if the pair has none.
-#[inline(always)]
-pub fn update_transmits(pair: u32, change: impl FnOnce(&mut Bulks)) -> bool {
-    // SAFETY: as in `update`.
-    TRANSMITS.get_ptr_mut(pair).map(|value| change(unsafe { &mut *value })).is_some()
+macro_rules! values {
+    ($($map:ty),+) => {$(
+        impl<T: Pod> Values<T> for $map {
+            #[inline(always)]
+            fn slot(&'static self, key: u32) -> Option<Slot<T>> {
+                // SAFETY: it is a map's value, which even if removed lasts until the program ends.
+                self.get_ptr_mut(key).map(|value| unsafe { Slot::new(value) })
+            }
+        }
+    )+};
 }
 
-#[inline(always)]
-pub fn find<T: Copy>(map: &HashMap<u32, T>, key: u32) -> Option<T> {
-    // SAFETY: a removed value stays readable until the program ends.
-    map.get_ptr(key).map(|value| unsafe { *value })
-}
+values!(Array<T>, PerCpuArray<T>, HashMap<u32, T>, PerCpuHashMap<u32, T>);
 
 pub trait Targets {}
 
@@ -114,50 +111,19 @@ pub fn broadcast(index: u32) -> bool {
     BROADCASTS.get_ptr_mut(index).is_some_and(|map| redirect(map) == XDP_REDIRECT.into())
 }
 
+/// Sends the scratch's record and the frame's first bytes. False if the ring is full.
 #[inline(always)]
-pub fn steering_bucket(slot: u32, bucket: u32) -> Option<&'static Shared> {
-    let bucket = super::calls::unknown(bucket.into()) as usize % ledger::BUCKETS;
-    // SAFETY: the value starts with that many words, and all access to them is atomic.
-    STEERING.get_ptr(slot).map(|steering| unsafe { &*steering.cast::<Shared>().add(bucket) })
-}
-
-/// A capture's wishes, and its count of skipped packets.
-#[inline(always)]
-pub fn tap(index: u32) -> Option<(&'static Tap, &'static Shared)> {
-    // SAFETY: the map outlives the program, and the count is touched only atomically.
-    TAPS.get_ptr(index).map(|tap| unsafe { (&*tap, &*(&raw const (*tap).skipped).cast()) })
-}
-
-/// Sends the record and `length` bytes of the frame. False if the ring is full.
-#[inline(always)]
-pub fn send_record(scratch: &mut Scratch, length: usize) -> bool {
-    let start = offset_of!(Scratch, record);
-    let bytes = &mut bytemuck::bytes_of_mut(scratch)[start..offset_of!(Scratch, frame) + length];
-    let ring = core::ptr::from_ref(&RECORDS).cast_mut().cast();
-    // SAFETY: the helper reads the slice and no more.
-    unsafe { bpf_ringbuf_output(ring, bytes.as_mut_ptr().cast(), bytes.len() as u64, 0) == 0 }
-}
-
-#[inline(always)]
-pub fn answer(fill: impl FnOnce(&mut Record)) {
-    if let Some(record) = ANSWER.get_ptr_mut(0) {
-        // SAFETY: the map belongs to one program, which runs one test at a time.
-        fill(unsafe { &mut *record });
+pub fn send_record(scratch: Slot<Scratch>, frame: &Frame, bytes: u64) -> bool {
+    const { assert!(offset_of!(Scratch, frame) == offset_of!(Scratch, record) + size_of::<Record>()) };
+    // Written so that the verifier sees a length from 1 to the limit.
+    let length = hide_from_compiler(bytes).wrapping_sub(1) % MAX_SNAP_LENGTH as u64 + 1;
+    let (scratch, ring) = (scratch.as_ptr(), core::ptr::from_ref(&RECORDS).cast_mut().cast());
+    // SAFETY: the first helper writes, and the second reads, no further than the scratch's end.
+    unsafe {
+        let (record, copy) = (&raw mut (*scratch).record, &raw mut (*scratch).frame);
+        bpf_xdp_load_bytes(frame.as_ptr(), 0, copy.cast(), length as u32) == 0
+            && bpf_ringbuf_output(ring, record.cast(), size_of::<Record>() as u64 + length, 0) == 0
     }
-}
-
-/// A [`Bucket`] as the CPUs share it.
-#[repr(C)]
-pub struct SharedBucket {
-    pub owner: Shared,
-    pub full_at: Shared,
-}
-
-#[inline(always)]
-pub fn bucket_line(index: u32) -> Option<&'static [SharedBucket; MAX_LIMITS]> {
-    const { assert!(size_of::<SharedBucket>() == size_of::<Bucket>()) };
-    // SAFETY: the layouts agree, the map outlives the program, and all access is atomic.
-    BUCKETS.get_ptr(index).map(|line| unsafe { &*line.cast() })
 }
 
 /// The sets' trie, which the daemon edits while packets read it.
@@ -166,9 +132,9 @@ pub struct SetCells;
 impl Cells for SetCells {
     #[inline(always)]
     fn entry(&self, word: u32) -> Entry {
-        let Some(cell) = SETS.get_ptr(word / CELL_WORDS) else { return Entry::leaf(0) };
-        // SAFETY: the word is inside the cell. It is read once, so it is the old value or the new.
-        unsafe { cell.cast::<Entry>().add((word % CELL_WORDS) as usize).read_volatile() }
+        let Some(cell) = SETS.slot(word / CELL_WORDS) else { return Entry::leaf(0) };
+        // It is read once, so it is the old value or the new.
+        Entry(cell.wrapping(word as usize).load())
     }
 
     #[inline(always)]

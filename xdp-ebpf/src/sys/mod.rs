@@ -2,12 +2,14 @@
 
 #![allow(unsafe_code)]
 
-pub mod atomic;
-pub mod calls;
+pub mod barriers;
+pub mod buffer;
 pub mod frame;
 pub mod kernel;
 pub mod maps;
+pub mod programs;
 pub mod settings;
+pub mod slot;
 pub mod tables;
 
 // Reading the kernel's structures takes a licence that is compatible with the GPL.

@@ -1,10 +1,24 @@
 //! Reads the constants that the loader writes into the instructions.
 
-/// Stands for the word of [`xdpd_abi::settings::Settings`] at a path of fields, plus a byte offset.
-macro_rules! placeholder {
-    ($($field:ident).+ $(, $extra:expr)?) => {
-        xdpd_abi::settings::PLACEHOLDER as usize
-            + (core::mem::offset_of!(xdpd_abi::settings::Settings, $($field).+) $(+ $extra)?) / 4
+/// Emits an instruction whose constant is the word of [`xdpd_abi::settings::Settings`] at a byte
+/// offset, and adds it to the object's list of patch sites.
+macro_rules! patched {
+    ($instruction:literal, $offset:expr, $($operands:tt)+) => {
+        core::arch::asm!(
+            concat!("2: ", $instruction),
+            ".pushsection .xdpd.sites, \"\"",
+            ".quad 2b, {word}",
+            ".popsection",
+            word = const $offset / 4,
+            $($operands)+
+        )
+    };
+}
+
+/// The byte offset of a path of fields in the settings, plus so many words.
+macro_rules! offset {
+    ($($field:ident).+ $([$index:expr])?) => {
+        (core::mem::offset_of!(xdpd_abi::settings::Settings, $($field).+) $(+ 4 * ($index))?)
     };
 }
 
@@ -14,10 +28,10 @@ macro_rules! setting {
         #[allow(unsafe_code, unused_unsafe)]
         // SAFETY: the instruction moves a constant into its output and does nothing else.
         unsafe {
-            core::arch::asm!(
-                "{value} = {placeholder}",
+            $crate::sys::settings::patched!(
+                "{value} = 0",
+                $crate::sys::settings::offset!($($path)+),
                 value = out(reg) value,
-                placeholder = const $crate::sys::settings::placeholder!($($path)+),
                 options(nomem, nostack),
             );
         }
@@ -42,4 +56,4 @@ macro_rules! rarely {
     };
 }
 
-pub(crate) use {on, placeholder, rarely, setting};
+pub(crate) use {offset, on, patched, rarely, setting};

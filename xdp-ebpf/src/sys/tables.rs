@@ -1,89 +1,118 @@
 //! Reads the compiled rules, whose address the loader writes into the instructions.
+//!
+//! References into a bank are sound because the daemon writes only to a bank that no packet can be
+//! reading, or to rows of it that nothing leads to yet.
+
+use core::mem::offset_of;
 
 use bytemuck::Pod;
-use xdpd_abi::tables::{Header, TAIL_BYTES};
+use xdpd_abi::context::{Arrival, LINKS};
+use xdpd_abi::tables::{Constants, Control, FIRST_BANK, Interface, Selector, TAIL_BYTES};
 use xdpd_abi::trie::{Cell, Cells, Entry, Path};
 
-use super::settings::placeholder;
+use super::settings::{offset, patched};
 
-/// The record or table whose offset is a setting. That takes one instruction.
-macro_rules! record {
-    ($($path:tt)+) => {
-        $crate::sys::tables::fixed::<_, { $crate::sys::settings::placeholder!($($path)+) }>()
-    };
-}
-
-pub(crate) use record;
-
+/// Getting it afresh is cheaper than keeping it in a register across a call.
 #[inline(always)]
-pub fn fixed<T: Pod, const PLACEHOLDER: usize>() -> &'static T {
-    const { assert!(size_of::<T>() <= TAIL_BYTES) };
-    // SAFETY: the tail keeps it in the map, and any bytes make a `T`.
-    unsafe { &*address::<PLACEHOLDER>().cast() }
-}
-
-#[inline(always)]
-fn address<const PLACEHOLDER: usize>() -> *const u8 {
+fn map_start() -> *const u8 {
     let address;
     // SAFETY: the instruction moves a constant into its output and does nothing else.
     unsafe {
-        core::arch::asm!("{} = {} ll", out(reg) address, const PLACEHOLDER, options(nomem, nostack));
+        patched!(
+            "{address} = 0 ll",
+            offset!(tables.rules_map),
+            address = out(reg) address,
+            options(nomem, nostack)
+        );
     }
     address
 }
 
-/// Getting it afresh is cheaper than keeping it in a register across a call.
+/// `value` AND the setting at a byte offset.
+#[inline(always)]
+fn masked<const MASK: usize>(mut value: u64) -> usize {
+    // SAFETY: the instruction changes only its output.
+    unsafe {
+        patched!("{value} &= 0", MASK, value = inout(reg) value, options(nomem, nostack));
+    }
+    value as usize
+}
+
+#[inline(always)]
+pub fn constants() -> &'static Constants {
+    // SAFETY: the map starts with them, and they never change.
+    unsafe { &*map_start().cast() }
+}
+
+/// Returns `value`, of which neither the compiler nor the verifier then knows anything.
+///
+/// The verifier follows each path whose values have other bounds to the end of the program, and so
+/// would multiply the parser's paths by those of every lookup. Paths with hidden values merge.
+#[inline(always)]
+pub fn hide_from_verifier(mut value: u64) -> u64 {
+    // SAFETY: it changes only its output. The compiler would move a later mask in front of a `^`.
+    unsafe {
+        core::arch::asm!(
+            "{} ^= {}",
+            inout(reg) value,
+            in(reg) constants().zero,
+            options(pure, nomem, nostack),
+        );
+    }
+    value
+}
+
+/// The version of the policy that is in force on a link, which the daemon may change at any time.
+#[inline(always)]
+pub fn selector(arrival: Arrival) -> Selector {
+    let offset = offset_of!(Control, selectors) + (arrival.link() % LINKS) as usize * 4;
+    // SAFETY: that is one of the selectors.
+    unsafe { map_start().add(offset).cast::<Selector>().read_volatile() }
+}
+
+#[inline(always)]
+pub fn interface(selector: Selector) -> &'static Interface {
+    let offset = masked::<{ offset!(tables.interface_mask) }>(selector.0.into());
+    // SAFETY: the mask aligns it, the mask and the tail keep it in the map, and any bytes make one.
+    unsafe { &*map_start().add(FIRST_BANK + offset).cast() }
+}
+
+/// One version of the policy.
 #[derive(Clone, Copy)]
-pub struct Tables(*const u8);
+pub struct Bank(*const u8);
 
-impl Tables {
+impl Bank {
     #[inline(always)]
-    pub fn get() -> Self {
-        Self(address::<{ placeholder!(rules.start) }>())
+    pub fn of(selector: Selector) -> Self {
+        let offset = masked::<{ offset!(tables.bank_mask) }>(selector.0.into());
+        Self(map_start().wrapping_add(offset))
     }
 
-    /// The record or table at an offset, which the daemon has aligned for it.
+    /// The record or table that is at the same offset in every bank.
     #[inline(always)]
-    pub fn at<T: Pod>(self, mut offset: u64) -> &'static T {
-        const { assert!(size_of::<T>() <= TAIL_BYTES) };
-        // SAFETY: the mask and the tail keep it in the map, and any bytes make a `T`.
-        unsafe {
-            core::arch::asm!(
-                "{} &= {}",
-                inout(reg) offset,
-                const placeholder!(rules.offset_mask),
-                options(nomem, nostack),
-            );
-            &*self.0.add(offset as usize).cast()
-        }
+    pub fn fixed<T: Pod, const OFFSET: usize>(self) -> &'static T {
+        const { assert!(size_of::<T>() <= TAIL_BYTES && OFFSET.is_multiple_of(align_of::<T>())) };
+        // SAFETY: every bank reaches the offset, the tail holds the rest, and any bytes make a `T`.
+        unsafe { &*self.0.add(FIRST_BANK + OFFSET).cast() }
     }
 
+    /// The record or table at an offset.
     #[inline(always)]
-    pub fn header(self) -> &'static Header {
-        // SAFETY: the tables start with it.
-        unsafe { &*self.0.cast() }
-    }
-
-    /// Returns `value`, of which neither the compiler nor the verifier then knows anything.
-    ///
-    /// It follows each path whose values have other bounds to the end of the program, and so would
-    /// multiply the parser's paths by those of every lookup. Paths with blurred values merge.
-    #[inline(always)]
-    pub fn blur(self, mut value: u64) -> u64 {
-        // SAFETY: it changes only its output. The compiler would move a later mask in front of a `^`.
-        unsafe {
-            core::arch::asm!(
-                "{} ^= {}",
-                inout(reg) value,
-                in(reg) self.header().zero,
-                options(pure, nomem, nostack),
-            );
-        }
-        value
+    pub fn at<T: Pod>(self, offset: u64) -> &'static T {
+        const { assert!(size_of::<T>() <= TAIL_BYTES && align_of::<T>() <= 8) };
+        let offset = match align_of::<T>() {
+            1 => masked::<{ offset!(tables.offset_masks[0]) }>(offset),
+            2 => masked::<{ offset!(tables.offset_masks[1]) }>(offset),
+            4 => masked::<{ offset!(tables.offset_masks[2]) }>(offset),
+            _ => masked::<{ offset!(tables.offset_masks[3]) }>(offset),
+        };
+        // SAFETY: the mask aligns it, the mask and the tail keep it in the map, and any bytes make
+        // a `T`.
+        unsafe { &*self.0.add(offset).add(FIRST_BANK).cast() }
     }
 }
 
-impl Cells for Tables {
+impl Cells for Bank {
     #[inline(always)]
     fn entry(&self, word: u32) -> Entry {
         *self.at(u64::from(word) * 4)

@@ -6,6 +6,8 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use xdpd_proto::v1::PacketFields;
 
+use super::fields::{FIELD_GROUP, FieldFlags};
+
 #[derive(Args)]
 pub struct TopArgs {
     /// The time between readings, like 500ms or 2s
@@ -39,79 +41,11 @@ pub struct ExplainArgs {
     #[arg(long, requires = "config")]
     pub all: bool,
     /// A pcap or pcapng file, plain or gzip; - is standard input
-    #[arg(long, value_name = "FILE", conflicts_with = "PacketArgs")]
-    #[arg(required_unless_present = "PacketArgs")]
+    #[arg(long, value_name = "FILE", conflicts_with = FIELD_GROUP)]
+    #[arg(required_unless_present = FIELD_GROUP)]
     pub pcap: Option<PathBuf>,
-    #[command(flatten)]
-    pub packet: PacketArgs,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "One packet, instead of --pcap")]
-pub struct PacketArgs {
-    /// Source address; one of those kept for documentation if left out
-    #[arg(long, value_name = "ADDR")]
-    src: Option<String>,
-    /// Destination address; the interface's own if left out
-    #[arg(long, value_name = "ADDR")]
-    dst: Option<String>,
-    /// Protocol name or number; udp unless other flags imply one
-    #[arg(long)]
-    proto: Option<String>,
-    /// Source port
-    #[arg(long, value_name = "PORT")]
-    sport: Option<String>,
-    /// Destination port
-    #[arg(long, value_name = "PORT")]
-    dport: Option<String>,
-    /// The flags that are set, like syn,ack; syn if left out
-    #[arg(long, value_name = "FLAGS")]
-    tcp_flags: Option<String>,
-    /// An echo request if left out
-    #[arg(long, value_name = "N")]
-    icmp_type: Option<String>,
-    /// Of the IP packet
-    #[arg(long, value_name = "N")]
-    length: Option<String>,
-    /// TTL or hop limit; 64 if left out
-    #[arg(long, value_name = "N")]
-    hop_limit: Option<String>,
-    /// Make it a first fragment
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    fragment: Option<bool>,
-    /// Give it a tag with this id
-    #[arg(long, value_name = "ID")]
-    vlan: Option<String>,
-    /// The type after the tag: a name like arp, or a number like 0x88cc
-    #[arg(long, value_name = "TYPE")]
-    ether_type: Option<String>,
-    /// Source MAC address
-    #[arg(long, value_name = "MAC")]
-    src_mac: Option<String>,
-    /// Destination MAC address; the interface's own if left out
-    #[arg(long, value_name = "MAC")]
-    dst_mac: Option<String>,
-}
-
-impl From<PacketArgs> for PacketFields {
-    fn from(it: PacketArgs) -> Self {
-        Self {
-            src: it.src,
-            dst: it.dst,
-            proto: it.proto,
-            sport: it.sport,
-            dport: it.dport,
-            tcp_flags: it.tcp_flags,
-            icmp_type: it.icmp_type,
-            length: it.length,
-            hop_limit: it.hop_limit,
-            fragment: it.fragment.unwrap_or(false),
-            vlan: it.vlan,
-            ether_type: it.ether_type,
-            src_mac: it.src_mac,
-            dst_mac: it.dst_mac,
-        }
-    }
+    #[command(flatten, next_help_heading = "One packet, instead of --pcap")]
+    pub packet: FieldFlags<PacketFields>,
 }
 
 #[derive(Args)]

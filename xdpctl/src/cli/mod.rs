@@ -1,5 +1,6 @@
 //! The command line.
 
+mod fields;
 mod global_flags;
 mod insight;
 mod rule;
@@ -15,6 +16,7 @@ pub use global_flags::{command, parse};
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs};
 pub use rule::RuleArgs;
 pub use settings::{ForwardArgs, InterfaceArgs, PoolArgs};
+pub use values::Ttl;
 
 use crate::client::Address;
 use crate::output::Format;
@@ -165,14 +167,6 @@ pub struct NewEntries {
     pub entries: Vec<String>,
     #[command(flatten)]
     pub ttl: Ttl,
-}
-
-#[derive(Args)]
-pub struct Ttl {
-    /// How long it lasts: 90s, 1h or bare seconds; -1 is for ever
-    #[arg(long = "ttl", value_name = "DURATION", value_parser = values::ttl)]
-    #[arg(default_value = "-1", allow_negative_numbers = true)]
-    pub seconds: i64,
 }
 
 #[derive(Subcommand)]

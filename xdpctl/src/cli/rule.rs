@@ -1,9 +1,10 @@
-//! The flags of `rule add`: one for each field.
+//! The flags of `rule add`.
 
 use clap::Args;
 use xdpd_proto::v1::{AddRuleRequest, Limit, Rule};
 
-use super::{Ttl, values};
+use super::fields::FieldFlags;
+use super::values::{self, Ttl};
 use crate::failure::{Failure, Result};
 
 #[derive(Args)]
@@ -32,51 +33,8 @@ struct Fields {
     /// Interface names; all if left out
     #[arg(long, visible_alias = "interface", value_name = "IFACE")]
     interfaces: Vec<String>,
-    /// Receive queues
-    #[arg(long, value_name = "N")]
-    rx_queue: Vec<String>,
-    /// Source address, prefix, first-last or @set
-    #[arg(long, value_name = "ADDR")]
-    src: Vec<String>,
-    /// Destination, likewise
-    #[arg(long, value_name = "ADDR")]
-    dst: Vec<String>,
-    /// Protocol name or number
-    #[arg(long)]
-    proto: Vec<String>,
-    /// Source port or range
-    #[arg(long, value_name = "PORT")]
-    sport: Vec<String>,
-    /// Destination port or range
-    #[arg(long, value_name = "PORT")]
-    dport: Vec<String>,
-    /// Like 'syn,!ack'; repeat the flag for alternatives
-    #[arg(long, value_name = "FLAGS")]
-    tcp_flags: Vec<String>,
-    /// Needs --proto icmp or icmpv6
-    #[arg(long, value_name = "N")]
-    icmp_type: Vec<String>,
-    /// Of the IP packet: number or range
-    #[arg(long, value_name = "N")]
-    length: Vec<String>,
-    /// TTL or hop limit: number or range
-    #[arg(long, value_name = "N")]
-    hop_limit: Vec<String>,
-    /// true for every fragment, false for unfragmented packets
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    fragment: Option<bool>,
-    /// The outermost tag's id
-    #[arg(long, value_name = "ID")]
-    vlan: Vec<String>,
-    /// The type after the tags: a name like arp, or a number like 0x88cc
-    #[arg(long, value_name = "TYPE")]
-    ether_type: Vec<String>,
-    /// Source MAC address
-    #[arg(long, value_name = "MAC")]
-    src_mac: Vec<String>,
-    /// Destination MAC address
-    #[arg(long, value_name = "MAC")]
-    dst_mac: Vec<String>,
+    #[command(flatten)]
+    matches: FieldFlags<Rule>,
 }
 
 #[derive(Args)]
@@ -122,28 +80,13 @@ impl Limits {
 
 impl RuleArgs {
     pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
-        let fields = self.fields;
         let rule = Rule {
             name: self.name,
             action: self.action,
             mark: self.mark,
-            interfaces: fields.interfaces,
-            src: fields.src,
-            dst: fields.dst,
-            proto: fields.proto,
-            sport: fields.sport,
-            dport: fields.dport,
-            tcp_flags: fields.tcp_flags,
-            icmp_type: fields.icmp_type,
-            length: fields.length,
-            hop_limit: fields.hop_limit,
-            fragment: fields.fragment,
-            vlan: fields.vlan,
-            ether_type: fields.ether_type,
-            src_mac: fields.src_mac,
-            dst_mac: fields.dst_mac,
-            rx_queue: fields.rx_queue,
+            interfaces: self.fields.interfaces,
             limits: self.limits.into_list()?,
+            ..self.fields.matches.0
         };
         let (before, ttl_seconds) = (self.before.unwrap_or_default(), self.ttl.seconds);
         Ok(AddRuleRequest { rule: Some(rule), before, ttl_seconds, confirm_seconds })

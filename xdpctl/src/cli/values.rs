@@ -79,3 +79,11 @@ mod tests {
         assert!(limit("200/s,brust=5").unwrap_err().contains("brust"));
     }
 }
+
+#[derive(clap::Args)]
+pub struct Ttl {
+    /// How long it lasts: 90s, 1h or bare seconds; -1 is for ever
+    #[arg(long = "ttl", value_name = "DURATION", value_parser = ttl)]
+    #[arg(default_value = "-1", allow_negative_numbers = true)]
+    pub seconds: i64,
+}

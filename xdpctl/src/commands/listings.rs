@@ -2,6 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 
+use xdpd_abi::fields::Field;
 use xdpd_proto::v1::*;
 
 use crate::client::Client;
@@ -34,26 +35,9 @@ pub async fn rules(mut client: Client, output: Output) -> Result {
 }
 
 fn matches(rule: &Rule) -> String {
-    let fragment = rule.fragment.iter().map(bool::to_string).collect();
-    let fields = [
-        ("interfaces", &rule.interfaces),
-        ("rx_queue", &rule.rx_queue),
-        ("src_mac", &rule.src_mac),
-        ("dst_mac", &rule.dst_mac),
-        ("vlan", &rule.vlan),
-        ("ether_type", &rule.ether_type),
-        ("src", &rule.src),
-        ("dst", &rule.dst),
-        ("proto", &rule.proto),
-        ("length", &rule.length),
-        ("hop_limit", &rule.hop_limit),
-        ("fragment", &fragment),
-        ("sport", &rule.sport),
-        ("dport", &rule.dport),
-        ("tcp_flags", &rule.tcp_flags),
-        ("icmp_type", &rule.icmp_type),
-    ];
-    let given = fields.into_iter().filter(|(_, values)| !values.is_empty());
+    let fields = Field::ALL.map(|field| (field.key(), rule.texts(field)));
+    let fields = [("interfaces", rule.interfaces.clone())].into_iter().chain(fields);
+    let given = fields.filter(|(_, values)| !values.is_empty());
     let mut words: Vec<String> = given
         .map(|(key, values)| {
             format!("{key} {}", values.join(if key == "tcp_flags" { "|" } else { "," }))
@@ -175,7 +159,7 @@ pub async fn test(mut client: Client, output: Output, request: TestAddressReques
         let line = match (&answer.entry, &answer.excluded_by) {
             (_, Some(excluded)) => format!("{address} is not in {set}: {excluded} is excluded"),
             (None, None) => format!("{address} is not in {set}"),
-            (Some(Entry { prefix, layer, expires_at }), None) => {
+            (Some(Entry { prefix, layer, expires_at, .. }), None) => {
                 let until = expires_at.as_ref().map(|time| format!(", until {time}"));
                 format!(
                     "{address} is in {set}, by the {layer} entry {prefix}{}",

@@ -4,7 +4,7 @@ use std::io::{self, Cursor, ErrorKind, Read};
 
 use flate2::read::MultiGzDecoder;
 
-use crate::encoding::{Encoding, Utf16Reader};
+use crate::encoding::{decode_stream, unmarked};
 use crate::error::Error;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
@@ -31,13 +31,8 @@ pub(crate) fn open<'a>(input: impl Read + 'a, limit: u64) -> Result<Stream<'a>, 
     if let Some((_, what)) = UNREADABLE.iter().find(|(magic, _)| head.starts_with(magic)) {
         return Err(Error::whole(format!("the list is {what}")));
     }
-    let (encoding, bom_length) = Encoding::detect(&head).map_err(Error::whole)?;
-    head.drain(..bom_length);
-    let text = Cursor::new(head).chain(stream);
-    Ok(match encoding {
-        Encoding::Utf8 => Box::new(text),
-        Encoding::Utf16(order) => Box::new(Utf16Reader::new(text, order)),
-    })
+    let encoding = unmarked(&head).map_err(Error::whole)?;
+    Ok(Box::new(decode_stream(Cursor::new(head).chain(stream), encoding)))
 }
 
 fn take_head(stream: &mut Stream) -> io::Result<Vec<u8>> {

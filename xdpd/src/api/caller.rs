@@ -1,29 +1,16 @@
 //! Who is calling, and what they may do.
 
-use std::sync::Arc;
-
-use tokio_rustls::rustls::pki_types::CertificateDer;
 use tonic::Status;
 use xdpd_proto::SESSION_KEY;
+use xdpd_proto::v1::ChangeResult;
 
 use super::requests::parse;
-use super::tls::Remote;
-use crate::engine::{Change, Request};
-use crate::error::quoted;
-use crate::policy::{Client, Role, Session};
-
-/// The other end of a connection.
-#[derive(Clone)]
-pub enum Peer {
-    /// Whoever may open the socket may do anything.
-    Local {
-        uid: u32,
-        pid: Option<i32>,
-    },
-    Remote {
-        chain: Arc<[CertificateDer<'static>]>,
-    },
-}
+use super::status::OrStatus;
+use crate::engine::{Change, Handle, Request};
+use crate::transport::Peer;
+use crate::transport::tls::Remote;
+use xdpd_policy::error::quoted;
+use xdpd_policy::{Client, Role, Session};
 
 pub struct Caller {
     /// For the log.
@@ -46,13 +33,18 @@ impl Caller {
             None => return Err(Status::unauthenticated("the connection has no identity")),
         };
         let session = request.metadata().get(SESSION_KEY).map(|it| it.to_str().unwrap_or_default());
-        let session = session.map(|text| parse(SESSION_KEY, text)).transpose()?;
+        let session = session.map(|text| parse(SESSION_KEY, text)).transpose().or_status()?;
         Ok(Self { name, session, client })
     }
 
     /// A request on its behalf, with no changes yet.
     pub fn request(&self) -> Request {
         Request { caller: self.name.clone(), session: self.session, ..Request::default() }
+    }
+
+    pub async fn submit(&self, engine: &Handle, request: Request) -> Result<ChangeResult, Status> {
+        self.must_be_allowed(&request.changes, request.confirm_seconds)?;
+        engine.transact(request).await.map(Into::into).or_status()
     }
 
     pub fn must_be_admin(&self) -> Result<(), Status> {
@@ -65,7 +57,7 @@ impl Caller {
     }
 
     /// A wait for confirmation holds up everyone else's changes, so only an admin may start one.
-    pub fn must_be_allowed(&self, changes: &[Change], confirm_seconds: u32) -> Result<(), Status> {
+    fn must_be_allowed(&self, changes: &[Change], confirm_seconds: u32) -> Result<(), Status> {
         if confirm_seconds > 0 || changes.is_empty() {
             self.must_be_admin()?;
         }

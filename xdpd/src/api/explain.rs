@@ -11,10 +11,10 @@ use super::requests::parse;
 use super::streams::{self, Sink};
 use crate::config::{Config, Source};
 use crate::daemon::Daemon;
-use crate::error::{Result, bail, error};
 use crate::insight::explain::Explainer;
 use crate::insight::frames;
-use crate::policy::DeviceName;
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::{Result, bail, error};
 
 const MOST_LIST_BYTES: usize = 256 << 20;
 const FRAMES_PER_ANSWER: usize = 4096;

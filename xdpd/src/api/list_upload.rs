@@ -6,8 +6,8 @@ use xdpd_lists::{Block, MAX_ENTRIES, Prefix};
 use xdpd_proto::v1::LoadSetRequest;
 
 use super::requests::{optional, parse};
-use crate::error::{Result, bail, error};
-use crate::policy::{Entries, List, SetConfig, Time};
+use xdpd_policy::error::{Result, bail, error};
+use xdpd_policy::{Entries, List, SetConfig, Time};
 
 /// Each is a row that the engine writes while bans wait.
 const MOST_EXPIRING: usize = 1 << 21;

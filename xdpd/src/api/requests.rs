@@ -1,16 +1,17 @@
-//! Turns requests into checked changes.
+//! Turns requests into checked changes, and receipts into replies.
 
 use std::str::FromStr;
 use std::sync::Arc;
 
+use xdpd_abi::fields::Field;
 use xdpd_lists::{Block, Prefix};
 use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::{self, change::Change as Step};
 
-use crate::engine::{Change, Request};
-use crate::error::{Result, bail, error};
-use crate::policy::text::{AnyOf, Value};
-use crate::policy::{Forward, Interface, Limit, Pool, Rule, Time};
+use crate::engine::{Change, Receipt, Request};
+use xdpd_policy::error::{Result, bail, error};
+use xdpd_policy::text::{AnyOf, Value};
+use xdpd_policy::{Forward, Holder, Interface, Limit, Match, Pool, Rule, Time};
 
 pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
@@ -58,7 +59,7 @@ fn prefixes(texts: &[String], warnings: &mut Vec<String>) -> Result<Vec<Prefix>>
 
 /// Adds a step's change to a request, and returns the step's own `confirm_seconds`.
 pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
-    let warnings = &mut request.warnings;
+    let (warnings, holder) = (&mut request.warnings, Holder::operator().clone());
     let (confirm_seconds, change) = match step {
         Step::Attach(it) => {
             let settings = interface(&it.settings.unwrap_or_default())?;
@@ -79,12 +80,12 @@ pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
             let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
             (
                 it.confirm_seconds,
-                Change::AddEntries { set, prefixes, expiry: expiry(it.ttl_seconds)? },
+                Change::AddEntries { set, holder, prefixes, expiry: expiry(it.ttl_seconds)? },
             )
         }
         Step::RemoveEntries(it) => {
             let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
-            (it.confirm_seconds, Change::RemoveEntries { set, prefixes })
+            (it.confirm_seconds, Change::RemoveEntries { set, holder, prefixes })
         }
         Step::DestroySet(it) => (it.confirm_seconds, Change::DestroySet(parse("set", &it.set)?)),
         Step::SetPool(it) => {
@@ -152,29 +153,39 @@ fn rule(given: &v1::Rule, expires_at: Option<Time>) -> Result<Rule> {
             prefix6: given.prefix6,
         })
     };
+    let on = |field: Field| {
+        Match::parse(field, &given.texts(field))
+            .map_err(|cause| error!(Invalid, "{}: {cause}", field.key()))
+    };
     let rule = Rule {
         name: parse("name", &given.name)?,
         action: parse("action", &given.action)?,
         interfaces: any_of("interfaces", &given.interfaces)?,
-        rx_queue: any_of("rx_queue", &given.rx_queue)?,
-        src_mac: any_of("src_mac", &given.src_mac)?,
-        dst_mac: any_of("dst_mac", &given.dst_mac)?,
-        vlan: any_of("vlan", &given.vlan)?,
-        ether_type: any_of("ether_type", &given.ether_type)?,
-        src: any_of("src", &given.src)?,
-        dst: any_of("dst", &given.dst)?,
-        proto: any_of("proto", &given.proto)?,
-        length: any_of("length", &given.length)?,
-        hop_limit: any_of("hop_limit", &given.hop_limit)?,
-        fragment: given.fragment,
-        sport: any_of("sport", &given.sport)?,
-        dport: any_of("dport", &given.dport)?,
-        tcp_flags: any_of("tcp_flags", &given.tcp_flags)?,
-        icmp_type: any_of("icmp_type", &given.icmp_type)?,
+        holder: Holder::operator().clone(),
+        matches: Field::ALL
+            .into_iter()
+            .filter_map(|field| on(field).transpose())
+            .collect::<Result<_>>()?,
         limits: given.limits.iter().map(limit).collect::<Result<_>>()?,
         mark: given.mark,
         expires_at,
     };
     rule.validate()?;
     Ok(rule)
+}
+
+impl From<Receipt> for v1::ChangeResult {
+    fn from(receipt: Receipt) -> Self {
+        let Receipt {
+            changed,
+            revision,
+            entries,
+            warnings,
+            differences,
+            still_covered,
+            confirm_by,
+        } = receipt;
+        let confirm_by = confirm_by.map(|time| time.to_string());
+        Self { changed, revision, entries, warnings, differences, still_covered, confirm_by }
+    }
 }

@@ -12,17 +12,18 @@ use xdpd_proto::v1::xdpd_server::Xdpd;
 use xdpd_proto::v1::{self, *};
 
 use super::caller::Caller;
-use super::explain;
 use super::requests::{add_step, parse};
+use super::status::OrStatus;
 use super::streams::{self, Outgoing, Seats, outgoing};
+use super::{explain, uploads};
 use crate::daemon::Daemon;
 use crate::doctor;
 use crate::engine::{self, Snapshot};
-use crate::error::{Result, error, quoted};
 use crate::insight::capture::{Capture, DropSampler};
 use crate::insight::profile::Profile;
-use crate::policy::{Name, check_known};
 use crate::report::{self, listings};
+use xdpd_policy::error::{Result, error, quoted};
+use xdpd_policy::{Name, check_known};
 
 const RULES_PER_PAGE: usize = 256;
 const ENTRIES_PER_PAGE: usize = 8192;
@@ -30,8 +31,8 @@ const ENTRIES_PER_PAGE: usize = 8192;
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
-    pub daemon: Arc<Daemon>,
-    pub uploads: Seats,
+    daemon: Arc<Daemon>,
+    uploads: Seats,
     downloads: Seats,
     watches: Seats,
     /// Apart from the loads, so that a client with the role `sets` cannot hold up a reload.
@@ -60,20 +61,11 @@ impl Service {
         self.caller(request).map(|_| self.daemon.engine.snapshot())
     }
 
-    pub async fn submit(
-        &self,
-        caller: &Caller,
-        request: engine::Request,
-    ) -> Result<ChangeResult, Status> {
-        caller.must_be_allowed(&request.changes, request.confirm_seconds)?;
-        Ok(self.daemon.engine.transact(request).await?)
-    }
-
     async fn change<T>(&self, request: Request<T>, step: fn(T) -> Step) -> Reply<ChangeResult> {
         let caller = self.caller(&request)?;
         let mut change = caller.request();
-        change.confirm_seconds = add_step(&mut change, step(request.into_inner()))?;
-        self.submit(&caller, change).await.map(Response::new)
+        change.confirm_seconds = add_step(&mut change, step(request.into_inner())).or_status()?;
+        caller.submit(&self.daemon.engine, change).await.map(Response::new)
     }
 
     fn admin<T>(&self, request: &Request<T>) -> Result<String, Status> {
@@ -86,16 +78,16 @@ fn read_stats(snapshot: &Snapshot, rules: bool) -> Result<Stats> {
     report::stats(snapshot, 0..if rules { snapshot.policy.rules.len() } else { 0 })
 }
 
-fn known_set(snapshot: &Snapshot, name: &str) -> Result<Name> {
-    let name = parse("set", name)?;
-    check_known("set", &name, &snapshot.state.layers.sets).map(|()| name)
+fn known_set(snapshot: &Snapshot, name: &str) -> Result<Name, Status> {
+    let name = parse("set", name).or_status()?;
+    check_known("set", &name, &snapshot.state.layers.sets).map(|()| name).or_status()
 }
 
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Reply<T> {
     let done = tokio::task::spawn_blocking(work).await;
-    Ok(Response::new(done.map_err(|cause| Status::internal(cause.to_string()))??))
+    Ok(Response::new(done.map_err(|cause| Status::internal(cause.to_string()))?.or_status()?))
 }
 
 #[tonic::async_trait]
@@ -169,7 +161,8 @@ impl Xdpd for Service {
         let (request, engine) = (request.into_inner(), self.daemon.engine.clone());
         let only = (!request.interface.is_empty())
             .then(|| parse("interface", &request.interface))
-            .transpose()?;
+            .transpose()
+            .or_status()?;
         let _seat = self.inquiries.wait().await?;
         blocking(move || doctor::examine(&engine, only, &request)).await
     }
@@ -184,7 +177,7 @@ impl Xdpd for Service {
         let (_seat, snapshot) = (self.watches.take()?, self.daemon.engine.snapshot());
         let profile = blocking(move || Profile::start(&snapshot)).await?.into_inner();
         tokio::time::sleep(Duration::from_secs(seconds.into())).await;
-        Ok(Response::new(profile.finish(&self.daemon.engine.snapshot())?))
+        Ok(Response::new(profile.finish(&self.daemon.engine.snapshot()).or_status()?))
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<ChangeResult> {
@@ -234,7 +227,7 @@ impl Xdpd for Service {
         request: Request<Streaming<AddEntriesRequest>>,
     ) -> Reply<ChangeResult> {
         self.caller(&request)?;
-        self.add_streamed(request).await.map(Response::new)
+        uploads::add_streamed(&self.daemon, request).await.map(Response::new)
     }
 
     async fn remove_entries(&self, request: Request<RemoveEntriesRequest>) -> Reply<ChangeResult> {
@@ -243,7 +236,9 @@ impl Xdpd for Service {
 
     async fn load_set(&self, request: Request<Streaming<LoadSetRequest>>) -> Reply<ChangeResult> {
         let caller = self.caller(&request)?;
-        self.load_streamed(caller, request.into_inner()).await.map(Response::new)
+        uploads::load_streamed(&self.daemon, &self.uploads, caller, request.into_inner())
+            .await
+            .map(Response::new)
     }
 
     async fn destroy_set(&self, request: Request<DestroySetRequest>) -> Reply<ChangeResult> {
@@ -256,14 +251,18 @@ impl Xdpd for Service {
     ) -> Reply<TestAddressResponse> {
         let (snapshot, asked) = (self.read(&request)?, request.into_inner());
         let set = &snapshot.state.layers.sets[&known_set(&snapshot, &asked.set)?];
-        let prefix = parse::<Block>("address", &asked.address)?.prefixes().exactly_one().ok();
-        let address = prefix.filter(|it| it.length() == it.family().width()).ok_or_else(|| {
-            error!(
-                Invalid,
-                "{} is more than one address; test a single one",
-                quoted(&asked.address)
-            )
-        })?;
+        let prefix =
+            parse::<Block>("address", &asked.address).or_status()?.prefixes().exactly_one().ok();
+        let address = prefix
+            .filter(|it| it.length() == it.family().width())
+            .ok_or_else(|| {
+                error!(
+                    Invalid,
+                    "{} is more than one address; test a single one",
+                    quoted(&asked.address)
+                )
+            })
+            .or_status()?;
         let (entry, exclusion) = (set.container(address), set.exclusion(address));
         Ok(Response::new(TestAddressResponse {
             member: entry.is_some() && exclusion.is_none(),
@@ -332,9 +331,9 @@ impl Xdpd for Service {
                 0 => Ok(()),
                 _ => Err(error!(Invalid, "confirm_seconds belongs on the request as a whole")),
             });
-            added.map_err(|cause| cause.prefixed(format!("change {number}")))?;
+            added.map_err(|cause| cause.prefixed(format!("change {number}"))).or_status()?;
         }
-        self.submit(&caller, request).await.map(Response::new)
+        caller.submit(&self.daemon.engine, request).await.map(Response::new)
     }
 
     async fn reload(&self, request: Request<ReloadRequest>) -> Reply<ChangeResult> {
@@ -345,10 +344,11 @@ impl Xdpd for Service {
         let seat = self.reloads.wait().await?;
         blocking(move || {
             let _seat = seat;
-            match set.as_str() {
-                "" => daemon.reload(request),
-                name => daemon.reload_set(parse("set", name)?, request),
-            }
+            let receipt = match set.as_str() {
+                "" => daemon.reloader.reload(request),
+                name => daemon.reloader.reload_set(parse("set", name)?, request),
+            };
+            receipt.map(Into::into)
         })
         .await
     }
@@ -372,11 +372,11 @@ impl Xdpd for Service {
 
     async fn confirm(&self, request: Request<ConfirmRequest>) -> Reply<ChangeResult> {
         let caller = self.admin(&request)?;
-        Ok(Response::new(self.daemon.engine.call(move |engine| engine.confirm(&caller)).await?))
+        Ok(Response::new(self.daemon.engine.confirm(caller).await.or_status()?.into()))
     }
 
     async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<ChangeResult> {
         let caller = self.admin(&request)?;
-        Ok(Response::new(self.daemon.engine.call(move |engine| engine.roll_back(&caller)).await?))
+        Ok(Response::new(self.daemon.engine.roll_back(caller).await.or_status()?.into()))
     }
 }

@@ -11,7 +11,9 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
 
-use crate::error::Error;
+use xdpd_policy::error::Error;
+
+use super::status::OrStatus;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -70,7 +72,7 @@ pub fn outgoing<T: Send + 'static>(
     let (sender, messages) = mpsc::channel(2);
     let producer = tokio::task::spawn_blocking(move || {
         let (_seat, mut sink) = (seat, Sink { sender, stalled: false });
-        produce(&mut sink)?;
+        produce(&mut sink).or_status()?;
         if sink.stalled { Err(stalled()) } else { Ok(()) }
     });
     let ending = producer.into_stream().filter_map(async |ended| {

@@ -10,97 +10,94 @@ use xdpd_proto::v1::{AddEntriesRequest, ChangeResult, LoadSetRequest, change::Ch
 use super::caller::Caller;
 use super::list_upload::ListUpload;
 use super::requests::{self, parse};
-use super::service::Service;
-use super::streams;
+use super::status::OrStatus;
+use super::streams::{self, Seats};
+use crate::daemon::Daemon;
 use crate::engine::{self, Change};
-use crate::error::Result;
-use crate::policy::Name;
+use xdpd_policy::error::Result;
+use xdpd_policy::{Holder, Name};
 
 /// A range of IPv6 addresses can take this many prefixes.
 const MOST_PER_RANGE: usize = 256;
 
-impl Service {
-    pub async fn add_streamed(
-        &self,
-        request: Request<Streaming<AddEntriesRequest>>,
-    ) -> Result<ChangeResult, Status> {
-        let (metadata, extensions, mut stream) = request.into_parts();
-        let origin = Request::from_parts(metadata, extensions, ());
-        let mut total = ChangeResult::default();
-        let mut next = streams::next(&mut stream).await?;
-        while let Some(mut batch) = next.take() {
-            // Whatever has arrived meanwhile shares one write to the disk.
-            let mut ahead = stream.message().now_or_never();
-            let mut size = weight(&batch);
-            while let Some(Ok(Some(more))) = &mut ahead {
-                size += weight(more);
-                let key =
-                    |it: &AddEntriesRequest| (it.set.clone(), it.ttl_seconds, it.confirm_seconds);
-                if key(more) != key(&batch) || size > MAX_BATCH {
-                    break;
-                }
-                batch.entries.append(&mut more.entries);
-                ahead = tokio::task::unconstrained(stream.message()).now_or_never();
+pub async fn add_streamed(
+    daemon: &Daemon,
+    request: Request<Streaming<AddEntriesRequest>>,
+) -> Result<ChangeResult, Status> {
+    let (metadata, extensions, mut stream) = request.into_parts();
+    let origin = Request::from_parts(metadata, extensions, ());
+    let mut total = ChangeResult::default();
+    let mut next = streams::next(&mut stream).await?;
+    while let Some(mut batch) = next.take() {
+        // Whatever has arrived meanwhile shares one write to the disk.
+        let mut ahead = stream.message().now_or_never();
+        let mut size = weight(&batch);
+        while let Some(Ok(Some(more))) = &mut ahead {
+            size += weight(more);
+            let key = |it: &AddEntriesRequest| (it.set.clone(), it.ttl_seconds, it.confirm_seconds);
+            if key(more) != key(&batch) || size > MAX_BATCH {
+                break;
             }
-            if batch.confirm_seconds > 0 {
-                return Err(Status::invalid_argument("a stream cannot wait for confirmation"));
+            batch.entries.append(&mut more.entries);
+            ahead = tokio::task::unconstrained(stream.message()).now_or_never();
+        }
+        if batch.confirm_seconds > 0 {
+            return Err(Status::invalid_argument("a stream cannot wait for confirmation"));
+        }
+        let caller = Caller::of(&origin, &daemon.remote)?;
+        let mut request = caller.request();
+        requests::add_step(&mut request, Step::AddEntries(batch)).or_status()?;
+        let done = caller.submit(&daemon.engine, request).await?;
+        total.changed |= done.changed;
+        total.entries += done.entries;
+        total.warnings.extend(done.warnings);
+        total.warnings.truncate(50);
+        next = match ahead {
+            Some(message) => message?,
+            None => streams::next(&mut stream).await?,
+        };
+    }
+    total.revision = daemon.engine.snapshot().state.revision;
+    Ok(total)
+}
+
+pub async fn load_streamed(
+    daemon: &Daemon,
+    seats: &Seats,
+    caller: Caller,
+    mut stream: Streaming<LoadSetRequest>,
+) -> Result<ChangeResult, Status> {
+    let first = streams::next(&mut stream).await?;
+    let mut first = first.ok_or_else(|| Status::invalid_argument("the stream named no set"))?;
+    let name: Name = parse("set", &first.set).or_status()?;
+    caller.must_own_set(&name)?;
+    if first.confirm_seconds > 0 {
+        caller.must_be_admin()?;
+    }
+    let load = daemon.engine.begin_load(Duration::from_millis(first.age_ms.into()));
+    let seat = seats.wait().await?;
+
+    let mut upload = ListUpload::new(first.skip_invalid);
+    upload.add(&first).or_status()?;
+    (first.entries, first.packed, first.expiring) = Default::default();
+    while let Some(message) = streams::next(&mut stream).await? {
+        upload.add(&message).or_status()?;
+    }
+    let engine = daemon.engine.clone();
+    let request = engine::Request { confirm_seconds: first.confirm_seconds, ..caller.request() };
+    let loaded = tokio::task::spawn_blocking(move || {
+        let (_seat, load) = (seat, load);
+        engine.transact_in_bulk(request, |request, layers| {
+            if let Some(config) = layers.sets.get(&name).and_then(|set| set.config.as_ref()) {
+                upload.enforce_width(config).map_err(|it| it.prefixed(format!("set {name}")))?;
             }
-            let caller = Caller::of(&origin, &self.daemon.remote)?;
-            let mut request = caller.request();
-            requests::add_step(&mut request, Step::AddEntries(batch))?;
-            let done = self.submit(&caller, request).await?;
-            total.changed |= done.changed;
-            total.entries += done.entries;
-            total.warnings.extend(done.warnings);
-            total.warnings.truncate(50);
-            next = match ahead {
-                Some(message) => message?,
-                None => streams::next(&mut stream).await?,
-            };
-        }
-        total.revision = self.daemon.engine.snapshot().state.revision;
-        Ok(total)
-    }
-
-    pub async fn load_streamed(
-        &self,
-        caller: Caller,
-        mut stream: Streaming<LoadSetRequest>,
-    ) -> Result<ChangeResult, Status> {
-        let first = streams::next(&mut stream).await?;
-        let mut first = first.ok_or_else(|| Status::invalid_argument("the stream named no set"))?;
-        let name: Name = parse("set", &first.set)?;
-        caller.must_own_set(&name)?;
-        if first.confirm_seconds > 0 {
-            caller.must_be_admin()?;
-        }
-        let load = self.daemon.engine.begin_load(Duration::from_millis(first.age_ms.into()));
-        let seat = self.uploads.wait().await?;
-
-        let mut upload = ListUpload::new(first.skip_invalid);
-        upload.add(&first)?;
-        (first.entries, first.packed, first.expiring) = Default::default();
-        while let Some(message) = streams::next(&mut stream).await? {
-            upload.add(&message)?;
-        }
-        let engine = self.daemon.engine.clone();
-        let request =
-            engine::Request { confirm_seconds: first.confirm_seconds, ..caller.request() };
-        let loaded = tokio::task::spawn_blocking(move || {
-            let (_seat, load) = (seat, load);
-            engine.transact_in_bulk(request, |request, layers| {
-                if let Some(config) = layers.sets.get(&name).and_then(|set| set.config.as_ref()) {
-                    upload
-                        .enforce_width(config)
-                        .map_err(|it| it.prefixed(format!("set {name}")))?;
-                }
-                let entries = upload.finish(&first, &mut request.warnings)?;
-                request.changes.push(Change::LoadSet { set: name, entries, since: load.since });
-                Ok(())
-            })
-        });
-        Ok(loaded.await.map_err(|cause| Status::internal(cause.to_string()))??)
-    }
+            let entries = upload.finish(&first, &mut request.warnings)?;
+            let holder = Holder::operator().clone();
+            request.changes.push(Change::LoadSet { set: name, holder, entries, since: load.since });
+            Ok(())
+        })
+    });
+    loaded.await.map_err(|cause| Status::internal(cause.to_string()))?.map(Into::into).or_status()
 }
 
 /// The most prefixes that a message can come to.

@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use xdpd_abi::ledger::BUCKETS;
 
 use crate::dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
-use crate::error::{Context, Result};
-use crate::policy::Name;
 use drain::Drain;
 use plan::{Bucket, Plan};
+use xdpd_policy::Name;
+use xdpd_policy::error::{Context, Result};
 
 const ROUND: Duration = Duration::from_millis(200);
 const ROUND_WITHOUT_POOLS: Duration = Duration::from_secs(1);

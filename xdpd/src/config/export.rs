@@ -6,10 +6,11 @@ use std::path::Path;
 use itertools::Itertools;
 use xdpd_lists::Format;
 
-use super::MAX_BYTES;
-use super::schema::{Document, EntryTable, InlineEntry, ListFormat, SetSection, VERSION};
-use crate::error::{Context, Error, Result, error};
-use crate::policy::{Addresses, Layer, Layers, Policy, Set, Time};
+use super::schema::{
+    Document, EntryTable, InlineEntry, ListFormat, MAX_BYTES, SetSection, VERSION,
+};
+use xdpd_policy::error::{Context, Error, Result, error};
+use xdpd_policy::{Addresses, Layer, Layers, Policy, Set, Time};
 
 /// The least that an entry takes in the file: `"::1", `.
 const LEAST_ENTRY_BYTES: usize = 7;

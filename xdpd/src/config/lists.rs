@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use xdpd_lists::{MAX_ENTRIES, MAX_LIST_BYTES};
 
-use crate::error::{Error, Result, bail, error, one_line};
-use crate::policy::{Entries, List, Name, SetConfig};
+use xdpd_policy::error::{Error, Result, bail, error, one_line};
+use xdpd_policy::{Entries, List, Name, SetConfig};
 
 /// Opens a list by its path.
 pub type Opener<'a> = &'a dyn Fn(&Path) -> io::Result<Box<dyn Read + 'a>>;
@@ -56,7 +56,7 @@ pub fn read_set(
     }
     let lasting = config.inline.iter().filter(|(_, expiry)| expiry.is_none());
     prefixes.extend(lasting.map(|&(prefix, _)| prefix));
-    let entries = with_inline(config, Arc::new(List::new(prefixes)));
+    let entries = config.with_inline(Arc::new(List::new(prefixes)));
     if others + entries.len() > MAX_ENTRIES {
         bail!(
             Exhausted,
@@ -64,13 +64,4 @@ pub fn read_set(
         );
     }
     Ok(entries)
-}
-
-/// Adds the file's expiring entries to the list of its lasting ones.
-pub fn with_inline(config: &SetConfig, list: Arc<List>) -> Entries {
-    let mut entries = Entries::from(list);
-    for &(prefix, expiry) in config.inline.iter().filter(|(_, expiry)| expiry.is_some()) {
-        entries.add(prefix, expiry);
-    }
-    entries
 }

@@ -5,7 +5,8 @@ use std::path::Path;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::error::{Error, Kind, one_line};
+use xdpd_policy::FileLayer;
+use xdpd_policy::error::{Error, Kind, one_line};
 
 /// For an error of the TOML reader, which knows its own position.
 pub fn of_syntax(path: &Path, text: &str, error: &toml::de::Error) -> Error {
@@ -62,4 +63,9 @@ fn with_position(error: Error, path: &Path, text: &str, offset: Option<usize>) -
 
 fn line_number(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
+}
+
+/// Adds the file's name, and the line if the error is about something in it.
+pub fn locate(file: &FileLayer, error: Error) -> Error {
+    Error { kind: error.kind, ..of_place(&file.path, &file.text, error) }
 }

@@ -9,10 +9,11 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::policy::text::keywords;
-use crate::policy::{Addresses, ApiConfig, DeviceName, Forward, Interface, Name, Pool, Rule, Time};
+use xdpd_policy::text::keywords;
+use xdpd_policy::{Addresses, ApiConfig, DeviceName, Forward, Interface, Name, Pool, Rule, Time};
 
 pub const VERSION: i64 = 1;
+pub const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

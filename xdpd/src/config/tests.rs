@@ -2,8 +2,11 @@ use std::fs;
 use std::path::Path;
 
 use super::{Config, Source, export};
-use crate::policy::tests::prefix;
-use crate::policy::{Name, Time};
+use xdpd_policy::{Holder, Name, Time};
+
+fn prefix(text: &str) -> xdpd_lists::Prefix {
+    text.parse::<xdpd_lists::Block>().unwrap().prefixes().next().unwrap()
+}
 
 fn load(dir: &Path, text: impl AsRef<[u8]>) -> Result<Config, String> {
     fs::write(dir.join("x.toml"), text).unwrap();
@@ -82,7 +85,7 @@ fn an_export_loads_back_as_the_same_policy() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("bad.txt"), "198.51.100.7\n").unwrap();
     let mut layers = load(dir.path(), FULL).unwrap().layers;
-    let block = &mut layers.sets.get_mut(&Name::block()).unwrap().runtime;
+    let block = &mut layers.sets.get_mut(&Name::block()).unwrap().held_by_mut(Holder::operator());
     block.add(prefix("203.0.113.0/24"), None);
     block.add(prefix("203.0.113.9"), Some(Time::now().after_seconds(60)));
     for lists in [None, Some(dir.path())] {
@@ -99,7 +102,7 @@ fn an_export_loads_back_as_the_same_policy() {
         let again = load(dir.path(), &config).unwrap().layers;
         assert_eq!(again.resolve().unwrap(), layers.resolve().unwrap());
         for (name, set) in &layers.sets {
-            let entries = |set: &crate::policy::Set| {
+            let entries = |set: &xdpd_policy::Set| {
                 set.entries().map(|it| (it.prefix, it.expires_at)).collect::<Vec<_>>()
             };
             assert_eq!(

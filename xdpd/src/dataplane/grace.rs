@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_ARRAY_OF_MAPS};
 
-use crate::error::{Context, Result};
 use crate::sys::bpf::{Map, MapShape, create_map};
+use xdpd_policy::error::{Context, Result};
 
 /// The kernel waits for an RCU grace period after each update of a map of maps.
 pub struct Grace {

@@ -1,10 +1,9 @@
 //! The pinned maps that outlast reloads, restarts and upgrades.
 
-use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use aya_obj::generated::bpf_map_type::{self, *};
+use aya_obj::generated::bpf_map_type::*;
 use bytemuck::{Pod, Zeroable};
 use xdpd_abi::ledger::{
     self, BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Offers, Outcomes, ProgramOwner,
@@ -12,17 +11,15 @@ use xdpd_abi::ledger::{
 };
 use xdpd_abi::tables::MAX_POOLS;
 
+use super::pins::{self, pinned};
 use super::steering::Steering;
-use super::{pins, tracepoints};
-use crate::error::{Context, Result, error};
 use crate::host;
-use crate::policy::Time;
-use crate::sys::bpf::{self, Map, MapShape};
+use crate::sys::bpf::{self, Map};
 use crate::sys::mapped::{MAPPABLE, MappedArray};
+use xdpd_policy::Time;
+use xdpd_policy::error::{Context, Result, error};
 
 const NO_PREALLOCATION: u32 = 1;
-/// The kernel sets this on every devmap.
-const READ_ONLY_TO_PROGRAMS: u32 = 1 << 7;
 
 /// A cpumap's queue size or a devmap's device index, and then a program, of which xdpd uses none.
 pub type RedirectTarget = [u32; 2];
@@ -125,7 +122,7 @@ impl Ledger {
     }
 
     pub fn tracepoint_program(&self, name: &str) -> std::io::Result<OwnedFd> {
-        bpf::open_pin(&tracepoints::program_pin(&self.dir.join(name)))
+        bpf::open_pin(&pins::of_tracepoint_program(&self.dir.join(name)))
     }
 
     /// Moves a device slot's counts to the retired slot, so that it can be used again.
@@ -188,30 +185,4 @@ fn origin(dir: &Path) -> Result<Time> {
         ));
     }
     Ok(Time::from_millis(origin.started_at))
-}
-
-fn pinned<V: Pod>(
-    dir: &Path,
-    name: &str,
-    kind: bpf_map_type,
-    entries: u32,
-    flags: u32,
-) -> Result<Map<V>> {
-    let shape = MapShape { kind: kind as u32, value_size: size_of::<V>() as u32, entries, flags };
-    let path = dir.join(name);
-    let create = || -> std::io::Result<OwnedFd> {
-        let fd = bpf::create_map(&format!("xdpd_{name}"), shape, None)?;
-        bpf::pin(&fd, &path).map(|()| fd)
-    };
-    let fd = match bpf::open_pin(&path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => create(),
-        opened => opened,
-    };
-    let fd = fd.context(format_args!("cannot open or create the map {}", path.display()))?;
-    let fits = |map: &Map<V>| {
-        MapShape { flags: map.shape.flags & !READ_ONLY_TO_PROGRAMS, ..map.shape } == shape
-    };
-    Map::new(fd).ok().filter(fits).ok_or_else(|| {
-        error!(Refused, "{} is not the map that xdpd pinned; run `xdpd --cleanup`", path.display())
-    })
 }

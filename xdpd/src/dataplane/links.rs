@@ -1,16 +1,19 @@
 //! The pinned link that holds a program on each interface.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 use nix::errno::Errno;
+use xdpd_policy::error::{Context, Error, Result, error};
+use xdpd_policy::{DeviceName, Policy};
 
-use super::loader::Program;
-use super::pins;
-use crate::error::{Context, Error, Result, error};
+use super::binding::Stages;
+use super::dispatch::Entry;
+use super::marks;
+use super::pins::{self, PinDir};
 use crate::host::{Device, Host};
-use crate::policy::{DeviceName, Policy};
 use crate::sys::bpf::{self, XdpLink};
 
 pub struct Link {
@@ -18,14 +21,31 @@ pub struct Link {
     pin: PathBuf,
     pub generic: bool,
     pub program_id: u32,
-    /// Absent while the program is the one that an earlier daemon loaded.
-    pub program: Option<Program>,
+    /// Absent while the link has a program of another layout, from an earlier release.
+    pub entry: Option<Entry>,
+    pub role: Role,
+    /// The counters that the tracepoints have been told to use for it.
+    pub counter_slot: Option<u32>,
     /// Why a driver would not run it natively.
     pub fallback: Option<String>,
 }
 
+/// What a link's program goes on to.
+#[derive(Clone)]
+pub enum Role {
+    /// Whatever an earlier daemon left there.
+    Inherited,
+    /// Nothing: it only lets a driver transmit.
+    PassThrough,
+    Filter(Arc<Stages>),
+}
+
 /// The links that are pinned in `dir`, whether or not their devices are still there.
-pub fn adopt(dir: &Path, host: &Host) -> Result<BTreeMap<DeviceName, Link>> {
+pub fn adopt(
+    dir: &Path,
+    host: &Host,
+    mut entries: HashMap<u32, Entry>,
+) -> Result<BTreeMap<DeviceName, Link>> {
     let mut links = BTreeMap::new();
     for pin in pins::list(dir)? {
         let Some(name) = pins::device_of(&pin) else { continue };
@@ -34,16 +54,37 @@ pub fn adopt(dir: &Path, host: &Host) -> Result<BTreeMap<DeviceName, Link>> {
         let program_id = link.program_id().context(&doing)?;
         let generic =
             host.devices.values().any(|it| it.program == Some(program_id) && it.program_is_generic);
-        links.insert(name, Link { link, pin, generic, program_id, program: None, fallback: None });
+        let (entry, role) = (entries.remove(&program_id), Role::Inherited);
+        let link = Link {
+            link,
+            pin,
+            generic,
+            program_id,
+            entry,
+            role,
+            counter_slot: None,
+            fallback: None,
+        };
+        links.insert(name, link);
     }
     Ok(links)
 }
 
-/// The indexes of the devices that the links pinned in `dir` are attached to.
-pub fn pinned_devices(dir: &Path) -> Result<BTreeSet<u32>> {
-    let links = adopt(dir, &Host::default())?;
-    let indexes = links.values().map(|it| it.link.device_index()).filter(|it| !matches!(it, Ok(0)));
+/// The indexes of the devices that an earlier daemon left attached.
+pub fn pinned_devices(pins: &PinDir) -> Result<BTreeSet<u32>> {
+    let links = adopt(&pins.links(), &Host::default(), HashMap::new())?;
+    let indexes = links.values().map(Link::device_index).filter(|it| !matches!(it, Ok(0)));
     indexes.collect::<io::Result<_>>().context("cannot read a pinned link")
+}
+
+/// Detaches everything and removes the pins. Returns the interfaces that had a link.
+pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
+    let pins = PinDir::open(dir)?;
+    let links = adopt(&pins.links(), host, HashMap::new())?;
+    marks::remove_others(&pins.marks(), &BTreeSet::new(), host)?;
+    links.values().try_for_each(Link::remove)?;
+    pins.remove_all()?;
+    Ok(links.into_keys().collect())
 }
 
 /// Keeps the link of a device that the policy now calls by another name. A new one would leave a gap.
@@ -71,22 +112,16 @@ pub fn follow_names(
 }
 
 impl Link {
-    pub fn create(
-        pin: PathBuf,
-        device: &Device,
-        generic: bool,
-        program: Program,
-    ) -> io::Result<Self> {
-        let link = XdpLink::create(&*program.fd, device.index, generic)?;
+    pub fn create(pin: PathBuf, device: &Device, generic: bool, entry: Entry) -> io::Result<Self> {
+        let link = XdpLink::create(&*entry.fd, device.index, generic)?;
         bpf::pin(&link.0, &pin)?;
-        Ok(Self {
-            link,
-            pin,
-            generic,
-            program_id: program.id,
-            program: Some(program),
-            fallback: None,
-        })
+        let (program_id, entry, role) = (entry.id, Some(entry), Role::PassThrough);
+        Ok(Self { link, pin, generic, program_id, entry, role, counter_slot: None, fallback: None })
+    }
+
+    /// Zero once the device is gone.
+    pub fn device_index(&self) -> io::Result<u32> {
+        self.link.device_index()
     }
 
     /// False once the device of its name is gone, renamed, moved away or made anew.
@@ -94,15 +129,19 @@ impl Link {
         device.is_some_and(|device| device.program == Some(self.program_id))
     }
 
-    pub fn is_pass_through(&self) -> bool {
-        self.program.as_ref().is_some_and(|program| program.is_pass_through)
+    pub fn runs_other_than(&self, stages: &Arc<Stages>) -> bool {
+        matches!(&self.role, Role::Filter(own) if !Arc::ptr_eq(own, stages))
     }
 
-    /// Returns the program from before.
-    pub fn replace(&mut self, program: Program) -> io::Result<Option<Program>> {
-        self.link.replace(&*program.fd)?;
-        self.program_id = program.id;
-        Ok(self.program.replace(program))
+    pub fn is_pass_through(&self) -> bool {
+        matches!(self.role, Role::PassThrough)
+    }
+
+    /// Only an upgrade does this: some drivers drop the link whenever its program is replaced.
+    pub fn replace(&mut self, entry: Entry) -> io::Result<()> {
+        self.link.replace(&*entry.fd)?;
+        (self.program_id, self.entry) = (entry.id, Some(entry));
+        Ok(())
     }
 
     pub fn remove(&self) -> Result<()> {

@@ -13,13 +13,13 @@ use xdpd_abi::settings::Settings;
 
 use super::loader::{Loader, refusal};
 use super::pins;
-use crate::error::{Context, Result, error};
 use crate::host::{Device, Host};
+use xdpd_policy::error::{Context, Result, error};
 
 const PROGRAM: &str = "xdpd_mark";
 
 /// `is_new` says that the device may not be the one that had this index before.
-pub fn add(loader: &mut Loader, dir: &Path, device: &Device, is_new: bool) -> Result<()> {
+pub fn add(loader: &Loader, dir: &Path, device: &Device, is_new: bool) -> Result<()> {
     let (name, pin) = (&device.name, dir.join(device.index.to_string()));
     if pin.exists() && !is_new {
         return Ok(());
@@ -27,7 +27,7 @@ pub fn add(loader: &mut Loader, dir: &Path, device: &Device, is_new: bool) -> Re
     let doing = format!("cannot attach the program that sets marks to {name}");
     pins::make_dir(dir)?;
     remove(&pin, Some(device))?;
-    let mut object = loader.object(&Settings::default())?;
+    let mut object = loader.object(&Settings::default(), &[], &[])?;
     let program =
         object.program_mut(PROGRAM).ok_or(error!(Failed, "the object lacks {PROGRAM}"))?;
     let program: &mut SchedClassifier = program.try_into().context(&doing)?;

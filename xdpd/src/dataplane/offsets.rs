@@ -3,7 +3,7 @@
 use btf_rs::{Btf, Type};
 use xdpd_abi::settings::TraceSettings;
 
-use crate::error::{Context, Result, error};
+use xdpd_policy::error::{Context, Result, error};
 
 pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 

@@ -1,23 +1,33 @@
 //! The folder on bpffs that keeps the datapath alive without the daemon.
 //!
 //! `links/` has a link for each interface, `ledger-N/` the counters, redirect maps and tracepoint
-//! links of layout N, `xsk/` the AF_XDP socket maps, `marks/` the TC programs, and `staging/` the
-//! tables for as long as programs are being loaded.
+//! links of layout N, `entry-N/` the links' programs and the array that they call, `xsk/` the AF_XDP
+//! socket maps, `marks/` the TC programs, and `staging/` the tables while programs are being loaded.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use aya_obj::generated::bpf_map_type;
+use bytemuck::Pod;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use xdpd_abi::context::ENTRY_LAYOUT;
 use xdpd_abi::ledger::LAYOUT;
 
-use crate::error::{Context, Result, bail, error};
-use crate::policy::DeviceName;
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::{Context, Result, bail, error};
+
+use crate::sys::bpf::{self, Map, MapShape};
 
 const USUAL_MOUNT: &str = "/sys/fs/bpf";
 const LEDGER_PREFIX: &str = "ledger-";
+const ENTRY_PREFIX: &str = "entry-";
+const MAX_QUEUES: u32 = 1024;
+/// The kernel sets this on every devmap.
+const READ_ONLY_TO_PROGRAMS: u32 = 1 << 7;
 
 pub struct PinDir {
     root: PathBuf,
@@ -49,6 +59,10 @@ impl PinDir {
         self.root.join(format!("{LEDGER_PREFIX}{LAYOUT}"))
     }
 
+    pub fn entry(&self) -> PathBuf {
+        self.root.join(format!("{ENTRY_PREFIX}{ENTRY_LAYOUT}"))
+    }
+
     pub fn sockets(&self) -> PathBuf {
         self.root.join("xsk")
     }
@@ -61,18 +75,30 @@ impl PinDir {
         self.root.join("staging")
     }
 
-    /// The ledgers of other layouts.
-    pub fn other_ledgers(&self) -> Result<Vec<PathBuf>> {
-        let mut all = list(&self.root)?;
-        let is_ledger = |name: &str| name.starts_with(LEDGER_PREFIX);
-        all.retain(|path| *path != self.ledger() && is_ledger(&file_name(path)));
+    pub fn has_other_ledger(&self) -> Result<bool> {
+        Ok(self.other_layouts()?.iter().any(|path| file_name(path).starts_with(LEDGER_PREFIX)))
+    }
+
+    /// The ledgers and entry programs of other versions.
+    pub fn other_layouts(&self) -> Result<Vec<PathBuf>> {
+        let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry()]);
+        let has_layout =
+            |name: &str| [LEDGER_PREFIX, ENTRY_PREFIX].iter().any(|it| name.starts_with(it));
+        all.retain(|path| !own.contains(path) && has_layout(&file_name(path)));
         Ok(all)
     }
 
     /// Removes what xdpd pinned, and nothing else: the folder may be shared.
     pub fn remove_all(self) -> Result<()> {
-        let ours = [self.links(), self.ledger(), self.sockets(), self.marks(), self.staging()];
-        self.other_ledgers()?.iter().chain(&ours).try_for_each(|path| remove(path))?;
+        let ours = [
+            self.links(),
+            self.entry(),
+            self.ledger(),
+            self.sockets(),
+            self.marks(),
+            self.staging(),
+        ];
+        self.other_layouts()?.iter().chain(&ours).try_for_each(|path| remove(path))?;
         // This fails, rightly, for a mount point or a folder with someone else's pins.
         let _ = fs::remove_dir(&self.root);
         Ok(())
@@ -124,7 +150,7 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
-fn file_name(path: &Path) -> String {
+pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
@@ -135,4 +161,45 @@ pub fn pin_name(device: &DeviceName) -> String {
 
 pub fn device_of(pin: &Path) -> Option<DeviceName> {
     file_name(pin).replace(':', ".").parse().ok()
+}
+
+/// Adopts a pinned map if it has this shape, and creates it if it is not there.
+pub fn pinned<V: Pod>(
+    dir: &Path,
+    name: &str,
+    kind: bpf_map_type,
+    entries: u32,
+    flags: u32,
+) -> Result<Map<V>> {
+    let shape = MapShape { kind: kind as u32, value_size: size_of::<V>() as u32, entries, flags };
+    let path = dir.join(name);
+    // The kernel allows few characters in the name of a map.
+    let label = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let create = || -> std::io::Result<OwnedFd> {
+        let fd = bpf::create_map(&format!("xdpd_{label}"), shape, None)?;
+        bpf::pin(&fd, &path).map(|()| fd)
+    };
+    let fd = match bpf::open_pin(&path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => create(),
+        opened => opened,
+    };
+    let fd = fd.context(format_args!("cannot open or create the map {}", path.display()))?;
+    let fits = |map: &Map<V>| {
+        MapShape { flags: map.shape.flags & !READ_ONLY_TO_PROGRAMS, ..map.shape } == shape
+    };
+    Map::new(fd).ok().filter(fits).ok_or_else(|| {
+        error!(Refused, "{} is not the map that xdpd pinned; run `xdpd --cleanup`", path.display())
+    })
+}
+
+pub fn of_tracepoint_program(link_pin: &Path) -> PathBuf {
+    let mut path = link_pin.as_os_str().to_owned();
+    path.push("-program");
+    path.into()
+}
+
+/// An interface's AF_XDP map, where consumers find it.
+pub fn socket_map(dir: &Path, interface: &DeviceName) -> Result<Map<u32>> {
+    make_dir(dir)?;
+    pinned(dir, &pin_name(interface), bpf_map_type::BPF_MAP_TYPE_XSKMAP, MAX_QUEUES, 0)
 }

@@ -2,10 +2,12 @@
 //!
 //! The owners are written down in a pinned map, so they last exactly as long as the counts do.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::io;
 
+use foldhash::{HashMap, HashSet};
 use sha2::{Digest, Sha256};
+use xdpd_policy::Policy;
 
 use super::ledger::SlotKey;
 use crate::sys::bpf::Map;
@@ -42,7 +44,7 @@ impl Slots {
     /// Slots below `first` are never given out.
     pub fn read(owners: &Map<SlotKey>, first: u32) -> io::Result<Self> {
         let mut slots =
-            Self { taken: HashMap::new(), free: BTreeSet::new(), in_use: HashSet::new() };
+            Self { taken: HashMap::default(), free: BTreeSet::new(), in_use: HashSet::default() };
         for slot in first..owners.shape.entries {
             match owners.get(slot)?.filter(|key| *key != FREE) {
                 Some(key) => drop(slots.taken.insert(key, slot)),
@@ -82,12 +84,38 @@ impl Slots {
         self.in_use = keys.iter().copied().collect();
     }
 
-    /// Frees the slots that are not in use, so that a name that returns starts from zero.
-    pub fn release_idle(&mut self, owners: &Map<SlotKey>) -> io::Result<()> {
-        for (_, slot) in self.taken.extract_if(|key, _| !self.in_use.contains(key)) {
-            self.free.insert(slot);
-            owners.set(slot, &[FREE])?;
+    /// The same while packets may still be counted in those from before.
+    pub fn mark_in_use_too(&mut self, keys: &[SlotKey]) {
+        self.in_use.extend(keys);
+    }
+
+    /// Takes all other slots from their owners, so that a name that returns starts from zero. They
+    /// come back through [`Self::give_back`], once no packet can be counted in them.
+    pub fn keep_only(&mut self, owners: &Map<SlotKey>, keys: &[SlotKey]) -> Vec<u32> {
+        self.mark_in_use(keys);
+        let idle = self.taken.extract_if(|key, _| !self.in_use.contains(key)).map(|(_, slot)| slot);
+        // Should this fail, the slot's next owner overwrites it.
+        idle.inspect(|&slot| drop(owners.set(slot, &[FREE]))).collect()
+    }
+
+    pub fn give_back(&mut self, slots: Vec<u32>) {
+        self.free.extend(slots);
+    }
+}
+
+/// The owners of a policy's slots.
+pub struct SlotKeys {
+    pub devices: Vec<SlotKey>,
+    pub rules: Vec<SlotKey>,
+    pub pools: Vec<SlotKey>,
+}
+
+impl SlotKeys {
+    pub fn of(policy: &Policy) -> Self {
+        Self {
+            devices: policy.devices().iter().map(|name| device_key(name)).collect(),
+            rules: policy.rules.iter().map(|rule| name_key(&rule.name)).collect(),
+            pools: policy.adaptive_pools().map(|(name, _)| name_key(name)).collect(),
         }
-        Ok(())
     }
 }

@@ -7,9 +7,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use xdpd_abi::ledger::{self, BUCKETS};
 use xdpd_abi::tables::Target;
 
-use crate::compile::assign_cpus;
-use crate::policy::Name;
 use crate::sys::mapped::MappedArray;
+use xdpd_compile::{Placement, assign_cpus};
+use xdpd_policy::{Name, Policy};
 
 const WORDS: usize = size_of::<ledger::Steering>() / 8;
 
@@ -18,6 +18,16 @@ pub struct SteeredPool {
     pub slot: u32,
     pub cpus: Vec<u32>,
     pub wake_rate: u32,
+}
+
+impl SteeredPool {
+    pub fn all_of(policy: &Policy, placement: &Placement) -> BTreeMap<Name, Self> {
+        let pools = policy.adaptive_pools().map(|(name, pool)| {
+            let (slot, cpus) = (placement.steering_slots[name], placement.pools[name].clone());
+            (name.clone(), Self { slot, cpus, wake_rate: pool.wake_rate() })
+        });
+        pools.collect()
+    }
 }
 
 pub struct Steering {

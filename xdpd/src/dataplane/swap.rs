@@ -1,173 +1,128 @@
-//! Replaces the programs: build, load, add targets, switch each link, then retire what is unused.
+//! Puts a prepared policy in force: fill a bank, add the targets, and switch each link.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::AsFd;
+use std::mem::take;
 use std::sync::Arc;
 
-use tracing::warn;
+use xdpd_abi::tables::Selector;
+use xdpd_compile::{CompiledRules, copy_in};
+use xdpd_policy::error::{Context, Result, error};
 
-use super::ledger::{SlotKey, sum};
+use super::ledger::sum;
+use super::live::{Compiled, Dataplane, Goal, Live, Retired, has_bans};
+use super::prepare::Plan;
 use super::steering::SteeredPool;
-use super::switch::{Progress, Switch};
-use super::tables::Tables;
-use super::wiring::Wiring;
-use super::{Dataplane, Goal, Live, SetMap, marks, pins, slots};
-use crate::compile::{Inputs, Placement};
-use crate::error::{Context, Result, error};
-use crate::host::{Device, Host};
-use crate::policy::{DeviceName, Name, Policy};
+use super::switch::{Destination, Progress, Switch};
 
 impl Dataplane {
-    /// `new_sets` is `None` to keep the table that is live.
-    pub(super) fn swap_tables(
-        &mut self,
-        goal: &Goal<'_>,
-        new_sets: Option<SetMap>,
-        blocks: bool,
-    ) -> Result<()> {
-        let wiring = Wiring::of(goal.policy, goal.host);
-        let placement = self.place(goal.policy, &wiring)?;
-        let (taps, observed) = (self.taps.upgrade(), self.observed(goal.policy, &placement));
-        let sets = new_sets.as_ref().or(self.live.as_ref().map(|live| &live.sets));
-        let sets = sets.ok_or_else(|| error!(Failed, "there is no table of sets"))?;
-        let (policy, classes, secret) = (goal.policy, &sets.classes, self.secret);
-        let tables = Tables::build(
-            &Inputs { policy, placement: &placement, classes, secret, blocks },
-            &wiring,
-        )?;
-        let has_limits = policy.rules.iter().any(|rule| !rule.limits.is_empty());
-        let buckets = has_limits.then(|| self.ledger.buckets()).transpose()?;
-        let mut maps = tables.maps(sets);
-        maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
-        maps.extend(taps.iter().flat_map(|taps| taps.maps()));
+    /// Each packet sees the old policy whole or the new one. After a failure the old one is in force.
+    pub fn swap(&mut self, goal: &Goal<'_>, plan: Plan) -> Result<()> {
+        let Plan { wiring, keys, compiled, sets, binding, bank } = plan;
+        let Compiled {
+            placement, rules: CompiledRules { words, interfaces, mut class_rows }, ..
+        } = compiled;
+        let (ledger, rules, has_bans) =
+            (self.kernel.ledger.clone(), &binding.tables.rules, has_bans(goal.sets));
+        let table = sets.as_ref().or(self.live.as_ref().map(|live| &live.sets));
+        copy_in(rules.bank(&bank), &words);
+        table
+            .and_then(|table| class_rows.cover(rules.bank(&bank), &table.classes).ok())
+            .ok_or_else(|| error!(Failed, "the rules do not fit the table of sets"))?;
 
-        let settings = |name: &DeviceName, device: &Device, generic| {
-            let mut settings = tables.settings(sets, name, device, generic);
-            settings.interface.observed = observed.contains(&settings.interface.slot).into();
-            settings
-        };
-        let (ledger, pins, links) = (&*self.ledger, &self.pins, &mut self.links);
+        let (slots, pools) =
+            (&placement.device_slots, SteeredPool::all_of(goal.policy, &placement));
+        let is_rewired = self.live.as_ref().is_none_or(|live| {
+            // An interface that was refused has lost its entry for the tracepoints.
+            self.unattached.keys().any(|name| wiring.ingress.contains_key(name))
+                || (&live.wiring, &live.placement.device_slots) != (&wiring, slots)
+                || !live.interfaces.keys().eq(interfaces.keys())
+                || *ledger.steering.pools() != pools
+                || wiring.lost_a_device(&ledger, slots)
+        });
         let add_targets = || {
-            wiring
-                .add_to(ledger, &placement.device_slots)
-                .context("cannot add a redirect target")?;
-            ledger.steering.set_pools(steered_pools(policy, &placement));
+            if is_rewired {
+                wiring.add_to(&ledger, slots).context("cannot add a redirect target")?;
+                ledger.steering.set_pools(pools);
+            }
             Ok(())
         };
-        let progress = Progress::default();
-        let mut switch =
-            Switch { goal, wiring: &wiring, ledger, pins, links, settings: &settings, progress };
-        let switched = self.loader.with_maps(&maps, &[], |loader| switch.run(loader, add_targets));
+        let destination = |name: &_| {
+            let Some(&(offset, uses)) = interfaces.get(name) else { return Ok(None) };
+            let stages = binding.stages(name, uses).ok_or_else(|| error!(Failed, "no program"))?;
+            let stages = stages.clone().map_err(|cause| cause.prefixed(name))?;
+            let flags = Self::flags(&self.observer, has_bans, slots[name]);
+            let selector = Selector(rules.selector(&bank, offset).0 | flags);
+            Ok(Some(Destination { stages, selector, counter_slot: slots[name] }))
+        };
+        let mut switch = Switch {
+            goal,
+            wiring: &wiring,
+            kernel: &self.kernel,
+            pins: &self.pins,
+            links: &mut self.links,
+            rules,
+            destination: &destination,
+            progress: Progress::default(),
+        };
+        let switched = switch.run(add_targets);
         if switched.is_err() {
             switch.undo(self.live.as_ref().map(|live| &*live.policy));
-        } else {
-            (self.unattached, self.problems) =
-                (switch.progress.unattached, switch.progress.problems);
-            let counts =
-                |&cpu: &u32| (cpu, sum(ledger.offers.get_all(cpu).unwrap_or_default()).counts);
-            let queues_before = Arc::new(wiring.queue_sizes.keys().map(counts).collect());
-            if let Some(sets) = new_sets.or(self.live.take().map(|live| live.sets)) {
-                let (policy, placement) = (policy.clone(), Arc::new(placement));
-                self.live = Some(Live {
-                    policy,
-                    wiring,
-                    placement,
-                    sets,
-                    tables,
-                    blocks,
-                    observed,
-                    queues_before,
-                });
+        }
+        let Progress { unattached, problems, touched, released, .. } = switch.progress;
+        let is_relinked = !touched.is_empty() || !released.is_empty();
+        let mut retired = Retired {
+            leases: released,
+            is_rewired: is_rewired || is_relinked,
+            ..Retired::default()
+        };
+        self.touched.extend(touched);
+        if switched.is_err() {
+            retired.leases.push(bank);
+            retired.binding = Some(binding);
+            retired.bulk.push(Box::new(sets));
+            self.restore_targets();
+            self.retire(retired);
+            return switched;
+        }
+
+        (self.unattached, self.problems) = (unattached, problems);
+        retired.leases.append(&mut take(&mut self.inherited));
+        retired.rule_slots = self.rule_slots.keep_only(&ledger.rule_slots, &keys.rules);
+        retired.steering_slots = self.steering_slots.keep_only(&ledger.steering_slots, &keys.pools);
+        self.device_slots.mark_in_use_too(&keys.devices);
+        let mut sets = sets.map(|table| (table, None));
+        if let Some(old) = self.live.take() {
+            retired.leases.push(old.bank);
+            retired.binding = Some(old.binding).filter(|old| !Arc::ptr_eq(old, &binding));
+            match sets {
+                Some(_) => retired.bulk.push(Box::new(old.sets)),
+                None => sets = Some((old.sets, old.sets_cooling)),
             }
         }
-        if let Err(cause) = self.retire(goal.host) {
-            warn!("cannot remove what the datapath no longer uses: {cause}");
-        }
-        switched
-    }
-
-    fn place(&mut self, policy: &Policy, wiring: &Wiring) -> Result<Placement> {
-        let (ledger, keys) = (&self.ledger, SlotKeys::of(policy));
-        let device_slots = (self.device_slots)
-            .claim(&ledger.device_slots, &keys.devices, |slot| ledger.retire_device(slot))
-            .context("cannot set up the interfaces' counters")?;
-        let rule_slots = (self.rule_slots)
-            .claim(&ledger.rule_slots, &keys.rules, |slot| ledger.rule_traffic.set(slot, &[]))
-            .context("cannot set up the rules' counters")?;
-        self.device_names
-            .extend(keys.devices.iter().copied().zip(policy.devices().into_iter().cloned()));
-        self.device_names.retain(|key, _| self.device_slots.taken.contains_key(key));
-        let clear = |slot| {
-            ledger.steering.clear(slot);
-            Ok(())
-        };
-        let steering_slots = (self.steering_slots)
-            .claim(&ledger.steering_slots, &keys.pools, clear)
-            .context("cannot set up the adaptive pools")?;
-        Ok(Placement {
-            pools: wiring.pools.clone(),
-            forwards: wiring.forwards.clone(),
-            device_slots: policy.devices().into_iter().cloned().zip(device_slots).collect(),
-            steering_slots: policy
-                .adaptive_pools()
-                .map(|(name, _)| name.clone())
-                .zip(steering_slots)
-                .collect(),
-            rule_slots,
-        })
-    }
-
-    /// Leaves in the kernel only what the live policy needs.
-    fn retire(&mut self, host: &Host) -> Result<()> {
-        let Some(live) = &self.live else { return Ok(()) };
-        let (ledger, slots) = (&self.ledger, &live.placement.device_slots);
-        // After a failed swap, these put back what the swap had changed.
-        live.wiring.add_to(ledger, slots).context("a map update failed")?;
-        ledger.steering.set_pools(steered_pools(&live.policy, &live.placement));
-        self.grace.wait()?;
-
-        let programs: BTreeSet<u32> = self.links.values().map(|link| link.program_id).collect();
-        let keys = SlotKeys::of(&live.policy);
-        self.device_slots.mark_in_use(&keys.devices);
-        self.rule_slots.mark_in_use(&keys.rules);
-        self.steering_slots.mark_in_use(&keys.pools);
-        let mut tidy = || {
-            live.wiring.remove_others(ledger, slots, |name| self.links.contains_key(name))?;
-            let mut gone = ledger.owners.keys()?.into_iter().filter(|id| !programs.contains(id));
-            gone.try_for_each(|id| ledger.owners.remove(id))?;
-            self.steering_slots.release_idle(&ledger.steering_slots)?;
-            self.rule_slots.release_idle(&ledger.rule_slots)
-        };
-        tidy().context("a map update failed")?;
-        marks::remove_others(&self.pins.marks(), &live.wiring.marking, host)?;
-        let mut unused = pins::list(&self.pins.sockets())?;
-        unused.retain(|pin| {
-            pins::device_of(pin).is_none_or(|name| !live.policy.interfaces.contains_key(&name))
+        let counts = |&cpu: &u32| (cpu, sum(ledger.offers.get_all(cpu).unwrap_or_default()).counts);
+        self.live = sets.map(|(sets, sets_cooling)| Live {
+            queues_before: Arc::new(wiring.queue_sizes.keys().map(counts).collect()),
+            policy: goal.policy.clone(),
+            wiring,
+            placement,
+            sets,
+            sets_cooling,
+            binding,
+            bank,
+            interfaces,
+            class_rows,
+            has_bans,
         });
-        unused.iter().chain(&self.pins.other_ledgers()?).try_for_each(|path| pins::remove(path))
+        self.retire(retired);
+        Ok(())
     }
-}
 
-struct SlotKeys {
-    devices: Vec<SlotKey>,
-    rules: Vec<SlotKey>,
-    pools: Vec<SlotKey>,
-}
-
-impl SlotKeys {
-    fn of(policy: &Policy) -> Self {
-        Self {
-            devices: policy.devices().iter().map(|name| slots::device_key(name)).collect(),
-            rules: policy.rules.iter().map(|rule| slots::name_key(&rule.name)).collect(),
-            pools: policy.adaptive_pools().map(|(name, _)| slots::name_key(name)).collect(),
+    /// Puts back what a failed swap has changed for the policy in force.
+    fn restore_targets(&self) {
+        self.refresh_selectors();
+        let (ledger, Some(live)) = (&self.kernel.ledger, &self.live) else { return };
+        if let Err(cause) = live.wiring.add_to(ledger, &live.placement.device_slots) {
+            tracing::warn!("cannot put a redirect target back: {cause}");
         }
+        ledger.steering.set_pools(SteeredPool::all_of(&live.policy, &live.placement));
     }
-}
-
-fn steered_pools(policy: &Policy, placement: &Placement) -> BTreeMap<Name, SteeredPool> {
-    let pools = policy.adaptive_pools().map(|(name, pool)| {
-        let (slot, cpus) = (placement.steering_slots[name], placement.pools[name].clone());
-        (name.clone(), SteeredPool { slot, cpus, wake_rate: pool.wake_rate() })
-    });
-    pools.collect()
 }

@@ -1,100 +1,147 @@
-//! Moves every link to its new program, and back again if one cannot follow.
+//! Points every link at its new policy, and back again if one cannot follow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use xdpd_abi::ledger::ProgramOwner;
-use xdpd_abi::settings::Settings;
+use xdpd_abi::tables::Selector;
+use xdpd_policy::error::{Context, Result, bail, error};
+use xdpd_policy::{DeviceName, Mode, Policy};
 
-use super::ledger::Ledger;
-use super::links::{self, Link};
-use super::loader::{Loader, Program};
+use super::banks::RuleMap;
+use super::binding::{Kernel, Stages};
+use super::dispatch::Entry;
+use super::lease::Lease;
+use super::links::{self, Link, Role};
+use super::live::Goal;
 use super::wiring::Wiring;
-use super::{Goal, marks, pins};
-use crate::error::{Context, Result, bail};
+use super::{marks, pins};
 use crate::host::Device;
-use crate::policy::{DeviceName, Mode, Policy};
+
+/// Where an interface's packets are to go.
+pub struct Destination {
+    pub stages: Arc<Stages>,
+    pub selector: Selector,
+    pub counter_slot: u32,
+}
 
 pub struct Switch<'a> {
     pub goal: &'a Goal<'a>,
     pub wiring: &'a Wiring,
-    pub ledger: &'a Ledger,
+    pub kernel: &'a Kernel,
     pub pins: &'a pins::PinDir,
     pub links: &'a mut BTreeMap<DeviceName, Link>,
-    /// For an interface on its device, in generic mode or not.
-    pub settings: &'a dyn Fn(&DeviceName, &Device, bool) -> Settings,
+    pub rules: &'a RuleMap,
+    /// `None` for a device that is no interface of the policy.
+    pub destination: &'a dyn Fn(&DeviceName) -> Result<Option<Destination>>,
     pub progress: Progress,
 }
 
 #[derive(Default)]
 pub struct Progress {
     created: Vec<DeviceName>,
-    replaced: Vec<(DeviceName, Option<Program>)>,
+    redirected: Vec<(DeviceName, Role)>,
     pub unattached: BTreeMap<DeviceName, String>,
     pub problems: Vec<String>,
+    /// The indexes of the devices that have got or lost a program.
+    pub touched: BTreeSet<u32>,
+    /// The numbers of the links that are gone.
+    pub released: Vec<Lease>,
 }
 
 impl Switch<'_> {
-    /// `add_targets` runs once every program has loaded, and before any packet sees one.
-    pub fn run(
-        &mut self,
-        loader: &mut Loader,
-        add_targets: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
+    /// `add_targets` runs before any packet sees the new policy.
+    pub fn run(&mut self, add_targets: impl FnOnce() -> Result<()>) -> Result<()> {
         let Goal { policy, host, .. } = *self.goal;
         links::follow_names(self.links, policy, host)?;
-        let mut replacements = Vec::new();
-        let mut stale = Vec::new();
+        let (mut kept, mut stale) = (Vec::new(), Vec::new());
         for (name, link) in self.links.iter() {
-            let device = host.device(name).filter(|device| link.holds(Some(device)));
-            match (device, policy.interfaces.get(name)) {
-                (Some(_), Some(it)) if link.is_pass_through() && it.mode() == Mode::Generic => {
+            let is_there = link.holds(host.device(name));
+            match policy.interfaces.get(name) {
+                // A link whose device was renamed protects nothing under its name, and may be in the way.
+                _ if !is_there => stale.push(name.clone()),
+                Some(it) if link.is_pass_through() && it.mode() == Mode::Generic => {
                     stale.push(name.clone())
                 }
-                (Some(device), Some(_)) => {
-                    replacements
-                        .push((name.clone(), self.load(loader, name, device, link.generic)?));
-                }
-                (Some(_), None)
-                    if !self.wiring.pass_throughs.contains(name) || link.is_pass_through() => {}
-                (Some(_), None) if !link.generic => {
-                    replacements.push((name.clone(), loader.pass_through()?))
-                }
-                // A link whose device was renamed protects nothing under its name, and may be in the way.
-                _ => stale.push(name.clone()),
+                None if !self.wiring.pass_throughs.contains(name) => {}
+                None if link.generic => stale.push(name.clone()),
+                _ => kept.push((name.clone(), (self.destination)(name)?)),
             }
         }
         add_targets()?;
-        self.add_mark_programs(loader, &stale)?;
+        self.add_mark_programs(&stale)?;
+        let mut upgrades = BTreeMap::new();
+        for (name, _) in kept.iter().filter(|(name, _)| self.links[name].entry.is_none()) {
+            let (lease, generic) = (self.kernel.dispatch.lease_link()?, self.links[name].generic);
+            upgrades.insert(
+                name.clone(),
+                self.kernel.dispatch.load_entry(&self.kernel.loader, &lease, generic)?,
+            );
+        }
 
         let stale = stale.iter().filter_map(|name| self.links.remove(name)).collect_vec();
-        stale.iter().try_for_each(Link::remove)?;
-        self.create_links(loader, &stale.iter().map(|link| link.program_id).collect_vec())?;
-        for (name, program) in replacements {
-            let Some(link) = self.links.get_mut(&name) else { continue };
-            match link.replace(program) {
-                Ok(old) => self.progress.replaced.push((name, old)),
-                // The device has just gone, and the news of that is on its way.
-                Err(cause) if cause.raw_os_error() == Some(libc::ENOLINK) => {}
-                Err(cause) => bail!(Failed, "cannot replace the program on {name}: {cause}"),
-            }
+        let freed = stale.iter().map(|link| link.program_id).collect_vec();
+        stale.into_iter().try_for_each(|link| self.remove(link))?;
+        self.create_links(&freed)?;
+        for (name, destination) in kept {
+            self.redirect(&name, upgrades.remove(&name), destination)?;
         }
         // Detaching cannot be undone without a gap, so it comes last and fails nothing.
         let is_wanted = |name: &DeviceName| {
             policy.interfaces.contains_key(name) || self.wiring.pass_throughs.contains(name)
         };
-        for (name, link) in self.links.extract_if(.., |name, _| !is_wanted(name)) {
-            link.remove().unwrap_or_else(|cause| tracing::error!("{name}: {cause}"));
+        for (name, link) in self.links.extract_if(.., |name, _| !is_wanted(name)).collect_vec() {
+            self.remove(link).unwrap_or_else(|cause| tracing::error!("{name}: {cause}"));
         }
         Ok(())
     }
 
-    fn add_mark_programs(&mut self, loader: &mut Loader, stale: &[DeviceName]) -> Result<()> {
+    /// `upgrade` is the entry program for a link that has none yet.
+    fn redirect(
+        &mut self,
+        name: &DeviceName,
+        upgrade: Option<Entry>,
+        to: Option<Destination>,
+    ) -> Result<()> {
+        let Some(link) = self.links.get_mut(name) else { return Ok(()) };
+        let Some(entry) = upgrade.as_ref().or(link.entry.as_ref()).cloned() else { return Ok(()) };
+        let (doing, slot) = (
+            || format!("cannot switch the policy on {name}"),
+            to.as_ref().map(|to| to.counter_slot),
+        );
+        if link.counter_slot != slot {
+            register(self.kernel, &entry, link.generic, slot).context(doing())?;
+            link.counter_slot = slot;
+        }
+        let role = aim(self.kernel, self.rules, &entry.lease, &link.role, to);
+        let role = role.map_err(|cause| error!(Failed, "{}: {cause}", doing()))?;
+        self.progress.redirected.push((name.clone(), std::mem::replace(&mut link.role, role)));
+        if upgrade.is_some() {
+            self.progress.touched.extend(link.device_index());
+            self.progress.released.push(entry.lease.clone());
+            match link.replace(entry) {
+                // The device has just gone, and the news of that is on its way.
+                Err(cause) if cause.raw_os_error() == Some(libc::ENOLINK) => {}
+                replaced => replaced.context(doing())?,
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, link: Link) -> Result<()> {
+        self.progress.touched.extend(link.device_index().ok().filter(|&index| index != 0));
+        self.progress.released.extend(link.entry.as_ref().map(|entry| entry.lease.clone()));
+        link.remove()
+    }
+
+    fn add_mark_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
         for device in self.wiring.marking.iter().filter_map(|&index| self.goal.host.by_index(index))
         {
             let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
             let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
-            match marks::add(loader, &self.pins.marks(), device, is_new) {
+            match marks::add(&self.kernel.loader, &self.pins.marks(), device, is_new) {
                 Err(cause) if !self.goal.is_requested => self.progress.problems.push(cause.message),
                 added => added?,
             }
@@ -103,7 +150,7 @@ impl Switch<'_> {
     }
 
     /// `freed` are our own programs that were detached after the devices were looked at.
-    fn create_links(&mut self, loader: &mut Loader, freed: &[u32]) -> Result<()> {
+    fn create_links(&mut self, freed: &[u32]) -> Result<()> {
         let Goal { policy, host, required, .. } = *self.goal;
         for name in self.wiring.pass_throughs.iter().chain(policy.interfaces.keys()) {
             if self.links.contains_key(name) {
@@ -119,17 +166,9 @@ impl Switch<'_> {
             });
             let attached = match (policy.interfaces.get(name), device) {
                 (Some(it), device) => {
-                    device.and_then(|device| self.attach(loader, name, device, it.mode()))
+                    device.and_then(|device| self.attach(name, device, it.mode()))
                 }
-                (None, Ok(device)) => loader.pass_through().and_then(|program| {
-                    let link = Link::create(
-                        self.pins.links().join(pins::pin_name(name)),
-                        device,
-                        false,
-                        program,
-                    );
-                    link.map_err(|cause| links::explain(device, false, &cause))
-                }),
+                (None, Ok(device)) => self.attach(name, device, Mode::Native),
                 // Someone else's program lets the driver transmit just as well.
                 (None, Err(_)) => continue,
             };
@@ -155,63 +194,95 @@ impl Switch<'_> {
         Ok(())
     }
 
-    fn load(
-        &self,
-        loader: &mut Loader,
-        name: &DeviceName,
-        device: &Device,
-        generic: bool,
-    ) -> Result<Program> {
-        let settings = (self.settings)(name, device, generic);
-        pins::make_dir(&self.pins.sockets())?;
-        let sockets = self.pins.sockets().join(pins::pin_name(name));
-        let program = loader.xdp(&settings, Some(sockets)).map_err(|cause| cause.prefixed(name))?;
-        let owner = ProgramOwner { slot: settings.interface.slot, generic: generic.into() };
-        self.ledger.owners.set(program.id, &[owner]).context("cannot register the program")?;
-        Ok(program)
-    }
-
-    fn attach(
-        &self,
-        loader: &mut Loader,
-        name: &DeviceName,
-        device: &Device,
-        mode: Mode,
-    ) -> Result<Link> {
-        let pin = self.pins.links().join(pins::pin_name(name));
-        let mut fallback = None;
-        if mode != Mode::Generic {
-            match Link::create(pin.clone(), device, false, self.load(loader, name, device, false)?)
-            {
-                Ok(link) => return Ok(link),
-                Err(cause) if mode == Mode::Auto && links::is_up_to_the_driver(&cause) => {
-                    fallback = Some(links::explain(device, false, &cause).message);
-                }
-                Err(cause) => return Err(links::explain(device, false, &cause)),
-            }
+    fn attach(&mut self, name: &DeviceName, device: &Device, mode: Mode) -> Result<Link> {
+        let (kernel, to) = (self.kernel, (self.destination)(name)?);
+        let counter_slot = to.as_ref().map(|to| to.counter_slot);
+        if to.is_some() {
+            pins::socket_map(&kernel.sockets, name)?;
         }
-        let link = Link::create(pin, device, true, self.load(loader, name, device, true)?);
-        let mut link = link.map_err(|cause| links::explain(device, true, &cause))?;
-        link.fallback = fallback;
+        let lease = kernel.dispatch.lease_link()?;
+        // Whatever comes of it, its slot is looked at again after a grace period.
+        self.progress.released.push(lease.clone());
+        self.progress.touched.insert(device.index);
+        let role = aim(kernel, self.rules, &lease, &Role::PassThrough, to)
+            .context("cannot set up a link")?;
+        let create = |generic| {
+            let entry = kernel.dispatch.load_entry(&kernel.loader, &lease, generic)?;
+            register(kernel, &entry, generic, counter_slot)
+                .context("cannot register the program")?;
+            Result::Ok(Link::create(
+                self.pins.links().join(pins::pin_name(name)),
+                device,
+                generic,
+                entry,
+            ))
+        };
+        let (mut generic, mut fallback) = (mode == Mode::Generic, None);
+        let mut link = create(generic)?;
+        if let Err(cause) = &link
+            && mode == Mode::Auto
+            && links::is_up_to_the_driver(cause)
+        {
+            (generic, fallback) = (true, Some(links::explain(device, false, cause).message));
+            link = create(generic)?;
+        }
+        let mut link = link.map_err(|cause| links::explain(device, generic, &cause))?;
+        (link.role, link.counter_slot, link.fallback) = (role, counter_slot, fallback);
         Ok(link)
     }
 
-    /// `old` is the policy that stays in force.
-    pub fn undo(self, old: Option<&Policy>) {
-        for (name, old) in self.progress.replaced {
-            let restored = self.links.get_mut(&name).zip(old).map(|(link, old)| link.replace(old));
-            if let Some(Err(cause)) = restored {
-                tracing::error!("cannot put the old program back on {name}: {cause}");
+    /// `old` is the policy that stays in force. The caller puts the selectors back.
+    pub fn undo(&mut self, old: Option<&Policy>) {
+        for (name, role) in std::mem::take(&mut self.progress.redirected) {
+            let Some(link) = self.links.get_mut(&name) else { continue };
+            let Some(slot) = link.entry.as_ref().map(|entry| entry.lease.number()) else {
+                continue;
+            };
+            let restored = match &role {
+                Role::Inherited => continue,
+                Role::PassThrough => self.kernel.dispatch.clear(slot),
+                Role::Filter(stages) => self.kernel.dispatch.point(slot, &stages.plain),
+            };
+            match restored {
+                Ok(()) => link.role = role,
+                Err(cause) => tracing::error!("cannot put the old policy back on {name}: {cause}"),
             }
         }
-        for link in self.progress.created.iter().filter_map(|name| self.links.remove(name)) {
-            link.remove().unwrap_or_else(|cause| tracing::error!("{cause}"));
+        for name in std::mem::take(&mut self.progress.created) {
+            if let Some(Err(cause)) = self.links.remove(&name).map(|link| self.remove(link)) {
+                tracing::error!("{cause}");
+            }
         }
         if let Some(old) = old {
             let renamed = links::follow_names(self.links, old, self.goal.host);
             renamed.unwrap_or_else(|cause| tracing::error!("{cause}"));
         }
     }
+}
+
+/// Sends a link's packets to a destination, or with none past the policy. Of the two steps only one
+/// shows: other programs read another map's selectors.
+fn aim(
+    kernel: &Kernel,
+    rules: &RuleMap,
+    link: &Lease,
+    from: &Role,
+    to: Option<Destination>,
+) -> io::Result<Role> {
+    let Some(Destination { stages, selector, .. }) = to else {
+        return kernel.dispatch.clear(link.number()).map(|()| Role::PassThrough);
+    };
+    rules.select(link, selector);
+    if !matches!(from, Role::Filter(own) if Arc::ptr_eq(own, &stages)) {
+        kernel.dispatch.point(link.number(), &stages.plain)?;
+    }
+    Ok(Role::Filter(stages))
+}
+
+/// Tells the tracepoints whose program this is.
+fn register(kernel: &Kernel, entry: &Entry, generic: bool, slot: Option<u32>) -> io::Result<()> {
+    let owner = slot.map(|slot| ProgramOwner { slot, generic: generic.into() });
+    owner.map_or(Ok(()), |owner| kernel.ledger.owners.set(entry.id, &[owner]))
 }
 
 fn check_vacant(device: &Device, freed: &[u32]) -> Result<()> {

@@ -12,8 +12,8 @@ use super::ledger::Ledger;
 use super::loader::{Loader, refusal};
 use super::offsets::{self, KERNEL_BTF};
 use super::pins;
-use crate::error::{Context, Result, error};
 use crate::host;
+use xdpd_policy::error::{Context, Result, error};
 
 const TRACEPOINTS: [&str; 6] = [
     "xdp_bulk_tx",
@@ -28,7 +28,7 @@ const TRACEPOINTS: [&str; 6] = [
 pub type Tracepoints = BTreeMap<&'static str, Option<String>>;
 
 /// Those that are pinned already go on as they are, so that no event is lost or counted twice.
-pub fn attach(loader: &mut Loader, ledger: &Ledger, dir: &Path) -> Tracepoints {
+pub fn attach(loader: &Loader, ledger: &Ledger, dir: &Path) -> Tracepoints {
     let pin = |name: &str| dir.join(name);
     let mut all: Tracepoints = TRACEPOINTS.map(|name| (name, None)).into();
     if TRACEPOINTS.iter().all(|name| pin(name).exists()) {
@@ -45,13 +45,7 @@ pub fn attach(loader: &mut Loader, ledger: &Ledger, dir: &Path) -> Tracepoints {
     all
 }
 
-pub fn program_pin(link_pin: &Path) -> PathBuf {
-    let mut path = link_pin.as_os_str().to_owned();
-    path.push("-program");
-    path.into()
-}
-
-fn prepare(loader: &mut Loader, ledger: &Ledger) -> Result<(Ebpf, Btf)> {
+fn prepare(loader: &Loader, ledger: &Ledger) -> Result<(Ebpf, Btf)> {
     let mut trace = TraceSettings {
         cpumap_id: ledger.cpus.id,
         netns_inode: host::namespace_inode()?,
@@ -60,7 +54,7 @@ fn prepare(loader: &mut Loader, ledger: &Ledger) -> Result<(Ebpf, Btf)> {
     offsets::of_kernel(&mut trace)?;
     let btf = Btf::from_sys_fs().context(format_args!("cannot read {KERNEL_BTF}"))?;
     let settings = Settings { trace, ..Settings::default() };
-    Ok((loader.with_maps(&[], &[], |loader| loader.object(&settings))?, btf))
+    Ok((loader.object(&settings, &[], &[])?, btf))
 }
 
 fn attach_one(object: &mut Ebpf, btf: &Btf, name: &str, pin: PathBuf) -> Result<()> {
@@ -68,7 +62,7 @@ fn attach_one(object: &mut Ebpf, btf: &Btf, name: &str, pin: PathBuf) -> Result<
     let program: &mut BtfTracePoint = program.try_into().context("it is of another type")?;
     program.load(name, btf).map_err(refusal)?;
     // Only so that `profile` can read its cost without the privilege to look programs up by id.
-    let own_pin = program_pin(&pin);
+    let own_pin = pins::of_tracepoint_program(&pin);
     pins::remove(&own_pin)?;
     program.pin(own_pin).context("cannot pin the program")?;
     let link = program.attach().and_then(|id| program.take_link(id)).context("cannot attach")?;

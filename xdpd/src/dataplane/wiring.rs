@@ -9,8 +9,9 @@ use xdpd_abi::ledger::{DeviceRole, device_pair};
 use super::ledger::{Ledger, RedirectTarget};
 use crate::host::Host;
 use crate::host::topology::{Topology, best_cpus};
-use crate::policy::{Action, DeviceName, Mac, Name, Policy, PoolCpus};
 use crate::sys::bpf::Map;
+use xdpd_compile::{Placement, Router};
+use xdpd_policy::{Action, DeviceName, ForwardBalance, Name, Policy, PoolCpus};
 
 /// All that the datapath depends on outside the policy. While it is equal, nothing needs doing.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,9 +22,11 @@ pub struct Wiring {
     pub egress: BTreeMap<DeviceName, u32>,
     pub pools: BTreeMap<Name, Vec<u32>>,
     pub forwards: BTreeMap<Name, Vec<DeviceName>>,
-    /// The indexes that routes may lead to, and the MAC address of each interface that routes.
+    /// The device indexes of each forward that broadcasts, in the policy's order.
+    pub broadcasts: Vec<Vec<u32>>,
+    /// The indexes that routes may lead to, and the device of each interface that routes.
     pub routes: BTreeSet<u32>,
-    pub routers: BTreeMap<DeviceName, Mac>,
+    pub routers: BTreeMap<DeviceName, Router>,
     /// Egress devices that need a program to transmit, and have none of the policy's.
     pub pass_throughs: BTreeSet<DeviceName>,
     /// The indexes of the interfaces that set marks.
@@ -38,24 +41,24 @@ impl Wiring {
     pub fn of(policy: &Policy, host: &Host) -> Self {
         let mut wiring = Self::default();
         let mut feeding = BTreeMap::<&Name, Vec<&Topology>>::new();
-        for name in policy.interfaces.keys() {
+        for (name, usage) in policy.usage() {
             let device = host.ethernet(name).ok();
             let ports = || device.into_iter().flat_map(|device| host.with_members(device));
             if let Some(device) = device {
                 wiring.ingress.insert(name.clone(), ports().map(|port| port.index).collect());
-                wiring
-                    .marking
-                    .extend(policy.rules_on(name).find_map(|it| it.mark).map(|_| device.index));
+                wiring.marking.extend(usage.marks.then_some(device.index));
             }
-            for action in policy.actions_on(name) {
+            for action in usage.actions {
                 match action {
                     Action::Route => {
-                        wiring.routers.extend(device.map(|device| (name.clone(), device.mac)))
+                        let router = device.map(|it| Router { index: it.index, mac: it.mac });
+                        wiring.routers.extend(router.map(|router| (name.clone(), router)));
                     }
                     Action::Cpu(pool) => {
                         feeding.entry(pool).or_default().extend(ports().map(|port| &port.topology))
                     }
-                    _ => {}
+                    Action::Pass | Action::Drop | Action::Tx | Action::Forward(_) | Action::Xsk => {
+                    }
                 }
                 wiring.pairs.extend(
                     policy.egresses(action).into_iter().map(|to| (name.clone(), to.clone())),
@@ -97,9 +100,19 @@ impl Wiring {
             // When all are down they all stay, so that the kernel's error names the cause.
             let any_running = present.iter().any(|(_, device)| device.is_running);
             let usable = present.iter().filter(|(_, device)| device.is_running || !any_running);
+            if forward.balance() == ForwardBalance::Broadcast {
+                wiring.broadcasts.push(usable.clone().map(|(_, device)| device.index).collect());
+            }
             wiring.forwards.insert(name.clone(), usable.map(|&(name, _)| name.clone()).collect());
         }
         wiring
+    }
+
+    /// Its share of a placement, which is all but the slots.
+    pub fn placement(&self) -> Placement {
+        let (pools, forwards, routers) =
+            (self.pools.clone(), self.forwards.clone(), self.routers.clone());
+        Placement { pools, forwards, routers, ..Placement::default() }
     }
 
     fn roles(&self, slots: &BTreeMap<DeviceName, u32>) -> BTreeMap<u32, DeviceRole> {

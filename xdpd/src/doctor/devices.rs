@@ -1,14 +1,14 @@
 //! The checks of interfaces and egress devices.
 
 use itertools::Itertools;
+use xdpd_abi::fields::Field;
 
-use super::Severity::{Problem, Warning};
-use super::{Fault, Findings, shell_word};
+use super::findings::Severity::{Problem, Warning};
+use super::findings::{Fault, Findings, shell_word};
 use crate::engine::Snapshot;
 use crate::host::Device;
-use crate::policy::{Action, DeviceName};
-use crate::report::mute_egresses;
 use crate::sys::ethtool;
+use xdpd_policy::{Action, DeviceName};
 
 /// Drivers without multi-buffer support refuse XDP from about here.
 const SINGLE_BUFFER_MTU: u32 = 3046;
@@ -51,7 +51,7 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
             );
         }
     }
-    let mute = mute_egresses(now).map(|device| device.index).collect_vec();
+    let mute = now.mute_egresses().map(|device| device.index).collect_vec();
     for name in interfaces.iter().flat_map(|name| egresses(now, name)).unique() {
         findings.check("egress", name, "it can transmit", egress(now, name, &mute));
     }
@@ -106,7 +106,7 @@ fn mtu(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
 }
 
 fn vlan_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
-    let rule = now.policy.rules_on(name).find(|rule| !rule.vlan.is_empty());
+    let rule = now.policy.rules_on(name).find(|rule| rule.has(Field::Vlan));
     let harm = match rule {
         Some(rule) => format!("hides them from rule {}", rule.name),
         None if now.policy.actions_on(name).iter().any(|action| action.diverts()) => {

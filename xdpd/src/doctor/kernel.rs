@@ -5,8 +5,8 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-use super::Severity::{Problem, Warning};
-use super::{Findings, shell_word};
+use super::findings::Severity::{Problem, Warning};
+use super::findings::{Findings, shell_word};
 use crate::engine::Snapshot;
 use crate::host::capabilities;
 
@@ -39,7 +39,7 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
     findings.check("tracepoints", "", "all are counted", fault);
 
     // The setting is there only in the first network namespace; the programs tell in any.
-    let mut programs = now.view.attached.values().filter_map(|link| link.program.as_ref());
+    let mut programs = now.view.attached.values().filter_map(|link| link.programs);
     let is_interpreted =
         read("/proc/sys/net/core/bpf_jit_enable") == "0" || programs.any(|it| !it.is_compiled);
     let fix = "sysctl net.core.bpf_jit_enable=1 && systemctl restart xdpd";

@@ -1,54 +1,18 @@
 //! Looks for what loses packets or time. Each finding comes with the command that fixes it.
 
 mod devices;
+mod findings;
 mod kernel;
 mod pools;
 mod ssh;
 
-use xdpd_proto::v1::{Diagnosis, DoctorRequest, Finding};
+use xdpd_proto::v1::{Diagnosis, DoctorRequest};
 
-use crate::engine::{Engine, Handle};
-use crate::error::Result;
+use crate::engine::Handle;
 use crate::host::Prober;
-use crate::policy::DeviceName;
-
-#[derive(Clone, Copy)]
-enum Severity {
-    /// Packets are lost, or go unguarded.
-    Problem,
-    /// Things are slower than they need be, or may come to harm.
-    Warning,
-}
-
-/// What is wrong, and the command that fixes it.
-type Fault = (Severity, String, String);
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    /// `fine` is what to say when there is no fault.
-    fn check(&mut self, check: &str, subject: &str, fine: impl ToString, fault: Option<Fault>) {
-        let (severity, message, fix) = match fault {
-            Some((Severity::Problem, message, fix)) => ("problem", message, fix),
-            Some((Severity::Warning, message, fix)) => ("warning", message, fix),
-            None => ("ok", fine.to_string(), String::new()),
-        };
-        self.0.push(Finding {
-            check: check.into(),
-            severity: severity.into(),
-            subject: subject.into(),
-            message,
-            fix,
-        });
-    }
-}
-
-/// An interface's name may hold nearly anything, and a fix gets pasted into a shell.
-fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
+use findings::Findings;
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::Result;
 
 /// Blocks.
 pub fn examine(
@@ -56,7 +20,7 @@ pub fn examine(
     only: Option<DeviceName>,
     request: &DoctorRequest,
 ) -> Result<Diagnosis> {
-    let now = engine.call_blocking(Engine::fresh_snapshot)?;
+    let now = engine.fresh_snapshot()?;
     let interfaces: Vec<DeviceName> = match only.map(|name| now.interface_name(&name)) {
         Some(name) if now.policy.interfaces.contains_key(&name) => vec![name],
         Some(name) => now.host.ethernet(&name).map(|_| vec![name.clone()])?,

@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 use xdpd_abi::ledger::Bulks;
 
-use super::Severity::{Problem, Warning};
-use super::{Fault, Findings, shell_word};
+use super::findings::Severity::{Problem, Warning};
+use super::findings::{Fault, Findings, shell_word};
 use crate::dataplane::sum;
 use crate::engine::Snapshot;
-use crate::error::{Context, Result};
 use crate::host::Device;
 use crate::host::topology::{Topology, best_cpus};
-use crate::policy::{Action, Cpus, DeviceName, Name, Pool};
 use crate::sys::ethtool;
+use xdpd_policy::error::{Context, Result};
+use xdpd_policy::{Action, Cpus, DeviceName, Name, Pool};
 
 /// With fewer packets, an average says little and costs nothing.
 const ENOUGH_PACKETS: u64 = 1000;
@@ -86,7 +86,10 @@ fn check_placement(
     cpus: &BTreeSet<u32>,
     ports: &[&Device],
 ) {
-    let nics = ports.iter().map(|port| Topology::of(port)).collect_vec();
+    let nics = ports
+        .iter()
+        .map(|port| port.sysfs_dir().map(Topology::of).unwrap_or_default())
+        .collect_vec();
     let best = best_cpus(&nics, &now.host.online_cpus);
     let (subject, fix) =
         (format!("pool {name}"), format!("xdpctl pool set {name} --cpus {}", Cpus(best.clone())));

@@ -7,14 +7,14 @@ use std::net::{IpAddr, SocketAddr};
 use itertools::Itertools;
 use xdpd_proto::v1::{Fate, PacketFields};
 
-use super::Severity::Problem;
-use super::{Findings, shell_word};
-use crate::dataplane::Scene;
+use super::findings::Severity::Problem;
+use super::findings::{Findings, shell_word};
+use crate::dataplane::TestRun;
 use crate::engine::{Handle, Snapshot};
-use crate::error::Result;
 use crate::insight::explain::Judge;
 use crate::insight::frames;
-use crate::policy::{DeviceName, Name};
+use xdpd_policy::error::Result;
+use xdpd_policy::{DeviceName, Name};
 
 const ESTABLISHED: &str = "01";
 const MOST_SESSIONS: usize = 256;
@@ -31,14 +31,13 @@ pub fn check(
         let Some(device) = now.host.device(name) else { continue };
         let here = sessions.iter().filter(|(local, _)| now.host.may_receive(device, local.ip()));
         let here = here.collect_vec();
-        let scene = Scene { interface: name.clone(), rx_queue: 0, trial: None, with_limits: false };
-        let rehearsal = if here.is_empty() {
-            None
-        } else {
-            engine.call_blocking(move |it| it.rehearse(&scene))?
-        };
-        let mut cut_off = None;
-        if let Some(mut judge) = rehearsal.map(|rehearsal| Judge::new(rehearsal, name, &now.host)) {
+        if here.is_empty() {
+            findings.check("ssh", name, "no SSH sessions are open", None);
+            continue;
+        }
+        let (interface, mut cut_off) = (name.clone(), None);
+        if let Some(subject) = engine.call_blocking(move |it| Ok(it.subject(&interface)))? {
+            let mut judge = Judge::new(TestRun::load(subject, &now.view, 0, false)?, &now.host);
             for &(local, remote) in here.iter().copied() {
                 let fate = judge.fate(&frames::build(&segment(remote, local), Some(device))?)?;
                 if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
@@ -51,7 +50,12 @@ pub fn check(
             let message = format!("the SSH session from {remote} gets {} ({why})", fate.action);
             (Problem, message, fix(now, name, &fate, local, remote))
         });
-        findings.check("ssh", name, format!("no SSH session is cut off, of {}", here.len()), fault);
+        findings.check(
+            "ssh",
+            name,
+            format!("all SSH sessions get through ({} open)", here.len()),
+            fault,
+        );
     }
     Ok(())
 }

@@ -7,8 +7,9 @@ use std::time::Instant;
 use itertools::Itertools;
 use xdpd_lists::Prefix;
 
-use crate::policy::{
-    DeviceName, Entries, Forward, Interface, Layers, Name, Pool, Rule, SetConfig, Time,
+use xdpd_policy::{
+    Action, DeviceName, Entries, Forward, Holder, Interface, Layers, Name, Pool, Rule, SetConfig,
+    Time,
 };
 
 #[derive(Clone)]
@@ -23,16 +24,19 @@ pub enum Change {
     DeleteRule(Name),
     AddEntries {
         set: Name,
+        holder: Holder,
         prefixes: Vec<Prefix>,
         expiry: Option<Time>,
     },
     RemoveEntries {
         set: Name,
+        holder: Holder,
         prefixes: Vec<Prefix>,
     },
-    /// Single edits that were made from `since` on are kept on top of the entries.
+    /// Replaces one holder's entries, and keeps that holder's single edits from `since` on.
     LoadSet {
         set: Name,
+        holder: Holder,
         entries: Entries,
         since: Instant,
     },
@@ -55,6 +59,18 @@ impl Change {
     /// Whether it touches nothing but single entries.
     pub fn is_edit(&self) -> bool {
         matches!(self, Self::AddEntries { .. } | Self::RemoveEntries { .. })
+    }
+
+    /// Whether it may depend on more of the host than the kernel announces.
+    pub fn concerns_the_host(&self) -> bool {
+        match self {
+            Self::AddRule { rule, .. } => matches!(rule.action, Action::Forward(_) | Action::Route),
+            Self::DeleteRule(_)
+            | Self::LoadSet { .. }
+            | Self::ReloadSet { .. }
+            | Self::DestroySet(_) => false,
+            other => !other.is_edit(),
+        }
     }
 
     pub fn is_ban(&self) -> bool {
@@ -97,11 +113,11 @@ impl fmt::Display for Change {
             Self::DetachAll => write!(f, "detach all"),
             Self::AddRule { rule, .. } => write!(f, "add rule {} {}", rule.name, json(rule)),
             Self::DeleteRule(name) => write!(f, "delete rule {name}"),
-            Self::AddEntries { set, prefixes, expiry } => {
+            Self::AddEntries { set, prefixes, expiry, .. } => {
                 write!(f, "add {} to set {set}", some(prefixes))?;
                 expiry.map_or(Ok(()), |time| write!(f, " until {time}"))
             }
-            Self::RemoveEntries { set, prefixes } => {
+            Self::RemoveEntries { set, prefixes, .. } => {
                 write!(f, "remove {} from set {set}", some(prefixes))
             }
             Self::LoadSet { set, entries, .. } => {

@@ -1,16 +1,17 @@
 //! The wait for a confirmation, and the ways in which it ends.
 
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use tracing::info;
-use xdpd_proto::v1::ChangeResult;
 
-use super::Engine;
 use super::change::Change;
+use super::core::Engine;
 use super::enforce::{Saving, Way};
-use crate::error::{Result, bail};
-use crate::policy::{Layers, Name, Time};
+use super::request::Receipt;
 use crate::state::{Pending, State};
+use xdpd_policy::error::{Result, bail, error};
+use xdpd_policy::{Layers, Name, Time};
 
 impl Engine {
     /// Starts a wait for confirmation, or lets a ban through one that is running.
@@ -35,9 +36,13 @@ impl Engine {
         Ok(())
     }
 
-    pub fn confirm(&mut self, caller: &str) -> Result<ChangeResult> {
+    pub fn confirm(&mut self, caller: &str) -> Poll<Result<Receipt>> {
         if self.timed_out {
-            bail!(Refused, "too late: the change was rolled back; make it again with --confirm");
+            let advice = "make it again with --confirm";
+            return Poll::Ready(Err(error!(
+                Refused,
+                "too late: the change was rolled back; {advice}"
+            )));
         }
         self.end_wait(caller, "confirm", |next| {
             next.pending = None;
@@ -47,43 +52,42 @@ impl Engine {
         })
     }
 
-    pub fn roll_back(&mut self, caller: &str) -> Result<ChangeResult> {
+    pub fn roll_back(&mut self, caller: &str) -> Poll<Result<Receipt>> {
         self.end_wait(caller, "rollback", State::roll_back)
     }
 
     /// Neither ending waits for the disk. If it is lost, the stored deadline undoes the change.
-    fn end_wait(&mut self, caller: &str, what: &str, end: fn(&mut State)) -> Result<ChangeResult> {
-        let mut result =
-            ChangeResult { changed: self.state.pending.is_some(), ..Default::default() };
-        if result.changed {
+    fn end_wait(&mut self, caller: &str, what: &str, end: fn(&mut State)) -> Poll<Result<Receipt>> {
+        let mut receipt = Receipt { changed: self.state.pending.is_some(), ..Default::default() };
+        if receipt.changed {
             let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
             end(&mut next);
             if next.layers.is_same(&self.state.layers) {
-                (self.state, self.is_saved, self.has_garbage) = (next, false, true);
+                self.dataplane.discard(std::mem::replace(&mut self.state, next));
+                (self.is_saved, self.has_garbage) = (false, true);
             } else {
                 next.layers.expire(Time::now());
-                self.undo_pending(next)?;
+                ready!(self.undo_pending(next))?;
             }
             info!(%caller, revision = self.state.revision, "{what}");
             self.catch_up_on_disk();
-            result.warnings.extend(self.disk_problem.clone());
+            receipt.warnings.extend(self.disk_problem.clone());
             self.publish();
         } else {
-            result.warnings.push("no change is waiting for confirmation".into());
+            receipt.warnings.push("no change is waiting for confirmation".into());
         }
-        Ok(self.finish(result))
+        Poll::Ready(Ok(self.finish(receipt)))
     }
 
     /// `next` is the state after its rollback.
-    pub(super) fn undo_pending(&mut self, next: State) -> Result<()> {
-        self.look_at_host()?;
+    pub(super) fn undo_pending(&mut self, next: State) -> Poll<Result<()>> {
         let policy = Arc::new(next.layers.resolve()?);
         let undoes_reload = self.state.awaits_confirmed_reload();
-        self.enforce(next, policy, Way::tolerant(), Saving::Later)?;
+        ready!(self.enforce(next, policy, &Way::Upkeep, Saving::Later))?;
         if undoes_reload {
             self.reload_error = Some(rolled_back(&self.state));
         }
-        Ok(())
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -96,9 +100,9 @@ pub fn rolled_back(state: &State) -> String {
 pub fn add_bans(layers: &mut Layers, changes: &[Change]) -> bool {
     let (block, mut is_news) = (layers.sets.entry(Name::block()).or_default(), false);
     for change in changes.iter().filter(|change| change.is_ban()) {
-        let Change::AddEntries { prefixes, expiry, .. } = change else { continue };
-        block.in_runtime = true;
-        prefixes.iter().for_each(|&prefix| is_news |= block.runtime.add(prefix, *expiry));
+        let Change::AddEntries { holder, prefixes, expiry, .. } = change else { continue };
+        let entries = block.held_by_mut(holder);
+        prefixes.iter().for_each(|&prefix| is_news |= entries.add(prefix, *expiry));
     }
     is_news
 }

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use xdpd_proto::v1::ChangeResult;
-
 use super::change::Change;
 use super::recent_edits::RecentEdits;
-use crate::error::{Error, Result, bail, error, one_line};
+use super::request::Receipt;
 use crate::host::Host;
-use crate::policy::{
+use xdpd_policy::error::{Error, Result, bail, error, one_line};
+use xdpd_policy::{
     Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, outlasts,
 };
 
@@ -18,7 +17,7 @@ pub struct Draft<'a> {
     pub host: &'a Host,
     pub recent_edits: &'a RecentEdits,
     /// Gathers the warnings and counts.
-    pub result: ChangeResult,
+    pub receipt: Receipt,
     /// Interfaces that have to end up attached.
     pub required: BTreeSet<DeviceName>,
 }
@@ -29,13 +28,13 @@ impl<'a> Draft<'a> {
             layers: layers.clone(),
             host,
             recent_edits,
-            result: ChangeResult::default(),
+            receipt: Receipt::default(),
             required: BTreeSet::new(),
         }
     }
 
     pub fn warn(&mut self, warning: String) {
-        self.result.warnings.push(warning);
+        self.receipt.warnings.push(warning);
     }
 
     fn runtime(&mut self) -> &mut RuntimeLayer {
@@ -62,11 +61,15 @@ impl<'a> Draft<'a> {
                 }
                 None => self.warn(format!("there is no rule {name}")),
             },
-            Change::AddEntries { set, prefixes, expiry } => {
-                self.add_entries(set, prefixes, *expiry)?
+            Change::AddEntries { set, holder, prefixes, expiry } => {
+                self.add_entries(set, holder, prefixes, *expiry)?
             }
-            Change::RemoveEntries { set, prefixes } => self.remove_entries(set, prefixes)?,
-            Change::LoadSet { set, entries, since } => self.load_set(set, entries, *since),
+            Change::RemoveEntries { set, holder, prefixes } => {
+                self.remove_entries(set, holder, prefixes)?
+            }
+            Change::LoadSet { set, holder, entries, since } => {
+                self.load_set(set, holder, entries, *since)
+            }
             Change::DestroySet(name) => self.destroy_set(name)?,
             Change::SetPool(name, settings) => {
                 overlay(&mut self.runtime().policy.pools, name, settings);
@@ -87,9 +90,7 @@ impl<'a> Draft<'a> {
             }
             Change::Reset => {
                 self.layers.runtime = Arc::default();
-                for set in self.layers.sets.values_mut() {
-                    (set.in_runtime, set.runtime) = Default::default();
-                }
+                self.layers.sets.values_mut().for_each(|set| set.runtime.clear());
                 self.layers.drop_unowned_sets();
             }
             Change::Reload(config) => {
@@ -139,7 +140,7 @@ impl<'a> Draft<'a> {
         if file.policy.rule_position(name).is_some() {
             bail!(Exists, "{} has a rule {name} already; choose another name", self.file_name());
         }
-        self.result.warnings.extend(rule.host_bit_warnings());
+        self.receipt.warnings.extend(rule.host_bit_warnings());
         let policy = &mut self.runtime().policy;
         let present = policy.rule_position(name);
         let mut rule = rule.clone();
@@ -216,7 +217,8 @@ impl<'a> Draft<'a> {
             |name: &&Name| before.sets.contains_key(*name) && !self.layers.sets.contains_key(*name);
         // The file's own references were checked when it was read.
         for rule in &runtime.rules {
-            let set = rule.sets().find(set_was_deleted).map(|name| format!("set {name}"));
+            let set =
+                rule.sets().map(|it| it.1).find(set_was_deleted).map(|name| format!("set {name}"));
             if let Some(what) = was_deleted(&rule.action).or(set) {
                 let name = &rule.name;
                 bail!(Refused, "{what} is in use by runtime rule {name}; delete that rule first");

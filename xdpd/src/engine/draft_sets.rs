@@ -7,19 +7,19 @@ use xdpd_lists::Prefix;
 
 use super::change::some;
 use super::draft::Draft;
-use crate::error::{Result, bail};
-use crate::policy::criteria::inside;
-use crate::policy::{Edit, Entries, Layer, Name, SetConfig, Time, check_known, outlasts};
+use xdpd_policy::criteria::inside;
+use xdpd_policy::error::{Result, bail};
+use xdpd_policy::{Edit, Entries, Holder, Layer, Name, SetConfig, Time, check_known, outlasts};
 
 impl Draft<'_> {
     pub fn add_entries(
         &mut self,
         name: &Name,
+        holder: &Holder,
         prefixes: &[Prefix],
         expiry: Option<Time>,
     ) -> Result<()> {
         let set = self.layers.sets.entry(name.clone()).or_default();
-        set.in_runtime = true;
         let (mut partly_excluded, mut listed) = (Vec::<Prefix>::new(), Vec::new());
         for &prefix in prefixes {
             if let Some(config) = &set.config {
@@ -34,9 +34,9 @@ impl Draft<'_> {
                 );
             }
             partly_excluded.extend(inside(set.exclude(), prefix).iter().take(8));
-            if set.runtime.add(prefix, expiry) {
-                self.result.entries += 1;
-            } else if set.runtime.list().has(prefix) {
+            if set.held_by_mut(holder).add(prefix, expiry) {
+                self.receipt.entries += 1;
+            } else if set.held_by(holder).list().has(prefix) {
                 listed.push(prefix);
             }
         }
@@ -52,12 +52,18 @@ impl Draft<'_> {
         Ok(())
     }
 
-    pub fn remove_entries(&mut self, name: &Name, prefixes: &[Prefix]) -> Result<()> {
+    pub fn remove_entries(
+        &mut self,
+        name: &Name,
+        holder: &Holder,
+        prefixes: &[Prefix],
+    ) -> Result<()> {
         check_known("set", name, &self.layers.sets)?;
         let set = self.layers.sets.entry(name.clone()).or_default();
-        let before = set.runtime.clone();
-        for &prefix in prefixes {
-            self.result.entries += u64::from(set.runtime.remove(prefix));
+        let before = set.held_by(holder).clone();
+        if let Some(entries) = set.runtime.get_mut(holder) {
+            self.receipt.entries +=
+                prefixes.iter().filter(|&&it| entries.remove(it)).count() as u64;
         }
 
         let set = &self.layers.sets[name];
@@ -79,8 +85,8 @@ impl Draft<'_> {
                 bail!(Refused, "{cause}");
             }
             // A bound on the size of the answer.
-            if self.result.still_covered.len() < 100 {
-                self.result.still_covered.push(cause);
+            if self.receipt.still_covered.len() < 100 {
+                self.receipt.still_covered.push(cause);
             }
         }
         if !with_narrower.is_empty() {
@@ -90,12 +96,12 @@ impl Draft<'_> {
         Ok(())
     }
 
-    pub fn load_set(&mut self, name: &Name, entries: &Entries, since: Instant) {
-        let set = self.layers.sets.entry(name.clone()).or_default();
+    pub fn load_set(&mut self, name: &Name, holder: &Holder, entries: &Entries, since: Instant) {
+        let held = self.layers.sets.entry(name.clone()).or_default().held_by_mut(holder);
         let (mut loaded, now) = (entries.clone(), Time::now());
         // An edit that has been undone since, by a rollback or a later edit, is not made again.
-        for (prefix, edit) in self.recent_edits.since(since, name) {
-            match (edit, set.runtime.get(prefix)) {
+        for (prefix, edit) in self.recent_edits.since(since, name, holder) {
+            match (edit, held.get(prefix)) {
                 (Edit::Added(asked), Some(present)) if outlasts(asked, Some(now)) => {
                     loaded.add(prefix, if outlasts(asked, present) { present } else { asked });
                 }
@@ -103,9 +109,9 @@ impl Draft<'_> {
                 _ => {}
             }
         }
-        let lost: Vec<_> = set.runtime.singles().filter(|&it| loaded.get(it).is_none()).collect();
-        (set.in_runtime, set.runtime) = (true, loaded);
-        self.result.entries += entries.len() as u64;
+        let lost: Vec<_> = held.singles().filter(|&it| loaded.get(it).is_none()).collect();
+        *held = loaded;
+        self.receipt.entries += entries.len() as u64;
         if !lost.is_empty() {
             let what = match (name.is_block(), lost.len()) {
                 (true, 1) => "ban",
@@ -126,9 +132,9 @@ impl Draft<'_> {
         let Some(set) = self.layers.sets.get_mut(name) else {
             return self.deleted("set", name, false, false);
         };
-        let (was_there, in_file) = (set.in_runtime, set.config.is_some());
-        self.result.entries += set.runtime.len() as u64;
-        (set.in_runtime, set.runtime) = Default::default();
+        let (was_there, in_file) = (set.in_runtime(), set.config.is_some());
+        self.receipt.entries += (set.len() - set.file.len()) as u64;
+        set.runtime.clear();
         self.layers.drop_unowned_sets();
         if name.is_block() { Ok(()) } else { self.deleted("set", name, was_there, in_file) }
     }
@@ -142,7 +148,7 @@ impl Draft<'_> {
         match self.layers.sets.get_mut(name) {
             Some(set) if set.config.as_ref().is_some_and(|now| Arc::ptr_eq(now, config)) => {
                 set.file = entries.clone();
-                self.result.entries += entries.len() as u64;
+                self.receipt.entries += entries.len() as u64;
                 Ok(())
             }
             _ => bail!(Conflict, "the config changed while set {name} was being read; try again"),

@@ -2,30 +2,28 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::task::{Poll, ready};
+use std::time::Duration;
 
 use tracing::{info, warn};
+use xdpd_policy::error::{Kind, Result, error};
+use xdpd_policy::{DeviceName, Policy};
 
-use super::Engine;
-use crate::dataplane::{Goal, SetMap};
-use crate::error::{Kind, Result};
+use super::core::Engine;
+use crate::dataplane::{Dataplane, Goal, Wait};
 use crate::host::nic;
-use crate::policy::{DeviceName, Policy};
 use crate::state::State;
 
 /// How packets may see a change.
 pub enum Way {
+    /// In place if that is quick, and otherwise as upkeep.
     EntryByEntry,
-    /// `required` is absent when nobody asked, and so nobody could act on an error.
-    AllAtOnce {
-        required: Option<BTreeSet<DeviceName>>,
-        prebuilt: Option<Box<SetMap>>,
-    },
-}
-
-impl Way {
-    pub fn tolerant() -> Self {
-        Self::AllAtOnce { required: None, prebuilt: None }
-    }
+    /// All at once, and with an error unless these interfaces end up attached.
+    Requested(BTreeSet<DeviceName>),
+    /// All at once. Nobody asked, so nobody could act on an error.
+    Upkeep,
+    /// The same, with a new table of sets.
+    Renewal,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,79 +36,132 @@ pub enum Saving {
 
 impl Engine {
     /// Puts a state in force, and makes it the engine's. After a failure the old one is in force.
+    ///
+    /// While it is pending, packets see nothing of it. The caller starts again from the state of that
+    /// later moment, so edits may come between.
     pub(super) fn enforce(
         &mut self,
         state: State,
-        mut policy: Arc<Policy>,
-        way: Way,
+        policy: Arc<Policy>,
+        way: &Way,
+        saving: Saving,
+    ) -> Poll<Result<()>> {
+        let has_failed_in_place = self.has_turn && self.dataplane.is_preparing();
+        if matches!(way, Way::EntryByEntry) && !has_failed_in_place {
+            let mut fits = true;
+            let (is_in_force, outcome) = self.save_after(&state, saving, |dataplane| {
+                fits = dataplane.edit(&state.layers.sets);
+                fits.then_some(()).ok_or_else(|| error!(Failed, "it takes a new table"))
+            });
+            if fits {
+                return Poll::Ready(self.conclude(
+                    is_in_force.then_some((state, policy)),
+                    outcome,
+                    way,
+                    saving,
+                ));
+            }
+        }
+        if !self.has_turn {
+            return Poll::Pending;
+        }
+        self.look_at_news()?;
+        let (host, none) = (self.host.clone(), BTreeSet::new());
+        let policy = host.with_aliases(policy);
+        let (required, is_requested) =
+            if let Way::Requested(it) = way { (it, true) } else { (&none, false) };
+        ready!(self.set_nics(&policy, is_requested, saving))?;
+        let (sets, renews_sets) = (&state.layers.sets, matches!(way, Way::Renewal));
+        let goal = Goal { policy: &policy, sets, host: &host, required, is_requested, renews_sets };
+        let plan = ready!(self.dataplane.prepare(&goal))?;
+        let (is_in_force, outcome) = self.save_after(&state, saving, |it| it.swap(&goal, plan));
+        self.announce_links();
+        self.has_garbage = true;
+        Poll::Ready(self.conclude(is_in_force.then_some((state, policy)), outcome, way, saving))
+    }
+
+    /// Also tells whether the work was done, which it may have been though the commit failed.
+    fn save_after(
+        &mut self,
+        state: &State,
+        saving: Saving,
+        work: impl FnOnce(&mut Dataplane) -> Result<()>,
+    ) -> (bool, Result<()>) {
+        let mut is_done = false;
+        let work = || work(&mut self.dataplane).map(|()| is_done = true);
+        let outcome = match saving {
+            Saving::Required => self.store.save_after(state, work),
+            Saving::Later => work(),
+        };
+        (is_done, outcome)
+    }
+
+    /// Takes on what got into the kernel, or takes it out again if it could not be saved.
+    fn conclude(
+        &mut self,
+        in_force: Option<(State, Arc<Policy>)>,
+        outcome: Result<()>,
+        way: &Way,
         saving: Saving,
     ) -> Result<()> {
-        let is_edit = matches!(way, Way::EntryByEntry);
-        let is_plain_edit = is_edit && Arc::ptr_eq(&policy, &self.policy);
-        if !is_edit && self.is_host_stale {
-            self.look_at_host()?;
-        }
-        if !is_plain_edit {
-            policy = self.host.with_aliases(policy);
-        }
-        let (enforced, outcome) = self.switch_and_save(&state, &policy, way, saving);
-        self.is_host_stale = true;
-        self.has_garbage |= !is_plain_edit || outcome.is_err();
-        let old = enforced.then(|| {
-            self.is_saved = saving == Saving::Required && outcome.is_ok()
-                || self.is_saved && state.revision == self.state.revision;
-            (std::mem::replace(&mut self.state, state), std::mem::replace(&mut self.policy, policy))
-        });
-        if !is_plain_edit {
-            self.restore_nics().unwrap_or_else(|cause| warn!("{cause}"));
-        }
-        match (old, outcome) {
-            (Some((mut state, policy)), Err(cause)) => {
-                // A commit that failed for another cause than room may yet be on the disk. A
-                // revision that differs makes sure that the next save writes over it.
-                state.revision += u64::from(cause.kind != Kind::Exhausted) * 2;
-                let way = if is_edit { Way::EntryByEntry } else { Way::tolerant() };
-                let undone = self.enforce(state, policy, way, Saving::Later);
-                self.catch_up_on_disk();
-                // What cannot be undone stays, and is reported as not yet durable.
-                undone.map_or(Ok(()), |()| Err(cause))
+        self.has_garbage |= outcome.is_err();
+        let Some((state, policy)) = in_force else { return outcome };
+        self.is_saved = saving == Saving::Required && outcome.is_ok()
+            || self.is_saved && state.revision == self.state.revision;
+        let (mut old, old_policy) = (
+            std::mem::replace(&mut self.state, state),
+            std::mem::replace(&mut self.policy, policy),
+        );
+        let way = if matches!(way, Way::EntryByEntry) { way } else { &Way::Upkeep };
+        let Err(cause) = outcome else {
+            if matches!(way, Way::Upkeep) {
+                self.dataplane.discard((old, old_policy));
             }
-            (_, outcome) => outcome,
+            return Ok(());
+        };
+        // A commit that failed for another cause than room may yet be on the disk. A revision that
+        // differs makes sure that the next save writes over it.
+        old.revision += u64::from(cause.kind != Kind::Exhausted) * 2;
+        let undone = self
+            .wait_for(|engine| engine.enforce(old.clone(), old_policy.clone(), way, Saving::Later));
+        self.catch_up_on_disk();
+        // What cannot be undone stays, and is reported as not yet durable.
+        undone.map_or(Ok(()), |()| Err(cause))
+    }
+
+    /// Takes work to its end on this thread, with everyone else waiting.
+    pub(super) fn wait_for<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Poll<T>) -> T {
+        let had_turn = std::mem::replace(&mut self.has_turn, true);
+        loop {
+            if let Poll::Ready(outcome) = attempt(self) {
+                self.has_turn = had_turn;
+                return outcome;
+            }
+            match self.dataplane.take_wait() {
+                Some(Wait::Build(order)) => self.dataplane.accept(order()),
+                Some(Wait::Grace) if !self.dataplane.reap() => {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
+                Some(Wait::Grace) | None => {}
+            }
         }
     }
 
-    /// Also tells whether the state got into the kernel, which it may have though its commit failed.
-    fn switch_and_save(
-        &mut self,
-        state: &State,
-        policy: &Arc<Policy>,
-        way: Way,
-        saving: Saving,
-    ) -> (bool, Result<()>) {
-        if let Way::AllAtOnce { required, .. } = &way
-            && let Err(cause) = self.set_nics(policy, required.is_some(), saving)
-        {
-            return (false, Err(cause));
-        }
-        let (sets, mut enforced) = (&state.layers.sets, false);
-        let switch = || {
-            match way {
-                Way::EntryByEntry => self.dataplane.edit(policy, sets, || self.prober.host())?,
-                Way::AllAtOnce { required, prebuilt } => {
-                    let (is_requested, required) =
-                        (required.is_some(), &required.unwrap_or_default());
-                    let goal = Goal { policy, sets, host: &self.host, required, is_requested };
-                    self.dataplane.swap(&goal, prebuilt.map(|table| *table))?;
-                }
+    /// Takes a new view of the dataplane, and logs what has become of the interfaces.
+    fn announce_links(&mut self) {
+        let before = std::mem::replace(&mut self.view, Arc::new(self.dataplane.view()));
+        for (name, link) in &self.view.attached {
+            if before.attached.get(name).is_none_or(|was| was.program_id != link.program_id) {
+                info!("{name} is attached");
             }
-            enforced = true;
-            Ok(())
-        };
-        let outcome = match saving {
-            Saving::Required => self.store.save_after(state, switch),
-            Saving::Later => switch(),
-        };
-        (enforced, outcome)
+        }
+        for (name, why) in &self.view.unattached {
+            if before.unattached.get(name) != Some(why) {
+                warn!("{name} is not attached: {why}");
+            }
+        }
+        // A failure shows at the next look, which has to succeed before any swap.
+        let _ = self.look_at_news();
     }
 
     /// Fails only if someone asked, and a setting fails that did not before.
@@ -119,24 +170,25 @@ impl Engine {
         policy: &Policy,
         is_requested: bool,
         saving: Saving,
-    ) -> Result<()> {
-        let (wanted, known) = (nic::wanted(policy, &self.host), self.nics.problems.clone());
-        let needs_disk = saving == Saving::Required;
-        let errors =
+    ) -> Poll<Result<()>> {
+        let (wanted, needs_disk) = (nic::wanted(policy, &self.host), saving == Saving::Required);
+        let error =
             self.nics.set(&wanted, &self.host, &mut self.prober, &mut self.store, needs_disk);
-        match errors.into_iter().find(|it| is_requested && !known.contains(&it.message)) {
-            Some(error) => {
-                self.nics.problems = known;
-                Err(error)
-            }
-            None => Ok(()),
-        }
+        error.map(|error| error.filter(|_| is_requested).map_or(Ok(()), Err))
     }
 
-    fn restore_nics(&mut self) -> Result<()> {
-        self.look_at_host()?;
-        let wanted = nic::wanted(&self.policy, &self.host);
-        self.nics.restore_others(&wanted, &self.host, &mut self.prober, &mut self.store)
+    /// Ends a turn, whatever came of it: takes back what the policy in force does not need.
+    pub(super) fn settle(&mut self) -> Poll<()> {
+        self.dataplane.abandon();
+        let (wanted, problems) =
+            (nic::wanted(&self.policy, &self.host), self.nics.problems().count());
+        let restored =
+            self.nics.restore_others(&wanted, &self.host, &mut self.prober, &mut self.store);
+        if self.nics.problems().count() != problems {
+            self.publish();
+        }
+        ready!(restored).unwrap_or_else(|cause| warn!("{cause}"));
+        if self.dataplane.tidy_up(&self.host) { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Saves what is in force, if the disk lacks it. A failure shows in the status until it is over.

@@ -1,36 +1,28 @@
 //! The way to reach the engine's thread.
-//!
-//! Reading and building a large list happens on the caller's thread. The engine only replays the
-//! edits made meanwhile and swaps, so a ban never waits for someone else's load.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
+use std::task::Poll;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use itertools::Itertools;
 use tokio::sync::{oneshot, watch};
 use tracing::warn;
-use xdpd_proto::v1::ChangeResult;
+use xdpd_policy::error::{Context, Error, Result, error, one_line};
 
-use super::draft::Draft;
-use super::thread::{Job, Shared, run};
-use super::{Change, Engine, Request, Snapshot};
-use crate::error::{Context, Error, Result, error, one_line};
-use crate::policy::Layers;
-use crate::{dataplane, host};
+use super::core::Engine;
+use super::request::{Receipt, Request};
+use super::snapshot::Snapshot;
+use super::thread::{Job, Shared, Worker};
+use super::turns::{Reply, Task};
+
+type Answer<T> = oneshot::Receiver<Result<T>>;
 
 #[derive(Clone)]
 pub struct Handle {
     jobs: mpsc::Sender<Job>,
     snapshots: watch::Receiver<Arc<Snapshot>>,
-    shared: Arc<Shared>,
-}
-
-/// While this lives, the engine remembers every single edit for the load to keep.
-pub struct RunningLoad {
-    pub since: Instant,
-    _counted: Arc<()>,
+    pub(super) shared: Arc<Shared>,
 }
 
 impl Handle {
@@ -44,10 +36,11 @@ impl Handle {
                 let _ = jobs.send(Job::LookAtHost);
             }
         };
-        host::watch(changed).context("cannot listen to rtnetlink")?;
+        engine.news.clone().watch(changed).context("cannot start a thread")?;
+        let worker = Worker::new(engine, shared, handle.jobs.clone());
         let thread = thread::Builder::new().name("engine".into()).spawn(move || {
             let _on_exit = on_exit;
-            run(engine, &queue, &shared);
+            worker.run(&queue);
         });
         thread.map(|_| handle).context("cannot start a thread")
     }
@@ -55,12 +48,6 @@ impl Handle {
     /// For how long the engine has been at one job, if that is too long.
     pub fn stuck_for(&self) -> Option<Duration> {
         self.shared.stuck_for()
-    }
-
-    /// `age` is how long the client had been reading its list before it called.
-    pub fn begin_load(&self, age: Duration) -> RunningLoad {
-        let (_counted, now) = (self.shared.loads.clone(), Instant::now());
-        RunningLoad { since: now.checked_sub(age).unwrap_or(now), _counted }
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -76,87 +63,58 @@ impl Handle {
         let _ = self.jobs.send(Job::Stop);
     }
 
+    /// `job` is called until it is ready.
     fn send<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
-    ) -> oneshot::Receiver<Result<T>> {
-        let (reply, answer) = oneshot::channel();
-        let _ = self.jobs.send(Job::Run(Box::new(|engine| drop(reply.send(job(engine))))));
+        kind: fn(Task) -> Job,
+        mut job: impl FnMut(&mut Engine) -> Poll<Result<T>> + Send + 'static,
+    ) -> Answer<T> {
+        let (sender, answer) = oneshot::channel();
+        let mut sender = Some(sender);
+        let task = move |engine: &mut Engine| {
+            job(engine).map(|outcome| {
+                let sender = sender.take();
+                Box::new(move |_: &mut Engine| drop(sender.map(|it| it.send(outcome)))) as Reply
+            })
+        };
+        let _ = self.jobs.send(kind(Box::new(task)));
         answer
     }
 
-    pub async fn call<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.send(job).await.map_err(stopping)?
+    pub(super) fn submit(&self, mut request: Request) -> Answer<Receipt> {
+        let kind = if request.is_single_edit() { Job::Edit } else { Job::InTurn };
+        self.send(kind, move |engine| engine.transact(&mut request))
     }
 
-    /// Does not wait for the job, nor say how it went.
-    pub fn post(&self, job: impl FnOnce(&mut Engine) -> Result<()> + Send + 'static) {
-        drop(self.send(job));
+    pub async fn confirm(&self, caller: String) -> Result<Receipt> {
+        self.send(Job::InTurn, move |engine| engine.confirm(&caller)).await.map_err(stopping)?
+    }
+
+    pub async fn roll_back(&self, caller: String) -> Result<Receipt> {
+        self.send(Job::InTurn, move |engine| engine.roll_back(&caller)).await.map_err(stopping)?
+    }
+
+    /// One in which the host is as it is now. Blocks.
+    pub fn fresh_snapshot(&self) -> Result<Arc<Snapshot>> {
+        self.call_blocking(Engine::look_at_host)?;
+        self.send(Job::InTurn, |engine| engine.follow_host(false))
+            .blocking_recv()
+            .map_err(stopping)??;
+        Ok(self.snapshot())
+    }
+
+    /// For a quick job that does not change the policy. It does not wait for that.
+    pub fn post(&self, job: impl FnOnce(&mut Engine) + Send + 'static) {
+        let _ = self.jobs.send(Job::Run(Box::new(job)));
     }
 
     pub fn call_blocking<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.send(job).blocking_recv().map_err(stopping)?
-    }
-
-    /// Carries out a request, once `complete` has added what takes long to read. Blocks.
-    pub fn transact_in_bulk(
-        &self,
-        mut request: Request,
-        complete: impl FnOnce(&mut Request, &Layers) -> Result<()>,
-    ) -> Result<ChangeResult> {
-        let _one_at_a_time = self.shared.bulk.lock().unwrap_or_else(PoisonError::into_inner);
-        complete(&mut request, &self.snapshot().state.layers)?;
-        let now = self.snapshot();
-        let mut draft = Draft::new(&now.state.layers, &now.host, &now.recent_edits);
-        // If this fails, so will the engine's own attempt, which also logs it.
-        let is_sound = request.changes.iter().all(|change| draft.apply(change).is_ok())
-            && draft.layers.check_capacities(&now.policy).is_ok();
-        if is_sound && !request.dry_run && !draft.layers.has_same_entries(&now.state.layers) {
-            // What only removes goes ahead on a full disk, and its save is tried afterwards.
-            if !request.changes.iter().all(Change::only_removes) {
-                self.stage_lists(&draft.layers)?;
-            }
-            request.prebuilt = Some(Box::new(dataplane::build_sets(&draft.layers.sets)?));
-        }
-        drop(draft);
-        self.call_blocking(|engine| engine.transact(request))
-    }
-
-    fn stage_lists(&self, layers: &Layers) -> Result<()> {
-        let layers = layers.clone();
-        for list in self.call_blocking(move |engine| engine.store.missing_lists(&layers))? {
-            let digest = list.digest();
-            for (position, (part, bytes)) in (0..).zip(list.packed()).with_position() {
-                use itertools::Position::{Last, Only};
-                self.call_blocking(move |engine| {
-                    engine.has_garbage = true;
-                    engine.store.stage(digest, part, &bytes, matches!(position, Last | Only))
-                })?;
-            }
-        }
-        Ok(())
-    }
-
-    pub async fn transact(&self, request: Request) -> Result<ChangeResult> {
-        // These swap in a new table of sets, if they change any entry.
-        let may_rebuild = request.changes.len() > 1
-            || matches!(
-                request.changes[..],
-                [Change::DestroySet(_) | Change::Reset | Change::LoadSet { .. }]
-            );
-        if !may_rebuild {
-            return self.call(|engine| engine.transact(request)).await;
-        }
-        let this = self.clone();
-        let done =
-            tokio::task::spawn_blocking(move || this.transact_in_bulk(request, |_, _| Ok(())));
-        done.await.map_err(stopping)?
+        let (sender, answer) = oneshot::channel();
+        self.post(|engine| drop(sender.send(job(engine))));
+        answer.blocking_recv().map_err(stopping)?
     }
 
     /// Shows in the status that the config file was read and refused. Blocks.
@@ -171,6 +129,6 @@ impl Handle {
     }
 }
 
-fn stopping(_: impl std::error::Error) -> Error {
+pub(super) fn stopping(_: impl std::error::Error) -> Error {
     error!(Failed, "xdpd is stopping")
 }

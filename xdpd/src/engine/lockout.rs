@@ -1,10 +1,11 @@
 //! Finds who is shut out: by a change that is about to be made, or still after an unban.
 
 use itertools::Itertools;
+use xdpd_abi::fields::Field;
 use xdpd_lists::Prefix;
 
 use crate::host::Host;
-use crate::policy::{Action, AddressMatch, DeviceName, Policy, Rule, Session, Sets};
+use xdpd_policy::{Action, AddressMatch, DeviceName, Policy, Rule, Session, Sets};
 
 /// A bound on the work and on the size of the answer.
 const MOST_PREFIXES: usize = 64;
@@ -31,10 +32,10 @@ pub fn cuts_off(
 /// The sets and rules that drop an unbanned source all the same.
 pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<String> {
     let by_source =
-        policy.rules.iter().filter(|it| it.action == Action::Drop && !it.src.is_empty());
+        policy.rules.iter().filter(|it| it.action == Action::Drop && it.has(Field::Src));
     let warning = |prefix: Prefix, rule: &Rule| {
         let name = &rule.name;
-        rule.src.iter().find_map(|source| match source {
+        rule.addresses(Field::Src).find_map(|source| match source {
             AddressMatch::Set(set) => {
                 let entry = sets.get(set)?.overlap(prefix)?;
                 Some(format!(

@@ -1,9 +1,9 @@
 //! Notices when a config names an interface that is absent, or lets go of one that is filtered.
 
 use crate::dataplane::View;
-use crate::error::{Result, error};
 use crate::host::Host;
-use crate::policy::{DeviceName, Policy};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{DeviceName, Policy};
 
 pub fn check_required(policy: &Policy, host: &Host) -> Result<()> {
     for (name, _) in policy.interfaces.iter().filter(|(_, it)| it.is_required()) {

@@ -10,7 +10,7 @@ use imbl::Vector;
 use xdpd_lists::Prefix;
 
 use super::change::Change;
-use crate::policy::{Edit, Name};
+use xdpd_policy::{Edit, Holder, Name};
 
 const LONGEST: Duration = Duration::from_secs(3600);
 /// In prefixes, or about 5 MB. It does not apply while a load is running.
@@ -19,6 +19,7 @@ const MOST_WEIGHT: usize = 1 << 18;
 struct Record {
     at: Instant,
     set: Name,
+    holder: Holder,
     prefixes: Vec<Prefix>,
     edit: Edit,
 }
@@ -38,20 +39,33 @@ pub struct RecentEdits {
 }
 
 impl RecentEdits {
-    pub fn record(&mut self, change: Change) {
-        let (set, prefixes, edit) = match change {
-            Change::AddEntries { set, prefixes, expiry } => (set, prefixes, Edit::Added(expiry)),
-            Change::RemoveEntries { set, prefixes } => (set, prefixes, Edit::Removed),
+    pub fn record(&mut self, change: &Change) {
+        let (set, holder, prefixes, edit) = match change {
+            Change::AddEntries { set, holder, prefixes, expiry } => {
+                (set, holder, prefixes, Edit::Added(*expiry))
+            }
+            Change::RemoveEntries { set, holder, prefixes } => {
+                (set, holder, prefixes, Edit::Removed)
+            }
             _ => return,
         };
-        let record = Record { at: Instant::now(), set, prefixes, edit };
+        let (set, holder, prefixes) = (set.clone(), holder.clone(), prefixes.clone());
+        let record = Record { at: Instant::now(), set, holder, prefixes, edit };
         self.weight += record.weight();
         self.records.push_back(Arc::new(record));
     }
 
     /// In the order in which they were made.
-    pub fn since(&self, start: Instant, set: &Name) -> impl Iterator<Item = (Prefix, Edit)> {
-        let records = self.records.iter().filter(move |it| it.at >= start && it.set == *set);
+    pub fn since(
+        &self,
+        start: Instant,
+        set: &Name,
+        holder: &Holder,
+    ) -> impl Iterator<Item = (Prefix, Edit)> {
+        let records = self
+            .records
+            .iter()
+            .filter(move |it| it.at >= start && it.set == *set && it.holder == *holder);
         records.flat_map(|record| record.prefixes.iter().map(|&prefix| (prefix, record.edit)))
     }
 

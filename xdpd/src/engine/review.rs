@@ -9,9 +9,10 @@ use xdpd_lists::Prefix;
 use super::change::{Change, some};
 use super::draft::Draft;
 use super::lockout;
+use super::request::MOST_WARNINGS;
 use crate::dataplane::Attached;
-use crate::error::{Result, error};
-use crate::policy::{Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy};
 
 /// Refuses what is new in the policy and cannot work here. What worked once and has since lost its
 /// CPU or device is left alone, so that it does not stand in the way of other changes.
@@ -111,7 +112,7 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
             Change::LoadSet { set, .. } | Change::ReloadSet { set, .. } => {
                 warnings.extend(own_subnets(draft, new, set, |_| true));
             }
-            Change::RemoveEntries { set, prefixes } if set.is_block() => {
+            Change::RemoveEntries { set, prefixes, .. } if set.is_block() => {
                 warnings.extend(lockout::still_dropped(prefixes, new, &draft.layers.sets));
             }
             Change::Reload(_) => {
@@ -124,10 +125,8 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
     if attaches || changes.iter().any(Change::is_reload) {
         warnings.extend(all_own_subnets(draft, new));
     }
-    draft.result.warnings.extend(warnings);
+    draft.receipt.warnings.extend(warnings);
 }
-
-pub const MOST_WARNINGS: usize = 50;
 
 pub fn all_own_subnets(draft: &Draft<'_>, policy: &Policy) -> Vec<String> {
     draft.layers.sets.keys().flat_map(|set| own_subnets(draft, policy, set, |_| true)).collect()

@@ -7,17 +7,20 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use super::confirm::rolled_back;
+use super::core::Engine;
 use super::draft::Draft;
 use super::enforce::{Saving, Way};
+use super::nic::Nics;
 use super::recent_edits::RecentEdits;
-use super::{Engine, Nics, Snapshot, presence, review};
+use super::snapshot::Snapshot;
+use super::{presence, review};
 use crate::config::{self, Source};
 use crate::dataplane::{self, Dataplane, PinDir};
-use crate::error::{Result, bail, one_line};
-use crate::host::{Host, Prober};
-use crate::policy::{Policy, Time};
+use crate::host::{Host, News, Prober};
 use crate::state::State;
 use crate::store::Store;
+use xdpd_policy::error::{Context, Result, bail, one_line};
+use xdpd_policy::{Policy, Time};
 
 impl Engine {
     /// Returns once a policy is in force: the file's, or else the last good one.
@@ -25,15 +28,16 @@ impl Engine {
         let mut stored = store.saved().cloned();
         let was_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
         if let Some(state) = &mut stored {
-            let (before, is_due) =
-                (state.layers.clone(), state.time_to_next_deadline() == Some(Duration::ZERO));
+            let before = state.layers.clone();
+            let is_due = state.time_to_policy_deadline() == Some(Duration::ZERO);
             state.expire(Time::now());
             state.unmap_addresses();
             state.revision += u64::from(is_due || !state.layers.is_same(&before));
         }
         // The wait goes on across a restart, and no other change may come between.
         let is_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
-        let mut prober = Prober::default();
+        let (mut prober, news) =
+            (Prober::default(), News::subscribe().context("cannot listen to rtnetlink")?);
         let host = prober.host_expecting(dataplane::pinned_devices(&pins)?)?;
         let from_file =
             (!is_pending).then(|| with_file(stored.clone().unwrap_or_default(), source, &host));
@@ -43,11 +47,12 @@ impl Engine {
 
         let dataplane = Dataplane::open(pins, &host, store.secret)?;
         let (state, policy) = (State::default(), Arc::<Policy>::default());
+        let view = Arc::new(dataplane.view());
         let first = Snapshot {
             state: state.clone(),
             policy: policy.clone(),
             host: host.clone(),
-            view: dataplane.view(),
+            view: view.clone(),
             reload_error: None,
             problems: Vec::new(),
             recent_edits: RecentEdits::default(),
@@ -57,11 +62,12 @@ impl Engine {
             snapshots: watch::Sender::new(Arc::new(first)),
             reload_error: None,
             waiting_config: None,
-            upkeep_error: None,
+            upkeep_errors: Default::default(),
             disk_problem: None,
             garbage_problem: None,
             recent_edits: RecentEdits::default(),
-            is_host_stale: false,
+            has_turn: false,
+            followed_host: host.clone(),
             is_saved: false,
             timed_out: was_pending && !is_pending,
             has_garbage: true,
@@ -71,6 +77,8 @@ impl Engine {
             store,
             dataplane,
             prober,
+            news,
+            view,
         };
 
         let begun = from_file.map(|state| {
@@ -92,8 +100,7 @@ impl Engine {
                 engine.begin_with(stored)?;
             }
         }
-        engine.is_saved =
-            engine.store.saved().is_some_and(|it| it.revision == engine.state.revision);
+        engine.is_saved = engine.store.is_at(engine.state.revision);
         engine.catch_up_on_disk();
         let draft = Draft::new(&engine.state.layers, &engine.host, &engine.recent_edits);
         let subnets = review::all_own_subnets(&draft, &engine.policy);
@@ -106,8 +113,9 @@ impl Engine {
     /// A restart must not take the filter off an interface where a reload would have refused to.
     /// At boot nothing is attached, so there the file always goes ahead.
     fn check_for_losses(&mut self, stored: &State, next: &State) -> Result<()> {
-        let (old, new) = (stored.layers.resolve()?, next.layers.resolve()?);
-        let (view, file) = (self.dataplane.view(), &next.layers.file);
+        // A stored policy that this release would refuse must not hold up a file that it takes.
+        let (old, new) = (stored.layers.resolve().unwrap_or_default(), next.layers.resolve()?);
+        let (view, file) = (self.view.clone(), &next.layers.file);
         if let Some(lost) = presence::lost((&old, &new), &view, &self.host).first()
             && let Err(cause) = presence::check_required(&file.policy, &self.host)
         {
@@ -123,7 +131,10 @@ impl Engine {
     /// A missing device or CPU is no reason to leave the other interfaces unprotected.
     fn begin_with(&mut self, state: State) -> Result<()> {
         let policy = Arc::new(state.layers.resolve()?);
-        self.enforce(state, policy, Way::tolerant(), Saving::Later)
+        let outcome = self
+            .wait_for(|it| it.enforce(state.clone(), policy.clone(), &Way::Upkeep, Saving::Later));
+        self.wait_for(Self::settle);
+        outcome
     }
 }
 

@@ -1,24 +1,37 @@
 //! The engine's thread: its jobs, its timers and its heartbeat.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
+use xdpd_policy::error::{Context, Result, error};
 
-use super::Engine;
-use crate::policy::Time;
+use super::core::Chore;
+use super::core::Engine;
+use super::turns::{Reply, Task, Turns};
+use crate::dataplane::{Order, Parts};
 
 const TICK: Duration = Duration::from_secs(1);
 const RETRY_TICKS: u32 = 10;
 /// Expiries are gathered for this long, so that a stream of them does not fill the engine's time.
 const EXPIRY_PAUSE: Duration = Duration::from_millis(100);
+/// How often it looks whether a grace period has passed, while something waits for one.
+const GRACE_POLL: Duration = Duration::from_millis(1);
+/// So many waiting jobs go ahead of the next slice of other work.
+const JOBS_IN_A_ROW: usize = 64;
 /// Longer than a query of the host may take, and well short of the unit's watchdog.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 pub enum Job {
+    /// Quick, and no change of the policy.
     Run(Box<dyn FnOnce(&mut Engine) + Send>),
+    /// Tried at once. It waits for a turn only if it cannot be made in place.
+    Edit(Task),
+    InTurn(Task),
+    Built(Box<Result<Parts>>),
     LookAtHost,
     Stop,
 }
@@ -45,59 +58,183 @@ impl Shared {
     }
 }
 
-pub fn run(mut engine: Engine, queue: &Receiver<Job>, shared: &Shared) {
-    let tick_length = sd_notify::watchdog_enabled().map_or(TICK, |limit| TICK.min(limit / 3));
-    let (mut next_tick, mut next_expiry, mut ticks) = (Instant::now(), Instant::now(), 0u32);
-    let mut needs_trim = false;
-    loop {
-        *shared.heartbeat.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
-        let is_tick = Instant::now() >= next_tick;
-        let mut outcome = Ok(());
-        let due = engine.state.time_to_next_deadline();
-        if due == Some(Duration::ZERO) && Instant::now() >= next_expiry {
-            outcome = engine.expire(Time::now());
-            next_expiry = Instant::now() + if outcome.is_ok() { EXPIRY_PAUSE } else { TICK };
-        }
-        let retry = is_tick && (ticks % RETRY_TICKS == 0 || engine.upkeep_error.is_some());
-        let has_news = shared.has_news.swap(false, Ordering::SeqCst);
-        if has_news || retry || is_tick && engine.have_cpus_changed() {
-            outcome = outcome.and(engine.follow_host(retry));
-        }
-        if is_tick {
-            (next_tick, ticks) = (Instant::now() + tick_length, ticks.wrapping_add(1));
-            engine.follow_clock();
-            engine.catch_up_on_disk();
-            if engine.recent_edits.forget_old(Arc::strong_count(&shared.loads) > 1) {
-                engine.publish();
-            }
-            if std::mem::take(&mut needs_trim) {
-                crate::sys::memory::trim();
-            }
-            // Fed from here, so that systemd notices an engine that is stuck.
-            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
-        }
-        if is_tick || outcome.is_err() {
-            engine.report_upkeep(outcome);
-        }
+pub struct Worker {
+    engine: Engine,
+    shared: Arc<Shared>,
+    /// Its own, for the builder to answer through.
+    jobs: Sender<Job>,
+    turns: Turns,
+    next_tick: Instant,
+    ticks: u32,
+    next_expiry: Instant,
+    needs_trim: bool,
+    is_stopping: bool,
+}
 
-        let mut wait = next_tick.saturating_duration_since(Instant::now());
-        if let Some(due) = due {
-            wait = wait.min(due.max(next_expiry.saturating_duration_since(Instant::now())));
+impl Worker {
+    pub fn new(engine: Engine, shared: Arc<Shared>, jobs: Sender<Job>) -> Self {
+        let (now, turns) = (Instant::now(), Turns::default());
+        let (next_tick, next_expiry) = (now, now);
+        Self {
+            engine,
+            shared,
+            jobs,
+            turns,
+            next_tick,
+            ticks: 0,
+            next_expiry,
+            needs_trim: false,
+            is_stopping: false,
         }
-        if engine.has_garbage
-            && (is_tick || engine.garbage_problem.is_none())
-            && let Ok(_no_load_is_staging) = shared.bulk.try_lock()
-        {
-            engine.collect_garbage();
-            needs_trim = true;
-            wait = Duration::ZERO;
-        }
-        match queue.recv_timeout(wait) {
-            Ok(Job::Run(job)) => job(&mut engine),
-            Ok(Job::LookAtHost) | Err(RecvTimeoutError::Timeout) => {}
-            Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
-                return engine.catch_up_on_disk();
+    }
+
+    pub fn run(mut self, queue: &Receiver<Job>) {
+        while !(self.is_stopping && self.turns.is_empty()) {
+            *self.shared.heartbeat.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+            let is_tick = Instant::now() >= self.next_tick;
+            if is_tick {
+                self.tick();
+            }
+            let mut wait = self.next_tick.saturating_duration_since(Instant::now());
+            if !self.is_stopping {
+                wait = wait.min(self.tend(is_tick));
+            }
+            if !self.is_stopping
+                && !self.turns.has(Chore::FollowHost)
+                && self.shared.has_news.swap(false, Ordering::SeqCst)
+            {
+                self.add_chore(Chore::FollowHost, |engine| engine.follow_host(false));
+            }
+            if let Some(order) = self.turns.advance(&mut self.engine) {
+                self.build(order);
+            }
+            if self.turns.can_advance() || self.is_stopping && self.turns.is_empty() {
+                wait = Duration::ZERO;
+            } else if self.engine.dataplane.has_retired() {
+                wait = wait.min(GRACE_POLL);
+            }
+            match queue.recv_timeout(wait) {
+                Ok(first) => [first]
+                    .into_iter()
+                    .chain(queue.try_iter().take(JOBS_IN_A_ROW))
+                    .for_each(|job| self.take(job)),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
             }
         }
+        self.engine.catch_up_on_disk();
+    }
+
+    fn take(&mut self, job: Job) {
+        match job {
+            Job::Built(parts) => self.turns.accept(&mut self.engine, *parts),
+            _ if self.is_stopping => {}
+            Job::Run(job) => job(&mut self.engine),
+            Job::Edit(mut task) => match task(&mut self.engine) {
+                Poll::Ready(reply) => reply(&mut self.engine),
+                Poll::Pending => self.turns.push(task, None),
+            },
+            Job::InTurn(task) => self.turns.push(task, None),
+            Job::LookAtHost => {}
+            Job::Stop => self.is_stopping = true,
+        }
+    }
+
+    fn build(&mut self, order: Order) {
+        let jobs = self.jobs.clone();
+        let build = move || {
+            let parts = std::panic::catch_unwind(std::panic::AssertUnwindSafe(order));
+            let parts = parts.unwrap_or_else(|_| Err(error!(Failed, "building the tables failed")));
+            let _ = jobs.send(Job::Built(Box::new(parts)));
+        };
+        self.needs_trim = true;
+        if let Err(cause) = std::thread::Builder::new()
+            .name("builder".into())
+            .spawn(build)
+            .context("cannot start a thread")
+        {
+            self.turns.accept(&mut self.engine, Err(cause));
+        }
+    }
+
+    fn add_chore(
+        &mut self,
+        chore: Chore,
+        mut work: impl FnMut(&mut Engine) -> Poll<Result<()>> + Send + 'static,
+    ) {
+        if !self.turns.has(chore) {
+            let report = move |outcome| {
+                Box::new(move |it: &mut Engine| it.report_upkeep(chore, outcome)) as Reply
+            };
+            self.turns.push(Box::new(move |engine| work(engine).map(report)), Some(chore));
+        }
+    }
+
+    fn tick(&mut self) {
+        let length = sd_notify::watchdog_enabled().map_or(TICK, |limit| TICK.min(limit / 3));
+        let retry = self.ticks.is_multiple_of(RETRY_TICKS)
+            || self.engine.upkeep_errors.contains_key(&Chore::FollowHost);
+        (self.next_tick, self.ticks) = (Instant::now() + length, self.ticks.wrapping_add(1));
+        if !self.is_stopping && (retry || self.engine.have_cpus_changed()) {
+            self.engine.news.add(None);
+            self.add_chore(Chore::FollowHost, move |engine| engine.follow_host(retry));
+        }
+        self.engine.follow_clock();
+        self.engine.catch_up_on_disk();
+        if self.engine.recent_edits.forget_old(Arc::strong_count(&self.shared.loads) > 1) {
+            self.engine.publish();
+        }
+        if !self.engine.dataplane.has_retired() && std::mem::take(&mut self.needs_trim) {
+            self.engine.dataplane.in_background(crate::sys::memory::trim);
+        }
+        // Fed from here, so that systemd notices an engine that is stuck.
+        let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+    }
+
+    /// Does a slice of what is due, and returns how long it is until there is more.
+    fn tend(&mut self, is_tick: bool) -> Duration {
+        let mut wait = self.expire_entries();
+        // What has failed is tried again only once in a tick.
+        let [may_expire, may_renew] = [Chore::ExpirePolicy, Chore::RenewSets]
+            .map(|chore| is_tick || !self.engine.upkeep_errors.contains_key(&chore));
+        match self.engine.state.time_to_policy_deadline() {
+            Some(Duration::ZERO) if may_expire => {
+                self.add_chore(Chore::ExpirePolicy, Engine::expire_policy)
+            }
+            Some(Duration::ZERO) => {}
+            due => wait = wait.min(due.unwrap_or(TICK)),
+        }
+        // While entries expire by the thousand, a new table would be out of date at once.
+        if may_renew && !wait.is_zero() && self.engine.dataplane.has_worn_sets() {
+            self.add_chore(Chore::RenewSets, Engine::renew_sets);
+        }
+        if self.engine.has_garbage
+            && (is_tick || self.engine.garbage_problem.is_none())
+            && let Ok(_no_load_is_staging) = self.shared.bulk.try_lock()
+        {
+            self.engine.collect_garbage();
+            (self.needs_trim, wait) = (true, Duration::ZERO);
+        }
+        wait
+    }
+
+    fn expire_entries(&mut self) -> Duration {
+        let Some(due) = self.engine.state.time_to_entry_deadline() else { return TICK };
+        let wait = due.max(self.next_expiry.saturating_duration_since(Instant::now()));
+        if !wait.is_zero() || self.turns.has(Chore::ExpireEntries) {
+            return if wait.is_zero() { TICK } else { wait };
+        }
+        self.needs_trim = true;
+        match self.engine.expire_entries() {
+            Poll::Ready(Ok(true)) => return Duration::ZERO,
+            Poll::Ready(outcome) => {
+                self.engine.report_upkeep(Chore::ExpireEntries, outcome.map(drop))
+            }
+            Poll::Pending => {
+                self.add_chore(Chore::ExpireEntries, |it| it.expire_entries().map_ok(drop))
+            }
+        }
+        self.next_expiry = Instant::now() + EXPIRY_PAUSE;
+        EXPIRY_PAUSE
     }
 }

@@ -1,66 +1,105 @@
 //! Takes a request from a draft into the kernel and onto the disk, wholly or not at all.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
-use itertools::Itertools;
 use tracing::{info, warn};
-use xdpd_proto::v1::ChangeResult;
+use xdpd_policy::error::{Result, bail, one_line};
+use xdpd_policy::{DeviceName, Policy, Time};
 
 use super::change::{Change, some};
 use super::confirm::{add_bans, rolled_back};
+use super::core::Engine;
 use super::draft::Draft;
 use super::enforce::{Saving, Way};
-use super::review::{self, MOST_WARNINGS};
-use super::{Engine, lockout, presence};
-use crate::dataplane::SetMap;
-use crate::error::{Result, bail, one_line};
-use crate::policy::{Policy, Session, Time};
+use super::request::{Receipt, Request};
+use super::{lockout, presence, review};
+use crate::config;
 use crate::state::State;
-use crate::{config, report};
 
-#[derive(Default)]
-pub struct Request {
-    pub changes: Vec<Change>,
-    /// Who asks, for the log.
-    pub caller: String,
-    pub expected_revision: Option<u64>,
-    /// Zero for a change that needs no confirmation.
-    pub confirm_seconds: u32,
-    pub dry_run: bool,
-    /// The caller's own, which the change must not cut off.
-    pub session: Option<Session>,
-    /// Those that came up while the request was being prepared.
-    pub warnings: Vec<String>,
-    pub prebuilt: Option<Box<SetMap>>,
+/// A request that has passed every check.
+struct Proposal {
+    receipt: Receipt,
+    /// Absent if there is nothing to do.
+    next: Option<State>,
+    policy: Arc<Policy>,
+    required: BTreeSet<DeviceName>,
 }
 
 impl Engine {
-    pub fn transact(&mut self, mut request: Request) -> Result<ChangeResult> {
-        let (caller, what) = (request.caller.clone(), one_line(&some(&request.changes)));
-        let changes = std::mem::take(&mut request.changes);
-        let (dry_run, awaits_confirmation) = (request.dry_run, request.confirm_seconds > 0);
-        let outcome = self.try_transact(&changes, request);
+    pub(super) fn transact(&mut self, request: &mut Request) -> Poll<Result<Receipt>> {
+        let outcome = ready!(self.try_transact(request));
+        let Request { caller, changes, .. } = &*request;
+        let what = one_line(&some(changes));
         match &outcome {
-            _ if dry_run => {}
-            Ok(result) => {
-                info!(%caller, revision = result.revision, changed = result.changed, "{what}");
-                result.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));
+            _ if request.dry_run => {}
+            Ok(receipt) => {
+                info!(%caller, revision = receipt.revision, changed = receipt.changed, "{what}");
+                receipt.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));
                 if changes.iter().any(Change::is_reload) {
                     (self.reload_error, self.waiting_config) = (None, None);
                 }
                 // A ban may come between a lapse and its late confirmation, and changes nothing of that.
-                let is_other_change = result.changed && !changes.iter().all(Change::is_edit);
-                self.timed_out &= !awaits_confirmation && !is_other_change;
-                changes.into_iter().for_each(|change| self.recent_edits.record(change));
+                let is_other_change = receipt.changed && !changes.iter().all(Change::is_edit);
+                self.timed_out &= request.confirm_seconds == 0 && !is_other_change;
+                changes.iter().for_each(|change| self.recent_edits.record(change));
             }
             Err(cause) => warn!(%caller, "refused: {what}: {}", one_line(&cause.message)),
         }
         self.publish();
-        outcome
+        Poll::Ready(outcome)
     }
 
-    fn try_transact(&mut self, changes: &[Change], request: Request) -> Result<ChangeResult> {
-        let confirm_seconds = request.confirm_seconds;
+    fn try_transact(&mut self, request: &mut Request) -> Poll<Result<Receipt>> {
+        let only_edits = request.changes.iter().all(Change::is_edit);
+        if !std::mem::replace(&mut request.is_begun, true)
+            && request.changes.iter().any(Change::concerns_the_host)
+        {
+            self.nics.distrust();
+            self.look_at_host()?;
+        } else if !only_edits {
+            self.look_at_news()?;
+        }
+        if let Some(table) = request.prebuilt.take() {
+            self.dataplane.accept_sets(*table);
+        }
+        let Proposal { mut receipt, next, policy, required } = self.propose(request)?;
+        if let Some(next) = next {
+            let way =
+                if request.is_single_edit() { Way::EntryByEntry } else { Way::Requested(required) };
+            let is_way_back = request.changes.iter().all(Change::only_removes);
+            let (saving, before) =
+                (if is_way_back { Saving::Later } else { Saving::Required }, self.view.clone());
+            ready!(self.enforce(next, policy, &way, saving))?;
+            let fallen_back = self
+                .view
+                .attached
+                .iter()
+                .filter_map(|(name, it)| Some((name, it.fallback.as_ref()?)));
+            let new = fallen_back.filter(|(name, _)| !before.attached.contains_key(*name));
+            receipt.warnings.extend(
+                new.map(|(name, why)| format!("{name} is in generic mode, which is slower: {why}")),
+            );
+        }
+        if !request.dry_run {
+            // Even a repeat that changed nothing must not pass for durable while it is not.
+            self.catch_up_on_disk();
+            receipt.warnings.splice(..0, self.disk_problem.clone());
+        }
+        if !only_edits {
+            let missing = self.view.unattached.iter();
+            receipt
+                .warnings
+                .extend(missing.map(|(name, why)| format!("{name} is not attached: {why}")));
+            receipt.warnings.extend(self.nics.problems());
+            receipt.warnings.extend(self.snapshot().redirect_problems());
+        }
+        Poll::Ready(Ok(self.finish(receipt)))
+    }
+
+    fn propose(&self, request: &Request) -> Result<Proposal> {
+        let (changes, confirm_seconds) = (&request.changes[..], request.confirm_seconds);
         let (now, revision) = (Time::now(), self.state.revision);
         if let Some(expected) = request.expected_revision.filter(|expected| *expected != revision) {
             bail!(
@@ -68,17 +107,13 @@ impl Engine {
                 "the policy is at revision {revision}, not {expected}; look at it again"
             );
         }
-        let only_edits = changes.iter().all(Change::is_edit);
-        if !only_edits {
-            self.look_at_host()?;
-        }
-        let host = self.host.clone();
-        let mut draft = Draft::new(&self.state.layers, &host, &self.recent_edits);
-        draft.result.warnings = request.warnings;
+        let Self { host, view, .. } = self;
+        let mut draft = Draft::new(&self.state.layers, host, &self.recent_edits);
+        draft.receipt.warnings = request.warnings.clone();
         changes.iter().try_for_each(|change| draft.apply(change))?;
         if changes.iter().any(Change::reads_the_file) {
             draft.layers.expire(now);
-            draft.result.differences = review::differences(&self.state.layers, &draft.layers);
+            draft.receipt.differences = review::differences(&self.state.layers, &draft.layers);
             if confirm_seconds == 0 && self.state.has_rejected(&draft.layers) && !request.dry_run {
                 bail!(Refused, "{}", rolled_back(&self.state));
             }
@@ -86,67 +121,35 @@ impl Engine {
         let policy = self.resolve(&mut draft, changes)?;
         review::add_warnings(&mut draft, changes, (&self.policy, &policy));
 
-        let Draft { layers, mut result, required, .. } = draft;
-        let view = self.dataplane.view();
+        let Draft { layers, mut receipt, required, .. } = draft;
         if changes.iter().any(|change| matches!(change, Change::Reload(_) | Change::Reset)) {
             // First, because a long list of warnings is cut short.
-            result
+            receipt
                 .warnings
-                .splice(..0, presence::loss_warnings((&self.policy, &policy), &view, &host));
+                .splice(..0, presence::loss_warnings((&self.policy, &policy), view, host));
         }
         let cut_off = request.session.and_then(|session| {
             let (old, new) = ((&*self.policy, &self.state.layers.sets), (&*policy, &layers.sets));
-            lockout::cuts_off(session, old, new, &host)
+            lockout::cuts_off(session, old, new, host)
         });
-        result.warnings.extend(cut_off.clone());
+        receipt.warnings.extend(cut_off.clone());
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
         // A ban that the pending change happens to make too must still outlast its rollback.
         let outlives =
             self.state.pending.as_ref().is_some_and(|it| add_bans(&mut it.before.clone(), changes));
-        result.changed = must_attach || outlives || !layers.is_same(&self.state.layers);
-        if result.changed && !request.dry_run {
-            let mut next = State { revision: revision + 1, layers, ..self.state.clone() };
-            self.arrange_confirmation(&mut next, changes, confirm_seconds)?;
-            if let Some(cause) = cut_off {
-                bail!(CutsOff, "{cause}");
-            }
-            if confirm_seconds == 0 && changes.iter().any(Change::is_reload) {
-                next.rejected.take_if(|_| next.layers.file.text != self.state.layers.file.text);
-            }
-            let way = match changes.len() {
-                1 if only_edits => Way::EntryByEntry,
-                _ => Way::AllAtOnce { required: Some(required), prebuilt: request.prebuilt },
-            };
-            let is_way_back = changes.iter().all(Change::only_removes);
-            self.enforce(
-                next,
-                policy,
-                way,
-                if is_way_back { Saving::Later } else { Saving::Required },
-            )?;
-            let now_attached = self.dataplane.view().attached;
-            let new = now_attached.iter().filter(|(name, _)| !view.attached.contains_key(*name));
-            result.warnings.extend(new.filter_map(|(name, link)| {
-                Some(format!(
-                    "{name} is in generic mode, which is slower: {}",
-                    link.fallback.as_ref()?
-                ))
-            }));
+        receipt.changed = must_attach || outlives || !layers.is_same(&self.state.layers);
+        if !receipt.changed || request.dry_run {
+            return Ok(Proposal { receipt, next: None, policy, required });
         }
-        if !request.dry_run {
-            // Even a repeat that changed nothing must not pass for durable while it is not.
-            self.catch_up_on_disk();
-            result.warnings.splice(..0, self.disk_problem.clone());
+        let mut next = State { revision: revision + 1, layers, ..self.state.clone() };
+        self.arrange_confirmation(&mut next, changes, confirm_seconds)?;
+        if let Some(cause) = cut_off {
+            bail!(CutsOff, "{cause}");
         }
-        if !only_edits {
-            let missing = self.dataplane.view().unattached.into_iter();
-            result
-                .warnings
-                .extend(missing.map(|(name, why)| format!("{name} is not attached: {why}")));
-            result.warnings.extend(self.nics.problems.iter().cloned());
-            result.warnings.extend(report::redirect_problems(&self.snapshot()));
+        if confirm_seconds == 0 && changes.iter().any(Change::is_reload) {
+            next.rejected.take_if(|_| next.layers.file.text != self.state.layers.file.text);
         }
-        Ok(self.finish(result))
+        Ok(Proposal { receipt, next: Some(next), policy, required })
     }
 
     fn resolve(&self, draft: &mut Draft<'_>, changes: &[Change]) -> Result<Arc<Policy>> {
@@ -159,8 +162,7 @@ impl Engine {
             if changes.iter().any(Change::is_reload) {
                 presence::check_required(&policy, draft.host)?;
             }
-            let attached = self.dataplane.view().attached;
-            review::check_against_host(draft, (&self.policy, &policy), &attached)?;
+            review::check_against_host(draft, (&self.policy, &policy), &self.view.attached)?;
             Ok(policy)
         });
         match checked {
@@ -169,18 +171,5 @@ impl Engine {
             }
             checked => checked,
         }
-    }
-
-    pub(super) fn finish(&self, mut result: ChangeResult) -> ChangeResult {
-        for lines in [&mut result.warnings, &mut result.differences] {
-            *lines = std::mem::take(lines).into_iter().unique().collect();
-            if lines.len() > MOST_WARNINGS {
-                let more = lines.drain(MOST_WARNINGS..).count();
-                lines.push(format!("and {more} more"));
-            }
-        }
-        result.revision = self.state.revision;
-        result.confirm_by = self.state.pending.as_ref().map(|pending| pending.deadline.to_string());
-        result
     }
 }

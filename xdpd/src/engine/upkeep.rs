@@ -1,44 +1,32 @@
-//! What the engine does unasked: it follows the clock, the devices and the CPUs.
+//! What the engine does unasked: it follows the devices and the CPUs, and keeps its tables in shape.
 
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
-use tracing::{info, warn};
+use tracing::warn;
+use xdpd_policy::Layers;
+use xdpd_policy::error::Result;
 
+use super::change::Change;
+use super::core::{Chore, Engine};
 use super::enforce::{Saving, Way};
-use super::{Change, Engine, Request, presence};
-use crate::error::Result;
+use super::presence;
+use super::request::Request;
 use crate::host;
-use crate::policy::{Layers, Time};
-use crate::state::Pending;
 
 impl Engine {
-    /// Ends the entries, rules and unconfirmed change that are due. This must not wait for a disk
-    /// with room, and need not: the stored deadlines have the same effect at the next start.
-    pub(super) fn expire(&mut self, now: Time) -> Result<()> {
-        let mut next = self.state.clone();
-        next.expire(now);
-        next.revision += 1;
-        if next.pending.is_none() && self.state.pending.is_some() {
-            self.undo_pending(next)?;
-            self.timed_out = true;
-            warn!(revision = self.state.revision, "no confirmation came, so the change was undone");
-        } else {
-            let policy = match next.layers.resolves_like(&self.state.layers) {
-                true => self.policy.clone(),
-                false => Arc::new(next.layers.resolve()?),
-            };
-            self.enforce(next, policy, Way::EntryByEntry, Saving::Later)?;
-        }
-        self.publish();
-        Ok(())
-    }
-
-    /// Keeps the stored deadline of a pending change true after a step of the wall clock.
-    pub(super) fn follow_clock(&mut self) {
-        if self.state.pending.as_mut().is_some_and(Pending::follow_clock) {
-            self.is_saved = false;
+    /// Builds a new table of sets before the old one has to refuse an edit.
+    pub(super) fn renew_sets(&mut self) -> Poll<Result<()>> {
+        if self.dataplane.has_worn_sets() {
+            ready!(self.enforce(
+                self.state.clone(),
+                self.policy.clone(),
+                &Way::Renewal,
+                Saving::Later
+            ))?;
             self.publish();
         }
+        Poll::Ready(Ok(()))
     }
 
     /// Deletes a little of the store's unused data. A failure shows in the status until it is over.
@@ -60,54 +48,52 @@ impl Engine {
     }
 
     /// Takes up and lets go of devices and CPUs. `retry` tries again where a driver refused.
-    pub(super) fn follow_host(&mut self, retry: bool) -> Result<()> {
-        let before = self.dataplane.view();
-        let previous = self.host.clone();
-        self.look_at_host()?;
-        self.apply_waiting_config();
+    pub(super) fn follow_host(&mut self, retry: bool) -> Poll<Result<()>> {
+        self.look_at_news()?;
+        ready!(self.apply_waiting_config());
+        let (previous, host) = (self.followed_host.clone(), self.host.clone());
         // A change of MTU, or someone else's program leaving, may be what was in the way.
-        let has_hope =
-            before.unattached.keys().any(|name| previous.device(name) != self.host.device(name));
-        let policy = self.host.with_aliases(self.policy.clone());
+        let has_hope = self.view.unattached.keys().any(|it| previous.device(it) != host.device(it));
+        let policy = host.with_aliases(self.policy.clone());
         if !Arc::ptr_eq(&policy, &self.policy)
-            || self.dataplane.is_outdated(&self.host)
-            || (retry || has_hope) && self.dataplane.was_refused(&self.host)
+            || self.dataplane.is_outdated(&host)
+            || (retry || has_hope) && self.dataplane.was_refused(&host)
         {
-            self.enforce(self.state.clone(), policy, Way::tolerant(), Saving::Later)?;
-        } else if self.host != previous {
-            self.set_nics(&policy, false, Saving::Later)?;
+            ready!(self.enforce(self.state.clone(), policy, &Way::Upkeep, Saving::Later))?;
+        } else {
+            ready!(self.set_nics(&policy, false, Saving::Later))?;
         }
-        let after = self.dataplane.view();
-        for name in after.attached.keys().filter(|name| !before.attached.contains_key(*name)) {
-            info!("{name} is attached");
-        }
-        for (name, why) in &after.unattached {
-            if before.unattached.get(name) != Some(why) {
-                warn!("{name} is not attached: {why}");
-            }
-        }
+        self.followed_host = host;
         self.publish();
-        Ok(())
+        Poll::Ready(Ok(()))
     }
 
-    fn apply_waiting_config(&mut self) {
-        let is_complete = |config: &mut Layers| {
+    fn apply_waiting_config(&mut self) -> Poll<()> {
+        let is_complete = |config: &Layers| {
             self.state.pending.is_none()
                 && presence::check_required(&config.file.policy, &self.host).is_ok()
         };
-        if let Some(config) = self.waiting_config.take_if(is_complete) {
-            let changes = vec![Change::Reload(config)];
-            let request = Request { changes, caller: "start".into(), ..Request::default() };
-            self.reload_error = self.transact(request).err().map(|cause| cause.message);
+        if let Some(config) = self.waiting_config.clone().filter(is_complete) {
+            let (changes, caller) = (vec![Change::Reload(config)], "start".into());
+            let mut request = Request { changes, caller, is_begun: true, ..Request::default() };
+            let outcome = ready!(self.transact(&mut request));
+            (self.reload_error, self.waiting_config) = (outcome.err().map(|it| it.message), None);
         }
+        Poll::Ready(())
     }
 
     /// Shows a failure of upkeep in the status until it is over, and logs it once.
-    pub(super) fn report_upkeep(&mut self, outcome: Result<()>) {
-        let error = outcome.err().map(|cause| cause.message);
-        if error != self.upkeep_error {
-            error.iter().for_each(|error| warn!("{error}"));
-            self.upkeep_error = error;
+    pub(super) fn report_upkeep(&mut self, chore: Chore, outcome: Result<()>) {
+        let is_news = match outcome {
+            Ok(()) => self.upkeep_errors.remove(&chore).is_some(),
+            Err(cause) if self.upkeep_errors.get(&chore) == Some(&cause.message) => false,
+            Err(cause) => {
+                warn!("{cause}");
+                self.upkeep_errors.insert(chore, cause.message);
+                true
+            }
+        };
+        if is_news {
             self.publish();
         }
     }

@@ -4,7 +4,7 @@ use std::fs;
 
 use itertools::Itertools;
 
-use crate::error::{Context, Result, bail, error};
+use xdpd_policy::error::{Context, Result, bail, error};
 
 const NET_ADMIN: u32 = 12;
 const SYS_ADMIN: u32 = 21;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Device, Host};
-use crate::error::{Result, error};
-use crate::policy::{DeviceName, Layers, Policy};
+use super::devices::{Device, Host};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{DeviceName, Layers, Policy};
 
 /// Only an altname can be longer.
 const MOST_NAME_BYTES: usize = 15;

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use super::topology::sysfs_dir;
-use super::{Device, Host, Prober, rtnetlink};
-use crate::error::{Context, Result, error};
-use crate::policy::Policy;
-use crate::policy::text::keywords;
+use super::devices::{Device, Host};
+use super::prober::Prober;
+use super::rtnetlink;
 use crate::sys::ethtool;
+use xdpd_policy::Policy;
+use xdpd_policy::error::{Context, Result, error};
+use xdpd_policy::text::keywords;
 
 keywords! {
     /// All but the first go by their kernel names. These are stored, so they never change.
@@ -29,7 +30,7 @@ pub type Values = BTreeMap<(u32, Setting), u64>;
 
 pub fn wanted(policy: &Policy, host: &Host) -> Values {
     let mut values = Values::new();
-    for (name, interface) in &policy.interfaces {
+    for ((name, interface), usage) in policy.interfaces.iter().zip(policy.usage().values()) {
         let Ok(device) = host.ethernet(name) else { continue };
         if interface.is_promiscuous() {
             values.insert((device.index, Setting::Promiscuous), 1);
@@ -40,8 +41,7 @@ pub fn wanted(policy: &Policy, host: &Host) -> Values {
             values.insert((port.index, Setting::DeferInterrupts), EMPTY_POLLS);
         }
         // A tag that the NIC strips is hidden from the rules, and lost in a redirect.
-        let needs_tags = policy.actions_on(name).iter().any(|action| action.diverts())
-            || policy.rules_on(name).any(|rule| !rule.vlan.is_empty());
+        let needs_tags = usage.matches_vlan || usage.actions.iter().any(|action| action.diverts());
         for port in host.with_members(device).filter(|_| needs_tags) {
             values.insert((port.index, Setting::StripVlan), 0);
             values.insert((port.index, Setting::StripServiceVlan), 0);
@@ -78,7 +78,7 @@ impl Setting {
     }
 
     fn file(self, device: &Device) -> Result<PathBuf> {
-        sysfs_dir(device).map(|dir| dir.join(self.to_string())).ok_or_else(|| {
+        device.sysfs_dir().map(|dir| dir.join(self.to_string())).ok_or_else(|| {
             error!(
                 Refused,
                 "/sys does not show this namespace's {}, which batching needs; mount sysfs again",

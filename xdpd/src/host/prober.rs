@@ -3,15 +3,18 @@
 //! Netlink, ethtool and sysfs all sleep on the kernel's RTNL lock, which a hung driver can hold for
 //! good. Nothing interrupts that sleep, so each query runs on a thread that can be left behind.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use super::devices::{Device, Host};
+use super::news::News;
+use super::system::online_cpus;
 use super::topology::Topology;
-use super::{Host, features, online_cpus, rtnetlink};
-use crate::error::{Context, Result, error};
+use super::{features, rtnetlink};
 use crate::sys::ethtool;
+use xdpd_policy::error::{Context, Result, error};
 
 const QUERY_TIME: Duration = Duration::from_secs(5);
 
@@ -59,14 +62,35 @@ impl Prober {
 
     /// `expected` are the indexes of devices that were there a moment ago.
     pub fn host_expecting(&mut self, expected: BTreeSet<u32>) -> Result<Arc<Host>> {
+        self.read(move |_| rtnetlink::devices(&expected))
+    }
+
+    /// The host as it is now, as far as the kernel announces changes. With no news it asks nothing.
+    pub fn host_by(&mut self, news: &News) -> Result<Arc<Host>> {
+        let changed = news.take();
+        let host = match changed.clone() {
+            Some(changed) if changed.is_empty() => Ok(self.last.clone()),
+            Some(changed) => {
+                self.read(move |last| rtnetlink::devices_since(&last.devices, &changed))
+            }
+            None => self.host(),
+        };
+        host.inspect_err(|_| news.add(changed))
+    }
+
+    fn read(
+        &mut self,
+        devices: impl FnOnce(&Host) -> std::io::Result<BTreeMap<u32, Device>> + Send + 'static,
+    ) -> Result<Arc<Host>> {
         let last = self.last.clone();
-        self.last = Arc::new(self.ask(move || read_host(&last, &expected))?);
+        let read = move || describe(devices(&last).context("cannot list the interfaces")?, &last);
+        self.last = Arc::new(self.ask(read)?);
         Ok(self.last.clone())
     }
 }
 
-fn read_host(last: &Host, expected: &BTreeSet<u32>) -> Result<Host> {
-    let mut devices = rtnetlink::devices(expected).context("cannot list the interfaces")?;
+/// Adds what rtnetlink does not tell.
+fn describe(mut devices: BTreeMap<u32, Device>, last: &Host) -> Result<Host> {
     let (online_cpus, can_transmit) = (online_cpus()?, features::can_transmit());
     for device in devices.values_mut() {
         device.can_transmit =
@@ -75,7 +99,10 @@ fn read_host(last: &Host, expected: &BTreeSet<u32>) -> Result<Host> {
             (&known.name, known.is_running, &last.online_cpus)
                 == (&device.name, device.is_running, &online_cpus)
         });
-        device.topology = known.map_or_else(|| Topology::of(device), |it| it.topology.clone());
+        device.topology = match known {
+            Some(known) => known.topology.clone(),
+            None => device.sysfs_dir().map(Topology::of).unwrap_or_default(),
+        };
         // A driver that could not be read is asked for again.
         device.driver = match known.filter(|known| !known.driver.is_empty()) {
             Some(known) => known.driver.clone(),

@@ -1,14 +1,13 @@
-//! Reads the devices from rtnetlink, and hears when they change.
+//! Reads the devices from rtnetlink.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::net::IpAddr;
-use std::time::Duration;
-use std::{io, thread};
 
 use libc::{
     IFA_ADDRESS, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINK,
     IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_PROP_LIST, IFLA_XDP, RTM_GETADDR,
-    RTM_GETLINK, RTM_SETLINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR, RTNLGRP_LINK,
+    RTM_GETLINK, RTM_SETLINK,
 };
 use netlink_packet_core::Emitable;
 use netlink_packet_route::address::AddressHeader;
@@ -18,9 +17,9 @@ use netlink_packet_route::link::{
 use netlink_sys::protocols::NETLINK_ROUTE;
 use xdpd_lists::Prefix;
 
-use super::Device;
+use super::devices::Device;
 use super::netlink::{Attributes, Socket, encode};
-use crate::policy::Mac;
+use xdpd_policy::Mac;
 
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
@@ -29,14 +28,33 @@ const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 /// would detach it. So each of `expected` counts as gone only once the kernel has said so.
 pub fn devices(expected: &BTreeSet<u32>) -> io::Result<BTreeMap<u32, Device>> {
     let socket = Socket::open(NETLINK_ROUTE)?;
-    let read = |reply: &Vec<u8>| device(reply).map(|device| (device.index, device));
     let dump = socket.dump(RTM_GETLINK, &link_request(0))?;
-    let mut devices: BTreeMap<u32, Device> = dump.iter().map(read).collect::<Result<_, _>>()?;
-    for &index in expected {
+    let listed = dump.iter().map(|reply| device(reply).map(|device| (device.index, device)));
+    complete(&socket, listed.collect::<Result<_, _>>()?, expected)
+}
+
+/// The same at the cost of only those that have changed.
+pub fn devices_since(
+    known: &BTreeMap<u32, Device>,
+    changed: &BTreeSet<u32>,
+) -> io::Result<BTreeMap<u32, Device>> {
+    let mut unchanged = known.clone();
+    unchanged.retain(|index, _| !changed.contains(index));
+    unchanged.values_mut().for_each(|device| device.addresses.clear());
+    complete(&Socket::open(NETLINK_ROUTE)?, unchanged, changed)
+}
+
+/// Asks for each of `wanted` that is missing, and for all addresses.
+fn complete(
+    socket: &Socket,
+    mut devices: BTreeMap<u32, Device>,
+    wanted: &BTreeSet<u32>,
+) -> io::Result<BTreeMap<u32, Device>> {
+    for &index in wanted {
         if !devices.contains_key(&index) {
             match socket.request(RTM_GETLINK, &link_request(index)) {
                 Err(cause) if cause.raw_os_error() == Some(libc::ENODEV) => {}
-                replies => devices.extend([read(&replies?.concat())?]),
+                replies => devices.extend([(index, device(&replies?.concat())?)]),
             }
         }
     }
@@ -93,23 +111,4 @@ pub fn set_promiscuous(index: u32, on: bool) -> io::Result<()> {
     let mut header = LinkHeader { index, change_mask: LinkFlags::Promisc, ..LinkHeader::default() };
     header.flags.set(LinkFlags::Promisc, on);
     Socket::open(NETLINK_ROUTE)?.request(RTM_SETLINK, &encode(&header)).map(drop)
-}
-
-/// Calls `changed` after any news of a device or an address, or after news was lost.
-pub fn watch(changed: impl Fn() + Send + 'static) -> io::Result<()> {
-    let mut socket = netlink_sys::Socket::new(NETLINK_ROUTE)?;
-    socket.bind_auto()?;
-    for group in [RTNLGRP_LINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR] {
-        socket.add_membership(group)?;
-    }
-    let listen = move || {
-        loop {
-            // What the news says does not matter, so it is not even copied.
-            if socket.recv(&mut &mut [0][..], 0).is_err() {
-                thread::sleep(Duration::from_millis(10));
-            }
-            changed();
-        }
-    };
-    thread::Builder::new().name("netlink".into()).spawn(listen).map(drop)
 }

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Device;
-use crate::policy::Cpus;
+use xdpd_policy::Cpus;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
@@ -14,18 +13,10 @@ pub struct Topology {
     pub interrupt_cpus: BTreeSet<u32>,
 }
 
-/// The device's folder, unless /sys shows the devices of another network namespace.
-pub fn sysfs_dir(device: &Device) -> Option<PathBuf> {
-    let dir = Path::new("/sys/class/net").join(&device.name);
-    let holds =
-        |file, value: String| fs::read_to_string(dir.join(file)).is_ok_and(|it| it.trim() == value);
-    (holds("ifindex", device.index.to_string()) && holds("address", device.mac.to_string()))
-        .then_some(dir)
-}
-
 impl Topology {
-    pub fn of(device: &Device) -> Self {
-        sysfs_dir(device).map(|dir| Self::read(&dir, Path::new("/proc/irq"))).unwrap_or_default()
+    /// `dir` is the device's folder in /sys.
+    pub fn of(dir: PathBuf) -> Self {
+        Self::read(&dir, Path::new("/proc/irq"))
     }
 
     fn read(dir: &Path, irqs: &Path) -> Self {

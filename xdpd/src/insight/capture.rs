@@ -7,16 +7,15 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use itertools::Itertools;
 use nix::time::ClockId;
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Tap};
+use xdpd_abi::outcomes::{Outcome, Verdict};
 use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket, DroppedSource};
 
-use super::{address, rule_positions};
-use crate::compile::Placement;
+use super::records::{address, rule_positions};
 use crate::dataplane::OpenTap;
 use crate::engine::{Engine, Handle};
-use crate::error::{Result, bail, quoted};
-use crate::policy::Mac;
-use crate::report::ACTIONS;
-use crate::report::outcomes::{self, OUTCOMES};
+use xdpd_compile::Placement;
+use xdpd_policy::Mac;
+use xdpd_policy::error::{Result, bail, quoted};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const MESSAGE_BYTES: usize = 256 << 10;
@@ -24,7 +23,7 @@ const MESSAGE_BYTES: usize = 256 << 10;
 const SAMPLES: u64 = 1000;
 const TOP_SOURCES: usize = 20;
 
-/// An open tap. When it ends, the engine takes the copying out of the programs.
+/// An open tap. When it ends, packets no longer go to the observer for it.
 struct Session {
     // Fields drop in this order: the tap must be closed before the engine looks.
     tap: OpenTap,
@@ -35,25 +34,25 @@ struct Reminder(Handle);
 
 impl Drop for Reminder {
     fn drop(&mut self) {
-        self.0.post(Engine::forget_closed_taps);
+        self.0.post(Engine::follow_taps);
     }
 }
 
 impl Session {
     fn open(engine: &Handle, tap: Tap) -> Result<Self> {
-        Ok(Self {
-            tap: engine.call_blocking(move |it| it.open_tap(tap))?,
-            engine: Reminder(engine.clone()),
-        })
+        let tap = engine.snapshot().view.observer.open(tap)?;
+        let session = Self { tap, engine: Reminder(engine.clone()) };
+        engine.call_blocking(|engine| {
+            engine.follow_taps();
+            Ok(())
+        })?;
+        Ok(session)
     }
 }
 
 fn outcome_bits(is_wanted: impl Fn(&str) -> bool) -> u32 {
-    OUTCOMES
-        .iter()
-        .filter(|(_, action, _)| is_wanted(action))
-        .map(|(outcome, ..)| 1 << *outcome as u32)
-        .sum()
+    let wanted = Outcome::ALL.into_iter().filter(|outcome| is_wanted(outcome.verdict().word()));
+    wanted.map(|outcome| 1 << outcome.counter()).sum()
 }
 
 pub struct Capture {
@@ -72,13 +71,13 @@ impl Capture {
             bail!(NotFound, "{} is not attached; see `xdpctl status`", quoted(&request.interface));
         };
         if let Some(unknown) =
-            request.actions.iter().find(|action| !ACTIONS.contains(&action.as_str()))
+            request.actions.iter().find(|action| !Verdict::WORDS.contains(&action.as_str()))
         {
             bail!(
                 Invalid,
                 "{} is not an action to capture; use {}",
                 quoted(unknown),
-                ACTIONS.join(", ")
+                Verdict::WORDS.join(", ")
             );
         }
         let rule = match now.policy.rule_position(&request.rule) {
@@ -129,19 +128,19 @@ impl Capture {
             SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(uptime);
         let (mut packets, mut bytes) = (Vec::new(), 0);
         for (record, frame) in first.into_iter().chain(tap.packets.try_iter()) {
-            let (_, action, detail) = outcomes::by_number(record.outcome);
+            let outcome = Outcome::from_value(record.trace.outcome);
             let rule = self
                 .rules
                 .1
-                .get(&record.rule)
+                .get(&record.trace.rule)
                 .map(|&position| now.policy.rules[position].name.to_string());
             bytes += frame.len() + 100;
             packets.push(CapturedPacket {
                 time_ns: boot.as_nanos() as u64 + record.time,
                 frame,
                 length: record.length,
-                action: action.to_string(),
-                detail: detail.word().into(),
+                action: outcome.verdict().word().into(),
+                detail: outcome.detail().word().into(),
                 rule: rule.unwrap_or_default(),
                 cpu: record.cpu,
             });
@@ -177,9 +176,10 @@ impl DropSampler {
         let tap = &self.session.tap;
         let (mut counts, mut samples) = (HashMap::<String, u64>::new(), 0);
         for (record, _) in tap.packets.try_iter().take(8 * SAMPLES as usize) {
-            let mac = || Mac(std::array::from_fn(|at| record.src[0].to_be_bytes()[at])).to_string();
+            let mac =
+                || Mac(std::array::from_fn(|at| record.src.high.to_be_bytes()[at])).to_string();
             *counts
-                .entry(address(&record, record.src).map_or_else(mac, |it| it.to_string()))
+                .entry(address(record.traits, record.src).map_or_else(mac, |it| it.to_string()))
                 .or_default() += record.sample;
             samples += 1;
         }

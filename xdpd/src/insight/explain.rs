@@ -3,18 +3,18 @@
 use std::collections::HashMap;
 
 use itertools::Itertools;
-use xdpd_abi::ledger::Outcome;
-use xdpd_abi::observe::Record;
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::fields::Field;
+use xdpd_abi::outcomes::{Detail, Outcome};
 use xdpd_proto::v1::{Explanation, Fate};
 
-use super::{address, rule_positions};
+use super::records::{address, rule_positions};
 use crate::config::Config;
-use crate::dataplane::{Rehearsal, Scene, Trial};
+use crate::dataplane::{Subject, TestRun};
 use crate::engine::{Handle, Snapshot};
-use crate::error::{Result, bail};
 use crate::host::Host;
-use crate::policy::{Action, DeviceName, ForwardBalance, Name, PoolBalance, Rule, Time};
-use crate::report::outcomes::{self, Detail};
+use xdpd_policy::error::{Result, bail};
+use xdpd_policy::{Action, DeviceName, ForwardBalance, Name, PoolBalance, Rule, Time};
 
 const ETHERNET_HEADER: usize = 14;
 const MOST_FRAME_BYTES: usize = 65_535;
@@ -36,21 +36,14 @@ impl Explainer {
         config: Option<&Config>,
     ) -> Result<Self> {
         let now = engine.snapshot();
-        let judge = |trial: Option<Trial>| {
-            let policy = trial.as_ref().map_or(&now.policy, Trial::policy);
-            let interface = &now.host.name_among(interface, policy.interfaces.keys());
+        let judge = |subject: Option<Subject>| {
             // Two policies are compared as if every limit had room.
-            let scene = Scene {
-                interface: interface.clone(),
-                rx_queue,
-                trial,
-                with_limits: config.is_none(),
-            };
-            let rehearsal = engine.call_blocking(move |engine| engine.rehearse(&scene))?;
-            Result::Ok(rehearsal.map(|rehearsal| Judge::new(rehearsal, interface, &now.host)))
+            let run = subject.map(|it| TestRun::load(it, &now.view, rx_queue, config.is_none()));
+            Result::Ok(run.transpose()?.map(|run| Judge::new(run, &now.host)))
         };
-        let tried = config.map(|config| judge(Some(trial(config, &now)?))).transpose()?;
-        let running = judge(None)?;
+        let tried = config.map(|config| judge(trial(config, interface, &now)?)).transpose()?;
+        let name = now.interface_name(interface);
+        let running = judge(engine.call_blocking(move |engine| Ok(engine.subject(&name)))?)?;
         if running.is_none() && tried.as_ref().is_none_or(Option::is_none) {
             bail!(
                 NotFound,
@@ -82,39 +75,33 @@ impl Explainer {
     }
 }
 
-fn trial(config: &Config, now: &Snapshot) -> Result<Trial> {
+fn trial(config: &Config, interface: &DeviceName, now: &Snapshot) -> Result<Option<Subject>> {
     let mut layers = now.state.layers.clone();
     layers.replace_file(&config.layers);
     now.host.use_names_of_file(&mut layers);
     layers.expire(Time::now());
-    Trial::build(layers.resolve()?, &layers.sets, &now.host, &now.view)
+    Subject::of_trial(layers.resolve()?, &layers.sets, interface, &now.host, &now.view)
 }
 
 /// One policy's view of an interface.
 pub struct Judge {
-    rehearsal: Rehearsal,
-    interface: DeviceName,
+    run: TestRun,
     rules: HashMap<u32, usize>,
     /// The interfaces that a route may lead to, by index.
     routes: HashMap<u32, DeviceName>,
 }
 
 impl Judge {
-    pub fn new(rehearsal: Rehearsal, interface: &DeviceName, host: &Host) -> Self {
+    pub fn new(run: TestRun, host: &Host) -> Self {
         let indexed = |name: &DeviceName| Some((host.device(name)?.index, name.clone()));
-        let routes = rehearsal.policy.interfaces.keys().filter_map(indexed).collect();
-        Self {
-            rules: rule_positions(&rehearsal.placement),
-            rehearsal,
-            interface: interface.clone(),
-            routes,
-        }
+        let routes = run.subject.policy.interfaces.keys().filter_map(indexed).collect();
+        Self { rules: rule_positions(&run.subject.placement), run, routes }
     }
 
     pub fn fate(&mut self, frame: &[u8]) -> Result<Fate> {
-        let policy = self.rehearsal.policy.clone();
+        let policy = self.run.subject.policy.clone();
         let [default, malformed, neighbors] =
-            policy.interfaces[&self.interface].actions().map(|it| it.1);
+            policy.interfaces[&self.run.subject.interface].actions().map(|it| it.1);
         if frame.len() < ETHERNET_HEADER {
             return Ok(Fate {
                 action: malformed.to_string(),
@@ -122,35 +109,36 @@ impl Judge {
                 ..Fate::default()
             });
         }
-        let record = self.rehearsal.run(frame)?;
-        let rule = self.rules.get(&record.rule).map(|&position| &*policy.rules[position]);
+        let Context { trace, packet, .. } = self.run.run(frame)?;
+        let rule = self.rules.get(&trace.rule).map(|&position| &*policy.rules[position]);
         let (action, reason) = match rule {
-            _ if record.notes & Record::SPARED != 0 => (neighbors, "neighbors"),
-            _ if record.notes & Record::MALFORMED != 0 => (malformed, "malformed"),
+            _ if trace.spared != 0 => (neighbors, "neighbors"),
+            _ if packet.traits & Packet::MALFORMED != 0 => (malformed, "malformed"),
             Some(rule) => (&rule.action, "rule"),
             None => (default, "default"),
         };
         let mut fate = Fate { rule: rule.map(|rule| rule.name.to_string()), ..Fate::default() };
-        let (outcome, _, detail) = outcomes::by_number(record.outcome);
-        let leads_nowhere = *action == Action::Route && !self.routes.contains_key(&record.member);
+        let outcome = Outcome::from_value(trace.outcome);
+        let detail = outcome.detail();
+        let leads_nowhere = *action == Action::Route && !self.routes.contains_key(&trace.member);
         (fate.action, fate.reason) = match detail {
             Detail::Reason(_) | Detail::NoTarget(_) => ("drop".into(), detail.word().into()),
             Detail::Fallback(_) => ("pass".into(), detail.word().into()),
             _ if leads_nowhere => ("pass".into(), "fallback".into()),
-            _ if *outcome == Outcome::Aborted => ("aborted".into(), reason.into()),
+            _ if outcome == Outcome::Aborted => ("aborted".into(), reason.into()),
             _ => {
-                self.name_target(&mut fate, action, record.member);
+                self.name_target(&mut fate, action, trace.member);
                 (action.to_string(), reason.into())
             }
         };
         fate.mark =
             rule.and_then(|rule| rule.mark).filter(|_| reason == "rule" && fate.action != "drop");
-        self.name_entry(&mut fate, &record, rule, *outcome == Outcome::DropBlock);
+        self.name_entry(&mut fate, &packet, rule, outcome == Outcome::DropBlock);
         Ok(fate)
     }
 
     fn name_target(&self, fate: &mut Fate, action: &Action, member: u32) {
-        let Rehearsal { policy, placement, .. } = &self.rehearsal;
+        let Subject { policy, placement, interface, .. } = &self.run.subject;
         match action {
             Action::Cpu(pool) if policy.pools[pool].balance() != PoolBalance::RoundRobin => {
                 fate.cpu = Some(member)
@@ -159,7 +147,7 @@ impl Judge {
                 let is_broadcast = policy.forwards[name].balance() == ForwardBalance::Broadcast;
                 let is_chosen = |device: &&DeviceName| {
                     if is_broadcast {
-                        **device != self.interface
+                        **device != *interface
                     } else {
                         placement.device_slots[*device] == member
                     }
@@ -167,20 +155,18 @@ impl Judge {
                 fate.device = Some(placement.forwards[name].iter().filter(is_chosen).join(","));
             }
             Action::Route => fate.device = self.routes.get(&member).map(ToString::to_string),
-            _ => {}
+            Action::Pass | Action::Drop | Action::Tx | Action::Cpu(_) | Action::Xsk => {}
         }
     }
 
-    fn name_entry(&self, fate: &mut Fate, record: &Record, rule: Option<&Rule>, is_blocked: bool) {
+    fn name_entry(&self, fate: &mut Fate, packet: &Packet, rule: Option<&Rule>, is_blocked: bool) {
         let block = Name::block();
-        let sides =
-            rule.into_iter().flat_map(|rule| [(&rule.src, record.src), (&rule.dst, record.dst)]);
-        let named = sides.flat_map(|(matches, bits)| {
-            matches.iter().filter_map(move |it| Some((it.set()?, bits)))
-        });
-        let found = is_blocked.then_some((&block, record.src)).into_iter().chain(named).find_map(
+        let side = |field| if field == Field::Src { packet.src } else { packet.dst };
+        let named = rule.into_iter().flat_map(Rule::sets).map(|(field, set)| (set, side(field)));
+        let found = is_blocked.then_some((&block, packet.src)).into_iter().chain(named).find_map(
             |(name, bits)| {
-                let (set, address) = (self.rehearsal.sets.get(name)?, address(record, bits)?);
+                let (set, address) =
+                    (self.run.subject.sets.get(name)?, address(packet.traits, bits)?);
                 let entry = set.container(address).filter(|_| set.exclusion(address).is_none())?;
                 Some((name.to_string(), entry.prefix.to_string()))
             },

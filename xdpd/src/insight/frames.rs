@@ -1,133 +1,214 @@
 //! Builds a frame from a few fields, to be explained. It is never sent, so it has no checksums.
 
-use std::net::IpAddr;
-use std::str::FromStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use etherparse::{
+    EtherType, Ethernet2Header, Icmpv4Header, Icmpv4Type, IpDscp, IpFragOffset, IpNumber,
+    Ipv4Header, Ipv6FragmentHeader, Ipv6Header, SingleVlanHeader, TcpHeader, UdpHeader, VlanId,
+};
+use xdpd_abi::fields::{Field, Layer};
+use xdpd_policy::error::{Result, bail, error, quoted};
+use xdpd_policy::{Match, MatchValue, Proto};
 use xdpd_proto::v1::PacketFields;
 
-use crate::error::{Result, bail, error, quoted};
 use crate::host::Device;
-use crate::policy::{EtherType, Mac, Proto, Span, TcpFlags};
 
-const IPV4: u32 = 0x0800;
-const IPV6: u32 = 0x86DD;
+const SHORTEST_FRAME: usize = 60;
+const LONGEST_PACKET: u32 = 65_000;
+const EPHEMERAL_PORT: u16 = 49152;
+const SCTP_HEADER: usize = 12;
 const SYN: u8 = 0x02;
 
-fn field<T: FromStr<Err: std::fmt::Display>>(
-    key: &str,
-    text: &Option<String>,
-) -> Result<Option<T>> {
-    let parse = |text: &String| {
-        text.trim().parse().map_err(|why| error!(Invalid, "{key} {}: {why}", quoted(text)))
-    };
-    text.as_ref().map(parse).transpose()
-}
-
-fn number<const MAX: u32>(key: &str, text: &Option<String>) -> Result<Option<u16>> {
-    match field::<Span<MAX>>(key, text)?.map(|span| span.range().into_inner()) {
-        Some((first, last)) if first != last => {
-            bail!(Invalid, "{key}: one packet has one value, not a range")
-        }
-        range => Ok(range.map(|(first, _)| first as u16)),
-    }
+/// Every header that the frame may have, with the given fields written over the defaults.
+#[derive(Default)]
+struct Headers {
+    ethernet: Ethernet2Header,
+    vlan: Option<VlanId>,
+    ether_type: Option<EtherType>,
+    src: Option<IpAddr>,
+    dst: Option<IpAddr>,
+    proto: Option<Proto>,
+    /// For IPv6 too, which takes its values from here.
+    ip: Ipv4Header,
+    length: Option<u32>,
+    /// Its ports serve UDP and SCTP too.
+    tcp: TcpHeader,
+    icmp_type: Option<u8>,
+    icmp_code: u8,
+    /// The headers that the given fields are in.
+    layers: Vec<Layer>,
 }
 
 pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Vec<u8>> {
-    let address = |key, text| Result::Ok(field::<IpAddr>(key, text)?.map(|it| it.to_canonical()));
-    let (src, dst) = (address("src", &fields.src)?, address("dst", &fields.dst)?);
-    let (proto, ether_type) =
-        (field("proto", &fields.proto)?, field::<EtherType>("ether_type", &fields.ether_type)?);
-    let is_v6 = src
-        .or(dst)
-        .map_or(ether_type == Some(EtherType(IPV6)) || proto == Some(Proto::ICMPV6), |it| {
-            it.is_ipv6()
-        });
-    let own_type = if is_v6 { IPV6 } else { IPV4 };
-    let ether_type = ether_type.map_or(own_type, |it| it.0);
-    if dst.is_some_and(|dst| dst.is_ipv6() != is_v6)
-        || src.or(dst).is_some() && ether_type != own_type
-    {
-        bail!(Invalid, "src, dst and ether_type have to be of one family");
+    let mut headers = Headers::default();
+    headers.ethernet.source = [2, 0, 0, 0, 0, 1];
+    headers.ethernet.destination = device.map(|it| it.mac.0).unwrap_or_default();
+    headers.ip.time_to_live = 64;
+    (headers.tcp.source_port, headers.tcp.destination_port) = (EPHEMERAL_PORT, EPHEMERAL_PORT);
+    headers.set_tcp_flags(SYN);
+    for field in Field::ALL {
+        if let Some(text) = fields.text(field) {
+            let blame = |why| error!(Invalid, "{} {}: {why}", field.key(), quoted(&text));
+            headers.set(field, text.trim()).map_err(blame)?;
+            headers.layers.push(field.layer());
+        }
     }
-
-    let mut frame = Vec::new();
-    frame.extend(
-        field("dst_mac", &fields.dst_mac)?.or(device.map(|it| it.mac)).unwrap_or_default().0,
-    );
-    frame.extend(field("src_mac", &fields.src_mac)?.unwrap_or(Mac([2, 0, 0, 0, 0, 1])).0);
-    let tag = number::<4095>("vlan", &fields.vlan)?.into_iter().flat_map(|id| [0x8100, id]);
-    frame.extend(tag.chain([ether_type as u16]).flat_map(u16::to_be_bytes));
-    if ether_type != own_type {
-        frame.resize(60, 0);
-        return Ok(frame);
-    }
-
-    let octets = |address: Option<IpAddr>, last: u8| match address {
-        Some(IpAddr::V4(address)) => address.octets().to_vec(),
-        Some(IpAddr::V6(address)) => address.octets().to_vec(),
-        None if is_v6 => (0x2001_0DB8 << 96 | u128::from(last)).to_be_bytes().to_vec(),
-        None => vec![198, 19, 255, last],
-    };
-    let mut own = device.into_iter().flat_map(|device| &device.addresses).map(|it| it.0.address());
-    let addresses =
-        [octets(src, 1), octets(dst.or_else(|| own.find(|it| it.is_ipv6() == is_v6)), 2)].concat();
-    let (proto, transport) = transport(fields, proto, is_v6)?;
-    let (proto, hop_limit) =
-        (proto.0 as u8, number::<255>("hop_limit", &fields.hop_limit)?.unwrap_or(64) as u8);
-    let least =
-        transport.len() as u16 + if is_v6 { 40 + 8 * u16::from(fields.fragment) } else { 20 };
-    let length = number::<65_000>("length", &fields.length)?.unwrap_or(least);
-    if length < least {
-        bail!(Invalid, "length: this packet's headers take {least} bytes");
-    }
-    let start = frame.len();
-    if is_v6 {
-        let (next, [high, low]) =
-            (if fields.fragment { 44 } else { proto }, (length - 40).to_be_bytes());
-        frame.extend([0x60, 0, 0, 0, high, low, next, hop_limit].into_iter().chain(addresses));
-        frame.extend([proto, 0, 0, 1, 0, 0, 0, 1].into_iter().filter(|_| fields.fragment));
-    } else {
-        let (more, [high, low]) = (u8::from(fields.fragment) << 5, length.to_be_bytes());
-        frame.extend(
-            [0x45, 0, high, low, 0, 1, more, 0, hop_limit, proto, 0, 0]
-                .into_iter()
-                .chain(addresses),
-        );
-    }
-    frame.extend(transport);
-    frame.resize(start + usize::from(length), 0);
-    Ok(frame)
+    headers.frame(device)
 }
 
-fn transport(fields: &PacketFields, proto: Option<Proto>, is_v6: bool) -> Result<(Proto, Vec<u8>)> {
-    let flags = field::<TcpFlags>("tcp_flags", &fields.tcp_flags)?.map(TcpFlags::least);
-    let icmp_type = number::<255>("icmp_type", &fields.icmp_type)?;
-    let icmp = if is_v6 { Proto::ICMPV6 } else { Proto::ICMP };
-    let proto =
-        proto.or(flags.map(|_| Proto::TCP)).or(icmp_type.map(|_| icmp)).unwrap_or(Proto::UDP);
-    let ports =
-        [number::<65535>("sport", &fields.sport)?, number::<65535>("dport", &fields.dport)?];
-    let is_icmp = matches!(proto, Proto::ICMP | Proto::ICMPV6);
-    let has_ports = matches!(proto, Proto::TCP | Proto::UDP | Proto::SCTP);
-    if flags.is_some() && proto != Proto::TCP
-        || icmp_type.is_some() && !is_icmp
-        || ports != [None; 2] && !has_ports
-    {
-        bail!(Invalid, "proto {proto} does not have all of the ports, flags and type given");
-    }
-    let mut header: Vec<u8> =
-        ports.into_iter().flat_map(|port| port.unwrap_or(49152).to_be_bytes()).collect();
-    match proto {
-        Proto::TCP => {
-            header.extend([0, 0, 0, 0, 0, 0, 0, 0, 0x50, flags.unwrap_or(SYN), 0, 0, 0, 0, 0, 0])
+impl Headers {
+    fn set(&mut self, field: Field, text: &str) -> Result<(), String> {
+        let address = || {
+            text.parse::<IpAddr>().map(|it| Some(it.to_canonical())).map_err(|why| why.to_string())
+        };
+        let number = || one_number(field, text);
+        let mac = || text.parse::<xdpd_policy::Mac>().map(|mac| mac.0);
+        match field {
+            Field::RxQueue => {}
+            Field::SrcMac => self.ethernet.source = mac()?,
+            Field::DstMac => self.ethernet.destination = mac()?,
+            Field::Vlan => self.vlan = VlanId::try_new(number()?).ok(),
+            Field::EtherType => self.ether_type = Some(EtherType(number()?)),
+            Field::Src => self.src = address()?,
+            Field::Dst => self.dst = address()?,
+            Field::Proto => self.proto = Some(text.parse()?),
+            Field::Dscp => self.ip.dscp = IpDscp::try_new(number()? as u8).unwrap_or_default(),
+            Field::Length => self.length = Some(number()?.into()),
+            Field::HopLimit => self.ip.time_to_live = number()? as u8,
+            Field::Fragment => self.ip.more_fragments = number()? != 0,
+            Field::Sport => self.tcp.source_port = number()?,
+            Field::Dport => self.tcp.destination_port = number()?,
+            Field::TcpFlags => self.set_tcp_flags(number()? as u8),
+            Field::TcpWindow => self.tcp.window_size = number()?,
+            Field::IcmpType => self.icmp_type = Some(number()? as u8),
+            Field::IcmpCode => self.icmp_code = number()? as u8,
         }
-        Proto::UDP => header.extend([0, 8, 0, 0]),
-        Proto::SCTP => header.resize(12, 0),
-        _ if is_icmp => {
-            header =
-                vec![icmp_type.unwrap_or(if is_v6 { 128 } else { 8 }) as u8, 0, 0, 0, 0, 0, 0, 0]
-        }
-        _ => header.clear(),
+        Ok(())
     }
-    Ok((proto, header))
+
+    fn set_tcp_flags(&mut self, bits: u8) {
+        let TcpHeader { fin, syn, rst, psh, ack, urg, ece, cwr, .. } = &mut self.tcp;
+        for (bit, flag) in [fin, syn, rst, psh, ack, urg, ece, cwr].into_iter().enumerate() {
+            *flag = bits >> bit & 1 != 0;
+        }
+    }
+
+    fn frame(mut self, device: Option<&Device>) -> Result<Vec<u8>> {
+        let is_v6 = self.src.or(self.dst).map_or(
+            self.ether_type == Some(EtherType::IPV6) || self.proto == Some(Proto::ICMPV6),
+            |address| address.is_ipv6(),
+        );
+        let own_type = if is_v6 { EtherType::IPV6 } else { EtherType::IPV4 };
+        let ether_type = self.ether_type.unwrap_or(own_type);
+        if self.dst.is_some_and(|dst| dst.is_ipv6() != is_v6)
+            || self.src.or(self.dst).is_some() && ether_type != own_type
+        {
+            bail!(Invalid, "src, dst and ether_type have to be of one family");
+        }
+        let tag =
+            self.vlan.map(|vlan_id| SingleVlanHeader { vlan_id, ether_type, ..Default::default() });
+        self.ethernet.ether_type =
+            if tag.is_some() { EtherType::VLAN_TAGGED_FRAME } else { ether_type };
+        let mut frame = self.ethernet.to_bytes().to_vec();
+        frame.extend(tag.into_iter().flat_map(|tag| tag.to_bytes()));
+        if ether_type != own_type {
+            frame.resize(SHORTEST_FRAME, 0);
+            return Ok(frame);
+        }
+        let mut own =
+            device.into_iter().flat_map(|device| &device.addresses).map(|it| it.0.address());
+        self.dst = self.dst.or_else(|| own.find(|it| it.is_ipv6() == is_v6));
+        self.packet(is_v6).map(|packet| [frame, packet].concat())
+    }
+
+    fn packet(mut self, is_v6: bool) -> Result<Vec<u8>> {
+        let (proto, transport) = self.transport(is_v6)?;
+        let fragment = Ipv6FragmentHeader::new(proto, IpFragOffset::ZERO, true, 1).to_bytes();
+        let fragment = if is_v6 && self.ip.more_fragments { &fragment[..] } else { &[] };
+        let least = if is_v6 { Ipv6Header::LEN } else { Ipv4Header::MIN_LEN }
+            + fragment.len()
+            + transport.len();
+        let length = self.length.unwrap_or(least as u32);
+        if !(least as u32..=LONGEST_PACKET).contains(&length) {
+            bail!(
+                Invalid,
+                "length: this packet's headers take {least} bytes, and the most is {LONGEST_PACKET}"
+            );
+        }
+        let ip = if is_v6 {
+            let address = |given, host| match given {
+                Some(IpAddr::V6(address)) => address.octets(),
+                _ => Ipv6Addr::new(0x2001, 0xDB8, 0, 0, 0, 0, 0, host).octets(),
+            };
+            let mut ip = Ipv6Header {
+                payload_length: (length as usize - Ipv6Header::LEN) as u16,
+                next_header: if fragment.is_empty() {
+                    proto
+                } else {
+                    IpNumber::IPV6_FRAGMENTATION_HEADER
+                },
+                hop_limit: self.ip.time_to_live,
+                source: address(self.src, 1),
+                destination: address(self.dst, 2),
+                ..Ipv6Header::default()
+            };
+            ip.set_dscp(self.ip.dscp);
+            ip.to_bytes().to_vec()
+        } else {
+            let address = |given, host| match given {
+                Some(IpAddr::V4(address)) => address.octets(),
+                _ => Ipv4Addr::new(198, 19, 255, host).octets(),
+            };
+            (self.ip.source, self.ip.destination) = (address(self.src, 1), address(self.dst, 2));
+            (self.ip.protocol, self.ip.total_len, self.ip.dont_fragment) =
+                (proto, length as u16, false);
+            self.ip.to_bytes().to_vec()
+        };
+        let mut packet = [&ip, fragment, &transport].concat();
+        packet.resize(length as usize, 0);
+        Ok(packet)
+    }
+
+    fn transport(&self, is_v6: bool) -> Result<(IpNumber, Vec<u8>)> {
+        let has = |layer| self.layers.contains(&layer);
+        let (icmp, echo_request) = if is_v6 { (Proto::ICMPV6, 128) } else { (Proto::ICMP, 8) };
+        let implied = has(Layer::Tcp).then_some(Proto::TCP).or(has(Layer::Icmp).then_some(icmp));
+        let proto = self.proto.or(implied).unwrap_or(Proto::UDP);
+        let TcpHeader { source_port, destination_port, .. } = self.tcp;
+        let udp =
+            UdpHeader { source_port, destination_port, length: UdpHeader::LEN_U16, checksum: 0 }
+                .to_bytes();
+        let (header, layers): (_, &[Layer]) = match proto {
+            Proto::TCP => (self.tcp.to_bytes().to_vec(), &[Layer::Ports, Layer::Tcp]),
+            Proto::UDP => (udp.to_vec(), &[Layer::Ports]),
+            // It starts with its ports as UDP does, and nothing reads the rest.
+            Proto::SCTP => {
+                ([&udp[..], &[0; SCTP_HEADER - UdpHeader::LEN]].concat(), &[Layer::Ports])
+            }
+            // The two have the same layout.
+            Proto::ICMP | Proto::ICMPV6 => {
+                let (type_u8, code_u8) = (self.icmp_type.unwrap_or(echo_request), self.icmp_code);
+                let message = Icmpv4Type::Unknown { type_u8, code_u8, bytes5to8: [0; 4] };
+                (Icmpv4Header::new(message).to_bytes().to_vec(), &[Layer::Icmp])
+            }
+            _ => (Vec::new(), &[]),
+        };
+        if [Layer::Ports, Layer::Tcp, Layer::Icmp].iter().any(|it| has(*it) && !layers.contains(it))
+        {
+            bail!(Invalid, "proto {proto} does not have all of the ports, flags and type given");
+        }
+        Ok((IpNumber(proto.0 as u8), header))
+    }
+}
+
+/// Reads a value as a rule would, and refuses one that stands for several.
+fn one_number(field: Field, text: &str) -> Result<u16, String> {
+    let given = Match::parse(field, &[text])?;
+    Ok(match given.as_ref().map(Match::values) {
+        Some([MatchValue::Number(span)]) if span.first == span.last => span.first as u16,
+        Some([MatchValue::Boolean(it)]) => (*it).into(),
+        Some([MatchValue::EtherType(it)]) => it.0 as u16,
+        Some([MatchValue::TcpFlags(flags)]) => flags.least().into(),
+        _ => return Err("one packet has one value, not a range".into()),
+    })
 }

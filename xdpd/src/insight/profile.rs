@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -11,8 +11,8 @@ use nix::unistd::{SysconfVar, sysconf};
 use xdpd_proto::v1::{ProfileReport, ProgramCost, ThreadCost};
 
 use crate::engine::Snapshot;
-use crate::error::{Context, Result, bail};
 use crate::sys::bpf;
+use xdpd_policy::error::{Context, Result, bail};
 
 pub struct Profile {
     /// The statistics stay on while this is open.
@@ -46,11 +46,7 @@ impl Profile {
         }
         let view = &snapshot.view;
         let xdp = view.attached.iter().filter_map(|(name, link)| {
-            Some((
-                name.to_string(),
-                "xdp",
-                link.program.as_ref()?.fd.as_fd().try_clone_to_owned().ok()?,
-            ))
+            Some((name.to_string(), "xdp", link.entry.as_ref()?.try_clone().ok()?))
         });
         let tracepoints = view.tracepoints.keys().filter_map(|name| {
             Some((name.to_string(), "tracepoint", view.ledger.tracepoint_program(name).ok()?))
@@ -89,7 +85,7 @@ impl Profile {
                 && snapshot.view.attached.get(&**name).is_none_or(|link| link.program_id != new.0)
             {
                 report.notes.push(format!(
-                    "the program on {name} was replaced, so only part of its work is counted"
+                    "{name} was detached meanwhile, so only part of its work is counted"
                 ));
             }
         }

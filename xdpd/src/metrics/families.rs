@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use prometheus::{GaugeVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
+use xdpd_abi::outcomes::Verdict;
 use xdpd_proto::v1::{Stats, Status};
 
-use crate::report::{ACTIONS, TARGETS, errno_names};
+use crate::report::{TARGETS, errno_names};
 
 /// The kernel keeps the counts, so each scrape fills a registry of its own.
 struct Page(Registry);
@@ -115,7 +116,8 @@ fn redirects(page: &Page, stats: &Stats) -> Result<()> {
     let name = |cpu: u32| names.get(&cpu).map_or("", String::as_str);
 
     let rows = stats.cpus.iter().flat_map(|it| {
-        ACTIONS.map(|action| ([name(it.cpu), action], it.packets.get(action).copied().unwrap_or(0)))
+        Verdict::WORDS
+            .map(|action| ([name(it.cpu), action], it.packets.get(action).copied().unwrap_or(0)))
     });
     page.counter(("cpu_packets", "Packets by receiving CPU and action."), ["cpu", "action"], rows)?;
     let queued = |cpu: u32| stats.cpu_pairs.iter().filter(move |pair| pair.to_cpu == cpu);

@@ -17,10 +17,10 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
-use crate::crowd::{self, Crowd};
 use crate::daemon::Daemon;
-use crate::error::{Context, Result, error};
-use crate::{listeners, report};
+use crate::report;
+use crate::transport::{self, ConnectionLimiter};
+use xdpd_policy::error::{Context, Result, error};
 
 /// More series than this would burden Prometheus. The API has every rule.
 const MOST_RULES: usize = 1000;
@@ -35,16 +35,16 @@ struct Scraper {
 }
 
 pub fn bind(address: SocketAddr) -> Result<TcpListener> {
-    listeners::bind_tcp(address).and_then(TcpListener::from_std).map_err(|cause| {
+    transport::bind_tcp(address).and_then(TcpListener::from_std).map_err(|cause| {
         error!(Failed, "cannot serve metrics on {address}: {cause}; see --metrics-addr")
     })
 }
 
 pub async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
     let scraper = Arc::new(Scraper { daemon, highest: Mutex::default() });
-    let mut clients = Crowd::new(MOST_CONNECTIONS, CONNECTION_TIME);
+    let mut clients = ConnectionLimiter::new(MOST_CONNECTIONS, CONNECTION_TIME);
     loop {
-        let (stream, _) = crowd::accept(|| listener.accept()).await;
+        let (stream, _) = transport::accept(|| listener.accept()).await;
         let scraper = scraper.clone();
         let service = service_fn(move |request| respond(scraper.clone(), request));
         let mut http = http1::Builder::new();

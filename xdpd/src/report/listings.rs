@@ -2,10 +2,10 @@
 
 use xdpd_proto::v1;
 
-use super::rule_traffic;
+use super::stats::rule_traffic;
 use crate::engine::Snapshot;
-use crate::error::Result;
-use crate::policy::{Entry, Interface, Layer, Limit, Mode, Rule};
+use xdpd_policy::error::Result;
+use xdpd_policy::{Entry, Interface, Layer, Limit, Mode, Rule};
 
 fn layer(in_file: bool, in_runtime: bool) -> String {
     match (in_file, in_runtime) {
@@ -43,7 +43,7 @@ pub fn interfaces(snapshot: &Snapshot) -> Vec<v1::Interface> {
             listed.attached = true;
             listed.mode = mode.to_string();
             listed.program_id = link.program_id;
-            if let Some(program) = &link.program {
+            if let Some(program) = link.programs {
                 listed.instructions = program.instructions;
                 listed.verified_instructions = program.verified_instructions;
             }
@@ -82,6 +82,7 @@ pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
         expires_at: rule.expires_at.map(|time| time.to_string()),
         packets: traffic.packets,
         bytes: traffic.bytes,
+        holder: rule.holder.to_string(),
     })
 }
 
@@ -93,46 +94,35 @@ fn rule_fields(rule: &Rule) -> v1::Rule {
         prefix4: limit.source_prefixes().map(|lengths| lengths.0),
         prefix6: limit.source_prefixes().map(|lengths| lengths.1),
     };
-    v1::Rule {
+    let mut listed = v1::Rule {
         name: rule.name.to_string(),
         action: rule.action.to_string(),
         interfaces: rule.interfaces.texts(),
-        src: rule.src.texts(),
-        dst: rule.dst.texts(),
-        proto: rule.proto.texts(),
-        sport: rule.sport.texts(),
-        dport: rule.dport.texts(),
-        tcp_flags: rule.tcp_flags.texts(),
-        icmp_type: rule.icmp_type.texts(),
-        length: rule.length.texts(),
-        hop_limit: rule.hop_limit.texts(),
-        fragment: rule.fragment,
         mark: rule.mark,
-        vlan: rule.vlan.texts(),
-        ether_type: rule.ether_type.texts(),
-        src_mac: rule.src_mac.texts(),
-        dst_mac: rule.dst_mac.texts(),
-        rx_queue: rule.rx_queue.texts(),
         limits: rule.limits.iter().map(limit).collect(),
-    }
+        ..v1::Rule::default()
+    };
+    rule.matches.iter().for_each(|it| listed.set_texts(it.field(), it.texts()));
+    listed
 }
 
 pub fn sets(snapshot: &Snapshot) -> Vec<v1::Set> {
     let sets = snapshot.state.layers.sets.iter().map(|(name, set)| v1::Set {
         name: name.to_string(),
-        layer: layer(set.config.is_some(), set.in_runtime),
+        layer: layer(set.config.is_some(), set.in_runtime()),
         entries: set.len() as u64,
         file_entries: set.file.len() as u64,
-        runtime_entries: set.runtime.len() as u64,
+        runtime_entries: (set.len() - set.file.len()) as u64,
         exclude: texts(set.exclude()),
     });
     sets.collect()
 }
 
-pub fn entry(entry: Entry) -> v1::Entry {
+pub fn entry(entry: Entry<'_>) -> v1::Entry {
     v1::Entry {
         prefix: entry.prefix.to_string(),
         layer: entry.layer.to_string(),
+        holder: entry.holder.to_string(),
         expires_at: entry.expires_at.map(|time| time.to_string()),
     }
 }

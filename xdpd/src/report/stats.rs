@@ -5,19 +5,19 @@ use std::io;
 
 use itertools::Itertools;
 use xdpd_abi::ledger::{
-    Bulks, DEVICE_SLOTS, ERRNOS, ErrorSite, Events, Outcome, Outcomes, RETIRED_SLOT, Traffic,
+    Bulks, DEVICE_SLOTS, ERRNOS, ErrorSite, Events, Outcomes, RETIRED_SLOT, Traffic,
 };
+use xdpd_abi::outcomes::{Detail, Outcome};
 use xdpd_proto::v1::{
     CpuPairStats, CpuShare, CpuStats, ErrorStats, InterfaceStats, PoolStats, RuleStats, Stats,
     ThreadStats, TransmitStats,
 };
 
 use super::ledger::balance;
-use super::outcomes::{Detail, OUTCOMES};
 use crate::dataplane::sum;
 use crate::engine::Snapshot;
-use crate::error::{Context, Result};
-use crate::policy::{Action, ForwardBalance, Time};
+use xdpd_policy::error::{Context, Result};
+use xdpd_policy::{Action, ForwardBalance, Time};
 
 pub const TARGETS: [(&str, ErrorSite); 4] = [
     ("cpu", ErrorSite::RedirectCpu),
@@ -69,8 +69,12 @@ fn read_interfaces(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
     for &(slot, name) in &slots {
         let per_cpu = ledger.outcomes.get_all(slot)?;
         for (cpu, outcomes) in stats.cpus.iter_mut().zip(&per_cpu) {
-            for (outcome, action, _) in &OUTCOMES {
-                add(&mut cpu.packets, action, outcomes[*outcome as usize].packets);
+            for outcome in Outcome::ALL {
+                add(
+                    &mut cpu.packets,
+                    outcome.verdict().word(),
+                    outcomes[outcome.counter()].packets,
+                );
             }
         }
         // Attempts are read before errors, so their difference is never too high.
@@ -111,7 +115,7 @@ fn interface(
         });
         all.filter(|error| error.packets > 0).collect()
     };
-    let count = |outcome: Outcome| outcomes[outcome as usize].packets;
+    let count = |outcome: Outcome| outcomes[outcome.counter()].packets;
     let generic = count(Outcome::RedirectForwardGeneric) + count(Outcome::RedirectRouteGeneric);
     let mut stats = InterfaceStats {
         name: name.into(),
@@ -130,11 +134,12 @@ fn interface(
         mark_failures: events.mark_failures,
         ..InterfaceStats::default()
     };
-    for (outcome, action, detail) in &OUTCOMES {
-        let Traffic { packets, bytes } = outcomes[*outcome as usize];
+    for outcome in Outcome::ALL {
+        let action = outcome.verdict().word();
+        let Traffic { packets, bytes } = outcomes[outcome.counter()];
         add(&mut stats.packets, action, packets);
         add(&mut stats.bytes, action, bytes);
-        match detail {
+        match outcome.detail() {
             Detail::None => {}
             Detail::Reason(reason) => add(&mut stats.drops, reason, packets),
             Detail::Target(target) => add(&mut stats.redirects, target, packets),

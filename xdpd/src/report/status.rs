@@ -1,13 +1,10 @@
 //! Sums up how the daemon is doing.
 
-use itertools::Itertools;
 use xdpd_proto::v1::{Capacity, Status};
 
 use super::listings;
-use crate::dataplane::sum;
 use crate::engine::Snapshot;
-use crate::host::Device;
-use crate::policy::{Cpus, Time};
+use xdpd_policy::{Cpus, Time};
 
 /// `more_problems` are those that the engine does not know of.
 pub fn status(
@@ -19,7 +16,7 @@ pub fn status(
     let interfaces = listings::interfaces(snapshot);
     let (mut problems, mut notes) = (snapshot.problems.clone(), Vec::new());
     problems.extend(more_problems);
-    problems.extend(redirect_problems(snapshot));
+    problems.extend(snapshot.redirect_problems());
     problems.extend(
         snapshot.reload_error.iter().map(|why| format!("running the last good policy: {why}")),
     );
@@ -80,44 +77,4 @@ pub fn status(
         tables_layout: xdpd_abi::TABLES_LAYOUT,
         ledger_layout: xdpd_abi::ledger::LAYOUT,
     }
-}
-
-/// What keeps a redirect or a mark of the policy from working.
-pub fn redirect_problems(snapshot: &Snapshot) -> Vec<String> {
-    let Snapshot { policy, view, .. } = snapshot;
-    let mut problems = view.problems.clone();
-    problems.extend(mute_egresses(snapshot).map(|device| {
-        let advice = match &*device.driver {
-            "veth" => "turn GRO on at its far end, or attach an XDP program there",
-            _ => "attach the interfaces that send to it in generic mode",
-        };
-        format!("{} cannot take XDP frames; {advice}", device.name)
-    }));
-    for (name, link) in
-        view.attached.iter().filter(|(name, _)| policy.rules_on(name).any(|it| it.mark.is_some()))
-    {
-        let slot = view.placement.device_slots.get(name);
-        let events =
-            slot.and_then(|&slot| view.ledger.events.get_all(slot).ok()).unwrap_or_default();
-        if let (true, Err(cause)) = (link.generic, policy.check_marks_in_generic_mode(name)) {
-            problems.push(cause.message);
-        } else if let failures @ 1.. = sum(events).mark_failures {
-            problems.push(format!(
-                "{failures} packets on {name} lost their mark: its driver has no XDP metadata"
-            ));
-        }
-    }
-    problems
-}
-
-/// The running devices that a native interface sends to, and that the kernel says would refuse.
-pub fn mute_egresses(snapshot: &Snapshot) -> impl Iterator<Item = &Device> {
-    let Snapshot { policy, view, host, .. } = snapshot;
-    let native = view.attached.iter().filter(|(_, link)| !link.generic);
-    let targets = native
-        .flat_map(|(name, _)| policy.actions_on(name))
-        .unique()
-        .flat_map(|it| policy.egresses(it));
-    let devices = targets.sorted().dedup().filter_map(|name| host.device(name));
-    devices.filter(|device| device.is_running && device.can_transmit == Some(false))
 }

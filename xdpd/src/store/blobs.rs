@@ -7,8 +7,8 @@ use rusqlite::{Connection, params};
 use sha2::{Digest as _, Sha256};
 use xdpd_lists::Prefix;
 
-use super::{Failure, StoreResult};
-use crate::policy::{Digest, List};
+use super::failure::{Failure, StoreResult};
+use xdpd_policy::{Digest, List};
 
 pub fn digest(bytes: &[u8]) -> Digest {
     Sha256::digest(bytes).into()

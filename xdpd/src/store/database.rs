@@ -8,10 +8,10 @@ use std::time::Duration;
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use crate::error::{Context, Error, Result, bail, error};
+use xdpd_policy::error::{Context, Error, Result, bail, error};
 
 const FILE: &str = "state.db";
-const VERSION: i32 = 1;
+const VERSION: i32 = 2;
 /// The size at which the write-ahead log starts again from its beginning.
 pub const LOG_BYTES: u64 = 4 << 20;
 /// "xdpd"
@@ -21,8 +21,8 @@ pub fn path_in(dir: &Path) -> PathBuf {
     dir.join(FILE)
 }
 
-/// Call [`accept`] once the contents have proved readable.
-pub fn open(dir: &Path) -> Result<Connection> {
+/// With its version. Call [`accept`] once the contents have proved readable.
+pub fn open(dir: &Path) -> Result<(Connection, i32)> {
     let path = path_in(dir);
     if !path.try_exists().context(format_args!("cannot look into {}", dir.display()))? {
         create(dir, &path)?;
@@ -43,12 +43,12 @@ pub fn open(dir: &Path) -> Result<Connection> {
     if version > VERSION {
         bail!(
             Refused,
-            "{} has version {version} and comes from a newer xdpd; this one reads version {VERSION}. \
+            "{} has version {version} and comes from a newer xdpd; this one reads up to version {VERSION}. \
              Install the newer xdpd, or move the file away. Nothing was changed",
             path.display()
         );
     }
-    if version != VERSION || number("application_id").map_err(unusable)? != APPLICATION_ID {
+    if version < 1 || number("application_id").map_err(unusable)? != APPLICATION_ID {
         return Err(damaged(&path, "it is not a database of xdpd"));
     }
     let verdict: String =
@@ -56,7 +56,7 @@ pub fn open(dir: &Path) -> Result<Connection> {
     if verdict != "ok" {
         return Err(damaged(&path, &verdict.replace('\n', " ")));
     }
-    Ok(db)
+    Ok((db, version))
 }
 
 pub fn accept(db: &Connection) -> rusqlite::Result<()> {
@@ -79,8 +79,9 @@ fn create(dir: &Path, path: &Path) -> Result<()> {
         let db = Connection::open(&draft)?;
         db.execute_batch(&format!(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;
-             PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {}",
-            include_str!("schema.sql")
+             PRAGMA application_id = {APPLICATION_ID}; {} {}",
+            include_str!("schema.sql"),
+            include_str!("generations.sql")
         ))?;
         db.execute("INSERT INTO daemon (secret, revision) VALUES (?, 0)", [secret])?;
         db.close().map_err(|(_, cause)| cause)

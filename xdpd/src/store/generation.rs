@@ -1,49 +1,59 @@
 //! Stores one version of both layers, and reads it back.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
-use xdpd_lists::Prefix;
+use xdpd_policy::{DeviceName, Digest, Entries, Holder, Layers, List, Name, Policy, RuntimeLayer};
 
-use super::blobs::{self, Blobs};
-use super::{Failure, StoreResult};
-use crate::config::{self, Source};
-use crate::policy::{Digest, Edit, Entries, Layers, List, Name, RuntimeLayer, Time};
+use super::blobs::Blobs;
+use super::edits::Share;
+use super::failure::{Failure, StoreResult};
+use super::file_layer;
 
-/// All but the entries, as JSON. The file is kept as its text, and read again like any config.
+pub const CURRENT: u32 = 0;
+pub const ROLLBACK: u32 = 1;
+
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Document {
-    config_path: PathBuf,
-    config_base_dir: PathBuf,
-    config_text: Digest,
-    runtime: Arc<RuntimeLayer>,
-    file_lists: BTreeMap<Name, Digest>,
-    runtime_lists: BTreeMap<Name, Digest>,
+struct Document<'a> {
+    policy: Cow<'a, Policy>,
+    /// In the order of the rules.
+    rule_holders: Vec<Holder>,
+    detached: Cow<'a, BTreeSet<DeviceName>>,
+    lists: Digests,
 }
 
-type Lists<'a> = Vec<(&'a Name, &'a Arc<List>)>;
+/// By set and holder. The file is one of those.
+type Digests = Vec<(Name, Holder, Digest)>;
 
-/// The lists of the file's sets, and those of the runtime ones.
-pub fn lists(layers: &Layers) -> [Lists<'_>; 2] {
-    let sets = || layers.sets.iter();
-    [
-        sets()
-            .filter(|(_, set)| set.config.is_some())
-            .map(|(name, set)| (name, set.file.list()))
-            .collect(),
-        sets()
-            .filter(|(_, set)| set.in_runtime)
-            .map(|(name, set)| (name, set.runtime.list()))
-            .collect(),
-    ]
+pub fn lists(layers: &Layers) -> impl Iterator<Item = (&Name, &Holder, &Arc<List>)> {
+    layers.sets.iter().flat_map(|(name, set)| {
+        let shares =
+            set.holders().filter(|(holder, _)| set.config.is_some() || *holder != Holder::file());
+        shares.map(move |(holder, entries)| (name, holder, entries.list()))
+    })
 }
 
-fn digests(layers: &Layers) -> [BTreeMap<Name, Digest>; 2] {
-    lists(layers).map(|all| all.iter().map(|&(name, list)| (name.clone(), list.digest())).collect())
+fn digests(layers: &Layers) -> Digests {
+    lists(layers).map(|(set, holder, list)| (set.clone(), holder.clone(), list.digest())).collect()
+}
+
+/// Each runtime holder's entries, in the old layers and the new.
+pub fn shares<'a>(
+    both: [Option<&'a Layers>; 2],
+) -> BTreeMap<(&'a Name, &'a Holder), [Option<&'a Entries>; 2]> {
+    let mut shares = BTreeMap::<_, [_; 2]>::new();
+    for (side, layers) in both.into_iter().enumerate() {
+        for (name, set) in layers.into_iter().flat_map(|layers| &layers.sets) {
+            for (holder, entries) in &set.runtime {
+                shares.entry((name, holder)).or_default()[side] = Some(entries);
+            }
+        }
+    }
+    shares
 }
 
 /// Writes what differs from `old`, which is what the database holds.
@@ -54,115 +64,87 @@ pub fn write(
     old: Option<&Layers>,
     new: Option<&Layers>,
 ) -> StoreResult<()> {
+    for ((set, holder), [old, new]) in shares([old, new]) {
+        Share { generation, set, holder }.write(db, old, new)?;
+    }
     let Some(new) = new else {
         if old.is_some() {
             db.execute("DELETE FROM generations WHERE generation = ?", [generation])?;
-            db.execute("DELETE FROM edits WHERE generation = ?", [generation])?;
+            db.execute("DELETE FROM files WHERE generation = ?", [generation])?;
         }
         return Ok(());
     };
-    if old.is_none_or(|old| !new.resolves_like(old) || digests(old) != digests(new)) {
-        for (_, list) in lists(new).concat() {
-            blobs.write(db, list.digest(), list.packed())?;
-        }
-        let config_text = blobs::digest(new.file.text.as_bytes());
-        blobs.write(db, config_text, [new.file.text.as_bytes().to_vec()].into_iter())?;
-        let [file_lists, runtime_lists] = digests(new);
-        let document = Document {
-            config_path: new.file.path.clone(),
-            config_base_dir: new.file.base_dir.clone(),
-            config_text,
-            runtime: new.runtime.clone(),
-            file_lists,
-            runtime_lists,
-        };
-        let document = serde_json::to_string(&document)?;
-        db.execute("REPLACE INTO generations VALUES (?, ?)", params![generation, document])?;
+    if old.is_none_or(|old| !Arc::ptr_eq(&old.file, &new.file)) {
+        db.execute(
+            "REPLACE INTO files VALUES (?, ?)",
+            params![generation, file_layer::to_json(new)?],
+        )?;
     }
-
-    let none = Entries::default();
-    let old_sets = old.map(|old| &old.sets);
-    let gone = old_sets.into_iter().flat_map(|sets| sets.keys());
-    for name in new.sets.keys().chain(gone.filter(|name| !new.sets.contains_key(*name))) {
-        let before = old_sets.and_then(|sets| sets.get(name)).map_or(&none, |set| &set.runtime);
-        let after = new.sets.get(name).map_or(&none, |set| &set.runtime);
-        for (prefix, edit) in after.edits_since(before) {
-            write_edit(db, generation, name, prefix, edit)?;
-        }
+    if old
+        .is_none_or(|old| !Arc::ptr_eq(&old.runtime, &new.runtime) || digests(old) != digests(new))
+    {
+        lists(new).try_for_each(|(_, _, list)| blobs.write(db, list.digest(), list.packed()))?;
+        let RuntimeLayer { policy, detached } = &*new.runtime;
+        let document = serde_json::to_string(&Document {
+            policy: Cow::Borrowed(policy),
+            rule_holders: policy.rules.iter().map(|rule| rule.holder.clone()).collect(),
+            detached: Cow::Borrowed(detached),
+            lists: digests(new),
+        })?;
+        db.prepare_cached("REPLACE INTO generations VALUES (?, ?)")?
+            .execute(params![generation, document])?;
     }
     Ok(())
 }
 
-fn write_edit(
-    db: &Connection,
-    generation: u32,
-    set: &str,
-    prefix: Prefix,
-    edit: Option<Edit>,
-) -> rusqlite::Result<usize> {
-    let mut packed = Vec::new();
-    prefix.pack(&mut packed);
-    let (removed, expiry) = match edit {
-        Some(Edit::Added(expiry)) => (false, expiry.map(Time::millis)),
-        Some(Edit::Removed) => (true, None),
-        None => {
-            let sql = "DELETE FROM edits WHERE generation = ? AND set_name = ? AND prefix = ?";
-            return db.prepare_cached(sql)?.execute(params![generation, set, packed]);
-        }
-    };
-    db.prepare_cached("REPLACE INTO edits VALUES (?, ?, ?, ?, ?)")?
-        .execute(params![generation, set, packed, removed, expiry])
-}
-
 pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<Option<Layers>> {
-    let sql = "SELECT document FROM generations WHERE generation = ?";
-    let Some(document): Option<String> =
-        db.query_row(sql, [generation], |row| row.get(0)).optional()?
-    else {
-        return Ok(None);
+    let json = |table: &str| {
+        let sql = format!("SELECT document FROM {table} WHERE generation = ?");
+        db.query_row(&sql, [generation], |row| row.get::<_, String>(0))
     };
-    let document: Document = serde_json::from_str(&document)?;
-    let text = String::from_utf8(blobs.read(db, document.config_text)?)
-        .map_err(|_| Failure::Content("the stored config is not text".into()))?;
-    let source = Source { path: document.config_path, base_dir: document.config_base_dir };
-    let parsed = source.parse(text.into());
-    let mut layers =
-        parsed.map_err(|cause| Failure::Content(format!("the stored {cause}")))?.layers;
-    layers.runtime = document.runtime;
-
-    for (name, set) in &mut layers.sets {
-        if let Some(settings) = &set.config {
-            let digest = document.file_lists.get(name);
-            let digest =
-                digest.ok_or_else(|| Failure::Content(format!("set {name} has no list")))?;
-            set.file = config::with_inline(settings, blobs.read_list(db, *digest)?);
-        }
+    let Some(document) = json("generations").optional()? else { return Ok(None) };
+    let Document { policy, rule_holders, detached, lists } = serde_json::from_str(&document)?;
+    let mut layers = file_layer::from_json(&json("files")?)?;
+    layers.runtime = runtime_layer(policy.into_owned(), rule_holders, detached.into_owned());
+    for (set, holder, digest) in lists {
+        let list = blobs.read_list(db, digest)?;
+        let read_edits =
+            |entries: &mut _| Share { generation, set: &set, holder: &holder }.read(db, entries);
+        put_list(&mut layers, &set, &holder, list, read_edits)?;
     }
-    for (name, digest) in document.runtime_lists {
-        let mut entries = Entries::from(blobs.read_list(db, digest)?);
-        read_edits(db, generation, &name, &mut entries)?;
-        let set = layers.sets.entry(name).or_default();
-        (set.in_runtime, set.runtime) = (true, entries);
-    }
-    layers.resolve().map_err(|cause| Failure::Content(cause.message))?;
     Ok(Some(layers))
 }
 
-fn read_edits(
-    db: &Connection,
-    generation: u32,
-    set: &str,
-    entries: &mut Entries,
+pub fn runtime_layer(
+    mut policy: Policy,
+    rule_holders: impl IntoIterator<Item = Holder>,
+    detached: BTreeSet<DeviceName>,
+) -> Arc<RuntimeLayer> {
+    policy
+        .rules
+        .iter_mut()
+        .zip(rule_holders)
+        .for_each(|(rule, it)| Arc::make_mut(rule).holder = it);
+    Arc::new(RuntimeLayer { policy, detached })
+}
+
+/// `read_edits` is for a runtime holder: the file has none stored.
+pub fn put_list(
+    layers: &mut Layers,
+    name: &Name,
+    holder: &Holder,
+    list: Arc<List>,
+    read_edits: impl FnOnce(&mut Entries) -> StoreResult<()>,
 ) -> StoreResult<()> {
-    let sql = "SELECT prefix, removed, expires_at FROM edits WHERE generation = ? AND set_name = ?";
-    let mut query = db.prepare(sql)?;
-    let mut rows = query.query(params![generation, set])?;
-    while let Some(row) = rows.next()? {
-        let prefix = Prefix::unpack(&mut &row.get::<_, Vec<u8>>(0)?[..]);
-        let prefix =
-            prefix.ok_or_else(|| Failure::Content(format!("set {set} has a bad entry")))?;
-        let expiry = row.get::<_, Option<i64>>(2)?.map(Time::from_millis);
-        entries.put(prefix, if row.get(1)? { Edit::Removed } else { Edit::Added(expiry) });
+    let set = layers.sets.entry(name.clone()).or_default();
+    if holder != Holder::file() {
+        *set.held_by_mut(holder) = list.into();
+        return read_edits(set.held_by_mut(holder));
     }
+    let config = set
+        .config
+        .as_ref()
+        .ok_or_else(|| Failure::Content(format!("the config lacks set {name}")))?;
+    set.file = config.with_inline(list);
     Ok(())
 }

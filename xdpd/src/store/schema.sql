@@ -1,4 +1,4 @@
--- Version 1. A later version migrates from this one when it opens the file.
+-- The tables that are as version 1 had them. Version 2 is these and generations.sql.
 
 -- One row. The secret keys the flow and limiter hashes.
 CREATE TABLE daemon (
@@ -8,29 +8,13 @@ CREATE TABLE daemon (
     rejected TEXT
 ) STRICT;
 
--- Generation 0 is in force. Generation 1, if present, is what a rollback returns to.
-CREATE TABLE generations (
-    generation INTEGER PRIMARY KEY,
-    document TEXT NOT NULL
-) STRICT;
-
--- Config texts and packed lists, named by their SHA-256.
+-- Packed lists, named by their SHA-256.
 CREATE TABLE blobs (
     digest BLOB NOT NULL,
     part INTEGER NOT NULL,
     bytes BLOB NOT NULL,
     PRIMARY KEY (digest, part)
 ) STRICT;
-
--- Runtime entries added or removed one by one, on top of a set's list.
-CREATE TABLE edits (
-    generation INTEGER NOT NULL,
-    set_name TEXT NOT NULL,
-    prefix BLOB NOT NULL,
-    removed INTEGER NOT NULL,
-    expires_at INTEGER,
-    PRIMARY KEY (generation, set_name, prefix)
-) STRICT, WITHOUT ROWID;
 
 -- What a NIC setting was before xdpd changed it. The epoch is the boot and the network namespace.
 CREATE TABLE nic_settings (

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use nix::sys::statvfs::statvfs;
 
 use super::database::LOG_BYTES;
-use super::{Store, blobs, generation, generations};
-use crate::error::{Context, Kind, Result, bail, error};
-use crate::policy::{Digest, Entries, Layers, List};
+use super::saved::{Store, generations};
+use super::{blobs, edits, generation};
 use crate::state::State;
+use xdpd_policy::error::{Context, Kind, Result, bail, error};
+use xdpd_policy::{Digest, Entries, Layers, List};
 
 /// What a list has to leave free, for bans and for its own removal.
 const SPARE_BYTES: u64 = 256 << 10;
-/// Of an edit's row, besides the name of its set.
+/// Of an edit's row, besides the names of its set and its holder.
 const ROW_BYTES: usize = 48;
 /// So many rows are a ban, and may use the last of the room.
 const FEW_ROWS: usize = 256;
@@ -23,7 +24,7 @@ const FEW_ROWS: usize = 256;
 impl Store {
     /// The lists of `layers` that a save would have to write, if the disk has room for them.
     pub fn missing_lists(&self, layers: &Layers) -> Result<Vec<Arc<List>>> {
-        let lists = generation::lists(layers).concat().into_iter().map(|(_, list)| list.clone());
+        let lists = generation::lists(layers).map(|(_, _, list)| list.clone());
         let missing: Vec<_> = lists.filter(|it| !self.blobs.whole.contains(&it.digest())).collect();
         let bytes: u64 = missing.iter().map(|list| list.packed_len() as u64).sum();
         if bytes > 0 {
@@ -36,13 +37,13 @@ impl Store {
     /// Refuses a state whose lists, or whose many single entries, the disk has no room for.
     pub(super) fn check_room_for(&self, state: &State) -> Result<()> {
         self.missing_lists(&state.layers)?;
-        let (none, mut rows, mut bytes) = (Entries::default(), 0, 0);
-        for (old, new) in generations(self.saved.as_ref()).into_iter().zip(generations(Some(state)))
-        {
-            for (name, set) in new.into_iter().flat_map(|layers| &layers.sets) {
-                let old = old.and_then(|old| old.sets.get(name)).map_or(&none, |set| &set.runtime);
-                let added = set.runtime.edits_since(old).filter(|(_, edit)| edit.is_some()).count();
-                (rows, bytes) = (rows + added, bytes + added * (ROW_BYTES + name.len()));
+        let (mut rows, mut bytes) = (0, 0);
+        for (old, new) in self.stored().into_iter().zip(generations(Some(state))) {
+            for ((set, holder), shares) in generation::shares([old, new]) {
+                let [old, new] = shares.map(|it| it.unwrap_or(Entries::none()));
+                let added = new.edits_since(old).filter(|(_, edit)| edit.is_some()).count();
+                (rows, bytes) =
+                    (rows + added, bytes + added * (ROW_BYTES + set.len() + holder.len()));
             }
         }
         // They are one transaction, so all are in the log before any is in the database.
@@ -92,10 +93,13 @@ impl Store {
 
     /// Deletes a little of what no saved state names. False once nothing is left to delete.
     pub fn collect_garbage(&mut self) -> Result<bool> {
+        if self.sweep_a_little()? {
+            return Ok(true);
+        }
         let mut needed = HashSet::new();
         for layers in generations(self.saved.as_ref()).into_iter().flatten() {
-            needed.insert(blobs::digest(layers.file.text.as_bytes()));
-            needed.extend(generation::lists(layers).concat().iter().map(|(_, list)| list.digest()));
+            needed.extend(self.is_version_1.then(|| blobs::digest(layers.file.text.as_bytes())));
+            needed.extend(generation::lists(layers).map(|(_, _, list)| list.digest()));
         }
         // Small steps let bans come between. One step writes the least, because pages that are cut
         // off the file never reach the log.
@@ -110,6 +114,28 @@ impl Store {
             }
             Ok(has_deleted)
         })
+    }
+
+    /// Whether the rows of expired entries have become a good share of all, which a sweep goes through.
+    pub fn is_worth_sweeping(&self) -> bool {
+        let live =
+            generation::shares([None, self.stored()[0]]).into_values().filter_map(|it| it[1]);
+        self.stale_rows > 0 && self.stale_rows * 8 >= live.map(Entries::singles_len).sum()
+    }
+
+    /// False if no sweep is under way.
+    fn sweep_a_little(&mut self) -> Result<bool> {
+        if self.sweep.is_none() && self.is_worth_sweeping() {
+            (self.sweep, self.stale_rows) = (Some(Default::default()), 0);
+        }
+        let Some((from, saved)) = self.sweep.clone().zip(self.stored()[0].cloned()) else {
+            return Ok(false);
+        };
+        self.has_freed_pages = true;
+        self.sweep = self.without_waiting_for_the_disk(|store| {
+            edits::sweep(&store.db, generation::CURRENT, &saved, &from)
+        })?;
+        Ok(true)
     }
 
     /// As a large transaction leaves it, even one that failed.

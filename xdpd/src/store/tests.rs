@@ -3,9 +3,13 @@ use std::sync::Arc;
 
 use super::{Store, path_in};
 use crate::config::Source;
-use crate::policy::tests::prefix;
-use crate::policy::{List, Name, Time};
 use crate::state::{Pending, State};
+use xdpd_policy::error::error;
+use xdpd_policy::{Holder, List, Name, Time};
+
+fn prefix(text: &str) -> xdpd_lists::Prefix {
+    text.parse::<xdpd_lists::Block>().unwrap().prefixes().next().unwrap()
+}
 
 /// Uses every table, and every key of a generation's document.
 fn sample() -> State {
@@ -22,11 +26,11 @@ fn sample() -> State {
         rules = [{ name = 'a', src = '@bad', dport = [1, '5-9'], limit = { rate = '9/s' }, action = 'cpu:w' }]",
     )
     .unwrap();
-    let block = layers.sets.get_mut(&Name::block()).unwrap();
-    block.in_runtime = true;
-    block.runtime = Arc::new(List::new(vec![prefix("10.0.0.0/8"), prefix("2001:db8::/32")])).into();
-    block.runtime.remove(prefix("10.0.0.0/8"));
-    block.runtime.add(prefix("203.0.113.9"), Some(Time::from_millis(4_000_000_000_000)));
+    Arc::make_mut(&mut runtime.policy.rules[0]).holder = Holder::operator().clone();
+    let block = layers.sets.get_mut(&Name::block()).unwrap().held_by_mut(Holder::operator());
+    *block = Arc::new(List::new(vec![prefix("10.0.0.0/8"), prefix("2001:db8::/32")])).into();
+    block.remove(prefix("10.0.0.0/8"));
+    block.add(prefix("203.0.113.9"), Some(Time::from_millis(4_000_000_000_000)));
     let pending = Some(Pending::resume(Time::from_millis(4_100_000_000_000), None, before));
     State { revision: 7, layers, pending, rejected: None }
 }
@@ -73,7 +77,7 @@ fn a_save_whose_work_fails_leaves_no_trace() {
         for file in std::fs::read_dir(dir.path()).unwrap().map(Result::unwrap) {
             std::fs::copy(file.path(), crashed.path().join(file.file_name())).unwrap();
         }
-        Err(crate::error::error!(Failed, "the kernel says no"))
+        Err(error!(Failed, "the kernel says no"))
     });
     assert_eq!(outcome.unwrap_err().message, "the kernel says no");
     assert_holds(crashed.path(), &state);
@@ -83,8 +87,60 @@ fn a_save_whose_work_fails_leaves_no_trace() {
 
 /// The file is a database as version 1 wrote it. It must never be regenerated.
 #[test]
-fn a_database_of_version_1_opens_whole() {
-    let dir = tempfile::tempdir().unwrap();
+fn a_database_of_version_1_opens_whole_and_is_migrated_by_the_first_save() {
+    let (dir, state) = (tempfile::tempdir().unwrap(), sample());
     std::fs::write(path_in(dir.path()), include_bytes!("version-1.db")).unwrap();
-    assert_holds(dir.path(), &sample());
+    let mut store = Store::open(dir.path()).unwrap();
+    while store.collect_garbage().unwrap() {}
+    store.save_after(&state, || Err(error!(Failed, "the kernel says no"))).unwrap_err();
+    assert!(!store.is_at(state.revision));
+    drop(store);
+    assert_holds(dir.path(), &state);
+
+    let mut store = Store::open(dir.path()).unwrap();
+    store.save(&store.saved().unwrap().clone()).unwrap();
+    while store.collect_garbage().unwrap() {}
+    drop(store);
+    assert!(Store::open(dir.path()).unwrap().is_at(state.revision));
+    assert_holds(dir.path(), &state);
+}
+
+#[test]
+fn holders_and_the_files_layer_are_kept_without_its_text() {
+    let (dir, mut state) = (tempfile::tempdir().unwrap(), sample());
+    let jail: Holder = "jail:sshd".parse().unwrap();
+    let block = state.layers.sets.get_mut(&Name::block()).unwrap();
+    block.held_by_mut(&jail).add(prefix("203.0.113.9"), None);
+    Arc::make_mut(&mut Arc::make_mut(&mut state.layers.runtime).policy.rules[0]).holder = jail;
+    Arc::make_mut(&mut state.layers.file).text = "no later release could parse this".into();
+    Store::open(dir.path()).unwrap().save(&state).unwrap();
+    assert_holds(dir.path(), &state);
+}
+
+#[test]
+fn the_rows_of_expired_entries_are_swept_and_never_hide_a_listed_prefix() {
+    let rows = |store: &Store| {
+        let sql = "SELECT count(*) FROM edits WHERE generation = 0";
+        store.db.query_row(sql, [], |row| row.get::<_, u32>(0)).unwrap()
+    };
+    for loads_a_list in [false, true] {
+        let (dir, mut state) = (tempfile::tempdir().unwrap(), sample());
+        let mut store = Store::open(dir.path()).unwrap();
+        store.save(&state).unwrap();
+        let count = state.layers.expire_entries(Time::from_millis(i64::MAX), usize::MAX);
+        store.note_expiry(&state.layers.sets, count);
+        store.save(&state).unwrap();
+        assert_eq!((count, rows(&store)), (1, 2));
+        if loads_a_list {
+            let block = state.layers.sets.get_mut(&Name::block()).unwrap();
+            *block.held_by_mut(Holder::operator()) =
+                Arc::new(List::new(vec![prefix("203.0.113.9")])).into();
+            store.save(&state).unwrap();
+        } else {
+            while store.collect_garbage().unwrap() {}
+        }
+        assert_eq!(rows(&store), u32::from(!loads_a_list));
+        drop(store);
+        assert_holds(dir.path(), &state);
+    }
 }

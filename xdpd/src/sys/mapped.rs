@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
@@ -13,7 +14,7 @@ use super::bpf::{MapShape, create_map};
 pub const MAPPABLE: u32 = 1 << 10;
 
 pub struct MappedArray {
-    fd: OwnedFd,
+    fd: Arc<OwnedFd>,
     memory: MmapRaw,
 }
 
@@ -27,7 +28,12 @@ impl MappedArray {
 
     /// The kernel refuses a length beyond the map's.
     pub fn of(fd: OwnedFd, bytes: usize) -> io::Result<Self> {
-        Ok(Self { memory: MmapOptions::new().len(bytes).map_raw(&fd)?, fd })
+        Ok(Self { memory: MmapOptions::new().len(bytes).map_raw(&fd)?, fd: Arc::new(fd) })
+    }
+
+    /// Keeps the map without its mapping, and tells it from any other.
+    pub fn handle(&self) -> &Arc<OwnedFd> {
+        &self.fd
     }
 
     pub fn long_words(&self) -> &[AtomicU64] {

@@ -23,6 +23,8 @@ pub struct Packet {
     pub tags: Vec<(u16, u16)>,
     pub src: IpAddr,
     pub dst: IpAddr,
+    /// With the two bits of ECN.
+    pub traffic_class: u8,
     pub hop_limit: u8,
     /// Words of IPv4 options.
     pub options: u8,
@@ -35,6 +37,8 @@ pub struct Packet {
     pub dport: u16,
     /// TCP's flags, or ICMP's type.
     pub flags: u8,
+    pub window: u16,
+    pub icmp_code: u8,
     pub payload: Vec<u8>,
 }
 
@@ -46,6 +50,7 @@ impl Default for Packet {
             tags: Vec::new(),
             src: Ipv4Addr::new(198, 18, 0, 2).into(),
             dst: Ipv4Addr::new(198, 18, 0, 1).into(),
+            traffic_class: 0,
             hop_limit: 64,
             options: 0,
             extensions: Vec::new(),
@@ -54,6 +59,8 @@ impl Default for Packet {
             sport: 40000,
             dport: 9,
             flags: 0,
+            window: u16::MAX,
+            icmp_code: 0,
             payload: vec![0; 18],
         }
     }
@@ -96,7 +103,7 @@ impl Packet {
         let (offset, more) = self.fragment.unwrap_or_default();
         if self.src.is_ipv4() {
             let length = 20 + 4 * usize::from(self.options);
-            let mut header = vec![0x45 + self.options, 0];
+            let mut header = vec![0x45 + self.options, self.traffic_class];
             for word in [(length + transport.len()) as u16, 1, offset | u16::from(more) << 13] {
                 header.extend(word.to_be_bytes());
             }
@@ -122,7 +129,8 @@ impl Packet {
             (next, rest) = (kind, [header, rest].concat());
         }
         let length = (rest.len() as u16).to_be_bytes();
-        [&[0x60, 0, 0, 0][..], &length, &[next, self.hop_limit], &addresses, &rest].concat()
+        let start = (6 << 28 | u32::from(self.traffic_class) << 20).to_be_bytes();
+        [&start[..], &length, &[next, self.hop_limit], &addresses, &rest].concat()
     }
 
     fn transport(&self) -> Vec<u8> {
@@ -130,8 +138,12 @@ impl Packet {
         let udp_length = (8 + self.payload.len() as u16).to_be_bytes();
         let (header, sum_at) = match self.proto {
             UDP => ([&ports[..], &udp_length, &[0, 0]].concat(), 6),
-            TCP => ([&ports[..], &[0; 8], &[0x50, self.flags, 0xFF, 0xFF], &[0; 4]].concat(), 16),
-            ICMP | ICMPV6 => ([&[self.flags][..], &[0; 7]].concat(), 2),
+            TCP => (
+                [&ports[..], &[0; 8], &[0x50, self.flags], &self.window.to_be_bytes(), &[0; 4]]
+                    .concat(),
+                16,
+            ),
+            ICMP | ICMPV6 => ([&[self.flags, self.icmp_code][..], &[0; 6]].concat(), 2),
             SCTP => return [&ports[..], &[0; 8], &self.payload].concat(),
             _ => return self.payload.clone(),
         };

@@ -43,6 +43,15 @@ impl Lab {
         path
     }
 
+    /// Makes the devices `many0` and so on, whose peers stay in the lab. Returns a config that has them.
+    pub fn many_veths(&self, count: usize) -> String {
+        let pair =
+            |n| format!("link add many{n} up type veth peer name far{n}\nlink set far{n} up\n");
+        let batch = self.write("veths", (0..count).map(pair).collect::<String>());
+        run(&format!("ip -batch {}", batch.display()));
+        (0..count).map(|n| format!("[interfaces.many{n}]\n")).collect()
+    }
+
     /// A new host on `ethN`, in 198.18.N.0/24. The lab is host 1 there, and the peer host 2.
     pub fn peer(&self, number: u8) -> Peer {
         let peer = Peer { namespace: Namespace::create(), number, device: format!("eth{number}") };

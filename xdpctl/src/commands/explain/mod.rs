@@ -39,7 +39,7 @@ pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> R
     let (frames, queue) = mpsc::channel(FRAMES_PER_MESSAGE);
     let reader = pcap.map(|path| spawn_reader(&path, frames)).transpose()?;
     if reader.is_none() {
-        opening.push(ExplainRequest { packets: vec![packet.into()], ..Default::default() });
+        opening.push(ExplainRequest { packets: vec![packet.0], ..Default::default() });
     }
     let (requests, batches) = mpsc::channel(1);
     let (labels, mut unanswered) = mpsc::unbounded_channel();

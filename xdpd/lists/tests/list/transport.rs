@@ -88,10 +88,10 @@ fn small_files_decode_strictly() {
     }
     assert_eq!(
         decode_text(b"a\n# caf\xe9\n").unwrap_err(),
-        "line 2: byte 0xe9 is not UTF-8 (Latin-1, perhaps): save the file as UTF-8"
+        "line 2: the text is not valid UTF-8: save the file as UTF-8"
     );
     assert_eq!(
         decode_text(b"\xff\xfe\n\0\0\xd8").unwrap_err(),
-        "line 2: the text is not valid UTF-16: save the file as UTF-8"
+        "line 2: the text is not valid UTF-16LE: save the file as UTF-8"
     );
 }

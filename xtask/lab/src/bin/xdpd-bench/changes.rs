@@ -1,36 +1,35 @@
-//! How soon a ban or a rule is in force.
+//! How soon a ban is in force.
 
 use std::net::Ipv4Addr;
 use std::time::Instant;
 
 use tokio::runtime::{Builder, Runtime};
+use xdpd_lab::Program;
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Program, classbench, run};
 use xdpd_proto::v1::AddEntriesRequest;
 
-use crate::figure::{Figure, grouped};
+use crate::figure::Figure;
 use crate::prefixes::{List, lines};
-use crate::report::{Goal, Report, row};
+use crate::report::{Goal, Report};
 use crate::subject::{Host, Subject, xdp_filter};
-use crate::{nft, rules};
 
 const ROUNDS: usize = 5;
 
-fn runtime() -> Runtime {
+pub fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-fn seconds(work: impl FnOnce()) -> f64 {
+pub fn seconds(work: impl FnOnce()) -> f64 {
     let start = Instant::now();
     work();
     start.elapsed().as_secs_f64()
 }
 
-fn ban_of(host: Ipv4Addr) -> AddEntriesRequest {
+pub fn ban_of(host: Ipv4Addr) -> AddEntriesRequest {
     AddEntriesRequest { set: "block".into(), entries: vec![host.to_string()], ..Default::default() }
 }
 
-fn verdict(program: &Program, source: Ipv4Addr) -> u32 {
+pub fn verdict(program: &Program, source: Ipv4Addr) -> u32 {
     program.verdict(&Packet { src: source.into(), ..Packet::default() }.bytes())
 }
 
@@ -44,7 +43,6 @@ fn strangers(list: &List, count: usize) -> Vec<Ipv4Addr> {
     unlisted.take(count).collect()
 }
 
-/// Only the first ban finds the empty set truly empty, and it loads a program: the median hides it.
 pub fn ban(report: &mut Report) {
     const BANS: usize = 40;
     let (list, runtime) = (List::ipv4(1_000_000), runtime());
@@ -95,29 +93,4 @@ pub fn stream(report: &mut Report) {
     assert!(sources.iter().all(|&source| verdict(&program, source) == Program::DROP));
     let peer = ("an `xdp-filter ip` loop", &theirs);
     report.compare("Streamed bans, durable", "/s", &ours, peer, Goal::AtLeast(200.0));
-}
-
-/// From the start of each command to its end, by when the rule must be in force.
-pub fn rule_change(report: &mut Report) {
-    let all = classbench::load("acl1_10k");
-    for count in [10, 1000, 10_000] {
-        let rules = &all[..count.min(all.len())];
-        let policy = rules::policy(rules);
-        let host = Host::start(2, &format!("[interfaces.eth0]\ndefault = 'drop'\n{policy}"), &[]);
-        nft::ingress("eth1", &nft::classbench(rules));
-        let (mut ours, mut theirs) = (Figure::default(), Figure::default());
-        for port in 1..=ROUNDS as u16 {
-            let frame = Packet { dport: port, ..Packet::default() }.bytes();
-            let add = format!("rule add new{port} --proto udp --dport {port} --action tx");
-            ours.0.push(1e3 * seconds(|| drop(host.daemon.ctl(&add))));
-            assert_eq!(host.daemon.program("eth0").verdict(&frame), Program::TX);
-            let insert = format!("nft insert rule netdev bench filter udp dport {port} drop");
-            theirs.0.push(1e3 * seconds(|| drop(run(&insert))));
-        }
-        report.add(
-            "rule-change",
-            &["Rules", "`xdpctl rule add`, ms", "`nft insert rule`, ms", "Ratio"],
-            row![grouped(rules.len()), ours, theirs, ours.over(&theirs)],
-        );
-    }
 }

@@ -1,4 +1,4 @@
-//! Times programs on varied frames, through the driver in `xdp-ebpf/rivals/driver.rs`.
+//! Times programs on varied frames, through the driver in `xdp-ebpf/baselines/driver.rs`.
 
 use std::thread;
 
@@ -10,7 +10,7 @@ use xdpd_lab::{Program, pin_to_cpu};
 use crate::figure::Figure;
 use crate::layout::{Cursor, LAP, PAGE, Page};
 use crate::report::isolated;
-use crate::subject::{Subject, Tally, load_program, load_rivals};
+use crate::subject::{Subject, Tally, load_baselines, load_program};
 use crate::sys::Counter;
 use crate::workload::{FEW, Workload};
 
@@ -84,7 +84,7 @@ impl<'a> Runner<'a> {
         let frames = workload.patches.len();
         assert!(frames.is_power_of_two() && frames >= SAMPLE);
         let mut object =
-            load_rivals(&[("PATCHES", frames / PAGE), ("LAPS", MAX_LAPS as usize + 1)]);
+            load_baselines(&[("PATCHES", frames / PAGE), ("LAPS", MAX_LAPS as usize + 1)]);
         let mut pages = Array::<_, Page>::try_from(object.map_mut("PATCHES").unwrap()).unwrap();
         for (index, page) in workload.patches.as_chunks().0.iter().enumerate() {
             pages.set(index as u32, page, 0).unwrap();

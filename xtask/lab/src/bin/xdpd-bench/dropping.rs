@@ -10,7 +10,7 @@ use xdpd_lab::{Daemon, Lab, Peer, Program, classbench};
 use crate::figure::Figure;
 use crate::flood::{Flood, ROUND, ROUNDS, Service, settled};
 use crate::report::{Cell, Goal, Report, isolated, row};
-use crate::subject::{attach_rival, tally};
+use crate::subject::{attach_baseline, tally};
 use crate::{nft, packets, rules};
 
 pub const SENDER_BOUND: &str = "sender-bound";
@@ -61,7 +61,7 @@ fn behind<T: Send>(
                 })
             }
             Guard::Floor => {
-                let object = attach_rival("count_and_drop", "eth0");
+                let object = attach_baseline("count_and_drop", "eth0");
                 Box::new(move || {
                     let map = PerCpuArray::<_, [u64; 2]>::try_from(object.map("COUNTED").unwrap());
                     map.unwrap().get(&0, 0).unwrap().iter().map(|cpu| cpu[0]).sum()

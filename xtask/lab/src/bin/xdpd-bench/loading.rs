@@ -20,7 +20,7 @@ fn number(text: &str, key: &str) -> Option<f64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
 }
 
-fn memory(pid: u32, key: &str) -> f64 {
+pub fn memory(pid: u32, key: &str) -> f64 {
     number(&fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), key).unwrap() / 1024.0
 }
 

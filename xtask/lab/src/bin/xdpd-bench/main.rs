@@ -7,7 +7,7 @@ mod figure;
 mod flood;
 // Some of it is for the driver alone.
 #[allow(dead_code)]
-#[path = "../../../../../xdp-ebpf/rivals/layout.rs"]
+#[path = "../../../../../xdp-ebpf/baselines/layout.rs"]
 mod layout;
 mod loading;
 mod nft;
@@ -16,9 +16,12 @@ mod packets;
 mod plot;
 mod prefixes;
 mod redirecting;
+mod release;
 mod report;
+mod rule_changes;
 mod rules;
 mod scaling;
+mod stalls;
 mod steps;
 mod subject;
 mod sys;
@@ -42,6 +45,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("sources", "10,000 addresses, against xdp-filter", packets::sources),
     // These come before the large LPM tries, whose freed nodes could scatter a small one's.
     ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
+    ("release", "a packet's cost, against the release", release::datapath),
     ("rules", "cost against rules", scaling::rules),
     ("ipv4", "a million IPv4 prefixes, against the kernel's LPM trie", packets::ipv4),
     ("ipv6", "200,000 IPv6 prefixes, against the kernel's LPM trie", packets::ipv6),
@@ -56,7 +60,9 @@ const EXPERIMENTS: &[Experiment] = &[
     ("prefixes", "cost against prefixes, for each kind of table", scaling::prefixes),
     ("steps", "each step's cost, on one CPU and on two", steps::steps),
     ("tracepoints", "each tracepoint's cost", tracepoints::tracepoints),
-    ("rule-change", "the time until a new rule is in force", changes::rule_change),
+    ("rule-change", "the time until a new rule is in force", rule_changes::rule_change),
+    ("interfaces", "changes with 200 interfaces, against those with one", rule_changes::interfaces),
+    ("slowest-ban", "the slowest ban during other work, against an idle one", stalls::slowest_ban),
     ("idle", "the idle daemon's memory and CPU", loading::idle),
     ("drop", "drop rate and CPU use on veth", dropping::drop_rate),
     ("forwarding", "forwarding on veth, against routing and a bridge", redirecting::forwarding),

@@ -1,4 +1,4 @@
-//! The programs that are timed: xdpd's, xdp-filter's, and the baselines in `xdp-ebpf/rivals`.
+//! The programs that are timed: xdpd's, xdp-filter's, and the baselines in `xdp-ebpf/baselines`.
 
 use std::any::Any;
 use std::process::Command;
@@ -40,12 +40,27 @@ pub struct Host {
 impl Host {
     /// `files` are the lists that the config names.
     pub fn start(devices: u8, config: &str, files: &[(String, String)]) -> Self {
+        Self::of_build("xdpd", devices, config, files)
+    }
+
+    /// `xdpd` is the daemon's path among the built programs.
+    pub fn of_build(xdpd: &str, devices: u8, config: &str, files: &[(String, String)]) -> Self {
         let lab = Lab::enter();
         let peers = (0..devices).map(|number| lab.peer(number)).collect();
         for (name, text) in files {
             lab.write(name, text);
         }
-        Self { daemon: Daemon::start(&lab, config), peers, lab }
+        let mut daemon = Daemon::new(&lab, config);
+        daemon.launcher = vec![binary(xdpd)];
+        daemon.resume();
+        Self { daemon, peers, lab }
+    }
+
+    /// With so many interfaces, called `many0` and so on.
+    pub fn with_interfaces(count: usize, config: &str) -> Self {
+        let lab = Lab::enter();
+        let daemon = Daemon::start(&lab, &(lab.many_veths(count) + config));
+        Self { daemon, peers: Vec::new(), lab }
     }
 }
 
@@ -57,21 +72,21 @@ pub fn tally(daemon: &Daemon) -> Tally {
 }
 
 /// The program stays attached for as long as the result is kept.
-pub fn attach_rival(name: &str, device: &str) -> Ebpf {
-    let mut object = load_rivals(&[]);
+pub fn attach_baseline(name: &str, device: &str) -> Ebpf {
+    let mut object = load_baselines(&[]);
     load_program(&mut object, name);
     let program: &mut Xdp = object.program_mut(name).unwrap().try_into().unwrap();
     program.attach(device, XdpMode::Driver).unwrap();
     object
 }
 
-/// The object of rivals, with the given maps resized.
-pub fn load_rivals(sizes: &[(&str, usize)]) -> Ebpf {
+/// The object of baselines, with the given maps resized.
+pub fn load_baselines(sizes: &[(&str, usize)]) -> Ebpf {
     let mut loader = EbpfLoader::new();
     for &(map, entries) in sizes {
         loader.map_max_entries(map, entries as u32);
     }
-    loader.load_file(binary("rivals.bpf.o")).unwrap()
+    loader.load_file(binary("baselines.bpf.o")).unwrap()
 }
 
 pub fn load_program(object: &mut Ebpf, name: &str) -> Program {
@@ -153,14 +168,14 @@ impl Subject {
         subject
     }
 
-    fn rival(mut object: Ebpf, name: &str, keeps: impl Any) -> Self {
+    fn baseline(mut object: Ebpf, name: &str, keeps: impl Any) -> Self {
         let program = load_program(&mut object, name);
         Self { program, frags: false, counters: None, _keeps: Box::new((object, keeps)) }
     }
 
     pub fn lpm(list: &List) -> Self {
         fn fill<const BYTES: usize>(name: &str, list: &List) -> Ebpf {
-            let mut object = load_rivals(&[(name, list.prefixes.len())]);
+            let mut object = load_baselines(&[(name, list.prefixes.len())]);
             let mut trie = LpmTrie::try_from(object.map_mut(name).unwrap()).unwrap();
             for prefix in &list.prefixes {
                 let bytes: [u8; BYTES] =
@@ -170,16 +185,16 @@ impl Subject {
             object
         }
         match list.is_ipv4() {
-            true => Self::rival(fill::<4>("LPM4", list), "lpm4", ()),
-            false => Self::rival(fill::<16>("LPM6", list), "lpm6", ()),
+            true => Self::baseline(fill::<4>("LPM4", list), "lpm4", ()),
+            false => Self::baseline(fill::<16>("LPM6", list), "lpm6", ()),
         }
     }
 
     pub fn hash(hosts: &List) -> Self {
-        let mut object = load_rivals(&[("HASH4", hosts.prefixes.len())]);
+        let mut object = load_baselines(&[("HASH4", hosts.prefixes.len())]);
         let mut map = HashMap::try_from(object.map_mut("HASH4").unwrap()).unwrap();
         hosts.prefixes.iter().for_each(|host| map.insert(host.first as u32, 1u8, 0).unwrap());
-        Self::rival(object, "hash4", ())
+        Self::baseline(object, "hash4", ())
     }
 
     /// The 24-8 table, in an array map.
@@ -199,29 +214,29 @@ impl Subject {
                 table[(65_536 + group as usize) * 256..][first % 256..=last % 256].fill(1);
             }
         }
-        let mut object = load_rivals(&[("FLAT4", table.len() / 256)]);
+        let mut object = load_baselines(&[("FLAT4", table.len() / 256)]);
         let mut map = Array::<_, [u32; 256]>::try_from(object.map_mut("FLAT4").unwrap()).unwrap();
         for (index, row) in table.as_chunks().0.iter().enumerate() {
             map.set(index as u32, row, 0).unwrap();
         }
-        Self::rival(object, "flat4", ())
+        Self::baseline(object, "flat4", ())
     }
 
     pub fn counter() -> Self {
-        Self::rival(load_rivals(&[]), "count_and_drop", ())
+        Self::baseline(load_baselines(&[]), "count_and_drop", ())
     }
 
     /// Steers flows to CPUs 0 and 1.
     pub fn minimal_cpu() -> Self {
-        let mut object = load_rivals(&[]);
+        let mut object = load_baselines(&[]);
         let mut cpus = CpuMap::try_from(object.map_mut("CPUS").unwrap()).unwrap();
         (0..2).for_each(|cpu| cpus.set(cpu, 2048, None, 0).unwrap());
-        Self::rival(object, "flow_to_cpu", ())
+        Self::baseline(object, "flow_to_cpu", ())
     }
 
     /// Steers flows to two devices.
     pub fn minimal_forward() -> Self {
-        let (lab, mut object) = (Lab::enter(), load_rivals(&[]));
+        let (lab, mut object) = (Lab::enter(), load_baselines(&[]));
         let peers = [0, 1].map(|number| lab.peer(number));
         let mut devices = DevMap::try_from(object.map_mut("DEVICES").unwrap()).unwrap();
         for peer in &peers {
@@ -230,6 +245,6 @@ impl Subject {
         }
         // With no daemon in it, the namespace would end when this thread enters the next one.
         let namespace = std::fs::File::open("/proc/thread-self/ns/net").unwrap();
-        Self::rival(object, "flow_to_device", (peers, lab, namespace))
+        Self::baseline(object, "flow_to_device", (peers, lab, namespace))
     }
 }

@@ -10,7 +10,7 @@ use crate::figure::Figure;
 use crate::flood::Flood;
 use crate::loading::open_maps;
 use crate::report::{Report, row};
-use crate::subject::{Host, attach_rival};
+use crate::subject::{Host, attach_baseline};
 use crate::sys;
 
 /// A tracepoint, the traffic that fires it, the action for that, and the metric that proves it.
@@ -62,7 +62,7 @@ fn added_cost(name: &str, action: &str, metric: Option<&str>) -> Figure {
     );
     let host = Host::start(3, &config, &[]);
     // With no program to call, the driver aborts.
-    let _stranger = attach_rival("drive", "eth2");
+    let _stranger = attach_baseline("drive", "eth2");
     if name == "xdp_cpumap_kthread" {
         hurry_pool_thread(&host);
     }

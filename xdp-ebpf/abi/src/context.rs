@@ -1,0 +1,145 @@
+//! What the stages know of the packet in hand. Each CPU has one [`Context`], which outlives a tail
+//! call and takes no stack.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::fields::FIELDS;
+
+/// An address at the top of 128 bits.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Address {
+    pub high: u64,
+    pub low: u64,
+}
+
+impl Address {
+    #[inline(always)]
+    pub fn v4(wire: u32) -> Self {
+        Self { high: u64::from(wire).swap_bytes(), low: 0 }
+    }
+
+    #[inline(always)]
+    pub fn v6([high, low]: [u64; 2]) -> Self {
+        Self { high: u64::from_be(high), low: u64::from_be(low) }
+    }
+}
+
+/// A parsed frame. It holds no pointer, so it is the same for an XDP buffer and for an skb. A
+/// number that the frame lacks is `NO_BYTE` or `NO_SHORT`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Packet {
+    /// A frame that is not IP has its MAC addresses here, to be hashed.
+    pub src: Address,
+    pub dst: Address,
+    /// The constants below.
+    pub traits: u32,
+    /// Of all the frame's buffers. The parser is given this.
+    pub frame_length: u32,
+    /// Where the transport header starts; in a frame that is not IP, what follows the tags.
+    pub transport_offset: u32,
+    pub vlan: u32,
+    pub ether_type: u32,
+    /// The protocol after the extension headers.
+    pub proto: u32,
+    pub sport: u32,
+    pub dport: u32,
+    /// The start of the IP header, and of a TCP or ICMP header, as they are on the wire.
+    pub ip_header: [u32; 4],
+    pub transport_header: [u32; 4],
+}
+
+impl Packet {
+    /// The source could be read. The rest of the header may still be malformed.
+    pub const IPV4: u32 = 1;
+    pub const IPV6: u32 = 2;
+    pub const IP: u32 = Self::IPV4 | Self::IPV6;
+    pub const FRAGMENT: u32 = 4;
+    /// ARP, neighbour discovery, MLD or LACP.
+    pub const NEIGHBOR: u32 = 8;
+    /// It has that header, which a later fragment does not.
+    pub const TCP: u32 = 16;
+    pub const ICMP: u32 = 32;
+    /// The other fields hold what could be read.
+    pub const MALFORMED: u32 = 64;
+}
+
+/// Why a packet ended as it did, for captures and explanations.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Trace {
+    /// The value of an [`Outcome`](crate::outcomes::Outcome).
+    pub outcome: u32,
+    /// The matching rule's slot plus one, or zero.
+    pub rule: u32,
+    /// The CPU, the device slot, or the index of the device that a route leads to.
+    pub member: u32,
+    /// Not zero if it took the interface's `neighbors` action in place of a drop.
+    pub spared: u16,
+    /// The interface's slot, for a packet that is observed.
+    pub interface: u16,
+}
+
+/// A search among more than 64 rules, which goes on over several calls.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Search {
+    /// The words of the present group of 64 that are still to be read.
+    pub candidates: u64,
+    pub next_group: u64,
+    /// The offset of the best match's action so far, or zero, and its priority.
+    pub best: u32,
+    pub best_priority: u32,
+    /// The offset of the row that each field selects, and of those for the source's sets and the
+    /// destination's.
+    pub rows: [u32; FIELDS.next_multiple_of(2)],
+    pub set_rows: [u32; 2],
+}
+
+/// What a link's entry program writes: the link's number, and whether it is in generic mode.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Arrival(pub u32);
+
+impl Arrival {
+    pub const fn new(link: u32, generic: bool) -> Self {
+        Self(link << 2 | generic as u32)
+    }
+
+    #[inline(always)]
+    pub const fn link(self) -> u32 {
+        self.0 >> 2
+    }
+
+    #[inline(always)]
+    pub const fn is_generic(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Context {
+    pub arrival: Arrival,
+    /// The link's [`Selector`](crate::tables::Selector), as the packet found it.
+    pub selector: u32,
+    pub packet: Packet,
+    pub trace: Trace,
+    /// The packet inside a tunnel, while its flow is hashed.
+    pub inner: Packet,
+    pub search: Search,
+}
+
+/// The version of what entry programs rely on: this size, an [`Arrival`] at its start, and the link's
+/// number as its place in the program array. A new one replaces the program on every link.
+pub const ENTRY_LAYOUT: u32 = 1;
+pub type ContextRoom = [u64; 256];
+
+const _: () = assert!(size_of::<Context>() <= size_of::<ContextRoom>());
+
+/// Room for the links of an old and a new policy side by side.
+pub const LINKS: u32 = 1024;
+/// The program array has each link's first stage, then the observer, then other stages.
+pub const OBSERVER_SLOT: u32 = LINKS;
+pub const PROGRAM_SLOTS: u32 = 4 * LINKS;

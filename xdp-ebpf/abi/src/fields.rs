@@ -1,0 +1,145 @@
+//! The one table of what a rule can match. The config file, the API, the CLI, the compiler and the
+//! programs all follow it.
+
+/// Calls a macro with every row, in the order of a packet's headers: the variant, the key, the
+/// [`Layer`] that has the field, its [`Syntax`], and the placeholder and help of its flag.
+#[macro_export]
+macro_rules! match_fields {
+    ($apply:ident) => {
+        $apply! {
+            RxQueue rx_queue (Link, Number(65535), "N", "Receive queues")
+            SrcMac src_mac (Link, Mac, "MAC", "Source MAC address")
+            DstMac dst_mac (Link, Mac, "MAC", "Destination MAC address")
+            Vlan vlan (Link, Number(4095), "ID", "The outermost tag's id")
+            EtherType ether_type (Link, EtherType, "TYPE", "The type after the tags: a name like arp, or a number like 0x88cc")
+            Src src (Ip, Address, "ADDR", "Source address, prefix, first-last or @set")
+            Dst dst (Ip, Address, "ADDR", "Destination, likewise")
+            Proto proto (Ip, Protocol, "PROTO", "Protocol name or number")
+            Dscp dscp (Ip, Number(63), "N", "Differentiated services code point: number or range")
+            Length length (Ip, Number(65535), "N", "Of the IP packet: number or range")
+            HopLimit hop_limit (Ip, Number(255), "N", "TTL or hop limit: number or range")
+            Fragment fragment (Ip, Boolean, "BOOL", "true for every fragment, false for unfragmented packets")
+            Sport sport (Ports, Number(65535), "PORT", "Source port or range")
+            Dport dport (Ports, Number(65535), "PORT", "Destination port or range")
+            TcpFlags tcp_flags (Tcp, TcpFlags, "FLAGS", "Like 'syn,!ack'; repeat the flag for alternatives")
+            TcpWindow tcp_window (Tcp, Number(65535), "N", "TCP's window, unscaled: number or range")
+            IcmpType icmp_type (Icmp, Number(255), "N", "Number or range; needs --proto icmp or icmpv6")
+            IcmpCode icmp_code (Icmp, Number(255), "N", "Number or range; needs --proto icmp or icmpv6")
+        }
+    };
+}
+
+/// The header that a packet must have for a field to match at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    Link,
+    Ip,
+    /// TCP, UDP or SCTP.
+    Ports,
+    Tcp,
+    /// ICMP or ICMPv6.
+    Icmp,
+}
+
+/// How a field's values are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syntax {
+    /// A number up to this one, or a range.
+    Number(u32),
+    Boolean,
+    Protocol,
+    EtherType,
+    TcpFlags,
+    Address,
+    Mac,
+}
+
+/// The kind of table that takes a field's value to the rules that it satisfies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// 257 entries, the last for [`NO_BYTE`].
+    Byte,
+    /// 257 offsets of pages of 256 entries, the last for [`NO_SHORT`].
+    Short,
+    Trie,
+}
+
+/// The value of an 8-bit field that the packet does not have.
+pub const NO_BYTE: u32 = 0x100;
+/// The same for a 16-bit field.
+pub const NO_SHORT: u32 = 0x1_0000;
+
+macro_rules! define {
+    ($($variant:ident $key:ident ($layer:ident, $syntax:expr, $placeholder:literal, $help:literal))+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Field {
+            $($variant),+
+        }
+
+        pub const FIELDS: usize = [$(Field::$variant),+].len();
+
+        impl Field {
+            pub const ALL: [Self; FIELDS] = [$(Self::$variant),+];
+
+            /// Its name in the config file and the API.
+            pub const fn key(self) -> &'static str {
+                match self {
+                    $(Self::$variant => stringify!($key)),+
+                }
+            }
+
+            #[inline(always)]
+            pub const fn layer(self) -> Layer {
+                match self {
+                    $(Self::$variant => Layer::$layer),+
+                }
+            }
+
+            #[inline(always)]
+            pub const fn syntax(self) -> Syntax {
+                use Syntax::*;
+                match self {
+                    $(Self::$variant => $syntax),+
+                }
+            }
+
+            /// The placeholder and the help of its command-line flag.
+            pub const fn usage(self) -> (&'static str, &'static str) {
+                match self {
+                    $(Self::$variant => ($placeholder, $help)),+
+                }
+            }
+        }
+    };
+}
+
+match_fields!(define);
+
+impl Field {
+    #[inline(always)]
+    pub const fn lookup(self) -> Lookup {
+        match self.syntax() {
+            Syntax::Number(..=255) | Syntax::Boolean | Syntax::Protocol | Syntax::TcpFlags => {
+                Lookup::Byte
+            }
+            Syntax::Number(_) | Syntax::EtherType => Lookup::Short,
+            Syntax::Address | Syntax::Mac => Lookup::Trie,
+        }
+    }
+
+    /// Whether it is part of the 5-tuple. One switch turns all the others off.
+    #[inline(always)]
+    pub const fn is_common(self) -> bool {
+        matches!(self, Self::Src | Self::Dst | Self::Proto | Self::Sport | Self::Dport)
+    }
+
+    /// For a field that may name sets: 0 for the source, and 1 for the destination.
+    #[inline(always)]
+    pub const fn side(self) -> Option<usize> {
+        match self {
+            Self::Src => Some(0),
+            Self::Dst => Some(1),
+            _ => None,
+        }
+    }
+}

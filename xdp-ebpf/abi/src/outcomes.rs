@@ -1,0 +1,147 @@
+//! The one table of how a packet can end: its verdict, its counter and its name in reports.
+
+use crate::ledger::OUTCOMES;
+
+/// With XDP's own numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Aborted,
+    Drop,
+    Pass,
+    Tx,
+    Redirect,
+}
+
+impl Verdict {
+    /// In the order in which reports list them.
+    pub const WORDS: [&str; 5] = [
+        Self::Pass.word(),
+        Self::Drop.word(),
+        Self::Tx.word(),
+        Self::Redirect.word(),
+        Self::Aborted.word(),
+    ];
+
+    pub const fn word(self) -> &'static str {
+        match self {
+            Self::Aborted => "aborted",
+            Self::Drop => "drop",
+            Self::Pass => "pass",
+            Self::Tx => "tx",
+            Self::Redirect => "redirect",
+        }
+    }
+}
+
+/// What an outcome counts as, besides its verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    None,
+    Reason(&'static str),
+    Target(&'static str),
+    /// Passed, because this kind of target was missing.
+    Fallback(&'static str),
+    /// Dropped, because this kind of target was missing.
+    NoTarget(&'static str),
+}
+
+impl Detail {
+    pub const fn word(self) -> &'static str {
+        match self {
+            Self::None => "",
+            Self::Reason(word) | Self::Target(word) => word,
+            Self::Fallback(_) => "fallback",
+            Self::NoTarget(_) => "no_target",
+        }
+    }
+}
+
+const VERDICT_BITS: u32 = 3;
+
+macro_rules! outcomes {
+    ($($(#[$doc:meta])* $counter:literal $name:ident => $verdict:ident, $detail:expr;)+) => {
+        /// Each packet has exactly one. Its value holds both its counter and its verdict, so the
+        /// programs need no branch to find either.
+        #[repr(u32)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Outcome {
+            $($(#[$doc])* $name = $counter << VERDICT_BITS | Verdict::$verdict as u32),+
+        }
+
+        impl Outcome {
+            pub const ALL: [Self; [$($counter),+].len()] = [$(Self::$name),+];
+
+            pub const fn verdict(self) -> Verdict {
+                match self {
+                    $(Self::$name => Verdict::$verdict),+
+                }
+            }
+
+            pub const fn detail(self) -> Detail {
+                use Detail::*;
+                match self {
+                    $(Self::$name => $detail),+
+                }
+            }
+        }
+    };
+}
+
+// The counters are pinned, so a row keeps its number for good.
+outcomes! {
+    0 Pass => Pass, None;
+    1 DropRule => Drop, Reason("rule");
+    2 DropBlock => Drop, Reason("block");
+    3 DropDefault => Drop, Reason("default");
+    4 DropLimit => Drop, Reason("limit");
+    5 DropMalformed => Drop, Reason("malformed");
+    6 DropNoTarget => Drop, NoTarget("forward");
+    7 Tx => Tx, None;
+    8 Aborted => Aborted, None;
+    9 RedirectCpu => Redirect, Target("cpu");
+    10 FallbackCpu => Pass, Fallback("cpu");
+    11 RedirectForward => Redirect, Target("forward");
+    /// A forward in generic mode, for which the kernel reports no transmit.
+    12 RedirectForwardGeneric => Redirect, Target("forward");
+    /// A native forward to several devices, which raises a transmit event for each copy.
+    13 RedirectBroadcast => Redirect, Target("forward");
+    14 RedirectRoute => Redirect, Target("route");
+    15 RedirectRouteGeneric => Redirect, Target("route");
+    16 FallbackRoute => Pass, Fallback("route");
+    17 RedirectXsk => Redirect, Target("xsk");
+    18 FallbackXsk => Pass, Fallback("xsk");
+}
+
+const _: () = {
+    assert!(Outcome::ALL.len() <= OUTCOMES, "the ledger has no counter left");
+    assert!(Outcome::ALL.len() <= u32::BITS as usize, "a tap has no bit left");
+    let mut counter = 0;
+    while counter < Outcome::ALL.len() {
+        assert!(Outcome::ALL[counter].counter() == counter, "the rows are out of order");
+        counter += 1;
+    }
+};
+
+impl Outcome {
+    /// Its position in [`Outcomes`](crate::ledger::Outcomes).
+    #[inline(always)]
+    pub const fn counter(self) -> usize {
+        Self::split(self as u32).0 as usize
+    }
+
+    /// What the program returns to the kernel.
+    #[inline(always)]
+    pub const fn xdp_action(self) -> u32 {
+        Self::split(self as u32).1
+    }
+
+    /// The counter and the XDP action of an outcome that was stored as a number.
+    #[inline(always)]
+    pub const fn split(value: u32) -> (u32, u32) {
+        (value >> VERDICT_BITS, value & ((1 << VERDICT_BITS) - 1))
+    }
+
+    pub fn from_value(value: u32) -> Self {
+        Self::ALL.get(Self::split(value).0 as usize).copied().unwrap_or(Self::Aborted)
+    }
+}

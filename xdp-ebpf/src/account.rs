@@ -1,0 +1,32 @@
+//! Counts each packet once under its outcome, and once more under the rule that it matched.
+
+use xdpd_abi::ledger::Traffic;
+use xdpd_abi::outcomes::Outcome;
+use xdpd_abi::tables::{Action, Selector};
+
+use crate::parse::fields::Fields;
+use crate::sys::maps::{OUTCOMES, RULE_TRAFFIC, Values};
+use crate::sys::slot::{Slot, member};
+use crate::sys::tables::interface;
+
+#[inline(always)]
+pub fn outcome(selector: Selector, outcome: Outcome, bytes: u64) {
+    let outcomes = OUTCOMES.slot(interface(selector).slot);
+    count(outcomes.and_then(|outcomes| outcomes.get(outcome.counter())), bytes);
+}
+
+#[inline(always)]
+pub fn rule<'f>(packet: &mut impl Fields<'f>, action: &Action) {
+    if let Some(trace) = packet.trace() {
+        trace.rule = u32::from(action.slot) + 1;
+    }
+    count(RULE_TRAFFIC.slot(action.slot.into()), packet.frame_length());
+}
+
+#[inline(always)]
+fn count(traffic: Option<Slot<Traffic>>, bytes: u64) {
+    if let Some(traffic) = traffic {
+        member!(traffic, packets).count(1);
+        member!(traffic, bytes).count(bytes);
+    }
+}

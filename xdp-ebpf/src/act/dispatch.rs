@@ -1,0 +1,132 @@
+//! Takes each kind of action to its outcome.
+
+use core::hint::cold_path;
+
+use xdpd_abi::context::Context;
+use xdpd_abi::outcomes::Outcome;
+use xdpd_abi::tables::{Action, ActionKind, Target};
+
+use super::choose::choose;
+use super::{rewrite, route};
+use crate::mark;
+use crate::parse::fields::Fields;
+use crate::sys::frame::Frame;
+use crate::sys::maps::{CPUS, DEVICES, SOCKETS, Targets, broadcast, redirect};
+use crate::sys::settings::{on, rarely};
+use crate::sys::tables::{Bank, interface};
+
+/// For any action but a drop.
+#[inline(always)]
+pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
+    if !on!(uses.redirects) {
+        return Outcome::Pass;
+    }
+    let selector = packet.selector();
+    let (outcome, frame) = dispatch(packet, action);
+    if rarely!(uses.marks) && action.has_mark != 0 {
+        let mark = *Bank::of(selector).at(action.extras.into());
+        mark::attach(frame, mark, interface(selector).slot);
+    }
+    outcome
+}
+
+/// Tests only for the kinds that are switched on, which a `match` on the action could not.
+#[inline(always)]
+fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, &'f mut Frame) {
+    macro_rules! try_each {
+        ($($kind:ident)+) => {$(
+            if on!(uses.actions[ActionKind::$kind as usize]) && action.is(ActionKind::$kind) {
+                return perform(ActionKind::$kind, packet, action);
+            }
+        )+};
+    }
+    xdpd_abi::action_kinds!(try_each);
+    (Outcome::Aborted, packet.release().0)
+}
+
+/// `kind` is a constant, so one arm is left of this.
+#[inline(always)]
+fn perform<'f>(
+    kind: ActionKind,
+    mut packet: impl Fields<'f>,
+    action: &Action,
+) -> (Outcome, &'f mut Frame) {
+    let outcome = match kind {
+        ActionKind::Pass => Outcome::Pass,
+        // The stages before this one know why a packet is dropped, and never come here with one.
+        ActionKind::Drop => Outcome::Aborted,
+        ActionKind::Tx => {
+            cold_path();
+            let (frame, _) = packet.release();
+            return (if rewrite::bounce(frame) { Outcome::Tx } else { Outcome::Aborted }, frame);
+        }
+        ActionKind::Route => {
+            cold_path();
+            packet.filled_context();
+            let (frame, context) = packet.release();
+            return (by_route(frame, context), frame);
+        }
+        ActionKind::Xsk => {
+            cold_path();
+            match redirect(&SOCKETS, packet.rx_queue()) {
+                true => Outcome::RedirectXsk,
+                false => Outcome::FallbackXsk,
+            }
+        }
+        ActionKind::Cpu => {
+            let target = packet.bank().at(action.target.into());
+            match send(&CPUS, choose(&mut packet, target)) {
+                true => Outcome::RedirectCpu,
+                false => Outcome::FallbackCpu,
+            }
+        }
+        ActionKind::Forward => return forward(packet, action),
+    };
+    (outcome, packet.release().0)
+}
+
+/// A config that is only being tried has no targets in the maps yet.
+#[inline(always)]
+fn send(map: &'static impl Targets, member: u32) -> bool {
+    redirect(map, member) || rarely!(test_run.on) && member != u32::from(Target::NOWHERE)
+}
+
+#[inline(always)]
+fn by_route(frame: &mut Frame, context: &mut Context) -> Outcome {
+    match route::forward(frame, context) {
+        0 => Outcome::FallbackRoute,
+        _ if context.arrival.is_generic() => Outcome::RedirectRouteGeneric,
+        _ => Outcome::RedirectRoute,
+    }
+}
+
+#[inline(always)]
+fn forward<'f>(mut packet: impl Fields<'f>, action: &Action) -> (Outcome, &'f mut Frame) {
+    let target: &Target = packet.bank().at(action.target.into());
+    let member = choose(&mut packet, target);
+    let is_broadcast = rarely!(uses.broadcast) && target.balance == Target::BROADCAST;
+    let redirected = if is_broadcast {
+        // The kernel would call a broadcast to nobody a success, and report nothing.
+        let has_audience = target.bucket_count > 1 || member != packet.interface().slot;
+        has_audience && broadcast(target.state.into())
+    } else {
+        send(&DEVICES, member)
+    };
+    let selector = packet.selector();
+    let (frame, context) = packet.release();
+    let outcome = if !redirected {
+        Outcome::DropNoTarget
+    } else if rarely!(uses.rewrites) && target.rewrite != 0 && {
+        context.selector = selector.0;
+        rewrite::apply(frame, context, target.rewrite.into()) == 0
+    } {
+        Outcome::Aborted
+    } else if context.arrival.is_generic() {
+        Outcome::RedirectForwardGeneric
+    } else if is_broadcast {
+        Outcome::RedirectBroadcast
+    } else {
+        Outcome::RedirectForward
+    };
+    (outcome, frame)
+}

@@ -1,0 +1,40 @@
+//! Finds the sets that an address is in, and stops banned sources.
+
+use xdpd_abi::context::{Address, Packet};
+use xdpd_abi::tables::{Membership, Selector};
+use xdpd_abi::trie::{self, Root};
+
+use crate::parse::fields::{Fields, Flow};
+use crate::sys::maps::SetCells;
+use crate::sys::settings::{on, setting};
+use crate::sys::tables::hide_from_verifier;
+
+/// The source's sets, as far as the rules need them. `None` if it is banned.
+#[inline(always)]
+pub fn check_source<'f>(packet: &impl Fields<'f>) -> Option<Membership> {
+    if on!(uses.sets[0]) || on!(uses.block) && packet.selector().0 & Selector::BANS != 0 {
+        let sets = membership(packet, packet.src());
+        return (!(on!(uses.block) && sets.blocked())).then_some(sets);
+    }
+    Some(Membership(0))
+}
+
+#[inline(always)]
+pub fn membership(packet: &impl Flow, address: Address) -> Membership {
+    macro_rules! root {
+        ($family:literal) => {
+            Root {
+                first_word: setting!(tables.set_roots[2 * $family]) as u32,
+                bits: setting!(tables.set_roots[2 * $family + 1]) as u32,
+            }
+        };
+    }
+    let leaf = if packet.is(Packet::IPV4) {
+        trie::lookup::<32>(&SetCells, root!(0), address.high, 0)
+    } else if packet.is(Packet::IPV6) {
+        trie::lookup::<128>(&SetCells, root!(1), address.high, address.low)
+    } else {
+        0
+    };
+    Membership(hide_from_verifier(leaf.into()) as u32)
+}

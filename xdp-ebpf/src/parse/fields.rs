@@ -1,0 +1,150 @@
+//! What the stages ask of a packet, and where in its headers each match field is.
+
+use core::mem::offset_of;
+
+use xdpd_abi::context::{Address, Context, Packet, Trace};
+use xdpd_abi::fields::{Field, Layer, Lookup, NO_BYTE, NO_SHORT};
+use xdpd_abi::tables::{Interface, Selector};
+
+use super::headers::{Ipv4, Ipv6, Tcp, macs};
+use crate::sys::barriers::reload;
+use crate::sys::frame::Frame;
+use crate::sys::settings::{on, setting};
+use crate::sys::tables::{Bank, hide_from_verifier, interface};
+
+/// The 5-tuple. A number that the packet lacks is `NO_BYTE` or `NO_SHORT`.
+pub trait Flow {
+    /// Takes [`Packet`]'s constants.
+    fn is(&self, any_of: u32) -> bool;
+    fn src(&self) -> Address;
+    fn dst(&self) -> Address;
+    fn proto(&self) -> u64;
+    fn sport(&self) -> u64;
+    fn dport(&self) -> u64;
+}
+
+/// A packet on its way through the stages, with its frame, its context and its policy.
+pub trait Fields<'f>: Flow {
+    fn frame_length(&self) -> u64;
+    fn vlan(&self) -> u64;
+    fn ether_type(&self) -> u64;
+    /// One of the first 16 bytes of the IP header.
+    fn ip_byte(&self, offset: usize) -> u64;
+    /// One of the first 16 bytes of a TCP header, or the first 4 of an ICMP one.
+    fn transport_byte(&self, offset: usize) -> u64;
+
+    fn selector(&self) -> Selector;
+    fn frame(&self) -> &Frame;
+    /// Absent where nobody will read it.
+    fn trace(&mut self) -> Option<&mut Trace>;
+    /// The arguments of a global function that does not read the packet.
+    fn context(&mut self) -> (&Frame, &mut Context);
+    /// The same for one that does.
+    fn filled_context(&mut self) -> (&Frame, &mut Context);
+    /// Ends the reading, so that the frame can be changed.
+    fn release(self) -> (&'f mut Frame, &'f mut Context);
+
+    #[inline(always)]
+    fn bank(&self) -> Bank {
+        Bank::of(self.selector())
+    }
+
+    #[inline(always)]
+    fn interface(&self) -> &'static Interface {
+        interface(self.selector())
+    }
+
+    #[inline(always)]
+    fn rx_queue(&self) -> u32 {
+        if on!(test_run.on) { setting!(test_run.rx_queue) as u32 } else { self.frame().rx_queue() }
+    }
+}
+
+pub enum Value {
+    Number(u64),
+    Ip(Address),
+    /// At the top of the word.
+    Mac(u64),
+}
+
+/// `field` is a constant, so one arm is left of this.
+#[inline(always)]
+pub fn value<'f>(field: Field, packet: &impl Fields<'f>) -> Value {
+    let is_ipv4 = packet.is(Packet::IPV4);
+    let ip = |offset| packet.ip_byte(offset);
+    let ip_short = |offset| ip(offset) << 8 | ip(offset + 1);
+    let transport = |offset| packet.transport_byte(offset);
+    let transport_short = |offset| transport(offset) << 8 | transport(offset + 1);
+    let number = match field {
+        Field::SrcMac => return Value::Mac(macs(packet.frame(), 0).0),
+        Field::DstMac => return Value::Mac(macs(packet.frame(), 0).1),
+        Field::Src => return Value::Ip(packet.src()),
+        Field::Dst => return Value::Ip(packet.dst()),
+        Field::Proto => return Value::Number(packet.proto()),
+        Field::Sport => return Value::Number(packet.sport()),
+        Field::Dport => return Value::Number(packet.dport()),
+        _ if !has(field.layer(), packet) => match field.lookup() {
+            Lookup::Byte => NO_BYTE.into(),
+            Lookup::Short | Lookup::Trie => NO_SHORT.into(),
+        },
+        Field::RxQueue => (packet.rx_queue() & 0xFFFF).into(),
+        Field::Vlan => packet.vlan(),
+        Field::EtherType => packet.ether_type(),
+        Field::Dscp if is_ipv4 => ip(offset_of!(Ipv4, service)) >> 2,
+        Field::Dscp => ip_short(0) >> 6 & 0x3F,
+        Field::Length if is_ipv4 => ip_short(offset_of!(Ipv4, total_length)),
+        Field::Length => (ip_short(offset_of!(Ipv6, payload_length)) + 40).min(0xFFFF),
+        Field::HopLimit if is_ipv4 => ip(offset_of!(Ipv4, ttl)),
+        Field::HopLimit => ip(offset_of!(Ipv6, hop_limit)),
+        Field::Fragment => packet.is(Packet::FRAGMENT).into(),
+        Field::TcpFlags => transport(offset_of!(Tcp, flags)),
+        Field::TcpWindow => transport_short(offset_of!(Tcp, window)),
+        Field::IcmpType => transport(0),
+        Field::IcmpCode => transport(1),
+    };
+    Value::Number(hide_from_verifier(number))
+}
+
+#[inline(always)]
+fn has(layer: Layer, packet: &impl Flow) -> bool {
+    match layer {
+        Layer::Link => true,
+        Layer::Ip => packet.is(Packet::IP),
+        Layer::Ports => packet.sport() != NO_SHORT.into(),
+        Layer::Tcp => packet.is(Packet::TCP),
+        Layer::Icmp => packet.is(Packet::ICMP),
+    }
+}
+
+/// Read from memory each time, so that the verifier does not tell paths apart by what it has seen.
+impl Flow for Packet {
+    #[inline(always)]
+    fn is(&self, any_of: u32) -> bool {
+        reload(&self.traits) & any_of != 0
+    }
+
+    #[inline(always)]
+    fn src(&self) -> Address {
+        self.src
+    }
+
+    #[inline(always)]
+    fn dst(&self) -> Address {
+        self.dst
+    }
+
+    #[inline(always)]
+    fn proto(&self) -> u64 {
+        self.proto.into()
+    }
+
+    #[inline(always)]
+    fn sport(&self) -> u64 {
+        self.sport.into()
+    }
+
+    #[inline(always)]
+    fn dport(&self) -> u64 {
+        self.dport.into()
+    }
+}

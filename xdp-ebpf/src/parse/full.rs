@@ -1,0 +1,231 @@
+//! The whole parser: for any frame, for the packet inside a tunnel, and for XDP and TC alike.
+
+use core::mem::offset_of;
+
+use xdpd_abi::context::{Address, Packet};
+use xdpd_abi::fields::{NO_BYTE, NO_SHORT};
+
+use super::headers::{ETHERNET_LENGTH, Extension, Ipv4, Ipv6, Ports, Tag, Tcp, ether, macs, proto};
+use crate::sys::barriers::reload;
+use crate::sys::buffer::Buffer;
+
+const MAX_VLAN_TAGS: usize = 4;
+const MAX_EXTENSION_HEADERS: usize = 8;
+
+/// Fills `packet`, which comes with its `frame_length`, from what starts at `offset` and has this
+/// Ethernet type.
+#[inline(always)]
+pub fn parse(frame: &impl Buffer, packet: &mut Packet, offset: u64, ether_type: u16) {
+    (packet.traits, packet.src, packet.dst) = Default::default();
+    (packet.vlan, packet.ether_type) = (NO_SHORT, NO_SHORT);
+    (packet.proto, packet.sport, packet.dport) = (NO_BYTE, NO_SHORT, NO_SHORT);
+    if (Parser { frame, packet }).network(offset & 0xFFFF, ether_type).is_none() {
+        packet.traits |= Packet::MALFORMED;
+    }
+}
+
+/// What is left of the IP packet.
+struct Rest {
+    /// By the IP header, so without Ethernet padding.
+    length: u64,
+    is_later_fragment: bool,
+}
+
+struct Parser<'a, B> {
+    frame: &'a B,
+    packet: &'a mut Packet,
+}
+
+impl<B: Buffer> Parser<'_, B> {
+    /// Read from memory each time, so that the verifier does not tell paths apart by it.
+    #[inline(always)]
+    fn offset(&self) -> u64 {
+        reload(&self.packet.transport_offset).into()
+    }
+
+    #[inline(always)]
+    fn move_to(&mut self, offset: u64) {
+        self.packet.transport_offset = offset as u32;
+    }
+
+    #[inline(always)]
+    fn network(&mut self, offset: u64, mut ether_type: u16) -> Option<()> {
+        self.move_to(offset);
+        if ether_type == ether::ETHERNET {
+            (self.packet.src.high, self.packet.dst.high) = macs(self.frame, offset);
+            ether_type = self.link(offset)?;
+        }
+        self.packet.ether_type = u16::from_be(ether_type).into();
+        let rest = match ether_type {
+            ether::IPV4 => self.ipv4()?,
+            ether::IPV6 => self.ipv6()?,
+            ether::ARP | ether::SLOW_PROTOCOLS => {
+                self.packet.traits = Packet::NEIGHBOR;
+                return Some(());
+            }
+            _ => return Some(()),
+        };
+        if rest.is_later_fragment { Some(()) } else { self.transport(rest.length) }
+    }
+
+    /// Moves past the tags, and returns the type after them.
+    #[inline(always)]
+    fn link(&mut self, start: u64) -> Option<u16> {
+        let mut ether_type: u16 = self.frame.read(start + 12)?;
+        self.move_to(start + ETHERNET_LENGTH);
+        for depth in 0..=MAX_VLAN_TAGS {
+            if !ether::is_tag(ether_type) {
+                return Some(ether_type);
+            }
+            let tag: Tag = self.frame.read(self.offset())?;
+            if depth == 0 {
+                self.packet.vlan = tag.id();
+            }
+            ether_type = tag.ether_type;
+            self.packet.transport_offset += 4;
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn ipv4(&mut self) -> Option<Rest> {
+        let (offset, packet) = (self.offset(), &mut *self.packet);
+        let Some(words) = self.frame.read::<[u32; 5]>(offset) else {
+            packet.src = Address::v4(self.frame.copy(offset + 12)?);
+            packet.traits = Packet::IPV4;
+            return None;
+        };
+        let ip: Ipv4 = bytemuck::cast(words);
+        (packet.src, packet.dst) = (Address::v4(ip.src), Address::v4(ip.dst));
+        packet.ip_header = [words[0], words[1], words[2], words[3]];
+        packet.traits = Packet::IPV4 | if ip.is_fragment() { Packet::FRAGMENT } else { 0 };
+        let header = u64::from(ip.version_and_length & 15) * 4;
+        let total = u64::from(u16::from_be(ip.total_length));
+        (packet.proto, packet.transport_offset) = (ip.proto.into(), (offset + header) as u32);
+        let is_whole = (Ipv4::WITHOUT_OPTIONS..=0x4F).contains(&ip.version_and_length)
+            && offset + total <= packet.frame_length.into();
+        let is_later_fragment = ip.fragment & 0x1FFF_u16.to_be() != 0;
+        is_whole.then_some(Rest { length: total.checked_sub(header)?, is_later_fragment })
+    }
+
+    #[inline(always)]
+    fn ipv6(&mut self) -> Option<Rest> {
+        let (offset, packet) = (self.offset(), &mut *self.packet);
+        let Some(words) = self.frame.read::<[u64; 5]>(offset) else {
+            packet.src = Address::v6(self.frame.copy(offset + 8)?);
+            packet.traits = Packet::IPV6;
+            return None;
+        };
+        let ip: Ipv6 = bytemuck::cast(words);
+        (packet.src, packet.dst) = (Address::v6(ip.src), Address::v6(ip.dst));
+        packet.ip_header = bytemuck::cast([words[0], words[1]]);
+        (packet.traits, packet.proto) = (Packet::IPV6, ip.next_header.into());
+        let payload = offset + size_of::<Ipv6>() as u64;
+        let end = payload + u64::from(u16::from_be(ip.payload_length));
+        packet.transport_offset = payload as u32;
+        if !ip.has_its_version() || end > packet.frame_length.into() {
+            return None;
+        }
+        let is_later_fragment = self.extension_headers(end)?;
+        Some(Rest { length: end.checked_sub(self.offset())?, is_later_fragment })
+    }
+
+    /// Moves past them. True if they end with the header of a later fragment.
+    #[inline(always)]
+    fn extension_headers(&mut self, end: u64) -> Option<bool> {
+        let mut room = MAX_EXTENSION_HEADERS;
+        // Linux 6.1 refuses a loop whose end runs on into its start, so the test stays at the end.
+        if self.is_at_extension_header() {
+            loop {
+                if self.extension_header(end)? {
+                    return Some(true);
+                }
+                room -= 1;
+                if !self.is_at_extension_header() {
+                    break;
+                }
+                if room == 0 {
+                    return None;
+                }
+            }
+        }
+        Some(false)
+    }
+
+    #[inline(always)]
+    fn is_at_extension_header(&self) -> bool {
+        use proto::{AUTHENTICATION, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ROUTING};
+        matches!(
+            reload(&self.packet.proto) as u8,
+            HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS
+        )
+    }
+
+    #[inline(always)]
+    fn extension_header(&mut self, end: u64) -> Option<bool> {
+        let header: Extension = self.frame.copy(self.offset())?;
+        let packet = &mut *self.packet;
+        let kind = reload(&packet.proto) as u8;
+        packet.proto = header.next_header.into();
+        packet.transport_offset += match kind {
+            proto::FRAGMENT => 8,
+            proto::AUTHENTICATION => (u32::from(header.length) + 2) * 4,
+            _ => (u32::from(header.length) + 1) * 8,
+        };
+        // With no offset and nothing to follow, it is a whole packet (RFC 6946).
+        let is_fragment = kind == proto::FRAGMENT && header.fragment & 0xFFF9_u16.to_be() != 0;
+        if is_fragment {
+            packet.traits |= Packet::FRAGMENT;
+        }
+        (u64::from(packet.transport_offset) <= end)
+            .then_some(is_fragment && header.fragment & 0xFFF8_u16.to_be() != 0)
+    }
+
+    #[inline(always)]
+    fn transport(&mut self, length: u64) -> Option<()> {
+        let (offset, holds) = (self.offset(), |header: u64| (length >= header).then_some(()));
+        let ports: Ports = match self.packet.proto as u8 {
+            kind @ (proto::UDP | proto::SCTP) => {
+                holds(if kind == proto::UDP { 8 } else { 12 })?;
+                self.frame.read(offset)?
+            }
+            proto::TCP => {
+                self.packet.transport_header = self.frame.read(offset)?;
+                let tcp: Tcp = bytemuck::cast(self.packet.transport_header);
+                tcp.fits(length).then_some(())?;
+                self.packet.traits |= Packet::TCP;
+                tcp.ports
+            }
+            proto::ICMP | proto::ICMPV6 => {
+                holds(8)?;
+                let header: u32 = self.frame.read(offset)?;
+                self.packet.transport_header[0] = header;
+                if self.is_neighbor_message(header.to_ne_bytes()[0]) {
+                    self.packet.traits |= Packet::NEIGHBOR;
+                }
+                self.packet.traits |= Packet::ICMP;
+                return Some(());
+            }
+            _ => return Some(()),
+        };
+        self.packet.sport = u16::from_be(ports.src).into();
+        self.packet.dport = u16::from_be(ports.dst).into();
+        Some(())
+    }
+
+    /// Only what cannot have crossed a router counts, or anyone could use these types to get in.
+    #[inline(always)]
+    fn is_neighbor_message(&self, icmp_type: u8) -> bool {
+        let packet = &*self.packet;
+        let link_local_source = packet.src.high >> 54 == 0xFE80 >> 6;
+        let link_multicast = packet.dst.high >> 48 == 0xFF02;
+        let hop_limit = bytemuck::bytes_of(&packet.ip_header)[offset_of!(Ipv6, hop_limit)];
+        packet.traits == Packet::IPV6
+            && packet.proto == u32::from(proto::ICMPV6)
+            && match icmp_type {
+                133..=137 => hop_limit == 255,
+                130..=132 | 143 => link_local_source || link_multicast,
+                _ => false,
+            }
+    }
+}

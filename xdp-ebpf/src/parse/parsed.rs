@@ -1,0 +1,86 @@
+//! Any frame, with its fields copied into the context by the whole parser.
+
+use xdpd_abi::context::{Address, Context, Trace};
+use xdpd_abi::tables::Selector;
+
+use super::fields::{Fields, Flow};
+use super::full;
+use super::headers::ether;
+use crate::sys::frame::Frame;
+
+pub struct Parsed<'f> {
+    frame: &'f mut Frame,
+    context: &'f mut Context,
+}
+
+impl<'f> Parsed<'f> {
+    #[inline(always)]
+    pub fn parse(frame: &'f mut Frame, selector: Selector, context: &'f mut Context) -> Self {
+        (context.selector, context.trace) = (selector.0, Trace::default());
+        context.packet.frame_length = frame.measure() as u32;
+        full::parse(frame, &mut context.packet, 0, ether::ETHERNET);
+        Self { frame, context }
+    }
+}
+
+macro_rules! from_context {
+    ($($name:ident -> $type:ty),+) => {$(
+        #[inline(always)]
+        fn $name(&self) -> $type {
+            self.context.packet.$name as $type
+        }
+    )+};
+}
+
+impl Flow for Parsed<'_> {
+    from_context!(src -> Address, dst -> Address, proto -> u64, sport -> u64, dport -> u64);
+
+    #[inline(always)]
+    fn is(&self, any_of: u32) -> bool {
+        self.context.packet.is(any_of)
+    }
+}
+
+impl<'f> Fields<'f> for Parsed<'f> {
+    from_context!(frame_length -> u64, vlan -> u64, ether_type -> u64);
+
+    #[inline(always)]
+    fn ip_byte(&self, offset: usize) -> u64 {
+        bytemuck::bytes_of(&self.context.packet.ip_header)[offset].into()
+    }
+
+    #[inline(always)]
+    fn transport_byte(&self, offset: usize) -> u64 {
+        bytemuck::bytes_of(&self.context.packet.transport_header)[offset].into()
+    }
+
+    #[inline(always)]
+    fn selector(&self) -> Selector {
+        Selector(self.context.selector)
+    }
+
+    #[inline(always)]
+    fn frame(&self) -> &Frame {
+        self.frame
+    }
+
+    #[inline(always)]
+    fn trace(&mut self) -> Option<&mut Trace> {
+        Some(&mut self.context.trace)
+    }
+
+    #[inline(always)]
+    fn context(&mut self) -> (&Frame, &mut Context) {
+        (self.frame, self.context)
+    }
+
+    #[inline(always)]
+    fn filled_context(&mut self) -> (&Frame, &mut Context) {
+        self.context()
+    }
+
+    #[inline(always)]
+    fn release(self) -> (&'f mut Frame, &'f mut Context) {
+        (self.frame, self.context)
+    }
+}

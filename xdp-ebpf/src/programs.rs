@@ -1,0 +1,79 @@
+//! The XDP programs, in the order in which tail calls take a packet through them.
+
+use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use xdpd_abi::context::{Arrival, Context, OBSERVER_SLOT};
+use xdpd_abi::outcomes::Outcome;
+use xdpd_abi::tables::Selector;
+
+use crate::parse::headers::{Ipv4, Ipv6, ether};
+use crate::parse::parsed::Parsed;
+use crate::parse::plain::{Link, Plain};
+use crate::sys::frame::Frame;
+use crate::sys::programs::{tail_call, xdp_program};
+use crate::sys::settings::{on, setting};
+use crate::sys::tables::{interface, selector};
+use crate::{account, observe, stages};
+
+xdp_program! {
+    /// The program on a link, which no change of policy replaces. With an empty slot it passes
+    /// everything, for an egress device whose driver transmits only while it has a program.
+    fn xdpd(frame, context) {
+        context.arrival = Arrival(setting!(entry.arrival) as u32);
+        tail_call(frame, context, setting!(entry.link));
+        XDP_PASS
+    }
+}
+
+xdp_program! {
+    /// The policy for plain TCP and UDP. It hands all else on, and any packet that is observed.
+    fn xdpd_plain(frame, context) {
+        let selector = selector(context.arrival);
+        if selector.0 & Selector::OBSERVED == 0
+            && let Some(outcome) = run_if_plain(frame, selector, context)
+        {
+            return outcome.xdp_action();
+        }
+        core::hint::cold_path();
+        tail_call(frame, context, setting!(general_slot));
+        account::outcome(selector, Outcome::Aborted, frame.measure());
+        Outcome::Aborted.xdp_action()
+    }
+}
+
+/// Each family has its own copy of the stages, in which the family is a constant.
+#[inline(always)]
+fn run_if_plain(frame: &mut Frame, selector: Selector, context: &mut Context) -> Option<Outcome> {
+    let link = Link::of(frame)?;
+    if link.ether_type == ether::IPV4 {
+        Some(stages::run(Plain::<Ipv4>::parse(link, selector, context)?))
+    } else if link.ether_type == ether::IPV6 {
+        Some(stages::run(Plain::<Ipv6>::parse(link, selector, context)?))
+    } else {
+        None
+    }
+}
+
+xdp_program! {
+    /// The policy for any frame. It leaves the reasons for the outcome in the context.
+    fn xdpd_general(frame, context) {
+        let selector = match on!(test_run.on) {
+            true => Selector(setting!(test_run.selector) as u32),
+            false => selector(context.arrival),
+        };
+        let outcome = stages::run(Parsed::parse(frame, selector, context));
+        context.trace.outcome = outcome as u32;
+        if context.selector & Selector::OBSERVED != 0 {
+            context.trace.interface = interface(Selector(context.selector)).slot as u16;
+            tail_call(frame, context, OBSERVER_SLOT.into());
+        }
+        outcome.xdp_action()
+    }
+}
+
+xdp_program! {
+    /// Copies a packet to the captures that want it, and keeps its verdict.
+    fn xdpd_observe(frame, context) {
+        observe::offer_to_taps(frame, context);
+        Outcome::split(context.trace.outcome).1
+    }
+}

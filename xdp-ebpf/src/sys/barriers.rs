@@ -1,0 +1,29 @@
+//! Keeps the compiler from rewriting code into forms that the verifier cannot follow.
+
+#[inline(always)]
+pub fn keep(value: u64) {
+    // SAFETY: it changes nothing. With no instruction at all, the line info would be invalid.
+    unsafe { core::arch::asm!("{0} = {0}", in(reg) value, options(nomem, nostack)) };
+}
+
+/// Makes the compiler forget what it knows of a value, and so keep the checks that the verifier needs.
+#[inline(always)]
+pub fn hide_from_compiler(mut value: u64) -> u64 {
+    // SAFETY: as in `keep`.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
+    value
+}
+
+/// Reads a value from memory, where the compiler would have kept a copy.
+#[inline(always)]
+pub fn reload<T: Copy>(value: &T) -> T {
+    // SAFETY: it is a reference.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// Makes the compiler store all of a value now, even the parts that are overwritten next.
+#[inline(always)]
+pub fn store_now<T>(value: &mut T) {
+    // SAFETY: as in `keep`. The compiler only has to assume that it reads the value.
+    unsafe { core::arch::asm!("{0} = {0}", in(reg) core::ptr::from_mut(value), options(nostack)) };
+}

@@ -1,0 +1,105 @@
+//! Reaches map values that others write too: another CPU, a tracepoint, or the daemon.
+//!
+//! Such a value is never behind a Rust reference, which would promise that nobody else changes it.
+
+use core::arch::asm;
+
+use bytemuck::Pod;
+
+/// A `T` in a map, which outlives the program.
+#[derive(Clone, Copy)]
+pub struct Slot<T>(*mut T);
+
+/// The [`Slot`] of a member of another slot's value.
+macro_rules! member {
+    ($slot:expr, $($field:ident).+) => {{
+        let whole = $crate::sys::slot::Slot::as_ptr($slot);
+        #[allow(unsafe_code, unused_unsafe)]
+        // SAFETY: a member lies inside its value.
+        unsafe {
+            $crate::sys::slot::Slot::new(&raw mut (*whole).$($field).+)
+        }
+    }};
+}
+
+pub(crate) use member;
+
+impl<T: Pod> Slot<T> {
+    /// # Safety
+    /// `value` points at an aligned `T` in a map, to which there is no reference.
+    #[inline(always)]
+    pub unsafe fn new(value: *mut T) -> Self {
+        Self(value)
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(self) -> *mut T {
+        self.0
+    }
+
+    /// Up to 64 bits take one instruction, and so cannot tear.
+    #[inline(always)]
+    pub fn load(self) -> T {
+        // SAFETY: see `new`, and any bytes make a `T`.
+        unsafe { self.0.read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn store(self, value: T) {
+        // SAFETY: see `new`.
+        unsafe { self.0.write_volatile(value) }
+    }
+}
+
+impl<T: Pod, const N: usize> Slot<[T; N]> {
+    #[inline(always)]
+    pub fn get(self, index: usize) -> Option<Slot<T>> {
+        (index < N).then(|| self.wrapping(index))
+    }
+
+    /// The item at `index % N`.
+    #[inline(always)]
+    pub fn wrapping(self, index: usize) -> Slot<T> {
+        Slot(self.0.cast::<T>().wrapping_add(index % N))
+    }
+}
+
+/// Rust's own atomics have no such operations on this target.
+impl Slot<u64> {
+    /// Not atomic, so for a counter that only this CPU's XDP programs change.
+    #[inline(always)]
+    pub fn count(self, more: u64) {
+        self.store(self.load().wrapping_add(more));
+    }
+
+    /// Returns the value from before.
+    #[inline(always)]
+    pub fn fetch_add(self, mut value: u64) -> u64 {
+        // SAFETY: see `new`, and the instruction is atomic.
+        unsafe {
+            asm!(
+                "{value} = atomic_fetch_add((u64 *)({word} + 0), {value})",
+                value = inout(reg) value,
+                word = in(reg) self.0,
+                options(nostack),
+            );
+        }
+        value
+    }
+
+    /// Stores `new` if the word is `expected`. Returns the value from before either way.
+    #[inline(always)]
+    pub fn compare_and_swap(self, mut expected: u64, new: u64) -> u64 {
+        // SAFETY: as for `fetch_add`.
+        unsafe {
+            asm!(
+                "r0 = cmpxchg_64({word} + 0, r0, {new})",
+                inout("r0") expected,
+                word = in(reg) self.0,
+                new = in(reg) new,
+                options(nostack),
+            );
+        }
+        expected
+    }
+}

@@ -1,0 +1,103 @@
+//! A flag for each match field, made from the table of fields.
+
+use clap::builder::{PossibleValuesParser, Str};
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Error, FromArgMatches};
+use xdpd_abi::fields::{Field, Syntax};
+use xdpd_proto::v1::{PacketFields, Rule};
+
+/// Stands for any of the flags.
+pub const FIELD_GROUP: &str = "fields";
+
+/// A message with the fields that were given.
+pub struct FieldFlags<M>(pub M);
+
+pub trait Message: Default {
+    const FIELDS: &[Field];
+    /// Whether a flag may be repeated.
+    const ACTION: ArgAction;
+
+    fn help(field: Field) -> &'static str;
+    fn set(&mut self, field: Field, texts: Vec<String>);
+}
+
+impl Message for Rule {
+    const FIELDS: &[Field] = &Field::ALL;
+    const ACTION: ArgAction = ArgAction::Append;
+
+    fn help(field: Field) -> &'static str {
+        field.usage().1
+    }
+
+    fn set(&mut self, field: Field, texts: Vec<String>) {
+        self.set_texts(field, texts);
+    }
+}
+
+impl Message for PacketFields {
+    const FIELDS: &[Field] = Self::FIELDS;
+    const ACTION: ArgAction = ArgAction::Set;
+
+    fn help(field: Field) -> &'static str {
+        match field {
+            Field::SrcMac => "Source MAC address",
+            Field::DstMac => "Destination MAC address; the interface's own if left out",
+            Field::Vlan => "Give it a tag with this id",
+            Field::EtherType => "The type after the tag: a name like arp, or a number like 0x88cc",
+            Field::Src => "Source address; one of those kept for documentation if left out",
+            Field::Dst => "Destination address; the interface's own if left out",
+            Field::Proto => "Protocol name or number; udp unless other flags imply one",
+            Field::Length => "Of the IP packet",
+            Field::HopLimit => "TTL or hop limit; 64 if left out",
+            Field::Fragment => "Make it a first fragment",
+            Field::Sport => "Source port",
+            Field::Dport => "Destination port",
+            Field::TcpFlags => "The flags that are set, like syn,ack; syn if left out",
+            Field::IcmpType => "An echo request if left out",
+            _ => "One number; 0 if left out",
+        }
+    }
+
+    fn set(&mut self, field: Field, texts: Vec<String>) {
+        texts.into_iter().for_each(|text| self.set_text(field, text));
+    }
+}
+
+impl<M: Message> Args for FieldFlags<M> {
+    fn augment_args(command: Command) -> Command {
+        let flag = |&field: &Field| {
+            let flag = Arg::new(field.key()).long(Str::from(field.key().replace('_', "-")));
+            let flag = flag.value_name(field.usage().0).help(M::help(field));
+            match field.syntax() {
+                Syntax::Boolean => flag
+                    .value_parser(PossibleValuesParser::new(["true", "false"]))
+                    .num_args(0..=1)
+                    .default_missing_value("true"),
+                _ => flag.action(M::ACTION),
+            }
+        };
+        let group = ArgGroup::new(FIELD_GROUP).multiple(true);
+        command
+            .args(M::FIELDS.iter().map(flag))
+            .group(group.args(M::FIELDS.iter().map(|it| it.key())))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl<M: Message> FromArgMatches for FieldFlags<M> {
+    fn from_arg_matches(given: &ArgMatches) -> Result<Self, Error> {
+        let mut flags = Self(M::default());
+        flags.update_from_arg_matches(given).map(|()| flags)
+    }
+
+    fn update_from_arg_matches(&mut self, given: &ArgMatches) -> Result<(), Error> {
+        for &field in M::FIELDS {
+            if let Some(texts) = given.get_many::<String>(field.key()) {
+                self.0.set(field, texts.cloned().collect());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! Writes actions, their targets and their limits.
+
+use foldhash::HashMap;
+use xdpd_abi::ledger::TICKS_PER_NANOSECOND;
+use xdpd_abi::tables::{self as abi, GENEVE_PORT, GTP_U_PORT, Target};
+
+use crate::block::Block;
+use crate::buckets::{self, key_of};
+use crate::memory::NoRoom;
+use crate::placement::Placement;
+use xdpd_policy::{
+    Action, Forward, ForwardBalance, Limit, Policy, PoolBalance, Rate, Rule, Tunnels,
+};
+
+pub struct Actions<'a> {
+    placement: &'a Placement,
+    /// Each pool's and forward's target, and its offset.
+    pub targets: HashMap<Action, (Target, u32)>,
+}
+
+impl<'a> Actions<'a> {
+    pub fn new(
+        block: &mut Block,
+        policy: &Policy,
+        placement: &'a Placement,
+    ) -> Result<Self, NoRoom> {
+        let mut targets = HashMap::default();
+        for (position, (name, pool)) in (0..).zip(&policy.pools) {
+            let cpus = placement.pools.get(name).map_or(&[][..], Vec::as_slice);
+            let slot = placement.steering_slots.get(name).map_or(0, |&slot| slot as u16);
+            let (balance, state, buckets) = match (pool.balance(), cpus.len()) {
+                (_, 0) | (PoolBalance::Flow | PoolBalance::Source, 1) => {
+                    (Target::SINGLE, 0, cpus.to_vec())
+                }
+                (PoolBalance::Flow, _) => (Target::FLOW, 0, buckets::assign_cpus(cpus)),
+                (PoolBalance::Source, _) => (Target::SOURCE, 0, buckets::assign_cpus(cpus)),
+                (PoolBalance::RoundRobin, _) => (Target::ROUND_ROBIN, position, cpus.to_vec()),
+                (PoolBalance::Adaptive, _) => (Target::ADAPTIVE, slot, Vec::new()),
+            };
+            let target = target(block, balance, state, &buckets, &pool.tunnels())?;
+            targets.insert(Action::Cpu(name.clone()), (target, block.push(&[target])?));
+        }
+        let mut broadcasts = 0;
+        for (name, forward) in &policy.forwards {
+            let devices = placement.forwards.get(name).map_or(&[][..], Vec::as_slice);
+            let slots: Vec<u32> =
+                devices.iter().map(|device| placement.device_slots[device]).collect();
+            let is_broadcast = forward.balance() == ForwardBalance::Broadcast;
+            broadcasts += u16::from(is_broadcast);
+            let (balance, state, buckets) = match slots.len() {
+                1.. if is_broadcast => (Target::BROADCAST, broadcasts - 1, slots),
+                0 | 1 => (Target::SINGLE, 0, slots),
+                _ => {
+                    let keys: Vec<u64> = devices.iter().map(|device| key_of(device)).collect();
+                    (Target::FLOW, 0, buckets::assign(&keys).map(|index| slots[index]).collect())
+                }
+            };
+            let mut target = target(block, balance, state, &buckets, &forward.tunnels())?;
+            if forward.rewrites() {
+                target.rewrite = block.push(&[rewrite(forward)])?;
+            }
+            targets.insert(Action::Forward(name.clone()), (target, block.push(&[target])?));
+        }
+        Ok(Self { placement, targets })
+    }
+
+    pub fn plain(&self, action: &Action) -> abi::Action {
+        let target = self.targets.get(action).map_or(0, |&(_, offset)| offset);
+        abi::Action { kind: action.kind() as u16, target, ..Default::default() }
+    }
+
+    pub fn of_rule(
+        &self,
+        block: &mut Block,
+        rule: &Rule,
+        priority: usize,
+    ) -> Result<abi::Action, NoRoom> {
+        let limits: Vec<_> = rule.limits.iter().enumerate().map(|it| limit(rule, it)).collect();
+        let extras = [&[u64::from(rule.mark.unwrap_or(0))], bytemuck::cast_slice(&limits)].concat();
+        Ok(abi::Action {
+            priority: priority as u16,
+            slot: self.placement.rule_slots[priority] as u16,
+            limit_count: limits.len() as u8,
+            has_mark: rule.mark.is_some().into(),
+            extras: if limits.is_empty() && rule.mark.is_none() {
+                0
+            } else {
+                block.push(&extras)?
+            },
+            ..self.plain(&rule.action)
+        })
+    }
+}
+
+fn target(
+    block: &mut Block,
+    balance: u16,
+    state: u16,
+    members: &[u32],
+    tunnels: &Tunnels,
+) -> Result<Target, NoRoom> {
+    let mut buckets: Vec<u16> = members.iter().map(|&member| member as u16).collect();
+    if buckets.is_empty() {
+        buckets.push(Target::NOWHERE);
+    }
+    let (bucket_count, buckets) = (buckets.len() as u32, block.push(&buckets)?);
+    let mut target = Target { balance, state, bucket_count, buckets, tunnel_ports: 0, rewrite: 0 };
+    if tunnels.on && target.is_hashed() {
+        let mut bits = [0u8; 65536 / 8];
+        for port in
+            tunnels.vxlan_ports.iter().copied().chain([GENEVE_PORT.into(), GTP_U_PORT.into()])
+        {
+            bits[port as usize / 8] |= 1 << (port % 8);
+        }
+        target.tunnel_ports = block.push(&bits)?;
+    }
+    Ok(target)
+}
+
+fn rewrite(forward: &Forward) -> abi::Rewrite {
+    let macs = [forward.dst_mac, forward.src_mac];
+    let tag = |id: u32| u32::from_ne_bytes((0x8100 << 16 | id).to_be_bytes());
+    abi::Rewrite {
+        keep: bytemuck::cast(macs.map(|mac| [if mac.is_some() { 0 } else { 0xFF_u8 }; 6])),
+        new: bytemuck::cast(macs.map(|mac| mac.map_or([0; 6], |mac| mac.0))),
+        pop_vlan: (forward.pop_vlan == Some(true)).into(),
+        push_vlan: forward.push_vlan.map_or(0, tag),
+    }
+}
+
+fn limit(rule: &Rule, (position, limit): (usize, &Limit)) -> abi::Limit {
+    let (units, seconds) = limit.rate.units_per_seconds();
+    let ticks = u128::from(seconds * 1_000_000_000 * TICKS_PER_NANOSECOND);
+    // Rounding the cost up keeps the rate from ever being exceeded.
+    let cost = |shift: u32| (ticks << shift).div_ceil(units.into());
+    let burst = u128::from(limit.burst());
+    let (packet_cost, byte_cost, burst_cost) = match limit.rate {
+        Rate::Packets { .. } => (cost(0), 0, cost(0) * burst),
+        Rate::BitsPerSecond(_) => {
+            let shift = abi::Limit::BYTE_COST_SHIFT;
+            (0, cost(shift), (cost(shift) * burst) >> shift)
+        }
+    };
+    let (prefix4, prefix6) = limit.source_prefixes().unwrap_or_default();
+    let mask = |length: u32| !u128::MAX.checked_shr(length).unwrap_or(0);
+    let (name, rate) = (&rule.name, limit.rate);
+    abi::Limit {
+        identity: key_of(&format!("{name} {position} {rate} {burst} {prefix4} {prefix6}")),
+        packet_cost: packet_cost as u64,
+        byte_cost: byte_cost as u64,
+        burst: burst_cost as u64,
+        per_source: limit.source_prefixes().is_some().into(),
+        mask4: (mask(prefix4) >> 64) as u64,
+        mask6: [(mask(prefix6) >> 64) as u64, mask(prefix6) as u64],
+    }
+}

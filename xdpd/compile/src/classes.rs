@@ -1,0 +1,100 @@
+//! Numbers the combinations of sets that addresses are in.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use itertools::Itertools;
+use xdpd_abi::tables::Membership;
+use xdpd_lists::Prefix;
+use xdpd_policy::criteria::inside;
+use xdpd_policy::{MAX_SETS, Name, Sets};
+
+use crate::memory::NoRoom;
+use crate::trie::Item;
+
+/// Which bit stands for which set, and which class for which combination of bits.
+#[derive(Clone)]
+pub struct Classes {
+    pub bits: BTreeMap<Name, u32>,
+    /// By class.
+    pub masks: Vec<u64>,
+    by_mask: HashMap<u64, u32>,
+}
+
+impl Classes {
+    pub(crate) fn new() -> Self {
+        let bits = [(Name::block(), 0)].into();
+        Self { bits, masks: vec![0], by_mask: [(0, 0)].into_iter().collect() }
+    }
+
+    pub(crate) fn assign_bits(&mut self, sets: &Sets) -> Result<(), NoRoom> {
+        for name in sets.keys() {
+            if !self.bits.contains_key(name) {
+                if self.bits.len() == MAX_SETS {
+                    return Err(NoRoom);
+                }
+                self.bits.insert(name.clone(), self.bits.len() as u32);
+            }
+        }
+        Ok(())
+    }
+
+    fn leaf(&mut self, marks: Marks) -> u32 {
+        let mask = marks.listed & !marks.excluded;
+        let class = *self.by_mask.entry(mask).or_insert_with(|| {
+            self.masks.push(mask);
+            self.masks.len() as u32 - 1
+        });
+        Membership::new(class, mask & 1 != 0).0
+    }
+
+    /// The answer just around `region`, and the items that change it from there inwards.
+    pub(crate) fn flatten(&mut self, sets: &Sets, region: Prefix) -> (u32, Vec<Item>) {
+        let mut around = Marks::default();
+        let mut sources: Vec<Box<dyn Iterator<Item = (Prefix, Marks)>>> = Vec::new();
+        for (name, set) in sets {
+            let bit = 1 << self.bits[name];
+            let (listed, excluded) =
+                (Marks { listed: bit, excluded: 0 }, Marks { listed: 0, excluded: bit });
+            around.listed |= set.container(region).map_or(0, |_| bit);
+            around.excluded |= set.exclusion(region).map_or(0, |_| bit);
+            for (_, entries) in set.holders().filter(|(_, it)| !it.is_empty()) {
+                sources.push(Box::new(entries.inside(region).map(move |it| (it.0, listed))));
+            }
+            let exclusions = inside(set.exclude(), region);
+            sources.push(Box::new(exclusions.iter().map(move |&prefix| (prefix, excluded))));
+        }
+        let merged = sources
+            .into_iter()
+            .kmerge_by(|one, other| one.0 < other.0)
+            .coalesce(|a, b| if a.0 == b.0 { Ok((a.0, a.1.with(b.1))) } else { Err((a, b)) });
+
+        let outer = (around, self.leaf(around));
+        let mut open: Vec<(Prefix, (Marks, u32))> = Vec::new();
+        let mut items = Vec::new();
+        for (prefix, marks) in merged {
+            while open.pop_if(|(wider, _)| !wider.contains(prefix)).is_some() {}
+            let (inherited, inherited_leaf) = open.last().map_or(outer, |(_, state)| *state);
+            let marks = marks.with(inherited);
+            let value = self.leaf(marks);
+            open.push((prefix, (marks, value)));
+            if value != inherited_leaf {
+                items.push(Item { prefix, value });
+            }
+        }
+        (outer.1, items)
+    }
+}
+
+/// The sets that list an address, and those that exclude it.
+#[derive(Clone, Copy, Default)]
+struct Marks {
+    listed: u64,
+    excluded: u64,
+}
+
+impl Marks {
+    fn with(self, other: Self) -> Self {
+        Self { listed: self.listed | other.listed, excluded: self.excluded | other.excluded }
+    }
+}

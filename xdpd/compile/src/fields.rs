@@ -1,0 +1,166 @@
+//! Builds the table that takes one field's value to its row.
+
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use itertools::Itertools;
+use xdpd_abi::fields::{Field, Lookup, NO_BYTE, NO_SHORT};
+use xdpd_abi::tables::{AddressRow, TrieTable, field_table};
+use xdpd_lists::{Family, Prefix};
+use xdpd_policy::criteria::Criterion;
+
+use crate::memory::NoRoom;
+use crate::rows::{RowWriter, RuleBits};
+use crate::trie::{self, Item};
+
+const PAGE: u32 = 256;
+
+/// `criteria` is by rule position. Returns which families have a trie.
+pub fn compile(
+    writer: &mut RowWriter,
+    field: Field,
+    criteria: &[&Criterion],
+) -> Result<[bool; 2], NoRoom> {
+    writer.start(RuleBits::of(criteria.iter().positions(|it| **it == Criterion::Anything)));
+    let table = match field.lookup() {
+        Lookup::Trie => {
+            let table = addresses(writer, criteria)?;
+            writer.block.write(field_table(field), &[table]);
+            return Ok(table.roots.map(|root| root.bits != 0));
+        }
+        Lookup::Byte => {
+            let runs = runs(writer, criteria)?;
+            writer.packed(&entries(&runs, 0..NO_BYTE + 1))
+        }
+        Lookup::Short => {
+            let runs = runs(writer, criteria)?;
+            pages(writer, &runs)?
+        }
+    };
+    writer.block.write(field_table(field), &table);
+    Ok([false; 2])
+}
+
+/// The key at which a run ends, and the entry of all its keys.
+type Run = (u32, u64);
+
+/// The last run is past every range, and so has the row for "absent".
+fn runs(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<Vec<Run>, NoRoom> {
+    let mut edges = Vec::new();
+    for (position, criterion) in criteria.iter().enumerate() {
+        if let Criterion::Numbers(ranges) = criterion {
+            edges.extend(
+                ranges.iter().flat_map(|range| [(range.0, position), (range.1 + 1, position)]),
+            );
+        }
+    }
+    edges.sort_unstable();
+    let mut runs: Vec<Run> = Vec::new();
+    for (key, position) in edges {
+        if key > runs.last().map_or(0, |run| run.0) {
+            runs.push((key, writer.entry()?));
+        }
+        writer.toggle(position);
+    }
+    runs.push((u32::MAX, writer.entry()?));
+    Ok(runs)
+}
+
+fn from_key(runs: &[Run], key: u32) -> &[Run] {
+    &runs[runs.partition_point(|run| run.0 <= key)..]
+}
+
+fn entries(runs: &[Run], keys: Range<u32>) -> Vec<u64> {
+    let mut entries = Vec::with_capacity(keys.len());
+    for &(end, entry) in
+        from_key(runs, keys.start).iter().take_while_inclusive(|it| it.0 < keys.end)
+    {
+        entries.resize((end.min(keys.end) - keys.start) as usize, entry);
+    }
+    entries
+}
+
+/// The offset of each page. Equal ones are stored once, so that a few ports take a few cache lines.
+fn pages(writer: &mut RowWriter, runs: &[Run]) -> Result<Vec<u32>, NoRoom> {
+    let (mut stored, mut offsets) = (HashMap::default(), Vec::<u32>::new());
+    for first in (0..=NO_SHORT).step_by(PAGE as usize) {
+        // Most pages lie in one run with the page before them.
+        if let Some(&same) =
+            offsets.last().filter(|_| from_key(runs, first - PAGE)[0].0 >= first + PAGE)
+        {
+            offsets.push(same);
+            continue;
+        }
+        let page = writer.packed(&entries(runs, first..first + PAGE));
+        offsets.push(match stored.entry(page) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                let offset = writer.block.push(new.key())?;
+                *new.insert(offset)
+            }
+        });
+    }
+    Ok(offsets)
+}
+
+/// A prefix, and the position of a rule that names it.
+type Named = (Prefix, usize);
+
+/// Tries of row numbers. Row 0 is for an address that no rule names.
+fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<TrieTable, NoRoom> {
+    let mut named: Vec<Named> = Vec::new();
+    for (position, criterion) in criteria.iter().enumerate() {
+        if let Criterion::Addresses { prefixes, .. } = criterion {
+            named.extend(prefixes.iter().map(|&prefix| (prefix, position)));
+        }
+    }
+    named.sort_unstable();
+
+    let mut rows = vec![match writer.shape.words {
+        1 => AddressRow { bits: writer.entry()?, word: 0, shared: 0 },
+        _ => AddressRow { bits: 0, word: AddressRow::NO_WORD, shared: writer.offset()? },
+    }];
+    let mut numbers: HashMap<AddressRow, u32> = [(rows[0], 0)].into_iter().collect();
+    let mut items = Vec::new();
+    // One rule's prefixes never nest, so each is toggled on where it starts and off where it ends.
+    let mut open: Vec<(&[Named], AddressRow)> = Vec::new();
+    for group in named.chunk_by(|one, other| one.0 == other.0) {
+        let prefix = group[0].0;
+        while let Some((ended, _)) = open.pop_if(|(wider, _)| !wider[0].0.contains(prefix)) {
+            ended.iter().for_each(|&(_, position)| writer.toggle(position));
+        }
+        let row = enter(writer, open.last().map_or(rows[0], |wider| wider.1), group)?;
+        open.push((group, row));
+        let value = *numbers.entry(row).or_insert_with(|| {
+            rows.push(row);
+            rows.len() as u32 - 1
+        });
+        items.push(Item { prefix, value });
+    }
+
+    let mut table = TrieTable { rows: writer.block.push(&rows)?, ..Default::default() };
+    let (v4, v6) = items.split_at(items.partition_point(|it| it.prefix.family() == Family::V4));
+    for (root, items) in table.roots.iter_mut().zip([v4, v6]) {
+        if !items.is_empty() {
+            *root = trie::build(&mut writer.block.words, items)?;
+        }
+    }
+    Ok(table)
+}
+
+/// Adds one prefix's rules to the writer's row, which was `wider`. Shares what it can with that.
+fn enter(writer: &mut RowWriter, wider: AddressRow, group: &[Named]) -> Result<AddressRow, NoRoom> {
+    let word = group[0].1 / 64;
+    let (own, others) = group.split_at(group.partition_point(|it| it.1 / 64 == word));
+    let mut row = AddressRow { word: word as u32, ..wider };
+    if !others.is_empty() || ![row.word, AddressRow::NO_WORD].contains(&wider.word) {
+        others.iter().for_each(|&(_, position)| writer.toggle(position));
+        (row.bits, row.shared) = (0, writer.offset()?);
+    }
+    for &(_, position) in own {
+        writer.toggle(position);
+        row.bits |= 1 << (position % 64);
+    }
+    Ok(row)
+}

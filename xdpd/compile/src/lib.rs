@@ -1,0 +1,30 @@
+//! Turns a policy into the tables that the program reads. Does no IO, so it is tested without root.
+
+#![forbid(unsafe_code)]
+
+mod actions;
+mod arena;
+mod block;
+mod buckets;
+mod class_rows;
+mod classes;
+mod fields;
+mod memory;
+mod order;
+mod placement;
+mod rows;
+mod rules;
+mod sets;
+mod trie;
+mod uses;
+
+#[cfg(test)]
+mod tests;
+
+pub use buckets::assign_cpus;
+pub use class_rows::ClassRows;
+pub use classes::Classes;
+pub use memory::{NoRoom, copy_in};
+pub use placement::{Placement, Router};
+pub use rules::{CompiledRules, constants};
+pub use sets::{Pace, SetTable};

@@ -1,0 +1,124 @@
+//! Compiles a policy into the contents of one bank.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use xdpd_abi::fields::Field;
+use xdpd_abi::settings::Uses;
+use xdpd_abi::tables::{
+    self as abi, ACTIONS, Constants, Directory, MAX_BYTES, MAX_WORDS, bit_slot,
+};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{DeviceName, Policy, Rule};
+
+use crate::actions::Actions;
+use crate::block::Block;
+use crate::class_rows::ClassRows;
+use crate::classes::Classes;
+use crate::memory::NoRoom;
+use crate::placement::Placement;
+use crate::rows::{RowWriter, RuleBits};
+use crate::{fields, order, uses};
+
+pub fn constants(secret: [u64; 3]) -> Constants {
+    let mut constants = Constants { zero: 0, secret, bit_positions: [0; 64] };
+    for position in 0..64 {
+        constants.bit_positions[bit_slot(1 << position)] = position;
+    }
+    constants
+}
+
+pub struct CompiledRules {
+    pub words: Vec<u32>,
+    /// The offset of each interface's record, and what its programs need.
+    pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
+    pub class_rows: ClassRows,
+}
+
+impl CompiledRules {
+    pub fn of(policy: &Policy, placement: &Placement, classes: &Classes) -> Result<Self> {
+        lay_out(policy, placement, classes).map_err(|NoRoom| {
+            let limit = MAX_BYTES >> 20;
+            error!(Exhausted, "the rules need over {limit} MiB; move long address lists into sets")
+        })
+    }
+}
+
+fn lay_out(
+    policy: &Policy,
+    placement: &Placement,
+    classes: &Classes,
+) -> Result<CompiledRules, NoRoom> {
+    let priorities = order::positions(&policy.rules);
+    let rules = priorities.iter().map(|&priority| &*policy.rules[priority]).collect_vec();
+    let block = Block::new(ACTIONS + rules.len().max(64) * size_of::<abi::Action>());
+    let mut writer = RowWriter::new(block, rules.len());
+
+    let actions = Actions::new(&mut writer.block, policy, placement)?;
+    let records: Vec<_> = (rules.iter().zip(&priorities))
+        .map(|(rule, &priority)| actions.of_rule(&mut writer.block, rule, priority))
+        .try_collect()?;
+    writer.block.write(ACTIONS, &as_looked_up(records));
+    let mut of_rules = write_fields(&mut writer, &rules)?;
+    let class_rows = ClassRows::write(&mut writer, classes, &rules)?;
+    of_rules.sets = class_rows.first_rows().map(|offset| (offset != 0).into());
+    let first_priority = |word| priorities.get(word * 64).map_or(0, |&priority| priority as u16);
+    let directory = Directory {
+        words: writer.shape.words as u64,
+        set_rows: class_rows.first_rows(),
+        word_priorities: std::array::from_fn::<_, MAX_WORDS, _>(first_priority),
+    };
+    writer.block.write(0, &[directory]);
+
+    writer.start(RuleBits::of(rules.iter().positions(|rule| rule.interfaces.is_empty())));
+    let named = rules
+        .iter()
+        .enumerate()
+        .flat_map(|(position, rule)| policy.interfaces_of(rule).map(move |name| (name, position)));
+    let named = named.unique().into_group_map();
+    let mut interfaces = BTreeMap::new();
+    for ((name, interface), usage) in policy.interfaces.iter().zip(policy.usage().values()) {
+        let own = || named.get(name).into_iter().flatten();
+        own().for_each(|&position| writer.toggle(position));
+        let row = writer.entry()?;
+        own().for_each(|&position| writer.toggle(position));
+        let [default, malformed, neighbors] = interface.actions().map(|it| actions.plain(it.1));
+        let neighbors = writer.block.push(&[neighbors])?.into();
+        let router = placement.routers.get(name).copied().unwrap_or_default();
+        let [a, b, c] = bytemuck::cast(router.mac.0);
+        let (slot, index, mac) = (placement.device_slots[name], router.index, [a, b, c, 0]);
+        let record = abi::Interface { row, slot, index, default, malformed, neighbors, mac };
+        let uses = uses::of(interface, usage, &actions, of_rules);
+        interfaces.insert(name.clone(), (writer.block.push(&[record])?, uses));
+    }
+    Ok(CompiledRules { words: writer.block.words, interfaces, class_rows })
+}
+
+/// A field that no rule matches on gets no table, and its switch stays off.
+fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, NoRoom> {
+    let mut uses =
+        Uses { rules: 1, many_rules: (writer.shape.words > 1).into(), ..Uses::default() };
+    for it in by_position.iter().flat_map(|rule| &rule.matches) {
+        uses.fields[it.field() as usize] = 1;
+    }
+    for field in Field::ALL {
+        if uses.fields[field as usize] != 0 {
+            let criteria = by_position.iter().map(|rule| rule.criterion(field)).collect_vec();
+            uses.tries[field as usize] = fields::compile(writer, field, &criteria)?.map(u32::from);
+            uses.rare_fields |= u32::from(!field.is_common());
+        }
+    }
+    Ok(uses)
+}
+
+/// With one word of rules, the lowest bit of the match leads straight to its action.
+fn as_looked_up(by_position: Vec<abi::Action>) -> Vec<abi::Action> {
+    if by_position.len() > 64 {
+        return by_position;
+    }
+    let mut by_slot = vec![abi::Action::default(); 64];
+    for (position, action) in by_position.into_iter().enumerate() {
+        by_slot[bit_slot(1 << position)] = action;
+    }
+    by_slot
+}

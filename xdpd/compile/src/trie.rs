@@ -1,0 +1,141 @@
+//! Builds the tries of [`xdpd_abi::trie`].
+
+use itertools::Itertools;
+use xdpd_abi::trie::{
+    CELL_WORDS, Entry, MAX_CELLS, MAX_ROOT_BITS, MAX_STRIDE, MIN_ROOT_BITS, MIN_STRIDE, Path, Root,
+};
+use xdpd_lists::Prefix;
+
+use crate::memory::NoRoom;
+
+/// A node may have this many entries for each one in use. More is faster, and larger.
+const SPARSENESS: usize = 6;
+/// From this many prefixes on, the root is wide enough for an IPv4 address to fit into one entry.
+/// One inside a wider prefix never fits, and does not count.
+const WIDE_ROOT: (usize, u32) = (512, 16);
+
+/// A prefix and the answer inside it. Items are sorted, and the narrowest one decides.
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    pub prefix: Prefix,
+    pub value: u32,
+}
+
+/// Where new nodes go.
+pub trait Space {
+    /// Stores whole cells, and returns the number of the first.
+    fn store(&mut self, words: &[u32]) -> Result<u32, NoRoom>;
+}
+
+impl Space for Vec<u32> {
+    fn store(&mut self, words: &[u32]) -> Result<u32, NoRoom> {
+        self.resize(self.len().next_multiple_of(CELL_WORDS as usize), 0);
+        let cell = (self.len() / CELL_WORDS as usize) as u32;
+        self.extend_from_slice(words);
+        if self.len() / CELL_WORDS as usize > MAX_CELLS as usize { Err(NoRoom) } else { Ok(cell) }
+    }
+}
+
+/// Builds a whole trie from the items of one family.
+pub fn build(space: &mut impl Space, items: &[Item]) -> Result<Root, NoRoom> {
+    let outermost = items.iter().dedup_by(|wider, item| wider.prefix.contains(item.prefix));
+    let is_many = outermost.take(WIDE_ROOT.0).count() == WIDE_ROOT.0;
+    let least = if is_many { WIDE_ROOT.1 } else { MIN_ROOT_BITS };
+    let bits = stride(items, 0, least, MAX_ROOT_BITS);
+    let entries = entries(space, items, 0, bits, 0)?;
+    Ok(Root { first_word: space.store(&entries)? * CELL_WORDS, bits })
+}
+
+/// The `count` bits of a prefix that follow the first `depth`.
+pub fn bits_after(prefix: Prefix, depth: u32, count: u32) -> usize {
+    prefix.bits().checked_shl(depth).and_then(|bits| bits.checked_shr(128 - count)).unwrap_or(0)
+        as usize
+}
+
+/// The `1 << stride` entries for a region whose first `depth` bits all the items share.
+/// `inherited` is the answer where no item applies.
+pub fn entries(
+    space: &mut impl Space,
+    mut items: &[Item],
+    depth: u32,
+    stride: u32,
+    inherited: u32,
+) -> Result<Vec<u32>, NoRoom> {
+    let mut entries = vec![Entry::leaf(inherited).0; 1 << stride];
+    let next_depth = depth + stride;
+    while let Some(item) = items.first() {
+        let slot = bits_after(item.prefix, depth, stride);
+        if let Some(spare_bits) = next_depth.checked_sub(item.prefix.length().into()) {
+            entries[slot..][..1 << spare_bits].fill(Entry::leaf(item.value).0);
+            items = &items[1..];
+            continue;
+        }
+        let together = items.iter().take_while(|it| bits_after(it.prefix, depth, stride) == slot);
+        let (group, rest) = items.split_at(together.count());
+        // Sorting puts whatever covers this slot first, so its answer is already in place.
+        let covering = entries[slot] / Entry::leaf(1).0;
+        entries[slot] = subtree(space, group, next_depth, covering)?.0;
+        items = rest;
+    }
+    Ok(entries)
+}
+
+fn subtree(
+    space: &mut impl Space,
+    mut items: &[Item],
+    depth: u32,
+    mut inherited: u32,
+) -> Result<Entry, NoRoom> {
+    if let [whole, rest @ ..] = items
+        && u32::from(whole.prefix.length()) == depth
+    {
+        (inherited, items) = (whole.value, rest);
+    }
+    let (Some(first), Some(last)) = (items.first(), items.last()) else {
+        return Ok(Entry::leaf(inherited));
+    };
+    let shared = shared_bits(first, last).min(first.prefix.length().into()) - depth;
+    let pattern = first.prefix.widened((depth + shared) as u8).bits() << depth;
+    if items.len() == 1
+        && inherited == 0
+        && let Some(lone) = Entry::lone((pattern >> 64) as u64, shared, first.value)
+    {
+        return Ok(lone);
+    }
+    if items.len() == 1 || shared >= MIN_STRIDE {
+        let path = Path {
+            high: (pattern >> 64) as u64,
+            low: pattern as u64,
+            inside: subtree(space, items, depth + shared, inherited)?,
+            outside: inherited,
+            length: shared.into(),
+        };
+        return space.store(bytemuck::cast_slice(&[path])).map(Entry::path);
+    }
+    let stride = stride(items, depth, MIN_STRIDE, MAX_STRIDE);
+    let entries = entries(space, items, depth, stride, inherited)?;
+    Ok(Entry::branch(space.store(&entries)?, stride))
+}
+
+fn shared_bits(one: &Item, other: &Item) -> u32 {
+    (one.prefix.bits() ^ other.prefix.bits()).leading_zeros()
+}
+
+/// The widest stride at which the items still fill their share of the entries.
+fn stride(items: &[Item], depth: u32, least: u32, most: u32) -> u32 {
+    let mut parting_at = [0usize; MAX_ROOT_BITS as usize];
+    for pair in items.windows(2) {
+        if let Some(count) = parting_at.get_mut((shared_bits(&pair[0], &pair[1]) - depth) as usize)
+        {
+            *count += 1;
+        }
+    }
+    let (mut best, mut occupied) = (least, 1);
+    for (stride, &parting) in (1..=most).zip(&parting_at) {
+        occupied += parting;
+        if parting > 0 && 1 << stride <= occupied * SPARSENESS {
+            best = best.max(stride);
+        }
+    }
+    best
+}

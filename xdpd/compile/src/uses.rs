@@ -1,0 +1,34 @@
+//! Works out which parts of the program an interface needs.
+
+use xdpd_abi::settings::Uses;
+use xdpd_abi::tables::{ActionKind, Target};
+use xdpd_policy::{Interface, Usage};
+
+use crate::actions::Actions;
+
+/// `of_rules` has the switches that follow from the rules' tables, which all interfaces share.
+pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_rules: Uses) -> Uses {
+    let any_target = |wanted: fn(&Target) -> bool| {
+        let mut targets = usage.actions.iter().filter_map(|action| actions.targets.get(action));
+        u32::from(targets.any(|(target, _)| wanted(target)))
+    };
+    let redirects = usage.marks || usage.actions.iter().any(|action| action.diverts());
+    let is_used = |kind| {
+        redirects && kind != ActionKind::Drop && usage.actions.iter().any(|it| it.kind() == kind)
+    };
+    Uses {
+        block: interface.blocks().into(),
+        limits: usage.limits as u32,
+        source_limits: usage.source_limits.into(),
+        redirects: redirects.into(),
+        actions: ActionKind::ALL.map(|kind| is_used(kind).into()),
+        marks: usage.marks.into(),
+        broadcast: any_target(|target| target.balance == Target::BROADCAST),
+        rewrites: any_target(|target| target.rewrite != 0),
+        hashing: any_target(Target::is_hashed),
+        tunnels: any_target(|target| target.tunnel_ports != 0),
+        adaptive: any_target(|target| target.balance == Target::ADAPTIVE),
+        round_robin: any_target(|target| target.balance == Target::ROUND_ROBIN),
+        ..if usage.has_rules { of_rules } else { Uses::default() }
+    }
+}

@@ -1,0 +1,87 @@
+//! What is done with a packet.
+
+use std::fmt;
+use std::str::FromStr;
+
+use xdpd_abi::tables::ActionKind;
+
+use crate::error::quoted;
+use crate::name::Name;
+use crate::text::text_value;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Action {
+    Pass,
+    Drop,
+    Tx,
+    Cpu(Name),
+    Forward(Name),
+    Route,
+    Xsk,
+}
+
+impl Action {
+    pub fn kind(&self) -> ActionKind {
+        match self {
+            Self::Pass => ActionKind::Pass,
+            Self::Drop => ActionKind::Drop,
+            Self::Tx => ActionKind::Tx,
+            Self::Cpu(_) => ActionKind::Cpu,
+            Self::Forward(_) => ActionKind::Forward,
+            Self::Route => ActionKind::Route,
+            Self::Xsk => ActionKind::Xsk,
+        }
+    }
+
+    /// Whether the packet is meant for this host's stack. A route leaves local addresses to it.
+    pub fn delivers(&self) -> bool {
+        match self {
+            Self::Pass | Self::Cpu(_) | Self::Route => true,
+            Self::Drop | Self::Tx | Self::Forward(_) | Self::Xsk => false,
+        }
+    }
+
+    /// Whether the frame leaves the driver's own receive path, and a stripped VLAN tag with it.
+    pub fn diverts(&self) -> bool {
+        match self {
+            Self::Pass | Self::Drop => false,
+            Self::Tx | Self::Cpu(_) | Self::Forward(_) | Self::Route | Self::Xsk => true,
+        }
+    }
+}
+
+impl FromStr for Action {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text, text.split_once(':')) {
+            ("pass", _) => Ok(Self::Pass),
+            ("drop", _) => Ok(Self::Drop),
+            ("tx", _) => Ok(Self::Tx),
+            ("route", _) => Ok(Self::Route),
+            ("xsk", _) => Ok(Self::Xsk),
+            (_, Some(("cpu", pool))) => pool.parse().map(Self::Cpu),
+            (_, Some(("forward", name))) => name.parse().map(Self::Forward),
+            _ => Err(format!(
+                "{} is not an action; use pass, drop, tx, cpu:POOL, forward:NAME, route or xsk",
+                quoted(text)
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pass => f.write_str("pass"),
+            Self::Drop => f.write_str("drop"),
+            Self::Tx => f.write_str("tx"),
+            Self::Route => f.write_str("route"),
+            Self::Xsk => f.write_str("xsk"),
+            Self::Cpu(pool) => write!(f, "cpu:{pool}"),
+            Self::Forward(name) => write!(f, "forward:{name}"),
+        }
+    }
+}
+
+text_value!(Action);

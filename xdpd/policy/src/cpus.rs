@@ -1,0 +1,83 @@
+//! Lists of CPUs.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use itertools::Itertools;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::text::{AnyOf, Value};
+use crate::values::UpTo;
+
+/// CPU numbers, written as the kernel does: `2-5,8`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cpus(pub BTreeSet<u32>);
+
+impl FromStr for Cpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let spans = AnyOf::<UpTo<8191>>::parse(&[text])?;
+        Ok(Self(spans.iter().unique().flat_map(|span| span.range()).collect()))
+    }
+}
+
+impl fmt::Display for Cpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let runs = self.0.iter().map(|&cpu| (cpu, cpu)).coalesce(|run, next| {
+            if run.1 + 1 == next.0 { Ok((run.0, next.1)) } else { Err((run, next)) }
+        });
+        let written = |(a, z)| if a == z { format!("{a}") } else { format!("{a}-{z}") };
+        f.write_str(&runs.map(written).join(","))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PoolCpus {
+    /// Those on the NIC's NUMA node that do not serve its interrupts.
+    Auto,
+    Listed(Cpus),
+}
+
+impl FromStr for PoolCpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text == "auto" {
+            Ok(Self::Auto)
+        } else {
+            text.parse().map(Self::Listed).map_err(|why| format!("{why}, or auto"))
+        }
+    }
+}
+
+impl fmt::Display for PoolCpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Listed(cpus) => cpus.fmt(f),
+        }
+    }
+}
+
+impl Value for PoolCpus {
+    const COMMA_SEPARATES: bool = false;
+}
+
+impl Serialize for PoolCpus {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(self)
+    }
+}
+
+/// Also takes a number, or a list like `[2, "4-5"]`.
+impl<'de> Deserialize<'de> for PoolCpus {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        AnyOf::<Self>::deserialize(input)?
+            .texts()
+            .join(",")
+            .parse()
+            .map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,259 @@
+//! One holder's share of a set: a bulk list, and single edits on top of it.
+//!
+//! Cloning is cheap, and so is finding what differs between a clone and its original. A change is
+//! therefore made on a clone, and the kernel and the database each catch up with the difference.
+
+use std::sync::{Arc, LazyLock};
+
+use imbl::ordmap::DiffItem;
+use imbl::{OrdMap, OrdSet};
+use itertools::{EitherOrBoth, Itertools};
+use sha2::{Digest as _, Sha256};
+use xdpd_lists::{Family, Prefix};
+
+use crate::criteria::inside;
+use crate::time::{Time, outlasts};
+
+pub type Digest = [u8; 32];
+
+/// Sorted prefixes that never expire.
+#[derive(Debug)]
+pub struct List {
+    prefixes: Vec<Prefix>,
+    digest: Digest,
+}
+
+impl List {
+    /// Prefixes in each piece of [`List::packed`].
+    const PIECE: usize = 32_768;
+
+    pub fn new(mut prefixes: Vec<Prefix>) -> Self {
+        prefixes.sort_unstable();
+        prefixes.dedup();
+        prefixes.shrink_to_fit();
+        let mut list = Self { prefixes, digest: Digest::default() };
+        list.digest = list.packed().fold(Sha256::new(), Sha256::chain_update).finalize().into();
+        list
+    }
+
+    /// The SHA-256 of the packed form.
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    pub fn packed(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.prefixes.chunks(Self::PIECE).map(|piece| {
+            let mut bytes = Vec::new();
+            piece.iter().for_each(|prefix| prefix.pack(&mut bytes));
+            bytes
+        })
+    }
+
+    /// The bytes of all its pieces.
+    pub fn packed_len(&self) -> usize {
+        let v4 = self.prefixes.partition_point(|prefix| prefix.family() == Family::V4);
+        v4 * (1 + 4) + (self.prefixes.len() - v4) * (1 + 16)
+    }
+
+    pub fn has(&self, prefix: Prefix) -> bool {
+        self.prefixes.binary_search(&prefix).is_ok()
+    }
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self::new(Vec::new())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edit {
+    /// Until this time, if there is one.
+    Added(Option<Time>),
+    /// Hides a prefix of the list.
+    Removed,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Entries {
+    list: Arc<List>,
+    edits: OrdMap<Prefix, Edit>,
+    deadlines: OrdSet<(Time, Prefix)>,
+    len: usize,
+    singles_len: usize,
+}
+
+impl From<Arc<List>> for Entries {
+    fn from(list: Arc<List>) -> Self {
+        let (edits, deadlines) = Default::default();
+        Self { len: list.prefixes.len(), singles_len: 0, list, edits, deadlines }
+    }
+}
+
+impl Entries {
+    pub fn none() -> &'static Self {
+        static NONE: LazyLock<Entries> = LazyLock::new(Entries::default);
+        &NONE
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The entries that were added one by one, and did not come with the list.
+    pub fn singles(&self) -> impl Iterator<Item = Prefix> {
+        self.edits.iter().filter(|(_, edit)| **edit != Edit::Removed).map(|(&prefix, _)| prefix)
+    }
+
+    pub fn singles_len(&self) -> usize {
+        self.singles_len
+    }
+
+    pub fn list(&self) -> &Arc<List> {
+        &self.list
+    }
+
+    pub fn has_same_list(&self, other: &Self) -> bool {
+        self.list.digest == other.list.digest
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.has_same_list(other) && self.edits_since(other).next().is_none()
+    }
+
+    /// `Some` with the expiry if exactly this prefix is an entry.
+    pub fn get(&self, prefix: Prefix) -> Option<Option<Time>> {
+        match self.edits.get(&prefix) {
+            Some(Edit::Added(expiry)) => Some(*expiry),
+            Some(Edit::Removed) => None,
+            None => self.list.has(prefix).then_some(None),
+        }
+    }
+
+    /// Adds an entry or extends its life. False if it already lasts that long.
+    pub fn add(&mut self, prefix: Prefix, expiry: Option<Time>) -> bool {
+        let changes = self.get(prefix).is_none_or(|present| outlasts(expiry, present));
+        if changes {
+            self.put(prefix, Edit::Added(expiry));
+        }
+        changes
+    }
+
+    pub fn remove(&mut self, prefix: Prefix) -> bool {
+        let changes = self.get(prefix).is_some();
+        if changes {
+            self.put(prefix, Edit::Removed);
+        }
+        changes
+    }
+
+    /// Sets a prefix's state, whatever it was.
+    pub fn put(&mut self, prefix: Prefix, edit: Edit) {
+        let listed = self.list.has(prefix);
+        let as_listed = if listed { Edit::Added(None) } else { Edit::Removed };
+        let before = match edit == as_listed {
+            true => self.edits.remove(&prefix),
+            false => self.edits.insert(prefix, edit),
+        };
+        if let Edit::Added(expiry) = before.unwrap_or(as_listed) {
+            self.len -= 1;
+            self.singles_len -= usize::from(before.is_some());
+            expiry.and_then(|time| self.deadlines.remove(&(time, prefix)));
+        }
+        if let Edit::Added(expiry) = edit {
+            self.len += 1;
+            self.singles_len += usize::from(edit != as_listed);
+            expiry.and_then(|time| self.deadlines.insert((time, prefix)));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.deadlines.get_min().map(|&(time, _)| time)
+    }
+
+    /// Ends at most so many of those that are due, and returns how many.
+    pub fn expire(&mut self, now: Time, most: usize) -> usize {
+        let due = self.deadlines.iter().take_while(|(time, _)| *time <= now).take(most);
+        let due = due.map(|&(_, prefix)| prefix).collect_vec();
+        due.iter().for_each(|&prefix| self.put(prefix, Edit::Removed));
+        due.len()
+    }
+
+    /// Whether the prefix differs from what the list says of it.
+    pub fn is_edited(&self, prefix: Prefix) -> bool {
+        self.edits.contains_key(&prefix)
+    }
+
+    /// About how many entries are `region` or lie inside it. Counting stops soon after `most`.
+    pub fn count_inside(&self, region: Prefix, most: usize) -> usize {
+        let edited = self.edits.range(region..=region.last_host()).take(most).count();
+        inside(&self.list.prefixes, region).len() + edited
+    }
+
+    /// Turns each IPv4-mapped address, which no packet comes from, into the address that it means.
+    pub fn unmap_addresses(&mut self) {
+        let mapped = self.inside(Prefix::mapped_v4()).filter(|(it, _)| it.unmapped() != *it);
+        for (prefix, expiry) in mapped.collect_vec() {
+            self.remove(prefix);
+            self.add(prefix.unmapped(), expiry);
+        }
+    }
+
+    /// Each prefix whose edit differs from that in `earlier`, with the edit that it has now.
+    pub fn edits_since<'a>(
+        &'a self,
+        earlier: &'a Self,
+    ) -> impl Iterator<Item = (Prefix, Option<Edit>)> + 'a {
+        earlier.edits.diff(&self.edits).map(|difference| match difference {
+            DiffItem::Add(&prefix, &edit) | DiffItem::Update { new: (&prefix, &edit), .. } => {
+                (prefix, Some(edit))
+            }
+            DiffItem::Remove(&prefix, _) => (prefix, None),
+        })
+    }
+
+    /// The entries that are `region` or lie inside it, sorted.
+    pub fn inside(&self, region: Prefix) -> impl Iterator<Item = (Prefix, Option<Time>)> {
+        let listed = inside(&self.list.prefixes, region).iter();
+        let edited = self.edits.range(region..=region.last_host());
+        listed.merge_join_by(edited, |listed, (edited, _)| listed.cmp(edited)).filter_map(|pair| {
+            match pair {
+                EitherOrBoth::Left(&prefix) => Some((prefix, None)),
+                EitherOrBoth::Right((&prefix, edit)) | EitherOrBoth::Both(_, (&prefix, edit)) => {
+                    if let Edit::Added(expiry) = edit {
+                        Some((prefix, *expiry))
+                    } else {
+                        None
+                    }
+                }
+            }
+        })
+    }
+
+    /// The narrowest entry that holds all of `inner`.
+    pub fn container(&self, inner: Prefix) -> Option<(Prefix, Option<Time>)> {
+        // Whatever sorts last before the target shares more bits with it than any container has,
+        // so a few hops replace a search at every length.
+        let mut target = inner;
+        loop {
+            let listed = &self.list.prefixes;
+            let listed = listed[..listed.partition_point(|&prefix| prefix <= target)].last();
+            let before = *listed.max(self.edits.get_prev(&target).map(|(prefix, _)| prefix))?;
+            if before.family() != inner.family() {
+                return None;
+            }
+            if !before.contains(inner) {
+                let shared = (before.bits() ^ inner.bits()).leading_zeros();
+                target = inner.widened(shared as u8);
+            } else if let Some(expiry) = self.get(before) {
+                return Some((before, expiry));
+            } else {
+                target = inner.widened(before.length().checked_sub(1)?);
+            }
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! The file's layer and the runtime layer, and the one policy that they make together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use xdpd_abi::ledger::STEERING_SLOTS;
+use xdpd_abi::tables::{MAX_POOLS, MAX_RULES};
+use xdpd_lists::MAX_ENTRIES;
+
+use crate::access::ApiConfig;
+use crate::action::Action;
+use crate::entries::Entries;
+use crate::error::{Result, bail, error};
+use crate::name::{DeviceName, Name};
+use crate::policy::Policy;
+use crate::set::{MAX_SETS, Set, Sets};
+use crate::targets::{Mode, Overlay};
+use crate::time::Time;
+
+const MAX_INTERFACES: usize = 256;
+const MAX_FORWARDS: usize = 256;
+/// Single bans may go this far beyond the limit on entries, so that no list can keep them out.
+const BAN_RESERVE: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct FileLayer {
+    pub path: PathBuf,
+    /// Where its relative paths start.
+    pub base_dir: PathBuf,
+    pub text: Arc<str>,
+    pub policy: Policy,
+    pub api: Option<ApiConfig>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RuntimeLayer {
+    pub policy: Policy,
+    /// Interfaces of the file that stay off until they are attached again.
+    pub detached: BTreeSet<DeviceName>,
+}
+
+/// Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Layers {
+    pub file: Arc<FileLayer>,
+    pub runtime: Arc<RuntimeLayer>,
+    pub sets: Sets,
+}
+
+impl Default for Layers {
+    fn default() -> Self {
+        let sets = [(Name::block(), Set::default())].into();
+        Self { file: Arc::default(), runtime: Arc::default(), sets }
+    }
+}
+
+/// One of the limits, and how much of it is used.
+pub struct Capacity {
+    pub resource: &'static str,
+    pub used: usize,
+    pub limit: usize,
+}
+
+impl Layers {
+    /// Takes the file's share of `other`, and keeps the runtime share.
+    pub fn replace_file(&mut self, other: &Self) {
+        self.file = other.file.clone();
+        for name in other.sets.keys() {
+            self.sets.entry(name.clone()).or_default();
+        }
+        for (name, set) in &mut self.sets {
+            let new = other.sets.get(name).cloned().unwrap_or_default();
+            (set.config, set.file) = (new.config, new.file);
+        }
+        self.drop_unowned_sets();
+    }
+
+    pub fn drop_unowned_sets(&mut self) {
+        self.sets.retain(|name, set| name.is_block() || set.config.is_some() || set.in_runtime());
+    }
+
+    /// Whether [`Layers::resolve`] would give the same for both, going by identity alone.
+    pub fn resolves_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file)
+            && Arc::ptr_eq(&self.runtime, &other.runtime)
+            && other.sets.keys().all(|name| self.sets.contains_key(name))
+    }
+
+    /// Whether one table of sets would serve both.
+    pub fn has_same_entries(&self, other: &Self) -> bool {
+        let empty = Set::default();
+        self.sets.keys().chain(other.sets.keys()).all(|name| {
+            self.sets.get(name).unwrap_or(&empty).is_same(other.sets.get(name).unwrap_or(&empty))
+        })
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        let owners = |layers: &Self| {
+            layers.sets.iter().map(|(name, set)| (name.clone(), set.in_runtime())).collect_vec()
+        };
+        let same_file = |this: &FileLayer, other: &FileLayer| {
+            (&this.text, &this.path, &this.policy) == (&other.text, &other.path, &other.policy)
+        };
+        (Arc::ptr_eq(&self.file, &other.file) || same_file(&self.file, &other.file))
+            && (Arc::ptr_eq(&self.runtime, &other.runtime) || self.runtime == other.runtime)
+            && owners(self) == owners(other)
+            && self.has_same_entries(other)
+    }
+
+    /// Merges the layers, and checks every reference between their parts.
+    pub fn resolve(&self) -> Result<Policy> {
+        let (file, runtime) = (&self.file.policy, &self.runtime.policy);
+        let mut policy = Policy {
+            interfaces: merged(&runtime.interfaces, &file.interfaces),
+            pools: merged(&runtime.pools, &file.pools),
+            forwards: merged(&runtime.forwards, &file.forwards),
+            rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
+            aliases: BTreeMap::new(),
+        };
+        self.check_capacities(&policy)?;
+        for (name, pool) in &policy.pools {
+            let blame = |cause: crate::error::Error| cause.prefixed(format!("pool {name}"));
+            pool.validate().map_err(|cause| blame(cause).at(&["pools", name]))?;
+        }
+        for (name, forward) in &policy.forwards {
+            let blame = |cause: crate::error::Error| cause.prefixed(format!("forward {name}"));
+            forward.validate().map_err(|cause| blame(cause).at(&["forwards", name]))?;
+        }
+        // A detached interface is checked too, so that it can always be attached again.
+        for (name, interface) in &policy.interfaces {
+            for (key, action) in interface.actions() {
+                check_target(&policy, action).map_err(|cause| {
+                    cause.prefixed(format!("interface {name}")).at(&["interfaces", name, key])
+                })?;
+            }
+        }
+        self.check_rules(&policy)?;
+        for (name, _) in policy.interfaces.iter().filter(|(_, it)| it.mode() == Mode::Generic) {
+            policy.check_marks_in_generic_mode(name)?;
+        }
+        policy.interfaces.retain(|name, _| !self.runtime.detached.contains(name));
+        Ok(policy)
+    }
+
+    fn check_rules(&self, policy: &Policy) -> Result<()> {
+        if let Some(name) = policy.rules.iter().map(|rule| &rule.name).duplicates().next() {
+            let advice = match self.runtime.policy.rule_position(name) {
+                Some(_) => format!("rename the file's, or run `xdpctl rule del {name}`"),
+                None => "rename one".to_owned(),
+            };
+            let cause = error!(Exists, "two rules are named {name}; {advice}");
+            return Err(cause.at(&["rules", name, "name"]));
+        }
+        for rule in &policy.rules {
+            check_target(policy, &rule.action).map_err(|cause| rule.blame("action", cause))?;
+            for (field, name) in rule.sets() {
+                check_known("set", name, &self.sets).map_err(|why| rule.blame(field.key(), why))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn capacities(&self, policy: &Policy) -> [Capacity; 9] {
+        let entries: usize = self.sets.values().map(Set::len).sum();
+        let bans =
+            self.sets.get(&Name::block()).into_iter().flat_map(|block| block.runtime.values());
+        let bans: usize = bans.map(Entries::singles_len).sum();
+        let in_reserve = entries.saturating_sub(MAX_ENTRIES).min(bans).min(BAN_RESERVE);
+        [
+            ("rules", policy.rules.len(), MAX_RULES),
+            ("sets", self.sets.len(), MAX_SETS),
+            ("entries", entries - in_reserve, MAX_ENTRIES),
+            ("ban_reserve", in_reserve, BAN_RESERVE),
+            ("interfaces", policy.interfaces.len(), MAX_INTERFACES),
+            ("pools", policy.pools.len(), MAX_POOLS),
+            ("adaptive_pools", policy.adaptive_pools().count(), STEERING_SLOTS as usize / 2),
+            ("forwards", policy.forwards.len(), MAX_FORWARDS),
+            ("forward_devices", policy.forward_devices().len(), MAX_INTERFACES),
+        ]
+        .map(|(resource, used, limit)| Capacity { resource, used, limit })
+    }
+
+    pub fn check_capacities(&self, policy: &Policy) -> Result<()> {
+        for Capacity { resource, used, limit } in self.capacities(policy) {
+            if used > limit {
+                let resource = resource.replace('_', " ");
+                bail!(
+                    Exhausted,
+                    "that makes {used} {resource}, and the limit is {limit}; remove some"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn next_entry_deadline(&self) -> Option<Time> {
+        self.sets.values().flat_map(Set::holders).filter_map(|(_, it)| it.next_deadline()).min()
+    }
+
+    pub fn next_rule_deadline(&self) -> Option<Time> {
+        self.file
+            .policy
+            .next_deadline()
+            .into_iter()
+            .chain(self.runtime.policy.next_deadline())
+            .min()
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.expire_entries(now, usize::MAX);
+        self.expire_rules(now);
+    }
+
+    /// Ends at most so many of those that are due, and returns how many.
+    pub fn expire_entries(&mut self, now: Time, most: usize) -> usize {
+        let all =
+            self.sets.values_mut().flat_map(|set| set.runtime.values_mut().chain([&mut set.file]));
+        all.fold(0, |ended, entries| ended + entries.expire(now, most - ended))
+    }
+
+    pub fn expire_rules(&mut self, now: Time) {
+        let is_due = |policy: &Policy| policy.next_deadline().is_some_and(|time| time <= now);
+        if is_due(&self.file.policy) {
+            Arc::make_mut(&mut self.file).policy.expire(now);
+        }
+        if is_due(&self.runtime.policy) {
+            Arc::make_mut(&mut self.runtime).policy.expire(now);
+        }
+    }
+}
+
+fn merged<K: Ord + Clone, T: Overlay>(
+    top: &BTreeMap<K, T>,
+    base: &BTreeMap<K, T>,
+) -> BTreeMap<K, T> {
+    let mut all = base.clone();
+    for (name, overrides) in top {
+        let settings = all.entry(name.clone()).or_default();
+        *settings = overrides.over(settings);
+    }
+    all
+}
+
+fn check_target(policy: &Policy, action: &Action) -> Result<()> {
+    match action {
+        Action::Cpu(name) => check_known("pool", name, &policy.pools),
+        Action::Forward(name) => check_known("forward", name, &policy.forwards),
+        Action::Pass | Action::Drop | Action::Tx | Action::Route | Action::Xsk => Ok(()),
+    }
+}
+
+pub fn check_known<T>(what: &str, name: &Name, known: &BTreeMap<Name, T>) -> Result<()> {
+    if known.contains_key(name) {
+        return Ok(());
+    }
+    let others = match known.len() {
+        0 => String::new(),
+        _ => format!(", or use one of: {}", known.keys().take(10).join(", ")),
+    };
+    bail!(NotFound, "there is no {what} {name}; create it{others}")
+}

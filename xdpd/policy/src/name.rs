@@ -1,0 +1,125 @@
+//! Names, checked once so that they are harmless in paths, labels and logs.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::ops::Deref;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use xdpd_abi::tables::BLOCK_SET;
+
+use crate::error::quoted;
+use crate::text::text_value;
+
+macro_rules! name_type {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Arc<str>);
+
+        impl Deref for $name {
+            type Target = str;
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+        impl Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&self.0)
+            }
+        }
+        text_value!($name);
+    };
+}
+
+name_type! {
+    /// Of a rule, set, pool or forward.
+    Name
+}
+
+name_type! {
+    /// A network device's name or altname: what the kernel allows, less control characters.
+    DeviceName
+}
+
+name_type! {
+    /// Who an entry or a rule belongs to. An entry stays in its set while anyone holds it.
+    Holder
+}
+
+impl Holder {
+    /// Of all that the config file has.
+    pub fn file() -> &'static Self {
+        static FILE: LazyLock<Holder> = LazyLock::new(|| Holder("file".into()));
+        &FILE
+    }
+
+    /// Of what comes through the API.
+    pub fn operator() -> &'static Self {
+        static OPERATOR: LazyLock<Holder> = LazyLock::new(|| Holder("operator".into()));
+        &OPERATOR
+    }
+}
+
+/// A name, or two with a colon between them, like `limit:ssh`.
+impl FromStr for Holder {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.splitn(2, ':').try_for_each(|part| part.parse::<Name>().map(drop))?;
+        Ok(Self(text.into()))
+    }
+}
+
+impl Name {
+    pub fn block() -> Self {
+        Self(BLOCK_SET.into())
+    }
+
+    pub fn is_block(&self) -> bool {
+        &*self.0 == BLOCK_SET
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+        if !(1..=64).contains(&text.len())
+            || !text.chars().all(allowed)
+            || text.starts_with(['.', '-'])
+        {
+            return Err(format!(
+                "{} is not a valid name; use up to 64 letters, digits, '_', '-' and '.', \
+                 starting with none of the last two",
+                quoted(text)
+            ));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+impl FromStr for DeviceName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let forbidden = |c: char| c.is_control() || c.is_whitespace() || "/:".contains(c);
+        if !(1..=127).contains(&text.len())
+            || text.contains(forbidden)
+            || matches!(text, "." | "..")
+        {
+            return Err(format!(
+                "{} is not a valid interface name: those have up to 15 bytes (an altname 127), \
+                 and no spaces, '/' or ':'",
+                quoted(text)
+            ));
+        }
+        Ok(Self(text.into()))
+    }
+}

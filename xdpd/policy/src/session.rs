@@ -1,0 +1,100 @@
+//! Tells whether a policy would cut off a TCP session with this host.
+//!
+//! It reads the rules and loads no program, since it is asked before a change is made.
+
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use xdpd_abi::fields::{Field, Layer};
+use xdpd_lists::Prefix;
+
+use crate::criteria::{Criterion, container};
+use crate::error::quoted;
+use crate::matches::Match;
+use crate::name::{DeviceName, Name};
+use crate::policy::Policy;
+use crate::rule::Rule;
+use crate::set::Sets;
+use crate::values::Proto;
+
+const ACK_PSH: u32 = 0x18;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Session {
+    pub client: SocketAddr,
+    pub server: SocketAddr,
+}
+
+/// As in `SSH_CONNECTION`: the client's address and port, and then the server's.
+impl FromStr for Session {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut words = text.split_whitespace();
+        let mut end = || {
+            let address: IpAddr = words.next()?.parse().ok()?;
+            Some(SocketAddr::new(address.to_canonical(), words.next()?.parse().ok()?))
+        };
+        let (client, server) = end().zip(end()).ok_or_else(|| {
+            format!("{} is not a session; write it like 192.0.2.9 50000 192.0.2.1 22", quoted(text))
+        })?;
+        Ok(Self { client, server })
+    }
+}
+
+impl Session {
+    /// Whether its packets come in through an interface at all.
+    pub fn is_remote(&self) -> bool {
+        self.client.ip() != self.server.ip() && !self.client.ip().is_loopback()
+    }
+
+    /// What keeps the client's segments from this host's stack, on each of `interfaces` where
+    /// something does.
+    pub fn obstacles<'a>(
+        &self,
+        policy: &Policy,
+        sets: &Sets,
+        interfaces: &[&'a DeviceName],
+    ) -> Vec<(&'a DeviceName, String)> {
+        let ban = sets.get(&Name::block()).and_then(|set| set.overlap(self.client.ip().into()));
+        let matching: Vec<_> = policy.rules.iter().filter(|it| self.matches(it, sets)).collect();
+        let obstacle = |name: &DeviceName| {
+            let interface = policy.interfaces.get(name)?;
+            if let Some(entry) = ban.filter(|_| interface.blocks()) {
+                return Some(format!("the ban of {}", entry.prefix));
+            }
+            let [(_, default), ..] = interface.actions();
+            match matching.iter().find(|rule| policy.applies(rule, name)) {
+                Some(rule) => (!rule.action.delivers()).then(|| format!("rule {}", rule.name)),
+                None => (!default.delivers()).then(|| format!("default = \"{default}\"")),
+            }
+        };
+        interfaces.iter().filter_map(|&name| Some((name, obstacle(name)?))).collect()
+    }
+
+    /// Where it depends on what is not known of the segments, the answer is the harmless one.
+    fn matches(&self, rule: &Rule, sets: &Sets) -> bool {
+        let accepts = |it: &Match| {
+            let number = |value: u32| it.criterion().accepts(value);
+            let address = |end: SocketAddr| holds(it.criterion(), end.ip().into(), sets);
+            match it.field() {
+                Field::Src => address(self.client),
+                Field::Dst => address(self.server),
+                Field::Sport => number(self.client.port().into()),
+                Field::Dport => number(self.server.port().into()),
+                Field::Proto => number(Proto::TCP.0),
+                Field::TcpFlags => number(ACK_PSH),
+                Field::Fragment => number(0),
+                Field::EtherType => number(if self.client.is_ipv4() { 0x0800 } else { 0x86DD }),
+                other => other.layer() != Layer::Icmp && rule.action.delivers(),
+            }
+        };
+        rule.matches.iter().all(accepts)
+    }
+}
+
+fn holds(criterion: &Criterion, address: Prefix, all: &Sets) -> bool {
+    let Criterion::Addresses { prefixes, sets } = criterion else { return false };
+    container(prefixes, address).is_some()
+        || sets.iter().filter_map(|name| all.get(name)).any(|set| set.overlap(address).is_some())
+}

@@ -1,0 +1,183 @@
+//! Finds rules that can never match, and rules that let traffic past a drop.
+
+use std::sync::{Arc, LazyLock};
+
+use itertools::Itertools;
+use xdpd_abi::fields::{FIELDS, Field, Layer};
+use xdpd_lists::{Family, Prefix};
+
+use crate::action::Action;
+use crate::criteria::Criterion;
+use crate::policy::Policy;
+use crate::rule::Rule;
+use crate::time::outlasts;
+use crate::values::Proto;
+
+/// By field.
+type Criteria<'a> = [&'a Criterion; FIELDS];
+
+/// The least and greatest value of the four fields that usually tell rules apart. Comparing these
+/// first keeps the comparison of every pair of 16,384 rules quick.
+#[derive(Clone, Copy)]
+struct Bounds {
+    least: [u32; 4],
+    greatest: [u32; 4],
+}
+
+pub struct Comparison<'a> {
+    rules: &'a [Arc<Rule>],
+    criteria: Vec<Criteria<'a>>,
+    bounds: Vec<Bounds>,
+}
+
+impl<'a> Comparison<'a> {
+    pub fn of(rules: &'a [Arc<Rule>]) -> Self {
+        let criteria: Vec<_> = rules.iter().map(|rule| with_implied(rule)).collect();
+        Self { rules, bounds: criteria.iter().map(Bounds::of).collect(), criteria }
+    }
+
+    /// A warning for each rule that an earlier one hides.
+    pub fn all_hidden(&self) -> impl Iterator<Item = String> {
+        (0..self.rules.len()).filter_map(|later| self.hidden(later))
+    }
+
+    /// What a new rule changes for the others. The file's rules start at `first_of_file`.
+    pub fn about_new(&self, new: usize, first_of_file: usize) -> Vec<String> {
+        if let Some(warning) = self.hidden(new) {
+            return vec![warning];
+        }
+        let rule = &self.rules[new];
+        let about = |later: usize| {
+            let other = &self.rules[later];
+            let bypasses = later >= first_of_file
+                && rule.action != Action::Drop
+                && other.restricts()
+                && self.overlap(new, later);
+            let what = if other.limits.is_empty() { "drop" } else { "limit" };
+            if bypasses {
+                let (name, other) = (&rule.name, &other.name);
+                return Some(format!(
+                    "rule {name} lets traffic past the file's {what} rule {other}"
+                ));
+            }
+            self.hides(new, later).then(|| self.warning(new, later))
+        };
+        (new + 1..self.rules.len()).filter_map(about).collect()
+    }
+
+    /// Warns if a rule of the policy lets through what an interface's default would have dropped.
+    pub fn past_default(&self, position: usize, policy: &Policy) -> Option<String> {
+        let rule = &self.rules[position];
+        let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
+        let opened = closed.map(|it| it.0).filter(|it| policy.applies(rule, it)).take(8).join(", ");
+        let opens = rule.action != Action::Drop
+            && !opened.is_empty()
+            && self.hidden(position).is_none()
+            && !(position + 1..self.rules.len()).any(|later| self.hides(later, position));
+        let ports =
+            if !rule.has(Field::Dport) && rule.may_have_ports() { ", to every port" } else { "" };
+        opens.then(|| {
+            format!("rule {} lets traffic past default = \"drop\" on {opened}{ports}", rule.name)
+        })
+    }
+
+    /// The same for each rule that reads like a limit and nothing more, yet opens every port to all.
+    pub fn all_open_limits(&self, policy: &Policy) -> impl Iterator<Item = String> {
+        let is_open_limit = |rule: &Arc<Rule>| {
+            !rule.limits.is_empty()
+                && rule.may_have_ports()
+                && rule.criterion(Field::Fragment).accepts(0)
+                && [Field::Src, Field::Sport, Field::Dport].iter().all(|&field| !rule.has(field))
+        };
+        self.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it, policy))
+    }
+
+    fn hidden(&self, later: usize) -> Option<String> {
+        let inner = self.bounds[later];
+        let mut candidates = self.bounds[..later].iter().enumerate();
+        candidates
+            .find(|(earlier, outer)| outer.hold(&inner) && self.hides(*earlier, later))
+            .map(|(earlier, _)| self.warning(earlier, later))
+    }
+
+    fn warning(&self, earlier: usize, later: usize) -> String {
+        let (earlier, later) = (&self.rules[earlier], &self.rules[later]);
+        let until = match earlier.expires_at {
+            Some(time) if outlasts(later.expires_at, Some(time)) => format!(" until {time}"),
+            _ => String::new(),
+        };
+        format!(
+            "rule {} is hidden{until}: rule {} comes first and matches all its packets",
+            later.name, earlier.name
+        )
+    }
+
+    fn hides(&self, earlier: usize, later: usize) -> bool {
+        let (outer, inner) = (&self.rules[earlier], &self.rules[later]);
+        let on_all_its_interfaces = outer.interfaces.is_empty()
+            || !inner.interfaces.is_empty()
+                && inner.interfaces.iter().all(|name| outer.applies_to(name));
+        on_all_its_interfaces
+            && self.pairs(earlier, later).all(|(outer, inner)| outer.covers(inner))
+    }
+
+    fn overlap(&self, first: usize, second: usize) -> bool {
+        let (one, other) = (&self.rules[first], &self.rules[second]);
+        (one.interfaces.is_empty() || one.interfaces.iter().any(|name| other.applies_to(name)))
+            && self.pairs(first, second).all(|(one, other)| one.overlaps(other))
+    }
+
+    fn pairs(&self, first: usize, second: usize) -> impl Iterator<Item = (&Criterion, &Criterion)> {
+        self.criteria[first].iter().copied().zip(self.criteria[second].iter().copied())
+    }
+}
+
+/// Spells out what one field implies for another: ports mean a protocol, which means IP.
+fn with_implied(rule: &Rule) -> Criteria<'_> {
+    static IMPLIED: LazyLock<[Criterion; 4]> = LazyLock::new(|| {
+        let only = |protos: &[Proto]| Criterion::numbers(protos.iter().map(|it| (it.0, it.0)));
+        let prefixes = Family::ALL.map(Prefix::everything).to_vec();
+        [
+            only(&[Proto::TCP]),
+            only(&[Proto::TCP, Proto::UDP, Proto::SCTP]),
+            Criterion::numbers([(0, 255)]),
+            Criterion::Addresses { prefixes, sets: Vec::new() },
+        ]
+    });
+    let [tcp, with_ports, any_proto, any_address] = &*IMPLIED;
+    let implied = [(Layer::Tcp, tcp), (Layer::Ports, with_ports), (Layer::Ip, any_proto)];
+    let mut all = [&Criterion::Anything; FIELDS];
+    if let Some((_, proto)) = implied.into_iter().find(|it| rule.field_in(it.0).is_some()) {
+        all[Field::Proto as usize] = proto;
+        (all[Field::Src as usize], all[Field::Dst as usize]) = (any_address, any_address);
+    }
+    rule.matches.iter().for_each(|it| all[it.field() as usize] = it.criterion());
+    all
+}
+
+impl Bounds {
+    fn of(criteria: &Criteria<'_>) -> Self {
+        // Keeps the order of addresses within each family, which is all that containment needs.
+        let digest = |bits: u128| (bits >> 96) as u32;
+        let ends = [Field::Src, Field::Dst, Field::Sport, Field::Dport].map(|field| {
+            let ends = match criteria[field as usize] {
+                Criterion::Numbers(ranges) => {
+                    ranges.first().zip(ranges.last()).map(|(a, z)| (a.0, z.1))
+                }
+                Criterion::Addresses { prefixes, sets } if sets.is_empty() => {
+                    let least = prefixes.iter().map(|prefix| digest(prefix.bits())).min();
+                    least.zip(prefixes.iter().map(|prefix| digest(prefix.last_bits())).max())
+                }
+                _ => None,
+            };
+            ends.unwrap_or((0, u32::MAX))
+        });
+        Self { least: ends.map(|ends| ends.0), greatest: ends.map(|ends| ends.1) }
+    }
+
+    fn hold(&self, inner: &Self) -> bool {
+        (0..4).fold(true, |holds, at| {
+            holds & (self.least[at] <= inner.least[at]) & (inner.greatest[at] <= self.greatest[at])
+        })
+    }
+}

@@ -1,0 +1,147 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use xdpd_lists::{Family, Prefix};
+
+use crate::criteria::aggregated;
+use crate::*;
+
+fn prefix(text: &str) -> Prefix {
+    text.parse::<xdpd_lists::Block>().unwrap().prefixes().next().unwrap()
+}
+
+/// Few enough bits vary that prefixes often nest, touch and repeat.
+fn any_prefix() -> impl Strategy<Value = Prefix> {
+    (any::<bool>(), any::<u128>(), 0..=128u8, any::<bool>()).prop_map(
+        |(v4, bits, length, is_host)| {
+            let family = if v4 { Family::V4 } else { Family::V6 };
+            let length = if is_host { 128 } else { length % (family.width() + 1) };
+            Prefix::from_bits(family, bits & 0x8100_2103_0000_4001_8000_0000_0010_0103, length)
+        },
+    )
+}
+
+fn rules(bodies: &[&str]) -> Vec<Arc<Rule>> {
+    let rule =
+        |(number, body)| toml::from_str(&format!("name = 'r{number}'\naction = 'pass'\n{body}"));
+    bodies.iter().enumerate().map(|it| rule(it).unwrap()).collect()
+}
+
+#[test]
+fn a_rule_is_hidden_only_if_every_packet_of_it_is() {
+    for (earlier, later, is_hidden) in [
+        ("", "dport = 1", true),
+        ("dport = ['1-5', '6-9']", "dport = '4-7'\nproto = 'tcp'", true),
+        ("dport = ['1-5', '7-9']", "dport = '4-7'", false),
+        ("src = ['10.0.0.0/9', '10.128.0.0/9']", "src = '10.0.0.0/8'", true),
+        ("src = '0.0.0.0/0'", "proto = 'udp'", false),
+        ("src = ['0.0.0.0/0', '::/0']", "proto = 'udp'", true),
+        ("src = ['0.0.0.0/0', '::/0']", "vlan = 5", false),
+        ("proto = 'tcp'", "tcp_flags = 'syn'", true),
+        ("tcp_flags = 'syn'", "tcp_flags = 'syn,!ack'", true),
+        ("src = '@a'", "src = '@a'\ndport = 1", true),
+        ("src = '10.0.0.0/8'", "src = '@a'", false),
+        ("interfaces = 'eth0'", "", false),
+        ("proto = 'tcp'", "tcp_window = 0", true),
+        ("src = ['0.0.0.0/0', '::/0']", "dscp = 46", true),
+        ("dscp = '40-47'", "dscp = [46, 48]", false),
+    ] {
+        let rules = rules(&[earlier, later]);
+        assert_eq!(
+            Comparison::of(&rules).all_hidden().count(),
+            usize::from(is_hidden),
+            "{earlier} / {later}"
+        );
+    }
+}
+
+#[test]
+fn a_field_is_refused_where_its_header_cannot_be() {
+    for (body, cause) in [
+        ("proto = 'udp'\ntcp_window = 1", "tcp_window needs proto tcp"),
+        ("icmp_code = 1", "icmp_code needs proto icmp or icmpv6"),
+        ("proto = ['icmp', 'tcp']\nicmp_code = 1\ntcp_window = 1", "use two rules"),
+    ] {
+        assert!(rules(&[body])[0].validate().unwrap_err().message.contains(cause), "{body}");
+    }
+}
+
+#[test]
+fn an_entry_stays_while_anyone_holds_it() {
+    let (mut layers, ban) = (Layers::default(), prefix("192.0.2.1"));
+    let [brief, long] = ["sshd", "limit:web"].map(|name| name.parse::<Holder>().unwrap());
+    let block = layers.sets.get_mut(&Name::block()).unwrap();
+    block.held_by_mut(&brief).add(ban, Some(Time::from_millis(4)));
+    block.held_by_mut(&long).add(ban, Some(Time::from_millis(9)));
+    for (now, holders) in [(3, vec![&long, &brief]), (4, vec![&long]), (9, vec![])] {
+        layers.expire(Time::from_millis(now));
+        let block = &layers.sets[&Name::block()];
+        assert_eq!(block.entries().map(|entry| entry.holder).collect::<Vec<_>>(), holders);
+        assert_eq!(block.container(ban).is_some(), !holders.is_empty());
+    }
+}
+
+#[test]
+fn rates_read_back_as_they_are_written() {
+    for (text, written) in
+        [("200/s", "200/s"), ("10 /min", "10/min"), ("1.5Gbit", "1500mbit"), ("8kbit/s", "8kbit")]
+    {
+        assert_eq!(text.parse::<Rate>().unwrap().to_string(), written);
+    }
+    for text in ["0/s", "-1/s", "5", "5/day", "nanbit", "infbit", "1e30gbit", "100mb"] {
+        assert!(text.parse::<Rate>().is_err(), "{text}");
+    }
+}
+
+#[test]
+fn aggregation_joins_siblings_and_drops_what_is_inside() {
+    let given = [
+        "10.0.1.0/24",
+        "10.0.0.0/24",
+        "10.0.0.7",
+        "10.0.2.0/23",
+        "10.0.5.0/24",
+        "::/1",
+        "128.0.0.0/1",
+    ];
+    let expected = ["10.0.0.0/22", "10.0.5.0/24", "128.0.0.0/1", "::/1"];
+    assert_eq!(aggregated(given.map(prefix).into()), expected.map(prefix));
+}
+
+proptest! {
+    #[test]
+    fn entries_behave_like_a_plain_map(
+        listed in prop::collection::vec(any_prefix(), 0..40),
+        steps in prop::collection::vec((any_prefix(), 0..4u8, 1..50i64), 0..300),
+    ) {
+        let mut entries = Entries::from(Arc::new(List::new(listed.clone())));
+        let mut model: BTreeMap<Prefix, Option<Time>> = listed.iter().map(|&it| (it, None)).collect();
+        let mut replica = entries.clone();
+        for (prefix, kind, millis) in steps {
+            let (before, time) = (entries.clone(), Time::from_millis(millis));
+            if kind == 0 {
+                prop_assert_eq!(entries.remove(prefix), model.remove(&prefix).is_some());
+            } else if kind == 1 && millis < 10 {
+                entries.expire(time, usize::MAX);
+                model.retain(|_, expiry| outlasts(*expiry, Some(time)));
+            } else {
+                let expiry = (kind == 2).then_some(time);
+                entries.add(prefix, expiry);
+                let present = model.entry(prefix).or_insert(expiry);
+                *present = present.zip(expiry).map(|(old, new)| old.max(new));
+            }
+            for (prefix, _) in entries.edits_since(&before) {
+                replica.put(prefix, entries.get(prefix).map_or(Edit::Removed, Edit::Added));
+            }
+            let narrowest = model.iter().rfind(|(wider, _)| wider.contains(prefix));
+            prop_assert_eq!(entries.container(prefix), narrowest.map(|(&a, &b)| (a, b)));
+        }
+        for entries in [entries, replica] {
+            let all = Family::ALL.into_iter().flat_map(|family| entries.inside(Prefix::everything(family)));
+            prop_assert_eq!(all.collect::<Vec<_>>(), model.clone().into_iter().collect::<Vec<_>>());
+            prop_assert_eq!(entries.len(), model.len());
+            prop_assert_eq!(entries.singles_len(), entries.singles().count());
+        }
+    }
+}

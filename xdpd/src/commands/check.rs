@@ -1,0 +1,65 @@
+//! `xdpd --check`: reads the config and its lists, and changes nothing.
+
+use std::io::{Write, stderr};
+use std::path::Path;
+
+use xdpd_policy::error::{Result, one_line};
+use xdpd_policy::{Policy, Set};
+
+use crate::config::{self, Source};
+use crate::host::Prober;
+use crate::logging::say;
+use crate::transport::tls::Trust;
+
+pub fn check(source: &Source) -> Result<()> {
+    let config = source.load()?;
+    let (file, sets) = (&config.layers.file, &config.layers.sets);
+    let mut warnings = config.warnings.clone();
+    warnings.extend(absences(&file.policy));
+    if let Some(api) = &file.api {
+        // The key is rightly out of reach for someone who only checks the file.
+        match (Trust::load(api), std::fs::File::open(&api.key)) {
+            (Err(cause), Err(denied)) if denied.kind() == std::io::ErrorKind::PermissionDenied => {
+                warnings.push(format!("not checked: {cause}"));
+            }
+            (loaded, _) => drop(loaded.map_err(|cause| config::locate(file, cause))?),
+        }
+    }
+    warnings.iter().for_each(|it| drop(writeln!(stderr(), "warning: {}", one_line(it))));
+    say(&format!(
+        "{} is valid: interfaces {}, rules {}, set entries {}",
+        source.path.display(),
+        file.policy.interfaces.len(),
+        file.policy.rules.len(),
+        sets.values().map(Set::len).sum::<usize>(),
+    ));
+    Ok(())
+}
+
+/// Only warnings, since a config may be checked on another machine than the one that it is for.
+fn absences(policy: &Policy) -> Vec<String> {
+    let host = match Prober::default().host() {
+        Ok(host) => host,
+        Err(cause) => return vec![format!("the names of interfaces were not checked: {cause}")],
+    };
+    let interfaces = policy.interfaces.iter().filter_map(|(name, interface)| {
+        let required = if interface.is_required() { " is required" } else { "" };
+        Some(format!("interface {name}{required}: {}", host.absence(name, policy)?))
+    });
+    let forwards = policy.forwards.iter().flat_map(|(name, forward)| {
+        let causes = forward.devices().iter().filter_map(|device| host.absence(device, policy));
+        causes.map(move |cause| format!("forward {name}: {cause}"))
+    });
+    let twins = policy.interfaces.keys().find_map(|name| host.twin(name, policy));
+    interfaces.chain(twins).chain(forwards).chain(host.absences_in_rules(policy)).collect()
+}
+
+/// Checks a config without opening the files that it names.
+pub fn check_text(bytes: &[u8]) -> std::result::Result<(), String> {
+    let text = xdpd_lists::decode_text(bytes)?;
+    let source = Source::new(Path::new("xdpd.toml"), None);
+    let rules =
+        source.parse(text.into()).map_err(|cause| cause.message)?.layers.file.policy.rules.clone();
+    xdpd_policy::Comparison::of(&rules).all_hidden().for_each(drop);
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! `xdpd --cleanup`: takes everything out of the kernel.
+
+use std::path::Path;
+use std::task::Poll;
+
+use xdpd_policy::error::{Kind, Result};
+
+use crate::cli::Cli;
+use crate::dataplane;
+use crate::engine::Nics;
+use crate::host::{Prober, capabilities, nic};
+use crate::logging::say;
+use crate::store::{self, Store};
+
+/// The way out of a lockout, so nothing that is wrong with the stored state may stop it.
+pub fn clean_up(cli: &Cli) -> Result<()> {
+    capabilities::require()?;
+    let mut prober = Prober::default();
+    let host = prober.host().inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
+    for name in dataplane::clean_up(&cli.pin_dir, &host)? {
+        say(&format!("detached {name}"));
+    }
+    if store::path_in(&cli.state_dir).exists() {
+        match restore_nics(&cli.state_dir, &mut prober) {
+            Err(cause) if cause.kind == Kind::Conflict => {
+                return Err(cause);
+            }
+            Err(cause) => tracing::warn!("NIC settings were not put back: {cause}"),
+            Ok(()) => {}
+        }
+    }
+    if cli.purge { store::purge(&cli.state_dir) } else { Ok(()) }
+}
+
+fn restore_nics(state_dir: &Path, prober: &mut Prober) -> Result<()> {
+    let mut store = Store::open(state_dir)?;
+    let host = prober.host()?;
+    let mut nics = Nics::read(&store)?;
+    loop {
+        if let Poll::Ready(outcome) =
+            nics.restore_others(&nic::Values::new(), &host, prober, &mut store)
+        {
+            return outcome;
+        }
+    }
+}

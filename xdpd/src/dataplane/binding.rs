@@ -1,0 +1,150 @@
+//! The policy's programs, and the maps that they are bound to. Making these is slow, and needs
+//! nothing of the engine.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use xdpd_abi::settings::{Settings, Uses};
+use xdpd_abi::tables::ActionKind;
+use xdpd_abi::trie::{Cell, Root};
+use xdpd_compile::{CompiledRules, SetTable};
+use xdpd_policy::error::{Context, Result};
+use xdpd_policy::{DeviceName, Sets};
+
+use super::banks::RuleMap;
+use super::broadcasts::Broadcasts;
+use super::dispatch::Dispatch;
+use super::lease::Lease;
+use super::ledger::Ledger;
+use super::loader::{Loader, Program, load_xdp};
+use super::pins;
+use crate::sys::mapped::MappedArray;
+
+/// The sets' trie in a map of its own.
+pub type SetMap = SetTable<MappedArray>;
+
+pub fn build_sets(sets: &Sets) -> Result<SetMap> {
+    SetTable::build(sets, |cells| {
+        let map = MappedArray::create("xdpd_sets", size_of::<Cell>() as u32, cells);
+        map.context(format_args!("cannot get {} MiB for the sets", (cells >> 15) + 1))
+    })
+}
+
+/// What any thread needs to load programs.
+pub struct Kernel {
+    pub loader: Loader,
+    pub ledger: Arc<Ledger>,
+    pub dispatch: Arc<Dispatch>,
+    /// The folder of the AF_XDP maps.
+    pub sockets: PathBuf,
+    pub secret: [u64; 3],
+}
+
+/// All that a program needs of a table of sets.
+#[derive(Clone)]
+pub struct SetsHandle {
+    map: Arc<OwnedFd>,
+    roots: [Root; 2],
+}
+
+impl SetsHandle {
+    pub fn of(table: &SetMap) -> Self {
+        Self { map: table.arena.words.handle().clone(), roots: table.roots }
+    }
+
+    pub fn is_of(&self, table: &SetMap) -> bool {
+        Arc::ptr_eq(&self.map, table.arena.words.handle())
+    }
+}
+
+pub struct Tables {
+    pub rules: RuleMap,
+    pub sets: SetsHandle,
+    pub broadcasts: Broadcasts,
+}
+
+impl Tables {
+    /// The banks are still empty.
+    pub fn create(
+        kernel: &Kernel,
+        rules: &CompiledRules,
+        sets: SetsHandle,
+        broadcasts: &[Vec<u32>],
+    ) -> Result<Self> {
+        let broadcasts = Broadcasts::create(broadcasts).context("cannot set up a broadcast")?;
+        Ok(Self { rules: RuleMap::for_rules(rules, kernel.secret)?, sets, broadcasts })
+    }
+
+    /// By their names in the object.
+    pub fn maps(&self) -> Vec<(&'static str, BorrowedFd<'_>)> {
+        let broadcasts = self.broadcasts.outer.iter().map(|map| ("BROADCASTS", map.as_fd()));
+        broadcasts.chain([("SETS", self.sets.map.as_fd())]).collect()
+    }
+
+    pub fn settings(&self, uses: Uses) -> Settings {
+        Settings { uses, tables: self.rules.settings(self.sets.roots), ..Settings::default() }
+    }
+}
+
+/// Interfaces of one variant share their programs.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Variant {
+    uses: Uses,
+    /// AF_XDP sockets are in a map for each interface.
+    sockets: Option<DeviceName>,
+}
+
+impl Variant {
+    pub fn of(interface: &DeviceName, uses: Uses) -> Self {
+        let has_sockets = uses.actions[ActionKind::Xsk as usize] != 0;
+        Self { uses, sockets: has_sockets.then(|| interface.clone()) }
+    }
+}
+
+pub struct Stages {
+    pub plain: Program,
+    pub general: Program,
+    _general_slot: Lease,
+}
+
+impl Stages {
+    fn load(kernel: &Kernel, tables: &Tables, variant: &Variant) -> Result<Self> {
+        let buckets = (variant.uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
+        let sockets = variant.sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name));
+        let (sockets, mut maps) = (sockets.transpose()?, tables.maps());
+        maps.extend(kernel.dispatch.maps());
+        maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
+        maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
+        let slot = kernel.dispatch.lease_stage()?;
+        let settings = Settings { general_slot: slot.number(), ..tables.settings(variant.uses) };
+        let mut object = kernel.loader.object(&settings, &maps, &[])?;
+        let general = load_xdp(&mut object, "xdpd_general")?;
+        kernel.dispatch.point(slot.number(), &general).context("cannot link the programs")?;
+        Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, general, _general_slot: slot })
+    }
+}
+
+/// It serves every policy with the same features, until a table has to be made anew.
+pub struct Binding {
+    pub tables: Arc<Tables>,
+    /// A refusal counts only once an interface needs that variant.
+    pub programs: HashMap<Variant, Result<Arc<Stages>>>,
+}
+
+impl Binding {
+    pub fn load(kernel: &Kernel, tables: Tables, rules: &CompiledRules) -> Self {
+        let mut programs = HashMap::new();
+        for (name, &(_, uses)) in &rules.interfaces {
+            programs
+                .entry(Variant::of(name, uses))
+                .or_insert_with_key(|variant| Stages::load(kernel, &tables, variant).map(Arc::new));
+        }
+        Self { tables: Arc::new(tables), programs }
+    }
+
+    pub fn stages(&self, interface: &DeviceName, uses: Uses) -> Option<&Result<Arc<Stages>>> {
+        self.programs.get(&Variant::of(interface, uses))
+    }
+}

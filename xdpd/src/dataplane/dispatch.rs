@@ -1,0 +1,143 @@
+//! The fixed program on each link, and the array through which it calls the policy's programs.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_PROG_ARRAY};
+use xdpd_abi::context::{Arrival, ContextRoom, LINKS, OBSERVER_SLOT, PROGRAM_SLOTS};
+use xdpd_abi::settings::{EntrySettings, Settings};
+use xdpd_policy::error::{Context, Result, error};
+
+use super::lease::{Lease, Leases};
+use super::loader::{Loader, Program, load_xdp};
+use super::pins::{self, PinDir, pinned};
+use crate::sys::bpf::{self, Map};
+
+const ENTRY_PIN: &str = "link-";
+
+/// A link's program. Its lease is the link's number, and so its slot in the array.
+#[derive(Clone)]
+pub struct Entry {
+    pub fd: Arc<OwnedFd>,
+    pub id: u32,
+    pub lease: Lease,
+}
+
+pub struct Dispatch {
+    dir: PathBuf,
+    /// The kernel empties it once it is neither open nor pinned.
+    programs: Map<u32>,
+    context: Map<ContextRoom>,
+    leases: Leases,
+}
+
+/// What an earlier daemon left. Packets go through it until the first swap.
+pub struct Inherited {
+    /// By program id.
+    pub entries: HashMap<u32, Entry>,
+    pub slots: Vec<Lease>,
+}
+
+impl Dispatch {
+    pub fn open(pins: &PinDir) -> Result<(Self, Inherited)> {
+        let dir = pins.entry();
+        pins::make_dir(&dir)?;
+        let programs = pinned(&dir, "programs", BPF_MAP_TYPE_PROG_ARRAY, PROGRAM_SLOTS, 0)?;
+        let context = pinned(&dir, "context", BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0)?;
+        let dispatch = Self { dir, programs, context, leases: Leases::default() };
+        let pins = pins::list(&dispatch.dir)?;
+        let inherited = dispatch.inherit(&pins).context("cannot adopt the pinned programs")?;
+        Ok((dispatch, inherited))
+    }
+
+    fn inherit(&self, pins: &[PathBuf]) -> io::Result<Inherited> {
+        // Nobody reads the ring of a capture that was running.
+        self.clear(OBSERVER_SLOT)?;
+        let (mut entries, mut slots) = (HashMap::new(), Vec::new());
+        for pin in pins {
+            let number =
+                pins::file_name(pin).strip_prefix(ENTRY_PIN).and_then(|it| it.parse().ok());
+            if let Some(lease) =
+                number.filter(|it| *it < LINKS).and_then(|it| self.leases.take(it..it + 1))
+            {
+                let fd = Arc::new(bpf::open_pin(pin)?);
+                let (id, ..) = bpf::run_time(&*fd)?;
+                slots.push(lease.clone());
+                entries.insert(id, Entry { fd, id, lease });
+            }
+        }
+        for slot in 0..PROGRAM_SLOTS {
+            if self.program_at(slot)?.is_some() {
+                slots.extend(self.leases.take(slot..slot + 1));
+            }
+        }
+        Ok(Inherited { entries, slots })
+    }
+
+    /// By their names in the object.
+    pub fn maps(&self) -> [(&'static str, BorrowedFd<'_>); 2] {
+        [("PROGRAMS", self.programs.as_fd()), ("CONTEXT", self.context.as_fd())]
+    }
+
+    pub fn lease_link(&self) -> Result<Lease> {
+        self.leases.take(0..LINKS).ok_or_else(|| error!(Exhausted, "every link number is in use"))
+    }
+
+    pub fn lease_stage(&self) -> Result<Lease> {
+        let lease = self.leases.take(OBSERVER_SLOT + 1..PROGRAM_SLOTS);
+        lease.ok_or_else(|| error!(Exhausted, "every program slot is in use"))
+    }
+
+    /// It is pinned, so that a later daemon knows the link's number, and can read its cost.
+    pub fn load_entry(&self, loader: &Loader, lease: &Lease, generic: bool) -> Result<Entry> {
+        let link = lease.number();
+        let entry = EntrySettings { link, arrival: Arrival::new(link, generic).0 };
+        let mut object =
+            loader.object(&Settings { entry, ..Settings::default() }, &self.maps(), &[])?;
+        let program = load_xdp(&mut object, "xdpd")?;
+        self.unpin_entry(lease)?;
+        let fd = bpf::pin(&*program.fd, &self.entry_pin(lease))
+            .and_then(|()| program.fd.as_fd().try_clone_to_owned())
+            .context("cannot pin the link's program")?;
+        Ok(Entry { fd: Arc::new(fd), id: program.id, lease: lease.clone() })
+    }
+
+    fn entry_pin(&self, lease: &Lease) -> PathBuf {
+        self.dir.join(format!("{ENTRY_PIN}{}", lease.number()))
+    }
+
+    pub fn unpin_entry(&self, lease: &Lease) -> Result<()> {
+        pins::remove(&self.entry_pin(lease))
+    }
+
+    /// Its id.
+    pub fn program_at(&self, slot: u32) -> io::Result<Option<u32>> {
+        self.programs.get(slot)
+    }
+
+    /// Each packet finds the old program or the new.
+    pub fn point(&self, slot: u32, program: &Program) -> io::Result<()> {
+        self.programs.set(slot, &[program.fd.as_fd().as_raw_fd() as u32])
+    }
+
+    /// The kernel may wait for a grace period in this.
+    pub fn clear(&self, slot: u32) -> io::Result<()> {
+        self.programs.remove(slot)
+    }
+
+    /// Takes the slots that nobody holds any more, and returns the slow work of emptying them.
+    pub fn sweep(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
+        let (this, abandoned) = (self.clone(), self.leases.take_abandoned());
+        abandoned.iter().for_each(|lease| drop(self.unpin_entry(lease)));
+        (!abandoned.is_empty()).then_some(move || {
+            for lease in abandoned {
+                if this.clear(lease.number()).is_ok() {
+                    this.leases.free(lease);
+                }
+            }
+        })
+    }
+}

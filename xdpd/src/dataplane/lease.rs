@@ -1,0 +1,53 @@
+//! Numbered places that stay taken for as long as anyone holds them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+/// Dropping the last clone does nothing in the kernel, so a daemon that ends leaves all as it is.
+#[derive(Clone)]
+pub struct Lease(Arc<u32>);
+
+impl Lease {
+    pub fn number(&self) -> u32 {
+        *self.0
+    }
+}
+
+#[derive(Default)]
+pub struct Leases(Mutex<BTreeMap<u32, Weak<u32>>>);
+
+impl Leases {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<u32, Weak<u32>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The lowest of these places that has not been leased, or has been freed since.
+    pub fn take(&self, mut among: Range<u32>) -> Option<Lease> {
+        let mut leases = self.lock();
+        let lease = Arc::new(among.find(|number| !leases.contains_key(number))?);
+        leases.insert(*lease, Arc::downgrade(&lease));
+        Some(Lease(lease))
+    }
+
+    /// Frees the places that nobody holds any more.
+    pub fn free_abandoned(&self) {
+        self.lock().retain(|_, lease| lease.strong_count() > 0);
+    }
+
+    /// Leases those places once more, to whoever has to empty them before it calls [`Self::free`].
+    pub fn take_abandoned(&self) -> Vec<Lease> {
+        let mut leases = self.lock();
+        let abandoned = leases.iter_mut().filter(|(_, lease)| lease.strong_count() == 0);
+        let renew = |(&number, old): (&u32, &mut Weak<u32>)| {
+            let lease = Arc::new(number);
+            *old = Arc::downgrade(&lease);
+            Lease(lease)
+        };
+        abandoned.map(renew).collect()
+    }
+
+    pub fn free(&self, lease: Lease) {
+        self.lock().remove(&lease.number());
+    }
+}

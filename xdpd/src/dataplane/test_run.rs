@@ -1,0 +1,135 @@
+//! Runs single frames through a copy of the program that counts nothing and sends nothing.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
+use xdpd_abi::context::{Context as PacketContext, ContextRoom};
+use xdpd_abi::settings::{TestRunSettings, Uses};
+use xdpd_abi::tables::Selector;
+use xdpd_compile::{CompiledRules, Placement, copy_in};
+use xdpd_policy::error::{Context, Result, error};
+use xdpd_policy::{DeviceName, Policy, PoolBalance, Sets};
+
+use super::binding::{SetsHandle, Tables, build_sets};
+use super::lease::Lease;
+use super::live::Dataplane;
+use super::loader::{Program, load_xdp};
+use super::pins;
+use super::view::View;
+use super::wiring::Wiring;
+use crate::host::Host;
+use crate::sys::bpf::{self, Map, MapShape};
+
+/// The program writes to these, so a test run gets stand-ins.
+const COUNTERS: [&str; 4] = ["OUTCOMES", "RULE_TRAFFIC", "EVENTS", "TURNS"];
+
+/// One interface of a policy, whose tables stay as they are while this lives.
+pub struct Subject {
+    pub interface: DeviceName,
+    pub policy: Arc<Policy>,
+    pub placement: Arc<Placement>,
+    pub sets: Sets,
+    tables: Arc<Tables>,
+    bank: Lease,
+    record: (u32, Uses),
+}
+
+impl Dataplane {
+    /// `None` if the interface is not in the policy in force.
+    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
+        let live = self.live.as_ref()?;
+        Some(Subject {
+            record: *live.interfaces.get(interface)?,
+            interface: interface.clone(),
+            policy: live.policy.clone(),
+            placement: live.placement.clone(),
+            sets: live.sets.contents().clone(),
+            tables: live.binding.tables.clone(),
+            bank: live.bank.clone(),
+        })
+    }
+}
+
+impl Subject {
+    /// For a policy that is not in force. `None` if the interface is not in it. Blocks.
+    pub fn of_trial(
+        policy: Policy,
+        sets: &Sets,
+        interface: &DeviceName,
+        host: &Host,
+        running: &View,
+    ) -> Result<Option<Self>> {
+        let mut policy = Arc::unwrap_or_clone(host.with_aliases(Arc::new(policy)));
+        // An adaptive pool that does not exist yet starts out as a static one does.
+        let mut steering_slots = running.placement.steering_slots.clone();
+        let wiring = Wiring::of(&policy, host);
+        steering_slots
+            .retain(|name, _| running.placement.pools.get(name) == wiring.pools.get(name));
+        for (name, pool) in &mut policy.pools {
+            pool.balance
+                .take_if(|it| *it == PoolBalance::Adaptive && !steering_slots.contains_key(name));
+        }
+        let placement = Placement {
+            device_slots: policy.devices().into_iter().cloned().zip(1..).collect(),
+            steering_slots,
+            rule_slots: (0..policy.rules.len() as u32).collect(),
+            ..wiring.placement()
+        };
+        let table = build_sets(sets)?;
+        let rules = CompiledRules::of(&policy, &placement, &table.classes)?;
+        let interface = host.name_among(interface, policy.interfaces.keys());
+        let Some(&record) = rules.interfaces.get(&interface) else { return Ok(None) };
+        let tables =
+            Tables::create(&running.kernel, &rules, SetsHandle::of(&table), &wiring.broadcasts)?;
+        let bank =
+            tables.rules.lease_bank().ok_or_else(|| error!(Failed, "the rules have no bank"))?;
+        copy_in(tables.rules.bank(&bank), &rules.words);
+        let (policy, placement, tables) = (Arc::new(policy), Arc::new(placement), Arc::new(tables));
+        Ok(Some(Self { interface, policy, placement, sets: sets.clone(), tables, bank, record }))
+    }
+}
+
+pub struct TestRun {
+    pub subject: Subject,
+    program: Program,
+    /// Not one for each CPU, so that it can be read whichever ran the test.
+    context: Map<ContextRoom>,
+}
+
+impl TestRun {
+    /// Blocks. Without `with_limits`, every limit admits the packet, whatever its present state.
+    pub fn load(
+        subject: Subject,
+        running: &View,
+        rx_queue: u16,
+        with_limits: bool,
+    ) -> Result<Self> {
+        let (kernel, tables, (offset, uses)) = (&running.kernel, &subject.tables, subject.record);
+        let mut settings = tables.settings(uses);
+        let selector = tables.rules.selector(&subject.bank, offset).0 | Selector::BANS;
+        settings.test_run = TestRunSettings { on: 1, selector, rx_queue: rx_queue.into() };
+
+        let (kind, value_size) = (BPF_MAP_TYPE_ARRAY as u32, size_of::<ContextRoom>() as u32);
+        let shape = MapShape { kind, value_size, entries: 1, flags: 0 };
+        let context = bpf::create_map("xdpd_test_run", shape, None).and_then(Map::new);
+        let context = context.context("cannot create a BPF map")?;
+        let buckets =
+            (with_limits && uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
+        let sockets = bpf::open_pin(&kernel.sockets.join(pins::pin_name(&subject.interface)));
+        let mut maps = tables.maps();
+        maps.push(("CONTEXT", context.as_fd()));
+        maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
+        maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
+        let program =
+            load_xdp(&mut kernel.loader.object(&settings, &maps, &COUNTERS)?, "xdpd_general")?;
+        Ok(Self { subject, program, context })
+    }
+
+    /// The frame has at least an Ethernet header.
+    pub fn run(&mut self, frame: &[u8]) -> Result<PacketContext> {
+        let room = bpf::test_run(&*self.program.fd, frame).and_then(|()| self.context.get(0));
+        let room = room.context("the kernel refused the test run")?.unwrap_or([0; _]);
+        Ok(*bytemuck::from_bytes(&bytemuck::bytes_of(&room)[..size_of::<PacketContext>()]))
+    }
+}

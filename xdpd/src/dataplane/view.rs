@@ -1,0 +1,76 @@
+//! What readers need to know of the dataplane, which they cannot ask while it is busy.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use xdpd_abi::ledger::Bulks;
+use xdpd_compile::Placement;
+use xdpd_policy::DeviceName;
+
+use super::binding::Kernel;
+use super::ledger::Ledger;
+use super::links::{Link, Role};
+use super::taps::Observer;
+use super::tracepoints::Tracepoints;
+
+pub struct View {
+    pub ledger: Arc<Ledger>,
+    pub observer: Arc<Observer>,
+    pub placement: Arc<Placement>,
+    pub attached: BTreeMap<DeviceName, Attached>,
+    pub unattached: BTreeMap<DeviceName, String>,
+    /// Every device that has counters, with its slot.
+    pub devices: BTreeMap<String, u32>,
+    pub tracepoints: Tracepoints,
+    /// Whether this daemon found counters of another layout, and so started from zero.
+    pub replaced_ledger: bool,
+    pub problems: Vec<String>,
+    /// By CPU, its queue's counts when the policy was last replaced.
+    pub queues_before: Arc<BTreeMap<u32, Bulks>>,
+    pub(super) kernel: Arc<Kernel>,
+}
+
+#[derive(Clone)]
+pub struct Attached {
+    pub generic: bool,
+    pub program_id: u32,
+    /// The kernel's statistics for it include the programs that it calls.
+    pub entry: Option<Arc<OwnedFd>>,
+    /// Absent while the policy is the one that an earlier daemon loaded.
+    pub programs: Option<ProgramFacts>,
+    pub fallback: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ProgramFacts {
+    pub is_compiled: bool,
+    /// Of the program for plain TCP and UDP.
+    pub instructions: u32,
+    /// The most that any of the programs took.
+    pub verified_instructions: u32,
+}
+
+impl Attached {
+    pub(super) fn of(link: &Link) -> Option<Self> {
+        let programs = match &link.role {
+            Role::PassThrough => return None,
+            Role::Inherited => None,
+            Role::Filter(stages) => Some(ProgramFacts {
+                is_compiled: stages.plain.is_compiled,
+                instructions: stages.plain.instructions,
+                verified_instructions: stages
+                    .plain
+                    .verified_instructions
+                    .max(stages.general.verified_instructions),
+            }),
+        };
+        Some(Self {
+            generic: link.generic,
+            program_id: link.program_id,
+            entry: link.entry.as_ref().map(|entry| entry.fd.clone()),
+            programs,
+            fallback: link.fallback.clone(),
+        })
+    }
+}

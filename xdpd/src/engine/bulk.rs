@@ -1,0 +1,85 @@
+//! Reads, stores and builds a large list on the caller's thread.
+//!
+//! The engine only replays the edits made meanwhile and swaps, so nothing waits for someone's load.
+
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use xdpd_policy::Layers;
+use xdpd_policy::error::Result;
+
+use super::change::Change;
+use super::draft::Draft;
+use super::handle::{Handle, stopping};
+use super::request::{Receipt, Request};
+use crate::dataplane;
+
+/// While this lives, the engine remembers every single edit for the load to keep.
+pub struct RunningLoad {
+    pub since: Instant,
+    _counted: Arc<()>,
+}
+
+impl Handle {
+    /// `age` is how long the client had been reading its list before it called.
+    pub fn begin_load(&self, age: Duration) -> RunningLoad {
+        let (_counted, now) = (self.shared.loads.clone(), Instant::now());
+        RunningLoad { since: now.checked_sub(age).unwrap_or(now), _counted }
+    }
+
+    /// Carries out a request, once `complete` has added what takes long to read. Blocks.
+    pub fn transact_in_bulk(
+        &self,
+        mut request: Request,
+        complete: impl FnOnce(&mut Request, &Layers) -> Result<()>,
+    ) -> Result<Receipt> {
+        let _one_at_a_time = self.shared.bulk.lock().unwrap_or_else(PoisonError::into_inner);
+        complete(&mut request, &self.snapshot().state.layers)?;
+        let now = self.snapshot();
+        let mut draft = Draft::new(&now.state.layers, &now.host, &now.recent_edits);
+        // If this fails, so will the engine's own attempt, which also logs it.
+        let is_sound = request.changes.iter().all(|change| draft.apply(change).is_ok())
+            && draft.layers.check_capacities(&now.policy).is_ok();
+        if is_sound && !request.dry_run && !draft.layers.has_same_entries(&now.state.layers) {
+            // What only removes goes ahead on a full disk, and its save is tried afterwards.
+            if !request.changes.iter().all(Change::only_removes) {
+                self.stage_lists(&draft.layers)?;
+            }
+            request.prebuilt = Some(Box::new(dataplane::build_sets(&draft.layers.sets)?));
+        }
+        drop(draft);
+        self.submit(request).blocking_recv().map_err(stopping)?
+    }
+
+    fn stage_lists(&self, layers: &Layers) -> Result<()> {
+        let layers = layers.clone();
+        for list in self.call_blocking(move |engine| engine.store.missing_lists(&layers))? {
+            let digest = list.digest();
+            for (position, (part, bytes)) in (0..).zip(list.packed()).with_position() {
+                use itertools::Position::{Last, Only};
+                self.call_blocking(move |engine| {
+                    engine.has_garbage = true;
+                    engine.store.stage(digest, part, &bytes, matches!(position, Last | Only))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn transact(&self, request: Request) -> Result<Receipt> {
+        // These swap in a new table of sets, if they change any entry.
+        let may_rebuild = request.changes.len() > 1
+            || matches!(
+                request.changes[..],
+                [Change::DestroySet(_) | Change::Reset | Change::LoadSet { .. }]
+            );
+        if !may_rebuild {
+            return self.submit(request).await.map_err(stopping)?;
+        }
+        let this = self.clone();
+        let done =
+            tokio::task::spawn_blocking(move || this.transact_in_bulk(request, |_, _| Ok(())));
+        done.await.map_err(stopping)?
+    }
+}

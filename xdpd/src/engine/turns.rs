@@ -1,0 +1,97 @@
+//! Lets changes that replace tables take turns, and has their slow parts built on another thread.
+//!
+//! A turn is attempted again after each part. Single edits need no turn, and go on between attempts.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+use xdpd_policy::error::Result;
+
+use super::core::{Chore, Engine};
+use crate::dataplane::{Order, Parts, Wait};
+
+/// Sends the answer, which waits until the change has been tidied up after.
+pub type Reply = Box<dyn FnOnce(&mut Engine) + Send>;
+pub type Task = Box<dyn FnMut(&mut Engine) -> Poll<Reply> + Send>;
+
+enum Turn {
+    Working(Task),
+    Settling(Reply),
+}
+
+#[derive(Default, PartialEq)]
+enum Front {
+    #[default]
+    Ready,
+    Building,
+    AwaitsGrace,
+}
+
+#[derive(Default)]
+pub struct Turns {
+    queue: VecDeque<(Turn, Option<Chore>)>,
+    front: Front,
+}
+
+impl Turns {
+    pub fn push(&mut self, task: Task, chore: Option<Chore>) {
+        self.queue.push_back((Turn::Working(task), chore));
+    }
+
+    pub fn has(&self, chore: Chore) -> bool {
+        self.queue.iter().any(|it| it.1 == Some(chore))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub fn can_advance(&self) -> bool {
+        self.front == Front::Ready && !self.is_empty()
+    }
+
+    pub fn accept(&mut self, engine: &mut Engine, parts: Result<Parts>) {
+        engine.dataplane.accept(parts);
+        self.front = Front::Ready;
+    }
+
+    /// Makes one attempt at the first turn. Returns what is to be built for it.
+    pub fn advance(&mut self, engine: &mut Engine) -> Option<Order> {
+        let has_reaped = engine.dataplane.reap() || !engine.dataplane.has_retired();
+        if self.front == Front::AwaitsGrace && has_reaped {
+            self.front = Front::Ready;
+        }
+        let can_advance = self.can_advance();
+        let (turn, chore) = self.queue.pop_front_if(|_| can_advance)?;
+        engine.has_turn = true;
+        let rest = attempt(turn, engine);
+        engine.has_turn = false;
+        self.queue.push_front((rest?, chore));
+        match engine.dataplane.take_wait()? {
+            Wait::Grace => self.front = Front::AwaitsGrace,
+            Wait::Build(order) => {
+                self.front = Front::Building;
+                return Some(order);
+            }
+        }
+        None
+    }
+}
+
+/// What is left of the turn.
+fn attempt(turn: Turn, engine: &mut Engine) -> Option<Turn> {
+    let reply = match turn {
+        Turn::Settling(reply) => reply,
+        Turn::Working(mut task) => {
+            let Poll::Ready(reply) = task(engine) else { return Some(Turn::Working(task)) };
+            // It may hold the last copy of a large list.
+            engine.dataplane.in_background(|| drop(task));
+            reply
+        }
+    };
+    if engine.settle().is_pending() {
+        return Some(Turn::Settling(reply));
+    }
+    reply(engine);
+    None
+}

@@ -1,0 +1,30 @@
+//! The log on standard error, and lines for a person on standard output.
+
+use std::io::{IsTerminal, Write, stderr, stdout};
+
+use tracing::Level;
+use xdpd_policy::error::one_line;
+
+use crate::cli::LogFormat;
+
+pub fn start(format: LogFormat) {
+    let log = tracing_subscriber::fmt()
+        .with_writer(stderr)
+        .with_target(false)
+        .with_max_level(Level::INFO);
+    let log = log
+        .log_internal_errors(false)
+        .with_ansi(stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none());
+    match format {
+        LogFormat::Json => log.json().flatten_event(true).init(),
+        // The journal stamps each line itself.
+        LogFormat::Text if std::env::var_os("JOURNAL_STREAM").is_some() => {
+            log.without_time().init()
+        }
+        LogFormat::Text => log.init(),
+    }
+}
+
+pub fn say(line: &str) {
+    let _ = writeln!(stdout(), "{}", one_line(line));
+}

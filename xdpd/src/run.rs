@@ -1,0 +1,29 @@
+//! Takes the command line to an exit status.
+
+use std::io::{Write, stderr};
+use std::process::ExitCode;
+
+use clap::Parser;
+use xdpd_policy::error::one_line;
+
+use crate::cli::{Cli, LogFormat};
+use crate::commands::{check, clean_up, generate_docs, serve};
+use crate::config::Source;
+use crate::logging;
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    logging::start(cli.log_format);
+    let outcome = match &cli.generate_docs {
+        Some(dir) => generate_docs(dir),
+        None if cli.check => check(&Source::new(&cli.config, cli.base_dir.as_deref())),
+        None if cli.cleanup => clean_up(&cli),
+        None => serve(&cli),
+    };
+    let Err(cause) = outcome else { return ExitCode::SUCCESS };
+    match cli.log_format {
+        LogFormat::Json => tracing::error!("{cause}"),
+        LogFormat::Text => drop(writeln!(stderr(), "xdpd: {}", one_line(&cause.message))),
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,104 @@
+//! The rows of the entries that were added or removed one by one.
+
+use rusqlite::{Connection, Rows, params};
+use xdpd_lists::Prefix;
+use xdpd_policy::{Edit, Entries, Layers, Time};
+
+use super::failure::{Failure, StoreResult};
+
+/// One holder's rows of one set.
+#[derive(Clone, Copy)]
+pub struct Share<'a> {
+    pub generation: u32,
+    pub set: &'a str,
+    pub holder: &'a str,
+}
+
+const OF_SHARE: &str = "generation = ? AND set_name = ? AND holder = ?";
+
+impl Share<'_> {
+    /// Writes what differs from `old`, which is what the database holds.
+    pub fn write(
+        self,
+        db: &Connection,
+        old: Option<&Entries>,
+        new: Option<&Entries>,
+    ) -> StoreResult<()> {
+        let Self { generation, set, holder } = self;
+        let kept = old.filter(|old| new.is_some_and(|new| new.has_same_list(old)));
+        if kept.is_none() {
+            // The row of an expired entry would hide that prefix in another list.
+            db.prepare_cached(&format!("DELETE FROM edits WHERE {OF_SHARE}"))?
+                .execute(params![generation, set, holder])?;
+        }
+        let mut replace = db.prepare_cached("REPLACE INTO edits VALUES (?, ?, ?, ?, ?, ?)")?;
+        for (prefix, edit) in
+            new.unwrap_or(Entries::none()).edits_since(kept.unwrap_or(Entries::none()))
+        {
+            let mut packed = Vec::new();
+            prefix.pack(&mut packed);
+            let (removed, expiry) = match edit {
+                Some(Edit::Added(expiry)) => (false, expiry.map(Time::millis)),
+                Some(Edit::Removed) => (true, None),
+                None => {
+                    self.delete(db, &packed)?;
+                    continue;
+                }
+            };
+            replace.execute(params![generation, set, holder, packed, removed, expiry])?;
+        }
+        Ok(())
+    }
+
+    fn delete(self, db: &Connection, prefix: &[u8]) -> rusqlite::Result<usize> {
+        db.prepare_cached(
+            "DELETE FROM edits WHERE generation = ? AND set_name = ? AND holder = ? AND prefix = ?",
+        )?
+        .execute(params![self.generation, self.set, self.holder, prefix])
+    }
+
+    pub fn read(self, db: &Connection, entries: &mut Entries) -> StoreResult<()> {
+        let sql = format!("SELECT prefix, removed, expires_at FROM edits WHERE {OF_SHARE}");
+        put_rows(db.prepare(&sql)?.query(params![self.generation, self.set, self.holder])?, entries)
+    }
+}
+
+/// Each row has a prefix, whether it is removed, and its expiry.
+pub fn put_rows(mut rows: Rows<'_>, entries: &mut Entries) -> StoreResult<()> {
+    while let Some(row) = rows.next()? {
+        let prefix = Prefix::unpack(&mut &row.get::<_, Vec<u8>>(0)?[..]);
+        let prefix = prefix.ok_or_else(|| Failure::Content("a set has a bad entry".into()))?;
+        let expiry = row.get::<_, Option<i64>>(2)?.map(Time::from_millis);
+        entries.put(prefix, if row.get(1)? { Edit::Removed } else { Edit::Added(expiry) });
+    }
+    Ok(())
+}
+
+/// How far a sweep has come: a set, a holder and a packed prefix.
+pub type Position = (String, String, Vec<u8>);
+
+/// Deletes, among the next few rows, those of entries that `saved` no longer has. Going by key
+/// writes each page once, whereas going by expiry would write a page for each row.
+pub fn sweep(
+    db: &Connection,
+    generation: u32,
+    saved: &Layers,
+    from: &Position,
+) -> rusqlite::Result<Option<Position>> {
+    const ROWS: u32 = 2048;
+    let transaction = db.unchecked_transaction()?;
+    let sql = "SELECT set_name, holder, prefix FROM edits
+        WHERE generation = ? AND (set_name, holder, prefix) > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT ?";
+    let mut query = db.prepare_cached(sql)?;
+    let rows =
+        query.query_map(params![generation, from.0, from.1, from.2, ROWS], |row| row.try_into())?;
+    let mut rows: Vec<Position> = rows.collect::<Result<_, _>>()?;
+    for (set, holder, packed) in &rows {
+        let share = saved.sets.get(&**set).and_then(|set| set.runtime.get::<str>(holder));
+        let prefix = Prefix::unpack(&mut &packed[..]);
+        if share.zip(prefix).is_some_and(|(entries, prefix)| !entries.is_edited(prefix)) {
+            Share { generation, set, holder }.delete(db, packed)?;
+        }
+    }
+    transaction.commit().map(|()| rows.pop())
+}

@@ -1,0 +1,13 @@
+//! What can go wrong below the store's own messages.
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error("{0}")]
+    Content(String),
+}
+
+pub type StoreResult<T> = std::result::Result<T, Failure>;

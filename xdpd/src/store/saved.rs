@@ -1,0 +1,181 @@
+//! Opens the store, and saves a state in it.
+
+use std::path::{Path, PathBuf};
+
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, params};
+
+use super::blobs::Blobs;
+use super::database::{self, path_in};
+use super::edits::Position;
+use super::failure::{Failure, StoreResult};
+use super::generation::{self, CURRENT, ROLLBACK};
+use super::version_1;
+use crate::host::nic::{self, Setting};
+use crate::state::{Pending, State};
+use xdpd_policy::error::{Error, Result, error};
+use xdpd_policy::{Layers, Sets, Time};
+
+pub struct Store {
+    pub(super) db: Connection,
+    pub(super) path: PathBuf,
+    pub(super) blobs: Blobs,
+    /// What the database holds. `None` until the first save.
+    pub(super) saved: Option<State>,
+    pub(super) is_version_1: bool,
+    pub(super) has_freed_pages: bool,
+    /// About how many rows are of entries that have expired, and how far their sweep has come.
+    pub(super) stale_rows: usize,
+    pub(super) sweep: Option<Position>,
+    pub secret: [u64; 3],
+}
+
+impl Store {
+    pub fn open(dir: &Path) -> Result<Self> {
+        let ((db, version), path) = (database::open(dir)?, path_in(dir));
+        let mut store = Self {
+            db,
+            path,
+            blobs: Blobs::default(),
+            saved: None,
+            is_version_1: version == 1,
+            has_freed_pages: false,
+            stale_rows: 0,
+            sweep: None,
+            secret: [0; 3],
+        };
+        store.read().map_err(|cause| database::damaged(&store.path, &cause))?;
+        database::accept(&store.db).map_err(|cause| store.failed(cause.into()))?;
+        Ok(store)
+    }
+
+    pub fn saved(&self) -> Option<&State> {
+        self.saved.as_ref()
+    }
+
+    /// Whether it holds this revision, in this release's format.
+    pub fn is_at(&self, revision: u64) -> bool {
+        !self.is_version_1 && self.saved.as_ref().is_some_and(|it| it.revision == revision)
+    }
+
+    /// The generations that a save need not write again.
+    pub(super) fn stored(&self) -> [Option<&Layers>; 2] {
+        generations(self.saved.as_ref().filter(|_| !self.is_version_1))
+    }
+
+    /// Takes note that so many of the saved entries have expired, which leaves `sets`. Their rows
+    /// say as much by themselves, so they can wait for a sweep.
+    pub fn note_expiry(&mut self, sets: &Sets, count: usize) {
+        if let Some(saved) = &mut self.saved {
+            saved.layers.sets = sets.clone();
+            self.stale_rows += count;
+        }
+    }
+
+    fn read(&mut self) -> StoreResult<()> {
+        let sql = "SELECT secret, revision, confirm_by, rejected FROM daemon";
+        let (secret, revision, confirm_by, rejected): ([u8; 24], i64, Option<i64>, Option<String>) =
+            self.db.query_row(sql, [], |row| row.try_into())?;
+        self.secret = bytemuck::pod_read_unaligned(&secret);
+        let read = if self.is_version_1 { version_1::read } else { generation::read };
+        let current = read(&self.db, &mut self.blobs, CURRENT)?;
+        let before = read(&self.db, &mut self.blobs, ROLLBACK)?;
+        self.blobs.lists.clear();
+        let (deadline, seconds) = (confirm_by.map(Time::from_millis), self.read_wait(confirm_by)?);
+        let pending = before
+            .zip(deadline)
+            .map(|(before, deadline)| Pending::resume(deadline, seconds, before));
+        let rejected = rejected.as_deref().map(serde_json::from_str).transpose()?;
+        self.saved =
+            current.map(|layers| State { revision: revision as u64, layers, pending, rejected });
+        Ok(())
+    }
+
+    fn read_wait(&self, confirm_by: Option<i64>) -> rusqlite::Result<Option<u32>> {
+        if !self.db.table_exists(None, "confirm_wait")? {
+            return Ok(None);
+        }
+        let sql = "SELECT seconds FROM confirm_wait WHERE confirm_by = ?";
+        self.db.query_row(sql, [confirm_by], |row| row.get(0)).optional()
+    }
+
+    /// Returns once the state is durable. After a failure the database holds what it held.
+    pub fn save(&mut self, state: &State) -> Result<()> {
+        self.save_after(state, || Ok(()))
+    }
+
+    /// Writes the state, does `work`, and commits only if that succeeds. So a disk that is full
+    /// nearly always shows before the work, and undoing the write takes no disk at all.
+    pub fn save_after(&mut self, state: &State, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.check_room_for(state)?;
+        let mut blobs = self.blobs.clone();
+        let transaction = self.write(&mut blobs, state).map_err(|cause| self.failed(cause))?;
+        work()?;
+        transaction.commit().map_err(|cause| self.failed(cause.into()))?;
+        (self.blobs, self.saved, self.is_version_1) = (blobs, Some(state.clone()), false);
+        Ok(())
+    }
+
+    fn write(&self, blobs: &mut Blobs, state: &State) -> StoreResult<Transaction<'_>> {
+        let db = self.db.unchecked_transaction()?;
+        if self.is_version_1 {
+            version_1::migrate(&db)?;
+        }
+        let (old, new) = (self.stored(), generations(Some(state)));
+        for (number, (old, new)) in [CURRENT, ROLLBACK].into_iter().zip(old.into_iter().zip(new)) {
+            generation::write(&db, blobs, number, old, new)?;
+        }
+        let confirm_by = state.pending.as_ref().map(|pending| pending.deadline.millis());
+        if let Some(seconds) = state.pending.as_ref().and_then(|pending| pending.seconds) {
+            let sql = "REPLACE INTO confirm_wait (rowid, confirm_by, seconds) VALUES (1, ?, ?)";
+            db.execute(sql, params![confirm_by, seconds])?;
+        }
+        let rejected = state.rejected.as_ref().map(serde_json::to_string).transpose()?;
+        db.prepare_cached("UPDATE daemon SET revision = ?, confirm_by = ?, rejected = ?")?
+            .execute(params![state.revision as i64, confirm_by, rejected])?;
+        db.cache_flush()?;
+        Ok(db)
+    }
+
+    /// What the NIC settings were before xdpd changed them.
+    pub fn nic_originals(&self, epoch: &str) -> Result<nic::Values> {
+        let read = || {
+            let sql = "SELECT device, setting, original FROM nic_settings WHERE epoch = ?";
+            let mut query = self.db.prepare(sql)?;
+            let rows = query.query_map([epoch], |row| <(u32, String, i64)>::try_from(row))?;
+            rows.map(|row| {
+                let (device, setting, value) = row?;
+                Ok(((device, setting.parse::<Setting>().map_err(Failure::Content)?), value as u64))
+            })
+            .collect::<StoreResult<_>>()
+        };
+        read().map_err(|cause| database::damaged(&self.path, &cause))
+    }
+
+    pub fn save_nic_originals(&mut self, epoch: &str, originals: &nic::Values) -> Result<()> {
+        let mut write = || {
+            let db = self.db.transaction()?;
+            db.execute("DELETE FROM nic_settings", [])?;
+            for (&(device, setting), &value) in originals {
+                let row = params![epoch, device, setting.to_string(), value as i64];
+                db.execute("INSERT INTO nic_settings VALUES (?, ?, ?, ?)", row)?;
+            }
+            db.commit()
+        };
+        write().map_err(|cause| self.failed(cause.into()))
+    }
+
+    pub(super) fn failed(&self, cause: Failure) -> Error {
+        let path = self.path.display();
+        match &cause {
+            Failure::Sqlite(cause) if cause.sqlite_error_code() == Some(ErrorCode::DiskFull) => {
+                error!(Exhausted, "cannot write {path}: the disk is full; free some space")
+            }
+            _ => error!(Failed, "cannot write {path}: {cause}"),
+        }
+    }
+}
+
+pub(super) fn generations(state: Option<&State>) -> [Option<&Layers>; 2] {
+    let before = state.and_then(|state| state.pending.as_ref()).map(|pending| &pending.before);
+    [state.map(|state| &state.layers), before]
+}

@@ -1,0 +1,61 @@
+//! Opens listeners once the filter is on, and goes on trying those that cannot be had yet.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use xdpd_policy::error::{Result, one_line};
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Why each listener that is not open is not.
+#[derive(Clone, Default)]
+pub struct Listeners(Arc<Mutex<BTreeMap<&'static str, String>>>);
+
+impl Listeners {
+    pub fn problems(&self) -> Vec<String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
+    }
+
+    /// The first attempt is made at once, so that a daemon that says it is ready knows how it went.
+    pub fn open<T, F: FnMut() -> Result<T>>(
+        &self,
+        name: &'static str,
+        mut bind: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        let this = self.clone();
+        let mut listener = this.note(name, bind());
+        async move {
+            loop {
+                if let Some(listener) = listener {
+                    return listener;
+                }
+                tokio::time::sleep(RETRY).await;
+                listener = this.note(name, bind());
+            }
+        }
+    }
+
+    fn note<T>(&self, name: &'static str, outcome: Result<T>) -> Option<T> {
+        let mut problems = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        match &outcome {
+            Ok(_) => drop(problems.remove(name).inspect(|_| info!("{name} is open now"))),
+            Err(cause) => {
+                let problem = format!("{cause}. xdpd filters meanwhile, and keeps trying");
+                if problems.insert(name, problem.clone()).is_some_and(|old| old != problem) {
+                    warn!("{}", one_line(&problem));
+                }
+            }
+        }
+        outcome.ok()
+    }
+}
+
+pub fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    TcpListener::bind(address)
+        .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
+}

@@ -1,0 +1,11 @@
+//! The sockets that clients reach the daemon through, and who is at their other end.
+
+mod connection;
+mod limiter;
+mod listeners;
+pub mod socket;
+pub mod tls;
+
+pub use connection::{Connection, PING_INTERVAL, Peer};
+pub use limiter::{ConnectionLimiter, accept};
+pub use listeners::{Listeners, bind_tcp};

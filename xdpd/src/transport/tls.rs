@@ -1,0 +1,239 @@
+//! The TCP listener, which exists only with mutual TLS.
+
+use std::collections::HashMap;
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::AbortHandle;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::danger::ClientCertVerifier;
+use tokio_rustls::rustls::{RootCertStore, ServerConfig};
+use tonic::Status;
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+
+use super::connection::{Connection, Peer};
+use super::limiter::{self, ConnectionLimiter};
+use super::listeners;
+use xdpd_policy::error::{Context, Error, Result, error, quoted};
+use xdpd_policy::{ApiConfig, Client};
+
+/// For each listed client, so that none can shut another out.
+const MOST_CONNECTIONS: usize = 64;
+const MOST_HANDSHAKES: usize = 128;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+
+/// The certificates and clients of one reading of the config.
+pub struct Trust {
+    config: ApiConfig,
+    acceptor: TlsAcceptor,
+    verifier: Arc<dyn ClientCertVerifier>,
+}
+
+impl Trust {
+    pub fn load(config: &ApiConfig) -> Result<Self> {
+        let blame = |key: &'static str, path: &Path| {
+            let path = path.display().to_string();
+            move |cause: &dyn std::fmt::Display| {
+                error!(Invalid, "cannot use {path} as the API's {key}: {cause}").at(&["api", key])
+            }
+        };
+        let certificates = |path: &Path| {
+            let all: Vec<_> = CertificateDer::pem_file_iter(path)?.collect::<Result<_, _>>()?;
+            if all.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(all) }
+        };
+        let (bad_ca, bad_key) = (blame("client_ca", &config.client_ca), blame("key", &config.key));
+        #[allow(
+            deprecated,
+            reason = "its successor needs a much longer C build; docs/api.md states the limit"
+        )]
+        let provider = Arc::new(ring::default_provider());
+        let mut roots = RootCertStore::empty();
+        for root in certificates(&config.client_ca).map_err(|cause| bad_ca(&cause))? {
+            roots.add(root).map_err(|cause| bad_ca(&cause))?;
+        }
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+            .build()
+            .map_err(|it| bad_ca(&it))?;
+        let chain = certificates(&config.cert).map_err(|it| blame("cert", &config.cert)(&it))?;
+        let key = PrivateKeyDer::from_pem_file(&config.key).map_err(|cause| bad_key(&cause))?;
+        let mut server = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .context("TLS is not available")?
+            .with_client_cert_verifier(verifier.clone())
+            .with_single_cert(chain, key)
+            .map_err(|cause| bad_key(&cause))?;
+        server.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Self { config: config.clone(), acceptor: Arc::new(server).into(), verifier })
+    }
+
+    fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<Client, Status> {
+        let refuse = |cause: &dyn std::fmt::Display| Status::unauthenticated(cause.to_string());
+        let (own, issuers) = chain.split_first().ok_or_else(|| refuse(&"no certificate"))?;
+        self.verifier
+            .verify_client_cert(own, issuers, UnixTime::now())
+            .map_err(|it| refuse(&it))?;
+        let subject = Certificate::from_der(own).map_err(|it| refuse(&it))?.tbs_certificate.subject;
+        let attributes = subject.0.iter().flat_map(|part| part.0.iter());
+        let common_names: Vec<_> = attributes.filter(|it| it.oid == COMMON_NAME).collect();
+        let whole = subject.to_string();
+        let is_theirs = |client: &&Client| {
+            client.subject == whole
+                || matches!(common_names[..], [only] if only.value.value() == client.subject.as_bytes())
+        };
+        self.config.clients.iter().find(is_theirs).cloned().ok_or_else(|| {
+            Status::permission_denied(format!(
+                "{} is not among the clients under [api]",
+                quoted(&whole)
+            ))
+        })
+    }
+}
+
+/// What a reload has made ready, to be switched to once the policy is in force.
+pub struct Prepared {
+    trust: Option<Arc<Trust>>,
+    listener: Option<Result<TcpListener>>,
+}
+
+#[derive(Default)]
+struct Active {
+    trust: Option<Arc<Trust>>,
+    listener: Option<(SocketAddr, AbortHandle)>,
+    problem: Option<String>,
+    seats: HashMap<String, Arc<Semaphore>>,
+}
+
+impl Active {
+    fn note(&mut self, failure: Option<&Error>) {
+        let problem = failure.map(|cause| cause.message.clone());
+        if problem != self.problem {
+            problem.iter().for_each(|problem| tracing::warn!("{problem}"));
+            self.problem = problem;
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Remote {
+    active: Arc<Mutex<Active>>,
+    connections: mpsc::Sender<Connection>,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Remote {
+    pub fn new(connections: mpsc::Sender<Connection>, runtime: tokio::runtime::Handle) -> Self {
+        Self { active: Arc::default(), connections, runtime }
+    }
+
+    fn active(&self) -> MutexGuard<'_, Active> {
+        self.active.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        self.active().problem.clone()
+    }
+
+    pub fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<Client, Status> {
+        let trust = self.active().trust.clone();
+        trust.ok_or_else(|| Status::unauthenticated("the API over TCP is off"))?.identify(chain)
+    }
+
+    /// Reads the certificates and opens the port, so that a reload can fail before it changes anything.
+    /// An address that the `running` config waits for already is no reason to fail.
+    pub fn prepare(
+        &self,
+        config: Option<&ApiConfig>,
+        running: Option<&ApiConfig>,
+    ) -> Result<Prepared> {
+        let Some(config) = config else { return Ok(Prepared { trust: None, listener: None }) };
+        let trust = Some(Arc::new(Trust::load(config)?));
+        // Our own listener may be what is in the way of another address on the same port.
+        let open = self.active().listener.as_ref().map(|(address, _)| address.port());
+        match (open != Some(config.listen.port())).then(|| bind(config.listen)) {
+            Some(Err(cause)) if running.is_none_or(|it| it.listen != config.listen) => Err(cause),
+            listener => Ok(Prepared { trust, listener }),
+        }
+    }
+
+    pub fn switch(&self, prepared: Prepared) {
+        let mut active = self.active();
+        let wanted = prepared.trust.as_ref().map(|trust| trust.config.listen);
+        active.trust = prepared.trust;
+        if let Some((_, task)) = active.listener.take_if(|(address, _)| Some(*address) != wanted) {
+            task.abort();
+        }
+        let listener = prepared.listener.transpose();
+        active.note(listener.as_ref().err());
+        if let Some((address, listener)) = wanted.zip(listener.ok().flatten()) {
+            let task = self.runtime.spawn(self.clone().accept(listener));
+            active.listener = Some((address, task.abort_handle()));
+        }
+    }
+
+    /// Catches up with a config that came back by a rollback, or whose address was not there yet.
+    pub fn follow(&self, config: Option<&ApiConfig>) {
+        let is_current = {
+            let active = self.active();
+            active.trust.as_ref().map(|trust| &trust.config) == config
+                && active.listener.is_some() == config.is_some()
+        };
+        if is_current {
+            return;
+        }
+        match self.prepare(config, config) {
+            Ok(prepared) => self.switch(prepared),
+            Err(cause) => {
+                let mut active = self.active();
+                active.note(Some(&cause));
+                // The clients of a config that is no longer in force must not stay allowed.
+                active.trust = None;
+            }
+        }
+    }
+
+    async fn accept(self, listener: TcpListener) {
+        let Ok(listener) = tokio::net::TcpListener::from_std(listener) else { return };
+        let mut handshakes = ConnectionLimiter::new(MOST_HANDSHAKES, HANDSHAKE_TIME);
+        loop {
+            let (stream, _) = limiter::accept(|| listener.accept()).await;
+            handshakes.admit(self.clone().greet(stream));
+        }
+    }
+
+    async fn greet(self, stream: TcpStream) -> Option<()> {
+        let trust = self.active().trust.clone()?;
+        stream.set_nodelay(true).ok()?;
+        let stream = trust.acceptor.accept(stream).await.ok()?;
+        let chain: Arc<[_]> = stream.get_ref().1.peer_certificates()?.into();
+        let client = trust
+            .identify(&chain)
+            .inspect_err(|why| tracing::warn!("refused a connection: {}", why.message()))
+            .ok()?;
+        let fresh = || Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        let seat = self
+            .active()
+            .seats
+            .entry(client.subject)
+            .or_insert_with(fresh)
+            .clone()
+            .try_acquire_owned()
+            .ok()?;
+        self.connections.send(Connection::new(stream, Peer::Remote { chain }, seat)).await.ok()
+    }
+}
+
+fn bind(address: SocketAddr) -> Result<TcpListener> {
+    listeners::bind_tcp(address)
+        .context(format_args!("cannot listen on {address}"))
+        .map_err(|it| it.at(&["api", "listen"]))
+}

@@ -1,0 +1,56 @@
+//! The fail2ban action, with Debian's fail2ban.
+
+use std::fs;
+use std::process::Command;
+
+use xdpd_lab::{Ran, binary, eventually};
+
+use crate::background::Background;
+use crate::testbed::Testbed;
+
+const ACTION: &str = include_str!("../../../../deploy/fail2ban/xdpd.conf");
+
+fn fail2ban(bed: &Testbed, program: &str, line: &str) -> Command {
+    let program = binary(&format!("debian/fail2ban/usr/bin/fail2ban-{program}"));
+    let mut command = Command::new("/usr/bin/python3");
+    command.env("PYTHONPATH", program.parent().unwrap().join("../lib/python3/dist-packages"));
+    // As root, it would leave files in the build folder that their owner cannot remove.
+    command.arg("-B").arg(program).arg("-c").arg(bed.lab.dir()).args(line.split_whitespace());
+    command
+}
+
+#[test]
+fn failures_in_a_log_become_bans_that_expire_and_can_be_lifted() {
+    let bed = Testbed::new(1, "interfaces.eth0 = {}");
+    let (dir, xdpctl) = (bed.lab.dir().display(), binary("xdpctl").display().to_string());
+    fs::create_dir(bed.path("action.d")).unwrap();
+    bed.lab.write("action.d/xdpd.conf", ACTION);
+    let server = format!(
+        "[Definition]\nsocket = {dir}/f2b.sock\npidfile = {dir}/f2b.pid\ndbfile = None\n\
+         logtarget = STDERR\nloglevel = INFO\nsyslogsocket = auto\nallowipv6 = yes\n"
+    );
+    bed.lab.write("fail2ban.conf", server);
+    let jail = format!(
+        "[DEFAULT]\nenabled = true\nbackend = polling\nlogpath = {dir}/auth.log\nusedns = no\n\
+         ignoreself = false\nfilter =\nfailregex = refused <ADDR>$\ndatepattern = {{NONE}}\n\
+         maxretry = 1\naction = xdpd[xdpctl={xdpctl}, socket={dir}/xdpd.sock]\n\
+         [brief]\nbantime = 1h\n[lasting]\nbantime = -1\nfailregex = expelled <ADDR>$\n"
+    );
+    bed.lab.write("jail.conf", jail);
+    let log = bed.lab.write("auth.log", "");
+    let server = Background::start(&mut fail2ban(&bed, "server", "-f start"));
+    server.says("Server ready");
+
+    fs::write(log, "refused 203.0.113.9\nrefused 2001:db8::9\nexpelled 203.0.113.7\n").unwrap();
+    let ban = |address| bed.try_ctl(&format!("set test block {address}"));
+    let banned = ["203.0.113.9", "2001:db8::9", "203.0.113.7"];
+    eventually("all are banned", || banned.iter().all(|address| ban(address).status == 0));
+    bed.drops_only(&banned, &["203.0.113.8"]);
+    assert_eq!(banned.each_ref().map(|it| ban(it).stdout.contains("until")), [true, true, false]);
+
+    Ran::of(&mut fail2ban(&bed, "client", "unban 203.0.113.9")).ok();
+    bed.drops_only(&banned[1..], &banned[..1]);
+    Ran::of(&mut fail2ban(&bed, "client", "stop")).ok();
+    bed.drops_only(&[], &banned);
+    assert!(!server.finish().stderr.contains("ERROR"));
+}

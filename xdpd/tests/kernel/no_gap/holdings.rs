@@ -1,0 +1,97 @@
+//! What one daemon keeps alive, told apart from all else on the machine.
+//!
+//! A map lives only through a descriptor, a mapping, a pin or a program, so these cover maps too.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aya::maps::MapInfo;
+use aya::programs::loaded_programs;
+use xdpd_lab::{Daemon, within};
+
+pub const PINS: &str = "/sys/fs/bpf/xdpd";
+
+#[derive(Debug, PartialEq)]
+pub struct Holdings {
+    pins: BTreeSet<PathBuf>,
+    programs: usize,
+    cpumap_threads: usize,
+    mapped_maps: usize,
+    descriptors: usize,
+    threads: usize,
+}
+
+impl Holdings {
+    pub fn at_rest(daemon: &Daemon) -> Self {
+        // The last client's connection, and a program that was replaced, take a moment to go.
+        let mut last = Self::of(daemon);
+        for _ in 0..100 {
+            std::thread::sleep(Duration::from_millis(300));
+            if std::mem::replace(&mut last, Self::of(daemon)) == last {
+                return last;
+            }
+        }
+        panic!("the daemon does not come to rest: {last:#?}")
+    }
+
+    fn of(daemon: &Daemon) -> Self {
+        let pins = files_in(Path::new(PINS));
+        let map_id = |name: &str| {
+            let pin = pins.iter().find(|pin| pin.ends_with(name)).unwrap();
+            MapInfo::from_pin(pin).unwrap().id()
+        };
+        // Each of this daemon's programs counts into one of these, and nobody else's does.
+        let ledger =
+            ["outcomes", "events", "offers", "threads", "transmits", "context"].map(map_id);
+        let programs = loaded_programs().flatten().filter(|program| {
+            program
+                .map_ids()
+                .ok()
+                .flatten()
+                .is_some_and(|ids| ids.iter().any(|id| ledger.contains(id)))
+        });
+        let suffix = format!("/map:{}\n", map_id("cpus"));
+        let names = fs::read_dir("/proc").unwrap().flatten();
+        let names =
+            names.filter_map(|process| fs::read_to_string(process.path().join("comm")).ok());
+        let process = PathBuf::from(format!("/proc/{}", daemon.pid()));
+        Self {
+            programs: programs.count(),
+            cpumap_threads: names.filter(|name| name.ends_with(&suffix)).count(),
+            mapped_maps: fs::read_to_string(process.join("maps"))
+                .unwrap()
+                .matches("bpf-map")
+                .count(),
+            descriptors: fs::read_dir(process.join("fd")).unwrap().count(),
+            threads: fs::read_dir(process.join("task")).unwrap().count(),
+            pins,
+        }
+    }
+
+    /// What would stay if the daemon ended.
+    pub fn in_the_kernel(self) -> (BTreeSet<PathBuf>, usize, usize) {
+        (self.pins, self.programs, self.cpumap_threads)
+    }
+
+    /// Waits for idle threads to end, and for the kernel to free what nothing holds.
+    #[track_caller]
+    pub fn assert_no_more_in(&self, daemon: &Daemon) {
+        let counts = |it: &Self| {
+            [it.programs, it.cpumap_threads, it.mapped_maps, it.descriptors, it.threads]
+        };
+        let is_no_more = || {
+            let now = Self::of(daemon);
+            now.pins == self.pins && counts(&now).iter().zip(counts(self)).all(|(a, b)| *a <= b)
+        };
+        assert!(counts(self).iter().all(|&count| count > 0), "something is not seen: {self:#?}");
+        let is_clean = within(Duration::from_secs(60), is_no_more);
+        assert!(is_clean, "at first {self:#?}, and now {:#?}", Self::of(daemon));
+    }
+}
+
+pub fn files_in(dir: &Path) -> BTreeSet<PathBuf> {
+    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { [path].into() }).collect()
+}

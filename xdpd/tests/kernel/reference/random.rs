@@ -1,0 +1,303 @@
+//! Random policies and frames. Values cluster, so that rules overlap and frames hit their edges.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
+
+use fastrand::Rng;
+use xdpd_lab::frame::{
+    AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, ICMP, ICMPV6, Packet, ROUTING, SCTP, TCP, UDP,
+};
+
+use super::fields::Number;
+use super::policy::{Block, Condition, Policy, Rule, Set, Side, bits, like, width};
+
+const ACTIONS: [&str; 7] = ["pass", "drop", "drop", "pass", "tx", "cpu:both", "forward:out"];
+const PROTOCOLS: [u8; 10] = [TCP, TCP, UDP, UDP, SCTP, ICMP, ICMPV6, ICMPV6, 47, 255];
+const ETHER_TYPES: [u16; 8] = [0x0800, 0x0800, 0x86DD, 0x86DD, 0x0806, 0x8809, 0x88CC, 0xFFFF];
+const ICMP_TYPES: [u8; 11] = [0, 8, 129, 130, 132, 133, 135, 137, 138, 143, 255];
+const PORTS: [u16; 9] = [0, 53, 80, 255, 256, 443, 1023, 40000, 65535];
+/// The kinds of condition: addresses, protocol and ports, and then those behind a switch.
+const COMMON_KINDS: usize = 5;
+const KINDS: usize = 19;
+
+pub struct Random {
+    pub rng: Rng,
+    /// The addresses near which all others lie.
+    pub anchors: Vec<IpAddr>,
+}
+
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let fixed = ["0.0.0.0", "255.255.255.255", "::", "fe80::1", "ff02::1"];
+        let mut anchors: Vec<IpAddr> = fixed.map(|text| text.parse().unwrap()).into();
+        for _ in 0..4 {
+            anchors.push(Ipv4Addr::from_bits(rng.u32(..)).into());
+            anchors.push(Ipv6Addr::from_bits(rng.u128(..)).into());
+        }
+        Self { rng, anchors }
+    }
+
+    pub fn pick<T: Clone>(&mut self, all: &[T]) -> T {
+        all[self.rng.usize(..all.len())].clone()
+    }
+
+    fn one_in(&mut self, count: u32) -> bool {
+        self.rng.u32(..count) == 0
+    }
+
+    pub fn several<T>(&mut self, most: usize, mut make: impl FnMut(&mut Self) -> T) -> Vec<T> {
+        (0..self.rng.usize(1..=most)).map(|_| make(self)).collect()
+    }
+
+    fn address(&mut self) -> IpAddr {
+        let anchor = self.anchors[self.rng.usize(..self.anchors.len())];
+        let changed = self.rng.u32(..=width(anchor));
+        like(anchor, bits(anchor) ^ self.rng.u128(..).checked_shr(128 - changed).unwrap_or(0))
+    }
+
+    /// Mostly narrow, so that a large set still leaves addresses out.
+    pub fn prefix(&mut self) -> Block {
+        let address = self.address();
+        let full = width(address);
+        let length = match self.rng.u32(..100) {
+            0 => self.rng.u32(..8),
+            1..30 => full,
+            30..50 => self.rng.u32(1..=full / 8) * 8,
+            _ => self.rng.u32(8..=full).max(self.rng.u32(8..=full)),
+        };
+        Block::prefix(address, length)
+    }
+
+    fn block(&mut self) -> Block {
+        let prefix = self.prefix();
+        if !self.one_in(6) {
+            return prefix;
+        }
+        let (one, other) = (self.inside(prefix), self.inside(prefix));
+        Block(one.min(other), one.max(other))
+    }
+
+    fn inside(&mut self, Block(first, last): Block) -> IpAddr {
+        like(first, self.rng.u128(bits(first)..=bits(last)))
+    }
+
+    /// In the block, or just outside.
+    pub fn around(&mut self, block: Block) -> IpAddr {
+        let (first, last, inside) = (bits(block.0), bits(block.1), bits(self.inside(block)));
+        let edges = [first.wrapping_sub(1), first, inside, inside, last, last.wrapping_add(1)];
+        like(block.0, self.pick(&edges))
+    }
+
+    fn spans(&mut self, number: Number, usual: &[u16], most: u16) -> Condition {
+        let span = |random: &mut Self| {
+            let first = if random.one_in(3) { random.rng.u16(..=most) } else { random.pick(usual) };
+            let extra = random.pick(&[0, 0, 0, 1, 20, most / 8]);
+            first..=first.saturating_add(extra).min(most)
+        };
+        Condition::Number(number, self.several(3, span))
+    }
+
+    fn mac(&mut self) -> [u8; 6] {
+        let mut mac = [2, 0, 0, 0, 0, 1];
+        mac[self.rng.usize(..6)] ^= self.pick(&[0, 1, 0x80]);
+        mac
+    }
+
+    fn addresses(&mut self, side: Side, sets: &[String]) -> Condition {
+        let (mut blocks, mut named) = (self.several(3, Self::block), Vec::new());
+        if !sets.is_empty() && self.one_in(3) {
+            named = self.several(2, |random| random.pick(sets));
+            blocks.truncate(self.rng.usize(..2));
+        }
+        Condition::Address(side, blocks, named)
+    }
+
+    /// Takes up to `most` of the kinds, leaving out what xdpd refuses because it could never match.
+    fn conditions(&mut self, kinds: &[usize], most: usize, sets: &[String]) -> Vec<Condition> {
+        let count = self.rng.usize(most.div_ceil(2)..=most);
+        let mut kinds = self.rng.choose_multiple(kinds.iter().copied(), count);
+        kinds.sort();
+        let proto = kinds.contains(&2).then(|| self.pick(&PROTOCOLS));
+        let allows = |wanted: &[u8]| proto.is_none_or(|proto| wanted.contains(&proto));
+        let only = |value: u16| value..=value;
+        let conditions = kinds.into_iter().filter_map(|kind| {
+            Some(match kind {
+                0 => self.addresses(Side::Src, sets),
+                1 => self.addresses(Side::Dst, sets),
+                2 => {
+                    let protocols = [proto?, self.pick(&[proto?, UDP])];
+                    Condition::Number(Number::Proto, protocols.map(|it| only(it.into())).into())
+                }
+                3 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Sport, &PORTS, 65535),
+                4 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Dport, &PORTS, 65535),
+                5 if allows(&[TCP]) => Condition::TcpFlags(self.several(2, |random| {
+                    let (mask, value) = (1 << random.rng.u8(..8) | 2, random.rng.u8(..));
+                    (mask & value, mask & !value)
+                })),
+                6 if proto.is_some() && allows(&[ICMP, ICMPV6]) => {
+                    self.spans(Number::IcmpType, &ICMP_TYPES.map(u16::from), 255)
+                }
+                7 => self.spans(Number::Length, &[0, 28, 48, 60, 100, 255], 65535),
+                8 => self.spans(Number::HopLimit, &[0, 1, 64, 255], 255),
+                9 => Condition::Fragment(self.rng.bool()),
+                10 => self.spans(Number::Vlan, &[0, 5, 255, 4095], 4095),
+                11 => Condition::Number(Number::EtherType, vec![only(self.pick(&ETHER_TYPES))]),
+                12 => Condition::Mac(Side::Src, self.several(3, Self::mac)),
+                13 => Condition::Mac(Side::Dst, self.several(3, Self::mac)),
+                14 => self.spans(Number::RxQueue, &[0, 0, 1], 65535),
+                15 => Condition::Interface(self.pick(&["eth0", "eth0", "eth1"])),
+                16 => self.spans(Number::Dscp, &[0, 1, 46, 63], 63),
+                17 if allows(&[TCP]) => self.spans(Number::TcpWindow, &[0, 255, 256, 65535], 65535),
+                18 if proto.is_some() && allows(&[ICMP, ICMPV6]) => {
+                    self.spans(Number::IcmpCode, &[0, 3, 255], 255)
+                }
+                _ => return None,
+            })
+        });
+        conditions.collect()
+    }
+
+    fn set(&mut self) -> Set {
+        let (entries, excluded) = (self.pick(&[0, 1, 5, 40, 300]), self.pick(&[0, 0, 1, 6]));
+        Set {
+            file: (0..entries).map(|_| self.block()).collect(),
+            exclude: (0..excluded).map(|_| self.block()).collect(),
+            ..Set::default()
+        }
+    }
+
+    /// Each policy uses only some features, since the program is specialised for them.
+    pub fn policy(&mut self, rules: usize) -> Policy {
+        let actions = &ACTIONS[..self.pick(&[2, 5, 7, 7])];
+        let mut policy = Policy {
+            default: self.pick(actions),
+            malformed: if self.rng.bool() { "drop" } else { self.pick(actions) },
+            neighbors: self.pick(actions),
+            block: !self.one_in(5),
+            ..Policy::default()
+        };
+        let mut block = self.set();
+        block.file.truncate(5);
+        policy.sets.insert("block".into(), block);
+        for number in 0..self.pick(&[0, 1, 3, 12]) {
+            policy.sets.insert(format!("s{number}"), self.set());
+        }
+        let sets: Vec<String> = policy.sets.keys().cloned().collect();
+        let kinds = self.pick(&[COMMON_KINDS, KINDS, KINDS]);
+        let kinds: Vec<usize> = (0..kinds).filter(|_| !self.one_in(6)).collect();
+        // In a long list, broad rules would leave nothing for the later ones.
+        let most = if rules > 20 { 7 } else { 3 };
+        policy.file_rules.extend((0..rules).map(|number| Rule {
+            name: format!("r{number}"),
+            conditions: self.conditions(&kinds, most, &sets),
+            action: self.pick(actions),
+        }));
+        policy.runtime_rules = policy.file_rules.drain(..self.rng.usize(..3).min(rules)).collect();
+        policy
+    }
+
+    fn packet(&mut self) -> Packet {
+        let tags = self.pick(&[0, 0, 0, 0, 0, 1, 1, 2, 3, 4, 4, 5]);
+        let extensions = self.pick(&[0, 0, 0, 0, 0, 1, 1, 2, 3, 7, 8, 9]);
+        let kinds = [HOP_BY_HOP, ROUTING, AUTHENTICATION, DESTINATION_OPTIONS];
+        let fragments = [(0, false), (0, true), (1, false), (0x1FFF, true)];
+        Packet {
+            src_mac: self.mac(),
+            dst_mac: self.mac(),
+            tags: (0..tags).map(|_| (self.pick(&[0x8100, 0x88A8]), self.rng.u16(..))).collect(),
+            src: self.address(),
+            dst: self.address(),
+            traffic_class: self.pick(&[0, 3, 4, 0xB8, 0xFF]),
+            window: self.pick(&[0, 255, 256, 65535]),
+            icmp_code: self.pick(&[0, 3, 255]),
+            hop_limit: self.pick(&[0, 1, 64, 254, 255, 255]),
+            options: self.pick(&[0, 0, 0, 1, 10]),
+            extensions: (0..extensions).map(|_| (self.pick(&kinds), self.rng.u16(1..4))).collect(),
+            fragment: self.one_in(6).then(|| self.pick(&fragments)),
+            proto: self.pick(&PROTOCOLS),
+            sport: self.pick(&PORTS),
+            dport: self.rng.u16(..),
+            flags: if self.rng.bool() { self.pick(&ICMP_TYPES) } else { self.rng.u8(..) },
+            payload: (0..self.pick(&[0, 0, 8, 40])).map(|_| self.rng.u8(..)).collect(),
+        }
+    }
+
+    /// In one of the ranges, or now and then just outside.
+    fn near(&mut self, ranges: &[RangeInclusive<u16>]) -> u16 {
+        let (first, last) = self.pick(ranges).into_inner();
+        let values = match self.one_in(8) {
+            true => [first.wrapping_sub(1), last.wrapping_add(1), 0],
+            false => [first, last, self.rng.u16(first..=last)],
+        };
+        self.pick(&values)
+    }
+
+    /// Makes the packet meet a condition, or nearly.
+    fn aim(&mut self, packet: &mut Packet, condition: &Condition, policy: &Policy) {
+        match condition {
+            Condition::Number(number, ranges) => {
+                let value = self.near(ranges);
+                match number {
+                    Number::Proto => packet.proto = value as u8,
+                    Number::Sport => packet.sport = value,
+                    Number::Dport => packet.dport = value,
+                    Number::IcmpType => packet.flags = value as u8,
+                    Number::IcmpCode => packet.icmp_code = value as u8,
+                    Number::TcpWindow => packet.window = value,
+                    Number::Dscp => packet.traffic_class = (value as u8) << 2 | self.rng.u8(..4),
+                    Number::HopLimit => packet.hop_limit = value as u8,
+                    Number::Vlan => packet.tags = vec![(0x8100, value | self.rng.u16(..16) << 12)],
+                    Number::Length => {
+                        packet.payload = vec![0; usize::from(value.min(9000).saturating_sub(28))]
+                    }
+                    Number::EtherType | Number::RxQueue => {}
+                }
+            }
+            Condition::Address(side, blocks, sets) => {
+                let sets = sets.iter().map(|name| &policy.sets[name]);
+                let of_sets = sets.flat_map(|set| set.entries().chain(&set.exclude));
+                let blocks: Vec<&Block> = blocks.iter().chain(of_sets).collect();
+                if let Some(&block) = self.rng.choice(blocks) {
+                    *[&mut packet.src, &mut packet.dst][*side as usize] = self.around(block);
+                    if *side == Side::Dst && width(packet.src) != width(packet.dst) {
+                        packet.src = like(packet.dst, bits(packet.src));
+                    }
+                }
+            }
+            Condition::Mac(Side::Src, macs) => packet.src_mac = self.pick(macs),
+            Condition::Mac(Side::Dst, macs) => packet.dst_mac = self.pick(macs),
+            Condition::TcpFlags(ways) => {
+                let (set, clear) = self.pick(ways);
+                (packet.proto, packet.flags) = (TCP, (packet.flags | set) & !clear);
+            }
+            Condition::Fragment(true) => packet.fragment = Some((self.rng.u16(..2), true)),
+            Condition::Fragment(false) | Condition::Interface(_) => {}
+        }
+    }
+
+    /// Mostly aimed at one rule or at the bans. Some are not IP, some padded, some corrupted.
+    pub fn frame(&mut self, policy: &Policy) -> Vec<u8> {
+        let mut packet = self.packet();
+        let rules = self.pick(&[&policy.runtime_rules, &policy.file_rules, &policy.file_rules]);
+        if self.one_in(10) {
+            let banned = Condition::Address(Side::Src, Vec::new(), vec!["block".into()]);
+            self.aim(&mut packet, &banned, policy);
+        } else if let Some(rule) = self.rng.choice(rules) {
+            rule.conditions.iter().for_each(|condition| self.aim(&mut packet, condition, policy));
+        }
+        packet.dst = like(packet.src, bits(packet.dst));
+        let mut frame = match self.one_in(12) {
+            true => packet.ethernet(self.pick(&ETHER_TYPES), &packet.ip()),
+            false => packet.bytes(),
+        };
+        if self.one_in(4) {
+            frame.resize(frame.len() + self.rng.usize(..30), 0);
+        }
+        if self.one_in(6) {
+            let (position, any) = (self.rng.usize(12..frame.len().min(90)), self.rng.u8(..));
+            frame[position] = self.pick(&[0, any, any, frame[position].wrapping_sub(1)]);
+        }
+        frame
+    }
+}

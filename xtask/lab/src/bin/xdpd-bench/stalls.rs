@@ -1,0 +1,193 @@
+//! The slowest ban while the daemon is busy with something else.
+
+use std::net::Ipv4Addr;
+use std::process::Stdio;
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant, SystemTime};
+
+use xdpd_lab::{Daemon, Program, eventually};
+use xdpd_proto::v1::{AddEntriesRequest, Entry, LoadSetRequest};
+
+use crate::changes::{ban_of, runtime, seconds, verdict};
+use crate::figure::Figure;
+use crate::loading::memory;
+use crate::prefixes::{List, lines};
+use crate::report::{Goal, Report, isolated, row};
+use crate::rule_changes::{FIRST_RULE, MANY};
+use crate::subject::Host;
+
+const ROUNDS: u32 = 3;
+/// Bans go on for this long after the work, to meet what it leaves to be tidied up.
+const AFTERMATH: Duration = Duration::from_millis(1500);
+const MOST_BANS: u32 = 1 << 20;
+
+/// Bans one address after another, over one connection.
+struct Banner<'a> {
+    daemon: &'a Daemon,
+    count: u32,
+}
+
+impl Banner<'_> {
+    /// The milliseconds that each took, until `is_done`.
+    fn ban_until(&mut self, mut is_done: impl FnMut(usize) -> bool) -> Figure {
+        let (runtime, mut times) = (runtime(), Figure::default());
+        let mut client = runtime.block_on(self.daemon.client());
+        // Scattered over 240.0.0.0/4, which no list here has.
+        let source =
+            |count: u32| Ipv4Addr::from(0xF000_0000 | count.wrapping_mul(0x9E37_79B1) >> 4);
+        while !is_done(times.0.len()) && self.count < MOST_BANS {
+            self.count += 1;
+            let ban = client.add_entries(ban_of(source(self.count)));
+            times.0.push(1e3 * seconds(|| drop(runtime.block_on(ban).unwrap())));
+        }
+        assert_eq!(verdict(&self.daemon.program("many0"), source(self.count)), Program::DROP);
+        times
+    }
+
+    fn idle(&mut self) -> f64 {
+        self.ban_until(|count| count == 200).median()
+    }
+
+    fn slowest_during(&mut self, work: impl FnOnce() + Send) -> f64 {
+        thread::scope(|scope| {
+            let worker = scope.spawn(|| (work(), sleep(AFTERMATH)));
+            self.ban_until(|_| worker.is_finished()).quantile(1.0)
+        })
+    }
+}
+
+fn note(report: &mut Report, what: &str, rounds: &[(f64, f64)]) {
+    let (slowest, idle) =
+        (rounds.iter().map(|it| it.0).collect(), rounds.iter().map(|it| it.1).collect());
+    report.compare(
+        &format!("Slowest ban: {what}"),
+        "ms",
+        &slowest,
+        ("an idle ban", &idle),
+        Goal::AtMost(50.0),
+    );
+}
+
+/// `work` is given the round's number.
+fn measure(report: &mut Report, what: &str, banner: &mut Banner, work: impl Fn(u32) + Sync) {
+    let round = |round| {
+        let idle = banner.idle();
+        (banner.slowest_during(|| work(round)), idle)
+    };
+    note(report, what, &(0..ROUNDS).map(round).collect::<Vec<_>>());
+}
+
+pub fn slowest_ban(report: &mut Report) {
+    for part in [with_many_interfaces, from_empty, beside_ten_million, mass_expiry] {
+        isolated(|| part(report));
+    }
+}
+
+fn with_many_interfaces(report: &mut Report) {
+    let host = Host::with_interfaces(MANY, FIRST_RULE);
+    let (daemon, banner) = (&host.daemon, &mut Banner { daemon: &host.daemon, count: 0 });
+    measure(report, "rule edits, 200 interfaces", banner, |_| {
+        // The second loads programs.
+        for rule in ["a --dport 1 --action tx", "b --hop-limit 1 --action drop"] {
+            daemon.ctl(&format!("rule add {rule}"));
+        }
+        ["a", "b"].iter().for_each(|name| drop(daemon.ctl(&format!("rule del {name}"))));
+    });
+    measure(report, "`top` and `capture` start", banner, |_| {
+        daemon.ctl("top --count 2 --interval 200ms");
+        let mut capture = daemon.ctl_command("capture --interface many0 -w packets");
+        let mut capture = capture.stderr(Stdio::null()).spawn().unwrap();
+        sleep(Duration::from_millis(500));
+        capture.kill().and_then(|()| capture.wait()).unwrap();
+    });
+}
+
+fn from_empty(report: &mut Report) {
+    let rounds = [(); ROUNDS as usize].map(|()| {
+        isolated(|| {
+            let host = Host::with_interfaces(1, "");
+            let mut banner = Banner { daemon: &host.daemon, count: 0 };
+            let (first, idle) = (banner.ban_until(|count| count == 1).median(), banner.idle());
+            let list = List::ipv4(100_000);
+            let grow = || {
+                host.daemon.call(async |mut client| {
+                    for batch in list.prefixes.chunks(100) {
+                        let entries = lines(batch).lines().map(String::from).collect();
+                        let request = AddEntriesRequest {
+                            set: "block".into(),
+                            entries,
+                            ..Default::default()
+                        };
+                        client.add_entries(request).await.unwrap();
+                    }
+                })
+            };
+            [(first, idle), (banner.slowest_during(grow), idle)]
+        })
+    });
+    note(report, "the first", &rounds.map(|round| round[0]));
+    note(report, "a table grows to 100,000", &rounds.map(|round| round[1]));
+}
+
+fn beside_ten_million(report: &mut Report) {
+    let host = Host::with_interfaces(1, "");
+    let (daemon, banner) = (&host.daemon, &mut Banner { daemon: &host.daemon, count: 0 });
+    host.lab.write("list.txt", lines(&List::ipv4(10_000_000).prefixes));
+    daemon.ctl("set load big list.txt");
+    daemon.ctl("rule add big --src @big --action drop");
+    let wide = std::sync::Mutex::new(Figure::default());
+    measure(report, "a /1 beside 10,000,000", banner, |_| {
+        wide.lock().unwrap().0.push(seconds(|| drop(daemon.ctl("block 0.0.0.0/1"))));
+        daemon.ctl("unblock 0.0.0.0/1");
+    });
+    measure(report, "a rollback beside 10,000,000", banner, |_| {
+        daemon.ctl("set add big 192.0.2.0/25 --confirm 1h");
+        daemon.ctl("rollback");
+    });
+    let wide = wide.into_inner().unwrap();
+    report.add(
+        "heavy-changes",
+        &["Work", "Figure"],
+        row!["The ban of a /1 beside 10,000,000 entries, s", wide],
+    );
+}
+
+fn mass_expiry(report: &mut Report) {
+    const LIFETIME: Duration = Duration::from_secs(20);
+    let host = Host::with_interfaces(1, "");
+    let (daemon, mut banner) = (&host.daemon, Banner { daemon: &host.daemon, count: 0 });
+    let (idle, heap) = (banner.idle(), || Figure(vec![memory(daemon.pid(), "RssAnon:")]));
+    let (at_rest, due, deadline) =
+        (heap(), Instant::now() + LIFETIME, SystemTime::now() + LIFETIME);
+    // Within one second, and in no order of their addresses.
+    let entry = |(number, prefix): (u64, &str)| {
+        let time = deadline + Duration::from_millis(number.wrapping_mul(7919) % 1000);
+        let expires_at = Some(humantime::format_rfc3339_millis(time).to_string());
+        Entry { prefix: prefix.into(), expires_at, ..Entry::default() }
+    };
+    let entries: Vec<_> =
+        (0..).zip(lines(&List::ipv4(1_000_000).prefixes).lines()).map(entry).collect();
+    let message = |part: &[Entry]| LoadSetRequest {
+        set: "timed".into(),
+        expiring: part.into(),
+        ..Default::default()
+    };
+    let messages = tokio_stream::iter(entries.chunks(10_000).map(message).collect::<Vec<_>>());
+    let loaded =
+        daemon.call(async |mut client| client.load_set(messages).await.unwrap().into_inner());
+    assert!(loaded.entries == 1_000_000 && Instant::now() < due, "the load took too long");
+    let full = heap();
+    sleep(due.saturating_duration_since(Instant::now() + Duration::from_millis(200)));
+    let slowest = banner.slowest_during(|| {
+        eventually("all have expired", || daemon.json("set list")["sets"][1]["entries"] == 0);
+        sleep(Duration::from_secs(3));
+    });
+    note(report, "1,000,000 entries expire", &[(slowest, idle)]);
+    // The bans of the measurement would otherwise count as left over.
+    daemon.ctl("set destroy block");
+    sleep(Duration::from_secs(4));
+    for (when, heap) in [("before", at_rest), ("with", full), ("after", heap())] {
+        let work = format!("Heap {when} 1,000,000 entries that expire, MiB");
+        report.add("heavy-changes", &["Work", "Figure"], row![work, heap]);
+    }
+}
