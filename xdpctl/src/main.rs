@@ -4,6 +4,7 @@ mod cli;
 mod client;
 mod commands;
 mod failure;
+mod global_flags;
 mod output;
 mod pcap;
 mod signals;
@@ -17,7 +18,7 @@ use output::Output;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let cli = match cli::parse() {
+    let cli = match global_flags::parse() {
         Ok(cli) => cli,
         Err((cause, format)) => return failure::report_usage(&cause, Output::new(format)),
     };

@@ -1,7 +1,6 @@
 //! The command line.
 
 mod fields;
-mod global_flags;
 mod insight;
 mod rule;
 mod settings;
@@ -12,7 +11,6 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use xdpd_lists::Format as ListFormat;
 
-pub use global_flags::{command, parse};
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs};
 pub use rule::RuleArgs;
 pub use settings::{ForwardArgs, InterfaceArgs, PoolArgs};

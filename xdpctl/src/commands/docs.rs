@@ -4,13 +4,13 @@ use std::path::Path;
 
 use clap_complete::Shell;
 
-use crate::cli;
+use crate::global_flags;
 use crate::failure::Result;
 
 pub fn generate(dir: &Path) -> Result {
-    clap_mangen::generate_to(cli::command(), dir)?;
+    clap_mangen::generate_to(global_flags::command(), dir)?;
     for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
-        clap_complete::generate_to(shell, &mut cli::command(), "xdpctl", dir)?;
+        clap_complete::generate_to(shell, &mut global_flags::command(), "xdpctl", dir)?;
     }
     Ok(())
 }

@@ -24,17 +24,12 @@ pub use block::Block;
 pub use collector::Summary;
 pub use encoding::decode_text;
 pub use error::Error;
-pub use options::{Format, Options};
+pub use options::{Format, MAX_ENTRIES, MAX_LIST_BYTES, Options};
 pub use prefix::{Family, Prefix};
 
 use collector::Collector;
 use kind::Kind;
 use scanner::Scanner;
-
-/// The size of a list, both before and after decompression.
-pub const MAX_LIST_BYTES: u64 = 1 << 30;
-/// The number of distinct prefixes.
-pub const MAX_ENTRIES: usize = 16_777_216;
 
 /// Appends a list's lasting prefixes to `out`, in file order. On error `out` is left as it was.
 ///

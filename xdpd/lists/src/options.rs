@@ -5,6 +5,11 @@ use std::str::FromStr;
 
 use crate::error::quote;
 
+/// The size of a list, both before and after decompression.
+pub const MAX_LIST_BYTES: u64 = 1 << 30;
+/// The number of distinct prefixes.
+pub const MAX_ENTRIES: usize = 16_777_216;
+
 pub(crate) const FORMAT_RANGES: &str = "--format ranges (format = \"ranges\" in the config)";
 pub(crate) const SKIP_INVALID: &str = "--skip-invalid (skip_invalid = true in the config)";
 pub(crate) const ALLOW_EMPTY: &str = "--allow-empty (allow_empty = true in the config)";

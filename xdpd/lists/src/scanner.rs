@@ -3,10 +3,11 @@
 use std::io::{self, ErrorKind, Read};
 
 use crate::error::Error;
+use crate::options::MAX_ENTRIES;
 
 pub(crate) const MAX_LINE_BYTES: usize = 64 << 10;
 /// Four for each entry. A gigabyte of tiny comments would take half a minute to refuse.
-const MAX_LINES: u64 = 4 * crate::MAX_ENTRIES as u64;
+const MAX_LINES: u64 = 4 * MAX_ENTRIES as u64;
 /// The longest line and its CRLF.
 const LOOKAHEAD: usize = MAX_LINE_BYTES + 2;
 

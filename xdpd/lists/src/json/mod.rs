@@ -1,5 +1,6 @@
 //! JSON and JSON Lines, walked as they stream by without building a tree.
 
+mod progress;
 mod strays;
 mod walker;
 
@@ -10,6 +11,7 @@ use crate::collector::Collector;
 use crate::error::{Error, quote};
 use crate::options::JSON_FIELD;
 use crate::scanner::Scanner;
+use progress::Progress;
 use walker::Walker;
 
 const MAX_VALUE_BYTES: usize = 1 << 20;
@@ -69,16 +71,6 @@ fn explain(error: serde_json::Error, lines_before: u64, progress: &Progress) -> 
     let cause = message.split(" at line ").next().unwrap_or(&message);
     let cause = format!("the JSON is not valid at column {}: {cause}", error.column());
     Error::at(lines_before + error.line() as u64, cause)
-}
-
-/// What the feed and the walker tell each other, past the parser between them.
-#[derive(Default)]
-struct Progress {
-    /// Where the last byte that is not a line ending was.
-    line: Cell<u64>,
-    /// The parser buffers a string whole, so the feed has to stop a huge one.
-    value_bytes: Cell<usize>,
-    passed_address: Cell<bool>,
 }
 
 /// Gives the parser a byte at a time, which keeps the line number exact.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-use super::Progress;
+use super::progress::Progress;
 use super::strays::Strays;
 use crate::block::Flaw;
 use crate::collector::Collector;

@@ -3,7 +3,7 @@
 use clap::error::ErrorKind;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches};
 
-use super::Cli;
+use crate::cli::Cli;
 use crate::output::Format;
 
 /// By the last word of the command.
