@@ -2,12 +2,14 @@
 
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 #![allow(unsafe_code)]
 
 mod counting;
 mod driver;
 mod layout;
 mod lookups;
+mod parsing;
 mod steering;
 mod sys;
 

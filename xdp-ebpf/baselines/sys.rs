@@ -5,6 +5,13 @@ use aya_ebpf::maps::{HashMap, PerCpuArray, ProgramArray};
 use aya_ebpf::programs::XdpContext;
 use bytemuck::Pod;
 
+// What xdpd's parser needs.
+#[allow(dead_code)]
+#[path = "../src/sys/barriers.rs"]
+pub mod barriers;
+#[path = "../src/sys/buffer.rs"]
+pub mod buffer;
+
 #[inline(always)]
 fn at<T>(context: &XdpContext, offset: usize) -> Option<*mut T> {
     let start = context.data() + offset;

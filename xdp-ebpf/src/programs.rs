@@ -8,6 +8,7 @@ use xdpd_abi::tables::Selector;
 use crate::parse::headers::{Ipv4, Ipv6, ether};
 use crate::parse::parsed::Parsed;
 use crate::parse::plain::{Link, Plain};
+use crate::sys::barriers::reload;
 use crate::sys::frame::Frame;
 use crate::sys::programs::{tail_call, xdp_program};
 use crate::sys::settings::{on, setting};
@@ -18,7 +19,12 @@ xdp_program! {
     /// The program on a link, which no change of policy replaces. With an empty slot it passes
     /// everything, for an egress device whose driver transmits only while it has a program.
     fn xdpd(frame, context) {
-        context.arrival = Arrival(setting!(entry.arrival) as u32);
+        let arrival = setting!(entry.arrival) as u32;
+        // Where speculative store bypass is off, a store here would hold up every later load.
+        if reload(&context.arrival.0) != arrival {
+            core::hint::cold_path();
+            context.arrival = Arrival(arrival);
+        }
         tail_call(frame, context, setting!(entry.link));
         XDP_PASS
     }

@@ -85,10 +85,9 @@ async fn a_name_cannot_escape_a_pin_path_a_label_or_a_log_line() {
     daemon.ctl(r#"attach ..a"b\,}c"#);
     assert!(daemon.scrape().contains(r#"interface="..a\"b\\,}c""#));
     let new: Vec<_> = files_in(Path::new("/sys/fs/bpf")).difference(&pins).cloned().collect();
-    assert!(
-        matches!(&new[..], [link, sockets] if link.parent().unwrap().ends_with("xdpd/links") && sockets.parent().unwrap().ends_with("xdpd/xsk")),
-        "{new:?}"
-    );
+    let folders: Vec<_> = new.iter().map(|pin| pin.parent().unwrap()).collect();
+    let ours = ["entry-1", "links", "xsk"].map(|name| Path::new("/sys/fs/bpf/xdpd").join(name));
+    assert_eq!(folders, ours, "{new:?}");
     for line in daemon.log().lines() {
         let starts_with_the_time = line.starts_with(|c: char| c.is_ascii_digit());
         assert!(starts_with_the_time && !line.contains(char::is_control), "{line:?}");

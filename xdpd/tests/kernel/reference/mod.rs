@@ -4,6 +4,7 @@
 mod fields;
 mod policy;
 mod random;
+mod skb;
 
 use std::collections::BTreeMap;
 use std::path::Path;

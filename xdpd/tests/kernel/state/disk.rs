@@ -3,11 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::PathBuf;
+use std::thread;
 
 use nix::mount::{MntFlags, umount2};
 use nix::sys::statvfs::statvfs;
 use tokio_stream::Stream;
 use tonic::Code;
+use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, eventually, run, scaled};
 use xdpd_proto::v1::LoadSetRequest;
 
@@ -73,19 +75,29 @@ fn a_full_disk_refuses_changes_and_leaves_everything_agreeing() {
     disk.fill(0);
     lab.write("list.txt", "10.0.0.2\n");
     daemon.configure("interfaces.eth1.default = 'drop'");
-    let program = program_id("eth1");
-    for line in [
-        "block 10.0.0.2",
-        "set load block list.txt",
-        "rule add all --action drop",
-        "attach eth2",
-        "attach eth2 --promiscuous",
-        "reload",
-    ] {
-        daemon.try_ctl(line).ends(1, &["disk is full"]);
-        assert_unchanged(&daemon);
-    }
-    assert_eq!(program_id("eth1"), program, "a refused change reached the packets");
+    let refuse_all = || {
+        for line in [
+            "block 10.0.0.2",
+            "set load block list.txt",
+            "rule add all --action drop",
+            "attach eth2",
+            "attach eth2 --promiscuous",
+            "reload",
+        ] {
+            daemon.try_ctl(line).ends(1, &["disk is full"]);
+        }
+    };
+    let dropped = || daemon.metrics().sum("packets_total action=drop");
+    let (program, dropped_before) = (daemon.program("eth1"), dropped());
+    let frame = Packet::default().from("10.0.0.2").bytes();
+    thread::scope(|scope| {
+        let changes = scope.spawn(refuse_all);
+        for _ in (0..100_000).take_while(|_| !changes.is_finished()) {
+            program.run(&frame, 20_000);
+        }
+    });
+    assert_eq!(dropped(), dropped_before, "a refused change reached the packets");
+    assert_unchanged(&daemon);
     eventually("the status says so", || problems(&daemon).contains("bans may be refused"));
     daemon.configure("[interfaces.eth1]");
     daemon.reboot();
