@@ -2,16 +2,15 @@
 
 use xdpd_abi::ledger::Traffic;
 use xdpd_abi::outcomes::Outcome;
-use xdpd_abi::tables::{Action, Selector};
+use xdpd_abi::tables::{Action, Interface};
 
 use crate::parse::fields::Fields;
 use crate::sys::maps::{OUTCOMES, RULE_TRAFFIC, Values};
 use crate::sys::slot::{Slot, member};
-use crate::sys::tables::interface;
 
 #[inline(always)]
-pub fn outcome(selector: Selector, outcome: Outcome, bytes: u64) {
-    let outcomes = OUTCOMES.slot(interface(selector).slot);
+pub fn outcome(interface: &Interface, outcome: Outcome, bytes: u64) {
+    let outcomes = OUTCOMES.slot_by(&interface.slot);
     count(outcomes.and_then(|outcomes| outcomes.get(outcome.counter())), bytes);
 }
 

@@ -5,16 +5,24 @@ use xdpd_abi::tables::{Membership, Selector};
 use xdpd_abi::trie::{self, Root};
 
 use crate::parse::fields::{Fields, Flow};
+use crate::sys::barriers::keep;
+use crate::sys::jumps::unlikely;
 use crate::sys::maps::SetCells;
-use crate::sys::settings::{on, setting};
+use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::hide_from_verifier;
 
 /// The source's sets, as far as the rules need them. `None` if it is banned.
 #[inline(always)]
 pub fn check_source<'f>(packet: &impl Fields<'f>) -> Option<Membership> {
-    if on!(uses.sets[0]) || on!(uses.block) && packet.selector().0 & Selector::BANS != 0 {
+    if rarely!(uses.sets[0])
+        || on!(uses.block) && unlikely!(packet.selector().0.into(), "&", const Selector::BANS)
+    {
         let sets = membership(packet, packet.src());
-        return (!(on!(uses.block) && sets.blocked())).then_some(sets);
+        if on!(uses.block) && sets.blocked() {
+            return None;
+        }
+        keep(sets.0.into());
+        return Some(sets);
     }
     Some(Membership(0))
 }

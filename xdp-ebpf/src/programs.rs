@@ -8,8 +8,8 @@ use xdpd_abi::tables::Selector;
 use crate::parse::headers::{Ipv4, Ipv6, ether};
 use crate::parse::parsed::Parsed;
 use crate::parse::plain::{Link, Plain};
-use crate::sys::barriers::reload;
 use crate::sys::frame::Frame;
+use crate::sys::jumps::unlikely;
 use crate::sys::programs::{tail_call, xdp_program};
 use crate::sys::settings::{on, setting};
 use crate::sys::tables::{interface, selector};
@@ -20,11 +20,7 @@ xdp_program! {
     /// everything, for an egress device whose driver transmits only while it has a program.
     fn xdpd(frame, context) {
         let arrival = setting!(entry.arrival) as u32;
-        // Where speculative store bypass is off, a store here would hold up every later load.
-        if reload(&context.arrival.0) != arrival {
-            core::hint::cold_path();
-            context.arrival = Arrival(arrival);
-        }
+        context.arrival = Arrival(arrival);
         tail_call(frame, context, setting!(entry.link));
         XDP_PASS
     }
@@ -34,21 +30,27 @@ xdp_program! {
     /// The policy for plain TCP and UDP. It hands all else on, and any packet that is observed.
     fn xdpd_plain(frame, context) {
         let selector = selector(context.arrival);
-        if selector.0 & Selector::OBSERVED == 0
-            && let Some(outcome) = run_if_plain(frame, selector, context)
-        {
-            return outcome.xdp_action();
-        }
-        core::hint::cold_path();
-        tail_call(frame, context, setting!(general_slot));
-        account::outcome(selector, Outcome::Aborted, frame.measure());
-        Outcome::Aborted.xdp_action()
+        let handled = match unlikely!(selector.0.into(), "&", const Selector::OBSERVED) {
+            true => None,
+            false => run_if_plain(frame, selector, context),
+        };
+        let (outcome, length) = handled.unwrap_or_else(|| {
+            core::hint::cold_path();
+            tail_call(frame, context, setting!(general_slot));
+            (Outcome::Aborted, frame.measure())
+        });
+        account::outcome(interface(selector), outcome, length);
+        outcome.xdp_action()
     }
 }
 
 /// Each family has its own copy of the stages, in which the family is a constant.
 #[inline(always)]
-fn run_if_plain(frame: &mut Frame, selector: Selector, context: &mut Context) -> Option<Outcome> {
+fn run_if_plain(
+    frame: &mut Frame,
+    selector: Selector,
+    context: &mut Context,
+) -> Option<(Outcome, u64)> {
     let link = Link::of(frame)?;
     if link.ether_type == ether::IPV4 {
         Some(stages::run(Plain::<Ipv4>::parse(link, selector, context)?))
@@ -66,7 +68,8 @@ xdp_program! {
             true => Selector(setting!(test_run.selector) as u32),
             false => selector(context.arrival),
         };
-        let outcome = stages::run(Parsed::parse(frame, selector, context));
+        let (outcome, length) = stages::run(Parsed::parse(frame, selector, context));
+        account::outcome(interface(Selector(context.selector)), outcome, length);
         context.trace.outcome = outcome as u32;
         if context.selector & Selector::OBSERVED != 0 {
             context.trace.interface = interface(Selector(context.selector)).slot as u16;

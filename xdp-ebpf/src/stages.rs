@@ -1,4 +1,4 @@
-//! What happens to a parsed packet: block, classify, limit, act, account.
+//! What happens to a parsed packet: block, classify, limit, act. Its program then counts it.
 
 use xdpd_abi::context::Packet;
 use xdpd_abi::outcomes::Outcome;
@@ -7,16 +7,15 @@ use xdpd_abi::tables::{Action, ActionKind};
 use crate::parse::fields::Fields;
 use crate::{account, act, block, classify, limit};
 
-/// Every packet ends in one outcome, which gives its verdict and its counter.
+/// Every packet ends in one outcome, which gives its verdict and its counter. Also returns the
+/// length with which it came.
 #[inline(always)]
-pub fn run<'f>(mut packet: impl Fields<'f>) -> Outcome {
-    let (selector, length) = (packet.selector(), packet.frame_length());
-    let outcome = match decide(&mut packet).or_else(|drop| spare_neighbor(&mut packet, drop)) {
-        Ok(action) => act::carry_out(packet, action),
-        Err(drop) => drop,
-    };
-    account::outcome(selector, outcome, length);
-    outcome
+pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
+    let length = packet.frame_length();
+    match decide(&mut packet).or_else(|drop| spare_neighbor(&mut packet, drop)) {
+        Ok(action) => (act::carry_out(packet, action), length),
+        Err(drop) => (drop, length),
+    }
 }
 
 /// The action to take, or the reason for a drop.

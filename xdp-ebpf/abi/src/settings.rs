@@ -18,6 +18,7 @@ pub const SITES_SECTION: &str = ".xdpd.sites";
 pub struct Settings {
     pub uses: Uses,
     pub tables: TableSettings,
+    pub contexts: ContextSettings,
     /// Where the general stage is in the program array.
     pub general_slot: u32,
     pub entry: EntrySettings,
@@ -68,6 +69,17 @@ pub struct TableSettings {
     pub offset_masks: [u32; 4],
     /// The IPv4 and IPv6 roots in the map of sets.
     pub set_roots: [Root; 2],
+}
+
+/// Where the CPUs' contexts are: side by side in the only value of an array. That takes half the
+/// instructions of a lookup in a per-CPU map.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct ContextSettings {
+    /// The loader's descriptor for the map, which becomes its address.
+    pub map: u32,
+    /// One less than the number of contexts, which is a power of two.
+    pub cpu_mask: u32,
 }
 
 #[repr(C)]

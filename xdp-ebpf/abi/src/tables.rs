@@ -233,12 +233,12 @@ impl Target {
     pub const FLOW: u16 = 3;
     pub const SOURCE: u16 = 4;
     pub const ADAPTIVE: u16 = 5;
+    pub const FIRST_HASHED: u16 = Self::FLOW;
     /// A bucket value that no redirect map holds.
     pub const NOWHERE: u16 = u16::MAX;
 
-    #[inline(always)]
     pub const fn is_hashed(&self) -> bool {
-        self.balance >= Self::FLOW
+        self.balance >= Self::FIRST_HASHED
     }
 }
 

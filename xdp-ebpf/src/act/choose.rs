@@ -7,6 +7,7 @@ use crate::hash;
 use crate::parse::fields::Fields;
 use crate::parse::tunnel;
 use crate::sys::barriers::hide_from_compiler;
+use crate::sys::jumps::unlikely;
 use crate::sys::maps::{OFFERS, STEERING, TURNS, Values};
 use crate::sys::settings::{on, rarely};
 use crate::sys::slot::member;
@@ -25,14 +26,16 @@ pub fn choose<'f>(packet: &mut impl Fields<'f>, target: &Target) -> u32 {
 fn balance<'f>(packet: &mut impl Fields<'f>, target: &Target) -> u32 {
     let mut bucket = 0;
     let (balance, bank) = (target.balance, packet.bank());
-    if on!(uses.hashing) && target.is_hashed() {
+    if on!(uses.hashing) && !unlikely!(balance.into(), "<", const Target::FIRST_HASHED) {
         let (ports, by_source) = (u64::from(target.tunnel_ports), balance == Target::SOURCE);
         let hash = if on!(uses.tunnels) && ports != 0 && tunnel::may_be_one(packet, bank, ports) {
             core::hint::cold_path();
             let (frame, context) = packet.filled_context();
             hash::of_innermost(frame, context, ports, by_source.into())
+        } else if unlikely!(balance.into(), "==", const Target::SOURCE) {
+            hash::of_packet(packet, true)
         } else {
-            hash::of_packet(packet, by_source)
+            hash::of_packet(packet, false)
         };
         bucket = hash >> (32 - BUCKETS.ilog2());
         if rarely!(uses.adaptive) && balance == Target::ADAPTIVE {

@@ -11,6 +11,7 @@ use super::{rewrite, route};
 use crate::mark;
 use crate::parse::fields::Fields;
 use crate::sys::frame::Frame;
+use crate::sys::jumps::unlikely;
 use crate::sys::maps::{CPUS, DEVICES, SOCKETS, Targets, broadcast, redirect};
 use crate::sys::settings::{on, rarely};
 use crate::sys::tables::{Bank, interface};
@@ -35,7 +36,9 @@ pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
 fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, &'f mut Frame) {
     macro_rules! try_each {
         ($($kind:ident)+) => {$(
-            if on!(uses.actions[ActionKind::$kind as usize]) && action.is(ActionKind::$kind) {
+            if on!(uses.actions[ActionKind::$kind as usize])
+                && !unlikely!(action.kind.into(), "!=", const ActionKind::$kind as u16)
+            {
                 return perform(ActionKind::$kind, packet, action);
             }
         )+};

@@ -11,7 +11,7 @@ use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
-use crate::sys::tables::{Bank, constants, hide_from_verifier, interface};
+use crate::sys::tables::{Bank, constants, interface};
 
 /// The verifier walks every turn of a loop, but a global function only once. So a call takes this
 /// many steps, which is enough for nearly every packet, and a longer search calls again.
@@ -59,8 +59,11 @@ global_fn! {
 fn step(search: &mut Search, bank: Bank, own_row: &u64) -> bool {
     let directory: &Directory = bank.fixed::<_, 0>();
     let (candidates, next_group) = (reload(&search.candidates), reload(&search.next_group));
+    let is_too_late = |word: u64| {
+        u32::from(directory.word_priorities[word as usize % MAX_WORDS]) > search.best_priority
+    };
     if candidates == 0 {
-        if next_group * 64 >= directory.words {
+        if next_group * 64 >= directory.words || is_too_late(next_group * 64) {
             return false;
         }
         search.candidates = intersect(
@@ -72,11 +75,11 @@ fn step(search: &mut Search, bank: Bank, own_row: &u64) -> bool {
         search.next_group = next_group + 1;
         return true;
     }
-    search.candidates = candidates & (candidates - 1);
     let word = (next_group - 1) * 64 + lowest_bit(candidates);
-    if u32::from(directory.word_priorities[word as usize % MAX_WORDS]) > search.best_priority {
+    if is_too_late(word) {
         return false;
     }
+    search.candidates = candidates & (candidates - 1);
     let bits = intersect(
         search,
         (bank, own_row),
@@ -137,7 +140,7 @@ fn intersect(
 /// All ones or none. A branch would be mispredicted, and would double the verifier's work.
 #[inline(always)]
 fn if_equal(one: u32, other: u64) -> u64 {
-    (hide_from_verifier(u64::from(one) ^ other).wrapping_sub(1) as i64 >> 63) as u64
+    (hide_from_compiler(u64::from(one) ^ other).wrapping_sub(1) as i64 >> 63) as u64
 }
 
 #[inline(always)]

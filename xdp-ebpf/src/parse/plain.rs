@@ -3,7 +3,6 @@
 //! Nothing is copied: a field is read from the frame if the policy asks for it. This parser decides
 //! nothing. Whatever it is unsure of, it leaves to [`super::full`].
 
-use core::hint::cold_path;
 use core::mem::offset_of;
 
 use bytemuck::Pod;
@@ -13,7 +12,10 @@ use xdpd_abi::tables::Selector;
 
 use super::fields::{Fields, Flow};
 use super::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, Tag, Tcp, ether, proto};
+use crate::sys::barriers::keep;
 use crate::sys::frame::{Cursor, Frame, View};
+use crate::sys::jumps::unlikely;
+use crate::sys::tables::Bank;
 
 const UDP_LENGTH: u64 = 8;
 const SHORTEST_FRAME: u64 = 60;
@@ -29,10 +31,9 @@ impl<'f> Link<'f> {
     #[inline(always)]
     pub fn of(frame: &'f mut Frame) -> Option<Self> {
         let mut rest = frame.cursor();
-        let (first_buffer_length, mut ether_type) = (rest.remaining(), rest.get(12)?);
+        let (first_buffer_length, mut ether_type) = (rest.remaining(), rest.get::<u16>(12)?);
         rest.advance(ETHERNET_LENGTH);
-        if ether_type == ether::VLAN {
-            cold_path();
+        if unlikely!(u64::from(ether_type), "==", const ether::VLAN) {
             ether_type = rest.get::<Tag>(0)?.ether_type;
             rest.advance(size_of::<Tag>() as u64);
         }
@@ -94,6 +95,7 @@ pub struct Plain<'f, H: Header> {
     headers: View<'f, H::WithPorts>,
     frame_length: u64,
     selector: Selector,
+    bank: Bank,
     context: &'f mut Context,
 }
 
@@ -115,15 +117,17 @@ impl<'f, H: Header> Plain<'f, H> {
         }
         // The first buffer is the whole frame if it ends with the IP packet, or with the padding
         // of a shortest frame.
-        if total != present && (frame_length != SHORTEST_FRAME || total > present) {
-            cold_path();
-            let end = frame_length - present + total;
-            frame_length = headers.frame().measure();
-            if end > frame_length {
-                return None;
+        if unlikely!(total, "!=", present) {
+            if frame_length != SHORTEST_FRAME || total > present {
+                let end = frame_length - present + total;
+                frame_length = headers.frame().measure();
+                if end > frame_length {
+                    return None;
+                }
             }
+            keep(frame_length);
         }
-        Some(Self { headers, frame_length, selector, context })
+        Some(Self { headers, frame_length, selector, bank: Bank::of(selector), context })
     }
 
     #[inline(always)]
@@ -210,6 +214,11 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
     #[inline(always)]
     fn selector(&self) -> Selector {
         self.selector
+    }
+
+    #[inline(always)]
+    fn bank(&self) -> Bank {
+        self.bank
     }
 
     #[inline(always)]

@@ -4,7 +4,9 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::xdp_action::XDP_REDIRECT;
 use aya_ebpf::bindings::{BPF_F_BROADCAST, BPF_F_EXCLUDE_INGRESS};
-use aya_ebpf::helpers::{bpf_redirect_map, bpf_ringbuf_output, bpf_xdp_load_bytes};
+use aya_ebpf::helpers::{
+    bpf_map_lookup_elem, bpf_redirect_map, bpf_ringbuf_output, bpf_xdp_load_bytes,
+};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{
     Array, CpuMap, DevMap, DevMapHash, HashMap, PerCpuArray, PerCpuHashMap, RingBuf, XskMap,
@@ -19,6 +21,7 @@ use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
 
 use super::barriers::hide_from_compiler;
 use super::frame::Frame;
+use super::jumps::unlikely;
 use super::slot::Slot;
 
 #[map]
@@ -70,16 +73,27 @@ pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 
 /// A map whose values a program can reach. A per-CPU one gives this CPU's.
 pub trait Values<T> {
-    fn slot(&'static self, key: u32) -> Option<Slot<T>>;
+    /// A key that lies in a map saves the copy on the stack.
+    fn slot_by(&'static self, key: &u32) -> Option<Slot<T>>;
+
+    #[inline(always)]
+    fn slot(&'static self, key: u32) -> Option<Slot<T>> {
+        self.slot_by(&key)
+    }
 }
 
 macro_rules! values {
     ($($map:ty),+) => {$(
         impl<T: Pod> Values<T> for $map {
             #[inline(always)]
-            fn slot(&'static self, key: u32) -> Option<Slot<T>> {
-                // SAFETY: it is a map's value, which even if removed lasts until the program ends.
-                self.get_ptr_mut(key).map(|value| unsafe { Slot::new(value) })
+            fn slot_by(&'static self, key: &u32) -> Option<Slot<T>> {
+                let map = core::ptr::from_ref(self).cast_mut().cast();
+                // SAFETY: a map's address stands for the map. Its value, even if removed, lasts
+                // until the program ends.
+                unsafe {
+                    let value = bpf_map_lookup_elem(map, core::ptr::from_ref(key).cast());
+                    (!value.is_null()).then(|| Slot::new(value.cast()))
+                }
             }
         }
     )+};
@@ -99,7 +113,8 @@ impl Targets for XskMap {}
 pub fn redirect(map: &'static impl Targets, key: u32) -> bool {
     let map = core::ptr::from_ref(map).cast_mut().cast();
     // SAFETY: a map's address stands for the map, which the verifier confirms.
-    unsafe { bpf_redirect_map(map, key.into(), 0) == XDP_REDIRECT.into() }
+    let verdict = unsafe { bpf_redirect_map(map, key.into(), 0) };
+    !unlikely!(verdict as u64, "!=", const XDP_REDIRECT)
 }
 
 /// Redirects to every device of one of the broadcast maps, but the ingress.

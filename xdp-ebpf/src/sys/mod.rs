@@ -5,6 +5,7 @@
 pub mod barriers;
 pub mod buffer;
 pub mod frame;
+pub mod jumps;
 pub mod kernel;
 pub mod maps;
 pub mod programs;

@@ -1,24 +1,27 @@
 //! Defines programs and global functions, and hands each the frame and the context.
 
-use aya_ebpf::helpers::bpf_tail_call;
+use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_tail_call};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{PerCpuArray, ProgramArray};
+use aya_ebpf::maps::ProgramArray;
 use xdpd_abi::context::{Context, ContextRoom};
 
 use super::frame::Frame;
+use super::settings::{map_address, masked, offset};
 
 #[map]
 static PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
-#[map]
-static CONTEXT: PerCpuArray<ContextRoom> = PerCpuArray::with_max_entries(1, 0);
 
 /// # Safety
 /// A program calls it once. XDP programs do not interrupt each other on a CPU, so the reference is
 /// then the only one.
 #[inline(always)]
-pub unsafe fn context<'a>() -> Option<&'a mut Context> {
-    // SAFETY: passed on to the caller. The room is large enough, and any bytes make a context.
-    CONTEXT.get_ptr_mut(0).map(|room| unsafe { &mut *room.cast() })
+pub unsafe fn context<'a>() -> &'a mut Context {
+    // SAFETY: passed on to the caller. The map has a room for each CPU that the mask lets through,
+    // which is large enough, and any bytes make a context.
+    unsafe {
+        let cpu = masked::<{ offset!(contexts.cpu_mask) }>(bpf_get_smp_processor_id().into());
+        &mut *map_address::<{ offset!(contexts.map) }>().cast::<ContextRoom>().add(cpu).cast()
+    }
 }
 
 /// Goes on in the program at a constant slot, with a verifier budget and a stack of its own. Returns
@@ -48,10 +51,7 @@ macro_rules! xdp_program {
             let (mut frame, context) = unsafe {
                 ($crate::sys::frame::Frame::new(xdp.ctx), $crate::sys::programs::context())
             };
-            match context {
-                Some(context) => body(&mut frame, context),
-                None => aya_ebpf::bindings::xdp_action::XDP_ABORTED,
-            }
+            body(&mut frame, context)
         }
     };
 }

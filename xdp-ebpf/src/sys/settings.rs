@@ -56,4 +56,25 @@ macro_rules! rarely {
     };
 }
 
+/// The address of the only value of the map whose descriptor is the setting at a byte offset.
+#[inline(always)]
+pub fn map_address<const SETTING: usize>() -> *mut u8 {
+    let address;
+    // SAFETY: the instruction moves a constant into its output and does nothing else.
+    unsafe {
+        patched!("{address} = 0 ll", SETTING, address = out(reg) address, options(nomem, nostack));
+    }
+    address
+}
+
+/// `value` AND the setting at a byte offset.
+#[inline(always)]
+pub fn masked<const SETTING: usize>(mut value: u64) -> usize {
+    // SAFETY: the instruction changes only its output.
+    unsafe {
+        patched!("{value} &= 0", SETTING, value = inout(reg) value, options(nomem, nostack));
+    }
+    value as usize
+}
+
 pub(crate) use {offset, on, patched, rarely, setting};

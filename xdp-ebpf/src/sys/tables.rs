@@ -10,32 +10,11 @@ use xdpd_abi::context::{Arrival, LINKS};
 use xdpd_abi::tables::{Constants, Control, FIRST_BANK, Interface, Selector, TAIL_BYTES};
 use xdpd_abi::trie::{Cell, Cells, Entry, Path};
 
-use super::settings::{offset, patched};
+use super::settings::{map_address, masked, offset};
 
-/// Getting it afresh is cheaper than keeping it in a register across a call.
 #[inline(always)]
 fn map_start() -> *const u8 {
-    let address;
-    // SAFETY: the instruction moves a constant into its output and does nothing else.
-    unsafe {
-        patched!(
-            "{address} = 0 ll",
-            offset!(tables.rules_map),
-            address = out(reg) address,
-            options(nomem, nostack)
-        );
-    }
-    address
-}
-
-/// `value` AND the setting at a byte offset.
-#[inline(always)]
-fn masked<const MASK: usize>(mut value: u64) -> usize {
-    // SAFETY: the instruction changes only its output.
-    unsafe {
-        patched!("{value} &= 0", MASK, value = inout(reg) value, options(nomem, nostack));
-    }
-    value as usize
+    map_address::<{ offset!(tables.rules_map) }>()
 }
 
 #[inline(always)]

@@ -114,11 +114,12 @@ impl Stages {
         let buckets = (variant.uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
         let sockets = variant.sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name));
         let (sockets, mut maps) = (sockets.transpose()?, tables.maps());
-        maps.extend(kernel.dispatch.maps());
+        maps.push(kernel.dispatch.programs());
         maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
         maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
         let slot = kernel.dispatch.lease_stage()?;
-        let settings = Settings { general_slot: slot.number(), ..tables.settings(variant.uses) };
+        let (general_slot, contexts) = (slot.number(), kernel.dispatch.settings().contexts);
+        let settings = Settings { general_slot, contexts, ..tables.settings(variant.uses) };
         let mut object = kernel.loader.object(&settings, &maps, &[])?;
         let general = load_xdp(&mut object, "xdpd_general")?;
         kernel.dispatch.point(slot.number(), &general).context("cannot link the programs")?;

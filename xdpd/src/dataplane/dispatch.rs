@@ -6,15 +6,16 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_PROG_ARRAY};
+use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_PROG_ARRAY};
 use xdpd_abi::context::{Arrival, ContextRoom, LINKS, OBSERVER_SLOT, PROGRAM_SLOTS};
-use xdpd_abi::settings::{EntrySettings, Settings};
+use xdpd_abi::settings::{ContextSettings, EntrySettings, Settings};
 use xdpd_policy::error::{Context, Result, error};
 
 use super::lease::{Lease, Leases};
 use super::loader::{Loader, Program, load_xdp};
 use super::pins::{self, PinDir, pinned};
-use crate::sys::bpf::{self, Map};
+use crate::host;
+use crate::sys::bpf::{self, Map, MapShape};
 
 const ENTRY_PIN: &str = "link-";
 
@@ -30,7 +31,8 @@ pub struct Dispatch {
     dir: PathBuf,
     /// The kernel empties it once it is neither open nor pinned.
     programs: Map<u32>,
-    context: Map<ContextRoom>,
+    contexts: OwnedFd,
+    cpu_mask: u32,
     leases: Leases,
 }
 
@@ -46,8 +48,12 @@ impl Dispatch {
         let dir = pins.entry();
         pins::make_dir(&dir)?;
         let programs = pinned(&dir, "programs", BPF_MAP_TYPE_PROG_ARRAY, PROGRAM_SLOTS, 0)?;
-        let context = pinned(&dir, "context", BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0)?;
-        let dispatch = Self { dir, programs, context, leases: Leases::default() };
+        let rooms = host::possible_cpus()?.last().map_or(1, |last| last + 1).next_power_of_two();
+        let (kind, value_size) =
+            (BPF_MAP_TYPE_ARRAY as u32, rooms * size_of::<ContextRoom>() as u32);
+        let shape = MapShape { kind, value_size, entries: 1, flags: 0 };
+        let (contexts, cpu_mask) = (pins::of_shape(&dir, "contexts", shape)?, rooms - 1);
+        let dispatch = Self { dir, programs, contexts, cpu_mask, leases: Leases::default() };
         let pins = pins::list(&dispatch.dir)?;
         let inherited = dispatch.inherit(&pins).context("cannot adopt the pinned programs")?;
         Ok((dispatch, inherited))
@@ -77,9 +83,15 @@ impl Dispatch {
         Ok(Inherited { entries, slots })
     }
 
-    /// By their names in the object.
-    pub fn maps(&self) -> [(&'static str, BorrowedFd<'_>); 2] {
-        [("PROGRAMS", self.programs.as_fd()), ("CONTEXT", self.context.as_fd())]
+    /// With its name in the object.
+    pub fn programs(&self) -> (&'static str, BorrowedFd<'_>) {
+        ("PROGRAMS", self.programs.as_fd())
+    }
+
+    /// What every program on a packet's way needs.
+    pub fn settings(&self) -> Settings {
+        let (map, cpu_mask) = (self.contexts.as_raw_fd() as u32, self.cpu_mask);
+        Settings { contexts: ContextSettings { map, cpu_mask }, ..Settings::default() }
     }
 
     pub fn lease_link(&self) -> Result<Lease> {
@@ -96,7 +108,7 @@ impl Dispatch {
         let link = lease.number();
         let entry = EntrySettings { link, arrival: Arrival::new(link, generic).0 };
         let mut object =
-            loader.object(&Settings { entry, ..Settings::default() }, &self.maps(), &[])?;
+            loader.object(&Settings { entry, ..self.settings() }, &[self.programs()], &[])?;
         let program = load_xdp(&mut object, "xdpd")?;
         self.unpin_entry(lease)?;
         let fd = bpf::pin(&*program.fd, &self.entry_pin(lease))

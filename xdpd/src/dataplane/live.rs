@@ -189,8 +189,8 @@ impl Dataplane {
 
     /// The flags of the selector of the interface with this slot.
     pub(super) fn flags(observer: &Observer, has_bans: bool, slot: u32) -> u32 {
-        u32::from(has_bans) * Selector::BANS
-            | u32::from(observer.watches(slot)) * Selector::OBSERVED
+        (u32::from(has_bans) * Selector::BANS)
+            | (u32::from(observer.watches(slot)) * Selector::OBSERVED)
     }
 
     /// Points every link at the policy in force, with its flags as they should be now.

@@ -15,8 +15,8 @@ use super::sites::Sites;
 use crate::sys::bpf;
 
 /// The maps that are not the ledger's.
-const OTHER_MAPS: [&str; 8] =
-    ["PROGRAMS", "CONTEXT", "SETS", "BUCKETS", "BROADCASTS", "SOCKETS", "TAPS", "RECORDS"];
+const OTHER_MAPS: [&str; 7] =
+    ["PROGRAMS", "SETS", "BUCKETS", "BROADCASTS", "SOCKETS", "TAPS", "RECORDS"];
 
 #[derive(Clone)]
 pub struct Program {

@@ -172,6 +172,11 @@ pub fn pinned<V: Pod>(
     flags: u32,
 ) -> Result<Map<V>> {
     let shape = MapShape { kind: kind as u32, value_size: size_of::<V>() as u32, entries, flags };
+    Map::new(of_shape(dir, name, shape)?).context(format_args!("cannot use the map {name}"))
+}
+
+/// The same for a map whose values the daemon does not read.
+pub fn of_shape(dir: &Path, name: &str, shape: MapShape) -> Result<OwnedFd> {
     let path = dir.join(name);
     // The kernel allows few characters in the name of a map.
     let label = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
@@ -184,10 +189,8 @@ pub fn pinned<V: Pod>(
         opened => opened,
     };
     let fd = fd.context(format_args!("cannot open or create the map {}", path.display()))?;
-    let fits = |map: &Map<V>| {
-        MapShape { flags: map.shape.flags & !READ_ONLY_TO_PROGRAMS, ..map.shape } == shape
-    };
-    Map::new(fd).ok().filter(fits).ok_or_else(|| {
+    let fits = |it: MapShape| MapShape { flags: it.flags & !READ_ONLY_TO_PROGRAMS, ..it } == shape;
+    bpf::shape_of(&fd).is_ok_and(fits).then_some(fd).ok_or_else(|| {
         error!(Refused, "{} is not the map that xdpd pinned; run `xdpd --cleanup`", path.display())
     })
 }

@@ -11,7 +11,6 @@ use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_RINGBUF;
 use nix::poll::{PollFd, PollFlags, poll};
 use xdpd_abi::context::OBSERVER_SLOT;
 use xdpd_abi::observe::{Record, TAPS, Tap};
-use xdpd_abi::settings::Settings;
 use xdpd_policy::error::{Context, Result, error};
 
 use super::binding::Kernel;
@@ -110,9 +109,12 @@ impl Observer {
             .context(doing)?;
 
         let Kernel { loader, dispatch, .. } = &*self.kernel;
-        let own = [("TAPS", ring.control.as_fd()), ("RECORDS", ring.records.as_fd())];
-        let mut object =
-            loader.object(&Settings::default(), &[own, dispatch.maps()].concat(), &[])?;
+        let maps = [
+            ("TAPS", ring.control.as_fd()),
+            ("RECORDS", ring.records.as_fd()),
+            dispatch.programs(),
+        ];
+        let mut object = loader.object(&dispatch.settings(), &maps, &[])?;
         dispatch.point(OBSERVER_SLOT, &load_xdp(&mut object, "xdpd_observe")?).context(doing)?;
         Ok(ring)
     }

@@ -1,11 +1,11 @@
 //! Runs single frames through a copy of the program that counts nothing and sends nothing.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use xdpd_abi::context::{Context as PacketContext, ContextRoom};
-use xdpd_abi::settings::{TestRunSettings, Uses};
+use xdpd_abi::settings::{ContextSettings, TestRunSettings, Uses};
 use xdpd_abi::tables::Selector;
 use xdpd_compile::{CompiledRules, Placement, copy_in};
 use xdpd_policy::error::{Context, Result, error};
@@ -114,11 +114,12 @@ impl TestRun {
         let shape = MapShape { kind, value_size, entries: 1, flags: 0 };
         let context = bpf::create_map("xdpd_test_run", shape, None).and_then(Map::new);
         let context = context.context("cannot create a BPF map")?;
+        settings.contexts =
+            ContextSettings { map: context.as_fd().as_raw_fd() as u32, cpu_mask: 0 };
         let buckets =
             (with_limits && uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
         let sockets = bpf::open_pin(&kernel.sockets.join(pins::pin_name(&subject.interface)));
         let mut maps = tables.maps();
-        maps.push(("CONTEXT", context.as_fd()));
         maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
         maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
         let program =

@@ -80,6 +80,18 @@ pub struct MapShape {
     pub flags: u32,
 }
 
+impl From<bpf_map_info> for MapShape {
+    fn from(info: bpf_map_info) -> Self {
+        let bpf_map_info { type_, value_size, max_entries, map_flags, .. } = info;
+        Self { kind: type_, value_size, entries: max_entries, flags: map_flags }
+    }
+}
+
+pub fn shape_of(map: impl AsFd) -> io::Result<MapShape> {
+    // SAFETY: it is an info structure.
+    unsafe { info::<bpf_map_info>(map).map(MapShape::from) }
+}
+
 /// Every map here but a ring has 32-bit keys. `inner` is the template for a map of maps.
 pub fn create_map(
     name: &str,
@@ -126,14 +138,8 @@ impl<V: Pod> Map<V> {
         if info.key_size != 4 || info.value_size as usize != size_of::<V>() || padded {
             return Err(io::Error::other("it has another layout"));
         }
-        let shape = MapShape {
-            kind: info.type_,
-            value_size: info.value_size,
-            entries: info.max_entries,
-            flags: info.map_flags,
-        };
         let copies = if per_cpu { aya::util::nr_cpus().map_err(|(_, cause)| cause)? } else { 1 };
-        Ok(Self { fd, id: info.id, shape, copies, value: PhantomData })
+        Ok(Self { fd, id: info.id, shape: info.into(), copies, value: PhantomData })
     }
 
     /// # Safety

@@ -74,7 +74,7 @@ impl Testbed {
 
     /// The XDP programs that share this daemon's context, so none that only answers test runs.
     pub fn loaded_programs(&self) -> Vec<ProgramInfo> {
-        let context = MapInfo::from_pin("/sys/fs/bpf/xdpd/entry-1/context").unwrap().id();
+        let context = MapInfo::from_pin("/sys/fs/bpf/xdpd/entry-1/contexts").unwrap().id();
         let has_it = |it: &ProgramInfo| {
             it.map_ids().ok().flatten().is_some_and(|ids| ids.contains(&context))
         };

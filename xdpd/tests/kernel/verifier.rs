@@ -109,7 +109,7 @@ fn load(daemon: &Daemon, what: &str, config: &str) {
 
 /// Those that use one of this daemon's pinned maps.
 fn own_programs() -> Vec<ProgramInfo> {
-    let maps = ["entry-1/context", "ledger-1/cpus", "ledger-1/events"];
+    let maps = ["entry-1/contexts", "ledger-1/cpus", "ledger-1/events"];
     let maps = maps.map(|pin| MapInfo::from_pin(format!("{PINS}/{pin}")).unwrap().id());
     let is_own = |it: &ProgramInfo| {
         it.map_ids().ok().flatten().is_some_and(|ids| ids.iter().any(|id| maps.contains(id)))

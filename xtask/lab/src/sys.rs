@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use aya::maps::{MapData, MapType};
 use aya::programs::{ProgramFd, loaded_programs};
 use aya_obj::generated::{bpf_attr, bpf_cmd};
 
@@ -38,6 +39,26 @@ pub fn die_with_parent(command: &mut Command) {
     unsafe {
         command.pre_exec(|| check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL).into()))
     };
+}
+
+/// The first value of a pinned array, however large it is.
+pub fn first_value(pin: &str) -> Vec<u8> {
+    let (map, key) = (MapData::from_pin(pin).unwrap(), 0u32);
+    let info = map.info().unwrap();
+    assert_eq!(info.map_type().unwrap(), MapType::Array);
+    let mut value = vec![0; info.value_size() as usize];
+    // SAFETY: the attributes are plain integers, and the key and the value have the array's sizes.
+    unsafe {
+        let mut attributes: bpf_attr = std::mem::zeroed();
+        let element = &mut attributes.__bindgen_anon_2;
+        (element.map_fd, element.key) =
+            (map.fd().as_fd().as_raw_fd() as u32, &raw const key as u64);
+        element.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
+        let command = bpf_cmd::BPF_MAP_LOOKUP_ELEM as i32;
+        check(libc::syscall(libc::SYS_bpf, command, &raw mut attributes, size_of::<bpf_attr>()))
+            .expect("the lookup failed");
+    }
+    value
 }
 
 /// A loaded XDP program, which the kernel can run on frames that no device received.

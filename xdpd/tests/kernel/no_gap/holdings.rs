@@ -44,7 +44,7 @@ impl Holdings {
         };
         // Each of this daemon's programs counts into one of these, and nobody else's does.
         let ledger =
-            ["outcomes", "events", "offers", "threads", "transmits", "context"].map(map_id);
+            ["outcomes", "events", "offers", "threads", "transmits", "contexts"].map(map_id);
         let programs = loaded_programs().flatten().filter(|program| {
             program
                 .map_ids()

@@ -1,11 +1,11 @@
 //! A TC program fills the packet context just as the XDP program does.
 
 use aya::Ebpf;
-use aya::maps::{Map, MapData, PerCpuArray};
+use aya::maps::PerCpuArray;
 use aya::programs::SchedClassifier;
-use bytemuck::{cast_slice, pod_read_unaligned};
-use xdpd_abi::context::{Context, ContextRoom, Packet};
-use xdpd_lab::{Program, binary, eventually, pin_to_cpu, scaled};
+use bytemuck::pod_read_unaligned;
+use xdpd_abi::context::{Context, Packet};
+use xdpd_lab::{Program, binary, eventually, first_value, pin_to_cpu, scaled};
 
 use super::random::Random;
 use crate::no_gap::holdings::PINS;
@@ -24,8 +24,6 @@ fn the_parser_reads_an_skb_as_it_reads_an_xdp_frame() {
     let tc: &mut SchedClassifier = object.program_mut("parse_skb").unwrap().try_into().unwrap();
     tc.load().unwrap();
     let (xdp, tc) = (bed.program("eth0"), Program(tc.fd().unwrap().try_clone().unwrap()));
-    let context = Map::PerCpuArray(MapData::from_pin(format!("{PINS}/entry-1/context")).unwrap());
-    let context = PerCpuArray::<_, ContextRoom>::try_from(context).unwrap();
     let parsed = object.map("PARSED").unwrap();
     let parsed = PerCpuArray::<_, [u8; size_of::<Packet>()]>::try_from(parsed).unwrap();
 
@@ -33,8 +31,8 @@ fn the_parser_reads_an_skb_as_it_reads_an_xdp_frame() {
     let read_both_ways = |frame: &[u8]| -> [Packet; 2] {
         xdp.verdict(frame);
         tc.verdict(frame);
-        let room = context.get(&0, 0).unwrap()[0];
-        let context: Context = pod_read_unaligned(&cast_slice(&room)[..size_of::<Context>()]);
+        let contexts = first_value(&format!("{PINS}/entry-1/contexts"));
+        let context: Context = pod_read_unaligned(&contexts[..size_of::<Context>()]);
         [context.packet, pod_read_unaligned(&parsed.get(&0, 0).unwrap()[0])]
     };
     let first = xdpd_lab::frame::Packet::default().with(|it| it.proto = 6).bytes();
