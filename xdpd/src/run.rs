@@ -9,9 +9,10 @@ use xdpd_policy::error::one_line;
 use crate::cli::{Cli, LogFormat};
 use crate::commands::{check, clean_up, generate_docs, serve};
 use crate::config::Source;
-use crate::logging;
+use crate::{logging, sys};
 
 pub fn main() -> ExitCode {
+    sys::memory::fix_thresholds();
     let cli = Cli::parse();
     logging::start(cli.log_format);
     let outcome = match &cli.generate_docs {
