@@ -62,11 +62,13 @@ impl Prefix {
     }
 
     /// The first address, at the most significant end.
+    #[inline]
     pub fn bits(self) -> u128 {
         u128::from(self.high) << 64 | u128::from(self.low)
     }
 
     /// Like [`bits`](Self::bits), with every bit after the prefix set.
+    #[inline]
     pub fn last_bits(self) -> u128 {
         self.bits() | host_mask(self.length)
     }
@@ -92,6 +94,7 @@ impl Prefix {
         Self::from_bits(self.family, self.bits(), length.min(self.length))
     }
 
+    #[inline]
     pub fn contains(self, other: Self) -> bool {
         self.family == other.family
             && self.length <= other.length

@@ -175,10 +175,13 @@ impl Entries {
         self.deadlines.get_min().map(|&(time, _)| time)
     }
 
+    pub fn due(&self, now: Time) -> impl Iterator<Item = Prefix> {
+        self.deadlines.iter().take_while(move |(time, _)| *time <= now).map(|&(_, prefix)| prefix)
+    }
+
     /// Ends at most so many of those that are due, and returns how many.
     pub fn expire(&mut self, now: Time, most: usize) -> usize {
-        let due = self.deadlines.iter().take_while(|(time, _)| *time <= now).take(most);
-        let due = due.map(|&(_, prefix)| prefix).collect_vec();
+        let due = self.due(now).take(most).collect_vec();
         due.iter().for_each(|&prefix| self.put(prefix, Edit::Removed));
         due.len()
     }

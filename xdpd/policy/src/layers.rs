@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use foldhash::{HashSet, HashSetExt};
 use itertools::Itertools;
 use xdpd_abi::ledger::STEERING_SLOTS;
 use xdpd_abi::tables::{MAX_POOLS, MAX_RULES};
@@ -145,7 +146,9 @@ impl Layers {
     }
 
     fn check_rules(&self, policy: &Policy) -> Result<()> {
-        if let Some(name) = policy.rules.iter().map(|rule| &rule.name).duplicates().next() {
+        let mut seen = HashSet::with_capacity(policy.rules.len());
+        if let Some(name) = policy.rules.iter().map(|rule| &rule.name).find(|it| !seen.insert(*it))
+        {
             let advice = match self.runtime.policy.rule_position(name) {
                 Some(_) => format!("rename the file's, or run `xdpctl rule del {name}`"),
                 None => "rename one".to_owned(),

@@ -94,10 +94,12 @@ impl Rule {
         self.interfaces.is_empty() || self.interfaces.contains(interface)
     }
 
+    #[inline]
     pub fn on(&self, field: Field) -> Option<&Match> {
         self.matches.iter().find(|it| it.field() == field)
     }
 
+    #[inline]
     pub fn has(&self, field: Field) -> bool {
         self.on(field).is_some()
     }
@@ -107,6 +109,7 @@ impl Rule {
         self.matches.iter().map(Match::field).find(|field| field.layer() == layer)
     }
 
+    #[inline]
     pub fn criterion(&self, field: Field) -> &Criterion {
         self.on(field).map_or(&Criterion::Anything, Match::criterion)
     }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use xdpd_lists::{Family, Prefix};
 
 use crate::criteria::container;
-use crate::entries::{Entries, List};
+use crate::entries::{Edit, Entries, List};
 use crate::error::{Result, bail};
 use crate::name::{Holder, Name};
 use crate::time::Time;
@@ -154,6 +154,16 @@ impl Set {
         let holders = self.runtime.keys().merge(later.runtime.keys()).dedup();
         let runtime = holders.map(|holder| (self.held_by(holder), later.held_by(holder)));
         [(&self.file, &later.file)].into_iter().chain(runtime)
+    }
+
+    /// Makes here the single edits that led from one state of the set to a later one.
+    pub fn replay(&mut self, from: &Self, to: &Self) {
+        for (holder, entries) in &to.runtime {
+            let own = self.held_by_mut(holder);
+            for (prefix, _) in entries.edits_since(from.held_by(holder)) {
+                own.put(prefix, entries.get(prefix).map_or(Edit::Removed, Edit::Added));
+            }
+        }
     }
 
     /// The narrowest entry that holds all of `inner`, excluded or not.

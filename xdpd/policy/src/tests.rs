@@ -83,6 +83,25 @@ fn an_entry_stays_while_anyone_holds_it() {
 }
 
 #[test]
+fn a_replay_carries_edits_over_to_a_copy_in_which_entries_have_expired() {
+    let [ended, renewed, lifted, new] =
+        ["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4"].map(prefix);
+    let (holder, due) = (Holder::operator(), Some(Time::from_millis(4)));
+    let mut before = Set::default();
+    for (prefix, expiry) in [(ended, due), (renewed, due), (lifted, None)] {
+        before.held_by_mut(holder).add(prefix, expiry);
+    }
+    let (mut copy, mut after) = (before.clone(), before.clone());
+    copy.held_by_mut(holder).expire(Time::from_millis(5), usize::MAX);
+    after.held_by_mut(holder).add(renewed, Some(Time::from_millis(9)));
+    after.held_by_mut(holder).remove(lifted);
+    after.held_by_mut(&"sshd".parse().unwrap()).add(new, None);
+    copy.replay(&before, &after);
+    let entries: Vec<_> = copy.entries().map(|it| (it.prefix, it.expires_at)).collect();
+    assert_eq!(entries, [(renewed, Some(Time::from_millis(9))), (new, None)]);
+}
+
+#[test]
 fn rates_read_back_as_they_are_written() {
     for (text, written) in
         [("200/s", "200/s"), ("10 /min", "10/min"), ("1.5Gbit", "1500mbit"), ("8kbit/s", "8kbit")]

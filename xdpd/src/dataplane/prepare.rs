@@ -56,6 +56,14 @@ impl Dataplane {
         self.accept(Ok(Parts { sets: Some(table), ..Parts::default() }));
     }
 
+    /// Has a turn's own slow work done as an order, which the turn then waits for.
+    pub fn order_work(&mut self, work: impl FnOnce() + Send + 'static) {
+        let _: Poll<()> = self.order(&mut Parts::default(), |_| {
+            work();
+            Ok(())
+        });
+    }
+
     pub fn is_preparing(&self) -> bool {
         !matches!(self.parts, Ok(Parts { sets: None, rules: None, binding: None, .. }))
     }

@@ -47,10 +47,13 @@ impl Engine {
         saving: Saving,
     ) -> Poll<Result<()>> {
         let has_failed_in_place = self.has_turn && self.dataplane.is_preparing();
-        if matches!(way, Way::EntryByEntry) && !has_failed_in_place {
+        if matches!(way, Way::EntryByEntry)
+            && !has_failed_in_place
+            && let Some(edits) = self.dataplane.edits_towards(&state.layers.sets)
+        {
             let mut fits = true;
             let (is_in_force, outcome) = self.save_after(&state, saving, |dataplane| {
-                fits = dataplane.edit(&state.layers.sets);
+                fits = dataplane.edit(&state.layers.sets, &edits);
                 fits.then_some(()).ok_or_else(|| error!(Failed, "it takes a new table"))
             });
             if fits {

@@ -3,36 +3,81 @@
 //! This must not wait for a disk with room, and need not: the stored deadlines have the same effect
 //! at the next start.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Poll, ready};
 
 use tracing::warn;
-use xdpd_policy::Time;
-use xdpd_policy::error::Result;
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{Set, Sets, Time};
 
 use super::core::Engine;
 use super::enforce::{Saving, Way};
 use crate::state::{Pending, State};
 
 /// Ending so many entries takes a few milliseconds, and then bans have their turn.
-const SLICE: usize = 1024;
+const SLICE: usize = 256;
+/// Ending so many takes about as long as loading the programs for a new table.
+const LEAST_MASS: usize = 8192;
+
+pub struct MassExpiry {
+    /// The sets in force, as far as the copy has followed them.
+    source: Sets,
+    /// The copy once it is ready, and how many entries have ended in it.
+    swept: Arc<Mutex<Option<(Sets, usize)>>>,
+}
 
 impl Engine {
     /// True if more are due.
     pub(super) fn expire_entries(&mut self) -> Poll<Result<bool>> {
         let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
-        let (count, was_saved) = (next.layers.expire_entries(Time::now(), SLICE), self.is_saved);
-        if count == 0 {
-            return Poll::Ready(Ok(false));
+        let count = next.layers.expire_entries(Time::now(), SLICE);
+        if count != 0 {
+            ready!(self.enforce_expiry(next, count, &Way::EntryByEntry))?;
         }
-        ready!(self.enforce(next, self.policy.clone(), &Way::EntryByEntry, Saving::Later))?;
+        Poll::Ready(Ok(count == SLICE))
+    }
+
+    /// Whether a new table would be quicker than ending the due entries one by one.
+    pub(super) fn is_mass_due(&self) -> bool {
+        let (sets, now) = (&self.state.layers.sets, Time::now());
+        let most = LEAST_MASS + sets.values().map(Set::len).sum::<usize>() / 64;
+        let holders = sets.values().flat_map(Set::holders);
+        holders.flat_map(|(_, entries)| entries.due(now)).nth(most).is_some()
+    }
+
+    /// A turn, which has the entries ended in a copy of the sets while bans go on.
+    pub(super) fn expire_mass(&mut self, progress: &mut Option<MassExpiry>) -> Poll<Result<()>> {
+        let Some(MassExpiry { source, swept }) = progress else {
+            let (mut layers, swept) = (self.state.layers.clone(), Arc::<Mutex<_>>::default());
+            *progress = Some(MassExpiry { source: layers.sets.clone(), swept: swept.clone() });
+            self.dataplane.order_work(move || {
+                let count = layers.expire_entries(Time::now(), usize::MAX);
+                *swept.lock().unwrap_or_else(PoisonError::into_inner) = Some((layers.sets, count));
+            });
+            return Poll::Pending;
+        };
+        let mut swept = swept.lock().unwrap_or_else(PoisonError::into_inner);
+        let (sets, count) = swept.as_mut().ok_or_else(|| error!(Failed, "cannot end entries"))?;
+        let none = Set::default();
+        for (name, set) in &self.state.layers.sets {
+            sets.entry(name.clone()).or_default().replay(source.get(name).unwrap_or(&none), set);
+        }
+        source.clone_from(&self.state.layers.sets);
+        let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
+        next.layers.sets.clone_from(sets);
+        self.enforce_expiry(next, *count, &Way::Renewal)
+    }
+
+    fn enforce_expiry(&mut self, next: State, count: usize, way: &Way) -> Poll<Result<()>> {
+        let was_saved = self.is_saved;
+        ready!(self.enforce(next, self.policy.clone(), way, Saving::Later))?;
         if was_saved {
             self.store.note_expiry(&self.state.layers.sets, count);
         }
         self.catch_up_on_disk();
         self.has_garbage |= count < SLICE && self.store.is_worth_sweeping();
         self.publish();
-        Poll::Ready(Ok(count == SLICE))
+        Poll::Ready(Ok(()))
     }
 
     pub(super) fn expire_policy(&mut self) -> Poll<Result<()>> {

@@ -1,10 +1,14 @@
 //! What the engine is asked to do, and what it answers.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use itertools::Itertools;
-use xdpd_policy::{Session, Time};
+use xdpd_policy::{DeviceName, Policy, Session, Time};
 
 use super::change::Change;
 use crate::dataplane::SetMap;
+use crate::state::State;
 
 pub const MOST_WARNINGS: usize = 50;
 
@@ -24,6 +28,18 @@ pub struct Request {
     pub prebuilt: Option<Box<SetMap>>,
     /// Whether the engine has begun on it.
     pub is_begun: bool,
+    /// What the last attempt at a single edit came to, which for a large one took long.
+    pub proposal: Option<Box<Proposal>>,
+}
+
+/// A request that has passed every check.
+#[derive(Clone)]
+pub struct Proposal {
+    pub receipt: Receipt,
+    /// Absent if there is nothing to do.
+    pub next: Option<State>,
+    pub policy: Arc<Policy>,
+    pub required: BTreeSet<DeviceName>,
 }
 
 impl Request {
@@ -33,7 +49,7 @@ impl Request {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Receipt {
     pub changed: bool,
     pub revision: u64,

@@ -67,6 +67,8 @@ pub struct Worker {
     next_tick: Instant,
     ticks: u32,
     next_expiry: Instant,
+    /// How long the latest jobs took. Expiry gets as long, so that it keeps up with a stream of bans.
+    jobs_took: Duration,
     needs_trim: bool,
     is_stopping: bool,
 }
@@ -83,6 +85,7 @@ impl Worker {
             next_tick,
             ticks: 0,
             next_expiry,
+            jobs_took: Duration::ZERO,
             needs_trim: false,
             is_stopping: false,
         }
@@ -114,10 +117,12 @@ impl Worker {
                 wait = wait.min(GRACE_POLL);
             }
             match queue.recv_timeout(wait) {
-                Ok(first) => [first]
-                    .into_iter()
-                    .chain(queue.try_iter().take(JOBS_IN_A_ROW))
-                    .for_each(|job| self.take(job)),
+                Ok(first) => {
+                    let start = Instant::now();
+                    self.take(first);
+                    queue.try_iter().take(JOBS_IN_A_ROW).for_each(|job| self.take(job));
+                    self.jobs_took = start.elapsed();
+                }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
@@ -184,7 +189,11 @@ impl Worker {
         if self.engine.recent_edits.forget_old(Arc::strong_count(&self.shared.loads) > 1) {
             self.engine.publish();
         }
-        if !self.engine.dataplane.has_retired() && std::mem::take(&mut self.needs_trim) {
+        // Trimming holds up whoever frees memory meanwhile, so it waits until that is over.
+        let is_freeing = self.engine.dataplane.has_retired()
+            || self.next_expiry <= Instant::now()
+                && self.engine.state.time_to_entry_deadline() == Some(Duration::ZERO);
+        if !is_freeing && std::mem::take(&mut self.needs_trim) {
             self.engine.dataplane.in_background(crate::sys::memory::trim);
         }
         // Fed from here, so that systemd notices an engine that is stuck.
@@ -225,7 +234,20 @@ impl Worker {
             return if wait.is_zero() { TICK } else { wait };
         }
         self.needs_trim = true;
-        match self.engine.expire_entries() {
+        // After a failure, which may be for want of memory, slices do the work.
+        if !self.engine.upkeep_errors.contains_key(&Chore::ExpireEntries)
+            && self.engine.is_mass_due()
+        {
+            let mut progress = None;
+            self.add_chore(Chore::ExpireEntries, move |it| it.expire_mass(&mut progress));
+            return TICK;
+        }
+        let until = Instant::now() + std::mem::take(&mut self.jobs_took);
+        let mut outcome = self.engine.expire_entries();
+        while matches!(outcome, Poll::Ready(Ok(true))) && Instant::now() < until {
+            outcome = self.engine.expire_entries();
+        }
+        match outcome {
             Poll::Ready(Ok(true)) => return Duration::ZERO,
             Poll::Ready(outcome) => {
                 self.engine.report_upkeep(Chore::ExpireEntries, outcome.map(drop))

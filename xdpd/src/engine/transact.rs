@@ -1,31 +1,21 @@
 //! Takes a request from a draft into the kernel and onto the disk, wholly or not at all.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use tracing::{info, warn};
 use xdpd_policy::error::{Result, bail, one_line};
-use xdpd_policy::{DeviceName, Policy, Time};
+use xdpd_policy::{Policy, Time};
 
 use super::change::{Change, some};
 use super::confirm::{add_bans, rolled_back};
 use super::core::Engine;
 use super::draft::Draft;
 use super::enforce::{Saving, Way};
-use super::request::{Receipt, Request};
+use super::request::{Proposal, Receipt, Request};
 use super::{lockout, presence, review};
 use crate::config;
 use crate::state::State;
-
-/// A request that has passed every check.
-struct Proposal {
-    receipt: Receipt,
-    /// Absent if there is nothing to do.
-    next: Option<State>,
-    policy: Arc<Policy>,
-    required: BTreeSet<DeviceName>,
-}
 
 impl Engine {
     pub(super) fn transact(&mut self, request: &mut Request) -> Poll<Result<Receipt>> {
@@ -64,7 +54,14 @@ impl Engine {
         if let Some(table) = request.prebuilt.take() {
             self.dataplane.accept_sets(*table);
         }
-        let Proposal { mut receipt, next, policy, required } = self.propose(request)?;
+        let proposal = match request.proposal.take().filter(|it| self.is_still_basis_of(it)) {
+            Some(proposal) => *proposal,
+            None => self.propose(request)?,
+        };
+        // A wait for confirmation must not run while a table is being built.
+        let may_keep = request.is_single_edit() && request.confirm_seconds == 0;
+        request.proposal = may_keep.then(|| Box::new(proposal.clone()));
+        let Proposal { mut receipt, next, policy, required } = proposal;
         if let Some(next) = next {
             let way =
                 if request.is_single_edit() { Way::EntryByEntry } else { Way::Requested(required) };
@@ -96,6 +93,11 @@ impl Engine {
             receipt.warnings.extend(self.snapshot().redirect_problems());
         }
         Poll::Ready(Ok(self.finish(receipt)))
+    }
+
+    fn is_still_basis_of(&self, edit: &Proposal) -> bool {
+        edit.next.as_ref().is_some_and(|next| next.revision == self.state.revision + 1)
+            && Arc::ptr_eq(&edit.policy, &self.policy)
     }
 
     fn propose(&self, request: &Request) -> Result<Proposal> {

@@ -12,8 +12,10 @@ use xdpd_policy::error::{Context, Error, Result, bail, error};
 
 const FILE: &str = "state.db";
 const VERSION: i32 = 2;
-/// The size at which the write-ahead log starts again from its beginning.
-pub const LOG_BYTES: u64 = 4 << 20;
+/// The size at which the write-ahead log starts again from its beginning. Bans wait while that much
+/// is copied to the database.
+pub const LOG_BYTES: u64 = 1 << 20;
+const PAGE_BYTES: u64 = 4096;
 /// "xdpd"
 const APPLICATION_ID: i32 = 0x7864_7064;
 
@@ -62,7 +64,11 @@ pub fn open(dir: &Path) -> Result<(Connection, i32)> {
 pub fn accept(db: &Connection) -> rusqlite::Result<()> {
     db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     db.execute_batch(&format!(
-        "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = {LOG_BYTES}; PRAGMA temp_store = MEMORY"
+        "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;
+         PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {}",
+        LOG_BYTES / PAGE_BYTES,
+        // A log that is never cut needs no new blocks, and so syncs faster.
+        2 * LOG_BYTES
     ))
 }
 

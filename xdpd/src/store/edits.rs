@@ -85,7 +85,7 @@ pub fn sweep(
     saved: &Layers,
     from: &Position,
 ) -> rusqlite::Result<Option<Position>> {
-    const ROWS: u32 = 2048;
+    const ROWS: u32 = 1024;
     let transaction = db.unchecked_transaction()?;
     let sql = "SELECT set_name, holder, prefix FROM edits
         WHERE generation = ? AND (set_name, holder, prefix) > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT ?";

@@ -42,9 +42,7 @@ fn digests(layers: &Layers) -> Digests {
 }
 
 /// Each runtime holder's entries, in the old layers and the new.
-pub fn shares<'a>(
-    both: [Option<&'a Layers>; 2],
-) -> BTreeMap<(&'a Name, &'a Holder), [Option<&'a Entries>; 2]> {
+pub fn shares(both: [Option<&Layers>; 2]) -> BTreeMap<(&Name, &Holder), [Option<&Entries>; 2]> {
     let mut shares = BTreeMap::<_, [_; 2]>::new();
     for (side, layers) in both.into_iter().enumerate() {
         for (name, set) in layers.into_iter().flat_map(|layers| &layers.sets) {

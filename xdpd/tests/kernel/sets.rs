@@ -104,6 +104,40 @@ fn entries_expire_and_are_only_ever_extended() {
 }
 
 #[test]
+fn a_mass_expiry_keeps_the_edits_that_come_meanwhile() {
+    let mut bed = testbed("");
+    let (brief, lasting) = (hosts(1, 30_000), hosts(2, 30_000));
+    add(&bed, &lasting[..3000]);
+    let (set, entries) = ("bad".into(), brief.clone());
+    let request = AddEntriesRequest { set, entries, ttl_seconds: 2, ..Default::default() };
+    bed.call(async |mut client| client.add_entries(request).await.unwrap());
+
+    let mut expected: BTreeSet<_> = lasting[..3000].iter().cloned().collect();
+    let (mut round, last) = (0, Packet::default().from(&brief[brief.len() - 2]));
+    while !bed.passes(&last) {
+        assert!(round < 3000, "they never expired");
+        let added = [brief[round].clone(), lasting[3000 + round].clone()];
+        add(&bed, &added);
+        remove(&bed, &lasting[round..=round]);
+        expected.extend(added);
+        expected.remove(&lasting[round]);
+        round += 1;
+        thread::sleep(Duration::from_millis(scaled(3, 30)));
+    }
+    for _before_and_after_a_reboot in 0..2 {
+        let listed = bed.ctl("set list bad").stdout;
+        let listed = listed.lines().skip(1).map(|line| line.split_whitespace().next().unwrap());
+        assert_eq!(listed.map(String::from).collect::<BTreeSet<_>>(), expected);
+        let program = bed.program("eth0");
+        for host in brief[..round + 10].iter().chain(&lasting[..3010 + round]) {
+            let verdict = program.verdict(&Packet::default().from(host).bytes());
+            assert_eq!(verdict == Program::DROP, expected.contains(host), "{host}");
+        }
+        bed.daemon.reboot();
+    }
+}
+
+#[test]
 fn edits_in_place_disturb_no_other_address() {
     let bed = testbed("entries = ['10.0.0.0', '10.0.1.0/24', '2001:db8::', '2001:db8:0:1::/64']");
     add(&bed, &hosts(1, 4000));
