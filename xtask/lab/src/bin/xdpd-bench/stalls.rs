@@ -1,7 +1,11 @@
 //! The slowest ban while the daemon is busy with something else.
 
+use std::fs::File;
 use std::net::Ipv4Addr;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -19,6 +23,7 @@ use crate::subject::Host;
 const ROUNDS: u32 = 3;
 /// Bans go on for this long after the work, to meet what it leaves to be tidied up.
 const AFTERMATH: Duration = Duration::from_millis(1500);
+const LONGEST_WORK: Duration = Duration::from_secs(300);
 const MOST_BANS: u32 = 1 << 20;
 
 /// Bans one address after another, over one connection.
@@ -48,31 +53,54 @@ impl Banner<'_> {
         self.ban_until(|count| count == 200).median()
     }
 
-    fn slowest_during(&mut self, work: impl FnOnce() + Send) -> f64 {
+    fn slowest_during(&mut self, work: impl FnOnce() + Send) -> Slowest {
+        let (probe, is_over) = (self.daemon.path("probe"), AtomicBool::new(false));
         thread::scope(|scope| {
             let worker = scope.spawn(|| (work(), sleep(AFTERMATH)));
-            self.ban_until(|_| worker.is_finished()).quantile(1.0)
+            let prober = scope.spawn(|| slowest_sync(&probe, &is_over));
+            let ban = self.ban_until(|_| worker.is_finished()).quantile(1.0);
+            is_over.store(true, Ordering::Relaxed);
+            Slowest { ban, sync: prober.join().unwrap() }
         })
     }
 }
 
-fn note(report: &mut Report, what: &str, rounds: &[(f64, f64)]) {
-    let (slowest, idle) =
-        (rounds.iter().map(|it| it.0).collect(), rounds.iter().map(|it| it.1).collect());
-    report.compare(
-        &format!("Slowest ban: {what}"),
-        "ms",
-        &slowest,
-        ("an idle ban", &idle),
-        Goal::AtMost(50.0),
-    );
+/// In milliseconds.
+#[derive(Clone, Copy)]
+struct Slowest {
+    ban: f64,
+    sync: f64,
 }
 
-/// `work` is given the round's number.
-fn measure(report: &mut Report, what: &str, banner: &mut Banner, work: impl Fn(u32) + Sync) {
-    let round = |round| {
+/// A ban waits for the disk, so this shows how much of a stall is the disk's own.
+fn slowest_sync(path: &Path, is_over: &AtomicBool) -> f64 {
+    let (file, start, mut slowest) = (File::create(path).unwrap(), Instant::now(), 0f64);
+    while !is_over.load(Ordering::Relaxed) && start.elapsed() < LONGEST_WORK {
+        let sync = || file.write_all_at(&[0; 4096], 0).and_then(|()| file.sync_all()).unwrap();
+        slowest = slowest.max(1e3 * seconds(sync));
+        sleep(Duration::from_millis(5));
+    }
+    slowest
+}
+
+fn compare(report: &mut Report, what: &str, bans: &Figure, idle: &Figure) {
+    let work = format!("Slowest ban: {what}");
+    report.compare(&work, "ms", bans, ("an idle ban", idle), Goal::AtMost(50.0));
+}
+
+/// Each round comes with its idle ban.
+fn note(report: &mut Report, what: &str, rounds: &[(Slowest, f64)]) {
+    let bans: Figure = rounds.iter().map(|it| it.0.ban).collect();
+    let syncs: Figure = rounds.iter().map(|it| it.0.sync).collect();
+    compare(report, what, &bans, &rounds.iter().map(|it| it.1).collect());
+    let columns = ["During", "Slowest ban, ms", "Slowest bare sync, ms"];
+    report.add("slowest-sync", &columns, row![what, bans, syncs]);
+}
+
+fn measure(report: &mut Report, what: &str, banner: &mut Banner, work: impl Fn() + Sync) {
+    let round = |_| {
         let idle = banner.idle();
-        (banner.slowest_during(|| work(round)), idle)
+        (banner.slowest_during(&work), idle)
     };
     note(report, what, &(0..ROUNDS).map(round).collect::<Vec<_>>());
 }
@@ -86,14 +114,14 @@ pub fn slowest_ban(report: &mut Report) {
 fn with_many_interfaces(report: &mut Report) {
     let host = Host::with_interfaces(MANY, FIRST_RULE);
     let (daemon, banner) = (&host.daemon, &mut Banner { daemon: &host.daemon, count: 0 });
-    measure(report, "rule edits, 200 interfaces", banner, |_| {
+    measure(report, "rule edits, 200 interfaces", banner, || {
         // The second loads programs.
         for rule in ["a --dport 1 --action tx", "b --hop-limit 1 --action drop"] {
             daemon.ctl(&format!("rule add {rule}"));
         }
         ["a", "b"].iter().for_each(|name| drop(daemon.ctl(&format!("rule del {name}"))));
     });
-    measure(report, "`top` and `capture` start", banner, |_| {
+    measure(report, "`top` and `capture` start", banner, || {
         daemon.ctl("top --count 2 --interval 200ms");
         let mut capture = daemon.ctl_command("capture --interface many0 -w packets");
         let mut capture = capture.stderr(Stdio::null()).spawn().unwrap();
@@ -122,11 +150,12 @@ fn from_empty(report: &mut Report) {
                     }
                 })
             };
-            [(first, idle), (banner.slowest_during(grow), idle)]
+            (first, banner.slowest_during(grow), idle)
         })
     });
-    note(report, "the first", &rounds.map(|round| round[0]));
-    note(report, "a table grows to 100,000", &rounds.map(|round| round[1]));
+    let (first, idle) = (rounds.map(|it| it.0), rounds.map(|it| it.2));
+    compare(report, "the first", &Figure(first.into()), &Figure(idle.into()));
+    note(report, "a table grows to 100,000", &rounds.map(|it| (it.1, it.2)));
 }
 
 fn beside_ten_million(report: &mut Report) {
@@ -136,11 +165,11 @@ fn beside_ten_million(report: &mut Report) {
     daemon.ctl("set load big list.txt");
     daemon.ctl("rule add big --src @big --action drop");
     let wide = std::sync::Mutex::new(Figure::default());
-    measure(report, "a /1 beside 10,000,000", banner, |_| {
+    measure(report, "a /1 beside 10,000,000", banner, || {
         wide.lock().unwrap().0.push(seconds(|| drop(daemon.ctl("block 0.0.0.0/1"))));
         daemon.ctl("unblock 0.0.0.0/1");
     });
-    measure(report, "a rollback beside 10,000,000", banner, |_| {
+    measure(report, "a rollback beside 10,000,000", banner, || {
         daemon.ctl("set add big 192.0.2.0/25 --confirm 1h");
         daemon.ctl("rollback");
     });
@@ -154,8 +183,10 @@ fn beside_ten_million(report: &mut Report) {
 
 fn mass_expiry(report: &mut Report) {
     const LIFETIME: Duration = Duration::from_secs(20);
+    const SETTLING: Duration = Duration::from_secs(4);
     let host = Host::with_interfaces(1, "");
     let (daemon, mut banner) = (&host.daemon, Banner { daemon: &host.daemon, count: 0 });
+    sleep(SETTLING);
     let (idle, heap) = (banner.idle(), || Figure(vec![memory(daemon.pid(), "RssAnon:")]));
     let (at_rest, due, deadline) =
         (heap(), Instant::now() + LIFETIME, SystemTime::now() + LIFETIME);
@@ -178,14 +209,18 @@ fn mass_expiry(report: &mut Report) {
     assert!(loaded.entries == 1_000_000 && Instant::now() < due, "the load took too long");
     let full = heap();
     sleep(due.saturating_duration_since(Instant::now() + Duration::from_millis(200)));
+    let mut took = 0.0;
     let slowest = banner.slowest_during(|| {
         eventually("all have expired", || daemon.json("set list")["sets"][1]["entries"] == 0);
+        took = due.elapsed().as_secs_f64();
         sleep(Duration::from_secs(3));
     });
     note(report, "1,000,000 entries expire", &[(slowest, idle)]);
+    let work = "Until 1,000,000 entries have expired, s";
+    report.add("heavy-changes", &["Work", "Figure"], row![work, Figure(vec![took])]);
     // The bans of the measurement would otherwise count as left over.
     daemon.ctl("set destroy block");
-    sleep(Duration::from_secs(4));
+    sleep(SETTLING);
     for (when, heap) in [("before", at_rest), ("with", full), ("after", heap())] {
         let work = format!("Heap {when} 1,000,000 entries that expire, MiB");
         report.add("heavy-changes", &["Work", "Figure"], row![work, heap]);
