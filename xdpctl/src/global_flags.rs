@@ -63,3 +63,19 @@ fn last_word(matches: &ArgMatches) -> &str {
     let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand());
     words.last().map_or("", |(word, _)| word)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example() {
+        fn check(command: &clap::Command) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(help.contains("xdpctl "), "{} has no example", command.get_name());
+            command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(check);
+        }
+        command().debug_assert();
+        check(&command());
+    }
+}

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use clap_complete::Shell;
 
-use crate::global_flags;
 use crate::failure::Result;
+use crate::global_flags;
 
 pub fn generate(dir: &Path) -> Result {
     clap_mangen::generate_to(global_flags::command(), dir)?;

@@ -44,7 +44,8 @@ fn chain_bytes(linked: &Function, start: usize) -> u32 {
 /// The object has the code of every switch, so no policy can need more than this.
 #[test]
 fn every_program_has_stack_to_spare() {
-    let mut object = Object::parse(&OBJECT.to_vec()).unwrap();
+    let aligned = OBJECT.to_vec();
+    let mut object = Object::parse(&aligned).unwrap();
     let sections = object.functions.keys().map(|&(section, _)| section).collect();
     object.relocate_calls(&sections).unwrap();
     for (name, program) in &object.programs {
