@@ -11,6 +11,7 @@ mod load;
 mod profile;
 mod stats;
 mod status;
+mod support;
 
 use xdpd_proto::BLOCK_SET;
 use xdpd_proto::v1::*;
@@ -88,7 +89,10 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             send!(destroy_set, DestroySetRequest { set, confirm_seconds })
         }
         Command::Rule(RuleCommand::Add(rule)) => {
-            send!(add_rule, rule.into_request(confirm_seconds)?)
+            let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
+            let is_used = |field| request.rule.iter().any(|rule| !rule.texts(field).is_empty());
+            support::check_fields(&mut client, is_used).await?;
+            sender.send_on(client, request, async |client, it| client.add_rule(it).await).await?
         }
         Command::Rule(RuleCommand::Del { name }) => {
             send!(delete_rule, DeleteRuleRequest { name, confirm_seconds })

@@ -16,6 +16,7 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use xdpd_proto::v1::ExplainRequest;
 
+use super::support::check_fields;
 use crate::cli::ExplainArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
@@ -33,6 +34,8 @@ pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> R
     let (config, lists) = config.as_deref().map(trial::read).transpose()?.unzip();
     let mut report = Report::new(output, config.is_some(), all || pcap.is_none());
 
+    let mut client = address.connect().await?;
+    check_fields(&mut client, |field| packet.0.text(field).is_some()).await?;
     let mut opening = vec![ExplainRequest { interface, rx_queue, config, ..Default::default() }];
     let lists = lists.into_iter().flatten();
     opening.extend(lists.map(|piece| ExplainRequest { lists: vec![piece], ..Default::default() }));
@@ -46,7 +49,7 @@ pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> R
     tokio::spawn(batch(queue, requests, labels));
 
     let requests = tokio_stream::iter(opening).chain(ReceiverStream::new(batches));
-    let mut answers = address.connect().await?.explain(requests).await?.into_inner();
+    let mut answers = client.explain(requests).await?.into_inner();
     while let Some(answer) = answers.message().await? {
         answer.warnings.iter().for_each(|warning| complain("warning", warning));
         let labelled = answer.explanations.into_iter().map(|explanation| {

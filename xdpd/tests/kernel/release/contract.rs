@@ -191,6 +191,20 @@ fn its_client_json_metrics_and_api_keep_working() {
     }
 }
 
+#[test]
+fn a_field_that_it_would_ignore_is_not_sent_to_it() {
+    let lab = Lab::enter();
+    let _peer = lab.peer(0);
+    let mut daemon = Build::release("2a5d141").daemon(&lab, "[interfaces.eth0]");
+    daemon.xdpctl = Build::current().0.join("xdpctl");
+    daemon.resume();
+    for line in ["rule add ef --dscp 46 --action drop", "explain --interface eth0 --dscp 46"] {
+        daemon.try_ctl(line).ends(1, &["too old to match on dscp"]);
+    }
+    daemon.ctl("rule add discard --dport 9 --action drop");
+    assert_eq!(daemon.json("rule list")["rules"].as_array().unwrap().len(), 1);
+}
+
 /// Each command with each of its flags, as the help shows them.
 fn flags(build: &Build, program: &str, command: &str) -> BTreeSet<(String, String)> {
     let mut help = Command::new(build.0.join(program));
