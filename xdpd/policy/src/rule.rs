@@ -90,10 +90,6 @@ macro_rules! with_serde {
 xdpd_abi::match_fields!(with_serde);
 
 impl Rule {
-    pub fn applies_to(&self, interface: &DeviceName) -> bool {
-        self.interfaces.is_empty() || self.interfaces.contains(interface)
-    }
-
     #[inline]
     pub fn on(&self, field: Field) -> Option<&Match> {
         self.matches.iter().find(|it| it.field() == field)

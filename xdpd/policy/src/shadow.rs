@@ -25,15 +25,17 @@ struct Bounds {
 }
 
 pub struct Comparison<'a> {
+    policy: &'a Policy,
     rules: &'a [Arc<Rule>],
     criteria: Vec<Criteria<'a>>,
     bounds: Vec<Bounds>,
 }
 
 impl<'a> Comparison<'a> {
-    pub fn of(rules: &'a [Arc<Rule>]) -> Self {
+    pub fn of(policy: &'a Policy) -> Self {
+        let rules = &policy.rules;
         let criteria: Vec<_> = rules.iter().map(|rule| with_implied(rule)).collect();
-        Self { rules, bounds: criteria.iter().map(Bounds::of).collect(), criteria }
+        Self { policy, rules, bounds: criteria.iter().map(Bounds::of).collect(), criteria }
     }
 
     /// A warning for each rule that an earlier one hides.
@@ -66,8 +68,8 @@ impl<'a> Comparison<'a> {
     }
 
     /// Warns if a rule of the policy lets through what an interface's default would have dropped.
-    pub fn past_default(&self, position: usize, policy: &Policy) -> Option<String> {
-        let rule = &self.rules[position];
+    pub fn past_default(&self, position: usize) -> Option<String> {
+        let (policy, rule) = (self.policy, &self.rules[position]);
         let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
         let opened = closed.map(|it| it.0).filter(|it| policy.applies(rule, it)).take(8).join(", ");
         let opens = rule.action != Action::Drop
@@ -82,14 +84,14 @@ impl<'a> Comparison<'a> {
     }
 
     /// The same for each rule that reads like a limit and nothing more, yet opens every port to all.
-    pub fn all_open_limits(&self, policy: &Policy) -> impl Iterator<Item = String> {
+    pub fn all_open_limits(&self) -> impl Iterator<Item = String> {
         let is_open_limit = |rule: &Arc<Rule>| {
             !rule.limits.is_empty()
                 && rule.may_have_ports()
                 && rule.criterion(Field::Fragment).accepts(0)
                 && [Field::Src, Field::Sport, Field::Dport].iter().all(|&field| !rule.has(field))
         };
-        self.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it, policy))
+        self.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it))
     }
 
     fn hidden(&self, later: usize) -> Option<String> {
@@ -116,14 +118,15 @@ impl<'a> Comparison<'a> {
         let (outer, inner) = (&self.rules[earlier], &self.rules[later]);
         let on_all_its_interfaces = outer.interfaces.is_empty()
             || !inner.interfaces.is_empty()
-                && inner.interfaces.iter().all(|name| outer.applies_to(name));
+                && self.policy.interfaces_of(inner).all(|name| self.policy.applies(outer, name));
         on_all_its_interfaces
             && self.pairs(earlier, later).all(|(outer, inner)| outer.covers(inner))
     }
 
     fn overlap(&self, first: usize, second: usize) -> bool {
         let (one, other) = (&self.rules[first], &self.rules[second]);
-        (one.interfaces.is_empty() || one.interfaces.iter().any(|name| other.applies_to(name)))
+        (one.interfaces.is_empty()
+            || self.policy.interfaces_of(one).any(|name| self.policy.applies(other, name)))
             && self.pairs(first, second).all(|(one, other)| one.overlaps(other))
     }
 

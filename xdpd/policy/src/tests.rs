@@ -47,13 +47,21 @@ fn a_rule_is_hidden_only_if_every_packet_of_it_is() {
         ("src = ['0.0.0.0/0', '::/0']", "dscp = 46", true),
         ("dscp = '40-47'", "dscp = [46, 48]", false),
     ] {
-        let rules = rules(&[earlier, later]);
+        let policy = Policy { rules: rules(&[earlier, later]), ..Policy::default() };
         assert_eq!(
-            Comparison::of(&rules).all_hidden().count(),
+            Comparison::of(&policy).all_hidden().count(),
             usize::from(is_hidden),
             "{earlier} / {later}"
         );
     }
+}
+
+#[test]
+fn a_rule_is_hidden_under_another_name_of_its_interface() {
+    let rules = rules(&["interfaces = 'eth0'", "interfaces = 'enp0s3'"]);
+    let aliases = [("enp0s3".parse().unwrap(), "eth0".parse().unwrap())].into();
+    let policy = Policy { rules, aliases, ..Policy::default() };
+    assert_eq!(Comparison::of(&policy).all_hidden().count(), 1);
 }
 
 #[test]

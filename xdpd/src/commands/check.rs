@@ -58,8 +58,7 @@ fn absences(policy: &Policy) -> Vec<String> {
 pub fn check_text(bytes: &[u8]) -> std::result::Result<(), String> {
     let text = xdpd_lists::decode_text(bytes)?;
     let source = Source::new(Path::new("xdpd.toml"), None);
-    let rules =
-        source.parse(text.into()).map_err(|cause| cause.message)?.layers.file.policy.rules.clone();
-    xdpd_policy::Comparison::of(&rules).all_hidden().for_each(drop);
+    let config = source.parse(text.into()).map_err(|cause| cause.message)?;
+    xdpd_policy::Comparison::of(&config.layers.file.policy).all_hidden().for_each(drop);
     Ok(())
 }

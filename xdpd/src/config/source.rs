@@ -64,8 +64,8 @@ impl Source {
                 entries += set.file.len();
             }
         }
-        let rules = Comparison::of(&file.policy.rules);
-        config.warnings.extend(rules.all_hidden().chain(rules.all_open_limits(&file.policy)));
+        let rules = Comparison::of(&file.policy);
+        config.warnings.extend(rules.all_hidden().chain(rules.all_open_limits()));
         Ok(config)
     }
 

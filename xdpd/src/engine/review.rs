@@ -87,8 +87,8 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
     let limiting = (0..first_of_file).filter(|&it| closes && !new.rules[it].limits.is_empty());
     let to_check = added.iter().copied().chain(limiting).collect_vec();
     if !to_check.is_empty() {
-        let rules = Comparison::of(&new.rules);
-        let opening = to_check.iter().filter_map(|&position| rules.past_default(position, new));
+        let rules = Comparison::of(new);
+        let opening = to_check.iter().filter_map(|&position| rules.past_default(position));
         warnings.extend(opening.take(MOST_WARNINGS + 1));
         let about = added.iter().flat_map(|&position| rules.about_new(position, first_of_file));
         warnings.extend(about.unique().take(MOST_WARNINGS + 1));
