@@ -86,7 +86,7 @@ impl Engine {
             if let Some(stored) = &stored {
                 // No ban could be saved beside a list that does not fit.
                 if engine.store.check_spare_room().is_ok() {
-                    engine.store.missing_lists(&state.layers)?;
+                    engine.store.check_room_for_lists(&state.layers)?;
                 }
                 engine.check_for_losses(stored, &state)?;
             }

@@ -8,7 +8,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 use xdpd_policy::{DeviceName, Digest, Entries, Holder, Layers, List, Name, Policy, RuntimeLayer};
 
-use super::blobs::Blobs;
+use super::blobs::{Blobs, digest};
 use super::edits::Share;
 use super::failure::{Failure, StoreResult};
 use super::file_layer;
@@ -73,10 +73,9 @@ pub fn write(
         return Ok(());
     };
     if old.is_none_or(|old| !Arc::ptr_eq(&old.file, &new.file)) {
-        db.execute(
-            "REPLACE INTO files VALUES (?, ?)",
-            params![generation, file_layer::to_json(new)?],
-        )?;
+        let document = file_layer::to_json(new)?;
+        let row = params![generation, document, digest(document.as_bytes())];
+        db.execute("REPLACE INTO files VALUES (?, ?, ?)", row)?;
     }
     if old
         .is_none_or(|old| !Arc::ptr_eq(&old.runtime, &new.runtime) || digests(old) != digests(new))
@@ -96,13 +95,17 @@ pub fn write(
 }
 
 pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<Option<Layers>> {
-    let json = |table: &str| {
-        let sql = format!("SELECT document FROM {table} WHERE generation = ?");
-        db.query_row(&sql, [generation], |row| row.get::<_, String>(0))
-    };
-    let Some(document) = json("generations").optional()? else { return Ok(None) };
+    let sql = "SELECT document FROM generations WHERE generation = ?";
+    let document = db.query_row(sql, [generation], |row| row.get::<_, String>(0)).optional()?;
+    let Some(document) = document else { return Ok(None) };
     let Document { policy, rule_holders, detached, lists } = serde_json::from_str(&document)?;
-    let mut layers = file_layer::from_json(&json("files")?)?;
+    let sql = "SELECT document, digest FROM files WHERE generation = ?";
+    let (file, checksum): (String, Digest) =
+        db.query_row(sql, [generation], |row| row.try_into())?;
+    if digest(file.as_bytes()) != checksum {
+        return Err(Failure::Content("the stored config fails its checksum".into()));
+    }
+    let mut layers = file_layer::from_json(&file)?;
     layers.runtime = runtime_layer(policy.into_owned(), rule_holders, detached.into_owned());
     for (set, holder, digest) in lists {
         let list = blobs.read_list(db, digest)?;

@@ -6,10 +6,11 @@ CREATE TABLE generations (
     document TEXT NOT NULL
 ) STRICT;
 
--- The file's layer as JSON, apart so that no runtime change rewrites it.
+-- The file's layer as JSON, apart so that no runtime change rewrites it, and its SHA-256.
 CREATE TABLE files (
     generation INTEGER PRIMARY KEY,
-    document TEXT NOT NULL
+    document TEXT NOT NULL,
+    digest BLOB NOT NULL
 ) STRICT;
 
 -- Runtime entries added or removed one by one, on top of their holder's list. The row of an entry

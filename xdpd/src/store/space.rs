@@ -22,21 +22,31 @@ const ROW_BYTES: usize = 48;
 const FEW_ROWS: usize = 256;
 
 impl Store {
-    /// The lists of `layers` that a save would have to write, if the disk has room for them.
+    /// The lists of `layers` that have to be staged, if the disk has room for them.
     pub fn missing_lists(&self, layers: &Layers) -> Result<Vec<Arc<List>>> {
+        // Each page passes through the log, which is reused once it has reached its size.
+        self.lists_that_fit(layers, LOG_BYTES)
+    }
+
+    /// For lists that a save writes itself. It is one transaction, so all of it is in the log
+    /// before any is in the database.
+    pub fn check_room_for_lists(&self, layers: &Layers) -> Result<()> {
+        self.lists_that_fit(layers, u64::MAX).map(drop)
+    }
+
+    fn lists_that_fit(&self, layers: &Layers, most_in_log: u64) -> Result<Vec<Arc<List>>> {
         let lists = generation::lists(layers).map(|(_, _, list)| list.clone());
         let missing: Vec<_> = lists.filter(|it| !self.blobs.whole.contains(&it.digest())).collect();
         let bytes: u64 = missing.iter().map(|list| list.packed_len() as u64).sum();
         if bytes > 0 {
-            // Each page passes through the log, which is reused once it has reached its size.
-            self.check_room(bytes + bytes / 64 + bytes.min(LOG_BYTES))?;
+            self.check_room(bytes + bytes / 64 + bytes.min(most_in_log))?;
         }
         Ok(missing)
     }
 
     /// Refuses a state whose lists, or whose many single entries, the disk has no room for.
     pub(super) fn check_room_for(&self, state: &State) -> Result<()> {
-        self.missing_lists(&state.layers)?;
+        self.check_room_for_lists(&state.layers)?;
         let (mut rows, mut bytes) = (0, 0);
         for (old, new) in self.stored().into_iter().zip(generations(Some(state))) {
             for ((set, holder), shares) in generation::shares([old, new]) {
@@ -46,7 +56,7 @@ impl Store {
                     (rows + added, bytes + added * (ROW_BYTES + set.len() + holder.len()));
             }
         }
-        // They are one transaction, so all are in the log before any is in the database.
+        // These too pass through the log all at once.
         if rows > FEW_ROWS { self.check_room(2 * bytes as u64) } else { Ok(()) }
     }
 
