@@ -145,6 +145,11 @@ impl Binding {
         Self { tables: Arc::new(tables), programs }
     }
 
+    /// The interfaces whose AF_XDP maps its programs are bound to.
+    pub fn socket_owners(&self) -> impl Iterator<Item = &DeviceName> {
+        self.programs.keys().filter_map(|variant| variant.sockets.as_ref())
+    }
+
     pub fn stages(&self, interface: &DeviceName, uses: Uses) -> Option<&Result<Arc<Stages>>> {
         self.programs.get(&Variant::of(interface, uses))
     }

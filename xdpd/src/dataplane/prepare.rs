@@ -241,6 +241,8 @@ impl Dataplane {
         };
         let is_reusable = self.can_serve(&live.binding, compiled, wiring, parts)
             && live.binding.tables.broadcasts.are_whole()
+            // An interface that leaves loses its pinned map, and would get another on its return.
+            && live.binding.socket_owners().all(|name| compiled.rules.interfaces.contains_key(name))
             && compiled.rules.interfaces.iter().all(keeps_its_programs);
         is_reusable.then(|| live.binding.clone())
     }

@@ -56,7 +56,7 @@ impl Switch<'_> {
     pub fn run(&mut self, add_targets: impl FnOnce() -> Result<()>) -> Result<()> {
         let Goal { policy, host, .. } = *self.goal;
         links::follow_names(self.links, policy, host)?;
-        let (mut kept, mut stale) = (Vec::new(), Vec::new());
+        let (mut kept, mut stale, mut to_replace) = (Vec::new(), Vec::new(), Vec::new());
         for (name, link) in self.links.iter() {
             let is_there = link.holds(host.device(name));
             match policy.interfaces.get(name) {
@@ -66,7 +66,7 @@ impl Switch<'_> {
                     stale.push(name.clone())
                 }
                 None if !self.wiring.pass_throughs.contains(name) => {}
-                None if link.generic => stale.push(name.clone()),
+                None if link.generic => to_replace.push(name.clone()),
                 _ => kept.push((name.clone(), (self.destination)(name)?)),
             }
         }
@@ -81,10 +81,12 @@ impl Switch<'_> {
             );
         }
 
-        let stale = stale.iter().filter_map(|name| self.links.remove(name)).collect_vec();
-        let freed = stale.iter().map(|link| link.program_id).collect_vec();
-        stale.into_iter().try_for_each(|link| self.remove(link))?;
-        self.create_links(&freed)?;
+        let freed = self.remove_all(&stale)?;
+        let names = self.wiring.pass_throughs.iter().chain(policy.interfaces.keys());
+        self.create_links(names, &freed)?;
+        // A generic filter makes way for a pass-through only now that no attach can refuse the change.
+        let freed = self.remove_all(&to_replace)?;
+        self.create_links(to_replace.iter(), &freed)?;
         for (name, destination) in kept {
             self.redirect(&name, upgrades.remove(&name), destination)?;
         }
@@ -136,6 +138,13 @@ impl Switch<'_> {
         link.remove()
     }
 
+    /// Returns the ids of their programs.
+    fn remove_all(&mut self, names: &[DeviceName]) -> Result<Vec<u32>> {
+        let links = names.iter().filter_map(|name| self.links.remove(name)).collect_vec();
+        let ids = links.iter().map(|link| link.program_id).collect();
+        links.into_iter().try_for_each(|link| self.remove(link)).map(|()| ids)
+    }
+
     fn add_mark_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
         for device in self.wiring.marking.iter().filter_map(|&index| self.goal.host.by_index(index))
         {
@@ -150,9 +159,13 @@ impl Switch<'_> {
     }
 
     /// `freed` are our own programs that were detached after the devices were looked at.
-    fn create_links(&mut self, freed: &[u32]) -> Result<()> {
+    fn create_links<'n>(
+        &mut self,
+        names: impl Iterator<Item = &'n DeviceName>,
+        freed: &[u32],
+    ) -> Result<()> {
         let Goal { policy, host, required, .. } = *self.goal;
-        for name in self.wiring.pass_throughs.iter().chain(policy.interfaces.keys()) {
+        for name in names {
             if self.links.contains_key(name) {
                 continue;
             }

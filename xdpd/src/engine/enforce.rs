@@ -78,6 +78,10 @@ impl Engine {
         let goal = Goal { policy: &policy, sets, host: &host, required, is_requested, renews_sets };
         let plan = ready!(self.dataplane.prepare(&goal))?;
         let (is_in_force, outcome) = self.save_after(&state, saving, |it| it.swap(&goal, plan));
+        if !is_in_force {
+            // If the disk refused first, nothing else has the plan's programs swept up.
+            self.dataplane.discard(());
+        }
         self.announce_links();
         self.has_garbage = true;
         Poll::Ready(self.conclude(is_in_force.then_some((state, policy)), outcome, way, saving))

@@ -102,16 +102,23 @@ impl Worker {
             if !self.is_stopping {
                 wait = wait.min(self.tend(is_tick));
             }
+            // After the garbage, whose removal may need the last of the disk's room.
+            if is_tick {
+                self.engine.catch_up_on_disk();
+            }
             if !self.is_stopping
                 && !self.turns.has(Chore::FollowHost)
                 && self.shared.has_news.swap(false, Ordering::SeqCst)
             {
                 self.add_chore(Chore::FollowHost, |engine| engine.follow_host(false));
             }
+            let turns_before = self.turns.len();
             if let Some(order) = self.turns.advance(&mut self.engine) {
                 self.build(order);
             }
-            if self.turns.can_advance() || self.is_stopping && self.turns.is_empty() {
+            // What came up while a chore was queued has not been looked at.
+            let has_ended_a_turn = self.turns.len() < turns_before;
+            if self.turns.can_advance() || has_ended_a_turn {
                 wait = Duration::ZERO;
             } else if self.engine.dataplane.has_retired() {
                 wait = wait.min(GRACE_POLL);
@@ -185,7 +192,6 @@ impl Worker {
             self.add_chore(Chore::FollowHost, move |engine| engine.follow_host(retry));
         }
         self.engine.follow_clock();
-        self.engine.catch_up_on_disk();
         if self.engine.recent_edits.forget_old(Arc::strong_count(&self.shared.loads) > 1) {
             self.engine.publish();
         }

@@ -42,6 +42,10 @@ impl Turns {
         self.queue.iter().any(|it| it.1 == Some(chore))
     }
 
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }

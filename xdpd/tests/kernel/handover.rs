@@ -19,6 +19,15 @@ impl Drop for Consumer {
     }
 }
 
+/// With a line for each frame that it gets.
+fn consume() -> (Consumer, impl Iterator<Item = String>) {
+    let mut command = Command::new(binary("xsk-consumer"));
+    let mut consumer = Consumer(command.arg("eth0").stdout(Stdio::piped()).spawn().unwrap());
+    let mut lines = BufReader::new(consumer.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "listening on eth0, queue 0");
+    (consumer, lines)
+}
+
 #[test]
 fn a_consumer_gets_the_matched_frames_for_as_long_as_it_lives() {
     for mode in MODES {
@@ -28,16 +37,7 @@ fn a_consumer_gets_the_matched_frames_for_as_long_as_it_lives() {
         let mut bed = Testbed::new(1, &config);
         let [matched, other] = [7, 8].map(|port| bed.peers[0].udp(port).to("192.0.2.1", port));
         let stack = Wire::open("eth0").listening();
-        let mut consumer = Consumer(
-            Command::new(binary("xsk-consumer"))
-                .arg("eth0")
-                .stdout(Stdio::piped())
-                .spawn()
-                .unwrap(),
-        );
-        let mut lines =
-            BufReader::new(consumer.0.stdout.take().unwrap()).lines().map(Result::unwrap);
-        assert_eq!(lines.next().unwrap(), "listening on eth0, queue 0");
+        let (consumer, mut lines) = consume();
 
         bed.ctl("rule add later --dport 1 --action drop");
         bed.daemon.kill();
@@ -65,6 +65,13 @@ fn a_consumer_gets_the_matched_frames_for_as_long_as_it_lives() {
         assert_eq!(stack.drain().len(), 3);
         bed.ctl("detach eth0");
         assert!(!Path::new("/sys/fs/bpf/xdpd/xsk/eth0").exists());
+
+        bed.ctl("attach eth0");
+        let (_consumer, mut lines) = consume();
+        let before = bed.metrics().sum("xsk_packets_total");
+        bed.send(&matched, 1);
+        bed.expect("xsk_packets_total", before + 1);
+        assert_eq!(lines.next().unwrap(), format!("60 bytes: {hex}"));
     }
 }
 
