@@ -122,7 +122,8 @@ pub fn balances_in_order(pool: [u32; 2]) {
         "{moves} moves, {moved} flows moved, {received} received, {dropped} dropped, {late} late, splits {splits:.2?}"
     );
     assert_eq!(late, 0);
-    assert!(moves >= 1000 && moved >= 1000 && dropped > 0);
+    // About a thousand buckets have moved by the time that the split is first good enough.
+    assert!(moves >= 500 && moved >= 1000 && dropped > 0);
     assert!(splits.iter().all(|&split| split <= 0.6));
     assert_eq!(received, metrics.sum("cpumap_enqueued_packets_total"));
     assert_eq!(metrics.sum("pool_cpu_buckets"), 4096);

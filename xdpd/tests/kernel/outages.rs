@@ -76,8 +76,9 @@ fn a_query_that_hangs_is_reported_and_takes_nothing_for_missing() {
     let hang = || mount(Some(&fifo), ONLINE, none, MsFlags::MS_BIND, none).unwrap();
     hang();
     let program = program_id("eth0");
-    bed.try_ctl("rule add all --action drop").ends(1, &["has not answered"]);
+    bed.try_ctl("detach eth0").ends(1, &["has not answered"]);
     eventually("the status says so", || problems(&bed).contains("has not answered"));
+    bed.try_ctl("rule add all --action drop").ends(1, &["has not answered"]);
     bed.ctl("block 192.0.2.2");
     assert!(program_id("eth0") == program && drops("eth0", "192.0.2.2"));
 

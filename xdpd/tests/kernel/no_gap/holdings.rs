@@ -39,8 +39,8 @@ impl Holdings {
     fn of(daemon: &Daemon) -> Self {
         let pins = files_in(Path::new(PINS));
         let map_id = |name: &str| {
-            let pin = pins.iter().find(|pin| pin.ends_with(name)).unwrap();
-            MapInfo::from_pin(pin).unwrap().id()
+            let pin = pins.iter().find(|pin| pin.ends_with(name))?;
+            Some(MapInfo::from_pin(pin).unwrap().id())
         };
         // Each of this daemon's programs counts into one of these, and nobody else's does.
         let ledger =
@@ -50,9 +50,9 @@ impl Holdings {
                 .map_ids()
                 .ok()
                 .flatten()
-                .is_some_and(|ids| ids.iter().any(|id| ledger.contains(id)))
+                .is_some_and(|ids| ids.iter().any(|id| ledger.contains(&Some(*id))))
         });
-        let suffix = format!("/map:{}\n", map_id("cpus"));
+        let suffix = format!("/map:{}\n", map_id("cpus").unwrap());
         let names = fs::read_dir("/proc").unwrap().flatten();
         let names =
             names.filter_map(|process| fs::read_to_string(process.path().join("comm")).ok());

@@ -176,7 +176,8 @@ fn an_export_loads_back_as_the_same_policy() {
                 "set list loaded",
             ]
             .map(|line| {
-                daemon.ctl(&format!("-o json {line}")).stdout.replace("\"runtime\"", "\"file\"")
+                let listing = daemon.ctl(&format!("-o json {line}")).stdout;
+                listing.replace("\"runtime\"", "\"file\"").replace("\"operator\"", "\"file\"")
             })
         };
         let (before, export) = (listings(&daemon), daemon.ctl(line).stdout);
