@@ -200,13 +200,13 @@ fn common_policies_stay_within_their_budgets() {
     let (_lab, daemon, _peers) = rig();
     let feature = |name| FEATURES.iter().find(|feature| feature.0 == name).unwrap();
     let budgets: [(&[&str], usize, u64); 7] = [
-        (&[], 0, 900),
-        (&["proto", "ports"], 0, 1190),
-        (&["src-set"], 0, 1780),
-        (&["outer"], 0, 1420),
-        (&["flow"], 0, 2810),
-        (&["forward"], 0, 2810),
-        (&["proto", "ports", "src4", "dst"], 1000, 2290),
+        (&[], 0, 700),
+        (&["proto", "ports"], 0, 910),
+        (&["src-set"], 0, 890),
+        (&["outer"], 0, 1120),
+        (&["flow"], 0, 2750),
+        (&["forward"], 0, 2750),
+        (&["proto", "ports", "src4", "dst"], 1000, 1750),
     ];
     for (names, filler, budget) in budgets {
         load(
