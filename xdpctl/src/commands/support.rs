@@ -17,12 +17,15 @@ const FIRST_FIELDS: [Field; 15] = {
 };
 
 pub async fn check_fields(client: &mut Client, is_used: impl Fn(Field) -> bool) -> Result {
-    for field in Field::ALL.into_iter().filter(|it| is_used(*it) && !FIRST_FIELDS.contains(it)) {
-        let (status, key) = (client.get_status(GetStatusRequest {}).await?, field.key());
-        if !status.get_ref().match_fields.iter().any(|known| known == key) {
-            let cause = format!("this xdpd is too old to match on {key}; upgrade and restart it");
-            return Err(Failure::Refused(Code::Unimplemented, cause));
-        }
+    let is_in_doubt = |field: &Field| is_used(*field) && !FIRST_FIELDS.contains(field);
+    let keys: Vec<_> = Field::ALL.into_iter().filter(is_in_doubt).map(Field::key).collect();
+    if keys.is_empty() {
+        return Ok(());
+    }
+    let known = client.get_status(GetStatusRequest {}).await?.into_inner().match_fields;
+    if let Some(key) = keys.iter().find(|&key| !known.iter().any(|it| it == key)) {
+        let cause = format!("this xdpd is too old to match on {key}; upgrade and restart it");
+        return Err(Failure::Refused(Code::Unimplemented, cause));
     }
     Ok(())
 }
