@@ -26,21 +26,19 @@ struct Bounds {
 
 pub struct Comparison<'a> {
     policy: &'a Policy,
-    rules: &'a [Arc<Rule>],
     criteria: Vec<Criteria<'a>>,
     bounds: Vec<Bounds>,
 }
 
 impl<'a> Comparison<'a> {
     pub fn of(policy: &'a Policy) -> Self {
-        let rules = &policy.rules;
-        let criteria: Vec<_> = rules.iter().map(|rule| with_implied(rule)).collect();
-        Self { policy, rules, bounds: criteria.iter().map(Bounds::of).collect(), criteria }
+        let criteria: Vec<_> = policy.rules.iter().map(|rule| with_implied(rule)).collect();
+        Self { policy, bounds: criteria.iter().map(Bounds::of).collect(), criteria }
     }
 
     /// A warning for each rule that an earlier one hides.
     pub fn all_hidden(&self) -> impl Iterator<Item = String> {
-        (0..self.rules.len()).filter_map(|later| self.hidden(later))
+        (0..self.policy.rules.len()).filter_map(|later| self.hidden(later))
     }
 
     /// What a new rule changes for the others. The file's rules start at `first_of_file`.
@@ -48,9 +46,9 @@ impl<'a> Comparison<'a> {
         if let Some(warning) = self.hidden(new) {
             return vec![warning];
         }
-        let rule = &self.rules[new];
+        let rule = &self.policy.rules[new];
         let about = |later: usize| {
-            let other = &self.rules[later];
+            let other = &self.policy.rules[later];
             let bypasses = later >= first_of_file
                 && rule.action != Action::Drop
                 && other.restricts()
@@ -64,18 +62,18 @@ impl<'a> Comparison<'a> {
             }
             self.hides(new, later).then(|| self.warning(new, later))
         };
-        (new + 1..self.rules.len()).filter_map(about).collect()
+        (new + 1..self.policy.rules.len()).filter_map(about).collect()
     }
 
     /// Warns if a rule of the policy lets through what an interface's default would have dropped.
     pub fn past_default(&self, position: usize) -> Option<String> {
-        let (policy, rule) = (self.policy, &self.rules[position]);
+        let (policy, rule) = (self.policy, &self.policy.rules[position]);
         let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
         let opened = closed.map(|it| it.0).filter(|it| policy.applies(rule, it)).take(8).join(", ");
         let opens = rule.action != Action::Drop
             && !opened.is_empty()
             && self.hidden(position).is_none()
-            && !(position + 1..self.rules.len()).any(|later| self.hides(later, position));
+            && !(position + 1..self.policy.rules.len()).any(|later| self.hides(later, position));
         let ports =
             if !rule.has(Field::Dport) && rule.may_have_ports() { ", to every port" } else { "" };
         opens.then(|| {
@@ -91,7 +89,7 @@ impl<'a> Comparison<'a> {
                 && rule.criterion(Field::Fragment).accepts(0)
                 && [Field::Src, Field::Sport, Field::Dport].iter().all(|&field| !rule.has(field))
         };
-        self.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it))
+        self.policy.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it))
     }
 
     fn hidden(&self, later: usize) -> Option<String> {
@@ -103,7 +101,7 @@ impl<'a> Comparison<'a> {
     }
 
     fn warning(&self, earlier: usize, later: usize) -> String {
-        let (earlier, later) = (&self.rules[earlier], &self.rules[later]);
+        let (earlier, later) = (&self.policy.rules[earlier], &self.policy.rules[later]);
         let until = match earlier.expires_at {
             Some(time) if outlasts(later.expires_at, Some(time)) => format!(" until {time}"),
             _ => String::new(),
@@ -115,7 +113,7 @@ impl<'a> Comparison<'a> {
     }
 
     fn hides(&self, earlier: usize, later: usize) -> bool {
-        let (outer, inner) = (&self.rules[earlier], &self.rules[later]);
+        let (outer, inner) = (&self.policy.rules[earlier], &self.policy.rules[later]);
         let on_all_its_interfaces = outer.interfaces.is_empty()
             || !inner.interfaces.is_empty()
                 && self.policy.interfaces_of(inner).all(|name| self.policy.applies(outer, name));
@@ -124,7 +122,7 @@ impl<'a> Comparison<'a> {
     }
 
     fn overlap(&self, first: usize, second: usize) -> bool {
-        let (one, other) = (&self.rules[first], &self.rules[second]);
+        let (one, other) = (&self.policy.rules[first], &self.policy.rules[second]);
         (one.interfaces.is_empty()
             || self.policy.interfaces_of(one).any(|name| self.policy.applies(other, name)))
             && self.pairs(first, second).all(|(one, other)| one.overlaps(other))

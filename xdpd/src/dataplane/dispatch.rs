@@ -14,7 +14,6 @@ use xdpd_policy::error::{Context, Result, error};
 use super::lease::{Lease, Leases};
 use super::loader::{Loader, Program, load_xdp};
 use super::pins::{self, PinDir, pinned};
-use crate::host;
 use crate::sys::bpf::{self, Map, MapShape};
 
 const ENTRY_PIN: &str = "link-";
@@ -44,11 +43,12 @@ pub struct Inherited {
 }
 
 impl Dispatch {
-    pub fn open(pins: &PinDir) -> Result<(Self, Inherited)> {
+    /// `cpus` is one more than the highest number that a CPU can have.
+    pub fn open(pins: &PinDir, cpus: u32) -> Result<(Self, Inherited)> {
         let dir = pins.entry();
         pins::make_dir(&dir)?;
         let programs = pinned(&dir, "programs", BPF_MAP_TYPE_PROG_ARRAY, PROGRAM_SLOTS, 0)?;
-        let rooms = host::possible_cpus()?.last().map_or(1, |last| last + 1).next_power_of_two();
+        let rooms = cpus.next_power_of_two();
         let (kind, value_size) =
             (BPF_MAP_TYPE_ARRAY as u32, rooms * size_of::<ContextRoom>() as u32);
         let shape = MapShape { kind, value_size, entries: 1, flags: 0 };

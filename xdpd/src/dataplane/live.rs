@@ -130,7 +130,7 @@ impl Dataplane {
     /// Adopts what is pinned. The traffic stays with the programs that are there until a swap.
     pub fn open(pins: PinDir, host: &Host, secret: [u64; 3]) -> Result<Self> {
         let (ledger, loader) = (Arc::new(Ledger::open(&pins.ledger())?), Loader::new(&pins)?);
-        let (dispatch, inherited) = Dispatch::open(&pins)?;
+        let (dispatch, inherited) = Dispatch::open(&pins, ledger.cpus.shape.entries)?;
         pins::make_dir(&pins.links())?;
         let mut links = links::adopt(&pins.links(), host, inherited.entries)?;
         for link in links.values_mut() {
