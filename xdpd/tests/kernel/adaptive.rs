@@ -93,8 +93,9 @@ pub fn balances_in_order(pool: [u32; 2]) {
     let (received, late) = thread::scope(|scope| {
         let receivers = taps.each_ref().map(|tap| scope.spawn(|| receive(tap, &is_over)));
         let phases = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            for phase in 0..2 {
-                let flows = skewed(&bed, phase * 20_000, pool[usize::from(phase)]);
+            // Each moves about 500 buckets.
+            for phase in 0..3 {
+                let flows = skewed(&bed, phase * 20_000, pool[usize::from(phase % 2)]);
                 let mut split = 1.0;
                 send(&bed, &flows, || {
                     let before = pool.map(offered);
@@ -122,8 +123,7 @@ pub fn balances_in_order(pool: [u32; 2]) {
         "{moves} moves, {moved} flows moved, {received} received, {dropped} dropped, {late} late, splits {splits:.2?}"
     );
     assert_eq!(late, 0);
-    // About a thousand buckets have moved by the time that the split is first good enough.
-    assert!(moves >= 500 && moved >= 1000 && dropped > 0);
+    assert!(moves >= 1000 && moved >= 1000 && dropped > 0);
     assert!(splits.iter().all(|&split| split <= 0.6));
     assert_eq!(received, metrics.sum("cpumap_enqueued_packets_total"));
     assert_eq!(metrics.sum("pool_cpu_buckets"), 4096);
