@@ -13,7 +13,7 @@ mod parsing;
 mod steering;
 mod sys;
 
-use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
 use aya_ebpf::macros::{map, xdp};
 use aya_ebpf::maps::{CpuMap, DevMap};
 use aya_ebpf::programs::XdpContext;
@@ -29,6 +29,11 @@ static DEVICES: DevMap = DevMap::with_max_entries(2, 0);
 #[xdp]
 pub fn pass(_: XdpContext) -> u32 {
     XDP_PASS
+}
+
+#[xdp(frags)]
+pub fn tx_frags(_: XdpContext) -> u32 {
+    XDP_TX
 }
 
 #[xdp]

@@ -99,9 +99,7 @@ fn locate(
     let (mut choice, mut least) = (0, u64::MAX);
     for way in 0..MAX_LIMITS {
         let bucket = line.wrapping(way);
-        // In this order, a bucket that another CPU has just charged shows its new owner too.
-        let full_at = member!(bucket, full_at).load();
-        let holder = member!(bucket, owner).load();
+        let (full_at, holder) = read(bucket);
         let stake = match full_at.saturating_sub(now) {
             _ if is_same(holder, owner) => 0,
             0 => 1,
@@ -115,6 +113,14 @@ fn locate(
     Some((line.wrapping(choice as usize), owner))
 }
 
+/// Its time and its owner. In this order, a bucket that another CPU has just charged shows its new
+/// owner too.
+#[inline(always)]
+fn read(bucket: Slot<Bucket>) -> (u64, u64) {
+    let full_at = member!(bucket, full_at).load();
+    (full_at, member!(bucket, owner).after(full_at).load())
+}
+
 #[inline(always)]
 fn is_same(holder: u64, owner: u64) -> bool {
     (holder ^ owner) & !Bucket::SEEN_AGAIN == 0
@@ -123,8 +129,7 @@ fn is_same(holder: u64, owner: u64) -> bool {
 /// Admits a packet if the bucket is full by `latest`. With a cost, takes the bucket and charges it.
 #[inline(always)]
 fn pay(bucket: Slot<Bucket>, owner: u64, now: u64, latest: u64, cost: Option<u64>) -> bool {
-    let full_at = member!(bucket, full_at).load();
-    let holder = member!(bucket, owner).load();
+    let (full_at, holder) = read(bucket);
     let owned = is_same(holder, owner);
     if owned {
         if holder & Bucket::SEEN_AGAIN == 0 && !on!(test_run.on) {

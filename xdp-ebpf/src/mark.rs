@@ -1,30 +1,42 @@
 //! Carries a rule's mark from XDP, where there is no skb yet, to TC, where there is.
+//!
+//! Both ends count, because a driver may drop the metadata without a word.
 
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
+use xdpd_abi::context::Arrival;
 
-use crate::sys::frame::{Frame, metadata};
-use crate::sys::maps::{EVENTS, Values};
+use crate::sys::frame::{Frame, device_and_segments, metadata};
+use crate::sys::maps::{MARKS, ROLES, Values, events};
 use crate::sys::slot::member;
 
-/// Tells our metadata from that of a program on another device.
-const SIGNATURE: u64 = 0x7864_7064;
+/// Tells our metadata from that of a program on another device. The mark is in the low half.
+const SIGNATURE: u64 = 0x7864_7064 << 32;
+/// It was set on an skb, which GRO has finished with.
+const GENERIC: u64 = 1 << 32;
 
 #[inline(always)]
-pub fn attach(frame: &mut Frame, mark: u64, interface_slot: u32) {
-    if !frame.set_metadata(SIGNATURE << 32 | mark)
-        && let Some(events) = EVENTS.slot(interface_slot)
-    {
-        member!(events, mark_failures).count(1);
+pub fn attach(frame: &mut Frame, arrival: Arrival, mark: u64, interface_slot: u32) {
+    if frame.set_metadata(SIGNATURE | (GENERIC * u64::from(arrival.is_generic())) | mark) {
+        if let Some(marks) = MARKS.slot(interface_slot) {
+            member!(marks, set).count(1);
+        }
+    } else if let Some(events) = events(interface_slot) {
+        member!(events, mark_failures).fetch_add(1);
     }
 }
 
 /// Always lets the next filter have its turn.
 #[classifier]
 pub fn xdpd_mark(context: TcContext) -> i32 {
-    if let Some(value) = metadata(&context).filter(|value| value >> 32 == SIGNATURE) {
-        context.set_mark(value as u32);
+    let is_ours = |value: &u64| value & !(GENERIC | u64::from(u32::MAX)) == SIGNATURE;
+    let Some(value) = metadata(&context).filter(is_ours) else { return TC_ACT_UNSPEC };
+    context.set_mark(value as u32);
+    let (device, segments) = device_and_segments(&context);
+    if let Some(marks) = ROLES.slot(device).and_then(|role| MARKS.slot(role.load().ingress)) {
+        let packets = if value & GENERIC == 0 { segments.max(1) } else { 1 };
+        member!(marks, delivered).count(packets.into());
     }
     TC_ACT_UNSPEC
 }

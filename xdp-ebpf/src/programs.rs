@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use xdpd_abi::context::{Arrival, Context, OBSERVER_SLOT};
 use xdpd_abi::outcomes::Outcome;
-use xdpd_abi::tables::Selector;
+use xdpd_abi::tables::{ActionKind, Selector};
 
 use crate::parse::headers::{Ipv4, Ipv6, ether};
 use crate::parse::parsed::Parsed;
@@ -11,7 +11,7 @@ use crate::parse::plain::{Link, Plain};
 use crate::sys::frame::Frame;
 use crate::sys::jumps::unlikely;
 use crate::sys::programs::{tail_call, xdp_program};
-use crate::sys::settings::{on, setting};
+use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::{interface, selector};
 use crate::{account, observe, stages};
 
@@ -40,7 +40,7 @@ xdp_program! {
             (Outcome::Aborted, frame.measure())
         });
         account::outcome(interface(selector), outcome, length);
-        outcome.xdp_action()
+        conclude(frame, context, outcome)
     }
 }
 
@@ -75,7 +75,7 @@ xdp_program! {
             context.trace.interface = interface(Selector(context.selector)).slot as u16;
             tail_call(frame, context, OBSERVER_SLOT.into());
         }
-        outcome.xdp_action()
+        conclude(frame, context, outcome)
     }
 }
 
@@ -83,6 +83,25 @@ xdp_program! {
     /// Copies a packet to the captures that want it, and keeps its verdict.
     fn xdpd_observe(frame, context) {
         observe::offer_to_taps(frame, context);
-        Outcome::split(context.trace.outcome).1
+        match context.trace.outcome {
+            outcome if outcome == Outcome::Program as u32 => hand_over(frame, context),
+            outcome => Outcome::split(outcome).1,
+        }
     }
+}
+
+#[inline(always)]
+fn conclude(frame: &mut Frame, context: &mut Context, outcome: Outcome) -> u32 {
+    if rarely!(uses.actions[ActionKind::Program as usize]) && outcome == Outcome::Program {
+        return hand_over(frame, context);
+    }
+    outcome.xdp_action()
+}
+
+/// The daemon keeps the slot filled for as long as a policy names it, so only a test run returns.
+#[inline(always)]
+fn hand_over(frame: &mut Frame, context: &mut Context) -> u32 {
+    let slot = context.trace.member.into();
+    tail_call(frame, context, slot);
+    XDP_PASS
 }

@@ -15,7 +15,7 @@ use xdpd_abi::ledger::{
 };
 
 use crate::sys::kernel::{local_device_index, program_id};
-use crate::sys::maps::{EVENTS, OFFERS, OWNERS, ROLES, THREADS, TRANSMITS, Values};
+use crate::sys::maps::{OFFERS, OWNERS, ROLES, THREADS, TRANSMITS, Values, events};
 use crate::sys::settings::setting;
 use crate::sys::slot::{Slot, member};
 
@@ -33,7 +33,7 @@ pub fn xdp_redirect_err(context: BtfTracePointContext) -> i32 {
         BPF_MAP_TYPE_DEVMAP_HASH => ErrorSite::RedirectRoute,
         _ => ErrorSite::RedirectForward,
     };
-    let Some(events) = EVENTS.slot(owner.slot) else { return 0 };
+    let Some(events) = events(owner.slot) else { return 0 };
     count_error(events, site, error, 1);
     if owner.generic != 0 && matches!(site, ErrorSite::RedirectForward | ErrorSite::RedirectRoute) {
         member!(events, generic_errors).fetch_add(1);
@@ -45,7 +45,7 @@ pub fn xdp_redirect_err(context: BtfTracePointContext) -> i32 {
 pub fn xdp_exception(context: BtfTracePointContext) -> i32 {
     let Some(owner) = owner(&context, 1) else { return 0 };
     let action = (context.arg::<u32>(2) as usize).min(EXCEPTION_ACTIONS - 1);
-    let count = EVENTS.slot(owner.slot).and_then(|events| member!(events, exceptions).get(action));
+    let count = events(owner.slot).and_then(|events| member!(events, exceptions).get(action));
     count.map(|count| count.fetch_add(1));
     0
 }
@@ -123,7 +123,7 @@ fn role(context: &BtfTracePointContext, argument: usize) -> DeviceRole {
 #[inline(always)]
 fn ingress(context: &BtfTracePointContext) -> Option<(u32, Slot<Events>)> {
     let slot = Some(role(context, 0).ingress).filter(|&slot| slot != 0)?;
-    Some((slot, EVENTS.slot(slot)?))
+    Some((slot, events(slot)?))
 }
 
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use xdpd_abi::outcomes::Verdict;
 
-pub const ACTIONS: [&str; 5] = Verdict::WORDS;
+pub const ACTIONS: [&str; 6] = Verdict::WORDS;
 
 /// "1 frame", "2 frames".
 pub fn counted(count: u64, noun: &str) -> String {

@@ -45,7 +45,8 @@ pub struct Packet {
     pub proto: u32,
     pub sport: u32,
     pub dport: u32,
-    /// The start of the IP header, and of a TCP or ICMP header, as they are on the wire.
+    /// The start of the IP header, and of a TCP or ICMP header, as they are on the wire. A length that
+    /// the IP header leaves unstated is filled in.
     pub ip_header: [u32; 4],
     pub transport_header: [u32; 4],
 }
@@ -73,7 +74,7 @@ pub struct Trace {
     pub outcome: u32,
     /// The matching rule's slot plus one, or zero.
     pub rule: u32,
-    /// The CPU, the device slot, or the index of the device that a route leads to.
+    /// The CPU, the device slot, the program slot, or the index of the device that a route leads to.
     pub member: u32,
     /// Not zero if it took the interface's `neighbors` action in place of a drop.
     pub spared: u16,

@@ -1,10 +1,11 @@
 //! Counters, limiter state and redirect maps: what stays pinned through reloads and upgrades.
 //!
-//! The arrays have unused positions, so that a new counter needs no new layout.
+//! The arrays have unused positions, so that a new counter needs no new layout. Nor is the length of a
+//! per-CPU array of counters part of the layout: those grow with the policy.
 
 use bytemuck::{Pod, Zeroable};
 
-/// Changing anything in this module, or what a tracepoint program counts, takes a new version.
+/// Changing a layout in this module, or what a tracepoint program counts, takes a new version.
 pub const LAYOUT: u32 = 1;
 
 /// Interfaces and forward devices, with room for an old and a new policy side by side.
@@ -110,6 +111,33 @@ pub struct Events {
     pub tx: Bulks,
     /// Transmits to a device that has no counters of its own.
     pub other_egress: Bulks,
+}
+
+/// One interface's marks. Those that are set and never delivered were lost on the way to TC.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Marks {
+    pub set: u64,
+    pub delivered: u64,
+}
+
+/// Not zero at the [`next_hop_flag`] of each neighbour that `route` has sent to lately.
+pub type NextHops = [u8; 4096];
+
+/// Takes the last four bytes of a MAC address, as they lie in memory.
+#[inline(always)]
+pub const fn next_hop_flag(mac_end: u32) -> usize {
+    (mac_end.wrapping_mul(0x9E37_79B1) >> (32 - size_of::<NextHops>().ilog2())) as usize
+}
+
+/// The smallest `mtu` of any route out of a device, by its index modulo the length. Zero until the
+/// daemon has read the routes. A lookup heeds only those that are locked, and the kernel all.
+pub type RouteMtus = [u16; 256];
+
+/// The key of a route's egress. In generic mode any device can be one, so that has keys of its own.
+#[inline(always)]
+pub const fn route_key(index: u32, from_generic: bool) -> u32 {
+    index | (from_generic as u32) << 31
 }
 
 /// The work of one CPU's cpumap thread.

@@ -2,7 +2,7 @@
 
 use crate::ledger::OUTCOMES;
 
-/// With XDP's own numbers.
+/// With XDP's own numbers, and then one of xdpd's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Aborted,
@@ -10,16 +10,19 @@ pub enum Verdict {
     Pass,
     Tx,
     Redirect,
+    /// Left to another program.
+    Program,
 }
 
 impl Verdict {
     /// In the order in which reports list them.
-    pub const WORDS: [&str; 5] = [
+    pub const WORDS: [&str; 6] = [
         Self::Pass.word(),
         Self::Drop.word(),
         Self::Tx.word(),
         Self::Redirect.word(),
         Self::Aborted.word(),
+        Self::Program.word(),
     ];
 
     pub const fn word(self) -> &'static str {
@@ -29,6 +32,7 @@ impl Verdict {
             Self::Pass => "pass",
             Self::Tx => "tx",
             Self::Redirect => "redirect",
+            Self::Program => "program",
         }
     }
 }
@@ -110,6 +114,8 @@ outcomes! {
     16 FallbackRoute => Pass, Fallback("route");
     17 RedirectXsk => Redirect, Target("xsk");
     18 FallbackXsk => Pass, Fallback("xsk");
+    19 Program => Program, None;
+    20 FallbackProgram => Pass, Fallback("program");
 }
 
 const _: () = {
@@ -129,7 +135,7 @@ impl Outcome {
         Self::split(self as u32).0 as usize
     }
 
-    /// What the program returns to the kernel.
+    /// What the program returns to the kernel, for any outcome but [`Outcome::Program`].
     #[inline(always)]
     pub const fn xdp_action(self) -> u32 {
         Self::split(self as u32).1

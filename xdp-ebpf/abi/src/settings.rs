@@ -24,6 +24,7 @@ pub struct Settings {
     pub entry: EntrySettings,
     pub test_run: TestRunSettings,
     pub trace: TraceSettings,
+    pub ipsec: IpsecSettings,
 }
 
 /// The features that an interface needs. Interfaces that need the same ones share their programs.
@@ -113,4 +114,20 @@ pub struct TraceSettings {
     /// Byte offsets of `bpf_prog.aux` and `bpf_prog_aux.id`.
     pub program_aux: u32,
     pub aux_id: u32,
+}
+
+/// Where `route` finds the IPsec policies of a frame's network namespace. With all of it zero, it
+/// cannot tell, and leaves every packet to the kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct IpsecSettings {
+    /// The kernel was built without IPsec.
+    pub is_absent: u32,
+    /// Byte offsets of `xdp_buff.rxq`, `xdp_rxq_info.dev` and `net_device.nd_net.net`.
+    pub buffer_queue: u32,
+    pub queue_device: u32,
+    pub device_net: u32,
+    /// Byte offsets of `net.xfrm.policy_count` and `net.xfrm.policy_default`.
+    pub net_counts: u32,
+    pub net_defaults: u32,
 }

@@ -67,13 +67,22 @@ pub struct Interface {
     pub row: u64,
     /// Where its outcomes are counted.
     pub slot: u32,
-    /// For routing: the device's index and MAC address.
+    /// For routing: the device's index and MAC address, and the constants below.
     pub index: u32,
-    pub mac: [u16; 4],
+    pub mac: [u16; 3],
+    pub routing: u16,
     pub default: Action,
     pub malformed: Action,
     /// The offset of its [`Action`].
     pub neighbors: u64,
+}
+
+impl Interface {
+    /// The kernel may forward what arrives here, as far as a route lookup would not tell.
+    pub const ROUTES_IPV4: u16 = 1;
+    pub const ROUTES_IPV6: u16 = 2;
+    /// `rp_filter` is strict.
+    pub const STRICT_SOURCES: u16 = 4;
 }
 
 /// The start of a bank. The fields' tables and the rules' actions follow it at fixed offsets.
@@ -158,7 +167,7 @@ pub struct Action {
     pub kind: u16,
     pub limit_count: u8,
     pub has_mark: u8,
-    /// The offset of a [`Target`].
+    /// The offset of a [`Target`]. For another program, its slot or [`Target::NOWHERE`].
     pub target: u32,
     /// The offset of the mark as a `u64`, which the [`Limit`]s follow.
     pub extras: u32,
@@ -168,7 +177,7 @@ pub struct Action {
 #[macro_export]
 macro_rules! action_kinds {
     ($apply:ident) => {
-        $apply! { Pass Drop Tx Route Xsk Cpu Forward }
+        $apply! { Pass Drop Tx Route Xsk Cpu Forward Program }
     };
 }
 

@@ -16,6 +16,8 @@ use crate::sys::maps::{CPUS, DEVICES, SOCKETS, Targets, broadcast, redirect};
 use crate::sys::settings::{on, rarely};
 use crate::sys::tables::{Bank, interface};
 
+type Released<'f> = (&'f mut Frame, &'f mut Context);
+
 /// For any action but a drop.
 #[inline(always)]
 pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
@@ -23,17 +25,17 @@ pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
         return Outcome::Pass;
     }
     let selector = packet.selector();
-    let (outcome, frame) = dispatch(packet, action);
+    let (outcome, (frame, context)) = dispatch(packet, action);
     if rarely!(uses.marks) && action.has_mark != 0 {
         let mark = *Bank::of(selector).at(action.extras.into());
-        mark::attach(frame, mark, interface(selector).slot);
+        mark::attach(frame, context.arrival, mark, interface(selector).slot);
     }
     outcome
 }
 
 /// Tests only for the kinds that are switched on, which a `match` on the action could not.
 #[inline(always)]
-fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, &'f mut Frame) {
+fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, Released<'f>) {
     macro_rules! try_each {
         ($($kind:ident)+) => {$(
             if on!(uses.actions[ActionKind::$kind as usize])
@@ -44,7 +46,7 @@ fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, &'f mut F
         )+};
     }
     xdpd_abi::action_kinds!(try_each);
-    (Outcome::Aborted, packet.release().0)
+    (Outcome::Aborted, packet.release())
 }
 
 /// `kind` is a constant, so one arm is left of this.
@@ -53,21 +55,22 @@ fn perform<'f>(
     kind: ActionKind,
     mut packet: impl Fields<'f>,
     action: &Action,
-) -> (Outcome, &'f mut Frame) {
+) -> (Outcome, Released<'f>) {
     let outcome = match kind {
         ActionKind::Pass => Outcome::Pass,
         // The stages before this one know why a packet is dropped, and never come here with one.
         ActionKind::Drop => Outcome::Aborted,
         ActionKind::Tx => {
             cold_path();
-            let (frame, _) = packet.release();
-            return (if rewrite::bounce(frame) { Outcome::Tx } else { Outcome::Aborted }, frame);
+            let (frame, context) = packet.release();
+            let outcome = if rewrite::bounce(frame) { Outcome::Tx } else { Outcome::Aborted };
+            return (outcome, (frame, context));
         }
         ActionKind::Route => {
             cold_path();
             packet.filled_context();
             let (frame, context) = packet.release();
-            return (by_route(frame, context), frame);
+            return (by_route(frame, context), (frame, context));
         }
         ActionKind::Xsk => {
             cold_path();
@@ -78,14 +81,23 @@ fn perform<'f>(
         }
         ActionKind::Cpu => {
             let target = packet.bank().at(action.target.into());
-            match send(&CPUS, choose(&mut packet, target)) {
+            match !packet.starts_short() && send(&CPUS, choose(&mut packet, target)) {
                 true => Outcome::RedirectCpu,
                 false => Outcome::FallbackCpu,
             }
         }
         ActionKind::Forward => return forward(packet, action),
+        ActionKind::Program => {
+            cold_path();
+            // The call comes last of all, since it does not return.
+            packet.context().1.trace.member = action.target;
+            match action.target == u32::from(Target::NOWHERE) {
+                false => Outcome::Program,
+                true => Outcome::FallbackProgram,
+            }
+        }
     };
-    (outcome, packet.release().0)
+    (outcome, packet.release())
 }
 
 /// A config that is only being tried has no targets in the maps yet.
@@ -104,11 +116,13 @@ fn by_route(frame: &mut Frame, context: &mut Context) -> Outcome {
 }
 
 #[inline(always)]
-fn forward<'f>(mut packet: impl Fields<'f>, action: &Action) -> (Outcome, &'f mut Frame) {
+fn forward<'f>(mut packet: impl Fields<'f>, action: &Action) -> (Outcome, Released<'f>) {
     let target: &Target = packet.bank().at(action.target.into());
     let member = choose(&mut packet, target);
     let is_broadcast = rarely!(uses.broadcast) && target.balance == Target::BROADCAST;
-    let redirected = if is_broadcast {
+    let redirected = if packet.starts_short() {
+        false
+    } else if is_broadcast {
         // The kernel would call a broadcast to nobody a success, and report nothing.
         let has_audience = target.bucket_count > 1 || member != packet.interface().slot;
         has_audience && broadcast(target.state.into())
@@ -131,5 +145,5 @@ fn forward<'f>(mut packet: impl Fields<'f>, action: &Action) -> (Outcome, &'f mu
     } else {
         Outcome::RedirectForward
     };
-    (outcome, frame)
+    (outcome, (frame, context))
 }

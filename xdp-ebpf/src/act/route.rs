@@ -1,23 +1,27 @@
-//! Forwards by the kernel's routes. Whatever needs more thought is left to the kernel, unchanged.
+//! Forwards by the kernel's routes. Whatever the kernel might treat otherwise is left to it, unchanged.
+//!
+//! `bpf_fib_lookup` only finds the route. The checks of `ip_rcv` and `ip_forward` are made here.
 
 use bytemuck::Zeroable;
 use xdpd_abi::context::{Context, Packet};
-use xdpd_abi::tables::{ActionKind, Selector};
+use xdpd_abi::ledger::{next_hop_flag, route_key};
+use xdpd_abi::tables::{ActionKind, Interface, Selector};
 
 use super::rewrite::swapped;
 use crate::parse::fields::Flow;
-use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, ether, proto};
-use crate::sys::barriers::store_now;
-use crate::sys::buffer::Buffer;
+use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, ether, proto};
+use crate::sys::barriers::{hide_from_compiler, store_now};
 use crate::sys::frame::Frame;
-use crate::sys::kernel::{RouteQuery, find_route};
-use crate::sys::maps::{ROUTES, redirect};
+use crate::sys::kernel::{Route, RouteQuery, find_route, is_free_of_ipsec};
+use crate::sys::maps::{NEXT_HOPS, ROUTE_MTUS, ROUTES, Values, redirect};
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::tables::interface;
 
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
+/// Taken to fit any route while their MTUs are not known yet.
+const SMALL_PACKET: u16 = 552;
 const IPV4_TTL: u64 = ETHERNET_LENGTH + 8;
 const IPV6_HOP_LIMIT: u64 = ETHERNET_LENGTH + 7;
 
@@ -31,52 +35,85 @@ global_fn! {
 #[inline(always)]
 fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
     // A tagged frame belongs to a VLAN device, and one for another MAC to someone else.
-    let ([a, b, c, _], ether_type): ([u16; 4], u16) = (frame.read(0)?, frame.read(12)?);
+    let ([a, b, c], ether_type): ([u16; 3], u16) = (frame.get(0)?, frame.get(12)?);
     let (own, packet) = (interface(Selector(context.selector)), &context.packet);
-    if a != own.mac[0] || b != own.mac[1] || c != own.mac[2] {
+    let is_for_us = a == own.mac[0] && b == own.mac[1] && c == own.mac[2];
+    if !is_for_us || packet.is(Packet::MALFORMED | Packet::NEIGHBOR) {
         return None;
     }
-    // Cleared as a whole: the compiler would clear only the unused part, with misaligned stores.
     let query = &mut RouteQuery::zeroed();
-    store_now(query);
-    (query.proto, query.device) = (packet.proto as u8, own.index);
-    (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
-    match ether_type {
-        ether::IPV4 => describe_ipv4(frame.read(ETHERNET_LENGTH)?, query)?,
-        ether::IPV6 => describe_ipv6(frame.read(ETHERNET_LENGTH)?, query)?,
-        _ => return None,
-    }
-    if packet.is(Packet::MALFORMED) || !find_route(frame, query) {
+    describe(frame, packet, own, ether_type, query)?;
+    let length = query.length;
+    if !is_one_bare_packet(frame, packet, length) || find_route(frame, query) != Route::Complete {
         return None;
     }
-    context.trace.member = query.device;
-    // For an explanation, the daemon knows which devices a config that is being tried would have.
-    if !redirect(&ROUTES, query.device) && !on!(test_run.on) {
-        return None;
-    }
+    let (egress, macs) = (query.device, query.macs);
+    fits_every_route(egress, length).then_some(())?;
     if ether_type == ether::IPV4 {
-        let [ttl_and_proto, checksum]: [u16; 2] = frame.read(IPV4_TTL)?;
-        // The TTL is the high byte of its word, so the sum falls by 0x100 (RFC 1624).
-        let checksum = u32::from(u16::from_be(checksum)) + 0x100;
-        let checksum = (checksum + u32::from(checksum >= 0xFFFF)) as u16;
-        frame.write(IPV4_TTL, [(u16::from_be(ttl_and_proto) - 0x100).to_be(), checksum.to_be()]);
-    } else {
-        frame.write(IPV6_HOP_LIMIT, frame.read::<u8>(IPV6_HOP_LIMIT)? - 1);
+        describe(frame, packet, own, ether_type, query)?;
+        has_way_back(frame, own, egress, query).then_some(())?;
     }
-    frame.write(0, swapped(query.macs)).then_some(())
+    is_free_of_ipsec(frame).then_some(())?;
+    context.trace.member = egress;
+    // For an explanation, the daemon knows which devices a config that is being tried would have.
+    if !on!(test_run.on) {
+        redirect(&ROUTES, route_key(egress, context.arrival.is_generic())).then_some(())?;
+        note_next_hop(macs[2]);
+    }
+    count_hop(frame, ether_type)?;
+    frame.write(0, swapped(macs)).then_some(())
 }
 
 #[inline(always)]
-fn describe_ipv4(ip: Ipv4, query: &mut RouteQuery) -> Option<()> {
-    // The lookup does not check the source, as the kernel's own forwarding does.
-    let is_martian = matches!(ip.src.to_ne_bytes()[0], 0 | 127 | 224..);
-    if ip.version_and_length != Ipv4::WITHOUT_OPTIONS || ip.ttl <= 1 || is_martian {
+fn describe(
+    frame: &Frame,
+    packet: &Packet,
+    own: &Interface,
+    ether_type: u16,
+    query: &mut RouteQuery,
+) -> Option<()> {
+    // Cleared as a whole: the compiler would clear only the unused part, with misaligned stores.
+    *query = RouteQuery::zeroed();
+    store_now(query);
+    (query.proto, query.device) = (packet.proto as u8, own.index);
+    // The kernel's rules and multipath hashes see no ports in any fragment.
+    if !packet.is(Packet::FRAGMENT) {
+        (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
+    }
+    match ether_type {
+        ether::IPV4 if own.routing & Interface::ROUTES_IPV4 != 0 => {
+            describe_ipv4(frame.get(ETHERNET_LENGTH)?, query)
+        }
+        ether::IPV6 if own.routing & Interface::ROUTES_IPV6 != 0 => {
+            describe_ipv6(frame.get(ETHERNET_LENGTH)?, query)
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn describe_ipv4(words: [u32; 5], query: &mut RouteQuery) -> Option<()> {
+    let ip: Ipv4 = bytemuck::cast(words);
+    let is_special = |address: u32| matches!(address.to_ne_bytes()[0], 0 | 127 | 224..);
+    let sum = words.iter().fold(0, |sum, &word| sum + u64::from(word));
+    if ip.version_and_length != Ipv4::WITHOUT_OPTIONS
+        || ip.ttl <= 1
+        || is_special(ip.src)
+        || is_special(ip.dst)
+        || folded(folded(folded(sum))) != 0xFFFF
+    {
         return None;
     }
     (query.family, query.length) = (AF_INET, u16::from_be(ip.total_length));
     query.class = u32::from_ne_bytes([ip.service, 0, 0, 0]);
     (query.src, query.dst) = ([ip.src.into(), 0], [ip.dst.into(), 0]);
     Some(())
+}
+
+/// One step of a sum in ones' complement.
+#[inline(always)]
+fn folded(sum: u64) -> u64 {
+    (sum & 0xFFFF) + (sum >> 16)
 }
 
 #[inline(always)]
@@ -89,4 +126,58 @@ fn describe_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
     query.class = ip.version & 0x0FFF_FFFF_u32.to_be();
     (query.src, query.dst) = (ip.src, ip.dst);
     Some(())
+}
+
+/// The kernel would cut a trailer off, and many drivers cannot send a frame of several buffers.
+#[inline(always)]
+fn is_one_bare_packet(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
+    let length = u64::from(packet.frame_length);
+    length == frame.first_buffer_length()
+        && length <= (ETHERNET_LENGTH + u64::from(ip_length)).max(SHORTEST_FRAME)
+}
+
+#[inline(always)]
+fn fits_every_route(egress: u32, length: u16) -> bool {
+    let Some(mtus) = ROUTE_MTUS.slot(0) else { return false };
+    match mtus.wrapping(hide_from_compiler(egress.into()) as usize).load() {
+        0 => length <= SMALL_PACKET,
+        mtu => length <= mtu,
+    }
+}
+
+/// The kernel's check of an IPv4 source, by the route that an answer would take. The lookup does not
+/// tell one of our own addresses from one without a route, so the kernel gets both.
+#[inline(always)]
+fn has_way_back(frame: &Frame, own: &Interface, egress: u32, query: &mut RouteQuery) -> bool {
+    (query.src, query.dst) = (query.dst, query.src);
+    (query.sport, query.dport) = (query.dport, query.sport);
+    (query.device, query.length) = (egress, 0);
+    find_route(frame, query) != Route::Other
+        && (own.routing & Interface::STRICT_SOURCES == 0 || query.device == own.index)
+}
+
+/// The kernel checks a neighbour only when it sends to it, so the daemon has to ask for that.
+#[inline(always)]
+fn note_next_hop(mac_end: u32) {
+    if let Some(flags) = NEXT_HOPS.slot(0) {
+        let flag = flags.wrapping(hide_from_compiler(next_hop_flag(mac_end) as u64) as usize);
+        // Mostly a read, which leaves the cache line shared.
+        if flag.load() == 0 {
+            flag.store(1);
+        }
+    }
+}
+
+#[inline(always)]
+fn count_hop(frame: &mut Frame, ether_type: u16) -> Option<()> {
+    let is_written = if ether_type == ether::IPV4 {
+        let [ttl_and_proto, checksum]: [u16; 2] = frame.get(IPV4_TTL)?;
+        // The TTL is the high byte of its word, so the sum falls by 0x100 (RFC 1624).
+        let checksum = u32::from(u16::from_be(checksum)) + 0x100;
+        let checksum = (checksum + u32::from(checksum >= 0xFFFF)) as u16;
+        frame.write(IPV4_TTL, [(u16::from_be(ttl_and_proto) - 0x100).to_be(), checksum.to_be()])
+    } else {
+        frame.write(IPV6_HOP_LIMIT, frame.get::<u8>(IPV6_HOP_LIMIT)? - 1)
+    };
+    is_written.then_some(())
 }

@@ -33,6 +33,10 @@ pub trait Fields<'f>: Flow {
     /// One of the first 16 bytes of a TCP header, or the first 4 of an ICMP one.
     fn transport_byte(&self, offset: usize) -> u64;
 
+    /// Whether the first buffer ends inside the link headers. The kernel crashes when it makes an skb
+    /// of such a frame for a cpumap or a veth, and cannot change its tags.
+    fn starts_short(&self) -> bool;
+
     fn selector(&self) -> Selector;
     fn frame(&self) -> &Frame;
     /// Absent where nobody will read it.

@@ -11,6 +11,8 @@ use crate::sys::buffer::Buffer;
 
 const MAX_VLAN_TAGS: usize = 4;
 const MAX_EXTENSION_HEADERS: usize = 8;
+/// Of an IP header's length field. A longer packet, as BIG TCP makes them, has a zero there.
+const MAX_LENGTH: u64 = 0xFFFF;
 
 /// Fills `packet`, which comes with its `frame_length`, from what starts at `offset` and has this
 /// Ethernet type.
@@ -100,10 +102,13 @@ impl<B: Buffer> Parser<'_, B> {
         packet.ip_header = [words[0], words[1], words[2], words[3]];
         packet.traits = Packet::IPV4 | if ip.is_fragment() { Packet::FRAGMENT } else { 0 };
         let header = u64::from(ip.version_and_length & 15) * 4;
-        let total = u64::from(u16::from_be(ip.total_length));
+        let mut total = u64::from(u16::from_be(ip.total_length));
         (packet.proto, packet.transport_offset) = (ip.proto.into(), (offset + header) as u32);
+        if total == 0 {
+            total = self.unstated_length(offset, offset_of!(Ipv4, total_length), false);
+        }
         let is_whole = (Ipv4::WITHOUT_OPTIONS..=0x4F).contains(&ip.version_and_length)
-            && offset + total <= packet.frame_length.into();
+            && offset + total <= self.packet.frame_length.into();
         let is_later_fragment = ip.fragment & 0x1FFF_u16.to_be() != 0;
         is_whole.then_some(Rest { length: total.checked_sub(header)?, is_later_fragment })
     }
@@ -121,13 +126,32 @@ impl<B: Buffer> Parser<'_, B> {
         packet.ip_header = bytemuck::cast([words[0], words[1]]);
         (packet.traits, packet.proto) = (Packet::IPV6, ip.next_header.into());
         let payload = offset + size_of::<Ipv6>() as u64;
-        let end = payload + u64::from(u16::from_be(ip.payload_length));
+        let mut end = payload + u64::from(u16::from_be(ip.payload_length));
         packet.transport_offset = payload as u32;
-        if !ip.has_its_version() || end > packet.frame_length.into() {
+        if ip.payload_length == 0 {
+            // The kernel takes any hop-by-hop header to stand in for the length, as a jumbogram's does.
+            let is_jumbogram = ip.next_header == proto::HOP_BY_HOP;
+            end += self.unstated_length(payload, offset_of!(Ipv6, payload_length), is_jumbogram);
+        }
+        if !ip.has_its_version() || end > self.packet.frame_length.into() {
             return None;
         }
         let is_later_fragment = self.extension_headers(end)?;
         Some(Rest { length: end.checked_sub(self.offset())?, is_later_fragment })
+    }
+
+    /// What a length field of zero stands for: the frame from `start` on, if that is too long for the
+    /// field or `is_open`, and otherwise zero. Rules then see as much of it as the field can hold.
+    #[inline(always)]
+    fn unstated_length(&mut self, start: u64, field: usize, is_open: bool) -> u64 {
+        core::hint::cold_path();
+        let rest = u64::from(reload(&self.packet.frame_length)).saturating_sub(start);
+        if rest <= MAX_LENGTH && !is_open {
+            return 0;
+        }
+        let words: &mut [u16; 8] = bytemuck::cast_mut(&mut self.packet.ip_header);
+        words[field / 2] = (rest.min(MAX_LENGTH) as u16).to_be();
+        rest
     }
 
     /// Moves past them. True if they end with the header of a later fragment.

@@ -43,6 +43,8 @@ pub mod proto {
 }
 
 pub const ETHERNET_LENGTH: u64 = 14;
+/// A frame is padded to this.
+pub const SHORTEST_FRAME: u64 = 60;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

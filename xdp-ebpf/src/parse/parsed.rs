@@ -5,7 +5,7 @@ use xdpd_abi::tables::Selector;
 
 use super::fields::{Fields, Flow};
 use super::full;
-use super::headers::ether;
+use super::headers::{ETHERNET_LENGTH, Tag, ether};
 use crate::sys::frame::Frame;
 
 pub struct Parsed<'f> {
@@ -52,6 +52,12 @@ impl<'f> Fields<'f> for Parsed<'f> {
     #[inline(always)]
     fn transport_byte(&self, offset: usize) -> u64 {
         bytemuck::bytes_of(&self.context.packet.transport_header)[offset].into()
+    }
+
+    #[inline(always)]
+    fn starts_short(&self) -> bool {
+        let with_tag = ETHERNET_LENGTH + size_of::<Tag>() as u64;
+        self.frame.first_buffer_length() < with_tag.min(self.frame_length())
     }
 
     #[inline(always)]

@@ -11,14 +11,13 @@ use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::tables::Selector;
 
 use super::fields::{Fields, Flow};
-use super::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, Tag, Tcp, ether, proto};
+use super::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, Tag, Tcp, ether, proto};
 use crate::sys::barriers::keep;
 use crate::sys::frame::{Cursor, Frame, View};
 use crate::sys::jumps::unlikely;
 use crate::sys::tables::Bank;
 
 const UDP_LENGTH: u64 = 8;
-const SHORTEST_FRAME: u64 = 60;
 
 /// What follows the Ethernet header and one VLAN tag, if there is one.
 pub struct Link<'f> {
@@ -209,6 +208,11 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
     #[inline(always)]
     fn transport_byte(&self, offset: usize) -> u64 {
         self.headers.get::<u8>(Self::HEADER + offset as u64).unwrap_or(0).into()
+    }
+
+    #[inline(always)]
+    fn starts_short(&self) -> bool {
+        false
     }
 
     #[inline(always)]

@@ -41,6 +41,11 @@ impl Span {
     }
 
     #[inline(always)]
+    fn length(self) -> u64 {
+        self.end.wrapping_sub(self.start as usize) as u64
+    }
+
+    #[inline(always)]
     fn place<T>(self, offset: u64) -> Option<*mut T> {
         let at = self.start.wrapping_add(offset as usize);
         (at.wrapping_add(size_of::<T>()) as usize <= self.end).then_some(at.cast())
@@ -73,7 +78,7 @@ impl<'f> Cursor<'f> {
 
     #[inline(always)]
     pub fn remaining(&self) -> u64 {
-        self.rest.end.wrapping_sub(self.rest.start as usize) as u64
+        self.rest.length()
     }
 
     #[inline(always)]
@@ -170,6 +175,12 @@ impl Frame {
     }
 
     #[inline(always)]
+    pub fn first_buffer_length(&self) -> u64 {
+        // Otherwise the compiler may work on half of each address, which the verifier refuses.
+        hide_from_compiler(self.first_buffer().length())
+    }
+
+    #[inline(always)]
     pub fn cursor(&mut self) -> Cursor<'_> {
         Cursor { rest: self.first_buffer(), frame: self }
     }
@@ -244,4 +255,12 @@ pub fn metadata(context: &TcContext) -> Option<u64> {
     let skb: *mut __sk_buff = context.skb.skb;
     // SAFETY: those are such fields.
     unsafe { Span::between(&raw const (*skb).data_meta, &raw const (*skb).data).get(0) }
+}
+
+/// The index of the skb's device, and how many packets GRO has merged into it, if any.
+#[inline(always)]
+pub fn device_and_segments(context: &TcContext) -> (u32, u32) {
+    let skb: *mut __sk_buff = context.skb.skb;
+    // SAFETY: the context is the program's.
+    unsafe { ((*skb).ifindex, (*skb).gso_segs) }
 }

@@ -1,14 +1,20 @@
-//! The clock, the routes, and the kernel structures that tracepoints point at.
+//! The clock, the routes, the IPsec policies, and the structures that tracepoints point at.
 //!
 //! Rust emits no CO-RE relocations, so the daemon finds each offset in the running kernel's BTF.
 
-use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup as Lookup};
+use core::mem::MaybeUninit;
+
+use aya_ebpf::bindings::{
+    BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup as Lookup,
+};
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use aya_ebpf::helpers::{bpf_fib_lookup, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::programs::BtfTracePointContext;
 use bytemuck::{Pod, Zeroable};
 
+use super::buffer::OnStack;
 use super::frame::Frame;
-use super::settings::setting;
+use super::settings::{on, setting};
 
 #[inline(always)]
 pub fn monotonic_nanoseconds() -> u64 {
@@ -41,16 +47,57 @@ pub struct RouteQuery {
     pub macs: [u32; 3],
 }
 
-/// False unless the packet is to be forwarded, fits the egress, and has a known neighbour there.
+/// What a lookup has found.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    /// A unicast route that the packet fits, with its device and a known neighbour there.
+    Complete,
+    /// The same, but for the neighbour.
+    Unresolved,
+    /// No route, a local one, or one that takes more than a new link header.
+    Other,
+}
+
 #[inline(always)]
-pub fn find_route(frame: &Frame, query: &mut RouteQuery) -> bool {
+pub fn find_route(frame: &Frame, query: &mut RouteQuery) -> Route {
     const SIZE: usize = size_of::<RouteQuery>();
     const { assert!(SIZE == size_of::<Lookup>()) };
     // SAFETY: the layouts agree, and the context is the program's.
     let result = unsafe {
         bpf_fib_lookup(frame.as_ptr().cast(), core::ptr::from_mut(query).cast(), SIZE as i32, 0)
     };
-    result == BPF_FIB_LKUP_RET_SUCCESS.into()
+    match result as u32 {
+        BPF_FIB_LKUP_RET_SUCCESS => Route::Complete,
+        BPF_FIB_LKUP_RET_NO_NEIGH => Route::Unresolved,
+        _ => Route::Other,
+    }
+}
+
+/// Whether no IPsec policy can concern a forwarded packet. It asks the kernel itself each time, so
+/// it holds from the moment that a policy is added, and while the daemon is down.
+#[inline(always)]
+pub fn is_free_of_ipsec(frame: &Frame) -> bool {
+    const BLOCK: u8 = 1;
+    let read = || {
+        let queue = probe(frame.as_ptr() as u64, setting!(ipsec.buffer_queue))?;
+        let net = probe(probe(queue, setting!(ipsec.queue_device))?, setting!(ipsec.device_net))?;
+        // Both are by direction: in, out and forward.
+        let [_, out, forward]: [u32; 3] = probe(net, setting!(ipsec.net_counts))?;
+        let [_, out_default, forward_default]: [u8; 3] = probe(net, setting!(ipsec.net_defaults))?;
+        Some(out | forward == 0 && out_default != BLOCK && forward_default != BLOCK)
+    };
+    on!(ipsec.is_absent) || on!(ipsec.net_counts) && read() == Some(true)
+}
+
+/// A field of a kernel structure, which the verifier does not know as one.
+#[inline(always)]
+fn probe<T: Pod>(object: u64, offset: u64) -> Option<T> {
+    let mut value = MaybeUninit::<OnStack<T>>::uninit();
+    // SAFETY: the helper survives any address, fills all of `value`, and any bytes make a `T`.
+    unsafe {
+        let (to, from) = (value.as_mut_ptr().cast(), object.wrapping_add(offset) as *const _);
+        (bpf_probe_read_kernel(to, size_of::<T>() as u32, from) == 0).then(|| value.assume_init().0)
+    }
 }
 
 #[inline(always)]

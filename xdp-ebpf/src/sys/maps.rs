@@ -13,8 +13,8 @@ use aya_ebpf::maps::{
 };
 use bytemuck::Pod;
 use xdpd_abi::ledger::{
-    BucketLine, Bulks, DeviceRole, Events, Offers, Outcomes, ProgramOwner, Steering, Thread,
-    Traffic,
+    BucketLine, Bulks, DeviceRole, Events, Marks, NextHops, Offers, Outcomes, ProgramOwner,
+    RouteMtus, Steering, Thread, Traffic,
 };
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, Tap};
 use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
@@ -31,9 +31,13 @@ static SETS: Array<Cell> = Array::with_max_entries(1, 0);
 pub static CPUS: CpuMap = CpuMap::with_max_entries(1, 0);
 #[map]
 pub static DEVICES: DevMap = DevMap::with_max_entries(1, 0);
-/// By device index.
+/// By `route_key`.
 #[map]
 pub static ROUTES: DevMapHash = DevMapHash::with_max_entries(1, 0);
+#[map]
+pub static NEXT_HOPS: Array<NextHops> = Array::with_max_entries(1, 0);
+#[map]
+pub static ROUTE_MTUS: Array<RouteMtus> = Array::with_max_entries(1, 0);
 #[map]
 pub static SOCKETS: XskMap = XskMap::with_max_entries(1, 0);
 /// Where a policy broadcasts, the daemon supplies an array of devmaps in its place.
@@ -51,7 +55,11 @@ pub static OUTCOMES: PerCpuArray<Outcomes> = PerCpuArray::with_max_entries(1, 0)
 #[map]
 pub static RULE_TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(1, 0);
 #[map]
-pub static EVENTS: PerCpuArray<Events> = PerCpuArray::with_max_entries(1, 0);
+static EVENTS: PerCpuArray<Events> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static SHARED_EVENTS: Array<Events> = Array::with_max_entries(1, 0);
+#[map]
+pub static MARKS: PerCpuArray<Marks> = PerCpuArray::with_max_entries(1, 0);
 /// By destination CPU.
 #[map]
 pub static OFFERS: PerCpuArray<Offers> = PerCpuArray::with_max_entries(1, 0);
@@ -100,6 +108,12 @@ macro_rules! values {
 }
 
 values!(Array<T>, PerCpuArray<T>, HashMap<u32, T>, PerCpuHashMap<u32, T>);
+
+/// An interface's events. They are large, so only the first slots have a copy for each CPU.
+#[inline(always)]
+pub fn events(slot: u32) -> Option<Slot<Events>> {
+    EVENTS.slot(slot).or_else(|| SHARED_EVENTS.slot(slot))
+}
 
 pub trait Targets {}
 

@@ -44,6 +44,23 @@ impl<T: Pod> Slot<T> {
         unsafe { self.0.read_volatile() }
     }
 
+    /// The same slot, at an address that depends on a value which was loaded before. That keeps the
+    /// two loads in order on arm64, and Linux 6.1 has no barrier for BPF.
+    #[inline(always)]
+    pub fn after(mut self, loaded: u64) -> Self {
+        // SAFETY: it adds zero to the address.
+        unsafe {
+            asm!(
+                "{loaded} &= 0",
+                "{address} += {loaded}",
+                loaded = inout(reg) loaded => _,
+                address = inout(reg) self.0,
+                options(readonly, nostack),
+            );
+        }
+        self
+    }
+
     #[inline(always)]
     pub fn store(self, value: T) {
         // SAFETY: see `new`.
@@ -66,7 +83,7 @@ impl<T: Pod, const N: usize> Slot<[T; N]> {
 
 /// Rust's own atomics have no such operations on this target.
 impl Slot<u64> {
-    /// Not atomic, so for a counter that only this CPU's XDP programs change.
+    /// Not atomic, so for a counter that only one kind of program changes, on this CPU.
     #[inline(always)]
     pub fn count(self, more: u64) {
         self.store(self.load().wrapping_add(more));

@@ -10,7 +10,7 @@ use crate::failure::{Failure, Result};
 #[derive(Args)]
 pub struct RuleArgs {
     name: String,
-    /// pass, drop, tx, cpu:POOL, forward:NAME, route or xsk
+    /// pass, drop, tx, cpu:POOL, forward:NAME, route, xsk or program:NAME
     #[arg(long)]
     action: String,
     /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode

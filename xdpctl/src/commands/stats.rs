@@ -20,7 +20,7 @@ fn by_action(name: impl ToString, counts: &BTreeMap<String, u64>) -> Vec<String>
 }
 
 fn verdicts(stats: &Stats) -> String {
-    let header = |first| [first, "PASS", "DROP", "TX", "REDIRECT", "ABORTED"];
+    let header = |first| [first, "PASS", "DROP", "TX", "REDIRECT", "ABORTED", "PROGRAM"];
     let interfaces = || stats.interfaces.iter();
     let nonzero = |name: &str, counts: &BTreeMap<String, u64>| -> Vec<_> {
         counts

@@ -65,7 +65,12 @@ impl<'a> Actions<'a> {
     }
 
     pub fn plain(&self, action: &Action) -> abi::Action {
-        let target = self.targets.get(action).map_or(0, |&(_, offset)| offset);
+        let target = match action {
+            Action::Program(name) => {
+                self.placement.program_slots.get(name).map_or(Target::NOWHERE.into(), |&slot| slot)
+            }
+            _ => self.targets.get(action).map_or(0, |&(_, offset)| offset),
+        };
         abi::Action { kind: action.kind() as u16, target, ..Default::default() }
     }
 

@@ -12,6 +12,8 @@ pub struct Placement {
     pub routers: BTreeMap<DeviceName, Router>,
     pub device_slots: BTreeMap<DeviceName, u32>,
     pub steering_slots: BTreeMap<Name, u32>,
+    /// Where the other programs that are there lie in the program array.
+    pub program_slots: BTreeMap<Name, u32>,
     /// In policy order.
     pub rule_slots: Vec<u32>,
 }
@@ -21,4 +23,6 @@ pub struct Placement {
 pub struct Router {
     pub index: u32,
     pub mac: Mac,
+    /// The routing flags of an [`Interface`](xdpd_abi::tables::Interface).
+    pub routing: u16,
 }

@@ -16,7 +16,7 @@ use crate::block::Block;
 use crate::class_rows::ClassRows;
 use crate::classes::Classes;
 use crate::memory::NoRoom;
-use crate::placement::Placement;
+use crate::placement::{Placement, Router};
 use crate::rows::{RowWriter, RuleBits};
 use crate::{fields, order, uses};
 
@@ -84,10 +84,11 @@ fn lay_out(
         own().for_each(|&position| writer.toggle(position));
         let [default, malformed, neighbors] = interface.actions().map(|it| actions.plain(it.1));
         let neighbors = writer.block.push(&[neighbors])?.into();
-        let router = placement.routers.get(name).copied().unwrap_or_default();
-        let [a, b, c] = bytemuck::cast(router.mac.0);
-        let (slot, index, mac) = (placement.device_slots[name], router.index, [a, b, c, 0]);
-        let record = abi::Interface { row, slot, index, default, malformed, neighbors, mac };
+        let Router { index, mac, routing } =
+            placement.routers.get(name).copied().unwrap_or_default();
+        let (slot, mac) = (placement.device_slots[name], bytemuck::cast(mac.0));
+        let record =
+            abi::Interface { row, slot, index, mac, routing, default, malformed, neighbors };
         let uses = uses::of(interface, usage, &actions, of_rules);
         interfaces.insert(name.clone(), (writer.block.push(&[record])?, uses));
     }

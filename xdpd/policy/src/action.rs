@@ -18,6 +18,7 @@ pub enum Action {
     Forward(Name),
     Route,
     Xsk,
+    Program(Name),
 }
 
 impl Action {
@@ -30,22 +31,29 @@ impl Action {
             Self::Forward(_) => ActionKind::Forward,
             Self::Route => ActionKind::Route,
             Self::Xsk => ActionKind::Xsk,
+            Self::Program(_) => ActionKind::Program,
         }
     }
 
-    /// Whether the packet is meant for this host's stack. A route leaves local addresses to it.
+    /// Whether the packet is meant for this host's stack. A route leaves local addresses to it, and
+    /// another program is taken to do the same.
     pub fn delivers(&self) -> bool {
         match self {
-            Self::Pass | Self::Cpu(_) | Self::Route => true,
+            Self::Pass | Self::Cpu(_) | Self::Route | Self::Program(_) => true,
             Self::Drop | Self::Tx | Self::Forward(_) | Self::Xsk => false,
         }
     }
 
-    /// Whether the frame leaves the driver's own receive path, and a stripped VLAN tag with it.
+    /// Whether the frame may leave the driver's own receive path, and a stripped VLAN tag with it.
     pub fn diverts(&self) -> bool {
         match self {
             Self::Pass | Self::Drop => false,
-            Self::Tx | Self::Cpu(_) | Self::Forward(_) | Self::Route | Self::Xsk => true,
+            Self::Tx
+            | Self::Cpu(_)
+            | Self::Forward(_)
+            | Self::Route
+            | Self::Xsk
+            | Self::Program(_) => true,
         }
     }
 }
@@ -62,8 +70,9 @@ impl FromStr for Action {
             ("xsk", _) => Ok(Self::Xsk),
             (_, Some(("cpu", pool))) => pool.parse().map(Self::Cpu),
             (_, Some(("forward", name))) => name.parse().map(Self::Forward),
+            (_, Some(("program", name))) => name.parse().map(Self::Program),
             _ => Err(format!(
-                "{} is not an action; use pass, drop, tx, cpu:POOL, forward:NAME, route or xsk",
+                "{} is not an action; use pass, drop, tx, cpu:POOL, forward:NAME, route, xsk or program:NAME",
                 quoted(text)
             )),
         }
@@ -80,6 +89,7 @@ impl fmt::Display for Action {
             Self::Xsk => f.write_str("xsk"),
             Self::Cpu(pool) => write!(f, "cpu:{pool}"),
             Self::Forward(name) => write!(f, "forward:{name}"),
+            Self::Program(name) => write!(f, "program:{name}"),
         }
     }
 }

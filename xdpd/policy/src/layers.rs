@@ -22,6 +22,7 @@ use crate::time::Time;
 
 const MAX_INTERFACES: usize = 256;
 const MAX_FORWARDS: usize = 256;
+const MAX_PROGRAMS: usize = 256;
 /// Single bans may go this far beyond the limit on entries, so that no list can keep them out.
 const BAN_RESERVE: usize = 1 << 20;
 
@@ -138,6 +139,7 @@ impl Layers {
             }
         }
         self.check_rules(&policy)?;
+        check_capacity("programs", policy.programs().len(), MAX_PROGRAMS)?;
         for (name, _) in policy.interfaces.iter().filter(|(_, it)| it.mode() == Mode::Generic) {
             policy.check_marks_in_generic_mode(name)?;
         }
@@ -186,16 +188,8 @@ impl Layers {
     }
 
     pub fn check_capacities(&self, policy: &Policy) -> Result<()> {
-        for Capacity { resource, used, limit } in self.capacities(policy) {
-            if used > limit {
-                let resource = resource.replace('_', " ");
-                bail!(
-                    Exhausted,
-                    "that makes {used} {resource}, and the limit is {limit}; remove some"
-                );
-            }
-        }
-        Ok(())
+        let all = self.capacities(policy);
+        all.iter().try_for_each(|it| check_capacity(it.resource, it.used, it.limit))
     }
 
     pub fn next_entry_deadline(&self) -> Option<Time> {
@@ -246,11 +240,24 @@ fn merged<K: Ord + Clone, T: Overlay>(
     all
 }
 
+fn check_capacity(resource: &str, used: usize, limit: usize) -> Result<()> {
+    if used > limit {
+        let resource = resource.replace('_', " ");
+        bail!(Exhausted, "that makes {used} {resource}, and the limit is {limit}; remove some");
+    }
+    Ok(())
+}
+
 fn check_target(policy: &Policy, action: &Action) -> Result<()> {
     match action {
         Action::Cpu(name) => check_known("pool", name, &policy.pools),
         Action::Forward(name) => check_known("forward", name, &policy.forwards),
-        Action::Pass | Action::Drop | Action::Tx | Action::Route | Action::Xsk => Ok(()),
+        Action::Pass
+        | Action::Drop
+        | Action::Tx
+        | Action::Route
+        | Action::Xsk
+        | Action::Program(_) => Ok(()),
     }
 }
 

@@ -98,7 +98,12 @@ impl Policy {
         match action {
             Action::Forward(name) => self.forwards[name].devices().iter().collect(),
             Action::Route => self.interfaces.keys().collect(),
-            Action::Pass | Action::Drop | Action::Tx | Action::Cpu(_) | Action::Xsk => Vec::new(),
+            Action::Pass
+            | Action::Drop
+            | Action::Tx
+            | Action::Cpu(_)
+            | Action::Xsk
+            | Action::Program(_) => Vec::new(),
         }
     }
 
@@ -109,6 +114,15 @@ impl Policy {
 
     pub fn forward_devices(&self) -> BTreeSet<&DeviceName> {
         self.forwards.values().flat_map(Forward::devices).collect()
+    }
+
+    /// The other XDP programs that its actions name.
+    pub fn programs(&self) -> BTreeSet<&Name> {
+        let of_interfaces = self.interfaces.values().flat_map(|it| it.actions().map(|it| it.1));
+        let actions = of_interfaces.chain(self.rules.iter().map(|rule| &rule.action));
+        actions
+            .filter_map(|it| if let Action::Program(name) = it { Some(name) } else { None })
+            .collect()
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {

@@ -38,7 +38,7 @@ fn restore_nics(state_dir: &Path, prober: &mut Prober) -> Result<()> {
     let mut nics = Nics::read(&store)?;
     loop {
         if let Poll::Ready(outcome) =
-            nics.restore_others(&nic::Values::new(), &host, prober, &mut store)
+            nics.restore_others(&nic::Wanted::default(), &host, prober, &mut store)
         {
             return outcome;
         }

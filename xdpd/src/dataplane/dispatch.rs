@@ -12,7 +12,7 @@ use xdpd_abi::settings::{ContextSettings, EntrySettings, Settings};
 use xdpd_policy::error::{Context, Result, error};
 
 use super::lease::{Lease, Leases};
-use super::loader::{Loader, Program, load_xdp};
+use super::loader::{Loader, load_xdp};
 use super::pins::{self, PinDir, pinned};
 use crate::sys::bpf::{self, Map, MapShape};
 
@@ -131,8 +131,8 @@ impl Dispatch {
     }
 
     /// Each packet finds the old program or the new.
-    pub fn point(&self, slot: u32, program: &Program) -> io::Result<()> {
-        self.programs.set(slot, &[program.fd.as_fd().as_raw_fd() as u32])
+    pub fn point(&self, slot: u32, program: impl AsFd) -> io::Result<()> {
+        self.programs.set(slot, &[program.as_fd().as_raw_fd() as u32])
     }
 
     /// The kernel may wait for a grace period in this.

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use aya_obj::generated::bpf_map_type::*;
 use bytemuck::{Pod, Zeroable};
 use xdpd_abi::ledger::{
-    self, BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Offers, Outcomes, ProgramOwner,
-    RETIRED_SLOT, RULE_SLOTS, SOURCE_LINES, STEERING_SLOTS, Thread, Traffic,
+    self, BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Marks, NextHops, Offers, Outcomes,
+    ProgramOwner, RETIRED_SLOT, RULE_SLOTS, RouteMtus, SOURCE_LINES, STEERING_SLOTS, Thread,
+    Traffic,
 };
 use xdpd_abi::tables::MAX_POOLS;
 
+use super::counters::{Counters, sum};
 use super::pins::{self, pinned};
 use super::steering::Steering;
 use crate::host;
@@ -20,6 +22,9 @@ use xdpd_policy::Time;
 use xdpd_policy::error::{Context, Result, error};
 
 const NO_PREALLOCATION: u32 = 1;
+/// The counters start with so many slots. Each costs memory on every possible CPU.
+const FIRST_DEVICE_SLOTS: u32 = 64;
+const FIRST_RULE_SLOTS: u32 = 2048;
 
 /// A cpumap's queue size or a devmap's device index, and then a program, of which xdpd uses none.
 pub type RedirectTarget = [u32; 2];
@@ -30,13 +35,16 @@ pub struct Ledger {
     dir: PathBuf,
     pub cpus: Map<RedirectTarget>,
     pub devices: Map<RedirectTarget>,
-    /// By device index.
+    /// By [`ledger::route_key`].
     pub routes: Map<RedirectTarget>,
+    pub next_hops: Map<NextHops>,
+    pub route_mtus: Map<RouteMtus>,
     pub steering: Steering,
     pub steering_slots: Map<SlotKey>,
-    pub outcomes: Map<Outcomes>,
-    pub rule_traffic: Map<Traffic>,
-    pub events: Map<Events>,
+    pub outcomes: Counters<Outcomes>,
+    pub rule_traffic: Counters<Traffic>,
+    pub events: Counters<Events>,
+    pub marks: Map<Marks>,
     pub offers: Map<Offers>,
     pub threads: Map<Thread>,
     pub transmits: Map<Bulks>,
@@ -57,14 +65,16 @@ struct Origin {
 }
 
 impl Ledger {
-    /// Those that the programs use. Each is pinned under its name in lower case.
-    pub const MAPS: [&str; 13] = [
+    /// Those that every program uses alike. Each is pinned under its name in lower case.
+    pub const MAPS: [&str; 15] = [
         "CPUS",
         "DEVICES",
         "TURNS",
-        "OUTCOMES",
-        "RULE_TRAFFIC",
         "EVENTS",
+        "SHARED_EVENTS",
+        "MARKS",
+        "NEXT_HOPS",
+        "ROUTE_MTUS",
         "OFFERS",
         "ROUTES",
         "STEERING",
@@ -86,9 +96,13 @@ impl Ledger {
         Ok(Self {
             cpus: pinned(dir, "cpus", BPF_MAP_TYPE_CPUMAP, cpus, 0)?,
             devices: pinned(dir, "devices", BPF_MAP_TYPE_DEVMAP, DEVICE_SLOTS, 0)?,
-            outcomes: pinned(dir, "outcomes", per_cpu, DEVICE_SLOTS, 0)?,
-            rule_traffic: pinned(dir, "rule_traffic", per_cpu, RULE_SLOTS, 0)?,
-            events: pinned(dir, "events", per_cpu, DEVICE_SLOTS, 0)?,
+            outcomes: Counters::open(dir, "outcomes", FIRST_DEVICE_SLOTS)?,
+            rule_traffic: Counters::open(dir, "rule_traffic", FIRST_RULE_SLOTS)?,
+            events: Counters::open(dir, "events", FIRST_DEVICE_SLOTS)?
+                .with_shared_rest(DEVICE_SLOTS)?,
+            marks: pinned(dir, "marks", per_cpu, DEVICE_SLOTS, 0)?,
+            next_hops: pinned(dir, "next_hops", array, 1, 0)?,
+            route_mtus: pinned(dir, "route_mtus", array, 1, 0)?,
             routes: pinned(dir, "routes", BPF_MAP_TYPE_DEVMAP_HASH, DEVICE_SLOTS, 0)?,
             steering: steering(dir)?,
             steering_slots: pinned(dir, "steering_slots", array, STEERING_SLOTS, 0)?,
@@ -127,17 +141,19 @@ impl Ledger {
 
     /// Moves a device slot's counts to the retired slot, so that it can be used again.
     pub fn retire_device(&self, slot: u32) -> std::io::Result<()> {
-        let mut events = self.events.get_all(slot)?;
+        let mut events = self.events.total(slot)?;
         for pair in self.transmits.keys()? {
             if pair / DEVICE_SLOTS == slot || pair % DEVICE_SLOTS == slot {
-                for (events, bulks) in events.iter_mut().zip(self.transmits.get_all(pair)?) {
-                    events.other_egress = sum([events.other_egress, bulks]);
-                }
+                events.other_egress =
+                    sum([events.other_egress, sum(self.transmits.get_all(pair)?)]);
                 self.transmits.remove(pair)?;
             }
         }
-        retire(&self.events, slot, events)?;
-        retire(&self.outcomes, slot, self.outcomes.get_all(slot)?)
+        self.events.add(RETIRED_SLOT, vec![events])?;
+        self.events.clear(slot)?;
+        self.outcomes.add(RETIRED_SLOT, self.outcomes.get_all(slot)?)?;
+        self.outcomes.clear(slot)?;
+        self.marks.set(slot, &[])
     }
 }
 
@@ -147,24 +163,6 @@ fn steering(dir: &Path) -> Result<Steering> {
     let bytes = size_of::<ledger::Steering>() * STEERING_SLOTS as usize;
     let mapped = map.as_fd().try_clone_to_owned().and_then(|fd| MappedArray::of(fd, bytes));
     mapped.map(Steering::new).context("cannot map the steering buckets")
-}
-
-fn retire<V: Pod>(map: &Map<V>, slot: u32, values: Vec<V>) -> std::io::Result<()> {
-    let sums = map.get_all(RETIRED_SLOT)?.into_iter().zip(values).map(|(a, b)| sum([a, b]));
-    map.set(RETIRED_SLOT, &sums.collect::<Vec<V>>())?;
-    map.set(slot, &[])
-}
-
-/// Adds up records that consist of 64-bit counters.
-pub fn sum<V: Pod>(records: impl IntoIterator<Item = V>) -> V {
-    let mut total = [V::zeroed()];
-    for record in records {
-        let totals: &mut [u64] = bytemuck::cast_slice_mut(&mut total);
-        for (total, count) in totals.iter_mut().zip(bytemuck::cast_slice::<V, u64>(&[record])) {
-            *total = total.wrapping_add(*count);
-        }
-    }
-    total[0]
 }
 
 /// When the ledger started. Refuses one whose tracepoints watch another network namespace.

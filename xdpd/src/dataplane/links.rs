@@ -11,13 +11,14 @@ use xdpd_policy::{DeviceName, Policy};
 
 use super::binding::Stages;
 use super::dispatch::Entry;
-use super::marks;
+use super::marks::Marks;
 use super::pins::{self, PinDir};
-use crate::host::{Device, Host};
-use crate::sys::bpf::{self, XdpLink};
+use crate::host::obstacles::Obstacle;
+use crate::host::{Device, Fallback, Host};
+use crate::sys::bpf::{self, DeviceLink};
 
 pub struct Link {
-    link: XdpLink,
+    link: DeviceLink,
     pin: PathBuf,
     pub generic: bool,
     pub program_id: u32,
@@ -26,8 +27,10 @@ pub struct Link {
     pub role: Role,
     /// The counters that the tracepoints have been told to use for it.
     pub counter_slot: Option<u32>,
-    /// Why a driver would not run it natively.
-    pub fallback: Option<String>,
+    /// Why it is in generic mode, where the device does not show that.
+    pub fallback: Option<Fallback>,
+    /// [`Host::resets`] when the driver was given the program, if this daemon did that.
+    pub resets: Option<u32>,
 }
 
 /// What a link's program goes on to.
@@ -50,7 +53,7 @@ pub fn adopt(
     for pin in pins::list(dir)? {
         let Some(name) = pins::device_of(&pin) else { continue };
         let doing = format!("cannot adopt the link {}", pin.display());
-        let link = XdpLink(bpf::open_pin(&pin).context(&doing)?);
+        let link = DeviceLink(bpf::open_pin(&pin).context(&doing)?);
         let program_id = link.program_id().context(&doing)?;
         let generic =
             host.devices.values().any(|it| it.program == Some(program_id) && it.program_is_generic);
@@ -64,6 +67,7 @@ pub fn adopt(
             role,
             counter_slot: None,
             fallback: None,
+            resets: None,
         };
         links.insert(name, link);
     }
@@ -81,7 +85,7 @@ pub fn pinned_devices(pins: &PinDir) -> Result<BTreeSet<u32>> {
 pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     let pins = PinDir::open(dir)?;
     let links = adopt(&pins.links(), host, HashMap::new())?;
-    marks::remove_others(&pins.marks(), &BTreeSet::new(), host)?;
+    Marks::new(pins.marks()).remove_others(&BTreeSet::new(), host)?;
     links.values().try_for_each(Link::remove)?;
     pins.remove_all()?;
     Ok(links.into_keys().collect())
@@ -113,10 +117,20 @@ pub fn follow_names(
 
 impl Link {
     pub fn create(pin: PathBuf, device: &Device, generic: bool, entry: Entry) -> io::Result<Self> {
-        let link = XdpLink::create(&*entry.fd, device.index, generic)?;
+        let link = DeviceLink::of_xdp(&*entry.fd, device.index, generic)?;
         bpf::pin(&link.0, &pin)?;
         let (program_id, entry, role) = (entry.id, Some(entry), Role::PassThrough);
-        Ok(Self { link, pin, generic, program_id, entry, role, counter_slot: None, fallback: None })
+        Ok(Self {
+            link,
+            pin,
+            generic,
+            program_id,
+            entry,
+            role,
+            counter_slot: None,
+            fallback: None,
+            resets: None,
+        })
     }
 
     /// Zero once the device is gone.
@@ -129,6 +143,10 @@ impl Link {
         device.is_some_and(|device| device.program == Some(self.program_id))
     }
 
+    pub fn may_be_forgotten(&self, host: &Host, device: &Device) -> bool {
+        !self.generic && host.resets(device).is_some_and(|now| Some(now) != self.resets)
+    }
+
     pub fn runs_other_than(&self, stages: &Arc<Stages>) -> bool {
         matches!(&self.role, Role::Filter(own) if !Arc::ptr_eq(own, stages))
     }
@@ -137,7 +155,7 @@ impl Link {
         matches!(self.role, Role::PassThrough)
     }
 
-    /// Only an upgrade does this: some drivers drop the link whenever its program is replaced.
+    /// No change of policy does this: some drivers drop the link whenever its program is replaced.
     pub fn replace(&mut self, entry: Entry) -> io::Result<()> {
         self.link.replace(&*entry.fd)?;
         (self.program_id, self.entry) = (entry.id, Some(entry));
@@ -155,31 +173,38 @@ pub fn is_up_to_the_driver(cause: &io::Error) -> bool {
     !matches!(errno(cause), Errno::EBUSY | Errno::EEXIST | Errno::ENODEV | Errno::EPERM)
 }
 
-/// The kernel gives only a number for a link, so this supplies the likely cause.
-pub fn explain(device: &Device, generic: bool, cause: &io::Error) -> Error {
-    let (name, mtu) = (&device.name, device.mtu);
-    let likely = match errno(cause) {
+pub fn explain(host: &Host, device: &Device, generic: bool, cause: &io::Error) -> Error {
+    let obstacles = host.obstacles(device);
+    let why = match errno(cause) {
         Errno::EBUSY | Errno::EEXIST => {
             "it, its bond or one of its members has an XDP program already; remove that one".into()
         }
-        _ if generic => String::new(),
-        Errno::ERANGE => format!("its MTU of {mtu}, or its peer's, is too large; lower it"),
-        Errno::EOPNOTSUPP | Errno::EINVAL if mtu > 1500 => {
-            format!(
-                "its driver has no XDP, or none at MTU {mtu}; lower the MTU, or use generic mode"
-            )
-        }
-        Errno::EOPNOTSUPP => "its driver has no XDP as it is set up; use generic mode".into(),
-        Errno::ENOSPC | Errno::ENOMEM | Errno::EINVAL => {
-            format!("it may lack the queues that XDP needs; see `ethtool -l {name}`")
-        }
-        _ => String::new(),
+        _ if generic || !is_up_to_the_driver(cause) => cause.to_string(),
+        _ if obstacles.is_empty() => host.hidden_cause(device, cause),
+        _ => Obstacle::list(&obstacles),
     };
     let mode = if generic { "generic" } else { "native" };
-    let separator = if likely.is_empty() { "" } else { ": " };
-    error!(Refused, "cannot attach to {name} in {mode} mode ({cause}){separator}{likely}")
+    error!(Refused, "cannot attach to {} in {mode} mode: {why}", device.name)
 }
 
 fn errno(cause: &io::Error) -> Errno {
     Errno::from_raw(cause.raw_os_error().unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::recorded::{device, host};
+
+    #[test]
+    fn a_refusal_names_every_cause_with_its_cure() {
+        let ena = device("ena", |it| it.mtu = 9001);
+        let refusal = explain(&host([ena.clone()]), &ena, false, &Errno::EINVAL.into());
+        assert_eq!(
+            refusal.message,
+            "cannot attach to eth0 in native mode: eth0 uses 8 of 8 channels, and XDP needs half \
+             (run `ethtool -L eth0 combined 4`); the MTU of eth0 is 9001, and ena does XDP up to 3498 \
+             (run `ip link set eth0 mtu 3498`)"
+        );
+    }
 }

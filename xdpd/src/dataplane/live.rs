@@ -1,7 +1,8 @@
 //! What the dataplane has in the kernel, and what it has made ready for the next change.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
 
 use xdpd_abi::ledger::{Bulks, RETIRED_SLOT};
 use xdpd_abi::settings::Uses;
@@ -11,25 +12,29 @@ use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{DeviceName, Name, Policy, Sets};
 
 use super::binding::{Binding, Kernel, SetMap, SetsHandle};
+use super::callees::Callees;
 use super::dispatch::Dispatch;
 use super::lease::Lease;
 use super::ledger::{Ledger, SlotKey};
 use super::links::{self, Link, Role};
 use super::loader::Loader;
+use super::marks::Marks;
 use super::pins::{self, PinDir};
 use super::reclaimer::{Reclaimer, Ticket};
+use super::route_watch;
 use super::slots::{self, Slots};
 use super::taps::Observer;
 use super::tracepoints::{self, Tracepoints};
 use super::view::{Attached, View};
 use super::wiring::Wiring;
-use crate::host::Host;
+use crate::host::{Host, LastRuns};
 
 /// What is to be in force.
 pub struct Goal<'a> {
     pub policy: &'a Arc<Policy>,
     pub sets: &'a Sets,
     pub host: &'a Host,
+    pub last_runs: &'a LastRuns,
     /// Failing to attach one of these is an error. For any other it is a problem to report.
     pub required: &'a BTreeSet<DeviceName>,
     /// Whether someone asked for it, and so would rather have an error than a feature missing.
@@ -43,6 +48,7 @@ pub(super) struct Live {
     pub policy: Arc<Policy>,
     pub wiring: Wiring,
     pub placement: Arc<Placement>,
+    pub callees: Callees,
     pub sets: SetMap,
     /// Since when the cells that edits have replaced are waiting to be used again.
     pub sets_cooling: Option<Ticket>,
@@ -63,6 +69,7 @@ pub struct Parts {
     pub(super) rounds: u32,
     pub(super) rules: Option<Compiled>,
     pub(super) binding: Option<Arc<Binding>>,
+    pub(super) callees: Callees,
 }
 
 /// Compiled rules, and what from.
@@ -108,6 +115,8 @@ pub struct Dataplane {
     pub(super) rule_slots: Slots,
     pub(super) steering_slots: Slots,
     pub(super) links: BTreeMap<DeviceName, Link>,
+    pub(super) marks: Marks,
+    pub(super) route_watch: Thread,
     /// The program slots of an earlier daemon.
     pub(super) inherited: Vec<Lease>,
     /// Why an interface of the policy has no link.
@@ -128,19 +137,23 @@ pub struct Dataplane {
 
 impl Dataplane {
     /// Adopts what is pinned. The traffic stays with the programs that are there until a swap.
-    pub fn open(pins: PinDir, host: &Host, secret: [u64; 3]) -> Result<Self> {
+    pub fn open(pins: PinDir, host: &Host, last_runs: &LastRuns, secret: [u64; 3]) -> Result<Self> {
         let (ledger, loader) = (Arc::new(Ledger::open(&pins.ledger())?), Loader::new(&pins)?);
         let (dispatch, inherited) = Dispatch::open(&pins, ledger.cpus.shape.entries)?;
         pins::make_dir(&pins.links())?;
         let mut links = links::adopt(&pins.links(), host, inherited.entries)?;
-        for link in links.values_mut() {
+        for (name, link) in &mut links {
+            let device = host.device(name).filter(|_| link.generic);
+            link.fallback = device.and_then(|device| last_runs.inherited(name, device));
             let slot = link.entry.as_ref().map(|entry| dispatch.program_at(entry.lease.number()));
             if let Some(Ok(None)) = slot {
                 link.role = Role::PassThrough;
             }
         }
-        let (dispatch, sockets) = (Arc::new(dispatch), pins.sockets());
-        let kernel = Arc::new(Kernel { loader, ledger, dispatch, sockets, secret });
+        let (dispatch, sockets, callees) = (Arc::new(dispatch), pins.sockets(), pins.callees());
+        pins::make_dir(&callees)?;
+        let ipsec = OnceLock::new();
+        let kernel = Arc::new(Kernel { loader, ledger, dispatch, sockets, callees, secret, ipsec });
         let (ledger, reading) = (&kernel.ledger, "cannot read the counters' owners");
         Ok(Self {
             tracepoints: tracepoints::attach(&kernel.loader, ledger, &pins.ledger()),
@@ -150,6 +163,8 @@ impl Dataplane {
             replaced_ledger: pins.has_other_ledger()?,
             observer: Arc::new(Observer::new(kernel.clone())),
             reclaimer: Reclaimer::spawn()?,
+            marks: Marks::new(pins.marks()),
+            route_watch: route_watch::spawn(ledger)?,
             inherited: inherited.slots,
             device_names: BTreeMap::new(),
             unattached: BTreeMap::new(),
@@ -172,7 +187,17 @@ impl Dataplane {
             live.wiring != Wiring::of(&live.policy, host)
                 || live.wiring.lost_a_device(&self.kernel.ledger, &live.placement.device_slots)
                 || self.links.iter().any(|(name, link)| !link.holds(host.device(name)))
+                || self.links.iter().any(|(name, link)| {
+                    host.device(name).is_some_and(|it| link.may_be_forgotten(host, it))
+                })
+                || self.marks.has_lost_one()
+                || self.have_callees_changed()
         })
+    }
+
+    /// Nothing announces a pin, so this is asked every second.
+    pub fn have_callees_changed(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| live.callees.have_changed(&self.kernel))
     }
 
     /// Whether an interface is there but would not take the program, so that it is worth retrying.
@@ -224,6 +249,10 @@ impl Dataplane {
             tracepoints: self.tracepoints.clone(),
             replaced_ledger: self.replaced_ledger,
             problems: self.problems.clone(),
+            absent_programs: live.iter().flat_map(|live| live.callees.problems()).collect(),
+            blind_routes: (self.kernel.ipsec.get().and_then(|it| it.as_ref().err()))
+                .filter(|_| live.is_some_and(|live| !live.wiring.routers.is_empty()))
+                .map(|cause| cause.message.clone()),
             queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
             kernel: self.kernel.clone(),
         }

@@ -1,6 +1,6 @@
 //! Specialises the embedded object and loads its programs.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -14,9 +14,18 @@ use super::pins::{self, PinDir};
 use super::sites::Sites;
 use crate::sys::bpf;
 
-/// The maps that are not the ledger's.
-const OTHER_MAPS: [&str; 7] =
-    ["PROGRAMS", "SETS", "BUCKETS", "BROADCASTS", "SOCKETS", "TAPS", "RECORDS"];
+/// The maps that a program is handed if it needs them.
+const OTHER_MAPS: [&str; 9] = [
+    "OUTCOMES",
+    "RULE_TRAFFIC",
+    "PROGRAMS",
+    "SETS",
+    "BUCKETS",
+    "BROADCASTS",
+    "SOCKETS",
+    "TAPS",
+    "RECORDS",
+];
 
 #[derive(Clone)]
 pub struct Program {
@@ -25,6 +34,12 @@ pub struct Program {
     pub is_compiled: bool,
     pub instructions: u32,
     pub verified_instructions: u32,
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 /// Any thread may use it.

@@ -3,66 +3,125 @@
 //! Each has a pin named by its device index: a link where the kernel has tcx (from 6.6), and
 //! otherwise the program, as a record that a filter was added over netlink.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use aya::programs::links::FdLink;
-use aya::programs::tc::{self, NlOptions, TcAttachOptions};
+use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions};
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use xdpd_abi::settings::Settings;
 
 use super::loader::{Loader, refusal};
 use super::pins;
-use crate::host::{Device, Host};
+use crate::host::{Device, Host, filters};
+use crate::sys::bpf::{self, DeviceLink};
 use xdpd_policy::error::{Context, Result, error};
 
 const PROGRAM: &str = "xdpd_mark";
 
-/// `is_new` says that the device may not be the one that had this index before.
-pub fn add(loader: &Loader, dir: &Path, device: &Device, is_new: bool) -> Result<()> {
-    let (name, pin) = (&device.name, dir.join(device.index.to_string()));
-    if pin.exists() && !is_new {
-        return Ok(());
-    }
-    let doing = format!("cannot attach the program that sets marks to {name}");
-    pins::make_dir(dir)?;
-    remove(&pin, Some(device))?;
-    let mut object = loader.object(&Settings::default(), &[], &[])?;
-    let program =
-        object.program_mut(PROGRAM).ok_or(error!(Failed, "the object lacks {PROGRAM}"))?;
-    let program: &mut SchedClassifier = program.try_into().context(&doing)?;
-    program.load().map_err(refusal)?;
-
-    let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-    if let Ok(id) = program.attach_with_options(name, TcAttachType::Ingress, first) {
-        let link = FdLink::try_from(program.take_link(id).context(&doing)?).context(&doing)?;
-        return link.pin(pin).map(drop).context(&doing);
-    }
-    // This fails if there is a qdisc already, which is as good. Any other cause shows below.
-    let _ = tc::qdisc_add_clsact(name);
-    let first = TcAttachOptions::Netlink(NlOptions { priority: 1, ..NlOptions::default() });
-    let id = program.attach_with_options(name, TcAttachType::Ingress, first).context(&doing)?;
-    let filter = program.take_link(id).context(&doing)?;
-    program.pin(pin).context(&doing)?;
-    // Dropping it would remove the filter, which has to outlive the daemon.
-    std::mem::forget(filter);
-    Ok(())
+enum Hook {
+    Link(DeviceLink),
+    Filter,
 }
 
-pub fn remove_others(dir: &Path, wanted: &BTreeSet<u32>, host: &Host) -> Result<()> {
-    for pin in pins::list(dir)? {
-        let index = pin.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0);
-        if !wanted.contains(&index) {
-            remove(&pin, host.by_index(index))?;
+impl Hook {
+    /// Someone may have detached the link, or deleted the qdisc. A failed query proves nothing.
+    fn holds(&self, device: u32) -> bool {
+        match self {
+            Self::Link(link) => link.device_index().is_ok_and(|index| index == device),
+            Self::Filter => !matches!(filters::find(device, PROGRAM), Ok(None)),
         }
     }
-    Ok(())
 }
 
-fn remove(pin: &Path, device: Option<&Device>) -> Result<()> {
-    if let Some(device) = device {
-        // With tcx there is no such filter.
-        let _ = tc::qdisc_detach_program(&device.name, TcAttachType::Ingress, PROGRAM);
+pub struct Marks {
+    dir: PathBuf,
+    /// By device index, where this daemon's own program is. An earlier one's is replaced.
+    hooks: BTreeMap<u32, Hook>,
+}
+
+impl Marks {
+    pub fn new(dir: PathBuf) -> Self {
+        Self { dir, hooks: BTreeMap::new() }
     }
-    pins::remove(pin)
+
+    pub fn has_lost_one(&self) -> bool {
+        self.hooks.iter().any(|(&device, hook)| !hook.holds(device))
+    }
+
+    pub fn add(&mut self, loader: &Loader, device: &Device) -> Result<()> {
+        if self.hooks.get(&device.index).is_some_and(|hook| hook.holds(device.index)) {
+            return Ok(());
+        }
+        self.hooks.remove(&device.index);
+        let doing = format!("cannot attach the program that sets marks to {}", device.name);
+        let mut object = loader.object(&Settings::default(), &[], &[])?;
+        let program =
+            object.program_mut(PROGRAM).ok_or(error!(Failed, "the object lacks {PROGRAM}"))?;
+        let program: &mut SchedClassifier = program.try_into().context(&doing)?;
+        program.load().map_err(refusal)?;
+        pins::make_dir(&self.dir)?;
+        let hook = self.attach(program, device, &doing)?;
+        self.hooks.insert(device.index, hook);
+        Ok(())
+    }
+
+    /// Takes the place of a program that is there in one step, so that no packet misses its mark.
+    fn attach(&self, program: &mut SchedClassifier, device: &Device, doing: &str) -> Result<Hook> {
+        let (name, pin) = (&device.name, self.dir.join(device.index.to_string()));
+        // The kernel refuses this for a pin that is no link, and for a link without its device.
+        if let Ok(link) = bpf::open_pin(&pin).map(DeviceLink)
+            && link.replace(program.fd().context(doing)?).is_ok()
+            && link.device_index().is_ok_and(|index| index == device.index)
+        {
+            return Ok(Hook::Link(link));
+        }
+        pins::remove(&pin)?;
+        let id = if let Some((priority, handle)) =
+            filters::find(device.index, PROGRAM).context(doing)?
+        {
+            let old = SchedClassifierLink::attached(
+                name,
+                TcAttachType::Ingress,
+                priority,
+                handle.into(),
+                None,
+            );
+            program.attach_to_link(old.context(doing)?)
+        } else if let Ok(id) = program.attach_with_options(
+            name,
+            TcAttachType::Ingress,
+            TcAttachOptions::TcxOrder(LinkOrder::first()),
+        ) {
+            let link = FdLink::try_from(program.take_link(id).context(doing)?).context(doing)?;
+            link.pin(&pin).context(doing)?;
+            return bpf::open_pin(&pin).map(|fd| Hook::Link(DeviceLink(fd))).context(doing);
+        } else {
+            // This fails if there is a qdisc already, which is as good. Any other cause shows below.
+            let _ = tc::qdisc_add_clsact(name);
+            let first = TcAttachOptions::Netlink(NlOptions { priority: 1, ..NlOptions::default() });
+            program.attach_with_options(name, TcAttachType::Ingress, first)
+        };
+        let filter = program.take_link(id.context(doing)?).context(doing)?;
+        program.pin(pin).context(doing)?;
+        // Dropping it would remove the filter, which has to outlive the daemon.
+        std::mem::forget(filter);
+        Ok(Hook::Filter)
+    }
+
+    pub fn remove_others(&mut self, wanted: &BTreeSet<u32>, host: &Host) -> Result<()> {
+        self.hooks.retain(|index, _| wanted.contains(index));
+        for pin in pins::list(&self.dir)? {
+            let index = pins::file_name(&pin).parse().unwrap_or(0);
+            if wanted.contains(&index) {
+                continue;
+            }
+            if let Some(device) = host.by_index(index) {
+                // With tcx there is no such filter.
+                let _ = tc::qdisc_detach_program(&device.name, TcAttachType::Ingress, PROGRAM);
+            }
+            pins::remove(&pin)?;
+        }
+        Ok(())
+    }
 }

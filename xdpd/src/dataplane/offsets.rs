@@ -1,26 +1,57 @@
-//! Finds where the running kernel keeps the fields that the tracepoint programs read.
+//! Finds where the running kernel keeps the fields that the tracepoints and `route` read.
 
+use aya::programs::ProgramType;
+use aya::sys::{BpfHelper, is_helper_supported};
 use btf_rs::{Btf, Type};
-use xdpd_abi::settings::TraceSettings;
+use xdpd_abi::settings::{IpsecSettings, TraceSettings};
 
 use xdpd_policy::error::{Context, Result, error};
 
 pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
+struct Layouts(Btf);
+
+impl Layouts {
+    fn read() -> Result<Self> {
+        Btf::from_file(KERNEL_BTF).map(Self).context(format_args!("cannot read {KERNEL_BTF}"))
+    }
+
+    fn offset(&self, name: &str, path: &[&str]) -> Result<u32> {
+        let types = self.0.resolve_types_by_name(name).unwrap_or_default();
+        let found = types.into_iter().find_map(|outer| offset_in(&self.0, outer, path));
+        found.ok_or_else(|| error!(Failed, "the kernel has no {name}.{}", path.join(".")))
+    }
+}
+
 /// Fills in the offsets.
 pub fn of_kernel(settings: &mut TraceSettings) -> Result<()> {
-    let btf = Btf::from_file(KERNEL_BTF).context(format_args!("cannot read {KERNEL_BTF}"))?;
-    let offset = |name: &str, path: &[&str]| {
-        let types = btf.resolve_types_by_name(name).unwrap_or_default();
-        let found = types.into_iter().find_map(|outer| offset_in(&btf, outer, path));
-        found.ok_or_else(|| error!(Failed, "the kernel has no {name}.{}", path.join(".")))
-    };
-    settings.device_index = offset("net_device", &["ifindex"])?;
-    settings.device_net = offset("net_device", &["nd_net", "net"])?;
-    settings.net_inode = offset("net", &["ns", "inum"])?;
-    settings.program_aux = offset("bpf_prog", &["aux"])?;
-    settings.aux_id = offset("bpf_prog_aux", &["id"])?;
+    let kernel = Layouts::read()?;
+    settings.device_index = kernel.offset("net_device", &["ifindex"])?;
+    settings.device_net = kernel.offset("net_device", &["nd_net", "net"])?;
+    settings.net_inode = kernel.offset("net", &["ns", "inum"])?;
+    settings.program_aux = kernel.offset("bpf_prog", &["aux"])?;
+    settings.aux_id = kernel.offset("bpf_prog_aux", &["id"])?;
     Ok(())
+}
+
+pub fn of_ipsec() -> Result<IpsecSettings> {
+    let kernel = Layouts::read()?;
+    if kernel.offset("net", &["ns"]).is_ok() && kernel.offset("net", &["xfrm"]).is_err() {
+        return Ok(IpsecSettings { is_absent: 1, ..IpsecSettings::default() });
+    }
+    if !is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_probe_read_kernel)
+        .unwrap_or(false)
+    {
+        return Err(error!(Refused, "the kernel is locked down against reading its memory"));
+    }
+    Ok(IpsecSettings {
+        is_absent: 0,
+        buffer_queue: kernel.offset("xdp_buff", &["rxq"])?,
+        queue_device: kernel.offset("xdp_rxq_info", &["dev"])?,
+        device_net: kernel.offset("net_device", &["nd_net", "net"])?,
+        net_counts: kernel.offset("net", &["xfrm", "policy_count"])?,
+        net_defaults: kernel.offset("net", &["xfrm", "policy_default"])?,
+    })
 }
 
 /// Looks through typedefs, and into members that have no name.

@@ -3,6 +3,7 @@
 //! `links/` has a link for each interface, `ledger-N/` the counters, redirect maps and tracepoint
 //! links of layout N, `entry-N/` the links' programs and the array that they call, `xsk/` the AF_XDP
 //! socket maps, `marks/` the TC programs, and `staging/` the tables while programs are being loaded.
+//! `programs/` is for others to pin their programs in.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
@@ -71,6 +72,10 @@ impl PinDir {
         self.root.join("marks")
     }
 
+    pub fn callees(&self) -> PathBuf {
+        self.root.join("programs")
+    }
+
     pub fn staging(&self) -> PathBuf {
         self.root.join("staging")
     }
@@ -99,7 +104,8 @@ impl PinDir {
             self.staging(),
         ];
         self.other_layouts()?.iter().chain(&ours).try_for_each(|path| remove(path))?;
-        // This fails, rightly, for a mount point or a folder with someone else's pins.
+        // These fail, rightly, for a mount point or a folder with someone else's pins.
+        let _ = fs::remove_dir(self.callees());
         let _ = fs::remove_dir(&self.root);
         Ok(())
     }
@@ -154,9 +160,9 @@ pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// bpffs allows no dot in a name, so `eth0.7` is pinned as `eth0:7`. No interface has a colon.
-pub fn pin_name(device: &DeviceName) -> String {
-    device.replace('.', ":")
+/// bpffs allows no dot in a name, so `eth0.7` is pinned as `eth0:7`. No name has a colon.
+pub fn pin_name(name: &str) -> String {
+    name.replace('.', ":")
 }
 
 pub fn device_of(pin: &Path) -> Option<DeviceName> {

@@ -11,6 +11,7 @@ use xdpd_policy::error::{Context, Result, error};
 use xdpd_policy::{Policy, Sets};
 
 use super::binding::{Binding, SetMap, SetsHandle, Tables, build_sets};
+use super::callees::Callees;
 use super::lease::Lease;
 use super::live::{Compiled, Dataplane, Goal, Parts, Wait};
 use super::slots::SlotKeys;
@@ -27,6 +28,7 @@ pub struct Plan {
     pub(super) wiring: Wiring,
     pub(super) keys: SlotKeys,
     pub(super) compiled: Compiled,
+    pub(super) callees: Callees,
     /// Absent if the table in force stays.
     pub(super) sets: Option<SetMap>,
     pub(super) binding: Arc<Binding>,
@@ -65,7 +67,7 @@ impl Dataplane {
     }
 
     pub fn is_preparing(&self) -> bool {
-        !matches!(self.parts, Ok(Parts { sets: None, rules: None, binding: None, .. }))
+        !matches!(&self.parts, Ok(Parts { sets: None, rules: None, binding: None, callees, .. }) if callees.is_empty())
     }
 
     /// Lets go of what was built for a change that is over.
@@ -95,9 +97,14 @@ impl Dataplane {
     fn prepare_with(&mut self, goal: &Goal<'_>, parts: &mut Parts) -> Poll<Result<Plan>> {
         ready!(self.prepare_sets(goal, parts));
         let (wiring, keys) = (Wiring::of(goal.policy, goal.host), SlotKeys::of(goal.policy));
+        let in_force = self.live.as_ref().map(|live| &live.callees);
+        parts.callees = Callees::of(goal.policy, &self.kernel, [Some(&parts.callees), in_force])?;
+        if goal.is_requested {
+            parts.callees.check_new(in_force)?;
+        }
         let placement = match self.place(goal.policy, &wiring, &keys) {
             Err(_) if self.has_retired() => return self.wait_for_grace(),
-            placement => Arc::new(placement?),
+            placement => Arc::new(Placement { program_slots: parts.callees.slots(), ..placement? }),
         };
         let compiled = ready!(self.prepare_rules(goal.policy, placement, parts))?;
 
@@ -113,6 +120,7 @@ impl Dataplane {
                     wiring,
                     keys,
                     compiled,
+                    callees: take(&mut parts.callees),
                     sets: parts.sets.take(),
                     binding,
                     bank,
@@ -127,7 +135,8 @@ impl Dataplane {
                 self.order(parts, move |parts| {
                     let (rules, sets) = (&compiled.rules, compiled.sets.clone());
                     let tables = Tables::create(&kernel, rules, sets, &wiring.broadcasts)?;
-                    parts.binding = Some(Arc::new(Binding::load(&kernel, tables, rules)));
+                    parts.binding =
+                        Some(Arc::new(Binding::load(&kernel, tables, rules, &compiled.placement)?));
                     parts.rules = Some(compiled);
                     Ok(())
                 })
@@ -215,6 +224,7 @@ impl Dataplane {
         let (tables, interfaces) = (&binding.tables, &compiled.rules.interfaces);
         self.table(parts).is_some_and(|table| tables.sets.is_of(table))
             && tables.rules.suits(&compiled.rules)
+            && binding.counters.have_room_for(&compiled.placement)
             && tables.broadcasts.fit(&wiring.broadcasts)
             && interfaces.iter().all(|(name, it)| binding.stages(name, it.1).is_some())
     }
@@ -253,7 +263,7 @@ impl Dataplane {
             .claim(&ledger.device_slots, &keys.devices, |slot| ledger.retire_device(slot))
             .context("cannot set up the interfaces' counters")?;
         let rule_slots = (self.rule_slots)
-            .claim(&ledger.rule_slots, &keys.rules, |slot| ledger.rule_traffic.set(slot, &[]))
+            .claim(&ledger.rule_slots, &keys.rules, |slot| ledger.rule_traffic.clear(slot))
             .context("cannot set up the rules' counters")?;
         let devices = policy.devices();
         self.device_names

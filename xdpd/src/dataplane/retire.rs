@@ -7,8 +7,8 @@ use xdpd_policy::error::{Context, Result};
 
 use super::binding::Binding;
 use super::live::{Dataplane, Retired, Wait};
+use super::pins;
 use super::slots::SlotKeys;
-use super::{marks, pins};
 use crate::host::Host;
 
 impl Dataplane {
@@ -87,7 +87,7 @@ impl Dataplane {
             gone.try_for_each(|id| ledger.owners.remove(id))
         };
         tidy().context("a map update failed")?;
-        marks::remove_others(&self.pins.marks(), &live.wiring.marking, host)?;
+        self.marks.remove_others(&live.wiring.marking, host)?;
         let mut unused = pins::list(&self.pins.sockets())?;
         unused.retain(|pin| {
             pins::device_of(pin).is_none_or(|name| !live.policy.interfaces.contains_key(&name))

@@ -7,16 +7,17 @@ use xdpd_abi::tables::Selector;
 use xdpd_compile::{CompiledRules, copy_in};
 use xdpd_policy::error::{Context, Result, error};
 
-use super::ledger::sum;
+use super::counters::sum;
 use super::live::{Compiled, Dataplane, Goal, Live, Retired, has_bans};
 use super::prepare::Plan;
+use super::routes;
 use super::steering::SteeredPool;
 use super::switch::{Destination, Progress, Switch};
 
 impl Dataplane {
     /// Each packet sees the old policy whole or the new one. After a failure the old one is in force.
     pub fn swap(&mut self, goal: &Goal<'_>, plan: Plan) -> Result<()> {
-        let Plan { wiring, keys, compiled, sets, binding, bank } = plan;
+        let Plan { wiring, keys, compiled, callees, sets, binding, bank } = plan;
         let Compiled {
             placement, rules: CompiledRules { words, interfaces, mut class_rows }, ..
         } = compiled;
@@ -41,6 +42,7 @@ impl Dataplane {
         let add_targets = || {
             if is_rewired {
                 wiring.add_to(&ledger, slots).context("cannot add a redirect target")?;
+                routes::set(&ledger, &wiring, goal.host).context("cannot add a route's device")?;
                 ledger.steering.set_pools(pools);
             }
             Ok(())
@@ -59,6 +61,7 @@ impl Dataplane {
             kernel: &self.kernel,
             pins: &self.pins,
             links: &mut self.links,
+            marks: &mut self.marks,
             rules,
             destination: &destination,
             progress: Progress::default(),
@@ -76,7 +79,7 @@ impl Dataplane {
         };
         self.touched.extend(touched);
         if switched.is_err() {
-            retired.leases.push(bank);
+            retired.leases.extend(callees.into_leases().chain([bank]));
             retired.binding = Some(binding);
             retired.bulk.push(Box::new(sets));
             self.restore_targets();
@@ -91,7 +94,7 @@ impl Dataplane {
         self.device_slots.mark_in_use_too(&keys.devices);
         let mut sets = sets.map(|table| (table, None));
         if let Some(old) = self.live.take() {
-            retired.leases.push(old.bank);
+            retired.leases.extend(old.callees.into_leases().chain([old.bank]));
             retired.binding = Some(old.binding).filter(|old| !Arc::ptr_eq(old, &binding));
             match sets {
                 Some(_) => retired.bulk.push(Box::new(old.sets)),
@@ -104,6 +107,7 @@ impl Dataplane {
             policy: goal.policy.clone(),
             wiring,
             placement,
+            callees,
             sets,
             sets_cooling,
             binding,

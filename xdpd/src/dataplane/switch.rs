@@ -7,7 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use xdpd_abi::ledger::ProgramOwner;
 use xdpd_abi::tables::Selector;
-use xdpd_policy::error::{Context, Result, bail, error};
+use xdpd_policy::error::{Context, Result, bail, error, shell_word};
 use xdpd_policy::{DeviceName, Mode, Policy};
 
 use super::banks::RuleMap;
@@ -16,9 +16,10 @@ use super::dispatch::Entry;
 use super::lease::Lease;
 use super::links::{self, Link, Role};
 use super::live::Goal;
+use super::marks::Marks;
+use super::pins;
 use super::wiring::Wiring;
-use super::{marks, pins};
-use crate::host::Device;
+use crate::host::{Device, Fallback};
 
 /// Where an interface's packets are to go.
 pub struct Destination {
@@ -33,6 +34,7 @@ pub struct Switch<'a> {
     pub kernel: &'a Kernel,
     pub pins: &'a pins::PinDir,
     pub links: &'a mut BTreeMap<DeviceName, Link>,
+    pub marks: &'a mut Marks,
     pub rules: &'a RuleMap,
     /// `None` for a device that is no interface of the policy.
     pub destination: &'a dyn Fn(&DeviceName) -> Result<Option<Destination>>,
@@ -71,7 +73,7 @@ impl Switch<'_> {
             }
         }
         add_targets()?;
-        self.add_mark_programs(&stale)?;
+        self.add_mark_programs()?;
         let mut upgrades = BTreeMap::new();
         for (name, _) in kept.iter().filter(|(name, _)| self.links[name].entry.is_none()) {
             let (lease, generic) = (self.kernel.dispatch.lease_link()?, self.links[name].generic);
@@ -89,6 +91,11 @@ impl Switch<'_> {
         self.create_links(to_replace.iter(), &freed)?;
         for (name, destination) in kept {
             self.redirect(&name, upgrades.remove(&name), destination)?;
+            // The driver now refuses the program, which it has dropped already.
+            if self.remind_driver(&name).is_err() {
+                let freed = self.remove_all(std::slice::from_ref(&name))?;
+                self.create_links([&name].into_iter(), &freed)?;
+            }
         }
         // Detaching cannot be undone without a gap, so it comes last and fails nothing.
         let is_wanted = |name: &DeviceName| {
@@ -132,6 +139,25 @@ impl Switch<'_> {
         Ok(())
     }
 
+    /// Gives a driver that may have forgotten its program a copy. The kernel would not hand it the
+    /// same one again. If it still has the old one, each packet sees one or the other.
+    fn remind_driver(&mut self, name: &DeviceName) -> Result<()> {
+        let (Kernel { dispatch, loader, .. }, host) = (self.kernel, self.goal.host);
+        let Some((link, device)) = self.links.get_mut(name).zip(host.device(name)) else {
+            return Ok(());
+        };
+        let Some(old) = link.entry.as_ref().filter(|_| link.may_be_forgotten(host, device)) else {
+            return Ok(());
+        };
+        let entry = dispatch.load_entry(loader, &old.lease, false)?;
+        self.progress.touched.insert(device.index);
+        register(self.kernel, &entry, false, link.counter_slot)
+            .and_then(|()| link.replace(entry))
+            .context("cannot replace the program")?;
+        link.resets = host.resets(device);
+        Ok(())
+    }
+
     fn remove(&mut self, link: Link) -> Result<()> {
         self.progress.touched.extend(link.device_index().ok().filter(|&index| index != 0));
         self.progress.released.extend(link.entry.as_ref().map(|entry| entry.lease.clone()));
@@ -145,12 +171,10 @@ impl Switch<'_> {
         links.into_iter().try_for_each(|link| self.remove(link)).map(|()| ids)
     }
 
-    fn add_mark_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
+    fn add_mark_programs(&mut self) -> Result<()> {
         for device in self.wiring.marking.iter().filter_map(|&index| self.goal.host.by_index(index))
         {
-            let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
-            let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
-            match marks::add(&self.kernel.loader, &self.pins.marks(), device, is_new) {
+            match self.marks.add(&self.kernel.loader, device) {
                 Err(cause) if !self.goal.is_requested => self.progress.problems.push(cause.message),
                 added => added?,
             }
@@ -208,6 +232,13 @@ impl Switch<'_> {
     }
 
     fn attach(&mut self, name: &DeviceName, device: &Device, mode: Mode) -> Result<Link> {
+        let Goal { host, last_runs, .. } = *self.goal;
+        let mut fallback = last_runs.awaited(name, host, device);
+        if mode == Mode::Native
+            && let Some(obstacle) = fallback.take().and_then(|it| it.obstacle(host, device))
+        {
+            bail!(Refused, "a native program could keep {name} off the network: {obstacle}");
+        }
         let (kernel, to) = (self.kernel, (self.destination)(name)?);
         let counter_slot = to.as_ref().map(|to| to.counter_slot);
         if to.is_some() {
@@ -230,17 +261,19 @@ impl Switch<'_> {
                 entry,
             ))
         };
-        let (mut generic, mut fallback) = (mode == Mode::Generic, None);
+        let mut generic = mode == Mode::Generic || fallback.is_some();
         let mut link = create(generic)?;
         if let Err(cause) = &link
-            && mode == Mode::Auto
+            && (mode, generic) == (Mode::Auto, false)
             && links::is_up_to_the_driver(cause)
         {
-            (generic, fallback) = (true, Some(links::explain(device, false, cause).message));
+            let hidden = || Fallback::hidden(host.shape(device), host.hidden_cause(device, cause));
+            (generic, fallback) = (true, host.obstacles(device).is_empty().then(hidden));
             link = create(generic)?;
         }
-        let mut link = link.map_err(|cause| links::explain(device, generic, &cause))?;
+        let mut link = link.map_err(|cause| links::explain(host, device, generic, &cause))?;
         (link.role, link.counter_slot, link.fallback) = (role, counter_slot, fallback);
+        link.resets = host.resets(device);
         Ok(link)
     }
 
@@ -300,11 +333,12 @@ fn register(kernel: &Kernel, entry: &Entry, generic: bool, slot: Option<u32>) ->
 
 fn check_vacant(device: &Device, freed: &[u32]) -> Result<()> {
     let Some(id) = device.program.filter(|id| !freed.contains(id)) else { return Ok(()) };
-    let name = &device.name;
+    let (name, word) = (&device.name, shell_word(&device.name));
     let flavour = if device.program_is_generic { "xdpgeneric" } else { "xdp" };
     bail!(
         Refused,
         "{name} already has someone else's XDP program (id {id}); \
-         stop what loaded it, or run `ip link set dev {name} {flavour} off`"
+         stop what loaded it, or run `ip link set dev {word} {flavour} off`. \
+         The action program:NAME lets it run behind xdpd"
     )
 }

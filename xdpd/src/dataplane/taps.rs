@@ -115,7 +115,7 @@ impl Observer {
             dispatch.programs(),
         ];
         let mut object = loader.object(&dispatch.settings(), &maps, &[])?;
-        dispatch.point(OBSERVER_SLOT, &load_xdp(&mut object, "xdpd_observe")?).context(doing)?;
+        dispatch.point(OBSERVER_SLOT, load_xdp(&mut object, "xdpd_observe")?).context(doing)?;
         Ok(ring)
     }
 }

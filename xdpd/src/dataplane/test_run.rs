@@ -9,9 +9,10 @@ use xdpd_abi::settings::{ContextSettings, TestRunSettings, Uses};
 use xdpd_abi::tables::Selector;
 use xdpd_compile::{CompiledRules, Placement, copy_in};
 use xdpd_policy::error::{Context, Result, error};
-use xdpd_policy::{DeviceName, Policy, PoolBalance, Sets};
+use xdpd_policy::{DeviceName, Name, Policy, PoolBalance, Sets};
 
 use super::binding::{SetsHandle, Tables, build_sets};
+use super::callees;
 use super::lease::Lease;
 use super::live::Dataplane;
 use super::loader::{Program, load_xdp};
@@ -22,7 +23,7 @@ use crate::host::Host;
 use crate::sys::bpf::{self, Map, MapShape};
 
 /// The program writes to these, so a test run gets stand-ins.
-const COUNTERS: [&str; 4] = ["OUTCOMES", "RULE_TRAFFIC", "EVENTS", "TURNS"];
+const COUNTERS: [&str; 4] = ["EVENTS", "SHARED_EVENTS", "MARKS", "TURNS"];
 
 /// One interface of a policy, whose tables stay as they are while this lives.
 pub struct Subject {
@@ -70,7 +71,14 @@ impl Subject {
             pool.balance
                 .take_if(|it| *it == PoolBalance::Adaptive && !steering_slots.contains_key(name));
         }
+        // A test run calls nothing, so any slot will do for a program that is there.
+        let is_callable = |name: &&Name| {
+            !running.absent_programs.contains_key(*name)
+                && callees::is_pinned(&running.kernel, name)
+        };
+        let programs = policy.programs().into_iter().filter(is_callable);
         let placement = Placement {
+            program_slots: programs.map(|name| (name.clone(), 0)).collect(),
             device_slots: policy.devices().into_iter().cloned().zip(1..).collect(),
             steering_slots,
             rule_slots: (0..policy.rules.len() as u32).collect(),
@@ -106,7 +114,7 @@ impl TestRun {
         with_limits: bool,
     ) -> Result<Self> {
         let (kernel, tables, (offset, uses)) = (&running.kernel, &subject.tables, subject.record);
-        let mut settings = tables.settings(uses);
+        let mut settings = tables.settings(kernel, uses);
         let selector = tables.rules.selector(&subject.bank, offset).0 | Selector::BANS;
         settings.test_run = TestRunSettings { on: 1, selector, rx_queue: rx_queue.into() };
 

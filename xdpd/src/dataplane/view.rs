@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use xdpd_abi::ledger::Bulks;
 use xdpd_compile::Placement;
-use xdpd_policy::DeviceName;
+use xdpd_policy::{DeviceName, Name};
 
 use super::binding::Kernel;
 use super::ledger::Ledger;
 use super::links::{Link, Role};
 use super::taps::Observer;
 use super::tracepoints::Tracepoints;
+use crate::host::Fallback;
 
 pub struct View {
     pub ledger: Arc<Ledger>,
@@ -26,9 +28,19 @@ pub struct View {
     /// Whether this daemon found counters of another layout, and so started from zero.
     pub replaced_ledger: bool,
     pub problems: Vec<String>,
+    /// The other programs that cannot be called, with the cause.
+    pub absent_programs: BTreeMap<Name, String>,
+    /// Why `route` cannot see the IPsec policies, and so leaves everything to the kernel.
+    pub blind_routes: Option<String>,
     /// By CPU, its queue's counts when the policy was last replaced.
     pub queues_before: Arc<BTreeMap<u32, Bulks>>,
     pub(super) kernel: Arc<Kernel>,
+}
+
+impl View {
+    pub fn pin_of_program(&self, name: &Name) -> PathBuf {
+        self.kernel.pin_of_program(name)
+    }
 }
 
 #[derive(Clone)]
@@ -39,7 +51,7 @@ pub struct Attached {
     pub entry: Option<Arc<OwnedFd>>,
     /// Absent while the policy is the one that an earlier daemon loaded.
     pub programs: Option<ProgramFacts>,
-    pub fallback: Option<String>,
+    pub fallback: Option<Fallback>,
 }
 
 #[derive(Clone, Copy)]

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use xdpd_abi::ledger::{DeviceRole, device_pair};
 
 use super::ledger::{Ledger, RedirectTarget};
+use super::routes;
 use crate::host::Host;
 use crate::host::topology::{Topology, best_cpus};
 use crate::sys::bpf::Map;
@@ -51,14 +52,18 @@ impl Wiring {
             for action in usage.actions {
                 match action {
                     Action::Route => {
-                        let router = device.map(|it| Router { index: it.index, mac: it.mac });
+                        let router = device.map(|device| routes::router(host, device));
                         wiring.routers.extend(router.map(|router| (name.clone(), router)));
                     }
                     Action::Cpu(pool) => {
                         feeding.entry(pool).or_default().extend(ports().map(|port| &port.topology))
                     }
-                    Action::Pass | Action::Drop | Action::Tx | Action::Forward(_) | Action::Xsk => {
-                    }
+                    Action::Pass
+                    | Action::Drop
+                    | Action::Tx
+                    | Action::Forward(_)
+                    | Action::Xsk
+                    | Action::Program(_) => {}
                 }
                 wiring.pairs.extend(
                     policy.egresses(action).into_iter().map(|to| (name.clone(), to.clone())),
@@ -150,8 +155,7 @@ impl Wiring {
         }
         self.egress
             .iter()
-            .try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))?;
-        self.routes.iter().try_for_each(|&index| add_device(&ledger.routes, index, index))
+            .try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))
     }
 
     /// Takes away what only another wiring needed. `attached` leaves out the interfaces on which
@@ -176,9 +180,6 @@ impl Wiring {
         {
             ledger.cpus.remove(cpu)?;
         }
-        let mut unrouted =
-            ledger.routes.keys()?.into_iter().filter(|index| !self.routes.contains(index));
-        unrouted.try_for_each(|index| ledger.routes.remove(index))?;
         let egress: BTreeSet<u32> = self.egress.keys().map(|name| slots[name]).collect();
         let mut unused = (0..ledger.devices.shape.entries).filter(|slot| !egress.contains(slot));
         unused.try_for_each(|slot| ledger.devices.remove(slot))

@@ -4,16 +4,16 @@ use itertools::Itertools;
 use xdpd_abi::fields::Field;
 
 use super::findings::Severity::{Problem, Warning};
-use super::findings::{Fault, Findings, shell_word};
-use crate::engine::Snapshot;
+use super::findings::{Fault, Findings};
+use crate::engine::{Snapshot, reattach};
 use crate::host::Device;
-use crate::sys::ethtool;
-use xdpd_policy::{Action, DeviceName};
-
-/// Drivers without multi-buffer support refuse XDP from about here.
-const SINGLE_BUFFER_MTU: u32 = 3046;
+use crate::host::obstacles::{Obstacle, mtu_obstacle};
+use crate::sys::ethtool::Features;
+use xdpd_policy::error::shell_word;
+use xdpd_policy::{Action, DeviceName, Mode};
 
 pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName]) {
+    let mut hazards = now.hazards().into_group_map();
     for name in interfaces {
         let word = shell_word(name);
         let fault = match now.view.unattached.get(name) {
@@ -35,6 +35,7 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
                 generic_mode(now, name),
             );
         }
+        driver(findings, now, name, device, hazards.remove(name).unwrap_or_default());
         findings.check("mtu", name, format!("MTU {}", device.mtu), mtu(now, name, device));
         findings.check(
             "vlan-offload",
@@ -57,6 +58,30 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
     }
 }
 
+fn driver(
+    findings: &mut Findings,
+    now: &Snapshot,
+    name: &DeviceName,
+    device: &Device,
+    hazards: Vec<Obstacle>,
+) {
+    let fine = match device.known_driver() {
+        Some(driver) => format!("the policy stays within the limits of {}", driver.name),
+        None => format!("nothing is known of {}", device.driver),
+    };
+    let faults =
+        hazards.into_iter().map(|it| Some((Problem, it.cause, it.cure.unwrap_or_default())));
+    let is_native = device.program.is_some() && !device.program_is_generic;
+    let forgetful = (is_native && now.host.resets(device).is_some()).then(|| {
+        let message = "its driver forgets a native program at each reset, and it is unfiltered until xdpd notices";
+        Some((Warning, message.into(), reattach(&now.policy, name, Mode::Generic)))
+    });
+    faults
+        .chain(forgetful)
+        .pad_using(1, |_| None)
+        .for_each(|fault| findings.check("driver", name, &fine, fault));
+}
+
 fn egresses<'a>(now: &'a Snapshot, interface: &DeviceName) -> Vec<&'a DeviceName> {
     let devices =
         now.policy.actions_on(interface).into_iter().flat_map(|action| now.policy.egresses(action));
@@ -64,21 +89,15 @@ fn egresses<'a>(now: &'a Snapshot, interface: &DeviceName) -> Vec<&'a DeviceName
 }
 
 fn generic_mode(now: &Snapshot, name: &DeviceName) -> Option<Fault> {
-    let link = now.view.attached.get(name).filter(|link| link.generic)?;
-    let why = link.fallback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
-    let word = shell_word(name);
-    let is_jumbo = now.host.device(name).is_some_and(|it| it.mtu > SINGLE_BUFFER_MTU);
-    let first = if is_jumbo && link.fallback.is_some() {
-        format!("ip link set {word} mtu 1500 && ")
-    } else {
-        String::new()
-    };
+    now.view.attached.get(name).filter(|link| link.generic)?;
+    let obstacles = now.obstacles(name);
+    let why = obstacles.iter().map(|it| &it.cause).join("; ");
+    let why =
+        if why.is_empty() { "nothing is known to keep it from native mode now" } else { &why };
     // `auto` falls back again, where `native` would leave the interface unguarded.
-    let default = now.policy.interfaces.get(name)?.actions()[0].1;
-    let fix = format!(
-        "{first}xdpctl detach {word} && xdpctl attach {word} --mode auto --default {default}"
-    );
-    Some((Warning, format!("it is in generic mode, which is several times slower{why}"), fix))
+    let again = reattach(&now.policy, name, Mode::Auto);
+    let fix = obstacles.iter().filter_map(|it| it.cure.as_ref()).chain([&again]).join(" && ");
+    Some((Warning, format!("it is in generic mode, which is several times slower: {why}"), fix))
 }
 
 fn mtu(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
@@ -98,11 +117,11 @@ fn mtu(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
             format!("ip link set {} mtu {}", shell_word(&egress.name), device.mtu),
         ));
     }
+    // In native mode, that is one of the driver's hazards.
     let is_native = now.view.attached.get(name).is_some_and(|link| !link.generic);
-    (device.mtu > SINGLE_BUFFER_MTU && !is_native).then(|| {
-        let message = format!("MTU {} keeps some drivers from native mode", device.mtu);
-        (Warning, message, format!("ip link set {} mtu 1500", shell_word(name)))
-    })
+    let mut ports = now.host.with_members(device).filter(|_| !is_native);
+    let Obstacle { cause, cure } = ports.find_map(|port| mtu_obstacle(port, device))?;
+    Some((Warning, cause, cure?))
 }
 
 fn vlan_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
@@ -114,7 +133,6 @@ fn vlan_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fa
         }
         None => return None,
     };
-    let is_on = |device: &Device, feature| ethtool::feature(&device.name, feature).unwrap_or(false);
     if let Some(port) = now.host.with_members(device).find(|port| is_on(port, "rx-vlan-hw-parse")) {
         let fix = format!("ethtool -K {} rxvlan off", shell_word(&port.name));
         return Some((Problem, format!("{} strips VLAN tags, which {harm}", port.name), fix));
@@ -129,6 +147,10 @@ fn vlan_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fa
     ))
 }
 
+fn is_on(device: &Device, feature: &str) -> bool {
+    Features::of(&device.name).is_ok_and(|features| features.is_active(feature))
+}
+
 fn veth_peer<'a>(now: &'a Snapshot, device: &Device) -> Option<&'a Device> {
     device.peer.filter(|_| device.driver == "veth").and_then(|index| now.host.by_index(index))
 }
@@ -136,8 +158,7 @@ fn veth_peer<'a>(now: &'a Snapshot, device: &Device) -> Option<&'a Device> {
 /// It is the sender's setting that matters. Where that cannot be seen, this end's is a hint.
 fn checksum_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
     now.policy.actions_on(name).into_iter().find(|action| action.diverts())?;
-    let offloads =
-        |device: &Device| ethtool::feature(&device.name, "tx-checksum-ip-generic").unwrap_or(false);
+    let offloads = |device: &Device| is_on(device, "tx-checksum-ip-generic");
     let harm = "leaves TCP and UDP checksums unfinished, which a redirect makes permanent";
     match veth_peer(now, device) {
         Some(peer) => offloads(peer).then(|| {
@@ -190,16 +211,8 @@ fn egress(now: &Snapshot, name: &DeviceName, mute: &[u32]) -> Option<Fault> {
         (None, "veth") => "ip netns exec NAMESPACE ethtool -K PEER gro on".into(),
         _ => {
             let senders =
-                now.policy.interfaces.iter().filter(|(it, _)| egresses(now, it).contains(&name));
-            senders
-                .map(|(it, settings)| {
-                    format!(
-                        "xdpctl detach {0} && xdpctl attach {0} --mode generic --default {1}",
-                        shell_word(it),
-                        settings.actions()[0].1
-                    )
-                })
-                .join("; ")
+                now.policy.interfaces.keys().filter(|it| egresses(now, it).contains(&name));
+            senders.map(|it| reattach(&now.policy, it, Mode::Generic)).join("; ")
         }
     };
     mute.contains(&device.index).then(|| (Problem, "it cannot take XDP frames".into(), fix))

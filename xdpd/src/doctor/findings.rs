@@ -33,9 +33,3 @@ impl Findings {
         });
     }
 }
-
-/// An interface's name may hold nearly anything, and a fix gets pasted into a shell.
-pub fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}

@@ -3,31 +3,50 @@
 use std::fs;
 use std::path::Path;
 
+use aya::programs::ProgramType;
+use aya::sys::{BpfHelper, is_helper_supported};
 use itertools::Itertools;
 
+use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
-use super::findings::{Findings, shell_word};
 use crate::engine::Snapshot;
 use crate::host::capabilities;
+use xdpd_policy::error::shell_word;
 
-const NEW_KERNEL: &str = "apt-get install linux-image-$(dpkg --print-architecture) && reboot";
+/// By a word of `ID` or `ID_LIKE` in os-release.
+const NEW_KERNELS: [(&str, &str); 5] = [
+    ("ubuntu", "apt-get install linux-generic"),
+    ("debian", "apt-get install linux-image-$(dpkg --print-architecture)"),
+    ("fedora", "dnf upgrade kernel"),
+    ("suse", "zypper update kernel-default"),
+    ("arch", "pacman -Syu linux"),
+];
+
+fn new_kernel(os_release: &str) -> String {
+    let ids =
+        os_release.lines().filter_map(|it| it.strip_prefix("ID=").or(it.strip_prefix("ID_LIKE=")));
+    let words = ids.flat_map(|it| it.split([' ', '"'])).collect_vec();
+    let known = NEW_KERNELS.iter().find(|(id, _)| words.contains(id));
+    format!("{} && reboot", known.map_or("INSTALL_A_NEWER_KERNEL", |it| it.1))
+}
 
 pub fn check(findings: &mut Findings, now: &Snapshot) {
     let read =
         |path| fs::read_to_string(path).map(|text| text.trim().to_owned()).unwrap_or_default();
-    let release = read("/proc/sys/kernel/osrelease");
-    let version =
-        release.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse::<u32>().ok());
-    let is_old = version.take(2).lt([6, 1]);
-    let fault =
-        is_old.then(|| (Problem, format!("Linux {release} is older than 6.1"), NEW_KERNEL.into()));
-    findings.check("kernel", "", format!("Linux {release}"), fault);
+    let (release, new_kernel) =
+        (read("/proc/sys/kernel/osrelease"), new_kernel(&read("/etc/os-release")));
+    // Not by its number: distributions bring this to older kernels. It is the latest that xdpd needs.
+    let has_multi_buffer =
+        is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_xdp_load_bytes);
+    let fault = matches!(has_multi_buffer, Ok(false))
+        .then(|| (Problem, format!("Linux {release} has no multi-buffer XDP"), new_kernel.clone()));
+    findings.check("kernel", "", format!("Linux {release} has multi-buffer XDP"), fault);
 
     let fault = (!Path::new("/sys/kernel/btf/vmlinux").exists()).then(|| {
         (
             Problem,
             "the kernel has no BTF, so losses after a redirect go uncounted".into(),
-            NEW_KERNEL.into(),
+            new_kernel.clone(),
         )
     });
     findings.check("btf", "", "the kernel describes its types", fault);
@@ -35,7 +54,7 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
     let missing =
         now.view.tracepoints.iter().filter(|(_, why)| why.is_some()).map(|it| it.0).join(", ");
     let fault = (!missing.is_empty())
-        .then(|| (Warning, format!("not counted: {missing}"), NEW_KERNEL.into()));
+        .then(|| (Warning, format!("not counted: {missing}"), new_kernel.clone()));
     findings.check("tracepoints", "", "all are counted", fault);
 
     // The setting is there only in the first network namespace; the programs tell in any.
@@ -71,4 +90,20 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
         "the file is in force",
         now.reload_error.clone().map(|why| (Problem, why, fix)),
     );
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_new_kernel_comes_from_the_distributions_own_tool() {
+        for (os_release, tool) in [
+            ("ID=debian", "apt-get install linux-image-"),
+            ("ID=ubuntu\nID_LIKE=debian", "apt-get install linux-generic"),
+            ("ID=\"rocky\"\nID_LIKE=\"rhel centos fedora\"", "dnf "),
+            ("ID=\"opensuse-leap\"\nID_LIKE=\"suse opensuse\"", "zypper "),
+            ("NAME=debian\nID=alpine", "INSTALL_"),
+        ] {
+            assert!(super::new_kernel(os_release).starts_with(tool), "{os_release}");
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Looks for what loses packets or time. Each finding comes with the command that fixes it.
 
+mod actions;
 mod devices;
 mod findings;
 mod kernel;
@@ -30,6 +31,7 @@ pub fn examine(
         let mut findings = Findings::default();
         kernel::check(&mut findings, &now);
         devices::check(&mut findings, &now, &interfaces);
+        actions::check(&mut findings, &now, &interfaces)?;
         pools::check(&mut findings, &now, &interfaces)?;
         Ok((findings, now, interfaces))
     })?;

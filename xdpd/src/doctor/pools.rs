@@ -6,13 +6,13 @@ use itertools::Itertools;
 use xdpd_abi::ledger::Bulks;
 
 use super::findings::Severity::{Problem, Warning};
-use super::findings::{Fault, Findings, shell_word};
+use super::findings::{Fault, Findings};
 use crate::dataplane::sum;
 use crate::engine::Snapshot;
 use crate::host::Device;
 use crate::host::topology::{Topology, best_cpus};
 use crate::sys::ethtool;
-use xdpd_policy::error::{Context, Result};
+use xdpd_policy::error::{Context, Result, shell_word};
 use xdpd_policy::{Action, Cpus, DeviceName, Name, Pool};
 
 /// With fewer packets, an average says little and costs nothing.

@@ -7,13 +7,13 @@ use std::net::{IpAddr, SocketAddr};
 use itertools::Itertools;
 use xdpd_proto::v1::{Fate, PacketFields};
 
+use super::findings::Findings;
 use super::findings::Severity::Problem;
-use super::findings::{Findings, shell_word};
 use crate::dataplane::TestRun;
 use crate::engine::{Handle, Snapshot};
 use crate::insight::explain::Judge;
 use crate::insight::frames;
-use xdpd_policy::error::Result;
+use xdpd_policy::error::{Result, shell_word};
 use xdpd_policy::{DeviceName, Name};
 
 const ESTABLISHED: &str = "01";

@@ -12,7 +12,7 @@ use super::recent_edits::RecentEdits;
 use super::request::Receipt;
 use super::snapshot::Snapshot;
 use crate::dataplane::{Dataplane, Subject, View};
-use crate::host::{Host, News, Prober};
+use crate::host::{Host, LastRun, LastRuns, News, Prober};
 use crate::state::State;
 use crate::store::Store;
 
@@ -41,6 +41,8 @@ pub struct Engine {
     /// Whether the work in hand may swap. Edits that come between its attempts may not.
     pub(super) has_turn: bool,
     pub(super) nics: Nics,
+    pub(super) last_runs: LastRuns,
+    pub(super) saved_last_runs: BTreeMap<DeviceName, LastRun>,
     pub(super) recent_edits: RecentEdits,
     pub(super) snapshots: watch::Sender<Arc<Snapshot>>,
     pub(super) reload_error: Option<String>,

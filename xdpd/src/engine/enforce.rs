@@ -11,7 +11,7 @@ use xdpd_policy::{DeviceName, Policy};
 
 use super::core::Engine;
 use crate::dataplane::{Dataplane, Goal, Wait};
-use crate::host::nic;
+use crate::host::nic::Wanted;
 use crate::state::State;
 
 /// How packets may see a change.
@@ -69,13 +69,17 @@ impl Engine {
             return Poll::Pending;
         }
         self.look_at_news()?;
-        let (host, none) = (self.host.clone(), BTreeSet::new());
-        let policy = host.with_aliases(policy);
+        let (policy, none) = (self.host.with_aliases(policy), BTreeSet::new());
         let (required, is_requested) =
             if let Way::Requested(it) = way { (it, true) } else { (&none, false) };
         ready!(self.set_nics(&policy, is_requested, saving))?;
+        self.restore_channels(&policy);
+        // What a driver refuses is explained by its settings as they are now.
+        self.look_at_news()?;
+        let (host, last_runs) = (&self.host.clone(), &self.last_runs.clone());
         let (sets, renews_sets) = (&state.layers.sets, matches!(way, Way::Renewal));
-        let goal = Goal { policy: &policy, sets, host: &host, required, is_requested, renews_sets };
+        let goal =
+            Goal { policy: &policy, sets, host, last_runs, required, is_requested, renews_sets };
         let plan = ready!(self.dataplane.prepare(&goal))?;
         let (is_in_force, outcome) = self.save_after(&state, saving, |it| it.swap(&goal, plan));
         if !is_in_force {
@@ -122,6 +126,7 @@ impl Engine {
         let way = if matches!(way, Way::EntryByEntry) { way } else { &Way::Upkeep };
         let Err(cause) = outcome else {
             if matches!(way, Way::Upkeep) {
+                self.note_last_runs();
                 self.dataplane.discard((old, old_policy));
             }
             return Ok(());
@@ -169,6 +174,7 @@ impl Engine {
         }
         // A failure shows at the next look, which has to succeed before any swap.
         let _ = self.look_at_news();
+        self.dataplane.follow_routes(&self.host);
     }
 
     /// Fails only if someone asked, and a setting fails that did not before.
@@ -178,7 +184,7 @@ impl Engine {
         is_requested: bool,
         saving: Saving,
     ) -> Poll<Result<()>> {
-        let (wanted, needs_disk) = (nic::wanted(policy, &self.host), saving == Saving::Required);
+        let (wanted, needs_disk) = (Wanted::of(policy, &self.host), saving == Saving::Required);
         let error =
             self.nics.set(&wanted, &self.host, &mut self.prober, &mut self.store, needs_disk);
         error.map(|error| error.filter(|_| is_requested).map_or(Ok(()), Err))
@@ -188,7 +194,7 @@ impl Engine {
     pub(super) fn settle(&mut self) -> Poll<()> {
         self.dataplane.abandon();
         let (wanted, problems) =
-            (nic::wanted(&self.policy, &self.host), self.nics.problems().count());
+            (Wanted::of(&self.policy, &self.host), self.nics.problems().count());
         let restored =
             self.nics.restore_others(&wanted, &self.host, &mut self.prober, &mut self.store);
         if self.nics.problems().count() != problems {
@@ -207,6 +213,7 @@ impl Engine {
             self.has_garbage |= self.is_saved && self.disk_problem.is_some();
         }
         let outcome = outcome.and_then(|()| self.nics.catch_up_on_disk(&mut self.store));
+        let outcome = outcome.and_then(|()| self.save_last_runs());
         let problem = match outcome {
             Ok(()) => self.store.check_spare_room().err().map(|cause| cause.message),
             Err(cause) => Some(format!(

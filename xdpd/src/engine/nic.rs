@@ -10,18 +10,17 @@ use std::time::{Duration, Instant};
 
 use xdpd_policy::error::{Error, Result};
 
-use crate::host::nic::{Setting, Values};
+use crate::host::nic::{Batch, Setting, Values, Wanted};
 use crate::host::{self, Device, Host, Prober};
 use crate::store::Store;
 
 const SLICE: Duration = Duration::from_millis(3);
 
-/// What came of asking for a value.
+/// What came of asking for some values.
 struct Attempt {
-    value: u64,
     is_current: bool,
-    /// Why it could not be had.
-    problem: Option<String>,
+    /// Why they could not be had.
+    problems: Vec<String>,
     /// The failure, unless it is the same as the time before.
     new_error: Option<Error>,
 }
@@ -31,7 +30,7 @@ pub struct Nics {
     originals: Values,
     /// Those in the store.
     saved: Values,
-    attempts: BTreeMap<(u32, Setting), Attempt>,
+    attempts: BTreeMap<Batch, Attempt>,
     /// The host on which those were made.
     host: Arc<Host>,
 }
@@ -46,7 +45,7 @@ impl Nics {
 
     /// Settings that could not be made, with the cause.
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.attempts.values().filter_map(|attempt| attempt.problem.clone())
+        self.attempts.values().flat_map(|attempt| attempt.problems.clone())
     }
 
     /// Has every setting read again, in case someone else has changed it.
@@ -66,7 +65,7 @@ impl Nics {
     /// report. Unless it `needs_disk`, a setting is made even if its original cannot be stored yet.
     pub fn set(
         &mut self,
-        wanted: &Values,
+        wanted: &Wanted,
         host: &Arc<Host>,
         prober: &mut Prober,
         store: &mut Store,
@@ -74,86 +73,109 @@ impl Nics {
     ) -> Poll<Option<Error>> {
         let (before, start) = (std::mem::replace(&mut self.host, host.clone()), Instant::now());
         if !Arc::ptr_eq(&before, host) {
-            for (&(index, _), attempt) in &mut self.attempts {
-                attempt.is_current &= before.by_index(index) == host.by_index(index);
+            for (batch, attempt) in &mut self.attempts {
+                attempt.is_current &= before.by_index(batch.device) == host.by_index(batch.device);
             }
         }
-        for (&key, &value) in wanted {
-            let known = self.attempts.get(&key).filter(|attempt| attempt.value == value);
+        for (&key, &value) in wanted.at_risk.iter().filter(|(_, value)| **value != 0) {
+            self.originals.entry(key).or_insert(value);
+        }
+        let batches = Batch::all_of(wanted.values.clone());
+        for batch in &batches {
+            let known = self.attempts.get(batch);
             let Some(device) =
-                host.by_index(key.0).filter(|_| !known.is_some_and(|it| it.is_current))
+                host.by_index(batch.device).filter(|_| !known.is_some_and(|it| it.is_current))
             else {
                 continue;
             };
             if start.elapsed() > SLICE {
                 return Poll::Pending;
             }
-            let (known, setting) = (known.and_then(|attempt| attempt.problem.clone()), key.1);
-            let outcome = self.set_one(device, setting, value, prober, store, needs_disk);
-            let problem = match &outcome {
-                Ok(true) => None,
-                Ok(false) => Some(format!(
-                    "{} does not let {setting} be switched off, so it hides or loses VLAN tags",
-                    device.name
-                )),
-                Err(cause) => Some(cause.message.clone()),
+            let known = known.map(|attempt| attempt.problems.clone());
+            let outcome = self.set_one(device, batch, prober, store, needs_disk);
+            let refusal = |setting: &Setting| {
+                let (name, harm) = (&device.name, setting.harm());
+                format!("{name} does not let {setting} be switched off, so {harm}")
             };
-            let new_error = outcome.err().filter(|_| problem != known);
-            self.attempts.insert(key, Attempt { value, is_current: true, problem, new_error });
+            let problems = match &outcome {
+                Ok(refused) => refused.iter().map(refusal).collect(),
+                Err(cause) => vec![cause.message.clone()],
+            };
+            let new_error = outcome.err().filter(|_| Some(&problems) != known.as_ref());
+            self.attempts.insert(batch.clone(), Attempt { is_current: true, problems, new_error });
         }
-        self.attempts.retain(|key, attempt| attempt.problem.is_none() || wanted.contains_key(key));
+        self.keep_attempts_at(&batches);
         let errors = self.attempts.values_mut().filter_map(|attempt| attempt.new_error.take());
         Poll::Ready(errors.reduce(|first, _| first))
+    }
+
+    /// `batches` are in order.
+    fn keep_attempts_at(&mut self, batches: &[Batch]) {
+        self.attempts.retain(|batch, _| batches.binary_search(batch).is_ok());
     }
 
     fn set_one(
         &mut self,
         device: &Device,
-        setting: Setting,
-        value: u64,
+        batch: &Batch,
         prober: &mut Prober,
         store: &mut Store,
         needs_disk: bool,
-    ) -> Result<bool> {
-        let present = setting.read(prober, device)?;
-        if present == value {
-            return Ok(true);
+    ) -> Result<Vec<Setting>> {
+        let differences = ask(prober, batch, device, Batch::differences)?;
+        if differences.is_empty() {
+            return Ok(Vec::new());
         }
-        self.originals.entry((device.index, setting)).or_insert(present);
+        for (setting, present) in differences {
+            self.originals.entry((device.index, setting)).or_insert(present);
+        }
         match self.catch_up_on_disk(store) {
             Err(cause) if needs_disk => Err(cause),
-            _ => setting.write(prober, device, value),
+            _ => ask(prober, batch, device, Batch::write),
         }
     }
 
     /// Puts back every setting that is not in `wanted`, and forgets those of devices that are gone.
     pub fn restore_others(
         &mut self,
-        wanted: &Values,
+        wanted: &Wanted,
         host: &Host,
         prober: &mut Prober,
         store: &mut Store,
     ) -> Poll<Result<()>> {
-        self.attempts.retain(|key, attempt| wanted.get(key) == Some(&attempt.value));
-        let (start, mut outcome, mut is_cut_short) = (Instant::now(), Ok(()), false);
-        self.originals.retain(|&(index, setting), &mut original| {
-            let Some(device) = host.by_index(index) else { return false };
-            if wanted.contains_key(&(index, setting)) {
-                return true;
-            }
+        self.keep_attempts_at(&Batch::all_of(wanted.values.clone()));
+        self.originals.retain(|(index, _), _| host.by_index(*index).is_some());
+        let (start, mut outcome) = (Instant::now(), Ok(()));
+        let unwanted = self.originals.clone().into_iter().filter(|(key, _)| !wanted.concerns(key));
+        for batch in Batch::all_of(unwanted) {
+            let Some(device) = host.by_index(batch.device) else { continue };
             // After a failure it goes on to the end, or the next slice would start with that again.
-            is_cut_short |= outcome.is_ok() && start.elapsed() > SLICE;
-            is_cut_short
-                || !setting.read(prober, device).is_ok_and(|now| now == original)
-                    && setting
-                        .write(prober, device, original)
-                        .map_err(|why| outcome = Err(why))
-                        .is_err()
-        });
-        if is_cut_short {
-            Poll::Pending
-        } else {
-            Poll::Ready(outcome.and(self.catch_up_on_disk(store)))
+            if outcome.is_ok() && start.elapsed() > SLICE {
+                return Poll::Pending;
+            }
+            let restored =
+                ask(prober, &batch, device, |batch, device| match batch.differences(device) {
+                    Ok(differences) if differences.is_empty() => Ok(()),
+                    _ => batch.write(device).map(drop),
+                });
+            match restored {
+                Ok(()) => batch
+                    .values
+                    .iter()
+                    .for_each(|it| _ = self.originals.remove(&(device.index, it.0))),
+                Err(cause) => outcome = Err(cause),
+            }
         }
+        Poll::Ready(outcome.and(self.catch_up_on_disk(store)))
     }
+}
+
+fn ask<T: Send + 'static>(
+    prober: &mut Prober,
+    batch: &Batch,
+    device: &Device,
+    work: fn(&Batch, &Device) -> Result<T>,
+) -> Result<T> {
+    let (batch, device) = (batch.clone(), device.clone());
+    prober.ask(move || work(&batch, &device))
 }

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use xdpd_policy::{DeviceName, Policy};
+use xdpd_policy::{DeviceName, Mode, Policy, Usage};
 
+use super::hazards;
 use super::recent_edits::RecentEdits;
-use crate::dataplane::{View, sum};
+use crate::dataplane::View;
+use crate::host::obstacles::Obstacle;
 use crate::host::{Device, Host};
 use crate::state::State;
 
@@ -29,10 +31,55 @@ impl Snapshot {
         self.host.name_among(name, self.policy.interfaces.keys())
     }
 
-    /// What keeps a redirect or a mark of the policy from working.
+    /// What keeps an interface from native mode.
+    pub fn obstacles(&self, name: &DeviceName) -> Vec<Obstacle> {
+        let fallback = self.view.attached.get(name).and_then(|link| link.fallback.as_ref());
+        self.host.device(name).map(|it| self.host.why_not_native(it, fallback)).unwrap_or_default()
+    }
+
+    /// Describes an interface that is in generic mode for want of native mode.
+    pub fn fallback(&self, name: &DeviceName) -> Option<String> {
+        let is_auto = self.policy.interfaces.get(name)?.mode() == Mode::Auto;
+        self.view.attached.get(name).filter(|link| link.generic && is_auto)?;
+        let (obstacles, again) =
+            (self.obstacles(name), hazards::reattach(&self.policy, name, Mode::Auto));
+        let mut ports = self.host.with_members(self.host.device(name)?);
+        Some(match obstacles.is_empty() {
+            false => format!("in generic mode, which is slower: {}", Obstacle::list(&obstacles)),
+            true if ports.all(|port| port.known_driver().is_some()) => {
+                format!("in generic mode, but native mode has become possible; run `{again}`")
+            }
+            true => format!("in generic mode; to try native mode, run `{again}`"),
+        })
+    }
+
+    fn native_usage(&self) -> impl Iterator<Item = (&DeviceName, Usage<'_>)> {
+        let is_native = |name| self.view.attached.get(name).is_some_and(|link| !link.generic);
+        self.policy.usage().into_iter().filter(move |(name, _)| is_native(*name))
+    }
+
+    /// What the drivers do to the policy, with the interface concerned.
+    pub fn hazards(&self) -> impl Iterator<Item = (&DeviceName, Obstacle)> {
+        self.native_usage().flat_map(|(name, usage)| {
+            hazards::of(&self.policy, &self.host, name, &usage)
+                .into_iter()
+                .map(move |it| (name, it))
+        })
+    }
+
+    /// What keeps an action or a mark of the policy from working.
     pub fn redirect_problems(&self) -> Vec<String> {
         let Self { policy, view, .. } = self;
         let mut problems = view.problems.clone();
+        let absent = view.absent_programs.iter();
+        problems
+            .extend(absent.map(|(name, why)| format!("program {name}: {why}. Its packets pass")));
+        problems.extend(view.blind_routes.iter().map(|why| {
+            format!(
+                "route leaves every packet to the kernel, since it cannot see IPsec policies: {why}"
+            )
+        }));
+        problems.extend(self.hazards().map(|(_, hazard)| hazard.to_string()));
         problems.extend(self.mute_egresses().map(|device| {
             let advice = match &*device.driver {
                 "veth" => "turn GRO on at its far end, or attach an XDP program there",
@@ -43,10 +90,10 @@ impl Snapshot {
         let marking = policy.usage().into_iter().filter(|(_, usage)| usage.marks);
         for (name, link) in marking.filter_map(|(name, _)| view.attached.get_key_value(name)) {
             let slot = view.placement.device_slots.get(name);
-            let events = slot.and_then(|&slot| view.ledger.events.get_all(slot).ok());
+            let events = slot.and_then(|&slot| view.ledger.events.total(slot).ok());
             if let (true, Err(cause)) = (link.generic, policy.check_marks_in_generic_mode(name)) {
                 problems.push(cause.message);
-            } else if let failures @ 1.. = sum(events.unwrap_or_default()).mark_failures {
+            } else if let failures @ 1.. = events.unwrap_or_default().mark_failures {
                 problems.push(format!(
                     "{failures} packets on {name} lost their mark: its driver has no XDP metadata"
                 ));
@@ -55,14 +102,13 @@ impl Snapshot {
         problems
     }
 
-    /// The running devices that a native interface sends to, and that the kernel says would refuse.
+    /// The running devices that a native interface forwards to, and that are known to refuse.
     pub fn mute_egresses(&self) -> impl Iterator<Item = &Device> {
-        let Self { policy, view, host, .. } = self;
-        let is_native = |name| view.attached.get(name).is_some_and(|link| !link.generic);
-        let native = policy.usage().into_iter().filter(|(name, _)| is_native(*name));
-        let targets =
-            native.flat_map(|(_, it)| it.actions).unique().flat_map(|it| policy.egresses(it));
-        let devices = targets.sorted().dedup().filter_map(|name| host.device(name));
-        devices.filter(|device| device.is_running && device.can_transmit == Some(false))
+        let Self { policy, host, .. } = self;
+        let devices =
+            self.native_usage().flat_map(|(_, it)| hazards::forward_devices(policy, host, &it));
+        devices
+            .unique_by(|it| it.index)
+            .filter(|it| it.is_running && host.transmits(it) == Some(false))
     }
 }

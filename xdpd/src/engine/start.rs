@@ -16,7 +16,7 @@ use super::snapshot::Snapshot;
 use super::{presence, review};
 use crate::config::{self, Source};
 use crate::dataplane::{self, Dataplane, PinDir};
-use crate::host::{Host, News, Prober};
+use crate::host::{self, Host, LastRuns, News, Prober};
 use crate::state::State;
 use crate::store::Store;
 use xdpd_policy::error::{Context, Result, bail, one_line};
@@ -45,7 +45,8 @@ impl Engine {
             return Err(cause.clone());
         }
 
-        let dataplane = Dataplane::open(pins, &host, store.secret)?;
+        let last_runs = LastRuns { epoch: host::epoch()?, all: store.last_runs()? };
+        let dataplane = Dataplane::open(pins, &host, &last_runs, store.secret)?;
         let (state, policy) = (State::default(), Arc::<Policy>::default());
         let view = Arc::new(dataplane.view());
         let first = Snapshot {
@@ -59,6 +60,8 @@ impl Engine {
         };
         let mut engine = Self {
             nics: Nics::read(&store)?,
+            saved_last_runs: last_runs.all.clone(),
+            last_runs,
             snapshots: watch::Sender::new(Arc::new(first)),
             reload_error: None,
             waiting_config: None,

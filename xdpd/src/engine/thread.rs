@@ -191,6 +191,9 @@ impl Worker {
             self.engine.news.add(None);
             self.add_chore(Chore::FollowHost, move |engine| engine.follow_host(retry));
         }
+        if self.engine.dataplane.have_callees_changed() {
+            self.shared.has_news.store(true, Ordering::SeqCst);
+        }
         self.engine.follow_clock();
         if self.engine.recent_edits.forget_old(Arc::strong_count(&self.shared.loads) > 1) {
             self.engine.publish();

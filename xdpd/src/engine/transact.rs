@@ -69,15 +69,12 @@ impl Engine {
             let (saving, before) =
                 (if is_way_back { Saving::Later } else { Saving::Required }, self.view.clone());
             ready!(self.enforce(next, policy, &way, saving))?;
-            let fallen_back = self
-                .view
-                .attached
-                .iter()
-                .filter_map(|(name, it)| Some((name, it.fallback.as_ref()?)));
-            let new = fallen_back.filter(|(name, _)| !before.attached.contains_key(*name));
-            receipt.warnings.extend(
-                new.map(|(name, why)| format!("{name} is in generic mode, which is slower: {why}")),
-            );
+            let now = self.snapshot();
+            for name in
+                self.view.attached.keys().filter(|name| !before.attached.contains_key(*name))
+            {
+                receipt.warnings.extend(now.fallback(name).map(|why| format!("{name} is {why}")));
+            }
         }
         if !request.dry_run {
             // Even a repeat that changed nothing must not pass for durable while it is not.

@@ -62,6 +62,8 @@ impl Engine {
             ready!(self.enforce(self.state.clone(), policy, &Way::Upkeep, Saving::Later))?;
         } else {
             ready!(self.set_nics(&policy, false, Saving::Later))?;
+            self.dataplane.follow_routes(&host);
+            self.note_last_runs();
         }
         self.followed_host = host;
         self.publish();

@@ -7,26 +7,11 @@ use std::path::{Path, PathBuf};
 
 use xdpd_lists::Prefix;
 
+use super::drivers::{Driver, Need};
+use super::features::Feature;
+use super::setup::{Setup, Shape};
 use super::topology::Topology;
 use xdpd_policy::Mac;
-
-/// Drivers that set up their XDP transmit queues only while a program is attached.
-const TRANSMIT_WITH_PROGRAM: [&str; 14] = [
-    "atlantic",
-    "bnxt_en",
-    "ena",
-    "gve",
-    "i40e",
-    "ice",
-    "idpf",
-    "igb",
-    "igc",
-    "ixgbe",
-    "mana",
-    "qede",
-    "virtio_net",
-    "vmxnet3",
-];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
@@ -36,11 +21,14 @@ pub struct Device {
     pub is_ethernet: bool,
     pub is_loopback: bool,
     pub is_bond: bool,
+    pub is_vrf: bool,
     /// Both set up and with a carrier.
     pub is_running: bool,
+    /// How often its carrier has come or gone.
+    pub carrier_changes: u32,
     pub is_promiscuous: bool,
     pub mtu: u32,
-    /// The index of its bond or bridge.
+    /// The index of its bond, bridge or VRF.
     pub controller: Option<u32>,
     /// The id of its XDP program.
     pub program: Option<u32>,
@@ -50,14 +38,31 @@ pub struct Device {
     pub addresses: Vec<(Prefix, Prefix)>,
     /// The other end of a veth, if that is in this namespace.
     pub peer: Option<u32>,
-    /// Whether it takes redirected frames now, where the kernel can tell.
-    pub can_transmit: Option<bool>,
+    /// Whether `rp_filter` is strict here.
+    pub has_strict_sources: bool,
+    /// The kernel goes by the setting for all devices, whatever this one's is.
+    pub forwards_ipv6: bool,
+    /// A bit for each [`Feature`] that it has now. The kernel can tell from Linux 6.3 on.
+    pub xdp_features: Option<u64>,
     pub driver: String,
+    pub setup: Setup,
     /// As it was when the device came up, so that moving an interrupt does not move flows.
     pub topology: Topology,
 }
 
 impl Device {
+    pub fn known_driver(&self) -> Option<&'static Driver> {
+        Driver::named(&self.driver)
+    }
+
+    pub fn needs(&self) -> &'static [Need] {
+        self.known_driver().map_or(&[], |driver| driver.needs)
+    }
+
+    pub(super) fn has(&self, feature: Feature) -> Option<bool> {
+        self.xdp_features.map(|all| all & feature as u64 != 0)
+    }
+
     /// Its folder, unless /sys shows the devices of another network namespace.
     pub fn sysfs_dir(&self) -> Option<PathBuf> {
         let dir = Path::new("/sys/class/net").join(&self.name);
@@ -76,6 +81,7 @@ pub struct Host {
     /// By name and by altname.
     pub(super) indexes: BTreeMap<String, u32>,
     pub online_cpus: BTreeSet<u32>,
+    pub possible_cpus: u32,
 }
 
 impl Host {
@@ -83,11 +89,21 @@ impl Host {
         let indexes = devices.values().flat_map(|device| {
             device.altnames.iter().chain([&device.name]).map(|name| (name.clone(), device.index))
         });
-        Self { indexes: indexes.collect(), devices, online_cpus }
+        Self { indexes: indexes.collect(), devices, online_cpus, possible_cpus: 0 }
     }
 
-    pub fn needs_program_to_transmit(&self, device: &Device) -> bool {
-        self.with_members(device).any(|port| TRANSMIT_WITH_PROGRAM.contains(&&*port.driver))
+    /// A number that changes whenever a driver may have forgotten the device's native program.
+    pub fn resets(&self, device: &Device) -> Option<u32> {
+        let forgets = |port: &&Device| port.known_driver().is_some_and(|it| it.forgets_program);
+        self.with_members(device)
+            .filter(forgets)
+            .map(|it| it.carrier_changes)
+            .reduce(u32::wrapping_add)
+    }
+
+    pub fn shape(&self, device: &Device) -> Shape {
+        let members = self.with_members(device).count() - 1;
+        Shape { mtu: device.mtu, channels: device.setup.channels, members }
     }
 
     pub fn by_index(&self, index: u32) -> Option<&Device> {

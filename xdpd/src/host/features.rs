@@ -15,12 +15,19 @@ const FAMILY_NAME: u16 = 2;
 const GET_DEVICE: [u8; HEADER] = [1, 1, 0, 0];
 const DEVICE_INDEX: u16 = 1;
 const XDP_FEATURES: u16 = 3;
-const CAN_TRANSMIT: u64 = 1 << 2;
 /// The command, its version and padding.
 const HEADER: usize = 4;
 
-/// By device index, whether it takes redirected frames now. Fails if the kernel cannot tell.
-pub fn can_transmit() -> io::Result<HashMap<u32, bool>> {
+#[derive(Clone, Copy)]
+pub enum Feature {
+    Basic = 1 << 0,
+    /// It takes redirected frames.
+    Transmit = 1 << 2,
+    MultiBuffer = 1 << 5,
+}
+
+/// By device index. Fails if the kernel cannot tell.
+pub fn of_all() -> io::Result<HashMap<u32, u64>> {
     let socket = Socket::open(NETLINK_GENERIC)?;
     let name = encode(&DefaultNla::new(FAMILY_NAME, b"netdev\0".into()));
     let family = socket.request(CONTROLLER, &[&GET_FAMILY[..], &name].concat())?.concat();
@@ -28,8 +35,7 @@ pub fn can_transmit() -> io::Result<HashMap<u32, bool>> {
     let mut devices = HashMap::new();
     for reply in socket.dump(family.ok_or(io::ErrorKind::Unsupported)?, &GET_DEVICE)? {
         let device = Attributes::after_header(HEADER, &reply)?;
-        let can = device.number::<u64>(XDP_FEATURES).map(|all| all & CAN_TRANSMIT != 0);
-        devices.extend(device.number::<u32>(DEVICE_INDEX).zip(can));
+        devices.extend(device.number::<u32>(DEVICE_INDEX).zip(device.number::<u64>(XDP_FEATURES)));
     }
     Ok(devices)
 }

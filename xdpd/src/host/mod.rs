@@ -2,17 +2,29 @@
 
 pub mod capabilities;
 mod devices;
+pub mod drivers;
+mod egress;
 mod features;
+pub mod filters;
+pub mod ipsec;
+mod last_run;
 mod names;
+pub mod neighbors;
 mod netlink;
 mod news;
 pub mod nic;
+pub mod obstacles;
 mod prober;
+#[cfg(test)]
+pub mod recorded;
+pub mod route_mtus;
 mod rtnetlink;
+mod setup;
 mod system;
 pub mod topology;
 
 pub use devices::{Device, Host};
+pub use last_run::{Fallback, LastRun, LastRuns};
 pub use news::News;
 pub use prober::Prober;
 pub use system::{epoch, namespace_inode, online_cpus, possible_cpus};

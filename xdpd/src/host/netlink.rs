@@ -18,13 +18,6 @@ const DUMP_ATTEMPTS: usize = 3;
 
 pub struct Socket(netlink_sys::Socket);
 
-#[derive(Default)]
-struct Replies {
-    payloads: Vec<Vec<u8>>,
-    /// The list changed while it was being read, so an item may be missing.
-    is_interrupted: bool,
-}
-
 impl Socket {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let socket = netlink_sys::Socket::new(protocol)?;
@@ -34,27 +27,46 @@ impl Socket {
 
     /// The payload of each reply.
     pub fn request(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        Ok(self.exchange(kind, NLM_F_ACK, payload)?.payloads)
+        let mut replies = Vec::new();
+        self.exchange(kind, NLM_F_ACK, payload, |reply| replies.push(reply.to_vec()))?;
+        Ok(replies)
     }
 
     /// Under constant churn, even the last attempt may lack an item.
     pub fn dump(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let mut replies = self.exchange(kind, NLM_F_DUMP, payload)?;
-        for _ in 1..DUMP_ATTEMPTS {
-            if replies.is_interrupted {
-                replies = self.exchange(kind, NLM_F_DUMP, payload)?;
+        let mut replies = Vec::new();
+        for _ in 0..DUMP_ATTEMPTS {
+            replies.clear();
+            if !self.dump_each(kind, payload, |reply| replies.push(reply.to_vec()))? {
+                break;
             }
         }
-        Ok(replies.payloads)
+        Ok(replies)
     }
 
-    fn exchange(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Replies> {
+    /// For a long list. True if it changed while it was being read, so that an item may be missing.
+    pub fn dump_each(
+        &self,
+        kind: u16,
+        payload: &[u8],
+        take: impl FnMut(&[u8]),
+    ) -> io::Result<bool> {
+        self.exchange(kind, NLM_F_DUMP, payload, take)
+    }
+
+    fn exchange(
+        &self,
+        kind: u16,
+        flags: u16,
+        payload: &[u8],
+        mut take: impl FnMut(&[u8]),
+    ) -> io::Result<bool> {
         let mut header = NetlinkHeader::default();
         (header.message_type, header.flags) = (kind, NLM_F_REQUEST | flags);
         header.length = (header.buffer_len() + payload.len()) as u32;
         self.0.send(&[&encode(&header), payload].concat(), 0)?;
 
-        let mut replies = Replies::default();
+        let mut is_interrupted = false;
         loop {
             let datagram = match self.0.recv_from_full() {
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
@@ -63,11 +75,11 @@ impl Socket {
             let mut rest = &datagram[..];
             while !rest.is_empty() {
                 let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-                replies.is_interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
+                is_interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
                 match outcome(&message).map_err(io::Error::other)? {
-                    Some(0) => return Ok(replies),
+                    Some(0) => return Ok(is_interrupted),
                     Some(code) => return Err(io::Error::from_raw_os_error(code.saturating_neg())),
-                    None => replies.payloads.push(message.payload().to_vec()),
+                    None => take(message.payload()),
                 }
                 let length = (message.length() as usize).next_multiple_of(4);
                 rest = rest.get(length..).unwrap_or_default();

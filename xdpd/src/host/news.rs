@@ -9,14 +9,26 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
-use libc::{RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR, RTNLGRP_LINK};
+use libc::{
+    RTM_DELNETCONF, RTM_NEWNETCONF, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_NETCONF, RTNLGRP_IPV6_IFADDR,
+    RTNLGRP_IPV6_NETCONF, RTNLGRP_LINK, RTNLGRP_TC,
+};
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// The messages about a device and about an address both have the device's index here.
+const GROUPS: [u32; 6] = [
+    RTNLGRP_LINK,
+    RTNLGRP_IPV4_IFADDR,
+    RTNLGRP_IPV6_IFADDR,
+    RTNLGRP_IPV4_NETCONF,
+    RTNLGRP_IPV6_NETCONF,
+    RTNLGRP_TC,
+];
+/// The messages about a device, an address and a qdisc all have the device's index here.
 const INDEX: std::ops::Range<usize> = 4..8;
+const LOOPBACK: u32 = 1;
 /// Reading all devices is cheaper than asking for more than this one by one.
 const MOST_CHANGED: usize = 32;
 
@@ -31,7 +43,7 @@ impl News {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
-        for group in [RTNLGRP_LINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR] {
+        for group in GROUPS {
             socket.add_membership(group)?;
         }
         Ok(Arc::new(Self { socket, changed: Mutex::new(Some(BTreeSet::new())) }))
@@ -87,6 +99,10 @@ fn note(changed: &mut Option<BTreeSet<u32>>, more: Option<BTreeSet<u32>>) {
 fn index(datagram: &[u8]) -> Option<u32> {
     let message = NetlinkBuffer::new_checked(datagram).ok()?;
     let is_alone = (message.length() as usize).next_multiple_of(4) >= datagram.len();
-    let index = bytemuck::pod_read_unaligned(message.payload().get(INDEX)?);
+    let index = match message.message_type() {
+        // News of any one device has the forwarding settings of all read again.
+        RTM_NEWNETCONF | RTM_DELNETCONF => LOOPBACK,
+        _ => bytemuck::pod_read_unaligned(message.payload().get(INDEX)?),
+    };
     (is_alone && index != 0).then_some(index)
 }

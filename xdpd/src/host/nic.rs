@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
+use itertools::Itertools;
+
 use super::devices::{Device, Host};
-use super::prober::Prober;
+use super::drivers::Need;
 use super::rtnetlink;
-use crate::sys::ethtool;
+use crate::sys::ethtool::{self, Features};
 use xdpd_policy::Policy;
 use xdpd_policy::error::{Context, Result, error};
 use xdpd_policy::text::keywords;
@@ -18,6 +20,8 @@ keywords! {
     Promiscuous = "promiscuous",
     StripVlan = "rx-vlan-hw-parse",
     StripServiceVlan = "rx-vlan-stag-hw-parse",
+    Lro = "rx-lro",
+    HardwareGro = "rx-gro-hw",
     FlushTimeout = "gro_flush_timeout",
     DeferInterrupts = "napi_defer_hard_irqs",
 }
@@ -28,52 +32,140 @@ const EMPTY_POLLS: u64 = 100;
 /// Values by device index and setting.
 pub type Values = BTreeMap<(u32, Setting), u64>;
 
-pub fn wanted(policy: &Policy, host: &Host) -> Values {
-    let mut values = Values::new();
-    for ((name, interface), usage) in policy.interfaces.iter().zip(policy.usage().values()) {
-        let Ok(device) = host.ethernet(name) else { continue };
-        if interface.is_promiscuous() {
-            values.insert((device.index, Setting::Promiscuous), 1);
+#[derive(Default)]
+pub struct Wanted {
+    pub values: Values,
+    /// What the kernel switches off for a program in generic mode and leaves so, with its value now.
+    pub at_risk: Values,
+}
+
+impl Wanted {
+    pub fn of(policy: &Policy, host: &Host) -> Self {
+        let Self { mut values, mut at_risk } = Self::default();
+        for ((name, interface), usage) in policy.interfaces.iter().zip(policy.usage().values()) {
+            let Ok(device) = host.ethernet(name) else { continue };
+            if interface.is_promiscuous() {
+                values.insert((device.index, Setting::Promiscuous), 1);
+            }
+            let delay = interface.batching().0;
+            // A tag that the NIC strips is hidden from the rules, and lost in a redirect.
+            let needs_tags = usage.matches_vlan || usage.actions.iter().any(|it| it.diverts());
+            for port in host.with_members(device) {
+                if !delay.is_zero() {
+                    values.insert((port.index, Setting::FlushTimeout), delay.as_nanos() as u64);
+                    values.insert((port.index, Setting::DeferInterrupts), EMPTY_POLLS);
+                }
+                if needs_tags {
+                    values.insert((port.index, Setting::StripVlan), 0);
+                    values.insert((port.index, Setting::StripServiceVlan), 0);
+                }
+                for (setting, need, is_on) in [
+                    (Setting::Lro, Need::NoLro, port.setup.has_lro),
+                    (Setting::HardwareGro, Need::NoHardwareGro, port.setup.has_hardware_gro),
+                ] {
+                    match port.needs().contains(&need) {
+                        true => values.insert((port.index, setting), 0),
+                        false => at_risk.insert((port.index, setting), is_on.into()),
+                    };
+                }
+            }
         }
-        let delay = interface.batching().0;
-        for port in host.with_members(device).filter(|_| !delay.is_zero()) {
-            values.insert((port.index, Setting::FlushTimeout), delay.as_nanos() as u64);
-            values.insert((port.index, Setting::DeferInterrupts), EMPTY_POLLS);
-        }
-        // A tag that the NIC strips is hidden from the rules, and lost in a redirect.
-        let needs_tags = usage.matches_vlan || usage.actions.iter().any(|action| action.diverts());
-        for port in host.with_members(device).filter(|_| needs_tags) {
-            values.insert((port.index, Setting::StripVlan), 0);
-            values.insert((port.index, Setting::StripServiceVlan), 0);
-        }
+        Self { values, at_risk }
     }
-    values
+
+    pub fn concerns(&self, key: &(u32, Setting)) -> bool {
+        self.values.contains_key(key) || self.at_risk.contains_key(key)
+    }
+}
+
+/// Settings of one device that change in one call.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Batch {
+    pub device: u32,
+    pub values: Vec<(Setting, u64)>,
+}
+
+impl Batch {
+    /// A device's offloads go together: bnxt flips both VLAN bits at each change while they differ.
+    pub fn all_of(values: impl IntoIterator<Item = ((u32, Setting), u64)>) -> Vec<Self> {
+        let together = |&((device, setting), _): &((u32, Setting), u64)| {
+            (device, if setting.is_offload() { Setting::StripVlan } else { setting })
+        };
+        let groups = values.into_iter().chunk_by(together);
+        let batches = groups.into_iter().map(|((device, _), values)| Self {
+            device,
+            values: values.map(|((_, setting), value)| (setting, value)).collect(),
+        });
+        batches.collect()
+    }
+
+    /// The settings that have another value now, with that value. Blocks.
+    pub fn differences(&self, device: &Device) -> Result<Vec<(Setting, u64)>> {
+        let mut differences = Vec::new();
+        for &(setting, value) in &self.values {
+            let present = setting.get(device)?;
+            differences.extend((present != value).then_some((setting, present)));
+        }
+        Ok(differences)
+    }
+
+    /// Returns the settings that the driver does not allow. Blocks.
+    pub fn write(&self, device: &Device) -> Result<Vec<Setting>> {
+        let name = &device.name;
+        match self.values[..] {
+            [(Setting::Promiscuous, value)] => rtnetlink::set_promiscuous(device.index, value != 0)
+                .context(format_args!("cannot switch promiscuous mode on {name}"))?,
+            [(setting, value)] if !setting.is_offload() => {
+                let file = setting.file(device)?;
+                fs::write(&file, value.to_string()).map_err(|cause| {
+                    let advice =
+                        "under systemd, batching needs /usr/share/xdpd/drop-ins/batching.conf";
+                    error!(Refused, "cannot write {}: {cause}; {advice}", file.display())
+                })?;
+            }
+            _ => {
+                let wishes = self.values.iter().map(|(it, value)| (it.to_string(), *value != 0));
+                let (wishes, settings) = (wishes.collect_vec(), self.values.iter().map(|it| it.0));
+                ethtool::set_features(name, &wishes).context(format_args!(
+                    "cannot switch {} on {name}",
+                    settings.format(" and ")
+                ))?;
+                return Ok(self.differences(device)?.into_iter().map(|it| it.0).collect());
+            }
+        }
+        Ok(Vec::new())
+    }
 }
 
 impl Setting {
-    pub fn read(self, prober: &mut Prober, device: &Device) -> Result<u64> {
-        let device = device.clone();
-        prober.ask(move || self.get(&device))
+    fn is_offload(self) -> bool {
+        match self {
+            Self::StripVlan | Self::StripServiceVlan | Self::Lro | Self::HardwareGro => true,
+            Self::Promiscuous | Self::FlushTimeout | Self::DeferInterrupts => false,
+        }
     }
 
-    /// False if the driver does not allow it.
-    pub fn write(self, prober: &mut Prober, device: &Device, value: u64) -> Result<bool> {
-        let device = device.clone();
-        prober.ask(move || self.set(&device, value))
+    /// What comes of a driver that keeps it on.
+    pub fn harm(self) -> &'static str {
+        match self {
+            Self::StripVlan | Self::StripServiceVlan => "it hides or loses VLAN tags",
+            _ => "it cannot run in native mode",
+        }
     }
 
     fn get(self, device: &Device) -> Result<u64> {
+        let doing = || format!("cannot read {self} of {}", device.name);
         match self {
             Self::Promiscuous => Ok(device.is_promiscuous.into()),
-            Self::FlushTimeout | Self::DeferInterrupts => {
-                let (file, doing) =
-                    (self.file(device)?, format!("cannot read {self} of {}", device.name));
-                fs::read_to_string(file).context(&doing)?.trim().parse().context(&doing)
+            _ if self.is_offload() => {
+                let features = Features::of(&device.name).context(doing())?;
+                Ok(features.is_active_or_requested(&self.to_string()).into())
             }
-            Self::StripVlan | Self::StripServiceVlan => {
-                let is_on = ethtool::feature(&device.name, &self.to_string());
-                is_on.map(u64::from).context(format_args!("cannot read {self} of {}", device.name))
-            }
+            _ => fs::read_to_string(self.file(device)?)
+                .context(doing())?
+                .trim()
+                .parse()
+                .context(doing()),
         }
     }
 
@@ -86,25 +178,30 @@ impl Setting {
             )
         })
     }
+}
 
-    fn set(self, device: &Device, value: u64) -> Result<bool> {
-        match self {
-            Self::Promiscuous => rtnetlink::set_promiscuous(device.index, value != 0)
-                .map(|()| true)
-                .context(format_args!("cannot switch promiscuous mode on {}", device.name)),
-            Self::FlushTimeout | Self::DeferInterrupts => {
-                let file = self.file(device)?;
-                fs::write(&file, value.to_string()).map(|()| true).map_err(|cause| {
-                    let advice =
-                        "under systemd, batching needs /usr/share/xdpd/drop-ins/batching.conf";
-                    error!(Refused, "cannot write {}: {cause}; {advice}", file.display())
-                })
-            }
-            Self::StripVlan | Self::StripServiceVlan => {
-                ethtool::set_feature(&device.name, &self.to_string(), value != 0)
-                    .context(format_args!("cannot switch {self} on {}", device.name))?;
-                Ok(self.get(device)? == value)
-            }
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::recorded::{device, host};
+
+    fn wanted(driver: &str) -> Wanted {
+        let policy = toml::from_str("interfaces.eth0 = { default = 'tx', promiscuous = true }");
+        Wanted::of(&policy.unwrap(), &host([device(driver, |it| it.setup.has_lro = true)]))
+    }
+
+    #[test]
+    fn both_vlan_bits_change_in_one_call() {
+        let batches = Batch::all_of(wanted("bnxt_en").values).into_iter().map(|it| it.values);
+        let tags = vec![(Setting::StripVlan, 0), (Setting::StripServiceVlan, 0)];
+        assert_eq!(batches.collect_vec(), [vec![(Setting::Promiscuous, 1)], tags]);
+    }
+
+    #[test]
+    fn lro_is_switched_off_where_it_stops_native_mode_and_else_only_remembered() {
+        let lro = |it: &Values| it.get(&(2, Setting::Lro)).copied();
+        let [mlx5, bnxt] = ["mlx5_core", "bnxt_en"].map(wanted);
+        assert_eq!((lro(&mlx5.values), lro(&mlx5.at_risk)), (Some(0), None));
+        assert_eq!((lro(&bnxt.values), lro(&bnxt.at_risk)), (None, Some(1)));
     }
 }

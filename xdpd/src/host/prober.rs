@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use super::devices::{Device, Host};
 use super::news::News;
-use super::system::online_cpus;
+use super::setup::Setup;
+use super::system::{online_cpus, possible_cpus};
 use super::topology::Topology;
 use super::{features, rtnetlink};
 use crate::sys::ethtool;
@@ -91,10 +92,11 @@ impl Prober {
 
 /// Adds what rtnetlink does not tell.
 fn describe(mut devices: BTreeMap<u32, Device>, last: &Host) -> Result<Host> {
-    let (online_cpus, can_transmit) = (online_cpus()?, features::can_transmit());
+    let (online_cpus, features) = (online_cpus()?, features::of_all());
     for device in devices.values_mut() {
-        device.can_transmit =
-            can_transmit.as_ref().ok().and_then(|it| it.get(&device.index)).copied();
+        device.xdp_features = features.as_ref().ok().and_then(|it| it.get(&device.index)).copied();
+        // One that had no news was copied from the last reading, with its driver.
+        let has_news = device.driver.is_empty();
         let known = last.by_index(device.index).filter(|known| {
             (&known.name, known.is_running, &last.online_cpus)
                 == (&device.name, device.is_running, &online_cpus)
@@ -108,6 +110,13 @@ fn describe(mut devices: BTreeMap<u32, Device>, last: &Host) -> Result<Host> {
             Some(known) => known.driver.clone(),
             None => ethtool::driver(&device.name).unwrap_or_default(),
         };
+        if has_news && device.is_ethernet {
+            device.setup = Setup::of(device);
+        }
     }
-    Ok(Host::new(devices, online_cpus))
+    let possible_cpus = match last.possible_cpus {
+        0 => possible_cpus()?.len() as u32,
+        known => known,
+    };
+    Ok(Host { possible_cpus, ..Host::new(devices, online_cpus) })
 }

@@ -5,9 +5,9 @@ use std::io;
 use std::net::IpAddr;
 
 use libc::{
-    IFA_ADDRESS, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINK,
-    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_PROP_LIST, IFLA_XDP, RTM_GETADDR,
-    RTM_GETLINK, RTM_SETLINK,
+    IFA_ADDRESS, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_CARRIER_CHANGES, IFLA_IFNAME, IFLA_INFO_KIND,
+    IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_PROP_LIST, IFLA_XDP,
+    RTM_GETADDR, RTM_GETLINK, RTM_GETNETCONF, RTM_SETLINK,
 };
 use netlink_packet_core::Emitable;
 use netlink_packet_route::address::AddressHeader;
@@ -23,6 +23,11 @@ use xdpd_policy::Mac;
 
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+const NETCONFA_IFINDEX: u16 = 1;
+const NETCONFA_FORWARDING: u16 = 2;
+const NETCONFA_RP_FILTER: u16 = 3;
+/// Stands for the settings under `conf/all`.
+const ALL_DEVICES: i32 = -1;
 
 /// By index. A dump can skip a device while others are being deleted, and taking that one for gone
 /// would detach it. So each of `expected` counts as gone only once the kernel has said so.
@@ -44,7 +49,7 @@ pub fn devices_since(
     complete(&Socket::open(NETLINK_ROUTE)?, unchanged, changed)
 }
 
-/// Asks for each of `wanted` that is missing, and for all addresses.
+/// Asks for each of `wanted` that is missing, and for all addresses and forwarding settings.
 fn complete(
     socket: &Socket,
     mut devices: BTreeMap<u32, Device>,
@@ -68,7 +73,28 @@ fn complete(
             device.addresses.push((own, own.widened(header.prefix_len)));
         }
     }
+    let rp_filters = ip_settings(socket, libc::AF_INET, NETCONFA_RP_FILTER)?;
+    let forwarding = ip_settings(socket, libc::AF_INET6, NETCONFA_FORWARDING)?;
+    for device in devices.values_mut() {
+        let [own, all] = [device.index as i32, ALL_DEVICES].map(|index| rp_filters.get(&index));
+        device.has_strict_sources = own.max(all) == Some(&1);
+        device.forwards_ipv6 = forwarding.get(&ALL_DEVICES).is_some_and(|&on| on != 0);
+    }
     Ok(devices)
+}
+
+/// One of a family's settings under /proc/sys/net, by device index. Empty without that family.
+fn ip_settings(socket: &Socket, family: i32, setting: u16) -> io::Result<BTreeMap<i32, i32>> {
+    let (header, mut values) = ([family as u8, 0, 0, 0], BTreeMap::new());
+    // For a family that it lacks, the kernel answers with all the others.
+    for reply in
+        socket.dump(RTM_GETNETCONF, &header)?.iter().filter(|it| it.starts_with(&header[..1]))
+    {
+        let settings = Attributes::after_header(header.len(), reply)?;
+        values
+            .extend(settings.number::<i32>(NETCONFA_IFINDEX).zip(settings.number::<i32>(setting)));
+    }
+    Ok(values)
 }
 
 fn link_request(index: u32) -> Vec<u8> {
@@ -91,7 +117,9 @@ fn device(reply: &[u8]) -> io::Result<Device> {
         is_ethernet: header.link_layer_type == LinkLayerType::Ether,
         is_loopback: header.flags.contains(LinkFlags::Loopback),
         is_bond: info.bytes(IFLA_INFO_KIND) == Some(b"bond\0"),
+        is_vrf: info.bytes(IFLA_INFO_KIND) == Some(b"vrf\0"),
         is_running: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        carrier_changes: link.number(IFLA_CARRIER_CHANGES).unwrap_or_default(),
         is_promiscuous: header.flags.contains(LinkFlags::Promisc),
         mtu: link.number(IFLA_MTU).unwrap_or_default(),
         controller: link.number(IFLA_MASTER),

@@ -10,11 +10,11 @@ use xdpd_proto::v1::{Explanation, Fate};
 
 use super::records::{address, rule_positions};
 use crate::config::Config;
-use crate::dataplane::{Subject, TestRun};
+use crate::dataplane::{Subject, TestRun, is_route_egress};
 use crate::engine::{Handle, Snapshot};
 use crate::host::Host;
 use xdpd_policy::error::{Result, bail};
-use xdpd_policy::{Action, DeviceName, ForwardBalance, Name, PoolBalance, Rule, Time};
+use xdpd_policy::{Action, DeviceName, ForwardBalance, Mode, Name, PoolBalance, Rule, Time};
 
 const ETHERNET_HEADER: usize = 14;
 const MOST_FRAME_BYTES: usize = 65_535;
@@ -93,8 +93,16 @@ pub struct Judge {
 
 impl Judge {
     pub fn new(run: TestRun, host: &Host) -> Self {
-        let indexed = |name: &DeviceName| Some((host.device(name)?.index, name.clone()));
-        let routes = run.subject.policy.interfaces.keys().filter_map(indexed).collect();
+        let Subject { policy, placement, interface, .. } = &run.subject;
+        let is_generic = policy.interfaces[interface].mode() == Mode::Generic
+            || host.device(interface).is_some_and(|it| it.program_is_generic);
+        let routers = || placement.routers.values().filter_map(|it| host.by_index(it.index));
+        let indexed = |name: &DeviceName| {
+            let egress =
+                host.device(name).filter(|it| is_generic || is_route_egress(host, it, routers()));
+            Some((egress?.index, name.clone()))
+        };
+        let routes = policy.interfaces.keys().filter_map(indexed).collect();
         Self { rules: rule_positions(&run.subject.placement), run, routes }
     }
 
@@ -155,7 +163,12 @@ impl Judge {
                 fate.device = Some(placement.forwards[name].iter().filter(is_chosen).join(","));
             }
             Action::Route => fate.device = self.routes.get(&member).map(ToString::to_string),
-            Action::Pass | Action::Drop | Action::Tx | Action::Cpu(_) | Action::Xsk => {}
+            Action::Pass
+            | Action::Drop
+            | Action::Tx
+            | Action::Cpu(_)
+            | Action::Xsk
+            | Action::Program(_) => {}
         }
     }
 

@@ -81,6 +81,8 @@ fn interfaces(page: &Page, stats: &Stats) -> Result<()> {
         "unconfirmed_packets", "Forwards in generic mode, which raise no event." => it.unconfirmed;
         "xsk_packets", "Packets given to an AF_XDP socket." => it.xsk;
         "mark_failures", "Packets that lost their mark for want of metadata." => it.mark_failures;
+        "marks_set", "Packets whose mark was put in their metadata." => it.marks_set;
+        "marks_delivered", "Packets whose mark reached the kernel's stack." => it.marks_delivered;
     }
     counters! { page, stats.rules, |it| ["rule"] [&*it.name]:
         "rule_packets", "Packets that a rule matched." => it.packets;

@@ -47,11 +47,10 @@ pub fn interfaces(snapshot: &Snapshot) -> Vec<v1::Interface> {
                 listed.instructions = program.instructions;
                 listed.verified_instructions = program.verified_instructions;
             }
-            listed.problem = match (settings.mode(), &link.fallback) {
-                (wanted, _) if wanted == mode => String::new(),
-                (Mode::Auto, _) if mode == Mode::Native => String::new(),
-                (Mode::Auto, Some(why)) => format!("in generic mode, which is slower: {why}"),
-                (wanted, _) => format!("in {mode} mode; detach and attach it to get {wanted} mode"),
+            listed.problem = match settings.mode() {
+                wanted if wanted == mode => String::new(),
+                Mode::Auto => snapshot.fallback(&name).unwrap_or_default(),
+                wanted => format!("in {mode} mode; detach and attach it to get {wanted} mode"),
             };
         }
         listed

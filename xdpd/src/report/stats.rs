@@ -5,7 +5,7 @@ use std::io;
 
 use itertools::Itertools;
 use xdpd_abi::ledger::{
-    Bulks, DEVICE_SLOTS, ERRNOS, ErrorSite, Events, Outcomes, RETIRED_SLOT, Traffic,
+    Bulks, DEVICE_SLOTS, ERRNOS, ErrorSite, Events, Marks, Outcomes, RETIRED_SLOT, Traffic,
 };
 use xdpd_abi::outcomes::{Detail, Outcome};
 use xdpd_proto::v1::{
@@ -35,8 +35,8 @@ pub fn errno_names() -> impl Iterator<Item = &'static str> {
 /// The counts of the rule at a position in the policy.
 pub fn rule_traffic(snapshot: &Snapshot, position: usize) -> Result<Traffic> {
     let slot = snapshot.view.placement.rule_slots.get(position);
-    let counts = slot.map(|&slot| snapshot.view.ledger.rule_traffic.get_all(slot)).transpose();
-    Ok(sum(counts.context("cannot read a rule's counters")?.unwrap_or_default()))
+    let counts = slot.map(|&slot| snapshot.view.ledger.rule_traffic.total(slot)).transpose();
+    Ok(counts.context("cannot read a rule's counters")?.unwrap_or_default())
 }
 
 /// `rules` are positions in the policy.
@@ -78,10 +78,13 @@ fn read_interfaces(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
             }
         }
         // Attempts are read before errors, so their difference is never too high.
-        let (outcomes, events) = (sum(per_cpu), sum(ledger.events.get_all(slot)?));
+        let (outcomes, events) = (sum(per_cpu), ledger.events.total(slot)?);
         let has_counts = bytemuck::bytes_of(&outcomes).iter().any(|&byte| byte != 0);
         if has_counts || snapshot.policy.interfaces.contains_key(name) {
-            stats.interfaces.push(interface(snapshot, name, &outcomes, &events));
+            let Marks { set: marks_set, delivered: marks_delivered } =
+                sum(ledger.marks.get_all(slot)?);
+            let counts = interface(snapshot, name, &outcomes, &events);
+            stats.interfaces.push(InterfaceStats { marks_set, marks_delivered, ..counts });
         }
         if events.other_egress.bulks > 0 {
             stats.transmits.push(transmit(name, "(other)", events.other_egress));
@@ -158,6 +161,8 @@ fn interface(
         stats.inexact = "broadcast copies cannot be told from other transmits".into();
     } else if is_bond && (count(Outcome::Tx) > 0 || actions.contains(&Action::Tx)) {
         stats.inexact = "tx on a bond cannot be told from other transmits".into();
+    } else if count(Outcome::Program) > 0 {
+        stats.inexact = "another program's redirects cannot be told from those of xdpd".into();
     }
     stats
 }

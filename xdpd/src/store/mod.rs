@@ -6,6 +6,7 @@ mod edits;
 mod failure;
 mod file_layer;
 mod generation;
+mod last_runs;
 mod saved;
 mod space;
 mod version_1;

@@ -11,7 +11,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use aya_obj::generated::bpf_cmd::{self, *};
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_link_info, bpf_map_info, bpf_map_type};
+use aya_obj::generated::{
+    bpf_attach_type, bpf_attr, bpf_link_info, bpf_map_info, bpf_map_type, bpf_prog_info,
+};
 use bytemuck::Pod;
 
 /// Makes one call, with attributes that start as zeros.
@@ -35,7 +37,8 @@ unsafe fn open(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result
     unsafe { call(command, fill).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-fn raw(fd: impl AsFd) -> u32 {
+/// It borrows, so that an owned descriptor stays open for the call.
+fn raw(fd: &impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
 
@@ -45,7 +48,7 @@ pub fn pin(object: impl AsFd, path: &Path) -> io::Result<()> {
     let pinned = unsafe {
         call(BPF_OBJ_PIN, |attr| {
             attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
-            attr.__bindgen_anon_4.bpf_fd = raw(object);
+            attr.__bindgen_anon_4.bpf_fd = raw(&object);
         })
     };
     pinned.map(drop)
@@ -64,7 +67,7 @@ unsafe fn info<T>(object: impl AsFd) -> io::Result<T> {
     unsafe {
         let mut info: T = std::mem::zeroed();
         call(BPF_OBJ_GET_INFO_BY_FD, |attr| {
-            attr.info.bpf_fd = raw(object);
+            attr.info.bpf_fd = raw(&object);
             attr.info.info_len = size_of::<T>() as u32;
             attr.info.info = &raw mut info as u64;
         })?;
@@ -105,7 +108,7 @@ pub fn create_map(
             let map = &mut attr.__bindgen_anon_1;
             (map.map_type, map.key_size, map.value_size) = (shape.kind, key_size, shape.value_size);
             (map.max_entries, map.map_flags) = (shape.entries, shape.flags);
-            map.inner_map_fd = inner.map_or(0, raw);
+            map.inner_map_fd = inner.as_ref().map_or(0, raw);
             map.map_name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, c)| *to = c as _);
         })
     }
@@ -201,7 +204,7 @@ pub fn test_run(program: impl AsFd, frame: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads the frame, whose length it is told.
     let ran = unsafe {
         call(BPF_PROG_TEST_RUN, |attr| {
-            attr.test.prog_fd = raw(program);
+            attr.test.prog_fd = raw(&program);
             (attr.test.data_in, attr.test.data_size_in) =
                 (frame.as_ptr() as u64, frame.len() as u32);
         })
@@ -209,26 +212,27 @@ pub fn test_run(program: impl AsFd, frame: &[u8]) -> io::Result<()> {
     ran.map(drop)
 }
 
-/// A program's id, and its runs and nanoseconds while the kernel's statistics were on.
-pub fn run_time(program: impl AsFd) -> io::Result<(u32, u64, u64)> {
+pub fn program_info(program: impl AsFd) -> io::Result<bpf_prog_info> {
     // SAFETY: it is an info structure.
-    unsafe {
-        info::<aya_obj::generated::bpf_prog_info>(program)
-            .map(|it| (it.id, it.run_cnt, it.run_time_ns))
-    }
+    unsafe { info(program) }
 }
 
-/// An XDP program's hold on a device. It lasts while it is open or pinned.
-pub struct XdpLink(pub OwnedFd);
+/// A program's id, and its runs and nanoseconds while the kernel's statistics were on.
+pub fn run_time(program: impl AsFd) -> io::Result<(u32, u64, u64)> {
+    program_info(program).map(|it| (it.id, it.run_cnt, it.run_time_ns))
+}
 
-impl XdpLink {
-    pub fn create(program: impl AsFd, device: u32, generic: bool) -> io::Result<Self> {
+/// An XDP or TC program's hold on a device. It lasts while it is open or pinned.
+pub struct DeviceLink(pub OwnedFd);
+
+impl DeviceLink {
+    pub fn of_xdp(program: impl AsFd, device: u32, generic: bool) -> io::Result<Self> {
         use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
         // SAFETY: there are no pointers.
         let link = unsafe {
             open(BPF_LINK_CREATE, |attr| {
                 let link = &mut attr.link_create;
-                link.__bindgen_anon_1.prog_fd = raw(program);
+                link.__bindgen_anon_1.prog_fd = raw(&program);
                 link.__bindgen_anon_2.target_ifindex = device;
                 link.attach_type = bpf_attach_type::BPF_XDP as u32;
                 link.flags = if generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE };
@@ -243,7 +247,7 @@ impl XdpLink {
         let updated = unsafe {
             call(BPF_LINK_UPDATE, |attr| {
                 attr.link_update.link_fd = raw(&self.0);
-                attr.link_update.__bindgen_anon_1.new_prog_fd = raw(program);
+                attr.link_update.__bindgen_anon_1.new_prog_fd = raw(&program);
             })
         };
         updated.map(drop)
@@ -255,7 +259,7 @@ impl XdpLink {
         unsafe { call(BPF_LINK_DETACH, |attr| attr.link_detach.link_fd = raw(&self.0)).map(drop) }
     }
 
-    /// Zero once the device is gone.
+    /// Zero once the device is gone. Both kinds of link have it in the same place.
     pub fn device_index(&self) -> io::Result<u32> {
         // SAFETY: it is an info structure, and every member of its union is plain data.
         unsafe { info::<bpf_link_info>(&self.0).map(|info| info.__bindgen_anon_1.xdp.ifindex) }

@@ -1,0 +1,93 @@
+//! The checks of routes, marks and other programs.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use xdpd_policy::error::{Context, Result, shell_word};
+use xdpd_policy::{Action, DeviceName, Mode};
+
+use super::findings::Findings;
+use super::findings::Severity::{Problem, Warning};
+use crate::dataplane::{is_route_egress, sum};
+use crate::engine::{Snapshot, reattach};
+use crate::host::ipsec;
+
+/// A marked packet has long reached TC after this.
+const IN_FLIGHT: Duration = Duration::from_millis(50);
+
+pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName]) -> Result<()> {
+    let mut usage = now.policy.usage();
+    usage.retain(|name, _| interfaces.contains(name) && now.view.attached.contains_key(*name));
+    for (name, _) in usage.iter().filter(|(_, it)| it.actions.contains(&Action::Route)) {
+        routes(findings, now, name);
+    }
+    marks(findings, now, usage.iter().filter(|(_, it)| it.marks).map(|it| *it.0).collect())
+        .context("cannot read the counters")?;
+    for action in usage.values().flat_map(|it| &it.actions).unique() {
+        let Action::Program(name) = action else { continue };
+        let pin = shell_word(&now.view.pin_of_program(name).to_string_lossy());
+        let fix = format!("rm -rf {pin} && bpftool prog load OBJECT {pin} && chown xdpd {pin}");
+        let fault = now.view.absent_programs.get(name).map(|why| (Problem, why.clone(), fix));
+        findings.check("program", &format!("program {name}"), "it can be called", fault);
+    }
+    Ok(())
+}
+
+fn routes(findings: &mut Findings, now: &Snapshot, name: &DeviceName) {
+    let Snapshot { policy, host, view, .. } = now;
+    let routers = || view.placement.routers.values().filter_map(|it| host.by_index(it.index));
+    let devices = policy.interfaces.keys().filter_map(|it| host.device(it));
+    let is_native = view.attached.get(name).is_some_and(|link| !link.generic);
+    let slow =
+        devices.filter(|it| is_native && it.is_running && !is_route_egress(host, it, routers()));
+    let slow = slow.map(|device| &device.name).join(", ");
+    let fault = match (&view.blind_routes, ipsec::policy_count().unwrap_or(0)) {
+        (Some(why), _) => Some((
+            format!("the kernel forwards everything: {why}"),
+            "cat /sys/kernel/security/lockdown".into(),
+        )),
+        (None, 1..) => Some((
+            "the kernel forwards everything while it has IPsec policies".into(),
+            "ip xfrm policy list".into(),
+        )),
+        (None, 0) => (!slow.is_empty()).then(|| {
+            let message =
+                format!("the kernel forwards what leaves by {slow}, which may not take XDP frames");
+            (message, reattach(policy, name, Mode::Generic))
+        }),
+    };
+    findings.check(
+        "route",
+        name,
+        "XDP forwards",
+        fault.map(|(message, fix)| (Warning, message, fix)),
+    );
+}
+
+fn marks(
+    findings: &mut Findings,
+    now: &Snapshot,
+    marking: Vec<&DeviceName>,
+) -> std::io::Result<()> {
+    let ledger = &now.view.ledger;
+    let read =
+        |name: &DeviceName| ledger.marks.get_all(now.view.placement.device_slots[name]).map(sum);
+    let before: Vec<_> = marking.iter().map(|name| read(name)).try_collect()?;
+    if before.iter().any(|marks| marks.set > marks.delivered) {
+        std::thread::sleep(IN_FLIGHT);
+    }
+    for (name, before) in marking.into_iter().zip(before) {
+        // A packet that a full queue drops takes its mark with it.
+        let steers = now.policy.rules_on(name).any(|rule| rule.needs_native_mode());
+        let mut explained = read(name)?.delivered;
+        for &cpu in ledger.possible_cpus.iter().filter(|_| steers) {
+            explained += sum(ledger.offers.get_all(cpu)?).counts.dropped;
+        }
+        let fault = before.set.checked_sub(explained).filter(|&lost| lost > 0).map(|lost| {
+            let message = format!("{lost} marks were set and never reached the stack");
+            (Warning, message, reattach(&now.policy, name, Mode::Generic))
+        });
+        findings.check("marks", name, "every mark has reached the stack", fault);
+    }
+    Ok(())
+}

@@ -1,0 +1,63 @@
+//! What it takes for a device to send the frames that are redirected to it in native mode.
+
+use super::devices::{Device, Host};
+use super::drivers::{Transmits, UNREAD};
+use super::features::Feature;
+use super::obstacles::Obstacle;
+use xdpd_policy::Cpus;
+use xdpd_policy::error::shell_word;
+
+impl Host {
+    pub fn needs_program_to_transmit(&self, device: &Device) -> bool {
+        self.with_members(device).any(|port| match port.known_driver().map(|it| it.transmits) {
+            Some(Transmits::WithProgram) => true,
+            // With a program it no longer tells, so that one stays.
+            Some(Transmits::SometimesWithProgram) => {
+                port.has(Feature::Transmit).is_some_and(|can| !can || device.program.is_some())
+            }
+            Some(_) => false,
+            None => UNREAD.contains(&&*port.driver),
+        })
+    }
+
+    /// Whether it takes such frames now. `None` if neither the kernel nor the table can tell.
+    pub fn transmits(&self, device: &Device) -> Option<bool> {
+        let of_port = |port: &Device| match port.known_driver()?.transmits {
+            Transmits::Always | Transmits::SometimesWithProgram => Some(true),
+            Transmits::WithProgram => Some(device.program.is_some() && !device.program_is_generic),
+            Transmits::WithPeer => None,
+            Transmits::Never => Some(false),
+        };
+        let by_table =
+            || self.with_members(device).try_fold(true, |all, it| Some(all & of_port(it)?));
+        device.has(Feature::Transmit).or_else(by_table)
+    }
+
+    /// Says so if some of the CPUs that receive on one device have no queue on the other.
+    pub fn cpus_without_queue(&self, ingress: &Device, egress: &Device) -> Option<Obstacle> {
+        let is_limited =
+            |port: &&Device| port.known_driver().is_some_and(|it| it.transmits_by_channel);
+        let port = self
+            .with_members(egress)
+            .filter(is_limited)
+            .min_by_key(|it| it.setup.channels.combined)?;
+        let (channels, word) = (port.setup.channels.combined, shell_word(&port.name));
+        let serving = self.with_members(ingress).flat_map(|it| &it.topology.interrupt_cpus);
+        let beyond = Cpus(serving.copied().filter(|&cpu| cpu >= channels).collect());
+        let needed = beyond.0.last().filter(|_| channels > 0)? + 1;
+        let cause = format!(
+            "{} receives on CPU {beyond}, and {} sends redirected frames only from the CPUs below \
+             its {channels} channels",
+            ingress.name, port.name
+        );
+        let cure = match needed <= port.setup.most_channels.combined {
+            true => format!("ethtool -L {word} combined {needed}"),
+            false => format!(
+                "for irq in $(ls /sys/class/net/{}/device/msi_irqs); do echo 0-{} > /proc/irq/$irq/smp_affinity_list; done",
+                shell_word(&ingress.name),
+                channels - 1
+            ),
+        };
+        Some(Obstacle::new(cause, cure))
+    }
+}

@@ -1,0 +1,29 @@
+//! Finds a BPF filter in a device's clsact qdisc.
+
+use std::io;
+
+use libc::{RTM_GETTFILTER, TCA_KIND, TCA_OPTIONS};
+use netlink_packet_core::Emitable;
+use netlink_packet_route::tc::{TcHandle, TcHeader};
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+use super::netlink::{Attributes, Socket, encode};
+
+const INGRESS: TcHandle = TcHandle { major: 0xFFFF, minor: TcHandle::MIN_INGRESS };
+const TCA_BPF_NAME: u16 = 7;
+
+/// The priority and the handle of the ingress filter whose program has this name.
+pub fn find(device: u32, program: &str) -> io::Result<Option<(u16, u32)>> {
+    let request = TcHeader { index: device as i32, parent: INGRESS, ..TcHeader::default() };
+    for reply in Socket::open(NETLINK_ROUTE)?.dump(RTM_GETTFILTER, &encode(&request))? {
+        let header = TcHeader::parse(&reply).map_err(io::Error::other)?;
+        let filter = Attributes::after_header(header.buffer_len(), &reply)?;
+        if filter.bytes(TCA_KIND) == Some(b"bpf\0")
+            && filter.nested(TCA_OPTIONS)?.bytes(TCA_BPF_NAME).and_then(|it| it.strip_suffix(b"\0"))
+                == Some(program.as_bytes())
+        {
+            return Ok(Some(((header.info >> 16) as u16, header.handle.into())));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,73 @@
+//! Follows the routes that have an `mtu` of their own.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use libc::{
+    RTA_METRICS, RTA_OIF, RTM_DELROUTE, RTM_GETROUTE, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE,
+};
+use netlink_packet_core::NetlinkBuffer;
+use netlink_sys::protocols::NETLINK_ROUTE;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::netlink::{Attributes, Socket};
+
+/// An `rtmsg`, which with zeros asks for every family.
+const HEADER: [u8; 12] = [0; 12];
+const RTAX_MTU: u16 = 2;
+
+pub struct RouteMtu {
+    /// Absent for a route with several next hops.
+    pub device: Option<u32>,
+    pub mtu: u32,
+}
+
+impl RouteMtu {
+    fn of(route: &[u8]) -> Option<Self> {
+        let route = Attributes::after_header(HEADER.len(), route).ok()?;
+        let mtu = route.nested(RTA_METRICS).ok()?.number(RTAX_MTU)?;
+        Some(Self { device: route.number(RTA_OIF), mtu })
+    }
+}
+
+/// With a full table that takes seconds.
+pub fn read_all(mut take: impl FnMut(RouteMtu)) -> io::Result<()> {
+    let take = |route: &[u8]| RouteMtu::of(route).into_iter().for_each(&mut take);
+    Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take).map(drop)
+}
+
+pub enum Change {
+    None,
+    Added(RouteMtu),
+    /// One was removed, or news was lost.
+    Unknown,
+}
+
+pub struct RouteNews(netlink_sys::Socket);
+
+impl RouteNews {
+    pub fn subscribe() -> io::Result<Self> {
+        let mut socket = netlink_sys::Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE]
+            .iter()
+            .try_for_each(|&it| socket.add_membership(it))?;
+        Ok(Self(socket))
+    }
+
+    /// Waits for one message, at most so long.
+    pub fn next(&self, patience: Duration) -> Change {
+        let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+        if poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], patience) != Ok(1) {
+            return Change::None;
+        }
+        let Ok((datagram, _)) = self.0.recv_from_full() else { return Change::Unknown };
+        let Ok(message) = NetlinkBuffer::new_checked(&datagram) else { return Change::Unknown };
+        match RouteMtu::of(message.payload()) {
+            None => Change::None,
+            Some(_) if message.message_type() == RTM_DELROUTE => Change::Unknown,
+            Some(route) => Change::Added(route),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The settings of a NIC that decide what XDP can do on it.
+
+use std::fs;
+
+use serde::{Deserialize, Serialize};
+
+use super::devices::Device;
+use super::drivers::Need;
+use super::nic::Setting;
+use crate::sys::ethtool::{self, Channels, Features};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Setup {
+    pub channels: Channels,
+    pub most_channels: Channels,
+    pub has_lro: bool,
+    pub has_hardware_gro: bool,
+    pub has_striding_rq: bool,
+    pub virtual_functions: u32,
+}
+
+impl Setup {
+    /// What a driver does not answer counts as off.
+    pub fn of(device: &Device) -> Self {
+        let (name, needs) = (&device.name, device.needs());
+        let (channels, most_channels) = ethtool::channels(name).unwrap_or_default();
+        let features = Features::of(name);
+        let is_on = |setting: Setting| {
+            features.as_ref().is_ok_and(|features| features.is_active(&setting.to_string()))
+        };
+        let functions = || {
+            let dir = needs.contains(&Need::NoVirtualFunctions).then(|| device.sysfs_dir())??;
+            fs::read_to_string(dir.join("device/sriov_numvfs")).ok()?.trim().parse().ok()
+        };
+        Self {
+            channels,
+            most_channels,
+            has_lro: is_on(Setting::Lro),
+            has_hardware_gro: is_on(Setting::HardwareGro),
+            has_striding_rq: needs.iter().any(|need| matches!(need, Need::NoStridingRq(_)))
+                && ethtool::private_flag(name, "rx_striding_rq").unwrap_or(false),
+            virtual_functions: functions().unwrap_or(0),
+        }
+    }
+}
+
+/// What the network's configuration sets at boot, after xdpd has attached. A native program can make
+/// a driver refuse each of these.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub mtu: u32,
+    pub channels: Channels,
+    /// Of a bond.
+    pub members: usize,
+}
