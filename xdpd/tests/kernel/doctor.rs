@@ -7,8 +7,9 @@ use std::process::Command;
 
 use nix::mount::{MsFlags, mount};
 use serde_json::Value;
-use xdpd_lab::{Ran, binary, eventually, run, scaled};
+use xdpd_lab::{Namespace, Ran, binary, eventually, run, scaled};
 
+use crate::probe::is_linux_6_1;
 use crate::testbed::{PATIENCE, Testbed, defer_napi};
 
 const GUARDED: &str = "interfaces.eth0 = {}";
@@ -27,7 +28,7 @@ fn findings(bed: &Testbed) -> Vec<Value> {
 
 /// The worst result of a check must have this severity. Returns its fix.
 #[track_caller]
-fn finds(bed: &Testbed, check: &str, severity: &str) -> String {
+pub fn finds(bed: &Testbed, check: &str, severity: &str) -> String {
     let findings = findings(bed);
     let worst = findings.iter().find(|it| it["check"] == check);
     let worst = worst.unwrap_or_else(|| panic!("no {check} in {findings:?}"));
@@ -86,15 +87,21 @@ fn a_sound_host_is_healthy_and_left_alone() {
 #[test]
 fn an_unfit_host() {
     let bed = Testbed::new(1, GUARDED);
-    bed.cover("/proc/sys/kernel/osrelease", "5.15.0-generic\n");
     stage("/sys/kernel/btf", &[]);
     stage("/proc/sys/net/core", &[("bpf_jit_enable", "0\n")]);
     bed.configure("nonsense");
     bed.try_ctl("reload").ends(1, &[]);
     stage("/sys/fs/bpf", &[]);
-    for check in ["kernel", "btf", "jit", "bpffs", "config"] {
+    for check in ["btf", "jit", "bpffs", "config"] {
         finds(&bed, check, "problem");
     }
+}
+
+#[test]
+fn a_kernel_is_judged_by_its_features_and_not_by_its_number() {
+    let bed = Testbed::new(1, GUARDED);
+    bed.cover("/proc/sys/kernel/osrelease", "5.14.0-503.el9.x86_64\n");
+    finds(&bed, "kernel", "ok");
 }
 
 #[test]
@@ -121,10 +128,24 @@ fn a_fallback_to_generic_mode_stays_guarded_when_the_fix_cannot_work() {
     // A veth needs a receive queue for each queue of its peer to run natively.
     run("ip link add eth0 mtu 9000 numrxqueues 1 numtxqueues 1 type veth \
          peer name far numrxqueues 4 numtxqueues 4");
+    let elsewhere = Namespace::create();
+    run(&format!("ip link set far netns {}", elsewhere.path()));
     bed.daemon.resume();
-    finds(&bed, "mtu", "warning");
+    // Its MTU is not to blame.
+    finds(&bed, "mtu", "ok");
     paste(&bed, &finds(&bed, "generic-mode", "warning"));
     assert_eq!(bed.interface("eth0")["attached"], true);
+}
+
+#[test]
+fn a_fallback_to_generic_mode_is_cured_by_the_drivers_own_remedy() {
+    let mut bed = Testbed::stopped(0, GUARDED);
+    run(
+        "ip link add eth0 numrxqueues 1 numtxqueues 1 type veth peer name far numrxqueues 4 numtxqueues 4",
+    );
+    bed.daemon.resume();
+    assert!(finds(&bed, "generic-mode", "warning").starts_with("ethtool -L far tx 1 && "));
+    cures(&bed, "generic-mode", "warning");
 }
 
 #[test]
@@ -145,9 +166,7 @@ fn an_egress_that_cannot_take_xdp_frames() {
     let bed = local_pair("");
     let _ingress = bed.lab.peer(1);
     bed.reload("interfaces.eth1.default = 'forward:out'\nforwards.out.devices = ['eth0']");
-    // Kernels before 6.3 do not tell what a device can do.
-    let is_told = !fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.");
-    if is_told {
+    if !is_linux_6_1() {
         cures(&bed, "egress", "problem");
     }
     finds(&bed, "egress", "ok");

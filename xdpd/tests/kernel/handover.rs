@@ -100,6 +100,8 @@ pub fn nftables_sees_the_mark() {
 
         bed.daemon.resume();
         bed.expect("mark_failures_total", 0);
+        bed.expect("marks_set_total", 5);
+        bed.expect("marks_delivered_total", 5);
         bed.ctl("rule del marked");
         assert_eq!(std::fs::read_dir("/sys/fs/bpf/xdpd/marks").unwrap().count(), 0);
         bed.ctl("rule add marked --action pass --mark 1");
@@ -112,7 +114,7 @@ pub fn nftables_sees_the_mark() {
 #[test]
 fn a_mark_that_cannot_work_is_refused() {
     let bed = Testbed::new(2, "interfaces.eth0.mode = 'generic'\npools.one.cpus = 1");
-    for action in ["drop", "tx", "route", "xsk"] {
+    for action in ["drop", "tx", "route", "xsk", "program:other"] {
         bed.try_ctl(&format!("rule add m --action {action} --mark 1"))
             .ends(1, &["mark", "use pass"]);
     }

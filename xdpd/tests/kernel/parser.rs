@@ -125,6 +125,28 @@ fn ipv6() {
 }
 
 #[test]
+fn packets_that_are_too_long_for_their_length_field() {
+    let sized = |size| move |it: &mut Packet| (it.proto, it.payload) = (TCP, vec![0; size]);
+    let big = |change: fn(&mut Packet)| move |it: &mut Packet| (sized(66_000)(it), change(it)).1;
+    let unstated = |frame, at| patched(patched(frame, at, 0), at + 1, 0);
+    check(vec![
+        ("the longest stated one", v4(sized(65_535 - 40)), "pass"),
+        ("the shortest unstated one", v4(sized(65_536 - 40)), "pass"),
+        ("one that could be stated", unstated(v4(sized(65_535 - 40)), 16), "malformed"),
+        ("another port", v4(big(|it| it.dport = 54)), "default"),
+        ("its length is not zero to a rule", v4(big(|it| it.dport = 7)), "default"),
+        ("tagged", v4(big(|it| it.tags = vec![(0x8100, 5)])), "pass"),
+        ("a tunnel's UDP", v4(big(|it| it.proto = UDP)), "pass"),
+        ("banned", v4(big(|it| it.src = [203, 0, 113, 9].into())), "block"),
+        ("IPv6's longest stated one", v6(sized(65_535 - 20)), "pass"),
+        ("its shortest unstated one", v6(sized(65_536 - 20)), "pass"),
+        ("one that it could state", unstated(v6(sized(65_535 - 20)), 18), "malformed"),
+        ("a jumbogram", v6(big(|it| it.extensions = vec![(HOP_BY_HOP, 1)])), "pass"),
+        ("another port in IPv6", v6(big(|it| it.dport = 54)), "default"),
+    ]);
+}
+
+#[test]
 fn neighbors() {
     let icmp = |src: &str, dst: &str, flags, hop_limit| {
         Packet { proto: ICMPV6, flags, hop_limit, ..Packet::default() }.from(src).to(dst, 0)

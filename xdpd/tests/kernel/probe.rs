@@ -55,3 +55,8 @@ pub fn is_member(daemon: &Daemon, set: &str, address: &str) -> bool {
     assert!(matches!(ran.status, 0 | 4), "{ran:?}");
     ran.status == 0
 }
+
+/// Before Linux 6.3, the kernel does not tell what a device can do with XDP, and has no IPv4 BIG TCP.
+pub fn is_linux_6_1() -> bool {
+    std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.")
+}

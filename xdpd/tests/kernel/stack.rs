@@ -3,7 +3,7 @@
 use aya_obj::generated::{BPF_PSEUDO_CALL, bpf_insn};
 use aya_obj::{Function, Object};
 
-const OBJECT: &[u8] = include_bytes!("../../../xdp-ebpf/object/xdpd.bpf.o");
+pub const OBJECT: &[u8] = include_bytes!("../../../xdp-ebpf/object/xdpd.bpf.o");
 const STACK_BYTES: u32 = 512;
 const SPARE_BYTES: u32 = 96;
 const FRAME_POINTER: u8 = 10;

@@ -74,6 +74,7 @@ const FEATURES: &[(&str, &str)] = &[
     ("rewrite", "action = 'forward:tagged'"),
     ("route", "action = 'route'"),
     ("xsk", "action = 'xsk'"),
+    ("program", "action = 'program:other'"),
     ("mark", "mark = 1"),
 ];
 

@@ -104,7 +104,7 @@ impl Packet {
         if self.src.is_ipv4() {
             let length = 20 + 4 * usize::from(self.options);
             let mut header = vec![0x45 + self.options, self.traffic_class];
-            for word in [(length + transport.len()) as u16, 1, offset | u16::from(more) << 13] {
+            for word in [stated(length + transport.len()), 1, offset | u16::from(more) << 13] {
                 header.extend(word.to_be_bytes());
             }
             header.extend([self.hop_limit, self.proto, 0, 0]);
@@ -128,14 +128,14 @@ impl Packet {
             }
             (next, rest) = (kind, [header, rest].concat());
         }
-        let length = (rest.len() as u16).to_be_bytes();
+        let length = stated(rest.len()).to_be_bytes();
         let start = (6 << 28 | u32::from(self.traffic_class) << 20).to_be_bytes();
         [&start[..], &length, &[next, self.hop_limit], &addresses, &rest].concat()
     }
 
     fn transport(&self) -> Vec<u8> {
         let ports = [self.sport.to_be_bytes(), self.dport.to_be_bytes()].concat();
-        let udp_length = (8 + self.payload.len() as u16).to_be_bytes();
+        let udp_length = stated(8 + self.payload.len()).to_be_bytes();
         let (header, sum_at) = match self.proto {
             UDP => ([&ports[..], &udp_length, &[0, 0]].concat(), 6),
             TCP => (
@@ -155,6 +155,11 @@ impl Packet {
         bytes[sum_at..sum_at + 2].copy_from_slice(&sum);
         bytes
     }
+}
+
+/// A length that is too large for its field is given as zero, as BIG TCP does.
+fn stated(length: usize) -> u16 {
+    length.try_into().unwrap_or(0)
 }
 
 fn octets(address: IpAddr) -> Vec<u8> {

@@ -15,5 +15,5 @@ pub use daemon::{Daemon, Metrics, binary};
 pub use network::{Lab, Namespace, Peer};
 pub use scale::{scaled, test_data};
 pub use shell::{Ran, eventually, run, try_run, within};
-pub use sys::{Program, first_value};
+pub use sys::{Program, detach_link, first_value};
 pub use traffic::{Wire, pin_thread, pin_to_cpu};

@@ -3,12 +3,14 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use aya::maps::{MapData, MapType};
+use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::{ProgramFd, loaded_programs};
 use aya_obj::generated::{bpf_attr, bpf_cmd};
 
@@ -61,6 +63,27 @@ pub fn first_value(pin: &str) -> Vec<u8> {
     value
 }
 
+/// As `bpftool link detach` does: the pin stays, and holds nothing.
+pub fn detach_link(pin: &Path) {
+    let link = FdLink::from(PinnedLink::from_pin(pin).unwrap());
+    let id = link.info().unwrap().id();
+    let call = |command: bpf_cmd, mut attributes: bpf_attr| {
+        // SAFETY: neither command takes a pointer.
+        let result = unsafe {
+            libc::syscall(libc::SYS_bpf, command as i32, &raw mut attributes, size_of::<bpf_attr>())
+        };
+        check(result).map(|()| result as i32).expect("cannot detach the link")
+    };
+    // SAFETY: the attributes are plain integers, and the first command returns a new descriptor.
+    unsafe {
+        let [mut open, mut detach]: [bpf_attr; 2] = std::mem::zeroed();
+        open.__bindgen_anon_6.__bindgen_anon_1.link_id = id;
+        let fd = OwnedFd::from_raw_fd(call(bpf_cmd::BPF_LINK_GET_FD_BY_ID, open));
+        detach.link_detach.link_fd = fd.as_raw_fd() as u32;
+        call(bpf_cmd::BPF_LINK_DETACH, detach);
+    }
+}
+
 /// A loaded XDP program, which the kernel can run on frames that no device received.
 pub struct Program(pub ProgramFd);
 
@@ -81,14 +104,29 @@ impl Program {
 
     /// The last verdict, the frame afterwards, and the mean time of a run in whole nanoseconds.
     pub fn run(&self, frame: &[u8], repeat: u32) -> (u32, Vec<u8>, Duration) {
+        self.run_with(frame, repeat, &[])
+    }
+
+    /// With only so many of the frame's bytes in its first buffer, which takes Linux 6.18.
+    pub fn run_split(&self, frame: &[u8], first_buffer: u32) -> (u32, Vec<u8>) {
+        // The start of an `xdp_md`: `data` and `data_end`.
+        let (verdict, frame, _) = self.run_with(frame, 1, &[0, first_buffer]);
+        (verdict, frame)
+    }
+
+    fn run_with(&self, frame: &[u8], repeat: u32, context: &[u32]) -> (u32, Vec<u8>, Duration) {
         let mut out = vec![0u8; frame.len() + 256];
-        // SAFETY: the attributes are plain integers, and both buffers come with their true sizes.
+        // SAFETY: the attributes are plain integers, and the buffers come with their true sizes.
         let test = unsafe {
             let mut attributes: bpf_attr = std::mem::zeroed();
             let test = &mut attributes.test;
             (test.prog_fd, test.repeat) = (self.0.as_fd().as_raw_fd() as u32, repeat);
             (test.data_in, test.data_size_in) = (frame.as_ptr() as u64, frame.len() as u32);
             (test.data_out, test.data_size_out) = (out.as_mut_ptr() as u64, out.len() as u32);
+            if !context.is_empty() {
+                (test.ctx_in, test.ctx_size_in) =
+                    (context.as_ptr() as u64, size_of_val(context) as u32);
+            }
             let command = bpf_cmd::BPF_PROG_TEST_RUN as i32;
             check(libc::syscall(
                 libc::SYS_bpf,

@@ -2,6 +2,7 @@
 
 mod bond;
 mod cpus;
+mod marks;
 mod virtio;
 
 #[test]

@@ -1,8 +1,9 @@
-//! Tests that need tools which the guests lack.
+//! Tests that need tools or a kernel which the guests lack.
 
 mod clock;
 mod fail2ban;
 mod prometheus;
 pub mod python;
 mod readers;
+mod short_buffers;
 mod top;

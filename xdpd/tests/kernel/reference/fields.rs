@@ -97,10 +97,14 @@ impl Fields {
     fn ipv6(&mut self, packet: &[u8]) -> Option<()> {
         self.src = Some(<[u8; 16]>::try_from(packet.get(8..24)?).ok()?.into());
         let ip = Ipv6HeaderSlice::from_slice(packet).ok()?;
-        let mut rest = packet[40..].get(..ip.payload_length().into())?;
+        let length = match (ip.payload_length(), ip.next_header().0) {
+            (0, HOP_BY_HOP) => packet.len() as u16 - 40,
+            (stated, _) => stated,
+        };
+        let mut rest = packet[40..].get(..length.into())?;
         self.dst = Some(ip.destination_addr().into());
         self.fragment = Some(false);
-        self.put(Number::Length, ip.payload_length().saturating_add(40));
+        self.put(Number::Length, length.saturating_add(40));
         self.put(Number::HopLimit, ip.hop_limit());
         self.put(Number::Dscp, ip.traffic_class() >> 2);
 
