@@ -130,9 +130,17 @@ pub const fn next_hop_flag(mac_end: u32) -> usize {
     (mac_end.wrapping_mul(0x9E37_79B1) >> (32 - size_of::<NextHops>().ilog2())) as usize
 }
 
-/// The smallest `mtu` of any route out of a device, by its index modulo the length. Zero until the
-/// daemon has read the routes. A lookup heeds only those that are locked, and the kernel all.
-pub type RouteMtus = [u16; 256];
+/// What a route lookup does not tell, summed up by the daemon. All zeros until it has read the routes.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RouteSummary {
+    /// The smallest `mtu` of any route out of a device, by its index modulo the length. A lookup
+    /// heeds only those that are locked, and the kernel all.
+    pub mtus: [u16; 256],
+    /// A bit for each IPv4 /16 without a local or a broadcast route. A lookup gives one answer for
+    /// those and for no route at all.
+    pub foreign: [u8; 8192],
+}
 
 /// The key of a route's egress. In generic mode any device can be one, so that has keys of its own.
 #[inline(always)]

@@ -81,8 +81,9 @@ impl Interface {
     /// The kernel may forward what arrives here, as far as a route lookup would not tell.
     pub const ROUTES_IPV4: u16 = 1;
     pub const ROUTES_IPV6: u16 = 2;
-    /// `rp_filter` is strict.
-    pub const STRICT_SOURCES: u16 = 4;
+    /// `rp_filter` is on, and it is strict.
+    pub const ROUTED_SOURCES: u16 = 4;
+    pub const STRICT_SOURCES: u16 = 8;
 }
 
 /// The start of a bank. The fields' tables and the rules' actions follow it at fixed offsets.

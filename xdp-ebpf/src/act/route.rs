@@ -13,9 +13,10 @@ use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, ether, 
 use crate::sys::barriers::{hide_from_compiler, store_now};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{Route, RouteQuery, find_route, is_free_of_ipsec};
-use crate::sys::maps::{NEXT_HOPS, ROUTE_MTUS, ROUTES, Values, redirect};
+use crate::sys::maps::{NEXT_HOPS, ROUTE_SUMMARY, ROUTES, Values, redirect};
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
+use crate::sys::slot::member;
 use crate::sys::tables::interface;
 
 const AF_INET: u8 = 2;
@@ -51,7 +52,7 @@ fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
     fits_every_route(egress, length).then_some(())?;
     if ether_type == ether::IPV4 {
         describe(frame, packet, own, ether_type, query)?;
-        has_way_back(frame, own, egress, query).then_some(())?;
+        is_valid_source(frame, own, egress, query).then_some(())?;
     }
     is_free_of_ipsec(frame).then_some(())?;
     context.trace.member = egress;
@@ -138,17 +139,23 @@ fn is_one_bare_packet(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
 
 #[inline(always)]
 fn fits_every_route(egress: u32, length: u16) -> bool {
-    let Some(mtus) = ROUTE_MTUS.slot(0) else { return false };
-    match mtus.wrapping(hide_from_compiler(egress.into()) as usize).load() {
+    let Some(summary) = ROUTE_SUMMARY.slot(0) else { return false };
+    match member!(summary, mtus).wrapping(hide_from_compiler(egress.into()) as usize).load() {
         0 => length <= SMALL_PACKET,
         mtu => length <= mtu,
     }
 }
 
-/// The kernel's check of an IPv4 source, by the route that an answer would take. The lookup does not
-/// tell one of our own addresses from one without a route, so the kernel gets both.
+/// The kernel's check of an IPv4 source, by the route that an answer would take.
 #[inline(always)]
-fn has_way_back(frame: &Frame, own: &Interface, egress: u32, query: &mut RouteQuery) -> bool {
+fn is_valid_source(frame: &Frame, own: &Interface, egress: u32, query: &mut RouteQuery) -> bool {
+    let network = hide_from_compiler(u16::from_be(query.src[0] as u16).into());
+    let bits =
+        ROUTE_SUMMARY.slot(0).map(|it| member!(it, foreign).wrapping(network as usize / 8).load());
+    let is_foreign = bits.unwrap_or(0) >> (network % 8) & 1 != 0;
+    if is_foreign && own.routing & Interface::ROUTED_SOURCES == 0 {
+        return true;
+    }
     (query.src, query.dst) = (query.dst, query.src);
     (query.sport, query.dport) = (query.dport, query.sport);
     (query.device, query.length) = (egress, 0);

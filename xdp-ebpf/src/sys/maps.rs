@@ -14,7 +14,7 @@ use aya_ebpf::maps::{
 use bytemuck::Pod;
 use xdpd_abi::ledger::{
     BucketLine, Bulks, DeviceRole, Events, Marks, NextHops, Offers, Outcomes, ProgramOwner,
-    RouteMtus, Steering, Thread, Traffic,
+    RouteSummary, Steering, Thread, Traffic,
 };
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, Tap};
 use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
@@ -37,7 +37,7 @@ pub static ROUTES: DevMapHash = DevMapHash::with_max_entries(1, 0);
 #[map]
 pub static NEXT_HOPS: Array<NextHops> = Array::with_max_entries(1, 0);
 #[map]
-pub static ROUTE_MTUS: Array<RouteMtus> = Array::with_max_entries(1, 0);
+pub static ROUTE_SUMMARY: Array<RouteSummary> = Array::with_max_entries(1, 0);
 #[map]
 pub static SOCKETS: XskMap = XskMap::with_max_entries(1, 0);
 /// Where a policy broadcasts, the daemon supplies an array of devmaps in its place.

@@ -7,7 +7,7 @@ use aya_obj::generated::bpf_map_type::*;
 use bytemuck::{Pod, Zeroable};
 use xdpd_abi::ledger::{
     self, BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Marks, NextHops, Offers, Outcomes,
-    ProgramOwner, RETIRED_SLOT, RULE_SLOTS, RouteMtus, SOURCE_LINES, STEERING_SLOTS, Thread,
+    ProgramOwner, RETIRED_SLOT, RULE_SLOTS, RouteSummary, SOURCE_LINES, STEERING_SLOTS, Thread,
     Traffic,
 };
 use xdpd_abi::tables::MAX_POOLS;
@@ -38,7 +38,7 @@ pub struct Ledger {
     /// By [`ledger::route_key`].
     pub routes: Map<RedirectTarget>,
     pub next_hops: Map<NextHops>,
-    pub route_mtus: Map<RouteMtus>,
+    pub route_summary: Map<RouteSummary>,
     pub steering: Steering,
     pub steering_slots: Map<SlotKey>,
     pub outcomes: Counters<Outcomes>,
@@ -74,7 +74,7 @@ impl Ledger {
         "SHARED_EVENTS",
         "MARKS",
         "NEXT_HOPS",
-        "ROUTE_MTUS",
+        "ROUTE_SUMMARY",
         "OFFERS",
         "ROUTES",
         "STEERING",
@@ -102,7 +102,7 @@ impl Ledger {
                 .with_shared_rest(DEVICE_SLOTS)?,
             marks: pinned(dir, "marks", per_cpu, DEVICE_SLOTS, 0)?,
             next_hops: pinned(dir, "next_hops", array, 1, 0)?,
-            route_mtus: pinned(dir, "route_mtus", array, 1, 0)?,
+            route_summary: pinned(dir, "route_summary", array, 1, 0)?,
             routes: pinned(dir, "routes", BPF_MAP_TYPE_DEVMAP_HASH, DEVICE_SLOTS, 0)?,
             steering: steering(dir)?,
             steering_slots: pinned(dir, "steering_slots", array, STEERING_SLOTS, 0)?,

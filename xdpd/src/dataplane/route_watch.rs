@@ -1,6 +1,6 @@
 //! A thread that, while a policy routes, makes up for two things that a route lookup leaves out.
 //!
-//! It keeps the routes' MTUs in a map. And the kernel probes a stale neighbour only when it sends to it
+//! It keeps a summary of the routes in a map. And the kernel probes a stale neighbour only when it sends to it
 //! itself, so `route` would go on sending to a MAC address that has changed: this asks for the probe.
 
 use std::io;
@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use xdpd_abi::ledger::{RouteMtus, next_hop_flag};
+use bytemuck::Zeroable;
+use xdpd_abi::ledger::{RouteSummary, next_hop_flag};
 use xdpd_policy::error::{Context, Result};
 
 use super::ledger::Ledger;
 use crate::host::neighbors;
-use crate::host::route_mtus::{self, Change, RouteMtu, RouteNews};
+use crate::host::routes::{self, Change, Route, RouteNews};
 
 const ROUND: Duration = Duration::from_secs(2);
 
@@ -40,7 +41,7 @@ pub fn spawn(ledger: &Arc<Ledger>) -> Result<Thread> {
 
 /// Returns once no policy routes.
 fn watch(ledger: &Ledger) -> io::Result<()> {
-    let (mut news, mut mtus, mut is_stale) = (None, [0; _], true);
+    let (mut news, mut summary, mut is_stale) = (None, RouteSummary::zeroed(), true);
     while !ledger.routes.keys()?.is_empty() {
         let news = match &news {
             Some(news) => news,
@@ -48,9 +49,9 @@ fn watch(ledger: &Ledger) -> io::Result<()> {
         };
         let start = Instant::now();
         if std::mem::take(&mut is_stale) {
-            mtus = [u16::MAX; _];
-            route_mtus::read_all(|route| lower(&mut mtus, route))?;
-            ledger.route_mtus.set(0, &[mtus])?;
+            summary = RouteSummary { mtus: [u16::MAX; _], foreign: [u8::MAX; _] };
+            routes::read_all(|route| note(&mut summary, route))?;
+            ledger.route_summary.set(0, &[summary])?;
         }
         // However the routes churn, reading them all takes a tenth of the time at most.
         let end = start + ROUND.max(10 * start.elapsed());
@@ -62,19 +63,29 @@ fn watch(ledger: &Ledger) -> io::Result<()> {
                 Change::None => {}
                 Change::Unknown => is_stale = true,
                 Change::Added(route) => {
-                    lower(&mut mtus, route);
-                    ledger.route_mtus.set(0, &[mtus])?;
+                    note(&mut summary, route);
+                    ledger.route_summary.set(0, &[summary])?;
                 }
             }
         }
     }
-    ledger.route_mtus.set(0, &[])
+    ledger.route_summary.set(0, &[])
 }
 
-fn lower(mtus: &mut RouteMtus, RouteMtu { device, mtu }: RouteMtu) {
-    let (count, mtu) = (mtus.len(), mtu.try_into().unwrap_or(u16::MAX));
-    let places = device.map(|index| index as usize % count).map_or(0..count, |at| at..at + 1);
-    mtus[places].iter_mut().for_each(|least| *least = mtu.min(*least));
+fn note(summary: &mut RouteSummary, route: Route) {
+    match route {
+        Route::WithMtu { device, mtu } => {
+            let (count, mtu) = (summary.mtus.len(), mtu.try_into().unwrap_or(u16::MAX));
+            let places =
+                device.map(|index| index as usize % count).map_or(0..count, |at| at..at + 1);
+            summary.mtus[places].iter_mut().for_each(|least| *least = mtu.min(*least));
+        }
+        Route::Local(first, last) => {
+            for network in first >> 16..=last >> 16 {
+                summary.foreign[network as usize / 8] &= !(1 << (network % 8));
+            }
+        }
+    }
 }
 
 fn probe_next_hops(ledger: &Ledger) -> io::Result<()> {

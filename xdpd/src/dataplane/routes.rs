@@ -21,7 +21,8 @@ pub fn router(host: &Host, device: &Device) -> Router {
     let flags = [
         (Interface::ROUTES_IPV4, routes),
         (Interface::ROUTES_IPV6, routes && has_ipv6 && device.forwards_ipv6),
-        (Interface::STRICT_SOURCES, device.has_strict_sources),
+        (Interface::ROUTED_SOURCES, device.rp_filter != 0),
+        (Interface::STRICT_SOURCES, device.rp_filter == 1),
     ];
     let routing = flags.into_iter().map(|(flag, is_on)| flag * u16::from(is_on)).sum();
     Router { index: device.index, mac: device.mac, routing }

@@ -38,8 +38,8 @@ pub struct Device {
     pub addresses: Vec<(Prefix, Prefix)>,
     /// The other end of a veth, if that is in this namespace.
     pub peer: Option<u32>,
-    /// Whether `rp_filter` is strict here.
-    pub has_strict_sources: bool,
+    /// The one in effect: 0 for off, 1 for strict, and else loose.
+    pub rp_filter: i32,
     /// The kernel goes by the setting for all devices, whatever this one's is.
     pub forwards_ipv6: bool,
     /// A bit for each [`Feature`] that it has now. The kernel can tell from Linux 6.3 on.

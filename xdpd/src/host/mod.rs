@@ -17,7 +17,7 @@ pub mod obstacles;
 mod prober;
 #[cfg(test)]
 pub mod recorded;
-pub mod route_mtus;
+pub mod routes;
 mod rtnetlink;
 mod setup;
 mod system;

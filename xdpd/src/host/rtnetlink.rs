@@ -77,7 +77,7 @@ fn complete(
     let forwarding = ip_settings(socket, libc::AF_INET6, NETCONFA_FORWARDING)?;
     for device in devices.values_mut() {
         let [own, all] = [device.index as i32, ALL_DEVICES].map(|index| rp_filters.get(&index));
-        device.has_strict_sources = own.max(all) == Some(&1);
+        device.rp_filter = own.max(all).copied().unwrap_or(0);
         device.forwards_ipv6 = forwarding.get(&ALL_DEVICES).is_some_and(|&on| on != 0);
     }
     Ok(devices)

@@ -67,8 +67,9 @@ fn routed_packets_leave_as_a_router_sends_them() {
 #[test]
 fn the_checksum_is_right_whatever_it_was() {
     let bed = router("generic");
-    run("ip route add 10.0.0.0/8 via 198.18.0.2");
     let (program, base) = (bed.program("eth0"), bed.peers[0].udp(9).to("198.18.1.2", 9));
+    let stranger = base.clone().from("10.0.0.0").bytes();
+    eventually("the routes have been read", || program.verdict(&stranger) == Program::REDIRECT);
     for host in (0..=u16::MAX).step_by(xdpd_lab::scaled(1, 97)) {
         let sent = base.clone().from(&format!("10.0.{}.{}", host >> 8, host & 0xFF));
         let routed = program.run(&sent.bytes(), 1).1;
@@ -86,7 +87,7 @@ fn what_a_route_cannot_do_goes_to_the_kernel_unchanged() {
         ("expiring", Packet { hop_limit: 1, ..onward.clone() }),
         ("too big", Packet { payload: vec![0; 1200], ..onward.clone() }),
         ("unresolved", onward.clone().to("198.18.1.77", 9)),
-        ("no way back", onward.clone().from("203.0.113.1")),
+        ("our own source", onward.clone().from("198.18.1.1")),
         ("no route", onward.clone().to("203.0.113.1", 9)),
         ("not a configured interface", onward.clone().to("198.18.2.2", 9)),
         ("options", Packet { options: 1, ..onward.clone() }),
@@ -186,15 +187,20 @@ fn a_change_of_rp_filter_is_followed() {
 }
 
 #[test]
-fn the_mtu_of_a_route_is_followed() {
+fn local_routes_and_the_mtu_of_routes_are_followed() {
     let bed = router("generic");
-    let large =
-        Packet { payload: vec![0; 1200], ..bed.peers[0].udp(9).to("198.18.1.2", 9) }.bytes();
+    let large = Packet {
+        payload: vec![0; 1200],
+        ..bed.peers[0].udp(9).from("10.1.2.3").to("198.18.1.2", 9)
+    }
+    .bytes();
     let program = bed.program("eth0");
     for (change, verdict) in [
-        ("add 10.0.0.0/8 dev eth2 mtu 1000", Program::REDIRECT),
+        ("add 172.16.0.0/12 dev eth2 mtu 1000", Program::REDIRECT),
         ("add 198.18.1.2 dev eth1 mtu 1227", Program::PASS),
         ("del 198.18.1.2", Program::REDIRECT),
+        ("add local 10.0.0.0/15 dev lo", Program::PASS),
+        ("del local 10.0.0.0/15", Program::REDIRECT),
     ] {
         run(&format!("ip route {change}"));
         eventually(change, || program.verdict(&large) == verdict);

@@ -1,11 +1,12 @@
-//! Follows the routes that have an `mtu` of their own.
+//! Follows the routes that are local, or have an `mtu` of their own.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use libc::{
-    RTA_METRICS, RTA_OIF, RTM_DELROUTE, RTM_GETROUTE, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE,
+    AF_INET, RTA_DST, RTA_METRICS, RTA_OIF, RTM_DELROUTE, RTM_GETROUTE, RTN_LOCAL, RTN_MULTICAST,
+    RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE,
 };
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -17,29 +18,35 @@ use super::netlink::{Attributes, Socket};
 const HEADER: [u8; 12] = [0; 12];
 const RTAX_MTU: u16 = 2;
 
-pub struct RouteMtu {
-    /// Absent for a route with several next hops.
-    pub device: Option<u32>,
-    pub mtu: u32,
+pub enum Route {
+    /// The device is absent for a route with several next hops.
+    WithMtu { device: Option<u32>, mtu: u32 },
+    /// The first and the last of some IPv4 addresses that the kernel refuses as a source.
+    Local(u32, u32),
 }
 
-impl RouteMtu {
-    fn of(route: &[u8]) -> Option<Self> {
-        let route = Attributes::after_header(HEADER.len(), route).ok()?;
+impl Route {
+    fn of(message: &[u8]) -> Option<Self> {
+        let &[family, length, _, _, _, _, _, kind] = message.first_chunk()?;
+        let route = Attributes::after_header(HEADER.len(), message).ok()?;
+        if i32::from(family) == AF_INET && (RTN_LOCAL..=RTN_MULTICAST).contains(&kind) {
+            let first = u32::from_be(route.number(RTA_DST).unwrap_or(0));
+            return Some(Self::Local(first, first | u32::MAX.unbounded_shr(length.into())));
+        }
         let mtu = route.nested(RTA_METRICS).ok()?.number(RTAX_MTU)?;
-        Some(Self { device: route.number(RTA_OIF), mtu })
+        Some(Self::WithMtu { device: route.number(RTA_OIF), mtu })
     }
 }
 
 /// With a full table that takes seconds.
-pub fn read_all(mut take: impl FnMut(RouteMtu)) -> io::Result<()> {
-    let take = |route: &[u8]| RouteMtu::of(route).into_iter().for_each(&mut take);
+pub fn read_all(mut take: impl FnMut(Route)) -> io::Result<()> {
+    let take = |route: &[u8]| Route::of(route).into_iter().for_each(&mut take);
     Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take).map(drop)
 }
 
 pub enum Change {
     None,
-    Added(RouteMtu),
+    Added(Route),
     /// One was removed, or news was lost.
     Unknown,
 }
@@ -64,7 +71,7 @@ impl RouteNews {
         }
         let Ok((datagram, _)) = self.0.recv_from_full() else { return Change::Unknown };
         let Ok(message) = NetlinkBuffer::new_checked(&datagram) else { return Change::Unknown };
-        match RouteMtu::of(message.payload()) {
+        match Route::of(message.payload()) {
             None => Change::None,
             Some(_) if message.message_type() == RTM_DELROUTE => Change::Unknown,
             Some(route) => Change::Added(route),
