@@ -190,9 +190,12 @@ impl Dataplane {
                 || self.links.iter().any(|(name, link)| {
                     host.device(name).is_some_and(|it| link.may_be_forgotten(host, it))
                 })
-                || self.marks.has_lost_one()
                 || self.have_callees_changed()
         })
+    }
+
+    pub fn lacks_a_mark_program(&mut self) -> bool {
+        self.live.as_ref().is_some_and(|live| self.marks.is_missing_on_any(&live.wiring.marking))
     }
 
     /// Nothing announces a pin, so this is asked every second.

@@ -13,7 +13,7 @@ use xdpd_abi::settings::Settings;
 
 use super::loader::{Loader, refusal};
 use super::pins;
-use crate::host::{Device, Host, filters};
+use crate::host::{Device, Host, Prober, filters};
 use crate::sys::bpf::{self, DeviceLink};
 use xdpd_policy::error::{Context, Result, error};
 
@@ -24,33 +24,30 @@ enum Hook {
     Filter,
 }
 
-impl Hook {
-    /// Someone may have detached the link, or deleted the qdisc. A failed query proves nothing.
-    fn holds(&self, device: u32) -> bool {
-        match self {
-            Self::Link(link) => link.device_index().is_ok_and(|index| index == device),
-            Self::Filter => !matches!(filters::find(device, PROGRAM), Ok(None)),
-        }
-    }
-}
-
 pub struct Marks {
     dir: PathBuf,
     /// By device index, where this daemon's own program is. An earlier one's is replaced.
     hooks: BTreeMap<u32, Hook>,
+    prober: Prober,
 }
 
 impl Marks {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, hooks: BTreeMap::new() }
+        Self { dir, hooks: BTreeMap::new(), prober: Prober::default() }
     }
 
-    pub fn has_lost_one(&self) -> bool {
-        self.hooks.iter().any(|(&device, hook)| !hook.holds(device))
+    /// Someone may have detached a link, or deleted a qdisc. A query that fails proves nothing.
+    pub fn is_missing_on_any(&mut self, devices: &BTreeSet<u32>) -> bool {
+        self.hooks.retain(|&device, hook| match hook {
+            Hook::Link(link) => link.device_index().is_ok_and(|index| index == device),
+            Hook::Filter => !matches!(find_filter(&mut self.prober, device), Ok(None)),
+        });
+        devices.iter().any(|device| !self.hooks.contains_key(device))
     }
 
-    pub fn add(&mut self, loader: &Loader, device: &Device) -> Result<()> {
-        if self.hooks.get(&device.index).is_some_and(|hook| hook.holds(device.index)) {
+    /// `is_new` says that the device may not be the one that had this index before.
+    pub fn add(&mut self, loader: &Loader, device: &Device, is_new: bool) -> Result<()> {
+        if self.hooks.contains_key(&device.index) && !is_new {
             return Ok(());
         }
         self.hooks.remove(&device.index);
@@ -67,7 +64,12 @@ impl Marks {
     }
 
     /// Takes the place of a program that is there in one step, so that no packet misses its mark.
-    fn attach(&self, program: &mut SchedClassifier, device: &Device, doing: &str) -> Result<Hook> {
+    fn attach(
+        &mut self,
+        program: &mut SchedClassifier,
+        device: &Device,
+        doing: &str,
+    ) -> Result<Hook> {
         let (name, pin) = (&device.name, self.dir.join(device.index.to_string()));
         // The kernel refuses this for a pin that is no link, and for a link without its device.
         if let Ok(link) = bpf::open_pin(&pin).map(DeviceLink)
@@ -77,9 +79,7 @@ impl Marks {
             return Ok(Hook::Link(link));
         }
         pins::remove(&pin)?;
-        let id = if let Some((priority, handle)) =
-            filters::find(device.index, PROGRAM).context(doing)?
-        {
+        let id = if let Some((priority, handle)) = find_filter(&mut self.prober, device.index)? {
             let old = SchedClassifierLink::attached(
                 name,
                 TcAttachType::Ingress,
@@ -124,4 +124,8 @@ impl Marks {
         }
         Ok(())
     }
+}
+
+fn find_filter(prober: &mut Prober, device: u32) -> Result<Option<(u16, u32)>> {
+    prober.ask(move || filters::find(device, PROGRAM).context("cannot list the TC filters"))
 }

@@ -39,7 +39,6 @@ pub use ledger::Ledger;
 pub use links::{clean_up, pinned_devices};
 pub use live::{Dataplane, Goal, Order, Parts, Wait};
 pub use pins::PinDir;
-pub use routes::is_route_egress;
 pub use steering::{Reading, SteeredPool};
 pub use taps::OpenTap;
 pub use test_run::{Subject, TestRun};

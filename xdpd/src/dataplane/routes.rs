@@ -18,32 +18,23 @@ pub fn router(host: &Host, device: &Device) -> Router {
     let routes = device.controller.is_none_or(|it| host.by_index(it).is_some_and(|it| it.is_vrf));
     // A lookup overlooks `disable_ipv6`, which takes the addresses away.
     let has_ipv6 = device.addresses.iter().any(|(own, _)| own.address().is_ipv6());
+    // On a device without an address, the loose mode is strict too.
+    let has_ipv4 = device.addresses.iter().any(|(own, _)| own.address().is_ipv4());
     let flags = [
         (Interface::ROUTES_IPV4, routes),
         (Interface::ROUTES_IPV6, routes && has_ipv6 && device.forwards_ipv6),
         (Interface::ROUTED_SOURCES, device.rp_filter != 0),
-        (Interface::STRICT_SOURCES, device.rp_filter == 1),
+        (Interface::STRICT_SOURCES, device.rp_filter == 1 || device.rp_filter != 0 && !has_ipv4),
     ];
     let routing = flags.into_iter().map(|(flag, is_on)| flag * u16::from(is_on)).sum();
     Router { index: device.index, mac: device.mac, routing }
 }
 
-/// Whether a device is sure to take the frames that these interfaces route to it in native mode.
-pub fn is_route_egress<'a>(
-    host: &Host,
-    egress: &Device,
-    mut from: impl Iterator<Item = &'a Device>,
-) -> bool {
-    host.transmits(egress) == Some(true)
-        && from.all(|it| host.cpus_without_queue(it, egress).is_none())
-}
-
 pub(super) fn set(ledger: &Ledger, wiring: &Wiring, host: &Host) -> io::Result<()> {
-    let routers = || wiring.routers.values().filter_map(|router| host.by_index(router.index));
     let mut wanted = BTreeMap::new();
     for egress in wiring.routes.iter().filter_map(|&index| host.by_index(index)) {
         wanted.insert(route_key(egress.index, true), egress.index);
-        if is_route_egress(host, egress, routers()) {
+        if host.is_route_egress(egress) {
             wanted.insert(route_key(egress.index, false), egress.index);
         }
     }

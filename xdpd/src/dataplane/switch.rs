@@ -73,7 +73,7 @@ impl Switch<'_> {
             }
         }
         add_targets()?;
-        self.add_mark_programs()?;
+        self.add_mark_programs(&stale)?;
         let mut upgrades = BTreeMap::new();
         for (name, _) in kept.iter().filter(|(name, _)| self.links[name].entry.is_none()) {
             let (lease, generic) = (self.kernel.dispatch.lease_link()?, self.links[name].generic);
@@ -92,7 +92,7 @@ impl Switch<'_> {
         for (name, destination) in kept {
             self.redirect(&name, upgrades.remove(&name), destination)?;
             // The driver now refuses the program, which it has dropped already.
-            if self.remind_driver(&name).is_err() {
+            if !self.remind_driver(&name)? {
                 let freed = self.remove_all(std::slice::from_ref(&name))?;
                 self.create_links([&name].into_iter(), &freed)?;
             }
@@ -140,22 +140,22 @@ impl Switch<'_> {
     }
 
     /// Gives a driver that may have forgotten its program a copy. The kernel would not hand it the
-    /// same one again. If it still has the old one, each packet sees one or the other.
-    fn remind_driver(&mut self, name: &DeviceName) -> Result<()> {
+    /// same one again. If it still has the old one, each packet sees one or the other. False if it
+    /// refuses.
+    fn remind_driver(&mut self, name: &DeviceName) -> Result<bool> {
         let (Kernel { dispatch, loader, .. }, host) = (self.kernel, self.goal.host);
         let Some((link, device)) = self.links.get_mut(name).zip(host.device(name)) else {
-            return Ok(());
+            return Ok(true);
         };
         let Some(old) = link.entry.as_ref().filter(|_| link.may_be_forgotten(host, device)) else {
-            return Ok(());
+            return Ok(true);
         };
         let entry = dispatch.load_entry(loader, &old.lease, false)?;
         self.progress.touched.insert(device.index);
         register(self.kernel, &entry, false, link.counter_slot)
-            .and_then(|()| link.replace(entry))
-            .context("cannot replace the program")?;
+            .context("cannot register the program")?;
         link.resets = host.resets(device);
-        Ok(())
+        Ok(link.replace(entry).is_ok())
     }
 
     fn remove(&mut self, link: Link) -> Result<()> {
@@ -171,10 +171,12 @@ impl Switch<'_> {
         links.into_iter().try_for_each(|link| self.remove(link)).map(|()| ids)
     }
 
-    fn add_mark_programs(&mut self) -> Result<()> {
+    fn add_mark_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
         for device in self.wiring.marking.iter().filter_map(|&index| self.goal.host.by_index(index))
         {
-            match self.marks.add(&self.kernel.loader, device) {
+            let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
+            let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
+            match self.marks.add(&self.kernel.loader, device, is_new) {
                 Err(cause) if !self.goal.is_requested => self.progress.problems.push(cause.message),
                 added => added?,
             }

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use xdpd_policy::error::{Context, Result, shell_word};
-use xdpd_policy::{Action, DeviceName, Mode};
+use xdpd_policy::{Action, DeviceName};
 
+use super::devices::to_generic;
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
-use crate::dataplane::{is_route_egress, sum};
-use crate::engine::{Snapshot, reattach};
+use crate::dataplane::sum;
+use crate::engine::Snapshot;
 use crate::host::ipsec;
 
 /// A marked packet has long reached TC after this.
@@ -35,11 +36,9 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
 
 fn routes(findings: &mut Findings, now: &Snapshot, name: &DeviceName) {
     let Snapshot { policy, host, view, .. } = now;
-    let routers = || view.placement.routers.values().filter_map(|it| host.by_index(it.index));
     let devices = policy.interfaces.keys().filter_map(|it| host.device(it));
     let is_native = view.attached.get(name).is_some_and(|link| !link.generic);
-    let slow =
-        devices.filter(|it| is_native && it.is_running && !is_route_egress(host, it, routers()));
+    let slow = devices.filter(|it| is_native && it.is_running && !host.is_route_egress(it));
     let slow = slow.map(|device| &device.name).join(", ");
     let fault = match (&view.blind_routes, ipsec::policy_count().unwrap_or(0)) {
         (Some(why), _) => Some((
@@ -53,7 +52,7 @@ fn routes(findings: &mut Findings, now: &Snapshot, name: &DeviceName) {
         (None, 0) => (!slow.is_empty()).then(|| {
             let message =
                 format!("the kernel forwards what leaves by {slow}, which may not take XDP frames");
-            (message, reattach(policy, name, Mode::Generic))
+            (message, to_generic(now, name))
         }),
     };
     findings.check(
@@ -85,7 +84,7 @@ fn marks(
         }
         let fault = before.set.checked_sub(explained).filter(|&lost| lost > 0).map(|lost| {
             let message = format!("{lost} marks were set and never reached the stack");
-            (Warning, message, reattach(&now.policy, name, Mode::Generic))
+            (Warning, message, to_generic(now, name))
         });
         findings.check("marks", name, "every mark has reached the stack", fault);
     }

@@ -5,7 +5,7 @@ use xdpd_abi::fields::Field;
 
 use super::findings::Severity::{Problem, Warning};
 use super::findings::{Fault, Findings};
-use crate::engine::{Snapshot, reattach};
+use crate::engine::Snapshot;
 use crate::host::Device;
 use crate::host::obstacles::{Obstacle, mtu_obstacle};
 use crate::sys::ethtool::Features;
@@ -69,17 +69,22 @@ fn driver(
         Some(driver) => format!("the policy stays within the limits of {}", driver.name),
         None => format!("nothing is known of {}", device.driver),
     };
-    let faults =
-        hazards.into_iter().map(|it| Some((Problem, it.cause, it.cure.unwrap_or_default())));
-    let is_native = device.program.is_some() && !device.program_is_generic;
-    let forgetful = (is_native && now.host.resets(device).is_some()).then(|| {
+    let faults = hazards
+        .into_iter()
+        .map(|it| Some((Problem, it.cause, it.cure.unwrap_or_else(|| to_generic(now, name)))));
+    let forgetful = (device.is_native() && now.host.resets(device).is_some()).then(|| {
         let message = "its driver forgets a native program at each reset, and it is unfiltered until xdpd notices";
-        Some((Warning, message.into(), reattach(&now.policy, name, Mode::Generic)))
+        Some((Warning, message.into(), to_generic(now, name)))
     });
     faults
         .chain(forgetful)
         .pad_using(1, |_| None)
         .for_each(|fault| findings.check("driver", name, &fine, fault));
+}
+
+/// A rule that marks and steers rules generic mode out, so then the fix starts with finding that.
+pub fn to_generic(now: &Snapshot, name: &DeviceName) -> String {
+    now.reattach(name, Mode::Generic).unwrap_or("xdpctl rule list".into())
 }
 
 fn egresses<'a>(now: &'a Snapshot, interface: &DeviceName) -> Vec<&'a DeviceName> {
@@ -95,7 +100,7 @@ fn generic_mode(now: &Snapshot, name: &DeviceName) -> Option<Fault> {
     let why =
         if why.is_empty() { "nothing is known to keep it from native mode now" } else { &why };
     // `auto` falls back again, where `native` would leave the interface unguarded.
-    let again = reattach(&now.policy, name, Mode::Auto);
+    let again = now.reattach(name, Mode::Auto)?;
     let fix = obstacles.iter().filter_map(|it| it.cure.as_ref()).chain([&again]).join(" && ");
     Some((Warning, format!("it is in generic mode, which is several times slower: {why}"), fix))
 }
@@ -212,7 +217,7 @@ fn egress(now: &Snapshot, name: &DeviceName, mute: &[u32]) -> Option<Fault> {
         _ => {
             let senders =
                 now.policy.interfaces.keys().filter(|it| egresses(now, it).contains(&name));
-            senders.map(|it| reattach(&now.policy, it, Mode::Generic)).join("; ")
+            senders.map(|it| to_generic(now, it)).join("; ")
         }
     };
     mute.contains(&device.index).then(|| (Problem, "it cannot take XDP frames".into(), fix))

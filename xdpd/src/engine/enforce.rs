@@ -73,7 +73,7 @@ impl Engine {
         let (required, is_requested) =
             if let Way::Requested(it) = way { (it, true) } else { (&none, false) };
         ready!(self.set_nics(&policy, is_requested, saving))?;
-        self.restore_channels(&policy);
+        self.preset_nics(&policy);
         // What a driver refuses is explained by its settings as they are now.
         self.look_at_news()?;
         let (host, last_runs) = (&self.host.clone(), &self.last_runs.clone());

@@ -1,28 +1,24 @@
 //! What the drivers of natively attached interfaces do to a policy, by the table of drivers.
 
 use itertools::Itertools;
-use xdpd_policy::error::shell_word;
-use xdpd_policy::{Action, DeviceName, Mode, Policy, Usage};
+use xdpd_policy::{Action, DeviceName, Policy, Usage};
 
 use crate::host::drivers::Metadata;
 use crate::host::obstacles::{Obstacle, mtu_obstacle, striding_obstacle};
 use crate::host::{Device, Host};
 
-/// The commands that put an interface in another mode. It is unfiltered between the two.
-pub fn reattach(policy: &Policy, name: &DeviceName, mode: Mode) -> String {
-    let default = policy.interfaces.get(name).map_or(&Action::Pass, |it| it.actions()[0].1);
-    format!(
-        "xdpctl detach {0} && xdpctl attach {0} --mode {mode} --default {default}",
-        shell_word(name)
-    )
-}
-
-/// Each loses packets or marks, or lets packets past the filter.
-pub fn of(policy: &Policy, host: &Host, name: &DeviceName, usage: &Usage<'_>) -> Vec<Obstacle> {
+/// Each loses packets or marks, or lets packets past the filter. `to_generic` is the command for that.
+pub fn of(
+    policy: &Policy,
+    host: &Host,
+    name: &DeviceName,
+    usage: &Usage<'_>,
+    to_generic: impl Fn() -> Option<String>,
+) -> Vec<Obstacle> {
     let Some(device) = host.device(name) else { return Vec::new() };
     let uses = |kind: fn(&Action) -> bool| usage.actions.iter().any(|action| kind(action));
     let moves_frames = uses(|it| matches!(it, Action::Cpu(_) | Action::Forward(_) | Action::Route));
-    let in_generic_mode = |cause| Obstacle::new(cause, reattach(policy, name, Mode::Generic));
+    let in_generic_mode = |cause| Obstacle::new(cause, to_generic());
     let mut found = Vec::new();
     for (port, driver) in host.with_members(device).filter_map(|it| Some((it, it.known_driver()?)))
     {
@@ -81,7 +77,7 @@ mod tests {
         let policy: Policy = toml::from_str(&policy).unwrap();
         let host = host([ingress, Device { name: "eth1".into(), index: 3, ..egress }]);
         let (name, usage) = policy.usage().pop_first().unwrap();
-        Obstacle::list(&of(&policy, &host, name, &usage))
+        Obstacle::list(&of(&policy, &host, name, &usage, || Some("--mode generic".into())))
     }
 
     #[test]
@@ -114,7 +110,7 @@ mod tests {
     #[test]
     fn a_forward_needs_a_channel_for_each_receiving_cpu_on_some_drivers() {
         let forward = |egress, channels, cpus: [u32; 2]| {
-            let ingress = device("ice", |it| it.topology.interrupt_cpus = cpus.into());
+            let ingress = device("ice", |it| it.setup.interrupt_cpus = cpus.into());
             let egress = device(egress, |it| it.setup.channels = combined(channels));
             hazards("action = 'forward:out'", ingress, egress)
         };

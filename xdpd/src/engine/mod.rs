@@ -27,7 +27,6 @@ mod upkeep;
 pub use change::Change;
 pub use core::Engine;
 pub use handle::Handle;
-pub use hazards::reattach;
 pub use nic::Nics;
 pub use request::{Receipt, Request};
 pub use snapshot::Snapshot;

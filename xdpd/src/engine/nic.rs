@@ -144,7 +144,10 @@ impl Nics {
         store: &mut Store,
     ) -> Poll<Result<()>> {
         self.keep_attempts_at(&Batch::all_of(wanted.values.clone()));
-        self.originals.retain(|(index, _), _| host.by_index(*index).is_some());
+        wanted.spared.iter().for_each(|key| _ = self.originals.remove(key));
+        self.originals.retain(|&(index, setting), _| {
+            host.by_index(index).is_some_and(|device| setting.may_be_restored(host, device))
+        });
         let (start, mut outcome) = (Instant::now(), Ok(()));
         let unwanted = self.originals.clone().into_iter().filter(|(key, _)| !wanted.concerns(key));
         for batch in Batch::all_of(unwanted) {

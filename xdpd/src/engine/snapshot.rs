@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
+use xdpd_policy::error::shell_word;
 use xdpd_policy::{DeviceName, Mode, Policy, Usage};
 
 use super::hazards;
@@ -31,6 +32,29 @@ impl Snapshot {
         self.host.name_among(name, self.policy.interfaces.keys())
     }
 
+    /// The commands that attach an interface again, in this mode and otherwise as it is. `None` if the
+    /// second would be refused, which would leave the interface unfiltered.
+    pub fn reattach(&self, name: &DeviceName, mode: Mode) -> Option<String> {
+        if mode == Mode::Generic {
+            self.policy.check_marks_in_generic_mode(name).ok()?;
+        }
+        let (file, runtime) = (&self.state.layers.file.policy, &self.state.layers.runtime.policy);
+        let [in_file, mut overrides] =
+            [file, runtime].map(|it| it.interfaces.get(name).cloned().unwrap_or_default());
+        overrides.mode = (in_file.mode() != mode).then_some(mode);
+        // Each key is a flag too, and no value needs quotes.
+        let overrides = serde_json::to_value(overrides).ok()?;
+        let flags = overrides.as_object()?.iter().map(|(key, value)| match value.as_str() {
+            Some(text) => format!(" --{key}={}", text.replace(' ', "")),
+            None => format!(" --{key}={value}"),
+        });
+        Some(format!(
+            "xdpctl detach {0} && xdpctl attach {0}{1}",
+            shell_word(name),
+            flags.format("")
+        ))
+    }
+
     /// What keeps an interface from native mode.
     pub fn obstacles(&self, name: &DeviceName) -> Vec<Obstacle> {
         let fallback = self.view.attached.get(name).and_then(|link| link.fallback.as_ref());
@@ -41,8 +65,7 @@ impl Snapshot {
     pub fn fallback(&self, name: &DeviceName) -> Option<String> {
         let is_auto = self.policy.interfaces.get(name)?.mode() == Mode::Auto;
         self.view.attached.get(name).filter(|link| link.generic && is_auto)?;
-        let (obstacles, again) =
-            (self.obstacles(name), hazards::reattach(&self.policy, name, Mode::Auto));
+        let (obstacles, again) = (self.obstacles(name), self.reattach(name, Mode::Auto)?);
         let mut ports = self.host.with_members(self.host.device(name)?);
         Some(match obstacles.is_empty() {
             false => format!("in generic mode, which is slower: {}", Obstacle::list(&obstacles)),
@@ -61,9 +84,11 @@ impl Snapshot {
     /// What the drivers do to the policy, with the interface concerned.
     pub fn hazards(&self) -> impl Iterator<Item = (&DeviceName, Obstacle)> {
         self.native_usage().flat_map(|(name, usage)| {
-            hazards::of(&self.policy, &self.host, name, &usage)
-                .into_iter()
-                .map(move |it| (name, it))
+            hazards::of(&self.policy, &self.host, name, &usage, || {
+                self.reattach(name, Mode::Generic)
+            })
+            .into_iter()
+            .map(move |it| (name, it))
         })
     }
 

@@ -40,6 +40,7 @@ pub struct Device {
     pub peer: Option<u32>,
     /// The one in effect: 0 for off, 1 for strict, and else loose.
     pub rp_filter: i32,
+    pub forwards_ipv4: bool,
     /// The kernel goes by the setting for all devices, whatever this one's is.
     pub forwards_ipv6: bool,
     /// A bit for each [`Feature`] that it has now. The kernel can tell from Linux 6.3 on.
@@ -51,6 +52,10 @@ pub struct Device {
 }
 
 impl Device {
+    pub fn is_native(&self) -> bool {
+        self.program.is_some() && !self.program_is_generic
+    }
+
     pub fn known_driver(&self) -> Option<&'static Driver> {
         Driver::named(&self.driver)
     }

@@ -10,6 +10,8 @@ pub struct Driver {
     pub hidden_needs: &'static str,
     /// Whether a native program limits its channels, which then have to be set first.
     pub binds_channels: bool,
+    /// The same for its MTU, even below the ceiling.
+    pub binds_mtu: bool,
     /// Whether a reset of the NIC takes a native program away, while the kernel still lists it.
     pub forgets_program: bool,
     pub redirects: bool,
@@ -62,6 +64,7 @@ const PLAIN: Driver = Driver {
     needs: &[],
     hidden_needs: "",
     binds_channels: false,
+    binds_mtu: false,
     forgets_program: false,
     redirects: true,
     transmits: Transmits::WithProgram,
@@ -117,7 +120,7 @@ pub const DRIVERS: &[Driver] = &[
         hidden_needs: "a spare transmit queue for every two CPUs",
         ..PLAIN
     },
-    Driver { name: "igb", mtu_ceiling: Some(3046), ..PLAIN },
+    Driver { name: "igb", mtu_ceiling: Some(3046), binds_mtu: true, ..PLAIN },
     Driver { name: "igc", mtu_ceiling: Some(1500), ..PLAIN },
     Driver {
         name: "ixgbe",
@@ -129,6 +132,7 @@ pub const DRIVERS: &[Driver] = &[
     Driver {
         name: "ixgbevf",
         mtu_ceiling: Some(3050),
+        binds_mtu: true,
         redirects: false,
         transmits: Transmits::Never,
         ..PLAIN

@@ -1,5 +1,7 @@
 //! What it takes for a device to send the frames that are redirected to it in native mode.
 
+use std::collections::BTreeSet;
+
 use super::devices::{Device, Host};
 use super::drivers::{Transmits, UNREAD};
 use super::features::Feature;
@@ -24,7 +26,7 @@ impl Host {
     pub fn transmits(&self, device: &Device) -> Option<bool> {
         let of_port = |port: &Device| match port.known_driver()?.transmits {
             Transmits::Always | Transmits::SometimesWithProgram => Some(true),
-            Transmits::WithProgram => Some(device.program.is_some() && !device.program_is_generic),
+            Transmits::WithProgram => Some(device.is_native()),
             Transmits::WithPeer => None,
             Transmits::Never => Some(false),
         };
@@ -33,17 +35,32 @@ impl Host {
         device.has(Feature::Transmit).or_else(by_table)
     }
 
-    /// Says so if some of the CPUs that receive on one device have no queue on the other.
-    pub fn cpus_without_queue(&self, ingress: &Device, egress: &Device) -> Option<Obstacle> {
+    /// Whether it is sure to take what is routed to it, wherever the interrupts are moved.
+    pub fn is_route_egress(&self, device: &Device) -> bool {
+        let has_every_cpu =
+            |port: &Device| self.online_cpus.last() < Some(&port.setup.channels.combined);
+        self.transmits(device) == Some(true)
+            && self.narrowest_port(device).is_none_or(has_every_cpu)
+    }
+
+    /// Of those that send only from the CPUs that they have a channel for.
+    fn narrowest_port<'a>(&'a self, device: &'a Device) -> Option<&'a Device> {
         let is_limited =
             |port: &&Device| port.known_driver().is_some_and(|it| it.transmits_by_channel);
-        let port = self
-            .with_members(egress)
-            .filter(is_limited)
-            .min_by_key(|it| it.setup.channels.combined)?;
+        self.with_members(device).filter(is_limited).min_by_key(|it| it.setup.channels.combined)
+    }
+
+    /// Says so if some of the CPUs that receive on one device have no queue on the other.
+    pub fn cpus_without_queue(&self, ingress: &Device, egress: &Device) -> Option<Obstacle> {
+        let port = self.narrowest_port(egress)?;
         let (channels, word) = (port.setup.channels.combined, shell_word(&port.name));
-        let serving = self.with_members(ingress).flat_map(|it| &it.topology.interrupt_cpus);
-        let beyond = Cpus(serving.copied().filter(|&cpu| cpu >= channels).collect());
+        let mut serving: BTreeSet<&u32> =
+            self.with_members(ingress).flat_map(|it| &it.setup.interrupt_cpus).collect();
+        // A virtual device receives on whichever CPU sent.
+        if serving.is_empty() {
+            serving.extend(&self.online_cpus);
+        }
+        let beyond = Cpus(serving.into_iter().copied().filter(|&cpu| cpu >= channels).collect());
         let needed = beyond.0.last().filter(|_| channels > 0)? + 1;
         let cause = format!(
             "{} receives on CPU {beyond}, and {} sends redirected frames only from the CPUs below \

@@ -20,6 +20,7 @@ pub struct LastRun {
     pub epoch: String,
     pub index: u32,
     pub shape: Shape,
+    pub most_channels: Channels,
     pub was_native: bool,
     /// What kept it from native mode.
     pub obstacle: Option<String>,
@@ -53,7 +54,7 @@ impl Fallback {
         let cause = match host.shape(device) == self.shape {
             true => self.is_hidden.then(|| self.cause.clone()),
             false => (self.is_awaited && !device.is_running)
-                .then(|| format!("it is not configured yet, and when it last ran: {}", self.cause)),
+                .then(|| format!("it is not configured yet, and as it last ran, {}", self.cause)),
         };
         cause.map(|cause| Obstacle::new(cause, None))
     }
@@ -77,7 +78,14 @@ impl LastRuns {
     /// Why a device that has come back must not get a native program, though it might take one now.
     pub fn awaited(&self, name: &DeviceName, host: &Host, device: &Device) -> Option<Fallback> {
         let last = self.before(name, device).filter(|last| last.shape != host.shape(device))?;
-        Some(Fallback { is_awaited: true, ..last.fallback()? })
+        // What let it run natively, such as a private flag, may be gone with the reboot.
+        let foreseen = || {
+            let obstacles = host.obstacles(&Device { mtu: last.shape.mtu, ..device.clone() });
+            let is_new = |it: &Obstacle| !host.obstacles(device).contains(it);
+            let cause = obstacles.into_iter().find(is_new)?.cause;
+            Some(Fallback { shape: last.shape, cause, is_hidden: false, is_awaited: true })
+        };
+        last.fallback().map(|it| Fallback { is_awaited: true, ..it }).or_else(foreseen)
     }
 
     /// What an earlier daemon knew of a link that is in generic mode.
@@ -86,12 +94,20 @@ impl LastRuns {
         Some(Fallback { is_awaited, ..self.all.get(name)?.fallback()? })
     }
 
-    /// The fewer channels that a device which has come back needs before its native program.
-    pub fn channels(&self, name: &DeviceName, device: &Device) -> Option<Channels> {
-        let last = self.before(name, device).filter(|last| last.was_native)?.shape.channels;
+    /// The fewer channels and the larger MTU that a device which has come back needs before its native
+    /// program, if that would keep them from being set afterwards.
+    pub fn presets(&self, name: &DeviceName, device: &Device) -> (Option<Channels>, Option<u32>) {
+        let last = self.before(name, device).filter(|it| it.was_native && device.program.is_none());
+        let Some((last, driver)) = last.zip(device.known_driver()) else { return (None, None) };
+        let (Shape { mtu, channels, .. }, setup) = (last.shape, &device.setup);
         let queues = |it: Channels| it.rx + it.tx + 2 * it.combined;
-        let is_bound = device.known_driver()?.binds_channels && device.program.is_none();
-        (is_bound && (1..queues(device.setup.channels)).contains(&queues(last))).then_some(last)
+        // With another maximum the machine has been resized, and the old number means nothing.
+        let had_fewer =
+            last.most_channels == setup.most_channels && queues(channels) < queues(setup.channels);
+        (
+            (driver.binds_channels && had_fewer).then_some(channels),
+            (driver.binds_mtu && mtu > device.mtu).then_some(mtu),
+        )
     }
 
     /// One that is not running may not have been configured yet, or be on its way down.
@@ -108,7 +124,8 @@ impl LastRuns {
                 epoch: self.epoch.clone(),
                 index: device.index,
                 shape: host.shape(device),
-                was_native: device.program.is_some() && !device.program_is_generic,
+                most_channels: device.setup.most_channels,
+                was_native: device.is_native(),
                 obstacle: obstacles.first().map(|first| first.cause.clone()),
                 is_hidden: !obstacles.is_empty() && host.obstacles(device).is_empty(),
             };

@@ -27,4 +27,5 @@ pub use devices::{Device, Host};
 pub use last_run::{Fallback, LastRun, LastRuns};
 pub use news::News;
 pub use prober::Prober;
+pub use rtnetlink::set_mtu;
 pub use system::{epoch, namespace_inode, online_cpus, possible_cpus};

@@ -11,22 +11,21 @@ use std::{io, thread};
 
 use libc::{
     RTM_DELNETCONF, RTM_NEWNETCONF, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_NETCONF, RTNLGRP_IPV6_IFADDR,
-    RTNLGRP_IPV6_NETCONF, RTNLGRP_LINK, RTNLGRP_TC,
+    RTNLGRP_IPV6_NETCONF, RTNLGRP_LINK,
 };
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-const GROUPS: [u32; 6] = [
+const GROUPS: [u32; 5] = [
     RTNLGRP_LINK,
     RTNLGRP_IPV4_IFADDR,
     RTNLGRP_IPV6_IFADDR,
     RTNLGRP_IPV4_NETCONF,
     RTNLGRP_IPV6_NETCONF,
-    RTNLGRP_TC,
 ];
-/// The messages about a device, an address and a qdisc all have the device's index here.
+/// The messages about a device and about an address both have the device's index here.
 const INDEX: std::ops::Range<usize> = 4..8;
 const LOOPBACK: u32 = 1;
 /// Reading all devices is cheaper than asking for more than this one by one.

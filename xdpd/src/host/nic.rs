@@ -37,11 +37,13 @@ pub struct Wanted {
     pub values: Values,
     /// What the kernel switches off for a program in generic mode and leaves so, with its value now.
     pub at_risk: Values,
+    /// The same settings of the interfaces that are native after all, and so were left alone.
+    pub spared: Vec<(u32, Setting)>,
 }
 
 impl Wanted {
     pub fn of(policy: &Policy, host: &Host) -> Self {
-        let Self { mut values, mut at_risk } = Self::default();
+        let Self { mut values, mut at_risk, mut spared } = Self::default();
         for ((name, interface), usage) in policy.interfaces.iter().zip(policy.usage().values()) {
             let Ok(device) = host.ethernet(name) else { continue };
             if interface.is_promiscuous() {
@@ -63,14 +65,17 @@ impl Wanted {
                     (Setting::Lro, Need::NoLro, port.setup.has_lro),
                     (Setting::HardwareGro, Need::NoHardwareGro, port.setup.has_hardware_gro),
                 ] {
-                    match port.needs().contains(&need) {
-                        true => values.insert((port.index, setting), 0),
-                        false => at_risk.insert((port.index, setting), is_on.into()),
-                    };
+                    if port.needs().contains(&need) {
+                        values.insert((port.index, setting), 0);
+                    } else if device.is_native() {
+                        spared.push((port.index, setting));
+                    } else {
+                        at_risk.insert((port.index, setting), is_on.into());
+                    }
                 }
             }
         }
-        Self { values, at_risk }
+        Self { values, at_risk, spared }
     }
 
     pub fn concerns(&self, key: &(u32, Setting)) -> bool {
@@ -145,6 +150,13 @@ impl Setting {
         }
     }
 
+    /// A router and a bridge drop what LRO has merged, which is why the kernel keeps it off there.
+    pub fn may_be_restored(self, host: &Host, device: &Device) -> bool {
+        let bond = device.controller.and_then(|it| host.by_index(it)).filter(|it| it.is_bond);
+        let top = bond.unwrap_or(device);
+        self != Self::Lro || !(top.forwards_ipv4 || top.forwards_ipv6 || top.controller.is_some())
+    }
+
     /// What comes of a driver that keeps it on.
     pub fn harm(self) -> &'static str {
         match self {
@@ -203,5 +215,18 @@ mod tests {
         let [mlx5, bnxt] = ["mlx5_core", "bnxt_en"].map(wanted);
         assert_eq!((lro(&mlx5.values), lro(&mlx5.at_risk)), (Some(0), None));
         assert_eq!((lro(&bnxt.values), lro(&bnxt.at_risk)), (None, Some(1)));
+    }
+
+    #[test]
+    fn lro_stays_off_on_what_has_become_a_router_or_a_bridge_port() {
+        let is_restored = |change: fn(&mut Device)| {
+            let device = device("mlx5_core", change);
+            Setting::Lro.may_be_restored(&host([device.clone()]), &device)
+        };
+        assert!(is_restored(|_| {}));
+        assert!(
+            !is_restored(|it| it.forwards_ipv4 = true)
+                && !is_restored(|it| it.controller = Some(9))
+        );
     }
 }

@@ -239,11 +239,59 @@ fn a_device_that_will_get_a_jumbo_mtu_gets_no_native_program_that_would_refuse_i
 fn a_device_gets_back_the_fewer_channels_that_its_native_program_needs() {
     let channels = |driver, last: u32, program| {
         let last = device(driver, |it| (it.setup.channels, it.program) = (combined(last), program));
-        after_a_reboot(&host([last]), 2).channels(&"eth0".parse().unwrap(), &device(driver, |_| {}))
+        after_a_reboot(&host([last]), 2)
+            .presets(&"eth0".parse().unwrap(), &device(driver, |_| {}))
+            .0
     };
     assert_eq!(channels("ena", 4, Some(7)), Some(combined(4)));
     assert_eq!(channels("virtio_net", 2, Some(7)), Some(combined(2)));
-    assert_eq!(channels("virtio_net", 8, Some(7)), None, "the machine has shrunk");
     assert_eq!(channels("ena", 4, None), None, "it did not run natively");
     assert_eq!(channels("ice", 4, Some(7)), None, "it can change them under a program");
+}
+
+#[test]
+fn a_resized_machine_keeps_its_channels() {
+    let small = device("virtio_net", |it| {
+        (it.setup.channels, it.setup.most_channels, it.program) =
+            (combined(2), combined(2), Some(7))
+    });
+    let presets = after_a_reboot(&host([small]), 2)
+        .presets(&"eth0".parse().unwrap(), &device("virtio_net", |_| {}));
+    assert_eq!(presets, (None, None));
+}
+
+#[test]
+fn a_raised_mtu_that_was_native_is_not_locked_out() {
+    for (driver, preset) in [("igb", Some(3000)), ("ixgbevf", Some(3000)), ("ixgbe", None)] {
+        let runs =
+            after_a_reboot(&host([device(driver, |it| (it.mtu, it.program) = (3000, Some(7)))]), 2);
+        assert_eq!(
+            runs.presets(&"eth0".parse().unwrap(), &device(driver, |_| {})).1,
+            preset,
+            "{driver}"
+        );
+        assert_eq!(awaited(&runs, &device(driver, |_| {})), None);
+    }
+    // On Linux 6.1 that took a private flag, which the reboot has reset.
+    let last = device("mlx5_core", |it| {
+        jumbo_on_6_1(it);
+        (it.setup.has_striding_rq, it.program) = (false, Some(7));
+    });
+    assert!(
+        awaited(
+            &after_a_reboot(&host([last]), 2),
+            &device("mlx5_core", |it| it.xdp_features = None)
+        )
+        .is_some()
+    );
+}
+
+#[test]
+fn a_route_leads_only_to_a_device_with_a_queue_for_every_cpu() {
+    for (driver, channels, is_egress) in
+        [("mlx5_core", 63, false), ("mlx5_core", 64, true), ("vmxnet3", 1, true)]
+    {
+        let device = device(driver, |it| it.setup.channels = combined(channels));
+        assert_eq!(host([device.clone()]).is_route_egress(&device), is_egress, "{driver}");
+    }
 }

@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use libc::{
-    AF_INET, RTA_DST, RTA_METRICS, RTA_OIF, RTM_DELROUTE, RTM_GETROUTE, RTN_LOCAL, RTN_MULTICAST,
-    RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE,
+    AF_INET, RTA_DST, RTA_METRICS, RTA_OIF, RTM_DELROUTE, RTM_F_CLONED, RTM_GETROUTE, RTN_LOCAL,
+    RTN_MULTICAST, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE,
 };
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -27,7 +27,11 @@ pub enum Route {
 
 impl Route {
     fn of(message: &[u8]) -> Option<Self> {
-        let &[family, length, _, _, _, _, _, kind] = message.first_chunk()?;
+        let &[family, length, _, _, _, _, _, kind, flags @ ..] = message.first_chunk::<12>()?;
+        // A path's MTU, which a lookup heeds by itself.
+        if u32::from_ne_bytes(flags) & RTM_F_CLONED != 0 {
+            return None;
+        }
         let route = Attributes::after_header(HEADER.len(), message).ok()?;
         if i32::from(family) == AF_INET && (RTN_LOCAL..=RTN_MULTICAST).contains(&kind) {
             let first = u32::from_be(route.number(RTA_DST).unwrap_or(0));

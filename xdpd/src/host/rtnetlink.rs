@@ -73,28 +73,38 @@ fn complete(
             device.addresses.push((own, own.widened(header.prefix_len)));
         }
     }
-    let rp_filters = ip_settings(socket, libc::AF_INET, NETCONFA_RP_FILTER)?;
-    let forwarding = ip_settings(socket, libc::AF_INET6, NETCONFA_FORWARDING)?;
+    let ipv4 = ip_settings(socket, libc::AF_INET)?;
+    let forwards_ipv6 =
+        ip_settings(socket, libc::AF_INET6)?.get(&ALL_DEVICES).is_some_and(|it| it.forwards);
     for device in devices.values_mut() {
-        let [own, all] = [device.index as i32, ALL_DEVICES].map(|index| rp_filters.get(&index));
-        device.rp_filter = own.max(all).copied().unwrap_or(0);
-        device.forwards_ipv6 = forwarding.get(&ALL_DEVICES).is_some_and(|&on| on != 0);
+        let [own, all] =
+            [device.index as i32, ALL_DEVICES].map(|it| ipv4.get(&it).copied().unwrap_or_default());
+        device.rp_filter = own.rp_filter.max(all.rp_filter);
+        (device.forwards_ipv4, device.forwards_ipv6) = (own.forwards, forwards_ipv6);
     }
     Ok(devices)
 }
 
-/// One of a family's settings under /proc/sys/net, by device index. Empty without that family.
-fn ip_settings(socket: &Socket, family: i32, setting: u16) -> io::Result<BTreeMap<i32, i32>> {
-    let (header, mut values) = ([family as u8, 0, 0, 0], BTreeMap::new());
+#[derive(Clone, Copy, Default)]
+struct IpSettings {
+    forwards: bool,
+    rp_filter: i32,
+}
+
+/// A family's settings under /proc/sys/net, by device index. Empty without that family.
+fn ip_settings(socket: &Socket, family: i32) -> io::Result<BTreeMap<i32, IpSettings>> {
+    let (header, mut all) = ([family as u8, 0, 0, 0], BTreeMap::new());
     // For a family that it lacks, the kernel answers with all the others.
     for reply in
         socket.dump(RTM_GETNETCONF, &header)?.iter().filter(|it| it.starts_with(&header[..1]))
     {
-        let settings = Attributes::after_header(header.len(), reply)?;
-        values
-            .extend(settings.number::<i32>(NETCONFA_IFINDEX).zip(settings.number::<i32>(setting)));
+        let reply = Attributes::after_header(header.len(), reply)?;
+        let [index, forwarding, rp_filter] =
+            [NETCONFA_IFINDEX, NETCONFA_FORWARDING, NETCONFA_RP_FILTER]
+                .map(|it| reply.number(it).unwrap_or(0));
+        all.insert(index, IpSettings { forwards: forwarding != 0, rp_filter });
     }
-    Ok(values)
+    Ok(all)
 }
 
 fn link_request(index: u32) -> Vec<u8> {
@@ -139,4 +149,10 @@ pub fn set_promiscuous(index: u32, on: bool) -> io::Result<()> {
     let mut header = LinkHeader { index, change_mask: LinkFlags::Promisc, ..LinkHeader::default() };
     header.flags.set(LinkFlags::Promisc, on);
     Socket::open(NETLINK_ROUTE)?.request(RTM_SETLINK, &encode(&header)).map(drop)
+}
+
+pub fn set_mtu(index: u32, mtu: u32) -> io::Result<()> {
+    let request =
+        [encode(&LinkHeader { index, ..LinkHeader::default() }), encode(&LinkAttribute::Mtu(mtu))];
+    Socket::open(NETLINK_ROUTE)?.request(RTM_SETLINK, &request.concat()).map(drop)
 }

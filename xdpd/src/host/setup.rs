@@ -1,5 +1,6 @@
 //! The settings of a NIC that decide what XDP can do on it.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use serde::{Deserialize, Serialize};
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::devices::Device;
 use super::drivers::Need;
 use super::nic::Setting;
+use super::topology::Topology;
 use crate::sys::ethtool::{self, Channels, Features};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,6 +19,8 @@ pub struct Setup {
     pub has_hardware_gro: bool,
     pub has_striding_rq: bool,
     pub virtual_functions: u32,
+    /// As they are now, where the device's topology has them as they were when it came up.
+    pub interrupt_cpus: BTreeSet<u32>,
 }
 
 impl Setup {
@@ -32,7 +36,11 @@ impl Setup {
             let dir = needs.contains(&Need::NoVirtualFunctions).then(|| device.sysfs_dir())??;
             fs::read_to_string(dir.join("device/sriov_numvfs")).ok()?.trim().parse().ok()
         };
+        // Most devices are virtual, and have none.
+        let dir =
+            (!device.topology.interrupt_cpus.is_empty()).then(|| device.sysfs_dir()).flatten();
         Self {
+            interrupt_cpus: dir.map(Topology::of).unwrap_or_default().interrupt_cpus,
             channels,
             most_channels,
             has_lro: is_on(Setting::Lro),

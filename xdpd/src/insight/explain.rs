@@ -10,7 +10,7 @@ use xdpd_proto::v1::{Explanation, Fate};
 
 use super::records::{address, rule_positions};
 use crate::config::Config;
-use crate::dataplane::{Subject, TestRun, is_route_egress};
+use crate::dataplane::{Subject, TestRun};
 use crate::engine::{Handle, Snapshot};
 use crate::host::Host;
 use xdpd_policy::error::{Result, bail};
@@ -93,13 +93,11 @@ pub struct Judge {
 
 impl Judge {
     pub fn new(run: TestRun, host: &Host) -> Self {
-        let Subject { policy, placement, interface, .. } = &run.subject;
+        let Subject { policy, interface, .. } = &run.subject;
         let is_generic = policy.interfaces[interface].mode() == Mode::Generic
             || host.device(interface).is_some_and(|it| it.program_is_generic);
-        let routers = || placement.routers.values().filter_map(|it| host.by_index(it.index));
         let indexed = |name: &DeviceName| {
-            let egress =
-                host.device(name).filter(|it| is_generic || is_route_egress(host, it, routers()));
+            let egress = host.device(name).filter(|it| is_generic || host.is_route_egress(it));
             Some((egress?.index, name.clone()))
         };
         let routes = policy.interfaces.keys().filter_map(indexed).collect();

@@ -119,7 +119,12 @@ fn a_missing_interface() {
 
 #[test]
 fn generic_mode_by_choice() {
-    cures(&Testbed::new(1, "interfaces.eth0.mode = 'generic'"), "generic-mode", "warning");
+    let bed = Testbed::new(1, "interfaces.eth0.mode = 'generic'");
+    bed.ctl("attach eth0 --neighbors drop --promiscuous --block=false --batching 1500us");
+    let before = bed.ctl("export").stdout;
+    cures(&bed, "generic-mode", "warning");
+    // The fix has changed the mode, and has neither lost an override nor added one.
+    assert_eq!(bed.ctl("export").stdout, before.replace("generic", "auto"));
 }
 
 #[test]

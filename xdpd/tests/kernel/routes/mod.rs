@@ -184,6 +184,12 @@ fn a_change_of_rp_filter_is_followed() {
         sysctl(&format!("ipv4/conf/{setting}/rp_filter"), value);
         eventually("the verdict follows", || program.verdict(&sent.bytes()) == verdict);
     }
+    sysctl("ipv4/conf/eth0/rp_filter", 2);
+    eventually("loose lets it through", || program.verdict(&sent.bytes()) == Program::REDIRECT);
+    run("ip address flush dev eth0");
+    eventually("without an address it is strict", || {
+        program.verdict(&sent.bytes()) == Program::PASS
+    });
 }
 
 #[test]
