@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::packages;
-use crate::shell::{Run, cargo, command, root, target_dir};
+use crate::arch::Arch;
+use crate::shell::{Run, command, root, target_dir};
+use crate::{elf, packages, programs};
 
 const CARGO_DEB: &str = "3.8.0";
 const PROGRAMS: [(&str, &str); 2] = [("xdpd", "--generate-docs"), ("xdpctl", "generate-docs")];
+const REQUIREMENTS: &str = "share/doc/xdpd/REQUIREMENTS";
 
 /// From the repository to below the prefix, which is /usr or /usr/local.
 const FILES: [(&str, &str); 16] = [
@@ -31,12 +33,19 @@ const FILES: [(&str, &str); 16] = [
     ("xdp-ebpf/LICENSE-GPL-2.0", "share/doc/xdpd/licenses/xdp-ebpf/GPL-2.0"),
 ];
 
-pub fn run() -> Result<()> {
+pub fn run(arch: Arch) -> Result<()> {
     packages::install(packages::LAB)?;
-    cargo(&["build", "--release", "--locked", "--workspace"]).run()?;
-    let (tree, dir) = (Tree::lay_out()?, target_dir().join("dist"));
+    programs::build(Arch::HOST)?;
+    let mut dir = target_dir().join("dist");
+    if arch != Arch::HOST {
+        programs::build(arch)?;
+        // Apart, so that `dist/xdpd_*.deb` is always a package that the host can install.
+        dir.push(arch.to_string());
+    }
+    let tree = Tree::lay_out_for(arch)?;
     println!("{}", tree.deb(&dir, 1)?.display());
     println!("{}", tree.tarball(&dir)?.display());
+    println!("{}", tree.requirements());
     Ok(())
 }
 
@@ -48,14 +57,25 @@ pub fn lint() -> Result<()> {
 }
 
 /// The files to install, as they lie below the prefix.
-pub struct Tree(PathBuf);
+pub struct Tree {
+    root: PathBuf,
+    arch: Arch,
+    /// The oldest version that can run the programs.
+    glibc: String,
+}
 
 impl Tree {
-    /// Takes the programs from the last release build.
     pub fn lay_out() -> Result<Self> {
-        let built = target_dir().join("release");
-        let (tree, generated) = (Self(built.join("dist")), built.join("generated-docs"));
-        let _ = fs::remove_dir_all(&tree.0);
+        Self::lay_out_for(Arch::HOST)
+    }
+
+    /// Takes the programs from the last release build, and has the host's write their manuals.
+    pub fn lay_out_for(arch: Arch) -> Result<Self> {
+        let (built, host_built) = (programs::bin_dir(arch), programs::bin_dir(Arch::HOST));
+        let glibc = elf::glibc_needed(&PROGRAMS.map(|(name, _)| built.join(name)))?;
+        let tree = Self { root: built.join("dist"), arch, glibc };
+        let generated = built.join("generated-docs");
+        let _ = fs::remove_dir_all(&tree.root);
         for (from, to) in FILES {
             tree.add(&root().join(from), to)?;
         }
@@ -63,20 +83,26 @@ impl Tree {
             tree.add(&built.join(name), &format!("bin/{name}"))?;
             let _ = fs::remove_dir_all(&generated);
             fs::create_dir_all(&generated)?;
-            command(built.join(name)).arg(generate).arg(&generated).run()?;
+            command(host_built.join(name)).arg(generate).arg(&generated).run()?;
             for file in fs::read_dir(&generated)? {
                 let file = file?;
                 tree.add(&file.path(), &place_of(&file.file_name().to_string_lossy()))?;
             }
         }
-        let pages = tree.0.join("share/man");
+        let pages = tree.root.join("share/man");
         command("gzip").args(["--best", "--no-name", "--recursive"]).arg(pages).run()?;
+        fs::write(tree.root.join(REQUIREMENTS), tree.requirements() + "\n")?;
         Ok(tree)
     }
 
+    fn requirements(&self) -> String {
+        let (machine, glibc) = (self.arch.machine(), &self.glibc);
+        format!("xdpd needs Linux 6.1 or newer on {machine}, and glibc {glibc} or newer.")
+    }
+
     fn add(&self, from: &Path, to: &str) -> Result<()> {
-        let to = self.0.join(to);
-        fs::create_dir_all(to.parent().unwrap_or(&self.0))?;
+        let to = self.root.join(to);
+        fs::create_dir_all(to.parent().unwrap_or(&self.root))?;
         command("cp").args(["--recursive", "--no-target-directory"]).args([from, &to]).run()
     }
 
@@ -86,14 +112,19 @@ impl Tree {
         let printed = command(packages::cargo_tool("cargo-deb", CARGO_DEB, |_| Ok(()))?)
             .args(["--package=xdpd", "--no-build", "--no-strip", "--locked", "--fast"])
             .arg(format!("--deb-revision={revision}"))
+            .args(
+                (self.arch != Arch::HOST).then(|| format!("--target={}", self.arch.rust_target())),
+            )
             .arg("--output")
             .arg(dir.join(""))
             .read()?;
-        printed.lines().last().map(PathBuf::from).context("cargo-deb named no package")
+        let deb = PathBuf::from(printed.lines().last().context("cargo-deb named no package")?);
+        add_dependency(&deb, &format!("libc6 (>= {})", self.glibc))?;
+        Ok(deb)
     }
 
     pub fn tarball(&self, dir: &Path) -> Result<PathBuf> {
-        let name = format!("xdpd-{}-{}-linux", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+        let name = format!("xdpd-{}-{}-linux", env!("CARGO_PKG_VERSION"), self.arch.machine());
         let tarball = dir.join(format!("{name}.tar.gz"));
         fs::create_dir_all(dir)?;
         command("tar")
@@ -101,10 +132,26 @@ impl Tree {
             .args(["--mode=u=rwX,go=rX", &format!("--transform=s,^,{name}/,"), "--file"])
             .arg(&tarball)
             .args(["bin", "lib", "share"])
-            .current_dir(&self.0)
+            .current_dir(&self.root)
             .run()?;
         Ok(tarball)
     }
+}
+
+/// cargo-deb has no flag for one. Its own `$auto` names the cross compiler's glibc in a foreign
+/// package, whatever the programs need.
+fn add_dependency(deb: &Path, dependency: &str) -> Result<()> {
+    let unpacked = deb.with_extension("unpacked");
+    let _ = fs::remove_dir_all(&unpacked);
+    command("dpkg-deb").arg("--raw-extract").args([deb, &unpacked]).run()?;
+    let path = unpacked.join("DEBIAN/control");
+    let control = fs::read_to_string(&path)?;
+    let (before, after) =
+        control.split_once("\nDepends: ").context("the package has no Depends")?;
+    fs::write(path, format!("{before}\nDepends: {dependency}, {after}"))?;
+    let mut build = command("dpkg-deb");
+    build.args(["--root-owner-group", "-Zxz", "-z1", "--build"]).args([&unpacked, deb]).read()?;
+    Ok(fs::remove_dir_all(unpacked)?)
 }
 
 /// Where a generated man page or completion script belongs.

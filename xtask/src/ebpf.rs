@@ -3,18 +3,18 @@
 #[path = "../../xdp-ebpf/source_hash.rs"]
 mod source_hash;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::packages;
-use crate::shell::{Run, cache_dir, command, root, target_dir};
+use crate::shell::{Run, command, root, target_dir};
+use crate::toolchain::Toolchain;
 use source_hash::{OBJECT, STAMP, stamp};
 
-// Another compiler or linker gives other bytes.
-const RUST: &str = "1.95.0";
+// Another linker gives other bytes.
 const LINKER: &str = "0.13.0";
 const LLVM_PACKAGE: &str = "llvm-22-dev";
 const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
@@ -104,62 +104,11 @@ fn cargo(folder: &Path, subcommand: &str) -> Result<Command> {
     let mut cargo = toolchain.command("cargo");
     cargo
         .current_dir(folder)
-        .args([subcommand, "--locked", "--release", "-Zbuild-std=core", "--target", TARGET])
+        .args([subcommand, "--locked", "--release", "--target", TARGET])
         .env("CARGO_TARGET_DIR", target_dir().join("ebpf"))
         .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env("CARGO_INCREMENTAL", "0")
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+        .env("CARGO_INCREMENTAL", "0");
+    toolchain.build_from_source(&mut cargo, "core")?;
     Ok(cargo)
-}
-
-/// The pinned compiler: the active one if its version is right, or else one from rustup.
-struct Toolchain {
-    is_active: bool,
-}
-
-impl Toolchain {
-    fn find() -> Result<Self> {
-        let version = command("rustc").arg("--version").read()?;
-        let toolchain = Self { is_active: version.starts_with(&format!("rustc {RUST} ")) };
-        if !toolchain.command("cargo").args(["clippy", "--version"]).succeeds() {
-            command("rustup")
-                .args(["toolchain", "install", RUST, "--profile=minimal", "--component=clippy"])
-                .run()
-                .with_context(|| format!("the eBPF object is built with Rust {RUST} exactly"))?;
-        }
-        Ok(toolchain)
-    }
-
-    fn command(&self, program: &str) -> Command {
-        let mut command = command(program);
-        if !self.is_active {
-            command.env("RUSTUP_TOOLCHAIN", RUST);
-        }
-        command
-    }
-
-    /// The source of `core`: from rustup, or from conda-forge where rustup cannot download.
-    fn library_source(&self) -> Result<PathBuf> {
-        const LIBRARY: &str = "lib/rustlib/src/rust/library";
-        let sysroot = self.command("rustc").args(["--print", "sysroot"]).read()?;
-        let from_rustup = Path::new(&sysroot).join(LIBRARY);
-        let conda = cache_dir()?.join(format!("rust-src-{RUST}"));
-        if from_rustup.exists()
-            || !conda.join(LIBRARY).exists()
-                && self.command("rustup").args(["component", "add", "rust-src"]).succeeds()
-        {
-            return Ok(from_rustup);
-        }
-        if !conda.join(LIBRARY).exists() {
-            command("micromamba")
-                .args(["create", "--yes", "--no-deps", "--channel", "conda-forge", "--prefix"])
-                .arg(&conda)
-                .arg(format!("rust-src={RUST}"))
-                .run()
-                .context("`rustup component add rust-src` failed, and so did conda-forge")?;
-        }
-        Ok(conda.join(LIBRARY))
-    }
 }

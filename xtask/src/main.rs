@@ -1,19 +1,25 @@
 //! Builds, tests, measures and packages xdpd. Each task installs what it needs.
 
+mod apt;
+mod arch;
 mod dist;
 mod ebpf;
+mod elf;
 mod packages;
+mod programs;
 mod python;
 mod releases;
 mod selection;
 mod shell;
 mod test;
+mod toolchain;
 mod unpack;
 mod vm;
 
 use anyhow::Result;
 use clap::Parser;
 
+use arch::Arch;
 use shell::{Run, as_root, cargo, root, target_dir};
 
 #[derive(Parser)]
@@ -33,7 +39,11 @@ enum Task {
     /// Rebuild the committed eBPF object
     BuildEbpf,
     /// Build a Debian package and a tarball, in target/dist
-    Dist,
+    Dist {
+        /// The architecture to build for
+        #[arg(long, value_enum, default_value_t = Arch::HOST)]
+        arch: Arch,
+    },
 }
 
 fn main() -> Result<()> {
@@ -50,14 +60,14 @@ fn main() -> Result<()> {
             in_lab("xdpd-bench", &["xdp-tools", "nftables", "time"], &arguments)
         }
         Task::BuildEbpf => ebpf::refresh(),
-        Task::Dist => dist::run(),
+        Task::Dist { arch } => dist::run(arch),
     }
 }
 
 /// Builds everything, and runs one of the lab's programs as root.
 fn in_lab(program: &str, tools: &[&str], arguments: &[String]) -> Result<()> {
     packages::install(&[packages::LAB, tools].concat())?;
-    cargo(&["build", "--release", "--locked", "--workspace"]).run()?;
+    programs::build(Arch::HOST)?;
     as_root(target_dir().join("release").join(program))?.args(arguments).run()
 }
 

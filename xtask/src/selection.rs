@@ -1,99 +1,209 @@
 //! Chooses which kernel tests run where, and refuses a filter that would run none.
 
 use anyhow::{Result, bail};
+use clap::ValueEnum;
 
+use crate::vm::guest::Guest;
 use crate::vm::systemd;
 
 /// The oldest kernel has the strictest verifier, and its tracepoints differ most from today's.
 const ALWAYS_IN_A_GUEST: [&str; 5] =
     ["verifier::", "guest::", "parser::", "ledger::all_is_well", "ledger::a_cpumap_queue"];
+/// Of those, the ones that a run without `--vm` has no time for.
+const NOT_ROUTINE: [&str; 1] = ["::a_burst_is_counted"];
+
+/// What rests on the architecture: the JIT's code, atomics, the layouts that the programs share with
+/// the daemon, and system calls. A test takes half a minute there, so this is a quarter of an hour.
+const ON_ARM64: &[&str] = &[
+    "parser::",
+    "reference::",
+    "verifier::all_switches",
+    "verifier::common_policies",
+    "limits::racing_cpus",
+    "limits::bit_rates",
+    "limits::a_spoofed_flood",
+    "ledger::all_is_well",
+    "ledger::a_cpumap_queue",
+    "redirects::macs_and_tags",
+    "redirects::routed_packets",
+    "redirects::the_checksum",
+    "forwarding::each_flow",
+    "forwarding::tx_sends_back",
+    "handover::a_consumer",
+    DRIVER_TESTS,
+];
+
+/// Each module below it is named after the driver that its tests need.
+const DRIVER_TESTS: &str = "guest::drivers::";
+
+/// Where the command line asks for tests to run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    /// On the host, and a few on the oldest kernel.
+    Routine,
+    AllGuests,
+    Only(Guest),
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Selection<'a> {
     pub on_host: Vec<&'a str>,
-    pub in_guests: Vec<&'a str>,
-    pub systemd: bool,
+    /// Only the guests that have something to run.
+    pub in_guests: Vec<(Guest, Vec<&'a str>)>,
+    /// The kernel series to try the package on.
+    pub systemd: Vec<&'static str>,
 }
 
 pub fn needs_releases(test: &str) -> bool {
     test.starts_with("release::")
 }
 
+fn can_run(guest: Guest, test: &str) -> bool {
+    match (test.strip_prefix(DRIVER_TESTS), guest) {
+        (Some(rest), _) => rest.split("::").next() == Some(guest.driver()),
+        (None, Guest::Vmxnet3) => false,
+        (None, Guest::Arm64) if needs_releases(test) => false,
+        (None, _) => !test.contains("host::"),
+    }
+}
+
+impl Scope {
+    fn has(self, guest: Guest) -> bool {
+        match self {
+            Self::Routine => guest == Guest::Oldest,
+            Self::AllGuests => true,
+            Self::Only(only) => guest == only,
+        }
+    }
+
+    /// The parts of names that a guest is kept to, if it does not run all that it can.
+    fn short_list(self, guest: Guest, is_filtered: bool) -> Option<&'static [&'static str]> {
+        match (self, guest) {
+            (Self::Routine, _) => Some(&ALWAYS_IN_A_GUEST),
+            (Self::Only(_), _) if is_filtered => None,
+            (_, Guest::Arm64) => Some(ON_ARM64),
+            _ => None,
+        }
+    }
+}
+
 impl<'a> Selection<'a> {
     /// `tests` are the names of those that can run in this checkout.
-    pub fn of(tests: &[&'a str], filters: &[String], vm: bool) -> Result<Self> {
-        let mut chosen = Self {
-            systemd: vm && (filters.is_empty() || filters.iter().any(|it| it == systemd::FILTER)),
-            ..Self::default()
-        };
-        let is_named =
-            |test: &&&str| filters.is_empty() || filters.iter().any(|it| test.contains(it));
-        for &test in tests.iter().filter(is_named) {
-            if !test.contains("guest::") && (filters.is_empty() || !vm) {
-                chosen.on_host.push(test);
-            }
-            let is_routine = ALWAYS_IN_A_GUEST.iter().any(|part| test.contains(part));
-            if !test.contains("host::") && (vm || is_routine) {
-                chosen.in_guests.push(test);
-            }
+    pub fn of(tests: &[&'a str], filters: &[String], scope: Scope) -> Result<Self> {
+        let is_filtered = !filters.is_empty();
+        let is_named = |test: &&str| !is_filtered || filters.iter().any(|it| test.contains(it));
+        let named = || tests.iter().copied().filter(is_named);
+        let mut chosen = Self::default();
+        if scope == Scope::Routine || scope == Scope::AllGuests && !is_filtered {
+            chosen.on_host = named().filter(|test| !test.contains("guest::")).collect();
         }
-        let built_in = ALWAYS_IN_A_GUEST.into_iter().filter(|_| filters.is_empty());
-        for filter in filters.iter().map(String::as_str).chain(built_in) {
-            let runs = chosen.all().any(|test| test.contains(filter));
-            match filter {
-                _ if runs => {}
-                systemd::FILTER if vm => {}
-                systemd::FILTER => bail!("the systemd guest runs only with --vm"),
-                _ if tests.iter().any(|test| test.contains(filter)) => {
-                    bail!("the tests that match {filter:?} cannot run in a guest; leave out --vm")
+        for &guest in Guest::value_variants().iter().filter(|&&guest| scope.has(guest)) {
+            let mut its: Vec<&str> = named().filter(|test| can_run(guest, test)).collect();
+            if scope == Scope::Routine {
+                its.retain(|test| !NOT_ROUTINE.iter().any(|part| test.contains(part)));
+            }
+            if let Some(parts) = scope.short_list(guest, is_filtered) {
+                its.retain(|test| parts.iter().any(|part| test.contains(part)));
+                let is_stale = |part: &&&str| !its.iter().any(|test| test.contains(**part));
+                if let Some(part) = parts.iter().find(is_stale).filter(|_| !is_filtered) {
+                    bail!("the {} guest should run {part:?}, but no test matches", guest.name());
                 }
-                _ => bail!("no kernel test that can run here has {filter:?} in its name"),
+            }
+            if !its.is_empty() {
+                chosen.in_guests.push((guest, its));
+            } else if !is_filtered {
+                bail!("no test is meant for the {} guest", guest.name());
+            }
+            if scope != Scope::Routine
+                && matches!(guest, Guest::Oldest | Guest::Newer)
+                && (!is_filtered || filters.iter().any(|it| it == systemd::FILTER))
+            {
+                chosen.systemd.push(guest.series());
             }
         }
+        filters.iter().try_for_each(|filter| chosen.check(filter, tests, scope))?;
         Ok(chosen)
     }
 
+    fn check(&self, filter: &str, tests: &[&str], scope: Scope) -> Result<()> {
+        let is_systemd = filter == systemd::FILTER;
+        if self.all().any(|test| test.contains(filter)) || is_systemd && !self.systemd.is_empty() {
+            return Ok(());
+        }
+        if !is_systemd && !tests.iter().any(|test| test.contains(filter)) {
+            bail!("no kernel test that can run here has {filter:?} in its name");
+        }
+        let advice = match scope {
+            Scope::Routine => "run only with --vm".into(),
+            Scope::AllGuests => "cannot run in a guest; leave out --vm".into(),
+            Scope::Only(guest) => format!("cannot run in the {} guest", guest.name()),
+        };
+        bail!("the tests that match {filter:?} {advice}")
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &'a str> {
-        self.on_host.iter().chain(&self.in_guests).copied()
+        self.on_host.iter().chain(self.in_guests.iter().flat_map(|(_, tests)| tests)).copied()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Guest::{Arm64, Newer, Oldest, Vmxnet3};
+    use super::Scope::{AllGuests, Only, Routine};
     use super::*;
 
-    fn select(filters: &[&str], vm: bool) -> Result<Selection<'static>, String> {
-        let tests = ["sets::a", "verifier::b", "guest::c", "host::d"];
+    const VIRTIO: &str = "guest::drivers::virtio_net::c";
+    const VMXNET3: &str = "guest::drivers::vmxnet3::c";
+
+    fn select(filters: &[&str], scope: Scope) -> Result<Selection<'static>, String> {
+        let tests = ["cli::a", "verifier::b", VIRTIO, VMXNET3, "host::d", "release::e"];
         let filters: Vec<String> = filters.iter().map(ToString::to_string).collect();
-        Selection::of(&tests, &filters, vm).map_err(|cause| cause.to_string())
+        Selection::of(&tests, &filters, scope).map_err(|cause| cause.to_string())
     }
 
     #[test]
     fn a_filter_runs_its_tests_wherever_a_whole_run_would() {
-        for (filter, vm, on_host, in_guests) in [
-            ("verifier", false, vec!["verifier::b"], vec!["verifier::b"]),
-            ("guest", false, vec![], vec!["guest::c"]),
-            ("sets", false, vec!["sets::a"], vec![]),
-            ("sets", true, vec![], vec!["sets::a"]),
+        let each = |guests: &[Guest], test| guests.iter().map(|&it| (it, vec![test])).collect();
+        for (filter, scope, on_host, in_guests) in [
+            ("verifier", Routine, vec!["verifier::b"], each(&[Oldest], "verifier::b")),
+            ("guest", Routine, vec![], each(&[Oldest], VIRTIO)),
+            ("cli", Routine, vec!["cli::a"], vec![]),
+            ("cli", AllGuests, vec![], each(&[Oldest, Newer], "cli::a")),
+            ("virtio", AllGuests, vec![], each(&[Oldest, Newer, Arm64], VIRTIO)),
+            ("vmxnet3", AllGuests, vec![], each(&[Vmxnet3], VMXNET3)),
         ] {
-            assert_eq!(select(&[filter], vm), Ok(Selection { on_host, in_guests, systemd: false }));
+            let expected = Selection { on_host, in_guests, systemd: vec![] };
+            assert_eq!(select(&[filter], scope), Ok(expected));
         }
         assert_eq!(
-            select(&["systemd"], true),
-            Ok(Selection { systemd: true, ..Default::default() })
+            select(&["systemd"], AllGuests),
+            Ok(Selection { systemd: vec!["6.1", "6.12"], ..Default::default() })
         );
     }
 
     #[test]
+    fn a_named_guest_runs_alone_and_takes_any_test_that_it_can() {
+        for (filters, guest, test) in [(&[][..], Vmxnet3, VMXNET3), (&["cli"], Arm64, "cli::a")] {
+            let expected = Selection { in_guests: vec![(guest, vec![test])], ..Default::default() };
+            assert_eq!(select(filters, Only(guest)), Ok(expected));
+        }
+    }
+
+    #[test]
     fn a_filter_that_runs_nothing_fails() {
-        for (filters, vm, cause) in [
-            (&["no_such_name"][..], false, "no_such_name"),
-            (&["sets", "no_such_name"], true, "no_such_name"),
-            (&["host"], true, "leave out --vm"),
-            (&["systemd"], false, "only with --vm"),
-            (&[], false, "parser::"),
+        for (filters, scope, cause) in [
+            (&["no_such_name"][..], Routine, "no_such_name"),
+            (&["cli", "no_such_name"], AllGuests, "no_such_name"),
+            (&["host"], AllGuests, "leave out --vm"),
+            (&["systemd"], Routine, "only with --vm"),
+            (&["vmxnet3"], Routine, "only with --vm"),
+            (&["vmxnet3"], Only(Newer), "in the 6.12 guest"),
+            (&["release"], Only(Arm64), "in the arm64 guest"),
+            (&["systemd"], Only(Arm64), "in the arm64 guest"),
+            (&[], Routine, "parser::"),
+            (&[], Only(Arm64), "parser::"),
         ] {
-            assert!(select(filters, vm).unwrap_err().contains(cause), "{filters:?}");
+            assert!(select(filters, scope).unwrap_err().contains(cause), "{filters:?}");
         }
     }
 }

@@ -1,35 +1,40 @@
-//! A root filesystem in memory: busybox, some of the host's programs, and a script to run.
+//! A root filesystem in memory: busybox, some other programs, and a script to run.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::kernel::Kernel;
+use super::userland::Userland;
+use crate::arch::Arch;
 use crate::packages;
 use crate::shell::{Run, command};
 
 pub struct Initramfs {
     root: PathBuf,
+    userland: Userland,
     boot_steps: String,
 }
 
 impl Initramfs {
     /// Starts afresh in `dir`.
     pub fn new(dir: &Path) -> Result<Self> {
-        packages::install(&["busybox-static", "cpio"])?;
+        Self::new_for(Arch::HOST, dir)
+    }
+
+    pub fn new_for(arch: Arch, dir: &Path) -> Result<Self> {
+        packages::install(&["cpio"])?;
+        let userland = Userland::fetch(arch)?;
         let root = dir.join("root");
         let _ = fs::remove_dir_all(&root);
         for folder in ["bin", "dev", "etc", "modules", "proc", "run", "sys", "tmp", "usr/local/bin"]
         {
             fs::create_dir_all(root.join(folder))?;
         }
-        fs::copy("/bin/busybox", root.join("bin/busybox"))?;
-        for applet in command("/bin/busybox").arg("--list").read()?.lines() {
-            let _ = symlink("busybox", root.join("bin").join(applet));
-        }
-        Ok(Self { root, boot_steps: String::new() })
+        fs::copy(userland.tool("busybox")?, root.join("bin/busybox"))?;
+        Ok(Self { root, userland, boot_steps: String::new() })
     }
 
     pub fn add_modules(&mut self, kernel: &Kernel, modules: &[&str]) -> Result<()> {
@@ -57,19 +62,19 @@ impl Initramfs {
     /// Puts a program on the guest's path, with the libraries that it needs.
     pub fn add_program(&self, program: &Path, name: &str) -> Result<()> {
         self.add_file(program, &Path::new("/usr/local/bin").join(name))?;
-        let libraries = command("ldd").arg(program).read()?;
-        let mut paths = libraries.split_whitespace().filter(|word| word.starts_with('/'));
-        paths.try_for_each(|path| self.add_file(Path::new(path), Path::new(path)))
+        let libraries = self.userland.libraries(program)?;
+        libraries.iter().try_for_each(|path| self.add_file(&self.userland.file(path), path))
     }
 
-    pub fn add_host_program(&self, name: &str) -> Result<()> {
-        self.add_program(Path::new(&command("which").arg(name).read()?), name)
+    /// The same for one of Debian's programs.
+    pub fn add_tool(&self, name: &str) -> Result<()> {
+        self.add_program(&self.userland.tool(name)?, name)
     }
 
     /// Returns the archive of a system that runs `script` once it is up.
     pub fn pack(self, script: &str) -> Result<PathBuf> {
         let init = format!(
-            "#!/bin/sh\nexport PATH=/usr/local/bin:/bin\n\
+            "#!/bin/busybox sh\n/bin/busybox --install -s /bin\nexport PATH=/usr/local/bin:/bin\n\
              mount -t proc proc /proc\nmount -t sysfs sysfs /sys\nmount -t devtmpfs dev /dev\n\
              {}{script}\n",
             self.boot_steps

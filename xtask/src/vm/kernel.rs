@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use crate::apt::Apt;
+use crate::arch::Arch;
 use crate::shell::{Run, cache_dir, command};
 use crate::{packages, unpack};
 
-/// The oldest kernel that xdpd supports, and the next long-term one.
-pub const SERIES: [&str; 2] = ["6.1", "6.12"];
-
 pub struct Kernel {
+    pub arch: Arch,
     pub release: String,
     /// Holds `boot/` and `lib/modules/`.
     pub root: PathBuf,
@@ -19,24 +19,29 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn fetch(series: &str) -> Result<Self> {
+        Self::fetch_for(Arch::HOST, series)
+    }
+
+    pub fn fetch_for(arch: Arch, series: &str) -> Result<Self> {
         packages::install(&["kmod", "xz-utils"])?;
-        let root = cache_dir()?.join(format!("linux-{series}"));
+        let suffix = if arch == Arch::HOST { String::new() } else { format!("-{arch}") };
+        let root = cache_dir()?.join(format!("linux-{series}{suffix}"));
         if !root.exists() {
-            packages::update_index()?;
-            let draft = unpack::beside(&root, &newest(series)?)?;
+            let apt = Apt::update(arch)?;
+            let draft = unpack::beside(&root, &apt, &[newest(&apt, arch, series)?])?;
             if !draft.join("lib").exists() {
                 std::os::unix::fs::symlink("usr/lib", draft.join("lib"))?;
             }
-            let kernel = Self::at(draft)?;
+            let kernel = Self::at(arch, draft)?;
             command("depmod").arg("-b").arg(&kernel.root).arg(&kernel.release).run()?;
             fs::rename(kernel.root, &root)?;
         }
-        Self::at(root)
+        Self::at(arch, root)
     }
 
-    fn at(root: PathBuf) -> Result<Self> {
+    fn at(arch: Arch, root: PathBuf) -> Result<Self> {
         let modules = fs::read_dir(root.join("lib/modules"))?.next().context("no modules")??;
-        Ok(Self { release: modules.file_name().to_string_lossy().into(), root })
+        Ok(Self { arch, release: modules.file_name().to_string_lossy().into(), root })
     }
 
     pub fn image(&self) -> PathBuf {
@@ -61,13 +66,13 @@ impl Kernel {
     }
 }
 
-fn newest(series: &str) -> Result<String> {
-    let pattern = format!("^linux-image-{}\\.[0-9].*-cloud-amd64$", series.replace('.', "\\."));
-    let found = command("apt-cache").args(["search", "--names-only", &pattern]).read()?;
-    let numbers = |name: &&str| -> Vec<u32> {
+fn newest(apt: &Apt, arch: Arch, series: &str) -> Result<String> {
+    let pattern = format!("^linux-image-{}\\.[0-9].*-cloud-{arch}$", series.replace('.', "\\."));
+    let numbers = |name: &String| -> Vec<u32> {
         name.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
     };
-    let names = found.lines().filter_map(|line| line.split(' ').next());
-    let name = names.max_by_key(numbers).map(String::from);
-    name.with_context(|| format!("apt has no Linux {series} cloud kernel; Debian 12 carries it"))
+    let name = apt.search(&pattern)?.into_iter().max_by_key(numbers);
+    name.with_context(|| {
+        format!("apt has no Linux {series} cloud kernel for {arch}; Debian 12 carries it")
+    })
 }

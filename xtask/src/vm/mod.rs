@@ -1,8 +1,11 @@
 //! Runs things on other kernels, under QEMU's software emulation and with no outside network.
 
-pub mod initramfs;
-pub mod kernel;
+pub mod guest;
+mod initramfs;
+mod kernel;
+pub mod kernel_tests;
 pub mod systemd;
+mod userland;
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -10,6 +13,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::arch::Arch;
 use crate::packages;
 use crate::shell::command;
 use kernel::Kernel;
@@ -24,7 +28,7 @@ pub fn boot(
     minutes: u32,
     qemu_arguments: &[&str],
 ) -> Result<()> {
-    packages::install(&["qemu-system-x86"])?;
+    packages::install(&[Board::of(kernel.arch).package])?;
     let mut ending = boot_once(kernel, initramfs, minutes, qemu_arguments)?;
     if ending == Ending::StaleCode {
         println!("QEMU ran code that the kernel had already patched. Booting once more.");
@@ -33,6 +37,27 @@ pub fn boot(
     let release = &kernel.release;
     ensure!(ending == Ending::Success, "the guest with Linux {release} failed, or ran out of time");
     Ok(())
+}
+
+/// The machine that QEMU emulates for an architecture.
+struct Board {
+    package: &'static str,
+    arguments: &'static [&'static str],
+    console: &'static str,
+}
+
+impl Board {
+    fn of(arch: Arch) -> Self {
+        match arch {
+            Arch::Amd64 => Self { package: "qemu-system-x86", arguments: &[], console: "ttyS0" },
+            Arch::Arm64 => Self {
+                package: "qemu-system-arm",
+                // A common server core. Newer ones sign pointers, which is slow to emulate.
+                arguments: &["-machine", "virt,gic-version=3", "-cpu", "neoverse-n1"],
+                console: "ttyAMA0",
+            },
+        }
+    }
 }
 
 #[derive(PartialEq)]
@@ -49,11 +74,16 @@ fn boot_once(
     minutes: u32,
     qemu_arguments: &[&str],
 ) -> Result<Ending> {
+    let Board { arguments, console, .. } = Board::of(kernel.arch);
     let mut qemu = command("timeout")
-        .args(["--foreground", &format!("{minutes}m"), "qemu-system-x86_64"])
+        .args(["--foreground", &format!("{minutes}m")])
+        .arg(format!("qemu-system-{}", kernel.arch.machine()))
+        .args(arguments)
         .args(["-accel", "tcg,thread=multi", "-smp", "4", "-m", "3G", "-no-reboot"])
         .args(["-nodefaults", "-display", "none", "-serial", "stdio"])
-        .args(["-append", "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off", "-kernel"])
+        .arg("-append")
+        .arg(format!("console={console} quiet loglevel=3 panic=-1 mitigations=off"))
+        .arg("-kernel")
         .arg(kernel.image())
         .arg("-initrd")
         .arg(initramfs)

@@ -2,8 +2,8 @@
 
 mod bond;
 mod cpus;
+mod drivers;
 mod marks;
-mod virtio;
 
 #[test]
 fn nftables_sees_the_mark() {

@@ -1,6 +1,7 @@
-//! A real driver: the guest's two virtio-net NICs, which a hub joins.
+//! Real drivers: the guest's two NICs, which a hub joins.
 
 use std::fs::File;
+use std::net::UdpSocket;
 use std::time::Duration;
 
 use nix::sched::{CloneFlags, setns};
@@ -10,6 +11,38 @@ use xdpd_lab::{Daemon, Lab, Namespace, Wire, eventually, run, try_run};
 use crate::probe::arrives;
 
 const BANNED: &str = "192.0.2.1";
+const EVERY_ACTION: &str = r#"
+    interfaces = { eth0.mode = "native", eth1.default = "forward:nic" }
+    pools.workers.cpus = "2-3"
+    forwards = { nic.devices = ["eth0"], veth.devices = ["eth1"] }
+    rules = [
+        { name = "steer", proto = "udp", dport = 10, action = "cpu:workers" },
+        { name = "relay", proto = "udp", dport = 11, action = "forward:veth" },
+        { name = "echo", proto = "udp", dport = 12, action = "tx" },
+    ]"#;
+
+/// Makes a module of tests for each driver. `cargo xtask test` runs it in the guests with such NICs.
+macro_rules! on_each_driver {
+    ($($test:ident),* $(,)?) => {
+        on_each_driver!(virtio_net: $($test)*);
+        on_each_driver!(vmxnet3: $($test)*);
+    };
+    ($driver:ident: $($test:ident)*) => {
+        mod $driver {
+            $(#[test]
+            fn $test() {
+                super::$test(stringify!($driver));
+            })*
+        }
+    };
+}
+
+on_each_driver!(
+    it_filters_steers_and_forwards_natively,
+    a_burst_is_counted_as_it_was_delivered,
+    jumbo_frames_are_filtered_or_the_error_names_the_mtu,
+    a_forward_device_gets_a_program_for_as_long_as_it_needs_one,
+);
 
 /// Borrows `eth0` for the lab, and `eth1` for a host at the far end.
 struct Nics {
@@ -17,14 +50,23 @@ struct Nics {
 }
 
 impl Nics {
-    fn borrow(mtu: u32) -> Self {
+    fn borrow(driver: &str, mtu: u32) -> Self {
         let (far, lab) = (Namespace::create(), format!("/proc/{}/ns/net", nix::unistd::gettid()));
         let move_out = || {
             setns(File::open("/proc/1/ns/net").unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+            assert!(run("ethtool -i eth0").starts_with(&format!("driver: {driver}\n")));
             run(&format!("ip link set eth0 netns {lab}"));
             run(&format!("ip link set eth1 netns {}", far.path()));
         };
         std::thread::scope(|scope| scope.spawn(move_out).join().unwrap());
+        if driver == "vmxnet3" {
+            // QEMU's model does not receive at an address that the driver has set. Nor does it take
+            // jumbo frames if it starts without LRO, which an earlier test's program has turned off.
+            run("ip link set eth0 promisc on");
+            // LRO still counts as requested, so asking for it alone would change nothing.
+            run("ethtool -K eth0 lro off");
+            run("ethtool -K eth0 lro on");
+        }
         run(&format!("ip link set eth0 address 02:00:00:00:00:01 mtu {mtu} up"));
         run("ip address add 198.18.0.1/24 dev eth0");
         // Or else QEMU keeps back the forwarded frames, which are addressed to someone else.
@@ -51,21 +93,10 @@ impl Drop for Nics {
     }
 }
 
-#[test]
-fn it_filters_steers_and_forwards_natively() {
+fn it_filters_steers_and_forwards_natively(driver: &str) {
     let lab = Lab::enter();
-    let (nics, peer) = (Nics::borrow(1500), lab.peer(1));
-    let mut daemon = Daemon::start(
-        &lab,
-        r#"interfaces = { eth0.mode = "native", eth1.default = "forward:nic" }
-        pools.workers.cpus = "2-3"
-        forwards = { nic.devices = ["eth0"], veth.devices = ["eth1"] }
-        rules = [
-            { name = "steer", proto = "udp", dport = 10, action = "cpu:workers" },
-            { name = "relay", proto = "udp", dport = 11, action = "forward:veth" },
-            { name = "echo", proto = "udp", dport = 12, action = "tx" },
-        ]"#,
-    );
+    let (nics, peer) = (Nics::borrow(driver, 1500), lab.peer(1));
+    let mut daemon = Daemon::start(&lab, EVERY_ACTION);
     assert_eq!(daemon.interface("eth0")["mode"], "native", "{}", daemon.log());
     daemon.ctl(&format!("block {BANNED}"));
     let (far, near) = (nics.wire().listening(), peer.wire().listening());
@@ -73,7 +104,7 @@ fn it_filters_steers_and_forwards_natively() {
     let next = |wire: &Wire| wire.receive(Duration::from_secs(30)).expect("no frame came");
     let exercise = || {
         assert!(arrives(&far, &to_port(9)) && !arrives(&far, &to_port(9).from(BANNED)));
-        let steered = std::net::UdpSocket::bind("0.0.0.0:10").unwrap();
+        let steered = UdpSocket::bind("0.0.0.0:10").unwrap();
         steered.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         far.send([to_port(10).bytes(), to_port(11).bytes(), to_port(12).bytes()]);
         steered.recv(&mut [0; 64]).unwrap();
@@ -94,10 +125,45 @@ fn it_filters_steers_and_forwards_natively() {
     assert_eq!(daemon.metrics().ledger_difference(), 0);
 }
 
-#[test]
-fn jumbo_frames_are_filtered_or_the_error_names_the_mtu() {
+fn a_burst_is_counted_as_it_was_delivered(driver: &str) {
     let lab = Lab::enter();
-    let nics = Nics::borrow(9000);
+    let (nics, peer) = (Nics::borrow(driver, 1500), lab.peer(1));
+    let daemon = Daemon::start(&lab, EVERY_ACTION);
+    daemon.ctl(&format!("block {BANNED}"));
+    let (far, near) = (nics.wire().listening(), peer.wire().listening());
+    let sockets = ["0.0.0.0:9", "0.0.0.0:10"].map(|address| UdpSocket::bind(address).unwrap());
+    // Each fate has a count of its own, so that none can stand in for another.
+    let (dropped, passed, steered, relayed, echoed) = (11, 13, 17, 19, 23);
+    let to_port = |port| Packet::default().to("198.18.0.1", port);
+    far.repeat(&to_port(9).from(BANNED).bytes(), dropped);
+    for (port, count) in [(9, passed), (10, steered), (11, relayed), (12, echoed)] {
+        far.repeat(&to_port(port).bytes(), count);
+    }
+
+    let all = dropped + passed + steered + relayed + echoed;
+    for (query, count) in [
+        ("packets_total interface=eth0", all),
+        ("bytes_total interface=eth0", all * to_port(9).bytes().len()),
+        ("packets_total interface=eth0 action=drop", dropped),
+        ("packets_total interface=eth0 action=pass", passed),
+        ("packets_total interface=eth0 action=tx", echoed),
+        ("cpumap_processed_packets_total", steered),
+        ("devmap_sent_packets_total interface=eth0 egress=eth1", relayed),
+    ] {
+        daemon.expect(query, count as u64);
+    }
+    daemon.expect_balance();
+    let received = sockets.map(|socket| {
+        socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+        (0..all).take_while(|_| socket.recv(&mut [0; 64]).is_ok()).count()
+    });
+    assert_eq!(received, [passed, steered]);
+    assert_eq!((near.drain().len(), far.drain().len()), (relayed, echoed));
+}
+
+fn jumbo_frames_are_filtered_or_the_error_names_the_mtu(driver: &str) {
+    let lab = Lab::enter();
+    let nics = Nics::borrow(driver, 9000);
     let daemon = Daemon::start(&lab, "sets.block.entries = ['192.0.2.1']");
     let native = daemon.try_ctl("attach eth0 --mode native");
     if native.status != 0 {
@@ -111,11 +177,10 @@ fn jumbo_frames_are_filtered_or_the_error_names_the_mtu() {
     daemon.expect("bytes_total action=drop", 9014);
 }
 
-/// virtio-net transmits redirected frames only while it has a program.
-#[test]
-fn a_forward_device_gets_a_program_for_as_long_as_it_needs_one() {
+/// Both drivers take redirected frames only while they have a program.
+fn a_forward_device_gets_a_program_for_as_long_as_it_needs_one(driver: &str) {
     let lab = Lab::enter();
-    let (nics, peer, daemon) = (Nics::borrow(1500), lab.peer(5), Daemon::start(&lab, ""));
+    let (nics, peer, daemon) = (Nics::borrow(driver, 1500), lab.peer(5), Daemon::start(&lab, ""));
     let (far, has_program) =
         (nics.wire().listening(), || run("ip link show eth0").contains("prog/xdp"));
     daemon.ctl("forward set out --devices eth0");

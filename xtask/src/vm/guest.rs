@@ -1,0 +1,47 @@
+//! The guests that run the kernel tests, and how they differ.
+
+use clap::ValueEnum;
+
+use crate::arch::Arch;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Guest {
+    /// The oldest kernel that xdpd supports
+    #[value(name = "6.1")]
+    Oldest,
+    /// The next long-term kernel
+    #[value(name = "6.12")]
+    Newer,
+    /// Linux 6.12 with vmxnet3 NICs, for the driver tests
+    Vmxnet3,
+    /// Linux 6.1 on arm64, with the programs from the arm64 package
+    Arm64,
+}
+
+impl Guest {
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
+    pub fn series(self) -> &'static str {
+        match self {
+            Self::Oldest | Self::Arm64 => "6.1",
+            // That driver has had XDP since 6.6.
+            Self::Newer | Self::Vmxnet3 => "6.12",
+        }
+    }
+
+    pub fn arch(self) -> Arch {
+        if self == Self::Arm64 { Arch::Arm64 } else { Arch::HOST }
+    }
+
+    /// The driver of its two NICs.
+    pub fn driver(self) -> &'static str {
+        if self == Self::Vmxnet3 { "vmxnet3" } else { "virtio_net" }
+    }
+
+    /// What QEMU calls those NICs.
+    pub fn nic_model(self) -> &'static str {
+        if self == Self::Vmxnet3 { "vmxnet3" } else { "virtio-net-pci" }
+    }
+}

@@ -1,0 +1,82 @@
+//! Fills a guest with the kernel tests and what they need, and runs them there.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::guest::Guest;
+use super::initramfs::Initramfs;
+use super::kernel::Kernel;
+use crate::arch::Arch;
+use crate::dist::Tree;
+use crate::shell::{Run, command, target_dir};
+use crate::{ebpf, programs, releases};
+
+const TOOLS: [&str; 6] = ["ip", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
+const MODULES: [&str; 8] =
+    ["veth", "virtio_pci", "bonding", "8021q", "tun", "nf_tables", "sch_ingress", "cls_bpf"];
+
+/// `releases` are the folders of the earlier releases, which are built for the host only.
+pub fn run(guest: Guest, tests: &[&str], releases: &[PathBuf]) -> Result<()> {
+    let (arch, dir) = (guest.arch(), target_dir().join("vm").join(guest.name()));
+    let kernel = Kernel::fetch_for(arch, guest.series())?;
+    let mut files = Initramfs::new_for(arch, &dir)?;
+    files.add_modules(&kernel, &[&MODULES[..], &[guest.driver()]].concat())?;
+    TOOLS.iter().try_for_each(|name| files.add_tool(name))?;
+    files.add_file(Path::new("/etc/ssl/openssl.cnf"), Path::new("/usr/lib/ssl/openssl.cnf"))?;
+
+    if arch != Arch::HOST {
+        programs::build(arch)?;
+    }
+    files.add_program(&programs::build_kernel_tests(arch)?, "kernel-tests")?;
+    for name in programs::TESTED {
+        files.add_program(&programs::bin_dir(arch).join(name), name)?;
+    }
+    let host_built = programs::bin_dir(Arch::HOST);
+    let baselines = Path::new("/usr/local/bin").join(ebpf::BASELINES);
+    files.add_file(&host_built.join(ebpf::BASELINES), &baselines)?;
+    let mut steps = Vec::new();
+    if guest == Guest::Arm64 {
+        steps = use_packages(&files, arch, &dir.join("packages"))?;
+    } else {
+        for program in releases.iter().flat_map(|home| releases::PROGRAMS.map(|it| home.join(it))) {
+            files.add_program(&program, &program.strip_prefix(&host_built)?.to_string_lossy())?;
+        }
+    }
+
+    let mut environment = String::from("XDPD_EMULATED=1");
+    if let Some(data) = std::env::var_os("XDPD_TEST_DATA") {
+        files.add_file(Path::new(&data), Path::new("/data"))?;
+        environment += " XDPD_TEST_DATA=/data";
+    }
+    steps.push(format!(
+        "{environment} /usr/local/bin/kernel-tests --test-threads=1 --color=never --show-output --exact {}",
+        tests.join(" ")
+    ));
+    let script = format!("{} && echo {}\npoweroff -f", steps.join(" && "), super::SUCCESS);
+    println!("Booting Linux {} with {}", kernel.release, guest.driver());
+    let nics = nics(guest);
+    super::boot(&kernel, &files.pack(&script)?, 60, &nics.split(' ').collect::<Vec<_>>())
+}
+
+/// Puts the .deb's programs in place of the built ones. Returns the steps that try the tarball's.
+fn use_packages(files: &Initramfs, arch: Arch, dir: &Path) -> Result<Vec<String>> {
+    let _ = fs::remove_dir_all(dir);
+    let tree = Tree::lay_out_for(arch)?;
+    command("dpkg-deb").arg("--extract").arg(tree.deb(dir, 1)?).arg(dir).run()?;
+    files.add_file(&tree.tarball(dir)?, Path::new("/xdpd.tar.gz"))?;
+    let mut steps = vec!["tar -xzf /xdpd.tar.gz -C /tmp".to_owned()];
+    for name in ["xdpd", "xdpctl"] {
+        files.add_program(&dir.join("usr/bin").join(name), name)?;
+        steps.push(format!("/tmp/xdpd-*/bin/{name} --version"));
+    }
+    Ok(steps)
+}
+
+/// QEMU's arguments for two NICs joined by a hub, which has no other port.
+fn nics(guest: Guest) -> String {
+    let model = guest.nic_model();
+    let nic = |id| format!("-netdev hubport,id={id},hubid=0 -device {model},netdev={id},romfile=");
+    ["near", "far"].map(nic).join(" ")
+}
