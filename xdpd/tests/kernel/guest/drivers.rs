@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::sched::{CloneFlags, setns};
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Daemon, Lab, Namespace, Wire, eventually, run, try_run};
+use xdpd_lab::{Daemon, Lab, Namespace, Wire, eventually, run, try_run, within};
 
 use crate::probe::arrives;
 
@@ -40,6 +40,7 @@ macro_rules! on_each_driver {
 on_each_driver!(
     it_filters_steers_and_forwards_natively,
     a_burst_is_counted_as_it_was_delivered,
+    a_ban_outlasts_whatever_resets_the_nic,
     jumbo_frames_are_filtered_or_the_error_names_the_mtu,
     a_forward_device_gets_a_program_for_as_long_as_it_needs_one,
 );
@@ -197,4 +198,20 @@ fn a_forward_device_gets_a_program_for_as_long_as_it_needs_one(driver: &str) {
     assert!(has_program());
     daemon.ctl("attach eth5 --default pass");
     assert!(!has_program());
+}
+
+/// vmxnet3 forgets its program at each of these, while the kernel still lists it as attached.
+fn a_ban_outlasts_whatever_resets_the_nic(driver: &str) {
+    let lab = Lab::enter();
+    let nics = Nics::borrow(driver, 1500);
+    let daemon = Daemon::start(&lab, "interfaces.eth0.mode = 'native'");
+    daemon.ctl(&format!("block {BANNED}"));
+    let (far, banned) = (nics.wire(), Packet::default().from(BANNED));
+    assert!(!arrives(&far, &banned));
+    for changes in [&["mtu 1400"][..], &["down", "up"]] {
+        changes.iter().for_each(|change| drop(run(&format!("ip link set eth0 {change}"))));
+        eventually("eth0 is up", || run("ip link show eth0").contains("state UP"));
+        let is_filtered = within(Duration::from_secs(30), || !arrives(&far, &banned));
+        assert!(is_filtered, "the banned source gets through after {changes:?}");
+    }
 }
