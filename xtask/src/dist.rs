@@ -42,7 +42,7 @@ pub fn run(arch: Arch) -> Result<()> {
         // Apart, so that `dist/xdpd_*.deb` is always a package that the host can install.
         dir.push(arch.to_string());
     }
-    let tree = Tree::lay_out_for(arch)?;
+    let tree = Tree::lay_out(arch)?;
     println!("{}", tree.deb(&dir, 1)?.display());
     println!("{}", tree.tarball(&dir)?.display());
     println!("{}", tree.requirements());
@@ -65,12 +65,8 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn lay_out() -> Result<Self> {
-        Self::lay_out_for(Arch::HOST)
-    }
-
     /// Takes the programs from the last release build, and has the host's write their manuals.
-    pub fn lay_out_for(arch: Arch) -> Result<Self> {
+    pub fn lay_out(arch: Arch) -> Result<Self> {
         let (built, host_built) = (programs::bin_dir(arch), programs::bin_dir(Arch::HOST));
         let glibc = elf::glibc_needed(&PROGRAMS.map(|(name, _)| built.join(name)))?;
         let tree = Self { root: built.join("dist"), arch, glibc };

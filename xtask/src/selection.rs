@@ -10,7 +10,8 @@ use crate::vm::systemd;
 const ALWAYS_IN_A_GUEST: [&str; 5] =
     ["verifier::", "guest::", "parser::", "ledger::all_is_well", "ledger::a_cpumap_queue"];
 /// Of those, the ones that a run without `--vm` has no time for.
-const NOT_ROUTINE: [&str; 2] = ["::a_burst_is_counted", "::a_ban_outlasts_whatever"];
+const NOT_ROUTINE: [&str; 3] =
+    ["::a_burst_is_counted", "::a_ban_outlasts_whatever", "guest::marks::"];
 
 /// What rests on the architecture: the JIT's code, atomics, the layouts that the programs share with
 /// the daemon, and system calls. A test takes half a minute there, so this is a quarter of an hour.
@@ -25,7 +26,9 @@ const ON_ARM64: &[&str] = &[
     "ledger::all_is_well",
     "ledger::a_cpumap_queue",
     "redirects::macs_and_tags",
-    "redirects::routed_packets",
+    "routes::routed_packets",
+    "routes::nothing_leaves_in_clear",
+    "programs::what_the_filter",
     "redirects::the_checksum",
     "forwarding::each_flow",
     "forwarding::tx_sends_back",
@@ -35,6 +38,7 @@ const ON_ARM64: &[&str] = &[
 
 /// Each module below it is named after the driver that its tests need.
 const DRIVER_TESTS: &str = "guest::drivers::";
+const MANY_CPUS: &str = "guest::many_cpus::";
 
 /// Where the command line asks for tests to run.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,10 +62,17 @@ pub fn needs_releases(test: &str) -> bool {
     test.starts_with("release::")
 }
 
+/// A test run can leave a frame's first buffer short only from Linux 6.18 on, and so in no guest.
+pub fn needs_linux_6_18(test: &str) -> bool {
+    test.starts_with("host::short_buffers::")
+}
+
 fn can_run(guest: Guest, test: &str) -> bool {
     match (test.strip_prefix(DRIVER_TESTS), guest) {
+        (Some(_), Guest::ManyCpus) => false,
         (Some(rest), _) => rest.split("::").next() == Some(guest.driver()),
-        (None, Guest::Vmxnet3) => false,
+        (None, _) if test.starts_with(MANY_CPUS) => guest == Guest::ManyCpus,
+        (None, Guest::Vmxnet3 | Guest::ManyCpus) => false,
         (None, Guest::Arm64) if needs_releases(test) => false,
         (None, _) => !test.contains("host::"),
     }

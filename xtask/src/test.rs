@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::arch::Arch;
-use crate::selection::{Scope, Selection, needs_releases};
+use crate::selection::{Scope, Selection, needs_linux_6_18, needs_releases};
 use crate::shell::{Run, as_root, cargo, command};
 use crate::vm::guest::Guest;
 use crate::{ebpf, packages, programs, python, releases, unpack, vm};
@@ -45,9 +45,15 @@ pub fn run(options: &Options) -> Result<()> {
             "The compatibility tests did not run: they need the commit {commit} from git history."
         )
     });
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let is_too_old = release.split(['.', '-']).filter_map(|it| it.parse::<u32>().ok()).lt([6, 18]);
+    tests.retain(|test| !(is_too_old && needs_linux_6_18(test)));
     let outcome = Selection::of(&tests, &options.filters, options.scope())
         .and_then(|chosen| run_selection(options, &program, &chosen));
     not_run.iter().for_each(|note| println!("{note}"));
+    if is_too_old {
+        println!("The tests of short first buffers did not run: they need Linux 6.18 on the host.");
+    }
     outcome
 }
 

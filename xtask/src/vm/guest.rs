@@ -16,6 +16,8 @@ pub enum Guest {
     Vmxnet3,
     /// Linux 6.1 on arm64, with the programs from the arm64 package
     Arm64,
+    /// Linux 6.12 with 192 possible CPUs, for the memory of the maps
+    ManyCpus,
 }
 
 impl Guest {
@@ -27,7 +29,7 @@ impl Guest {
         match self {
             Self::Oldest | Self::Arm64 => "6.1",
             // That driver has had XDP since 6.6.
-            Self::Newer | Self::Vmxnet3 => "6.12",
+            Self::Newer | Self::Vmxnet3 | Self::ManyCpus => "6.12",
         }
     }
 
@@ -40,8 +42,12 @@ impl Guest {
         if self == Self::Vmxnet3 { "vmxnet3" } else { "virtio_net" }
     }
 
-    /// What QEMU calls those NICs.
-    pub fn nic_model(self) -> &'static str {
-        if self == Self::Vmxnet3 { "vmxnet3" } else { "virtio-net-pci" }
+    /// QEMU's arguments for its CPUs, and for the NICs on a hub that has no other port.
+    pub fn hardware(self) -> String {
+        let model = if self == Self::Vmxnet3 { "vmxnet3" } else { "virtio-net-pci" };
+        let nic =
+            |id| format!("-netdev hubport,id={id},hubid=0 -device {model},netdev={id},romfile=");
+        let cpus = if self == Self::ManyCpus { " -smp 192" } else { "" };
+        format!("{} {}{cpus}", nic("near"), nic("far"))
     }
 }

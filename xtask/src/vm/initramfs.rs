@@ -20,11 +20,7 @@ pub struct Initramfs {
 
 impl Initramfs {
     /// Starts afresh in `dir`.
-    pub fn new(dir: &Path) -> Result<Self> {
-        Self::new_for(Arch::HOST, dir)
-    }
-
-    pub fn new_for(arch: Arch, dir: &Path) -> Result<Self> {
+    pub fn new(arch: Arch, dir: &Path) -> Result<Self> {
         packages::install(&["cpio"])?;
         let userland = Userland::fetch(arch)?;
         let root = dir.join("root");

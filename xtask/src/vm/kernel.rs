@@ -18,11 +18,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn fetch(series: &str) -> Result<Self> {
-        Self::fetch_for(Arch::HOST, series)
-    }
-
-    pub fn fetch_for(arch: Arch, series: &str) -> Result<Self> {
+    pub fn fetch(arch: Arch, series: &str) -> Result<Self> {
         packages::install(&["kmod", "xz-utils"])?;
         let suffix = if arch == Arch::HOST { String::new() } else { format!("-{arch}") };
         let root = cache_dir()?.join(format!("linux-{series}{suffix}"));

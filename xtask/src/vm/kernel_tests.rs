@@ -13,15 +13,26 @@ use crate::dist::Tree;
 use crate::shell::{Run, command, target_dir};
 use crate::{ebpf, programs, releases};
 
-const TOOLS: [&str; 6] = ["ip", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
-const MODULES: [&str; 8] =
-    ["veth", "virtio_pci", "bonding", "8021q", "tun", "nf_tables", "sch_ingress", "cls_bpf"];
+const TOOLS: [&str; 7] = ["ip", "tc", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
+const MODULES: [&str; 11] = [
+    "bridge",
+    "vxlan",
+    "xfrm_user",
+    "veth",
+    "virtio_pci",
+    "bonding",
+    "8021q",
+    "tun",
+    "nf_tables",
+    "sch_ingress",
+    "cls_bpf",
+];
 
 /// `releases` are the folders of the earlier releases, which are built for the host only.
 pub fn run(guest: Guest, tests: &[&str], releases: &[PathBuf]) -> Result<()> {
     let (arch, dir) = (guest.arch(), target_dir().join("vm").join(guest.name()));
-    let kernel = Kernel::fetch_for(arch, guest.series())?;
-    let mut files = Initramfs::new_for(arch, &dir)?;
+    let kernel = Kernel::fetch(arch, guest.series())?;
+    let mut files = Initramfs::new(arch, &dir)?;
     files.add_modules(&kernel, &[&MODULES[..], &[guest.driver()]].concat())?;
     TOOLS.iter().try_for_each(|name| files.add_tool(name))?;
     files.add_file(Path::new("/etc/ssl/openssl.cnf"), Path::new("/usr/lib/ssl/openssl.cnf"))?;
@@ -56,14 +67,14 @@ pub fn run(guest: Guest, tests: &[&str], releases: &[PathBuf]) -> Result<()> {
     ));
     let script = format!("{} && echo {}\npoweroff -f", steps.join(" && "), super::SUCCESS);
     println!("Booting Linux {} with {}", kernel.release, guest.driver());
-    let nics = nics(guest);
-    super::boot(&kernel, &files.pack(&script)?, 60, &nics.split(' ').collect::<Vec<_>>())
+    let hardware = guest.hardware();
+    super::boot(&kernel, &files.pack(&script)?, 60, &hardware.split(' ').collect::<Vec<_>>())
 }
 
 /// Puts the .deb's programs in place of the built ones. Returns the steps that try the tarball's.
 fn use_packages(files: &Initramfs, arch: Arch, dir: &Path) -> Result<Vec<String>> {
     let _ = fs::remove_dir_all(dir);
-    let tree = Tree::lay_out_for(arch)?;
+    let tree = Tree::lay_out(arch)?;
     command("dpkg-deb").arg("--extract").arg(tree.deb(dir, 1)?).arg(dir).run()?;
     files.add_file(&tree.tarball(dir)?, Path::new("/xdpd.tar.gz"))?;
     let mut steps = vec!["tar -xzf /xdpd.tar.gz -C /tmp".to_owned()];
@@ -72,11 +83,4 @@ fn use_packages(files: &Initramfs, arch: Arch, dir: &Path) -> Result<Vec<String>
         steps.push(format!("/tmp/xdpd-*/bin/{name} --version"));
     }
     Ok(steps)
-}
-
-/// QEMU's arguments for two NICs joined by a hub, which has no other port.
-fn nics(guest: Guest) -> String {
-    let model = guest.nic_model();
-    let nic = |id| format!("-netdev hubport,id={id},hubid=0 -device {model},netdev={id},romfile=");
-    ["near", "far"].map(nic).join(" ")
 }

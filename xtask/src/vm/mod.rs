@@ -21,7 +21,7 @@ use kernel::Kernel;
 /// What a guest prints when all went well. Without it, the run has failed.
 pub const SUCCESS: &str = "the guest is content";
 
-/// Boots a guest with 4 CPUs, shows its console, and waits at most `minutes` for it to power off.
+/// Boots a guest with 4 CPUs online, shows its console, and waits at most `minutes` for it to end.
 pub fn boot(
     kernel: &Kernel,
     initramfs: &Path,
@@ -82,7 +82,7 @@ fn boot_once(
         .args(["-accel", "tcg,thread=multi", "-smp", "4", "-m", "3G", "-no-reboot"])
         .args(["-nodefaults", "-display", "none", "-serial", "stdio"])
         .arg("-append")
-        .arg(format!("console={console} quiet loglevel=3 panic=-1 mitigations=off"))
+        .arg(format!("console={console} quiet loglevel=3 panic=-1 mitigations=off maxcpus=4"))
         .arg("-kernel")
         .arg(kernel.image())
         .arg("-initrd")

@@ -23,9 +23,9 @@ const EVERY_ACTION: &str = r#"
 
 /// Makes a module of tests for each driver. `cargo xtask test` runs it in the guests with such NICs.
 macro_rules! on_each_driver {
-    ($($test:ident),* $(,)?) => {
+    ($($test:ident),*; vmxnet3: $($own:ident),* $(,)?) => {
         on_each_driver!(virtio_net: $($test)*);
-        on_each_driver!(vmxnet3: $($test)*);
+        on_each_driver!(vmxnet3: $($test)* $($own)*);
     };
     ($driver:ident: $($test:ident)*) => {
         mod $driver {
@@ -42,7 +42,8 @@ on_each_driver!(
     a_burst_is_counted_as_it_was_delivered,
     a_ban_outlasts_whatever_resets_the_nic,
     jumbo_frames_are_filtered_or_the_error_names_the_mtu,
-    a_forward_device_gets_a_program_for_as_long_as_it_needs_one,
+    a_forward_device_gets_a_program_for_as_long_as_it_needs_one;
+    vmxnet3: lro_comes_back_after_generic_mode, an_mtu_beyond_native_mode_leaves_it_filtered,
 );
 
 /// Borrows `eth0` for the lab, and `eth1` for a host at the far end.
@@ -211,7 +212,43 @@ fn a_ban_outlasts_whatever_resets_the_nic(driver: &str) {
     for changes in [&["mtu 1400"][..], &["down", "up"]] {
         changes.iter().for_each(|change| drop(run(&format!("ip link set eth0 {change}"))));
         eventually("eth0 is up", || run("ip link show eth0").contains("state UP"));
-        let is_filtered = within(Duration::from_secs(30), || !arrives(&far, &banned));
-        assert!(is_filtered, "the banned source gets through after {changes:?}");
+        // Taking the program again resets the NIC once more, which loses what is on its way.
+        let dropped = || daemon.metrics().sum("dropped_packets_total");
+        let before = dropped();
+        let is_filtered = within(Duration::from_secs(30), || {
+            far.send([banned.bytes()]);
+            dropped() > before
+        });
+        assert!(is_filtered && !arrives(&far, &banned), "the ban is lost after {changes:?}");
     }
+}
+
+fn lro_comes_back_after_generic_mode(driver: &str) {
+    let lab = Lab::enter();
+    let (_nics, daemon) = (Nics::borrow(driver, 1500), Daemon::start(&lab, ""));
+    let has_lro = || run("ethtool -k eth0").contains("large-receive-offload: on");
+    run("ethtool -K eth0 lro on");
+    daemon.ctl("attach eth0 --mode generic");
+    assert!(!has_lro());
+    daemon.ctl("detach eth0");
+    assert!(has_lro());
+}
+
+/// The driver forgets its program at that change, and then refuses to take it again.
+fn an_mtu_beyond_native_mode_leaves_it_filtered(driver: &str) {
+    let lab = Lab::enter();
+    let nics = Nics::borrow(driver, 1500);
+    let daemon =
+        Daemon::start(&lab, &format!("[interfaces.eth0]\n[sets.block]\nentries = ['{BANNED}']"));
+    assert_eq!(daemon.interface("eth0")["mode"], "native");
+    run("ip link set eth0 mtu 9000");
+    eventually("it falls back", || daemon.interface("eth0")["mode"] == "generic");
+    assert!(
+        daemon.interface("eth0")["problem"].to_string().contains("vmxnet3 does XDP up to 3494")
+    );
+    assert!(!arrives(&nics.wire(), &Packet::default().from(BANNED)));
+    run("ip link set eth0 mtu 1500");
+    eventually("the status says so", || {
+        daemon.interface("eth0")["problem"].to_string().contains("become possible")
+    });
 }

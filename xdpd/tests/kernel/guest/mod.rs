@@ -3,6 +3,7 @@
 mod bond;
 mod cpus;
 mod drivers;
+mod many_cpus;
 mod marks;
 
 #[test]

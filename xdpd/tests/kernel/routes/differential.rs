@@ -76,7 +76,7 @@ const ROUTES: [&str; 10] = [
     "route add local 10.9.0.0/16 dev lo",
     "route add default via 198.18.1.9 mtu 1000",
     "route add default via 198.18.2.9 table 7",
-    "rule add ipproto udp dport 7 table 7",
+    "rule add ipproto 17 dport 7 table 7",
     "-6 route add default via 2001:db8:1::9 mtu 1280",
     "-6 route add 2001:db8:b::/48 via 2001:db8:2::9",
 ];

@@ -1,5 +1,6 @@
 //! Takes the packaged service through its life, in the systemd guest of `cargo xtask test --vm`.
 
+mod reboot;
 mod service;
 mod traffic;
 
@@ -53,6 +54,9 @@ fn main() {
         eprintln!("{panic}\n{}", try_run("journalctl --lines=40 --no-pager --output=cat").stdout);
         process::exit(1);
     }));
+    if env::args().nth(1).as_deref() == Some("reboot") {
+        return reboot::run_either_side();
+    }
 
     let peer = Peer { namespace: Namespace::create(), number: 1, device: "eth1".into() };
     peer.plug_in("");
