@@ -5,20 +5,37 @@
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
-use xdpd_abi::context::Arrival;
+use xdpd_abi::context::Context;
+use xdpd_abi::tables::Selector;
 
 use crate::sys::frame::{Frame, device_and_segments, metadata};
 use crate::sys::maps::{MARKS, ROLES, Values, events};
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
 use crate::sys::slot::member;
+use crate::sys::tables::{Bank, interface};
 
 /// Tells our metadata from that of a program on another device. The mark is in the low half.
 const SIGNATURE: u64 = 0x7864_7064 << 32;
 /// It was set on an skb, which GRO has finished with.
 const GENERIC: u64 = 1 << 32;
 
+global_fn! {
+    /// `extras` is the offset of the mark.
+    pub fn attach as xdpd_set_mark(frame: &mut Frame, context: &mut Context, extras) {
+        if on!(uses.marks) {
+            let selector = Selector(context.selector);
+            let mode = GENERIC * u64::from(context.arrival.is_generic());
+            let is_set = frame.set_metadata(SIGNATURE | mode | Bank::of(selector).at::<u64>(extras));
+            count(is_set, interface(selector).slot);
+        }
+        0
+    }
+}
+
 #[inline(always)]
-pub fn attach(frame: &mut Frame, arrival: Arrival, mark: u64, interface_slot: u32) {
-    if frame.set_metadata(SIGNATURE | (GENERIC * u64::from(arrival.is_generic())) | mark) {
+fn count(is_set: bool, interface_slot: u32) {
+    if is_set {
         if let Some(marks) = MARKS.slot(interface_slot) {
             member!(marks, set).count(1);
         }

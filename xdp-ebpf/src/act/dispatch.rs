@@ -14,7 +14,6 @@ use crate::sys::frame::Frame;
 use crate::sys::jumps::unlikely;
 use crate::sys::maps::{CPUS, DEVICES, SOCKETS, Targets, broadcast, redirect};
 use crate::sys::settings::{on, rarely};
-use crate::sys::tables::{Bank, interface};
 
 type Released<'f> = (&'f mut Frame, &'f mut Context);
 
@@ -27,8 +26,8 @@ pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
     let selector = packet.selector();
     let (outcome, (frame, context)) = dispatch(packet, action);
     if rarely!(uses.marks) && action.has_mark != 0 {
-        let mark = *Bank::of(selector).at(action.extras.into());
-        mark::attach(frame, context.arrival, mark, interface(selector).slot);
+        context.selector = selector.0;
+        mark::attach(frame, context, action.extras.into());
     }
     outcome
 }
