@@ -12,7 +12,7 @@ use xdpd_lab::{Wire, run};
 use crate::no_gap::holdings::{PINS, files_in};
 use crate::testbed::{PATIENCE, Testbed};
 
-/// What the pinned arrays of counters take on each CPU, as docs/operations.md has it.
+/// What the pinned arrays of counters take on each CPU.
 pub fn kibibytes_per_cpu() -> u32 {
     let is_counters = |name: &str| {
         ["outcomes", "rule_traffic", "events", "marks"].iter().any(|it| name.starts_with(it))

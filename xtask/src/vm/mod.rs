@@ -21,7 +21,7 @@ use kernel::Kernel;
 /// What a guest prints when all went well. Without it, the run has failed.
 pub const SUCCESS: &str = "the guest is content";
 
-/// Boots a guest with 4 CPUs online, shows its console, and waits at most `minutes` for it to end.
+/// Boots a guest with 4 CPUs, shows its console, and waits at most `minutes` for it to end.
 pub fn boot(
     kernel: &Kernel,
     initramfs: &Path,
@@ -75,6 +75,8 @@ fn boot_once(
     qemu_arguments: &[&str],
 ) -> Result<Ending> {
     let Board { arguments, console, .. } = Board::of(kernel.arch);
+    // A guest with more CPUs leaves them offline. They would make the emulator's race a near certainty.
+    let online = if qemu_arguments.contains(&"-smp") { 1 } else { 4 };
     let mut qemu = command("timeout")
         .args(["--foreground", &format!("{minutes}m")])
         .arg(format!("qemu-system-{}", kernel.arch.machine()))
@@ -82,7 +84,9 @@ fn boot_once(
         .args(["-accel", "tcg,thread=multi", "-smp", "4", "-m", "3G", "-no-reboot"])
         .args(["-nodefaults", "-display", "none", "-serial", "stdio"])
         .arg("-append")
-        .arg(format!("console={console} quiet loglevel=3 panic=-1 mitigations=off maxcpus=4"))
+        .arg(format!(
+            "console={console} quiet loglevel=3 panic=-1 mitigations=off maxcpus={online}"
+        ))
         .arg("-kernel")
         .arg(kernel.image())
         .arg("-initrd")
