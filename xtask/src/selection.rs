@@ -29,7 +29,7 @@ const ON_ARM64: &[&str] = &[
     "routes::routed_packets",
     "routes::nothing_leaves_in_clear",
     "programs::what_the_filter",
-    "redirects::the_checksum",
+    "routes::the_checksum",
     "forwarding::each_flow",
     "forwarding::tx_sends_back",
     "handover::a_consumer",

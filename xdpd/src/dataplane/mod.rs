@@ -1,5 +1,6 @@
 //! Puts a policy into the kernel, with no moment at which none is there. Only this knows Aya.
 
+mod attach;
 mod banks;
 mod binding;
 mod broadcasts;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use aya::maps::MapInfo;
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Wire, run};
+use xdpd_lab::{Program, Wire, run};
 
 use crate::no_gap::holdings::{PINS, files_in};
 use crate::testbed::{PATIENCE, Testbed};
@@ -43,7 +43,9 @@ fn they_grow_with_the_policy_and_keep_every_count() {
         let sender = scope.spawn(|| {
             let rounds = (0..100_000)
                 .take_while(|_| !is_done.load(SeqCst) && start.elapsed() < 10 * PATIENCE);
-            rounds.map(|_| program.run(&frame, 1000)).count() as u64 * 1000
+            rounds.inspect(|_| assert_eq!(program.run(&frame, 1000).0, Program::DROP)).count()
+                as u64
+                * 1000
         });
         bed.reload(&large);
         is_done.store(true, SeqCst);

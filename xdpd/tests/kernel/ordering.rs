@@ -24,7 +24,8 @@ fn origin(code: &[bpf_insn], register: u8) -> &bpf_insn {
 
 #[test]
 fn the_address_of_a_buckets_owner_depends_on_the_load_of_its_time() {
-    let object = Object::parse(&OBJECT.to_vec()).unwrap();
+    let aligned = OBJECT.to_vec();
+    let object = Object::parse(&aligned).unwrap();
     let code = &object.functions.values().find(|it| it.name == "xdpd_limit").unwrap().instructions;
     let mut dependencies = 0;
     for (at, [zero, add]) in code.array_windows().enumerate() {
