@@ -25,7 +25,8 @@ pub unsafe fn context<'a>() -> &'a mut Context {
 }
 
 /// Goes on in the program at a slot, with a verifier budget and a stack of its own. Returns
-/// only if the slot is empty. A constant slot makes it a direct jump. The context is an argument so that it is stored first.
+/// only if the slot is empty. A constant slot makes it a direct jump. The context is an argument
+/// so that it is stored first.
 #[inline(always)]
 pub fn tail_call(frame: &mut Frame, _: &mut Context, slot: u64) {
     let programs = core::ptr::from_ref(&PROGRAMS).cast_mut().cast();
