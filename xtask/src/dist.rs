@@ -35,10 +35,10 @@ const FILES: [(&str, &str); 16] = [
 
 pub fn run(arch: Arch) -> Result<()> {
     packages::install(packages::LAB)?;
-    programs::build(Arch::HOST)?;
+    programs::build(Arch::HOST, &programs::TESTED)?;
     let mut dir = target_dir().join("dist");
     if arch != Arch::HOST {
-        programs::build(arch)?;
+        programs::build(arch, &programs::TESTED)?;
         // Apart, so that `dist/xdpd_*.deb` is always a package that the host can install.
         dir.push(arch.to_string());
     }

@@ -67,7 +67,7 @@ fn main() -> Result<()> {
 /// Builds everything, and runs one of the lab's programs as root.
 fn in_lab(program: &str, tools: &[&str], arguments: &[String]) -> Result<()> {
     packages::install(&[packages::LAB, tools].concat())?;
-    programs::build(Arch::HOST)?;
+    programs::build(Arch::HOST, &[&programs::TESTED[..], &[program]].concat())?;
     as_root(target_dir().join("release").join(program))?.args(arguments).run()
 }
 
@@ -84,7 +84,9 @@ fn lint() -> Result<()> {
     };
     clippy(&["--all-targets"]).run()?;
     clippy(&["--test", "kernel"]).run()?;
-    clippy(&[]).current_dir(root().join("xdpd/fuzz")).run()?;
+    // Its own copies of SQLite and libFuzzer are never linked, so optimizing them is time lost.
+    let unoptimized = [("CFLAGS", "-O0"), ("CXXFLAGS", "-O0")];
+    clippy(&[]).current_dir(root().join("xdpd/fuzz")).envs(unoptimized).run()?;
     python::lint()?;
     dist::lint()?;
     ebpf::clippy()

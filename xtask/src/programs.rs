@@ -20,12 +20,8 @@ pub fn bin_dir(arch: Arch) -> PathBuf {
     }
 }
 
-pub fn build(arch: Arch) -> Result<()> {
-    let mut build = cargo_for(arch, "build")?;
-    if arch != Arch::HOST {
-        build.args(TESTED.map(|name| format!("--bin={name}")));
-    }
-    build.run()
+pub fn build(arch: Arch, names: &[&str]) -> Result<()> {
+    cargo_for(arch, "build")?.args(names.iter().map(|name| format!("--bin={name}"))).run()
 }
 
 /// Returns the test program.

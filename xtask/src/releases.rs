@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::shell::{Run, cargo, command, target_dir};
+use crate::shell::{Run, command, target_dir};
 
 /// Every release, by its commit.
 const RELEASES: [&str; 1] = ["2a5d141"];
@@ -46,7 +46,10 @@ fn build_one(commit: &str, home: &Path) -> Result<()> {
         .arg(&archive)
         .current_dir(&source)
         .run()?;
-    cargo(&["build", "--release", "--locked", "--workspace", "--target-dir"])
+    // Tests may be running, and they come first.
+    command("nice")
+        .args(["-n19", "cargo", "build", "--quiet", "--release", "--locked", "--workspace"])
+        .arg("--target-dir")
         .arg(&output)
         .args(PROGRAMS.map(|name| format!("--bin={name}")))
         // The dependencies are shared with this build. A wrapper, even one that does nothing, gives

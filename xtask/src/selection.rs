@@ -10,8 +10,8 @@ use crate::vm::systemd;
 const ALWAYS_IN_A_GUEST: [&str; 5] =
     ["verifier::", "guest::", "parser::", "ledger::all_is_well", "ledger::a_cpumap_queue"];
 /// Of those, the ones that a run without `--vm` has no time for.
-const NOT_ROUTINE: [&str; 3] =
-    ["::a_burst_is_counted", "::a_ban_outlasts_whatever", "guest::marks::"];
+const NOT_ROUTINE: [&str; 4] =
+    ["::a_burst_is_counted", "::a_ban_outlasts_whatever", "guest::marks::", "::each_switch_alone"];
 
 /// What rests on the architecture: the JIT's code, atomics, the layouts that the programs share with
 /// the daemon, and system calls. A test takes half a minute there, so this is a quarter of an hour.

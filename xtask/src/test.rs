@@ -1,6 +1,8 @@
 //! `cargo xtask test`: the unit tests, the committed object, and the tests in real kernels.
 
-use std::path::Path;
+use std::panic::resume_unwind;
+use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -34,7 +36,7 @@ impl Options {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::LAB, TOOLS].concat())?;
-    programs::build(Arch::HOST)?;
+    programs::build(Arch::HOST, &programs::TESTED)?;
     let program = programs::build_kernel_tests(Arch::HOST)?;
     ebpf::build_baselines(&programs::bin_dir(Arch::HOST))?;
     let listing = command(&program).args(["--list", "--format=terse"]).read()?;
@@ -63,23 +65,36 @@ fn run_selection(options: &Options, program: &Path, chosen: &Selection<'_>) -> R
         ebpf::check_committed()?;
         cargo(&["test", "--release", "--locked", "--workspace"]).run()?;
     }
-    let releases = match chosen.all().any(needs_releases) {
-        true => releases::build(&bin_dir)?,
-        false => Vec::new(),
+    let (later, first): (Vec<_>, Vec<_>) = chosen.on_host.iter().partition(|it| needs_releases(it));
+    run_on_host(program, &first)?;
+    let (later_guests, first_guests): (Vec<_>, Vec<_>) =
+        chosen.in_guests.iter().partition(|(_, tests)| tests.iter().any(|it| needs_releases(it)));
+    let run_in = |guests: &[&(Guest, Vec<&str>)], releases: &[PathBuf]| {
+        guests.iter().try_for_each(|it| vm::kernel_tests::run(it.0, program, &it.1, releases))
     };
-    // With no name at all, the test program would run everything.
-    if !chosen.on_host.is_empty() {
-        python::prepare()?;
-        for package in ["fail2ban", "libfaketime", "prometheus"] {
-            unpack::debian_package(package, &bin_dir.join("debian"))?;
-        }
-        // One at a time: each counts packets exactly, and some fill both CPUs.
-        let mut tests = as_root(program)?;
-        let status = tests.args(["--test-threads=1", "--exact"]).args(&chosen.on_host).status()?;
-        ensure!(status.success(), "the kernel tests failed: {status}");
-    }
-    for (guest, tests) in &chosen.in_guests {
-        vm::kernel_tests::run(*guest, tests, &releases)?;
-    }
+    // A guest leaves most of a CPU idle, which builds the releases meanwhile.
+    let releases = thread::scope(|scope| {
+        let is_needed = chosen.all().any(needs_releases);
+        let building = is_needed.then(|| scope.spawn(|| releases::build(&bin_dir)));
+        run_in(&first_guests, &[])?;
+        building.map_or(Ok(Vec::new()), |it| it.join().unwrap_or_else(|cause| resume_unwind(cause)))
+    })?;
+    run_on_host(program, &later)?;
+    run_in(&later_guests, &releases)?;
     chosen.systemd.iter().try_for_each(|series| vm::systemd::run(series))
+}
+
+fn run_on_host(program: &Path, tests: &[&str]) -> Result<()> {
+    // With no name at all, the test program would run everything.
+    if tests.is_empty() {
+        return Ok(());
+    }
+    python::prepare()?;
+    for package in ["fail2ban", "libfaketime", "prometheus"] {
+        unpack::debian_package(package, &programs::bin_dir(Arch::HOST).join("debian"))?;
+    }
+    // One at a time: each counts packets exactly, and some fill both CPUs.
+    let status = as_root(program)?.args(["--test-threads=1", "--exact"]).args(tests).status()?;
+    ensure!(status.success(), "the kernel tests failed: {status}");
+    Ok(())
 }

@@ -28,8 +28,8 @@ const MODULES: [&str; 11] = [
     "cls_bpf",
 ];
 
-/// `releases` are the folders of the earlier releases, which are built for the host only.
-pub fn run(guest: Guest, tests: &[&str], releases: &[PathBuf]) -> Result<()> {
+/// The test program and `releases`, the folders of the earlier releases, are built for the host.
+pub fn run(guest: Guest, program: &Path, tests: &[&str], releases: &[PathBuf]) -> Result<()> {
     let (arch, dir) = (guest.arch(), target_dir().join("vm").join(guest.name()));
     let kernel = Kernel::fetch(arch, guest.series())?;
     let mut files = Initramfs::new(arch, &dir)?;
@@ -37,10 +37,12 @@ pub fn run(guest: Guest, tests: &[&str], releases: &[PathBuf]) -> Result<()> {
     TOOLS.iter().try_for_each(|name| files.add_tool(name))?;
     files.add_file(Path::new("/etc/ssl/openssl.cnf"), Path::new("/usr/lib/ssl/openssl.cnf"))?;
 
-    if arch != Arch::HOST {
-        programs::build(arch)?;
+    if arch == Arch::HOST {
+        files.add_program(program, "kernel-tests")?;
+    } else {
+        programs::build(arch, &programs::TESTED)?;
+        files.add_program(&programs::build_kernel_tests(arch)?, "kernel-tests")?;
     }
-    files.add_program(&programs::build_kernel_tests(arch)?, "kernel-tests")?;
     for name in programs::TESTED {
         files.add_program(&programs::bin_dir(arch).join(name), name)?;
     }

@@ -10,8 +10,8 @@ use super::initramfs::Initramfs;
 use super::kernel::Kernel;
 use crate::arch::Arch;
 use crate::dist::Tree;
-use crate::packages;
 use crate::shell::{Run, as_root, cache_dir, command, target_dir};
+use crate::{packages, programs};
 
 /// The filter of `cargo xtask test --vm` that chooses this guest.
 pub const FILTER: &str = "systemd";
@@ -43,6 +43,7 @@ exec switch_root /debian /lib/systemd/systemd --unit=check.service --show-status
 pub fn run(series: &str) -> Result<()> {
     let (kernel, dir) = (Kernel::fetch(Arch::HOST, series)?, target_dir().join("vm").join(FILTER));
     fs::create_dir_all(&dir)?;
+    programs::build(Arch::HOST, &[CHECK])?;
     let tree = Tree::lay_out(Arch::HOST)?;
     let packages = [
         (tree.deb(&dir, 1)?, "packages/first.deb"),
