@@ -99,8 +99,12 @@ fn generic_mode(now: &Snapshot, name: &DeviceName) -> Option<Fault> {
     let why = obstacles.iter().map(|it| &it.cause).join("; ");
     let why =
         if why.is_empty() { "nothing is known to keep it from native mode now" } else { &why };
-    // `auto` falls back again, where `native` would leave the interface unguarded.
-    let again = now.reattach(name, Mode::Auto)?;
+    let again = match now.host.device(name).filter(|device| device.is_stacked()) {
+        // Attaching it again would open a gap for nothing.
+        Some(device) => format!("ls -d /sys/class/net/{}/lower_*", shell_word(&device.name)),
+        // `auto` falls back again, where `native` would leave the interface unguarded.
+        None => now.reattach(name, Mode::Auto)?,
+    };
     let fix = obstacles.iter().filter_map(|it| it.cure.as_ref()).chain([&again]).join(" && ");
     Some((Warning, format!("it is in generic mode, which is several times slower: {why}"), fix))
 }

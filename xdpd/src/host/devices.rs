@@ -60,6 +60,11 @@ impl Device {
         Driver::named(&self.driver)
     }
 
+    /// Whether it lies on top of other devices, and never has XDP of its own.
+    pub fn is_stacked(&self) -> bool {
+        matches!(&*self.driver, "bridge" | "802.1Q VLAN Support" | "macvlan" | "ipvlan")
+    }
+
     pub fn needs(&self) -> &'static [Need] {
         self.known_driver().map_or(&[], |driver| driver.needs)
     }

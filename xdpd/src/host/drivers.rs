@@ -155,7 +155,7 @@ pub const DRIVERS: &[Driver] = &[
     Driver {
         name: "veth",
         needs: &[Need::PeersQueues],
-        hidden_needs: "an RX queue for each TX queue of a peer in another namespace",
+        hidden_needs: "an RX queue for each TX queue of a peer in another namespace, set with `ethtool -L`",
         binds_channels: true,
         transmits: Transmits::WithPeer,
         ..PLAIN

@@ -40,7 +40,7 @@ impl Host {
         let of_port = |port| {
             let unmet = Device::needs(port).iter().filter_map(move |&need| self.unmet(port, need));
             // A bond sets the MTU of its members.
-            unmet.chain(mtu_obstacle(port, device))
+            unmet.chain(mtu_obstacle(port, device)).chain(stacked_obstacle(port))
         };
         self.with_members(device)
             .flat_map(of_port)
@@ -137,6 +137,11 @@ impl Host {
         };
         Some(Obstacle { cause, cure })
     }
+}
+
+fn stacked_obstacle(port: &Device) -> Option<Obstacle> {
+    let cause = "has no XDP of its own, so for native mode attach the NICs below it instead";
+    port.is_stacked().then(|| Obstacle::new(format!("{} {cause}", port.name), None))
 }
 
 /// `top` is the device whose MTU has to change.

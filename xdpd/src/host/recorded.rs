@@ -150,7 +150,7 @@ fn a_refusal_without_an_obstacle_names_what_cannot_be_seen() {
     for (driver, errno, words) in [
         ("ice", libc::ENOMEM, "a spare transmit queue"),
         ("ixgbe", libc::EINVAL, "DCB off"),
-        ("bridge", libc::EOPNOTSUPP, "bridge, has no XDP"),
+        ("e1000e", libc::EOPNOTSUPP, "e1000e, has no XDP"),
         ("igc", libc::EINVAL, "`dmesg`"),
     ] {
         let device = device(driver, |_| {});

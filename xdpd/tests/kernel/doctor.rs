@@ -154,6 +154,18 @@ fn a_fallback_to_generic_mode_is_cured_by_the_drivers_own_remedy() {
 }
 
 #[test]
+fn a_bridge_is_not_told_to_attach_again_whatever_its_mtu() {
+    let bed = Testbed::new(1, "");
+    run("ip link set eth0 mtu 9000");
+    run("ip link add name br0 up type bridge");
+    run("ip link set eth0 master br0");
+    bed.try_ctl("attach br0 --mode native").ends(1, &["the NICs below it"]);
+    bed.ctl("attach br0");
+    let fix = finds(&bed, "generic-mode", "warning");
+    assert_eq!(paste(&bed, &fix).ok().stdout.trim(), "/sys/class/net/br0/lower_eth0");
+}
+
+#[test]
 fn an_egress_that_is_too_narrow_down_or_gone() {
     let bed = Testbed::new(2, FORWARDING);
     run("ip link set eth1 mtu 1400");
