@@ -84,6 +84,10 @@ impl Engine {
             view,
         };
 
+        // The first save would take the last of the room, which deleting needs too.
+        if engine.store.check_spare_room().is_err() {
+            engine.collect_garbage();
+        }
         let begun = from_file.map(|state| {
             let state = state?;
             if let Some(stored) = &stored {

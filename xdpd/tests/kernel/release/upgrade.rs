@@ -1,5 +1,7 @@
 //! This build takes over what a release stored and pinned.
 
+use std::path::Path;
+
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Program, eventually, scaled};
 
@@ -127,22 +129,36 @@ fn a_mapped_address_that_was_stored_as_ipv6_is_banned_at_last() {
     assert!(drops("eth1", "192.0.2.8"));
 }
 
-#[test]
-fn a_disk_that_a_refused_load_left_full_is_cleared() {
+/// Even deleting takes a few pages, and the release may have left none. `free_some` is given a file
+/// of `spare` bytes to remove.
+fn clears_a_full_disk(spare: usize, free_some: impl FnOnce(&mut Daemon, &Path)) {
     let lab = Lab::enter();
     let disk = SmallDisk::mount(&lab, 8 << 20);
     let mut daemon = Build::release("2a5d141").daemon(&lab, "");
     daemon.resume();
     daemon.ctl("block 10.0.0.1");
-    let other_file = lab.write("state/other", [1; 64 << 10]);
+    let other_file = lab.write("state/other", vec![1; spare]);
     daemon.call(async |mut client| client.load_set(hosts("big", 2_000_000)).await.unwrap_err());
     assert!(disk.free() < 1 << 20);
 
     upgrade(&mut daemon);
-    // Even deleting takes a few pages, and the release may have left none.
-    std::fs::remove_file(other_file).unwrap();
+    free_some(&mut daemon, &other_file);
     eventually("the room is back", || disk.free() > 7 << 20);
     daemon.ctl("block 10.0.0.2");
     assert_eq!(problems(&daemon), "");
     assert_eq!(daemon.json("set list")["sets"][0]["entries"], 2);
+}
+
+#[test]
+fn a_disk_that_a_refused_load_left_full_is_cleared() {
+    clears_a_full_disk(256 << 10, |_, file| std::fs::remove_file(file).unwrap());
+}
+
+#[test]
+fn the_migration_does_not_take_the_room_that_clearing_a_full_disk_needs() {
+    clears_a_full_disk(64 << 10, |daemon, file| {
+        daemon.stop();
+        std::fs::remove_file(file).unwrap();
+        daemon.resume();
+    });
 }
