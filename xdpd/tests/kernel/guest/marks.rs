@@ -36,6 +36,8 @@ fn it_is_upgraded_and_repaired_and_a_lost_mark_is_counted() {
     let second = mark_programs()[0];
     lose_it();
     eventually("it is back", || matches!(mark_programs()[..], [only] if only > second));
+    // It is loaded before it is attached, and a change waits for the end of that.
+    bed.ctl("block 203.0.113.1");
     send(&bed);
     bed.expect("marks_delivered_total", 10);
 
