@@ -95,9 +95,12 @@ fn filters(subnet: u8, (name, end): (&str, &str), far: &Namespace) {
     socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     let mac =
         link["address"].as_str().unwrap().split(':').map(|it| u8::from_str_radix(it, 16).unwrap());
+    // QEMU's vmxnet3 takes no jumbo frames if it starts without LRO, as it does in generic mode.
+    let is_vmxnet3 = run(&format!("ethtool -i {name}")).starts_with("driver: vmxnet3\n");
+    let largest = if is_vmxnet3 { 1500 } else { link["mtu"].as_u64().unwrap() as usize };
     let allowed = Packet {
         dst_mac: mac.collect::<Vec<_>>().try_into().unwrap(),
-        payload: vec![7; link["mtu"].as_u64().unwrap() as usize - 28],
+        payload: vec![7; largest - 28],
         ..Packet::default()
             .from(&format!("198.18.{subnet}.2"))
             .to(&format!("198.18.{subnet}.1"), 7000)
