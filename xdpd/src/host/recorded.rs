@@ -10,8 +10,9 @@ use super::setup::Setup;
 use crate::sys::ethtool::Channels;
 
 /// The driver, its XDP features without a program, its channels and the most that it has.
-const DEVICES: [(&str, u64, Channels, Channels); 15] = [
+const DEVICES: [(&str, u64, Channels, Channels); 16] = [
     ("bnxt_en", 0x23, combined(8), combined(37)),
+    ("e1000e", 0, combined(0), combined(0)),
     ("ena", 0, combined(8), combined(8)),
     ("gve", 0x0F, separate(16), separate(16)),
     ("hv_netvsc", 0x07, combined(8), combined(16)),
