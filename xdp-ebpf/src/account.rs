@@ -5,7 +5,7 @@ use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::tables::{Action, Interface};
 
 use crate::parse::fields::Fields;
-use crate::sys::maps::{OUTCOMES, RULE_TRAFFIC, Values};
+use crate::sys::maps::{OUTCOMES, RULE_LIMITED, RULE_TRAFFIC, Values};
 use crate::sys::slot::{Slot, member};
 
 #[inline(always)]
@@ -20,6 +20,13 @@ pub fn rule<'f>(packet: &mut impl Fields<'f>, action: &Action) {
         trace.rule = u32::from(action.slot) + 1;
     }
     count(RULE_TRAFFIC.slot(action.slot.into()), packet.frame_length());
+}
+
+#[inline(always)]
+pub fn over_limit(action: &Action) {
+    if let Some(packets) = RULE_LIMITED.slot(action.slot.into()) {
+        packets.count(1);
+    }
 }
 
 #[inline(always)]

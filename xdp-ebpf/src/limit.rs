@@ -5,9 +5,9 @@
 
 use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::ledger::{Bucket, RULE_SLOTS, SOURCE_LINES, TICKS_PER_NANOSECOND};
-use xdpd_abi::tables::{Action, Limit, MAX_LIMITS, Selector};
+use xdpd_abi::tables::{Action, Extras, Limit, MAX_LIMITS, Selector};
 
-use crate::hash;
+use crate::{account, hash};
 use crate::parse::fields::Fields;
 use crate::sys::frame::Frame;
 use crate::sys::kernel::monotonic_nanoseconds;
@@ -17,15 +17,15 @@ use crate::sys::settings::{on, rarely, setting};
 use crate::sys::slot::{Slot, member};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
-/// Whether all of a rule's limits admit the packet, which is then charged to each. `rule` is the
-/// offset of the action.
+/// Zero if all of a rule's limits admit the packet, which is then charged to each. Otherwise the
+/// position plus one of the limit that refuses it. `rule` is the offset of the action.
 #[inline(always)]
-pub fn admits<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> bool {
+pub fn refusal<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> u32 {
     if rarely!(uses.limits) && action.limit_count != 0 {
         let (frame, context) = packet.filled_context();
-        return charge(frame, context, rule) != 0;
+        return charge(frame, context, rule);
     }
-    true
+    0
 }
 
 global_fn! {
@@ -34,12 +34,16 @@ global_fn! {
             return 0;
         }
         let bank = Bank::of(Selector(context.selector));
-        all_admit(bank, bank.at(rule), &context.packet).into()
+        let refusal = first_refusal(bank, bank.at(rule), &context.packet);
+        if refusal != 0 {
+            account::over_limit(bank.at(rule));
+        }
+        refusal
     }
 }
 
 #[inline(always)]
-fn all_admit(bank: Bank, action: &Action, packet: &Packet) -> bool {
+fn first_refusal(bank: Bank, action: &Action, packet: &Packet) -> u32 {
     let now = monotonic_nanoseconds().wrapping_mul(TICKS_PER_NANOSECOND);
     let most = setting!(uses.limits).min(MAX_LIMITS as u64);
     // With several limits, all are asked before any is charged: a source over its own limit must
@@ -51,8 +55,8 @@ fn all_admit(bank: Bank, action: &Action, packet: &Packet) -> bool {
         if position >= hide_from_verifier(action.limit_count.into()) {
             continue;
         }
-        let limit: &Limit =
-            bank.at(u64::from(action.extras) + 8 + position * size_of::<Limit>() as u64);
+        let first = u64::from(action.extras) + size_of::<Extras>() as u64;
+        let limit: &Limit = bank.at(first + position * size_of::<Limit>() as u64);
         let Some((bucket, owner)) = locate(action, position, limit, packet, now) else {
             continue;
         };
@@ -63,10 +67,10 @@ fn all_admit(bank: Bank, action: &Action, packet: &Packet) -> bool {
         let latest = now + limit.burst.saturating_sub(cost);
         let charge = (charging && !on!(test_run.on)).then_some(cost);
         if !pay(bucket, owner, now, latest, charge) {
-            return false;
+            return hide_from_verifier(position + 1) as u32;
         }
     }
-    true
+    0
 }
 
 /// The bucket that belongs to this packet, or else the one that it would take over.
@@ -78,15 +82,16 @@ fn locate(
     packet: &Packet,
     now: u64,
 ) -> Option<(Slot<Bucket>, u64)> {
-    if !on!(uses.source_limits) || limit.per_source == 0 {
+    if !on!(uses.address_limits) || limit.per == Limit::PER_RULE {
         let line = BUCKETS.slot(action.slot.into())?;
         return Some((line.wrapping(hide_from_verifier(position) as usize), limit.identity));
     }
-    let Address { high, low } = packet.src;
+    let is_per_destination = rarely!(uses.destination_limits) && limit.per != Limit::PER_SOURCE;
+    let address @ Address { high, low } = if is_per_destination { packet.dst } else { packet.src };
     let source = match packet.traits & Packet::IP {
         Packet::IPV4 => Address { high: high & limit.mask4, low: 0 },
         Packet::IPV6 => Address { high: high & limit.mask6[0], low: low & limit.mask6[1] },
-        _ => packet.src,
+        _ => address,
     };
     let owner = hide_from_verifier(hash::source(
         source,

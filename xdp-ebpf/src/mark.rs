@@ -6,7 +6,7 @@ use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
 use xdpd_abi::context::Context;
-use xdpd_abi::tables::Selector;
+use xdpd_abi::tables::{Extras, Selector};
 
 use crate::sys::frame::{Frame, device_and_segments, metadata};
 use crate::sys::maps::{MARKS, ROLES, Values, events};
@@ -21,12 +21,13 @@ const SIGNATURE: u64 = 0x7864_7064 << 32;
 const GENERIC: u64 = 1 << 32;
 
 global_fn! {
-    /// `extras` is the offset of the mark.
+    /// `extras` is the offset of the [`Extras`].
     pub fn attach as xdpd_set_mark(frame: &mut Frame, context: &mut Context, extras) {
         if on!(uses.marks) {
             let selector = Selector(context.selector);
             let mode = GENERIC * u64::from(context.arrival.is_generic());
-            let is_set = frame.set_metadata(SIGNATURE | mode | Bank::of(selector).at::<u64>(extras));
+            let mark = Bank::of(selector).at::<Extras>(extras).mark;
+            let is_set = frame.set_metadata(SIGNATURE | mode | u64::from(mark));
             count(is_set, interface(selector).slot);
         }
         0

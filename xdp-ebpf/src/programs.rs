@@ -1,6 +1,6 @@
 //! The XDP programs, in the order in which tail calls take a packet through them.
 
-use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use aya_ebpf::bindings::xdp_action::{XDP_ABORTED, XDP_PASS, XDP_TX};
 use xdpd_abi::context::{Arrival, Context, OBSERVER_SLOT};
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::tables::{ActionKind, Selector};
@@ -13,7 +13,7 @@ use crate::sys::jumps::unlikely;
 use crate::sys::programs::{tail_call, xdp_program};
 use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::{interface, selector};
-use crate::{account, observe, stages};
+use crate::{account, inspect, observe, reply, stages};
 
 xdp_program! {
     /// The program on a link, which no change of policy replaces. With an empty slot it passes
@@ -69,13 +69,32 @@ xdp_program! {
             false => selector(context.arrival),
         };
         let (outcome, length) = stages::run(Parsed::parse(frame, selector, context));
-        account::outcome(interface(Selector(context.selector)), outcome, length);
-        context.trace.outcome = outcome as u32;
-        if context.selector & Selector::OBSERVED != 0 {
-            context.trace.interface = interface(Selector(context.selector)).slot as u16;
-            tail_call(frame, context, OBSERVER_SLOT.into());
+        record(frame, context, outcome, length);
+        conclude(frame, context, outcome)
+    }
+}
+
+xdp_program! {
+    /// The rest of the policy, for a packet whose first match in the tables is not the last word.
+    fn xdpd_inspect(frame, context) {
+        let length = context.packet.frame_length.into();
+        let outcome = inspect::run(frame, context);
+        record(frame, context, outcome, length);
+        if is_answered(context) {
+            return hand_over(frame, context);
         }
         conclude(frame, context, outcome)
+    }
+}
+
+/// Counts a packet that is described in the context. If it is observed, this does not return.
+#[inline(always)]
+fn record(frame: &mut Frame, context: &mut Context, outcome: Outcome, length: u64) {
+    account::outcome(interface(Selector(context.selector)), outcome, length);
+    context.trace.outcome = outcome as u32;
+    if context.selector & Selector::OBSERVED != 0 {
+        context.trace.interface = interface(Selector(context.selector)).slot as u16;
+        tail_call(frame, context, OBSERVER_SLOT.into());
     }
 }
 
@@ -83,11 +102,24 @@ xdp_program! {
     /// Copies a packet to the captures that want it, and keeps its verdict.
     fn xdpd_observe(frame, context) {
         observe::offer_to_taps(frame, context);
-        match context.trace.outcome {
-            outcome if outcome == Outcome::Program as u32 => hand_over(frame, context),
-            outcome => Outcome::split(outcome).1,
+        if context.trace.outcome == Outcome::Program as u32 || is_answered(context) {
+            return hand_over(frame, context);
         }
+        Outcome::split(context.trace.outcome).1
     }
+}
+
+xdp_program! {
+    /// Turns the frame into its answer. It comes last, so that a capture shows what arrived.
+    fn xdpd_reply(frame, context) {
+        if reply::build(frame, context) { XDP_TX } else { XDP_ABORTED }
+    }
+}
+
+#[inline(always)]
+fn is_answered(Context { trace, .. }: &Context) -> bool {
+    let may_be = [Outcome::DropReject as u32, Outcome::SynCookie as u32].contains(&trace.outcome);
+    may_be && trace.member != 0
 }
 
 #[inline(always)]

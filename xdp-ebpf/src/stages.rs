@@ -1,52 +1,87 @@
 //! What happens to a parsed packet: block, classify, limit, act. Its program then counts it.
 
 use xdpd_abi::context::Packet;
+use xdpd_abi::fields::Field;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::tables::{Action, ActionKind};
 
 use crate::parse::fields::Fields;
-use crate::{account, act, block, classify, limit};
+use crate::sys::programs::tail_call;
+use crate::sys::settings::{rarely, setting};
+use crate::{account, act, block, classify, limit, state};
+
+/// The action to take, or the reason for a drop.
+pub type Decision = Result<&'static Action, Outcome>;
 
 /// Every packet ends in one outcome, which gives its verdict and its counter. Also returns the
-/// length with which it came.
+/// length with which it came. For a packet that goes on to inspection, it does not return.
 #[inline(always)]
 pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
     let length = packet.frame_length();
-    match decide(&mut packet).or_else(|drop| spare_neighbor(&mut packet, drop)) {
-        Ok(action) => (act::carry_out(packet, action), length),
-        Err(drop) => (drop, length),
-    }
+    let Some(decision) = decide(&mut packet) else {
+        packet.describe();
+        let (frame, context) = packet.release();
+        tail_call(frame, context, setting!(inspect_slot));
+        return (Outcome::Aborted, length);
+    };
+    (carry_out(packet, decision), length)
 }
 
-/// The action to take, or the reason for a drop.
 #[inline(always)]
-fn decide<'f>(packet: &mut impl Fields<'f>) -> Result<&'static Action, Outcome> {
-    let source_sets = block::check_source(packet).ok_or(Outcome::DropBlock)?;
+pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome {
+    let action = match decision.or_else(|drop| spare_neighbor(&mut packet, drop)) {
+        Ok(action) => action,
+        Err(drop) => return drop,
+    };
+    if packet.is(Packet::FRAGMENT) && rarely!(uses.fields[Field::State as usize]) {
+        let (frame, context) = packet.context();
+        state::note_datagram(frame, context);
+    }
+    act::carry_out(packet, action)
+}
+
+/// `None` leaves it to the inspection stage.
+#[inline(always)]
+fn decide<'f>(packet: &mut impl Fields<'f>) -> Option<Decision> {
+    let Some(source_sets) = block::check_source(packet) else {
+        return Some(Err(Outcome::DropBlock));
+    };
     if packet.is(Packet::MALFORMED) {
-        return unless_drop(&packet.interface().malformed, Outcome::DropMalformed);
+        return Some(unless_drop(&packet.interface().malformed, Outcome::DropMalformed));
     }
     let Some(rule) = classify::first_match(packet, source_sets) else {
-        return unless_drop(&packet.interface().default, Outcome::DropDefault);
+        let default = &packet.interface().default;
+        return is_final(packet, default, 0).then(|| unless_drop(default, Outcome::DropDefault));
     };
     let action: &Action = packet.bank().at(rule);
-    account::rule(packet, action);
-    if !limit::admits(packet, action, rule) {
-        return Err(Outcome::DropLimit);
+    if !is_final(packet, action, rule) {
+        return None;
     }
-    unless_drop(action, Outcome::DropRule)
+    account::rule(packet, action);
+    if limit::refusal(packet, action, rule) != 0 {
+        return Some(Err(Outcome::DropLimit));
+    }
+    Some(unless_drop(action, Outcome::DropRule))
+}
+
+/// If it is not, the context says where the inspection begins.
+#[inline(always)]
+fn is_final<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> bool {
+    if rarely!(uses.inspection) && action.is_inspected != 0 {
+        packet.context().1.inspection.rule = rule as u32;
+        return false;
+    }
+    true
 }
 
 #[inline(always)]
-fn unless_drop(action: &'static Action, drop: Outcome) -> Result<&'static Action, Outcome> {
+pub fn unless_drop(action: &'static Action, drop: Outcome) -> Decision {
     if action.is(ActionKind::Drop) { Err(drop) } else { Ok(action) }
 }
 
 /// Without ARP and neighbour discovery, the host would fall off the network.
 #[inline(always)]
-fn spare_neighbor<'f>(
-    packet: &mut impl Fields<'f>,
-    drop: Outcome,
-) -> Result<&'static Action, Outcome> {
+fn spare_neighbor<'f>(packet: &mut impl Fields<'f>, drop: Outcome) -> Decision {
     if !packet.is(Packet::NEIGHBOR) {
         return Err(drop);
     }

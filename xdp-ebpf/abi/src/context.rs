@@ -4,6 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::fields::FIELDS;
+use crate::inspection::Inspection;
 
 /// An address at the top of 128 bits.
 #[repr(C)]
@@ -39,6 +40,11 @@ pub struct Packet {
     pub frame_length: u32,
     /// Where the transport header starts; in a frame that is not IP, what follows the tags.
     pub transport_offset: u32,
+    /// Where the IP header starts, and how much the IP packet has from its transport header on.
+    pub network_offset: u16,
+    pub transport_length: u16,
+    /// Only a fragment has one.
+    pub fragment_id: u32,
     pub vlan: u32,
     pub ether_type: u32,
     /// The protocol after the extension headers.
@@ -62,8 +68,10 @@ impl Packet {
     /// It has that header, which a later fragment does not.
     pub const TCP: u32 = 16;
     pub const ICMP: u32 = 32;
+    /// Any fragment but the first.
+    pub const LATER_FRAGMENT: u32 = 64;
     /// The other fields hold what could be read.
-    pub const MALFORMED: u32 = 64;
+    pub const MALFORMED: u32 = 128;
 }
 
 /// Why a packet ended as it did, for captures and explanations.
@@ -75,18 +83,24 @@ pub struct Trace {
     /// The matching rule's slot plus one, or zero.
     pub rule: u32,
     /// The CPU, the device slot, the program slot, or the index of the device that a route leads to.
+    /// For a packet that gets a reply, the slot of the program that builds it.
     pub member: u32,
     /// Not zero if it took the interface's `neighbors` action in place of a drop.
-    pub spared: u16,
+    pub spared: u8,
+    /// A [`State`](crate::inspection::State), or zero while no rule has asked for it.
+    pub state: u8,
     /// The interface's slot, for a packet that is observed.
     pub interface: u16,
+    /// A bit for each `continue` rule that it matched, by their order in the policy.
+    pub continued: u64,
 }
 
 /// A search among more than 64 rules, which goes on over several calls.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Search {
-    /// The words of the present group of 64 that are still to be read.
+    /// The words of the present group of 64 that are still to be read. Up to 64 rules, the rules that
+    /// are still to be inspected.
     pub candidates: u64,
     pub next_group: u64,
     /// The offset of the best match's action so far, or zero, and its priority.
@@ -127,9 +141,10 @@ pub struct Context {
     pub selector: u32,
     pub packet: Packet,
     pub trace: Trace,
-    /// The packet inside a tunnel, while its flow is hashed.
+    /// The packet inside a tunnel while its flow is hashed, or the one that an ICMP error quotes.
     pub inner: Packet,
     pub search: Search,
+    pub inspection: Inspection,
 }
 
 /// The version of what entry programs rely on: this size, an [`Arrival`] at its start, and the link's

@@ -11,20 +11,22 @@ macro_rules! match_fields {
             SrcMac src_mac (Link, Mac, "MAC", "Source MAC address")
             DstMac dst_mac (Link, Mac, "MAC", "Destination MAC address")
             Vlan vlan (Link, Number(4095), "ID", "The outermost tag's id")
-            EtherType ether_type (Link, EtherType, "TYPE", "The type after the tags: a name like arp, or a number like 0x88cc")
+            EtherType ether_type (Link, EtherType, "TYPE", "The type after the tags: a name like arp or llc, or a number like 0x88cc")
             Src src (Ip, Address, "ADDR", "Source address, prefix, first-last or @set")
             Dst dst (Ip, Address, "ADDR", "Destination, likewise")
             Proto proto (Ip, Protocol, "PROTO", "Protocol name or number")
             Dscp dscp (Ip, Number(63), "N", "Differentiated services code point: number or range")
             Length length (Ip, Number(65535), "N", "Of the IP packet: number or range")
             HopLimit hop_limit (Ip, Number(255), "N", "TTL or hop limit: number or range")
-            Fragment fragment (Ip, Boolean, "BOOL", "true for every fragment, false for unfragmented packets")
+            Fragment fragment (Ip, Fragment, "KIND", "first, later, true for both, or false for whole packets")
             Sport sport (Ports, Number(65535), "PORT", "Source port or range")
             Dport dport (Ports, Number(65535), "PORT", "Destination port or range")
             TcpFlags tcp_flags (Tcp, TcpFlags, "FLAGS", "Like 'syn,!ack'; repeat the flag for alternatives")
             TcpWindow tcp_window (Tcp, Number(65535), "N", "TCP's window, unscaled: number or range")
-            IcmpType icmp_type (Icmp, Number(255), "N", "Number or range; needs --proto icmp or icmpv6")
+            IcmpType icmp_type (Icmp, IcmpType, "TYPE", "A name like echo-request; or a number or range, with --proto icmp or icmpv6")
             IcmpCode icmp_code (Icmp, Number(255), "N", "Number or range; needs --proto icmp or icmpv6")
+            Payload payload (Data, Payload, "TESTS", "OFFSET:HEX[/MASK] after the TCP, UDP or ICMP header, like 0:ffffffff,4:54; repeat the flag for alternatives")
+            State state (Ip, State, "STATE", "established, related or listening")
         }
     };
 }
@@ -39,6 +41,8 @@ pub enum Layer {
     Tcp,
     /// ICMP or ICMPv6.
     Icmp,
+    /// What follows a TCP, UDP or ICMP header, even if that is nothing.
+    Data,
 }
 
 /// How a field's values are written.
@@ -46,12 +50,15 @@ pub enum Layer {
 pub enum Syntax {
     /// A number up to this one, or a range.
     Number(u32),
-    Boolean,
+    Fragment,
     Protocol,
     EtherType,
     TcpFlags,
     Address,
     Mac,
+    IcmpType,
+    Payload,
+    State,
 }
 
 /// The kind of table that takes a field's value to the rules that it satisfies.
@@ -62,7 +69,15 @@ pub enum Lookup {
     /// 257 offsets of pages of 256 entries, the last for [`NO_SHORT`].
     Short,
     Trie,
+    /// None: it is tested only on a packet that has matched the rule's other fields.
+    Deferred,
 }
+
+/// The values of the field `fragment`. A whole packet has zero.
+pub const FIRST_FRAGMENT: u32 = 1;
+pub const LATER_FRAGMENT: u32 = 2;
+/// Added to the type of an ICMPv6 message, since a name means another number there.
+pub const ICMPV6_TYPES: u32 = 0x100;
 
 /// The value of an 8-bit field that the packet does not have.
 pub const NO_BYTE: u32 = 0x100;
@@ -119,11 +134,12 @@ impl Field {
     #[inline(always)]
     pub const fn lookup(self) -> Lookup {
         match self.syntax() {
-            Syntax::Number(..=255) | Syntax::Boolean | Syntax::Protocol | Syntax::TcpFlags => {
+            Syntax::Number(..=255) | Syntax::Fragment | Syntax::Protocol | Syntax::TcpFlags => {
                 Lookup::Byte
             }
-            Syntax::Number(_) | Syntax::EtherType => Lookup::Short,
+            Syntax::Number(_) | Syntax::EtherType | Syntax::IcmpType => Lookup::Short,
             Syntax::Address | Syntax::Mac => Lookup::Trie,
+            Syntax::Payload | Syntax::State => Lookup::Deferred,
         }
     }
 
@@ -131,6 +147,17 @@ impl Field {
     #[inline(always)]
     pub const fn is_common(self) -> bool {
         matches!(self, Self::Src | Self::Dst | Self::Proto | Self::Sport | Self::Dport)
+    }
+
+    #[inline(always)]
+    pub const fn is_deferred(self) -> bool {
+        matches!(self.lookup(), Lookup::Deferred)
+    }
+
+    /// Whether that switch is for this field.
+    #[inline(always)]
+    pub const fn is_rare(self) -> bool {
+        !self.is_common() && !self.is_deferred()
     }
 
     /// For a field that may name sets: 0 for the source, and 1 for the destination.

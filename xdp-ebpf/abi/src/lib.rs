@@ -1,14 +1,16 @@
 //! Every layout that xdpd and its eBPF programs share, defined once for both.
 //!
-//! [`ledger`] and [`context::ENTRY_LAYOUT`] describe what stays pinned when the daemon ends, so they
-//! are promises to later releases. The rest describes policy tables, which each daemon builds afresh
-//! for the programs that it carries.
+//! [`ledger`], [`flows`] and [`context::ENTRY_LAYOUT`] describe what stays pinned when the daemon
+//! ends, so they are promises to later releases. The rest describes policy tables, which each daemon
+//! builds afresh for the programs that it carries.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 pub mod context;
 pub mod fields;
+pub mod flows;
+pub mod inspection;
 pub mod ledger;
 pub mod observe;
 pub mod outcomes;

@@ -25,6 +25,8 @@ pub struct Tap {
     pub serial: u32,
     /// Counted by the program: packets for which the ring had no room.
     pub skipped: u64,
+    /// If `rule` is a `continue` rule, its bit in [`Trace::continued`].
+    pub continued: u64,
 }
 
 /// One packet's fate. In the ring, the start of the frame follows it.

@@ -43,6 +43,8 @@ pub enum Detail {
     None,
     Reason(&'static str),
     Target(&'static str),
+    /// The frame was turned into this.
+    Reply(&'static str),
     /// Passed, because this kind of target was missing.
     Fallback(&'static str),
     /// Dropped, because this kind of target was missing.
@@ -53,7 +55,7 @@ impl Detail {
     pub const fn word(self) -> &'static str {
         match self {
             Self::None => "",
-            Self::Reason(word) | Self::Target(word) => word,
+            Self::Reason(word) | Self::Target(word) | Self::Reply(word) => word,
             Self::Fallback(_) => "fallback",
             Self::NoTarget(_) => "no_target",
         }
@@ -116,6 +118,9 @@ outcomes! {
     18 FallbackXsk => Pass, Fallback("xsk");
     19 Program => Program, None;
     20 FallbackProgram => Pass, Fallback("program");
+    /// Whether or not the frame goes back as a reset or an ICMP error.
+    21 DropReject => Drop, Reason("reject");
+    22 SynCookie => Tx, Reply("syncookie");
 }
 
 const _: () = {

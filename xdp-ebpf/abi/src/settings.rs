@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::fields::FIELDS;
+use crate::fields::{FIELDS, Field};
 use crate::tables::ActionKind;
 use crate::trie::Root;
 
@@ -19,12 +19,17 @@ pub struct Settings {
     pub uses: Uses,
     pub tables: TableSettings,
     pub contexts: ContextSettings,
-    /// Where the general stage is in the program array.
+    /// Where the later stages are in the program array.
     pub general_slot: u32,
+    pub inspect_slot: u32,
+    pub reply_slot: u32,
+    /// For the observer: the selector of the captures' filters, which are one rule for each tap.
+    pub filters: u32,
     pub entry: EntrySettings,
     pub test_run: TestRunSettings,
     pub trace: TraceSettings,
     pub ipsec: IpsecSettings,
+    pub listener: ListenerSettings,
 }
 
 /// The features that an interface needs. Interfaces that need the same ones share their programs.
@@ -44,7 +49,9 @@ pub struct Uses {
     pub sets: [u32; 2],
     /// The longest list of limits on a rule.
     pub limits: u32,
-    pub source_limits: u32,
+    /// Limits for each source or destination, and the latter alone.
+    pub address_limits: u32,
+    pub destination_limits: u32,
     /// Any action but pass and drop, or a mark.
     pub redirects: u32,
     pub actions: [u32; ActionKind::ALL.len()],
@@ -55,6 +62,24 @@ pub struct Uses {
     pub tunnels: u32,
     pub adaptive: u32,
     pub round_robin: u32,
+    /// Some packets go on to the inspection stage, for `continue` or for one of the switches below.
+    /// `state` and `payload` are among `fields`.
+    pub inspection: u32,
+    pub exceptions: u32,
+    pub logs: u32,
+    pub bans: u32,
+    pub rejects: u32,
+    pub syncookies: u32,
+}
+
+impl Uses {
+    pub const fn has_state(&self) -> bool {
+        self.fields[Field::State as usize] != 0
+    }
+
+    pub const fn has_replies(&self) -> bool {
+        self.rejects | self.syncookies != 0
+    }
 }
 
 /// The maps that a program is bound to.
@@ -130,4 +155,16 @@ pub struct IpsecSettings {
     /// Byte offsets of `net.xfrm.policy_count` and `net.xfrm.policy_default`.
     pub net_counts: u32,
     pub net_defaults: u32,
+}
+
+/// Where a listener keeps what makes its window scale differ from the host's. With all of it zero, no
+/// cookie offers a scale.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct ListenerSettings {
+    /// The byte offset of `tcp_sock.window_clamp`.
+    pub window_clamp: u32,
+    /// The byte of `sock.sk_userlocks`, and the bit in it that `SO_RCVBUF` sets.
+    pub locks: u32,
+    pub buffer_lock: u32,
 }

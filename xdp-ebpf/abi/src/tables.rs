@@ -19,6 +19,10 @@ pub const BLOCK_SET: &str = "block";
 pub const MAX_RULES: usize = 16_384;
 pub const MAX_WORDS: usize = MAX_RULES / 64;
 pub const MAX_LIMITS: usize = 4;
+/// Rules that a packet can match in the tables and still get past: those with `continue`, and those
+/// with tests that are left to the inspection stage.
+pub const MAX_CONTINUE_RULES: usize = 64;
+pub const MAX_TESTED_RULES: usize = 1024;
 pub const MAX_POOLS: usize = 256;
 /// Of all banks together. The verifier allows variable offsets below twice this.
 pub const MAX_BYTES: usize = 1 << 28;
@@ -94,6 +98,10 @@ pub struct Directory {
     pub words: u64,
     /// The offsets of the rows for the source's sets and the destination's, by class.
     pub set_rows: [u32; 2],
+    /// The offset of each class's sets as a `u64` of bits, if a rule has [`Exceptions`].
+    ///
+    /// [`Exceptions`]: crate::inspection::Exceptions
+    pub class_sets: u64,
     /// The best priority in each word.
     pub word_priorities: [u16; MAX_WORDS],
 }
@@ -165,20 +173,30 @@ pub struct Action {
     /// The rule's counter and limiter slot.
     pub slot: u16,
     /// An [`ActionKind`].
-    pub kind: u16,
+    pub kind: u8,
+    /// Not zero if it is for the inspection stage to take. A rule then has [`Extras::checks`].
+    pub is_inspected: u8,
     pub limit_count: u8,
     pub has_mark: u8,
     /// The offset of a [`Target`]. For another program, its slot or [`Target::NOWHERE`].
     pub target: u32,
-    /// The offset of the mark as a `u64`, which the [`Limit`]s follow.
+    /// The offset of the [`Extras`], which the [`Limit`]s follow.
     pub extras: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Extras {
+    pub mark: u32,
+    /// The offset of the [`Checks`](crate::inspection::Checks).
+    pub checks: u32,
 }
 
 /// Calls a macro with every kind of action.
 #[macro_export]
 macro_rules! action_kinds {
     ($apply:ident) => {
-        $apply! { Pass Drop Tx Route Xsk Cpu Forward Program }
+        $apply! { Pass Drop Tx Route Xsk Cpu Forward Program Reject Continue }
     };
 }
 
@@ -200,7 +218,7 @@ action_kinds!(define);
 impl Action {
     #[inline(always)]
     pub const fn is(&self, kind: ActionKind) -> bool {
-        self.kind == kind as u16
+        self.kind == kind as u8
     }
 }
 
@@ -263,14 +281,18 @@ pub struct Limit {
     pub byte_cost: u64,
     /// The time that a whole burst costs.
     pub burst: u64,
-    pub per_source: u64,
-    /// The bits of a source that tell buckets apart.
+    /// One of the constants below.
+    pub per: u64,
+    /// The bits of an address that tell buckets apart.
     pub mask4: u64,
     pub mask6: [u64; 2],
 }
 
 impl Limit {
     pub const BYTE_COST_SHIFT: u32 = 12;
+    pub const PER_RULE: u64 = 0;
+    pub const PER_SOURCE: u64 = 1;
+    pub const PER_DESTINATION: u64 = 2;
 }
 
 /// What a leaf of the sets' trie says of an address.

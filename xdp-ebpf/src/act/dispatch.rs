@@ -37,8 +37,9 @@ pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
 fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, Released<'f>) {
     macro_rules! try_each {
         ($($kind:ident)+) => {$(
-            if on!(uses.actions[ActionKind::$kind as usize])
-                && !unlikely!(action.kind.into(), "!=", const ActionKind::$kind as u16)
+            if !matches!(ActionKind::$kind, ActionKind::Reject | ActionKind::Continue)
+                && on!(uses.actions[ActionKind::$kind as usize])
+                && !unlikely!(action.kind.into(), "!=", const ActionKind::$kind as u8)
             {
                 return perform(ActionKind::$kind, packet, action);
             }
@@ -58,7 +59,7 @@ fn perform<'f>(
     let outcome = match kind {
         ActionKind::Pass => Outcome::Pass,
         // The stages before this one know why a packet is dropped, and never come here with one.
-        ActionKind::Drop => Outcome::Aborted,
+        ActionKind::Drop | ActionKind::Reject | ActionKind::Continue => Outcome::Aborted,
         ActionKind::Tx => {
             cold_path();
             let (frame, context) = packet.release();

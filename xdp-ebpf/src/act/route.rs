@@ -9,18 +9,16 @@ use xdpd_abi::tables::{ActionKind, Interface, Selector};
 
 use super::rewrite::swapped;
 use crate::parse::fields::Flow;
-use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, ether, proto};
+use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, ether, folded, proto};
 use crate::sys::barriers::{hide_from_compiler, store_now};
 use crate::sys::frame::Frame;
-use crate::sys::kernel::{Route, RouteQuery, find_route, is_free_of_ipsec};
+use crate::sys::kernel::{AF_INET, AF_INET6, Route, RouteQuery, find_route, is_free_of_ipsec};
 use crate::sys::maps::{NEXT_HOPS, ROUTE_SUMMARY, ROUTES, Values, redirect};
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::slot::member;
 use crate::sys::tables::interface;
 
-const AF_INET: u8 = 2;
-const AF_INET6: u8 = 10;
 /// Taken to fit any route while their MTUs are not known yet.
 const SMALL_PACKET: u16 = 552;
 const IPV4_TTL: u64 = ETHERNET_LENGTH + 8;
@@ -109,12 +107,6 @@ fn describe_ipv4(words: [u32; 5], query: &mut RouteQuery) -> Option<()> {
     query.class = u32::from_ne_bytes([ip.service, 0, 0, 0]);
     (query.src, query.dst) = ([ip.src.into(), 0], [ip.dst.into(), 0]);
     Some(())
-}
-
-/// One step of a sum in ones' complement.
-#[inline(always)]
-fn folded(sum: u64) -> u64 {
-    (sum & 0xFFFF) + (sum >> 16)
 }
 
 #[inline(always)]

@@ -1,11 +1,13 @@
-//! Combines a packet's rows into its first matching rule.
+//! Combines a packet's rows into its first matching rule, and into the next if that is not final.
 
-use xdpd_abi::tables::{Membership, bit_slot};
+use xdpd_abi::context::Context;
+use xdpd_abi::tables::{Action, Membership, bit_slot};
 
 use super::search::{self, action_at};
 use super::select::select_rows;
 use crate::parse::fields::Fields;
-use crate::sys::settings::on;
+use crate::sys::frame::Frame;
+use crate::sys::settings::{on, rarely};
 
 /// The offset of that rule's action.
 #[inline(always)]
@@ -14,11 +16,11 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
         return None;
     }
     if !on!(uses.many_rules) {
-        let mut bits = packet.interface().row;
-        select_rows(packet, source_sets, |_, _, row: u64, set_row| {
-            bits &= row | set_row.unwrap_or(0);
-        });
-        return (bits != 0).then(|| action_at(bit_slot(bits & bits.wrapping_neg()) as u64));
+        let bits = matching_rules(packet, source_sets);
+        if rarely!(uses.inspection) {
+            packet.context().1.search.candidates = bits;
+        }
+        return first_of(bits);
     }
     select_rows(packet, source_sets, |packet, field, row: u32, set_row| {
         let search = &mut packet.context().1.search;
@@ -28,5 +30,38 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
         }
     });
     let (frame, context) = packet.context();
-    search::run(frame, context)
+    search::run(context, |context| search::go_on(frame, context))
+}
+
+/// The same for the first match after `passed`, which is the latest one.
+#[inline(always)]
+pub fn next_match(frame: &Frame, context: &mut Context, passed: &Action) -> Option<u64> {
+    if on!(uses.many_rules) {
+        let passed = passed.priority.into();
+        return search::run(context, |context| search::go_on_after(frame, context, passed));
+    }
+    let bits = &mut context.search.candidates;
+    *bits &= bits.wrapping_sub(1);
+    first_of(*bits)
+}
+
+/// A bit for each match, where there are up to 64 rules.
+#[inline(always)]
+pub fn matching_rules<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) -> u64 {
+    let mut bits = packet.interface().row;
+    select_rows(packet, source_sets, |_, _, row: u64, set_row| {
+        bits &= row | set_row.unwrap_or(0);
+    });
+    bits
+}
+
+/// The offset of the action of one of up to 64 rules.
+#[inline(always)]
+pub fn rule_at(lone_bit: u64) -> u64 {
+    action_at(bit_slot(lone_bit) as u64)
+}
+
+#[inline(always)]
+fn first_of(bits: u64) -> Option<u64> {
+    (bits != 0).then(|| rule_at(bits & bits.wrapping_neg()))
 }

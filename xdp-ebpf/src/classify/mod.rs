@@ -4,4 +4,4 @@ mod first_match;
 mod search;
 mod select;
 
-pub use first_match::first_match;
+pub use first_match::{first_match, matching_rules, next_match, rule_at};

@@ -24,15 +24,15 @@ pub fn action_at(position: u64) -> u64 {
     ACTIONS as u64 + position * size_of::<Action>() as u64
 }
 
-/// The offset of the rule's action. The context has the rows.
+/// The offset of the rule's action. The context has the rows, and `go_on` is a function below.
 #[inline(always)]
-pub fn run(frame: &Frame, context: &mut Context) -> Option<u64> {
+pub fn run(context: &mut Context, go_on: impl Fn(&mut Context) -> u32) -> Option<u64> {
     let search = &mut context.search;
     (search.candidates, search.next_group) = (0, 0);
     (search.best, search.best_priority) = (0, u32::MAX);
     // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler(MOST_STEPS.div_ceil(STEPS_PER_CALL) as u64) {
-        if go_on(frame, context) == 0 {
+        if go_on(context) == 0 {
             break;
         }
     }
@@ -41,14 +41,41 @@ pub fn run(frame: &Frame, context: &mut Context) -> Option<u64> {
 
 global_fn! {
     /// Zero once the search is over.
-    fn go_on as xdpd_search(_frame: &Frame, context: &mut Context) {
-        if !on!(uses.many_rules) {
-            return 0;
-        }
-        let selector = Selector(context.selector);
-        let (bank, own_row) = (Bank::of(selector), &interface(selector).row);
-        (0..STEPS_PER_CALL).all(|_| step(&mut context.search, bank, own_row)).into()
+    pub fn go_on as xdpd_search(_frame: &Frame, context: &mut Context) {
+        steps(context, |_, _, bits| bits)
     }
+}
+
+global_fn! {
+    /// The same among the rules whose priority is worse than `passed`.
+    pub fn go_on_after as xdpd_search_after(_frame: &Frame, context: &mut Context, passed) {
+        steps(context, |bank, word, bits| bits & later_in_word(bank, word, passed))
+    }
+}
+
+/// `narrow` takes a word's number and its matches to those that count.
+#[inline(always)]
+fn steps(context: &mut Context, narrow: impl Fn(Bank, u64, u64) -> u64) -> u32 {
+    if !on!(uses.many_rules) {
+        return 0;
+    }
+    let selector = Selector(context.selector);
+    let (bank, own_row) = (Bank::of(selector), &interface(selector).row);
+    (0..STEPS_PER_CALL).all(|_| step(&mut context.search, bank, own_row, &narrow)).into()
+}
+
+/// A word's rules are in order, so those after `passed` are found by bisection, with no branch.
+#[inline(always)]
+fn later_in_word(bank: Bank, word: u64, passed: u64) -> u64 {
+    let is_passed = |position: u64| {
+        let priority = bank.at::<Action>(action_at(word * 64 + position)).priority;
+        hide_from_compiler(u64::from(priority).wrapping_sub(passed).wrapping_sub(1)) >> 63
+    };
+    let mut first = 0;
+    for power in (0..6).rev() {
+        first += is_passed(first + (1 << power) - 1) << power;
+    }
+    (u64::MAX << (first & 63)) << is_passed(first)
 }
 
 /// Rules that depend on the same field share words, so few words survive the summaries. Words are
@@ -56,7 +83,12 @@ global_fn! {
 ///
 /// The state is read from memory each time, so that the verifier does not tell paths apart by it.
 #[inline(always)]
-fn step(search: &mut Search, bank: Bank, own_row: &u64) -> bool {
+fn step(
+    search: &mut Search,
+    bank: Bank,
+    own_row: &u64,
+    narrow: impl Fn(Bank, u64, u64) -> u64,
+) -> bool {
     let directory: &Directory = bank.fixed::<_, 0>();
     let (candidates, next_group) = (reload(&search.candidates), reload(&search.next_group));
     let is_too_late = |word: u64| {
@@ -86,6 +118,7 @@ fn step(search: &mut Search, bank: Bank, own_row: &u64) -> bool {
         |row| wide_word(bank, row, word),
         |row| if_equal(row.word, word) & row.bits,
     );
+    let bits = narrow(bank, word, bits);
     if bits != 0 {
         let action = action_at(word * 64 + lowest_bit(bits));
         let priority = bank.at::<Action>(action).priority.into();
@@ -129,7 +162,7 @@ fn intersect(
         ($($field:ident $key:ident $details:tt)+) => {
             $(narrow!($field if Field::$field.is_common());)+
             if on!(uses.rare_fields) {
-                $(narrow!($field if !Field::$field.is_common());)+
+                $(narrow!($field if Field::$field.is_rare());)+
             }
         };
     }

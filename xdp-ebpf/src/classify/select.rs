@@ -85,7 +85,7 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
         ($($field:ident $key:ident $details:tt)+) => {
             $(select!($field if Field::$field.is_common());)+
             if rarely!(uses.rare_fields) {
-                $(select!($field if !Field::$field.is_common());)+
+                $(select!($field if Field::$field.is_rare());)+
             }
         };
     }

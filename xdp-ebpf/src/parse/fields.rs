@@ -3,10 +3,10 @@
 use core::mem::offset_of;
 
 use xdpd_abi::context::{Address, Context, Packet, Trace};
-use xdpd_abi::fields::{Field, Layer, Lookup, NO_BYTE, NO_SHORT};
+use xdpd_abi::fields::{Field, ICMPV6_TYPES, Layer, Lookup, NO_BYTE, NO_SHORT};
 use xdpd_abi::tables::{Interface, Selector};
 
-use super::headers::{Ipv4, Ipv6, Tcp, macs};
+use super::headers::{Ipv4, Ipv6, Tcp, macs, proto};
 use crate::sys::barriers::reload;
 use crate::sys::frame::Frame;
 use crate::sys::settings::{on, setting};
@@ -45,6 +45,8 @@ pub trait Fields<'f>: Flow {
     fn context(&mut self) -> (&Frame, &mut Context);
     /// The same for one that does.
     fn filled_context(&mut self) -> (&Frame, &mut Context);
+    /// Puts into the context all that a later program needs in place of the parser.
+    fn describe(&mut self);
     /// Ends the reading, so that the frame can be changed.
     fn release(self) -> (&'f mut Frame, &'f mut Context);
 
@@ -89,7 +91,7 @@ pub fn value<'f>(field: Field, packet: &impl Fields<'f>) -> Value {
         Field::Dport => return Value::Number(packet.dport()),
         _ if !has(field.layer(), packet) => match field.lookup() {
             Lookup::Byte => NO_BYTE.into(),
-            Lookup::Short | Lookup::Trie => NO_SHORT.into(),
+            Lookup::Short | Lookup::Trie | Lookup::Deferred => NO_SHORT.into(),
         },
         Field::RxQueue => (packet.rx_queue() & 0xFFFF).into(),
         Field::Vlan => packet.vlan(),
@@ -100,23 +102,33 @@ pub fn value<'f>(field: Field, packet: &impl Fields<'f>) -> Value {
         Field::Length => (ip_short(offset_of!(Ipv6, payload_length)) + 40).min(0xFFFF),
         Field::HopLimit if is_ipv4 => ip(offset_of!(Ipv4, ttl)),
         Field::HopLimit => ip(offset_of!(Ipv6, hop_limit)),
-        Field::Fragment => packet.is(Packet::FRAGMENT).into(),
+        Field::Fragment => {
+            u64::from(packet.is(Packet::FRAGMENT)) + u64::from(packet.is(Packet::LATER_FRAGMENT))
+        }
         Field::TcpFlags => transport(offset_of!(Tcp, flags)),
         Field::TcpWindow => transport_short(offset_of!(Tcp, window)),
-        Field::IcmpType => transport(0),
+        Field::IcmpType if packet.proto() == proto::ICMP.into() => transport(0),
+        Field::IcmpType => transport(0) + u64::from(ICMPV6_TYPES),
         Field::IcmpCode => transport(1),
+        // These have no table, so nothing asks.
+        Field::Payload | Field::State => NO_SHORT.into(),
     };
     Value::Number(hide_from_verifier(number))
 }
 
 #[inline(always)]
-fn has(layer: Layer, packet: &impl Flow) -> bool {
+pub fn has(layer: Layer, packet: &impl Flow) -> bool {
+    let has_ports = || packet.sport() != NO_SHORT.into();
     match layer {
         Layer::Link => true,
         Layer::Ip => packet.is(Packet::IP),
-        Layer::Ports => packet.sport() != NO_SHORT.into(),
+        Layer::Ports => has_ports(),
         Layer::Tcp => packet.is(Packet::TCP),
         Layer::Icmp => packet.is(Packet::ICMP),
+        Layer::Data => {
+            packet.is(Packet::TCP | Packet::ICMP)
+                || packet.proto() == proto::UDP.into() && has_ports()
+        }
     }
 }
 
@@ -151,4 +163,16 @@ impl Flow for Packet {
     fn dport(&self) -> u64 {
         self.dport.into()
     }
+}
+
+/// Of a packet that has one.
+#[inline(always)]
+pub fn tcp(packet: &Packet) -> Tcp {
+    bytemuck::cast(packet.transport_header)
+}
+
+/// Likewise.
+#[inline(always)]
+pub fn icmp_type(packet: &Packet) -> u8 {
+    packet.transport_header[0].to_ne_bytes()[0]
 }

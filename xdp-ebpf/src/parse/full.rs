@@ -58,6 +58,7 @@ impl<B: Buffer> Parser<'_, B> {
             ether_type = self.link(offset)?;
         }
         self.packet.ether_type = u16::from_be(ether_type).into();
+        self.packet.network_offset = self.offset() as u16;
         let rest = match ether_type {
             ether::IPV4 => self.ipv4()?,
             ether::IPV6 => self.ipv6()?,
@@ -67,7 +68,12 @@ impl<B: Buffer> Parser<'_, B> {
             }
             _ => return Some(()),
         };
-        if rest.is_later_fragment { Some(()) } else { self.transport(rest.length) }
+        if rest.is_later_fragment {
+            self.packet.traits |= Packet::LATER_FRAGMENT;
+            return Some(());
+        }
+        self.packet.transport_length = rest.length.min(MAX_LENGTH) as u16;
+        self.transport(rest.length)
     }
 
     /// Moves past the tags, and returns the type after them.
@@ -101,6 +107,7 @@ impl<B: Buffer> Parser<'_, B> {
         (packet.src, packet.dst) = (Address::v4(ip.src), Address::v4(ip.dst));
         packet.ip_header = [words[0], words[1], words[2], words[3]];
         packet.traits = Packet::IPV4 | if ip.is_fragment() { Packet::FRAGMENT } else { 0 };
+        packet.fragment_id = ip.id.into();
         let header = u64::from(ip.version_and_length & 15) * 4;
         let mut total = u64::from(u16::from_be(ip.total_length));
         (packet.proto, packet.transport_offset) = (ip.proto.into(), (offset + header) as u32);
@@ -200,6 +207,7 @@ impl<B: Buffer> Parser<'_, B> {
         let is_fragment = kind == proto::FRAGMENT && header.fragment & 0xFFF9_u16.to_be() != 0;
         if is_fragment {
             packet.traits |= Packet::FRAGMENT;
+            packet.fragment_id = header.id;
         }
         (u64::from(packet.transport_offset) <= end)
             .then_some(is_fragment && header.fragment & 0xFFF8_u16.to_be() != 0)
@@ -222,8 +230,8 @@ impl<B: Buffer> Parser<'_, B> {
             }
             proto::ICMP | proto::ICMPV6 => {
                 holds(8)?;
-                let header: u32 = self.frame.read(offset)?;
-                self.packet.transport_header[0] = header;
+                let [header, rest]: [u32; 2] = self.frame.read(offset)?;
+                (self.packet.transport_header[0], self.packet.transport_header[1]) = (header, rest);
                 if self.is_neighbor_message(header.to_ne_bytes()[0]) {
                     self.packet.traits |= Packet::NEIGHBOR;
                 }

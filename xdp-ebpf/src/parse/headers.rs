@@ -42,6 +42,16 @@ pub mod proto {
     pub const SCTP: u8 = 132;
 }
 
+/// TCP's flags.
+pub mod flag {
+    pub const FIN: u8 = 0x01;
+    pub const SYN: u8 = 0x02;
+    pub const RST: u8 = 0x04;
+    pub const ACK: u8 = 0x10;
+    /// Those that say what a segment is for.
+    pub const CONTROL: u8 = FIN | SYN | RST | ACK;
+}
+
 pub const ETHERNET_LENGTH: u64 = 14;
 /// A frame is padded to this.
 pub const SHORTEST_FRAME: u64 = 60;
@@ -109,13 +119,14 @@ impl Ipv6 {
     }
 }
 
-/// The start of any extension header. Only a fragment header has the third field.
+/// The start of any extension header. Only a fragment header has the last two fields.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Extension {
     pub next_header: u8,
     pub length: u8,
     pub fragment: u16,
+    pub id: u32,
 }
 
 #[repr(C)]
@@ -141,6 +152,17 @@ impl Tcp {
     pub fn fits(&self, length: u64) -> bool {
         length >= 20 && length >= u64::from(self.data_offset >> 4) * 4
     }
+
+    #[inline(always)]
+    pub fn length(&self) -> u64 {
+        u64::from(self.data_offset >> 4).max(5) * 4
+    }
+}
+
+/// One step of a sum in ones' complement.
+#[inline(always)]
+pub fn folded(sum: u64) -> u64 {
+    (sum & 0xFFFF) + (sum >> 16)
 }
 
 /// The source and destination MAC of the Ethernet header at an offset, each at the top of a word.

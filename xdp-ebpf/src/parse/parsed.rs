@@ -21,6 +21,12 @@ impl<'f> Parsed<'f> {
         full::parse(frame, &mut context.packet, 0, ether::ETHERNET);
         Self { frame, context }
     }
+
+    /// For a packet that an earlier program has described.
+    #[inline(always)]
+    pub fn resume(frame: &'f mut Frame, context: &'f mut Context) -> Self {
+        Self { frame, context }
+    }
 }
 
 macro_rules! from_context {
@@ -84,6 +90,9 @@ impl<'f> Fields<'f> for Parsed<'f> {
     fn filled_context(&mut self) -> (&Frame, &mut Context) {
         self.context()
     }
+
+    #[inline(always)]
+    fn describe(&mut self) {}
 
     #[inline(always)]
     fn release(self) -> (&'f mut Frame, &'f mut Context) {

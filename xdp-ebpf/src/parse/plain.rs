@@ -248,6 +248,20 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
     }
 
     #[inline(always)]
+    fn describe(&mut self) {
+        self.filled_context();
+        let total = self.headers.start::<H>().total_length().unwrap_or(0);
+        let tcp = self.headers.get(Self::HEADER).filter(|_| self.is(Packet::TCP));
+        let Context { packet, trace, .. } = self.context;
+        packet.network_offset = packet.transport_offset.wrapping_sub(Self::HEADER as u32) as u16;
+        packet.transport_length = total.wrapping_sub(Self::HEADER) as u16;
+        if let Some(header) = tcp {
+            (packet.traits, packet.transport_header) = (H::FAMILY | Packet::TCP, header);
+        }
+        *trace = Trace::default();
+    }
+
+    #[inline(always)]
     fn release(self) -> (&'f mut Frame, &'f mut Context) {
         (self.headers.into_frame(), self.context)
     }

@@ -1,6 +1,7 @@
 //! Finds the packet inside a tunnel.
 
 use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::fields::Field;
 use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT, Selector};
 
 use super::fields::Flow;
@@ -41,9 +42,9 @@ global_fn! {
 }
 
 global_fn! {
-    /// Parses the packet that [`inner`] has found.
+    /// Parses the packet that [`inner`] has found, or one that an ICMP error quotes.
     pub fn parse as xdpd_parse_inner(frame: &Frame, packet: &mut Packet, offset, ether_type) {
-        if on!(uses.tunnels) {
+        if on!(uses.tunnels) || on!(uses.fields[Field::State as usize]) {
             full::parse(frame, packet, offset, ether_type as u16);
         }
         0

@@ -7,8 +7,8 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use aya_ebpf::helpers::{
-    bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
-    bpf_xdp_store_bytes,
+    bpf_check_mtu, bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_adjust_tail,
+    bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
 };
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
@@ -168,6 +168,22 @@ impl Frame {
         unsafe { (*self.0).rx_queue_index }
     }
 
+    /// The index of the device that it came in on.
+    #[inline(always)]
+    pub fn device(&self) -> u32 {
+        // SAFETY: the context is the program's.
+        unsafe { (*self.0).ingress_ifindex }
+    }
+
+    /// That device's.
+    #[inline(always)]
+    pub fn mtu(&self) -> u32 {
+        let mut mtu = 0;
+        // SAFETY: the context is the program's, and the helper writes only `mtu`.
+        unsafe { bpf_check_mtu(self.0.cast(), 0, &raw mut mtu, 0, 0) };
+        mtu
+    }
+
     #[inline(always)]
     fn first_buffer(&self) -> Span {
         // SAFETY: those are such fields.
@@ -204,6 +220,32 @@ impl Frame {
         unsafe { bpf_xdp_store_bytes(self.0, offset as u32, from, size) == 0 }
     }
 
+    /// Fills so many bytes of `room`. False if that is none, too many, or beyond the frame's end.
+    #[inline(always)]
+    pub fn copy_into<T: Pod>(&self, offset: u64, room: &mut T, length: u64) -> bool {
+        let to = core::ptr::from_mut(room).cast();
+        // SAFETY: the helper writes no more than `room` holds, and any bytes make a `T`.
+        let copy = |length| unsafe { bpf_xdp_load_bytes(self.0, offset as u32, to, length) == 0 };
+        part_of::<T>(length).is_some_and(copy)
+    }
+
+    /// The reverse.
+    #[inline(always)]
+    pub fn write_from<T: Pod>(&mut self, offset: u64, source: &T, length: u64) -> bool {
+        let from = core::ptr::from_ref(source).cast_mut().cast();
+        // SAFETY: the helper only reads, and no more than `source` holds.
+        let write = |length| unsafe { bpf_xdp_store_bytes(self.0, offset as u32, from, length) == 0 };
+        part_of::<T>(length).is_some_and(write)
+    }
+
+    /// Cuts the frame off, or adds zeros. False if there is no room.
+    #[inline(always)]
+    pub fn resize(&mut self, length: u64) -> bool {
+        let more = length.wrapping_sub(self.measure()) as i32;
+        // SAFETY: as in `move_start`.
+        more == 0 || unsafe { bpf_xdp_adjust_tail(self.0, more) == 0 }
+    }
+
     /// Takes bytes off the front, or with a negative count adds some.
     #[inline(always)]
     pub fn move_start(&mut self, count: i32) -> bool {
@@ -221,6 +263,13 @@ impl Frame {
                     .put(0, value)
         }
     }
+}
+
+/// A length from one byte to a whole `T`, written so that the verifier sees those bounds.
+#[inline(always)]
+fn part_of<T>(length: u64) -> Option<u32> {
+    let less_one = hide_from_compiler(length.wrapping_sub(1));
+    (less_one < size_of::<T>() as u64).then(|| hide_from_compiler(less_one) as u32 + 1)
 }
 
 impl Buffer for Frame {
@@ -263,4 +312,12 @@ pub fn device_and_segments(context: &TcContext) -> (u32, u32) {
     let skb: *mut __sk_buff = context.skb.skb;
     // SAFETY: the context is the program's.
     unsafe { ((*skb).ifindex, (*skb).gso_segs) }
+}
+
+/// False for what is forwarded or bridged.
+#[inline(always)]
+pub fn is_from_own_socket(context: &TcContext) -> bool {
+    let skb: *mut __sk_buff = context.skb.skb;
+    // SAFETY: the context is the program's, and the socket is only compared with null.
+    unsafe { (*skb).ingress_ifindex == 0 && !(*skb).__bindgen_anon_2.sk.is_null() }
 }

@@ -8,7 +8,9 @@ use aya_ebpf::bindings::{
     BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup as Lookup,
 };
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
-use aya_ebpf::helpers::{bpf_fib_lookup, bpf_get_smp_processor_id, bpf_ktime_get_ns};
+use aya_ebpf::helpers::{
+    bpf_fib_lookup, bpf_get_smp_processor_id, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns,
+};
 use aya_ebpf::programs::BtfTracePointContext;
 use bytemuck::{Pod, Zeroable};
 
@@ -22,11 +24,21 @@ pub fn monotonic_nanoseconds() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
+/// The same clock as of its last tick, which is cheaper.
+#[inline(always)]
+pub fn coarse_nanoseconds() -> u64 {
+    // SAFETY: the helper has no arguments and no conditions.
+    unsafe { bpf_ktime_get_coarse_ns() }
+}
+
 #[inline(always)]
 pub fn cpu() -> u32 {
     // SAFETY: the helper has no arguments and no conditions.
     unsafe { bpf_get_smp_processor_id() }
 }
+
+pub const AF_INET: u8 = 2;
+pub const AF_INET6: u8 = 10;
 
 /// The kernel's `bpf_fib_lookup`, without its unions. Addresses and ports are in network order.
 #[repr(C)]
@@ -91,7 +103,7 @@ pub fn is_free_of_ipsec(frame: &Frame) -> bool {
 
 /// A field of a kernel structure, which the verifier does not know as one.
 #[inline(always)]
-fn probe<T: Pod>(object: u64, offset: u64) -> Option<T> {
+pub(super) fn probe<T: Pod>(object: u64, offset: u64) -> Option<T> {
     let mut value = MaybeUninit::<OnStack<T>>::uninit();
     // SAFETY: the helper survives any address, fills all of `value`, and any bytes make a `T`.
     unsafe {

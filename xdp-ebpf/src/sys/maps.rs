@@ -5,13 +5,17 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::xdp_action::XDP_REDIRECT;
 use aya_ebpf::bindings::{BPF_F_BROADCAST, BPF_F_EXCLUDE_INGRESS};
 use aya_ebpf::helpers::{
-    bpf_map_lookup_elem, bpf_redirect_map, bpf_ringbuf_output, bpf_xdp_load_bytes,
+    bpf_map_lookup_elem, bpf_redirect_map, bpf_ringbuf_output, bpf_ringbuf_reserve, bpf_ringbuf_submit, bpf_xdp_load_bytes,
 };
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{
     Array, CpuMap, DevMap, DevMapHash, HashMap, PerCpuArray, PerCpuHashMap, RingBuf, XskMap,
 };
+use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
+use xdpd_abi::context::Packet;
+use xdpd_abi::flows::Line;
+use xdpd_abi::inspection::{Event, Shared, Throttle};
 use xdpd_abi::ledger::{
     BucketLine, Bulks, DeviceRole, Events, Marks, NextHops, Offers, Outcomes, ProgramOwner,
     RouteSummary, Steering, Thread, Traffic,
@@ -55,6 +59,8 @@ pub static OUTCOMES: PerCpuArray<Outcomes> = PerCpuArray::with_max_entries(1, 0)
 #[map]
 pub static RULE_TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(1, 0);
 #[map]
+pub static RULE_LIMITED: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+#[map]
 static EVENTS: PerCpuArray<Events> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static SHARED_EVENTS: Array<Events> = Array::with_max_entries(1, 0);
@@ -71,6 +77,18 @@ pub static TRANSMITS: PerCpuHashMap<u32, Bulks> = PerCpuHashMap::with_max_entrie
 pub static OWNERS: HashMap<u32, ProgramOwner> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static ROLES: HashMap<u32, DeviceRole> = HashMap::with_max_entries(1, 0);
+
+#[map]
+pub static FLOWS: Array<Line> = Array::with_max_entries(1, 0);
+#[map]
+static LEAVING: PerCpuArray<Packet> = PerCpuArray::with_max_entries(1, 0);
+/// By the rule's slot.
+#[map]
+pub static THROTTLES: Array<Throttle> = Array::with_max_entries(1, 0);
+#[map]
+pub static SHARED: Array<Shared> = Array::with_max_entries(1, 0);
+#[map]
+static REPORTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
 pub static TAPS: Array<Tap> = Array::with_max_entries(1, 0);
@@ -152,6 +170,30 @@ pub fn send_record(scratch: Slot<Scratch>, frame: &Frame, bytes: u64) -> bool {
         let (record, copy) = (&raw mut (*scratch).record, &raw mut (*scratch).frame);
         bpf_xdp_load_bytes(frame.as_ptr(), 0, copy.cast(), length as u32) == 0
             && bpf_ringbuf_output(ring, record.cast(), size_of::<Record>() as u64 + length, 0) == 0
+    }
+}
+
+/// It is lost if the ring is full, as it gets while the daemon is down.
+#[inline(always)]
+pub fn send_event(event: impl FnOnce() -> Event) {
+    let ring = core::ptr::from_ref(&REPORTS).cast_mut().cast();
+    // SAFETY: what is reserved is aligned, holds an event, and is submitted once.
+    unsafe {
+        let place = bpf_ringbuf_reserve(ring, size_of::<Event>() as u64, 0);
+        if !place.is_null() {
+            place.cast::<Event>().write(event());
+            bpf_ringbuf_submit(place, 0);
+        }
+    }
+}
+
+/// Lends the egress program this CPU's room for a packet. On the stack, the verifier would tell paths
+/// apart by its contents.
+#[inline(always)]
+pub fn with_leaving_packet(_: &TcContext, work: impl FnOnce(&mut Packet)) {
+    if let Some(packet) = LEAVING.get_ptr_mut(0) {
+        // SAFETY: TC programs do not interrupt each other on a CPU, and only one place calls this.
+        work(unsafe { &mut *packet });
     }
 }
 

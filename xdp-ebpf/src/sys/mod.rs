@@ -11,6 +11,7 @@ pub mod maps;
 pub mod programs;
 pub mod settings;
 pub mod slot;
+pub mod sockets;
 pub mod tables;
 
 // Reading the kernel's structures takes a licence that is compatible with the GPL.

@@ -104,6 +104,21 @@ impl Slot<u64> {
         value
     }
 
+    /// Returns the value from before.
+    #[inline(always)]
+    pub fn swap(self, mut value: u64) -> u64 {
+        // SAFETY: as for `fetch_add`.
+        unsafe {
+            asm!(
+                "{value} = xchg_64({word} + 0, {value})",
+                value = inout(reg) value,
+                word = in(reg) self.0,
+                options(nostack),
+            );
+        }
+        value
+    }
+
     /// Stores `new` if the word is `expected`. Returns the value from before either way.
     #[inline(always)]
     pub fn compare_and_swap(self, mut expected: u64, new: u64) -> u64 {

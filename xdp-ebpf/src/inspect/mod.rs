@@ -1,0 +1,12 @@
+//! The stage for what no table answers: `state`, `payload`, `continue`, logs, bans and replies.
+//!
+//! Only a packet that has matched such a rule in the tables comes here.
+
+mod matches;
+mod payload;
+mod report;
+mod throttle;
+mod walk;
+
+pub use matches::tests_hold;
+pub use walk::run;

@@ -1,0 +1,53 @@
+//! Compares bytes that follow the transport header.
+
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::fields::{Field, Layer};
+use xdpd_abi::inspection::{MAX_PAYLOAD_BYTES, MAX_PAYLOAD_TESTS, PayloadTest};
+use xdpd_abi::tables::Selector;
+
+use crate::parse::fields::{Flow, has, tcp};
+use crate::sys::barriers::hide_from_compiler;
+use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
+use crate::sys::tables::{Bank, hide_from_verifier};
+
+/// UDP's and ICMP's.
+const SHORT_HEADER: u64 = 8;
+
+global_fn! {
+    /// Zero unless the tests at an offset end in a match.
+    pub fn matches as xdpd_payload(frame: &Frame, context: &mut Context, tests) {
+        if !on!(uses.fields[Field::Payload as usize]) || !has(Layer::Data, &context.packet) {
+            return 0;
+        }
+        let (bank, mut number) = (Bank::of(Selector(context.selector)), 0);
+        // The bound is hidden so that the compiler does not unroll the loop.
+        for _ in 0..hide_from_compiler(MAX_PAYLOAD_TESTS as u64) {
+            let test: &PayloadTest = bank.at(tests + number * size_of::<PayloadTest>() as u64);
+            let next = if holds(frame, context, test) { test.next[1] } else { test.next[0] };
+            if next >= PayloadTest::NO_MATCH {
+                return (next == PayloadTest::MATCH).into();
+            }
+            number = hide_from_verifier(next.into());
+        }
+        0
+    }
+}
+
+#[inline(always)]
+fn holds(frame: &Frame, context: &mut Context, test: &PayloadTest) -> bool {
+    let Context { packet, inspection, .. } = context;
+    let header = if packet.is(Packet::TCP) { tcp(packet).length() } else { SHORT_HEADER };
+    let (start, length) = (hide_from_verifier(header + u64::from(test.offset)), test.length.into());
+    let Some(room) = inspection.header.first_chunk_mut::<{ MAX_PAYLOAD_BYTES / 4 }>() else {
+        return false;
+    };
+    if start + length > packet.transport_length.into()
+        || !frame.copy_into(u64::from(packet.transport_offset) + start, room, length)
+    {
+        return false;
+    }
+    let found: [u64; MAX_PAYLOAD_BYTES / 8] = bytemuck::cast(*room);
+    (0..found.len()).fold(0, |bits, at| bits | (found[at] ^ test.bytes[at]) & test.mask[at]) == 0
+}

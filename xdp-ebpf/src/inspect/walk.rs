@@ -1,0 +1,115 @@
+//! Takes a packet through the rules that it matches in the tables, until one decides.
+
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::fields::Field;
+use xdpd_abi::outcomes::Outcome;
+use xdpd_abi::tables::{Action, ActionKind, MAX_CONTINUE_RULES, MAX_TESTED_RULES, Selector};
+
+use super::matches::{checks_of, tests_hold};
+use super::{report, throttle};
+use crate::parse::fields::Flow;
+use crate::parse::parsed::Parsed;
+use crate::reply::{self, Cookie};
+use crate::stages::{self, Decision, unless_drop};
+use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
+use crate::sys::settings::{on, setting};
+use crate::sys::tables::{Bank, interface};
+use crate::{account, classify, limit, state};
+
+#[inline(always)]
+pub fn run(frame: &mut Frame, context: &mut Context) -> Outcome {
+    context.inspection.is_limited = 0;
+    // The bound is hidden so that the compiler does not unroll the loop.
+    for _ in 0..hide_from_compiler((MAX_CONTINUE_RULES + MAX_TESTED_RULES + 1) as u64) {
+        if try_rule(frame, context) == 0 {
+            break;
+        }
+    }
+    let decision = decide(frame, context);
+    if decision.is_ok() && on!(uses.fields[Field::State as usize]) {
+        state::note_request(frame, context);
+    }
+    stages::carry_out(Parsed::resume(frame, context), decision)
+}
+
+global_fn! {
+    /// Zero if the rule in hand decides. Otherwise the next match takes its place.
+    fn try_rule as xdpd_try_rule(frame: &mut Frame, context: &mut Context) {
+        let rule = context.inspection.rule.into();
+        if rule == 0 {
+            return 0;
+        }
+        let action: &Action = Bank::of(Selector(context.selector)).at(rule);
+        if tests_hold(frame, context, rule) != 0 {
+            apply(frame, context, action, rule);
+            if !action.is(ActionKind::Continue) || reload(&context.inspection.is_limited) != 0 {
+                return 0;
+            }
+            context.trace.rule = 0;
+        }
+        context.inspection.rule = classify::next_match(frame, context, action).unwrap_or(0) as u32;
+        1
+    }
+}
+
+/// All that a matching rule does, short of its action.
+#[inline(always)]
+fn apply(frame: &mut Frame, context: &mut Context, action: &Action, rule: u64) {
+    let mut packet = Parsed::resume(frame, context);
+    account::rule(&mut packet, action);
+    context.inspection.is_limited = limit::refusal(&mut packet, action, rule);
+    if let Some(checks) = checks_of(Bank::of(Selector(context.selector)), action) {
+        context.trace.continued |= checks.continued;
+        report::if_asked(frame, context, checks, action);
+    }
+}
+
+#[inline(always)]
+fn decide(frame: &Frame, context: &mut Context) -> Decision {
+    let (selector, rule) = (Selector(context.selector), context.inspection.rule);
+    let bank = Bank::of(selector);
+    if context.inspection.is_limited != 0 {
+        return Err(Outcome::DropLimit);
+    }
+    if rule == 0 {
+        let default = &interface(selector).default;
+        return unless_rejected(frame, context, unless_drop(default, Outcome::DropDefault)?);
+    }
+    let action = unless_drop(bank.at(rule.into()), Outcome::DropRule)?;
+    if on!(uses.syncookies) && checks_of(bank, action).is_some_and(|it| it.syncookies != 0) {
+        match reply::ask_for_cookie(frame, context) {
+            answer if answer == Cookie::Made as u32 => {
+                context.trace.member = setting!(reply_slot) as u32;
+                return Err(Outcome::SynCookie);
+            }
+            answer if answer == Cookie::Repeated as u32 => return Err(Outcome::DropRule),
+            _ => {}
+        }
+    }
+    unless_rejected(frame, context, action)
+}
+
+#[inline(always)]
+fn unless_rejected(frame: &Frame, context: &mut Context, action: &'static Action) -> Decision {
+    if !on!(uses.rejects) || !action.is(ActionKind::Reject) {
+        return Ok(action);
+    }
+    reject(frame, context);
+    Err(Outcome::DropReject)
+}
+
+global_fn! {
+    /// Arranges the answer, if the packet may have one.
+    fn reject as xdpd_reject(frame: &Frame, context: &mut Context) {
+        if on!(uses.rejects)
+            && !context.packet.is(Packet::NEIGHBOR)
+            && reply::may_reject(frame, &context.packet)
+            && throttle::allows_rejection(context.trace.rule)
+        {
+            context.trace.member = setting!(reply_slot) as u32;
+        }
+        0
+    }
+}

@@ -1,0 +1,166 @@
+//! Answers a SYN with the listener's own cookie, so that the kernel takes the client's ACK.
+//!
+//! The kernel makes one only while that listener's SYN queue is full, so this switches itself on
+//! and off with the flood.
+
+use aya_ebpf::bindings::BPF_TCP_NEW_SYN_RECV;
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::inspection::{CookieOptions, Inspection, SynOptions};
+
+use super::packet::{is_unicast, tcp_header};
+use crate::parse::fields::{Flow, tcp};
+use crate::parse::headers::flag;
+use crate::state::sockets::{self, LISTENING, Seek, is_forwarded};
+use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::frame::Frame;
+use crate::sys::kernel::monotonic_nanoseconds;
+use crate::sys::maps::{SHARED, Values};
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
+use crate::sys::slot::member;
+use crate::sys::tables::hide_from_verifier;
+
+const TCP_HEADER: u32 = 20;
+const USUAL_MTU: u32 = 1500;
+/// The client sends no more than this before the socket is there to tell its own.
+const WINDOW: u32 = 29_200;
+/// No stack sends a SYN with more options, padding included.
+const MOST_OPTIONS: u64 = 12;
+/// The kernel reads the client's scale and SACK from the low bits of our timestamp.
+const OPTION_BITS: u32 = 0x3F;
+const NO_SCALE: u32 = 0xF;
+const SACK_BIT: u32 = 0x10;
+const MAX_SCALE: u8 = 14;
+
+mod option {
+    pub const END: u8 = 0;
+    pub const NOP: u8 = 1;
+    pub const MSS: u8 = 2;
+    pub const SCALE: u8 = 3;
+    pub const SACK: u8 = 4;
+    pub const TIMESTAMP: u8 = 8;
+}
+
+pub enum Cookie {
+    /// The packet is the kernel's.
+    None,
+    Made,
+    /// The kernel has this SYN in its full queue already, and repeats its answer by itself. A cookie
+    /// would not fit that answer.
+    Repeated,
+}
+
+global_fn! {
+    /// Returns a [`Cookie`].
+    pub fn ask_for_cookie as xdpd_make_cookie(frame: &Frame, context: &mut Context) {
+        // Making one moves the kernel's counters, which an explanation must not.
+        if !on!(uses.syncookies) || on!(test_run.on) {
+            return Cookie::None as u32;
+        }
+        make(frame, context).unwrap_or(Cookie::None) as u32
+    }
+}
+
+#[inline(always)]
+fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
+    let packet = &context.packet;
+    let is_syn = packet.is(Packet::TCP) && tcp(packet).flags & flag::CONTROL == flag::SYN;
+    if !is_syn || packet.is(Packet::FRAGMENT) || !is_unicast(frame, packet) {
+        return None;
+    }
+    let mut socket = sockets::find(frame, context, Seek::Receiver)?;
+    let is_repeated = socket.state() == BPF_TCP_NEW_SYN_RECV;
+    if is_repeated {
+        drop(socket);
+        socket = sockets::find(frame, context, Seek::Listener)?;
+    }
+    (socket.state() == LISTENING).then_some(())?;
+    let (cookie, mss) = socket.make_cookie(&sockets::handshake(frame, context)?)?;
+    let inspection = &mut context.inspection;
+    (inspection.cookie, inspection.cookie_mss) = (cookie, mss.into());
+    inspection.has_usual_scale =
+        (allowed().has_scale != 0 && socket.has_usual_scale(&mut context.search.next_group)).into();
+    drop(socket);
+    (is_forwarded(frame, context) == 0)
+        .then_some(if is_repeated { Cookie::Repeated } else { Cookie::Made })
+}
+
+#[inline(always)]
+fn allowed() -> CookieOptions {
+    bytemuck::cast(SHARED.slot(0).map_or(0, |shared| member!(shared, cookie_options).load()))
+}
+
+global_fn! {
+    /// Returns its length, or zero. The context still has the SYN's header.
+    pub fn write_syn_ack as xdpd_syn_ack(frame: &Frame, context: &mut Context) {
+        if !on!(uses.syncookies) {
+            return 0;
+        }
+        let Context { packet, inspection, .. } = context;
+        inspection.syn_options = SynOptions::default();
+        if allowed().has_timestamp != 0 {
+            read_options(inspection, tcp(packet).length());
+        }
+        let length = TCP_HEADER + 4 + write_more_options(inspection);
+        let headers = TCP_HEADER + if packet.is(Packet::IPV4) { 20 } else { 40 };
+        // A VLAN or a route may have a smaller MTU than a port with jumbo frames.
+        let most = inspection.cookie_mss.max(USUAL_MTU - headers);
+        let [high, low] = (frame.mtu().wrapping_sub(headers).min(most) as u16).to_be_bytes();
+        let numbers = [inspection.cookie, u32::from_be(packet.transport_header[1]).wrapping_add(1)];
+        let [a, b, c, d, _, mss, ..] = &mut inspection.reply;
+        [*a, *b, *c, *d] = tcp_header(packet, numbers, flag::SYN | flag::ACK, WINDOW, length);
+        *mss = u32::from_ne_bytes([option::MSS, 4, high, low]);
+        length
+    }
+}
+
+#[inline(always)]
+fn read_options(Inspection { tcp, syn_options: found, .. }: &mut Inspection, end: u64) {
+    let mut at = u64::from(TCP_HEADER);
+    // The bound is hidden so that the compiler does not unroll the loop.
+    for _ in 0..hide_from_compiler(MOST_OPTIONS) {
+        let start = hide_from_verifier(at) as usize % 64;
+        let Some(&[kind, length, a, b, c, d]) = tcp.get(start..).and_then(<[u8]>::first_chunk) else {
+            return;
+        };
+        let length = if kind == option::NOP { 1 } else { length.max(2) };
+        at += u64::from(length);
+        if kind == option::END || hide_from_verifier(at) > end {
+            return;
+        }
+        match (kind, length) {
+            (option::SCALE, 3) => (found.has_scale, found.scale) = (1, a),
+            (option::SACK, 2) => found.has_sack = 1,
+            (option::TIMESTAMP, 10) => {
+                (found.has_timestamp, found.timestamp) = (1, u32::from_ne_bytes([a, b, c, d]));
+            }
+            _ => {}
+        }
+        at = hide_from_verifier(at);
+    }
+}
+
+/// Those after the MSS, which all rest on timestamps. Returns their length.
+#[inline(always)]
+fn write_more_options(inspection: &mut Inspection) -> u32 {
+    let (client, host) = (reload(&inspection.syn_options), allowed());
+    if client.has_timestamp & host.has_timestamp == 0 {
+        return 0;
+    }
+    let has_sack = client.has_sack & host.has_sack != 0;
+    let has_scale = client.has_scale & host.has_scale != 0 && inspection.has_usual_scale != 0;
+    let scale = if has_scale { client.scale.min(MAX_SCALE).into() } else { NO_SCALE };
+    let bits = scale | if has_sack { SACK_BIT } else { 0 };
+    // A timestamp from the future would make the client discard the socket's first segments.
+    let now = (monotonic_nanoseconds() / 1_000_000) as u32;
+    let timestamp = now.wrapping_sub(bits) & !OPTION_BITS | bits;
+    let [first, second] = if has_sack { [option::SACK, 2] } else { [option::NOP; 2] };
+    let [_, _, _, _, _, _, start, own, echo, scale, ..] = &mut inspection.reply;
+    *start = u32::from_ne_bytes([first, second, option::TIMESTAMP, 10]);
+    (*own, *echo) = (timestamp.to_be(), client.timestamp);
+    if !has_scale {
+        return 12;
+    }
+    *scale = u32::from_ne_bytes([option::NOP, option::SCALE, 3, host.scale]);
+    16
+}

@@ -1,0 +1,129 @@
+//! Puts a reply in the place of the packet, behind the same VLAN tags.
+
+use bytemuck::Pod;
+use xdpd_abi::context::{Address, Context, Packet};
+use xdpd_abi::outcomes::Outcome;
+
+use super::{cookie, rejection};
+use crate::act::bounce;
+use crate::parse::fields::Flow;
+use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, folded, proto};
+use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
+
+const HOP_LIMIT: u8 = 64;
+const DONT_FRAGMENT: u16 = 0x4000;
+
+/// False if the driver has left no room for it.
+#[inline(always)]
+pub fn build(frame: &mut Frame, context: &mut Context) -> bool {
+    context.inspection.reply = [0; _];
+    let length = match context.trace.outcome == Outcome::SynCookie as u32 {
+        true => cookie::write_syn_ack(frame, context),
+        false => rejection::write(frame, context),
+    };
+    length != 0 && send(frame, context, length.into()) != 0
+}
+
+/// Whether both ends are single hosts. Anything else would draw many answers, or answer many.
+#[inline(always)]
+pub fn is_unicast(frame: &Frame, packet: &Packet) -> bool {
+    let is_single = |Address { high, .. }| match packet.is(Packet::IPV4) {
+        true => !matches!(high >> 56, 0 | 127 | 224..),
+        // The unspecified address and the loopback one start with 64 zeros.
+        false => high != 0 && high >> 56 != 0xFF,
+    };
+    let macs = frame.get::<[u8; 12]>(0);
+    macs.is_some_and(|it| (it[0] | it[6]) & 1 == 0) && is_single(packet.src) && is_single(packet.dst)
+}
+
+/// The start of a TCP header that goes back to the packet's sender. `length` is the whole header's.
+#[inline(always)]
+pub fn tcp_header(packet: &Packet, numbers: [u32; 2], flags: u8, window: u32, length: u32) -> [u32; 4] {
+    let (ports, rest) = (packet.dport << 16 | packet.sport, length << 26 | u32::from(flags) << 16);
+    [ports, numbers[0], numbers[1], rest | window].map(u32::to_be)
+}
+
+global_fn! {
+    /// The context has so many bytes of TCP or ICMP, without the checksum and with zeros after them.
+    fn send as xdpd_send_reply(frame: &mut Frame, context: &mut Context, length) {
+        let Context { packet, inspection, .. } = context;
+        let (length, reply) = (length as u8, &mut inspection.reply);
+        let (src, dst) = (wire(packet.dst), wire(packet.src));
+        let pseudo_header = |proto: u8| sum(&src) + sum(&dst) + sum(&[0, proto, 0, length]);
+        let is_ipv4 = packet.is(Packet::IPV4);
+        let (proto, covered) = match (packet.is(Packet::TCP), is_ipv4) {
+            (true, _) => (proto::TCP, pseudo_header(proto::TCP)),
+            (false, true) => (proto::ICMP, 0),
+            (false, false) => (proto::ICMPV6, pseudo_header(proto::ICMPV6)),
+        };
+        let total = checksum(reply.iter().fold(covered, |sum, word| sum + u64::from(reload(word))));
+        match proto {
+            proto::TCP => reply[4] = total.into(),
+            _ => reply[0] |= u32::from(total) << 16,
+        }
+        let start = packet.network_offset.into();
+        let is_written = match is_ipv4 {
+            true => write(frame, start, ipv4(packet, proto, length), reply, length),
+            false => write(frame, start, ipv6(packet, proto, length), reply, length),
+        };
+        (is_written && bounce(frame)).into()
+    }
+}
+
+#[inline(always)]
+fn write<H: Pod>(frame: &mut Frame, start: u64, header: H, reply: &impl Pod, length: u8) -> bool {
+    let size = size_of::<H>() as u64;
+    // Not every driver pads what XDP sends.
+    let length = u64::from(length).max(SHORTEST_FRAME.saturating_sub(ETHERNET_LENGTH + size));
+    frame.resize(start + size + length)
+        && frame.write_from(start, &header, size)
+        && frame.write_from(start + size, reply, length)
+}
+
+#[inline(always)]
+fn ipv4(packet: &Packet, proto: u8, length: u8) -> Ipv4 {
+    let header = Ipv4 {
+        version_and_length: Ipv4::WITHOUT_OPTIONS,
+        service: 0,
+        total_length: (size_of::<Ipv4>() as u16 + u16::from(length)).to_be(),
+        id: 0,
+        fragment: DONT_FRAGMENT.to_be(),
+        ttl: HOP_LIMIT,
+        proto,
+        checksum: 0,
+        src: wire(packet.dst)[0] as u32,
+        dst: wire(packet.src)[0] as u32,
+    };
+    Ipv4 { checksum: checksum(sum(&header)), ..header }
+}
+
+#[inline(always)]
+fn ipv6(packet: &Packet, next_header: u8, length: u8) -> Ipv6 {
+    Ipv6 {
+        version: 0x6000_0000_u32.to_be(),
+        payload_length: u16::from(length).to_be(),
+        next_header,
+        hop_limit: HOP_LIMIT,
+        src: wire(packet.dst),
+        dst: wire(packet.src),
+    }
+}
+
+#[inline(always)]
+fn wire(address: Address) -> [u64; 2] {
+    [address.high.to_be(), address.low.to_be()]
+}
+
+/// Of a whole number of 32-bit words, not folded yet.
+#[inline(always)]
+fn sum(value: &impl Pod) -> u64 {
+    let (words, _) = bytemuck::bytes_of(value).as_chunks();
+    words.iter().fold(0, |sum, &word| sum + u64::from(u32::from_ne_bytes(word)))
+}
+
+#[inline(always)]
+fn checksum(sum: u64) -> u16 {
+    !(folded(folded(folded(hide_from_compiler(sum)))) as u16)
+}

@@ -1,0 +1,225 @@
+//! The state of a packet that arrives, and what it leaves behind for later ones.
+
+use aya_ebpf::bindings::BPF_TCP_SYN_SENT;
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::fields::Field;
+use xdpd_abi::flows::{Key, Kind, Life};
+use xdpd_abi::inspection::State;
+
+use super::ends;
+use super::sockets::{self, CONNECTED, LISTENING, Seek, is_forwarded};
+use super::table::{self, find, insert};
+use crate::parse::fields::{Flow, icmp_type, tcp};
+use crate::parse::headers::{ether, flag, proto};
+use crate::parse::tunnel;
+use crate::sys::barriers::reload;
+use crate::sys::buffer::Buffer;
+use crate::sys::frame::Frame;
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
+
+const ICMP_HEADER: u32 = 8;
+
+/// Defines a global function that exists only while a rule has `state`.
+macro_rules! with_state {
+    ($(#[$doc:meta])* $visibility:vis fn $name:ident as $symbol:ident($frame:ident, $context:ident) $body:block) => {
+        global_fn! {
+            $(#[$doc])*
+            $visibility fn $name as $symbol($frame: &Frame, $context: &mut Context) {
+                if !on!(uses.fields[Field::State as usize]) {
+                    return 0;
+                }
+                $body
+            }
+        }
+    };
+}
+
+/// A [`State`], which is worked out once for each packet. Zero for a frame that is not IP.
+#[inline(always)]
+pub fn of(frame: &Frame, context: &mut Context) -> u32 {
+    let packet = &context.packet;
+    if reload(&context.trace.state) == 0 && packet.is(Packet::IP) {
+        context.trace.state = if on!(test_run.on) && context.inspection.assumed_state != 0 {
+            context.inspection.assumed_state
+        } else if packet.is(Packet::TCP) {
+            of_segment(frame, context)
+        } else if packet.is(Packet::ICMP) && is_error(packet) {
+            parse_quote(frame, context);
+            of_error(frame, context)
+        } else {
+            of_datagram(frame, context)
+        } as u8;
+    }
+    reload(&context.trace.state).into()
+}
+
+#[inline(always)]
+fn is_error(packet: &Packet) -> bool {
+    match packet.is(Packet::IPV4) {
+        true => packet.proto == proto::ICMP.into() && matches!(icmp_type(packet), 3 | 11 | 12),
+        false => packet.proto == proto::ICMPV6.into() && matches!(icmp_type(packet), 1..=4),
+    }
+}
+
+#[inline(always)]
+fn flow_key(packet: &Packet) -> Option<Key> {
+    ends::of_arriving(packet).map(|ends| table::key(Kind::Flow, &ends))
+}
+
+with_state! {
+    fn of_segment as xdpd_tcp_state(frame, context) {
+        let socket = sockets::state_of(frame, context, Seek::Receiver);
+        let flags = tcp(&context.packet).flags & flag::CONTROL;
+        if flags & (flag::SYN | flag::ACK) == flag::SYN {
+            return of_syn(frame, context, socket, flags) as u32;
+        }
+        if socket != 0 && socket != LISTENING {
+            return State::Established as u32;
+        }
+        let Some(key) = flow_key(&context.packet) else { return State::Unknown as u32 };
+        if note_answer(key, flags) {
+            return State::Established as u32;
+        }
+        let may_end_handshake = socket == LISTENING && flags & !flag::FIN == flag::ACK;
+        let is_taken = may_end_handshake && has_cookie(frame, context) != 0;
+        (if is_taken { State::Listening } else { State::Unknown }) as u32
+    }
+}
+
+/// A SYN that is sent again, or for ports that were used before, is still a new connection.
+#[inline(always)]
+fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State {
+    if socket == BPF_TCP_SYN_SENT {
+        return State::Established;
+    }
+    let has_listener = socket == LISTENING
+        || socket != 0 && sockets::state_of(frame, context, Seek::Listener) == LISTENING;
+    let is_taken = flags == flag::SYN && has_listener && is_forwarded(frame, context) == 0;
+    if is_taken { State::Listening } else { State::Unknown }
+}
+
+/// False if the table has no such connection.
+#[inline(always)]
+fn note_answer(key: Key, flags: u8) -> bool {
+    let now = table::now();
+    let Some(flow) = find(key, now) else { return false };
+    let facts = match flow.facts {
+        facts if flags & flag::RST != 0 => facts.with_life(Life::Closing),
+        facts if facts.is(Life::Unanswered) => facts.with_life(Life::Open),
+        facts => facts,
+    };
+    flow.update(facts, now);
+    true
+}
+
+with_state! {
+    /// Only a client's first segment has the cookie. The next may come before the kernel has made the
+    /// socket, so the connection is remembered for a moment.
+    fn has_cookie as xdpd_check_cookie(frame, context) {
+        let Some(key) = flow_key(&context.packet).map(|it| it.as_kind(Kind::Handshake)) else {
+            return 0;
+        };
+        let Some(listener) = sockets::find(frame, context, Seek::Receiver) else { return 0 };
+        // The kernel may have made the socket since the first look.
+        let is_valid = listener.state() != LISTENING
+            || sockets::handshake(frame, context).is_some_and(|it| listener.accepts_cookie(&it));
+        drop(listener);
+        if is_valid {
+            insert(key, Life::Brief, 0, table::now());
+        }
+        (is_valid || find(key, table::now()).is_some()).into()
+    }
+}
+
+with_state! {
+    fn of_datagram as xdpd_datagram_state(frame, context) {
+        let (packet, now) = (&context.packet, table::now());
+        if packet.is(Packet::LATER_FRAGMENT) {
+            let is_known = find(table::key(Kind::Datagram, &ends::of_datagram(packet)), now).is_some();
+            return (if is_known { State::Related } else { State::Unknown }) as u32;
+        }
+        if let Some(flow) = flow_key(packet).and_then(|key| find(key, now)) {
+            flow.update(flow.facts.with_life(Life::Answered), now);
+            return State::Established as u32;
+        }
+        if reload(&packet.proto) != proto::UDP.into() {
+            return State::Unknown as u32;
+        }
+        (match sockets::state_of(frame, context, Seek::Receiver) {
+            CONNECTED => State::Established,
+            0 => State::Unknown,
+            _ if is_forwarded(frame, context) != 0 => State::Unknown,
+            _ => State::Listening,
+        }) as u32
+    }
+}
+
+/// The quote is cut short, so the parser is told of a frame that any length fits into.
+#[inline(always)]
+fn parse_quote(frame: &Frame, context: &mut Context) {
+    let Context { packet, inner, .. } = context;
+    let ether_type = if packet.is(Packet::IPV4) { ether::IPV4 } else { ether::IPV6 };
+    inner.frame_length = u32::MAX;
+    tunnel::parse(frame, inner, (packet.transport_offset + ICMP_HEADER).into(), ether_type.into());
+}
+
+with_state! {
+    fn of_error as xdpd_error_state(frame, context) {
+        let is_related = is_about_a_flow(frame, context).unwrap_or(false);
+        (if is_related { State::Related } else { State::Unknown }) as u32
+    }
+}
+
+#[inline(always)]
+fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
+    let Context { packet, inner, .. } = context;
+    let end = packet.transport_offset + u32::from(packet.transport_length);
+    // An error goes to the sender of what it quotes, with eight bytes of the transport header at least.
+    if inner.src != packet.dst || inner.is(Packet::LATER_FRAGMENT) || inner.transport_offset + 8 > end {
+        return None;
+    }
+    if inner.proto == proto::TCP.into() {
+        let ports = u32::from_be(frame.copy(inner.transport_offset.into())?);
+        (inner.sport, inner.dport) = (ports >> 16, ports & 0xFFFF);
+    }
+    let (key, now) = (table::key(Kind::Flow, &ends::of_leaving(inner)?), table::now());
+    // A local service's answers need their errors too, or it would never learn a path's MTU.
+    if find(key, now).is_some() || find(key.as_kind(Kind::Request), now).is_some() {
+        return Some(true);
+    }
+    let kind = reload(&inner.proto) as u8;
+    (kind == proto::TCP || kind == proto::UDP).then_some(())?;
+    let socket = sockets::state_of(frame, context, Seek::Sender);
+    let is_tcp = reload(&context.inner.proto) == proto::TCP.into();
+    Some(socket == CONNECTED || is_tcp && socket != 0 && socket != LISTENING)
+}
+
+with_state! {
+    /// For an admitted packet. If someone else has begun its exchange, the answer begins no flow.
+    pub fn note_request as xdpd_note_request(_frame, context) {
+        let (packet, state) = (&context.packet, context.trace.state);
+        if (state == State::Unknown as u8 || state == State::Listening as u8)
+            && !packet.is(Packet::TCP | Packet::ICMP | Packet::LATER_FRAGMENT)
+            && let Some(key) = flow_key(packet)
+        {
+            let (key, now) = (key.as_kind(Kind::Request), table::now());
+            match find(key, now) {
+                Some(request) => request.refresh(now),
+                None => insert(key, Life::Unanswered, 0, now),
+            }
+        }
+        0
+    }
+}
+
+with_state! {
+    /// For an admitted fragment. After a first one, the later ones are related.
+    pub fn note_datagram as xdpd_note_datagram(_frame, context) {
+        if !context.packet.is(Packet::LATER_FRAGMENT | Packet::MALFORMED) {
+            let key = table::key(Kind::Datagram, &ends::of_datagram(&context.packet));
+            insert(key, Life::Brief, 0, table::now());
+        }
+        0
+    }
+}

@@ -1,0 +1,10 @@
+//! Finds a packet's `state`: from the kernel's sockets where they can answer, and otherwise from a
+//! table of what has left the host.
+
+mod arriving;
+mod ends;
+mod leaving;
+pub mod sockets;
+mod table;
+
+pub use arriving::{note_datagram, note_request, of};

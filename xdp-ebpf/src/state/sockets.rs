@@ -1,0 +1,81 @@
+//! Asks the kernel which of this host's sockets a packet is for.
+
+use aya_ebpf::bindings::{BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN};
+use bytemuck::Zeroable;
+use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::fields::Field;
+
+use crate::parse::fields::{Flow, tcp};
+use crate::parse::headers::{Ipv4, Ipv6, proto};
+use crate::sys::frame::Frame;
+use crate::sys::kernel::{AF_INET, AF_INET6, Route, RouteQuery, find_route};
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
+use crate::sys::sockets::{Handshake, Socket};
+
+/// A UDP socket has this state once it is connected.
+pub const CONNECTED: u32 = BPF_TCP_ESTABLISHED;
+pub const LISTENING: u32 = BPF_TCP_LISTEN;
+
+/// Which socket to look for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Seek {
+    Receiver,
+    /// The receiver, were there no connection of the same ports.
+    Listener,
+    /// The one that sent the packet which an error quotes.
+    Sender,
+}
+
+#[inline(always)]
+pub fn find(frame: &Frame, context: &mut Context, seek: Seek) -> Option<Socket> {
+    let Context { packet, inner, inspection, .. } = context;
+    let (packet, remote, local, remote_port, local_port) = match seek {
+        Seek::Receiver => (&*packet, packet.src, packet.dst, packet.sport, packet.dport),
+        Seek::Listener => (&*packet, packet.src, packet.dst, 0, packet.dport),
+        Seek::Sender => (&*inner, inner.dst, inner.src, inner.dport, inner.sport),
+    };
+    let ports = (remote_port << 16 | local_port & 0xFFFF).to_be();
+    let (is_tcp, room) = (packet.proto == proto::TCP.into(), &mut inspection.header);
+    if packet.is(Packet::IPV4) {
+        let tuple = room.first_chunk_mut()?;
+        *tuple = [remote.high.swap_bytes() as u32, local.high.swap_bytes() as u32, ports];
+        return Socket::find::<3>(frame, tuple, is_tcp);
+    }
+    let addresses = [remote.high, remote.low, local.high, local.low].map(u64::to_be);
+    (*room.first_chunk_mut::<8>()?, room[8]) = (bytemuck::cast(addresses), ports);
+    Socket::find::<9>(frame, room.first_chunk()?, is_tcp)
+}
+
+/// Zero if there is none.
+#[inline(always)]
+pub fn state_of(frame: &Frame, context: &mut Context, seek: Seek) -> u32 {
+    find(frame, context, seek).map_or(0, |socket| socket.state())
+}
+
+/// Copies the headers that a cookie is made from, or checked against.
+#[inline(always)]
+pub fn handshake<'c>(frame: &Frame, context: &'c mut Context) -> Option<Handshake<'c>> {
+    let Context { packet, inspection, .. } = context;
+    let ip_length = if packet.is(Packet::IPV4) { size_of::<Ipv4>() } else { size_of::<Ipv6>() };
+    let (ip, tcp_length) = (&mut inspection.header, tcp(packet).length());
+    (frame.copy_into(packet.network_offset.into(), ip, ip_length as u64)
+        && frame.copy_into(packet.transport_offset.into(), &mut inspection.tcp, tcp_length))
+    .then_some(Handshake { ip, tcp: &inspection.tcp, tcp_length })
+}
+
+global_fn! {
+    /// Whether the packet is for another host. A socket that is bound to no address is found for those too.
+    pub fn is_forwarded as xdpd_is_forwarded(frame: &Frame, context: &mut Context) {
+        if !on!(uses.fields[Field::State as usize]) && !on!(uses.syncookies) {
+            return 0;
+        }
+        let (packet, query) = (&context.packet, &mut RouteQuery::zeroed());
+        query.family = if packet.is(Packet::IPV4) { AF_INET } else { AF_INET6 };
+        (query.proto, query.device) = (packet.proto as u8, frame.device());
+        (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
+        query.src = [packet.src.high.to_be(), packet.src.low.to_be()];
+        query.dst = [packet.dst.high.to_be(), packet.dst.low.to_be()];
+        (find_route(frame, query) != Route::Other).into()
+    }
+}

@@ -1,0 +1,108 @@
+//! Finds and adds entries in the table of flows, which all CPUs share without a lock.
+
+use xdpd_abi::flows::{
+    Ends, Entry, Facts, Key, Kind, Life, Line, SECOND, SECRET_LINE, WAYS, ticks,
+};
+
+use crate::sys::barriers::hide_from_compiler;
+use crate::sys::kernel::coarse_nanoseconds;
+use crate::sys::maps::{FLOWS, Values};
+use crate::sys::settings::on;
+use crate::sys::slot::{Slot, member};
+
+#[inline(always)]
+pub fn now() -> u64 {
+    ticks(coarse_nanoseconds())
+}
+
+#[inline(always)]
+pub fn key(kind: Kind, ends: &Ends) -> Key {
+    let secret = FLOWS.slot(SECRET_LINE).map(|line| line.wrapping(0));
+    let secret = secret.map_or([0; 2], |it| [member!(it, key).load().0, member!(it, facts).load().0]);
+    Key::of(kind, ends, secret)
+}
+
+/// An entry that has not lapsed.
+pub struct Found {
+    place: Slot<Facts>,
+    pub facts: Facts,
+}
+
+#[inline(always)]
+pub fn find(key: Key, now: u64) -> Option<Found> {
+    let line = FLOWS.slot(key.line())?;
+    let mut way = WAYS as u64;
+    for at in 0..WAYS as u64 {
+        way ^= (way ^ at) & all_if_zero(member!(line.wrapping(at as usize), key).load().0 ^ key.0);
+    }
+    let place = member!(line.get(hide_from_compiler(way) as usize)?, facts);
+    Some(Found { place, facts: place.load() }).filter(|it| it.facts.end() > now)
+}
+
+impl Found {
+    /// Most packets only read, which leaves the cache line shared.
+    #[inline(always)]
+    pub fn update(&self, facts: Facts, now: u64) {
+        if (facts != self.facts || facts.time() + SECOND < now) && !on!(test_run.on) {
+            self.place.store(facts.with_time(now));
+        }
+    }
+
+    #[inline(always)]
+    pub fn refresh(&self, now: u64) {
+        self.update(self.facts, now);
+    }
+}
+
+/// Whether nothing has lapsed in a key's line, so that an entry may have been displaced from it.
+#[inline(always)]
+pub fn is_full(key: Key, now: u64) -> bool {
+    let Some(line) = FLOWS.slot(key.line()) else { return false };
+    (0..WAYS).fold(!0, |full, way| full & all_if_live(facts_at(line, way), now)) != 0
+}
+
+/// Adds an entry in place of the one that has least to lose. Arithmetic stands in for the branches,
+/// which would multiply the verifier's work.
+#[inline(always)]
+pub fn insert(key: Key, life: Life, port: u16, now: u64) {
+    const FIRST_OF_PORT: u64 = 1 << 60;
+    let Some(line) = FLOWS.slot(key.line()).filter(|_| !on!(test_run.on)) else { return };
+    let (mut least, mut has_port) = (u64::MAX >> 1, 0);
+    for way in 0..WAYS {
+        let (facts, holder) = (facts_at(line, way), member!(line.wrapping(way), key).load());
+        let is_rival = all_if_live(facts, now) & !all_if_zero(holder.0 ^ key.0);
+        has_port |= is_rival & all_if_zero((facts.port() ^ port).into());
+        let worth = facts.time() << 3 | all_if_zero(facts.0 & Facts::SURPLUS) & FIRST_OF_PORT;
+        // Its own entry comes before all others, so that no key is there twice.
+        let stake = worth & is_rival | 4 & !all_if_zero(holder.0 ^ key.0) | way as u64;
+        least ^= (least ^ stake) & all_if_negative(stake.wrapping_sub(least));
+    }
+    // Only the host's own flows have to be kept from each other.
+    let surplus = has_port & all_if_zero(key.0 & 1);
+    if least & FIRST_OF_PORT & surplus == 0 {
+        let facts = Facts(Facts::new(life, port, now).0 | surplus & Facts::SURPLUS);
+        let entry: Slot<Entry> = line.wrapping(hide_from_compiler(least) as usize);
+        member!(entry, facts).store(facts);
+        member!(entry, key).store(key);
+    }
+}
+
+#[inline(always)]
+fn facts_at(line: Slot<Line>, way: usize) -> Facts {
+    member!(line.wrapping(way), facts).load()
+}
+
+#[inline(always)]
+fn all_if_live(facts: Facts, now: u64) -> u64 {
+    all_if_negative(now.wrapping_sub(facts.end()))
+}
+
+#[inline(always)]
+fn all_if_zero(value: u64) -> u64 {
+    !all_if_negative(hide_from_compiler(value.wrapping_neg()) | value)
+}
+
+#[inline(always)]
+fn all_if_negative(value: u64) -> u64 {
+    hide_from_compiler((hide_from_compiler(value) as i64 >> 63) as u64)
+}

@@ -1,0 +1,91 @@
+//! The kernel's sockets, and the cookies of those that listen.
+
+use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock};
+use aya_ebpf::helpers::{
+    bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie,
+    bpf_tcp_gen_syncookie,
+};
+
+use super::barriers::{hide_from_compiler, reload};
+use super::frame::Frame;
+use super::kernel::probe;
+use super::settings::{on, setting};
+
+/// A counted reference, which ends with this value.
+pub struct Socket(*mut bpf_sock);
+
+/// Copies of a segment's headers.
+pub struct Handshake<'a> {
+    pub ip: &'a [u32; 10],
+    pub tcp: &'a [u8; 80],
+    pub tcp_length: u64,
+}
+
+impl Socket {
+    /// `tuple` has the remote and the local address, and then their ports. For TCP, this also finds
+    /// connections that are half open or in TIME_WAIT.
+    #[inline(always)]
+    pub fn find<const WORDS: usize>(frame: &Frame, tuple: &[u32; WORDS], is_tcp: bool) -> Option<Self> {
+        let (context, size) = (frame.as_ptr().cast(), size_of_val(tuple) as u32);
+        let (tuple, namespace) = (tuple.as_ptr().cast_mut().cast(), BPF_F_CURRENT_NETNS as u64);
+        // SAFETY: the context is the program's, and the helpers only read `size` bytes of the tuple.
+        let socket = unsafe {
+            match is_tcp {
+                true => bpf_skc_lookup_tcp(context, tuple, size, namespace, 0),
+                false => bpf_sk_lookup_udp(context, tuple, size, namespace, 0),
+            }
+        };
+        (!socket.is_null()).then(|| Self(socket))
+    }
+
+    /// One of the kernel's `TCP_*` states.
+    #[inline(always)]
+    pub fn state(&self) -> u32 {
+        // SAFETY: the socket is held, and every kind of socket has a state.
+        unsafe { (&raw const (*self.0).state).read_volatile() }
+    }
+
+    /// The cookie and its MSS, if the SYN queue is full. The listener then expects cookies.
+    #[inline(always)]
+    pub fn make_cookie(&self, syn: &Handshake<'_>) -> Option<(u32, u16)> {
+        let (ip, tcp) = (syn.ip.as_ptr().cast_mut().cast(), syn.tcp.as_ptr().cast_mut().cast());
+        // Written so that the verifier sees a length that is in bounds.
+        let length = hide_from_compiler(syn.tcp_length).wrapping_sub(20) % 64 / 4 * 4;
+        let length = hide_from_compiler(length).min(40) as u32 + 20;
+        // SAFETY: the socket is held, and the helper only reads the headers, within their lengths.
+        let result = unsafe {
+            bpf_tcp_gen_syncookie(self.0.cast(), ip, size_of_val(syn.ip) as u32, tcp, length)
+        };
+        (result >= 0).then_some((result as u32, (result >> 32) as u16))
+    }
+
+    #[inline(always)]
+    pub fn accepts_cookie(&self, ack: &Handshake<'_>) -> bool {
+        let (ip, tcp) = (ack.ip.as_ptr().cast_mut().cast(), ack.tcp.as_ptr().cast_mut().cast());
+        // SAFETY: as in `make_cookie`.
+        unsafe { bpf_tcp_check_syncookie(self.0.cast(), ip, size_of_val(ack.ip) as u32, tcp, 20) == 0 }
+    }
+
+    /// False for a listener with `SO_RCVBUF` or `TCP_WINDOW_CLAMP`, and if that cannot be seen.
+    ///
+    /// The verifier allows no arithmetic on a socket's address, so that goes through `room` in a map.
+    #[inline(always)]
+    pub fn has_usual_scale(&self, room: &mut u64) -> bool {
+        // SAFETY: it is a reference.
+        unsafe { core::ptr::write_volatile(room, self.0 as u64) };
+        let address = reload(room);
+        *room = 0;
+        let is_unlocked = |locks: u8| u64::from(locks) & setting!(listener.buffer_lock) == 0;
+        on!(listener.window_clamp)
+            && probe::<u32>(address, setting!(listener.window_clamp)) == Some(0)
+            && probe(address, setting!(listener.locks)).is_some_and(is_unlocked)
+    }
+}
+
+impl Drop for Socket {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the reference came from a lookup, and is released once.
+        unsafe { bpf_sk_release(self.0.cast()) };
+    }
+}
