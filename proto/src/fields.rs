@@ -40,47 +40,66 @@ impl Texts for bool {
     }
 }
 
-macro_rules! of_rule {
-    ($($field:ident $key:ident $details:tt)+) => {
-        impl Rule {
+/// `fragment` is a boolean, so any other values go in `fragment_kinds`.
+fn split_fragment(texts: Vec<String>) -> (Vec<String>, Vec<String>) {
+    match &texts[..] {
+        [only] if only.parse::<bool>().is_ok() => (texts, Vec::new()),
+        _ => (Vec::new(), texts),
+    }
+}
+
+macro_rules! accessors {
+    ($message:ty: $($field:ident $key:ident)+) => {
+        impl $message {
+            pub const FIELDS: &[Field] = &[$(Field::$field),+];
+
             /// Empty if the field is left out.
             pub fn texts(&self, field: Field) -> Vec<String> {
-                match field {
-                    $(Field::$field => self.$key.to_texts()),+
+                let mut texts = Vec::new();
+                $(if field == Field::$field {
+                    texts = self.$key.to_texts();
+                })+
+                if field == Field::Fragment {
+                    texts.extend_from_slice(&self.fragment_kinds);
                 }
+                texts
             }
 
-            pub fn set_texts(&mut self, field: Field, texts: Vec<String>) {
-                match field {
-                    $(Field::$field => self.$key = Texts::from_texts(texts)),+
+            pub fn set_texts(&mut self, field: Field, mut texts: Vec<String>) {
+                if field == Field::Fragment {
+                    (texts, self.fragment_kinds) = split_fragment(texts);
                 }
+                $(if field == Field::$field {
+                    return self.$key = Texts::from_texts(texts);
+                })+
             }
         }
     };
 }
 
 /// The receive queue, which comes first, is no part of a frame.
-macro_rules! of_packet {
+macro_rules! of_messages {
     (RxQueue $queue:ident $queue_details:tt $($field:ident $key:ident $details:tt)+) => {
-        impl PacketFields {
-            pub const FIELDS: &[Field] = &[$(Field::$field),+];
-
-            pub fn text(&self, field: Field) -> Option<String> {
-                match field {
-                    Field::RxQueue => None,
-                    $(Field::$field => self.$key.to_texts().pop()),+
-                }
-            }
-
-            pub fn set_text(&mut self, field: Field, text: String) {
-                match field {
-                    Field::RxQueue => {}
-                    $(Field::$field => self.$key = Texts::from_texts(vec![text])),+
-                }
-            }
-        }
+        accessors!(Rule: RxQueue $queue $($field $key)+);
+        accessors!(PacketFields: $($field $key)+);
     };
 }
 
-xdpd_abi::match_fields!(of_rule);
-xdpd_abi::match_fields!(of_packet);
+xdpd_abi::match_fields!(of_messages);
+
+/// The fields of requests that the first release would ignore, besides match fields.
+pub const OPTIONS: [&str; 6] = ["ban", "comment", "filter", "fragment_kinds", "log", "syncookies"];
+
+impl Rule {
+    /// Those of [`OPTIONS`] that it uses.
+    pub fn options(&self) -> impl Iterator<Item = &'static str> {
+        let uses = [
+            ("ban", self.limits.iter().any(|limit| limit.ban.is_some())),
+            ("comment", self.comment.is_some()),
+            ("fragment_kinds", !self.fragment_kinds.is_empty()),
+            ("log", self.log),
+            ("syncookies", self.syncookies),
+        ];
+        uses.into_iter().filter_map(|(name, is_used)| is_used.then_some(name))
+    }
+}

@@ -1,6 +1,7 @@
 //! Keyed hashes, so that a sender cannot aim its packets at one CPU or one limiter bucket.
 
 use xdpd_abi::context::{Address, Context, Packet};
+use xdpd_abi::hash::{of_address, spread};
 
 use crate::parse::fields::Flow;
 use crate::parse::headers::ether;
@@ -14,25 +15,10 @@ use crate::sys::tables::constants;
 /// Enough for MPLS in GRE in VXLAN, say.
 const MAX_TUNNELS: u64 = 4;
 
-/// Spreads every bit over the high half.
-#[inline(always)]
-fn spread(value: u64) -> u64 {
-    (value ^ value >> 32).wrapping_mul(0x9E37_79B9_7F4A_7C15)
-}
-
-/// Also spreads the high half over the low.
-#[inline(always)]
-fn mix(value: u64) -> u64 {
-    let value = spread(value);
-    value ^ value >> 29
-}
-
 /// `extra` is whatever tells two users of one address apart.
 #[inline(always)]
 pub fn source(address: Address, extra: u64) -> u64 {
-    let [first, second, third] = constants().secret;
-    let low = (address.low ^ second).wrapping_mul(third | 1).swap_bytes();
-    mix(mix(address.high ^ first ^ low ^ extra).wrapping_add(second))
+    of_address(address, extra, constants().secret)
 }
 
 /// A flow's is the same in both directions, and for all fragments of a datagram. Only the high

@@ -4,7 +4,7 @@
 //! no lock and no retry. A packet over the limit only reads, so a flood bounces no cache line.
 
 use xdpd_abi::context::{Address, Context, Packet};
-use xdpd_abi::ledger::{Bucket, RULE_SLOTS, SOURCE_LINES, TICKS_PER_NANOSECOND};
+use xdpd_abi::ledger::{Bucket, TICKS_PER_NANOSECOND, line_of};
 use xdpd_abi::tables::{Action, Extras, Limit, MAX_LIMITS, Selector};
 
 use crate::{account, hash};
@@ -97,7 +97,7 @@ fn locate(
         source,
         limit.identity ^ u64::from(packet.traits & Packet::IP),
     ));
-    let line = BUCKETS.slot(RULE_SLOTS + (owner >> 32) as u32 % SOURCE_LINES)?;
+    let line = BUCKETS.slot(line_of(owner))?;
 
     // The newcomer displaces whoever has least to lose: a full bucket, then a source seen only
     // once, then the least debt. Spoofed sources therefore displace each other, not a heavy one.

@@ -9,6 +9,7 @@ mod daemon;
 mod dataplane;
 mod doctor;
 mod engine;
+mod events;
 mod host;
 mod insight;
 mod logging;

@@ -26,7 +26,7 @@ macro_rules! match_fields {
             IcmpType icmp_type (Icmp, IcmpType, "TYPE", "A name like echo-request; or a number or range, with --proto icmp or icmpv6")
             IcmpCode icmp_code (Icmp, Number(255), "N", "Number or range; needs --proto icmp or icmpv6")
             Payload payload (Data, Payload, "TESTS", "OFFSET:HEX[/MASK] after the TCP, UDP or ICMP header, like 0:ffffffff,4:54; repeat the flag for alternatives")
-            State state (Ip, State, "STATE", "established, related or listening")
+            State state (Ip, State, "STATE", "established, related, listening or none")
         }
     };
 }
@@ -59,6 +59,13 @@ pub enum Syntax {
     IcmpType,
     Payload,
     State,
+}
+
+impl Syntax {
+    /// Whether commas join the parts of one value, where elsewhere they part values.
+    pub const fn joins_with_commas(self) -> bool {
+        matches!(self, Self::TcpFlags | Self::Payload)
+    }
 }
 
 /// The kind of table that takes a field's value to the rules that it satisfies.

@@ -201,3 +201,9 @@ pub const TICKS_PER_NANOSECOND: u64 = 16;
 /// A cache line of buckets. Line N belongs to rule slot N; sources share the lines after those.
 pub type BucketLine = [Bucket; crate::tables::MAX_LIMITS];
 pub const SOURCE_LINES: u32 = 1 << 18;
+
+/// The line in which an address has its bucket, by [`Bucket::owner`].
+#[inline(always)]
+pub const fn line_of(owner: u64) -> u32 {
+    RULE_SLOTS + (owner >> 32) as u32 % SOURCE_LINES
+}

@@ -10,6 +10,7 @@
 pub mod context;
 pub mod fields;
 pub mod flows;
+pub mod hash;
 pub mod inspection;
 pub mod ledger;
 pub mod observe;

@@ -1,6 +1,6 @@
 //! A flag for each match field, made from the table of fields.
 
-use clap::builder::{PossibleValuesParser, Str};
+use clap::builder::Str;
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Error, FromArgMatches};
 use xdpd_abi::fields::{Field, Syntax};
 use xdpd_proto::v1::{PacketFields, Rule};
@@ -21,7 +21,7 @@ pub trait Message: Default {
 }
 
 impl Message for Rule {
-    const FIELDS: &[Field] = &Field::ALL;
+    const FIELDS: &[Field] = Self::FIELDS;
     const ACTION: ArgAction = ArgAction::Append;
 
     fn help(field: Field) -> &'static str {
@@ -48,17 +48,19 @@ impl Message for PacketFields {
             Field::Proto => "Protocol name or number; udp unless other flags imply one",
             Field::Length => "Of the IP packet",
             Field::HopLimit => "TTL or hop limit; 64 if left out",
-            Field::Fragment => "Make it a first fragment",
+            Field::Fragment => "Make it a fragment: first, as without a value, or later",
             Field::Sport => "Source port",
             Field::Dport => "Destination port",
             Field::TcpFlags => "The flags that are set, like syn,ack; syn if left out",
-            Field::IcmpType => "An echo request if left out",
+            Field::IcmpType => "A name or a number; an echo request if left out",
+            Field::Payload => "Bytes after the TCP, UDP or ICMP header, like 0:ffffffff,4:54",
+            Field::State => "Take it to be established, related, listening or none; as it is now if left out",
             _ => "One number; 0 if left out",
         }
     }
 
     fn set(&mut self, field: Field, texts: Vec<String>) {
-        texts.into_iter().for_each(|text| self.set_text(field, text));
+        self.set_texts(field, texts);
     }
 }
 
@@ -66,13 +68,10 @@ impl<M: Message> Args for FieldFlags<M> {
     fn augment_args(command: Command) -> Command {
         let flag = |&field: &Field| {
             let flag = Arg::new(field.key()).long(Str::from(field.key().replace('_', "-")));
-            let flag = flag.value_name(field.usage().0).help(M::help(field));
+            let flag = flag.value_name(field.usage().0).help(M::help(field)).action(M::ACTION);
             match field.syntax() {
-                Syntax::Boolean => flag
-                    .value_parser(PossibleValuesParser::new(["true", "false"]))
-                    .num_args(0..=1)
-                    .default_missing_value("true"),
-                _ => flag.action(M::ACTION),
+                Syntax::Fragment => flag.num_args(0..=1).default_missing_value("true"),
+                _ => flag,
             }
         };
         let group = ArgGroup::new(FIELD_GROUP).multiple(true);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use xdpd_proto::v1::PacketFields;
+use xdpd_proto::v1::{PacketFields, Rule};
 
 use super::fields::{FIELD_GROUP, FieldFlags};
 
@@ -28,9 +28,9 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 #[derive(Args)]
 pub struct ExplainArgs {
-    /// The interface on which the frames arrive
+    /// The interface on which the frames arrive; needed if there are several
     #[arg(short, long, value_name = "IFACE")]
-    pub interface: String,
+    pub interface: Option<String>,
     /// The receive queue on which they arrive
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub rx_queue: u32,
@@ -50,9 +50,9 @@ pub struct ExplainArgs {
 
 #[derive(Args)]
 pub struct CaptureArgs {
-    /// An attached interface
+    /// An attached interface; needed if there are several
     #[arg(short, long, value_name = "IFACE")]
-    pub interface: String,
+    pub interface: Option<String>,
     /// Only packets with one of these verdicts
     #[arg(long = "action", value_name = "ACTION", value_delimiter = ',')]
     #[arg(value_parser = crate::words::ACTIONS)]
@@ -70,7 +70,9 @@ pub struct CaptureArgs {
     #[arg(short, long, value_name = "BYTES", default_value_t = 16_384)]
     #[arg(value_parser = value_parser!(u32).range(14..=16_384))]
     pub snap_length: u32,
-    /// Where to write the pcapng; - is standard output
+    /// Where to write the pcapng; - is standard output. Without it, each packet gets a line of text
     #[arg(short, long, value_name = "FILE")]
-    pub write: PathBuf,
+    pub write: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Matches, as in `rule add`")]
+    pub filter: FieldFlags<Rule>,
 }

@@ -12,7 +12,7 @@ use clap::{Args, Parser, Subcommand};
 use xdpd_lists::Format as ListFormat;
 
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs};
-pub use rule::RuleArgs;
+pub use rule::{AddRuleArgs, ReplaceRuleArgs};
 pub use settings::{ForwardArgs, InterfaceArgs, PoolArgs};
 pub use values::Ttl;
 
@@ -134,10 +134,11 @@ pub enum Command {
     Explain(Box<ExplainArgs>),
     /// Copy packets as pcapng, with the verdict and rule on each; dropped ones too
     #[command(after_help = example!(
+        "xdpctl capture --proto udp --sport 53 --action drop",
         "xdpctl capture --interface eth0 --action drop -w - | tcpdump -nr -",
         "xdpctl capture --interface eth0 --rule web --sample 100 --count 1000 -w web.pcapng"
     ))]
-    Capture(CaptureArgs),
+    Capture(Box<CaptureArgs>),
     /// Look for what loses packets or time, and print the fix; exits 1 on a problem
     #[command(after_help = example!("xdpctl doctor eth0"))]
     Doctor {
@@ -227,7 +228,10 @@ pub enum RuleCommand {
         "xdpctl rule add web --proto tcp --dport 80,443 --action cpu:workers",
         "xdpctl rule add web-syn --dport 80,443 --tcp-flags 'syn,!ack' --limit 200/s,per=src --limit 50000/s --action pass"
     ))]
-    Add(Box<RuleArgs>),
+    Add(Box<AddRuleArgs>),
+    /// Change a runtime rule in one step; it keeps its place and its counts
+    #[command(after_help = example!("xdpctl rule replace web --proto tcp --dport 443 --syncookies --action pass"))]
+    Replace(Box<ReplaceRuleArgs>),
     /// Delete a runtime rule
     #[command(after_help = example!("xdpctl rule del web"))]
     Del { name: String },

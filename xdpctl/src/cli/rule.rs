@@ -1,26 +1,50 @@
-//! The flags of `rule add`.
+//! The flags of `rule add` and `rule replace`.
 
 use clap::Args;
-use xdpd_proto::v1::{AddRuleRequest, Limit, Rule};
+use xdpd_proto::v1::{AddRuleRequest, Limit, ReplaceRuleRequest, Rule};
 
 use super::fields::FieldFlags;
 use super::values::{self, Ttl};
 use crate::failure::{Failure, Result};
 
 #[derive(Args)]
-pub struct RuleArgs {
-    name: String,
-    /// pass, drop, tx, cpu:POOL, forward:NAME, route, xsk or program:NAME
-    #[arg(long)]
-    action: String,
-    /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode
-    #[arg(long, value_name = "N", value_parser = values::mark)]
-    mark: Option<u32>,
+pub struct AddRuleArgs {
     /// Put it ahead of this rule, instead of after the other runtime rules
     #[arg(long, value_name = "NAME")]
     before: Option<String>,
     #[command(flatten)]
     ttl: Ttl,
+    #[command(flatten)]
+    rule: RuleArgs,
+}
+
+#[derive(Args)]
+pub struct ReplaceRuleArgs {
+    /// How long it lasts from now on: 90s, 1h or bare seconds; -1 is for ever. As before if left out
+    #[arg(long, value_name = "DURATION", value_parser = values::ttl, allow_negative_numbers = true)]
+    ttl: Option<i64>,
+    #[command(flatten)]
+    rule: RuleArgs,
+}
+
+#[derive(Args)]
+struct RuleArgs {
+    name: String,
+    /// pass, drop, reject, continue, tx, cpu:POOL, forward:NAME, route, xsk or program:NAME
+    #[arg(long)]
+    action: String,
+    /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode
+    #[arg(long, value_name = "N", value_parser = values::mark)]
+    mark: Option<u32>,
+    /// Answer SYNs from XDP while their listener's queue is full; with pass or cpu:
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    syncookies: Option<bool>,
+    /// Log matching packets, at most 10 a second
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    log: Option<bool>,
+    /// Free text, shown in listings
+    #[arg(long, value_name = "TEXT")]
+    comment: Option<String>,
     #[command(flatten)]
     fields: Fields,
     #[command(flatten)]
@@ -28,7 +52,7 @@ pub struct RuleArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Matches (each takes a list with commas, and all must hold)")]
+#[command(next_help_heading = "Matches (each takes a list with commas and '!' for not, and all must hold)")]
 struct Fields {
     /// Interface names; all if left out
     #[arg(long, visible_alias = "interface", value_name = "IFACE")]
@@ -40,34 +64,38 @@ struct Fields {
 #[derive(Args)]
 #[command(next_help_heading = "Rate limits (packets over a limit are dropped)")]
 struct Limits {
-    /// 200/s, 10/min, 5/h or 100mbit; with several, give each its options: 200/s,burst=50,per=src
+    /// 200/s, 10/min, 3/10min or 100mbit; with several, give each its options: 200/s,burst=50,per=src
     #[arg(long, value_name = "RATE", value_parser = values::limit)]
     limit: Vec<Limit>,
-    /// Packets, or bytes for a bit rate; one second's worth if left out
+    /// Packets, or bytes for a bit rate; if left out, one second's worth, or the whole count with 3/10min or a ban
     #[arg(long, value_name = "N", requires = "limit")]
     burst: Option<u64>,
-    /// rule for one bucket, or src for one per source
+    /// rule for one bucket, or src or dst for one per address
     #[arg(long, requires = "limit")]
     per: Option<String>,
-    /// With --per src, the length of an IPv4 source
+    /// With --per, the length of an IPv4 prefix
     #[arg(long, value_name = "N", requires = "limit")]
     prefix4: Option<u32>,
-    /// With --per src, the length of an IPv6 source
+    /// With --per, the length of an IPv6 prefix
     #[arg(long, value_name = "N", requires = "limit")]
     prefix6: Option<u32>,
+    /// With --per src, block a source that goes over for this long
+    #[arg(long, value_name = "DURATION", requires = "limit")]
+    ban: Option<String>,
 }
 
 impl Limits {
     fn into_list(self) -> Result<Vec<Limit>> {
-        let Self { mut limit, burst, per, prefix4, prefix6 } = self;
+        let Self { mut limit, burst, per, prefix4, prefix6, ban } = self;
         match &mut limit[..] {
             [only] => {
                 only.burst = burst.or(only.burst);
                 only.per = per.or(only.per.take());
                 only.prefix4 = prefix4.or(only.prefix4);
                 only.prefix6 = prefix6.or(only.prefix6);
+                only.ban = ban.or(only.ban.take());
             }
-            _ if burst.is_some() || per.is_some() || prefix4.or(prefix6).is_some() => {
+            _ if burst.is_some() || per.is_some() || ban.is_some() || prefix4.or(prefix6).is_some() => {
                 let advice =
                     "with several limits, give each its options: --limit 200/s,burst=50,per=src";
                 return Err(Failure::Usage(advice.into()));
@@ -79,16 +107,31 @@ impl Limits {
 }
 
 impl RuleArgs {
-    pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
-        let rule = Rule {
+    fn into_rule(self) -> Result<Rule> {
+        Ok(Rule {
             name: self.name,
             action: self.action,
             mark: self.mark,
+            syncookies: self.syncookies.unwrap_or(false),
+            log: self.log.unwrap_or(false),
+            comment: self.comment,
             interfaces: self.fields.interfaces,
             limits: self.limits.into_list()?,
             ..self.fields.matches.0
-        };
+        })
+    }
+}
+
+impl AddRuleArgs {
+    pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
         let (before, ttl_seconds) = (self.before.unwrap_or_default(), self.ttl.seconds);
-        Ok(AddRuleRequest { rule: Some(rule), before, ttl_seconds, confirm_seconds })
+        Ok(AddRuleRequest { rule: Some(self.rule.into_rule()?), before, ttl_seconds, confirm_seconds })
+    }
+}
+
+impl ReplaceRuleArgs {
+    pub fn into_request(self, confirm_seconds: u32) -> Result<ReplaceRuleRequest> {
+        let (rule, ttl_seconds) = (Some(self.rule.into_rule()?), self.ttl.unwrap_or(0));
+        Ok(ReplaceRuleRequest { rule, ttl_seconds, confirm_seconds })
     }
 }

@@ -33,7 +33,7 @@ pub fn mark(text: &str) -> Result<u32, std::num::ParseIntError> {
     text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
 }
 
-/// `RATE[,burst=N][,per=src][,prefix4=N][,prefix6=N]`. The daemon checks the values.
+/// `RATE[,burst=N][,per=src][,prefix4=N][,prefix6=N][,ban=TIME]`. The daemon checks the values.
 pub fn limit(text: &str) -> Result<Limit, String> {
     let mut parts = text.split(',').map(str::trim);
     let mut limit = Limit { rate: parts.next().unwrap_or_default().into(), ..Limit::default() };
@@ -44,7 +44,8 @@ pub fn limit(text: &str) -> Result<Limit, String> {
             Some(("per", value)) => limit.per = Some(value.into()),
             Some(("prefix4", value)) => limit.prefix4 = Some(value.parse().map_err(bad)?),
             Some(("prefix6", value)) => limit.prefix6 = Some(value.parse().map_err(bad)?),
-            _ => return Err(format!("{part:?} is not burst=, per=, prefix4= or prefix6=")),
+            Some(("ban", value)) => limit.ban = Some(value.into()),
+            _ => return Err(format!("{part:?} is not burst=, per=, prefix4=, prefix6= or ban=")),
         }
     }
     Ok(limit)

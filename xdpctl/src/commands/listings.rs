@@ -26,23 +26,23 @@ pub async fn rules(mut client: Client, output: Output) -> Result {
                 rule.action,
                 info.packets,
                 info.bytes,
+                if rule.limits.is_empty() { String::new() } else { info.limited_packets.to_string() },
                 expiry,
                 matches(rule)
             ])
         });
-        table(&["NAME", "LAYER", "ACTION", "PACKETS", "BYTES", "EXPIRES", "MATCH"], rows)
+        table(&["NAME", "LAYER", "ACTION", "PACKETS", "BYTES", "LIMITED", "EXPIRES", "MATCH"], rows)
     })?)
 }
 
 fn matches(rule: &Rule) -> String {
-    let fields = Field::ALL.map(|field| (field.key(), rule.texts(field)));
-    let fields = [("interfaces", rule.interfaces.clone())].into_iter().chain(fields);
+    let fields = Field::ALL.map(|field| {
+        let separator = if field.syntax().joins_with_commas() { "|" } else { "," };
+        (field.key(), rule.texts(field).join(separator))
+    });
+    let fields = [("interfaces", rule.interfaces.join(","))].into_iter().chain(fields);
     let given = fields.filter(|(_, values)| !values.is_empty());
-    let mut words: Vec<String> = given
-        .map(|(key, values)| {
-            format!("{key} {}", values.join(if key == "tcp_flags" { "|" } else { "," }))
-        })
-        .collect();
+    let mut words: Vec<String> = given.map(|(key, values)| format!("{key} {values}")).collect();
     if words.is_empty() {
         words.push("everything".into());
     }
@@ -50,13 +50,17 @@ fn matches(rule: &Rule) -> String {
     words.extend(rule.limits.iter().map(|limit| {
         let lengths = limit.prefix4.zip(limit.prefix6).map(|(v4, v6)| format!(" /{v4} /{v6}"));
         format!(
-            "limit {} burst {} per {}{}",
+            "limit {} burst {} per {}{}{}",
             limit.rate,
             limit.burst(),
             limit.per(),
-            lengths.unwrap_or_default()
+            lengths.unwrap_or_default(),
+            limit.ban.as_ref().map(|time| format!(" ban {time}")).unwrap_or_default()
         )
     }));
+    words.extend(rule.syncookies.then(|| "syncookies".into()));
+    words.extend(rule.log.then(|| "log".into()));
+    words.extend(rule.comment.as_ref().map(|text| format!("# {text}")));
     words.join(" ")
 }
 

@@ -41,7 +41,7 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::Status => return status::show(connect().await?, output).await,
         Command::Stats => return stats::show(connect().await?, output).await,
         Command::Top(arguments) => return crate::top::run(&cli.address, arguments).await,
-        Command::Capture(arguments) => return capture::run(&cli.address, arguments).await,
+        Command::Capture(arguments) => return capture::run(&cli.address, output, *arguments).await,
         Command::Explain(arguments) => return explain::run(&cli.address, output, *arguments).await,
         Command::Doctor { interface } => return doctor::run(&cli.address, output, interface).await,
         Command::Profile { seconds } => {
@@ -90,9 +90,13 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         }
         Command::Rule(RuleCommand::Add(rule)) => {
             let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
-            let is_used = |field| request.rule.iter().any(|rule| !rule.texts(field).is_empty());
-            support::check_fields(&mut client, is_used).await?;
+            support::check_rule(&mut client, request.rule.as_ref()).await?;
             sender.send_on(client, request, async |client, it| client.add_rule(it).await).await?
+        }
+        Command::Rule(RuleCommand::Replace(rule)) => {
+            let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
+            support::check_rule(&mut client, request.rule.as_ref()).await?;
+            sender.send_on(client, request, async |client, it| client.replace_rule(it).await).await?
         }
         Command::Rule(RuleCommand::Del { name }) => {
             send!(delete_rule, DeleteRuleRequest { name, confirm_seconds })

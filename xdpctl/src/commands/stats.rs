@@ -46,6 +46,11 @@ fn verdicts(stats: &Stats) -> String {
             interfaces().flat_map(|it| nonzero(&it.name, &it.drops)),
         ),
         section(
+            "SYN cookies",
+            &["INTERFACE", "SENT"],
+            interfaces().filter(|it| it.syncookies_sent > 0).map(|it| row![it.name, it.syncookies_sent]),
+        ),
+        section(
             "Missing targets",
             &["INTERFACE", "TARGET", "PACKETS"],
             interfaces().flat_map(|it| nonzero(&it.name, &it.fallbacks)),

@@ -1,15 +1,15 @@
-//! Writes actions, their targets and their limits.
+//! Writes actions and their targets.
 
 use foldhash::HashMap;
-use xdpd_abi::ledger::TICKS_PER_NANOSECOND;
-use xdpd_abi::tables::{self as abi, GENEVE_PORT, GTP_U_PORT, Target};
+use xdpd_abi::tables::{self as abi, Extras, GENEVE_PORT, GTP_U_PORT, Target};
 
 use crate::block::Block;
 use crate::buckets::{self, key_of};
+use crate::limits::limit_record;
 use crate::memory::NoRoom;
 use crate::placement::Placement;
 use xdpd_policy::{
-    Action, Forward, ForwardBalance, Limit, Policy, PoolBalance, Rate, Rule, Tunnels,
+    Action, Forward, ForwardBalance, Policy, PoolBalance, Rule, Tunnels,
 };
 
 pub struct Actions<'a> {
@@ -71,23 +71,28 @@ impl<'a> Actions<'a> {
             }
             _ => self.targets.get(action).map_or(0, |&(_, offset)| offset),
         };
-        abi::Action { kind: action.kind() as u16, target, ..Default::default() }
+        let is_inspected = (*action == Action::Reject).into();
+        abi::Action { kind: action.kind() as u8, is_inspected, target, ..Default::default() }
     }
 
+    /// `checks` is the offset of those of an inspected rule.
     pub fn of_rule(
         &self,
         block: &mut Block,
         rule: &Rule,
         priority: usize,
+        checks: Option<u32>,
     ) -> Result<abi::Action, NoRoom> {
-        let limits: Vec<_> = rule.limits.iter().enumerate().map(|it| limit(rule, it)).collect();
-        let extras = [&[u64::from(rule.mark.unwrap_or(0))], bytemuck::cast_slice(&limits)].concat();
+        let limits: Vec<_> = (0..rule.limits.len()).map(|at| limit_record(rule, at)).collect();
+        let start = Extras { mark: rule.mark.unwrap_or(0), checks: checks.unwrap_or(0) };
+        let extras = [&[bytemuck::cast::<_, u64>(start)], bytemuck::cast_slice(&limits)].concat();
         Ok(abi::Action {
             priority: priority as u16,
             slot: self.placement.rule_slots[priority] as u16,
+            is_inspected: checks.is_some().into(),
             limit_count: limits.len() as u8,
             has_mark: rule.mark.is_some().into(),
-            extras: if limits.is_empty() && rule.mark.is_none() {
+            extras: if limits.is_empty() && rule.mark.or(checks).is_none() {
                 0
             } else {
                 block.push(&extras)?
@@ -130,32 +135,5 @@ fn rewrite(forward: &Forward) -> abi::Rewrite {
         new: bytemuck::cast(macs.map(|mac| mac.map_or([0; 6], |mac| mac.0))),
         pop_vlan: (forward.pop_vlan == Some(true)).into(),
         push_vlan: forward.push_vlan.map_or(0, tag),
-    }
-}
-
-fn limit(rule: &Rule, (position, limit): (usize, &Limit)) -> abi::Limit {
-    let (units, seconds) = limit.rate.units_per_seconds();
-    let ticks = u128::from(seconds * 1_000_000_000 * TICKS_PER_NANOSECOND);
-    // Rounding the cost up keeps the rate from ever being exceeded.
-    let cost = |shift: u32| (ticks << shift).div_ceil(units.into());
-    let burst = u128::from(limit.burst());
-    let (packet_cost, byte_cost, burst_cost) = match limit.rate {
-        Rate::Packets { .. } => (cost(0), 0, cost(0) * burst),
-        Rate::BitsPerSecond(_) => {
-            let shift = abi::Limit::BYTE_COST_SHIFT;
-            (0, cost(shift), (cost(shift) * burst) >> shift)
-        }
-    };
-    let (prefix4, prefix6) = limit.source_prefixes().unwrap_or_default();
-    let mask = |length: u32| !u128::MAX.checked_shr(length).unwrap_or(0);
-    let (name, rate) = (&rule.name, limit.rate);
-    abi::Limit {
-        identity: key_of(&format!("{name} {position} {rate} {burst} {prefix4} {prefix6}")),
-        packet_cost: packet_cost as u64,
-        byte_cost: byte_cost as u64,
-        burst: burst_cost as u64,
-        per_source: limit.source_prefixes().is_some().into(),
-        mask4: (mask(prefix4) >> 64) as u64,
-        mask6: [(mask(prefix6) >> 64) as u64, mask(prefix6) as u64],
     }
 }

@@ -1,12 +1,13 @@
 //! The rows that say which rules a combination of sets satisfies.
 
 use std::collections::BTreeMap;
+use std::iter::repeat;
 use std::sync::atomic::AtomicU32;
 
-use itertools::Itertools;
 use xdpd_abi::fields::Field;
 use xdpd_abi::tables::{CHUNKS, WideRow};
 use xdpd_policy::Rule;
+use xdpd_policy::criteria::Criterion;
 
 use crate::classes::Classes;
 use crate::memory::{NoRoom, copy_in};
@@ -19,6 +20,8 @@ const SPARE_CLASSES: usize = 128;
 pub struct ClassRows {
     /// For the source and the destination, if a rule names a set there.
     sides: [Option<Side>; 2],
+    /// The offset of each class's sets, if a rule has exceptions.
+    pub(crate) masks: Option<u32>,
     shape: Shape,
     covered: usize,
     capacity: usize,
@@ -28,8 +31,10 @@ pub struct ClassRows {
 #[derive(Clone)]
 struct Side {
     first_row: u32,
-    /// The rules that name each set, by its bit.
-    naming: BTreeMap<u32, RuleBits>,
+    /// By a set's bit, the rules that name it, and those that name it with `!`.
+    naming: BTreeMap<u32, [RuleBits; 2]>,
+    /// The rules that take any address but for their `!` sets.
+    open: RuleBits,
 }
 
 impl Side {
@@ -39,11 +44,18 @@ impl Side {
         field: Field,
         by_position: &[&Rule],
     ) -> Result<Option<Self>, NoRoom> {
-        let uses = by_position.iter().enumerate().flat_map(|(position, rule)| {
-            rule.criterion(field).sets().iter().map(move |name| (classes.bits[name], position))
-        });
-        let naming = uses.into_group_map().into_iter().map(|(bit, it)| (bit, RuleBits::of(it)));
-        let mut side = Self { first_row: 0, naming: naming.collect() };
+        let mut side = Self { first_row: 0, naming: BTreeMap::new(), open: RuleBits::of([]) };
+        for (position, criterion) in by_position.iter().map(|it| it.criterion(field)).enumerate() {
+            let Criterion::Addresses(any, except) = criterion else { continue };
+            let negated = if criterion.goes_by_sets() { &except.sets[..] } else { &[] };
+            for (name, kind) in any.sets.iter().zip(repeat(0)).chain(negated.iter().zip(repeat(1))) {
+                let none = || [RuleBits::of([]), RuleBits::of([])];
+                side.naming.entry(classes.bits[name]).or_insert_with(none)[kind].insert(position);
+            }
+            if !negated.is_empty() && any.is_everything() {
+                side.open.insert(position);
+            }
+        }
         if side.naming.is_empty() {
             return Ok(None);
         }
@@ -57,8 +69,10 @@ impl Side {
     }
 
     fn bits(&self, mask: u64) -> RuleBits {
-        let mut bits = RuleBits::of([]);
-        self.naming.iter().filter(|(bit, _)| mask >> **bit & 1 != 0).for_each(|it| bits.add(it.1));
+        let of_sets = || self.naming.iter().filter(|(bit, _)| mask >> **bit & 1 != 0).map(|it| it.1);
+        let mut bits = self.open.clone();
+        of_sets().for_each(|[naming, _]| bits.add(naming));
+        of_sets().for_each(|[_, negating]| bits.remove(negating));
         bits
     }
 }
@@ -75,7 +89,11 @@ impl ClassRows {
         ];
         let spare_words = if writer.shape.chunks() > 0 { writer.shape.words } else { 0 };
         let spare_bytes = sides.iter().flatten().count() * SPARE_CLASSES * spare_words * 8;
+        let masks = by_position.iter().any(|rule| rule.has_exceptions()).then(|| {
+            writer.block.push(&[&classes.masks[..], &[0; SPARE_CLASSES]].concat())
+        });
         Ok(Self {
+            masks: masks.transpose()?,
             next_chunk: writer.block.reserve(spare_bytes)? as usize,
             sides,
             shape: writer.shape,
@@ -90,7 +108,7 @@ impl ClassRows {
     }
 
     pub fn have_room_for(&self, classes: &Classes) -> bool {
-        self.first_rows() == [0; 2] || classes.masks.len() <= self.capacity
+        self.first_rows() == [0; 2] && self.masks.is_none() || classes.masks.len() <= self.capacity
     }
 
     /// Writes the rows of the classes that have appeared since, in the room kept for them.
@@ -98,8 +116,11 @@ impl ClassRows {
         if !self.have_room_for(classes) {
             return Err(NoRoom);
         }
-        let Self { sides, shape, covered, next_chunk, .. } = self;
+        let Self { sides, masks, shape, covered, next_chunk, .. } = self;
         for (class, &mask) in classes.masks.iter().enumerate().skip(*covered) {
+            if let Some(first) = *masks {
+                copy_in(&bank[first as usize / 4 + class * 2..], bytemuck::cast_slice(&[mask]));
+            }
             for side in sides.iter().flatten() {
                 let mut row = WideRow::default();
                 shape.update(&mut row, &side.bits(mask), [true; CHUNKS], |chunk| {

@@ -39,6 +39,10 @@ impl Classes {
         Ok(())
     }
 
+    pub(crate) fn mask_of(&self, sets: &[Name]) -> u64 {
+        sets.iter().fold(0, |mask, name| mask | 1 << self.bits[name])
+    }
+
     fn leaf(&mut self, marks: Marks) -> u32 {
         let mask = marks.listed & !marks.excluded;
         let class = *self.by_mask.entry(mask).or_insert_with(|| {

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use xdpd_abi::fields::{Field, Lookup, NO_BYTE, NO_SHORT};
 use xdpd_abi::tables::{AddressRow, TrieTable, field_table};
-use xdpd_lists::{Family, Prefix};
+use xdpd_lists::Prefix;
 use xdpd_policy::criteria::Criterion;
 
 use crate::memory::NoRoom;
@@ -29,6 +29,7 @@ pub fn compile(
             writer.block.write(field_table(field), &[table]);
             return Ok(table.roots.map(|root| root.bits != 0));
         }
+        Lookup::Deferred => return Ok([false; 2]),
         Lookup::Byte => {
             let runs = runs(writer, criteria)?;
             writer.packed(&entries(&runs, 0..NO_BYTE + 1))
@@ -111,8 +112,10 @@ type Named = (Prefix, usize);
 fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<TrieTable, NoRoom> {
     let mut named: Vec<Named> = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
-        if let Criterion::Addresses { prefixes, .. } = criterion {
-            named.extend(prefixes.iter().map(|&prefix| (prefix, position)));
+        if let Criterion::Addresses(any, _) = criterion
+            && !criterion.goes_by_sets()
+        {
+            named.extend(any.prefixes.iter().map(|&prefix| (prefix, position)));
         }
     }
     named.sort_unstable();
@@ -140,8 +143,7 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<TrieTabl
     }
 
     let mut table = TrieTable { rows: writer.block.push(&rows)?, ..Default::default() };
-    let (v4, v6) = items.split_at(items.partition_point(|it| it.prefix.family() == Family::V4));
-    for (root, items) in table.roots.iter_mut().zip([v4, v6]) {
+    for (root, items) in table.roots.iter_mut().zip(trie::by_family(&items)) {
         if !items.is_empty() {
             *root = trie::build(&mut writer.block.words, items)?;
         }

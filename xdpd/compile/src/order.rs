@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
 use xdpd_policy::Rule;
-use xdpd_policy::criteria::Criterion;
+use xdpd_policy::criteria::{Criterion, Group};
 
 const TELLING: [Field; 8] = [
     Field::Src,
@@ -61,10 +61,10 @@ fn narrow_start(criterion: &Criterion) -> Option<u128> {
             let count: u32 = ranges.iter().map(|(first, last)| last - first + 1).sum();
             ranges.first().filter(|_| count <= 256).map(|range| range.0.into())
         }
-        Criterion::Addresses { prefixes, sets } => {
+        Criterion::Addresses(Group { prefixes, sets }, _) => {
             let narrow = sets.is_empty() && prefixes.iter().all(|prefix| prefix.length() >= 8);
             prefixes.first().filter(|_| narrow).map(|prefix| prefix.bits())
         }
-        Criterion::Anything => None,
+        Criterion::Anything | Criterion::Payloads(..) => None,
     }
 }

@@ -13,10 +13,16 @@ pub struct RuleBits(pub [u64; MAX_WORDS]);
 impl RuleBits {
     pub fn of(positions: impl IntoIterator<Item = usize>) -> Self {
         let mut bits = Self([0; MAX_WORDS]);
-        for position in positions {
-            bits.0[position / 64] |= 1 << (position % 64);
-        }
+        positions.into_iter().for_each(|position| bits.insert(position));
         bits
+    }
+
+    pub fn insert(&mut self, position: usize) {
+        self.0[position / 64] |= 1 << (position % 64);
+    }
+
+    pub fn remove(&mut self, other: &Self) {
+        self.0.iter_mut().zip(&other.0).for_each(|(word, fewer)| *word &= !fewer);
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -1,6 +1,7 @@
 //! Compiles a policy into the contents of one bank.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
@@ -8,6 +9,7 @@ use xdpd_abi::settings::Uses;
 use xdpd_abi::tables::{
     self as abi, ACTIONS, Constants, Directory, MAX_BYTES, MAX_WORDS, bit_slot,
 };
+use xdpd_policy::criteria::Criterion;
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{DeviceName, Policy, Rule};
 
@@ -18,7 +20,7 @@ use crate::classes::Classes;
 use crate::memory::NoRoom;
 use crate::placement::{Placement, Router};
 use crate::rows::{RowWriter, RuleBits};
-use crate::{fields, order, uses};
+use crate::{checks, fields, order, uses};
 
 pub fn constants(secret: [u64; 3]) -> Constants {
     let mut constants = Constants { zero: 0, secret, bit_positions: [0; 64] };
@@ -51,13 +53,17 @@ fn lay_out(
 ) -> Result<CompiledRules, NoRoom> {
     let priorities = order::positions(&policy.rules);
     let rules = priorities.iter().map(|&priority| &*policy.rules[priority]).collect_vec();
-    let block = Block::new(ACTIONS + rules.len().max(64) * size_of::<abi::Action>());
+    let block = Block::new(ACTIONS + rules.len().max(1).next_multiple_of(64) * size_of::<abi::Action>());
     let mut writer = RowWriter::new(block, rules.len());
 
     let actions = Actions::new(&mut writer.block, policy, placement)?;
-    let records: Vec<_> = (rules.iter().zip(&priorities))
-        .map(|(rule, &priority)| actions.of_rule(&mut writer.block, rule, priority))
-        .try_collect()?;
+    let (mut records, continuing) = (Vec::new(), policy.continue_rules());
+    for (rule, &priority) in rules.iter().zip(&priorities) {
+        let continued = continuing.binary_search(&priority).map_or(0, |number| 1 << number);
+        let checks =
+            rule.is_inspected().then(|| checks::write(&mut writer.block, rule, classes, continued));
+        records.push(actions.of_rule(&mut writer.block, rule, priority, checks.transpose()?)?);
+    }
     writer.block.write(ACTIONS, &as_looked_up(records));
     let mut of_rules = write_fields(&mut writer, &rules)?;
     let class_rows = ClassRows::write(&mut writer, classes, &rules)?;
@@ -66,6 +72,7 @@ fn lay_out(
     let directory = Directory {
         words: writer.shape.words as u64,
         set_rows: class_rows.first_rows(),
+        class_sets: class_rows.masks.unwrap_or(0).into(),
         word_priorities: std::array::from_fn::<_, MAX_WORDS, _>(first_priority),
     };
     writer.block.write(0, &[directory]);
@@ -100,21 +107,35 @@ fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, N
     let mut uses =
         Uses { rules: 1, many_rules: (writer.shape.words > 1).into(), ..Uses::default() };
     for it in by_position.iter().flat_map(|rule| &rule.matches) {
-        uses.fields[it.field() as usize] = 1;
+        uses.fields[it.field() as usize] = (!it.field().is_deferred()).into();
+        uses.fields[Field::Proto as usize] |= u32::from(it.criterion().goes_by_sets());
     }
     for field in Field::ALL {
         if uses.fields[field as usize] != 0 {
-            let criteria = by_position.iter().map(|rule| rule.criterion(field)).collect_vec();
+            let criteria = by_position.iter().map(|rule| in_table(rule, field)).collect_vec();
             uses.tries[field as usize] = fields::compile(writer, field, &criteria)?.map(u32::from);
-            uses.rare_fields |= u32::from(!field.is_common());
+            uses.rare_fields |= u32::from(field.is_rare());
         }
     }
     Ok(uses)
 }
 
-/// With one word of rules, the lowest bit of the match leads straight to its action.
-fn as_looked_up(by_position: Vec<abi::Action>) -> Vec<abi::Action> {
+/// A frame that is not IP is in no set, and only its lack of a protocol keeps it from `!@set`.
+fn in_table(rule: &Rule, field: Field) -> &Criterion {
+    static ANY_PROTOCOL: LazyLock<Criterion> = LazyLock::new(|| Criterion::numbers([(0, 255)]));
+    let goes_by_sets = || rule.matches.iter().any(|it| it.criterion().goes_by_sets());
+    match rule.criterion(field) {
+        Criterion::Anything if field == Field::Proto && goes_by_sets() => &ANY_PROTOCOL,
+        given => given,
+    }
+}
+
+/// With one word of rules, the lowest bit of the match leads straight to its action. With more, the
+/// last word is filled up, so that every word is in the order of priority.
+fn as_looked_up(mut by_position: Vec<abi::Action>) -> Vec<abi::Action> {
     if by_position.len() > 64 {
+        let filler = abi::Action { priority: u16::MAX, ..Default::default() };
+        by_position.resize(by_position.len().next_multiple_of(64), filler);
         return by_position;
     }
     let mut by_slot = vec![abi::Action::default(); 64];

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use xdpd_abi::trie::{
     CELL_WORDS, Entry, MAX_CELLS, MAX_ROOT_BITS, MAX_STRIDE, MIN_ROOT_BITS, MIN_STRIDE, Path, Root,
 };
-use xdpd_lists::Prefix;
+use xdpd_lists::{Family, Prefix};
 
 use crate::memory::NoRoom;
 
@@ -138,4 +138,9 @@ fn stride(items: &[Item], depth: u32, least: u32, most: u32) -> u32 {
         }
     }
     best
+}
+
+/// Sorted items, as those for IPv4 and those for IPv6.
+pub fn by_family(items: &[Item]) -> [&[Item]; 2] {
+    items.split_at(items.partition_point(|it| it.prefix.family() == Family::V4)).into()
 }

@@ -1,5 +1,6 @@
 //! Works out which parts of the program an interface needs.
 
+use xdpd_abi::fields::Field;
 use xdpd_abi::settings::Uses;
 use xdpd_abi::tables::{ActionKind, Target};
 use xdpd_policy::{Interface, Usage};
@@ -12,14 +13,18 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         let mut targets = usage.actions.iter().filter_map(|action| actions.targets.get(action));
         u32::from(targets.any(|(target, _)| wanted(target)))
     };
-    let redirects = usage.marks || usage.actions.iter().any(|action| action.diverts());
+    let redirects = usage.marks || usage.actions.iter().any(|it| it.diverts() && it.admits());
     let is_used = |kind| {
-        redirects && kind != ActionKind::Drop && usage.actions.iter().any(|it| it.kind() == kind)
+        redirects && usage.actions.iter().any(|it| it.kind() == kind && it.admits())
     };
+    let mut of_rules = if usage.has_rules { of_rules } else { Uses::default() };
+    of_rules.fields[Field::State as usize] = usage.matches_state.into();
+    of_rules.fields[Field::Payload as usize] = usage.matches_payload.into();
     Uses {
         block: interface.blocks().into(),
         limits: usage.limits as u32,
-        source_limits: usage.source_limits.into(),
+        address_limits: (usage.source_limits || usage.destination_limits).into(),
+        destination_limits: usage.destination_limits.into(),
         redirects: redirects.into(),
         actions: ActionKind::ALL.map(|kind| is_used(kind).into()),
         marks: usage.marks.into(),
@@ -29,6 +34,12 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         tunnels: any_target(|target| target.tunnel_ports != 0),
         adaptive: any_target(|target| target.balance == Target::ADAPTIVE),
         round_robin: any_target(|target| target.balance == Target::ROUND_ROBIN),
-        ..if usage.has_rules { of_rules } else { Uses::default() }
+        inspection: (usage.has_inspected_rules || usage.rejects()).into(),
+        exceptions: usage.has_exceptions.into(),
+        logs: usage.logs.into(),
+        bans: usage.bans.into(),
+        rejects: usage.rejects().into(),
+        syncookies: usage.syncookies.into(),
+        ..of_rules
     }
 }

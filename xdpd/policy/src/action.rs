@@ -19,6 +19,8 @@ pub enum Action {
     Route,
     Xsk,
     Program(Name),
+    Reject,
+    Continue,
 }
 
 impl Action {
@@ -32,7 +34,18 @@ impl Action {
             Self::Route => ActionKind::Route,
             Self::Xsk => ActionKind::Xsk,
             Self::Program(_) => ActionKind::Program,
+            Self::Reject => ActionKind::Reject,
+            Self::Continue => ActionKind::Continue,
         }
+    }
+
+    pub fn drops(&self) -> bool {
+        matches!(self, Self::Drop | Self::Reject)
+    }
+
+    /// Whether it lets a packet go somewhere, whatever the later rules say.
+    pub fn admits(&self) -> bool {
+        !self.drops() && *self != Self::Continue
     }
 
     /// Whether the packet is meant for this host's stack. A route leaves local addresses to it, and
@@ -40,15 +53,17 @@ impl Action {
     pub fn delivers(&self) -> bool {
         match self {
             Self::Pass | Self::Cpu(_) | Self::Route | Self::Program(_) => true,
-            Self::Drop | Self::Tx | Self::Forward(_) | Self::Xsk => false,
+            Self::Drop | Self::Reject | Self::Continue => false,
+            Self::Tx | Self::Forward(_) | Self::Xsk => false,
         }
     }
 
     /// Whether the frame may leave the driver's own receive path, and a stripped VLAN tag with it.
     pub fn diverts(&self) -> bool {
         match self {
-            Self::Pass | Self::Drop => false,
+            Self::Pass | Self::Drop | Self::Continue => false,
             Self::Tx
+            | Self::Reject
             | Self::Cpu(_)
             | Self::Forward(_)
             | Self::Route
@@ -65,6 +80,8 @@ impl FromStr for Action {
         match (text, text.split_once(':')) {
             ("pass", _) => Ok(Self::Pass),
             ("drop", _) => Ok(Self::Drop),
+            ("reject", _) => Ok(Self::Reject),
+            ("continue", _) => Ok(Self::Continue),
             ("tx", _) => Ok(Self::Tx),
             ("route", _) => Ok(Self::Route),
             ("xsk", _) => Ok(Self::Xsk),
@@ -72,7 +89,8 @@ impl FromStr for Action {
             (_, Some(("forward", name))) => name.parse().map(Self::Forward),
             (_, Some(("program", name))) => name.parse().map(Self::Program),
             _ => Err(format!(
-                "{} is not an action; use pass, drop, tx, cpu:POOL, forward:NAME, route, xsk or program:NAME",
+                "{} is not an action; use pass, drop, reject, continue, tx, cpu:POOL, \
+                 forward:NAME, route, xsk or program:NAME",
                 quoted(text)
             )),
         }
@@ -84,6 +102,8 @@ impl fmt::Display for Action {
         match self {
             Self::Pass => f.write_str("pass"),
             Self::Drop => f.write_str("drop"),
+            Self::Reject => f.write_str("reject"),
+            Self::Continue => f.write_str("continue"),
             Self::Tx => f.write_str("tx"),
             Self::Route => f.write_str("route"),
             Self::Xsk => f.write_str("xsk"),

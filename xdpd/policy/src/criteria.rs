@@ -3,6 +3,8 @@
 use xdpd_lists::{Family, Prefix};
 
 use crate::name::Name;
+use crate::payload::Payload;
+use crate::set::Sets;
 
 /// What one field accepts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -12,8 +14,53 @@ pub enum Criterion {
     Anything,
     /// Sorted ranges, which neither overlap nor touch.
     Numbers(Vec<(u32, u32)>),
-    /// An address in one of the sets, or in one of the prefixes, which are [`aggregated`].
-    Addresses { prefixes: Vec<Prefix>, sets: Vec<Name> },
+    /// An address among the first, unless it is among the second.
+    Addresses(Group, Group),
+    /// One of the first if there are any, and none of the second.
+    Payloads(Vec<Payload>, Vec<Payload>),
+}
+
+/// The addresses in any of some prefixes, which are [`aggregated`], or in any of some sets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Group {
+    pub prefixes: Vec<Prefix>,
+    pub sets: Vec<Name>,
+}
+
+impl Group {
+    /// Whether `other` names all of it, which this can tell only of sets.
+    fn is_within(&self, other: &Self) -> bool {
+        self.prefixes.is_empty() && self.sets.iter().all(|set| other.sets.contains(set))
+    }
+
+    pub fn everything() -> Self {
+        Self { prefixes: Family::ALL.map(Prefix::everything).into(), sets: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.prefixes.is_empty() && self.sets.is_empty()
+    }
+
+    pub fn is_everything(&self) -> bool {
+        self.prefixes == Family::ALL.map(Prefix::everything)
+    }
+}
+
+/// What is left of some aggregated prefixes without others.
+pub fn without(prefixes: &[Prefix], holes: &[Prefix]) -> Vec<Prefix> {
+    let mut left = Vec::new();
+    for &prefix in prefixes.iter().filter(|&&it| container(holes, it).is_none()) {
+        let mut next = Some(prefix.bits());
+        for hole in inside(holes, prefix) {
+            if let Some(first) = next.filter(|&first| first < hole.bits()) {
+                left.extend(Prefix::covering(prefix.family(), first, hole.bits() - 1));
+            }
+            next = hole.last_bits().checked_add(1);
+        }
+        let rest = next.map(|first| Prefix::covering(prefix.family(), first, prefix.last_bits()));
+        left.extend(rest.into_iter().flatten());
+    }
+    left
 }
 
 /// The fewest prefixes that cover the same addresses, sorted.
@@ -49,33 +96,91 @@ pub fn inside(sorted: &[Prefix], region: Prefix) -> &[Prefix] {
     &rest[..rest.partition_point(|&prefix| prefix <= region.last_host())]
 }
 
+fn merged(ranges: impl IntoIterator<Item = (u32, u32)>) -> Vec<(u32, u32)> {
+    let mut ranges: Vec<_> = ranges.into_iter().collect();
+    ranges.sort_unstable();
+    ranges.dedup_by(|next, kept| {
+        let touches = next.0 <= kept.1 + 1;
+        if touches {
+            kept.1 = kept.1.max(next.1);
+        }
+        touches
+    });
+    ranges
+}
+
+/// The numbers that merged ranges leave out.
+fn gaps(ranges: &[(u32, u32)]) -> impl Iterator<Item = (u32, u32)> {
+    const BEYOND: u32 = u32::MAX / 2;
+    let starts = [0].into_iter().chain(ranges.iter().map(|range| range.1 + 1));
+    let ends = ranges.iter().map(|range| range.0).chain([BEYOND]);
+    starts.zip(ends).filter(|(start, end)| start < end).map(|(start, end)| (start, end - 1))
+}
+
 impl Criterion {
     /// From ranges in any order.
     pub fn numbers(ranges: impl IntoIterator<Item = (u32, u32)>) -> Self {
-        let mut ranges: Vec<_> = ranges.into_iter().collect();
-        ranges.sort_unstable();
-        ranges.dedup_by(|next, kept| {
-            let touches = next.0 <= kept.1 + 1;
-            if touches {
-                kept.1 = kept.1.max(next.1);
-            }
-            touches
-        });
-        Self::Numbers(ranges)
+        Self::Numbers(merged(ranges))
+    }
+
+    pub(crate) fn numbers_except(ranges: Vec<(u32, u32)>, holes: Vec<(u32, u32)>) -> Self {
+        if holes.is_empty() {
+            return Self::numbers(ranges);
+        }
+        let refused = merged(gaps(&merged(ranges)).chain(holes));
+        Self::Numbers(gaps(&refused).collect())
     }
 
     pub fn accepts(&self, number: u32) -> bool {
         match self {
             Self::Anything => true,
             Self::Numbers(ranges) => ranges.iter().any(|it| (it.0..=it.1).contains(&number)),
-            Self::Addresses { .. } => false,
+            Self::Addresses(..) | Self::Payloads(..) => false,
         }
     }
 
-    pub fn sets(&self) -> &[Name] {
+    /// Whether it accepts some address of a prefix, with the sets as they are now.
+    pub fn may_hold(&self, prefix: Prefix, all: &Sets) -> bool {
+        let Self::Addresses(any, except) = self else { return false };
+        let is_in_sets = |group: &Group| {
+            group.sets.iter().filter_map(|name| all.get(name)).any(|set| set.overlap(prefix).is_some())
+        };
+        let is_inside = |group: &Group| container(&group.prefixes, prefix).is_some();
+        (is_inside(any) || !inside(&any.prefixes, prefix).is_empty() || is_in_sets(any))
+            && !is_inside(except)
+            && !is_in_sets(except)
+    }
+
+    /// Whether the `!` values have left nothing.
+    pub fn is_empty(&self) -> bool {
         match self {
-            Self::Addresses { sets, .. } => sets,
-            _ => &[],
+            Self::Anything => false,
+            Self::Numbers(ranges) => ranges.is_empty(),
+            Self::Addresses(any, except) => any.is_within(except),
+            Self::Payloads(any, except) => {
+                !any.is_empty() && any.iter().all(|payload| except.contains(payload))
+            }
+        }
+    }
+
+    /// All that it names, with `!` or without.
+    pub fn sets(&self) -> impl Iterator<Item = &Name> {
+        let groups = if let Self::Addresses(any, except) = self { Some([any, except]) } else { None };
+        groups.into_iter().flatten().flat_map(|group| &group.sets)
+    }
+
+    /// Whether it has `!` sets, and an address's sets alone decide.
+    pub fn goes_by_sets(&self) -> bool {
+        matches!(self, Self::Addresses(any, except) if !except.sets.is_empty()
+            && except.prefixes.is_empty()
+            && (any.prefixes.is_empty() || any.is_everything()))
+    }
+
+    /// The `!` addresses that no table can hold, and that are tested rule by rule.
+    pub fn exceptions(&self) -> Option<&Group> {
+        match self {
+            Self::Addresses(_, except) if !except.is_empty() && !self.goes_by_sets() => Some(except),
+            _ => None,
         }
     }
 
@@ -88,13 +193,11 @@ impl Criterion {
                     .get(outer.partition_point(|range| range.1 < last))
                     .is_some_and(|r| r.0 <= first)
             }),
-            (Self::Addresses { prefixes, sets }, Self::Addresses { prefixes: inner, .. }) => {
-                let holds = |prefix| container(prefixes, prefix).is_some();
-                let holds_all = || Family::ALL.map(Prefix::everything).into_iter().all(holds);
-                inner.iter().copied().all(holds)
-                    && other.sets().iter().all(|set| sets.contains(set) || holds_all())
+            (Self::Addresses(outer, except), Self::Addresses(inner, _)) if except.is_empty() => {
+                inner.prefixes.iter().all(|&prefix| container(&outer.prefixes, prefix).is_some())
+                    && inner.sets.iter().all(|set| outer.sets.contains(set) || outer.is_everything())
             }
-            _ => false,
+            _ => self == other,
         }
     }
 
@@ -106,11 +209,15 @@ impl Criterion {
                     .get(those.partition_point(|range| range.1 < first))
                     .is_some_and(|r| r.0 <= last)
             }),
-            (Self::Addresses { prefixes: these, .. }, Self::Addresses { prefixes: those, .. }) => {
+            (Self::Addresses(these, not_these), Self::Addresses(those, not_those)) => {
                 let meets = |&prefix: &Prefix| {
-                    container(those, prefix).is_some() || !inside(those, prefix).is_empty()
+                    container(&those.prefixes, prefix).is_some()
+                        || !inside(&those.prefixes, prefix).is_empty()
                 };
-                !self.sets().is_empty() || !other.sets().is_empty() || these.iter().any(meets)
+                let has_sets = !these.sets.is_empty() || !those.sets.is_empty();
+                (has_sets || these.prefixes.iter().any(meets))
+                    && !these.is_within(not_those)
+                    && !those.is_within(not_these)
             }
             _ => true,
         }

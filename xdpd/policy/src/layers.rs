@@ -7,8 +7,8 @@ use std::sync::Arc;
 use foldhash::{HashSet, HashSetExt};
 use itertools::Itertools;
 use xdpd_abi::ledger::STEERING_SLOTS;
-use xdpd_abi::tables::{MAX_POOLS, MAX_RULES};
-use xdpd_lists::MAX_ENTRIES;
+use xdpd_abi::tables::{MAX_CONTINUE_RULES, MAX_POOLS, MAX_RULES, MAX_TESTED_RULES};
+use xdpd_lists::{Family, MAX_ENTRIES, Prefix};
 
 use crate::access::ApiConfig;
 use crate::action::Action;
@@ -16,6 +16,7 @@ use crate::entries::Entries;
 use crate::error::{Result, bail, error};
 use crate::name::{DeviceName, Name};
 use crate::policy::Policy;
+use crate::rule::Rule;
 use crate::set::{MAX_SETS, Set, Sets};
 use crate::targets::{Mode, Overlay};
 use crate::time::Time;
@@ -133,7 +134,7 @@ impl Layers {
         // A detached interface is checked too, so that it can always be attached again.
         for (name, interface) in &policy.interfaces {
             for (key, action) in interface.actions() {
-                check_target(&policy, action).map_err(|cause| {
+                check_own_action(key, action).and(check_target(&policy, action)).map_err(|cause| {
                     cause.prefixed(format!("interface {name}")).at(&["interfaces", name, key])
                 })?;
             }
@@ -162,6 +163,23 @@ impl Layers {
             check_target(policy, &rule.action).map_err(|cause| rule.blame("action", cause))?;
             for (field, name) in rule.sets() {
                 check_known("set", name, &self.sets).map_err(|why| rule.blame(field.key(), why))?;
+            }
+            self.check_bans(rule).map_err(|cause| rule.blame("limit", cause))?;
+        }
+        let continues = |rule: &Rule| rule.action == Action::Continue;
+        check_count(policy, "with continue", continues, MAX_CONTINUE_RULES)?;
+        let tested = "with state, with payload, or with ! among both prefixes and sets";
+        check_count(policy, tested, Rule::is_tested, MAX_TESTED_RULES)
+    }
+
+    fn check_bans(&self, rule: &Rule) -> Result<()> {
+        let Some(block) = self.sets.get(&Name::block()).and_then(|set| set.config.as_ref()) else {
+            return Ok(());
+        };
+        for limit in rule.limits.iter().filter(|limit| limit.ban.is_some()) {
+            for source in Family::ALL.map(|family| Prefix::from_bits(family, 0, family.width())) {
+                let banned = block.check_width(limit.around(source));
+                banned.map_err(|cause| cause.prefixed("set block would refuse its bans"))?;
             }
         }
         Ok(())
@@ -248,12 +266,29 @@ fn check_capacity(resource: &str, used: usize, limit: usize) -> Result<()> {
     Ok(())
 }
 
+fn check_count(policy: &Policy, kind: &str, counts: impl Fn(&Rule) -> bool, most: usize) -> Result<()> {
+    let Some(rule) = policy.rules.iter().filter(|rule| counts(rule)).nth(most) else {
+        return Ok(());
+    };
+    Err(rule.blame("name", error!(Exhausted, "a policy may have {most} rules {kind}; remove some")))
+}
+
+fn check_own_action(key: &str, action: &Action) -> Result<()> {
+    match action {
+        Action::Continue => bail!(Invalid, "{key} cannot be continue, since no rule follows it"),
+        Action::Reject if key != "default" => bail!(Invalid, "{key} cannot be reject; use drop"),
+        _ => Ok(()),
+    }
+}
+
 fn check_target(policy: &Policy, action: &Action) -> Result<()> {
     match action {
         Action::Cpu(name) => check_known("pool", name, &policy.pools),
         Action::Forward(name) => check_known("forward", name, &policy.forwards),
         Action::Pass
         | Action::Drop
+        | Action::Reject
+        | Action::Continue
         | Action::Tx
         | Action::Route
         | Action::Xsk

@@ -6,85 +6,40 @@ use std::str::FromStr;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
+use xdpd_lists::{Family, Prefix};
 
 use crate::error::{Result, bail, quoted};
+use crate::rate::{MAX_SECONDS, Rate, in_units, whole_seconds};
 use crate::text::{keywords, text_value};
 
-/// So that a bucket's time cannot overflow.
-const MAX_BURST_SECONDS: u64 = 366 * 24 * 3600;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Rate {
-    Packets { count: u64, seconds: u64 },
-    BitsPerSecond(u64),
+keywords! {
+    /// Who shares a bucket.
+    Per, "a way to share a limit": Rule = "rule", Source = "src", Destination = "dst"
 }
 
-impl Rate {
-    const PERIODS: [(&str, u64); 3] = [("/s", 1), ("/min", 60), ("/h", 3600)];
-    const BIT_UNITS: [(&str, u64); 4] =
-        [("gbit", 1_000_000_000), ("mbit", 1_000_000), ("kbit", 1000), ("bit", 1)];
-    const MAX_PACKETS: u64 = 1_000_000_000;
-    const MAX_BITS: u64 = 1_000_000_000_000;
+/// In seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BanTime(pub u32);
 
-    /// So many of a burst's units, packets or bytes, in so many seconds.
-    pub fn units_per_seconds(self) -> (u64, u64) {
-        match self {
-            Self::Packets { count, seconds } => (count, seconds),
-            Self::BitsPerSecond(bits) => (bits, 8),
-        }
-    }
-
-    fn parse(text: &str) -> Option<Self> {
-        let split = |unit: &str| text.strip_suffix(unit).map(str::trim);
-        let bits = Self::BIT_UNITS.iter().find_map(|&(unit, scale)| {
-            let number = split(unit).or(split(&format!("{unit}/s")))?;
-            Some((number.parse::<f64>().ok()? * scale as f64).round() as u64)
-        });
-        if let Some(bits) = bits {
-            return (8..=Self::MAX_BITS).contains(&bits).then_some(Self::BitsPerSecond(bits));
-        }
-        let (count, seconds) = Self::PERIODS
-            .iter()
-            .find_map(|&(unit, seconds)| Some((split(unit)?.parse().ok()?, seconds)))?;
-        (1..=Self::MAX_PACKETS).contains(&count).then_some(Self::Packets { count, seconds })
-    }
-}
-
-impl FromStr for Rate {
+impl FromStr for BanTime {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Self::parse(&text.to_ascii_lowercase()).ok_or_else(|| {
-            format!(
-                "{} is not a rate; use 1 to 1000000000 packets like 200/s, 10/min or 5/h, \
-                 or 8bit to 1000gbit like 500kbit or 100mbit",
-                quoted(text)
-            )
+        let seconds = text.parse().ok().or_else(|| whole_seconds(text)?.try_into().ok());
+        seconds.filter(|&it| it > 0).map(Self).ok_or_else(|| {
+            format!("{} is not a time from a second to a century, like 90s or 1h", quoted(text))
         })
     }
 }
 
-impl fmt::Display for Rate {
+impl fmt::Display for BanTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let written = match *self {
-            Self::Packets { count, seconds } => {
-                Self::PERIODS.iter().find(|period| period.1 == seconds).map(|unit| (count, unit.0))
-            }
-            Self::BitsPerSecond(bits) => Self::BIT_UNITS
-                .iter()
-                .find(|(_, scale)| bits % scale == 0)
-                .map(|&(unit, scale)| (bits / scale, unit)),
-        };
-        written.map_or(Err(fmt::Error), |(number, unit)| write!(f, "{number}{unit}"))
+        let (number, unit) = in_units(self.0.into());
+        write!(f, "{number}{unit}")
     }
 }
 
-text_value!(Rate);
-
-keywords! {
-    /// Who shares a bucket.
-    Per, "a way to share a limit": Rule = "rule", Source = "src"
-}
+text_value!(BanTime);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -94,19 +49,39 @@ pub struct Limit {
     pub per: Option<Per>,
     pub prefix4: Option<u32>,
     pub prefix6: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ban: Option<BanTime>,
 }
 
 impl Limit {
-    /// In packets, or in bytes for a bit rate.
+    /// In packets, or in bytes for a bit rate. Nobody is banned for less than the rate's own count.
     pub fn burst(&self) -> u64 {
         let (units, seconds) = self.rate.units_per_seconds();
-        self.burst.unwrap_or((units / seconds).max(1))
+        self.burst.unwrap_or(match self.rate {
+            Rate::Packets { count, is_quota, .. } if is_quota || self.ban.is_some() => count,
+            _ => (units / seconds).max(1),
+        })
     }
 
-    /// The IPv4 and IPv6 lengths of the source prefixes that get a bucket each.
-    pub fn source_prefixes(&self) -> Option<(u32, u32)> {
-        (self.per == Some(Per::Source))
-            .then(|| (self.prefix4.unwrap_or(32), self.prefix6.unwrap_or(64)))
+    pub fn per(&self) -> Per {
+        self.per.unwrap_or_default()
+    }
+
+    /// The IPv4 and IPv6 lengths of the prefixes that get a bucket each. A client has a whole /64,
+    /// whereas each address of a server is a target of its own.
+    pub fn prefix_lengths(&self) -> Option<(u32, u32)> {
+        let usual6 = match self.per() {
+            Per::Rule => return None,
+            Per::Source => 64,
+            Per::Destination => 128,
+        };
+        Some((self.prefix4.unwrap_or(32), self.prefix6.unwrap_or(usual6)))
+    }
+
+    /// The prefix that shares a bucket with an address.
+    pub fn around(&self, address: Prefix) -> Prefix {
+        let (v4, v6) = self.prefix_lengths().unwrap_or_default();
+        address.widened(if address.family() == Family::V4 { v4 } else { v6 } as u8)
     }
 
     pub fn validate(&self) -> Result<()> {
@@ -114,14 +89,17 @@ impl Limit {
         if self.burst() == 0 {
             bail!(Invalid, "a burst of 0 admits nothing; use the action drop, or a burst of 1");
         }
-        if (self.burst() / units).saturating_mul(seconds) > MAX_BURST_SECONDS {
+        if (self.burst() / units).saturating_mul(seconds) > MAX_SECONDS {
             bail!(Invalid, "the burst is more than a year's worth of {}; lower it", self.rate);
         }
-        match self.source_prefixes() {
+        match self.prefix_lengths() {
+            _ if self.ban.is_some() && self.per() != Per::Source => {
+                bail!(Invalid, "ban needs per = \"src\", since it is a source that gets banned")
+            }
             Some((33.., _)) => bail!(Invalid, "prefix4 is at most 32"),
             Some((_, 129..)) => bail!(Invalid, "prefix6 is at most 128"),
             None if self.prefix4.or(self.prefix6).is_some() => {
-                bail!(Invalid, "prefix4 and prefix6 need per = \"src\"")
+                bail!(Invalid, "prefix4 and prefix6 need per = \"src\" or \"dst\"")
             }
             _ => Ok(()),
         }

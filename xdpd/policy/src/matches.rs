@@ -1,62 +1,186 @@
-//! One condition of a rule: a field, and the values of which it must have one.
+//! One condition of a rule: a field, and the values that it may and may not have.
 
 use std::fmt;
 
 use serde::de::DeserializeSeed;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use xdpd_abi::fields::{Field, Syntax};
+use serde::{Deserializer, Serialize, Serializer};
+use xdpd_abi::fields::{FIRST_FRAGMENT, Field, ICMPV6_TYPES, LATER_FRAGMENT, Syntax};
+use xdpd_abi::inspection::State;
+use xdpd_lists::{Family, Prefix};
 
-use crate::criteria::{Criterion, aggregated};
+use crate::criteria::{Criterion, Group, aggregated, without};
 use crate::error::quoted;
+use crate::icmp::IcmpName;
+use crate::payload::Payload;
 use crate::text::OneOrMore;
-use crate::values::{AddressMatch, EtherType, Mac, Proto, Span, TcpFlags};
+use crate::values::{AddressMatch, EtherType, FragmentKind, Mac, Proto, Span, TcpFlags};
+
+/// An 802.3 frame has its length where others have their type.
+const LLC: (u32, u32) = (0, 0x05FF);
+/// Cutting one address out of a prefix leaves up to 128 prefixes, so a long list is not cut out.
+const MOST_HOLES: usize = 64;
 
 /// A value as it was written, in its field's [`Syntax`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum MatchValue {
     Number(Span),
-    Boolean(bool),
+    Fragment(FragmentKind),
     Protocol(Proto),
     EtherType(EtherType),
+    Llc,
     TcpFlags(TcpFlags),
     Address(AddressMatch),
     Mac(Mac),
+    IcmpName(IcmpName),
+    Payload(Payload),
+    State(State),
+    Not(Box<MatchValue>),
 }
 
 impl MatchValue {
     fn parse(syntax: Syntax, text: &str) -> Result<Self, String> {
+        match text.strip_prefix('!').filter(|_| syntax != Syntax::TcpFlags).map(str::trim) {
+            Some("") => Err("! needs a value after it, as in \"!22\"".into()),
+            Some(rest) if rest.starts_with(['!', '=']) => {
+                Err(format!("{} starts with more than !; write it like \"!22\"", quoted(text)))
+            }
+            Some(rest) => Self::parse_plain(syntax, rest).map(|it| Self::Not(it.into())),
+            None => Self::parse_plain(syntax, text),
+        }
+    }
+
+    fn parse_plain(syntax: Syntax, text: &str) -> Result<Self, String> {
+        let is_word = text.starts_with(|c: char| c.is_ascii_alphabetic());
         Ok(match syntax {
             Syntax::Number(max) => Self::Number(Span::parse(text, max)?),
-            Syntax::Boolean => Self::Boolean(
-                text.parse().map_err(|_| format!("{} is neither true nor false", quoted(text)))?,
-            ),
+            Syntax::Fragment => Self::Fragment(text.parse()?),
             Syntax::Protocol => Self::Protocol(text.parse()?),
-            Syntax::EtherType => Self::EtherType(text.parse()?),
+            Syntax::EtherType if text.eq_ignore_ascii_case("llc") => Self::Llc,
+            Syntax::EtherType => Self::EtherType(text.parse().map_err(|cause| cause + ", llc")?),
             Syntax::TcpFlags => Self::TcpFlags(text.parse()?),
             Syntax::Address => Self::Address(text.parse()?),
             Syntax::Mac => Self::Mac(text.parse()?),
+            Syntax::IcmpType if is_word => Self::IcmpName(text.parse()?),
+            Syntax::IcmpType => Self::Number(Span::parse(text, u8::MAX.into())?),
+            Syntax::Payload => Self::Payload(text.parse()?),
+            Syntax::State => Self::State(state(text)?),
         })
     }
 
-    /// Commas part values, except among TCP flags, where they join them.
     fn parse_list(syntax: Syntax, text: &str) -> Result<Vec<Self>, String> {
-        let parts = text.split(|c| c == ',' && syntax != Syntax::TcpFlags);
+        let parts = text.split(|c| c == ',' && !syntax.joins_with_commas());
         parts.map(|part| Self::parse(syntax, part.trim())).collect()
     }
+
+    /// Itself without any `!`.
+    pub fn plain(&self) -> &Self {
+        if let Self::Not(value) = self { value } else { self }
+    }
+}
+
+fn state(text: &str) -> Result<State, String> {
+    State::ALL.into_iter().find(|it| it.word().eq_ignore_ascii_case(text)).ok_or_else(|| {
+        format!("{} is not a state; use established, related, listening or none", quoted(text))
+    })
 }
 
 impl fmt::Display for MatchValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Number(it) => it.fmt(f),
-            Self::Boolean(it) => it.fmt(f),
+            Self::Fragment(it) => it.fmt(f),
             Self::Protocol(it) => it.fmt(f),
             Self::EtherType(it) => it.fmt(f),
+            Self::Llc => f.write_str("llc"),
             Self::TcpFlags(it) => it.fmt(f),
             Self::Address(it) => it.fmt(f),
             Self::Mac(it) => it.fmt(f),
+            Self::IcmpName(it) => it.fmt(f),
+            Self::Payload(it) => it.fmt(f),
+            Self::State(it) => f.write_str(it.word()),
+            Self::Not(it) => write!(f, "!{it}"),
         }
     }
+}
+
+/// What a field's plain values stand for, or those with `!`.
+#[derive(Default)]
+struct Meaning {
+    numbers: Vec<(u32, u32)>,
+    addresses: Group,
+    payloads: Vec<Payload>,
+}
+
+impl Meaning {
+    fn of<'a>(syntax: Syntax, values: impl Iterator<Item = &'a MatchValue>) -> Self {
+        let Self { mut numbers, addresses: Group { mut prefixes, mut sets }, mut payloads } =
+            Self::default();
+        for value in values {
+            match value {
+                &MatchValue::Number(Span { first, last }) => {
+                    numbers.push((first, last));
+                    let in_icmpv6 = (first + ICMPV6_TYPES, last + ICMPV6_TYPES);
+                    numbers.extend((syntax == Syntax::IcmpType).then_some(in_icmpv6));
+                }
+                MatchValue::Fragment(kind) => numbers.push(match kind {
+                    FragmentKind::None => (0, 0),
+                    FragmentKind::Any => (FIRST_FRAGMENT, LATER_FRAGMENT),
+                    FragmentKind::First => (FIRST_FRAGMENT, FIRST_FRAGMENT),
+                    FragmentKind::Later => (LATER_FRAGMENT, LATER_FRAGMENT),
+                }),
+                &MatchValue::Protocol(Proto(it)) | &MatchValue::EtherType(EtherType(it)) => {
+                    numbers.push((it, it));
+                }
+                MatchValue::Llc => numbers.push(LLC),
+                MatchValue::TcpFlags(way) => {
+                    let accepted = (0..=u8::MAX).filter(|&flags| way.accepts(flags));
+                    numbers.extend(accepted.map(|flags| (flags.into(), flags.into())));
+                }
+                MatchValue::IcmpName(name) => numbers.extend(name.keys().map(|key| (key, key))),
+                &MatchValue::State(it) => numbers.push((it as u32, it as u32)),
+                MatchValue::Address(AddressMatch::Block(it)) => prefixes.extend(it.prefixes()),
+                MatchValue::Address(AddressMatch::Set(name)) => sets.push(name.clone()),
+                MatchValue::Mac(mac) => prefixes.push(mac.as_prefix()),
+                MatchValue::Payload(it) => payloads.push(it.clone()),
+                MatchValue::Not(_) => {}
+            }
+        }
+        Self { numbers, addresses: Group { prefixes: aggregated(prefixes), sets }, payloads }
+    }
+}
+
+fn criterion(syntax: Syntax, values: &[MatchValue]) -> Criterion {
+    let negated = values.iter().filter(|it| matches!(it, MatchValue::Not(_)));
+    let mut any = Meaning::of(syntax, values.iter());
+    let except = Meaning::of(syntax, negated.map(MatchValue::plain));
+    let all_numbers = match syntax {
+        Syntax::Number(max) => (0, max),
+        Syntax::Fragment => (0, LATER_FRAGMENT),
+        Syntax::Protocol | Syntax::TcpFlags => (0, u8::MAX.into()),
+        Syntax::EtherType => (0, u16::MAX.into()),
+        Syntax::IcmpType => (0, 2 * ICMPV6_TYPES - 1),
+        Syntax::State => (State::Unknown as u32, State::Listening as u32),
+        Syntax::Payload => return Criterion::Payloads(any.payloads, except.payloads),
+        Syntax::Address | Syntax::Mac => return addresses(syntax, any.addresses, except.addresses),
+    };
+    if any.numbers.is_empty() {
+        any.numbers.push(all_numbers);
+    }
+    Criterion::numbers_except(any.numbers, except.numbers)
+}
+
+fn addresses(syntax: Syntax, mut any: Group, mut except: Group) -> Criterion {
+    let is_mac = syntax == Syntax::Mac;
+    if any.is_empty() {
+        any = Group::everything();
+        any.prefixes.retain(|it: &Prefix| !is_mac || it.family() == Family::V6);
+    }
+    if !except.prefixes.is_empty() && (is_mac || except.prefixes.len() <= MOST_HOLES) {
+        any.prefixes = without(&any.prefixes, &except.prefixes);
+        // A set may have them all the same.
+        except.prefixes.retain(|_| !any.sets.is_empty());
+    }
+    Criterion::Addresses(any, except)
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,30 +201,7 @@ impl Match {
     }
 
     fn new(field: Field, values: Vec<MatchValue>) -> Self {
-        let (mut numbers, mut prefixes, mut sets) = (Vec::new(), Vec::new(), Vec::new());
-        for value in &values {
-            match value {
-                MatchValue::Number(span) => numbers.push((span.first, span.last)),
-                &MatchValue::Boolean(it) => numbers.push((it.into(), it.into())),
-                &MatchValue::Protocol(Proto(it)) | &MatchValue::EtherType(EtherType(it)) => {
-                    numbers.push((it, it));
-                }
-                MatchValue::TcpFlags(way) => {
-                    let accepted = (0..=u8::MAX).filter(|&flags| way.accepts(flags));
-                    numbers.extend(accepted.map(|flags| (flags.into(), flags.into())));
-                }
-                MatchValue::Address(AddressMatch::Block(block)) => {
-                    prefixes.extend(block.prefixes())
-                }
-                MatchValue::Address(AddressMatch::Set(name)) => sets.push(name.clone()),
-                MatchValue::Mac(mac) => prefixes.push(mac.as_prefix()),
-            }
-        }
-        let criterion = match numbers.is_empty() {
-            true => Criterion::Addresses { prefixes: aggregated(prefixes), sets },
-            false => Criterion::numbers(numbers),
-        };
-        Self { field, values, criterion }
+        Self { field, criterion: criterion(field.syntax(), &values), values }
     }
 
     pub fn field(&self) -> Field {
@@ -115,6 +216,14 @@ impl Match {
         &self.criterion
     }
 
+    /// About how much work it is to compile.
+    pub fn size(&self) -> usize {
+        match &self.criterion {
+            Criterion::Addresses(any, _) => any.prefixes.len().max(self.values.len()),
+            _ => self.values.len(),
+        }
+    }
+
     pub fn texts(&self) -> Vec<String> {
         self.values.iter().map(ToString::to_string).collect()
     }
@@ -124,11 +233,9 @@ impl Match {
         field: Field,
         input: D,
     ) -> Result<Self, D::Error> {
-        let values = match field.syntax() {
-            Syntax::Boolean => vec![MatchValue::Boolean(bool::deserialize(input)?)],
-            syntax => OneOrMore(&|text| MatchValue::parse_list(syntax, text)).deserialize(input)?,
-        };
-        Ok(Self::new(field, values))
+        let parse = &|text: &str| MatchValue::parse_list(field.syntax(), text);
+        let takes_booleans = field.syntax() == Syntax::Fragment;
+        Ok(Self::new(field, OneOrMore { parse, takes_booleans }.deserialize(input)?))
     }
 }
 
@@ -136,7 +243,8 @@ impl Match {
 impl Serialize for Match {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match &self.values[..] {
-            [MatchValue::Boolean(it)] => it.serialize(out),
+            [MatchValue::Fragment(FragmentKind::Any)] => true.serialize(out),
+            [MatchValue::Fragment(FragmentKind::None)] => false.serialize(out),
             [one] => out.collect_str(one),
             _ => self.texts().serialize(out),
         }

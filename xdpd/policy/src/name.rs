@@ -11,6 +11,8 @@ use xdpd_abi::tables::BLOCK_SET;
 use crate::error::quoted;
 use crate::text::text_value;
 
+const LIMIT_HOLDER: &str = "limit:";
+
 macro_rules! name_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -63,6 +65,15 @@ impl Holder {
     pub fn operator() -> &'static Self {
         static OPERATOR: LazyLock<Holder> = LazyLock::new(|| Holder("operator".into()));
         &OPERATOR
+    }
+
+    /// Of the bans that a rule's limit makes.
+    pub fn of_limit(rule: &Name) -> Self {
+        Self(format!("{LIMIT_HOLDER}{rule}").into())
+    }
+
+    pub fn is_a_limit(&self) -> bool {
+        self.0.starts_with(LIMIT_HOLDER)
     }
 }
 

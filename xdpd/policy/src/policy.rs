@@ -1,10 +1,10 @@
-//! Interfaces, pools, forwards and rules, and what they ask of each interface.
+//! Interfaces, pools, forwards and rules.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
+use itertools::{Either, Itertools};
 use serde::{Deserialize, Serialize};
-use xdpd_abi::fields::Field;
 
 use crate::action::Action;
 use crate::error::{Result, error};
@@ -32,16 +32,36 @@ impl Policy {
     }
 
     pub fn applies(&self, rule: &Rule, interface: &DeviceName) -> bool {
-        rule.interfaces.is_empty() || self.interfaces_of(rule).any(|name| name == interface)
+        let means_it = |name: &str| self.aliases.get(name).map_or(name, |it| it) == &**interface;
+        let mut plain = self.names_in(rule).filter(|it| !it.0).peekable();
+        (plain.peek().is_none() || plain.any(|(_, name)| means_it(name)))
+            && !self.names_in(rule).any(|(is_negated, name)| is_negated && means_it(name))
+    }
+
+    /// The names in a rule's `interfaces`, each with whether it has a `!` before it. A device's own
+    /// name may start with one, too.
+    pub fn names_in<'a>(&self, rule: &'a Rule) -> impl Iterator<Item = (bool, &'a str)> {
+        rule.interfaces.iter().map(|written| match written.strip_prefix('!') {
+            Some(name) if !self.interfaces.contains_key(written) => (true, name),
+            _ => (false, &**written),
+        })
     }
 
     pub fn rules_on(&self, interface: &DeviceName) -> impl Iterator<Item = &Rule> {
         self.rules.iter().map(Arc::as_ref).filter(move |rule| self.applies(rule, interface))
     }
 
+    /// For a question that names none.
+    pub fn only_interface(&self) -> Result<&DeviceName> {
+        self.interfaces.keys().exactly_one().map_err(|mut names| match names.by_ref().take(10).join(", ") {
+            all if all.is_empty() => error!(NotFound, "the policy has no interface; attach one"),
+            all => error!(Invalid, "the policy has several interfaces; give --interface, with one of: {all}"),
+        })
+    }
+
     /// The interfaces that rules name.
-    pub fn rule_interfaces(&self) -> BTreeSet<&DeviceName> {
-        self.rules.iter().flat_map(|rule| rule.interfaces.iter()).collect()
+    pub fn rule_interfaces(&self) -> BTreeSet<&str> {
+        self.rules.iter().flat_map(|rule| self.names_in(rule)).map(|it| it.1).collect()
     }
 
     /// Every action that a packet on this interface may get.
@@ -50,29 +70,17 @@ impl Policy {
         own.map(|(_, action)| action).chain(self.rules_on(name).map(|rule| &rule.action)).collect()
     }
 
-    /// For every interface at once, at the cost of one pass over the rules.
-    pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
-        let (mut everywhere, mut named) = (Usage::default(), Vec::new());
-        for rule in &self.rules {
-            if rule.interfaces.is_empty() { everywhere.add(rule) } else { named.push(rule) }
+    /// The interfaces that a rule with `interfaces` means, as the policy calls them.
+    pub fn interfaces_of<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = &'a DeviceName> {
+        match self.names_in(rule).any(|(is_negated, _)| is_negated) {
+            true => Either::Left(self.interfaces.keys().filter(|name| self.applies(rule, name))),
+            false => Either::Right(rule.interfaces.iter().map(|it| self.aliases.get(it).unwrap_or(it))),
         }
-        let own = self.interfaces.iter().map(|(name, interface)| {
-            let mut usage = everywhere.clone();
-            usage.actions.extend(interface.actions().map(|(_, action)| action));
-            (name, usage)
-        });
-        let mut all: BTreeMap<_, _> = own.collect();
-        for rule in named {
-            for name in self.interfaces_of(rule) {
-                all.get_mut(name).into_iter().for_each(|usage| usage.add(rule));
-            }
-        }
-        all
     }
 
-    /// The interfaces that a rule names, as the policy calls them.
-    pub fn interfaces_of<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = &'a DeviceName> {
-        rule.interfaces.iter().map(|name| self.aliases.get(name).unwrap_or(name))
+    /// The positions of the rules with `continue`. A trace has a bit for each, in this order.
+    pub fn continue_rules(&self) -> Vec<usize> {
+        self.rules.iter().positions(|rule| rule.action == Action::Continue).collect()
     }
 
     pub fn adaptive_pools(&self) -> impl Iterator<Item = (&Name, &Pool)> {
@@ -100,6 +108,8 @@ impl Policy {
             Action::Route => self.interfaces.keys().collect(),
             Action::Pass
             | Action::Drop
+            | Action::Reject
+            | Action::Continue
             | Action::Tx
             | Action::Cpu(_)
             | Action::Xsk
@@ -131,28 +141,5 @@ impl Policy {
 
     pub(crate) fn expire(&mut self, now: Time) {
         self.rules.retain(|rule| rule.expires_at.is_none_or(|time| time > now));
-    }
-}
-
-/// What may happen to the packets of one interface.
-#[derive(Clone, Debug, Default)]
-pub struct Usage<'a> {
-    pub actions: BTreeSet<&'a Action>,
-    pub has_rules: bool,
-    pub marks: bool,
-    pub matches_vlan: bool,
-    /// The longest list of limits on a rule.
-    pub limits: usize,
-    pub source_limits: bool,
-}
-
-impl<'a> Usage<'a> {
-    fn add(&mut self, rule: &'a Rule) {
-        self.actions.insert(&rule.action);
-        self.has_rules = true;
-        self.marks |= rule.mark.is_some();
-        self.matches_vlan |= rule.has(Field::Vlan);
-        self.limits = self.limits.max(rule.limits.len());
-        self.source_limits |= rule.limits.iter().any(|limit| limit.source_prefixes().is_some());
     }
 }

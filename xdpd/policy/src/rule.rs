@@ -1,12 +1,11 @@
-//! A rule, and the checks that need nothing but the rule.
+//! A rule.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use xdpd_abi::fields::{Field, Layer};
-use xdpd_abi::tables::MAX_LIMITS;
 
 use crate::action::Action;
 use crate::criteria::Criterion;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::limit::{self, Limit};
 use crate::matches::{Match, MatchValue};
 use crate::name::{DeviceName, Holder, Name};
@@ -25,6 +24,9 @@ pub struct Rule {
     pub limits: Vec<Limit>,
     pub action: Action,
     pub mark: Option<u32>,
+    pub syncookies: bool,
+    pub log: bool,
+    pub comment: Option<String>,
     pub expires_at: Option<Time>,
 }
 
@@ -53,13 +55,27 @@ macro_rules! with_serde {
                     limit: Vec<Limit>,
                     action: Action,
                     mark: Option<u32>,
+                    #[serde(default)]
+                    syncookies: bool,
+                    #[serde(default)]
+                    log: bool,
+                    comment: Option<String>,
                     expires_at: Option<Time>,
                 }
-                let Keys { name, interfaces, $($key,)+ limit: limits, action, mark, expires_at } =
-                    Keys::deserialize(input)?;
-                let matches = [$($key.map(|it| it.0)),+].into_iter().flatten().collect();
-                let holder = Holder::file().clone();
-                Ok(Self { name, holder, interfaces, matches, limits, action, mark, expires_at })
+                let keys = Keys::deserialize(input)?;
+                Ok(Self {
+                    name: keys.name,
+                    holder: Holder::file().clone(),
+                    interfaces: keys.interfaces,
+                    matches: [$(keys.$key.map(|it| it.0)),+].into_iter().flatten().collect(),
+                    limits: keys.limit,
+                    action: keys.action,
+                    mark: keys.mark,
+                    syncookies: keys.syncookies,
+                    log: keys.log,
+                    comment: keys.comment,
+                    expires_at: keys.expires_at,
+                })
             }
         }
 
@@ -76,12 +92,28 @@ macro_rules! with_serde {
                     action: &'a Action,
                     #[serde(skip_serializing_if = "Option::is_none")]
                     mark: &'a Option<u32>,
+                    #[serde(skip_serializing_if = "std::ops::Not::not")]
+                    syncookies: bool,
+                    #[serde(skip_serializing_if = "std::ops::Not::not")]
+                    log: bool,
+                    #[serde(skip_serializing_if = "Option::is_none")]
+                    comment: &'a Option<String>,
                     #[serde(skip_serializing_if = "Option::is_none")]
                     expires_at: &'a Option<Time>,
                 }
-                let Self { name, interfaces, limits: limit, action, mark, expires_at, .. } = self;
-                $(let $key = self.on(Field::$field);)+
-                Keys { name, interfaces, $($key,)+ limit, action, mark, expires_at }.serialize(out)
+                let keys = Keys {
+                    name: &self.name,
+                    interfaces: &self.interfaces,
+                    $($key: self.on(Field::$field),)+
+                    limit: &self.limits,
+                    action: &self.action,
+                    mark: &self.mark,
+                    syncookies: self.syncookies,
+                    log: self.log,
+                    comment: &self.comment,
+                    expires_at: &self.expires_at,
+                };
+                keys.serialize(out)
             }
         }
     };
@@ -90,6 +122,23 @@ macro_rules! with_serde {
 xdpd_abi::match_fields!(with_serde);
 
 impl Rule {
+    /// One with no option, on every interface.
+    pub fn new(name: Name, matches: Vec<Match>, action: Action) -> Self {
+        Self {
+            name,
+            holder: Holder::operator().clone(),
+            interfaces: AnyOf::default(),
+            matches,
+            limits: Vec::new(),
+            action,
+            mark: None,
+            syncookies: false,
+            log: false,
+            comment: None,
+            expires_at: None,
+        }
+    }
+
     #[inline]
     pub fn on(&self, field: Field) -> Option<&Match> {
         self.matches.iter().find(|it| it.field() == field)
@@ -110,17 +159,13 @@ impl Rule {
         self.on(field).map_or(&Criterion::Anything, Match::criterion)
     }
 
-    /// The addresses and sets that it names as the source or the destination.
-    pub fn addresses(&self, field: Field) -> impl Iterator<Item = &AddressMatch> {
-        self.on(field).into_iter().flat_map(Match::values).filter_map(|value| match value {
-            MatchValue::Address(address) => Some(address),
-            _ => None,
-        })
+    pub fn values(&self, field: Field) -> &[MatchValue] {
+        self.on(field).map_or(&[], Match::values)
     }
 
     /// The sets that it names, each with the field that does.
     pub fn sets(&self) -> impl Iterator<Item = (Field, &Name)> {
-        self.matches.iter().flat_map(|it| it.criterion().sets().iter().map(|set| (it.field(), set)))
+        self.matches.iter().flat_map(|it| it.criterion().sets().map(|set| (it.field(), set)))
     }
 
     /// Generic mode loses the metadata that carries the mark when a packet changes CPU.
@@ -130,10 +175,32 @@ impl Rule {
 
     /// Whether it keeps some of what it matches from going anywhere.
     pub fn restricts(&self) -> bool {
-        self.action == Action::Drop || !self.limits.is_empty()
+        self.action.drops() || !self.limits.is_empty()
     }
 
-    fn allows(&self, wanted: &[Proto]) -> bool {
+    pub fn bans(&self) -> bool {
+        self.limits.iter().any(|limit| limit.ban.is_some())
+    }
+
+    pub fn has_exceptions(&self) -> bool {
+        self.matches.iter().any(|it| it.criterion().exceptions().is_some())
+    }
+
+    /// Whether a packet may match it in the tables, and still fail it.
+    pub fn is_tested(&self) -> bool {
+        self.matches.iter().any(|it| it.field().is_deferred()) || self.has_exceptions()
+    }
+
+    /// Whether its packets go on to the inspection stage.
+    pub fn is_inspected(&self) -> bool {
+        matches!(self.action, Action::Reject | Action::Continue)
+            || self.syncookies
+            || self.log
+            || self.bans()
+            || self.is_tested()
+    }
+
+    pub(crate) fn allows(&self, wanted: &[Proto]) -> bool {
         wanted.iter().any(|proto| self.criterion(Field::Proto).accepts(proto.0))
     }
 
@@ -146,63 +213,14 @@ impl Rule {
         error.prefixed(format_args!("rule {}", self.name)).at(&["rules", &self.name, key])
     }
 
-    /// Refuses what could never match or never work, since that is always a mistake.
-    pub fn validate(&self) -> Result<()> {
-        let refuse = |key, cause: &str| Err(self.blame(key, error!(Invalid, "{cause}")));
-        let has_ports = self.field_in(Layer::Ports).is_some();
-        if has_ports && !self.may_have_ports() {
-            return refuse(
-                "proto",
-                "only tcp, udp and sctp have ports; change proto, or drop them",
-            );
-        }
-        let of_tcp = self.field_in(Layer::Tcp).map(Field::key);
-        if let Some(key) = of_tcp.filter(|_| !self.allows(&[Proto::TCP])) {
-            return refuse(key, &format!("{key} needs proto tcp"));
-        }
-        if let Some(key) = self.field_in(Layer::Icmp).map(Field::key) {
-            if !self.has(Field::Proto) || !self.allows(&[Proto::ICMP, Proto::ICMPV6]) {
-                return refuse(key, &format!("{key} needs proto icmp or icmpv6"));
-            }
-            if has_ports || of_tcp.is_some() {
-                return refuse(key, "ICMP has no ports or TCP header; use two rules");
-            }
-        }
-        let is_tag = |it: &Match| [0x8100, 0x88A8].iter().any(|&tag| it.criterion().accepts(tag));
-        if self.on(Field::EtherType).is_some_and(is_tag) {
-            return refuse(
-                "ether_type",
-                "ether_type is the type after the tags; match vlan instead",
-            );
-        }
-        if self.mark.is_some() && !matches!(self.action, Action::Pass | Action::Cpu(_)) {
-            return refuse(
-                "mark",
-                "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL",
-            );
-        }
-        if self.limits.len() > MAX_LIMITS {
-            return refuse("limit", &format!("a rule takes at most {MAX_LIMITS} limits"));
-        }
-        if !self.limits.is_empty() && self.action == Action::Drop {
-            return refuse(
-                "limit",
-                "packets within a limit take the action and the rest are dropped, \
-                 so this drops them all; use the action pass",
-            );
-        }
-        self.limits.iter().try_for_each(Limit::validate).map_err(|cause| self.blame("limit", cause))
-    }
-
     /// Prefixes that were written with host bits.
     pub fn host_bit_warnings(&self) -> impl Iterator<Item = String> {
-        self.addresses(Field::Src).chain(self.addresses(Field::Dst)).filter_map(|address| {
-            match address {
-                AddressMatch::Block(block) if block.cleared_host_bits() => {
-                    Some(format!("rule {}: host bits were cleared, which gives {block}", self.name))
-                }
-                _ => None,
+        let values = self.values(Field::Src).iter().chain(self.values(Field::Dst));
+        values.filter_map(|value| match value.plain() {
+            MatchValue::Address(AddressMatch::Block(block)) if block.cleared_host_bits() => {
+                Some(format!("rule {}: host bits were cleared, which gives {block}", self.name))
             }
+            _ => None,
         })
     }
 }

@@ -6,9 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use xdpd_abi::fields::{Field, Layer};
-use xdpd_lists::Prefix;
+use xdpd_abi::inspection::State;
 
-use crate::criteria::{Criterion, container};
+use crate::action::Action;
 use crate::error::quoted;
 use crate::matches::Match;
 use crate::name::{DeviceName, Name};
@@ -57,7 +57,8 @@ impl Session {
         interfaces: &[&'a DeviceName],
     ) -> Vec<(&'a DeviceName, String)> {
         let ban = sets.get(&Name::block()).and_then(|set| set.overlap(self.client.ip().into()));
-        let matching: Vec<_> = policy.rules.iter().filter(|it| self.matches(it, sets)).collect();
+        let deciding = policy.rules.iter().filter(|rule| rule.action != Action::Continue);
+        let matching: Vec<_> = deciding.filter(|rule| self.matches(rule, sets)).collect();
         let obstacle = |name: &DeviceName| {
             let interface = policy.interfaces.get(name)?;
             if let Some(entry) = ban.filter(|_| interface.blocks()) {
@@ -76,7 +77,7 @@ impl Session {
     fn matches(&self, rule: &Rule, sets: &Sets) -> bool {
         let accepts = |it: &Match| {
             let number = |value: u32| it.criterion().accepts(value);
-            let address = |end: SocketAddr| holds(it.criterion(), end.ip().into(), sets);
+            let address = |end: SocketAddr| it.criterion().may_hold(end.ip().into(), sets);
             match it.field() {
                 Field::Src => address(self.client),
                 Field::Dst => address(self.server),
@@ -85,16 +86,11 @@ impl Session {
                 Field::Proto => number(Proto::TCP.0),
                 Field::TcpFlags => number(ACK_PSH),
                 Field::Fragment => number(0),
+                Field::State => number(State::Established as u32),
                 Field::EtherType => number(if self.client.is_ipv4() { 0x0800 } else { 0x86DD }),
                 other => other.layer() != Layer::Icmp && rule.action.delivers(),
             }
         };
         rule.matches.iter().all(accepts)
     }
-}
-
-fn holds(criterion: &Criterion, address: Prefix, all: &Sets) -> bool {
-    let Criterion::Addresses { prefixes, sets } = criterion else { return false };
-    container(prefixes, address).is_some()
-        || sets.iter().filter_map(|name| all.get(name)).any(|set| set.overlap(address).is_some())
 }

@@ -124,6 +124,10 @@ impl Set {
         !self.runtime.is_empty()
     }
 
+    pub fn bans_by_limits(&self) -> usize {
+        self.runtime.iter().filter(|(holder, _)| holder.is_a_limit()).map(|it| it.1.len()).sum()
+    }
+
     pub fn held_by(&self, holder: &Holder) -> &Entries {
         self.runtime.get(holder).unwrap_or(Entries::none())
     }

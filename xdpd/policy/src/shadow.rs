@@ -4,10 +4,10 @@ use std::sync::{Arc, LazyLock};
 
 use itertools::Itertools;
 use xdpd_abi::fields::{FIELDS, Field, Layer};
-use xdpd_lists::{Family, Prefix};
+use xdpd_abi::inspection::State;
 
 use crate::action::Action;
-use crate::criteria::Criterion;
+use crate::criteria::{Criterion, Group};
 use crate::policy::Policy;
 use crate::rule::Rule;
 use crate::time::outlasts;
@@ -50,7 +50,7 @@ impl<'a> Comparison<'a> {
         let about = |later: usize| {
             let other = &self.policy.rules[later];
             let bypasses = later >= first_of_file
-                && rule.action != Action::Drop
+                && rule.action.admits()
                 && other.restricts()
                 && self.overlap(new, later);
             let what = if other.limits.is_empty() { "drop" } else { "limit" };
@@ -70,7 +70,8 @@ impl<'a> Comparison<'a> {
         let (policy, rule) = (self.policy, &self.policy.rules[position]);
         let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
         let opened = closed.map(|it| it.0).filter(|it| policy.applies(rule, it)).take(8).join(", ");
-        let opens = rule.action != Action::Drop
+        let opens = rule.action.admits()
+            && !only_for_replies(rule)
             && !opened.is_empty()
             && self.hidden(position).is_none()
             && !(position + 1..self.policy.rules.len()).any(|later| self.hides(later, position));
@@ -117,7 +118,8 @@ impl<'a> Comparison<'a> {
         let on_all_its_interfaces = outer.interfaces.is_empty()
             || !inner.interfaces.is_empty()
                 && self.policy.interfaces_of(inner).all(|name| self.policy.applies(outer, name));
-        on_all_its_interfaces
+        outer.action != Action::Continue
+            && on_all_its_interfaces
             && self.pairs(earlier, later).all(|(outer, inner)| outer.covers(inner))
     }
 
@@ -133,20 +135,25 @@ impl<'a> Comparison<'a> {
     }
 }
 
+fn only_for_replies(rule: &Rule) -> bool {
+    let state = rule.criterion(Field::State);
+    !state.accepts(State::Unknown as u32) && !state.accepts(State::Listening as u32)
+}
+
 /// Spells out what one field implies for another: ports mean a protocol, which means IP.
 fn with_implied(rule: &Rule) -> Criteria<'_> {
     static IMPLIED: LazyLock<[Criterion; 4]> = LazyLock::new(|| {
         let only = |protos: &[Proto]| Criterion::numbers(protos.iter().map(|it| (it.0, it.0)));
-        let prefixes = Family::ALL.map(Prefix::everything).to_vec();
         [
             only(&[Proto::TCP]),
             only(&[Proto::TCP, Proto::UDP, Proto::SCTP]),
             Criterion::numbers([(0, 255)]),
-            Criterion::Addresses { prefixes, sets: Vec::new() },
+            Criterion::Addresses(Group::everything(), Group::default()),
         ]
     });
     let [tcp, with_ports, any_proto, any_address] = &*IMPLIED;
-    let implied = [(Layer::Tcp, tcp), (Layer::Ports, with_ports), (Layer::Ip, any_proto)];
+    let implied = [(Layer::Tcp, tcp), (Layer::Ports, with_ports)];
+    let implied = implied.into_iter().chain([Layer::Ip, Layer::Icmp, Layer::Data].map(|it| (it, any_proto)));
     let mut all = [&Criterion::Anything; FIELDS];
     if let Some((_, proto)) = implied.into_iter().find(|it| rule.field_in(it.0).is_some()) {
         all[Field::Proto as usize] = proto;
@@ -165,7 +172,7 @@ impl Bounds {
                 Criterion::Numbers(ranges) => {
                     ranges.first().zip(ranges.last()).map(|(a, z)| (a.0, z.1))
                 }
-                Criterion::Addresses { prefixes, sets } if sets.is_empty() => {
+                Criterion::Addresses(Group { prefixes, sets }, _) if sets.is_empty() => {
                     let least = prefixes.iter().map(|prefix| digest(prefix.bits())).min();
                     least.zip(prefixes.iter().map(|prefix| digest(prefix.last_bits())).max())
                 }

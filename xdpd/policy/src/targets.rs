@@ -89,7 +89,7 @@ impl Interface {
     }
 
     pub fn drops_by_default(&self) -> bool {
-        self.default == Some(Action::Drop)
+        self.default.as_ref().is_some_and(Action::drops)
     }
 }
 

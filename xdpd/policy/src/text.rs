@@ -140,12 +140,17 @@ impl<T: Serialize> Serialize for AnyOf<T> {
 
 impl<'de, T: Value> Deserialize<'de> for AnyOf<T> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        OneOrMore(&|text| Self::parse(&[text]).map(|values| values.0)).deserialize(input).map(Self)
+        let parse = &|text: &str| Self::parse(&[text]).map(|values| values.0);
+        OneOrMore { parse, takes_booleans: false }.deserialize(input).map(Self)
     }
 }
 
-/// Reads a string, a number or a list of them, with a function that gives the values in one text.
-pub struct OneOrMore<'a, T>(pub &'a dyn Fn(&str) -> Result<Vec<T>, String>);
+/// Reads a string, a number or a list of them.
+pub struct OneOrMore<'a, T> {
+    /// Gives the values in one text.
+    pub parse: &'a dyn Fn(&str) -> Result<Vec<T>, String>,
+    pub takes_booleans: bool,
+}
 
 impl<'de, T> DeserializeSeed<'de> for OneOrMore<'_, T> {
     type Value = Vec<T>;
@@ -163,7 +168,14 @@ impl<'de, T> Visitor<'de> for OneOrMore<'_, T> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
-        self.0(text).map_err(E::custom)
+        (self.parse)(text).map_err(E::custom)
+    }
+
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Vec<T>, E> {
+        match self.takes_booleans {
+            true => self.visit_str(&value.to_string()),
+            false => Err(E::invalid_type(de::Unexpected::Bool(value), &self)),
+        }
     }
 
     fn visit_i64<E: de::Error>(self, number: i64) -> Result<Vec<T>, E> {
@@ -172,7 +184,7 @@ impl<'de, T> Visitor<'de> for OneOrMore<'_, T> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<T>, A::Error> {
         let mut values = Vec::new();
-        while let Some(more) = list.next_element_seed(OneOrMore(self.0))? {
+        while let Some(more) = list.next_element_seed(OneOrMore { ..self })? {
             values.extend(more);
         }
         if values.is_empty() {

@@ -9,7 +9,7 @@ use xdpd_lists::{Block, Family, Prefix};
 
 use crate::error::quoted;
 use crate::name::Name;
-use crate::text::text_value;
+use crate::text::{keywords, text_value};
 
 fn number(text: &str) -> Option<u32> {
     let (digits, radix) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
@@ -168,6 +168,11 @@ named_number!(
     ]
 );
 
+keywords! {
+    /// Which packets the field `fragment` means.
+    FragmentKind, "a kind of fragment": Any = "true", None = "false", First = "first", Later = "later"
+}
+
 /// Flags that must be set, and flags that must be clear.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TcpFlags {
@@ -181,6 +186,11 @@ impl TcpFlags {
     /// The flags that must be set.
     pub fn least(self) -> u8 {
         self.set
+    }
+
+    /// Of those that are set.
+    pub fn names_of(flags: u8) -> impl Iterator<Item = &'static str> {
+        (0..).zip(Self::NAMES).filter(move |(bit, _)| flags >> bit & 1 != 0).map(|it| it.1)
     }
 
     pub fn accepts(self, flags: u8) -> bool {
@@ -214,10 +224,7 @@ impl FromStr for TcpFlags {
 
 impl fmt::Display for TcpFlags {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = |bits: u8, sign: &'static str| {
-            let named = Self::NAMES.iter().enumerate().filter(move |(bit, _)| bits >> bit & 1 != 0);
-            named.map(move |(_, name)| format!("{sign}{name}"))
-        };
+        let words = |bits, sign: &'static str| Self::names_of(bits).map(move |name| format!("{sign}{name}"));
         f.write_str(&words(self.set, "").chain(words(self.clear, "!")).join(","))
     }
 }

@@ -12,7 +12,7 @@ use super::streams::{self, Sink};
 use crate::config::{Config, Source};
 use crate::daemon::Daemon;
 use crate::insight::explain::Explainer;
-use crate::insight::frames;
+use crate::insight::frames::{self, Frame};
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::{Result, bail, error};
 
@@ -26,7 +26,8 @@ pub fn converse(
     mut rest: Streaming<ExplainRequest>,
     sink: &mut Sink<ExplainResponse>,
 ) -> Result<()> {
-    let interface: DeviceName = parse("interface", &request.interface)?;
+    let named = Some(&request.interface).filter(|name| !name.is_empty());
+    let interface: Option<DeviceName> = named.map(|name| parse("interface", name)).transpose()?;
     let rx_queue = u16::try_from(request.rx_queue)
         .map_err(|_| error!(Invalid, "rx_queue is at most 65535"))?;
     let trial = request.config.take();
@@ -55,20 +56,24 @@ pub fn converse(
         (more, request) = next()?.map_or((false, ExplainRequest::default()), |next| (true, next));
     }
     let config = trial.map(|trial| load(&trial, lists)).transpose()?;
+    let now = daemon.engine.snapshot();
+    let policy = config.as_ref().map(|it| &it.layers.file.policy).filter(|it| !it.interfaces.is_empty());
+    let interface = interface.map_or_else(|| policy.unwrap_or(&now.policy).only_interface().cloned(), Ok)?;
+    let host = now.host.clone();
+    drop(now);
     let mut explainer = Explainer::new(&daemon.engine, &interface, rx_queue, config.as_ref())?;
     let warnings = config.map(|config| config.warnings).unwrap_or_default();
     if !warnings.is_empty() && !sink.send(ExplainResponse { warnings, explanations: Vec::new() }) {
         return Ok(());
     }
 
-    let host = daemon.engine.snapshot().host.clone();
     while more {
         let built =
             request.packets.iter().map(|fields| frames::build(fields, host.device(&interface)));
-        let mut all = request.frames.into_iter().map(Ok).chain(built).peekable();
+        let mut all = request.frames.into_iter().map(|bytes| Ok(Frame { bytes, state: None })).chain(built).peekable();
         while all.peek().is_some() {
             let batch =
-                all.by_ref().take(FRAMES_PER_ANSWER).map(|frame| explainer.explain(&frame?));
+                all.by_ref().take(FRAMES_PER_ANSWER).map(|frame| frame.and_then(|it| explainer.explain(&it.bytes, it.state)));
             if !sink.send(ExplainResponse {
                 explanations: batch.collect::<Result<_>>()?,
                 warnings: Vec::new(),

@@ -11,7 +11,7 @@ use xdpd_proto::v1::{self, change::Change as Step};
 use crate::engine::{Change, Receipt, Request};
 use xdpd_policy::error::{Result, bail, error};
 use xdpd_policy::text::{AnyOf, Value};
-use xdpd_policy::{Forward, Holder, Interface, Limit, Match, Pool, Rule, Time};
+use xdpd_policy::{Action, Forward, Holder, Interface, Limit, Match, Pool, Rule, Time};
 
 pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
@@ -74,6 +74,10 @@ pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
             let rule = Arc::new(rule(&it.rule.unwrap_or_default(), expiry(it.ttl_seconds)?)?);
             let before = optional("before", &Some(it.before).filter(|name| !name.is_empty()))?;
             (it.confirm_seconds, Change::AddRule { rule, before })
+        }
+        Step::ReplaceRule(it) => {
+            let rule = Arc::new(rule(&it.rule.unwrap_or_default(), expiry(it.ttl_seconds)?)?);
+            (it.confirm_seconds, Change::ReplaceRule { rule, keeps_expiry: it.ttl_seconds == 0 })
         }
         Step::DeleteRule(it) => (it.confirm_seconds, Change::DeleteRule(parse("name", &it.name)?)),
         Step::AddEntries(it) => {
@@ -143,6 +147,21 @@ fn forward(given: &v1::ForwardSettings) -> Result<Forward> {
     })
 }
 
+fn matches(given: &v1::Rule) -> Result<Vec<Match>> {
+    let on = |field: Field| {
+        Match::parse(field, &given.texts(field))
+            .map_err(|cause| error!(Invalid, "{}: {cause}", field.key()))
+    };
+    Field::ALL.into_iter().filter_map(|field| on(field).transpose()).collect()
+}
+
+/// A capture's, which is checked as a rule's matches are.
+pub fn filter(given: Option<&v1::Rule>) -> Result<Vec<Match>> {
+    let matches = given.map_or(Ok(Vec::new()), matches)?;
+    let rule = Rule::new(parse("name", "filter")?, matches, Action::Pass);
+    rule.validate().map(|()| rule.matches)
+}
+
 fn rule(given: &v1::Rule, expires_at: Option<Time>) -> Result<Rule> {
     let limit = |given: &v1::Limit| {
         Ok(Limit {
@@ -151,23 +170,20 @@ fn rule(given: &v1::Rule, expires_at: Option<Time>) -> Result<Rule> {
             per: optional("per", &given.per)?,
             prefix4: given.prefix4,
             prefix6: given.prefix6,
+            ban: optional("ban", &given.ban)?,
         })
-    };
-    let on = |field: Field| {
-        Match::parse(field, &given.texts(field))
-            .map_err(|cause| error!(Invalid, "{}: {cause}", field.key()))
     };
     let rule = Rule {
         name: parse("name", &given.name)?,
         action: parse("action", &given.action)?,
         interfaces: any_of("interfaces", &given.interfaces)?,
         holder: Holder::operator().clone(),
-        matches: Field::ALL
-            .into_iter()
-            .filter_map(|field| on(field).transpose())
-            .collect::<Result<_>>()?,
+        matches: matches(given)?,
         limits: given.limits.iter().map(limit).collect::<Result<_>>()?,
         mark: given.mark,
+        syncookies: given.syncookies,
+        log: given.log,
+        comment: given.comment.clone(),
         expires_at,
     };
     rule.validate()?;

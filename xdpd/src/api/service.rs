@@ -146,9 +146,11 @@ impl Xdpd for Service {
     async fn capture(&self, request: Request<CaptureRequest>) -> Reply<Self::CaptureStream> {
         let (caller, daemon) = (self.admin(&request)?, self.daemon.clone());
         Ok(outgoing(self.watches.take()?, move |sink| {
-            let mut capture = Capture::start(&daemon.engine, request.get_ref().clone())?;
-            tracing::info!(%caller, "capture on {}", request.get_ref().interface);
-            let mut message = CaptureResponse::default();
+            let matches = super::requests::filter(request.get_ref().filter.as_ref())?;
+            let mut capture = Capture::start(&daemon.engine, request.get_ref().clone(), matches)?;
+            let interface = capture.interface.to_string();
+            tracing::info!(%caller, "capture on {interface}");
+            let mut message = CaptureResponse { interface, ..CaptureResponse::default() };
             while Caller::of(&request, &daemon.remote).is_ok() && sink.send(message) {
                 message = capture.next()?;
             }
@@ -198,6 +200,10 @@ impl Xdpd for Service {
 
     async fn add_rule(&self, request: Request<AddRuleRequest>) -> Reply<ChangeResult> {
         self.change(request, Step::AddRule).await
+    }
+
+    async fn replace_rule(&self, request: Request<ReplaceRuleRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::ReplaceRule).await
     }
 
     async fn delete_rule(&self, request: Request<DeleteRuleRequest>) -> Reply<ChangeResult> {

@@ -20,7 +20,7 @@ use crate::reload::Reloader;
 use crate::store::Store;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::Remote;
-use crate::{api, balance, metrics};
+use crate::{api, balance, events, metrics};
 use xdpd_policy::Time;
 use xdpd_policy::error::{Context, Kind, Result, error, one_line};
 
@@ -60,6 +60,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
         balance::spawn(&view.ledger)?;
     }
     drop(view);
+    events::spawn(&engine)?;
     let (connections, incoming) = mpsc::channel(16);
     let remote = Arc::new(Remote::new(connections.clone(), runtime.handle().clone()));
     let reloader = Reloader::new(engine.clone(), remote.clone(), source);

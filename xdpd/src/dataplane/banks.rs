@@ -31,6 +31,15 @@ impl RuleMap {
     pub fn for_rules(rules: &CompiledRules, secret: [u64; 3]) -> Result<Self> {
         let bank_bytes = Self::bank_bytes_for(rules);
         let banks = (ROOMY_BYTES / bank_bytes).clamp(2, MOST_BANKS).min(MAX_BYTES / bank_bytes);
+        Self::create(bank_bytes, banks, secret)
+    }
+
+    /// For a program that reads only the constants.
+    pub fn without_rules(secret: [u64; 3]) -> Result<Self> {
+        Self::create(size_of::<Interface>(), 1, secret)
+    }
+
+    fn create(bank_bytes: usize, banks: usize, secret: [u64; 3]) -> Result<Self> {
         let bytes = FIRST_BANK + banks * bank_bytes + TAIL_BYTES;
         let memory = MappedArray::create("xdpd_rules", bytes as u32, 1)
             .context(format_args!("cannot get {} MiB for the rules", (bytes >> 20) + 1))?;

@@ -6,20 +6,24 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use aya::Ebpf;
 use xdpd_abi::ledger::{Outcomes, Traffic};
-use xdpd_abi::settings::{IpsecSettings, Settings, Uses};
+use xdpd_abi::settings::{IpsecSettings, ListenerSettings, Settings, Uses};
 use xdpd_abi::tables::ActionKind;
 use xdpd_abi::trie::{Cell, Root};
-use xdpd_compile::{CompiledRules, Placement, SetTable};
-use xdpd_policy::error::{Context, Result};
+use xdpd_compile::{CompiledRules, Placement, SetTable, copy_in};
+use xdpd_policy::error::{Context, Result, error};
 use xdpd_policy::{DeviceName, Name, Sets};
 
 use super::banks::RuleMap;
 use super::broadcasts::Broadcasts;
 use super::dispatch::Dispatch;
+use super::flows::Flows;
 use super::lease::Lease;
 use super::ledger::Ledger;
-use super::loader::{Loader, Program, load_xdp};
+use super::loader::{Loader, load_classifier};
+use super::reports::Reports;
+use super::stages::{Stages, Variant};
 use super::{offsets, pins};
 use crate::sys::bpf::Map;
 use crate::sys::mapped::MappedArray;
@@ -43,14 +47,41 @@ pub struct Kernel {
     pub sockets: PathBuf,
     /// The folder of the programs that others have pinned.
     pub callees: PathBuf,
+    /// The folder of the table of flows.
+    pub flows: PathBuf,
     pub secret: [u64; 3],
     /// Looked up when a policy first routes.
     pub ipsec: OnceLock<Result<IpsecSettings>>,
+    /// Looked up when a policy first has cookies.
+    pub listener: OnceLock<Result<ListenerSettings>>,
+    /// Made when a policy first logs, bans or replies.
+    pub reports: OnceLock<Reports>,
 }
 
 impl Kernel {
     pub fn pin_of_program(&self, name: &Name) -> PathBuf {
         self.callees.join(pins::pin_name(name))
+    }
+
+    pub fn reports(&self) -> Result<&Reports> {
+        match self.reports.get() {
+            Some(reports) => Ok(reports),
+            None => Reports::create().map(|new| self.reports.get_or_init(|| new)),
+        }
+    }
+
+    /// The object with the program that notes the flows which leave.
+    pub fn egress_object(&self) -> Result<Ebpf> {
+        let (flows, constants) = (Flows::open(&self.flows)?, RuleMap::without_rules(self.secret)?);
+        let settings = Settings { tables: constants.settings(Default::default()), ..Settings::default() };
+        let mut object = self.loader.object(&settings, &[("FLOWS", flows.as_fd())], &[])?;
+        // The instructions name the map of constants by a descriptor, which ends here.
+        load_classifier(&mut object, "xdpd_egress").map(|()| object)
+    }
+
+    pub fn mark_object(&self) -> Result<Ebpf> {
+        let mut object = self.loader.object(&Settings::default(), &[], &[])?;
+        load_classifier(&mut object, "xdpd_mark").map(|()| object)
     }
 }
 
@@ -89,6 +120,19 @@ impl Tables {
         Ok(Self { rules: RuleMap::for_rules(rules, kernel.secret)?, sets, broadcasts })
     }
 
+    /// For rules that never change. Also returns their bank.
+    pub fn filled(
+        kernel: &Kernel,
+        rules: &CompiledRules,
+        sets: SetsHandle,
+        broadcasts: &[Vec<u32>],
+    ) -> Result<(Self, Lease)> {
+        let tables = Self::create(kernel, rules, sets, broadcasts)?;
+        let bank = tables.rules.lease_bank().ok_or_else(|| error!(Failed, "the rules have no bank"))?;
+        copy_in(tables.rules.bank(&bank), &rules.words);
+        Ok((tables, bank))
+    }
+
     /// By their names in the object.
     pub fn maps(&self) -> Vec<(&'static str, BorrowedFd<'_>)> {
         let broadcasts = self.broadcasts.outer.iter().map(|map| ("BROADCASTS", map.as_fd()));
@@ -100,7 +144,9 @@ impl Tables {
         let ipsec = routes.then(|| kernel.ipsec.get_or_init(offsets::of_ipsec).clone().ok());
         let (tables, ipsec) =
             (self.rules.settings(self.sets.roots), ipsec.flatten().unwrap_or_default());
-        Settings { uses, tables, ipsec, ..Settings::default() }
+        let listener = (uses.syncookies != 0).then(|| kernel.listener.get_or_init(offsets::of_listener));
+        let listener = listener.and_then(|found| found.clone().ok()).unwrap_or_default();
+        Settings { uses, tables, ipsec, listener, ..Settings::default() }
     }
 }
 
@@ -123,55 +169,19 @@ impl CounterMaps {
         Ok(Self { outcomes, rule_traffic: ledger.rule_traffic.with_room_for(rules)? })
     }
 
+    /// By their names in the object.
+    pub fn maps(&self) -> [(&'static str, BorrowedFd<'_>); 2] {
+        [("OUTCOMES", self.outcomes.as_fd()), ("RULE_TRAFFIC", self.rule_traffic.as_fd())]
+    }
+
+    /// For packets over a limit, with room for as many rules.
+    pub fn limited(&self, ledger: &Ledger) -> Result<Arc<Map<u64>>> {
+        ledger.rule_limited_or_new()?.with_room_for(self.rule_traffic.shape.entries)
+    }
+
     pub fn have_room_for(&self, placement: &Placement) -> bool {
         let [devices, rules] = Self::needs(placement);
         devices <= self.outcomes.shape.entries && rules <= self.rule_traffic.shape.entries
-    }
-}
-
-/// Interfaces of one variant share their programs.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Variant {
-    uses: Uses,
-    /// AF_XDP sockets are in a map for each interface.
-    sockets: Option<DeviceName>,
-}
-
-impl Variant {
-    pub fn of(interface: &DeviceName, uses: Uses) -> Self {
-        let has_sockets = uses.actions[ActionKind::Xsk as usize] != 0;
-        Self { uses, sockets: has_sockets.then(|| interface.clone()) }
-    }
-}
-
-pub struct Stages {
-    pub plain: Program,
-    pub general: Program,
-    _general_slot: Lease,
-}
-
-impl Stages {
-    fn load(
-        kernel: &Kernel,
-        tables: &Tables,
-        counters: &CounterMaps,
-        variant: &Variant,
-    ) -> Result<Self> {
-        let buckets = (variant.uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
-        let sockets = variant.sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name));
-        let (sockets, mut maps) = (sockets.transpose()?, tables.maps());
-        maps.push(kernel.dispatch.programs());
-        maps.push(("OUTCOMES", counters.outcomes.as_fd()));
-        maps.push(("RULE_TRAFFIC", counters.rule_traffic.as_fd()));
-        maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
-        maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
-        let slot = kernel.dispatch.lease_stage()?;
-        let (general_slot, contexts) = (slot.number(), kernel.dispatch.settings().contexts);
-        let settings = Settings { general_slot, contexts, ..tables.settings(kernel, variant.uses) };
-        let mut object = kernel.loader.object(&settings, &maps, &[])?;
-        let general = load_xdp(&mut object, "xdpd_general")?;
-        kernel.dispatch.point(slot.number(), &general).context("cannot link the programs")?;
-        Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, general, _general_slot: slot })
     }
 }
 
@@ -203,6 +213,10 @@ impl Binding {
     /// The interfaces whose AF_XDP maps its programs are bound to.
     pub fn socket_owners(&self) -> impl Iterator<Item = &DeviceName> {
         self.programs.keys().filter_map(|variant| variant.sockets.as_ref())
+    }
+
+    pub fn has_state(&self) -> bool {
+        self.programs.keys().any(|variant| variant.uses.has_state())
     }
 
     pub fn stages(&self, interface: &DeviceName, uses: Uses) -> Option<&Result<Arc<Stages>>> {

@@ -2,6 +2,8 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
 
 use aya_obj::generated::bpf_map_type::*;
 use bytemuck::{Pod, Zeroable};
@@ -21,6 +23,7 @@ use crate::sys::mapped::{MAPPABLE, MappedArray};
 use xdpd_policy::Time;
 use xdpd_policy::error::{Context, Result, error};
 
+const RULE_LIMITED: &str = "rule_limited";
 const NO_PREALLOCATION: u32 = 1;
 /// The counters start with so many slots. Each costs memory on every possible CPU.
 const FIRST_DEVICE_SLOTS: u32 = 64;
@@ -43,6 +46,8 @@ pub struct Ledger {
     pub steering_slots: Map<SlotKey>,
     pub outcomes: Counters<Outcomes>,
     pub rule_traffic: Counters<Traffic>,
+    /// Packets over a limit, once a policy has had one.
+    pub rule_limited: OnceLock<Counters<u64>>,
     pub events: Counters<Events>,
     pub marks: Map<Marks>,
     pub offers: Map<Offers>,
@@ -93,7 +98,8 @@ impl Ledger {
             (BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_HASH);
         pinned::<u64>(dir, "turns", per_cpu, MAX_POOLS as u32, 0)?;
         let pairs = DEVICE_SLOTS * DEVICE_SLOTS;
-        Ok(Self {
+        let ledger = Self {
+            rule_limited: OnceLock::new(),
             cpus: pinned(dir, "cpus", BPF_MAP_TYPE_CPUMAP, cpus, 0)?,
             devices: pinned(dir, "devices", BPF_MAP_TYPE_DEVMAP, DEVICE_SLOTS, 0)?,
             outcomes: Counters::open(dir, "outcomes", FIRST_DEVICE_SLOTS)?,
@@ -122,7 +128,22 @@ impl Ledger {
             started_at: origin(dir)?,
             possible_cpus,
             dir: dir.to_owned(),
-        })
+        };
+        if dir.join(RULE_LIMITED).exists() {
+            ledger.rule_limited_or_new()?;
+        }
+        Ok(ledger)
+    }
+
+    pub fn rule_limited_or_new(&self) -> Result<&Counters<u64>> {
+        let open = || Counters::open(&self.dir, RULE_LIMITED, FIRST_RULE_SLOTS);
+        let counters = &self.rule_limited;
+        counters.get().map_or_else(|| open().map(|new| counters.get_or_init(|| new)), Ok)
+    }
+
+    pub fn clear_rule(&self, slot: u32) -> std::io::Result<()> {
+        self.rule_limited.get().map_or(Ok(()), |it| it.clear(slot))?;
+        self.rule_traffic.clear(slot)
     }
 
     /// The rate limiters' state. It is large, so it exists only once a policy has had a limit.

@@ -9,9 +9,9 @@ use nix::errno::Errno;
 use xdpd_policy::error::{Context, Error, Result, error};
 use xdpd_policy::{DeviceName, Policy};
 
-use super::binding::Stages;
 use super::dispatch::Entry;
-use super::marks::Marks;
+use super::hooks::Hooks;
+use super::stages::Stages;
 use super::pins::{self, PinDir};
 use crate::host::obstacles::Obstacle;
 use crate::host::{Device, Fallback, Host};
@@ -85,8 +85,10 @@ pub fn pinned_devices(pins: &PinDir) -> Result<BTreeSet<u32>> {
 pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     let pins = PinDir::open(dir)?;
     let links = adopt(&pins.links(), host, HashMap::new())?;
-    Marks::new(pins.marks()).remove_others(&BTreeSet::new(), host)?;
     links.values().try_for_each(Link::remove)?;
+    for mut hooks in [Hooks::for_marks(&pins), Hooks::for_state(&pins)] {
+        hooks.remove_others(&BTreeSet::new(), host)?;
+    }
     pins.remove_all()?;
     Ok(links.into_keys().collect())
 }

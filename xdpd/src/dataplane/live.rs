@@ -1,7 +1,7 @@
 //! What the dataplane has in the kernel, and what it has made ready for the next change.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::Thread;
 
 use xdpd_abi::ledger::{Bulks, RETIRED_SLOT};
@@ -14,11 +14,11 @@ use xdpd_policy::{DeviceName, Name, Policy, Sets};
 use super::binding::{Binding, Kernel, SetMap, SetsHandle};
 use super::callees::Callees;
 use super::dispatch::Dispatch;
+use super::hooks::Hooks;
 use super::lease::Lease;
 use super::ledger::{Ledger, SlotKey};
 use super::links::{self, Link, Role};
 use super::loader::Loader;
-use super::marks::Marks;
 use super::pins::{self, PinDir};
 use super::reclaimer::{Reclaimer, Ticket};
 use super::route_watch;
@@ -115,7 +115,8 @@ pub struct Dataplane {
     pub(super) rule_slots: Slots,
     pub(super) steering_slots: Slots,
     pub(super) links: BTreeMap<DeviceName, Link>,
-    pub(super) marks: Marks,
+    pub(super) marks: Hooks,
+    pub(super) egress: Hooks,
     pub(super) route_watch: Thread,
     /// The program slots of an earlier daemon.
     pub(super) inherited: Vec<Lease>,
@@ -152,8 +153,8 @@ impl Dataplane {
         }
         let (dispatch, sockets, callees) = (Arc::new(dispatch), pins.sockets(), pins.callees());
         pins::make_dir(&callees)?;
-        let ipsec = OnceLock::new();
-        let kernel = Arc::new(Kernel { loader, ledger, dispatch, sockets, callees, secret, ipsec });
+        let (flows, (ipsec, listener, reports)) = (pins.flows(), Default::default());
+        let kernel = Arc::new(Kernel { loader, ledger, dispatch, sockets, callees, flows, secret, ipsec, listener, reports });
         let (ledger, reading) = (&kernel.ledger, "cannot read the counters' owners");
         Ok(Self {
             tracepoints: tracepoints::attach(&kernel.loader, ledger, &pins.ledger()),
@@ -163,7 +164,8 @@ impl Dataplane {
             replaced_ledger: pins.has_other_ledger()?,
             observer: Arc::new(Observer::new(kernel.clone())),
             reclaimer: Reclaimer::spawn()?,
-            marks: Marks::new(pins.marks()),
+            marks: Hooks::for_marks(&pins),
+            egress: Hooks::for_state(&pins),
             route_watch: route_watch::spawn(ledger)?,
             inherited: inherited.slots,
             device_names: BTreeMap::new(),
@@ -194,8 +196,10 @@ impl Dataplane {
         })
     }
 
-    pub fn lacks_a_mark_program(&mut self) -> bool {
-        self.live.as_ref().is_some_and(|live| self.marks.is_missing_on_any(&live.wiring.marking))
+    pub fn lacks_a_tc_program(&mut self) -> bool {
+        self.live.as_ref().is_some_and(|Live { wiring, .. }| {
+            self.marks.is_missing_on_any(&wiring.marking) | self.egress.is_missing_on_any(&wiring.stateful)
+        })
     }
 
     /// Nothing announces a pin, so this is asked every second.

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aya::programs::{ProgramError, ProgramFd, Xdp};
+use aya::programs::{ProgramError, ProgramFd, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use xdpd_abi::settings::Settings;
 use xdpd_policy::error::{Context, Error, Result, error, with_sources};
@@ -15,14 +15,19 @@ use super::sites::Sites;
 use crate::sys::bpf;
 
 /// The maps that a program is handed if it needs them.
-const OTHER_MAPS: [&str; 9] = [
+const OTHER_MAPS: [&str; 14] = [
     "OUTCOMES",
     "RULE_TRAFFIC",
+    "RULE_LIMITED",
     "PROGRAMS",
     "SETS",
     "BUCKETS",
     "BROADCASTS",
     "SOCKETS",
+    "FLOWS",
+    "THROTTLES",
+    "SHARED",
+    "REPORTS",
     "TAPS",
     "RECORDS",
 ];
@@ -101,6 +106,15 @@ pub fn load_xdp(object: &mut Ebpf, name: &str) -> Result<Program> {
         instructions: info.size_translated().unwrap_or(0) / 8,
         verified_instructions: info.verified_instruction_count().unwrap_or(0),
     })
+}
+
+pub fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
+    let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks {name}"))?;
+    program.try_into().context(format_args!("{name} is no TC program"))
+}
+
+pub fn load_classifier(object: &mut Ebpf, name: &str) -> Result<()> {
+    classifier(object, name)?.load().map_err(refusal)
 }
 
 /// Names the kernel and keeps only the verifier's last lines, which hold the cause.

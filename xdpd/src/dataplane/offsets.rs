@@ -1,13 +1,15 @@
-//! Finds where the running kernel keeps the fields that the tracepoints and `route` read.
+//! Finds where the running kernel keeps the fields that the tracepoints, `route` and cookies read.
 
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 use btf_rs::{Btf, Type};
-use xdpd_abi::settings::{IpsecSettings, TraceSettings};
+use xdpd_abi::settings::{IpsecSettings, ListenerSettings, TraceSettings};
 
 use xdpd_policy::error::{Context, Result, error};
 
 pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+
+const SOCK_RCVBUF_LOCK: u32 = 2;
 
 struct Layouts(Btf);
 
@@ -17,6 +19,10 @@ impl Layouts {
     }
 
     fn offset(&self, name: &str, path: &[&str]) -> Result<u32> {
+        self.bit_offset(name, path).map(|bits| bits / 8)
+    }
+
+    fn bit_offset(&self, name: &str, path: &[&str]) -> Result<u32> {
         let types = self.0.resolve_types_by_name(name).unwrap_or_default();
         let found = types.into_iter().find_map(|outer| offset_in(&self.0, outer, path));
         found.ok_or_else(|| error!(Failed, "the kernel has no {name}.{}", path.join(".")))
@@ -39,11 +45,7 @@ pub fn of_ipsec() -> Result<IpsecSettings> {
     if kernel.offset("net", &["ns"]).is_ok() && kernel.offset("net", &["xfrm"]).is_err() {
         return Ok(IpsecSettings { is_absent: 1, ..IpsecSettings::default() });
     }
-    if !is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_probe_read_kernel)
-        .unwrap_or(false)
-    {
-        return Err(error!(Refused, "the kernel is locked down against reading its memory"));
-    }
+    check_readable()?;
     Ok(IpsecSettings {
         is_absent: 0,
         buffer_queue: kernel.offset("xdp_buff", &["rxq"])?,
@@ -54,7 +56,25 @@ pub fn of_ipsec() -> Result<IpsecSettings> {
     })
 }
 
-/// Looks through typedefs, and into members that have no name.
+pub fn of_listener() -> Result<ListenerSettings> {
+    check_readable()?;
+    let kernel = Layouts::read()?;
+    let locks = kernel.bit_offset("sock", &["sk_userlocks"])?;
+    Ok(ListenerSettings {
+        window_clamp: kernel.offset("tcp_sock", &["window_clamp"])?,
+        locks: locks / 8,
+        buffer_lock: SOCK_RCVBUF_LOCK << (locks % 8),
+    })
+}
+
+fn check_readable() -> Result<()> {
+    match is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_probe_read_kernel) {
+        Ok(true) => Ok(()),
+        _ => Err(error!(Refused, "the kernel is locked down against reading its memory")),
+    }
+}
+
+/// In bits. Looks through typedefs, and into members that have no name.
 fn offset_in(btf: &Btf, outer: Type, path: &[&str]) -> Option<u32> {
     let Some((wanted, rest)) = path.split_first() else { return Some(0) };
     match outer {
@@ -62,7 +82,7 @@ fn offset_in(btf: &Btf, outer: Type, path: &[&str]) -> Option<u32> {
             let name = btf.resolve_name(member).unwrap_or_default();
             let path = if name == *wanted { rest } else { name.is_empty().then_some(path)? };
             Some(
-                member.bit_offset() / 8
+                member.bit_offset()
                     + offset_in(btf, btf.resolve_chained_type(member).ok()?, path)?,
             )
         }),

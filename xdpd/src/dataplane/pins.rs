@@ -2,8 +2,8 @@
 //!
 //! `links/` has a link for each interface, `ledger-N/` the counters, redirect maps and tracepoint
 //! links of layout N, `entry-N/` the links' programs and the array that they call, `xsk/` the AF_XDP
-//! socket maps, `marks/` the TC programs, and `staging/` the tables while programs are being loaded.
-//! `programs/` is for others to pin their programs in.
+//! socket maps, `flows-N/` the table behind `state`, `marks/` and `egress/` the TC programs, and
+//! `staging/` the tables while programs are being loaded. `programs/` is for others to pin their programs in.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
@@ -16,6 +16,7 @@ use bytemuck::Pod;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use xdpd_abi::context::ENTRY_LAYOUT;
+use xdpd_abi::flows;
 use xdpd_abi::ledger::LAYOUT;
 
 use xdpd_policy::DeviceName;
@@ -26,6 +27,7 @@ use crate::sys::bpf::{self, Map, MapShape};
 const USUAL_MOUNT: &str = "/sys/fs/bpf";
 const LEDGER_PREFIX: &str = "ledger-";
 const ENTRY_PREFIX: &str = "entry-";
+const FLOWS_PREFIX: &str = "flows-";
 const MAX_QUEUES: u32 = 1024;
 /// The kernel sets this on every devmap.
 const READ_ONLY_TO_PROGRAMS: u32 = 1 << 7;
@@ -72,6 +74,14 @@ impl PinDir {
         self.root.join("marks")
     }
 
+    pub fn egress(&self) -> PathBuf {
+        self.root.join("egress")
+    }
+
+    pub fn flows(&self) -> PathBuf {
+        self.root.join(format!("{FLOWS_PREFIX}{}", flows::LAYOUT))
+    }
+
     pub fn callees(&self) -> PathBuf {
         self.root.join("programs")
     }
@@ -84,11 +94,11 @@ impl PinDir {
         Ok(self.other_layouts()?.iter().any(|path| file_name(path).starts_with(LEDGER_PREFIX)))
     }
 
-    /// The ledgers and entry programs of other versions.
+    /// The ledgers, entry programs and flows of other versions.
     pub fn other_layouts(&self) -> Result<Vec<PathBuf>> {
-        let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry()]);
+        let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry(), self.flows()]);
         let has_layout =
-            |name: &str| [LEDGER_PREFIX, ENTRY_PREFIX].iter().any(|it| name.starts_with(it));
+            |name: &str| [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX].iter().any(|it| name.starts_with(it));
         all.retain(|path| !own.contains(path) && has_layout(&file_name(path)));
         Ok(all)
     }
@@ -101,6 +111,8 @@ impl PinDir {
             self.ledger(),
             self.sockets(),
             self.marks(),
+            self.egress(),
+            self.flows(),
             self.staging(),
         ];
         self.other_layouts()?.iter().chain(&ours).try_for_each(|path| remove(path))?;

@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 
 use xdpd_compile::{CompiledRules, Pace, Placement};
 use xdpd_policy::error::{Context, Result, error};
-use xdpd_policy::{Policy, Sets};
+use xdpd_policy::{Match, Policy, Sets};
 
 use super::binding::{Binding, SetMap, SetsHandle, Tables, build_sets};
 use super::callees::Callees;
@@ -193,7 +193,7 @@ impl Dataplane {
             return Poll::Ready(Ok(compiled));
         }
         let matches = policy.rules.iter().flat_map(|rule| &rule.matches);
-        let values = policy.rules.len() + matches.map(|it| it.values().len()).sum::<usize>();
+        let values = policy.rules.len() + matches.map(Match::size).sum::<usize>();
         // Each CPU of a pool is scored for every bucket.
         let members: usize = placement
             .pools
@@ -263,7 +263,7 @@ impl Dataplane {
             .claim(&ledger.device_slots, &keys.devices, |slot| ledger.retire_device(slot))
             .context("cannot set up the interfaces' counters")?;
         let rule_slots = (self.rule_slots)
-            .claim(&ledger.rule_slots, &keys.rules, |slot| ledger.rule_traffic.clear(slot))
+            .claim(&ledger.rule_slots, &keys.rules, |slot| ledger.clear_rule(slot))
             .context("cannot set up the rules' counters")?;
         let devices = policy.devices();
         self.device_names

@@ -88,6 +88,10 @@ impl Dataplane {
         };
         tidy().context("a map update failed")?;
         self.marks.remove_others(&live.wiring.marking, host)?;
+        self.egress.remove_others(&live.wiring.stateful, host)?;
+        if !live.binding.has_state() {
+            pins::remove(&self.pins.flows())?;
+        }
         let mut unused = pins::list(&self.pins.sockets())?;
         unused.retain(|pin| {
             pins::device_of(pin).is_none_or(|name| !live.policy.interfaces.contains_key(&name))

@@ -8,6 +8,7 @@ use xdpd_compile::{CompiledRules, copy_in};
 use xdpd_policy::error::{Context, Result, error};
 
 use super::counters::sum;
+use super::flows::Flows;
 use super::live::{Compiled, Dataplane, Goal, Live, Retired, has_bans};
 use super::prepare::Plan;
 use super::routes;
@@ -62,6 +63,7 @@ impl Dataplane {
             pins: &self.pins,
             links: &mut self.links,
             marks: &mut self.marks,
+            egress: &mut self.egress,
             rules,
             destination: &destination,
             progress: Progress::default(),
@@ -70,8 +72,13 @@ impl Dataplane {
         if switched.is_err() {
             switch.undo(self.live.as_ref().map(|live| &*live.policy));
         }
-        let Progress { unattached, problems, touched, released, .. } = switch.progress;
-        let is_relinked = !touched.is_empty() || !released.is_empty();
+        let Progress { unattached, problems, touched, released, is_hooked, .. } = switch.progress;
+        if is_hooked && !wiring.stateful.is_empty() {
+            // Some may have begun between the making of the table and the egress program's start.
+            let flows = Flows::open(&self.kernel.flows);
+            self.in_background(move || flows.iter().for_each(Flows::take_over_connections));
+        }
+        let is_relinked = is_hooked || !touched.is_empty() || !released.is_empty();
         let mut retired = Retired {
             leases: released,
             is_rewired: is_rewired || is_relinked,

@@ -11,12 +11,13 @@ use xdpd_policy::error::{Context, Result, error};
 use xdpd_policy::{DeviceName, Mode, Policy};
 
 use super::banks::RuleMap;
-use super::binding::{Kernel, Stages};
+use super::binding::Kernel;
 use super::dispatch::Entry;
 use super::lease::Lease;
 use super::links::{self, Link, Role};
 use super::live::Goal;
-use super::marks::Marks;
+use super::hooks::Hooks;
+use super::stages::Stages;
 use super::pins;
 use super::wiring::Wiring;
 
@@ -33,7 +34,8 @@ pub struct Switch<'a> {
     pub kernel: &'a Kernel,
     pub pins: &'a pins::PinDir,
     pub links: &'a mut BTreeMap<DeviceName, Link>,
-    pub marks: &'a mut Marks,
+    pub marks: &'a mut Hooks,
+    pub egress: &'a mut Hooks,
     pub rules: &'a RuleMap,
     /// `None` for a device that is no interface of the policy.
     pub destination: &'a dyn Fn(&DeviceName) -> Result<Option<Destination>>,
@@ -50,6 +52,8 @@ pub struct Progress {
     pub touched: BTreeSet<u32>,
     /// The numbers of the links that are gone.
     pub released: Vec<Lease>,
+    /// Whether a device has got a TC program.
+    pub is_hooked: bool,
 }
 
 impl Switch<'_> {
@@ -72,7 +76,7 @@ impl Switch<'_> {
             }
         }
         add_targets()?;
-        self.add_mark_programs(&stale)?;
+        self.add_tc_programs(&stale)?;
         let mut upgrades = BTreeMap::new();
         for (name, _) in kept.iter().filter(|(name, _)| self.links[name].entry.is_none()) {
             let (lease, generic) = (self.kernel.dispatch.lease_link()?, self.links[name].generic);
@@ -151,14 +155,17 @@ impl Switch<'_> {
         links.into_iter().try_for_each(|link| self.remove(link)).map(|()| ids)
     }
 
-    fn add_mark_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
-        for device in self.wiring.marking.iter().filter_map(|&index| self.goal.host.by_index(index))
-        {
-            let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
-            let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
-            match self.marks.add(&self.kernel.loader, device, is_new) {
-                Err(cause) if !self.goal.is_requested => self.progress.problems.push(cause.message),
-                added => added?,
+    fn add_tc_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
+        let marks = (&mut *self.marks, &self.wiring.marking, Kernel::mark_object as fn(&_) -> _);
+        let egress = (&mut *self.egress, &self.wiring.stateful, Kernel::egress_object as _);
+        for (hooks, wanted, load) in [marks, egress] {
+            for device in wanted.iter().filter_map(|&index| self.goal.host.by_index(index)) {
+                let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
+                let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
+                match hooks.add(device, is_new, || load(self.kernel)) {
+                    Err(cause) if !self.goal.is_requested => self.progress.problems.push(cause.message),
+                    added => self.progress.is_hooked |= added?,
+                }
             }
         }
         Ok(())

@@ -2,22 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use aya::maps::{MapData, RingBuf};
-use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_RINGBUF;
-use nix::poll::{PollFd, PollFlags, poll};
 use xdpd_abi::context::OBSERVER_SLOT;
 use xdpd_abi::observe::{Record, TAPS, Tap};
 use xdpd_policy::error::{Context, Result, error};
 
 use super::binding::Kernel;
-use super::loader::load_xdp;
-use crate::sys::bpf::{MapShape, create_map};
+use super::ring;
+use super::tap_filters::{Filter, load_observer};
 use crate::sys::mapped::MappedArray;
 
+const DOING: &str = "cannot set up a capture";
 const RING_BYTES: u32 = 8 << 20;
 const BACKLOG: usize = 4096;
 const TAP_WORDS: usize = size_of::<Tap>() / 4;
@@ -26,6 +26,7 @@ pub type Copied = (Record, Vec<u8>);
 
 struct Listener {
     tap: Tap,
+    filter: Option<Filter>,
     packets: SyncSender<Copied>,
     overflowed: Arc<AtomicU64>,
 }
@@ -43,6 +44,8 @@ pub struct Observer {
 struct Ring {
     control: MappedArray,
     records: OwnedFd,
+    /// Whether the program has any, if only that of a capture which has ended.
+    has_filters: AtomicBool,
 }
 
 /// One capture. Dropping it stops the copying at once.
@@ -70,21 +73,23 @@ impl Observer {
     }
 
     /// Blocks. Packets come once the dataplane has refreshed its selectors.
-    pub fn open(self: &Arc<Self>, tap: Tap) -> Result<OpenTap> {
+    pub fn open(self: &Arc<Self>, tap: Tap, filter: Option<Filter>) -> Result<OpenTap> {
         let mut running = lock(&self.ring);
-        let ring = match &*running {
-            Some(ring) => ring.clone(),
-            None => running.insert(self.start()?).clone(),
-        };
-        let mut listeners = lock(&self.listeners);
-        let position = (0..TAPS).find(|position| !listeners.contains_key(position));
+        let position = (0..TAPS).find(|position| !lock(&self.listeners).contains_key(position));
         let position = position
             .ok_or_else(|| error!(Exhausted, "{TAPS} captures are running, which is the limit"))?;
+        let ring = running.clone().map_or_else(|| self.start(), Ok)?;
+        if running.is_none() || filter.is_some() || ring.has_filters.load(SeqCst) {
+            let mut filters = std::array::from_fn(|at| lock(&self.listeners).get(&at)?.filter.clone());
+            filters[position] = filter.clone();
+            self.load(&ring, filters)?;
+        }
+        *running = Some(ring.clone());
         let tap = Tap { serial: self.last_serial.fetch_add(1, SeqCst), ..tap };
         let ((sender, packets), overflowed) =
             (mpsc::sync_channel(BACKLOG), Arc::<AtomicU64>::default());
-        listeners
-            .insert(position, Listener { tap, packets: sender, overflowed: overflowed.clone() });
+        let listener = Listener { tap, filter, packets: sender, overflowed: overflowed.clone() };
+        lock(&self.listeners).insert(position, listener);
         // The first word switches the tap on, so it goes last.
         let words: [u32; TAP_WORDS] = bytemuck::cast(tap);
         let place = &ring.control[position * TAP_WORDS..][..TAP_WORDS];
@@ -93,30 +98,26 @@ impl Observer {
     }
 
     fn start(self: &Arc<Self>) -> Result<Arc<Ring>> {
-        let doing = "cannot set up a capture";
         let control = MappedArray::create("xdpd_taps", size_of::<Tap>() as u32, TAPS as u32)
-            .context(doing)?;
-        let kind = BPF_MAP_TYPE_RINGBUF as u32;
-        let shape = MapShape { kind, value_size: 0, entries: RING_BYTES, flags: 0 };
-        let records = create_map("xdpd_records", shape, None).context(doing)?;
-        let data = MapData::from_fd(records.try_clone().context(doing)?).context(doing)?;
-        let reader = RingBuf::try_from(aya::maps::Map::RingBuf(data)).context(doing)?;
-        let ring = Arc::new(Ring { control, records });
+            .context(DOING)?;
+        let records = ring::create("xdpd_records", RING_BYTES).context(DOING)?;
+        let reader = ring::reader(&records)?;
+        let ring = Arc::new(Ring { control, records, has_filters: false.into() });
         let (observer, weak) = (self.clone(), Arc::downgrade(&ring));
         std::thread::Builder::new()
             .name("capture".into())
             .spawn(move || deal(reader, &weak, &observer))
-            .context(doing)?;
-
-        let Kernel { loader, dispatch, .. } = &*self.kernel;
-        let maps = [
-            ("TAPS", ring.control.as_fd()),
-            ("RECORDS", ring.records.as_fd()),
-            dispatch.programs(),
-        ];
-        let mut object = loader.object(&dispatch.settings(), &maps, &[])?;
-        dispatch.point(OBSERVER_SLOT, load_xdp(&mut object, "xdpd_observe")?).context(doing)?;
+            .context(DOING)?;
         Ok(ring)
+    }
+
+    fn load(&self, ring: &Ring, filters: [Option<Filter>; TAPS]) -> Result<()> {
+        let has_filters = filters.iter().any(Option::is_some);
+        let maps = [("TAPS", ring.control.as_fd()), ("RECORDS", ring.records.as_fd())];
+        let program = load_observer(&self.kernel, filters, &maps)?;
+        self.kernel.dispatch.point(OBSERVER_SLOT, program).context(DOING)?;
+        ring.has_filters.store(has_filters, SeqCst);
+        Ok(())
     }
 }
 
@@ -129,6 +130,12 @@ impl OpenTap {
     pub fn skipped(&self) -> u64 {
         let at = (self.position * size_of::<Tap>() + std::mem::offset_of!(Tap, skipped)) / 8;
         self.ring.control.long_words()[at].load(SeqCst) + self.overflowed.load(SeqCst)
+    }
+
+    /// Its rule's bit among the `continue` rules moves as those change.
+    pub fn set_continued(&self, bit: u64) {
+        let at = (self.position * size_of::<Tap>() + std::mem::offset_of!(Tap, continued)) / 8;
+        self.ring.control.long_words()[at].store(bit, SeqCst);
     }
 
     pub fn set_sample(&self, sample: u32) {
@@ -150,7 +157,7 @@ impl Drop for OpenTap {
 
 fn deal(mut reader: RingBuf<MapData>, ring: &Weak<Ring>, observer: &Observer) {
     while let Some(ring) = ring.upgrade() {
-        let _ = poll(&mut [PollFd::new(ring.records.as_fd(), PollFlags::POLLIN)], 200u16);
+        ring::wait(&ring.records, Duration::from_millis(200));
         for _ in 0..BACKLOG {
             let Some(item) = reader.next() else { break };
             let Some((record, frame)) = item.split_at_checked(size_of::<Record>()) else {

@@ -3,16 +3,19 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
+use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_PROG_ARRAY};
+use bytemuck::Pod;
 use xdpd_abi::context::{Context as PacketContext, ContextRoom};
+use xdpd_abi::inspection::State;
 use xdpd_abi::settings::{ContextSettings, TestRunSettings, Uses};
 use xdpd_abi::tables::Selector;
-use xdpd_compile::{CompiledRules, Placement, copy_in};
-use xdpd_policy::error::{Context, Result, error};
+use xdpd_compile::{CompiledRules, Placement};
+use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{DeviceName, Name, Policy, PoolBalance, Sets};
 
 use super::binding::{SetsHandle, Tables, build_sets};
 use super::callees;
+use super::flows::Flows;
 use super::lease::Lease;
 use super::live::Dataplane;
 use super::loader::{Program, load_xdp};
@@ -24,6 +27,9 @@ use crate::sys::bpf::{self, Map, MapShape};
 
 /// The program writes to these, so a test run gets stand-ins.
 const COUNTERS: [&str; 4] = ["EVENTS", "SHARED_EVENTS", "MARKS", "TURNS"];
+
+/// In a test run's own program array. No action leads there, since it is a link's place in the real one.
+const INSPECT_SLOT: u32 = 1;
 
 /// One interface of a policy, whose tables stay as they are while this lives.
 pub struct Subject {
@@ -88,11 +94,8 @@ impl Subject {
         let rules = CompiledRules::of(&policy, &placement, &table.classes)?;
         let interface = host.name_among(interface, policy.interfaces.keys());
         let Some(&record) = rules.interfaces.get(&interface) else { return Ok(None) };
-        let tables =
-            Tables::create(&running.kernel, &rules, SetsHandle::of(&table), &wiring.broadcasts)?;
-        let bank =
-            tables.rules.lease_bank().ok_or_else(|| error!(Failed, "the rules have no bank"))?;
-        copy_in(tables.rules.bank(&bank), &rules.words);
+        let (tables, bank) =
+            Tables::filled(&running.kernel, &rules, SetsHandle::of(&table), &wiring.broadcasts)?;
         let (policy, placement, tables) = (Arc::new(policy), Arc::new(placement), Arc::new(tables));
         Ok(Some(Self { interface, policy, placement, sets: sets.clone(), tables, bank, record }))
     }
@@ -103,6 +106,8 @@ pub struct TestRun {
     program: Program,
     /// Not one for each CPU, so that it can be read whichever ran the test.
     context: Map<ContextRoom>,
+    /// The kernel empties it once it is closed.
+    _stages: Map<u32>,
 }
 
 impl TestRun {
@@ -118,27 +123,44 @@ impl TestRun {
         let selector = tables.rules.selector(&subject.bank, offset).0 | Selector::BANS;
         settings.test_run = TestRunSettings { on: 1, selector, rx_queue: rx_queue.into() };
 
-        let (kind, value_size) = (BPF_MAP_TYPE_ARRAY as u32, size_of::<ContextRoom>() as u32);
-        let shape = MapShape { kind, value_size, entries: 1, flags: 0 };
-        let context = bpf::create_map("xdpd_test_run", shape, None).and_then(Map::new);
-        let context = context.context("cannot create a BPF map")?;
+        let context = private_map("xdpd_test_run", BPF_MAP_TYPE_ARRAY as u32, 1)?;
+        let stages = private_map("xdpd_test_stage", BPF_MAP_TYPE_PROG_ARRAY as u32, INSPECT_SLOT + 1)?;
         settings.contexts =
             ContextSettings { map: context.as_fd().as_raw_fd() as u32, cpu_mask: 0 };
+        settings.inspect_slot = INSPECT_SLOT;
         let buckets =
             (with_limits && uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
         let sockets = bpf::open_pin(&kernel.sockets.join(pins::pin_name(&subject.interface)));
-        let mut maps = tables.maps();
+        let (flows, mut maps) = (Flows::if_present(&kernel.flows), tables.maps());
+        maps.push(("PROGRAMS", stages.as_fd()));
         maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
         maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
-        let program =
-            load_xdp(&mut kernel.loader.object(&settings, &maps, &COUNTERS)?, "xdpd_general")?;
-        Ok(Self { subject, program, context })
+        maps.extend(flows.iter().map(|map| ("FLOWS", map.as_fd())));
+        let mut object = kernel.loader.object(&settings, &maps, &COUNTERS)?;
+        if uses.inspection != 0 {
+            let inspect = load_xdp(&mut object, "xdpd_inspect")?;
+            let linked = stages.set(INSPECT_SLOT, &[inspect.as_fd().as_raw_fd() as u32]);
+            linked.context("cannot link the programs")?;
+        }
+        let program = load_xdp(&mut object, "xdpd_general")?;
+        Ok(Self { subject, program, context, _stages: stages })
     }
 
-    /// The frame has at least an Ethernet header.
-    pub fn run(&mut self, frame: &[u8]) -> Result<PacketContext> {
-        let room = bpf::test_run(&*self.program.fd, frame).and_then(|()| self.context.get(0));
-        let room = room.context("the kernel refused the test run")?.unwrap_or([0; _]);
-        Ok(*bytemuck::from_bytes(&bytemuck::bytes_of(&room)[..size_of::<PacketContext>()]))
+    /// The frame has at least an Ethernet header. Without a `state`, the host's own is looked up.
+    pub fn run(&mut self, frame: &[u8], state: Option<State>) -> Result<PacketContext> {
+        let mut room: ContextRoom = [0; _];
+        start_of(&mut room).inspection.assumed_state = state.map_or(0, |it| it as u32);
+        let ran = self.context.set(0, &[room]).and_then(|()| bpf::test_run(&*self.program.fd, frame));
+        let room = ran.and_then(|()| self.context.get(0)).context("the kernel refused the test run")?;
+        Ok(*start_of(&mut room.unwrap_or([0; _])))
     }
+}
+
+fn start_of(room: &mut ContextRoom) -> &mut PacketContext {
+    bytemuck::from_bytes_mut(&mut bytemuck::bytes_of_mut(room)[..size_of::<PacketContext>()])
+}
+
+fn private_map<V: Pod>(name: &str, kind: u32, entries: u32) -> Result<Map<V>> {
+    let shape = MapShape { kind, value_size: size_of::<V>() as u32, entries, flags: 0 };
+    bpf::create_map(name, shape, None).and_then(Map::new).context("cannot create a BPF map")
 }

@@ -12,6 +12,7 @@ use xdpd_policy::{DeviceName, Name};
 use super::binding::Kernel;
 use super::ledger::Ledger;
 use super::links::{Link, Role};
+use super::reports::Reports;
 use super::taps::Observer;
 use super::tracepoints::Tracepoints;
 use crate::host::Fallback;
@@ -40,6 +41,16 @@ pub struct View {
 impl View {
     pub fn pin_of_program(&self, name: &Name) -> PathBuf {
         self.kernel.pin_of_program(name)
+    }
+
+    /// Blocks until a policy logs, bans or replies.
+    pub fn wait_for_reports(&self) -> &Reports {
+        self.kernel.reports.wait()
+    }
+
+    /// Why cookies cannot tell a listener's window scale.
+    pub fn blind_cookies(&self) -> Option<&str> {
+        self.kernel.listener.get()?.as_ref().err().map(|cause| &*cause.message)
     }
 }
 
@@ -71,10 +82,7 @@ impl Attached {
             Role::Filter(stages) => Some(ProgramFacts {
                 is_compiled: stages.plain.is_compiled,
                 instructions: stages.plain.instructions,
-                verified_instructions: stages
-                    .plain
-                    .verified_instructions
-                    .max(stages.general.verified_instructions),
+                verified_instructions: stages.verified_instructions(),
             }),
         };
         Some(Self {

@@ -1,6 +1,7 @@
 //! Looks for what loses packets or time. Each finding comes with the command that fixes it.
 
 mod actions;
+mod cookies;
 mod devices;
 mod findings;
 mod kernel;
@@ -32,6 +33,7 @@ pub fn examine(
         kernel::check(&mut findings, &now);
         devices::check(&mut findings, &now, &interfaces);
         actions::check(&mut findings, &now, &interfaces)?;
+        cookies::check(&mut findings, &now, &interfaces);
         pools::check(&mut findings, &now, &interfaces)?;
         Ok((findings, now, interfaces))
     })?;

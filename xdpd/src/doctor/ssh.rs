@@ -5,6 +5,7 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use itertools::Itertools;
+use xdpd_abi::inspection::State;
 use xdpd_proto::v1::{Fate, PacketFields};
 
 use super::findings::Findings;
@@ -39,7 +40,7 @@ pub fn check(
         if let Some(subject) = engine.call_blocking(move |it| Ok(it.subject(&interface)))? {
             let mut judge = Judge::new(TestRun::load(subject, &now.view, 0, false)?, &now.host);
             for &(local, remote) in here.iter().copied() {
-                let fate = judge.fate(&frames::build(&segment(remote, local), Some(device))?)?;
+                let fate = judge.fate(&frames::build(&segment(remote, local), Some(device))?.bytes, Some(State::Established))?;
                 if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
                     cut_off = Some((local, remote, fate));
                 }

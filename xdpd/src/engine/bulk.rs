@@ -49,7 +49,7 @@ impl Handle {
             request.prebuilt = Some(Box::new(dataplane::build_sets(&draft.layers.sets)?));
         }
         drop(draft);
-        self.submit(request).blocking_recv().map_err(stopping)?
+        self.transact_blocking(request)
     }
 
     fn stage_lists(&self, layers: &Layers) -> Result<()> {

@@ -21,6 +21,11 @@ pub enum Change {
         rule: Arc<Rule>,
         before: Option<Name>,
     },
+    ReplaceRule {
+        rule: Arc<Rule>,
+        /// Whether the old rule's expiry stands in for the new one's.
+        keeps_expiry: bool,
+    },
     DeleteRule(Name),
     AddEntries {
         set: Name,
@@ -64,7 +69,7 @@ impl Change {
     /// Whether it may depend on more of the host than the kernel announces.
     pub fn concerns_the_host(&self) -> bool {
         match self {
-            Self::AddRule { rule, .. } => matches!(rule.action, Action::Forward(_) | Action::Route),
+            Self::AddRule { rule, .. } | Self::ReplaceRule { rule, .. } => matches!(rule.action, Action::Forward(_) | Action::Route),
             Self::DeleteRule(_)
             | Self::LoadSet { .. }
             | Self::ReloadSet { .. }
@@ -112,6 +117,7 @@ impl fmt::Display for Change {
             Self::Detach(names) => write!(f, "detach {}", some(names)),
             Self::DetachAll => write!(f, "detach all"),
             Self::AddRule { rule, .. } => write!(f, "add rule {} {}", rule.name, json(rule)),
+            Self::ReplaceRule { rule, .. } => write!(f, "replace rule {} {}", rule.name, json(rule)),
             Self::DeleteRule(name) => write!(f, "delete rule {name}"),
             Self::AddEntries { set, prefixes, expiry, .. } => {
                 write!(f, "add {} to set {set}", some(prefixes))?;

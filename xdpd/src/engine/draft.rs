@@ -54,6 +54,7 @@ impl<'a> Draft<'a> {
                 all.try_for_each(|name| self.detach(name))?;
             }
             Change::AddRule { rule, before } => self.add_rule(rule, before.as_ref())?,
+            Change::ReplaceRule { rule, keeps_expiry } => self.replace_rule(rule, *keeps_expiry)?,
             Change::DeleteRule(name) => match self.layers.runtime.policy.rule_position(name) {
                 Some(position) => drop(self.runtime().policy.rules.remove(position)),
                 None if file.policy.rule_position(name).is_some() => {
@@ -148,7 +149,7 @@ impl<'a> Draft<'a> {
             if *old != (Rule { expires_at: old.expires_at, ..Rule::clone(&rule) }) {
                 bail!(
                     Exists,
-                    "another rule is named {name}; delete it first, or choose another name"
+                    "another rule is named {name}; use `xdpctl rule replace`, or choose another name"
                 );
             }
             if !outlasts(rule.expires_at, old.expires_at) {
@@ -168,6 +169,21 @@ impl<'a> Draft<'a> {
             _ => end,
         };
         policy.rules.insert(present.unwrap_or(end).min(latest), rule);
+        Ok(())
+    }
+
+    fn replace_rule(&mut self, rule: &Rule, keeps_expiry: bool) -> Result<()> {
+        let name = &rule.name;
+        let Some(position) = self.layers.runtime.policy.rule_position(name) else {
+            if self.layers.file.policy.rule_position(name).is_some() {
+                bail!(Refused, "rule {name} comes from {}; change it there, and reload", self.file_name());
+            }
+            bail!(NotFound, "there is no rule {name} to replace; use `xdpctl rule add`");
+        };
+        self.receipt.warnings.extend(rule.host_bit_warnings());
+        let old = &mut self.runtime().policy.rules[position];
+        let expires_at = if keeps_expiry { old.expires_at } else { rule.expires_at };
+        *old = Arc::new(Rule { expires_at, ..rule.clone() });
         Ok(())
     }
 

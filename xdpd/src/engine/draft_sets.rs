@@ -1,5 +1,6 @@
 //! The changes to sets, on a draft.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -60,16 +61,18 @@ impl Draft<'_> {
     ) -> Result<()> {
         check_known("set", name, &self.layers.sets)?;
         let set = self.layers.sets.entry(name.clone()).or_default();
-        let before = set.held_by(holder).clone();
-        if let Some(entries) = set.runtime.get_mut(holder) {
-            self.receipt.entries +=
-                prefixes.iter().filter(|&&it| entries.remove(it)).count() as u64;
+        // Nobody but an operator is there to lift the ban of a limit.
+        let is_lifted = |of: &Holder| of == holder || holder == Holder::operator() && of.is_a_limit();
+        let mut removed = HashSet::<Prefix>::new();
+        for (_, entries) in set.runtime.iter_mut().filter(|(of, _)| is_lifted(of)) {
+            removed.extend(prefixes.iter().filter(|&&prefix| entries.remove(prefix)));
         }
+        self.receipt.entries += removed.len() as u64;
 
         let set = &self.layers.sets[name];
         let mut with_narrower = Vec::new();
         for &prefix in prefixes.iter().filter(|&&prefix| set.exclusion(prefix).is_none()) {
-            let was_entry = before.get(prefix).is_some();
+            let was_entry = removed.contains(&prefix);
             let Some(cover) = set.container(prefix) else {
                 if !was_entry && set.inside(prefix).next().is_some() {
                     with_narrower.push(prefix);

@@ -86,6 +86,11 @@ impl Handle {
         self.send(kind, move |engine| engine.transact(&mut request))
     }
 
+    /// For a request that needs no new table, from a thread outside the runtime. Blocks.
+    pub fn transact_blocking(&self, request: Request) -> Result<Receipt> {
+        self.submit(request).blocking_recv().map_err(stopping)?
+    }
+
     pub async fn confirm(&self, caller: String) -> Result<Receipt> {
         self.send(Job::InTurn, move |engine| engine.confirm(&caller)).await.map_err(stopping)?
     }

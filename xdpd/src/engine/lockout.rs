@@ -5,7 +5,7 @@ use xdpd_abi::fields::Field;
 use xdpd_lists::Prefix;
 
 use crate::host::Host;
-use xdpd_policy::{Action, AddressMatch, DeviceName, Policy, Rule, Session, Sets};
+use xdpd_policy::{AddressMatch, DeviceName, MatchValue, Policy, Rule, Session, Sets};
 
 /// A bound on the work and on the size of the answer.
 const MOST_PREFIXES: usize = 64;
@@ -32,21 +32,23 @@ pub fn cuts_off(
 /// The sets and rules that drop an unbanned source all the same.
 pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<String> {
     let by_source =
-        policy.rules.iter().filter(|it| it.action == Action::Drop && it.has(Field::Src));
+        policy.rules.iter().filter(|it| it.action.drops() && it.has(Field::Src));
     let warning = |prefix: Prefix, rule: &Rule| {
         let name = &rule.name;
-        rule.addresses(Field::Src).find_map(|source| match source {
-            AddressMatch::Set(set) => {
+        rule.criterion(Field::Src).may_hold(prefix, sets).then_some(())?;
+        rule.values(Field::Src).iter().find_map(|source| match source {
+            MatchValue::Address(AddressMatch::Set(set)) => {
                 let entry = sets.get(set)?.overlap(prefix)?;
                 Some(format!(
                     "{prefix} is still in set {set}, by the {} entry {}, and rule {name} drops that set",
                     entry.layer, entry.prefix
                 ))
             }
-            AddressMatch::Block(block) => {
+            MatchValue::Address(AddressMatch::Block(block)) => {
                 let is_named = block.prefixes().any(|it| it.overlaps(prefix) && it.length() > 0);
                 is_named.then(|| format!("{prefix} is still dropped by rule {name}, as part of {block}"))
             }
+            _ => None,
         })
     };
     let prefixes = &prefixes[..prefixes.len().min(MOST_PREFIXES)];

@@ -24,7 +24,7 @@ mod transact;
 mod turns;
 mod upkeep;
 
-pub use change::Change;
+pub use change::{Change, some};
 pub use core::Engine;
 pub use handle::Handle;
 pub use nic::Nics;

@@ -21,6 +21,8 @@ pub struct Request {
     /// Zero for a change that needs no confirmation.
     pub confirm_seconds: u32,
     pub dry_run: bool,
+    /// Whether it is a ban by a limit. Those come by the thousand, and whoever makes them logs them.
+    pub is_automatic: bool,
     /// The caller's own, which the change must not cut off.
     pub session: Option<Session>,
     /// Those that came up while the request was being prepared.

@@ -74,7 +74,7 @@ pub fn check_against_host(
 pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Policy, &Policy)) {
     let mut warnings = Vec::new();
     let added = changes.iter().filter_map(|change| match change {
-        Change::AddRule { rule, .. } => new.rule_position(&rule.name),
+        Change::AddRule { rule, .. } | Change::ReplaceRule { rule, .. } => new.rule_position(&rule.name),
         _ => None,
     });
     let added = added.collect_vec();
@@ -94,8 +94,8 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         warnings.extend(about.unique().take(MOST_WARNINGS + 1));
         for rule in added.iter().map(|&position| &new.rules[position]) {
             let is_known =
-                |name| new.interfaces.contains_key(name) || new.aliases.contains_key(name);
-            warnings.extend(rule.interfaces.iter().filter(|name| !is_known(*name)).map(|name| {
+                |name: &str| new.interfaces.contains_key(name) || new.aliases.contains_key(name);
+            warnings.extend(new.names_in(rule).filter(|it| !is_known(it.1)).map(|(_, name)| {
                 let cause = draft.host.absence(name, new).map(|cause| format!(": {cause}"));
                 format!("rule {}: {name} is not attached{}", rule.name, cause.unwrap_or_default())
             }));

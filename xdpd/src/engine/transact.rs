@@ -23,7 +23,7 @@ impl Engine {
         let Request { caller, changes, .. } = &*request;
         let what = one_line(&some(changes));
         match &outcome {
-            _ if request.dry_run => {}
+            _ if request.dry_run || request.is_automatic => {}
             Ok(receipt) => {
                 info!(%caller, revision = receipt.revision, changed = receipt.changed, "{what}");
                 receipt.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));
@@ -65,9 +65,9 @@ impl Engine {
         if let Some(next) = next {
             let way =
                 if request.is_single_edit() { Way::EntryByEntry } else { Way::Requested(required) };
-            let is_way_back = request.changes.iter().all(Change::only_removes);
+            let cannot_wait = request.is_automatic || request.changes.iter().all(Change::only_removes);
             let (saving, before) =
-                (if is_way_back { Saving::Later } else { Saving::Required }, self.view.clone());
+                (if cannot_wait { Saving::Later } else { Saving::Required }, self.view.clone());
             ready!(self.enforce(next, policy, &way, saving))?;
             let now = self.snapshot();
             for name in

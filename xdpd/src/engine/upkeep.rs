@@ -56,7 +56,7 @@ impl Engine {
         let has_hope = self.view.unattached.keys().any(|it| previous.device(it) != host.device(it));
         let policy = host.with_aliases(self.policy.clone());
         if !Arc::ptr_eq(&policy, &self.policy)
-            || retry && self.dataplane.lacks_a_mark_program()
+            || retry && self.dataplane.lacks_a_tc_program()
             || self.dataplane.is_outdated(&host)
             || (retry || has_hope) && self.dataplane.was_refused(&host)
         {

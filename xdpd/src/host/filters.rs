@@ -2,19 +2,20 @@
 
 use std::io;
 
-use libc::{RTM_GETTFILTER, TCA_KIND, TCA_OPTIONS};
+use libc::{RTM_GETQDISC, RTM_GETTFILTER, TCA_KIND, TCA_OPTIONS};
 use netlink_packet_core::Emitable;
 use netlink_packet_route::tc::{TcHandle, TcHeader};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::netlink::{Attributes, Socket, encode};
 
-const INGRESS: TcHandle = TcHandle { major: 0xFFFF, minor: TcHandle::MIN_INGRESS };
 const TCA_BPF_NAME: u16 = 7;
 
-/// The priority and the handle of the ingress filter whose program has this name.
-pub fn find(device: u32, program: &str) -> io::Result<Option<(u16, u32)>> {
-    let request = TcHeader { index: device as i32, parent: INGRESS, ..TcHeader::default() };
+/// The priority and the handle of the filter whose program has this name.
+pub fn find(device: u32, is_egress: bool, program: &str) -> io::Result<Option<(u16, u32)>> {
+    let minor = if is_egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS };
+    let parent = TcHandle { major: 0xFFFF, minor };
+    let request = TcHeader { index: device as i32, parent, ..TcHeader::default() };
     for reply in Socket::open(NETLINK_ROUTE)?.dump(RTM_GETTFILTER, &encode(&request))? {
         let header = TcHeader::parse(&reply).map_err(io::Error::other)?;
         let filter = Attributes::after_header(header.buffer_len(), &reply)?;
@@ -26,4 +27,16 @@ pub fn find(device: u32, program: &str) -> io::Result<Option<(u16, u32)>> {
         }
     }
     Ok(None)
+}
+
+/// That qdisc takes the place of clsact, and would take an egress filter for one of its own.
+pub fn has_ingress_qdisc(device: u32) -> io::Result<bool> {
+    for reply in Socket::open(NETLINK_ROUTE)?.dump(RTM_GETQDISC, &encode(&TcHeader::default()))? {
+        let header = TcHeader::parse(&reply).map_err(io::Error::other)?;
+        let qdisc = Attributes::after_header(header.buffer_len(), &reply)?;
+        if header.index == device as i32 && qdisc.bytes(TCA_KIND) == Some(b"ingress\0") {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

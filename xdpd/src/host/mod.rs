@@ -1,6 +1,7 @@
 //! The machine as it is now: its network devices, its CPUs and the daemon's privileges.
 
 pub mod capabilities;
+pub mod conntrack;
 mod devices;
 pub mod drivers;
 mod egress;
@@ -20,6 +21,7 @@ pub mod recorded;
 pub mod routes;
 mod rtnetlink;
 mod setup;
+pub mod sysctls;
 mod system;
 pub mod topology;
 

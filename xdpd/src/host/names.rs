@@ -65,9 +65,9 @@ impl Host {
 
     /// The policy with the aliases that it has on this host. The same one if it has them already.
     pub fn with_aliases(&self, policy: Arc<Policy>) -> Arc<Policy> {
-        let in_rules = policy.rule_interfaces().into_iter();
+        let in_rules = policy.rule_interfaces().into_iter().filter_map(|name| name.parse().ok());
         let aliases = in_rules
-            .map(|name| (name.clone(), self.name_among(name, policy.interfaces.keys())))
+            .map(|name: DeviceName| (name.clone(), self.name_among(&name, policy.interfaces.keys())))
             .filter(|(name, interface)| name != interface)
             .collect();
         if aliases == policy.aliases {
@@ -93,7 +93,7 @@ impl Host {
     /// A warning for each interface that rules name in vain.
     pub fn absences_in_rules(&self, policy: &Policy) -> Vec<String> {
         let named =
-            policy.rules.iter().flat_map(|it| it.interfaces.iter().map(move |name| (it, name)));
+            policy.rules.iter().flat_map(|it| policy.names_in(it).map(move |(_, name)| (it, name)));
         let warnings = named.unique_by(|(_, name)| *name).filter_map(|(rule, name)| {
             Some(format!("rule {}: {}", rule.name, self.absence(name, policy)?))
         });

@@ -10,11 +10,11 @@ use xdpd_abi::observe::{MAX_SNAP_LENGTH, Tap};
 use xdpd_abi::outcomes::{Outcome, Verdict};
 use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket, DroppedSource};
 
-use super::records::{address, rule_positions};
-use crate::dataplane::OpenTap;
-use crate::engine::{Engine, Handle};
+use super::records::{address, rule_positions, station};
+use crate::dataplane::{Filter, OpenTap};
+use crate::engine::{Engine, Handle, Snapshot};
 use xdpd_compile::Placement;
-use xdpd_policy::Mac;
+use xdpd_policy::{DeviceName, Match, Policy, check_known};
 use xdpd_policy::error::{Result, bail, quoted};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -39,8 +39,8 @@ impl Drop for Reminder {
 }
 
 impl Session {
-    fn open(engine: &Handle, tap: Tap) -> Result<Self> {
-        let tap = engine.snapshot().view.observer.open(tap)?;
+    fn open(engine: &Handle, tap: Tap, filter: Option<Filter>) -> Result<Self> {
+        let tap = engine.snapshot().view.observer.open(tap, filter)?;
         let session = Self { tap, engine: Reminder(engine.clone()) };
         engine.call_blocking(|engine| {
             engine.follow_taps();
@@ -55,7 +55,22 @@ fn outcome_bits(is_wanted: impl Fn(&str) -> bool) -> u32 {
     wanted.map(|outcome| 1 << outcome.counter()).sum()
 }
 
+/// The bit of a rule with `continue`, or zero.
+fn continued_bit(policy: &Policy, rule: &str) -> u64 {
+    let is_named = |&position: &usize| *policy.rules[position].name == *rule;
+    policy.continue_rules().iter().position(is_named).map_or(0, |number| 1 << number)
+}
+
+fn filter(now: &Snapshot, matches: Vec<Match>) -> Result<Option<Filter>> {
+    let all = &now.state.layers.sets;
+    let named = matches.iter().flat_map(|it| it.criterion().sets());
+    let sets = named.map(|name| check_known("set", name, all).map(|()| (name.clone(), all[name].clone())));
+    let sets = sets.try_collect()?;
+    Ok((!matches.is_empty()).then_some(Filter { matches, sets }))
+}
+
 pub struct Capture {
+    pub interface: DeviceName,
     session: Session,
     request: CaptureRequest,
     rules: (Arc<Placement>, HashMap<u32, usize>),
@@ -63,12 +78,16 @@ pub struct Capture {
 
 impl Capture {
     /// Blocks until the packets are being copied.
-    pub fn start(engine: &Handle, request: CaptureRequest) -> Result<Self> {
+    pub fn start(engine: &Handle, request: CaptureRequest, matches: Vec<Match>) -> Result<Self> {
         let now = engine.snapshot();
         let placement = now.view.placement.clone();
-        let interface = request.interface.parse().ok().map(|name| now.interface_name(&name));
+        let interface = match &*request.interface {
+            "" => Some(now.policy.only_interface()?.clone()),
+            given => given.parse().ok().map(|name| now.interface_name(&name)),
+        };
         let Some(interface) = interface.filter(|name| now.view.attached.contains_key(name)) else {
-            bail!(NotFound, "{} is not attached; see `xdpctl status`", quoted(&request.interface));
+            let name = if request.interface.is_empty() { "the interface".into() } else { quoted(&request.interface) };
+            bail!(NotFound, "{name} is not attached; see `xdpctl status`");
         };
         if let Some(unknown) =
             request.actions.iter().find(|action| !Verdict::WORDS.contains(&action.as_str()))
@@ -96,6 +115,7 @@ impl Capture {
             }),
             interface: placement.device_slots[&interface],
             rule,
+            continued: continued_bit(&now.policy, &request.rule),
             sample: request.sample.max(1),
             snap_length: if request.snap_length == 0 {
                 most
@@ -105,7 +125,8 @@ impl Capture {
             ..Tap::default()
         };
         Ok(Self {
-            session: Session::open(engine, tap)?,
+            session: Session::open(engine, tap, filter(&now, matches)?)?,
+            interface,
             request,
             rules: (placement.clone(), rule_positions(&placement)),
         })
@@ -121,6 +142,7 @@ impl Capture {
             if !request.rule.is_empty() && now.policy.rule_position(&request.rule).is_none() {
                 bail!(NotFound, "rule {} is gone", request.rule);
             }
+            tap.set_continued(continued_bit(&now.policy, &request.rule));
             self.rules = (now.view.placement.clone(), rule_positions(&now.view.placement));
         }
         let uptime = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
@@ -148,7 +170,7 @@ impl Capture {
                 break;
             }
         }
-        Ok(CaptureResponse { packets, skipped: tap.skipped() })
+        Ok(CaptureResponse { packets, skipped: tap.skipped(), interface: String::new() })
     }
 }
 
@@ -168,7 +190,7 @@ impl DropSampler {
             snap_length: 1,
             ..Tap::default()
         };
-        Ok(Self { session: Session::open(engine, tap)?, sample: tap.sample.into(), skipped: 0 })
+        Ok(Self { session: Session::open(engine, tap, None)?, sample: tap.sample.into(), skipped: 0 })
     }
 
     /// The worst sources since the last call.
@@ -176,8 +198,7 @@ impl DropSampler {
         let tap = &self.session.tap;
         let (mut counts, mut samples) = (HashMap::<String, u64>::new(), 0);
         for (record, _) in tap.packets.try_iter().take(8 * SAMPLES as usize) {
-            let mac =
-                || Mac(std::array::from_fn(|at| record.src.high.to_be_bytes()[at])).to_string();
+            let mac = || station(record.src);
             *counts
                 .entry(address(record.traits, record.src).map_or_else(mac, |it| it.to_string()))
                 .or_default() += record.sample;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
+use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::{Detail, Outcome};
 use xdpd_proto::v1::{Explanation, Fate};
 
@@ -53,7 +54,7 @@ impl Explainer {
         Ok(Self { running, tried, frames: 0 })
     }
 
-    pub fn explain(&mut self, frame: &[u8]) -> Result<Explanation> {
+    pub fn explain(&mut self, frame: &[u8], state: Option<State>) -> Result<Explanation> {
         self.frames += 1;
         if frame.len() > MOST_FRAME_BYTES {
             bail!(
@@ -65,7 +66,7 @@ impl Explainer {
         let detached =
             || Ok(Fate { action: "pass".into(), reason: "detached".into(), ..Fate::default() });
         let fate =
-            |judge: &mut Option<Judge>| judge.as_mut().map_or_else(detached, |it| it.fate(frame));
+            |judge: &mut Option<Judge>| judge.as_mut().map_or_else(detached, |it| it.fate(frame, state));
         let (running, tried) =
             (fate(&mut self.running)?, self.tried.as_mut().map(fate).transpose()?);
         let outcome = |fate: &Fate| (fate.action.clone(), fate.cpu, fate.device.clone(), fate.mark);
@@ -87,6 +88,7 @@ fn trial(config: &Config, interface: &DeviceName, now: &Snapshot) -> Result<Opti
 pub struct Judge {
     run: TestRun,
     rules: HashMap<u32, usize>,
+    continue_rules: Vec<usize>,
     /// The interfaces that a route may lead to, by index.
     routes: HashMap<u32, DeviceName>,
 }
@@ -101,10 +103,12 @@ impl Judge {
             Some((egress?.index, name.clone()))
         };
         let routes = policy.interfaces.keys().filter_map(indexed).collect();
-        Self { rules: rule_positions(&run.subject.placement), run, routes }
+        let (rules, continue_rules) = (rule_positions(&run.subject.placement), policy.continue_rules());
+        Self { rules, continue_rules, run, routes }
     }
 
-    pub fn fate(&mut self, frame: &[u8]) -> Result<Fate> {
+    /// Without a `state`, the host's own is looked up.
+    pub fn fate(&mut self, frame: &[u8], state: Option<State>) -> Result<Fate> {
         let policy = self.run.subject.policy.clone();
         let [default, malformed, neighbors] =
             policy.interfaces[&self.run.subject.interface].actions().map(|it| it.1);
@@ -115,7 +119,7 @@ impl Judge {
                 ..Fate::default()
             });
         }
-        let Context { trace, packet, .. } = self.run.run(frame)?;
+        let Context { trace, packet, .. } = self.run.run(frame, state)?;
         let rule = self.rules.get(&trace.rule).map(|&position| &*policy.rules[position]);
         let (action, reason) = match rule {
             _ if trace.spared != 0 => (neighbors, "neighbors"),
@@ -123,11 +127,19 @@ impl Judge {
             Some(rule) => (&rule.action, "rule"),
             None => (default, "default"),
         };
-        let mut fate = Fate { rule: rule.map(|rule| rule.name.to_string()), ..Fate::default() };
+        let passed = (0..).zip(&self.continue_rules).filter(|(bit, _)| trace.continued >> bit & 1 != 0);
+        let passed = passed.map(|(_, &position)| &policy.rules[position].name);
+        let mut fate = Fate {
+            rule: rule.map(|rule| rule.name.to_string()),
+            state: State::ALL.into_iter().find(|&it| it as u8 == trace.state).map(|it| it.word().into()),
+            continued: passed.filter(|&it| rule.is_none_or(|rule| rule.name != *it)).map(Name::to_string).collect(),
+            ..Fate::default()
+        };
         let outcome = Outcome::from_value(trace.outcome);
         let detail = outcome.detail();
         let leads_nowhere = *action == Action::Route && !self.routes.contains_key(&trace.member);
         (fate.action, fate.reason) = match detail {
+            _ if outcome == Outcome::DropReject => (action.to_string(), reason.into()),
             Detail::Reason(_) | Detail::NoTarget(_) => ("drop".into(), detail.word().into()),
             Detail::Fallback(_) => ("pass".into(), detail.word().into()),
             _ if leads_nowhere => ("pass".into(), "fallback".into()),
@@ -163,6 +175,7 @@ impl Judge {
             Action::Route => fate.device = self.routes.get(&member).map(ToString::to_string),
             Action::Pass
             | Action::Drop
+ | Action::Reject | Action::Continue
             | Action::Tx
             | Action::Cpu(_)
             | Action::Xsk

@@ -3,12 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use etherparse::{
-    EtherType, Ethernet2Header, Icmpv4Header, Icmpv4Type, IpDscp, IpFragOffset, IpNumber,
+    EtherType, Ethernet2Header, Icmpv4Header, Icmpv4Type, IpDscp, IpNumber,
     Ipv4Header, Ipv6FragmentHeader, Ipv6Header, SingleVlanHeader, TcpHeader, UdpHeader, VlanId,
 };
 use xdpd_abi::fields::{Field, Layer};
+use xdpd_abi::inspection::State;
 use xdpd_policy::error::{Result, bail, error, quoted};
-use xdpd_policy::{Match, MatchValue, Proto};
+use xdpd_policy::{FragmentKind, Match, MatchValue, Payload, Proto};
 use xdpd_proto::v1::PacketFields;
 
 use crate::host::Device;
@@ -18,6 +19,8 @@ const LONGEST_PACKET: u32 = 65_000;
 const EPHEMERAL_PORT: u16 = 49152;
 const SCTP_HEADER: usize = 12;
 const SYN: u8 = 0x02;
+/// In units of 8 bytes, where the second fragment starts on Ethernet.
+const LATER_OFFSET: u16 = 185;
 
 /// Every header that the frame may have, with the given fields written over the defaults.
 #[derive(Default)]
@@ -33,13 +36,22 @@ struct Headers {
     length: Option<u32>,
     /// Its ports serve UDP and SCTP too.
     tcp: TcpHeader,
-    icmp_type: Option<u8>,
+    /// In ICMP, and in ICMPv6.
+    icmp_type: Option<[Option<u32>; 2]>,
     icmp_code: u8,
+    payload: Vec<u8>,
+    state: Option<State>,
     /// The headers that the given fields are in.
     layers: Vec<Layer>,
 }
 
-pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Vec<u8>> {
+pub struct Frame {
+    pub bytes: Vec<u8>,
+    /// The one that it is to be taken to have.
+    pub state: Option<State>,
+}
+
+pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Frame> {
     let mut headers = Headers::default();
     headers.ethernet.source = [2, 0, 0, 0, 0, 1];
     headers.ethernet.destination = device.map(|it| it.mac.0).unwrap_or_default();
@@ -47,13 +59,13 @@ pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Vec<u8>> 
     (headers.tcp.source_port, headers.tcp.destination_port) = (EPHEMERAL_PORT, EPHEMERAL_PORT);
     headers.set_tcp_flags(SYN);
     for field in Field::ALL {
-        if let Some(text) = fields.text(field) {
+        if let Some(text) = fields.texts(field).pop() {
             let blame = |why| error!(Invalid, "{} {}: {why}", field.key(), quoted(&text));
             headers.set(field, text.trim()).map_err(blame)?;
             headers.layers.push(field.layer());
         }
     }
-    headers.frame(device)
+    Ok(Frame { state: headers.state, bytes: headers.frame(device)? })
 }
 
 impl Headers {
@@ -75,12 +87,27 @@ impl Headers {
             Field::Dscp => self.ip.dscp = IpDscp::try_new(number()? as u8).unwrap_or_default(),
             Field::Length => self.length = Some(number()?.into()),
             Field::HopLimit => self.ip.time_to_live = number()? as u8,
-            Field::Fragment => self.ip.more_fragments = number()? != 0,
+            Field::Fragment => match text.parse()? {
+                FragmentKind::None => {}
+                FragmentKind::Any | FragmentKind::First => self.ip.more_fragments = true,
+                FragmentKind::Later => self.ip.fragment_offset = LATER_OFFSET.try_into().unwrap_or_default(),
+            },
             Field::Sport => self.tcp.source_port = number()?,
             Field::Dport => self.tcp.destination_port = number()?,
             Field::TcpFlags => self.set_tcp_flags(number()? as u8),
             Field::TcpWindow => self.tcp.window_size = number()?,
-            Field::IcmpType => self.icmp_type = Some(number()? as u8),
+            Field::IcmpType => {
+                self.icmp_type = Some(match one_value(field, text)? {
+                    MatchValue::IcmpName(name) => [name.in_icmp(), name.in_icmpv6()],
+                    _ => [Some(number()?.into()); 2],
+                })
+            }
+            Field::Payload => self.payload = bytes_of(&text.parse()?),
+            Field::State => {
+                if let MatchValue::State(state) = one_value(field, text)? {
+                    self.state = Some(state);
+                }
+            }
             Field::IcmpCode => self.icmp_code = number()? as u8,
         }
         Ok(())
@@ -95,7 +122,9 @@ impl Headers {
 
     fn frame(mut self, device: Option<&Device>) -> Result<Vec<u8>> {
         let is_v6 = self.src.or(self.dst).map_or(
-            self.ether_type == Some(EtherType::IPV6) || self.proto == Some(Proto::ICMPV6),
+            self.ether_type == Some(EtherType::IPV6)
+                || self.proto == Some(Proto::ICMPV6)
+                || matches!(self.icmp_type, Some([None, _])),
             |address| address.is_ipv6(),
         );
         let own_type = if is_v6 { EtherType::IPV6 } else { EtherType::IPV4 };
@@ -122,9 +151,11 @@ impl Headers {
     }
 
     fn packet(mut self, is_v6: bool) -> Result<Vec<u8>> {
-        let (proto, transport) = self.transport(is_v6)?;
-        let fragment = Ipv6FragmentHeader::new(proto, IpFragOffset::ZERO, true, 1).to_bytes();
-        let fragment = if is_v6 && self.ip.more_fragments { &fragment[..] } else { &[] };
+        let (proto, mut transport) = self.transport(is_v6)?;
+        transport.extend(&self.payload);
+        let Ipv4Header { fragment_offset, more_fragments, .. } = self.ip;
+        let fragment = Ipv6FragmentHeader::new(proto, fragment_offset, more_fragments, 1).to_bytes();
+        let fragment = if is_v6 && self.ip.is_fragmenting_payload() { &fragment[..] } else { &[] };
         let least = if is_v6 { Ipv6Header::LEN } else { Ipv4Header::MIN_LEN }
             + fragment.len()
             + transport.len();
@@ -132,7 +163,7 @@ impl Headers {
         if !(least as u32..=LONGEST_PACKET).contains(&length) {
             bail!(
                 Invalid,
-                "length: this packet's headers take {least} bytes, and the most is {LONGEST_PACKET}"
+                "length: this packet takes at least {least} bytes, and the most is {LONGEST_PACKET}"
             );
         }
         let ip = if is_v6 {
@@ -179,36 +210,59 @@ impl Headers {
             UdpHeader { source_port, destination_port, length: UdpHeader::LEN_U16, checksum: 0 }
                 .to_bytes();
         let (header, layers): (_, &[Layer]) = match proto {
-            Proto::TCP => (self.tcp.to_bytes().to_vec(), &[Layer::Ports, Layer::Tcp]),
-            Proto::UDP => (udp.to_vec(), &[Layer::Ports]),
+            Proto::TCP => (self.tcp.to_bytes().to_vec(), &[Layer::Ports, Layer::Tcp, Layer::Data]),
+            Proto::UDP => (udp.to_vec(), &[Layer::Ports, Layer::Data]),
             // It starts with its ports as UDP does, and nothing reads the rest.
             Proto::SCTP => {
                 ([&udp[..], &[0; SCTP_HEADER - UdpHeader::LEN]].concat(), &[Layer::Ports])
             }
             // The two have the same layout.
             Proto::ICMP | Proto::ICMPV6 => {
-                let (type_u8, code_u8) = (self.icmp_type.unwrap_or(echo_request), self.icmp_code);
+                let given = self.icmp_type.map(|it| it[usize::from(proto == Proto::ICMPV6)]);
+                let Some(number) = given.unwrap_or(Some(echo_request)) else {
+                    bail!(Invalid, "proto {proto} has no such icmp_type");
+                };
+                let (type_u8, code_u8) = (number as u8, self.icmp_code);
                 let message = Icmpv4Type::Unknown { type_u8, code_u8, bytes5to8: [0; 4] };
-                (Icmpv4Header::new(message).to_bytes().to_vec(), &[Layer::Icmp])
+                (Icmpv4Header::new(message).to_bytes().to_vec(), &[Layer::Icmp, Layer::Data])
             }
             _ => (Vec::new(), &[]),
         };
-        if [Layer::Ports, Layer::Tcp, Layer::Icmp].iter().any(|it| has(*it) && !layers.contains(it))
+        if [Layer::Ports, Layer::Tcp, Layer::Icmp, Layer::Data].iter().any(|it| has(*it) && !layers.contains(it))
         {
-            bail!(Invalid, "proto {proto} does not have all of the ports, flags and type given");
+            bail!(Invalid, "proto {proto} does not have all of the ports, flags, type and payload given");
         }
         Ok((IpNumber(proto.0 as u8), header))
     }
 }
 
+const ONE_VALUE: &str = "one packet has one value, not a range, a list or one with !";
+
 /// Reads a value as a rule would, and refuses one that stands for several.
+fn one_value(field: Field, text: &str) -> Result<MatchValue, String> {
+    match Match::parse(field, &[text])?.as_ref().map(Match::values) {
+        Some([value]) if value == value.plain() => Ok(value.clone()),
+        _ => Err(ONE_VALUE.into()),
+    }
+}
+
 fn one_number(field: Field, text: &str) -> Result<u16, String> {
-    let given = Match::parse(field, &[text])?;
-    Ok(match given.as_ref().map(Match::values) {
-        Some([MatchValue::Number(span)]) if span.first == span.last => span.first as u16,
-        Some([MatchValue::Boolean(it)]) => (*it).into(),
-        Some([MatchValue::EtherType(it)]) => it.0 as u16,
-        Some([MatchValue::TcpFlags(flags)]) => flags.least().into(),
-        _ => return Err("one packet has one value, not a range".into()),
+    Ok(match one_value(field, text)? {
+        MatchValue::Number(span) if span.first == span.last => span.first as u16,
+        MatchValue::EtherType(it) => it.0 as u16,
+        MatchValue::Llc => (SHORTEST_FRAME - Ethernet2Header::LEN) as u16,
+        MatchValue::TcpFlags(flags) => flags.least().into(),
+        _ => return Err(ONE_VALUE.into()),
     })
+}
+
+/// With zeros between the patterns.
+fn bytes_of(Payload(patterns): &Payload) -> Vec<u8> {
+    let mut all = Vec::new();
+    for pattern in patterns {
+        let place = usize::from(pattern.offset)..usize::from(pattern.offset) + pattern.bytes.len();
+        all.resize(all.len().max(place.end), 0);
+        all[place].copy_from_slice(&pattern.bytes);
+    }
+    all
 }

@@ -4,4 +4,4 @@ pub mod capture;
 pub mod explain;
 pub mod frames;
 pub mod profile;
-mod records;
+pub mod records;

@@ -83,10 +83,12 @@ fn interfaces(page: &Page, stats: &Stats) -> Result<()> {
         "mark_failures", "Packets that lost their mark for want of metadata." => it.mark_failures;
         "marks_set", "Packets whose mark was put in their metadata." => it.marks_set;
         "marks_delivered", "Packets whose mark reached the kernel's stack." => it.marks_delivered;
+        "syncookies_sent", "SYNs that XDP answered with a cookie." => it.syncookies_sent;
     }
     counters! { page, stats.rules, |it| ["rule"] [&*it.name]:
         "rule_packets", "Packets that a rule matched." => it.packets;
         "rule_bytes", "Frame bytes that a rule matched." => it.bytes;
+        "rule_limited_packets", "Packets that were over one of a rule's limits." => it.limited_packets;
     }
 
     let zeros = |targets: Vec<&'static str>| {

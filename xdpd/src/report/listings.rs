@@ -2,7 +2,7 @@
 
 use xdpd_proto::v1;
 
-use super::stats::rule_traffic;
+use super::stats;
 use crate::engine::Snapshot;
 use xdpd_policy::error::Result;
 use xdpd_policy::{Entry, Interface, Layer, Limit, Mode, Rule};
@@ -73,7 +73,7 @@ fn interface_settings(interface: &Interface) -> v1::InterfaceSettings {
 }
 
 pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
-    let (rule, traffic) = (&snapshot.policy.rules[position], rule_traffic(snapshot, position)?);
+    let (rule, traffic) = (&snapshot.policy.rules[position], stats::rule(snapshot, position)?);
     let is_runtime = position < snapshot.state.layers.runtime.policy.rules.len();
     Ok(v1::RuleInfo {
         rule: Some(rule_fields(rule)),
@@ -81,6 +81,7 @@ pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
         expires_at: rule.expires_at.map(|time| time.to_string()),
         packets: traffic.packets,
         bytes: traffic.bytes,
+        limited_packets: traffic.limited_packets,
         holder: rule.holder.to_string(),
     })
 }
@@ -89,15 +90,19 @@ fn rule_fields(rule: &Rule) -> v1::Rule {
     let limit = |limit: &Limit| v1::Limit {
         rate: limit.rate.to_string(),
         burst: Some(limit.burst()),
-        per: Some(limit.per.unwrap_or_default().to_string()),
-        prefix4: limit.source_prefixes().map(|lengths| lengths.0),
-        prefix6: limit.source_prefixes().map(|lengths| lengths.1),
+        per: Some(limit.per().to_string()),
+        prefix4: limit.prefix_lengths().map(|lengths| lengths.0),
+        prefix6: limit.prefix_lengths().map(|lengths| lengths.1),
+        ban: limit.ban.map(|time| time.to_string()),
     };
     let mut listed = v1::Rule {
         name: rule.name.to_string(),
         action: rule.action.to_string(),
         interfaces: rule.interfaces.texts(),
         mark: rule.mark,
+        syncookies: rule.syncookies,
+        log: rule.log,
+        comment: rule.comment.clone(),
         limits: rule.limits.iter().map(limit).collect(),
         ..v1::Rule::default()
     };

@@ -33,10 +33,19 @@ pub fn errno_names() -> impl Iterator<Item = &'static str> {
 }
 
 /// The counts of the rule at a position in the policy.
-pub fn rule_traffic(snapshot: &Snapshot, position: usize) -> Result<Traffic> {
-    let slot = snapshot.view.placement.rule_slots.get(position);
-    let counts = slot.map(|&slot| snapshot.view.ledger.rule_traffic.total(slot)).transpose();
-    Ok(counts.context("cannot read a rule's counters")?.unwrap_or_default())
+pub fn rule(snapshot: &Snapshot, position: usize) -> Result<RuleStats> {
+    let (rule, ledger) = (&snapshot.policy.rules[position], &snapshot.view.ledger);
+    let name = rule.name.to_string();
+    let Some(&slot) = snapshot.view.placement.rule_slots.get(position) else {
+        return Ok(RuleStats { name, ..RuleStats::default() });
+    };
+    let read = || {
+        // In this order, so that no more are over a limit than have matched.
+        let limited_packets = ledger.rule_limited.get().map_or(Ok(0), |it| it.total(slot))?;
+        let Traffic { packets, bytes } = ledger.rule_traffic.total(slot)?;
+        io::Result::Ok(RuleStats { name, packets, bytes, limited_packets })
+    };
+    read().context("cannot read a rule's counters")
 }
 
 /// `rules` are positions in the policy.
@@ -46,11 +55,7 @@ pub fn stats(snapshot: &Snapshot, rules: impl IntoIterator<Item = usize>) -> Res
     read_interfaces(snapshot, &mut stats)
         .and_then(|()| read_cpumap(snapshot, &mut stats))
         .context("cannot read the counters")?;
-    for position in rules {
-        let Traffic { packets, bytes } = rule_traffic(snapshot, position)?;
-        let name = snapshot.policy.rules[position].name.to_string();
-        stats.rules.push(RuleStats { name, packets, bytes });
-    }
+    stats.rules = rules.into_iter().map(|position| rule(snapshot, position)).try_collect()?;
     balance(snapshot, &mut stats);
     Ok(stats)
 }
@@ -134,6 +139,7 @@ fn interface(
         unconfirmed: generic.saturating_sub(events.generic_errors),
         xsk: count(Outcome::RedirectXsk)
             .saturating_sub(events.errors[ErrorSite::RedirectXsk as usize].iter().sum()),
+        syncookies_sent: count(Outcome::SynCookie),
         mark_failures: events.mark_failures,
         ..InterfaceStats::default()
     };
@@ -143,7 +149,7 @@ fn interface(
         add(&mut stats.packets, action, packets);
         add(&mut stats.bytes, action, bytes);
         match outcome.detail() {
-            Detail::None => {}
+            Detail::None | Detail::Reply(_) => {}
             Detail::Reason(reason) => add(&mut stats.drops, reason, packets),
             Detail::Target(target) => add(&mut stats.redirects, target, packets),
             Detail::Fallback(target) => add(&mut stats.fallbacks, target, packets),
@@ -156,10 +162,11 @@ fn interface(
     let configured = snapshot.policy.interfaces.get_key_value(name);
     let actions = configured.map(|(name, _)| snapshot.policy.actions_on(name)).unwrap_or_default();
     let is_broadcast = |action: &&Action| matches!(action, Action::Forward(name) if snapshot.policy.forwards[name].balance() == ForwardBalance::Broadcast);
+    let has_sent_back = [Outcome::Tx, Outcome::SynCookie, Outcome::DropReject].map(count) != [0; 3];
     let is_bond = snapshot.host.device(name).is_some_and(|device| device.is_bond);
     if count(Outcome::RedirectBroadcast) > 0 || actions.iter().any(is_broadcast) {
         stats.inexact = "broadcast copies cannot be told from other transmits".into();
-    } else if is_bond && (count(Outcome::Tx) > 0 || actions.contains(&Action::Tx)) {
+    } else if is_bond && (has_sent_back || actions.contains(&Action::Tx)) {
         stats.inexact = "tx on a bond cannot be told from other transmits".into();
     } else if count(Outcome::Program) > 0 {
         stats.inexact = "another program's redirects cannot be told from those of xdpd".into();

@@ -76,6 +76,7 @@ pub fn status(
         ledger_started_at: view.ledger.started_at.to_string(),
         tables_layout: xdpd_abi::TABLES_LAYOUT,
         ledger_layout: xdpd_abi::ledger::LAYOUT,
+        options: xdpd_proto::OPTIONS.map(String::from).into(),
         match_fields: xdpd_abi::fields::Field::ALL.map(|field| field.key().into()).into(),
     }
 }

@@ -16,7 +16,7 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use xdpd_proto::v1::ExplainRequest;
 
-use super::support::check_fields;
+use super::support;
 use crate::cli::ExplainArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
@@ -35,7 +35,9 @@ pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> R
     let mut report = Report::new(output, config.is_some(), all || pcap.is_none());
 
     let mut client = address.connect().await?;
-    check_fields(&mut client, |field| packet.0.text(field).is_some()).await?;
+    let options = (!packet.0.fragment_kinds.is_empty()).then_some("fragment_kinds");
+    support::check(&mut client, |field| !packet.0.texts(field).is_empty(), options).await?;
+    let interface = interface.unwrap_or_default();
     let mut opening = vec![ExplainRequest { interface, rx_queue, config, ..Default::default() }];
     let lists = lists.into_iter().flatten();
     opening.extend(lists.map(|piece| ExplainRequest { lists: vec![piece], ..Default::default() }));

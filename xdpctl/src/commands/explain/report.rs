@@ -101,6 +101,8 @@ fn detail(fate: &Fate) -> String {
         fate.cpu.map(|cpu| format!("cpu {cpu}")),
         fate.device.as_ref().map(|device| format!("device {device}")),
         fate.mark.map(|mark| format!("mark {mark}")),
+        fate.state.as_ref().map(|state| format!("state {state}")),
+        (!fate.continued.is_empty()).then(|| format!("after {}", fate.continued.join(" "))),
     ];
     let parts: Vec<String> = parts.into_iter().flatten().collect();
     if parts.is_empty() { "-".into() } else { parts.join(", ") }
@@ -130,7 +132,8 @@ impl Serialize for JsonLine {
 }
 
 fn add_fate<M: SerializeMap>(map: &mut M, prefix: &str, fate: &Fate) -> Result<(), M::Error> {
-    let Fate { action, reason, rule, set, entry, cpu, device, mark } = fate;
+    let Fate { action, reason, rule, set, entry, cpu, device, mark, state, continued } = fate;
+    let continued = Some(continued).filter(|rules| !rules.is_empty());
     let (action, reason) = (Some(action), Some(reason));
     macro_rules! add {
         ($($key:ident),+) => {$(
@@ -139,6 +142,6 @@ fn add_fate<M: SerializeMap>(map: &mut M, prefix: &str, fate: &Fate) -> Result<(
             }
         )+};
     }
-    add!(action, reason, rule, set, entry, cpu, device, mark);
+    add!(action, reason, rule, set, entry, cpu, device, mark, state, continued);
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! `xdpctl capture`
 
+mod format;
+
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
@@ -11,15 +13,17 @@ use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot};
 use tonic::Streaming;
-use xdpd_proto::v1::{CaptureRequest, CaptureResponse};
+use xdpd_proto::v1::{CaptureRequest, CaptureResponse, Rule};
 
+use super::support;
 use crate::cli::CaptureArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
-use crate::output::complain;
+use crate::output::{Output, complain};
 use crate::pcap::Encoder;
 use crate::signals::interruption;
 use crate::words::counted;
+use format::Format;
 
 /// How long a reader gets, after an interruption, to take what is left.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
@@ -30,35 +34,44 @@ struct Tally {
     skipped: u64,
 }
 
-pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
-    let CaptureArgs { interface, actions, rule, sample, count, snap_length, write } = arguments;
-    if write == Path::new("-") {
+pub async fn run(address: &Address, output: Output, arguments: CaptureArgs) -> Result {
+    let CaptureArgs { interface, actions, rule, sample, count, snap_length, write, filter } = arguments;
+    if write.as_deref() == Some(Path::new("-")) {
         refuse_terminal(&io::stdout())?;
     }
-    let rule = rule.unwrap_or_default();
+    let (interface, rule) = (interface.unwrap_or_default(), rule.unwrap_or_default());
+    let filter = Some(filter.0).filter(|given| *given != Rule::default());
+    let mut client = address.connect().await?;
+    support::check(&mut client, |_| false, filter.as_ref().map(|_| "filter")).await?;
+    support::check_rule(&mut client, filter.as_ref()).await?;
     let request =
-        CaptureRequest { interface: interface.clone(), actions, rule, sample, snap_length };
-    let mut stream = address.connect().await?.capture(request).await?.into_inner();
+        CaptureRequest { interface: interface.clone(), actions, rule, sample, snap_length, filter };
+    let mut stream = client.capture(request).await?.into_inner();
     // Only now that the capture is on, so that a mistyped flag does not empty an earlier file.
-    next(&mut stream).await?;
-    let file = open(&write)?;
+    let chosen = next(&mut stream).await?.interface;
+    let interface = if interface.is_empty() { chosen } else { interface };
+    let file = open(write.as_deref().unwrap_or(Path::new("-")))?;
     let reader_gone = reader_gone(file.try_clone()?);
     let (chunks, written) = spawn_writer(file);
     let mut interruption = std::pin::pin!(interruption()?);
     complain("xdpctl", &format!("capturing on {interface}"));
 
-    let (mut encoder, mut tally) = (Encoder::new(&interface, snap_length)?, Tally::default());
+    let mut format = match write {
+        Some(_) => Format::Pcapng(Encoder::new(&interface, snap_length)?),
+        None => Format::Lines { is_json: output.is_json(), pending: Vec::new() },
+    };
+    let mut tally = Tally::default();
     let most = count.unwrap_or(u64::MAX);
     let (ended, is_interrupted) = tokio::select! {
-        ended = copy(&mut stream, &mut encoder, &chunks, most, &mut tally) => (ended, false),
+        ended = copy(&mut stream, &mut format, &chunks, most, &mut tally) => (ended, false),
         () = reader_gone => (Ok(()), false),
         () = chunks.closed() => (Ok(()), false),
         () = &mut interruption => (Ok(()), true),
     };
     drop(stream);
-    encoder.finish(tally.skipped)?;
+    format.finish(tally.skipped)?;
     let finish = async move {
-        let _ = chunks.send(encoder.take()).await;
+        let _ = chunks.send(format.take()).await;
         drop(chunks);
         written.await.unwrap_or(Ok(()))
     };
@@ -87,7 +100,7 @@ async fn next(stream: &mut Streaming<CaptureResponse>) -> Result<CaptureResponse
 
 async fn copy(
     stream: &mut Streaming<CaptureResponse>,
-    encoder: &mut Encoder,
+    format: &mut Format,
     chunks: &mpsc::Sender<Vec<u8>>,
     most: u64,
     tally: &mut Tally,
@@ -96,11 +109,11 @@ async fn copy(
     while tally.captured < most
         && let Ok(room) = chunks.reserve().await
     {
-        room.send(encoder.take());
-        let CaptureResponse { packets, skipped } = next(stream).await?;
+        room.send(format.take());
+        let CaptureResponse { packets, skipped, .. } = next(stream).await?;
         tally.skipped = skipped;
         for packet in packets.iter().take((most - tally.captured) as usize) {
-            encoder.add(packet)?;
+            format.add(packet)?;
             tally.captured += 1;
         }
     }
@@ -109,7 +122,7 @@ async fn copy(
 
 fn refuse_terminal(out: &impl IsTerminal) -> Result {
     if out.is_terminal() {
-        let advice = "pcapng is not for a terminal; give -w a file, or add `| tcpdump -nr -`";
+        let advice = "pcapng is not for a terminal; leave out -w, give it a file, or add `| tcpdump -nr -`";
         return Err(Failure::Usage(advice.into()));
     }
     Ok(())

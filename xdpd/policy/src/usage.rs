@@ -1,0 +1,79 @@
+//! What a policy asks of each interface.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use xdpd_abi::fields::Field;
+
+use crate::action::Action;
+use crate::limit::Per;
+use crate::name::DeviceName;
+use crate::policy::Policy;
+use crate::rule::Rule;
+
+/// What may happen to the packets of one interface.
+#[derive(Clone, Debug, Default)]
+pub struct Usage<'a> {
+    pub actions: BTreeSet<&'a Action>,
+    pub has_rules: bool,
+    pub marks: bool,
+    pub matches_vlan: bool,
+    pub matches_state: bool,
+    pub matches_payload: bool,
+    pub has_exceptions: bool,
+    /// The longest list of limits on a rule.
+    pub limits: usize,
+    pub source_limits: bool,
+    pub destination_limits: bool,
+    pub bans: bool,
+    pub logs: bool,
+    pub syncookies: bool,
+    pub has_inspected_rules: bool,
+}
+
+impl<'a> Usage<'a> {
+    fn add(&mut self, rule: &'a Rule) {
+        let is_limited_per = |per| rule.limits.iter().any(|limit| limit.per() == per);
+        self.actions.insert(&rule.action);
+        self.has_rules = true;
+        self.marks |= rule.mark.is_some();
+        self.matches_vlan |= rule.has(Field::Vlan);
+        self.limits = self.limits.max(rule.limits.len());
+        self.source_limits |= is_limited_per(Per::Source);
+        self.destination_limits |= is_limited_per(Per::Destination);
+        if rule.is_inspected() {
+            self.has_inspected_rules = true;
+            self.matches_state |= rule.has(Field::State);
+            self.matches_payload |= rule.has(Field::Payload);
+            self.has_exceptions |= rule.has_exceptions();
+            self.bans |= rule.bans();
+            self.logs |= rule.log;
+            self.syncookies |= rule.syncookies;
+        }
+    }
+
+    pub fn rejects(&self) -> bool {
+        self.actions.contains(&Action::Reject)
+    }
+}
+
+impl Policy {
+    /// For every interface at once, at the cost of one pass over the rules.
+    pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
+        let (mut everywhere, mut named) = (Usage::default(), Vec::new());
+        for rule in &self.rules {
+            if rule.interfaces.is_empty() { everywhere.add(rule) } else { named.push(rule) }
+        }
+        let own = self.interfaces.iter().map(|(name, interface)| {
+            let mut usage = everywhere.clone();
+            usage.actions.extend(interface.actions().map(|(_, action)| action));
+            (name, usage)
+        });
+        let mut all: BTreeMap<_, _> = own.collect();
+        for rule in named {
+            for name in self.interfaces_of(rule) {
+                all.get_mut(name).into_iter().for_each(|usage| usage.add(rule));
+            }
+        }
+        all
+    }
+}

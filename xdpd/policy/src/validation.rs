@@ -1,0 +1,113 @@
+//! The checks that need nothing but the rule. What could never match or never work is a mistake.
+
+use xdpd_abi::fields::{Field, Layer};
+use xdpd_abi::inspection::MAX_PAYLOAD_TESTS;
+use xdpd_abi::tables::MAX_LIMITS;
+
+use crate::action::Action;
+use crate::criteria::Criterion;
+use crate::error::{Result, error};
+use crate::limit::Limit;
+use crate::matches::{Match, MatchValue};
+use crate::rule::Rule;
+use crate::values::{EtherType, Proto};
+
+const MAX_COMMENT_BYTES: usize = 1024;
+const SYN: u32 = 0x02;
+
+impl Rule {
+    pub fn validate(&self) -> Result<()> {
+        self.check_values()?;
+        self.check_headers()?;
+        self.check_icmp()?;
+        self.check_options()?;
+        self.check_limits()
+    }
+
+    fn refuse_if(&self, is_wrong: bool, key: &str, cause: impl std::fmt::Display) -> Result<()> {
+        if is_wrong { Err(self.blame(key, error!(Invalid, "{cause}"))) } else { Ok(()) }
+    }
+
+    fn check_values(&self) -> Result<()> {
+        for it in &self.matches {
+            let key = it.field().key();
+            let cause = format_args!("the ! values of {key} leave nothing to match; remove one");
+            self.refuse_if(it.criterion().is_empty(), key, cause)?;
+        }
+        let is_tag = |it: &MatchValue| matches!(it.plain(), MatchValue::EtherType(EtherType(0x8100 | 0x88A8)));
+        let cause = "ether_type is the type after the tags; match vlan instead";
+        self.refuse_if(self.values(Field::EtherType).iter().any(is_tag), "ether_type", cause)?;
+        let Criterion::Payloads(any, except) = self.criterion(Field::Payload) else { return Ok(()) };
+        let tests: usize = any.iter().chain(except).map(|payload| payload.0.len()).sum();
+        let cause = format_args!("payload takes at most {MAX_PAYLOAD_TESTS} tests; use two rules");
+        self.refuse_if(tests > MAX_PAYLOAD_TESTS, "payload", cause)
+    }
+
+    fn check_headers(&self) -> Result<()> {
+        let cause = "only tcp, udp and sctp have ports; change proto, or drop them";
+        self.refuse_if(self.field_in(Layer::Ports).is_some() && !self.may_have_ports(), "proto", cause)?;
+        if let Some(key) = self.field_in(Layer::Tcp).map(Field::key) {
+            self.refuse_if(!self.allows(&[Proto::TCP]), key, format_args!("{key} needs proto tcp"))?;
+        }
+        let has_data = self.allows(&[Proto::TCP, Proto::UDP, Proto::ICMP, Proto::ICMPV6]);
+        let cause = "payload needs proto tcp, udp, icmp or icmpv6";
+        self.refuse_if(self.has(Field::Payload) && !has_data, "payload", cause)?;
+        let is_transport = |field: &Field| !matches!(field.layer(), Layer::Link | Layer::Ip);
+        let Some(field) = self.matches.iter().map(Match::field).find(is_transport) else {
+            return Ok(());
+        };
+        let may_have_header = [0, 1].iter().any(|&it| self.criterion(Field::Fragment).accepts(it));
+        let cause = format_args!("a later fragment has no {}; use two rules", field.key());
+        self.refuse_if(!may_have_header, "fragment", cause)
+    }
+
+    fn check_icmp(&self) -> Result<()> {
+        let Some(field) = self.field_in(Layer::Icmp) else { return Ok(()) };
+        let [v4, v6] = [Proto::ICMP, Proto::ICMPV6].map(|proto| self.allows(&[proto]));
+        // A number means one thing in ICMP and another in ICMPv6, and a name the same in both.
+        let is_number = |it: &MatchValue| matches!(it.plain(), MatchValue::Number(_));
+        let numbered = [Field::IcmpType, Field::IcmpCode];
+        let numbered = numbered.into_iter().find(|&it| self.values(it).iter().any(is_number));
+        let key = numbered.unwrap_or(field).key();
+        let is_unclear = numbered.is_some() && !self.has(Field::Proto);
+        self.refuse_if(is_unclear || !(v4 || v6), key, format_args!("{key} needs proto icmp or icmpv6"))?;
+        let has_more = self.field_in(Layer::Ports).or(self.field_in(Layer::Tcp)).is_some();
+        self.refuse_if(has_more, key, "ICMP has no ports or TCP header; use two rules")?;
+        for value in self.values(Field::IcmpType) {
+            let MatchValue::IcmpName(name) = value else { continue };
+            let exists = v4 && name.in_icmp().is_some() || v6 && name.in_icmpv6().is_some();
+            let other = if v4 { "icmpv6" } else { "icmp" };
+            let cause = format_args!("only {other} has {name}; change proto, or leave it out");
+            self.refuse_if(!exists, "icmp_type", cause)?;
+        }
+        Ok(())
+    }
+
+    fn check_options(&self) -> Result<()> {
+        let reaches_stack = matches!(self.action, Action::Pass | Action::Cpu(_));
+        let cause = "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL";
+        self.refuse_if(self.mark.is_some() && !reaches_stack, "mark", cause)?;
+        if self.syncookies {
+            let cause = "syncookies is for this host's listeners; use pass or cpu:POOL";
+            self.refuse_if(!reaches_stack, "syncookies", cause)?;
+            let may_be_syn = self.allows(&[Proto::TCP])
+                && self.field_in(Layer::Icmp).is_none()
+                && self.criterion(Field::TcpFlags).accepts(SYN);
+            let cause = "syncookies needs a rule that matches TCP's SYN; see proto and tcp_flags";
+            self.refuse_if(!may_be_syn, "syncookies", cause)?;
+        }
+        let is_long = self.comment.as_ref().is_some_and(|it| it.len() > MAX_COMMENT_BYTES);
+        let cause = format_args!("a comment has at most {MAX_COMMENT_BYTES} bytes; shorten it");
+        self.refuse_if(is_long, "comment", cause)
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        let cause = format_args!("a rule takes at most {MAX_LIMITS} limits");
+        self.refuse_if(self.limits.len() > MAX_LIMITS, "limit", cause)?;
+        let cause = "packets within a limit take the action and the rest are dropped, \
+                     so this drops them all; use the action pass";
+        let is_in_vain = self.action == Action::Drop && !self.limits.is_empty() && !self.bans();
+        self.refuse_if(is_in_vain, "limit", cause)?;
+        self.limits.iter().try_for_each(Limit::validate).map_err(|cause| self.blame("limit", cause))
+    }
+}

@@ -1,0 +1,29 @@
+//! The ring buffers through which programs send to the daemon.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use aya::maps::{Map, MapData, RingBuf};
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_RINGBUF;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use xdpd_policy::error::{Context, Result};
+
+use crate::sys::bpf::{MapShape, create_map};
+
+pub fn create(name: &str, bytes: u32) -> io::Result<OwnedFd> {
+    let kind = BPF_MAP_TYPE_RINGBUF as u32;
+    create_map(name, MapShape { kind, value_size: 0, entries: bytes, flags: 0 }, None)
+}
+
+pub fn reader(ring: &OwnedFd) -> Result<RingBuf<MapData>> {
+    let doing = "cannot read a ring buffer";
+    let data = MapData::from_fd(ring.try_clone().context(doing)?).context(doing)?;
+    RingBuf::try_from(Map::RingBuf(data)).context(doing)
+}
+
+/// Until it has something, or the time is over.
+pub fn wait(ring: impl AsFd, patience: Duration) {
+    let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+    let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], patience);
+}

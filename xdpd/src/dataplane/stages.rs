@@ -1,0 +1,92 @@
+//! Loads the programs that a packet goes through, for one set of features.
+
+use std::os::fd::AsFd;
+
+use aya::Ebpf;
+use xdpd_abi::settings::{Settings, Uses};
+use xdpd_abi::tables::ActionKind;
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::{Context, Result};
+
+use super::binding::{CounterMaps, Kernel, Tables};
+use super::flows::Flows;
+use super::lease::Lease;
+use super::loader::{Program, load_xdp};
+use super::pins;
+
+/// Interfaces of one variant share their programs.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub uses: Uses,
+    /// AF_XDP sockets are in a map for each interface.
+    pub sockets: Option<DeviceName>,
+}
+
+impl Variant {
+    pub fn of(interface: &DeviceName, uses: Uses) -> Self {
+        let has_sockets = uses.actions[ActionKind::Xsk as usize] != 0;
+        Self { uses, sockets: has_sockets.then(|| interface.clone()) }
+    }
+}
+
+pub struct Stages {
+    pub plain: Program,
+    /// Those that it calls, and their places in the program array.
+    later: Vec<(Program, Lease)>,
+}
+
+impl Stages {
+    pub fn load(
+        kernel: &Kernel,
+        tables: &Tables,
+        counters: &CounterMaps,
+        variant: &Variant,
+    ) -> Result<Self> {
+        let (uses, dispatch) = (variant.uses, &kernel.dispatch);
+        let lease = |is_needed: bool| is_needed.then(|| dispatch.lease_stage()).transpose();
+        let slots = [lease(uses.has_replies())?, lease(uses.inspection != 0)?, lease(true)?];
+        let [reply_slot, inspect_slot, general_slot] =
+            slots.each_ref().map(|slot| slot.as_ref().map_or(0, Lease::number));
+        let (contexts, of_tables) = (dispatch.settings().contexts, tables.settings(kernel, uses));
+        let settings = Settings { general_slot, inspect_slot, reply_slot, contexts, ..of_tables };
+        let mut object = bind(kernel, tables, counters, variant, &settings)?;
+        let mut later = Vec::new();
+        for (name, slot) in ["xdpd_reply", "xdpd_inspect", "xdpd_general"].into_iter().zip(slots) {
+            let Some(slot) = slot else { continue };
+            let program = load_xdp(&mut object, name)?;
+            dispatch.point(slot.number(), &program).context("cannot link the programs")?;
+            later.push((program, slot));
+        }
+        Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, later })
+    }
+
+    /// The most that any of them took.
+    pub fn verified_instructions(&self) -> u32 {
+        let later = self.later.iter().map(|(program, _)| program.verified_instructions);
+        later.fold(self.plain.verified_instructions, u32::max)
+    }
+}
+
+/// The large maps exist only once a feature needs them.
+fn bind(
+    kernel: &Kernel,
+    tables: &Tables,
+    counters: &CounterMaps,
+    Variant { uses, sockets }: &Variant,
+    settings: &Settings,
+) -> Result<Ebpf> {
+    let buckets = (uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
+    let limited = (uses.limits != 0).then(|| counters.limited(&kernel.ledger)).transpose()?;
+    let sockets = sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name)).transpose()?;
+    let flows = uses.has_state().then(|| Flows::open(&kernel.flows)).transpose()?;
+    let reports = uses.has_replies() || uses.logs | uses.bans != 0;
+    let reports = reports.then(|| kernel.reports()).transpose()?;
+    let mut maps = tables.maps();
+    maps.extend(counters.maps().into_iter().chain([kernel.dispatch.programs()]));
+    maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
+    maps.extend(limited.iter().map(|map| ("RULE_LIMITED", map.as_fd())));
+    maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
+    maps.extend(flows.iter().map(|map| ("FLOWS", map.as_fd())));
+    maps.extend(reports.into_iter().flat_map(|it| it.maps()));
+    kernel.loader.object(settings, &maps, &[])
+}

@@ -1,0 +1,84 @@
+//! Puts the sources that go over a limit with `ban` into the set `block`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use tracing::{info, warn};
+use xdpd_abi::inspection::Event;
+use xdpd_lists::Prefix;
+use xdpd_policy::error::{Result, bail};
+use xdpd_policy::{BanTime, Holder, Name, Rule, Time};
+
+use crate::engine::{Change, Handle, Request, some};
+use crate::insight::records::address;
+
+/// Of all limits together. Sources can be forged, so nothing else would bound them.
+const MOST_BANS: usize = 65_536;
+const WARNING_PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Bans {
+    /// By rule and time, those that the log has yet to tell of.
+    unlogged: BTreeMap<(Name, u32), Vec<Prefix>>,
+    warned_at: Option<Instant>,
+}
+
+impl Bans {
+    /// Blocks until they are in force.
+    pub fn make(&mut self, engine: &Handle, events: &[(Arc<Rule>, &Event)]) {
+        let by_limit = events.iter().into_group_map_by(|(_, event)| (event.rule, event.limit));
+        for ((_, limit), events) in by_limit {
+            let (rule, position) = (&events[0].0, usize::from(limit).wrapping_sub(1));
+            let sources = events.iter().filter_map(|(_, it)| address(it.packet.traits, it.packet.src));
+            if let Err(cause) = self.ban(engine, rule, position, sources)
+                && self.warned_at.is_none_or(|at| at.elapsed() > WARNING_PAUSE)
+            {
+                warn!("rule {} cannot ban, and only drops what is over its limit: {cause}", rule.name);
+                self.warned_at = Some(Instant::now());
+            }
+        }
+    }
+
+    fn ban(
+        &mut self,
+        engine: &Handle,
+        rule: &Rule,
+        position: usize,
+        sources: impl Iterator<Item = Prefix>,
+    ) -> Result<()> {
+        let Some((limit, BanTime(seconds))) = rule.limits.get(position).and_then(|it| Some((it, it.ban?))) else {
+            return Ok(());
+        };
+        let now = engine.snapshot();
+        let block = &now.state.layers.sets[&Name::block()];
+        let is_open = |&source: &Prefix| block.exclusion(source).is_none() && block.container(source).is_none();
+        let mut prefixes = sources.filter(is_open).map(|it| limit.around(it)).unique().collect_vec();
+        let room = MOST_BANS.saturating_sub(block.bans_by_limits());
+        if room == 0 && !prefixes.is_empty() {
+            bail!(Exhausted, "limits hold {MOST_BANS} bans, which is the most; the sources may be forged");
+        }
+        prefixes.truncate(room);
+        if prefixes.is_empty() {
+            return Ok(());
+        }
+        let changes = vec![Change::AddEntries {
+            set: Name::block(),
+            holder: Holder::of_limit(&rule.name),
+            prefixes: prefixes.clone(),
+            expiry: Some(Time::now().after_seconds(seconds.into())),
+        }];
+        engine.transact_blocking(Request { changes, is_automatic: true, ..Request::default() })?;
+        self.unlogged.entry((rule.name.clone(), seconds)).or_default().extend(&prefixes);
+        // Or the first packet after the ban, or after an unban, would bring the next one.
+        now.view.refill(rule, position, &prefixes)
+    }
+
+    /// Called every second, so that a flood of bans makes few lines.
+    pub fn sum_up(&mut self) {
+        for ((rule, seconds), prefixes) in std::mem::take(&mut self.unlogged) {
+            info!("rule {rule} has banned {} for {}", some(&prefixes), BanTime(seconds));
+        }
+    }
+}

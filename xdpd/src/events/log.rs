@@ -1,0 +1,65 @@
+//! The lines of rules with `log`.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use tracing::info;
+use xdpd_abi::context::Packet;
+use xdpd_abi::fields::NO_SHORT;
+use xdpd_abi::inspection::Event;
+use xdpd_policy::{Name, Proto, Rule, TcpFlags};
+
+use crate::dataplane::Reports;
+use crate::engine::Snapshot;
+use crate::insight::records::{address, station};
+
+const SECOND: Duration = Duration::from_secs(1);
+const TCP_FLAGS_BYTE: usize = 13;
+
+/// By slot, the rules that have had a line lately, and when.
+#[derive(Default)]
+pub struct Log(BTreeMap<u16, (Name, Instant)>);
+
+impl Log {
+    pub fn write(&mut self, now: &Snapshot, rule: &Rule, event: &Event) {
+        self.0.insert(event.rule, (rule.name.clone(), Instant::now()));
+        let slots = &now.view.placement.device_slots;
+        let interface = slots.iter().find(|it| *it.1 == u32::from(event.interface)).map(|it| &**it.0);
+        let action = if event.limit != 0 { "drop".into() } else { rule.action.to_string() };
+        let (packet, is_over_limit) = (&event.packet, (event.limit != 0).then_some(true));
+        let (is_ip, transport) = (packet.traits & Packet::IP != 0, bytemuck::bytes_of(&packet.transport_header));
+        let end = |bits| address(packet.traits, bits).map_or_else(|| station(bits), |it| it.to_string());
+        let port = |number| Some(number).filter(|_| packet.sport != NO_SHORT);
+        let has = |traits| packet.traits & traits != 0;
+        let flags = || TcpFlags::names_of(transport[TCP_FLAGS_BYTE]).join(",");
+        info!(
+            rule = %rule.name,
+            interface,
+            %action,
+            over_limit = is_over_limit,
+            proto = is_ip.then(|| display(Proto(packet.proto))),
+            ether_type = (!is_ip).then(|| display(format!("{:#06x}", packet.ether_type))),
+            src = %end(packet.src),
+            sport = port(packet.sport),
+            dst = %end(packet.dst),
+            dport = port(packet.dport),
+            tcp_flags = has(Packet::TCP).then(flags).map(display),
+            icmp_type = has(Packet::ICMP).then_some(transport[0]),
+            fragment = has(Packet::FRAGMENT).then_some(true),
+            vlan = (packet.vlan != NO_SHORT).then_some(packet.vlan),
+            bytes = packet.frame_length,
+            left_out = (event.left_out != 0).then_some(event.left_out),
+            "packet"
+        );
+    }
+
+    /// Gives the count that no later line has come to carry.
+    pub fn sum_up(&mut self, reports: &Reports) {
+        for (slot, (rule, _)) in self.0.extract_if(.., |_, (_, at)| at.elapsed() > SECOND + SECOND / 10) {
+            if let left_out @ 1.. = reports.take_left_out(slot) {
+                info!(%rule, left_out, "more packets");
+            }
+        }
+    }
+}
