@@ -45,6 +45,14 @@ fn a_rule_is_hidden_only_if_every_packet_of_it_is() {
         ("interfaces = 'eth0'", "", false),
         ("proto = 'tcp'", "tcp_window = 0", true),
         ("src = ['0.0.0.0/0', '::/0']", "dscp = 46", true),
+        ("dport = '!22'", "dport = '23-80'", true),
+        ("dport = '!22'", "dport = '22-80'", false),
+        ("src = '!10.0.0.0/8'", "src = '2001:db8::1'", true),
+        ("src = '!@a'", "src = '192.0.2.1'", false),
+        ("src = '!@a'", "src = '!@a'\ndport = 1", true),
+        ("state = 'established'", "dport = 22", false),
+        ("payload = '0:ff'", "payload = '0:fe'", false),
+        ("fragment = true", "fragment = 'later'", true),
         ("dscp = '40-47'", "dscp = [46, 48]", false),
     ] {
         let policy = Policy { rules: rules(&[earlier, later]), ..Policy::default() };
@@ -70,8 +78,39 @@ fn a_field_is_refused_where_its_header_cannot_be() {
         ("proto = 'udp'\ntcp_window = 1", "tcp_window needs proto tcp"),
         ("icmp_code = 1", "icmp_code needs proto icmp or icmpv6"),
         ("proto = ['icmp', 'tcp']\nicmp_code = 1\ntcp_window = 1", "use two rules"),
+        ("icmp_type = 8", "icmp_type needs proto icmp or icmpv6"),
+        ("proto = 'icmp'\nicmp_type = 'packet-too-big'", "only icmpv6 has packet-too-big"),
+        ("dport = [22, '!0-1023']", "leave nothing"),
+        ("src = ['10.1.0.0/16', '!10.0.0.0/8']", "leave nothing"),
+        ("src = ['@a', '!@a']", "leave nothing"),
+        ("proto = 'gre'\npayload = '0:00'", "payload needs proto"),
+        ("fragment = 'later'\ndport = 53", "a later fragment has no dport"),
+        ("proto = 'udp'\nsyncookies = true", "matches TCP's SYN"),
+        ("limit = { rate = '1/s', ban = '1h' }", "ban needs per"),
     ] {
         assert!(rules(&[body])[0].validate().unwrap_err().message.contains(cause), "{body}");
+    }
+}
+
+#[test]
+fn a_bad_value_is_refused_with_its_cause() {
+    for (body, cause) in [
+        ("payload = 'ffff'", "OFFSET:HEX"),
+        ("payload = '0:fff'", "two digits for each byte"),
+        ("payload = '-1:ff'", "not an offset"),
+        ("payload = '0:ffff/0f'", "as long as its bytes"),
+        ("payload = '0:ff,!1:ff'", "before a whole value"),
+        (&format!("payload = '0:{}'", "ab".repeat(33)), "up to 32 bytes"),
+        ("state = 'new'", "established, related, listening"),
+        ("state = true", "boolean"),
+        ("dport = '!'", "needs a value"),
+        ("dport = '!= 22'", "more than !"),
+        ("fragment = 'last'", "first, later"),
+        ("icmp_type = 'ping'", "echo-request"),
+        ("limit = { rate = '1/s', per = 'src', ban = '0s' }", "from a second"),
+    ] {
+        let refusal = toml::from_str::<Rule>(&format!("name = 'r'\naction = 'pass'\n{body}"));
+        assert!(refusal.as_ref().is_err_and(|it| it.message().contains(cause)), "{refusal:?}");
     }
 }
 
@@ -112,11 +151,11 @@ fn a_replay_carries_edits_over_to_a_copy_in_which_entries_have_expired() {
 #[test]
 fn rates_read_back_as_they_are_written() {
     for (text, written) in
-        [("200/s", "200/s"), ("10 /min", "10/min"), ("1.5Gbit", "1500mbit"), ("8kbit/s", "8kbit")]
+        [("200/s", "200/s"), ("10 /min", "10/min"), ("1.5Gbit", "1500mbit"), ("8kbit/s", "8kbit"), ("3/10m", "3/10min"), ("3/60s", "3/1min"), ("5/day", "5/1d"), ("4/minute", "4/min"), ("2/1h30min", "2/90min")]
     {
         assert_eq!(text.parse::<Rate>().unwrap().to_string(), written);
     }
-    for text in ["0/s", "-1/s", "5", "5/day", "nanbit", "infbit", "1e30gbit", "100mb"] {
+    for text in ["0/s", "-1/s", "5", "5/0s", "5/500ms", "5/2y", "5/", "5/10", "nanbit", "infbit", "1e30gbit", "100mb"] {
         assert!(text.parse::<Rate>().is_err(), "{text}");
     }
 }

@@ -25,7 +25,7 @@ impl Log {
     pub fn write(&mut self, now: &Snapshot, rule: &Rule, event: &Event) {
         self.0.insert(event.rule, (rule.name.clone(), Instant::now()));
         let slots = &now.view.placement.device_slots;
-        let interface = slots.iter().find(|it| *it.1 == u32::from(event.interface)).map(|it| &**it.0);
+        let interface = slots.iter().find(|it| *it.1 == u32::from(event.interface)).map(|it| it.0);
         let action = if event.limit != 0 { "drop".into() } else { rule.action.to_string() };
         let (packet, is_over_limit) = (&event.packet, (event.limit != 0).then_some(true));
         let (is_ip, transport) = (packet.traits & Packet::IP != 0, bytemuck::bytes_of(&packet.transport_header));
@@ -35,7 +35,7 @@ impl Log {
         let flags = || TcpFlags::names_of(transport[TCP_FLAGS_BYTE]).join(",");
         info!(
             rule = %rule.name,
-            interface,
+            interface = interface.map(display),
             %action,
             over_limit = is_over_limit,
             proto = is_ip.then(|| display(Proto(packet.proto))),

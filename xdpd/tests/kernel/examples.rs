@@ -4,7 +4,7 @@
 use std::net::TcpListener;
 
 use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
-use xdpd_lab::{Wire, run};
+use xdpd_lab::{Program, Wire, run};
 
 use crate::fates::{cpus, fates};
 use crate::testbed::{Testbed, transfer};
@@ -18,6 +18,14 @@ macro_rules! example {
 pub fn load(bed: &Testbed, config: &str) {
     bed.lab.write("xdpd.toml", config);
     assert_eq!(bed.ctl("reload").stderr, "");
+}
+
+#[track_caller]
+fn check_actions(bed: &Testbed, passed: &[Packet], dropped: &[Packet]) {
+    for (packets, action) in [(passed, "pass"), (dropped, "drop")] {
+        let found = fates(bed, "eth0", packets.iter().map(Packet::bytes));
+        assert!(found.iter().all(|fate| fate.action == action), "{found:?}");
+    }
 }
 
 fn flows() -> impl Iterator<Item = Packet> {
@@ -43,25 +51,38 @@ fn default_deny_lets_the_host_work() {
     load(&bed, example!("default-deny"));
     let udp = |sport, dport| Packet { sport, dport, ..Packet::default() };
     let tcp = |dport, flags| Packet { proto: TCP, dport, flags, ..Packet::default() };
-    let needed = [
-        udp(67, 68),
-        udp(547, 546).from("fe80::1"),
+    let needed = [udp(67, 68), udp(547, 546).from("fe80::1"), udp(40_000, 546).from("fe80::1"), tcp(22, SYN)];
+    let unwanted = [
+        udp(9, 9),
         udp(53, 5353),
-        Packet { fragment: Some((185, false)), ..udp(0, 0) },
         udp(123, 123),
+        udp(547, 546),
+        Packet { fragment: Some((185, false)), ..udp(0, 0) },
         Packet { proto: ICMP, flags: 3, ..udp(0, 0) },
-        Packet { proto: ICMPV6, flags: 2, ..udp(0, 0) }.from("2001:db8::2"),
-        tcp(22, SYN),
+        Packet { proto: ICMPV6, flags: 129, ..udp(0, 0) }.from("2001:db8::2"),
+        tcp(80, SYN),
+        tcp(40_000, ACK),
+        tcp(40_000, SYN | ACK),
     ];
-    let unwanted = [udp(9, 9), udp(53, 111), tcp(80, SYN), tcp(80, ACK), tcp(40_000, SYN)];
-    for (packets, action) in [(&needed[..], "pass"), (&unwanted, "drop")] {
-        let found = fates(&bed, "eth0", packets.iter().map(Packet::bytes));
-        assert!(found.iter().all(|fate| fate.action == action), "{found:?}");
-    }
+    check_actions(&bed, &needed, &unwanted);
     let peer = &bed.peers[0];
     let server = peer.namespace.inside(|| TcpListener::bind("0.0.0.0:443")).unwrap();
     run("ip neigh flush dev eth0 nud all");
     transfer(&xdpd_lab::Namespace::current(), &server, peer.address(2).into(), 100_000);
+}
+
+#[test]
+fn the_game_server_limits_queries_and_spares_players() {
+    let bed = Testbed::new(1, "");
+    load(&bed, example!("game-server"));
+    let play = Packet { payload: vec![7; 80], ..bed.peers[0].udp(27015) };
+    let query = Packet { payload: b"\xff\xff\xff\xffTSource Engine Query\0".into(), ..play.clone() };
+    let unwanted = [Packet { sport: 123, ..play.clone() }, Packet { dport: 27016, ..play.clone() }];
+    check_actions(&bed, &[play.clone(), query.clone()], &unwanted);
+    let (program, query) = (bed.program("eth0"), query.bytes());
+    assert!((0..1000).any(|_| program.verdict(&query) == Program::DROP));
+    assert!(bed.passes(&play));
+    bed.expect("rule_limited_packets_total rule=queries", 1);
 }
 
 #[test]

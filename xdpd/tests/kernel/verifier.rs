@@ -75,6 +75,14 @@ const FEATURES: &[(&str, &str)] = &[
     ("route", "action = 'route'"),
     ("xsk", "action = 'xsk'"),
     ("program", "action = 'program:other'"),
+    ("state", "state = ['established', 'related']"),
+    ("payload", "payload = ['0:ffffffff,4:54', '!8:00/0f']"),
+    ("exceptions", "src = ['10.0.0.0/8', '!@some']\ndst = ['@some', '!10.0.0.1', '!2001:db8:1::1']"),
+    ("not-set", "src = '!@some'"),
+    ("continue", "action = 'continue'\nlog = true"),
+    ("reject", "action = 'reject'"),
+    ("cookies", "syncookies = true"),
+    ("ban", "limit = [{ rate = '3/10min', per = 'src', ban = '1h' }, { rate = '9/s', per = 'dst' }]"),
     ("mark", "mark = 1"),
 ];
 
@@ -110,7 +118,7 @@ fn load(daemon: &Daemon, what: &str, config: &str) {
 
 /// Those that use one of this daemon's pinned maps.
 fn own_programs() -> Vec<ProgramInfo> {
-    let maps = ["entry-1/contexts", "ledger-1/cpus", "ledger-1/events"];
+    let maps = ["entry-1/contexts", "ledger-1/cpus", "ledger-1/events", "flows-1/table"];
     let maps = maps.map(|pin| MapInfo::from_pin(format!("{PINS}/{pin}")).unwrap().id());
     let is_own = |it: &ProgramInfo| {
         it.map_ids().ok().flatten().is_some_and(|ids| ids.iter().any(|id| maps.contains(id)))
@@ -128,8 +136,8 @@ fn all_switches_on() {
         load(&daemon, &format!("all and {filler} rules"), &policy(&all, filler, interface));
     }
     // Both kinds of observing program: one for test runs, and one that copies packets out.
-    let capture = daemon.ctl_command("capture --interface eth0 --count 1 -w packets").spawn();
-    let mut capture = capture.unwrap();
+    let filter = "--src 198.18.0.0/15,!@some --dst !@some --dport 9 --length 0-999 --payload 0:00 --state none";
+    let mut capture = daemon.ctl_command(&format!("capture --count 1 -w packets {filter}")).spawn().unwrap();
     let mut explain = daemon.ctl_command("explain --interface eth0 --pcap -");
     let mut explain = explain.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     let mut frames = PcapWriter::new(explain.stdin.take().unwrap()).unwrap();
@@ -148,7 +156,8 @@ fn all_switches_on() {
     };
     eventually("all the programs are loaded", || {
         let count = |name: &str| names().iter().filter(|it| *it == name).count();
-        ["xdpd", "xdpd_plain", "xdpd_general", "xdpd_observe"].map(count) == [1, 1, 2, 1]
+        ["xdpd", "xdpd_plain", "xdpd_observe", "xdpd_reply", "xdpd_egress"].map(count) == [1; 5]
+            && ["xdpd_general", "xdpd_inspect"].map(count) == [2; 2]
     });
     for program in own_programs() {
         let (name, walked) =

@@ -10,3 +10,4 @@ mod marks;
 fn nftables_sees_the_mark() {
     crate::handover::nftables_sees_the_mark();
 }
+mod vlan;

@@ -37,6 +37,9 @@ pub struct Fields {
     pub src: Option<IpAddr>,
     pub dst: Option<IpAddr>,
     pub fragment: Option<bool>,
+    pub is_later_fragment: bool,
+    /// What follows a TCP, UDP or ICMP header.
+    pub payload: Option<Vec<u8>>,
     pub tcp_flags: Option<u8>,
     numbers: [Option<u16>; Number::RxQueue as usize + 1],
 }
@@ -88,10 +91,8 @@ impl Fields {
         self.put(Number::HopLimit, ip.ttl());
         self.put(Number::Dscp, ip.dcp().value());
         self.put(Number::Proto, ip.protocol().0);
-        match ip.fragments_offset().value() {
-            0 => self.transport(ip.protocol().0, payload),
-            _ => Some(()),
-        }
+        self.is_later_fragment = ip.fragments_offset().value() != 0;
+        if self.is_later_fragment { Some(()) } else { self.transport(ip.protocol().0, payload) }
     }
 
     fn ipv6(&mut self, packet: &[u8]) -> Option<()> {
@@ -129,6 +130,7 @@ impl Fields {
         }
         (headers <= 8).then_some(())?;
         self.put(Number::Proto, kind);
+        self.is_later_fragment = is_later;
         if is_later {
             return Some(());
         }
@@ -151,6 +153,7 @@ impl Fields {
                 let mut payload = payload.to_vec();
                 *payload.get_mut(12)? = (*payload.get(12)?).max(0x50);
                 let tcp = TcpHeaderSlice::from_slice(&payload).ok()?;
+                self.payload = Some(payload[tcp.slice().len()..].to_vec());
                 self.tcp_flags = Some(tcp.slice()[13]);
                 self.put(Number::TcpWindow, tcp.window_size());
                 (tcp.source_port(), tcp.destination_port())
@@ -159,11 +162,13 @@ impl Fields {
             UDP | SCTP => {
                 let header = payload.get(..if proto == UDP { 8 } else { 12 })?;
                 let udp = UdpHeaderSlice::from_slice(header).ok()?;
+                self.payload = (proto == UDP).then(|| payload[8..].to_vec());
                 (udp.source_port(), udp.destination_port())
             }
             ICMP | ICMPV6 => {
                 // Both start alike, and the ICMPv4 reader would judge more than the header.
                 let icmp = Icmpv6Slice::from_slice(payload).ok()?;
+                self.payload = Some(icmp.payload().to_vec());
                 self.put(Number::IcmpType, icmp.type_u8());
                 self.put(Number::IcmpCode, icmp.code_u8());
                 return Some(());

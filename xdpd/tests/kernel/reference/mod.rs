@@ -71,7 +71,10 @@ impl Rig {
                 "tx" => (Program::TX, "tx"),
                 _ => (Program::REDIRECT, "redirect"),
             };
-            assert_eq!(program.verdict(&frame), verdict, "{decision:?}\n{fields:?}\n{frame:02x?}");
+            // Which rejected packets get an answer has tests of its own.
+            let is_rejected = (action, decision.reason) == ("drop", "reject");
+            let found = Some(program.verdict(&frame)).filter(|&it| !is_rejected || it != Program::TX);
+            assert_eq!(found.unwrap_or(Program::DROP), verdict, "{decision:?}\n{fields:?}\n{frame:02x?}");
 
             let mut add = |key: String, count| *expected.entry(key).or_default() += count as u64;
             add(format!("packets {action}"), 1);
@@ -82,7 +85,7 @@ impl Rig {
             if let Some((target, _)) = decision.action.split_once(':') {
                 add(format!("redirects {target}"), 1);
             }
-            if let Some(rule) = decision.rule {
+            for rule in decision.rules {
                 add(format!("rule packets {}", rule.name), 1);
                 add(format!("rule bytes {}", rule.name), frame.len());
             }
@@ -177,7 +180,7 @@ fn random_policies_edits_and_frames() {
     assert!(matched * 20 > rules, "the frames reach too few rules to prove much");
 }
 
-fn read_capture(path: &Path) -> Vec<Vec<u8>> {
+pub fn read_capture(path: &Path) -> Vec<Vec<u8>> {
     let (bytes, mut frames) = (fs::read(path).unwrap(), Vec::new());
     if let Ok(mut reader) = PcapReader::new(&bytes[..]) {
         while let Some(packet) = reader.next_raw_packet() {
@@ -211,7 +214,7 @@ fn portrait(number: usize, fields: &Fields) -> Rule {
         conditions.extend(address.map(|it| Condition::Address(side, vec![Block(it, it)], vec![])));
     }
     conditions.extend(fields.tcp_flags.map(|flags| Condition::TcpFlags(vec![(flags, !flags)])));
-    conditions.extend(fields.fragment.map(Condition::Fragment));
+    conditions.extend(fields.fragment.map(|it| Condition::Fragment(if it { "true" } else { "false" })));
     Rule { name: format!("r{number}"), conditions, action: ["drop", "tx"][number % 2] }
 }
 

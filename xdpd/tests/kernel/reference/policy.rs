@@ -69,7 +69,33 @@ pub enum Condition {
     Mac(Side, Vec<[u8; 6]>),
     /// Set, and clear.
     TcpFlags(Vec<(u8, u8)>),
-    Fragment(bool),
+    /// `true`, `false`, `first` or `later`.
+    Fragment(&'static str),
+    /// A name, with its number in ICMP and in ICMPv6.
+    IcmpName(&'static str, [Option<u16>; 2]),
+    Llc,
+    Payload(Vec<Vec<Pattern>>),
+    /// The second's values have a `!`. Both are on the same field.
+    Except(Option<Box<Condition>>, Box<Condition>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    pub offset: usize,
+    /// Each with its mask.
+    pub bytes: Vec<(u8, u8)>,
+}
+
+impl Pattern {
+    fn is_in(&self, payload: &[u8]) -> bool {
+        let is_there = |(at, (byte, mask))| payload.get(at).is_some_and(|it: &u8| it & mask == byte & mask);
+        (self.offset..).zip(self.bytes.iter().copied()).all(is_there)
+    }
+
+    fn text(&self) -> String {
+        let hex = |part: fn(&(u8, u8)) -> u8| self.bytes.iter().map(|it| format!("{:02x}", part(it))).collect::<String>();
+        format!("{}:{}/{}", self.offset, hex(|it| it.0), hex(|it| it.1))
+    }
 }
 
 fn texts<T: Display>(values: impl IntoIterator<Item = T>) -> Vec<String> {
@@ -111,6 +137,29 @@ impl Condition {
             }
             Self::TcpFlags(ways) => ("tcp_flags", ways.iter().copied().map(flags_text).collect()),
             Self::Fragment(wanted) => ("fragment", texts([wanted])),
+            Self::IcmpName(name, _) => ("icmp_type", texts([name])),
+            Self::Llc => ("ether_type", texts(["llc"])),
+            Self::Payload(ways) => {
+                let text = |all: &Vec<Pattern>| texts(all.iter().map(Pattern::text)).join(",");
+                ("payload", ways.iter().map(text).collect())
+            }
+            Self::Except(plain, negated) => {
+                let (key, negated) = negated.written();
+                let plain = plain.iter().flat_map(|it| it.written().1);
+                (key, plain.chain(negated.iter().map(|it| format!("!{it}"))).collect())
+            }
+        }
+    }
+
+    fn has_its_field(&self, packet: &Fields) -> bool {
+        match self {
+            Self::Interface(_) | Self::Mac(..) | Self::Llc => true,
+            Self::Number(number, _) => packet.get(*number).is_some(),
+            Self::Address(..) | Self::Fragment(_) => packet.dst.is_some(),
+            Self::TcpFlags(_) => packet.tcp_flags.is_some(),
+            Self::IcmpName(..) => packet.get(Number::IcmpType).is_some(),
+            Self::Payload(_) => packet.payload.is_some(),
+            Self::Except(_, negated) => negated.has_its_field(packet),
         }
     }
 }
@@ -123,6 +172,22 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// xdpd refuses one that cannot.
+    pub fn can_match(&self) -> bool {
+        toml::from_str::<xdpd_policy::Rule>(&self.toml()).unwrap().validate().is_ok()
+    }
+
+    fn toml(&self) -> String {
+        let mut text = format!("name = {:?}\naction = {:?}\n", self.name, self.action);
+        for (key, values) in self.conditions.iter().map(Condition::written) {
+            match &values[..] {
+                [only] if only.parse::<bool>().is_ok() => writeln!(text, "{key} = {only}").unwrap(),
+                _ => writeln!(text, "{key} = {values:?}").unwrap(),
+            }
+        }
+        text
+    }
+
     /// The arguments of xdpctl that add it.
     pub fn command(&self) -> String {
         let mut line = format!("rule add {} --action {}", self.name, self.action);
@@ -183,24 +248,27 @@ impl Default for Policy {
 pub struct Decision<'a> {
     pub action: &'static str,
     pub reason: &'static str,
-    pub rule: Option<&'a Rule>,
+    /// Those with `continue`, and then the one that decides.
+    pub rules: Vec<&'a Rule>,
 }
 
 impl Policy {
     pub fn decide(&self, packet: &Fields) -> Decision<'_> {
         let is_blocked = self.block && packet.src.is_some_and(|src| self.sets["block"].holds(src));
         let matches = |rule: &&Rule| rule.conditions.iter().all(|it| self.satisfies(packet, it));
-        let (action, reason, rule) = if is_blocked {
-            ("drop", "block", None)
+        let (matching, mut rules) = (self.runtime_rules.iter().chain(&self.file_rules).filter(matches), Vec::new());
+        let (action, reason) = if is_blocked {
+            ("drop", "block")
         } else if packet.malformed {
-            (self.malformed, "malformed", None)
-        } else if let Some(rule) = self.runtime_rules.iter().chain(&self.file_rules).find(matches) {
-            (rule.action, "rule", Some(rule))
+            (self.malformed, "malformed")
+        } else if let Some(rule) = matching.inspect(|it| rules.push(*it)).find(|it| it.action != "continue") {
+            (rule.action, "rule")
         } else {
-            (self.default, "default", None)
+            (self.default, "default")
         };
+        let (action, reason) = if action == "reject" { ("drop", "reject") } else { (action, reason) };
         let action = if action == "drop" && packet.neighbor { self.neighbors } else { action };
-        Decision { action, reason, rule }
+        Decision { action, reason, rules }
     }
 
     fn satisfies(&self, packet: &Fields, condition: &Condition) -> bool {
@@ -220,7 +288,21 @@ impl Policy {
             Condition::TcpFlags(ways) => packet.tcp_flags.is_some_and(|flags| {
                 ways.iter().any(|&(set, clear)| flags & set == set && flags & clear == 0)
             }),
-            Condition::Fragment(wanted) => packet.fragment == Some(*wanted),
+            Condition::Fragment("later") => packet.is_later_fragment,
+            Condition::Fragment("first") => packet.fragment == Some(true) && !packet.is_later_fragment,
+            Condition::Fragment(wanted) => packet.fragment == wanted.parse().ok(),
+            Condition::IcmpName(_, numbers) => packet.get(Number::IcmpType).is_some_and(|it| {
+                numbers[usize::from(packet.get(Number::Proto) != Some(1))] == Some(it)
+            }),
+            Condition::Llc => packet.get(Number::EtherType).is_some_and(|it| it < 0x600),
+            Condition::Payload(ways) => packet.payload.as_ref().is_some_and(|payload| {
+                ways.iter().any(|all| all.iter().all(|pattern| pattern.is_in(payload)))
+            }),
+            Condition::Except(plain, negated) => {
+                negated.has_its_field(packet)
+                    && !self.satisfies(packet, negated)
+                    && plain.as_ref().is_none_or(|it| self.satisfies(packet, it))
+            }
         }
     }
 
@@ -236,15 +318,7 @@ impl Policy {
             let (entries, exclude) = (texts(&set.file), texts(&set.exclude));
             writeln!(text, "[sets.{name}]\nentries = {entries:?}\nexclude = {exclude:?}").unwrap();
         }
-        for Rule { name, conditions, action } in &self.file_rules {
-            writeln!(text, "[[rules]]\nname = {name:?}\naction = {action:?}").unwrap();
-            for (key, values) in conditions.iter().map(Condition::written) {
-                match key {
-                    "fragment" => writeln!(text, "{key} = {}", values[0]).unwrap(),
-                    _ => writeln!(text, "{key} = {values:?}").unwrap(),
-                }
-            }
-        }
+        self.file_rules.iter().for_each(|rule| write!(text, "[[rules]]\n{}", rule.toml()).unwrap());
         text
     }
 }

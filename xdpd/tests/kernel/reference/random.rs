@@ -9,16 +9,21 @@ use xdpd_lab::frame::{
 };
 
 use super::fields::Number;
-use super::policy::{Block, Condition, Policy, Rule, Set, Side, bits, like, width};
+use super::policy::{Block, Condition, Pattern, Policy, Rule, Set, Side, bits, like, width};
 
 const ACTIONS: [&str; 7] = ["pass", "drop", "drop", "pass", "tx", "cpu:both", "forward:out"];
+const ICMP_NAMES: [(&str, [Option<u16>; 2]); 3] = [
+("echo-request", [Some(8), Some(128)]), ("echo-reply", [Some(0), Some(129)]), ("redirect", [Some(5), Some(137)]),];
+const FRAGMENTS: [&str; 4] = ["true", "false", "first", "later"];
+const MOST_CONTINUE_RULES: usize = 64;
 const PROTOCOLS: [u8; 10] = [TCP, TCP, UDP, UDP, SCTP, ICMP, ICMPV6, ICMPV6, 47, 255];
 const ETHER_TYPES: [u16; 8] = [0x0800, 0x0800, 0x86DD, 0x86DD, 0x0806, 0x8809, 0x88CC, 0xFFFF];
+const AROUND_LLC: [u16; 4] = [0, 46, 0x5FF, 0x600];
 const ICMP_TYPES: [u8; 11] = [0, 8, 129, 130, 132, 133, 135, 137, 138, 143, 255];
 const PORTS: [u16; 9] = [0, 53, 80, 255, 256, 443, 1023, 40000, 65535];
 /// The kinds of condition: addresses, protocol and ports, and then those behind a switch.
 const COMMON_KINDS: usize = 5;
-const KINDS: usize = 19;
+const KINDS: usize = 20;
 
 pub struct Random {
     pub rng: Rng,
@@ -113,47 +118,69 @@ impl Random {
         Condition::Address(side, blocks, named)
     }
 
-    /// Takes up to `most` of the kinds, leaving out what xdpd refuses because it could never match.
-    fn conditions(&mut self, kinds: &[usize], most: usize, sets: &[String]) -> Vec<Condition> {
+    fn payload(&mut self) -> Condition {
+        let byte = |random: &mut Self| (random.pick(&[0, 0xFF, 0x54]), random.pick(&[0xFF, 0xFF, 0x0F]));
+        let pattern = |random: &mut Self| {
+            let length = random.pick(&[1, 1, 4, 9, 32]);
+            Pattern { offset: random.pick(&[0, 0, 1, 7, 39, 5000]), bytes: (0..length).map(|_| byte(random)).collect() }
+        };
+        Condition::Payload(self.several(2, |random| random.several(2, pattern)))
+    }
+
+    /// `None` for what xdpd refuses with this protocol, because it could never match.
+    fn condition(&mut self, kind: usize, proto: Option<u8>, sets: &[String]) -> Option<Condition> {
+        let allows = |wanted: &[u8]| proto.is_none_or(|proto| wanted.contains(&proto));
+        let is_icmp = proto.is_some() && allows(&[ICMP, ICMPV6]);
+        let only = |value: u16| value..=value;
+        Some(match kind {
+            0 => self.addresses(Side::Src, sets),
+            1 => self.addresses(Side::Dst, sets),
+            2 => {
+                let protocols = [proto?, self.pick(&[proto?, UDP])];
+                Condition::Number(Number::Proto, protocols.map(|it| only(it.into())).into())
+            }
+            3 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Sport, &PORTS, 65535),
+            4 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Dport, &PORTS, 65535),
+            5 if allows(&[TCP]) => Condition::TcpFlags(self.several(2, |random| {
+                let (mask, value) = (1 << random.rng.u8(..8) | 2, random.rng.u8(..));
+                (mask & value, mask & !value)
+            })),
+            6 if is_icmp && self.rng.bool() => {
+                let (name, numbers) = self.pick(&ICMP_NAMES);
+                Condition::IcmpName(name, numbers)
+            }
+            6 if is_icmp => self.spans(Number::IcmpType, &ICMP_TYPES.map(u16::from), 255),
+            7 => self.spans(Number::Length, &[0, 28, 48, 60, 100, 255], 65535),
+            8 => self.spans(Number::HopLimit, &[0, 1, 64, 255], 255),
+            9 => Condition::Fragment(self.pick(&FRAGMENTS)),
+            10 => self.spans(Number::Vlan, &[0, 5, 255, 4095], 4095),
+            11 if self.one_in(5) => Condition::Llc,
+            11 => Condition::Number(Number::EtherType, vec![only(self.pick(&ETHER_TYPES))]),
+            12 => Condition::Mac(Side::Src, self.several(3, Self::mac)),
+            13 => Condition::Mac(Side::Dst, self.several(3, Self::mac)),
+            14 => self.spans(Number::RxQueue, &[0, 0, 1], 65535),
+            15 => Condition::Interface(self.pick(&["eth0", "eth0", "eth1"])),
+            16 => self.spans(Number::Dscp, &[0, 1, 46, 63], 63),
+            17 if allows(&[TCP]) => self.spans(Number::TcpWindow, &[0, 255, 256, 65535], 65535),
+            18 if is_icmp => self.spans(Number::IcmpCode, &[0, 3, 255], 255),
+            19 if allows(&[TCP, UDP, ICMP, ICMPV6]) => self.payload(),
+            _ => return None,
+        })
+    }
+
+    /// Takes up to `most` of the kinds, and gives about one in `negations` of them values with `!`.
+    fn conditions(&mut self, kinds: &[usize], most: usize, negations: u32, sets: &[String]) -> Vec<Condition> {
         let count = self.rng.usize(most.div_ceil(2)..=most);
         let mut kinds = self.rng.choose_multiple(kinds.iter().copied(), count);
         kinds.sort();
         let proto = kinds.contains(&2).then(|| self.pick(&PROTOCOLS));
-        let allows = |wanted: &[u8]| proto.is_none_or(|proto| wanted.contains(&proto));
-        let only = |value: u16| value..=value;
         let conditions = kinds.into_iter().filter_map(|kind| {
-            Some(match kind {
-                0 => self.addresses(Side::Src, sets),
-                1 => self.addresses(Side::Dst, sets),
-                2 => {
-                    let protocols = [proto?, self.pick(&[proto?, UDP])];
-                    Condition::Number(Number::Proto, protocols.map(|it| only(it.into())).into())
-                }
-                3 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Sport, &PORTS, 65535),
-                4 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Dport, &PORTS, 65535),
-                5 if allows(&[TCP]) => Condition::TcpFlags(self.several(2, |random| {
-                    let (mask, value) = (1 << random.rng.u8(..8) | 2, random.rng.u8(..));
-                    (mask & value, mask & !value)
-                })),
-                6 if proto.is_some() && allows(&[ICMP, ICMPV6]) => {
-                    self.spans(Number::IcmpType, &ICMP_TYPES.map(u16::from), 255)
-                }
-                7 => self.spans(Number::Length, &[0, 28, 48, 60, 100, 255], 65535),
-                8 => self.spans(Number::HopLimit, &[0, 1, 64, 255], 255),
-                9 => Condition::Fragment(self.rng.bool()),
-                10 => self.spans(Number::Vlan, &[0, 5, 255, 4095], 4095),
-                11 => Condition::Number(Number::EtherType, vec![only(self.pick(&ETHER_TYPES))]),
-                12 => Condition::Mac(Side::Src, self.several(3, Self::mac)),
-                13 => Condition::Mac(Side::Dst, self.several(3, Self::mac)),
-                14 => self.spans(Number::RxQueue, &[0, 0, 1], 65535),
-                15 => Condition::Interface(self.pick(&["eth0", "eth0", "eth1"])),
-                16 => self.spans(Number::Dscp, &[0, 1, 46, 63], 63),
-                17 if allows(&[TCP]) => self.spans(Number::TcpWindow, &[0, 255, 256, 65535], 65535),
-                18 if proto.is_some() && allows(&[ICMP, ICMPV6]) => {
-                    self.spans(Number::IcmpCode, &[0, 3, 255], 255)
-                }
-                _ => return None,
-            })
+            let plain = self.condition(kind, proto, sets)?;
+            if matches!(plain, Condition::TcpFlags(_)) || !self.one_in(negations) {
+                return Some(plain);
+            }
+            let negated = self.condition(kind, Some(self.pick(&PROTOCOLS)).filter(|_| kind == 2).or(proto), sets)?;
+            Some(Condition::Except(self.rng.bool().then(|| plain.into()), negated.into()))
         });
         conditions.collect()
     }
@@ -188,11 +215,27 @@ impl Random {
         let kinds: Vec<usize> = (0..kinds).filter(|_| !self.one_in(6)).collect();
         // In a long list, broad rules would leave nothing for the later ones.
         let most = if rules > 20 { 7 } else { 3 };
-        policy.file_rules.extend((0..rules).map(|number| Rule {
-            name: format!("r{number}"),
-            conditions: self.conditions(&kinds, most, &sets),
-            action: self.pick(actions),
-        }));
+        let (negations, is_inspected) = (self.pick(&[u32::MAX, 3, 8]), !self.one_in(3));
+        if is_inspected && self.one_in(4) {
+            policy.default = "reject";
+        }
+        let mut continuing = 0;
+        while policy.file_rules.len() < rules {
+            let goes_on = is_inspected && continuing < MOST_CONTINUE_RULES && self.one_in(5);
+            let rule = Rule {
+                name: format!("r{}", policy.file_rules.len()),
+                conditions: self.conditions(&kinds, if goes_on { 2 } else { most }, negations, &sets),
+                action: match is_inspected && self.one_in(8) {
+                    _ if goes_on => "continue",
+                    true => "reject",
+                    false => self.pick(actions),
+                },
+            };
+            if rule.can_match() {
+                continuing += usize::from(goes_on);
+                policy.file_rules.push(rule);
+            }
+        }
         policy.runtime_rules = policy.file_rules.drain(..self.rng.usize(..3).min(rules)).collect();
         policy
     }
@@ -271,8 +314,23 @@ impl Random {
                 let (set, clear) = self.pick(ways);
                 (packet.proto, packet.flags) = (TCP, (packet.flags | set) & !clear);
             }
-            Condition::Fragment(true) => packet.fragment = Some((self.rng.u16(..2), true)),
-            Condition::Fragment(false) | Condition::Interface(_) => {}
+            Condition::Fragment("false") | Condition::Interface(_) | Condition::Llc => {}
+            Condition::Fragment(_) => packet.fragment = Some((self.rng.u16(..2), true)),
+            Condition::IcmpName(_, numbers) => packet.flags = self.pick(numbers).unwrap_or(0) as u8,
+            Condition::Payload(ways) => {
+                for Pattern { offset, bytes } in self.pick(ways) {
+                    packet.payload.resize(packet.payload.len().max(offset + bytes.len()), 0);
+                    for (place, (byte, mask)) in packet.payload[offset..].iter_mut().zip(bytes) {
+                        *place = byte & mask | self.rng.u8(..) & !mask;
+                    }
+                }
+                if self.one_in(5) {
+                    packet.payload.pop();
+                }
+            }
+            Condition::Except(Some(plain), _) if !self.one_in(3) => self.aim(packet, plain, policy),
+            Condition::Except(_, negated) if self.rng.bool() => self.aim(packet, negated, policy),
+            Condition::Except(..) => {}
         }
     }
 
@@ -288,7 +346,7 @@ impl Random {
         }
         packet.dst = like(packet.src, bits(packet.dst));
         let mut frame = match self.one_in(12) {
-            true => packet.ethernet(self.pick(&ETHER_TYPES), &packet.ip()),
+            true => packet.ethernet(self.pick(&[&ETHER_TYPES[..], &AROUND_LLC].concat()), &packet.ip()),
             false => packet.bytes(),
         };
         if self.one_in(4) {

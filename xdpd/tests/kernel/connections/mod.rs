@@ -1,0 +1,172 @@
+//! The field `state`, with real sockets.
+
+mod host;
+pub mod network;
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::path::Path;
+use std::fs;
+
+use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
+use xdpd_lab::{Program, scaled, test_data};
+
+use crate::fates::fates;
+use crate::no_gap::holdings::PINS;
+use crate::reference::read_capture;
+use crate::testbed::{MODES, PATIENCE, Testbed};
+use network::{DENY, Network, patient, speak};
+
+fn states(bed: &Testbed, packets: &[Packet]) -> Vec<String> {
+    let found = fates(bed, "eth0", packets.iter().map(Packet::bytes));
+    found.into_iter().map(|fate| fate.state.unwrap_or_default()).collect()
+}
+
+#[test]
+fn one_rule_lets_the_host_and_its_container_work() {
+    for mode in &MODES[..scaled(2, 1)] {
+        let network = Network::new(&DENY.replacen('\n', &format!("\nmode = '{mode}'\n"), 1));
+        network.check_that_all_works_from(&network.host);
+        network.check_that_all_works_from(network.container());
+        network.bed.expect("dropped_packets_total", 0);
+    }
+}
+
+#[test]
+fn unasked_packets_of_the_same_shapes_are_dropped() {
+    let network = Network::new(DENY);
+    let (bed, mut unasked) = (&network.bed, Vec::new());
+    let closed_off = patient(UdpSocket::bind("[::]:5000").unwrap());
+    let _listener = TcpListener::bind("[::]:5000").unwrap();
+    for address in network.server_addresses() {
+        let exchange = network.exchange(&network.host, address, false);
+        let (src, dst, dport) = (address, exchange.from.ip(), exchange.from.port());
+        let udp = Packet { src, dst, dport, sport: 53, ..bed.peers[0].udp(0) };
+        let (icmp, reply, error) = if src.is_ipv4() { (ICMP, 0, 3) } else { (ICMPV6, 129, 2) };
+        let never_sent = Packet { src: dst, dst: src, sport: dport, dport: 53, ..udp.clone() };
+        unasked.extend([
+            udp.clone(),
+            Packet { fragment: Some((185, false)), ..udp.clone() },
+            Packet { proto: icmp, flags: reply, ..udp.clone() },
+            Packet { proto: icmp, flags: error, payload: never_sent.ip(), ..udp.clone() },
+            Packet { proto: 47, ..udp.clone() },
+        ]);
+        for flags in [SYN, SYN | ACK, ACK, 0x04] {
+            unasked.extend([dport, 5000].map(|dport| Packet { proto: TCP, flags, dport, ..udp.clone() }));
+        }
+        // The kernel sends this in two fragments.
+        let sender = network.server.namespace.inside(|| UdpSocket::bind((src, 0))).unwrap();
+        sender.send_to(&[1; 2000], (dst, 5000)).unwrap();
+    }
+    bed.expect("dropped_packets_total reason=default", 4);
+    bed.wire().send(unasked.iter().map(Packet::bytes));
+    bed.expect("dropped_packets_total reason=default", 4 + unasked.len() as u64);
+    closed_off.set_nonblocking(true).unwrap();
+    assert!(closed_off.recv(&mut [0; 8]).is_err());
+}
+
+#[test]
+fn attacks_are_dropped_whole() {
+    let bed = Testbed::new(1, DENY);
+    let frames: Vec<_> = match test_data("attacks") {
+        Some(dir) => {
+            let paths = fs::read_dir(dir).unwrap().map(|it| it.unwrap().path());
+            let captures = paths.filter(|path| path.extension() == Some("pcap".as_ref()));
+            captures.flat_map(|path| read_capture(&path)).collect()
+        }
+        None => (1..999).map(|dport| Packet { proto: TCP, flags: SYN | ACK, dport, ..Packet::default() }.bytes()).collect(),
+    };
+    let program = bed.program("eth0");
+    let passed = frames.iter().filter(|frame| program.verdict(frame) != Program::DROP).count();
+    println!("{passed} of {} frames passed", frames.len());
+    assert!(passed == 0 && frames.len() > 900);
+}
+
+#[test]
+fn listening_is_what_a_local_socket_would_take() {
+    let network = Network::new(&DENY.replace("'related'", "'related', 'listening'"));
+    let (bed, peer) = (&network.bed, &network.bed.peers[0]);
+    let (listener, _bound) = (TcpListener::bind("[::]:80").unwrap(), UdpSocket::bind("[::]:53").unwrap());
+    let tcp = |dport, flags| Packet { proto: TCP, flags, ..peer.udp(dport) };
+    let taken = [peer.udp(53), tcp(80, SYN), tcp(80, SYN).from("2001:db8::2")];
+    assert_eq!(states(bed, &taken), ["listening"; 3]);
+    assert_eq!(states(bed, &[peer.udp(80), tcp(53, SYN), tcp(80, ACK), tcp(80, SYN | ACK)]), ["none"; 4]);
+    // The host's own listener does not stand in for the container.
+    bed.wire().send([tcp(80, SYN).to("198.18.1.2", 80), peer.udp(0).to("198.18.1.2", 53)].map(|it| it.bytes()));
+    bed.expect("dropped_packets_total reason=default", 2);
+    for cookies in ["1", "2"] {
+        network::sysctl("ipv4/tcp_syncookies", cookies);
+        for address in [peer.address(1).into(), peer.address6(1).into()] {
+            crate::testbed::transfer(&peer.namespace, &listener, address, 100_000);
+        }
+    }
+    bed.expect("dropped_packets_total", 2);
+}
+
+#[test]
+fn flows_outlast_the_policy_and_the_daemon() {
+    let mut network = Network::new("");
+    let [v4, v6] = network.server_addresses();
+    let listener = TcpListener::bind("[::]:22").unwrap();
+    let to = SocketAddr::new(network.bed.peers[0].address(1).into(), 22);
+    let inbound = network.server.namespace.inside(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
+    let mut connections = vec![network.connection(&network.host, v6), [listener.accept().unwrap().0, inbound]];
+    network.bed.reload(DENY);
+    connections.push(network.connection(network.container(), v4));
+    let exchanges = [network.exchange(&network.host, v4, false), network.exchange(network.container(), v6, true)];
+    let check = || {
+        connections.iter().for_each(|[near, far]| speak(far, near));
+        exchanges.iter().for_each(|it| it.answer(3000));
+    };
+    check();
+    network.bed.reload(&format!("{DENY}[[rules]]\nname = 'more'\npayload = '0:00'\naction = 'reject'"));
+    check();
+    network.bed.daemon.kill();
+    check();
+    network.exchange(&network.host, v6, false).answer(100);
+    network.bed.daemon.resume();
+    check();
+    network.bed.expect("dropped_packets_total", 0);
+
+    let has = |dir: &str| fs::read_dir(Path::new(PINS).join(dir)).is_ok_and(|mut it| it.next().is_some());
+    assert!(has("egress") && has("flows-1"));
+    network.bed.reload("[interfaces.eth0]");
+    assert!(!has("egress") && !has("flows-1"));
+}
+
+/// The service's rule may come before the one with `state`, or after it.
+#[test]
+fn a_flood_that_is_answered_evicts_nothing_and_opens_nothing() {
+    let service = "[[rules]]\nname = 'echo'\nproto = 'udp'\ndport = 7\naction = 'pass'\n";
+    for config in [format!("{DENY}{service}"), DENY.replace("[[rules]]", &format!("{service}[[rules]]"))] {
+        let network = Network::new(&config);
+        let (bed, [address, _]) = (&network.bed, network.server_addresses());
+        let own: Vec<_> = (0..200).map(|_| network.exchange(&network.host, address, false)).collect();
+        // More than the table has room for.
+        let (echo, count) = (patient(UdpSocket::bind("0.0.0.0:7").unwrap()), scaled(400_000, 2000));
+        let request = |number: u32| Packet { src: Ipv4Addr::from(100 << 24 | number).into(), ..bed.peers[0].udp(7) };
+        bed.peers[0].namespace.run("ip route add blackhole 100.0.0.0/8");
+        let wire = bed.wire();
+        for batch in (0..count).step_by(100) {
+            wire.send((batch..batch + 100).map(|number| request(number).bytes()));
+            for _ in 0..100 {
+                echo.send_to(b"answer", echo.recv_from(&mut [0; 64]).unwrap().1).unwrap();
+            }
+        }
+        own.iter().for_each(|it| it.answer(100));
+        network.exchange(&network.host, address, false).answer(100);
+        let program = bed.program("eth0");
+        let senders = || (0..count).step_by(count as usize / 1000).map(request);
+        assert!(senders().all(|it| program.verdict(&Packet { dport: 8, ..it }.bytes()) == Program::DROP));
+        if config.starts_with(DENY) {
+            assert!(states(bed, &senders().collect::<Vec<_>>()).iter().all(|it| it == "listening"));
+        }
+    }
+}
+
+#[test]
+fn only_a_packet_that_reaches_the_rule_is_looked_up() {
+    let bed = Testbed::new(1, &DENY.replace("name = 'replies'", "name = 'replies'\ndport = 53"));
+    let packets = [53, 54].map(|port| bed.peers[0].udp(port));
+    assert_eq!(states(&bed, &packets), ["none", ""]);
+    assert_eq!(bed.json("explain --dport 53 --state related")["rule"], "replies");
+}

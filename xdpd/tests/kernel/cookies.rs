@@ -1,0 +1,154 @@
+//! SYN cookies from XDP, with real clients and listeners.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+
+use etherparse::{SlicedPacket, TransportSlice};
+use nix::sys::socket::{setsockopt, sockopt};
+use xdpd_lab::frame::{Packet, SYN, TCP};
+use xdpd_lab::{Peer, Program, eventually, run, scaled};
+
+use crate::connections::network::{DENY, speak, sysctl};
+use crate::testbed::{MODES, PATIENCE, Testbed, transfer};
+
+pub const WEB: &str = "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 80\nsyncookies = true\naction = 'pass'\n";
+
+fn syn(peer: &Peer) -> Packet {
+    Packet { proto: TCP, flags: SYN, payload: Vec::new(), ..peer.udp(80) }
+}
+
+/// One of the calling thread's `TcpExt` counters.
+fn tcp_counter(name: &str) -> u64 {
+    let text = fs::read_to_string("/proc/thread-self/net/netstat").unwrap();
+    let mut lines = text.lines().filter(|line| line.starts_with("TcpExt:")).map(str::split_whitespace);
+    let mut pairs = lines.next().unwrap().zip(lines.next().unwrap());
+    pairs.find(|it| it.0 == name).unwrap().1.parse().unwrap()
+}
+
+/// Sends spoofed SYNs until the work is done, and returns how many.
+fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
+    let (peer, is_done) = (&bed.peers[0], &AtomicBool::new(false));
+    run(&format!("ip route add 100.0.0.0/8 via {}", peer.address(2)));
+    let from = |number: u32| Packet { src: Ipv4Addr::from(100 << 24 | number).into(), ..syn(peer) }.bytes();
+    let frames: Vec<_> = (0..scaled(200_000, 5000)).map(from).collect();
+    let (wire, mut sent) = (bed.wire(), 0);
+    thread::scope(|scope| {
+        let flood = frames.iter().cycle().take(200_000_000).take_while(|_| !is_done.load(SeqCst));
+        scope.spawn(|| wire.send(flood.inspect(|_| sent += 1)));
+        eventually("cookies are sent", || bed.metrics().sum("syncookies_sent_total") > 0);
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        is_done.store(true, SeqCst);
+        outcome.unwrap();
+    });
+    sent
+}
+
+#[test]
+fn real_clients_connect_at_their_first_syn_under_a_flood() {
+    let steered = format!("[pools.far]\ncpus = '1'\n{DENY}{}", WEB.replace("'pass'", "'cpu:far'"));
+    for config in [format!("{DENY}{WEB}"), steered] {
+        let bed = Testbed::new(1, &config);
+        let (peer, listener) = (&bed.peers[0], TcpListener::bind("0.0.0.0:80").unwrap());
+        let (address, clients) = (IpAddr::from(peer.address(1)), scaled(500, 20));
+        transfer(&peer.namespace, &listener, address, 10_000);
+        bed.expect("syncookies_sent_total", 0);
+
+        let mut repeated = 0;
+        let sent = under_a_flood(&bed, || {
+            repeated = peer.namespace.inside(|| {
+                for _ in 0..clients {
+                    let mut near = TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE).unwrap();
+                    // A first request of several segments.
+                    near.write_all(&[5; 6000]).unwrap();
+                    let (mut far, mut request) = (listener.accept().unwrap().0, [0; 6000]);
+                    far.set_read_timeout(Some(PATIENCE)).unwrap();
+                    far.read_exact(&mut request).unwrap();
+                    assert_eq!(request, [5; 6000]);
+                    speak(&far, &near);
+                }
+                tcp_counter("TCPSynRetrans")
+            });
+            transfer(&peer.namespace, &listener, address, scaled(100_000_000, 300_000));
+        });
+        let metrics = bed.metrics();
+        let answered = metrics.sum("syncookies_sent_total") - clients;
+        let reached = metrics.sum("rule_packets_total rule=web") - metrics.sum("packets_total action=tx") - metrics.sum("dropped_packets_total");
+        println!("{repeated} of {clients} clients repeated their SYN; of {sent} SYNs, {answered} got a cookie and up to {reached} reached the stack");
+        assert!(tcp_counter("SyncookiesRecv") >= clients * 9 / 10);
+        assert!(repeated * 100 <= clients && reached * scaled(100, 5) <= sent);
+    }
+}
+
+/// What `ss` says of the only connection's options.
+fn options() -> String {
+    run("ss -Htino state established").split_whitespace().filter(|it| it.starts_with("wscale:") || ["ts", "sack"].contains(it)).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn options_are_offered_only_where_they_will_be_right() {
+    let bed = Testbed::new(1, &format!("{DENY}{WEB}"));
+    let (peer, listener) = (&bed.peers[0], TcpListener::bind("[::]:80").unwrap());
+    peer.enable_ipv6();
+    sysctl("ipv4/tcp_syncookies", "2");
+    peer.namespace.inside(|| sysctl("ipv4/tcp_rmem", "4096 65536 300000"));
+    let agreed = |address: IpAddr| {
+        let near = peer.namespace.inside(|| TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE)).unwrap();
+        let far = listener.accept().unwrap().0;
+        speak(&near, &far);
+        speak(&far, &near);
+        let (of_client, of_server) = (peer.namespace.inside(options), options());
+        // Each lists the other's scale first.
+        let mirrored = of_client.split_once("wscale:").map(|(start, scales)| {
+            let (theirs, own) = scales.split_once(',').unwrap();
+            format!("{start}wscale:{own},{theirs}")
+        });
+        (mirrored.unwrap_or(of_client) == of_server).then_some(of_server)
+    };
+    let advice = || {
+        let findings = serde_json::from_str::<serde_json::Value>(&bed.try_ctl("-o json doctor").stdout).unwrap()["findings"].clone();
+        findings.as_array().unwrap().iter().find(|it| it["check"] == "syncookie-options").unwrap()["fix"].to_string()
+    };
+    let addresses = [peer.address(1).into(), peer.address6(1).into()];
+    assert_eq!(addresses.map(agreed), [Some(String::new()), Some(String::new())]);
+    bed.expect("syncookies_sent_total", 2);
+    assert!(advice().contains("sysctl net.ipv4.tcp_timestamps=2"));
+
+    let until = |wanted: fn(&str) -> bool| eventually("the options are as they should be", || agreed(addresses[0]).is_some_and(|it| wanted(&it)));
+    sysctl("ipv4/tcp_timestamps", "2");
+    until(|it| it.starts_with("ts sack wscale:"));
+    assert_eq!(advice(), "\"\"");
+    for address in addresses.repeat(5) {
+        assert!(agreed(address).unwrap().starts_with("ts sack wscale:"));
+    }
+    transfer(&peer.namespace, &listener, addresses[1], scaled(100_000_000, 300_000));
+    sysctl("ipv4/tcp_rmem", "4096 131072 1000000000");
+    until(|it| it.ends_with(",14"));
+    setsockopt(&listener, sockopt::RcvBuf, &100_000).unwrap();
+    assert_eq!(agreed(addresses[0]).unwrap(), "ts sack");
+    bed.expect("dropped_packets_total", 0);
+}
+
+#[test]
+fn a_cookie_keeps_the_tags_and_needs_a_listener() {
+    for mode in MODES {
+        let bed = Testbed::new(1, &format!("[interfaces.eth0]\nmode = '{mode}'\n{WEB}"));
+        let (peer, program) = (&bed.peers[0], bed.program("eth0"));
+        sysctl("ipv4/tcp_syncookies", "2");
+        assert_eq!(program.verdict(&syn(peer).bytes()), Program::PASS);
+        let listener = TcpListener::bind("[::]:80").unwrap();
+        for packet in [syn(peer), syn(peer).from("2001:db8::2")] {
+            let tagged = Packet { tags: vec![(0x88A8, 7), (0x8100, 0xA005)], ..packet };
+            let (verdict, answer, _) = program.run(&tagged.bytes(), 1);
+            assert_eq!((verdict, &answer[12..20]), (Program::TX, &tagged.bytes()[12..20]));
+            let Some(TransportSlice::Tcp(tcp)) = SlicedPacket::from_ethernet(&answer).unwrap().transport else {
+                panic!("{answer:02x?}")
+            };
+            assert!(tcp.syn() && tcp.ack() && tcp.acknowledgment_number() == 1 && tcp.window_size() > 0);
+        }
+        transfer(&peer.namespace, &listener, peer.address(1).into(), 100_000);
+        bed.expect("syncookies_sent_total interface=eth0", 3);
+    }
+}
