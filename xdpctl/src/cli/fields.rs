@@ -54,7 +54,9 @@ impl Message for PacketFields {
             Field::TcpFlags => "The flags that are set, like syn,ack; syn if left out",
             Field::IcmpType => "A name or a number; an echo request if left out",
             Field::Payload => "Bytes after the TCP, UDP or ICMP header, like 0:ffffffff,4:54",
-            Field::State => "Take it to be established, related, listening or none; as it is now if left out",
+            Field::State => {
+                "Take it to be established, related, listening or none; as it is now if left out"
+            }
             _ => "One number; 0 if left out",
         }
     }

@@ -52,7 +52,9 @@ struct RuleArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Matches (each takes a list with commas and '!' for not, and all must hold)")]
+#[command(
+    next_help_heading = "Matches (each takes a list with commas and '!' for not, and all must hold)"
+)]
 struct Fields {
     /// Interface names; all if left out
     #[arg(long, visible_alias = "interface", value_name = "IFACE")]
@@ -95,7 +97,11 @@ impl Limits {
                 only.prefix6 = prefix6.or(only.prefix6);
                 only.ban = ban.or(only.ban.take());
             }
-            _ if burst.is_some() || per.is_some() || ban.is_some() || prefix4.or(prefix6).is_some() => {
+            _ if burst.is_some()
+                || per.is_some()
+                || ban.is_some()
+                || prefix4.or(prefix6).is_some() =>
+            {
                 let advice =
                     "with several limits, give each its options: --limit 200/s,burst=50,per=src";
                 return Err(Failure::Usage(advice.into()));
@@ -125,7 +131,12 @@ impl RuleArgs {
 impl AddRuleArgs {
     pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
         let (before, ttl_seconds) = (self.before.unwrap_or_default(), self.ttl.seconds);
-        Ok(AddRuleRequest { rule: Some(self.rule.into_rule()?), before, ttl_seconds, confirm_seconds })
+        Ok(AddRuleRequest {
+            rule: Some(self.rule.into_rule()?),
+            before,
+            ttl_seconds,
+            confirm_seconds,
+        })
     }
 }
 

@@ -26,7 +26,11 @@ pub async fn rules(mut client: Client, output: Output) -> Result {
                 rule.action,
                 info.packets,
                 info.bytes,
-                if rule.limits.is_empty() { String::new() } else { info.limited_packets.to_string() },
+                if rule.limits.is_empty() {
+                    String::new()
+                } else {
+                    info.limited_packets.to_string()
+                },
                 expiry,
                 matches(rule)
             ])

@@ -96,7 +96,9 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::Rule(RuleCommand::Replace(rule)) => {
             let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
             support::check_rule(&mut client, request.rule.as_ref()).await?;
-            sender.send_on(client, request, async |client, it| client.replace_rule(it).await).await?
+            sender
+                .send_on(client, request, async |client, it| client.replace_rule(it).await)
+                .await?
         }
         Command::Rule(RuleCommand::Del { name }) => {
             send!(delete_rule, DeleteRuleRequest { name, confirm_seconds })

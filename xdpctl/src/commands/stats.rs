@@ -48,7 +48,9 @@ fn verdicts(stats: &Stats) -> String {
         section(
             "SYN cookies",
             &["INTERFACE", "SENT"],
-            interfaces().filter(|it| it.syncookies_sent > 0).map(|it| row![it.name, it.syncookies_sent]),
+            interfaces()
+                .filter(|it| it.syncookies_sent > 0)
+                .map(|it| row![it.name, it.syncookies_sent]),
         ),
         section(
             "Missing targets",

@@ -34,7 +34,12 @@ fn reading(seconds: u64) -> Stats {
         bulks: count / 2,
         ..Default::default()
     };
-    let rule = |n| RuleStats { name: format!("rule-{n}"), packets: count * n, bytes: 0, limited_packets: 0 };
+    let rule = |n| RuleStats {
+        name: format!("rule-{n}"),
+        packets: count * n,
+        bytes: 0,
+        limited_packets: 0,
+    };
     let address = "2001:db8:1111:2222:3333:4444:5555:6666".into();
     let (interface_name, egress) = ("eth0".into(), "eth\x1b[2J".into());
     Stats {

@@ -8,9 +8,7 @@ use crate::buckets::{self, key_of};
 use crate::limits::limit_record;
 use crate::memory::NoRoom;
 use crate::placement::Placement;
-use xdpd_policy::{
-    Action, Forward, ForwardBalance, Policy, PoolBalance, Rule, Tunnels,
-};
+use xdpd_policy::{Action, Forward, ForwardBalance, Policy, PoolBalance, Rule, Tunnels};
 
 pub struct Actions<'a> {
     placement: &'a Placement,

@@ -11,7 +11,12 @@ use crate::memory::NoRoom;
 use crate::trie::{self, Item};
 
 /// Returns their offset. `continued` is the bit of a `continue` rule.
-pub fn write(block: &mut Block, rule: &Rule, classes: &Classes, continued: u64) -> Result<u32, NoRoom> {
+pub fn write(
+    block: &mut Block,
+    rule: &Rule,
+    classes: &Classes,
+    continued: u64,
+) -> Result<u32, NoRoom> {
     let mut checks = Checks {
         continued,
         logs: rule.log.into(),

@@ -48,7 +48,8 @@ impl Side {
         for (position, criterion) in by_position.iter().map(|it| it.criterion(field)).enumerate() {
             let Criterion::Addresses(any, except) = criterion else { continue };
             let negated = if criterion.goes_by_sets() { &except.sets[..] } else { &[] };
-            for (name, kind) in any.sets.iter().zip(repeat(0)).chain(negated.iter().zip(repeat(1))) {
+            for (name, kind) in any.sets.iter().zip(repeat(0)).chain(negated.iter().zip(repeat(1)))
+            {
                 let none = || [RuleBits::of([]), RuleBits::of([])];
                 side.naming.entry(classes.bits[name]).or_insert_with(none)[kind].insert(position);
             }
@@ -69,7 +70,8 @@ impl Side {
     }
 
     fn bits(&self, mask: u64) -> RuleBits {
-        let of_sets = || self.naming.iter().filter(|(bit, _)| mask >> **bit & 1 != 0).map(|it| it.1);
+        let of_sets =
+            || self.naming.iter().filter(|(bit, _)| mask >> **bit & 1 != 0).map(|it| it.1);
         let mut bits = self.open.clone();
         of_sets().for_each(|[naming, _]| bits.add(naming));
         of_sets().for_each(|[_, negating]| bits.remove(negating));
@@ -89,9 +91,10 @@ impl ClassRows {
         ];
         let spare_words = if writer.shape.chunks() > 0 { writer.shape.words } else { 0 };
         let spare_bytes = sides.iter().flatten().count() * SPARE_CLASSES * spare_words * 8;
-        let masks = by_position.iter().any(|rule| rule.has_exceptions()).then(|| {
-            writer.block.push(&[&classes.masks[..], &[0; SPARE_CLASSES]].concat())
-        });
+        let masks = by_position
+            .iter()
+            .any(|rule| rule.has_exceptions())
+            .then(|| writer.block.push(&[&classes.masks[..], &[0; SPARE_CLASSES]].concat()));
         Ok(Self {
             masks: masks.transpose()?,
             next_chunk: writer.block.reserve(spare_bytes)? as usize,

@@ -53,7 +53,8 @@ fn lay_out(
 ) -> Result<CompiledRules, NoRoom> {
     let priorities = order::positions(&policy.rules);
     let rules = priorities.iter().map(|&priority| &*policy.rules[priority]).collect_vec();
-    let block = Block::new(ACTIONS + rules.len().max(1).next_multiple_of(64) * size_of::<abi::Action>());
+    let block =
+        Block::new(ACTIONS + rules.len().max(1).next_multiple_of(64) * size_of::<abi::Action>());
     let mut writer = RowWriter::new(block, rules.len());
 
     let actions = Actions::new(&mut writer.block, policy, placement)?;

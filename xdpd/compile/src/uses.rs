@@ -14,9 +14,8 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         u32::from(targets.any(|(target, _)| wanted(target)))
     };
     let redirects = usage.marks || usage.actions.iter().any(|it| it.diverts() && it.admits());
-    let is_used = |kind| {
-        redirects && usage.actions.iter().any(|it| it.kind() == kind && it.admits())
-    };
+    let is_used =
+        |kind| redirects && usage.actions.iter().any(|it| it.kind() == kind && it.admits());
     let mut of_rules = if usage.has_rules { of_rules } else { Uses::default() };
     of_rules.fields[Field::State as usize] = usage.matches_state.into();
     of_rules.fields[Field::Payload as usize] = usage.matches_payload.into();

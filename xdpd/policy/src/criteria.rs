@@ -143,7 +143,11 @@ impl Criterion {
     pub fn may_hold(&self, prefix: Prefix, all: &Sets) -> bool {
         let Self::Addresses(any, except) = self else { return false };
         let is_in_sets = |group: &Group| {
-            group.sets.iter().filter_map(|name| all.get(name)).any(|set| set.overlap(prefix).is_some())
+            group
+                .sets
+                .iter()
+                .filter_map(|name| all.get(name))
+                .any(|set| set.overlap(prefix).is_some())
         };
         let is_inside = |group: &Group| container(&group.prefixes, prefix).is_some();
         (is_inside(any) || !inside(&any.prefixes, prefix).is_empty() || is_in_sets(any))
@@ -165,7 +169,8 @@ impl Criterion {
 
     /// All that it names, with `!` or without.
     pub fn sets(&self) -> impl Iterator<Item = &Name> {
-        let groups = if let Self::Addresses(any, except) = self { Some([any, except]) } else { None };
+        let groups =
+            if let Self::Addresses(any, except) = self { Some([any, except]) } else { None };
         groups.into_iter().flatten().flat_map(|group| &group.sets)
     }
 
@@ -179,7 +184,9 @@ impl Criterion {
     /// The `!` addresses that no table can hold, and that are tested rule by rule.
     pub fn exceptions(&self) -> Option<&Group> {
         match self {
-            Self::Addresses(_, except) if !except.is_empty() && !self.goes_by_sets() => Some(except),
+            Self::Addresses(_, except) if !except.is_empty() && !self.goes_by_sets() => {
+                Some(except)
+            }
             _ => None,
         }
     }
@@ -195,7 +202,10 @@ impl Criterion {
             }),
             (Self::Addresses(outer, except), Self::Addresses(inner, _)) if except.is_empty() => {
                 inner.prefixes.iter().all(|&prefix| container(&outer.prefixes, prefix).is_some())
-                    && inner.sets.iter().all(|set| outer.sets.contains(set) || outer.is_everything())
+                    && inner
+                        .sets
+                        .iter()
+                        .all(|set| outer.sets.contains(set) || outer.is_everything())
             }
             _ => self == other,
         }

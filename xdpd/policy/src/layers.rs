@@ -134,9 +134,11 @@ impl Layers {
         // A detached interface is checked too, so that it can always be attached again.
         for (name, interface) in &policy.interfaces {
             for (key, action) in interface.actions() {
-                check_own_action(key, action).and(check_target(&policy, action)).map_err(|cause| {
-                    cause.prefixed(format!("interface {name}")).at(&["interfaces", name, key])
-                })?;
+                check_own_action(key, action).and(check_target(&policy, action)).map_err(
+                    |cause| {
+                        cause.prefixed(format!("interface {name}")).at(&["interfaces", name, key])
+                    },
+                )?;
             }
         }
         self.check_rules(&policy)?;
@@ -266,7 +268,12 @@ fn check_capacity(resource: &str, used: usize, limit: usize) -> Result<()> {
     Ok(())
 }
 
-fn check_count(policy: &Policy, kind: &str, counts: impl Fn(&Rule) -> bool, most: usize) -> Result<()> {
+fn check_count(
+    policy: &Policy,
+    kind: &str,
+    counts: impl Fn(&Rule) -> bool,
+    most: usize,
+) -> Result<()> {
     let Some(rule) = policy.rules.iter().filter(|rule| counts(rule)).nth(most) else {
         return Ok(());
     };

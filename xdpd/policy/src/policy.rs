@@ -53,9 +53,16 @@ impl Policy {
 
     /// For a question that names none.
     pub fn only_interface(&self) -> Result<&DeviceName> {
-        self.interfaces.keys().exactly_one().map_err(|mut names| match names.by_ref().take(10).join(", ") {
-            all if all.is_empty() => error!(NotFound, "the policy has no interface; attach one"),
-            all => error!(Invalid, "the policy has several interfaces; give --interface, with one of: {all}"),
+        self.interfaces.keys().exactly_one().map_err(|mut names| {
+            match names.by_ref().take(10).join(", ") {
+                all if all.is_empty() => {
+                    error!(NotFound, "the policy has no interface; attach one")
+                }
+                all => error!(
+                    Invalid,
+                    "the policy has several interfaces; give --interface, with one of: {all}"
+                ),
+            }
         })
     }
 
@@ -74,7 +81,9 @@ impl Policy {
     pub fn interfaces_of<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = &'a DeviceName> {
         match self.names_in(rule).any(|(is_negated, _)| is_negated) {
             true => Either::Left(self.interfaces.keys().filter(|name| self.applies(rule, name))),
-            false => Either::Right(rule.interfaces.iter().map(|it| self.aliases.get(it).unwrap_or(it))),
+            false => {
+                Either::Right(rule.interfaces.iter().map(|it| self.aliases.get(it).unwrap_or(it)))
+            }
         }
     }
 

@@ -15,7 +15,11 @@ const TIME_UNITS: [(&str, u64); 4] = [("d", DAY), ("h", HOUR), ("min", 60), ("s"
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rate {
     /// `is_quota` tells `3/10min`, whose packets may come all at once, from a pace like `10/min`.
-    Packets { count: u64, seconds: u64, is_quota: bool },
+    Packets {
+        count: u64,
+        seconds: u64,
+        is_quota: bool,
+    },
     BitsPerSecond(u64),
 }
 
@@ -45,7 +49,8 @@ impl Rate {
         let (count, period) = text.split_once('/')?;
         let (count, numbered) = (count.trim().parse().ok()?, whole_seconds(period.trim()));
         let is_unit = period.trim().bytes().all(|byte| byte.is_ascii_alphabetic());
-        let seconds = numbered.or_else(|| whole_seconds(&format!("1{period}")).filter(|_| is_unit))?;
+        let seconds =
+            numbered.or_else(|| whole_seconds(&format!("1{period}")).filter(|_| is_unit))?;
         let is_quota = numbered.is_some() || seconds > HOUR;
         ((1..=Self::MAX_PACKETS).contains(&count) && seconds <= MAX_SECONDS)
             .then_some(Self::Packets { count, seconds, is_quota })

@@ -153,7 +153,8 @@ fn with_implied(rule: &Rule) -> Criteria<'_> {
     });
     let [tcp, with_ports, any_proto, any_address] = &*IMPLIED;
     let implied = [(Layer::Tcp, tcp), (Layer::Ports, with_ports)];
-    let implied = implied.into_iter().chain([Layer::Ip, Layer::Icmp, Layer::Data].map(|it| (it, any_proto)));
+    let implied =
+        implied.into_iter().chain([Layer::Ip, Layer::Icmp, Layer::Data].map(|it| (it, any_proto)));
     let mut all = [&Criterion::Anything; FIELDS];
     if let Some((_, proto)) = implied.into_iter().find(|it| rule.field_in(it.0).is_some()) {
         all[Field::Proto as usize] = proto;

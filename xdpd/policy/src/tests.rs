@@ -150,12 +150,23 @@ fn a_replay_carries_edits_over_to_a_copy_in_which_entries_have_expired() {
 
 #[test]
 fn rates_read_back_as_they_are_written() {
-    for (text, written) in
-        [("200/s", "200/s"), ("10 /min", "10/min"), ("1.5Gbit", "1500mbit"), ("8kbit/s", "8kbit"), ("3/10m", "3/10min"), ("3/60s", "3/1min"), ("5/day", "5/1d"), ("4/minute", "4/min"), ("2/1h30min", "2/90min")]
-    {
+    for (text, written) in [
+        ("200/s", "200/s"),
+        ("10 /min", "10/min"),
+        ("1.5Gbit", "1500mbit"),
+        ("8kbit/s", "8kbit"),
+        ("3/10m", "3/10min"),
+        ("3/60s", "3/1min"),
+        ("5/day", "5/1d"),
+        ("4/minute", "4/min"),
+        ("2/1h30min", "2/90min"),
+    ] {
         assert_eq!(text.parse::<Rate>().unwrap().to_string(), written);
     }
-    for text in ["0/s", "-1/s", "5", "5/0s", "5/500ms", "5/2y", "5/", "5/10", "nanbit", "infbit", "1e30gbit", "100mb"] {
+    for text in [
+        "0/s", "-1/s", "5", "5/0s", "5/500ms", "5/2y", "5/", "5/10", "nanbit", "infbit",
+        "1e30gbit", "100mb",
+    ] {
         assert!(text.parse::<Rate>().is_err(), "{text}");
     }
 }

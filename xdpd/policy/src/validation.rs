@@ -34,10 +34,14 @@ impl Rule {
             let cause = format_args!("the ! values of {key} leave nothing to match; remove one");
             self.refuse_if(it.criterion().is_empty(), key, cause)?;
         }
-        let is_tag = |it: &MatchValue| matches!(it.plain(), MatchValue::EtherType(EtherType(0x8100 | 0x88A8)));
+        let is_tag = |it: &MatchValue| {
+            matches!(it.plain(), MatchValue::EtherType(EtherType(0x8100 | 0x88A8)))
+        };
         let cause = "ether_type is the type after the tags; match vlan instead";
         self.refuse_if(self.values(Field::EtherType).iter().any(is_tag), "ether_type", cause)?;
-        let Criterion::Payloads(any, except) = self.criterion(Field::Payload) else { return Ok(()) };
+        let Criterion::Payloads(any, except) = self.criterion(Field::Payload) else {
+            return Ok(());
+        };
         let tests: usize = any.iter().chain(except).map(|payload| payload.0.len()).sum();
         let cause = format_args!("payload takes at most {MAX_PAYLOAD_TESTS} tests; use two rules");
         self.refuse_if(tests > MAX_PAYLOAD_TESTS, "payload", cause)
@@ -45,9 +49,17 @@ impl Rule {
 
     fn check_headers(&self) -> Result<()> {
         let cause = "only tcp, udp and sctp have ports; change proto, or drop them";
-        self.refuse_if(self.field_in(Layer::Ports).is_some() && !self.may_have_ports(), "proto", cause)?;
+        self.refuse_if(
+            self.field_in(Layer::Ports).is_some() && !self.may_have_ports(),
+            "proto",
+            cause,
+        )?;
         if let Some(key) = self.field_in(Layer::Tcp).map(Field::key) {
-            self.refuse_if(!self.allows(&[Proto::TCP]), key, format_args!("{key} needs proto tcp"))?;
+            self.refuse_if(
+                !self.allows(&[Proto::TCP]),
+                key,
+                format_args!("{key} needs proto tcp"),
+            )?;
         }
         let has_data = self.allows(&[Proto::TCP, Proto::UDP, Proto::ICMP, Proto::ICMPV6]);
         let cause = "payload needs proto tcp, udp, icmp or icmpv6";
@@ -70,7 +82,11 @@ impl Rule {
         let numbered = numbered.into_iter().find(|&it| self.values(it).iter().any(is_number));
         let key = numbered.unwrap_or(field).key();
         let is_unclear = numbered.is_some() && !self.has(Field::Proto);
-        self.refuse_if(is_unclear || !(v4 || v6), key, format_args!("{key} needs proto icmp or icmpv6"))?;
+        self.refuse_if(
+            is_unclear || !(v4 || v6),
+            key,
+            format_args!("{key} needs proto icmp or icmpv6"),
+        )?;
         let has_more = self.field_in(Layer::Ports).or(self.field_in(Layer::Tcp)).is_some();
         self.refuse_if(has_more, key, "ICMP has no ports or TCP header; use two rules")?;
         for value in self.values(Field::IcmpType) {

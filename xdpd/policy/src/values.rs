@@ -224,7 +224,9 @@ impl FromStr for TcpFlags {
 
 impl fmt::Display for TcpFlags {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = |bits, sign: &'static str| Self::names_of(bits).map(move |name| format!("{sign}{name}"));
+        let words = |bits, sign: &'static str| {
+            Self::names_of(bits).map(move |name| format!("{sign}{name}"))
+        };
         f.write_str(&words(self.set, "").chain(words(self.clear, "!")).join(","))
     }
 }

@@ -57,8 +57,10 @@ pub fn converse(
     }
     let config = trial.map(|trial| load(&trial, lists)).transpose()?;
     let now = daemon.engine.snapshot();
-    let policy = config.as_ref().map(|it| &it.layers.file.policy).filter(|it| !it.interfaces.is_empty());
-    let interface = interface.map_or_else(|| policy.unwrap_or(&now.policy).only_interface().cloned(), Ok)?;
+    let policy =
+        config.as_ref().map(|it| &it.layers.file.policy).filter(|it| !it.interfaces.is_empty());
+    let interface =
+        interface.map_or_else(|| policy.unwrap_or(&now.policy).only_interface().cloned(), Ok)?;
     let host = now.host.clone();
     drop(now);
     let mut explainer = Explainer::new(&daemon.engine, &interface, rx_queue, config.as_ref())?;
@@ -70,10 +72,17 @@ pub fn converse(
     while more {
         let built =
             request.packets.iter().map(|fields| frames::build(fields, host.device(&interface)));
-        let mut all = request.frames.into_iter().map(|bytes| Ok(Frame { bytes, state: None })).chain(built).peekable();
+        let mut all = request
+            .frames
+            .into_iter()
+            .map(|bytes| Ok(Frame { bytes, state: None }))
+            .chain(built)
+            .peekable();
         while all.peek().is_some() {
-            let batch =
-                all.by_ref().take(FRAMES_PER_ANSWER).map(|frame| frame.and_then(|it| explainer.explain(&it.bytes, it.state)));
+            let batch = all
+                .by_ref()
+                .take(FRAMES_PER_ANSWER)
+                .map(|frame| frame.and_then(|it| explainer.explain(&it.bytes, it.state)));
             if !sink.send(ExplainResponse {
                 explanations: batch.collect::<Result<_>>()?,
                 warnings: Vec::new(),

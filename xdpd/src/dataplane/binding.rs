@@ -73,7 +73,8 @@ impl Kernel {
     /// The object with the program that notes the flows which leave.
     pub fn egress_object(&self) -> Result<Ebpf> {
         let (flows, constants) = (Flows::open(&self.flows)?, RuleMap::without_rules(self.secret)?);
-        let settings = Settings { tables: constants.settings(Default::default()), ..Settings::default() };
+        let settings =
+            Settings { tables: constants.settings(Default::default()), ..Settings::default() };
         let mut object = self.loader.object(&settings, &[("FLOWS", flows.as_fd())], &[])?;
         // The instructions name the map of constants by a descriptor, which ends here.
         load_classifier(&mut object, "xdpd_egress").map(|()| object)
@@ -128,7 +129,8 @@ impl Tables {
         broadcasts: &[Vec<u32>],
     ) -> Result<(Self, Lease)> {
         let tables = Self::create(kernel, rules, sets, broadcasts)?;
-        let bank = tables.rules.lease_bank().ok_or_else(|| error!(Failed, "the rules have no bank"))?;
+        let bank =
+            tables.rules.lease_bank().ok_or_else(|| error!(Failed, "the rules have no bank"))?;
         copy_in(tables.rules.bank(&bank), &rules.words);
         Ok((tables, bank))
     }
@@ -144,7 +146,8 @@ impl Tables {
         let ipsec = routes.then(|| kernel.ipsec.get_or_init(offsets::of_ipsec).clone().ok());
         let (tables, ipsec) =
             (self.rules.settings(self.sets.roots), ipsec.flatten().unwrap_or_default());
-        let listener = (uses.syncookies != 0).then(|| kernel.listener.get_or_init(offsets::of_listener));
+        let listener =
+            (uses.syncookies != 0).then(|| kernel.listener.get_or_init(offsets::of_listener));
         let listener = listener.and_then(|found| found.clone().ok()).unwrap_or_default();
         Settings { uses, tables, ipsec, listener, ..Settings::default() }
     }

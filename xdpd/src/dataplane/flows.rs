@@ -30,13 +30,16 @@ impl Flows {
     pub fn open(dir: &Path) -> Result<Self> {
         pins::make_dir(dir)?;
         let (value_size, entries) = (size_of::<Line>() as u32, SECRET_LINE + 1);
-        let shape = MapShape { kind: BPF_MAP_TYPE_ARRAY as u32, value_size, entries, flags: MAPPABLE };
-        let table = MappedArray::of(pins::of_shape(dir, PIN, shape)?, (value_size * entries) as usize);
+        let shape =
+            MapShape { kind: BPF_MAP_TYPE_ARRAY as u32, value_size, entries, flags: MAPPABLE };
+        let table =
+            MappedArray::of(pins::of_shape(dir, PIN, shape)?, (value_size * entries) as usize);
         let flows = Self(table.context("cannot map the table of flows")?);
         if flows.secret() == [0; 2] {
             for word in &flows.line(SECRET_LINE)[..2] {
-                let random = getrandom::u64().map_err(|why| error!(Failed, "cannot get random numbers: {why}"))?;
- word.store(random, SeqCst);
+                let random = getrandom::u64()
+                    .map_err(|why| error!(Failed, "cannot get random numbers: {why}"))?;
+                word.store(random, SeqCst);
             }
             flows.take_over_connections();
         }

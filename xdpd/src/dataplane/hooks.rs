@@ -53,7 +53,12 @@ impl Hooks {
         Self::new(pins.egress(), "xdpd_egress", TcAttachType::Egress, "`state` needs")
     }
 
-    fn new(dir: PathBuf, program: &'static str, direction: TcAttachType, purpose: &'static str) -> Self {
+    fn new(
+        dir: PathBuf,
+        program: &'static str,
+        direction: TcAttachType,
+        purpose: &'static str,
+    ) -> Self {
         let site = Site { dir, program, direction, purpose, prober: Prober::default() };
         Self { site, hooks: BTreeMap::new(), object: None }
     }
@@ -101,7 +106,8 @@ impl Hooks {
             }
             if let Some(device) = host.by_index(index) {
                 // With tcx there is no such filter.
-                let _ = tc::qdisc_detach_program(&device.name, self.site.direction, self.site.program);
+                let _ =
+                    tc::qdisc_detach_program(&device.name, self.site.direction, self.site.program);
             }
             pins::remove(&pin)?;
         }
@@ -111,7 +117,12 @@ impl Hooks {
 
 impl Site {
     /// Takes the place of a program that is there in one step, so that no packet misses it.
-    fn attach(&mut self, program: &mut SchedClassifier, device: &Device, doing: &str) -> Result<Hook> {
+    fn attach(
+        &mut self,
+        program: &mut SchedClassifier,
+        device: &Device,
+        doing: &str,
+    ) -> Result<Hook> {
         let (name, pin) = (&device.name, self.dir.join(device.index.to_string()));
         // The kernel refuses this for a pin that is no link, and for a link without its device.
         if let Ok(link) = bpf::open_pin(&pin).map(DeviceLink)

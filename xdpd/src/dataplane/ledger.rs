@@ -4,7 +4,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-
 use aya_obj::generated::bpf_map_type::*;
 use bytemuck::{Pod, Zeroable};
 use xdpd_abi::ledger::{

@@ -11,8 +11,8 @@ use xdpd_policy::{DeviceName, Policy};
 
 use super::dispatch::Entry;
 use super::hooks::Hooks;
-use super::stages::Stages;
 use super::pins::{self, PinDir};
+use super::stages::Stages;
 use crate::host::obstacles::Obstacle;
 use crate::host::{Device, Fallback, Host};
 use crate::sys::bpf::{self, DeviceLink};

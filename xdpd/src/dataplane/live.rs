@@ -154,7 +154,18 @@ impl Dataplane {
         let (dispatch, sockets, callees) = (Arc::new(dispatch), pins.sockets(), pins.callees());
         pins::make_dir(&callees)?;
         let (flows, (ipsec, listener, reports)) = (pins.flows(), Default::default());
-        let kernel = Arc::new(Kernel { loader, ledger, dispatch, sockets, callees, flows, secret, ipsec, listener, reports });
+        let kernel = Arc::new(Kernel {
+            loader,
+            ledger,
+            dispatch,
+            sockets,
+            callees,
+            flows,
+            secret,
+            ipsec,
+            listener,
+            reports,
+        });
         let (ledger, reading) = (&kernel.ledger, "cannot read the counters' owners");
         Ok(Self {
             tracepoints: tracepoints::attach(&kernel.loader, ledger, &pins.ledger()),
@@ -198,7 +209,8 @@ impl Dataplane {
 
     pub fn lacks_a_tc_program(&mut self) -> bool {
         self.live.as_ref().is_some_and(|Live { wiring, .. }| {
-            self.marks.is_missing_on_any(&wiring.marking) | self.egress.is_missing_on_any(&wiring.stateful)
+            self.marks.is_missing_on_any(&wiring.marking)
+                | self.egress.is_missing_on_any(&wiring.stateful)
         })
     }
 

@@ -82,8 +82,7 @@ fn offset_in(btf: &Btf, outer: Type, path: &[&str]) -> Option<u32> {
             let name = btf.resolve_name(member).unwrap_or_default();
             let path = if name == *wanted { rest } else { name.is_empty().then_some(path)? };
             Some(
-                member.bit_offset()
-                    + offset_in(btf, btf.resolve_chained_type(member).ok()?, path)?,
+                member.bit_offset() + offset_in(btf, btf.resolve_chained_type(member).ok()?, path)?,
             )
         }),
         Type::Typedef(alias) => offset_in(btf, btf.resolve_chained_type(&alias).ok()?, path),

@@ -97,8 +97,9 @@ impl PinDir {
     /// The ledgers, entry programs and flows of other versions.
     pub fn other_layouts(&self) -> Result<Vec<PathBuf>> {
         let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry(), self.flows()]);
-        let has_layout =
-            |name: &str| [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX].iter().any(|it| name.starts_with(it));
+        let has_layout = |name: &str| {
+            [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX].iter().any(|it| name.starts_with(it))
+        };
         all.retain(|path| !own.contains(path) && has_layout(&file_name(path)));
         Ok(all)
     }

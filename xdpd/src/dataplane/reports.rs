@@ -29,7 +29,11 @@ impl Reports {
         let create = || {
             std::io::Result::Ok(Self {
                 events: ring::create("xdpd_reports", RING_BYTES)?,
-                throttles: MappedArray::create("xdpd_throttles", size_of::<Throttle>() as u32, RULE_SLOTS)?,
+                throttles: MappedArray::create(
+                    "xdpd_throttles",
+                    size_of::<Throttle>() as u32,
+                    RULE_SLOTS,
+                )?,
                 shared: MappedArray::create("xdpd_shared", size_of::<Shared>() as u32, 1)?,
             })
         };
@@ -50,7 +54,8 @@ impl Reports {
 
     /// How many of a rule's packets have gone without a log line since the last count.
     pub fn take_left_out(&self, rule_slot: u16) -> u64 {
-        let offset = usize::from(rule_slot) * size_of::<Throttle>() + offset_of!(Throttle, left_out);
+        let offset =
+            usize::from(rule_slot) * size_of::<Throttle>() + offset_of!(Throttle, left_out);
         self.throttles.long_words().get(offset / 8).map_or(0, |count| count.swap(0, SeqCst))
     }
 

@@ -77,7 +77,8 @@ fn bind(
 ) -> Result<Ebpf> {
     let buckets = (uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
     let limited = (uses.limits != 0).then(|| counters.limited(&kernel.ledger)).transpose()?;
-    let sockets = sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name)).transpose()?;
+    let sockets =
+        sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name)).transpose()?;
     let flows = uses.has_state().then(|| Flows::open(&kernel.flows)).transpose()?;
     let reports = uses.has_replies() || uses.logs | uses.bans != 0;
     let reports = reports.then(|| kernel.reports()).transpose()?;

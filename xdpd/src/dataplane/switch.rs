@@ -13,12 +13,12 @@ use xdpd_policy::{DeviceName, Mode, Policy};
 use super::banks::RuleMap;
 use super::binding::Kernel;
 use super::dispatch::Entry;
+use super::hooks::Hooks;
 use super::lease::Lease;
 use super::links::{self, Link, Role};
 use super::live::Goal;
-use super::hooks::Hooks;
-use super::stages::Stages;
 use super::pins;
+use super::stages::Stages;
 use super::wiring::Wiring;
 
 /// Where an interface's packets are to go.
@@ -163,7 +163,9 @@ impl Switch<'_> {
                 let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
                 let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
                 match hooks.add(device, is_new, || load(self.kernel)) {
-                    Err(cause) if !self.goal.is_requested => self.progress.problems.push(cause.message),
+                    Err(cause) if !self.goal.is_requested => {
+                        self.progress.problems.push(cause.message)
+                    }
                     added => self.progress.is_hooked |= added?,
                 }
             }

@@ -43,7 +43,8 @@ pub fn load_observer(
         Arc::new(Rule::new(Name::block(), filter.map_or(Vec::new(), |it| it.matches), Action::Pass))
     };
     let policy = Policy {
-        interfaces: [(name.clone(), Interface { block: Some(false), ..Interface::default() })].into(),
+        interfaces: [(name.clone(), Interface { block: Some(false), ..Interface::default() })]
+            .into(),
         rules: filters.map(rule).into(),
         ..Policy::default()
     };

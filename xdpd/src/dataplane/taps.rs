@@ -80,7 +80,8 @@ impl Observer {
             .ok_or_else(|| error!(Exhausted, "{TAPS} captures are running, which is the limit"))?;
         let ring = running.clone().map_or_else(|| self.start(), Ok)?;
         if running.is_none() || filter.is_some() || ring.has_filters.load(SeqCst) {
-            let mut filters = std::array::from_fn(|at| lock(&self.listeners).get(&at)?.filter.clone());
+            let mut filters =
+                std::array::from_fn(|at| lock(&self.listeners).get(&at)?.filter.clone());
             filters[position] = filter.clone();
             self.load(&ring, filters)?;
         }

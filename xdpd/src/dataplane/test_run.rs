@@ -124,7 +124,8 @@ impl TestRun {
         settings.test_run = TestRunSettings { on: 1, selector, rx_queue: rx_queue.into() };
 
         let context = private_map("xdpd_test_run", BPF_MAP_TYPE_ARRAY as u32, 1)?;
-        let stages = private_map("xdpd_test_stage", BPF_MAP_TYPE_PROG_ARRAY as u32, INSPECT_SLOT + 1)?;
+        let stages =
+            private_map("xdpd_test_stage", BPF_MAP_TYPE_PROG_ARRAY as u32, INSPECT_SLOT + 1)?;
         settings.contexts =
             ContextSettings { map: context.as_fd().as_raw_fd() as u32, cpu_mask: 0 };
         settings.inspect_slot = INSPECT_SLOT;
@@ -150,8 +151,10 @@ impl TestRun {
     pub fn run(&mut self, frame: &[u8], state: Option<State>) -> Result<PacketContext> {
         let mut room: ContextRoom = [0; _];
         start_of(&mut room).inspection.assumed_state = state.map_or(0, |it| it as u32);
-        let ran = self.context.set(0, &[room]).and_then(|()| bpf::test_run(&*self.program.fd, frame));
-        let room = ran.and_then(|()| self.context.get(0)).context("the kernel refused the test run")?;
+        let ran =
+            self.context.set(0, &[room]).and_then(|()| bpf::test_run(&*self.program.fd, frame));
+        let room =
+            ran.and_then(|()| self.context.get(0)).context("the kernel refused the test run")?;
         Ok(*start_of(&mut room.unwrap_or([0; _])))
     }
 }

@@ -63,7 +63,8 @@ impl Wiring {
                     }
                     Action::Pass
                     | Action::Drop
- | Action::Reject | Action::Continue
+                    | Action::Reject
+                    | Action::Continue
                     | Action::Tx
                     | Action::Forward(_)
                     | Action::Xsk

@@ -40,7 +40,10 @@ pub fn check(
         if let Some(subject) = engine.call_blocking(move |it| Ok(it.subject(&interface)))? {
             let mut judge = Judge::new(TestRun::load(subject, &now.view, 0, false)?, &now.host);
             for &(local, remote) in here.iter().copied() {
-                let fate = judge.fate(&frames::build(&segment(remote, local), Some(device))?.bytes, Some(State::Established))?;
+                let fate = judge.fate(
+                    &frames::build(&segment(remote, local), Some(device))?.bytes,
+                    Some(State::Established),
+                )?;
                 if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
                     cut_off = Some((local, remote, fate));
                 }

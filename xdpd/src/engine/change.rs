@@ -69,7 +69,9 @@ impl Change {
     /// Whether it may depend on more of the host than the kernel announces.
     pub fn concerns_the_host(&self) -> bool {
         match self {
-            Self::AddRule { rule, .. } | Self::ReplaceRule { rule, .. } => matches!(rule.action, Action::Forward(_) | Action::Route),
+            Self::AddRule { rule, .. } | Self::ReplaceRule { rule, .. } => {
+                matches!(rule.action, Action::Forward(_) | Action::Route)
+            }
             Self::DeleteRule(_)
             | Self::LoadSet { .. }
             | Self::ReloadSet { .. }
@@ -117,7 +119,9 @@ impl fmt::Display for Change {
             Self::Detach(names) => write!(f, "detach {}", some(names)),
             Self::DetachAll => write!(f, "detach all"),
             Self::AddRule { rule, .. } => write!(f, "add rule {} {}", rule.name, json(rule)),
-            Self::ReplaceRule { rule, .. } => write!(f, "replace rule {} {}", rule.name, json(rule)),
+            Self::ReplaceRule { rule, .. } => {
+                write!(f, "replace rule {} {}", rule.name, json(rule))
+            }
             Self::DeleteRule(name) => write!(f, "delete rule {name}"),
             Self::AddEntries { set, prefixes, expiry, .. } => {
                 write!(f, "add {} to set {set}", some(prefixes))?;

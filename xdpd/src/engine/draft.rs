@@ -176,7 +176,11 @@ impl<'a> Draft<'a> {
         let name = &rule.name;
         let Some(position) = self.layers.runtime.policy.rule_position(name) else {
             if self.layers.file.policy.rule_position(name).is_some() {
-                bail!(Refused, "rule {name} comes from {}; change it there, and reload", self.file_name());
+                bail!(
+                    Refused,
+                    "rule {name} comes from {}; change it there, and reload",
+                    self.file_name()
+                );
             }
             bail!(NotFound, "there is no rule {name} to replace; use `xdpctl rule add`");
         };

@@ -62,7 +62,8 @@ impl Draft<'_> {
         check_known("set", name, &self.layers.sets)?;
         let set = self.layers.sets.entry(name.clone()).or_default();
         // Nobody but an operator is there to lift the ban of a limit.
-        let is_lifted = |of: &Holder| of == holder || holder == Holder::operator() && of.is_a_limit();
+        let is_lifted =
+            |of: &Holder| of == holder || holder == Holder::operator() && of.is_a_limit();
         let mut removed = HashSet::<Prefix>::new();
         for (_, entries) in set.runtime.iter_mut().filter(|(of, _)| is_lifted(of)) {
             removed.extend(prefixes.iter().filter(|&&prefix| entries.remove(prefix)));

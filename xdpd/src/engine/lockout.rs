@@ -31,8 +31,7 @@ pub fn cuts_off(
 
 /// The sets and rules that drop an unbanned source all the same.
 pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<String> {
-    let by_source =
-        policy.rules.iter().filter(|it| it.action.drops() && it.has(Field::Src));
+    let by_source = policy.rules.iter().filter(|it| it.action.drops() && it.has(Field::Src));
     let warning = |prefix: Prefix, rule: &Rule| {
         let name = &rule.name;
         rule.criterion(Field::Src).may_hold(prefix, sets).then_some(())?;

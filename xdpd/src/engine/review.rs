@@ -74,7 +74,9 @@ pub fn check_against_host(
 pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Policy, &Policy)) {
     let mut warnings = Vec::new();
     let added = changes.iter().filter_map(|change| match change {
-        Change::AddRule { rule, .. } | Change::ReplaceRule { rule, .. } => new.rule_position(&rule.name),
+        Change::AddRule { rule, .. } | Change::ReplaceRule { rule, .. } => {
+            new.rule_position(&rule.name)
+        }
         _ => None,
     });
     let added = added.collect_vec();

@@ -65,7 +65,8 @@ impl Engine {
         if let Some(next) = next {
             let way =
                 if request.is_single_edit() { Way::EntryByEntry } else { Way::Requested(required) };
-            let cannot_wait = request.is_automatic || request.changes.iter().all(Change::only_removes);
+            let cannot_wait =
+                request.is_automatic || request.changes.iter().all(Change::only_removes);
             let (saving, before) =
                 (if cannot_wait { Saving::Later } else { Saving::Required }, self.view.clone());
             ready!(self.enforce(next, policy, &way, saving))?;

@@ -31,11 +31,15 @@ impl Bans {
         let by_limit = events.iter().into_group_map_by(|(_, event)| (event.rule, event.limit));
         for ((_, limit), events) in by_limit {
             let (rule, position) = (&events[0].0, usize::from(limit).wrapping_sub(1));
-            let sources = events.iter().filter_map(|(_, it)| address(it.packet.traits, it.packet.src));
+            let sources =
+                events.iter().filter_map(|(_, it)| address(it.packet.traits, it.packet.src));
             if let Err(cause) = self.ban(engine, rule, position, sources)
                 && self.warned_at.is_none_or(|at| at.elapsed() > WARNING_PAUSE)
             {
-                warn!("rule {} cannot ban, and only drops what is over its limit: {cause}", rule.name);
+                warn!(
+                    "rule {} cannot ban, and only drops what is over its limit: {cause}",
+                    rule.name
+                );
                 self.warned_at = Some(Instant::now());
             }
         }
@@ -48,16 +52,24 @@ impl Bans {
         position: usize,
         sources: impl Iterator<Item = Prefix>,
     ) -> Result<()> {
-        let Some((limit, BanTime(seconds))) = rule.limits.get(position).and_then(|it| Some((it, it.ban?))) else {
+        let Some((limit, BanTime(seconds))) =
+            rule.limits.get(position).and_then(|it| Some((it, it.ban?)))
+        else {
             return Ok(());
         };
         let now = engine.snapshot();
         let block = &now.state.layers.sets[&Name::block()];
-        let is_open = |&source: &Prefix| block.exclusion(source).is_none() && block.container(source).is_none();
-        let mut prefixes = sources.filter(is_open).map(|it| limit.around(it)).unique().collect_vec();
+        let is_open = |&source: &Prefix| {
+            block.exclusion(source).is_none() && block.container(source).is_none()
+        };
+        let mut prefixes =
+            sources.filter(is_open).map(|it| limit.around(it)).unique().collect_vec();
         let room = MOST_BANS.saturating_sub(block.bans_by_limits());
         if room == 0 && !prefixes.is_empty() {
-            bail!(Exhausted, "limits hold {MOST_BANS} bans, which is the most; the sources may be forged");
+            bail!(
+                Exhausted,
+                "limits hold {MOST_BANS} bans, which is the most; the sources may be forged"
+            );
         }
         prefixes.truncate(room);
         if prefixes.is_empty() {

@@ -28,8 +28,10 @@ impl Log {
         let interface = slots.iter().find(|it| *it.1 == u32::from(event.interface)).map(|it| it.0);
         let action = if event.limit != 0 { "drop".into() } else { rule.action.to_string() };
         let (packet, is_over_limit) = (&event.packet, (event.limit != 0).then_some(true));
-        let (is_ip, transport) = (packet.traits & Packet::IP != 0, bytemuck::bytes_of(&packet.transport_header));
-        let end = |bits| address(packet.traits, bits).map_or_else(|| station(bits), |it| it.to_string());
+        let (is_ip, transport) =
+            (packet.traits & Packet::IP != 0, bytemuck::bytes_of(&packet.transport_header));
+        let end =
+            |bits| address(packet.traits, bits).map_or_else(|| station(bits), |it| it.to_string());
         let port = |number| Some(number).filter(|_| packet.sport != NO_SHORT);
         let has = |traits| packet.traits & traits != 0;
         let flags = || TcpFlags::names_of(transport[TCP_FLAGS_BYTE]).join(",");
@@ -56,7 +58,9 @@ impl Log {
 
     /// Gives the count that no later line has come to carry.
     pub fn sum_up(&mut self, reports: &Reports) {
-        for (slot, (rule, _)) in self.0.extract_if(.., |_, (_, at)| at.elapsed() > SECOND + SECOND / 10) {
+        for (slot, (rule, _)) in
+            self.0.extract_if(.., |_, (_, at)| at.elapsed() > SECOND + SECOND / 10)
+        {
             if let left_out @ 1.. = reports.take_left_out(slot) {
                 info!(%rule, left_out, "more packets");
             }

@@ -28,12 +28,17 @@ pub fn spawn(engine: &Handle) -> Result<()> {
             tracing::error!("rules can neither log nor ban: {cause}");
         }
     };
-    thread::Builder::new().name("events".into()).spawn(run).map(drop).context("cannot start a thread")
+    thread::Builder::new()
+        .name("events".into())
+        .spawn(run)
+        .map(drop)
+        .context("cannot start a thread")
 }
 
 fn follow(engine: &Handle, reports: &Reports) -> Result<()> {
     let (mut reader, mut rules) = (reports.reader()?, Rules::default());
-    let (mut log, mut bans, mut last_tick) = (log::Log::default(), bans::Bans::default(), Instant::now());
+    let (mut log, mut bans, mut last_tick) =
+        (log::Log::default(), bans::Bans::default(), Instant::now());
     loop {
         let events = reader.take(TICK.saturating_sub(last_tick.elapsed()));
         // A new policy's packets come a moment before its snapshot.

@@ -65,7 +65,8 @@ fn open_connection(reply: &[u8]) -> Option<[Direction; 2]> {
     let details = all.nested(CTA_PROTOINFO).ok()?;
     let state: u8 = details.nested(CTA_PROTOINFO_TCP).ok()?.number(CTA_PROTOINFO_TCP_STATE)?;
     OPEN_STATES.contains(&state).then_some(())?;
-    let [there, back] = [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY].map(|it| direction(&all.nested(it).ok()?));
+    let [there, back] =
+        [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY].map(|it| direction(&all.nested(it).ok()?));
     Some([there?, back?])
 }
 

@@ -67,7 +67,9 @@ impl Host {
     pub fn with_aliases(&self, policy: Arc<Policy>) -> Arc<Policy> {
         let in_rules = policy.rule_interfaces().into_iter().filter_map(|name| name.parse().ok());
         let aliases = in_rules
-            .map(|name: DeviceName| (name.clone(), self.name_among(&name, policy.interfaces.keys())))
+            .map(|name: DeviceName| {
+                (name.clone(), self.name_among(&name, policy.interfaces.keys()))
+            })
             .filter(|(name, interface)| name != interface)
             .collect();
         if aliases == policy.aliases {

@@ -51,7 +51,9 @@ impl Wanted {
             }
             let delay = interface.batching().0;
             // A tag that the NIC strips is hidden from the rules, and lost in a redirect or a reply.
-            let needs_tags = usage.matches_vlan || usage.syncookies || usage.actions.iter().any(|it| it.diverts());
+            let needs_tags = usage.matches_vlan
+                || usage.syncookies
+                || usage.actions.iter().any(|it| it.diverts());
             for port in host.with_members(device) {
                 if !delay.is_zero() {
                     values.insert((port.index, Setting::FlushTimeout), delay.as_nanos() as u64);

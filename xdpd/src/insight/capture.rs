@@ -14,8 +14,8 @@ use super::records::{address, rule_positions, station};
 use crate::dataplane::{Filter, OpenTap};
 use crate::engine::{Engine, Handle, Snapshot};
 use xdpd_compile::Placement;
-use xdpd_policy::{DeviceName, Match, Policy, check_known};
 use xdpd_policy::error::{Result, bail, quoted};
+use xdpd_policy::{DeviceName, Match, Policy, check_known};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const MESSAGE_BYTES: usize = 256 << 10;
@@ -64,7 +64,8 @@ fn continued_bit(policy: &Policy, rule: &str) -> u64 {
 fn filter(now: &Snapshot, matches: Vec<Match>) -> Result<Option<Filter>> {
     let all = &now.state.layers.sets;
     let named = matches.iter().flat_map(|it| it.criterion().sets());
-    let sets = named.map(|name| check_known("set", name, all).map(|()| (name.clone(), all[name].clone())));
+    let sets =
+        named.map(|name| check_known("set", name, all).map(|()| (name.clone(), all[name].clone())));
     let sets = sets.try_collect()?;
     Ok((!matches.is_empty()).then_some(Filter { matches, sets }))
 }
@@ -86,7 +87,11 @@ impl Capture {
             given => given.parse().ok().map(|name| now.interface_name(&name)),
         };
         let Some(interface) = interface.filter(|name| now.view.attached.contains_key(name)) else {
-            let name = if request.interface.is_empty() { "the interface".into() } else { quoted(&request.interface) };
+            let name = if request.interface.is_empty() {
+                "the interface".into()
+            } else {
+                quoted(&request.interface)
+            };
             bail!(NotFound, "{name} is not attached; see `xdpctl status`");
         };
         if let Some(unknown) =
@@ -190,7 +195,11 @@ impl DropSampler {
             snap_length: 1,
             ..Tap::default()
         };
-        Ok(Self { session: Session::open(engine, tap, None)?, sample: tap.sample.into(), skipped: 0 })
+        Ok(Self {
+            session: Session::open(engine, tap, None)?,
+            sample: tap.sample.into(),
+            skipped: 0,
+        })
     }
 
     /// The worst sources since the last call.

@@ -65,8 +65,9 @@ impl Explainer {
         }
         let detached =
             || Ok(Fate { action: "pass".into(), reason: "detached".into(), ..Fate::default() });
-        let fate =
-            |judge: &mut Option<Judge>| judge.as_mut().map_or_else(detached, |it| it.fate(frame, state));
+        let fate = |judge: &mut Option<Judge>| {
+            judge.as_mut().map_or_else(detached, |it| it.fate(frame, state))
+        };
         let (running, tried) =
             (fate(&mut self.running)?, self.tried.as_mut().map(fate).transpose()?);
         let outcome = |fate: &Fate| (fate.action.clone(), fate.cpu, fate.device.clone(), fate.mark);
@@ -103,7 +104,8 @@ impl Judge {
             Some((egress?.index, name.clone()))
         };
         let routes = policy.interfaces.keys().filter_map(indexed).collect();
-        let (rules, continue_rules) = (rule_positions(&run.subject.placement), policy.continue_rules());
+        let (rules, continue_rules) =
+            (rule_positions(&run.subject.placement), policy.continue_rules());
         Self { rules, continue_rules, run, routes }
     }
 
@@ -127,12 +129,19 @@ impl Judge {
             Some(rule) => (&rule.action, "rule"),
             None => (default, "default"),
         };
-        let passed = (0..).zip(&self.continue_rules).filter(|(bit, _)| trace.continued >> bit & 1 != 0);
+        let passed =
+            (0..).zip(&self.continue_rules).filter(|(bit, _)| trace.continued >> bit & 1 != 0);
         let passed = passed.map(|(_, &position)| &policy.rules[position].name);
         let mut fate = Fate {
             rule: rule.map(|rule| rule.name.to_string()),
-            state: State::ALL.into_iter().find(|&it| it as u8 == trace.state).map(|it| it.word().into()),
-            continued: passed.filter(|&it| rule.is_none_or(|rule| rule.name != *it)).map(Name::to_string).collect(),
+            state: State::ALL
+                .into_iter()
+                .find(|&it| it as u8 == trace.state)
+                .map(|it| it.word().into()),
+            continued: passed
+                .filter(|&it| rule.is_none_or(|rule| rule.name != *it))
+                .map(Name::to_string)
+                .collect(),
             ..Fate::default()
         };
         let outcome = Outcome::from_value(trace.outcome);
@@ -175,7 +184,8 @@ impl Judge {
             Action::Route => fate.device = self.routes.get(&member).map(ToString::to_string),
             Action::Pass
             | Action::Drop
- | Action::Reject | Action::Continue
+            | Action::Reject
+            | Action::Continue
             | Action::Tx
             | Action::Cpu(_)
             | Action::Xsk

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use etherparse::{
-    EtherType, Ethernet2Header, Icmpv4Header, Icmpv4Type, IpDscp, IpNumber,
-    Ipv4Header, Ipv6FragmentHeader, Ipv6Header, SingleVlanHeader, TcpHeader, UdpHeader, VlanId,
+    EtherType, Ethernet2Header, Icmpv4Header, Icmpv4Type, IpDscp, IpNumber, Ipv4Header,
+    Ipv6FragmentHeader, Ipv6Header, SingleVlanHeader, TcpHeader, UdpHeader, VlanId,
 };
 use xdpd_abi::fields::{Field, Layer};
 use xdpd_abi::inspection::State;
@@ -90,7 +90,9 @@ impl Headers {
             Field::Fragment => match text.parse()? {
                 FragmentKind::None => {}
                 FragmentKind::Any | FragmentKind::First => self.ip.more_fragments = true,
-                FragmentKind::Later => self.ip.fragment_offset = LATER_OFFSET.try_into().unwrap_or_default(),
+                FragmentKind::Later => {
+                    self.ip.fragment_offset = LATER_OFFSET.try_into().unwrap_or_default()
+                }
             },
             Field::Sport => self.tcp.source_port = number()?,
             Field::Dport => self.tcp.destination_port = number()?,
@@ -154,7 +156,8 @@ impl Headers {
         let (proto, mut transport) = self.transport(is_v6)?;
         transport.extend(&self.payload);
         let Ipv4Header { fragment_offset, more_fragments, .. } = self.ip;
-        let fragment = Ipv6FragmentHeader::new(proto, fragment_offset, more_fragments, 1).to_bytes();
+        let fragment =
+            Ipv6FragmentHeader::new(proto, fragment_offset, more_fragments, 1).to_bytes();
         let fragment = if is_v6 && self.ip.is_fragmenting_payload() { &fragment[..] } else { &[] };
         let least = if is_v6 { Ipv6Header::LEN } else { Ipv4Header::MIN_LEN }
             + fragment.len()
@@ -228,9 +231,14 @@ impl Headers {
             }
             _ => (Vec::new(), &[]),
         };
-        if [Layer::Ports, Layer::Tcp, Layer::Icmp, Layer::Data].iter().any(|it| has(*it) && !layers.contains(it))
+        if [Layer::Ports, Layer::Tcp, Layer::Icmp, Layer::Data]
+            .iter()
+            .any(|it| has(*it) && !layers.contains(it))
         {
-            bail!(Invalid, "proto {proto} does not have all of the ports, flags, type and payload given");
+            bail!(
+                Invalid,
+                "proto {proto} does not have all of the ports, flags, type and payload given"
+            );
         }
         Ok((IpNumber(proto.0 as u8), header))
     }

@@ -43,8 +43,12 @@ fn a_source_that_goes_over_is_banned_unless_it_is_excluded() {
     bed.daemon.kill();
     bed.daemon.resume();
     let entries = bed.json("set list block")["entries"].clone();
-    let held = entries.as_array().unwrap().iter().map(|it| (it["prefix"].clone(), it["holder"].clone()));
-    assert!(held.eq(["10.0.0.1", "2001:db8:5::/64"].map(|it| (it.into(), "limit:ssh".into()))), "{entries}");
+    let held =
+        entries.as_array().unwrap().iter().map(|it| (it["prefix"].clone(), it["holder"].clone()));
+    assert!(
+        held.eq(["10.0.0.1", "2001:db8:5::/64"].map(|it| (it.into(), "limit:ssh".into()))),
+        "{entries}"
+    );
     assert!(!bed.passes(&Packet { dport: 80, ..Packet::default().from("2001:db8:5::2") }));
     bed.ctl("unblock 10.0.0.1");
     assert_eq!(admitted(&bed, "10.0.0.1", 7), 6);
@@ -64,7 +68,9 @@ fn a_ban_ends_with_a_full_bucket() {
 #[test]
 fn forged_sources_are_banned_no_faster_than_the_bound() {
     let bed = Testbed::new(1, &config("1/h", "1h"));
-    let from = |number: u32| Packet { src: Ipv4Addr::from(100 << 24 | number).into(), ..Packet::default() }.bytes();
+    let from = |number: u32| {
+        Packet { src: Ipv4Addr::from(100 << 24 | number).into(), ..Packet::default() }.bytes()
+    };
     let (start, count) = (std::time::Instant::now(), scaled(100_000, 5000));
     bed.wire().send((0..count).flat_map(|number| [from(number), from(number)]));
     let most = 1020 + start.elapsed().as_millis() as u64;

@@ -1,6 +1,5 @@
 //! SYN cookies from XDP, with real clients and listeners.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,30 +8,25 @@ use std::thread;
 use etherparse::{SlicedPacket, TransportSlice};
 use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::{Packet, SYN, TCP};
-use xdpd_lab::{Peer, Program, eventually, run, scaled};
+use xdpd_lab::{Peer, Program, eventually, kernel_counter, run, scaled};
 
 use crate::connections::network::{DENY, speak, sysctl};
 use crate::testbed::{MODES, PATIENCE, Testbed, transfer};
 
-pub const WEB: &str = "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 80\nsyncookies = true\naction = 'pass'\n";
+pub const WEB: &str =
+    "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 80\nsyncookies = true\naction = 'pass'\n";
 
 fn syn(peer: &Peer) -> Packet {
     Packet { proto: TCP, flags: SYN, payload: Vec::new(), ..peer.udp(80) }
-}
-
-/// One of the calling thread's `TcpExt` counters.
-fn tcp_counter(name: &str) -> u64 {
-    let text = fs::read_to_string("/proc/thread-self/net/netstat").unwrap();
-    let mut lines = text.lines().filter(|line| line.starts_with("TcpExt:")).map(str::split_whitespace);
-    let mut pairs = lines.next().unwrap().zip(lines.next().unwrap());
-    pairs.find(|it| it.0 == name).unwrap().1.parse().unwrap()
 }
 
 /// Sends spoofed SYNs until the work is done, and returns how many.
 fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
     let (peer, is_done) = (&bed.peers[0], &AtomicBool::new(false));
     run(&format!("ip route add 100.0.0.0/8 via {}", peer.address(2)));
-    let from = |number: u32| Packet { src: Ipv4Addr::from(100 << 24 | number).into(), ..syn(peer) }.bytes();
+    let from = |number: u32| {
+        Packet { src: Ipv4Addr::from(100 << 24 | number).into(), ..syn(peer) }.bytes()
+    };
     let frames: Vec<_> = (0..scaled(200_000, 5000)).map(from).collect();
     let (wire, mut sent) = (bed.wire(), 0);
     thread::scope(|scope| {
@@ -60,7 +54,9 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
         let sent = under_a_flood(&bed, || {
             repeated = peer.namespace.inside(|| {
                 for _ in 0..clients {
-                    let mut near = TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE).unwrap();
+                    let mut near =
+                        TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE)
+                            .unwrap();
                     // A first request of several segments.
                     near.write_all(&[5; 6000]).unwrap();
                     let (mut far, mut request) = (listener.accept().unwrap().0, [0; 6000]);
@@ -69,22 +65,30 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
                     assert_eq!(request, [5; 6000]);
                     speak(&far, &near);
                 }
-                tcp_counter("TCPSynRetrans")
+                kernel_counter("TcpExtTCPSynRetrans")
             });
             transfer(&peer.namespace, &listener, address, scaled(100_000_000, 300_000));
         });
         let metrics = bed.metrics();
         let answered = metrics.sum("syncookies_sent_total") - clients;
-        let reached = metrics.sum("rule_packets_total rule=web") - metrics.sum("packets_total action=tx") - metrics.sum("dropped_packets_total");
-        println!("{repeated} of {clients} clients repeated their SYN; of {sent} SYNs, {answered} got a cookie and up to {reached} reached the stack");
-        assert!(tcp_counter("SyncookiesRecv") >= clients * 9 / 10);
+        let reached = metrics.sum("rule_packets_total rule=web")
+            - metrics.sum("packets_total action=tx")
+            - metrics.sum("dropped_packets_total");
+        println!(
+            "{repeated} of {clients} clients repeated their SYN; of {sent} SYNs, {answered} got a cookie and up to {reached} reached the stack"
+        );
+        assert!(kernel_counter("TcpExtSyncookiesRecv") >= clients * 9 / 10);
         assert!(repeated * 100 <= clients && reached * scaled(100, 5) <= sent);
     }
 }
 
 /// What `ss` says of the only connection's options.
 fn options() -> String {
-    run("ss -Htino state established").split_whitespace().filter(|it| it.starts_with("wscale:") || ["ts", "sack"].contains(it)).collect::<Vec<_>>().join(" ")
+    run("ss -Htino state established")
+        .split_whitespace()
+        .filter(|it| it.starts_with("wscale:") || ["ts", "sack"].contains(it))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[test]
@@ -95,7 +99,10 @@ fn options_are_offered_only_where_they_will_be_right() {
     sysctl("ipv4/tcp_syncookies", "2");
     peer.namespace.inside(|| sysctl("ipv4/tcp_rmem", "4096 65536 300000"));
     let agreed = |address: IpAddr| {
-        let near = peer.namespace.inside(|| TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE)).unwrap();
+        let near = peer
+            .namespace
+            .inside(|| TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE))
+            .unwrap();
         let far = listener.accept().unwrap().0;
         speak(&near, &far);
         speak(&far, &near);
@@ -108,7 +115,10 @@ fn options_are_offered_only_where_they_will_be_right() {
         (mirrored.unwrap_or(of_client) == of_server).then_some(of_server)
     };
     let advice = || {
-        let findings = serde_json::from_str::<serde_json::Value>(&bed.try_ctl("-o json doctor").stdout).unwrap()["findings"].clone();
+        let findings =
+            serde_json::from_str::<serde_json::Value>(&bed.try_ctl("-o json doctor").stdout)
+                .unwrap()["findings"]
+                .clone();
         findings.as_array().unwrap().iter().find(|it| it["check"] == "syncookie-options").unwrap()["fix"].to_string()
     };
     let addresses = [peer.address(1).into(), peer.address6(1).into()];
@@ -116,7 +126,11 @@ fn options_are_offered_only_where_they_will_be_right() {
     bed.expect("syncookies_sent_total", 2);
     assert!(advice().contains("sysctl net.ipv4.tcp_timestamps=2"));
 
-    let until = |wanted: fn(&str) -> bool| eventually("the options are as they should be", || agreed(addresses[0]).is_some_and(|it| wanted(&it)));
+    let until = |wanted: fn(&str) -> bool| {
+        eventually("the options are as they should be", || {
+            agreed(addresses[0]).is_some_and(|it| wanted(&it))
+        })
+    };
     sysctl("ipv4/tcp_timestamps", "2");
     until(|it| it.starts_with("ts sack wscale:"));
     assert_eq!(advice(), "\"\"");
@@ -143,10 +157,14 @@ fn a_cookie_keeps_the_tags_and_needs_a_listener() {
             let tagged = Packet { tags: vec![(0x88A8, 7), (0x8100, 0xA005)], ..packet };
             let (verdict, answer, _) = program.run(&tagged.bytes(), 1);
             assert_eq!((verdict, &answer[12..20]), (Program::TX, &tagged.bytes()[12..20]));
-            let Some(TransportSlice::Tcp(tcp)) = SlicedPacket::from_ethernet(&answer).unwrap().transport else {
+            let Some(TransportSlice::Tcp(tcp)) =
+                SlicedPacket::from_ethernet(&answer).unwrap().transport
+            else {
                 panic!("{answer:02x?}")
             };
-            assert!(tcp.syn() && tcp.ack() && tcp.acknowledgment_number() == 1 && tcp.window_size() > 0);
+            assert!(
+                tcp.syn() && tcp.ack() && tcp.acknowledgment_number() == 1 && tcp.window_size() > 0
+            );
         }
         transfer(&peer.namespace, &listener, peer.address(1).into(), 100_000);
         bed.expect("syncookies_sent_total interface=eth0", 3);

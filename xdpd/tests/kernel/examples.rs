@@ -51,7 +51,12 @@ fn default_deny_lets_the_host_work() {
     load(&bed, example!("default-deny"));
     let udp = |sport, dport| Packet { sport, dport, ..Packet::default() };
     let tcp = |dport, flags| Packet { proto: TCP, dport, flags, ..Packet::default() };
-    let needed = [udp(67, 68), udp(547, 546).from("fe80::1"), udp(40_000, 546).from("fe80::1"), tcp(22, SYN)];
+    let needed = [
+        udp(67, 68),
+        udp(547, 546).from("fe80::1"),
+        udp(40_000, 546).from("fe80::1"),
+        tcp(22, SYN),
+    ];
     let unwanted = [
         udp(9, 9),
         udp(53, 5353),
@@ -76,7 +81,8 @@ fn the_game_server_limits_queries_and_spares_players() {
     let bed = Testbed::new(1, "");
     load(&bed, example!("game-server"));
     let play = Packet { payload: vec![7; 80], ..bed.peers[0].udp(27015) };
-    let query = Packet { payload: b"\xff\xff\xff\xffTSource Engine Query\0".into(), ..play.clone() };
+    let query =
+        Packet { payload: b"\xff\xff\xff\xffTSource Engine Query\0".into(), ..play.clone() };
     let unwanted = [Packet { sport: 123, ..play.clone() }, Packet { dport: 27016, ..play.clone() }];
     check_actions(&bed, &[play.clone(), query.clone()], &unwanted);
     let (program, query) = (bed.program("eth0"), query.bytes());

@@ -14,7 +14,9 @@ fn continue_counts_limits_and_goes_on() {
     bed.ctl("rule add all --action continue");
     bed.ctl("rule add each --proto udp --limit 3/10min --per dst --action continue");
     bed.ctl("rule add nine --dport 9 --action drop");
-    for (dst, dport) in [("192.0.2.1", 9), ("192.0.2.2", 10), ("2001:db8::1", 10), ("2001:db8::2", 10)] {
+    for (dst, dport) in
+        [("192.0.2.1", 9), ("192.0.2.2", 10), ("2001:db8::1", 10), ("2001:db8::2", 10)]
+    {
         let src = if dst.contains(':') { "2001:db8::9" } else { "192.0.2.9" };
         bed.send(&Packet::default().from(src).to(dst, dport), 5);
     }
@@ -31,13 +33,26 @@ fn continue_counts_limits_and_goes_on() {
 
 #[test]
 fn a_log_has_ten_lines_a_second_and_counts_the_rest() {
-    let bed = Testbed::new(1, "[interfaces.eth0]\n[[rules]]\nname = 'seen'\nproto = 'tcp'\nlog = true\naction = 'drop'");
+    let bed = Testbed::new(
+        1,
+        "[interfaces.eth0]\n[[rules]]\nname = 'seen'\nproto = 'tcp'\nlog = true\naction = 'drop'",
+    );
     let start = std::time::Instant::now();
     bed.send(&Packet { proto: TCP, flags: SYN, ..Packet::default() }, 1000);
     let most = 10 * (start.elapsed().as_secs() as usize + 1);
-    let lines = || bed.log().lines().filter(|it| it.contains(" packet rule=seen")).map(String::from).collect::<Vec<_>>();
+    let lines = || {
+        bed.log()
+            .lines()
+            .filter(|it| it.contains(" packet rule=seen"))
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
     let left_out = || -> usize {
-        bed.log().split("left_out=").skip(1).map(|it| it.lines().next().unwrap().parse::<usize>().unwrap()).sum()
+        bed.log()
+            .split("left_out=")
+            .skip(1)
+            .map(|it| it.lines().next().unwrap().parse::<usize>().unwrap())
+            .sum()
     };
     eventually("every packet is in the log", || lines().len() + left_out() == 1000);
     assert!((10..=most).contains(&lines().len()));
@@ -47,7 +62,8 @@ fn a_log_has_ten_lines_a_second_and_counts_the_rest() {
 
 #[test]
 fn a_replaced_rule_keeps_its_place_its_counts_and_its_expiry() {
-    let mut bed = Testbed::new(1, "[interfaces.eth0]\n[[rules]]\nname = 'fixed'\ndport = 1\naction = 'drop'");
+    let mut bed =
+        Testbed::new(1, "[interfaces.eth0]\n[[rules]]\nname = 'fixed'\ndport = 1\naction = 'drop'");
     bed.ctl("rule add first --dport 9 --action pass --ttl 1h");
     bed.ctl("rule add second --dport 9 --action drop");
     assert!(bed.passes(&Packet::default()));
@@ -89,10 +105,26 @@ fn each_capture_gets_what_its_matches_choose() {
     bed.ctl("rule add closed --dport 7 --action reject");
     let udp = bed.peers[0].udp(9);
     let wanted = [
-        ("--src !@near", udp.clone().from("2001:db8::2"), "pass      -          -               udp [2001:db8::2]:40000"),
-        ("--dport 9 --payload 1:0708", Packet { payload: vec![6, 7, 8], ..udp.clone() }, ", 45 bytes"),
-        ("--rule pings", Packet { proto: ICMP, flags: 8, ..udp.clone() }, "icmp 198.18.0.2 > 198.18.0.1"),
-        ("--action drop", Packet { dport: 7, ..udp.clone() }, "drop      reject     closed          udp 198.18.0.2:40000 > 198.18.0.1:7"),
+        (
+            "--src !@near",
+            udp.clone().from("2001:db8::2"),
+            "pass      -          -               udp [2001:db8::2]:40000",
+        ),
+        (
+            "--dport 9 --payload 1:0708",
+            Packet { payload: vec![6, 7, 8], ..udp.clone() },
+            ", 45 bytes",
+        ),
+        (
+            "--rule pings",
+            Packet { proto: ICMP, flags: 8, ..udp.clone() },
+            "icmp 198.18.0.2 > 198.18.0.1",
+        ),
+        (
+            "--action drop",
+            Packet { dport: 7, ..udp.clone() },
+            "drop      reject     closed          udp 198.18.0.2:40000 > 198.18.0.1:7",
+        ),
     ];
     let captures = wanted.each_ref().map(|it| capture(&bed, &format!("--count 1 {}", it.0)));
     let wire = bed.wire().listening();

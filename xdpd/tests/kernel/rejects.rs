@@ -16,12 +16,16 @@ const RULE: &str = "[[rules]]\nname = 'no'\nsrc = ['0.0.0.0/0', '::/0']\naction 
 fn clients_are_refused_at_once() {
     for (mode, policy) in MODES.into_iter().zip([RULE, "default = 'reject'"]) {
         let bed = Testbed::new(1, &format!("[interfaces.eth0]\nmode = '{mode}'\n{policy}"));
-        let (peer, _open) = (&bed.peers[0], (TcpListener::bind("[::]:80"), UdpSocket::bind("[::]:80")));
+        let (peer, _open) =
+            (&bed.peers[0], (TcpListener::bind("[::]:80"), UdpSocket::bind("[::]:80")));
         peer.enable_ipv6();
         for address in [IpAddr::from(peer.address(1)), peer.address6(1).into()] {
             peer.namespace.inside(|| {
                 let to = SocketAddr::new(address, 80);
-                assert_eq!(TcpStream::connect_timeout(&to, PATIENCE).unwrap_err().kind(), ConnectionRefused);
+                assert_eq!(
+                    TcpStream::connect_timeout(&to, PATIENCE).unwrap_err().kind(),
+                    ConnectionRefused
+                );
                 let socket = patient(UdpSocket::bind("[::]:0").unwrap());
                 socket.connect(to).unwrap();
                 for size in [0, 33, 1400] {

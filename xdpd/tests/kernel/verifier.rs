@@ -77,12 +77,18 @@ const FEATURES: &[(&str, &str)] = &[
     ("program", "action = 'program:other'"),
     ("state", "state = ['established', 'related']"),
     ("payload", "payload = ['0:ffffffff,4:54', '!8:00/0f']"),
-    ("exceptions", "src = ['10.0.0.0/8', '!@some']\ndst = ['@some', '!10.0.0.1', '!2001:db8:1::1']"),
+    (
+        "exceptions",
+        "src = ['10.0.0.0/8', '!@some']\ndst = ['@some', '!10.0.0.1', '!2001:db8:1::1']",
+    ),
     ("not-set", "src = '!@some'"),
     ("continue", "action = 'continue'\nlog = true"),
     ("reject", "action = 'reject'"),
     ("cookies", "syncookies = true"),
-    ("ban", "limit = [{ rate = '3/10min', per = 'src', ban = '1h' }, { rate = '9/s', per = 'dst' }]"),
+    (
+        "ban",
+        "limit = [{ rate = '3/10min', per = 'src', ban = '1h' }, { rate = '9/s', per = 'dst' }]",
+    ),
     ("mark", "mark = 1"),
 ];
 
@@ -137,7 +143,8 @@ fn all_switches_on() {
     }
     // Both kinds of observing program: one for test runs, and one that copies packets out.
     let filter = "--src 198.18.0.0/15,!@some --dst !@some --dport 9 --length 0-999 --payload 0:00 --state none";
-    let mut capture = daemon.ctl_command(&format!("capture --count 1 -w packets {filter}")).spawn().unwrap();
+    let mut capture =
+        daemon.ctl_command(&format!("capture --count 1 -w packets {filter}")).spawn().unwrap();
     let mut explain = daemon.ctl_command("explain --interface eth0 --pcap -");
     let mut explain = explain.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     let mut frames = PcapWriter::new(explain.stdin.take().unwrap()).unwrap();

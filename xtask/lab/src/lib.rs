@@ -5,6 +5,7 @@
 pub mod classbench;
 mod daemon;
 pub mod frame;
+mod netstat;
 mod network;
 mod scale;
 mod shell;
@@ -12,6 +13,7 @@ mod sys;
 mod traffic;
 
 pub use daemon::{Daemon, Metrics, binary};
+pub use netstat::kernel_counter;
 pub use network::{Lab, Namespace, Peer};
 pub use scale::{scaled, test_data};
 pub use shell::{Ran, eventually, run, try_run, within};

@@ -11,7 +11,10 @@ use crate::pcap::{Encoder, summarize};
 pub enum Format {
     Pcapng(Encoder),
     /// A line for each packet.
-    Lines { is_json: bool, pending: Vec<u8> },
+    Lines {
+        is_json: bool,
+        pending: Vec<u8>,
+    },
 }
 
 impl Format {
@@ -31,7 +34,8 @@ impl Format {
             return writeln!(out, "{line}");
         }
         let [detail, rule] = [detail, rule].map(|it| if it.is_empty() { "-" } else { it });
-        let line = format!("{time}  {action:<8}  {detail:<9}  {rule:<14}  {summary}, {length} bytes");
+        let line =
+            format!("{time}  {action:<8}  {detail:<9}  {rule:<14}  {summary}, {length} bytes");
         writeln!(out, "{}", plain(&line))
     }
 

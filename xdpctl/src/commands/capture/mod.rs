@@ -35,7 +35,8 @@ struct Tally {
 }
 
 pub async fn run(address: &Address, output: Output, arguments: CaptureArgs) -> Result {
-    let CaptureArgs { interface, actions, rule, sample, count, snap_length, write, filter } = arguments;
+    let CaptureArgs { interface, actions, rule, sample, count, snap_length, write, filter } =
+        arguments;
     if write.as_deref() == Some(Path::new("-")) {
         refuse_terminal(&io::stdout())?;
     }
@@ -122,7 +123,8 @@ async fn copy(
 
 fn refuse_terminal(out: &impl IsTerminal) -> Result {
     if out.is_terminal() {
-        let advice = "pcapng is not for a terminal; leave out -w, give it a file, or add `| tcpdump -nr -`";
+        let advice =
+            "pcapng is not for a terminal; leave out -w, give it a file, or add `| tcpdump -nr -`";
         return Err(Failure::Usage(advice.into()));
     }
     Ok(())

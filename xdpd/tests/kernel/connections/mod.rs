@@ -3,9 +3,9 @@
 mod host;
 pub mod network;
 
+use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
-use std::fs;
 
 use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
 use xdpd_lab::{Program, scaled, test_data};
@@ -51,7 +51,12 @@ fn unasked_packets_of_the_same_shapes_are_dropped() {
             Packet { proto: 47, ..udp.clone() },
         ]);
         for flags in [SYN, SYN | ACK, ACK, 0x04] {
-            unasked.extend([dport, 5000].map(|dport| Packet { proto: TCP, flags, dport, ..udp.clone() }));
+            unasked.extend([dport, 5000].map(|dport| Packet {
+                proto: TCP,
+                flags,
+                dport,
+                ..udp.clone()
+            }));
         }
         // The kernel sends this in two fragments.
         let sender = network.server.namespace.inside(|| UdpSocket::bind((src, 0))).unwrap();
@@ -73,7 +78,11 @@ fn attacks_are_dropped_whole() {
             let captures = paths.filter(|path| path.extension() == Some("pcap".as_ref()));
             captures.flat_map(|path| read_capture(&path)).collect()
         }
-        None => (1..999).map(|dport| Packet { proto: TCP, flags: SYN | ACK, dport, ..Packet::default() }.bytes()).collect(),
+        None => (1..999)
+            .map(|dport| {
+                Packet { proto: TCP, flags: SYN | ACK, dport, ..Packet::default() }.bytes()
+            })
+            .collect(),
     };
     let program = bed.program("eth0");
     let passed = frames.iter().filter(|frame| program.verdict(frame) != Program::DROP).count();
@@ -85,13 +94,19 @@ fn attacks_are_dropped_whole() {
 fn listening_is_what_a_local_socket_would_take() {
     let network = Network::new(&DENY.replace("'related'", "'related', 'listening'"));
     let (bed, peer) = (&network.bed, &network.bed.peers[0]);
-    let (listener, _bound) = (TcpListener::bind("[::]:80").unwrap(), UdpSocket::bind("[::]:53").unwrap());
+    let (listener, _bound) =
+        (TcpListener::bind("[::]:80").unwrap(), UdpSocket::bind("[::]:53").unwrap());
     let tcp = |dport, flags| Packet { proto: TCP, flags, ..peer.udp(dport) };
     let taken = [peer.udp(53), tcp(80, SYN), tcp(80, SYN).from("2001:db8::2")];
     assert_eq!(states(bed, &taken), ["listening"; 3]);
-    assert_eq!(states(bed, &[peer.udp(80), tcp(53, SYN), tcp(80, ACK), tcp(80, SYN | ACK)]), ["none"; 4]);
+    assert_eq!(
+        states(bed, &[peer.udp(80), tcp(53, SYN), tcp(80, ACK), tcp(80, SYN | ACK)]),
+        ["none"; 4]
+    );
     // The host's own listener does not stand in for the container.
-    bed.wire().send([tcp(80, SYN).to("198.18.1.2", 80), peer.udp(0).to("198.18.1.2", 53)].map(|it| it.bytes()));
+    bed.wire().send(
+        [tcp(80, SYN).to("198.18.1.2", 80), peer.udp(0).to("198.18.1.2", 53)].map(|it| it.bytes()),
+    );
     bed.expect("dropped_packets_total reason=default", 2);
     for cookies in ["1", "2"] {
         network::sysctl("ipv4/tcp_syncookies", cookies);
@@ -108,17 +123,24 @@ fn flows_outlast_the_policy_and_the_daemon() {
     let [v4, v6] = network.server_addresses();
     let listener = TcpListener::bind("[::]:22").unwrap();
     let to = SocketAddr::new(network.bed.peers[0].address(1).into(), 22);
-    let inbound = network.server.namespace.inside(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
-    let mut connections = vec![network.connection(&network.host, v6), [listener.accept().unwrap().0, inbound]];
+    let inbound =
+        network.server.namespace.inside(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
+    let mut connections =
+        vec![network.connection(&network.host, v6), [listener.accept().unwrap().0, inbound]];
     network.bed.reload(DENY);
     connections.push(network.connection(network.container(), v4));
-    let exchanges = [network.exchange(&network.host, v4, false), network.exchange(network.container(), v6, true)];
+    let exchanges = [
+        network.exchange(&network.host, v4, false),
+        network.exchange(network.container(), v6, true),
+    ];
     let check = || {
         connections.iter().for_each(|[near, far]| speak(far, near));
         exchanges.iter().for_each(|it| it.answer(3000));
     };
     check();
-    network.bed.reload(&format!("{DENY}[[rules]]\nname = 'more'\npayload = '0:00'\naction = 'reject'"));
+    network
+        .bed
+        .reload(&format!("{DENY}[[rules]]\nname = 'more'\npayload = '0:00'\naction = 'reject'"));
     check();
     network.bed.daemon.kill();
     check();
@@ -127,7 +149,8 @@ fn flows_outlast_the_policy_and_the_daemon() {
     check();
     network.bed.expect("dropped_packets_total", 0);
 
-    let has = |dir: &str| fs::read_dir(Path::new(PINS).join(dir)).is_ok_and(|mut it| it.next().is_some());
+    let has =
+        |dir: &str| fs::read_dir(Path::new(PINS).join(dir)).is_ok_and(|mut it| it.next().is_some());
     assert!(has("egress") && has("flows-1"));
     network.bed.reload("[interfaces.eth0]");
     assert!(!has("egress") && !has("flows-1"));
@@ -137,13 +160,19 @@ fn flows_outlast_the_policy_and_the_daemon() {
 #[test]
 fn a_flood_that_is_answered_evicts_nothing_and_opens_nothing() {
     let service = "[[rules]]\nname = 'echo'\nproto = 'udp'\ndport = 7\naction = 'pass'\n";
-    for config in [format!("{DENY}{service}"), DENY.replace("[[rules]]", &format!("{service}[[rules]]"))] {
+    for config in
+        [format!("{DENY}{service}"), DENY.replace("[[rules]]", &format!("{service}[[rules]]"))]
+    {
         let network = Network::new(&config);
         let (bed, [address, _]) = (&network.bed, network.server_addresses());
-        let own: Vec<_> = (0..200).map(|_| network.exchange(&network.host, address, false)).collect();
+        let own: Vec<_> =
+            (0..200).map(|_| network.exchange(&network.host, address, false)).collect();
         // More than the table has room for.
         let (echo, count) = (patient(UdpSocket::bind("0.0.0.0:7").unwrap()), scaled(400_000, 2000));
-        let request = |number: u32| Packet { src: Ipv4Addr::from(100 << 24 | number).into(), ..bed.peers[0].udp(7) };
+        let request = |number: u32| Packet {
+            src: Ipv4Addr::from(100 << 24 | number).into(),
+            ..bed.peers[0].udp(7)
+        };
         bed.peers[0].namespace.run("ip route add blackhole 100.0.0.0/8");
         let wire = bed.wire();
         for batch in (0..count).step_by(100) {
@@ -156,7 +185,10 @@ fn a_flood_that_is_answered_evicts_nothing_and_opens_nothing() {
         network.exchange(&network.host, address, false).answer(100);
         let program = bed.program("eth0");
         let senders = || (0..count).step_by(count as usize / 1000).map(request);
-        assert!(senders().all(|it| program.verdict(&Packet { dport: 8, ..it }.bytes()) == Program::DROP));
+        assert!(
+            senders()
+                .all(|it| program.verdict(&Packet { dport: 8, ..it }.bytes()) == Program::DROP)
+        );
         if config.starts_with(DENY) {
             assert!(states(bed, &senders().collect::<Vec<_>>()).iter().all(|it| it == "listening"));
         }

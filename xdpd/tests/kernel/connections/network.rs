@@ -75,14 +75,16 @@ impl Network {
                 [100, 4000].into_iter().for_each(|size| exchange.answer(size));
             }
             // This ends only once the client has learnt the path's MTU.
-            let listener = self.server.namespace.inside(|| TcpListener::bind((address, 0))).unwrap();
+            let listener =
+                self.server.namespace.inside(|| TcpListener::bind((address, 0))).unwrap();
             transfer(client, &listener, address, 200_000);
         }
     }
 
     /// The client has asked, and the server has heard it.
     pub fn exchange(&self, client: &Namespace, address: IpAddr, is_connected: bool) -> Exchange {
-        let server = self.server.namespace.inside(|| patient(UdpSocket::bind((address, 0)).unwrap()));
+        let server =
+            self.server.namespace.inside(|| patient(UdpSocket::bind((address, 0)).unwrap()));
         let (client, to) = (client.inside(|| udp_for(address)), server.local_addr().unwrap());
         if is_connected {
             client.connect(to).unwrap();
@@ -115,7 +117,12 @@ impl Exchange {
     #[track_caller]
     pub fn answer(&self, size: usize) {
         self.send(size);
-        assert_eq!(self.client.recv(&mut [0; 9000]).map_err(|it| it.kind()), Ok(size), "{}", self.from);
+        assert_eq!(
+            self.client.recv(&mut [0; 9000]).map_err(|it| it.kind()),
+            Ok(size),
+            "{}",
+            self.from
+        );
     }
 }
 

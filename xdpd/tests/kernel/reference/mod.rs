@@ -73,8 +73,13 @@ impl Rig {
             };
             // Which rejected packets get an answer has tests of its own.
             let is_rejected = (action, decision.reason) == ("drop", "reject");
-            let found = Some(program.verdict(&frame)).filter(|&it| !is_rejected || it != Program::TX);
-            assert_eq!(found.unwrap_or(Program::DROP), verdict, "{decision:?}\n{fields:?}\n{frame:02x?}");
+            let found =
+                Some(program.verdict(&frame)).filter(|&it| !is_rejected || it != Program::TX);
+            assert_eq!(
+                found.unwrap_or(Program::DROP),
+                verdict,
+                "{decision:?}\n{fields:?}\n{frame:02x?}"
+            );
 
             let mut add = |key: String, count| *expected.entry(key).or_default() += count as u64;
             add(format!("packets {action}"), 1);
@@ -214,7 +219,8 @@ fn portrait(number: usize, fields: &Fields) -> Rule {
         conditions.extend(address.map(|it| Condition::Address(side, vec![Block(it, it)], vec![])));
     }
     conditions.extend(fields.tcp_flags.map(|flags| Condition::TcpFlags(vec![(flags, !flags)])));
-    conditions.extend(fields.fragment.map(|it| Condition::Fragment(if it { "true" } else { "false" })));
+    conditions
+        .extend(fields.fragment.map(|it| Condition::Fragment(if it { "true" } else { "false" })));
     Rule { name: format!("r{number}"), conditions, action: ["drop", "tx"][number % 2] }
 }
 

@@ -88,12 +88,15 @@ pub struct Pattern {
 
 impl Pattern {
     fn is_in(&self, payload: &[u8]) -> bool {
-        let is_there = |(at, (byte, mask))| payload.get(at).is_some_and(|it: &u8| it & mask == byte & mask);
+        let is_there =
+            |(at, (byte, mask))| payload.get(at).is_some_and(|it: &u8| it & mask == byte & mask);
         (self.offset..).zip(self.bytes.iter().copied()).all(is_there)
     }
 
     fn text(&self) -> String {
-        let hex = |part: fn(&(u8, u8)) -> u8| self.bytes.iter().map(|it| format!("{:02x}", part(it))).collect::<String>();
+        let hex = |part: fn(&(u8, u8)) -> u8| {
+            self.bytes.iter().map(|it| format!("{:02x}", part(it))).collect::<String>()
+        };
         format!("{}:{}/{}", self.offset, hex(|it| it.0), hex(|it| it.1))
     }
 }
@@ -256,17 +259,21 @@ impl Policy {
     pub fn decide(&self, packet: &Fields) -> Decision<'_> {
         let is_blocked = self.block && packet.src.is_some_and(|src| self.sets["block"].holds(src));
         let matches = |rule: &&Rule| rule.conditions.iter().all(|it| self.satisfies(packet, it));
-        let (matching, mut rules) = (self.runtime_rules.iter().chain(&self.file_rules).filter(matches), Vec::new());
+        let (matching, mut rules) =
+            (self.runtime_rules.iter().chain(&self.file_rules).filter(matches), Vec::new());
         let (action, reason) = if is_blocked {
             ("drop", "block")
         } else if packet.malformed {
             (self.malformed, "malformed")
-        } else if let Some(rule) = matching.inspect(|it| rules.push(*it)).find(|it| it.action != "continue") {
+        } else if let Some(rule) =
+            matching.inspect(|it| rules.push(*it)).find(|it| it.action != "continue")
+        {
             (rule.action, "rule")
         } else {
             (self.default, "default")
         };
-        let (action, reason) = if action == "reject" { ("drop", "reject") } else { (action, reason) };
+        let (action, reason) =
+            if action == "reject" { ("drop", "reject") } else { (action, reason) };
         let action = if action == "drop" && packet.neighbor { self.neighbors } else { action };
         Decision { action, reason, rules }
     }
@@ -289,7 +296,9 @@ impl Policy {
                 ways.iter().any(|&(set, clear)| flags & set == set && flags & clear == 0)
             }),
             Condition::Fragment("later") => packet.is_later_fragment,
-            Condition::Fragment("first") => packet.fragment == Some(true) && !packet.is_later_fragment,
+            Condition::Fragment("first") => {
+                packet.fragment == Some(true) && !packet.is_later_fragment
+            }
             Condition::Fragment(wanted) => packet.fragment == wanted.parse().ok(),
             Condition::IcmpName(_, numbers) => packet.get(Number::IcmpType).is_some_and(|it| {
                 numbers[usize::from(packet.get(Number::Proto) != Some(1))] == Some(it)

@@ -13,7 +13,10 @@ use super::policy::{Block, Condition, Pattern, Policy, Rule, Set, Side, bits, li
 
 const ACTIONS: [&str; 7] = ["pass", "drop", "drop", "pass", "tx", "cpu:both", "forward:out"];
 const ICMP_NAMES: [(&str, [Option<u16>; 2]); 3] = [
-("echo-request", [Some(8), Some(128)]), ("echo-reply", [Some(0), Some(129)]), ("redirect", [Some(5), Some(137)]),];
+    ("echo-request", [Some(8), Some(128)]),
+    ("echo-reply", [Some(0), Some(129)]),
+    ("redirect", [Some(5), Some(137)]),
+];
 const FRAGMENTS: [&str; 4] = ["true", "false", "first", "later"];
 const MOST_CONTINUE_RULES: usize = 64;
 const PROTOCOLS: [u8; 10] = [TCP, TCP, UDP, UDP, SCTP, ICMP, ICMPV6, ICMPV6, 47, 255];
@@ -119,10 +122,14 @@ impl Random {
     }
 
     fn payload(&mut self) -> Condition {
-        let byte = |random: &mut Self| (random.pick(&[0, 0xFF, 0x54]), random.pick(&[0xFF, 0xFF, 0x0F]));
+        let byte =
+            |random: &mut Self| (random.pick(&[0, 0xFF, 0x54]), random.pick(&[0xFF, 0xFF, 0x0F]));
         let pattern = |random: &mut Self| {
             let length = random.pick(&[1, 1, 4, 9, 32]);
-            Pattern { offset: random.pick(&[0, 0, 1, 7, 39, 5000]), bytes: (0..length).map(|_| byte(random)).collect() }
+            Pattern {
+                offset: random.pick(&[0, 0, 1, 7, 39, 5000]),
+                bytes: (0..length).map(|_| byte(random)).collect(),
+            }
         };
         Condition::Payload(self.several(2, |random| random.several(2, pattern)))
     }
@@ -169,7 +176,13 @@ impl Random {
     }
 
     /// Takes up to `most` of the kinds, and gives about one in `negations` of them values with `!`.
-    fn conditions(&mut self, kinds: &[usize], most: usize, negations: u32, sets: &[String]) -> Vec<Condition> {
+    fn conditions(
+        &mut self,
+        kinds: &[usize],
+        most: usize,
+        negations: u32,
+        sets: &[String],
+    ) -> Vec<Condition> {
         let count = self.rng.usize(most.div_ceil(2)..=most);
         let mut kinds = self.rng.choose_multiple(kinds.iter().copied(), count);
         kinds.sort();
@@ -179,7 +192,8 @@ impl Random {
             if matches!(plain, Condition::TcpFlags(_)) || !self.one_in(negations) {
                 return Some(plain);
             }
-            let negated = self.condition(kind, Some(self.pick(&PROTOCOLS)).filter(|_| kind == 2).or(proto), sets)?;
+            let proto = if kind == 2 { Some(self.pick(&PROTOCOLS)) } else { proto };
+            let negated = self.condition(kind, proto, sets)?;
             Some(Condition::Except(self.rng.bool().then(|| plain.into()), negated.into()))
         });
         conditions.collect()
@@ -224,7 +238,12 @@ impl Random {
             let goes_on = is_inspected && continuing < MOST_CONTINUE_RULES && self.one_in(5);
             let rule = Rule {
                 name: format!("r{}", policy.file_rules.len()),
-                conditions: self.conditions(&kinds, if goes_on { 2 } else { most }, negations, &sets),
+                conditions: self.conditions(
+                    &kinds,
+                    if goes_on { 2 } else { most },
+                    negations,
+                    &sets,
+                ),
                 action: match is_inspected && self.one_in(8) {
                     _ if goes_on => "continue",
                     true => "reject",
@@ -346,7 +365,9 @@ impl Random {
         }
         packet.dst = like(packet.src, bits(packet.dst));
         let mut frame = match self.one_in(12) {
-            true => packet.ethernet(self.pick(&[&ETHER_TYPES[..], &AROUND_LLC].concat()), &packet.ip()),
+            true => {
+                packet.ethernet(self.pick(&[&ETHER_TYPES[..], &AROUND_LLC].concat()), &packet.ip())
+            }
             false => packet.bytes(),
         };
         if self.one_in(4) {

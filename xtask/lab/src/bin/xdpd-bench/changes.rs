@@ -1,7 +1,7 @@
 //! How soon a ban is in force.
 
 use std::net::Ipv4Addr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::{Builder, Runtime};
 use xdpd_lab::Program;
@@ -10,7 +10,7 @@ use xdpd_proto::v1::AddEntriesRequest;
 
 use crate::figure::Figure;
 use crate::prefixes::{List, lines};
-use crate::report::{Goal, Report};
+use crate::report::{Goal, Report, row};
 use crate::subject::{Host, Subject, xdp_filter};
 
 const ROUNDS: usize = 5;
@@ -93,4 +93,33 @@ pub fn stream(report: &mut Report) {
     assert!(sources.iter().all(|&source| verdict(&program, source) == Program::DROP));
     let peer = ("an `xdp-filter ip` loop", &theirs);
     report.compare("Streamed bans, durable", "/s", &ours, peer, Goal::AtLeast(200.0));
+}
+
+/// From the packet that goes over a limit until the program drops all else from its source.
+pub fn limit_ban(report: &mut Report) {
+    const RULE: &str = "[[rules]]\nname = 'ssh'\ndport = 22\naction = 'pass'\n\
+        limit = { rate = '1/h', per = 'src', ban = '1h' }";
+    let host = Host::start(1, &format!("[interfaces.eth0]\n{RULE}"), &[]);
+    let program = host.daemon.program("eth0");
+    for (name, pause) in [("Now and then", 50), ("One straight after another", 0)] {
+        let ban = |number: u8| {
+            std::thread::sleep(Duration::from_millis(pause.into()));
+            let other = Packet { src: [10, 0, pause, number].into(), ..Packet::default() };
+            let (limited, other) = (Packet { dport: 22, ..other.clone() }.bytes(), other.bytes());
+            assert_eq!([(); 2].map(|()| program.verdict(&limited)), [Program::PASS, Program::DROP]);
+            let start = Instant::now();
+            while program.verdict(&other) == Program::PASS {
+                assert!(start.elapsed().as_secs() < 10, "no ban came");
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            start.elapsed().as_secs_f64() * 1e3
+        };
+        let times: Figure = (0..40).map(ban).collect();
+        let slowest = Figure(vec![times.quantile(1.0)]);
+        report.add(
+            "limit-ban",
+            &["Bans", "In force after, ms", "Slowest"],
+            row![name, times, slowest],
+        );
+    }
 }

@@ -31,6 +31,10 @@ enum Guard<'a> {
 
 const NATIVE: Guard = Guard::Xdpd { mode: "native", rules: packets::DROP_UDP9 };
 const GENERIC: Guard = Guard::Xdpd { mode: "generic", rules: packets::DROP_UDP9 };
+const STATEFUL: Guard = Guard::Xdpd {
+    mode: "native",
+    rules: "[[rules]]\nname = 'replies'\nstate = 'established'\naction = 'pass'",
+};
 const NFTABLES: Guard = Guard::Nftables(nft::DROP_UDP9);
 
 /// The drops of the only UDP socket.
@@ -148,6 +152,7 @@ pub fn service(report: &mut Report) {
     for (name, guard, offered) in [
         ("No flood", Guard::Nothing, None),
         ("No flood, behind xdpd", NATIVE, None),
+        ("No flood, behind `state`", STATEFUL, None),
         ("Unprotected", Guard::Nothing, Some(100.0)),
         ("Behind nftables", NFTABLES, Some(100.0)),
         ("Behind xdpd", NATIVE, Some(100.0)),

@@ -1,6 +1,7 @@
 //! Measures xdpd against its peers. docs/performance.md describes the method.
 
 mod changes;
+mod cookies;
 mod driver;
 mod dropping;
 mod figure;
@@ -56,6 +57,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("nftables", "10,000 rules on veth, against nftables", dropping::many_rules),
     ("load", "loading 1 and 10 million prefixes, against nft", loading::load),
     ("ban", "one ban into a full set and into an empty one", changes::ban),
+    ("limit-ban", "the time until a limit's ban is in force", changes::limit_ban),
     ("stream", "streamed bans, against an xdp-filter loop", changes::stream),
     ("prefixes", "cost against prefixes, for each kind of table", scaling::prefixes),
     ("steps", "each step's cost, on one CPU and on two", steps::steps),
@@ -67,6 +69,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("drop", "drop rate and CPU use on veth", dropping::drop_rate),
     ("forwarding", "forwarding on veth, against routing and a bridge", redirecting::forwarding),
     ("cpumap", "steering on veth, against RPS", redirecting::cpumap),
+    ("cookies", "a SYN flood, against the kernel's cookies and synproxy", cookies::syn_flood),
     ("service", "a TCP service during a flood", dropping::service),
 ];
 

@@ -10,17 +10,31 @@ pub const DROP_UDP9: &str = "udp dport 9 counter name dropped drop";
 
 /// The earliest hook that nftables has.
 pub fn ingress(device: &str, rules: &str) {
-    load("netdev", &format!("ingress device {device}"), rules);
+    load("netdev", &format!("ingress device {device}"), "0", rules);
 }
 
 /// After the IP layer has taken the packet in.
 pub fn input(rules: &str) {
-    load("ip", "input", rules);
+    load("ip", "input", "0", rules);
 }
 
-fn load(family: &str, hook: &str, rules: &str) {
+/// Has netfilter answer the SYNs for port 80, as its manual sets that up.
+pub fn synproxy() {
+    std::fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_loose", "0").unwrap();
+    load("ip", "prerouting", "raw", "tcp dport 80 tcp flags syn notrack");
+    let proxy = "synproxy mss 1460 wscale 7 timestamp sack-perm";
+    load(
+        "inet",
+        "input",
+        "0",
+        &format!("tcp dport 80 ct state invalid,untracked {proxy}\nct state invalid drop"),
+    );
+}
+
+fn load(family: &str, hook: &str, priority: &str, rules: &str) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
-    let chain = format!("chain filter {{\ntype filter hook {hook} priority 0\n{rules}\n}}");
+    let chain =
+        format!("chain filter {{\ntype filter hook {hook} priority {priority}\n{rules}\n}}");
     writeln!(file, "table {family} bench {{\ncounter dropped {{\n}}\n{chain}\n}}").unwrap();
     run(&format!("nft -f {}", file.path().display()));
 }

@@ -1,6 +1,6 @@
 //! What each step of the packet path costs, on one CPU and on two at once.
 
-use xdpd_lab::frame::Packet;
+use xdpd_lab::frame::{Packet, TCP, UDP};
 use xdpd_lab::{Program, classbench};
 
 use crate::driver::{Case, costs_on, hardware_events};
@@ -10,7 +10,7 @@ use crate::prefixes::List;
 use crate::report::{Goal, Report, row};
 use crate::rules;
 use crate::subject::{Host, Subject};
-use crate::workload::Workload;
+use crate::workload::{Flow, Workload};
 
 struct Step {
     name: &'static str,
@@ -38,6 +38,10 @@ fn all_steps() -> Vec<Step> {
     let set = |list| (Subject::xdpd_with_sets(list, 1), Workload::half_listed(list));
     let redirect = |config: &str| (Subject::xdpd(config), all(Program::REDIRECT));
     let admit = |limit| (limited(limit), all(Program::PASS));
+    let tested = |test: &str, proto| {
+        let subject = Subject::xdpd(&format!("[[rules]]\nname = 'test'\n{test}\naction = 'drop'"));
+        (subject, Workload::flows(Program::DROP, |flow| Flow { proto, ..flow }))
+    };
     let step = |name, base, (subject, frames)| Step { name, base, subject, frames };
     vec![
         step(COUNT, None, (Subject::counter(), all(Program::DROP))),
@@ -58,6 +62,9 @@ fn all_steps() -> Vec<Step> {
             Some(CLASSIFY),
             admit("rate = '100000/s', per = 'src'"),
         ),
+        step("`payload`: four bytes", Some(CLASSIFY), tested("payload = '8:00000000'", UDP)),
+        step("`state`: UDP that nobody asked for", Some(CLASSIFY), tested("state = 'none'", UDP)),
+        step("`state`: a TCP ACK without a socket", Some(CLASSIFY), tested("state = 'none'", TCP)),
         step("`tx`", Some(PARSE), (Subject::xdpd("default = 'tx'"), all(Program::TX))),
         step(REDIRECT, Some(PARSE), redirect(&TO_CPUS.replace("0-1", "1"))),
         step("Hash: `cpu:` by flow", Some(REDIRECT), redirect(TO_CPUS)),
@@ -113,6 +120,7 @@ pub fn unused(report: &mut Report) {
         ("a set", "src = '@some'\naction = 'drop'"),
         ("TCP flags", "tcp_flags = 'syn'\naction = 'drop'"),
         ("a limit per source", "limit = { rate = '9/s', per = 'src' }\naction = 'pass'"),
+        ("`state`", "state = 'established'\naction = 'pass'"),
         ("`cpu:`", "action = 'cpu:both'"),
         ("`forward:`", "action = 'forward:out'"),
     ] {

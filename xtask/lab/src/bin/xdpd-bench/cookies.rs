@@ -1,0 +1,104 @@
+//! A spoofed SYN flood at a listener, and the real clients that come meanwhile.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::thread;
+use std::time::Duration;
+
+use xdpd_lab::frame::{Packet, SYN, TCP};
+use xdpd_lab::{Daemon, Lab, Peer, kernel_counter, pin_to_cpu, run};
+
+use crate::figure::Figure;
+use crate::flood::{Flood, ROUND};
+use crate::nft;
+use crate::report::{Report, isolated, row};
+
+const CLIENTS: u64 = 300;
+/// A client repeats its SYN after a second.
+const PATIENCE: Duration = Duration::from_millis(900);
+const RULE: &str =
+    "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 80\nsyncookies = true\naction = 'pass'";
+
+#[derive(Clone, Copy)]
+enum Answerer {
+    Kernel,
+    Synproxy,
+    Xdpd { mode: &'static str },
+}
+
+/// In thousands of SYNs a second, and then two percentages: the SYNs that reached the IP stack, and
+/// the clients that got in at their first.
+fn measure(answerer: Answerer) -> (Figure, f64, f64) {
+    let lab = Lab::enter();
+    let peer = lab.peer(0);
+    run(&format!("ip route add default via {}", peer.address(2)));
+    let listener = TcpListener::bind((peer.address(1), 80)).unwrap();
+    let _daemon = match answerer {
+        Answerer::Kernel => None,
+        Answerer::Synproxy => {
+            nft::synproxy();
+            None
+        }
+        Answerer::Xdpd { mode } => {
+            Some(Daemon::start(&lab, &format!("[interfaces.eth0]\nmode = '{mode}'\n{RULE}")))
+        }
+    };
+    let syn = Packet { proto: TCP, flags: SYN, payload: Vec::new(), ..peer.udp(80) };
+    let mut flood = Flood::spoofed(&peer, &syn);
+    let rate = flood.top_rate();
+    let reached = kernel_counter("IpInReceives") as f64 / flood.sent as f64;
+    let answers = peer.namespace.inside(|| kernel_counter("IpInReceives"));
+    assert!(answers * 10 >= flood.sent * 9, "{answers} of {} SYNs were answered", flood.sent);
+    let admitted = thread::scope(|scope| {
+        let clients = scope.spawn(|| connect_all(&peer, &listener));
+        // Bounded, as the clients are.
+        (0..3000)
+            .take_while(|_| !clients.is_finished())
+            .for_each(|_| drop(flood.send(ROUND, None)));
+        clients.join().unwrap()
+    });
+    (rate, 100.0 * reached, 100.0 * admitted as f64 / CLIENTS as f64)
+}
+
+/// How many connect in time, and are heard by the server.
+fn connect_all(peer: &Peer, listener: &TcpListener) -> usize {
+    let server = SocketAddr::from((peer.address(1), 80));
+    let connect = |_: &u64| {
+        let Ok(mut client) = TcpStream::connect_timeout(&server, PATIENCE) else { return false };
+        client.write_all(b"?").unwrap();
+        listener.accept().unwrap().0.read_exact(&mut [0]).is_ok()
+    };
+    peer.namespace.inside(|| {
+        pin_to_cpu(1);
+        (0..CLIENTS).filter(connect).count()
+    })
+}
+
+pub fn syn_flood(report: &mut Report) {
+    let results = [
+        ("The kernel's own cookies", Answerer::Kernel),
+        ("nftables' synproxy", Answerer::Synproxy),
+        ("xdpd, native", Answerer::Xdpd { mode: "native" }),
+        ("xdpd, generic", Answerer::Xdpd { mode: "generic" }),
+    ]
+    .map(|(name, answerer)| (name, isolated(|| measure(answerer))));
+    for (name, (rate, reached, admitted)) in &results {
+        report.add(
+            "cookies",
+            &[
+                "Answered by",
+                "kpps",
+                "÷ the kernel's",
+                "% that reach the stack",
+                "% of clients in at once",
+            ],
+            row![
+                *name,
+                *rate,
+                rate.over(&results[0].1.0),
+                format!("{reached:.2}"),
+                format!("{admitted:.1}")
+            ],
+        );
+    }
+}
