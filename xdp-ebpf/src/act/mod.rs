@@ -6,4 +6,4 @@ mod rewrite;
 mod route;
 
 pub use dispatch::carry_out;
-pub use rewrite::bounce;
+pub use rewrite::swapped;

@@ -5,7 +5,7 @@ use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::outcomes::Outcome;
 
 use super::{cookie, rejection};
-use crate::act::bounce;
+use crate::act::swapped;
 use crate::parse::fields::Flow;
 use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, folded, proto};
 use crate::sys::barriers::{hide_from_compiler, reload};
@@ -63,15 +63,20 @@ global_fn! {
             proto::TCP => reply[4] = total.into(),
             _ => reply[0] |= u32::from(total) << 16,
         }
-        let start = packet.network_offset.into();
+        let (link, start) = (&mut inspection.header, packet.network_offset.into());
+        if !frame.copy_into(0, link, start) {
+            return 0;
+        }
+        [link[0], link[1], link[2]] = swapped([link[0], link[1], link[2]]);
         let is_written = match is_ipv4 {
             true => write(frame, start, ipv4(packet, proto, length), reply, length),
             false => write(frame, start, ipv6(packet, proto, length), reply, length),
         };
-        (is_written && bounce(frame)).into()
+        (is_written && frame.write_from(0, link, start)).into()
     }
 }
 
+/// All that follows the link headers, which end at `start`.
 #[inline(always)]
 fn write<H: Pod>(frame: &mut Frame, start: u64, header: H, reply: &impl Pod, length: u8) -> bool {
     let size = size_of::<H>() as u64;

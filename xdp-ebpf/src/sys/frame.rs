@@ -238,10 +238,14 @@ impl Frame {
         part_of::<T>(length).is_some_and(write)
     }
 
-    /// Cuts the frame off, or adds zeros. False if there is no room.
+    /// For a frame that is written anew. It grows at the front, since one that was made from an skb
+    /// has no room at its end. False if there is none at the front either.
     #[inline(always)]
     pub fn resize(&mut self, length: u64) -> bool {
         let more = length.wrapping_sub(self.measure()) as i32;
+        if more > 0 {
+            return self.move_start(-more);
+        }
         // SAFETY: as in `move_start`.
         more == 0 || unsafe { bpf_xdp_adjust_tail(self.0, more) == 0 }
     }

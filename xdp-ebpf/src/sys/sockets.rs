@@ -1,5 +1,8 @@
 //! The kernel's sockets, and the cookies of those that listen.
 
+use core::arch::asm;
+use core::mem::offset_of;
+
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock};
 use aya_ebpf::helpers::{
     bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie,
@@ -12,7 +15,10 @@ use super::kernel::probe;
 use super::settings::{on, setting};
 
 /// A counted reference, which ends with this value.
-pub struct Socket(*mut bpf_sock);
+pub struct Socket {
+    socket: *mut bpf_sock,
+    state: u32,
+}
 
 /// Copies of a segment's headers.
 pub struct Handshake<'a> {
@@ -29,20 +35,42 @@ impl Socket {
         let (context, size) = (frame.as_ptr().cast(), size_of_val(tuple) as u32);
         let (tuple, namespace) = (tuple.as_ptr().cast_mut().cast(), BPF_F_CURRENT_NETNS as u64);
         // SAFETY: the context is the program's, and the helpers only read `size` bytes of the tuple.
-        let socket = unsafe {
+        // Each returns a reference or null.
+        unsafe {
             match is_tcp {
-                true => bpf_skc_lookup_tcp(context, tuple, size, namespace, 0),
-                false => bpf_sk_lookup_udp(context, tuple, size, namespace, 0),
+                true => Self::held(bpf_skc_lookup_tcp(context, tuple, size, namespace, 0)),
+                false => Self::held(bpf_sk_lookup_udp(context, tuple, size, namespace, 0)),
             }
-        };
-        (!socket.is_null()).then(|| Self(socket))
+        }
+    }
+
+    /// The verifier lets no instruction read both kinds of socket, and the compiler merges no `asm!`.
+    ///
+    /// # Safety
+    /// `socket` is null, or a reference that nothing else will release.
+    #[inline(always)]
+    unsafe fn held(socket: *mut bpf_sock) -> Option<Self> {
+        if socket.is_null() {
+            return None;
+        }
+        let state: u64;
+        // SAFETY: the socket is held, and every kind of socket has a state.
+        unsafe {
+            asm!(
+                "{state} = *(u32 *)({socket} + {offset})",
+                state = lateout(reg) state,
+                socket = in(reg) socket,
+                offset = const offset_of!(bpf_sock, state),
+                options(nostack),
+            );
+        }
+        Some(Self { socket, state: state as u32 })
     }
 
     /// One of the kernel's `TCP_*` states.
     #[inline(always)]
     pub fn state(&self) -> u32 {
-        // SAFETY: the socket is held, and every kind of socket has a state.
-        unsafe { (&raw const (*self.0).state).read_volatile() }
+        self.state
     }
 
     /// The cookie and its MSS, if the SYN queue is full. The listener then expects cookies.
@@ -54,7 +82,7 @@ impl Socket {
         let length = hide_from_compiler(length).min(40) as u32 + 20;
         // SAFETY: the socket is held, and the helper only reads the headers, within their lengths.
         let result = unsafe {
-            bpf_tcp_gen_syncookie(self.0.cast(), ip, size_of_val(syn.ip) as u32, tcp, length)
+            bpf_tcp_gen_syncookie(self.socket.cast(), ip, size_of_val(syn.ip) as u32, tcp, length)
         };
         (result >= 0).then_some((result as u32, (result >> 32) as u16))
     }
@@ -63,7 +91,7 @@ impl Socket {
     pub fn accepts_cookie(&self, ack: &Handshake<'_>) -> bool {
         let (ip, tcp) = (ack.ip.as_ptr().cast_mut().cast(), ack.tcp.as_ptr().cast_mut().cast());
         // SAFETY: as in `make_cookie`.
-        unsafe { bpf_tcp_check_syncookie(self.0.cast(), ip, size_of_val(ack.ip) as u32, tcp, 20) == 0 }
+        unsafe { bpf_tcp_check_syncookie(self.socket.cast(), ip, size_of_val(ack.ip) as u32, tcp, 20) == 0 }
     }
 
     /// False for a listener with `SO_RCVBUF` or `TCP_WINDOW_CLAMP`, and if that cannot be seen.
@@ -72,7 +100,7 @@ impl Socket {
     #[inline(always)]
     pub fn has_usual_scale(&self, room: &mut u64) -> bool {
         // SAFETY: it is a reference.
-        unsafe { core::ptr::write_volatile(room, self.0 as u64) };
+        unsafe { core::ptr::write_volatile(room, self.socket as u64) };
         let address = reload(room);
         *room = 0;
         let is_unlocked = |locks: u8| u64::from(locks) & setting!(listener.buffer_lock) == 0;
@@ -86,6 +114,6 @@ impl Drop for Socket {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the reference came from a lookup, and is released once.
-        unsafe { bpf_sk_release(self.0.cast()) };
+        unsafe { bpf_sk_release(self.socket.cast()) };
     }
 }
