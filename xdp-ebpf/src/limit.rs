@@ -7,7 +7,6 @@ use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::ledger::{Bucket, TICKS_PER_NANOSECOND, line_of};
 use xdpd_abi::tables::{Action, Extras, Limit, MAX_LIMITS, Selector};
 
-use crate::{account, hash};
 use crate::parse::fields::Fields;
 use crate::sys::frame::Frame;
 use crate::sys::kernel::monotonic_nanoseconds;
@@ -16,6 +15,7 @@ use crate::sys::programs::global_fn;
 use crate::sys::settings::{on, rarely, setting};
 use crate::sys::slot::{Slot, member};
 use crate::sys::tables::{Bank, hide_from_verifier};
+use crate::{account, hash};
 
 /// Zero if all of a rule's limits admit the packet, which is then charged to each. Otherwise the
 /// position plus one of the limit that refuses it. `rule` is the offset of the action.

@@ -65,6 +65,8 @@ pub struct Uses {
     /// Some packets go on to the inspection stage, for `continue` or for one of the switches below.
     /// `state` and `payload` are among `fields`.
     pub inspection: u32,
+    /// A rule tells the state `listening` from `none`, which takes more lookups.
+    pub listening: u32,
     pub exceptions: u32,
     pub logs: u32,
     pub bans: u32,

@@ -17,7 +17,8 @@ pub fn if_asked(frame: &Frame, context: &mut Context, checks: &Checks, action: &
     if on!(uses.logs) && checks.logs != 0 {
         report(frame, context, action.slot.into(), 0);
     }
-    let bans = || (u32::from(checks.bans) << 1).wrapping_shr(reload(&context.inspection.is_limited));
+    let bans =
+        || (u32::from(checks.bans) << 1).wrapping_shr(reload(&context.inspection.is_limited));
     if on!(uses.bans) && bans() & 1 != 0 {
         report(frame, context, action.slot.into(), 1);
     }

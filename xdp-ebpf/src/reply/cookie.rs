@@ -78,11 +78,16 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     let (cookie, mss) = socket.make_cookie(&sockets::handshake(frame, context)?)?;
     let inspection = &mut context.inspection;
     (inspection.cookie, inspection.cookie_mss) = (cookie, mss.into());
-    inspection.has_usual_scale =
-        (allowed().has_scale != 0 && socket.has_usual_scale(&mut context.search.next_group)).into();
+    let CookieOptions { has_timestamp, has_scale, .. } = allowed();
+    inspection.has_usual_scale = (has_timestamp & has_scale != 0
+        && socket.has_usual_scale(&mut context.search.next_group))
+    .into();
     drop(socket);
-    (is_forwarded(frame, context) == 0)
-        .then_some(if is_repeated { Cookie::Repeated } else { Cookie::Made })
+    (is_forwarded(frame, context) == 0).then_some(if is_repeated {
+        Cookie::Repeated
+    } else {
+        Cookie::Made
+    })
 }
 
 #[inline(always)]
@@ -120,7 +125,8 @@ fn read_options(Inspection { tcp, syn_options: found, .. }: &mut Inspection, end
     // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler(MOST_OPTIONS) {
         let start = hide_from_verifier(at) as usize % 64;
-        let Some(&[kind, length, a, b, c, d]) = tcp.get(start..).and_then(<[u8]>::first_chunk) else {
+        let Some(&[kind, length, a, b, c, d]) = tcp.get(start..).and_then(<[u8]>::first_chunk)
+        else {
             return;
         };
         let length = if kind == option::NOP { 1 } else { length.max(2) };

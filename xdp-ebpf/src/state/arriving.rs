@@ -5,6 +5,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::flows::{Key, Kind, Life};
 use xdpd_abi::inspection::State;
+use xdpd_abi::tables::Selector;
 
 use super::ends;
 use super::sockets::{self, CONNECTED, LISTENING, Seek, is_forwarded};
@@ -54,6 +55,12 @@ pub fn of(frame: &Frame, context: &mut Context) -> u32 {
     reload(&context.trace.state).into()
 }
 
+/// If nobody tells the two apart, `listening` is taken for `none`.
+#[inline(always)]
+fn wants_listening(context: &Context) -> bool {
+    on!(uses.listening) || on!(test_run.on) || context.selector & Selector::OBSERVED != 0
+}
+
 #[inline(always)]
 fn is_error(packet: &Packet) -> bool {
     match packet.is(Packet::IPV4) {
@@ -82,7 +89,7 @@ with_state! {
             return State::Established as u32;
         }
         let may_end_handshake = socket == LISTENING && flags & !flag::FIN == flag::ACK;
-        let is_taken = may_end_handshake && has_cookie(frame, context) != 0;
+        let is_taken = may_end_handshake && wants_listening(context) && has_cookie(frame, context) != 0;
         (if is_taken { State::Listening } else { State::Unknown }) as u32
     }
 }
@@ -92,6 +99,9 @@ with_state! {
 fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State {
     if socket == BPF_TCP_SYN_SENT {
         return State::Established;
+    }
+    if !wants_listening(context) {
+        return State::Unknown;
     }
     let has_listener = socket == LISTENING
         || socket != 0 && sockets::state_of(frame, context, Seek::Listener) == LISTENING;
@@ -149,7 +159,7 @@ with_state! {
         (match sockets::state_of(frame, context, Seek::Receiver) {
             CONNECTED => State::Established,
             0 => State::Unknown,
-            _ if is_forwarded(frame, context) != 0 => State::Unknown,
+            _ if !wants_listening(context) || is_forwarded(frame, context) != 0 => State::Unknown,
             _ => State::Listening,
         }) as u32
     }
@@ -176,7 +186,10 @@ fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
     let Context { packet, inner, .. } = context;
     let end = packet.transport_offset + u32::from(packet.transport_length);
     // An error goes to the sender of what it quotes, with eight bytes of the transport header at least.
-    if inner.src != packet.dst || inner.is(Packet::LATER_FRAGMENT) || inner.transport_offset + 8 > end {
+    if inner.src != packet.dst
+        || inner.is(Packet::LATER_FRAGMENT)
+        || inner.transport_offset + 8 > end
+    {
         return None;
     }
     if inner.proto == proto::TCP.into() {

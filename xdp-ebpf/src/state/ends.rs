@@ -27,7 +27,8 @@ pub fn of_leaving(packet: &Packet) -> Option<Ends> {
 /// The identifier stands in for the ports.
 #[inline(always)]
 pub fn of_datagram(fragment: &Packet) -> Ends {
-    let (local_port, remote_port) = (fragment.fragment_id as u16, (fragment.fragment_id >> 16) as u16);
+    let (local_port, remote_port) =
+        (fragment.fragment_id as u16, (fragment.fragment_id >> 16) as u16);
     // In IPv6, more headers may follow the fragment header of the first fragment.
     let proto = if fragment.is(Packet::IPV4) { fragment.proto as u8 } else { 0 };
     Ends { local_port, remote_port, proto, ..between(fragment, true) }

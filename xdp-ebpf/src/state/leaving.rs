@@ -6,8 +6,8 @@ use aya_ebpf::programs::TcContext;
 use xdpd_abi::context::{Address, Packet};
 use xdpd_abi::flows::{Ends, Key, Kind, Life};
 
-use super::table::{self, find, insert};
 use super::ends;
+use super::table::{self, find, insert};
 use crate::parse::fields::{Flow, tcp};
 use crate::parse::full;
 use crate::parse::headers::{ether, flag};
@@ -57,7 +57,10 @@ fn of_segment(skb: &TcContext, flags: u8, key: Key, now: u64) -> Option<Life> {
         found.update(found.facts.with_life(Life::Over), now);
     } else if !found.facts.is(Life::Unanswered) {
         let is_closing = flags & flag::FIN != 0;
-        found.update(if is_closing { found.facts.with_life(Life::Closing) } else { found.facts }, now);
+        found.update(
+            if is_closing { found.facts.with_life(Life::Closing) } else { found.facts },
+            now,
+        );
     }
     None
 }

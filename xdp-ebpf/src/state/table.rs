@@ -18,7 +18,8 @@ pub fn now() -> u64 {
 #[inline(always)]
 pub fn key(kind: Kind, ends: &Ends) -> Key {
     let secret = FLOWS.slot(SECRET_LINE).map(|line| line.wrapping(0));
-    let secret = secret.map_or([0; 2], |it| [member!(it, key).load().0, member!(it, facts).load().0]);
+    let secret =
+        secret.map_or([0; 2], |it| [member!(it, key).load().0, member!(it, facts).load().0]);
     Key::of(kind, ends, secret)
 }
 

@@ -234,7 +234,8 @@ impl Frame {
     pub fn write_from<T: Pod>(&mut self, offset: u64, source: &T, length: u64) -> bool {
         let from = core::ptr::from_ref(source).cast_mut().cast();
         // SAFETY: the helper only reads, and no more than `source` holds.
-        let write = |length| unsafe { bpf_xdp_store_bytes(self.0, offset as u32, from, length) == 0 };
+        let write =
+            |length| unsafe { bpf_xdp_store_bytes(self.0, offset as u32, from, length) == 0 };
         part_of::<T>(length).is_some_and(write)
     }
 

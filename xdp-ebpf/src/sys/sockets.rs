@@ -31,7 +31,11 @@ impl Socket {
     /// `tuple` has the remote and the local address, and then their ports. For TCP, this also finds
     /// connections that are half open or in TIME_WAIT.
     #[inline(always)]
-    pub fn find<const WORDS: usize>(frame: &Frame, tuple: &[u32; WORDS], is_tcp: bool) -> Option<Self> {
+    pub fn find<const WORDS: usize>(
+        frame: &Frame,
+        tuple: &[u32; WORDS],
+        is_tcp: bool,
+    ) -> Option<Self> {
         let (context, size) = (frame.as_ptr().cast(), size_of_val(tuple) as u32);
         let (tuple, namespace) = (tuple.as_ptr().cast_mut().cast(), BPF_F_CURRENT_NETNS as u64);
         // SAFETY: the context is the program's, and the helpers only read `size` bytes of the tuple.
@@ -91,7 +95,10 @@ impl Socket {
     pub fn accepts_cookie(&self, ack: &Handshake<'_>) -> bool {
         let (ip, tcp) = (ack.ip.as_ptr().cast_mut().cast(), ack.tcp.as_ptr().cast_mut().cast());
         // SAFETY: as in `make_cookie`.
-        unsafe { bpf_tcp_check_syncookie(self.socket.cast(), ip, size_of_val(ack.ip) as u32, tcp, 20) == 0 }
+        unsafe {
+            bpf_tcp_check_syncookie(self.socket.cast(), ip, size_of_val(ack.ip) as u32, tcp, 20)
+                == 0
+        }
     }
 
     /// False for a listener with `SO_RCVBUF` or `TCP_WINDOW_CLAMP`, and if that cannot be seen.

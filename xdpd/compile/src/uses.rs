@@ -34,6 +34,7 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         adaptive: any_target(|target| target.balance == Target::ADAPTIVE),
         round_robin: any_target(|target| target.balance == Target::ROUND_ROBIN),
         inspection: (usage.has_inspected_rules || usage.rejects()).into(),
+        listening: usage.matches_listening.into(),
         exceptions: usage.has_exceptions.into(),
         logs: usage.logs.into(),
         bans: usage.bans.into(),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use xdpd_abi::fields::Field;
+use xdpd_abi::inspection::State;
 
 use crate::action::Action;
 use crate::limit::Per;
@@ -18,6 +19,8 @@ pub struct Usage<'a> {
     pub marks: bool,
     pub matches_vlan: bool,
     pub matches_state: bool,
+    /// Whether a rule takes one of the states `listening` and `none`, and not the other.
+    pub matches_listening: bool,
     pub matches_payload: bool,
     pub has_exceptions: bool,
     /// The longest list of limits on a rule.
@@ -43,6 +46,9 @@ impl<'a> Usage<'a> {
         if rule.is_inspected() {
             self.has_inspected_rules = true;
             self.matches_state |= rule.has(Field::State);
+            let [listening, none] = [State::Listening, State::Unknown]
+                .map(|it| rule.criterion(Field::State).accepts(it as u32));
+            self.matches_listening |= listening != none;
             self.matches_payload |= rule.has(Field::Payload);
             self.has_exceptions |= rule.has_exceptions();
             self.bans |= rule.bans();

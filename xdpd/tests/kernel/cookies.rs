@@ -8,7 +8,7 @@ use std::thread;
 use etherparse::{SlicedPacket, TransportSlice};
 use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::{Packet, SYN, TCP};
-use xdpd_lab::{Peer, Program, eventually, kernel_counter, run, scaled};
+use xdpd_lab::{Peer, Program, eventually, kernel_counter, pin_to_cpu, run, scaled};
 
 use crate::connections::network::{DENY, speak, sysctl};
 use crate::testbed::{MODES, PATIENCE, Testbed, transfer};
@@ -42,7 +42,7 @@ fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
 
 #[test]
 fn real_clients_connect_at_their_first_syn_under_a_flood() {
-    let steered = format!("[pools.far]\ncpus = '1'\n{DENY}{}", WEB.replace("'pass'", "'cpu:far'"));
+    let steered = format!("[pools.far]\ncpus = '0'\n{DENY}{}", WEB.replace("'pass'", "'cpu:far'"));
     for config in [format!("{DENY}{WEB}"), steered] {
         let bed = Testbed::new(1, &config);
         let (peer, listener) = (&bed.peers[0], TcpListener::bind("0.0.0.0:80").unwrap());
@@ -50,6 +50,8 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
         transfer(&peer.namespace, &listener, address, 10_000);
         bed.expect("syncookies_sent_total", 0);
 
+        // From another CPU, the flood would overrun the veth's one ring, as it would a full link.
+        pin_to_cpu(0);
         let mut repeated = 0;
         let sent = under_a_flood(&bed, || {
             repeated = peer.namespace.inside(|| {

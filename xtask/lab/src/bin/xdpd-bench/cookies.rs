@@ -26,9 +26,9 @@ enum Answerer {
     Xdpd { mode: &'static str },
 }
 
-/// In thousands of SYNs a second, and then two percentages: the SYNs that reached the IP stack, and
-/// the clients that got in at their first.
-fn measure(answerer: Answerer) -> (Figure, f64, f64) {
+/// In thousands of SYNs a second, and then percentages: the SYNs that reached the IP stack, and by
+/// CPU the clients that got in at their first.
+fn measure(answerer: Answerer) -> (Figure, f64, [f64; 2]) {
     let lab = Lab::enter();
     let peer = lab.peer(0);
     run(&format!("ip route add default via {}", peer.address(2)));
@@ -49,19 +49,21 @@ fn measure(answerer: Answerer) -> (Figure, f64, f64) {
     let reached = kernel_counter("IpInReceives") as f64 / flood.sent as f64;
     let answers = peer.namespace.inside(|| kernel_counter("IpInReceives"));
     assert!(answers * 10 >= flood.sent * 9, "{answers} of {} SYNs were answered", flood.sent);
-    let admitted = thread::scope(|scope| {
-        let clients = scope.spawn(|| connect_all(&peer, &listener));
-        // Bounded, as the clients are.
-        (0..3000)
-            .take_while(|_| !clients.is_finished())
-            .for_each(|_| drop(flood.send(ROUND, None)));
-        clients.join().unwrap()
-    });
-    (rate, 100.0 * reached, 100.0 * admitted as f64 / CLIENTS as f64)
+    let admitted = |cpu| {
+        thread::scope(|scope| {
+            let (peer, listener) = (&peer, &listener);
+            let clients = scope.spawn(move || connect_all(peer, listener, cpu));
+            // Bounded, as the clients are.
+            let rounds = (0..3000).take_while(|_| !clients.is_finished());
+            rounds.for_each(|_| _ = flood.send(ROUND, None));
+            100.0 * clients.join().unwrap() as f64 / CLIENTS as f64
+        })
+    };
+    (rate, 100.0 * reached, [0, 1].map(admitted))
 }
 
 /// How many connect in time, and are heard by the server.
-fn connect_all(peer: &Peer, listener: &TcpListener) -> usize {
+fn connect_all(peer: &Peer, listener: &TcpListener, cpu: usize) -> usize {
     let server = SocketAddr::from((peer.address(1), 80));
     let connect = |_: &u64| {
         let Ok(mut client) = TcpStream::connect_timeout(&server, PATIENCE) else { return false };
@@ -69,7 +71,7 @@ fn connect_all(peer: &Peer, listener: &TcpListener) -> usize {
         listener.accept().unwrap().0.read_exact(&mut [0]).is_ok()
     };
     peer.namespace.inside(|| {
-        pin_to_cpu(1);
+        pin_to_cpu(cpu);
         (0..CLIENTS).filter(connect).count()
     })
 }
@@ -82,7 +84,7 @@ pub fn syn_flood(report: &mut Report) {
         ("xdpd, generic", Answerer::Xdpd { mode: "generic" }),
     ]
     .map(|(name, answerer)| (name, isolated(|| measure(answerer))));
-    for (name, (rate, reached, admitted)) in &results {
+    for (name, (rate, reached, [near, far])) in &results {
         report.add(
             "cookies",
             &[
@@ -91,13 +93,15 @@ pub fn syn_flood(report: &mut Report) {
                 "÷ the kernel's",
                 "% that reach the stack",
                 "% of clients in at once",
+                "from the other CPU",
             ],
             row![
                 *name,
                 *rate,
                 rate.over(&results[0].1.0),
                 format!("{reached:.2}"),
-                format!("{admitted:.1}")
+                format!("{near:.1}"),
+                format!("{far:.1}")
             ],
         );
     }

@@ -63,8 +63,16 @@ fn all_steps() -> Vec<Step> {
             admit("rate = '100000/s', per = 'src'"),
         ),
         step("`payload`: four bytes", Some(CLASSIFY), tested("payload = '8:00000000'", UDP)),
-        step("`state`: UDP that nobody asked for", Some(CLASSIFY), tested("state = 'none'", UDP)),
-        step("`state`: a TCP ACK without a socket", Some(CLASSIFY), tested("state = 'none'", TCP)),
+        step(
+            "`state`: UDP that nobody asked for",
+            Some(CLASSIFY),
+            tested("state = '!established'", UDP),
+        ),
+        step(
+            "`state`: a TCP ACK without a socket",
+            Some(CLASSIFY),
+            tested("state = '!established'", TCP),
+        ),
         step("`tx`", Some(PARSE), (Subject::xdpd("default = 'tx'"), all(Program::TX))),
         step(REDIRECT, Some(PARSE), redirect(&TO_CPUS.replace("0-1", "1"))),
         step("Hash: `cpu:` by flow", Some(REDIRECT), redirect(TO_CPUS)),
