@@ -41,7 +41,7 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::Status => return status::show(connect().await?, output).await,
         Command::Stats => return stats::show(connect().await?, output).await,
         Command::Top(arguments) => return crate::top::run(&cli.address, arguments).await,
-        Command::Capture(arguments) => return capture::run(&cli.address, output, *arguments).await,
+        Command::Capture(arguments) => return capture::run(&cli.address, *arguments).await,
         Command::Explain(arguments) => return explain::run(&cli.address, output, *arguments).await,
         Command::Doctor { interface } => return doctor::run(&cli.address, output, interface).await,
         Command::Profile { seconds } => {

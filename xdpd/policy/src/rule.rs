@@ -205,7 +205,7 @@ impl Rule {
     }
 
     pub fn may_have_ports(&self) -> bool {
-        self.allows(&[Proto::TCP, Proto::UDP, Proto::SCTP])
+        self.allows(&[Proto::TCP, Proto::UDP, Proto::SCTP]) && self.field_in(Layer::Icmp).is_none()
     }
 
     /// Marks an error as being about one of this rule's keys.

@@ -18,8 +18,8 @@ const SYN: u32 = 0x02;
 impl Rule {
     pub fn validate(&self) -> Result<()> {
         self.check_values()?;
-        self.check_headers()?;
         self.check_icmp()?;
+        self.check_headers()?;
         self.check_options()?;
         self.check_limits()
     }

@@ -55,7 +55,7 @@ pub struct Kernel {
     /// Looked up when a policy first has cookies.
     pub listener: OnceLock<Result<ListenerSettings>>,
     /// Made when a policy first logs, bans or replies.
-    pub reports: OnceLock<Reports>,
+    pub reports: Arc<OnceLock<Reports>>,
 }
 
 impl Kernel {

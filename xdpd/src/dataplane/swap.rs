@@ -101,6 +101,7 @@ impl Dataplane {
         self.device_slots.mark_in_use_too(&keys.devices);
         let mut sets = sets.map(|table| (table, None));
         if let Some(old) = self.live.take() {
+            retired.is_rewired |= old.binding.has_state() && !binding.has_state();
             retired.leases.extend(old.callees.into_leases().chain([old.bank]));
             retired.binding = Some(old.binding).filter(|old| !Arc::ptr_eq(old, &binding));
             match sets {

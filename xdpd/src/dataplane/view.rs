@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use xdpd_abi::ledger::Bulks;
 use xdpd_compile::Placement;
@@ -43,9 +43,9 @@ impl View {
         self.kernel.pin_of_program(name)
     }
 
-    /// Blocks until a policy logs, bans or replies.
-    pub fn wait_for_reports(&self) -> &Reports {
-        self.kernel.reports.wait()
+    /// They are there once a policy logs, bans or replies.
+    pub fn reports(&self) -> Arc<OnceLock<Reports>> {
+        self.kernel.reports.clone()
     }
 
     /// Why cookies cannot tell a listener's window scale.

@@ -22,9 +22,9 @@ const PAUSE: Duration = Duration::from_millis(20);
 
 /// The thread sleeps until a policy needs it.
 pub fn spawn(engine: &Handle) -> Result<()> {
-    let (engine, view) = (engine.clone(), engine.snapshot().view.clone());
+    let (engine, reports) = (engine.clone(), engine.snapshot().view.reports());
     let run = move || {
-        if let Err(cause) = follow(&engine, view.wait_for_reports()) {
+        if let Err(cause) = follow(&engine, reports.wait()) {
             tracing::error!("rules can neither log nor ban: {cause}");
         }
     };

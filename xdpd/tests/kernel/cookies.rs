@@ -20,7 +20,7 @@ fn syn(peer: &Peer) -> Packet {
     Packet { proto: TCP, flags: SYN, payload: Vec::new(), ..peer.udp(80) }
 }
 
-/// Sends spoofed SYNs until the work is done, and returns how many.
+/// Sends spoofed SYNs at least until the work is done, and returns how many.
 fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
     let (peer, is_done) = (&bed.peers[0], &AtomicBool::new(false));
     run(&format!("ip route add 100.0.0.0/8 via {}", peer.address(2)));
@@ -30,7 +30,8 @@ fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
     let frames: Vec<_> = (0..scaled(200_000, 5000)).map(from).collect();
     let (wire, mut sent) = (bed.wire(), 0);
     thread::scope(|scope| {
-        let flood = frames.iter().cycle().take(200_000_000).take_while(|_| !is_done.load(SeqCst));
+        let more = frames.iter().cycle().take(200_000_000).take_while(|_| !is_done.load(SeqCst));
+        let flood = frames.iter().chain(more);
         scope.spawn(|| wire.send(flood.inspect(|_| sent += 1)));
         eventually("cookies are sent", || bed.metrics().sum("syncookies_sent_total") > 0);
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
@@ -44,7 +45,7 @@ fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
 fn real_clients_connect_at_their_first_syn_under_a_flood() {
     let steered = format!("[pools.far]\ncpus = '0'\n{DENY}{}", WEB.replace("'pass'", "'cpu:far'"));
     for config in [format!("{DENY}{WEB}"), steered] {
-        let bed = Testbed::new(1, &config);
+        let bed = Testbed::confined(1, &config);
         let (peer, listener) = (&bed.peers[0], TcpListener::bind("0.0.0.0:80").unwrap());
         let (address, clients) = (IpAddr::from(peer.address(1)), scaled(500, 20));
         transfer(&peer.namespace, &listener, address, 10_000);
@@ -72,12 +73,11 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
             transfer(&peer.namespace, &listener, address, scaled(100_000_000, 300_000));
         });
         let metrics = bed.metrics();
-        let answered = metrics.sum("syncookies_sent_total") - clients;
-        let reached = metrics.sum("rule_packets_total rule=web")
-            - metrics.sum("packets_total action=tx")
-            - metrics.sum("dropped_packets_total");
+        // The clients have had a cookie each.
+        let stopped = metrics.sum("syncookies_sent_total") + metrics.sum("dropped_packets_total");
+        let reached = sent.saturating_sub(stopped - clients - 1);
         println!(
-            "{repeated} of {clients} clients repeated their SYN; of {sent} SYNs, {answered} got a cookie and up to {reached} reached the stack"
+            "{repeated} of {clients} clients repeated their SYN; {reached} of {sent} SYNs reached the stack"
         );
         assert!(kernel_counter("TcpExtSyncookiesRecv") >= clients * 9 / 10);
         assert!(repeated * 100 <= clients && reached * scaled(100, 5) <= sent);
@@ -95,7 +95,7 @@ fn options() -> String {
 
 #[test]
 fn options_are_offered_only_where_they_will_be_right() {
-    let bed = Testbed::new(1, &format!("{DENY}{WEB}"));
+    let bed = Testbed::confined(1, &format!("{DENY}{WEB}"));
     let (peer, listener) = (&bed.peers[0], TcpListener::bind("[::]:80").unwrap());
     peer.enable_ipv6();
     sysctl("ipv4/tcp_syncookies", "2");
@@ -150,7 +150,7 @@ fn options_are_offered_only_where_they_will_be_right() {
 #[test]
 fn a_cookie_keeps_the_tags_and_needs_a_listener() {
     for mode in MODES {
-        let bed = Testbed::new(1, &format!("[interfaces.eth0]\nmode = '{mode}'\n{WEB}"));
+        let bed = Testbed::confined(1, &format!("[interfaces.eth0]\nmode = '{mode}'\n{WEB}"));
         let (peer, program) = (&bed.peers[0], bed.program("eth0"));
         sysctl("ipv4/tcp_syncookies", "2");
         assert_eq!(program.verdict(&syn(peer).bytes()), Program::PASS);

@@ -13,9 +13,9 @@ use crate::no_gap::holdings::PINS;
 use crate::probe::{arrives, problems};
 use crate::testbed::Testbed;
 
-const NEEDED: [&str; 3] = ["bpf", "net_admin", "perfmon"];
+pub const NEEDED: [&str; 3] = ["bpf", "net_admin", "perfmon"];
 
-fn with_only<'a>(capabilities: impl IntoIterator<Item = &'a str>) -> Vec<PathBuf> {
+pub fn with_only<'a>(capabilities: impl IntoIterator<Item = &'a str>) -> Vec<PathBuf> {
     let kept: String = capabilities.into_iter().map(|name| format!(",+{name}")).collect();
     let bounds = format!("--bounding-set=-all{kept}");
     vec!["setpriv".into(), "--inh-caps=-all".into(), bounds.into(), binary("xdpd")]

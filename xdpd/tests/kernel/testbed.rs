@@ -8,11 +8,14 @@ use std::thread;
 use std::time::Duration;
 
 use aya::maps::MapInfo;
-use aya::programs::{ProgramInfo, loaded_programs};
+use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 use nix::mount::{MsFlags, mount};
 use nix::unistd::Pid;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Namespace, Peer, Program, Wire, pin_thread, run, scaled};
+
+use crate::probe::is_linux_6_1;
+use crate::startup::{NEEDED, with_only};
 
 pub const MODES: [&str; 2] = ["native", "generic"];
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -41,6 +44,14 @@ impl Testbed {
 
     pub fn new(peers: u8, config: &str) -> Self {
         let mut testbed = Self::stopped(peers, config);
+        testbed.daemon.resume();
+        testbed
+    }
+
+    /// With no more capabilities than the service has.
+    pub fn confined(peers: u8, config: &str) -> Self {
+        let mut testbed = Self::stopped(peers, config);
+        testbed.daemon.launcher = with_only(NEEDED);
         testbed.daemon.resume();
         testbed
     }
@@ -109,6 +120,23 @@ pub fn defer_napi(device: &str, cpu: usize) {
     let nanoseconds = scaled("3000000", "50000000");
     for (name, value) in [("gro_flush_timeout", nanoseconds), ("napi_defer_hard_irqs", "100")] {
         fs::write(format!("/sys/class/net/{device}/{name}"), value).unwrap();
+    }
+}
+
+/// Whether a TC program of xdpd's is on eth0.
+pub fn has_tc_program(direction: TcAttachType) -> bool {
+    if !is_linux_6_1() {
+        return !SchedClassifier::query_tcx("eth0", direction).unwrap().1.is_empty();
+    }
+    run(&format!("tc filter show dev eth0 {direction:?}").to_lowercase()).contains("xdpd_")
+}
+
+/// Takes it off as another tool might. `folder` has its pin.
+pub fn lose_tc_program(folder: &str) {
+    let mut pins = fs::read_dir(format!("/sys/fs/bpf/xdpd/{folder}")).unwrap();
+    match is_linux_6_1() {
+        true => drop(run("tc qdisc del dev eth0 clsact")),
+        false => xdpd_lab::detach_link(&pins.next().unwrap().unwrap().path()),
     }
 }
 

@@ -13,8 +13,12 @@ use crate::dist::Tree;
 use crate::shell::{Run, command, target_dir};
 use crate::{ebpf, programs, releases};
 
-const TOOLS: [&str; 7] = ["ip", "tc", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
-const MODULES: [&str; 11] = [
+const TOOLS: [&str; 8] = ["ip", "ss", "tc", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
+const MODULES: [&str; 15] = [
+    "cls_u32",
+    "nf_conntrack_netlink",
+    "nft_chain_nat",
+    "nft_masq",
     "bridge",
     "vxlan",
     "xfrm_user",

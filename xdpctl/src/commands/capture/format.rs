@@ -10,33 +10,16 @@ use crate::pcap::{Encoder, summarize};
 
 pub enum Format {
     Pcapng(Encoder),
-    /// A line for each packet.
-    Lines {
-        is_json: bool,
-        pending: Vec<u8>,
-    },
+    /// A line for each packet, and those that have not been taken yet.
+    Lines(Vec<u8>),
 }
 
 impl Format {
     pub fn add(&mut self, packet: &CapturedPacket) -> io::Result<()> {
-        let (is_json, out) = match self {
-            Self::Pcapng(encoder) => return encoder.add(packet),
-            Self::Lines { is_json, pending } => (*is_json, pending),
-        };
-        let CapturedPacket { time_ns, frame, length, action, detail, rule, cpu } = packet;
-        let time = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(*time_ns));
-        let summary = summarize(frame);
-        if is_json {
-            let line = serde_json::json!({
-                "time": time.to_string(), "action": action, "detail": detail, "rule": rule,
-                "cpu": cpu, "length": length, "packet": summary,
-            });
-            return writeln!(out, "{line}");
+        match self {
+            Self::Pcapng(encoder) => encoder.add(packet),
+            Self::Lines(pending) => writeln!(pending, "{}", plain(&line(packet))),
         }
-        let [detail, rule] = [detail, rule].map(|it| if it.is_empty() { "-" } else { it });
-        let line =
-            format!("{time}  {action:<8}  {detail:<9}  {rule:<14}  {summary}, {length} bytes");
-        writeln!(out, "{}", plain(&line))
     }
 
     pub fn finish(&mut self, skipped: u64) -> io::Result<()> {
@@ -47,7 +30,14 @@ impl Format {
     pub fn take(&mut self) -> Vec<u8> {
         match self {
             Self::Pcapng(encoder) => encoder.take(),
-            Self::Lines { pending, .. } => std::mem::take(pending),
+            Self::Lines(pending) => std::mem::take(pending),
         }
     }
+}
+
+fn line(packet: &CapturedPacket) -> String {
+    let CapturedPacket { time_ns, frame, length, action, detail, rule, .. } = packet;
+    let time = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(*time_ns));
+    let [detail, rule] = [detail, rule].map(|it| if it.is_empty() { "-" } else { it });
+    format!("{time}  {action:<8}  {detail:<9}  {rule:<14}  {}, {length} bytes", summarize(frame))
 }

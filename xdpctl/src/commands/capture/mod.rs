@@ -19,7 +19,7 @@ use super::support;
 use crate::cli::CaptureArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
-use crate::output::{Output, complain};
+use crate::output::complain;
 use crate::pcap::Encoder;
 use crate::signals::interruption;
 use crate::words::counted;
@@ -34,7 +34,7 @@ struct Tally {
     skipped: u64,
 }
 
-pub async fn run(address: &Address, output: Output, arguments: CaptureArgs) -> Result {
+pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
     let CaptureArgs { interface, actions, rule, sample, count, snap_length, write, filter } =
         arguments;
     if write.as_deref() == Some(Path::new("-")) {
@@ -59,7 +59,7 @@ pub async fn run(address: &Address, output: Output, arguments: CaptureArgs) -> R
 
     let mut format = match write {
         Some(_) => Format::Pcapng(Encoder::new(&interface, snap_length)?),
-        None => Format::Lines { is_json: output.is_json(), pending: Vec::new() },
+        None => Format::Lines(Vec::new()),
     };
     let mut tally = Tally::default();
     let most = count.unwrap_or(u64::MAX);

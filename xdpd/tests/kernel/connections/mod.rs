@@ -1,7 +1,7 @@
 //! The field `state`, with real sockets.
 
-mod host;
 pub mod network;
+mod other_tools;
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -175,9 +175,9 @@ fn a_flood_that_is_answered_evicts_nothing_and_opens_nothing() {
         };
         bed.peers[0].namespace.run("ip route add blackhole 100.0.0.0/8");
         let wire = bed.wire();
-        for batch in (0..count).step_by(100) {
-            wire.send((batch..batch + 100).map(|number| request(number).bytes()));
-            for _ in 0..100 {
+        for batch in (0..count).step_by(25) {
+            wire.send((batch..batch + 25).map(|number| request(number).bytes()));
+            for _ in 0..25 {
                 echo.send_to(b"answer", echo.recv_from(&mut [0; 64]).unwrap().1).unwrap();
             }
         }

@@ -37,7 +37,7 @@ fn tune(forwards: &str) {
 
 impl Network {
     pub fn new(config: &str) -> Self {
-        let bed = Testbed::new(2, config);
+        let bed = Testbed::confined(2, config);
         let [router, container] = &bed.peers[..] else { unreachable!() };
         bed.peers.iter().for_each(Peer::enable_ipv6);
         tune("1");

@@ -1,13 +1,10 @@
 //! The TC program that delivers marks is replaced by each daemon, and put back when it is lost.
 
-use std::fs;
-
-use aya::programs::loaded_programs;
-use xdpd_lab::{eventually, run};
+use aya::programs::{TcAttachType, loaded_programs};
+use xdpd_lab::eventually;
 
 use crate::doctor::finds;
-use crate::probe::is_linux_6_1;
-use crate::testbed::Testbed;
+use crate::testbed::{Testbed, has_tc_program, lose_tc_program};
 
 fn mark_programs() -> Vec<u32> {
     let all = loaded_programs().flatten().filter(|it| it.name_as_str() == Some("xdpd_mark"));
@@ -27,22 +24,15 @@ fn it_is_upgraded_and_repaired_and_a_lost_mark_is_counted() {
     bed.expect("marks_delivered_total", 5);
     finds(&bed, "marks", "ok");
 
-    let lose_it = || match is_linux_6_1() {
-        true => drop(run("tc qdisc del dev eth0 clsact")),
-        false => xdpd_lab::detach_link(
-            &fs::read_dir("/sys/fs/bpf/xdpd/marks").unwrap().next().unwrap().unwrap().path(),
-        ),
-    };
-    let second = mark_programs()[0];
-    lose_it();
-    eventually("it is back", || matches!(mark_programs()[..], [only] if only > second));
-    // It is loaded before it is attached, and a change waits for the end of that.
+    lose_tc_program("marks");
+    eventually("it is back", || has_tc_program(TcAttachType::Ingress));
+    // A change waits until it is pinned too.
     bed.ctl("block 203.0.113.1");
     send(&bed);
     bed.expect("marks_delivered_total", 10);
 
     bed.daemon.kill();
-    lose_it();
+    lose_tc_program("marks");
     send(&bed);
     bed.daemon.resume();
     send(&bed);

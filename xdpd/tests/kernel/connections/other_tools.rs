@@ -1,9 +1,11 @@
-//! `state` beside netfilter and other TC filters, whose tools the guests lack.
+//! `state` beside netfilter and other TC filters.
 
+use aya::programs::TcAttachType::Egress;
 use xdpd_lab::{eventually, run};
 
 use super::network::{DENY, Network, speak};
-use crate::no_gap::holdings::PINS;
+use crate::probe::is_linux_6_1;
+use crate::testbed::{Testbed, has_tc_program, lose_tc_program};
 
 fn masquerade(network: &Network) {
     let rules = "table inet nat { chain out { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }; }\n";
@@ -34,17 +36,23 @@ fn the_egress_program_shares_its_hook_and_comes_back() {
     network.bed.reload(DENY);
     let [address, _] = network.server_addresses();
     network.exchange(&network.host, address, false).answer(100);
-    assert!(run("tc filter show dev eth0 egress").contains("u32"));
-
-    let pins = || std::fs::read_dir(format!("{PINS}/egress")).unwrap().map(|it| it.unwrap().path());
-    xdpd_lab::detach_link(&pins().next().unwrap());
-    let passed = || network.bed.metrics().sum("packets_total action=pass");
-    eventually("the program is back", || {
-        let (exchange, before) = (network.exchange(&network.host, address, false), passed());
-        exchange.send(100);
-        passed() > before
-    });
     network.bed.reload("[interfaces.eth0]");
-    assert_eq!(pins().count(), 0);
-    assert!(run("tc filter show dev eth0 egress").contains("u32"));
+    assert!(!has_tc_program(Egress) && run("tc filter show dev eth0 egress").contains("u32"));
+
+    network.bed.reload(DENY);
+    lose_tc_program("egress");
+    eventually("the program is back", || has_tc_program(Egress));
+    network.exchange(&network.host, address, false).answer(100);
+}
+
+#[test]
+fn an_ingress_qdisc_is_in_the_way_only_without_tcx() {
+    let bed = Testbed::new(1, "[interfaces.eth0]");
+    run("tc qdisc add dev eth0 ingress");
+    let ran = bed.try_ctl("rule add replies --state established --action pass");
+    match is_linux_6_1() {
+        true => drop(ran.ends(1, &["tc qdisc add dev eth0 clsact"])),
+        false => drop(ran.ok()),
+    }
+    assert_eq!(has_tc_program(Egress), !is_linux_6_1());
 }
