@@ -92,6 +92,18 @@ fn the_game_server_limits_queries_and_spares_players() {
 }
 
 #[test]
+fn the_configs_in_the_docs_load_without_a_warning() {
+    let bed = Testbed::new(1, "");
+    for page in
+        [include_str!("../../../docs/connections.md"), include_str!("../../../docs/nftables.md")]
+    {
+        load(&bed, page.split("```").find_map(|block| block.strip_prefix("toml")).unwrap());
+        let web = Packet { proto: TCP, flags: SYN, dport: 443, ..Packet::default() };
+        check_actions(&bed, &[web], &[Packet::default()]);
+    }
+}
+
+#[test]
 fn the_tunnel_gateway_spreads_inner_flows() {
     let bed = Testbed::new(1, "");
     load(&bed, example!("tunnel-gateway"));
