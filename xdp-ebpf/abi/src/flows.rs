@@ -117,7 +117,7 @@ impl Facts {
     /// Its line had a flow of the same local port already, so it may displace only others like itself.
     /// One port thus takes no more than its share, however many it answers.
     pub const SURPLUS: u64 = 8;
-    const LIFE: u64 = 7;
+    pub const LIFE: u64 = 7;
     const TIME_SHIFT: u32 = 20;
 
     #[inline(always)]

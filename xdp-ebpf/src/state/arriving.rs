@@ -219,7 +219,7 @@ with_state! {
             let (key, now) = (key.as_kind(Kind::Request), table::now());
             match find(key, now) {
                 Some(request) => request.refresh(now),
-                None => insert(key, Life::Unanswered, 0, now),
+                None => insert(key, Life::Unanswered, reload(&packet.dport) as u16, now),
             }
         }
         0

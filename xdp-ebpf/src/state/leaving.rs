@@ -7,12 +7,12 @@ use xdpd_abi::context::{Address, Packet};
 use xdpd_abi::flows::{Ends, Key, Kind, Life};
 
 use super::ends;
+use super::sockets::{LISTENING, sender_of};
 use super::table::{self, find, insert};
 use crate::parse::fields::{Flow, tcp};
 use crate::parse::full;
 use crate::parse::headers::{ether, flag};
 use crate::sys::barriers::reload;
-use crate::sys::frame::is_from_own_socket;
 use crate::sys::maps::with_leaving_packet;
 
 /// Always lets the next filter have its turn.
@@ -33,7 +33,7 @@ fn note(skb: &TcContext, packet: &Packet) {
     let Some(ends) = ends::of_leaving(packet) else { return };
     let (key, now) = (table::key(Kind::Flow, &ends), table::now());
     let new = match packet.is(Packet::TCP) {
-        true => of_segment(skb, tcp(packet).flags, key, now).map(|life| (key, life)),
+        true => of_segment(skb, packet, key, now).map(|life| (key, life)),
         false => of_datagram(&ends, key, now),
     };
     if let Some((key, life)) = new {
@@ -43,13 +43,16 @@ fn note(skb: &TcContext, packet: &Packet) {
 
 /// The life of the entry to add, if any. A SYN-ACK and a reset, which a flood draws, begin nothing.
 #[inline(always)]
-fn of_segment(skb: &TcContext, flags: u8, key: Key, now: u64) -> Option<Life> {
+fn of_segment(skb: &TcContext, packet: &Packet, key: Key, now: u64) -> Option<Life> {
+    let flags = tcp(packet).flags;
     if flags & flag::CONTROL == flag::SYN {
         return Some(Life::Unanswered);
     }
     let Some(found) = find(key, now) else {
-        // A container's connection that began at the far end, or before the policy.
-        let goes_on = flags & flag::CONTROL == flag::ACK && !is_from_own_socket(skb);
+        // It began at the far end, or before the policy, and XDP will find no socket for it: that is
+        // in a container, or bound to a device above this one.
+        let goes_on = flags & flag::CONTROL == flag::ACK
+            && sender_of(skb, &mut [0; _], packet).is_none_or(|it| it.state() == LISTENING);
         return goes_on.then_some(Life::Open);
     };
     // While a socket answers for the connection, its entry stays unanswered and is left to lapse.
@@ -78,7 +81,7 @@ fn of_datagram(ends: &Ends, key: Key, now: u64) -> Option<(Key, Life)> {
     let serving = find(service, now);
     let Some(request) = find(request, now) else {
         // A flood may have displaced the request.
-        let may_be_answer = serving.is_some() && table::is_full(request, now);
+        let may_be_answer = serving.is_some() && table::is_crowded(request, ends.local_port, now);
         return (!may_be_answer).then_some((key, Life::Unanswered));
     };
     request.refresh(now);

@@ -1,8 +1,9 @@
 //! Asks the kernel which of this host's sockets a packet is for.
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN};
 use bytemuck::Zeroable;
-use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::fields::Field;
 
 use crate::parse::fields::{Flow, tcp};
@@ -30,21 +31,44 @@ pub enum Seek {
 #[inline(always)]
 pub fn find(frame: &Frame, context: &mut Context, seek: Seek) -> Option<Socket> {
     let Context { packet, inner, inspection, .. } = context;
-    let (packet, remote, local, remote_port, local_port) = match seek {
-        Seek::Receiver => (&*packet, packet.src, packet.dst, packet.sport, packet.dport),
-        Seek::Listener => (&*packet, packet.src, packet.dst, 0, packet.dport),
-        Seek::Sender => (&*inner, inner.dst, inner.src, inner.dport, inner.sport),
-    };
+    let room = &mut inspection.header;
+    match seek {
+        Seek::Receiver => {
+            look_up(frame, room, packet, [packet.src, packet.dst], [packet.sport, packet.dport])
+        }
+        Seek::Listener => look_up(frame, room, packet, [packet.src, packet.dst], [0, packet.dport]),
+        Seek::Sender => sender_of(frame, room, inner),
+    }
+}
+
+/// The socket that an answer to the packet would find.
+#[inline(always)]
+pub fn sender_of(
+    program: &impl EbpfContext,
+    room: &mut [u32; 10],
+    packet: &Packet,
+) -> Option<Socket> {
+    look_up(program, room, packet, [packet.dst, packet.src], [packet.dport, packet.sport])
+}
+
+#[inline(always)]
+fn look_up(
+    program: &impl EbpfContext,
+    room: &mut [u32; 10],
+    packet: &Packet,
+    [remote, local]: [Address; 2],
+    [remote_port, local_port]: [u32; 2],
+) -> Option<Socket> {
     let ports = (remote_port << 16 | local_port & 0xFFFF).to_be();
-    let (is_tcp, room) = (packet.proto == proto::TCP.into(), &mut inspection.header);
+    let is_tcp = packet.proto == proto::TCP.into();
     if packet.is(Packet::IPV4) {
         let tuple = room.first_chunk_mut()?;
         *tuple = [remote.high.swap_bytes() as u32, local.high.swap_bytes() as u32, ports];
-        return Socket::find::<3>(frame, tuple, is_tcp);
+        return Socket::find::<3>(program, tuple, is_tcp);
     }
     let addresses = [remote.high, remote.low, local.high, local.low].map(u64::to_be);
     (*room.first_chunk_mut::<8>()?, room[8]) = (bytemuck::cast(addresses), ports);
-    Socket::find::<9>(frame, room.first_chunk()?, is_tcp)
+    Socket::find::<9>(program, room.first_chunk()?, is_tcp)
 }
 
 /// Zero if there is none.

@@ -44,7 +44,7 @@ impl Found {
     /// Most packets only read, which leaves the cache line shared.
     #[inline(always)]
     pub fn update(&self, facts: Facts, now: u64) {
-        if (facts != self.facts || facts.time() + SECOND < now) && !on!(test_run.on) {
+        if (facts != self.facts || facts.time() + SECOND < now) && may_write() {
             self.place.store(facts.with_time(now));
         }
     }
@@ -55,11 +55,21 @@ impl Found {
     }
 }
 
-/// Whether nothing has lapsed in a key's line, so that an entry may have been displaced from it.
+/// Whether a key's line is full, and a port has a share in that.
 #[inline(always)]
-pub fn is_full(key: Key, now: u64) -> bool {
+pub fn is_crowded(key: Key, port: u16, now: u64) -> bool {
     let Some(line) = FLOWS.slot(key.line()) else { return false };
-    (0..WAYS).fold(!0, |full, way| full & all_if_live(facts_at(line, way), now)) != 0
+    let (is_full, has_port) = (0..WAYS).fold((!0, 0), |(is_full, has_port), way| {
+        let facts = facts_at(line, way);
+        (is_full & all_if_live(facts, now), has_port | all_if_zero((facts.port() ^ port).into()))
+    });
+    is_full & has_port != 0
+}
+
+/// An explanation and a capture's filter only look.
+#[inline(always)]
+fn may_write() -> bool {
+    !on!(test_run.on) && !on!(filters)
 }
 
 /// Adds an entry in place of the one that has least to lose. Arithmetic stands in for the branches,
@@ -67,13 +77,17 @@ pub fn is_full(key: Key, now: u64) -> bool {
 #[inline(always)]
 pub fn insert(key: Key, life: Life, port: u16, now: u64) {
     const FIRST_OF_PORT: u64 = 1 << 60;
-    let Some(line) = FLOWS.slot(key.line()).filter(|_| !on!(test_run.on)) else { return };
+    // An open connection may be idle for long, so it counts as 20 hours younger.
+    const HEAD_START: u64 = 1 << 26;
+    let Some(line) = FLOWS.slot(key.line()).filter(|_| may_write()) else { return };
     let (mut least, mut has_port) = (u64::MAX >> 1, 0);
     for way in 0..WAYS {
         let (facts, holder) = (facts_at(line, way), member!(line.wrapping(way), key).load());
         let is_rival = all_if_live(facts, now) & !all_if_zero(holder.0 ^ key.0);
         has_port |= is_rival & all_if_zero((facts.port() ^ port).into());
-        let worth = facts.time() << 3 | all_if_zero(facts.0 & Facts::SURPLUS) & FIRST_OF_PORT;
+        let time =
+            facts.time() + (all_if_zero(facts.0 & Facts::LIFE ^ Life::Open as u64) & HEAD_START);
+        let worth = time << 3 | all_if_zero(facts.0 & Facts::SURPLUS) & FIRST_OF_PORT;
         // Its own entry comes before all others, so that no key is there twice.
         let stake = worth & is_rival | 4 & !all_if_zero(holder.0 ^ key.0) | way as u64;
         least ^= (least ^ stake) & all_if_negative(stake.wrapping_sub(least));

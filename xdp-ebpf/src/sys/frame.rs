@@ -3,8 +3,10 @@
 //! Moving the frame's start makes every address in it stale. So that takes `&mut Frame`, and
 //! whatever holds an address borrows the frame.
 
+use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use aya_ebpf::helpers::{
     bpf_check_mtu, bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_adjust_tail,
@@ -277,6 +279,13 @@ fn part_of<T>(length: u64) -> Option<u32> {
     (less_one < size_of::<T>() as u64).then(|| hide_from_compiler(less_one) as u32 + 1)
 }
 
+impl EbpfContext for Frame {
+    #[inline(always)]
+    fn as_ptr(&self) -> *mut c_void {
+        self.0.cast()
+    }
+}
+
 impl Buffer for Frame {
     #[inline(always)]
     fn copy<T: Pod>(&self, offset: u64) -> Option<T> {
@@ -317,12 +326,4 @@ pub fn device_and_segments(context: &TcContext) -> (u32, u32) {
     let skb: *mut __sk_buff = context.skb.skb;
     // SAFETY: the context is the program's.
     unsafe { ((*skb).ifindex, (*skb).gso_segs) }
-}
-
-/// False for what is forwarded or bridged.
-#[inline(always)]
-pub fn is_from_own_socket(context: &TcContext) -> bool {
-    let skb: *mut __sk_buff = context.skb.skb;
-    // SAFETY: the context is the program's, and the socket is only compared with null.
-    unsafe { (*skb).ingress_ifindex == 0 && !(*skb).__bindgen_anon_2.sk.is_null() }
 }

@@ -3,6 +3,7 @@
 use core::arch::asm;
 use core::mem::offset_of;
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock};
 use aya_ebpf::helpers::{
     bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie,
@@ -10,7 +11,6 @@ use aya_ebpf::helpers::{
 };
 
 use super::barriers::{hide_from_compiler, reload};
-use super::frame::Frame;
 use super::kernel::probe;
 use super::settings::{on, setting};
 
@@ -32,11 +32,11 @@ impl Socket {
     /// connections that are half open or in TIME_WAIT.
     #[inline(always)]
     pub fn find<const WORDS: usize>(
-        frame: &Frame,
+        program: &impl EbpfContext,
         tuple: &[u32; WORDS],
         is_tcp: bool,
     ) -> Option<Self> {
-        let (context, size) = (frame.as_ptr().cast(), size_of_val(tuple) as u32);
+        let (context, size) = (program.as_ptr(), size_of_val(tuple) as u32);
         let (tuple, namespace) = (tuple.as_ptr().cast_mut().cast(), BPF_F_CURRENT_NETNS as u64);
         // SAFETY: the context is the program's, and the helpers only read `size` bytes of the tuple.
         // Each returns a reference or null.

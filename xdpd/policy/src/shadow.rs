@@ -10,8 +10,11 @@ use crate::action::Action;
 use crate::criteria::{Criterion, Group};
 use crate::policy::Policy;
 use crate::rule::Rule;
+use crate::targets::Interface;
 use crate::time::outlasts;
 use crate::values::Proto;
+
+const ACK: u32 = 0x10;
 
 /// By field.
 type Criteria<'a> = [&'a Criterion; FIELDS];
@@ -91,6 +94,35 @@ impl<'a> Comparison<'a> {
                 && [Field::Src, Field::Sport, Field::Dport].iter().all(|&field| !rule.has(field))
         };
         self.policy.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it))
+    }
+
+    pub fn all_stranded_cookies(&self) -> impl Iterator<Item = String> {
+        (0..self.policy.rules.len()).filter_map(|position| self.stranded_cookies(position)).take(8)
+    }
+
+    /// Warns of a rule with cookies whose clients' ACKs no rule admits. Such an ACK has no socket yet,
+    /// so it is not `established`, and that shows only once there is a flood.
+    pub fn stranded_cookies(&self, position: usize) -> Option<String> {
+        let (policy, rule) = (self.policy, &self.policy.rules[position]);
+        let takes_acks = |other: &Arc<Rule>| {
+            other.action.admits()
+                && other.criterion(Field::TcpFlags).accepts(ACK)
+                && other.criterion(Field::State).accepts(State::Listening as u32)
+                && other.field_in(Layer::Icmp).is_none()
+                && [Field::Proto, Field::Dport]
+                    .iter()
+                    .all(|&it| other.criterion(it).overlaps(rule.criterion(it)))
+        };
+        let is_closed =
+            |(name, it): (_, &Interface)| it.drops_by_default() && policy.applies(rule, name);
+        let is_stranded = rule.syncookies
+            && !takes_acks(rule)
+            && policy.interfaces.iter().any(is_closed)
+            && !policy.rules.iter().any(takes_acks);
+        is_stranded.then(|| {
+            let name = &rule.name;
+            format!("rule {name} sends cookies, but no rule admits the ACK that brings one back; take tcp_flags out of it")
+        })
     }
 
     fn hidden(&self, later: usize) -> Option<String> {

@@ -93,6 +93,22 @@ fn a_field_is_refused_where_its_header_cannot_be() {
 }
 
 #[test]
+fn cookies_need_a_rule_for_the_ack_that_brings_one_back() {
+    let only_syns = "dport = 80\ntcp_flags = 'syn,!ack'\nsyncookies = true";
+    for (default, other, warnings) in [
+        ("drop", "state = 'established'", 1),
+        ("drop", "dport = 22", 1),
+        ("drop", "dport = '1-1023'", 0),
+        ("drop", "state = 'listening'", 0),
+        ("pass", "state = 'established'", 0),
+    ] {
+        let interfaces = toml::from_str(&format!("eth0.default = '{default}'")).unwrap();
+        let policy = Policy { interfaces, rules: rules(&[only_syns, other]), ..Policy::default() };
+        assert_eq!(Comparison::of(&policy).all_stranded_cookies().count(), warnings, "{other}");
+    }
+}
+
+#[test]
 fn a_bad_value_is_refused_with_its_cause() {
     for (body, cause) in [
         ("payload = 'ffff'", "OFFSET:HEX"),

@@ -66,6 +66,7 @@ impl Source {
         }
         let rules = Comparison::of(&file.policy);
         config.warnings.extend(rules.all_hidden().chain(rules.all_open_limits()));
+        config.warnings.extend(rules.all_stranded_cookies());
         Ok(config)
     }
 

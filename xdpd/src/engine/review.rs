@@ -92,6 +92,7 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         let rules = Comparison::of(new);
         let opening = to_check.iter().filter_map(|&position| rules.past_default(position));
         warnings.extend(opening.take(MOST_WARNINGS + 1));
+        warnings.extend(added.iter().filter_map(|&position| rules.stranded_cookies(position)));
         let about = added.iter().flat_map(|&position| rules.about_new(position, first_of_file));
         warnings.extend(about.unique().take(MOST_WARNINGS + 1));
         for rule in added.iter().map(|&position| &new.rules[position]) {

@@ -1,7 +1,7 @@
 //! The configs under deploy/examples do what their comments say. Those for four CPUs are tested in
 //! the guests.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, UdpSocket};
 
 use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
 use xdpd_lab::{Program, Wire, run};
@@ -85,6 +85,9 @@ fn the_game_server_limits_queries_and_spares_players() {
         Packet { payload: b"\xff\xff\xff\xffTSource Engine Query\0".into(), ..play.clone() };
     let unwanted = [Packet { sport: 123, ..play.clone() }, Packet { dport: 27016, ..play.clone() }];
     check_actions(&bed, &[play.clone(), query.clone()], &unwanted);
+    let server = UdpSocket::bind("0.0.0.0:27015").unwrap();
+    server.send_to(b"answer", (play.src, play.sport)).unwrap();
+    assert!(!bed.passes(&Packet { fragment: Some((0, true)), ..play.clone() }));
     let (program, query) = (bed.program("eth0"), query.bytes());
     assert!((0..1000).any(|_| program.verdict(&query) == Program::DROP));
     assert!(bed.passes(&play));

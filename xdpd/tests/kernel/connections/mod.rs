@@ -4,11 +4,13 @@ pub mod network;
 mod other_tools;
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
-use xdpd_lab::{Program, scaled, test_data};
+use xdpd_lab::{Program, eventually, run, scaled, test_data};
 
 use crate::fates::fates;
 use crate::no_gap::holdings::PINS;
@@ -154,6 +156,46 @@ fn flows_outlast_the_policy_and_the_daemon() {
     assert!(has("egress") && has("flows-1"));
     network.bed.reload("[interfaces.eth0]");
     assert!(!has("egress") && !has("flows-1"));
+}
+
+#[test]
+fn a_connection_on_an_upper_device_is_established_and_a_closed_one_is_not() {
+    let bed =
+        Testbed::new(1, &format!("{DENY}[[rules]]\nname = 'ssh'\ndport = 22\naction = 'pass'"));
+    let peer = &bed.peers[0];
+    peer.enable_ipv6();
+    let listener = TcpListener::bind("[::]:22").unwrap();
+    let connect = |address: IpAddr| {
+        let to = SocketAddr::new(address, 22);
+        let far = peer.namespace.inside(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
+        let near = listener.accept().unwrap().0;
+        speak(&near, &far);
+        let from = far.local_addr().unwrap();
+        let ack = Packet {
+            proto: TCP,
+            flags: ACK,
+            src: from.ip(),
+            sport: from.port(),
+            dst: address,
+            ..peer.udp(22)
+        };
+        (near, far, ack)
+    };
+    // The last ACK comes from a socket that no process has, and which is gone at once.
+    network::sysctl("ipv4/tcp_max_tw_buckets", "0");
+    let (near, mut far, ack) = connect(peer.address6(1).into());
+    drop(near);
+    assert_eq!(far.read(&mut [0]).unwrap(), 0);
+    drop(far);
+    eventually("the connection has ended", || states(&bed, std::slice::from_ref(&ack)) == ["none"]);
+
+    run("ip link add br0 up type bridge");
+    run("ip link set eth0 master br0");
+    run("ip address flush dev eth0");
+    run("ip address add 198.18.0.1/24 dev br0");
+    setsockopt(&listener, sockopt::BindToDevice, &"br0".into()).unwrap();
+    let (_near, _far, ack) = connect(peer.address(1).into());
+    assert_eq!(states(&bed, &[ack]), ["established"]);
 }
 
 /// The service's rule may come before the one with `state`, or after it.
