@@ -157,6 +157,7 @@ impl Tables {
 pub struct CounterMaps {
     outcomes: Arc<Map<Outcomes>>,
     rule_traffic: Arc<Map<Traffic>>,
+    rule_limited: Option<Arc<Map<u64>>>,
 }
 
 impl CounterMaps {
@@ -166,25 +167,30 @@ impl CounterMaps {
             .map(|last| last.map_or(0, |last| last + 1))
     }
 
-    fn with_room_for(placement: &Placement, ledger: &Ledger) -> Result<Self> {
+    fn with_room_for(placement: &Placement, has_limits: bool, ledger: &Ledger) -> Result<Self> {
         let [devices, rules] = Self::needs(placement);
-        let outcomes = ledger.outcomes.with_room_for(devices)?;
-        Ok(Self { outcomes, rule_traffic: ledger.rule_traffic.with_room_for(rules)? })
+        let rule_limited = has_limits.then(|| ledger.rule_limited_or_new()?.with_room_for(rules));
+        Ok(Self {
+            outcomes: ledger.outcomes.with_room_for(devices)?,
+            rule_traffic: ledger.rule_traffic.with_room_for(rules)?,
+            rule_limited: rule_limited.transpose()?,
+        })
     }
 
     /// By their names in the object.
-    pub fn maps(&self) -> [(&'static str, BorrowedFd<'_>); 2] {
-        [("OUTCOMES", self.outcomes.as_fd()), ("RULE_TRAFFIC", self.rule_traffic.as_fd())]
-    }
-
-    /// For packets over a limit, with room for as many rules.
-    pub fn limited(&self, ledger: &Ledger) -> Result<Arc<Map<u64>>> {
-        ledger.rule_limited_or_new()?.with_room_for(self.rule_traffic.shape.entries)
+    pub fn maps(&self) -> impl Iterator<Item = (&'static str, BorrowedFd<'_>)> {
+        let limited = self.rule_limited.iter().map(|map| ("RULE_LIMITED", map.as_fd()));
+        limited.chain([
+            ("OUTCOMES", self.outcomes.as_fd()),
+            ("RULE_TRAFFIC", self.rule_traffic.as_fd()),
+        ])
     }
 
     pub fn have_room_for(&self, placement: &Placement) -> bool {
         let [devices, rules] = Self::needs(placement);
-        devices <= self.outcomes.shape.entries && rules <= self.rule_traffic.shape.entries
+        devices <= self.outcomes.shape.entries
+            && rules <= self.rule_traffic.shape.entries
+            && self.rule_limited.as_ref().is_none_or(|map| rules <= map.shape.entries)
     }
 }
 
@@ -203,7 +209,8 @@ impl Binding {
         rules: &CompiledRules,
         placement: &Placement,
     ) -> Result<Self> {
-        let counters = CounterMaps::with_room_for(placement, &kernel.ledger)?;
+        let has_limits = rules.interfaces.values().any(|(_, uses)| uses.limits != 0);
+        let counters = CounterMaps::with_room_for(placement, has_limits, &kernel.ledger)?;
         let mut programs = HashMap::new();
         for (name, &(_, uses)) in &rules.interfaces {
             programs.entry(Variant::of(name, uses)).or_insert_with_key(|variant| {

@@ -76,16 +76,14 @@ fn bind(
     settings: &Settings,
 ) -> Result<Ebpf> {
     let buckets = (uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
-    let limited = (uses.limits != 0).then(|| counters.limited(&kernel.ledger)).transpose()?;
     let sockets =
         sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name)).transpose()?;
     let flows = uses.has_state().then(|| Flows::open(&kernel.flows)).transpose()?;
     let reports = uses.has_replies() || uses.logs | uses.bans != 0;
     let reports = reports.then(|| kernel.reports()).transpose()?;
     let mut maps = tables.maps();
-    maps.extend(counters.maps().into_iter().chain([kernel.dispatch.programs()]));
+    maps.extend(counters.maps().chain([kernel.dispatch.programs()]));
     maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
-    maps.extend(limited.iter().map(|map| ("RULE_LIMITED", map.as_fd())));
     maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
     maps.extend(flows.iter().map(|map| ("FLOWS", map.as_fd())));
     maps.extend(reports.into_iter().flat_map(|it| it.maps()));
