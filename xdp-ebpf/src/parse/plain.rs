@@ -252,7 +252,9 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
         self.filled_context();
         let total = self.headers.start::<H>().total_length().unwrap_or(0);
         let tcp = self.headers.get(Self::HEADER).filter(|_| self.is(Packet::TCP));
+        let vlan = self.vlan() as u32;
         let Context { packet, trace, .. } = self.context;
+        packet.vlan = vlan;
         packet.network_offset = packet.transport_offset.wrapping_sub(Self::HEADER as u32) as u16;
         packet.transport_length = total.wrapping_sub(Self::HEADER) as u16;
         if let Some(header) = tcp {

@@ -56,7 +56,7 @@ fn a_log_has_ten_lines_a_second_and_counts_the_rest() {
     };
     eventually("every packet is in the log", || lines().len() + left_out() == 1000);
     assert!((10..=most).contains(&lines().len()));
-    let words = "interface=eth0 action=drop proto=tcp src=198.18.0.2 sport=40000 dst=198.18.0.1 dport=9 tcp_flags=syn";
+    let words = "interface=eth0 action=drop proto=tcp src=198.18.0.2 sport=40000 dst=198.18.0.1 dport=9 tcp_flags=syn bytes=";
     assert!(lines()[0].contains(words), "{}", lines()[0]);
 }
 
