@@ -14,7 +14,8 @@ use crate::shell::{Run, command, target_dir};
 use crate::{ebpf, programs, releases};
 
 const TOOLS: [&str; 8] = ["ip", "ss", "tc", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
-const MODULES: [&str; 15] = [
+const MODULES: [&str; 16] = [
+    "tcp_diag",
     "cls_u32",
     "nf_conntrack_netlink",
     "nft_chain_nat",
