@@ -41,11 +41,13 @@ fn follow(engine: &Handle, reports: &Reports) -> Result<()> {
         (log::Log::default(), bans::Bans::default(), Instant::now());
     loop {
         let events = reader.take(TICK.saturating_sub(last_tick.elapsed()));
+        let mut now = engine.snapshot();
         // A new policy's packets come a moment before its snapshot.
-        if events.iter().any(|event| rules.at(&engine.snapshot(), event.rule).is_none()) {
+        if events.iter().any(|event| rules.at(&now, event.rule).is_none()) {
+            drop(now);
             engine.call_blocking(|_| Ok(())).unwrap_or_default();
+            now = engine.snapshot();
         }
-        let now = engine.snapshot();
         let known = events.iter().filter_map(|event| Some((rules.at(&now, event.rule)?, event)));
         let (to_ban, to_log): (Vec<_>, Vec<_>) = known.partition(|(_, event)| event.is_ban != 0);
         bans.make(engine, &to_ban);
