@@ -22,7 +22,7 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
     Uses {
         block: interface.blocks().into(),
         limits: usage.limits as u32,
-        address_limits: (usage.source_limits || usage.destination_limits).into(),
+        address_limits: usage.address_limits.into(),
         destination_limits: usage.destination_limits.into(),
         redirects: redirects.into(),
         actions: ActionKind::ALL.map(|kind| is_used(kind).into()),

@@ -6,7 +6,7 @@ use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 
 use crate::action::Action;
-use crate::limit::Per;
+use crate::limit::{Limit, Per};
 use crate::name::DeviceName;
 use crate::policy::Policy;
 use crate::rule::Rule;
@@ -25,7 +25,8 @@ pub struct Usage<'a> {
     pub has_exceptions: bool,
     /// The longest list of limits on a rule.
     pub limits: usize,
-    pub source_limits: bool,
+    /// Limits for each source or destination, and the latter alone.
+    pub address_limits: bool,
     pub destination_limits: bool,
     pub bans: bool,
     pub logs: bool,
@@ -35,14 +36,15 @@ pub struct Usage<'a> {
 
 impl<'a> Usage<'a> {
     fn add(&mut self, rule: &'a Rule) {
-        let is_limited_per = |per| rule.limits.iter().any(|limit| limit.per() == per);
         self.actions.insert(&rule.action);
         self.has_rules = true;
         self.marks |= rule.mark.is_some();
         self.matches_vlan |= rule.has(Field::Vlan);
         self.limits = self.limits.max(rule.limits.len());
-        self.source_limits |= is_limited_per(Per::Source);
-        self.destination_limits |= is_limited_per(Per::Destination);
+        for per in rule.limits.iter().map(Limit::per) {
+            self.address_limits |= per != Per::Rule;
+            self.destination_limits |= per == Per::Destination;
+        }
         if rule.is_inspected() {
             self.has_inspected_rules = true;
             self.matches_state |= rule.has(Field::State);

@@ -1,6 +1,6 @@
 //! The checks that need nothing but the rule. What could never match or never work is a mistake.
 
-use xdpd_abi::fields::{Field, Layer};
+use xdpd_abi::fields::{FIRST_FRAGMENT, Field, Layer};
 use xdpd_abi::inspection::MAX_PAYLOAD_TESTS;
 use xdpd_abi::tables::MAX_LIMITS;
 
@@ -68,7 +68,8 @@ impl Rule {
         let Some(field) = self.matches.iter().map(Match::field).find(is_transport) else {
             return Ok(());
         };
-        let may_have_header = [0, 1].iter().any(|&it| self.criterion(Field::Fragment).accepts(it));
+        let may_have_header =
+            [0, FIRST_FRAGMENT].iter().any(|&it| self.criterion(Field::Fragment).accepts(it));
         let cause = format_args!("a later fragment has no {}; use two rules", field.key());
         self.refuse_if(!may_have_header, "fragment", cause)
     }

@@ -5,9 +5,9 @@ mod cpus;
 mod drivers;
 mod many_cpus;
 mod marks;
+mod vlan;
 
 #[test]
 fn nftables_sees_the_mark() {
     crate::handover::nftables_sees_the_mark();
 }
-mod vlan;
