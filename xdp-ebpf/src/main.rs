@@ -16,6 +16,7 @@ mod observe;
 mod parse;
 mod programs;
 mod reply;
+mod sample;
 mod stages;
 mod state;
 mod sys;

@@ -76,13 +76,10 @@ fn copy(tap: Slot<Tap>, scratch: Slot<Scratch>, frame: &Frame, context: &Context
     let length = frame.measure();
     member!(scratch, record).store(Record {
         time: monotonic_nanoseconds(),
-        src: context.packet.src,
-        traits: context.packet.traits,
-        length: length as u32,
+        length,
         trace: context.trace,
         cpu: cpu(),
         serial: member!(tap, serial).load(),
-        sample: member!(tap, sample).load().into(),
     });
     send_record(scratch, frame, length.min(member!(tap, snap_length).load().into()))
 }

@@ -12,8 +12,8 @@ use crate::sys::frame::Frame;
 use crate::sys::jumps::unlikely;
 use crate::sys::programs::{tail_call, xdp_program};
 use crate::sys::settings::{on, rarely, setting};
-use crate::sys::tables::{interface, selector};
-use crate::{account, inspect, observe, reply, stages};
+use crate::sys::tables::{hide_from_verifier, interface, selector};
+use crate::{account, inspect, observe, reply, sample, stages};
 
 xdp_program! {
     /// The program on a link, which no change of policy replaces. With an empty slot it passes
@@ -27,10 +27,11 @@ xdp_program! {
 }
 
 xdp_program! {
-    /// The policy for plain TCP and UDP. It hands all else on, and any packet that is observed.
+    /// The policy for plain TCP and UDP. It hands all else on, and any packet that is observed or
+    /// picked for a sample.
     fn xdpd_plain(frame, context) {
         let selector = selector(context.arrival);
-        let handled = match unlikely!(selector.0.into(), "&", const Selector::OBSERVED) {
+        let handled = match is_watched(selector, context) {
             true => None,
             false => run_if_plain(frame, selector, context),
         };
@@ -42,6 +43,13 @@ xdp_program! {
         account::outcome(interface(selector), outcome, length);
         conclude(frame, context, outcome)
     }
+}
+
+#[inline(always)]
+fn is_watched(Selector(flags): Selector, context: &mut Context) -> bool {
+    unlikely!(flags.into(), "&", const Selector::OBSERVED | Selector::SAMPLED)
+        && (flags & Selector::SAMPLED != 0 && sample::count(context)
+            || flags & Selector::OBSERVED != 0)
 }
 
 /// Each family has its own copy of the stages, in which the family is a constant.
@@ -64,10 +72,14 @@ fn run_if_plain(
 xdp_program! {
     /// The policy for any frame. It leaves the reasons for the outcome in the context.
     fn xdpd_general(frame, context) {
-        let selector = match on!(test_run.on) {
+        let mut selector = match on!(test_run.on) {
             true => Selector(setting!(test_run.selector) as u32),
             false => selector(context.arrival),
         };
+        if selector.0 & Selector::SAMPLED != 0 && sample::is_due(context) {
+            selector.0 |= Selector::PICKED;
+        }
+        let selector = Selector(hide_from_verifier(selector.0.into()) as u32);
         let (outcome, length) = stages::run(Parsed::parse(frame, selector, context));
         record(frame, context, outcome, length);
         conclude(frame, context, outcome)
@@ -87,14 +99,33 @@ xdp_program! {
     }
 }
 
-/// Counts a packet that is described in the context. If it is observed, this does not return.
+/// Counts a packet that is described in the context. If it is picked or observed, this does not return.
 #[inline(always)]
 fn record(frame: &mut Frame, context: &mut Context, outcome: Outcome, length: u64) {
     account::outcome(interface(Selector(context.selector)), outcome, length);
     context.trace.outcome = outcome as u32;
-    if context.selector & Selector::OBSERVED != 0 {
+    if context.selector & (Selector::PICKED | Selector::OBSERVED) != 0 {
         context.trace.interface = interface(Selector(context.selector)).slot as u16;
+        if context.selector & Selector::PICKED != 0 {
+            tail_call(frame, context, setting!(sample_slot));
+        }
+        pass_to_observer(frame, context);
+    }
+}
+
+#[inline(always)]
+fn pass_to_observer(frame: &mut Frame, context: &mut Context) {
+    if context.selector & Selector::OBSERVED != 0 {
         tail_call(frame, context, OBSERVER_SLOT.into());
+    }
+}
+
+xdp_program! {
+    /// Sends the daemon a sample of a picked packet, if one is due, and keeps its verdict.
+    fn xdpd_sample(frame, context) {
+        sample::offer(frame, context);
+        pass_to_observer(frame, context);
+        conclude_as_recorded(frame, context)
     }
 }
 
@@ -102,11 +133,16 @@ xdp_program! {
     /// Copies a packet to the captures that want it, and keeps its verdict.
     fn xdpd_observe(frame, context) {
         observe::offer_to_taps(frame, context);
-        if context.trace.outcome == Outcome::Program as u32 || is_answered(context) {
-            return hand_over(frame, context);
-        }
-        Outcome::split(context.trace.outcome).1
+        conclude_as_recorded(frame, context)
     }
+}
+
+#[inline(always)]
+fn conclude_as_recorded(frame: &mut Frame, context: &mut Context) -> u32 {
+    if context.trace.outcome == Outcome::Program as u32 || is_answered(context) {
+        return hand_over(frame, context);
+    }
+    Outcome::split(context.trace.outcome).1
 }
 
 xdp_program! {

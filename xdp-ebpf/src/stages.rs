@@ -6,6 +6,7 @@ use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::tables::{Action, ActionKind};
 
 use crate::parse::fields::Fields;
+use crate::parse::headers::proto;
 use crate::sys::programs::tail_call;
 use crate::sys::settings::{rarely, setting};
 use crate::{account, act, block, classify, limit, state};
@@ -29,13 +30,21 @@ pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
 
 #[inline(always)]
 pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome {
-    let action = match decision.or_else(|drop| spare_neighbor(&mut packet, drop)) {
+    let decision = decision.or_else(|drop| spare_neighbor(&mut packet, drop));
+    if packet.is(Packet::FRAGMENT)
+        && rarely!(uses.fields[Field::State as usize])
+        && !packet.is(Packet::LATER_FRAGMENT)
+    {
+        let (frame, context) = packet.context();
+        state::note_datagram(frame, context, decision.is_ok().into());
+    }
+    let action = match decision {
         Ok(action) => action,
         Err(drop) => return drop,
     };
-    if packet.is(Packet::FRAGMENT) && rarely!(uses.fields[Field::State as usize]) {
-        let (frame, context) = packet.context();
-        state::note_datagram(frame, context);
+    if rarely!(uses.guard) && packet.proto() == proto::UDP.into() {
+        let (frame, context) = packet.filled_context();
+        state::note_unasked(frame, context);
     }
     act::carry_out(packet, action)
 }

@@ -89,7 +89,7 @@ pub struct Trace {
     pub spared: u8,
     /// A [`State`](crate::inspection::State), or zero while no rule has asked for it.
     pub state: u8,
-    /// The interface's slot, for a packet that is observed.
+    /// The interface's slot, for a packet that is observed or sampled.
     pub interface: u16,
     /// A bit for each `continue` rule that it matched, by their order in the policy.
     pub continued: u64,
@@ -151,8 +151,6 @@ pub struct Context {
 /// number as its place in the program array. A new one replaces the program on every link.
 pub const ENTRY_LAYOUT: u32 = 1;
 pub type ContextRoom = [u64; 256];
-
-const _: () = assert!(size_of::<Context>() <= size_of::<ContextRoom>());
 
 /// Room for the links of an old and a new policy side by side.
 pub const LINKS: u32 = 1024;

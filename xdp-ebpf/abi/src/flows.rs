@@ -51,6 +51,14 @@ pub struct Ends {
     pub is_ipv6: bool,
 }
 
+impl Ends {
+    /// Those of a [`Kind::Service`].
+    #[inline(always)]
+    pub fn with_any_client(self) -> Self {
+        Self { remote: Address::default(), remote_port: 0, ..self }
+    }
+}
+
 /// A keyed hash of a [`Kind`] and some [`Ends`], whose lowest bit says which half it belongs in.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

@@ -19,6 +19,10 @@ pub enum State {
 impl State {
     pub const ALL: [Self; 4] = [Self::Unknown, Self::Established, Self::Related, Self::Listening];
 
+    pub fn from_value(value: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&it| it as u8 == value)
+    }
+
     pub const fn word(self) -> &'static str {
         match self {
             Self::Unknown => "none",
@@ -42,9 +46,17 @@ pub struct Checks {
     /// A bit for each [`State`] that matches, or zero for any packet.
     pub states: u8,
     pub logs: u8,
+    /// The constants below.
     pub syncookies: u8,
     /// A bit for each limit that bans.
     pub bans: u8,
+}
+
+impl Checks {
+    pub const COOKIES: u8 = 1;
+    /// A SYN that the kernel has queued already is dropped even while the queue has room. A flood
+    /// from few ports would never fill it.
+    pub const NO_REPEATS: u8 = 2;
 }
 
 /// The `!` values of an address that mixes prefixes and sets. Either kind alone fits into the tables.
@@ -90,13 +102,18 @@ pub struct Inspection {
     pub is_limited: u32,
     /// For an explanation: the [`State`] to take the packet to have, or zero.
     pub assumed_state: u32,
+    /// The [`Checks::syncookies`] of all the rules that it has matched.
+    pub syncookies: u32,
+    pub unused: u32,
     pub cookie: u32,
     /// The largest segment that the cookie stands for.
     pub cookie_mss: u32,
     /// Not zero if the listener's window scale is the host's.
     pub has_usual_scale: u32,
     pub syn_options: SynOptions,
-    /// Room for a socket's address, for bytes of the payload, or for an IP header.
+    /// Room for a socket's address in the kernel.
+    pub socket: u64,
+    /// Room for a connection's ends, for bytes of the payload, or for an IP header.
     pub header: [u32; 10],
     /// Room for a TCP header with its options, and to read beyond them.
     pub tcp: [u8; 80],

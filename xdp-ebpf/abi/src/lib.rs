@@ -15,6 +15,7 @@ pub mod inspection;
 pub mod ledger;
 pub mod observe;
 pub mod outcomes;
+pub mod sampling;
 pub mod settings;
 pub mod tables;
 pub mod trie;

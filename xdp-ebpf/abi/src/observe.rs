@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::context::{Address, Trace};
+use crate::context::Trace;
 
 /// Captures that can run at once.
 pub const TAPS: usize = 8;
@@ -35,15 +35,10 @@ pub struct Tap {
 pub struct Record {
     /// By the monotonic clock, in nanoseconds.
     pub time: u64,
-    /// As in the [`Packet`](crate::context::Packet).
-    pub src: Address,
-    pub traits: u32,
-    pub length: u32,
     pub trace: Trace,
+    pub length: u64,
     pub cpu: u32,
     pub serial: u32,
-    /// How many packets this one stands for.
-    pub sample: u64,
 }
 
 /// Each CPU's room for putting a record together.

@@ -152,6 +152,17 @@ impl Outcome {
         (value >> VERDICT_BITS, value & ((1 << VERDICT_BITS) - 1))
     }
 
+    /// Whether the packet goes no further: it is dropped, or a cookie takes its place.
+    pub const fn is_stopped(self) -> bool {
+        Self::stops(self as u32)
+    }
+
+    /// The same for an outcome that was stored as a number.
+    #[inline(always)]
+    pub const fn stops(value: u32) -> bool {
+        Self::split(value).1 <= Verdict::Drop as u32 || value == Self::SynCookie as u32
+    }
+
     pub fn from_value(value: u32) -> Self {
         Self::ALL.get(Self::split(value).0 as usize).copied().unwrap_or(Self::Aborted)
     }

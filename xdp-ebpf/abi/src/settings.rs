@@ -23,6 +23,9 @@ pub struct Settings {
     pub general_slot: u32,
     pub inspect_slot: u32,
     pub reply_slot: u32,
+    pub sample_slot: u32,
+    /// For the sampler and the observer, which leave the flows as they are.
+    pub only_looks: u32,
     /// For the observer: the selector of the captures' filters, which are one rule for each tap.
     pub filters: u32,
     pub entry: EntrySettings,
@@ -72,6 +75,8 @@ pub struct Uses {
     pub bans: u32,
     pub rejects: u32,
     pub syncookies: u32,
+    /// The guard is on, and has to know who began each UDP exchange.
+    pub guard: u32,
 }
 
 impl Uses {
@@ -159,8 +164,8 @@ pub struct IpsecSettings {
     pub net_defaults: u32,
 }
 
-/// Where a listener keeps what makes its window scale differ from the host's. With all of it zero, no
-/// cookie offers a scale.
+/// Where a listener keeps what makes its window scale differ from the host's, and what it has told a
+/// client. With all of it zero, no cookie offers a scale, and any segment may end a handshake.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct ListenerSettings {
@@ -169,4 +174,6 @@ pub struct ListenerSettings {
     /// The byte of `sock.sk_userlocks`, and the bit in it that `SO_RCVBUF` sets.
     pub locks: u32,
     pub buffer_lock: u32,
+    /// The byte offset of `tcp_request_sock.snt_isn`.
+    pub sent_sequence: u32,
 }

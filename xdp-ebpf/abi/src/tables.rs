@@ -61,6 +61,10 @@ impl Selector {
     pub const BANS: u32 = 1;
     /// A capture wants this interface's packets.
     pub const OBSERVED: u32 = 2;
+    /// Someone reads the sampler.
+    pub const SAMPLED: u32 = 4;
+    /// Only in a packet's context: the sampler's first step has picked it.
+    pub const PICKED: u32 = 8;
 }
 
 /// What differs between the interfaces that share a program.

@@ -20,7 +20,7 @@ use crate::{account, classify, limit, state};
 
 #[inline(always)]
 pub fn run(frame: &mut Frame, context: &mut Context) -> Outcome {
-    context.inspection.is_limited = 0;
+    (context.inspection.is_limited, context.inspection.syncookies) = (0, 0);
     // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler((MAX_CONTINUE_RULES + MAX_TESTED_RULES + 1) as u64) {
         if try_rule(frame, context) == 0 {
@@ -62,6 +62,7 @@ fn apply(frame: &mut Frame, context: &mut Context, action: &Action, rule: u64) {
     context.inspection.is_limited = limit::refusal(&mut packet, action, rule);
     if let Some(checks) = checks_of(Bank::of(Selector(context.selector)), action) {
         context.trace.continued |= checks.continued;
+        context.inspection.syncookies |= u32::from(checks.syncookies);
         report::if_asked(frame, context, checks, action);
     }
 }
@@ -73,12 +74,14 @@ fn decide(frame: &Frame, context: &mut Context) -> Decision {
     if context.inspection.is_limited != 0 {
         return Err(Outcome::DropLimit);
     }
-    if rule == 0 {
-        let default = &interface(selector).default;
-        return unless_rejected(frame, context, unless_drop(default, Outcome::DropDefault)?);
-    }
-    let action = unless_drop(bank.at(rule.into()), Outcome::DropRule)?;
-    if on!(uses.syncookies) && checks_of(bank, action).is_some_and(|it| it.syncookies != 0) {
+    let action = match rule {
+        0 => unless_drop(&interface(selector).default, Outcome::DropDefault)?,
+        _ => unless_drop(bank.at(rule.into()), Outcome::DropRule)?,
+    };
+    if on!(uses.syncookies)
+        && reload(&context.inspection.syncookies) != 0
+        && (action.is(ActionKind::Pass) || action.is(ActionKind::Cpu))
+    {
         match reply::ask_for_cookie(frame, context) {
             answer if answer == Cookie::Made as u32 => {
                 context.trace.member = setting!(reply_slot) as u32;

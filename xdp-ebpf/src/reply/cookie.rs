@@ -5,7 +5,7 @@
 
 use aya_ebpf::bindings::BPF_TCP_NEW_SYN_RECV;
 use xdpd_abi::context::{Context, Packet};
-use xdpd_abi::inspection::{CookieOptions, Inspection, SynOptions};
+use xdpd_abi::inspection::{Checks, CookieOptions, Inspection, SynOptions};
 
 use super::packet::{is_unicast, tcp_header};
 use crate::parse::fields::{Flow, tcp};
@@ -45,7 +45,7 @@ pub enum Cookie {
     /// The packet is the kernel's.
     None,
     Made,
-    /// The kernel has this SYN in its full queue already, and repeats its answer by itself. A cookie
+    /// The kernel has this SYN in its queue already, and repeats its answer by itself. A cookie
     /// would not fit that answer.
     Repeated,
 }
@@ -72,6 +72,9 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     let is_repeated = socket.state() == BPF_TCP_NEW_SYN_RECV;
     if is_repeated {
         drop(socket);
+        if reload(&context.inspection.syncookies) & u32::from(Checks::NO_REPEATS) != 0 {
+            return Some(Cookie::Repeated);
+        }
         socket = sockets::find(frame, context, Seek::Listener)?;
     }
     (socket.state() == LISTENING).then_some(())?;
@@ -79,9 +82,8 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     let inspection = &mut context.inspection;
     (inspection.cookie, inspection.cookie_mss) = (cookie, mss.into());
     let CookieOptions { has_timestamp, has_scale, .. } = allowed();
-    inspection.has_usual_scale = (has_timestamp & has_scale != 0
-        && socket.has_usual_scale(&mut context.search.next_group))
-    .into();
+    inspection.has_usual_scale =
+        (has_timestamp & has_scale != 0 && socket.has_usual_scale(&mut inspection.socket)).into();
     drop(socket);
     (is_forwarded(frame, context) == 0).then_some(if is_repeated {
         Cookie::Repeated

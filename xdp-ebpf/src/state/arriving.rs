@@ -1,9 +1,9 @@
 //! The state of a packet that arrives, and what it leaves behind for later ones.
 
-use aya_ebpf::bindings::BPF_TCP_SYN_SENT;
+use aya_ebpf::bindings::{BPF_TCP_NEW_SYN_RECV, BPF_TCP_SYN_SENT};
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
-use xdpd_abi::flows::{Key, Kind, Life};
+use xdpd_abi::flows::{Ends, Key, Kind, Life};
 use xdpd_abi::inspection::State;
 use xdpd_abi::tables::Selector;
 
@@ -58,7 +58,9 @@ pub fn of(frame: &Frame, context: &mut Context) -> u32 {
 /// If nobody tells the two apart, `listening` is taken for `none`.
 #[inline(always)]
 fn wants_listening(context: &Context) -> bool {
-    on!(uses.listening) || on!(test_run.on) || context.selector & Selector::OBSERVED != 0
+    on!(uses.listening)
+        || on!(test_run.on)
+        || context.selector & (Selector::OBSERVED | Selector::PICKED) != 0
 }
 
 #[inline(always)]
@@ -81,6 +83,9 @@ with_state! {
         if flags & (flag::SYN | flag::ACK) == flag::SYN {
             return of_syn(frame, context, socket, flags) as u32;
         }
+        if socket == BPF_TCP_NEW_SYN_RECV && flags != flag::RST && is_blind(frame, context) != 0 {
+            return State::Unknown as u32;
+        }
         if socket != 0 && socket != LISTENING {
             return State::Established as u32;
         }
@@ -91,6 +96,18 @@ with_state! {
         let may_end_handshake = socket == LISTENING && flags & !flag::FIN == flag::ACK;
         let is_taken = may_end_handshake && wants_listening(context) && has_cookie(frame, context) != 0;
         (if is_taken { State::Listening } else { State::Unknown }) as u32
+    }
+}
+
+with_state! {
+    /// Whether a segment for a half-open connection shows that its sender has not seen the SYN-ACK.
+    /// One forged SYN would otherwise make a whole flood established.
+    fn is_blind as xdpd_is_blind(frame, context) {
+        let socket = sockets::find(frame, context, Seek::Receiver);
+        let half_open = socket.filter(|it| it.state() == BPF_TCP_NEW_SYN_RECV);
+        let sent = half_open.and_then(|it| it.sent_sequence(&mut context.inspection.socket));
+        let acknowledged = u32::from_be(context.packet.transport_header[2]);
+        sent.is_some_and(|sent| sent.wrapping_add(1) != acknowledged).into()
     }
 }
 
@@ -216,22 +233,55 @@ with_state! {
             && !packet.is(Packet::TCP | Packet::ICMP | Packet::LATER_FRAGMENT)
             && let Some(key) = flow_key(packet)
         {
-            let (key, now) = (key.as_kind(Kind::Request), table::now());
-            match find(key, now) {
-                Some(request) => request.refresh(now),
-                None => insert(key, Life::Unanswered, reload(&packet.dport) as u16, now),
-            }
+            add_request(packet, key, table::now());
         }
         0
     }
 }
 
 with_state! {
-    /// For an admitted fragment. After a first one, the later ones are related.
-    pub fn note_datagram as xdpd_note_datagram(_frame, context) {
-        if !context.packet.is(Packet::LATER_FRAGMENT | Packet::MALFORMED) {
-            let key = table::key(Kind::Datagram, &ends::of_datagram(&context.packet));
-            insert(key, Life::Brief, 0, table::now());
+    /// The same for admitted UDP whose state no rule has asked for. It looks for no socket.
+    pub fn note_unasked as xdpd_note_unasked(_frame, context) {
+        let (packet, now) = (&context.packet, table::now());
+        if on!(uses.guard)
+            && !packet.is(Packet::LATER_FRAGMENT | Packet::MALFORMED)
+            && let Some(key) = flow_key(packet)
+        {
+            match find(key, now) {
+                Some(flow) => flow.update(flow.facts.with_life(Life::Answered), now),
+                None => add_request(packet, key, now),
+            }
+        }
+        0
+    }
+}
+
+#[inline(always)]
+fn add_request(packet: &Packet, flow: Key, now: u64) {
+    let key = flow.as_kind(Kind::Request);
+    match find(key, now) {
+        Some(request) => request.refresh(now),
+        None => insert(key, Life::Unanswered, reload(&packet.dport) as u16, now),
+    }
+}
+
+/// Whether the host has lately answered anyone from the port that a datagram is for.
+#[inline(always)]
+pub fn is_served(packet: &Packet) -> bool {
+    let service = |ends: Ends| table::key(Kind::Service, &ends.with_any_client());
+    ends::of_arriving(packet).is_some_and(|ends| find(service(ends), table::now()).is_some())
+}
+
+global_fn! {
+    /// For a first fragment. The later ones are related while the latest first one was admitted.
+    pub fn note_datagram as xdpd_note_datagram(_frame: &Frame, context: &mut Context, is_admitted) {
+        if on!(uses.fields[Field::State as usize]) && !context.packet.is(Packet::MALFORMED) {
+            let (key, now) = (table::key(Kind::Datagram, &ends::of_datagram(&context.packet)), table::now());
+            if is_admitted != 0 {
+                insert(key, Life::Brief, 0, now);
+            } else if let Some(datagram) = find(key, now) {
+                datagram.update(datagram.facts.with_life(Life::Over), now);
+            }
         }
         0
     }

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
-use xdpd_abi::context::{Address, Packet};
+use xdpd_abi::context::Packet;
 use xdpd_abi::flows::{Ends, Key, Kind, Life};
 
 use super::ends;
@@ -76,7 +76,7 @@ fn of_datagram(ends: &Ends, key: Key, now: u64) -> Option<(Key, Life)> {
         flow.refresh(now);
         return None;
     }
-    let any_client = Ends { remote: Address::default(), remote_port: 0, ..*ends };
+    let any_client = ends.with_any_client();
     let (request, service) = (key.as_kind(Kind::Request), table::key(Kind::Service, &any_client));
     let serving = find(service, now);
     let Some(request) = find(request, now) else {

@@ -66,10 +66,10 @@ pub fn is_crowded(key: Key, port: u16, now: u64) -> bool {
     is_full & has_port != 0
 }
 
-/// An explanation and a capture's filter only look.
+/// An explanation, a capture's filter and the sampler only look.
 #[inline(always)]
 fn may_write() -> bool {
-    !on!(test_run.on) && !on!(filters)
+    !on!(test_run.on) && !on!(only_looks)
 }
 
 /// Adds an entry in place of the one that has least to lose. Arithmetic stands in for the branches,

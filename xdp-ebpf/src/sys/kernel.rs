@@ -9,7 +9,8 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use aya_ebpf::helpers::{
-    bpf_fib_lookup, bpf_get_smp_processor_id, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns,
+    bpf_fib_lookup, bpf_get_prandom_u32, bpf_get_smp_processor_id, bpf_ktime_get_coarse_ns,
+    bpf_ktime_get_ns,
 };
 use aya_ebpf::programs::BtfTracePointContext;
 use bytemuck::{Pod, Zeroable};
@@ -35,6 +36,13 @@ pub fn coarse_nanoseconds() -> u64 {
 pub fn cpu() -> u32 {
     // SAFETY: the helper has no arguments and no conditions.
     unsafe { bpf_get_smp_processor_id() }
+}
+
+/// Quick, and no secret.
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper has no arguments and no conditions.
+    unsafe { bpf_get_prandom_u32() }
 }
 
 pub const AF_INET: u8 = 2;

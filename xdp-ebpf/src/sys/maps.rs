@@ -3,7 +3,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::xdp_action::XDP_REDIRECT;
-use aya_ebpf::bindings::{BPF_F_BROADCAST, BPF_F_EXCLUDE_INGRESS};
+use aya_ebpf::bindings::{BPF_F_BROADCAST, BPF_F_EXCLUDE_INGRESS, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::{
     bpf_map_lookup_elem, bpf_redirect_map, bpf_ringbuf_output, bpf_ringbuf_reserve,
     bpf_ringbuf_submit, bpf_xdp_load_bytes,
@@ -14,7 +14,7 @@ use aya_ebpf::maps::{
 };
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
-use xdpd_abi::context::Packet;
+use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::flows::Line;
 use xdpd_abi::inspection::{Event, Shared, Throttle};
 use xdpd_abi::ledger::{
@@ -22,6 +22,7 @@ use xdpd_abi::ledger::{
     RouteSummary, Steering, Thread, Traffic,
 };
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, Tap};
+use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
 use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
 
 use super::barriers::hide_from_compiler;
@@ -97,6 +98,9 @@ pub static TAPS: Array<Tap> = Array::with_max_entries(1, 0);
 static RECORDS: RingBuf = RingBuf::with_byte_size(4096, 0);
 #[map]
 pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+
+#[map]
+static SAMPLES: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 /// A map whose values a program can reach. A per-CPU one gives this CPU's.
 pub trait Values<T> {
@@ -186,6 +190,23 @@ pub fn send_event(event: impl FnOnce() -> Event) {
             bpf_ringbuf_submit(place, 0);
         }
     }
+}
+
+/// False if the ring is full. The daemon comes for samples by its own clock, so this wakes nobody.
+#[inline(always)]
+pub fn send_sample(frame: &Frame, context: &Context, weight: u32, is_served: bool) -> bool {
+    let ring = core::ptr::from_ref(&SAMPLES).cast_mut().cast();
+    // SAFETY: what is reserved is aligned, holds a sample, is this program's alone, and is submitted
+    // once. Any bytes make a sample.
+    unsafe {
+        let place = bpf_ringbuf_reserve(ring, size_of::<Sampled>() as u64, 0);
+        let Some(sample) = place.cast::<Sampled>().as_mut() else { return false };
+        (sample.packet, sample.trace) = (context.packet, context.trace);
+        (sample.weight, sample.is_served) = (weight, is_served.into());
+        frame.copy_into(0, &mut sample.frame, frame.measure().min(SAMPLED_BYTES as u64));
+        bpf_ringbuf_submit(place, BPF_RB_NO_WAKEUP.into());
+    }
+    true
 }
 
 /// Lends the egress program this CPU's room for a packet. On the stack, the verifier would tell paths

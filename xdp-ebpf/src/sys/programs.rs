@@ -4,9 +4,11 @@ use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_tail_call};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::ProgramArray;
 use xdpd_abi::context::{Context, ContextRoom};
+use xdpd_abi::sampling::{STRIDES_OFFSET, Strides};
 
 use super::frame::Frame;
 use super::settings::{map_address, masked, offset};
+use super::slot::Slot;
 
 #[map]
 static PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
@@ -22,6 +24,15 @@ pub unsafe fn context<'a>() -> &'a mut Context {
         let cpu = masked::<{ offset!(contexts.cpu_mask) }>(bpf_get_smp_processor_id().into());
         &mut *map_address::<{ offset!(contexts.map) }>().cast::<ContextRoom>().add(cpu).cast()
     }
+}
+
+/// This CPU's. Only a program's own body can reach them: the verifier shows a global function no more
+/// than the context.
+#[inline(always)]
+pub fn strides(context: &mut Context) -> Slot<Strides> {
+    let address = core::ptr::from_mut(context).expose_provenance() + STRIDES_OFFSET;
+    // SAFETY: every context starts a room, which ends with them, and nothing has a reference to those.
+    unsafe { Slot::new(core::ptr::with_exposed_provenance_mut(address)) }
 }
 
 /// Goes on in the program at a slot, with a verifier budget and a stack of its own. Returns

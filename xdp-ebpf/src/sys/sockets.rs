@@ -102,18 +102,30 @@ impl Socket {
     }
 
     /// False for a listener with `SO_RCVBUF` or `TCP_WINDOW_CLAMP`, and if that cannot be seen.
-    ///
-    /// The verifier allows no arithmetic on a socket's address, so that goes through `room` in a map.
     #[inline(always)]
     pub fn has_usual_scale(&self, room: &mut u64) -> bool {
-        // SAFETY: it is a reference.
-        unsafe { core::ptr::write_volatile(room, self.socket as u64) };
-        let address = reload(room);
-        *room = 0;
+        let address = self.address(room);
         let is_unlocked = |locks: u8| u64::from(locks) & setting!(listener.buffer_lock) == 0;
         on!(listener.window_clamp)
             && probe::<u32>(address, setting!(listener.window_clamp)) == Some(0)
             && probe(address, setting!(listener.locks)).is_some_and(is_unlocked)
+    }
+
+    /// Of a half-open connection: the sequence number of its SYN-ACK, if that can be seen.
+    #[inline(always)]
+    pub fn sent_sequence(&self, room: &mut u64) -> Option<u32> {
+        on!(listener.sent_sequence)
+            .then(|| probe(self.address(room), setting!(listener.sent_sequence)))?
+    }
+
+    /// The verifier allows no arithmetic on a socket's address, so that goes through `room` in a map.
+    #[inline(always)]
+    fn address(&self, room: &mut u64) -> u64 {
+        // SAFETY: it is a reference.
+        unsafe { core::ptr::write_volatile(room, self.socket as u64) };
+        let address = reload(room);
+        *room = 0;
+        address
     }
 }
 

@@ -3,7 +3,7 @@
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::{Checks, Exceptions, MAX_PAYLOAD_BYTES, PayloadTest, State};
 use xdpd_policy::criteria::{Criterion, Group};
-use xdpd_policy::{Pattern, Payload, Rule};
+use xdpd_policy::{Holder, Pattern, Payload, Rule};
 
 use crate::block::Block;
 use crate::classes::Classes;
@@ -20,7 +20,11 @@ pub fn write(
     let mut checks = Checks {
         continued,
         logs: rule.log.into(),
-        syncookies: rule.syncookies.into(),
+        syncookies: match rule.syncookies {
+            true if rule.holder == *Holder::guard() => Checks::COOKIES | Checks::NO_REPEATS,
+            true => Checks::COOKIES,
+            false => 0,
+        },
         bans: (0..).zip(&rule.limits).map(|(at, it)| u8::from(it.ban.is_some()) << at).sum(),
         ..Checks::default()
     };

@@ -40,6 +40,7 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         bans: usage.bans.into(),
         rejects: usage.rejects().into(),
         syncookies: usage.syncookies.into(),
+        guard: usage.is_guarded.into(),
         ..of_rules
     }
 }

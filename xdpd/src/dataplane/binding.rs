@@ -23,6 +23,7 @@ use super::lease::Lease;
 use super::ledger::Ledger;
 use super::loader::{Loader, load_classifier};
 use super::reports::Reports;
+use super::sampler::Sampler;
 use super::stages::{Stages, Variant};
 use super::{offsets, pins};
 use crate::sys::bpf::Map;
@@ -52,15 +53,21 @@ pub struct Kernel {
     pub secret: [u64; 3],
     /// Looked up when a policy first routes.
     pub ipsec: OnceLock<Result<IpsecSettings>>,
-    /// Looked up when a policy first has cookies.
+    /// Looked up when a policy first has cookies or `state`.
     pub listener: OnceLock<Result<ListenerSettings>>,
     /// Made when a policy first logs, bans or replies.
     pub reports: Arc<OnceLock<Reports>>,
+    pub sampler: Arc<Sampler>,
 }
 
 impl Kernel {
     pub fn pin_of_program(&self, name: &Name) -> PathBuf {
         self.callees.join(pins::pin_name(name))
+    }
+
+    pub fn listener_if(&self, is_needed: bool) -> ListenerSettings {
+        let found = is_needed.then(|| self.listener.get_or_init(offsets::of_listener));
+        found.and_then(|it| it.clone().ok()).unwrap_or_default()
     }
 
     pub fn reports(&self) -> Result<&Reports> {
@@ -146,9 +153,7 @@ impl Tables {
         let ipsec = routes.then(|| kernel.ipsec.get_or_init(offsets::of_ipsec).clone().ok());
         let (tables, ipsec) =
             (self.rules.settings(self.sets.roots), ipsec.flatten().unwrap_or_default());
-        let listener =
-            (uses.syncookies != 0).then(|| kernel.listener.get_or_init(offsets::of_listener));
-        let listener = listener.and_then(|found| found.clone().ok()).unwrap_or_default();
+        let listener = kernel.listener_if(uses.syncookies != 0 || uses.has_state());
         Settings { uses, tables, ipsec, listener, ..Settings::default() }
     }
 }
@@ -211,10 +216,12 @@ impl Binding {
     ) -> Result<Self> {
         let has_limits = rules.interfaces.values().any(|(_, uses)| uses.limits != 0);
         let counters = CounterMaps::with_room_for(placement, has_limits, &kernel.ledger)?;
+        let has_flows = rules.interfaces.values().any(|(_, uses)| uses.has_state());
         let mut programs = HashMap::new();
         for (name, &(_, uses)) in &rules.interfaces {
             programs.entry(Variant::of(name, uses)).or_insert_with_key(|variant| {
-                Stages::load(kernel, &tables, &counters, variant).map(Arc::new)
+                let sample = kernel.sampler.stage(kernel, has_flows)?;
+                Stages::load(kernel, &tables, &counters, variant, sample).map(Arc::new)
             });
         }
         Ok(Self { tables: Arc::new(tables), counters, programs })

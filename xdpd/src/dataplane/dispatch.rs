@@ -15,6 +15,7 @@ use super::lease::{Lease, Leases};
 use super::loader::{Loader, load_xdp};
 use super::pins::{self, PinDir, pinned};
 use crate::sys::bpf::{self, Map, MapShape};
+use crate::sys::mapped::{MAPPABLE, MappedArray};
 
 const ENTRY_PIN: &str = "link-";
 
@@ -30,7 +31,8 @@ pub struct Dispatch {
     dir: PathBuf,
     /// The kernel empties it once it is neither open nor pinned.
     programs: Map<u32>,
-    contexts: OwnedFd,
+    /// Mapped, for the sampler's pace.
+    pub contexts: Arc<MappedArray>,
     cpu_mask: u32,
     leases: Leases,
 }
@@ -51,8 +53,11 @@ impl Dispatch {
         let rooms = cpus.next_power_of_two();
         let (kind, value_size) =
             (BPF_MAP_TYPE_ARRAY as u32, rooms * size_of::<ContextRoom>() as u32);
-        let shape = MapShape { kind, value_size, entries: 1, flags: 0 };
-        let (contexts, cpu_mask) = (pins::of_shape(&dir, "contexts", shape)?, rooms - 1);
+        let shape = MapShape { kind, value_size, entries: 1, flags: MAPPABLE };
+        let contexts =
+            MappedArray::of(pins::of_shape(&dir, "contexts", shape)?, value_size as usize);
+        let (contexts, cpu_mask) =
+            (Arc::new(contexts.context("cannot map the contexts")?), rooms - 1);
         let dispatch = Self { dir, programs, contexts, cpu_mask, leases: Leases::default() };
         let pins = pins::list(&dispatch.dir)?;
         let inherited = dispatch.inherit(&pins).context("cannot adopt the pinned programs")?;
@@ -90,7 +95,7 @@ impl Dispatch {
 
     /// What every program on a packet's way needs.
     pub fn settings(&self) -> Settings {
-        let (map, cpu_mask) = (self.contexts.as_raw_fd() as u32, self.cpu_mask);
+        let (map, cpu_mask) = (self.contexts.as_fd().as_raw_fd() as u32, self.cpu_mask);
         Settings { contexts: ContextSettings { map, cpu_mask }, ..Settings::default() }
     }
 

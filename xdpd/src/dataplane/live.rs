@@ -22,6 +22,7 @@ use super::loader::Loader;
 use super::pins::{self, PinDir};
 use super::reclaimer::{Reclaimer, Ticket};
 use super::route_watch;
+use super::sampler::Sampler;
 use super::slots::{self, Slots};
 use super::taps::Observer;
 use super::tracepoints::{self, Tracepoints};
@@ -155,6 +156,7 @@ impl Dataplane {
         pins::make_dir(&callees)?;
         let (flows, (ipsec, listener, reports)) = (pins.flows(), Default::default());
         let kernel = Arc::new(Kernel {
+            sampler: Arc::new(Sampler::new(dispatch.contexts.clone())?),
             loader,
             ledger,
             dispatch,
@@ -232,9 +234,10 @@ impl Dataplane {
     }
 
     /// The flags of the selector of the interface with this slot.
-    pub(super) fn flags(observer: &Observer, has_bans: bool, slot: u32) -> u32 {
+    pub(super) fn flags(kernel: &Kernel, observer: &Observer, has_bans: bool, slot: u32) -> u32 {
         (u32::from(has_bans) * Selector::BANS)
             | (u32::from(observer.watches(slot)) * Selector::OBSERVED)
+            | (u32::from(kernel.sampler.is_on()) * Selector::SAMPLED)
     }
 
     /// Points every link at the policy in force, with its flags as they should be now.
@@ -243,8 +246,12 @@ impl Dataplane {
         for (name, &(offset, _)) in &live.interfaces {
             if let Some(entry) = self.links.get(name).and_then(|link| link.entry.as_ref()) {
                 let rules = &live.binding.tables.rules;
-                let flags =
-                    Self::flags(&self.observer, live.has_bans, live.placement.device_slots[name]);
+                let flags = Self::flags(
+                    &self.kernel,
+                    &self.observer,
+                    live.has_bans,
+                    live.placement.device_slots[name],
+                );
                 rules.select(&entry.lease, Selector(rules.selector(&live.bank, offset).0 | flags));
             }
         }

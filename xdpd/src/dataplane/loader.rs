@@ -15,7 +15,7 @@ use super::sites::Sites;
 use crate::sys::bpf;
 
 /// The maps that a program is handed if it needs them.
-const OTHER_MAPS: [&str; 14] = [
+const OTHER_MAPS: [&str; 15] = [
     "OUTCOMES",
     "RULE_TRAFFIC",
     "RULE_LIMITED",
@@ -30,6 +30,7 @@ const OTHER_MAPS: [&str; 14] = [
     "REPORTS",
     "TAPS",
     "RECORDS",
+    "SAMPLES",
 ];
 
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! Finds where the running kernel keeps the fields that the tracepoints, `route` and cookies read.
+//! Finds where the running kernel keeps the fields that the tracepoints, `route`, `state` and cookies read.
 
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
@@ -64,6 +64,7 @@ pub fn of_listener() -> Result<ListenerSettings> {
         window_clamp: kernel.offset("tcp_sock", &["window_clamp"])?,
         locks: locks / 8,
         buffer_lock: SOCK_RCVBUF_LOCK << (locks % 8),
+        sent_sequence: kernel.offset("tcp_request_sock", &["snt_isn"])?,
     })
 }
 

@@ -1,6 +1,7 @@
 //! Loads the programs that a packet goes through, for one set of features.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use aya::Ebpf;
 use xdpd_abi::settings::{Settings, Uses};
@@ -13,6 +14,7 @@ use super::flows::Flows;
 use super::lease::Lease;
 use super::loader::{Program, load_xdp};
 use super::pins;
+use super::sampler::SampleStage;
 
 /// Interfaces of one variant share their programs.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -33,6 +35,7 @@ pub struct Stages {
     pub plain: Program,
     /// Those that it calls, and their places in the program array.
     later: Vec<(Program, Lease)>,
+    _sample: Arc<SampleStage>,
 }
 
 impl Stages {
@@ -41,6 +44,7 @@ impl Stages {
         tables: &Tables,
         counters: &CounterMaps,
         variant: &Variant,
+        sample: Arc<SampleStage>,
     ) -> Result<Self> {
         let (uses, dispatch) = (variant.uses, &kernel.dispatch);
         let lease = |is_needed: bool| is_needed.then(|| dispatch.lease_stage()).transpose();
@@ -48,7 +52,9 @@ impl Stages {
         let [reply_slot, inspect_slot, general_slot] =
             slots.each_ref().map(|slot| slot.as_ref().map_or(0, Lease::number));
         let (contexts, of_tables) = (dispatch.settings().contexts, tables.settings(kernel, uses));
-        let settings = Settings { general_slot, inspect_slot, reply_slot, contexts, ..of_tables };
+        let sample_slot = sample.slot.number();
+        let settings =
+            Settings { general_slot, inspect_slot, reply_slot, sample_slot, contexts, ..of_tables };
         let mut object = bind(kernel, tables, counters, variant, &settings)?;
         let mut later = Vec::new();
         for (name, slot) in ["xdpd_reply", "xdpd_inspect", "xdpd_general"].into_iter().zip(slots) {
@@ -57,7 +63,7 @@ impl Stages {
             dispatch.point(slot.number(), &program).context("cannot link the programs")?;
             later.push((program, slot));
         }
-        Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, later })
+        Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, later, _sample: sample })
     }
 
     /// The most that any of them took.

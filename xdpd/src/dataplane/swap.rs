@@ -52,7 +52,7 @@ impl Dataplane {
             let Some(&(offset, uses)) = interfaces.get(name) else { return Ok(None) };
             let stages = binding.stages(name, uses).ok_or_else(|| error!(Failed, "no program"))?;
             let stages = stages.clone().map_err(|cause| cause.prefixed(name))?;
-            let flags = Self::flags(&self.observer, has_bans, slots[name]);
+            let flags = Self::flags(&self.kernel, &self.observer, has_bans, slots[name]);
             let selector = Selector(rules.selector(&bank, offset).0 | flags);
             Ok(Some(Destination { stages, selector, counter_slot: slots[name] }))
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use xdpd_abi::observe::TAPS;
 use xdpd_abi::settings::Settings;
 use xdpd_compile::Placement;
-use xdpd_policy::error::{Result, error};
+use xdpd_policy::error::Result;
 use xdpd_policy::{Action, DeviceName, Interface, Match, Name, Policy, Rule, Sets};
 
 use super::banks::RuleMap;
@@ -28,7 +28,8 @@ pub fn load_observer(
     maps: &[(&str, BorrowedFd<'_>)],
 ) -> Result<Program> {
     let load = |settings: Settings, more: &[_]| {
-        let settings = Settings { contexts: kernel.dispatch.settings().contexts, ..settings };
+        let contexts = kernel.dispatch.settings().contexts;
+        let settings = Settings { contexts, only_looks: 1, ..settings };
         let maps = [maps, more, &[kernel.dispatch.programs()]].concat();
         load_xdp(&mut kernel.loader.object(&settings, &maps, &[])?, "xdpd_observe")
     };
@@ -38,7 +39,7 @@ pub fn load_observer(
         return load(Settings { tables, ..Settings::default() }, &[]);
     }
     let sets = build_sets(&filters.iter().flatten().flat_map(|it| it.sets.clone()).collect())?;
-    let name: DeviceName = "any".parse().map_err(|cause| error!(Failed, "{cause}"))?;
+    let name = DeviceName::any();
     let rule = |filter: Option<Filter>| {
         Arc::new(Rule::new(Name::block(), filter.map_or(Vec::new(), |it| it.matches), Action::Pass))
     };

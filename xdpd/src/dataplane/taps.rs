@@ -138,10 +138,6 @@ impl OpenTap {
         let at = (self.position * size_of::<Tap>() + std::mem::offset_of!(Tap, continued)) / 8;
         self.ring.control.long_words()[at].store(bit, SeqCst);
     }
-
-    pub fn set_sample(&self, sample: u32) {
-        self.word(std::mem::offset_of!(Tap, sample)).store(sample, SeqCst);
-    }
 }
 
 impl Drop for OpenTap {

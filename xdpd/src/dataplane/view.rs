@@ -13,6 +13,7 @@ use super::binding::Kernel;
 use super::ledger::Ledger;
 use super::links::{Link, Role};
 use super::reports::Reports;
+use super::sampler::Sampler;
 use super::taps::Observer;
 use super::tracepoints::Tracepoints;
 use crate::host::Fallback;
@@ -46,6 +47,10 @@ impl View {
     /// They are there once a policy logs, bans or replies.
     pub fn reports(&self) -> Arc<OnceLock<Reports>> {
         self.kernel.reports.clone()
+    }
+
+    pub fn sampler(&self) -> Arc<Sampler> {
+        self.kernel.sampler.clone()
     }
 
     /// Why cookies cannot tell a listener's window scale.

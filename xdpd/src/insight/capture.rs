@@ -1,4 +1,4 @@
-//! Copies of live packets: whole for a capture, or a sample of the sources that are dropped.
+//! Copies of live packets, for a capture.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use itertools::Itertools;
 use nix::time::ClockId;
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Tap};
-use xdpd_abi::outcomes::{Outcome, Verdict};
-use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket, DroppedSource};
+use xdpd_abi::outcomes::Outcome;
+use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket};
 
-use super::records::{address, rule_positions, station};
+use super::records::{outcomes_of, rule_positions};
 use crate::dataplane::{Filter, OpenTap};
 use crate::engine::{Engine, Handle, Snapshot};
 use xdpd_compile::Placement;
@@ -19,9 +19,6 @@ use xdpd_policy::{DeviceName, Match, Policy, check_known};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const MESSAGE_BYTES: usize = 256 << 10;
-/// So many dropped packets are sampled between two readings, however many there are.
-const SAMPLES: u64 = 1000;
-const TOP_SOURCES: usize = 20;
 
 /// An open tap. When it ends, packets no longer go to the observer for it.
 struct Session {
@@ -34,7 +31,7 @@ struct Reminder(Handle);
 
 impl Drop for Reminder {
     fn drop(&mut self) {
-        self.0.post(Engine::follow_taps);
+        self.0.post(Engine::follow_readers);
     }
 }
 
@@ -43,16 +40,11 @@ impl Session {
         let tap = engine.snapshot().view.observer.open(tap, filter)?;
         let session = Self { tap, engine: Reminder(engine.clone()) };
         engine.call_blocking(|engine| {
-            engine.follow_taps();
+            engine.follow_readers();
             Ok(())
         })?;
         Ok(session)
     }
-}
-
-fn outcome_bits(is_wanted: impl Fn(&str) -> bool) -> u32 {
-    let wanted = Outcome::ALL.into_iter().filter(|outcome| is_wanted(outcome.verdict().word()));
-    wanted.map(|outcome| 1 << outcome.counter()).sum()
 }
 
 /// The bit of a rule with `continue`, or zero.
@@ -94,16 +86,6 @@ impl Capture {
             };
             bail!(NotFound, "{name} is not attached; see `xdpctl status`");
         };
-        if let Some(unknown) =
-            request.actions.iter().find(|action| !Verdict::WORDS.contains(&action.as_str()))
-        {
-            bail!(
-                Invalid,
-                "{} is not an action to capture; use {}",
-                quoted(unknown),
-                Verdict::WORDS.join(", ")
-            );
-        }
         let rule = match now.policy.rule_position(&request.rule) {
             Some(position) => placement.rule_slots[position] + 1,
             None if request.rule.is_empty() => 0,
@@ -115,9 +97,7 @@ impl Capture {
         };
         let most = MAX_SNAP_LENGTH as u32;
         let tap = Tap {
-            outcomes: outcome_bits(|it| {
-                request.actions.is_empty() || request.actions.iter().any(|wanted| wanted == it)
-            }),
+            outcomes: outcomes_of(&request.actions)?,
             interface: placement.device_slots[&interface],
             rule,
             continued: continued_bit(&now.policy, &request.rule),
@@ -165,7 +145,7 @@ impl Capture {
             packets.push(CapturedPacket {
                 time_ns: boot.as_nanos() as u64 + record.time,
                 frame,
-                length: record.length,
+                length: record.length as u32,
                 action: outcome.verdict().word().into(),
                 detail: outcome.detail().word().into(),
                 rule: rule.unwrap_or_default(),
@@ -176,58 +156,5 @@ impl Capture {
             }
         }
         Ok(CaptureResponse { packets, skipped: tap.skipped(), interface: String::new() })
-    }
-}
-
-pub struct DropSampler {
-    session: Session,
-    sample: u64,
-    skipped: u64,
-}
-
-impl DropSampler {
-    /// Blocks until drops are being sampled.
-    pub fn start(engine: &Handle) -> Result<Self> {
-        // It starts sparse, since it may well be starting in a flood.
-        let tap = Tap {
-            outcomes: outcome_bits(|it| it == "drop"),
-            sample: 61,
-            snap_length: 1,
-            ..Tap::default()
-        };
-        Ok(Self {
-            session: Session::open(engine, tap, None)?,
-            sample: tap.sample.into(),
-            skipped: 0,
-        })
-    }
-
-    /// The worst sources since the last call.
-    pub fn take(&mut self) -> Vec<DroppedSource> {
-        let tap = &self.session.tap;
-        let (mut counts, mut samples) = (HashMap::<String, u64>::new(), 0);
-        for (record, _) in tap.packets.try_iter().take(8 * SAMPLES as usize) {
-            let mac = || station(record.src);
-            *counts
-                .entry(address(record.traits, record.src).map_or_else(mac, |it| it.to_string()))
-                .or_default() += record.sample;
-            samples += 1;
-        }
-        let chosen = samples
-            + tap.skipped().saturating_sub(std::mem::replace(&mut self.skipped, tap.skipped()));
-        self.sample = (chosen * self.sample / SAMPLES).clamp(self.sample.div_ceil(64), 1 << 30);
-        // A prime stride cannot fall into step with sources that take turns.
-        let is_prime =
-            |number: &u64| (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor));
-        self.sample = (self.sample..).find(|it| *it != 2 && is_prime(it)).unwrap_or(1);
-        tap.set_sample(self.sample as u32);
-        let worst =
-            counts.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0))).take(TOP_SOURCES);
-        worst
-            .map(|(address, packets)| DroppedSource {
-                address,
-                packets: packets * chosen / samples,
-            })
-            .collect()
     }
 }

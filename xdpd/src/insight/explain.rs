@@ -8,8 +8,9 @@ use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::{Detail, Outcome};
 use xdpd_proto::v1::{Explanation, Fate};
+use xdpd_traffic::address;
 
-use super::records::{address, rule_positions};
+use super::records::rule_positions;
 use crate::config::Config;
 use crate::dataplane::{Subject, TestRun};
 use crate::engine::{Handle, Snapshot};
@@ -134,10 +135,7 @@ impl Judge {
         let passed = passed.map(|(_, &position)| &policy.rules[position].name);
         let mut fate = Fate {
             rule: rule.map(|rule| rule.name.to_string()),
-            state: State::ALL
-                .into_iter()
-                .find(|&it| it as u8 == trace.state)
-                .map(|it| it.word().into()),
+            state: State::from_value(trace.state).map(|it| it.word().into()),
             continued: passed
                 .filter(|&it| rule.is_none_or(|rule| rule.name != *it))
                 .map(Name::to_string)

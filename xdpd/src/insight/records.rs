@@ -2,19 +2,20 @@
 
 use std::collections::HashMap;
 
-use xdpd_abi::context::{Address, Packet};
+use xdpd_abi::context::Address;
+use xdpd_abi::outcomes::{Outcome, Verdict};
 use xdpd_compile::Placement;
-use xdpd_lists::{Family, Prefix};
 use xdpd_policy::Mac;
+use xdpd_policy::error::{Result, bail, quoted};
 
-/// The source or destination of a packet with these traits. `None` if the frame is not IP.
-pub fn address(traits: u32, Address { high, low }: Address) -> Option<Prefix> {
-    let family = match traits & Packet::IP {
-        Packet::IPV4 => Family::V4,
-        Packet::IPV6 => Family::V6,
-        _ => return None,
-    };
-    Some(Prefix::from_bits(family, u128::from(high) << 64 | u128::from(low), u8::MAX))
+/// A bit for the counter of each outcome that has one of these verdicts. None stands for all.
+pub fn outcomes_of(actions: &[String]) -> Result<u32> {
+    if let Some(unknown) = actions.iter().find(|it| !Verdict::WORDS.contains(&it.as_str())) {
+        bail!(Invalid, "{} is not an action; use {}", quoted(unknown), Verdict::WORDS.join(", "));
+    }
+    let is_wanted =
+        |it: &Outcome| actions.is_empty() || actions.iter().any(|word| word == it.verdict().word());
+    Ok(Outcome::ALL.into_iter().filter(is_wanted).map(|it| 1 << it.counter()).sum())
 }
 
 /// Each rule's position in the policy, by the number that a trace gives it.
@@ -22,7 +23,7 @@ pub fn rule_positions(placement: &Placement) -> HashMap<u32, usize> {
     placement.rule_slots.iter().map(|slot| slot + 1).zip(0..).collect()
 }
 
-/// What a frame that is not IP has in their place.
+/// What a frame that is not IP has in place of an address.
 pub fn station(Address { high, .. }: Address) -> String {
     Mac(std::array::from_fn(|at| high.to_be_bytes()[at])).to_string()
 }

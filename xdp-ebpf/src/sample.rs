@@ -1,0 +1,68 @@
+//! Picks the packets that the daemon gets as samples.
+
+use xdpd_abi::context::Context;
+use xdpd_abi::sampling::{Stratum, Stride};
+
+use crate::state;
+use crate::sys::frame::Frame;
+use crate::sys::kernel::random;
+use crate::sys::maps::send_sample;
+use crate::sys::programs::{global_fn, strides};
+use crate::sys::settings::on;
+use crate::sys::slot::{Slot, member};
+
+/// The first step, which every packet takes once. True if it is picked.
+#[inline(always)]
+pub fn count(context: &mut Context) -> bool {
+    add(member!(strides(context), first), 1)
+}
+
+#[inline(always)]
+pub fn is_due(context: &mut Context) -> bool {
+    let first = member!(strides(context), first);
+    member!(first, count).load() >= member!(first, due).load()
+}
+
+/// The second step, for a picked packet that has its outcome.
+#[inline(always)]
+pub fn offer(frame: &Frame, context: &mut Context) {
+    let first = member!(strides(context), first);
+    let packets = member!(first, count).load();
+    restart(first);
+    let stratum = Stratum::of(context.trace.outcome, || state::of(frame, context));
+    let Some(stride) = member!(strides(context), strata).get(stratum as usize) else { return };
+    // With the ring full, the count goes to the next sample.
+    if add(stride, packets) && send(frame, context, member!(stride, count).load().into()) != 0 {
+        restart(stride);
+    }
+}
+
+global_fn! {
+    /// Zero if the ring is full.
+    fn send as xdpd_send_sample(frame: &Frame, context: &mut Context, weight) {
+        if !on!(only_looks) {
+            return 0;
+        }
+        state::of(frame, context);
+        send_sample(frame, context, weight as u32, state::is_served(&context.packet)).into()
+    }
+}
+
+#[inline(always)]
+fn add(stride: Slot<Stride>, packets: u32) -> bool {
+    let count = member!(stride, count).load().wrapping_add(packets);
+    member!(stride, count).store(count);
+    count >= member!(stride, due).load()
+}
+
+#[inline(always)]
+fn restart(stride: Slot<Stride>) {
+    let (mean, credit) = (member!(stride, mean), member!(stride, credit));
+    credit.store(credit.load().checked_sub(1).unwrap_or_else(|| {
+        mean.store((2 * mean.load() + 1).min(Stride::MOST_MEAN));
+        Stride::CREDIT_AFTER_DOUBLING
+    }));
+    let choices = u64::from(2 * mean.load()).saturating_sub(1);
+    member!(stride, due).store(1 + ((u64::from(random()) * choices) >> 32) as u32);
+    member!(stride, count).store(0);
+}

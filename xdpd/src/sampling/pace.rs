@@ -1,0 +1,47 @@
+//! Keeps the number of samples the same under any load, and so what they cost.
+
+use std::time::Instant;
+
+use xdpd_abi::sampling::{Sampled, Stratum, Stride};
+
+use super::TICK;
+use crate::dataplane::{Pace, STEPS};
+
+/// Picks per second on all CPUs together: in the first step, and then by [`Stratum`].
+const TARGETS: [f64; STEPS] = [20_000.0, 1500.0, 1500.0, 5000.0];
+
+pub struct Pacer {
+    /// By step, the packets that the samples since `since` stand for.
+    packets: [f64; STEPS],
+    since: Instant,
+    means: [f64; STEPS],
+}
+
+impl Pacer {
+    pub fn new() -> Self {
+        Self { packets: [0.0; _], since: Instant::now(), means: [1.0; _] }
+    }
+
+    pub fn count(&mut self, Sampled { trace, weight, .. }: &Sampled) {
+        let stratum = Stratum::of(trace.outcome, || trace.state.into());
+        for step in [0, 1 + stratum as usize] {
+            self.packets[step] += f64::from(*weight);
+        }
+    }
+
+    /// It slows down at once and speeds up by halves, so that a flood in pulses does not find it eager.
+    pub fn adapt(&mut self) {
+        let seconds = std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64();
+        let packets = std::mem::take(&mut self.packets);
+        for (step, mean) in self.means.iter_mut().enumerate() {
+            *mean = (packets[step] / seconds / TARGETS[step]).max(*mean / 2.0);
+        }
+    }
+
+    pub fn paces(&self) -> [Pace; STEPS] {
+        std::array::from_fn(|step| Pace {
+            mean: (self.means[step].ceil() as u32).clamp(1, Stride::MOST_MEAN),
+            credit: (1.5 * TARGETS[step] * TICK.as_secs_f64()) as u32,
+        })
+    }
+}

@@ -1,0 +1,51 @@
+//! One reader's samples, in bounded room however long it stays away.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use xdpd_abi::sampling::Sampled;
+use xdpd_traffic::Sample;
+
+const MOST_SAMPLES: usize = 8192;
+
+pub struct Tray {
+    samples: Vec<Arc<Sampled>>,
+    /// One in so many is kept.
+    thinning: u32,
+    since: Instant,
+}
+
+impl Tray {
+    pub fn new() -> Self {
+        Self { samples: Vec::new(), thinning: 1, since: Instant::now() }
+    }
+
+    pub fn add(&mut self, samples: &[Arc<Sampled>]) {
+        self.samples
+            .extend(samples.iter().filter(|_| fastrand::u32(..self.thinning) == 0).cloned());
+        if self.samples.len() > MOST_SAMPLES {
+            self.samples.retain(|_| fastrand::bool());
+            self.thinning = self.thinning.saturating_mul(2);
+        }
+    }
+
+    pub fn into_batch(self) -> Batch {
+        Batch { seconds: self.since.elapsed().as_secs_f64(), tray: self }
+    }
+}
+
+pub struct Batch {
+    pub seconds: f64,
+    tray: Tray,
+}
+
+impl Batch {
+    /// Each with the packets that it stands for.
+    pub fn records(&self) -> impl Iterator<Item = (&Sampled, u32)> {
+        self.tray.samples.iter().map(|it| (&**it, it.weight.saturating_mul(self.tray.thinning)))
+    }
+
+    pub fn samples(&self) -> Vec<Sample> {
+        self.records().map(|(record, weight)| Sample::new(record, weight.into())).collect()
+    }
+}
