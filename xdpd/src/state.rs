@@ -105,7 +105,7 @@ impl State {
             self.rejected = Some(Fingerprint::of(&self.layers));
         }
         if let Some(pending) = self.pending.take() {
-            self.layers = pending.before;
+            self.layers = Layers { guard: self.layers.guard.clone(), ..pending.before };
         }
     }
 

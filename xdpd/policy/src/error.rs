@@ -104,6 +104,6 @@ pub fn one_line(text: &str) -> String {
 
 /// An interface's name may hold nearly anything, and a command that we suggest gets pasted into a shell.
 pub fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/".contains(c));
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/,:".contains(c));
     if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

@@ -1,4 +1,4 @@
-//! The file's layer and the runtime layer, and the one policy that they make together.
+//! The layers of the file, the runtime and the guard, and the one policy that they make together.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -14,6 +14,7 @@ use crate::access::ApiConfig;
 use crate::action::Action;
 use crate::entries::Entries;
 use crate::error::{Result, bail, error};
+use crate::guard::GuardMode;
 use crate::name::{DeviceName, Name};
 use crate::policy::Policy;
 use crate::rule::Rule;
@@ -49,13 +50,15 @@ pub struct RuntimeLayer {
 pub struct Layers {
     pub file: Arc<FileLayer>,
     pub runtime: Arc<RuntimeLayer>,
+    /// The guard's rules, which come before all others while it enforces.
+    pub guard: Arc<[Arc<Rule>]>,
     pub sets: Sets,
 }
 
 impl Default for Layers {
     fn default() -> Self {
         let sets = [(Name::block(), Set::default())].into();
-        Self { file: Arc::default(), runtime: Arc::default(), sets }
+        Self { file: Arc::default(), runtime: Arc::default(), guard: Arc::new([]), sets }
     }
 }
 
@@ -88,6 +91,7 @@ impl Layers {
     pub fn resolves_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.file, &other.file)
             && Arc::ptr_eq(&self.runtime, &other.runtime)
+            && Arc::ptr_eq(&self.guard, &other.guard)
             && other.sets.keys().all(|name| self.sets.contains_key(name))
     }
 
@@ -108,6 +112,7 @@ impl Layers {
         };
         (Arc::ptr_eq(&self.file, &other.file) || same_file(&self.file, &other.file))
             && (Arc::ptr_eq(&self.runtime, &other.runtime) || self.runtime == other.runtime)
+            && self.guard == other.guard
             && owners(self) == owners(other)
             && self.has_same_entries(other)
     }
@@ -120,8 +125,15 @@ impl Layers {
             pools: merged(&runtime.pools, &file.pools),
             forwards: merged(&runtime.forwards, &file.forwards),
             rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
+            guard: runtime.guard.over(&file.guard),
+            sflow: file.sflow.clone(),
             aliases: BTreeMap::new(),
         };
+        for name in policy.guard.sets() {
+            let blame = |cause: crate::error::Error| cause.prefixed("guard: exclude");
+            check_known("set", name, &self.sets)
+                .map_err(|it| blame(it).at(&["guard", "exclude"]))?;
+        }
         self.check_capacities(&policy)?;
         for (name, pool) in &policy.pools {
             let blame = |cause: crate::error::Error| cause.prefixed(format!("pool {name}"));
@@ -147,7 +159,26 @@ impl Layers {
             policy.check_marks_in_generic_mode(name)?;
         }
         policy.interfaces.retain(|name, _| !self.runtime.detached.contains(name));
+        self.add_guard_rules(&mut policy);
         Ok(policy)
+    }
+
+    /// They give way where a name is taken or there is no room, so that they never hold up a change.
+    fn add_guard_rules(&self, policy: &mut Policy) {
+        if policy.guard.mode() != GuardMode::Enforce || self.guard.is_empty() {
+            return;
+        }
+        let count = |counts: fn(&Rule) -> bool| policy.rules.iter().filter(|it| counts(it)).count();
+        let room = (MAX_RULES - policy.rules.len()).min(MAX_TESTED_RULES - count(Rule::is_tested));
+        let mut continuing = count(|rule| rule.action == Action::Continue);
+        let fitting = self.guard.iter().filter(|rule| {
+            continuing += usize::from(rule.action == Action::Continue);
+            (rule.action != Action::Continue || continuing <= MAX_CONTINUE_RULES)
+                && policy.rule_position(&rule.name).is_none()
+                && rule.interfaces.iter().all(|name| policy.interfaces.contains_key(name))
+        });
+        let rules = policy.guard.with_exclusions(fitting.take(room)).collect_vec();
+        policy.rules.splice(..0, rules);
     }
 
     fn check_rules(&self, policy: &Policy) -> Result<()> {

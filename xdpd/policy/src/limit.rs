@@ -17,11 +17,11 @@ keywords! {
     Per, "a way to share a limit": Rule = "rule", Source = "src", Destination = "dst"
 }
 
-/// In seconds.
+/// How long a ban lasts, or the guard holds a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BanTime(pub u32);
+pub struct Seconds(pub u32);
 
-impl FromStr for BanTime {
+impl FromStr for Seconds {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -32,14 +32,14 @@ impl FromStr for BanTime {
     }
 }
 
-impl fmt::Display for BanTime {
+impl fmt::Display for Seconds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (number, unit) = in_units(self.0.into());
         write!(f, "{number}{unit}")
     }
 }
 
-text_value!(BanTime);
+text_value!(Seconds);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +50,7 @@ pub struct Limit {
     pub prefix4: Option<u32>,
     pub prefix6: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub ban: Option<BanTime>,
+    pub ban: Option<Seconds>,
 }
 
 impl Limit {

@@ -67,6 +67,11 @@ impl Holder {
         &OPERATOR
     }
 
+    pub fn guard() -> &'static Self {
+        static GUARD: LazyLock<Holder> = LazyLock::new(|| Holder("guard".into()));
+        &GUARD
+    }
+
     /// Of the bans that a rule's limit makes.
     pub fn of_limit(rule: &Name) -> Self {
         Self(format!("{LIMIT_HOLDER}{rule}").into())
@@ -92,6 +97,11 @@ impl Name {
         Self(BLOCK_SET.into())
     }
 
+    /// Of one of the guard's rules.
+    pub fn of_guard(number: u32) -> Self {
+        Self(format!("guard-{number}").into())
+    }
+
     pub fn is_block(&self) -> bool {
         &*self.0 == BLOCK_SET
     }
@@ -113,6 +123,13 @@ impl FromStr for Name {
             ));
         }
         Ok(Self(text.into()))
+    }
+}
+
+impl DeviceName {
+    /// For a policy that is only tried, and needs some interface.
+    pub fn any() -> Self {
+        Self("any".into())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Interfaces, pools, forwards and rules.
+//! Interfaces, pools, forwards, rules, and the settings of the guard and of sFlow.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::action::Action;
 use crate::error::{Result, error};
-use crate::name::{DeviceName, Name};
+use crate::guard::Guard;
+use crate::name::{DeviceName, Holder, Name};
 use crate::rule::Rule;
+use crate::sflow::Sflow;
 use crate::targets::{Forward, Interface, Pool, PoolBalance};
 use crate::time::Time;
 
@@ -21,6 +23,10 @@ pub struct Policy {
     pub pools: BTreeMap<Name, Pool>,
     pub forwards: BTreeMap<Name, Forward>,
     pub rules: Vec<Arc<Rule>>,
+    #[serde(skip_serializing_if = "Guard::is_unset")]
+    pub guard: Guard,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sflow: Option<Sflow>,
     /// Where a rule calls an interface by another of its device's names: from that, to its own.
     #[serde(skip)]
     pub aliases: BTreeMap<DeviceName, DeviceName>,
@@ -29,6 +35,11 @@ pub struct Policy {
 impl Policy {
     pub fn rule_position(&self, name: &str) -> Option<usize> {
         self.rules.iter().position(|rule| *rule.name == *name)
+    }
+
+    /// How many of the first rules are the guard's.
+    pub fn guard_rules(&self) -> usize {
+        self.rules.iter().take_while(|rule| rule.holder == *Holder::guard()).count()
     }
 
     pub fn applies(&self, rule: &Rule, interface: &DeviceName) -> bool {

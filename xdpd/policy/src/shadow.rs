@@ -121,7 +121,14 @@ impl<'a> Comparison<'a> {
             && !policy.rules.iter().any(takes_acks);
         is_stranded.then(|| {
             let name = &rule.name;
-            format!("rule {name} sends cookies, but no rule admits the ACK that brings one back; take tcp_flags out of it")
+            let fix = if rule.action.admits() {
+                "take tcp_flags out of it"
+            } else {
+                "pass its port with a rule that has no tcp_flags"
+            };
+            format!(
+                "rule {name} sends cookies, but no rule admits the ACK that brings one back; {fix}"
+            )
         })
     }
 

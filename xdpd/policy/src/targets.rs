@@ -45,6 +45,8 @@ macro_rules! settings {
     };
 }
 
+pub(crate) use settings;
+
 keywords!(Mode, "a mode": Auto = "auto", Native = "native", Generic = "generic");
 
 settings!(Interface {

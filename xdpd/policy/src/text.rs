@@ -104,6 +104,12 @@ impl<T> Default for AnyOf<T> {
     }
 }
 
+impl<T> From<T> for AnyOf<T> {
+    fn from(only: T) -> Self {
+        Self(vec![only])
+    }
+}
+
 impl<T> Deref for AnyOf<T> {
     type Target = [T];
 

@@ -18,7 +18,9 @@ pub struct Usage<'a> {
     pub has_rules: bool,
     pub marks: bool,
     pub matches_vlan: bool,
+    /// Whether flows are tracked, for a rule or for the guard.
     pub matches_state: bool,
+    pub is_guarded: bool,
     /// Whether a rule takes one of the states `listening` and `none`, and not the other.
     pub matches_listening: bool,
     pub matches_payload: bool,
@@ -67,7 +69,8 @@ impl<'a> Usage<'a> {
 impl Policy {
     /// For every interface at once, at the cost of one pass over the rules.
     pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
-        let (mut everywhere, mut named) = (Usage::default(), Vec::new());
+        let (is_guarded, mut named) = (self.guard.is_on(), Vec::new());
+        let mut everywhere = Usage { is_guarded, matches_state: is_guarded, ..Usage::default() };
         for rule in &self.rules {
             if rule.interfaces.is_empty() { everywhere.add(rule) } else { named.push(rule) }
         }

@@ -105,8 +105,8 @@ impl Rule {
         let cause = "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL";
         self.refuse_if(self.mark.is_some() && !reaches_stack, "mark", cause)?;
         if self.syncookies {
-            let cause = "syncookies is for this host's listeners; use pass or cpu:POOL";
-            self.refuse_if(!reaches_stack, "syncookies", cause)?;
+            let cause = "syncookies is for this host's listeners; use pass, cpu:POOL or continue";
+            self.refuse_if(!reaches_stack && self.action != Action::Continue, "syncookies", cause)?;
             let may_be_syn = self.allows(&[Proto::TCP])
                 && self.field_in(Layer::Icmp).is_none()
                 && self.criterion(Field::TcpFlags).accepts(SYN);

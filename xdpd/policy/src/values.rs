@@ -183,6 +183,11 @@ pub struct TcpFlags {
 impl TcpFlags {
     const NAMES: [&str; 8] = ["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr"];
 
+    /// These flags, without the other ones among FIN, SYN, RST and ACK.
+    pub fn like(flags: u8) -> Self {
+        Self { set: flags, clear: !flags & 0x17 }
+    }
+
     /// The flags that must be set.
     pub fn least(self) -> u8 {
         self.set
@@ -322,6 +327,8 @@ impl FromStr for AddressMatch {
         }
     }
 }
+
+text_value!(AddressMatch);
 
 impl fmt::Display for AddressMatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

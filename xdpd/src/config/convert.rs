@@ -44,11 +44,11 @@ fn check_set(section: &SetSection) -> Result<()> {
 
 /// The sets come back without entries.
 pub fn layers(document: Document, path: &Path, base_dir: &Path, text: Arc<str>) -> Layers {
-    let Document { interfaces, sets, pools, forwards, rules, mut api, .. } = document;
+    let Document { interfaces, sets, pools, forwards, rules, guard, sflow, mut api, .. } = document;
     for path in api.iter_mut().flat_map(|api| [&mut api.cert, &mut api.key, &mut api.client_ca]) {
         *path = base_dir.join(&path);
     }
-    let policy = Policy { interfaces, pools, forwards, rules, ..Policy::default() };
+    let policy = Policy { interfaces, pools, forwards, rules, guard, sflow, ..Policy::default() };
     let file = FileLayer { path: path.into(), base_dir: base_dir.into(), text, policy, api };
     let mut layers = Layers { file: Arc::new(file), ..Layers::default() };
     for (name, section) in sets {

@@ -1,4 +1,5 @@
-//! Writes both layers as one config file that loads back as the same policy.
+//! Writes both layers as one config file that loads back as the same policy. The guard's
+//! rules belong to a flood, and are left out.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -29,7 +30,9 @@ pub fn export(
         interfaces: policy.interfaces.clone(),
         pools: policy.pools.clone(),
         forwards: policy.forwards.clone(),
-        rules: policy.rules.clone(),
+        rules: policy.rules[policy.guard_rules()..].to_vec(),
+        guard: policy.guard.clone(),
+        sflow: policy.sflow.clone(),
         api: layers.file.api.clone(),
         sets: Default::default(),
     };

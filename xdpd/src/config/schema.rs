@@ -10,7 +10,9 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use xdpd_policy::text::keywords;
-use xdpd_policy::{Addresses, ApiConfig, DeviceName, Forward, Interface, Name, Pool, Rule, Time};
+use xdpd_policy::{
+    Addresses, ApiConfig, DeviceName, Forward, Guard, Interface, Name, Pool, Rule, Sflow, Time,
+};
 
 pub const VERSION: i64 = 1;
 pub const MAX_BYTES: usize = 16 << 20;
@@ -21,6 +23,8 @@ pub struct Document {
     pub version: Option<i64>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub interfaces: BTreeMap<DeviceName, Interface>,
+    #[serde(skip_serializing_if = "Guard::is_unset")]
+    pub guard: Guard,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub sets: BTreeMap<Name, SetSection>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -30,6 +34,7 @@ pub struct Document {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<Arc<Rule>>,
     pub api: Option<ApiConfig>,
+    pub sflow: Option<Sflow>,
 }
 
 keywords!(ListFormat, "a list format": Auto = "auto", Ranges = "ranges");

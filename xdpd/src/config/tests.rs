@@ -33,6 +33,14 @@ fn a_mistake_is_refused_by_file_line_and_cause() {
         ),
         ("[[rules]]\nname = 'a'\naction = 'drop'\nlimit = { rate = '1/s' }", 5, "drops them all"),
         ("[[rules]]\nname = “a”", 3, "curly quotes"),
+        ("[guard]\nmode = 'on'", 3, "enforce"),
+        ("[guard]\nthreshold = 20000", 3, "/s"),
+        ("[guard]\nhold = '0s'", 3, "1h"),
+        ("[guard]\n\nexclude = ['@absent']", 4, "there is no set absent"),
+        ("[guard]\nwebhook = 'example.org/hook'", 3, "https://"),
+        ("[sflow]\nsample = 100", 2, "collector"),
+        ("[sflow]\ncollector = 'udp://192.0.2.9'", 3, "not a collector"),
+        ("[sflow]\ncollector = '192.0.2.9'\nsample = 0", 4, "nonzero"),
     ] {
         let message = load(dir.path(), format!("version = 1\n{text}")).unwrap_err();
         assert!(
@@ -57,6 +65,15 @@ cpus = [0, "2-3"]
 [forwards.up]
 devices = "eth1"
 push_vlan = 5
+[guard]
+mode = "report"
+threshold = "500mbit"
+hold = "5m"
+exclude = ["@bad", "192.0.2.0/24"]
+webhook = "https://example.org/hook?to=noc"
+[sflow]
+collector = "2001:db8::9"
+sample = 4096
 [[rules]]
 name = "syn"
 src = ["@bad", "::/0"]

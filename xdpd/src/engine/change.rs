@@ -8,8 +8,8 @@ use itertools::Itertools;
 use xdpd_lists::Prefix;
 
 use xdpd_policy::{
-    Action, DeviceName, Entries, Forward, Holder, Interface, Layers, Name, Pool, Rule, SetConfig,
-    Time,
+    Action, DeviceName, Entries, Forward, Guard, GuardMode, Holder, Interface, Layers, Name, Pool,
+    Rule, SetConfig, Time,
 };
 
 #[derive(Clone)]
@@ -50,6 +50,9 @@ pub enum Change {
     DeletePool(Name),
     SetForward(Name, Forward),
     DeleteForward(Name),
+    SetGuard(Guard),
+    /// Replaces all the guard's rules.
+    GuardRules(Arc<[Arc<Rule>]>),
     Reset,
     Reload(Layers),
     /// The lists that `config` names, read again.
@@ -73,6 +76,7 @@ impl Change {
                 matches!(rule.action, Action::Forward(_) | Action::Route)
             }
             Self::DeleteRule(_)
+            | Self::GuardRules(_)
             | Self::LoadSet { .. }
             | Self::ReloadSet { .. }
             | Self::DestroySet(_) => false,
@@ -82,6 +86,11 @@ impl Change {
 
     pub fn is_ban(&self) -> bool {
         matches!(self, Self::AddEntries { set, .. } if set.is_block())
+    }
+
+    /// Whether a wait for confirmation neither refuses it nor undoes it.
+    pub fn is_defence(&self) -> bool {
+        self.is_ban() || matches!(self, Self::GuardRules(_))
     }
 
     /// These are the ways out of a lockout, so they do not wait for a disk with room.
@@ -95,6 +104,7 @@ impl Change {
                 | Self::DestroySet(_)
                 | Self::DeletePool(_)
                 | Self::DeleteForward(_)
+                | Self::SetGuard(Guard { mode: Some(GuardMode::Off | GuardMode::Report), .. })
                 | Self::Reset
         )
     }
@@ -138,6 +148,8 @@ impl fmt::Display for Change {
             Self::DeletePool(name) => write!(f, "delete pool {name}"),
             Self::SetForward(name, settings) => write!(f, "set forward {name} {}", json(settings)),
             Self::DeleteForward(name) => write!(f, "delete forward {name}"),
+            Self::SetGuard(settings) => write!(f, "set guard {}", json(settings)),
+            Self::GuardRules(rules) => write!(f, "give the guard {} rules", rules.len()),
             Self::Reset => write!(f, "reset"),
             Self::Reload(_) => write!(f, "reload"),
             Self::ReloadSet { set, .. } => write!(f, "reload set {set}"),

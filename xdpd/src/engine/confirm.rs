@@ -14,7 +14,7 @@ use xdpd_policy::error::{Result, bail, error};
 use xdpd_policy::{Layers, Name, Time};
 
 impl Engine {
-    /// Starts a wait for confirmation, or lets a ban through one that is running.
+    /// Starts a wait for confirmation, or lets a ban or the guard through one that is running.
     pub(super) fn arrange_confirmation(
         &self,
         next: &mut State,
@@ -24,7 +24,7 @@ impl Engine {
         match &mut next.pending {
             None if seconds == 0 => {}
             None => next.pending = Some(Pending::begin(seconds, self.state.layers.clone())),
-            Some(pending) if seconds == 0 && changes.iter().all(Change::is_ban) => {
+            Some(pending) if seconds == 0 && changes.iter().all(Change::is_defence) => {
                 add_bans(&mut pending.before, changes);
             }
             Some(Pending { deadline, .. }) => bail!(

@@ -73,9 +73,14 @@ impl Engine {
         self.look_at_news()
     }
 
-    /// Has the packets of each interface that a capture wants go to the observer, and no others.
-    pub fn follow_taps(&mut self) {
+    /// Has packets go to the observer and the sampler only while a capture or a reader wants them.
+    pub fn follow_readers(&mut self) {
         self.dataplane.refresh_selectors();
+    }
+
+    /// For the guard's log, which is no part of the state.
+    pub fn store(&mut self) -> &mut Store {
+        &mut self.store
     }
 
     pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {

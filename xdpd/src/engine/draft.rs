@@ -60,7 +60,10 @@ impl<'a> Draft<'a> {
                 None if file.policy.rule_position(name).is_some() => {
                     return Err(self.owned_by_file(format_args!("rule {name}")));
                 }
-                None => self.warn(format!("there is no rule {name}")),
+                None => {
+                    self.check_not_guards(name)?;
+                    self.warn(format!("there is no rule {name}"))
+                }
             },
             Change::AddEntries { set, holder, prefixes, expiry } => {
                 self.add_entries(set, holder, prefixes, *expiry)?
@@ -89,6 +92,11 @@ impl<'a> Draft<'a> {
                 let was_there = self.runtime().policy.forwards.remove(name).is_some();
                 self.deleted("forward", name, was_there, file.policy.forwards.contains_key(name))?;
             }
+            Change::SetGuard(settings) => {
+                let guard = &mut self.runtime().policy.guard;
+                *guard = settings.over(guard);
+            }
+            Change::GuardRules(rules) => self.layers.guard = rules.clone(),
             Change::Reset => {
                 self.layers.runtime = Arc::default();
                 self.layers.sets.values_mut().for_each(|set| set.runtime.clear());
@@ -161,6 +169,7 @@ impl<'a> Draft<'a> {
             Some((_, Some(position))) => position,
             // Every runtime rule is ahead of the file's.
             Some((other, None)) if file.policy.rule_position(other).is_none() => {
+                self.check_not_guards(other)?;
                 bail!(
                     NotFound,
                     "there is no other rule {other} to go before; see `xdpctl rule list`"
@@ -168,7 +177,7 @@ impl<'a> Draft<'a> {
             }
             _ => end,
         };
-        policy.rules.insert(present.unwrap_or(end).min(latest), rule);
+        self.runtime().policy.rules.insert(present.unwrap_or(end).min(latest), rule);
         Ok(())
     }
 
@@ -182,12 +191,24 @@ impl<'a> Draft<'a> {
                     self.file_name()
                 );
             }
+            self.check_not_guards(name)?;
             bail!(NotFound, "there is no rule {name} to replace; use `xdpctl rule add`");
         };
         self.receipt.warnings.extend(rule.host_bit_warnings());
         let old = &mut self.runtime().policy.rules[position];
         let expires_at = if keeps_expiry { old.expires_at } else { rule.expires_at };
         *old = Arc::new(Rule { expires_at, ..rule.clone() });
+        Ok(())
+    }
+
+    fn check_not_guards(&self, name: &Name) -> Result<()> {
+        if self.layers.guard.iter().any(|rule| rule.name == *name) {
+            bail!(
+                Refused,
+                "rule {name} is the guard's; spare sources with `xdpctl guard set --exclude`, or \
+                 lift all its rules with `xdpctl guard set --mode report`"
+            );
+        }
         Ok(())
     }
 
@@ -243,6 +264,9 @@ impl<'a> Draft<'a> {
                 let name = &rule.name;
                 bail!(Refused, "{what} is in use by runtime rule {name}; delete that rule first");
             }
+        }
+        if let Some(name) = runtime.guard.sets().find(set_was_deleted) {
+            bail!(Refused, "set {name} is in use by the guard; give it another --exclude first");
         }
         for (name, interface) in &runtime.interfaces {
             if let Some(what) = interface.actions().iter().find_map(|(_, it)| was_deleted(it)) {

@@ -21,7 +21,7 @@ pub struct Request {
     /// Zero for a change that needs no confirmation.
     pub confirm_seconds: u32,
     pub dry_run: bool,
-    /// Whether it is a ban by a limit. Those come by the thousand, and whoever makes them logs them.
+    /// Whether it comes from a limit or the guard. It waits for no disk, and whoever makes it logs it.
     pub is_automatic: bool,
     /// The caller's own, which the change must not cut off.
     pub session: Option<Session>,

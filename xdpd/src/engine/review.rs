@@ -80,13 +80,14 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         _ => None,
     });
     let added = added.collect_vec();
-    let first_of_file = draft.layers.runtime.policy.rules.len();
+    let first_of_file = new.guard_rules() + draft.layers.runtime.policy.rules.len();
     // A rule with a limit reads like a restriction, so it is worth a word whichever came first.
     let is_newly_closed = |(name, it): (_, &Interface)| {
         it.drops_by_default() && !old.interfaces.get(name).is_some_and(Interface::drops_by_default)
     };
     let closes = new.interfaces.iter().any(is_newly_closed);
-    let limiting = (0..first_of_file).filter(|&it| closes && !new.rules[it].limits.is_empty());
+    let limiting =
+        (new.guard_rules()..first_of_file).filter(|&it| closes && !new.rules[it].limits.is_empty());
     let to_check = added.iter().copied().chain(limiting).collect_vec();
     if !to_check.is_empty() {
         let rules = Comparison::of(new);
@@ -180,6 +181,9 @@ fn overrides(layers: &Layers) -> Vec<String> {
         of("interface", &runtime.interfaces, &file.interfaces),
         of("pool", &runtime.pools, &file.pools),
         of("forward", &runtime.forwards, &file.forwards),
+        Vec::from_iter((!runtime.guard.is_unset() && !file.guard.is_unset()).then(|| {
+            format!("guard: the runtime layer overrides {}", runtime.guard.given().join(", "))
+        })),
         detached
             .map(|name| format!("interface {name} stays detached until `xdpctl attach {name}`"))
             .collect(),
@@ -225,6 +229,8 @@ pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
             .collect_vec()
     });
     lines.extend((old_order != new_order).then(|| "the order of the rules changes".to_owned()));
+    lines.extend((old.guard != new.guard).then(|| "[guard] changes".to_owned()));
+    lines.extend((old.sflow != new.sflow).then(|| "[sflow] changes".to_owned()));
     lines.extend((before.file.api != after.file.api).then(|| "[api] changes".to_owned()));
     lines
 }

@@ -27,6 +27,13 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Whether both have the same policy on the same host, going by identity alone.
+    pub fn is_set_up_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.policy, &other.policy)
+            && Arc::ptr_eq(&self.host, &other.host)
+            && Arc::ptr_eq(&self.view, &other.view)
+    }
+
     /// What the policy calls the device that has this name or altname.
     pub fn interface_name(&self, name: &DeviceName) -> DeviceName {
         self.host.name_among(name, self.policy.interfaces.keys())

@@ -63,8 +63,11 @@ impl Engine {
         request.proposal = may_keep.then(|| Box::new(proposal.clone()));
         let Proposal { mut receipt, next, policy, required } = proposal;
         if let Some(next) = next {
-            let way =
-                if request.is_single_edit() { Way::EntryByEntry } else { Way::Requested(required) };
+            let way = match request.is_automatic {
+                _ if request.is_single_edit() => Way::EntryByEntry,
+                true => Way::Upkeep,
+                false => Way::Requested(required),
+            };
             let cannot_wait =
                 request.is_automatic || request.changes.iter().all(Change::only_removes);
             let (saving, before) =

@@ -9,10 +9,10 @@ use tracing::{info, warn};
 use xdpd_abi::inspection::Event;
 use xdpd_lists::Prefix;
 use xdpd_policy::error::{Result, bail};
-use xdpd_policy::{BanTime, Holder, Name, Rule, Time};
+use xdpd_policy::{Holder, Name, Rule, Seconds, Time};
+use xdpd_traffic::address;
 
 use crate::engine::{Change, Handle, Request, some};
-use crate::insight::records::address;
 
 /// Of all limits together. Sources can be forged, so nothing else would bound them.
 const MOST_BANS: usize = 65_536;
@@ -52,7 +52,7 @@ impl Bans {
         position: usize,
         sources: impl Iterator<Item = Prefix>,
     ) -> Result<()> {
-        let Some((limit, BanTime(seconds))) =
+        let Some((limit, Seconds(seconds))) =
             rule.limits.get(position).and_then(|it| Some((it, it.ban?)))
         else {
             return Ok(());
@@ -90,7 +90,7 @@ impl Bans {
     /// Called every second, so that a flood of bans makes few lines.
     pub fn sum_up(&mut self) {
         for ((rule, seconds), prefixes) in std::mem::take(&mut self.unlogged) {
-            info!("rule {rule} has banned {} for {}", some(&prefixes), BanTime(seconds));
+            info!("rule {rule} has banned {} for {}", some(&prefixes), Seconds(seconds));
         }
     }
 }

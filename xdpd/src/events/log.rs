@@ -9,10 +9,11 @@ use xdpd_abi::context::Packet;
 use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::inspection::Event;
 use xdpd_policy::{Name, Proto, Rule, TcpFlags};
+use xdpd_traffic::address;
 
 use crate::dataplane::Reports;
 use crate::engine::Snapshot;
-use crate::insight::records::{address, station};
+use crate::insight::records::station;
 
 const SECOND: Duration = Duration::from_secs(1);
 const TCP_FLAGS_BYTE: usize = 13;

@@ -10,9 +10,9 @@ use super::devices::{Device, Host};
 use super::drivers::Need;
 use super::rtnetlink;
 use crate::sys::ethtool::{self, Features};
-use xdpd_policy::Policy;
 use xdpd_policy::error::{Context, Result, error};
 use xdpd_policy::text::keywords;
+use xdpd_policy::{GuardMode, Policy};
 
 keywords! {
     /// All but the first go by their kernel names. These are stored, so they never change.
@@ -51,7 +51,9 @@ impl Wanted {
             }
             let delay = interface.batching().0;
             // A tag that the NIC strips is hidden from the rules, and lost in a redirect or a reply.
+            // Some NICs reset for that setting, so it does not wait for the guard's first cookie.
             let needs_tags = usage.matches_vlan
+                || policy.guard.mode() == GuardMode::Enforce
                 || usage.syncookies
                 || usage.actions.iter().any(|it| it.diverts());
             for port in host.with_members(device) {

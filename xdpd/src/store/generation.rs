@@ -1,4 +1,4 @@
-//! Stores one version of both layers, and reads it back.
+//! Stores one version of the layers, and reads it back.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
-use xdpd_policy::{DeviceName, Digest, Entries, Holder, Layers, List, Name, Policy, RuntimeLayer};
+use xdpd_policy::{
+    DeviceName, Digest, Entries, Holder, Layers, List, Name, Policy, Rule, RuntimeLayer,
+};
 
 use super::blobs::{Blobs, digest};
 use super::edits::Share;
@@ -24,6 +26,8 @@ struct Document<'a> {
     rule_holders: Vec<Holder>,
     detached: Cow<'a, BTreeSet<DeviceName>>,
     lists: Digests,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    guard_rules: Vec<Rule>,
 }
 
 /// By set and holder. The file is one of those.
@@ -77,9 +81,11 @@ pub fn write(
         let row = params![generation, document, digest(document.as_bytes())];
         db.execute("REPLACE INTO files VALUES (?, ?, ?)", row)?;
     }
-    if old
-        .is_none_or(|old| !Arc::ptr_eq(&old.runtime, &new.runtime) || digests(old) != digests(new))
-    {
+    if old.is_none_or(|old| {
+        !Arc::ptr_eq(&old.runtime, &new.runtime)
+            || !Arc::ptr_eq(&old.guard, &new.guard)
+            || digests(old) != digests(new)
+    }) {
         lists(new).try_for_each(|(_, _, list)| blobs.write(db, list.digest(), list.packed()))?;
         let RuntimeLayer { policy, detached } = &*new.runtime;
         let document = serde_json::to_string(&Document {
@@ -87,6 +93,7 @@ pub fn write(
             rule_holders: policy.rules.iter().map(|rule| rule.holder.clone()).collect(),
             detached: Cow::Borrowed(detached),
             lists: digests(new),
+            guard_rules: new.guard.iter().map(|rule| Rule::clone(rule)).collect(),
         })?;
         db.prepare_cached("REPLACE INTO generations VALUES (?, ?)")?
             .execute(params![generation, document])?;
@@ -98,7 +105,8 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     let sql = "SELECT document FROM generations WHERE generation = ?";
     let document = db.query_row(sql, [generation], |row| row.get::<_, String>(0)).optional()?;
     let Some(document) = document else { return Ok(None) };
-    let Document { policy, rule_holders, detached, lists } = serde_json::from_str(&document)?;
+    let Document { policy, rule_holders, detached, lists, guard_rules } =
+        serde_json::from_str(&document)?;
     let sql = "SELECT document, digest FROM files WHERE generation = ?";
     let (file, checksum): (String, Digest) =
         db.query_row(sql, [generation], |row| row.try_into())?;
@@ -107,6 +115,8 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     }
     let mut layers = file_layer::from_json(&file)?;
     layers.runtime = runtime_layer(policy.into_owned(), rule_holders, detached.into_owned());
+    let held = |rule| Arc::new(Rule { holder: Holder::guard().clone(), ..rule });
+    layers.guard = guard_rules.into_iter().map(held).collect();
     for (set, holder, digest) in lists {
         let list = blobs.read_list(db, digest)?;
         let read_edits =

@@ -1,6 +1,6 @@
 -- Generation 0 is in force. Generation 1, if present, is what a rollback returns to.
 
--- The runtime layer, and the digest of every list, as JSON.
+-- The runtime layer, the guard's rules, and the digest of every list, as JSON.
 CREATE TABLE generations (
     generation INTEGER PRIMARY KEY,
     document TEXT NOT NULL

@@ -1,5 +1,6 @@
 //! Keeps the state in SQLite. A save writes only what differs, in one transaction.
 
+mod attacks;
 mod blobs;
 mod database;
 mod edits;

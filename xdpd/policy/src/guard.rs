@@ -1,0 +1,115 @@
+//! The guard's settings, and how its rules join the policy.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Uri;
+use serde::{Deserialize, Serialize};
+use xdpd_abi::fields::Field;
+
+use crate::limit::Seconds;
+use crate::matches::Match;
+use crate::name::Name;
+use crate::rate::Rate;
+use crate::rule::Rule;
+use crate::targets::{Overlay, settings};
+use crate::text::{keywords, text_value};
+use crate::values::AddressMatch;
+
+keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
+
+settings!(Guard {
+    mode: GuardMode,
+    threshold: Rate,
+    hold: Seconds,
+    exclude: Vec<AddressMatch>,
+    webhook: Webhook,
+});
+
+impl Guard {
+    pub fn is_unset(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn mode(&self) -> GuardMode {
+        self.mode.unwrap_or_default()
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.mode() != GuardMode::Off
+    }
+
+    pub fn threshold(&self) -> Rate {
+        self.threshold.unwrap_or(Rate::Packets { count: 20_000, seconds: 1, is_quota: false })
+    }
+
+    pub fn hold(&self) -> Seconds {
+        self.hold.unwrap_or(Seconds(60))
+    }
+
+    pub fn hold_time(&self) -> Duration {
+        Duration::from_secs(self.hold().0.into())
+    }
+
+    pub fn exclude(&self) -> &[AddressMatch] {
+        self.exclude.as_deref().unwrap_or_default()
+    }
+
+    /// Those that `exclude` names.
+    pub fn sets(&self) -> impl Iterator<Item = &Name> {
+        self.exclude().iter().filter_map(AddressMatch::set)
+    }
+
+    /// The match of the excluded sources, or with a sign of `!` that of all others.
+    pub fn sources(&self, sign: &str) -> Option<Match> {
+        let texts: Vec<_> = self.exclude().iter().map(|it| format!("{sign}{it}")).collect();
+        Match::parse(Field::Src, &texts).ok()?
+    }
+
+    /// The guard's rules are stored without `exclude`, so that a change of it holds at once.
+    pub(crate) fn with_exclusions<'a>(
+        &self,
+        rules: impl Iterator<Item = &'a Arc<Rule>>,
+    ) -> impl Iterator<Item = Arc<Rule>> {
+        let mut others = None;
+        rules.map(move |rule| {
+            let mut rule = Rule::clone(rule);
+            rule.matches.extend(others.get_or_insert_with(|| self.sources("!")).clone());
+            rule.matches.sort_by_key(Match::field);
+            Arc::new(rule)
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Webhook(pub Uri);
+
+impl Webhook {
+    /// All that a message may show of it, since the rest often is a secret.
+    pub fn host(&self) -> &str {
+        self.0.host().unwrap_or_default()
+    }
+}
+
+impl FromStr for Webhook {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_http = |url: &Uri| {
+            matches!(url.scheme_str(), Some("http" | "https"))
+                && url.host().is_some_and(|host| !host.is_empty())
+        };
+        let url = text.parse().ok().filter(is_http);
+        url.map(Self).ok_or_else(|| "that is no URL; write it like https://example.org/hook".into())
+    }
+}
+
+impl fmt::Display for Webhook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+text_value!(Webhook);
