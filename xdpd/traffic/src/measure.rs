@@ -1,0 +1,113 @@
+//! What is done against one vector of a flood, and the rule that does it.
+
+use std::fmt;
+
+use xdpd_policy::{Action, Limit, Name, Per, Rate, Rule};
+
+use crate::signature::Signature;
+
+/// From the least harmful to the most. None lets through what the later rules would not.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Remedy {
+    Unwanted,
+    Cookies,
+    Signature,
+    /// In packets per second.
+    Limit {
+        total: u64,
+        per_source: u64,
+    },
+}
+
+impl Remedy {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unwanted => "unwanted",
+            Self::Cookies => "cookies",
+            Self::Signature => "signature",
+            Self::Limit { .. } => "limit",
+        }
+    }
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Unwanted => "no socket wants these packets",
+            Self::Cookies => "these SYNs complete no handshake",
+            Self::Signature => "calm traffic does not look like this",
+            Self::Limit { .. } => "real packets may look like this too",
+        }
+    }
+
+    /// A source over its own limit does not use up the total.
+    fn limits(self) -> Vec<Limit> {
+        let Self::Limit { total, per_source } = self else { return Vec::new() };
+        let limit = |count, per| {
+            let rate = Rate::Packets { count, seconds: 1, is_quota: false };
+            Limit { rate, burst: None, per, prefix4: None, prefix6: None, ban: None }
+        };
+        let own = (per_source < total).then(|| limit(per_source, Some(Per::Source)));
+        own.into_iter().chain([limit(total, None)]).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Measure {
+    pub remedy: Remedy,
+    pub signature: Signature,
+    /// The matches that make it safe. A vector that changes gets its rule widened down to these.
+    pub core: Signature,
+}
+
+impl Measure {
+    pub fn rule(&self, name: Name) -> Rule {
+        let action = match self.remedy {
+            Remedy::Unwanted | Remedy::Signature => Action::Drop,
+            Remedy::Cookies | Remedy::Limit { .. } => Action::Continue,
+        };
+        Rule {
+            limits: self.remedy.limits(),
+            syncookies: self.remedy == Remedy::Cookies,
+            comment: Some(self.remedy.reason().into()),
+            ..Rule::new(name, self.signature.matches().cloned().collect(), action)
+        }
+    }
+
+    /// The reverse, for a rule that an earlier daemon has left.
+    pub fn of_rule(rule: &Rule) -> Self {
+        let mut rates = rule.limits.iter().map(|it| it.rate.units_per_seconds().0);
+        let remedy = match rates.next() {
+            Some(per_source) => {
+                Remedy::Limit { total: rates.next().unwrap_or(per_source), per_source }
+            }
+            None if rule.syncookies => Remedy::Cookies,
+            None if rule.comment.as_deref() == Some(Remedy::Unwanted.reason()) => Remedy::Unwanted,
+            None => Remedy::Signature,
+        };
+        let signature: Signature = rule.matches.iter().cloned().collect();
+        Self { remedy, core: signature.clone(), signature }
+    }
+
+    /// As flags of `xdpctl rule add`.
+    pub fn flags(&self) -> String {
+        let options = self.remedy.limits().into_iter().map(|limit| match limit.per {
+            Some(per) => format!(" --limit {},per={per}", limit.rate),
+            None => format!(" --limit {}", limit.rate),
+        });
+        let action = match self.remedy {
+            Remedy::Unwanted | Remedy::Signature => "--action drop",
+            Remedy::Cookies => "--syncookies --action continue",
+            Remedy::Limit { .. } => "--action continue",
+        };
+        format!("{}{} {action}", self.signature.flags(), options.collect::<String>())
+    }
+}
+
+impl fmt::Display for Measure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.remedy {
+            Remedy::Unwanted | Remedy::Signature => write!(f, "drop {}", self.signature),
+            Remedy::Cookies => write!(f, "send cookies for {}", self.signature),
+            Remedy::Limit { total, .. } => write!(f, "limit to {total}/s {}", self.signature),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The matches of a rule, which can be tried on samples.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use itertools::Itertools;
+use xdpd_abi::fields::{FIRST_FRAGMENT, Field, Syntax};
+use xdpd_lists::Prefix;
+use xdpd_policy::criteria::{Criterion, container};
+use xdpd_policy::error::shell_word;
+use xdpd_policy::{Match, Pattern, Payload, Proto, TcpFlags};
+
+use crate::sample::{PAYLOAD_BYTES, Sample, heavy_hitters};
+
+/// A field narrows a rule if this share of the flood has one of a few values in it.
+const NEARLY_ALL: f64 = 0.99;
+const FEW_VALUES: usize = 3;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Signature(BTreeMap<Field, Match>);
+
+impl FromIterator<Match> for Signature {
+    fn from_iter<I: IntoIterator<Item = Match>>(matches: I) -> Self {
+        Self(matches.into_iter().map(|it| (it.field(), it)).collect())
+    }
+}
+
+impl Signature {
+    pub fn matches(&self) -> impl Iterator<Item = &Match> {
+        self.0.values()
+    }
+
+    /// With these values for a field, as a rule spells them. With none, it stays as it is.
+    pub(crate) fn with(mut self, field: Field, values: impl IntoIterator<Item: ToString>) -> Self {
+        let texts = values.into_iter().map(|it| it.to_string()).collect_vec();
+        let parsed = Match::parse(field, &texts).expect("a sample's values are valid in a rule");
+        self.0.extend(parsed.map(|it| (field, it)));
+        self
+    }
+
+    /// The same for values as [`Sample::value`] gives them.
+    pub(crate) fn with_numbers(self, field: Field, values: impl IntoIterator<Item = u32>) -> Self {
+        let text = |value: u32| match field.syntax() {
+            Syntax::Protocol => Proto(value).to_string(),
+            Syntax::TcpFlags => TcpFlags::like(value as u8).to_string(),
+            Syntax::IcmpType => (value & 0xFF).to_string(),
+            Syntax::Fragment => ["false", "first", "later"][value as usize].into(),
+            _ => value.to_string(),
+        };
+        self.with(field, values.into_iter().sorted().map(text))
+    }
+
+    /// Where both have a field, `other` decides.
+    pub(crate) fn and(&self, other: &Self) -> Self {
+        self.matches().chain(other.matches()).cloned().collect()
+    }
+
+    /// The matches that both have alike.
+    pub(crate) fn common(&self, other: &Self) -> Self {
+        self.matches().filter(|&it| other.0.get(&it.field()) == Some(it)).cloned().collect()
+    }
+
+    /// Adds what nearly all of some samples have in common in these fields.
+    pub(crate) fn narrowed(mut self, samples: &[&Sample], fields: &[Field]) -> Self {
+        fn few<T>(heavy: Vec<(T, f64)>) -> impl Iterator<Item = T> {
+            let are_all = heavy.iter().take(FEW_VALUES).map(|it| it.1).sum::<f64>() >= NEARLY_ALL;
+            heavy.into_iter().take(if are_all { FEW_VALUES } else { 0 }).map(|it| it.0)
+        }
+        for &field in fields {
+            self = match field {
+                Field::Dst => {
+                    self.with(field, few(heavy_hitters(samples, 0.1, Sample::dst)).sorted())
+                }
+                Field::Payload => {
+                    // What makes the rule safe may be a `!` value, which has to stay.
+                    let earlier = self.0.get(&field).map(Match::texts).unwrap_or_default();
+                    let run = common_bytes(samples, NEARLY_ALL).longest_run().pattern();
+                    self.with(field, run.iter().map(Pattern::to_string).chain(earlier))
+                }
+                _ => {
+                    let value = |it: &Sample| {
+                        it.value(field)
+                            .filter(|&it| field != Field::Fragment || it == FIRST_FRAGMENT)
+                    };
+                    self.with_numbers(field, few(heavy_hitters(samples, 0.1, value)))
+                }
+            };
+        }
+        self
+    }
+
+    pub fn accepts(&self, sample: &Sample) -> bool {
+        self.matches().all(|it| match it.criterion() {
+            Criterion::Addresses(any, _) => {
+                let address = if it.field() == Field::Src { sample.src() } else { sample.dst() };
+                address.is_some_and(|it: Prefix| container(&any.prefixes, it).is_some())
+            }
+            Criterion::Payloads(any, except) => {
+                let holds = |Payload(all): &Payload| all.iter().all(|it| has(sample.payload(), it));
+                (any.is_empty() || any.iter().any(holds)) && !except.iter().any(holds)
+            }
+            criterion => sample.value(it.field()).is_some_and(|it| criterion.accepts(it)),
+        })
+    }
+
+    pub(crate) fn select<'a>(&self, samples: &[&'a Sample]) -> Vec<&'a Sample> {
+        samples.iter().copied().filter(|it| self.accepts(it)).collect()
+    }
+
+    /// As flags of `xdpctl rule add`, quoted for a shell.
+    pub fn flags(&self) -> String {
+        let flags = self.matches().flat_map(|it| {
+            let values = match it.field().syntax().joins_with_commas() {
+                true => it.texts(),
+                false => vec![it.texts().join(",")],
+            };
+            let flag = it.field().key().replace('_', "-");
+            values.into_iter().map(move |value| format!("--{flag} {}", shell_word(&value)))
+        });
+        flags.format(" ").to_string()
+    }
+}
+
+/// As `xdpctl rule list` shows it.
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |it: &Match| {
+            let separator = if it.field().syntax().joins_with_commas() { "|" } else { "," };
+            format!("{} {}", it.field().key(), it.texts().join(separator))
+        };
+        self.matches().map(text).format(" ").fmt(f)
+    }
+}
+
+fn has(payload: &[u8], Pattern { offset, bytes, mask }: &Pattern) -> bool {
+    let found = payload.get(usize::from(*offset)..).and_then(|rest| rest.get(..bytes.len()));
+    found.is_some_and(|found| (0..bytes.len()).all(|at| (found[at] ^ bytes[at]) & mask[at] == 0))
+}
+
+/// By offset, the bytes that some payloads have in common.
+pub(crate) struct CommonBytes(pub [Option<u8>; PAYLOAD_BYTES]);
+
+/// Those that this share of the packets have.
+pub(crate) fn common_bytes(samples: &[&Sample], least: f64) -> CommonBytes {
+    let (mut counts, mut total) = (vec![[0.0; 256]; PAYLOAD_BYTES], 0.0);
+    for sample in samples {
+        total += sample.weight;
+        for (counts, &byte) in counts.iter_mut().zip(sample.payload()) {
+            counts[usize::from(byte)] += sample.weight;
+        }
+    }
+    let common = |at: usize| counts[at].iter().position(|&it| it > 0.0 && it >= least * total);
+    CommonBytes(std::array::from_fn(|at| common(at).map(|byte| byte as u8)))
+}
+
+impl CommonBytes {
+    pub fn known(&self) -> impl Iterator<Item = (usize, u8)> {
+        self.0.iter().enumerate().filter_map(|(at, byte)| Some((at, (*byte)?)))
+    }
+
+    /// The most that follow one another, and the first of those.
+    fn longest_run(&self) -> Self {
+        let run_at =
+            |start| start..start + self.0[start..].iter().take_while(|it| it.is_some()).count();
+        let run =
+            (0..PAYLOAD_BYTES).rev().map(run_at).max_by_key(|run| run.len()).unwrap_or_default();
+        Self(std::array::from_fn(|at| self.0[at].filter(|_| run.contains(&at))))
+    }
+
+    /// `None` for a single byte, which says too little.
+    pub fn pattern(&self) -> Option<Pattern> {
+        let mut offsets = self.known().map(|it| it.0);
+        let (first, last) = (offsets.next()?, offsets.last()?);
+        let both = self.0[first..=last].iter().map(|it| it.map_or((0, 0), |byte| (byte, 0xFF)));
+        let (bytes, mask) = both.unzip();
+        Some(Pattern { offset: first as u16, bytes, mask })
+    }
+}

@@ -1,0 +1,69 @@
+//! An amount of traffic.
+
+use std::ops::{Add, Div};
+
+use serde::{Deserialize, Serialize};
+
+use crate::sample::Sample;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Volume {
+    pub passed_packets: f64,
+    pub passed_bytes: f64,
+    pub dropped_packets: f64,
+    pub dropped_bytes: f64,
+}
+
+impl Volume {
+    pub fn of(samples: &[&Sample]) -> Self {
+        samples.iter().fold(Self::default(), |sum, it| sum.and(it, it.outcome.is_stopped()))
+    }
+
+    pub fn and(mut self, sample: &Sample, is_dropped: bool) -> Self {
+        let (packets, bytes) = match is_dropped {
+            true => (&mut self.dropped_packets, &mut self.dropped_bytes),
+            false => (&mut self.passed_packets, &mut self.passed_bytes),
+        };
+        *packets += sample.weight;
+        *bytes += sample.bytes();
+        self
+    }
+
+    pub fn packets(self) -> f64 {
+        self.passed_packets + self.dropped_packets
+    }
+
+    pub fn bytes(self) -> f64 {
+        self.passed_bytes + self.dropped_bytes
+    }
+
+    /// In packets or in bytes, whichever is more.
+    pub(crate) fn share_of(self, total: Self) -> f64 {
+        (self.packets() / total.packets()).max(self.bytes() / total.bytes())
+    }
+
+    fn paired(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
+        Self {
+            passed_packets: combine(self.passed_packets, other.passed_packets),
+            passed_bytes: combine(self.passed_bytes, other.passed_bytes),
+            dropped_packets: combine(self.dropped_packets, other.dropped_packets),
+            dropped_bytes: combine(self.dropped_bytes, other.dropped_bytes),
+        }
+    }
+}
+
+impl Add for Volume {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.paired(other, f64::add)
+    }
+}
+
+impl Div<f64> for Volume {
+    type Output = Self;
+
+    fn div(self, seconds: f64) -> Self {
+        self.paired(self, |amount, _| amount / seconds)
+    }
+}
