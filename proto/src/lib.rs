@@ -20,6 +20,9 @@ pub const DEFAULT_SOCKET: &str = "/run/xdpd/xdpd.sock";
 /// The most entries that one `AddEntries` or `RemoveEntries` request may carry.
 pub const MAX_BATCH: usize = 65_536;
 
+/// The most frames of a capture file that one `Traffic` request may carry.
+pub const MAX_FILE_SAMPLES: usize = 10_000;
+
 /// Metadata of a change: the TCP session that it must not cut off, written as in `SSH_CONNECTION`.
 pub const SESSION_KEY: &str = "xdpd-session";
 

@@ -6,8 +6,11 @@ use xdpd_policy::Time;
 use xdpd_proto::v1::Status;
 
 use crate::engine::Handle;
+use crate::guard::Guard;
 use crate::reload::Reloader;
 use crate::report;
+use crate::sampling::Sampling;
+use crate::sflow::Sflow;
 use crate::transport::Listeners;
 use crate::transport::tls::Remote;
 
@@ -16,6 +19,9 @@ pub struct Daemon {
     pub reloader: Reloader,
     pub remote: Arc<Remote>,
     pub listeners: Listeners,
+    pub sampling: Arc<Sampling>,
+    pub guard: Guard,
+    pub sflow: Sflow,
     pub started_at: Time,
 }
 
@@ -28,9 +34,19 @@ impl Daemon {
                 time.as_secs()
             )
         });
-        let ready = stuck.is_none();
+        let (ready, now) = (stuck.is_none(), self.engine.snapshot());
         let problems =
             stuck.into_iter().chain(self.remote.problem()).chain(self.listeners.problems());
-        Status { ready, ..report::status(&self.engine.snapshot(), self.started_at, problems) }
+        let problems = problems.chain(self.guard.problems(&now)).chain(self.sflow.problem());
+        let mut status = Status { ready, ..report::status(&now, self.started_at, problems) };
+        let attacks = self.guard.attacks().into_iter();
+        status.notes.extend(attacks.map(|it| {
+            format!(
+                "{} is under attack since {}; see `xdpctl guard status`",
+                it.interface, it.started_at
+            )
+        }));
+        status.notes.extend(self.guard.webhook_failure(&now));
+        status
     }
 }

@@ -10,6 +10,7 @@ mod dataplane;
 mod doctor;
 mod engine;
 mod events;
+mod guard;
 mod host;
 mod insight;
 mod logging;
@@ -17,9 +18,12 @@ mod metrics;
 mod reload;
 mod report;
 mod run;
+mod sampling;
+mod sflow;
 mod state;
 mod store;
 mod sys;
+mod traffic;
 mod transport;
 
 #[doc(hidden)]

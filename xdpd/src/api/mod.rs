@@ -9,5 +9,6 @@ mod service;
 mod status;
 mod streams;
 mod uploads;
+mod watching;
 
 pub use server::serve;

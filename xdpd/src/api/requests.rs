@@ -11,7 +11,7 @@ use xdpd_proto::v1::{self, change::Change as Step};
 use crate::engine::{Change, Receipt, Request};
 use xdpd_policy::error::{Result, bail, error};
 use xdpd_policy::text::{AnyOf, Value};
-use xdpd_policy::{Action, Forward, Holder, Interface, Limit, Match, Pool, Rule, Time};
+use xdpd_policy::{Action, Forward, Guard, Holder, Interface, Limit, Match, Pool, Rule, Time};
 
 pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
@@ -104,6 +104,9 @@ pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
         Step::DeleteForward(it) => {
             (it.confirm_seconds, Change::DeleteForward(parse("name", &it.name)?))
         }
+        Step::SetGuard(it) => {
+            (it.confirm_seconds, Change::SetGuard(guard(&it.settings.unwrap_or_default())?))
+        }
         Step::Reset(it) => (it.confirm_seconds, Change::Reset),
     };
     request.changes.push(change);
@@ -144,6 +147,16 @@ fn forward(given: &v1::ForwardSettings) -> Result<Forward> {
         push_vlan: given.push_vlan,
         pop_vlan: given.pop_vlan,
         balance: optional("balance", &given.balance)?,
+    })
+}
+
+fn guard(given: &v1::GuardSettings) -> Result<Guard> {
+    Ok(Guard {
+        mode: optional("mode", &given.mode)?,
+        threshold: optional("threshold", &given.threshold)?,
+        hold: optional("hold", &given.hold)?,
+        exclude: any_given("exclude", &given.exclude)?.map(|it| it.to_vec()),
+        webhook: None,
     })
 }
 

@@ -15,13 +15,14 @@ use super::caller::Caller;
 use super::requests::{add_step, parse};
 use super::status::OrStatus;
 use super::streams::{self, Outgoing, Seats, outgoing};
+use super::watching::{self, Question, read_stats};
 use super::{explain, uploads};
 use crate::daemon::Daemon;
 use crate::doctor;
 use crate::engine::{self, Snapshot};
-use crate::insight::capture::{Capture, DropSampler};
+use crate::insight::capture::Capture;
 use crate::insight::profile::Profile;
-use crate::report::{self, listings};
+use crate::report::listings;
 use xdpd_policy::error::{Result, error, quoted};
 use xdpd_policy::{Name, check_known};
 
@@ -74,10 +75,6 @@ impl Service {
     }
 }
 
-fn read_stats(snapshot: &Snapshot, rules: bool) -> Result<Stats> {
-    report::stats(snapshot, 0..if rules { snapshot.policy.rules.len() } else { 0 })
-}
-
 fn known_set(snapshot: &Snapshot, name: &str) -> Result<Name, Status> {
     let name = parse("set", name).or_status()?;
     check_known("set", &name, &snapshot.state.layers.sets).map(|()| name).or_status()
@@ -110,22 +107,39 @@ impl Xdpd for Service {
 
     async fn watch_stats(&self, request: Request<WatchStatsRequest>) -> Reply<Outgoing<Stats>> {
         self.caller(&request)?;
-        let WatchStatsRequest { rules, interval_ms, dropped_sources } = *request.get_ref();
-        let interval = if interval_ms == 0 { 1000 } else { interval_ms.max(50) };
         let daemon = self.daemon.clone();
         Ok(outgoing(self.watches.take()?, move |sink| {
-            // With every tap taken, the counters are still worth having.
-            let mut sampler =
-                dropped_sources.then(|| DropSampler::start(&daemon.engine).ok()).flatten();
-            while Caller::of(&request, &daemon.remote).is_ok() {
-                let mut stats = read_stats(&daemon.engine.snapshot(), rules)?;
-                stats.dropped_sources = sampler.as_mut().map(DropSampler::take).unwrap_or_default();
-                if !(sink.send(stats) && sink.pause(Duration::from_millis(interval.into()))) {
-                    break;
-                }
-            }
-            Ok(())
+            let is_allowed = || Caller::of(&request, &daemon.remote).is_ok();
+            watching::watch_stats(&daemon, *request.get_ref(), is_allowed, sink)
         }))
+    }
+
+    async fn traffic(&self, request: Request<TrafficRequest>) -> Reply<TrafficReport> {
+        let question = Question::of(request.get_ref(), &*self.read(&request)?).or_status()?;
+        let daemon = self.daemon.clone();
+        if let Some(file) = request.into_inner().file {
+            let _seat = self.inquiries.wait().await?;
+            return blocking(move || question.answer_from_file(&daemon, file)).await;
+        }
+        let (_seat, reader) = (self.watches.take()?, daemon.sampling.reader().or_status()?);
+        tokio::time::sleep(question.time).await;
+        blocking(move || Ok(question.answer_live(&daemon, &reader))).await
+    }
+
+    async fn set_guard(&self, request: Request<SetGuardRequest>) -> Reply<ChangeResult> {
+        self.change(request, Step::SetGuard).await
+    }
+
+    async fn get_guard(&self, request: Request<GetGuardRequest>) -> Reply<GuardStatus> {
+        Ok(Response::new(self.daemon.guard.status(&*self.read(&request)?)))
+    }
+
+    async fn list_attacks(
+        &self,
+        request: Request<ListAttacksRequest>,
+    ) -> Reply<ListAttacksResponse> {
+        self.caller(&request)?;
+        Ok(Response::new(ListAttacksResponse { attacks: self.daemon.guard.log() }))
     }
 
     async fn explain(

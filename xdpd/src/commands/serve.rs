@@ -15,14 +15,17 @@ use crate::config::Source;
 use crate::daemon::Daemon;
 use crate::dataplane::PinDir;
 use crate::engine::{Engine, Handle, Request};
+use crate::guard::Guard;
 use crate::host::capabilities;
 use crate::reload::Reloader;
+use crate::sampling::Sampling;
+use crate::sflow::Sflow;
 use crate::store::Store;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::Remote;
 use crate::{api, balance, events, metrics};
-use xdpd_policy::Time;
 use xdpd_policy::error::{Context, Kind, Result, error, one_line};
+use xdpd_policy::{Policy, Time};
 
 fn runtime() -> Result<Runtime> {
     // The work is done by the engine and on blocking threads; these only move messages.
@@ -65,7 +68,17 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let remote = Arc::new(Remote::new(connections.clone(), runtime.handle().clone()));
     let reloader = Reloader::new(engine.clone(), remote.clone(), source);
     let (started_at, listeners) = (Time::now(), Default::default());
-    let daemon = Arc::new(Daemon { engine, reloader, remote, listeners, started_at });
+    let (sampling, guard, sflow) = (Sampling::new(&engine), Guard::open(&engine), Sflow::default());
+    let daemon = Arc::new(Daemon {
+        engine,
+        reloader,
+        remote,
+        listeners,
+        sampling,
+        guard,
+        sflow,
+        started_at,
+    });
     daemon.reloader.tend_remote();
 
     let outcome = runtime.block_on(async {
@@ -79,6 +92,8 @@ pub fn serve(cli: &Cli) -> Result<()> {
             None => socket.insert(SocketLock::take(&cli.socket)?).listen(),
         });
         tokio::spawn(tend(daemon.clone(), hangups));
+        tokio::spawn(keep_running(daemon.clone(), |it| it.guard.is_on(), |it| it.guard.run(&it.sampling)));
+        tokio::spawn(keep_running(daemon.clone(), |it| it.sflow.is_some(), |it| it.sflow.run(&it.engine, &it.sampling)));
         announce(&daemon);
         tokio::select! {
             _ = terminate.recv() => Ok(()),
@@ -105,6 +120,29 @@ fn announce(daemon: &Daemon) {
     let attached = status.interfaces.iter().filter(|interface| interface.attached).count();
     info!(version = %status.version, revision = status.revision, attached, "ready");
     let _ = sd_notify::notify(&[NotifyState::Ready]);
+}
+
+/// Runs a reader of the sampler at the start, to tidy up, and then whenever the policy asks for it.
+async fn keep_running(
+    daemon: Arc<Daemon>,
+    is_wanted: fn(&Policy) -> bool,
+    run: fn(&Daemon) -> Result<()>,
+) {
+    let mut snapshots = daemon.engine.snapshots();
+    loop {
+        let daemon = daemon.clone();
+        if let Err(cause) = spawn_blocking(move || run(&daemon))
+            .await
+            .context("a reader of samples stopped")
+            .flatten()
+        {
+            warn!("{cause}");
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+        if snapshots.wait_for(|now| is_wanted(&now.policy)).await.is_err() {
+            return;
+        }
+    }
 }
 
 /// Reloads on SIGHUP, and keeps the TCP listener as the config has it.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use prometheus::{GaugeVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
 use xdpd_abi::outcomes::Verdict;
-use xdpd_proto::v1::{Stats, Status};
+use xdpd_proto::v1::{GuardStatus, Stats, Status};
 
 use crate::report::{TARGETS, errno_names};
 
@@ -49,11 +49,12 @@ macro_rules! counters {
     )+};
 }
 
-pub fn render(stats: &Stats, status: &Status) -> Result<String> {
+pub fn render(stats: &Stats, status: &Status, guard: &GuardStatus) -> Result<String> {
     let page = Page(Registry::new());
     interfaces(&page, stats)?;
     redirects(&page, stats)?;
     gauges(&page, status)?;
+    attacks(&page, guard)?;
     TextEncoder::new().encode_to_string(&page.0.gather())
 }
 
@@ -193,4 +194,15 @@ fn gauges(page: &Page, status: &Status) -> Result<()> {
     page.gauge(("capacity", "The most there may be of a resource."), ["resource"], limits)?;
     let used = capacities().map(|it| ([&*it.resource], it.used));
     page.gauge(("capacity_used", "How much there is of a resource."), ["resource"], used)
+}
+
+fn attacks(page: &Page, guard: &GuardStatus) -> Result<()> {
+    counters! { page, guard.interfaces, |it| ["interface"] [&*it.name]:
+        "guard_attacks", "Attacks that the guard has found." => it.attacks;
+    }
+    let active = guard.interfaces.iter().map(|it| ([&*it.name], it.attack.is_some().into()));
+    let help = "Whether an attack is going on, or has ended less than the hold ago.";
+    page.gauge(("guard_attack_active", help), ["interface"], active)?;
+    let rules = guard.interfaces.iter().map(|it| ([&*it.name], it.rules.into()));
+    page.gauge(("guard_rules", "The guard's rules in force."), ["interface"], rules)
 }

@@ -79,9 +79,10 @@ impl Scraper {
     fn scrape(&self) -> Result<String> {
         let mut highest = self.highest.lock().unwrap_or_else(PoisonError::into_inner);
         let snapshot = self.daemon.engine.snapshot();
-        let runtime_rules = snapshot.state.layers.runtime.policy.rules.len();
-        let file_first = (runtime_rules..snapshot.policy.rules.len()).chain(0..runtime_rules);
-        let mut stats = report::stats(&snapshot, file_first.take(MOST_RULES))?;
+        let guards = snapshot.policy.guard_rules();
+        let runtime = guards..guards + snapshot.state.layers.runtime.policy.rules.len();
+        let file_first = (runtime.end..snapshot.policy.rules.len()).chain(runtime);
+        let mut stats = report::stats(&snapshot, (0..guards).chain(file_first.take(MOST_RULES)))?;
         for interface in &mut stats.interfaces {
             let shown = highest.get(&interface.name).copied().unwrap_or_default();
             interface.unconfirmed = interface.unconfirmed.max(shown.0);
@@ -89,6 +90,7 @@ impl Scraper {
         }
         *highest =
             stats.interfaces.iter().map(|it| (it.name.clone(), (it.unconfirmed, it.xsk))).collect();
-        families::render(&stats, &self.daemon.status()).context("cannot write the metrics")
+        let guard = self.daemon.guard.status(&snapshot);
+        families::render(&stats, &self.daemon.status(), &guard).context("cannot write the metrics")
     }
 }

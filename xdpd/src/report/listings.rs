@@ -74,10 +74,16 @@ fn interface_settings(interface: &Interface) -> v1::InterfaceSettings {
 
 pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
     let (rule, traffic) = (&snapshot.policy.rules[position], stats::rule(snapshot, position)?);
-    let is_runtime = position < snapshot.state.layers.runtime.policy.rules.len();
+    let layer = match position.checked_sub(snapshot.policy.guard_rules()) {
+        None => "guard".into(),
+        Some(it) if it < snapshot.state.layers.runtime.policy.rules.len() => {
+            Layer::Runtime.to_string()
+        }
+        Some(_) => Layer::File.to_string(),
+    };
     Ok(v1::RuleInfo {
         rule: Some(rule_fields(rule)),
-        layer: if is_runtime { Layer::Runtime } else { Layer::File }.to_string(),
+        layer,
         expires_at: rule.expires_at.map(|time| time.to_string()),
         packets: traffic.packets,
         bytes: traffic.bytes,

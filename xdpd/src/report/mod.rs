@@ -7,3 +7,12 @@ mod status;
 
 pub use stats::{TARGETS, errno_names, stats};
 pub use status::status;
+
+pub fn volume(volume: xdpd_traffic::Volume) -> xdpd_proto::v1::Volume {
+    xdpd_proto::v1::Volume {
+        passed_packets: volume.passed_packets.round() as u64,
+        passed_bytes: volume.passed_bytes.round() as u64,
+        dropped_packets: volume.dropped_packets.round() as u64,
+        dropped_bytes: volume.dropped_bytes.round() as u64,
+    }
+}

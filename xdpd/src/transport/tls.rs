@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::AbortHandle;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
@@ -52,11 +52,7 @@ impl Trust {
             if all.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(all) }
         };
         let (bad_ca, bad_key) = (blame("client_ca", &config.client_ca), blame("key", &config.key));
-        #[allow(
-            deprecated,
-            reason = "its successor needs a much longer C build; docs/api.md states the limit"
-        )]
-        let provider = Arc::new(ring::default_provider());
+        let provider = provider();
         let mut roots = RootCertStore::empty();
         for root in certificates(&config.client_ca).map_err(|cause| bad_ca(&cause))? {
             roots.add(root).map_err(|cause| bad_ca(&cause))?;
@@ -236,4 +232,12 @@ fn bind(address: SocketAddr) -> Result<TcpListener> {
     listeners::bind_tcp(address)
         .context(format_args!("cannot listen on {address}"))
         .map_err(|it| it.at(&["api", "listen"]))
+}
+
+#[allow(
+    deprecated,
+    reason = "its successor needs a much longer C build; docs/api.md states the limit"
+)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
 }

@@ -1,0 +1,114 @@
+//! The calls that read the sampler.
+
+use std::time::Duration;
+
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::{Result, bail};
+use xdpd_proto::v1::{Stats, TrafficReport, TrafficRequest, WatchStatsRequest};
+use xdpd_traffic::Sample;
+
+use super::requests::parse;
+use super::streams::Sink;
+use crate::daemon::Daemon;
+use crate::engine::Snapshot;
+use crate::insight::records::outcomes_of;
+use crate::sampling::Reader;
+use crate::{report, traffic};
+
+pub fn read_stats(snapshot: &Snapshot, rules: bool) -> Result<Stats> {
+    report::stats(snapshot, 0..if rules { snapshot.policy.rules.len() } else { 0 })
+}
+
+/// Blocks for as long as the client stays, and `is_allowed`.
+pub fn watch_stats(
+    daemon: &Daemon,
+    request: WatchStatsRequest,
+    is_allowed: impl Fn() -> bool,
+    sink: &mut Sink<Stats>,
+) -> Result<()> {
+    let WatchStatsRequest { rules, interval_ms, dropped_sources, traffic } = request;
+    let interval = if interval_ms == 0 { 1000 } else { interval_ms.max(50) };
+    let reader = (dropped_sources || traffic).then(|| daemon.sampling.reader()).transpose()?;
+    while is_allowed() {
+        let now = daemon.engine.snapshot();
+        let mut stats = read_stats(&now, rules)?;
+        if let Some(batch) = reader.as_ref().map(Reader::take) {
+            let samples = batch.samples();
+            if dropped_sources {
+                stats.dropped_sources = traffic::dropped_sources(&samples);
+            }
+            if traffic {
+                stats.traffic =
+                    Some(traffic::of_live(&samples, batch.seconds, &now, &daemon.guard));
+                stats.attacks = daemon.guard.attacks();
+            }
+        }
+        drop(now);
+        if !(sink.send(stats) && sink.pause(Duration::from_millis(interval.into()))) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// A checked [`TrafficRequest`].
+pub struct Question {
+    interface: Option<DeviceName>,
+    outcomes: u32,
+    pub time: Duration,
+}
+
+impl Question {
+    pub fn of(request: &TrafficRequest, now: &Snapshot) -> Result<Self> {
+        let interface = match &*request.interface {
+            "" if request.file.is_none() || now.policy.interfaces.is_empty() => None,
+            "" => Some(now.policy.only_interface()?.clone()),
+            given => Some(now.interface_name(&parse("interface", given)?)),
+        };
+        match &interface {
+            Some(name) if !now.policy.interfaces.contains_key(name) => {
+                bail!(NotFound, "{name} is not attached; run `xdpctl attach` for it first")
+            }
+            None if request.file.is_none() && now.view.attached.is_empty() => {
+                bail!(NotFound, "no interface is attached; run `xdpctl attach IFACE` first")
+            }
+            _ => {}
+        }
+        let seconds = match request.seconds {
+            0 => 3,
+            seconds @ ..=300 => seconds,
+            _ => bail!(Invalid, "traffic is sampled for at most 300 seconds"),
+        };
+        Ok(Self {
+            interface,
+            outcomes: outcomes_of(&request.actions)?,
+            time: Duration::from_secs(seconds.into()),
+        })
+    }
+
+    fn has_its_action(&self, sample: &Sample) -> bool {
+        self.outcomes >> sample.outcome.counter() & 1 != 0
+    }
+
+    /// Blocks.
+    pub fn answer_live(&self, daemon: &Daemon, reader: &Reader) -> TrafficReport {
+        let (batch, now) = (reader.take(), daemon.engine.snapshot());
+        let slot = self.interface.as_ref().map(|name| now.view.placement.device_slots.get(name));
+        let mut samples = batch.samples();
+        samples.retain(|it| {
+            self.has_its_action(it) && slot.is_none_or(|slot| slot == Some(&it.interface.into()))
+        });
+        traffic::of_live(&samples, batch.seconds, &now, &daemon.guard)
+    }
+
+    /// Blocks.
+    pub fn answer_from_file(
+        &self,
+        daemon: &Daemon,
+        file: xdpd_proto::v1::FileSample,
+    ) -> Result<TrafficReport> {
+        let mut samples = traffic::sample_file(file, self.interface.clone(), &daemon.engine)?;
+        samples.retain(|it| self.has_its_action(it));
+        Ok(traffic::of_file(&samples, &daemon.engine.snapshot()))
+    }
+}

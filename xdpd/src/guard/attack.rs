@@ -1,0 +1,120 @@
+//! One attack, as the log keeps it.
+
+use serde::{Deserialize, Serialize};
+use xdpd_policy::{DeviceName, Name, Time};
+use xdpd_proto::v1;
+use xdpd_traffic::{Measure, Volume};
+
+const MOST_RULES: usize = 32;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Attack {
+    /// Zero until the log has it.
+    pub id: u64,
+    pub interface: DeviceName,
+    pub started_at: Time,
+    pub last_seen_at: Time,
+    pub is_over: bool,
+    pub is_enforced: bool,
+    pub peak_packets: f64,
+    pub peak_bits: f64,
+    pub volume: Volume,
+    pub rules: Vec<LoggedRule>,
+    pub note: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LoggedRule {
+    pub name: Name,
+    measure: String,
+    pub text: String,
+    pub packets: f64,
+    pub bytes: f64,
+    pub is_active: bool,
+}
+
+impl Attack {
+    pub fn begin(interface: DeviceName) -> Self {
+        Self {
+            id: 0,
+            interface,
+            started_at: Time::now(),
+            last_seen_at: Time::now(),
+            is_over: false,
+            is_enforced: false,
+            peak_packets: 0.0,
+            peak_bits: 0.0,
+            volume: Volume::default(),
+            rules: Vec::new(),
+            note: String::new(),
+        }
+    }
+
+    pub fn active_rule(&mut self, name: &Name) -> Option<&mut LoggedRule> {
+        self.rules.iter_mut().find(|it| it.is_active && it.name == *name)
+    }
+
+    /// A rule that has been widened keeps its counts.
+    pub fn note_rule(&mut self, name: &Name, measure: &Measure) {
+        let (text, measure) = (measure.to_string(), measure.remedy.word().into());
+        if let Some(rule) = self.active_rule(name) {
+            (rule.text, rule.measure) = (text, measure);
+            return;
+        }
+        if self.rules.len() >= MOST_RULES {
+            self.rules.remove(self.rules.iter().position(|it| !it.is_active).unwrap_or(0));
+        }
+        let name = name.clone();
+        self.rules.push(LoggedRule {
+            name,
+            measure,
+            text,
+            packets: 0.0,
+            bytes: 0.0,
+            is_active: true,
+        });
+    }
+
+    /// For the log and the webhook.
+    pub fn headline(&self) -> String {
+        let Self { id, interface, peak_packets, volume, .. } = self;
+        let size =
+            format!("{peak_packets:.0} packets and {:.1} Mbit a second", self.peak_bits / 1e6);
+        if !self.is_over {
+            return format!("attack {id} on {interface} has started: {size}");
+        }
+        let seconds = self.started_at.until(self.last_seen_at).as_secs();
+        let verb = if self.is_enforced { "were" } else { "would have been" };
+        format!(
+            "attack {id} on {interface} has ended after {seconds} s: up to {size}; {:.0} of {:.0} \
+             packets {verb} dropped",
+            volume.dropped_packets,
+            volume.packets()
+        )
+    }
+}
+
+impl From<&Attack> for v1::Attack {
+    fn from(attack: &Attack) -> Self {
+        let rule = |it: &LoggedRule| v1::AttackRule {
+            name: it.name.to_string(),
+            measure: it.measure.clone(),
+            rule: it.text.clone(),
+            packets: it.packets as u64,
+            bytes: it.bytes as u64,
+            active: it.is_active,
+        };
+        Self {
+            id: attack.id,
+            interface: attack.interface.to_string(),
+            started_at: attack.started_at.to_string(),
+            ended_at: attack.is_over.then(|| attack.last_seen_at.to_string()),
+            enforced: attack.is_enforced,
+            peak_packets_per_second: attack.peak_packets as u64,
+            peak_bits_per_second: attack.peak_bits as u64,
+            volume: Some(crate::report::volume(attack.volume)),
+            rules: attack.rules.iter().map(rule).collect(),
+            note: attack.note.clone(),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Tells of attacks: in the log, in the store and by the webhook.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use tracing::{info, warn};
+use xdpd_policy::{DeviceName, Guard};
+
+use super::attack::Attack;
+use super::webhook::Webhooks;
+use crate::engine::Handle;
+
+const MOST_ATTACKS: u64 = 500;
+/// A crash loses no more of an attack's counts.
+const SAVING_PAUSE: Duration = Duration::from_secs(10);
+
+pub struct Journal {
+    engine: Handle,
+    /// The oldest first.
+    pub attacks: VecDeque<Attack>,
+    /// Since the daemon started.
+    pub counts: BTreeMap<DeviceName, u64>,
+    pub webhooks: Webhooks,
+    saved_at: BTreeMap<u64, Instant>,
+}
+
+impl Journal {
+    /// Blocks.
+    pub fn open(engine: &Handle) -> Self {
+        let attacks = engine.call_blocking(|engine| engine.store().attacks());
+        let attacks = attacks.inspect_err(|cause| warn!("the guard's log starts anew: {cause}"));
+        let (counts, webhooks, saved_at) = Default::default();
+        Self {
+            engine: engine.clone(),
+            attacks: attacks.unwrap_or_default().into(),
+            counts,
+            webhooks,
+            saved_at,
+        }
+    }
+
+    /// Takes an attack as it is now, and gives a new one its number.
+    pub fn record(&mut self, attack: &mut Attack, settings: &Guard) {
+        let is_new = attack.id == 0;
+        if is_new {
+            attack.id = self.attacks.back().map_or(0, |it| it.id) + 1;
+            *self.counts.entry(attack.interface.clone()).or_default() += 1;
+            warn!("guard: {}", attack.headline());
+            self.attacks.push_back(Attack { rules: Vec::new(), ..attack.clone() });
+        }
+        let oldest = (self.attacks.back().map_or(0, |it| it.id) + 1).saturating_sub(MOST_ATTACKS);
+        while self.attacks.pop_front_if(|it| it.id < oldest).is_some() {}
+        let mut is_news = is_new || attack.is_over;
+        if let Some(before) = self.attacks.iter_mut().rfind(|it| it.id == attack.id) {
+            let verb = if attack.is_enforced { "will" } else { "would" };
+            for rule in attack.rules.iter().filter(|it| it.is_active) {
+                if before.active_rule(&rule.name).is_none_or(|it| it.text != rule.text) {
+                    info!("guard: {} on {} {verb} {}", rule.name, attack.interface, rule.text);
+                    is_news = true;
+                }
+            }
+            before.clone_from(attack);
+        }
+        if attack.is_over {
+            info!("guard: {}", attack.headline());
+        }
+        if let Some(url) = settings.webhook.as_ref().filter(|_| is_new || attack.is_over) {
+            self.webhooks.send(url, attack);
+        }
+        if is_news || self.saved_at.get(&attack.id).is_none_or(|at| at.elapsed() > SAVING_PAUSE) {
+            self.save(attack.clone(), oldest, is_news);
+        }
+    }
+
+    /// The guard does not wait for the disk.
+    fn save(&mut self, attack: Attack, oldest: u64, is_news: bool) {
+        match attack.is_over {
+            true => self.saved_at.remove(&attack.id),
+            false => self.saved_at.insert(attack.id, Instant::now()),
+        };
+        self.engine.post(move |engine| {
+            match engine.store().save_attack(attack.id, &attack, oldest) {
+                Err(cause) if is_news => {
+                    warn!("the guard's log may not outlast a restart: {cause}")
+                }
+                _ => {}
+            }
+        });
+    }
+}

@@ -1,0 +1,83 @@
+//! What the policy and the host say about the packets of one interface.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use xdpd_lists::{Family, Prefix};
+use xdpd_policy::{Action, DeviceName, Guard, Match, Sets};
+use xdpd_traffic::{Sample, Threshold};
+
+use crate::engine::Snapshot;
+use crate::host::Device;
+
+struct Interface {
+    slot: u16,
+    /// Whether all that it admits goes to this host's stack.
+    is_for_the_stack: bool,
+    tracks_flows: bool,
+}
+
+pub struct Surroundings {
+    pub settings: Guard,
+    interfaces: BTreeMap<DeviceName, Interface>,
+    /// The host's own, of the families that it does not forward.
+    addresses: BTreeSet<Prefix>,
+    excluded: Option<Match>,
+}
+
+impl Surroundings {
+    pub fn of(Snapshot { policy, host, view, .. }: &Snapshot) -> Self {
+        let devices = || host.devices.values();
+        let forwards = |family| {
+            let forwards = |it: &Device| {
+                if family == Family::V4 { it.forwards_ipv4 } else { it.forwards_ipv6 }
+            };
+            devices().any(|it| !it.is_loopback && forwards(it))
+        };
+        let forwarded = Family::ALL.into_iter().filter(|&it| forwards(it)).collect::<Vec<_>>();
+        let addresses = devices().flat_map(|it| &it.addresses).map(|it| it.0);
+        let interfaces = policy.usage().into_iter().filter_map(|(name, usage)| {
+            let diverts = usage
+                .actions
+                .iter()
+                .any(|it| it.admits() && !matches!(it, Action::Pass | Action::Cpu(_)));
+            let above = host.device(name).and_then(|it| host.by_index(it.controller?));
+            let slot = *view.placement.device_slots.get(name)? as u16;
+            let is_for_the_stack = !diverts && above.is_none_or(|it| it.is_bond);
+            Some((
+                name.clone(),
+                Interface { slot, is_for_the_stack, tracks_flows: usage.matches_state },
+            ))
+        });
+        Self {
+            settings: policy.guard.clone(),
+            interfaces: interfaces.collect(),
+            addresses: addresses.filter(|it| !forwarded.contains(&it.family())).collect(),
+            excluded: policy.guard.sources(""),
+        }
+    }
+
+    pub fn threshold(&self) -> Threshold {
+        Threshold(self.settings.threshold())
+    }
+
+    /// Each with its slot.
+    pub fn interfaces(&self) -> impl Iterator<Item = (&DeviceName, u16)> {
+        self.interfaces.iter().map(|(name, it)| (name, it.slot))
+    }
+
+    pub fn tracks_flows(&self, interface: &DeviceName) -> bool {
+        self.interfaces.get(interface).is_some_and(|it| it.tracks_flows)
+    }
+
+    /// Tells whether only this host's sockets can want a packet for an address. Where it forwards,
+    /// NAT may send even one for its own address to a container.
+    pub fn ends_here(&self, interface: &DeviceName) -> impl Fn(Prefix) -> bool + use<'_> {
+        let is_for_the_stack = self.interfaces.get(interface).is_some_and(|it| it.is_for_the_stack);
+        move |address| is_for_the_stack && self.addresses.contains(&address)
+    }
+
+    pub fn excludes(&self, sample: &Sample, sets: &Sets) -> bool {
+        let excluded = self.excluded.as_ref().map(Match::criterion);
+        excluded.zip(sample.src()).is_some_and(|(it, source)| it.may_hold(source, sets))
+    }
+}

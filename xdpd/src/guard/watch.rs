@@ -1,0 +1,313 @@
+//! Follows one interface from calm through an attack and back. It holds the measures, and leaves
+//! putting them in force to its caller.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use tracing::{info, warn};
+use xdpd_abi::outcomes::Outcome;
+use xdpd_policy::{DeviceName, GuardMode, Name, Time};
+use xdpd_traffic::{Calm, Measure, Remedy, Sample, Scene, Threshold, Volume};
+
+use super::attack::Attack;
+use super::surroundings::Surroundings;
+
+/// The ticks over which a rate is taken and a flood is searched.
+const WINDOW: usize = 5;
+const MOST_RULES: usize = 12;
+/// Cookies begin only once the listener's queue has filled.
+const COOKIE_TRIAL: Duration = Duration::from_secs(1);
+/// A rule that has stopped nothing for so long makes way for one that is needed.
+const IDLE: Duration = Duration::from_secs(2);
+/// The first moments of a flood may give too few samples to go by.
+const SURE_AFTER: Duration = Duration::from_secs(1);
+/// What has passed untouched for so long is learned, so that a flood can be told from it.
+const ACCEPTED_AFTER: Duration = Duration::from_secs(300);
+/// A flood goes on while the rules stop this share of the threshold. It is less than what starts an
+/// attack, so that nothing flaps.
+const STILL_FLOODING: f64 = 0.25;
+
+struct Tick {
+    seconds: f64,
+    /// Without what the measures stop, or would stop.
+    passed: Vec<Sample>,
+    stopped: Volume,
+    is_calm: bool,
+}
+
+pub struct Held {
+    pub name: Name,
+    pub measure: Measure,
+    since: Instant,
+    needed_at: Instant,
+}
+
+pub struct Watch {
+    interface: DeviceName,
+    pub calm: Arc<Calm>,
+    window: VecDeque<Tick>,
+    pub rules: Vec<Held>,
+    pub attack: Option<Attack>,
+    flooded_at: Instant,
+    /// The load per second that the last search found to be real clients.
+    real: f64,
+    undecided_since: Option<Instant>,
+}
+
+impl Watch {
+    pub fn new(interface: DeviceName) -> Self {
+        let (calm, window, rules, attack, real, undecided_since) = Default::default();
+        Self {
+            interface,
+            calm,
+            window,
+            rules,
+            attack,
+            flooded_at: Instant::now(),
+            real,
+            undecided_since,
+        }
+    }
+
+    /// Takes up a measure, in place of the one that has this name.
+    pub fn hold(&mut self, name: Name, measure: Measure, now: Instant) {
+        self.attack
+            .get_or_insert_with(|| Attack::begin(self.interface.clone()))
+            .note_rule(&name, &measure);
+        for tick in &mut self.window {
+            let stopped = tick.passed.extract_if(.., |it| measure.signature.accepts(it));
+            tick.stopped = stopped.fold(tick.stopped, |sum, it| sum.and(&it, true));
+        }
+        let held = Held { name, measure, since: now, needed_at: now };
+        match self.rules.iter_mut().find(|it| it.name == held.name) {
+            Some(old) => *old = held,
+            None => self.rules.push(held),
+        }
+    }
+
+    /// Renames the rules for which there is a new name.
+    pub fn rename(&mut self, mut new_name: impl FnMut(&Name) -> Option<Name>) {
+        for rule in &mut self.rules {
+            let Some(name) = new_name(&rule.name) else { continue };
+            if let Some(logged) = self.attack.as_mut().and_then(|it| it.active_rule(&rule.name)) {
+                logged.name = name.clone();
+            }
+            rule.name = name;
+        }
+    }
+
+    fn release(&mut self, is_due: impl Fn(&Held) -> bool) {
+        for Held { name, .. } in self.rules.extract_if(.., |it| is_due(it)) {
+            info!("guard: {name} on {} is lifted", self.interface);
+            if let Some(rule) = self.attack.as_mut().and_then(|it| it.active_rule(&name)) {
+                rule.is_active = false;
+            }
+        }
+    }
+
+    /// Ends any attack at once.
+    pub fn stand_down(&mut self) {
+        self.release(|_| true);
+        if let Some(attack) = &mut self.attack {
+            attack.rules.iter_mut().for_each(|it| it.is_active = false);
+            attack.is_over = true;
+        }
+    }
+
+    fn seconds(&self) -> f64 {
+        self.window.iter().map(|it| it.seconds).sum::<f64>().max(f64::MIN_POSITIVE)
+    }
+
+    fn passed(&self) -> Vec<&Sample> {
+        self.window.iter().flat_map(|it| &it.passed).collect()
+    }
+
+    /// What has lately passed outside established exchanges, and what was stopped, in a second.
+    pub fn rates(&self) -> Volume {
+        let stopped = self.window.iter().fold(Volume::default(), |sum, it| sum + it.stopped);
+        (Scene::unsolicited(&self.passed()) + stopped) / self.seconds()
+    }
+
+    /// The same as loads, without the clients that are known to be real.
+    fn loads(&self, threshold: Threshold) -> (f64, f64) {
+        let rates = self.rates();
+        (
+            threshold.load_of(rates.passed_packets, rates.passed_bytes) - self.real,
+            threshold.load_of(rates.dropped_packets, rates.dropped_bytes),
+        )
+    }
+
+    /// Takes in the samples of one tick, less those of excluded sources.
+    pub fn add(&mut self, samples: Vec<Sample>, seconds: f64, around: &Surroundings, now: Instant) {
+        let (threshold, enforces) =
+            (around.threshold(), around.settings.mode() == GuardMode::Enforce);
+        let (mut passed, mut stopped) = (Vec::new(), vec![Volume::default(); self.rules.len()]);
+        let mut let_through = Volume::default();
+        for sample in samples.into_iter().filter(|it| it.outcome != Outcome::DropBlock) {
+            let matching = self.rules.iter().positions(|it| it.measure.signature.accepts(&sample));
+            let deciding =
+                matching.min_by_key(|&at| self.rules[at].measure.remedy == Remedy::Cookies);
+            match (deciding, sample.outcome.is_stopped()) {
+                (None, true) => {}
+                (None, false) => passed.push(sample),
+                (Some(at), is_stopped) if is_stopped || !enforces => {
+                    stopped[at] = stopped[at].and(&sample, true)
+                }
+                (Some(at), _) if self.rules[at].has_failed(now) => passed.push(sample),
+                (Some(_), _) => let_through = let_through.and(&sample, false),
+            }
+        }
+        let total = stopped.iter().fold(Volume::default(), |sum, &it| sum + it);
+        if let Some(attack) = &mut self.attack {
+            attack.is_enforced |= enforces;
+            for (rule, volume) in self.rules.iter().zip(&stopped) {
+                if let Some(rule) = attack.active_rule(&rule.name) {
+                    rule.packets += volume.dropped_packets;
+                    rule.bytes += volume.dropped_bytes;
+                }
+            }
+        }
+        let volume = Scene::unsolicited(&passed.iter().collect_vec()) + let_through + total;
+        self.window.push_back(Tick { seconds, passed, stopped: total, is_calm: true });
+        let oldest = (self.window.len() > WINDOW).then(|| self.window.pop_front()).flatten();
+
+        let is_flooding = self.is_flooding(threshold);
+        let is_accepted = self.undecided_since.is_some_and(|since| now - since > ACCEPTED_AFTER);
+        if is_flooding && !is_accepted {
+            self.window.iter_mut().for_each(|it| it.is_calm = false);
+        } else if let Some(tick) = oldest.filter(|it| it.is_calm) {
+            Arc::make_mut(&mut self.calm).learn(
+                &tick.passed.iter().collect_vec(),
+                tick.seconds,
+                threshold,
+            );
+        }
+        if is_flooding {
+            let least = self.floor(threshold) * seconds / 2.0;
+            let is_needed =
+                |it: &Volume| threshold.load_of(it.dropped_packets, it.dropped_bytes) >= least;
+            let needed = self.rules.iter_mut().zip(&stopped).filter(|it| is_needed(it.1));
+            needed.for_each(|it| it.0.needed_at = now);
+            self.note_flood(volume, now);
+        }
+        let hold = around.settings.hold_time();
+        self.release(|it| now - it.needed_at > hold);
+        if self.rules.is_empty() && now - self.flooded_at > hold {
+            self.stand_down();
+        }
+    }
+
+    fn note_flood(&mut self, volume: Volume, now: Instant) {
+        let rates = self.rates();
+        self.flooded_at = now;
+        if let Some(attack) = &mut self.attack {
+            (attack.last_seen_at, attack.volume) = (Time::now(), attack.volume + volume);
+            attack.peak_packets = attack.peak_packets.max(rates.packets());
+            attack.peak_bits = attack.peak_bits.max(8.0 * rates.bytes());
+        }
+    }
+
+    fn is_flooding(&self, threshold: Threshold) -> bool {
+        let ((passing, stopped), limit) = (self.loads(threshold), threshold.per_second());
+        passing > limit || stopped >= STILL_FLOODING * limit
+    }
+
+    /// The least load per second that is worth a rule.
+    fn floor(&self, threshold: Threshold) -> f64 {
+        let ((passing, stopped), limit) = (self.loads(threshold), threshold.per_second());
+        ((passing + stopped) / 100.0).clamp(limit / 200.0, limit / 10.0)
+    }
+
+    /// Looks for what else to stop. `new_name` gives one that no rule has.
+    pub fn search(
+        &mut self,
+        around: &Surroundings,
+        now: Instant,
+        new_name: &mut impl FnMut() -> Name,
+    ) {
+        let threshold = around.threshold();
+        self.real = 0.0;
+        if !self.is_flooding(threshold) || self.loads(threshold).0 < self.floor(threshold) {
+            self.undecided_since = None;
+            return;
+        }
+        let (passed, ends_here) = (self.passed(), around.ends_here(&self.interface));
+        let in_force = self.rules.iter().map(|it| &it.measure).collect_vec();
+        let (seconds, floor, calm) = (self.seconds(), self.floor(threshold), &*self.calm);
+        let scene = Scene {
+            passed: &passed,
+            seconds,
+            threshold,
+            floor,
+            calm,
+            ends_here: &ends_here,
+            tracks_flows: true,
+            in_force: &in_force,
+        };
+        let plan = scene.plan();
+        let (undecided, measures) = (plan.undecided(), plan.measures);
+        self.real = plan.real;
+        if !self.is_flooding(threshold) {
+            self.undecided_since = None;
+            return;
+        }
+        if self.attack.is_none() {
+            let is_enforced = around.settings.mode() == GuardMode::Enforce;
+            self.attack = Some(Attack { is_enforced, ..Attack::begin(self.interface.clone()) });
+            self.note_flood(Scene::unsolicited(&self.passed()), now);
+        }
+        let is_full = !measures.into_iter().all(|it| self.adopt(it, now, new_name));
+        let is_left = self.loads(threshold).0 > threshold.per_second();
+        self.undecided_since = (is_left && !is_full).then(|| self.undecided_since.unwrap_or(now));
+        let has_lasted = self.undecided_since.is_some_and(|since| now - since >= SURE_AFTER);
+        let what = undecided.map_or("what passes".into(), |it| it.to_string());
+        if is_full {
+            self.say(format!("all its {MOST_RULES} rules are in use, so some of the flood passes"));
+        } else if has_lasted {
+            self.say(format!("it cannot tell {what} from real traffic, and leaves that alone"));
+        }
+    }
+
+    /// False if there is no room for it.
+    fn adopt(
+        &mut self,
+        measure: Measure,
+        now: Instant,
+        new_name: &mut impl FnMut() -> Name,
+    ) -> bool {
+        let earlier =
+            self.rules.iter().find(|it| it.measure.core == measure.core).map(|it| it.name.clone());
+        if earlier.is_none() && self.rules.len() >= MOST_RULES {
+            let Some(idlest) = self
+                .rules
+                .iter()
+                .min_by_key(|it| it.needed_at)
+                .filter(|it| now - it.needed_at > IDLE)
+            else {
+                return false;
+            };
+            let idlest = idlest.name.clone();
+            self.release(|it| it.name == idlest);
+        }
+        self.hold(earlier.unwrap_or_else(new_name), measure, now);
+        true
+    }
+
+    fn say(&mut self, note: String) {
+        if let Some(attack) = &mut self.attack {
+            if attack.note.is_empty() {
+                warn!("guard: on {}, {note}; see `xdpctl traffic`", self.interface);
+            }
+            attack.note = note;
+        }
+    }
+}
+
+impl Held {
+    /// Whether what it lets through needs another measure.
+    fn has_failed(&self, now: Instant) -> bool {
+        self.measure.remedy == Remedy::Cookies && now - self.since > COOKIE_TRIAL
+    }
+}

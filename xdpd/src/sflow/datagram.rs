@@ -1,0 +1,70 @@
+//! The datagrams of sFlow version 5, with flow samples of raw headers.
+
+use std::net::IpAddr;
+
+const VERSION: u32 = 5;
+const FLOW_SAMPLE: u32 = 1;
+/// The same for an interface whose index is too large to share a word.
+const EXPANDED_FLOW_SAMPLE: u32 = 3;
+const RAW_HEADER: u32 = 1;
+const ETHERNET: u32 = 1;
+/// The frame's check sequence, which counts towards its length and which XDP never sees.
+const STRIPPED: u32 = 4;
+/// An output as a format and a value: discarded by a filter, and not known.
+const DISCARDED: [u32; 2] = [1, 258];
+const UNKNOWN: [u32; 2] = [0, 0];
+
+pub const HEADER_BYTES: usize = 128;
+/// So many samples fit into the smallest MTU of IPv6.
+pub const MOST_SAMPLES: usize = 5;
+
+pub struct FlowSample<'a> {
+    pub sequence: u32,
+    /// The interface's.
+    pub index: u32,
+    /// The packets that it stands for, and those of its interface so far.
+    pub rate: u32,
+    pub pool: u32,
+    pub is_dropped: bool,
+    pub frame_length: u32,
+    pub header: &'a [u8],
+}
+
+fn words(words: &[u32]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_be_bytes()).collect()
+}
+
+/// Bytes after a tag and their length, padded to whole words.
+fn tagged(tag: u32, bytes: &[u8]) -> Vec<u8> {
+    let padding = vec![0; bytes.len().next_multiple_of(4) - bytes.len()];
+    [&words(&[tag, bytes.len() as u32]), bytes, &padding].concat()
+}
+
+impl FlowSample<'_> {
+    pub fn encode(&self) -> Vec<u8> {
+        let Self { sequence, index, rate, pool, .. } = *self;
+        let [format, output] = if self.is_dropped { DISCARDED } else { UNKNOWN };
+        let (tag, start) = match index < 1 << 24 {
+            true => (
+                FLOW_SAMPLE,
+                words(&[sequence, index, rate, pool, 0, index, format << 30 | output, 1]),
+            ),
+            false => (
+                EXPANDED_FLOW_SAMPLE,
+                words(&[sequence, 0, index, rate, pool, 0, 0, index, format, output, 1]),
+            ),
+        };
+        let record =
+            [words(&[ETHERNET, self.frame_length + STRIPPED]), tagged(STRIPPED, self.header)];
+        tagged(tag, &[start, tagged(RAW_HEADER, &record.concat())].concat())
+    }
+}
+
+pub fn datagram(agent: IpAddr, sequence: u32, uptime_ms: u32, samples: &[Vec<u8>]) -> Vec<u8> {
+    let (family, address) = match agent {
+        IpAddr::V4(address) => (1, address.octets().to_vec()),
+        IpAddr::V6(address) => (2, address.octets().to_vec()),
+    };
+    let rest = words(&[0, sequence, uptime_ms, samples.len() as u32]);
+    [words(&[VERSION, family]), address, rest, samples.concat()].concat()
+}
