@@ -74,7 +74,7 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         (
             width,
             !rows.is_empty()
-                && cells().all(|cell| cell == "-" || cell.parse::<f64>().is_ok())
+                && cells().all(|cell| cell == "-" || is_amount(cell))
                 && cells().any(|cell| cell != "-"),
         )
     });
@@ -87,6 +87,11 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         format!("{}\n", cells.collect::<String>().trim_end())
     };
     std::iter::once(&header).chain(&rows).map(line).collect()
+}
+
+/// A number, which may be abbreviated or a percentage.
+fn is_amount(cell: &str) -> bool {
+    cell.strip_suffix(['k', 'M', 'G', 'T', '%']).unwrap_or(cell).parse::<f64>().is_ok()
 }
 
 /// A table under a title, or nothing if it has no rows.

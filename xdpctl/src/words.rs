@@ -24,3 +24,23 @@ pub fn errno_meaning(errno: &str) -> &'static str {
         _ => "",
     }
 }
+
+/// A trickle must not round to nothing.
+pub fn whole(amount: f64) -> u64 {
+    if amount > 0.0 { (amount.round() as u64).max(1) } else { 0 }
+}
+
+/// Three digits and an SI prefix.
+pub fn abbreviate(mut amount: f64) -> String {
+    if amount < 999.5 {
+        return whole(amount).to_string();
+    }
+    for prefix in ['k', 'M', 'G', 'T', 'P'] {
+        amount /= 1000.0;
+        if amount < 999.5 {
+            let decimals = usize::from(amount < 9.995) + usize::from(amount < 99.95);
+            return format!("{amount:.decimals$}{prefix}");
+        }
+    }
+    format!("{:.1}E", amount / 1000.0)
+}

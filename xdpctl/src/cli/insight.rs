@@ -27,6 +27,23 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 #[derive(Args)]
+pub struct TrafficArgs {
+    /// Only this interface; with --pcap, the one whose policy the frames meet
+    #[arg(short, long, value_name = "IFACE")]
+    pub interface: Option<String>,
+    /// Only packets with one of these verdicts
+    #[arg(long = "action", value_name = "ACTION", value_delimiter = ',')]
+    #[arg(value_parser = crate::words::ACTIONS)]
+    pub actions: Vec<String>,
+    /// How long to sample
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=300))]
+    pub seconds: u32,
+    /// A pcap or pcapng file in place of live traffic, plain or gzip; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "seconds")]
+    pub pcap: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub struct ExplainArgs {
     /// The interface on which the frames arrive; needed if there are several
     #[arg(short, long, value_name = "IFACE")]

@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use xdpd_lists::Format as ListFormat;
 
-pub use insight::{CaptureArgs, ExplainArgs, TopArgs};
+pub use insight::{CaptureArgs, ExplainArgs, TopArgs, TrafficArgs};
 pub use rule::{AddRuleArgs, ReplaceRuleArgs};
-pub use settings::{ForwardArgs, InterfaceArgs, PoolArgs};
+pub use settings::{ForwardArgs, GuardArgs, InterfaceArgs, PoolArgs};
 pub use values::Ttl;
 
 use crate::client::Address;
@@ -120,9 +120,15 @@ pub enum Command {
     /// Show the counters and the ledger
     #[command(after_help = example!("xdpctl stats -o json | jq .ledger"))]
     Stats,
-    /// Watch live rates, the busiest rules, dropped sources and loss after redirect
+    /// Show what the traffic consists of, and rules that would stop what stands out
+    #[command(after_help = example!("xdpctl traffic", "xdpctl traffic --pcap flood.pcap"))]
+    Traffic(TrafficArgs),
+    /// The guard, which finds floods and stops them by itself
+    #[command(subcommand, after_help = example!("xdpctl guard set --mode enforce"))]
+    Guard(GuardCommand),
+    /// Watch attacks, live rates, the busiest rules, dropped sources and loss after redirect
     ///
-    /// Keys: 1 to 8 give one table the whole screen, 0 shows all, p pauses and q ends. Into a
+    /// Keys: 1 to 9 give one table the whole screen, 0 shows all, p pauses and q ends. Into a
     /// pipe, it prints plain lines.
     #[command(after_help = example!("xdpctl top", "xdpctl top --interval 5s --count 12 > minute.log"))]
     Top(TopArgs),
@@ -238,6 +244,19 @@ pub enum RuleCommand {
     /// List the rules in order, with what each has matched
     #[command(after_help = example!("xdpctl rule list"))]
     List,
+}
+
+#[derive(Subcommand)]
+pub enum GuardCommand {
+    /// Change some of its settings
+    #[command(after_help = example!("xdpctl guard set --mode report --threshold 50000/s"))]
+    Set(GuardArgs),
+    /// Show its settings, and what it is doing now
+    #[command(after_help = example!("xdpctl guard status"))]
+    Status,
+    /// List the attacks that it has seen, with its rules and what they dropped
+    #[command(after_help = example!("xdpctl guard log -o json | jq '.attacks[-1]'"))]
+    Log,
 }
 
 #[derive(Subcommand)]

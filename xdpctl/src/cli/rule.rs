@@ -36,7 +36,7 @@ struct RuleArgs {
     /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode
     #[arg(long, value_name = "N", value_parser = values::mark)]
     mark: Option<u32>,
-    /// Answer SYNs from XDP while their listener's queue is full; with pass or cpu:
+    /// Answer SYNs from XDP while their listener's queue is full; with pass, cpu: or continue
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     syncookies: Option<bool>,
     /// Log matching packets, at most 10 a second

@@ -1,7 +1,7 @@
 //! The flags of interfaces, pools and forwards. One that is left out keeps its value.
 
 use clap::Args;
-use xdpd_proto::v1::{ForwardSettings, InterfaceSettings, PoolSettings};
+use xdpd_proto::v1::{ForwardSettings, GuardSettings, InterfaceSettings, PoolSettings};
 
 #[derive(Args)]
 pub struct InterfaceArgs {
@@ -111,5 +111,28 @@ impl From<ForwardArgs> for ForwardSettings {
         let ForwardArgs { devices, balance, hashing, src_mac, dst_mac, push_vlan, pop_vlan } = args;
         let Hashing { tunnels, vxlan_ports } = hashing;
         Self { devices, balance, tunnels, vxlan_ports, src_mac, dst_mac, push_vlan, pop_vlan }
+    }
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+pub struct GuardArgs {
+    /// off; report, to say what it would do; or enforce
+    #[arg(long)]
+    mode: Option<String>,
+    /// What may pass on one interface outside established exchanges: 20000/s or 500mbit
+    #[arg(long, value_name = "RATE")]
+    threshold: Option<String>,
+    /// How long a rule stays once its flood has ended: 90s, 5m or bare seconds
+    #[arg(long, value_name = "DURATION")]
+    hold: Option<String>,
+    /// Sources that its rules never match, in place of the present ones: addresses, prefixes or @set
+    #[arg(long, value_name = "ADDR")]
+    exclude: Vec<String>,
+}
+
+impl From<GuardArgs> for GuardSettings {
+    fn from(GuardArgs { mode, threshold, hold, exclude }: GuardArgs) -> Self {
+        Self { mode, threshold, hold, exclude }
     }
 }

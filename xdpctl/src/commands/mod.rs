@@ -6,17 +6,21 @@ mod docs;
 mod doctor;
 mod explain;
 mod export;
+mod guard;
 mod listings;
 mod load;
 mod profile;
 mod stats;
 mod status;
 mod support;
+mod traffic;
 
 use xdpd_proto::BLOCK_SET;
 use xdpd_proto::v1::*;
 
-use crate::cli::{Cli, Command, ForwardCommand, NewEntries, PoolCommand, RuleCommand, SetCommand};
+use crate::cli::{
+    Cli, Command, ForwardCommand, GuardCommand, NewEntries, PoolCommand, RuleCommand, SetCommand,
+};
 use crate::failure::{Failure, Result};
 use crate::output::{Output, complain, plain};
 
@@ -41,6 +45,11 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::Status => return status::show(connect().await?, output).await,
         Command::Stats => return stats::show(connect().await?, output).await,
         Command::Top(arguments) => return crate::top::run(&cli.address, arguments).await,
+        Command::Traffic(arguments) => return traffic::run(&cli.address, output, arguments).await,
+        Command::Guard(GuardCommand::Status) => {
+            return guard::status(connect().await?, output).await;
+        }
+        Command::Guard(GuardCommand::Log) => return guard::log(connect().await?, output).await,
         Command::Capture(arguments) => return capture::run(&cli.address, *arguments).await,
         Command::Explain(arguments) => return explain::run(&cli.address, output, *arguments).await,
         Command::Doctor { interface } => return doctor::run(&cli.address, output, interface).await,
@@ -116,6 +125,9 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         }
         Command::Forward(ForwardCommand::Del { name }) => {
             send!(delete_forward, DeleteForwardRequest { name, confirm_seconds })
+        }
+        Command::Guard(GuardCommand::Set(settings)) => {
+            send!(set_guard, SetGuardRequest { settings: Some(settings.into()), confirm_seconds })
         }
         Command::Reload { dry_run, set } => {
             tone = if dry_run { Tone::DryRun } else { Tone::Plain };

@@ -5,6 +5,6 @@ mod read;
 mod summary;
 mod write;
 
-pub use read::{Frame, Notes, read};
+pub use read::{Frame, Notes, open, read};
 pub use summary::summarize;
 pub use write::Encoder;

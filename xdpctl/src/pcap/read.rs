@@ -1,8 +1,10 @@
 //! Reads pcap and pcapng, and gives each record the form in which XDP would see it.
 
 use std::error::Error;
+use std::fs::File;
 use std::io::{self, Cursor, ErrorKind, Read};
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 use pcap_file::DataLink;
@@ -13,7 +15,7 @@ use pcap_file::pcapng::blocks::block_common::{
 use pcap_file::pcapng::{Block, PcapNgReader};
 
 use super::cooked::Cooked;
-use crate::failure::root_cause;
+use crate::failure::{Failure, root_cause};
 use crate::words::counted;
 
 const MOST_FRAME_BYTES: usize = 65_535;
@@ -45,6 +47,16 @@ impl Notes {
         let lines = lines.into_iter().filter(|(count, _)| *count > 0);
         lines.map(|(count, what)| format!("{} {what}", counted(count, "frame")))
     }
+}
+
+/// With its name for messages. `-` is standard input.
+pub fn open(path: &Path) -> Result<(String, Box<dyn Read + Send>), Failure> {
+    if path == "-" {
+        return Ok(("standard input".into(), Box::new(io::stdin())));
+    }
+    let name = path.display().to_string();
+    let file = File::open(path).map_err(|cause| Failure::Failed(format!("{name}: {cause}")))?;
+    Ok((name, Box::new(file)))
 }
 
 /// Hands each frame to `take`, until the file ends or `take` breaks off.

@@ -46,7 +46,8 @@ pub async fn start(address: Address, arguments: TopArgs) -> Result<Feed> {
 }
 
 async fn watch(address: &Address, interval_ms: u32) -> Result<Streaming<Stats>> {
-    let request = WatchStatsRequest { rules: true, interval_ms, dropped_sources: true };
+    let request =
+        WatchStatsRequest { rules: true, interval_ms, dropped_sources: true, traffic: true };
     Ok(address.connect().await?.watch_stats(request).await?.into_inner())
 }
 

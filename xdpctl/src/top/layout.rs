@@ -9,21 +9,24 @@ const GAP: u16 = 2;
 const WIDE: u16 = 76;
 /// The room of an abbreviated amount, kept so that columns do not move.
 const AMOUNT: usize = 5;
-const BANDS: [&[usize]; 5] = [&[0], &[1, 2], &[3, 4], &[5, 6], &[7]];
+const BANDS: [&[usize]; 6] = [&[0], &[8], &[1, 2], &[3, 4], &[5, 6], &[7]];
 /// Each row starts with room for the mark of loss.
 const MARK: usize = 2;
 /// The first column's title ends up as "1 INTERFACE +12".
 const TITLE_EXTRAS: usize = 6;
 
-/// The place of each table that is shown, by its index.
-pub fn arrange(tables: &[Table; 8], area: Rect) -> Vec<(usize, Rect)> {
+/// The place of each table that has rows, by its index.
+pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
     let bands: Vec<&[usize]> = match area.width >= WIDE {
         true => BANDS.into(),
         false => BANDS.iter().flat_map(|band| band.chunks(1)).collect(),
     };
+    let filled =
+        |band: &[usize]| band.iter().copied().filter(|&at| !tables[at].rows.is_empty()).collect();
+    let bands: Vec<Vec<usize>> =
+        bands.into_iter().map(filled).filter(|it: &Vec<_>| !it.is_empty()).collect();
     let rows = |band: &[usize]| band.iter().map(|&at| tables[at].rows.len()).max().unwrap_or(0);
-    let bands: Vec<_> = bands.into_iter().filter(|band| band == &[0] || rows(band) > 0).collect();
-    let wishes: Vec<usize> = bands.iter().map(|band| 1 + rows(band).max(1)).collect();
+    let wishes: Vec<usize> = bands.iter().map(|band| 1 + rows(band)).collect();
     // Blank lines between the bands are worth a few rows, once each band has a handful.
     let modest: usize = wishes.iter().map(|&wish| wish.min(6) + 1).sum();
     let spacing = u16::from(modest <= usize::from(area.height));
@@ -33,7 +36,7 @@ pub fn arrange(tables: &[Table; 8], area: Rect) -> Vec<(usize, Rect)> {
     for (band, height) in bands.into_iter().zip(heights) {
         y += spacing;
         let whole = Rect { y, height, ..area };
-        if let [left, right] = *band {
+        if let [left, right] = band[..] {
             let need = |at: usize| natural_width(&tables[at]).min(area.width.into()) as u16;
             let room = area.width - GAP;
             let width = (room / 2).min(room.saturating_sub(need(right)).max(need(left)));

@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use super::feed::{Feed, News};
 use super::rates::Rates;
-use super::table::whole;
 use crate::failure::Result;
-use crate::output::complain;
+use crate::output::{complain, plain};
+use crate::words::whole;
 
 pub async fn run(mut feed: Feed) -> Result {
     while let Some(news) = feed.recv().await {
@@ -19,13 +19,21 @@ pub async fn run(mut feed: Feed) -> Result {
     Ok(())
 }
 
-/// A line of totals, and one for each row that is not idle.
+/// A line of totals, and one for each attack and each row that is not idle.
 pub fn describe(rates: &Rates) -> String {
     let time = SystemTime::UNIX_EPOCH + Duration::from_millis(rates.time_ms.max(0) as u64);
     let time = humantime::format_rfc3339_millis(time);
     let [pps, bps, redirects, lost] =
         [rates.packets, rates.bits, rates.redirects, rates.lost].map(whole);
     let mut text = format!("{time} total pps={pps} bps={bps} redirects={redirects} lost={lost}\n");
+    for it in &rates.attacks {
+        text += &format!(
+            "{time} attack={} sure={} summary=\"{}\"\n",
+            plain(&it.interface),
+            it.is_sure,
+            plain(&it.summary)
+        );
+    }
     for table in &rates.tables {
         for row in table.rows.iter().filter(|row| row.rate > 0.0) {
             text += &time.to_string();

@@ -7,7 +7,7 @@ use xdpd_proto::v1::{ErrorStats, InterfaceStats, Stats};
 
 use super::table::Cell::{self, Amount};
 use super::table::{Row, Table};
-use crate::words::{ACTIONS, errno_meaning};
+use crate::words::{ACTIONS, abbreviate, counted, errno_meaning};
 
 /// What happened in one interval, per second.
 pub struct Rates {
@@ -17,8 +17,18 @@ pub struct Rates {
     pub redirects: f64,
     /// Redirected packets that did not arrive.
     pub lost: f64,
-    /// Interfaces; rules and sources; queues and threads; transmits and drops; errors.
-    pub tables: [Table; 8],
+    /// Those that the guard is dealing with, or else the floods that stand out.
+    pub attacks: Vec<Attack>,
+    /// Interfaces; rules and sources; queues and threads; transmits and drops; errors; traffic.
+    pub tables: [Table; 9],
+}
+
+pub struct Attack {
+    pub interface: String,
+    /// False if it may be real traffic.
+    pub is_sure: bool,
+    /// What is being done about it, or could be.
+    pub summary: String,
 }
 
 impl Rates {
@@ -33,6 +43,7 @@ impl Rates {
             bits: total(|it| it.interfaces.iter().flat_map(|it| it.bytes.values()).sum()) * 8.0,
             redirects: total(|it| it.ledger.as_ref().map_or(0, |it| it.redirect)),
             lost: total(lost),
+            attacks: attacks(now),
             tables: [
                 span.interfaces(),
                 span.rules(),
@@ -42,9 +53,32 @@ impl Rates {
                 span.transmits(),
                 span.drops(),
                 span.errors(),
+                span.traffic(),
             ],
         })
     }
+}
+
+fn attacks(stats: &Stats) -> Vec<Attack> {
+    let guarded = stats.attacks.iter().map(|it| {
+        let rules = counted(it.rules.iter().filter(|it| it.active).count() as u64, "rule");
+        let peak = abbreviate(it.peak_packets_per_second as f64);
+        let verb = if it.enforced { "holds" } else { "would hold" };
+        let summary =
+            format!("up to {peak} pkt/s, the guard {verb} {rules}. Run xdpctl guard status.");
+        Attack { interface: it.interface.clone(), is_sure: !it.rules.is_empty(), summary }
+    });
+    let unguarded = stats.traffic.iter().flat_map(|traffic| {
+        let floods = traffic.suggestions.iter().filter(|it| it.flood);
+        let floods =
+            floods.filter(|flood| stats.attacks.iter().all(|it| it.interface != flood.interface));
+        floods.take(1).map(|it| {
+            let rate = abbreviate(it.packets as f64 / traffic.seconds);
+            let summary = format!("{rate} pkt/s of it pass. Run xdpctl traffic.");
+            Attack { interface: it.interface.clone(), is_sure: it.safe, summary }
+        })
+    });
+    guarded.chain(unguarded).collect()
 }
 
 fn lost(stats: &Stats) -> u64 {
@@ -120,6 +154,37 @@ impl<'a> Span<'a> {
             Row { cells: vec![Cell::text(&it.address), Amount(rate)], rate, is_losing: false }
         });
         busiest(&[("DROPPED SOURCE", "source"), ("PKT/S", "pps")], rows)
+    }
+
+    /// Each field's commonest value comes first, since screens are short.
+    fn traffic(&self) -> Table {
+        let breakdowns = self.now.traffic.iter().flat_map(|it| &it.breakdowns);
+        let mut values: Vec<_> = breakdowns
+            .flat_map(|it| it.rows.iter().enumerate().map(|(rank, row)| (rank, &it.field, row)))
+            .collect();
+        values.sort_by_key(|it| it.0);
+        let rows = values.into_iter().map(|(_, field, row)| {
+            let it = row.volume.unwrap_or_default();
+            let amounts =
+                [it.passed_packets, 8 * it.passed_bytes, it.dropped_packets, 8 * it.dropped_bytes];
+            let amounts = amounts.map(|count| Amount(self.rate(0, count)));
+            let cells =
+                [Cell::text(field), Cell::text(&row.value)].into_iter().chain(amounts).collect();
+            Row {
+                cells,
+                rate: self.rate(0, it.passed_packets + it.dropped_packets),
+                is_losing: false,
+            }
+        });
+        let columns = &[
+            ("TRAFFIC", "traffic"),
+            ("VALUE", "value"),
+            ("PASS PKT/S", "passed_pps"),
+            ("PASS BIT/S", "passed_bps"),
+            ("DROP PKT/S", "dropped_pps"),
+            ("DROP BIT/S", "dropped_bps"),
+        ];
+        Table { columns, rows: rows.collect() }
     }
 
     fn queues(&self) -> Table {

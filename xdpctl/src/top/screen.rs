@@ -11,10 +11,13 @@ use ratatui::widgets::Paragraph;
 
 use super::feed::News;
 use super::layout::{arrange, fit, natural_width, widths};
-use super::rates::Rates;
-use super::table::{Cell, Row, Table, abbreviate};
+use super::rates::{Attack, Rates};
+use super::table::{Cell, Row, Table};
+use crate::output::plain;
+use crate::words::abbreviate;
 
-const KEYS: &str = "1-8 zoom  0 all  p pause  q quit";
+const KEYS: &str = "1-9 zoom  0 all  p pause  q quit";
+const MOST_ATTACKS: usize = 3;
 const HISTORY: usize = 512;
 /// No full block, so that the lines of neighbouring rows stay apart.
 const BARS: [char; 8] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
@@ -55,7 +58,7 @@ impl Screen {
         match key {
             KeyCode::Char('p' | ' ') => self.is_paused = !self.is_paused,
             KeyCode::Char('0') | KeyCode::Esc => self.zoomed = None,
-            KeyCode::Char(digit @ '1'..='8') => {
+            KeyCode::Char(digit @ '1'..='9') => {
                 let chosen = Some(digit as usize - '1' as usize);
                 self.zoomed = chosen.filter(|_| chosen != self.zoomed);
             }
@@ -64,10 +67,12 @@ impl Screen {
     }
 
     pub fn draw(&self, frame: &mut Frame) {
-        let parts = [Constraint::Length(1), Constraint::Length(1), Constraint::Fill(1)];
+        let lines = self.banner();
+        let parts =
+            [Constraint::Length(1), Constraint::Length(lines.len() as u16), Constraint::Fill(1)];
         let [heading, banner, body] = Layout::vertical(parts).areas(frame.area());
         frame.render_widget(self.heading(heading.width.into()), heading);
-        frame.render_widget(self.banner(), banner);
+        frame.render_widget(Paragraph::new(lines), banner);
         let Some(rates) = &self.rates else { return };
         let places =
             self.zoomed.map_or_else(|| arrange(&rates.tables, body), |at| vec![(at, body)]);
@@ -96,22 +101,33 @@ impl Screen {
     }
 
     /// Alarms are in reverse video and in words, so that they need no colour.
-    fn banner(&self) -> Line<'static> {
+    fn banner(&self) -> Vec<Line<'static>> {
         let alarm = |text: String, color| Line::styled(text, self.color(color).bold().reversed());
-        match &self.rates {
-            _ if self.is_disconnected => alarm(
-                "xdpd is unreachable; waiting for it. These rates are old.".into(),
-                Color::Yellow,
-            ),
-            None => Line::raw("Waiting for the first reading."),
-            Some(rates) if rates.lost > 0.0 => {
-                let share = 100.0 * rates.lost / rates.redirects.max(rates.lost);
-                let lost = abbreviate(rates.lost);
-                let text = format!("LOSS AFTER REDIRECT: {lost} pkt/s, {share:.1}% of redirects");
-                alarm(text + ". Run xdpctl doctor.", Color::Red)
-            }
-            Some(_) => Line::styled("No loss after redirect.", self.color(Color::Green)),
+        if self.is_disconnected {
+            let text = "xdpd is unreachable; waiting for it. These rates are old.";
+            return vec![alarm(text.into(), Color::Yellow)];
         }
+        let Some(rates) = &self.rates else {
+            return vec![Line::raw("Waiting for the first reading.")];
+        };
+        let attacks = rates.attacks.iter().take(MOST_ATTACKS);
+        let headline = |it: &Attack| {
+            let mark = if it.is_sure { "" } else { "?" };
+            plain(&format!("ATTACK{mark} on {}: {}", it.interface, it.summary))
+        };
+        let mut alarms: Vec<_> = attacks.map(headline).collect();
+        if rates.lost > 0.0 {
+            let (lost, share) =
+                (abbreviate(rates.lost), 100.0 * rates.lost / rates.redirects.max(rates.lost));
+            alarms.push(format!(
+                "LOSS AFTER REDIRECT: {lost} pkt/s, {share:.1}% of redirects. Run xdpctl doctor."
+            ));
+        }
+        if alarms.is_empty() {
+            let loss = if rates.redirects > 0.0 { " No loss after redirect." } else { "" };
+            return vec![Line::styled(format!("No attack found.{loss}"), self.color(Color::Green))];
+        }
+        alarms.into_iter().map(|text| alarm(text, Color::Red)).collect()
     }
 
     fn table(&self, index: usize, table: &Table, place: Rect) -> Vec<Line<'static>> {
@@ -126,7 +142,7 @@ impl Screen {
             let texts = (0..widths.len()).filter(|&column| is_text(column));
             let widest = texts.max_by_key(|&column| widths[column]).unwrap_or(0);
             widths[widest] = widths[widest].saturating_add_signed(spare).max(8);
-        } else if !matches!(index, 0 | 7) {
+        } else if !matches!(index, 0 | 7 | 8) {
             widths[0] += (spare as usize).min(24);
         }
         let join = |cells: Vec<String>| {

@@ -9,7 +9,7 @@ use super::feed::News;
 use super::lines::describe;
 use super::rates::Rates;
 use super::screen::Screen;
-use super::table::abbreviate;
+use crate::words::abbreviate;
 
 /// A large host, on which every counter grows steadily. One queue of many overflows.
 fn reading(seconds: u64) -> Stats {
@@ -148,4 +148,44 @@ fn amounts_take_five_characters_at_most() {
     let amounts = [0.0, 0.2, 999.4, 999.5, 9_996.0, 99_960.0, 999_600.0, u64::MAX as f64];
     let expected = ["0", "1", "999", "1.00k", "10.0k", "100k", "1.00M", "18.4E"];
     assert_eq!(amounts.map(abbreviate), expected);
+}
+
+#[test]
+fn an_attack_leads_and_an_empty_table_gets_no_room() {
+    let volume = Some(Volume { passed_packets: 6000, ..Default::default() });
+    let breakdown = Breakdown {
+        field: "sport".into(),
+        rows: vec![BreakdownRow { value: "123".into(), volume }],
+    };
+    let traffic =
+        Some(TrafficReport { seconds: 2.0, breakdowns: vec![breakdown], ..Default::default() });
+    let attack = Attack {
+        interface: "eth0".into(),
+        enforced: true,
+        peak_packets_per_second: 3000,
+        ..Default::default()
+    };
+    let idle = |seconds| Stats {
+        time_ms: reading(seconds).time_ms,
+        rules: reading(seconds).rules[..2].into(),
+        ..Default::default()
+    };
+    let text = |now: Stats| {
+        let mut screen = Screen::new(false);
+        screen.update(News::Rates(Rates::between(&idle(1), &now).unwrap().into()));
+        words(&draw(&screen, 80, 24))
+    };
+    let (calm, attacked) =
+        (text(idle(3)), text(Stats { attacks: vec![attack], traffic, ..idle(3) }));
+    assert!(
+        calm.contains("No attack found. 2 RULE")
+            && !calm.contains("SOURCE")
+            && !calm.contains("redirect"),
+        "{calm}"
+    );
+    assert!(
+        attacked.contains("q quit ATTACK? on eth0: up to 3.00k pkt/s")
+            && attacked.contains("sport 123 3.00k"),
+        "{attacked}"
+    );
 }

@@ -3,8 +3,6 @@
 mod report;
 mod trial;
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::thread::{self, JoinHandle};
@@ -74,13 +72,7 @@ pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> R
 
 /// Not one of the runtime's threads, which would keep the process waiting for a quiet pipe.
 fn spawn_reader(path: &Path, frames: mpsc::Sender<Frame>) -> Result<JoinHandle<(Notes, Result)>> {
-    let (name, input): (_, Box<dyn Read + Send>) = if path == "-" {
-        ("standard input".into(), Box::new(io::stdin()))
-    } else {
-        let name = path.display().to_string();
-        let file = File::open(path).map_err(|cause| Failure::Failed(format!("{name}: {cause}")))?;
-        (name, Box::new(file))
-    };
+    let (name, input) = pcap::open(path)?;
     Ok(thread::spawn(move || {
         let mut notes = Notes::default();
         let ended = pcap::read(input, &mut notes, |frame| match frames.blocking_send(frame) {

@@ -1,0 +1,82 @@
+//! `xdpctl guard status` and `xdpctl guard log`
+
+use xdpd_proto::v1::{Attack, GetGuardRequest, GuardStatus, ListAttacksRequest};
+
+use crate::client::Client;
+use crate::failure::Result;
+use crate::output::{Output, plain, row, table};
+use crate::words::abbreviate;
+
+pub async fn status(mut client: Client, output: Output) -> Result {
+    let status = client.get_guard(GetGuardRequest {}).await?.into_inner();
+    Ok(output.show(&status, describe_status)?)
+}
+
+pub async fn log(mut client: Client, output: Output) -> Result {
+    let log = client.list_attacks(ListAttacksRequest {}).await?.into_inner();
+    Ok(output.show(&log, |log| match log.attacks.is_empty() {
+        true => "The guard has seen no attack.\n".into(),
+        false => log.attacks.iter().map(describe_attack).collect::<Vec<_>>().join("\n"),
+    })?)
+}
+
+fn describe_status(status: &GuardStatus) -> String {
+    let settings = status.settings.clone().unwrap_or_default();
+    let mut lines = vec![
+        format!("mode:      {}", settings.mode()),
+        format!("threshold: {}", settings.threshold()),
+        format!("hold:      {}", settings.hold()),
+    ];
+    lines.extend(
+        (!settings.exclude.is_empty())
+            .then(|| format!("exclude:   {}", settings.exclude.join(", "))),
+    );
+    lines.extend(status.problems.iter().map(|problem| format!("problem:   {problem}")));
+    let lines: String = lines.iter().map(|line| plain(line) + "\n").collect();
+    if settings.mode() == "off" {
+        return lines
+            + "\nTo turn it on, run `xdpctl guard set --mode enforce`, or `--mode report` to try it.\n";
+    }
+    let rows = status.interfaces.iter().map(|it| {
+        let state = if it.attack.is_some() { "attack" } else { "calm" };
+        let [packets, bits] =
+            [it.packets_per_second, it.bits_per_second].map(|it| abbreviate(it as f64));
+        row![it.name, state, packets, bits, it.calm_samples, it.rules, it.attacks]
+    });
+    let header = ["INTERFACE", "STATE", "PKT/S", "BIT/S", "CALM SAMPLES", "RULES", "ATTACKS"];
+    let attacks = status.interfaces.iter().filter_map(|it| it.attack.as_ref());
+    let attacks: String = attacks.map(|it| format!("\n{}", describe_attack(it))).collect();
+    format!("{lines}\n{}{attacks}", table(&header, rows))
+}
+
+fn describe_attack(attack: &Attack) -> String {
+    let (volume, amount) =
+        (attack.volume.unwrap_or_default(), |count: u64| abbreviate(count as f64));
+    let end =
+        attack.ended_at.as_ref().map_or("and not over yet".into(), |time| format!("to {time}"));
+    let verb = if attack.enforced { "dropped" } else { "would have dropped" };
+    let mut lines = vec![
+        format!("Attack {} on {}, from {} {end}", attack.id, attack.interface, attack.started_at),
+        format!(
+            "Up to {} pkt/s and {} bit/s. The guard {verb} {} of {} packets.",
+            amount(attack.peak_packets_per_second),
+            amount(attack.peak_bits_per_second),
+            amount(volume.dropped_packets),
+            amount(volume.dropped_packets + volume.passed_packets)
+        ),
+    ];
+    lines.extend((!attack.note.is_empty()).then(|| format!("Note: {}.", attack.note)));
+    let rows = attack.rules.iter().map(|it| {
+        row![
+            it.name,
+            if it.active { "held" } else { "lifted" },
+            it.measure,
+            it.packets,
+            it.bytes,
+            it.rule
+        ]
+    });
+    let rules = (!attack.rules.is_empty())
+        .then(|| table(&["NAME", "STATE", "MEASURE", "PACKETS", "BYTES", "RULE"], rows));
+    lines.iter().map(|line| plain(line) + "\n").chain(rules).collect()
+}

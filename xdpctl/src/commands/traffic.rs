@@ -1,0 +1,102 @@
+//! `xdpctl traffic`
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use xdpd_proto::MAX_FILE_SAMPLES;
+use xdpd_proto::v1::{FileSample, FrameStart, Suggestion, TrafficReport, TrafficRequest, Volume};
+
+use crate::cli::TrafficArgs;
+use crate::client::Address;
+use crate::failure::{Failure, Result};
+use crate::output::{Output, complain, plain, table};
+use crate::pcap::{self, Frame, Notes};
+use crate::words::{abbreviate, counted};
+
+/// So much of each frame goes to the daemon, which keeps a request within its limit.
+const FRAME_START: usize = 256;
+
+pub async fn run(address: &Address, output: Output, arguments: TrafficArgs) -> Result {
+    let TrafficArgs { interface, actions, seconds, pcap } = arguments;
+    let file = pcap.as_deref().map(sample).transpose()?;
+    let request =
+        TrafficRequest { interface: interface.unwrap_or_default(), actions, seconds, file };
+    let report = address.connect().await?.traffic(request).await?.into_inner();
+    Ok(output.show(&report, describe)?)
+}
+
+/// Each frame has the same chance, however long the file is.
+fn sample(path: &Path) -> Result<FileSample> {
+    let ((name, input), mut notes) = (pcap::open(path)?, Notes::default());
+    let (mut file, mut random) = (FileSample::default(), fastrand::Rng::with_seed(0));
+    let ended = pcap::read(input, &mut notes, |Frame { bytes, .. }| {
+        file.total_frames += 1;
+        let start = || FrameStart {
+            length: bytes.len() as u32,
+            bytes: bytes[..bytes.len().min(FRAME_START)].into(),
+        };
+        if file.frames.len() < MAX_FILE_SAMPLES {
+            file.frames.push(start());
+        } else if let Some(old) = file.frames.get_mut(random.u64(..file.total_frames) as usize) {
+            *old = start();
+        }
+        ControlFlow::Continue(())
+    });
+    notes.lines().for_each(|note| complain("note", &note));
+    match ended {
+        // A capture of a flood is often ended in the middle of a frame.
+        Err(cause) if file.total_frames > 0 => complain("warning", &format!("{name}: {cause}")),
+        ended => ended.map_err(|cause| Failure::Failed(format!("{name}: {cause}")))?,
+    }
+    Ok(file)
+}
+
+fn describe(report: &TrafficReport) -> String {
+    let (total, is_live) = (report.total.unwrap_or_default(), report.seconds > 0.0);
+    if report.samples == 0 {
+        return if is_live { "No such packet came.\n" } else { "The file has no such frame.\n" }
+            .into();
+    }
+    let amount = |count: u64| abbreviate(count as f64 / if is_live { report.seconds } else { 1.0 });
+    let row = |field: &str, value: &str, it: Volume| {
+        let amounts =
+            [it.passed_packets, 8 * it.passed_bytes, it.dropped_packets, 8 * it.dropped_bytes];
+        let share = percent(
+            it.passed_packets + it.dropped_packets,
+            total.passed_packets + total.dropped_packets,
+        );
+        [field.into(), value.into(), share].into_iter().chain(amounts.map(amount)).collect()
+    };
+    let rows = report.breakdowns.iter().flat_map(|it| {
+        it.rows.iter().map(|own| row(&it.field, &own.value, own.volume.unwrap_or_default()))
+    });
+    let unit = if is_live { "/S" } else { "" };
+    let amounts = ["PASS PKT", "PASS BIT", "DROP PKT", "DROP BIT"].map(|it| format!("{it}{unit}"));
+    let header = ["FIELD", "VALUE", "SHARE"].into_iter().chain(amounts.iter().map(String::as_str));
+    let table = table(&header.collect::<Vec<_>>(), [row("all", "", total)].into_iter().chain(rows));
+    let basis = match is_live {
+        true => {
+            format!("Over {:.0} s, from {}.", report.seconds, counted(report.samples, "sample"))
+        }
+        false => format!("From {} of the file.", counted(report.samples, "frame")),
+    };
+    let suggestion = |it: &Suggestion| {
+        let [packets, bits] = [(it.packets, total.passed_packets), (it.bytes, total.passed_bytes)]
+            .map(|it| percent(it.0, it.1));
+        let comment =
+            format!("# {packets} of the passed packets, {bits} of their bits: {}", it.reason);
+        format!("{}\n{}\n", plain(&comment), plain(&it.command))
+    };
+    let advice = match report.suggestions.is_empty() {
+        true => "Nothing stands out among the passed packets.\n".into(),
+        false => format!(
+            "These rules would stop what stands out:\n\n{}",
+            report.suggestions.iter().map(suggestion).collect::<String>()
+        ),
+    };
+    format!("{basis}\n\n{table}\n{advice}")
+}
+
+fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
