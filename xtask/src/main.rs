@@ -48,7 +48,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo => in_lab("xdpd-demo", &[], &[]),
+        Task::Demo => in_lab("xdpd-demo", &["nftables"], &[]),
         Task::Test(options) => test::run(&options),
         Task::Lint => lint(),
         Task::Bench { arguments } => {

@@ -90,7 +90,7 @@ fn run_on_host(program: &Path, tests: &[&str]) -> Result<()> {
         return Ok(());
     }
     python::prepare()?;
-    for package in ["fail2ban", "libfaketime", "prometheus"] {
+    for package in ["fail2ban", "libfaketime", "nfdump", "nfdump-sflow", "prometheus"] {
         unpack::debian_package(package, &programs::bin_dir(Arch::HOST).join("debian"))?;
     }
     // One at a time: each counts packets exactly, and some fill both CPUs.

@@ -84,7 +84,7 @@ fn entries_stream_in_and_stats_stream_out() {
         let result = client.stream_entries(tokio_stream::iter(bans)).await.unwrap();
         assert_eq!(result.get_ref().entries, 200);
 
-        let request = WatchStatsRequest { rules: false, interval_ms: 50, dropped_sources: false };
+        let request = WatchStatsRequest { rules: false, interval_ms: 50, ..Default::default() };
         let mut readings = client.watch_stats(request).await.unwrap().into_inner();
         let mut blocked =
             async || readings.message().await.unwrap().unwrap().interfaces[0].drops["block"];

@@ -172,3 +172,13 @@ fn a_cookie_keeps_the_tags_and_needs_a_listener() {
         bed.expect("syncookies_sent_total interface=eth0", 3);
     }
 }
+
+#[test]
+fn with_continue_only_what_the_later_rules_admit_gets_a_cookie() {
+    let bed = Testbed::new(1, &format!("{DENY}{}", WEB.replace("'pass'", "'continue'")));
+    let (syn, _listener) = (syn(&bed.peers[0]).bytes(), TcpListener::bind("[::]:80").unwrap());
+    sysctl("ipv4/tcp_syncookies", "2");
+    assert_eq!(bed.program("eth0").verdict(&syn), Program::DROP);
+    bed.ctl("attach eth0 --default pass");
+    assert_eq!(bed.program("eth0").verdict(&syn), Program::TX);
+}

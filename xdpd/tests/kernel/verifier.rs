@@ -137,7 +137,8 @@ fn all_switches_on() {
     let (_lab, daemon, peers) = rig();
     let all = features(&daemon);
     daemon.ctl("block 203.0.113.9 2001:db8:bad::/48");
-    let interface = "default = 'cpu:flow'\nmalformed = 'forward:out'\nneighbors = 'cpu:source'";
+    let interface = "default = 'cpu:flow'\nmalformed = 'forward:out'\nneighbors = 'cpu:source'\n\
+        [guard]\nmode = 'report'";
     for filler in [0, 100, 16_384 - all.len()] {
         load(&daemon, &format!("all and {filler} rules"), &policy(&all, filler, interface));
     }
@@ -163,7 +164,9 @@ fn all_switches_on() {
     };
     eventually("all the programs are loaded", || {
         let count = |name: &str| names().iter().filter(|it| *it == name).count();
-        ["xdpd", "xdpd_plain", "xdpd_observe", "xdpd_reply", "xdpd_egress"].map(count) == [1; 5]
+        ["xdpd", "xdpd_plain", "xdpd_sample", "xdpd_observe", "xdpd_reply", "xdpd_egress"]
+            .map(count)
+            == [1; 6]
             && ["xdpd_general", "xdpd_inspect"].map(count) == [2; 2]
     });
     for program in own_programs() {
@@ -193,6 +196,7 @@ fn each_switch_alone() {
     for feature in features(&daemon) {
         load(&daemon, feature.0, &policy(&[feature], 0, ""));
     }
+    load(&daemon, "guard", &policy(&[], 0, "[guard]\nmode = 'report'"));
     daemon.ctl("block 203.0.113.9");
     load(&daemon, "block", &policy(&[], 0, "default = 'cpu:flow'"));
 }

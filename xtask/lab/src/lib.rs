@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches the machine's own interfaces, settings or pins. It all needs root.
 
+pub mod attack;
 pub mod classbench;
 mod daemon;
 pub mod frame;

@@ -53,10 +53,8 @@ async fn oversized_requests_and_too_many_streams_are_refused() {
     let request = format!("GET /metrics HTTP/1.1\r\nPadding: {}\r\n\r\n", "x".repeat(1 << 20));
     assert!(!read_until_hung_up_on(connect(METRICS, request.as_bytes())).contains("xdpd_"));
 
-    let (watch, mut watches) = (
-        WatchStatsRequest { rules: false, interval_ms: 60_000, dropped_sources: false },
-        Vec::new(),
-    );
+    let (watch, mut watches) =
+        (WatchStatsRequest { rules: false, interval_ms: 60_000, ..Default::default() }, Vec::new());
     for _ in 0..64 {
         watches.push(daemon.client().await.watch_stats(watch).await.unwrap());
     }

@@ -244,3 +244,38 @@ fn only_a_packet_that_reaches_the_rule_is_looked_up() {
     assert_eq!(states(&bed, &packets), ["none", ""]);
     assert_eq!(bed.json("explain --dport 53 --state related")["rule"], "replies");
 }
+
+#[test]
+fn a_forged_syn_makes_no_blind_segment_established() {
+    let bed = Testbed::new(1, &DENY.replace("'related'", "'related', 'listening'"));
+    let (_listener, far_end) = (TcpListener::bind("0.0.0.0:80").unwrap(), bed.wire().listening());
+    run("ip route add default via 198.18.0.2");
+    let tcp = |flags| Packet {
+        proto: TCP,
+        flags,
+        payload: Vec::new(),
+        ..bed.peers[0].udp(80).from("203.0.113.9")
+    };
+    bed.send(&tcp(SYN), 1);
+    let answer = far_end.receive(PATIENCE).unwrap();
+    let (sent, mut ack) =
+        (u32::from_be_bytes(answer[38..42].try_into().unwrap()), tcp(ACK).bytes());
+    for (ahead, verdict) in [(0, Program::DROP), (1, Program::PASS), (1 << 20, Program::DROP)] {
+        ack[42..46].copy_from_slice(&sent.wrapping_add(ahead).to_be_bytes());
+        assert_eq!(bed.program("eth0").verdict(&ack), verdict, "{ahead}");
+    }
+}
+
+#[test]
+fn later_fragments_share_the_fate_of_the_latest_first_one() {
+    let bed =
+        Testbed::new(1, &format!("{DENY}[[rules]]\nname = 'dns'\ndport = 53\naction = 'pass'"));
+    let fragment = |port, offset| Packet {
+        fragment: Some((offset, true)),
+        payload: vec![0; 64],
+        ..bed.peers[0].udp(port)
+    };
+    let passes =
+        [(53, 9), (53, 0), (53, 9), (54, 0), (53, 9)].map(|it| bed.passes(&fragment(it.0, it.1)));
+    assert_eq!(passes, [false, true, true, false, false]);
+}

@@ -2,8 +2,11 @@
 
 mod clock;
 mod fail2ban;
+mod guard;
 mod prometheus;
 pub mod python;
 mod readers;
+mod sflow;
 mod short_buffers;
 mod top;
+mod traffic;

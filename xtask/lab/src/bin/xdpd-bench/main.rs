@@ -6,6 +6,7 @@ mod driver;
 mod dropping;
 mod figure;
 mod flood;
+mod guarding;
 // Some of it is for the driver alone.
 #[allow(dead_code)]
 #[path = "../../../../../xdp-ebpf/baselines/layout.rs"]
@@ -71,6 +72,9 @@ const EXPERIMENTS: &[Experiment] = &[
     ("cpumap", "steering on veth, against RPS", redirecting::cpumap),
     ("cookies", "a SYN flood, against the kernel's cookies and synproxy", cookies::syn_flood),
     ("service", "a TCP service during a flood", dropping::service),
+    ("guard", "the guard against captured and generated floods", guarding::floods),
+    ("rushes", "the guard and real traffic above its threshold", guarding::rushes),
+    ("sampling", "what sampling costs a packet and the daemon", guarding::sampling),
 ];
 
 /// Measures xdpd against its peers, in namespaces that are made for it.

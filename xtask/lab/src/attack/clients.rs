@@ -1,0 +1,196 @@
+//! The real work that goes on during a flood: two services with their clients, and the host's own
+//! downloads and lookups.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use nix::sys::socket::{Shutdown, SockaddrIn6, recvfrom, shutdown};
+
+use crate::network::{Namespace, Peer};
+use crate::scale::scaled;
+
+pub const TCP_PORT: u16 = 7080;
+pub const UDP_PORT: u16 = 7053;
+/// On the peer.
+const DOWNLOAD_PORT: u16 = 80;
+const DNS_PORT: u16 = 53;
+const DOWNLOAD_BYTES: usize = 64 << 10;
+pub(super) const REQUEST_BYTES: usize = 32;
+/// No client runs for longer, whatever becomes of its test.
+const LONGEST_RUN: Duration = Duration::from_secs(1200);
+
+/// They answer whatever comes, a flood included, until they are dropped.
+pub struct Services {
+    listeners: [Arc<TcpListener>; 2],
+    sockets: [Arc<UdpSocket>; 2],
+}
+
+impl Services {
+    pub fn start(peer: &Peer) -> Self {
+        let bind = |tcp, udp| {
+            (TcpListener::bind(("::", tcp)).unwrap(), UdpSocket::bind(("::", udp)).unwrap())
+        };
+        let ((web, game), (files, dns)) =
+            (bind(TCP_PORT, UDP_PORT), peer.namespace.inside(|| bind(DOWNLOAD_PORT, DNS_PORT)));
+        let services =
+            Self { listeners: [web, files].map(Arc::new), sockets: [game, dns].map(Arc::new) };
+        for (listener, bytes) in
+            services.listeners.clone().into_iter().zip([REQUEST_BYTES, DOWNLOAD_BYTES])
+        {
+            let answer = move |mut stream: TcpStream| {
+                stream.set_read_timeout(Some(patience()))?;
+                let mut request = [0; REQUEST_BYTES];
+                stream.read_exact(&mut request)?;
+                stream.write_all(&request.repeat(bytes / REQUEST_BYTES))
+            };
+            thread::spawn(move || {
+                listener.incoming().map_while(Result::ok).for_each(|it| drop(answer(it)))
+            });
+        }
+        for socket in services.sockets.clone() {
+            let mut request = [0; 2048];
+            let mut answer = move || {
+                // After a shutdown there is no sender's address, at which `recv_from` would panic.
+                let (length, client) =
+                    recvfrom::<SockaddrIn6>(socket.as_raw_fd(), &mut request).ok()?;
+                let client = client.filter(|_| length > 0)?;
+                Some(socket.send_to(&request[..length], SocketAddrV6::from(client)))
+            };
+            thread::spawn(move || while answer().is_some() {});
+        }
+        services
+    }
+}
+
+impl Drop for Services {
+    fn drop(&mut self) {
+        let listeners = self.listeners.iter().map(|it| it.as_raw_fd());
+        for socket in listeners.chain(self.sockets.iter().map(|it| it.as_raw_fd())) {
+            let _ = shutdown(socket, Shutdown::Both);
+        }
+    }
+}
+
+/// TCP may repeat a segment once in this time. UDP gets one try.
+fn patience() -> Duration {
+    Duration::from_millis(scaled(1500, 15_000))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Errand {
+    /// From the peer, each on a new connection or from a new port.
+    TcpRequest,
+    UdpRequest,
+    /// From the host.
+    Download,
+    Lookup,
+}
+
+impl Errand {
+    pub const ALL: [Self; 4] = [Self::TcpRequest, Self::UdpRequest, Self::Download, Self::Lookup];
+
+    /// Like many protocols, it has a fixed start, a counter and a nonce.
+    pub fn request(number: u64) -> [u8; REQUEST_BYTES] {
+        let mut request = std::array::from_fn(|_| fastrand::u8(..));
+        request[..12].copy_from_slice(&[&b"LAB1"[..], &number.to_be_bytes()].concat());
+        request
+    }
+
+    fn run(self, server: IpAddr, number: u64) -> io::Result<bool> {
+        let (request, mut answer) = (Self::request(number), Vec::new());
+        let over_tcp = |port, answer: &mut Vec<u8>| {
+            let mut stream = TcpStream::connect_timeout(&(server, port).into(), patience())?;
+            stream.set_read_timeout(Some(patience()))?;
+            stream.write_all(&request)?;
+            stream.read_to_end(answer).map(drop)
+        };
+        // Unconnected, so that only xdpd's own table can tell that the answer was asked for.
+        let over_udp = |port, answer: &mut Vec<u8>| {
+            let socket = UdpSocket::bind("[::]:0")?;
+            socket.set_read_timeout(Some(patience()))?;
+            socket.send_to(&request, SocketAddr::from((server, port)))?;
+            answer.resize(REQUEST_BYTES, 0);
+            socket.recv(answer).map(drop)
+        };
+        match self {
+            Self::TcpRequest => over_tcp(TCP_PORT, &mut answer),
+            Self::UdpRequest => over_udp(UDP_PORT, &mut answer),
+            Self::Download => over_tcp(DOWNLOAD_PORT, &mut answer),
+            Self::Lookup => over_udp(DNS_PORT, &mut answer),
+        }?;
+        let bytes = if self == Self::Download { DOWNLOAD_BYTES } else { REQUEST_BYTES };
+        Ok(answer == request.repeat(bytes / REQUEST_BYTES))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub done: usize,
+    pub failed: Vec<Errand>,
+}
+
+impl Tally {
+    /// In percent.
+    pub fn harm(&self) -> f64 {
+        100.0 * self.failed.len() as f64 / self.done as f64
+    }
+}
+
+/// A thread for each errand, which takes IPv4 and IPv6 in turn.
+pub struct Clients {
+    /// When each errand began, and whether it succeeded.
+    results: Arc<Mutex<Vec<(Instant, Errand, bool)>>>,
+    is_over: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Clients {
+    /// Each rests for `pause` after a request.
+    pub fn start(peer: &Peer, errands: &[Errand], pause: Duration) -> Self {
+        let (results, is_over) = (Arc::<Mutex<Vec<_>>>::default(), Arc::<AtomicBool>::default());
+        let start = |&errand: &Errand| {
+            let is_peers = matches!(errand, Errand::TcpRequest | Errand::UdpRequest);
+            let (place, server) =
+                if is_peers { (&peer.namespace, 1) } else { (&Namespace::current(), 2) };
+            let servers = [peer.address(server).into(), peer.address6(server).into()];
+            let (results, is_over, start) = (results.clone(), is_over.clone(), Instant::now());
+            let work = move || {
+                for number in
+                    (0..).take_while(|_| !is_over.load(SeqCst) && start.elapsed() < LONGEST_RUN)
+                {
+                    let began = Instant::now();
+                    let is_done = errand.run(servers[number as usize % 2], number).unwrap_or(false);
+                    results.lock().unwrap().push((began, errand, is_done));
+                    thread::sleep(pause);
+                }
+            };
+            place.inside(|| thread::spawn(work))
+        };
+        let threads = errands.iter().map(start).collect();
+        Self { results, is_over, threads }
+    }
+
+    /// Of the errands that have begun since then, and are over.
+    pub fn tally(&self, since: Instant) -> Tally {
+        let results = self.results.lock().unwrap();
+        let later = || results.iter().filter(|it| it.0 >= since);
+        Tally { done: later().count(), failed: later().filter(|it| !it.2).map(|it| it.1).collect() }
+    }
+
+    /// Waits for the errands that are under way.
+    pub fn stop(&mut self) {
+        self.is_over.store(true, SeqCst);
+        self.threads.drain(..).for_each(|thread| thread.join().unwrap());
+    }
+}
+
+impl Drop for Clients {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
