@@ -106,3 +106,18 @@ tests:
             exp_annotations:
               summary: "a: sets are at 93.75% of the limit"
               description: A change that passes the limit is refused.
+
+  - name: an attack on one of two interfaces, until it is over
+    interval: 1m
+    input_series:
+      - { series: 'xdpd_guard_attack_active{instance="a",interface="eth0"}', values: 0 1 1 0 }
+      - { series: 'xdpd_guard_attack_active{instance="a",interface="eth1"}', values: 0x3 }
+    alert_rule_test:
+      - alertname: XdpdUnderAttack
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, interface: eth0 }
+            exp_annotations:
+              summary: "a: eth0 is under attack"
+              description: Run `xdpctl guard status` to see what is being dropped.
+      - { alertname: XdpdUnderAttack, eval_time: 3m }

@@ -10,6 +10,13 @@ groups:
           summary: "{{ $labels.instance }}: xdpd does not answer"
           description: The policy stays in force, but bans do not expire. See `journalctl -u xdpd`.
 
+      - alert: XdpdUnderAttack
+        expr: xdpd_guard_attack_active == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }}: {{ $labels.interface }} is under attack"
+          description: Run `xdpctl guard status` to see what is being dropped.
+
       # One burst leaves the two-minute window before the five minutes are up.
       - alert: XdpdLossAfterRedirect
         expr: |
