@@ -43,8 +43,9 @@ global_fn! {
         if !on!(only_looks) {
             return 0;
         }
-        state::of(frame, context);
-        send_sample(frame, context, weight as u32, state::is_served(&context.packet)).into()
+        let ends_handshake = state::ends_handshake(frame, context);
+        let facts = [state::is_served(&context.packet), ends_handshake];
+        send_sample(frame, context, weight as u32, facts).into()
     }
 }
 

@@ -30,23 +30,31 @@ pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
 
 #[inline(always)]
 pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome {
-    let decision = decision.or_else(|drop| spare_neighbor(&mut packet, drop));
+    // Taken apart first: across a call the compiler may save its unset half, which the verifier refuses.
+    let action = match decision.or_else(|drop| spare_neighbor(&mut packet, drop)) {
+        Ok(action) => action,
+        Err(drop) => {
+            note_first_fragment(&mut packet, false);
+            return drop;
+        }
+    };
+    note_first_fragment(&mut packet, true);
+    if rarely!(uses.guard) && packet.proto() == proto::UDP.into() {
+        let (frame, context) = packet.context();
+        state::note_unasked(frame, context);
+    }
+    act::carry_out(packet, action)
+}
+
+#[inline(always)]
+fn note_first_fragment<'f>(packet: &mut impl Fields<'f>, is_admitted: bool) {
     if packet.is(Packet::FRAGMENT)
         && rarely!(uses.fields[Field::State as usize])
         && !packet.is(Packet::LATER_FRAGMENT)
     {
         let (frame, context) = packet.context();
-        state::note_datagram(frame, context, decision.is_ok().into());
+        state::note_datagram(frame, context, is_admitted.into());
     }
-    let action = match decision {
-        Ok(action) => action,
-        Err(drop) => return drop,
-    };
-    if rarely!(uses.guard) && packet.proto() == proto::UDP.into() {
-        let (frame, context) = packet.filled_context();
-        state::note_unasked(frame, context);
-    }
-    act::carry_out(packet, action)
 }
 
 /// `None` leaves it to the inspection stage.

@@ -1,8 +1,9 @@
 //! Says what live traffic or a capture file consists of, and which rules would stop what stands out.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
+use xdpd_abi::context::Packet;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Verdict;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
@@ -10,7 +11,7 @@ use xdpd_policy::error::{Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Interface, Policy, Sets};
 use xdpd_proto::MAX_FILE_SAMPLES;
 use xdpd_proto::v1::{self, DroppedSource, FileSample, TrafficReport};
-use xdpd_traffic::{Calm, Sample, Scene, Suggestion, Threshold, Volume, breakdowns};
+use xdpd_traffic::{Calm, Sample, Scene, Signature, Suggestion, Threshold, Volume, breakdowns};
 
 use crate::dataplane::{Subject, TestRun};
 use crate::engine::{Handle, Snapshot};
@@ -70,7 +71,6 @@ pub fn of_live(samples: &[Sample], seconds: f64, now: &Snapshot, guard: &Guard) 
             }
         }
     }
-    suggestions.sort_by(|a, b| b.2.packets.total_cmp(&a.2.packets));
     TrafficReport { seconds, ..report(samples, suggestions, now) }
 }
 
@@ -115,6 +115,8 @@ fn report(
     // Or an earlier runtime rule might pass the flood first.
     let first = now.state.layers.runtime.policy.rules.iter().find(|it| it.action.admits());
     let before = first.map(|it| format!(" --before {}", it.name)).unwrap_or_default();
+    let spared = now.policy.guard.sources("!").map(|it| Signature::from_iter([it]).flags() + " ");
+    let spared = spared.unwrap_or_default();
     let suggestion = |((interface, flood, it), name): ((Option<&DeviceName>, _, Suggestion), _)| {
         let place =
             interface.map(|it| format!(" --interface={}", shell_word(it))).unwrap_or_default();
@@ -122,7 +124,7 @@ fn report(
             interface: interface.map(ToString::to_string).unwrap_or_default(),
             rule: it.measure.to_string(),
             command: format!(
-                "xdpctl rule add {name}{before}{place} {} --ttl 1h",
+                "xdpctl rule add {name}{before}{place} {spared}{} --ttl 1h",
                 it.measure.flags()
             ),
             reason: if it.is_safe {
@@ -183,11 +185,18 @@ pub fn sample_file(
             trace: context.trace,
             weight: 1,
             is_served: 0,
+            ends_handshake: 0,
             frame,
         };
-        let mut sample = Sample::new(&record, weight);
-        sample.state = State::Unknown;
-        Ok(sample)
+        Ok(Sample::new(&record, weight))
     };
-    file.frames.into_iter().map(sample).collect()
+    let mut samples = file.frames.into_iter().map(sample).collect::<Result<Vec<_>>>()?;
+    // This host's sockets and flows say nothing about the file.
+    let firsts = samples.iter().filter(|it| it.is_first_fragment());
+    let senders: HashSet<_> = firsts.map(Sample::src).collect();
+    for it in &mut samples {
+        let is_related = it.is(Packet::LATER_FRAGMENT) && senders.contains(&it.src());
+        it.state = if is_related { State::Related } else { State::Unknown };
+    }
+    Ok(samples)
 }

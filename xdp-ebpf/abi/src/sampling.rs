@@ -77,7 +77,9 @@ pub struct Sampled {
     /// How many packets it stands for.
     pub weight: u32,
     /// Not zero if the host has lately answered from the UDP port that it is for.
-    pub is_served: u32,
+    pub is_served: u16,
+    /// Not zero for the ACK that completes a connection to one of the host's listeners.
+    pub ends_handshake: u16,
     /// As far as the frame goes.
     pub frame: [u8; SAMPLED_BYTES],
 }

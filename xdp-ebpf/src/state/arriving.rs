@@ -111,6 +111,17 @@ with_state! {
     }
 }
 
+/// Works out the packet's state too.
+#[inline(always)]
+pub fn ends_handshake(frame: &Frame, context: &mut Context) -> bool {
+    let state = of(frame, context);
+    context.packet.is(Packet::TCP)
+        && tcp(&context.packet).flags & (flag::SYN | flag::RST) == 0
+        && (state == State::Listening as u32
+            || state == State::Established as u32
+                && sockets::state_of(frame, context, Seek::Receiver) == BPF_TCP_NEW_SYN_RECV)
+}
+
 /// A SYN that is sent again, or for ports that were used before, is still a new connection.
 #[inline(always)]
 fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State {
@@ -241,12 +252,18 @@ with_state! {
 
 with_state! {
     /// The same for admitted UDP whose state no rule has asked for. It looks for no socket.
-    pub fn note_unasked as xdpd_note_unasked(_frame, context) {
-        let (packet, now) = (&context.packet, table::now());
-        if on!(uses.guard)
-            && !packet.is(Packet::LATER_FRAGMENT | Packet::MALFORMED)
+    pub fn note_unasked as xdpd_note_unasked(frame, context) {
+        if !on!(uses.guard) {
+            return 0;
+        }
+        // Having the plain program fill the context here would make it four times as long to verify.
+        context.inner.frame_length = frame.measure() as u32;
+        tunnel::parse(frame, &mut context.inner, 0, ether::ETHERNET.into());
+        let packet = &context.inner;
+        if !packet.is(Packet::LATER_FRAGMENT | Packet::MALFORMED)
             && let Some(key) = flow_key(packet)
         {
+            let now = table::now();
             match find(key, now) {
                 Some(flow) => flow.update(flow.facts.with_life(Life::Answered), now),
                 None => add_request(packet, key, now),

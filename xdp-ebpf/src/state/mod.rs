@@ -7,4 +7,4 @@ mod leaving;
 pub mod sockets;
 mod table;
 
-pub use arriving::{is_served, note_datagram, note_request, note_unasked, of};
+pub use arriving::{ends_handshake, is_served, note_datagram, note_request, note_unasked, of};

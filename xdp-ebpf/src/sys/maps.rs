@@ -194,7 +194,12 @@ pub fn send_event(event: impl FnOnce() -> Event) {
 
 /// False if the ring is full. The daemon comes for samples by its own clock, so this wakes nobody.
 #[inline(always)]
-pub fn send_sample(frame: &Frame, context: &Context, weight: u32, is_served: bool) -> bool {
+pub fn send_sample(
+    frame: &Frame,
+    context: &Context,
+    weight: u32,
+    [is_served, ends_handshake]: [bool; 2],
+) -> bool {
     let ring = core::ptr::from_ref(&SAMPLES).cast_mut().cast();
     // SAFETY: what is reserved is aligned, holds a sample, is this program's alone, and is submitted
     // once. Any bytes make a sample.
@@ -203,6 +208,7 @@ pub fn send_sample(frame: &Frame, context: &Context, weight: u32, is_served: boo
         let Some(sample) = place.cast::<Sampled>().as_mut() else { return false };
         (sample.packet, sample.trace) = (context.packet, context.trace);
         (sample.weight, sample.is_served) = (weight, is_served.into());
+        sample.ends_handshake = ends_handshake.into();
         frame.copy_into(0, &mut sample.frame, frame.measure().min(SAMPLED_BYTES as u64));
         bpf_ringbuf_submit(place, BPF_RB_NO_WAKEUP.into());
     }

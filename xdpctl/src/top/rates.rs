@@ -63,9 +63,8 @@ fn attacks(stats: &Stats) -> Vec<Attack> {
     let guarded = stats.attacks.iter().map(|it| {
         let rules = counted(it.rules.iter().filter(|it| it.active).count() as u64, "rule");
         let peak = abbreviate(it.peak_packets_per_second as f64);
-        let verb = if it.enforced { "holds" } else { "would hold" };
-        let summary =
-            format!("up to {peak} pkt/s, the guard {verb} {rules}. Run xdpctl guard status.");
+        let state = if it.enforced { "in force" } else { "proposed" };
+        let summary = format!("up to {peak} pkt/s, {rules} {state}. Run xdpctl guard status.");
         Attack { interface: it.interface.clone(), is_sure: !it.rules.is_empty(), summary }
     });
     let unguarded = stats.traffic.iter().flat_map(|traffic| {

@@ -184,8 +184,9 @@ fn an_attack_leads_and_an_empty_table_gets_no_room() {
         "{calm}"
     );
     assert!(
-        attacked.contains("q quit ATTACK? on eth0: up to 3.00k pkt/s")
-            && attacked.contains("sport 123 3.00k"),
+        attacked.contains(
+            "quitATTACK? on eth0: up to 3.00k pkt/s, 0 rules in force. Run xdpctl guard status."
+        ) && attacked.contains("sport 123 3.00k"),
         "{attacked}"
     );
 }

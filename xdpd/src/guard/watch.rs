@@ -159,6 +159,9 @@ impl Watch {
                 (Some(_), _) => let_through = let_through.and(&sample, false),
             }
         }
+        for (rule, volume) in self.rules.iter().zip(&mut stopped).filter(|_| !enforces) {
+            *volume = rule.measure.remedy.would_stop(*volume, seconds, &passed);
+        }
         let total = stopped.iter().fold(Volume::default(), |sum, &it| sum + it);
         if let Some(attack) = &mut self.attack {
             attack.is_enforced |= enforces;

@@ -89,7 +89,11 @@ impl Calm {
             }
         }
         while self.classes.len() > MOST_CLASSES {
-            let faintest = self.classes.iter().min_by(|a, b| a.1.packets.total_cmp(&b.1.packets));
+            // So that many ICMP types or protocols do not crowd the services out.
+            let sizes = self.classes.keys().counts_by(|it| it.kind);
+            let faintest = self.classes.iter().min_by(|a, b| {
+                sizes[&b.0.kind].cmp(&sizes[&a.0.kind]).then(a.1.packets.total_cmp(&b.1.packets))
+            });
             faintest.map(|it| *it.0).and_then(|class| self.classes.remove(&class));
         }
     }
@@ -124,6 +128,15 @@ impl Calm {
     pub(crate) fn sees_connections(&self) -> bool {
         let rate = |kind| self.of_kind(kind, Proto::TCP.0).map(Reservoir::rate).sum::<f64>();
         rate(Kind::Exchange) > 10.0 * rate(Kind::Segment)
+    }
+
+    /// The usual packets per second of the connections to these TCP ports.
+    pub(crate) fn established_at(&self, ports: &BTreeSet<u32>) -> f64 {
+        let rate = |it: &Reservoir| {
+            let count = it.samples.iter().filter(|it| ports.contains(&it.packet.dport)).count();
+            it.rate() * count as f64 / it.samples.len().max(1) as f64
+        };
+        self.of_kind(Kind::Exchange, Proto::TCP.0).map(rate).sum()
     }
 
     /// The ports that take calm traffic without a socket, as one behind a NAT rule does.

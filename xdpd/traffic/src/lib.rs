@@ -13,6 +13,7 @@ mod plan;
 mod sample;
 mod signature;
 mod suggest;
+mod unwanted;
 mod volume;
 
 #[cfg(test)]

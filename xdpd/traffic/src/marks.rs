@@ -15,8 +15,9 @@ pub const LEAST_CALM: usize = 8;
 const MANY_SENDERS: usize = 8;
 /// A value that more of the calm traffic has is a usual one.
 const RARE: f64 = 0.2;
-/// Servers answer from ports below this one, and clients do not ask from them.
+/// Servers answer from ports below this one, and few clients ask from them.
 const FIRST_CLIENT_PORT: u32 = 1024;
+const DHCP_CLIENT_PORTS: [u32; 2] = [68, 546];
 /// The length from which a packet is worth a reflector's while.
 const AMPLIFIED: u32 = 256;
 
@@ -48,7 +49,7 @@ pub fn find(class: Class, flood: &[&Sample], calm: &[&Sample], sees_answers: boo
         heavy(Field::Sport, 0.01).partition(|&port| {
             class.kind == Kind::Datagram
                 && sees_answers
-                && is_reflected(port, &with(Field::Sport, port))
+                && is_reflected(port, &with(Field::Sport, port), calm.len() >= LEAST_CALM)
         });
     let reflection =
         one_of(Field::Sport, reflectors).map(|signature| Mark { signature, is_conclusive: true });
@@ -77,11 +78,13 @@ pub fn find(class: Class, flood: &[&Sample], calm: &[&Sample], sees_answers: boo
 }
 
 /// Whether these are answers to questions that nobody here has asked. Peers such as those of NTP
-/// and IKE use one port at both ends.
-fn is_reflected(port: u32, samples: &[&Sample]) -> bool {
+/// and IKE use one port at both ends. Only calm traffic would tell of a sender, such as a syslog
+/// client, that does use a low port.
+fn is_reflected(port: u32, samples: &[&Sample], knows_calm: bool) -> bool {
     let are_large = || share(samples, |it| it.value(Field::Length) >= Some(AMPLIFIED)) > 0.5;
-    share(samples, |it| it.value(Field::Dport) == Some(port)) < 0.5
-        && (port < FIRST_CLIENT_PORT || have_many_senders(samples) && are_large())
+    !DHCP_CLIENT_PORTS.contains(&port)
+        && share(samples, |it| it.value(Field::Dport) == Some(port)) < 0.5
+        && (knows_calm && port < FIRST_CLIENT_PORT || have_many_senders(samples) && are_large())
 }
 
 /// Leaves a margin around the calm lengths, unless those hardly vary.

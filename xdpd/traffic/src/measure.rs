@@ -4,7 +4,9 @@ use std::fmt;
 
 use xdpd_policy::{Action, Limit, Name, Per, Rate, Rule};
 
+use crate::sample::Sample;
 use crate::signature::Signature;
+use crate::volume::Volume;
 
 /// From the least harmful to the most. None lets through what the later rules would not.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,6 +37,21 @@ impl Remedy {
             Self::Cookies => "these SYNs complete no handshake",
             Self::Signature => "calm traffic does not look like this",
             Self::Limit { .. } => "real packets may look like this too",
+        }
+    }
+
+    /// What it would have stopped of the packets that it matched in so many seconds, beside these.
+    pub fn would_stop(self, matched: Volume, seconds: f64, others: &[Sample]) -> Volume {
+        let spared = match self {
+            Self::Unwanted | Self::Signature => return matched,
+            Self::Cookies => {
+                others.iter().filter(|it| it.ends_handshake).map(|it| 2.0 * it.weight).sum()
+            }
+            Self::Limit { total, .. } => total as f64 * seconds,
+        };
+        match matched.packets() {
+            packets if packets > spared => matched / (packets / (packets - spared)),
+            _ => Volume::default(),
         }
     }
 

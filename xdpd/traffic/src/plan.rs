@@ -8,7 +8,6 @@ use xdpd_abi::context::Packet;
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_lists::Prefix;
-use xdpd_policy::Proto;
 
 use crate::calm::Calm;
 use crate::class::{Class, Kind};
@@ -114,47 +113,8 @@ impl<'a> Scene<'a> {
         samples.len() >= LEAST_SAMPLES && self.load(samples) >= self.floor
     }
 
-    fn is_local(&self, sample: &Sample) -> bool {
+    pub(crate) fn is_local(&self, sample: &Sample) -> bool {
         sample.dst().is_some_and(self.ends_here)
-    }
-
-    /// The kinds of packet that nobody here can be waiting for.
-    fn unwanted(&self, suspects: &[&Sample]) -> Vec<Signature> {
-        let (mut cores, local) = (
-            vec![Signature::orphans()],
-            suspects.iter().copied().filter(|it| self.is_local(it)).collect_vec(),
-        );
-        for proto in [Proto::TCP, Proto::UDP, Proto::ICMP, Proto::ICMPV6] {
-            let own = local.iter().filter(|it| it.proto() == proto && it.state == State::Unknown);
-            let addresses: BTreeSet<_> = own.clone().filter_map(|it| it.dst()).collect();
-            if addresses.is_empty() {
-                continue;
-            }
-            let core = Signature::default().with(Field::Dst, addresses).with(Field::Proto, [proto]);
-            let mut served = self.calm.served_ports(proto);
-            served.extend(own.filter(|it| it.is_served).filter_map(|it| it.value(Field::Dport)));
-            cores.push(match proto {
-                Proto::ICMP | Proto::ICMPV6 => core.without_link_messages(proto.0),
-                _ => core.with(Field::Dport, served.iter().map(|it| format!("!{it}"))).unlistened(),
-            });
-        }
-        cores.extend(self.unused_protocols(suspects));
-        cores
-    }
-
-    /// A tunnel that only brings packets has one protocol and few senders.
-    fn unused_protocols(&self, suspects: &[&Sample]) -> Option<Signature> {
-        let mut used = self.calm.protocols();
-        used.extend(
-            [Proto::ICMP, Proto::TCP, Proto::UDP, Proto::ICMPV6, Proto::SCTP].map(|it| it.0),
-        );
-        let others = used.into_iter().map(|it| format!("!{}", Proto(it)));
-        let core = Signature::default().with(Field::Proto, others).unlistened();
-        let flood = core.select(suspects);
-        let is_random = flood.iter().map(|it| it.packet.proto).unique().count() > 8;
-        let is_foreign = have_many_senders(&flood)
-            && (self.calm.sees_connections() || flood.iter().all(|it| self.is_local(it)));
-        (is_random || is_foreign).then_some(core)
     }
 
     fn plan_for(
@@ -181,14 +141,25 @@ impl<'a> Scene<'a> {
         }
     }
 
-    /// Each real client's SYN is followed by established packets, which a forged one's is not.
+    /// Whether at least half of them do, which forged ones cannot.
     fn complete_handshakes(&self, syns: &[&Sample]) -> bool {
-        let ports: HashSet<_> = syns.iter().map(|it| it.packet.dport).collect();
-        let established = self.passed.iter().filter(|it| {
-            it.state == State::Established && it.is(Packet::TCP) && ports.contains(&it.packet.dport)
-        });
-        let connections = established.unique_by(|it| (it.src(), it.packet.sport));
-        2.0 * connections.map(|it| it.weight).sum::<f64>() >= packets(syns)
+        let ports: BTreeSet<_> = syns.iter().map(|it| it.packet.dport).collect();
+        let tcp =
+            self.passed.iter().filter(|it| it.is(Packet::TCP) && ports.contains(&it.packet.dport));
+        let completed = if share(syns, |it| it.state == State::Listening) > 0.5 {
+            // Among a download's packets few of these are sampled, so they get two standard errors more.
+            let established = self.passed.iter().filter(|it| it.state == State::Established);
+            let coarsest = established.map(|it| it.weight).fold(0.0, f64::max);
+            let ends = packets(&tcp.copied().filter(|it| it.ends_handshake).collect_vec());
+            ends + 2.0 * (coarsest * (ends + coarsest)).sqrt()
+        } else {
+            // Without the listener, they show only as more connections than are usual.
+            let open = tcp.filter(|it| it.state == State::Established);
+            let open: f64 =
+                open.unique_by(|it| (it.src(), it.packet.sport)).map(|it| it.weight).sum();
+            open - 1.5 * self.seconds * self.calm.established_at(&ports)
+        };
+        2.0 * completed >= packets(syns)
     }
 
     /// SYNs that pass in spite of such a rule are left to the harsher measures.
@@ -246,17 +217,24 @@ impl<'a> Scene<'a> {
 
     /// For the classes in which real traffic never comes in a rush.
     fn by_class(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
-        let is_stray = match class.kind {
-            Kind::Segment => true,
-            Kind::Datagram => class.service.is_none() && self.calm.like(class).len() < LEAST_CALM,
-            _ => false,
+        let any = class.signature().unlistened();
+        let core = match class.kind {
+            Kind::Icmp => any,
+            _ if !self.calm.sees_connections() || !have_many_senders(flood) => return None,
+            Kind::Segment => any,
+            // One of these ports may lead to a quiet container, so the rule needs more to go by.
+            Kind::Datagram
+                if class.service.is_none() && self.calm.like(class).len() < LEAST_CALM =>
+            {
+                let marks = [Field::Sport, Field::Length, Field::Payload];
+                Some(any.clone().narrowed(flood, &marks)).filter(|it| *it != any)?
+            }
+            _ => return None,
         };
-        let is_stray = is_stray && self.calm.sees_connections() && have_many_senders(flood);
-        let core =
-            (is_stray || class.kind == Kind::Icmp).then(|| class.signature().unlistened())?;
         let vector = core.select(flood);
         let measure = self.measure(Remedy::Signature, core, &vector, ALL_FIELDS);
-        self.is_vector(&vector).then(|| self.drop_or_limit(measure, &vector, !is_stray))?
+        self.is_vector(&vector)
+            .then(|| self.drop_or_limit(measure, &vector, class.kind == Kind::Icmp))?
     }
 
     fn measure(

@@ -35,6 +35,8 @@ pub struct Sample {
     pub state: State,
     /// Whether the host answers from its UDP port, which it can do through NAT without a socket.
     pub is_served: bool,
+    /// Whether it completes a connection to one of the host's listeners.
+    pub ends_handshake: bool,
     /// The interface's slot.
     pub interface: u16,
     pub(crate) payload: [u8; PAYLOAD_BYTES],
@@ -42,13 +44,17 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn new(Sampled { packet, trace, is_served, frame, .. }: &Sampled, weight: f64) -> Self {
+    pub fn new(
+        Sampled { packet, trace, is_served, ends_handshake, frame, .. }: &Sampled,
+        weight: f64,
+    ) -> Self {
         let mut sample = Self {
             packet: *packet,
             weight,
             outcome: Outcome::from_value(trace.outcome),
             state: State::from_value(trace.state).unwrap_or(State::Unknown),
             is_served: *is_served != 0,
+            ends_handshake: *ends_handshake != 0,
             interface: trace.interface,
             payload: [0; _],
             payload_length: 0,
@@ -96,7 +102,7 @@ impl Sample {
             && matches!(self.state, State::Unknown | State::Listening)
     }
 
-    pub(crate) fn is_first_fragment(&self) -> bool {
+    pub fn is_first_fragment(&self) -> bool {
         self.is(Packet::FRAGMENT) && !self.is(Packet::LATER_FRAGMENT)
     }
 

@@ -66,11 +66,11 @@ impl Signature {
             let are_all = heavy.iter().take(FEW_VALUES).map(|it| it.1).sum::<f64>() >= NEARLY_ALL;
             heavy.into_iter().take(if are_all { FEW_VALUES } else { 0 }).map(|it| it.0)
         }
+        // A rule would take an IPv4-mapped address for the IPv4 one.
+        let dst = |it: &Sample| it.dst().filter(|_| it.packet.dst.high != 0);
         for &field in fields {
             self = match field {
-                Field::Dst => {
-                    self.with(field, few(heavy_hitters(samples, 0.1, Sample::dst)).sorted())
-                }
+                Field::Dst => self.with(field, few(heavy_hitters(samples, 0.1, dst)).sorted()),
                 Field::Payload => {
                     // What makes the rule safe may be a `!` value, which has to stay.
                     let earlier = self.0.get(&field).map(Match::texts).unwrap_or_default();

@@ -1,12 +1,14 @@
 //! Rules for a person to judge, who may know what the samples cannot tell.
 
 use itertools::Itertools;
+use xdpd_abi::context::Packet;
 use xdpd_abi::fields::Field;
 
 use crate::class::Class;
 use crate::measure::{Measure, Remedy};
 use crate::plan::{ALL_FIELDS, Scene};
-use crate::sample::{Sample, heavy_hitters};
+use crate::sample::{Sample, heavy_hitters, packets};
+use crate::signature::Signature;
 
 const MOST_SUGGESTIONS: usize = 5;
 
@@ -19,23 +21,45 @@ pub struct Suggestion {
     pub bytes: f64,
 }
 
+impl Suggestion {
+    fn of(measure: Measure, is_safe: bool, caught: &[&Sample]) -> Self {
+        Self {
+            measure,
+            is_safe,
+            packets: packets(caught),
+            bytes: caught.iter().map(|it| it.bytes()).sum(),
+        }
+    }
+}
+
 impl Scene<'_> {
-    /// The largest first.
+    /// The largest first, and last the one for the rest of their datagrams.
     pub fn suggestions(&self) -> Vec<Suggestion> {
-        let plan = self.plan();
+        let (plan, orphans) = (self.plan(), Signature::orphans());
+        let sure = plan.measures.iter().filter(|it| it.core != orphans).cloned();
         let guesses = plan.undecided.iter().filter_map(|(class, flood)| self.guess(*class, flood));
-        let all =
-            plan.measures.iter().map(|it| (it.clone(), true)).chain(guesses.map(|it| (it, false)));
+        let all = sure.map(|it| (it, true)).chain(guesses.map(|it| (it, false)));
         let size = |it: &Measure| self.load(&it.signature.select(self.passed)) as u64;
-        let largest = all.sorted_by_cached_key(|it| u64::MAX - size(&it.0)).take(MOST_SUGGESTIONS);
-        let mut left = self.passed.to_vec();
-        let suggest = |(measure, is_safe): (Measure, bool)| {
-            let caught = left.extract_if(.., |it| measure.signature.accepts(it));
-            let (packets, bytes) =
-                caught.fold((0.0, 0.0), |sum, it| (sum.0 + it.weight, sum.1 + it.bytes()));
-            Suggestion { measure, is_safe, packets, bytes }
-        };
-        largest.map(suggest).collect()
+        let (mut left, mut suggestions) = (self.passed.to_vec(), Vec::new());
+        for (measure, is_safe) in all.sorted_by_cached_key(|it| u64::MAX - size(&it.0)) {
+            let (caught, rest): (Vec<_>, _) =
+                left.iter().partition(|it| measure.signature.accepts(it));
+            if self.is_vector(&caught) && suggestions.len() < MOST_SUGGESTIONS {
+                suggestions.push(Suggestion::of(measure, is_safe, &caught));
+                left = rest;
+            }
+        }
+        // A later fragment is related only as long as its first one passes.
+        let firsts =
+            |samples: &[&Sample]| samples.iter().filter(|it| it.is_first_fragment()).count();
+        let follow = 2 * firsts(&left) < firsts(self.passed);
+        left.retain(|it| orphans.accepts(it) || follow && it.is(Packet::LATER_FRAGMENT));
+        if self.is_vector(&left) {
+            let measure =
+                Measure { remedy: Remedy::Unwanted, signature: orphans.clone(), core: orphans };
+            suggestions.push(Suggestion::of(measure, true, &left));
+        }
+        suggestions
     }
 
     /// What most of a class has in common, unless calm traffic has it too.

@@ -3,14 +3,16 @@
 use fastrand::Rng;
 use itertools::Itertools;
 use xdpd_abi::context::{Address, Packet};
-use xdpd_abi::fields::Field;
+use xdpd_abi::fields::{Field, NO_SHORT};
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_policy::{Guard, Name, Proto};
 
-use crate::{Calm, Measure, Remedy, Sample, Scene, Threshold, breakdowns};
+use crate::{Calm, Measure, Remedy, Sample, Scene, Threshold, Volume, breakdowns};
 
 const HOST: u32 = 0xC000_0201;
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
 
 fn ipv4(address: u32) -> Address {
     Address { high: u64::from(address) << 32, low: 0 }
@@ -40,6 +42,7 @@ fn datagram(random: &mut Rng, start: &[u8], length: u16) -> Sample {
         outcome,
         state,
         is_served: false,
+        ends_handshake: false,
         interface: 0,
         payload,
         payload_length: 16,
@@ -72,20 +75,22 @@ fn learned(usual: &[Sample]) -> Calm {
     calm
 }
 
-fn measures(calm: &Calm, flood: &[Sample], in_force: &[&Measure]) -> Vec<Measure> {
-    let (passed, ends_here) = (&flood.iter().collect_vec(), &|_| true);
+fn scene<'a>(calm: &'a Calm, passed: &'a [&'a Sample]) -> Scene<'a> {
+    let (threshold, ends_here) = (threshold(), &|_| true);
     Scene {
         passed,
         seconds: 1.0,
-        threshold: threshold(),
+        threshold,
         floor: 1000.0,
         calm,
         ends_here,
         tracks_flows: true,
-        in_force,
+        in_force: &[],
     }
-    .plan()
-    .measures
+}
+
+fn measures(calm: &Calm, flood: &[Sample], in_force: &[&Measure]) -> Vec<Measure> {
+    Scene { in_force, ..scene(calm, &flood.iter().collect_vec()) }.plan().measures
 }
 
 fn only(measures: Vec<Measure>) -> Measure {
@@ -131,18 +136,18 @@ fn what_may_be_real_gets_no_measure() {
 
 #[test]
 fn without_calm_traffic_only_a_reflection_is_certain() {
-    let from = |sport, dport| {
-        second(1e5, |random| {
-            with(datagram(random, b"", 468), |it| {
-                (it.packet.sport, it.packet.dport) = (sport, dport)
-            })
-        })
+    let count = |(sport, dport, length)| {
+        let ports = |it: &mut Sample| (it.packet.sport, it.packet.dport) = (sport, dport);
+        remedies(
+            &Calm::default(),
+            &second(1e5, |random| with(datagram(random, b"", length), ports)),
+        )
+        .len()
     };
-    let count = |flood: Vec<Sample>| measures(&Calm::default(), &flood, &[]).len();
-    assert_eq!(
-        [from(123, 7000), from(123, 123), second(1e5, |it| datagram(it, b"", 468))].map(count),
-        [1, 0, 0]
-    );
+    let (reflection, peers, dhcp, syslog) =
+        ((123, 7000, 468), (500, 500, 468), (68, 67, 300), (514, 1514, 120));
+    assert_eq!([reflection, peers, dhcp, syslog].map(count), [1, 0, 0, 0]);
+    assert_eq!(remedies(&Calm::default(), &second(1e5, |it| datagram(it, b"", 468))), []);
 }
 
 #[test]
@@ -177,6 +182,10 @@ fn what_it_learns_is_bounded() {
         calm.learn(&usual.iter().collect_vec(), 10.0, threshold());
     }
     assert_eq!(calm.size(), 64 * 512);
+    // A quiet service of another kind still finds room.
+    let syns = second(1.0, |random| segment(random, SYN, State::Listening));
+    calm.learn(&syns.iter().collect_vec(), 1.0, threshold());
+    assert!(calm.protocols().contains(&Proto::TCP.0));
 }
 
 #[test]
@@ -211,23 +220,78 @@ fn each_source_counts_under_its_narrowest_heavy_prefix() {
 #[test]
 fn without_flows_the_answers_to_a_resolver_are_no_reflection() {
     let answers = second(1e5, |random| {
-        with(request(random), |it| {
+        with(datagram(random, b"", 400), |it| {
             (it.packet.sport, it.packet.dport) = (53, random.u32(32_768..61_000))
         })
     });
-    let (passed, calm, ends_here) = (&answers.iter().collect_vec(), &Calm::default(), &|_| true);
-    let count = |tracks_flows| {
-        let scene = Scene {
-            passed,
-            seconds: 1.0,
-            threshold: threshold(),
-            floor: 1000.0,
-            calm,
-            ends_here,
-            tracks_flows,
-            in_force: &[],
-        };
-        scene.plan().measures.len()
-    };
+    let (passed, calm) = (&answers.iter().collect_vec(), &Calm::default());
+    let count = |tracks_flows| Scene { tracks_flows, ..scene(calm, passed) }.plan().measures.len();
     assert_eq!([false, true].map(count), [0, 1]);
+}
+
+/// For port 7000, from a random source.
+fn segment(random: &mut Rng, flags: u8, state: State) -> Sample {
+    with(datagram(random, b"", 12), |it| {
+        (it.state, it.packet.proto, it.packet.traits) =
+            (state, Proto::TCP.0, Packet::IPV4 | Packet::TCP);
+        it.packet.transport_header[3] = u32::from_ne_bytes([0x50, flags, 0, 0]);
+    })
+}
+
+fn remedies(calm: &Calm, flood: &[Sample]) -> Vec<Remedy> {
+    measures(calm, flood, &[]).iter().map(|it| it.remedy).collect()
+}
+
+#[test]
+fn old_connections_do_not_vouch_for_new_syns() {
+    let acks = |ends_handshake| {
+        second(6e4, |random| Sample { ends_handshake, ..segment(random, ACK, State::Established) })
+    };
+    let syns = second(1e5, |random| segment(random, SYN, State::Listening));
+    let remedies = |acks| remedies(&Calm::default(), &[syns.clone(), acks].concat());
+    assert_eq!([false, true].map(acks).map(remedies), [vec![Remedy::Cookies], vec![]]);
+    let report = |acks: Vec<_>| {
+        Remedy::Cookies.would_stop(Volume::of(&syns.iter().collect_vec()), 1.0, &acks).packets()
+    };
+    assert_eq!([false, true].map(acks).map(report), [1e5, 0.0]);
+}
+
+#[test]
+fn a_port_that_has_connections_is_not_closed_for_want_of_a_listener() {
+    let syns = second(1e5, |random| segment(random, SYN, State::Unknown));
+    let acks = second(100.0, |random| segment(random, ACK, State::Established));
+    assert_eq!(remedies(&Calm::default(), &syns), [Remedy::Unwanted]);
+    assert_eq!(remedies(&Calm::default(), &[syns, acks].concat()), []);
+}
+
+#[test]
+fn a_flood_of_random_protocols_leaves_vrrp_alone() {
+    let of = |random: &mut Rng, proto| {
+        with(request(random), |it| {
+            (it.state, it.packet.proto, it.packet.sport, it.packet.dport) =
+                (State::Unknown, proto, NO_SHORT, NO_SHORT)
+        })
+    };
+    let flood = second(1e5, |random| {
+        let proto = random.u32(18..58);
+        of(random, proto)
+    });
+    let rule = only(measures(&Calm::default(), &flood, &[])).signature;
+    assert_eq!([111, 112].map(|proto| rule.accepts(&of(&mut Rng::new(), proto))), [true, false]);
+}
+
+#[test]
+fn on_a_router_a_flood_at_random_ports_needs_a_mark() {
+    let calm = learned(&second(500.0, |random| segment(random, ACK, State::Established)));
+    let count = |lengths: std::ops::Range<u16>| {
+        let flood = second(1e5, |random| {
+            let length = random.u16(lengths.clone());
+            with(datagram(random, b"", length), |it| {
+                (it.state, it.packet.dport) = (State::Unknown, random.u32(1..65_536))
+            })
+        });
+        let passed = &flood.iter().collect_vec();
+        Scene { ends_here: &|_| false, ..scene(&calm, passed) }.plan().measures.len()
+    };
+    assert_eq!([count(16..1400), count(512..513)], [0, 1]);
 }

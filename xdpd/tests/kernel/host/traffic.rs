@@ -30,7 +30,7 @@ fn row<'a>(report: &'a Value, field: &str, value: &str) -> &'a Value {
 
 #[test]
 fn a_live_flood_is_described_and_the_pasted_rules_stop_it() {
-    let mut victim = victim("");
+    let mut victim = victim("exclude = ['192.0.2.0/24', '2001:db8:1::/48']");
     let (daemon, start) = (&victim.daemon, Instant::now());
     let top = Background::start(&mut daemon.ctl_command("top --interval 500ms"));
     victim.during(&Flood::named(REFLECTION), || {
@@ -38,6 +38,7 @@ fn a_live_flood_is_described_and_the_pasted_rules_stop_it() {
         top.says(" traffic=sport value=1900 ");
         paste(daemon, &daemon.ctl("traffic --seconds 1").stdout);
         until_stopped(&victim, REFLECTION);
+        assert!(daemon.ctl("rule list").stdout.contains("!192.0.2.0/24"));
         let report = daemon.json("traffic --seconds 1 --action drop");
         assert_eq!(row(&report, "sport", "1900"), &report["total"]);
         assert_eq!(report["suggestions"], Value::Array(Vec::new()));
@@ -55,7 +56,10 @@ fn the_estimates_agree_with_the_counters_and_no_program_is_loaded() {
     let ids = || bed.loaded_programs().iter().map(|it| it.id()).collect::<Vec<_>>();
     let (before, wire) = (ids(), bed.wire());
     let from = |host: u8| {
-        bed.peers[0].udp(1 + u16::from(host % 4 == 0)).from(&format!("203.0.113.{host}")).bytes()
+        bed.peers[0]
+            .udp(1 + u16::from(host.is_multiple_of(4)))
+            .from(&format!("203.0.113.{host}"))
+            .bytes()
     };
     let frames: Vec<_> = (0..=255).map(from).collect();
     let reader = Background::start(&mut bed.ctl_command("-o json traffic --seconds 3"));
@@ -74,6 +78,14 @@ fn the_estimates_agree_with_the_counters_and_no_program_is_loaded() {
     bed.try_ctl("traffic --interface eth9").ends(1, &["eth9"]);
 }
 
+fn write_capture(bed: &Testbed, frames: &[Vec<u8>]) {
+    let mut file = PcapWriter::new(File::create(bed.path("flood.pcap")).unwrap()).unwrap();
+    for frame in frames {
+        file.write_packet(&PcapPacket::new(Duration::ZERO, frame.len() as u32, frame).unwrap())
+            .unwrap();
+    }
+}
+
 #[test]
 fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
     let bed = Testbed::new(1, "");
@@ -82,11 +94,7 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
         bed.ctl("attach eth0");
         let Flood(frames) =
             Flood::captured(name, Aim::ClosedPorts).unwrap_or_else(|| Flood::named(stand_in));
-        let mut file = PcapWriter::new(File::create(bed.path("flood.pcap")).unwrap()).unwrap();
-        for frame in &frames {
-            file.write_packet(&PcapPacket::new(Duration::ZERO, frame.len() as u32, frame).unwrap())
-                .unwrap();
-        }
+        write_capture(&bed, &frames);
         let report = bed.json("traffic --pcap flood.pcap");
         let promised: u64 = report["suggestions"]
             .as_array()
@@ -104,5 +112,14 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
         );
         assert!(bed.passes(&Packet::default()));
     }
+    bed.ctl("reset");
+    let part = |offset| Packet {
+        fragment: Some((offset, true)),
+        payload: vec![0; 64],
+        ..Packet::default()
+    };
+    // Too few first fragments for a rule, so the later ones are wanted too.
+    write_capture(&bed, &(0..150).map(|it| part(it % 15 * 9).bytes()).collect::<Vec<_>>());
+    assert!(bed.ctl("traffic --pcap flood.pcap").stdout.contains("Nothing stands out"));
     bed.try_ctl("traffic --pcap xdpd.toml").ends(1, &["xdpd.toml", "pcap"]);
 }

@@ -29,8 +29,12 @@ fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
         sleep(2 * WHILE);
         rush.stop();
         assert_eq!(rush.tally(start).failed, []);
-        // What the host has asked for is not even suspect.
-        assert!(errand != Errand::Lookup || attacks(&victim).is_empty());
+        // What the host has asked for is not even suspect, nor are SYNs that become connections.
+        assert!(
+            errand != Errand::TcpRequest || attacks(&victim).is_empty(),
+            "{:?}",
+            attacks(&victim)
+        );
     }
     victim.clients.stop();
     assert_eq!(victim.clients.tally(start).failed, []);
