@@ -4,10 +4,16 @@
 
 use xdpd_lists::{Block, Family, Format, Options, Prefix};
 
+const FORMATS: [Format; 5] =
+    [Format::Auto, Format::Ranges, Format::Words, Format::Rir, Format::Mmdb];
+
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&flags, list)) = data.split_first() else { return };
     let options = Options {
-        format: if flags & 1 == 0 { Format::Auto } else { Format::Ranges },
+        format: FORMATS[usize::from(flags >> 5) % FORMATS.len()],
+        column: "2".parse().ok().filter(|_| flags & 1 != 0),
+        countries: "NZ".parse().into_iter().filter(|_| flags & 16 != 0).collect(),
+        asns: Vec::new(),
         skip_invalid: flags & 2 != 0,
         allow_empty: flags & 4 != 0,
         json_field: (flags & 8 != 0).then(|| "ip".into()),

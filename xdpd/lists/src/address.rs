@@ -83,6 +83,13 @@ pub(crate) fn has_address_shape(text: &str) -> bool {
     is_quad || head.contains("::") || head.split(':').count() == 8
 }
 
+/// `192.0.2.*`, or `192.0.2.` as in hosts.deny.
+pub(crate) fn is_wildcard(text: &str) -> bool {
+    let stem = text.trim_end_matches(['.', '*']);
+    let is_octet = |it: &str| is_number(it) && it.parse::<u8>().is_ok();
+    stem.split('.').all(is_octet) && (text.contains(".*") || stem != text && stem.contains('.'))
+}
+
 /// Whether anything inside `text` has the shape of an address.
 pub(crate) fn mentions_address(text: &str) -> bool {
     let quads = text.split(|c: char| !c.is_ascii_digit() && c != '.');

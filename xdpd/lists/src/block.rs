@@ -120,7 +120,7 @@ fn address_cause(text: &str) -> &'static str {
         "has a port: give the address alone"
     } else if text.split_once('%').is_some_and(|(host, _)| is_address(host)) {
         "has a zone: leave out the % and what follows"
-    } else if text.contains(".*") {
+    } else if text.contains(".*") || address::is_wildcard(text) && text.matches('.').count() < 4 {
         "has a wildcard: write a prefix, like 192.0.2.0/24"
     } else if text.contains('.') && text.starts_with(|c: char| c.is_ascii_digit()) {
         "is not an address: IPv4 takes four numbers from 0 to 255, like 192.0.2.1"

@@ -8,6 +8,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::error::Error;
 use crate::options::{ALLOW_EMPTY, SKIP_INVALID};
+use crate::selection::Selection;
 use crate::{Block, Options, Prefix};
 
 /// After so many bad lines at the top, the search for a good one is given up.
@@ -34,6 +35,9 @@ pub(crate) enum Notice {
     WebPage,
     Allowed,
     NotAnAddress,
+    Totals,
+    Exception,
+    FewerRecords,
 }
 
 impl Notice {
@@ -51,6 +55,13 @@ impl Notice {
             }
             Self::NotAnAddress => {
                 "left out a value that is no address, though it resembles or stands among them"
+            }
+            Self::Totals => "left out a totals row",
+            Self::Exception => {
+                "loaded an address from a line that says allow or except; remove such lines"
+            }
+            Self::FewerRecords => {
+                "the header promises more records than follow; the download may be cut off"
             }
         }
     }
@@ -78,6 +89,7 @@ pub(crate) struct Collector<'a> {
     skipped: u64,
     first_skipped: Option<Error>,
     tallies: Vec<Tally>,
+    pub selection: Selection<'a>,
 }
 
 impl<'a> Collector<'a> {
@@ -94,6 +106,7 @@ impl<'a> Collector<'a> {
             skipped: 0,
             first_skipped: None,
             tallies: Vec::new(),
+            selection: Selection::new(options),
         }
     }
 
@@ -163,8 +176,10 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    fn too_many(&self, line: u64) -> Error {
-        Error::at(line, format!("there are more entries than the limit of {}", self.limit))
+    pub(crate) fn too_many(&self, line: u64) -> Error {
+        let cause = format!("there are more entries than the limit of {}", self.limit);
+        // A database has no lines.
+        Error { line: (line > 0).then_some(line), cause }
     }
 
     /// Adds a value that has to be an address, prefix or range.
@@ -237,6 +252,7 @@ impl<'a> Collector<'a> {
         });
         if !self.has_entries && !self.options.allow_empty {
             return Err(Error::whole(match skipped {
+                None if let Some(absent) = self.selection.absent() => absent,
                 Some(skipped) => format!("the list holds no addresses ({skipped})"),
                 None if self.has_content => {
                     "the list holds text, but no addresses: check the download".into()
@@ -248,7 +264,7 @@ impl<'a> Collector<'a> {
             1 => format!("line {first_line}: {}", notice.describe()),
             _ => format!("line {first_line} and {} more: {}", count - 1, notice.describe()),
         });
-        let warnings = skipped.into_iter().chain(notices).collect();
+        let warnings = skipped.into_iter().chain(notices).chain(self.selection.absent()).collect();
         let entries = (self.out.len() - self.kept) as u64;
         self.kept = self.out.len();
         let expiring = std::mem::take(&mut self.expiring);

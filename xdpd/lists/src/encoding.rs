@@ -43,6 +43,11 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
 /// A trimmed line with plain dashes, spaces and quotes. Bytes that are not UTF-8 are taken as
 /// Windows-1252.
 pub(crate) fn plain_line<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a str {
+    plain_cells(line, scratch).trim_ascii()
+}
+
+/// The same, but a tab at either end stays, since it marks an empty cell.
+pub(crate) fn plain_cells<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a str {
     let text = match str::from_utf8(line) {
         Ok(text) if text.is_ascii() => text,
         _ => {
@@ -55,7 +60,7 @@ pub(crate) fn plain_line<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a str
         }
     };
     // DOS tools end a file with Ctrl-Z.
-    text.trim_ascii().trim_end_matches('\x1a')
+    text.trim_matches(' ').trim_end_matches('\x1a')
 }
 
 fn plain_char(c: char) -> Option<char> {

@@ -20,7 +20,15 @@ const UNREADABLE: [(&[u8], &str); 7] = [
 
 type Stream<'a> = Box<dyn Read + 'a>;
 
+/// The text, in UTF-8 if it was in UTF-16.
 pub(crate) fn open<'a>(input: impl Read + 'a, limit: u64) -> Result<Stream<'a>, Error> {
+    let mut stream = unpacked(input, limit)?;
+    let head = take_head(&mut stream)?;
+    let encoding = unmarked(&head).map_err(Error::whole)?;
+    Ok(Box::new(decode_stream(Cursor::new(head).chain(stream), encoding)))
+}
+
+pub(crate) fn unpacked<'a>(input: impl Read + 'a, limit: u64) -> Result<Stream<'a>, Error> {
     let mut stream: Stream = Box::new(Limited { inner: input, left: limit });
     let mut head = take_head(&mut stream)?;
     if head.starts_with(GZIP_MAGIC) {
@@ -31,8 +39,7 @@ pub(crate) fn open<'a>(input: impl Read + 'a, limit: u64) -> Result<Stream<'a>, 
     if let Some((_, what)) = UNREADABLE.iter().find(|(magic, _)| head.starts_with(magic)) {
         return Err(Error::whole(format!("the list is {what}")));
     }
-    let encoding = unmarked(&head).map_err(Error::whole)?;
-    Ok(Box::new(decode_stream(Cursor::new(head).chain(stream), encoding)))
+    Ok(Box::new(Cursor::new(head).chain(stream)))
 }
 
 fn take_head(stream: &mut Stream) -> io::Result<Vec<u8>> {

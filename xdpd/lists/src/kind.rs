@@ -4,11 +4,12 @@ use crate::collector::Collector;
 use crate::columns::Words;
 use crate::encoding::plain_line;
 use crate::error::Error;
+use crate::options::{FORMAT_RIR, FORMAT_WORDS};
 use crate::scanner::{Scanner, first_line};
-use crate::{address, columns};
+use crate::{address, columns, rir};
 
 /// A title, a few lines about the export, and the column names.
-const MAX_HEADING_ROWS: u32 = 5;
+pub(crate) const MAX_HEADING_ROWS: u32 = 5;
 
 #[derive(PartialEq)]
 pub(crate) enum Kind {
@@ -18,7 +19,11 @@ pub(crate) enum Kind {
     Json,
     /// HTML or XML: what a server sends in place of the list.
     Markup,
+    /// What it is, and the option that reads it.
+    Foreign(&'static str, &'static str),
 }
+
+const ROUTER_SCRIPT: Kind = Kind::Foreign("a RouterOS script", FORMAT_WORDS);
 
 /// Consumes only the blank lines, comments and headings at the top.
 pub(crate) fn detect(scanner: &mut Scanner, collector: &mut Collector) -> Result<Kind, Error> {
@@ -68,10 +73,11 @@ pub(crate) fn opens_structure(line: &str) -> bool {
         || matches!(kind_of(line), Kind::Ipset | Kind::Nft)
 }
 
-/// A title in brackets is not an array.
+/// A title or an address in brackets is not an array.
 fn is_json(ahead: &[u8]) -> bool {
     match ahead.trim_ascii_start() {
         [b'{', ..] => true,
+        [b'[', rest @ ..] if starts_with_ipv6(rest) => false,
         [b'[', rest @ ..] => {
             let rest = rest.trim_ascii_start();
             rest.starts_with(b"null") || !rest.first().is_some_and(u8::is_ascii_alphabetic)
@@ -80,11 +86,21 @@ fn is_json(ahead: &[u8]) -> bool {
     }
 }
 
+/// As in `[2001:db8::7]:443`.
+fn starts_with_ipv6(bytes: &[u8]) -> bool {
+    bytes.iter().find(|byte| !byte.is_ascii_hexdigit()) == Some(&b':')
+}
+
 fn kind_of(line: &str) -> Kind {
     let mut words = line.strip_prefix("ipset ").unwrap_or(line).split_ascii_whitespace();
     match std::array::from_fn::<_, 3, _>(|_| words.next().unwrap_or("")) {
         [first, ..] if first.starts_with('<') || has_html_tag(line) && is_heading(line) => {
             Kind::Markup
+        }
+        [":local" | ":global" | ":do" | ":foreach" | "/ip" | "/ipv6", ..] => ROUTER_SCRIPT,
+        ["add", setting, _] if setting.contains('=') => ROUTER_SCRIPT,
+        [first, ..] if rir::is_registry_row(first) => {
+            Kind::Foreign("a registry's statistics", FORMAT_RIR)
         }
         ["create" | "-N", _, kind] if kind.contains(':') => Kind::Ipset,
         ["add" | "-A", _, entry] if address::may_be_typo(entry) => Kind::Ipset,
@@ -97,6 +113,19 @@ fn kind_of(line: &str) -> Kind {
         ["define" | "elements", ..] if line.contains('=') => Kind::Nft,
         _ => Kind::Rows,
     }
+}
+
+/// For a reader that looks at each line by itself.
+pub(crate) fn is_markup(line: &str) -> bool {
+    line.starts_with("<?xml") || has_html_tag(line)
+}
+
+/// Whether a row sums up those above it, as a spreadsheet's last one may.
+pub(crate) fn is_totals(row: &str) -> bool {
+    const LABELS: [&str; 6] = ["total", "totals", "subtotal", "sum", "summe", "gesamt"];
+    let is_label = |word: &str| LABELS.iter().any(|it| it.eq_ignore_ascii_case(word));
+    Words(row).take(2).any(|word| is_label(word.text.trim_end_matches(':')))
+        && !address::mentions_address(row)
 }
 
 /// For a page that some text precedes, such as response headers or a script's warning.

@@ -1,9 +1,10 @@
 //! Address prefixes, and the reader for the lists that xdpd and xdpctl load.
 //!
 //! A list streams through `input` (gzip, size limit), `encoding` and `scanner`, then through the
-//! reader for its `kind`, into the `collector`.
+//! reader for its format or its `kind`, into the `collector`.
 
 mod address;
+mod advice;
 mod block;
 mod collector;
 mod columns;
@@ -14,17 +15,24 @@ mod input;
 mod ipset;
 mod json;
 mod kind;
+mod mmdb;
 mod nft;
 mod options;
+mod paths;
 mod prefix;
+mod rir;
 mod rows;
 mod scanner;
+mod selection;
+mod table;
+mod words;
 
 pub use block::Block;
 pub use collector::Summary;
 pub use encoding::decode_text;
 pub use error::Error;
-pub use options::{Format, MAX_ENTRIES, MAX_LIST_BYTES, Options};
+pub use options::{Asn, Column, Country, Format, MAX_ENTRIES, MAX_LIST_BYTES, Options};
+pub use paths::{expand, is_glob};
 pub use prefix::{Family, Prefix};
 
 use collector::Collector;
@@ -40,22 +48,37 @@ pub fn read(
     options: &Options,
     out: &mut Vec<Prefix>,
 ) -> Result<Summary, Error> {
-    let mut scanner = Scanner::new(input::open(input, MAX_LIST_BYTES)?);
+    options.check().map_err(Error::whole)?;
     let mut collector = Collector::new(options, out, MAX_ENTRIES);
-    let outcome = read_entries(&mut scanner, options, &mut collector);
+    let outcome = read_entries(input, options, &mut collector);
     collector.finish(outcome)
 }
 
 fn read_entries(
-    scanner: &mut Scanner,
+    input: impl std::io::Read,
     options: &Options,
     collector: &mut Collector,
 ) -> Result<(), Error> {
+    if options.format == Format::Mmdb {
+        return mmdb::read(input::unpacked(input, MAX_LIST_BYTES)?, collector);
+    }
+    let scanner = &mut Scanner::new(input::open(input, MAX_LIST_BYTES)?);
+    match options.format {
+        Format::Rir => return rir::read(scanner, collector),
+        _ if options.column.is_some() || options.selects() => {
+            return table::read(scanner, options, collector);
+        }
+        Format::Words => return words::read(scanner, collector),
+        _ => {}
+    }
     match kind::detect(scanner, collector)? {
         Kind::Rows => rows::read(scanner, options.format, collector),
         Kind::Ipset => ipset::read(scanner, collector),
         Kind::Nft => nft::read(scanner, collector),
         Kind::Json => json::read(scanner, options.json_field.as_deref(), collector),
         Kind::Markup => collector.web_page(scanner.line()),
+        Kind::Foreign(what, option) => {
+            Err(Error::at(scanner.line(), format!("this is {what}: use {option}")))
+        }
     }
 }

@@ -1,7 +1,10 @@
 //! What the operator can say about a list, and how messages name it.
 
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::error::quote;
 
@@ -11,11 +14,15 @@ pub const MAX_LIST_BYTES: u64 = 1 << 30;
 pub const MAX_ENTRIES: usize = 16_777_216;
 
 pub(crate) const FORMAT_RANGES: &str = "--format ranges (format = \"ranges\" in the config)";
+pub(crate) const FORMAT_WORDS: &str = "--format words (format = \"words\" in the config)";
+pub(crate) const FORMAT_RIR: &str = "--format rir (format = \"rir\" in the config)";
+pub(crate) const FORMAT_MMDB: &str = "--format mmdb (format = \"mmdb\" in the config)";
 pub(crate) const SKIP_INVALID: &str = "--skip-invalid (skip_invalid = true in the config)";
 pub(crate) const ALLOW_EMPTY: &str = "--allow-empty (allow_empty = true in the config)";
 pub(crate) const JSON_FIELD: &str = "--json-field NAME (json_field = \"NAME\" in the config)";
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Options {
     pub format: Format,
     /// Count bad lines instead of refusing the list.
@@ -24,33 +31,188 @@ pub struct Options {
     pub allow_empty: bool,
     /// The only JSON member to read: a name, or the end of a dotted path.
     pub json_field: Option<String>,
+    /// Where a table has its addresses.
+    pub column: Option<Column>,
+    /// If there are any, only their networks are kept.
+    pub countries: Vec<Country>,
+    pub asns: Vec<Asn>,
+}
+
+impl Options {
+    /// Whether it keeps only some countries or autonomous systems.
+    pub fn selects(&self) -> bool {
+        !self.countries.is_empty() || !self.asns.is_empty()
+    }
+
+    /// Refuses options that contradict each other.
+    pub fn check(&self) -> Result<(), String> {
+        let is_database = matches!(self.format, Format::Rir | Format::Mmdb);
+        if is_database && self.column.is_some() {
+            return Err(format!("the format {} has no columns; leave out column", self.format));
+        }
+        let is_json = matches!(self.format, Format::Auto | Format::Ranges)
+            && self.column.is_none()
+            && !self.selects();
+        if self.json_field.is_some() && !is_json {
+            return Err("json_field goes with no format, column, countries or asns".into());
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
     #[default]
     Auto,
-    /// The first two columns are the first and last address of a range.
+    /// Two columns are the first and last address of a range.
     Ranges,
+    /// Every address on a line.
+    Words,
+    /// A regional Internet registry's delegation statistics.
+    Rir,
+    /// A database in MaxMind's format.
+    Mmdb,
 }
+
+const FORMATS: [(Format, &str); 5] = [
+    (Format::Auto, "auto"),
+    (Format::Ranges, "ranges"),
+    (Format::Words, "words"),
+    (Format::Rir, "rir"),
+    (Format::Mmdb, "mmdb"),
+];
 
 impl FromStr for Format {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "ranges" => Ok(Self::Ranges),
-            _ => Err(format!("{} is not a list format: use \"auto\" or \"ranges\"", quote(text))),
-        }
+        FORMATS.iter().find(|it| it.1 == text).map(|it| it.0).ok_or_else(|| {
+            format!(
+                "{} is not a list format; use {}",
+                quote(text),
+                FORMATS.map(|it| it.1).join(", ")
+            )
+        })
     }
 }
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Ranges => "ranges",
+        f.pad(FORMATS[*self as usize].1)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Column {
+    /// From 1.
+    Number(NonZeroUsize),
+    Header(String),
+}
+
+impl FromStr for Column {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(number) => Ok(Self::Number(number)),
+            Err(_) if text.contains(char::is_alphabetic) => Ok(Self::Header(text.into())),
+            Err(_) => Err(format!(
+                "{} is not a column; give its number from 1, or its header",
+                quote(text)
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Column {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Header(name) => name.fmt(f),
+        }
+    }
+}
+
+/// A two-letter code of ISO 3166.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Country([u8; 2]);
+
+impl Country {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let letters: [u8; 2] = text.as_bytes().try_into().ok()?;
+        let is_code = letters.iter().all(u8::is_ascii_alphabetic);
+        is_code.then(|| Self(letters.map(|it| it.to_ascii_uppercase())))
+    }
+}
+
+impl FromStr for Country {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text).ok_or_else(|| {
+            format!("{} is not a country; give its two letters, like NZ", quote(text))
         })
     }
 }
+
+impl fmt::Display for Country {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.escape_ascii().fmt(f)
+    }
+}
+
+/// The number of an autonomous system.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Asn(pub u32);
+
+impl Asn {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        text.strip_prefix("AS").or(text.strip_prefix("as")).unwrap_or(text).parse().ok().map(Self)
+    }
+}
+
+impl FromStr for Asn {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text).ok_or_else(|| {
+            format!("{} is not an autonomous system; write it like 64496 or AS64496", quote(text))
+        })
+    }
+}
+
+impl fmt::Display for Asn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "AS{}", self.0)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a string or a whole number")]
+pub(crate) enum Scalar {
+    Text(String),
+    Number(i64),
+}
+
+/// Each is written as its text, and read from that or from a number.
+macro_rules! with_serde {
+    ($($type:ty),+) => {$(
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let parsed = match Scalar::deserialize(input)? {
+                    Scalar::Text(text) => text.trim().parse(),
+                    Scalar::Number(number) => number.to_string().parse(),
+                };
+                parsed.map_err(de::Error::custom)
+            }
+        }
+    )+};
+}
+
+with_serde!(Format, Column, Country, Asn);

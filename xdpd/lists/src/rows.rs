@@ -8,7 +8,7 @@ use crate::error::{Error, quote};
 use crate::hosts::HostsRows;
 use crate::options::FORMAT_RANGES;
 use crate::scanner::Scanner;
-use crate::{Block, Format, Prefix, address, kind};
+use crate::{Block, Format, Prefix, address, advice, kind};
 
 /// Why a row gives no entry.
 enum Problem<'a> {
@@ -16,6 +16,8 @@ enum Problem<'a> {
     Range(Flaw),
     /// Follows the quoted row in a message.
     Row(&'static str),
+    AddressNotFirst,
+    OpenQuote,
     TwoAddresses(&'a str, &'a str),
 }
 
@@ -34,10 +36,7 @@ pub(crate) fn read(
             return hosts.check(collector.position() - start);
         };
         let line = plain_line(line, &mut scratch);
-        if line.contains('\0') {
-            let cause = "the list holds binary data, or text in two encodings: save it as UTF-8";
-            return Err(Error::at(number, cause));
-        }
+        advice::refuse_binary(number, line)?;
         if columns::is_comment(line) {
             continue;
         }
@@ -61,6 +60,9 @@ pub(crate) fn read(
             Err(_) if !collector.has_entries() && kind::opens_structure(line) => {
                 let cause = "JSON, nftables or ipset text starts here: remove the lines above";
                 return Err(Error::at(number, cause));
+            }
+            Err(_) if collector.has_entries() && kind::is_totals(line) => {
+                collector.note(number, Notice::Totals)
             }
             Err(problem) => collector.reject(number, || problem.explain(line))?,
         }
@@ -131,16 +133,14 @@ fn parse_row(line: &str, format: Format) -> Result<Option<Block>, Problem<'_>> {
         (Err(_), None)
             if !address::may_be_typo(first) && words.clone().any(|word| is_block(word.text)) =>
         {
-            Err(Problem::Row("does not start with its address: move that to the first column"))
+            Err(Problem::AddressNotFirst)
         }
         (Err(flaw), None) => Err(Problem::Value(flaw, first)),
-        (Ok(_), None) if open_quote => {
-            Err(Problem::Row("leaves a quote open: remove line breaks from quoted cells"))
-        }
+        (Ok(_), None) if open_quote => Err(Problem::OpenQuote),
         (Ok(block), None) => match format {
-            Format::Auto => with_columns(block, first, words).map(Some),
             Format::Ranges if first.contains(['-', '/']) => Ok(Some(block)),
             Format::Ranges => range_columns(first, words).map(Some),
+            _ => with_columns(block, first, words).map(Some),
         },
     }
 }
@@ -224,13 +224,24 @@ impl Problem<'_> {
     fn explain(&self, line: &str) -> String {
         match *self {
             Self::Range(flaw) => flaw.explain(line),
-            Self::Value(flaw, text) => flaw.explain(text),
+            Self::Value(flaw, text) => flaw.explain(text) + &advice::for_line(line),
+            Self::AddressNotFirst => format!(
+                "{} does not start with its address: move that to the first column{}",
+                quote(line),
+                advice::for_line(line)
+            ),
+            Self::OpenQuote => format!(
+                "{} leaves a quote open: remove line breaks from quoted cells, or use {}",
+                quote(line),
+                advice::column(1)
+            ),
             Self::Row(cause) => format!("{} {cause}", quote(line)),
             Self::TwoAddresses(first, second) => format!(
                 "{} and {} may be a range or two entries: if the first two columns are a range, \
-                 use {FORMAT_RANGES}; otherwise keep one address to a line",
+                 use {FORMAT_RANGES}; to take only one of them, use {}",
                 quote(first),
-                quote(second)
+                quote(second),
+                advice::column("N")
             ),
         }
     }

@@ -128,6 +128,10 @@ impl<'a, 'out> Walker<'a, 'out> {
         if self.path.ends_with(".expires_at") && !text.is_empty() {
             self.expiry = Some(text.to_owned());
         }
+        // In what `xdpctl set list` prints, these are free text, and may quote an address.
+        if self.field.is_none() && matches!(&*self.path, ".entries.holder" | ".entries.reason") {
+            return Ok(Found::Nothing);
+        }
         let is_wanted = selected || self.field.is_none();
         match Block::parse(text) {
             Ok(_) if !is_wanted => self.progress.passed_address.set(true),

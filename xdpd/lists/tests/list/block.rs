@@ -42,5 +42,5 @@ fn formats_round_trip() {
         assert_eq!(format.to_string().parse(), Ok(format));
     }
     let error = "csv".parse::<Format>().unwrap_err();
-    assert_eq!(error, "\"csv\" is not a list format: use \"auto\" or \"ranges\"");
+    assert_eq!(error, "\"csv\" is not a list format; use auto, ranges, words, rir, mmdb");
 }

@@ -1,14 +1,17 @@
 //! The reader through its public API.
 
 mod block;
+mod databases;
 mod faults;
 mod firewalls;
 mod json;
 mod prefix;
 mod rows;
+mod tables;
 mod transport;
+mod words;
 
-use xdpd_lists::{Options, Prefix, Summary};
+use xdpd_lists::{Asn, Country, Options, Prefix, Summary};
 
 fn load(input: impl AsRef<[u8]>, options: &Options) -> Result<(String, Summary), String> {
     let earlier = Prefix::everything(xdpd_lists::Family::V6);
@@ -54,6 +57,37 @@ fn only_bad_lines(input: impl AsRef<[u8]>) -> String {
 #[track_caller]
 fn refusal(input: impl AsRef<[u8]>) -> String {
     load(input, &skipping()).unwrap_err()
+}
+
+/// From flags like `format=words countries=NZ,AU`.
+fn options(flags: &str) -> Options {
+    let mut options = Options::default();
+    for (key, value) in flags.split_whitespace().filter_map(|it| it.split_once('=')) {
+        match key {
+            "format" => options.format = value.parse().unwrap(),
+            "column" => options.column = Some(value.parse().unwrap()),
+            "countries" => {
+                options.countries.extend(value.split(',').flat_map(str::parse::<Country>))
+            }
+            _ => options.asns.extend(value.split(',').flat_map(str::parse::<Asn>)),
+        }
+    }
+    options
+}
+
+#[track_caller]
+fn with(flags: &str, input: impl AsRef<[u8]>) -> String {
+    load(input, &options(flags)).unwrap().0
+}
+
+#[track_caller]
+fn refused_with(flags: &str, input: impl AsRef<[u8]>, cause: &str) {
+    let message = load(input, &options(flags)).unwrap_err();
+    assert!(message.contains(cause), "{message}");
+}
+
+fn warnings_with(flags: &str, input: impl AsRef<[u8]>) -> Vec<String> {
+    load(input, &options(flags)).unwrap().1.warnings
 }
 
 fn skipping() -> Options {

@@ -104,7 +104,7 @@ fn two_address_columns_need_the_format() {
             refusal(&row),
             "line 1: \"192.0.2.0\" and \"192.0.2.5\" may be a range or two entries: if the first \
              two columns are a range, use --format ranges (format = \"ranges\" in the config); \
-             otherwise keep one address to a line"
+             to take only one of them, use --column N (column = N in the config)"
         );
         assert_eq!(load(row, &ranges).unwrap().0, "192.0.2.0/30 192.0.2.4/31");
     }

@@ -76,7 +76,8 @@ fn an_endless_line_is_refused() {
 fn utf16_appended_to_utf8_is_refused() {
     assert_eq!(
         refusal([b"192.0.2.1\n".to_vec(), utf16("::1\n", u16::to_le_bytes)].concat()),
-        "line 2: the list holds binary data, or text in two encodings: save it as UTF-8"
+        "line 2: the list holds binary data, or text in two encodings: save it as UTF-8; \
+         for a MaxMind database, use --format mmdb (format = \"mmdb\" in the config)"
     );
 }
 

@@ -1,0 +1,94 @@
+//! Walks all the networks of a database in MaxMind's format.
+
+use std::collections::HashMap;
+use std::io::Read;
+
+use maxminddb::PathElement::Key;
+use maxminddb::{LookupResult, MaxMindDbError, Reader};
+
+use crate::collector::Collector;
+use crate::error::{Error, quote};
+use crate::options::Scalar;
+use crate::{Asn, Country, Prefix};
+
+/// Where the makers of such databases put each, in order of preference.
+const COUNTRY_PATHS: [&[&str]; 4] = [
+    &["country", "iso_code"],
+    &["country_code"],
+    &["country"],
+    &["registered_country", "iso_code"],
+];
+const ASN_PATHS: [&[&str]; 3] =
+    [&["autonomous_system_number"], &["asn"], &["traits", "autonomous_system_number"]];
+/// Several times the largest real one. A tree whose nodes share their children has no end in sight.
+const MOST_NETWORKS: usize = 1 << 26;
+
+type Network<'a> = LookupResult<'a, Vec<u8>>;
+
+pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<(), Error> {
+    let mut bytes = Vec::new();
+    input.read_to_end(&mut bytes)?;
+    if bytes.get(257..262) == Some(b"ustar") {
+        return Err(Error::whole("this is a tar archive: unpack the .mmdb file in it"));
+    }
+    let database = Reader::from_source(bytes).map_err(damaged)?;
+    let (countries, asns) = (collector.selection.countries, collector.selection.asns);
+    // Millions of networks share a few records.
+    let mut is_kept = HashMap::new();
+    let (mut has_countries, mut has_asns) = (false, false);
+    for (count, network) in database.networks(Default::default()).map_err(damaged)?.enumerate() {
+        if count == MOST_NETWORKS {
+            return Err(Error::whole(format!("it has more networks than the limit of {count}")));
+        }
+        let network = network.map_err(damaged)?;
+        let is_kept = *is_kept.entry(network.offset()).or_insert_with(|| {
+            let (country, asn) = (country(&network), asn(&network));
+            has_countries |= country.is_some();
+            has_asns |= asn.is_some();
+            collector.selection.keeps(country, asn)
+        });
+        if (has_countries || has_asns) && countries.is_empty() && asns.is_empty() {
+            return Err(Error::whole(
+                "all of this database would be most of the Internet: choose from it with \
+                 --countries or --asns (countries or asns in the config)",
+            ));
+        }
+        if is_kept {
+            let network = network.network().map_err(damaged)?;
+            collector.push(0, Prefix::from(network.ip()).widened(network.prefix()))?;
+        }
+    }
+    let lacks = |what| {
+        let kind = quote(&database.metadata().database_type);
+        Err(Error::whole(format!("the database {kind} names no {what}: use one that does")))
+    };
+    match () {
+        () if !countries.is_empty() && !has_countries => lacks("countries"),
+        () if !asns.is_empty() && !has_asns => lacks("autonomous systems"),
+        () => Ok(()),
+    }
+}
+
+/// A value of another type counts as absent.
+fn value<'a, T: serde::Deserialize<'a>>(network: &Network<'a>, path: &[&str]) -> Option<T> {
+    network.decode_path(&path.iter().map(|key| Key(key)).collect::<Vec<_>>()).ok()?
+}
+
+fn country(network: &Network<'_>) -> Option<Country> {
+    COUNTRY_PATHS.iter().find_map(|path| Country::parse(value(network, path)?))
+}
+
+fn asn(network: &Network<'_>) -> Option<Asn> {
+    let at = |path| match value(network, path)? {
+        Scalar::Number(number) => number.try_into().ok().map(Asn),
+        Scalar::Text(text) => Asn::parse(&text),
+    };
+    ASN_PATHS.into_iter().find_map(at)
+}
+
+fn damaged(cause: MaxMindDbError) -> Error {
+    let cause = quote(&cause.to_string());
+    Error::whole(format!(
+        "this is no MaxMind database, or a damaged one ({cause}): download it again"
+    ))
+}

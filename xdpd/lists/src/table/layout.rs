@@ -1,0 +1,145 @@
+//! Works out a table's delimiter and columns from its first lines.
+
+use csv::ByteRecord;
+
+use super::lines::is_comment;
+use crate::error::{Error, quote};
+use crate::options::{FORMAT_RIR, JSON_FIELD};
+use crate::{Asn, Block, Column, Country, Options, address, rir};
+
+const DELIMITERS: [u8; 5] = *b",;\t| ";
+const COUNTRY_HEADERS: [&str; 6] =
+    ["country", "countrycode", "countryisocode", "isocode", "cc", "alpha2code"];
+const ASN_HEADERS: [&str; 4] = ["asn", "as", "asnumber", "autonomoussystemnumber"];
+
+/// Columns count from 0.
+pub(super) struct Layout {
+    pub delimiter: u8,
+    pub address: usize,
+    /// Whether the operator named the address's column.
+    pub is_chosen: bool,
+    pub country: Option<usize>,
+    pub asn: Option<usize>,
+}
+
+type Row = Vec<String>;
+
+impl Layout {
+    /// `None` for a list without a row.
+    pub(super) fn of(
+        head: &[String],
+        first_line: u64,
+        options: &Options,
+    ) -> Result<Option<Self>, Error> {
+        let is_row = |line: &&String| !line.trim_ascii().is_empty() && !is_comment(line, b';');
+        let Some(first) = head.iter().find(is_row) else {
+            let is_whole = head.len() < super::lines::HEAD_LINES;
+            let cause = format!("the table does not start within {} lines", head.len());
+            return if is_whole { Ok(None) } else { Err(Error::at(first_line, cause)) };
+        };
+        if rir::is_registry_row(first) {
+            return Err(Error::whole(format!("this is a registry's statistics: use {FORMAT_RIR}")));
+        }
+        if first.starts_with('{') || first.starts_with("[{") || first == "[" {
+            return Err(Error::whole(format!(
+                "this is JSON, which has no columns: use {JSON_FIELD}"
+            )));
+        }
+        // What looks like a comment may be the end of a quoted cell.
+        let is_text = |line: &&String| is_row(line) || line.matches('"').count() % 2 == 1;
+        let text: String = head.iter().filter(is_text).flat_map(|line| [line, "\n"]).collect();
+        let delimiter = delimiter(&text);
+        let rows = split(&text, delimiter);
+        // Some lists have their header in a comment.
+        let above = head.iter().take_while(|it| !is_row(it) || !address::mentions_address(it));
+        let uncommented = above.map(|line| line.trim_start_matches(['#', ' ']));
+        let headers: Vec<Row> = uncommented.flat_map(|line| split(line, delimiter)).collect();
+        let named = |is_it: &dyn Fn(&str) -> bool| {
+            headers.iter().rev().find_map(|row| row.iter().position(|cell| is_it(cell)))
+        };
+        let address = match &options.column {
+            None => 0,
+            Some(Column::Number(number)) => number.get() - 1,
+            Some(Column::Header(name)) => named(&|cell| cell.eq_ignore_ascii_case(name))
+                .ok_or_else(|| no_such_header(name, headers.last()))?,
+        };
+        let has_address = |row: &&Row| row.iter().any(|cell| address::mentions_address(cell));
+        let entries: Vec<&Row> = rows.iter().filter(has_address).collect();
+        let width = entries.iter().map(|row| row.len()).max().unwrap_or(0);
+        // Without a header, it is the first column after the address that has such a value.
+        let find = |is_wanted: bool, what: &str, names: &[&str], fits: fn(&str) -> bool| {
+            let by_name = names.iter().filter_map(|name| named(&|cell| letters(cell) == *name));
+            let has_value = |&column: &usize| {
+                entries.iter().filter_map(|row| row.get(column)).any(|cell| fits(cell))
+            };
+            match by_name.chain(address..width).chain(0..address.min(width)).find(has_value) {
+                None if is_wanted => {
+                    Err(Error::whole(format!("the table has no column of {what}")))
+                }
+                found => Ok(found),
+            }
+        };
+        let is_country = |cell: &str| Country::parse(cell).is_some();
+        let is_asn = |cell: &str| Asn::parse(cell).is_some();
+        Ok(Some(Self {
+            delimiter,
+            address,
+            is_chosen: options.column.is_some(),
+            country: find(
+                !options.countries.is_empty(),
+                "country codes",
+                &COUNTRY_HEADERS,
+                is_country,
+            )?,
+            asn: find(!options.asns.is_empty(), "autonomous systems", &ASN_HEADERS, is_asn)?,
+        }))
+    }
+}
+
+/// The one that leaves an address, with or without a port, alone in a cell of the most rows.
+fn delimiter(text: &str) -> u8 {
+    let is_lone = |cell: &String| {
+        address::mentions_address(cell) && !cell.bytes().any(|it| DELIMITERS.contains(&it))
+            || Block::parse(cell).is_ok()
+    };
+    let fitting = |&delimiter: &u8| {
+        split(text, delimiter).iter().filter(|row| row.iter().any(is_lone)).count()
+    };
+    DELIMITERS.into_iter().rev().max_by_key(fitting).unwrap_or(b',')
+}
+
+fn split(text: &str, delimiter: u8) -> Vec<Row> {
+    let records = super::dialect(delimiter).from_reader(text.as_bytes()).into_byte_records();
+    let owned = |it: ByteRecord| super::cells(&it, delimiter).into_iter().map(Into::into).collect();
+    records.map_while(Result::ok).map(owned).collect()
+}
+
+fn letters(header: &str) -> String {
+    header.chars().filter(char::is_ascii_alphanumeric).map(|it| it.to_ascii_lowercase()).collect()
+}
+
+fn no_such_header(name: &str, header: Option<&Row>) -> Error {
+    let found = match header {
+        Some(cells) => format!("the last row above the addresses is {}", quote(&cells.join(", "))),
+        None => "the table has no header".into(),
+    };
+    Error::whole(format!("no column is headed {}, and {found}: give its number", quote(name)))
+}
+
+/// Whether a row above the first address is a title or a header, and not an entry gone wrong.
+pub(super) fn is_heading(cells: &[&str]) -> bool {
+    let is_filled = |cell: &&&str| !cell.is_empty();
+    let is_title = cells.iter().filter(is_filled).count() == 1;
+    let is_typo = |cell: &&str| address::is_mangled(cell) && !(is_title && cell.contains(' '));
+    !cells.iter().any(|cell| address::mentions_address(cell) || is_typo(cell))
+}
+
+pub(super) fn first_address(cells: &[impl AsRef<str>]) -> Option<usize> {
+    cells.iter().position(|cell| cell.as_ref().len() > 2 && Block::parse(cell.as_ref()).is_ok())
+}
+
+/// From 1: where a row of cells has its first address.
+pub(crate) fn address_column(line: &str) -> Option<usize> {
+    let with = |&delimiter: &u8| first_address(split(line, delimiter).first()?);
+    DELIMITERS[..4].iter().find_map(with).map(|position| position + 1)
+}
