@@ -64,7 +64,7 @@ impl Pending {
     }
 }
 
-/// Stands for a config file and its lists.
+/// Stands for a config file, its drop-ins and its lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     text: Digest,
@@ -75,8 +75,9 @@ impl Fingerprint {
     pub fn of(layers: &Layers) -> Self {
         let of_the_file = layers.sets.values().filter(|set| set.config.is_some());
         let lists = of_the_file.map(|set| set.file.list().digest());
+        let texts = layers.file.parts().map(|(_, text)| text);
         Self {
-            text: Sha256::digest(&*layers.file.text).into(),
+            text: texts.fold(Sha256::new(), Sha256::chain_update).finalize().into(),
             lists: lists.fold(Sha256::new(), Sha256::chain_update).finalize().into(),
         }
     }
@@ -105,7 +106,8 @@ impl State {
             self.rejected = Some(Fingerprint::of(&self.layers));
         }
         if let Some(pending) = self.pending.take() {
-            self.layers = Layers { guard: self.layers.guard.clone(), ..pending.before };
+            let undone = std::mem::replace(&mut self.layers, pending.before);
+            self.layers.keep_defences_of(&undone);
         }
     }
 

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use xdpd_abi::tables::Membership;
 use xdpd_lists::Prefix;
-use xdpd_policy::criteria::inside;
+use xdpd_policy::criteria::{container, inside};
 use xdpd_policy::{MAX_SETS, Name, Sets};
 
 use crate::memory::NoRoom;
@@ -19,12 +19,19 @@ pub struct Classes {
     /// By class.
     pub masks: Vec<u64>,
     by_mask: HashMap<u64, u32>,
+    /// The bit of each set that excludes others, and their bits.
+    exclusions: Vec<(u64, u64)>,
 }
 
 impl Classes {
     pub(crate) fn new() -> Self {
         let bits = [(Name::block(), 0)].into();
-        Self { bits, masks: vec![0], by_mask: [(0, 0)].into_iter().collect() }
+        Self {
+            bits,
+            masks: vec![0],
+            by_mask: [(0, 0)].into_iter().collect(),
+            exclusions: Vec::new(),
+        }
     }
 
     pub(crate) fn assign_bits(&mut self, sets: &Sets) -> Result<(), NoRoom> {
@@ -36,6 +43,12 @@ impl Classes {
                 self.bits.insert(name.clone(), self.bits.len() as u32);
             }
         }
+        let excluding = sets.iter().filter(|(_, set)| !set.exclude_sets().is_empty());
+        let mask = |names: &[Name]| {
+            names.iter().filter_map(|name| self.bits.get(name)).fold(0, |mask, bit| mask | 1 << bit)
+        };
+        self.exclusions =
+            excluding.map(|(name, set)| (1 << self.bits[name], mask(set.exclude_sets()))).collect();
         Ok(())
     }
 
@@ -44,7 +57,9 @@ impl Classes {
     }
 
     fn leaf(&mut self, marks: Marks) -> u32 {
-        let mask = marks.listed & !marks.excluded;
+        let members = marks.listed & !marks.excluded;
+        let spared = self.exclusions.iter().filter(|(_, others)| members & others != 0);
+        let mask = spared.fold(members, |mask, (bit, _)| mask & !bit);
         let class = *self.by_mask.entry(mask).or_insert_with(|| {
             self.masks.push(mask);
             self.masks.len() as u32 - 1
@@ -61,7 +76,7 @@ impl Classes {
             let (listed, excluded) =
                 (Marks { listed: bit, excluded: 0 }, Marks { listed: 0, excluded: bit });
             around.listed |= set.container(region).map_or(0, |_| bit);
-            around.excluded |= set.exclusion(region).map_or(0, |_| bit);
+            around.excluded |= container(set.exclude(), region).map_or(0, |_| bit);
             for (_, entries) in set.holders().filter(|(_, it)| !it.is_empty()) {
                 sources.push(Box::new(entries.inside(region).map(move |it| (it.0, listed))));
             }

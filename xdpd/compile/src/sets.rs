@@ -80,8 +80,8 @@ impl<W: Words> SetTable<W> {
         for name in sets.keys().merge(self.contents.keys()).dedup() {
             let (old, new) = (self.contents.get(name), sets.get(name));
             let (old, new) = (old.unwrap_or(&empty), new.unwrap_or(&empty));
-            for (before, after) in old.paired_with(new) {
-                if !after.has_same_list(before) || old.exclude() != new.exclude() {
+            for (_, before, after) in old.paired_with(new) {
+                if !after.has_same_list(before) || !old.excludes_like(new) {
                     return None;
                 }
                 let moved =

@@ -62,9 +62,14 @@ fn found(table: &Table, address: Prefix) -> Vec<&Name> {
 }
 
 fn expected(sets: &Sets, address: Prefix) -> Vec<&Name> {
-    let holding = sets.iter().filter(|(_, set)| {
+    let has_it = |set: &xdpd_policy::Set| {
         set.entries().any(|entry| entry.prefix.contains(address))
             && !set.exclude().iter().any(|it| it.contains(address))
+    };
+    let holding = sets.iter().filter(|(_, set)| {
+        let is_member = has_it(set) && !set.exclude_sets().iter().any(|it| has_it(&sets[it]));
+        assert_eq!(set.overlap(address, sets).is_some(), is_member);
+        is_member
     });
     holding.map(|(name, _)| name).collect()
 }
@@ -90,6 +95,8 @@ proptest! {
         let set = sets.entry(names[1].clone()).or_default();
         *set.held_by_mut(Holder::operator()) = Arc::new(List::new(listed.clone())).into();
         set.config = Some(Arc::new(SetConfig { exclude: aggregated(exclude.clone()), ..SetConfig::default() }));
+        let sparing = SetConfig { exclude_sets: vec![names[1].clone()], ..SetConfig::default() };
+        sets.entry(names[0].clone()).or_default().config = Some(Arc::new(sparing));
         let (mut table, mut known) = (build(&sets), [listed, exclude].concat());
         for (set, prefix, is_removal) in steps {
             let holder = if set < 3 { Holder::operator().clone() } else { "jail".parse().unwrap() };

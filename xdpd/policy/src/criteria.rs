@@ -147,7 +147,7 @@ impl Criterion {
                 .sets
                 .iter()
                 .filter_map(|name| all.get(name))
-                .any(|set| set.overlap(prefix).is_some())
+                .any(|set| set.overlap(prefix, all).is_some())
         };
         let is_inside = |group: &Group| container(&group.prefixes, prefix).is_some();
         (is_inside(any) || !inside(&any.prefixes, prefix).is_empty() || is_in_sets(any))

@@ -12,7 +12,8 @@ use sha2::{Digest as _, Sha256};
 use xdpd_lists::{Family, Prefix};
 
 use crate::criteria::inside;
-use crate::time::{Time, outlasts};
+use crate::hold::{Hold, Reason};
+use crate::time::Time;
 
 pub type Digest = [u8; 32];
 
@@ -55,6 +56,10 @@ impl List {
         v4 * (1 + 4) + (self.prefixes.len() - v4) * (1 + 16)
     }
 
+    pub fn prefixes(&self) -> &[Prefix] {
+        &self.prefixes
+    }
+
     pub fn has(&self, prefix: Prefix) -> bool {
         self.prefixes.binary_search(&prefix).is_ok()
     }
@@ -66,10 +71,9 @@ impl Default for List {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Edit {
-    /// Until this time, if there is one.
-    Added(Option<Time>),
+    Added(Hold),
     /// Hides a prefix of the list.
     Removed,
 }
@@ -77,6 +81,8 @@ pub enum Edit {
 #[derive(Clone, Debug, Default)]
 pub struct Entries {
     list: Arc<List>,
+    /// Of the entries that have no origin of their own.
+    pub list_reason: Option<Reason>,
     edits: OrdMap<Prefix, Edit>,
     deadlines: OrdSet<(Time, Prefix)>,
     len: usize,
@@ -85,8 +91,8 @@ pub struct Entries {
 
 impl From<Arc<List>> for Entries {
     fn from(list: Arc<List>) -> Self {
-        let (edits, deadlines) = Default::default();
-        Self { len: list.prefixes.len(), singles_len: 0, list, edits, deadlines }
+        let (edits, deadlines, list_reason) = Default::default();
+        Self { len: list.prefixes.len(), singles_len: 0, list, list_reason, edits, deadlines }
     }
 }
 
@@ -122,51 +128,83 @@ impl Entries {
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
-        self.has_same_list(other) && self.edits_since(other).next().is_none()
+        self.has_same_list(other)
+            && self.list_reason == other.list_reason
+            && self.edits_since(other).next().is_none()
     }
 
     /// `Some` with the expiry if exactly this prefix is an entry.
     pub fn get(&self, prefix: Prefix) -> Option<Option<Time>> {
         match self.edits.get(&prefix) {
-            Some(Edit::Added(expiry)) => Some(*expiry),
+            Some(Edit::Added(hold)) => Some(hold.expiry),
             Some(Edit::Removed) => None,
             None => self.list.has(prefix).then_some(None),
         }
     }
 
+    /// Only if it was added by itself.
+    pub fn single(&self, prefix: Prefix) -> Option<&Hold> {
+        if let Edit::Added(hold) = self.edits.get(&prefix)? { Some(hold) } else { None }
+    }
+
+    pub fn hold(&self, prefix: Prefix) -> Option<Hold> {
+        match self.edits.get(&prefix) {
+            Some(Edit::Added(hold)) => Some(hold.clone()),
+            Some(Edit::Removed) => None,
+            None => self.list.has(prefix).then(Hold::default),
+        }
+    }
+
+    pub fn reason_of<'a>(&'a self, hold: &'a Hold) -> Option<&'a Reason> {
+        if hold.origin.is_some() { hold.reason() } else { self.list_reason.as_ref() }
+    }
+
     /// Adds an entry or extends its life. False if it already lasts that long.
     pub fn add(&mut self, prefix: Prefix, expiry: Option<Time>) -> bool {
-        let changes = self.get(prefix).is_none_or(|present| outlasts(expiry, present));
-        if changes {
-            self.put(prefix, Edit::Added(expiry));
-        }
-        changes
+        self.claim(prefix, &Hold::until(expiry))
+    }
+
+    /// Like [`Entries::add`], with an origin.
+    pub fn claim(&mut self, prefix: Prefix, new: &Hold) -> bool {
+        let merged = match self.hold(prefix) {
+            None => new.clone(),
+            Some(old) if old.expiry.is_none() && self.list.has(prefix) => return false,
+            Some(old) => match old.merged(new) {
+                merged if merged == old => return false,
+                merged => merged,
+            },
+        };
+        self.put(prefix, Some(merged));
+        true
     }
 
     pub fn remove(&mut self, prefix: Prefix) -> bool {
         let changes = self.get(prefix).is_some();
         if changes {
-            self.put(prefix, Edit::Removed);
+            self.put(prefix, None);
         }
         changes
     }
 
     /// Sets a prefix's state, whatever it was.
-    pub fn put(&mut self, prefix: Prefix, edit: Edit) {
-        let listed = self.list.has(prefix);
-        let as_listed = if listed { Edit::Added(None) } else { Edit::Removed };
-        let before = match edit == as_listed {
+    pub fn put(&mut self, prefix: Prefix, hold: Option<Hold>) {
+        let (listed, expiry) = (self.list.has(prefix), hold.as_ref().map(|hold| hold.expiry));
+        let is_as_listed = expiry == listed.then_some(None);
+        let before = match is_as_listed {
             true => self.edits.remove(&prefix),
-            false => self.edits.insert(prefix, edit),
+            false => self.edits.insert(prefix, hold.map_or(Edit::Removed, Edit::Added)),
         };
-        if let Edit::Added(expiry) = before.unwrap_or(as_listed) {
-            self.len -= 1;
-            self.singles_len -= usize::from(before.is_some());
-            expiry.and_then(|time| self.deadlines.remove(&(time, prefix)));
+        match before {
+            Some(Edit::Added(hold)) => {
+                (self.len, self.singles_len) = (self.len - 1, self.singles_len - 1);
+                hold.expiry.and_then(|time| self.deadlines.remove(&(time, prefix)));
+            }
+            Some(Edit::Removed) => {}
+            None => self.len -= usize::from(listed),
         }
-        if let Edit::Added(expiry) = edit {
+        if let Some(expiry) = expiry {
             self.len += 1;
-            self.singles_len += usize::from(edit != as_listed);
+            self.singles_len += usize::from(!is_as_listed);
             expiry.and_then(|time| self.deadlines.insert((time, prefix)));
         }
     }
@@ -182,7 +220,7 @@ impl Entries {
     /// Ends at most so many of those that are due, and returns how many.
     pub fn expire(&mut self, now: Time, most: usize) -> usize {
         let due = self.due(now).take(most).collect_vec();
-        due.iter().for_each(|&prefix| self.put(prefix, Edit::Removed));
+        due.iter().for_each(|&prefix| self.put(prefix, None));
         due.len()
     }
 
@@ -210,13 +248,35 @@ impl Entries {
     pub fn edits_since<'a>(
         &'a self,
         earlier: &'a Self,
-    ) -> impl Iterator<Item = (Prefix, Option<Edit>)> + 'a {
+    ) -> impl Iterator<Item = (Prefix, Option<&'a Edit>)> + 'a {
         earlier.edits.diff(&self.edits).map(|difference| match difference {
-            DiffItem::Add(&prefix, &edit) | DiffItem::Update { new: (&prefix, &edit), .. } => {
+            DiffItem::Add(&prefix, edit) | DiffItem::Update { new: (&prefix, edit), .. } => {
                 (prefix, Some(edit))
             }
             DiffItem::Remove(&prefix, _) => (prefix, None),
         })
+    }
+
+    /// Each prefix that is held in another way than in `earlier`, as it was then and as it is now.
+    pub fn changes_since<'a>(
+        &'a self,
+        earlier: &'a Self,
+    ) -> impl Iterator<Item = (Prefix, Option<Hold>, Option<Hold>)> + 'a {
+        let lists = (!self.has_same_list(earlier)).then(|| {
+            let pairs = earlier.list.prefixes.iter().merge_join_by(&self.list.prefixes, Ord::cmp);
+            pairs.filter(|pair| !pair.is_both()).map(|pair| {
+                let (was_listed, &prefix) = (pair.is_left(), pair.into_left());
+                (prefix, was_listed)
+            })
+        });
+        // One that is hidden or has an expiry in both may have the same edit, and has not changed.
+        let in_lists = lists.into_iter().flatten().filter_map(move |(prefix, was_listed)| {
+            let is_edited = earlier.is_edited(prefix) || self.is_edited(prefix);
+            let [then, now] = [was_listed, !was_listed].map(|it| it.then(Hold::default));
+            (!is_edited).then_some((prefix, then, now))
+        });
+        let edited = self.edits_since(earlier).map(|(it, _)| (it, earlier.hold(it), self.hold(it)));
+        in_lists.chain(edited.filter(|(_, then, now)| then != now))
     }
 
     /// The entries that are `region` or lie inside it, sorted.
@@ -227,8 +287,8 @@ impl Entries {
             match pair {
                 EitherOrBoth::Left(&prefix) => Some((prefix, None)),
                 EitherOrBoth::Right((&prefix, edit)) | EitherOrBoth::Both(_, (&prefix, edit)) => {
-                    if let Edit::Added(expiry) = edit {
-                        Some((prefix, *expiry))
+                    if let Edit::Added(hold) = edit {
+                        Some((prefix, hold.expiry))
                     } else {
                         None
                     }

@@ -1,11 +1,8 @@
 //! The guard's settings, and how its rules join the policy.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Uri;
 use serde::{Deserialize, Serialize};
 use xdpd_abi::fields::Field;
 
@@ -15,7 +12,8 @@ use crate::name::Name;
 use crate::rate::Rate;
 use crate::rule::Rule;
 use crate::targets::{Overlay, settings};
-use crate::text::{keywords, text_value};
+use crate::text::keywords;
+use crate::url::Url;
 use crate::values::AddressMatch;
 
 keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
@@ -25,7 +23,7 @@ settings!(Guard {
     threshold: Rate,
     hold: Seconds,
     exclude: Vec<AddressMatch>,
-    webhook: Webhook,
+    webhook: Url,
 });
 
 impl Guard {
@@ -82,34 +80,3 @@ impl Guard {
         })
     }
 }
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Webhook(pub Uri);
-
-impl Webhook {
-    /// All that a message may show of it, since the rest often is a secret.
-    pub fn host(&self) -> &str {
-        self.0.host().unwrap_or_default()
-    }
-}
-
-impl FromStr for Webhook {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_http = |url: &Uri| {
-            matches!(url.scheme_str(), Some("http" | "https"))
-                && url.host().is_some_and(|host| !host.is_empty())
-        };
-        let url = text.parse().ok().filter(is_http);
-        url.map(Self).ok_or_else(|| "that is no URL; write it like https://example.org/hook".into())
-    }
-}
-
-impl fmt::Display for Webhook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-text_value!(Webhook);

@@ -1,7 +1,7 @@
-//! The layers of the file, the runtime and the guard, and the one policy that they make together.
+//! The layers of the file, the fleet, the runtime and the guard, and the one policy that they make together.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::{HashSet, HashSetExt};
@@ -14,6 +14,7 @@ use crate::access::ApiConfig;
 use crate::action::Action;
 use crate::entries::Entries;
 use crate::error::{Result, bail, error};
+use crate::fleet::Fleet;
 use crate::guard::GuardMode;
 use crate::name::{DeviceName, Name};
 use crate::policy::Policy;
@@ -24,7 +25,7 @@ use crate::time::Time;
 
 const MAX_INTERFACES: usize = 256;
 const MAX_FORWARDS: usize = 256;
-const MAX_PROGRAMS: usize = 256;
+pub(crate) const MAX_PROGRAMS: usize = 256;
 /// Single bans may go this far beyond the limit on entries, so that no list can keep them out.
 const BAN_RESERVE: usize = 1 << 20;
 
@@ -34,8 +35,23 @@ pub struct FileLayer {
     /// Where its relative paths start.
     pub base_dir: PathBuf,
     pub text: Arc<str>,
+    /// The files that it includes, with their texts.
+    pub drop_ins: Vec<(PathBuf, Arc<str>)>,
     pub policy: Policy,
     pub api: Option<ApiConfig>,
+    pub fleet: Option<Fleet>,
+}
+
+impl FileLayer {
+    /// The config file comes first.
+    pub fn parts(&self) -> impl DoubleEndedIterator<Item = (&Path, &str)> {
+        let drop_ins = self.drop_ins.iter().map(|(path, text)| (&**path, &**text));
+        [(&*self.path, &*self.text)].into_iter().chain(drop_ins)
+    }
+
+    pub fn has_same_text(&self, other: &Self) -> bool {
+        (&self.text, &self.drop_ins) == (&other.text, &other.drop_ins)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -52,13 +68,16 @@ pub struct Layers {
     pub runtime: Arc<RuntimeLayer>,
     /// The guard's rules, which come before all others while it enforces.
     pub guard: Arc<[Arc<Rule>]>,
+    /// The fleet's rules, whether or not they fit this host.
+    pub fleet: Arc<[Arc<Rule>]>,
     pub sets: Sets,
 }
 
 impl Default for Layers {
     fn default() -> Self {
         let sets = [(Name::block(), Set::default())].into();
-        Self { file: Arc::default(), runtime: Arc::default(), guard: Arc::new([]), sets }
+        let (file, runtime, guard, fleet) = Default::default();
+        Self { file, runtime, guard, fleet, sets }
     }
 }
 
@@ -80,7 +99,20 @@ impl Layers {
             let new = other.sets.get(name).cloned().unwrap_or_default();
             (set.config, set.file) = (new.config, new.file);
         }
-        self.drop_unowned_sets();
+        self.drop_stale_sources();
+    }
+
+    /// Holds the file's lists to `max_shrink`, where they are read as they were `before`.
+    pub fn check_shrink(&self, before: &Self) -> Result<()> {
+        self.sets.iter().try_for_each(|(name, set)| {
+            let old =
+                before.sets.get(name).and_then(|it| Some((it.config.as_ref()?, it.file.len())));
+            let Some((new, (old, count))) = set.config.as_ref().zip(old) else { return Ok(()) };
+            let is_read_alike = (&new.files, &new.options) == (&old.files, &old.options);
+            let most = new.max_shrink.filter(|_| is_read_alike && !new.files.is_empty());
+            let checked = most.map_or(Ok(()), |it| it.check_shrink(count, set.file.len()));
+            checked.map_err(|it| it.prefixed(format!("set {name}")))
+        })
     }
 
     pub fn drop_unowned_sets(&mut self) {
@@ -92,7 +124,10 @@ impl Layers {
         Arc::ptr_eq(&self.file, &other.file)
             && Arc::ptr_eq(&self.runtime, &other.runtime)
             && Arc::ptr_eq(&self.guard, &other.guard)
+            && Arc::ptr_eq(&self.fleet, &other.fleet)
             && other.sets.keys().all(|name| self.sets.contains_key(name))
+            // A rule of the fleet may have been waiting for a new set.
+            && (self.fleet.is_empty() || self.sets.len() == other.sets.len())
     }
 
     /// Whether one table of sets would serve both.
@@ -104,16 +139,18 @@ impl Layers {
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
-        let owners = |layers: &Self| {
-            layers.sets.iter().map(|(name, set)| (name.clone(), set.in_runtime())).collect_vec()
+        let has_same_holders = |(name, set): (&Name, &Set)| {
+            other.sets.get(name).is_some_and(|it| it.runtime.keys().eq(set.runtime.keys()))
         };
         let same_file = |this: &FileLayer, other: &FileLayer| {
-            (&this.text, &this.path, &this.policy) == (&other.text, &other.path, &other.policy)
+            this.has_same_text(other) && (&this.path, &this.policy) == (&other.path, &other.policy)
         };
         (Arc::ptr_eq(&self.file, &other.file) || same_file(&self.file, &other.file))
             && (Arc::ptr_eq(&self.runtime, &other.runtime) || self.runtime == other.runtime)
             && self.guard == other.guard
-            && owners(self) == owners(other)
+            && (Arc::ptr_eq(&self.fleet, &other.fleet) || self.fleet == other.fleet)
+            && self.sets.len() == other.sets.len()
+            && self.sets.iter().all(has_same_holders)
             && self.has_same_entries(other)
     }
 
@@ -127,13 +164,14 @@ impl Layers {
             rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
             guard: runtime.guard.over(&file.guard),
             sflow: file.sflow.clone(),
-            aliases: BTreeMap::new(),
+            ..Policy::default()
         };
         for name in policy.guard.sets() {
             let blame = |cause: crate::error::Error| cause.prefixed("guard: exclude");
             check_known("set", name, &self.sets)
                 .map_err(|it| blame(it).at(&["guard", "exclude"]))?;
         }
+        self.check_exclusions()?;
         self.check_capacities(&policy)?;
         for (name, pool) in &policy.pools {
             let blame = |cause: crate::error::Error| cause.prefixed(format!("pool {name}"));
@@ -158,6 +196,7 @@ impl Layers {
         for (name, _) in policy.interfaces.iter().filter(|(_, it)| it.mode() == Mode::Generic) {
             policy.check_marks_in_generic_mode(name)?;
         }
+        self.add_fleet_rules(&mut policy);
         policy.interfaces.retain(|name, _| !self.runtime.detached.contains(name));
         self.add_guard_rules(&mut policy);
         Ok(policy)
@@ -192,17 +231,35 @@ impl Layers {
             let cause = error!(Exists, "two rules are named {name}; {advice}");
             return Err(cause.at(&["rules", name, "name"]));
         }
-        for rule in &policy.rules {
-            check_target(policy, &rule.action).map_err(|cause| rule.blame("action", cause))?;
-            for (field, name) in rule.sets() {
-                check_known("set", name, &self.sets).map_err(|why| rule.blame(field.key(), why))?;
-            }
-            self.check_bans(rule).map_err(|cause| rule.blame("limit", cause))?;
-        }
+        policy.rules.iter().try_for_each(|rule| self.check_rule(policy, rule))?;
         let continues = |rule: &Rule| rule.action == Action::Continue;
         check_count(policy, "with continue", continues, MAX_CONTINUE_RULES)?;
         let tested = "with state, with payload, or with ! among both prefixes and sets";
         check_count(policy, tested, Rule::is_tested, MAX_TESTED_RULES)
+    }
+
+    pub(crate) fn check_rule(&self, policy: &Policy, rule: &Rule) -> Result<()> {
+        check_target(policy, &rule.action).map_err(|cause| rule.blame("action", cause))?;
+        for (field, name) in rule.sets() {
+            check_known("set", name, &self.sets).map_err(|why| rule.blame(field.key(), why))?;
+        }
+        self.check_bans(rule).map_err(|cause| rule.blame("limit", cause))
+    }
+
+    fn check_exclusions(&self) -> Result<()> {
+        let check = |other: &Name| {
+            check_known("set", other, &self.sets)?;
+            if !self.sets[other].exclude_sets().is_empty() {
+                bail!(Invalid, "set {other} excludes a set itself; name one that does not");
+            }
+            Ok(())
+        };
+        self.sets.iter().try_for_each(|(name, set)| {
+            let checked = set.exclude_sets().iter().try_for_each(check);
+            checked.map_err(|it| {
+                it.prefixed(format!("set {name}: exclude")).at(&["sets", name, "exclude"])
+            })
+        })
     }
 
     fn check_bans(&self, rule: &Rule) -> Result<()> {
@@ -211,7 +268,7 @@ impl Layers {
         };
         for limit in rule.limits.iter().filter(|limit| limit.ban.is_some()) {
             for source in Family::ALL.map(|family| Prefix::from_bits(family, 0, family.width())) {
-                let banned = block.check_width(limit.around(source));
+                let banned = block.widths.check(limit.around(source));
                 banned.map_err(|cause| cause.prefixed("set block would refuse its bans"))?;
             }
         }
@@ -248,12 +305,8 @@ impl Layers {
     }
 
     pub fn next_rule_deadline(&self) -> Option<Time> {
-        self.file
-            .policy
-            .next_deadline()
-            .into_iter()
-            .chain(self.runtime.policy.next_deadline())
-            .min()
+        let local = [&self.file.policy, &self.runtime.policy].map(Policy::next_deadline);
+        local.into_iter().chain(self.fleet.iter().map(|rule| rule.expires_at)).flatten().min()
     }
 
     pub fn expire(&mut self, now: Time) {
@@ -275,6 +328,10 @@ impl Layers {
         }
         if is_due(&self.runtime.policy) {
             Arc::make_mut(&mut self.runtime).policy.expire(now);
+        }
+        let lasts = |rule: &&Arc<Rule>| rule.expires_at.is_none_or(|time| time > now);
+        if !self.fleet.iter().all(|rule| lasts(&rule)) {
+            self.fleet = self.fleet.iter().filter(lasts).cloned().collect();
         }
     }
 }

@@ -30,6 +30,9 @@ pub struct Policy {
     /// Where a rule calls an interface by another of its device's names: from that, to its own.
     #[serde(skip)]
     pub aliases: BTreeMap<DeviceName, DeviceName>,
+    /// Why some of the fleet's rules are not among `rules`.
+    #[serde(skip)]
+    pub left_out: Vec<String>,
 }
 
 impl Policy {
@@ -40,6 +43,11 @@ impl Policy {
     /// How many of the first rules are the guard's.
     pub fn guard_rules(&self) -> usize {
         self.rules.iter().take_while(|rule| rule.holder == *Holder::guard()).count()
+    }
+
+    /// The position after the rules of the guard, the runtime and the fleet.
+    pub fn first_of_file(&self) -> usize {
+        self.rules.partition_point(|rule| rule.holder != *Holder::file())
     }
 
     pub fn applies(&self, rule: &Rule, interface: &DeviceName) -> bool {
@@ -109,16 +117,7 @@ impl Policy {
 
     /// Refuses a mark that generic mode would lose on this interface.
     pub fn check_marks_in_generic_mode(&self, interface: &DeviceName) -> Result<()> {
-        let Some(rule) = self.rules_on(interface).find(|rule| rule.needs_native_mode()) else {
-            return Ok(());
-        };
-        let cause = error!(
-            Refused,
-            "a mark does not survive {} in generic mode, which {interface} is in; \
-             use the action pass, or keep the rule to native interfaces",
-            rule.action
-        );
-        Err(rule.blame("mark", cause))
+        self.rules_on(interface).try_for_each(|rule| rule.check_mark_in_generic_mode(interface))
     }
 
     /// The devices that an action may send a packet out of.

@@ -5,7 +5,7 @@ use xdpd_abi::fields::{Field, Layer};
 
 use crate::action::Action;
 use crate::criteria::Criterion;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::limit::{self, Limit};
 use crate::matches::{Match, MatchValue};
 use crate::name::{DeviceName, Holder, Name};
@@ -171,6 +171,19 @@ impl Rule {
     /// Generic mode loses the metadata that carries the mark when a packet changes CPU.
     pub fn needs_native_mode(&self) -> bool {
         self.mark.is_some() && self.action != Action::Pass
+    }
+
+    pub(crate) fn check_mark_in_generic_mode(&self, interface: &DeviceName) -> Result<()> {
+        if !self.needs_native_mode() {
+            return Ok(());
+        }
+        let cause = error!(
+            Refused,
+            "a mark does not survive {} in generic mode, which {interface} is in; \
+             use the action pass, or keep the rule to native interfaces",
+            self.action
+        );
+        Err(self.blame("mark", cause))
     }
 
     /// Whether it keeps some of what it matches from going anywhere.

@@ -56,7 +56,8 @@ impl Session {
         sets: &Sets,
         interfaces: &[&'a DeviceName],
     ) -> Vec<(&'a DeviceName, String)> {
-        let ban = sets.get(&Name::block()).and_then(|set| set.overlap(self.client.ip().into()));
+        let ban =
+            sets.get(&Name::block()).and_then(|set| set.overlap(self.client.ip().into(), sets));
         let deciding = policy.rules.iter().filter(|rule| rule.action != Action::Continue);
         let matching: Vec<_> = deciding.filter(|rule| self.matches(rule, sets)).collect();
         let obstacle = |name: &DeviceName| {

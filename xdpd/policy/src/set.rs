@@ -2,74 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use itertools::Itertools;
 use xdpd_lists::{Family, Prefix};
 
-use crate::criteria::container;
-use crate::entries::{Edit, Entries, List};
-use crate::error::{Result, bail};
+use crate::criteria::{container, inside};
+use crate::entries::Entries;
 use crate::name::{Holder, Name};
+use crate::set_config::{SetConfig, Widths};
 use crate::time::Time;
 
 pub const MAX_SETS: usize = 64;
-
-/// What the config file says of a set, apart from its entries.
-#[derive(Clone, Debug, Default)]
-pub struct SetConfig {
-    /// Absolute.
-    pub files: Vec<PathBuf>,
-    pub options: xdpd_lists::Options,
-    /// The entries that are written in the config file itself.
-    pub inline: Vec<(Prefix, Option<Time>)>,
-    /// Aggregated.
-    pub exclude: Vec<Prefix>,
-    pub min_prefix4: u8,
-    pub min_prefix6: u8,
-}
-
-impl SetConfig {
-    /// Adds the file's expiring entries to the list of its lasting ones.
-    pub fn with_inline(&self, list: Arc<List>) -> Entries {
-        let mut entries = Entries::from(list);
-        for &(prefix, expiry) in self.inline.iter().filter(|(_, expiry)| expiry.is_some()) {
-            entries.add(prefix, expiry);
-        }
-        entries
-    }
-
-    pub fn check_width(&self, prefix: Prefix) -> Result<()> {
-        let (key, least) = match prefix.family() {
-            Family::V4 => ("min_prefix4", self.min_prefix4),
-            Family::V6 => ("min_prefix6", self.min_prefix6),
-        };
-        if prefix.length() < least {
-            bail!(
-                Invalid,
-                "{prefix} is wider than {key} = {least} allows; narrow it, or lower {key}"
-            );
-        }
-        Ok(())
-    }
-
-    /// Refuses a list with an entry that is too wide, or drops those and returns how many.
-    pub fn enforce_width<T>(
-        &self,
-        entries: &mut Vec<T>,
-        prefix: impl Fn(&T) -> Prefix,
-        skip: bool,
-    ) -> Result<usize> {
-        let before = entries.len();
-        if skip {
-            entries.retain(|entry| self.check_width(prefix(entry)).is_ok());
-        } else {
-            entries.iter().try_for_each(|entry| self.check_width(prefix(entry)))?;
-        }
-        Ok(before - entries.len())
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
@@ -124,6 +68,12 @@ impl Set {
         !self.runtime.is_empty()
     }
 
+    /// What the sources hold stays, since they would only bring it back.
+    pub fn clear_runtime(&mut self) {
+        self.runtime
+            .retain(|holder, it| holder.is_a_feed() || holder.is_a_source() && !it.is_empty());
+    }
+
     pub fn bans_by_limits(&self) -> usize {
         self.runtime.iter().filter(|(holder, _)| holder.is_a_limit()).map(|it| it.1.len()).sum()
     }
@@ -136,13 +86,31 @@ impl Set {
         self.runtime.entry(holder.clone()).or_default()
     }
 
+    pub fn entries_of(&self, holder: &Holder) -> &Entries {
+        if holder == Holder::file() { &self.file } else { self.held_by(holder) }
+    }
+
     pub fn exclude(&self) -> &[Prefix] {
         self.config.as_ref().map_or(&[], |config| &config.exclude)
     }
 
-    /// The excluded prefix that holds all of `inner`.
-    pub fn exclusion(&self, inner: Prefix) -> Option<Prefix> {
-        container(self.exclude(), inner)
+    pub fn exclude_sets(&self) -> &[Name] {
+        self.config.as_ref().map_or(&[], |config| &config.exclude_sets)
+    }
+
+    pub fn widths(&self) -> Widths {
+        self.config.as_ref().map(|config| config.widths).unwrap_or_default()
+    }
+
+    /// The prefix in `exclude`, or the entry of a set that is named there, that holds all of `inner`.
+    pub fn exclusion(&self, inner: Prefix, all: &Sets) -> Option<Prefix> {
+        let has_it_whole = |other: &&Self| {
+            container(other.exclude(), inner).is_none() && inside(other.exclude(), inner).is_empty()
+        };
+        let others = self.exclude_sets().iter().filter_map(|name| all.get(name));
+        container(self.exclude(), inner).or_else(|| {
+            others.filter(has_it_whole).find_map(|it| Some(it.container(inner)?.prefix))
+        })
     }
 
     /// The file comes first.
@@ -150,14 +118,14 @@ impl Set {
         [(Holder::file(), &self.file)].into_iter().chain(&self.runtime)
     }
 
-    /// Each holder's entries here and in `later`.
+    /// Each holder, with its entries here and in `later`.
     pub fn paired_with<'a>(
         &'a self,
         later: &'a Self,
-    ) -> impl Iterator<Item = (&'a Entries, &'a Entries)> {
+    ) -> impl Iterator<Item = (&'a Holder, &'a Entries, &'a Entries)> {
         let holders = self.runtime.keys().merge(later.runtime.keys()).dedup();
-        let runtime = holders.map(|holder| (self.held_by(holder), later.held_by(holder)));
-        [(&self.file, &later.file)].into_iter().chain(runtime)
+        let runtime = holders.map(|holder| (holder, self.held_by(holder), later.held_by(holder)));
+        [(Holder::file(), &self.file, &later.file)].into_iter().chain(runtime)
     }
 
     /// Makes here the single edits that led from one state of the set to a later one.
@@ -165,7 +133,7 @@ impl Set {
         for (holder, entries) in &to.runtime {
             let own = self.held_by_mut(holder);
             for (prefix, _) in entries.edits_since(from.held_by(holder)) {
-                own.put(prefix, entries.get(prefix).map_or(Edit::Removed, Edit::Added));
+                own.put(prefix, entries.hold(prefix));
             }
         }
     }
@@ -179,8 +147,8 @@ impl Set {
     }
 
     /// An entry that makes all or a part of `prefix` a member.
-    pub fn overlap(&self, prefix: Prefix) -> Option<Entry<'_>> {
-        let is_member = |it: Prefix| self.exclusion(it).is_none();
+    pub fn overlap(&self, prefix: Prefix, all: &Sets) -> Option<Entry<'_>> {
+        let is_member = |it: Prefix| self.exclusion(it, all).is_none();
         let wider = self.container(prefix).filter(|_| is_member(prefix));
         wider.or_else(|| self.inside(prefix).find(|entry| is_member(entry.prefix)))
     }
@@ -196,7 +164,21 @@ impl Set {
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
-        self.paired_with(other).all(|(one, other)| one.is_same(other))
-            && self.exclude() == other.exclude()
+        self.paired_with(other).all(|(_, one, other)| one.is_same(other))
+            && self.excludes_like(other)
+    }
+
+    pub fn has_sources_like(&self, other: &Self) -> bool {
+        let sources = |set: &Self| {
+            set.config
+                .as_ref()
+                .map(|it| (it.feeds.clone(), it.crowdsec.clone()))
+                .unwrap_or_default()
+        };
+        sources(self) == sources(other)
+    }
+
+    pub fn excludes_like(&self, other: &Self) -> bool {
+        (self.exclude(), self.exclude_sets()) == (other.exclude(), other.exclude_sets())
     }
 }

@@ -225,7 +225,7 @@ proptest! {
                 *present = present.zip(expiry).map(|(old, new)| old.max(new));
             }
             for (prefix, _) in entries.edits_since(&before) {
-                replica.put(prefix, entries.get(prefix).map_or(Edit::Removed, Edit::Added));
+                replica.put(prefix, entries.hold(prefix));
             }
             let narrowest = model.iter().rfind(|(wider, _)| wider.contains(prefix));
             prop_assert_eq!(entries.container(prefix), narrowest.map(|(&a, &b)| (a, b)));

@@ -110,6 +110,12 @@ impl<T> From<T> for AnyOf<T> {
     }
 }
 
+impl<T> FromIterator<T> for AnyOf<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
+        Self(values.into_iter().collect())
+    }
+}
+
 impl<T> Deref for AnyOf<T> {
     type Target = [T];
 

@@ -6,8 +6,8 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-use xdpd_policy::Layers;
 use xdpd_policy::error::Result;
+use xdpd_policy::{Layers, Set};
 
 use super::change::Change;
 use super::draft::Draft;
@@ -48,8 +48,9 @@ impl Handle {
             }
             request.prebuilt = Some(Box::new(dataplane::build_sets(&draft.layers.sets)?));
         }
+        let (added, removed) = turnover(&now.state.layers, &draft.layers);
         drop(draft);
-        self.transact_blocking(request)
+        self.transact_blocking(request).map(|receipt| Receipt { added, removed, ..receipt })
     }
 
     fn stage_lists(&self, layers: &Layers) -> Result<()> {
@@ -82,4 +83,18 @@ impl Handle {
             tokio::task::spawn_blocking(move || this.transact_in_bulk(request, |_, _| Ok(())));
         done.await.map_err(stopping)?
     }
+}
+
+/// How many entries come, and how many go.
+fn turnover(before: &Layers, after: &Layers) -> (u64, u64) {
+    let (none, mut counts) = (Set::default(), (0, 0));
+    for name in before.sets.keys().merge(after.sets.keys()).dedup() {
+        let [old, new] = [before, after].map(|layers| layers.sets.get(name).unwrap_or(&none));
+        for (_, then, now) in old.paired_with(new).flat_map(|(_, old, new)| new.changes_since(old))
+        {
+            counts.0 += u64::from(then.is_none());
+            counts.1 += u64::from(now.is_none());
+        }
+    }
+    counts
 }

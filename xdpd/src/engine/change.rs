@@ -7,9 +7,10 @@ use std::time::Instant;
 use itertools::Itertools;
 use xdpd_lists::Prefix;
 
+use xdpd_policy::error::quoted;
 use xdpd_policy::{
-    Action, DeviceName, Entries, Forward, Guard, GuardMode, Holder, Interface, Layers, Name, Pool,
-    Rule, SetConfig, Time,
+    Action, DeviceName, Entries, Forward, Guard, GuardMode, Hold, Holder, Interface, Layers, Name,
+    Pool, Rule, SetConfig, Share,
 };
 
 #[derive(Clone)]
@@ -31,12 +32,25 @@ pub enum Change {
         set: Name,
         holder: Holder,
         prefixes: Vec<Prefix>,
-        expiry: Option<Time>,
+        hold: Hold,
     },
     RemoveEntries {
         set: Name,
-        holder: Holder,
+        /// `None` stands for every holder but the file and the sources.
+        holder: Option<Holder>,
         prefixes: Vec<Prefix>,
+    },
+    /// Gives some of a source's entries exactly these states.
+    Follow {
+        set: Name,
+        holder: Holder,
+        edits: Vec<(Prefix, Option<Hold>)>,
+    },
+    /// Replaces a feed's list.
+    Feed {
+        set: Name,
+        holder: Holder,
+        entries: Entries,
     },
     /// Replaces one holder's entries, and keeps that holder's single edits from `since` on.
     LoadSet {
@@ -44,6 +58,7 @@ pub enum Change {
         holder: Holder,
         entries: Entries,
         since: Instant,
+        max_shrink: Option<Share>,
     },
     DestroySet(Name),
     SetPool(Name, Pool),
@@ -53,6 +68,7 @@ pub enum Change {
     SetGuard(Guard),
     /// Replaces all the guard's rules.
     GuardRules(Arc<[Arc<Rule>]>),
+    FleetRules(Arc<[Arc<Rule>]>),
     Reset,
     Reload(Layers),
     /// The lists that `config` names, read again.
@@ -66,7 +82,7 @@ pub enum Change {
 impl Change {
     /// Whether it touches nothing but single entries.
     pub fn is_edit(&self) -> bool {
-        matches!(self, Self::AddEntries { .. } | Self::RemoveEntries { .. })
+        matches!(self, Self::AddEntries { .. } | Self::RemoveEntries { .. } | Self::Follow { .. })
     }
 
     /// Whether it may depend on more of the host than the kernel announces.
@@ -77,6 +93,8 @@ impl Change {
             }
             Self::DeleteRule(_)
             | Self::GuardRules(_)
+            | Self::FleetRules(_)
+            | Self::Feed { .. }
             | Self::LoadSet { .. }
             | Self::ReloadSet { .. }
             | Self::DestroySet(_) => false,
@@ -90,7 +108,11 @@ impl Change {
 
     /// Whether a wait for confirmation neither refuses it nor undoes it.
     pub fn is_defence(&self) -> bool {
-        self.is_ban() || matches!(self, Self::GuardRules(_))
+        self.is_ban()
+            || matches!(
+                self,
+                Self::GuardRules(_) | Self::FleetRules(_) | Self::Follow { .. } | Self::Feed { .. }
+            )
     }
 
     /// These are the ways out of a lockout, so they do not wait for a disk with room.
@@ -133,14 +155,22 @@ impl fmt::Display for Change {
                 write!(f, "replace rule {} {}", rule.name, json(rule))
             }
             Self::DeleteRule(name) => write!(f, "delete rule {name}"),
-            Self::AddEntries { set, prefixes, expiry, .. } => {
+            Self::AddEntries { set, prefixes, hold, holder } => {
                 write!(f, "add {} to set {set}", some(prefixes))?;
-                expiry.map_or(Ok(()), |time| write!(f, " until {time}"))
+                hold.expiry.map_or(Ok(()), |time| write!(f, " until {time}"))?;
+                if holder != Holder::operator() {
+                    write!(f, " by {}", quoted(holder))?;
+                }
+                hold.reason().map_or(Ok(()), |reason| write!(f, " for {}", quoted(reason)))
             }
-            Self::RemoveEntries { set, prefixes, .. } => {
-                write!(f, "remove {} from set {set}", some(prefixes))
+            Self::RemoveEntries { set, prefixes, holder } => {
+                write!(f, "remove {} from set {set}", some(prefixes))?;
+                holder.iter().try_for_each(|holder| write!(f, " by {}", quoted(holder)))
             }
-            Self::LoadSet { set, entries, .. } => {
+            Self::Follow { set, holder, edits } => {
+                write!(f, "change {} entries of {holder} in set {set}", edits.len())
+            }
+            Self::LoadSet { set, entries, .. } | Self::Feed { set, entries, .. } => {
                 write!(f, "load {} entries into set {set}", entries.len())
             }
             Self::DestroySet(name) => write!(f, "destroy set {name}"),
@@ -150,6 +180,7 @@ impl fmt::Display for Change {
             Self::DeleteForward(name) => write!(f, "delete forward {name}"),
             Self::SetGuard(settings) => write!(f, "set guard {}", json(settings)),
             Self::GuardRules(rules) => write!(f, "give the guard {} rules", rules.len()),
+            Self::FleetRules(rules) => write!(f, "take {} rules from the fleet", rules.len()),
             Self::Reset => write!(f, "reset"),
             Self::Reload(_) => write!(f, "reload"),
             Self::ReloadSet { set, .. } => write!(f, "reload set {set}"),

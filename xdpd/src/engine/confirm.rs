@@ -14,7 +14,7 @@ use xdpd_policy::error::{Result, bail, error};
 use xdpd_policy::{Layers, Name, Time};
 
 impl Engine {
-    /// Starts a wait for confirmation, or lets a ban or the guard through one that is running.
+    /// Starts a wait for confirmation, or lets a ban, the guard or a source through one that is running.
     pub(super) fn arrange_confirmation(
         &self,
         next: &mut State,
@@ -100,9 +100,9 @@ pub fn rolled_back(state: &State) -> String {
 pub fn add_bans(layers: &mut Layers, changes: &[Change]) -> bool {
     let (block, mut is_news) = (layers.sets.entry(Name::block()).or_default(), false);
     for change in changes.iter().filter(|change| change.is_ban()) {
-        let Change::AddEntries { holder, prefixes, expiry, .. } = change else { continue };
+        let Change::AddEntries { holder, prefixes, hold, .. } = change else { continue };
         let entries = block.held_by_mut(holder);
-        prefixes.iter().for_each(|&prefix| is_news |= entries.add(prefix, *expiry));
+        prefixes.iter().for_each(|&prefix| is_news |= entries.claim(prefix, hold));
     }
     is_news
 }

@@ -12,6 +12,7 @@ use super::recent_edits::RecentEdits;
 use super::request::Receipt;
 use super::snapshot::Snapshot;
 use crate::dataplane::{Dataplane, Subject, View};
+use crate::history::History;
 use crate::host::{Host, LastRun, LastRuns, News, Prober};
 use crate::state::State;
 use crate::store::Store;
@@ -34,6 +35,7 @@ pub struct Engine {
     /// The host that the dataplane was last brought in line with.
     pub(super) followed_host: Arc<Host>,
     pub(super) store: Store,
+    pub(super) history: History,
     /// Whether the store holds `state`.
     pub(super) is_saved: bool,
     pub(super) dataplane: Dataplane,
@@ -78,7 +80,7 @@ impl Engine {
         self.dataplane.refresh_selectors();
     }
 
-    /// For the guard's log, which is no part of the state.
+    /// For the guard's log and the sources' bookmarks, which are no part of the state.
     pub fn store(&mut self) -> &mut Store {
         &mut self.store
     }

@@ -9,7 +9,7 @@ use super::request::Receipt;
 use crate::host::Host;
 use xdpd_policy::error::{Error, Result, bail, error, one_line};
 use xdpd_policy::{
-    Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, outlasts,
+    Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, Set, outlasts,
 };
 
 pub struct Draft<'a> {
@@ -62,17 +62,26 @@ impl<'a> Draft<'a> {
                 }
                 None => {
                     self.check_not_guards(name)?;
+                    self.check_not_fleets(name)?;
                     self.warn(format!("there is no rule {name}"))
                 }
             },
-            Change::AddEntries { set, holder, prefixes, expiry } => {
-                self.add_entries(set, holder, prefixes, *expiry)?
+            Change::AddEntries { set, holder, prefixes, hold } => {
+                self.add_entries(set, holder, prefixes, hold)?
             }
             Change::RemoveEntries { set, holder, prefixes } => {
-                self.remove_entries(set, holder, prefixes)?
+                self.remove_entries(set, holder.as_ref(), prefixes)?
             }
-            Change::LoadSet { set, holder, entries, since } => {
-                self.load_set(set, holder, entries, *since)
+            Change::Follow { set, holder, edits } => {
+                self.as_source(set, holder, |held| {
+                    edits.iter().for_each(|(prefix, hold)| held.put(*prefix, hold.clone()))
+                });
+            }
+            Change::Feed { set, holder, entries } => {
+                self.as_source(set, holder, |held| *held = entries.clone())
+            }
+            Change::LoadSet { set, holder, entries, since, max_shrink } => {
+                self.load_set(set, holder, entries, *since, *max_shrink)?
             }
             Change::DestroySet(name) => self.destroy_set(name)?,
             Change::SetPool(name, settings) => {
@@ -97,9 +106,13 @@ impl<'a> Draft<'a> {
                 *guard = settings.over(guard);
             }
             Change::GuardRules(rules) => self.layers.guard = rules.clone(),
+            Change::FleetRules(rules) => {
+                self.layers.fleet = rules.clone();
+                self.layers.drop_stale_sources();
+            }
             Change::Reset => {
                 self.layers.runtime = Arc::default();
-                self.layers.sets.values_mut().for_each(|set| set.runtime.clear());
+                self.layers.sets.values_mut().for_each(Set::clear_runtime);
                 self.layers.drop_unowned_sets();
             }
             Change::Reload(config) => {
@@ -149,6 +162,12 @@ impl<'a> Draft<'a> {
         if file.policy.rule_position(name).is_some() {
             bail!(Exists, "{} has a rule {name} already; choose another name", self.file_name());
         }
+        if self.layers.runtime.policy.rule_position(name).is_none() && self.is_fleets(name) {
+            bail!(Exists, "the fleet has a rule {name} already; choose another name");
+        }
+        let before = before.filter(|other| {
+            self.layers.runtime.policy.rule_position(other).is_some() || !self.is_fleets(other)
+        });
         self.receipt.warnings.extend(rule.host_bit_warnings());
         let policy = &mut self.runtime().policy;
         let present = policy.rule_position(name);
@@ -192,6 +211,7 @@ impl<'a> Draft<'a> {
                 );
             }
             self.check_not_guards(name)?;
+            self.check_not_fleets(name)?;
             bail!(NotFound, "there is no rule {name} to replace; use `xdpctl rule add`");
         };
         self.receipt.warnings.extend(rule.host_bit_warnings());
@@ -208,6 +228,17 @@ impl<'a> Draft<'a> {
                 "rule {name} is the guard's; spare sources with `xdpctl guard set --exclude`, or \
                  lift all its rules with `xdpctl guard set --mode report`"
             );
+        }
+        Ok(())
+    }
+
+    fn is_fleets(&self, name: &Name) -> bool {
+        self.layers.fleet.iter().any(|rule| rule.name == *name)
+    }
+
+    fn check_not_fleets(&self, name: &Name) -> Result<()> {
+        if self.is_fleets(name) {
+            bail!(Refused, "rule {name} is the fleet's; use `xdpctl rule del {name} --fleet`");
         }
         Ok(())
     }

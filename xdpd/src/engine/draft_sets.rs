@@ -9,38 +9,62 @@ use xdpd_lists::Prefix;
 use super::change::some;
 use super::draft::Draft;
 use xdpd_policy::criteria::inside;
-use xdpd_policy::error::{Result, bail};
-use xdpd_policy::{Edit, Entries, Holder, Layer, Name, SetConfig, Time, check_known, outlasts};
+use xdpd_policy::error::{Result, bail, quoted};
+use xdpd_policy::{
+    Edit, Entries, Entry, Hold, Holder, Name, Set, SetConfig, Share, Time, check_known, outlasts,
+};
+
+/// Of one set. Each edit of the set looks at them all.
+const MOST_HOLDERS: usize = 256;
+/// A bound on the size of the answer.
+const MOST_COVERS: usize = 100;
 
 impl Draft<'_> {
+    /// Makes room for a holder's entries, in a set that is created if need be.
+    fn admit(&mut self, name: &Name, holder: &Holder) -> Result<&mut Entries> {
+        let set = self.layers.sets.entry(name.clone()).or_default();
+        let is_full = |set: &Set| set.runtime.len() >= MOST_HOLDERS;
+        if !set.runtime.contains_key(holder) && !holder.is_reserved() && is_full(set) {
+            set.runtime.retain(|holder, entries| holder.is_a_feed() || !entries.is_empty());
+            if is_full(set) && holder != Holder::operator() {
+                bail!(
+                    Exhausted,
+                    "set {name} has {MOST_HOLDERS} holders, which is the limit; give fewer names \
+                     to --by, and the details to --reason"
+                );
+            }
+        }
+        Ok(set.held_by_mut(holder))
+    }
+
     pub fn add_entries(
         &mut self,
         name: &Name,
         holder: &Holder,
         prefixes: &[Prefix],
-        expiry: Option<Time>,
+        hold: &Hold,
     ) -> Result<()> {
-        let set = self.layers.sets.entry(name.clone()).or_default();
-        let (mut partly_excluded, mut listed) = (Vec::<Prefix>::new(), Vec::new());
+        self.admit(name, holder)?;
+        let (set, mut partly_excluded) = (&self.layers.sets[name], Vec::<Prefix>::new());
         for &prefix in prefixes {
-            if let Some(config) = &set.config {
-                config
-                    .check_width(prefix)
-                    .map_err(|cause| cause.prefixed(format!("set {name}")))?;
-            }
-            if let Some(excluded) = set.exclusion(prefix) {
+            set.widths().check(prefix).map_err(|cause| cause.prefixed(format!("set {name}")))?;
+            if let Some(excluded) = set.exclusion(prefix, &self.layers.sets) {
                 bail!(
                     Refused,
                     "{prefix} cannot be in set {name}: the config has {excluded} in its exclude"
                 );
             }
             partly_excluded.extend(inside(set.exclude(), prefix).iter().take(8));
-            if set.held_by_mut(holder).add(prefix, expiry) {
-                self.receipt.entries += 1;
-            } else if set.held_by(holder).list().has(prefix) {
+        }
+        let (held, mut listed, mut count) = (self.admit(name, holder)?, Vec::new(), 0);
+        for &prefix in prefixes {
+            if held.claim(prefix, hold) {
+                count += 1;
+            } else if held.list().has(prefix) {
                 listed.push(prefix);
             }
         }
+        self.receipt.entries += count;
         if !listed.is_empty() {
             self.warn(format!(
                 "the list loaded into set {name} has {} already, and a later load may remove that",
@@ -56,23 +80,21 @@ impl Draft<'_> {
     pub fn remove_entries(
         &mut self,
         name: &Name,
-        holder: &Holder,
+        holder: Option<&Holder>,
         prefixes: &[Prefix],
     ) -> Result<()> {
         check_known("set", name, &self.layers.sets)?;
         let set = self.layers.sets.entry(name.clone()).or_default();
-        // Nobody but an operator is there to lift the ban of a limit.
-        let is_lifted =
-            |of: &Holder| of == holder || holder == Holder::operator() && of.is_a_limit();
+        let is_lifted = |of: &Holder| holder.map_or(!of.is_a_source(), |holder| holder == of);
         let mut removed = HashSet::<Prefix>::new();
         for (_, entries) in set.runtime.iter_mut().filter(|(of, _)| is_lifted(of)) {
             removed.extend(prefixes.iter().filter(|&&prefix| entries.remove(prefix)));
         }
         self.receipt.entries += removed.len() as u64;
 
-        let set = &self.layers.sets[name];
-        let mut with_narrower = Vec::new();
-        for &prefix in prefixes.iter().filter(|&&prefix| set.exclusion(prefix).is_none()) {
+        let (sets, mut with_narrower) = (&self.layers.sets, Vec::new());
+        let set = &sets[name];
+        for &prefix in prefixes.iter().filter(|&&prefix| set.exclusion(prefix, sets).is_none()) {
             let was_entry = removed.contains(&prefix);
             let Some(cover) = set.container(prefix) else {
                 if !was_entry && set.inside(prefix).next().is_some() {
@@ -80,17 +102,12 @@ impl Draft<'_> {
                 }
                 continue;
             };
-            let mut cause =
-                format!("{prefix} is still in set {name}, by the entry {}", cover.prefix);
-            if cover.layer == Layer::File {
-                cause = format!("{cause}: {}", self.owned_by_file("that").message);
+            // One holder's unban has done its work, whoever else holds the address.
+            if !was_entry && holder.is_none() {
+                bail!(Refused, "{}", self.still_covered(name, prefix, cover));
             }
-            if !was_entry {
-                bail!(Refused, "{cause}");
-            }
-            // A bound on the size of the answer.
-            if self.receipt.still_covered.len() < 100 {
-                self.receipt.still_covered.push(cause);
+            if self.receipt.still_covered.len() < MOST_COVERS {
+                self.receipt.still_covered.push(self.still_covered(name, prefix, cover));
             }
         }
         if !with_narrower.is_empty() {
@@ -100,14 +117,45 @@ impl Draft<'_> {
         Ok(())
     }
 
-    pub fn load_set(&mut self, name: &Name, holder: &Holder, entries: &Entries, since: Instant) {
-        let held = self.layers.sets.entry(name.clone()).or_default().held_by_mut(holder);
+    fn still_covered(&self, name: &Name, prefix: Prefix, cover: Entry<'_>) -> String {
+        let exclude = format!("or list the address in exclude under [sets.{name}]");
+        let whose = match cover.holder.shown() {
+            "operator" => String::new(),
+            "file" => format!(": {}", self.owned_by_file("that").message),
+            "feed" => format!(": that comes from a feed; wait until it is delisted, {exclude}"),
+            "crowdsec" => format!(": that is CrowdSec's; delete it with cscli, {exclude}"),
+            "fleet" => format!(": that is the fleet's; remove it with --fleet, {exclude}"),
+            other => format!(", which {} holds", quoted(other)),
+        };
+        format!("{prefix} is still in set {name}, by the entry {}{whose}", cover.prefix)
+    }
+
+    /// A change that comes just after its source has left the config has no effect.
+    pub fn as_source(&mut self, name: &Name, holder: &Holder, change: impl FnOnce(&mut Entries)) {
+        change(self.layers.sets.entry(name.clone()).or_default().held_by_mut(holder));
+        self.layers.drop_stale_sources();
+    }
+
+    pub fn load_set(
+        &mut self,
+        name: &Name,
+        holder: &Holder,
+        entries: &Entries,
+        since: Instant,
+        max_shrink: Option<Share>,
+    ) -> Result<()> {
+        let recent_edits = self.recent_edits.since(since, name, holder);
+        let held = self.admit(name, holder)?;
+        let checked = max_shrink.map_or(Ok(()), |it| it.check_shrink(held.len(), entries.len()));
+        checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
         let (mut loaded, now) = (entries.clone(), Time::now());
         // An edit that has been undone since, by a rollback or a later edit, is not made again.
-        for (prefix, edit) in self.recent_edits.since(since, name, holder) {
+        for (prefix, edit) in recent_edits {
             match (edit, held.get(prefix)) {
-                (Edit::Added(asked), Some(present)) if outlasts(asked, Some(now)) => {
-                    loaded.add(prefix, if outlasts(asked, present) { present } else { asked });
+                (Edit::Added(asked), Some(present)) if outlasts(asked.expiry, Some(now)) => {
+                    let expiry =
+                        if outlasts(asked.expiry, present) { present } else { asked.expiry };
+                    loaded.claim(prefix, &Hold { expiry, ..asked.clone() });
                 }
                 (Edit::Removed, None) => drop(loaded.remove(prefix)),
                 _ => {}
@@ -124,23 +172,33 @@ impl Draft<'_> {
                 (false, _) => "entries",
             };
             self.warn(format!(
-                "the load removed {} single {what} that the list lacks: {}; to have both, name the \
-                 list in files under [sets.{name}], or load it into a set of its own",
+                "the load removed {} single {what} that the list lacks: {}; to have both, load \
+                 the list under a name of its own, with --by",
                 lost.len(),
                 some(&lost)
             ));
         }
+        Ok(())
     }
 
     pub fn destroy_set(&mut self, name: &Name) -> Result<()> {
         let Some(set) = self.layers.sets.get_mut(name) else {
             return self.deleted("set", name, false, false);
         };
-        let (was_there, in_file) = (set.in_runtime(), set.config.is_some());
-        self.receipt.entries += (set.len() - set.file.len()) as u64;
-        set.runtime.clear();
+        let (holders, entries, in_file) = (set.runtime.len(), set.len(), set.config.is_some());
+        set.clear_runtime();
+        self.receipt.entries += (entries - set.len()) as u64;
+        let (was_there, in_fleet) =
+            (set.runtime.len() < holders, set.runtime.contains_key(Holder::fleet()));
         self.layers.drop_unowned_sets();
-        if name.is_block() { Ok(()) } else { self.deleted("set", name, was_there, in_file) }
+        if in_fleet {
+            self.warn(format!("set {name} keeps the fleet's entries; remove those with --fleet"));
+        }
+        if name.is_block() || in_fleet {
+            Ok(())
+        } else {
+            self.deleted("set", name, was_there, in_file)
+        }
     }
 
     pub fn reload_set(

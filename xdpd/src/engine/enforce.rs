@@ -123,6 +123,7 @@ impl Engine {
             std::mem::replace(&mut self.state, state),
             std::mem::replace(&mut self.policy, policy),
         );
+        self.history.record(&self.state.layers.sets);
         let way = if matches!(way, Way::EntryByEntry) { way } else { &Way::Upkeep };
         let Err(cause) = outcome else {
             if matches!(way, Way::Upkeep) {

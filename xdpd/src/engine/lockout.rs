@@ -37,7 +37,7 @@ pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<S
         rule.criterion(Field::Src).may_hold(prefix, sets).then_some(())?;
         rule.values(Field::Src).iter().find_map(|source| match source {
             MatchValue::Address(AddressMatch::Set(set)) => {
-                let entry = sets.get(set)?.overlap(prefix)?;
+                let entry = sets.get(set)?.overlap(prefix, sets)?;
                 Some(format!(
                     "{prefix} is still in set {set}, by the {} entry {}, and rule {name} drops that set",
                     entry.layer, entry.prefix

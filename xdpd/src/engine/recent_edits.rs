@@ -19,7 +19,8 @@ const MOST_WEIGHT: usize = 1 << 18;
 struct Record {
     at: Instant,
     set: Name,
-    holder: Holder,
+    /// `None` for a removal from every holder.
+    holder: Option<Holder>,
     prefixes: Vec<Prefix>,
     edit: Edit,
 }
@@ -41,15 +42,15 @@ pub struct RecentEdits {
 impl RecentEdits {
     pub fn record(&mut self, change: &Change) {
         let (set, holder, prefixes, edit) = match change {
-            Change::AddEntries { set, holder, prefixes, expiry } => {
-                (set, holder, prefixes, Edit::Added(*expiry))
+            Change::AddEntries { set, holder, prefixes, hold } => {
+                (set, Some(holder), prefixes, Edit::Added(hold.clone()))
             }
             Change::RemoveEntries { set, holder, prefixes } => {
-                (set, holder, prefixes, Edit::Removed)
+                (set, holder.as_ref(), prefixes, Edit::Removed)
             }
             _ => return,
         };
-        let (set, holder, prefixes) = (set.clone(), holder.clone(), prefixes.clone());
+        let (set, holder, prefixes) = (set.clone(), holder.cloned(), prefixes.clone());
         let record = Record { at: Instant::now(), set, holder, prefixes, edit };
         self.weight += record.weight();
         self.records.push_back(Arc::new(record));
@@ -61,12 +62,11 @@ impl RecentEdits {
         start: Instant,
         set: &Name,
         holder: &Holder,
-    ) -> impl Iterator<Item = (Prefix, Edit)> {
-        let records = self
-            .records
-            .iter()
-            .filter(move |it| it.at >= start && it.set == *set && it.holder == *holder);
-        records.flat_map(|record| record.prefixes.iter().map(|&prefix| (prefix, record.edit)))
+    ) -> impl Iterator<Item = (Prefix, &Edit)> {
+        let records = self.records.iter().filter(move |it| {
+            it.at >= start && it.set == *set && it.holder.as_ref().is_none_or(|it| it == holder)
+        });
+        records.flat_map(|record| record.prefixes.iter().map(|&prefix| (prefix, &record.edit)))
     }
 
     /// False if there was nothing to forget.

@@ -21,7 +21,7 @@ pub struct Request {
     /// Zero for a change that needs no confirmation.
     pub confirm_seconds: u32,
     pub dry_run: bool,
-    /// Whether it comes from a limit or the guard. It waits for no disk, and whoever makes it logs it.
+    /// Whether it comes from a limit, the guard or a source. It waits for no disk, and whoever makes it logs it.
     pub is_automatic: bool,
     /// The caller's own, which the change must not cut off.
     pub session: Option<Session>,
@@ -57,12 +57,17 @@ pub struct Receipt {
     pub revision: u64,
     /// How many were added, removed or loaded.
     pub entries: u64,
+    /// How a list differs from the one that it replaces.
+    pub added: u64,
+    pub removed: u64,
     pub warnings: Vec<String>,
     /// What a reload changes.
     pub differences: Vec<String>,
     /// Why addresses that were removed are members all the same.
     pub still_covered: Vec<String>,
     pub confirm_by: Option<Time>,
+    /// From a dry run: why the change would cut off the caller's session.
+    pub cuts_off: Option<String>,
 }
 
 impl Receipt {

@@ -80,7 +80,7 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         _ => None,
     });
     let added = added.collect_vec();
-    let first_of_file = new.guard_rules() + draft.layers.runtime.policy.rules.len();
+    let first_of_file = new.first_of_file();
     // A rule with a limit reads like a restriction, so it is worth a word whichever came first.
     let is_newly_closed = |(name, it): (_, &Interface)| {
         it.drops_by_default() && !old.interfaces.get(name).is_some_and(Interface::drops_by_default)
@@ -113,7 +113,9 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
                 let is_new = |subnet: Prefix| prefixes.iter().any(|prefix| prefix.contains(subnet));
                 warnings.extend(own_subnets(draft, new, set, is_new));
             }
-            Change::LoadSet { set, .. } | Change::ReloadSet { set, .. } => {
+            Change::LoadSet { set, .. }
+            | Change::Feed { set, .. }
+            | Change::ReloadSet { set, .. } => {
                 warnings.extend(own_subnets(draft, new, set, |_| true));
             }
             Change::RemoveEntries { set, prefixes, .. } if set.is_block() => {
@@ -147,7 +149,9 @@ fn own_subnets(
     let devices = policy.interfaces.keys().filter_map(|name| draft.host.device(name));
     let subnets = devices.flat_map(|device| device.addresses.iter().map(move |it| (device, it.1)));
     let covered = subnets
-        .filter(|&(_, subnet)| is_relevant(subnet) && set.exclusion(subnet).is_none())
+        .filter(|&(_, subnet)| {
+            is_relevant(subnet) && set.exclusion(subnet, &draft.layers.sets).is_none()
+        })
         .filter_map(|(device, subnet)| {
             Some(format!("{subnet} of {} (by {})", device.name, set.container(subnet)?.prefix))
         })
@@ -214,7 +218,9 @@ pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
     });
     let mut lines = [
         of("interface", (&old.interfaces, &new.interfaces), PartialEq::eq),
-        of("set", (&before.sets, &after.sets), |old, new| old.is_same(new)),
+        of("set", (&before.sets, &after.sets), |old, new| {
+            old.is_same(new) && old.has_sources_like(new)
+        }),
         of("pool", (&old.pools, &new.pools), PartialEq::eq),
         of("forward", (&old.forwards, &new.forwards), PartialEq::eq),
         of("rule", (&old_rules, &new_rules), PartialEq::eq),
@@ -231,6 +237,7 @@ pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
     lines.extend((old_order != new_order).then(|| "the order of the rules changes".to_owned()));
     lines.extend((old.guard != new.guard).then(|| "[guard] changes".to_owned()));
     lines.extend((old.sflow != new.sflow).then(|| "[sflow] changes".to_owned()));
+    lines.extend((before.file.fleet != after.file.fleet).then(|| "[fleet] changes".to_owned()));
     lines.extend((before.file.api != after.file.api).then(|| "[api] changes".to_owned()));
     lines
 }

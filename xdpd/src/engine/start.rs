@@ -16,6 +16,7 @@ use super::snapshot::Snapshot;
 use super::{presence, review};
 use crate::config::{self, Source};
 use crate::dataplane::{self, Dataplane, PinDir};
+use crate::history::History;
 use crate::host::{self, Host, LastRuns, News, Prober};
 use crate::state::State;
 use crate::store::Store;
@@ -24,7 +25,7 @@ use xdpd_policy::{Policy, Time};
 
 impl Engine {
     /// Returns once a policy is in force: the file's, or else the last good one.
-    pub fn start(source: &Source, pins: PinDir, store: Store) -> Result<Self> {
+    pub fn start(source: &Source, pins: PinDir, store: Store, history: History) -> Result<Self> {
         let mut stored = store.saved().cloned();
         let was_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
         if let Some(state) = &mut stored {
@@ -78,6 +79,7 @@ impl Engine {
             policy,
             host,
             store,
+            history,
             dataplane,
             prober,
             news,
@@ -154,6 +156,7 @@ fn with_file(mut state: State, source: &Source, host: &Host) -> Result<State> {
     state.layers.replace_file(&config.layers);
     host.use_names_of_file(&mut state.layers);
     state.layers.expire(Time::now());
+    state.layers.check_shrink(&before)?;
     state.layers.resolve().map_err(|cause| config::locate(&state.layers.file, cause))?;
     state.revision += u64::from(!state.layers.is_same(&before));
     config.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));

@@ -64,7 +64,9 @@ impl Engine {
         let Proposal { mut receipt, next, policy, required } = proposal;
         if let Some(next) = next {
             let way = match request.is_automatic {
-                _ if request.is_single_edit() => Way::EntryByEntry,
+                _ if request.is_single_edit() && Arc::ptr_eq(&policy, &self.policy) => {
+                    Way::EntryByEntry
+                }
                 true => Way::Upkeep,
                 false => Way::Requested(required),
             };
@@ -116,6 +118,7 @@ impl Engine {
         changes.iter().try_for_each(|change| draft.apply(change))?;
         if changes.iter().any(Change::reads_the_file) {
             draft.layers.expire(now);
+            draft.layers.check_shrink(&self.state.layers)?;
             draft.receipt.differences = review::differences(&self.state.layers, &draft.layers);
             if confirm_seconds == 0 && self.state.has_rejected(&draft.layers) && !request.dry_run {
                 bail!(Refused, "{}", rolled_back(&self.state));
@@ -136,6 +139,7 @@ impl Engine {
             lockout::cuts_off(session, old, new, host)
         });
         receipt.warnings.extend(cut_off.clone());
+        receipt.cuts_off.clone_from(&cut_off);
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
         // A ban that the pending change happens to make too must still outlast its rollback.
         let outlives =
@@ -150,7 +154,7 @@ impl Engine {
             bail!(CutsOff, "{cause}");
         }
         if confirm_seconds == 0 && changes.iter().any(Change::is_reload) {
-            next.rejected.take_if(|_| next.layers.file.text != self.state.layers.file.text);
+            next.rejected.take_if(|_| !next.layers.file.has_same_text(&self.state.layers.file));
         }
         Ok(Proposal { receipt, next: Some(next), policy, required })
     }

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use xdpd_abi::inspection::Event;
 use xdpd_lists::Prefix;
 use xdpd_policy::error::{Result, bail};
-use xdpd_policy::{Holder, Name, Rule, Seconds, Time};
+use xdpd_policy::{Hold, Holder, Name, Reason, Rule, Seconds, Time};
 use xdpd_traffic::address;
 
 use crate::engine::{Change, Handle, Request, some};
@@ -60,7 +60,8 @@ impl Bans {
         let now = engine.snapshot();
         let block = &now.state.layers.sets[&Name::block()];
         let is_open = |&source: &Prefix| {
-            block.exclusion(source).is_none() && block.container(source).is_none()
+            block.exclusion(source, &now.state.layers.sets).is_none()
+                && block.container(source).is_none()
         };
         let mut prefixes =
             sources.filter(is_open).map(|it| limit.around(it)).unique().collect_vec();
@@ -75,11 +76,12 @@ impl Bans {
         if prefixes.is_empty() {
             return Ok(());
         }
+        let (time, reason) = (Time::now(), Reason::shortened(&format!("over {}", limit.rate)));
         let changes = vec![Change::AddEntries {
             set: Name::block(),
             holder: Holder::of_limit(&rule.name),
             prefixes: prefixes.clone(),
-            expiry: Some(Time::now().after_seconds(seconds.into())),
+            hold: Hold::new(Some(time.after_seconds(seconds.into())), time, Some(reason)),
         }];
         engine.transact_blocking(Request { changes, is_automatic: true, ..Request::default() })?;
         self.unlogged.entry((rule.name.clone(), seconds)).or_default().extend(&prefixes);

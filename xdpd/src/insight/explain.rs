@@ -199,7 +199,9 @@ impl Judge {
             |(name, bits)| {
                 let (set, address) =
                     (self.run.subject.sets.get(name)?, address(packet.traits, bits)?);
-                let entry = set.container(address).filter(|_| set.exclusion(address).is_none())?;
+                let entry = set
+                    .container(address)
+                    .filter(|_| set.exclusion(address, &self.run.subject.sets).is_none())?;
                 Some((name.to_string(), entry.prefix.to_string()))
             },
         );

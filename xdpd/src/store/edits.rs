@@ -1,8 +1,10 @@
 //! The rows of the entries that were added or removed one by one.
 
+use std::collections::HashMap;
+
 use rusqlite::{Connection, Rows, params};
 use xdpd_lists::Prefix;
-use xdpd_policy::{Edit, Entries, Layers, Time};
+use xdpd_policy::{Edit, Entries, Hold, Layers, Reason, Time};
 
 use super::failure::{Failure, StoreResult};
 
@@ -31,21 +33,26 @@ impl Share<'_> {
             db.prepare_cached(&format!("DELETE FROM edits WHERE {OF_SHARE}"))?
                 .execute(params![generation, set, holder])?;
         }
-        let mut replace = db.prepare_cached("REPLACE INTO edits VALUES (?, ?, ?, ?, ?, ?)")?;
+        let mut replace =
+            db.prepare_cached("REPLACE INTO edits VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
         for (prefix, edit) in
             new.unwrap_or(Entries::none()).edits_since(kept.unwrap_or(Entries::none()))
         {
             let mut packed = Vec::new();
             prefix.pack(&mut packed);
-            let (removed, expiry) = match edit {
-                Some(Edit::Added(expiry)) => (false, expiry.map(Time::millis)),
-                Some(Edit::Removed) => (true, None),
+            let (removed, hold) = match edit {
+                Some(Edit::Added(hold)) => (false, hold),
+                Some(Edit::Removed) => (true, &Hold::default()),
                 None => {
                     self.delete(db, &packed)?;
                     continue;
                 }
             };
-            replace.execute(params![generation, set, holder, packed, removed, expiry])?;
+            let [expiry, added_at] = [hold.expiry, hold.added_at()].map(|it| it.map(Time::millis));
+            let reason = hold.reason().map(|reason| &**reason);
+            replace.execute(params![
+                generation, set, holder, packed, removed, expiry, added_at, reason
+            ])?;
         }
         Ok(())
     }
@@ -58,18 +65,28 @@ impl Share<'_> {
     }
 
     pub fn read(self, db: &Connection, entries: &mut Entries) -> StoreResult<()> {
-        let sql = format!("SELECT prefix, removed, expires_at FROM edits WHERE {OF_SHARE}");
+        let sql = format!(
+            "SELECT prefix, removed, expires_at, added_at, reason FROM edits WHERE {OF_SHARE}"
+        );
         put_rows(db.prepare(&sql)?.query(params![self.generation, self.set, self.holder])?, entries)
     }
 }
 
-/// Each row has a prefix, whether it is removed, and its expiry.
+/// Each row has a prefix, whether it is removed, its expiry, when it was added, and why.
 pub fn put_rows(mut rows: Rows<'_>, entries: &mut Entries) -> StoreResult<()> {
+    // Entries that were added together share their origin again.
+    let mut origins = HashMap::new();
     while let Some(row) = rows.next()? {
         let prefix = Prefix::unpack(&mut &row.get::<_, Vec<u8>>(0)?[..]);
         let prefix = prefix.ok_or_else(|| Failure::Content("a set has a bad entry".into()))?;
         let expiry = row.get::<_, Option<i64>>(2)?.map(Time::from_millis);
-        entries.put(prefix, if row.get(1)? { Edit::Removed } else { Edit::Added(expiry) });
+        let key: (Option<i64>, Option<String>) = (row.get(3)?, row.get(4)?);
+        let origin = origins.entry(key).or_insert_with_key(|(added_at, reason)| {
+            let reason = reason.as_deref().map(Reason::shortened);
+            Hold::new(None, Time::from_millis((*added_at)?), reason).origin
+        });
+        let is_removed: bool = row.get(1)?;
+        entries.put(prefix, (!is_removed).then(|| Hold { expiry, origin: origin.clone() }));
     }
     Ok(())
 }

@@ -6,8 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use xdpd_lists::{Format, Options, Prefix};
-use xdpd_policy::{ApiConfig, FileLayer, Layers, Name, Policy, SetConfig, Time};
+use xdpd_lists::{Options, Prefix};
+use xdpd_policy::{
+    ApiConfig, Crowdsec, Feeds, FileLayer, Fleet, Layers, Name, Policy, SetConfig, Share, Time,
+    Widths,
+};
 
 use super::failure::{Failure, StoreResult};
 
@@ -18,8 +21,10 @@ struct Document<'a> {
     base_dir: PathBuf,
     /// Only to tell whether the file has changed, and to give errors a line number.
     text: Cow<'a, str>,
+    drop_ins: Cow<'a, [(PathBuf, Arc<str>)]>,
     policy: Cow<'a, Policy>,
     api: Option<ApiConfig>,
+    fleet: Option<Fleet>,
     sets: BTreeMap<Name, StoredSet>,
 }
 
@@ -27,18 +32,18 @@ struct Document<'a> {
 #[serde(deny_unknown_fields)]
 struct StoredSet {
     files: Vec<PathBuf>,
-    has_ranges: bool,
-    skip_invalid: bool,
-    allow_empty: bool,
-    json_field: Option<String>,
-    min_prefix4: u8,
-    min_prefix6: u8,
+    options: Options,
+    widths: Widths,
+    max_shrink: Option<Share>,
+    feeds: Feeds,
+    crowdsec: Option<Crowdsec>,
     exclude: Vec<String>,
+    exclude_sets: Vec<Name>,
     inline: Vec<(String, Option<Time>)>,
 }
 
 pub fn to_json(layers: &Layers) -> StoreResult<String> {
-    let FileLayer { path, base_dir, text, policy, api } = &*layers.file;
+    let FileLayer { path, base_dir, text, drop_ins, policy, api, fleet } = &*layers.file;
     let sets = layers
         .sets
         .iter()
@@ -48,15 +53,19 @@ pub fn to_json(layers: &Layers) -> StoreResult<String> {
         base_dir: base_dir.clone(),
         text: Cow::Borrowed(text),
         policy: Cow::Borrowed(policy),
+        drop_ins: Cow::Borrowed(drop_ins),
         api: api.clone(),
+        fleet: fleet.clone(),
         sets: sets.collect(),
     })?)
 }
 
 /// The sets come back without entries.
 pub fn from_json(json: &str) -> StoreResult<Layers> {
-    let Document { path, base_dir, text, policy, api, sets } = serde_json::from_str(json)?;
-    let file = FileLayer { path, base_dir, text: text.into(), policy: policy.into_owned(), api };
+    let Document { path, base_dir, text, drop_ins, policy, api, fleet, sets } =
+        serde_json::from_str(json)?;
+    let (text, drop_ins, policy) = (text.into(), drop_ins.into_owned(), policy.into_owned());
+    let file = FileLayer { path, base_dir, text, drop_ins, policy, api, fleet };
     let mut layers = Layers { file: Arc::new(file), ..Layers::default() };
     for (name, set) in sets {
         layers.sets.entry(name).or_default().config = Some(Arc::new(restored(set)?));
@@ -65,37 +74,47 @@ pub fn from_json(json: &str) -> StoreResult<Layers> {
 }
 
 fn stored(config: &SetConfig) -> StoredSet {
-    let SetConfig { files, options, inline, exclude, min_prefix4, min_prefix6 } = config.clone();
-    let Options { format, skip_invalid, allow_empty, json_field } = options;
-    StoredSet {
+    let SetConfig {
         files,
-        has_ranges: match format {
-            Format::Auto => false,
-            Format::Ranges => true,
-        },
-        skip_invalid,
-        allow_empty,
-        json_field,
-        min_prefix4,
-        min_prefix6,
-        exclude: exclude.iter().map(Prefix::to_string).collect(),
-        inline: inline.iter().map(|(prefix, expiry)| (prefix.to_string(), *expiry)).collect(),
-    }
+        options,
+        inline,
+        exclude,
+        exclude_sets,
+        widths,
+        max_shrink,
+        feeds,
+        crowdsec,
+    } = config.clone();
+    let exclude = exclude.iter().map(Prefix::to_string).collect();
+    let inline = inline.iter().map(|(prefix, expiry)| (prefix.to_string(), *expiry)).collect();
+    StoredSet { files, options, inline, exclude, exclude_sets, widths, max_shrink, feeds, crowdsec }
 }
 
 fn restored(set: StoredSet) -> StoreResult<SetConfig> {
     let StoredSet {
-        files, skip_invalid, allow_empty, json_field, min_prefix4, min_prefix6, ..
+        files,
+        options,
+        inline,
+        exclude,
+        exclude_sets,
+        widths,
+        max_shrink,
+        feeds,
+        crowdsec,
     } = set;
-    let format = if set.has_ranges { Format::Ranges } else { Format::Auto };
-    let inline = set.inline.iter().map(|(text, expiry)| Ok((prefix(text)?, *expiry)));
+    let exclude = exclude.iter().map(|text| prefix(text)).collect::<StoreResult<_>>()?;
+    let inline = inline.iter().map(|(text, expiry)| Ok((prefix(text)?, *expiry)));
+    let inline = inline.collect::<StoreResult<_>>()?;
     Ok(SetConfig {
         files,
-        options: Options { format, skip_invalid, allow_empty, json_field },
-        inline: inline.collect::<StoreResult<_>>()?,
-        exclude: set.exclude.iter().map(|text| prefix(text)).collect::<StoreResult<_>>()?,
-        min_prefix4,
-        min_prefix6,
+        options,
+        inline,
+        exclude,
+        exclude_sets,
+        widths,
+        max_shrink,
+        feeds,
+        crowdsec,
     })
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 use xdpd_policy::{
-    DeviceName, Digest, Entries, Holder, Layers, List, Name, Policy, Rule, RuntimeLayer,
+    DeviceName, Digest, Entries, Holder, Layers, List, Name, Policy, Reason, Rule, RuntimeLayer,
 };
 
 use super::blobs::{Blobs, digest};
@@ -28,6 +28,10 @@ struct Document<'a> {
     lists: Digests,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     guard_rules: Vec<Rule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    fleet_rules: Vec<Rule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    list_reasons: Vec<(Name, Holder, Reason)>,
 }
 
 /// By set and holder. The file is one of those.
@@ -43,6 +47,15 @@ pub fn lists(layers: &Layers) -> impl Iterator<Item = (&Name, &Holder, &Arc<List
 
 fn digests(layers: &Layers) -> Digests {
     lists(layers).map(|(set, holder, list)| (set.clone(), holder.clone(), list.digest())).collect()
+}
+
+fn list_reasons(layers: &Layers) -> Vec<(Name, Holder, Reason)> {
+    let shares =
+        layers.sets.iter().flat_map(|(name, set)| set.runtime.iter().map(move |it| (name, it)));
+    let with_reason = shares.filter_map(|(name, (holder, entries))| {
+        entries.list_reason.clone().map(|reason| (name.clone(), holder.clone(), reason))
+    });
+    with_reason.collect()
 }
 
 /// Each runtime holder's entries, in the old layers and the new.
@@ -84,7 +97,9 @@ pub fn write(
     if old.is_none_or(|old| {
         !Arc::ptr_eq(&old.runtime, &new.runtime)
             || !Arc::ptr_eq(&old.guard, &new.guard)
+            || !Arc::ptr_eq(&old.fleet, &new.fleet)
             || digests(old) != digests(new)
+            || list_reasons(old) != list_reasons(new)
     }) {
         lists(new).try_for_each(|(_, _, list)| blobs.write(db, list.digest(), list.packed()))?;
         let RuntimeLayer { policy, detached } = &*new.runtime;
@@ -94,6 +109,8 @@ pub fn write(
             detached: Cow::Borrowed(detached),
             lists: digests(new),
             guard_rules: new.guard.iter().map(|rule| Rule::clone(rule)).collect(),
+            fleet_rules: new.fleet.iter().map(|rule| Rule::clone(rule)).collect(),
+            list_reasons: list_reasons(new),
         })?;
         db.prepare_cached("REPLACE INTO generations VALUES (?, ?)")?
             .execute(params![generation, document])?;
@@ -105,7 +122,7 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     let sql = "SELECT document FROM generations WHERE generation = ?";
     let document = db.query_row(sql, [generation], |row| row.get::<_, String>(0)).optional()?;
     let Some(document) = document else { return Ok(None) };
-    let Document { policy, rule_holders, detached, lists, guard_rules } =
+    let Document { policy, rule_holders, detached, lists, guard_rules, fleet_rules, list_reasons } =
         serde_json::from_str(&document)?;
     let sql = "SELECT document, digest FROM files WHERE generation = ?";
     let (file, checksum): (String, Digest) =
@@ -115,13 +132,19 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     }
     let mut layers = file_layer::from_json(&file)?;
     layers.runtime = runtime_layer(policy.into_owned(), rule_holders, detached.into_owned());
-    let held = |rule| Arc::new(Rule { holder: Holder::guard().clone(), ..rule });
-    layers.guard = guard_rules.into_iter().map(held).collect();
+    let held_by = |holder: &Holder, rules: Vec<Rule>| {
+        rules.into_iter().map(|rule| Arc::new(Rule { holder: holder.clone(), ..rule })).collect()
+    };
+    layers.guard = held_by(Holder::guard(), guard_rules);
+    layers.fleet = held_by(Holder::fleet(), fleet_rules);
     for (set, holder, digest) in lists {
         let list = blobs.read_list(db, digest)?;
         let read_edits =
             |entries: &mut _| Share { generation, set: &set, holder: &holder }.read(db, entries);
         put_list(&mut layers, &set, &holder, list, read_edits)?;
+    }
+    for (set, holder, reason) in list_reasons {
+        layers.sets.entry(set).or_default().held_by_mut(&holder).list_reason = Some(reason);
     }
     Ok(Some(layers))
 }

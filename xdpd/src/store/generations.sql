@@ -1,6 +1,6 @@
 -- Generation 0 is in force. Generation 1, if present, is what a rollback returns to.
 
--- The runtime layer, the guard's rules, and the digest of every list, as JSON.
+-- The runtime layer, the rules of the guard and the fleet, and the digest of every list, as JSON.
 CREATE TABLE generations (
     generation INTEGER PRIMARY KEY,
     document TEXT NOT NULL
@@ -22,6 +22,8 @@ CREATE TABLE edits (
     prefix BLOB NOT NULL,
     removed INTEGER NOT NULL,
     expires_at INTEGER,
+    added_at INTEGER,
+    reason TEXT,
     PRIMARY KEY (generation, set_name, holder, prefix)
 ) STRICT, WITHOUT ROWID;
 

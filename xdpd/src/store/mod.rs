@@ -2,6 +2,7 @@
 
 mod attacks;
 mod blobs;
+mod bookmarks;
 mod database;
 mod edits;
 mod failure;

@@ -12,12 +12,12 @@ use super::saved::{Store, generations};
 use super::{blobs, edits, generation};
 use crate::state::State;
 use xdpd_policy::error::{Context, Kind, Result, bail, error};
-use xdpd_policy::{Digest, Entries, Layers, List};
+use xdpd_policy::{Digest, Edit, Entries, Layers, List};
 
 /// What a list has to leave free, for bans and for its own removal.
 const SPARE_BYTES: u64 = 256 << 10;
-/// Of an edit's row, besides the names of its set and its holder.
-const ROW_BYTES: usize = 48;
+/// Of an edit's row, besides its reason and the names of its set and its holder.
+const ROW_BYTES: usize = 56;
 /// So many rows are a ban, and may use the last of the room.
 const FEW_ROWS: usize = 256;
 
@@ -51,9 +51,11 @@ impl Store {
         for (old, new) in self.stored().into_iter().zip(generations(Some(state))) {
             for ((set, holder), shares) in generation::shares([old, new]) {
                 let [old, new] = shares.map(|it| it.unwrap_or(Entries::none()));
-                let added = new.edits_since(old).filter(|(_, edit)| edit.is_some()).count();
-                (rows, bytes) =
-                    (rows + added, bytes + added * (ROW_BYTES + set.len() + holder.len()));
+                for edit in new.edits_since(old).filter_map(|(_, edit)| edit) {
+                    let reason = if let Edit::Added(hold) = edit { hold.reason() } else { None };
+                    rows += 1;
+                    bytes += ROW_BYTES + set.len() + holder.len() + reason.map_or(0, |it| it.len());
+                }
             }
         }
         // These too pass through the log all at once.
@@ -154,7 +156,7 @@ impl Store {
         log.is_ok_and(|log| log.len() > 2 * LOG_BYTES)
     }
 
-    fn without_waiting_for_the_disk<T>(
+    pub(super) fn without_waiting_for_the_disk<T>(
         &mut self,
         write: impl FnOnce(&mut Self) -> rusqlite::Result<T>,
     ) -> Result<T> {

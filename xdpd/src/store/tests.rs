@@ -15,7 +15,7 @@ fn prefix(text: &str) -> xdpd_lists::Prefix {
 fn sample() -> State {
     let config = "version = 1\n[interfaces.eth0]\n[sets.bad]\nentries = ['192.0.2.0/24']\n";
     let source = Source::new(Path::new("/etc/xdpd/xdpd.toml"), None);
-    let mut layers = source.load_from(config.as_bytes(), &crate::config::open_file).unwrap().layers;
+    let mut layers = source.load_from(config.as_bytes(), &crate::config::Disk).unwrap().layers;
     let before = layers.clone();
     let runtime = Arc::make_mut(&mut layers.runtime);
     runtime.detached.insert("eth0".parse().unwrap());

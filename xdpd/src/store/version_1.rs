@@ -47,7 +47,7 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     let (Runtime { policy, detached }, operator) = (document.runtime, Holder::operator());
     layers.runtime = runtime_layer(policy, std::iter::repeat(operator.clone()), detached);
 
-    let sql = "SELECT prefix, removed, expires_at FROM edits WHERE generation = ? AND set_name = ?";
+    let sql = "SELECT prefix, removed, expires_at, NULL, NULL FROM edits WHERE generation = ? AND set_name = ?";
     for (holder, lists) in
         [(Holder::file(), document.file_lists), (operator, document.runtime_lists)]
     {

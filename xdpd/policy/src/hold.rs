@@ -1,0 +1,90 @@
+//! What is known of one holder's claim on an entry.
+
+use std::fmt;
+use std::ops::Deref;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::text::text_value;
+use crate::time::{Time, outlasts};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Hold {
+    /// `None` is never.
+    pub expiry: Option<Time>,
+    /// Shared by the entries that were added together. Those of a list have none.
+    pub origin: Option<Arc<Origin>>,
+}
+
+impl Hold {
+    pub fn until(expiry: Option<Time>) -> Self {
+        Self { expiry, origin: None }
+    }
+
+    pub fn new(expiry: Option<Time>, added_at: Time, reason: Option<Reason>) -> Self {
+        Self { expiry, origin: Some(Arc::new(Origin { added_at, reason })) }
+    }
+
+    /// The longer life of the two. The origin stays, unless `later` gives another reason.
+    pub fn merged(&self, later: &Self) -> Self {
+        let is_new_case = later.reason().is_some() && later.reason() != self.reason();
+        Self {
+            expiry: if outlasts(later.expiry, self.expiry) { later.expiry } else { self.expiry },
+            origin: if is_new_case { later } else { self }.origin.clone(),
+        }
+    }
+
+    pub fn added_at(&self) -> Option<Time> {
+        self.origin.as_ref().map(|origin| origin.added_at)
+    }
+
+    pub fn reason(&self) -> Option<&Reason> {
+        self.origin.as_ref()?.reason.as_ref()
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub added_at: Time,
+    pub reason: Option<Reason>,
+}
+
+/// Free text, short enough to be stored with each entry.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Reason(Arc<str>);
+
+impl Reason {
+    const MOST_BYTES: usize = 256;
+
+    /// For a text that nobody could be asked to shorten.
+    pub fn shortened(text: &str) -> Self {
+        Self(text[..text.floor_char_boundary(Self::MOST_BYTES)].into())
+    }
+}
+
+impl FromStr for Reason {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.len() <= Self::MOST_BYTES {
+            true => Ok(Self(text.into())),
+            false => Err(format!("it may have {} bytes; shorten it", Self::MOST_BYTES)),
+        }
+    }
+}
+
+impl Deref for Reason {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+text_value!(Reason);

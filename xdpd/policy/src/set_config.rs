@@ -1,0 +1,167 @@
+//! What the config file says of a set: its lists, its sources and what they may hold.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use xdpd_lists::{Family, Prefix};
+
+use crate::entries::{Entries, List};
+use crate::error::{Result, bail};
+use crate::hold::Reason;
+use crate::limit::Seconds;
+use crate::name::Name;
+use crate::text::Value;
+use crate::time::Time;
+use crate::url::Url;
+
+#[derive(Clone, Debug, Default)]
+pub struct SetConfig {
+    /// Absolute. They may have wildcards.
+    pub files: Vec<PathBuf>,
+    pub options: xdpd_lists::Options,
+    /// The entries that are written in the config file itself.
+    pub inline: Vec<(Prefix, Option<Time>)>,
+    /// Aggregated.
+    pub exclude: Vec<Prefix>,
+    /// Sets whose members are excluded too. None of them excludes a set in turn.
+    pub exclude_sets: Vec<Name>,
+    pub widths: Widths,
+    pub max_shrink: Option<Share>,
+    pub feeds: Feeds,
+    pub crowdsec: Option<Crowdsec>,
+}
+
+impl SetConfig {
+    /// Adds the file's expiring entries to the list of its lasting ones.
+    pub fn with_inline(&self, list: Arc<List>) -> Entries {
+        let mut entries = Entries::from(list);
+        for &(prefix, expiry) in self.inline.iter().filter(|(_, expiry)| expiry.is_some()) {
+            entries.add(prefix, expiry);
+        }
+        let files = self.files.iter().map(|path| path.display().to_string());
+        let places =
+            files.chain((!self.inline.is_empty()).then(|| "the config".into())).join(" or ");
+        entries.list_reason = (!places.is_empty()).then(|| Reason::of_list(&places));
+        entries
+    }
+}
+
+impl Reason {
+    pub fn of_list(place: &str) -> Self {
+        Self::shortened(&format!("listed in {place}"))
+    }
+}
+
+impl Value for xdpd_lists::Country {}
+impl Value for xdpd_lists::Asn {}
+
+/// The shortest prefixes that a set takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Widths {
+    pub min_prefix4: Option<u8>,
+    pub min_prefix6: Option<u8>,
+}
+
+impl Widths {
+    /// For what comes over the network, where one wrong line could shut out the Internet.
+    pub fn for_strangers(self) -> Self {
+        Self {
+            min_prefix4: self.min_prefix4.or(Some(8)),
+            min_prefix6: self.min_prefix6.or(Some(16)),
+        }
+    }
+
+    pub fn check(self, prefix: Prefix) -> Result<()> {
+        let (key, least) = match prefix.family() {
+            Family::V4 => ("min_prefix4", self.min_prefix4.unwrap_or(0)),
+            Family::V6 => ("min_prefix6", self.min_prefix6.unwrap_or(0)),
+        };
+        if prefix.length() < least {
+            bail!(
+                Invalid,
+                "{prefix} is wider than {key} = {least} allows; narrow it, or lower {key}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses a list with an entry that is too wide, or drops those and returns how many.
+    pub fn enforce<T>(
+        self,
+        entries: &mut Vec<T>,
+        prefix: impl Fn(&T) -> Prefix,
+        skip: bool,
+    ) -> Result<usize> {
+        let before = entries.len();
+        if skip {
+            entries.retain(|entry| self.check(prefix(entry)).is_ok());
+        } else {
+            entries.iter().try_for_each(|entry| self.check(prefix(entry)))?;
+        }
+        Ok(before - entries.len())
+    }
+}
+
+/// How much of its entries a list may lose at once.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Share(f64);
+
+impl Share {
+    pub const HALF: Self = Self(0.5);
+
+    pub fn check_shrink(self, before: usize, after: usize) -> Result<()> {
+        if before.saturating_sub(after) as f64 > self.0 * before as f64 {
+            bail!(
+                Refused,
+                "the list has shrunk from {before} to {after} entries, by more than max_shrink = {} \
+                 allows; if that is right, raise max_shrink, to 1 at most",
+                self.0
+            );
+        }
+        Ok(())
+    }
+}
+
+impl TryFrom<f64> for Share {
+    type Error = String;
+
+    fn try_from(share: f64) -> Result<Self, String> {
+        match (0.0..=1.0).contains(&share) {
+            true => Ok(Self(share)),
+            false => Err(format!("{share} is not a share from 0 to 1, like 0.5")),
+        }
+    }
+}
+
+/// Lists that are fetched.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Feeds {
+    pub urls: Vec<Url>,
+    pub refresh: Option<Seconds>,
+    pub headers_file: Option<PathBuf>,
+}
+
+impl Feeds {
+    pub fn refresh(&self) -> Seconds {
+        self.refresh.unwrap_or(Seconds(3600))
+    }
+}
+
+/// A local API of CrowdSec's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Crowdsec {
+    pub url: Url,
+    pub key_file: PathBuf,
+    pub poll: Option<Seconds>,
+}
+
+impl Crowdsec {
+    pub fn poll(&self) -> Seconds {
+        self.poll.unwrap_or(Seconds(5))
+    }
+}

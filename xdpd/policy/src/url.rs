@@ -1,0 +1,160 @@
+//! A URL of HTTP or HTTPS. Any part of it after the host may be a token.
+
+use std::fmt;
+use std::str::FromStr;
+
+use http::Uri;
+use itertools::Itertools;
+
+use crate::text::{Value, text_value};
+
+/// What an export has in place of a token.
+const REDACTED: &str = "REDACTED";
+const SECRET_NAMES: [&str; 8] = ["token", "key", "secret", "pass", "auth", "sig", "licen", "cred"];
+
+/// `Display` gives all of it, and is for the store. Messages use [`Url::shown`].
+#[derive(Clone, PartialEq, Eq)]
+pub struct Url(pub Uri);
+
+impl Url {
+    pub fn host(&self) -> &str {
+        self.0.host().unwrap_or_default()
+    }
+
+    pub fn is_https(&self) -> bool {
+        self.0.scheme_str() == Some("https")
+    }
+
+    /// The scheme, the host and the port.
+    pub fn origin(&self) -> String {
+        let port = self.0.port().map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}://{}{port}", self.0.scheme_str().unwrap_or_default(), self.host())
+    }
+
+    /// The origin, and the file's name if it has an extension.
+    pub fn shown(&self) -> String {
+        let (folder, file) = self.0.path().rsplit_once('/').unwrap_or_default();
+        let file = Some(file).filter(|it| it.contains('.') && !it.split('.').any(looks_random));
+        let path = match file {
+            Some(file) if folder.is_empty() => format!("/{file}"),
+            Some(file) => format!("/.../{file}"),
+            None if self.0.path() == "/" => String::new(),
+            None => "/...".into(),
+        };
+        self.origin() + &path
+    }
+
+    /// The login, the values of parameters that are named like a secret, and what looks random.
+    pub fn secrets(&self) -> Vec<&str> {
+        let login = self.0.authority().and_then(|it| it.as_str().rsplit_once('@')).map(|it| it.0);
+        let in_path = self.0.path().split(['/', '.']).filter(|it| looks_random(it));
+        let in_query = self.0.query().unwrap_or_default().split('&').filter_map(|parameter| {
+            let (name, value) = parameter.split_once('=').unwrap_or(("", parameter));
+            let is_named = SECRET_NAMES.iter().any(|it| name.to_ascii_lowercase().contains(it));
+            (is_named || name.is_empty() && value.len() >= 8 || looks_random(value))
+                .then_some(value)
+        });
+        login.into_iter().chain(in_path).chain(in_query).filter(|it| !it.is_empty()).collect()
+    }
+
+    /// For an export, which the role `read` may call. A config that has the result is refused.
+    pub fn redacted(&self) -> Self {
+        let secrets = self.secrets();
+        let hide = |part| if secrets.contains(&part) { REDACTED } else { part };
+        let has_login = self.0.authority().is_some_and(|it| it.as_str().contains('@'));
+        let login = if has_login { format!("://{REDACTED}@") } else { "://".into() };
+        let path = self.0.path().split('/').map(|it| it.split('.').map(hide).join(".")).join("/");
+        let parameter = |text| str::splitn(text, 2, '=').map(hide).join("=");
+        let query = self.0.query().map(|it| format!("?{}", it.split('&').map(parameter).join("&")));
+        let text = self.origin().replacen("://", &login, 1) + &path + &query.unwrap_or_default();
+        Self(text.parse().unwrap_or_default())
+    }
+}
+
+/// A long run that mixes letters and digits, or many capitals and small letters.
+fn looks_random(text: &str) -> bool {
+    let is_mixed = |run: &str| {
+        let has_digits = run.contains(char::is_numeric) && run.contains(char::is_alphabetic);
+        let capitals = run.matches(char::is_uppercase).count();
+        run.len() >= 12 && (has_digits || (4..run.len() - 4).contains(&capitals))
+    };
+    text.split(['-', '_', '%']).any(is_mixed)
+}
+
+impl FromStr for Url {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains(REDACTED) {
+            return Err(format!(
+                "an export has left a token out of this URL; put it back for {REDACTED}"
+            ));
+        }
+        let is_http = |url: &Uri| {
+            matches!(url.scheme_str(), Some("http" | "https"))
+                && url.host().is_some_and(|host| !host.is_empty())
+        };
+        let url = text.parse().ok().filter(is_http);
+        url.map(Self).ok_or_else(|| "that is no URL; write it like https://example.org/path".into())
+    }
+}
+
+impl fmt::Display for Url {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Url {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.shown())
+    }
+}
+
+impl Value for Url {
+    const COMMA_SEPARATES: bool = false;
+}
+
+text_value!(@serde Url);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_token_is_shown_or_exported_and_nothing_else_is_lost() {
+        for (text, shown, exported) in [
+            ("http://a.example:81/drop.txt", "http://a.example:81/drop.txt", None),
+            (
+                "https://a.example/v2/firehol_level1.netset?format=text",
+                "https://a.example/.../firehol_level1.netset",
+                None,
+            ),
+            ("https://me:pw@a.example/", "https://a.example", Some("https://REDACTED@a.example/")),
+            (
+                "https://a.example/get?cc=NZ&api_Key=x",
+                "https://a.example/...",
+                Some("https://a.example/get?cc=NZ&api_Key=REDACTED"),
+            ),
+            (
+                "https://a.example/0f3a9c1b77de4410/x.csv",
+                "https://a.example/.../x.csv",
+                Some("https://a.example/REDACTED/x.csv"),
+            ),
+            (
+                "https://a.example/0f3a9c1b77de4410.txt?t=0f3a9c1b77de",
+                "https://a.example/...",
+                Some("https://a.example/REDACTED.txt?t=REDACTED"),
+            ),
+        ] {
+            let url: Url = text.parse().unwrap();
+            assert_eq!(
+                (&*url.shown(), &*url.redacted().to_string()),
+                (shown, exported.unwrap_or(text))
+            );
+            assert!(
+                exported.is_none_or(|it| it.parse::<Url>().unwrap_err().contains("put it back"))
+            );
+        }
+    }
+}
