@@ -3,24 +3,29 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use xdpd_lists::Format;
+use itertools::Itertools;
+use xdpd_lists::{Block, Options};
 use xdpd_policy::criteria::aggregated;
 use xdpd_policy::error::{Result, error};
-use xdpd_policy::{FileLayer, Layers, Policy, SetConfig};
+use xdpd_policy::{AddressMatch, Feeds, FileLayer, Layers, Policy, SetConfig, Widths};
 
-use super::schema::{Document, InlineEntry, ListFormat, SetSection};
+use super::schema::{Document, InlineEntry, SetSection};
+
+/// Of one set. Each is a holder, and each edit of the set looks at them all.
+const MOST_URLS: usize = 64;
 
 /// What each part can get wrong by itself. Returns the warnings.
 pub fn check(document: &Document) -> Result<Vec<String>> {
     document.rules.iter().try_for_each(|rule| rule.validate())?;
     document.api.iter().try_for_each(|api| api.validate())?;
+    document.fleet.iter().try_for_each(|fleet| fleet.validate())?;
     let mut warnings: Vec<_> =
         document.rules.iter().flat_map(|it| it.host_bit_warnings()).collect();
     for (name, section) in &document.sets {
         check_set(section)
             .map_err(|cause| cause.prefixed(format!("set {name}")).at(&["sets", name]))?;
-        let blocks = section.entries.iter().map(|entry| &entry.0.prefix).chain(&section.exclude);
-        let cleared = blocks.filter(|block| block.0.cleared_host_bits());
+        let blocks = section.entries.iter().map(|entry| entry.0.prefix.0).chain(excluded(section));
+        let cleared = blocks.filter(|block| block.cleared_host_bits());
         warnings.extend(
             cleared.map(|it| format!("set {name}: host bits were cleared, which gives {it}")),
         );
@@ -29,52 +34,101 @@ pub fn check(document: &Document) -> Result<Vec<String>> {
 }
 
 fn check_set(section: &SetSection) -> Result<()> {
-    let SetSection { min_prefix4, min_prefix6, .. } = *section;
-    for (key, value, most) in [("min_prefix4", min_prefix4, 32), ("min_prefix6", min_prefix6, 128)]
-    {
-        if value > most {
-            return Err(error!(Invalid, "{key} is at most {most}").at(&[key]));
-        }
-    }
-    let widths = SetConfig { min_prefix4, min_prefix6, ..SetConfig::default() };
+    let refuse_if = |is_wrong: bool, key: &str, cause: &str| match is_wrong {
+        true => Err(error!(Invalid, "{key} {cause}").at(&[key])),
+        false => Ok(()),
+    };
+    let SetSection { min_prefix4, min_prefix6, ref urls, .. } = *section;
+    refuse_if(min_prefix4 > Some(32), "min_prefix4", "is at most 32")?;
+    refuse_if(min_prefix6 > Some(128), "min_prefix6", "is at most 128")?;
+    refuse_if(urls.len() > MOST_URLS, "urls", &format!("takes at most {MOST_URLS}; use two sets"))?;
+    refuse_if(!urls.iter().map(ToString::to_string).all_unique(), "urls", "has one twice")?;
+    let in_vain = "is for urls, and the set has none; add them, or remove it";
+    refuse_if(urls.is_empty() && section.refresh.is_some(), "refresh", in_vain)?;
+    refuse_if(urls.is_empty() && section.headers_file.is_some(), "headers_file", in_vain)?;
+    let has_lists = !urls.is_empty() || !section.files.is_empty();
+    let in_vain = "chooses from files or urls, and the set has none; xdpd ships no database";
+    refuse_if(!has_lists && !section.countries.is_empty(), "countries", in_vain)?;
+    refuse_if(!has_lists && !section.asns.is_empty(), "asns", in_vain)?;
+    options(section).check().map_err(|cause| error!(Invalid, "{cause}").at(&["format"]))?;
+    let widths = Widths { min_prefix4, min_prefix6 };
     let mut prefixes = section.entries.iter().flat_map(|entry| entry.0.prefix.0.prefixes());
-    prefixes
-        .try_for_each(|prefix| widths.check_width(prefix).map_err(|cause| cause.at(&["entries"])))
+    prefixes.try_for_each(|prefix| widths.check(prefix).map_err(|cause| cause.at(&["entries"])))
 }
 
-/// The sets come back without entries.
-pub fn layers(document: Document, path: &Path, base_dir: &Path, text: Arc<str>) -> Layers {
-    let Document { interfaces, sets, pools, forwards, rules, guard, sflow, mut api, .. } = document;
-    for path in api.iter_mut().flat_map(|api| [&mut api.cert, &mut api.key, &mut api.client_ca]) {
-        *path = base_dir.join(&path);
+/// CrowdSec keeps one position for each key, so two sets would each get a part of the decisions.
+pub fn check_bouncers(document: &Document) -> Result<()> {
+    let bouncers =
+        document.sets.iter().filter_map(|(name, it)| Some((name, it.crowdsec.as_ref()?)));
+    match bouncers.duplicates_by(|(_, it)| &it.key_file).next() {
+        Some((name, _)) => {
+            let cause = "another set has this key_file; add a bouncer for each with cscli";
+            Err(error!(Invalid, "set {name}: {cause}").at(&["sets", name, "crowdsec"]))
+        }
+        None => Ok(()),
     }
+}
+
+/// Has the relative paths start at a folder.
+pub fn anchor(document: &mut Document, folder: &Path) {
+    let api = document.api.iter_mut().flat_map(|it| [&mut it.cert, &mut it.key, &mut it.client_ca]);
+    let fleet = document.fleet.iter_mut();
+    let fleet = fleet.flat_map(|it| [&mut it.ca, &mut it.cert, &mut it.key, &mut it.password_file]);
+    let sets = document.sets.values_mut().flat_map(|set| {
+        let key_file = set.crowdsec.as_mut().map(|it| &mut it.key_file);
+        set.files.iter_mut().chain(&mut set.headers_file).chain(key_file)
+    });
+    for path in api.chain(fleet.flatten()).chain(sets).chain(&mut document.include) {
+        *path = folder.join(&path);
+    }
+}
+
+/// `file` has the paths and texts. The sets come back without entries.
+pub fn layers(document: Document, file: FileLayer) -> Layers {
+    let Document { interfaces, sets, pools, forwards, rules, guard, sflow, api, fleet, .. } =
+        document;
     let policy = Policy { interfaces, pools, forwards, rules, guard, sflow, ..Policy::default() };
-    let file = FileLayer { path: path.into(), base_dir: base_dir.into(), text, policy, api };
-    let mut layers = Layers { file: Arc::new(file), ..Layers::default() };
+    let file = Arc::new(FileLayer { policy, api, fleet, ..file });
+    let mut layers = Layers { file, ..Layers::default() };
     for (name, section) in sets {
-        layers.sets.entry(name).or_default().config = Some(Arc::new(set_config(section, base_dir)));
+        layers.sets.entry(name).or_default().config = Some(Arc::new(set_config(section)));
     }
     layers
 }
 
-fn set_config(section: SetSection, base_dir: &Path) -> SetConfig {
+fn excluded(section: &SetSection) -> impl Iterator<Item = Block> {
+    section.exclude.iter().filter_map(|it| match it {
+        AddressMatch::Block(block) => Some(*block),
+        AddressMatch::Set(_) => None,
+    })
+}
+
+fn options(section: &SetSection) -> Options {
+    Options {
+        format: section.format,
+        skip_invalid: section.skip_invalid,
+        allow_empty: section.allow_empty,
+        json_field: section.json_field.clone(),
+        column: section.column.clone(),
+        countries: section.countries.to_vec(),
+        asns: section.asns.to_vec(),
+    }
+}
+
+fn set_config(section: SetSection) -> SetConfig {
     let inline = section.entries.iter().flat_map(|InlineEntry(entry)| {
         entry.prefix.0.prefixes().map(|prefix| (prefix, entry.expires_at))
     });
+    let SetSection { min_prefix4, min_prefix6, refresh, max_shrink, .. } = section;
     SetConfig {
-        files: section.files.iter().map(|path| base_dir.join(path)).collect(),
         inline: inline.take(xdpd_lists::MAX_ENTRIES + 1).collect(),
-        exclude: aggregated(section.exclude.iter().flat_map(|it| it.0.prefixes()).collect()),
-        min_prefix4: section.min_prefix4,
-        min_prefix6: section.min_prefix6,
-        options: xdpd_lists::Options {
-            format: match section.format {
-                ListFormat::Auto => Format::Auto,
-                ListFormat::Ranges => Format::Ranges,
-            },
-            skip_invalid: section.skip_invalid,
-            allow_empty: section.allow_empty,
-            json_field: section.json_field,
-        },
+        exclude: aggregated(excluded(&section).flat_map(Block::prefixes).collect()),
+        exclude_sets: section.exclude.iter().filter_map(AddressMatch::set).cloned().collect(),
+        widths: Widths { min_prefix4, min_prefix6 },
+        max_shrink,
+        options: options(&section),
+        files: section.files,
+        feeds: Feeds { urls: section.urls, refresh, headers_file: section.headers_file },
+        crowdsec: section.crowdsec,
     }
 }

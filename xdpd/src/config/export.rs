@@ -1,17 +1,17 @@
-//! Writes both layers as one config file that loads back as the same policy. The guard's
-//! rules belong to a flood, and are left out.
+//! Writes both layers as one config file that loads back as the same policy. It leaves out
+//! the guard's rules, what the sources will bring again, and tokens.
 
 use std::fmt::Write;
 use std::path::Path;
 
 use itertools::Itertools;
-use xdpd_lists::Format;
+use xdpd_lists::{Format, Options};
 
-use super::schema::{
-    Document, EntryTable, InlineEntry, ListFormat, MAX_BYTES, SetSection, VERSION,
-};
+use super::schema::{Document, EntryTable, InlineEntry, MAX_BYTES, SetSection, VERSION};
 use xdpd_policy::error::{Context, Error, Result, error};
-use xdpd_policy::{Addresses, Layer, Layers, Policy, Set, Time};
+use xdpd_policy::{
+    AddressMatch, Addresses, Crowdsec, Entry, Guard, Holder, Layer, Layers, Policy, Set, Time, Url,
+};
 
 /// The least that an entry takes in the file: `"::1", `.
 const LEAST_ENTRY_BYTES: usize = 7;
@@ -25,25 +25,36 @@ pub fn export(
     lists_dir: Option<&Path>,
     mut emit: impl FnMut(&str, &str) -> bool,
 ) -> Result<()> {
+    let rules = policy.rules[policy.guard_rules()..].iter();
     let mut document = Document {
         version: Some(VERSION),
         interfaces: policy.interfaces.clone(),
         pools: policy.pools.clone(),
         forwards: policy.forwards.clone(),
-        rules: policy.rules[policy.guard_rules()..].to_vec(),
-        guard: policy.guard.clone(),
+        rules: rules.filter(|rule| rule.holder != *Holder::fleet()).cloned().collect(),
+        guard: Guard {
+            webhook: policy.guard.webhook.as_ref().map(Url::redacted),
+            ..policy.guard.clone()
+        },
         sflow: policy.sflow.clone(),
         api: layers.file.api.clone(),
-        sets: Default::default(),
+        fleet: layers.file.fleet.clone(),
+        ..Document::default()
     };
     let mut room = MAX_BYTES / LEAST_ENTRY_BYTES;
     let mut lists = Vec::new();
     for (name, set) in &layers.sets {
         let mut section = file_section(set);
-        let runtime = set.entries().filter(|entry| entry.layer == Layer::Runtime);
-        let goes_to_list = |expiry: Option<Time>| lists_dir.is_some() && expiry.is_none();
+        // The list is read with the set's options, and some of those fit no plain list.
+        let takes_a_list = matches!(section.format, Format::Auto | Format::Ranges | Format::Words)
+            && set
+                .config
+                .as_ref()
+                .is_none_or(|it| it.options.column.is_none() && !it.options.selects());
+        let goes_to_list =
+            |expiry: Option<Time>| lists_dir.is_some() && takes_a_list && expiry.is_none();
         let mut listed = false;
-        for entry in runtime {
+        for entry in local_entries(set) {
             if goes_to_list(entry.expires_at) {
                 listed = true;
             } else {
@@ -71,16 +82,15 @@ pub fn export(
     }
 
     for (file, set, format) in lists {
-        let lasting =
-            set.entries().filter(|it| it.layer == Layer::Runtime && it.expires_at.is_none());
+        let lasting = local_entries(set).filter(|it| it.expires_at.is_none());
         for piece in &lasting.chunks(LIST_PIECE) {
             let mut lines = String::new();
             for prefix in piece.map(|entry| entry.prefix) {
                 let written = match format {
-                    ListFormat::Auto => writeln!(lines, "{prefix}"),
-                    ListFormat::Ranges => {
+                    Format::Ranges => {
                         writeln!(lines, "{},{}", prefix.address(), prefix.last_host())
                     }
+                    _ => writeln!(lines, "{prefix}"),
                 };
                 written.context("cannot write a list")?;
             }
@@ -92,6 +102,10 @@ pub fn export(
     let lines = text.split_inclusive('\n').chunks(LIST_PIECE);
     lines.into_iter().all(|piece| emit("", &piece.collect::<String>()));
     Ok(())
+}
+
+fn local_entries(set: &Set) -> impl Iterator<Item = Entry<'_>> {
+    set.entries().filter(|entry| entry.layer == Layer::Runtime && !entry.holder.is_a_source())
 }
 
 fn too_large() -> Error {
@@ -109,18 +123,26 @@ fn inline((prefix, expires_at): (xdpd_lists::Prefix, Option<Time>)) -> InlineEnt
 fn file_section(set: &Set) -> SetSection {
     let Some(config) = &set.config else { return SetSection::default() };
     let in_force = config.inline.iter().filter(|(prefix, _)| set.file.get(*prefix).is_some());
+    let blocks = config.exclude.iter().map(|&prefix| AddressMatch::Block(prefix.into()));
+    let Options { format, skip_invalid, allow_empty, json_field, column, countries, asns } =
+        config.options.clone();
     SetSection {
         files: config.files.clone(),
-        format: match config.options.format {
-            Format::Auto => ListFormat::Auto,
-            Format::Ranges => ListFormat::Ranges,
-        },
-        skip_invalid: config.options.skip_invalid,
-        allow_empty: config.options.allow_empty,
-        json_field: config.options.json_field.clone(),
-        min_prefix4: config.min_prefix4,
-        min_prefix6: config.min_prefix6,
-        exclude: config.exclude.iter().map(|&prefix| Addresses(prefix.into())).collect(),
+        urls: config.feeds.urls.iter().map(Url::redacted).collect(),
+        refresh: config.feeds.refresh,
+        headers_file: config.feeds.headers_file.clone(),
+        max_shrink: config.max_shrink,
+        format,
+        column,
+        countries: countries.into_iter().collect(),
+        asns: asns.into_iter().collect(),
+        skip_invalid,
+        allow_empty,
+        json_field,
+        min_prefix4: config.widths.min_prefix4,
+        min_prefix6: config.widths.min_prefix6,
+        exclude: blocks.chain(config.exclude_sets.iter().cloned().map(AddressMatch::Set)).collect(),
         entries: in_force.copied().map(inline).collect(),
+        crowdsec: config.crowdsec.clone().map(|it| Crowdsec { url: it.url.redacted(), ..it }),
     }
 }

@@ -1,24 +1,40 @@
 //! Reads the lists that a set of the config file names.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use xdpd_lists::{MAX_ENTRIES, MAX_LIST_BYTES};
+use itertools::Itertools;
+use xdpd_lists::{MAX_ENTRIES, Options, Prefix};
 
+use super::files::Files;
 use xdpd_policy::error::{Error, Result, bail, error, one_line};
-use xdpd_policy::{Entries, List, Name, SetConfig};
+use xdpd_policy::{Entries, List, Name, SetConfig, Widths};
 
-/// Opens a list by its path.
-pub type Opener<'a> = &'a dyn Fn(&Path) -> io::Result<Box<dyn Read + 'a>>;
-
-pub fn open_file<'a>(path: &Path) -> io::Result<Box<dyn Read + 'a>> {
-    let file = File::open(path)?;
-    if file.metadata()?.len() > MAX_LIST_BYTES {
-        return Err(io::Error::other("it is over the limit of 1 GiB for a list; split it"));
+/// Appends one list to `prefixes`, and returns its warnings.
+pub fn read_list(
+    input: impl Read,
+    options: &Options,
+    widths: Widths,
+    prefixes: &mut Vec<Prefix>,
+) -> Result<Vec<String>> {
+    let summary =
+        xdpd_lists::read(input, options, prefixes).map_err(|it| error!(Invalid, "{it}"))?;
+    let (mut warnings, timed) = (summary.warnings, summary.expiring.len());
+    if timed > 0 {
+        warnings.push(format!(
+            "ignored the expiry of {timed} entries; only `xdpctl set load` keeps it"
+        ));
+        prefixes.extend(summary.expiring.iter().map(|&(prefix, _)| prefix));
     }
-    Ok(Box::new(file))
+    let too_wide = widths.enforce(prefixes, |prefix| *prefix, options.skip_invalid)?;
+    if too_wide > 0 {
+        warnings.push(format!("skipped {too_wide} entries that are too wide"));
+    }
+    if too_wide as u64 >= summary.entries + timed as u64 && !options.allow_empty {
+        bail!(Invalid, "every entry is too wide; see min_prefix4 and min_prefix6");
+    }
+    Ok(warnings)
 }
 
 /// `others` is how many entries the sets before this one have.
@@ -26,33 +42,27 @@ pub fn read_set(
     name: &Name,
     config: &SetConfig,
     others: usize,
-    open: Opener<'_>,
+    files: &dyn Files,
     warnings: &mut Vec<String>,
 ) -> Result<Entries> {
+    let source = |path: &Path| format!("set {name}: {}", one_line(&path.display().to_string()));
+    let missing = |path: &Path, cause: &dyn std::fmt::Display| -> Error {
+        error!(Invalid, "{}: {cause}", source(path)).at(&["sets", name, "files"])
+    };
+    let mut paths = Vec::new();
+    for pattern in &config.files {
+        let found = files.expand(pattern).map_err(|cause| missing(pattern, &cause))?;
+        if found.is_empty() && !config.options.allow_empty {
+            return Err(missing(pattern, &"no file matches; allow_empty = true accepts that"));
+        }
+        paths.extend(found);
+    }
     let mut prefixes = Vec::new();
-    for path in &config.files {
-        let source = format!("set {name}: {}", one_line(&path.display().to_string()));
-        let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{source}: {cause}");
-        let file = open(path).map_err(|cause| invalid(&cause).at(&["sets", name, "files"]))?;
-        let summary = xdpd_lists::read(file, &config.options, &mut prefixes)
-            .map_err(|cause| invalid(&cause))?;
-        warnings.extend(summary.warnings.iter().map(|warning| format!("{source}: {warning}")));
-        let timed = summary.expiring.len();
-        if timed > 0 {
-            warnings.push(format!(
-                "{source}: ignored the expiry of {timed} entries; only `xdpctl set load` keeps it"
-            ));
-            prefixes.extend(summary.expiring.iter().map(|&(prefix, _)| prefix));
-        }
-        let too_wide = config
-            .enforce_width(&mut prefixes, |prefix| *prefix, config.options.skip_invalid)
-            .map_err(|cause: Error| cause.prefixed(&source))?;
-        if too_wide > 0 {
-            warnings.push(format!("{source}: skipped {too_wide} entries that are too wide"));
-        }
-        if too_wide as u64 >= summary.entries + timed as u64 && !config.options.allow_empty {
-            bail!(Invalid, "{source}: every entry is too wide; see min_prefix4 and min_prefix6");
-        }
+    for path in paths.iter().unique() {
+        let file = files.open(path).map_err(|cause| missing(path, &cause))?;
+        let read = read_list(file, &config.options, config.widths, &mut prefixes);
+        let own = read.map_err(|cause| cause.prefixed(source(path)))?;
+        warnings.extend(own.iter().map(|warning| format!("{}: {warning}", source(path))));
     }
     let lasting = config.inline.iter().filter(|(_, expiry)| expiry.is_none());
     prefixes.extend(lasting.map(|&(prefix, _)| prefix));

@@ -13,7 +13,12 @@ pub fn of_syntax(path: &Path, text: &str, error: &toml::de::Error) -> Error {
     let offset = error.span().map(|span| span.start);
     let line = offset.and_then(|offset| text.lines().nth(line_number(text, offset) - 1));
     let mut message = one_line(error.message().trim());
-    if line.is_some_and(|line| line.contains(['“', '”', '‘', '’'])) {
+    let twin = line.filter(|it| message.contains("duplicate key") && it.trim().starts_with('['));
+    if let Some(first) = twin.and_then(|twin| text.lines().position(|it| it.trim() == twin.trim()))
+        && offset.is_some_and(|offset| first + 1 < line_number(text, offset))
+    {
+        message += &format!("; keep one. The other is on line {}", first + 1);
+    } else if line.is_some_and(|line| line.contains(['“', '”', '‘', '’'])) {
         message += "; this line has curly quotes, and TOML needs straight ones";
     } else if line.is_some_and(|line| line.contains('\u{A0}')) {
         message += "; this line has a no-break space, and TOML needs a plain one";
@@ -23,49 +28,78 @@ pub fn of_syntax(path: &Path, text: &str, error: &toml::de::Error) -> Error {
     with_position(Error::new(Kind::Invalid, message), path, text, offset)
 }
 
+/// Of several rules with one name.
+#[derive(Clone, Copy)]
+pub enum Which {
+    First,
+    Last,
+}
+
 /// For an error that names its place. One that is not about the file is left without a line.
 pub fn of_place(path: &Path, text: &str, error: Error) -> Error {
-    let root = DeTable::parse(text).ok().map(|root| DeValue::Table(root.into_inner()));
-    let mut offset = None;
-    let mut parent = root.as_ref();
-    for (depth, key) in error.place.iter().enumerate() {
-        let Some(value) = parent.and_then(|parent| child(parent, key)) else {
-            // Only the last key may be missing, as when a required one was left out.
-            offset = offset.filter(|_| depth > 1);
-            break;
-        };
-        offset = Some(value.span().start);
-        parent = Some(value.get_ref());
-    }
+    let offset = offset_of(text, &error.place, Which::Last);
     with_position(error, path, text, offset)
 }
 
-/// In a list of tables, the last one with that name: of two, the second is the mistake.
-fn child<'a, 'i>(parent: &'a DeValue<'i>, key: &str) -> Option<&'a Spanned<DeValue<'i>>> {
+/// The file's name, and the line that some keys lead to.
+pub fn position((path, text): (&Path, &str), keys: &[&str], which: Which) -> String {
+    describe(path, text, offset_of(text, keys, which))
+}
+
+fn offset_of(text: &str, keys: &[impl AsRef<str>], which: Which) -> Option<usize> {
+    let root = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
+    let (mut offset, mut parent) = (None, &root);
+    for (depth, key) in keys.iter().enumerate() {
+        let Some(value) = child(parent, key.as_ref(), which) else {
+            // Only the last key may be missing, as when a required one was left out.
+            let is_section = matches!(keys[0].as_ref(), "fleet" | "api");
+            return offset.filter(|_| depth > 1 || is_section);
+        };
+        (offset, parent) = (Some(value.span().start), value.get_ref());
+    }
+    offset
+}
+
+/// In a list of tables, it goes by their names.
+fn child<'a, 'i>(
+    parent: &'a DeValue<'i>,
+    key: &str,
+    which: Which,
+) -> Option<&'a Spanned<DeValue<'i>>> {
     let is_named = |item: &&Spanned<DeValue<'_>>| {
         item.get_ref().get("name").and_then(|name| name.get_ref().as_str()) == Some(key)
     };
-    match parent.as_array() {
-        Some(items) => items.iter().rfind(is_named),
-        None => parent.get(key),
+    match (parent.as_array(), which) {
+        (Some(items), Which::First) => items.iter().find(is_named),
+        (Some(items), Which::Last) => items.iter().rfind(is_named),
+        (None, _) => parent.get(key),
     }
 }
 
 fn with_position(error: Error, path: &Path, text: &str, offset: Option<usize>) -> Error {
-    let path = one_line(&path.display().to_string());
     let kind = if error.kind == Kind::Exhausted { error.kind } else { Kind::Invalid };
-    let error = Error::new(kind, error.message);
-    match offset {
-        Some(offset) => error.prefixed(format!("{path}: line {}", line_number(text, offset))),
-        None => error.prefixed(path),
-    }
+    Error::new(kind, error.message).prefixed(describe(path, text, offset))
+}
+
+fn describe(path: &Path, text: &str, offset: Option<usize>) -> String {
+    let line = offset.map(|offset| format!(": line {}", line_number(text, offset)));
+    one_line(&path.display().to_string()) + &line.unwrap_or_default()
 }
 
 fn line_number(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
 }
 
-/// Adds the file's name, and the line if the error is about something in it.
+/// Adds the name of the file or drop-in that an error is about, and the line.
+pub fn of_parts(file: &FileLayer, error: Error) -> Error {
+    let found = file.parts().find_map(|(path, text)| {
+        Some((path, text, Some(offset_of(text, &error.place, Which::Last)?)))
+    });
+    let (path, text, offset) = found.unwrap_or((&file.path, &file.text, None));
+    with_position(error, path, text, offset)
+}
+
+/// The same for an error that keeps its kind.
 pub fn locate(file: &FileLayer, error: Error) -> Error {
-    Error { kind: error.kind, ..of_place(&file.path, &file.text, error) }
+    Error { kind: error.kind, ..of_parts(file, error) }
 }

@@ -2,6 +2,8 @@
 
 mod convert;
 mod export;
+mod files;
+mod include;
 mod lists;
 mod locate;
 mod schema;
@@ -11,6 +13,7 @@ mod source;
 mod tests;
 
 pub use export::export;
-pub use lists::{open_file, read_set};
+pub use files::{Disk, Sent};
+pub use lists::{read_list, read_set};
 pub use locate::locate;
 pub use source::{Config, DEFAULT_PATH, Source};

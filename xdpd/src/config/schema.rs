@@ -9,9 +9,11 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use xdpd_policy::text::keywords;
+use xdpd_lists::{Asn, Column, Country, Format};
+use xdpd_policy::text::AnyOf;
 use xdpd_policy::{
-    Addresses, ApiConfig, DeviceName, Forward, Guard, Interface, Name, Pool, Rule, Sflow, Time,
+    AddressMatch, Addresses, ApiConfig, Crowdsec, DeviceName, Fleet, Forward, Guard, Interface,
+    Name, Pool, Rule, Seconds, Sflow, Share, Time, Url,
 };
 
 pub const VERSION: i64 = 1;
@@ -21,6 +23,8 @@ pub const MAX_BYTES: usize = 16 << 20;
 #[serde(default, deny_unknown_fields)]
 pub struct Document {
     pub version: Option<i64>,
+    #[serde(skip_serializing)]
+    pub include: Vec<PathBuf>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub interfaces: BTreeMap<DeviceName, Interface>,
     #[serde(skip_serializing_if = "Guard::is_unset")]
@@ -35,9 +39,8 @@ pub struct Document {
     pub rules: Vec<Arc<Rule>>,
     pub api: Option<ApiConfig>,
     pub sflow: Option<Sflow>,
+    pub fleet: Option<Fleet>,
 }
-
-keywords!(ListFormat, "a list format": Auto = "auto", Ranges = "ranges");
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -45,20 +48,29 @@ pub struct SetSection {
     #[serde(skip_serializing_if = "is_default")]
     pub files: Vec<PathBuf>,
     #[serde(skip_serializing_if = "is_default")]
-    pub format: ListFormat,
+    pub urls: Vec<Url>,
+    pub refresh: Option<Seconds>,
+    pub headers_file: Option<PathBuf>,
+    pub max_shrink: Option<Share>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub format: Format,
+    pub column: Option<Column>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub countries: AnyOf<Country>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub asns: AnyOf<Asn>,
     #[serde(skip_serializing_if = "is_default")]
     pub skip_invalid: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub allow_empty: bool,
     pub json_field: Option<String>,
+    pub min_prefix4: Option<u8>,
+    pub min_prefix6: Option<u8>,
     #[serde(skip_serializing_if = "is_default")]
-    pub min_prefix4: u8,
-    #[serde(skip_serializing_if = "is_default")]
-    pub min_prefix6: u8,
-    #[serde(skip_serializing_if = "is_default")]
-    pub exclude: Vec<Addresses>,
+    pub exclude: Vec<AddressMatch>,
     #[serde(skip_serializing_if = "is_default")]
     pub entries: Vec<InlineEntry>,
+    pub crowdsec: Option<Crowdsec>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use xdpd_abi::tables::MAX_RULES;
 use xdpd_policy::error::{Result, bail, error, one_line};
-use xdpd_policy::{Comparison, Layers};
+use xdpd_policy::{Comparison, FileLayer, Layers};
 
-use super::convert;
-use super::lists::{self, open_file, read_set};
+use super::files::{Disk, Files};
+use super::lists::read_set;
 use super::locate::{self, locate};
 use super::schema::{Document, MAX_BYTES, VERSION};
+use super::{convert, include};
 
 pub const DEFAULT_PATH: &str = "/etc/xdpd/xdpd.toml";
 /// More than an export of 16 MiB can have, with a table for each expiring entry.
@@ -43,22 +44,16 @@ impl Source {
 
     /// Reads and checks the file and its lists.
     pub fn load(&self) -> Result<Config> {
-        self.load_from(&self.read()?, &open_file)
+        self.load_from(&self.read()?, &Disk)
     }
 
-    pub fn load_from(&self, bytes: &[u8], open: lists::Opener<'_>) -> Result<Config> {
-        let shown = one_line(&self.path.display().to_string());
-        if bytes.len() > MAX_BYTES {
-            bail!(Exhausted, "{shown} is over the limit of 16 MiB; move entries to list files");
-        }
-        let text =
-            xdpd_lists::decode_text(bytes).map_err(|why| error!(Invalid, "{shown}: {why}"))?;
-        let mut config = self.parse(text.into())?;
+    pub fn load_from(&self, bytes: &[u8], files: &dyn Files) -> Result<Config> {
+        let mut config = self.parse(decode(&self.path, bytes, MAX_BYTES)?, files)?;
         let file = config.layers.file.clone();
         let mut entries = 0;
         for (name, set) in &mut config.layers.sets {
             if let Some(settings) = &set.config {
-                set.file = read_set(name, settings, entries, open, &mut config.warnings).map_err(
+                set.file = read_set(name, settings, entries, files, &mut config.warnings).map_err(
                     |cause| if cause.place.is_empty() { cause } else { locate(&file, cause) },
                 )?;
                 entries += set.file.len();
@@ -81,37 +76,85 @@ impl Source {
         }
     }
 
-    /// Checks the text alone. The sets come back without entries.
-    pub fn parse(&self, text: Arc<str>) -> Result<Config> {
-        check_bulk(&text).map_err(|cause| cause.prefixed(self.path.display()))?;
-        let document: Document = toml::from_str(&text).map_err(|syntax| {
-            // A file of another version is better told so than told of an unknown key.
-            let version = text.lines().find_map(|line| {
-                toml::from_str::<Document>(line.strip_prefix("version").and(Some(line))?).ok()
-            });
-            match version.map(|document| check_version(&document)) {
-                Some(Err(cause)) => locate::of_place(&self.path, &text, cause),
-                _ => locate::of_syntax(&self.path, &text, &syntax),
-            }
-        })?;
-        self.check(document, &text).map_err(|cause| locate::of_place(&self.path, &text, cause))
+    /// Checks the text and its drop-ins. The sets come back without entries.
+    pub fn parse(&self, text: Arc<str>, files: &dyn Files) -> Result<Config> {
+        let (mut file, mut warnings) = (self.file_layer(text), Vec::new());
+        let main = parse_part((&self.path, &file.text), &self.base_dir, true, &mut warnings)?;
+        let in_main = |cause| locate::of_place(&self.path, &file.text, cause);
+        let paths = include::paths(&main.include, files, &mut warnings).map_err(in_main)?;
+        let (mut documents, mut room) = (vec![main], MAX_BYTES.saturating_sub(file.text.len()));
+        // A pattern may take in the config file itself.
+        for path in paths.into_iter().filter(|path| *path != self.path) {
+            let mut bytes = Vec::new();
+            let read =
+                files.open(&path).and_then(|it| it.take(room as u64 + 1).read_to_end(&mut bytes));
+            read.map_err(|cause| in_main(include::unreadable(&path, &cause)))?;
+            let (text, folder) = (decode(&path, &bytes, room)?, path.parent().unwrap_or(&path));
+            room -= bytes.len();
+            documents.push(parse_part((&path, &text), folder, false, &mut warnings)?);
+            file.drop_ins.push((path, text));
+        }
+        let document = include::merge(documents, &file)?;
+        let checked = convert::check_bouncers(&document);
+        let layers = convert::layers(document, file);
+        // The file stands alone, so that `reset` and `--check` can never find it wanting.
+        checked.and(layers.resolve()).map_err(|cause| locate::of_parts(&layers.file, cause))?;
+        Ok(Config { layers, warnings })
     }
 
     /// For a text that was accepted once, and must stay readable however strict the checks become.
     pub fn parse_unchecked(&self, text: Arc<str>) -> Result<Layers> {
-        let document =
+        let mut document =
             toml::from_str(&text).map_err(|it| locate::of_syntax(&self.path, &text, &it))?;
-        Ok(convert::layers(document, &self.path, &self.base_dir, text))
+        convert::anchor(&mut document, &self.base_dir);
+        Ok(convert::layers(document, self.file_layer(text)))
     }
 
-    fn check(&self, document: Document, text: &Arc<str>) -> Result<Config> {
-        check_version(&document)?;
-        let warnings = convert::check(&document)?;
-        let layers = convert::layers(document, &self.path, &self.base_dir, text.clone());
-        // The file stands alone, so that `reset` and `--check` can never find it wanting.
-        layers.resolve()?;
-        Ok(Config { layers, warnings })
+    fn file_layer(&self, text: Arc<str>) -> FileLayer {
+        let Self { path, base_dir } = self.clone();
+        FileLayer { path, base_dir, text, ..FileLayer::default() }
     }
+}
+
+/// `room` is what the other parts of the config have left of its limit.
+fn decode(path: &Path, bytes: &[u8], room: usize) -> Result<Arc<str>> {
+    let shown = one_line(&path.display().to_string());
+    if bytes.len() > room {
+        let with = if room < MAX_BYTES { ", with the files before it," } else { "" };
+        bail!(Exhausted, "{shown}{with} is over the limit of 16 MiB; move entries to list files");
+    }
+    xdpd_lists::decode_text(bytes).map(Into::into).map_err(|why| error!(Invalid, "{shown}: {why}"))
+}
+
+/// Checks what one file can get wrong by itself.
+fn parse_part(
+    (path, text): (&Path, &str),
+    folder: &Path,
+    is_main: bool,
+    warnings: &mut Vec<String>,
+) -> Result<Document> {
+    check_bulk(text).map_err(|cause| cause.prefixed(path.display()))?;
+    let here = |cause| locate::of_place(path, text, cause);
+    let mut document: Document = toml::from_str(text).map_err(|syntax| {
+        // A file of another version is better told so than told of an unknown key.
+        let version = text.lines().find_map(|line| {
+            toml::from_str::<Document>(line.strip_prefix("version").and(Some(line))?).ok()
+        });
+        match version.map(|document| check_version(&document)) {
+            Some(Err(cause)) => here(cause),
+            _ => locate::of_syntax(path, text, &syntax),
+        }
+    })?;
+    if is_main || document.version.is_some() {
+        check_version(&document).map_err(here)?;
+    }
+    if !is_main && !document.include.is_empty() {
+        let cause = error!(Invalid, "a drop-in cannot include others; name them in the main file");
+        return Err(here(cause.at(&["include"])));
+    }
+    warnings.extend(convert::check(&document).map_err(here)?);
+    convert::anchor(&mut document, folder);
+    Ok(document)
 }
 
 /// The TOML reader takes over a kilobyte for each table, so too many are refused before it runs.

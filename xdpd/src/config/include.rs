@@ -1,0 +1,113 @@
+//! Merges a config file's drop-ins into it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::ErrorKind;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+use xdpd_policy::FileLayer;
+use xdpd_policy::error::{Error, Result, error, one_line};
+
+use super::files::Files;
+use super::locate::{self, Which};
+use super::schema::Document;
+
+/// In the order of the patterns, and for each in name order.
+pub fn paths(
+    patterns: &[PathBuf],
+    files: &dyn Files,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for pattern in patterns {
+        let shown = one_line(&pattern.display().to_string());
+        match files.expand(pattern) {
+            Ok(found) => paths.extend(found),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                warnings.push(format!("include: the folder of {shown} does not exist"))
+            }
+            Err(cause) => return Err(unreadable(pattern, &cause)),
+        }
+    }
+    Ok(paths.into_iter().unique().collect())
+}
+
+pub fn unreadable(path: &Path, cause: &std::io::Error) -> Error {
+    let shown = one_line(&path.display().to_string());
+    error!(Invalid, "cannot include {shown}: {cause}").at(&["include"])
+}
+
+/// `documents` are those of the file's parts. The rules keep that order.
+pub fn merge(documents: Vec<Document>, file: &FileLayer) -> Result<Document> {
+    let parts = file.parts().collect_vec();
+    let mut first_part = HashMap::new();
+    for (number, document) in documents.iter().enumerate() {
+        for keys in definitions(document) {
+            if let Some(other) = first_part.insert(keys.clone(), number) {
+                return Err(defined_twice(&keys, parts[other], parts[number]));
+            }
+        }
+    }
+    let mut documents = documents.into_iter();
+    let mut all = documents.next().unwrap_or_default();
+    for more in documents {
+        let Document {
+            interfaces,
+            sets,
+            pools,
+            forwards,
+            rules,
+            guard,
+            api,
+            sflow,
+            fleet,
+            version: _,
+            include: _,
+        } = more;
+        all.interfaces.extend(interfaces);
+        all.sets.extend(sets);
+        all.pools.extend(pools);
+        all.forwards.extend(forwards);
+        all.rules.extend(rules);
+        all.guard = if guard.is_unset() { all.guard } else { guard };
+        (all.api, all.sflow, all.fleet) =
+            (all.api.or(api), all.sflow.or(sflow), all.fleet.or(fleet));
+    }
+    Ok(all)
+}
+
+/// The keys that lead to each thing that a document defines.
+fn definitions(document: &Document) -> Vec<Vec<&str>> {
+    fn named<'a, K: Deref<Target = str>, T>(
+        key: &'a str,
+        all: &'a BTreeMap<K, T>,
+    ) -> Vec<Vec<&'a str>> {
+        all.keys().map(|name| vec![key, name]).collect()
+    }
+    let sections = [
+        ("guard", !document.guard.is_unset()),
+        ("api", document.api.is_some()),
+        ("sflow", document.sflow.is_some()),
+        ("fleet", document.fleet.is_some()),
+    ];
+    [
+        named("interfaces", &document.interfaces),
+        named("sets", &document.sets),
+        named("pools", &document.pools),
+        named("forwards", &document.forwards),
+        document.rules.iter().map(|rule| vec!["rules", &rule.name, "name"]).collect(),
+        sections.into_iter().filter(|it| it.1).map(|it| vec![it.0]).collect(),
+    ]
+    .concat()
+}
+
+fn defined_twice(keys: &[&str], first: (&Path, &str), (path, text): (&Path, &str)) -> Error {
+    let cause = match keys {
+        ["rules", name, ..] => format!("two rules are named {name}; rename one"),
+        [kind, name] => format!("two {kind} are named {name}; keep one"),
+        _ => format!("[{}] is there twice; keep one", keys.join(".")),
+    };
+    let other = locate::position(first, keys, Which::First);
+    locate::of_place(path, text, error!(Invalid, "{cause}. The other is in {other}").at(keys))
+}
