@@ -1,0 +1,120 @@
+//! Puts together who has held an address, from the events and from the sets as they are now.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use itertools::Itertools;
+use xdpd_lists::Prefix;
+use xdpd_policy::{Holder, Sets, Time};
+use xdpd_proto::v1::{Holding, WhyResponse};
+
+use super::events::{Event, Kind};
+use super::log::Log;
+
+const MOST_EARLIER: usize = 100;
+
+/// One holder's time with one entry.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Span {
+    set: String,
+    holder: String,
+    prefix: Prefix,
+    reason: Option<String>,
+    /// `None` is before the history begins.
+    added_at: Option<Time>,
+    expires_at: Option<Time>,
+    end: Option<(Time, Kind)>,
+}
+
+pub fn why(log: &Log, sets: &Sets, address: Prefix, at: Option<Time>, now: Time) -> WhyResponse {
+    let (mut horizon, mut note) = (log.horizon(now), log.problem.clone());
+    let mut events = log.about(address).unwrap_or_else(|cause| {
+        (horizon, note) = (now, Some(format!("the history cannot be read: {cause}")));
+        Vec::new()
+    });
+    events.retain(|(event, _)| event.at >= horizon);
+    let beyond_history = at.is_some_and(|at| at < horizon);
+    let had_begun = |span: &Span| match (at, span.added_at) {
+        (Some(at), Some(added_at)) => added_at <= at,
+        _ => !beyond_history,
+    };
+    let has_ended = |span: &Span| span.end.is_some_and(|(end, _)| at.is_none_or(|at| end <= at));
+    let spans =
+        spans(events, sets, address).into_iter().filter(|it| has_ended(it) || had_begun(it));
+    let (mut earlier, mut holdings): (Vec<_>, Vec<_>) = spans.partition(has_ended);
+    holdings.sort_by(|a, b| (&a.set, a.prefix, &a.holder).cmp(&(&b.set, b.prefix, &b.holder)));
+    earlier.sort_by_key(|span| Reverse(span.end));
+    let describe = |span: Span| {
+        let excluded_by = sets.get(&*span.set).and_then(|set| set.exclusion(address, sets));
+        Holding {
+            excluded_by: excluded_by.map(|it| it.to_string()),
+            holder: span.holder.parse::<Holder>().map_or(span.holder, |it| it.shown().into()),
+            set: span.set,
+            prefix: span.prefix.to_string(),
+            reason: span.reason,
+            added_at: span.added_at.map(|it| it.to_string()),
+            expires_at: span.expires_at.map(|it| it.to_string()),
+            ended_at: span.end.map(|it| it.0.to_string()),
+            ending: span.end.map(|it| it.1.to_string()),
+        }
+    };
+    WhyResponse {
+        at: at.map(|it| it.to_string()),
+        holdings: holdings.into_iter().map(describe).collect(),
+        more_earlier: earlier.len().saturating_sub(MOST_EARLIER) as u64,
+        earlier: earlier.into_iter().take(MOST_EARLIER).map(describe).collect(),
+        history_since: horizon.to_string(),
+        beyond_history,
+        note: note.or(log.lacks_room.then(|| "the disk has no room for the history".into())),
+    }
+}
+
+fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> Vec<Span> {
+    // By set and holder: when each prefix came into its list, and without one, when that was filled.
+    let mut listed = HashMap::<(String, String, Option<Prefix>), Time>::new();
+    let listed_at = |listed: &HashMap<_, _>, set: &str, holder: &str, prefix| {
+        let times =
+            [Some(prefix), None].map(|it| listed.get(&(set.into(), holder.into(), it)).copied());
+        times.into_iter().flatten().max()
+    };
+    let mut spans = Vec::new();
+    for (Event { at, set, holder, kind, reason, added_at, expires_at }, prefix) in events {
+        match (kind, prefix) {
+            (Kind::Filled | Kind::Listed, _) | (_, None) => {
+                listed.extend([((set, holder, prefix), at)])
+            }
+            (_, Some(prefix)) => {
+                let added_at = added_at.or_else(|| listed_at(&listed, &set, &holder, prefix));
+                spans.push(Span {
+                    set,
+                    holder,
+                    prefix,
+                    reason,
+                    added_at,
+                    expires_at,
+                    end: Some((at, kind)),
+                });
+            }
+        }
+    }
+    let around = (0..=address.length()).map(|length| address.widened(length)).collect_vec();
+    for (name, set) in sets {
+        for (holder, entries) in set.holders().filter(|(_, entries)| !entries.is_empty()) {
+            let held = around.iter().filter_map(|&prefix| Some((prefix, entries.hold(prefix)?)));
+            spans.extend(held.map(|(prefix, hold)| Span {
+                set: name.to_string(),
+                holder: holder.to_string(),
+                prefix,
+                reason: entries.reason_of(&hold).map(ToString::to_string),
+                added_at: hold.added_at().or_else(|| listed_at(&listed, name, holder, prefix)),
+                expires_at: hold.expiry,
+                end: None,
+            }));
+        }
+    }
+    // The row of an expired entry may outlast a restart, and then it ends once more.
+    spans
+        .into_iter()
+        .unique_by(|it| (it.set.clone(), it.holder.clone(), it.prefix, it.end))
+        .collect()
+}

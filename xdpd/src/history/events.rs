@@ -1,0 +1,100 @@
+//! What has happened between two states of the sets.
+//!
+//! A single entry knows when it was added, so only its end is an event. A list's entries do not.
+
+use foldhash::HashMap;
+use itertools::Itertools;
+use xdpd_lists::Prefix;
+use xdpd_policy::text::keywords;
+use xdpd_policy::{Entries, Hold, Set, Sets, Time};
+
+/// An event with more is split.
+const MOST_PREFIXES: usize = 32_768;
+
+keywords! {
+    /// `Filled` names no prefix: the holder had nothing, and all of its list dates from then.
+    Kind, "an event": Filled = "filled", Listed = "listed", Removed = "removed", Expired = "expired",
+    Replaced = "replaced"
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Event {
+    pub at: Time,
+    pub set: String,
+    pub holder: String,
+    pub kind: Kind,
+    /// Of entries that have ended.
+    pub reason: Option<String>,
+    pub added_at: Option<Time>,
+    pub expires_at: Option<Time>,
+}
+
+/// With the packed prefixes that it happened to.
+pub type Row = (Event, Vec<u8>);
+
+pub fn between(before: &Sets, after: &Sets, at: Time) -> Vec<Row> {
+    let (none, mut rows) = (Set::default(), Vec::new());
+    for name in before.keys().merge(after.keys()).dedup() {
+        let [old, new] = [before, after].map(|sets| sets.get(name).unwrap_or(&none));
+        for (holder, old, new) in old.paired_with(new) {
+            for (Group { kind, at, hold }, prefixes) in groups(old, new, at) {
+                let event = Event {
+                    at,
+                    set: name.to_string(),
+                    holder: holder.to_string(),
+                    kind,
+                    reason: hold.as_ref().and_then(|it| old.reason_of(it)).map(ToString::to_string),
+                    added_at: hold.as_ref().and_then(Hold::added_at),
+                    expires_at: hold.and_then(|it| it.expiry),
+                };
+                let pieces =
+                    prefixes.chunks(MOST_PREFIXES).chain(prefixes.is_empty().then_some(&[][..]));
+                rows.extend(pieces.map(|piece| (event.clone(), packed(piece))));
+            }
+        }
+    }
+    rows
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Group {
+    kind: Kind,
+    at: Time,
+    /// What has ended.
+    hold: Option<Hold>,
+}
+
+/// The ends come first, so that an entry which ends and begins at once reads in that order.
+fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
+    if old.is_empty() {
+        let has_undated = !new.list().prefixes().is_empty()
+            || new.singles().any(|it| new.hold(it).is_some_and(|hold| hold.origin.is_none()));
+        return Vec::from_iter(
+            has_undated.then(|| (Group { kind: Kind::Filled, at, hold: None }, Vec::new())),
+        );
+    }
+    let (mut ended, mut listed) = (HashMap::<_, Vec<_>>::default(), Vec::new());
+    for (prefix, then, now) in new.changes_since(old) {
+        // Only its expiry has changed.
+        if then.as_ref().zip(now.as_ref()).is_some_and(|(then, now)| then.origin == now.origin) {
+            continue;
+        }
+        listed.extend(now.as_ref().filter(|it| it.origin.is_none()).map(|_| prefix));
+        let Some(then) = then else { continue };
+        let (kind, at) = match then.expiry.filter(|&expiry| expiry <= at) {
+            Some(expiry) => (Kind::Expired, expiry),
+            None if now.is_some() => (Kind::Replaced, at),
+            None => (Kind::Removed, at),
+        };
+        ended.entry(Group { kind, at, hold: Some(then) }).or_default().push(prefix);
+    }
+    let listed =
+        (!listed.is_empty()).then_some((Group { kind: Kind::Listed, at, hold: None }, listed));
+    ended.into_iter().chain(listed).collect()
+}
+
+fn packed(prefixes: &[Prefix]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    prefixes.iter().for_each(|prefix| prefix.pack(&mut bytes));
+    bytes
+}

@@ -1,0 +1,223 @@
+//! The events on disk, in a database of their own: losing it loses no ban.
+
+use std::error::Error;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statvfs::statvfs;
+use rusqlite::{Connection, params};
+use tracing::warn;
+use xdpd_lists::Prefix;
+use xdpd_policy::Time;
+use xdpd_policy::error::{self, Context};
+
+use super::events::{Event, Row};
+
+const FILE: &str = "history.db";
+const VERSION: i32 = 1;
+/// What it leaves free on the disk, for the bans.
+const SPARE_BYTES: u64 = 32 << 20;
+const BYTES_PER_COMMIT: usize = 1 << 20;
+const SCHEMA: &str = "
+    BEGIN;
+    -- One row: from when on no event is missing.
+    CREATE TABLE horizon (since INTEGER NOT NULL) STRICT;
+    CREATE TABLE events (
+        at INTEGER NOT NULL, set_name TEXT NOT NULL, holder TEXT NOT NULL, kind TEXT NOT NULL,
+        reason TEXT, added_at INTEGER, expires_at INTEGER, prefixes BLOB NOT NULL
+    ) STRICT;
+    CREATE INDEX events_by_time ON events (at);";
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub bytes: i64,
+    pub seconds: i64,
+}
+
+impl Bounds {
+    pub const DEFAULT: Self = Self { bytes: 64 << 20, seconds: 30 * 86_400 };
+}
+
+pub struct Log {
+    dir: PathBuf,
+    bounds: Bounds,
+    db: Option<Connection>,
+    is_tried: bool,
+    /// When this run began, which is how far a new database reaches.
+    started_at: Time,
+    /// Just after the latest event that is known to be missing.
+    lost_until: Time,
+    pub lacks_room: bool,
+    pub problem: Option<String>,
+}
+
+impl Log {
+    /// Touches no file yet.
+    pub fn new(dir: &Path, bounds: Bounds, started_at: Time) -> Self {
+        let (dir, lost_until) = (dir.into(), Time::from_millis(0));
+        Self {
+            dir,
+            bounds,
+            db: None,
+            is_tried: false,
+            started_at,
+            lost_until,
+            lacks_room: false,
+            problem: None,
+        }
+    }
+
+    pub fn is_untried(&self) -> bool {
+        !self.is_tried
+    }
+
+    /// From when on no event is missing.
+    pub fn horizon(&self, now: Time) -> Time {
+        let stored = self
+            .db
+            .as_ref()
+            .and_then(|db| db.query_row("SELECT since FROM horizon", [], |row| row.get(0)).ok());
+        let stored = stored.map_or(self.started_at, Time::from_millis);
+        stored.max(self.lost_until).max(now.after_seconds(-self.bounds.seconds))
+    }
+
+    /// What cannot be written is lost, and moves the horizon.
+    pub fn append(&mut self, rows: &[Row], now: Time) {
+        let disk = statvfs(&self.dir).ok().filter(|disk| disk.blocks() > 0);
+        self.lacks_room =
+            disk.is_some_and(|it| it.blocks_available() * it.fragment_size() < SPARE_BYTES);
+        self.is_tried = true;
+        let outcome = self.write(if self.lacks_room { &[] } else { rows }, now);
+        if (self.lacks_room || outcome.is_err()) && !rows.is_empty() {
+            self.lost_until = Time::from_millis(now.millis() + 1);
+            let _ = self.trim(now);
+        }
+        let problem = outcome.err().filter(|_| !self.lacks_room).map(|cause| {
+            let path = self.dir.join(FILE);
+            format!("no history is kept: {}: {cause}; move the file away", path.display())
+        });
+        problem.iter().filter(|_| problem != self.problem).for_each(|it| warn!("{it}"));
+        self.problem = problem;
+    }
+
+    fn write(&mut self, mut rows: &[Row], now: Time) -> Result<()> {
+        if self.problem.is_some() {
+            self.db = None;
+        }
+        if self.db.is_none() && (!self.lacks_room || self.dir.join(FILE).exists()) {
+            self.db = Some(self.open()?);
+        }
+        while let Some(db) = self.db.as_mut().filter(|_| !rows.is_empty()) {
+            let (transaction, mut bytes) = (db.transaction()?, 0);
+            while let Some((event, prefixes)) = rows.split_off_first() {
+                let Event { at, set, holder, kind, reason, added_at, expires_at } = event;
+                let [added_at, expires_at] = [added_at, expires_at].map(|it| it.map(Time::millis));
+                let row = params![
+                    at.millis(),
+                    set,
+                    holder,
+                    kind.to_string(),
+                    reason,
+                    added_at,
+                    expires_at,
+                    prefixes
+                ];
+                let sql = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+                transaction.prepare_cached(sql)?.execute(row)?;
+                bytes += prefixes.len() + 256;
+                if bytes > BYTES_PER_COMMIT {
+                    break;
+                }
+            }
+            transaction.commit()?;
+            self.trim(now)?;
+        }
+        self.trim(now)
+    }
+
+    fn open(&self) -> Result<Connection> {
+        let db = Connection::open(self.dir.join(FILE))?;
+        db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+        let version: i32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if version > VERSION {
+            return Err("it comes from a newer xdpd".into());
+        }
+        db.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;
+             PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 2097152",
+        )?;
+        if version == 0 {
+            let since = self.started_at.max(self.lost_until).millis();
+            db.execute_batch(&format!(
+                "{SCHEMA} INSERT INTO horizon VALUES ({since}); PRAGMA user_version = {VERSION}; COMMIT"
+            ))?;
+        }
+        Ok(db)
+    }
+
+    /// Deletes the oldest events until the rest are within the bounds.
+    fn trim(&self, now: Time) -> Result<()> {
+        let Some(db) = &self.db else { return Ok(()) };
+        let number =
+            |sql| db.prepare_cached(sql)?.query_row([], |row| row.get::<_, Option<i64>>(0));
+        let used = "SELECT (page_count - freelist_count) * page_size
+                    FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
+        let transaction = db.unchecked_transaction()?;
+        let mut since = self.lost_until.millis();
+        let old = self.horizon(now).millis();
+        if db.prepare_cached("DELETE FROM events WHERE at < ?")?.execute([old])? > 0 {
+            since = old;
+        }
+        while number(used)? > Some(self.bounds.bytes)
+            && let Some(oldest) = number("SELECT min(at) FROM events")?
+        {
+            db.prepare_cached("DELETE FROM events WHERE at = ?")?.execute([oldest])?;
+            since = oldest + 1;
+        }
+        db.prepare_cached("UPDATE horizon SET since = ?1 WHERE since < ?1")?.execute([since])?;
+        Ok(transaction.commit()?)
+    }
+
+    /// In the order in which they were written, each with a prefix that holds the address, if any.
+    pub fn about(&self, address: Prefix) -> Result<Vec<(Event, Option<Prefix>)>> {
+        let Some(db) = &self.db else { return Ok(Vec::new()) };
+        let mut query = db.prepare("SELECT * FROM events ORDER BY rowid")?;
+        let (mut rows, mut found) = (query.query([])?, Vec::new());
+        while let Some(row) = rows.next()? {
+            let mut packed = row.get_ref(7)?.as_blob()?;
+            let of_all = packed.is_empty().then_some(None);
+            let holding = std::iter::from_fn(|| Prefix::unpack(&mut packed))
+                .filter(|it| it.contains(address));
+            for prefix in holding.map(Some).chain(of_all) {
+                let time = |column| row.get(column).map(|it: Option<_>| it.map(Time::from_millis));
+                let event = Event {
+                    at: Time::from_millis(row.get(0)?),
+                    set: row.get(1)?,
+                    holder: row.get(2)?,
+                    kind: row.get::<_, String>(3)?.parse()?,
+                    reason: row.get(4)?,
+                    added_at: time(5)?,
+                    expires_at: time(6)?,
+                };
+                found.push((event, prefix));
+            }
+        }
+        Ok(found)
+    }
+
+    pub fn close(&mut self) {
+        self.db = None;
+    }
+}
+
+pub fn purge(dir: &Path) -> error::Result<()> {
+    for path in ["", "-wal", "-journal"].map(|ending| dir.join(format!("{FILE}{ending}"))) {
+        match std::fs::remove_file(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+            removed => removed.context(format_args!("cannot remove {}", path.display()))?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Remembers who held which entry when, for `xdpctl why`.
+//!
+//! A thread of its own compares each state of the sets with the one before, so no ban waits for it.
+
+mod answer;
+mod events;
+mod log;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use xdpd_lists::Prefix;
+use xdpd_policy::error::{Context, Result};
+use xdpd_policy::{Sets, Time};
+use xdpd_proto::v1::WhyResponse;
+
+pub use log::purge;
+use log::{Bounds, Log};
+
+/// Beyond so many waiting states, the newest takes the place of the one before it.
+const MOST_WAITING: usize = 1024;
+/// How often old events are looked for while nothing happens.
+const IDLE_TRIM: Duration = Duration::from_secs(3600);
+
+type Question = Box<dyn FnOnce(&mut Log, &Sets) + Send>;
+
+enum Job {
+    Record(Time, Sets),
+    Ask(Question),
+}
+
+#[derive(Default)]
+struct Shared {
+    jobs: Mutex<VecDeque<Job>>,
+    has_jobs: Condvar,
+    problem: Mutex<Option<String>>,
+}
+
+#[derive(Clone)]
+pub struct History(Arc<Shared>);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl History {
+    /// `sets` are those that the last run left.
+    pub fn open(dir: &Path, sets: Sets) -> Result<Self> {
+        let (history, log) = (Self(Arc::default()), Log::new(dir, Bounds::DEFAULT, Time::now()));
+        let worker = history.clone();
+        let thread = std::thread::Builder::new().name("history".into());
+        thread
+            .spawn(move || worker.run(log, sets))
+            .map(|_| history)
+            .context("cannot start a thread")
+    }
+
+    /// Takes note that these are the sets from now on.
+    pub fn record(&self, sets: &Sets) {
+        let mut jobs = lock(&self.0.jobs);
+        let is_full = jobs.len() >= MOST_WAITING;
+        jobs.pop_back_if(|last| is_full && matches!(last, Job::Record(..)));
+        jobs.push_back(Job::Record(Time::now(), sets.clone()));
+        self.0.has_jobs.notify_one();
+    }
+
+    /// Blocks until all that was recorded before is in the log.
+    fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Log, &Sets) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (sender, answer) = oneshot::channel();
+        let job = move |log: &mut Log, sets: &Sets| drop(sender.send(question(log, sets)));
+        lock(&self.0.jobs).push_back(Job::Ask(Box::new(job)));
+        self.0.has_jobs.notify_one();
+        answer.blocking_recv().context("the history has stopped")
+    }
+
+    /// Blocks.
+    pub fn why(&self, address: Prefix, at: Option<Time>) -> Result<WhyResponse> {
+        self.ask(move |log, sets| answer::why(log, sets, address, at, Time::now()))
+    }
+
+    /// Blocks.
+    pub fn close(&self) {
+        let _ = self.ask(|log, _| log.close());
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        lock(&self.0.problem).clone()
+    }
+
+    fn run(&self, mut log: Log, mut sets: Sets) {
+        loop {
+            let waiting = lock(&self.0.jobs);
+            let waited = self.0.has_jobs.wait_timeout_while(waiting, IDLE_TRIM, |it| it.is_empty());
+            let jobs = std::mem::take(&mut *waited.unwrap_or_else(PoisonError::into_inner).0);
+            let (mut events, is_idle) = (Vec::new(), jobs.is_empty());
+            for job in jobs {
+                match job {
+                    Job::Record(at, later) => {
+                        events.extend(events::between(&sets, &later, at));
+                        sets = later;
+                    }
+                    Job::Ask(question) => {
+                        log.append(&std::mem::take(&mut events), Time::now());
+                        question(&mut log, &sets);
+                    }
+                }
+            }
+            if !events.is_empty() || is_idle || log.is_untried() {
+                log.append(&events, Time::now());
+            }
+            lock(&self.0.problem).clone_from(&log.problem);
+        }
+    }
+}

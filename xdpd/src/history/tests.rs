@@ -1,0 +1,131 @@
+use std::sync::Arc;
+
+use tempfile::TempDir;
+use xdpd_lists::Block;
+use xdpd_policy::{Entries, Hold, Layers, List, Name};
+
+use super::*;
+
+struct Story {
+    log: Log,
+    sets: Sets,
+    now: Time,
+    dir: TempDir,
+}
+
+fn second(number: i64) -> Time {
+    Time::from_millis(number * 1000)
+}
+
+fn prefix(text: &str) -> Prefix {
+    text.parse::<Block>().unwrap().prefixes().next().unwrap()
+}
+
+fn list(prefixes: impl IntoIterator<Item = Prefix>) -> Entries {
+    Arc::new(List::new(prefixes.into_iter().collect())).into()
+}
+
+impl Story {
+    fn new(bounds: Bounds) -> Self {
+        let (dir, now) = (TempDir::new().unwrap(), second(1));
+        Self { log: Log::new(dir.path(), bounds, now), sets: Layers::default().sets, now, dir }
+    }
+
+    fn at(&mut self, time: i64, holder: &str, change: impl FnOnce(&mut Entries)) {
+        let before = self.sets.clone();
+        change(self.sets.get_mut(&Name::block()).unwrap().held_by_mut(&holder.parse().unwrap()));
+        self.now = second(time);
+        self.log.append(&events::between(&before, &self.sets, self.now), self.now);
+    }
+
+    fn answer(&self, at: Option<i64>) -> WhyResponse {
+        answer::why(&self.log, &self.sets, prefix("192.0.2.7"), at.map(second), self.now)
+    }
+
+    /// Each as `holder prefix from..to`, in seconds.
+    fn held(&self, at: i64) -> Vec<String> {
+        let seconds = |time: &Option<String>| {
+            time.as_ref().map_or(String::new(), |it| {
+                (it.parse::<Time>().unwrap().millis() / 1000).to_string()
+            })
+        };
+        let holdings = self.answer(Some(at)).holdings;
+        let span = |it: &xdpd_proto::v1::Holding| {
+            format!(
+                "{} {} {}..{}",
+                it.holder,
+                it.prefix,
+                seconds(&it.added_at),
+                seconds(&it.ended_at)
+            )
+        };
+        holdings.iter().map(span).collect()
+    }
+}
+
+#[test]
+fn any_past_moment_has_its_holders_whether_they_banned_or_listed() {
+    let (mut story, one, net) =
+        (Story::new(Bounds::DEFAULT), prefix("192.0.2.7"), prefix("192.0.2.0/24"));
+    let ban =
+        |from, to, reason: &str| Hold::new(Some(second(to)), second(from), reason.parse().ok());
+    story.at(10, "list", |it| *it = list([net, prefix("::1")]));
+    story.at(20, "jail", |it| _ = it.claim(one, &ban(20, 30, "scan")));
+    story.at(25, "jail", |it| _ = it.claim(one, &ban(25, 45, "scan")));
+    story.at(40, "list", |it| *it = list([one, prefix("::1")]));
+    story.at(50, "jail", |it| _ = it.expire(second(50), 9));
+    story.at(60, "list", |it| *it = list([net, prefix("::1")]));
+    story.at(70, "jail", |it| _ = it.claim(one, &ban(70, 99, "scan")));
+    story.at(80, "jail", |it| _ = it.claim(one, &ban(80, 90, "spam")));
+    story.log.close();
+    story.log = Log::new(story.dir.path(), Bounds::DEFAULT, story.now);
+    story.log.append(&[], story.now);
+
+    assert_eq!(story.held(5), [""; 0]);
+    assert_eq!(story.held(35), ["list 192.0.2.0/24 10..40", "jail 192.0.2.7 20..45"]);
+    assert_eq!(story.held(45), ["list 192.0.2.7 40..60"]);
+    assert_eq!(story.held(75), ["list 192.0.2.0/24 60..", "jail 192.0.2.7 70..80"]);
+    let now = story.answer(None);
+    assert_eq!(now.holdings[1].reason(), "spam");
+    let endings: Vec<_> = now.earlier.iter().map(|it| it.ending()).collect();
+    assert_eq!(endings, ["replaced", "removed", "expired", "removed"]);
+    assert!(!story.answer(Some(1)).beyond_history && story.answer(Some(0)).beyond_history);
+}
+
+#[test]
+fn the_oldest_events_go_by_age_and_by_size_and_an_answer_says_so() {
+    let mut story = Story::new(Bounds { bytes: 256 << 10, seconds: 1000 });
+    let hosts = |round: u32| {
+        (0..5000).map(move |it| std::net::IpAddr::V4((round << 16 | it).into()).into())
+    };
+    for round in 1..=40 {
+        story.at(round.into(), "list", |it| *it = list(hosts(round).chain([prefix("192.0.2.7")])));
+    }
+    let since = story.answer(None).history_since.parse::<Time>().unwrap();
+    assert!((second(34)..second(40)).contains(&since), "{since}");
+    assert_eq!((story.held(40), story.held(20)), (vec!["list 192.0.2.7 ..".into()], vec![]));
+    assert!(story.answer(Some(20)).beyond_history);
+
+    story.at(41, "list", |it| *it = list([]));
+    assert_eq!(story.answer(None).earlier.len(), 1);
+    story.at(1042, "list", |_| ());
+    assert_eq!(story.answer(None).history_since, second(42).to_string());
+    assert_eq!(story.log.about(prefix("192.0.2.7")).unwrap(), []);
+    story.log.close();
+    assert!(story.dir.path().join("history.db").metadata().unwrap().len() < 400 << 10);
+}
+
+#[test]
+fn a_damaged_file_is_reported_and_left_alone() {
+    let mut story = Story::new(Bounds::DEFAULT);
+    let (path, garbage) = (story.dir.path().join("history.db"), "garbage ".repeat(999));
+    std::fs::write(&path, &garbage).unwrap();
+    story.at(10, "list", |it| *it = list([prefix("192.0.2.7")]));
+    assert!(story.answer(Some(5)).beyond_history && story.answer(None).holdings.len() == 1);
+    assert!(story.answer(None).note().contains("move the file away"));
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), garbage);
+
+    std::fs::remove_file(path).unwrap();
+    story.at(20, "list", |it| *it = list([]));
+    assert_eq!((story.held(15), story.log.problem), (vec!["list 192.0.2.7 ..20".into()], None));
+}
