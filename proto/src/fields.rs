@@ -88,7 +88,18 @@ macro_rules! of_messages {
 xdpd_abi::match_fields!(of_messages);
 
 /// The fields of requests that the first release would ignore, besides match fields.
-pub const OPTIONS: [&str; 6] = ["ban", "comment", "filter", "fragment_kinds", "log", "syncookies"];
+pub const OPTIONS: [&str; 10] = [
+    "ban",
+    "comment",
+    "filter",
+    "fleet",
+    "fragment_kinds",
+    "holder",
+    "log",
+    "max_shrink",
+    "reason",
+    "syncookies",
+];
 
 impl Rule {
     /// Those of [`OPTIONS`] that it uses.

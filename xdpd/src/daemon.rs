@@ -7,10 +7,12 @@ use xdpd_proto::v1::Status;
 
 use crate::engine::Handle;
 use crate::guard::Guard;
+use crate::history::History;
 use crate::reload::Reloader;
 use crate::report;
 use crate::sampling::Sampling;
 use crate::sflow::Sflow;
+use crate::sources::{Fleet, Pollers};
 use crate::transport::Listeners;
 use crate::transport::tls::Remote;
 
@@ -22,6 +24,9 @@ pub struct Daemon {
     pub sampling: Arc<Sampling>,
     pub guard: Guard,
     pub sflow: Sflow,
+    pub history: History,
+    pub pollers: Pollers,
+    pub fleet: Fleet,
     pub started_at: Time,
 }
 
@@ -38,7 +43,14 @@ impl Daemon {
         let problems =
             stuck.into_iter().chain(self.remote.problem()).chain(self.listeners.problems());
         let problems = problems.chain(self.guard.problems(&now)).chain(self.sflow.problem());
-        let mut status = Status { ready, ..report::status(&now, self.started_at, problems) };
+        let ((feeds, of_feeds), (fleet, of_fleet)) =
+            (self.pollers.status(&now), self.fleet.link(&now).unzip());
+        let problems = problems
+            .chain(of_feeds)
+            .chain(of_fleet.unwrap_or_default())
+            .chain(self.history.problem());
+        let mut status =
+            Status { ready, feeds, fleet, ..report::status(&now, self.started_at, problems) };
         let attacks = self.guard.attacks().into_iter();
         status.notes.extend(attacks.map(|it| {
             format!(

@@ -8,6 +8,7 @@ use xdpd_policy::{Name, check_known};
 
 use crate::config::{self, Source};
 use crate::engine::{Change, Handle, Receipt, Request};
+use crate::sources;
 use crate::transport::tls::Remote;
 
 pub struct Reloader {
@@ -37,6 +38,7 @@ impl Reloader {
             let remote = self.remote.prepare(file.api.as_ref(), running.file.api.as_ref());
             prepared = Some(remote.map_err(|cause| config::locate(file, cause))?);
             request.warnings = config.warnings;
+            request.warnings.extend(sources::unreadable_secrets(&config.layers));
             request.changes.push(Change::Reload(config.layers));
             Ok(())
         });
@@ -58,7 +60,7 @@ impl Reloader {
                 error!(Refused, "set {name} is not in the config file; use `xdpctl set load`")
             })?;
             let entries =
-                config::read_set(&name, &config, 0, &config::open_file, &mut request.warnings)?;
+                config::read_set(&name, &config, 0, &config::Disk, &mut request.warnings)?;
             request.changes.push(Change::ReloadSet { set: name, config, entries });
             Ok(())
         })

@@ -1,20 +1,21 @@
 //! The command line.
 
+mod entries;
 mod fields;
 mod insight;
+mod moment;
 mod rule;
 mod settings;
 mod values;
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
-use xdpd_lists::Format as ListFormat;
+use clap::{Parser, Subcommand};
 
+pub use entries::{LoadArgs, NewEntries, OldEntries, Reach};
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs, TrafficArgs};
 pub use rule::{AddRuleArgs, ReplaceRuleArgs};
 pub use settings::{ForwardArgs, GuardArgs, InterfaceArgs, PoolArgs};
-pub use values::Ttl;
 
 use crate::client::Address;
 use crate::output::Format;
@@ -71,13 +72,18 @@ pub enum Command {
     #[command(after_help = example!("xdpctl status -o json"))]
     Status,
     /// Drop everything from these sources
-    #[command(after_help = example!("xdpctl block 203.0.113.0/24 2001:db8::7 --ttl 1h"))]
+    #[command(after_help = example!("xdpctl block 203.0.113.0/24 2001:db8::7 --ttl 1h", "xdpctl block 203.0.113.9 --by waf --reason 'SQL injection' --fleet"))]
     Block(NewEntries),
     /// Lift bans
     #[command(after_help = example!("xdpctl unblock 203.0.113.0/24"))]
-    Unblock {
-        #[arg(required = true, value_name = "PREFIX")]
-        entries: Vec<String>,
+    Unblock(OldEntries),
+    /// Name every set, entry, holder and reason that has an address, or had it
+    #[command(after_help = example!("xdpctl why 203.0.113.9", "xdpctl why 203.0.113.9 --at 03:00"))]
+    Why {
+        address: String,
+        /// A past time: 03:00 or '2030-01-31 03:00' in local time, 2030-01-31T02:00:00Z, or '2h ago'
+        #[arg(long, value_name = "TIME", value_parser = moment::past, allow_hyphen_values = true)]
+        at: Option<jiff::Timestamp>,
     },
     /// Sets of addresses, which rules name as @SET
     #[command(subcommand, after_help = example!("xdpctl set load bad drop.txt"))]
@@ -91,13 +97,16 @@ pub enum Command {
     /// Groups of egress devices, for the action forward:NAME
     #[command(subcommand, after_help = example!("xdpctl forward set uplink --devices eth1,eth2"))]
     Forward(ForwardCommand),
+    /// The hosts that share entries and rules through etcd
+    #[command(subcommand, after_help = example!("xdpctl fleet status"))]
+    Fleet(FleetCommand),
     /// Read the config file and its lists again
     #[command(after_help = example!("xdpctl reload --dry-run"))]
     Reload {
         /// Check and show the differences, but change nothing
         #[arg(long)]
         dry_run: bool,
-        /// Read only this set's lists
+        /// Read only this set's lists, and fetch its URLs now
         #[arg(long, value_name = "NAME")]
         set: Option<String>,
     },
@@ -165,15 +174,6 @@ pub enum Command {
     GenerateDocs { dir: PathBuf },
 }
 
-#[derive(Args)]
-pub struct NewEntries {
-    /// Addresses, prefixes or first-last ranges
-    #[arg(required = true, value_name = "PREFIX")]
-    pub entries: Vec<String>,
-    #[command(flatten)]
-    pub ttl: Ttl,
-}
-
 #[derive(Subcommand)]
 pub enum SetCommand {
     /// Add entries, creating the set if need be
@@ -187,15 +187,15 @@ pub enum SetCommand {
     #[command(after_help = example!("xdpctl set del bad 192.0.2.0/24"))]
     Del {
         set: String,
-        #[arg(required = true, value_name = "PREFIX")]
-        entries: Vec<String>,
+        #[command(flatten)]
+        entries: OldEntries,
     },
-    /// Replace the set's runtime entries with those of some lists
+    /// Replace one holder's entries of a set with those of some lists
     ///
     /// Download a list first, and load it only if that succeeded: through a pipe, a download that
     /// was cut off looks like a shorter list.
     #[command(after_help = example!("curl -fsS -o drop.txt https://example.org/drop.txt && xdpctl set load bad drop.txt"))]
-    Load(LoadArgs),
+    Load(Box<LoadArgs>),
     /// Exit 0 if an address is in the set, and 4 if it is not
     #[command(after_help = example!("xdpctl set test block 203.0.113.9"))]
     Test { set: String, address: String },
@@ -205,26 +205,6 @@ pub enum SetCommand {
     /// Remove the set's runtime entries, and the set
     #[command(after_help = example!("xdpctl set destroy bad"))]
     Destroy { set: String },
-}
-
-#[derive(Args)]
-pub struct LoadArgs {
-    pub set: String,
-    /// Plain or gzip; - is standard input
-    #[arg(required = true, value_name = "FILE")]
-    pub files: Vec<PathBuf>,
-    /// auto, or ranges if the first two columns are start and end
-    #[arg(long, default_value = "auto")]
-    pub format: ListFormat,
-    /// Load the rest when a line is bad
-    #[arg(long)]
-    pub skip_invalid: bool,
-    /// Accept a list with no entries
-    #[arg(long)]
-    pub allow_empty: bool,
-    /// In JSON, take only the values of this key
-    #[arg(long, value_name = "KEY")]
-    pub json_field: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -240,7 +220,11 @@ pub enum RuleCommand {
     Replace(Box<ReplaceRuleArgs>),
     /// Delete a runtime rule
     #[command(after_help = example!("xdpctl rule del web"))]
-    Del { name: String },
+    Del {
+        name: String,
+        #[command(flatten)]
+        reach: Reach,
+    },
     /// List the rules in order, with what each has matched
     #[command(after_help = example!("xdpctl rule list"))]
     List,
@@ -257,6 +241,19 @@ pub enum GuardCommand {
     /// List the attacks that it has seen, with its rules and what they dropped
     #[command(after_help = example!("xdpctl guard log -o json | jq '.attacks[-1]'"))]
     Log,
+}
+
+#[derive(Subcommand)]
+pub enum FleetCommand {
+    /// List the hosts, and the revision that each enforces
+    #[command(after_help = example!("xdpctl fleet status"))]
+    Status,
+    /// After the cluster has lost its records, write this host's copy back
+    #[command(after_help = example!("xdpctl fleet restore"))]
+    Restore,
+    /// After the cluster has lost its records, have every host lift what it kept of them
+    #[command(after_help = example!("xdpctl fleet forget"))]
+    Forget,
 }
 
 #[derive(Subcommand)]

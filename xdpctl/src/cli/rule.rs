@@ -3,6 +3,7 @@
 use clap::Args;
 use xdpd_proto::v1::{AddRuleRequest, Limit, ReplaceRuleRequest, Rule};
 
+use super::entries::Reach;
 use super::fields::FieldFlags;
 use super::values::{self, Ttl};
 use crate::failure::{Failure, Result};
@@ -14,6 +15,8 @@ pub struct AddRuleArgs {
     before: Option<String>,
     #[command(flatten)]
     ttl: Ttl,
+    #[command(flatten)]
+    pub reach: Reach,
     #[command(flatten)]
     rule: RuleArgs,
 }
@@ -132,6 +135,7 @@ impl AddRuleArgs {
     pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
         let (before, ttl_seconds) = (self.before.unwrap_or_default(), self.ttl.seconds);
         Ok(AddRuleRequest {
+            fleet: self.reach.fleet,
             rule: Some(self.rule.into_rule()?),
             before,
             ttl_seconds,

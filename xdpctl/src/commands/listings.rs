@@ -125,7 +125,7 @@ pub fn set_table(sets: &[Set]) -> String {
             set.entries,
             set.file_entries,
             set.runtime_entries,
-            set.exclude.len()
+            set.exclude.len() + set.exclude_sets.len()
         ]
     });
     table(&["SET", "LAYER", "ENTRIES", "FILE", "RUNTIME", "EXCLUDED"], rows)
@@ -135,12 +135,13 @@ pub fn set_table(sets: &[Set]) -> String {
 pub async fn entries(mut client: Client, output: Output, set: String) -> Result {
     let mut pages = client.list_entries(ListEntriesRequest { set }).await?.into_inner();
     let mut out = BufWriter::new(io::stdout().lock());
-    let line = |prefix: &str, layer: &str, expiry: &str| {
-        plain(&format!("{prefix:<43}  {layer:<7}  {expiry}"))
+    // The holder and the reason are free text, so they stand in a comment, and the listing loads back.
+    let line = |prefix: &str, layer: &str, expiry: &str, origin: &str| {
+        plain(&format!("{prefix:<43}  {layer:<7}  {expiry:<24}  # {origin}"))
     };
     match output.is_json() {
         true => write!(out, "{{\"entries\":[")?,
-        false => writeln!(out, "{}", line("PREFIX", "LAYER", "EXPIRES"))?,
+        false => writeln!(out, "{}", line("PREFIX", "LAYER", "EXPIRES", "HOLDER: REASON"))?,
     }
     let mut separator = "";
     while let Some(page) = pages.message().await? {
@@ -150,7 +151,9 @@ pub async fn entries(mut client: Client, output: Output, set: String) -> Result 
                 serde_json::to_writer(&mut out, &entry).map_err(io::Error::from)?;
             } else {
                 let expiry = entry.expires_at.as_deref().unwrap_or("-");
-                writeln!(out, "{}", line(&entry.prefix, &entry.layer, expiry))?;
+                let reason = entry.reason.as_ref().map(|reason| format!(": {reason}"));
+                let origin = entry.holder + &reason.unwrap_or_default();
+                writeln!(out, "{}", line(&entry.prefix, &entry.layer, expiry, &origin))?;
             }
         }
     }

@@ -12,6 +12,7 @@ use xdpd_lists::{MAX_LIST_BYTES, Options, Prefix};
 use xdpd_proto::v1::{ChangeResult, Entry, LoadSetRequest};
 
 use super::change::Sender;
+use super::support;
 use crate::cli::LoadArgs;
 use crate::failure::{Failure, Result};
 use crate::output::plain;
@@ -28,9 +29,13 @@ struct Lists {
 }
 
 pub async fn run(sender: &Sender<'_>, arguments: LoadArgs) -> Result<ChangeResult> {
-    let (start, client) = (Instant::now(), sender.address.connect().await?);
-    let LoadArgs { set, files, format, skip_invalid, allow_empty, json_field } = arguments;
-    let options = Options { format, skip_invalid, allow_empty, json_field };
+    let (start, mut client) = (Instant::now(), sender.address.connect().await?);
+    let LoadArgs { set, files, origin, max_shrink, reading } = arguments;
+    let needs = origin.options().chain(max_shrink.map(|_| "max_shrink"));
+    support::check_options(&mut client, needs).await?;
+    let options = Options::from(reading);
+    options.check().map_err(Failure::Usage)?;
+    let Options { skip_invalid, allow_empty, .. } = options;
     // On a thread of its own, so that the connection stays alive through a slow download.
     let reading = tokio::task::spawn_blocking(move || {
         let mut lists = Lists::default();
@@ -43,6 +48,9 @@ pub async fn run(sender: &Sender<'_>, arguments: LoadArgs) -> Result<ChangeResul
         set,
         allow_empty,
         skip_invalid,
+        holder: origin.by.unwrap_or_default(),
+        reason: origin.reason.unwrap_or_default(),
+        max_shrink,
         expected_entries: Some(count as u64),
         confirm_seconds: sender.confirm_seconds,
         ..LoadSetRequest::default()

@@ -4,8 +4,10 @@ mod capture;
 mod change;
 mod docs;
 mod doctor;
+mod entries;
 mod explain;
 mod export;
+mod fleet;
 mod guard;
 mod listings;
 mod load;
@@ -14,12 +16,13 @@ mod stats;
 mod status;
 mod support;
 mod traffic;
+mod why;
 
 use xdpd_proto::BLOCK_SET;
 use xdpd_proto::v1::*;
 
 use crate::cli::{
-    Cli, Command, ForwardCommand, GuardCommand, NewEntries, PoolCommand, RuleCommand, SetCommand,
+    Cli, Command, FleetCommand, ForwardCommand, GuardCommand, PoolCommand, RuleCommand, SetCommand,
 };
 use crate::failure::{Failure, Result};
 use crate::output::{Output, complain, plain};
@@ -27,12 +30,6 @@ use crate::output::{Output, complain, plain};
 pub async fn run(cli: Cli, output: Output) -> Result {
     let confirm_seconds = cli.confirm.unwrap_or(0);
     let connect = async || cli.address.connect().await;
-    let add = |set, NewEntries { entries, ttl }| AddEntriesRequest {
-        set,
-        entries,
-        ttl_seconds: ttl.seconds,
-        confirm_seconds,
-    };
     let sender = change::Sender { address: &cli.address, confirm_seconds };
     macro_rules! send {
         ($call:ident, $message:expr) => {
@@ -50,6 +47,13 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             return guard::status(connect().await?, output).await;
         }
         Command::Guard(GuardCommand::Log) => return guard::log(connect().await?, output).await,
+        Command::Fleet(FleetCommand::Status) => {
+            return fleet::status(connect().await?, output).await;
+        }
+        Command::Why { address, at } => {
+            let request = WhyRequest { address, at: at.map(|time| time.to_string()) };
+            return why::run(connect().await?, output, request).await;
+        }
         Command::Capture(arguments) => return capture::run(&cli.address, *arguments).await,
         Command::Explain(arguments) => return explain::run(&cli.address, output, *arguments).await,
         Command::Doctor { interface } => return doctor::run(&cli.address, output, interface).await,
@@ -80,26 +84,29 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::Detach { interfaces, all } => {
             send!(detach, DetachRequest { interfaces, all, confirm_seconds })
         }
-        Command::Block(entries) => send!(add_entries, add(BLOCK_SET.into(), entries)),
-        Command::Unblock { entries } => {
-            tone = Tone::MustUncover;
-            let set = BLOCK_SET.into();
-            send!(remove_entries, RemoveEntriesRequest { set, entries, confirm_seconds })
+        Command::Block(new) => entries::add(&sender, BLOCK_SET.into(), new).await?,
+        Command::Unblock(old) => {
+            tone = if old.by.is_none() { Tone::MustUncover } else { Tone::Plain };
+            entries::remove(&sender, BLOCK_SET.into(), old).await?
         }
-        Command::Set(SetCommand::Add { set, entries }) => send!(add_entries, add(set, entries)),
+        Command::Set(SetCommand::Add { set, entries }) => {
+            entries::add(&sender, set, entries).await?
+        }
         Command::Set(SetCommand::Del { set, entries }) => {
-            send!(remove_entries, RemoveEntriesRequest { set, entries, confirm_seconds })
+            entries::remove(&sender, set, entries).await?
         }
         Command::Set(SetCommand::Load(arguments)) => {
             tone = Tone::Load;
-            load::run(&sender, arguments).await?
+            load::run(&sender, *arguments).await?
         }
         Command::Set(SetCommand::Destroy { set }) => {
             send!(destroy_set, DestroySetRequest { set, confirm_seconds })
         }
         Command::Rule(RuleCommand::Add(rule)) => {
+            let reach = rule.reach;
             let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
             support::check_rule(&mut client, request.rule.as_ref()).await?;
+            support::check_options(&mut client, reach.option()).await?;
             sender.send_on(client, request, async |client, it| client.add_rule(it).await).await?
         }
         Command::Rule(RuleCommand::Replace(rule)) => {
@@ -109,8 +116,15 @@ pub async fn run(cli: Cli, output: Output) -> Result {
                 .send_on(client, request, async |client, it| client.replace_rule(it).await)
                 .await?
         }
-        Command::Rule(RuleCommand::Del { name }) => {
-            send!(delete_rule, DeleteRuleRequest { name, confirm_seconds })
+        Command::Rule(RuleCommand::Del { name, reach }) => {
+            let mut client = connect().await?;
+            support::check_options(&mut client, reach.option()).await?;
+            let request = DeleteRuleRequest { name, fleet: reach.fleet, confirm_seconds };
+            sender.send_on(client, request, async |client, it| client.delete_rule(it).await).await?
+        }
+        Command::Fleet(choice @ (FleetCommand::Restore | FleetCommand::Forget)) => {
+            let request = SettleFleetRequest { restore: matches!(choice, FleetCommand::Restore) };
+            connect().await?.settle_fleet(request).await?.into_inner()
         }
         Command::Pool(PoolCommand::Set { name, settings }) => {
             let settings = Some(settings.into());
@@ -156,6 +170,9 @@ fn report(result: &ChangeResult, tone: Tone, output: Output) -> Result {
         let mut text: String = result.differences.iter().map(|line| plain(line) + "\n").collect();
         if tone == Tone::Load {
             text += &format!("loaded {} entries; ", result.entries);
+        }
+        if result.added + result.removed > 0 {
+            text += &format!("{} added, {} removed; ", result.added, result.removed);
         }
         text += &match (result.changed, tone) {
             (true, Tone::DryRun) => "the config is valid; nothing was applied\n".into(),

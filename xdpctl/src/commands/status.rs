@@ -1,8 +1,10 @@
 //! `xdpctl status`
 
-use xdpd_proto::v1::{GetStatusRequest, Status};
+use xdpd_proto::v1::{Feed, GetStatusRequest, Status};
 
+use super::fleet::describe_link;
 use super::listings::set_table;
+use super::why::seconds;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::output::{Output, plain, row, table};
@@ -33,6 +35,7 @@ fn describe(status: &Status) -> String {
             .iter()
             .map(|time| format!("pending:  a change is undone at {time} unless confirmed")),
     );
+    lines.extend(status.fleet.iter().map(|link| format!("fleet:    {}", describe_link(link))));
     lines.extend(status.problems.iter().map(|problem| format!("problem:  {problem}")));
     lines.extend(status.notes.iter().map(|note| format!("note:     {note}")));
 
@@ -51,5 +54,19 @@ fn describe(status: &Status) -> String {
         false => table(&["INTERFACE", "LAYER", "STATE", "MODE", "DEFAULT", "PROGRAM"], interfaces),
     };
     let lines: String = lines.iter().map(|line| plain(line) + "\n").collect();
-    format!("{lines}\n{interfaces}\n{}", set_table(&status.sets))
+    format!("{lines}\n{interfaces}\n{}{}", set_table(&status.sets), feed_table(&status.feeds))
+}
+
+fn feed_table(feeds: &[Feed]) -> String {
+    let rows = feeds.iter().map(|it| {
+        let state = match (&it.problem, &it.last_success_at) {
+            (Some(_), _) => "failing",
+            (None, None) => "waiting",
+            (None, Some(_)) => "good",
+        };
+        let [last, next] = [it.last_success_at(), &it.next_try_at].map(seconds);
+        row![it.set, it.holder, state, it.entries, last, next, it.url]
+    });
+    let header = ["SET", "SOURCE", "STATE", "ENTRIES", "LAST GOOD", "NEXT TRY", "URL"];
+    if feeds.is_empty() { String::new() } else { format!("\n{}", table(&header, rows)) }
 }

@@ -21,6 +21,13 @@ pub async fn check_rule(client: &mut Client, rule: Option<&Rule>) -> Result {
     check(client, |field| !rule.texts(field).is_empty(), rule.options()).await
 }
 
+pub async fn check_options(
+    client: &mut Client,
+    options: impl IntoIterator<Item = &'static str>,
+) -> Result {
+    check(client, |_| false, options).await
+}
+
 pub async fn check(
     client: &mut Client,
     is_used: impl Fn(Field) -> bool,

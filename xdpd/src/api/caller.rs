@@ -6,7 +6,8 @@ use xdpd_proto::v1::ChangeResult;
 
 use super::requests::parse;
 use super::status::OrStatus;
-use crate::engine::{Change, Handle, Request};
+use crate::daemon::Daemon;
+use crate::engine::{Change, Request};
 use crate::transport::Peer;
 use crate::transport::tls::Remote;
 use xdpd_policy::error::quoted;
@@ -42,9 +43,20 @@ impl Caller {
         Request { caller: self.name.clone(), session: self.session, ..Request::default() }
     }
 
-    pub async fn submit(&self, engine: &Handle, request: Request) -> Result<ChangeResult, Status> {
-        self.must_be_allowed(&request.changes, request.confirm_seconds)?;
-        engine.transact(request).await.map(Into::into).or_status()
+    pub async fn submit(
+        &self,
+        daemon: &Daemon,
+        request: Request,
+        is_for_fleet: bool,
+    ) -> Result<ChangeResult, Status> {
+        let receipt = if is_for_fleet {
+            self.allow(|_| false, "a change to the fleet takes the role admin")?;
+            daemon.fleet.write(request).await
+        } else {
+            self.must_be_allowed(&request.changes, request.confirm_seconds)?;
+            daemon.engine.transact(request).await
+        };
+        receipt.map(Into::into).or_status()
     }
 
     pub fn must_be_admin(&self) -> Result<(), Status> {

@@ -1,7 +1,6 @@
 //! The call that takes a stream of frames, and maybe a config to try them on.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use tokio::runtime::Handle;
 use tonic::Streaming;
@@ -9,7 +8,7 @@ use xdpd_proto::v1::{ExplainRequest, ExplainResponse, TrialConfig};
 
 use super::requests::parse;
 use super::streams::{self, Sink};
-use crate::config::{Config, Source};
+use crate::config::{Config, Sent, Source};
 use crate::daemon::Daemon;
 use crate::insight::explain::Explainer;
 use crate::insight::frames::{self, Frame};
@@ -37,25 +36,27 @@ pub fn converse(
             .map_err(|status| error!(Invalid, "{}", status.message()))
     };
 
-    let (mut lists, mut room, mut more) =
-        (HashMap::<PathBuf, Vec<u8>>::new(), MOST_LIST_BYTES, true);
+    let (mut lists, mut room, mut more) = (Sent::default(), MOST_LIST_BYTES, true);
     loop {
         for piece in std::mem::take(&mut request.lists) {
-            let Some(left) = room.checked_sub(piece.contents.len() + piece.path.len() + 64) else {
+            let Some(left) =
+                room.checked_sub(piece.contents.len() + piece.path.len() + piece.file.len() + 64)
+            else {
                 bail!(
                     Exhausted,
                     "the lists of a config to try may have 256 MiB in all; compress them"
                 );
             };
             room = left;
-            lists.entry(piece.path.into()).or_default().extend(piece.contents);
+            let file = if piece.file.is_empty() { &piece.path } else { &piece.file };
+            lists.append(piece.path.as_ref(), file.as_ref(), &piece.contents);
         }
         if !more || !request.frames.is_empty() || !request.packets.is_empty() {
             break;
         }
         (more, request) = next()?.map_or((false, ExplainRequest::default()), |next| (true, next));
     }
-    let config = trial.map(|trial| load(&trial, lists)).transpose()?;
+    let config = trial.map(|trial| load(&trial, &lists)).transpose()?;
     let now = daemon.engine.snapshot();
     let policy =
         config.as_ref().map(|it| &it.layers.file.policy).filter(|it| !it.interfaces.is_empty());
@@ -96,12 +97,7 @@ pub fn converse(
     Ok(())
 }
 
-/// Its lists come from the client too: the daemon opens no file on a caller's word.
-fn load(trial: &TrialConfig, lists: HashMap<PathBuf, Vec<u8>>) -> Result<Config> {
+fn load(trial: &TrialConfig, lists: &Sent) -> Result<Config> {
     let source = Source { path: trial.name.clone().into(), base_dir: PathBuf::new() };
-    let open = |path: &Path| match lists.get(path) {
-        Some(bytes) => Ok(Box::new(&bytes[..]) as _),
-        None => Err(std::io::Error::other("the client did not send it")),
-    };
-    source.load_from(&trial.text, &open)
+    source.load_from(&trial.text, lists)
 }

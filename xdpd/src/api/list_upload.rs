@@ -7,7 +7,7 @@ use xdpd_proto::v1::LoadSetRequest;
 
 use super::requests::{optional, parse};
 use xdpd_policy::error::{Result, bail, error};
-use xdpd_policy::{Entries, List, SetConfig, Time};
+use xdpd_policy::{Entries, List, Time, Widths};
 
 /// Each is a row that the engine writes while bans wait.
 const MOST_EXPIRING: usize = 1 << 21;
@@ -75,9 +75,9 @@ impl ListUpload {
         Ok(())
     }
 
-    pub fn enforce_width(&mut self, config: &SetConfig) -> Result<()> {
-        self.skipped += config.enforce_width(&mut self.prefixes, |it| *it, self.skip_invalid)?;
-        self.skipped += config.enforce_width(&mut self.expiring, |it| it.0, self.skip_invalid)?;
+    pub fn enforce_width(&mut self, widths: Widths) -> Result<()> {
+        self.skipped += widths.enforce(&mut self.prefixes, |it| *it, self.skip_invalid)?;
+        self.skipped += widths.enforce(&mut self.expiring, |it| it.0, self.skip_invalid)?;
         Ok(())
     }
 

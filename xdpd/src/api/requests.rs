@@ -3,15 +3,18 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use xdpd_abi::fields::Field;
 use xdpd_lists::{Block, Prefix};
 use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::{self, change::Change as Step};
 
 use crate::engine::{Change, Receipt, Request};
-use xdpd_policy::error::{Result, bail, error};
+use xdpd_policy::error::{Result, bail, error, quoted};
 use xdpd_policy::text::{AnyOf, Value};
-use xdpd_policy::{Action, Forward, Guard, Holder, Interface, Limit, Match, Pool, Rule, Time};
+use xdpd_policy::{
+    Action, Forward, Guard, Hold, Holder, Interface, Limit, Match, Pool, Reason, Rule, Time,
+};
 
 pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
@@ -44,6 +47,13 @@ fn expiry(ttl_seconds: i64) -> Result<Option<Time>> {
     }
 }
 
+pub fn address(text: &str) -> Result<Prefix> {
+    let prefix = parse::<Block>("address", text)?.prefixes().exactly_one().ok();
+    prefix.filter(|it| it.length() == it.family().width()).ok_or_else(|| {
+        error!(Invalid, "{} is more than one address; test a single one", quoted(text))
+    })
+}
+
 fn prefixes(texts: &[String], warnings: &mut Vec<String>) -> Result<Vec<Prefix>> {
     let blocks: Vec<Block> = each("entries", texts)?;
     let cleared = blocks.iter().filter(|block| block.cleared_host_bits());
@@ -57,9 +67,49 @@ fn prefixes(texts: &[String], warnings: &mut Vec<String>) -> Result<Vec<Prefix>>
     Ok(prefixes)
 }
 
+/// `None` if it is left out.
+fn given<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<Option<T>> {
+    (!text.trim().is_empty()).then(|| parse(key, text)).transpose()
+}
+
+/// Of entries that are being added.
+pub fn holder(text: &str) -> Result<Holder> {
+    match given::<Holder>("holder", text)? {
+        Some(it) if it.is_reserved() => {
+            bail!(Invalid, "the holder {it} is xdpd's own; choose another name")
+        }
+        holder => Ok(holder.unwrap_or_else(|| Holder::operator().clone())),
+    }
+}
+
+pub fn reason(text: &str) -> Result<Option<Reason>> {
+    given("reason", text)
+}
+
+fn holder_to_lift(text: &str) -> Result<Option<Holder>> {
+    match given::<Holder>("holder", text)? {
+        Some(it) if it.is_reserved() && !it.is_a_limit() => bail!(
+            Refused,
+            "the entries of {it} change only at their source; for the fleet's use --fleet, and to \
+             spare an address here, list it in the set's exclude"
+        ),
+        holder => Ok(holder),
+    }
+}
+
+pub fn is_for_fleet(step: &Step) -> bool {
+    match step {
+        Step::AddEntries(it) => it.fleet,
+        Step::RemoveEntries(it) => it.fleet,
+        Step::AddRule(it) => it.fleet,
+        Step::DeleteRule(it) => it.fleet,
+        _ => false,
+    }
+}
+
 /// Adds a step's change to a request, and returns the step's own `confirm_seconds`.
 pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
-    let (warnings, holder) = (&mut request.warnings, Holder::operator().clone());
+    let warnings = &mut request.warnings;
     let (confirm_seconds, change) = match step {
         Step::Attach(it) => {
             let settings = interface(&it.settings.unwrap_or_default())?;
@@ -72,7 +122,7 @@ pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
         Step::Detach(_) => bail!(Invalid, "give either interfaces or all"),
         Step::AddRule(it) => {
             let rule = Arc::new(rule(&it.rule.unwrap_or_default(), expiry(it.ttl_seconds)?)?);
-            let before = optional("before", &Some(it.before).filter(|name| !name.is_empty()))?;
+            let before = given("before", &it.before)?;
             (it.confirm_seconds, Change::AddRule { rule, before })
         }
         Step::ReplaceRule(it) => {
@@ -82,13 +132,15 @@ pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
         Step::DeleteRule(it) => (it.confirm_seconds, Change::DeleteRule(parse("name", &it.name)?)),
         Step::AddEntries(it) => {
             let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
+            let hold = Hold::new(expiry(it.ttl_seconds)?, Time::now(), reason(&it.reason)?);
             (
                 it.confirm_seconds,
-                Change::AddEntries { set, holder, prefixes, expiry: expiry(it.ttl_seconds)? },
+                Change::AddEntries { set, holder: holder(&it.holder)?, prefixes, hold },
             )
         }
         Step::RemoveEntries(it) => {
             let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
+            let holder = holder_to_lift(&it.holder)?;
             (it.confirm_seconds, Change::RemoveEntries { set, holder, prefixes })
         }
         Step::DestroySet(it) => (it.confirm_seconds, Change::DestroySet(parse("set", &it.set)?)),
@@ -213,8 +265,21 @@ impl From<Receipt> for v1::ChangeResult {
             differences,
             still_covered,
             confirm_by,
+            added,
+            removed,
+            cuts_off: _,
         } = receipt;
         let confirm_by = confirm_by.map(|time| time.to_string());
-        Self { changed, revision, entries, warnings, differences, still_covered, confirm_by }
+        Self {
+            changed,
+            revision,
+            entries,
+            warnings,
+            differences,
+            still_covered,
+            confirm_by,
+            added,
+            removed,
+        }
     }
 }

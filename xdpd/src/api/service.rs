@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use tonic::{Request, Response, Status, Streaming};
-use xdpd_lists::Block;
 use xdpd_proto::v1::change::Change as Step;
 use xdpd_proto::v1::xdpd_server::Xdpd;
 use xdpd_proto::v1::{self, *};
 
 use super::caller::Caller;
-use super::requests::{add_step, parse};
+use super::requests::{add_step, address, is_for_fleet, optional, parse};
 use super::status::OrStatus;
 use super::streams::{self, Outgoing, Seats, outgoing};
 use super::watching::{self, Question, read_stats};
@@ -23,8 +22,8 @@ use crate::engine::{self, Snapshot};
 use crate::insight::capture::Capture;
 use crate::insight::profile::Profile;
 use crate::report::listings;
-use xdpd_policy::error::{Result, error, quoted};
-use xdpd_policy::{Name, check_known};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{Name, Time, check_known};
 
 const RULES_PER_PAGE: usize = 256;
 const ENTRIES_PER_PAGE: usize = 8192;
@@ -64,9 +63,10 @@ impl Service {
 
     async fn change<T>(&self, request: Request<T>, step: fn(T) -> Step) -> Reply<ChangeResult> {
         let caller = self.caller(&request)?;
-        let mut change = caller.request();
-        change.confirm_seconds = add_step(&mut change, step(request.into_inner())).or_status()?;
-        caller.submit(&self.daemon.engine, change).await.map(Response::new)
+        let (mut change, step) = (caller.request(), step(request.into_inner()));
+        let is_for_fleet = is_for_fleet(&step);
+        change.confirm_seconds = add_step(&mut change, step).or_status()?;
+        caller.submit(&self.daemon, change, is_for_fleet).await.map(Response::new)
     }
 
     fn admin<T>(&self, request: &Request<T>) -> Result<String, Status> {
@@ -271,24 +271,42 @@ impl Xdpd for Service {
     ) -> Reply<TestAddressResponse> {
         let (snapshot, asked) = (self.read(&request)?, request.into_inner());
         let set = &snapshot.state.layers.sets[&known_set(&snapshot, &asked.set)?];
-        let prefix =
-            parse::<Block>("address", &asked.address).or_status()?.prefixes().exactly_one().ok();
-        let address = prefix
-            .filter(|it| it.length() == it.family().width())
-            .ok_or_else(|| {
-                error!(
-                    Invalid,
-                    "{} is more than one address; test a single one",
-                    quoted(&asked.address)
-                )
-            })
-            .or_status()?;
-        let (entry, exclusion) = (set.container(address), set.exclusion(address));
+        let address = address(&asked.address).or_status()?;
+        let (entry, exclusion) =
+            (set.container(address), set.exclusion(address, &snapshot.state.layers.sets));
         Ok(Response::new(TestAddressResponse {
             member: entry.is_some() && exclusion.is_none(),
-            entry: entry.map(listings::entry),
+            entry: entry.map(|entry| listings::entry(set, entry)),
             excluded_by: exclusion.map(|prefix| prefix.to_string()),
         }))
+    }
+
+    async fn why(&self, request: Request<WhyRequest>) -> Reply<WhyResponse> {
+        self.caller(&request)?;
+        let address = address(&request.get_ref().address).or_status()?;
+        let at: Option<Time> = optional("at", &request.get_ref().at).or_status()?;
+        if let Some(at) = at.filter(|&at| at > Time::now().after_seconds(1)) {
+            return Err(Status::invalid_argument(format!(
+                "{at} has not come yet; give a past time"
+            )));
+        }
+        let (seat, history) = (self.inquiries.wait().await?, self.daemon.history.clone());
+        blocking(move || {
+            let _seat = seat;
+            history.why(address, at)
+        })
+        .await
+    }
+
+    async fn get_fleet(&self, request: Request<GetFleetRequest>) -> Reply<FleetStatus> {
+        self.caller(&request)?;
+        let _seat = self.inquiries.wait().await?;
+        self.daemon.fleet.status().await.map(Response::new).or_status()
+    }
+
+    async fn settle_fleet(&self, request: Request<SettleFleetRequest>) -> Reply<ChangeResult> {
+        let (caller, restores) = (self.admin(&request)?, request.get_ref().restore);
+        Ok(Response::new(self.daemon.fleet.settle(&caller, restores).await.or_status()?.into()))
     }
 
     async fn list_sets(&self, request: Request<ListSetsRequest>) -> Reply<ListSetsResponse> {
@@ -303,7 +321,8 @@ impl Xdpd for Service {
         let set =
             snapshot.state.layers.sets[&known_set(&snapshot, &request.get_ref().set)?].clone();
         Ok(outgoing(self.downloads.wait().await?, move |sink| {
-            let pages = set.entries().map(listings::entry).chunks(ENTRIES_PER_PAGE);
+            let pages =
+                set.entries().map(|entry| listings::entry(&set, entry)).chunks(ENTRIES_PER_PAGE);
             pages
                 .into_iter()
                 .all(|page| sink.send(ListEntriesResponse { entries: page.collect() }));
@@ -345,6 +364,11 @@ impl Xdpd for Service {
         let ApplyRequest { changes, expected_revision, confirm_seconds } = request.into_inner();
         let mut request =
             engine::Request { expected_revision, confirm_seconds, ..caller.request() };
+        let for_fleet =
+            changes.iter().flat_map(|it| &it.change).filter(|it| is_for_fleet(it)).count();
+        if for_fleet != 0 && for_fleet != changes.len() {
+            return Err(Status::invalid_argument("either all changes are for the fleet, or none"));
+        }
         for (number, change) in (1..).zip(changes) {
             let step = change.change.ok_or_else(|| error!(Invalid, "it is empty"));
             let added = step.and_then(|step| match add_step(&mut request, step)? {
@@ -353,7 +377,7 @@ impl Xdpd for Service {
             });
             added.map_err(|cause| cause.prefixed(format!("change {number}"))).or_status()?;
         }
-        caller.submit(&self.daemon.engine, request).await.map(Response::new)
+        caller.submit(&self.daemon, request, for_fleet > 0).await.map(Response::new)
     }
 
     async fn reload(&self, request: Request<ReloadRequest>) -> Reply<ChangeResult> {
@@ -366,7 +390,11 @@ impl Xdpd for Service {
             let _seat = seat;
             let receipt = match set.as_str() {
                 "" => daemon.reloader.reload(request),
-                name => daemon.reloader.reload_set(parse("set", name)?, request),
+                name => {
+                    let name: Name = parse("set", name)?;
+                    let mut receipt = daemon.reloader.reload_set(name.clone(), request)?;
+                    daemon.pollers.refresh(&name, dry_run, &mut receipt).map(|()| receipt)
+                }
             };
             receipt.map(Into::into)
         })

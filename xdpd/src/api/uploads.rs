@@ -15,7 +15,7 @@ use super::streams::{self, Seats};
 use crate::daemon::Daemon;
 use crate::engine::{self, Change};
 use xdpd_policy::error::Result;
-use xdpd_policy::{Holder, Name};
+use xdpd_policy::{Name, Share};
 
 /// A range of IPv6 addresses can take this many prefixes.
 const MOST_PER_RANGE: usize = 256;
@@ -34,7 +34,10 @@ pub async fn add_streamed(
         let mut size = weight(&batch);
         while let Some(Ok(Some(more))) = &mut ahead {
             size += weight(more);
-            let key = |it: &AddEntriesRequest| (it.set.clone(), it.ttl_seconds, it.confirm_seconds);
+            let key = |it: &AddEntriesRequest| {
+                let texts = [&it.set, &it.holder, &it.reason].map(String::clone);
+                (texts, it.ttl_seconds, it.confirm_seconds, it.fleet)
+            };
             if key(more) != key(&batch) || size > MAX_BATCH {
                 break;
             }
@@ -45,9 +48,9 @@ pub async fn add_streamed(
             return Err(Status::invalid_argument("a stream cannot wait for confirmation"));
         }
         let caller = Caller::of(&origin, &daemon.remote)?;
-        let mut request = caller.request();
+        let (mut request, is_for_fleet) = (caller.request(), batch.fleet);
         requests::add_step(&mut request, Step::AddEntries(batch)).or_status()?;
-        let done = caller.submit(&daemon.engine, request).await?;
+        let done = caller.submit(daemon, request, is_for_fleet).await?;
         total.changed |= done.changed;
         total.entries += done.entries;
         total.warnings.extend(done.warnings);
@@ -74,6 +77,11 @@ pub async fn load_streamed(
     if first.confirm_seconds > 0 {
         caller.must_be_admin()?;
     }
+    let holder = requests::holder(&first.holder).or_status()?;
+    let reason = requests::reason(&first.reason).or_status()?;
+    let max_shrink = first.max_shrink.map(Share::try_from).transpose();
+    let max_shrink =
+        max_shrink.map_err(|it| Status::invalid_argument(format!("max_shrink: {it}")))?;
     let load = daemon.engine.begin_load(Duration::from_millis(first.age_ms.into()));
     let seat = seats.wait().await?;
 
@@ -89,11 +97,19 @@ pub async fn load_streamed(
         let (_seat, load) = (seat, load);
         engine.transact_in_bulk(request, |request, layers| {
             if let Some(config) = layers.sets.get(&name).and_then(|set| set.config.as_ref()) {
-                upload.enforce_width(config).map_err(|it| it.prefixed(format!("set {name}")))?;
+                upload
+                    .enforce_width(config.widths)
+                    .map_err(|it| it.prefixed(format!("set {name}")))?;
             }
-            let entries = upload.finish(&first, &mut request.warnings)?;
-            let holder = Holder::operator().clone();
-            request.changes.push(Change::LoadSet { set: name, holder, entries, since: load.since });
+            let mut entries = upload.finish(&first, &mut request.warnings)?;
+            entries.list_reason = reason;
+            request.changes.push(Change::LoadSet {
+                set: name,
+                holder,
+                entries,
+                since: load.since,
+                max_shrink,
+            });
             Ok(())
         })
     });

@@ -9,6 +9,7 @@ use xdpd_policy::{Policy, Set};
 use crate::config::{self, Source};
 use crate::host::Prober;
 use crate::logging::say;
+use crate::sources;
 use crate::transport::tls::Trust;
 
 pub fn check(source: &Source) -> Result<()> {
@@ -16,6 +17,7 @@ pub fn check(source: &Source) -> Result<()> {
     let (file, sets) = (&config.layers.file, &config.layers.sets);
     let mut warnings = config.warnings.clone();
     warnings.extend(absences(&file.policy));
+    warnings.extend(sources::unreadable_secrets(&config.layers));
     if let Some(api) = &file.api {
         // The key is rightly out of reach for someone who only checks the file.
         match (Trust::load(api), std::fs::File::open(&api.key)) {
@@ -58,7 +60,8 @@ fn absences(policy: &Policy) -> Vec<String> {
 pub fn check_text(bytes: &[u8]) -> std::result::Result<(), String> {
     let text = xdpd_lists::decode_text(bytes)?;
     let source = Source::new(Path::new("xdpd.toml"), None);
-    let config = source.parse(text.into()).map_err(|cause| cause.message)?;
+    let config =
+        source.parse(text.into(), &config::Sent::default()).map_err(|cause| cause.message)?;
     xdpd_policy::Comparison::of(&config.layers.file.policy).all_hidden().for_each(drop);
     Ok(())
 }

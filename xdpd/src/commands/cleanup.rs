@@ -6,11 +6,11 @@ use std::task::Poll;
 use xdpd_policy::error::{Kind, Result};
 
 use crate::cli::Cli;
-use crate::dataplane;
 use crate::engine::Nics;
 use crate::host::{Prober, capabilities, nic};
 use crate::logging::say;
 use crate::store::{self, Store};
+use crate::{dataplane, history};
 
 /// The way out of a lockout, so nothing that is wrong with the stored state may stop it.
 pub fn clean_up(cli: &Cli) -> Result<()> {
@@ -29,7 +29,11 @@ pub fn clean_up(cli: &Cli) -> Result<()> {
             Ok(()) => {}
         }
     }
-    if cli.purge { store::purge(&cli.state_dir) } else { Ok(()) }
+    if cli.purge {
+        store::purge(&cli.state_dir).and(history::purge(&cli.state_dir))
+    } else {
+        Ok(())
+    }
 }
 
 fn restore_nics(state_dir: &Path, prober: &mut Prober) -> Result<()> {

@@ -14,18 +14,20 @@ use crate::cli::Cli;
 use crate::config::Source;
 use crate::daemon::Daemon;
 use crate::dataplane::PinDir;
-use crate::engine::{Engine, Handle, Request};
+use crate::engine::{Engine, Handle, Request, Snapshot};
 use crate::guard::Guard;
+use crate::history::History;
 use crate::host::capabilities;
 use crate::reload::Reloader;
 use crate::sampling::Sampling;
 use crate::sflow::Sflow;
+use crate::sources::{Fleet, Pollers};
 use crate::store::Store;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::Remote;
 use crate::{api, balance, events, metrics};
+use xdpd_policy::Time;
 use xdpd_policy::error::{Context, Kind, Result, error, one_line};
-use xdpd_policy::{Policy, Time};
 
 fn runtime() -> Result<Runtime> {
     // The work is done by the engine and on blocking threads; these only move messages.
@@ -50,7 +52,9 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let pins = PinDir::open(&cli.pin_dir)?;
     let store = Store::open(&cli.state_dir)?;
     let source = Source::new(&cli.config, None);
-    let engine = Engine::start(&source, pins, store)?;
+    let stored_sets = store.saved().map(|state| state.layers.sets.clone()).unwrap_or_default();
+    let history = History::open(&cli.state_dir, stored_sets)?;
+    let engine = Engine::start(&source, pins, store, history.clone())?;
 
     let (engine_life, on_exit) = watch::channel(());
     let engine = Handle::spawn(engine, on_exit)?;
@@ -69,6 +73,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let reloader = Reloader::new(engine.clone(), remote.clone(), source);
     let (started_at, listeners) = (Time::now(), Default::default());
     let (sampling, guard, sflow) = (Sampling::new(&engine), Guard::open(&engine), Sflow::default());
+    let (pollers, fleet) = (Pollers::open(&engine), Fleet::open(&engine));
     let daemon = Arc::new(Daemon {
         engine,
         reloader,
@@ -77,6 +82,9 @@ pub fn serve(cli: &Cli) -> Result<()> {
         sampling,
         guard,
         sflow,
+        history,
+        pollers,
+        fleet,
         started_at,
     });
     daemon.reloader.tend_remote();
@@ -91,9 +99,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
             Some(lock) => lock.listen(),
             None => socket.insert(SocketLock::take(&cli.socket)?).listen(),
         });
-        tokio::spawn(tend(daemon.clone(), hangups));
-        tokio::spawn(keep_running(daemon.clone(), |it| it.guard.is_on(), |it| it.guard.run(&it.sampling)));
-        tokio::spawn(keep_running(daemon.clone(), |it| it.sflow.is_some(), |it| it.sflow.run(&it.engine, &it.sampling)));
+        spawn_tasks(&daemon, hangups);
         announce(&daemon);
         tokio::select! {
             _ = terminate.recv() => Ok(()),
@@ -109,9 +115,20 @@ pub fn serve(cli: &Cli) -> Result<()> {
     while !engine_life.is_closed() && daemon.engine.stuck_for().is_none() {
         std::thread::sleep(Duration::from_millis(5));
     }
+    daemon.history.close();
     info!("stopped; the policy stays in force");
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
+}
+
+fn spawn_tasks(daemon: &Arc<Daemon>, hangups: Signal) {
+    let keep = |is_wanted, run| tokio::spawn(keep_running(daemon.clone(), is_wanted, run));
+    keep(|now| now.policy.guard.is_on(), |it| it.guard.run(&it.sampling));
+    keep(|now| now.policy.sflow.is_some(), |it| it.sflow.run(&it.engine, &it.sampling));
+    keep(Pollers::are_wanted, |it| it.pollers.run());
+    tokio::spawn(tend(daemon.clone(), hangups));
+    let daemon = daemon.clone();
+    tokio::spawn(async move { daemon.fleet.run().await });
 }
 
 fn announce(daemon: &Daemon) {
@@ -122,24 +139,22 @@ fn announce(daemon: &Daemon) {
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 }
 
-/// Runs a reader of the sampler at the start, to tidy up, and then whenever the policy asks for it.
+/// Runs a blocking task at the start, to tidy up, and then whenever the config asks for it.
 async fn keep_running(
     daemon: Arc<Daemon>,
-    is_wanted: fn(&Policy) -> bool,
+    is_wanted: fn(&Snapshot) -> bool,
     run: fn(&Daemon) -> Result<()>,
 ) {
     let mut snapshots = daemon.engine.snapshots();
     loop {
         let daemon = daemon.clone();
-        if let Err(cause) = spawn_blocking(move || run(&daemon))
-            .await
-            .context("a reader of samples stopped")
-            .flatten()
+        if let Err(cause) =
+            spawn_blocking(move || run(&daemon)).await.context("a task stopped").flatten()
         {
             warn!("{cause}");
             tokio::time::sleep(Duration::from_secs(2)).await;
         }
-        if snapshots.wait_for(|now| is_wanted(&now.policy)).await.is_err() {
+        if snapshots.wait_for(|now| is_wanted(now)).await.is_err() {
             return;
         }
     }

@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use tracing::warn;
 use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig};
-use xdpd_policy::Webhook;
+use xdpd_policy::Url;
 use xdpd_policy::error::one_line;
 use xdpd_proto::v1;
 
 use super::attack::Attack;
-use crate::transport::tls;
+use crate::transport::http;
 
 const VERSION: u32 = 1;
 const MOST_WAITING: usize = 64;
@@ -26,12 +25,12 @@ type Failure = Arc<Mutex<Option<String>>>;
 #[derive(Default)]
 pub struct Webhooks {
     /// Made with the first event.
-    queue: Option<SyncSender<(Webhook, String)>>,
+    queue: Option<SyncSender<(Url, String)>>,
     failure: Failure,
 }
 
 impl Webhooks {
-    pub fn send(&mut self, url: &Webhook, attack: &Attack) {
+    pub fn send(&mut self, url: &Url, attack: &Attack) {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let event = serde_json::json!({
             "version": VERSION,
@@ -52,17 +51,9 @@ impl Webhooks {
     }
 }
 
-fn spawn(failure: Failure) -> SyncSender<(Webhook, String)> {
-    let (queue, events) = mpsc::sync_channel::<(Webhook, String)>(MOST_WAITING);
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(tls::provider());
-    let config = Agent::config_builder().tls_config(tls.build()).timeout_global(Some(PATIENCE));
-    let agent = config
-        .max_redirects(0)
-        .user_agent(concat!("xdpd/", env!("CARGO_PKG_VERSION")))
-        .build()
-        .new_agent();
+fn spawn(failure: Failure) -> SyncSender<(Url, String)> {
+    let (queue, events) = mpsc::sync_channel::<(Url, String)>(MOST_WAITING);
+    let agent = http::client(PATIENCE).build().new_agent();
     let deliver = move || {
         for (url, event) in events {
             let mut outcome = Ok(());
@@ -79,17 +70,18 @@ fn spawn(failure: Failure) -> SyncSender<(Webhook, String)> {
     queue
 }
 
-fn post(agent: &Agent, url: &Webhook, event: &str) -> Result<(), String> {
+fn post(agent: &Agent, url: &Url, event: &str) -> Result<(), String> {
     match agent.post(&url.0).content_type("application/json").send(event) {
         Ok(answer) if answer.status().is_success() => Ok(()),
-        Ok(answer) => {
+        Ok(answer) if answer.status().is_redirection() => {
             Err(format!("it answered {}; give the URL that it moved to", answer.status()))
         }
-        Err(cause) => Err(cause.to_string()),
+        Ok(answer) => Err(format!("it answered {}", answer.status())),
+        Err(cause) => Err(http::describe(cause)),
     }
 }
 
-fn note(failure: &Failure, url: &Webhook, outcome: Result<(), String>) {
+fn note(failure: &Failure, url: &Url, outcome: Result<(), String>) {
     let message = |cause: String| {
         format!("the webhook at {} missed an event: {}", url.host(), one_line(&cause))
     };

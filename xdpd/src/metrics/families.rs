@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use prometheus::{GaugeVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
 use xdpd_abi::outcomes::Verdict;
-use xdpd_proto::v1::{GuardStatus, Stats, Status};
+use xdpd_policy::Time;
+use xdpd_proto::v1::{Feed, GuardStatus, Stats, Status};
 
 use crate::report::{TARGETS, errno_names};
 
@@ -55,6 +56,7 @@ pub fn render(stats: &Stats, status: &Status, guard: &GuardStatus) -> Result<Str
     redirects(&page, stats)?;
     gauges(&page, status)?;
     attacks(&page, guard)?;
+    sources(&page, status)?;
     TextEncoder::new().encode_to_string(&page.0.gather())
 }
 
@@ -205,4 +207,25 @@ fn attacks(page: &Page, guard: &GuardStatus) -> Result<()> {
     page.gauge(("guard_attack_active", help), ["interface"], active)?;
     let rules = guard.interfaces.iter().map(|it| ([&*it.name], it.rules.into()));
     page.gauge(("guard_rules", "The guard's rules in force."), ["interface"], rules)
+}
+
+fn sources(page: &Page, status: &Status) -> Result<()> {
+    counters! { page, status.feeds, |it| ["set"] [&*it.set]:
+        "feed_failures", "Tries of a set's URLs and CrowdSec that have failed." => it.failures;
+    }
+    let by_set = || status.feeds.chunk_by(|one, other| one.set == other.set);
+    let failing =
+        by_set().map(|it| ([&*it[0].set], it.iter().any(|it| it.problem.is_some()).into()));
+    let help = "Whether the latest try of one of a set's URLs, or of its CrowdSec, has failed.";
+    page.gauge(("feed_failing", help), ["set"], failing)?;
+    let seconds =
+        |feed: &Feed| feed.last_success_at().parse().map_or(0, |it: Time| it.millis() / 1000);
+    let oldest =
+        by_set().map(|it| ([&*it[0].set], it.iter().map(seconds).min().unwrap_or(0) as u64));
+    let help = "Since when each of them has given a good answer; 0 if one never has.";
+    page.gauge(("feed_last_success_timestamp_seconds", help), ["set"], oldest)?;
+    let connected = status.fleet.iter().map(|it| ([], it.connected.into()));
+    page.gauge(("fleet_connected", "Whether the host is following its fleet."), [], connected)?;
+    let revision = status.fleet.iter().map(|it| ([], it.revision));
+    page.gauge(("fleet_revision", "The fleet's revision that is in force here."), [], revision)
 }

@@ -80,7 +80,7 @@ impl Scraper {
         let mut highest = self.highest.lock().unwrap_or_else(PoisonError::into_inner);
         let snapshot = self.daemon.engine.snapshot();
         let guards = snapshot.policy.guard_rules();
-        let runtime = guards..guards + snapshot.state.layers.runtime.policy.rules.len();
+        let runtime = guards..snapshot.policy.first_of_file();
         let file_first = (runtime.end..snapshot.policy.rules.len()).chain(runtime);
         let mut stats = report::stats(&snapshot, (0..guards).chain(file_first.take(MOST_RULES)))?;
         for interface in &mut stats.interfaces {

@@ -5,7 +5,7 @@ use xdpd_proto::v1;
 use super::stats;
 use crate::engine::Snapshot;
 use xdpd_policy::error::Result;
-use xdpd_policy::{Entry, Interface, Layer, Limit, Mode, Rule};
+use xdpd_policy::{Entry, Interface, Layer, Limit, Mode, Rule, Set};
 
 fn layer(in_file: bool, in_runtime: bool) -> String {
     match (in_file, in_runtime) {
@@ -74,12 +74,9 @@ fn interface_settings(interface: &Interface) -> v1::InterfaceSettings {
 
 pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
     let (rule, traffic) = (&snapshot.policy.rules[position], stats::rule(snapshot, position)?);
-    let layer = match position.checked_sub(snapshot.policy.guard_rules()) {
-        None => "guard".into(),
-        Some(it) if it < snapshot.state.layers.runtime.policy.rules.len() => {
-            Layer::Runtime.to_string()
-        }
-        Some(_) => Layer::File.to_string(),
+    let layer = match &*rule.holder {
+        own @ ("guard" | "fleet" | "file") => own.into(),
+        _ => Layer::Runtime.to_string(),
     };
     Ok(v1::RuleInfo {
         rule: Some(rule_fields(rule)),
@@ -124,15 +121,20 @@ pub fn sets(snapshot: &Snapshot) -> Vec<v1::Set> {
         file_entries: set.file.len() as u64,
         runtime_entries: (set.len() - set.file.len()) as u64,
         exclude: texts(set.exclude()),
+        exclude_sets: texts(set.exclude_sets()),
     });
     sets.collect()
 }
 
-pub fn entry(entry: Entry<'_>) -> v1::Entry {
+pub fn entry(set: &Set, entry: Entry<'_>) -> v1::Entry {
+    let entries = set.entries_of(entry.holder);
+    let hold = entries.single(entry.prefix).cloned().unwrap_or_default();
     v1::Entry {
         prefix: entry.prefix.to_string(),
         layer: entry.layer.to_string(),
-        holder: entry.holder.to_string(),
+        holder: entry.holder.shown().into(),
+        reason: entries.reason_of(&hold).map(ToString::to_string),
+        added_at: hold.added_at().map(|time| time.to_string()),
         expires_at: entry.expires_at.map(|time| time.to_string()),
     }
 }

@@ -78,5 +78,6 @@ pub fn status(
         ledger_layout: xdpd_abi::ledger::LAYOUT,
         options: xdpd_proto::OPTIONS.map(String::from).into(),
         match_fields: xdpd_abi::fields::Field::ALL.map(|field| field.key().into()).into(),
+        ..Status::default()
     }
 }

@@ -1,6 +1,7 @@
 //! The sockets that clients reach the daemon through, and who is at their other end.
 
 mod connection;
+pub mod http;
 mod limiter;
 mod listeners;
 pub mod socket;

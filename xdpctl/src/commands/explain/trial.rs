@@ -1,9 +1,9 @@
-//! Reads a config that is to be tried, and its lists: the daemon opens no file for a client.
+//! Reads a config that is to be tried, its drop-ins and its lists: the daemon opens no file for a client.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use xdpd_proto::v1::{ListPiece, TrialConfig};
 
@@ -17,16 +17,59 @@ const BYTES_PER_PIECE: usize = 1 << 20;
 pub fn read(path: &Path) -> Result<(TrialConfig, Vec<ListPiece>)> {
     let limit = "a config to try may have 4 MB; move its sets' entries into list files";
     let text = read_file(path, MOST_CONFIG_BYTES, limit)?;
-    let (mut pieces, mut room) = (Vec::new(), MOST_LIST_BYTES);
-    for list in list_paths(&text) {
-        let file = path.parent().unwrap_or(Path::new("")).join(&list);
-        let bytes = read_file(&file, room, "the lists of a config to try may have 256 MiB in all")?;
-        room -= bytes.len();
+    let mut files = Files {
+        dir: path.parent().unwrap_or(Path::new("")),
+        pieces: Vec::new(),
+        room: MOST_LIST_BYTES,
+    };
+    let (drop_ins, mut lists) = named_in(&text, Path::new(""));
+    for pattern in drop_ins {
+        // The daemon takes a folder that is missing for an empty one, too.
+        for file in files.expand(&pattern).unwrap_or_default() {
+            let text = files.send(&pattern, &file)?;
+            lists.extend(named_in(&text, file.parent().unwrap_or(Path::new(""))).1);
+        }
+    }
+    for pattern in lists {
+        files.expand(&pattern)?.iter().try_for_each(|file| files.send(&pattern, file).map(drop))?;
+    }
+    Ok((TrialConfig { name: path.display().to_string(), text }, files.pieces))
+}
+
+/// Paths start at the config's folder, as they do in it.
+struct Files<'a> {
+    dir: &'a Path,
+    pieces: Vec<ListPiece>,
+    room: usize,
+}
+
+impl Files<'_> {
+    fn expand(&self, pattern: &Path) -> Result<Vec<PathBuf>> {
+        if !xdpd_lists::is_glob(pattern) {
+            return Ok(vec![pattern.into()]);
+        }
+        let dir = std::path::absolute(Path::new(".").join(self.dir))?;
+        let found = xdpd_lists::expand(&dir.join(pattern)).map_err(|cause| {
+            Failure::Failed(format!("cannot read {}: {cause}", pattern.display()))
+        })?;
+        Ok(found.iter().map(|it| it.strip_prefix(&dir).unwrap_or(it).into()).collect())
+    }
+
+    fn send(&mut self, pattern: &Path, file: &Path) -> Result<Vec<u8>> {
+        let limit = "the lists of a config to try may have 256 MiB in all";
+        let bytes = read_file(&self.dir.join(file), self.room, limit)?;
+        self.room -= bytes.len();
         // An empty list still takes a piece, to tell it from a missing one.
         let parts = bytes.chunks(BYTES_PER_PIECE).chain(bytes.is_empty().then_some(&[][..]));
-        pieces.extend(parts.map(|part| ListPiece { path: list.clone(), contents: part.into() }));
+        let [path, file] = [pattern, file].map(|it| it.to_string_lossy().into_owned());
+        let piece = |part: &[u8]| ListPiece {
+            path: path.clone(),
+            file: file.clone(),
+            contents: part.into(),
+        };
+        self.pieces.extend(parts.map(piece));
+        Ok(bytes)
     }
-    Ok((TrialConfig { name: path.display().to_string(), text }, pieces))
 }
 
 fn read_file(path: &Path, most: usize, limit: &str) -> Result<Vec<u8>> {
@@ -38,11 +81,14 @@ fn read_file(path: &Path, most: usize, limit: &str) -> Result<Vec<u8>> {
     }
 }
 
-/// A config that does not parse names none. The daemon will say what is wrong with it.
-fn list_paths(config: &[u8]) -> BTreeSet<String> {
+/// Its drop-ins and its lists. One that does not parse names none: the daemon will say what is wrong.
+fn named_in(config: &[u8], folder: &Path) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
     let text = xdpd_lists::decode_text(config).unwrap_or_default();
     let document: toml::Table = toml::from_str(&text).unwrap_or_default();
+    let paths = |list: Option<&toml::Value>| {
+        let texts = list.and_then(toml::Value::as_array).into_iter().flatten();
+        texts.filter_map(|it| Some(folder.join(it.as_str()?))).collect::<BTreeSet<_>>()
+    };
     let sets = document.get("sets").and_then(toml::Value::as_table).into_iter().flatten();
-    let files = sets.filter_map(|(_, set)| set.get("files")?.as_array()).flatten();
-    files.filter_map(toml::Value::as_str).map(String::from).collect()
+    (paths(document.get("include")), sets.flat_map(|(_, set)| paths(set.get("files"))).collect())
 }

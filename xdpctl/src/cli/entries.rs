@@ -1,0 +1,120 @@
+//! The flags of the commands that change a set's entries.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use xdpd_lists::{Asn, Column, Country, Format, Options};
+
+use super::values::Ttl;
+
+#[derive(Args)]
+pub struct NewEntries {
+    /// Addresses, prefixes or first-last ranges; - reads them from standard input
+    #[arg(required = true, value_name = "PREFIX")]
+    pub entries: Vec<String>,
+    #[command(flatten)]
+    pub ttl: Ttl,
+    #[command(flatten)]
+    pub origin: Origin,
+    #[command(flatten)]
+    pub reach: Reach,
+}
+
+#[derive(Args)]
+pub struct OldEntries {
+    /// As they were added; - reads them from standard input
+    #[arg(required = true, value_name = "PREFIX")]
+    pub entries: Vec<String>,
+    /// Only this holder's, instead of everyone's
+    #[arg(long, value_name = "NAME", value_parser = holder)]
+    pub by: Option<String>,
+    #[command(flatten)]
+    pub reach: Reach,
+}
+
+#[derive(Args)]
+pub struct Origin {
+    /// Who holds the entries, operator if left out; an entry stays while anyone holds it
+    #[arg(long, value_name = "NAME", value_parser = holder)]
+    pub by: Option<String>,
+    /// Free text, which `xdpctl why` shows
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub reason: Option<String>,
+}
+
+impl Origin {
+    /// Those of the daemon's options that it needs.
+    pub fn options(&self) -> impl Iterator<Item = &'static str> + use<> {
+        [self.by.as_ref().and(Some("holder")), self.reason.as_ref().and(Some("reason"))]
+            .into_iter()
+            .flatten()
+    }
+}
+
+/// A script's variable that is empty must not stand for everyone.
+fn holder(text: &str) -> Result<String, &'static str> {
+    Some(text.into()).filter(|_| !text.trim().is_empty()).ok_or("give a name")
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Reach {
+    /// Make the change on every host of the fleet
+    #[arg(long)]
+    pub fleet: bool,
+}
+
+impl Reach {
+    pub fn option(self) -> Option<&'static str> {
+        self.fleet.then_some("fleet")
+    }
+}
+
+#[derive(Args)]
+pub struct LoadArgs {
+    pub set: String,
+    /// Plain or gzip; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub origin: Origin,
+    /// Refuse a list that has lost more than this share of its entries, like 0.5
+    #[arg(long, value_name = "SHARE")]
+    pub max_shrink: Option<f64>,
+    #[command(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Reading the lists")]
+pub struct Reading {
+    /// auto; ranges for start and end in two columns; words for every address on a line; rir for a
+    /// registry's statistics; mmdb for a MaxMind database
+    #[arg(long, default_value = "auto")]
+    format: Format,
+    /// The address's column, by its number from 1 or by its header
+    #[arg(long)]
+    column: Option<Column>,
+    /// Keep only these countries, like NZ,AU
+    #[arg(long, value_name = "CODES", value_delimiter = ',')]
+    countries: Vec<Country>,
+    /// Keep only these autonomous systems, like 64496,64497
+    #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
+    asns: Vec<Asn>,
+    /// Load the rest when a line is bad
+    #[arg(long)]
+    skip_invalid: bool,
+    /// Accept a list with no entries
+    #[arg(long)]
+    allow_empty: bool,
+    /// In JSON, take only the values of this key
+    #[arg(long, value_name = "KEY")]
+    json_field: Option<String>,
+}
+
+impl From<Reading> for Options {
+    fn from(reading: Reading) -> Self {
+        let Reading { format, column, countries, asns, skip_invalid, allow_empty, json_field } =
+            reading;
+        Self { format, column, countries, asns, skip_invalid, allow_empty, json_field }
+    }
+}

@@ -1,0 +1,111 @@
+//! `block`, `unblock`, `set add` and `set del`
+
+use tonic::Code;
+use xdpd_lists::Options;
+use xdpd_proto::MAX_BATCH;
+use xdpd_proto::v1::change::Change as Step;
+use xdpd_proto::v1::{AddEntriesRequest, ApplyRequest, Change, ChangeResult, RemoveEntriesRequest};
+
+use super::change::Sender;
+use super::support;
+use crate::cli::{NewEntries, OldEntries};
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::output::complain;
+
+/// They travel in one message of at most 4 MiB, so that all go in force or none.
+const MOST_BYTES: usize = 4_000_000;
+
+pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Result<ChangeResult> {
+    let NewEntries { entries, ttl, origin, reach } = arguments;
+    let (entries, mut client) = (with_input(entries)?, sender.address.connect().await?);
+    support::check_options(&mut client, origin.options().chain(reach.option())).await?;
+    let request = |entries, confirm_seconds| AddEntriesRequest {
+        set: set.clone(),
+        entries,
+        ttl_seconds: ttl.seconds,
+        holder: origin.by.clone().unwrap_or_default(),
+        reason: origin.reason.clone().unwrap_or_default(),
+        fleet: reach.fleet,
+        confirm_seconds,
+    };
+    if !(1..=MAX_BATCH).contains(&entries.len()) {
+        return in_steps(sender, client, &entries, |it| Step::AddEntries(request(it, 0))).await;
+    }
+    let request = request(entries, sender.confirm_seconds);
+    sender.send_on(client, request, async |client, it| client.add_entries(it).await).await
+}
+
+pub async fn remove(
+    sender: &Sender<'_>,
+    set: String,
+    arguments: OldEntries,
+) -> Result<ChangeResult> {
+    let OldEntries { entries, by, reach } = arguments;
+    let (entries, mut client) = (with_input(entries)?, sender.address.connect().await?);
+    let options = by.iter().map(|_| "holder").chain(reach.option());
+    support::check_options(&mut client, options).await?;
+    let request = |entries, confirm_seconds| RemoveEntriesRequest {
+        set: set.clone(),
+        entries,
+        holder: by.clone().unwrap_or_default(),
+        fleet: reach.fleet,
+        confirm_seconds,
+    };
+    if !(1..=MAX_BATCH).contains(&entries.len()) {
+        return in_steps(sender, client, &entries, |it| Step::RemoveEntries(request(it, 0))).await;
+    }
+    let request = request(entries, sender.confirm_seconds);
+    sender.send_on(client, request, async |client, it| client.remove_entries(it).await).await
+}
+
+async fn in_steps(
+    sender: &Sender<'_>,
+    client: Client,
+    entries: &[String],
+    step: impl Fn(Vec<String>) -> Step,
+) -> Result<ChangeResult> {
+    // A pipe that has found nothing is no mistake.
+    if entries.is_empty() {
+        return Ok(ChangeResult::default());
+    }
+    let changes = entries.chunks(MAX_BATCH).map(|it| Change { change: Some(step(it.to_vec())) });
+    let (changes, confirm_seconds) = (changes.collect(), sender.confirm_seconds);
+    let request = ApplyRequest { changes, expected_revision: None, confirm_seconds };
+    sender.send_on(client, request, async |client, it| client.apply(it).await).await
+}
+
+/// Puts the list on standard input in the place of `-`.
+fn with_input(mut entries: Vec<String>) -> Result<Vec<String>> {
+    if entries.extract_if(.., |entry| entry == "-").count() == 0 {
+        return Ok(entries);
+    }
+    let (options, mut prefixes) = (Options { allow_empty: true, ..Options::default() }, Vec::new());
+    let summary = xdpd_lists::read(std::io::stdin(), &options, &mut prefixes).map_err(|cause| {
+        let aside = if cause.cause.contains(" --") {
+            ". Such options are for `xdpctl set load`"
+        } else {
+            ""
+        };
+        Failure::Refused(Code::InvalidArgument, format!("standard input: {cause}{aside}"))
+    })?;
+    summary.warnings.iter().for_each(|it| complain("warning", &format!("standard input: {it}")));
+    if !summary.expiring.is_empty() {
+        complain(
+            "warning",
+            "standard input: ignored the expiries; only `xdpctl set load` keeps them",
+        );
+    }
+    let mut bytes = 0;
+    for prefix in prefixes.iter().chain(summary.expiring.iter().map(|it| &it.0)) {
+        let text = prefix.to_string();
+        bytes += text.len() + 2;
+        if bytes > MOST_BYTES {
+            let cause =
+                "standard input is over the limit of 4 MB; use `xdpctl set load`, or split it";
+            return Err(Failure::Refused(Code::ResourceExhausted, cause.into()));
+        }
+        entries.push(text);
+    }
+    Ok(entries)
+}

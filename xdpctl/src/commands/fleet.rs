@@ -1,0 +1,45 @@
+//! `xdpctl fleet status`
+
+use xdpd_proto::v1::{FleetLink, FleetStatus, GetFleetRequest};
+
+use crate::client::Client;
+use crate::failure::Result;
+use crate::output::{Output, plain, row, table};
+
+pub async fn status(mut client: Client, output: Output) -> Result {
+    let status = client.get_fleet(GetFleetRequest {}).await?.into_inner();
+    Ok(output.show(&status, describe)?)
+}
+
+pub fn describe_link(link: &FleetLink) -> String {
+    let state = match (link.connected, &link.endpoint) {
+        (true, Some(endpoint)) => format!("connected to {endpoint}"),
+        (true, None) => "changing to another member".into(),
+        (false, _) => "not connected".into(),
+    };
+    format!("{} is {state}, and enforces revision {}", link.name, link.revision)
+}
+
+fn describe(status: &FleetStatus) -> String {
+    let lines = |lines: Vec<String>| lines.iter().map(|it| plain(it) + "\n").collect::<String>();
+    let problems = status.problems.iter().map(|problem| format!("problem:  {problem}"));
+    let own = lines(status.link.iter().map(describe_link).chain(problems).collect());
+    if status.hosts.is_empty() {
+        return own;
+    }
+    let rows = status.hosts.iter().map(|host| {
+        let state = match (host.online, host.revision >= status.revision) {
+            (false, _) => "offline",
+            (true, false) => "behind",
+            (true, true) => "current",
+        };
+        row![host.name, state, host.revision, host.version, host.problems.len()]
+    });
+    let hosts = table(&["HOST", "STATE", "REVISION", "VERSION", "PROBLEMS"], rows);
+    let others =
+        status.hosts.iter().filter(|it| status.link.as_ref().is_none_or(|own| own.name != it.name));
+    let theirs =
+        others.flat_map(|host| host.problems.iter().map(|it| format!("{}: {it}", host.name)));
+    let theirs = lines(theirs.collect());
+    format!("{own}\n{hosts}{}{theirs}", if theirs.is_empty() { "" } else { "\n" })
+}

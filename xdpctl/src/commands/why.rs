@@ -1,0 +1,61 @@
+//! `xdpctl why`
+
+use xdpd_proto::v1::{Holding, WhyRequest, WhyResponse};
+
+use crate::client::Client;
+use crate::failure::Result;
+use crate::output::{Output, plain, row, table};
+
+pub async fn run(mut client: Client, output: Output, request: WhyRequest) -> Result {
+    let answer = client.why(request.clone()).await?.into_inner();
+    Ok(output.show(&answer, |answer| describe(&request.address, answer))?)
+}
+
+fn describe(address: &str, answer: &WhyResponse) -> String {
+    let since = seconds(&answer.history_since);
+    let verb = answer.at.as_ref().map_or("is".into(), |at| format!("was, at {},", seconds(at)));
+    let mut text = plain(&match (answer.beyond_history, answer.holdings.is_empty()) {
+        (true, true) => format!("That is beyond the history, which begins at {since}."),
+        (true, false) => {
+            format!("That is beyond the history, which begins at {since}. It had at least:")
+        }
+        (false, true) => format!("{address} {verb} in no set."),
+        (false, false) => format!("{address} {verb} in:"),
+    }) + "\n";
+    if !answer.holdings.is_empty() {
+        text += &holdings(&answer.holdings);
+    }
+    if !answer.earlier.is_empty() {
+        text += &format!("\nBefore that:\n{}", holdings(&answer.earlier));
+    }
+    let exclusions = answer.holdings.chunk_by(|one, other| one.set == other.set).filter_map(|it| {
+        let (set, excluded) = (&it[0].set, it[0].excluded_by.as_ref()?);
+        Some(format!("Set {set} now excludes {excluded}, which overrules its entries."))
+    });
+    let mut notes: Vec<_> = exclusions.collect();
+    notes.extend(
+        (answer.more_earlier > 0).then(|| format!("{} more had left.", answer.more_earlier)),
+    );
+    notes.extend((!answer.beyond_history).then(|| format!("The history begins at {since}.")));
+    notes.extend(answer.note.iter().map(|note| format!("Note: {note}.")));
+    text + if notes.is_empty() { "" } else { "\n" }
+        + &notes.iter().map(|it| plain(it) + "\n").collect::<String>()
+}
+
+fn holdings(all: &[Holding]) -> String {
+    let rows = all.iter().map(|it| {
+        let end = match (&it.ended_at, &it.expires_at) {
+            (Some(time), _) => format!("{} {}", it.ending(), seconds(time)),
+            (None, Some(time)) => format!("expires {}", seconds(time)),
+            (None, None) => String::new(),
+        };
+        let added = it.added_at.as_deref().map_or("before the history".into(), seconds);
+        row![it.set, it.prefix, it.holder, added, end, it.reason()]
+    });
+    table(&["SET", "ENTRY", "HOLDER", "ADDED", "END", "REASON"], rows)
+}
+
+/// Without its fraction.
+pub fn seconds(time: &str) -> String {
+    time.split_once('.').map_or(time.into(), |(whole, _)| format!("{whole}Z"))
+}

@@ -1,0 +1,190 @@
+//! Follows the decisions of a CrowdSec local API, as a bouncer.
+//!
+//! The server keeps the position, and moves it as it answers. So after any failure, all is asked for.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::BufReader;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use itertools::Itertools;
+use serde::Deserialize;
+use ureq::http::StatusCode;
+use xdpd_lists::{Block, MAX_LIST_BYTES, Prefix};
+use xdpd_policy::error::quoted;
+use xdpd_policy::{Crowdsec, Entries, Hold, Holder, Name, Reason, SetConfig, Time, outlasts};
+
+use super::edits::{self, Edit};
+use super::progress::Failure;
+use super::{download, secrets};
+use crate::engine::{Handle, Receipt};
+use crate::transport::http;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// The server gives the time that is left, so each answer puts the same expiry a little elsewhere.
+const DRIFT: Duration = Duration::from_secs(30);
+
+/// Older servers send `null` for an empty list.
+#[derive(Deserialize)]
+struct Stream {
+    #[serde(deserialize_with = "Option::deserialize")]
+    new: Option<Vec<Decision>>,
+    deleted: Option<Vec<Decision>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Decision {
+    origin: String,
+    r#type: String,
+    scope: String,
+    value: String,
+    duration: String,
+    scenario: String,
+}
+
+impl Decision {
+    /// Others ask for a captcha, or are about a country or a user.
+    fn is_ban(&self) -> bool {
+        self.r#type.eq_ignore_ascii_case("ban")
+            && ["ip", "range"].iter().any(|it| it.eq_ignore_ascii_case(&self.scope))
+    }
+
+    /// In Go's notation, like `3h59m58.5s`. It is negative once it has run out.
+    fn time_left(&self) -> Result<Duration, String> {
+        match self.duration.starts_with('-') {
+            true => Ok(Duration::ZERO),
+            false => humantime::parse_duration(&self.duration)
+                .map_err(|_| format!("{} is not a duration", quoted(&self.duration))),
+        }
+    }
+}
+
+pub struct Bouncer<'a> {
+    pub set: &'a Name,
+    pub config: &'a SetConfig,
+    pub settings: &'a Crowdsec,
+}
+
+impl Bouncer<'_> {
+    /// Blocks. With `wants_all`, what the answer lacks is lifted.
+    pub fn poll(&self, engine: &Handle, wants_all: bool) -> Result<Receipt, Failure> {
+        let (stream, answered_at) = self.ask(wants_all)?;
+        let now = engine.snapshot();
+        let set = now.state.layers.sets.get(self.set);
+        let held = set.map_or(Entries::none(), |set| set.held_by(Holder::crowdsec()));
+        let (bans, skipped) = self.bans(stream.new.unwrap_or_default(), answered_at);
+        let deleted = stream.deleted.into_iter().flatten().filter(Decision::is_ban);
+        let deleted =
+            deleted.filter_map(|it| it.value.parse::<Block>().ok()).flat_map(Block::prefixes);
+        let mut gone = if wants_all { held.singles().collect_vec() } else { deleted.collect() };
+        gone.retain(|prefix| !bans.contains_key(prefix) && held.get(*prefix).is_some());
+        // A server whose database fails may end its answer early, and tidily.
+        let most = self.config.max_shrink.filter(|_| wants_all);
+        let trusted = most.map_or(Ok(()), |it| it.check_shrink(held.len(), bans.len()));
+        gone.retain(|_| trusted.is_ok());
+
+        let added = bans.into_iter().filter_map(|(prefix, hold)| renewed(held, prefix, hold));
+        let edits = added.chain(gone.iter().map(|&prefix| (prefix, None))).collect_vec();
+        let (removed, entries) = (gone.len() as u64, edits.len() as u64);
+        let outcomes = edits::requests(self.set, Holder::crowdsec(), edits).into_iter();
+        let outcomes = outcomes.map(|request| engine.transact_blocking(request)).collect_vec();
+        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop)).and(trusted)?;
+        let warnings = skipped
+            .first()
+            .map(|it| format!("skipped {} decisions, the first since {it}", skipped.len()));
+        let warnings = warnings.into_iter().collect();
+        Ok(Receipt {
+            changed: entries > 0,
+            entries,
+            added: entries - removed,
+            removed,
+            warnings,
+            ..Receipt::default()
+        })
+    }
+
+    fn ask(&self, wants_all: bool) -> Result<(Stream, Time), Failure> {
+        let Crowdsec { url, key_file, .. } = self.settings;
+        let key = secrets::api_key(key_file).map_err(Failure::outage)?;
+        let address = url.host().trim_matches(['[', ']']).parse::<IpAddr>();
+        let is_local = url.host() == "localhost" || address.is_ok_and(|it| it.is_loopback());
+        let client = http::client(PATIENCE);
+        let agent = if is_local { client.proxy(None) } else { client }.build().new_agent();
+        let target = format!("{}/v1/decisions/stream", url.to_string().trim_end_matches('/'));
+        let request =
+            agent.get(target).query("startup", wants_all.to_string()).header("X-Api-Key", &key);
+        let response = request.call().map_err(|cause| Failure::outage(http::describe(cause)))?;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED => {
+                return Err(Failure::refusal(
+                    "it refused the key; make one with `cscli bouncers add`",
+                ));
+            }
+            _ => return Err(download::refused(&response)),
+        }
+        let answered_at = Time::now();
+        let body = response.into_body().into_with_config().limit(MAX_LIST_BYTES).reader();
+        let stream = serde_json::from_reader(BufReader::new(body)).map_err(|cause| {
+            let cause = secrets::scrub(&quoted(&cause.to_string()), key.to_str().ok());
+            Failure::outage(format!("its answer is not a whole list of decisions: {cause}"))
+        })?;
+        Ok((stream, answered_at))
+    }
+
+    /// The longest for each prefix, and why some were skipped.
+    fn bans(&self, decisions: Vec<Decision>, now: Time) -> (BTreeMap<Prefix, Hold>, Vec<String>) {
+        let (mut bans, mut origins) = (BTreeMap::<Prefix, Hold>::new(), HashMap::new());
+        let mut add = |decision: Decision| {
+            let (block, left) = (decision.value.parse::<Block>()?, decision.time_left()?);
+            let expiry = Some(now.after_seconds(left.as_secs_f64().ceil() as i64));
+            let reason = format!("{} ({})", decision.scenario, decision.origin);
+            let origin = origins.entry(reason).or_insert_with_key(|reason| {
+                Hold::new(None, Time::now(), Some(Reason::shortened(reason))).origin
+            });
+            for prefix in block.prefixes().filter(|_| !left.is_zero()) {
+                self.config.widths.for_strangers().check(prefix).map_err(|it| it.message)?;
+                if bans.get(&prefix).is_none_or(|other| outlasts(expiry, other.expiry)) {
+                    bans.insert(prefix, Hold { expiry, origin: origin.clone() });
+                }
+            }
+            Ok(())
+        };
+        let skipped = decisions.into_iter().filter(Decision::is_ban).filter_map(|it| add(it).err());
+        let skipped = skipped.collect();
+        (bans, skipped)
+    }
+}
+
+/// `None` if the entry is in force like that already.
+fn renewed(held: &Entries, prefix: Prefix, hold: Hold) -> Option<Edit> {
+    let Some(old) = held.hold(prefix).filter(|old| old.reason() == hold.reason()) else {
+        return Some((prefix, Some(hold)));
+    };
+    let is_the_same = old.expiry.zip(hold.expiry).is_some_and(|(old, new)| {
+        // Near its end, even a small extension counts.
+        old.until(new).max(new.until(old)) <= DRIFT.min(Time::now().until(old) / 10)
+    });
+    (!is_the_same).then_some((prefix, Some(Hold { origin: old.origin, ..hold })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_as_go_writes_them() {
+        for (text, nanos) in [
+            ("3h59m58.123456789s", 14_398_123_456_789),
+            ("876000h0m0s", 3_153_600_000_000_000_000),
+            ("1.500001ms", 1_500_001),
+            ("2.5µs", 2500),
+            ("0s", 0),
+            ("-1m2.5s", 0),
+        ] {
+            let decision = Decision { duration: text.into(), ..Decision::default() };
+            assert_eq!(decision.time_left(), Ok(Duration::from_nanos(nanos)), "{text}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Requests a feed's URL. Redirects are followed here, so that the headers stay with their host.
+
+use std::io::{self, Read};
+use std::time::{Duration, Instant, SystemTime};
+
+use fluent_uri::{Uri, UriRef};
+use ureq::http::{HeaderMap, HeaderName, Response, StatusCode, header};
+use ureq::{Body, BodyReader};
+use xdpd_lists::MAX_LIST_BYTES;
+use xdpd_policy::Url;
+
+use super::progress::{Copy, Failure};
+use crate::transport::http;
+
+const MOST_REDIRECTS: usize = 5;
+/// For all of a download, and for the start of each answer.
+const PATIENCE: Duration = Duration::from_secs(300);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Download {
+    pub etag: Option<String>,
+    pub last_modified: Option<String>,
+    body: BodyReader<'static>,
+    /// Why the body did not arrive whole.
+    pub breach: Option<String>,
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.body.read(buffer).inspect_err(|cause| {
+            if cause.kind() != io::ErrorKind::Interrupted {
+                self.breach = Some(format!("the download was cut off: {cause}"));
+            }
+        })
+    }
+}
+
+/// `None` if the list is as in `copy`.
+pub fn get(
+    first: &Url,
+    headers: &HeaderMap,
+    copy: Option<&Copy>,
+) -> Result<Option<Download>, Failure> {
+    let (mut url, start) = (first.clone(), Instant::now());
+    for _ in 0..=MOST_REDIRECTS {
+        let client = http::client(PATIENCE.saturating_sub(start.elapsed()));
+        let agent = client.timeout_recv_response(Some(ANSWER_PATIENCE)).build().new_agent();
+        let mut request = agent.get(&url.0).header(header::ACCEPT_ENCODING, "gzip");
+        for (name, value) in headers.iter().filter(|_| may_see_headers(first, &url)) {
+            request = request.header(name, value);
+        }
+        let conditions = copy.into_iter().flat_map(|it| {
+            [(header::IF_NONE_MATCH, &it.etag), (header::IF_MODIFIED_SINCE, &it.last_modified)]
+        });
+        for (name, value) in conditions.filter_map(|(name, it)| Some((name, it.as_ref()?))) {
+            request = request.header(name, value);
+        }
+        let response = request.call().map_err(|cause| Failure::outage(http::describe(cause)))?;
+        match response.status() {
+            StatusCode::NOT_MODIFIED if copy.is_some() => return Ok(None),
+            StatusCode::OK => return begin(response).map(Some),
+            status if status.is_redirection() => url = redirect(&url, &response)?,
+            _ => return Err(refused(&response)),
+        }
+    }
+    Err(Failure::refusal(format!("it redirects more than {MOST_REDIRECTS} times")))
+}
+
+fn may_see_headers(first: &Url, url: &Url) -> bool {
+    first.origin().eq_ignore_ascii_case(&url.origin())
+}
+
+fn text(response: &Response<Body>, name: HeaderName) -> Option<&str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn begin(response: Response<Body>) -> Result<Download, Failure> {
+    if response.body().content_length() > Some(MAX_LIST_BYTES) {
+        return Err(Failure::refusal("the list is larger than the limit of 1 GiB"));
+    }
+    let [etag, last_modified] =
+        [header::ETAG, header::LAST_MODIFIED].map(|name| text(&response, name).map(Into::into));
+    Ok(Download { etag, last_modified, body: response.into_body().into_reader(), breach: None })
+}
+
+fn redirect(from: &Url, response: &Response<Body>) -> Result<Url, Failure> {
+    let resolve = |location: &str| {
+        location.parse().ok().or_else(|| {
+            let base = from.to_string();
+            let target = UriRef::parse(location).ok()?.resolve_against(&Uri::parse(&*base).ok()?);
+            target.ok()?.as_str().parse::<Url>().ok()
+        })
+    };
+    match text(response, header::LOCATION).and_then(resolve) {
+        Some(url) if from.is_https() && !url.is_https() => {
+            Err(Failure::refusal("it redirects from HTTPS to plain HTTP"))
+        }
+        Some(url) => Ok(url),
+        None => Err(Failure::refusal("it redirects to something that is no URL of HTTP")),
+    }
+}
+
+pub fn refused(response: &Response<Body>) -> Failure {
+    let status = response.status();
+    let retry_after = text(response, header::RETRY_AFTER).and_then(|text| match text.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok(),
+    });
+    Failure {
+        cause: format!("the server answered {status}"),
+        is_outage: status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT,
+        retry_after,
+    }
+}

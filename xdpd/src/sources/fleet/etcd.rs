@@ -1,0 +1,250 @@
+//! A connection to one member of the cluster, and the few things that are done on it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use etcdrs::client::{
+    Get, Put, TransactionCheck, TransactionCheckOp, TransactionOp, TransactionOpResponse,
+};
+use etcdrs::{Client, LeaseId, OperationError, Record};
+use futures_util::StreamExt;
+use tokio::sync::Mutex;
+use tokio_rustls::rustls::RootCertStore;
+use tonic::Code;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+use xdpd_lists::Prefix;
+use xdpd_policy::error::{Error, Kind, Result, error, one_line, with_sources};
+use xdpd_policy::{Fleet, Name, Time, Url};
+
+use super::records::{Cluster, Key, Keys, decode, encode};
+use crate::sources::secrets;
+
+/// An election takes up to two seconds.
+pub const QUICK: Duration = Duration::from_secs(3);
+pub const SLOW: Duration = Duration::from_secs(15);
+/// etcd takes 128 operations in a transaction, and one of them touches the cluster's record.
+pub const KEYS_PER_TRANSACTION: usize = 127;
+const KEYS_PER_PAGE: usize = 20_000;
+/// Hosts end an entry by their own clocks. Its record goes a little later, whatever those say.
+const LEASE_SLACK: i64 = 60;
+/// A record that lasts longer than about thirty years gets no lease.
+const LONGEST_LEASE: i64 = 1 << 30;
+
+#[derive(Clone)]
+pub struct Etcd {
+    pub client: Client,
+    pub keys: Keys,
+    /// This host's name.
+    pub host: String,
+    pub endpoint: String,
+    /// By the second at which each may end. Records that expire at about one time share one.
+    leases: Arc<Mutex<BTreeMap<i64, LeaseId>>>,
+}
+
+/// How many records a transaction changed, and the revision from which on they are as wanted.
+#[derive(Clone, Copy, Default)]
+pub struct Written {
+    pub count: u64,
+    pub revision: i64,
+}
+
+/// Given a key's position and its present value: the new value and its expiry, unless it is to stay.
+pub type Update<'a> =
+    &'a (dyn Fn(usize, Option<&[u8]>) -> Result<Option<(Vec<u8>, Option<Time>)>> + Sync);
+
+pub fn host_name(settings: &Fleet) -> String {
+    let own = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    settings.name.as_ref().map_or_else(own, ToString::to_string)
+}
+
+/// Of the kind `Failed` if another try, or another member, may do better.
+pub fn failure(cause: impl OperationError + 'static) -> Error {
+    let status = cause.grpc_status();
+    let kind = match status.map(|it| it.code()) {
+        Some(Code::PermissionDenied | Code::Unauthenticated | Code::InvalidArgument) => {
+            Kind::Refused
+        }
+        Some(Code::ResourceExhausted)
+            if status.is_some_and(|it| it.message().contains("space")) =>
+        {
+            Kind::Exhausted
+        }
+        _ => Kind::Failed,
+    };
+    let root = std::iter::successors(Some(&cause as &dyn std::error::Error), |it| it.source())
+        .skip(2)
+        .last();
+    let said = status.map(|it| it.message().to_owned());
+    Error::new(kind, one_line(&root.map(ToString::to_string).or(said).unwrap_or(cause.to_string())))
+}
+
+pub async fn within<T, E: OperationError + 'static>(
+    patience: Duration,
+    call: impl IntoFuture<Output = Result<T, E>>,
+) -> Result<T> {
+    let late = |_| error!(Failed, "no answer came within {} s", patience.as_secs());
+    tokio::time::timeout(patience, call.into_future()).await.map_err(late)?.map_err(failure)
+}
+
+impl Etcd {
+    /// Reads the certificates and the password anew. The first call connects.
+    pub fn new(settings: &Fleet, url: &Url) -> Result<Self> {
+        let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{}", with_sources(cause));
+        let mut endpoint = Endpoint::from(url.0.clone()).connect_timeout(QUICK);
+        if url.is_https() {
+            endpoint = endpoint.tls_config(tls(settings, url)?).map_err(|it| invalid(&it))?;
+        }
+        let mut client = Client::builder().add_endpoint(endpoint).retry_never();
+        if let Some((user, path)) = settings.user.as_ref().zip(settings.password_file.as_ref()) {
+            client = client.credentials(user, secret("password_file", path)?);
+        }
+        Ok(Self {
+            client: client.build().map_err(|it| invalid(&it))?,
+            keys: Keys(settings.prefix().into()),
+            host: host_name(settings),
+            endpoint: url.origin(),
+            leases: Arc::default(),
+        })
+    }
+
+    /// The cluster's record, with the revision of the latest change. Only a member that has a
+    /// leader answers.
+    pub async fn cluster(&self) -> Result<Option<(Cluster, i64)>> {
+        let record = within(QUICK, self.client.get(self.keys.cluster())).await?.into_record();
+        let read =
+            |it: Record| Ok((read_cluster(it.value())?, it.metadata().modified_revision.get()));
+        record.map(read).transpose()
+    }
+
+    /// `change` gives the new record, unless the present one is to stay.
+    pub async fn change_cluster(
+        &self,
+        change: impl Fn(Option<Cluster>) -> Option<Cluster> + Sync,
+    ) -> Result<Written> {
+        let update = |_, old: Option<&[u8]>| {
+            Ok(change(old.map(read_cluster).transpose()?).map(|new| (encode(&new), None)))
+        };
+        self.upsert(&[self.keys.cluster()], &update).await
+    }
+
+    /// Gives `take` all the records under a prefix as they are at one revision, and returns that.
+    pub async fn list(&self, prefix: String, mut take: impl FnMut(Record)) -> Result<i64> {
+        let view = within(SLOW, self.client.list_prefix(prefix).limit(KEYS_PER_PAGE)).await?;
+        let (revision, mut records) = (view.revision().get(), view.into_stream());
+        while let Some(record) = within(SLOW, async { records.next().await.transpose() }).await? {
+            take(record);
+        }
+        Ok(revision)
+    }
+
+    /// Those that have a record.
+    pub async fn prefixes_in(&self, set: &Name) -> Result<HashSet<Prefix>> {
+        let mut prefixes = HashSet::new();
+        let take = |record: Record| {
+            if let Some(Key::Entry(_, prefix, _)) = self.keys.parse(record.key()) {
+                prefixes.insert(prefix);
+            }
+        };
+        self.list(format!("{}entries/{set}/", self.keys.policy()), take).await?;
+        Ok(prefixes)
+    }
+
+    /// Changes keys in one step, and starts again if someone else has changed one meanwhile.
+    pub async fn upsert(&self, keys: &[String], update: Update<'_>) -> Result<Written> {
+        // Most keys are new, which the first transaction only has to confirm.
+        let mut present: Vec<Option<Record>> = keys.iter().map(|_| None).collect();
+        loop {
+            let (mut checks, mut puts) = (Vec::new(), Vec::<TransactionOp>::new());
+            for (position, (key, old)) in keys.iter().zip(&present).enumerate() {
+                checks.push(match old.as_ref().map(|it| it.metadata().modified_revision) {
+                    Some(seen) => {
+                        TransactionCheck::modified_revision(key, TransactionCheckOp::Equal, seen)
+                    }
+                    None => TransactionCheck::not_present(key),
+                });
+                if let Some((value, expiry)) =
+                    update(position, old.as_ref().map(|it| &it.value()[..]))?
+                {
+                    let put = Put::new(key).value(value);
+                    puts.push(self.lease(expiry).await?.into_iter().fold(put, Put::lease).into());
+                }
+            }
+            let count = puts.len() as u64;
+            puts.extend((count > 0 && keys != [self.keys.cluster()]).then(|| self.touch()));
+            let gets = keys.iter().map(|key| Get::new(key).into());
+            let transaction = self.client.transaction().when(checks).and_then(puts).or_else(gets);
+            let done = within(SLOW, transaction.commit()).await?;
+            if done.succeeded() {
+                let seen = present.iter().flatten().map(|it| it.metadata().modified_revision.get());
+                let revision =
+                    if count > 0 { done.revision().get() } else { seen.max().unwrap_or(0) };
+                return Ok(Written { count, revision });
+            }
+            let found =
+                |it| if let TransactionOpResponse::Get(record) = it { record } else { None };
+            present = done.take_responses().into_iter().map(found).collect();
+        }
+    }
+
+    /// Each is a key, or with `are_prefixes` the start of some. Counts those that were there.
+    pub async fn delete(&self, keys: &[String], are_prefixes: bool) -> Result<Written> {
+        let deletions = keys.iter().map(|key| match are_prefixes {
+            true => self.client.delete_prefix(key).into(),
+            false => self.client.delete(key).into(),
+        });
+        let transaction = self.client.transaction().and_then(deletions.chain([self.touch()]));
+        let done = within(SLOW, transaction.commit()).await?;
+        let deleted = done.responses().iter().filter(|it| {
+            matches!(
+                it,
+                TransactionOpResponse::Delete(true) | TransactionOpResponse::DeleteRange(1..)
+            )
+        });
+        Ok(Written { count: deleted.count() as u64, revision: done.revision().get() })
+    }
+
+    /// It comes last, so a host that has seen it has seen all of the change.
+    fn touch(&self) -> TransactionOp {
+        Put::new(self.keys.cluster()).ignore_value().into()
+    }
+
+    async fn lease(&self, expiry: Option<Time>) -> Result<Option<LeaseId>> {
+        let now = Time::now().millis() / 1000;
+        let left =
+            expiry.map(|it| (it.millis() / 1000 - now).max(0)).filter(|&it| it < LONGEST_LEASE);
+        let Some(left) = left else { return Ok(None) };
+        let step = (left as u64 / 8).next_power_of_two().max(64);
+        let end = ((now + left) as u64).next_multiple_of(step) as i64;
+        let mut leases = self.leases.lock().await;
+        leases.retain(|&end, _| end >= now);
+        if let Some(&lease) = leases.get(&end) {
+            return Ok(Some(lease));
+        }
+        let ttl = Duration::from_secs((end - now + LEASE_SLACK) as u64);
+        let lease = within(SLOW, self.client.grant_lease().ttl(ttl)).await?.info().lease_id;
+        leases.insert(end, lease);
+        Ok(Some(lease))
+    }
+}
+
+pub fn read_cluster(value: &[u8]) -> Result<Cluster> {
+    decode(value).map_err(|cause| error!(Refused, "the record policy/cluster: {cause}"))
+}
+
+fn secret(key: &str, path: &std::path::Path) -> Result<String> {
+    secrets::text(key, path).map_err(|cause| error!(Invalid, "{cause}"))
+}
+
+fn tls(settings: &Fleet, url: &Url) -> Result<ClientTlsConfig> {
+    let mut tls = ClientTlsConfig::new().domain_name(url.host().trim_matches(['[', ']']));
+    if let Some((cert, key)) = settings.cert.as_ref().zip(settings.key.as_ref()) {
+        tls = tls.identity(Identity::from_pem(secret("cert", cert)?, secret("key", key)?));
+    }
+    let Some(ca) = &settings.ca else {
+        let mut system = RootCertStore::empty();
+        system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        return Ok(tls.trust_anchors(system.roots));
+    };
+    Ok(tls.ca_certificate(Certificate::from_pem(secret("ca", ca)?)))
+}

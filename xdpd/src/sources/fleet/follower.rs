@@ -1,0 +1,336 @@
+//! Keeps this host in step with the fleet: lists the records, watches them, and puts them in force.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use etcdrs::client::WatchEvent;
+use etcdrs::{Record, Revision, WatchError, WatchErrorKind};
+use futures_util::StreamExt;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::block_in_place;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tracing::{info, warn};
+use xdpd_policy::error::{Result, bail, one_line};
+use xdpd_policy::{Fleet, Holder, Rule};
+
+use super::etcd::{Etcd, QUICK, failure, read_cluster};
+use super::link::{self, Link, MOST_NAMED};
+use super::mirror::Mirror;
+use super::presence;
+use super::records::Cluster;
+use crate::engine::{Change, Handle};
+use crate::sources::edits;
+
+const EVENTS_AT_ONCE: usize = 8192;
+/// How often the member is asked whether it still has a leader and the watch has missed nothing.
+const CHECK: Duration = Duration::from_secs(1);
+/// How often records that did not fit are tried again.
+const RETRY: Duration = Duration::from_secs(10);
+const BOOKMARK: &str = "fleet";
+
+/// Which cluster the stored entries and rules come from, and how far they go.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Bookmark {
+    cluster: String,
+    pub revision: i64,
+}
+
+impl Bookmark {
+    /// Blocks.
+    pub fn read(engine: &Handle) -> Self {
+        let stored = engine.call_blocking(|it| Ok(it.store().bookmark(BOOKMARK)));
+        stored.ok().flatten().unwrap_or_default()
+    }
+}
+
+/// A mirror that a watch can go on from.
+struct Position {
+    cluster: Cluster,
+    /// Of the latest change by an xdpd, and of the first event that may have been missed.
+    revision: i64,
+    resume_at: i64,
+}
+
+pub struct Follower {
+    engine: Handle,
+    link: Arc<watch::Sender<Link>>,
+    bookmark: Bookmark,
+    saved: Bookmark,
+    mirror: Mirror,
+    position: Option<Position>,
+    /// Whether the host has what an earlier cluster gave it, which the mirror must not lift.
+    is_bereft: bool,
+    /// Why a set or a rule is not as the records have it.
+    refusals: BTreeMap<String, String>,
+    /// Connections that have failed since one last worked, and when the first of them did.
+    failures: Option<(usize, Instant)>,
+}
+
+impl Follower {
+    pub fn new(engine: Handle, link: Arc<watch::Sender<Link>>) -> Self {
+        let bookmark = block_in_place(|| Bookmark::read(&engine));
+        let (mirror, position, refusals, failures) = Default::default();
+        Self {
+            engine,
+            link,
+            saved: bookmark.clone(),
+            bookmark,
+            mirror,
+            position,
+            is_bereft: false,
+            refusals,
+            failures,
+        }
+    }
+
+    /// Tries one member after the other, for ever.
+    pub async fn run(mut self, settings: &Fleet) {
+        let members = settings.endpoints.len();
+        for url in settings.endpoints.iter().cycle().skip(fastrand::usize(..members.max(1))) {
+            let (engine, link) = (self.engine.clone(), self.link.clone());
+            let Err(cause) = match block_in_place(|| Etcd::new(settings, url)) {
+                Ok(etcd) => tokio::select! {
+                    ended = self.follow(&etcd) => ended,
+                    never = presence::keep_up(&etcd, &engine, &link) => match never {},
+                },
+                Err(cause) => Err(cause),
+            };
+            self.link.send_modify(|link| link.etcd = None);
+            let (count, since) = self.failures.get_or_insert((0, Instant::now()));
+            *count += 1;
+            // Losing one member is no outage.
+            if *count > members + 1 || *count > 2 && since.elapsed() > QUICK {
+                link::lose(&self.link, &format!("{}: {cause}", url.origin()));
+                sleep(Duration::from_millis(fastrand::u64(250..1000))).await;
+            }
+        }
+    }
+
+    async fn follow(&mut self, etcd: &Etcd) -> Result<Infallible> {
+        loop {
+            let (cluster, revision) = self.identify(etcd).await?;
+            self.position.take_if(|it| it.cluster != cluster || it.revision > revision);
+            if self.position.is_none() {
+                self.list(etcd).await?;
+            }
+            self.watch(etcd).await?;
+            self.position = None;
+        }
+    }
+
+    /// Names a cluster that has no name yet, and renames one that has gone back in time.
+    async fn identify(&self, etcd: &Etcd) -> Result<(Cluster, i64)> {
+        loop {
+            let Bookmark { cluster: known, revision: seen } = &self.bookmark;
+            match etcd.cluster().await? {
+                Some(found) if found.0.id != *known || found.1 >= *seen => return Ok(found),
+                found => {
+                    let found = found.map(|it| it.0);
+                    etcd.change_cluster(|now| (now == found || now.is_none()).then(Cluster::fresh))
+                        .await?;
+                }
+            }
+        }
+    }
+
+    async fn list(&mut self, etcd: &Etcd) -> Result<()> {
+        let (mut mirror, mut cluster, key) = (Mirror::default(), None, etcd.keys.cluster());
+        let take = |record: Record| match record.key() == key.as_bytes() {
+            true => cluster = Some(record),
+            false => mirror.take(&etcd.keys, record.key(), Some(contents(&record))),
+        };
+        let listed_at = etcd.list(etcd.keys.policy(), take).await?;
+        let Some(record) = cluster else { bail!(Failed, "the records were deleted just now") };
+        let (cluster, revision) =
+            (read_cluster(record.value())?, record.metadata().modified_revision.get());
+        let known = &self.bookmark.cluster;
+        self.is_bereft = cluster.id != *known && !cluster.replaces.contains(known);
+        (self.mirror, self.position) =
+            (mirror, Some(Position { cluster, revision, resume_at: listed_at + 1 }));
+        Ok(())
+    }
+
+    /// Returns when the records have to be listed again.
+    async fn watch(&mut self, etcd: &Etcd) -> Result<()> {
+        let Some(start) = self.position.as_ref().and_then(|it| Revision::new(it.resume_at)) else {
+            return Ok(());
+        };
+        let watcher = etcd.client.watch().prefix(etcd.keys.policy()).start_revision(start).start();
+        let (mut events, mut checks) = (watcher.ready_chunks(EVENTS_AT_ONCE), interval(CHECK));
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut file, mut applied_all_at) = (self.file(), Instant::now());
+        self.apply(true).await;
+        self.failures = None;
+        self.link.send_modify(|link| {
+            if !std::mem::replace(&mut link.is_connected, true) {
+                info!(revision = link.revision, "fleet: connected to {}", etcd.endpoint);
+            }
+            (link.etcd, link.outage) = (Some(etcd.clone()), None);
+        });
+        let mut behind_since = None;
+        loop {
+            tokio::select! {
+                biased;
+                batch = events.next() => {
+                    let Some(batch) = batch else { bail!(Failed, "the watch has ended") };
+                    if !block_in_place(|| self.take(etcd, batch))? {
+                        return Ok(());
+                    }
+                    self.apply(false).await;
+                    behind_since = None;
+                }
+                _ = checks.tick() => {
+                    let (found, Some(own)) = (etcd.cluster().await?, &self.position) else { return Ok(()) };
+                    match found.filter(|(cluster, _)| *cluster == own.cluster) {
+                        Some((_, revision)) if revision == own.revision => behind_since = None,
+                        Some(_) if behind_since.get_or_insert_with(Instant::now).elapsed() < QUICK => {}
+                        Some(_) => bail!(Failed, "the watch has fallen behind"),
+                        None => return Ok(()),
+                    }
+                    let has_doubts = self.is_bereft || !self.refusals.is_empty();
+                    if !Arc::ptr_eq(&file, &self.file()) || has_doubts && applied_all_at.elapsed() > RETRY {
+                        (file, applied_all_at) = (self.file(), Instant::now());
+                        self.apply(true).await;
+                    }
+                    self.save_bookmark();
+                }
+            }
+        }
+    }
+
+    fn file(&self) -> Arc<xdpd_policy::FileLayer> {
+        self.engine.snapshot().state.layers.file.clone()
+    }
+
+    /// False if the mirror is of no more use. The cluster's key sorts first, so when all keys are
+    /// deleted at once, that shows before any ban is lifted.
+    fn take(&mut self, etcd: &Etcd, batch: Vec<Result<WatchEvent, WatchError>>) -> Result<bool> {
+        let (Some(position), cluster_key) = (&mut self.position, etcd.keys.cluster()) else {
+            return Ok(false);
+        };
+        for event in batch {
+            let (key, value, metadata) = match &event {
+                Ok(WatchEvent::Put { record, .. }) => {
+                    (record.key(), Some(contents(record)), record.metadata())
+                }
+                Ok(WatchEvent::Delete { key, .. }) => (key.key(), None, key.metadata()),
+                Ok(WatchEvent::Progress { .. }) => continue,
+                Err(cause) if cause.kind() == WatchErrorKind::Compacted => return Ok(false),
+                Err(_) => return event.map(|_| false).map_err(failure),
+            };
+            // The rest of this revision may be in a batch that never comes.
+            position.resume_at = metadata.modified_revision.get();
+            if key != cluster_key.as_bytes() {
+                self.mirror.take(&etcd.keys, key, value);
+            } else if value
+                .is_some_and(|it| read_cluster(it.0).is_ok_and(|it| it == position.cluster))
+            {
+                position.revision = position.resume_at;
+            } else {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Puts in force what has changed in the mirror, or all of it.
+    async fn apply(&mut self, is_all: bool) {
+        let Some(Position { cluster, revision, .. }) = &self.position else { return };
+        let (id, revision, now) = (cluster.id.clone(), *revision, self.engine.snapshot());
+        let layers = &now.state.layers;
+        if is_all {
+            self.is_bereft = self.is_bereft && block_in_place(|| self.mirror.lacks_some_of(layers));
+            if !self.is_bereft && self.bookmark.cluster != id {
+                // Ahead of the first entry, so that none is ever stored without it.
+                self.bookmark = Bookmark { cluster: id, revision: 0 };
+                self.save_bookmark();
+            }
+            block_in_place(|| self.mirror.touch_all(layers, !self.is_bereft));
+            self.refusals.clear();
+        }
+        for (set, edits, mut refusal) in
+            block_in_place(|| self.mirror.edits(layers, self.is_bereft))
+        {
+            for request in edits::requests(&set, Holder::fleet(), edits) {
+                refusal =
+                    self.engine.transact(request).await.err().map(|it| it.message).or(refusal);
+            }
+            self.refusals.extend(refusal.map(|cause| (format!("set {set}"), cause)));
+        }
+        if is_all || !self.mirror.touched_rules.is_empty() {
+            self.apply_rules(self.mirror.rules(layers, self.is_bereft), &layers.fleet).await;
+            self.mirror.touched_rules.clear();
+        }
+        if !self.is_bereft {
+            self.bookmark.revision = revision;
+        }
+        self.publish(revision, &now.policy.left_out);
+    }
+
+    /// If the host refuses them together, it gets the new ones one by one.
+    async fn apply_rules(&mut self, wanted: Vec<Arc<Rule>>, held: &[Arc<Rule>]) {
+        let give = |rules: Vec<_>| {
+            self.engine.transact(edits::automatic(Change::FleetRules(rules.into())))
+        };
+        self.refusals.retain(|what, _| !what.starts_with("rule"));
+        if wanted == held || give(wanted.clone()).await.is_ok() {
+            return;
+        }
+        let mut is_in: Vec<bool> = wanted.iter().map(|rule| held.contains(rule)).collect();
+        let chosen = |is_in: &[bool]| {
+            wanted.iter().zip(is_in).filter(|it| *it.1).map(|it| it.0.clone()).collect()
+        };
+        if let Err(cause) = give(chosen(&is_in)).await {
+            self.refusals.insert("rules".into(), cause.message);
+        }
+        for (position, rule) in wanted.iter().enumerate().filter(|(_, rule)| !held.contains(rule)) {
+            is_in[position] = true;
+            if let Err(cause) = give(chosen(&is_in)).await {
+                is_in[position] = false;
+                self.refusals.insert(format!("rule {}", rule.name), cause.message);
+            }
+        }
+    }
+
+    /// `left_out` are the rules that the policy lacked before.
+    fn publish(&self, revision: i64, left_out: &[String]) {
+        let refusals = self.refusals.iter().map(|(what, cause)| format!("{what}: {cause}"));
+        let mut unapplied: Vec<_> =
+            refusals.chain(self.mirror.unreadable.values().cloned()).take(MOST_NAMED).collect();
+        let more = self.refusals.len() + self.mirror.unreadable.len() - unapplied.len();
+        unapplied.extend((more > 0).then(|| format!("{more} more")));
+        let policy = self.engine.snapshot().policy.clone();
+        self.link.send_modify(|link| {
+            let causes = unapplied.iter().chain(policy.left_out.iter().take(MOST_NAMED));
+            for cause in causes.filter(|it| !link.unapplied.contains(it) && !left_out.contains(it))
+            {
+                warn!("fleet: not in force here: {}", one_line(cause));
+            }
+            if self.is_bereft && link.lost_cluster.is_none() {
+                warn!("{}", link::LOSS);
+            }
+            link.lost_cluster = self.is_bereft.then(|| self.bookmark.cluster.clone());
+            (link.revision, link.unapplied) = (revision, unapplied);
+        });
+    }
+
+    fn save_bookmark(&mut self) {
+        if self.bookmark != self.saved {
+            let bookmark = self.bookmark.clone();
+            let save = || {
+                self.engine.call_blocking(move |it| it.store().save_bookmark(BOOKMARK, &bookmark))
+            };
+            if block_in_place(save).is_ok() {
+                self.saved.clone_from(&self.bookmark);
+            }
+        }
+    }
+}
+
+fn contents(record: &Record) -> (&[u8], i64) {
+    (record.value(), record.metadata().create_revision.get())
+}

@@ -1,0 +1,57 @@
+//! How this host stands with its fleet.
+
+use tokio::sync::watch;
+use tracing::warn;
+use xdpd_policy::Policy;
+use xdpd_policy::error::one_line;
+
+use super::etcd::Etcd;
+
+/// Of the records that a host cannot apply, so many are named.
+pub const MOST_NAMED: usize = 20;
+
+#[derive(Clone, Default)]
+pub struct Link {
+    /// Absent between two connections.
+    pub etcd: Option<Etcd>,
+    /// It stays true while the next member is tried.
+    pub is_connected: bool,
+    pub outage: Option<String>,
+    /// Of the latest change that is in force here.
+    pub revision: i64,
+    /// The id of the cluster whose records this host still has, if that is no longer there.
+    pub lost_cluster: Option<String>,
+    /// Why some records are not in force.
+    pub unapplied: Vec<String>,
+    /// Why the others cannot see how this host is doing.
+    pub unreported: Option<String>,
+}
+
+impl Link {
+    pub fn problems(&self, policy: &Policy) -> Vec<String> {
+        let outage = self.outage.iter().map(|cause| outage(cause));
+        let loss = self.lost_cluster.iter().map(|_| LOSS.to_owned());
+        let left_out = self.unapplied.iter().chain(policy.left_out.iter().take(MOST_NAMED));
+        let left_out =
+            left_out.map(|cause| format!("fleet: not in force here: {}", one_line(cause)));
+        let unreported =
+            self.unreported.iter().map(|it| format!("fleet: cannot report this host: {it}"));
+        outage.chain(loss).chain(left_out).chain(unreported).collect()
+    }
+}
+
+pub const LOSS: &str = "fleet: the cluster has lost records, or is another one, so this host keeps what it \
+    had; run `xdpctl fleet restore` to write that back, or `xdpctl fleet forget` to lift it everywhere";
+
+fn outage(cause: &str) -> String {
+    format!("fleet: not connected, so this host keeps what it had: {}", one_line(cause))
+}
+
+pub fn lose(link: &watch::Sender<Link>, cause: &str) {
+    link.send_modify(|link| {
+        if link.outage.replace(cause.into()).is_none() {
+            warn!("{}", outage(cause));
+        }
+        (link.etcd, link.is_connected, link.unreported) = (None, false, None);
+    });
+}

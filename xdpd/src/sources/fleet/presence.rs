@@ -1,0 +1,89 @@
+//! Tells the fleet what this host enforces, and reads what the others tell.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use xdpd_policy::error::{Kind, Result, bail};
+use xdpd_proto::v1::FleetHost;
+
+use super::etcd::{Etcd, QUICK, SLOW, within};
+use super::link::Link;
+use super::records::{HostRecord, decode, encode};
+use crate::engine::Handle;
+
+/// How long a silent host counts as online.
+const LEASE: Duration = Duration::from_secs(10);
+/// Every host reports every change, so a stream of bans must not make as many reports.
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// A failure here stops no ban.
+pub async fn keep_up(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Infallible {
+    loop {
+        let _ = link.subscribe().wait_for(|link| link.etcd.is_some()).await.map(drop);
+        let Err(cause) = report(etcd, engine, link).await;
+        // An outage is the follower's to notice.
+        if cause.kind != Kind::Failed {
+            link.send_modify(|link| link.unreported = Some(cause.message));
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Result<Infallible> {
+    let Etcd { client, keys, host, .. } = etcd;
+    let lease = within(SLOW, client.grant_lease().ttl(LEASE)).await?.info().lease_id;
+    within(SLOW, client.put(keys.online(host)).value(encode(&())).lease(lease)).await?;
+    link.send_modify(|link| link.unreported = None);
+    let (mut keeper, mut changes, mut reported) = (client.lease_keeper(), link.subscribe(), None);
+    loop {
+        let record = {
+            let (policy, link) = (engine.snapshot().policy.clone(), changes.borrow_and_update());
+            let xdpd = env!("CARGO_PKG_VERSION").into();
+            Some(HostRecord { xdpd, revision: link.revision, problems: link.problems(&policy) })
+        };
+        if record != reported {
+            within(SLOW, client.put(keys.host(host)).value(encode(&record))).await?;
+            reported = record;
+        }
+        keeper.keep_alive(lease);
+        let answer = within(QUICK, async { keeper.next().await.transpose() }).await?;
+        if answer.is_none_or(|it| it.info().ttl.is_none()) {
+            bail!(Failed, "the lease has run out");
+        }
+        sleep(PAUSE).await;
+        let _ = timeout(PAUSE, changes.changed()).await;
+    }
+}
+
+/// The revision of the latest change, and every host that has ever reported.
+pub async fn hosts(etcd: &Etcd) -> Result<(u64, Vec<FleetHost>)> {
+    let name = |key: &[u8], start: &str| {
+        String::from_utf8_lossy(&key[start.len().min(key.len())..]).into_owned()
+    };
+    let (mut online, start) = (HashSet::new(), etcd.keys.online(""));
+    etcd.list(start.clone(), |record| online.extend([name(record.key(), &start)])).await?;
+    let (mut hosts, start) = (Vec::new(), etcd.keys.host(""));
+    let take = |record: etcdrs::Record| {
+        let unreadable = |cause| HostRecord {
+            xdpd: String::new(),
+            revision: 0,
+            problems: vec![format!("its report: {cause}")],
+        };
+        let HostRecord { xdpd, revision, problems } =
+            decode(record.value()).unwrap_or_else(unreadable);
+        let name = name(record.key(), &start);
+        hosts.push(FleetHost {
+            online: online.contains(&name),
+            name,
+            version: xdpd,
+            revision: revision as u64,
+            problems,
+        });
+    };
+    etcd.list(start.clone(), take).await?;
+    Ok((etcd.cluster().await?.map_or(0, |it| it.1 as u64), hosts))
+}

@@ -1,0 +1,336 @@
+//! Makes changes in etcd, and answers once this host has them in force.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::{info, warn};
+use xdpd_lists::Prefix;
+use xdpd_policy::error::{Kind, Result, bail, error, one_line};
+use xdpd_policy::{Hold, Holder, Name, Rule, Time, outlasts};
+
+use super::etcd::{Etcd, KEYS_PER_TRANSACTION, SLOW, Written};
+use super::link::Link;
+use super::records::{EntryRecord, RESTORED, RuleRecord, decode, encode};
+use super::{Fleet, no_fleet};
+use crate::engine::{Change, Receipt, Request, some};
+
+const TRANSACTIONS_AT_ONCE: usize = 16;
+/// Enough for the next member to take over.
+const FAILOVER: Duration = Duration::from_secs(10);
+const MOST_COVERS: usize = 100;
+
+impl Fleet {
+    /// Every write may be made twice, so one that has failed is simply repeated.
+    pub(super) async fn with_etcd<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl Fn(Etcd) -> F,
+    ) -> Result<T> {
+        let (mut links, deadline) = (self.link.subscribe(), Instant::now() + FAILOVER);
+        loop {
+            let is_settled = |link: &Link| link.etcd.is_some() || link.outage.is_some();
+            let _ =
+                timeout_at(deadline, async { links.wait_for(is_settled).await.map(drop) }).await;
+            let Link { etcd, outage, .. } = links.borrow().clone();
+            let Some(etcd) = etcd else {
+                let cause = outage.unwrap_or("no member has answered".into());
+                bail!(
+                    Refused,
+                    "the fleet cannot be reached: {cause}; without --fleet, the change holds on this host"
+                );
+            };
+            let outcome = tokio::select! {
+                outcome = work(etcd.clone()) => outcome,
+                _ = async { links.wait_for(|now| now.etcd.as_ref().is_none_or(|it| it.endpoint != etcd.endpoint)).await.map(drop) } => {
+                    Err(error!(Failed, "the connection was lost"))
+                }
+            };
+            match outcome {
+                Err(cause) if cause.kind == Kind::Failed && Instant::now() < deadline => {
+                    sleep(Duration::from_millis(100)).await
+                }
+                Err(cause) if cause.kind != Kind::Exists => return Err(cause.prefixed("etcd")),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub async fn write(&self, request: Request) -> Result<Receipt> {
+        let (caller, what) = (request.caller.clone(), one_line(&some(&request.changes)));
+        let outcome = self.try_write(request).await;
+        match &outcome {
+            Ok(receipt) => info!(%caller, changed = receipt.changed, "in the fleet: {what}"),
+            Err(cause) => {
+                warn!(%caller, "refused in the fleet: {what}: {}", one_line(&cause.message))
+            }
+        }
+        outcome
+    }
+
+    async fn try_write(&self, request: Request) -> Result<Receipt> {
+        let mut receipt = Receipt { warnings: request.warnings.clone(), ..Receipt::default() };
+        self.review(&request, &mut receipt).await?;
+        let mut all = Written::default();
+        for change in &request.changes {
+            let before = all.count;
+            self.write_one(change, &mut all).await.map_err(|cause| match all.count {
+                0 => cause,
+                count => {
+                    cause.prefixed(format!("only {count} records were written; repeat the command"))
+                }
+            })?;
+            receipt.entries += if change.is_edit() { all.count - before } else { 0 };
+            if let (Change::DeleteRule(name), true) = (change, all.count == before) {
+                receipt.warnings.push(format!("the fleet has no rule {name}"));
+            }
+        }
+        self.await_here(all, &mut receipt).await;
+        self.note_covers(&request.changes, &mut receipt);
+        Ok(receipt)
+    }
+
+    /// Refuses what is a mistake by this host's own measures.
+    async fn review(&self, request: &Request, receipt: &mut Receipt) -> Result<()> {
+        let now = self.engine.snapshot();
+        let layers = &now.state.layers;
+        layers.file.fleet.as_ref().ok_or_else(no_fleet)?;
+        if request.confirm_seconds > 0 || request.expected_revision.is_some() {
+            bail!(
+                Invalid,
+                "a change to the fleet takes neither --confirm nor a revision; give it a --ttl"
+            );
+        }
+        let (mut trial, mut rules) = (Vec::new(), layers.fleet.to_vec());
+        for change in &request.changes {
+            match change {
+                Change::AddEntries { set: name, prefixes, hold, .. } => {
+                    if let Some(set) = layers.sets.get(name) {
+                        let checked = prefixes.iter().try_for_each(|&it| set.widths().check(it));
+                        checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
+                        let excluded = prefixes
+                            .iter()
+                            .filter(|&&it| set.exclusion(it, &layers.sets).is_some())
+                            .collect_vec();
+                        let warning =
+                            format!("on this host, set {name} excludes {}", some(&excluded));
+                        receipt.warnings.extend((!excluded.is_empty()).then_some(warning));
+                    }
+                    let edits = prefixes.iter().map(|&it| (it, Some(hold.clone()))).collect();
+                    trial.push(Change::Follow {
+                        set: name.clone(),
+                        holder: Holder::fleet().clone(),
+                        edits,
+                    });
+                }
+                Change::AddRule { before: Some(_), .. } => {
+                    bail!(
+                        Invalid,
+                        "the fleet's rules decide in the order in which they were added; leave out --before"
+                    )
+                }
+                Change::AddRule { rule, .. } => {
+                    receipt.warnings.extend(rule.host_bit_warnings());
+                    rules.retain(|other| other.name != rule.name);
+                    rules.push(Arc::new(Rule {
+                        holder: Holder::fleet().clone(),
+                        ..Rule::clone(rule)
+                    }));
+                }
+                Change::DeleteRule(name) => rules.retain(|rule| rule.name != *name),
+                _ => {}
+            }
+        }
+        trial.extend((rules[..] != layers.fleet[..]).then(|| Change::FleetRules(rules.into())));
+        if request.session.is_some() && !trial.is_empty() {
+            let trial = Request {
+                changes: trial,
+                session: request.session,
+                dry_run: true,
+                ..Request::default()
+            };
+            if let Some(cause) = self.engine.transact(trial).await.ok().and_then(|it| it.cuts_off) {
+                bail!(CutsOff, "{cause}");
+            }
+        }
+        Ok(())
+    }
+
+    async fn write_one(&self, change: &Change, all: &mut Written) -> Result<()> {
+        match change {
+            Change::AddEntries { set, holder, prefixes, hold } => {
+                let entries = prefixes.iter().unique().map(|&it| (it, hold.clone())).collect_vec();
+                self.put_entries(set, holder, &entries, all).await
+            }
+            Change::RemoveEntries { set, holder, prefixes } => {
+                let (prefixes, by) = (prefixes.iter().unique().collect_vec(), holder.as_deref());
+                let delete = |chunk: &[&Prefix], etcd: Etcd| {
+                    let keys = chunk
+                        .iter()
+                        .map(|&&it| etcd.keys.entry(set, it, by.unwrap_or("")))
+                        .collect_vec();
+                    async move { etcd.delete(&keys, by.is_none()).await }
+                };
+                self.in_chunks(&prefixes, delete, all).await
+            }
+            Change::AddRule { rule, .. } => self.put_rule(rule, all).await,
+            Change::DeleteRule(name) => {
+                let delete = |_: &[()], etcd: Etcd| async move {
+                    etcd.delete(&[etcd.keys.rule(name)], false).await
+                };
+                self.in_chunks(&[()], delete, all).await
+            }
+            _ => bail!(Invalid, "the fleet has only entries and rules"),
+        }
+    }
+
+    /// Adds what each transaction has written to `all`, even if a later one fails.
+    async fn in_chunks<'a, T: Sync, F: Future<Output = Result<Written>>>(
+        &self,
+        items: &'a [T],
+        write: impl Fn(&'a [T], Etcd) -> F,
+        all: &mut Written,
+    ) -> Result<()> {
+        let (write, mut writes) = (&write, Vec::new());
+        for chunk in items.chunks(KEYS_PER_TRANSACTION) {
+            writes.push(self.with_etcd(move |etcd| write(chunk, etcd)));
+        }
+        let mut writes = stream::iter(writes).buffer_unordered(TRANSACTIONS_AT_ONCE);
+        while let Some(Written { count, revision }) = writes.try_next().await? {
+            *all = Written { count: all.count + count, revision: all.revision.max(revision) };
+        }
+        Ok(())
+    }
+
+    /// As on one host, adding an entry again can only extend its life.
+    async fn put_entries(
+        &self,
+        set: &Name,
+        by: &str,
+        entries: &[(Prefix, Hold)],
+        all: &mut Written,
+    ) -> Result<()> {
+        let put = |chunk: &[(Prefix, Hold)], etcd: Etcd| {
+            let keys = chunk.iter().map(|it| etcd.keys.entry(set, it.0, by)).collect_vec();
+            let holds = chunk.iter().map(|it| it.1.clone()).collect_vec();
+            async move {
+                let update = |position: usize, old: Option<&[u8]>| {
+                    let old = old.and_then(|it| decode::<EntryRecord>(it).ok()).map(|it| it.hold());
+                    let old = old.filter(|it| outlasts(it.expiry, Some(Time::now())));
+                    let new = old
+                        .as_ref()
+                        .map_or(holds[position].clone(), |it| it.merged(&holds[position]));
+                    Ok((old.as_ref() != Some(&new))
+                        .then(|| (encode(&EntryRecord::new(&etcd.host, &new)), new.expiry)))
+                };
+                etcd.upsert(&keys, &update).await
+            }
+        };
+        self.in_chunks(entries, put, all).await
+    }
+
+    async fn put_rule(&self, rule: &Rule, all: &mut Written) -> Result<()> {
+        let put = |_: &[()], etcd: Etcd| async move {
+            let update = |_, old: Option<&[u8]>| {
+                let old = old.map(|it| decode::<RuleRecord>(it).ok().map(|it| it.rule));
+                let has_ended = |old: &Rule| !outlasts(old.expires_at, Some(Time::now()));
+                let is_alike = |old: &Rule| {
+                    *old == Rule {
+                        expires_at: old.expires_at,
+                        holder: old.holder.clone(),
+                        ..rule.clone()
+                    }
+                };
+                match old {
+                    Some(Some(old))
+                        if is_alike(&old) && !outlasts(rule.expires_at, old.expires_at) =>
+                    {
+                        Ok(None)
+                    }
+                    Some(old) if !old.as_ref().is_some_and(|it| is_alike(it) || has_ended(it)) => {
+                        let advice = "delete it with --fleet, or choose another name";
+                        bail!(Exists, "the fleet has another rule named {}; {advice}", rule.name)
+                    }
+                    _ => Ok(Some((
+                        encode(&RuleRecord { host: etcd.host.clone(), rule: rule.clone() }),
+                        rule.expires_at,
+                    ))),
+                }
+            };
+            etcd.upsert(&[etcd.keys.rule(&rule.name)], &update).await
+        };
+        self.in_chunks(&[()], put, all).await
+    }
+
+    async fn await_here(&self, written: Written, receipt: &mut Receipt) {
+        let mut links = self.link.subscribe();
+        let arrival =
+            async { links.wait_for(|link| link.revision >= written.revision).await.map(drop) };
+        if timeout(SLOW, arrival).await.is_err() {
+            receipt
+                .warnings
+                .push("the fleet has the change, but this host is still catching up".into());
+        }
+        let now = self.engine.snapshot();
+        receipt.warnings.extend(links.borrow().problems(&now.policy));
+        (receipt.changed, receipt.revision) = (written.count > 0, now.state.revision);
+        receipt.condense();
+    }
+
+    fn note_covers(&self, changes: &[Change], receipt: &mut Receipt) {
+        let now = self.engine.snapshot();
+        let sets = &now.state.layers.sets;
+        for change in changes {
+            let Change::RemoveEntries { set: name, prefixes, .. } = change else { continue };
+            let covers = prefixes.iter().filter_map(|&prefix| {
+                let set = sets.get(name).filter(|set| set.exclusion(prefix, sets).is_none())?;
+                let (entry, holder) =
+                    set.container(prefix).map(|it| (it.prefix, it.holder.shown()))?;
+                Some(format!(
+                    "on this host {prefix} is still in set {name}, by the entry {entry} of {holder}"
+                ))
+            });
+            receipt.still_covered.extend(covers.take(MOST_COVERS));
+        }
+    }
+
+    /// Ends the wait after a cluster has lost its records. Every host that had them then follows
+    /// the cluster again, so with `restores` this host's copy is written to it first.
+    pub async fn settle(&self, caller: &str, restores: bool) -> Result<Receipt> {
+        let (now, mut all) = (self.engine.snapshot(), Written::default());
+        now.state.layers.file.fleet.as_ref().ok_or_else(no_fleet)?;
+        let Some(lost) = self.link.borrow().lost_cluster.clone() else {
+            bail!(
+                Refused,
+                "this host has nothing that its cluster lacks; see `xdpctl fleet status`"
+            );
+        };
+        for (name, set) in now.state.layers.sets.iter().filter(|_| restores) {
+            let held = set.held_by(Holder::fleet());
+            let mut entries =
+                held.singles().filter_map(|it| Some((it, held.hold(it)?))).collect_vec();
+            let recorded =
+                self.with_etcd(|etcd| async move { etcd.prefixes_in(name).await }).await?;
+            entries.retain(|(prefix, _)| !recorded.contains(prefix));
+            self.put_entries(name, RESTORED, &entries, &mut all).await?;
+        }
+        let mut receipt = Receipt { entries: all.count, ..Receipt::default() };
+        for rule in now.state.layers.fleet.iter().filter(|_| restores) {
+            self.put_rule(rule, &mut all).await?;
+        }
+        let lost = &lost;
+        let mark = |_: &[()], etcd: Etcd| async move {
+            etcd.change_cluster(|cluster| {
+                let mut cluster = cluster.filter(|it| !it.replaces.contains(lost))?;
+                cluster.replaces.push(lost.clone());
+                Some(cluster)
+            })
+            .await
+        };
+        self.in_chunks(&[()], mark, &mut all).await?;
+        info!(%caller, "in the fleet: {}", if restores { "restore" } else { "forget" });
+        self.await_here(all, &mut receipt).await;
+        Ok(receipt)
+    }
+}

@@ -1,0 +1,17 @@
+//! Brings in entries from elsewhere: feeds, CrowdSec and the fleet.
+//!
+//! Each hands the engine ordinary changes under a holder of its own. What it has brought is part
+//! of the stored state, so no start waits for the network.
+
+mod crowdsec;
+mod download;
+mod edits;
+mod feed;
+mod fleet;
+mod pollers;
+mod progress;
+mod secrets;
+
+pub use fleet::Fleet;
+pub use pollers::Pollers;
+pub use secrets::unreadable_secrets;

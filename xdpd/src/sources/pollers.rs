@@ -1,0 +1,287 @@
+//! Asks each feed and each CrowdSec in its turn, on a thread of its own, and tells how they are doing.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use tracing::{info, warn};
+use xdpd_policy::error::{Result, bail, one_line};
+use xdpd_policy::{Crowdsec, Digest, Holder, Layers, Name, SetConfig, Time, Url};
+use xdpd_proto::v1;
+
+use super::crowdsec::Bouncer;
+use super::feed::{Feed, digest};
+use super::progress::{Failure, Progress};
+use crate::engine::{Handle, Receipt, Snapshot};
+
+const TICK: Duration = Duration::from_millis(100);
+/// CrowdSec misses a decision that is being written while it answers, so all are asked for this often.
+const RESYNC: Duration = Duration::from_secs(900);
+/// In seconds. It is nearby, and each missed poll delays bans.
+const LONGEST_CROWDSEC_RETRY: u32 = 30;
+
+/// One as the config has it.
+#[derive(Clone)]
+struct Source {
+    set: Name,
+    holder: Holder,
+    config: Arc<SetConfig>,
+    kind: Kind,
+    /// Stands for all that bears on its answer.
+    settings: Digest,
+}
+
+#[derive(Clone)]
+enum Kind {
+    Feed(Url),
+    Crowdsec(Crowdsec),
+}
+
+fn sources(layers: &Layers) -> Vec<Source> {
+    let configs = layers.sets.iter().filter_map(|(name, set)| Some((name, set.config.as_ref()?)));
+    let of_sets = configs.flat_map(|(set, config)| {
+        let SetConfig { options, widths, max_shrink, feeds, crowdsec, .. } = &**config;
+        let for_feeds = digest(&(options, widths, max_shrink, &feeds.headers_file));
+        let feeds = feeds
+            .urls
+            .iter()
+            .map(move |it| (Holder::of_feed(it), Kind::Feed(it.clone()), for_feeds));
+        let bouncer = crowdsec.iter().map(move |it| {
+            (
+                Holder::crowdsec().clone(),
+                Kind::Crowdsec(it.clone()),
+                digest(&(it, widths, max_shrink)),
+            )
+        });
+        let source = |(holder, kind, settings)| Source {
+            set: set.clone(),
+            holder,
+            config: config.clone(),
+            kind,
+            settings,
+        };
+        feeds.chain(bouncer).map(source)
+    });
+    of_sets.collect()
+}
+
+impl Source {
+    fn key(&self) -> String {
+        format!("{} {}", self.holder, self.set)
+    }
+
+    fn url(&self) -> &Url {
+        let (Kind::Feed(url) | Kind::Crowdsec(Crowdsec { url, .. })) = &self.kind;
+        url
+    }
+
+    fn title(&self) -> String {
+        let what = if self.holder.is_a_feed() { "the feed" } else { "CrowdSec at" };
+        format!("set {}: {what} {}", self.set, self.url().shown())
+    }
+
+    fn next_try(&self, progress: &Progress, now: Time) -> Time {
+        match &self.kind {
+            _ if progress.tried_with != self.settings => now,
+            Kind::Feed(_) => progress.next_try(self.config.feeds.refresh(), None, now),
+            Kind::Crowdsec(it) => progress.next_try(it.poll(), Some(LONGEST_CROWDSEC_RETRY), now),
+        }
+    }
+}
+
+struct Poller {
+    /// Held while the source is being asked.
+    turn: Mutex<()>,
+    progress: Mutex<Progress>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Poller {
+    fn is_due(&self, source: &Source) -> bool {
+        let now = Time::now();
+        source.next_try(&lock(&self.progress), now) <= now
+    }
+
+    /// With its turn held. Blocks.
+    fn ask(&self, engine: &Handle, source: &Source, dry_run: bool) -> Result<Receipt, Failure> {
+        let (Source { set, config, .. }, mut progress) = (source, lock(&self.progress).clone());
+        let keep = |progress: &Progress| {
+            if !dry_run {
+                self.keep(engine, source, progress);
+            }
+        };
+        // Stored first, so that not even a daemon that keeps crashing asks too often.
+        progress.begin(source.settings, Time::now());
+        keep(&progress);
+        let wants_all = progress.synced_at.is_none_or(|at| at.until(Time::now()) > RESYNC);
+        let outcome = match &source.kind {
+            Kind::Feed(url) => Feed { set, config, url }.fetch(engine, &mut progress.copy, dry_run),
+            // Asking would move its position.
+            Kind::Crowdsec(_) if dry_run => Ok(Receipt::default()),
+            Kind::Crowdsec(settings) => Bouncer { set, config, settings }.poll(engine, wants_all),
+        };
+        if !dry_run {
+            log(source, &outcome, progress.problem.as_deref());
+        }
+        match &outcome {
+            Ok(_) => {
+                progress.succeed(Time::now());
+                progress.synced_at = if wants_all { progress.tried_at } else { progress.synced_at };
+            }
+            Err(failure) => progress.fail(failure, Time::now()),
+        }
+        keep(&progress);
+        outcome
+    }
+
+    fn keep(&self, engine: &Handle, source: &Source, progress: &Progress) {
+        lock(&self.progress).clone_from(progress);
+        if source.holder.is_a_feed() {
+            let (key, progress) = (source.key(), progress.clone());
+            // A disk that fails shows in the status already.
+            let _ = engine.call_blocking(move |it| it.store().save_bookmark(&key, &progress));
+        }
+    }
+}
+
+fn log(source: &Source, outcome: &Result<Receipt, Failure>, last_problem: Option<&str>) {
+    let title = source.title();
+    match outcome {
+        Ok(Receipt { added, removed, warnings, .. }) => {
+            if added + removed > 0 || last_problem.is_some() {
+                info!("{title} added {added} entries and removed {removed}");
+            }
+            warnings.iter().for_each(|warning| warn!("{title}: {}", one_line(warning)));
+        }
+        Err(failure) if last_problem == Some(&failure.cause) => {}
+        Err(failure) => warn!("{}", problem(source, &failure.cause)),
+    }
+}
+
+fn problem(source: &Source, cause: &str) -> String {
+    format!("{} has failed, and what it gave before stays: {}", source.title(), one_line(cause))
+}
+
+pub struct Pollers {
+    engine: Handle,
+    all: Mutex<BTreeMap<String, Arc<Poller>>>,
+}
+
+impl Pollers {
+    /// Blocks.
+    pub fn open(engine: &Handle) -> Self {
+        let pollers = Self { engine: engine.clone(), all: Mutex::default() };
+        sources(&engine.snapshot().state.layers).iter().for_each(|it| drop(pollers.poller(it)));
+        pollers
+    }
+
+    pub fn are_wanted(now: &Snapshot) -> bool {
+        let mut configs = now.state.layers.sets.values().filter_map(|set| set.config.as_ref());
+        configs.any(|config| !config.feeds.urls.is_empty() || config.crowdsec.is_some())
+    }
+
+    /// Blocks.
+    fn poller(&self, source: &Source) -> Arc<Poller> {
+        if let Some(poller) = lock(&self.all).get(&source.key()) {
+            return poller.clone();
+        }
+        let key = source.key();
+        let stored = self.engine.call_blocking(move |it| Ok(it.store().bookmark(&key)));
+        let mut progress: Progress = stored.ok().flatten().unwrap_or_default();
+        let now = self.engine.snapshot();
+        let set = now.state.layers.sets.get(&source.set);
+        if !set.is_some_and(|set| set.runtime.contains_key(&source.holder)) {
+            progress.hurry();
+        }
+        let poller = Poller { turn: Mutex::default(), progress: Mutex::new(progress) };
+        lock(&self.all).entry(source.key()).or_insert(Arc::new(poller)).clone()
+    }
+
+    /// Blocks until the config has none.
+    pub fn run(&self) -> Result<()> {
+        loop {
+            let (file, sources) = {
+                let now = self.engine.snapshot();
+                (now.state.layers.file.clone(), sources(&now.state.layers))
+            };
+            let is_gone = |key: &String, _: &mut _| !sources.iter().any(|it| it.key() == *key);
+            for (key, _) in lock(&self.all).extract_if(.., is_gone) {
+                self.engine.post(move |it| drop(it.store().forget_bookmark(&key)));
+            }
+            if sources.is_empty() {
+                return Ok(());
+            }
+            let pollers: Vec<_> = sources.into_iter().map(|it| (self.poller(&it), it)).collect();
+            while Arc::ptr_eq(&file, &self.engine.snapshot().state.layers.file) {
+                pollers.iter().for_each(|(poller, source)| self.start_if_due(poller, source));
+                thread::sleep(TICK);
+            }
+        }
+    }
+
+    fn start_if_due(&self, poller: &Arc<Poller>, source: &Source) {
+        let is_busy = matches!(poller.turn.try_lock(), Err(std::sync::TryLockError::WouldBlock));
+        if is_busy || !poller.is_due(source) {
+            return;
+        }
+        let (engine, poller, source) = (self.engine.clone(), poller.clone(), source.clone());
+        // Without a thread, the next tick tries again.
+        drop(thread::Builder::new().name("poller".into()).spawn(move || {
+            let _turn = lock(&poller.turn);
+            if poller.is_due(&source) {
+                let _ = poller.ask(&engine, &source, false);
+            }
+        }));
+    }
+
+    /// Asks all of a set's sources now, and adds what came of it to `receipt`. Blocks.
+    pub fn refresh(&self, set: &Name, dry_run: bool, receipt: &mut Receipt) -> Result<()> {
+        let (all, mut problems) = (sources(&self.engine.snapshot().state.layers), Vec::new());
+        for source in all.iter().filter(|source| source.set == *set) {
+            let poller = self.poller(source);
+            let _turn = lock(&poller.turn);
+            lock(&poller.progress).synced_at.take_if(|_| !dry_run);
+            match poller.ask(&self.engine, source, dry_run) {
+                Ok(own) => {
+                    receipt.changed |= own.changed;
+                    (receipt.added, receipt.removed) =
+                        (receipt.added + own.added, receipt.removed + own.removed);
+                    receipt
+                        .warnings
+                        .extend(own.warnings.iter().map(|it| format!("{}: {it}", source.title())));
+                    receipt.revision = self.engine.snapshot().state.revision;
+                }
+                Err(failure) => problems.push(problem(source, &failure.cause)),
+            }
+        }
+        if !problems.is_empty() {
+            bail!(Refused, "{}", problems.join(". "));
+        }
+        Ok(())
+    }
+
+    /// Each source, and the problems among them.
+    pub fn status(&self, now: &Snapshot) -> (Vec<v1::Feed>, Vec<String>) {
+        let (sets, mut problems) = (&now.state.layers.sets, Vec::new());
+        let describe = |source: Source| {
+            let poller = lock(&self.all).get(&source.key()).cloned();
+            let progress = poller.map(|it| lock(&it.progress).clone()).unwrap_or_default();
+            problems.extend(progress.problem.iter().map(|cause| problem(&source, cause)));
+            v1::Feed {
+                set: source.set.to_string(),
+                holder: source.holder.shown().into(),
+                url: source.url().shown(),
+                entries: sets[&source.set].held_by(&source.holder).len() as u64,
+                last_success_at: progress.succeeded_at.map(|it| it.to_string()),
+                next_try_at: source.next_try(&progress, Time::now()).to_string(),
+                failures: progress.failures,
+                problem: progress.problem,
+            }
+        };
+        (sources(&now.state.layers).into_iter().map(describe).collect(), problems)
+    }
+}

@@ -1,0 +1,152 @@
+//! When a source was last asked, what came of it, and when it is asked again.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use xdpd_policy::error::Error;
+use xdpd_policy::{Digest, Seconds, Time};
+
+const FIRST_RETRY: u32 = 5;
+/// Backing off goes this far, even where the interval is shorter.
+const LONGEST_RETRY: u32 = 300;
+const LONGEST_RETRY_AFTER: u64 = 86_400;
+
+pub struct Failure {
+    pub cause: String,
+    /// Whether the server could not be reached or could not answer. Then it is asked again sooner.
+    pub is_outage: bool,
+    pub retry_after: Option<Duration>,
+}
+
+impl Failure {
+    pub fn outage(cause: impl ToString) -> Self {
+        Self { cause: cause.to_string(), is_outage: true, retry_after: None }
+    }
+
+    pub fn refusal(cause: impl ToString) -> Self {
+        Self { is_outage: false, ..Self::outage(cause) }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::refusal(error.message)
+    }
+}
+
+/// What a conditional request needs.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Copy {
+    pub etag: Option<String>,
+    pub last_modified: Option<String>,
+    pub list: Digest,
+    /// Stands for the options that it was read with.
+    pub read_with: Digest,
+}
+
+/// A feed's is stored, so that a restart keeps to the schedule.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub tried_at: Option<Time>,
+    /// Stands for the settings of that try. Other ones are tried at once.
+    pub tried_with: Digest,
+    pub succeeded_at: Option<Time>,
+    pub problem: Option<String>,
+    pub copy: Option<Copy>,
+    failures_in_a_row: u32,
+    is_outage: bool,
+    /// In seconds.
+    retry_after: u64,
+    /// From 0 to 1. It keeps hosts that started together from asking together.
+    jitter: f64,
+    /// Since the daemon started.
+    #[serde(skip)]
+    pub failures: u64,
+    /// When CrowdSec last sent all of its decisions, if no poll has been missed since.
+    #[serde(skip)]
+    pub synced_at: Option<Time>,
+}
+
+impl Progress {
+    pub fn begin(&mut self, settings: Digest, now: Time) {
+        if self.tried_with != settings {
+            (self.failures_in_a_row, self.synced_at) = (0, None);
+        }
+        (self.tried_at, self.tried_with, self.jitter) = (Some(now), settings, fastrand::f64());
+    }
+
+    pub fn succeed(&mut self, now: Time) {
+        (self.succeeded_at, self.problem) = (Some(now), None);
+        (self.failures_in_a_row, self.retry_after) = (0, 0);
+    }
+
+    pub fn fail(&mut self, failure: &Failure, now: Time) {
+        (self.tried_at, self.problem) = (Some(now), Some(failure.cause.clone()));
+        (self.is_outage, self.synced_at) = (failure.is_outage, None);
+        self.retry_after =
+            failure.retry_after.map_or(0, |it| it.as_secs().min(LONGEST_RETRY_AFTER));
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+        self.failures += 1;
+    }
+
+    /// For a feed that has no list although nothing has failed: a crash came between.
+    pub fn hurry(&mut self) {
+        if self.failures_in_a_row == 0 {
+            (self.failures_in_a_row, self.is_outage) = (1, true);
+        }
+    }
+
+    /// `longest` bounds backing off, unless the interval itself is longer.
+    pub fn next_try(&self, Seconds(interval): Seconds, longest: Option<u32>, now: Time) -> Time {
+        // A clock that has been set back must not put it off for ever.
+        let Some(tried_at) = self.tried_at.filter(|&it| it <= now.after_seconds(60)) else {
+            return now;
+        };
+        let longest = longest.unwrap_or(LONGEST_RETRY).max(interval);
+        let backed_off =
+            |count: u32| FIRST_RETRY.min(interval).saturating_mul(1 << count.min(24)).min(longest);
+        let wait = match self.failures_in_a_row.checked_sub(1) {
+            None => interval,
+            Some(count) if self.is_outage => backed_off(count),
+            Some(count) => backed_off(count).max(interval),
+        };
+        let seconds = u64::from(wait).max(self.retry_after) as f64 * (1.0 + self.jitter / 10.0);
+        Time::from_millis(tried_at.millis().saturating_add((seconds * 1000.0) as i64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_is_retried_soon_and_ever_later_and_a_refusal_only_in_turn() {
+        let (mut progress, now) = (Progress::default(), Time::from_millis(1 << 40));
+        let wait =
+            |progress: &Progress| now.until(progress.next_try(Seconds(3600), None, now)).as_secs();
+        let after = |progress: &mut Progress, failure| {
+            progress.fail(&failure, now);
+            wait(progress)
+        };
+        assert_eq!(wait(&progress), 0);
+        let waits = [(); 12].map(|()| after(&mut progress, Failure::outage("down")));
+        assert_eq!(waits, [5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600]);
+        progress.succeed(now);
+        assert_eq!(after(&mut progress, Failure::refusal("a page")), 3600);
+        let busy = |seconds| Failure {
+            retry_after: Some(Duration::from_secs(seconds)),
+            ..Failure::outage("")
+        };
+        assert_eq!([7200, u64::MAX].map(|it| after(&mut progress, busy(it))), [7200, 86_400]);
+
+        let waits = [(); 20].map(|()| {
+            progress.begin(Digest::default(), now);
+            progress.succeed(now);
+            wait(&progress)
+        });
+        assert!(waits.iter().all(|it| (3600..=3960).contains(it)) && waits != [waits[0]; 20]);
+        let earlier = now.after_seconds(-86_400);
+        assert_eq!(progress.next_try(Seconds(3600), None, earlier), earlier);
+    }
+}

@@ -1,0 +1,34 @@
+//! The HTTP client of the feeds, of CrowdSec and of the webhook.
+
+use std::time::Duration;
+
+use ureq::Agent;
+use ureq::config::ConfigBuilder;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
+
+use super::tls;
+
+/// It takes a proxy from the environment. It follows no redirect, and no status is an error.
+pub fn client(patience: Duration) -> ConfigBuilder<AgentScope> {
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(tls::provider());
+    Agent::config_builder()
+        .tls_config(tls.build())
+        .timeout_global(Some(patience))
+        .timeout_resolve(Some(Duration::from_secs(15)))
+        .timeout_connect(Some(Duration::from_secs(15)))
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .user_agent(concat!("xdpd/", env!("CARGO_PKG_VERSION")))
+}
+
+/// Never quotes the URL, which may hold a token.
+pub fn describe(error: ureq::Error) -> String {
+    match error {
+        ureq::Error::BadUri(_) | ureq::Error::Http(_) => "the URL cannot be requested".into(),
+        ureq::Error::Io(cause) => cause.to_string(),
+        other => other.to_string(),
+    }
+}
