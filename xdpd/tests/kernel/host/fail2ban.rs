@@ -5,8 +5,8 @@ use std::process::Command;
 
 use xdpd_lab::{Ran, binary, eventually};
 
-use crate::background::Background;
 use crate::testbed::Testbed;
+use xdpd_lab::Background;
 
 const ACTION: &str = include_str!("../../../../deploy/fail2ban/xdpd.conf");
 
@@ -20,7 +20,7 @@ fn fail2ban(bed: &Testbed, program: &str, line: &str) -> Command {
 }
 
 #[test]
-fn failures_in_a_log_become_bans_that_expire_and_can_be_lifted() {
+fn failures_in_a_log_become_bans_that_each_jail_holds_and_lifts_by_itself() {
     let bed = Testbed::new(1, "interfaces.eth0 = {}");
     let (dir, xdpctl) = (bed.lab.dir().display(), binary("xdpctl").display().to_string());
     fs::create_dir(bed.path("action.d")).unwrap();
@@ -34,14 +34,18 @@ fn failures_in_a_log_become_bans_that_expire_and_can_be_lifted() {
         "[DEFAULT]\nenabled = true\nbackend = polling\nlogpath = {dir}/auth.log\nusedns = no\n\
          ignoreself = false\nfilter =\nfailregex = refused <ADDR>$\ndatepattern = {{NONE}}\n\
          maxretry = 1\naction = xdpd[xdpctl={xdpctl}, socket={dir}/xdpd.sock]\n\
-         [brief]\nbantime = 1h\n[lasting]\nbantime = -1\nfailregex = expelled <ADDR>$\n"
+         [hour]\nbantime = 1h\n[lasting]\nbantime = -1\nfailregex = expelled <ADDR>$\n\
+         [brief]\nbantime = 4\nfailregex = probed <ADDR>$\n\
+         [week]\nbantime = 1w\nfailregex = probed <ADDR>$\n"
     );
     bed.lab.write("jail.conf", jail);
     let log = bed.lab.write("auth.log", "");
     let server = Background::start(&mut fail2ban(&bed, "server", "-f start"));
     server.says("Server ready");
 
-    fs::write(log, "refused 203.0.113.9\nrefused 2001:db8::9\nexpelled 203.0.113.7\n").unwrap();
+    let lines =
+        "refused 203.0.113.9\nrefused 2001:db8::9\nexpelled 203.0.113.7\nprobed 203.0.113.6\n";
+    fs::write(log, lines).unwrap();
     let ban = |address| bed.try_ctl(&format!("set test block {address}"));
     let banned = ["203.0.113.9", "2001:db8::9", "203.0.113.7"];
     eventually("all are banned", || banned.iter().all(|address| ban(address).status == 0));
@@ -50,7 +54,16 @@ fn failures_in_a_log_become_bans_that_expire_and_can_be_lifted() {
 
     Ran::of(&mut fail2ban(&bed, "client", "unban 203.0.113.9")).ok();
     bed.drops_only(&banned[1..], &banned[..1]);
+
+    eventually("the brief jail has unbanned", || {
+        bed.log().contains("by \"fail2ban:brief\" caller")
+    });
+    bed.drops_only(&["203.0.113.6"], &[]);
+    let why = bed.json("why 203.0.113.6");
+    let holders = ["holdings", "earlier"].map(|when| &why[when][0]["holder"]);
+    assert_eq!(holders, ["fail2ban:week", "fail2ban:brief"]);
+    assert_eq!(why["holdings"][0]["reason"], "failures: 1");
     Ran::of(&mut fail2ban(&bed, "client", "stop")).ok();
-    bed.drops_only(&[], &banned);
+    assert_eq!(bed.entries("block"), 0);
     assert!(!server.finish().stderr.contains("ERROR"));
 }
