@@ -57,7 +57,8 @@ fn main() -> Result<()> {
                 Some(commit) => println!("The comparison with {commit} needs it from git history."),
                 None => drop(releases::build(&target_dir().join("release"))?),
             }
-            in_lab("xdpd-bench", &["xdp-tools", "nftables", "time"], &arguments)
+            unpack::services(&["etcd-client", "etcd-server", "nginx"])?;
+            in_lab("xdpd-bench", &["xdp-tools", "nftables", "openssl", "time"], &arguments)
         }
         Task::BuildEbpf => ebpf::refresh(),
         Task::Dist { arch } => dist::run(arch),

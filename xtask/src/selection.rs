@@ -13,6 +13,21 @@ const ALWAYS_IN_A_GUEST: [&str; 5] =
 const NOT_ROUTINE: [&str; 4] =
     ["::a_burst_is_counted", "::a_ban_outlasts_whatever", "guest::marks::", "::each_switch_alone"];
 
+/// These spend their time waiting for a timer, and count no packets, so they run side by side.
+const MOSTLY_WAITING: [&str; 11] = [
+    "access::bounds::slow_clients",
+    "confirm::a_wait_that_lapsed",
+    "confirm::silence_undoes",
+    "host::clock::",
+    "host::crowdsec::",
+    "host::fail2ban::",
+    "host::feeds::",
+    "host::fleet::outages::",
+    "host::prometheus::",
+    "outages::a_query_that_hangs",
+    "outages::the_status_and",
+];
+
 /// What rests on the architecture: the JIT's code, atomics, the layouts that the programs share with
 /// the daemon, and system calls. A test takes half a minute there, so this is a quarter of an hour.
 const ON_ARM64: &[&str] = &[
@@ -56,6 +71,10 @@ pub struct Selection<'a> {
     pub in_guests: Vec<(Guest, Vec<&'a str>)>,
     /// The kernel series to try the package on.
     pub systemd: Vec<&'static str>,
+}
+
+pub fn mostly_waits(test: &str) -> bool {
+    MOSTLY_WAITING.iter().any(|start| test.starts_with(start))
 }
 
 pub fn needs_releases(test: &str) -> bool {

@@ -8,12 +8,24 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::arch::Arch;
-use crate::selection::{Scope, Selection, needs_linux_6_18, needs_releases};
+use crate::selection::{Scope, Selection, mostly_waits, needs_linux_6_18, needs_releases};
 use crate::shell::{Run, as_root, cargo, command};
 use crate::vm::guest::Guest;
 use crate::{ebpf, packages, programs, python, releases, unpack, vm};
 
 const TOOLS: &[&str] = &["nftables", "openssl", "python3", "tcpdump", "tmux", "tshark"];
+const SERVICES: &[&str] = &[
+    "crowdsec",
+    "etcd-client",
+    "etcd-server",
+    "fail2ban",
+    "libfaketime",
+    "nfdump",
+    "nfdump-sflow",
+    "nginx",
+    "prometheus",
+    "tinyproxy-bin",
+];
 
 #[derive(Args)]
 pub struct Options {
@@ -85,16 +97,24 @@ fn run_selection(options: &Options, program: &Path, chosen: &Selection<'_>) -> R
 }
 
 fn run_on_host(program: &Path, tests: &[&str]) -> Result<()> {
-    // With no name at all, the test program would run everything.
     if tests.is_empty() {
         return Ok(());
     }
     python::prepare()?;
-    for package in ["fail2ban", "libfaketime", "nfdump", "nfdump-sflow", "prometheus"] {
-        unpack::debian_package(package, &programs::bin_dir(Arch::HOST).join("debian"))?;
+    unpack::services(SERVICES)?;
+    // The others go one at a time: each counts packets exactly, and some fill both CPUs.
+    let (waiting, others): (Vec<_>, Vec<_>) = tests.iter().partition(|test| mostly_waits(test));
+    let mut failures = Vec::new();
+    // With no name at all, the test program would run everything.
+    for (tests, threads) in [(waiting, 6), (others, 1)].into_iter().filter(|it| !it.0.is_empty()) {
+        let mut run = as_root(program)?;
+        let status = run
+            .arg(format!("--test-threads={threads}"))
+            .arg("--exact")
+            .args::<_, &str>(tests)
+            .status()?;
+        failures.extend((!status.success()).then_some(status));
     }
-    // One at a time: each counts packets exactly, and some fill both CPUs.
-    let status = as_root(program)?.args(["--test-threads=1", "--exact"]).args(tests).status()?;
-    ensure!(status.success(), "the kernel tests failed: {status}");
+    ensure!(failures.is_empty(), "the kernel tests failed: {}", failures[0]);
     Ok(())
 }

@@ -7,15 +7,22 @@ use anyhow::Result;
 
 use crate::apt::Apt;
 use crate::arch::Arch;
+use crate::programs;
 use crate::shell::{Run, command};
 
-/// Unpacks a package into `dir/NAME`, unless it is there.
-pub fn debian_package(name: &str, dir: &Path) -> Result<()> {
-    let root = dir.join(name);
-    if root.exists() {
+/// Unpacks each package into `debian/NAME` beside the built programs, unless it is there. Installing
+/// one would start it, and might register it with its makers.
+pub fn services(names: &[&str]) -> Result<()> {
+    let dir = programs::bin_dir(Arch::HOST).join("debian");
+    let missing: Vec<_> = names.iter().filter(|name| !dir.join(name).exists()).collect();
+    if missing.is_empty() {
         return Ok(());
     }
-    Ok(fs::rename(beside(&root, &Apt::update(Arch::HOST)?, &[name.into()])?, root)?)
+    let apt = Apt::update(Arch::HOST)?;
+    missing.into_iter().try_for_each(|name| {
+        let root = dir.join(name);
+        Ok(fs::rename(beside(&root, &apt, &[name.to_string()])?, root)?)
+    })
 }
 
 /// Unpacks packages into a draft folder, which the caller renames to `root` once it is complete.

@@ -9,8 +9,8 @@ use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use pcap_file::pcapng::{Block, PcapNgReader};
 use xdpd_lab::{eventually, pin_to_cpu, scaled};
 
-use crate::background::Background;
 use crate::testbed::{MODES, Testbed};
+use xdpd_lab::Background;
 
 pub const DROPPED: u16 = 1;
 pub const STEERED: u16 = 2;

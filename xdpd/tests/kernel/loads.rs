@@ -10,8 +10,8 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::{Ran, eventually};
 use xdpd_proto::v1::{GetStatusRequest, LoadSetRequest};
 
-use crate::background::Background;
 use crate::testbed::Testbed;
+use xdpd_lab::Background;
 
 fn testbed() -> Testbed {
     Testbed::new(1, "interfaces.eth0 = {}")

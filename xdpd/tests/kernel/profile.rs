@@ -3,8 +3,8 @@
 use serde_json::Value;
 use xdpd_lab::{binary, eventually, scaled};
 
-use crate::background::Background;
 use crate::testbed::Testbed;
+use xdpd_lab::Background;
 
 const POLICY: &str = "interfaces.eth0.default = 'cpu:first'\npools.first.cpus = '0'";
 

@@ -43,8 +43,12 @@ pub struct Daemon {
 impl Daemon {
     /// Writes the config, without starting anything.
     pub fn new(lab: &Lab, config: &str) -> Self {
+        Self::in_folder(lab.dir(), config)
+    }
+
+    pub(crate) fn in_folder(dir: &Path, config: &str) -> Self {
         let (launcher, xdpctl) = (vec![binary("xdpd")], binary("xdpctl"));
-        let daemon = Self { dir: lab.dir().to_owned(), launcher, xdpctl, child: None };
+        let daemon = Self { dir: dir.to_owned(), launcher, xdpctl, child: None };
         daemon.configure(config);
         daemon
     }
@@ -171,6 +175,13 @@ impl Daemon {
     pub fn stats(&self) -> Stats {
         let request = GetStatsRequest { rules: true };
         self.call(async |mut client| client.get_stats(request).await.unwrap().into_inner())
+    }
+
+    /// How many entries a set has.
+    pub fn entries(&self, set: &str) -> u64 {
+        let listing = self.json("set list");
+        let found = listing["sets"].as_array().unwrap().iter().find(|it| it["name"] == set);
+        found.map_or(0, |it| it["entries"].as_u64().unwrap())
     }
 
     /// An interface as `status` shows it, or null.

@@ -3,8 +3,11 @@
 //! Nothing here touches the machine's own interfaces, settings or pins. It all needs root.
 
 pub mod attack;
+mod background;
+pub mod certificates;
 pub mod classbench;
 mod daemon;
+pub mod fleet;
 pub mod frame;
 mod netstat;
 mod network;
@@ -12,7 +15,9 @@ mod scale;
 mod shell;
 mod sys;
 mod traffic;
+mod web;
 
+pub use background::Background;
 pub use daemon::{Daemon, Metrics, binary};
 pub use netstat::kernel_counter;
 pub use network::{Lab, Namespace, Peer};
@@ -20,3 +25,4 @@ pub use scale::{scaled, test_data};
 pub use shell::{Ran, eventually, run, try_run, within};
 pub use sys::{Program, detach_link, first_value};
 pub use traffic::{Wire, pin_thread, pin_to_cpu};
+pub use web::Web;

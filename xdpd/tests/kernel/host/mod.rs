@@ -1,7 +1,10 @@
 //! Tests that need tools or a kernel which the guests lack.
 
 mod clock;
+mod crowdsec;
 mod fail2ban;
+mod feeds;
+mod fleet;
 mod guard;
 mod prometheus;
 pub mod python;

@@ -7,8 +7,8 @@ use std::process::Command;
 use serde_json::Value;
 use xdpd_lab::{Ran, binary, eventually, run};
 
-use crate::background::Background;
 use crate::testbed::Testbed;
+use xdpd_lab::Background;
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 const POLICY: &str = "

@@ -4,9 +4,9 @@ use std::process::Command;
 
 use xdpd_lab::{run, try_run};
 
-use crate::background::Background;
 use crate::capture::{DROPPED, PASSED, STEERED, capture, frame, testbed};
 use crate::explain::explain;
+use xdpd_lab::Background;
 
 #[test]
 fn tcpdump_and_tshark_read_a_file_and_explain_agrees_with_it() {

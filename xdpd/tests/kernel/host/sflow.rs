@@ -7,8 +7,8 @@ use nix::sys::signal::Signal;
 use xdpd_lab::frame::{Packet, SYN, TCP};
 use xdpd_lab::{Ran, binary, eventually};
 
-use crate::background::Background;
 use crate::testbed::Testbed;
+use xdpd_lab::Background;
 
 const POLICY: &str = "
     interfaces.eth0 = {}

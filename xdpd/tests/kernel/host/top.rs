@@ -4,8 +4,8 @@ use std::process::Command;
 
 use xdpd_lab::{Ran, Wire, binary, eventually, run, within};
 
-use crate::background::Background;
 use crate::testbed::{PATIENCE, Testbed};
+use xdpd_lab::Background;
 
 const POLICY: &str = "
     rules = [

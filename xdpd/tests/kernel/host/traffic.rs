@@ -11,8 +11,8 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Program, Ran, binary};
 
 use super::guard::{REFLECTION, until_stopped, victim};
-use crate::background::Background;
 use crate::testbed::Testbed;
+use xdpd_lab::Background;
 
 /// As a person would: the whole end of the output, into a shell.
 fn paste(daemon: &Daemon, output: &str) {

@@ -5,6 +5,7 @@ mod cookies;
 mod driver;
 mod dropping;
 mod figure;
+mod fleet;
 mod flood;
 mod guarding;
 // Some of it is for the driver alone.
@@ -66,6 +67,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("rule-change", "the time until a new rule is in force", rule_changes::rule_change),
     ("interfaces", "changes with 200 interfaces, against those with one", rule_changes::interfaces),
     ("slowest-ban", "the slowest ban during other work, against an idle one", stalls::slowest_ban),
+    ("fleet", "bans on three hosts, through three members of etcd", fleet::fleet),
     ("idle", "the idle daemon's memory and CPU", loading::idle),
     ("drop", "drop rate and CPU use on veth", dropping::drop_rate),
     ("forwarding", "forwarding on veth, against routing and a bridge", redirecting::forwarding),

@@ -5,11 +5,11 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Stdio;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant, SystemTime};
 
-use xdpd_lab::{Daemon, Program, eventually};
+use xdpd_lab::{Daemon, Program, Web, eventually};
 use xdpd_proto::v1::{AddEntriesRequest, Entry, LoadSetRequest};
 
 use crate::changes::{ban_of, runtime, seconds, verdict};
@@ -106,7 +106,7 @@ fn measure(report: &mut Report, what: &str, banner: &mut Banner, work: impl Fn()
 }
 
 pub fn slowest_ban(report: &mut Report) {
-    for part in [with_many_interfaces, from_empty, beside_ten_million, mass_expiry] {
+    for part in [with_many_interfaces, from_empty, beside_ten_million, feed, mass_expiry] {
         isolated(|| part(report));
     }
 }
@@ -179,6 +179,31 @@ fn beside_ten_million(report: &mut Report) {
         &["Work", "Figure"],
         row!["The ban of a /1 beside 10,000,000 entries, s", wide],
     );
+}
+
+fn feed(report: &mut Report) {
+    let host = Host::with_interfaces(1, "");
+    let (daemon, banner) = (&host.daemon, &mut Banner { daemon: &host.daemon, count: 0 });
+    let (web, list) = (Web::start(&host.lab, ""), List::ipv4(1_100_000).prefixes);
+    // Each refresh brings a tenth that is new. All are written ahead, so that the disk is at rest.
+    (0..=ROUNDS).for_each(|it| {
+        web.publish(&it.to_string(), lines(&list[it as usize % 2 * 100_000..][..1_000_000]))
+    });
+    let (www, round) = (host.lab.dir().join("www"), AtomicU32::new(0));
+    let advance = || {
+        let next = round.fetch_add(1, Ordering::Relaxed).to_string();
+        std::fs::rename(www.join(next), www.join("list")).unwrap();
+    };
+    advance();
+    daemon.reload("[interfaces.many0]\n[sets.block]\nurls = ['http://127.0.0.1/list']");
+    eventually("the feed is there", || daemon.entries("block") == 1_000_000);
+    xdpd_lab::run("sync");
+    measure(report, "a feed of 1,000,000 is refreshed", banner, || {
+        advance();
+        assert!(
+            daemon.ctl("reload --set block").stdout.starts_with("100000 added, 100000 removed")
+        );
+    });
 }
 
 fn mass_expiry(report: &mut Report) {

@@ -1,4 +1,4 @@
-//! A command that runs beside a test, and never outlives it.
+//! A command that runs beside a test or a benchmark, and never outlives it.
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
@@ -6,7 +6,8 @@ use std::process::{Child, Command, Stdio};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
-use xdpd_lab::{Ran, eventually};
+
+use crate::shell::{Ran, eventually};
 
 pub struct Background {
     pub child: Child,
