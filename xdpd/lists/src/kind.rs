@@ -115,9 +115,10 @@ fn kind_of(line: &str) -> Kind {
     }
 }
 
-/// For a reader that looks at each line by itself.
+/// For a reader that looks at each line by itself. A row or a log may quote a tag after its address.
 pub(crate) fn is_markup(line: &str) -> bool {
-    line.starts_with("<?xml") || has_html_tag(line)
+    line.starts_with("<?xml")
+        || has_html_tag(line) && (line.starts_with('<') || !address::mentions_address(line))
 }
 
 /// Whether a row sums up those above it, as a spreadsheet's last one may.

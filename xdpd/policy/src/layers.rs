@@ -13,7 +13,7 @@ use xdpd_lists::{Family, MAX_ENTRIES, Prefix};
 use crate::access::ApiConfig;
 use crate::action::Action;
 use crate::entries::Entries;
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail, error, one_line};
 use crate::fleet::Fleet;
 use crate::guard::GuardMode;
 use crate::name::{DeviceName, Name};
@@ -37,6 +37,8 @@ pub struct FileLayer {
     pub text: Arc<str>,
     /// The files that it includes, with their texts.
     pub drop_ins: Vec<(PathBuf, Arc<str>)>,
+    /// Patterns of `include` whose folder was not there.
+    pub missing: Vec<PathBuf>,
     pub policy: Policy,
     pub api: Option<ApiConfig>,
     pub fleet: Option<Fleet>,
@@ -97,13 +99,24 @@ impl Layers {
         }
         for (name, set) in &mut self.sets {
             let new = other.sets.get(name).cloned().unwrap_or_default();
+            set.drop_feeds_left_out_of(&new);
             (set.config, set.file) = (new.config, new.file);
         }
         self.drop_stale_sources();
     }
 
-    /// Holds the file's lists to `max_shrink`, where they are read as they were `before`.
-    pub fn check_shrink(&self, before: &Self) -> Result<()> {
+    /// Refuses a config that has lost a folder of drop-ins, or more of a list than `max_shrink`.
+    pub fn check_losses(&self, before: &Self) -> Result<()> {
+        for pattern in &self.file.missing {
+            let folder = pattern.ancestors().find(|it| !xdpd_lists::is_glob(it)).unwrap_or(pattern);
+            if before.file.drop_ins.iter().any(|(path, _)| path.starts_with(folder)) {
+                let folder = one_line(&folder.display().to_string());
+                bail!(
+                    Refused,
+                    "{folder} is gone, with its drop-ins; put it back, or take it out of include"
+                );
+            }
+        }
         self.sets.iter().try_for_each(|(name, set)| {
             let old =
                 before.sets.get(name).and_then(|it| Some((it.config.as_ref()?, it.file.len())));

@@ -1,9 +1,34 @@
 //! The shares that feeds, CrowdSec and the fleet have in the sets. They follow the config alone.
 
-use itertools::Itertools;
-
 use crate::layers::Layers;
 use crate::name::Holder;
+use crate::set::Set;
+
+impl Set {
+    fn feeds(&self) -> Vec<Holder> {
+        self.config.iter().flat_map(|config| &config.feeds.urls).map(Holder::of_feed).collect()
+    }
+
+    /// A URL that goes without another coming in its place takes its list along at once.
+    pub(crate) fn drop_feeds_left_out_of(&mut self, later: &Self) {
+        let (old, new) = (self.feeds(), later.feeds());
+        if new.iter().all(|holder| old.contains(holder)) {
+            self.runtime.retain(|holder, _| !old.contains(holder) || new.contains(holder));
+        }
+    }
+
+    /// Whether it still has the list of a URL that another has replaced.
+    pub fn has_a_former_feed(&self) -> bool {
+        let feeds = self.feeds();
+        self.runtime.keys().any(|holder| holder.is_a_feed() && !feeds.contains(holder))
+    }
+
+    fn reads_like(&self, other: &Self) -> bool {
+        let [own, other] =
+            [self, other].map(|set| set.config.as_ref().map(|it| (&it.options, it.widths)));
+        own == other
+    }
+}
 
 impl Layers {
     /// Takes away what the sources hold that the config no longer has.
@@ -13,8 +38,7 @@ impl Layers {
             self.fleet = Default::default();
         }
         for set in self.sets.values_mut() {
-            let urls = set.config.iter().flat_map(|config| &config.feeds.urls);
-            let feeds = urls.map(Holder::of_feed).collect_vec();
+            let feeds = set.feeds();
             // The list of a URL that was changed stays until the new one has arrived.
             let awaits_a_feed = feeds.iter().any(|holder| !set.runtime.contains_key(holder));
             let has_crowdsec = set.config.as_ref().is_some_and(|config| config.crowdsec.is_some());
@@ -34,9 +58,12 @@ impl Layers {
             self.fleet = later.fleet.clone();
         }
         for (name, set) in &later.sets {
-            for (holder, entries) in set.runtime.iter().filter(|(holder, _)| holder.is_a_source()) {
-                *self.sets.entry(name.clone()).or_default().held_by_mut(holder) = entries.clone();
-            }
+            let own = self.sets.entry(name.clone()).or_default();
+            // A list that was read with the options that are being undone may be the very mistake.
+            let keeps_feeds = own.reads_like(set);
+            let is_kept = |it: &Holder| if it.is_a_feed() { keeps_feeds } else { it.is_a_source() };
+            let kept = set.runtime.iter().filter(|(holder, _)| is_kept(holder));
+            own.runtime.extend(kept.map(|(holder, entries)| (holder.clone(), entries.clone())));
         }
         self.drop_stale_sources();
     }

@@ -57,7 +57,15 @@ impl Url {
         login.into_iter().chain(in_path).chain(in_query).filter(|it| !it.is_empty()).collect()
     }
 
-    /// For an export, which the role `read` may call. A config that has the result is refused.
+    /// For an export to someone who is no admin, and gets no chance at a token that was not recognised.
+    pub fn withheld(&self) -> Self {
+        match self.0.path_and_query().is_none_or(|it| it == "/") {
+            true => self.redacted(),
+            false => Self(format!("{}/{REDACTED}", self.origin()).parse().unwrap_or_default()),
+        }
+    }
+
+    /// For an export. A config that has the result is refused.
     pub fn redacted(&self) -> Self {
         let secrets = self.secrets();
         let hide = |part| if secrets.contains(&part) { REDACTED } else { part };

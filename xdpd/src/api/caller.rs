@@ -59,6 +59,10 @@ impl Caller {
         receipt.map(Into::into).or_status()
     }
 
+    pub fn is_admin(&self) -> bool {
+        self.client.as_ref().is_none_or(|client| client.role == Role::Admin)
+    }
+
     pub fn must_be_admin(&self) -> Result<(), Status> {
         self.allow(|_| false, "that takes the role admin")
     }

@@ -23,7 +23,7 @@ use crate::insight::capture::Capture;
 use crate::insight::profile::Profile;
 use crate::report::listings;
 use xdpd_policy::error::{Result, error};
-use xdpd_policy::{Name, Time, check_known};
+use xdpd_policy::{Name, Time, Url, check_known};
 
 const RULES_PER_PAGE: usize = 256;
 const ENTRIES_PER_PAGE: usize = 8192;
@@ -407,12 +407,14 @@ impl Xdpd for Service {
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
         let snapshot = self.read(&request)?;
+        let redact = if self.caller(&request)?.is_admin() { Url::redacted } else { Url::withheld };
         let dir = Some(PathBuf::from(request.into_inner().lists_dir)).filter(|dir| *dir != *"");
         Ok(outgoing(self.downloads.wait().await?, move |sink| {
             crate::config::export(
                 &snapshot.state.layers,
                 &snapshot.policy,
                 dir.as_deref(),
+                redact,
                 |file, text| sink.send(ExportResponse { file: file.into(), text: text.into() }),
             )
         }))

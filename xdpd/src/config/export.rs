@@ -23,6 +23,7 @@ pub fn export(
     layers: &Layers,
     policy: &Policy,
     lists_dir: Option<&Path>,
+    redact: fn(&Url) -> Url,
     mut emit: impl FnMut(&str, &str) -> bool,
 ) -> Result<()> {
     let rules = policy.rules[policy.guard_rules()..].iter();
@@ -32,10 +33,7 @@ pub fn export(
         pools: policy.pools.clone(),
         forwards: policy.forwards.clone(),
         rules: rules.filter(|rule| rule.holder != *Holder::fleet()).cloned().collect(),
-        guard: Guard {
-            webhook: policy.guard.webhook.as_ref().map(Url::redacted),
-            ..policy.guard.clone()
-        },
+        guard: Guard { webhook: policy.guard.webhook.as_ref().map(redact), ..policy.guard.clone() },
         sflow: policy.sflow.clone(),
         api: layers.file.api.clone(),
         fleet: layers.file.fleet.clone(),
@@ -44,7 +42,7 @@ pub fn export(
     let mut room = MAX_BYTES / LEAST_ENTRY_BYTES;
     let mut lists = Vec::new();
     for (name, set) in &layers.sets {
-        let mut section = file_section(set);
+        let mut section = file_section(set, redact);
         // The list is read with the set's options, and some of those fit no plain list.
         let takes_a_list = matches!(section.format, Format::Auto | Format::Ranges | Format::Words)
             && set
@@ -120,7 +118,7 @@ fn inline((prefix, expires_at): (xdpd_lists::Prefix, Option<Time>)) -> InlineEnt
     InlineEntry(EntryTable { prefix: Addresses(prefix.into()), expires_at })
 }
 
-fn file_section(set: &Set) -> SetSection {
+fn file_section(set: &Set, redact: fn(&Url) -> Url) -> SetSection {
     let Some(config) = &set.config else { return SetSection::default() };
     let in_force = config.inline.iter().filter(|(prefix, _)| set.file.get(*prefix).is_some());
     let blocks = config.exclude.iter().map(|&prefix| AddressMatch::Block(prefix.into()));
@@ -128,7 +126,7 @@ fn file_section(set: &Set) -> SetSection {
         config.options.clone();
     SetSection {
         files: config.files.clone(),
-        urls: config.feeds.urls.iter().map(Url::redacted).collect(),
+        urls: config.feeds.urls.iter().map(redact).collect(),
         refresh: config.feeds.refresh,
         headers_file: config.feeds.headers_file.clone(),
         max_shrink: config.max_shrink,
@@ -143,6 +141,6 @@ fn file_section(set: &Set) -> SetSection {
         min_prefix6: config.widths.min_prefix6,
         exclude: blocks.chain(config.exclude_sets.iter().cloned().map(AddressMatch::Set)).collect(),
         entries: in_force.copied().map(inline).collect(),
-        crowdsec: config.crowdsec.clone().map(|it| Crowdsec { url: it.url.redacted(), ..it }),
+        crowdsec: config.crowdsec.clone().map(|it| Crowdsec { url: redact(&it.url), ..it }),
     }
 }

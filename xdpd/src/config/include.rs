@@ -13,20 +13,17 @@ use super::files::Files;
 use super::locate::{self, Which};
 use super::schema::Document;
 
-/// In the order of the patterns, and for each in name order.
+/// In the order of the patterns, and for each in name order. Those without their folder go to `missing`.
 pub fn paths(
     patterns: &[PathBuf],
     files: &dyn Files,
-    warnings: &mut Vec<String>,
+    missing: &mut Vec<PathBuf>,
 ) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for pattern in patterns {
-        let shown = one_line(&pattern.display().to_string());
         match files.expand(pattern) {
             Ok(found) => paths.extend(found),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                warnings.push(format!("include: the folder of {shown} does not exist"))
-            }
+            Err(cause) if cause.kind() == ErrorKind::NotFound => missing.push(pattern.clone()),
             Err(cause) => return Err(unreadable(pattern, &cause)),
         }
     }

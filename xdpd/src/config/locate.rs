@@ -12,7 +12,13 @@ use xdpd_policy::error::{Error, Kind, one_line};
 pub fn of_syntax(path: &Path, text: &str, error: &toml::de::Error) -> Error {
     let offset = error.span().map(|span| span.start);
     let line = offset.and_then(|offset| text.lines().nth(line_number(text, offset) - 1));
-    let mut message = one_line(error.message().trim());
+    // The reader quotes a value of the wrong type, and a URL may hold a token.
+    let parts = error
+        .message()
+        .trim()
+        .split('"')
+        .map(|it| if it.contains("://") && !it.contains(' ') { "..." } else { it });
+    let mut message = one_line(&parts.collect::<Vec<_>>().join("\""));
     let twin = line.filter(|it| message.contains("duplicate key") && it.trim().starts_with('['));
     if let Some(first) = twin.and_then(|twin| text.lines().position(|it| it.trim() == twin.trim()))
         && offset.is_some_and(|offset| first + 1 < line_number(text, offset))

@@ -81,7 +81,9 @@ impl Source {
         let (mut file, mut warnings) = (self.file_layer(text), Vec::new());
         let main = parse_part((&self.path, &file.text), &self.base_dir, true, &mut warnings)?;
         let in_main = |cause| locate::of_place(&self.path, &file.text, cause);
-        let paths = include::paths(&main.include, files, &mut warnings).map_err(in_main)?;
+        let paths = include::paths(&main.include, files, &mut file.missing).map_err(in_main)?;
+        let missing = file.missing.iter().map(|it| one_line(&it.display().to_string()));
+        warnings.extend(missing.map(|it| format!("include: the folder of {it} does not exist")));
         let (mut documents, mut room) = (vec![main], MAX_BYTES.saturating_sub(file.text.len()));
         // A pattern may take in the config file itself.
         for path in paths.into_iter().filter(|path| *path != self.path) {

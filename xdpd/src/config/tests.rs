@@ -107,14 +107,20 @@ fn an_export_loads_back_as_the_same_policy() {
     block.add(prefix("203.0.113.9"), Some(Time::now().after_seconds(60)));
     for lists in [None, Some(dir.path())] {
         let mut config = String::new();
-        export(&layers, &layers.resolve().unwrap(), lists, |file, text| {
-            if file.is_empty() {
-                config += text
-            } else {
-                fs::write(dir.path().join(file), text).unwrap()
-            }
-            true
-        })
+        export(
+            &layers,
+            &layers.resolve().unwrap(),
+            lists,
+            xdpd_policy::Url::redacted,
+            |file, text| {
+                if file.is_empty() {
+                    config += text
+                } else {
+                    fs::write(dir.path().join(file), text).unwrap()
+                }
+                true
+            },
+        )
         .unwrap();
         let again = load(dir.path(), &config).unwrap().layers;
         assert_eq!(again.resolve().unwrap(), layers.resolve().unwrap());

@@ -156,7 +156,7 @@ fn with_file(mut state: State, source: &Source, host: &Host) -> Result<State> {
     state.layers.replace_file(&config.layers);
     host.use_names_of_file(&mut state.layers);
     state.layers.expire(Time::now());
-    state.layers.check_shrink(&before)?;
+    state.layers.check_losses(&before)?;
     state.layers.resolve().map_err(|cause| config::locate(&state.layers.file, cause))?;
     state.revision += u64::from(!state.layers.is_same(&before));
     config.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));

@@ -118,7 +118,7 @@ impl Engine {
         changes.iter().try_for_each(|change| draft.apply(change))?;
         if changes.iter().any(Change::reads_the_file) {
             draft.layers.expire(now);
-            draft.layers.check_shrink(&self.state.layers)?;
+            draft.layers.check_losses(&self.state.layers)?;
             draft.receipt.differences = review::differences(&self.state.layers, &draft.layers);
             if confirm_seconds == 0 && self.state.has_rejected(&draft.layers) && !request.dry_run {
                 bail!(Refused, "{}", rolled_back(&self.state));

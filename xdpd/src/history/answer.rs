@@ -84,7 +84,7 @@ fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> 
                 listed.extend([((set, holder, prefix), at)])
             }
             (_, Some(prefix)) => {
-                let added_at = added_at.or_else(|| listed_at(&listed, &set, &holder, prefix));
+                let added_at = added_at.max(listed_at(&listed, &set, &holder, prefix));
                 spans.push(Span {
                     set,
                     holder,
@@ -106,7 +106,7 @@ fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> 
                 holder: holder.to_string(),
                 prefix,
                 reason: entries.reason_of(&hold).map(ToString::to_string),
-                added_at: hold.added_at().or_else(|| listed_at(&listed, name, holder, prefix)),
+                added_at: hold.added_at().max(listed_at(&listed, name, holder, prefix)),
                 expires_at: hold.expiry,
                 end: None,
             }));

@@ -68,7 +68,7 @@ struct Group {
 fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     if old.is_empty() {
         let has_undated = !new.list().prefixes().is_empty()
-            || new.singles().any(|it| new.hold(it).is_some_and(|hold| hold.origin.is_none()));
+            || new.singles().any(|it| new.hold(it).is_some_and(|hold| needs_a_date(&hold, at)));
         return Vec::from_iter(
             has_undated.then(|| (Group { kind: Kind::Filled, at, hold: None }, Vec::new())),
         );
@@ -79,7 +79,7 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
         if then.as_ref().zip(now.as_ref()).is_some_and(|(then, now)| then.origin == now.origin) {
             continue;
         }
-        listed.extend(now.as_ref().filter(|it| it.origin.is_none()).map(|_| prefix));
+        listed.extend(now.as_ref().filter(|it| needs_a_date(it, at)).map(|_| prefix));
         let Some(then) = then else { continue };
         let (kind, at) = match then.expiry.filter(|&expiry| expiry <= at) {
             Some(expiry) => (Kind::Expired, expiry),
@@ -91,6 +91,11 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     let listed =
         (!listed.is_empty()).then_some((Group { kind: Kind::Listed, at, hold: None }, listed));
     ended.into_iter().chain(listed).collect()
+}
+
+/// A list's entry has none, and one that a rollback or the fleet brings late has too early a one.
+fn needs_a_date(hold: &Hold, at: Time) -> bool {
+    hold.added_at().is_none_or(|added_at| added_at.after_seconds(1) < at)
 }
 
 fn packed(prefixes: &[Prefix]) -> Vec<u8> {

@@ -93,6 +93,19 @@ fn any_past_moment_has_its_holders_whether_they_banned_or_listed() {
 }
 
 #[test]
+fn a_ban_that_comes_back_did_not_hold_meanwhile() {
+    let (mut story, one) = (Story::new(Bounds::DEFAULT), prefix("192.0.2.7"));
+    for (time, is_held) in [(10, true), (20, false), (30, true)] {
+        story
+            .at(time, "jail", |it| it.put(one, is_held.then(|| Hold::new(None, second(10), None))));
+    }
+    assert_eq!(
+        [15, 25, 35].map(|it| story.held(it).concat()),
+        ["jail 192.0.2.7 10..20", "", "jail 192.0.2.7 30.."]
+    );
+}
+
+#[test]
 fn the_oldest_events_go_by_age_and_by_size_and_an_answer_says_so() {
     let mut story = Story::new(Bounds { bytes: 256 << 10, seconds: 1000 });
     let hosts = |round: u32| {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use serde::Deserialize;
 use ureq::http::StatusCode;
-use xdpd_lists::{Block, MAX_LIST_BYTES, Prefix};
+use xdpd_lists::{Block, Prefix};
 use xdpd_policy::error::quoted;
 use xdpd_policy::{Crowdsec, Entries, Hold, Holder, Name, Reason, SetConfig, Time, outlasts};
 
@@ -20,6 +20,8 @@ use super::{download, secrets};
 use crate::engine::{Handle, Receipt};
 use crate::transport::http;
 
+/// Of an answer, which has room for over a million decisions.
+const MOST_BYTES: u64 = 256 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// The server gives the time that is left, so each answer puts the same expiry a little elsewhere.
 const DRIFT: Duration = Duration::from_secs(30);
@@ -33,13 +35,14 @@ struct Stream {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
 struct Decision {
+    #[serde(default)]
     origin: String,
     r#type: String,
     scope: String,
     value: String,
     duration: String,
+    #[serde(default)]
     scenario: String,
 }
 
@@ -125,7 +128,7 @@ impl Bouncer<'_> {
             _ => return Err(download::refused(&response)),
         }
         let answered_at = Time::now();
-        let body = response.into_body().into_with_config().limit(MAX_LIST_BYTES).reader();
+        let body = response.into_body().into_with_config().limit(MOST_BYTES).reader();
         let stream = serde_json::from_reader(BufReader::new(body)).map_err(|cause| {
             let cause = secrets::scrub(&quoted(&cause.to_string()), key.to_str().ok());
             Failure::outage(format!("its answer is not a whole list of decisions: {cause}"))

@@ -78,8 +78,11 @@ fn begin(response: Response<Body>) -> Result<Download, Failure> {
     if response.body().content_length() > Some(MAX_LIST_BYTES) {
         return Err(Failure::refusal("the list is larger than the limit of 1 GiB"));
     }
-    let [etag, last_modified] =
-        [header::ETAG, header::LAST_MODIFIED].map(|name| text(&response, name).map(Into::into));
+    // Otherwise a body that was cut off looks whole, and must not be kept for being unmodified.
+    let has_an_end = response.body().content_length().is_some()
+        || text(&response, header::TRANSFER_ENCODING).is_some();
+    let [etag, last_modified] = [header::ETAG, header::LAST_MODIFIED]
+        .map(|name| text(&response, name).filter(|_| has_an_end).map(Into::into));
     Ok(Download { etag, last_modified, body: response.into_body().into_reader(), breach: None })
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sha2::{Digest as _, Sha256};
 use ureq::http::HeaderMap;
+use xdpd_lists::Options;
 use xdpd_policy::{Digest, Entries, Holder, List, Name, Reason, SetConfig, Share, Url};
 
 use super::progress::{Copy, Failure};
@@ -55,6 +56,8 @@ impl Feed<'_> {
             set.runtime.get(&holder).map(|entries| (entries.list().digest(), entries.len()))
         });
         let read_with = digest(&(options, widths));
+        let Options { format, column, json_field, countries, asns, .. } = options;
+        let chosen_with = digest(&(format, column, json_field, countries, asns));
         let current = copy.as_ref().filter(|it| {
             it.read_with == read_with && held.is_some_and(|(list, _)| list == it.list)
         });
@@ -67,10 +70,14 @@ impl Feed<'_> {
             return Err(Failure::outage(breach));
         }
         let (warnings, mut entries) = (read?, Entries::from(Arc::new(List::new(prefixes))));
+        // Even `allow_empty` lets no error page through.
+        if let Some(doubt) = warnings.first().filter(|_| entries.is_empty()) {
+            return Err(Failure::refusal(format!("the list would be empty: {doubt}")));
+        }
         entries.list_reason = Some(Reason::of_list(&self.url.shown()));
         // Other options, such as fewer countries, are meant to give another list.
         if let Some((_, before)) =
-            held.filter(|_| copy.as_ref().is_none_or(|it| it.read_with == read_with))
+            held.filter(|_| copy.as_ref().is_none_or(|it| it.chosen_with == chosen_with))
         {
             max_shrink.unwrap_or(Share::HALF).check_shrink(before, entries.len())?;
         }
@@ -79,7 +86,7 @@ impl Feed<'_> {
         let request = Request { warnings, dry_run, ..edits::automatic(change) };
         let receipt = engine.transact_in_bulk(request, |_, _| Ok(()))?;
         let (etag, last_modified) = (download.etag, download.last_modified);
-        *copy = Some(Copy { etag, last_modified, list, read_with });
+        *copy = Some(Copy { etag, last_modified, list, read_with, chosen_with });
         Ok(receipt)
     }
 }

@@ -282,6 +282,12 @@ impl Pollers {
                 problem: progress.problem,
             }
         };
-        (sources(&now.state.layers).into_iter().map(describe).collect(), problems)
+        let feeds: Vec<_> = sources(&now.state.layers).into_iter().map(describe).collect();
+        let is_failing = |name: &str| feeds.iter().any(|it| it.set == name && it.problem.is_some());
+        let waiting = sets.iter().filter(|(name, set)| is_failing(name) && set.has_a_former_feed());
+        problems.extend(waiting.map(|(name, _)| {
+            format!("set {name} keeps a former URL's list until each of its URLs has given one")
+        }));
+        (feeds, problems)
     }
 }

@@ -42,6 +42,8 @@ pub struct Copy {
     pub list: Digest,
     /// Stands for the options that it was read with.
     pub read_with: Digest,
+    /// Stands for those of them that choose from it.
+    pub chosen_with: Digest,
 }
 
 /// A feed's is stored, so that a restart keeps to the schedule.
@@ -90,11 +92,10 @@ impl Progress {
         self.failures += 1;
     }
 
-    /// For a feed that has no list although nothing has failed: a crash came between.
+    /// For a feed that has no list at a start. Its last try may be what ended the daemon.
     pub fn hurry(&mut self) {
-        if self.failures_in_a_row == 0 {
-            (self.failures_in_a_row, self.is_outage) = (1, true);
-        }
+        self.is_outage |= self.failures_in_a_row == 0;
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
     }
 
     /// `longest` bounds backing off, unless the interval itself is longer.

@@ -43,7 +43,8 @@ struct StoredSet {
 }
 
 pub fn to_json(layers: &Layers) -> StoreResult<String> {
-    let FileLayer { path, base_dir, text, drop_ins, policy, api, fleet } = &*layers.file;
+    let FileLayer { path, base_dir, text, drop_ins, policy, api, fleet, missing: _ } =
+        &*layers.file;
     let sets = layers
         .sets
         .iter()
@@ -65,7 +66,8 @@ pub fn from_json(json: &str) -> StoreResult<Layers> {
     let Document { path, base_dir, text, drop_ins, policy, api, fleet, sets } =
         serde_json::from_str(json)?;
     let (text, drop_ins, policy) = (text.into(), drop_ins.into_owned(), policy.into_owned());
-    let file = FileLayer { path, base_dir, text, drop_ins, policy, api, fleet };
+    let file =
+        FileLayer { path, base_dir, text, drop_ins, policy, api, fleet, missing: Vec::new() };
     let mut layers = Layers { file: Arc::new(file), ..Layers::default() };
     for (name, set) in sets {
         layers.sets.entry(name).or_default().config = Some(Arc::new(restored(set)?));

@@ -36,7 +36,7 @@ fn drop_ins_merge_in_name_order_and_errors_name_their_places() {
     let mut bed = assembled();
     is_whole(&bed);
     let tried = bed.ctl("explain --config xdpd.toml --src 198.51.100.2").stdout;
-    assert!(tried.contains("rule foes"), "{tried}");
+    assert!(tried.contains("198.51.100.2 in @foes"), "{tried}");
     for (text, words) in [
         (
             "\n\n[sets.foes]",
@@ -48,6 +48,7 @@ fn drop_ins_merge_in_name_order_and_errors_name_their_places() {
         ("[[rules]]\nname = 'x'\naction = 'cpu:none'", &["30.toml: line 3", "no pool none"]),
         ("[sets.x]\nfiles = ['*.csv']", &["30.toml: line 2", "no file matches"]),
         ("include = ['more']", &["30.toml: line 1", "cannot include others"]),
+        ("sets.x.urls = 'http://a.example/?key=1'", &["30.toml: line 1", "string \"...\""]),
         ("version = 2", &["30.toml: line 1", "not 2"]),
         ("\nnonsense", &["30.toml: line 2"]),
     ] {
@@ -58,7 +59,9 @@ fn drop_ins_merge_in_name_order_and_errors_name_their_places() {
     assert!(problems(&bed).contains("running the last good policy"));
     is_whole(&bed);
 
-    fs::remove_file(bed.path("conf.d/30.toml")).unwrap();
+    fs::remove_dir_all(bed.path("conf.d")).unwrap();
+    bed.try_ctl("reload").ends(1, &["conf.d is gone"]);
+    fs::create_dir(bed.path("conf.d")).unwrap();
     bed.lab.write("xdpd.toml", bed.ctl("export").stdout);
     bed.ctl("reload");
     is_whole(&bed);

@@ -46,10 +46,11 @@ impl Cluster {
             );
             let mut etcd = Command::new(binary("debian/etcd-server/usr/bin/etcd"));
             // It would take a proxy from the environment.
-            etcd.env_clear().env("ETCD_UNSUPPORTED_ARCH", "arm64").current_dir(&self.dir);
+            etcd.env_clear().current_dir(&self.dir);
+            etcd.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
             *process = Some(Background::start(etcd.args(line.split_whitespace())));
         }
-        eventually("etcd has a leader", || self.try_ctl("get any").status == 0);
+        eventually("every member has a leader", || self.try_ctl("endpoint health").status == 0);
     }
 
     pub fn stop(&mut self) {

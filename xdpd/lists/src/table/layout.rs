@@ -66,13 +66,15 @@ impl Layout {
         let has_address = |row: &&Row| row.iter().any(|cell| address::mentions_address(cell));
         let entries: Vec<&Row> = rows.iter().filter(has_address).collect();
         let width = entries.iter().map(|row| row.len()).max().unwrap_or(0);
-        // Without a header, it is the first column after the address that has such a value.
+        // Without a header, it is the first column after the address that mostly has such values.
         let find = |is_wanted: bool, what: &str, names: &[&str], fits: fn(&str) -> bool| {
-            let by_name = names.iter().filter_map(|name| named(&|cell| letters(cell) == *name));
+            let mut by_name = names.iter().filter_map(|name| named(&|cell| letters(cell) == *name));
             let has_value = |&column: &usize| {
-                entries.iter().filter_map(|row| row.get(column)).any(|cell| fits(cell))
+                let cells = entries.iter().filter_map(|row| row.get(column));
+                cells.filter(|cell| fits(cell)).count() * 2 >= entries.len().max(1)
             };
-            match by_name.chain(address..width).chain(0..address.min(width)).find(has_value) {
+            let mut by_value = (address..width).chain(0..address.min(width));
+            match by_name.find(|&it| it < width).or_else(|| by_value.find(has_value)) {
                 None if is_wanted => {
                     Err(Error::whole(format!("the table has no column of {what}")))
                 }

@@ -21,7 +21,9 @@ pub(crate) fn read(
 ) -> Result<(), Error> {
     scanner.skip_empty_lines()?;
     let (first_line, head) = (scanner.line(), lines::head(scanner)?);
-    if let Some(position) = head.iter().position(|line| kind::is_markup(line)) {
+    let mut top =
+        head.iter().take_while(|it| kind::is_markup(it) || !address::mentions_address(it));
+    if let Some(position) = top.position(|line| kind::is_markup(line)) {
         return collector.web_page(first_line + position as u64);
     }
     let Some(layout) = Layout::of(&head, first_line, options)? else { return Ok(()) };

@@ -29,6 +29,7 @@ fn a_table_as_a_spreadsheet_saves_it_gives_the_clean_result() {
         }
     }
     assert_eq!(with("column=dst_ip", "# list\n# seen,dst_ip\n2030,192.0.2.7\n"), "192.0.2.7");
+    assert_eq!(with("column=1", "::1,XSS <body onload>\n::2,\"a\n<html>\"\n"), "::1 ::2");
     assert_eq!(with("column=2", "  12   192.0.2.7\n   3   ::1\n"), "192.0.2.7 ::1");
     assert_eq!(warnings_with("", "192.0.2.7,3\nTotal,3\n"), ["line 2: left out a totals row"]);
 }
@@ -58,6 +59,7 @@ fn rows_are_chosen_by_country_and_autonomous_system() {
     refused_with("format=ranges countries=NZ asns=64497", ranges, "no network of NZ, AS64497");
     refused_with("countries=NZ", ranges, "--format ranges");
     refused_with("countries=NZ", "192.0.2.0/24,7\n", "no column of country codes");
+    assert_eq!(with("countries=NO", "::1,no,SE\n::2,yes,NO\n::3,yes,SE\n"), "::2");
     // California is not Canada.
     assert_eq!(with("countries=CA", "::1,,CA\n::2,US,CA\n::3,CA,ON\n"), "::3");
     assert_eq!(with("countries=CA", "net,region,Country Code\n::2,CA,US\n::3,ON,CA\n"), "::3");

@@ -1,6 +1,6 @@
 //! A connection to one member of the cluster, and the few things that are done on it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,9 +15,9 @@ use tonic::Code;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 use xdpd_lists::Prefix;
 use xdpd_policy::error::{Error, Kind, Result, error, one_line, with_sources};
-use xdpd_policy::{Fleet, Name, Time, Url};
+use xdpd_policy::{Fleet, Name, Time, Url, outlasts};
 
-use super::records::{Cluster, Key, Keys, decode, encode};
+use super::records::{Cluster, EntryRecord, Key, Keys, decode, encode};
 use crate::sources::secrets;
 
 /// An election takes up to two seconds.
@@ -62,9 +62,7 @@ pub fn host_name(settings: &Fleet) -> String {
 pub fn failure(cause: impl OperationError + 'static) -> Error {
     let status = cause.grpc_status();
     let kind = match status.map(|it| it.code()) {
-        Some(Code::PermissionDenied | Code::Unauthenticated | Code::InvalidArgument) => {
-            Kind::Refused
-        }
+        Some(Code::PermissionDenied | Code::InvalidArgument) => Kind::Refused,
         Some(Code::ResourceExhausted)
             if status.is_some_and(|it| it.message().contains("space")) =>
         {
@@ -88,19 +86,23 @@ pub async fn within<T, E: OperationError + 'static>(
 }
 
 impl Etcd {
-    /// Reads the certificates and the password anew. The first call connects.
-    pub fn new(settings: &Fleet, url: &Url) -> Result<Self> {
+    /// Reads the certificates and the password anew.
+    pub async fn connect(settings: &Fleet, url: &Url) -> Result<Self> {
         let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{}", with_sources(cause));
         let mut endpoint = Endpoint::from(url.0.clone()).connect_timeout(QUICK);
         if url.is_https() {
             endpoint = endpoint.tls_config(tls(settings, url)?).map_err(|it| invalid(&it))?;
         }
-        let mut client = Client::builder().add_endpoint(endpoint).retry_never();
+        let builder = || Client::builder().add_endpoint(endpoint.clone()).retry_never();
+        let mut token = None;
+        // The client would log in only once it is refused as nobody, which with a certificate it never is.
         if let Some((user, path)) = settings.user.as_ref().zip(settings.password_file.as_ref()) {
-            client = client.credentials(user, secret("password_file", path)?);
+            let client = builder().credentials(user, secret("password_file", path)?).build();
+            token = Some(within(QUICK, client.map_err(|it| invalid(&it))?.authenticate()).await?);
         }
+        let client = token.map_or_else(|| Ok(builder()), |it| builder().auth_token(it.token()));
         Ok(Self {
-            client: client.build().map_err(|it| invalid(&it))?,
+            client: client.and_then(|it| it.build()).map_err(|it| invalid(&it))?,
             keys: Keys(settings.prefix().into()),
             host: host_name(settings),
             endpoint: url.origin(),
@@ -138,12 +140,15 @@ impl Etcd {
         Ok(revision)
     }
 
-    /// Those that have a record.
-    pub async fn prefixes_in(&self, set: &Name) -> Result<HashSet<Prefix>> {
-        let mut prefixes = HashSet::new();
+    /// Until when each prefix has a record.
+    pub async fn expiries_in(&self, set: &Name) -> Result<HashMap<Prefix, Option<Time>>> {
+        let mut prefixes = HashMap::new();
         let take = |record: Record| {
-            if let Some(Key::Entry(_, prefix, _)) = self.keys.parse(record.key()) {
-                prefixes.insert(prefix);
+            if let Some(Key::Entry(_, prefix, _)) = self.keys.parse(record.key())
+                && let Ok(EntryRecord { expires_at, .. }) = decode(record.value())
+                && prefixes.get(&prefix).is_none_or(|&other| outlasts(expires_at, other))
+            {
+                prefixes.insert(prefix, expires_at);
             }
         };
         self.list(format!("{}entries/{set}/", self.keys.policy()), take).await?;

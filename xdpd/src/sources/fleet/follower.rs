@@ -11,14 +11,14 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
-use tracing::{info, warn};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+use tracing::warn;
 use xdpd_policy::error::{Result, bail, one_line};
 use xdpd_policy::{Fleet, Holder, Rule};
 
 use super::etcd::{Etcd, QUICK, failure, read_cluster};
 use super::link::{self, Link, MOST_NAMED};
-use super::mirror::Mirror;
+use super::mirror::{Kept, Mirror};
 use super::presence;
 use super::records::Cluster;
 use crate::engine::{Change, Handle};
@@ -47,11 +47,12 @@ impl Bookmark {
     }
 }
 
-/// A mirror that a watch can go on from.
+/// How far the mirror has come.
 struct Position {
     cluster: Cluster,
-    /// Of the latest change by an xdpd, and of the first event that may have been missed.
+    /// Of the latest change by an xdpd.
     revision: i64,
+    /// Of the first event that may have been missed. Zero if the records have to be listed again.
     resume_at: i64,
 }
 
@@ -62,8 +63,8 @@ pub struct Follower {
     saved: Bookmark,
     mirror: Mirror,
     position: Option<Position>,
-    /// Whether the host has what an earlier cluster gave it, which the mirror must not lift.
-    is_bereft: bool,
+    /// Present while the host has what its cluster has lost.
+    kept: Option<Kept>,
     /// Why a set or a rule is not as the records have it.
     refusals: BTreeMap<String, String>,
     /// Connections that have failed since one last worked, and when the first of them did.
@@ -81,7 +82,7 @@ impl Follower {
             bookmark,
             mirror,
             position,
-            is_bereft: false,
+            kept: None,
             refusals,
             failures,
         }
@@ -92,7 +93,7 @@ impl Follower {
         let members = settings.endpoints.len();
         for url in settings.endpoints.iter().cycle().skip(fastrand::usize(..members.max(1))) {
             let (engine, link) = (self.engine.clone(), self.link.clone());
-            let Err(cause) = match block_in_place(|| Etcd::new(settings, url)) {
+            let Err(cause) = match Etcd::connect(settings, url).await {
                 Ok(etcd) => tokio::select! {
                     ended = self.follow(&etcd) => ended,
                     never = presence::keep_up(&etcd, &engine, &link) => match never {},
@@ -113,12 +114,14 @@ impl Follower {
     async fn follow(&mut self, etcd: &Etcd) -> Result<Infallible> {
         loop {
             let (cluster, revision) = self.identify(etcd).await?;
-            self.position.take_if(|it| it.cluster != cluster || it.revision > revision);
-            if self.position.is_none() {
+            let can_resume = |it: &Position| {
+                it.cluster == cluster && it.revision <= revision && it.resume_at > 0
+            };
+            if !self.position.as_ref().is_some_and(can_resume) {
                 self.list(etcd).await?;
             }
             self.watch(etcd).await?;
-            self.position = None;
+            self.position.iter_mut().for_each(|it| it.resume_at = 0);
         }
     }
 
@@ -148,7 +151,11 @@ impl Follower {
         let (cluster, revision) =
             (read_cluster(record.value())?, record.metadata().modified_revision.get());
         let known = &self.bookmark.cluster;
-        self.is_bereft = cluster.id != *known && !cluster.replaces.contains(known);
+        let is_another = cluster.id != *known && !cluster.replaces.contains(known);
+        let is_as_before = self.position.as_ref().is_some_and(|it| it.cluster.id == cluster.id);
+        let keep = || Kept::of(&self.engine.snapshot().state.layers);
+        self.kept =
+            is_another.then(|| self.kept.take().filter(|_| is_as_before).unwrap_or_else(keep));
         (self.mirror, self.position) =
             (mirror, Some(Position { cluster, revision, resume_at: listed_at + 1 }));
         Ok(())
@@ -160,17 +167,17 @@ impl Follower {
             return Ok(());
         };
         let watcher = etcd.client.watch().prefix(etcd.keys.policy()).start_revision(start).start();
-        let (mut events, mut checks) = (watcher.ready_chunks(EVENTS_AT_ONCE), interval(CHECK));
-        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut events = watcher.ready_chunks(EVENTS_AT_ONCE);
         let (mut file, mut applied_all_at) = (self.file(), Instant::now());
         self.apply(true).await;
-        self.failures = None;
-        self.link.send_modify(|link| {
-            if !std::mem::replace(&mut link.is_connected, true) {
-                info!(revision = link.revision, "fleet: connected to {}", etcd.endpoint);
-            }
-            (link.etcd, link.outage) = (Some(etcd.clone()), None);
-        });
+        // After an outage the watch has to last until the first check, or one that always fails
+        // at once would pass for a connection.
+        self.link.send_modify(|link| link.etcd = Some(etcd.clone()));
+        if self.link.borrow().outage.is_none() {
+            link::connect(&self.link, etcd);
+        }
+        let mut checks = interval_at(Instant::now() + CHECK, CHECK);
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut behind_since = None;
         loop {
             tokio::select! {
@@ -182,6 +189,7 @@ impl Follower {
                     }
                     self.apply(false).await;
                     behind_since = None;
+                    self.note_success(etcd);
                 }
                 _ = checks.tick() => {
                     let (found, Some(own)) = (etcd.cluster().await?, &self.position) else { return Ok(()) };
@@ -191,7 +199,8 @@ impl Follower {
                         Some(_) => bail!(Failed, "the watch has fallen behind"),
                         None => return Ok(()),
                     }
-                    let has_doubts = self.is_bereft || !self.refusals.is_empty();
+                    self.note_success(etcd);
+                    let has_doubts = self.kept.is_some() || !self.refusals.is_empty();
                     if !Arc::ptr_eq(&file, &self.file()) || has_doubts && applied_all_at.elapsed() > RETRY {
                         (file, applied_all_at) = (self.file(), Instant::now());
                         self.apply(true).await;
@@ -199,6 +208,13 @@ impl Follower {
                     self.save_bookmark();
                 }
             }
+        }
+    }
+
+    fn note_success(&mut self, etcd: &Etcd) {
+        self.failures = None;
+        if !self.link.borrow().is_connected {
+            link::connect(&self.link, etcd);
         }
     }
 
@@ -243,29 +259,30 @@ impl Follower {
         let (id, revision, now) = (cluster.id.clone(), *revision, self.engine.snapshot());
         let layers = &now.state.layers;
         if is_all {
-            self.is_bereft = self.is_bereft && block_in_place(|| self.mirror.lacks_some_of(layers));
-            if !self.is_bereft && self.bookmark.cluster != id {
+            self.kept.take_if(|kept| !block_in_place(|| self.mirror.lacks_some_of(kept)));
+            if self.kept.is_none() && self.bookmark.cluster != id {
                 // Ahead of the first entry, so that none is ever stored without it.
                 self.bookmark = Bookmark { cluster: id, revision: 0 };
                 self.save_bookmark();
             }
-            block_in_place(|| self.mirror.touch_all(layers, !self.is_bereft));
+            block_in_place(|| self.mirror.touch_all(layers));
             self.refusals.clear();
         }
-        for (set, edits, mut refusal) in
-            block_in_place(|| self.mirror.edits(layers, self.is_bereft))
-        {
+        let nothing = Kept::default();
+        let kept = self.kept.as_ref().unwrap_or(&nothing);
+        let rules =
+            std::mem::take(&mut self.mirror.has_new_rules).then(|| self.mirror.rules(layers, kept));
+        for (set, edits, mut refusal) in block_in_place(|| self.mirror.edits(layers, kept)) {
             for request in edits::requests(&set, Holder::fleet(), edits) {
                 refusal =
                     self.engine.transact(request).await.err().map(|it| it.message).or(refusal);
             }
             self.refusals.extend(refusal.map(|cause| (format!("set {set}"), cause)));
         }
-        if is_all || !self.mirror.touched_rules.is_empty() {
-            self.apply_rules(self.mirror.rules(layers, self.is_bereft), &layers.fleet).await;
-            self.mirror.touched_rules.clear();
+        if let Some(rules) = rules {
+            self.apply_rules(rules, &layers.fleet).await;
         }
-        if !self.is_bereft {
+        if self.kept.is_none() {
             self.bookmark.revision = revision;
         }
         self.publish(revision, &now.policy.left_out);
@@ -310,10 +327,10 @@ impl Follower {
             {
                 warn!("fleet: not in force here: {}", one_line(cause));
             }
-            if self.is_bereft && link.lost_cluster.is_none() {
+            if self.kept.is_some() && link.lost_cluster.is_none() {
                 warn!("{}", link::LOSS);
             }
-            link.lost_cluster = self.is_bereft.then(|| self.bookmark.cluster.clone());
+            link.lost_cluster = self.kept.as_ref().map(|_| self.bookmark.cluster.clone());
             (link.revision, link.unapplied) = (revision, unapplied);
         });
     }

@@ -1,7 +1,7 @@
 //! How this host stands with its fleet.
 
 use tokio::sync::watch;
-use tracing::warn;
+use tracing::{info, warn};
 use xdpd_policy::Policy;
 use xdpd_policy::error::one_line;
 
@@ -53,5 +53,14 @@ pub fn lose(link: &watch::Sender<Link>, cause: &str) {
             warn!("{}", outage(cause));
         }
         (link.etcd, link.is_connected, link.unreported) = (None, false, None);
+    });
+}
+
+pub fn connect(link: &watch::Sender<Link>, etcd: &Etcd) {
+    link.send_modify(|link| {
+        if !std::mem::replace(&mut link.is_connected, true) {
+            info!(revision = link.revision, "fleet: connected to {}", etcd.endpoint);
+        }
+        link.outage = None;
     });
 }

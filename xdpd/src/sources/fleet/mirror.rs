@@ -11,19 +11,39 @@ use xdpd_policy::{Entries, Hold, Holder, Layers, Name, Reason, Rule, Time, outla
 use super::records::{EntryRecord, Key, Keys, RuleRecord, decode};
 use crate::sources::edits::Edit;
 
+/// A record that cannot be read is `None`. It may be a newer xdpd's, so what the host has of it stays.
 #[derive(Default)]
 pub struct Mirror {
     /// Each prefix has a record for each holder, and nearly always one.
-    entries: BTreeMap<Name, BTreeMap<Prefix, Vec<(Holder, Hold)>>>,
+    entries: BTreeMap<Name, BTreeMap<Prefix, Vec<Claim>>>,
     /// With the revision that created it, which is its place.
-    rules: BTreeMap<Name, (i64, Arc<Rule>)>,
-    /// Why a record counts as absent, by its key.
+    rules: BTreeMap<Name, (i64, Option<Arc<Rule>>)>,
+    /// Why a record cannot be read, by its key.
     pub unreadable: BTreeMap<Vec<u8>, String>,
     /// The records of one change share an origin.
     latest: Hold,
     /// What has changed since it was last put in force.
     touched: BTreeMap<Name, BTreeSet<Prefix>>,
-    pub touched_rules: BTreeSet<Name>,
+    pub has_new_rules: bool,
+}
+
+type Claim = (Holder, Option<Hold>);
+
+/// What a host had from a cluster that has lost it. No record lifts or shortens any of that.
+#[derive(Default)]
+pub struct Kept {
+    entries: BTreeMap<Name, Entries>,
+    rules: Arc<[Arc<Rule>]>,
+}
+
+impl Kept {
+    pub fn of(layers: &Layers) -> Self {
+        let shares = layers
+            .sets
+            .iter()
+            .map(|(name, set)| (name.clone(), set.held_by(Holder::fleet()).clone()));
+        Self { entries: shares.collect(), rules: layers.fleet.clone() }
+    }
 }
 
 impl Mirror {
@@ -58,73 +78,82 @@ impl Mirror {
         let of_set = self.entries.entry(set).or_default();
         let mut holds = of_set.remove(&prefix).unwrap_or_default();
         holds.retain(|(other, _)| *other != by);
-        let record = value.map(decode::<EntryRecord>).transpose();
-        if let Ok(Some(record)) = &record {
-            let hold = record.hold_on_a_host(&by);
-            if hold != self.latest {
-                self.latest = hold;
+        let record = value.map(decode::<EntryRecord>);
+        if let Some(record) = &record {
+            let hold = record.as_ref().ok().map(|record| record.hold_on_a_host(&by));
+            if let Some(hold) = hold.as_ref().filter(|hold| **hold != self.latest) {
+                self.latest = hold.clone();
             }
             holds.reserve_exact(1);
-            holds.push((by, self.latest.clone()));
+            holds.push((by, hold.map(|_| self.latest.clone())));
             holds.sort_by(|one, other| one.0.cmp(&other.0));
         }
         of_set.extend((!holds.is_empty()).then_some((prefix, holds)));
-        record.map(drop)
+        record.transpose().map(drop)
     }
 
     fn take_rule(&mut self, name: Name, value: Option<(&[u8], i64)>) -> Result<(), String> {
         self.rules.remove(&name);
-        self.touched_rules.insert(name.clone());
+        self.has_new_rules = true;
         let Some((bytes, created)) = value else { return Ok(()) };
-        let RuleRecord { rule, .. } = decode(bytes)?;
-        let rule = Rule { name: name.clone(), holder: Holder::fleet().clone(), ..rule };
-        rule.validate().map_err(|cause| cause.message)?;
-        self.rules.insert(name, (created, Arc::new(rule)));
-        Ok(())
+        let rule = decode(bytes).and_then(|RuleRecord { rule, .. }| {
+            let rule = Rule { name: name.clone(), holder: Holder::fleet().clone(), ..rule };
+            rule.validate().map(|()| Arc::new(rule)).map_err(|cause| cause.message)
+        });
+        self.rules.insert(name, (created, rule.clone().ok()));
+        rule.map(drop)
+    }
+
+    fn claims(&self, set: &Name, prefix: Prefix) -> &[Claim] {
+        self.entries.get(set).and_then(|it| it.get(&prefix)).map_or(&[], Vec::as_slice)
     }
 
     /// All the holders of a prefix as one.
-    fn wanted(&self, set: &Name, prefix: Prefix, now: Time) -> Option<Hold> {
-        let holds = self.entries.get(set)?.get(&prefix)?.iter().map(|(_, hold)| hold);
+    fn recorded(&self, set: &Name, prefix: Prefix, now: Time) -> Option<Hold> {
+        let holds = self.claims(set, prefix).iter().filter_map(|(_, hold)| hold.as_ref());
         holds.filter(|hold| outlasts(hold.expiry, Some(now))).cloned().reduce(|one, other| {
             let reasons = one.reason().into_iter().chain(other.reason()).join("; ");
-            let added_at = one.added_at().min(other.added_at()).unwrap_or(now);
+            let added_at = one.added_at().max(other.added_at()).unwrap_or(now);
             Hold::new(one.merged(&other).expiry, added_at, Some(Reason::shortened(&reasons)))
         })
     }
 
-    /// Has the next [`Mirror::edits`] look at every record, and with `prunes` at all that the host has.
-    pub fn touch_all(&mut self, layers: &Layers, prunes: bool) {
+    /// Has the next [`Mirror::edits`] look at every record, and at all that the host has.
+    pub fn touch_all(&mut self, layers: &Layers) {
         self.entries.retain(|_, of_set| !of_set.is_empty());
         for (name, of_set) in &self.entries {
             self.touched.entry(name.clone()).or_default().extend(of_set.keys());
         }
-        for (name, set) in layers.sets.iter().filter(|_| prunes) {
+        for (name, set) in &layers.sets {
             self.touched
                 .entry(name.clone())
                 .or_default()
                 .extend(set.held_by(Holder::fleet()).singles());
         }
+        self.has_new_rules = true;
     }
 
-    /// Whether the host has something of which there is no record.
-    pub fn lacks_some_of(&self, layers: &Layers) -> bool {
-        let lacks =
-            |name, prefix| self.entries.get(name).is_none_or(|it| !it.contains_key(&prefix));
-        layers.fleet.iter().any(|rule| !self.rules.contains_key(&rule.name))
-            || layers
-                .sets
-                .iter()
-                .any(|(name, set)| set.held_by(Holder::fleet()).singles().any(|it| lacks(name, it)))
+    /// Whether something that was kept would end sooner by the records alone.
+    pub fn lacks_some_of(&self, kept: &Kept) -> bool {
+        let now = Time::now();
+        let lacks = |name, prefix, expiry| {
+            outlasts(expiry, self.recorded(name, prefix, now).map_or(Some(now), |it| it.expiry))
+        };
+        kept.rules
+            .iter()
+            .any(|it| !self.rules.contains_key(&it.name) && outlasts(it.expires_at, Some(now)))
+            || kept.entries.iter().any(|(name, entries)| {
+                entries
+                    .singles()
+                    .any(|it| entries.get(it).is_some_and(|expiry| lacks(name, it, expiry)))
+            })
     }
 
     /// For each set that was touched: its edits, and why some entries were left out.
-    ///
-    /// With `keeps_lives`, no entry is made to end sooner than the host has it.
     pub fn edits(
         &mut self,
         layers: &Layers,
-        keeps_lives: bool,
+        kept: &Kept,
     ) -> Vec<(Name, Vec<Edit>, Option<String>)> {
         let (now, touched) = (Time::now(), std::mem::take(&mut self.touched));
         let of_set = |(name, prefixes): (Name, BTreeSet<Prefix>)| {
@@ -132,12 +161,20 @@ impl Mirror {
             let held = set.map_or(Entries::none(), |set| set.held_by(Holder::fleet()));
             let widths = set.map(|set| set.widths()).unwrap_or_default();
             let edit = |prefix| {
-                let (old, mut new) = (held.hold(prefix), self.wanted(&name, prefix, now));
+                let old = held.hold(prefix);
+                let is_in_doubt = self.claims(&name, prefix).iter().any(|(_, hold)| hold.is_none());
+                let floors = [
+                    kept.entries.get(&name).and_then(|it| it.hold(prefix)),
+                    old.clone().filter(|_| is_in_doubt),
+                ];
+                let floors =
+                    floors.into_iter().flatten().filter(|it| outlasts(it.expiry, Some(now)));
+                let longer = |one: Hold, other: Hold| {
+                    if outlasts(one.expiry, other.expiry) { one } else { other }
+                };
+                let mut new = floors.chain(self.recorded(&name, prefix, now)).reduce(longer);
                 if let Some(Err(cause)) = new.as_ref().map(|_| widths.check(prefix)) {
                     (new, refusal) = (None, Some(cause.message));
-                }
-                if let (true, Some(old), Some(new)) = (keeps_lives, &old, &mut new) {
-                    *new = old.merged(new);
                 }
                 (old != new).then_some((prefix, new))
             };
@@ -147,15 +184,14 @@ impl Mirror {
         touched.into_iter().map(of_set).collect()
     }
 
-    /// In their order. With `keeps_others`, those of the host that no record has touched come first.
-    pub fn rules(&self, layers: &Layers, keeps_others: bool) -> Vec<Arc<Rule>> {
-        let is_other = |rule: &&Arc<Rule>| {
-            keeps_others
-                && !self.rules.contains_key(&rule.name)
-                && !self.touched_rules.contains(&rule.name)
-        };
-        let recorded = self.rules.values().sorted_by_key(|(created, _)| created).map(|it| &it.1);
-        let (all, now) = (layers.fleet.iter().filter(is_other).chain(recorded), Time::now());
-        all.filter(|rule| outlasts(rule.expires_at, Some(now))).cloned().collect()
+    /// In their order, after those that were kept.
+    pub fn rules(&self, layers: &Layers, kept: &Kept) -> Vec<Arc<Rule>> {
+        let recorded = self.rules.iter().sorted_by_key(|(_, (created, _))| created);
+        let recorded = recorded.filter_map(|(name, (_, rule))| {
+            rule.as_ref().or_else(|| layers.fleet.iter().find(|it| it.name == *name))
+        });
+        let (kept, now) =
+            (kept.rules.iter().filter(|it| !self.rules.contains_key(&it.name)), Time::now());
+        kept.chain(recorded).filter(|rule| outlasts(rule.expires_at, Some(now))).cloned().collect()
     }
 }

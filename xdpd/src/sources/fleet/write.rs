@@ -29,8 +29,9 @@ impl Fleet {
         work: impl Fn(Etcd) -> F,
     ) -> Result<T> {
         let (mut links, deadline) = (self.link.subscribe(), Instant::now() + FAILOVER);
+        let was_out = links.borrow().outage.is_some();
         loop {
-            let is_settled = |link: &Link| link.etcd.is_some() || link.outage.is_some();
+            let is_settled = |link: &Link| link.etcd.is_some() || was_out;
             let _ =
                 timeout_at(deadline, async { links.wait_for(is_settled).await.map(drop) }).await;
             let Link { etcd, outage, .. } = links.borrow().clone();
@@ -38,7 +39,7 @@ impl Fleet {
                 let cause = outage.unwrap_or("no member has answered".into());
                 bail!(
                     Refused,
-                    "the fleet cannot be reached: {cause}; without --fleet, the change holds on this host"
+                    "the fleet cannot be reached: {cause}; to change this host alone, leave out --fleet"
                 );
             };
             let outcome = tokio::select! {
@@ -311,8 +312,10 @@ impl Fleet {
             let mut entries =
                 held.singles().filter_map(|it| Some((it, held.hold(it)?))).collect_vec();
             let recorded =
-                self.with_etcd(|etcd| async move { etcd.prefixes_in(name).await }).await?;
-            entries.retain(|(prefix, _)| !recorded.contains(prefix));
+                self.with_etcd(|etcd| async move { etcd.expiries_in(name).await }).await?;
+            entries.retain(|(prefix, hold)| {
+                recorded.get(prefix).is_none_or(|&it| outlasts(hold.expiry, it))
+            });
             self.put_entries(name, RESTORED, &entries, &mut all).await?;
         }
         let mut receipt = Receipt { entries: all.count, ..Receipt::default() };

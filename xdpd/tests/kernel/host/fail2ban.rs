@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use xdpd_lab::fleet::Cluster;
 use xdpd_lab::{Ran, binary, eventually};
 
 use crate::testbed::Testbed;
@@ -21,7 +22,11 @@ fn fail2ban(bed: &Testbed, program: &str, line: &str) -> Command {
 
 #[test]
 fn failures_in_a_log_become_bans_that_each_jail_holds_and_lifts_by_itself() {
-    let bed = Testbed::new(1, "interfaces.eth0 = {}");
+    let fleet =
+        "endpoints = 'https://127.0.0.1:2379'\nca = 'ca.pem'\ncert = 'edge.pem'\nkey = 'edge.key'";
+    let mut bed = Testbed::stopped(1, &format!("interfaces.eth0 = {{}}\n[fleet]\n{fleet}"));
+    let _cluster = Cluster::start(&bed.lab);
+    bed.daemon.resume();
     let (dir, xdpctl) = (bed.lab.dir().display(), binary("xdpctl").display().to_string());
     fs::create_dir(bed.path("action.d")).unwrap();
     bed.lab.write("action.d/xdpd.conf", ACTION);
@@ -36,7 +41,8 @@ fn failures_in_a_log_become_bans_that_each_jail_holds_and_lifts_by_itself() {
          maxretry = 1\naction = xdpd[xdpctl={xdpctl}, socket={dir}/xdpd.sock]\n\
          [hour]\nbantime = 1h\n[lasting]\nbantime = -1\nfailregex = expelled <ADDR>$\n\
          [brief]\nbantime = 4\nfailregex = probed <ADDR>$\n\
-         [week]\nbantime = 1w\nfailregex = probed <ADDR>$\n"
+         [week]\nbantime = 1w\nfailregex = probed <ADDR>$\n\
+         action = xdpd[xdpctl={xdpctl}, socket={dir}/xdpd.sock, fleet=yes]\n"
     );
     bed.lab.write("jail.conf", jail);
     let log = bed.lab.write("auth.log", "");
@@ -63,6 +69,7 @@ fn failures_in_a_log_become_bans_that_each_jail_holds_and_lifts_by_itself() {
     let holders = ["holdings", "earlier"].map(|when| &why[when][0]["holder"]);
     assert_eq!(holders, ["fail2ban:week", "fail2ban:brief"]);
     assert_eq!(why["holdings"][0]["reason"], "failures: 1");
+    assert!(why["holdings"][1]["reason"].as_str().unwrap().starts_with("by fail2ban:week@"));
     Ran::of(&mut fail2ban(&bed, "client", "stop")).ok();
     assert_eq!(bed.entries("block"), 0);
     assert!(!server.finish().stderr.contains("ERROR"));

@@ -72,6 +72,7 @@ fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() 
     bed.reload(&config("urls = ['http://127.0.0.1/b.txt']\nrefresh = '1s'"));
     eventually("the failure shows", || problems(&bed).contains("404"));
     bed.drops_only(&["203.0.113.5"], &[]);
+    assert!(problems(&bed).contains("a former URL's list"));
     web.publish("b.txt", "198.51.100.1\n");
     comes_to(&bed, 1);
     bed.reload(&config(""));
@@ -112,6 +113,27 @@ fn a_bad_list_leaves_the_old_one_in_force_and_holds_up_no_other() {
     bed.reload(&config(&format!("{keys}\nmin_prefix6 = 15")));
     comes_to(&bed, 6);
     eventually("the problem is over", || problems(&bed).is_empty());
+
+    web.publish("a.txt", "<html>Maintenance</html>");
+    bed.reload(&config(&format!("{keys}\nmin_prefix6 = 15\nallow_empty = true\nmax_shrink = 1")));
+    bed.try_ctl("reload --set block").ends(1, &["would be empty"]);
+    assert_eq!(bed.entries("block"), 6);
+}
+
+#[test]
+fn a_rollback_takes_back_the_list_of_its_options_and_a_url_takes_its_list_along() {
+    let urls = "urls = ['http://127.0.0.1/missing', 'http://127.0.0.1/geo.csv']";
+    let (bed, web) = serving(&format!("{urls}\ncountries = ['NZ']"), "");
+    web.publish("geo.csv", "203.0.113.1,NZ\n203.0.113.2,AU\n203.0.113.3,AU\n");
+    bed.try_ctl("reload --set block");
+    bed.configure(&config(&format!("{urls}\ncountries = ['AU']")));
+    bed.ctl("reload --confirm 1h");
+    comes_to(&bed, 2);
+    drop(web);
+    bed.ctl("rollback");
+    bed.drops_only(&["203.0.113.1"], &["203.0.113.2"]);
+    bed.reload(&config("urls = ['http://127.0.0.1/missing']"));
+    assert_eq!(bed.entries("block"), 0);
 }
 
 #[test]

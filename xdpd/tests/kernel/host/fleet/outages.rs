@@ -70,10 +70,14 @@ fn hosts_outlast_their_cluster_and_one_that_comes_back_empty_lifts_nothing() {
     cluster.resume();
     all_report(&hosts, "the cluster has lost records");
     hosts[2].ctl("block 203.0.113.3 --fleet");
+    hosts[0].ctl("block 203.0.113.1 --fleet --by jail --ttl 1m");
+    hosts[0].ctl("unblock 203.0.113.1 --fleet --by jail");
+    hosts[0].ctl("block 203.0.113.1 --fleet --by jail --ttl 1m");
     hosts[2].daemon.reboot();
     all_report(&hosts, "the cluster has lost records");
     all_drop_only(&hosts, &[shared[0], shared[1], "203.0.113.3"], &[]);
     hosts[2].ctl("fleet restore");
+    hosts[0].ctl("unblock 203.0.113.1 --fleet --by jail");
     all_report(&hosts, "");
     let kept = &hosts[0].json("why 203.0.113.1")["holdings"][0];
     assert!(

@@ -65,13 +65,15 @@ fn rules_keep_their_place_and_a_record_that_does_not_fit_stops_nothing_else() {
     };
     hosts[0].ctl("rule add steer --dport 8 --action cpu:fast --fleet");
     hosts[0].ctl("rule add foes --src @foes --action drop --fleet").ends(0, &["no set foes"]);
-    hosts[0].ctl("rule add local --dport 9 --action tx");
+    hosts[0].ctl("rule add local --dport 6 --action tx");
     hosts[1]
         .try_ctl("rule add foes --src @others --action drop --fleet")
         .ends(1, &["another rule named"]);
     cluster.ctl(r#"put /xdpd/policy/entries/block/192.0.2.1@next {"version":2}"#);
     cluster.ctl("put /xdpd/policy/rules/broken \u{1b}[2J");
     hosts[0].ctl("block 11.0.0.0/8 203.0.113.1 --fleet");
+    all_drop_only(&hosts, &["203.0.113.1"], &[]);
+    cluster.ctl(r#"put /xdpd/policy/entries/block/203.0.113.1@operator {"version":2}"#);
     hosts[2].ctl("set add foes 198.51.100.1 --fleet");
     all_drop_only(&hosts, &["203.0.113.1", "198.51.100.1"], &["192.0.2.1"]);
     assert_eq!(hosts.each_ref().map(|it| it.drops("11.0.0.1")), [true, false, true]);
@@ -89,7 +91,7 @@ fn rules_keep_their_place_and_a_record_that_does_not_fit_stops_nothing_else() {
     assert_eq!(rules(&hosts[2]), ["fleet steer", "fleet foes"]);
     hosts[1].reload(&hosts[1].fleet);
     hosts[2].ctl("rule del foes --fleet");
-    all_drop_only(&hosts, &["11.0.0.1"], &["198.51.100.1"]);
+    all_drop_only(&hosts, &["11.0.0.1", "203.0.113.1"], &["198.51.100.1"]);
 }
 
 #[test]
@@ -122,13 +124,14 @@ fn only_an_admin_writes_and_etcd_may_ask_for_a_password() {
         cluster.ctl(line);
     }
     let fleet = "[fleet]\nendpoints = 'https://127.0.0.1:2379'\nprefix = '/ours/'\nca = 'etcd-ca.pem'\n\
-                 cert = 'edge.pem'\nkey = 'edge.key'\nuser = 'xdpd'\npassword_file = 'password'";
+                 cert = 'edge.pem'\nkey = 'edge.key'\nuser = 'xdpd'\npassword_file = 'password'\n\
+                 [sets.fed]\nurls = ['http://127.0.0.1/list?code=abc']";
     bed.configure(&format!("{}\n{fleet}", certificates::set_up(&bed.lab)));
     bed.lab.write("password", "wrong\n");
     bed.daemon.resume();
     eventually("the refusal shows", || problems(&bed).contains("fleet: not connected"));
     bed.lab.write("password", "hunter2\n");
-    eventually("it connects", || problems(&bed).is_empty());
+    eventually("it connects", || !problems(&bed).contains("fleet"));
 
     let as_client = |name: &str, line: &str| {
         let tls = format!(
@@ -141,6 +144,7 @@ fn only_an_admin_writes_and_etcd_may_ask_for_a_password() {
         as_client("banner", line).ends(1, &["role admin"]);
     }
     as_client("reader", "fleet status").ok();
+    assert!(as_client("reader", "export").ok().stdout.contains("http://127.0.0.1/REDACTED"));
     assert_eq!(bed.entries("block"), 0);
     as_client("admin", "block 203.0.113.1 --fleet --ttl 1h").ok();
     assert_eq!(bed.entries("block"), 1);

@@ -5,9 +5,10 @@ mod service;
 mod traffic;
 
 use std::path::Path;
+use std::process::Command;
 use std::{env, fs, panic, process};
 
-use xdpd_lab::{Namespace, Peer, eventually, run, try_run};
+use xdpd_lab::{Background, Namespace, Peer, eventually, run, try_run};
 
 use service::{DROP_INS, assert_healthy, configure, is_replaced_after, number, property};
 use traffic::{BANNED, Traffic};
@@ -77,6 +78,7 @@ fn main() {
             the_watchdog_replaces_a_stuck_daemon();
             upgrades();
             serves_the_api_over_tcp();
+            fetches_a_feed_by_name_over_https();
             drop_ins_grant_what_they_promise();
         }
     });
@@ -226,6 +228,35 @@ fn serves_the_api_over_tcp() {
          --cert /etc/xdpd/client.pem --key /etc/xdpd/client.key status");
     configure(POLICY);
     run("find /etc/xdpd -type f -not -name xdpd.toml -delete");
+}
+
+fn fetches_a_feed_by_name_over_https() {
+    run(
+        "openssl req -x509 -newkey ed25519 -nodes -subj /CN=web -keyout /tmp/web.key -out /tmp/web.pem \
+         -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:lists.example",
+    );
+    fs::create_dir_all("/etc/ssl/certs").unwrap();
+    fs::copy("/tmp/web.pem", "/etc/ssl/certs/ca-certificates.crt").unwrap();
+    fs::write("/etc/hosts", "127.0.0.1 localhost lists.example\n").unwrap();
+    fs::write("/etc/xdpd/headers", "X-Token: secret\n").unwrap();
+    fs::write("/tmp/drop.txt", "HTTP/1.0 200 OK\r\nContent-Length: 13\r\n\r\n203.0.113.77\n")
+        .unwrap();
+    let mut server = Command::new("openssl");
+    server.args("s_server -accept 127.0.0.1:8443 -cert web.pem -key web.key -HTTP".split(' '));
+    let server = Background::start(server.current_dir("/tmp"));
+    server.says("ACCEPT");
+    let feed =
+        "sets.fed = { urls = ['https://lists.example:8443/drop.txt'], headers_file = 'headers' }";
+    configure(&format!("{POLICY}{feed}"));
+    run("systemctl reload xdpd");
+    run("xdpctl reload --set fed");
+    assert!(
+        run("xdpctl why 203.0.113.77").contains("listed in https://lists.example:8443/drop.txt")
+    );
+    assert_healthy();
+    configure(POLICY);
+    run("systemctl reload xdpd");
+    fs::remove_file("/etc/xdpd/headers").unwrap();
 }
 
 fn drop_ins_grant_what_they_promise() {
