@@ -121,3 +121,26 @@ tests:
               summary: "a: eth0 is under attack"
               description: Run `xdpctl guard status` to see what is being dropped.
       - { alertname: XdpdUnderAttack, eval_time: 3m }
+
+  - name: a feed that keeps failing, one that recovers, and a fleet that is out of reach
+    interval: 1m
+    input_series:
+      - { series: 'xdpd_feed_failing{instance="a",set="block"}', values: 1x20 }
+      - { series: 'xdpd_feed_failing{instance="a",set="tor"}', values: 1x5 0x15 }
+      - { series: 'xdpd_fleet_connected{instance="a"}', values: 1 0 1 0x17 }
+    alert_rule_test:
+      - { alertname: XdpdFleetDisconnected, eval_time: 4m }
+      - alertname: XdpdFleetDisconnected
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: "a: the fleet's cluster cannot be reached"
+              description: The host keeps what it had, and misses new bans. Run `xdpctl fleet status`.
+      - alertname: XdpdFeedFailing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, set: block }
+            exp_annotations:
+              summary: "a: a source of set block is failing"
+              description: Its last good list is in force. Run `xdpctl status`.

@@ -48,6 +48,22 @@ groups:
           summary: "{{ $labels.instance }}: the config file was refused"
           description: The last good policy is in force. Run `xdpctl reload --dry-run`.
 
+      - alert: XdpdFeedFailing
+        expr: xdpd_feed_failing == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }}: a source of set {{ $labels.set }} is failing"
+          description: Its last good list is in force. Run `xdpctl status`.
+
+      - alert: XdpdFleetDisconnected
+        expr: xdpd_fleet_connected == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }}: the fleet's cluster cannot be reached"
+          description: The host keeps what it had, and misses new bans. Run `xdpctl fleet status`.
+
       - alert: XdpdGenericMode
         expr: xdpd_interface_attached{mode="generic"} == 1
         for: 5m
