@@ -38,6 +38,7 @@ pub(crate) enum Notice {
     Totals,
     Exception,
     FewerRecords,
+    NoCode,
 }
 
 impl Notice {
@@ -56,6 +57,7 @@ impl Notice {
             Self::NotAnAddress => {
                 "left out a value that is no address, though it resembles or stands among them"
             }
+            Self::NoCode => "left out a row whose country or autonomous system cannot be read",
             Self::Totals => "left out a totals row",
             Self::Exception => {
                 "loaded an address from a line that says allow or except; remove such lines"
@@ -252,7 +254,11 @@ impl<'a> Collector<'a> {
         });
         if !self.has_entries && !self.options.allow_empty {
             return Err(Error::whole(match skipped {
-                None if let Some(absent) = self.selection.absent() => absent,
+                None if let Some(absent) =
+                    self.selection.absent().filter(|_| self.selection.is_used) =>
+                {
+                    absent
+                }
                 Some(skipped) => format!("the list holds no addresses ({skipped})"),
                 None if self.has_content => {
                     "the list holds text, but no addresses: check the download".into()

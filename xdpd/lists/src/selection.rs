@@ -7,15 +7,18 @@ pub(crate) struct Selection<'a> {
     pub asns: &'a [Asn],
     /// For each country, and then for each autonomous system.
     is_seen: Vec<bool>,
+    /// Whether the list had any network at all.
+    pub is_used: bool,
 }
 
 impl<'a> Selection<'a> {
     pub(crate) fn new(Options { countries, asns, .. }: &'a Options) -> Self {
-        Self { countries, asns, is_seen: vec![false; countries.len() + asns.len()] }
+        Self { countries, asns, is_used: false, is_seen: vec![false; countries.len() + asns.len()] }
     }
 
     /// With both kinds, a network has to fit both.
     pub(crate) fn keeps(&mut self, country: Option<Country>, asn: Option<Asn>) -> bool {
+        self.is_used = true;
         let by_country = self.countries.iter().position(|it| Some(*it) == country);
         let by_asn = self.asns.iter().position(|it| Some(*it) == asn);
         let is_kept = (by_country.is_some() || self.countries.is_empty())

@@ -78,6 +78,7 @@ fn take(word: &str, found: &mut Vec<Block>) -> Result<(), Flaw> {
         return take(&format!("{}{length}", inner.trim_matches('[')), found);
     }
     let word = word.trim_matches(['[', ']']);
+    let word = if word.contains(".*") { word } else { word.trim_matches('*') };
     let word = if word.ends_with("::") { word } else { word.trim_end_matches(':') };
     let is_label = |it: &str| !it.contains('.') && it.contains(|c: char| !c.is_ascii_hexdigit());
     let word = word.split_once(':').filter(|it| is_label(it.0)).map_or(word, |it| it.1);

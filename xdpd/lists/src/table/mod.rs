@@ -9,6 +9,7 @@ use crate::collector::{Collector, Notice};
 use crate::error::{Error, quote};
 use crate::options::{FORMAT_RANGES, FORMAT_WORDS};
 use crate::scanner::Scanner;
+use crate::selection::Selection;
 use crate::{Asn, Block, Country, Format, Options, address, kind, words};
 use layout::Layout;
 pub(crate) use layout::address_column;
@@ -37,8 +38,8 @@ pub(crate) fn read(
             return Err(Error::at(number, cause));
         }
         let cell = cells.get(layout.address).copied().unwrap_or("");
-        if cells.first().is_some_and(|first| first.starts_with("# ")) {
-            // A spreadsheet has put the comment in quotes.
+        if cells.first().is_some_and(|first| first.starts_with("# ") || first.starts_with("```")) {
+            // A comment that a spreadsheet has put in quotes, or the fence of pasted Markdown.
             continue;
         } else if address::mentions_address(cell) || address::may_be_typo(cell) && has_rows {
             has_rows = true;
@@ -88,6 +89,13 @@ fn add_row(
     let at = |column: Option<usize>| column.and_then(|it| cells.get(it)).copied().unwrap_or("");
     let (cell, next) = (at(Some(layout.address)), at(Some(layout.address + 1)));
     let (country, asn) = (Country::parse(at(layout.country)), Asn::parse(at(layout.asn)));
+    let is_given = |column| !matches!(at(column), "" | "-" | "--" | "None" | "Unknown");
+    let Selection { countries, asns, .. } = collector.selection;
+    if !countries.is_empty() && country.is_none() && is_given(layout.country)
+        || !asns.is_empty() && asn.is_none() && is_given(layout.asn)
+    {
+        collector.note(number, Notice::NoCode);
+    }
     let block = match (format, address::parse(cell), address::parse(next)) {
         (Format::Words, ..) if collector.selection.keeps(country, asn) => {
             return words::add(number, cell, collector);

@@ -60,6 +60,9 @@ fn rows_are_chosen_by_country_and_autonomous_system() {
     refused_with("countries=NZ", ranges, "--format ranges");
     refused_with("countries=NZ", "192.0.2.0/24,7\n", "no column of country codes");
     assert_eq!(with("countries=NO", "::1,no,SE\n::2,yes,NO\n::3,yes,SE\n"), "::2");
+    let warnings = warnings_with("countries=NZ", "::1,NZ\n::2,NZ.\n");
+    assert!(warnings[0].starts_with("line 2: left out a row whose country"));
+    refused_with("countries=NZ", "", "--allow-empty");
     // California is not Canada.
     assert_eq!(with("countries=CA", "::1,,CA\n::2,US,CA\n::3,CA,ON\n"), "::3");
     assert_eq!(with("countries=CA", "net,region,Country Code\n::2,CA,US\n::3,ON,CA\n"), "::3");

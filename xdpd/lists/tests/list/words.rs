@@ -27,9 +27,8 @@ fn other_programs_lists_need_the_format_and_are_told_so() {
 
 #[test]
 fn a_word_is_taken_whole_or_not_at_all() {
-    let line =
-        "12:30:01 v1.2.3 aa:bb:cc:dd:ee:ff 192.0.2.9.example.net std::vec :: from 192.0.2.7.";
-    assert_eq!(with("format=words", line), "192.0.2.7");
+    let line = "12:30:01 v1.2.3 aa:bb:cc:dd:ee:ff 192.0.2.9.example.net std::vec :: from 192.0.2.7. **::1**";
+    assert_eq!(with("format=words", line), "192.0.2.7 ::1");
     assert_eq!(
         with("format=words", "route 10.0.0.0 255.0.0.0 192.0.2.0 - 192.0.2.3"),
         "10.0.0.0/8 192.0.2.0/30"
