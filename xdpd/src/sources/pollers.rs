@@ -16,8 +16,10 @@ use super::progress::{Failure, Progress};
 use crate::engine::{Handle, Receipt, Snapshot};
 
 const TICK: Duration = Duration::from_millis(100);
-/// CrowdSec misses a decision that is being written while it answers, so all are asked for this often.
+/// CrowdSec skips decisions that are being written while it answers. So all are asked for this often,
+/// and after so many new ones, which means that an import is under way.
 const RESYNC: Duration = Duration::from_secs(900);
+const IMPORT: u64 = 1000;
 /// In seconds. It is nearby, and each missed poll delays bans.
 const LONGEST_CROWDSEC_RETRY: u32 = 30;
 
@@ -128,9 +130,10 @@ impl Poller {
             log(source, &outcome, progress.problem.as_deref());
         }
         match &outcome {
-            Ok(_) => {
+            Ok(receipt) => {
                 progress.succeed(Time::now());
-                progress.synced_at = if wants_all { progress.tried_at } else { progress.synced_at };
+                let synced_at = if wants_all { progress.tried_at } else { progress.synced_at };
+                progress.synced_at = synced_at.filter(|_| receipt.added < IMPORT);
             }
             Err(failure) => progress.fail(failure, Time::now()),
         }

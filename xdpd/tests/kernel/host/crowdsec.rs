@@ -115,12 +115,16 @@ fn decisions_come_and_go_and_an_outage_or_a_bad_key_keeps_them() {
 }
 
 #[test]
-fn a_hundred_thousand_decisions_arrive_at_the_start() {
+fn a_hundred_thousand_decisions_arrive_during_their_import_and_at_a_start() {
     let mut bed = prepared();
     let _server = serve(&bed);
+    bed.daemon.resume();
     let rows = (0..100_000).map(|it| format!("{},24h\n", Ipv4Addr::from((11 << 24) + it * 7)));
     bed.lab.write("decisions.csv", "value,duration\n".to_owned() + &rows.collect::<String>());
     cscli(&bed, "decisions import -i decisions.csv");
+    comes_to(&bed, 100_000);
+    bed.daemon.stop();
+    fs::remove_dir_all(bed.path("state")).unwrap();
     bed.configure(&CONFIG.replace("1s", "1h"));
     bed.daemon.resume();
     comes_to(&bed, 100_000);
