@@ -1,7 +1,9 @@
 //! The events on disk, in a database of their own: losing it loses no ban.
 
 use std::error::Error;
+use std::fs::File;
 use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::statvfs;
@@ -138,7 +140,9 @@ impl Log {
     }
 
     fn open(&self) -> Result<Connection> {
-        let db = Connection::open(self.dir.join(FILE))?;
+        let path = self.dir.join(FILE);
+        File::options().append(true).create(true).mode(0o600).open(&path)?;
+        let db = Connection::open(path)?;
         db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
         let version: i32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if version > VERSION {

@@ -91,7 +91,10 @@ impl Etcd {
         let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{}", with_sources(cause));
         let mut endpoint = Endpoint::from(url.0.clone()).connect_timeout(QUICK);
         if url.is_https() {
-            endpoint = endpoint.tls_config(tls(settings, url)?).map_err(|it| invalid(&it))?;
+            endpoint = endpoint.tls_config(tls(settings, url)?).map_err(|cause| {
+                let advice = "each has to be PEM, and a certificate X.509 version 3, which takes an extension";
+                error!(Invalid, "cannot use ca, cert or key ({}); {advice}", with_sources(&cause))
+            })?;
         }
         let builder = || Client::builder().add_endpoint(endpoint.clone()).retry_never();
         let mut token = None;
