@@ -87,7 +87,12 @@ impl Fleet {
                 Err(cause) => problems.push(format!("fleet: cannot list the hosts: {cause}")),
             }
         }
-        let (revision, hosts) = listed;
+        let (revision, mut hosts) = listed;
+        // Its report may be a second old.
+        if let Some(host) = hosts.iter_mut().find(|host| host.name == own.name) {
+            (host.online, host.revision) = (true, own.revision);
+            host.problems.clone_from(&problems);
+        }
         Ok(FleetStatus { link: Some(own), problems, revision, hosts })
     }
 }

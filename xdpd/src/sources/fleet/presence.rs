@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use etcdrs::client::Put;
 use futures_util::StreamExt;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -36,17 +37,20 @@ pub async fn keep_up(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -
 async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Result<Infallible> {
     let Etcd { client, keys, host, .. } = etcd;
     let lease = within(SLOW, client.grant_lease().ttl(LEASE)).await?.info().lease_id;
-    within(SLOW, client.put(keys.online(host)).value(encode(&())).lease(lease)).await?;
-    link.send_modify(|link| link.unreported = None);
     let (mut keeper, mut changes, mut reported) = (client.lease_keeper(), link.subscribe(), None);
     loop {
         let record = {
-            let (policy, link) = (engine.snapshot().policy.clone(), changes.borrow_and_update());
+            let policy = engine.snapshot().policy.clone();
+            let link = Link { unreported: None, ..changes.borrow_and_update().clone() };
             let xdpd = env!("CARGO_PKG_VERSION").into();
             Some(HostRecord { xdpd, revision: link.revision, problems: link.problems(&policy) })
         };
         if record != reported {
-            within(SLOW, client.put(keys.host(host)).value(encode(&record))).await?;
+            // Both, since someone may have deleted all keys.
+            let online = Put::new(keys.online(host)).value(encode(&())).lease(lease);
+            let puts = [online.into(), Put::new(keys.host(host)).value(encode(&record)).into()];
+            let _ = within(SLOW, client.transaction().and_then(puts).commit()).await?;
+            link.send_if_modified(|link| link.unreported.take().is_some());
             reported = record;
         }
         keeper.keep_alive(lease);

@@ -94,6 +94,8 @@ fn hosts_outlast_their_cluster_and_one_that_comes_back_empty_lifts_nothing() {
     hosts[1].ctl("fleet forget");
     all_drop_only(&hosts, &[], &["203.0.113.2", "203.0.113.3"]);
     all_report(&hosts, "");
+    let current = || hosts[0].ctl("fleet status").stdout.matches("current").count();
+    eventually("all show as online again", || current() == 3);
 }
 
 #[test]
