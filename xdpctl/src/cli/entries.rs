@@ -56,7 +56,7 @@ fn holder(text: &str) -> Result<String, &'static str> {
     Some(text.into()).filter(|_| !text.trim().is_empty()).ok_or("give a name")
 }
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, Default)]
 pub struct Reach {
     /// Make the change on every host of the fleet
     #[arg(long)]

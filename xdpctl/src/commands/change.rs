@@ -6,6 +6,7 @@ use tonic::{Code, Request, Response, Status};
 use xdpd_proto::v1::ChangeResult;
 use xdpd_proto::{CUTS_OFF_KEY, SESSION_KEY};
 
+use crate::cli::Reach;
 use crate::client::{Address, Client};
 use crate::failure::{Failure, Result};
 use crate::output::complain;
@@ -15,9 +16,14 @@ type Answer = std::result::Result<Response<ChangeResult>, Status>;
 pub struct Sender<'a> {
     pub address: &'a Address,
     pub confirm_seconds: u32,
+    pub reach: Reach,
 }
 
 impl Sender<'_> {
+    pub fn reaching(&self, reach: Reach) -> Self {
+        Self { reach, ..*self }
+    }
+
     pub async fn send<T: Clone>(
         &self,
         message: T,
@@ -50,6 +56,7 @@ impl Sender<'_> {
     /// Fails if a person at a terminal would rather not go on. A script does go on.
     async fn warn(&self, cause: &str) -> Result {
         let advice = match self.confirm_seconds {
+            0 if self.reach.fleet => "with `--ttl 60s`, a ban or a rule would end by itself".into(),
             0 => "with `--confirm 60s`, it would be undone unless you confirm it".into(),
             seconds => {
                 format!("by --confirm, it is undone after {seconds} s unless you confirm it")

@@ -18,6 +18,7 @@ const MOST_BYTES: usize = 4_000_000;
 
 pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Result<ChangeResult> {
     let NewEntries { entries, ttl, origin, reach } = arguments;
+    let sender = &sender.reaching(reach);
     let (entries, mut client) = (with_input(entries)?, sender.address.connect().await?);
     support::check_options(&mut client, origin.options().chain(reach.option())).await?;
     let request = |entries, confirm_seconds| AddEntriesRequest {
@@ -42,6 +43,7 @@ pub async fn remove(
     arguments: OldEntries,
 ) -> Result<ChangeResult> {
     let OldEntries { entries, by, reach } = arguments;
+    let sender = &sender.reaching(reach);
     let (entries, mut client) = (with_input(entries)?, sender.address.connect().await?);
     let options = by.iter().map(|_| "holder").chain(reach.option());
     support::check_options(&mut client, options).await?;

@@ -22,7 +22,8 @@ use xdpd_proto::BLOCK_SET;
 use xdpd_proto::v1::*;
 
 use crate::cli::{
-    Cli, Command, FleetCommand, ForwardCommand, GuardCommand, PoolCommand, RuleCommand, SetCommand,
+    Cli, Command, FleetCommand, ForwardCommand, GuardCommand, PoolCommand, Reach, RuleCommand,
+    SetCommand,
 };
 use crate::failure::{Failure, Result};
 use crate::output::{Output, complain, plain};
@@ -30,7 +31,7 @@ use crate::output::{Output, complain, plain};
 pub async fn run(cli: Cli, output: Output) -> Result {
     let confirm_seconds = cli.confirm.unwrap_or(0);
     let connect = async || cli.address.connect().await;
-    let sender = change::Sender { address: &cli.address, confirm_seconds };
+    let sender = change::Sender { address: &cli.address, confirm_seconds, reach: Reach::default() };
     macro_rules! send {
         ($call:ident, $message:expr) => {
             sender.send($message, async |client, request| client.$call(request).await).await?
@@ -107,7 +108,10 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
             support::check_rule(&mut client, request.rule.as_ref()).await?;
             support::check_options(&mut client, reach.option()).await?;
-            sender.send_on(client, request, async |client, it| client.add_rule(it).await).await?
+            sender
+                .reaching(reach)
+                .send_on(client, request, async |client, it| client.add_rule(it).await)
+                .await?
         }
         Command::Rule(RuleCommand::Replace(rule)) => {
             let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
@@ -120,7 +124,10 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             let mut client = connect().await?;
             support::check_options(&mut client, reach.option()).await?;
             let request = DeleteRuleRequest { name, fleet: reach.fleet, confirm_seconds };
-            sender.send_on(client, request, async |client, it| client.delete_rule(it).await).await?
+            sender
+                .reaching(reach)
+                .send_on(client, request, async |client, it| client.delete_rule(it).await)
+                .await?
         }
         Command::Fleet(choice @ (FleetCommand::Restore | FleetCommand::Forget)) => {
             let request = SettleFleetRequest { restore: matches!(choice, FleetCommand::Restore) };
