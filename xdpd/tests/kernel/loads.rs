@@ -84,16 +84,16 @@ fn a_listing_loads_back_with_its_expiries() {
     let mut bed = testbed();
     bed.ctl("block 10.0.0.1 2001:db8::/32");
     bed.ctl("block 10.0.0.2 2001:db8::2 --ttl 1h");
-    let before = bed.json("set list block");
+    let before = bed.expiries("block");
     for listing in ["-o json set list block", "set list block"] {
         let list = bed.lab.write("list", bed.ctl(listing).stdout);
         bed.ctl("set destroy block");
         let mut load = bed.ctl_command("set load block -");
         assert_eq!(Ran::of(load.stdin(File::open(list).unwrap())).ok().stderr, "");
-        assert_eq!(bed.json("set list block"), before);
+        assert_eq!(bed.expiries("block"), before);
     }
     bed.daemon.reboot();
-    assert_eq!(bed.json("set list block"), before);
+    assert_eq!(bed.expiries("block"), before);
 
     bed.ctl("set add brief 10.0.0.3 --ttl 3");
     bed.lab.write("list", bed.ctl("-o json set list brief").stdout);

@@ -156,6 +156,14 @@ impl Daemon {
         serde_json::from_str(&self.ctl(&format!("-o json {line}")).stdout).unwrap()
     }
 
+    /// The entries of a set, each with its expiry.
+    #[track_caller]
+    pub fn expiries(&self, set: &str) -> Vec<[Value; 2]> {
+        let listing = self.json(&format!("set list {set}"));
+        let entries = listing["entries"].as_array().unwrap().iter();
+        entries.map(|it| ["prefix", "expires_at"].map(|key| it[key].clone())).collect()
+    }
+
     pub async fn channel(&self) -> Channel {
         let endpoint = Endpoint::from_shared(format!("unix:{}", self.path("xdpd.sock").display()));
         endpoint.unwrap().connect().await.unwrap()

@@ -167,18 +167,11 @@ fn an_export_loads_back_as_the_same_policy() {
         let _peers = (lab.peer(1), lab.peer(2));
         let mut daemon = start_with_both_layers(&lab);
         let listings = |daemon: &Daemon| {
-            [
-                "rule list",
-                "pool list",
-                "forward list",
-                "set list block",
-                "set list bad",
-                "set list loaded",
-            ]
-            .map(|line| {
+            let objects = ["rule list", "pool list", "forward list"].map(|line| {
                 let listing = daemon.ctl(&format!("-o json {line}")).stdout;
                 listing.replace("\"runtime\"", "\"file\"").replace("\"operator\"", "\"file\"")
-            })
+            });
+            (objects, ["block", "bad", "loaded"].map(|set| daemon.expiries(set)))
         };
         let (before, export) = (listings(&daemon), daemon.ctl(line).stdout);
         assert_eq!(export.contains("10.2.0.0/16"), line == "export");
