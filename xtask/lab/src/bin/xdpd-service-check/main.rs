@@ -141,7 +141,8 @@ fn installing_starts_it_and_attaches_nothing() {
     let example = fs::read_to_string("/etc/xdpd/xdpd.toml").unwrap();
     let (_, examples) = example.split_once("version = 1").unwrap();
     configure(&examples.split_once("#[api]").unwrap().0.replace("\n#", "\n"));
-    assert!(run("xdpd --check").contains("rules 3"));
+    let rules = examples.matches("#[[rules]]").count();
+    assert!(run("xdpd --check").contains(&format!("rules {rules},")));
 }
 
 fn runs_confined() {
