@@ -22,8 +22,10 @@ fn until_it_cannot_tell(victim: &Victim) {
 fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
     let mut victim = learned("mode = 'enforce'");
     victim.daemon.ctl("guard set --threshold 1000/s");
-    let (start, listener) = (Instant::now(), TcpListener::bind("[::]:5201").unwrap());
+    let listener = TcpListener::bind("[::]:5201").unwrap();
     transfer(&victim.peer.namespace, &listener, victim.peer.address(1).into(), 200_000_000);
+    // The transfer overflows the veth's own ring, where a client's datagram can be lost too.
+    let start = Instant::now();
     for errand in [Errand::Download, Errand::Lookup, Errand::TcpRequest, Errand::UdpRequest] {
         let mut rush = Clients::start(&victim.peer, &[errand; 3], Duration::ZERO);
         sleep(2 * WHILE);
