@@ -4,6 +4,7 @@ use std::net::{TcpListener, UdpSocket};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{setsockopt, sockopt::RcvBuf};
 use xdpd_lab::attack::{Clients, Errand, Flood, UDP_PORT, Victim};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Peer, eventually, run};
@@ -22,10 +23,10 @@ fn until_it_cannot_tell(victim: &Victim) {
 fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
     let mut victim = learned("mode = 'enforce'");
     victim.daemon.ctl("guard set --threshold 1000/s");
-    let listener = TcpListener::bind("[::]:5201").unwrap();
+    let (start, listener) = (Instant::now(), TcpListener::bind("[::]:5201").unwrap());
+    // A window beyond the veth's ring of 256 frames would overflow it, and lose clients' datagrams.
+    setsockopt(&listener, RcvBuf, &(128 << 10)).unwrap();
     transfer(&victim.peer.namespace, &listener, victim.peer.address(1).into(), 200_000_000);
-    // The transfer overflows the veth's own ring, where a client's datagram can be lost too.
-    let start = Instant::now();
     for errand in [Errand::Download, Errand::Lookup, Errand::TcpRequest, Errand::UdpRequest] {
         let mut rush = Clients::start(&victim.peer, &[errand; 3], Duration::ZERO);
         sleep(2 * WHILE);
