@@ -8,6 +8,7 @@ mod account;
 mod act;
 mod block;
 mod classify;
+mod depth;
 mod hash;
 mod inspect;
 mod limit;

@@ -31,39 +31,67 @@ xdp_program! {
     /// picked for a sample.
     fn xdpd_plain(frame, context) {
         let selector = selector(context.arrival);
-        let handled = match is_watched(selector, context) {
+        let handled = match is_watched(selector, context, sample::count) {
             true => None,
-            false => run_if_plain(frame, selector, context),
+            false => run_if_plain::<false>(frame, selector, context),
         };
-        let (outcome, length) = handled.unwrap_or_else(|| {
-            core::hint::cold_path();
-            tail_call(frame, context, setting!(general_slot));
-            (Outcome::Aborted, frame.measure())
-        });
-        account::outcome(interface(selector), outcome, length);
-        conclude(frame, context, outcome)
+        finish(frame, context, selector, handled, || setting!(portless_slot))
     }
 }
 
+xdp_program! {
+    /// The same for ICMP, fragments and other protocols. Apart, they cost TCP and UDP nothing.
+    fn xdpd_portless(frame, context) {
+        let selector = selector(context.arrival);
+        let handled = match is_watched(selector, context, sample::is_due) {
+            true => None,
+            false => run_if_plain::<true>(frame, selector, context),
+        };
+        finish(frame, context, selector, handled, || setting!(general_slot))
+    }
+}
+
+/// Counts a packet that was handled, and hands any other on to the program at the next slot.
 #[inline(always)]
-fn is_watched(Selector(flags): Selector, context: &mut Context) -> bool {
-    unlikely!(flags.into(), "&", const Selector::OBSERVED | Selector::SAMPLED)
-        && (flags & Selector::SAMPLED != 0 && sample::count(context)
-            || flags & Selector::OBSERVED != 0)
+fn finish(
+    frame: &mut Frame,
+    context: &mut Context,
+    selector: Selector,
+    handled: Option<(Outcome, u64)>,
+    next_slot: impl FnOnce() -> u64,
+) -> u32 {
+    let (outcome, length) = handled.unwrap_or_else(|| {
+        core::hint::cold_path();
+        tail_call(frame, context, next_slot());
+        (Outcome::Aborted, frame.measure())
+    });
+    account::outcome(interface(selector), outcome, length);
+    conclude(frame, context, outcome)
+}
+
+#[inline(always)]
+fn is_watched(
+    Selector(flags): Selector,
+    context: &mut Context,
+    is_picked: impl FnOnce(&mut Context) -> bool,
+) -> bool {
+    // On a copy: what the verifier learned of the selector would make it walk all the rest twice.
+    unlikely!((flags & (Selector::OBSERVED | Selector::SAMPLED)).into(), "!=", const 0)
+        && (flags & Selector::SAMPLED != 0 && is_picked(context) || flags & Selector::OBSERVED != 0)
 }
 
 /// Each family has its own copy of the stages, in which the family is a constant.
 #[inline(always)]
-fn run_if_plain(
+fn run_if_plain<const IS_PORTLESS: bool>(
     frame: &mut Frame,
     selector: Selector,
     context: &mut Context,
 ) -> Option<(Outcome, u64)> {
     let link = Link::of(frame)?;
     if link.ether_type == ether::IPV4 {
-        Some(stages::run(Plain::<Ipv4>::parse(link, selector, context)?))
+        Some(stages::run(Plain::<Ipv4>::parse::<IS_PORTLESS>(link, selector, context)?))
     } else if link.ether_type == ether::IPV6 {
-        Some(stages::run(Plain::<Ipv6>::parse(link, selector, context)?))
+        Some(stages::run(Plain::<Ipv6>::parse::<IS_PORTLESS>(link, selector, context)?))
     } else {
         None
     }

@@ -52,7 +52,7 @@ fn note_first_fragment<'f>(packet: &mut impl Fields<'f>, is_admitted: bool) {
         && rarely!(uses.fields[Field::State as usize])
         && !packet.is(Packet::LATER_FRAGMENT)
     {
-        let (frame, context) = packet.context();
+        let (frame, context) = packet.filled_context();
         state::note_datagram(frame, context, is_admitted.into());
     }
 }

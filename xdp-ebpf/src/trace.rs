@@ -104,7 +104,7 @@ pub fn xdp_bulk_tx(context: BtfTracePointContext) -> i32 {
 }
 
 #[inline(always)]
-fn is_our_cpumap(context: &BtfTracePointContext) -> bool {
+pub fn is_our_cpumap(context: &BtfTracePointContext) -> bool {
     context.arg::<u32>(0) == setting!(trace.cpumap_id) as u32
 }
 

@@ -99,17 +99,28 @@ pub struct Trace {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Search {
-    /// The words of the present group of 64 that are still to be read. Up to 64 rules, the rules that
-    /// are still to be inspected.
+    /// The chunks that are still to be read. Up to 64 rules, the rules that are still to be inspected.
     pub candidates: u64,
-    pub next_group: u64,
-    /// The offset of the best match's action so far, or zero, and its priority.
-    pub best: u32,
-    pub best_priority: u32,
+    /// The chunks in which every row has a rule.
+    pub summary: u64,
+    /// The best match so far, as its priority above its position, in 16 bits each.
+    pub best: u64,
     /// The offset of the row that each field selects, and of those for the source's sets and the
     /// destination's.
     pub rows: [u32; FIELDS.next_multiple_of(2)],
     pub set_rows: [u32; 2],
+}
+
+/// What outlasts a packet, for the limits' sake.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct RecentLimits {
+    /// The clock's last reading in ticks, the jiffy that it was in, and whether this packet took it.
+    pub time: u64,
+    pub jiffy: u64,
+    pub is_exact: u64,
+    /// By a rule's slot, how often its total has refused a packet in this jiffy.
+    pub refusals: [u64; 32],
 }
 
 /// What a link's entry program writes: the link's number, and whether it is in generic mode.
@@ -145,6 +156,7 @@ pub struct Context {
     pub inner: Packet,
     pub search: Search,
     pub inspection: Inspection,
+    pub limits: RecentLimits,
 }
 
 /// The version of what entry programs rely on: this size, an [`Arrival`] at its start, and the link's

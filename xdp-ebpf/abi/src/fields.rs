@@ -75,7 +75,8 @@ pub enum Lookup {
     Byte,
     /// 257 offsets of pages of 256 entries, the last for [`NO_SHORT`].
     Short,
-    Trie,
+    /// An [`AddressTable`](crate::tables::AddressTable).
+    Address,
     /// None: it is tested only on a packet that has matched the rule's other fields.
     Deferred,
 }
@@ -145,7 +146,7 @@ impl Field {
                 Lookup::Byte
             }
             Syntax::Number(_) | Syntax::EtherType | Syntax::IcmpType => Lookup::Short,
-            Syntax::Address | Syntax::Mac => Lookup::Trie,
+            Syntax::Address | Syntax::Mac => Lookup::Address,
             Syntax::Payload | Syntax::State => Lookup::Deferred,
         }
     }

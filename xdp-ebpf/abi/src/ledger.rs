@@ -76,6 +76,17 @@ pub struct Offers {
     pub unflushed: u64,
 }
 
+/// What the XDP program on one CPU has kept from one CPU's queue, since it looked full.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Congestion {
+    pub dropped: u64,
+    pub spilled: u64,
+}
+
+/// Room for the spilling pools of an old and a new policy side by side.
+pub const SPILL_SLOTS: u32 = 2 * crate::tables::MAX_POOLS as u32;
+
 /// The most packets in a bulk for a cpumap queue.
 pub const CPUMAP_BULK: u32 = 8;
 

@@ -1,8 +1,8 @@
 //! Every layout that xdpd and its eBPF programs share, defined once for both.
 //!
-//! [`ledger`], [`flows`] and [`context::ENTRY_LAYOUT`] describe what stays pinned when the daemon
-//! ends, so they are promises to later releases. The rest describes policy tables, which each daemon
-//! builds afresh for the programs that it carries.
+//! [`ledger`], [`flows`], [`queues::Queue`] and [`context::ENTRY_LAYOUT`] describe what stays pinned
+//! when the daemon ends, so they are promises to later releases. The rest describes policy tables,
+//! which each daemon builds afresh for the programs that it carries.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -15,6 +15,7 @@ pub mod inspection;
 pub mod ledger;
 pub mod observe;
 pub mod outcomes;
+pub mod queues;
 pub mod sampling;
 pub mod settings;
 pub mod tables;

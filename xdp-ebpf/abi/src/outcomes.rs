@@ -121,6 +121,8 @@ outcomes! {
     /// Whether or not the frame goes back as a reset or an ICMP error.
     21 DropReject => Drop, Reason("reject");
     22 SynCookie => Tx, Reply("syncookie");
+    /// Its queue was full, but for the reserve.
+    23 DropCongestion => Drop, Reason("congestion");
 }
 
 const _: () = {

@@ -20,6 +20,7 @@ pub struct Settings {
     pub tables: TableSettings,
     pub contexts: ContextSettings,
     /// Where the later stages are in the program array.
+    pub portless_slot: u32,
     pub general_slot: u32,
     pub inspect_slot: u32,
     pub reply_slot: u32,
@@ -65,6 +66,8 @@ pub struct Uses {
     pub tunnels: u32,
     pub adaptive: u32,
     pub round_robin: u32,
+    /// A pool asks how full a queue is.
+    pub queues: u32,
     /// Some packets go on to the inspection stage, for `continue` or for one of the switches below.
     /// `state` and `payload` are among `fields`.
     pub inspection: u32,

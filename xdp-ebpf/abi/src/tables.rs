@@ -5,7 +5,7 @@
 //!
 //! Each field of a packet selects a *row*: the rules that this value satisfies, as bits. The rules
 //! that match are the AND of the rows. Up to 64 rules, a row is one word. Beyond that it is a
-//! [`WideRow`], whose summary lets the program skip the words that cannot match.
+//! [`WideRow`], whose summary lets the program skip the chunks that cannot match.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -98,16 +98,14 @@ impl Interface {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Directory {
-    /// How many words of 64 rules there are.
-    pub words: u64,
     /// The offsets of the rows for the source's sets and the destination's, by class.
     pub set_rows: [u32; 2],
     /// The offset of each class's sets as a `u64` of bits, if a rule has [`Exceptions`].
     ///
     /// [`Exceptions`]: crate::inspection::Exceptions
     pub class_sets: u64,
-    /// The best priority in each word.
-    pub word_priorities: [u16; MAX_WORDS],
+    /// The best priority in each chunk.
+    pub chunk_priorities: [u16; CHUNKS],
 }
 
 /// 257 rows of one word, rounded up to cache lines.
@@ -122,14 +120,34 @@ pub const fn field_table(field: Field) -> usize {
     FIRST_FIELD_TABLE + field as usize * FIELD_TABLE_BYTES
 }
 
-/// The table of a field that is looked up in tries.
+/// The table of an address. Either part may be all zeros, if no rule names one of its kind.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct TrieTable {
-    /// The offset of the [`AddressRow`]s.
+pub struct AddressTable {
+    pub ipv4: Ranges,
+    /// For IPv6 and for MACs, a trie of row numbers.
+    pub root: Root,
+    /// The offset of those [`AddressRow`]s. The first is for an address that no rule names.
     pub rows: u32,
-    /// The IPv4 and IPv6 tries of row numbers. MACs use the second.
-    pub roots: [Root; 2],
+}
+
+/// All IPv4 addresses, as sorted ranges that have one row each. An address's first bits say where a
+/// bisection starts. That always takes the same number of steps, so it has no branch to mispredict.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Ranges {
+    /// The offset of the `u32` number of a range for each value of `address >> shift`.
+    pub starts: u32,
+    pub shift: u32,
+    /// A power of two: half as many ranges as a bisection has to cover.
+    pub first_step: u32,
+    /// The offsets of each range's last address, and of its [`AddressRow`].
+    pub lasts: u32,
+    pub rows: u32,
+}
+
+impl Ranges {
+    pub const MAX_STEPS: u32 = (MAX_BYTES / size_of::<AddressRow>()).ilog2();
 }
 
 /// Gives each of the 64 one-bit words its own number below 64, by a de Bruijn sequence.
@@ -138,34 +156,56 @@ pub const fn bit_slot(lone_bit: u64) -> usize {
     (lone_bit.wrapping_mul(0x03F7_9D71_B4CB_0A89) >> 58) as usize
 }
 
-pub const CHUNK_WORDS: usize = 32;
-pub const CHUNKS: usize = MAX_WORDS / CHUNK_WORDS;
+/// A row's bits for a run of rules, which are in the order of their priority.
+pub type Chunk = [u64; CHUNK_WORDS];
+pub const CHUNK_WORDS: usize = 4;
+pub const CHUNK_RULES: usize = CHUNK_WORDS * 64;
+pub const CHUNKS: usize = MAX_RULES / CHUNK_RULES;
 
-/// One cache line. Rows share the chunks in which they agree.
+/// Rows share the chunks in which they agree.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct WideRow {
-    /// A bit for each word that is not zero.
-    pub summary: [u64; MAX_WORDS / 64],
-    /// The offset of each run of [`CHUNK_WORDS`] words.
+    /// A bit for each chunk that has a rule.
+    pub summary: u64,
+    /// The offset of each [`Chunk`]. The row may end with the last one that the policy has.
     pub chunks: [u32; CHUNKS],
 }
 
-/// An address's row: a wide one that many addresses share, and more rules in one word. Most
-/// prefixes are in one rule, so this keeps the tables of a large policy in the cache.
+/// An address's row: a wide one that many addresses share, but for one chunk. Most prefixes are in
+/// one rule, so this keeps the tables of a large policy in the cache.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct AddressRow {
-    /// Up to 64 rules, this is the whole row.
-    pub bits: u64,
-    /// Where `bits` belong, or [`AddressRow::NO_WORD`].
-    pub word: u32,
+    /// As in a wide row. Up to 64 rules, this is the whole row.
+    pub summary: u64,
     /// The offset of a [`WideRow`].
     pub shared: u32,
+    pub own: OwnChunk,
 }
 
-impl AddressRow {
-    pub const NO_WORD: u32 = u32::MAX;
+/// A chunk's number and its offset.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct OwnChunk(u32);
+
+impl OwnChunk {
+    pub const NONE: Self = Self::new(CHUNKS, 0);
+    const OFFSETS: u32 = (MAX_BYTES / size_of::<Chunk>()) as u32;
+
+    pub const fn new(number: usize, offset: u32) -> Self {
+        Self(number as u32 * Self::OFFSETS + offset / size_of::<Chunk>() as u32)
+    }
+
+    #[inline(always)]
+    pub const fn number(self) -> u32 {
+        self.0 / Self::OFFSETS
+    }
+
+    #[inline(always)]
+    pub const fn offset(self) -> u32 {
+        self.0 % Self::OFFSETS * size_of::<Chunk>() as u32
+    }
 }
 
 /// What to do with a packet: a rule's action, or one of an interface's.
@@ -194,6 +234,8 @@ pub struct Extras {
     pub mark: u32,
     /// The offset of the [`Checks`](crate::inspection::Checks).
     pub checks: u32,
+    /// Like [`Limit::identity`], for all of them. Zero if one bans, and so has to see every packet.
+    pub limits_identity: u64,
 }
 
 /// Calls a macro with every kind of action.
@@ -241,6 +283,8 @@ pub struct Target {
     pub tunnel_ports: u32,
     /// The offset of a [`Rewrite`], or zero.
     pub rewrite: u32,
+    /// The offset of an [`Admission`](crate::queues::Admission), or zero.
+    pub admission: u32,
 }
 
 pub const GENEVE_PORT: u16 = 6081;

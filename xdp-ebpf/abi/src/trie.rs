@@ -1,8 +1,8 @@
 //! The flat trie that maps an address to a number.
 //!
 //! It is an array of 32-byte cells. Each 32-bit [`Entry`] in it is a whole answer or leads to one,
-//! so a single aligned store publishes any change. Nodes are as wide as their contents justify, and
-//! a lone prefix near its end fits into the entry itself: most lookups read one or two cache lines.
+//! so a single aligned store publishes any change. Nodes are as wide as their contents justify, a
+//! few prefixes share one cell, and a lone one fits into the entry itself: most lookups read one or two cache lines.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -41,6 +41,39 @@ impl Path {
     pub const INSIDE_WORD: u32 = (core::mem::offset_of!(Self, inside) / 4) as u32;
 }
 
+/// One of up to eight IPv4 prefixes that share a cell. They are sorted and do not nest, except that
+/// the first may be of no length, and then answers for the gaps. The last is repeated to fill the cell.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Listed(pub u32);
+
+impl Listed {
+    const VALUE_BITS: u32 = 11;
+
+    /// `bits` starts with the prefix. `None` if the prefix or the value is too long to fit.
+    pub const fn new(bits: u64, length: u32, value: u32) -> Option<Self> {
+        if length > 16 || value >> Self::VALUE_BITS != 0 {
+            return None;
+        }
+        Some(Self(((bits >> 48) as u32) << 16 | (16 - length) << Self::VALUE_BITS | value))
+    }
+
+    /// Has no branch, since one would be mispredicted only once the cell has come from memory.
+    #[inline(always)]
+    fn answer<C: Cells>(_: &C, word: impl Fn(u64) -> u32, key: u64) -> u32 {
+        let probe = C::hide(key >> 32 | 0xFFFF);
+        let is_before = |at: u64| (u64::from(word(at)).wrapping_sub(probe)) >> 63;
+        let at = is_before(4) * 4;
+        let at = at + is_before(at + 2) * 2;
+        let (nearest, first) = (word(at + is_before(at + 1)), word(0));
+        let spare_bits = nearest >> Self::VALUE_BITS & 31;
+        let distance = (probe ^ u64::from(nearest)) >> 16 >> spare_bits;
+        let is_inside = (C::hide(distance.wrapping_sub(1)) >> 32) as u32;
+        let gaps = first & (C::hide(u64::from(first) << 48) as i64 >> 63) as u32;
+        (gaps ^ (gaps ^ nearest) & is_inside) & ((1 << Self::VALUE_BITS) - 1)
+    }
+}
+
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Entry(pub u32);
@@ -56,12 +89,18 @@ pub enum Node {
     Path {
         cell: u32,
     },
+    /// A cell of [`Listed`] prefixes.
+    List {
+        cell: u32,
+    },
 }
 
 const LEAF: u32 = 0;
 const LONE: u32 = 1;
 const BRANCH: u32 = 2;
+/// These two take a third bit.
 const PATH: u32 = 3;
+const LIST: u32 = 7;
 const LONE_VALUE_BITS: u32 = 13;
 const LONE_LENGTH: u32 = 16;
 
@@ -85,7 +124,11 @@ impl Entry {
     }
 
     pub const fn path(cell: u32) -> Self {
-        Self(cell << 2 | PATH)
+        Self(cell << 3 | PATH)
+    }
+
+    pub const fn list(cell: u32) -> Self {
+        Self(cell << 3 | LIST)
     }
 
     #[inline(always)]
@@ -97,7 +140,8 @@ impl Entry {
                 first_word: (self.0 >> 6) * CELL_WORDS,
                 stride: (self.0 >> 2 & 15) + MIN_STRIDE,
             },
-            _ => Node::Path { cell: self.0 >> 2 },
+            _ if self.0 & 7 == LIST => Node::List { cell: self.0 >> 3 },
+            _ => Node::Path { cell: self.0 >> 3 },
         }
     }
 
@@ -114,6 +158,13 @@ impl Entry {
 pub trait Cells {
     fn entry(&self, word: u32) -> Entry;
     fn path(&self, cell: u32) -> Option<Path>;
+    /// Reads a cell's words by their position.
+    fn words(&self, cell: u32) -> Option<impl Fn(u64) -> u32>;
+
+    /// Keeps the compiler from turning arithmetic on a value back into branches.
+    fn hide(value: u64) -> u64 {
+        value
+    }
 }
 
 /// Looks up a key of `WIDTH` bits, which starts at the top of `high`.
@@ -124,14 +175,18 @@ pub fn lookup<const WIDTH: u32>(cells: &impl Cells, root: Root, high: u64, low: 
     }
     let mut key = Key::<WIDTH> { high, low };
     let mut entry = cells.entry(root.first_word + key.take(root.bits) as u32);
-    for _ in 0..=(WIDTH - MIN_ROOT_BITS) / MIN_STRIDE {
+    // A counter of 32 bits would be spilled in half a slot, which Linux 6.1 then keeps track of.
+    for _ in 0..u64::from((WIDTH - MIN_ROOT_BITS) / MIN_STRIDE + 1) {
         entry = match entry.node() {
             Node::Leaf(value) => return value,
             Node::Lone => return entry.lone_answer(key.high),
             Node::Branch { first_word, stride } => {
                 cells.entry(first_word + key.take(stride) as u32)
             }
-            Node::Path { cell } => {
+            Node::List { cell } if WIDTH == 32 => {
+                return cells.words(cell).map_or(0, |word| Listed::answer(cells, word, key.high));
+            }
+            Node::Path { cell } | Node::List { cell } => {
                 let Some(path) = cells.path(cell) else { break };
                 if !key.follow(&path) {
                     return path.outside;

@@ -6,6 +6,7 @@ use xdpd_abi::context::Context;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::tables::{Action, ActionKind, Target};
 
+use super::admit::admit;
 use super::choose::choose;
 use super::{rewrite, route};
 use crate::mark;
@@ -25,7 +26,7 @@ pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
     }
     let selector = packet.selector();
     let (outcome, (frame, context)) = dispatch(packet, action);
-    if rarely!(uses.marks) && action.has_mark != 0 {
+    if rarely!(uses.marks) && action.has_mark != 0 && outcome != Outcome::DropCongestion {
         context.selector = selector.0;
         mark::attach(frame, context, action.extras.into());
     }
@@ -79,11 +80,14 @@ fn perform<'f>(
                 false => Outcome::FallbackXsk,
             }
         }
+        ActionKind::Cpu if packet.starts_short() => Outcome::FallbackCpu,
         ActionKind::Cpu => {
             let target = packet.bank().at(action.target.into());
-            match !packet.starts_short() && send(&CPUS, choose(&mut packet, target)) {
-                true => Outcome::RedirectCpu,
-                false => Outcome::FallbackCpu,
+            let cpu = choose(&mut packet, target);
+            match admit(&mut packet, target, cpu).map(|cpu| send(&CPUS, cpu)) {
+                Some(true) => Outcome::RedirectCpu,
+                Some(false) => Outcome::FallbackCpu,
+                None => Outcome::DropCongestion,
             }
         }
         ActionKind::Forward => return forward(packet, action),

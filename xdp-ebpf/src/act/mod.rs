@@ -1,5 +1,6 @@
 //! Carries out the actions that let a packet go on.
 
+mod admit;
 mod choose;
 mod dispatch;
 mod rewrite;

@@ -22,7 +22,12 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
         }
         return first_of(bits);
     }
+    // Both kinds of row start with their summary.
+    let bank = packet.bank();
+    let summary_of = |row: u32| *bank.at::<u64>(row.into());
+    let mut summary = summary_of(packet.interface().row as u32);
     select_rows(packet, source_sets, |packet, field, row: u32, set_row| {
+        summary &= summary_of(row) | set_row.map_or(0, summary_of);
         let search = &mut packet.context().1.search;
         search.rows[field as usize] = row;
         if let Some((side, row)) = field.side().zip(set_row) {
@@ -30,6 +35,7 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
         }
     });
     let (frame, context) = packet.context();
+    context.search.summary = summary;
     search::run(context, |context| search::go_on(frame, context))
 }
 

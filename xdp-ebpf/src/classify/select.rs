@@ -3,11 +3,15 @@
 use bytemuck::Pod;
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::{Field, Lookup};
-use xdpd_abi::tables::{AddressRow, Directory, Membership, TrieTable, WideRow, field_table};
+use xdpd_abi::tables::{
+    AddressRow, AddressTable, Directory, Membership, Ranges, WideRow, field_table,
+};
 use xdpd_abi::trie;
 
 use crate::block::membership;
 use crate::parse::fields::{Fields, Value, value};
+use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::masks::all_if_negative;
 use crate::sys::settings::{on, rarely};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
@@ -27,7 +31,7 @@ impl Row for u64 {
 
     #[inline(always)]
     fn of_address(bank: Bank, first: u32, number: u64) -> Self {
-        bank.at::<AddressRow>(u32::of_address(bank, first, number).into()).bits
+        bank.at::<AddressRow>(u32::of_address(bank, first, number).into()).summary
     }
 }
 
@@ -105,22 +109,41 @@ fn of_number<R: Row, const TABLE: usize>(bank: Bank, lookup: Lookup, key: usize)
 #[inline(always)]
 fn of_address<'f, R: Row>(
     bank: Bank,
-    TrieTable { rows, roots: [v4, v6] }: &TrieTable,
+    AddressTable { ipv4, root, rows }: &AddressTable,
     packet: &impl Fields<'f>,
     address: Value,
     (has_v4, has_v6): (impl Fn() -> bool, impl Fn() -> bool),
 ) -> R {
-    let number = match address {
+    // Read only after a walk, which has no register to spare.
+    let (number, first) = match address {
         Value::Ip(it) if packet.is(Packet::IPV4) && has_v4() => {
-            trie::lookup::<32>(&bank, *v4, it.high, 0)
+            (range_of(bank, ipv4, it.high >> 32), reload(&ipv4.rows))
         }
         Value::Ip(it) if packet.is(Packet::IPV6) && has_v6() => {
-            trie::lookup::<128>(&bank, *v6, it.high, it.low)
+            (trie::lookup::<128>(&bank, *root, it.high, it.low).into(), reload(rows))
         }
-        Value::Mac(mac) => trie::lookup::<48>(&bank, *v6, mac, 0),
-        _ => 0,
+        Value::Mac(mac) => (trie::lookup::<48>(&bank, *root, mac, 0).into(), reload(rows)),
+        _ => (0, *rows),
     };
-    R::of_address(bank, *rows, hide_from_verifier(number.into()))
+    R::of_address(bank, first, hide_from_verifier(number))
+}
+
+#[inline(always)]
+fn range_of(bank: Bank, ranges: &Ranges, address: u64) -> u64 {
+    let word = |offset: u64| u64::from(*bank.at::<u32>(offset));
+    let start = word(u64::from(ranges.starts) + address.wrapping_shr(ranges.shift) * 4);
+    // The offset of the range before the one that is sought, or of an earlier one.
+    let before_all = u64::from(ranges.lasts).wrapping_sub(4);
+    let (mut before, mut step) = (before_all + start * 4, u64::from(ranges.first_step) * 4);
+    // The bound is hidden so that the compiler does not unroll the loop.
+    for _ in 0..hide_from_compiler(Ranges::MAX_STEPS.into()) {
+        before += step & all_if_negative(word(before + step).wrapping_sub(address));
+        step /= 2;
+        if step < 4 {
+            break;
+        }
+    }
+    before.wrapping_sub(before_all) / 4
 }
 
 #[inline(always)]

@@ -91,7 +91,7 @@ pub fn value<'f>(field: Field, packet: &impl Fields<'f>) -> Value {
         Field::Dport => return Value::Number(packet.dport()),
         _ if !has(field.layer(), packet) => match field.lookup() {
             Lookup::Byte => NO_BYTE.into(),
-            Lookup::Short | Lookup::Trie | Lookup::Deferred => NO_SHORT.into(),
+            Lookup::Short | Lookup::Address | Lookup::Deferred => NO_SHORT.into(),
         },
         Field::RxQueue => (packet.rx_queue() & 0xFFFF).into(),
         Field::Vlan => packet.vlan(),

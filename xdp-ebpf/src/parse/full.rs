@@ -116,7 +116,7 @@ impl<B: Buffer> Parser<'_, B> {
         }
         let is_whole = (Ipv4::WITHOUT_OPTIONS..=0x4F).contains(&ip.version_and_length)
             && offset + total <= self.packet.frame_length.into();
-        let is_later_fragment = ip.fragment & 0x1FFF_u16.to_be() != 0;
+        let is_later_fragment = ip.is_later_fragment();
         is_whole.then_some(Rest { length: total.checked_sub(header)?, is_later_fragment })
     }
 
@@ -185,11 +185,7 @@ impl<B: Buffer> Parser<'_, B> {
 
     #[inline(always)]
     fn is_at_extension_header(&self) -> bool {
-        use proto::{AUTHENTICATION, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ROUTING};
-        matches!(
-            reload(&self.packet.proto) as u8,
-            HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS
-        )
+        proto::is_extension(reload(&self.packet.proto) as u8)
     }
 
     #[inline(always)]
@@ -203,14 +199,12 @@ impl<B: Buffer> Parser<'_, B> {
             proto::AUTHENTICATION => (u32::from(header.length) + 2) * 4,
             _ => (u32::from(header.length) + 1) * 8,
         };
-        // With no offset and nothing to follow, it is a whole packet (RFC 6946).
-        let is_fragment = kind == proto::FRAGMENT && header.fragment & 0xFFF9_u16.to_be() != 0;
+        let is_fragment = kind == proto::FRAGMENT && header.is_fragment();
         if is_fragment {
             packet.traits |= Packet::FRAGMENT;
             packet.fragment_id = header.id;
         }
-        (u64::from(packet.transport_offset) <= end)
-            .then_some(is_fragment && header.fragment & 0xFFF8_u16.to_be() != 0)
+        (u64::from(packet.transport_offset) <= end).then_some(is_fragment && header.is_later())
     }
 
     #[inline(always)]

@@ -40,6 +40,12 @@ pub mod proto {
     pub const ICMPV6: u8 = 58;
     pub const DESTINATION_OPTIONS: u8 = 60;
     pub const SCTP: u8 = 132;
+
+    /// In IPv6.
+    #[inline(always)]
+    pub fn is_extension(kind: u8) -> bool {
+        matches!(kind, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS)
+    }
 }
 
 /// TCP's flags.
@@ -92,6 +98,11 @@ impl Ipv4 {
     pub fn is_fragment(&self) -> bool {
         self.fragment & 0x3FFF_u16.to_be() != 0
     }
+
+    #[inline(always)]
+    pub fn is_later_fragment(&self) -> bool {
+        self.fragment & 0x1FFF_u16.to_be() != 0
+    }
 }
 
 #[repr(C)]
@@ -127,6 +138,20 @@ pub struct Extension {
     pub length: u8,
     pub fragment: u16,
     pub id: u32,
+}
+
+/// Of a fragment header.
+impl Extension {
+    /// With no offset and nothing to follow, it is a whole packet (RFC 6946).
+    #[inline(always)]
+    pub fn is_fragment(&self) -> bool {
+        self.fragment & 0xFFF9_u16.to_be() != 0
+    }
+
+    #[inline(always)]
+    pub fn is_later(&self) -> bool {
+        self.fragment & 0xFFF8_u16.to_be() != 0
+    }
 }
 
 #[repr(C)]

@@ -5,4 +5,5 @@ pub mod full;
 pub mod headers;
 pub mod parsed;
 pub mod plain;
+mod portless;
 pub mod tunnel;

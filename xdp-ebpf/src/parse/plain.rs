@@ -11,7 +11,10 @@ use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::tables::Selector;
 
 use super::fields::{Fields, Flow};
-use super::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, Tag, Tcp, ether, proto};
+use super::headers::{
+    ETHERNET_LENGTH, Extension, Ipv4, Ipv6, SHORTEST_FRAME, Tag, Tcp, ether, proto,
+};
+use super::portless::Portless;
 use crate::sys::barriers::keep;
 use crate::sys::frame::{Cursor, Frame, View};
 use crate::sys::jumps::unlikely;
@@ -45,23 +48,29 @@ pub trait Header: Pod {
     const FAMILY: u32;
     const ETHER_TYPE: u16;
     const PROTO_OFFSET: usize;
+    /// The length of what a fragment has after it.
+    const FRAGMENT_HEADER: u64;
     /// The header and the ports, as bytes.
     type WithPorts: Pod;
 
     /// Of the header and its payload. `None` if the header is not plain.
     fn total_length(&self) -> Option<u64>;
     fn addresses(&self) -> (Address, Address);
+    /// As far as this header tells.
+    fn is_whole(&self) -> bool;
+    fn fragment_id(headers: &View<'_, Self::WithPorts>) -> u32;
 }
 
 impl Header for Ipv4 {
     const FAMILY: u32 = Packet::IPV4;
     const ETHER_TYPE: u16 = ether::IPV4;
     const PROTO_OFFSET: usize = offset_of!(Self, proto);
+    const FRAGMENT_HEADER: u64 = 0;
     type WithPorts = [u32; 6];
 
     #[inline(always)]
     fn total_length(&self) -> Option<u64> {
-        (self.version_and_length == Self::WITHOUT_OPTIONS && !self.is_fragment())
+        (self.version_and_length == Self::WITHOUT_OPTIONS)
             .then_some(u16::from_be(self.total_length).into())
     }
 
@@ -69,12 +78,23 @@ impl Header for Ipv4 {
     fn addresses(&self) -> (Address, Address) {
         (Address::v4(self.src), Address::v4(self.dst))
     }
+
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        !self.is_fragment()
+    }
+
+    #[inline(always)]
+    fn fragment_id(headers: &View<'_, Self::WithPorts>) -> u32 {
+        headers.start::<Self>().id.into()
+    }
 }
 
 impl Header for Ipv6 {
     const FAMILY: u32 = Packet::IPV6;
     const ETHER_TYPE: u16 = ether::IPV6;
     const PROTO_OFFSET: usize = offset_of!(Self, next_header);
+    const FRAGMENT_HEADER: u64 = size_of::<Extension>() as u64;
     type WithPorts = [u32; 11];
 
     #[inline(always)]
@@ -87,11 +107,23 @@ impl Header for Ipv6 {
     fn addresses(&self) -> (Address, Address) {
         (Address::v6(self.src), Address::v6(self.dst))
     }
+
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn fragment_id(headers: &View<'_, Self::WithPorts>) -> u32 {
+        headers.get::<Extension>(size_of::<Self>() as u64).map_or(0, |header| header.id)
+    }
 }
 
 /// A packet whose fields stay in the frame.
 pub struct Plain<'f, H: Header> {
     headers: View<'f, H::WithPorts>,
+    /// Each program has it always or never, so no test of it is left.
+    portless: Option<Portless>,
     frame_length: u64,
     selector: Selector,
     bank: Bank,
@@ -102,18 +134,18 @@ impl<'f, H: Header> Plain<'f, H> {
     const HEADER: u64 = size_of::<H>() as u64;
 
     #[inline(always)]
-    pub fn parse(link: Link<'f>, selector: Selector, context: &'f mut Context) -> Option<Self> {
+    pub fn parse<const IS_PORTLESS: bool>(
+        link: Link<'f>,
+        selector: Selector,
+        context: &'f mut Context,
+    ) -> Option<Self> {
         let (present, mut frame_length) = (link.rest.remaining(), link.first_buffer_length);
         let headers = link.rest.view::<H::WithPorts>()?;
         let total = headers.start::<H>().total_length()?;
-        let is_whole = match headers.byte(H::PROTO_OFFSET) as u8 {
-            proto::UDP => total >= Self::HEADER + UDP_LENGTH,
-            proto::TCP => headers.get::<Tcp>(Self::HEADER)?.fits(total.checked_sub(Self::HEADER)?),
-            _ => false,
+        let portless = match IS_PORTLESS {
+            true => Some(Portless::parse::<H>(&headers, total)?),
+            false => Self::has_ports(&headers, total)?.then_some(None)?,
         };
-        if !is_whole {
-            return None;
-        }
         // The first buffer is the whole frame if it ends with the IP packet, or with the padding
         // of a shortest frame.
         if unlikely!(total, "!=", present) {
@@ -126,7 +158,17 @@ impl<'f, H: Header> Plain<'f, H> {
             }
             keep(frame_length);
         }
-        Some(Self { headers, frame_length, selector, bank: Bank::of(selector), context })
+        Some(Self { headers, portless, frame_length, selector, bank: Bank::of(selector), context })
+    }
+
+    #[inline(always)]
+    fn has_ports(headers: &View<'f, H::WithPorts>, total: u64) -> Option<bool> {
+        headers.start::<H>().is_whole().then_some(())?;
+        Some(match headers.byte(H::PROTO_OFFSET) as u8 {
+            proto::UDP => total >= Self::HEADER + UDP_LENGTH,
+            proto::TCP => headers.get::<Tcp>(Self::HEADER)?.fits(total.checked_sub(Self::HEADER)?),
+            _ => false,
+        })
     }
 
     #[inline(always)]
@@ -138,12 +180,25 @@ impl<'f, H: Header> Plain<'f, H> {
     /// No global function reads more of an IP packet than this.
     #[inline(always)]
     fn copy_flow(&mut self) {
-        let (src, dst, offset) = (self.src(), self.dst(), self.headers.offset() + Self::HEADER);
-        let numbers = (self.proto() as u32, self.sport() as u32, self.dport() as u32);
-        let packet = &mut self.context.packet;
-        (packet.traits, packet.src, packet.dst) = (H::FAMILY, src, dst);
-        (packet.proto, packet.sport, packet.dport) = numbers;
-        (packet.frame_length, packet.transport_offset) = (self.frame_length as u32, offset as u32);
+        // One at a time, so that nothing is spilled. Linux 6.1 keeps track of whatever was in a stack
+        // slot before half of it is written, and so tells many more paths apart.
+        self.context.packet.proto = self.proto() as u32;
+        self.context.packet.sport = self.sport() as u32;
+        self.context.packet.dport = self.dport() as u32;
+        self.context.packet.src = self.src();
+        self.context.packet.dst = self.dst();
+        self.context.packet.transport_offset =
+            (self.headers.offset() + self.header_length()) as u32;
+        self.context.packet.frame_length = self.frame_length as u32;
+        self.context.packet.traits = H::FAMILY | self.portless.map_or(0, Portless::traits);
+        if self.portless.is_some() {
+            self.context.packet.fragment_id = H::fragment_id(&self.headers);
+        }
+    }
+
+    #[inline(always)]
+    fn header_length(&self) -> u64 {
+        self.portless.map_or(Self::HEADER, Portless::header_length::<H>)
     }
 }
 
@@ -151,7 +206,10 @@ impl<H: Header> Flow for Plain<'_, H> {
     #[inline(always)]
     fn is(&self, any_of: u32) -> bool {
         H::FAMILY & any_of != 0
-            || any_of & Packet::TCP != 0 && self.proto() == u64::from(proto::TCP)
+            || match self.portless {
+                Some(portless) => portless.is(any_of),
+                None => any_of & Packet::TCP != 0 && self.proto() == u64::from(proto::TCP),
+            }
     }
 
     #[inline(always)]
@@ -166,17 +224,17 @@ impl<H: Header> Flow for Plain<'_, H> {
 
     #[inline(always)]
     fn proto(&self) -> u64 {
-        self.headers.byte(H::PROTO_OFFSET)
+        self.portless.map_or_else(|| self.headers.byte(H::PROTO_OFFSET), Portless::proto)
     }
 
     #[inline(always)]
     fn sport(&self) -> u64 {
-        self.port(0)
+        self.portless.map_or_else(|| self.port(0), Portless::sport)
     }
 
     #[inline(always)]
     fn dport(&self) -> u64 {
-        self.port(2)
+        self.portless.map_or_else(|| self.port(2), Portless::dport)
     }
 }
 
@@ -252,13 +310,18 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
         self.filled_context();
         let total = self.headers.start::<H>().total_length().unwrap_or(0);
         let tcp = self.headers.get(Self::HEADER).filter(|_| self.is(Packet::TCP));
+        let icmp = self.portless.and_then(|_| self.headers.get::<[u32; 2]>(Self::HEADER));
+        let before = self.header_length();
         let vlan = self.vlan() as u32;
         let Context { packet, trace, .. } = self.context;
         packet.vlan = vlan;
-        packet.network_offset = packet.transport_offset.wrapping_sub(Self::HEADER as u32) as u16;
-        packet.transport_length = total.wrapping_sub(Self::HEADER) as u16;
+        packet.network_offset = packet.transport_offset.wrapping_sub(before as u32) as u16;
+        packet.transport_length = total.wrapping_sub(before) as u16;
         if let Some(header) = tcp {
             (packet.traits, packet.transport_header) = (H::FAMILY | Packet::TCP, header);
+        }
+        if let Some([first, second]) = icmp {
+            (packet.transport_header[0], packet.transport_header[1]) = (first, second);
         }
         *trace = Trace::default();
     }

@@ -9,6 +9,7 @@ use crate::act::swapped;
 use crate::parse::fields::Flow;
 use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, folded, proto};
 use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 
@@ -71,27 +72,41 @@ global_fn! {
             proto::TCP => reply[4] = total.into(),
             _ => reply[0] |= u32::from(total) << 16,
         }
-        let (link, start) = (&mut inspection.header, packet.network_offset.into());
-        if !frame.copy_into(0, link, start) {
+        // A helper's call takes as long as all the rest of this, so only VLAN tags are copied by one.
+        let (tags, start) = (&mut inspection.header, u64::from(packet.network_offset));
+        let has_tags = || reload(&packet.network_offset) != ETHERNET_LENGTH as u16;
+        let Some((macs, ether_type)) = frame.read::<[u32; 3]>(0).zip(frame.read::<u16>(12)) else {
+            return 0;
+        };
+        if has_tags() && !frame.copy_into(0, tags, start) {
             return 0;
         }
-        [link[0], link[1], link[2]] = swapped([link[0], link[1], link[2]]);
         let is_written = match is_ipv4 {
-            true => write(frame, start, ipv4(packet, proto, length), reply, length),
-            false => write(frame, start, ipv6(packet, proto, length), reply, length),
+            true => write(frame, packet, ipv4(packet, proto, length), reply, length),
+            false => write(frame, packet, ipv6(packet, proto, length), reply, length),
         };
-        (is_written && frame.write_from(0, link, start)).into()
+        (is_written
+            && (!has_tags() || frame.write_from(0, tags, start))
+            && frame.write(0, swapped(macs))
+            && frame.write(12, ether_type))
+        .into()
     }
 }
 
-/// All that follows the link headers, which end at `start`.
+/// All that follows the link headers.
 #[inline(always)]
-fn write<H: Pod>(frame: &mut Frame, start: u64, header: H, reply: &impl Pod, length: u8) -> bool {
-    let size = size_of::<H>() as u64;
+fn write<H: Pod>(
+    frame: &mut Frame,
+    packet: &Packet,
+    header: H,
+    reply: &impl Pod,
+    length: u8,
+) -> bool {
+    let (start, size) = (u64::from(packet.network_offset), size_of::<H>() as u64);
     // Not every driver pads what XDP sends.
     let length = u64::from(length).max(SHORTEST_FRAME.saturating_sub(ETHERNET_LENGTH + size));
-    frame.resize(start + size + length)
-        && frame.write_from(start, &header, size)
+    frame.resize(packet.frame_length.into(), start + size + length)
+        && frame.write_at(start, header)
         && frame.write_from(start + size, reply, length)
 }
 

@@ -23,10 +23,10 @@ const ICMP_HEADER: u32 = 8;
 
 /// Defines a global function that exists only while a rule has `state`.
 macro_rules! with_state {
-    ($(#[$doc:meta])* $visibility:vis fn $name:ident as $symbol:ident($frame:ident, $context:ident) $body:block) => {
+    ($(#[$doc:meta])* $visibility:vis fn $name:ident as $symbol:ident($frame:ident, $context:ident $(, $number:ident)*) $body:block) => {
         global_fn! {
             $(#[$doc])*
-            $visibility fn $name as $symbol($frame: &Frame, $context: &mut Context) {
+            $visibility fn $name as $symbol($frame: &Frame, $context: &mut Context $(, $number)*) {
                 if !on!(uses.fields[Field::State as usize]) {
                     return 0;
                 }
@@ -76,10 +76,19 @@ fn flow_key(packet: &Packet) -> Option<Key> {
     ends::of_arriving(packet).map(|ends| table::key(Kind::Flow, &ends))
 }
 
+/// Most segments are of an open connection, and need no further call.
+#[inline(always)]
+fn of_segment(frame: &Frame, context: &mut Context) -> u32 {
+    let socket = sockets::state_of(frame, context, Seek::Receiver);
+    if socket == CONNECTED && tcp(&context.packet).flags & flag::SYN == 0 {
+        return State::Established as u32;
+    }
+    of_other_segment(frame, context, socket.into())
+}
+
 with_state! {
-    fn of_segment as xdpd_tcp_state(frame, context) {
-        let socket = sockets::state_of(frame, context, Seek::Receiver);
-        let flags = tcp(&context.packet).flags & flag::CONTROL;
+    fn of_other_segment as xdpd_tcp_state(frame, context, socket) {
+        let (socket, flags) = (socket as u32, tcp(&context.packet).flags & flag::CONTROL);
         if flags & (flag::SYN | flag::ACK) == flag::SYN {
             return of_syn(frame, context, socket, flags) as u32;
         }
@@ -236,15 +245,21 @@ fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
     Some(socket == CONNECTED || is_tcp && socket != 0 && socket != LISTENING)
 }
 
+/// For an admitted packet. If someone else has begun its exchange, the answer begins no flow.
+#[inline(always)]
+pub fn note_request(frame: &Frame, context: &mut Context) {
+    let state = context.trace.state;
+    if (state == State::Unknown as u8 || state == State::Listening as u8)
+        && !context.packet.is(Packet::TCP | Packet::ICMP | Packet::LATER_FRAGMENT)
+    {
+        note_datagram_request(frame, context);
+    }
+}
+
 with_state! {
-    /// For an admitted packet. If someone else has begun its exchange, the answer begins no flow.
-    pub fn note_request as xdpd_note_request(_frame, context) {
-        let (packet, state) = (&context.packet, context.trace.state);
-        if (state == State::Unknown as u8 || state == State::Listening as u8)
-            && !packet.is(Packet::TCP | Packet::ICMP | Packet::LATER_FRAGMENT)
-            && let Some(key) = flow_key(packet)
-        {
-            add_request(packet, key, table::now());
+    fn note_datagram_request as xdpd_note_request(_frame, context) {
+        if let Some(key) = flow_key(&context.packet) {
+            add_request(&context.packet, key, table::now());
         }
         0
     }

@@ -7,7 +7,7 @@ use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::fields::Field;
 
 use crate::parse::fields::{Flow, tcp};
-use crate::parse::headers::{Ipv4, Ipv6, proto};
+use crate::parse::headers::proto;
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{AF_INET, AF_INET6, Route, RouteQuery, find_route};
 use crate::sys::programs::global_fn;
@@ -66,9 +66,13 @@ fn look_up(
         *tuple = [remote.high.swap_bytes() as u32, local.high.swap_bytes() as u32, ports];
         return Socket::find::<3>(program, tuple, is_tcp);
     }
-    let addresses = [remote.high, remote.low, local.high, local.low].map(u64::to_be);
-    (*room.first_chunk_mut::<8>()?, room[8]) = (bytemuck::cast(addresses), ports);
+    (*room.first_chunk_mut()?, room[8]) = (wire_addresses(remote, local), ports);
     Socket::find::<9>(program, room.first_chunk()?, is_tcp)
+}
+
+#[inline(always)]
+fn wire_addresses(one: Address, other: Address) -> [u32; 8] {
+    bytemuck::cast([one.high, one.low, other.high, other.low].map(u64::to_be))
 }
 
 /// Zero if there is none.
@@ -81,11 +85,16 @@ pub fn state_of(frame: &Frame, context: &mut Context, seek: Seek) -> u32 {
 #[inline(always)]
 pub fn handshake<'c>(frame: &Frame, context: &'c mut Context) -> Option<Handshake<'c>> {
     let Context { packet, inspection, .. } = context;
-    let ip_length = if packet.is(Packet::IPV4) { size_of::<Ipv4>() } else { size_of::<Ipv6>() };
     let (ip, tcp_length) = (&mut inspection.header, tcp(packet).length());
-    (frame.copy_into(packet.network_offset.into(), ip, ip_length as u64)
-        && frame.copy_into(packet.transport_offset.into(), &mut inspection.tcp, tcp_length))
-    .then_some(Handshake { ip, tcp: &inspection.tcp, tcp_length })
+    // Of the IP header, the kernel reads only the version and the addresses.
+    let addresses = wire_addresses(packet.src, packet.dst);
+    match packet.is(Packet::IPV4) {
+        true => (ip[0], ip[3], ip[4]) = (0x45, addresses[0], addresses[4]),
+        false => (ip[0], *ip.last_chunk_mut()?) = (0x60, addresses),
+    }
+    frame
+        .copy_into(packet.transport_offset.into(), &mut inspection.tcp, tcp_length)
+        .then_some(Handshake { ip, tcp: &inspection.tcp, tcp_length })
 }
 
 global_fn! {

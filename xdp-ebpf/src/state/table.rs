@@ -7,6 +7,7 @@ use xdpd_abi::flows::{
 use crate::sys::barriers::hide_from_compiler;
 use crate::sys::kernel::coarse_nanoseconds;
 use crate::sys::maps::{FLOWS, Values};
+use crate::sys::masks::{all_if_negative, all_if_zero, lesser};
 use crate::sys::settings::on;
 use crate::sys::slot::{Slot, member};
 
@@ -72,8 +73,7 @@ fn may_write() -> bool {
     !on!(test_run.on) && !on!(only_looks)
 }
 
-/// Adds an entry in place of the one that has least to lose. Arithmetic stands in for the branches,
-/// which would multiply the verifier's work.
+/// Adds an entry in place of the one that has least to lose.
 #[inline(always)]
 pub fn insert(key: Key, life: Life, port: u16, now: u64) {
     const FIRST_OF_PORT: u64 = 1 << 60;
@@ -90,7 +90,7 @@ pub fn insert(key: Key, life: Life, port: u16, now: u64) {
         let worth = time << 3 | all_if_zero(facts.0 & Facts::SURPLUS) & FIRST_OF_PORT;
         // Its own entry comes before all others, so that no key is there twice.
         let stake = worth & is_rival | 4 & !all_if_zero(holder.0 ^ key.0) | way as u64;
-        least ^= (least ^ stake) & all_if_negative(stake.wrapping_sub(least));
+        least = lesser(least, stake);
     }
     // Only the host's own flows have to be kept from each other.
     let surplus = has_port & all_if_zero(key.0 & 1);
@@ -110,14 +110,4 @@ fn facts_at(line: Slot<Line>, way: usize) -> Facts {
 #[inline(always)]
 fn all_if_live(facts: Facts, now: u64) -> u64 {
     all_if_negative(now.wrapping_sub(facts.end()))
-}
-
-#[inline(always)]
-fn all_if_zero(value: u64) -> u64 {
-    !all_if_negative(hide_from_compiler(value.wrapping_neg()) | value)
-}
-
-#[inline(always)]
-fn all_if_negative(value: u64) -> u64 {
-    hide_from_compiler((hide_from_compiler(value) as i64 >> 63) as u64)
 }

@@ -222,6 +222,14 @@ impl Frame {
         unsafe { bpf_xdp_store_bytes(self.0, offset as u32, from, size) == 0 }
     }
 
+    /// The same at an offset that is no constant.
+    #[inline(always)]
+    pub fn write_at<T: Pod>(&mut self, offset: u64, value: T) -> bool {
+        // As in `read`.
+        let offset = hide_from_compiler(offset);
+        offset <= MAX_DIRECT_OFFSET && self.write(offset, value)
+    }
+
     /// Fills so many bytes of `room`. False if that is none, too many, or beyond the frame's end.
     #[inline(always)]
     pub fn copy_into<T: Pod>(&self, offset: u64, room: &mut T, length: u64) -> bool {
@@ -244,8 +252,8 @@ impl Frame {
     /// For a frame that is written anew. It grows at the front, since one that was made from an skb
     /// has no room at its end. False if there is none at the front either.
     #[inline(always)]
-    pub fn resize(&mut self, length: u64) -> bool {
-        let more = length.wrapping_sub(self.measure()) as i32;
+    pub fn resize(&mut self, present: u64, length: u64) -> bool {
+        let more = length.wrapping_sub(present) as i32;
         if more > 0 {
             return self.move_start(-more);
         }

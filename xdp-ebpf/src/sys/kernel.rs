@@ -9,8 +9,8 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use aya_ebpf::helpers::{
-    bpf_fib_lookup, bpf_get_prandom_u32, bpf_get_smp_processor_id, bpf_ktime_get_coarse_ns,
-    bpf_ktime_get_ns,
+    bpf_fib_lookup, bpf_get_prandom_u32, bpf_get_smp_processor_id, bpf_jiffies64,
+    bpf_ktime_get_coarse_ns, bpf_ktime_get_ns,
 };
 use aya_ebpf::programs::BtfTracePointContext;
 use bytemuck::{Pod, Zeroable};
@@ -30,6 +30,13 @@ pub fn monotonic_nanoseconds() -> u64 {
 pub fn coarse_nanoseconds() -> u64 {
     // SAFETY: the helper has no arguments and no conditions.
     unsafe { bpf_ktime_get_coarse_ns() }
+}
+
+/// Counts the kernel's timer ticks, of 1 to 10 ms. The verifier turns the call into one load.
+#[inline(always)]
+pub fn jiffies() -> u64 {
+    // SAFETY: the helper has no arguments and no conditions.
+    unsafe { bpf_jiffies64() }
 }
 
 #[inline(always)]

@@ -18,10 +18,11 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::flows::Line;
 use xdpd_abi::inspection::{Event, Shared, Throttle};
 use xdpd_abi::ledger::{
-    BucketLine, Bulks, DeviceRole, Events, Marks, NextHops, Offers, Outcomes, ProgramOwner,
-    RouteSummary, Steering, Thread, Traffic,
+    BucketLine, Bulks, Congestion, DeviceRole, Events, Marks, NextHops, Offers, Outcomes,
+    ProgramOwner, RouteSummary, Steering, Thread, Traffic,
 };
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, Tap};
+use xdpd_abi::queues::Queue;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
 use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
 
@@ -71,6 +72,13 @@ pub static MARKS: PerCpuArray<Marks> = PerCpuArray::with_max_entries(1, 0);
 /// By destination CPU.
 #[map]
 pub static OFFERS: PerCpuArray<Offers> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+pub static CONGESTION: PerCpuArray<Congestion> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+pub static QUEUES: Array<Queue> = Array::with_max_entries(1, 0);
+/// By the pool's slot.
+#[map]
+pub static SPILLS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 pub static THREADS: PerCpuArray<Thread> = PerCpuArray::with_max_entries(1, 0);
 #[map]
@@ -240,5 +248,15 @@ impl Cells for SetCells {
     fn path(&self, cell: u32) -> Option<Path> {
         // SAFETY: a path fills its cell, and only its `inside` word changes once it is published.
         SETS.get_ptr(cell).map(|cell| unsafe { cell.cast::<Path>().read() })
+    }
+
+    #[inline(always)]
+    fn words(&self, cell: u32) -> Option<impl Fn(u64) -> u32> {
+        SETS.slot(cell).map(|cell| move |at| cell.wrapping(at as usize).load())
+    }
+
+    #[inline(always)]
+    fn hide(value: u64) -> u64 {
+        hide_from_compiler(value)
     }
 }

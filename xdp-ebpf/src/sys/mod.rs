@@ -8,6 +8,7 @@ pub mod frame;
 pub mod jumps;
 pub mod kernel;
 pub mod maps;
+pub mod masks;
 pub mod programs;
 pub mod settings;
 pub mod slot;

@@ -10,6 +10,7 @@ use xdpd_abi::context::{Arrival, LINKS};
 use xdpd_abi::tables::{Constants, Control, FIRST_BANK, Interface, Selector, TAIL_BYTES};
 use xdpd_abi::trie::{Cell, Cells, Entry, Path};
 
+use super::barriers::hide_from_compiler;
 use super::settings::{map_address, masked, offset};
 
 #[inline(always)]
@@ -100,5 +101,16 @@ impl Cells for Bank {
     #[inline(always)]
     fn path(&self, cell: u32) -> Option<Path> {
         Some(*self.at(u64::from(cell) * size_of::<Cell>() as u64))
+    }
+
+    #[inline(always)]
+    fn words(&self, cell: u32) -> Option<impl Fn(u64) -> u32> {
+        let words: &Cell = self.at(u64::from(cell) * size_of::<Cell>() as u64);
+        Some(|at| words[at as usize % words.len()])
+    }
+
+    #[inline(always)]
+    fn hide(value: u64) -> u64 {
+        hide_from_compiler(value)
     }
 }

@@ -45,6 +45,9 @@ struct RuleArgs {
     /// Log matching packets, at most 10 a second
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     log: Option<bool>,
+    /// With cpu:, let its packets take the pool's reserve
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    priority: Option<bool>,
     /// Free text, shown in listings
     #[arg(long, value_name = "TEXT")]
     comment: Option<String>,
@@ -121,6 +124,7 @@ impl RuleArgs {
             name: self.name,
             action: self.action,
             mark: self.mark,
+            priority: self.priority.unwrap_or(false),
             syncookies: self.syncookies.unwrap_or(false),
             log: self.log.unwrap_or(false),
             comment: self.comment,

@@ -71,14 +71,21 @@ pub struct PoolArgs {
     /// With adaptive, the packets per second on each CPU above which one more is brought in
     #[arg(long, value_name = "N")]
     wake_rate: Option<u32>,
+    /// For a packet whose queue is full: drop; or spill, to the emptiest, which may reorder its flow
+    #[arg(long, value_name = "WAY")]
+    overflow: Option<String>,
+    /// Places in each queue that only rules with --priority may take
+    #[arg(long, value_name = "N")]
+    reserve: Option<u32>,
     #[command(flatten)]
     hashing: Hashing,
 }
 
 impl From<PoolArgs> for PoolSettings {
-    fn from(PoolArgs { cpus, queue_size, balance, wake_rate, hashing }: PoolArgs) -> Self {
+    fn from(args: PoolArgs) -> Self {
+        let PoolArgs { cpus, queue_size, balance, wake_rate, overflow, reserve, hashing } = args;
         let Hashing { tunnels, vxlan_ports } = hashing;
-        Self { cpus, queue_size, balance, tunnels, vxlan_ports, wake_rate }
+        Self { cpus, queue_size, balance, tunnels, vxlan_ports, wake_rate, overflow, reserve }
     }
 }
 

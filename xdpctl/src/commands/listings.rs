@@ -63,6 +63,7 @@ fn matches(rule: &Rule) -> String {
         )
     }));
     words.extend(rule.syncookies.then(|| "syncookies".into()));
+    words.extend(rule.priority.then(|| "priority".into()));
     words.extend(rule.log.then(|| "log".into()));
     words.extend(rule.comment.as_ref().map(|text| format!("# {text}")));
     words.join(" ")
@@ -80,10 +81,12 @@ pub async fn pools(mut client: Client, output: Output) -> Result {
                 it.cpus(),
                 active.join(","),
                 it.queue_size(),
-                it.balance()
+                it.balance(),
+                it.reserve(),
+                it.overflow()
             ])
         });
-        table(&["NAME", "LAYER", "CPUS", "ACTIVE", "QUEUE", "BALANCE"], rows)
+        table(&["NAME", "LAYER", "CPUS", "ACTIVE", "QUEUE", "BALANCE", "RESERVE", "OVERFLOW"], rows)
     })?)
 }
 

@@ -134,8 +134,9 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             connect().await?.settle_fleet(request).await?.into_inner()
         }
         Command::Pool(PoolCommand::Set { name, settings }) => {
-            let settings = Some(settings.into());
-            send!(set_pool, SetPoolRequest { name, settings, confirm_seconds })
+            let settings = PoolSettings::from(settings);
+            support::check_options(&mut connect().await?, settings.options()).await?;
+            send!(set_pool, SetPoolRequest { name, settings: Some(settings), confirm_seconds })
         }
         Command::Pool(PoolCommand::Del { name }) => {
             send!(delete_pool, DeletePoolRequest { name, confirm_seconds })

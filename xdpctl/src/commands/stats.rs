@@ -110,6 +110,11 @@ fn redirects(stats: &Stats) -> String {
         section("cpumap queues", &["FROM", "TO", "ENQUEUED", "DROPPED", "BULK"], pairs),
         section("cpumap threads", &["CPU", "PROCESSED", "NO-MEMORY", "SCHEDULES"], threads),
         section("Adaptive pools", &["POOL", "MOVES", "CPU", "BUCKETS", "SHARE"], pools),
+        section(
+            "Spills",
+            &["POOL", "PACKETS"],
+            stats.spilled_packets.iter().map(|it| row![it.0, it.1]),
+        ),
         section("devmap transmits", &["INTERFACE", "EGRESS", "SENT", "DROPPED", "BULK"], transmits),
         section("tx transmits", &["INTERFACE", "SENT", "DROPPED", "BULK"], bounces),
         section("Errors", &["INTERFACE", "TARGET", "STAGE", "ERRNO", "PACKETS", "MEANING"], errors),

@@ -239,7 +239,7 @@ impl<'a> Span<'a> {
         let rows = changes.map(|Change { key: (name, reason), rates: [rate], .. }| Row {
             cells: vec![Cell::text(name), Cell::text(reason), Amount(rate)],
             rate,
-            is_losing: reason == "no_target" && rate > 0.0,
+            is_losing: matches!(&**reason, "no_target" | "congestion") && rate > 0.0,
         });
         busiest(&[("DROPS", "drops"), ("REASON", "reason"), ("PKT/S", "pps")], rows)
     }

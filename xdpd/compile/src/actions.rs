@@ -1,8 +1,10 @@
 //! Writes actions and their targets.
 
+use bytemuck::Zeroable;
 use foldhash::HashMap;
 use xdpd_abi::tables::{self as abi, Extras, GENEVE_PORT, GTP_U_PORT, Target};
 
+use crate::admission;
 use crate::block::Block;
 use crate::buckets::{self, key_of};
 use crate::limits::limit_record;
@@ -14,6 +16,8 @@ pub struct Actions<'a> {
     placement: &'a Placement,
     /// Each pool's and forward's target, and its offset.
     pub targets: HashMap<Action, (Target, u32)>,
+    /// The offset of each pool's target for priority rules.
+    with_priority: HashMap<Action, u32>,
 }
 
 impl<'a> Actions<'a> {
@@ -22,7 +26,8 @@ impl<'a> Actions<'a> {
         policy: &Policy,
         placement: &'a Placement,
     ) -> Result<Self, NoRoom> {
-        let mut targets = HashMap::default();
+        let (mut targets, mut with_priority) = (HashMap::default(), HashMap::default());
+        let queues = admission::queues(policy, &placement.pools);
         for (position, (name, pool)) in (0..).zip(&policy.pools) {
             let cpus = placement.pools.get(name).map_or(&[][..], Vec::as_slice);
             let slot = placement.steering_slots.get(name).map_or(0, |&slot| slot as u16);
@@ -35,7 +40,10 @@ impl<'a> Actions<'a> {
                 (PoolBalance::RoundRobin, _) => (Target::ROUND_ROBIN, position, cpus.to_vec()),
                 (PoolBalance::Adaptive, _) => (Target::ADAPTIVE, slot, Vec::new()),
             };
-            let target = target(block, balance, state, &buckets, &pool.tunnels())?;
+            let mut target = target(block, balance, state, &buckets, &pool.tunnels())?;
+            target.admission = admission::write(block, &queues, placement, name, true)?;
+            with_priority.insert(Action::Cpu(name.clone()), block.push(&[target])?);
+            target.admission = admission::write(block, &queues, placement, name, false)?;
             targets.insert(Action::Cpu(name.clone()), (target, block.push(&[target])?));
         }
         let mut broadcasts = 0;
@@ -59,7 +67,7 @@ impl<'a> Actions<'a> {
             }
             targets.insert(Action::Forward(name.clone()), (target, block.push(&[target])?));
         }
-        Ok(Self { placement, targets })
+        Ok(Self { placement, targets, with_priority })
     }
 
     pub fn plain(&self, action: &Action) -> abi::Action {
@@ -82,9 +90,16 @@ impl<'a> Actions<'a> {
         checks: Option<u32>,
     ) -> Result<abi::Action, NoRoom> {
         let limits: Vec<_> = (0..rule.limits.len()).map(|at| limit_record(rule, at)).collect();
-        let start = Extras { mark: rule.mark.unwrap_or(0), checks: checks.unwrap_or(0) };
-        let extras = [&[bytemuck::cast::<_, u64>(start)], bytemuck::cast_slice(&limits)].concat();
+        let identities = limits.iter().fold(0, |all, limit| all ^ limit.identity);
+        let limits_identity = if rule.bans() { 0 } else { identities };
+        let start =
+            [Extras { mark: rule.mark.unwrap_or(0), checks: checks.unwrap_or(0), limits_identity }];
+        let extras: Vec<u64> =
+            [bytemuck::cast_slice(&start), bytemuck::cast_slice(&limits)].concat();
+        let plain = self.plain(&rule.action);
+        let reserved = rule.priority.then(|| self.with_priority.get(&rule.action)).flatten();
         Ok(abi::Action {
+            target: reserved.copied().unwrap_or(plain.target),
             priority: priority as u16,
             slot: self.placement.rule_slots[priority] as u16,
             is_inspected: checks.is_some().into(),
@@ -95,7 +110,7 @@ impl<'a> Actions<'a> {
             } else {
                 block.push(&extras)?
             },
-            ..self.plain(&rule.action)
+            ..plain
         })
     }
 }
@@ -112,7 +127,7 @@ fn target(
         buckets.push(Target::NOWHERE);
     }
     let (bucket_count, buckets) = (buckets.len() as u32, block.push(&buckets)?);
-    let mut target = Target { balance, state, bucket_count, buckets, tunnel_ports: 0, rewrite: 0 };
+    let mut target = Target { balance, state, bucket_count, buckets, ..Target::zeroed() };
     if tunnels.on && target.is_hashed() {
         let mut bits = [0u8; 65536 / 8];
         for port in

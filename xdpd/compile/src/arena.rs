@@ -61,6 +61,7 @@ impl<W: Words> Arena<W> {
     fn unlink(&mut self, entry: Entry) {
         match entry.node() {
             Node::Leaf(_) | Node::Lone => {}
+            Node::List { cell } => self.unlinked.push((cell, 1)),
             Node::Path { cell } => {
                 self.unlinked.push((cell, 1));
                 self.unlink(self.entry(cell * CELL_WORDS + Path::INSIDE_WORD));
@@ -134,5 +135,9 @@ impl<W: Words> Cells for Arena<W> {
     fn path(&self, cell: u32) -> Option<Path> {
         let words: Cell = std::array::from_fn(|at| self.entry(cell * CELL_WORDS + at as u32).0);
         Some(bytemuck::cast(words))
+    }
+
+    fn words(&self, cell: u32) -> Option<impl Fn(u64) -> u32> {
+        Some(move |at| self.entry(cell * CELL_WORDS + at as u32).0)
     }
 }

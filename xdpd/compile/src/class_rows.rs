@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::iter::repeat;
 use std::sync::atomic::AtomicU32;
 
+use bytemuck::Zeroable;
 use xdpd_abi::fields::Field;
-use xdpd_abi::tables::{CHUNKS, WideRow};
+use xdpd_abi::tables::{Chunk, WideRow};
 use xdpd_policy::Rule;
 use xdpd_policy::criteria::Criterion;
 
@@ -63,7 +64,7 @@ impl Side {
         let mut rows = Vec::new();
         for &mask in &classes.masks {
             writer.start(side.bits(mask));
-            rows.push(writer.row()?);
+            rows.push(*writer.row()?);
         }
         side.first_row = writer.push_rows(&rows, SPARE_CLASSES)?;
         Ok(Some(side))
@@ -89,15 +90,14 @@ impl ClassRows {
             Side::write(writer, classes, Field::Src, by_position)?,
             Side::write(writer, classes, Field::Dst, by_position)?,
         ];
-        let spare_words = if writer.shape.chunks() > 0 { writer.shape.words } else { 0 };
-        let spare_bytes = sides.iter().flatten().count() * SPARE_CLASSES * spare_words * 8;
+        let spare_chunks = sides.iter().flatten().count() * SPARE_CLASSES * writer.shape.chunks;
         let masks = by_position
             .iter()
             .any(|rule| rule.has_exceptions())
             .then(|| writer.block.push(&[&classes.masks[..], &[0; SPARE_CLASSES]].concat()));
         Ok(Self {
             masks: masks.transpose()?,
-            next_chunk: writer.block.reserve(spare_bytes)? as usize,
+            next_chunk: writer.block.reserve(spare_chunks * size_of::<Chunk>())? as usize,
             sides,
             shape: writer.shape,
             covered: classes.masks.len(),
@@ -125,8 +125,8 @@ impl ClassRows {
                 copy_in(&bank[first as usize / 4 + class * 2..], bytemuck::cast_slice(&[mask]));
             }
             for side in sides.iter().flatten() {
-                let mut row = WideRow::default();
-                shape.update(&mut row, &side.bits(mask), [true; CHUNKS], |chunk| {
+                let mut row = WideRow::zeroed();
+                shape.update(&mut row, &side.bits(mask), u64::MAX, |chunk| {
                     copy_in(&bank[*next_chunk / 4..], bytemuck::cast_slice(chunk));
                     *next_chunk += size_of_val(chunk);
                     Ok((*next_chunk - size_of_val(chunk)) as u32)

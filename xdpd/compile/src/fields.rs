@@ -6,17 +6,18 @@ use std::ops::Range;
 use foldhash::HashMap;
 use itertools::Itertools;
 use xdpd_abi::fields::{Field, Lookup, NO_BYTE, NO_SHORT};
-use xdpd_abi::tables::{AddressRow, TrieTable, field_table};
+use xdpd_abi::tables::{AddressRow, AddressTable, CHUNK_RULES, OwnChunk, field_table};
 use xdpd_lists::Prefix;
 use xdpd_policy::criteria::Criterion;
 
 use crate::memory::NoRoom;
+use crate::ranges;
 use crate::rows::{RowWriter, RuleBits};
 use crate::trie::{self, Item};
 
 const PAGE: u32 = 256;
 
-/// `criteria` is by rule position. Returns which families have a trie.
+/// `criteria` is by rule position. Returns which families have a table.
 pub fn compile(
     writer: &mut RowWriter,
     field: Field,
@@ -24,10 +25,10 @@ pub fn compile(
 ) -> Result<[bool; 2], NoRoom> {
     writer.start(RuleBits::of(criteria.iter().positions(|it| **it == Criterion::Anything)));
     let table = match field.lookup() {
-        Lookup::Trie => {
+        Lookup::Address => {
             let table = addresses(writer, criteria)?;
             writer.block.write(field_table(field), &[table]);
-            return Ok(table.roots.map(|root| root.bits != 0));
+            return Ok([table.ipv4.first_step != 0, table.root.bits != 0]);
         }
         Lookup::Deferred => return Ok([false; 2]),
         Lookup::Byte => {
@@ -108,8 +109,8 @@ fn pages(writer: &mut RowWriter, runs: &[Run]) -> Result<Vec<u32>, NoRoom> {
 /// A prefix, and the position of a rule that names it.
 type Named = (Prefix, usize);
 
-/// Tries of row numbers. Row 0 is for an address that no rule names.
-fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<TrieTable, NoRoom> {
+/// Row 0 is for an address that no rule names.
+fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressTable, NoRoom> {
     let mut named: Vec<Named> = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
         if let Criterion::Addresses(any, _) = criterion
@@ -120,10 +121,8 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<TrieTabl
     }
     named.sort_unstable();
 
-    let mut rows = vec![match writer.shape.words {
-        1 => AddressRow { bits: writer.entry()?, word: 0, shared: 0 },
-        _ => AddressRow { bits: 0, word: AddressRow::NO_WORD, shared: writer.offset()? },
-    }];
+    let (summary, shared) = (writer.row()?.summary, writer.offset()?);
+    let mut rows = vec![AddressRow { summary, shared, own: OwnChunk::NONE }];
     let mut numbers: HashMap<AddressRow, u32> = [(rows[0], 0)].into_iter().collect();
     let mut items = Vec::new();
     // One rule's prefixes never nest, so each is toggled on where it starts and off where it ends.
@@ -142,27 +141,28 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<TrieTabl
         items.push(Item { prefix, value });
     }
 
-    let mut table = TrieTable { rows: writer.block.push(&rows)?, ..Default::default() };
-    for (root, items) in table.roots.iter_mut().zip(trie::by_family(&items)) {
-        if !items.is_empty() {
-            *root = trie::build(&mut writer.block.words, items)?;
-        }
+    let ([ipv4, others], block) = (trie::by_family(&items), &mut writer.block);
+    let needed = others.iter().map(|it| it.value as usize).max().unwrap_or(0) + 1;
+    let mut table = AddressTable { rows: block.push(&rows[..needed])?, ..Default::default() };
+    if !ipv4.is_empty() {
+        table.ipv4 = ranges::build(block, ipv4, &rows)?;
+    }
+    if !others.is_empty() {
+        table.root = trie::build(&mut block.words, others)?;
     }
     Ok(table)
 }
 
 /// Adds one prefix's rules to the writer's row, which was `wider`. Shares what it can with that.
 fn enter(writer: &mut RowWriter, wider: AddressRow, group: &[Named]) -> Result<AddressRow, NoRoom> {
-    let word = group[0].1 / 64;
-    let (own, others) = group.split_at(group.partition_point(|it| it.1 / 64 == word));
-    let mut row = AddressRow { word: word as u32, ..wider };
-    if !others.is_empty() || ![row.word, AddressRow::NO_WORD].contains(&wider.word) {
+    let chunk = group[0].1 / CHUNK_RULES;
+    let (own, others) = group.split_at(group.partition_point(|it| it.1 / CHUNK_RULES == chunk));
+    let mut shared = wider.shared;
+    if !others.is_empty() || wider.own != OwnChunk::NONE && wider.own.number() as usize != chunk {
         others.iter().for_each(|&(_, position)| writer.toggle(position));
-        (row.bits, row.shared) = (0, writer.offset()?);
+        shared = writer.offset()?;
     }
-    for &(_, position) in own {
-        writer.toggle(position);
-        row.bits |= 1 << (position % 64);
-    }
-    Ok(row)
+    own.iter().for_each(|&(_, position)| writer.toggle(position));
+    let row = writer.row()?;
+    Ok(AddressRow { summary: row.summary, shared, own: OwnChunk::new(chunk, row.chunks[chunk]) })
 }

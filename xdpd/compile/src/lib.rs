@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod actions;
+mod admission;
 mod arena;
 mod block;
 mod buckets;
@@ -14,6 +15,7 @@ mod limits;
 mod memory;
 mod order;
 mod placement;
+mod ranges;
 mod rows;
 mod rules;
 mod sets;
@@ -23,6 +25,7 @@ mod uses;
 #[cfg(test)]
 mod tests;
 
+pub use admission::queues;
 pub use buckets::assign_cpus;
 pub use class_rows::ClassRows;
 pub use classes::Classes;

@@ -12,6 +12,8 @@ pub struct Placement {
     pub routers: BTreeMap<DeviceName, Router>,
     pub device_slots: BTreeMap<DeviceName, u32>,
     pub steering_slots: BTreeMap<Name, u32>,
+    /// Where each pool that spills counts that.
+    pub spill_slots: BTreeMap<Name, u32>,
     /// Where the other programs that are there lie in the program array.
     pub program_slots: BTreeMap<Name, u32>,
     /// In policy order.

@@ -1,7 +1,8 @@
 //! Writes rows: sets of rules, as the program reads them.
 
+use bytemuck::Zeroable;
 use foldhash::HashMap;
-use xdpd_abi::tables::{CHUNK_WORDS, CHUNKS, MAX_WORDS, WideRow};
+use xdpd_abi::tables::{CHUNK_RULES, CHUNK_WORDS, Chunk, MAX_WORDS, WideRow};
 
 use crate::block::Block;
 use crate::memory::NoRoom;
@@ -21,6 +22,10 @@ impl RuleBits {
         self.0[position / 64] |= 1 << (position % 64);
     }
 
+    fn chunk(&self, number: usize) -> &Chunk {
+        &self.0.as_chunks::<CHUNK_WORDS>().0[number]
+    }
+
     pub fn remove(&mut self, other: &Self) {
         self.0.iter_mut().zip(&other.0).for_each(|(word, fewer)| *word &= !fewer);
     }
@@ -33,41 +38,40 @@ impl RuleBits {
 /// How rows look for a given number of rules. A narrow row is the first word of a wide one.
 #[derive(Clone, Copy)]
 pub struct Shape {
-    pub words: usize,
+    /// Zero for narrow rows.
+    pub chunks: usize,
 }
 
 impl Shape {
+    pub fn is_wide(self) -> bool {
+        self.chunks > 0
+    }
+
+    /// From one row to the next, where they lie side by side.
     pub fn row_bytes(self) -> usize {
-        if self.words > 1 { size_of::<WideRow>() } else { size_of::<u64>() }
+        if self.is_wide() { size_of::<WideRow>() } else { size_of::<u64>() }
     }
 
-    pub fn chunks(self) -> usize {
-        if self.words > 1 { self.words.div_ceil(CHUNK_WORDS) } else { 0 }
-    }
-
+    /// As many as the program reads.
     pub fn words_of(self, row: &WideRow) -> &[u32] {
-        &bytemuck::cast_slice(std::slice::from_ref(row))[..self.row_bytes() / 4]
+        &bytemuck::cast_slice(std::slice::from_ref(row))[..2 + self.chunks]
     }
 
-    /// Brings the chunks in `stale` up to date. `place` stores one and returns its offset.
+    /// Brings the chunks whose bits are in `stale` up to date. `place` stores one and returns its offset.
     pub fn update(
         self,
         row: &mut WideRow,
         bits: &RuleBits,
-        stale: [bool; CHUNKS],
-        mut place: impl FnMut(&[u64]) -> Result<u32, NoRoom>,
+        stale: u64,
+        mut place: impl FnMut(&Chunk) -> Result<u32, NoRoom>,
     ) -> Result<(), NoRoom> {
-        if self.words <= 1 {
-            row.summary[0] = bits.0[0];
+        if !self.is_wide() {
+            row.summary = bits.0[0];
         }
-        for index in (0..self.chunks()).filter(|&index| stale[index]) {
-            let first = index * CHUNK_WORDS;
-            let chunk = &bits.0[first..self.words.min(first + CHUNK_WORDS)];
-            row.chunks[index] = place(chunk)?;
-            for (word, &rules) in (first..).zip(chunk) {
-                let summary = &mut row.summary[word / 64];
-                *summary = *summary & !(1 << (word % 64)) | u64::from(rules != 0) << (word % 64);
-            }
+        for number in (0..self.chunks).filter(|number| stale >> number & 1 != 0) {
+            let chunk = bits.chunk(number);
+            row.chunks[number] = place(chunk)?;
+            row.summary = row.summary & !(1 << number) | u64::from(*chunk != [0; _]) << number;
         }
         Ok(())
     }
@@ -79,66 +83,67 @@ pub struct RowWriter {
     pub shape: Shape,
     bits: RuleBits,
     row: WideRow,
-    stale: [bool; CHUNKS],
-    chunks: HashMap<Box<[u64]>, u32>,
-    rows: HashMap<WideRow, u32>,
+    stale: u64,
+    chunks: HashMap<Chunk, u32>,
+    rows: HashMap<Box<[u32]>, u32>,
 }
 
 impl RowWriter {
     pub fn new(block: Block, rules: usize) -> Self {
         Self {
             block,
-            shape: Shape { words: rules.div_ceil(64) },
+            shape: Shape { chunks: if rules > 64 { rules.div_ceil(CHUNK_RULES) } else { 0 } },
             bits: RuleBits::of([]),
-            row: WideRow::default(),
-            stale: [true; CHUNKS],
+            row: WideRow::zeroed(),
+            stale: u64::MAX,
             chunks: HashMap::default(),
             rows: HashMap::default(),
         }
     }
 
     pub fn start(&mut self, bits: RuleBits) {
-        (self.bits, self.stale) = (bits, [true; CHUNKS]);
+        (self.bits, self.stale) = (bits, u64::MAX);
     }
 
     pub fn toggle(&mut self, position: usize) {
         self.bits.0[position / 64] ^= 1 << (position % 64);
-        self.stale[position / 64 / CHUNK_WORDS] = true;
+        self.stale |= 1 << (position / CHUNK_RULES);
     }
 
     /// The present row, whose chunks are then in the block.
-    pub fn row(&mut self) -> Result<WideRow, NoRoom> {
+    pub fn row(&mut self) -> Result<&WideRow, NoRoom> {
         let stale = std::mem::take(&mut self.stale);
         self.shape.update(&mut self.row, &self.bits, stale, |chunk| {
             if let Some(&offset) = self.chunks.get(chunk) {
                 return Ok(offset);
             }
             let offset = self.block.push(chunk)?;
-            self.chunks.insert(chunk.into(), offset);
+            self.chunks.insert(*chunk, offset);
             Ok(offset)
         })?;
-        Ok(self.row)
+        Ok(&self.row)
     }
 
     /// The offset of the present row.
     pub fn offset(&mut self) -> Result<u32, NoRoom> {
-        let row = self.row()?;
-        if let Some(&offset) = self.rows.get(&row) {
+        self.row()?;
+        let words = self.shape.words_of(&self.row);
+        if let Some(&offset) = self.rows.get(words) {
             return Ok(offset);
         }
-        let offset = self.block.push(self.shape.words_of(&row))?;
-        self.rows.insert(row, offset);
+        let offset = self.block.push(words)?;
+        self.rows.insert(words.into(), offset);
         Ok(offset)
     }
 
     /// The present row as a number's table holds it: itself if it is narrow, or else its offset.
     pub fn entry(&mut self) -> Result<u64, NoRoom> {
-        if self.shape.words > 1 { self.offset().map(u64::from) } else { Ok(self.bits.0[0]) }
+        if self.shape.is_wide() { self.offset().map(u64::from) } else { Ok(self.bits.0[0]) }
     }
 
     /// Entries as the program reads them.
     pub fn packed(&self, entries: &[u64]) -> Vec<u32> {
-        match self.shape.words > 1 {
+        match self.shape.is_wide() {
             true => entries.iter().map(|&offset| offset as u32).collect(),
             false => bytemuck::cast_slice(entries).to_vec(),
         }
@@ -146,9 +151,10 @@ impl RowWriter {
 
     /// Stores rows side by side with room for `spare` more, and returns the first one's offset.
     pub fn push_rows(&mut self, rows: &[WideRow], spare: usize) -> Result<u32, NoRoom> {
-        let mut words: Vec<u32> =
-            rows.iter().flat_map(|row| self.shape.words_of(row)).copied().collect();
-        words.resize((rows.len() + spare) * self.shape.row_bytes() / 4, 0);
-        self.block.push(&words)
+        let first = self.block.reserve((rows.len() + spare) * self.shape.row_bytes())?;
+        for (row, offset) in rows.iter().zip((first as usize..).step_by(self.shape.row_bytes())) {
+            self.block.write(offset, self.shape.words_of(row));
+        }
+        Ok(first)
     }
 }

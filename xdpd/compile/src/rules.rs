@@ -7,7 +7,7 @@ use itertools::Itertools;
 use xdpd_abi::fields::Field;
 use xdpd_abi::settings::Uses;
 use xdpd_abi::tables::{
-    self as abi, ACTIONS, Constants, Directory, MAX_BYTES, MAX_WORDS, bit_slot,
+    self as abi, ACTIONS, CHUNK_RULES, Constants, Directory, MAX_BYTES, bit_slot,
 };
 use xdpd_policy::criteria::Criterion;
 use xdpd_policy::error::{Result, error};
@@ -53,8 +53,8 @@ fn lay_out(
 ) -> Result<CompiledRules, NoRoom> {
     let priorities = order::positions(&policy.rules);
     let rules = priorities.iter().map(|&priority| &*policy.rules[priority]).collect_vec();
-    let block =
-        Block::new(ACTIONS + rules.len().max(1).next_multiple_of(64) * size_of::<abi::Action>());
+    let places = rules.len().max(1).next_multiple_of(CHUNK_RULES);
+    let block = Block::new(ACTIONS + places * size_of::<abi::Action>());
     let mut writer = RowWriter::new(block, rules.len());
 
     let actions = Actions::new(&mut writer.block, policy, placement)?;
@@ -69,12 +69,11 @@ fn lay_out(
     let mut of_rules = write_fields(&mut writer, &rules)?;
     let class_rows = ClassRows::write(&mut writer, classes, &rules)?;
     of_rules.sets = class_rows.first_rows().map(|offset| (offset != 0).into());
-    let first_priority = |word| priorities.get(word * 64).map_or(0, |&priority| priority as u16);
+    let first_priority = |chunk| priorities.get(chunk * CHUNK_RULES).map_or(0, |&it| it as u16);
     let directory = Directory {
-        words: writer.shape.words as u64,
         set_rows: class_rows.first_rows(),
         class_sets: class_rows.masks.unwrap_or(0).into(),
-        word_priorities: std::array::from_fn::<_, MAX_WORDS, _>(first_priority),
+        chunk_priorities: std::array::from_fn(first_priority),
     };
     writer.block.write(0, &[directory]);
 
@@ -105,8 +104,7 @@ fn lay_out(
 
 /// A field that no rule matches on gets no table, and its switch stays off.
 fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, NoRoom> {
-    let mut uses =
-        Uses { rules: 1, many_rules: (writer.shape.words > 1).into(), ..Uses::default() };
+    let mut uses = Uses { rules: 1, many_rules: writer.shape.is_wide().into(), ..Uses::default() };
     for it in by_position.iter().flat_map(|rule| &rule.matches) {
         uses.fields[it.field() as usize] = (!it.field().is_deferred()).into();
         uses.fields[Field::Proto as usize] |= u32::from(it.criterion().goes_by_sets());
@@ -132,11 +130,11 @@ fn in_table(rule: &Rule, field: Field) -> &Criterion {
 }
 
 /// With one word of rules, the lowest bit of the match leads straight to its action. With more, the
-/// last word is filled up, so that every word is in the order of priority.
+/// last chunk is filled up, so that every chunk is in the order of priority.
 fn as_looked_up(mut by_position: Vec<abi::Action>) -> Vec<abi::Action> {
     if by_position.len() > 64 {
         let filler = abi::Action { priority: u16::MAX, ..Default::default() };
-        by_position.resize(by_position.len().next_multiple_of(64), filler);
+        by_position.resize(by_position.len().next_multiple_of(CHUNK_RULES), filler);
         return by_position;
     }
     let mut by_slot = vec![abi::Action::default(); 64];

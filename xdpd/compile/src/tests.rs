@@ -1,16 +1,18 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use itertools::Itertools;
 use proptest::prelude::*;
+use xdpd_abi::fields::Field;
 use xdpd_abi::ledger::BUCKETS;
-use xdpd_abi::tables::Membership;
+use xdpd_abi::tables::{CHUNK_RULES, MAX_RULES, Membership};
 use xdpd_abi::trie::{CELL_WORDS, lookup};
 use xdpd_lists::{Family, Prefix};
 
 use crate::{Pace, SetTable, assign_cpus};
 use xdpd_policy::criteria::aggregated;
-use xdpd_policy::{Holder, Layers, List, Name, SetConfig, Sets};
+use xdpd_policy::{Action, Holder, Layers, List, Match, Name, Rule, SetConfig, Sets};
 
 type Table = SetTable<Vec<AtomicU32>>;
 
@@ -168,6 +170,41 @@ fn a_quick_edit_refuses_a_prefix_with_much_inside_and_changes_nothing() {
     assert!(!edit(&mut table, &sets));
     assert_eq!(found(&table, host(7)).len(), 1);
     assert_eq!(found(&build(&sets), host(7)).len(), 2);
+}
+
+#[test]
+fn a_million_scattered_hosts_take_under_12_mib() {
+    let mut random = proptest::test_runner::TestRunner::deterministic().new_rng();
+    let host = |_| Prefix::from_bits(Family::V4, u128::from(random.next_u32()) << 96, 32);
+    let (hosts, mut sets) = ((0..1_000_000).map(host).collect_vec(), Layers::default().sets);
+    sets.entry("big".parse().unwrap()).or_default().file =
+        Arc::new(List::new(hosts.clone())).into();
+    let (table, listed) = (build(&sets), hosts.iter().copied().collect::<HashSet<_>>());
+    assert!(table.arena.words.len() * 4 <= 12 << 20, "{} words", table.arena.words.len());
+    for address in hosts.into_iter().step_by(10).flat_map(edges) {
+        assert_eq!(found(&table, address).len(), usize::from(listed.contains(&address)));
+    }
+}
+
+#[test]
+fn rules_that_turn_a_packet_away_by_the_same_field_share_their_chunks() {
+    const FIELDS: [Field; 4] = [Field::Sport, Field::Dport, Field::Length, Field::TcpWindow];
+    const PACKET: u32 = 30_000;
+    let rule = |number: usize| {
+        let matches = FIELDS.map(|field| {
+            let first = if field == FIELDS[number % 4] { 40_000 + number } else { number };
+            Match::parse(field, &[format!("{first}-60000")]).unwrap().unwrap()
+        });
+        Arc::new(Rule::new(format!("r{number}").parse().unwrap(), matches.into(), Action::Drop))
+    };
+    let rules = (0..MAX_RULES).map(rule).collect_vec();
+    let order = crate::order::positions(&rules);
+    assert!(order.iter().copied().sorted().eq(0..MAX_RULES));
+    let is_alive = |chunk: &&[usize]| {
+        assert!(chunk.is_sorted());
+        FIELDS.iter().all(|&it| chunk.iter().any(|&rule| rules[rule].criterion(it).accepts(PACKET)))
+    };
+    assert!(order.chunks(CHUNK_RULES).filter(is_alive).count() <= FIELDS.len());
 }
 
 #[test]

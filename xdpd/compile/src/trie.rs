@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 use xdpd_abi::trie::{
-    CELL_WORDS, Entry, MAX_CELLS, MAX_ROOT_BITS, MAX_STRIDE, MIN_ROOT_BITS, MIN_STRIDE, Path, Root,
+    CELL_WORDS, Cell, Entry, Listed, MAX_CELLS, MAX_ROOT_BITS, MAX_STRIDE, MIN_ROOT_BITS,
+    MIN_STRIDE, Path, Root,
 };
 use xdpd_lists::{Family, Prefix};
 
@@ -13,6 +14,9 @@ const SPARSENESS: usize = 6;
 /// From this many prefixes on, the root is wide enough for an IPv4 address to fit into one entry.
 /// One inside a wider prefix never fits, and does not count.
 const WIDE_ROOT: (usize, u32) = (512, 16);
+/// Beyond so many bits, the root of IPv4 grows only while its entries have more prefixes than this
+/// on average. Lists hold those in a third of the memory, and so stay in the cache.
+const LARGE_ROOT: (u32, usize) = (18, 5);
 
 /// A prefix and the answer inside it. Items are sorted, and the narrowest one decides.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +45,11 @@ pub fn build(space: &mut impl Space, items: &[Item]) -> Result<Root, NoRoom> {
     let outermost = items.iter().dedup_by(|wider, item| wider.prefix.contains(item.prefix));
     let is_many = outermost.take(WIDE_ROOT.0).count() == WIDE_ROOT.0;
     let least = if is_many { WIDE_ROOT.1 } else { MIN_ROOT_BITS };
-    let bits = stride(items, 0, least, MAX_ROOT_BITS);
+    let most = match items.first().map(|it| it.prefix.family()) {
+        Some(Family::V4) => (items.len() / LARGE_ROOT.1).next_power_of_two().ilog2(),
+        _ => MAX_ROOT_BITS,
+    };
+    let bits = stride(items, 0, least, most.clamp(LARGE_ROOT.0, MAX_ROOT_BITS));
     let entries = entries(space, items, 0, bits, 0)?;
     Ok(Root { first_word: space.store(&entries)? * CELL_WORDS, bits })
 }
@@ -102,6 +110,9 @@ fn subtree(
     {
         return Ok(lone);
     }
+    if let Some(list) = list(items, depth, inherited) {
+        return space.store(&list).map(Entry::list);
+    }
     if items.len() == 1 || shared >= MIN_STRIDE {
         let path = Path {
             high: (pattern >> 64) as u64,
@@ -115,6 +126,25 @@ fn subtree(
     let stride = stride(items, depth, MIN_STRIDE, MAX_STRIDE);
     let entries = entries(space, items, depth, stride, inherited)?;
     Ok(Entry::branch(space.store(&entries)?, stride))
+}
+
+/// The items as one cell, if they fit.
+fn list(items: &[Item], depth: u32, inherited: u32) -> Option<Cell> {
+    let mut cell = Cell::default();
+    let has_gaps = usize::from(inherited != 0);
+    let fits = items.len() + has_gaps <= cell.len()
+        && items[0].prefix.family() == Family::V4
+        && items.is_sorted_by(|one, next| !one.prefix.contains(next.prefix));
+    fits.then_some(())?;
+    for (at, word) in cell.iter_mut().enumerate() {
+        let item = at.checked_sub(has_gaps).map(|at| items[at.min(items.len() - 1)]);
+        let listed = item.map_or(Listed::new(0, 0, inherited), |Item { prefix, value }| {
+            let bits = (prefix.bits() << depth >> 64) as u64;
+            Listed::new(bits, u32::from(prefix.length()) - depth, value)
+        });
+        *word = listed?.0;
+    }
+    Some(cell)
 }
 
 fn shared_bits(one: &Item, other: &Item) -> u32 {

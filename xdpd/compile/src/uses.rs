@@ -33,6 +33,7 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         tunnels: any_target(|target| target.tunnel_ports != 0),
         adaptive: any_target(|target| target.balance == Target::ADAPTIVE),
         round_robin: any_target(|target| target.balance == Target::ROUND_ROBIN),
+        queues: any_target(|target| target.admission != 0),
         inspection: (usage.has_inspected_rules || usage.rejects()).into(),
         listening: usage.matches_listening.into(),
         exceptions: usage.has_exceptions.into(),

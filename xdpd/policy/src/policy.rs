@@ -115,6 +115,10 @@ impl Policy {
         self.pools.iter().filter(|(_, pool)| pool.balance() == PoolBalance::Adaptive)
     }
 
+    pub fn spilling_pools(&self) -> impl Iterator<Item = &Name> {
+        self.pools.iter().filter(|(_, pool)| pool.spills()).map(|(name, _)| name)
+    }
+
     /// Refuses a mark that generic mode would lose on this interface.
     pub fn check_marks_in_generic_mode(&self, interface: &DeviceName) -> Result<()> {
         self.rules_on(interface).try_for_each(|rule| rule.check_mark_in_generic_mode(interface))

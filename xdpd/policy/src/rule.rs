@@ -26,6 +26,8 @@ pub struct Rule {
     pub mark: Option<u32>,
     pub syncookies: bool,
     pub log: bool,
+    /// May use its pool's reserve.
+    pub priority: bool,
     pub comment: Option<String>,
     pub expires_at: Option<Time>,
 }
@@ -59,6 +61,8 @@ macro_rules! with_serde {
                     syncookies: bool,
                     #[serde(default)]
                     log: bool,
+                    #[serde(default)]
+                    priority: bool,
                     comment: Option<String>,
                     expires_at: Option<Time>,
                 }
@@ -73,6 +77,7 @@ macro_rules! with_serde {
                     mark: keys.mark,
                     syncookies: keys.syncookies,
                     log: keys.log,
+                    priority: keys.priority,
                     comment: keys.comment,
                     expires_at: keys.expires_at,
                 })
@@ -96,6 +101,8 @@ macro_rules! with_serde {
                     syncookies: bool,
                     #[serde(skip_serializing_if = "std::ops::Not::not")]
                     log: bool,
+                    #[serde(skip_serializing_if = "std::ops::Not::not")]
+                    priority: bool,
                     #[serde(skip_serializing_if = "Option::is_none")]
                     comment: &'a Option<String>,
                     #[serde(skip_serializing_if = "Option::is_none")]
@@ -110,6 +117,7 @@ macro_rules! with_serde {
                     mark: &self.mark,
                     syncookies: self.syncookies,
                     log: self.log,
+                    priority: self.priority,
                     comment: &self.comment,
                     expires_at: &self.expires_at,
                 };
@@ -134,6 +142,7 @@ impl Rule {
             mark: None,
             syncookies: false,
             log: false,
+            priority: false,
             comment: None,
             expires_at: None,
         }

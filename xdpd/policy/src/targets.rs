@@ -100,13 +100,17 @@ keywords! {
     Flow = "flow", Source = "src", RoundRobin = "round-robin", Adaptive = "adaptive",
 }
 
+keywords!(Overflow, "a way to deal with a full queue": Drop = "drop", Spill = "spill");
+
 settings!(Pool {
     cpus: PoolCpus,
     queue_size: u32,
     balance: PoolBalance,
     tunnels: bool,
     vxlan_ports: Ports,
-    wake_rate: u32
+    wake_rate: u32,
+    overflow: Overflow,
+    reserve: u32,
 });
 
 impl Pool {
@@ -133,6 +137,18 @@ impl Pool {
         self.wake_rate.unwrap_or(1000)
     }
 
+    pub fn overflow(&self) -> Overflow {
+        self.overflow.unwrap_or_default()
+    }
+
+    pub fn spills(&self) -> bool {
+        self.overflow() == Overflow::Spill
+    }
+
+    pub fn reserve(&self) -> u32 {
+        self.reserve.unwrap_or(0)
+    }
+
     pub fn tunnels(&self) -> Tunnels {
         Tunnels::new(self.tunnels, &self.vxlan_ports)
     }
@@ -145,6 +161,15 @@ impl Pool {
         if !(1..=Self::MAX_QUEUE_SIZE).contains(&self.queue_size()) {
             let cause = error!(Invalid, "queue_size goes from 1 to {}", Self::MAX_QUEUE_SIZE);
             return Err(cause.at(&["queue_size"]));
+        }
+        if self.reserve() >= self.queue_size() {
+            let (reserve, size) = (self.reserve(), self.queue_size());
+            let cause = error!(
+                Invalid,
+                "a reserve of {reserve} leaves no place in a queue of {size}; \
+                 lower it, or raise queue_size"
+            );
+            return Err(cause.at(&["reserve"]));
         }
         Ok(())
     }

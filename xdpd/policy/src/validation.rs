@@ -104,6 +104,8 @@ impl Rule {
         let reaches_stack = matches!(self.action, Action::Pass | Action::Cpu(_));
         let cause = "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL";
         self.refuse_if(self.mark.is_some() && !reaches_stack, "mark", cause)?;
+        let cause = "priority is for the reserve of a pool's queues; use the action cpu:POOL";
+        self.refuse_if(self.priority && !matches!(self.action, Action::Cpu(_)), "priority", cause)?;
         if self.syncookies {
             let cause = "syncookies is for this host's listeners; use pass, cpu:POOL or continue";
             self.refuse_if(!reaches_stack && self.action != Action::Continue, "syncookies", cause)?;

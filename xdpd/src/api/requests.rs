@@ -185,6 +185,8 @@ fn pool(given: &v1::PoolSettings) -> Result<Pool> {
         tunnels: given.tunnels,
         vxlan_ports: any_given("vxlan_ports", &given.vxlan_ports)?,
         wake_rate: given.wake_rate,
+        overflow: optional("overflow", &given.overflow)?,
+        reserve: given.reserve,
         balance: optional("balance", &given.balance)?,
     })
 }
@@ -247,6 +249,7 @@ fn rule(given: &v1::Rule, expires_at: Option<Time>) -> Result<Rule> {
         limits: given.limits.iter().map(limit).collect::<Result<_>>()?,
         mark: given.mark,
         syncookies: given.syncookies,
+        priority: given.priority,
         log: given.log,
         comment: given.comment.clone(),
         expires_at,

@@ -133,7 +133,9 @@ impl Watched {
     }
 }
 
+/// The packets that each CPU's queue had no place for.
 fn drops(ledger: &Ledger, pool: &SteeredPool) -> BTreeMap<u32, u64> {
-    let dropped = |cpu| sum(ledger.offers.get_all(cpu).unwrap_or_default()).counts.dropped;
-    pool.cpus.iter().map(|&cpu| (cpu, dropped(cpu))).collect()
+    let dropped = |cpu| ledger.offered_to(cpu).unwrap_or_default().dropped;
+    let spilled = |cpu| sum(ledger.congestion.get_all(cpu).unwrap_or_default()).spilled;
+    pool.cpus.iter().map(|&cpu| (cpu, dropped(cpu) + spilled(cpu))).collect()
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use aya::Ebpf;
 use xdpd_abi::ledger::{Outcomes, Traffic};
+use xdpd_abi::queues::Queue;
 use xdpd_abi::settings::{IpsecSettings, ListenerSettings, Settings, Uses};
 use xdpd_abi::tables::ActionKind;
 use xdpd_abi::trie::{Cell, Root};
@@ -25,7 +26,7 @@ use super::loader::{Loader, load_classifier};
 use super::reports::Reports;
 use super::sampler::Sampler;
 use super::stages::{Stages, Variant};
-use super::{offsets, pins};
+use super::{offsets, pins, queues};
 use crate::sys::bpf::Map;
 use crate::sys::mapped::MappedArray;
 
@@ -203,6 +204,8 @@ impl CounterMaps {
 pub struct Binding {
     pub tables: Arc<Tables>,
     pub counters: CounterMaps,
+    /// If a pool needs their depths. Without them, it works as any other does.
+    pub queues: Option<Result<Map<Queue>>>,
     /// A refusal counts only once an interface needs that variant.
     pub programs: HashMap<Variant, Result<Arc<Stages>>>,
 }
@@ -217,14 +220,17 @@ impl Binding {
         let has_limits = rules.interfaces.values().any(|(_, uses)| uses.limits != 0);
         let counters = CounterMaps::with_room_for(placement, has_limits, &kernel.ledger)?;
         let has_flows = rules.interfaces.values().any(|(_, uses)| uses.has_state());
+        let has_queues = rules.interfaces.values().any(|(_, uses)| uses.queues != 0);
+        let queues = has_queues.then(|| queues::watch(kernel));
         let mut programs = HashMap::new();
         for (name, &(_, uses)) in &rules.interfaces {
             programs.entry(Variant::of(name, uses)).or_insert_with_key(|variant| {
                 let sample = kernel.sampler.stage(kernel, has_flows)?;
-                Stages::load(kernel, &tables, &counters, variant, sample).map(Arc::new)
+                let queues = queues.as_ref().and_then(|it| it.as_ref().ok());
+                Stages::load(kernel, &tables, &counters, queues, variant, sample).map(Arc::new)
             });
         }
-        Ok(Self { tables: Arc::new(tables), counters, programs })
+        Ok(Self { tables: Arc::new(tables), counters, queues, programs })
     }
 
     /// The interfaces whose AF_XDP maps its programs are bound to.

@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 use aya_obj::generated::bpf_map_type::*;
 use bytemuck::{Pod, Zeroable};
 use xdpd_abi::ledger::{
-    self, BucketLine, Bulks, DEVICE_SLOTS, DeviceRole, Events, Marks, NextHops, Offers, Outcomes,
-    ProgramOwner, RETIRED_SLOT, RULE_SLOTS, RouteSummary, SOURCE_LINES, STEERING_SLOTS, Thread,
-    Traffic,
+    self, BucketLine, Bulks, Congestion, DEVICE_SLOTS, DeviceRole, Events, Marks, NextHops, Offers,
+    Outcomes, ProgramOwner, RETIRED_SLOT, RULE_SLOTS, RouteSummary, SOURCE_LINES, SPILL_SLOTS,
+    STEERING_SLOTS, Thread, Traffic,
 };
 use xdpd_abi::tables::MAX_POOLS;
 
@@ -50,6 +50,9 @@ pub struct Ledger {
     pub events: Counters<Events>,
     pub marks: Map<Marks>,
     pub offers: Map<Offers>,
+    pub congestion: Map<Congestion>,
+    pub spills: Map<u64>,
+    pub spill_slots: Map<SlotKey>,
     pub threads: Map<Thread>,
     pub transmits: Map<Bulks>,
     pub owners: Map<ProgramOwner>,
@@ -70,7 +73,7 @@ struct Origin {
 
 impl Ledger {
     /// Those that every program uses alike. Each is pinned under its name in lower case.
-    pub const MAPS: [&str; 15] = [
+    pub const MAPS: [&str; 17] = [
         "CPUS",
         "DEVICES",
         "TURNS",
@@ -80,6 +83,8 @@ impl Ledger {
         "NEXT_HOPS",
         "ROUTE_SUMMARY",
         "OFFERS",
+        "CONGESTION",
+        "SPILLS",
         "ROUTES",
         "STEERING",
         "THREADS",
@@ -112,6 +117,9 @@ impl Ledger {
             steering: steering(dir)?,
             steering_slots: pinned(dir, "steering_slots", array, STEERING_SLOTS, 0)?,
             offers: pinned(dir, "offers", per_cpu, cpus, 0)?,
+            congestion: pinned(dir, "congestion", per_cpu, cpus, 0)?,
+            spills: pinned(dir, "spills", per_cpu, SPILL_SLOTS, 0)?,
+            spill_slots: pinned(dir, "spill_slots", array, SPILL_SLOTS, 0)?,
             threads: pinned(dir, "threads", per_cpu, 1, 0)?,
             transmits: pinned(
                 dir,
@@ -149,6 +157,20 @@ impl Ledger {
     /// It is mappable only because that makes its lines start on cache lines.
     pub fn buckets(&self) -> Result<Map<BucketLine>> {
         pinned(&self.dir, "buckets", BPF_MAP_TYPE_ARRAY, RULE_SLOTS + SOURCE_LINES, MAPPABLE)
+    }
+
+    /// What all CPUs have offered to one's queue. Its drops include those that spared the reserve.
+    pub fn offered_to(&self, cpu: u32) -> std::io::Result<Bulks> {
+        let offered = sum(self.offers.get_all(cpu)?).counts;
+        Ok(Bulks {
+            dropped: offered.dropped + sum(self.congestion.get_all(cpu)?).dropped,
+            ..offered
+        })
+    }
+
+    /// The pins of [`super::queues`], whose programs are bound to this ledger's cpumap.
+    pub fn queues_dir(&self) -> PathBuf {
+        self.dir.join(format!("queues-{}", xdpd_abi::queues::LAYOUT))
     }
 
     pub fn is_pinned(&self) -> bool {

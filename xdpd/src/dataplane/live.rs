@@ -99,6 +99,7 @@ pub(super) struct Retired {
     pub binding: Option<Arc<Binding>>,
     pub rule_slots: Vec<u32>,
     pub steering_slots: Vec<u32>,
+    pub spill_slots: Vec<u32>,
     /// Whether the shared maps and the pins may have entries that are no longer needed.
     pub is_rewired: bool,
     /// What takes long to free.
@@ -115,6 +116,7 @@ pub struct Dataplane {
     pub(super) device_names: BTreeMap<SlotKey, DeviceName>,
     pub(super) rule_slots: Slots,
     pub(super) steering_slots: Slots,
+    pub(super) spill_slots: Slots,
     pub(super) links: BTreeMap<DeviceName, Link>,
     pub(super) marks: Hooks,
     pub(super) egress: Hooks,
@@ -174,6 +176,7 @@ impl Dataplane {
             device_slots: Slots::read(&ledger.device_slots, RETIRED_SLOT + 1).context(reading)?,
             rule_slots: Slots::read(&ledger.rule_slots, 0).context(reading)?,
             steering_slots: Slots::read(&ledger.steering_slots, 0).context(reading)?,
+            spill_slots: Slots::read(&ledger.spill_slots, 0).context(reading)?,
             replaced_ledger: pins.has_other_ledger()?,
             observer: Arc::new(Observer::new(kernel.clone())),
             reclaimer: Reclaimer::spawn()?,
@@ -265,6 +268,13 @@ impl Dataplane {
             (name.unwrap_or_else(|| slots::device_name(key)), slot)
         });
         let live = self.live.as_ref();
+        let blind_queues = live.and_then(|live| live.binding.queues.as_ref()?.as_ref().err());
+        let blind_queues = blind_queues.map(|cause| {
+            format!(
+                "reserve and spill are off, since no queue's depth can be seen: {}",
+                cause.message
+            )
+        });
         View {
             ledger: self.kernel.ledger.clone(),
             observer: self.observer.clone(),
@@ -274,7 +284,7 @@ impl Dataplane {
             devices: devices.collect(),
             tracepoints: self.tracepoints.clone(),
             replaced_ledger: self.replaced_ledger,
-            problems: self.problems.clone(),
+            problems: self.problems.iter().cloned().chain(blind_queues).collect(),
             absent_programs: live.iter().flat_map(|live| live.callees.problems()).collect(),
             blind_routes: (self.kernel.ipsec.get().and_then(|it| it.as_ref().err()))
                 .filter(|_| live.is_some_and(|live| !live.wiring.routers.is_empty()))

@@ -15,7 +15,7 @@ use super::sites::Sites;
 use crate::sys::bpf;
 
 /// The maps that a program is handed if it needs them.
-const OTHER_MAPS: [&str; 15] = [
+const OTHER_MAPS: [&str; 16] = [
     "OUTCOMES",
     "RULE_TRAFFIC",
     "RULE_LIMITED",
@@ -25,6 +25,7 @@ const OTHER_MAPS: [&str; 15] = [
     "BROADCASTS",
     "SOCKETS",
     "FLOWS",
+    "QUEUES",
     "THROTTLES",
     "SHARED",
     "REPORTS",

@@ -20,6 +20,7 @@ mod loader;
 mod offsets;
 mod pins;
 mod prepare;
+mod queues;
 mod reclaimer;
 mod reports;
 mod retire;

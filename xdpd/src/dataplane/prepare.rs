@@ -276,10 +276,14 @@ impl Dataplane {
         let steering_slots = (self.steering_slots)
             .claim(&ledger.steering_slots, &keys.pools, clear)
             .context("cannot set up the adaptive pools")?;
+        let spill_slots = (self.spill_slots)
+            .claim(&ledger.spill_slots, &keys.spills, |slot| ledger.spills.set(slot, &[]))
+            .context("cannot set up the pools' counters")?;
         let pools = policy.adaptive_pools().map(|(name, _)| name.clone());
         Ok(Placement {
             device_slots: devices.into_iter().cloned().zip(device_slots).collect(),
             steering_slots: pools.zip(steering_slots).collect(),
+            spill_slots: policy.spilling_pools().cloned().zip(spill_slots).collect(),
             rule_slots,
             ..wiring.placement()
         })

@@ -43,9 +43,11 @@ impl Dataplane {
         while let Some((_, retired)) =
             self.retired.pop_front_if(|it| self.reclaimer.has_passed(it.0))
         {
-            let Retired { rule_slots, steering_slots, binding, mut bulk, .. } = retired;
+            let Retired { rule_slots, steering_slots, spill_slots, binding, mut bulk, .. } =
+                retired;
             self.rule_slots.give_back(rule_slots);
             self.steering_slots.give_back(steering_slots);
+            self.spill_slots.give_back(spill_slots);
             // Its slots are let go here, so that the sweep below finds them.
             bulk.extend(binding.map(|it| Box::new(it.tables.clone()) as _));
             if !bulk.is_empty() {
@@ -91,6 +93,9 @@ impl Dataplane {
         self.egress.remove_others(&live.wiring.stateful, host)?;
         if !live.binding.has_state() {
             pins::remove(&self.pins.flows())?;
+        }
+        if live.binding.queues.is_none() {
+            pins::remove(&ledger.queues_dir())?;
         }
         let mut unused = pins::list(&self.pins.sockets())?;
         unused.retain(|pin| {

@@ -108,6 +108,7 @@ pub struct SlotKeys {
     pub devices: Vec<SlotKey>,
     pub rules: Vec<SlotKey>,
     pub pools: Vec<SlotKey>,
+    pub spills: Vec<SlotKey>,
 }
 
 impl SlotKeys {
@@ -116,6 +117,7 @@ impl SlotKeys {
             devices: policy.devices().iter().map(|name| device_key(name)).collect(),
             rules: policy.rules.iter().map(|rule| name_key(&rule.name)).collect(),
             pools: policy.adaptive_pools().map(|(name, _)| name_key(name)).collect(),
+            spills: policy.spilling_pools().map(|name| name_key(name)).collect(),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use aya::Ebpf;
+use xdpd_abi::queues::Queue;
 use xdpd_abi::settings::{Settings, Uses};
 use xdpd_abi::tables::ActionKind;
 use xdpd_policy::DeviceName;
@@ -15,6 +16,7 @@ use super::lease::Lease;
 use super::loader::{Program, load_xdp};
 use super::pins;
 use super::sampler::SampleStage;
+use crate::sys::bpf::Map;
 
 /// Interfaces of one variant share their programs.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -43,21 +45,32 @@ impl Stages {
         kernel: &Kernel,
         tables: &Tables,
         counters: &CounterMaps,
+        queues: Option<&Map<Queue>>,
         variant: &Variant,
         sample: Arc<SampleStage>,
     ) -> Result<Self> {
-        let (uses, dispatch) = (variant.uses, &kernel.dispatch);
+        let uses = Uses { queues: queues.map_or(0, |_| variant.uses.queues), ..variant.uses };
+        let dispatch = &kernel.dispatch;
         let lease = |is_needed: bool| is_needed.then(|| dispatch.lease_stage()).transpose();
-        let slots = [lease(uses.has_replies())?, lease(uses.inspection != 0)?, lease(true)?];
-        let [reply_slot, inspect_slot, general_slot] =
+        let slots =
+            [lease(uses.has_replies())?, lease(uses.inspection != 0)?, lease(true)?, lease(true)?];
+        let [reply_slot, inspect_slot, general_slot, portless_slot] =
             slots.each_ref().map(|slot| slot.as_ref().map_or(0, Lease::number));
         let (contexts, of_tables) = (dispatch.settings().contexts, tables.settings(kernel, uses));
         let sample_slot = sample.slot.number();
-        let settings =
-            Settings { general_slot, inspect_slot, reply_slot, sample_slot, contexts, ..of_tables };
-        let mut object = bind(kernel, tables, counters, variant, &settings)?;
+        let settings = Settings {
+            portless_slot,
+            general_slot,
+            inspect_slot,
+            reply_slot,
+            sample_slot,
+            contexts,
+            ..of_tables
+        };
+        let mut object = bind(kernel, tables, counters, queues, variant, &settings)?;
         let mut later = Vec::new();
-        for (name, slot) in ["xdpd_reply", "xdpd_inspect", "xdpd_general"].into_iter().zip(slots) {
+        let names = ["xdpd_reply", "xdpd_inspect", "xdpd_general", "xdpd_portless"];
+        for (name, slot) in names.into_iter().zip(slots) {
             let Some(slot) = slot else { continue };
             let program = load_xdp(&mut object, name)?;
             dispatch.point(slot.number(), &program).context("cannot link the programs")?;
@@ -78,6 +91,7 @@ fn bind(
     kernel: &Kernel,
     tables: &Tables,
     counters: &CounterMaps,
+    queues: Option<&Map<Queue>>,
     Variant { uses, sockets }: &Variant,
     settings: &Settings,
 ) -> Result<Ebpf> {
@@ -92,6 +106,7 @@ fn bind(
     maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
     maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
     maps.extend(flows.iter().map(|map| ("FLOWS", map.as_fd())));
+    maps.extend(queues.map(|map| ("QUEUES", map.as_fd())));
     maps.extend(reports.into_iter().flat_map(|it| it.maps()));
     kernel.loader.object(settings, &maps, &[])
 }

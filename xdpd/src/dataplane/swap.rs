@@ -7,7 +7,6 @@ use xdpd_abi::tables::Selector;
 use xdpd_compile::{CompiledRules, copy_in};
 use xdpd_policy::error::{Context, Result, error};
 
-use super::counters::sum;
 use super::flows::Flows;
 use super::live::{Compiled, Dataplane, Goal, Live, Retired, has_bans};
 use super::prepare::Plan;
@@ -98,10 +97,12 @@ impl Dataplane {
         retired.leases.append(&mut take(&mut self.inherited));
         retired.rule_slots = self.rule_slots.keep_only(&ledger.rule_slots, &keys.rules);
         retired.steering_slots = self.steering_slots.keep_only(&ledger.steering_slots, &keys.pools);
+        retired.spill_slots = self.spill_slots.keep_only(&ledger.spill_slots, &keys.spills);
         self.device_slots.mark_in_use_too(&keys.devices);
         let mut sets = sets.map(|table| (table, None));
         if let Some(old) = self.live.take() {
-            retired.is_rewired |= old.binding.has_state() && !binding.has_state();
+            retired.is_rewired |= old.binding.has_state() && !binding.has_state()
+                || old.binding.queues.is_some() && binding.queues.is_none();
             retired.leases.extend(old.callees.into_leases().chain([old.bank]));
             retired.binding = Some(old.binding).filter(|old| !Arc::ptr_eq(old, &binding));
             match sets {
@@ -109,7 +110,7 @@ impl Dataplane {
                 None => sets = Some((old.sets, old.sets_cooling)),
             }
         }
-        let counts = |&cpu: &u32| (cpu, sum(ledger.offers.get_all(cpu).unwrap_or_default()).counts);
+        let counts = |&cpu: &u32| (cpu, ledger.offered_to(cpu).unwrap_or_default());
         self.live = sets.map(|(sets, sets_cooling)| Live {
             queues_before: Arc::new(wiring.queue_sizes.keys().map(counts).collect()),
             policy: goal.policy.clone(),

@@ -1,6 +1,7 @@
 //! Attaches and pins the tracepoint programs. One that fails costs its metrics and nothing more.
 
 use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use aya::programs::BtfTracePoint;
@@ -34,10 +35,10 @@ pub fn attach(loader: &Loader, ledger: &Ledger, dir: &Path) -> Tracepoints {
     if TRACEPOINTS.iter().all(|name| pin(name).exists()) {
         return all;
     }
-    let mut prepared = prepare(loader, ledger);
+    let mut prepared = prepare(loader, ledger, &[]);
     for (name, problem) in all.iter_mut().filter(|(name, _)| !pin(name).exists()) {
         let attached = match &mut prepared {
-            Ok((object, btf)) => attach_one(object, btf, name, pin(name)),
+            Ok((object, btf)) => attach_one(object, btf, (name, name), pin(name)),
             Err(cause) => Err(cause.clone()),
         };
         *problem = attached.err().map(|cause| cause.message);
@@ -45,7 +46,11 @@ pub fn attach(loader: &Loader, ledger: &Ledger, dir: &Path) -> Tracepoints {
     all
 }
 
-fn prepare(loader: &Loader, ledger: &Ledger) -> Result<(Ebpf, Btf)> {
+pub fn prepare(
+    loader: &Loader,
+    ledger: &Ledger,
+    maps: &[(&str, BorrowedFd<'_>)],
+) -> Result<(Ebpf, Btf)> {
     let mut trace = TraceSettings {
         cpumap_id: ledger.cpus.id,
         netns_inode: host::namespace_inode()?,
@@ -54,13 +59,18 @@ fn prepare(loader: &Loader, ledger: &Ledger) -> Result<(Ebpf, Btf)> {
     offsets::of_kernel(&mut trace)?;
     let btf = Btf::from_sys_fs().context(format_args!("cannot read {KERNEL_BTF}"))?;
     let settings = Settings { trace, ..Settings::default() };
-    Ok((loader.object(&settings, &[], &[])?, btf))
+    Ok((loader.object(&settings, maps, &[])?, btf))
 }
 
-fn attach_one(object: &mut Ebpf, btf: &Btf, name: &str, pin: PathBuf) -> Result<()> {
+pub fn attach_one(
+    object: &mut Ebpf,
+    btf: &Btf,
+    (name, tracepoint): (&str, &str),
+    pin: PathBuf,
+) -> Result<()> {
     let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks it"))?;
     let program: &mut BtfTracePoint = program.try_into().context("it is of another type")?;
-    program.load(name, btf).map_err(refusal)?;
+    program.load(tracepoint, btf).map_err(refusal)?;
     // Only so that `profile` can read its cost without the privilege to look programs up by id.
     let own_pin = pins::of_tracepoint_program(&pin);
     pins::remove(&own_pin)?;

@@ -93,13 +93,10 @@ impl Wiring {
                 }
                 _ => pool.listed_cpus() & &host.online_cpus,
             };
-            let cpus: Vec<u32> = cpus.into_iter().collect();
-            for &cpu in &cpus {
-                let size = wiring.queue_sizes.entry(cpu).or_default();
-                *size = pool.queue_size().max(*size);
-            }
-            wiring.pools.insert(name.clone(), cpus);
+            wiring.pools.insert(name.clone(), cpus.into_iter().collect());
         }
+        let queues = xdpd_compile::queues(policy, &wiring.pools);
+        wiring.queue_sizes = queues.into_iter().map(|(cpu, queue)| (cpu, queue.size)).collect();
         for (name, forward) in &policy.forwards {
             let present =
                 forward.devices().iter().filter_map(|it| Some((it, host.ethernet(it).ok()?)));

@@ -37,7 +37,7 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
             ports.iter().find_map(|it| ring(pool, it)),
         );
 
-        let offers = cpus.iter().map(|&cpu| Ok(sum(now.view.ledger.offers.get_all(cpu)?).counts));
+        let offers = cpus.iter().map(|&cpu| now.view.ledger.offered_to(cpu));
         let ever =
             sum(offers.collect::<std::io::Result<Vec<_>>>().context("cannot read the counters")?);
         let before = sum(cpus.iter().filter_map(|cpu| now.view.queues_before.get(cpu).copied()));

@@ -139,6 +139,9 @@ fn redirects(page: &Page, stats: &Stats) -> Result<()> {
     counters! { page, stats.pools, |it| ["pool"] [&*it.name]:
         "pool_moves", "Buckets that an adaptive pool has moved." => it.moves;
     }
+    counters! { page, stats.spilled_packets, |it| ["pool"] [&**it.0]:
+        "pool_spilled_packets", "Packets that went to another CPU, since their own had no room." => *it.1;
+    }
     let members = || {
         stats
             .pools

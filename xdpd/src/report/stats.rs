@@ -191,6 +191,9 @@ fn transmit(interface: &str, egress: &str, counts: Bulks) -> TransmitStats {
 
 fn read_cpumap(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
     let ledger = &snapshot.view.ledger;
+    for (pool, &slot) in &snapshot.view.placement.spill_slots {
+        stats.spilled_packets.insert(pool.to_string(), sum(ledger.spills.get_all(slot)?));
+    }
     let cpus = || ledger.possible_cpus.iter().copied();
     for (to_cpu, thread) in cpus().zip(ledger.threads.get_all(0)?) {
         let pairs = cpus()

@@ -79,3 +79,16 @@ fn forged_sources_are_banned_no_faster_than_the_bound() {
     assert!((500..=most).contains(&bans), "{bans} of {most}");
     assert!(bed.log().lines().count() < 30, "{}", bed.log());
 }
+
+#[test]
+fn a_source_is_banned_even_while_a_flood_has_used_up_the_total() {
+    let limits = "[{ rate = '2/h', per = 'src', ban = '1h' }, { rate = '1/h', burst = 2 }]";
+    let rule = format!("[[rules]]\nname = 'ssh'\nlimit = {limits}\naction = 'pass'");
+    let bed = Testbed::new(1, &format!("[interfaces.eth0]\n{rule}"));
+    assert_eq!(admitted(&bed, "10.0.0.1", 2), 2);
+    let program = bed.program("eth0");
+    let [flood, over] = ["10.0.0.2", "10.0.0.1"].map(|it| Packet::default().from(it).bytes());
+    program.run(&flood, 1000);
+    program.verdict(&over);
+    wait_for_ban(&bed, "10.0.0.1");
+}

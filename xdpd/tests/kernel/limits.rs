@@ -141,3 +141,42 @@ fn state_survives_a_reload() {
         bed.expect("rule_packets_total rule=limited", 14);
     }
 }
+
+#[test]
+fn a_flood_gets_no_more_than_the_rate_and_no_less() {
+    let bed = Testbed::new(1, &config("{ rate = '1000/s', burst = 1000 }"));
+    let (program, frame, start) = (bed.program("eth0"), Packet::default().bytes(), Instant::now());
+    let mut last_start = start;
+    while start.elapsed().as_millis() < 500 {
+        last_start = Instant::now();
+        program.run(&frame, scaled(100_000, 5000));
+    }
+    let (least, most) = (last_start - start, start.elapsed());
+    let counts = bed.metrics();
+    let earned = u128::from(counts.sum("packets_total action=pass")) - 1000;
+    assert!((least.as_millis() * 8 / 10..=most.as_millis() + 11).contains(&earned), "{earned}");
+    let limited = counts.sum("rule_limited_packets_total");
+    assert_eq!(limited, counts.sum("dropped_packets_total reason=limit"));
+}
+
+#[test]
+fn a_flood_at_one_limit_shuts_no_other() {
+    let rules = |burst| {
+        let rule = |port| {
+            let limit = format!("limit = {{ rate = '1/h', burst = {burst} }}");
+            format!("[[rules]]\nname = 'r{port}'\ndport = {port}\n{limit}\naction = 'pass'\n")
+        };
+        format!("[interfaces.eth0]\n{}", (1..=33).map(rule).collect::<String>())
+    };
+    let bed = Testbed::new(1, &rules(5));
+    // These two share what a CPU remembers of their refusals.
+    let [first, last] = [1, 33].map(|dport| Packet { dport, ..Packet::default() });
+    let program = bed.program("eth0");
+    for _ in 0..5 {
+        program.run(&first.bytes(), 1000);
+        assert_eq!(program.verdict(&last.bytes()), Program::PASS);
+    }
+    bed.reload(&rules(7));
+    bed.program("eth0").run(&first.bytes(), 1000);
+    bed.expect("packets_total action=pass", 5 + 5 + 7);
+}

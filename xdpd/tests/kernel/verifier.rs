@@ -41,6 +41,7 @@ cpus = "0"
 [forwards.out]
 devices = ["eth1", "eth2"]
 "#;
+const RESERVED: &str = "[pools.reserved]\ncpus = '0-1'\nreserve = 8\noverflow = 'spill'\n";
 
 /// Each turns on one switch, or one group of them.
 const FEATURES: &[(&str, &str)] = &[
@@ -67,6 +68,7 @@ const FEATURES: &[(&str, &str)] = &[
     ("source", "action = 'cpu:source'"),
     ("turns", "action = 'cpu:turns'"),
     ("one", "action = 'cpu:one'"),
+    ("reserve", "action = 'cpu:reserved'\npriority = true"),
     ("forward", "action = 'forward:out'"),
     ("adaptive", "action = 'cpu:adaptive'"),
     ("outer", "action = 'cpu:outer'"),
@@ -99,7 +101,10 @@ fn policy(features: &[&(&str, &str)], filler: usize, interface: &str) -> String 
     });
     let filler =
         (0..filler).map(|n| format!("[[rules]]\nname = 'r{n}'\ndport = {n}\naction = 'drop'\n"));
-    format!("[interfaces.eth0]\n{interface}\n{TARGETS}{}", filler.chain(rules).collect::<String>())
+    // Any pool that shares a CPU with this one has to count what it sends.
+    let reserved = features.iter().find(|it| it.0 == "reserve").map_or("", |_| RESERVED);
+    let rules: String = filler.chain(rules).collect();
+    format!("[interfaces.eth0]\n{interface}\n{TARGETS}{reserved}{rules}")
 }
 
 fn rig() -> (Lab, Daemon, Vec<xdpd_lab::Peer>) {
@@ -164,9 +169,17 @@ fn all_switches_on() {
     };
     eventually("all the programs are loaded", || {
         let count = |name: &str| names().iter().filter(|it| *it == name).count();
-        ["xdpd", "xdpd_plain", "xdpd_sample", "xdpd_observe", "xdpd_reply", "xdpd_egress"]
-            .map(count)
-            == [1; 6]
+        [
+            "xdpd",
+            "xdpd_plain",
+            "xdpd_portless",
+            "xdpd_sample",
+            "xdpd_observe",
+            "xdpd_reply",
+            "xdpd_egress",
+        ]
+        .map(count)
+            == [1; 7]
             && ["xdpd_general", "xdpd_inspect"].map(count) == [2; 2]
     });
     for program in own_programs() {

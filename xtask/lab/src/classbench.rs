@@ -28,8 +28,19 @@ pub struct Rule {
 pub fn load(name: &str) -> Vec<Rule> {
     match test_data(&format!("rules/{name}")) {
         Some(path) => parse(&fs::read_to_string(path).unwrap()),
-        None => generate(name),
+        None => generate(name, 0),
     }
+}
+
+/// 10,000 rules, of which two in five have a short prefix in both addresses, as some families do. The
+/// most specific come first, so that the wide ones hide no others.
+pub fn with_short_prefixes() -> Vec<Rule> {
+    let mut rules = generate("short_10k", 40);
+    rules.sort_by_key(|rule| {
+        let [sport, dport] = [&rule.sport, &rule.dport].map(|ports| ports.len().ilog2());
+        sport + dport + u32::from(64 - rule.src.1 - rule.dst.1)
+    });
+    rules
 }
 
 /// Leaves out the ports and flags that a rule's protocol cannot have.
@@ -60,20 +71,24 @@ fn rule(line: &str) -> Option<Rule> {
     Some(Rule { src, dst, sport, dport, proto, flags }.possible())
 }
 
-fn generate(name: &str) -> Vec<Rule> {
+fn generate(name: &str, short_percent: usize) -> Vec<Rule> {
     let mut random = Rng::with_seed(name.bytes().map(u64::from).sum());
     let sites: Vec<u32> = (0..200).map(|_| random.u32(..)).collect();
-    let prefix = |random: &mut Rng| {
+    let prefix = |random: &mut Rng, number: usize| {
         let address = sites[random.usize(..sites.len())] ^ random.u32(..4096);
-        network(address, random.choice([8, 16, 22, 24, 28, 31, 32, 32, 32, 32]).unwrap())
+        let lengths = match number % 100 < short_percent {
+            true => [0, 0, 1, 2, 4, 6, 8, 8, 12, 16],
+            false => [8, 16, 22, 24, 28, 31, 32, 32, 32, 32],
+        };
+        network(address, random.choice(lengths).unwrap())
     };
     let ports = |random: &mut Rng| {
         let port = random.u16(1..2000);
         random.choice([ANY_PORT, ANY_PORT, 1024..=65535, port..=port, port..=port + 9]).unwrap()
     };
-    let rules = (0..if name.ends_with("10k") { 10_000 } else { 1000 }).map(|_| Rule {
-        src: prefix(&mut random),
-        dst: prefix(&mut random),
+    let rules = (0..if name.ends_with("10k") { 10_000 } else { 1000 }).map(|number| Rule {
+        src: prefix(&mut random, number),
+        dst: prefix(&mut random, number),
         sport: ports(&mut random),
         dport: ports(&mut random),
         proto: random.choice([Some(TCP), Some(TCP), Some(UDP), Some(ICMP), None]).unwrap(),

@@ -23,6 +23,6 @@ pub use netstat::kernel_counter;
 pub use network::{Lab, Namespace, Peer};
 pub use scale::{scaled, test_data};
 pub use shell::{Ran, eventually, run, try_run, within};
-pub use sys::{Program, detach_link, first_value};
+pub use sys::{Program, detach_link, first_value, outrank_other_tasks};
 pub use traffic::{Wire, pin_thread, pin_to_cpu};
 pub use web::Web;

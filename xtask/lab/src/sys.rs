@@ -43,6 +43,14 @@ pub fn die_with_parent(command: &mut Command) {
     };
 }
 
+/// Lets the calling thread keep its CPU from all ordinary tasks, for as long as it does not sleep.
+pub fn outrank_other_tasks() {
+    let lowest = libc::sched_param { sched_priority: 1 };
+    // SAFETY: the call only reads its parameter.
+    check(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const lowest) }.into())
+        .unwrap();
+}
+
 /// The first value of a pinned array, however large it is.
 pub fn first_value(pin: &str) -> Vec<u8> {
     let (map, key) = (MapData::from_pin(pin).unwrap(), 0u32);

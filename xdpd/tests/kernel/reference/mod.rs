@@ -256,8 +256,9 @@ fn captures() {
 #[test]
 fn classbench_sets() {
     let (rig, action) = (Rig::new(), |position: usize| ["drop", "pass", "tx"][position % 3]);
-    for name in &["acl1_1k", "fw1_1k", "acl1_10k", "fw1_10k"][..scaled(4, 2)] {
-        let rules = classbench::load(name);
+    let public = ["acl1_1k", "fw1_1k", "acl1_10k", "fw1_10k"].map(|it| (it, classbench::load(it)));
+    let generated = ("short prefixes", classbench::with_short_prefixes());
+    for (name, rules) in public.into_iter().chain([generated]).take(scaled(5, 2)) {
         rig.bed.reload(&format!("[interfaces.eth0]\n{}", classbench::toml(&rules, action)));
         let file_rules = rules.iter().enumerate().map(|(position, rule)| {
             let prefixes =

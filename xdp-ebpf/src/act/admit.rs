@@ -1,0 +1,120 @@
+//! Decides from a queue's depth whether a packet goes there, to another CPU, or nowhere.
+
+use xdpd_abi::context::Context;
+use xdpd_abi::queues::{Admission, MOST_SPILL_CHOICES, Queue, Room};
+use xdpd_abi::tables::{Selector, Target};
+
+use crate::parse::fields::Fields;
+use crate::sys::barriers::hide_from_compiler;
+use crate::sys::frame::Frame;
+use crate::sys::kernel::jiffies;
+use crate::sys::maps::{CONGESTION, QUEUES, SPILLS, Values};
+use crate::sys::masks::all_if_negative;
+use crate::sys::programs::global_fn;
+use crate::sys::settings::{on, rarely};
+use crate::sys::slot::{Slot, member};
+use crate::sys::tables::{Bank, hide_from_verifier};
+
+/// A full queue that has not moved for so many jiffies gets one packet. If it only looked full, its
+/// thread then wakes and corrects the counts.
+const PROBE_PERIOD: u64 = 32;
+const REFUSED: u32 = u32::MAX;
+
+/// The CPU for a packet that was steered to `cpu`. `None` drops it.
+#[inline(always)]
+pub fn admit<'f>(packet: &mut impl Fields<'f>, target: &Target, cpu: u32) -> Option<u32> {
+    if !rarely!(uses.queues) || target.admission == 0 {
+        return Some(cpu);
+    }
+    let (frame, context) = packet.context();
+    let cpu = take_place(frame, context, target.admission.into(), cpu.into());
+    if let Some(trace) = packet.trace() {
+        trace.member = cpu;
+    }
+    (cpu != REFUSED).then_some(cpu)
+}
+
+global_fn! {
+    fn take_place as xdpd_admit(_frame: &Frame, context: &mut Context, admission, cpu) {
+        // An explanation says what a packet gets while there is room.
+        if !on!(uses.queues) || on!(test_run.on) {
+            return cpu as u32;
+        }
+        let bank = Bank::of(Selector(context.selector));
+        place(bank, bank.at(admission), cpu as u32).unwrap_or(cpu as u32)
+    }
+}
+
+/// `None` for a CPU that has no queue.
+#[inline(always)]
+fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
+    let (queue, room) = (QUEUES.slot(cpu)?, room_of(bank, admission, cpu));
+    if member!(queue, has_overflowed).load() != 0 && member!(queue, has_overflowed).swap(0) != 0 {
+        let full = u64::from(room.capacity) + u64::from(Room::RING_BATCH);
+        member!(queue, sent).store(member!(queue, taken).load().wrapping_add(full));
+    }
+    if depth(queue) >= room.limit.into() && !is_due_for_probe(queue) {
+        let congestion = CONGESTION.slot(cpu)?;
+        if let Some(other) = emptiest(bank, admission, cpu) {
+            member!(congestion, spilled).count(1);
+            SPILLS.slot(admission.spill_slot)?.count(1);
+            member!(QUEUES.slot(other)?, sent).fetch_add(1);
+            return Some(other);
+        }
+        // With no reserve to keep, the kernel knows better whether there is a place.
+        if room.limit < room.capacity {
+            member!(congestion, dropped).count(1);
+            return Some(REFUSED);
+        }
+    }
+    member!(queue, sent).fetch_add(1);
+    Some(cpu)
+}
+
+#[inline(always)]
+fn room_of(bank: Bank, admission: &Admission, cpu: u32) -> &'static Room {
+    bank.at(u64::from(admission.rooms) + u64::from(cpu) * size_of::<Room>() as u64)
+}
+
+#[inline(always)]
+fn depth(queue: Slot<Queue>) -> u64 {
+    let depth = member!(queue, sent).load().wrapping_sub(member!(queue, taken).load());
+    depth & !all_if_negative(depth)
+}
+
+#[inline(always)]
+fn is_due_for_probe(queue: Slot<Queue>) -> bool {
+    let (period, last) = (jiffies() / PROBE_PERIOD, member!(queue, full_period));
+    if last.load() == period || last.swap(period) == period {
+        return false;
+    }
+    let taken = member!(queue, taken).load();
+    member!(queue, taken_when_full).swap(taken) == taken
+}
+
+/// The CPU with most room, if the pool spills and one has any.
+#[inline(always)]
+fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
+    // The room above the CPU's number, so that the greatest has both.
+    let mut best = 0;
+    // The bound is hidden so that the compiler does not unroll the loop.
+    for step in 0..hide_from_compiler(MOST_SPILL_CHOICES) {
+        let count = hide_from_verifier(admission.cpu_count.into());
+        if step >= count {
+            break;
+        }
+        let position = (u64::from(full) + step).checked_rem(count)?;
+        let cpu = (*bank.at::<u16>(u64::from(admission.cpus) + position * 2)).into();
+        let depth = depth(QUEUES.slot(cpu)?);
+        let room = u64::from(room_of(bank, admission, cpu).limit).wrapping_sub(depth);
+        let choice = room << 16 & !all_if_negative(room) | u64::from(cpu);
+        best = hide_from_verifier(
+            best ^ (best ^ choice) & all_if_negative(u64::wrapping_sub(best, choice)),
+        );
+        // Each queue costs two cache lines that other CPUs write, and none is emptier than this.
+        if depth == 0 {
+            break;
+        }
+    }
+    (best >> 16 != 0).then_some(best as u16 as u32)
+}

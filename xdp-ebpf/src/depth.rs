@@ -1,0 +1,56 @@
+//! The tracepoint programs that keep each [`Queue`] true. They are attached only while a pool asks.
+
+use aya_ebpf::macros::btf_tracepoint;
+use aya_ebpf::programs::BtfTracePointContext;
+use xdpd_abi::ledger::CPUMAP_BULK;
+use xdpd_abi::queues::Queue;
+
+use crate::sys::kernel::{cpu, jiffies};
+use crate::sys::maps::{QUEUES, Values};
+use crate::sys::slot::{Slot, member};
+use crate::trace::is_our_cpumap;
+
+/// By then, a packet that was counted as sent has left its sender's bulk for the queue.
+const FLUSH_JIFFIES: u64 = 2;
+
+#[btf_tracepoint(function = "xdp_cpumap_enqueue")]
+pub fn xdpd_overflow(context: BtfTracePointContext) -> i32 {
+    if context.arg::<u32>(2) != 0
+        && is_our_cpumap(&context)
+        && let Some(queue) = QUEUES.slot(context.arg(3))
+    {
+        member!(queue, has_overflowed).store(1);
+    }
+    0
+}
+
+#[btf_tracepoint(function = "xdp_cpumap_kthread")]
+pub fn xdpd_dequeue(context: BtfTracePointContext) -> i32 {
+    if is_our_cpumap(&context)
+        && let Some(queue) = QUEUES.slot(cpu())
+    {
+        let batch: u32 = context.arg(1);
+        let mut taken = member!(queue, taken).load() + u64::from(batch);
+        if batch < CPUMAP_BULK {
+            taken = taken.max(gone_once_empty(queue));
+        }
+        // The queue may have held packets that nobody counted.
+        member!(queue, taken).store(taken.min(member!(queue, sent).load()));
+    }
+    0
+}
+
+/// The thread has just emptied the queue, so all that was sent a while ago is gone from it.
+#[inline(always)]
+fn gone_once_empty(queue: Slot<Queue>) -> u64 {
+    if member!(queue, has_overflowed).load() != 0 {
+        member!(queue, has_overflowed).store(0);
+    }
+    let (now, gone) = (jiffies(), member!(queue, noted_sent).load());
+    if now.wrapping_sub(member!(queue, noted_jiffy).load()) < FLUSH_JIFFIES {
+        return 0;
+    }
+    member!(queue, noted_jiffy).store(now);
+    member!(queue, noted_sent).store(member!(queue, sent).load());
+    gone
+}

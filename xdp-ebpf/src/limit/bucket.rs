@@ -1,0 +1,123 @@
+//! Token buckets that all CPUs share.
+//!
+//! A bucket is one word, the time at which it will be full again, so an atomic add charges it with
+//! no lock and no retry. A packet over the limit only reads, so a flood bounces no cache line.
+
+use xdpd_abi::context::{Address, Packet, RecentLimits};
+use xdpd_abi::ledger::{Bucket, BucketLine, line_of};
+use xdpd_abi::tables::{Action, Limit, MAX_LIMITS};
+
+use super::jiffy;
+use crate::hash;
+use crate::sys::maps::{BUCKETS, Values};
+use crate::sys::masks::{all_if_negative, lesser};
+use crate::sys::settings::{on, rarely};
+use crate::sys::slot::{Slot, member};
+use crate::sys::tables::hide_from_verifier;
+
+/// A bucket, and the owner that a packet stands for.
+pub struct Claim {
+    bucket: Slot<Bucket>,
+    owner: u64,
+}
+
+/// The bucket that belongs to this packet, or else the one that it would take over.
+#[inline(always)]
+pub fn locate(
+    action: &Action,
+    position: u64,
+    limit: &Limit,
+    packet: &Packet,
+    now: u64,
+) -> Option<Claim> {
+    if !on!(uses.address_limits) || limit.per == Limit::PER_RULE {
+        let line = BUCKETS.slot(action.slot.into())?;
+        let bucket = line.wrapping(hide_from_verifier(position) as usize);
+        return Some(Claim { bucket, owner: limit.identity });
+    }
+    let is_per_destination = rarely!(uses.destination_limits) && limit.per != Limit::PER_SOURCE;
+    let address @ Address { high, low } = if is_per_destination { packet.dst } else { packet.src };
+    let source = match packet.traits & Packet::IP {
+        Packet::IPV4 => Address { high: high & limit.mask4, low: 0 },
+        Packet::IPV6 => Address { high: high & limit.mask6[0], low: low & limit.mask6[1] },
+        _ => address,
+    };
+    let owner = hide_from_verifier(hash::source(
+        source,
+        limit.identity ^ u64::from(packet.traits & Packet::IP),
+    ));
+    let line = BUCKETS.slot(line_of(owner))?;
+
+    let way = hide_from_verifier(way_in(line, owner, now));
+    Some(Claim { bucket: line.wrapping(way as usize), owner })
+}
+
+/// A newcomer displaces whoever has least to lose: a full bucket, then a source seen only once, then
+/// the least debt. Spoofed sources therefore displace each other, not a heavy one.
+///
+/// Under a flood the line comes from memory. The CPU can guess the first tests and go on meanwhile.
+#[inline(always)]
+fn way_in(line: Slot<BucketLine>, owner: u64, now: u64) -> u64 {
+    let holder = |way: u64| member!(line.wrapping(way as usize), owner).load();
+    let full_at = |way: u64| member!(line.wrapping(way as usize), full_at).load();
+    let ways = || 0..MAX_LIMITS as u64;
+    if let Some(own) = ways().find(|&way| is_same(holder(way), owner)) {
+        return own;
+    }
+    if full_at(0) <= now {
+        return 0;
+    }
+    let stake = |way| {
+        let (full_at, seen_again) = (full_at(way), (holder(way) & Bucket::SEEN_AGAIN) << 62);
+        let debt = full_at.wrapping_sub(now) >> 4 << 2 | seen_again;
+        debt & all_if_negative(now.wrapping_sub(full_at)) | way
+    };
+    ways().skip(1).fold(stake(0), |least, way| lesser(least, stake(way)))
+}
+
+#[inline(always)]
+fn is_same(holder: u64, owner: u64) -> bool {
+    (holder ^ owner) & !Bucket::SEEN_AGAIN == 0
+}
+
+impl Claim {
+    #[inline(always)]
+    pub fn full_at(&self) -> u64 {
+        member!(self.bucket, full_at).load()
+    }
+
+    /// Admits a packet if the bucket is full within `credit` ticks. With a cost, takes the bucket and
+    /// charges it. A full one is charged without a look at the clock, so up to a jiffy early.
+    #[inline(always)]
+    pub fn pay(&self, recent: &mut RecentLimits, credit: u64, cost: Option<u64>) -> bool {
+        let (time, owner) = (member!(self.bucket, full_at), member!(self.bucket, owner));
+        // In this order, a bucket that another CPU has just charged shows its new owner too.
+        let full_at = time.load();
+        let holder = owner.after(full_at).load();
+        let is_owned = is_same(holder, self.owner);
+        if is_owned {
+            if holder & Bucket::SEEN_AGAIN == 0 && !on!(test_run.on) {
+                owner.compare_and_swap(holder, holder | Bucket::SEEN_AGAIN);
+            }
+            if full_at > jiffy::now(recent) && full_at > jiffy::exactly_now(recent) + credit {
+                return false;
+            }
+        }
+        let Some(cost) = cost else { return true };
+        if !is_owned {
+            owner.store(self.owner & !Bucket::SEEN_AGAIN);
+        }
+        // Of several CPUs that find the same stale time, one resets it, and the others add to that.
+        let now = jiffy::now(recent);
+        if (!is_owned || full_at <= now) && time.compare_and_swap(full_at, now + cost) == full_at {
+            return true;
+        }
+        // Another CPU's clock reading may be a little ahead; half a packet's cost allows for that.
+        let latest = jiffy::exactly_now(recent) + credit + cost / 2;
+        if time.fetch_add(cost) > latest {
+            time.fetch_add(cost.wrapping_neg());
+            return false;
+        }
+        true
+    }
+}

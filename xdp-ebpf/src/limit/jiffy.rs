@@ -1,0 +1,75 @@
+//! What a CPU remembers of the limits until the next jiffy, since reading the clock costs more than
+//! all the rest of dropping a packet.
+
+use xdpd_abi::context::RecentLimits;
+use xdpd_abi::ledger::TICKS_PER_NANOSECOND;
+use xdpd_abi::tables::{Action, Extras};
+
+use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::kernel::{jiffies, monotonic_nanoseconds};
+use crate::sys::tables::Bank;
+
+/// So many refusals in one jiffy make a flood. Below that, each packet asks the bucket.
+const FLOOD: u64 = 32;
+/// Twice the longest jiffy. A bucket that takes longer to fill loses no token while nobody asks.
+const LEAST_DEBT: u64 = 20_000_000 * TICKS_PER_NANOSECOND;
+
+/// For each packet, before [`now`].
+#[inline(always)]
+pub fn start(recent: &mut RecentLimits) {
+    let jiffy = jiffies();
+    recent.is_exact = 0;
+    if recent.jiffy != jiffy {
+        recent.jiffy = jiffy;
+        exactly_now(recent);
+    }
+}
+
+/// In ticks, and up to a jiffy behind.
+#[inline(always)]
+pub fn now(recent: &RecentLimits) -> u64 {
+    reload(&recent.time)
+}
+
+#[inline(always)]
+pub fn exactly_now(recent: &mut RecentLimits) -> u64 {
+    if reload(&recent.is_exact) == 0 {
+        recent.time = monotonic_nanoseconds().wrapping_mul(TICKS_PER_NANOSECOND);
+        recent.is_exact = 1;
+    }
+    now(recent)
+}
+
+/// Whether a flood has used up the rule's total in this jiffy. It gets the new tokens in the next.
+#[inline(always)]
+pub fn is_shut(bank: Bank, action: &Action, recent: &RecentLimits) -> bool {
+    let jiffy = jiffies();
+    recent.refusals[place(action, recent)] == no_refusals(identity(bank, action), jiffy) + FLOOD
+}
+
+/// For a limit per rule, whose bucket is full at that time.
+#[inline(always)]
+pub fn note_refusal(bank: Bank, action: &Action, recent: &mut RecentLimits, full_at: u64) {
+    let identity = identity(bank, action);
+    if identity != 0 && full_at > now(recent) + LEAST_DEBT {
+        let none = no_refusals(identity, recent.jiffy);
+        let refusals = &mut recent.refusals[place(action, recent)];
+        *refusals = 1 + if refusals.wrapping_sub(none) < FLOOD { *refusals } else { none };
+    }
+}
+
+#[inline(always)]
+fn identity(bank: Bank, action: &Action) -> u64 {
+    bank.at::<Extras>(action.extras.into()).limits_identity
+}
+
+#[inline(always)]
+fn place(action: &Action, recent: &RecentLimits) -> usize {
+    hide_from_compiler(action.slot.into()) as usize % recent.refusals.len()
+}
+
+/// Where a count starts, so that one of other limits or of another jiffy never passes for it.
+#[inline(always)]
+fn no_refusals(identity: u64, jiffy: u64) -> u64 {
+    identity.wrapping_add(jiffy).wrapping_mul(2 * FLOOD)
+}

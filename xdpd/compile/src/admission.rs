@@ -1,0 +1,61 @@
+//! Writes how each pool's packets get into queues that have a reserve, or that spill.
+
+use std::collections::BTreeMap;
+
+use xdpd_abi::queues::{Admission, Room};
+use xdpd_policy::{Name, Policy};
+
+use crate::block::Block;
+use crate::memory::NoRoom;
+use crate::placement::Placement;
+
+/// One CPU's queue, which all its pools share.
+#[derive(Clone, Copy, Default)]
+pub struct Queue {
+    pub size: u32,
+    reserve: u32,
+    /// Then every pool has to count what it sends there.
+    is_watched: bool,
+}
+
+/// By CPU. `pools` has each pool's CPUs.
+pub fn queues(policy: &Policy, pools: &BTreeMap<Name, Vec<u32>>) -> BTreeMap<u32, Queue> {
+    let mut queues = BTreeMap::<u32, Queue>::new();
+    for (name, pool) in &policy.pools {
+        for &cpu in pools.get(name).into_iter().flatten() {
+            let queue = queues.entry(cpu).or_default();
+            queue.size = queue.size.max(pool.queue_size());
+            queue.reserve = queue.reserve.max(pool.reserve());
+            queue.is_watched |= pool.reserve() > 0 || pool.spills();
+        }
+    }
+    queues
+}
+
+/// The offset of a pool's [`Admission`] for priority rules or for others. Zero if it needs none.
+pub fn write(
+    block: &mut Block,
+    queues: &BTreeMap<u32, Queue>,
+    placement: &Placement,
+    pool: &Name,
+    has_priority: bool,
+) -> Result<u32, NoRoom> {
+    let cpus = placement.pools.get(pool).map_or(&[][..], Vec::as_slice);
+    if !cpus.iter().any(|cpu| queues[cpu].is_watched) {
+        return Ok(0);
+    }
+    let mut rooms = vec![Room::default(); cpus.iter().max().map_or(0, |&last| last as usize + 1)];
+    for cpu in cpus {
+        let Queue { size, reserve, .. } = queues[cpu];
+        rooms[*cpu as usize] = Room::new(size, if has_priority { 0 } else { reserve });
+    }
+    let spill_slot = placement.spill_slots.get(pool).copied();
+    let choices: Vec<u16> = spill_slot.iter().flat_map(|_| cpus).map(|&cpu| cpu as u16).collect();
+    let admission = Admission {
+        rooms: block.push(&rooms)?,
+        cpus: block.push(&choices)?,
+        cpu_count: choices.len() as u32,
+        spill_slot: spill_slot.unwrap_or(0),
+    };
+    block.push(&[admission])
+}

@@ -1,0 +1,42 @@
+//! Builds the [`Ranges`] that take an IPv4 address to its row.
+
+use itertools::Itertools;
+use xdpd_abi::tables::{AddressRow, Ranges};
+
+use crate::block::Block;
+use crate::memory::NoRoom;
+use crate::trie::Item;
+
+/// The items are IPv4 prefixes, and their values are positions in `rows`.
+pub fn build(block: &mut Block, items: &[Item], rows: &[AddressRow]) -> Result<Ranges, NoRoom> {
+    let (mut lasts, rows): (Vec<u32>, Vec<_>) =
+        flattened(items).map(|(last, row)| (last, rows[row as usize])).unzip();
+    // Fewer starts than ranges, so that they stay in the cache.
+    let bits = (lasts.len() / 4).max(256).ilog2();
+    let range_of = |address: u64| lasts.partition_point(|&last| u64::from(last) < address) as u32;
+    let starts = (0..=1 << bits).map(|start| range_of(start << (32 - bits))).collect_vec();
+    let most = starts.iter().tuple_windows().map(|(start, next)| next - start + 1).max();
+    let covered = most.unwrap_or(0).next_power_of_two().max(2);
+    lasts.resize(lasts.len() + covered as usize, u32::MAX);
+    Ok(Ranges {
+        starts: block.push(&starts)?,
+        shift: 32 - bits,
+        first_step: covered / 2,
+        lasts: block.push(&lasts)?,
+        rows: block.push(&rows)?,
+    })
+}
+
+/// All addresses, as the last of each range that has one value, and that value.
+fn flattened(items: &[Item]) -> impl Iterator<Item = (u32, u32)> {
+    let (mut ranges, mut open) = (Vec::new(), vec![(u32::MAX, 0)]);
+    for Item { prefix, value } in items {
+        let [first, last] = [prefix.bits(), prefix.last_bits()].map(|bits| (bits >> 96) as u32);
+        ranges.extend(std::iter::from_fn(|| open.pop_if(|(end, _)| *end < first)));
+        ranges.extend(first.checked_sub(1).zip(open.last().map(|&(_, around)| around)));
+        open.push((last, *value));
+    }
+    let ranges = ranges.into_iter().chain(open.into_iter().rev());
+    // Of those that end at one address, all but the first are empty.
+    ranges.dedup_by(|one, next| one.0 == next.0)
+}
