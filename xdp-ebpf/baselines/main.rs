@@ -10,13 +10,14 @@ mod driver;
 mod layout;
 mod lookups;
 mod parsing;
+mod sockets;
 mod steering;
 mod sys;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
-use aya_ebpf::macros::{map, xdp};
+use aya_ebpf::macros::{btf_tracepoint, map, xdp};
 use aya_ebpf::maps::{CpuMap, DevMap};
-use aya_ebpf::programs::XdpContext;
+use aya_ebpf::programs::{BtfTracePointContext, XdpContext};
 
 const IPV4: u16 = 0x0800_u16.to_be();
 const IPV6: u16 = 0x86DD_u16.to_be();
@@ -36,14 +37,25 @@ pub fn tx_frags(_: XdpContext) -> u32 {
     XDP_TX
 }
 
-#[xdp]
+#[xdp(frags)]
 pub fn to_first_cpu(_: XdpContext) -> u32 {
     CPUS.redirect(0, 0).unwrap_or(XDP_DROP)
 }
 
 #[xdp]
+pub fn to_second_cpu(_: XdpContext) -> u32 {
+    CPUS.redirect(1, 0).unwrap_or(XDP_DROP)
+}
+
+#[xdp]
 pub fn to_first_device(_: XdpContext) -> u32 {
     DEVICES.redirect(0, 0).unwrap_or(XDP_DROP)
+}
+
+/// It can be loaded for any tracepoint.
+#[btf_tracepoint(function = "xdp_exception")]
+pub fn ignore_event(_: BtfTracePointContext) -> i32 {
+    0
 }
 
 #[panic_handler]

@@ -58,7 +58,9 @@ fn main() -> Result<()> {
                 None => drop(releases::build(&target_dir().join("release"))?),
             }
             unpack::services(&["etcd-client", "etcd-server", "nginx"])?;
-            in_lab("xdpd-bench", &["xdp-tools", "nftables", "openssl", "time"], &arguments)
+            unpack::with_libraries("dpdk-dev")?;
+            let tools = ["xdp-tools", "nftables", "ipset", "iptables", "openssl", "time"];
+            in_lab("xdpd-bench", &tools, &arguments)
         }
         Task::BuildEbpf => ebpf::refresh(),
         Task::Dist { arch } => dist::run(arch),

@@ -13,6 +13,21 @@ use crate::shell::{Run, command};
 /// Unpacks each package into `debian/NAME` beside the built programs, unless it is there. Installing
 /// one would start it, and might register it with its makers.
 pub fn services(names: &[&str]) -> Result<()> {
+    unpack_missing(names, |_, name| Ok(vec![name.to_owned()]))
+}
+
+/// The same for a package whose libraries the machine lacks, which go into its folder too.
+pub fn with_libraries(name: &str) -> Result<()> {
+    unpack_missing(&[name], |apt, name| {
+        let others = apt.with_dependencies(&[name])?.into_iter().filter(|it| it != name);
+        Ok(others.chain([name.to_owned()]).collect())
+    })
+}
+
+fn unpack_missing(
+    names: &[&str],
+    packages: impl Fn(&Apt, &str) -> Result<Vec<String>>,
+) -> Result<()> {
     let dir = programs::bin_dir(Arch::HOST).join("debian");
     let missing: Vec<_> = names.iter().filter(|name| !dir.join(name).exists()).collect();
     if missing.is_empty() {
@@ -21,7 +36,7 @@ pub fn services(names: &[&str]) -> Result<()> {
     let apt = Apt::update(Arch::HOST)?;
     missing.into_iter().try_for_each(|name| {
         let root = dir.join(name);
-        Ok(fs::rename(beside(&root, &apt, &[name.to_string()])?, root)?)
+        Ok(fs::rename(beside(&root, &apt, &packages(&apt, name)?)?, root)?)
     })
 }
 

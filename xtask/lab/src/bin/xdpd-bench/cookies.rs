@@ -16,7 +16,7 @@ use crate::report::{Report, isolated, row};
 const CLIENTS: u64 = 300;
 /// A client repeats its SYN after a second.
 const PATIENCE: Duration = Duration::from_millis(900);
-const RULE: &str =
+pub const RULE: &str =
     "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 80\nsyncookies = true\naction = 'pass'";
 
 #[derive(Clone, Copy)]

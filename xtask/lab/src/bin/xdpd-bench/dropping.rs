@@ -5,13 +5,14 @@ use std::thread;
 
 use aya::maps::PerCpuArray;
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Daemon, Lab, Peer, Program, classbench};
+use xdpd_lab::{Daemon, Lab, Peer, Program, classbench, run};
 
 use crate::figure::Figure;
 use crate::flood::{Flood, ROUND, ROUNDS, Service, settled};
+use crate::prefixes::{List, lines};
 use crate::report::{Cell, Goal, Report, isolated, row};
 use crate::subject::{attach_baseline, tally};
-use crate::{nft, packets, rules};
+use crate::{nft, packets, rules, sockets};
 
 pub const SENDER_BOUND: &str = "sender-bound";
 
@@ -27,14 +28,13 @@ enum Guard<'a> {
         rules: &'a str,
     },
     Nftables(&'a str),
+    /// The prefixes of a `hash:net` set, which a rule in iptables' raw table drops.
+    Ipset(&'a List),
 }
 
 const NATIVE: Guard = Guard::Xdpd { mode: "native", rules: packets::DROP_UDP9 };
 const GENERIC: Guard = Guard::Xdpd { mode: "generic", rules: packets::DROP_UDP9 };
-const STATEFUL: Guard = Guard::Xdpd {
-    mode: "native",
-    rules: "[[rules]]\nname = 'replies'\nstate = 'established'\naction = 'pass'",
-};
+const STATEFUL: Guard = Guard::Xdpd { mode: "native", rules: sockets::ADMIT_ESTABLISHED };
 const NFTABLES: Guard = Guard::Nftables(nft::DROP_UDP9);
 
 /// The drops of the only UDP socket.
@@ -80,6 +80,17 @@ fn behind<T: Send>(
                 nft::ingress("eth0", rules);
                 Box::new(nft::dropped)
             }
+            Guard::Ipset(list) => {
+                let additions = list.prefixes.iter().map(|prefix| format!("add block {prefix}\n"));
+                let file = lab.write("ipset", additions.collect::<String>());
+                run(&format!("ipset create block hash:net maxelem {}", list.prefixes.len()));
+                run(&format!("ipset restore -file {}", file.display()));
+                run("iptables -t raw -A PREROUTING -m set --match-set block src -j DROP");
+                Box::new(|| {
+                    let rule = run("iptables -t raw -L PREROUTING 1 -nvx");
+                    rule.split_whitespace().next().unwrap().parse().unwrap()
+                })
+            }
         };
         let mut flood = match packets {
             Some(packets) => Flood::of(&peer, packets),
@@ -94,6 +105,13 @@ fn behind<T: Send>(
 /// The sender bounds a rate if it, and veth, take more than half of each packet's time.
 fn bound(rate: &Figure, floor: &Figure) -> &'static str {
     if rate.median() > floor.median() / 2.0 { SENDER_BOUND } else { "" }
+}
+
+fn on_veth(work: &str, rate: &Figure, floor: &Figure) -> String {
+    match bound(rate, floor) {
+        "" => format!("{work} on veth"),
+        bound => format!("{work} on veth ({bound})"),
+    }
 }
 
 /// The percentage of a CPU that an offered load takes.
@@ -138,12 +156,24 @@ pub fn many_rules(report: &mut Report) {
             Guard::Nftables(&nft::classbench(&rules)),
         ]
         .map(|guard| behind(guard, Some(&packets), |flood, _| flood.top_rate()));
-        let work = match bound(&ours, &floor) {
-            "" => format!("{name} on veth"),
-            bound => format!("{name} on veth ({bound})"),
-        };
+        let work = on_veth(name, &ours, &floor);
         report.compare(&work, "kpps", &ours, ("nftables", &theirs), Goal::AtLeast(50.0));
     }
+}
+
+/// A million prefixes, and a flood from sources all over them.
+pub fn blocklist(report: &mut Report) {
+    let (list, file) = (List::ipv4(1_000_000), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, lines(&list.prefixes)).unwrap();
+    let sets = format!("[sets.block]\nfiles = '{}'", file.path().display());
+    let listed = list.sources(1 << 18).into_iter().filter(|(_, is_listed)| *is_listed);
+    let packets: Vec<_> =
+        listed.take(1 << 16).map(|(src, _)| Packet { src, ..Packet::default() }).collect();
+    let [floor, ours, theirs] =
+        [Guard::Floor, Guard::Xdpd { mode: "native", rules: &sets }, Guard::Ipset(&list)]
+            .map(|guard| behind(guard, Some(&packets), |flood, _| flood.top_rate()));
+    let work = on_veth("1,000,000 prefixes", &ours, &floor);
+    report.compare(&work, "kpps", &ours, ("ipset, in iptables' raw table", &theirs), Goal::None);
 }
 
 /// The flood, the client and the server share one CPU, so the flood's cost comes out of the service.

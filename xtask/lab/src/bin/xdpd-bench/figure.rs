@@ -31,6 +31,10 @@ impl Figure {
         self.paired(other, |own, other| own - other)
     }
 
+    pub fn plus(&self, other: &Self) -> Self {
+        self.paired(other, |own, other| own + other)
+    }
+
     pub fn over(&self, other: &Self) -> Self {
         self.paired(other, |own, other| own / other)
     }

@@ -13,7 +13,7 @@ use crate::report::{Goal, Report, isolated, row};
 use crate::subject::{Host, set_policy};
 use crate::{rules, sys};
 
-const MIB: f64 = 1024.0 * 1024.0;
+pub const MIB: f64 = 1024.0 * 1024.0;
 
 /// The number after a key in a file of /proc.
 fn number(text: &str, key: &str) -> Option<f64> {

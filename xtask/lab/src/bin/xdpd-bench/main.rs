@@ -2,6 +2,7 @@
 
 mod changes;
 mod cookies;
+mod dpdk;
 mod driver;
 mod dropping;
 mod figure;
@@ -12,7 +13,9 @@ mod guarding;
 #[allow(dead_code)]
 #[path = "../../../../../xdp-ebpf/baselines/layout.rs"]
 mod layout;
+mod limits;
 mod loading;
+mod near_misses;
 mod nft;
 mod output;
 mod packets;
@@ -24,6 +27,7 @@ mod report;
 mod rule_changes;
 mod rules;
 mod scaling;
+mod sockets;
 mod stalls;
 mod steps;
 mod subject;
@@ -49,12 +53,19 @@ const EXPERIMENTS: &[Experiment] = &[
     // These come before the large LPM tries, whose freed nodes could scatter a small one's.
     ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
     ("release", "a packet's cost, against the release", release::datapath),
+    ("limits", "floods that meet a limit, against the release", release::limited),
+    ("portless", "dropping ICMP and fragments, against the release", release::portless),
+    ("near-misses", "the hardest rules, against the release", release::near_misses),
     ("rules", "cost against rules", scaling::rules),
     ("ipv4", "a million IPv4 prefixes, against the kernel's LPM trie", packets::ipv4),
     ("ipv6", "200,000 IPv6 prefixes, against the kernel's LPM trie", packets::ipv6),
     ("sets", "eight sets against one", packets::sets),
     ("cpu", "steering to CPUs, against a minimal program", packets::cpu),
     ("forward", "forwarding, against a minimal program", packets::forward),
+    ("established", "`state` on a connection, against a minimal program", sockets::established),
+    ("cookie", "making a SYN cookie, against a minimal program", sockets::cookie),
+    ("dpdk", "rules and prefixes, against DPDK in user space", dpdk::dpdk),
+    ("ipset", "a million prefixes on veth, against ipset", dropping::blocklist),
     ("unused", "the instructions that features add, used and unused", steps::unused),
     ("nftables", "10,000 rules on veth, against nftables", dropping::many_rules),
     ("load", "loading 1 and 10 million prefixes, against nft", loading::load),
@@ -63,7 +74,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("stream", "streamed bans, against an xdp-filter loop", changes::stream),
     ("prefixes", "cost against prefixes, for each kind of table", scaling::prefixes),
     ("steps", "each step's cost, on one CPU and on two", steps::steps),
-    ("tracepoints", "each tracepoint's cost", tracepoints::tracepoints),
+    ("tracepoints", "each tracepoint's cost, against an empty program", tracepoints::tracepoints),
     ("rule-change", "the time until a new rule is in force", rule_changes::rule_change),
     ("interfaces", "changes with 200 interfaces, against those with one", rule_changes::interfaces),
     ("slowest-ban", "the slowest ban during other work, against an idle one", stalls::slowest_ban),

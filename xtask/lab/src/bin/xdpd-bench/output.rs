@@ -16,7 +16,7 @@ pub fn describe_machine(report: &mut Report) {
     let field = |name| cpu.lines().find_map(|line| line.trim().strip_prefix(name)).map(str::trim);
     let cpu = ["Model name:", "CPU(s):", "Thread(s) per core:", "L2 cache:", "L3 cache:"];
     let [model, count, threads, l2, l3] = cpu.map(|name| field(name).unwrap_or("unknown"));
-    let peers = xdpd_lab::try_run("dpkg-query -W xdp-tools nftables").stdout;
+    let peers = xdpd_lab::try_run("dpkg-query -W xdp-tools nftables ipset iptables").stdout;
     let data = match std::env::var_os("XDPD_TEST_DATA") {
         Some(_) => "public lists and ClassBench rules, and generated prefixes",
         None => "all generated, the rules included",

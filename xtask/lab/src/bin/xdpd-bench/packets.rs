@@ -1,11 +1,14 @@
 //! The cost of a packet under common policies, against a peer that does the same work.
 
+use aya::maps::MapInfo;
 use xdpd_lab::Program;
 
 use crate::driver::costs;
+use crate::figure::Figure;
+use crate::loading::{MIB, open_maps};
 use crate::prefixes::List;
 use crate::report::{Goal, Report};
-use crate::subject::Subject;
+use crate::subject::{Host, Subject, set_policy};
 use crate::workload::{Flow, Workload};
 
 pub const DROP_UDP9: &str =
@@ -47,7 +50,16 @@ pub fn sources(report: &mut Report) {
 }
 
 pub fn ipv4(report: &mut Report) {
-    against_lpm(report, "1,000,000 IPv4 prefixes", &List::ipv4(1_000_000), 0.12);
+    let (work, list) = ("1,000,000 IPv4 prefixes", List::ipv4(1_000_000));
+    against_lpm(report, work, &list, 0.08);
+    let (config, files) = set_policy(&list, 1);
+    let host = Host::start(1, &format!("[interfaces.eth0]\n{config}"), &files);
+    let is_table = |id| MapInfo::from_id(id).is_ok_and(|it| it.name_as_str() == Some("xdpd_sets"));
+    let tables = open_maps(host.daemon.pid()).into_iter().filter(|&(id, _)| is_table(id));
+    let [size, limit] =
+        [tables.map(|(_, bytes)| bytes / MIB).sum(), 12.0].map(|it| Figure(vec![it]));
+    assert!(size.median() > 0.0, "the daemon has no table of sets");
+    report.compare(work, "MiB", &size, ("the limit", &limit), Goal::AtMost(1.0));
 }
 
 pub fn ipv6(report: &mut Report) {
@@ -81,5 +93,5 @@ pub fn forward(report: &mut Report) {
 fn against_minimal(report: &mut Report, work: &str, config: &str, minimal: &Subject) {
     let frames = Workload::flows(Program::REDIRECT, |flow| flow);
     let [ours, minimal] = costs([(&Subject::xdpd(config), &frames), (minimal, &frames)]);
-    report.compare(work, "ns", &ours, ("a minimal program", &minimal), Goal::AtMost(1.5));
+    report.compare(work, "ns", &ours, ("a minimal program", &minimal), Goal::AtMost(1.3));
 }

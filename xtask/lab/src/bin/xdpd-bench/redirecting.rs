@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
+use aya::maps::CpuMap;
 use serde_json::Value;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, run, within};
@@ -12,6 +13,7 @@ use crate::figure::Figure;
 use crate::flood::{Flood, ROUND, Service};
 use crate::nft;
 use crate::report::{Cell, Report, isolated, row};
+use crate::subject::attach_baseline;
 
 /// With batching, a timer runs the program inside whatever task it interrupts, and some hardened
 /// kernels fire no tracepoint in certain tasks. Without it, every packet has to be seen.
@@ -111,6 +113,8 @@ pub fn forwarding(report: &mut Report) {
 enum Steering {
     None,
     Rps,
+    /// A program that only redirects, and no tracepoint programs.
+    Minimal,
     /// The queue size, and the microseconds of batching.
     Pool(u32, Option<u32>),
 }
@@ -120,8 +124,14 @@ fn steer_by(steering: &Steering) -> ([Figure; 2], Cell, Figure) {
     let lab = Lab::enter();
     let peer = lab.peer(0);
     let mut daemon = None;
+    let _minimal = matches!(steering, Steering::Minimal).then(|| {
+        let mut object = attach_baseline("to_second_cpu", "eth0");
+        let mut cpus = CpuMap::try_from(object.map_mut("CPUS").unwrap()).unwrap();
+        cpus.set(1, 2048, None, 0).unwrap();
+        object
+    });
     match steering {
-        Steering::None => {}
+        Steering::None | Steering::Minimal => {}
         Steering::Rps => fs::write("/sys/class/net/eth0/queues/rx-0/rps_cpus", "2").unwrap(),
         Steering::Pool(size, batching) => {
             let batching =
@@ -166,6 +176,7 @@ pub fn cpumap(report: &mut Report) {
     };
     add(report, "None", &isolated(|| steer_by(&Steering::None)));
     add(report, "RPS", &rps);
+    add(report, "A program that only redirects", &isolated(|| steer_by(&Steering::Minimal)));
     for batching in [None, Some(50), Some(200)] {
         for size in [4, 64, 2048] {
             let suffix = batching.map(|time| format!(", batching {time} µs")).unwrap_or_default();

@@ -1,17 +1,40 @@
 //! The cost of a packet, against the release with the same policy.
 
-use xdpd_lab::{Program, classbench};
+use xdpd_lab::Program;
+use xdpd_lab::frame::ICMP;
 
 use crate::driver::costs;
+use crate::figure::Figure;
+use crate::limits::{PER_SOURCE, USED_UP, use_up};
 use crate::packets::{DROP_UDP9, TO_CPUS, udp9_flood};
 use crate::prefixes::List;
 use crate::report::{Goal, Report, isolated};
-use crate::rules;
 use crate::subject::{Host, Subject, set_policy};
-use crate::workload::Workload;
+use crate::workload::{Flow, Workload};
+use crate::{limits, near_misses, rules};
 
 const RELEASE: &str = "2a5d141";
 
+/// Ours, and the release's.
+fn both_costs(
+    config: &str,
+    files: &[(String, String)],
+    prepare: fn(Subject) -> Subject,
+    frames: &Workload,
+) -> [Figure; 2] {
+    let config = format!("[interfaces.eth0]\n{config}");
+    isolated(|| {
+        let [ours, release] = ["xdpd", &format!("releases/{RELEASE}/xdpd")]
+            .map(|build| prepare(Subject::of_host(Host::of_build(build, 1, &config, files))));
+        costs([(&ours, frames), (&release, frames)])
+    })
+}
+
+fn add(report: &mut Report, work: &str, [ours, release]: &[Figure; 2], goal: Goal) {
+    report.compare(work, "ns", ours, (&format!("xdpd {RELEASE}"), release), goal);
+}
+
+/// For work that is to cost no more than it did.
 fn compare(
     report: &mut Report,
     work: &str,
@@ -19,15 +42,47 @@ fn compare(
     files: &[(String, String)],
     frames: &Workload,
 ) {
-    let config = format!("[interfaces.eth0]\n{config}");
-    let [ours, release] = isolated(|| {
-        let [ours, release] = ["xdpd", &format!("releases/{RELEASE}/xdpd")]
-            .map(|build| Subject::of_host(Host::of_build(build, 1, &config, files)));
-        costs([(&ours, frames), (&release, frames)])
-    });
+    let costs = both_costs(config, files, |it| it, frames);
     // 3 ns or 10% more, whichever is greater.
-    let most = ((100.0 + 300.0 / release.median()).floor() / 100.0).max(1.1);
-    report.compare(work, "ns", &ours, (&format!("xdpd {RELEASE}"), &release), Goal::AtMost(most));
+    let most = ((100.0 + 300.0 / costs[1].median()).floor() / 100.0).max(1.1);
+    add(report, work, &costs, Goal::AtMost(most));
+}
+
+pub fn limited(report: &mut Report) {
+    let all = |verdict| Workload::spoofed(verdict, |flow| flow);
+    let costs = both_costs(&limits::policy(&[USED_UP]), &[], use_up, &all(Program::DROP));
+    add(report, "Over a limit per rule", &costs, Goal::AtMost(0.35));
+    let costs = both_costs(&limits::policy(&[PER_SOURCE]), &[], |it| it, &all(Program::PASS));
+    add(report, "Spoofed sources, a limit per source", &costs, Goal::AtMost(0.6));
+    let costs =
+        both_costs(&limits::policy(&[PER_SOURCE, USED_UP]), &[], use_up, &all(Program::DROP));
+    add(report, "The same, and a total that is used up", &costs, Goal::AtMost(0.2));
+}
+
+pub fn portless(report: &mut Report) {
+    let udp = || Workload::flows(Program::DROP, |flow| flow);
+    for (work, keys, frames) in [
+        (
+            "Drop ICMP",
+            "proto = 'icmp'",
+            Workload::flows(Program::DROP, |flow| Flow { proto: ICMP, ..flow }),
+        ),
+        ("Drop later fragments", "fragment = true", udp().into_fragments(185)),
+        ("Drop first fragments", "fragment = true", udp().into_fragments(0)),
+    ] {
+        let config = format!("[[rules]]\nname = 'flood'\n{keys}\naction = 'drop'");
+        add(report, work, &both_costs(&config, &[], |it| it, &frames), Goal::AtMost(0.5));
+    }
+}
+
+pub fn near_misses(report: &mut Report) {
+    for (fields, (config, frames), goal) in [
+        ("one of six wide fields", near_misses::in_wide_fields(), Goal::AtMost(0.2)),
+        ("scattered values", near_misses::in_scattered_values(), Goal::None),
+    ] {
+        let work = format!("16,384 rules that miss on {fields}");
+        add(report, &work, &both_costs(&config, &[], |it| it, &frames), goal);
+    }
 }
 
 pub fn datapath(report: &mut Report) {
@@ -39,8 +94,7 @@ pub fn datapath(report: &mut Report) {
         &[],
         &Workload::flows(Program::REDIRECT, |flow| flow),
     );
-    for name in rules::SETS {
-        let all = classbench::load(name);
+    for (name, all) in rules::families() {
         compare(
             report,
             &format!("ClassBench {name}"),

@@ -18,16 +18,20 @@ pub fn policy(rules: &[Rule]) -> String {
     classbench::toml(rules, |position| ["drop", "pass"][position % 2])
 }
 
+pub fn packets(rules: &[Rule]) -> Vec<Packet> {
+    classbench::packets(rules, FEW, 7)
+}
+
 /// Each verdict comes from trying the rules one by one.
 pub fn workload(rules: &[Rule]) -> Workload {
-    Workload::ipv4(classbench::packets(rules, FEW, 7).iter().map(|packet| {
+    Workload::ipv4(packets(rules).iter().map(|packet| {
         let flow = flow_of(packet);
         let first = rules.iter().position(|rule| matches(rule, &flow));
         (flow, drop_if(first.expect("a packet matches the rule it was drawn from") % 2 == 0))
     }))
 }
 
-fn flow_of(packet: &Packet) -> Flow {
+pub fn flow_of(packet: &Packet) -> Flow {
     let (IpAddr::V4(src), IpAddr::V4(dst)) = (packet.src, packet.dst) else {
         unreachable!("ClassBench rules are IPv4");
     };
@@ -35,7 +39,7 @@ fn flow_of(packet: &Packet) -> Flow {
     Flow { src: src.into(), dst: dst.into(), proto, sport, dport, flags }
 }
 
-fn matches(rule: &Rule, flow: &Flow) -> bool {
+pub fn matches(rule: &Rule, flow: &Flow) -> bool {
     let within = |(network, length): (Ipv4Addr, u8), address: u32| {
         u64::from(network.to_bits() ^ address) >> (32 - length) == 0
     };
@@ -49,16 +53,30 @@ fn matches(rule: &Rule, flow: &Flow) -> bool {
         && flow.flags & (rule.flags.0 | rule.flags.1) == rule.flags.0
 }
 
+/// The public sets, and a generated one of another family.
+pub fn families() -> [(&'static str, Vec<Rule>); 3] {
+    let [acl, firewall] = SETS.map(|name| (name, classbench::load(name)));
+    [acl, firewall, ("with short prefixes", classbench::with_short_prefixes())]
+}
+
+/// So many rules, evenly from all over a set.
+pub fn sample(all: &[Rule], count: usize) -> Vec<Rule> {
+    let count = count.min(all.len());
+    (0..count).map(|number| all[number * all.len() / count].clone()).collect()
+}
+
 pub fn classbench(report: &mut Report) {
-    let list = List::ipv4(10_000);
-    let [acl, firewall] = SETS.map(classbench::load);
-    let [lpm, acl, firewall] = costs([
+    let (list, families) = (List::ipv4(10_000), families());
+    let [acl, firewall, short] =
+        families.each_ref().map(|(_, all)| (Subject::xdpd(&policy(all)), workload(all)));
+    let [lpm, ours @ ..] = costs([
         (&Subject::lpm(&list), &Workload::half_listed(&list)),
-        (&Subject::xdpd(&policy(&acl)), &workload(&acl)),
-        (&Subject::xdpd(&policy(&firewall)), &workload(&firewall)),
+        (&acl.0, &acl.1),
+        (&firewall.0, &firewall.1),
+        (&short.0, &short.1),
     ]);
-    for (name, ours) in SETS.iter().zip([acl, firewall]) {
+    for ((name, _), ours) in families.iter().zip(ours) {
         let peer = ("kernel LPM, 10,000 prefixes", &lpm);
-        report.compare(&format!("ClassBench {name}"), "ns", &ours, peer, Goal::AtMost(2.0));
+        report.compare(&format!("ClassBench {name}"), "ns", &ours, peer, Goal::AtMost(1.0));
     }
 }

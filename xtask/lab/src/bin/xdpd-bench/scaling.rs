@@ -38,8 +38,7 @@ pub fn rules(report: &mut Report) {
     let (lpm, sources) = (Subject::lpm(&list), Workload::half_listed(&list));
     let point = |count: usize| {
         let [acl, firewall] = sets.each_ref().map(|all| {
-            let size = count.min(all.len());
-            let sample: Vec<_> = (0..size).map(|n| all[n * all.len() / size].clone()).collect();
+            let sample = rules::sample(all, count);
             (Subject::xdpd(&rules::policy(&sample)), rules::workload(&sample))
         });
         (count, costs([(&acl.0, &acl.1), (&firewall.0, &firewall.1), (&lpm, &sources)]).to_vec())

@@ -222,8 +222,9 @@ impl Subject {
         Self::baseline(object, "flat4", ())
     }
 
-    pub fn counter() -> Self {
-        Self::baseline(load_baselines(&[]), "count_and_drop", ())
+    /// A baseline that needs nothing in its maps.
+    pub fn minimal(name: &str) -> Self {
+        Self::baseline(load_baselines(&[]), name, ())
     }
 
     /// Steers flows to CPUs 0 and 1.

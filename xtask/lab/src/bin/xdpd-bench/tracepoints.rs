@@ -3,30 +3,27 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use aya::Btf;
+use aya::programs::BtfTracePoint;
 use aya::programs::links::{FdLink, PinnedLink};
 use xdpd_lab::{Program, run};
 
 use crate::figure::Figure;
 use crate::flood::Flood;
 use crate::loading::open_maps;
-use crate::report::{Report, row};
-use crate::subject::{Host, attach_baseline};
+use crate::report::{Goal, Report};
+use crate::subject::{Host, attach_baseline, load_baselines};
 use crate::sys;
 
-/// A tracepoint, the traffic that fires it, the action for that, and the metric that proves it.
-const CASES: [(&str, &str, &str, Option<&str>); 6] = [
-    ("xdp_cpumap_enqueue", "`cpu:`", "cpu:here", Some("cpumap_enqueued_packets_total")),
-    ("xdp_cpumap_kthread", "`cpu:`", "cpu:here", Some("cpumap_schedules_total")),
-    ("xdp_devmap_xmit", "`forward:`", "forward:out", Some("devmap_sent_packets_total")),
-    ("xdp_bulk_tx", "`tx`", "tx", Some("tx_sent_packets_total")),
-    (
-        "xdp_redirect_err",
-        "`forward:` to a device that is down",
-        "forward:out",
-        Some("redirect_errors_total"),
-    ),
+/// A tracepoint, the action that fires it, and the metric that proves it.
+const CASES: [(&str, &str, Option<&str>); 6] = [
+    ("xdp_cpumap_enqueue", "cpu:here", Some("cpumap_enqueued_packets_total")),
+    ("xdp_cpumap_kthread", "cpu:here", Some("cpumap_schedules_total")),
+    ("xdp_devmap_xmit", "forward:out", Some("devmap_sent_packets_total")),
+    ("xdp_bulk_tx", "tx", Some("tx_sent_packets_total")),
+    ("xdp_redirect_err", "forward:out", Some("redirect_errors_total")),
     // No traffic makes xdpd's own program abort. A stranger's event is looked up, and not counted.
-    ("xdp_exception", "another program that aborts", "pass", None),
+    ("xdp_exception", "pass", None),
 ];
 
 fn find(folder: &Path, name: &str) -> Option<PathBuf> {
@@ -53,8 +50,16 @@ fn hurry_pool_thread(host: &Host) {
     run(&format!("chrt --fifo --pid 1 {}", thread.expect("no thread").file_name().display()));
 }
 
-/// Nanoseconds per packet with the program, less those without.
-fn added_cost(name: &str, action: &str, metric: Option<&str>) -> Figure {
+fn empty_program(tracepoint: &str) -> Program {
+    let mut object = load_baselines(&[]);
+    let program: &mut BtfTracePoint =
+        object.program_mut("ignore_event").unwrap().try_into().unwrap();
+    program.load(tracepoint, &Btf::from_sys_fs().unwrap()).unwrap();
+    Program(program.fd().unwrap().try_clone().unwrap())
+}
+
+/// Nanoseconds per packet with xdpd's program and with an empty one, less those with none.
+fn added_costs(name: &str, action: &str, metric: Option<&str>) -> [Figure; 2] {
     // The pool is the sending CPU, so that the thread's work is on the clock too.
     let config = format!(
         "[interfaces.eth0]\ndefault = '{action}'\n\
@@ -70,25 +75,32 @@ fn added_cost(name: &str, action: &str, metric: Option<&str>) -> Figure {
         run("ip link set eth1 down");
     }
     let peer = &host.peers[if metric.is_some() { 0 } else { 2 }];
-    let (program, mut flood) = (take_over(name), Flood::spoofed(peer, &peer.udp(9)));
-    let mut pair = || {
+    let (programs, mut flood) =
+        ([take_over(name), empty_program(name)], Flood::spoofed(peer, &peer.udp(9)));
+    let mut pair = |program| {
         let without = flood.cost(24);
-        let _link = sys::attach_tracepoint(&program).unwrap();
+        let _link = sys::attach_tracepoint(program).unwrap();
         flood.cost(24) - without
     };
-    let cost = (0..5).map(|_| (0..9).map(|_| pair()).collect::<Figure>().median()).collect();
+    let mut costs = [Figure::default(), Figure::default()];
+    for _ in 0..5 {
+        let pairs = [(); 9].map(|()| programs.each_ref().map(&mut pair));
+        for (which, cost) in costs.iter_mut().enumerate() {
+            cost.0.push(pairs.iter().map(|pair| pair[which]).collect::<Figure>().median());
+        }
+    }
     if let Some(metric) = metric {
         let share = host.daemon.metrics().sum(metric) as f64 / flood.sent as f64;
-        assert!((0.3..0.7).contains(&share), "{name} saw {share} of the packets, and not half");
+        assert!((0.15..0.35).contains(&share), "{name} saw {share} of the packets, not a quarter");
     }
-    cost
+    costs
 }
 
 pub fn tracepoints(report: &mut Report) {
-    for (name, traffic, action, metric) in CASES {
+    for (name, action, metric) in CASES {
         report.attempt(name, |report| {
-            let row = row![format!("`{name}`"), traffic, added_cost(name, action, metric)];
-            report.add("tracepoints", &["Tracepoint", "Fired by", "Adds to a packet, ns"], row);
+            let ([ours, empty], work) = (added_costs(name, action, metric), format!("`{name}`"));
+            report.compare(&work, "ns", &ours, ("an empty program", &empty), Goal::AtMost(1.5));
         });
     }
 }

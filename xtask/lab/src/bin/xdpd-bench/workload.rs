@@ -76,8 +76,23 @@ impl Workload {
 
     /// Random flows that all get one verdict, after `change` has had its say.
     pub fn flows(verdict: u32, change: impl Fn(Flow) -> Flow) -> Self {
+        Self::so_many(FEW, verdict, change)
+    }
+
+    /// The same from about as many sources as the limits have buckets.
+    pub fn spoofed(verdict: u32, change: impl Fn(Flow) -> Flow) -> Self {
+        Self::so_many(MANY, verdict, change)
+    }
+
+    fn so_many(count: usize, verdict: u32, change: impl Fn(Flow) -> Flow) -> Self {
         let mut random = Rng::with_seed(5);
-        Self::ipv4((0..FEW).map(|_| (change(Flow::random(&mut random)), verdict)))
+        Self::ipv4((0..count).map(|_| (change(Flow::random(&mut random)), verdict)))
+    }
+
+    /// At an offset in units of 8 bytes, with more to follow. No program checks the IP checksum.
+    pub fn into_fragments(mut self, offset: u16) -> Self {
+        self.template[20..22].copy_from_slice(&(1 << 13 | offset).to_be_bytes());
+        self
     }
 
     /// Half the frames come from listed sources, and must be dropped.
