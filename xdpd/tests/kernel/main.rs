@@ -43,6 +43,7 @@ mod parser;
 mod probe;
 mod profile;
 mod programs;
+mod queues;
 mod redirects;
 mod reference;
 mod rejects;
