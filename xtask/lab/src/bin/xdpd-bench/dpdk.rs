@@ -17,7 +17,9 @@ use crate::workload::{FEW, MANY, Workload};
 
 const ROUNDS: usize = 3;
 /// No huge pages, devices, shared files or sockets, and CPU 0.
-const ALONE: &str = "--no-huge -m 2048 --no-pci --no-shconf --no-telemetry -l 0 --";
+const ALONE: &str = "--no-huge -m 2048 --no-pci --no-shconf --no-telemetry -l 0";
+/// Unpacked, it does not find this by itself.
+const DRIVER: &str = "-d librte_mempool_ring.so";
 
 /// Runs one of them in the folder with its input, and returns its output.
 fn run(program: &str, folder: &Path, options: &str) -> String {
@@ -25,7 +27,7 @@ fn run(program: &str, folder: &Path, options: &str) -> String {
     let libraries = format!("../lib/{}-linux-gnu", std::env::consts::ARCH);
     let mut command = Command::new(&path);
     command.env("LD_LIBRARY_PATH", path.parent().unwrap().join(libraries));
-    command.args(ALONE.split(' ')).args(options.split(' ')).current_dir(folder);
+    command.args([ALONE, DRIVER, "--", options].join(" ").split(' ')).current_dir(folder);
     Ran::of(&mut command).ok().stdout
 }
 
@@ -84,7 +86,7 @@ fn routing_table(report: &mut Report, cycles_per_nanosecond: f64) {
     );
     let [ours] = costs([(&Subject::xdpd_with_sets(&list, 1), &Workload::half_listed(&list))]);
     let round = |_| {
-        let output = run("dpdk-test-fib", lab.dir(), "-f routes -t sources -g 700000");
+        let output = run("dpdk-test-fib", lab.dir(), "-f routes -t sources -b dir -g 700000");
         let cycles = output.lines().find_map(|line| line.strip_prefix("AVG FIB lookup "));
         cycles.expect(&output).parse::<f64>().unwrap() / cycles_per_nanosecond
     };

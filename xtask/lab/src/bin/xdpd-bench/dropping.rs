@@ -165,7 +165,7 @@ pub fn many_rules(report: &mut Report) {
 pub fn blocklist(report: &mut Report) {
     let (list, file) = (List::ipv4(1_000_000), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, lines(&list.prefixes)).unwrap();
-    let sets = format!("[sets.block]\nfiles = '{}'", file.path().display());
+    let sets = format!("[sets.block]\nfiles = ['{}']", file.path().display());
     let listed = list.sources(1 << 18).into_iter().filter(|(_, is_listed)| *is_listed);
     let packets: Vec<_> =
         listed.take(1 << 16).map(|(src, _)| Packet { src, ..Packet::default() }).collect();

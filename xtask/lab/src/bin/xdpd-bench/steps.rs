@@ -101,8 +101,8 @@ fn whole_policy() -> (Subject, Workload) {
     let (bans, country) = listed.prefixes.split_at(1_000_000);
     let others = rules::sample(&classbench::load("acl1_10k"), 48);
     let config = format!(
-        "[interfaces.eth0]\n{TO_CPUS}{GUARD}[sets.block]\nfiles = 'bans'\n\
-         [sets.country]\nfiles = 'country'\n\
+        "[interfaces.eth0]\n{TO_CPUS}{GUARD}[sets.block]\nfiles = ['bans']\n\
+         [sets.country]\nfiles = ['country']\n\
          [[rules]]\nname = 'country'\nsrc = '@country'\naction = 'drop'\n{}\
          [[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 443\nlimit = {PER_SOURCE}\naction = 'cpu:both'",
         rules::policy(&others)

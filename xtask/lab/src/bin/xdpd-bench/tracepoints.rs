@@ -68,7 +68,7 @@ fn added_costs(name: &str, action: &str, metric: Option<&str>) -> [Figure; 2] {
     let host = Host::start(3, &config, &[]);
     // With no program to call, the driver aborts.
     let _stranger = attach_baseline("drive", "eth2");
-    if name == "xdp_cpumap_kthread" {
+    if name.starts_with("xdp_cpumap") {
         hurry_pool_thread(&host);
     }
     if name == "xdp_redirect_err" {
