@@ -2,7 +2,7 @@
 //!
 //! Tracepoints fire for the whole machine. An event is ours by its map id, its program id, or its
 //! device together with that device's network namespace. One tracepoint can interrupt another on the
-//! same CPU, so every count is an atomic add.
+//! same CPU, so a count is an atomic add unless only one program on one CPU makes it.
 
 use aya_ebpf::bindings::bpf_map_type::{
     BPF_MAP_TYPE_CPUMAP, BPF_MAP_TYPE_DEVMAP_HASH, BPF_MAP_TYPE_XSKMAP,
@@ -10,12 +10,14 @@ use aya_ebpf::bindings::bpf_map_type::{
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use xdpd_abi::ledger::{
-    Bulks, CPUMAP_BULK, DeviceRole, ERRNOS, EXCEPTION_ACTIONS, ErrorSite, Events, ProgramOwner,
-    device_pair,
+    Bulks, CPUMAP_BULK, DEVICE_SLOTS, DeviceRole, ERRNOS, EXCEPTION_ACTIONS, ErrorSite, Events,
+    ProgramOwner, device_pair,
 };
 
-use crate::sys::kernel::{local_device_index, program_id};
-use crate::sys::maps::{OFFERS, OWNERS, ROLES, THREADS, TRANSMITS, Values, events};
+use crate::sys::kernel::{jiffies, local_device_index, program_id};
+use crate::sys::maps::{
+    OFFERS, OWNERS, RECENT_PAIR_COUNT, RECENT_PAIRS, ROLES, THREADS, TRANSMITS, Values, events,
+};
 use crate::sys::settings::setting;
 use crate::sys::slot::{Slot, member};
 
@@ -57,7 +59,7 @@ pub fn xdp_cpumap_enqueue(context: BtfTracePointContext) -> i32 {
     {
         let (processed, dropped): (u32, u32) = (context.arg(1), context.arg(2));
         // Native mode includes the drops in `processed`; generic mode reports 1 and 0, or 0 and 1.
-        count_bulk(member!(offers, counts), processed.saturating_sub(dropped), dropped);
+        count_own_bulk(member!(offers, counts), processed.saturating_sub(dropped), dropped);
         // A full bulk may have been flushed only to make room for one more packet.
         if processed < CPUMAP_BULK {
             member!(offers, unflushed).store(0);
@@ -71,22 +73,26 @@ pub fn xdp_cpumap_kthread(context: BtfTracePointContext) -> i32 {
     if is_our_cpumap(&context)
         && let Some(thread) = THREADS.slot(0)
     {
-        member!(thread, processed).fetch_add(context.arg::<u32>(1).into());
-        member!(thread, alloc_failures).fetch_add(context.arg::<u32>(2).into());
-        member!(thread, schedules).fetch_add(context.arg::<u32>(3).into());
+        member!(thread, processed).count(context.arg::<u32>(1).into());
+        member!(thread, alloc_failures).count(context.arg::<u32>(2).into());
+        member!(thread, schedules).count(context.arg::<u32>(3).into());
     }
     0
 }
 
 #[btf_tracepoint(function = "xdp_devmap_xmit")]
 pub fn xdp_devmap_xmit(context: BtfTracePointContext) -> i32 {
-    let Some((ingress, events)) = ingress(&context) else { return 0 };
+    let Some(pair) = devices(&context) else { return 0 };
     let (sent, dropped, error): (u32, u32, i32) = (context.arg(2), context.arg(3), context.arg(4));
-    match TRANSMITS.slot(device_pair(ingress, role(&context, 1).egress)) {
-        Some(bulks) => count_bulk(bulks, sent, dropped),
-        None => count_bulk(member!(events, other_egress), sent, dropped),
+    let ingress = pair / DEVICE_SLOTS;
+    if let Some(bulks) = TRANSMITS.slot(pair) {
+        count_own_bulk(bulks, sent, dropped);
+    } else if let Some(events) = events(ingress) {
+        count_bulk(member!(events, other_egress), sent, dropped);
     }
-    if error != 0 {
+    if error != 0
+        && let Some(events) = events(ingress)
+    {
         count_error(events, ErrorSite::DevmapTransmit, error, dropped);
     }
     0
@@ -94,7 +100,7 @@ pub fn xdp_devmap_xmit(context: BtfTracePointContext) -> i32 {
 
 #[btf_tracepoint(function = "xdp_bulk_tx")]
 pub fn xdp_bulk_tx(context: BtfTracePointContext) -> i32 {
-    let Some((_, events)) = ingress(&context) else { return 0 };
+    let Some(events) = ingress(&context).and_then(events) else { return 0 };
     let (sent, dropped, error): (u32, u32, i32) = (context.arg(1), context.arg(2), context.arg(3));
     count_bulk(member!(events, tx), sent, dropped);
     if error != 0 {
@@ -119,11 +125,29 @@ fn role(context: &BtfTracePointContext, argument: usize) -> DeviceRole {
     role.map(Slot::load).unwrap_or_default()
 }
 
-/// The slot and the counters of the device in the first argument, if it is one of our interfaces.
+/// The [`device_pair`] of a transmit from one of our interfaces. Its two lookups would cost most of
+/// the event, so a CPU makes them once in a jiffy.
 #[inline(always)]
-fn ingress(context: &BtfTracePointContext) -> Option<(u32, Slot<Events>)> {
-    let slot = Some(role(context, 0).ingress).filter(|&slot| slot != 0)?;
-    Some((slot, events(slot)?))
+fn devices(context: &BtfTracePointContext) -> Option<u32> {
+    let (from, to) = (local_device_index(context, 0)?, local_device_index(context, 1).unwrap_or(0));
+    let (indexes, jiffy) = (u64::from(from) << 32 | u64::from(to), jiffies());
+    let recent = RECENT_PAIRS.slot(from.wrapping_mul(5).wrapping_add(to) % RECENT_PAIR_COUNT)?;
+    let [known, known_at, pair] = recent.load();
+    if known == indexes && known_at == jiffy {
+        return Some(pair as u32);
+    }
+    let (ingress, egress) = (ingress(context)?, role(context, 1).egress);
+    // A device may be given its role at any time, and its first packet has to count.
+    if egress != 0 {
+        recent.store([indexes, jiffy, device_pair(ingress, egress).into()]);
+    }
+    Some(device_pair(ingress, egress))
+}
+
+/// The slot of the device in the first argument, if it is one of our interfaces.
+#[inline(always)]
+fn ingress(context: &BtfTracePointContext) -> Option<u32> {
+    Some(role(context, 0).ingress).filter(|&slot| slot != 0)
 }
 
 #[inline(always)]
@@ -131,6 +155,13 @@ fn count_bulk(bulks: Slot<Bulks>, accepted: u32, dropped: u32) {
     member!(bulks, accepted).fetch_add(accepted.into());
     member!(bulks, dropped).fetch_add(dropped.into());
     member!(bulks, bulks).fetch_add(1);
+}
+
+#[inline(always)]
+fn count_own_bulk(bulks: Slot<Bulks>, accepted: u32, dropped: u32) {
+    member!(bulks, accepted).count(accepted.into());
+    member!(bulks, dropped).count(dropped.into());
+    member!(bulks, bulks).count(1);
 }
 
 #[inline(always)]

@@ -13,6 +13,8 @@ use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 
+/// What follows the IPv4 header in a shortest frame, such as a SYN-ACK with no option but the MSS.
+const SHORTEST_REPLY: usize = (SHORTEST_FRAME - ETHERNET_LENGTH) as usize - size_of::<Ipv4>();
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u16 = 0x4000;
 
@@ -72,7 +74,7 @@ global_fn! {
             proto::TCP => reply[4] = total.into(),
             _ => reply[0] |= u32::from(total) << 16,
         }
-        // A helper's call takes as long as all the rest of this, so only VLAN tags are copied by one.
+        // A helper's call takes as long as all the rest of this, so the usual frame needs none.
         let (tags, start) = (&mut inspection.header, u64::from(packet.network_offset));
         let has_tags = || reload(&packet.network_offset) != ETHERNET_LENGTH as u16;
         let Some((macs, ether_type)) = frame.read::<[u32; 3]>(0).zip(frame.read::<u16>(12)) else {
@@ -107,7 +109,12 @@ fn write<H: Pod>(
     let length = u64::from(length).max(SHORTEST_FRAME.saturating_sub(ETHERNET_LENGTH + size));
     frame.resize(packet.frame_length.into(), start + size + length)
         && frame.write_at(start, header)
-        && frame.write_from(start + size, reply, length)
+        && match bytemuck::bytes_of(reply).first_chunk::<SHORTEST_REPLY>() {
+            Some(&short) if length == SHORTEST_REPLY as u64 => {
+                frame.write_at(start + size, bytemuck::cast::<_, [u16; SHORTEST_REPLY / 2]>(short))
+            }
+            _ => frame.write_from(start + size, reply, length),
+        }
 }
 
 #[inline(always)]

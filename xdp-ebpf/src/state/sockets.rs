@@ -92,9 +92,13 @@ pub fn handshake<'c>(frame: &Frame, context: &'c mut Context) -> Option<Handshak
         true => (ip[0], ip[3], ip[4]) = (0x45, addresses[0], addresses[4]),
         false => (ip[0], *ip.last_chunk_mut()?) = (0x60, addresses),
     }
-    frame
-        .copy_into(packet.transport_offset.into(), &mut inspection.tcp, tcp_length)
-        .then_some(Handshake { ip, tcp: &inspection.tcp, tcp_length })
+    // A flood's SYN has no option but the MSS, and can be copied without a helper.
+    let offset = packet.transport_offset.into();
+    match frame.get_at::<[u64; 3]>(offset).filter(|short| tcp_length <= size_of_val(short) as u64) {
+        Some(short) => *inspection.tcp.first_chunk_mut::<24>()? = bytemuck::cast(short),
+        None => frame.copy_into(offset, &mut inspection.tcp, tcp_length).then_some(())?,
+    }
+    Some(Handshake { ip, tcp: &inspection.tcp, tcp_length })
 }
 
 global_fn! {

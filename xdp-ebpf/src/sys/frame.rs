@@ -209,6 +209,12 @@ impl Frame {
         self.first_buffer().get(offset)
     }
 
+    /// The same at an offset that is no constant.
+    #[inline(always)]
+    pub fn get_at<T: Pod>(&self, offset: u64) -> Option<T> {
+        self.get(direct(offset)?)
+    }
+
     /// False if the frame ends first.
     #[inline(always)]
     pub fn write<T: Pod>(&mut self, offset: u64, value: T) -> bool {
@@ -225,9 +231,7 @@ impl Frame {
     /// The same at an offset that is no constant.
     #[inline(always)]
     pub fn write_at<T: Pod>(&mut self, offset: u64, value: T) -> bool {
-        // As in `read`.
-        let offset = hide_from_compiler(offset);
-        offset <= MAX_DIRECT_OFFSET && self.write(offset, value)
+        direct(offset).is_some_and(|offset| self.write(offset, value))
     }
 
     /// Fills so many bytes of `room`. False if that is none, too many, or beyond the frame's end.
@@ -280,6 +284,12 @@ impl Frame {
     }
 }
 
+/// The verifier has to see the test on the very register that is added.
+#[inline(always)]
+fn direct(offset: u64) -> Option<u64> {
+    Some(hide_from_compiler(offset)).filter(|&offset| offset <= MAX_DIRECT_OFFSET)
+}
+
 /// A length from one byte to a whole `T`, written so that the verifier sees those bounds.
 #[inline(always)]
 fn part_of<T>(length: u64) -> Option<u32> {
@@ -308,11 +318,7 @@ impl Buffer for Frame {
 
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u64) -> Option<T> {
-        // The verifier has to see the test on the very register that is added.
-        let offset = hide_from_compiler(offset);
-        if offset <= MAX_DIRECT_OFFSET
-            && let Some(value) = self.get(offset)
-        {
+        if let Some(value) = self.get_at(offset) {
             return Some(value);
         }
         core::hint::cold_path();

@@ -88,6 +88,13 @@ pub static OWNERS: HashMap<u32, ProgramOwner> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static ROLES: HashMap<u32, DeviceRole> = HashMap::with_max_entries(1, 0);
 
+/// Only one program has it, so the loader makes it at this size: two devices' indexes, a jiffy, and
+/// their pair of slots as of then.
+#[map]
+pub static RECENT_PAIRS: PerCpuArray<[u64; 3]> =
+    PerCpuArray::with_max_entries(RECENT_PAIR_COUNT, 0);
+pub const RECENT_PAIR_COUNT: u32 = 16;
+
 #[map]
 pub static FLOWS: Array<Line> = Array::with_max_entries(1, 0);
 #[map]
