@@ -58,8 +58,10 @@ fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &m
         }
         let first = u64::from(action.extras) + size_of::<Extras>() as u64;
         let limit: &Limit = bank.at(first + position * size_of::<Limit>() as u64);
-        let Some(claim) = bucket::locate(action, position, limit, packet, jiffy::now(limits))
-        else {
+        // Other CPUs would take a total's cache line away while the clock is read, so that comes first.
+        let is_total = limit.per == Limit::PER_RULE;
+        let now = if is_total { jiffy::exactly_now(limits) } else { jiffy::now(limits) };
+        let Some(claim) = bucket::locate(action, position, limit, packet, now) else {
             continue;
         };
         let bytes = u64::from(packet.frame_length);

@@ -93,7 +93,8 @@ impl Portless {
     /// Of the IP header and any fragment header.
     #[inline(always)]
     pub fn header_length<H: Header>(self) -> u64 {
-        size_of::<H>() as u64 + u64::from(self.traits() / Packet::FRAGMENT & 1) * H::FRAGMENT_HEADER
+        size_of::<H>() as u64
+            + u64::from((self.traits() / Packet::FRAGMENT) & 1) * H::FRAGMENT_HEADER
     }
 
     #[inline(always)]
