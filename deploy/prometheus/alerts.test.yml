@@ -22,7 +22,8 @@ tests:
     interval: 30s
     input_series:
       - { series: 'xdpd_cpumap_dropped_packets_total{instance="a",cpu="2"}', values: 0+300x20 }
-      - { series: 'xdpd_cpumap_dropped_packets_total{instance="a",cpu="3"}', values: 0+300x20 }
+      - { series: 'xdpd_cpumap_dropped_packets_total{instance="a",cpu="3"}', values: 0+180x20 }
+      - { series: 'xdpd_dropped_packets_total{instance="a",interface="eth0",reason="congestion"}', values: 0+120x20 }
       - { series: 'xdpd_cpumap_alloc_failures_total{instance="a",cpu="2"}', values: 0+30x20 }
       - { series: 'xdpd_devmap_dropped_packets_total{instance="b",interface="eth0",egress="eth1"}', values: 0+60x20 }
       - { series: 'xdpd_redirect_errors_total{instance="c",interface="eth0",errno="ENETDOWN"}', values: 0+90x20 }

@@ -22,6 +22,7 @@ groups:
         expr: |
           sum by (job, instance, stage) (
                label_replace(rate(xdpd_cpumap_dropped_packets_total[2m]), "stage", "cpumap queue", "", "")
+            or label_replace(rate(xdpd_dropped_packets_total{reason="congestion"}[2m]), "stage", "cpumap queue", "", "")
             or label_replace(rate(xdpd_cpumap_alloc_failures_total[2m]), "stage", "cpumap thread", "", "")
             or label_replace(rate(xdpd_devmap_dropped_packets_total[2m]), "stage", "transmit", "", "")
             or label_replace(rate(xdpd_redirect_errors_total[2m]), "stage", "redirect", "", "")
