@@ -107,6 +107,13 @@ fn the_configs_in_the_docs_load_without_a_warning() {
 }
 
 #[test]
+fn the_config_for_a_full_queue_loads_without_a_warning() {
+    let (bed, page) = (Testbed::new(1, ""), include_str!("../../../docs/steering.md"));
+    load(&bed, page.split("```").find_map(|block| block.strip_prefix("toml")).unwrap());
+    assert_eq!(bed.ctl("rule list").stdout.matches("priority").count(), 2);
+}
+
+#[test]
 fn the_tunnel_gateway_spreads_inner_flows() {
     let bed = Testbed::new(1, "");
     load(&bed, example!("tunnel-gateway"));

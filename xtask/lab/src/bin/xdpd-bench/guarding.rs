@@ -5,11 +5,8 @@ use std::time::{Duration, Instant};
 
 use xdpd_lab::attack::{Aim, CAPTURES, Clients, Errand, Flood, GENERATED, Outcome, Victim};
 
-use crate::driver::costs;
 use crate::figure::Figure;
-use crate::packets::{DROP_UDP9, udp9_flood};
 use crate::report::{Report, isolated, row};
-use crate::subject::Subject;
 use crate::sys::cpu_time;
 
 const ENFORCE: &str = "mode = 'enforce'";
@@ -73,13 +70,7 @@ pub fn rushes(report: &mut Report) {
 }
 
 pub fn sampling(report: &mut Report) {
-    let [off, on] = ["off", "enforce"]
-        .map(|mode| Subject::xdpd(&format!("{DROP_UDP9}[guard]\nmode = '{mode}'")));
-    let frames = udp9_flood();
-    let [off, on] = costs([(&off, &frames), (&on, &frames)]);
     let columns = ["Sampling", "Figure", "Target"];
-    report.add("sampling", &columns, row!["Dropping a port with it off, ns", off, ""]);
-    report.add("sampling", &columns, row!["What it adds to that, ns", on.minus(&off), "≤ 3"]);
     let like_requests = |packet: xdpd_lab::frame::Packet, random: &mut fastrand::Rng| {
         packet.with(|it| it.payload = Errand::request(random.u64(..1000)).into())
     };

@@ -87,7 +87,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("service", "a TCP service during a flood", dropping::service),
     ("guard", "the guard against captured and generated floods", guarding::floods),
     ("rushes", "the guard and real traffic above its threshold", guarding::rushes),
-    ("sampling", "what sampling costs a packet and the daemon", guarding::sampling),
+    ("sampling", "what sampling costs the daemon", guarding::sampling),
 ];
 
 /// Measures xdpd against its peers, in namespaces that are made for it.

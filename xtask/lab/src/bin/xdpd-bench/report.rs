@@ -160,6 +160,8 @@ impl Report {
         let cell = |value: &Figure| Cell::WithUnit { unit: unit.into(), value: value.clone() };
         let mut row = vec![work.into(), cell(ours), peer.into(), cell(theirs)];
         row.extend(row![ratio, target, verdict]);
-        self.add("targets", &["Work", "xdpd", "Against", "Its figure", "Ratio", "Target", ""], row);
+        let table =
+            if ["ns", "kpps"].contains(&unit) { "packet-targets" } else { "daemon-targets" };
+        self.add(table, &["Work", "xdpd", "Against", "Its figure", "Ratio", "Target", ""], row);
     }
 }

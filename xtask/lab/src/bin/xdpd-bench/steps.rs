@@ -129,6 +129,15 @@ pub fn steps(report: &mut Report) {
     for (step, cost) in steps.iter().zip(&costs) {
         let base = steps.iter().position(|other| Some(other.name) == step.base);
         let added = base.map_or(cost[0].clone(), |base| cost[0].minus(&costs[base][0]));
+        if step.name == SAMPLING {
+            report.compare(
+                SAMPLING,
+                "ns",
+                &added,
+                ("the limit", &Figure(vec![3.0])),
+                Goal::AtMost(1.0),
+            );
+        }
         if WHOLE.contains(&step.name) {
             budget = budget.plus(&added);
         }
