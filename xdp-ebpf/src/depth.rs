@@ -19,7 +19,8 @@ pub fn xdpd_overflow(context: BtfTracePointContext) -> i32 {
         && is_our_cpumap(&context)
         && let Some(queue) = QUEUES.slot(context.arg(3))
     {
-        member!(queue, has_overflowed).store(1);
+        let size = member!(queue, size).load();
+        member!(queue, sent).store(member!(queue, taken).load() + size);
     }
     0
 }
@@ -43,9 +44,6 @@ pub fn xdpd_dequeue(context: BtfTracePointContext) -> i32 {
 /// The thread has just emptied the queue, so all that was sent a while ago is gone from it.
 #[inline(always)]
 fn gone_once_empty(queue: Slot<Queue>) -> u64 {
-    if member!(queue, has_overflowed).load() != 0 {
-        member!(queue, has_overflowed).store(0);
-    }
     let (now, gone) = (jiffies(), member!(queue, noted_sent).load());
     if now.wrapping_sub(member!(queue, noted_jiffy).load()) < FLUSH_JIFFIES {
         return 0;

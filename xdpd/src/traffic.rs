@@ -32,7 +32,9 @@ const LEAST_FLOOD: f64 = 0.1;
 /// The worst first.
 pub fn dropped_sources(samples: &[Sample]) -> Vec<DroppedSource> {
     let mut counts = HashMap::<_, f64>::new();
-    for sample in samples.iter().filter(|it| it.outcome.verdict() == Verdict::Drop) {
+    let is_dropped =
+        |it: &&Sample| it.outcome.verdict() == Verdict::Drop && it.outcome.is_stopped();
+    for sample in samples.iter().filter(is_dropped) {
         let source = sample.src().map_or_else(|| station(sample.packet.src), |it| it.to_string());
         *counts.entry(source).or_default() += sample.weight;
     }

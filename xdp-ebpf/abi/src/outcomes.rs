@@ -154,7 +154,8 @@ impl Outcome {
         (value >> VERDICT_BITS, value & ((1 << VERDICT_BITS) - 1))
     }
 
-    /// Whether the packet goes no further: it is dropped, or a cookie takes its place.
+    /// Whether the policy lets the packet go no further: it is dropped, or a cookie takes its place.
+    /// One that is lost for want of room was meant to pass, and may be part of a flood.
     pub const fn is_stopped(self) -> bool {
         Self::stops(self as u32)
     }
@@ -162,7 +163,8 @@ impl Outcome {
     /// The same for an outcome that was stored as a number.
     #[inline(always)]
     pub const fn stops(value: u32) -> bool {
-        Self::split(value).1 <= Verdict::Drop as u32 || value == Self::SynCookie as u32
+        Self::split(value).1 <= Verdict::Drop as u32 && value != Self::DropCongestion as u32
+            || value == Self::SynCookie as u32
     }
 
     pub fn from_value(value: u32) -> Self {

@@ -17,12 +17,14 @@ pub const MOST_SPILL_CHOICES: u64 = 64;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Queue {
     pub sent: u64,
-    /// Not zero once the kernel has found the queue full, until a sender has corrected `sent`.
-    pub has_overflowed: u64,
-    /// The last period in which a sender found it full, and `taken` as of then.
+    /// The queue's size, as its senders last knew it.
+    pub size: u64,
+    /// The last period in which a sender found it full, `taken` as of then, and for how many such
+    /// periods that has not moved.
     pub full_period: u64,
     pub taken_when_full: u64,
-    _rest_of_line: [u64; 4],
+    pub stalls: u64,
+    _rest_of_line: [u64; 3],
     pub taken: u64,
     /// When the thread last noted `sent`, and that count.
     pub noted_jiffy: u64,
@@ -34,29 +36,34 @@ pub struct Queue {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Admission {
-    /// The offset of a [`Room`] for each CPU number up to the pool's highest.
+    /// The offset of a [`Room`] for each of the first so many CPU numbers.
     pub rooms: u32,
+    pub room_count: u32,
     /// The offset of the `u16` CPUs to spill to, and how many there are, if any.
     pub cpus: u32,
     pub cpu_count: u32,
     pub spill_slot: u32,
 }
 
+/// All zeros for a CPU that is not in the pool.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Room {
-    /// What the queue is sure to hold, and how much of that these packets may fill.
-    pub capacity: u16,
+    pub size: u32,
+    /// How much of the queue these packets may fill, and how much they have to leave.
     pub limit: u16,
+    pub reserve: u16,
 }
 
 impl Room {
-    /// The kernel frees a ring's places so many at a time, unless the ring is under twice that.
-    pub const RING_BATCH: u32 = 16;
+    pub fn new(size: u32, reserve: u32) -> Self {
+        let limit = Self::capacity(size).saturating_sub(reserve).max(1);
+        Self { size, limit: limit as u16, reserve: reserve as u16 }
+    }
 
-    pub fn new(queue_size: u32, reserve: u32) -> Self {
-        let unfreed = if queue_size < 2 * Self::RING_BATCH { 0 } else { Self::RING_BATCH - 1 };
-        let capacity = queue_size - unfreed;
-        Self { capacity: capacity as u16, limit: capacity.saturating_sub(reserve).max(1) as u16 }
+    /// What a queue is sure to hold. The kernel frees the places of all but a small ring in batches.
+    pub const fn capacity(size: u32) -> u32 {
+        const BATCH: u32 = 16;
+        if size < 2 * BATCH { size } else { size - (BATCH - 1) }
     }
 }

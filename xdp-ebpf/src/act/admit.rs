@@ -18,6 +18,9 @@ use crate::sys::tables::{Bank, hide_from_verifier};
 /// A full queue that has not moved for so many jiffies gets one packet. If it only looked full, its
 /// thread then wakes and corrects the counts.
 const PROBE_PERIOD: u64 = 32;
+/// After so many such periods, its events may not be coming at all, and nothing is dropped for it.
+/// That happens once its thread has left a CPU that went offline.
+const MOST_STALLS: u64 = 4;
 const REFUSED: u32 = u32::MAX;
 
 /// The CPU for a packet that was steered to `cpu`. `None` drops it.
@@ -45,13 +48,13 @@ global_fn! {
     }
 }
 
-/// `None` for a CPU that has no queue.
+/// `None` for a CPU that is not in the pool, as an adaptive one may name while it is being changed.
 #[inline(always)]
 fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
     let (queue, room) = (QUEUES.slot(cpu)?, room_of(bank, admission, cpu));
-    if member!(queue, has_overflowed).load() != 0 && member!(queue, has_overflowed).swap(0) != 0 {
-        let full = u64::from(room.capacity) + u64::from(Room::RING_BATCH);
-        member!(queue, sent).store(member!(queue, taken).load().wrapping_add(full));
+    (cpu < admission.room_count && room.size != 0).then_some(())?;
+    if member!(queue, size).load() != room.size.into() {
+        member!(queue, size).store(room.size.into());
     }
     if depth(queue) >= room.limit.into() && !is_due_for_probe(queue) {
         let congestion = CONGESTION.slot(cpu)?;
@@ -62,7 +65,7 @@ fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
             return Some(other);
         }
         // With no reserve to keep, the kernel knows better whether there is a place.
-        if room.limit < room.capacity {
+        if room.reserve != 0 && member!(queue, stalls).load() < MOST_STALLS {
             member!(congestion, dropped).count(1);
             return Some(REFUSED);
         }
@@ -88,8 +91,10 @@ fn is_due_for_probe(queue: Slot<Queue>) -> bool {
     if last.load() == period || last.swap(period) == period {
         return false;
     }
-    let taken = member!(queue, taken).load();
-    member!(queue, taken_when_full).swap(taken) == taken
+    let (taken, stalls) = (member!(queue, taken).load(), member!(queue, stalls));
+    let has_stalled = member!(queue, taken_when_full).swap(taken) == taken;
+    stalls.store(if has_stalled { stalls.load() + 1 } else { 0 });
+    has_stalled
 }
 
 /// The CPU with most room, if the pool spills and one has any.

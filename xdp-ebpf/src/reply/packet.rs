@@ -84,8 +84,8 @@ global_fn! {
             return 0;
         }
         let is_written = match is_ipv4 {
-            true => write(frame, packet, ipv4(packet, proto, length), reply, length),
-            false => write(frame, packet, ipv6(packet, proto, length), reply, length),
+            true => write(frame, start, ipv4(packet, proto, length), reply, length),
+            false => write(frame, start, ipv6(packet, proto, length), reply, length),
         };
         (is_written
             && (!has_tags() || frame.write_from(0, tags, start))
@@ -95,19 +95,13 @@ global_fn! {
     }
 }
 
-/// All that follows the link headers.
+/// All that follows the link headers, which end at `start`.
 #[inline(always)]
-fn write<H: Pod>(
-    frame: &mut Frame,
-    packet: &Packet,
-    header: H,
-    reply: &impl Pod,
-    length: u8,
-) -> bool {
-    let (start, size) = (u64::from(packet.network_offset), size_of::<H>() as u64);
+fn write<H: Pod>(frame: &mut Frame, start: u64, header: H, reply: &impl Pod, length: u8) -> bool {
+    let size = size_of::<H>() as u64;
     // Not every driver pads what XDP sends.
     let length = u64::from(length).max(SHORTEST_FRAME.saturating_sub(ETHERNET_LENGTH + size));
-    frame.resize(packet.frame_length.into(), start + size + length)
+    frame.resize(start + size + length)
         && frame.write_at(start, header)
         && match bytemuck::bytes_of(reply).first_chunk::<SHORTEST_REPLY>() {
             Some(&short) if length == SHORTEST_REPLY as u64 => {

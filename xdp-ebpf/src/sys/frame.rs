@@ -256,8 +256,8 @@ impl Frame {
     /// For a frame that is written anew. It grows at the front, since one that was made from an skb
     /// has no room at its end. False if there is none at the front either.
     #[inline(always)]
-    pub fn resize(&mut self, present: u64, length: u64) -> bool {
-        let more = length.wrapping_sub(present) as i32;
+    pub fn resize(&mut self, length: u64) -> bool {
+        let more = length.wrapping_sub(self.measure()) as i32;
         if more > 0 {
             return self.move_start(-more);
         }

@@ -83,7 +83,8 @@ fn attacks(stats: &Stats) -> Vec<Attack> {
 fn lost(stats: &Stats) -> u64 {
     let ledger = stats.ledger.iter();
     let refused = ledger.map(|it| it.cpumap_dropped + it.devmap_dropped + it.redirect_errors);
-    refused.chain(stats.threads.iter().map(|it| it.alloc_failures)).sum()
+    let congested = stats.interfaces.iter().filter_map(|it| it.drops.get("congestion").copied());
+    refused.chain(congested).chain(stats.threads.iter().map(|it| it.alloc_failures)).sum()
 }
 
 struct Span<'a> {

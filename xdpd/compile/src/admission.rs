@@ -53,6 +53,7 @@ pub fn write(
     let choices: Vec<u16> = spill_slot.iter().flat_map(|_| cpus).map(|&cpu| cpu as u16).collect();
     let admission = Admission {
         rooms: block.push(&rooms)?,
+        room_count: rooms.len() as u32,
         cpus: block.push(&choices)?,
         cpu_count: choices.len() as u32,
         spill_slot: spill_slot.unwrap_or(0),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+use xdpd_abi::queues::Room;
 use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT};
 
 use crate::action::Action;
@@ -162,12 +163,13 @@ impl Pool {
             let cause = error!(Invalid, "queue_size goes from 1 to {}", Self::MAX_QUEUE_SIZE);
             return Err(cause.at(&["queue_size"]));
         }
-        if self.reserve() >= self.queue_size() {
-            let (reserve, size) = (self.reserve(), self.queue_size());
+        let (reserve, size) = (self.reserve(), self.queue_size());
+        let most = Room::capacity(size) - 1;
+        if reserve > most {
             let cause = error!(
                 Invalid,
                 "a reserve of {reserve} leaves no place in a queue of {size}; \
-                 lower it, or raise queue_size"
+                 lower it to {most} or less, or raise queue_size"
             );
             return Err(cause.at(&["reserve"]));
         }

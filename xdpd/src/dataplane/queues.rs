@@ -12,7 +12,7 @@ use crate::sys::bpf::Map;
 use crate::sys::mapped::MAPPABLE;
 
 /// Each program, and its tracepoint.
-const PROGRAMS: [(&str, &str); 2] =
+pub const PROGRAMS: [(&str, &str); 2] =
     [("xdpd_dequeue", "xdp_cpumap_kthread"), ("xdpd_overflow", "xdp_cpumap_enqueue")];
 
 /// Adopts or makes the map, and has the tracepoints follow the queues from now on.

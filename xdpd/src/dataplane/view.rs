@@ -16,7 +16,9 @@ use super::reports::Reports;
 use super::sampler::Sampler;
 use super::taps::Observer;
 use super::tracepoints::Tracepoints;
+use super::{pins, queues};
 use crate::host::Fallback;
+use crate::sys::bpf;
 
 pub struct View {
     pub ledger: Arc<Ledger>,
@@ -42,6 +44,14 @@ pub struct View {
 impl View {
     pub fn pin_of_program(&self, name: &Name) -> PathBuf {
         self.kernel.pin_of_program(name)
+    }
+
+    /// The tracepoint programs that follow the queues' depths, while there are any.
+    pub fn queue_programs(&self) -> impl Iterator<Item = (&'static str, OwnedFd)> {
+        queues::PROGRAMS.into_iter().filter_map(|(name, _)| {
+            let pin = pins::of_tracepoint_program(&self.ledger.queues_dir().join(name));
+            Some((name, bpf::open_pin(&pin).ok()?))
+        })
     }
 
     /// They are there once a policy logs, bans or replies.

@@ -51,8 +51,9 @@ impl Profile {
         let tracepoints = view.tracepoints.keys().filter_map(|name| {
             Some((name.to_string(), "tracepoint", view.ledger.tracepoint_program(name).ok()?))
         });
-        let (programs, threads) =
-            (xdp.chain(tracepoints).collect::<Vec<_>>(), threads(view.ledger.cpus.id));
+        let of_queues = view.queue_programs().map(|(name, it)| (name.into(), "tracepoint", it));
+        let programs: Vec<_> = xdp.chain(tracepoints).chain(of_queues).collect();
+        let threads = threads(view.ledger.cpus.id);
         Ok(Self {
             _statistics: statistics,
             before: read(snapshot, &programs, &threads)?,

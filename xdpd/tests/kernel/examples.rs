@@ -110,7 +110,7 @@ fn the_configs_in_the_docs_load_without_a_warning() {
 fn the_config_for_a_full_queue_loads_without_a_warning() {
     let (bed, page) = (Testbed::new(1, ""), include_str!("../../../docs/steering.md"));
     load(&bed, page.split("```").find_map(|block| block.strip_prefix("toml")).unwrap());
-    assert_eq!(bed.ctl("rule list").stdout.matches("priority").count(), 2);
+    assert_eq!(bed.ctl("rule list").stdout.matches("priority").count(), 3);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::thread;
 use aya::EbpfLoader;
 use aya::programs::{Xdp, XdpMode};
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Program, binary, eventually, outrank_other_tasks, pin_to_cpu, scaled};
+use xdpd_lab::{Program, Wire, binary, eventually, outrank_other_tasks, pin_to_cpu, scaled};
 
 use crate::no_gap::holdings::PINS;
 use crate::testbed::{MODES, Testbed};
@@ -42,6 +42,14 @@ fn lost(bed: &Testbed) -> u64 {
     let counts = bed.metrics();
     counts.sum("cpumap_dropped_packets_total")
         + counts.sum("dropped_packets_total reason=congestion")
+}
+
+fn wait_until_all_arrive(bed: &Testbed) {
+    let arrivals = Wire::open("eth0").listening();
+    eventually("all packets arrive again", || {
+        bed.send(&flood_packet(bed), 100);
+        arrivals.drain().len() == 100
+    });
 }
 
 #[test]
@@ -118,16 +126,45 @@ fn an_overloaded_cpu_spills_to_an_idle_one() {
 #[test]
 fn a_queue_that_only_looks_full_recovers_without_the_daemon() {
     let mut bed = Testbed::new(1, &config("native", "cpus = '1', reserve = 64"));
-    let (program, frame, wire) = (bed.program("eth0"), flood_packet(&bed).bytes(), bed.wire());
+    let (program, frame) = (bed.program("eth0"), flood_packet(&bed).bytes());
     bed.daemon.kill();
     // A test run counts its packets as sent, and no event ever says that they were taken.
     let urgent = bed.peers[0].udp(URGENT).bytes();
     assert_eq!(program.run(&urgent, 100_000).0, Program::REDIRECT);
     assert!((0..3).any(|_| program.verdict(&frame) == Program::DROP));
-    let arrivals = xdpd_lab::Wire::open("eth0").listening();
-    eventually("all packets arrive again", || {
-        wire.repeat(&frame, 100);
-        arrivals.drain().len() == 100
+    wait_until_all_arrive(&bed);
+}
+
+#[test]
+fn a_queue_whose_events_stop_for_good_is_used_all_the_same() {
+    let bed = Testbed::new(1, &config("native", "cpus = '1', queue_size = 256, reserve = 64"));
+    std::fs::remove_file(Path::new(PINS).join("ledger-1/queues-1/xdpd_dequeue")).unwrap();
+    eventually("the queue looks full", || {
+        bed.send(&flood_packet(&bed), 100);
+        bed.metrics().sum("dropped_packets_total reason=congestion") > 0
+    });
+    wait_until_all_arrive(&bed);
+}
+
+#[test]
+fn an_overflow_is_forgotten_once_the_queue_has_drained() {
+    let bed = Testbed::new(1, &config("native", "cpus = '0', queue_size = 256, reserve = 64"));
+    let (wire, urgent) = (bed.wire(), flood_packet(&bed).to("192.0.2.1", URGENT).bytes());
+    overload_cpu_0(&bed, || wire.repeat(&urgent, 1000));
+    let before = lost(&bed);
+    assert!(before > 500);
+    overload_cpu_0(&bed, || wire.repeat(&flood_packet(&bed).bytes(), 100));
+    assert_eq!(lost(&bed), before);
+}
+
+#[test]
+fn the_guard_sees_a_flood_that_is_lost_to_congestion() {
+    let pool = config("native", "cpus = '0', queue_size = 4, reserve = 3");
+    let bed = Testbed::new(1, &format!("{pool}\n[guard]\nmode = 'report'\nthreshold = '500/s'"));
+    let (wire, frame) = (bed.wire(), bed.peers[0].udp(9).bytes());
+    eventually("it has found an attack", || {
+        overload_cpu_0(&bed, || wire.repeat(&frame, 2000));
+        bed.metrics().sum("guard_attacks_total") > 0
     });
 }
 
@@ -166,7 +203,8 @@ fn other_pools_pay_nothing() {
 #[test]
 fn the_settings_are_checked_and_listed() {
     let bed = Testbed::new(1, &config("native", "cpus = '0-1', queue_size = 64"));
-    bed.try_ctl("pool set workers --reserve 64").ends(1, &["no place in a queue of 64"]);
+    bed.try_ctl("pool set workers --reserve 49")
+        .ends(1, &["no place in a queue of 64", "48 or less"]);
     bed.try_ctl("pool set workers --overflow keep").ends(1, &["overflow", "spill"]);
     bed.try_ctl("rule add web --dport 80 --priority --action pass").ends(1, &["cpu:POOL"]);
     bed.ctl("pool set workers --reserve 8 --overflow spill");
