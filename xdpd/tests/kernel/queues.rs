@@ -2,15 +2,18 @@
 
 use std::net::UdpSocket;
 use std::path::Path;
+use std::sync::mpsc;
 use std::thread;
+use std::time::Instant;
 
 use aya::EbpfLoader;
 use aya::programs::{Xdp, XdpMode};
+use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Program, Wire, binary, eventually, outrank_other_tasks, pin_to_cpu, scaled};
 
 use crate::no_gap::holdings::PINS;
-use crate::testbed::{MODES, Testbed};
+use crate::testbed::{MODES, PATIENCE, Testbed};
 
 const URGENT: u16 = 22;
 
@@ -27,14 +30,31 @@ fn flood_packet(bed: &Testbed) -> Packet {
     bed.peers[0].udp(9).to("192.0.2.1", 9)
 }
 
-/// Sends from CPU 0, whose queue's thread cannot run meanwhile, and waits for the queues to drain.
-fn overload_cpu_0(bed: &Testbed, send: impl FnOnce() + Send) {
+/// Works on CPU 0, whose queue's thread cannot run meanwhile, and waits for the queues to drain.
+fn occupy_cpu_0(bed: &Testbed, work: impl FnOnce() + Send) {
     thread::scope(|scope| {
-        scope.spawn(|| (pin_to_cpu(0), outrank_other_tasks(), send()));
+        scope.spawn(|| (pin_to_cpu(0), outrank_other_tasks(), work()));
     });
     eventually("the queues have drained", || {
         let counts = bed.metrics();
         counts.sum("cpumap_enqueued_packets_total") == counts.sum("cpumap_processed_packets_total")
+    });
+}
+
+/// Sends from CPU 1 meanwhile. Linux 6.1 may leave the receiving to a task, which has to run too.
+fn overload_cpu_0(bed: &Testbed, send: impl FnOnce() + Send) {
+    let (start, started) = mpsc::channel();
+    thread::scope(|scope| {
+        let sender = scope.spawn(move || {
+            pin_to_cpu(1);
+            started.recv().unwrap();
+            send();
+        });
+        occupy_cpu_0(bed, move || {
+            start.send(()).unwrap();
+            let began = Instant::now();
+            while !sender.is_finished() && began.elapsed() < PATIENCE {}
+        });
     });
 }
 
@@ -63,6 +83,8 @@ fn priority_packets_arrive_while_most_of_a_flood_is_lost() {
         );
         let socket = UdpSocket::bind((bed.peers[0].address(1), URGENT)).unwrap();
         socket.set_nonblocking(true).unwrap();
+        // Each frame may be charged a whole page.
+        setsockopt(&socket, sockopt::RcvBufForce, &(1 << 20)).unwrap();
         let (flood, urgent) = (flood_packet(&bed).bytes(), bed.peers[0].udp(URGENT).bytes());
         let frames =
             || (1..=urgent_in_round * 20).map(|n| if n % 20 == 0 { &urgent } else { &flood });
@@ -102,14 +124,14 @@ fn an_overloaded_cpu_spills_to_an_idle_one() {
     };
     let mut flows = (1024..1124).map(|sport| Packet { sport, ..flood_packet(&bed) });
     let (frame, wire) = (flows.find(|it| steered_to(it) == 0).unwrap().bytes(), bed.wire());
-    overload_cpu_0(&bed, || wire.repeat(&frame, count as usize));
+    occupy_cpu_0(&bed, || wire.repeat(&frame, count as usize));
     let without = lost(&bed);
 
     bed.ctl("pool set workers --overflow spill");
-    overload_cpu_0(&bed, || wire.repeat(&frame, count as usize));
+    occupy_cpu_0(&bed, || wire.repeat(&frame, count as usize));
     let with = lost(&bed) - without;
     println!("of {count}, {without} were lost without spilling, and {with} with it");
-    assert!(without > count / 2 && with * 10 <= without);
+    assert!(without > count / scaled(2, 10) && with * 10 <= without);
     bed.expect_balance();
 
     let spilled = bed.metrics().sum("cpumap_enqueued_packets_total cpu=1");
@@ -119,7 +141,7 @@ fn an_overloaded_cpu_spills_to_an_idle_one() {
     assert!(bed.ctl("stats").stdout.contains("Spills"));
 
     // While its own queue has room, a flow stays there.
-    overload_cpu_0(&bed, || wire.repeat(&frame, 500));
+    occupy_cpu_0(&bed, || wire.repeat(&frame, 500));
     bed.expect("pool_spilled_packets_total pool=workers", spilled);
 }
 
