@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::arch::Arch;
+use crate::programs::Profile;
 use crate::shell::{Run, command, root, target_dir};
 use crate::{elf, packages, programs};
 
@@ -35,10 +36,8 @@ const FILES: [(&str, &str); 16] = [
 
 pub fn run(arch: Arch) -> Result<()> {
     packages::install(packages::LAB)?;
-    programs::build(Arch::HOST, &programs::TESTED)?;
     let mut dir = target_dir().join("dist");
     if arch != Arch::HOST {
-        programs::build(arch, &programs::TESTED)?;
         // Apart, so that `dist/xdpd_*.deb` is always a package that the host can install.
         dir.push(arch.to_string());
     }
@@ -65,9 +64,13 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// Takes the programs from the last release build, and has the host's write their manuals.
+    /// Builds the programs, and has the host's own write the manuals.
     pub fn lay_out(arch: Arch) -> Result<Self> {
-        let (built, host_built) = (programs::bin_dir(arch), programs::bin_dir(Arch::HOST));
+        for arch in [Arch::HOST, arch] {
+            programs::build(arch, Profile::Release, &programs::TESTED)?;
+        }
+        let [built, host_built] =
+            [arch, Arch::HOST].map(|arch| programs::bin_dir(arch, Profile::Release));
         let glibc = elf::glibc_needed(&PROGRAMS.map(|(name, _)| built.join(name)))?;
         let tree = Self { root: built.join("dist"), arch, glibc };
         let generated = built.join("generated-docs");

@@ -20,6 +20,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use arch::Arch;
+use programs::Profile;
 use shell::{Run, as_root, cargo, root, target_dir};
 
 #[derive(Parser)]
@@ -52,13 +53,13 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Lint => lint(),
         Task::Bench { arguments } => {
-            ebpf::build_baselines(&target_dir().join("release"))?;
+            ebpf::build_baselines(&programs::bin_dir(Arch::HOST, Profile::Release))?;
             match releases::missing_from_history() {
                 Some(commit) => println!("The comparison with {commit} needs it from git history."),
-                None => drop(releases::build(&target_dir().join("release"))?),
+                None => drop(releases::build(Profile::Release)?),
             }
-            unpack::services(&["etcd-client", "etcd-server", "nginx"])?;
-            unpack::with_libraries("dpdk-dev")?;
+            unpack::services(Profile::Release, &["etcd-client", "etcd-server", "nginx"])?;
+            unpack::with_libraries(Profile::Release, "dpdk-dev")?;
             let tools = ["xdp-tools", "nftables", "ipset", "iptables", "openssl", "time"];
             in_lab("xdpd-bench", &tools, &arguments)
         }
@@ -70,8 +71,8 @@ fn main() -> Result<()> {
 /// Builds everything, and runs one of the lab's programs as root.
 fn in_lab(program: &str, tools: &[&str], arguments: &[String]) -> Result<()> {
     packages::install(&[packages::LAB, tools].concat())?;
-    programs::build(Arch::HOST, &[&programs::TESTED[..], &[program]].concat())?;
-    as_root(target_dir().join("release").join(program))?.args(arguments).run()
+    programs::build(Arch::HOST, Profile::Release, &[&programs::TESTED[..], &[program]].concat())?;
+    as_root(programs::bin_dir(Arch::HOST, Profile::Release).join(program))?.args(arguments).run()
 }
 
 fn lint() -> Result<()> {
@@ -80,9 +81,10 @@ fn lint() -> Result<()> {
         cargo(&["fmt", "--all", "--check"]).current_dir(root().join(folder)).run()?;
     }
     let clippy = |targets: &[&str]| {
-        // In release mode it shares its macros and build scripts with the tests.
-        let mut clippy = cargo(&["clippy", "--release", "--locked", "--workspace"]);
-        clippy.args(targets).args(["--", "-D", "warnings"]).env("CARGO_TARGET_DIR", target_dir());
+        // With the tests' profile it shares its macros and build scripts with them.
+        let mut clippy = cargo(&["clippy"]);
+        clippy.args(Profile::Quick.flags()).args(targets).args(["--", "-D", "warnings"]);
+        clippy.env("CARGO_TARGET_DIR", target_dir());
         clippy
     };
     clippy(&["--all-targets"]).run()?;

@@ -13,20 +13,43 @@ use crate::toolchain::Toolchain;
 /// Those that the kernel tests run.
 pub const TESTED: [&str; 3] = ["xdpd", "xdpctl", "xsk-consumer"];
 
-pub fn bin_dir(arch: Arch) -> PathBuf {
-    match arch == Arch::HOST {
-        true => target_dir().join("release"),
-        false => target_dir().join(arch.rust_target()).join("release"),
+/// How much the compiler optimises.
+#[derive(Clone, Copy)]
+pub enum Profile {
+    /// For the tests; see `.cargo/config.toml`.
+    Quick,
+    /// For packages, the demo and the benchmarks.
+    Release,
+}
+
+impl Profile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Quick => "quick",
+            Self::Release => "release",
+        }
+    }
+
+    /// Cargo's flags for all of the workspace.
+    pub fn flags(self) -> [&'static str; 4] {
+        ["--profile", self.name(), "--locked", "--workspace"]
     }
 }
 
-pub fn build(arch: Arch, names: &[&str]) -> Result<()> {
-    cargo_for(arch, "build")?.args(names.iter().map(|name| format!("--bin={name}"))).run()
+pub fn bin_dir(arch: Arch, profile: Profile) -> PathBuf {
+    match arch == Arch::HOST {
+        true => target_dir().join(profile.name()),
+        false => target_dir().join(arch.rust_target()).join(profile.name()),
+    }
+}
+
+pub fn build(arch: Arch, profile: Profile, names: &[&str]) -> Result<()> {
+    cargo_for(arch, profile, "build")?.args(names.iter().map(|name| format!("--bin={name}"))).run()
 }
 
 /// Returns the test program.
 pub fn build_kernel_tests(arch: Arch) -> Result<PathBuf> {
-    let messages = cargo_for(arch, "test")?
+    let messages = cargo_for(arch, Profile::Quick, "test")?
         .args(["--test", "kernel", "--no-run", "--message-format=json-render-diagnostics"])
         .read()?;
     let tests = messages.lines().find_map(|line| {
@@ -37,8 +60,9 @@ pub fn build_kernel_tests(arch: Arch) -> Result<PathBuf> {
     tests.context("cargo built no kernel tests")
 }
 
-fn cargo_for(arch: Arch, subcommand: &str) -> Result<Command> {
-    let mut cargo = cargo(&[subcommand, "--release", "--locked", "--workspace"]);
+fn cargo_for(arch: Arch, profile: Profile, subcommand: &str) -> Result<Command> {
+    let mut cargo = cargo(&[subcommand]);
+    cargo.args(profile.flags());
     if arch == Arch::HOST {
         return Ok(cargo);
     }

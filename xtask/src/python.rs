@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::arch::Arch;
 use crate::packages;
+use crate::programs::{self, Profile};
 use crate::shell::{Run, command, root, target_dir};
 
 const EXAMPLE: &str = "deploy/examples/python";
@@ -13,7 +15,7 @@ const EXAMPLE: &str = "deploy/examples/python";
 /// Installs one of the example's lists of requirements, next to the binaries, where the kernel
 /// tests look. Returns the folder of the environment's programs.
 fn install(requirements: &str) -> Result<PathBuf> {
-    let home = target_dir().join("release/python-env");
+    let home = programs::bin_dir(Arch::HOST, Profile::Quick).join("python-env");
     let (bin, wanted) = (home.join("bin"), root().join(EXAMPLE).join(requirements));
     let installed = home.join(requirements);
     if fs::read(&installed).ok() != Some(fs::read(&wanted)?) {

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::shell::{Run, command, target_dir};
+use crate::arch::Arch;
+use crate::programs::{self, Profile};
+use crate::shell::{Run, command, root, target_dir};
 
 /// Every release, by its commit.
 const RELEASES: [&str; 1] = ["2a5d141"];
@@ -22,18 +24,18 @@ pub fn missing_from_history() -> Option<&'static str> {
 }
 
 /// Returns the folder of each.
-pub fn build(bin_dir: &Path) -> Result<Vec<PathBuf>> {
+pub fn build(profile: Profile) -> Result<Vec<PathBuf>> {
     let build = |commit| {
-        let home = bin_dir.join(FOLDER).join(commit);
+        let home = programs::bin_dir(Arch::HOST, profile).join(FOLDER).join(commit);
         if !PROGRAMS.iter().all(|name| home.join(name).exists()) {
-            build_one(commit, &home)?;
+            build_one(commit, profile, &home)?;
         }
         Ok(home)
     };
     RELEASES.into_iter().map(build).collect()
 }
 
-fn build_one(commit: &str, home: &Path) -> Result<()> {
+fn build_one(commit: &str, profile: Profile, home: &Path) -> Result<()> {
     println!("Building the release {commit}");
     let (source, archive, output) =
         (home.join("source"), home.join("source.tar"), home.join("target"));
@@ -48,7 +50,10 @@ fn build_one(commit: &str, home: &Path) -> Result<()> {
         .run()?;
     // Tests may be running, and they come first.
     command("nice")
-        .args(["-n19", "cargo", "build", "--quiet", "--release", "--locked", "--workspace"])
+        .args(["-n19", "cargo", "build", "--quiet"])
+        .args(profile.flags())
+        .arg("--config")
+        .arg(root().join(".cargo/config.toml"))
         .arg("--target-dir")
         .arg(&output)
         .args(PROGRAMS.map(|name| format!("--bin={name}")))
@@ -59,7 +64,7 @@ fn build_one(commit: &str, home: &Path) -> Result<()> {
         .current_dir(&source)
         .run()?;
     for name in PROGRAMS {
-        fs::rename(output.join("release").join(name), home.join(name))?;
+        fs::rename(output.join(profile.name()).join(name), home.join(name))?;
     }
     fs::remove_file(archive)?;
     Ok(fs::remove_dir_all(output)?)

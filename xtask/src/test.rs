@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::arch::Arch;
+use crate::programs::Profile;
 use crate::selection::{Scope, Selection, mostly_waits, needs_linux_6_18, needs_releases};
 use crate::shell::{Run, as_root, cargo, command};
 use crate::vm::guest::Guest;
@@ -48,9 +49,9 @@ impl Options {
 
 pub fn run(options: &Options) -> Result<()> {
     packages::install(&[packages::LAB, TOOLS].concat())?;
-    programs::build(Arch::HOST, &programs::TESTED)?;
+    programs::build(Arch::HOST, Profile::Quick, &programs::TESTED)?;
     let program = programs::build_kernel_tests(Arch::HOST)?;
-    ebpf::build_baselines(&programs::bin_dir(Arch::HOST))?;
+    ebpf::build_baselines(&programs::bin_dir(Arch::HOST, Profile::Quick))?;
     let listing = command(&program).args(["--list", "--format=terse"]).read()?;
     let mut tests: Vec<&str> = listing.lines().filter_map(|it| it.strip_suffix(": test")).collect();
     let not_run = releases::missing_from_history().map(|commit| {
@@ -72,10 +73,9 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn run_selection(options: &Options, program: &Path, chosen: &Selection<'_>) -> Result<()> {
-    let bin_dir = programs::bin_dir(Arch::HOST);
     if options.filters.is_empty() && options.kernel.is_none() {
         ebpf::check_committed()?;
-        cargo(&["test", "--release", "--locked", "--workspace"]).run()?;
+        cargo(&["test"]).args(Profile::Quick.flags()).run()?;
     }
     let (later, first): (Vec<_>, Vec<_>) = chosen.on_host.iter().partition(|it| needs_releases(it));
     run_on_host(program, &first)?;
@@ -87,7 +87,7 @@ fn run_selection(options: &Options, program: &Path, chosen: &Selection<'_>) -> R
     // A guest leaves most of a CPU idle, which builds the releases meanwhile.
     let releases = thread::scope(|scope| {
         let is_needed = chosen.all().any(needs_releases);
-        let building = is_needed.then(|| scope.spawn(|| releases::build(&bin_dir)));
+        let building = is_needed.then(|| scope.spawn(|| releases::build(Profile::Quick)));
         run_in(&first_guests, &[])?;
         building.map_or(Ok(Vec::new()), |it| it.join().unwrap_or_else(|cause| resume_unwind(cause)))
     })?;
@@ -101,7 +101,7 @@ fn run_on_host(program: &Path, tests: &[&str]) -> Result<()> {
         return Ok(());
     }
     python::prepare()?;
-    unpack::services(SERVICES)?;
+    unpack::services(Profile::Quick, SERVICES)?;
     // The others go one at a time: each counts packets exactly, and some fill both CPUs.
     let (waiting, others): (Vec<_>, Vec<_>) = tests.iter().partition(|test| mostly_waits(test));
     let mut failures = Vec::new();

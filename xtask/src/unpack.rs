@@ -7,28 +7,29 @@ use anyhow::Result;
 
 use crate::apt::Apt;
 use crate::arch::Arch;
-use crate::programs;
+use crate::programs::{self, Profile};
 use crate::shell::{Run, command};
 
 /// Unpacks each package into `debian/NAME` beside the built programs, unless it is there. Installing
 /// one would start it, and might register it with its makers.
-pub fn services(names: &[&str]) -> Result<()> {
-    unpack_missing(names, |_, name| Ok(vec![name.to_owned()]))
+pub fn services(profile: Profile, names: &[&str]) -> Result<()> {
+    unpack_missing(profile, names, |_, name| Ok(vec![name.to_owned()]))
 }
 
 /// The same for a package whose libraries the machine lacks, which go into its folder too.
-pub fn with_libraries(name: &str) -> Result<()> {
-    unpack_missing(&[name], |apt, name| {
+pub fn with_libraries(profile: Profile, name: &str) -> Result<()> {
+    unpack_missing(profile, &[name], |apt, name| {
         let others = apt.with_dependencies(&[name])?.into_iter().filter(|it| it != name);
         Ok(others.chain([name.to_owned()]).collect())
     })
 }
 
 fn unpack_missing(
+    profile: Profile,
     names: &[&str],
     packages: impl Fn(&Apt, &str) -> Result<Vec<String>>,
 ) -> Result<()> {
-    let dir = programs::bin_dir(Arch::HOST).join("debian");
+    let dir = programs::bin_dir(Arch::HOST, profile).join("debian");
     let missing: Vec<_> = names.iter().filter(|name| !dir.join(name).exists()).collect();
     if missing.is_empty() {
         return Ok(());

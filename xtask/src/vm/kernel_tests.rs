@@ -10,6 +10,7 @@ use super::initramfs::Initramfs;
 use super::kernel::Kernel;
 use crate::arch::Arch;
 use crate::dist::Tree;
+use crate::programs::Profile;
 use crate::shell::{Run, command, target_dir};
 use crate::{ebpf, programs, releases};
 
@@ -45,13 +46,13 @@ pub fn run(guest: Guest, program: &Path, tests: &[&str], releases: &[PathBuf]) -
     if arch == Arch::HOST {
         files.add_program(program, "kernel-tests")?;
     } else {
-        programs::build(arch, &programs::TESTED)?;
+        programs::build(arch, Profile::Quick, &programs::TESTED)?;
         files.add_program(&programs::build_kernel_tests(arch)?, "kernel-tests")?;
     }
     for name in programs::TESTED {
-        files.add_program(&programs::bin_dir(arch).join(name), name)?;
+        files.add_program(&programs::bin_dir(arch, Profile::Quick).join(name), name)?;
     }
-    let host_built = programs::bin_dir(Arch::HOST);
+    let host_built = programs::bin_dir(Arch::HOST, Profile::Quick);
     let baselines = Path::new("/usr/local/bin").join(ebpf::BASELINES);
     files.add_file(&host_built.join(ebpf::BASELINES), &baselines)?;
     let mut steps = Vec::new();

@@ -10,6 +10,7 @@ use super::initramfs::Initramfs;
 use super::kernel::Kernel;
 use crate::arch::Arch;
 use crate::dist::Tree;
+use crate::programs::Profile;
 use crate::shell::{Run, as_root, cache_dir, command, target_dir};
 use crate::{packages, programs};
 
@@ -43,13 +44,13 @@ exec switch_root /debian /lib/systemd/systemd --unit=check.service --show-status
 pub fn run(series: &str) -> Result<()> {
     let (kernel, dir) = (Kernel::fetch(Arch::HOST, series)?, target_dir().join("vm").join(FILTER));
     fs::create_dir_all(&dir)?;
-    programs::build(Arch::HOST, &[CHECK])?;
+    programs::build(Arch::HOST, Profile::Release, &[CHECK])?;
     let tree = Tree::lay_out(Arch::HOST)?;
     let packages = [
         (tree.deb(&dir, 1)?, "packages/first.deb"),
         (tree.deb(&dir, 2)?, "packages/second.deb"),
         (tree.tarball(&dir)?, "packages/xdpd.tar.gz"),
-        (target_dir().join("release").join(CHECK), "packages/check"),
+        (programs::bin_dir(Arch::HOST, Profile::Release).join(CHECK), "packages/check"),
     ];
     let pack = |modules: &[&str], root: &str, check: String| {
         let (mut guest, unit) = (Initramfs::new(Arch::HOST, &dir)?, dir.join("check.service"));
