@@ -3,6 +3,7 @@
 use xdpd_abi::fields::{FIRST_FRAGMENT, Field, Layer};
 use xdpd_abi::inspection::MAX_PAYLOAD_TESTS;
 use xdpd_abi::tables::MAX_LIMITS;
+use xdpd_lists::Family;
 
 use crate::action::Action;
 use crate::criteria::Criterion;
@@ -18,6 +19,7 @@ const SYN: u32 = 0x02;
 impl Rule {
     pub fn validate(&self) -> Result<()> {
         self.check_values()?;
+        self.check_ip_versions()?;
         self.check_icmp()?;
         self.check_headers()?;
         self.check_options()?;
@@ -45,6 +47,31 @@ impl Rule {
         let tests: usize = any.iter().chain(except).map(|payload| payload.0.len()).sum();
         let cause = format_args!("payload takes at most {MAX_PAYLOAD_TESTS} tests; use two rules");
         self.refuse_if(tests > MAX_PAYLOAD_TESTS, "payload", cause)
+    }
+
+    /// A rule with a field of IP, or of a header above it, has to match either IPv4 or IPv6.
+    fn check_ip_versions(&self) -> Result<()> {
+        let mut fields = self.matches.iter().map(Match::field);
+        let Some(field) = fields.find(|field| field.layer() != Layer::Link) else { return Ok(()) };
+        let mut versions = vec![(Family::V4, 0x0800), (Family::V6, 0x86DD)];
+        versions.retain(|&(_, ether_type)| self.criterion(Field::EtherType).accepts(ether_type));
+        let cause = format_args!(
+            "only IPv4 and IPv6 packets have {0}, and ether_type matches neither; leave out {0}, \
+             or match the sender with src_mac",
+            field.key()
+        );
+        self.refuse_if(versions.is_empty(), "ether_type", cause)?;
+        for field in [Field::Src, Field::Dst] {
+            let Criterion::Addresses(among, _) = self.criterion(field) else { continue };
+            versions.retain(|&(family, _)| {
+                !among.sets.is_empty()
+                    || among.prefixes.iter().any(|prefix| prefix.family() == family)
+            });
+            let cause = "src, dst and ether_type have no IP version in common, so no packet would \
+                         match; use IPv4 in all of them, or IPv6";
+            self.refuse_if(versions.is_empty(), field.key(), cause)?;
+        }
+        Ok(())
     }
 
     fn check_headers(&self) -> Result<()> {
