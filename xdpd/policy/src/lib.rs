@@ -53,7 +53,7 @@ pub use payload::{Pattern, Payload};
 pub use policy::Policy;
 pub use rate::Rate;
 pub use rule::Rule;
-pub use session::Session;
+pub use session::{Segment, Session};
 pub use set::{Entry, Layer, MAX_SETS, Set, Sets};
 pub use set_config::{Crowdsec, Feeds, SetConfig, Share, Widths};
 pub use sflow::{Collector, Sflow};

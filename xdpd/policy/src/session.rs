@@ -1,4 +1,4 @@
-//! Tells whether a policy would cut off a TCP session with this host.
+//! Tells whether a policy would cut off a TCP session with this host, or keep out the next one.
 //!
 //! It reads the rules and loads no program, since it is asked before a change is made.
 
@@ -17,7 +17,28 @@ use crate::rule::Rule;
 use crate::set::Sets;
 use crate::values::Proto;
 
-const ACK_PSH: u32 = 0x18;
+/// The two kinds of packet that have to get in, if a client is to stay and to come back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Segment {
+    /// Data of the connection that is open.
+    Data,
+    /// The SYN of a new connection from the same source to the same port.
+    NewSyn,
+}
+
+impl Segment {
+    pub const BOTH: [Self; 2] = [Self::Data, Self::NewSyn];
+
+    pub fn state(self) -> State {
+        if self == Self::Data { State::Established } else { State::Listening }
+    }
+
+    fn tcp_flags(self) -> u32 {
+        const ACK_PSH: u32 = 0x18;
+        const SYN: u32 = 0x02;
+        if self == Self::Data { ACK_PSH } else { SYN }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Session {
@@ -52,6 +73,7 @@ impl Session {
     /// something does.
     pub fn obstacles<'a>(
         &self,
+        segment: Segment,
         policy: &Policy,
         sets: &Sets,
         interfaces: &[&'a DeviceName],
@@ -59,7 +81,7 @@ impl Session {
         let ban =
             sets.get(&Name::block()).and_then(|set| set.overlap(self.client.ip().into(), sets));
         let deciding = policy.rules.iter().filter(|rule| rule.action != Action::Continue);
-        let matching: Vec<_> = deciding.filter(|rule| self.matches(rule, sets)).collect();
+        let matching: Vec<_> = deciding.filter(|rule| self.matches(segment, rule, sets)).collect();
         let obstacle = |name: &DeviceName| {
             let interface = policy.interfaces.get(name)?;
             if let Some(entry) = ban.filter(|_| interface.blocks()) {
@@ -75,7 +97,7 @@ impl Session {
     }
 
     /// Where it depends on what is not known of the segments, the answer is the harmless one.
-    fn matches(&self, rule: &Rule, sets: &Sets) -> bool {
+    fn matches(&self, segment: Segment, rule: &Rule, sets: &Sets) -> bool {
         let accepts = |it: &Match| {
             let number = |value: u32| it.criterion().accepts(value);
             let address = |end: SocketAddr| it.criterion().may_hold(end.ip().into(), sets);
@@ -85,9 +107,9 @@ impl Session {
                 Field::Sport => number(self.client.port().into()),
                 Field::Dport => number(self.server.port().into()),
                 Field::Proto => number(Proto::TCP.0),
-                Field::TcpFlags => number(ACK_PSH),
+                Field::TcpFlags => number(segment.tcp_flags()),
                 Field::Fragment => number(0),
-                Field::State => number(State::Established as u32),
+                Field::State => number(segment.state() as u32),
                 Field::EtherType => number(if self.client.is_ipv4() { 0x0800 } else { 0x86DD }),
                 other => other.layer() != Layer::Icmp && rule.action.delivers(),
             }

@@ -1,11 +1,10 @@
-//! Checks that the policy lets the host's own SSH sessions live.
+//! Checks that the policy lets the host's own SSH sessions live, and their clients log in again.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use itertools::Itertools;
-use xdpd_abi::inspection::State;
 use xdpd_proto::v1::{Fate, PacketFields};
 
 use super::findings::Findings;
@@ -15,7 +14,7 @@ use crate::engine::{Handle, Snapshot};
 use crate::insight::explain::Judge;
 use crate::insight::frames;
 use xdpd_policy::error::{Result, shell_word};
-use xdpd_policy::{DeviceName, Name};
+use xdpd_policy::{DeviceName, Name, Segment};
 
 const ESTABLISHED: &str = "01";
 const MOST_SESSIONS: usize = 256;
@@ -39,25 +38,28 @@ pub fn check(
         let (interface, mut cut_off) = (name.clone(), None);
         if let Some(subject) = engine.call_blocking(move |it| Ok(it.subject(&interface)))? {
             let mut judge = Judge::new(TestRun::load(subject, &now.view, 0, false)?, &now.host);
-            for &(local, remote) in here.iter().copied() {
-                let fate = judge.fate(
-                    &frames::build(&segment(remote, local), Some(device))?.bytes,
-                    Some(State::Established),
-                )?;
+            for (kind, &&(local, remote)) in Segment::BOTH.into_iter().cartesian_product(&here) {
+                let frame = frames::build(&segment(kind, remote, local), Some(device))?;
+                let fate = judge.fate(&frame.bytes, Some(kind.state()))?;
                 if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
-                    cut_off = Some((local, remote, fate));
+                    cut_off = Some((kind, local, remote, fate));
+                    break;
                 }
             }
         }
-        let fault = cut_off.map(|(local, remote, fate)| {
+        let fault = cut_off.map(|(kind, local, remote, fate)| {
             let why = fate.rule.as_ref().map_or(fate.reason.clone(), |rule| format!("rule {rule}"));
-            let message = format!("the SSH session from {remote} gets {} ({why})", fate.action);
+            let subject = match kind {
+                Segment::Data => format!("the SSH session from {remote}"),
+                Segment::NewSyn => format!("a new SSH login from {}", remote.ip()),
+            };
+            let message = format!("{subject} gets {} ({why})", fate.action);
             (Problem, message, fix(now, name, &fate, local, remote))
         });
         findings.check(
             "ssh",
             name,
-            format!("all SSH sessions get through ({} open)", here.len()),
+            format!("all SSH sessions get through ({} open), and so would new logins", here.len()),
             fault,
         );
     }
@@ -91,14 +93,15 @@ fn fix(
     )
 }
 
-fn segment(from: SocketAddr, to: SocketAddr) -> PacketFields {
+fn segment(kind: Segment, from: SocketAddr, to: SocketAddr) -> PacketFields {
+    let (flags, length) = if kind == Segment::Data { ("ack,psh", "120") } else { ("syn", "80") };
     PacketFields {
         src: Some(from.ip().to_string()),
         dst: Some(to.ip().to_string()),
         sport: Some(from.port().to_string()),
         dport: Some(to.port().to_string()),
-        tcp_flags: Some("ack,psh".into()),
-        length: Some("120".into()),
+        tcp_flags: Some(flags.into()),
+        length: Some(length.into()),
         ..PacketFields::default()
     }
 }

@@ -5,12 +5,12 @@ use xdpd_abi::fields::Field;
 use xdpd_lists::Prefix;
 
 use crate::host::Host;
-use xdpd_policy::{AddressMatch, DeviceName, MatchValue, Policy, Rule, Session, Sets};
+use xdpd_policy::{AddressMatch, DeviceName, MatchValue, Policy, Rule, Segment, Session, Sets};
 
 /// A bound on the work and on the size of the answer.
 const MOST_PREFIXES: usize = 64;
 
-/// Why the session would be cut off by the new policy, if the old one lets it live.
+/// Why the new policy would cut off the session or keep out a new one, where the old one does not.
 pub fn cuts_off(
     session: Session,
     (old, old_sets): (&Policy, &Sets),
@@ -22,11 +22,17 @@ pub fn cuts_off(
             && host.device(name).is_some_and(|it| host.may_receive(it, session.server.ip()))
     };
     let interfaces = new.interfaces.keys().filter(is_on_its_way).collect_vec();
-    let obstacles = session.obstacles(new, new_sets, &interfaces);
-    let (name, obstacle) =
-        obstacles.iter().find(|(name, _)| session.obstacles(old, old_sets, &[name]).is_empty())?;
     let client = session.client.ip();
-    Some(format!("this cuts off your own SSH session from {client}, by {obstacle} on {name}"))
+    Segment::BOTH.into_iter().find_map(|segment| {
+        let was_open = |name| session.obstacles(segment, old, old_sets, &[name]).is_empty();
+        let obstacles = session.obstacles(segment, new, new_sets, &interfaces);
+        let (name, obstacle) = obstacles.iter().find(|(name, _)| was_open(*name))?;
+        let harm = match segment {
+            Segment::Data => "cuts off your own SSH session",
+            Segment::NewSyn => "keeps out your next SSH login",
+        };
+        Some(format!("this {harm} from {client}, by {obstacle} on {name}"))
+    })
 }
 
 /// The sets and rules that drop an unbanned source all the same.
