@@ -7,7 +7,7 @@ use std::time::Duration;
 use etcdrs::client::{
     Get, Put, TransactionCheck, TransactionCheckOp, TransactionOp, TransactionOpResponse,
 };
-use etcdrs::{Client, LeaseId, OperationError, Record};
+use etcdrs::{AuthErrorKind, Client, LeaseId, OperationError, Record};
 use futures_util::StreamExt;
 use tokio::sync::Mutex;
 use tokio_rustls::rustls::RootCertStore;
@@ -31,6 +31,11 @@ const LEASE_SLACK: i64 = 60;
 /// A record that lasts longer than about thirty years gets no lease.
 const LONGEST_LEASE: i64 = 1 << 30;
 
+/// What is wrong while etcd is at its quota, and the cure.
+pub const FULL: &str = "the cluster's database is at its quota, so nothing can be added to the \
+    fleet, though bans and rules can be lifted; run `etcdctl compact REVISION`, `etcdctl defrag \
+    --cluster` and `etcdctl alarm disarm`, and give etcd --auto-compaction-retention=1h";
+
 #[derive(Clone)]
 pub struct Etcd {
     pub client: Client,
@@ -47,6 +52,18 @@ pub struct Etcd {
 pub struct Written {
     pub count: u64,
     pub revision: i64,
+    /// The revision of a deletion that could not touch the cluster's record, or zero.
+    pub deleted_at: i64,
+}
+
+impl Written {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            count: self.count + other.count,
+            revision: self.revision.max(other.revision),
+            deleted_at: self.deleted_at.max(other.deleted_at),
+        }
+    }
 }
 
 /// Given a key's position and its present value: the new value and its expiry, unless it is to stay.
@@ -61,13 +78,12 @@ pub fn host_name(settings: &Fleet) -> String {
 /// Of the kind `Failed` if another try, or another member, may do better.
 pub fn failure(cause: impl OperationError + 'static) -> Error {
     let status = cause.grpc_status();
+    let says = |words: &str| status.is_some_and(|status| status.message().contains(words));
     let kind = match status.map(|it| it.code()) {
+        // Users or roles have changed, or authentication was just turned on. The follower logs in again.
+        _ if says("revision of auth store is old") || says("user name is empty") => Kind::Failed,
         Some(Code::PermissionDenied | Code::InvalidArgument) => Kind::Refused,
-        Some(Code::ResourceExhausted)
-            if status.is_some_and(|it| it.message().contains("space")) =>
-        {
-            Kind::Exhausted
-        }
+        Some(Code::ResourceExhausted) if says("space") => return error!(Exhausted, "{FULL}"),
         _ => Kind::Failed,
     };
     let root = std::iter::successors(Some(&cause as &dyn std::error::Error), |it| it.source())
@@ -101,7 +117,14 @@ impl Etcd {
         // The client would log in only once it is refused as nobody, which with a certificate it never is.
         if let Some((user, path)) = settings.user.as_ref().zip(settings.password_file.as_ref()) {
             let client = builder().credentials(user, secret("password_file", path)?).build();
-            token = Some(within(QUICK, client.map_err(|it| invalid(&it))?.authenticate()).await?);
+            let client = client.map_err(|it| invalid(&it))?;
+            let log_in = async {
+                match client.authenticate().await {
+                    Err(cause) if cause.kind() == AuthErrorKind::NotEnabled => Ok(None),
+                    answer => answer.map(Some),
+                }
+            };
+            token = within(QUICK, log_in).await?;
         }
         let client = token.map_or_else(|| Ok(builder()), |it| builder().auth_token(it.token()));
         Ok(Self {
@@ -187,7 +210,7 @@ impl Etcd {
                 let seen = present.iter().flatten().map(|it| it.metadata().modified_revision.get());
                 let revision =
                     if count > 0 { done.revision().get() } else { seen.max().unwrap_or(0) };
-                return Ok(Written { count, revision });
+                return Ok(Written { count, revision, deleted_at: 0 });
             }
             let found =
                 |it| if let TransactionOpResponse::Get(record) = it { record } else { None };
@@ -202,14 +225,50 @@ impl Etcd {
             false => self.client.delete(key).into(),
         });
         let transaction = self.client.transaction().and_then(deletions.chain([self.touch()]));
-        let done = within(SLOW, transaction.commit()).await?;
+        let done = match within(SLOW, transaction.commit()).await {
+            Err(cause) if cause.kind == Kind::Exhausted => {
+                return self.delete_one_by_one(keys, are_prefixes).await;
+            }
+            done => done?,
+        };
         let deleted = done.responses().iter().filter(|it| {
             matches!(
                 it,
                 TransactionOpResponse::Delete(true) | TransactionOpResponse::DeleteRange(1..)
             )
         });
-        Ok(Written { count: deleted.count() as u64, revision: done.revision().get() })
+        Ok(Written {
+            count: deleted.count() as u64,
+            revision: done.revision().get(),
+            deleted_at: 0,
+        })
+    }
+
+    /// At its quota etcd refuses any write, and some versions any transaction, but no plain deletion.
+    async fn delete_one_by_one(&self, keys: &[String], are_prefixes: bool) -> Result<Written> {
+        let mut all = Written::default();
+        for key in keys {
+            let (count, revision) = if are_prefixes {
+                let done = within(SLOW, self.client.delete_prefix(key)).await?;
+                (done.deleted().min(1) as u64, done.header().revision())
+            } else {
+                let done = within(SLOW, self.client.delete(key)).await?;
+                (u64::from(done.deleted()), done.header().revision())
+            };
+            if count > 0 {
+                all = all.and(Written { count, revision: 0, deleted_at: revision.get() });
+            }
+        }
+        Ok(all)
+    }
+
+    /// Fails if etcd is at its quota. It writes nothing, since the key cannot be both there and absent.
+    pub async fn check_for_room(&self) -> Result<()> {
+        let key = self.keys.online(&self.host);
+        let never = [TransactionCheck::present(&key), TransactionCheck::not_present(&key)];
+        let transaction =
+            self.client.transaction().when(never).and_then_do(Put::new(&key).value(""));
+        within(SLOW, transaction.commit()).await.map(drop)
     }
 
     /// It comes last, so a host that has seen it has seen all of the change.

@@ -16,7 +16,7 @@ use tracing::warn;
 use xdpd_policy::error::{Result, bail, one_line};
 use xdpd_policy::{Fleet, Holder, Rule};
 
-use super::etcd::{Etcd, QUICK, failure, read_cluster};
+use super::etcd::{Etcd, QUICK, failure, host_name, read_cluster};
 use super::link::{self, Link, MOST_NAMED};
 use super::mirror::{Kept, Mirror};
 use super::presence;
@@ -54,6 +54,8 @@ struct Position {
     revision: i64,
     /// Of the first event that may have been missed. Zero if the records have to be listed again.
     resume_at: i64,
+    /// The revision of the latest event that the mirror has taken.
+    latest_event: i64,
 }
 
 pub struct Follower {
@@ -97,6 +99,7 @@ impl Follower {
                 Ok(etcd) => tokio::select! {
                     ended = self.follow(&etcd) => ended,
                     never = presence::keep_up(&etcd, &engine, &link) => match never {},
+                    () = until_renamed(&etcd, settings) => continue,
                 },
                 Err(cause) => Err(cause),
             };
@@ -156,8 +159,10 @@ impl Follower {
         let keep = || Kept::of(&self.engine.snapshot().state.layers);
         self.kept =
             is_another.then(|| self.kept.take().filter(|_| is_as_before).unwrap_or_else(keep));
-        (self.mirror, self.position) =
-            (mirror, Some(Position { cluster, revision, resume_at: listed_at + 1 }));
+        (self.mirror, self.position) = (
+            mirror,
+            Some(Position { cluster, revision, resume_at: listed_at + 1, latest_event: listed_at }),
+        );
         Ok(())
     }
 
@@ -240,6 +245,7 @@ impl Follower {
             };
             // The rest of this revision may be in a batch that never comes.
             position.resume_at = metadata.modified_revision.get();
+            position.latest_event = position.resume_at;
             if key != cluster_key.as_bytes() {
                 self.mirror.take(&etcd.keys, key, value);
             } else if value
@@ -332,6 +338,7 @@ impl Follower {
             }
             link.lost_cluster = self.kept.as_ref().map(|_| self.bookmark.cluster.clone());
             (link.revision, link.unapplied) = (revision, unapplied);
+            link.latest_event = self.position.as_ref().map_or(0, |position| position.latest_event);
         });
     }
 
@@ -345,6 +352,13 @@ impl Follower {
                 self.saved.clone_from(&self.bookmark);
             }
         }
+    }
+}
+
+/// DHCP or cloud-init may name the host after xdpd has started.
+async fn until_renamed(etcd: &Etcd, settings: &Fleet) {
+    while host_name(settings) == etcd.host {
+        sleep(CHECK).await;
     }
 }
 

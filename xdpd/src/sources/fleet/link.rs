@@ -5,7 +5,7 @@ use tracing::{info, warn};
 use xdpd_policy::Policy;
 use xdpd_policy::error::one_line;
 
-use super::etcd::Etcd;
+use super::etcd::{Etcd, FULL};
 
 /// Of the records that a host cannot apply, so many are named.
 pub const MOST_NAMED: usize = 20;
@@ -19,6 +19,11 @@ pub struct Link {
     pub outage: Option<String>,
     /// Of the latest change that is in force here.
     pub revision: i64,
+    /// The revision of the latest event that is in force here. It is ahead of `revision` after a
+    /// lease has ended, or after a deletion from a cluster that is full.
+    pub latest_event: i64,
+    /// Whether etcd is at its quota.
+    pub is_full: bool,
     /// The id of the cluster whose records this host still has, if that is no longer there.
     pub lost_cluster: Option<String>,
     /// Why some records are not in force.
@@ -36,7 +41,8 @@ impl Link {
             left_out.map(|cause| format!("fleet: not in force here: {}", one_line(cause)));
         let unreported =
             self.unreported.iter().map(|it| format!("fleet: cannot report this host: {it}"));
-        outage.chain(loss).chain(left_out).chain(unreported).collect()
+        let full = self.is_full.then(|| format!("fleet: {FULL}"));
+        outage.chain(loss).chain(full).chain(left_out).chain(unreported).collect()
     }
 }
 
@@ -53,6 +59,7 @@ pub fn lose(link: &watch::Sender<Link>, cause: &str) {
             warn!("{}", outage(cause));
         }
         (link.etcd, link.is_connected, link.unreported) = (None, false, None);
+        link.is_full = false;
     });
 }
 
@@ -63,4 +70,12 @@ pub fn connect(link: &watch::Sender<Link>, etcd: &Etcd) {
         }
         link.outage = None;
     });
+}
+
+pub fn note_whether_full(link: &watch::Sender<Link>, is_full: bool) {
+    let has_changed =
+        link.send_if_modified(|link| std::mem::replace(&mut link.is_full, is_full) != is_full);
+    if has_changed && is_full {
+        warn!("fleet: {FULL}");
+    }
 }

@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use etcdrs::LeaseId;
 use etcdrs::client::Put;
 use futures_util::StreamExt;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use xdpd_policy::error::{Kind, Result, bail};
 use xdpd_proto::v1::FleetHost;
 
 use super::etcd::{Etcd, QUICK, SLOW, within};
-use super::link::Link;
+use super::link::{self, Link};
 use super::records::{HostRecord, decode, encode};
 use crate::engine::Handle;
 
@@ -21,37 +22,51 @@ const LEASE: Duration = Duration::from_secs(10);
 /// Every host reports every change, so a stream of bans must not make as many reports.
 const PAUSE: Duration = Duration::from_secs(1);
 
+/// How often etcd is asked whether it is at its quota.
+const ROOM_CHECK: Duration = Duration::from_secs(5);
+
 /// A failure here stops no ban.
 pub async fn keep_up(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Infallible {
     loop {
         let _ = link.subscribe().wait_for(|link| link.etcd.is_some()).await.map(drop);
         let Err(cause) = report(etcd, engine, link).await;
-        // An outage is the follower's to notice.
-        if cause.kind != Kind::Failed {
-            link.send_modify(|link| link.unreported = Some(cause.message));
+        match cause.kind {
+            // An outage is the follower's to notice.
+            Kind::Failed => {}
+            Kind::Exhausted => link::note_whether_full(link, true),
+            _ => link.send_modify(|link| link.unreported = Some(cause.message)),
         }
         sleep(PAUSE).await;
     }
 }
 
 async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Result<Infallible> {
-    let Etcd { client, keys, host, .. } = etcd;
+    let client = &etcd.client;
     let lease = within(SLOW, client.grant_lease().ttl(LEASE)).await?.info().lease_id;
     let (mut keeper, mut changes, mut reported) = (client.lease_keeper(), link.subscribe(), None);
+    let mut next_check = Instant::now();
     loop {
         let record = {
             let policy = engine.snapshot().policy.clone();
-            let link = Link { unreported: None, ..changes.borrow_and_update().clone() };
+            let link =
+                Link { unreported: None, is_full: false, ..changes.borrow_and_update().clone() };
             let xdpd = env!("CARGO_PKG_VERSION").into();
             Some(HostRecord { xdpd, revision: link.revision, problems: link.problems(&policy) })
         };
-        if record != reported {
-            // Both, since someone may have deleted all keys.
-            let online = Put::new(keys.online(host)).value(encode(&())).lease(lease);
-            let puts = [online.into(), Put::new(keys.host(host)).value(encode(&record)).into()];
-            let _ = within(SLOW, client.transaction().and_then(puts).commit()).await?;
-            link.send_if_modified(|link| link.unreported.take().is_some());
-            reported = record;
+        if record != reported || Instant::now() >= next_check {
+            let written = match record == reported {
+                true => etcd.check_for_room().await,
+                false => put_record(etcd, lease, &record).await,
+            };
+            // A full cluster still renews the lease, so this host stays online.
+            let is_full = written.as_ref().is_err_and(|cause| cause.kind == Kind::Exhausted);
+            if !is_full {
+                written?;
+                link.send_if_modified(|link| link.unreported.take().is_some());
+                reported = record;
+            }
+            link::note_whether_full(link, is_full);
+            next_check = Instant::now() + ROOM_CHECK;
         }
         keeper.keep_alive(lease);
         let answer = within(QUICK, async { keeper.next().await.transpose() }).await?;
@@ -61,6 +76,14 @@ async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Res
         sleep(PAUSE).await;
         let _ = timeout(PAUSE, changes.changed()).await;
     }
+}
+
+async fn put_record(etcd: &Etcd, lease: LeaseId, record: &Option<HostRecord>) -> Result<()> {
+    let Etcd { client, keys, host, .. } = etcd;
+    // Both, since someone may have deleted all keys.
+    let online = Put::new(keys.online(host)).value(encode(&())).lease(lease);
+    let puts = [online.into(), Put::new(keys.host(host)).value(encode(record)).into()];
+    within(SLOW, client.transaction().and_then(puts).commit()).await.map(drop)
 }
 
 /// The revision of the latest change, and every host that has ever reported.

@@ -198,8 +198,8 @@ impl Fleet {
             writes.push(self.with_etcd(move |etcd| write(chunk, etcd)));
         }
         let mut writes = stream::iter(writes).buffer_unordered(TRANSACTIONS_AT_ONCE);
-        while let Some(Written { count, revision }) = writes.try_next().await? {
-            *all = Written { count: all.count + count, revision: all.revision.max(revision) };
+        while let Some(written) = writes.try_next().await? {
+            *all = all.and(written);
         }
         Ok(())
     }
@@ -266,8 +266,10 @@ impl Fleet {
 
     async fn await_here(&self, written: Written, receipt: &mut Receipt) {
         let mut links = self.link.subscribe();
-        let arrival =
-            async { links.wait_for(|link| link.revision >= written.revision).await.map(drop) };
+        let has_arrived = |link: &Link| {
+            link.revision >= written.revision && link.latest_event >= written.deleted_at
+        };
+        let arrival = async { links.wait_for(has_arrived).await.map(drop) };
         if timeout(SLOW, arrival).await.is_err() {
             receipt
                 .warnings
