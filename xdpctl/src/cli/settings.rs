@@ -136,10 +136,13 @@ pub struct GuardArgs {
     /// Sources that its rules never match, in place of the present ones: addresses, prefixes or @set
     #[arg(long, value_name = "ADDR")]
     exclude: Vec<String>,
+    /// The body that the webhook gets: json, slack, discord or text
+    #[arg(long, value_name = "FORMAT")]
+    webhook_format: Option<String>,
 }
 
 impl From<GuardArgs> for GuardSettings {
-    fn from(GuardArgs { mode, threshold, hold, exclude }: GuardArgs) -> Self {
-        Self { mode, threshold, hold, exclude }
+    fn from(GuardArgs { mode, threshold, hold, exclude, webhook_format }: GuardArgs) -> Self {
+        Self { mode, threshold, hold, exclude, webhook_format }
     }
 }

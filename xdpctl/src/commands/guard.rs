@@ -31,6 +31,7 @@ fn describe_status(status: &GuardStatus) -> String {
         (!settings.exclude.is_empty())
             .then(|| format!("exclude:   {}", settings.exclude.join(", "))),
     );
+    lines.extend(settings.webhook_format.iter().map(|format| format!("webhook:   {format}")));
     lines.extend(status.problems.iter().map(|problem| format!("problem:   {problem}")));
     let lines: String = lines.iter().map(|line| plain(line) + "\n").collect();
     if settings.mode() == "off" {

@@ -18,12 +18,38 @@ use crate::values::AddressMatch;
 
 keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
 
+keywords! {
+    /// The body that a webhook gets.
+    WebhookFormat, "a webhook format": Json = "json", Slack = "slack", Discord = "discord",
+    Text = "text"
+}
+
+impl WebhookFormat {
+    /// Chat services refuse a body with keys that they do not know.
+    fn expected_at(url: &Url) -> Self {
+        let host = url.host().to_ascii_lowercase();
+        let is_at = |domains: &[&str]| {
+            domains.iter().any(|domain| host == *domain || host.ends_with(&format!(".{domain}")))
+        };
+        if is_at(&["discord.com", "discordapp.com"]) {
+            if url.0.path().ends_with("/slack") { Self::Slack } else { Self::Discord }
+        } else if is_at(&["slack.com", "slack-gov.com", "chat.googleapis.com"]) {
+            Self::Slack
+        } else if is_at(&["ntfy.sh"]) {
+            Self::Text
+        } else {
+            Self::Json
+        }
+    }
+}
+
 settings!(Guard {
     mode: GuardMode,
     threshold: Rate,
     hold: Seconds,
     exclude: Vec<AddressMatch>,
     webhook: Url,
+    webhook_format: WebhookFormat,
 });
 
 impl Guard {
@@ -49,6 +75,11 @@ impl Guard {
 
     pub fn hold_time(&self) -> Duration {
         Duration::from_secs(self.hold().0.into())
+    }
+
+    /// `None` if it is not set, and there is no webhook to go by.
+    pub fn webhook_format(&self) -> Option<WebhookFormat> {
+        self.webhook_format.or_else(|| self.webhook.as_ref().map(WebhookFormat::expected_at))
     }
 
     pub fn exclude(&self) -> &[AddressMatch] {

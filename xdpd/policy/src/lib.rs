@@ -42,7 +42,7 @@ pub use action::Action;
 pub use cpus::{Cpus, PoolCpus};
 pub use entries::{Digest, Edit, Entries, List};
 pub use fleet::Fleet;
-pub use guard::{Guard, GuardMode};
+pub use guard::{Guard, GuardMode, WebhookFormat};
 pub use hold::{Hold, Reason};
 pub use icmp::IcmpName;
 pub use layers::{FileLayer, Layers, RuntimeLayer, check_known};

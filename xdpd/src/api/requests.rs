@@ -211,6 +211,7 @@ fn guard(given: &v1::GuardSettings) -> Result<Guard> {
         hold: optional("hold", &given.hold)?,
         exclude: any_given("exclude", &given.exclude)?.map(|it| it.to_vec()),
         webhook: None,
+        webhook_format: optional("webhook_format", &given.webhook_format)?,
     })
 }
 

@@ -65,7 +65,7 @@ impl Journal {
             info!("guard: {}", attack.headline());
         }
         if let Some(url) = settings.webhook.as_ref().filter(|_| is_new || attack.is_over) {
-            self.webhooks.send(url, attack);
+            self.webhooks.send(url, settings.webhook_format().unwrap_or_default(), attack);
         }
         if is_news || self.saved_at.get(&attack.id).is_none_or(|at| at.elapsed() > SAVING_PAUSE) {
             self.save(attack.clone(), oldest, is_news);

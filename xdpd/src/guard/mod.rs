@@ -140,6 +140,7 @@ impl Guard {
                 threshold: Some(policy.guard.threshold().to_string()),
                 hold: Some(policy.guard.hold().to_string()),
                 exclude: policy.guard.exclude().iter().map(ToString::to_string).collect(),
+                webhook_format: policy.guard.webhook_format().map(|format| format.to_string()),
             }),
             interfaces: policy.interfaces.keys().map(interface).collect(),
             problems,

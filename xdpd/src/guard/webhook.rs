@@ -1,17 +1,20 @@
 //! Posts an event when an attack starts and ends, from a thread that nothing waits for.
 
+use std::io::Read;
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use serde_json::json;
 use tracing::warn;
 use ureq::Agent;
-use xdpd_policy::Url;
 use xdpd_policy::error::one_line;
+use xdpd_policy::{Url, WebhookFormat};
 use xdpd_proto::v1;
 
 use super::attack::Attack;
+use crate::sources::scrub;
 use crate::transport::http;
 
 const VERSION: u32 = 1;
@@ -19,28 +22,61 @@ const MOST_WAITING: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Before each try. The first may meet the very flood that it tells of.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
+/// So much of a refusal's body is shown.
+const ANSWER_BYTES: u64 = 300;
+
+struct Message {
+    content_type: &'static str,
+    body: String,
+}
+
+impl Message {
+    fn new(format: WebhookFormat, host: &str, attack: &Attack) -> Self {
+        let text = format!("{host}: {}", attack.headline());
+        let event = || {
+            json!({
+                "version": VERSION,
+                "event": if attack.is_over { "attack_ended" } else { "attack_started" },
+                "host": host,
+                "text": text,
+                "attack": v1::Attack::from(attack),
+            })
+        };
+        // The names of a host and an interface must not become markup, or mention anyone.
+        let body = match format {
+            WebhookFormat::Json => event(),
+            WebhookFormat::Slack => {
+                json!({ "text": text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;") })
+            }
+            WebhookFormat::Discord => {
+                let escaped = r"\*_~`|[]<>"
+                    .chars()
+                    .fold(text, |text, mark| text.replace(mark, &format!("\\{mark}")));
+                json!({ "content": escaped, "allowed_mentions": { "parse": [] } })
+            }
+            WebhookFormat::Text => {
+                return Self { content_type: "text/plain; charset=utf-8", body: text };
+            }
+        };
+        Self { content_type: "application/json", body: body.to_string() }
+    }
+}
 
 type Failure = Arc<Mutex<Option<String>>>;
 
 #[derive(Default)]
 pub struct Webhooks {
     /// Made with the first event.
-    queue: Option<SyncSender<(Url, String)>>,
+    queue: Option<SyncSender<(Url, Message)>>,
     failure: Failure,
 }
 
 impl Webhooks {
-    pub fn send(&mut self, url: &Url, attack: &Attack) {
+    pub fn send(&mut self, url: &Url, format: WebhookFormat, attack: &Attack) {
         let host = nix::unistd::gethostname().unwrap_or_default();
-        let event = serde_json::json!({
-            "version": VERSION,
-            "event": if attack.is_over { "attack_ended" } else { "attack_started" },
-            "host": host.to_string_lossy(),
-            "text": attack.headline(),
-            "attack": v1::Attack::from(attack),
-        });
+        let message = Message::new(format, &host.to_string_lossy(), attack);
         let queue = self.queue.get_or_insert_with(|| spawn(self.failure.clone()));
-        if queue.try_send((url.clone(), event.to_string())).is_err() {
+        if queue.try_send((url.clone(), message)).is_err() {
             note(&self.failure, url, Err("too many events are waiting".into()));
         }
     }
@@ -51,8 +87,8 @@ impl Webhooks {
     }
 }
 
-fn spawn(failure: Failure) -> SyncSender<(Url, String)> {
-    let (queue, events) = mpsc::sync_channel::<(Url, String)>(MOST_WAITING);
+fn spawn(failure: Failure) -> SyncSender<(Url, Message)> {
+    let (queue, events) = mpsc::sync_channel::<(Url, Message)>(MOST_WAITING);
     let agent = http::client(PATIENCE).build().new_agent();
     let deliver = move || {
         for (url, event) in events {
@@ -70,13 +106,22 @@ fn spawn(failure: Failure) -> SyncSender<(Url, String)> {
     queue
 }
 
-fn post(agent: &Agent, url: &Url, event: &str) -> Result<(), String> {
-    match agent.post(&url.0).content_type("application/json").send(event) {
+fn post(agent: &Agent, url: &Url, event: &Message) -> Result<(), String> {
+    match agent.post(&url.0).content_type(event.content_type).send(&event.body) {
         Ok(answer) if answer.status().is_success() => Ok(()),
         Ok(answer) if answer.status().is_redirection() => {
             Err(format!("it answered {}; give the URL that it moved to", answer.status()))
         }
-        Ok(answer) => Err(format!("it answered {}", answer.status())),
+        Ok(answer) => {
+            let (status, mut start) = (answer.status(), Vec::new());
+            // The status is worth showing even if the body breaks off.
+            let _ = answer.into_body().into_reader().take(ANSWER_BYTES).read_to_end(&mut start);
+            // The answer may repeat the URL, and any part of its path may be the token.
+            let path = url.0.path_and_query().map_or("", |path| path.as_str());
+            let secrets = path.split(['/', '?', '&', '=']).filter(|part| part.len() >= 6);
+            let said = scrub(String::from_utf8_lossy(&start).trim(), secrets.chain(url.secrets()));
+            Err(format!("it answered {status}{}{said}", if said.is_empty() { "" } else { ": " }))
+        }
         Err(cause) => Err(http::describe(cause)),
     }
 }

@@ -14,4 +14,4 @@ mod secrets;
 
 pub use fleet::Fleet;
 pub use pollers::Pollers;
-pub use secrets::unreadable_secrets;
+pub use secrets::{scrub, unreadable_secrets};
