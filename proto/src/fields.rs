@@ -2,7 +2,7 @@
 
 use xdpd_abi::fields::Field;
 
-use crate::v1::{PacketFields, PoolSettings, Rule};
+use crate::v1::{PacketFields, Rule};
 
 /// The type of a match field in a message.
 trait Texts {
@@ -86,43 +86,3 @@ macro_rules! of_messages {
 }
 
 xdpd_abi::match_fields!(of_messages);
-
-/// The fields of requests that the first release would ignore, besides match fields.
-pub const OPTIONS: [&str; 13] = [
-    "ban",
-    "comment",
-    "filter",
-    "fleet",
-    "fragment_kinds",
-    "holder",
-    "log",
-    "max_shrink",
-    "overflow",
-    "priority",
-    "reason",
-    "reserve",
-    "syncookies",
-];
-
-impl Rule {
-    /// Those of [`OPTIONS`] that it uses.
-    pub fn options(&self) -> impl Iterator<Item = &'static str> {
-        let uses = [
-            ("ban", self.limits.iter().any(|limit| limit.ban.is_some())),
-            ("comment", self.comment.is_some()),
-            ("fragment_kinds", !self.fragment_kinds.is_empty()),
-            ("log", self.log),
-            ("priority", self.priority),
-            ("syncookies", self.syncookies),
-        ];
-        uses.into_iter().filter_map(|(name, is_used)| is_used.then_some(name))
-    }
-}
-
-impl PoolSettings {
-    /// Those of [`OPTIONS`] that it uses.
-    pub fn options(&self) -> impl Iterator<Item = &'static str> + use<> {
-        let uses = [self.overflow.as_ref().map(|_| "overflow"), self.reserve.map(|_| "reserve")];
-        uses.into_iter().flatten()
-    }
-}

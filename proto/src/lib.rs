@@ -2,7 +2,6 @@
 
 mod fields;
 
-pub use fields::OPTIONS;
 pub use xdpd_abi::tables::BLOCK_SET;
 
 /// Package `xdpd.v1`.

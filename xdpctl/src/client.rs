@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
+use tonic::Code;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use xdpd_proto::v1::GetStatusRequest;
 use xdpd_proto::v1::xdpd_client::XdpdClient;
 
 use crate::failure::{Failure, Result, root_cause};
@@ -48,6 +50,22 @@ impl Address {
         self.server.is_none().then(Session::find).flatten()
     }
 
+    /// For a request with fields that a daemon of an earlier version would ignore without a word,
+    /// and so do something else than was meant.
+    pub async fn connect_to_current(&self) -> Result<Client> {
+        let mut client = self.connect().await?;
+        let daemon = client.get_status(GetStatusRequest {}).await?.into_inner().version;
+        let own = env!("CARGO_PKG_VERSION");
+        if major_and_minor(&daemon) < major_and_minor(own) {
+            let cause = format!(
+                "xdpd {daemon} is older than this xdpctl {own}, and could misread the request; \
+                 upgrade xdpd and restart it"
+            );
+            return Err(Failure::Refused(Code::Unimplemented, cause));
+        }
+        Ok(client)
+    }
+
     pub async fn connect(&self) -> Result<Client> {
         let (endpoint, shown) = match (&self.server, &self.cert, &self.key, &self.ca) {
             (Some(server), Some(cert), Some(key), Some(ca)) => {
@@ -72,6 +90,11 @@ impl Address {
         })?;
         Ok(XdpdClient::new(channel).max_decoding_message_size(MOST_MESSAGE_BYTES))
     }
+}
+
+/// The API gains fields only when one of these two numbers rises.
+fn major_and_minor(version: &str) -> Vec<Option<u64>> {
+    version.split('.').take(2).map(|number| number.parse().ok()).collect()
 }
 
 fn local(socket: &Path) -> Result<Endpoint> {

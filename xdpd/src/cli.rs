@@ -57,6 +57,10 @@ pub struct Cli {
     #[arg(long, requires = "cleanup")]
     pub purge: bool,
 
+    /// With the daemon stopped, put back the state and the config from `xdpctl backup`, and exit
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["check", "cleanup"])]
+    pub restore: Option<PathBuf>,
+
     /// Write the man page and shell completions into a folder, for packaging
     #[arg(long, value_name = "DIR", hide = true)]
     pub generate_docs: Option<PathBuf>,

@@ -1,6 +1,7 @@
 //! The XDP daemon. This library exists for its binary and its fuzz target, and has no stable API.
 
 mod api;
+mod backup;
 mod balance;
 mod cli;
 mod commands;

@@ -8,7 +8,7 @@ use xdpd_policy::{Name, check_known};
 
 use crate::config::{self, Source};
 use crate::engine::{Change, Handle, Receipt, Request};
-use crate::sources;
+use crate::sources::{self, Pollers};
 use crate::transport::tls::Remote;
 
 pub struct Reloader {
@@ -25,22 +25,21 @@ impl Reloader {
     }
 
     /// Reads the config file, its lists and the certificates again. Blocks.
-    pub fn reload(&self, request: Request) -> Result<Receipt> {
+    pub fn reload(&self, pollers: &Pollers, request: Request) -> Result<Receipt> {
         let _switching = self.switching.lock().unwrap_or_else(PoisonError::into_inner);
         let (dry_run, mut prepared) = (request.dry_run, None);
         if !dry_run {
             let now = NotifyState::monotonic_usec_now();
             let _ = now.and_then(|now| sd_notify::notify(&[NotifyState::Reloading, now]));
         }
-        let outcome = self.engine.transact_in_bulk(request, |request, running| {
-            let config = self.source.load()?;
-            let file = &config.layers.file;
-            let remote = self.remote.prepare(file.api.as_ref(), running.file.api.as_ref());
+        let outcome = self.source.load().and_then(|config| {
+            let (file, running) =
+                (&config.layers.file, self.engine.snapshot().state.layers.file.clone());
+            let remote = self.remote.prepare(file.api.as_ref(), running.api.as_ref());
             prepared = Some(remote.map_err(|cause| config::locate(file, cause))?);
-            request.warnings = config.warnings;
-            request.warnings.extend(sources::unreadable_secrets(&config.layers));
-            request.changes.push(Change::Reload(config.layers));
-            Ok(())
+            let mut warnings = config.warnings;
+            warnings.extend(sources::unreadable_secrets(&config.layers));
+            pollers.fetch_and_reload(config.layers, Request { warnings, ..request })
         });
         if !dry_run {
             match (&outcome, prepared) {
@@ -50,6 +49,21 @@ impl Reloader {
             let _ = sd_notify::notify(&[NotifyState::Ready]);
         }
         outcome
+    }
+
+    /// Tries once to fetch what a config has been waiting for since the start, and to put that config
+    /// in force. Succeeds too if there is no such config. Blocks.
+    pub fn fetch_for_waiting_config(&self, pollers: &Pollers) -> Result<()> {
+        let _switching = self.switching.lock().unwrap_or_else(PoisonError::into_inner);
+        let waiting = self.engine.call_blocking(|engine| Ok(engine.waiting_config()))?;
+        let running = self.engine.snapshot().state.layers.clone();
+        let Some(config) = waiting.filter(|config| !running.to_fetch_before(config).is_empty())
+        else {
+            return Ok(());
+        };
+        let request = Request { caller: "start".into(), ..Request::default() };
+        let outcome = pollers.fetch_and_reload(config, request).map(drop);
+        outcome.inspect_err(|cause| self.engine.note_failed_reload(cause))
     }
 
     /// Reads one set's lists again, as the running config names them. Blocks.

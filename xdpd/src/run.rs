@@ -7,7 +7,7 @@ use clap::Parser;
 use xdpd_policy::error::one_line;
 
 use crate::cli::{Cli, LogFormat};
-use crate::commands::{check, clean_up, generate_docs, serve};
+use crate::commands::{check, clean_up, generate_docs, restore, serve};
 use crate::config::Source;
 use crate::{logging, sys};
 
@@ -15,11 +15,12 @@ pub fn main() -> ExitCode {
     sys::memory::fix_thresholds();
     let cli = Cli::parse();
     logging::start(cli.log_format);
-    let outcome = match &cli.generate_docs {
-        Some(dir) => generate_docs(dir),
-        None if cli.check => check(&Source::new(&cli.config, cli.base_dir.as_deref())),
-        None if cli.cleanup => clean_up(&cli),
-        None => serve(&cli),
+    let outcome = match (&cli.generate_docs, &cli.restore) {
+        (Some(dir), _) => generate_docs(dir),
+        (_, Some(backup)) => restore(&cli, backup),
+        _ if cli.check => check(&Source::new(&cli.config, cli.base_dir.as_deref())),
+        _ if cli.cleanup => clean_up(&cli),
+        _ => serve(&cli),
     };
     let Err(cause) = outcome else { return ExitCode::SUCCESS };
     match cli.log_format {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use xdpd_policy::{Digest, Entries, Layers, Time};
+use xdpd_policy::{Digest, Layers, Time};
 
 #[derive(Clone, Debug, Default)]
 pub struct State {
@@ -120,15 +120,6 @@ impl State {
     pub fn time_to_policy_deadline(&self) -> Option<Duration> {
         let expiry = self.layers.next_rule_deadline().map(|deadline| Time::now().until(deadline));
         expiry.into_iter().chain(self.pending.as_ref().map(Pending::time_left)).min()
-    }
-
-    /// Corrects the IPv4-mapped addresses that an earlier release stored as IPv6.
-    pub fn unmap_addresses(&mut self) {
-        let before = self.pending.as_mut().map(|pending| &mut pending.before);
-        for layers in before.into_iter().chain([&mut self.layers]) {
-            let shares = layers.sets.values_mut().flat_map(|set| set.runtime.values_mut());
-            shares.for_each(Entries::unmap_addresses);
-        }
     }
 
     /// Ends whatever is due.

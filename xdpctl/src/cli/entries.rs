@@ -18,6 +18,9 @@ pub struct NewEntries {
     pub origin: Origin,
     #[command(flatten)]
     pub reach: Reach,
+    /// Accept a prefix wider than /8, or /16 in IPv6; only an admin may
+    #[arg(long)]
+    pub force: bool,
 }
 
 #[derive(Args)]
@@ -42,15 +45,6 @@ pub struct Origin {
     pub reason: Option<String>,
 }
 
-impl Origin {
-    /// Those of the daemon's options that it needs.
-    pub fn options(&self) -> impl Iterator<Item = &'static str> + use<> {
-        [self.by.as_ref().and(Some("holder")), self.reason.as_ref().and(Some("reason"))]
-            .into_iter()
-            .flatten()
-    }
-}
-
 /// A script's variable that is empty must not stand for everyone.
 fn holder(text: &str) -> Result<String, &'static str> {
     Some(text.into()).filter(|_| !text.trim().is_empty()).ok_or("give a name")
@@ -61,12 +55,6 @@ pub struct Reach {
     /// Make the change on every host of the fleet
     #[arg(long)]
     pub fleet: bool,
-}
-
-impl Reach {
-    pub fn option(self) -> Option<&'static str> {
-        self.fleet.then_some("fleet")
-    }
 }
 
 #[derive(Args)]
@@ -80,6 +68,9 @@ pub struct LoadArgs {
     /// Refuse a list that has lost more than this share of its entries, like 0.5
     #[arg(long, value_name = "SHARE")]
     pub max_shrink: Option<f64>,
+    /// Accept an entry that covers a large part of the Internet; only an admin may
+    #[arg(long)]
+    pub force: bool,
     #[command(flatten)]
     pub reading: Reading,
 }

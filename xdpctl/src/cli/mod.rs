@@ -110,9 +110,19 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         set: Option<String>,
     },
-    /// Empty the runtime layer, leaving only what the config file says
+    /// Empty the runtime layer, apart from the entries of holders other than operator
     #[command(after_help = example!("xdpctl reset --confirm 60s"))]
-    Reset,
+    Reset {
+        /// Also lift the entries of other holders, such as jails and limits
+        #[arg(long)]
+        all: bool,
+    },
+    /// Save all stored state in one file, which `xdpd --restore` reads
+    #[command(after_help = example!("xdpctl backup /var/backups/xdpd.db"))]
+    Backup {
+        /// It gets mode 0600, since it holds the config with any tokens in it
+        file: PathBuf,
+    },
     /// Print both layers as one config file
     #[command(after_help = example!("xdpctl export > xdpd.toml"))]
     Export {
@@ -190,7 +200,7 @@ pub enum SetCommand {
         #[command(flatten)]
         entries: OldEntries,
     },
-    /// Replace one holder's entries of a set with those of some lists
+    /// Replace a holder's earlier load of a set with some lists; single entries stay
     ///
     /// Download a list first, and load it only if that succeeded: through a pipe, a download that
     /// was cut off looks like a shorter list.

@@ -29,7 +29,7 @@ impl Sender<'_> {
         message: T,
         call: impl AsyncFn(&mut Client, Request<T>) -> Answer,
     ) -> Result<ChangeResult> {
-        self.send_on(self.address.connect().await?, message, call).await
+        self.send_on(self.address.connect_to_current().await?, message, call).await
     }
 
     pub async fn send_on<T: Clone>(

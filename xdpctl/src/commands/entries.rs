@@ -7,9 +7,7 @@ use xdpd_proto::v1::change::Change as Step;
 use xdpd_proto::v1::{AddEntriesRequest, ApplyRequest, Change, ChangeResult, RemoveEntriesRequest};
 
 use super::change::Sender;
-use super::support;
 use crate::cli::{NewEntries, OldEntries};
-use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::output::complain;
 
@@ -17,24 +15,24 @@ use crate::output::complain;
 const MOST_BYTES: usize = 4_000_000;
 
 pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Result<ChangeResult> {
-    let NewEntries { entries, ttl, origin, reach } = arguments;
+    let NewEntries { entries, ttl, origin, reach, force } = arguments;
     let sender = &sender.reaching(reach);
-    let (entries, mut client) = (with_input(entries)?, sender.address.connect().await?);
-    support::check_options(&mut client, origin.options().chain(reach.option())).await?;
+    let entries = with_input(entries)?;
     let request = |entries, confirm_seconds| AddEntriesRequest {
         set: set.clone(),
         entries,
         ttl_seconds: ttl.seconds,
         holder: origin.by.clone().unwrap_or_default(),
         reason: origin.reason.clone().unwrap_or_default(),
+        force,
         fleet: reach.fleet,
         confirm_seconds,
     };
     if !(1..=MAX_BATCH).contains(&entries.len()) {
-        return in_steps(sender, client, &entries, |it| Step::AddEntries(request(it, 0))).await;
+        return in_steps(sender, &entries, |it| Step::AddEntries(request(it, 0))).await;
     }
     let request = request(entries, sender.confirm_seconds);
-    sender.send_on(client, request, async |client, it| client.add_entries(it).await).await
+    sender.send(request, async |client, it| client.add_entries(it).await).await
 }
 
 pub async fn remove(
@@ -44,9 +42,7 @@ pub async fn remove(
 ) -> Result<ChangeResult> {
     let OldEntries { entries, by, reach } = arguments;
     let sender = &sender.reaching(reach);
-    let (entries, mut client) = (with_input(entries)?, sender.address.connect().await?);
-    let options = by.iter().map(|_| "holder").chain(reach.option());
-    support::check_options(&mut client, options).await?;
+    let entries = with_input(entries)?;
     let request = |entries, confirm_seconds| RemoveEntriesRequest {
         set: set.clone(),
         entries,
@@ -55,26 +51,25 @@ pub async fn remove(
         confirm_seconds,
     };
     if !(1..=MAX_BATCH).contains(&entries.len()) {
-        return in_steps(sender, client, &entries, |it| Step::RemoveEntries(request(it, 0))).await;
+        return in_steps(sender, &entries, |it| Step::RemoveEntries(request(it, 0))).await;
     }
     let request = request(entries, sender.confirm_seconds);
-    sender.send_on(client, request, async |client, it| client.remove_entries(it).await).await
+    sender.send(request, async |client, it| client.remove_entries(it).await).await
 }
 
 async fn in_steps(
     sender: &Sender<'_>,
-    client: Client,
     entries: &[String],
     step: impl Fn(Vec<String>) -> Step,
 ) -> Result<ChangeResult> {
     // A pipe that has found nothing is no mistake.
     if entries.is_empty() {
-        return Ok(ChangeResult::default());
+        return sender.address.connect().await.map(|_| ChangeResult::default());
     }
     let changes = entries.chunks(MAX_BATCH).map(|it| Change { change: Some(step(it.to_vec())) });
     let (changes, confirm_seconds) = (changes.collect(), sender.confirm_seconds);
     let request = ApplyRequest { changes, expected_revision: None, confirm_seconds };
-    sender.send_on(client, request, async |client, it| client.apply(it).await).await
+    sender.send(request, async |client, it| client.apply(it).await).await
 }
 
 /// Puts the list on standard input in the place of `-`.

@@ -12,7 +12,6 @@ use xdpd_lists::{MAX_LIST_BYTES, Options, Prefix};
 use xdpd_proto::v1::{ChangeResult, Entry, LoadSetRequest};
 
 use super::change::Sender;
-use super::support;
 use crate::cli::LoadArgs;
 use crate::failure::{Failure, Result};
 use crate::output::plain;
@@ -29,10 +28,8 @@ struct Lists {
 }
 
 pub async fn run(sender: &Sender<'_>, arguments: LoadArgs) -> Result<ChangeResult> {
-    let (start, mut client) = (Instant::now(), sender.address.connect().await?);
-    let LoadArgs { set, files, origin, max_shrink, reading } = arguments;
-    let needs = origin.options().chain(max_shrink.map(|_| "max_shrink"));
-    support::check_options(&mut client, needs).await?;
+    let (start, client) = (Instant::now(), sender.address.connect_to_current().await?);
+    let LoadArgs { set, files, origin, max_shrink, force, reading } = arguments;
     let options = Options::from(reading);
     options.check().map_err(Failure::Usage)?;
     let Options { skip_invalid, allow_empty, .. } = options;
@@ -51,6 +48,7 @@ pub async fn run(sender: &Sender<'_>, arguments: LoadArgs) -> Result<ChangeResul
         holder: origin.by.unwrap_or_default(),
         reason: origin.reason.unwrap_or_default(),
         max_shrink,
+        force,
         expected_entries: Some(count as u64),
         confirm_seconds: sender.confirm_seconds,
         ..LoadSetRequest::default()

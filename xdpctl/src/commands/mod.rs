@@ -1,5 +1,6 @@
 //! Turns each command into its call, and the answer into output.
 
+mod backup;
 mod capture;
 mod change;
 mod docs;
@@ -14,7 +15,6 @@ mod load;
 mod profile;
 mod stats;
 mod status;
-mod support;
 mod traffic;
 mod why;
 
@@ -31,7 +31,8 @@ use crate::output::{Output, complain, plain};
 pub async fn run(cli: Cli, output: Output) -> Result {
     let confirm_seconds = cli.confirm.unwrap_or(0);
     let connect = async || cli.address.connect().await;
-    let sender = change::Sender { address: &cli.address, confirm_seconds, reach: Reach::default() };
+    let mut sender =
+        change::Sender { address: &cli.address, confirm_seconds, reach: Reach::default() };
     macro_rules! send {
         ($call:ident, $message:expr) => {
             sender.send($message, async |client, request| client.$call(request).await).await?
@@ -62,6 +63,7 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             return profile::run(connect().await?, output, seconds).await;
         }
         Command::Export { lists } => return export::run(connect().await?, output, lists).await,
+        Command::Backup { file } => return backup::run(connect().await?, output, &file).await,
         Command::Rule(RuleCommand::List) => return listings::rules(connect().await?, output).await,
         Command::Pool(PoolCommand::List) => return listings::pools(connect().await?, output).await,
         Command::Forward(ForwardCommand::List) => {
@@ -104,39 +106,23 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             send!(destroy_set, DestroySetRequest { set, confirm_seconds })
         }
         Command::Rule(RuleCommand::Add(rule)) => {
-            let reach = rule.reach;
-            let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
-            support::check_rule(&mut client, request.rule.as_ref()).await?;
-            support::check_options(&mut client, reach.option()).await?;
-            sender
-                .reaching(reach)
-                .send_on(client, request, async |client, it| client.add_rule(it).await)
-                .await?
+            sender.reach = rule.reach;
+            send!(add_rule, rule.into_request(confirm_seconds)?)
         }
         Command::Rule(RuleCommand::Replace(rule)) => {
-            let (request, mut client) = (rule.into_request(confirm_seconds)?, connect().await?);
-            support::check_rule(&mut client, request.rule.as_ref()).await?;
-            sender
-                .send_on(client, request, async |client, it| client.replace_rule(it).await)
-                .await?
+            send!(replace_rule, rule.into_request(confirm_seconds)?)
         }
         Command::Rule(RuleCommand::Del { name, reach }) => {
-            let mut client = connect().await?;
-            support::check_options(&mut client, reach.option()).await?;
-            let request = DeleteRuleRequest { name, fleet: reach.fleet, confirm_seconds };
-            sender
-                .reaching(reach)
-                .send_on(client, request, async |client, it| client.delete_rule(it).await)
-                .await?
+            sender.reach = reach;
+            send!(delete_rule, DeleteRuleRequest { name, fleet: reach.fleet, confirm_seconds })
         }
         Command::Fleet(choice @ (FleetCommand::Restore | FleetCommand::Forget)) => {
             let request = SettleFleetRequest { restore: matches!(choice, FleetCommand::Restore) };
             connect().await?.settle_fleet(request).await?.into_inner()
         }
         Command::Pool(PoolCommand::Set { name, settings }) => {
-            let settings = PoolSettings::from(settings);
-            support::check_options(&mut connect().await?, settings.options()).await?;
-            send!(set_pool, SetPoolRequest { name, settings: Some(settings), confirm_seconds })
+            let settings = Some(settings.into());
+            send!(set_pool, SetPoolRequest { name, settings, confirm_seconds })
         }
         Command::Pool(PoolCommand::Del { name }) => {
             send!(delete_pool, DeletePoolRequest { name, confirm_seconds })
@@ -156,7 +142,7 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             let set = set.unwrap_or_default();
             send!(reload, ReloadRequest { dry_run, set, confirm_seconds })
         }
-        Command::Reset => send!(reset, ResetRequest { confirm_seconds }),
+        Command::Reset { all } => send!(reset, ResetRequest { all, confirm_seconds }),
         Command::Confirm => connect().await?.confirm(ConfirmRequest {}).await?.into_inner(),
         Command::Rollback => connect().await?.rollback(RollbackRequest {}).await?.into_inner(),
     };

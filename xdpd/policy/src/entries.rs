@@ -235,15 +235,6 @@ impl Entries {
         inside(&self.list.prefixes, region).len() + edited
     }
 
-    /// Turns each IPv4-mapped address, which no packet comes from, into the address that it means.
-    pub fn unmap_addresses(&mut self) {
-        let mapped = self.inside(Prefix::mapped_v4()).filter(|(it, _)| it.unmapped() != *it);
-        for (prefix, expiry) in mapped.collect_vec() {
-            self.remove(prefix);
-            self.add(prefix.unmapped(), expiry);
-        }
-    }
-
     /// Each prefix whose edit differs from that in `earlier`, with the edit that it has now.
     pub fn edits_since<'a>(
         &'a self,

@@ -10,6 +10,8 @@ pub enum Kind {
     Exists,
     /// The policy or the host does not allow it now.
     Refused,
+    /// The caller's role does not allow it.
+    Forbidden,
     /// A limit is reached, or the disk is full.
     Exhausted,
     /// Someone else changed the policy first.

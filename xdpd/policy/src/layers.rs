@@ -22,6 +22,7 @@ use crate::rule::Rule;
 use crate::set::{MAX_SETS, Set, Sets};
 use crate::targets::{Mode, Overlay};
 use crate::time::Time;
+use crate::widths::Oversight;
 
 const MAX_INTERFACES: usize = 256;
 const MAX_FORWARDS: usize = 256;
@@ -281,7 +282,7 @@ impl Layers {
         };
         for limit in rule.limits.iter().filter(|limit| limit.ban.is_some()) {
             for source in Family::ALL.map(|family| Prefix::from_bits(family, 0, family.width())) {
-                let banned = block.widths.check(limit.around(source));
+                let banned = block.widths.check(limit.around(source), Oversight::Trusted);
                 banned.map_err(|cause| cause.prefixed("set block would refuse its bans"))?;
             }
         }

@@ -9,9 +9,11 @@ use xdpd_lists::{Family, Prefix};
 
 use crate::criteria::{container, inside};
 use crate::entries::Entries;
-use crate::name::{Holder, Name};
-use crate::set_config::{SetConfig, Widths};
+use crate::holder::Holder;
+use crate::name::Name;
+use crate::set_config::SetConfig;
 use crate::time::Time;
+use crate::widths::Widths;
 
 pub const MAX_SETS: usize = 64;
 
@@ -68,10 +70,11 @@ impl Set {
         !self.runtime.is_empty()
     }
 
-    /// What the sources hold stays, since they would only bring it back.
-    pub fn clear_runtime(&mut self) {
-        self.runtime
-            .retain(|holder, it| holder.is_a_feed() || holder.is_a_source() && !it.is_empty());
+    /// Lifts all the entries of some holders. An empty feed stays, to show that it has been fetched.
+    pub fn clear_runtime(&mut self, lifted: impl Fn(&Holder) -> bool) {
+        self.runtime.retain(|holder, entries| {
+            holder.is_a_feed() || !entries.is_empty() && (holder.is_a_source() || !lifted(holder))
+        });
     }
 
     pub fn bans_by_limits(&self) -> usize {

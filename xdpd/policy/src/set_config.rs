@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use xdpd_lists::{Family, Prefix};
+use xdpd_lists::Prefix;
 
 use crate::entries::{Entries, List};
 use crate::error::{Result, bail};
@@ -15,6 +15,7 @@ use crate::name::Name;
 use crate::text::Value;
 use crate::time::Time;
 use crate::url::Url;
+use crate::widths::Widths;
 
 #[derive(Clone, Debug, Default)]
 pub struct SetConfig {
@@ -56,53 +57,6 @@ impl Reason {
 
 impl Value for xdpd_lists::Country {}
 impl Value for xdpd_lists::Asn {}
-
-/// The shortest prefixes that a set takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Widths {
-    pub min_prefix4: Option<u8>,
-    pub min_prefix6: Option<u8>,
-}
-
-impl Widths {
-    /// For what comes over the network, where one wrong line could shut out the Internet.
-    pub fn for_strangers(self) -> Self {
-        Self {
-            min_prefix4: self.min_prefix4.or(Some(8)),
-            min_prefix6: self.min_prefix6.or(Some(16)),
-        }
-    }
-
-    pub fn check(self, prefix: Prefix) -> Result<()> {
-        let (key, least) = match prefix.family() {
-            Family::V4 => ("min_prefix4", self.min_prefix4.unwrap_or(0)),
-            Family::V6 => ("min_prefix6", self.min_prefix6.unwrap_or(0)),
-        };
-        if prefix.length() < least {
-            bail!(
-                Invalid,
-                "{prefix} is wider than {key} = {least} allows; narrow it, or lower {key}"
-            );
-        }
-        Ok(())
-    }
-
-    /// Refuses a list with an entry that is too wide, or drops those and returns how many.
-    pub fn enforce<T>(
-        self,
-        entries: &mut Vec<T>,
-        prefix: impl Fn(&T) -> Prefix,
-        skip: bool,
-    ) -> Result<usize> {
-        let before = entries.len();
-        if skip {
-            entries.retain(|entry| self.check(prefix(entry)).is_ok());
-        } else {
-            entries.iter().try_for_each(|entry| self.check(prefix(entry)))?;
-        }
-        Ok(before - entries.len())
-    }
-}
 
 /// How much of its entries a list may lose at once.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,15 @@
 //! The shares that feeds, CrowdSec and the fleet have in the sets. They follow the config alone.
 
+use std::collections::BTreeSet;
+
+use crate::criteria::Criterion;
+use crate::holder::Holder;
 use crate::layers::Layers;
-use crate::name::Holder;
+use crate::name::Name;
+use crate::policy::Policy;
+use crate::rule::Rule;
 use crate::set::Set;
+use crate::targets::Interface;
 
 impl Set {
     fn feeds(&self) -> Vec<Holder> {
@@ -15,6 +22,11 @@ impl Set {
         if new.iter().all(|holder| old.contains(holder)) {
             self.runtime.retain(|holder, _| !old.contains(holder) || new.contains(holder));
         }
+    }
+
+    /// Whether one of its URLs has never given a list.
+    pub fn awaits_a_feed(&self) -> bool {
+        self.feeds().iter().any(|holder| !self.runtime.contains_key(holder))
     }
 
     /// Whether it still has the list of a URL that another has replaced.
@@ -31,6 +43,28 @@ impl Set {
 }
 
 impl Layers {
+    /// The sets that spare their members from a drop, and have not been fetched yet. While such a
+    /// set is empty, the policy drops the very clients that it is meant to let in.
+    pub fn unfetched_allow_lists(&self, policy: &Policy) -> BTreeSet<Name> {
+        let unfetched = self.sets.iter().filter(|(_, set)| set.awaits_a_feed());
+        let is_excluded = |name| self.sets.values().any(|set| set.exclude_sets().contains(name));
+        let names = unfetched.map(|(name, _)| name);
+        names.filter(|name| is_excluded(*name) || policy.spares_members_of(name)).cloned().collect()
+    }
+
+    /// The sets that have to be fetched before `config` can take the place of this file's layer.
+    pub fn to_fetch_before(&self, config: &Self) -> BTreeSet<Name> {
+        let mut next = self.clone();
+        next.replace_file(config);
+        if !next.sets.values().any(Set::awaits_a_feed) {
+            return BTreeSet::new();
+        }
+        // Layers that cannot be merged are refused for that reason.
+        let [before, after] = [self, &next]
+            .map(|layers| layers.unfetched_allow_lists(&layers.resolve().unwrap_or_default()));
+        &after - &before
+    }
+
     /// Takes away what the sources hold that the config no longer has.
     pub fn drop_stale_sources(&mut self) {
         let has_fleet = self.file.fleet.is_some();
@@ -40,7 +74,7 @@ impl Layers {
         for set in self.sets.values_mut() {
             let feeds = set.feeds();
             // The list of a URL that was changed stays until the new one has arrived.
-            let awaits_a_feed = feeds.iter().any(|holder| !set.runtime.contains_key(holder));
+            let awaits_a_feed = set.awaits_a_feed();
             let has_crowdsec = set.config.as_ref().is_some_and(|config| config.crowdsec.is_some());
             set.runtime.retain(|holder, _| match holder {
                 _ if holder.is_a_feed() => awaits_a_feed || feeds.contains(holder),
@@ -66,5 +100,36 @@ impl Layers {
             own.runtime.extend(kept.map(|(holder, entries)| (holder.clone(), entries.clone())));
         }
         self.drop_stale_sources();
+    }
+}
+
+impl Policy {
+    /// Whether a packet may be dropped only because its address is missing from the set.
+    fn spares_members_of(&self, set: &Name) -> bool {
+        let drops_by_default = self.interfaces.values().any(Interface::drops_by_default);
+        let last_restriction = self.rules.iter().rposition(|rule| rule.restricts());
+        let by_rule = self.rules.iter().enumerate().any(|(position, rule)| {
+            let (for_members, for_others) = rule.names_set(set);
+            let may_drop_later = drops_by_default || last_restriction > Some(position);
+            for_others && rule.restricts() || for_members && rule.action.admits() && may_drop_later
+        });
+        by_rule || self.guard.is_on() && self.guard.sets().any(|name| name == set)
+    }
+
+    /// Whether a rule drops or limits the members of the set.
+    pub fn restricts_members_of(&self, set: &Name) -> bool {
+        self.rules.iter().any(|rule| rule.restricts() && rule.names_set(set).0)
+    }
+}
+
+impl Rule {
+    /// Whether it has `@set`, and whether it has `!@set`.
+    fn names_set(&self, set: &Name) -> (bool, bool) {
+        self.matches.iter().fold((false, false), |found, condition| match condition.criterion() {
+            Criterion::Addresses(among, except) => {
+                (found.0 || among.sets.contains(set), found.1 || except.sets.contains(set))
+            }
+            _ => found,
+        })
     }
 }

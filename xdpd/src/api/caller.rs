@@ -1,5 +1,7 @@
 //! Who is calling, and what they may do.
 
+use std::sync::Arc;
+
 use tonic::Status;
 use xdpd_proto::SESSION_KEY;
 use xdpd_proto::v1::ChangeResult;
@@ -9,9 +11,8 @@ use super::status::OrStatus;
 use crate::daemon::Daemon;
 use crate::engine::{Change, Request};
 use crate::transport::Peer;
-use crate::transport::tls::Remote;
-use xdpd_policy::error::quoted;
-use xdpd_policy::{Client, Role, Session};
+use xdpd_policy::error::{Error, error, quoted};
+use xdpd_policy::{Client, ClientTag, Holder, Name, Policy, Role, Session};
 
 pub struct Caller {
     /// For the log.
@@ -20,22 +21,24 @@ pub struct Caller {
     pub session: Option<Session>,
     /// Absent for a local caller.
     client: Option<Client>,
+    /// The policy that was in force when the call began.
+    policy: Arc<Policy>,
 }
 
 impl Caller {
     /// A remote caller is checked on every call, so that a reload can shut out an open connection.
-    pub fn of<T>(request: &tonic::Request<T>, remote: &Remote) -> Result<Self, Status> {
+    pub fn of<T>(request: &tonic::Request<T>, daemon: &Daemon) -> Result<Self, Status> {
         let (name, client) = match request.extensions().get::<Peer>() {
             Some(Peer::Local { uid, pid }) => (format!("uid={uid} pid={}", pid.unwrap_or(0)), None),
             Some(Peer::Remote { chain }) => {
-                let client = remote.identify(chain)?;
+                let client = daemon.remote.identify(chain)?;
                 (format!("subject={}", quoted(&client.subject)), Some(client))
             }
             None => return Err(Status::unauthenticated("the connection has no identity")),
         };
         let session = request.metadata().get(SESSION_KEY).map(|it| it.to_str().unwrap_or_default());
         let session = session.map(|text| parse(SESSION_KEY, text)).transpose().or_status()?;
-        Ok(Self { name, session, client })
+        Ok(Self { name, session, client, policy: daemon.engine.snapshot().policy.clone() })
     }
 
     /// A request on its behalf, with no changes yet.
@@ -61,6 +64,26 @@ impl Caller {
 
     pub fn is_admin(&self) -> bool {
         self.client.as_ref().is_none_or(|client| client.role == Role::Admin)
+    }
+
+    /// Present for a client that may lift only the entries that it has added.
+    pub fn tag(&self) -> Option<ClientTag> {
+        let client = self.client.as_ref().filter(|_| !self.is_admin())?;
+        Some(ClientTag::of(&client.subject))
+    }
+
+    /// The holder that the entries get which this caller adds under a name.
+    pub fn own(&self, holder: Holder) -> Holder {
+        self.tag().map_or(holder.clone(), |tag| holder.added_by(&tag))
+    }
+
+    /// Whether very wide entries are refused. An admin needs no `force` for a set whose members
+    /// nothing drops, such as a list of private networks.
+    pub fn is_width_checked(&self, set: &Name, force: bool) -> Result<bool, Error> {
+        if force && !self.is_admin() {
+            return Err(error!(Forbidden, "--force takes the role admin"));
+        }
+        Ok(!force && (!self.is_admin() || set.is_block() || self.policy.restricts_members_of(set)))
     }
 
     pub fn must_be_admin(&self) -> Result<(), Status> {

@@ -7,7 +7,7 @@ use xdpd_proto::v1::LoadSetRequest;
 
 use super::requests::{optional, parse};
 use xdpd_policy::error::{Result, bail, error};
-use xdpd_policy::{Entries, List, Time, Widths};
+use xdpd_policy::{Entries, List, Oversight, Time, Widths};
 
 /// Each is a row that the engine writes while bans wait.
 const MOST_EXPIRING: usize = 1 << 21;
@@ -75,9 +75,17 @@ impl ListUpload {
         Ok(())
     }
 
-    pub fn enforce_width(&mut self, widths: Widths) -> Result<()> {
-        self.skipped += widths.enforce(&mut self.prefixes, |it| *it, self.skip_invalid)?;
-        self.skipped += widths.enforce(&mut self.expiring, |it| it.0, self.skip_invalid)?;
+    /// Refuses a list with an entry that is too wide, or with `skip_invalid` leaves those out.
+    pub fn enforce_width(&mut self, widths: Widths, oversight: Oversight) -> Result<()> {
+        let check = |prefix: Prefix| widths.check_request(prefix, oversight);
+        if !self.skip_invalid {
+            let expiring = self.expiring.iter().map(|&(prefix, _)| prefix);
+            return self.prefixes.iter().copied().chain(expiring).try_for_each(check);
+        }
+        let before = self.len();
+        self.prefixes.retain(|&prefix| check(prefix).is_ok());
+        self.expiring.retain(|&(prefix, _)| check(prefix).is_ok());
+        self.skipped += before - self.len();
         Ok(())
     }
 

@@ -9,11 +9,13 @@ use xdpd_lists::{Block, Prefix};
 use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::{self, change::Change as Step};
 
+use super::caller::Caller;
 use crate::engine::{Change, Receipt, Request};
 use xdpd_policy::error::{Result, bail, error, quoted};
 use xdpd_policy::text::{AnyOf, Value};
 use xdpd_policy::{
-    Action, Forward, Guard, Hold, Holder, Interface, Limit, Match, Pool, Reason, Rule, Time,
+    Action, Forward, Guard, Hold, Holder, HolderFilter, Interface, Limit, Match, Oversight, Pool,
+    Reason, Rule, Time, Widths,
 };
 
 pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
@@ -54,8 +56,7 @@ pub fn address(text: &str) -> Result<Prefix> {
     })
 }
 
-fn prefixes(texts: &[String], warnings: &mut Vec<String>) -> Result<Vec<Prefix>> {
-    let blocks: Vec<Block> = each("entries", texts)?;
+fn prefixes(blocks: &[Block], warnings: &mut Vec<String>) -> Result<Vec<Prefix>> {
     let cleared = blocks.iter().filter(|block| block.cleared_host_bits());
     warnings.extend(cleared.map(|block| format!("host bits were cleared, which gives {block}")));
     let mapped = blocks.iter().filter(|block| block.is_mapped_network());
@@ -65,6 +66,12 @@ fn prefixes(texts: &[String], warnings: &mut Vec<String>) -> Result<Vec<Prefix>>
         bail!(Exhausted, "one request takes at most {MAX_BATCH} prefixes; stream or load the rest");
     }
     Ok(prefixes)
+}
+
+/// Whether it is both very wide and written with host bits, like `192.0.2.7/2`.
+fn looks_cut_off(block: &Block) -> bool {
+    let is_too_wide = |prefix| Widths::default().check(prefix, Oversight::SingleEntry).is_err();
+    block.cleared_host_bits() && block.prefixes().any(is_too_wide)
 }
 
 /// `None` if it is left out.
@@ -108,7 +115,7 @@ pub fn is_for_fleet(step: &Step) -> bool {
 }
 
 /// Adds a step's change to a request, and returns the step's own `confirm_seconds`.
-pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
+pub fn add_step(request: &mut Request, caller: &Caller, step: Step) -> Result<u32> {
     let warnings = &mut request.warnings;
     let (confirm_seconds, change) = match step {
         Step::Attach(it) => {
@@ -131,17 +138,20 @@ pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
         }
         Step::DeleteRule(it) => (it.confirm_seconds, Change::DeleteRule(parse("name", &it.name)?)),
         Step::AddEntries(it) => {
-            let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
+            let (set, blocks) = (parse("set", &it.set)?, each::<Block>("entries", &it.entries)?);
+            let is_checked = caller.is_width_checked(&set, it.force)?
+                || !it.force && blocks.iter().any(looks_cut_off);
+            let oversight = if is_checked { Oversight::SingleEntry } else { Oversight::Trusted };
+            let (holder, prefixes) =
+                (caller.own(holder(&it.holder)?), prefixes(&blocks, warnings)?);
             let hold = Hold::new(expiry(it.ttl_seconds)?, Time::now(), reason(&it.reason)?);
-            (
-                it.confirm_seconds,
-                Change::AddEntries { set, holder: holder(&it.holder)?, prefixes, hold },
-            )
+            (it.confirm_seconds, Change::AddEntries { set, holder, prefixes, hold, oversight })
         }
         Step::RemoveEntries(it) => {
-            let (set, prefixes) = (parse("set", &it.set)?, prefixes(&it.entries, warnings)?);
-            let holder = holder_to_lift(&it.holder)?;
-            (it.confirm_seconds, Change::RemoveEntries { set, holder, prefixes })
+            let set = parse("set", &it.set)?;
+            let prefixes = prefixes(&each("entries", &it.entries)?, warnings)?;
+            let holders = HolderFilter { name: holder_to_lift(&it.holder)?, client: caller.tag() };
+            (it.confirm_seconds, Change::RemoveEntries { set, holders, prefixes })
         }
         Step::DestroySet(it) => (it.confirm_seconds, Change::DestroySet(parse("set", &it.set)?)),
         Step::SetPool(it) => {
@@ -159,7 +169,7 @@ pub fn add_step(request: &mut Request, step: Step) -> Result<u32> {
         Step::SetGuard(it) => {
             (it.confirm_seconds, Change::SetGuard(guard(&it.settings.unwrap_or_default())?))
         }
-        Step::Reset(it) => (it.confirm_seconds, Change::Reset),
+        Step::Reset(it) => (it.confirm_seconds, Change::Reset { all: it.all }),
     };
     request.changes.push(change);
     Ok(confirm_seconds)

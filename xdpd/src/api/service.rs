@@ -17,11 +17,11 @@ use super::streams::{self, Outgoing, Seats, outgoing};
 use super::watching::{self, Question, read_stats};
 use super::{explain, uploads};
 use crate::daemon::Daemon;
-use crate::doctor;
 use crate::engine::{self, Snapshot};
 use crate::insight::capture::Capture;
 use crate::insight::profile::Profile;
 use crate::report::listings;
+use crate::{backup, doctor};
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{Name, Time, Url, check_known};
 
@@ -38,6 +38,7 @@ pub struct Service {
     /// Apart from the loads, so that a client with the role `sets` cannot hold up a reload.
     reloads: Seats,
     inquiries: Seats,
+    backups: Seats,
 }
 
 impl Service {
@@ -49,11 +50,12 @@ impl Service {
             watches: Seats::new(64, "watches"),
             reloads: Seats::new(4, "reloads"),
             inquiries: Seats::new(4, "explanations and check-ups"),
+            backups: Seats::new(2, "backups"),
         }
     }
 
     fn caller<T>(&self, request: &Request<T>) -> Result<Caller, Status> {
-        Caller::of(request, &self.daemon.remote)
+        Caller::of(request, &self.daemon)
     }
 
     /// Every role may read.
@@ -65,7 +67,7 @@ impl Service {
         let caller = self.caller(&request)?;
         let (mut change, step) = (caller.request(), step(request.into_inner()));
         let is_for_fleet = is_for_fleet(&step);
-        change.confirm_seconds = add_step(&mut change, step).or_status()?;
+        change.confirm_seconds = add_step(&mut change, &caller, step).or_status()?;
         caller.submit(&self.daemon, change, is_for_fleet).await.map(Response::new)
     }
 
@@ -95,6 +97,7 @@ impl Xdpd for Service {
     type ExplainStream = Outgoing<ExplainResponse>;
     type CaptureStream = Outgoing<CaptureResponse>;
     type ExportStream = Outgoing<ExportResponse>;
+    type BackupStream = Outgoing<BackupResponse>;
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<v1::Status> {
         self.caller(&request).map(|_| Response::new(self.daemon.status()))
@@ -109,7 +112,7 @@ impl Xdpd for Service {
         self.caller(&request)?;
         let daemon = self.daemon.clone();
         Ok(outgoing(self.watches.take()?, move |sink| {
-            let is_allowed = || Caller::of(&request, &daemon.remote).is_ok();
+            let is_allowed = || Caller::of(&request, &daemon).is_ok();
             watching::watch_stats(&daemon, *request.get_ref(), is_allowed, sink)
         }))
     }
@@ -165,7 +168,7 @@ impl Xdpd for Service {
             let interface = capture.interface.to_string();
             tracing::info!(%caller, "capture on {interface}");
             let mut message = CaptureResponse { interface, ..CaptureResponse::default() };
-            while Caller::of(&request, &daemon.remote).is_ok() && sink.send(message) {
+            while Caller::of(&request, &daemon).is_ok() && sink.send(message) {
                 message = capture.next()?;
             }
             Ok(())
@@ -371,7 +374,7 @@ impl Xdpd for Service {
         }
         for (number, change) in (1..).zip(changes) {
             let step = change.change.ok_or_else(|| error!(Invalid, "it is empty"));
-            let added = step.and_then(|step| match add_step(&mut request, step)? {
+            let added = step.and_then(|step| match add_step(&mut request, &caller, step)? {
                 0 => Ok(()),
                 _ => Err(error!(Invalid, "confirm_seconds belongs on the request as a whole")),
             });
@@ -389,7 +392,7 @@ impl Xdpd for Service {
         blocking(move || {
             let _seat = seat;
             let receipt = match set.as_str() {
-                "" => daemon.reloader.reload(request),
+                "" => daemon.reloader.reload(&daemon.pollers, request),
                 name => {
                     let name: Name = parse("set", name)?;
                     let mut receipt = daemon.reloader.reload_set(name.clone(), request)?;
@@ -417,6 +420,14 @@ impl Xdpd for Service {
                 redact,
                 |file, text| sink.send(ExportResponse { file: file.into(), text: text.into() }),
             )
+        }))
+    }
+
+    async fn backup(&self, request: Request<BackupRequest>) -> Reply<Self::BackupStream> {
+        let (caller, daemon) = (self.admin(&request)?, self.daemon.clone());
+        Ok(outgoing(self.backups.wait().await?, move |sink| {
+            tracing::info!(%caller, "backup");
+            backup::make(&daemon.engine, &daemon.history, |data| sink.send(BackupResponse { data }))
         }))
     }
 

@@ -21,6 +21,7 @@ fn status(error: Error) -> Status {
         Kind::NotFound => Code::NotFound,
         Kind::Exists => Code::AlreadyExists,
         Kind::Refused | Kind::CutsOff => Code::FailedPrecondition,
+        Kind::Forbidden => Code::PermissionDenied,
         Kind::Exhausted => Code::ResourceExhausted,
         Kind::Conflict => Code::Aborted,
         Kind::Failed => Code::Internal,

@@ -15,7 +15,7 @@ use super::streams::{self, Seats};
 use crate::daemon::Daemon;
 use crate::engine::{self, Change};
 use xdpd_policy::error::Result;
-use xdpd_policy::{Name, Share};
+use xdpd_policy::{Name, Oversight, Set, Share};
 
 /// A range of IPv6 addresses can take this many prefixes.
 const MOST_PER_RANGE: usize = 256;
@@ -36,7 +36,7 @@ pub async fn add_streamed(
             size += weight(more);
             let key = |it: &AddEntriesRequest| {
                 let texts = [&it.set, &it.holder, &it.reason].map(String::clone);
-                (texts, it.ttl_seconds, it.confirm_seconds, it.fleet)
+                (texts, it.ttl_seconds, it.confirm_seconds, it.fleet, it.force)
             };
             if key(more) != key(&batch) || size > MAX_BATCH {
                 break;
@@ -47,9 +47,9 @@ pub async fn add_streamed(
         if batch.confirm_seconds > 0 {
             return Err(Status::invalid_argument("a stream cannot wait for confirmation"));
         }
-        let caller = Caller::of(&origin, &daemon.remote)?;
+        let caller = Caller::of(&origin, &daemon)?;
         let (mut request, is_for_fleet) = (caller.request(), batch.fleet);
-        requests::add_step(&mut request, Step::AddEntries(batch)).or_status()?;
+        requests::add_step(&mut request, &caller, Step::AddEntries(batch)).or_status()?;
         let done = caller.submit(daemon, request, is_for_fleet).await?;
         total.changed |= done.changed;
         total.entries += done.entries;
@@ -77,7 +77,9 @@ pub async fn load_streamed(
     if first.confirm_seconds > 0 {
         caller.must_be_admin()?;
     }
-    let holder = requests::holder(&first.holder).or_status()?;
+    let holder = caller.own(requests::holder(&first.holder).or_status()?).for_load();
+    let is_checked = caller.is_width_checked(&name, first.force).or_status()?;
+    let oversight = if is_checked { Oversight::List } else { Oversight::Trusted };
     let reason = requests::reason(&first.reason).or_status()?;
     let max_shrink = first.max_shrink.map(Share::try_from).transpose();
     let max_shrink =
@@ -96,11 +98,9 @@ pub async fn load_streamed(
     let loaded = tokio::task::spawn_blocking(move || {
         let (_seat, load) = (seat, load);
         engine.transact_in_bulk(request, |request, layers| {
-            if let Some(config) = layers.sets.get(&name).and_then(|set| set.config.as_ref()) {
-                upload
-                    .enforce_width(config.widths)
-                    .map_err(|it| it.prefixed(format!("set {name}")))?;
-            }
+            let widths = layers.sets.get(&name).map(Set::widths).unwrap_or_default();
+            let checked = upload.enforce_width(widths, oversight);
+            checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
             let mut entries = upload.finish(&first, &mut request.warnings)?;
             entries.list_reason = reason;
             request.changes.push(Change::LoadSet {

@@ -3,9 +3,11 @@
 mod check;
 mod cleanup;
 mod docs;
+mod restore;
 mod serve;
 
 pub use check::{check, check_text};
 pub use cleanup::clean_up;
 pub use docs::generate_docs;
+pub use restore::restore;
 pub use serve::serve;

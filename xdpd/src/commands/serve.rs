@@ -16,12 +16,12 @@ use crate::daemon::Daemon;
 use crate::dataplane::PinDir;
 use crate::engine::{Engine, Handle, Request, Snapshot};
 use crate::guard::Guard;
-use crate::history::History;
+use crate::history::{self, History};
 use crate::host::capabilities;
 use crate::reload::Reloader;
 use crate::sampling::Sampling;
 use crate::sflow::Sflow;
-use crate::sources::{Fleet, Pollers};
+use crate::sources::{self, Fleet, Pollers};
 use crate::store::Store;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::Remote;
@@ -50,11 +50,15 @@ pub fn serve(cli: &Cli) -> Result<()> {
         taken => taken.ok(),
     };
     let pins = PinDir::open(&cli.pin_dir)?;
-    let store = Store::open(&cli.state_dir)?;
+    let mut store = Store::open(&cli.state_dir)?;
+    if let Err(cause) = store.hand_over_history(|image| history::restore(&cli.state_dir, image)) {
+        warn!("the backup's history was not restored: {cause}");
+    }
     let source = Source::new(&cli.config, None);
-    let stored_sets = store.saved().map(|state| state.layers.sets.clone()).unwrap_or_default();
+    let stored_sets = store.saved().map(|state| state.layers.sets).unwrap_or_default();
     let history = History::open(&cli.state_dir, stored_sets)?;
-    let engine = Engine::start(&source, pins, store, history.clone())?;
+    let engine =
+        Engine::start(&source, pins, store, history.clone(), sources::fetch_for_first_start)?;
 
     let (engine_life, on_exit) = watch::channel(());
     let engine = Handle::spawn(engine, on_exit)?;
@@ -126,6 +130,7 @@ fn spawn_tasks(daemon: &Arc<Daemon>, hangups: Signal) {
     keep(|now| now.policy.guard.is_on(), |it| it.guard.run(&it.sampling));
     keep(|now| now.policy.sflow.is_some(), |it| it.sflow.run(&it.engine, &it.sampling));
     keep(Pollers::are_wanted, |it| it.pollers.run());
+    tokio::spawn(fetch_for_waiting_config(daemon.clone()));
     tokio::spawn(tend(daemon.clone(), hangups));
     let daemon = daemon.clone();
     tokio::spawn(async move { daemon.fleet.run().await });
@@ -160,6 +165,21 @@ async fn keep_running(
     }
 }
 
+/// A config that the start has held back for want of a list goes in force once that is fetched.
+async fn fetch_for_waiting_config(daemon: Arc<Daemon>) {
+    const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+    let mut pause = Duration::from_secs(1);
+    loop {
+        let daemon = daemon.clone();
+        let attempt = move || daemon.reloader.fetch_for_waiting_config(&daemon.pollers);
+        if !matches!(spawn_blocking(attempt).await, Ok(Err(_))) {
+            return;
+        }
+        tokio::time::sleep(pause).await;
+        pause = (2 * pause).min(LONGEST_PAUSE);
+    }
+}
+
 /// Reloads on SIGHUP, and keeps the TCP listener as the config has it.
 async fn tend(daemon: Arc<Daemon>, mut hangups: Signal) {
     let mut snapshots = daemon.engine.snapshots();
@@ -178,9 +198,8 @@ async fn tend(daemon: Arc<Daemon>, mut hangups: Signal) {
         let _ = spawn_blocking(move || {
             if is_hangup {
                 // The outcome is in the log and the status.
-                let _ = daemon
-                    .reloader
-                    .reload(Request { caller: "SIGHUP".into(), ..Request::default() });
+                let request = Request { caller: "SIGHUP".into(), ..Request::default() };
+                let _ = daemon.reloader.reload(&daemon.pollers, request);
             }
             daemon.reloader.tend_remote();
         })

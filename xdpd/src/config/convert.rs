@@ -7,7 +7,7 @@ use itertools::Itertools;
 use xdpd_lists::{Block, Options};
 use xdpd_policy::criteria::aggregated;
 use xdpd_policy::error::{Result, error};
-use xdpd_policy::{AddressMatch, Feeds, FileLayer, Layers, Policy, SetConfig, Widths};
+use xdpd_policy::{AddressMatch, Feeds, FileLayer, Layers, Oversight, Policy, SetConfig, Widths};
 
 use super::schema::{Document, InlineEntry, SetSection};
 
@@ -53,7 +53,9 @@ fn check_set(section: &SetSection) -> Result<()> {
     options(section).check().map_err(|cause| error!(Invalid, "{cause}").at(&["format"]))?;
     let widths = Widths { min_prefix4, min_prefix6 };
     let mut prefixes = section.entries.iter().flat_map(|entry| entry.0.prefix.0.prefixes());
-    prefixes.try_for_each(|prefix| widths.check(prefix).map_err(|cause| cause.at(&["entries"])))
+    prefixes.try_for_each(|prefix| {
+        widths.check(prefix, Oversight::Trusted).map_err(|cause| cause.at(&["entries"]))
+    })
 }
 
 /// CrowdSec keeps one position for each key, so two sets would each get a part of the decisions.

@@ -9,13 +9,13 @@ use xdpd_lists::{MAX_ENTRIES, Options, Prefix};
 
 use super::files::Files;
 use xdpd_policy::error::{Error, Result, bail, error, one_line};
-use xdpd_policy::{Entries, List, Name, SetConfig, Widths};
+use xdpd_policy::{Entries, List, Name, Oversight, SetConfig, Widths};
 
 /// Appends one list to `prefixes`, and returns its warnings.
 pub fn read_list(
     input: impl Read,
     options: &Options,
-    widths: Widths,
+    (widths, oversight): (Widths, Oversight),
     prefixes: &mut Vec<Prefix>,
 ) -> Result<Vec<String>> {
     let summary =
@@ -27,7 +27,13 @@ pub fn read_list(
         ));
         prefixes.extend(summary.expiring.iter().map(|&(prefix, _)| prefix));
     }
-    let too_wide = widths.enforce(prefixes, |prefix| *prefix, options.skip_invalid)?;
+    let before = prefixes.len();
+    if options.skip_invalid {
+        prefixes.retain(|&prefix| widths.check(prefix, oversight).is_ok());
+    } else {
+        prefixes.iter().try_for_each(|&prefix| widths.check(prefix, oversight))?;
+    }
+    let too_wide = before - prefixes.len();
     if too_wide > 0 {
         warnings.push(format!("skipped {too_wide} entries that are too wide"));
     }
@@ -60,7 +66,8 @@ pub fn read_set(
     let mut prefixes = Vec::new();
     for path in paths.iter().unique() {
         let file = files.open(path).map_err(|cause| missing(path, &cause))?;
-        let read = read_list(file, &config.options, config.widths, &mut prefixes);
+        let read =
+            read_list(file, &config.options, (config.widths, Oversight::Trusted), &mut prefixes);
         let own = read.map_err(|cause| cause.prefixed(source(path)))?;
         warnings.extend(own.iter().map(|warning| format!("{}: {warning}", source(path))));
     }

@@ -73,7 +73,7 @@ impl Handle {
         let may_rebuild = request.changes.len() > 1
             || matches!(
                 request.changes[..],
-                [Change::DestroySet(_) | Change::Reset | Change::LoadSet { .. }]
+                [Change::DestroySet(_) | Change::Reset { .. } | Change::LoadSet { .. }]
             );
         if !may_rebuild {
             return self.submit(request).await.map_err(stopping)?;

@@ -9,8 +9,8 @@ use xdpd_lists::Prefix;
 
 use xdpd_policy::error::quoted;
 use xdpd_policy::{
-    Action, DeviceName, Entries, Forward, Guard, GuardMode, Hold, Holder, Interface, Layers, Name,
-    Pool, Rule, SetConfig, Share,
+    Action, DeviceName, Entries, Forward, Guard, GuardMode, Hold, Holder, HolderFilter, Interface,
+    Layers, Name, Oversight, Pool, Rule, SetConfig, Share,
 };
 
 #[derive(Clone)]
@@ -33,11 +33,12 @@ pub enum Change {
         holder: Holder,
         prefixes: Vec<Prefix>,
         hold: Hold,
+        /// Which limit holds for the width of the prefixes.
+        oversight: Oversight,
     },
     RemoveEntries {
         set: Name,
-        /// `None` stands for every holder but the file and the sources.
-        holder: Option<Holder>,
+        holders: HolderFilter,
         prefixes: Vec<Prefix>,
     },
     /// Gives some of a source's entries exactly these states.
@@ -52,7 +53,7 @@ pub enum Change {
         holder: Holder,
         entries: Entries,
     },
-    /// Replaces one holder's entries, and keeps that holder's single edits from `since` on.
+    /// Replaces the list that a holder has loaded. What was removed from `since` on stays out.
     LoadSet {
         set: Name,
         holder: Holder,
@@ -69,7 +70,10 @@ pub enum Change {
     /// Replaces all the guard's rules.
     GuardRules(Arc<[Arc<Rule>]>),
     FleetRules(Arc<[Arc<Rule>]>),
-    Reset,
+    /// Empties the runtime layer. Without `all`, the entries of holders other than `operator` stay.
+    Reset {
+        all: bool,
+    },
     Reload(Layers),
     /// The lists that `config` names, read again.
     ReloadSet {
@@ -127,7 +131,7 @@ impl Change {
                 | Self::DeletePool(_)
                 | Self::DeleteForward(_)
                 | Self::SetGuard(Guard { mode: Some(GuardMode::Off | GuardMode::Report), .. })
-                | Self::Reset
+                | Self::Reset { .. }
         )
     }
 
@@ -155,17 +159,17 @@ impl fmt::Display for Change {
                 write!(f, "replace rule {} {}", rule.name, json(rule))
             }
             Self::DeleteRule(name) => write!(f, "delete rule {name}"),
-            Self::AddEntries { set, prefixes, hold, holder } => {
+            Self::AddEntries { set, prefixes, hold, holder, .. } => {
                 write!(f, "add {} to set {set}", some(prefixes))?;
                 hold.expiry.map_or(Ok(()), |time| write!(f, " until {time}"))?;
-                if holder != Holder::operator() {
-                    write!(f, " by {}", quoted(holder))?;
+                if !holder.is_the_operator() {
+                    write!(f, " by {}", quoted(holder.shown()))?;
                 }
                 hold.reason().map_or(Ok(()), |reason| write!(f, " for {}", quoted(reason)))
             }
-            Self::RemoveEntries { set, prefixes, holder } => {
+            Self::RemoveEntries { set, prefixes, holders } => {
                 write!(f, "remove {} from set {set}", some(prefixes))?;
-                holder.iter().try_for_each(|holder| write!(f, " by {}", quoted(holder)))
+                holders.name.iter().try_for_each(|holder| write!(f, " by {}", quoted(holder)))
             }
             Self::Follow { set, holder, edits } => {
                 write!(f, "change {} entries of {holder} in set {set}", edits.len())
@@ -181,7 +185,8 @@ impl fmt::Display for Change {
             Self::SetGuard(settings) => write!(f, "set guard {}", json(settings)),
             Self::GuardRules(rules) => write!(f, "give the guard {} rules", rules.len()),
             Self::FleetRules(rules) => write!(f, "take {} rules from the fleet", rules.len()),
-            Self::Reset => write!(f, "reset"),
+            Self::Reset { all: false } => write!(f, "reset"),
+            Self::Reset { all: true } => write!(f, "reset all"),
             Self::Reload(_) => write!(f, "reload"),
             Self::ReloadSet { set, .. } => write!(f, "reload set {set}"),
         }

@@ -48,7 +48,7 @@ pub struct Engine {
     pub(super) recent_edits: RecentEdits,
     pub(super) snapshots: watch::Sender<Arc<Snapshot>>,
     pub(super) reload_error: Option<String>,
-    /// The config that was read at the start, and waits for a required interface.
+    /// The config that was read at the start, and waits for an interface or for a list.
     pub(super) waiting_config: Option<Layers>,
     /// Why a chore failed the last time.
     pub(super) upkeep_errors: BTreeMap<Chore, String>,

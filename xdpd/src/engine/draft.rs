@@ -9,7 +9,7 @@ use super::request::Receipt;
 use crate::host::Host;
 use xdpd_policy::error::{Error, Result, bail, error, one_line};
 use xdpd_policy::{
-    Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, Set, outlasts,
+    Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, outlasts,
 };
 
 pub struct Draft<'a> {
@@ -66,11 +66,11 @@ impl<'a> Draft<'a> {
                     self.warn(format!("there is no rule {name}"))
                 }
             },
-            Change::AddEntries { set, holder, prefixes, hold } => {
-                self.add_entries(set, holder, prefixes, hold)?
+            Change::AddEntries { set, holder, prefixes, hold, oversight } => {
+                self.add_entries(set, holder, prefixes, hold, *oversight)?
             }
-            Change::RemoveEntries { set, holder, prefixes } => {
-                self.remove_entries(set, holder.as_ref(), prefixes)?
+            Change::RemoveEntries { set, holders, prefixes } => {
+                self.remove_entries(set, holders, prefixes)?
             }
             Change::Follow { set, holder, edits } => {
                 self.as_source(set, holder, |held| {
@@ -110,10 +110,9 @@ impl<'a> Draft<'a> {
                 self.layers.fleet = rules.clone();
                 self.layers.drop_stale_sources();
             }
-            Change::Reset => {
+            Change::Reset { all } => {
                 self.layers.runtime = Arc::default();
-                self.layers.sets.values_mut().for_each(Set::clear_runtime);
-                self.layers.drop_unowned_sets();
+                self.reset_sets(*all);
             }
             Change::Reload(config) => {
                 self.layers.replace_file(config);

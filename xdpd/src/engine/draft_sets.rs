@@ -1,9 +1,10 @@
 //! The changes to sets, on a draft.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use itertools::Itertools;
 use xdpd_lists::Prefix;
 
 use super::change::some;
@@ -11,7 +12,7 @@ use super::draft::Draft;
 use xdpd_policy::criteria::inside;
 use xdpd_policy::error::{Result, bail, quoted};
 use xdpd_policy::{
-    Edit, Entries, Entry, Hold, Holder, Name, Set, SetConfig, Share, Time, check_known, outlasts,
+    Entries, Entry, Hold, Holder, HolderFilter, Name, Oversight, Set, SetConfig, Share, check_known,
 };
 
 /// Of one set. Each edit of the set looks at them all.
@@ -23,10 +24,13 @@ impl Draft<'_> {
     /// Makes room for a holder's entries, in a set that is created if need be.
     fn admit(&mut self, name: &Name, holder: &Holder) -> Result<&mut Entries> {
         let set = self.layers.sets.entry(name.clone()).or_default();
-        let is_full = |set: &Set| set.runtime.len() >= MOST_HOLDERS;
-        if !set.runtime.contains_key(holder) && !holder.is_reserved() && is_full(set) {
+        let has_room = |set: &Set| {
+            let names = || set.runtime.keys().map(Holder::shown);
+            names().contains(&holder.shown()) || names().dedup().count() < MOST_HOLDERS
+        };
+        if !set.runtime.contains_key(holder) && !holder.is_reserved() && !has_room(set) {
             set.runtime.retain(|holder, entries| holder.is_a_feed() || !entries.is_empty());
-            if is_full(set) && holder != Holder::operator() {
+            if !has_room(set) && !holder.is_the_operator() {
                 bail!(
                     Exhausted,
                     "set {name} has {MOST_HOLDERS} holders, which is the limit; give fewer names \
@@ -43,11 +47,13 @@ impl Draft<'_> {
         holder: &Holder,
         prefixes: &[Prefix],
         hold: &Hold,
+        oversight: Oversight,
     ) -> Result<()> {
         self.admit(name, holder)?;
         let (set, mut partly_excluded) = (&self.layers.sets[name], Vec::<Prefix>::new());
         for &prefix in prefixes {
-            set.widths().check(prefix).map_err(|cause| cause.prefixed(format!("set {name}")))?;
+            let checked = set.widths().check_request(prefix, oversight);
+            checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
             if let Some(excluded) = set.exclusion(prefix, &self.layers.sets) {
                 bail!(
                     Refused,
@@ -56,21 +62,9 @@ impl Draft<'_> {
             }
             partly_excluded.extend(inside(set.exclude(), prefix).iter().take(8));
         }
-        let (held, mut listed, mut count) = (self.admit(name, holder)?, Vec::new(), 0);
-        for &prefix in prefixes {
-            if held.claim(prefix, hold) {
-                count += 1;
-            } else if held.list().has(prefix) {
-                listed.push(prefix);
-            }
-        }
-        self.receipt.entries += count;
-        if !listed.is_empty() {
-            self.warn(format!(
-                "the list loaded into set {name} has {} already, and a later load may remove that",
-                some(&listed)
-            ));
-        }
+        let held = self.admit(name, holder)?;
+        let added = prefixes.iter().filter(|&&prefix| held.claim(prefix, hold)).count();
+        self.receipt.entries += added as u64;
         if !partly_excluded.is_empty() {
             self.warn(format!("set {name} goes on excluding {}", some(&partly_excluded)));
         }
@@ -80,14 +74,13 @@ impl Draft<'_> {
     pub fn remove_entries(
         &mut self,
         name: &Name,
-        holder: Option<&Holder>,
+        holders: &HolderFilter,
         prefixes: &[Prefix],
     ) -> Result<()> {
         check_known("set", name, &self.layers.sets)?;
         let set = self.layers.sets.entry(name.clone()).or_default();
-        let is_lifted = |of: &Holder| holder.map_or(!of.is_a_source(), |holder| holder == of);
         let mut removed = HashSet::<Prefix>::new();
-        for (_, entries) in set.runtime.iter_mut().filter(|(of, _)| is_lifted(of)) {
+        for (_, entries) in set.runtime.iter_mut().filter(|(holder, _)| holders.accepts(holder)) {
             removed.extend(prefixes.iter().filter(|&&prefix| entries.remove(prefix)));
         }
         self.receipt.entries += removed.len() as u64;
@@ -103,8 +96,12 @@ impl Draft<'_> {
                 continue;
             };
             // One holder's unban has done its work, whoever else holds the address.
-            if !was_entry && holder.is_none() {
-                bail!(Refused, "{}", self.still_covered(name, prefix, cover));
+            if !was_entry && holders.name.is_none() {
+                let cause = self.still_covered(name, prefix, cover);
+                if holders.client.is_some() && !holders.accepts(cover.holder) {
+                    bail!(Forbidden, "{cause}; the role sets lifts only what it has added itself");
+                }
+                bail!(Refused, "{cause}");
             }
             if self.receipt.still_covered.len() < MOST_COVERS {
                 self.receipt.still_covered.push(self.still_covered(name, prefix, cover));
@@ -144,41 +141,36 @@ impl Draft<'_> {
         since: Instant,
         max_shrink: Option<Share>,
     ) -> Result<()> {
-        let recent_edits = self.recent_edits.since(since, name, holder);
+        let removals = self.recent_edits.since(since, name, holder);
         let held = self.admit(name, holder)?;
         let checked = max_shrink.map_or(Ok(()), |it| it.check_shrink(held.len(), entries.len()));
         checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
-        let (mut loaded, now) = (entries.clone(), Time::now());
-        // An edit that has been undone since, by a rollback or a later edit, is not made again.
-        for (prefix, edit) in recent_edits {
-            match (edit, held.get(prefix)) {
-                (Edit::Added(asked), Some(present)) if outlasts(asked.expiry, Some(now)) => {
-                    let expiry =
-                        if outlasts(asked.expiry, present) { present } else { asked.expiry };
-                    loaded.claim(prefix, &Hold { expiry, ..asked.clone() });
-                }
-                (Edit::Removed, None) => drop(loaded.remove(prefix)),
-                _ => {}
-            }
+        let mut loaded = entries.clone();
+        // A removal that has been undone since, by a rollback or a later load, is not made again.
+        for prefix in removals.filter(|&prefix| held.get(prefix).is_none()) {
+            loaded.remove(prefix);
         }
-        let lost: Vec<_> = held.singles().filter(|&it| loaded.get(it).is_none()).collect();
         *held = loaded;
         self.receipt.entries += entries.len() as u64;
-        if !lost.is_empty() {
-            let what = match (name.is_block(), lost.len()) {
-                (true, 1) => "ban",
-                (true, _) => "bans",
-                (false, 1) => "entry",
-                (false, _) => "entries",
-            };
+        Ok(())
+    }
+
+    /// Lifts the operator's entries, or with `all` those of every holder but the sources.
+    pub fn reset_sets(&mut self, all: bool) {
+        let mut kept = BTreeSet::new();
+        for set in self.layers.sets.values_mut() {
+            set.clear_runtime(|holder| all || holder.is_the_operator());
+            let others = set.runtime.keys().filter(|holder| !holder.is_a_source());
+            kept.extend(others.map(|holder| quoted(holder.shown())));
+        }
+        self.layers.drop_unowned_sets();
+        if !kept.is_empty() {
+            let names = some(&Vec::from_iter(kept));
             self.warn(format!(
-                "the load removed {} single {what} that the list lacks: {}; to have both, load \
-                 the list under a name of its own, with --by",
-                lost.len(),
-                some(&lost)
+                "the entries of other holders stay ({names}); `xdpctl reset \
+                 --all` lifts them too"
             ));
         }
-        Ok(())
     }
 
     pub fn destroy_set(&mut self, name: &Name) -> Result<()> {
@@ -186,7 +178,7 @@ impl Draft<'_> {
             return self.deleted("set", name, false, false);
         };
         let (holders, entries, in_file) = (set.runtime.len(), set.len(), set.config.is_some());
-        set.clear_runtime();
+        set.clear_runtime(|_| true);
         self.receipt.entries += (entries - set.len()) as u64;
         let (was_there, in_fleet) =
             (set.runtime.len() < holders, set.runtime.contains_key(Holder::fleet()));

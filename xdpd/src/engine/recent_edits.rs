@@ -1,7 +1,4 @@
-//! The single edits that were acknowledged lately, which a load keeps on top of its list.
-//!
-//! Comparing a set with how it was would miss some: a ban of an address that was a member already,
-//! and any edit once another load has come between.
+//! The entries that were removed lately. A load that was running meanwhile must not bring them back.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +7,7 @@ use imbl::Vector;
 use xdpd_lists::Prefix;
 
 use super::change::Change;
-use xdpd_policy::{Edit, Holder, Name};
+use xdpd_policy::{Holder, HolderFilter, Name};
 
 const LONGEST: Duration = Duration::from_secs(3600);
 /// In prefixes, or about 5 MB. It does not apply while a load is running.
@@ -19,10 +16,8 @@ const MOST_WEIGHT: usize = 1 << 18;
 struct Record {
     at: Instant,
     set: Name,
-    /// `None` for a removal from every holder.
-    holder: Option<Holder>,
+    holders: HolderFilter,
     prefixes: Vec<Prefix>,
-    edit: Edit,
 }
 
 impl Record {
@@ -41,32 +36,24 @@ pub struct RecentEdits {
 
 impl RecentEdits {
     pub fn record(&mut self, change: &Change) {
-        let (set, holder, prefixes, edit) = match change {
-            Change::AddEntries { set, holder, prefixes, hold } => {
-                (set, Some(holder), prefixes, Edit::Added(hold.clone()))
-            }
-            Change::RemoveEntries { set, holder, prefixes } => {
-                (set, holder.as_ref(), prefixes, Edit::Removed)
-            }
-            _ => return,
-        };
-        let (set, holder, prefixes) = (set.clone(), holder.cloned(), prefixes.clone());
-        let record = Record { at: Instant::now(), set, holder, prefixes, edit };
+        let Change::RemoveEntries { set, holders, prefixes } = change else { return };
+        let (set, holders, prefixes) = (set.clone(), holders.clone(), prefixes.clone());
+        let record = Record { at: Instant::now(), set, holders, prefixes };
         self.weight += record.weight();
         self.records.push_back(Arc::new(record));
     }
 
-    /// In the order in which they were made.
+    /// What has been removed from one holder's entries of a set.
     pub fn since(
         &self,
         start: Instant,
         set: &Name,
         holder: &Holder,
-    ) -> impl Iterator<Item = (Prefix, &Edit)> {
-        let records = self.records.iter().filter(move |it| {
-            it.at >= start && it.set == *set && it.holder.as_ref().is_none_or(|it| it == holder)
+    ) -> impl Iterator<Item = Prefix> {
+        let records = self.records.iter().filter(move |record| {
+            record.at >= start && record.set == *set && record.holders.accepts(holder)
         });
-        records.flat_map(|record| record.prefixes.iter().map(|&prefix| (prefix, &record.edit)))
+        records.flat_map(|record| record.prefixes.iter().copied())
     }
 
     /// False if there was nothing to forget.

@@ -71,6 +71,17 @@ pub fn check_against_host(
     Ok(())
 }
 
+/// Refuses a policy that has come to rely on a set which has never been fetched.
+pub fn check_allow_lists(old: (&Layers, &Policy), new: (&Layers, &Policy)) -> Result<()> {
+    let [before, after] = [old, new].map(|(layers, policy)| layers.unfetched_allow_lists(policy));
+    let Some(name) = after.difference(&before).next() else { return Ok(()) };
+    Err(error!(
+        Refused,
+        "set {name} has not been fetched yet, so those whom it should spare would be dropped; \
+         fetch it with `xdpctl reload --set {name}` first"
+    ))
+}
+
 pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Policy, &Policy)) {
     let mut warnings = Vec::new();
     let added = changes.iter().filter_map(|change| match change {

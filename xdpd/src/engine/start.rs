@@ -21,18 +21,25 @@ use crate::host::{self, Host, LastRuns, News, Prober};
 use crate::state::State;
 use crate::store::Store;
 use xdpd_policy::error::{Context, Result, bail, one_line};
-use xdpd_policy::{Policy, Time};
+use xdpd_policy::{Layers, Policy, Time};
 
 impl Engine {
     /// Returns once a policy is in force: the file's, or else the last good one.
-    pub fn start(source: &Source, pins: PinDir, store: Store, history: History) -> Result<Self> {
-        let mut stored = store.saved().cloned();
+    ///
+    /// `fetch_allow_lists` is called only if nothing is stored, so that there is nothing else to run.
+    pub fn start(
+        source: &Source,
+        pins: PinDir,
+        mut store: Store,
+        history: History,
+        fetch_allow_lists: impl FnOnce(&mut Layers, &mut Store) -> Result<()>,
+    ) -> Result<Self> {
+        let mut stored = store.saved();
         let was_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
         if let Some(state) = &mut stored {
             let before = state.layers.clone();
             let is_due = state.time_to_policy_deadline() == Some(Duration::ZERO);
             state.expire(Time::now());
-            state.unmap_addresses();
             state.revision += u64::from(is_due || !state.layers.is_same(&before));
         }
         // The wait goes on across a restart, and no other change may come between.
@@ -40,10 +47,12 @@ impl Engine {
         let (mut prober, news) =
             (Prober::default(), News::subscribe().context("cannot listen to rtnetlink")?);
         let host = prober.host_expecting(dataplane::pinned_devices(&pins)?)?;
-        let from_file =
+        let mut from_file =
             (!is_pending).then(|| with_file(stored.clone().unwrap_or_default(), source, &host));
-        if let (None, Some(Err(cause))) = (&stored, &from_file) {
-            return Err(cause.clone());
+        match (&stored, &mut from_file) {
+            (None, Some(Err(cause))) => return Err(cause.clone()),
+            (None, Some(Ok(first))) => fetch_allow_lists(&mut first.layers, &mut store)?,
+            _ => {}
         }
 
         let last_runs = LastRuns { epoch: host::epoch()?, all: store.last_runs()? };
@@ -119,22 +128,41 @@ impl Engine {
         Ok(engine)
     }
 
-    /// A restart must not take the filter off an interface where a reload would have refused to.
-    /// At boot nothing is attached, so there the file always goes ahead.
+    /// A start must not take the filter off an interface, or drop the members of an allow list,
+    /// where a reload would have refused to. Such a config waits, and the stored one runs.
     fn check_for_losses(&mut self, stored: &State, next: &State) -> Result<()> {
-        // A stored policy that this release would refuse must not hold up a file that it takes.
-        let (old, new) = (stored.layers.resolve().unwrap_or_default(), next.layers.resolve()?);
-        let (view, file) = (self.view.clone(), &next.layers.file);
-        if let Some(lost) = presence::lost((&old, &new), &view, &self.host).first()
-            && let Err(cause) = presence::check_required(&file.policy, &self.host)
-        {
+        let hindrance = match stored.layers.to_fetch_before(&next.layers).first() {
+            Some(name) => Some(format!("the config waits for the first list of set {name}")),
+            None => self.check_interfaces(&stored.layers, &next.layers).err().map(|it| it.message),
+        };
+        if let Some(cause) = hindrance {
             self.waiting_config = Some(next.layers.clone());
-            let cause = config::locate(file, cause);
-            bail!(Refused, "the config would leave {lost} unfiltered, so it waits: {cause}");
+            bail!(Refused, "{cause}");
         }
+        let (old, new) = (stored_policy(&stored.layers), next.layers.resolve()?);
+        let view = self.view.clone();
         let warnings = presence::loss_warnings((&old, &new), &view, &self.host);
         warnings.iter().for_each(|warning| warn!("{warning}"));
         Ok(())
+    }
+
+    /// Fails while `config` names an absent interface in the place of one that `running` filters.
+    pub(super) fn check_interfaces(&self, running: &Layers, config: &Layers) -> Result<()> {
+        let (file, host) = (&config.file, &self.host);
+        let (old, new) = (stored_policy(running), stored_policy(config));
+        if let Some(lost) = presence::lost((&old, &new), &self.view, host).first()
+            && let Err(cause) = presence::check_required(&file.policy, host)
+        {
+            let cause = config::locate(file, cause);
+            bail!(Refused, "the config would leave {lost} unfiltered, so it waits: {cause}");
+        }
+        let checked = presence::check_for_typos(running, &file.policy, host);
+        checked.map_err(|cause| config::locate(file, cause).prefixed("the config waits"))
+    }
+
+    /// The config that a start could not put in force yet.
+    pub fn waiting_config(&self) -> Option<Layers> {
+        self.waiting_config.clone()
     }
 
     /// A missing device or CPU is no reason to leave the other interfaces unprotected.
@@ -145,6 +173,11 @@ impl Engine {
         self.wait_for(Self::settle);
         outcome
     }
+}
+
+/// A stored policy that this release would refuse must not hold up a file that it takes.
+fn stored_policy(layers: &Layers) -> Policy {
+    layers.resolve().unwrap_or_default()
 }
 
 fn with_file(mut state: State, source: &Source, host: &Host) -> Result<State> {

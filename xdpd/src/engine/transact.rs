@@ -128,7 +128,7 @@ impl Engine {
         review::add_warnings(&mut draft, changes, (&self.policy, &policy));
 
         let Draft { layers, mut receipt, required, .. } = draft;
-        if changes.iter().any(|change| matches!(change, Change::Reload(_) | Change::Reset)) {
+        if changes.iter().any(|change| matches!(change, Change::Reload(_) | Change::Reset { .. })) {
             // First, because a long list of warnings is cut short.
             receipt
                 .warnings
@@ -168,7 +168,13 @@ impl Engine {
             let policy = draft.host.with_aliases(Arc::new(policy));
             if changes.iter().any(Change::is_reload) {
                 presence::check_required(&policy, draft.host)?;
+                let file = &draft.layers.file.policy;
+                presence::check_for_typos(&self.state.layers, file, draft.host)?;
             }
+            review::check_allow_lists(
+                (&self.state.layers, &self.policy),
+                (&draft.layers, &policy),
+            )?;
             review::check_against_host(draft, (&self.policy, &policy), &self.view.attached)?;
             Ok(policy)
         });

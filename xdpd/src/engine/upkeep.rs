@@ -75,6 +75,8 @@ impl Engine {
         let is_complete = |config: &Layers| {
             self.state.pending.is_none()
                 && presence::check_required(&config.file.policy, &self.host).is_ok()
+                && self.check_interfaces(&self.state.layers, config).is_ok()
+                && self.state.layers.to_fetch_before(config).is_empty()
         };
         if let Some(config) = self.waiting_config.clone().filter(is_complete) {
             let (changes, caller) = (vec![Change::Reload(config)], "start".into());

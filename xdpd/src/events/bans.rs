@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use xdpd_abi::inspection::Event;
 use xdpd_lists::Prefix;
 use xdpd_policy::error::{Result, bail};
-use xdpd_policy::{Hold, Holder, Name, Reason, Rule, Seconds, Time};
+use xdpd_policy::{Hold, Holder, Name, Oversight, Reason, Rule, Seconds, Time};
 use xdpd_traffic::address;
 
 use crate::engine::{Change, Handle, Request, some};
@@ -80,6 +80,7 @@ impl Bans {
         let changes = vec![Change::AddEntries {
             set: Name::block(),
             holder: Holder::of_limit(&rule.name),
+            oversight: Oversight::Trusted,
             prefixes: prefixes.clone(),
             hold: Hold::new(Some(time.after_seconds(seconds.into())), time, Some(reason)),
         }];

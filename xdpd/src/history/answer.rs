@@ -48,7 +48,7 @@ pub fn why(log: &Log, sets: &Sets, address: Prefix, at: Option<Time>, now: Time)
         let excluded_by = sets.get(&*span.set).and_then(|set| set.exclusion(address, sets));
         Holding {
             excluded_by: excluded_by.map(|it| it.to_string()),
-            holder: span.holder.parse::<Holder>().map_or(span.holder, |it| it.shown().into()),
+            holder: Holder::from_stored(&span.holder).shown().into(),
             set: span.set,
             prefix: span.prefix.to_string(),
             reason: span.reason,
@@ -73,9 +73,12 @@ fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> 
     // By set and holder: when each prefix came into its list, and without one, when that was filled.
     let mut listed = HashMap::<(String, String, Option<Prefix>), Time>::new();
     let listed_at = |listed: &HashMap<_, _>, set: &str, holder: &str, prefix| {
-        let times =
-            [Some(prefix), None].map(|it| listed.get(&(set.into(), holder.into(), it)).copied());
-        times.into_iter().flatten().max()
+        let latest = |holder: &str| {
+            let keys = [Some(prefix), None].map(|prefix| (set.into(), holder.into(), prefix));
+            keys.iter().filter_map(|key| listed.get(key).copied()).max()
+        };
+        // In the events from before state database 3, a load has its holder's plain name.
+        latest(holder).or_else(|| latest(Holder::from_stored(holder).shown()))
     };
     let mut spans = Vec::new();
     for (Event { at, set, holder, kind, reason, added_at, expires_at }, prefix) in events {

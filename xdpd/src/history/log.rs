@@ -2,12 +2,12 @@
 
 use std::error::Error;
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::statvfs;
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, MAIN_DB, params};
 use tracing::warn;
 use xdpd_lists::Prefix;
 use xdpd_policy::Time;
@@ -211,9 +211,29 @@ impl Log {
         Ok(found)
     }
 
+    pub fn image(&mut self) -> rusqlite::Result<Vec<u8>> {
+        self.db.as_mut().map_or(Ok(Vec::new()), |db| Ok(db.serialize(MAIN_DB)?.to_vec()))
+    }
+
     pub fn close(&mut self) {
         self.db = None;
     }
+}
+
+/// Puts a backup's history in place, unless the folder has one of its own.
+pub fn restore(dir: &Path, image: &[u8]) -> error::Result<()> {
+    let path = dir.join(FILE);
+    if path.exists() || image.is_empty() {
+        return Ok(());
+    }
+    purge(dir)?;
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+        draft.write_all(image)?;
+        draft.as_file().sync_all()?;
+        draft.persist(&path).map(drop).map_err(|cause| cause.error)
+    };
+    write().context(format_args!("cannot write {}", path.display()))
 }
 
 pub fn purge(dir: &Path) -> error::Result<()> {

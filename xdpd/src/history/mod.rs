@@ -20,8 +20,8 @@ use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{Sets, Time};
 use xdpd_proto::v1::WhyResponse;
 
-pub use log::purge;
 use log::{Bounds, Log};
+pub use log::{purge, restore};
 
 /// Beyond so many waiting states, the newest takes the place of the one before it.
 const MOST_WAITING: usize = 1024;
@@ -85,6 +85,11 @@ impl History {
     /// Blocks.
     pub fn why(&self, address: Prefix, at: Option<Time>) -> Result<WhyResponse> {
         self.ask(move |log, sets| answer::why(log, sets, address, at, Time::now()))
+    }
+
+    /// Its database as one file, which is empty if no history is kept. Blocks.
+    pub fn image(&self) -> Result<Vec<u8>> {
+        self.ask(|log, _| log.image().context("cannot read the history"))?
     }
 
     /// Blocks.

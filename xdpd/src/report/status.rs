@@ -6,6 +6,10 @@ use super::listings;
 use crate::engine::Snapshot;
 use xdpd_policy::{Cpus, Time};
 
+/// The value of the field `options`, which is part of the released JSON and never changes.
+const OPTIONS: &str = "ban comment filter fleet fragment_kinds holder log max_shrink overflow \
+                       priority reason reserve syncookies";
+
 /// `more_problems` are those that the engine does not know of.
 pub fn status(
     snapshot: &Snapshot,
@@ -76,7 +80,7 @@ pub fn status(
         ledger_started_at: view.ledger.started_at.to_string(),
         tables_layout: xdpd_abi::TABLES_LAYOUT,
         ledger_layout: xdpd_abi::ledger::LAYOUT,
-        options: xdpd_proto::OPTIONS.map(String::from).into(),
+        options: OPTIONS.split(' ').map(String::from).collect(),
         match_fields: xdpd_abi::fields::Field::ALL.map(|field| field.key().into()).into(),
         ..Status::default()
     }

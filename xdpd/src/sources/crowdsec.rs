@@ -12,7 +12,9 @@ use serde::Deserialize;
 use ureq::http::StatusCode;
 use xdpd_lists::{Block, Prefix};
 use xdpd_policy::error::quoted;
-use xdpd_policy::{Crowdsec, Entries, Hold, Holder, Name, Reason, SetConfig, Time, outlasts};
+use xdpd_policy::{
+    Crowdsec, Entries, Hold, Holder, Name, Oversight, Reason, SetConfig, Time, outlasts,
+};
 
 use super::edits::{self, Edit};
 use super::progress::Failure;
@@ -147,7 +149,8 @@ impl Bouncer<'_> {
                 Hold::new(None, Time::now(), Some(Reason::shortened(reason))).origin
             });
             for prefix in block.prefixes().filter(|_| !left.is_zero()) {
-                self.config.widths.for_strangers().check(prefix).map_err(|it| it.message)?;
+                let checked = self.config.widths.check(prefix, Oversight::SingleEntry);
+                checked.map_err(|cause| cause.message)?;
                 if bans.get(&prefix).is_none_or(|other| outlasts(expiry, other.expiry)) {
                     bans.insert(prefix, Hold { expiry, origin: origin.clone() });
                 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sha2::{Digest as _, Sha256};
 use ureq::http::HeaderMap;
 use xdpd_lists::Options;
-use xdpd_policy::{Digest, Entries, Holder, List, Name, Reason, SetConfig, Share, Url};
+use xdpd_policy::{Digest, Entries, Holder, List, Name, Oversight, Reason, SetConfig, Share, Url};
 
 use super::progress::{Copy, Failure};
 use super::{download, edits, secrets};
@@ -22,23 +22,49 @@ pub fn digest(settings: &impl serde::Serialize) -> Digest {
     Sha256::digest(serde_json::to_vec(settings).unwrap_or_default()).into()
 }
 
+/// A list that has passed every check, and is not in force yet.
+pub struct Fetched {
+    pub change: Change,
+    pub warnings: Vec<String>,
+    pub copy: Copy,
+}
+
 impl Feed<'_> {
     /// Blocks. `copy` describes the list that is in force, before and after.
-    pub fn fetch(
+    pub fn refresh(
         &self,
         engine: &Handle,
         copy: &mut Option<Copy>,
         dry_run: bool,
     ) -> Result<Receipt, Failure> {
+        let held = engine.snapshot().state.layers.sets.get(self.set).and_then(|set| {
+            let entries = set.runtime.get(&Holder::of_feed(self.url))?;
+            Some((entries.list().digest(), entries.len()))
+        });
+        let Some(Fetched { change, warnings, copy: new_copy }) = self.fetch(held, copy)? else {
+            return Ok(Receipt::default());
+        };
+        let request = Request { warnings, dry_run, ..edits::automatic(change) };
+        let receipt = engine.transact_in_bulk(request, |_, _| Ok(()))?;
+        *copy = Some(new_copy);
+        Ok(receipt)
+    }
+
+    /// Blocks. `held` has the digest and the length of the list in force. `None` if that is current.
+    pub fn fetch(
+        &self,
+        held: Option<(Digest, usize)>,
+        copy: &Option<Copy>,
+    ) -> Result<Option<Fetched>, Failure> {
         let headers = self.config.feeds.headers_file.as_deref().map(secrets::headers);
         let headers = headers.transpose().map_err(Failure::outage)?.unwrap_or_default();
         let values = || headers.values().filter_map(|value| value.to_str().ok());
         let scrub = |text: &str| secrets::scrub(text, values().chain(self.url.secrets()));
-        match self.fetch_with(&headers, engine, copy, dry_run) {
-            Ok(receipt) => {
-                let warnings = receipt.warnings.iter().map(|it| scrub(it)).collect();
-                Ok(Receipt { warnings, ..receipt })
-            }
+        match self.fetch_with(&headers, held, copy) {
+            Ok(fetched) => Ok(fetched.map(|fetched| {
+                let warnings = fetched.warnings.iter().map(|warning| scrub(warning)).collect();
+                Fetched { warnings, ..fetched }
+            })),
             Err(failure) => Err(Failure { cause: scrub(&failure.cause), ..failure }),
         }
     }
@@ -46,15 +72,10 @@ impl Feed<'_> {
     fn fetch_with(
         &self,
         headers: &HeaderMap,
-        engine: &Handle,
-        copy: &mut Option<Copy>,
-        dry_run: bool,
-    ) -> Result<Receipt, Failure> {
-        let (SetConfig { options, widths, max_shrink, .. }, holder) =
-            (self.config, Holder::of_feed(self.url));
-        let held = engine.snapshot().state.layers.sets.get(self.set).and_then(|set| {
-            set.runtime.get(&holder).map(|entries| (entries.list().digest(), entries.len()))
-        });
+        held: Option<(Digest, usize)>,
+        copy: &Option<Copy>,
+    ) -> Result<Option<Fetched>, Failure> {
+        let SetConfig { options, widths, max_shrink, .. } = self.config;
         let read_with = digest(&(options, widths));
         let Options { format, column, json_field, countries, asns, .. } = options;
         let chosen_with = digest(&(format, column, json_field, countries, asns));
@@ -62,10 +83,10 @@ impl Feed<'_> {
             it.read_with == read_with && held.is_some_and(|(list, _)| list == it.list)
         });
         let Some(mut download) = download::get(self.url, headers, current)? else {
-            return Ok(Receipt::default());
+            return Ok(None);
         };
         let mut prefixes = Vec::new();
-        let read = read_list(&mut download, options, widths.for_strangers(), &mut prefixes);
+        let read = read_list(&mut download, options, (*widths, Oversight::List), &mut prefixes);
         if let Some(breach) = download.breach {
             return Err(Failure::outage(breach));
         }
@@ -82,11 +103,9 @@ impl Feed<'_> {
             max_shrink.unwrap_or(Share::HALF).check_shrink(before, entries.len())?;
         }
         let list = entries.list().digest();
-        let change = Change::Feed { set: self.set.clone(), holder, entries };
-        let request = Request { warnings, dry_run, ..edits::automatic(change) };
-        let receipt = engine.transact_in_bulk(request, |_, _| Ok(()))?;
+        let (set, holder) = (self.set.clone(), Holder::of_feed(self.url));
         let (etag, last_modified) = (download.etag, download.last_modified);
-        *copy = Some(Copy { etag, last_modified, list, read_with, chosen_with });
-        Ok(receipt)
+        let copy = Copy { etag, last_modified, list, read_with, chosen_with };
+        Ok(Some(Fetched { change: Change::Feed { set, holder, entries }, warnings, copy }))
     }
 }

@@ -7,11 +7,14 @@ mod crowdsec;
 mod download;
 mod edits;
 mod feed;
+mod first_lists;
 mod fleet;
 mod pollers;
 mod progress;
 mod secrets;
+mod source;
 
+pub use first_lists::fetch_for_first_start;
 pub use fleet::Fleet;
 pub use pollers::Pollers;
 pub use secrets::{scrub, unreadable_secrets};

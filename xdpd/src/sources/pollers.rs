@@ -5,92 +5,24 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use itertools::izip;
 use tracing::{info, warn};
 use xdpd_policy::error::{Result, bail, one_line};
-use xdpd_policy::{Crowdsec, Digest, Holder, Layers, Name, SetConfig, Time, Url};
+use xdpd_policy::{Layers, Name, Time};
 use xdpd_proto::v1;
 
 use super::crowdsec::Bouncer;
-use super::feed::{Feed, digest};
+use super::feed::Feed;
+use super::first_lists;
 use super::progress::{Failure, Progress};
-use crate::engine::{Handle, Receipt, Snapshot};
+use super::source::{Kind, Source, sources};
+use crate::engine::{Change, Handle, Receipt, Request, Snapshot};
 
 const TICK: Duration = Duration::from_millis(100);
 /// CrowdSec skips decisions that are being written while it answers. So all are asked for this often,
 /// and after so many new ones, which means that an import is under way.
 const RESYNC: Duration = Duration::from_secs(900);
 const IMPORT: u64 = 1000;
-/// In seconds. It is nearby, and each missed poll delays bans.
-const LONGEST_CROWDSEC_RETRY: u32 = 30;
-
-/// One as the config has it.
-#[derive(Clone)]
-struct Source {
-    set: Name,
-    holder: Holder,
-    config: Arc<SetConfig>,
-    kind: Kind,
-    /// Stands for all that bears on its answer.
-    settings: Digest,
-}
-
-#[derive(Clone)]
-enum Kind {
-    Feed(Url),
-    Crowdsec(Crowdsec),
-}
-
-fn sources(layers: &Layers) -> Vec<Source> {
-    let configs = layers.sets.iter().filter_map(|(name, set)| Some((name, set.config.as_ref()?)));
-    let of_sets = configs.flat_map(|(set, config)| {
-        let SetConfig { options, widths, max_shrink, feeds, crowdsec, .. } = &**config;
-        let for_feeds = digest(&(options, widths, max_shrink, &feeds.headers_file));
-        let feeds = feeds
-            .urls
-            .iter()
-            .map(move |it| (Holder::of_feed(it), Kind::Feed(it.clone()), for_feeds));
-        let bouncer = crowdsec.iter().map(move |it| {
-            (
-                Holder::crowdsec().clone(),
-                Kind::Crowdsec(it.clone()),
-                digest(&(it, widths, max_shrink)),
-            )
-        });
-        let source = |(holder, kind, settings)| Source {
-            set: set.clone(),
-            holder,
-            config: config.clone(),
-            kind,
-            settings,
-        };
-        feeds.chain(bouncer).map(source)
-    });
-    of_sets.collect()
-}
-
-impl Source {
-    fn key(&self) -> String {
-        format!("{} {}", self.holder, self.set)
-    }
-
-    fn url(&self) -> &Url {
-        let (Kind::Feed(url) | Kind::Crowdsec(Crowdsec { url, .. })) = &self.kind;
-        url
-    }
-
-    fn title(&self) -> String {
-        let what = if self.holder.is_a_feed() { "the feed" } else { "CrowdSec at" };
-        format!("set {}: {what} {}", self.set, self.url().shown())
-    }
-
-    fn next_try(&self, progress: &Progress, now: Time) -> Time {
-        match &self.kind {
-            _ if progress.tried_with != self.settings => now,
-            Kind::Feed(_) => progress.next_try(self.config.feeds.refresh(), None, now),
-            Kind::Crowdsec(it) => progress.next_try(it.poll(), Some(LONGEST_CROWDSEC_RETRY), now),
-        }
-    }
-}
 
 struct Poller {
     /// Held while the source is being asked.
@@ -121,7 +53,9 @@ impl Poller {
         keep(&progress);
         let wants_all = progress.synced_at.is_none_or(|at| at.until(Time::now()) > RESYNC);
         let outcome = match &source.kind {
-            Kind::Feed(url) => Feed { set, config, url }.fetch(engine, &mut progress.copy, dry_run),
+            Kind::Feed(url) => {
+                Feed { set, config, url }.refresh(engine, &mut progress.copy, dry_run)
+            }
             // Asking would move its position.
             Kind::Crowdsec(_) if dry_run => Ok(Receipt::default()),
             Kind::Crowdsec(settings) => Bouncer { set, config, settings }.poll(engine, wants_all),
@@ -265,6 +199,32 @@ impl Pollers {
             bail!(Refused, "{}", problems.join(". "));
         }
         Ok(())
+    }
+
+    /// Puts a config in force together with the first lists that it cannot do without. Blocks.
+    pub fn fetch_and_reload(&self, config: Layers, mut request: Request) -> Result<Receipt> {
+        let running = self.engine.snapshot().state.layers.clone();
+        let missing = first_lists::missing(&running, &config);
+        // Their turns are held, so that nobody asks again for a list that has just been fetched.
+        let pollers: Vec<_> = missing.iter().map(|source| self.poller(source)).collect();
+        let _turns: Vec<_> = pollers.iter().map(|poller| lock(&poller.turn)).collect();
+        let mut progresses = Vec::new();
+        request.changes.push(Change::Reload(config));
+        for source in &missing {
+            let mut progress = Progress::default();
+            let fetched = first_lists::fetch(source, &mut progress)?;
+            request.changes.push(fetched.change);
+            request.warnings.extend(fetched.warnings);
+            progresses.push(progress);
+        }
+        let dry_run = request.dry_run;
+        let receipt = self.engine.transact_in_bulk(request, |_, _| Ok(()))?;
+        for (poller, source, progress) in izip!(&pollers, &missing, &progresses) {
+            if !dry_run {
+                poller.keep(&self.engine, source, progress);
+            }
+        }
+        Ok(receipt)
     }
 
     /// Each source, and the problems among them.

@@ -11,7 +11,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use xdpd_policy::error::{Context, Error, Result, bail, error};
 
 const FILE: &str = "state.db";
-const VERSION: i32 = 2;
+pub const VERSION: i32 = 3;
 /// The size at which the write-ahead log starts again from its beginning. Bans wait while that much
 /// is copied to the database.
 pub const LOG_BYTES: u64 = 1 << 20;
@@ -85,7 +85,7 @@ fn create(dir: &Path, path: &Path) -> Result<()> {
         let db = Connection::open(&draft)?;
         db.execute_batch(&format!(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;
-             PRAGMA application_id = {APPLICATION_ID}; {} {}",
+             PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {} {}",
             include_str!("schema.sql"),
             include_str!("generations.sql")
         ))?;

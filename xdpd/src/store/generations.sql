@@ -14,7 +14,7 @@ CREATE TABLE files (
 ) STRICT;
 
 -- Runtime entries added or removed one by one, on top of their holder's list. The row of an entry
--- that has expired may stay for a while.
+-- that has expired may stay for a while. A holder's name may have tags after a tab: see `Holder`.
 CREATE TABLE edits (
     generation INTEGER NOT NULL,
     set_name TEXT NOT NULL,
@@ -32,5 +32,3 @@ CREATE TABLE IF NOT EXISTS confirm_wait (
     confirm_by INTEGER NOT NULL,
     seconds INTEGER NOT NULL
 ) STRICT;
-
-PRAGMA user_version = 2;

@@ -1,6 +1,7 @@
 //! Keeps the state in SQLite. A save writes only what differs, in one transaction.
 
 mod attacks;
+mod backup;
 mod blobs;
 mod bookmarks;
 mod database;
@@ -9,6 +10,7 @@ mod failure;
 mod file_layer;
 mod generation;
 mod last_runs;
+mod migrations;
 mod saved;
 mod space;
 mod version_1;
@@ -16,5 +18,6 @@ mod version_1;
 #[cfg(test)]
 mod tests;
 
+pub use backup::add_history;
 pub use database::{path_in, purge};
 pub use saved::Store;

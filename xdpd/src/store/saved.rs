@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, params};
 
 use super::blobs::Blobs;
-use super::database::{self, path_in};
+use super::database::{self, VERSION, path_in};
 use super::edits::Position;
 use super::failure::{Failure, StoreResult};
 use super::generation::{self, CURRENT, ROLLBACK};
-use super::version_1;
+use super::{migrations, version_1};
 use crate::host::nic::{self, Setting};
 use crate::state::{Pending, State};
 use xdpd_policy::error::{Error, Result, error};
@@ -21,7 +21,8 @@ pub struct Store {
     pub(super) blobs: Blobs,
     /// What the database holds. `None` until the first save.
     pub(super) saved: Option<State>,
-    pub(super) is_version_1: bool,
+    /// The version of what the database holds. The first save makes it the latest.
+    pub(super) version: i32,
     pub(super) has_freed_pages: bool,
     /// About how many rows are of entries that have expired, and how far their sweep has come.
     pub(super) stale_rows: usize,
@@ -37,7 +38,7 @@ impl Store {
             path,
             blobs: Blobs::default(),
             saved: None,
-            is_version_1: version == 1,
+            version,
             has_freed_pages: false,
             stale_rows: 0,
             sweep: None,
@@ -48,18 +49,21 @@ impl Store {
         Ok(store)
     }
 
-    pub fn saved(&self) -> Option<&State> {
-        self.saved.as_ref()
+    /// What the database holds, in this release's format.
+    pub fn saved(&self) -> Option<State> {
+        let mut state = self.saved.clone()?;
+        migrations::migrate(&mut state, self.version);
+        Some(state)
     }
 
     /// Whether it holds this revision, in this release's format.
     pub fn is_at(&self, revision: u64) -> bool {
-        !self.is_version_1 && self.saved.as_ref().is_some_and(|it| it.revision == revision)
+        self.version == VERSION && self.saved.as_ref().is_some_and(|it| it.revision == revision)
     }
 
     /// The generations that a save need not write again.
     pub(super) fn stored(&self) -> [Option<&Layers>; 2] {
-        generations(self.saved.as_ref().filter(|_| !self.is_version_1))
+        generations(self.saved.as_ref().filter(|_| self.version > 1))
     }
 
     /// Takes note that so many of the saved entries have expired, which leaves `sets`. Their rows
@@ -76,7 +80,7 @@ impl Store {
         let (secret, revision, confirm_by, rejected): ([u8; 24], i64, Option<i64>, Option<String>) =
             self.db.query_row(sql, [], |row| row.try_into())?;
         self.secret = bytemuck::pod_read_unaligned(&secret);
-        let read = if self.is_version_1 { version_1::read } else { generation::read };
+        let read = if self.version == 1 { version_1::read } else { generation::read };
         let current = read(&self.db, &mut self.blobs, CURRENT)?;
         let before = read(&self.db, &mut self.blobs, ROLLBACK)?;
         self.blobs.lists.clear();
@@ -111,14 +115,17 @@ impl Store {
         let transaction = self.write(&mut blobs, state).map_err(|cause| self.failed(cause))?;
         work()?;
         transaction.commit().map_err(|cause| self.failed(cause.into()))?;
-        (self.blobs, self.saved, self.is_version_1) = (blobs, Some(state.clone()), false);
+        (self.blobs, self.saved, self.version) = (blobs, Some(state.clone()), VERSION);
         Ok(())
     }
 
     fn write(&self, blobs: &mut Blobs, state: &State) -> StoreResult<Transaction<'_>> {
         let db = self.db.unchecked_transaction()?;
-        if self.is_version_1 {
+        if self.version == 1 {
             version_1::migrate(&db)?;
+        }
+        if self.version < VERSION {
+            db.pragma_update(None, "user_version", VERSION)?;
         }
         let (old, new) = (self.stored(), generations(Some(state)));
         for (number, (old, new)) in [CURRENT, ROLLBACK].into_iter().zip(old.into_iter().zip(new)) {

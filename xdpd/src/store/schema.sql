@@ -1,4 +1,4 @@
--- The tables that are as version 1 had them. Version 2 is these and generations.sql.
+-- The tables that are as version 1 had them. Later versions add generations.sql.
 
 -- One row. The secret keys the flow and limiter hashes.
 CREATE TABLE daemon (

@@ -110,7 +110,7 @@ impl Store {
         }
         let mut needed = HashSet::new();
         for layers in generations(self.saved.as_ref()).into_iter().flatten() {
-            needed.extend(self.is_version_1.then(|| blobs::digest(layers.file.text.as_bytes())));
+            needed.extend((self.version == 1).then(|| blobs::digest(layers.file.text.as_bytes())));
             needed.extend(generation::lists(layers).map(|(_, _, list)| list.digest()));
         }
         // Small steps let bans come between. One step writes the least, because pages that are cut

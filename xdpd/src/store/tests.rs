@@ -28,9 +28,11 @@ fn sample() -> State {
     .unwrap();
     Arc::make_mut(&mut runtime.policy.rules[0]).holder = Holder::operator().clone();
     let block = layers.sets.get_mut(&Name::block()).unwrap().held_by_mut(Holder::operator());
-    *block = Arc::new(List::new(vec![prefix("10.0.0.0/8"), prefix("2001:db8::/32")])).into();
-    block.remove(prefix("10.0.0.0/8"));
     block.add(prefix("203.0.113.9"), Some(Time::from_millis(4_000_000_000_000)));
+    let block = layers.sets.get_mut(&Name::block()).unwrap();
+    let loaded = block.held_by_mut(&Holder::operator().for_load());
+    *loaded = Arc::new(List::new(vec![prefix("10.0.0.0/8"), prefix("2001:db8::/32")])).into();
+    loaded.remove(prefix("10.0.0.0/8"));
     let pending = Some(Pending::resume(Time::from_millis(4_100_000_000_000), None, before));
     State { revision: 7, layers, pending, rejected: None }
 }
@@ -98,7 +100,7 @@ fn a_database_of_version_1_opens_whole_and_is_migrated_by_the_first_save() {
     assert_holds(dir.path(), &state);
 
     let mut store = Store::open(dir.path()).unwrap();
-    store.save(&store.saved().unwrap().clone()).unwrap();
+    store.save(&store.saved().unwrap()).unwrap();
     while store.collect_garbage().unwrap() {}
     drop(store);
     assert!(Store::open(dir.path()).unwrap().is_at(state.revision));
@@ -139,7 +141,7 @@ fn the_rows_of_expired_entries_are_swept_and_never_hide_a_listed_prefix() {
         } else {
             while store.collect_garbage().unwrap() {}
         }
-        assert_eq!(rows(&store), u32::from(!loads_a_list));
+        assert_eq!(rows(&store), 1);
         drop(store);
         assert_holds(dir.path(), &state);
     }

@@ -15,7 +15,6 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Streaming;
 use xdpd_proto::v1::{CaptureRequest, CaptureResponse, Rule};
 
-use super::support;
 use crate::cli::CaptureArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
@@ -42,9 +41,7 @@ pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
     }
     let (interface, rule) = (interface.unwrap_or_default(), rule.unwrap_or_default());
     let filter = Some(filter.0).filter(|given| *given != Rule::default());
-    let mut client = address.connect().await?;
-    support::check(&mut client, |_| false, filter.as_ref().map(|_| "filter")).await?;
-    support::check_rule(&mut client, filter.as_ref()).await?;
+    let mut client = address.connect_to_current().await?;
     let request =
         CaptureRequest { interface: interface.clone(), actions, rule, sample, snap_length, filter };
     let mut stream = client.capture(request).await?.into_inner();

@@ -14,7 +14,6 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use xdpd_proto::v1::ExplainRequest;
 
-use super::support;
 use crate::cli::ExplainArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
@@ -32,9 +31,7 @@ pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> R
     let (config, lists) = config.as_deref().map(trial::read).transpose()?.unzip();
     let mut report = Report::new(output, config.is_some(), all || pcap.is_none());
 
-    let mut client = address.connect().await?;
-    let options = (!packet.0.fragment_kinds.is_empty()).then_some("fragment_kinds");
-    support::check(&mut client, |field| !packet.0.texts(field).is_empty(), options).await?;
+    let mut client = address.connect_to_current().await?;
     let interface = interface.unwrap_or_default();
     let mut opening = vec![ExplainRequest { interface, rx_queue, config, ..Default::default() }];
     let lists = lists.into_iter().flatten();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use xdpd_lists::Prefix;
 use xdpd_policy::error::quoted;
-use xdpd_policy::{Entries, Hold, Holder, Layers, Name, Reason, Rule, Time, outlasts};
+use xdpd_policy::{Entries, Hold, Holder, Layers, Name, Oversight, Reason, Rule, Time, outlasts};
 
 use super::records::{EntryRecord, Key, Keys, RuleRecord, decode};
 use crate::sources::edits::Edit;
@@ -173,7 +173,9 @@ impl Mirror {
                     if outlasts(one.expiry, other.expiry) { one } else { other }
                 };
                 let mut new = floors.chain(self.recorded(&name, prefix, now)).reduce(longer);
-                if let Some(Err(cause)) = new.as_ref().map(|_| widths.check(prefix)) {
+                if let Some(Err(cause)) =
+                    new.as_ref().map(|_| widths.check(prefix, Oversight::Trusted))
+                {
                     (new, refusal) = (None, Some(cause.message));
                 }
                 (old != new).then_some((prefix, new))

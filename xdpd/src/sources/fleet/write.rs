@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 use xdpd_lists::Prefix;
 use xdpd_policy::error::{Kind, Result, bail, error, one_line};
-use xdpd_policy::{Hold, Holder, Name, Rule, Time, outlasts};
+use xdpd_policy::{Hold, Holder, Name, Rule, Set, Time, outlasts};
 
 use super::etcd::{Etcd, KEYS_PER_TRANSACTION, SLOW, Written};
 use super::link::Link;
@@ -106,10 +106,12 @@ impl Fleet {
         let (mut trial, mut rules) = (Vec::new(), layers.fleet.to_vec());
         for change in &request.changes {
             match change {
-                Change::AddEntries { set: name, prefixes, hold, .. } => {
+                Change::AddEntries { set: name, prefixes, hold, oversight, .. } => {
+                    let widths = layers.sets.get(name).map(Set::widths).unwrap_or_default();
+                    let check = |&prefix| widths.check_request(prefix, *oversight);
+                    let checked = prefixes.iter().try_for_each(check);
+                    checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
                     if let Some(set) = layers.sets.get(name) {
-                        let checked = prefixes.iter().try_for_each(|&it| set.widths().check(it));
-                        checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
                         let excluded = prefixes
                             .iter()
                             .filter(|&&it| set.exclusion(it, &layers.sets).is_some())
@@ -160,12 +162,13 @@ impl Fleet {
 
     async fn write_one(&self, change: &Change, all: &mut Written) -> Result<()> {
         match change {
-            Change::AddEntries { set, holder, prefixes, hold } => {
+            Change::AddEntries { set, holder, prefixes, hold, .. } => {
                 let entries = prefixes.iter().unique().map(|&it| (it, hold.clone())).collect_vec();
                 self.put_entries(set, holder, &entries, all).await
             }
-            Change::RemoveEntries { set, holder, prefixes } => {
-                let (prefixes, by) = (prefixes.iter().unique().collect_vec(), holder.as_deref());
+            Change::RemoveEntries { set, holders, prefixes } => {
+                let (prefixes, by) =
+                    (prefixes.iter().unique().collect_vec(), holders.name.as_deref());
                 let delete = |chunk: &[&Prefix], etcd: Etcd| {
                     let keys = chunk
                         .iter()

@@ -1,0 +1,179 @@
+//! Who an entry or a rule belongs to. An entry stays in its set while anyone holds it.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::ops::Deref;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use sha2::{Digest, Sha256};
+
+use crate::error::quoted;
+use crate::name::Name;
+use crate::url::Url;
+
+const LIMIT_PREFIX: &str = "limit:";
+const FEED_PREFIX: &str = "feed:";
+/// Starts each tag. No name that a user gives can contain it.
+const TAG_MARK: char = '\t';
+const LOAD_TAG: &str = "\tload";
+
+/// A name such as `operator` or `fail2ban:sshd`, and maybe tags that users never see.
+///
+/// The tags keep entries apart that share a name: those that `set load` brought from those that
+/// were added one by one, and those of a client with the role `sets` from everyone else's.
+/// Use [`Holder::shown`] in messages and listings.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Holder(Arc<str>);
+
+macro_rules! built_in_holders {
+    ($($(#[$doc:meta])* $name:ident),+) => {$(
+        $(#[$doc])*
+        pub fn $name() -> &'static Self {
+            static HOLDER: LazyLock<Holder> = LazyLock::new(|| Holder(stringify!($name).into()));
+            &HOLDER
+        }
+    )+};
+}
+
+impl Holder {
+    built_in_holders! {
+        /// Holds all that the config file has.
+        file,
+        /// Holds what comes through the API under no other name.
+        operator,
+        guard,
+        crowdsec,
+        fleet
+    }
+
+    /// The holder of the bans that a rule's limit makes.
+    pub fn of_limit(rule: &Name) -> Self {
+        Self(format!("{LIMIT_PREFIX}{rule}").into())
+    }
+
+    /// Each URL has its own, so that one which fails keeps its last good list. All show as `feed`.
+    pub fn of_feed(url: &Url) -> Self {
+        Self(format!("{FEED_PREFIX}{}", short_hash(&url.to_string())).into())
+    }
+
+    /// Reads back what `Display` wrote, tags included. Users' text goes through `FromStr` instead.
+    pub fn from_stored(text: &str) -> Self {
+        Self(text.into())
+    }
+
+    /// The same name, for the entries that this client adds.
+    pub fn added_by(&self, client: &ClientTag) -> Self {
+        Self(format!("{self}{}", client.0).into())
+    }
+
+    /// The same name, for the list that it loads with `set load`.
+    pub fn for_load(&self) -> Self {
+        Self(format!("{self}{LOAD_TAG}").into())
+    }
+
+    /// Whether it shows as `operator`.
+    pub fn is_the_operator(&self) -> bool {
+        self.shown() == &**Self::operator()
+    }
+
+    pub fn is_a_limit(&self) -> bool {
+        self.0.starts_with(LIMIT_PREFIX)
+    }
+
+    pub fn is_a_feed(&self) -> bool {
+        self.0.starts_with(FEED_PREFIX)
+    }
+
+    /// Whether its entries are a copy of something elsewhere, which no local command changes.
+    pub fn is_a_source(&self) -> bool {
+        self.is_a_feed() || self == Self::crowdsec() || self == Self::fleet()
+    }
+
+    /// Whether it is one of xdpd's own.
+    pub fn is_reserved(&self) -> bool {
+        self.is_a_source() || self.is_a_limit() || matches!(&*self.0, "file" | "guard" | "feed")
+    }
+
+    /// The name that users see.
+    pub fn shown(&self) -> &str {
+        if self.is_a_feed() { "feed" } else { self.0.split(TAG_MARK).next().unwrap_or_default() }
+    }
+}
+
+/// Nearly any text, since a jail's name is not ours to choose.
+impl FromStr for Holder {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !(1..=128).contains(&text.len()) || text.contains(char::is_control) {
+            return Err(format!("{} is not a name of up to 128 bytes on one line", quoted(text)));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+impl Deref for Holder {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Borrow<str> for Holder {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Only the state database has holders as JSON, so the tags are read back too.
+impl<'de> serde::Deserialize<'de> for Holder {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        String::deserialize(input).map(|text| Self::from_stored(&text))
+    }
+}
+
+impl serde::Serialize for Holder {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(self)
+    }
+}
+
+/// Marks the entries of one client with the role `sets`.
+#[derive(Clone, Debug)]
+pub struct ClientTag(String);
+
+impl ClientTag {
+    /// `subject` is as the config's `clients` have it.
+    pub fn of(subject: &str) -> Self {
+        Self(format!("{TAG_MARK}client={}", short_hash(subject)))
+    }
+}
+
+/// Says whose entries a removal lifts. It never lifts those of feeds, CrowdSec or the fleet.
+#[derive(Clone, Debug, Default)]
+pub struct HolderFilter {
+    /// Only the entries that show under this name.
+    pub name: Option<Holder>,
+    /// Only the entries that this client has added.
+    pub client: Option<ClientTag>,
+}
+
+impl HolderFilter {
+    pub fn accepts(&self, holder: &Holder) -> bool {
+        !holder.is_a_source()
+            && self.name.as_ref().is_none_or(|name| holder.shown() == &**name)
+            && self.client.as_ref().is_none_or(|client| holder.contains(&client.0))
+    }
+}
+
+fn short_hash(text: &str) -> String {
+    hex::encode(&Sha256::digest(text)[..8])
+}

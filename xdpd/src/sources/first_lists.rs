@@ -1,0 +1,75 @@
+//! Fetches the lists that a config cannot go in force without.
+//!
+//! A rule that drops `!@home` would drop everyone while `home` is still empty.
+
+use xdpd_policy::error::{Error, Result, error, one_line};
+use xdpd_policy::{Layers, Seconds, Time};
+
+use super::feed::{Feed, Fetched};
+use super::progress::{Failure, Progress};
+use super::source::{Source, sources};
+use crate::engine::Change;
+use crate::store::Store;
+
+/// The feeds to fetch before `config` takes the place of the file in `running`.
+pub fn missing(running: &Layers, config: &Layers) -> Vec<Source> {
+    let sets = running.to_fetch_before(config);
+    let has_list = |feed: &Source| {
+        running.sets.get(&feed.set).is_some_and(|set| set.runtime.contains_key(&feed.holder))
+    };
+    let feeds = sources(config).into_iter().filter(|source| source.holder.is_a_feed());
+    feeds.filter(|feed| sets.contains(&feed.set) && !has_list(feed)).collect()
+}
+
+/// Blocks. `progress` learns how it went.
+pub fn fetch(source: &Source, progress: &mut Progress) -> Result<Fetched> {
+    progress.begin(source.settings, Time::now());
+    let feed = Feed { set: &source.set, config: &source.config, url: source.url() };
+    let no_list = || Failure::refusal("the server sent no list");
+    match feed.fetch(None, &None).and_then(|fetched| fetched.ok_or_else(no_list)) {
+        Ok(mut fetched) => {
+            progress.succeed(Time::now());
+            progress.copy = Some(fetched.copy.clone());
+            fetched
+                .warnings
+                .iter_mut()
+                .for_each(|text| *text = format!("{}: {text}", source.title()));
+            Ok(fetched)
+        }
+        Err(failure) => {
+            progress.fail(&failure, Time::now());
+            Err(refusal(source, &failure.cause))
+        }
+    }
+}
+
+fn refusal(source: &Source, cause: &str) -> Error {
+    error!(
+        Refused,
+        "{} has failed: {}. Without its list, those whom the set should spare would be dropped",
+        source.title(),
+        one_line(cause)
+    )
+}
+
+/// For a start with no stored policy to run meanwhile. It fails if a list cannot be had. Blocks.
+pub fn fetch_for_first_start(layers: &mut Layers, store: &mut Store) -> Result<()> {
+    /// systemd repeats a failed start far more often than a server should be asked.
+    const LONGEST_PAUSE: Seconds = Seconds(30);
+    for source in missing(&Layers::default(), layers) {
+        let (mut progress, now): (Progress, _) =
+            (store.bookmark(&source.key()).unwrap_or_default(), Time::now());
+        if let Some(cause) = &progress.problem
+            && progress.tried_with == source.settings
+            && progress.next_try(LONGEST_PAUSE, Some(LONGEST_PAUSE.0), now) > now
+        {
+            return Err(refusal(&source, cause));
+        }
+        let fetched = fetch(&source, &mut progress);
+        store.save_bookmark(&source.key(), &progress)?;
+        if let Change::Feed { set, holder, entries } = fetched?.change {
+            *layers.sets.entry(set).or_default().held_by_mut(&holder) = entries;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! A feed or a CrowdSec API, as the config has it.
+
+use std::sync::Arc;
+
+use xdpd_policy::{Crowdsec, Digest, Holder, Layers, Name, SetConfig, Time, Url};
+
+use super::feed::digest;
+use super::progress::Progress;
+
+/// In seconds. It is nearby, and each missed poll delays bans.
+const LONGEST_CROWDSEC_RETRY: u32 = 30;
+
+#[derive(Clone)]
+pub struct Source {
+    pub set: Name,
+    pub holder: Holder,
+    pub config: Arc<SetConfig>,
+    pub kind: Kind,
+    /// Stands for all that bears on its answer.
+    pub settings: Digest,
+}
+
+#[derive(Clone)]
+pub enum Kind {
+    Feed(Url),
+    Crowdsec(Crowdsec),
+}
+
+pub fn sources(layers: &Layers) -> Vec<Source> {
+    let configs = layers.sets.iter().filter_map(|(name, set)| Some((name, set.config.as_ref()?)));
+    let of_sets = configs.flat_map(|(set, config)| {
+        let SetConfig { options, widths, max_shrink, feeds, crowdsec, .. } = &**config;
+        let for_feeds = digest(&(options, widths, max_shrink, &feeds.headers_file));
+        let feeds = feeds
+            .urls
+            .iter()
+            .map(move |it| (Holder::of_feed(it), Kind::Feed(it.clone()), for_feeds));
+        let bouncer = crowdsec.iter().map(move |it| {
+            (
+                Holder::crowdsec().clone(),
+                Kind::Crowdsec(it.clone()),
+                digest(&(it, widths, max_shrink)),
+            )
+        });
+        let source = |(holder, kind, settings)| Source {
+            set: set.clone(),
+            holder,
+            config: config.clone(),
+            kind,
+            settings,
+        };
+        feeds.chain(bouncer).map(source)
+    });
+    of_sets.collect()
+}
+
+impl Source {
+    pub fn key(&self) -> String {
+        format!("{} {}", self.holder, self.set)
+    }
+
+    pub fn url(&self) -> &Url {
+        let (Kind::Feed(url) | Kind::Crowdsec(Crowdsec { url, .. })) = &self.kind;
+        url
+    }
+
+    pub fn title(&self) -> String {
+        let what = if self.holder.is_a_feed() { "the feed" } else { "CrowdSec at" };
+        format!("set {}: {what} {}", self.set, self.url().shown())
+    }
+
+    pub fn next_try(&self, progress: &Progress, now: Time) -> Time {
+        match &self.kind {
+            _ if progress.tried_with != self.settings => now,
+            Kind::Feed(_) => progress.next_try(self.config.feeds.refresh(), None, now),
+            Kind::Crowdsec(it) => progress.next_try(it.poll(), Some(LONGEST_CROWDSEC_RETRY), now),
+        }
+    }
+}
