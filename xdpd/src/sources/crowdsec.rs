@@ -1,6 +1,11 @@
 //! Follows the decisions of a CrowdSec local API, as a bouncer.
 //!
-//! The server keeps the position, and moves it as it answers. So after any failure, all is asked for.
+//! Most polls ask `/v1/decisions/stream` for the changes since the last one. The server keeps that
+//! position and moves it as it answers, so after any failure all decisions are asked for.
+//!
+//! Those come from `/v1/decisions`, and never from the stream with `startup=true`. The stream
+//! appends every decision that has ever expired, and it reports a database fault as a short list
+//! with status 200, which would lift the bans.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::BufReader;
@@ -9,6 +14,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use ureq::http::StatusCode;
 use xdpd_lists::{Block, Prefix};
 use xdpd_policy::error::quoted;
@@ -22,9 +28,13 @@ use super::{download, secrets};
 use crate::engine::{Handle, Receipt};
 use crate::transport::http;
 
-/// Of an answer, which has room for over a million decisions.
-const MOST_BYTES: u64 = 256 << 20;
-const PATIENCE: Duration = Duration::from_secs(120);
+/// A request's path, and the most bytes and time that its answer may take.
+struct Question(&'static str, u64, Duration);
+
+/// There is room for over a million decisions.
+const ALL: Question = Question("decisions", 256 << 20, Duration::from_secs(120));
+const CHANGES: Question =
+    Question("decisions/stream?startup=false", 32 << 20, Duration::from_secs(15));
 /// The server gives the time that is left, so each answer puts the same expiry a little elsewhere.
 const DRIFT: Duration = Duration::from_secs(30);
 
@@ -74,7 +84,14 @@ pub struct Bouncer<'a> {
 impl Bouncer<'_> {
     /// Blocks. With `wants_all`, what the answer lacks is lifted.
     pub fn poll(&self, engine: &Handle, wants_all: bool) -> Result<Receipt, Failure> {
-        let (stream, answered_at) = self.ask(wants_all)?;
+        let (stream, answered_at) = match wants_all {
+            true => self.ask(ALL).map(|(new, time)| (Stream { new, deleted: None }, time))?,
+            false => match self.ask(CHANGES) {
+                // Too many changes, perhaps, as when a long list has just expired.
+                Err(failure) if failure.is_outage => return self.poll(engine, true),
+                changes => changes?,
+            },
+        };
         let now = engine.snapshot();
         let set = now.state.layers.sets.get(self.set);
         let held = set.map_or(Entries::none(), |set| set.held_by(Holder::crowdsec()));
@@ -84,7 +101,6 @@ impl Bouncer<'_> {
             deleted.filter_map(|it| it.value.parse::<Block>().ok()).flat_map(Block::prefixes);
         let mut gone = if wants_all { held.singles().collect_vec() } else { deleted.collect() };
         gone.retain(|prefix| !bans.contains_key(prefix) && held.get(*prefix).is_some());
-        // A server whose database fails may end its answer early, and tidily.
         let most = self.config.max_shrink.filter(|_| wants_all);
         let trusted = most.map_or(Ok(()), |it| it.check_shrink(held.len(), bans.len()));
         gone.retain(|_| trusted.is_ok());
@@ -109,16 +125,16 @@ impl Bouncer<'_> {
         })
     }
 
-    fn ask(&self, wants_all: bool) -> Result<(Stream, Time), Failure> {
+    fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<(T, Time), Failure> {
+        let Question(path, most_bytes, patience) = question;
         let Crowdsec { url, key_file, .. } = self.settings;
         let key = secrets::api_key(key_file).map_err(Failure::outage)?;
         let address = url.host().trim_matches(['[', ']']).parse::<IpAddr>();
         let is_local = url.host() == "localhost" || address.is_ok_and(|it| it.is_loopback());
-        let client = http::client(PATIENCE);
+        let client = http::client(patience);
         let agent = if is_local { client.proxy(None) } else { client }.build().new_agent();
-        let target = format!("{}/v1/decisions/stream", url.to_string().trim_end_matches('/'));
-        let request =
-            agent.get(target).query("startup", wants_all.to_string()).header("X-Api-Key", &key);
+        let target = format!("{}/v1/{path}", url.to_string().trim_end_matches('/'));
+        let request = agent.get(target).header("X-Api-Key", &key);
         let response = request.call().map_err(|cause| Failure::outage(http::describe(cause)))?;
         match response.status() {
             StatusCode::OK => {}
@@ -130,12 +146,12 @@ impl Bouncer<'_> {
             _ => return Err(download::refused(&response)),
         }
         let answered_at = Time::now();
-        let body = response.into_body().into_with_config().limit(MOST_BYTES).reader();
-        let stream = serde_json::from_reader(BufReader::new(body)).map_err(|cause| {
+        let body = response.into_body().into_with_config().limit(most_bytes).reader();
+        let answer = serde_json::from_reader(BufReader::new(body)).map_err(|cause| {
             let cause = secrets::scrub(&quoted(&cause.to_string()), key.to_str().ok());
             Failure::outage(format!("its answer is not a whole list of decisions: {cause}"))
         })?;
-        Ok((stream, answered_at))
+        Ok((answer, answered_at))
     }
 
     /// The longest for each prefix, and why some were skipped.
