@@ -9,9 +9,8 @@ mod packages;
 mod programs;
 mod python;
 mod releases;
-mod selection;
 mod shell;
-mod test;
+mod tests;
 mod toolchain;
 mod unpack;
 mod vm;
@@ -28,8 +27,8 @@ use shell::{Run, as_root, cargo, root, target_dir};
 enum Task {
     /// Show xdpd at work, between namespaces that are made for it and removed afterwards
     Demo,
-    /// Run every test
-    Test(test::Options),
+    /// Run the unit tests, and the kernel tests on this machine
+    Test(tests::Options),
     /// Check formatting and lints, of the eBPF programs too
     Lint,
     /// Measure xdpd against its peers; see `cargo xtask bench -- --help`
@@ -50,7 +49,7 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => in_lab("xdpd-demo", &["nftables"], &[]),
-        Task::Test(options) => test::run(&options),
+        Task::Test(options) => tests::run(&options),
         Task::Lint => lint(),
         Task::Bench { arguments } => {
             ebpf::build_baselines(&programs::bin_dir(Arch::HOST, Profile::Release))?;

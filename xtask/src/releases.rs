@@ -9,8 +9,9 @@ use crate::arch::Arch;
 use crate::programs::{self, Profile};
 use crate::shell::{Run, command, root, target_dir};
 
-/// Every release, by its commit.
-const RELEASES: [&str; 1] = ["2a5d141"];
+/// The releases that this build can take over from while they run, by their commits. The databases
+/// of all earlier ones are tested from samples.
+const RELEASES: [&str; 1] = ["c71dbc1"];
 pub const PROGRAMS: [&str; 2] = ["xdpd", "xdpctl"];
 /// Beside the built programs. It has a folder for each release, with its programs and its `source`.
 const FOLDER: &str = "releases";

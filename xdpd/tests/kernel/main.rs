@@ -1,7 +1,10 @@
 //! Tests of the real programs and binaries, in a real kernel, each in namespaces of its own.
 //!
-//! Those under `guest` need the devices and CPUs of the QEMU guests. Those under `host` need tools
-//! that the guests lack. All others run in both. Those under `release` need git history.
+//! A test with no mark runs on the host beside others, and in the guests of `--vm`. Otherwise it
+//! says what it needs, as in `#[needs(idle_cpus)]`: `xtask/src/tests/marks.rs` has the list.
+
+#[macro_use]
+extern crate xdpd_marks;
 
 mod access;
 mod adaptive;
@@ -35,6 +38,7 @@ mod language;
 mod ledger;
 mod limits;
 mod loads;
+mod marks;
 mod names;
 mod no_gap;
 mod ordering;

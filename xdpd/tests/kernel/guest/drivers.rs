@@ -23,13 +23,15 @@ const EVERY_ACTION: &str = r#"
 
 /// Makes a module of tests for each driver. `cargo xtask test` runs it in the guests with such NICs.
 macro_rules! on_each_driver {
-    ($($test:ident),*; vmxnet3: $($own:ident),* $(,)?) => {
-        on_each_driver!(virtio_net: $($test)*);
+    ($($(#[$mark:meta])* $test:ident),*; vmxnet3: $($own:ident),* $(,)?) => {
+        on_each_driver!(virtio_net: $(#[also_on(arm64)] $(#[$mark])* $test)*);
         on_each_driver!(vmxnet3: $($test)* $($own)*);
     };
-    ($driver:ident: $($test:ident)*) => {
+    ($driver:ident: $($(#[$mark:meta])* $test:ident)*) => {
         mod $driver {
-            $(#[test]
+            $(#[needs($driver)]
+            $(#[$mark])*
+            #[test]
             fn $test() {
                 super::$test(stringify!($driver));
             })*
@@ -38,10 +40,13 @@ macro_rules! on_each_driver {
 }
 
 on_each_driver!(
+    #[also_on(linux_6_1)]
     it_filters_steers_and_forwards_natively,
     a_burst_is_counted_as_it_was_delivered,
     a_ban_outlasts_whatever_resets_the_nic,
+    #[also_on(linux_6_1)]
     jumbo_frames_are_filtered_or_the_error_names_the_mtu,
+    #[also_on(linux_6_1)]
     a_forward_device_gets_a_program_for_as_long_as_it_needs_one;
     vmxnet3: lro_comes_back_after_generic_mode, an_mtu_beyond_native_mode_leaves_it_filtered,
 );
