@@ -28,9 +28,6 @@ type Network<'a> = LookupResult<'a, Vec<u8>>;
 pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<(), Error> {
     let mut bytes = Vec::new();
     input.read_to_end(&mut bytes)?;
-    if bytes.get(257..262) == Some(b"ustar") {
-        return Err(Error::whole("this is a tar archive: unpack the .mmdb file in it"));
-    }
     let database = Reader::from_source(bytes).map_err(damaged)?;
     let (countries, asns) = (collector.selection.countries, collector.selection.asns);
     // Millions of networks share a few records.
@@ -42,6 +39,9 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
         }
         let network = network.map_err(damaged)?;
         let is_kept = *is_kept.entry(network.offset()).or_insert_with(|| {
+            if says_nothing(&network) {
+                return false;
+            }
             let (country, asn) = (country(&network), asn(&network));
             has_countries |= country.is_some();
             has_asns |= asn.is_some();
@@ -67,6 +67,17 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
         () if !asns.is_empty() && !has_asns => lacks("autonomous systems"),
         () => Ok(()),
     }
+}
+
+/// Whether a record is empty, or has only flags that are false. A database of VPNs or attackers may
+/// give such a record to every address that is *not* one of them.
+///
+/// The reader can skip empty records itself, but they would then escape [`MOST_NETWORKS`].
+fn says_nothing(network: &Network<'_>) -> bool {
+    let named_flags = || value::<HashMap<&str, bool>>(network, &[]);
+    named_flags().is_some_and(|flags| !flags.values().any(|&is_set| is_set))
+        || value::<Vec<bool>>(network, &[]).is_some_and(|flags| !flags.contains(&true))
+        || value::<bool>(network, &[]) == Some(false)
 }
 
 /// A value of another type counts as absent.

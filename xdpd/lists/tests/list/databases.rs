@@ -68,3 +68,19 @@ fn a_database_gives_countries_and_systems_in_each_makers_layout() {
     assert_eq!(with("format=mmdb", &threats), "192.0.2.7");
     refused_with("format=mmdb countries=NZ", &threats, "\"Test\" names no countries");
 }
+
+#[test]
+fn networks_with_an_empty_record_are_not_listed() {
+    assert_eq!(with("format=mmdb", include_bytes!("faults/empty-records.mmdb")), "192.0.2.0/24");
+    let flagged = database(&[
+        ("::192.0.2.0/120", json!({"is_vpn": false, "is_tor": true})),
+        ("::198.51.100.0/121", json!({"is_vpn": false, "is_tor": false})),
+        ("::198.51.100.128/121", json!(false)),
+        ("::203.0.113.0/120", json!([])),
+        ("2001:db8::/48", json!({})),
+        ("2001:db8:1::/48", json!({"is_vpn": false, "source": "honeypot"})),
+        ("2001:db8:2::/48", json!(["scanner"])),
+    ]);
+    assert_eq!(with("format=mmdb", flagged), "192.0.2.0/24 2001:db8:1::/48 2001:db8:2::/48");
+    refused_with("format=mmdb", database(&[("2001:db8::/32", json!({}))]), "--allow-empty");
+}
