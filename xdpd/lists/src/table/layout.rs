@@ -3,14 +3,12 @@
 use csv::ByteRecord;
 
 use super::lines::is_comment;
+use super::selectors::{self, Selector};
 use crate::error::{Error, quote};
 use crate::options::{FORMAT_RIR, JSON_FIELD};
-use crate::{Asn, Block, Column, Country, Options, address, rir};
+use crate::{Block, Column, Options, address, rir};
 
 const DELIMITERS: [u8; 5] = *b",;\t| ";
-const COUNTRY_HEADERS: [&str; 6] =
-    ["country", "countrycode", "countryisocode", "isocode", "cc", "alpha2code"];
-const ASN_HEADERS: [&str; 4] = ["asn", "as", "asnumber", "autonomoussystemnumber"];
 
 /// Columns count from 0.
 pub(super) struct Layout {
@@ -22,7 +20,7 @@ pub(super) struct Layout {
     pub asn: Option<usize>,
 }
 
-type Row = Vec<String>;
+pub(super) type Row = Vec<String>;
 
 impl Layout {
     /// `None` for a list without a row.
@@ -65,35 +63,15 @@ impl Layout {
         };
         let has_address = |row: &&Row| row.iter().any(|cell| address::mentions_address(cell));
         let entries: Vec<&Row> = rows.iter().filter(has_address).collect();
-        let width = entries.iter().map(|row| row.len()).max().unwrap_or(0);
-        // Without a header, it is the first column after the address that mostly has such values.
-        let find = |is_wanted: bool, what: &str, names: &[&str], fits: fn(&str) -> bool| {
-            let mut by_name = names.iter().filter_map(|name| named(&|cell| letters(cell) == *name));
-            let has_value = |&column: &usize| {
-                let cells = entries.iter().filter_map(|row| row.get(column));
-                cells.filter(|cell| fits(cell)).count() * 2 >= entries.len().max(1)
-            };
-            let mut by_value = (address..width).chain(0..address.min(width));
-            match by_name.find(|&it| it < width).or_else(|| by_value.find(has_value)) {
-                None if is_wanted => {
-                    Err(Error::whole(format!("the table has no column of {what}")))
-                }
-                found => Ok(found),
-            }
+        let find = |selector: &Selector, is_wanted: bool| {
+            is_wanted.then(|| selector.find(&headers, &entries, address)).transpose()
         };
-        let is_country = |cell: &str| Country::parse(cell).is_some();
-        let is_asn = |cell: &str| Asn::parse(cell).is_some();
         Ok(Some(Self {
             delimiter,
             address,
             is_chosen: options.column.is_some(),
-            country: find(
-                !options.countries.is_empty(),
-                "country codes",
-                &COUNTRY_HEADERS,
-                is_country,
-            )?,
-            asn: find(!options.asns.is_empty(), "autonomous systems", &ASN_HEADERS, is_asn)?,
+            country: find(&selectors::COUNTRY, !options.countries.is_empty())?,
+            asn: find(&selectors::ASN, !options.asns.is_empty())?,
         }))
     }
 }
@@ -114,10 +92,6 @@ fn split(text: &str, delimiter: u8) -> Vec<Row> {
     let records = super::dialect(delimiter).from_reader(text.as_bytes()).into_byte_records();
     let owned = |it: ByteRecord| super::cells(&it, delimiter).into_iter().map(Into::into).collect();
     records.map_while(Result::ok).map(owned).collect()
-}
-
-fn letters(header: &str) -> String {
-    header.chars().filter(char::is_ascii_alphanumeric).map(|it| it.to_ascii_lowercase()).collect()
 }
 
 fn no_such_header(name: &str, header: Option<&Row>) -> Error {

@@ -2,6 +2,7 @@
 
 mod layout;
 mod lines;
+mod selectors;
 
 use csv::{ByteRecord, ReaderBuilder};
 
@@ -89,7 +90,7 @@ fn add_row(
     let at = |column: Option<usize>| column.and_then(|it| cells.get(it)).copied().unwrap_or("");
     let (cell, next) = (at(Some(layout.address)), at(Some(layout.address + 1)));
     let (country, asn) = (Country::parse(at(layout.country)), Asn::parse(at(layout.asn)));
-    let is_given = |column| !matches!(at(column), "" | "-" | "--" | "None" | "Unknown");
+    let is_given = |column| selectors::is_given(at(column));
     let Selection { countries, asns, .. } = collector.selection;
     if !countries.is_empty() && country.is_none() && is_given(layout.country)
         || !asns.is_empty() && asn.is_none() && is_given(layout.asn)

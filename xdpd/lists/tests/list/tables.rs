@@ -68,3 +68,21 @@ fn rows_are_chosen_by_country_and_autonomous_system() {
     assert_eq!(with("countries=CA", "net,region,Country Code\n::2,CA,US\n::3,ON,CA\n"), "::3");
     assert_eq!(with("asns=7", "net,hits,asn\n::2,7,1\n::3,1,7\n"), "::3");
 }
+
+#[test]
+fn a_column_of_names_does_not_hide_the_column_of_codes() {
+    let table = include_str!("faults/country-name.csv");
+    for flags in ["countries=NZ", "asns=64496"] {
+        let (loaded, summary) = load(table, &options(flags)).unwrap();
+        assert_eq!((&*loaded, summary.warnings), ("192.0.2.0/24", vec![]));
+    }
+    // SA is Saudi Arabia, South America and South Australia.
+    for header in ["continent,Country,ISO2", "state,country,country", "Region,Country Name,geo"] {
+        let table = format!("net,{header}\n::1,SA,Elsewhere,BR\n::2,AS,Saudi Arabia,SA\n");
+        assert_eq!(with("countries=SA", table), "::2", "{header}");
+    }
+    assert_eq!(with("asns=7", "net,asn,hits,AS number\n::1,One,7,1\n::2,Seven,1,7\n"), "::2");
+    let only_names = "net,country,state\n::1,United States,CA\n";
+    refused_with("countries=CA", only_names, "column 2 has text like \"United States\"");
+    refused_with("asns=7", "net,as,hits\n::1,Example Ltd,7\n", "column 2 has text like");
+}
