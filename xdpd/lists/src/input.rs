@@ -1,15 +1,25 @@
-//! From the bytes of a download to the bytes of its text: gzip, the size limit and the encoding.
+//! From the bytes of a download to the bytes of its text: gzip, tar, the size limit and the
+//! encoding.
 
+use std::cell::Cell;
 use std::io::{self, Cursor, ErrorKind, Read};
 
 use flate2::read::MultiGzDecoder;
 
 use crate::encoding::{decode_stream, unmarked};
 use crate::error::Error;
+use crate::{Format, archive};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+/// A `.gz` file, and the `Content-Encoding: gzip` that a web server may put on top of it.
+const MAX_GZIP_LAYERS: usize = 2;
+/// Gzip data hardly shrinks when it is compressed again. So an inner layer may be only so many
+/// times the size of the download, plus an allowance. Without this limit, a small download could
+/// hold a gigabyte of empty gzip members, which take minutes to read and never reach the size limit.
+const MAX_INNER_GZIP_RATIO: u64 = 100;
+const INNER_GZIP_ALLOWANCE: u64 = 4 << 20;
 const UNREADABLE: [(&[u8], &str); 7] = [
-    (GZIP_MAGIC, "compressed twice: unpack it first"),
+    (GZIP_MAGIC, "compressed more than twice: unpack it first"),
     (b"PK\x03\x04", "a zip archive or a workbook: unpack it, or save it as CSV"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook: save it as CSV"),
     (b"BZh", "compressed with bzip2: unpack it first, or use gzip"),
@@ -20,32 +30,92 @@ const UNREADABLE: [(&[u8], &str); 7] = [
 
 type Stream<'a> = Box<dyn Read + 'a>;
 
+/// Calls `read_list` with the list that is inside any gzip and tar. `limit` is the most bytes that
+/// the input, and each layer in it, may have.
+pub(crate) fn unpack(
+    input: impl Read,
+    format: Format,
+    limit: u64,
+    mut read_list: impl FnMut(Stream) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let downloaded = Cell::new(0);
+    let input = Counted { inner: Limited { inner: input, left: limit }, count: &downloaded };
+    let (head, stream) = decompress(Box::new(input), limit, &downloaded)?;
+    if !archive::is_tar(&head) {
+        return read_list(stream);
+    }
+    archive::read_only_list(stream, format, |member| {
+        read_list(decompress(Box::new(member), limit, &downloaded)?.1)
+    })
+}
+
 /// The text, in UTF-8 if it was in UTF-16.
-pub(crate) fn open<'a>(input: impl Read + 'a, limit: u64) -> Result<Stream<'a>, Error> {
-    let mut stream = unpacked(input, limit)?;
-    let head = take_head(&mut stream)?;
+pub(crate) fn decode<'a>(list: impl Read + 'a) -> Result<Stream<'a>, Error> {
+    let (head, stream) = peek(Box::new(list))?;
     let encoding = unmarked(&head).map_err(Error::whole)?;
-    Ok(Box::new(decode_stream(Cursor::new(head).chain(stream), encoding)))
+    Ok(Box::new(decode_stream(stream, encoding)))
 }
 
-pub(crate) fn unpacked<'a>(input: impl Read + 'a, limit: u64) -> Result<Stream<'a>, Error> {
-    let mut stream: Stream = Box::new(Limited { inner: input, left: limit });
-    let mut head = take_head(&mut stream)?;
-    if head.starts_with(GZIP_MAGIC) {
-        let gzip = Gzip(MultiGzDecoder::new(Cursor::new(head).chain(stream)));
-        stream = Box::new(Limited { inner: gzip, left: limit });
-        head = take_head(&mut stream)?;
+/// Gzip is recognised by its content, since file names and HTTP headers are often wrong about it.
+fn decompress<'a>(
+    input: Stream<'a>,
+    limit: u64,
+    downloaded: &'a Cell<u64>,
+) -> Result<(Vec<u8>, Stream<'a>), Error> {
+    let (mut head, mut stream) = peek(input)?;
+    for _ in 0..MAX_GZIP_LAYERS {
+        if head.starts_with(GZIP_MAGIC) {
+            let compressed = Proportionate { inner: stream, count: 0, downloaded };
+            let gzip = Gzip(MultiGzDecoder::new(compressed));
+            (head, stream) = peek(Box::new(Limited { inner: gzip, left: limit }))?;
+        }
     }
-    if let Some((_, what)) = UNREADABLE.iter().find(|(magic, _)| head.starts_with(magic)) {
-        return Err(Error::whole(format!("the list is {what}")));
+    match UNREADABLE.iter().find(|(magic, _)| head.starts_with(magic)) {
+        Some((_, what)) if !archive::is_tar(&head) => {
+            Err(Error::whole(format!("the list is {what}")))
+        }
+        _ => Ok((head, stream)),
     }
-    Ok(Box::new(Cursor::new(head).chain(stream)))
 }
 
-fn take_head(stream: &mut Stream) -> io::Result<Vec<u8>> {
+/// Returns the first bytes, and a stream that still starts with them.
+fn peek(mut stream: Stream<'_>) -> io::Result<(Vec<u8>, Stream<'_>)> {
     let mut head = Vec::new();
-    stream.take(8).read_to_end(&mut head)?;
-    Ok(head)
+    stream.by_ref().take(archive::HEADER_BYTES).read_to_end(&mut head)?;
+    Ok((head.clone(), Box::new(Cursor::new(head).chain(stream))))
+}
+
+struct Counted<'a, R> {
+    inner: R,
+    count: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        self.count.set(self.count.get() + count as u64);
+        Ok(count)
+    }
+}
+
+/// Holds gzip data to [`MAX_INNER_GZIP_RATIO`].
+struct Proportionate<'a> {
+    inner: Stream<'a>,
+    count: u64,
+    downloaded: &'a Cell<u64>,
+}
+
+impl Read for Proportionate<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        self.count += count as u64;
+        if self.count > INNER_GZIP_ALLOWANCE + MAX_INNER_GZIP_RATIO * self.downloaded.get() {
+            return Err(io::Error::other(
+                "the list is gzip inside gzip, and expands too much: unpack it first",
+            ));
+        }
+        Ok(count)
+    }
 }
 
 /// Unlike [`io::Take`], fails at the limit instead of passing for the end of the list.
@@ -86,16 +156,41 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn the_limit_holds_before_and_after_decompression() {
-        let plain = [b'\n'; 1000];
+    fn gzip(bytes: &[u8]) -> Vec<u8> {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-        encoder.write_all(&plain).unwrap();
-        for bytes in [&plain[..], &encoder.finish().unwrap()] {
-            let size = |limit| io::copy(&mut open(bytes, limit).unwrap(), &mut io::sink());
-            assert_eq!(size(1000).unwrap(), 1000);
-            let error = size(999).unwrap_err();
-            assert_eq!(error.to_string(), "the list is larger than the limit of 1 GiB");
+        encoder.write_all(bytes).unwrap();
+        encoder.finish().unwrap()
+    }
+
+    fn unpacked_size(bytes: &[u8], limit: u64) -> Result<u64, String> {
+        let mut size = 0;
+        let outcome = unpack(bytes, Format::Auto, limit, |mut list| {
+            size = io::copy(&mut list, &mut io::sink())?;
+            Ok(())
+        });
+        outcome.map(|()| size).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_limit_holds_at_every_layer() {
+        let too_large = Err("the list is larger than the limit of 1 GiB".into());
+        let plain = vec![b'\n'; 10_000];
+        for bytes in [plain.clone(), gzip(&plain), gzip(&gzip(&plain))] {
+            assert_eq!(unpacked_size(&bytes, 10_000), Ok(10_000));
+            assert_eq!(unpacked_size(&bytes, 9_999), too_large);
         }
+        let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        header.set_size(10_000);
+        archive.append_data(&mut header, "list.txt", &plain[..]).unwrap();
+        let archive = gzip(&archive.into_inner().unwrap());
+        assert_eq!(unpacked_size(&archive, 20_000), Ok(10_000));
+        assert_eq!(unpacked_size(&archive, 9_999), too_large);
+    }
+
+    #[test]
+    fn a_small_download_of_countless_empty_members_is_refused_early() {
+        let megabyte_of_members = gzip(&gzip(b"").repeat(50_000));
+        let error = unpacked_size(&megabyte_of_members.repeat(1000), 1 << 30).unwrap_err();
+        assert!(error.contains("expands too much"), "{error}");
     }
 }

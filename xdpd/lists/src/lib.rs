@@ -1,10 +1,11 @@
 //! Address prefixes, and the reader for the lists that xdpd and xdpctl load.
 //!
-//! A list streams through `input` (gzip, size limit), `encoding` and `scanner`, then through the
-//! reader for its format or its `kind`, into the `collector`.
+//! A list streams through `input` (gzip, size limit), `archive` (tar), `encoding` and `scanner`,
+//! then through the reader for its format or its `kind`, into the `collector`.
 
 mod address;
 mod advice;
+mod archive;
 mod block;
 mod collector;
 mod columns;
@@ -50,7 +51,9 @@ pub fn read(
 ) -> Result<Summary, Error> {
     options.check().map_err(Error::whole)?;
     let mut collector = Collector::new(options, out, MAX_ENTRIES);
-    let outcome = read_entries(input, options, &mut collector);
+    let outcome = input::unpack(input, options.format, MAX_LIST_BYTES, |list| {
+        read_entries(list, options, &mut collector)
+    });
     collector.finish(outcome)
 }
 
@@ -60,9 +63,9 @@ fn read_entries(
     collector: &mut Collector,
 ) -> Result<(), Error> {
     if options.format == Format::Mmdb {
-        return mmdb::read(input::unpacked(input, MAX_LIST_BYTES)?, collector);
+        return mmdb::read(input, collector);
     }
-    let scanner = &mut Scanner::new(input::open(input, MAX_LIST_BYTES)?);
+    let scanner = &mut Scanner::new(input::decode(input)?);
     match options.format {
         Format::Rir => return rir::read(scanner, collector),
         _ if options.column.is_some() || options.selects() => {

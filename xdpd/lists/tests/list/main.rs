@@ -1,5 +1,6 @@
 //! The reader through its public API.
 
+mod archives;
 mod block;
 mod databases;
 mod faults;

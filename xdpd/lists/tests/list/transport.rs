@@ -6,7 +6,7 @@ use xdpd_lists::decode_text;
 
 use super::*;
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
@@ -46,7 +46,16 @@ fn gzip_members_join_and_damage_is_refused() {
     let mut damaged = whole.clone();
     damaged[whole.len() - 6] ^= 1;
     assert!(refusal(damaged).starts_with("the gzip data is damaged"));
-    assert_eq!(refusal(gzip(&whole)), "the list is compressed twice: unpack it first");
+}
+
+#[test]
+fn a_gzip_file_may_be_gzipped_once_more_by_its_server() {
+    let file = gzip(b"192.0.2.1\n");
+    assert_eq!(entries(gzip(&file)), "192.0.2.1");
+    let cut_off = gzip(&file[..file.len() - 1]);
+    assert_eq!(refusal(cut_off), "the gzip data is cut off: download it again");
+    let three_layers = gzip(&gzip(&file));
+    assert_eq!(refusal(three_layers), "the list is compressed more than twice: unpack it first");
 }
 
 #[test]
