@@ -1,9 +1,10 @@
 //! Requests a feed's URL. Redirects are followed here, so that the headers stay with their host.
 
+mod location;
+
 use std::io::{self, Read};
 use std::time::{Duration, Instant, SystemTime};
 
-use fluent_uri::{Uri, UriRef};
 use ureq::http::{HeaderMap, HeaderName, Response, StatusCode, header};
 use ureq::{Body, BodyReader};
 use xdpd_lists::MAX_LIST_BYTES;
@@ -87,14 +88,8 @@ fn begin(response: Response<Body>) -> Result<Download, Failure> {
 }
 
 fn redirect(from: &Url, response: &Response<Body>) -> Result<Url, Failure> {
-    let resolve = |location: &str| {
-        location.parse().ok().or_else(|| {
-            let base = from.to_string();
-            let target = UriRef::parse(location).ok()?.resolve_against(&Uri::parse(&*base).ok()?);
-            target.ok()?.as_str().parse::<Url>().ok()
-        })
-    };
-    match text(response, header::LOCATION).and_then(resolve) {
+    let location = response.headers().get(header::LOCATION);
+    match location.and_then(|value| location::resolve(from, value.as_bytes())) {
         Some(url) if from.is_https() && !url.is_https() => {
             Err(Failure::refusal("it redirects from HTTPS to plain HTTP"))
         }
