@@ -131,8 +131,8 @@ impl Bouncer<'_> {
         let key = secrets::api_key(key_file).map_err(Failure::outage)?;
         let address = url.host().trim_matches(['[', ']']).parse::<IpAddr>();
         let is_local = url.host() == "localhost" || address.is_ok_and(|it| it.is_loopback());
-        let client = http::client(patience);
-        let agent = if is_local { client.proxy(None) } else { client }.build().new_agent();
+        let client = if is_local { http::direct_client(patience) } else { http::client(patience) };
+        let agent = client.build().new_agent();
         let target = format!("{}/v1/{path}", url.to_string().trim_end_matches('/'));
         let request = agent.get(target).header("X-Api-Key", &key);
         let response = request.call().map_err(|cause| Failure::outage(http::describe(cause)))?;

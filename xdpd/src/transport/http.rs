@@ -7,14 +7,25 @@ use ureq::config::ConfigBuilder;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 
+use super::proxy::ProxySettings;
 use super::tls;
 
-/// It takes a proxy from the environment. It follows no redirect, and no status is an error.
+/// A client that uses the proxy in the environment, except for the hosts in `NO_PROXY`.
 pub fn client(patience: Duration) -> ConfigBuilder<AgentScope> {
+    let client = direct_client(patience);
+    match ProxySettings::read(std::env::var_os) {
+        Some(settings) => client.proxy(settings.proxy.clone()).middleware(settings),
+        None => client,
+    }
+}
+
+/// A client that uses no proxy. It follows no redirect, and no status is an error.
+pub fn direct_client(patience: Duration) -> ConfigBuilder<AgentScope> {
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(tls::provider());
     Agent::config_builder()
+        .proxy(None)
         .tls_config(tls.build())
         .timeout_global(Some(patience))
         .timeout_resolve(Some(Duration::from_secs(15)))

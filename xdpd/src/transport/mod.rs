@@ -4,6 +4,7 @@ mod connection;
 pub mod http;
 mod limiter;
 mod listeners;
+mod proxy;
 pub mod socket;
 pub mod tls;
 

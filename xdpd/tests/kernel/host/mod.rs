@@ -2,6 +2,7 @@
 
 mod clock;
 mod crowdsec;
+mod downloads;
 mod fail2ban;
 mod feeds;
 mod fleet;
