@@ -8,9 +8,20 @@ use toml::de::{DeTable, DeValue};
 use xdpd_policy::FileLayer;
 use xdpd_policy::error::{Error, Kind, one_line};
 
+use super::split::split;
+
 /// For an error of the TOML reader, which knows its own position.
 pub fn of_syntax(path: &Path, text: &str, error: &toml::de::Error) -> Error {
-    let offset = error.span().map(|span| span.start);
+    of_syntax_at(path, text, error, error.span().map(|span| span.start))
+}
+
+/// The same when the reader was given only a piece of `text`. `offset` is in `text`.
+pub fn of_syntax_at(
+    path: &Path,
+    text: &str,
+    error: &toml::de::Error,
+    offset: Option<usize>,
+) -> Error {
     let line = offset.and_then(|offset| text.lines().nth(line_number(text, offset) - 1));
     // The reader quotes a value of the wrong type, and a URL may hold a token.
     let parts = error
@@ -53,7 +64,8 @@ pub fn position((path, text): (&Path, &str), keys: &[&str], which: Which) -> Str
 }
 
 fn offset_of(text: &str, keys: &[impl AsRef<str>], which: Which) -> Option<usize> {
-    let root = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
+    let outline = split(text).outline;
+    let root = DeValue::Table(DeTable::parse(&outline).ok()?.into_inner());
     let (mut offset, mut parent) = (None, &root);
     for (depth, key) in keys.iter().enumerate() {
         let Some(value) = child(parent, key.as_ref(), which) else {

@@ -1,5 +1,6 @@
 //! Reads the config file and its lists into the file's layer, and writes a policy back as one.
 
+mod budget;
 mod convert;
 mod export;
 mod files;
@@ -8,7 +9,10 @@ mod lists;
 mod locate;
 mod schema;
 mod source;
+mod split;
 
+#[cfg(test)]
+mod large_tests;
 #[cfg(test)]
 mod tests;
 

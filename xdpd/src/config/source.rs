@@ -5,19 +5,18 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use xdpd_abi::tables::MAX_RULES;
 use xdpd_policy::error::{Result, bail, error, one_line};
 use xdpd_policy::{Comparison, FileLayer, Layers};
 
+use super::budget::Budget;
 use super::files::{Disk, Files};
 use super::lists::read_set;
 use super::locate::{self, locate};
 use super::schema::{Document, MAX_BYTES, VERSION};
+use super::split::{Split, split};
 use super::{convert, include};
 
 pub const DEFAULT_PATH: &str = "/etc/xdpd/xdpd.toml";
-/// More than an export of 16 MiB can have, with a table for each expiring entry.
-const MAX_TABLES: usize = 300_000;
 
 /// Where the config is.
 #[derive(Clone, Debug)]
@@ -79,6 +78,12 @@ impl Source {
     /// Checks the text and its drop-ins. The sets come back without entries.
     pub fn parse(&self, text: Arc<str>, files: &dyn Files) -> Result<Config> {
         let (mut file, mut warnings) = (self.file_layer(text), Vec::new());
+        let mut budget = Budget::default();
+        let mut admit = |path: &Path, text: &str| {
+            let shown = one_line(&path.display().to_string());
+            budget.admit(text).map_err(|cause| cause.prefixed(shown))
+        };
+        admit(&self.path, &file.text)?;
         let main = parse_part((&self.path, &file.text), &self.base_dir, true, &mut warnings)?;
         let in_main = |cause| locate::of_place(&self.path, &file.text, cause);
         let paths = include::paths(&main.include, files, &mut file.missing).map_err(in_main)?;
@@ -93,6 +98,7 @@ impl Source {
             read.map_err(|cause| in_main(include::unreadable(&path, &cause)))?;
             let (text, folder) = (decode(&path, &bytes, room)?, path.parent().unwrap_or(&path));
             room -= bytes.len();
+            admit(&path, &text)?;
             documents.push(parse_part((&path, &text), folder, false, &mut warnings)?);
             file.drop_ins.push((path, text));
         }
@@ -123,7 +129,11 @@ fn decode(path: &Path, bytes: &[u8], room: usize) -> Result<Arc<str>> {
     let shown = one_line(&path.display().to_string());
     if bytes.len() > room {
         let with = if room < MAX_BYTES { ", with the files before it," } else { "" };
-        bail!(Exhausted, "{shown}{with} is over the limit of 16 MiB; move entries to list files");
+        bail!(
+            Exhausted,
+            "{shown}{with} is over the limit of 16 MiB; move the addresses to list files and name \
+             those in `files` under [sets.NAME]"
+        );
     }
     xdpd_lists::decode_text(bytes).map(Into::into).map_err(|why| error!(Invalid, "{shown}: {why}"))
 }
@@ -135,11 +145,11 @@ fn parse_part(
     is_main: bool,
     warnings: &mut Vec<String>,
 ) -> Result<Document> {
-    check_bulk(text).map_err(|cause| cause.prefixed(path.display()))?;
     let here = |cause| locate::of_place(path, text, cause);
-    let mut document: Document = toml::from_str(text).map_err(|syntax| {
+    let Split { outline, pieces } = split(text);
+    let mut document: Document = toml::from_str(&outline).map_err(|syntax| {
         // A file of another version is better told so than told of an unknown key.
-        let version = text.lines().find_map(|line| {
+        let version = outline.lines().find_map(|line| {
             toml::from_str::<Document>(line.strip_prefix("version").and(Some(line))?).ok()
         });
         match version.map(|document| check_version(&document)) {
@@ -147,6 +157,16 @@ fn parse_part(
             _ => locate::of_syntax(path, text, &syntax),
         }
     })?;
+    drop(outline);
+    for piece in pieces {
+        let more: Document = toml::from_str(&piece.document()).map_err(|syntax| {
+            let offset = syntax.span().map(|span| piece.offset_in_file(span.start));
+            locate::of_syntax_at(path, text, &syntax, offset)
+        })?;
+        for (name, set) in more.sets {
+            document.sets.entry(name).or_default().entries.extend(set.entries);
+        }
+    }
     if is_main || document.version.is_some() {
         check_version(&document).map_err(here)?;
     }
@@ -157,21 +177,6 @@ fn parse_part(
     warnings.extend(convert::check(&document).map_err(here)?);
     convert::anchor(&mut document, folder);
     Ok(document)
-}
-
-/// The TOML reader takes over a kilobyte for each table, so too many are refused before it runs.
-fn check_bulk(text: &str) -> Result<()> {
-    let lines = || text.lines().map(str::trim_start).filter(|line| !line.starts_with('#'));
-    let rules = lines().filter(|line| line.starts_with("[[rules]]")).count();
-    if rules > MAX_RULES {
-        bail!(Exhausted, "that makes {rules} rules, and the limit is {MAX_RULES}; remove some");
-    }
-    let tables: usize =
-        lines().map(|line| usize::from(line.starts_with('[')) + line.matches('{').count()).sum();
-    if tables > MAX_TABLES {
-        bail!(Exhausted, "it has {tables} tables, and the limit is {MAX_TABLES}; remove some");
-    }
-    Ok(())
 }
 
 fn check_version(document: &Document) -> Result<()> {

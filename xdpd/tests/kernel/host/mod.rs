@@ -7,6 +7,7 @@ mod fail2ban;
 mod feeds;
 mod fleet;
 mod guard;
+mod large_configs;
 mod prometheus;
 pub mod python;
 mod readers;
