@@ -178,6 +178,7 @@ pub fn sample_file(
     let mut run = TestRun::load(subject, &now.view, 0, false)?;
     let weight = (file.total_frames as f64 / file.frames.len() as f64).max(1.0);
     let sample = |v1::FrameStart { mut bytes, length }| {
+        let captured = bytes.len();
         bytes.resize((length as usize).clamp(ETHERNET_HEADER, u16::MAX.into()), 0);
         let context = run.run(&bytes, None)?;
         bytes.resize(SAMPLED_BYTES, 0);
@@ -190,7 +191,7 @@ pub fn sample_file(
             ends_handshake: 0,
             frame,
         };
-        Ok(Sample::new(&record, weight))
+        Ok(Sample::of_frame_start(&record, captured, weight))
     };
     let mut samples = file.frames.into_iter().map(sample).collect::<Result<Vec<_>>>()?;
     // This host's sockets and flows say nothing about the file.

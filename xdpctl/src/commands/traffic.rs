@@ -10,7 +10,7 @@ use crate::cli::TrafficArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
 use crate::output::{Output, complain, plain, table};
-use crate::pcap::{self, Frame, Notes};
+use crate::pcap::{self, Notes};
 use crate::words::{abbreviate, counted};
 
 /// So much of each frame goes to the daemon, which keeps a request within its limit.
@@ -18,22 +18,38 @@ const FRAME_START: usize = 256;
 
 pub async fn run(address: &Address, output: Output, arguments: TrafficArgs) -> Result {
     let TrafficArgs { interface, actions, seconds, pcap } = arguments;
-    let file = pcap.as_deref().map(sample).transpose()?;
+    let (file, read_error) = pcap.as_deref().map(sample).transpose()?.unzip();
     let request =
         TrafficRequest { interface: interface.unwrap_or_default(), actions, seconds, file };
     let report = address.connect().await?.traffic(request).await?.into_inner();
-    Ok(output.show(&report, describe)?)
+    output.show(&report, describe)?;
+    match read_error.flatten() {
+        Some(cause) => {
+            complain("xdpctl", &format!("{cause}; the report covers only those frames"));
+            Err(Failure::Answer(1))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Each frame has the same chance, however long the file is.
-fn sample(path: &Path) -> Result<FileSample> {
+///
+/// A capture of a flood often ends in the middle of a frame. The frames before that are still
+/// returned, together with the reason why the rest could not be read.
+fn sample(path: &Path) -> Result<(FileSample, Option<String>)> {
     let ((name, input), mut notes) = (pcap::open(path)?, Notes::default());
     let (mut file, mut random) = (FileSample::default(), fastrand::Rng::with_seed(0));
-    let ended = pcap::read(input, &mut notes, |Frame { bytes, .. }| {
+    let mut without_headers = 0;
+    let ended = pcap::read(input, &mut notes, |frame| {
+        // Its padding would show as port 0, or make it look malformed.
+        if frame.lacks_headers() {
+            without_headers += 1;
+            return ControlFlow::Continue(());
+        }
         file.total_frames += 1;
         let start = || FrameStart {
-            length: bytes.len() as u32,
-            bytes: bytes[..bytes.len().min(FRAME_START)].into(),
+            length: frame.bytes.len() as u32,
+            bytes: frame.bytes[..frame.captured.min(FRAME_START)].into(),
         };
         if file.frames.len() < MAX_FILE_SAMPLES {
             file.frames.push(start());
@@ -43,12 +59,21 @@ fn sample(path: &Path) -> Result<FileSample> {
         ControlFlow::Continue(())
     });
     notes.lines().for_each(|note| complain("note", &note));
-    match ended {
-        // A capture of a flood is often ended in the middle of a frame.
-        Err(cause) if file.total_frames > 0 => complain("warning", &format!("{name}: {cause}")),
-        ended => ended.map_err(|cause| Failure::Failed(format!("{name}: {cause}")))?,
+    if without_headers > 0 {
+        let left_out = format!(
+            "{} left out, because the snap length cuts into the headers: capture with \
+             `tcpdump -s 128` or more",
+            counted(without_headers, "frame")
+        );
+        if file.total_frames == 0 {
+            return Err(Failure::Failed(format!("{name}: {left_out}")));
+        }
+        complain("note", &left_out);
     }
-    Ok(file)
+    match ended.map_err(|cause| format!("{name}: {cause}")) {
+        Err(cause) if file.total_frames == 0 => Err(Failure::Failed(cause)),
+        ended => Ok((file, ended.err())),
+    }
 }
 
 fn describe(report: &TrafficReport) -> String {

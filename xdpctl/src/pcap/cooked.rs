@@ -3,7 +3,7 @@
 const BROADCAST: u8 = 1;
 const MULTICAST: u8 = 2;
 const OUTGOING: u8 = 4;
-const SOME_HOST: [u8; 6] = [2, 0, 0, 0, 0, 1];
+pub const SOME_HOST: [u8; 6] = [2, 0, 0, 0, 0, 1];
 /// Below this, the field is a length in Ethernet, and one of Linux's own codes here.
 const FIRST_ETHER_TYPE: u16 = 0x0600;
 

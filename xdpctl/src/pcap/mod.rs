@@ -1,10 +1,13 @@
 //! Capture files: reading those of other tools, and writing our own.
 
 mod cooked;
+mod frame;
+mod pcapng;
 mod read;
 mod summary;
 mod write;
 
-pub use read::{Frame, Notes, open, read};
+pub use frame::{Frame, Notes};
+pub use read::{open, read};
 pub use summary::summarize;
 pub use write::Encoder;

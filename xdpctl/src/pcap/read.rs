@@ -1,4 +1,4 @@
-//! Reads pcap and pcapng, and gives each record the form in which XDP would see it.
+//! Reads pcap and pcapng, plain or gzipped.
 
 use std::error::Error;
 use std::fs::File;
@@ -9,45 +9,11 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 use pcap_file::DataLink;
 use pcap_file::pcap::PcapReader;
-use pcap_file::pcapng::blocks::block_common::{
-    ENHANCED_PACKET_BLOCK, PACKET_BLOCK, SIMPLE_PACKET_BLOCK,
-};
-use pcap_file::pcapng::{Block, PcapNgReader};
 
-use super::cooked::Cooked;
+use super::frame::{Frame, Link, Notes, unreadable_link};
+use super::pcapng;
 use crate::failure::{Failure, root_cause};
 use crate::words::counted;
-
-const MOST_FRAME_BYTES: usize = 65_535;
-
-pub struct Frame {
-    /// Its place in the file, from 1, as Wireshark counts.
-    pub number: u64,
-    pub bytes: Vec<u8>,
-}
-
-/// How many records were read, and how many of them could not be taken as they were.
-#[derive(Default)]
-pub struct Notes {
-    records: u64,
-    padded: u64,
-    cooked: u64,
-    outgoing: u64,
-    oversized: u64,
-}
-
-impl Notes {
-    pub fn lines(&self) -> impl Iterator<Item = String> {
-        let lines = [
-            (self.padded, "cut short by the snap length, and padded with zeros"),
-            (self.cooked, "in cooked form, given a made-up Ethernet header"),
-            (self.outgoing, "skipped as outgoing: XDP sees only what arrives"),
-            (self.oversized, "skipped as over 65,535 bytes: capture with GRO and GSO off"),
-        ];
-        let lines = lines.into_iter().filter(|(count, _)| *count > 0);
-        lines.map(|(count, what)| format!("{} {what}", counted(count, "frame")))
-    }
-}
 
 /// With its name for messages. `-` is standard input.
 pub fn open(path: &Path) -> Result<(String, Box<dyn Read + Send>), Failure> {
@@ -66,7 +32,7 @@ pub fn read(
     mut take: impl FnMut(Frame) -> ControlFlow<()>,
 ) -> Result<(), String> {
     let ended = read_records(input, &mut |link, bytes, length| {
-        Ok(convert(link, bytes, length, notes)?.map_or(ControlFlow::Continue(()), &mut take))
+        notes.convert(link, bytes, length).map_or(ControlFlow::Continue(()), &mut take)
     });
     ended.map_err(|error| {
         let cause = root_cause(&*error);
@@ -77,12 +43,13 @@ pub fn read(
             _ if notes.records == 0 => cause.to_string(),
             _ => format!("after frame {}: {cause}", notes.records),
         }
-    })
+    })?;
+    notes.only_unreadable_link().map_or(Ok(()), |link| Err(unreadable_link(link)))
 }
 
-type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+pub(super) type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 /// Takes a record's link type, its bytes and its original length.
-type Visit<'a> = &'a mut dyn FnMut(DataLink, &[u8], u32) -> Outcome<ControlFlow<()>>;
+pub(super) type Visit<'a> = &'a mut dyn FnMut(DataLink, &[u8], usize) -> ControlFlow<()>;
 
 fn read_records(input: impl Read, visit: Visit) -> Outcome {
     let (mut magic, mut input) = peek(Box::new(input))?;
@@ -90,7 +57,7 @@ fn read_records(input: impl Read, visit: Visit) -> Outcome {
         (magic, input) = peek(Box::new(MultiGzDecoder::new(input)))?;
     }
     match magic[..] {
-        [0x0A, 0x0D, 0x0D, 0x0A] => read_pcapng(input, visit),
+        [0x0A, 0x0D, 0x0D, 0x0A] => pcapng::read(input, visit),
         [0xA1, 0xB2, _, _] | [_, _, 0xB2, 0xA1] => read_pcap(input, visit),
         [] => Err("it is empty".into()),
         _ => Err("it is neither pcap nor pcapng; make one with `tcpdump -w FILE`".into()),
@@ -107,62 +74,16 @@ fn read_pcap(input: impl Read, visit: Visit) -> Outcome {
     let mut reader = PcapReader::new(input)?;
     // The upper bits tell of frame check sequences.
     let link = DataLink::from(u32::from(reader.header().datalink) & 0xFFFF);
+    if Link::of(link).is_none() {
+        return Err(unreadable_link(link).into());
+    }
     // Raw, since real files have records longer than the snap length that they declare.
     while let Some(record) = reader.next_raw_packet().transpose()? {
-        if visit(link, &record.data, record.orig_len)?.is_break() {
+        if visit(link, &record.data, record.orig_len as usize).is_break() {
             break;
         }
     }
     Ok(())
-}
-
-fn read_pcapng(input: impl Read, visit: Visit) -> Outcome {
-    let mut reader = PcapNgReader::new(input)?;
-    while let Some((block, state)) = reader.next_raw_block().transpose()? {
-        if ![ENHANCED_PACKET_BLOCK, SIMPLE_PACKET_BLOCK, PACKET_BLOCK].contains(&block.type_) {
-            continue;
-        }
-        let (interface, bytes, length) = match block.try_into_block(state)? {
-            Block::EnhancedPacket(it) => (it.interface_id, it.data, it.original_len),
-            Block::Packet(it) => (it.interface_id.into(), it.data, it.original_len),
-            Block::SimplePacket(it) => (0, it.data, it.original_len),
-            _ => continue,
-        };
-        let interface = state.interfaces().get(interface as usize);
-        let link = interface.ok_or("a frame names an interface that is not described")?.linktype;
-        if visit(link, &bytes, length)?.is_break() {
-            break;
-        }
-    }
-    Ok(())
-}
-
-fn convert(link: DataLink, bytes: &[u8], length: u32, notes: &mut Notes) -> Outcome<Option<Frame>> {
-    let too_short = "a cooked header is cut short";
-    let cooked = match link {
-        DataLink::ETHERNET => None,
-        DataLink::LINUX_SLL => Some(Cooked::first_version(bytes).ok_or(too_short)?),
-        DataLink::LINUX_SLL2 => Some(Cooked::second_version(bytes).ok_or(too_short)?),
-        other => {
-            let advice = "only Ethernet and the cooked form of `tcpdump -i any` can be explained";
-            return Err(format!("its link type is {other:?}; {advice}").into());
-        }
-    };
-    notes.records += 1;
-    if cooked.as_ref().is_some_and(Cooked::is_outgoing) {
-        notes.outgoing += 1;
-        return Ok(None);
-    }
-    let missing = (length as usize).saturating_sub(bytes.len());
-    let mut bytes = cooked.as_ref().map_or_else(|| bytes.to_vec(), Cooked::to_ethernet);
-    if bytes.len() + missing > MOST_FRAME_BYTES {
-        notes.oversized += 1;
-        return Ok(None);
-    }
-    notes.cooked += u64::from(cooked.is_some());
-    notes.padded += u64::from(missing > 0);
-    bytes.resize(bytes.len() + missing, 0);
-    Ok(Some(Frame { number: notes.records, bytes }))
 }
 
 #[cfg(test)]
@@ -215,6 +136,86 @@ mod tests {
         let words = [&section[..], &interface, &packet].concat();
         let file: Vec<u8> = words.into_iter().flat_map(u32::to_be_bytes).collect();
         assert_eq!(frames(&file).unwrap().0, [(1, vec![0xFF; 5])]);
+    }
+
+    const MIXED_LINKS: &[u8] = include_bytes!("samples/mixed-links.pcapng");
+    const LATIN1_COMMENT: &[u8] = include_bytes!("samples/latin1-comment.pcapng");
+    /// Where the sample with mixed links has the link type of each interface.
+    const LINK_TYPE_OFFSETS: [usize; 2] = [36, 56];
+
+    #[test]
+    fn a_pcapng_with_several_link_types_is_read_to_its_end() {
+        let (all, notes) = frames(MIXED_LINKS).unwrap();
+        assert_eq!((all.len(), &all[2].1), (100, &all[0].1));
+        assert_eq!(notes, "1 frame in raw IP form, given a made-up Ethernet header");
+
+        let mut with_wifi = MIXED_LINKS.to_vec();
+        with_wifi[LINK_TYPE_OFFSETS[1]] = 105;
+        let (rest, notes) = frames(&with_wifi).unwrap();
+        assert_eq!((rest.len(), rest[2].0), (99, 4));
+        assert_eq!(notes, "1 frame skipped for the link type IEEE802_11");
+        with_wifi[LINK_TYPE_OFFSETS[0]] = 105;
+        assert!(frames(&with_wifi).unwrap_err().contains("its link type is IEEE802_11"));
+    }
+
+    #[test]
+    fn text_that_is_not_utf8_is_harmless_in_any_block() {
+        let (all, notes) = frames(LATIN1_COMMENT).unwrap();
+        assert_eq!((all.len(), &*notes), (100, ""));
+
+        let comment = [0x0004_0001, u32::from_le_bytes(*b"caf\xe9"), 0];
+        let section = [&[0x0A0D_0D0A, 40, 0x1A2B_3C4D, 1, !0, !0][..], &comment, &[40]].concat();
+        let interface = [&[1, 32, 1, 0][..], &comment, &[32]].concat();
+        let start = [section, interface].concat().into_iter().flat_map(u32::to_le_bytes);
+        let file: Vec<u8> = start.chain(LATIN1_COMMENT[48..].iter().copied()).collect();
+        assert_eq!(frames(&file).unwrap().0, all);
+        // Files that were joined with `cat` have a section each, with interfaces of its own.
+        assert_eq!(frames(&[&file, MIXED_LINKS].concat()).unwrap().0.len(), 200);
+    }
+
+    #[test]
+    fn a_pcapng_that_is_cut_off_or_damaged_is_an_error() {
+        for missing in 1..96 {
+            let cut_off = &MIXED_LINKS[..MIXED_LINKS.len() - missing];
+            assert_eq!(frames(cut_off).unwrap_err(), "it is cut off after 99 frames");
+        }
+        // The high bytes of the last block's two lengths, and of its packet's captured length.
+        for from_end in [89, 1, 73] {
+            let mut damaged = MIXED_LINKS.to_vec();
+            damaged[MIXED_LINKS.len() - from_end] = 0xFF;
+            assert!(frames(&damaged).unwrap_err().starts_with("after frame 99: a block is"));
+        }
+    }
+
+    #[test]
+    fn raw_ip_gets_the_ether_type_of_its_version() {
+        for (link, header) in [(101, 0), (12, 0), (228, 0), (229, 0), (0, 4), (108, 4)] {
+            let [ipv4, ipv6, neither] =
+                [0x45, 0x60, 0].map(|first| [vec![2; header], vec![first; 40]].concat());
+            let length = ipv4.len() as u32;
+            let records = [(&ipv4[..], length), (&neither[..], length), (&ipv6[..], length)];
+            let (frames, notes) = frames(&pcap(u32::to_le_bytes, link, &records)).unwrap();
+            let starts: Vec<_> = frames.iter().map(|(_, bytes)| &bytes[12..15]).collect();
+            assert_eq!(starts, [[0x08, 0, 0x45], [0x86, 0xDD, 0x60]]);
+            assert!(notes.contains("1 frame skipped"), "{notes}");
+        }
+    }
+
+    #[test]
+    fn a_frame_lacks_headers_only_if_a_field_for_rules_is_cut_off() {
+        use etherparse::{PacketBuilder, TcpOptionElement};
+        let ethernet = || PacketBuilder::ethernet2([2; 6], [4; 6]);
+        let (mut udp6, mut tcp4) = (Vec::new(), Vec::new());
+        ethernet().ipv6([1; 16], [2; 16], 64).udp(1, 2).write(&mut udp6, &[7; 100]).unwrap();
+        let tcp = ethernet().ipv4([1; 4], [2; 4], 64).tcp(1, 2, 3, 4);
+        let tcp = tcp.options(&[TcpOptionElement::Timestamp(1, 2)]).unwrap();
+        tcp.write(&mut tcp4, &[7; 100]).unwrap();
+        for (bytes, needed) in [(udp6, 62), (tcp4, 50)] {
+            for captured in 14..=bytes.len() {
+                let frame = Frame { number: 1, bytes: bytes.clone(), captured };
+                assert_eq!(frame.lacks_headers(), captured < needed, "{captured} of {needed}");
+            }
+        }
     }
 
     #[test]

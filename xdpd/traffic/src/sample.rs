@@ -44,10 +44,18 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn new(
+    pub fn new(record: &Sampled, weight: f64) -> Self {
+        Self::of_frame_start(record, record.frame.len(), weight)
+    }
+
+    /// For a frame of which only the first `captured` bytes are known. The padding after them is
+    /// not taken for payload.
+    pub fn of_frame_start(
         Sampled { packet, trace, is_served, ends_handshake, frame, .. }: &Sampled,
+        captured: usize,
         weight: f64,
     ) -> Self {
+        let frame = &frame[..captured.min(frame.len())];
         let mut sample = Self {
             packet: *packet,
             weight,

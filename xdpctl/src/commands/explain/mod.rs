@@ -92,7 +92,7 @@ async fn batch(
             waited => waited.unwrap_or(None),
         };
         let (mut request, mut size) = (ExplainRequest::default(), 0);
-        while let Some(Frame { number, bytes }) = next.take() {
+        while let Some(Frame { number, bytes, .. }) = next.take() {
             let _ = labels.send(Label { number, packet: pcap::summarize(&bytes) });
             size += bytes.len();
             request.frames.push(bytes);

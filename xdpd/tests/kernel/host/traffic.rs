@@ -4,7 +4,7 @@ use std::fs::File;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use pcap_file::pcap::{PcapPacket, PcapWriter};
+use pcap_file::pcap::{PcapPacket, PcapReader, PcapWriter};
 use serde_json::Value;
 use xdpd_lab::attack::{Aim, CAPTURES, Flood};
 use xdpd_lab::frame::Packet;
@@ -122,4 +122,52 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
     write_capture(&bed, &(0..150).map(|it| part(it % 15 * 9).bytes()).collect::<Vec<_>>());
     assert!(bed.ctl("traffic --pcap flood.pcap").stdout.contains("Nothing stands out"));
     bed.try_ctl("traffic --pcap xdpd.toml").ends(1, &["xdpd.toml", "pcap"]);
+}
+
+#[test]
+fn the_rule_for_a_capture_of_headers_drops_the_whole_packets() {
+    const HEADERS_ONLY: &[u8] = include_bytes!("samples/headers-only.pcap");
+    let bed = Testbed::new(1, "interfaces.eth0 = {}");
+    bed.lab.write("headers.pcap", HEADERS_ONLY);
+    let mut reader = PcapReader::new(HEADERS_ONLY).unwrap();
+    let mut flood = Vec::new();
+    while let Some(record) = reader.next_raw_packet() {
+        let record = record.unwrap();
+        let mut frame = record.data.to_vec();
+        frame.resize(record.orig_len as usize, b'x');
+        flood.push(frame);
+    }
+    let dropped = || {
+        let program = bed.program("eth0");
+        flood.iter().filter(|frame| program.verdict(frame) == Program::DROP).count()
+    };
+    assert_eq!(dropped(), 0);
+    paste(&bed, &bed.ctl("traffic --pcap headers.pcap").stdout);
+    assert_eq!(dropped(), 200);
+    assert!(bed.passes(&Packet::default()));
+
+    // The same snap length leaves nothing of the UDP header in IPv6.
+    let frame = Packet::default().from("2001:db8::7").bytes();
+    let mut file = PcapWriter::new(File::create(bed.path("ipv6.pcap")).unwrap()).unwrap();
+    let record = PcapPacket::new(Duration::ZERO, frame.len() as u32, &frame[..54]).unwrap();
+    file.write_packet(&record).unwrap();
+    bed.try_ctl("traffic --pcap ipv6.pcap").ends(1, &["1 frame left out", "tcpdump -s 128"]);
+}
+
+#[test]
+fn every_command_reads_a_capture_to_its_end_or_exits_with_1() {
+    let bed = Testbed::new(1, "interfaces.eth0 = {}");
+    for sample in ["mixed-links.pcapng", "latin1-comment.pcapng"] {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../xdpctl/src/pcap/samples");
+        let whole = std::fs::read(format!("{folder}/{sample}")).unwrap();
+        bed.lab.write("whole", &whole);
+        bed.lab.write("cut", &whole[..whole.len() - 10]);
+        assert_eq!(bed.json("traffic --pcap whole")["samples"], 100);
+        assert!(bed.ctl("explain --pcap whole").stdout.contains("100 frames: 100 pass"));
+
+        let cause = ["cut off after 99 frames"];
+        let report = bed.try_ctl("-o json traffic --pcap cut").ends(1, &cause).stdout;
+        assert_eq!(serde_json::from_str::<Value>(&report).unwrap()["samples"], 99);
+        bed.try_ctl("explain --pcap cut").ends(1, &cause);
+    }
 }
