@@ -1,7 +1,8 @@
 //! `xdpctl capture` copies what was asked for, and leaves nothing behind.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::Signal;
 use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
@@ -86,6 +87,26 @@ fn captures_at_once_each_get_their_own_packets() {
         assert_eq!(copies.collect::<Vec<_>>(), frames);
         bed.expect("packets_total interface=eth0", 3);
     }
+}
+
+#[test]
+fn only_its_owner_may_read_a_capture_file() {
+    let bed = testbed("native");
+    let mode = |name| fs::metadata(bed.path(name)).unwrap().permissions().mode() & 0o777;
+    bed.lab.write("old", vec![b'x'; 10_000]);
+    nix::unistd::mkfifo(&bed.path("pipe"), nix::sys::stat::Mode::empty()).unwrap();
+    for name in ["old", "pipe"] {
+        fs::set_permissions(bed.path(name), Permissions::from_mode(0o664)).unwrap();
+    }
+    let _reader = File::options().read(true).write(true).open(bed.path("pipe")).unwrap();
+    let names = ["new", "old", "pipe"];
+    let captures = names.map(|name| capture(&bed, &format!("--count 1 -w {name}")));
+    assert_eq!(names.map(mode), [0o600, 0o600, 0o664]);
+    bed.wire().send([frame(&bed, PASSED)]);
+    for capture in captures {
+        capture.finish().ok();
+    }
+    assert_eq!(comments(&bed, "old"), ["verdict=pass"]);
 }
 
 #[test]

@@ -2,9 +2,10 @@
 
 mod format;
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -132,9 +133,26 @@ fn open(path: &Path) -> Result<File> {
     if path == "-" {
         return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
     }
-    let file = File::create(path)
+    let file = create_private(path)
         .map_err(|cause| Failure::Failed(format!("cannot write {}: {cause}", path.display())))?;
     refuse_terminal(&file)?;
+    Ok(file)
+}
+
+/// A capture holds whole payloads, so only its owner may read it, even if the file was there before.
+fn create_private(path: &Path) -> io::Result<File> {
+    const OWNER_ONLY: u32 = 0o600;
+    let file =
+        File::options().write(true).create(true).truncate(false).mode(OWNER_ONLY).open(path)?;
+    // A named pipe, or a device such as /dev/null, keeps its mode.
+    if file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(OWNER_ONLY)).map_err(|cause| {
+            io::Error::other(format!(
+                "its mode cannot be set to 0600 ({cause}); name another file, or use `-w - > FILE`"
+            ))
+        })?;
+        file.set_len(0)?;
+    }
     Ok(file)
 }
 
