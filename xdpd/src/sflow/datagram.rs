@@ -22,7 +22,7 @@ pub struct FlowSample<'a> {
     pub sequence: u32,
     /// The interface's.
     pub index: u32,
-    /// The packets that it stands for, and those of its interface so far.
+    /// The packets that it stands for, and those that all its interface's samples so far stand for.
     pub rate: u32,
     pub pool: u32,
     pub is_dropped: bool,

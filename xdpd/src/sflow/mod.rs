@@ -31,8 +31,30 @@ pub struct Sflow {
 #[derive(Default)]
 struct Counts {
     datagrams: u32,
-    /// By the interface's index: its samples, and the packets that they were taken from.
-    sources: HashMap<u32, (u32, u32)>,
+    /// By the interface's index.
+    sources: HashMap<u32, Source>,
+}
+
+/// One interface's samples so far, and the packets that they stand for.
+#[derive(Default)]
+struct Source {
+    sequence: u32,
+    pool: u32,
+}
+
+impl Source {
+    /// Decides whether to export a sample that stands for `weight` packets, so that one packet in
+    /// `wanted_rate` is exported. If so, counts it and returns the rate that it has to state.
+    ///
+    /// The pool grows by that rate and by nothing else. pmacct ignores the stated rate, and takes
+    /// the pool's growth since the sample before. If packets that were passed over counted too, a
+    /// sample would get the weight of whatever traffic happened to come before it.
+    fn export(&mut self, weight: u32, wanted_rate: u32) -> Option<u32> {
+        let rate = (fastrand::u32(..wanted_rate) < weight).then_some(wanted_rate.max(weight))?;
+        self.sequence = self.sequence.wrapping_add(1);
+        self.pool = self.pool.wrapping_add(rate);
+        Some(rate)
+    }
 }
 
 impl Sflow {
@@ -107,16 +129,14 @@ impl Counts {
             slots.filter_map(|(name, &slot)| Some((slot, now.host.device(name)?.index))).collect();
         let encode = |(record, weight): (&xdpd_abi::sampling::Sampled, u32)| {
             let index = *indexes.get(&record.trace.interface.into())?;
-            let (sequence, pool) = self.sources.entry(index).or_default();
-            *pool = pool.wrapping_add(weight);
-            (fastrand::u32(..rate) < weight).then_some(())?;
-            *sequence = sequence.wrapping_add(1);
+            let source = self.sources.entry(index).or_default();
+            let rate = source.export(weight, rate)?;
             let frame_length = record.packet.frame_length;
             let sample = FlowSample {
-                sequence: *sequence,
+                sequence: source.sequence,
                 index,
-                rate: rate.max(weight),
-                pool: *pool,
+                rate,
+                pool: source.pool,
                 is_dropped: Outcome::stops(record.trace.outcome),
                 frame_length,
                 header: &record.frame[..HEADER_BYTES.min(frame_length as usize)],
@@ -124,5 +144,29 @@ impl Counts {
             Some(sample.encode())
         };
         batch.records().filter_map(encode).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_collector_that_goes_by_the_pool_counts_a_small_flow_beside_a_flood() {
+        fastrand::seed(1);
+        let (mut source, mut last_seen) = (Source::default(), Source::default());
+        let (mut small_flow, mut flood) = (0, 0);
+        for _ in 0..16_000 {
+            for (weight, counted) in [(1, &mut small_flow), (600, &mut flood)] {
+                let Some(stated_rate) = source.export(weight, 20) else { continue };
+                // pmacct's formula.
+                let rate = (source.pool - last_seen.pool) / (source.sequence - last_seen.sequence);
+                assert_eq!(rate, stated_rate);
+                *counted += rate;
+                last_seen = Source { ..source };
+            }
+        }
+        assert!((14_000..18_000).contains(&small_flow), "{small_flow}");
+        assert_eq!(flood, 16_000 * 600);
     }
 }
