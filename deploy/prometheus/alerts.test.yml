@@ -145,3 +145,20 @@ tests:
             exp_annotations:
               summary: "a: a source of set block is failing"
               description: Its last good list is in force. Run `xdpctl status`.
+
+  - name: a problem that lasts, one that passes, and a healthy host
+    interval: 1m
+    input_series:
+      - { series: 'xdpd_degraded{instance="a"}', values: 1x25 0x5 }
+      - { series: 'xdpd_degraded{instance="b"}', values: 1x10 0x20 }
+      - { series: 'xdpd_degraded{instance="c"}', values: 0x30 }
+    alert_rule_test:
+      - { alertname: XdpdDegraded, eval_time: 19m }
+      - alertname: XdpdDegraded
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: "a: xdpd reports a problem"
+              description: Run `xdpctl status`, which lists each problem.
+      - { alertname: XdpdDegraded, eval_time: 27m }

@@ -65,6 +65,17 @@ groups:
           summary: "{{ $labels.instance }}: the fleet's cluster cannot be reached"
           description: The host keeps what it had, and misses new bans. Run `xdpctl fleet status`.
 
+      # This also covers the problems that have no alert of their own, such as a pool's CPU that is
+      # offline or an sFlow collector that cannot be reached. It waits longer than the other alerts,
+      # so that the one which names the cause comes first.
+      - alert: XdpdDegraded
+        expr: xdpd_degraded == 1
+        for: 20m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }}: xdpd reports a problem"
+          description: Run `xdpctl status`, which lists each problem.
+
       - alert: XdpdGenericMode
         expr: xdpd_interface_attached{mode="generic"} == 1
         for: 5m

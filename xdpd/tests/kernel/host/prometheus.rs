@@ -17,8 +17,10 @@ const POLICY: &str = "
         { name = 'onward', dport = 2, action = 'forward:out' },
     ]
     interfaces = { eth0.default = 'drop', eth2.mode = 'generic' }
-    pools.workers = { cpus = '0-1', balance = 'adaptive' }
-    forwards.out.devices = ['eth1']";
+    pools.workers = { cpus = '0-1', balance = 'adaptive', overflow = 'spill' }
+    forwards.out.devices = ['eth1']
+    sets.listed.urls = ['http://127.0.0.1:1/absent.txt']
+    fleet.endpoints = ['http://127.0.0.1:2379']";
 
 fn promtool(line: &str) -> Command {
     let mut command = Command::new(binary("debian/prometheus/usr/bin/promtool"));
@@ -93,13 +95,21 @@ fn every_dashboard_query_is_answered_and_real_trouble_raises_alerts() {
         let alerts = query("ALERTS");
         alerts.iter().map(|it| it["metric"]["alertname"].as_str().unwrap().into()).collect()
     };
-    (0..60).for_each(|number| _ = bed.ctl(&format!("set add s{number} 192.0.2.1")));
+    (0..59).for_each(|number| _ = bed.ctl(&format!("set add s{number} 192.0.2.1")));
     run("ip link set eth1 down");
     bed.configure("nonsense");
     bed.try_ctl("reload").ends(1, &[]);
-    eventually("four alerts are raised", || {
+    eventually("each trouble raises its alert", || {
         send(&bed);
-        let raised = ["GenericMode", "LossAfterRedirect", "NearLimit", "ReloadFailed"];
+        let raised = [
+            "Degraded",
+            "FeedFailing",
+            "FleetDisconnected",
+            "GenericMode",
+            "LossAfterRedirect",
+            "NearLimit",
+            "ReloadFailed",
+        ];
         alerts() == raised.map(|name| format!("Xdpd{name}")).into()
     });
     run("ip link del eth2");
