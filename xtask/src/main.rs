@@ -8,7 +8,7 @@ mod elf;
 mod packages;
 mod programs;
 mod python;
-mod releases;
+mod release;
 mod shell;
 mod tests;
 mod toolchain;
@@ -53,9 +53,12 @@ fn main() -> Result<()> {
         Task::Lint => lint(),
         Task::Bench { arguments } => {
             ebpf::build_baselines(&programs::bin_dir(Arch::HOST, Profile::Release))?;
-            match releases::missing_from_history() {
-                Some(commit) => println!("The comparison with {commit} needs it from git history."),
-                None => drop(releases::build(Profile::Release)?),
+            for release in [release::FIRST, release::LAST] {
+                if release.is_in_history() {
+                    release.build(Profile::Release)?;
+                } else {
+                    println!("The comparison with {} needs it from git history.", release.commit);
+                }
             }
             unpack::services(Profile::Release, &["etcd-client", "etcd-server", "nginx"])?;
             unpack::with_libraries(Profile::Release, "dpdk-dev")?;

@@ -1,5 +1,6 @@
 //! Where entries end up, whatever the kind of list: the limit, bad lines and warnings.
 
+use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::time::SystemTime;
 
@@ -24,6 +25,8 @@ pub struct Summary {
     pub skipped: u64,
     /// At most one of each sort, with a count and the first line.
     pub warnings: Vec<String>,
+    /// Prefixes shorter than /16 that were written with host bits, as a line that is cut off has them.
+    pub wide_with_host_bits: BTreeSet<Prefix>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,6 +94,7 @@ pub(crate) struct Collector<'a> {
     skipped: u64,
     first_skipped: Option<Error>,
     tallies: Vec<Tally>,
+    wide_with_host_bits: BTreeSet<Prefix>,
     pub selection: Selection<'a>,
 }
 
@@ -108,6 +112,7 @@ impl<'a> Collector<'a> {
             skipped: 0,
             first_skipped: None,
             tallies: Vec::new(),
+            wide_with_host_bits: BTreeSet::new(),
             selection: Selection::new(options),
         }
     }
@@ -148,6 +153,7 @@ impl<'a> Collector<'a> {
     pub(crate) fn add(&mut self, line: u64, block: Block) -> Result<(), Error> {
         if block.cleared_host_bits() {
             self.note(line, Notice::HostBits);
+            self.wide_with_host_bits.extend(block.prefixes().filter(|prefix| prefix.length() < 16));
         }
         if block.is_mapped_network() {
             self.note(line, Notice::MappedV4);
@@ -274,7 +280,13 @@ impl<'a> Collector<'a> {
         let entries = (self.out.len() - self.kept) as u64;
         self.kept = self.out.len();
         let expiring = std::mem::take(&mut self.expiring);
-        Ok(Summary { entries, expiring, skipped: self.skipped, warnings })
+        Ok(Summary {
+            wide_with_host_bits: std::mem::take(&mut self.wide_with_host_bits),
+            entries,
+            expiring,
+            skipped: self.skipped,
+            warnings,
+        })
     }
 }
 

@@ -19,7 +19,13 @@ impl FromStr for Cpus {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let spans = AnyOf::<UpTo<8191>>::parse(&[text])?;
-        Ok(Self(spans.iter().unique().flat_map(|span| span.range()).collect()))
+        // Each CPU is visited once, however many of the spans overlap.
+        let (mut cpus, mut next) = (BTreeSet::new(), 0);
+        for (first, last) in spans.iter().map(|span| span.range().into_inner()).sorted() {
+            cpus.extend(first.max(next)..=last);
+            next = next.max(last + 1);
+        }
+        Ok(Self(cpus))
     }
 }
 
@@ -61,9 +67,24 @@ impl fmt::Display for PoolCpus {
     }
 }
 
-impl Value for PoolCpus {
-    const COMMA_SEPARATES: bool = false;
+/// One element of a list of CPUs, as it is written. The elements are joined and then read as one.
+struct Element(String);
+
+impl FromStr for Element {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(Self(text.into()))
+    }
 }
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Value for Element {}
 
 impl Serialize for PoolCpus {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
@@ -74,7 +95,7 @@ impl Serialize for PoolCpus {
 /// Also takes a number, or a list like `[2, "4-5"]`.
 impl<'de> Deserialize<'de> for PoolCpus {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        AnyOf::<Self>::deserialize(input)?
+        AnyOf::<Element>::deserialize(input)?
             .texts()
             .join(",")
             .parse()

@@ -83,12 +83,53 @@ fn a_field_is_refused_where_its_header_cannot_be() {
         ("dport = [22, '!0-1023']", "leave nothing"),
         ("src = ['10.1.0.0/16', '!10.0.0.0/8']", "leave nothing"),
         ("src = ['@a', '!@a']", "leave nothing"),
+        ("ether_type = 'arp'\nsrc = '192.0.2.66'", "ether_type matches neither"),
+        ("ether_type = ['!ipv4', '!ipv6']\ndport = 53", "ether_type matches neither"),
+        ("ether_type = 'llc'\nstate = 'none'", "ether_type matches neither"),
+        ("ether_type = 'ipv6'\nsrc = '192.0.2.66'", "no IP version in common"),
+        ("src = '192.0.2.66'\ndst = '2001:db8::1'", "no IP version in common"),
         ("proto = 'gre'\npayload = '0:00'", "payload needs proto"),
         ("fragment = 'later'\ndport = 53", "a later fragment has no dport"),
         ("proto = 'udp'\nsyncookies = true", "matches TCP's SYN"),
         ("limit = { rate = '1/s', ban = '1h' }", "ban needs per"),
     ] {
         assert!(rules(&[body])[0].validate().unwrap_err().message.contains(cause), "{body}");
+    }
+}
+
+#[test]
+fn fields_that_one_ip_version_can_satisfy_are_accepted() {
+    for body in [
+        "ether_type = 'arp'\nsrc_mac = '02:00:00:00:00:01'\nvlan = 5",
+        "ether_type = ['arp', 'ipv4']\nsrc = '192.0.2.66'",
+        "ether_type = 'ipv6'\nsrc = '!192.0.2.66'",
+        "src = ['192.0.2.66', '2001:db8::2']\ndst = '2001:db8::1'",
+        "src = '@bad'\ndst = '2001:db8::1'",
+    ] {
+        assert!(rules(&[body])[0].validate().is_ok(), "{body}");
+    }
+}
+
+#[test]
+fn overlapping_spans_of_cpus_are_read_once() {
+    let spans = (0..100_000).map(|number| format!("'{}-4095'", 5 + number % 4000));
+    let text = format!("cpus = [1, {}]", spans.collect::<Vec<_>>().join(","));
+    assert_eq!(toml::from_str::<Pool>(&text).unwrap().cpus.unwrap().to_string(), "1,5-4095");
+}
+
+#[test]
+fn the_webhooks_host_chooses_its_format_unless_that_is_set() {
+    for (keys, format) in [
+        ("webhook = 'https://discord.com/api/webhooks/1/x'", "discord"),
+        ("webhook = 'https://canary.discord.com/api/webhooks/1/x/slack'", "slack"),
+        ("webhook = 'https://hooks.slack.com/services/x'", "slack"),
+        ("webhook = 'https://chat.googleapis.com/v1/spaces/x/messages?key=y'", "slack"),
+        ("webhook = 'https://ntfy.sh/alerts'", "text"),
+        ("webhook = 'https://notdiscord.com/hook'", "json"),
+        ("webhook = 'https://discord.com/x'\nwebhook_format = 'json'", "json"),
+    ] {
+        let guard: Guard = toml::from_str(keys).unwrap();
+        assert_eq!(guard.webhook_format().unwrap().to_string(), format, "{keys}");
     }
 }
 

@@ -28,10 +28,17 @@ pub fn read_list(
         prefixes.extend(summary.expiring.iter().map(|&(prefix, _)| prefix));
     }
     let before = prefixes.len();
+    // A list's own wide blocks have no host bits, whereas a line that was cut off does.
+    let check = |prefix: &Prefix| match oversight {
+        Oversight::List if summary.wide_with_host_bits.contains(prefix) => {
+            widths.check(*prefix, Oversight::SingleEntry)
+        }
+        _ => widths.check(*prefix, oversight),
+    };
     if options.skip_invalid {
-        prefixes.retain(|&prefix| widths.check(prefix, oversight).is_ok());
+        prefixes.retain(|prefix| check(prefix).is_ok());
     } else {
-        prefixes.iter().try_for_each(|&prefix| widths.check(prefix, oversight))?;
+        prefixes.iter().try_for_each(check)?;
     }
     let too_wide = before - prefixes.len();
     if too_wide > 0 {

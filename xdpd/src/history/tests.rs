@@ -142,3 +142,24 @@ fn a_damaged_file_is_reported_and_left_alone() {
     story.at(20, "list", |it| *it = list([]));
     assert_eq!((story.held(15), story.log.problem), (vec!["list 192.0.2.7 ..20".into()], None));
 }
+
+/// The release loaded 10.0.0.6 for `cron`, and a jail banned 10.0.0.5 and lifted that again.
+#[test]
+fn the_history_of_the_release_c71dbc1_opens_whole() {
+    let dir = TempDir::new().unwrap();
+    restore(dir.path(), include_bytes!("../../tests/samples/c71dbc1/history.db")).unwrap();
+    let now: Time = "2027-01-03T00:00:00Z".parse().unwrap();
+    let mut log = Log::new(dir.path(), Bounds::DEFAULT, now);
+    log.append(&[], now);
+    let mut sets = Layers::default().sets;
+    let loader = "cron".parse::<xdpd_policy::Holder>().unwrap().for_load();
+    *sets.get_mut(&Name::block()).unwrap().held_by_mut(&loader) = list([prefix("10.0.0.6")]);
+
+    let lifted = answer::why(&log, &sets, prefix("10.0.0.5"), None, now).earlier.remove(0);
+    assert_eq!(
+        (&*lifted.holder, lifted.reason(), lifted.ending()),
+        ("fail2ban:sshd", "guessing", "removed")
+    );
+    let loaded = answer::why(&log, &sets, prefix("10.0.0.6"), None, now).holdings.remove(0);
+    assert!(loaded.holder == "cron" && loaded.added_at().starts_with("2027-01-02T19:29"));
+}

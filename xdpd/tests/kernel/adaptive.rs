@@ -130,12 +130,14 @@ pub fn balances_in_order(pool: [u32; 2]) {
 }
 
 mod host {
+    #[needs(idle_cpus)]
     #[test]
     fn a_skewed_load_is_evened_out_in_order() {
         super::balances_in_order([0, 1]);
     }
 }
 
+#[needs(idle_cpus)]
 #[test]
 fn an_idle_pool_shrinks_and_its_assignment_outlives_the_daemon() {
     let config =

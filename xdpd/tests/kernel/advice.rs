@@ -76,7 +76,7 @@ fn a_change_that_cuts_off_the_callers_session_says_so_before_it_is_made() {
         ("attach eth1 --default drop", None),
         ("rule add r --proto udp --action drop", None),
         ("rule add r --dport 22 --vlan 5 --action drop", None),
-        ("rule add r --tcp-flags syn,!ack --action drop", None),
+        ("rule add r --tcp-flags syn,!ack --dport 80 --action drop", None),
     ] {
         bed.ctl("reset");
         bed.ctl("rule add bad --src @bad --action drop");
@@ -91,6 +91,31 @@ fn a_change_that_cuts_off_the_callers_session_says_so_before_it_is_made() {
             assert!(!over_ssh(&bed, "block 198.18.0.0/30").stderr.contains("SSH"));
         }
     }
+}
+
+#[test]
+fn a_change_that_keeps_out_the_next_login_says_so_too() {
+    let config = |port: u16| {
+        format!(
+            "interfaces.eth0.default = 'drop'
+            rules = [
+                {{ name = 'replies', state = ['established', 'related'], action = 'pass' }},
+                {{ name = 'ssh', proto = 'tcp', dport = {port}, action = 'pass' }},
+            ]"
+        )
+    };
+    let bed = Testbed::new(1, &config(22));
+    let _listener = std::net::TcpListener::bind("0.0.0.0:22").unwrap();
+    let login = Packet { proto: TCP, flags: SYN, sport: 50_001, ..bed.peers[0].udp(22) };
+    over_ssh(&bed, "rule add r --tcp-flags syn,!ack --action drop").ends(0, &["next SSH login"]);
+    assert!(!bed.passes(&login));
+    bed.ctl("reset");
+    assert!(!over_ssh(&bed, "rule add r --state none --action drop").stderr.contains("SSH"));
+    assert!(bed.passes(&login));
+
+    bed.configure(&config(2222));
+    over_ssh(&bed, "reload").ends(0, &["next SSH login from 198.18.0.2", "default = \"drop\""]);
+    assert!(!bed.passes(&login));
 }
 
 #[test]

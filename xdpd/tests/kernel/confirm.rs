@@ -46,6 +46,7 @@ fn every_kind_of_change_can_be_rolled_back() {
     }
 }
 
+#[needs(little_cpu)]
 #[test]
 fn silence_undoes_a_change_even_across_a_restart() {
     let lab = Lab::enter();
@@ -70,6 +71,7 @@ fn silence_undoes_a_change_even_across_a_restart() {
     }
 }
 
+#[needs(little_cpu)]
 #[test]
 fn a_wait_that_lapsed_does_not_spoil_the_next() {
     let lab = Lab::enter();

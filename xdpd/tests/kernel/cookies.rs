@@ -41,6 +41,7 @@ fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
     sent
 }
 
+#[needs(idle_cpus)]
 #[test]
 fn real_clients_connect_at_their_first_syn_under_a_flood() {
     let steered = format!("[pools.far]\ncpus = '0'\n{DENY}{}", WEB.replace("'pass'", "'cpu:far'"));

@@ -269,7 +269,10 @@ fn a_policy_that_cuts_off_an_ssh_session() {
         bed.ctl(&format!("block {}", address(2)));
         cures(&bed, "ssh", "problem");
         let rule = "rules = [{ name = 'no-tcp', proto = 'tcp', action = 'drop' }]";
-        for config in [rule, "interfaces.eth0.default = 'drop'"] {
+        // This one spares the open session, and keeps out the next.
+        let only_replies = "interfaces.eth0.default = 'drop'
+            rules = [{ name = 'replies', state = 'established', action = 'pass' }]";
+        for config in [rule, "interfaces.eth0.default = 'drop'", only_replies] {
             bed.ctl("reset");
             bed.reload(config);
             bed.ctl("attach eth0");

@@ -27,6 +27,7 @@ fn tcp_works_through_a_bump_in_the_wire() {
     }
 }
 
+#[also_on(arm64)]
 #[test]
 fn each_flow_keeps_one_device_and_its_bytes() {
     let config = "interfaces.eth0.default = 'forward:out'\nforwards.out.devices = ['eth1', 'eth2']";
@@ -55,6 +56,7 @@ fn a_forward_without_devices_drops() {
     bed.expect("packets_total action=redirect", 0);
 }
 
+#[also_on(arm64)]
 #[test]
 fn tx_sends_back_with_macs_swapped() {
     for mode in MODES {

@@ -28,6 +28,7 @@ fn consume() -> (Consumer, impl Iterator<Item = String>) {
     (consumer, lines)
 }
 
+#[also_on(arm64)]
 #[test]
 fn a_consumer_gets_the_matched_frames_for_as_long_as_it_lives() {
     for mode in MODES {

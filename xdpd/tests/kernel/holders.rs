@@ -55,6 +55,28 @@ fn an_entry_stays_while_anyone_holds_it_and_a_load_replaces_only_its_own() {
 }
 
 #[test]
+fn reset_keeps_the_entries_of_other_holders_unless_all_are_meant() {
+    let bed = Testbed::new(1, "interfaces.eth0 = {}");
+    bed.lab.write("mine", "203.0.113.3\n");
+    bed.lab.write("theirs", "203.0.113.4\n");
+    for line in [
+        "block 203.0.113.1 203.0.113.2",
+        "block 203.0.113.2 --by fail2ban:sshd",
+        "set load block mine",
+        "set load block theirs --by cron",
+        "set add own 203.0.113.5",
+        "set add shared 203.0.113.6 --by waf",
+    ] {
+        bed.ctl(line);
+    }
+    bed.ctl("reset").ends(0, &["fail2ban:sshd", "cron", "--all"]);
+    bed.drops_only(&["203.0.113.2", "203.0.113.4"], &["203.0.113.1", "203.0.113.3"]);
+    assert_eq!(["own", "shared"].map(|set| bed.entries(set)), [0, 1]);
+    assert_eq!(bed.ctl("reset --all").stderr, "");
+    assert_eq!(["block", "shared"].map(|set| bed.entries(set)), [0, 0]);
+}
+
+#[test]
 fn why_knows_the_past_across_a_restart_and_says_where_that_ends() {
     let mut bed = Testbed::stopped(1, "interfaces.eth0 = {}\nsets.geo.files = ['geo.txt']");
     let list = bed.lab.write("geo.txt", "203.0.113.0/24\n");

@@ -47,6 +47,7 @@ fn balances(bed: &Testbed, redirects: u64) {
     assert!(bed.ctl("stats").stdout.ends_with("The ledger is balanced.\n"));
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn all_is_well() {
     for mode in MODES {
@@ -63,6 +64,7 @@ fn all_is_well() {
     }
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn a_cpumap_queue_overflows() {
     for mode in MODES {

@@ -52,6 +52,7 @@ fn syns_from_two_cpus_share_one_burst() {
     }
 }
 
+#[also_on(arm64)]
 #[test]
 fn racing_cpus_admit_exactly_the_burst() {
     let burst = scaled(100_000, 2000);
@@ -80,6 +81,7 @@ fn many_sources_get_the_rules_rate() {
     eventually("the bucket refills", || admitted(&program, "10.0.0.1", 50) == 50);
 }
 
+#[also_on(arm64)]
 #[test]
 fn a_spoofed_flood_neither_frees_the_heavy_nor_starves_the_quiet() {
     let bed = Testbed::new(1, &config("{ rate = '1/h', burst = 3, per = 'src' }"));
@@ -119,6 +121,7 @@ fn a_source_over_its_limit_does_not_use_up_the_total() {
     assert_eq!(sources.map(|source| admitted(&program, source, 100)), [5, 5, 2, 0]);
 }
 
+#[also_on(arm64)]
 #[test]
 fn bit_rates_count_frame_bytes() {
     let bed = Testbed::new(1, &config("{ rate = '8bit', burst = 10000 }"));

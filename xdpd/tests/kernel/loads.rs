@@ -24,7 +24,7 @@ fn overlap(bed: &Testbed, finish: impl FnOnce()) {
     bed.ctl("block 10.0.2.1");
     bed.ctl("unblock 10.0.2.1");
     bed.ctl("block 10.0.2.1 --ttl 1h");
-    bed.ctl("block 10.0.0.2").ends(0, &["has 10.0.0.2 already"]);
+    bed.ctl("block 10.0.0.2");
     bed.ctl("unblock 10.0.1.2");
     bed.ctl("block 10.0.2.2 --confirm 1h");
     bed.ctl("rollback");
@@ -70,13 +70,56 @@ fn a_load_has_begun_while_its_list_is_still_arriving() {
 }
 
 #[test]
-fn a_load_says_how_many_single_bans_it_removes() {
-    let bed = testbed();
-    bed.lab.write("list", "10.0.0.1\n10.0.0.9\n");
-    bed.ctl("block 10.0.0.1 10.0.0.2 10.0.0.3");
-    bed.ctl("set load block list").ends(0, &["removed 2 single bans", "10.0.0.2, 10.0.0.3"]);
-    bed.lab.write("list", "10.0.0.1\n");
+fn a_load_replaces_the_earlier_load_and_keeps_single_bans() {
+    let mut bed = testbed();
+    bed.ctl("block 10.0.0.1 10.0.0.2");
+    bed.ctl("block 10.0.0.3 --ttl 1h");
+    bed.lab.write("list", "10.0.0.1\n10.0.0.3\n10.0.0.4\n10.0.0.9\n");
     assert_eq!(bed.ctl("set load block list").stderr, "");
+    bed.ctl("block 10.0.0.4 --ttl 2h");
+    bed.daemon.reboot();
+
+    // Not even the bans that the earlier list had too are lost, and each keeps its own expiry.
+    bed.lab.write("list", "10.0.0.8\n");
+    assert_eq!(bed.ctl("set load block list --max-shrink 0.8").stderr, "");
+    bed.drops_only(&["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4", "10.0.0.8"], &["10.0.0.9"]);
+    let expires = bed.expiries("block").into_iter().map(|[_, expiry]| expiry.is_string());
+    assert_eq!(expires.collect::<Vec<_>>(), [false, false, true, true, false]);
+
+    bed.ctl("block 10.0.0.8");
+    bed.ctl("unblock 10.0.0.8 --by operator");
+    bed.drops_only(&[], &["10.0.0.8"]);
+}
+
+#[test]
+fn a_very_wide_entry_needs_force_wherever_it_would_drop() {
+    let bed = Testbed::new(
+        1,
+        "interfaces.eth0 = {}\nsets = { bad = {}, narrow.min_prefix4 = 16 }
+        rules = [{ name = 'bad', src = '@bad', action = 'drop' }]",
+    );
+    bed.lab.write("cut-off", "203.0.113.0/24\n192.0.1.0/2\n");
+    for line in [
+        "block 192.0.2.7/2",
+        "block 10.0.0.1 0.0.0.0/0",
+        "block 0.0.0.0-255.255.255.255",
+        "block 2000::/15",
+        "set add block 16.0.0.0/7",
+        "set add bad 16.0.0.0/7",
+        "set add unused 192.0.2.7/2",
+        "set load block cut-off",
+    ] {
+        bed.try_ctl(line).ends(1, &["wider than /", "--force"]);
+        assert_eq!(["block", "bad", "unused"].map(|set| bed.entries(set)), [0; 3], "{line}");
+        bed.ctl(&format!("{line} --force"));
+        bed.ctl("reset");
+    }
+    bed.try_ctl("set add narrow 10.0.0.0/8 --force").ends(1, &["min_prefix4 = 16"]);
+    bed.lab.write("bogons", "224.0.0.0/3\n214.0.0.0/7\nfc00::/7\n");
+    for line in ["block 10.0.0.0/8 2001::/16", "set add private fc00::/7", "set load block bogons"]
+    {
+        bed.ctl(line);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Ran, eventually, run};
+use xdpd_lab::{Daemon, Ran, eventually, run};
 
 use crate::probe::{drops, problems, program_id};
 use crate::testbed::Testbed;
@@ -103,8 +103,8 @@ fn runtime_overrides_follow_an_interface_to_its_other_name() {
 }
 
 #[test]
-fn a_typo_is_refused_if_the_interface_is_required_and_named_if_not() {
-    let bed = Testbed::new(1, &format!("interfaces.eth0.required = true\n{BAN}"));
+fn a_typo_in_an_interfaces_name_never_takes_the_filter_off() {
+    let mut bed = Testbed::new(1, &format!("interfaces.eth0.required = true\n{BAN}"));
     assert_eq!(bed.interface("eth0")["settings"]["required"], true);
     assert!(bed.ctl("export").stdout.contains("required = true"));
     bed.configure(&format!("{BAN}\n[interfaces.eht0]\nrequired = true"));
@@ -113,8 +113,26 @@ fn a_typo_is_refused_if_the_interface_is_required_and_named_if_not() {
     }
     assert!(drops("eth0", "192.0.2.1"));
 
-    bed.reload("[interfaces.eht0]")
-        .ends(0, &["eth0 is no longer filtered", "eht0", "looks like a typo"]);
+    bed.configure(&format!("{BAN}\n[interfaces.eht0]"));
+    bed.try_ctl("reload")
+        .ends(1, &["line 3", "leave eth0 unfiltered", "eht0", "looks like a typo"]);
+    for restart in [|daemon: &mut Daemon| (daemon.kill(), daemon.resume()).1, Daemon::reboot] {
+        restart(&mut bed.daemon);
+        assert!(drops("eth0", "192.0.2.1") && problems(&bed).contains("looks like a typo"));
+    }
+
+    let rule = |name: &str| {
+        format!(
+            "interfaces.eth0 = {{}}\nrules = [{{ name = 'r', interfaces = '{name}', action = 'drop' }}]"
+        )
+    };
+    bed.reload(&rule("eth0"));
+    bed.configure(&rule("eht0"));
+    bed.try_ctl("reload").ends(1, &["rule r", "take the rule off eth0", "eht0"]);
+
+    // The way that the refusal describes.
+    bed.reload("interfaces = { eth0 = {}, eht0 = {} }");
+    bed.reload("[interfaces.eht0]").ends(0, &["eth0 is no longer filtered"]);
     assert_eq!(program_id("eth0"), None);
 
     bed.ctl("attach eth0 --required");
@@ -136,10 +154,10 @@ fn a_start_waits_for_a_required_interface_and_keeps_the_others_filtered() {
     eventually("the config is applied", || problems(&bed).is_empty());
     assert!(drops("eth1", "192.0.2.1") && program_id("eth0").is_none());
 
-    // After a reboot there is no filter to keep.
+    // The same goes for a reboot, when nothing is attached yet.
     bed.configure(&format!("interfaces.eth2.required = true\n{BAN}"));
     bed.daemon.reboot();
-    assert_eq!(bed.interface("eth2")["attached"], false);
+    assert!(drops("eth1", "192.0.2.1") && problems(&bed).contains("leave eth1 unfiltered"));
     let _third = bed.lab.peer(2);
     eventually("eth2 is attached", || problems(&bed).is_empty());
     assert!(drops("eth2", "192.0.2.1"));

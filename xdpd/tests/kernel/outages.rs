@@ -68,6 +68,7 @@ fn a_socket_that_cannot_be_made_does_not_keep_the_filter_off() {
 }
 
 /// Opening a FIFO blocks as a query does behind a hung driver, and needs no such driver.
+#[needs(little_cpu)]
 #[test]
 fn a_query_that_hangs_is_reported_and_takes_nothing_for_missing() {
     let mut bed = Testbed::new(1, FILTER);
@@ -104,6 +105,7 @@ fn health(daemon: &Daemon) -> [ServingStatus; 2] {
     })
 }
 
+#[needs(little_cpu)]
 #[test]
 fn the_status_and_the_health_service_report_an_engine_that_is_stuck() {
     let bed = Testbed::new(1, FILTER);

@@ -50,6 +50,7 @@ fn resized(mut frame: Vec<u8>, length: usize) -> Vec<u8> {
     frame
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn link_layer() {
     let tagged = |count| v4(|it| it.tags = [(0x88A8, 7), (0x8100, 8)].repeat(3)[..count].into());
@@ -67,6 +68,7 @@ fn link_layer() {
     ]);
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn ipv4() {
     let (plain, tcp) = (|| v4(|_| {}), || v4(|it| (it.proto, it.payload) = (TCP, vec![])));
@@ -102,6 +104,7 @@ fn ipv4() {
     ]);
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn ipv6() {
     let behind = |headers: &[(u8, u16)]| v6(|it| it.extensions = headers.into());
@@ -124,6 +127,7 @@ fn ipv6() {
     ]);
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn packets_that_are_too_long_for_their_length_field() {
     let sized = |size| move |it: &mut Packet| (it.proto, it.payload) = (TCP, vec![0; size]);
@@ -146,6 +150,7 @@ fn packets_that_are_too_long_for_their_length_field() {
     ]);
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn neighbors() {
     let icmp = |src: &str, dst: &str, flags, hop_limit| {

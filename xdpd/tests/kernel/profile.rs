@@ -25,6 +25,7 @@ fn holds_statistics(bed: &Testbed) -> bool {
     targets.any(|target| target.to_string_lossy().contains("bpf-stats"))
 }
 
+#[needs(idle_cpus)]
 #[test]
 fn programs_and_threads_have_a_cost() {
     let bed = Testbed::new(1, POLICY);
@@ -50,6 +51,7 @@ fn programs_and_threads_have_a_cost() {
     assert!(text.contains("NS/RUN") && text.contains("tick accounting"), "{text}");
 }
 
+#[needs(idle_cpus)]
 #[test]
 fn the_statistics_go_off_when_the_client_dies() {
     let bed = Testbed::new(1, POLICY);
@@ -59,6 +61,7 @@ fn the_statistics_go_off_when_the_client_dies() {
     eventually("the statistics are off", || !holds_statistics(&bed));
 }
 
+#[needs(idle_cpus)]
 #[test]
 fn without_privilege_it_says_what_it_lacks() {
     let mut bed = Testbed::stopped(1, POLICY);

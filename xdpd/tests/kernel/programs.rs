@@ -27,6 +27,7 @@ fn pin(program: &str, name: &str) -> u32 {
     program.info().unwrap().id()
 }
 
+#[also_on(arm64)]
 #[test]
 fn what_the_filter_lets_through_goes_on_to_the_other_program() {
     for mode in MODES {

@@ -72,6 +72,7 @@ fn wait_until_all_arrive(bed: &Testbed) {
     });
 }
 
+#[needs(idle_cpus)]
 #[test]
 fn priority_packets_arrive_while_most_of_a_flood_is_lost() {
     let (rounds, urgent_in_round) = (scaled(40, 3), 50);
@@ -113,6 +114,7 @@ fn priority_packets_arrive_while_most_of_a_flood_is_lost() {
     }
 }
 
+#[needs(idle_cpus)]
 #[test]
 fn an_overloaded_cpu_spills_to_an_idle_one() {
     let (count, pool) = (scaled(20_000, 4000), "cpus = '0-1', queue_size = 1024");

@@ -38,6 +38,7 @@ fn a_broadcast_reaches_every_device_but_the_ingress() {
     }
 }
 
+#[also_on(arm64)]
 #[test]
 fn macs_and_tags_are_rewritten() {
     let tagged = |tags: &[u16]| Packet {

@@ -137,6 +137,7 @@ fn own_programs() -> Vec<ProgramInfo> {
     loaded_programs().flatten().filter(is_own).collect()
 }
 
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn all_switches_on() {
     let (_lab, daemon, peers) = rig();
@@ -214,6 +215,7 @@ fn each_switch_alone() {
     load(&daemon, "block", &policy(&[], 0, "default = 'cpu:flow'"));
 }
 
+#[also_on(linux_6_1)]
 #[test]
 fn random_mixes_of_switches() {
     let (_lab, daemon, _peers) = rig();
@@ -229,6 +231,7 @@ fn random_mixes_of_switches() {
 
 /// Loaded instructions, which are exact where timings are noisy. A budget also shows that what a
 /// policy does not use is not in its program.
+#[also_on(linux_6_1, arm64)]
 #[test]
 fn common_policies_stay_within_their_budgets() {
     let (_lab, daemon, _peers) = rig();

@@ -12,6 +12,7 @@ use crate::{Background, Daemon, Lab, Metrics, Peer, Program, Ran, binary, eventu
 /// It listens in the lab, and takes only clients with a certificate.
 pub struct Cluster {
     dir: PathBuf,
+    flags: &'static str,
     pub members: [Option<Background>; 3],
 }
 
@@ -21,11 +22,16 @@ fn endpoints(address: &str) -> [String; 3] {
 
 impl Cluster {
     pub fn start(lab: &Lab) -> Self {
+        Self::start_with(lab, "")
+    }
+
+    /// `flags` are given to each member, which runs in the lab's folder.
+    pub fn start_with(lab: &Lab, flags: &'static str) -> Self {
         authority(lab, "ca");
         for name in ["etcd", "edge", "root"] {
             issue(lab, "ca", name, &format!("/CN={name}"));
         }
-        let mut cluster = Self { dir: lab.dir().into(), members: Default::default() };
+        let mut cluster = Self { dir: lab.dir().into(), flags, members: Default::default() };
         cluster.resume();
         cluster
     }
@@ -48,7 +54,9 @@ impl Cluster {
             // It would take a proxy from the environment.
             etcd.env_clear().current_dir(&self.dir);
             etcd.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
-            *process = Some(Background::start(etcd.args(line.split_whitespace())));
+            *process = Some(Background::start(
+                etcd.args(line.split_whitespace()).args(self.flags.split_whitespace()),
+            ));
         }
         eventually("every member has a leader", || self.try_ctl("endpoint health").status == 0);
     }
@@ -63,7 +71,7 @@ impl Cluster {
         (0..3).for_each(|it| fs::remove_dir_all(self.dir.join(format!("m{it}.etcd"))).unwrap());
     }
 
-    fn try_ctl(&self, line: &str) -> Ran {
+    pub fn try_ctl(&self, line: &str) -> Ran {
         let running =
             endpoints("127.0.0.1").into_iter().zip(&self.members).filter(|it| it.1.is_some());
         let mut etcdctl = Command::new(binary("debian/etcd-client/usr/bin/etcdctl"));

@@ -22,7 +22,8 @@ pub fn also_on(words: TokenStream, test: TokenStream) -> TokenStream {
 }
 
 fn record(attribute: &str, words: &TokenStream, mut test: TokenStream) -> TokenStream {
-    let is_fn = |token: &TokenTree| matches!(token, TokenTree::Ident(word) if word.to_string() == "fn");
+    let is_fn =
+        |token: &TokenTree| matches!(token, TokenTree::Ident(word) if word.to_string() == "fn");
     let name = test.clone().into_iter().skip_while(|token| !is_fn(token)).nth(1);
     let name = name.expect("this attribute belongs on a test function");
     let entry = format!(

@@ -5,7 +5,7 @@ mod runner;
 mod selection;
 
 use std::panic::resume_unwind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread;
 
 use anyhow::Result;
@@ -15,7 +15,7 @@ use crate::arch::Arch;
 use crate::programs::Profile;
 use crate::shell::{Run, cargo};
 use crate::vm::guest::Guest;
-use crate::{ebpf, packages, programs, python, releases, unpack, vm};
+use crate::{ebpf, packages, programs, python, release, unpack, vm};
 use marks::{Mark, Test};
 use selection::{Scope, Selection};
 
@@ -76,7 +76,8 @@ pub fn run(options: &Options) -> Result<()> {
         cargo(&["test"]).args(Profile::Quick.flags()).run()?;
     }
     let (mut tests, mut not_run) = (marks::list_tests(&program)?, Vec::new());
-    if let Some(commit) = releases::missing_from_history() {
+    if !release::LAST.is_in_history() {
+        let commit = release::LAST.commit;
         tests.retain(|test| !test.has(Mark::Release));
         not_run.push(format!("The upgrade tests need the commit {commit} from git history."));
     }
@@ -113,11 +114,12 @@ fn beside<A: Send, B>(
 
 fn run_selection(program: &Path, chosen: &Selection<'_>) -> Result<()> {
     let needs_release = |test: &&Test| test.has(Mark::Release);
-    let on_host = |tests: &[&Test]| if tests.is_empty() { Ok(()) } else { runner::run(program, tests) };
-    let in_guests = |guests: &[&(Guest, Vec<&Test>)], releases: &[PathBuf]| {
+    let on_host =
+        |tests: &[&Test]| if tests.is_empty() { Ok(()) } else { runner::run(program, tests) };
+    let in_guests = |guests: &[&(Guest, Vec<&Test>)], release: Option<&Path>| {
         guests.iter().try_for_each(|(guest, tests)| {
             let names: Vec<&str> = tests.iter().map(|test| &*test.name).collect();
-            vm::kernel_tests::run(*guest, program, &names, releases)
+            vm::kernel_tests::run(*guest, program, &names, release)
         })
     };
     let (later, first): (Vec<_>, Vec<_>) = chosen.on_host.iter().copied().partition(needs_release);
@@ -126,9 +128,9 @@ fn run_selection(program: &Path, chosen: &Selection<'_>) -> Result<()> {
     on_host(&first)?;
     // A guest leaves most of a CPU idle, which builds the release meanwhile.
     let is_release_needed = chosen.all().any(|test| needs_release(&test));
-    let build = || if is_release_needed { releases::build(Profile::Quick) } else { Ok(Vec::new()) };
-    let (releases, ()) = beside(build, || in_guests(&first_guests, &[]))?;
+    let build = || is_release_needed.then(|| release::LAST.build(Profile::Quick)).transpose();
+    let (built, ()) = beside(build, || in_guests(&first_guests, None))?;
     on_host(&later)?;
-    in_guests(&later_guests, &releases)?;
+    in_guests(&later_guests, built.as_deref())?;
     chosen.systemd.iter().try_for_each(|series| vm::systemd::run(series))
 }

@@ -58,7 +58,9 @@ fn passes(program: &Path, test: &Test) -> bool {
     });
     let details = match output {
         Ok(output) if output.status.success() => None,
-        Ok(output) => Some(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()),
+        Ok(output) => {
+            Some(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into())
+        }
         Err(cause) => Some(cause.to_string()),
     };
     let verdict = details.as_ref().map_or("ok".into(), |text| format!("FAILED\n{text}"));

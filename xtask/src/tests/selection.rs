@@ -75,9 +75,8 @@ impl<'a> Selection<'a> {
     /// `tests` are those that can run in this checkout.
     pub fn of(tests: &'a [Test], filters: &[String], scope: Scope) -> Result<Self> {
         let is_filtered = !filters.is_empty();
-        let is_named = |test: &&Test| {
-            !is_filtered || filters.iter().any(|filter| test.name.contains(filter))
-        };
+        let is_named =
+            |test: &&Test| !is_filtered || filters.iter().any(|filter| test.name.contains(filter));
         let named = || tests.iter().filter(is_named);
         let on_host =
             named().filter(|test| can_run_on_host(test) && scope.runs_on_host(test, is_filtered));

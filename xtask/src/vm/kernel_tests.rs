@@ -1,7 +1,7 @@
 //! Fills a guest with the kernel tests and what they need, and runs them there.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -12,7 +12,7 @@ use crate::arch::Arch;
 use crate::dist::Tree;
 use crate::programs::Profile;
 use crate::shell::{Run, command, target_dir};
-use crate::{ebpf, programs, releases};
+use crate::{ebpf, programs, release};
 
 const TOOLS: [&str; 8] = ["ip", "ss", "tc", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
 const MODULES: [&str; 16] = [
@@ -34,8 +34,8 @@ const MODULES: [&str; 16] = [
     "cls_bpf",
 ];
 
-/// The test program and `releases`, the folders of the earlier releases, are built for the host.
-pub fn run(guest: Guest, program: &Path, tests: &[&str], releases: &[PathBuf]) -> Result<()> {
+/// The test program and `release`, the folder of the last release, are built for the host.
+pub fn run(guest: Guest, program: &Path, tests: &[&str], release: Option<&Path>) -> Result<()> {
     let (arch, dir) = (guest.arch(), target_dir().join("vm").join(guest.name()));
     let kernel = Kernel::fetch(arch, guest.series())?;
     let mut files = Initramfs::new(arch, &dir)?;
@@ -59,7 +59,7 @@ pub fn run(guest: Guest, program: &Path, tests: &[&str], releases: &[PathBuf]) -
     if guest == Guest::Arm64 {
         steps = use_packages(&files, arch, &dir.join("packages"))?;
     } else {
-        for program in releases.iter().flat_map(|home| releases::PROGRAMS.map(|it| home.join(it))) {
+        for program in release.iter().flat_map(|home| release::PROGRAMS.map(|it| home.join(it))) {
             files.add_program(&program, &program.strip_prefix(&host_built)?.to_string_lossy())?;
         }
     }

@@ -63,6 +63,7 @@ async fn oversized_requests_and_too_many_streams_are_refused() {
     daemon.expect("set_entries set=block", 1);
 }
 
+#[needs(little_cpu)]
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn slow_clients_are_hung_up_on_and_keep_nobody_out() {
     let lab = Lab::enter();

@@ -13,6 +13,7 @@ use xdpd_proto::v1::{AddEntriesRequest, ApplyRequest, Change, GetStatusRequest, 
 use super::assert_logged;
 use super::certificates::{self, SERVER, authority, issue};
 use crate::probe::{is_member, revision};
+use crate::testbed::Testbed;
 
 fn ctl_as(daemon: &Daemon, name: &str, line: &str) -> Ran {
     daemon.try_ctl(&format!(
@@ -92,6 +93,7 @@ async fn a_client_does_only_what_its_role_allows() {
         "detach --all",
         "reload",
         "reset",
+        "backup backup.db",
     ];
     let lines = [&reading[..], &banning, &administering];
     for (rank, name) in ["reader", "banner", "admin"].into_iter().enumerate() {
@@ -121,6 +123,48 @@ async fn a_client_does_only_what_its_role_allows() {
     let refusal = banner.stream_entries(tokio_stream::iter([add("block"), add("other")])).await;
     assert_eq!(refusal.unwrap_err().code(), Code::PermissionDenied);
     assert!(is_member(&daemon, "block", "10.0.0.9"));
+}
+
+#[test]
+fn the_role_sets_lifts_only_what_it_has_added_and_forces_nothing() {
+    let mut bed = Testbed::stopped(1, "");
+    let second = "{ subject = 'other', role = 'sets', sets = ['block'] },\n]";
+    let api = certificates::set_up(&bed.lab);
+    issue(&bed.lab, "ca", "other", "/CN=other");
+    bed.configure(&format!("[interfaces.eth0]{}{second}", api.trim_end_matches(']')));
+    bed.daemon.resume();
+    bed.lab.write("operators", "10.0.0.2\n");
+    bed.lab.write("clients", "10.0.0.6\n");
+    bed.ctl("block 10.0.0.1");
+    bed.ctl("set load block operators");
+    bed.ctl("block 10.0.0.3 --by waf");
+    ctl_as(&bed, "other", "block 10.0.0.4").ok();
+    for line in ["block 10.0.0.1 10.0.0.5", "block 10.0.0.3 10.0.0.7 --by waf"] {
+        ctl_as(&bed, "banner", line).ok();
+    }
+    bed.daemon.reboot();
+
+    ctl_as(&bed, "banner", "set load block clients").ok();
+    for address in ["10.0.0.2", "10.0.0.4"] {
+        let ran = ctl_as(&bed, "banner", &format!("unblock {address} -o json"));
+        assert!(ran.ends(1, &["only what it has added"]).stdout.contains("PERMISSION_DENIED"));
+    }
+    ctl_as(&bed, "banner", "unblock 10.0.0.1 10.0.0.5 10.0.0.6").ends(1, &["10.0.0.1 is still"]);
+    ctl_as(&bed, "banner", "unblock 10.0.0.1 --by operator").ends(0, &["still in set"]);
+    ctl_as(&bed, "banner", "unblock 10.0.0.3 --by waf").ends(0, &["still in set"]);
+    bed.drops_only(&["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4"], &["10.0.0.5", "10.0.0.6"]);
+
+    // The operator sees the name that the client gave, and lifts the ban by it.
+    assert_eq!(bed.json("why 10.0.0.7")["holdings"][0]["holder"], "waf");
+    bed.ctl("unblock 10.0.0.7 --by waf");
+    bed.drops_only(&[], &["10.0.0.7"]);
+
+    bed.lab.write("everyone", "0.0.0.0/0\n");
+    for line in ["block 0.0.0.0/0", "set load block everyone"] {
+        ctl_as(&bed, "banner", line).ends(1, &["wider than"]);
+        ctl_as(&bed, "banner", &format!("{line} --force")).ends(1, &["role admin"]);
+    }
+    bed.drops_only(&[], &["192.0.2.1"]);
 }
 
 #[tokio::test]

@@ -74,16 +74,22 @@ fn policy_holds_on_every_member(mode: &str, mtu: u32) {
     assert!(arrives(&members[1].wire(), &to_bond(&members[1], 9).from(BANNED)));
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn a_native_policy_holds_on_every_member() {
     policy_holds_on_every_member("native", 1500);
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn a_generic_policy_holds_on_every_member_with_jumbo_frames() {
     policy_holds_on_every_member("generic", 9000);
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn a_vlan_device_with_a_dot_is_pinned_and_adopted() {
     let lab = Lab::enter();

@@ -23,11 +23,15 @@ fn rig(list: &str) -> Testbed {
     )
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn an_adaptive_pool_keeps_order_with_two_cpus_receiving() {
     crate::adaptive::balances_in_order([2, 3]);
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn one_more_cpu_takes_its_share_and_no_packet_is_lost() {
     let bed = rig("0,2-3");
@@ -56,6 +60,8 @@ fn one_more_cpu_takes_its_share_and_no_packet_is_lost() {
     assert!((400..640).contains(&moved), "{moved} of 2000 flows moved");
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn an_offline_cpu_is_taken_out_and_put_back() {
     let bed = rig("1,3");
@@ -74,6 +80,8 @@ fn an_offline_cpu_is_taken_out_and_put_back() {
     assert_eq!(cpus(&bed, flows(200)), before);
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn the_examples_for_four_cpus_steer_as_they_say() {
     use xdpd_lab::frame::{ICMP, SYN, TCP};

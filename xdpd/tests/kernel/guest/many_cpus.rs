@@ -22,6 +22,7 @@ fn kernel_memory() -> u64 {
         .sum()
 }
 
+#[needs(many_cpus)]
 #[test]
 fn the_maps_of_an_empty_policy_take_at_most_64_mib() {
     assert_eq!(fs::read_to_string("/sys/devices/system/cpu/possible").unwrap(), "0-191\n");

@@ -11,6 +11,7 @@ fn mark_programs() -> Vec<u32> {
     all.map(|it| it.id()).collect()
 }
 
+#[needs(guest)]
 #[test]
 fn it_is_upgraded_and_repaired_and_a_lost_mark_is_counted() {
     let mut bed =

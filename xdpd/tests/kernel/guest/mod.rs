@@ -7,6 +7,8 @@ mod many_cpus;
 mod marks;
 mod vlan;
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn nftables_sees_the_mark() {
     crate::handover::nftables_sees_the_mark();

@@ -8,6 +8,8 @@ use crate::connections::network::{DENY, patient, sysctl};
 use crate::cookies::WEB;
 use crate::testbed::{Testbed, transfer};
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn cookies_and_replies_keep_their_tags() {
     let bed = Testbed::new(1, &format!("{DENY}{WEB}"));

@@ -36,6 +36,7 @@ fn deadline(daemon: &Daemon) -> Option<String> {
     daemon.json("status")["confirm_by"].as_str().map(String::from)
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn a_clock_that_steps_back_does_not_postpone_a_rollback() {
     let lab = Lab::enter();
@@ -52,6 +53,7 @@ fn a_clock_that_steps_back_does_not_postpone_a_rollback() {
     eventually("the ban is undone", || !is_member(&daemon, "block", "10.0.0.1"));
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn a_clock_that_steps_forward_does_not_cut_the_wait_short() {
     let lab = Lab::enter();

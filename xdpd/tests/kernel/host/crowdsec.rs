@@ -4,7 +4,8 @@ use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
 
-use xdpd_lab::{Background, Ran, binary, eventually};
+use serde_json::{Value, json};
+use xdpd_lab::{Background, Daemon, Ran, Web, binary, eventually};
 
 use crate::holders::holdings;
 use crate::probe::problems;
@@ -63,6 +64,7 @@ fn comes_to(bed: &Testbed, entries: u64) {
     eventually(&format!("the set has {entries} entries"), || bed.entries("block") == entries);
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn decisions_come_and_go_and_an_outage_or_a_bad_key_keeps_them() {
     let mut bed = prepared();
@@ -114,6 +116,7 @@ fn decisions_come_and_go_and_an_outage_or_a_bad_key_keeps_them() {
     bed.drops_only(&["203.0.113.1"], &["2001:db8::1"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_hundred_thousand_decisions_arrive_during_their_import_and_at_a_start() {
     let mut bed = prepared();
@@ -130,4 +133,56 @@ fn a_hundred_thousand_decisions_arrive_during_their_import_and_at_a_start() {
     comes_to(&bed, 100_000);
     bed.drops_only(&["11.0.0.0", "11.10.174.89"], &["11.0.0.1"]);
     assert_eq!(bed.ctl("reload --set block").stdout, "unchanged\n");
+}
+
+/// Debian's CrowdSec is too old for these faults, so nginx gives the answers of a newer one.
+fn stand_in(stream: &str) -> (Testbed, Web) {
+    let mut bed = Testbed::stopped(1, &CONFIG.replace(":8080", ""));
+    bed.lab.write("bouncer.key", "key");
+    let web = Web::start(
+        &bed.lab,
+        &format!(
+            "location = /v1/decisions {{ try_files /all =500; }}
+             location = /v1/decisions/stream {{ {stream} }}"
+        ),
+    );
+    web.publish("all", bans(&["198.51.100.1", "198.51.100.2"]));
+    bed.daemon.resume();
+    comes_to(&bed, 2);
+    (bed, web)
+}
+
+fn bans(addresses: &[&str]) -> String {
+    let ban = |address| json!({ "type": "ban", "scope": "Ip", "value": address, "duration": "4h" });
+    addresses.iter().map(ban).collect::<Value>().to_string()
+}
+
+#[needs(host_tools)]
+#[test]
+fn a_database_fault_that_the_stream_hides_lifts_no_ban() {
+    let (mut bed, web) = stand_in("try_files /changes =403;");
+    fs::remove_file(bed.path("www/all")).unwrap();
+    eventually("the stream has refused", || web.requests().concat().contains("stream 403"));
+    web.publish("changes", r#"{"new": [], "deleted": []}"#);
+    for restart in [|_: &mut Daemon| {}, Daemon::reboot] {
+        restart(&mut bed.daemon);
+        eventually("the fault shows", || problems(&bed).contains("500"));
+        bed.drops_only(&["198.51.100.1", "198.51.100.2"], &[]);
+    }
+    // This is how the server says that it has no decisions.
+    web.publish("all", "null");
+    comes_to(&bed, 0);
+}
+
+#[needs(host_tools)]
+#[test]
+fn bans_load_and_follow_however_many_decisions_have_expired() {
+    let (bed, web) = stand_in("try_files /changes =404;");
+    let expired = bans(&["192.0.2.1"]).trim_matches(['[', ']']).to_owned() + ",";
+    web.publish("changes", format!(r#"{{"new": [], "deleted": [{}"#, expired.repeat(600_000)));
+    eventually("that is read", || web.requests().concat().contains("stream 200"));
+    web.publish("all", bans(&["198.51.100.3"]));
+    comes_to(&bed, 1);
+    bed.drops_only(&["198.51.100.3"], &["198.51.100.1"]);
+    eventually("it is healthy", || problems(&bed).is_empty());
 }

@@ -69,6 +69,7 @@ fn start_socks_proxy() -> Receiver<String> {
     destinations
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_database_in_a_tar_gz_loads_from_a_url_and_from_a_file() {
     let config = "
@@ -91,6 +92,7 @@ fn a_database_in_a_tar_gz_loads_from_a_url_and_from_a_file() {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_list_loads_however_it_is_gzipped_labelled_or_redirected() {
     let names = ["compressed/a.gz", "labelled/a.gz", "labelled/a.txt", "moved/latest"];
@@ -111,6 +113,7 @@ fn a_list_loads_however_it_is_gzipped_labelled_or_redirected() {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn feeds_and_crowdsec_go_through_a_socks_proxy_except_for_no_proxy() {
     let config = "
@@ -132,6 +135,7 @@ fn feeds_and_crowdsec_go_through_a_socks_proxy_except_for_no_proxy() {
     assert_eq!(asked, ["127.0.0.2", "crowdsec.example", "lists.example"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_proxy_that_is_mistyped_or_down_is_never_bypassed() {
     let config = "
@@ -163,6 +167,7 @@ fn a_proxy_that_is_mistyped_or_down_is_never_bypassed() {
     assert!(requests.iter().all(|request| request.starts_with("127.0.0.3 ")), "{requests:?}");
 }
 
+#[needs(host_tools)]
 #[test]
 fn the_webhook_goes_through_the_proxy() {
     let mut victim = victim("mode = 'report'\nwebhook = 'http://127.0.0.2/xdpd'");

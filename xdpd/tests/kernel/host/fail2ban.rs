@@ -20,6 +20,7 @@ fn fail2ban(bed: &Testbed, program: &str, line: &str) -> Command {
     command
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn failures_in_a_log_become_bans_that_each_jail_holds_and_lifts_by_itself() {
     let fleet =

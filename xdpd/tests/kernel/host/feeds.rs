@@ -23,7 +23,7 @@ fn config(keys: &str) -> String {
 }
 
 /// With no proxy but the one in `environment`.
-fn start(bed: &mut Testbed, environment: &[&str]) {
+pub fn start(bed: &mut Testbed, environment: &[&str]) {
     bed.daemon.launcher = with_only(NEEDED);
     let proxies = ["all", "https", "http", "no"].map(|it| format!("{it}_proxy"));
     let unset =
@@ -46,6 +46,7 @@ fn comes_to(bed: &Testbed, entries: u64) {
     eventually(&format!("the set has {entries} entries"), || bed.entries("block") == entries);
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() {
     let (bed, web) = serving("urls = ['http://127.0.0.1/a.txt']\nrefresh = '1s'", "");
@@ -79,6 +80,7 @@ fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() 
     assert_eq!((bed.entries("block"), problems(&bed)), (0, "".into()));
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_bad_list_leaves_the_old_one_in_force_and_holds_up_no_other() {
     let keys = "urls = ['http://127.0.0.1/a.txt', 'http://127.0.0.1/b.txt']";
@@ -90,7 +92,7 @@ fn a_bad_list_leaves_the_old_one_in_force_and_holds_up_no_other() {
         encoder.finish().unwrap()
     };
     eventually("the missing one has failed", || bed.metrics().sum("feed_failures_total") == 1);
-    let (wide4, wide6) = (format!("{LIST}16.0.0.0/7\n"), format!("{LIST}2000::/15\n"));
+    let (wide4, wide6) = (format!("{LIST}16.0.0.1/7\n"), format!("{LIST}2000::1/15\n"));
     for (number, (body, cause)) in (2..).zip([
         (&b"<html><body>Maintenance. You are 203.0.113.1</body></html>"[..], "an HTML or XML page"),
         (b"", "no addresses"),
@@ -120,6 +122,25 @@ fn a_bad_list_leaves_the_old_one_in_force_and_holds_up_no_other() {
     assert_eq!(bed.entries("block"), 6);
 }
 
+#[needs(host_tools)]
+#[test]
+fn bogons_and_a_large_country_load_and_a_line_that_was_cut_off_does_not() {
+    let (bed, web) = serving("urls = ['http://127.0.0.1/a.txt']\nmax_shrink = 1", "");
+    web.publish("a.txt", include_str!("samples/bogons.txt"));
+    bed.ctl("reload --set block");
+    bed.drops_only(&["203.0.113.9", "240.0.0.1"], &["192.0.2.1"]);
+    for line in ["192.0.1.0/2", "128.0.0.0/1", "0.0.0.0/0", "2a01:4f8::1/12", "::/0"] {
+        web.publish("a.txt", format!("{LIST}{line}"));
+        bed.try_ctl("reload --set block").ends(1, &["wider than"]);
+    }
+
+    web.publish("geo.csv", "16.0.0.0/6,US\n214.0.0.0/7,US\n203.0.113.0/24,NZ\n");
+    bed.reload(&config("urls = ['http://127.0.0.1/geo.csv']\ncountries = ['US']"));
+    bed.ctl("reload --set block");
+    bed.drops_only(&["19.0.0.1", "215.0.0.1"], &["203.0.113.9"]);
+}
+
+#[needs(host_tools)]
 #[test]
 fn a_rollback_takes_back_the_list_of_its_options_and_a_url_takes_its_list_along() {
     let urls = "urls = ['http://127.0.0.1/missing', 'http://127.0.0.1/geo.csv']";
@@ -136,6 +157,7 @@ fn a_rollback_takes_back_the_list_of_its_options_and_a_url_takes_its_list_along(
     assert_eq!(bed.entries("block"), 0);
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_start_uses_the_stored_copy_and_keeps_to_the_schedule() {
     let (mut bed, web) = serving("urls = ['http://127.0.0.1/a.txt']", "");
@@ -164,6 +186,7 @@ fn a_start_uses_the_stored_copy_and_keeps_to_the_schedule() {
     bed.drops_only(&["203.0.113.4"], &[]);
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn a_busy_server_is_left_alone_for_as_long_as_it_asks() {
     let busy = |path, wait| {
@@ -185,6 +208,7 @@ fn a_busy_server_is_left_alone_for_as_long_as_it_asks() {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_token_goes_to_its_own_host_alone_and_shows_nowhere() {
     let directives = "absolute_redirect off;
@@ -224,6 +248,7 @@ fn a_token_goes_to_its_own_host_alone_and_shows_nowhere() {
     bed.try_ctl("reload").ends(1, &["put it back"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn https_is_verified_and_goes_through_the_proxy_in_the_environment() {
     let mut bed = Testbed::stopped(
@@ -254,6 +279,7 @@ fn https_is_verified_and_goes_through_the_proxy_in_the_environment() {
     proxy.says("CONNECT 127.0.0.1:443");
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_country_of_a_million_prefixes_is_an_ordinary_set_and_bans_go_on_meanwhile() {
     let keys = "urls = ['http://127.0.0.1/geo.csv']\ncolumn = 'network'\ncountries = ['NZ']";

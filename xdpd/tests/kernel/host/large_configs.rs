@@ -20,6 +20,7 @@ fn check(daemon: &Daemon, start: &str, item: impl Fn(Ipv4Addr) -> String, end: &
     Ran::of(command.args(["--check", "--config"]).arg(daemon.path("xdpd.toml")))
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_large_config_loads_or_is_refused_within_20_times_its_size() {
     let lab = Lab::enter();

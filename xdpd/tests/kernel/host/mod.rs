@@ -1,5 +1,6 @@
 //! Tests that need tools or a kernel which the guests lack.
 
+mod allow_lists;
 mod clock;
 mod crowdsec;
 mod downloads;

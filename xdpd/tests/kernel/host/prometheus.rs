@@ -49,12 +49,14 @@ fn start_prometheus(bed: &Testbed) -> Background {
     Background::start(server.arg("--web.listen-address=127.0.0.1:9090").current_dir(bed.lab.dir()))
 }
 
+#[needs(host_tools)]
 #[test]
 fn the_alerts_pass_their_unit_tests() {
     Ran::of(&mut promtool("check config prometheus.yml")).ok();
     Ran::of(&mut promtool("test rules alerts.test.yml")).ok();
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_live_scrape_passes_the_linter() {
     let bed = Testbed::new(3, POLICY);
@@ -63,6 +65,7 @@ fn a_live_scrape_passes_the_linter() {
     Ran::of(promtool("check metrics").stdin(page)).ok();
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn every_dashboard_query_is_answered_and_real_trouble_raises_alerts() {
     let bed = Testbed::new(3, POLICY);

@@ -9,6 +9,7 @@ use xdpd_lab::{Daemon, Lab, Ran, binary};
 use crate::access::certificates::{self, SERVER};
 use crate::probe::{arrives, drops};
 
+#[needs(host_tools)]
 #[test]
 fn the_example_works_on_the_socket_and_over_tls() {
     try_the_example_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));

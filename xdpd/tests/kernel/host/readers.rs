@@ -8,6 +8,7 @@ use crate::capture::{DROPPED, PASSED, STEERED, capture, frame, testbed};
 use crate::explain::explain;
 use xdpd_lab::Background;
 
+#[needs(host_tools)]
 #[test]
 fn tcpdump_and_tshark_read_a_file_and_explain_agrees_with_it() {
     let bed = testbed("native");
@@ -26,6 +27,7 @@ fn tcpdump_and_tshark_read_a_file_and_explain_agrees_with_it() {
     bed.try_ctl("explain -i eth0 --pcap out.pcapng").ends(0, &["2 frames cut short"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn they_read_a_pipe_and_the_capture_ends_with_them() {
     let bed = testbed("native");
@@ -40,6 +42,7 @@ fn they_read_a_pipe_and_the_capture_ends_with_them() {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn the_cooked_captures_of_tcpdump_are_explained() {
     let bed = testbed("native");

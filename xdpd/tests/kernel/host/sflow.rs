@@ -15,6 +15,7 @@ const POLICY: &str = "
     rules = [{ name = 'noise', dport = 1, action = 'drop' }]
     sflow = { collector = '127.0.0.1', sample = 20 }";
 
+#[needs(host_tools)]
 #[test]
 fn a_collector_reads_the_flows_and_their_sizes() {
     let bed = Testbed::confined(1, POLICY);

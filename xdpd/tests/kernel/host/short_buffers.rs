@@ -5,6 +5,7 @@ use xdpd_lab::frame::*;
 
 use crate::testbed::Testbed;
 
+#[needs(linux_6_18)]
 #[test]
 fn they_are_filtered_like_any_other() {
     let bed = Testbed::new(
@@ -46,6 +47,7 @@ fn they_are_filtered_like_any_other() {
 }
 
 /// The kernel would crash as it made an skb of them, for a cpumap or for a veth.
+#[needs(linux_6_18)]
 #[test]
 fn they_are_never_redirected_to_a_cpu_or_a_device() {
     let bed = Testbed::new(2, "");

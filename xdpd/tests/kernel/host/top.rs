@@ -75,6 +75,7 @@ impl Terminal {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn it_shows_an_incident_resizes_and_rides_out_a_restart() {
     let mut bed = Testbed::new(2, POLICY);
@@ -102,6 +103,7 @@ fn it_shows_an_incident_resizes_and_rides_out_a_restart() {
     assert!(!shows(&["status=0"]).contains("HISTORY"));
 }
 
+#[needs(host_tools)]
 #[test]
 fn no_color_is_honoured_and_a_capture_is_kept_off_the_terminal() {
     let bed = Testbed::new(2, POLICY);
@@ -115,6 +117,7 @@ fn no_color_is_honoured_and_a_capture_is_kept_off_the_terminal() {
     traffic.until(&["not for a terminal", "status=2"], || terminal.screen());
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_pipe_gets_plain_lines_across_a_restart() {
     let mut bed = Testbed::new(2, POLICY);

@@ -28,6 +28,7 @@ fn row<'a>(report: &'a Value, field: &str, value: &str) -> &'a Value {
     &row.unwrap_or_else(|| panic!("no {field} {value} in {report}"))["volume"]
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_live_flood_is_described_and_the_pasted_rules_stop_it() {
     let mut victim = victim("exclude = ['192.0.2.0/24', '2001:db8:1::/48']");
@@ -47,6 +48,7 @@ fn a_live_flood_is_described_and_the_pasted_rules_stop_it() {
     assert!(victim.clients.tally(start).harm() <= 1.0);
 }
 
+#[needs(host_tools)]
 #[test]
 fn the_estimates_agree_with_the_counters_and_no_program_is_loaded() {
     let bed = Testbed::confined(
@@ -86,6 +88,7 @@ fn write_capture(bed: &Testbed, frames: &[Vec<u8>]) {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
     let bed = Testbed::new(1, "");
@@ -124,6 +127,7 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
     bed.try_ctl("traffic --pcap xdpd.toml").ends(1, &["xdpd.toml", "pcap"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn the_rule_for_a_capture_of_headers_drops_the_whole_packets() {
     const HEADERS_ONLY: &[u8] = include_bytes!("samples/headers-only.pcap");
@@ -154,6 +158,7 @@ fn the_rule_for_a_capture_of_headers_drops_the_whole_packets() {
     bed.try_ctl("traffic --pcap ipv6.pcap").ends(1, &["1 frame left out", "tcpdump -s 128"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn every_command_reads_a_capture_to_its_end_or_exits_with_1() {
     let bed = Testbed::new(1, "interfaces.eth0 = {}");

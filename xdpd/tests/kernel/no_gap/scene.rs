@@ -41,11 +41,11 @@ pub struct Scene {
     _peers: [Peer; 2],
 }
 
-/// Writes one of the policies, and a list that is new each time.
+/// Writes one of the policies, and a list that is new each time. A test may add `more-*.toml`.
 pub fn write_policy(daemon: &Daemon, number: u32) {
     let filler = (0..500).map(|host| format!("2001:db8:{number:x}::{host:x}\n"));
     fs::write(daemon.path("bad.txt"), format!("{LISTED}\n{}", filler.collect::<String>())).unwrap();
-    daemon.configure(POLICIES[number as usize % 2]);
+    daemon.configure(&format!("include = ['more-*.toml']{}", POLICIES[number as usize % 2]));
 }
 
 impl Scene {

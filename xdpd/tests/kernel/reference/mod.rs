@@ -155,6 +155,7 @@ fn consistent_cuts(frame: Vec<u8>) -> impl Iterator<Item = Vec<u8>> {
 }
 
 /// `XDPD_SEED` starts a different run, or repeats a failed policy first.
+#[also_on(arm64)]
 #[test]
 fn random_policies_edits_and_frames() {
     const RULE_COUNTS: [usize; 10] = [6, 65, 1, 64, 300, 0, 20, 2100, 63, 129];
@@ -224,6 +225,7 @@ fn portrait(number: usize, fields: &Fields) -> Rule {
     Rule { name: format!("r{number}"), conditions, action: ["drop", "tx"][number % 2] }
 }
 
+#[also_on(arm64)]
 #[test]
 fn captures() {
     let (rig, mut random) = (Rig::new(), Random::new(1));
@@ -253,6 +255,7 @@ fn captures() {
     }
 }
 
+#[also_on(arm64)]
 #[test]
 fn classbench_sets() {
     let (rig, action) = (Rig::new(), |position: usize| ["drop", "pass", "tx"][position % 3]);

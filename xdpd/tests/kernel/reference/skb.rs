@@ -14,6 +14,7 @@ use crate::testbed::Testbed;
 /// Some kernels make no skb of a frame that ends inside its IP header, or that passes a page.
 const LENGTHS: std::ops::Range<usize> = 54..3000;
 
+#[also_on(arm64)]
 #[test]
 fn the_parser_reads_an_skb_as_it_reads_an_xdp_frame() {
     let bed = Testbed::new(1, "[interfaces.eth0]");

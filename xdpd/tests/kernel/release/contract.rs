@@ -1,6 +1,7 @@
 //! What was written against a release keeps working: flags, JSON, metrics, configs and the API.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::process::Command;
 
 use prost::Message;
@@ -19,13 +20,18 @@ const CONFIG: &str = "
     pools.fixed.cpus = '0'
     sets.bad = { entries = ['10.9.0.0/16'], exclude = ['10.9.1.0/24'] }
     rules = [{ name = 'bad', src = '@bad', action = 'drop' }]";
-const CHANGES: [&str; 21] = [
+const CHANGES: [&str; 26] = [
     "attach eth1 --mode generic --default drop --malformed pass --neighbors pass --block false",
     "block 10.0.0.1 10.0.1.0/24 10.0.2.1-10.0.2.6 --ttl 1h",
     "--confirm 1h block 10.0.0.2",
     "confirm",
     "unblock 10.0.0.2 --confirm 1h",
     "rollback",
+    "block 10.0.0.7 10.0.0.8 --by waf --reason injection",
+    "unblock 10.0.0.8 --by waf",
+    "guard set --mode report --threshold 500mbit --hold 5m --exclude 10.8.0.0/16",
+    "rule add held --state none --payload 0:ff --dscp 46 --log --comment why --action reject",
+    "rule replace held --fragment later --action drop",
     "set add some 10.1.0.0/16 2001:db8::/32",
     "set del some 10.1.0.0/16",
     "set load more list.txt --skip-invalid",
@@ -42,7 +48,7 @@ const CHANGES: [&str; 21] = [
     "pool del fixed",
     "set load more absent.txt",
 ];
-const QUESTIONS: [&str; 19] = [
+const QUESTIONS: [&str; 23] = [
     "status",
     "stats",
     "rule list",
@@ -54,6 +60,10 @@ const QUESTIONS: [&str; 19] = [
     "set test bad 10.9.1.1",
     "explain --interface eth0 --src 10.9.0.1",
     "explain --interface eth0 --dport 10",
+    "why 10.0.0.7",
+    "why 10.0.0.8",
+    "guard status",
+    "guard log",
     "doctor eth0",
     "export",
     "rule del out",
@@ -64,7 +74,11 @@ const QUESTIONS: [&str; 19] = [
     "reset",
 ];
 /// These differ from one run to the next.
-const CHANCE: [&str; 9] = [
+const CHANCE: [&str; 13] = [
+    "added_at",
+    "ended_at",
+    "history_since",
+    "calm_samples",
     "config",
     "expires_at",
     "confirm_by",
@@ -170,39 +184,37 @@ fn descriptor(daemon: &Daemon, name: String) -> FileDescriptorProto {
     }
 }
 
+#[needs(release)]
 #[test]
 fn its_client_json_metrics_and_api_keep_working() {
     let current = Build::current();
-    for release in Build::releases() {
-        let (old_answers, old_names) = session(&release, &release);
-        for client in [&release, &current] {
-            let (answers, names) = session(&current, client);
-            for (old, new) in old_answers.iter().zip(&answers) {
-                assert_eq!(
-                    lack(old, new, &CHANCE),
-                    None,
-                    "{} by {}",
-                    old["line"],
-                    client.0.display()
-                );
-            }
-            assert_eq!(old_names.difference(&names).next(), None);
+    let release = Build::release();
+    let (old_answers, old_names) = session(&release, &release);
+    for client in [&release, &current] {
+        let (answers, names) = session(&current, client);
+        for (old, new) in old_answers.iter().zip(&answers) {
+            assert_eq!(lack(old, new, &CHANCE), None, "{} by {}", old["line"], client.0.display());
         }
+        assert_eq!(old_names.difference(&names).next(), None);
     }
 }
 
+#[needs(release)]
 #[test]
-fn a_field_that_it_would_ignore_is_not_sent_to_it() {
+fn a_request_that_it_could_misread_is_not_sent_to_it() {
     let lab = Lab::enter();
     let _peer = lab.peer(0);
-    let mut daemon = Build::release("2a5d141").daemon(&lab, "[interfaces.eth0]");
+    let mut daemon = Build::release().daemon(&lab, "[interfaces.eth0]");
     daemon.xdpctl = Build::current().0.join("xdpctl");
     daemon.resume();
-    for line in ["rule add ef --dscp 46 --action drop", "explain --interface eth0 --dscp 46"] {
-        daemon.try_ctl(line).ends(1, &["too old to match on dscp"]);
+    lab.write("list", "10.0.0.1");
+    for line in ["reset", "set load block list", "rule add x --action drop", "explain --dport 1"] {
+        daemon.try_ctl(line).ends(1, &["is older than this xdpctl", "restart"]);
     }
-    daemon.ctl("rule add discard --dport 9 --action drop");
-    assert_eq!(daemon.json("rule list")["rules"].as_array().unwrap().len(), 1);
+    daemon.try_ctl("backup file").ends(1, &["too old"]);
+    for line in ["status", "export", "rule list", "rollback"] {
+        daemon.ctl(line);
+    }
 }
 
 /// Each command with each of its flags, as the help shows them.
@@ -220,57 +232,48 @@ fn flags(build: &Build, program: &str, command: &str) -> BTreeSet<(String, Strin
     words.map(|flag| (format!("{program}{command}"), flag.to_owned())).chain(inner).collect()
 }
 
+#[needs(release)]
 #[test]
 fn its_flags_are_all_there() {
-    for (release, program) in Build::releases().iter().flat_map(|it| [(it, "xdpd"), (it, "xdpctl")])
-    {
-        let (old, new) = (flags(release, program, ""), flags(&Build::current(), program, ""));
+    for program in ["xdpd", "xdpctl"] {
+        let [old, new] = [Build::release(), Build::current()].map(|it| flags(&it, program, ""));
         assert!(old.len() > 10, "{old:?}");
-        // The first release showed these two for every command, even those that refuse them.
-        let is_global = |flag: &str| ["--confirm", "-o", "--output"].contains(&flag);
-        assert_eq!(old.difference(&new).find(|(_, flag)| !is_global(flag)), None);
+        assert_eq!(old.difference(&new).next(), None);
     }
 }
 
-mod host {
-    use std::fs;
+/// What a config is checked as, and what it puts in force.
+fn load(build: &Build, config: &[u8]) -> Value {
+    let lab = Lab::enter();
+    let _peers = (lab.peer(0), lab.peer(1));
+    let mut daemon = build.daemon(&lab, "");
+    lab.write("xdpd.toml", config);
+    Ran::of(daemon.command().arg("--check")).ok();
+    // Unlike a reload, a start takes a config that names more CPUs than there are.
+    daemon.resume();
+    let lines = ["status", "rule list", "pool list", "forward list"];
+    lines.iter().map(|line| answer(&daemon, line)).collect()
+}
 
-    use super::*;
-
-    /// What a config is checked as, and what it puts in force.
-    fn load(build: &Build, config: &[u8]) -> Value {
-        let lab = Lab::enter();
-        let _peers = (lab.peer(0), lab.peer(1));
-        let mut daemon = build.daemon(&lab, "");
-        lab.write("xdpd.toml", config);
-        Ran::of(daemon.command().arg("--check")).ok();
-        // Unlike a reload, a start takes a config that names more CPUs than there are.
-        daemon.resume();
-        let lines = ["status", "rule list", "pool list", "forward list"];
-        lines.iter().map(|line| answer(&daemon, line)).collect()
+#[needs(release, host_tools)]
+#[test]
+fn its_configs_mean_the_same() {
+    let release = Build::release();
+    let deploy = release.0.join("source/deploy");
+    let examples = fs::read_dir(deploy.join("examples")).unwrap().map(|it| it.unwrap().path());
+    let mut configs: Vec<_> = examples.filter(|path| path.is_file()).collect();
+    configs.push(deploy.join("xdpd.toml"));
+    assert!(configs.len() >= 10, "{configs:?}");
+    for path in configs {
+        let config = fs::read(&path).unwrap();
+        let (old, new) = (load(&release, &config), load(&Build::current(), &config));
+        assert_eq!(lack(&old, &new, &CHANCE), None, "{}", path.display());
     }
+}
 
-    #[test]
-    fn its_configs_mean_the_same() {
-        for release in Build::releases() {
-            let deploy = release.0.join("source/deploy");
-            let examples =
-                fs::read_dir(deploy.join("examples")).unwrap().map(|it| it.unwrap().path());
-            let mut configs: Vec<_> = examples.filter(|path| path.is_file()).collect();
-            configs.push(deploy.join("xdpd.toml"));
-            assert!(configs.len() >= 10, "{configs:?}");
-            for path in configs {
-                let config = fs::read(&path).unwrap();
-                let (old, new) = (load(&release, &config), load(&Build::current(), &config));
-                assert_eq!(lack(&old, &new, &CHANCE), None, "{}", path.display());
-            }
-        }
-    }
-
-    #[test]
-    fn a_client_made_from_its_proto_files_works() {
-        for release in Build::releases() {
-            crate::host::python::try_the_example_of(&release.0.join("source"));
-        }
-    }
+#[needs(release, host_tools)]
+#[test]
+fn a_client_made_from_its_proto_files_works() {
+    let release = Build::release();
+    crate::host::python::try_the_example_of(&release.0.join("source"));
 }

@@ -1,9 +1,11 @@
-//! Holds this build to each release, which `cargo xtask test` builds from git history.
+//! Holds this build to the last release, which `cargo xtask test --compat` builds from git history,
+//! and to samples of what each release has stored.
 
 mod contract;
+mod samples;
+mod services;
 mod upgrade;
 
-use std::fs;
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -17,15 +19,8 @@ impl Build {
         Self(binary("xdpd").with_file_name(""))
     }
 
-    fn release(commit: &str) -> Self {
-        Self(binary(&format!("releases/{commit}/xdpd")).with_file_name(""))
-    }
-
-    fn releases() -> Vec<Self> {
-        let folders = fs::read_dir(Self::current().0.join("releases")).expect("use `cargo xtask`");
-        let all: Vec<_> = folders.map(|folder| Self(folder.unwrap().path())).collect();
-        assert!(!all.is_empty(), "no release is built");
-        all
+    fn release() -> Self {
+        Self(binary("last-release/xdpd").with_file_name(""))
     }
 
     /// Not started yet.

@@ -39,6 +39,7 @@ fn is_fast(mode: &str) -> bool {
     mode == "generic" || !is_linux_6_1()
 }
 
+#[also_on(arm64)]
 #[test]
 fn routed_packets_leave_as_a_router_sends_them() {
     for mode in MODES {
@@ -64,6 +65,7 @@ fn routed_packets_leave_as_a_router_sends_them() {
     }
 }
 
+#[also_on(arm64)]
 #[test]
 fn the_checksum_is_right_whatever_it_was() {
     let bed = router("generic");
@@ -130,6 +132,7 @@ fn what_goes_to_a_bridge_or_to_a_device_that_takes_no_frames_arrives() {
     assert!(fate.contains("fallback") || fate.contains("missing"), "{fate}");
 }
 
+#[also_on(arm64)]
 #[test]
 fn nothing_leaves_in_clear_from_the_moment_that_there_is_an_ipsec_policy() {
     let mut bed = router("generic");

@@ -1,6 +1,7 @@
 //! What the daemon acknowledged stays, through crashes and reboots.
 
 mod apply;
+mod backup;
 pub mod disk;
 mod failures;
 

@@ -1,5 +1,6 @@
 //! Three daemons and a three-member cluster of Debian's etcd.
 
+mod faults;
 mod outages;
 mod sharing;
 

@@ -5,6 +5,7 @@ use xdpd_lab::{Lab, eventually, fleet, run};
 
 use super::{all_drop_only, all_report};
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn a_host_that_was_down_or_cut_off_catches_up_after_a_compaction() {
     let lab = Lab::enter();
@@ -27,6 +28,7 @@ fn a_host_that_was_down_or_cut_off_catches_up_after_a_compaction() {
     all_report(&hosts, "");
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn losing_any_one_member_changes_nothing() {
     let lab = Lab::enter();
@@ -49,6 +51,7 @@ fn losing_any_one_member_changes_nothing() {
     all_report(&hosts, "");
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn hosts_outlast_their_cluster_and_one_that_comes_back_empty_lifts_nothing() {
     let lab = Lab::enter();
@@ -98,6 +101,7 @@ fn hosts_outlast_their_cluster_and_one_that_comes_back_empty_lifts_nothing() {
     eventually("all show as online again", || current() == 3);
 }
 
+#[needs(host_tools, little_cpu)]
 #[test]
 fn a_cluster_from_an_old_backup_lifts_nothing_either() {
     let lab = Lab::enter();

@@ -12,6 +12,7 @@ use crate::holders::holdings;
 use crate::probe::problems;
 use crate::testbed::Testbed;
 
+#[needs(host_tools)]
 #[test]
 fn entries_are_shared_under_their_holders_and_local_exclude_wins() {
     let lab = Lab::enter();
@@ -51,6 +52,7 @@ fn entries_are_shared_under_their_holders_and_local_exclude_wins() {
     assert_eq!(hosts.each_ref().map(|it| it.entries("block")), [0, 1, 1]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn rules_keep_their_place_and_a_record_that_does_not_fit_stops_nothing_else() {
     let lab = Lab::enter();
@@ -94,6 +96,7 @@ fn rules_keep_their_place_and_a_record_that_does_not_fit_stops_nothing_else() {
     all_drop_only(&hosts, &["11.0.0.1", "203.0.113.1"], &["198.51.100.1"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_hundred_thousand_bans_arrive_whole() {
     let lab = Lab::enter();
@@ -107,6 +110,7 @@ fn a_hundred_thousand_bans_arrive_whole() {
     all_drop_only(&hosts, &["11.0.0.0", "11.10.174.89"], &["11.0.0.1"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn only_an_admin_writes_and_etcd_may_ask_for_a_password() {
     let mut bed = Testbed::stopped(1, "");

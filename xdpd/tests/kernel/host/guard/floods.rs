@@ -8,6 +8,7 @@ use xdpd_lab::frame::{Packet, SYN, TCP};
 
 use super::{WHILE, check_clients, learned, measures, stops, until_stopped};
 
+#[needs(host_tools)]
 #[test]
 fn real_attacks_are_stopped_by_the_least_harmful_measure() {
     let at_services = [
@@ -42,6 +43,7 @@ fn real_attacks_are_stopped_by_the_least_harmful_measure() {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn an_attack_that_keeps_changing_is_followed_with_few_rules() {
     let mut victim = learned("mode = 'enforce'");
@@ -55,6 +57,7 @@ fn an_attack_that_keeps_changing_is_followed_with_few_rules() {
     assert_eq!(victim.guard()["attacks"], 1);
 }
 
+#[needs(host_tools)]
 #[test]
 fn pings_are_limited_so_that_a_real_one_may_pass() {
     let victim = learned("mode = 'enforce'");
@@ -62,6 +65,7 @@ fn pings_are_limited_so_that_a_real_one_may_pass() {
     assert_eq!(measures(&victim), ["limit"]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn its_rules_open_nothing_that_the_policy_closes() {
     let victim = learned("mode = 'enforce'");
@@ -79,6 +83,7 @@ fn its_rules_open_nothing_that_the_policy_closes() {
     }
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_flood_at_a_container_is_stopped() {
     let (victim, _container) = super::restraint::router();

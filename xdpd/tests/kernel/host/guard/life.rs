@@ -3,8 +3,10 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::time::TimeVal;
+use nix::unistd::sethostname;
 use serde_json::Value;
 use xdpd_lab::attack::{Flood, Victim};
 use xdpd_lab::{Program, eventually};
@@ -20,6 +22,7 @@ fn rules(victim: &Victim) -> Vec<String> {
     listing["rules"].as_array().unwrap().iter().map(text).collect()
 }
 
+#[needs(host_tools)]
 #[test]
 fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
     let (mut victim, flood) = (learned("mode = 'enforce'\nhold = '2s'"), Flood::named(REFLECTION));
@@ -60,6 +63,7 @@ fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
     assert_eq!(attacks(&victim), log);
 }
 
+#[needs(host_tools)]
 #[test]
 fn it_works_beside_the_operator() {
     let victim = learned("mode = 'enforce'");
@@ -87,20 +91,54 @@ fn it_works_beside_the_operator() {
 }
 
 fn receive(listener: &TcpListener, status: u16) -> Value {
+    serde_json::from_str(&receive_text(listener, status, "")).unwrap()
+}
+
+fn receive_text(listener: &TcpListener, status: u16, answer: &str) -> String {
     let mut stream = BufReader::new(listener.accept().unwrap().0);
     let head: Vec<_> =
         stream.by_ref().lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
     assert_eq!(head[0], "POST /secret HTTP/1.1");
     let length = head.iter().find_map(|it| it.strip_prefix("content-length: ")).unwrap();
-    let event = serde_json::from_reader(stream.by_ref().take(length.parse().unwrap())).unwrap();
-    write!(
-        stream.get_mut(),
-        "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
-    )
-    .unwrap();
-    event
+    let body = std::io::read_to_string(stream.by_ref().take(length.parse().unwrap())).unwrap();
+    let head =
+        format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}", answer.len());
+    write!(stream.get_mut(), "{head}\r\n\r\n{answer}").unwrap();
+    body
 }
 
+#[needs(host_tools)]
+#[test]
+fn each_format_names_the_host_and_a_refusal_is_shown_without_the_token() {
+    unshare(CloneFlags::CLONE_NEWUTS).unwrap();
+    sethostname("<web_1>").unwrap();
+    let victim = learned("mode = 'enforce'\nhold = '1s'\nwebhook = 'http://127.0.0.1:8080/secret'");
+    let listener = TcpListener::bind("127.0.0.1:8080").unwrap();
+    setsockopt(&listener, sockopt::ReceiveTimeout, &TimeVal::new(60, 0)).unwrap();
+    for (format, start) in [
+        ("slack", r#"{"text":"&lt;web_1&gt;: attack 1 on eth0 has "#),
+        ("discord", r#"{"allowed_mentions":{"parse":[]},"content":"\\<web\\_1\\>: attack 2 on"#),
+        ("text", "<web_1>: attack 3 on eth0 has "),
+    ] {
+        victim.daemon.ctl(&format!("guard set --webhook-format {format}"));
+        assert!(victim.daemon.ctl("export").stdout.contains(&format!("format = \"{format}\"")));
+        stops(&victim, REFLECTION, &Flood::named(REFLECTION));
+        let started = receive_text(&listener, 204, "");
+        assert!(started.starts_with(start) && !started.contains("\"event\""), "{started}");
+        let tries = if format == "text" { &[400; 3][..] } else { &[204] };
+        for &status in tries {
+            let answer = if status == 400 { "Unknown name at /secret\x1b[2J" } else { "" };
+            assert!(receive_text(&listener, status, answer).contains("has ended"));
+        }
+    }
+    let status = || victim.daemon.ctl("guard status").stdout;
+    eventually("the answer is shown", || {
+        status().contains("400 Bad Request: Unknown name at /***")
+    });
+    assert!(!(status() + &victim.daemon.log()).contains('\x1b'));
+}
+
+#[needs(host_tools)]
 #[test]
 fn a_webhook_hears_of_both_ends_and_one_that_hangs_delays_nothing() {
     let victim = learned("mode = 'enforce'\nhold = '1s'\nwebhook = 'http://127.0.0.1:8080/secret'");

@@ -19,6 +19,7 @@ fn until_it_cannot_tell(victim: &Victim) {
     assert_eq!(measures(victim), [""; 0]);
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
     let mut victim = learned("mode = 'enforce'");
@@ -45,6 +46,7 @@ fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
     victim.daemon.expect("dropped_packets_total", 0);
 }
 
+#[needs(host_tools)]
 #[test]
 fn a_flood_that_looks_real_is_reported_and_left_alone() {
     let victim = learned("mode = 'enforce'");
@@ -57,6 +59,7 @@ fn a_flood_that_looks_real_is_reported_and_left_alone() {
     victim.daemon.expect("dropped_packets_total", 0);
 }
 
+#[needs(host_tools)]
 #[test]
 fn excluded_sources_and_established_exchanges_pass_a_rule_that_fits_them() {
     let victim = learned(
@@ -98,6 +101,7 @@ pub fn router() -> (Victim, Peer) {
     (victim, container)
 }
 
+#[needs(host_tools)]
 #[test]
 fn on_a_host_that_forwards_a_missing_socket_proves_nothing() {
     let (victim, container) = router();
@@ -111,6 +115,7 @@ fn on_a_host_that_forwards_a_missing_socket_proves_nothing() {
     victim.daemon.expect("dropped_packets_total", 0);
 }
 
+#[needs(host_tools)]
 #[test]
 fn report_does_all_but_enforce() {
     let victim = learned("mode = 'report'");

@@ -13,25 +13,34 @@ use crate::subject::{Host, Subject, set_policy};
 use crate::workload::{Flow, Workload};
 use crate::{limits, near_misses, rules};
 
-const RELEASE: &str = "2a5d141";
+/// A release's commit, and its daemon as `cargo xtask bench` has built it.
+#[derive(Clone, Copy)]
+struct Release(&'static str, &'static str);
+
+/// The targets for floods are a share of its cost.
+const FIRST: Release = Release("2a5d141", "first-release/xdpd");
+const LAST: Release = Release("c71dbc1", "last-release/xdpd");
 
 /// Ours, and the release's.
 fn both_costs(
+    release: Release,
     config: &str,
     files: &[(String, String)],
     prepare: fn(Subject) -> Subject,
     frames: &Workload,
-) -> [Figure; 2] {
+) -> (Release, [Figure; 2]) {
     let config = format!("[interfaces.eth0]\n{config}");
-    isolated(|| {
-        let [ours, release] = ["xdpd", &format!("releases/{RELEASE}/xdpd")]
+    let figures = isolated(|| {
+        let [ours, release] = ["xdpd", release.1]
             .map(|build| prepare(Subject::of_host(Host::of_build(build, 1, &config, files))));
         costs([(&ours, frames), (&release, frames)])
-    })
+    });
+    (release, figures)
 }
 
-fn add(report: &mut Report, work: &str, [ours, release]: &[Figure; 2], goal: Goal) {
-    report.compare(work, "ns", ours, (&format!("xdpd {RELEASE}"), release), goal);
+fn add(report: &mut Report, work: &str, costs: &(Release, [Figure; 2]), goal: Goal) {
+    let (Release(commit, _), [ours, release]) = costs;
+    report.compare(work, "ns", ours, (&format!("xdpd {commit}"), release), goal);
 }
 
 /// For work that is to cost no more than it did.
@@ -42,20 +51,26 @@ fn compare(
     files: &[(String, String)],
     frames: &Workload,
 ) {
-    let costs = both_costs(config, files, |it| it, frames);
+    let costs = both_costs(LAST, config, files, |it| it, frames);
     // 3 ns or 10% more, whichever is greater.
-    let most = ((100.0 + 300.0 / costs[1].median()).floor() / 100.0).max(1.1);
+    let most = ((100.0 + 300.0 / costs.1[1].median()).floor() / 100.0).max(1.1);
     add(report, work, &costs, Goal::AtMost(most));
 }
 
 pub fn limited(report: &mut Report) {
     let all = |verdict| Workload::spoofed(verdict, |flow| flow);
-    let costs = both_costs(&limits::policy(&[USED_UP]), &[], use_up, &all(Program::DROP));
+    let costs = both_costs(FIRST, &limits::policy(&[USED_UP]), &[], use_up, &all(Program::DROP));
     add(report, "Over a limit per rule", &costs, Goal::AtMost(0.35));
-    let costs = both_costs(&limits::policy(&[PER_SOURCE]), &[], |it| it, &all(Program::PASS));
-    add(report, "Spoofed sources, a limit per source", &costs, Goal::AtMost(0.6));
     let costs =
-        both_costs(&limits::policy(&[PER_SOURCE, USED_UP]), &[], use_up, &all(Program::DROP));
+        both_costs(FIRST, &limits::policy(&[PER_SOURCE]), &[], |it| it, &all(Program::PASS));
+    add(report, "Spoofed sources, a limit per source", &costs, Goal::AtMost(0.6));
+    let costs = both_costs(
+        FIRST,
+        &limits::policy(&[PER_SOURCE, USED_UP]),
+        &[],
+        use_up,
+        &all(Program::DROP),
+    );
     add(report, "The same, and a total that is used up", &costs, Goal::AtMost(0.2));
 }
 
@@ -71,7 +86,7 @@ pub fn portless(report: &mut Report) {
         ("Drop first fragments", "fragment = true", udp().into_fragments(0)),
     ] {
         let config = format!("[[rules]]\nname = 'flood'\n{keys}\naction = 'drop'");
-        add(report, work, &both_costs(&config, &[], |it| it, &frames), Goal::AtMost(0.5));
+        add(report, work, &both_costs(FIRST, &config, &[], |it| it, &frames), Goal::AtMost(0.5));
     }
 }
 
@@ -81,7 +96,7 @@ pub fn near_misses(report: &mut Report) {
         ("scattered values", near_misses::in_scattered_values(), Goal::None),
     ] {
         let work = format!("16,384 rules that miss on {fields}");
-        add(report, &work, &both_costs(&config, &[], |it| it, &frames), goal);
+        add(report, &work, &both_costs(FIRST, &config, &[], |it| it, &frames), goal);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Builds the releases from git history, for the tests that hold this build to them.
+//! Builds a release from git history, for the tests and benchmarks that hold this build to it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,34 +9,39 @@ use crate::arch::Arch;
 use crate::programs::{self, Profile};
 use crate::shell::{Run, command, root, target_dir};
 
-/// The releases that this build can take over from while they run, by their commits. The databases
-/// of all earlier ones are tested from samples.
-const RELEASES: [&str; 1] = ["c71dbc1"];
 pub const PROGRAMS: [&str; 2] = ["xdpd", "xdpctl"];
-/// Beside the built programs. It has a folder for each release, with its programs and its `source`.
-const FOLDER: &str = "releases";
 
-/// A release that this checkout lacks, as a tarball or a shallow clone does.
-pub fn missing_from_history() -> Option<&'static str> {
-    let is_known = |commit: &str| {
-        command("git").args(["cat-file", "-e", &format!("{commit}^{{commit}}")]).succeeds()
-    };
-    RELEASES.into_iter().find(|commit| !is_known(commit))
+pub struct Release {
+    pub commit: &'static str,
+    /// Beside the built programs. It gets the release's programs and its `source`.
+    folder: &'static str,
 }
 
-/// Returns the folder of each.
-pub fn build(profile: Profile) -> Result<Vec<PathBuf>> {
-    let build = |commit| {
-        let home = programs::bin_dir(Arch::HOST, profile).join(FOLDER).join(commit);
-        if !PROGRAMS.iter().all(|name| home.join(name).exists()) {
-            build_one(commit, profile, &home)?;
+/// This build can take over from it while it runs. The databases of earlier ones are tested from samples.
+pub const LAST: Release = Release { commit: "c71dbc1", folder: "last-release" };
+/// Some of the benchmarks' targets are a share of its cost.
+pub const FIRST: Release = Release { commit: "2a5d141", folder: "first-release" };
+
+impl Release {
+    /// A tarball or a shallow clone lacks it.
+    pub fn is_in_history(&self) -> bool {
+        command("git").args(["cat-file", "-e", &format!("{}^{{commit}}", self.commit)]).succeeds()
+    }
+
+    /// Returns its folder.
+    pub fn build(&self, profile: Profile) -> Result<PathBuf> {
+        let home = programs::bin_dir(Arch::HOST, profile).join(self.folder);
+        // The file is written last, so a build that was cut short is made again.
+        let stamp = home.join("commit");
+        if !fs::read_to_string(&stamp).is_ok_and(|built| built == self.commit) {
+            compile(self.commit, profile, &home)?;
+            fs::write(stamp, self.commit)?;
         }
         Ok(home)
-    };
-    RELEASES.into_iter().map(build).collect()
+    }
 }
 
-fn build_one(commit: &str, profile: Profile, home: &Path) -> Result<()> {
+fn compile(commit: &str, profile: Profile, home: &Path) -> Result<()> {
     println!("Building the release {commit}");
     let (source, archive, output) =
         (home.join("source"), home.join("source.tar"), home.join("target"));
