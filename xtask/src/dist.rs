@@ -15,7 +15,7 @@ const PROGRAMS: [(&str, &str); 2] = [("xdpd", "--generate-docs"), ("xdpctl", "ge
 const REQUIREMENTS: &str = "share/doc/xdpd/REQUIREMENTS";
 
 /// From the repository to below the prefix, which is /usr or /usr/local.
-const FILES: [(&str, &str); 16] = [
+const FILES: [(&str, &str); 17] = [
     ("deploy/systemd/xdpd.service", "lib/systemd/system/xdpd.service"),
     ("deploy/systemd/xdpd-pins.service", "lib/systemd/system/xdpd-pins.service"),
     ("deploy/systemd/sysusers.conf", "lib/sysusers.d/xdpd.conf"),
@@ -28,6 +28,7 @@ const FILES: [(&str, &str); 16] = [
     ("deploy/prometheus", "share/xdpd/prometheus"),
     ("proto/xdpd", "share/xdpd/proto/xdpd"),
     ("README.md", "share/doc/xdpd/README.md"),
+    ("CHANGELOG.md", "share/doc/xdpd/CHANGELOG.md"),
     ("docs", "share/doc/xdpd/docs"),
     ("LICENSE-MIT", "share/doc/xdpd/licenses/MIT"),
     ("LICENSE-APACHE", "share/doc/xdpd/licenses/Apache-2.0"),
