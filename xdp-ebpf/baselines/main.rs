@@ -37,6 +37,16 @@ pub fn tx_frags(_: XdpContext) -> u32 {
     XDP_TX
 }
 
+#[xdp(frags, map = "cpumap")]
+pub fn for_cpumap(_: XdpContext) -> u32 {
+    XDP_PASS
+}
+
+#[xdp(frags, map = "devmap")]
+pub fn for_devmap(_: XdpContext) -> u32 {
+    XDP_PASS
+}
+
 #[xdp(frags)]
 pub fn to_first_cpu(_: XdpContext) -> u32 {
     CPUS.redirect(0, 0).unwrap_or(XDP_DROP)

@@ -160,7 +160,7 @@ pub struct Context {
 }
 
 /// The version of what entry programs rely on: this size, an [`Arrival`] at its start, and the link's
-/// number as its place in the program array. A new one replaces the program on every link.
+/// number as its place in the program array. A daemon refuses to adopt links of another version.
 pub const ENTRY_LAYOUT: u32 = 1;
 pub type ContextRoom = [u64; 256];
 

@@ -38,6 +38,9 @@ pub enum Kind {
     Datagram,
     /// A connection with a valid cookie, whose socket may not be there yet.
     Handshake,
+    /// A SYN-ACK that has left for a listener which XDP cannot find, such as a container's. See
+    /// [`Key::of_syn_ack`].
+    SynAck,
 }
 
 /// A flow as this host sees it. Both ports of a ping are its identifier.
@@ -86,6 +89,13 @@ impl Key {
         Self(self.0 & !0xF | (kind as u64) << 1 | is_foreign as u64)
     }
 
+    /// For the same ends, and the number that acknowledges their SYN-ACK. Only a client that has
+    /// received the SYN-ACK knows that number.
+    #[inline(always)]
+    pub const fn of_syn_ack(self, acknowledgment: u32) -> Self {
+        Self(self.0 ^ (acknowledgment as u64) << 16).as_kind(Kind::SynAck)
+    }
+
     #[inline(always)]
     pub const fn line(self) -> u32 {
         (self.0 as u32 & 1) * HALF_LINES + (self.0 >> (64 - HALF_LINES.ilog2())) as u32
@@ -109,10 +119,29 @@ pub enum Life {
     Brief,
     /// Nothing has come back yet.
     Unanswered,
-    /// Not TCP.
+    /// Not TCP, except as [`Life::RESET`].
     Answered,
     Open,
     Closing,
+}
+
+impl Life {
+    /// A TCP connection for which a plausible reset has arrived. It is open again if its near end goes on.
+    pub const RESET: Self = Self::Answered;
+}
+
+/// The version of the table of [`Sequences`], which is pinned beside the flows.
+pub const SEQUENCES_LAYOUT: u32 = 1;
+/// That table has a place for each entry in the host's half.
+pub const SEQUENCE_SLOTS: u32 = HALF_LINES * WAYS as u32;
+
+/// How far a TCP connection in the table has got, which tells a real reset from a stray or forged one.
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Sequences {
+    /// The sequence number of the next segment that leaves, and of the next one that arrives.
+    pub next_leaving: u32,
+    pub next_arriving: u32,
 }
 
 /// One word, so that it changes at once: the time of the latest packet, the local port, a flag, and

@@ -104,10 +104,10 @@ pub struct Inspection {
     pub assumed_state: u32,
     /// The [`Checks::syncookies`] of all the rules that it has matched.
     pub syncookies: u32,
-    pub unused: u32,
+    /// The MAC addresses and the MSS that the kernel's own SYN-ACK would have.
+    pub syn_ack_macs: [u32; 3],
+    pub syn_ack_mss: u32,
     pub cookie: u32,
-    /// The largest segment that the cookie stands for.
-    pub cookie_mss: u32,
     /// Not zero if the listener's window scale is the host's.
     pub has_usual_scale: u32,
     pub syn_options: SynOptions,

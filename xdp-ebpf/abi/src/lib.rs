@@ -16,6 +16,7 @@ pub mod ledger;
 pub mod observe;
 pub mod outcomes;
 pub mod queues;
+pub mod return_paths;
 pub mod sampling;
 pub mod settings;
 pub mod tables;

@@ -87,6 +87,11 @@ impl Uses {
         self.fields[Field::State as usize] != 0
     }
 
+    /// Whether the egress program has to run. Cookies need it to see the kernel's own SYN-ACKs.
+    pub const fn watches_egress(&self) -> bool {
+        self.has_state() || self.syncookies != 0
+    }
+
     pub const fn has_replies(&self) -> bool {
         self.rejects | self.syncookies != 0
     }

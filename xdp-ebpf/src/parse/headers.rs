@@ -58,6 +58,16 @@ pub mod flag {
     pub const CONTROL: u8 = FIN | SYN | RST | ACK;
 }
 
+/// The kinds of TCP's options.
+pub mod option {
+    pub const END: u8 = 0;
+    pub const NOP: u8 = 1;
+    pub const MSS: u8 = 2;
+    pub const SCALE: u8 = 3;
+    pub const SACK: u8 = 4;
+    pub const TIMESTAMP: u8 = 8;
+}
+
 pub const ETHERNET_LENGTH: u64 = 14;
 /// A frame is padded to this.
 pub const SHORTEST_FRAME: u64 = 60;

@@ -1,7 +1,8 @@
 //! Answers a SYN with the listener's own cookie, so that the kernel takes the client's ACK.
 //!
 //! The kernel makes one only while that listener's SYN queue is full, so this switches itself on
-//! and off with the flood.
+//! and off with the flood. The answer has the MSS and the MAC addresses of the kernel's own latest
+//! SYN-ACK by the same route. If there was none, the kernel gets the SYN.
 
 use aya_ebpf::bindings::BPF_TCP_NEW_SYN_RECV;
 use xdpd_abi::context::{Context, Packet};
@@ -9,7 +10,8 @@ use xdpd_abi::inspection::{Checks, CookieOptions, Inspection, SynOptions};
 
 use super::packet::{is_unicast, tcp_header};
 use crate::parse::fields::{Flow, tcp};
-use crate::parse::headers::flag;
+use crate::parse::headers::{flag, option};
+use crate::state::return_path;
 use crate::state::sockets::{self, LISTENING, Seek, is_forwarded};
 use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::frame::Frame;
@@ -21,7 +23,6 @@ use crate::sys::slot::member;
 use crate::sys::tables::hide_from_verifier;
 
 const TCP_HEADER: u32 = 20;
-const USUAL_MTU: u32 = 1500;
 /// The client sends no more than this before the socket is there to tell its own.
 const WINDOW: u32 = 29_200;
 /// No stack sends a SYN with more options, padding included.
@@ -31,15 +32,6 @@ const OPTION_BITS: u32 = 0x3F;
 const NO_SCALE: u32 = 0xF;
 const SACK_BIT: u32 = 0x10;
 const MAX_SCALE: u8 = 14;
-
-mod option {
-    pub const END: u8 = 0;
-    pub const NOP: u8 = 1;
-    pub const MSS: u8 = 2;
-    pub const SCALE: u8 = 3;
-    pub const SACK: u8 = 4;
-    pub const TIMESTAMP: u8 = 8;
-}
 
 pub enum Cookie {
     /// The packet is the kernel's.
@@ -68,6 +60,7 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     if !is_syn || packet.is(Packet::FRAGMENT) || !is_unicast(frame, packet) {
         return None;
     }
+    return_path::recall(frame, context);
     let mut socket = sockets::find(frame, context, Seek::Receiver)?;
     let is_repeated = socket.state() == BPF_TCP_NEW_SYN_RECV;
     if is_repeated {
@@ -77,10 +70,13 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
         }
         socket = sockets::find(frame, context, Seek::Listener)?;
     }
-    (socket.state() == LISTENING).then_some(())?;
-    let (cookie, mss) = socket.make_cookie(&sockets::handshake(frame, context)?)?;
+    let mss = reload(&context.inspection.syn_ack_mss) as u16;
+    // A repeat gets no answer, so it needs no path.
+    (socket.state() == LISTENING && (mss != 0 || is_repeated)).then_some(())?;
+    let syn = sockets::handshake(frame, context, |header| clamp_mss(header, mss))?;
+    let cookie = socket.make_cookie(&syn)?;
     let inspection = &mut context.inspection;
-    (inspection.cookie, inspection.cookie_mss) = (cookie, mss.into());
+    inspection.cookie = cookie;
     let CookieOptions { has_timestamp, has_scale, .. } = allowed();
     inspection.has_usual_scale =
         (has_timestamp & has_scale != 0 && socket.has_usual_scale(&mut inspection.socket)).into();
@@ -92,6 +88,15 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     })
 }
 
+/// The cookie records the client's MSS, which limits what the host sends. A firewall's clamp would have
+/// lowered that as well, but no firewall sees this SYN. Every common stack puts the MSS first.
+#[inline(always)]
+fn clamp_mss(header: &mut [u8; 80], limit: u16) {
+    if let Some([option::MSS, 4, high, low]) = header[TCP_HEADER as usize..].first_chunk_mut() {
+        [*high, *low] = u16::from_be_bytes([*high, *low]).min(limit).to_be_bytes();
+    }
+}
+
 #[inline(always)]
 fn allowed() -> CookieOptions {
     bytemuck::cast(SHARED.slot(0).map_or(0, |shared| member!(shared, cookie_options).load()))
@@ -99,7 +104,7 @@ fn allowed() -> CookieOptions {
 
 global_fn! {
     /// Returns its length, or zero. The context still has the SYN's header.
-    pub fn write_syn_ack as xdpd_syn_ack(frame: &Frame, context: &mut Context) {
+    pub fn write_syn_ack as xdpd_syn_ack(_frame: &Frame, context: &mut Context) {
         if !on!(uses.syncookies) {
             return 0;
         }
@@ -109,10 +114,7 @@ global_fn! {
             read_options(inspection, tcp(packet).length());
         }
         let length = TCP_HEADER + 4 + write_more_options(inspection);
-        let headers = TCP_HEADER + if packet.is(Packet::IPV4) { 20 } else { 40 };
-        // A VLAN or a route may have a smaller MTU than a port with jumbo frames.
-        let most = inspection.cookie_mss.max(USUAL_MTU - headers);
-        let [high, low] = (frame.mtu().wrapping_sub(headers).min(most) as u16).to_be_bytes();
+        let [high, low] = (inspection.syn_ack_mss as u16).to_be_bytes();
         let numbers = [inspection.cookie, u32::from_be(packet.transport_header[1]).wrapping_add(1)];
         let [a, b, c, d, _, mss, ..] = &mut inspection.reply;
         [*a, *b, *c, *d] = tcp_header(packet, numbers, flag::SYN | flag::ACK, WINDOW, length);

@@ -26,7 +26,10 @@ pub fn build(frame: &mut Frame, context: &mut Context) -> bool {
         true => cookie::write_syn_ack(frame, context),
         false => rejection::write(frame, context),
     };
-    length != 0 && send(frame, context, length.into()) != 0
+    length != 0
+        && send(frame, context, length.into()) != 0
+        && (reload(&context.trace.outcome) != Outcome::SynCookie as u32
+            || frame.write(0, context.inspection.syn_ack_macs))
 }
 
 /// Whether both ends are single hosts. Anything else would draw many answers, or answer many.

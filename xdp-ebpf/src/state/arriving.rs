@@ -7,9 +7,9 @@ use xdpd_abi::flows::{Ends, Key, Kind, Life};
 use xdpd_abi::inspection::State;
 use xdpd_abi::tables::Selector;
 
-use super::ends;
 use super::sockets::{self, CONNECTED, LISTENING, Seek, is_forwarded};
 use super::table::{self, find, insert};
+use super::{connection, ends};
 use crate::parse::fields::{Flow, icmp_type, tcp};
 use crate::parse::headers::{ether, flag, proto};
 use crate::parse::tunnel;
@@ -80,7 +80,7 @@ fn flow_key(packet: &Packet) -> Option<Key> {
 #[inline(always)]
 fn of_segment(frame: &Frame, context: &mut Context) -> u32 {
     let socket = sockets::state_of(frame, context, Seek::Receiver);
-    if socket == CONNECTED && tcp(&context.packet).flags & flag::SYN == 0 {
+    if socket == CONNECTED && tcp(&context.packet).flags & (flag::SYN | flag::RST) == 0 {
         return State::Established as u32;
     }
     of_other_segment(frame, context, socket.into())
@@ -95,14 +95,20 @@ with_state! {
         if socket == BPF_TCP_NEW_SYN_RECV && flags != flag::RST && is_blind(frame, context) != 0 {
             return State::Unknown as u32;
         }
-        if socket != 0 && socket != LISTENING {
+        // A socket that is bound to a device has an entry as well, which a reset has to end.
+        let has_socket = socket != 0 && socket != LISTENING;
+        if has_socket && flags & flag::RST == 0 {
             return State::Established as u32;
         }
         let Some(key) = flow_key(&context.packet) else { return State::Unknown as u32 };
-        if note_answer(key, flags) {
+        if connection::note_arriving(&context.packet, key, table::now()) || has_socket {
             return State::Established as u32;
         }
-        let may_end_handshake = socket == LISTENING && flags & !flag::FIN == flag::ACK;
+        let is_acknowledgment = flags & !flag::FIN == flag::ACK;
+        if is_acknowledgment && answers_syn_ack(frame, context, key.0) != 0 {
+            return State::Established as u32;
+        }
+        let may_end_handshake = socket == LISTENING && is_acknowledgment;
         let is_taken = may_end_handshake && wants_listening(context) && has_cookie(frame, context) != 0;
         (if is_taken { State::Listening } else { State::Unknown }) as u32
     }
@@ -146,18 +152,21 @@ fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State
     if is_taken { State::Listening } else { State::Unknown }
 }
 
-/// False if the table has no such connection.
-#[inline(always)]
-fn note_answer(key: Key, flags: u8) -> bool {
-    let now = table::now();
-    let Some(flow) = find(key, now) else { return false };
-    let facts = match flow.facts {
-        facts if flags & flag::RST != 0 => facts.with_life(Life::Closing),
-        facts if facts.is(Life::Unanswered) => facts.with_life(Life::Open),
-        facts => facts,
-    };
-    flow.update(facts, now);
-    true
+with_state! {
+    /// Whether a segment acknowledges the SYN-ACK of a listener that XDP cannot find. Its connection
+    /// is then open. `flow` is the connection's key.
+    fn answers_syn_ack as xdpd_answers_syn_ack(_frame, context, flow) {
+        let (segment, flow, now) = (&context.packet, Key(flow), table::now());
+        let key = flow.of_syn_ack(connection::acknowledgment_number(segment));
+        let Some(syn_ack) = find(key, now) else { return 0 };
+        let local_port = reload(&segment.dport) as u16;
+        connection::open(flow, local_port, now, || connection::after_arriving(segment));
+        // With a full line the connection has no entry yet, and its next segments still need this one.
+        if find(flow, now).is_some() {
+            syn_ack.update(syn_ack.facts.with_life(Life::Over), now);
+        }
+        1
+    }
 }
 
 with_state! {
@@ -170,7 +179,7 @@ with_state! {
         let Some(listener) = sockets::find(frame, context, Seek::Receiver) else { return 0 };
         // The kernel may have made the socket since the first look.
         let is_valid = listener.state() != LISTENING
-            || sockets::handshake(frame, context).is_some_and(|it| listener.accepts_cookie(&it));
+            || sockets::handshake(frame, context, |_| {}).is_some_and(|ack| listener.accepts_cookie(&ack));
         drop(listener);
         if is_valid {
             insert(key, Life::Brief, 0, table::now());
@@ -196,9 +205,21 @@ with_state! {
         (match sockets::state_of(frame, context, Seek::Receiver) {
             CONNECTED => State::Established,
             0 => State::Unknown,
-            _ if !wants_listening(context) || is_forwarded(frame, context) != 0 => State::Unknown,
-            _ => State::Listening,
+            _ if !wants_listening(context) => State::Unknown,
+            _ if is_for_a_group(&context.packet) || is_forwarded(frame, context) == 0 => State::Listening,
+            _ => State::Unknown,
         }) as u32
+    }
+}
+
+/// Whether it is for a multicast group or for 255.255.255.255. The kernel delivers those without asking
+/// the routes, where they would match the default route. A subnet's broadcast has a local route.
+#[inline(always)]
+fn is_for_a_group(packet: &Packet) -> bool {
+    let first_bits = reload(&packet.dst.high) >> 32;
+    match packet.is(Packet::IPV4) {
+        true => first_bits >> 28 == 0xE || first_bits == u32::MAX.into(),
+        false => first_bits >> 24 == 0xFF,
     }
 }
 

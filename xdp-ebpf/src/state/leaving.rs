@@ -1,18 +1,19 @@
-//! The TC program that notes what the host, and the containers behind it, have begun.
+//! The TC program that notes what the host, and the containers behind it, have begun or accepted.
 
-use aya_ebpf::bindings::TC_ACT_UNSPEC;
+use aya_ebpf::bindings::{BPF_TCP_TIME_WAIT, TC_ACT_UNSPEC};
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
 use xdpd_abi::context::Packet;
 use xdpd_abi::flows::{Ends, Key, Kind, Life};
 
-use super::ends;
 use super::sockets::{LISTENING, sender_of};
 use super::table::{self, find, insert};
+use super::{connection, ends, return_path};
 use crate::parse::fields::{Flow, tcp};
 use crate::parse::full;
 use crate::parse::headers::{ether, flag};
 use crate::sys::barriers::reload;
+use crate::sys::frame::is_local_without_socket;
 use crate::sys::maps::with_leaving_packet;
 
 /// Always lets the next filter have its turn.
@@ -32,40 +33,60 @@ pub fn xdpd_egress(skb: TcContext) -> i32 {
 fn note(skb: &TcContext, packet: &Packet) {
     let Some(ends) = ends::of_leaving(packet) else { return };
     let (key, now) = (table::key(Kind::Flow, &ends), table::now());
-    let new = match packet.is(Packet::TCP) {
-        true => of_segment(skb, packet, key, now).map(|life| (key, life)),
-        false => of_datagram(&ends, key, now),
-    };
-    if let Some((key, life)) = new {
+    if packet.is(Packet::TCP) {
+        note_segment(skb, packet, key, now);
+    } else if let Some((key, life)) = of_datagram(&ends, key, now) {
         insert(key, life, reload(&ends.local_port), now);
     }
 }
 
-/// The life of the entry to add, if any. A SYN-ACK and a reset, which a flood draws, begin nothing.
+/// A SYN-ACK and a reset, which a flood draws, begin no flow.
 #[inline(always)]
-fn of_segment(skb: &TcContext, packet: &Packet, key: Key, now: u64) -> Option<Life> {
-    let flags = tcp(packet).flags;
-    if flags & flag::CONTROL == flag::SYN {
-        return Some(Life::Unanswered);
+fn note_segment(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
+    let (flags, local_port) = (tcp(packet).flags & flag::CONTROL, || reload(&packet.sport) as u16);
+    if flags == flag::SYN {
+        insert(key, Life::Unanswered, local_port(), now);
+    } else if flags == flag::SYN | flag::ACK {
+        note_syn_ack(skb, packet, key, now);
+    } else if let Some(flow) = find(key, now) {
+        connection::note_leaving(packet, &flow, now);
+    } else if flags == flag::ACK && !will_xdp_find_the_socket(skb, packet) {
+        // The connection began before the policy, or its entry was displaced.
+        connection::open(key, local_port(), now, || connection::after_leaving(packet));
     }
-    let Some(found) = find(key, now) else {
-        // It began at the far end, or before the policy, and XDP will find no socket for it: that is
-        // in a container, or bound to a device above this one.
-        let goes_on = flags & flag::CONTROL == flag::ACK
-            && sender_of(skb, &mut [0; _], packet).is_none_or(|it| it.state() == LISTENING);
-        return goes_on.then_some(Life::Open);
+}
+
+/// A container's socket is in another namespace. One that is bound to a bond is found here, on the
+/// bond, but not by XDP, which runs on the bond's members.
+#[inline(always)]
+fn will_xdp_find_the_socket(skb: &TcContext, packet: &Packet) -> bool {
+    sender_of(skb, &mut [0; _], packet, true)
+        .is_some_and(|socket| socket.state() != LISTENING && !socket.is_bound_to_device())
+}
+
+#[inline(always)]
+fn note_syn_ack(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
+    // The ports are in use again, and the new connection must not lapse as the closed one would.
+    if let Some(earlier) = find(key, now).filter(|flow| flow.facts.is(Life::Closing)) {
+        earlier.update(earlier.facts.with_life(Life::Over), now);
+    }
+    let (state, is_bound) = sender_of(skb, &mut [0; _], packet, true)
+        .map_or((0, false), |socket| (socket.state(), socket.is_bound_to_device()));
+    let is_from_host = match state {
+        0 | BPF_TCP_TIME_WAIT => false,
+        // Either this is the listener's cookie, or NAT leads the port past the listener, as it does
+        // with docker-proxy.
+        LISTENING => is_local_without_socket(skb),
+        _ => true,
     };
-    // While a socket answers for the connection, its entry stays unanswered and is left to lapse.
-    if flags & flag::RST != 0 {
-        found.update(found.facts.with_life(Life::Over), now);
-    } else if !found.facts.is(Life::Unanswered) {
-        let is_closing = flags & flag::FIN != 0;
-        found.update(
-            if is_closing { found.facts.with_life(Life::Closing) } else { found.facts },
-            now,
-        );
+    if !is_from_host || is_bound {
+        // This goes into the half of the table that a flood may fill.
+        let acknowledgment = connection::sequence_number(packet).wrapping_add(1);
+        insert(key.of_syn_ack(acknowledgment), Life::Unanswered, 0, now);
     }
-    None
+    if is_from_host {
+        return_path::learn(skb, packet);
+    }
 }
 
 /// The entry to add, if any. An answer begins no flow, or a flood that is answered would pass as

@@ -2,8 +2,10 @@
 //! table of what has left the host.
 
 mod arriving;
+mod connection;
 mod ends;
 mod leaving;
+pub mod return_path;
 pub mod sockets;
 mod table;
 

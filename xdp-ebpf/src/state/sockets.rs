@@ -32,12 +32,16 @@ pub enum Seek {
 pub fn find(frame: &Frame, context: &mut Context, seek: Seek) -> Option<Socket> {
     let Context { packet, inner, inspection, .. } = context;
     let room = &mut inspection.header;
+    let is_tcp = |packet: &Packet| packet.proto == proto::TCP.into();
+    let addresses = [packet.src, packet.dst];
     match seek {
         Seek::Receiver => {
-            look_up(frame, room, packet, [packet.src, packet.dst], [packet.sport, packet.dport])
+            look_up(frame, room, packet, addresses, [packet.sport, packet.dport], is_tcp(packet))
         }
-        Seek::Listener => look_up(frame, room, packet, [packet.src, packet.dst], [0, packet.dport]),
-        Seek::Sender => sender_of(frame, room, inner),
+        Seek::Listener => {
+            look_up(frame, room, packet, addresses, [0, packet.dport], is_tcp(packet))
+        }
+        Seek::Sender => sender_of(frame, room, inner, is_tcp(inner)),
     }
 }
 
@@ -47,8 +51,9 @@ pub fn sender_of(
     program: &impl EbpfContext,
     room: &mut [u32; 10],
     packet: &Packet,
+    is_tcp: bool,
 ) -> Option<Socket> {
-    look_up(program, room, packet, [packet.dst, packet.src], [packet.dport, packet.sport])
+    look_up(program, room, packet, [packet.dst, packet.src], [packet.dport, packet.sport], is_tcp)
 }
 
 #[inline(always)]
@@ -58,9 +63,9 @@ fn look_up(
     packet: &Packet,
     [remote, local]: [Address; 2],
     [remote_port, local_port]: [u32; 2],
+    is_tcp: bool,
 ) -> Option<Socket> {
     let ports = (remote_port << 16 | local_port & 0xFFFF).to_be();
-    let is_tcp = packet.proto == proto::TCP.into();
     if packet.is(Packet::IPV4) {
         let tuple = room.first_chunk_mut()?;
         *tuple = [remote.high.swap_bytes() as u32, local.high.swap_bytes() as u32, ports];
@@ -81,9 +86,14 @@ pub fn state_of(frame: &Frame, context: &mut Context, seek: Seek) -> u32 {
     find(frame, context, seek).map_or(0, |socket| socket.state())
 }
 
-/// Copies the headers that a cookie is made from, or checked against.
+/// Copies the headers that a cookie is made from, or checked against. `edit` may change the copy of
+/// the TCP header.
 #[inline(always)]
-pub fn handshake<'c>(frame: &Frame, context: &'c mut Context) -> Option<Handshake<'c>> {
+pub fn handshake<'c>(
+    frame: &Frame,
+    context: &'c mut Context,
+    edit: impl FnOnce(&mut [u8; 80]),
+) -> Option<Handshake<'c>> {
     let Context { packet, inspection, .. } = context;
     let (ip, tcp_length) = (&mut inspection.header, tcp(packet).length());
     // Of the IP header, the kernel reads only the version and the addresses.
@@ -98,6 +108,7 @@ pub fn handshake<'c>(frame: &Frame, context: &'c mut Context) -> Option<Handshak
         Some(short) => *inspection.tcp.first_chunk_mut::<24>()? = bytemuck::cast(short),
         None => frame.copy_into(offset, &mut inspection.tcp, tcp_length).then_some(())?,
     }
+    edit(&mut inspection.tcp);
     Some(Handshake { ip, tcp: &inspection.tcp, tcp_length })
 }
 

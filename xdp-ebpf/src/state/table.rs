@@ -28,6 +28,8 @@ pub fn key(kind: Kind, ends: &Ends) -> Key {
 pub struct Found {
     place: Slot<Facts>,
     pub facts: Facts,
+    /// Its position among all the entries of the table.
+    pub position: u32,
 }
 
 #[inline(always)]
@@ -38,7 +40,8 @@ pub fn find(key: Key, now: u64) -> Option<Found> {
         way ^= (way ^ at) & all_if_zero(member!(line.wrapping(at as usize), key).load().0 ^ key.0);
     }
     let place = member!(line.get(hide_from_compiler(way) as usize)?, facts);
-    Some(Found { place, facts: place.load() }).filter(|it| it.facts.end() > now)
+    let position = key.line() * WAYS as u32 + way as u32;
+    Some(Found { place, facts: place.load(), position }).filter(|found| found.facts.end() > now)
 }
 
 impl Found {
@@ -69,7 +72,7 @@ pub fn is_crowded(key: Key, port: u16, now: u64) -> bool {
 
 /// An explanation, a capture's filter and the sampler only look.
 #[inline(always)]
-fn may_write() -> bool {
+pub fn may_write() -> bool {
     !on!(test_run.on) && !on!(only_looks)
 }
 

@@ -9,8 +9,8 @@ use core::mem::MaybeUninit;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use aya_ebpf::helpers::{
-    bpf_check_mtu, bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_adjust_tail,
-    bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+    bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len,
+    bpf_xdp_load_bytes, bpf_xdp_store_bytes,
 };
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
@@ -177,15 +177,6 @@ impl Frame {
         unsafe { (*self.0).ingress_ifindex }
     }
 
-    /// That device's.
-    #[inline(always)]
-    pub fn mtu(&self) -> u32 {
-        let mut mtu = 0;
-        // SAFETY: the context is the program's, and the helper writes only `mtu`.
-        unsafe { bpf_check_mtu(self.0.cast(), 0, &raw mut mtu, 0, 0) };
-        mtu
-    }
-
     #[inline(always)]
     fn first_buffer(&self) -> Span {
         // SAFETY: those are such fields.
@@ -340,4 +331,20 @@ pub fn device_and_segments(context: &TcContext) -> (u32, u32) {
     let skb: *mut __sk_buff = context.skb.skb;
     // SAFETY: the context is the program's.
     unsafe { ((*skb).ifindex, (*skb).gso_segs) }
+}
+
+/// The id of the VLAN tag that the kernel keeps outside the skb's bytes, if there is one.
+#[inline(always)]
+pub fn offloaded_vlan(context: &TcContext) -> Option<u32> {
+    let skb: *mut __sk_buff = context.skb.skb;
+    // SAFETY: the context is the program's.
+    unsafe { ((*skb).vlan_present != 0).then(|| (*skb).vlan_tci & 0xFFF) }
+}
+
+/// Whether the skb was made on this host and belongs to no socket, as the kernel's SYN cookies do.
+#[inline(always)]
+pub fn is_local_without_socket(context: &TcContext) -> bool {
+    let skb: *mut __sk_buff = context.skb.skb;
+    // SAFETY: the context is the program's, and the socket is only compared with null.
+    unsafe { (*skb).ingress_ifindex == 0 && (*skb).__bindgen_anon_2.sk.is_null() }
 }

@@ -10,7 +10,8 @@ use aya_ebpf::helpers::{
 };
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{
-    Array, CpuMap, DevMap, DevMapHash, HashMap, PerCpuArray, PerCpuHashMap, RingBuf, XskMap,
+    Array, CpuMap, DevMap, DevMapHash, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, RingBuf,
+    XskMap,
 };
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
@@ -23,6 +24,7 @@ use xdpd_abi::ledger::{
 };
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, Tap};
 use xdpd_abi::queues::Queue;
+use xdpd_abi::return_paths::{ROUTE_KEY_BYTES, RouteKey, StoredPath};
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
 use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
 
@@ -97,6 +99,13 @@ pub const RECENT_PAIR_COUNT: u32 = 16;
 
 #[map]
 pub static FLOWS: Array<Line> = Array::with_max_entries(1, 0);
+/// Each word is the `Sequences` of one entry in `FLOWS`.
+#[map]
+pub static SEQUENCES: Array<u64> = Array::with_max_entries(1, 0);
+#[map]
+pub static RETURN_PATHS: Array<StoredPath> = Array::with_max_entries(1, 0);
+#[map]
+static ROUTE_CLASSES: LpmTrie<[u8; ROUTE_KEY_BYTES], u64> = LpmTrie::with_max_entries(1, 0);
 #[map]
 static LEAVING: PerCpuArray<Packet> = PerCpuArray::with_max_entries(1, 0);
 /// By the rule's slot.
@@ -151,6 +160,18 @@ values!(Array<T>, PerCpuArray<T>, HashMap<u32, T>, PerCpuHashMap<u32, T>);
 #[inline(always)]
 pub fn events(slot: u32) -> Option<Slot<Events>> {
     EVENTS.slot(slot).or_else(|| SHARED_EVENTS.slot(slot))
+}
+
+/// The value of the longest prefix that matches.
+#[inline(always)]
+pub fn find_route_class(key: &RouteKey) -> Option<u64> {
+    let map = core::ptr::from_ref(&ROUTE_CLASSES).cast_mut().cast();
+    // SAFETY: a map's address stands for the map, and a `RouteKey` has the size of its keys. The trie
+    // frees a value only after the program has ended, and keeps it 4 bytes aligned at least.
+    unsafe {
+        let value = bpf_map_lookup_elem(map, core::ptr::from_ref(key).cast());
+        (!value.is_null()).then(|| value.cast::<u64>().read_unaligned())
+    }
 }
 
 pub trait Targets {}
@@ -235,7 +256,8 @@ pub fn send_sample(
 #[inline(always)]
 pub fn with_leaving_packet(_: &TcContext, work: impl FnOnce(&mut Packet)) {
     if let Some(packet) = LEAVING.get_ptr_mut(0) {
-        // SAFETY: TC programs do not interrupt each other on a CPU, and only one place calls this.
+        // SAFETY: TC programs do not interrupt each other on a CPU, since the daemon attaches to no
+        // kernel where they can. Only one place calls this.
         work(unsafe { &mut *packet });
     }
 }

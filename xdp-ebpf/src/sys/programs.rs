@@ -15,7 +15,7 @@ static PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
 /// # Safety
 /// A program calls it once. XDP programs do not interrupt each other on a CPU, so the reference is
-/// then the only one.
+/// then the only one. The daemon refuses to attach on the real-time kernels where they can.
 #[inline(always)]
 pub unsafe fn context<'a>() -> &'a mut Context {
     // SAFETY: passed on to the caller. The map has a room for each CPU that the mask lets through,

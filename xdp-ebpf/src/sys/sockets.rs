@@ -77,9 +77,16 @@ impl Socket {
         self.state
     }
 
-    /// The cookie and its MSS, if the SYN queue is full. The listener then expects cookies.
+    /// Whether it takes only the packets of one device, as after `SO_BINDTODEVICE`.
     #[inline(always)]
-    pub fn make_cookie(&self, syn: &Handshake<'_>) -> Option<(u32, u16)> {
+    pub fn is_bound_to_device(&self) -> bool {
+        // SAFETY: the socket is held, and every kind of socket has this field.
+        unsafe { (&raw const (*self.socket).bound_dev_if).read_volatile() != 0 }
+    }
+
+    /// `None` unless the SYN queue is full. The listener then expects cookies.
+    #[inline(always)]
+    pub fn make_cookie(&self, syn: &Handshake<'_>) -> Option<u32> {
         let (ip, tcp) = (syn.ip.as_ptr().cast_mut().cast(), syn.tcp.as_ptr().cast_mut().cast());
         // Written so that the verifier sees a length that is in bounds.
         let length = hide_from_compiler(syn.tcp_length).wrapping_sub(20) % 64 / 4 * 4;
@@ -88,7 +95,7 @@ impl Socket {
         let result = unsafe {
             bpf_tcp_gen_syncookie(self.socket.cast(), ip, size_of_val(syn.ip) as u32, tcp, length)
         };
-        (result >= 0).then_some((result as u32, (result >> 32) as u16))
+        (result >= 0).then_some(result as u32)
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use super::links::{self, Link, Role};
 use super::live::Goal;
 use super::pins;
 use super::switch::{Switch, aim, register};
-use crate::host::{Device, Fallback};
+use crate::host::{Device, Fallback, preemption};
 
 impl Switch<'_> {
     /// `freed` are our own programs that were detached after the devices were looked at.
@@ -61,6 +61,8 @@ impl Switch<'_> {
     }
 
     fn attach(&mut self, name: &DeviceName, device: &Device, mode: Mode) -> Result<Link> {
+        preemption::require_exclusive_cpus()
+            .map_err(|cause| cause.prefixed(format!("cannot attach to {name}")))?;
         let Goal { host, last_runs, .. } = *self.goal;
         let mut fallback = last_runs.awaited(name, host, device);
         if mode == Mode::Native
@@ -114,10 +116,10 @@ impl Switch<'_> {
         let Some((link, device)) = self.links.get_mut(name).zip(host.device(name)) else {
             return Ok(true);
         };
-        let Some(old) = link.entry.as_ref().filter(|_| link.may_be_forgotten(host, device)) else {
+        if !link.may_be_forgotten(host, device) {
             return Ok(true);
-        };
-        let entry = dispatch.load_entry(loader, &old.lease, false)?;
+        }
+        let entry = dispatch.load_replacement(loader, &link.entry)?;
         self.progress.touched.insert(device.index);
         register(self.kernel, &entry, false, link.counter_slot)
             .context("cannot register the program")?;

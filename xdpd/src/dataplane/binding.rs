@@ -24,6 +24,7 @@ use super::lease::Lease;
 use super::ledger::Ledger;
 use super::loader::{Loader, load_classifier};
 use super::reports::Reports;
+use super::return_paths::ReturnPaths;
 use super::sampler::Sampler;
 use super::stages::{Stages, Variant};
 use super::{offsets, pins, queues};
@@ -58,6 +59,8 @@ pub struct Kernel {
     pub listener: OnceLock<Result<ListenerSettings>>,
     /// Made when a policy first logs, bans or replies.
     pub reports: Arc<OnceLock<Reports>>,
+    /// Made when a policy first needs the egress program.
+    pub return_paths: OnceLock<ReturnPaths>,
     pub sampler: Arc<Sampler>,
 }
 
@@ -78,12 +81,20 @@ impl Kernel {
         }
     }
 
-    /// The object with the program that notes the flows which leave.
+    pub fn return_paths(&self) -> Result<&ReturnPaths> {
+        match self.return_paths.get() {
+            Some(paths) => Ok(paths),
+            None => ReturnPaths::create().map(|new| self.return_paths.get_or_init(|| new)),
+        }
+    }
+
+    /// The object with the program that notes the flows and the SYN-ACKs which leave.
     pub fn egress_object(&self) -> Result<Ebpf> {
         let (flows, constants) = (Flows::open(&self.flows)?, RuleMap::without_rules(self.secret)?);
         let settings =
             Settings { tables: constants.settings(Default::default()), ..Settings::default() };
-        let mut object = self.loader.object(&settings, &[("FLOWS", flows.as_fd())], &[])?;
+        let maps = [flows.maps(), self.return_paths()?.maps()].concat();
+        let mut object = self.loader.object(&settings, &maps, &[])?;
         // The instructions name the map of constants by a descriptor, which ends here.
         load_classifier(&mut object, "xdpd_egress").map(|()| object)
     }
@@ -238,8 +249,8 @@ impl Binding {
         self.programs.keys().filter_map(|variant| variant.sockets.as_ref())
     }
 
-    pub fn has_state(&self) -> bool {
-        self.programs.keys().any(|variant| variant.uses.has_state())
+    pub fn watches_egress(&self) -> bool {
+        self.programs.keys().any(|variant| variant.uses.watches_egress())
     }
 
     pub fn stages(&self, interface: &DeviceName, uses: Uses) -> Option<&Result<Arc<Stages>>> {

@@ -14,6 +14,7 @@ use xdpd_policy::error::{Result, bail, shell_word};
 use xdpd_policy::{Name, Policy};
 
 use super::binding::Kernel;
+use super::callee_kind::explain_mismatch;
 use super::lease::Lease;
 use crate::sys::bpf;
 
@@ -131,12 +132,7 @@ fn link(kernel: &Kernel, program: &OwnedFd) -> Result<Result<Lease, String>> {
     let slot = kernel.dispatch.lease_stage()?;
     Ok(match kernel.dispatch.point(slot.number(), program.as_fd()) {
         Ok(()) => Ok(slot),
-        // The kernel tells neither the flag nor the attach type, and gives one error for both.
-        Err(cause) if cause.kind() == ErrorKind::InvalidInput => Err(
-            "it has to take multi-buffer frames, as xdpd does, and must not be a cpumap or devmap \
-             program; build it with SEC(\"xdp.frags\") in C or #[xdp(frags)] in Aya"
-                .into(),
-        ),
+        Err(cause) if cause.kind() == ErrorKind::InvalidInput => Err(explain_mismatch(program)),
         Err(cause) if cause.kind() == ErrorKind::ResourceBusy => {
             Err("another program extends it, as under libxdp's dispatcher; pin it alone".into())
         }

@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use xdpd_policy::error::Result;
 
 use super::pins::pinned;
-use crate::sys::bpf::{self, Map};
+use crate::sys::bpf::Map;
 
 const GROWTH: u32 = 4;
 
@@ -24,10 +24,8 @@ pub struct Counters<V> {
 }
 
 impl<V: Pod> Counters<V> {
-    /// Adopts what is pinned, at whatever length, or else starts with so many slots.
+    /// Adopts what is pinned, or else starts with so many slots.
     pub fn open(dir: &Path, name: &'static str, slots: u32) -> Result<Self> {
-        let present = bpf::open_pin(&dir.join(name)).and_then(bpf::shape_of);
-        let slots = present.map_or(slots, |shape| shape.entries);
         let first = Arc::new(pinned(dir, name, BPF_MAP_TYPE_PERCPU_ARRAY, slots, 0)?);
         let counters = Self { dir: dir.to_owned(), name, maps: RwLock::new(vec![first]) };
         while let Some(next) = counters.longest().shape.entries.checked_mul(GROWTH)

@@ -18,6 +18,8 @@ use crate::sys::bpf::{self, Map, MapShape};
 use crate::sys::mapped::{MAPPABLE, MappedArray};
 
 const ENTRY_PIN: &str = "link-";
+/// Ends the pin's name of the program that a link had before its latest replacement.
+const PREVIOUS: &str = "-previous";
 
 /// A link's program. Its lease is the link's number, and so its slot in the array.
 #[derive(Clone)]
@@ -67,19 +69,20 @@ impl Dispatch {
     fn inherit(&self, pins: &[PathBuf]) -> io::Result<Inherited> {
         // Nobody reads the ring of a capture that was running.
         self.clear(OBSERVER_SLOT)?;
-        let (mut entries, mut slots) = (HashMap::new(), Vec::new());
+        let (mut entries, mut links) = (HashMap::new(), HashMap::new());
         for pin in pins {
-            let number =
-                pins::file_name(pin).strip_prefix(ENTRY_PIN).and_then(|it| it.parse().ok());
-            if let Some(lease) =
-                number.filter(|it| *it < LINKS).and_then(|it| self.leases.take(it..it + 1))
-            {
+            let name = pins::file_name(pin);
+            let number = name.trim_end_matches(PREVIOUS).strip_prefix(ENTRY_PIN);
+            let number = number.and_then(|digits| digits.parse::<u32>().ok());
+            let Some(number) = number.filter(|&number| number < LINKS) else { continue };
+            let lease = links.entry(number).or_insert_with(|| self.leases.take(number..number + 1));
+            if let Some(lease) = lease.clone() {
                 let fd = Arc::new(bpf::open_pin(pin)?);
                 let (id, ..) = bpf::run_time(&*fd)?;
-                slots.push(lease.clone());
                 entries.insert(id, Entry { fd, id, lease });
             }
         }
+        let mut slots: Vec<Lease> = links.into_values().flatten().collect();
         for slot in 0..PROGRAM_SLOTS {
             if self.program_at(slot)?.is_some() {
                 slots.extend(self.leases.take(slot..slot + 1));
@@ -115,18 +118,32 @@ impl Dispatch {
         let mut object =
             loader.object(&Settings { entry, ..self.settings() }, &[self.programs()], &[])?;
         let program = load_xdp(&mut object, "xdpd")?;
-        self.unpin_entry(lease)?;
+        pins::remove(&self.entry_pin(lease))?;
         let fd = bpf::pin(&*program.fd, &self.entry_pin(lease))
             .and_then(|()| program.fd.as_fd().try_clone_to_owned())
             .context("cannot pin the link's program")?;
         Ok(Entry { fd: Arc::new(fd), id: program.id, lease: lease.clone() })
     }
 
+    /// A copy of a native link's program. The present one stays pinned too, so that the next daemon
+    /// can adopt the link even if this one is killed before it has made the swap.
+    pub fn load_replacement(&self, loader: &Loader, present: &Entry) -> Result<Entry> {
+        let previous = self.previous_pin(&present.lease);
+        pins::remove(&previous)?;
+        bpf::pin(&*present.fd, &previous).context("cannot pin the link's program")?;
+        self.load_entry(loader, &present.lease, false)
+    }
+
     fn entry_pin(&self, lease: &Lease) -> PathBuf {
         self.dir.join(format!("{ENTRY_PIN}{}", lease.number()))
     }
 
-    pub fn unpin_entry(&self, lease: &Lease) -> Result<()> {
+    fn previous_pin(&self, lease: &Lease) -> PathBuf {
+        self.dir.join(format!("{ENTRY_PIN}{}{PREVIOUS}", lease.number()))
+    }
+
+    fn unpin_entry(&self, lease: &Lease) -> Result<()> {
+        pins::remove(&self.previous_pin(lease))?;
         pins::remove(&self.entry_pin(lease))
     }
 

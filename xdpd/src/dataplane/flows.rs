@@ -1,4 +1,4 @@
-//! The pinned table of flows, which exists while a policy has `state`.
+//! The pinned table of flows, which exists while a policy has `state` or SYN cookies.
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,20 +10,27 @@ use std::time::Duration;
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use nix::time::ClockId;
 use xdpd_abi::context::Address;
-use xdpd_abi::flows::{Ends, Facts, Key, Kind, Life, Line, SECRET_LINE, Secret, ticks};
+use xdpd_abi::flows::{
+    Ends, Facts, Key, Kind, Life, Line, SECRET_LINE, SEQUENCE_SLOTS, SEQUENCES_LAYOUT, Secret,
+    ticks,
+};
 use xdpd_lists::Prefix;
 use xdpd_policy::Proto;
 use xdpd_policy::error::{Context, Result, error};
 
 use super::pins;
 use crate::host::conntrack::{self, Direction};
-use crate::sys::bpf::{self, MapShape};
+use crate::sys::bpf::{self, Map, MapShape};
 use crate::sys::mapped::{MAPPABLE, MappedArray};
 
 const PIN: &str = "table";
 const LINE_WORDS: usize = size_of::<Line>() / 8;
 
-pub struct Flows(MappedArray);
+pub struct Flows {
+    table: MappedArray,
+    /// The sequence numbers of the table's TCP connections.
+    sequences: Map<u64>,
+}
 
 impl Flows {
     /// Adopts the table, or makes one with the connections that the kernel is forwarding.
@@ -34,7 +41,11 @@ impl Flows {
             MapShape { kind: BPF_MAP_TYPE_ARRAY as u32, value_size, entries, flags: MAPPABLE };
         let table =
             MappedArray::of(pins::of_shape(dir, PIN, shape)?, (value_size * entries) as usize);
-        let flows = Self(table.context("cannot map the table of flows")?);
+        let name = format!("sequences-{SEQUENCES_LAYOUT}");
+        let flows = Self {
+            table: table.context("cannot map the table of flows")?,
+            sequences: pins::pinned(dir, &name, BPF_MAP_TYPE_ARRAY, SEQUENCE_SLOTS, 0)?,
+        };
         if flows.secret() == [0; 2] {
             for word in &flows.line(SECRET_LINE)[..2] {
                 let random = getrandom::u64()
@@ -46,13 +57,18 @@ impl Flows {
         Ok(flows)
     }
 
-    /// For a program that only looks.
+    /// By their names in the object.
+    pub fn maps(&self) -> [(&'static str, BorrowedFd<'_>); 2] {
+        [("FLOWS", self.table.as_fd()), ("SEQUENCES", self.sequences.as_fd())]
+    }
+
+    /// The table alone, for a program that only looks.
     pub fn if_present(dir: &Path) -> Option<OwnedFd> {
         bpf::open_pin(&dir.join(PIN)).ok()
     }
 
     fn line(&self, number: u32) -> &[AtomicU64] {
-        &self.0.long_words()[number as usize * LINE_WORDS..][..LINE_WORDS]
+        &self.table.long_words()[number as usize * LINE_WORDS..][..LINE_WORDS]
     }
 
     fn secret(&self) -> Secret {
@@ -91,12 +107,6 @@ impl Flows {
             place.store(facts.0, SeqCst);
             holder.store(key.0, SeqCst);
         }
-    }
-}
-
-impl AsFd for Flows {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

@@ -48,9 +48,14 @@ impl Hooks {
         Self::new(pins.marks(), "xdpd_mark", TcAttachType::Ingress, "sets marks")
     }
 
-    /// Notes the flows that leave.
+    /// Notes the flows and the SYN-ACKs that leave.
     pub fn for_state(pins: &PinDir) -> Self {
-        Self::new(pins.egress(), "xdpd_egress", TcAttachType::Egress, "`state` needs")
+        Self::new(
+            pins.egress(),
+            "xdpd_egress",
+            TcAttachType::Egress,
+            "`state` and `syncookies` need",
+        )
     }
 
     fn new(

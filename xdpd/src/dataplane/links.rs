@@ -18,12 +18,9 @@ use crate::host::{Device, Fallback, Host};
 use crate::sys::bpf::{self, DeviceLink};
 
 pub struct Link {
-    link: DeviceLink,
-    pin: PathBuf,
+    pinned: PinnedLink,
     pub generic: bool,
-    pub program_id: u32,
-    /// Absent while the link has a program of another layout, from an earlier release.
-    pub entry: Option<Entry>,
+    pub entry: Entry,
     pub role: Role,
     /// The counters that the tracepoints have been told to use for it.
     pub counter_slot: Option<u32>,
@@ -43,49 +40,80 @@ pub enum Role {
     Filter(Arc<Stages>),
 }
 
-/// The links that are pinned in `dir`, whether or not their devices are still there.
+/// A link with its pin, whatever program it has.
+struct PinnedLink {
+    link: DeviceLink,
+    pin: PathBuf,
+}
+
+impl PinnedLink {
+    /// Those in `dir`, whether or not their devices are still there.
+    fn open_all(dir: &Path) -> Result<BTreeMap<DeviceName, Self>> {
+        let mut links = BTreeMap::new();
+        for pin in pins::list(dir)? {
+            let Some(name) = pins::device_of(&pin) else { continue };
+            let link =
+                bpf::open_pin(&pin).context(format_args!("cannot open {}", pin.display()))?;
+            links.insert(name, Self { link: DeviceLink(link), pin });
+        }
+        Ok(links)
+    }
+
+    fn remove(&self) -> Result<()> {
+        self.link.detach().context(format_args!("cannot detach {}", self.pin.display()))?;
+        pins::remove(&self.pin)
+    }
+}
+
+/// Refuses links without `entry-N`, before anything is pinned beside them.
+pub fn check_layout(pins: &PinDir) -> Result<()> {
+    match PinnedLink::open_all(&pins.links())?.keys().next() {
+        Some(name) if !pins.entry().exists() => Err(cannot_take_over(pins, name)),
+        _ => Ok(()),
+    }
+}
+
+fn cannot_take_over(pins: &PinDir, name: &DeviceName) -> Error {
+    error!(
+        Refused,
+        "cannot take over {name}: its program is not pinned in {}, so another version of xdpd has \
+         attached it. That filter is still in force. Stop the service, run `xdpd --cleanup`, and \
+         start the service again; the interfaces are unfiltered in between",
+        pins.entry().display()
+    )
+}
+
+/// Takes over the pinned links. `entries` are the pinned entry programs, by their ids.
 pub fn adopt(
-    dir: &Path,
+    pins: &PinDir,
     host: &Host,
     mut entries: HashMap<u32, Entry>,
 ) -> Result<BTreeMap<DeviceName, Link>> {
     let mut links = BTreeMap::new();
-    for pin in pins::list(dir)? {
-        let Some(name) = pins::device_of(&pin) else { continue };
-        let doing = format!("cannot adopt the link {}", pin.display());
-        let link = DeviceLink(bpf::open_pin(&pin).context(&doing)?);
-        let program_id = link.program_id().context(&doing)?;
-        let generic =
-            host.devices.values().any(|it| it.program == Some(program_id) && it.program_is_generic);
-        let (entry, role) = (entries.remove(&program_id), Role::Inherited);
-        let link = Link {
-            link,
-            pin,
-            generic,
-            program_id,
-            entry,
-            role,
-            counter_slot: None,
-            fallback: None,
-            resets: None,
-        };
-        links.insert(name, link);
+    for (name, pinned) in PinnedLink::open_all(&pins.links())? {
+        let id =
+            pinned.link.program_id().context(format_args!("cannot adopt the link of {name}"))?;
+        let entry = entries.remove(&id).ok_or_else(|| cannot_take_over(pins, &name))?;
+        let generic = (host.devices.values())
+            .any(|device| device.program == Some(id) && device.program_is_generic);
+        links.insert(name, Link::new(pinned, generic, entry, Role::Inherited));
     }
     Ok(links)
 }
 
 /// The indexes of the devices that an earlier daemon left attached.
 pub fn pinned_devices(pins: &PinDir) -> Result<BTreeSet<u32>> {
-    let links = adopt(&pins.links(), &Host::default(), HashMap::new())?;
-    let indexes = links.values().map(Link::device_index).filter(|it| !matches!(it, Ok(0)));
-    indexes.collect::<io::Result<_>>().context("cannot read a pinned link")
+    let links = PinnedLink::open_all(&pins.links())?;
+    let indexes = links.values().map(|pinned| pinned.link.device_index());
+    let present = indexes.filter(|index| !matches!(index, Ok(0)));
+    present.collect::<io::Result<_>>().context("cannot read a pinned link")
 }
 
-/// Detaches everything and removes the pins. Returns the interfaces that had a link.
+/// Detaches everything and removes the pins, of any version. Returns the interfaces that had a link.
 pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     let pins = PinDir::open(dir)?;
-    let links = adopt(&pins.links(), host, HashMap::new())?;
-    links.values().try_for_each(Link::remove)?;
+    let links = PinnedLink::open_all(&pins.links())?;
+    links.values().try_for_each(PinnedLink::remove)?;
     for mut hooks in [Hooks::for_marks(&pins), Hooks::for_state(&pins)] {
         hooks.remove_others(&BTreeSet::new(), host)?;
     }
@@ -108,9 +136,10 @@ pub fn follow_names(
         }
         let found = links.iter_mut().find(|(old, it)| it.holds(host.device(name)) && is_free(old));
         let Some((old, link)) = found else { continue };
-        let (old, pin) = (old.clone(), link.pin.with_file_name(pins::pin_name(name)));
-        fs::rename(&link.pin, &pin).context(format_args!("cannot rename the link of {old}"))?;
-        link.pin = pin;
+        let (old, pin) = (old.clone(), link.pinned.pin.with_file_name(pins::pin_name(name)));
+        fs::rename(&link.pinned.pin, &pin)
+            .context(format_args!("cannot rename the link of {old}"))?;
+        link.pinned.pin = pin;
         let link = links.remove(&old);
         links.extend(link.map(|link| (name.clone(), link)));
     }
@@ -121,28 +150,21 @@ impl Link {
     pub fn create(pin: PathBuf, device: &Device, generic: bool, entry: Entry) -> io::Result<Self> {
         let link = DeviceLink::of_xdp(&*entry.fd, device.index, generic)?;
         bpf::pin(&link.0, &pin)?;
-        let (program_id, entry, role) = (entry.id, Some(entry), Role::PassThrough);
-        Ok(Self {
-            link,
-            pin,
-            generic,
-            program_id,
-            entry,
-            role,
-            counter_slot: None,
-            fallback: None,
-            resets: None,
-        })
+        Ok(Self::new(PinnedLink { link, pin }, generic, entry, Role::PassThrough))
+    }
+
+    fn new(pinned: PinnedLink, generic: bool, entry: Entry, role: Role) -> Self {
+        Self { pinned, generic, entry, role, counter_slot: None, fallback: None, resets: None }
     }
 
     /// Zero once the device is gone.
     pub fn device_index(&self) -> io::Result<u32> {
-        self.link.device_index()
+        self.pinned.link.device_index()
     }
 
     /// False once the device of its name is gone, renamed, moved away or made anew.
     pub fn holds(&self, device: Option<&Device>) -> bool {
-        device.is_some_and(|device| device.program == Some(self.program_id))
+        device.is_some_and(|device| device.program == Some(self.entry.id))
     }
 
     pub fn may_be_forgotten(&self, host: &Host, device: &Device) -> bool {
@@ -159,14 +181,13 @@ impl Link {
 
     /// No change of policy does this: some drivers drop the link whenever its program is replaced.
     pub fn replace(&mut self, entry: Entry) -> io::Result<()> {
-        self.link.replace(&*entry.fd)?;
-        (self.program_id, self.entry) = (entry.id, Some(entry));
+        self.pinned.link.replace(&*entry.fd)?;
+        self.entry = entry;
         Ok(())
     }
 
     pub fn remove(&self) -> Result<()> {
-        self.link.detach().context(format_args!("cannot detach {}", self.pin.display()))?;
-        pins::remove(&self.pin)
+        self.pinned.remove()
     }
 }
 

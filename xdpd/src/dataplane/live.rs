@@ -1,7 +1,7 @@
 //! What the dataplane has in the kernel, and what it has made ready for the next change.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
 use xdpd_abi::ledger::{Bulks, RETIRED_SLOT};
@@ -142,15 +142,15 @@ pub struct Dataplane {
 impl Dataplane {
     /// Adopts what is pinned. The traffic stays with the programs that are there until a swap.
     pub fn open(pins: PinDir, host: &Host, last_runs: &LastRuns, secret: [u64; 3]) -> Result<Self> {
+        links::check_layout(&pins)?;
         let (ledger, loader) = (Arc::new(Ledger::open(&pins.ledger())?), Loader::new(&pins)?);
         let (dispatch, inherited) = Dispatch::open(&pins, ledger.cpus.shape.entries)?;
         pins::make_dir(&pins.links())?;
-        let mut links = links::adopt(&pins.links(), host, inherited.entries)?;
+        let mut links = links::adopt(&pins, host, inherited.entries)?;
         for (name, link) in &mut links {
             let device = host.device(name).filter(|_| link.generic);
             link.fallback = device.and_then(|device| last_runs.inherited(name, device));
-            let slot = link.entry.as_ref().map(|entry| dispatch.program_at(entry.lease.number()));
-            if let Some(Ok(None)) = slot {
+            if let Ok(None) = dispatch.program_at(link.entry.lease.number()) {
                 link.role = Role::PassThrough;
             }
         }
@@ -169,6 +169,7 @@ impl Dataplane {
             ipsec,
             listener,
             reports,
+            return_paths: OnceLock::new(),
         });
         let (ledger, reading) = (&kernel.ledger, "cannot read the counters' owners");
         Ok(Self {
@@ -215,7 +216,7 @@ impl Dataplane {
     pub fn lacks_a_tc_program(&mut self) -> bool {
         self.live.as_ref().is_some_and(|Live { wiring, .. }| {
             self.marks.is_missing_on_any(&wiring.marking)
-                | self.egress.is_missing_on_any(&wiring.stateful)
+                | self.egress.is_missing_on_any(&wiring.watched_egress)
         })
     }
 
@@ -247,7 +248,7 @@ impl Dataplane {
     pub fn refresh_selectors(&self) {
         let Some(live) = &self.live else { return };
         for (name, &(offset, _)) in &live.interfaces {
-            if let Some(entry) = self.links.get(name).and_then(|link| link.entry.as_ref()) {
+            if let Some(entry) = self.links.get(name).map(|link| &link.entry) {
                 let rules = &live.binding.tables.rules;
                 let flags = Self::flags(
                     &self.kernel,

@@ -15,7 +15,7 @@ use super::sites::Sites;
 use crate::sys::bpf;
 
 /// The maps that a program is handed if it needs them.
-const OTHER_MAPS: [&str; 16] = [
+const OTHER_MAPS: [&str; 19] = [
     "OUTCOMES",
     "RULE_TRAFFIC",
     "RULE_LIMITED",
@@ -25,6 +25,9 @@ const OTHER_MAPS: [&str; 16] = [
     "BROADCASTS",
     "SOCKETS",
     "FLOWS",
+    "SEQUENCES",
+    "RETURN_PATHS",
+    "ROUTE_CLASSES",
     "QUEUES",
     "THROTTLES",
     "SHARED",

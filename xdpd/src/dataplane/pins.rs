@@ -210,7 +210,11 @@ pub fn of_shape(dir: &Path, name: &str, shape: MapShape) -> Result<OwnedFd> {
     let fd = fd.context(format_args!("cannot open or create the map {}", path.display()))?;
     let fits = |it: MapShape| MapShape { flags: it.flags & !READ_ONLY_TO_PROGRAMS, ..it } == shape;
     bpf::shape_of(&fd).is_ok_and(fits).then_some(fd).ok_or_else(|| {
-        error!(Refused, "{} is not the map that xdpd pinned; run `xdpd --cleanup`", path.display())
+        error!(
+            Refused,
+            "{} is not the map that xdpd pinned; stop the service and run `xdpd --cleanup`",
+            path.display()
+        )
     })
 }
 

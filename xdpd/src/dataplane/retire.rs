@@ -81,7 +81,7 @@ impl Dataplane {
         let (ledger, Some(live)) = (&self.kernel.ledger, &self.live) else { return Ok(()) };
         self.device_slots.mark_in_use(&SlotKeys::of(&live.policy).devices);
         let filters = self.links.values().filter(|link| !link.is_pass_through());
-        let programs: BTreeSet<u32> = filters.map(|link| link.program_id).collect();
+        let programs: BTreeSet<u32> = filters.map(|link| link.entry.id).collect();
         let tidy = || {
             let slots = &live.placement.device_slots;
             live.wiring.remove_others(ledger, slots, |name| self.links.contains_key(name))?;
@@ -90,8 +90,8 @@ impl Dataplane {
         };
         tidy().context("a map update failed")?;
         self.marks.remove_others(&live.wiring.marking, host)?;
-        self.egress.remove_others(&live.wiring.stateful, host)?;
-        if !live.binding.has_state() {
+        self.egress.remove_others(&live.wiring.watched_egress, host)?;
+        if !live.binding.watches_egress() {
             pins::remove(&self.pins.flows())?;
         }
         if live.binding.queues.is_none() {

@@ -71,7 +71,7 @@ impl Sampler {
         settings.uses.fields[Field::State as usize] = 1;
         let flows = has_flows.then(|| Flows::open(&kernel.flows)).transpose()?;
         let mut maps = vec![kernel.dispatch.programs(), ("SAMPLES", self.ring.as_fd())];
-        maps.extend(flows.iter().map(|map| ("FLOWS", map.as_fd())));
+        maps.extend(flows.iter().flat_map(Flows::maps));
         let program = load_xdp(&mut kernel.loader.object(&settings, &maps, &[])?, "xdpd_sample")?;
         let slot = kernel.dispatch.lease_stage()?;
         kernel.dispatch.point(slot.number(), &program).context(DOING)?;

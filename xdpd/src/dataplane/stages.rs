@@ -15,6 +15,7 @@ use super::flows::Flows;
 use super::lease::Lease;
 use super::loader::{Program, load_xdp};
 use super::pins;
+use super::return_paths::RouteFollower;
 use super::sampler::SampleStage;
 use crate::sys::bpf::Map;
 
@@ -38,6 +39,8 @@ pub struct Stages {
     /// Those that it calls, and their places in the program array.
     later: Vec<(Program, Lease)>,
     _sample: Arc<SampleStage>,
+    /// While they send cookies.
+    _route_follower: Option<Arc<RouteFollower>>,
 }
 
 impl Stages {
@@ -76,7 +79,13 @@ impl Stages {
             dispatch.point(slot.number(), &program).context("cannot link the programs")?;
             later.push((program, slot));
         }
-        Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, later, _sample: sample })
+        let route_follower = (uses.syncookies != 0).then(|| kernel.return_paths()?.follow_routes());
+        Ok(Self {
+            plain: load_xdp(&mut object, "xdpd_plain")?,
+            later,
+            _sample: sample,
+            _route_follower: route_follower.transpose()?,
+        })
     }
 
     /// The most that any of them took.
@@ -99,13 +108,15 @@ fn bind(
     let sockets =
         sockets.as_ref().map(|name| pins::socket_map(&kernel.sockets, name)).transpose()?;
     let flows = uses.has_state().then(|| Flows::open(&kernel.flows)).transpose()?;
+    let return_paths = (uses.syncookies != 0).then(|| kernel.return_paths()).transpose()?;
     let reports = uses.has_replies() || uses.logs | uses.bans != 0;
     let reports = reports.then(|| kernel.reports()).transpose()?;
     let mut maps = tables.maps();
     maps.extend(counters.maps().chain([kernel.dispatch.programs()]));
     maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
     maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
-    maps.extend(flows.iter().map(|map| ("FLOWS", map.as_fd())));
+    maps.extend(flows.iter().flat_map(Flows::maps));
+    maps.extend(return_paths.into_iter().flat_map(|paths| paths.maps()));
     maps.extend(queues.map(|map| ("QUEUES", map.as_fd())));
     maps.extend(reports.into_iter().flat_map(|it| it.maps()));
     kernel.loader.object(settings, &maps, &[])

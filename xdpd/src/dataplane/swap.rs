@@ -72,7 +72,7 @@ impl Dataplane {
             switch.undo(self.live.as_ref().map(|live| &*live.policy));
         }
         let Progress { unattached, problems, touched, released, is_hooked, .. } = switch.progress;
-        if is_hooked && !wiring.stateful.is_empty() {
+        if is_hooked && !wiring.watched_egress.is_empty() {
             // Some may have begun between the making of the table and the egress program's start.
             let flows = Flows::open(&self.kernel.flows);
             self.in_background(move || flows.iter().for_each(Flows::take_over_connections));
@@ -101,7 +101,7 @@ impl Dataplane {
         self.device_slots.mark_in_use_too(&keys.devices);
         let mut sets = sets.map(|table| (table, None));
         if let Some(old) = self.live.take() {
-            retired.is_rewired |= old.binding.has_state() && !binding.has_state()
+            retired.is_rewired |= old.binding.watches_egress() && !binding.watches_egress()
                 || old.binding.queues.is_some() && binding.queues.is_none();
             retired.leases.extend(old.callees.into_leases().chain([old.bank]));
             retired.binding = Some(old.binding).filter(|old| !Arc::ptr_eq(old, &binding));

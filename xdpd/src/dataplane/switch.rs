@@ -77,14 +77,6 @@ impl Switch<'_> {
         }
         add_targets()?;
         self.add_tc_programs(&stale)?;
-        let mut upgrades = BTreeMap::new();
-        for (name, _) in kept.iter().filter(|(name, _)| self.links[name].entry.is_none()) {
-            let (lease, generic) = (self.kernel.dispatch.lease_link()?, self.links[name].generic);
-            upgrades.insert(
-                name.clone(),
-                self.kernel.dispatch.load_entry(&self.kernel.loader, &lease, generic)?,
-            );
-        }
 
         let freed = self.remove_all(&stale)?;
         let names = self.wiring.pass_throughs.iter().chain(policy.interfaces.keys());
@@ -93,7 +85,7 @@ impl Switch<'_> {
         let freed = self.remove_all(&to_replace)?;
         self.create_links(to_replace.iter(), &freed)?;
         for (name, destination) in kept {
-            self.redirect(&name, upgrades.remove(&name), destination)?;
+            self.redirect(&name, destination)?;
             // The driver now refuses the program, which it has dropped already.
             if !self.remind_driver(&name)? {
                 let freed = self.remove_all(std::slice::from_ref(&name))?;
@@ -110,54 +102,38 @@ impl Switch<'_> {
         Ok(())
     }
 
-    /// `upgrade` is the entry program for a link that has none yet.
-    fn redirect(
-        &mut self,
-        name: &DeviceName,
-        upgrade: Option<Entry>,
-        to: Option<Destination>,
-    ) -> Result<()> {
+    fn redirect(&mut self, name: &DeviceName, to: Option<Destination>) -> Result<()> {
         let Some(link) = self.links.get_mut(name) else { return Ok(()) };
-        let Some(entry) = upgrade.as_ref().or(link.entry.as_ref()).cloned() else { return Ok(()) };
         let (doing, slot) = (
             || format!("cannot switch the policy on {name}"),
             to.as_ref().map(|to| to.counter_slot),
         );
         if link.counter_slot != slot {
-            register(self.kernel, &entry, link.generic, slot).context(doing())?;
+            register(self.kernel, &link.entry, link.generic, slot).context(doing())?;
             link.counter_slot = slot;
         }
-        let role = aim(self.kernel, self.rules, &entry.lease, &link.role, to);
+        let role = aim(self.kernel, self.rules, &link.entry.lease, &link.role, to);
         let role = role.map_err(|cause| error!(Failed, "{}: {cause}", doing()))?;
         self.progress.redirected.push((name.clone(), std::mem::replace(&mut link.role, role)));
-        if upgrade.is_some() {
-            self.progress.touched.extend(link.device_index());
-            self.progress.released.push(entry.lease.clone());
-            match link.replace(entry) {
-                // The device has just gone, and the news of that is on its way.
-                Err(cause) if cause.raw_os_error() == Some(libc::ENOLINK) => {}
-                replaced => replaced.context(doing())?,
-            }
-        }
         Ok(())
     }
 
     fn remove(&mut self, link: Link) -> Result<()> {
         self.progress.touched.extend(link.device_index().ok().filter(|&index| index != 0));
-        self.progress.released.extend(link.entry.as_ref().map(|entry| entry.lease.clone()));
+        self.progress.released.push(link.entry.lease.clone());
         link.remove()
     }
 
     /// Returns the ids of their programs.
     fn remove_all(&mut self, names: &[DeviceName]) -> Result<Vec<u32>> {
         let links = names.iter().filter_map(|name| self.links.remove(name)).collect_vec();
-        let ids = links.iter().map(|link| link.program_id).collect();
+        let ids = links.iter().map(|link| link.entry.id).collect();
         links.into_iter().try_for_each(|link| self.remove(link)).map(|()| ids)
     }
 
     fn add_tc_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
         let marks = (&mut *self.marks, &self.wiring.marking, Kernel::mark_object as fn(&_) -> _);
-        let egress = (&mut *self.egress, &self.wiring.stateful, Kernel::egress_object as _);
+        let egress = (&mut *self.egress, &self.wiring.watched_egress, Kernel::egress_object as _);
         for (hooks, wanted, load) in [marks, egress] {
             for device in wanted.iter().filter_map(|&index| self.goal.host.by_index(index)) {
                 let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
@@ -177,9 +153,7 @@ impl Switch<'_> {
     pub fn undo(&mut self, old: Option<&Policy>) {
         for (name, role) in std::mem::take(&mut self.progress.redirected) {
             let Some(link) = self.links.get_mut(&name) else { continue };
-            let Some(slot) = link.entry.as_ref().map(|entry| entry.lease.number()) else {
-                continue;
-            };
+            let slot = link.entry.lease.number();
             let restored = match &role {
                 Role::Inherited => continue,
                 Role::PassThrough => self.kernel.dispatch.clear(slot),

@@ -74,7 +74,7 @@ pub struct Attached {
     pub generic: bool,
     pub program_id: u32,
     /// The kernel's statistics for it include the programs that it calls.
-    pub entry: Option<Arc<OwnedFd>>,
+    pub entry: Arc<OwnedFd>,
     /// Absent while the policy is the one that an earlier daemon loaded.
     pub programs: Option<ProgramFacts>,
     pub fallback: Option<Fallback>,
@@ -102,8 +102,8 @@ impl Attached {
         };
         Some(Self {
             generic: link.generic,
-            program_id: link.program_id,
-            entry: link.entry.as_ref().map(|entry| entry.fd.clone()),
+            program_id: link.entry.id,
+            entry: link.entry.fd.clone(),
             programs,
             fallback: link.fallback.clone(),
         })

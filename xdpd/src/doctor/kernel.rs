@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
-use crate::host::capabilities;
+use crate::host::{capabilities, preemption};
 use xdpd_policy::error::shell_word;
 
 /// By a word of `ID` or `ID_LIKE` in os-release.
@@ -41,6 +41,11 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
     let fault = matches!(has_multi_buffer, Ok(false))
         .then(|| (Problem, format!("Linux {release} has no multi-buffer XDP"), new_kernel.clone()));
     findings.check("kernel", "", format!("Linux {release} has multi-buffer XDP"), fault);
+
+    let fault = preemption::require_exclusive_cpus().err().map(|cause| {
+        (Problem, cause.message, "INSTALL_A_KERNEL_WITHOUT_PREEMPT_RT && reboot".into())
+    });
+    findings.check("preemption", "", "programs on one CPU cannot interrupt each other", fault);
 
     let fault = (!Path::new("/sys/kernel/btf/vmlinux").exists()).then(|| {
         (

@@ -2,6 +2,7 @@
 
 pub mod capabilities;
 pub mod conntrack;
+pub mod destinations;
 mod devices;
 pub mod drivers;
 mod egress;
@@ -15,6 +16,7 @@ mod netlink;
 mod news;
 pub mod nic;
 pub mod obstacles;
+pub mod preemption;
 mod prober;
 #[cfg(test)]
 pub mod recorded;

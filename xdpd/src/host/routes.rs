@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::{
     AF_INET, RTA_DST, RTA_METRICS, RTA_OIF, RTM_DELROUTE, RTM_F_CLONED, RTM_GETROUTE, RTN_LOCAL,
-    RTN_MULTICAST, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE,
+    RTN_MULTICAST, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE,
 };
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -67,10 +67,34 @@ impl RouteNews {
         Ok(Self(socket))
     }
 
+    /// Also hears of the routing rules.
+    pub fn subscribe_with_rules() -> io::Result<Self> {
+        let news = Self::subscribe()?;
+        for group in [RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE] {
+            news.0.add_membership(group)?;
+        }
+        Ok(news)
+    }
+
+    /// Waits at most so long for any change, and discards the messages that have come.
+    pub fn has_any(&self, patience: Duration) -> bool {
+        let has_news = self.is_readable(patience);
+        // After a flood of news, the next call takes what is left of it.
+        for _ in (0..4096).take_while(|_| has_news && self.is_readable(Duration::ZERO)) {
+            // An error means that news was lost, which is news as well.
+            let _ = self.0.recv_from_full();
+        }
+        has_news
+    }
+
+    fn is_readable(&self, patience: Duration) -> bool {
+        let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], patience) == Ok(1)
+    }
+
     /// Waits for one message, at most so long.
     pub fn next(&self, patience: Duration) -> Change {
-        let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
-        if poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], patience) != Ok(1) {
+        if !self.is_readable(patience) {
             return Change::None;
         }
         let Ok((datagram, _)) = self.0.recv_from_full() else { return Change::Unknown };

@@ -46,7 +46,7 @@ impl Profile {
         }
         let view = &snapshot.view;
         let xdp = view.attached.iter().filter_map(|(name, link)| {
-            Some((name.to_string(), "xdp", link.entry.as_ref()?.try_clone().ok()?))
+            Some((name.to_string(), "xdp", link.entry.try_clone().ok()?))
         });
         let tracepoints = view.tracepoints.keys().filter_map(|name| {
             Some((name.to_string(), "tracepoint", view.ledger.tracepoint_program(name).ok()?))

@@ -32,7 +32,10 @@ unsafe fn call(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result
 
 /// # Safety
 /// As for [`call`], and the command must return a new descriptor.
-unsafe fn open(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
+pub(super) unsafe fn open(
+    command: bpf_cmd,
+    fill: impl FnOnce(&mut bpf_attr),
+) -> io::Result<OwnedFd> {
     // SAFETY: passed on to the caller.
     unsafe { call(command, fill).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }

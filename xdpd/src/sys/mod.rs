@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod bpf;
+pub mod empty_program;
 pub mod ethtool;
 pub mod mapped;
 pub mod memory;

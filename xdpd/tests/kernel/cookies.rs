@@ -1,14 +1,15 @@
 //! SYN cookies from XDP, with real clients and listeners.
 
+mod return_paths;
+
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use etherparse::{SlicedPacket, TransportSlice};
 use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::{Packet, SYN, TCP};
-use xdpd_lab::{Peer, Program, eventually, kernel_counter, pin_to_cpu, run, scaled};
+use xdpd_lab::{Namespace, Peer, Program, eventually, kernel_counter, pin_to_cpu, run, scaled};
 
 use crate::connections::network::{DENY, speak, sysctl};
 use crate::testbed::{MODES, PATIENCE, Testbed, transfer};
@@ -18,6 +19,25 @@ pub const WEB: &str =
 
 fn syn(peer: &Peer) -> Packet {
     Packet { proto: TCP, flags: SYN, payload: Vec::new(), ..peer.udp(80) }
+}
+
+/// The client's end and the server's of a connection whose SYN-ACK came from XDP. The kernel has to answer
+/// one first, so this takes `tcp_syncookies = 2` and a few tries.
+pub fn connect_by_cookie(
+    client: &Namespace,
+    listener: &TcpListener,
+    address: IpAddr,
+) -> [TcpStream; 2] {
+    let (server, mut ends) =
+        (SocketAddr::new(address, listener.local_addr().unwrap().port()), None);
+    eventually("XDP answers a client", || {
+        let kernels_own = kernel_counter("TcpExtSyncookiesSent");
+        let near = client.inside(|| TcpStream::connect_timeout(&server, PATIENCE)).unwrap();
+        let far = listener.accept().unwrap().0;
+        ends = (kernel_counter("TcpExtSyncookiesSent") == kernels_own).then_some([near, far]);
+        ends.is_some()
+    });
+    ends.unwrap()
 }
 
 /// Sends spoofed SYNs at least until the work is done, and returns how many.
@@ -102,11 +122,7 @@ fn options_are_offered_only_where_they_will_be_right() {
     sysctl("ipv4/tcp_syncookies", "2");
     peer.namespace.inside(|| sysctl("ipv4/tcp_rmem", "4096 65536 300000"));
     let agreed = |address: IpAddr| {
-        let near = peer
-            .namespace
-            .inside(|| TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE))
-            .unwrap();
-        let far = listener.accept().unwrap().0;
+        let [near, far] = connect_by_cookie(&peer.namespace, &listener, address);
         speak(&near, &far);
         speak(&far, &near);
         let (of_client, of_server) = (peer.namespace.inside(options), options());
@@ -149,37 +165,31 @@ fn options_are_offered_only_where_they_will_be_right() {
 }
 
 #[test]
-fn a_cookie_keeps_the_tags_and_needs_a_listener() {
+fn a_cookie_needs_a_listener_that_the_kernel_has_answered_for_on_that_vlan() {
     for mode in MODES {
         let bed = Testbed::confined(1, &format!("[interfaces.eth0]\nmode = '{mode}'\n{WEB}"));
-        let (peer, program) = (&bed.peers[0], bed.program("eth0"));
+        let peer = &bed.peers[0];
         sysctl("ipv4/tcp_syncookies", "2");
-        assert_eq!(program.verdict(&syn(peer).bytes()), Program::PASS);
         let listener = TcpListener::bind("[::]:80").unwrap();
-        for packet in [syn(peer), syn(peer).from("2001:db8::2")] {
-            let tagged = Packet { tags: vec![(0x88A8, 7), (0x8100, 0xA005)], ..packet };
-            let (verdict, answer, _) = program.run(&tagged.bytes(), 1);
-            assert_eq!((verdict, &answer[12..20]), (Program::TX, &tagged.bytes()[12..20]));
-            let Some(TransportSlice::Tcp(tcp)) =
-                SlicedPacket::from_ethernet(&answer).unwrap().transport
-            else {
-                panic!("{answer:02x?}")
-            };
-            assert!(
-                tcp.syn() && tcp.ack() && tcp.acknowledgment_number() == 1 && tcp.window_size() > 0
-            );
-        }
-        transfer(&peer.namespace, &listener, peer.address(1).into(), 100_000);
-        bed.expect("syncookies_sent_total interface=eth0", 3);
+        assert!(bed.passes(&syn(peer)));
+        let [near, far] = connect_by_cookie(&peer.namespace, &listener, peer.address(1).into());
+        speak(&near, &far);
+        assert!(bed.passes(&Packet { tags: vec![(0x8100, 7)], ..syn(peer) }));
+        drop(listener);
+        assert!(bed.passes(&syn(peer)));
+        bed.expect("syncookies_sent_total interface=eth0", 1);
     }
 }
 
 #[test]
 fn with_continue_only_what_the_later_rules_admit_gets_a_cookie() {
-    let bed = Testbed::new(1, &format!("{DENY}{}", WEB.replace("'pass'", "'continue'")));
-    let (syn, _listener) = (syn(&bed.peers[0]).bytes(), TcpListener::bind("[::]:80").unwrap());
+    let others = "[[rules]]\nname = 'closed'\nsport = 999\naction = 'drop'\n";
+    let config = format!("[interfaces.eth0]\n{}{others}", WEB.replace("'pass'", "'continue'"));
+    let bed = Testbed::new(1, &config);
+    let (peer, listener) = (&bed.peers[0], TcpListener::bind("[::]:80").unwrap());
+    let program = bed.program("eth0");
     sysctl("ipv4/tcp_syncookies", "2");
-    assert_eq!(bed.program("eth0").verdict(&syn), Program::DROP);
-    bed.ctl("attach eth0 --default pass");
-    assert_eq!(bed.program("eth0").verdict(&syn), Program::TX);
+    connect_by_cookie(&peer.namespace, &listener, peer.address(1).into());
+    assert_eq!(program.verdict(&Packet { sport: 999, ..syn(peer) }.bytes()), Program::DROP);
+    bed.expect("syncookies_sent_total", 1);
 }

@@ -11,14 +11,14 @@ use crate::doctor::finds;
 use crate::probe::{arrives, problems};
 use crate::testbed::{MODES, PATIENCE, Testbed};
 
-const FOLDER: &str = "/sys/fs/bpf/xdpd/programs";
+pub const FOLDER: &str = "/sys/fs/bpf/xdpd/programs";
 
-fn baselines() -> Ebpf {
+pub fn baselines() -> Ebpf {
     Ebpf::load_file(binary("baselines.bpf.o")).unwrap()
 }
 
 /// Takes the place of whatever is there, in one step. Returns the program's id.
-fn pin(program: &str, name: &str) -> u32 {
+pub fn pin(program: &str, name: &str) -> u32 {
     let mut object = baselines();
     let program: &mut Xdp = object.program_mut(program).unwrap().try_into().unwrap();
     program.load().unwrap();
@@ -129,6 +129,8 @@ fn a_program_that_does_not_fit_is_refused_with_what_to_change() {
     ] {
         bed.try_ctl(&format!("rule add r --action program:{name}")).ends(1, &[advice]);
     }
+    let refusal = bed.try_ctl("rule add r --action program:single").stderr;
+    assert!(!refusal.contains("attach type"), "{refusal}");
     assert_eq!((bed.ctl("export").stdout, problems(&bed)), (before, String::new()));
 
     // One that turns up later is reported, and holds up no other change.

@@ -1,7 +1,11 @@
 //! The field `state`, with real sockets.
 
+mod groups;
+mod idling;
 pub mod network;
 mod other_tools;
+mod published_ports;
+pub mod segments;
 
 use std::fs;
 use std::io::Read;

@@ -7,7 +7,7 @@ use super::network::{DENY, Network, speak};
 use crate::probe::is_linux_6_1;
 use crate::testbed::{Testbed, has_tc_program, lose_tc_program};
 
-fn masquerade(network: &Network) {
+pub fn masquerade(network: &Network) {
     let rules = "table inet nat { chain out { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }; }\n";
     run(&format!("nft -f {}", network.bed.lab.write("nat", rules).display()));
     // Nothing finds its way back untranslated.

@@ -1,11 +1,16 @@
 //! Bonds and VLAN devices.
 
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Peer, eventually, run};
 
+use crate::connections::network::{DENY, speak, sysctl};
+use crate::cookies::{WEB, connect_by_cookie};
 use crate::probe::{arrives, problems, program_id};
+use crate::testbed::PATIENCE;
 
 const BANNED: &str = "192.0.2.1";
 const BOND_MAC: [u8; 6] = [2, 0, 0, 0, 9, 1];
@@ -112,4 +117,63 @@ fn a_vlan_device_with_a_dot_is_pinned_and_adopted() {
     daemon.expect("dropped_packets_total interface=eth1.7", 2);
     daemon.ctl("detach eth1.7");
     assert_eq!(program_id("eth1.7"), None);
+}
+
+/// Gives a device on this side, and one on the peer's, addresses of both families. Returns this side's.
+fn address(peer: &Peer, [near, far]: [&str; 2], subnet: u8) -> [IpAddr; 2] {
+    let of_host =
+        |host: u8| [format!("198.18.{subnet}.{host}"), format!("2001:db8:{subnet}::{host}")];
+    let configure = |device: &str, host: u8| {
+        let [ipv4, ipv6] = of_host(host);
+        sysctl(&format!("ipv6/conf/{device}/disable_ipv6"), "0");
+        run(&format!("ip address add {ipv4}/24 dev {device}"));
+        run(&format!("ip address add {ipv6}/64 dev {device} nodad"));
+    };
+    configure(near, 1);
+    peer.namespace.inside(|| configure(far, 2));
+    of_host(1).map(|address| address.parse().unwrap())
+}
+
+#[test]
+fn listeners_on_and_above_a_bond_give_established_and_get_cookies() {
+    let lab = Lab::enter();
+    let member = lab.peer(1);
+    run("ip link add bond0 address 02:00:00:00:09:01 up type bond mode balance-xor");
+    enslave(&member);
+    let stack_vlans = |device: &str| {
+        run(&format!("ip link add link {device} name outer up type vlan proto 802.1ad id 7"));
+        run("ip link add link outer name inner up type vlan id 5");
+    };
+    stack_vlans("bond0");
+    member.namespace.inside(|| stack_vlans("wire"));
+    let on_bond = address(&member, ["bond0", "wire"], 9);
+    let on_vlan = address(&member, ["inner", "inner"], 8);
+    // Of a connection to port 22, only the SYN passes by a rule of its own.
+    let syns = "[[rules]]\nname = 'ssh'\nproto = 'tcp'\ndport = 22\ntcp_flags = 'syn,!ack'\naction = 'pass'\n";
+    let daemon = Daemon::start(&lab, &format!("{}{syns}{WEB}", DENY.replace("eth0", "bond0")));
+    assert_eq!(daemon.interface("bond0")["mode"], "native");
+
+    let mut connections = Vec::new();
+    let bound = TcpListener::bind("[::]:22").unwrap();
+    for (device, addresses) in [("bond0", on_bond), ("inner", on_vlan)] {
+        setsockopt(&bound, sockopt::BindToDevice, &device.into()).unwrap();
+        for server in addresses.map(|address| SocketAddr::new(address, 22)) {
+            let client = member.namespace.inside(|| TcpStream::connect_timeout(&server, PATIENCE));
+            let client = client.unwrap();
+            daemon.expect("dropped_packets_total", 0);
+            let accepted = bound.accept().unwrap().0;
+            speak(&client, &accepted);
+            speak(&accepted, &client);
+            connections.push([client, accepted]);
+        }
+    }
+    daemon.expect("dropped_packets_total", 0);
+
+    sysctl("ipv4/tcp_syncookies", "2");
+    let web = TcpListener::bind("[::]:80").unwrap();
+    for address in on_bond.into_iter().chain(on_vlan) {
+        let [client, accepted] = connect_by_cookie(&member.namespace, &web, address);
+        speak(&client, &accepted);
+    }
+    daemon.expect("syncookies_sent_total", 4);
 }

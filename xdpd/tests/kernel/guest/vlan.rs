@@ -5,7 +5,7 @@ use std::net::{TcpListener, UdpSocket};
 use xdpd_lab::run;
 
 use crate::connections::network::{DENY, patient, sysctl};
-use crate::cookies::WEB;
+use crate::cookies::{WEB, connect_by_cookie};
 use crate::testbed::{Testbed, transfer};
 
 #[needs(guest)]
@@ -21,8 +21,10 @@ fn cookies_and_replies_keep_their_tags() {
     add_vlan("eth0", 1);
     far.inside(|| add_vlan("wire", 2));
     sysctl("ipv4/tcp_syncookies", "2");
-    transfer(far, &TcpListener::bind("0.0.0.0:80").unwrap(), [198, 18, 9, 1].into(), 300_000);
+    let listener = TcpListener::bind("0.0.0.0:80").unwrap();
+    connect_by_cookie(far, &listener, [198, 18, 9, 1].into());
     bed.expect("syncookies_sent_total", 1);
+    transfer(far, &listener, [198, 18, 9, 1].into(), 300_000);
 
     let server = far.inside(|| patient(UdpSocket::bind("198.18.9.2:53").unwrap()));
     let client = patient(UdpSocket::bind("0.0.0.0:0").unwrap());

@@ -1,6 +1,7 @@
 //! Tests that need tools or a kernel which the guests lack.
 
 mod allow_lists;
+mod attach_types;
 mod clock;
 mod crowdsec;
 mod downloads;

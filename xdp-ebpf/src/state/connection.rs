@@ -1,0 +1,109 @@
+//! Follows the TCP connections for which XDP finds no socket: those of containers and of other hosts,
+//! and those whose socket is bound to a device above the interface.
+
+use xdpd_abi::context::Packet;
+use xdpd_abi::flows::{Key, Life, Sequences};
+
+use super::table::{Found, find, insert, may_write};
+use crate::parse::fields::tcp;
+use crate::parse::headers::flag;
+use crate::sys::barriers::reload;
+use crate::sys::maps::{SEQUENCES, Values};
+
+/// A real reset may follow data that has not been acknowledged yet, so its sequence number may be off
+/// by this many bytes. A reset that is ignored only leaves the entry in the table for longer.
+const RESET_TOLERANCE: u32 = 16 << 10;
+
+#[inline(always)]
+pub fn sequence_number(segment: &Packet) -> u32 {
+    u32::from_be(reload(&segment.transport_header[1]))
+}
+
+#[inline(always)]
+pub fn acknowledgment_number(segment: &Packet) -> u32 {
+    u32::from_be(reload(&segment.transport_header[2]))
+}
+
+/// For a segment that arrives. False if the table has no such connection.
+#[inline(always)]
+pub fn note_arriving(segment: &Packet, key: Key, now: u64) -> bool {
+    let Some(flow) = find(key, now) else { return false };
+    let facts = flow.facts;
+    if tcp(segment).flags & flag::RST == 0 {
+        flow.update(
+            if facts.is(Life::Unanswered) { facts.with_life(Life::Open) } else { facts },
+            now,
+        );
+    } else if facts.is(Life::Open) && is_near(segment, sequences(&flow).next_arriving) {
+        // If the number is not quite right, the near end answers with an ACK, which undoes this.
+        flow.update(facts.with_life(Life::RESET), now);
+    }
+    true
+}
+
+/// For a segment that leaves, other than a SYN or a SYN-ACK.
+#[inline(always)]
+pub fn note_leaving(segment: &Packet, flow: &Found, now: u64) {
+    let (flags, facts) = (tcp(segment).flags, flow.facts);
+    if flags & flag::RST != 0 {
+        // The host itself answers a stray segment with a reset if NAT has not translated it.
+        if !facts.is(Life::Open) || is_near(segment, sequences(flow).next_leaving) {
+            flow.update(facts.with_life(Life::Over), now);
+        }
+        return;
+    }
+    // While a socket answers for the connection, its entry stays unanswered and is left to lapse.
+    if facts.is(Life::Unanswered) {
+        return;
+    }
+    let is_closing = flags & flag::FIN != 0 || facts.is(Life::Closing);
+    flow.update(facts.with_life(if is_closing { Life::Closing } else { Life::Open }), now);
+    set_sequences(flow, after_leaving(segment));
+}
+
+/// Adds an open connection.
+#[inline(always)]
+pub fn open(key: Key, local_port: u16, now: u64, sequences: impl FnOnce() -> Sequences) {
+    insert(key, Life::Open, local_port, now);
+    if let Some(flow) = find(key, now) {
+        set_sequences(&flow, sequences());
+    }
+}
+
+#[inline(always)]
+pub fn after_leaving(segment: &Packet) -> Sequences {
+    Sequences { next_leaving: end_of(segment), next_arriving: acknowledgment_number(segment) }
+}
+
+#[inline(always)]
+pub fn after_arriving(segment: &Packet) -> Sequences {
+    Sequences { next_leaving: acknowledgment_number(segment), next_arriving: end_of(segment) }
+}
+
+/// The sequence number that follows the segment's data.
+#[inline(always)]
+fn end_of(segment: &Packet) -> u32 {
+    let data = u32::from(segment.transport_length).wrapping_sub(tcp(segment).length() as u32);
+    sequence_number(segment).wrapping_add(data)
+}
+
+#[inline(always)]
+fn is_near(reset: &Packet, expected: u32) -> bool {
+    let distance = sequence_number(reset).wrapping_sub(expected);
+    distance.wrapping_add(RESET_TOLERANCE) <= 2 * RESET_TOLERANCE
+}
+
+/// Until a segment has left, these are zeros or an earlier flow's, so that resets are ignored.
+#[inline(always)]
+fn sequences(flow: &Found) -> Sequences {
+    bytemuck::cast(SEQUENCES.slot(flow.position).map_or(0, |slot| slot.load()))
+}
+
+#[inline(always)]
+fn set_sequences(flow: &Found, sequences: Sequences) {
+    if may_write()
+        && let Some(slot) = SEQUENCES.slot(flow.position)
+    {
+        slot.store(bytemuck::cast(sequences));
+    }
+}

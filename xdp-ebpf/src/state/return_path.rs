@@ -1,0 +1,156 @@
+//! Learns from the kernel's own SYN-ACKs which MSS and MAC addresses a SYN cookie has to have.
+
+use aya_ebpf::programs::TcContext;
+use xdpd_abi::context::{Address, Context, Packet};
+use xdpd_abi::fields::NO_SHORT;
+use xdpd_abi::return_paths::{
+    LOWEST_MSS_LIFETIME, PATH_LIFETIME, RETURN_PATH_SLOTS, ReturnPath, RouteKey, StoredPath,
+    route_class,
+};
+use xdpd_abi::tables::Selector;
+
+use super::table;
+use crate::hash;
+use crate::parse::fields::tcp;
+use crate::parse::headers::option;
+use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::buffer::Buffer;
+use crate::sys::frame::{Frame, device_and_segments, offloaded_vlan};
+use crate::sys::maps::{RETURN_PATHS, ROLES, Values, find_route_class};
+use crate::sys::masks::all_if_zero;
+use crate::sys::programs::global_fn;
+use crate::sys::settings::on;
+use crate::sys::slot::{Slot, member};
+use crate::sys::tables::interface;
+
+/// Where the options start in a TCP header.
+const OPTIONS_OFFSET: u64 = 20;
+
+/// What a SYN and its SYN-ACK have in common.
+struct Handshake<'p> {
+    local: &'p Address,
+    local_port: &'p u32,
+    client: &'p Address,
+    is_ipv6: bool,
+    /// The interface's slot, which a bond shares with its members.
+    interface: u32,
+    /// The outermost tag's id, or `NO_SHORT`.
+    vlan: u32,
+    /// The MAC address that the SYN comes from, or that the SYN-ACK goes to.
+    neighbor: u64,
+}
+
+impl Handshake<'_> {
+    /// The key of its path. `None` if the daemon knows no route to the client.
+    #[inline(always)]
+    fn key(&self) -> Option<u64> {
+        let vlan = self.vlan & !(all_if_zero((self.vlan ^ NO_SHORT).into()) as u32);
+        let link = hide_from_compiler(u64::from(self.interface) << 32 | u64::from(vlan) << 16);
+        let client = [self.client.high, self.client.low];
+        let class = find_route_class(&RouteKey::new(self.is_ipv6, client, 128))?;
+        let only_with = |flag: u64, value: u64| value & !all_if_zero(class & flag);
+        let client = Address {
+            high: only_with(route_class::ON_LINK, reload(&self.client.high)),
+            low: only_with(route_class::ON_LINK, reload(&self.client.low)),
+        };
+        let neighbor = only_with(route_class::SAME_NEIGHBOR, self.neighbor);
+        let route = hash::source(client, class ^ neighbor);
+        Some(hash::source(*self.local, route ^ link ^ u64::from(reload(self.local_port))))
+    }
+}
+
+#[inline(always)]
+fn mac_number([first, second, third]: [u16; 3]) -> u64 {
+    u64::from(first) << 32 | u64::from(second) << 16 | u64::from(third)
+}
+
+#[inline(always)]
+fn slot_of(key: u64) -> Option<Slot<StoredPath>> {
+    RETURN_PATHS.slot((key >> 32) as u32 % RETURN_PATH_SLOTS)
+}
+
+/// `None` if the slot holds another path, or is being written.
+#[inline(always)]
+fn load(slot: Slot<StoredPath>, key: u64) -> Option<ReturnPath> {
+    let word = |position| slot.wrapping(position).load();
+    let words @ [first, second, third] = [word(0), word(1), word(2)];
+    (word(3) == key ^ first ^ second ^ third).then(|| bytemuck::cast(words))
+}
+
+#[inline(always)]
+fn store(slot: Slot<StoredPath>, key: u64, path: ReturnPath) {
+    let [first, second, third]: [u64; 3] = bytemuck::cast(path);
+    slot.wrapping(0).store(first);
+    slot.wrapping(1).store(second);
+    slot.wrapping(2).store(third);
+    slot.wrapping(3).store(key ^ first ^ second ^ third);
+}
+
+/// For a SYN-ACK that one of the host's own listeners sends.
+#[inline(always)]
+pub fn learn(skb: &TcContext, syn_ack: &Packet) -> Option<()> {
+    let (device, _) = device_and_segments(skb);
+    let handshake = Handshake {
+        interface: member!(ROLES.slot(device)?, ingress).load(),
+        neighbor: mac_number(skb.copy(0)?),
+        vlan: offloaded_vlan(skb).unwrap_or(syn_ack.vlan),
+        local: &syn_ack.src,
+        local_port: &syn_ack.sport,
+        client: &syn_ack.dst,
+        is_ipv6: syn_ack.traits & Packet::IPV6 != 0,
+    };
+    let key = handshake.key()?;
+    let mss = mss_of(skb, syn_ack)?;
+    let (slot, now) = (slot_of(key)?, table::now() as u32);
+    let (mss, mss_seen_at) = match load(slot, key) {
+        Some(old) if old.mss < mss && now.wrapping_sub(old.mss_seen_at) < LOWEST_MSS_LIFETIME => {
+            (old.mss, old.mss_seen_at)
+        }
+        _ => (mss, now),
+    };
+    store(slot, key, ReturnPath { macs: skb.copy(0)?, mss, seen_at: now, mss_seen_at });
+    Some(())
+}
+
+/// The kernel puts the MSS first, unless it signs the segment, which a cookie could not imitate.
+#[inline(always)]
+fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u32> {
+    let [kind, length, high, low] =
+        skb.copy(u64::from(syn_ack.transport_offset) + OPTIONS_OFFSET)?;
+    (tcp(syn_ack).length() > OPTIONS_OFFSET && kind == option::MSS && length == 4)
+        .then(|| u16::from_be_bytes([high, low]).into())
+}
+
+global_fn! {
+    /// For a SYN. Puts the MSS and the MAC addresses of its answer into the context. The MSS is zero
+    /// if the kernel has not shown them lately.
+    pub fn recall as xdpd_return_path(frame: &Frame, context: &mut Context) {
+        if !on!(uses.syncookies) {
+            return 0;
+        }
+        context.inspection.syn_ack_mss = 0;
+        if let Some(path) = recent_path(frame, context) {
+            (context.inspection.syn_ack_macs, context.inspection.syn_ack_mss) = (path.macs, path.mss);
+        }
+        0
+    }
+}
+
+#[inline(always)]
+fn recent_path(frame: &Frame, context: &Context) -> Option<ReturnPath> {
+    let syn = &context.packet;
+    let handshake = Handshake {
+        neighbor: mac_number(frame.get(6)?),
+        interface: interface(Selector(context.selector)).slot,
+        vlan: syn.vlan,
+        local: &syn.dst,
+        local_port: &syn.dport,
+        client: &syn.src,
+        is_ipv6: syn.traits & Packet::IPV6 != 0,
+    };
+    let key = handshake.key()?;
+    let now = table::now() as u32;
+    // Another CPU may have seen a later tick than this one.
+    load(slot_of(key)?, key)
+        .filter(|path| (now.wrapping_sub(path.seen_at) as i32).unsigned_abs() < PATH_LIFETIME)
+}

@@ -1,0 +1,73 @@
+//! Finds out why the kernel will not let xdpd call another XDP program.
+//!
+//! The programs in one array must agree in their attach type and in whether they take multi-buffer
+//! frames. The kernel shows neither property, and gives the same error for both. So the program is put
+//! into an array of its own, and empty programs of each kind are tried beside it.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use aya_obj::generated::bpf_attach_type::{BPF_XDP, BPF_XDP_CPUMAP, BPF_XDP_DEVMAP};
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY;
+use itertools::iproduct;
+
+use crate::sys::bpf::{Map, MapShape, create_map};
+use crate::sys::empty_program;
+
+const FRAGS_SECTION: &str = "SEC(\"xdp.frags\") in C or #[xdp(frags)] in Aya";
+
+/// xdpd's own comes first, since older kernels do not compare attach types and so accept any of them.
+#[derive(Clone, Copy)]
+enum AttachType {
+    Xdp = BPF_XDP as isize,
+    Cpumap = BPF_XDP_CPUMAP as isize,
+    Devmap = BPF_XDP_DEVMAP as isize,
+    /// The loader has not given one.
+    Unset = 0,
+}
+
+impl AttachType {
+    const ALL: [Self; 4] = [Self::Xdp, Self::Cpumap, Self::Devmap, Self::Unset];
+
+    fn fault(self) -> Option<String> {
+        let (name, cure) = match self {
+            Self::Xdp => return None,
+            Self::Cpumap => ("BPF_XDP_CPUMAP", "build it for an interface, not for a cpumap"),
+            Self::Devmap => ("BPF_XDP_DEVMAP", "build it for an interface, not for a devmap"),
+            Self::Unset => ("0", "have its loader set expected_attach_type, as libbpf and Aya do"),
+        };
+        Some(format!("its attach type is {name}, and xdpd can call only BPF_XDP; {cure}"))
+    }
+}
+
+/// What is wrong with a program that does not fit into xdpd's program array, and what to change.
+pub fn explain_mismatch(program: &OwnedFd) -> String {
+    let lacks_frags =
+        format!("it has to take multi-buffer frames, as xdpd does; build it with {FRAGS_SECTION}");
+    let kind = find_kind(program).ok().flatten();
+    match kind.map(|(attach_type, has_frags)| (attach_type.fault(), has_frags)) {
+        Some((Some(wrong_type), true)) => wrong_type,
+        Some((Some(wrong_type), false)) => format!("{wrong_type}. Also, {lacks_frags}"),
+        Some((None, false)) => lacks_frags,
+        Some((None, true)) | None => "it differs from xdpd's programs, which have the attach type \
+            BPF_XDP and take multi-buffer frames; load it in that way, and under the same \
+            net.core.bpf_jit_enable"
+            .into(),
+    }
+}
+
+/// The program's attach type, and whether it takes multi-buffer frames.
+fn find_kind(program: &OwnedFd) -> io::Result<Option<(AttachType, bool)>> {
+    let kind = BPF_MAP_TYPE_PROG_ARRAY as u32;
+    let shape = MapShape { kind, value_size: 4, entries: 1, flags: 0 };
+    let array = Map::<u32>::new(create_map("xdpd_probe", shape, None)?)?;
+    // The array keeps the kind of its first program.
+    array.set(0, &[program.as_raw_fd() as u32])?;
+    for (attach_type, has_frags) in iproduct!(AttachType::ALL, [true, false]) {
+        let probe = empty_program::load(attach_type as u32, has_frags)?;
+        if array.set(0, &[probe.as_raw_fd() as u32]).is_ok() {
+            return Ok(Some((attach_type, has_frags)));
+        }
+    }
+    Ok(None)
+}

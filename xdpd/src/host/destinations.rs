@@ -1,0 +1,109 @@
+//! Lists the prefixes by which the kernel's routes and routing rules tell destinations apart.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+
+use libc::{
+    AF_INET, AF_INET6, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_MULTIPATH, RTA_OIF, RTA_PRIORITY,
+    RTA_TABLE, RTM_F_CLONED, RTM_GETROUTE, RTM_GETRULE, RTN_LOCAL, RTN_MULTICAST, RTN_UNICAST,
+};
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+use super::netlink::{Attributes, Socket};
+
+/// An `rtmsg` or a `fib_rule_hdr`, which with zeros asks for every family. Both have the family and the
+/// destination's length in the same places, and the destination in the same attribute.
+const HEADER: [u8; 12] = [0; 12];
+const RTA_VIA: u16 = 18;
+const RTA_ENCAP: u16 = 22;
+const RTA_NH_ID: u16 = 30;
+/// A route without any of these leads straight to the destination.
+const NEXT_HOP_ATTRIBUTES: [u16; 4] = [RTA_GATEWAY, RTA_VIA, RTA_MULTIPATH, RTA_NH_ID];
+
+/// A prefix. It sorts before those that it covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Network {
+    pub is_ipv6: bool,
+    /// The address, at the top of the number.
+    pub bits: u128,
+    pub length: u8,
+}
+
+impl Network {
+    pub fn covers(self, other: Self) -> bool {
+        let common_bits = (self.bits ^ other.bits).leading_zeros();
+        self.is_ipv6 == other.is_ipv6
+            && self.length <= other.length
+            && common_bits >= self.length.into()
+    }
+}
+
+/// What one route or rule applies to.
+pub struct Destination {
+    pub network: Network,
+    /// Its addresses are neighbours, and are not reached through a gateway.
+    pub is_on_link: bool,
+    /// It is a rule's, or its route has metrics such as `mtu` and `advmss`, or an encapsulation.
+    pub is_special: bool,
+    /// Of the prefix, and of all in the route that can change how a packet leaves.
+    pub hash: u64,
+}
+
+/// With a full table that takes seconds.
+pub fn read_all(mut take: impl FnMut(Destination)) -> io::Result<()> {
+    let socket = Socket::open(NETLINK_ROUTE)?;
+    socket.dump_each(RTM_GETROUTE, &HEADER, |route| {
+        of_route(route).into_iter().for_each(&mut take)
+    })?;
+    match socket
+        .dump_each(RTM_GETRULE, &HEADER, |rule| of_rule(rule).into_iter().for_each(&mut take))
+    {
+        // The kernel was built without policy routing.
+        Err(cause) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
+        dumped => dumped.map(drop),
+    }
+}
+
+fn of_route(message: &[u8]) -> Option<Destination> {
+    let &[_, _, _, _, _, _, _, kind, flags @ ..] = message.first_chunk::<12>()?;
+    let is_cached = u32::from_ne_bytes(flags) & RTM_F_CLONED != 0;
+    if is_cached || (RTN_LOCAL..=RTN_MULTICAST).contains(&kind) {
+        return None;
+    }
+    let (network, route) = parse(message)?;
+    let has = |attribute: u16| route.bytes(attribute).is_some();
+    let details = [RTA_TABLE, RTA_PRIORITY, RTA_OIF, RTA_METRICS, RTA_ENCAP];
+    let details = details.map(|attribute| route.bytes(attribute));
+    let next_hops = NEXT_HOP_ATTRIBUTES.map(|attribute| route.bytes(attribute));
+    Some(Destination {
+        network,
+        // A default route without a gateway leads into a tunnel, or to a router with proxy ARP.
+        is_on_link: kind == RTN_UNICAST && network.length != 0 && next_hops == [None; 4],
+        is_special: has(RTA_METRICS) || has(RTA_ENCAP),
+        hash: hash_of((network, kind, details, next_hops)),
+    })
+}
+
+fn of_rule(message: &[u8]) -> Option<Destination> {
+    let (network, _) = parse(message).filter(|(network, _)| network.length != 0)?;
+    Some(Destination { network, is_on_link: false, is_special: true, hash: hash_of(message) })
+}
+
+fn parse(message: &[u8]) -> Option<(Network, Attributes<'_>)> {
+    let &[family, length] = message.first_chunk()?;
+    let attributes = Attributes::after_header(HEADER.len(), message).ok()?;
+    let (is_ipv6, bits) = match family.into() {
+        AF_INET => (false, u128::from(attributes.number(RTA_DST).map_or(0, u32::from_be)) << 96),
+        AF_INET6 => (true, attributes.number(RTA_DST).map_or(0, u128::from_be)),
+        _ => return None,
+    };
+    // A rule's prefix may have bits set beyond its length.
+    let bits = bits & !u128::MAX.unbounded_shr(length.into());
+    Some((Network { is_ipv6, bits, length }, attributes))
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
