@@ -19,10 +19,13 @@ use super::source::{Kind, Source, sources};
 use crate::engine::{Change, Handle, Receipt, Request, Snapshot};
 
 const TICK: Duration = Duration::from_millis(100);
-/// CrowdSec skips decisions that are being written while it answers. So all are asked for this often,
-/// and after so many new ones, which means that an import is under way.
+/// CrowdSec skips decisions that are being written while it answers, so all are asked for this often.
 const RESYNC: Duration = Duration::from_secs(900);
-const IMPORT: u64 = 1000;
+/// So many new decisions in one answer mean that an import is under way.
+const IMPORT_SIZE: u64 = 1000;
+/// An import goes on writing after its last decision has shown. In CrowdSec 1.4, any other write can then
+/// make it fail, and each poll of the stream writes. So for this long, xdpd only asks for all decisions.
+const IMPORT_SECONDS: i64 = 15;
 
 struct Poller {
     /// Held while the source is being asked.
@@ -51,7 +54,9 @@ impl Poller {
         // Stored first, so that not even a daemon that keeps crashing asks too often.
         progress.begin(source.settings, Time::now());
         keep(&progress);
-        let wants_all = progress.synced_at.is_none_or(|at| at.until(Time::now()) > RESYNC);
+        let is_importing = progress.import_ends_at.is_some_and(|end| Time::now() < end);
+        let wants_all =
+            is_importing || progress.synced_at.is_none_or(|at| at.until(Time::now()) > RESYNC);
         let outcome = match &source.kind {
             Kind::Feed(url) => {
                 Feed { set, config, url }.refresh(engine, &mut progress.copy, dry_run)
@@ -66,8 +71,12 @@ impl Poller {
         match &outcome {
             Ok(receipt) => {
                 progress.succeed(Time::now());
-                let synced_at = if wants_all { progress.tried_at } else { progress.synced_at };
-                progress.synced_at = synced_at.filter(|_| receipt.added < IMPORT);
+                if receipt.added >= IMPORT_SIZE {
+                    progress.import_ends_at = Some(Time::now().after_seconds(IMPORT_SECONDS));
+                    progress.synced_at = None;
+                } else if wants_all {
+                    progress.synced_at = progress.tried_at;
+                }
             }
             Err(failure) => progress.fail(failure, Time::now()),
         }

@@ -68,6 +68,9 @@ pub struct Progress {
     /// When CrowdSec last sent all of its decisions, if no poll has been missed since.
     #[serde(skip)]
     pub synced_at: Option<Time>,
+    /// Until then, CrowdSec may still be busy with a large import.
+    #[serde(skip)]
+    pub import_ends_at: Option<Time>,
 }
 
 impl Progress {

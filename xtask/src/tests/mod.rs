@@ -84,7 +84,7 @@ pub fn run(options: &Options) -> Result<()> {
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
     if kernel.split(['.', '-']).filter_map(|number| number.parse::<u32>().ok()).lt([6, 18]) {
         tests.retain(|test| !test.has(Mark::Linux6_18));
-        not_run.push("The tests of short first buffers need Linux 6.18 on the host.".into());
+        not_run.push("The tests of short first buffers and attach types need Linux 6.18.".into());
     }
     let outcome = Selection::of(&tests, &options.filters, options.scope())
         .and_then(|chosen| run_selection(&program, &chosen));

@@ -15,12 +15,13 @@ use crate::shell::{Run, command, target_dir};
 use crate::{ebpf, programs, release};
 
 const TOOLS: [&str; 8] = ["ip", "ss", "tc", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
-const MODULES: [&str; 16] = [
+const MODULES: [&str; 17] = [
     "tcp_diag",
     "cls_u32",
     "nf_conntrack_netlink",
     "nft_chain_nat",
     "nft_masq",
+    "nft_nat",
     "bridge",
     "vxlan",
     "xfrm_user",

@@ -134,6 +134,8 @@ fn address(peer: &Peer, [near, far]: [&str; 2], subnet: u8) -> [IpAddr; 2] {
     of_host(1).map(|address| address.parse().unwrap())
 }
 
+#[needs(guest)]
+#[also_on(linux_6_1)]
 #[test]
 fn listeners_on_and_above_a_bond_give_established_and_get_cookies() {
     let lab = Lab::enter();

@@ -29,6 +29,7 @@ fn pin_without_attach_type(name: &str, flags: u32) {
     Ran::of(Command::new("python3").args(["-c", PIN_WITHOUT_ATTACH_TYPE]).args(arguments)).ok();
 }
 
+#[needs(host_tools, linux_6_18)]
 #[test]
 fn the_refusal_names_the_attach_type_and_asks_for_frags_only_if_they_are_missing() {
     let bed = Testbed::confined(1, "[interfaces.eth0]");

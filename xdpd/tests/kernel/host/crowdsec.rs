@@ -124,7 +124,11 @@ fn a_hundred_thousand_decisions_arrive_during_their_import_and_at_a_start() {
     bed.daemon.resume();
     let rows = (0..100_000).map(|it| format!("{},24h\n", Ipv4Addr::from((11 << 24) + it * 7)));
     bed.lab.write("decisions.csv", "value,duration\n".to_owned() + &rows.collect::<String>());
-    cscli(&bed, "decisions import -i decisions.csv");
+    // Debian's CrowdSec can fail its last step when any bouncer polls. The decisions are stored by then.
+    let import = Ran::of(&mut command(&bed, "cscli", "decisions import -i decisions.csv"));
+    if !import.stderr.contains("error while updating decisions: database is locked") {
+        import.ok();
+    }
     comes_to(&bed, 100_000);
     bed.daemon.stop();
     fs::remove_dir_all(bed.path("state")).unwrap();
@@ -185,4 +189,18 @@ fn bans_load_and_follow_however_many_decisions_have_expired() {
     comes_to(&bed, 1);
     bed.drops_only(&["198.51.100.3"], &["198.51.100.1"]);
     eventually("it is healthy", || problems(&bed).is_empty());
+}
+
+/// CrowdSec writes to its database for each poll of the stream, which can make an import fail.
+#[needs(host_tools)]
+#[test]
+fn the_stream_is_left_alone_while_an_import_may_be_running() {
+    let (bed, web) = stand_in("try_files /changes =404;");
+    let imported: Vec<_> = (0..2000).map(|n| Ipv4Addr::from((11 << 24) + n).to_string()).collect();
+    web.publish("all", bans(&imported.iter().map(String::as_str).collect::<Vec<_>>()));
+    comes_to(&bed, 2000);
+    web.publish("changes", r#"{"new": [], "deleted": []}"#);
+    let before = web.requests().len();
+    eventually("it has asked three more times", || web.requests().len() >= before + 3);
+    assert!(!web.requests()[before..].concat().contains("stream"), "{:?}", web.requests());
 }

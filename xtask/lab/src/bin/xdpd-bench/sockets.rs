@@ -1,9 +1,12 @@
 //! The cost of the packets for which the program asks the kernel's sockets.
 
 use std::net::{TcpListener, TcpStream};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
-use xdpd_lab::Program;
 use xdpd_lab::frame::{Packet, SYN, TCP};
+use xdpd_lab::{Program, run};
 
 use crate::cookies;
 use crate::driver::costs;
@@ -12,6 +15,7 @@ use crate::subject::{Host, Subject};
 use crate::workload::{Flow, Workload};
 
 const CONNECTIONS: usize = 256;
+const REMINDER_PAUSE: Duration = Duration::from_millis(100);
 pub const ADMIT_ESTABLISHED: &str =
     "[[rules]]\nname = 'replies'\nstate = 'established'\naction = 'pass'\n";
 
@@ -41,7 +45,10 @@ pub fn established(report: &mut Report) {
 
 /// The frame stays the answer to the SYN before, which the driver turns into the next one.
 pub fn cookie(report: &mut Report) {
-    let host = Host::start(1, &format!("[interfaces.eth0]\n{}", cookies::RULE), &[]);
+    let host = Host::start(2, &format!("[interfaces.eth0]\n{}", cookies::RULE), &[]);
+    run(&format!("ip route add default via {}", host.peers[0].address(2)));
+    std::fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "0").unwrap();
+    std::fs::write("/proc/sys/net/ipv4/conf/eth1/rp_filter", "0").unwrap();
     std::fs::write("/proc/sys/net/ipv4/tcp_syncookies", "2").unwrap();
     let _listener = TcpListener::bind((host.peers[0].address(1), 80)).unwrap();
     let syn = |flow| Flow { proto: TCP, dport: 80, flags: SYN, ..flow };
@@ -49,5 +56,28 @@ pub fn cookie(report: &mut Report) {
     let mut frames = Workload { template: mss.bytes(), ..Workload::flows(Program::TX, syn) };
     frames.template[46] = 0x60;
     frames.template.resize(60, 0);
+    let _reminder = Reminder::start(&host);
     compare(report, "A SYN cookie", host, "answer_syn", &frames);
+}
+
+/// Makes the kernel send a SYN-ACK out of eth0 ten times a second, for at most ten minutes. Cookies copy
+/// those, and a test run hands the kernel no SYN. So these come in by eth1, which has no program.
+struct Reminder {
+    _stops_when_dropped: mpsc::Sender<()>,
+}
+
+impl Reminder {
+    fn start(host: &Host) -> Self {
+        let (wire, dst) = (host.peers[1].wire(), host.peers[0].address(1).into());
+        let udp = host.peers[1].udp(80).from("192.0.2.1");
+        let syn = Packet { proto: TCP, flags: SYN, payload: Vec::new(), dst, ..udp }.bytes();
+        let (sender, stop) = mpsc::channel();
+        thread::spawn(move || {
+            let is_needed = || stop.recv_timeout(REMINDER_PAUSE) == Err(RecvTimeoutError::Timeout);
+            (0..6000).take_while(|_| is_needed()).for_each(|_| wire.send([&syn]));
+        });
+        // The daemon reads the routes first.
+        thread::sleep(10 * REMINDER_PAUSE);
+        Self { _stops_when_dropped: sender }
+    }
 }
