@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown, fchown};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use nix::unistd::Group;
 use tempfile::NamedTempFile;
@@ -43,13 +43,56 @@ pub fn restore(cli: &Cli, backup: &Path) -> Result<()> {
     })?;
 
     restore_config(&file, &cli.config)?;
+    set_later_drop_ins_aside(&file, &cli.config)?;
     drop(present);
     replace_databases(dir, &staged).context(&doing)?;
     say(&format!("restored {}; start xdpd to put it in force", backup.display()));
-    if let Err(cause) = Source::new(&cli.config, None).load() {
-        warn!("until this is mended, xdpd runs the backup's policy: {}", one_line(&cause.message));
+    Ok(())
+}
+
+/// Renames the drop-ins that the backup lacks, since they would change its policy.
+fn set_later_drop_ins_aside(backup: &FileLayer, config: &Path) -> Result<()> {
+    let present = match Source::new(config, None).load() {
+        Ok(loaded) => loaded.layers.file,
+        Err(cause) => {
+            let cause = one_line(&cause.message);
+            warn!("until this is mended, xdpd runs the backup's policy: {cause}");
+            return Ok(());
+        }
+    };
+    let restored: Vec<_> =
+        backup.drop_ins.iter().filter_map(|(path, _)| relative(backup, path)).collect();
+    for (path, _) in &present.drop_ins {
+        if relative(&present, path).is_some_and(|path| !restored.contains(&path)) {
+            let kept = hidden_name(path);
+            fs::rename(path, &kept).context(format_args!("cannot rename {}", path.display()))?;
+            let (path, kept) = (path.display(), kept.display());
+            say(&one_line(&format!("the backup has no {path}, so it is now {kept}")));
+        }
     }
     Ok(())
+}
+
+/// A drop-in's path from the config's folder. `None` if it lies outside.
+fn relative<'a>(config: &FileLayer, drop_in: &'a Path) -> Option<&'a Path> {
+    let rest = drop_in.strip_prefix(config.path.parent()?).ok()?;
+    Some(rest).filter(|rest| !rest.components().any(|part| part == Component::ParentDir))
+}
+
+/// A free name beside a config file, which no `include` matches.
+fn hidden_name(file: &Path) -> PathBuf {
+    let name = file.file_name().unwrap_or_default();
+    free_name(&file.with_file_name(format!(".{}.{REPLACED}", name.display())))
+}
+
+/// Adds a number if an earlier restore has taken the name.
+fn free_name(wanted: &Path) -> PathBuf {
+    let (mut name, mut number) = (wanted.to_owned(), 1);
+    while name.symlink_metadata().is_ok() {
+        number += 1;
+        name = wanted.with_added_extension(number.to_string());
+    }
+    name
 }
 
 fn copy_privately(from: &Path, to: &Path) -> io::Result<()> {
@@ -78,11 +121,8 @@ fn restore_config(file: &FileLayer, config: &Path) -> Result<()> {
     if !file.text.is_empty() || config.exists() {
         restore_file(config, main_text)?;
     }
-    let folders = file.path.parent().zip(config.parent());
     for (path, text) in &file.drop_ins {
-        let below = folders.and_then(|(old, new)| Some((new, path.strip_prefix(old).ok()?)));
-        match below.filter(|(_, rest)| !rest.components().any(|part| part == Component::ParentDir))
-        {
+        match config.parent().zip(relative(file, path)) {
             Some((folder, rest)) => restore_file(&folder.join(rest), text)?,
             None => warn!("{path:?} lies outside the config's folder, and was not restored"),
         }
@@ -90,7 +130,7 @@ fn restore_config(file: &FileLayer, config: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A file with other contents is kept under a hidden name, which no `include` matches.
+/// A file with other contents is kept under a hidden name.
 fn restore_file(path: &Path, text: &str) -> Result<()> {
     let present = fs::read(path).ok();
     if present
@@ -99,9 +139,10 @@ fn restore_file(path: &Path, text: &str) -> Result<()> {
     {
         return Ok(());
     }
-    let path = std::path::absolute(path).context("cannot find the current folder")?;
-    let (folder, name) = (path.parent().unwrap_or(&path), path.file_name().unwrap_or_default());
-    let kept = folder.join(format!(".{}.{REPLACED}", name.display()));
+    // A symbolic link stays, and the file that it leads to is replaced.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path));
+    let path = path.context("cannot find the current folder")?;
+    let (folder, kept) = (path.parent().unwrap_or(&path), hidden_name(&path));
     let write = || {
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
         let mut draft = NamedTempFile::new_in(folder)?;
@@ -125,7 +166,7 @@ fn restore_file(path: &Path, text: &str) -> Result<()> {
 
 /// Moves the present databases aside, and gives the staged one to the folder's owner.
 fn replace_databases(dir: &Path, staged: &Path) -> io::Result<()> {
-    let (owner, aside) = (fs::metadata(dir)?, dir.join(REPLACED));
+    let (owner, aside) = (fs::metadata(dir)?, free_name(&dir.join(REPLACED)));
     chown(staged, Some(owner.uid()), Some(owner.gid()))?;
     let names = fs::read_dir(dir)?.map(|file| Ok(file?.file_name()));
     let mut databases: Vec<_> = names.collect::<io::Result<_>>()?;
@@ -133,9 +174,6 @@ fn replace_databases(dir: &Path, staged: &Path) -> io::Result<()> {
         ["state.db", "history.db"].iter().any(|start| name.to_string_lossy().starts_with(start))
     });
     if !databases.is_empty() {
-        if aside.exists() {
-            fs::remove_dir_all(&aside)?;
-        }
         fs::create_dir(&aside)?;
         databases.iter().try_for_each(|name| fs::rename(dir.join(name), aside.join(name)))?;
         say(&format!("kept the earlier state in {}", aside.display()));

@@ -1,7 +1,7 @@
 //! `xdpctl backup` and `xdpd --restore` bring back everything, on the same host or a new one.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, symlink};
 
 use xdpd_lab::{Daemon, Ran};
 
@@ -87,4 +87,23 @@ fn a_file_that_is_no_whole_backup_changes_nothing_and_a_damaged_state_is_no_obst
     assert_eq!(fs::read(bed.path("state/before-restore/state.db")).unwrap(), b"damaged");
     bed.daemon.resume();
     bed.drops_only(&["203.0.113.1"], &["203.0.113.9"]);
+}
+
+#[test]
+fn later_drop_ins_are_set_aside_and_a_second_restore_deletes_nothing() {
+    let mut bed = filled();
+    bed.ctl("backup backup");
+    bed.daemon.stop();
+    bed.lab.write("state/state.db", "the only copy");
+    bed.lab.write("conf.d/later.toml", "sets.block.entries = ['192.0.2.9']\n");
+    fs::remove_file(bed.path("xdpd.toml")).unwrap();
+    symlink(bed.lab.write("real.toml", "version = 1"), bed.path("xdpd.toml")).unwrap();
+    assert!(restore(&bed, "backup").ok().stdout.contains("the backup has no"));
+    assert!(restore(&bed, "backup").ok().stdout.contains("before-restore.2"));
+
+    assert_eq!(fs::read(bed.path("state/before-restore/state.db")).unwrap(), b"the only copy");
+    assert!(bed.path("conf.d/.later.toml.before-restore").exists());
+    assert!(bed.path("xdpd.toml").is_symlink());
+    bed.daemon.resume();
+    bed.drops_only(&["203.0.113.1", "198.51.100.1"], &["192.0.2.9"]);
 }
