@@ -10,7 +10,7 @@ pub(super) struct Selector {
     contents: &'static str,
     /// Its usual headers, the most trusted first.
     headers: &'static [&'static str],
-    /// Words in the headers of other columns whose values look the same.
+    /// The first words in the headers of other columns whose values look the same.
     lookalikes: &'static [&'static str],
     /// Whether the values alone identify the column, even when another column has its header.
     /// Two letters do that, but a number could be anything.
@@ -37,7 +37,7 @@ pub(super) const ASN: Selector = Selector {
 
 /// Whether a cell says anything. Tables have several ways to write "unknown".
 pub(super) fn is_given(cell: &str) -> bool {
-    !matches!(cell, "" | "-" | "--" | "None" | "Unknown")
+    !matches!(cell, "" | "-" | "--" | "N/A" | "None" | "Unknown")
 }
 
 impl Selector {
@@ -71,15 +71,17 @@ impl Selector {
         let is_lookalike = |column: usize| {
             let header = header_row.and_then(|row| row.get(column)).map(|cell| letters(cell));
             header.is_some_and(|header| {
-                self.lookalikes.iter().any(|word| header.contains(word))
+                self.lookalikes.iter().any(|word| header.starts_with(word))
                     && !header.contains("country")
             })
         };
-        let by_values = (address..width)
+        let (lookalikes, others): (Vec<_>, Vec<_>) = (address..width)
             .chain(0..address.min(width))
-            .find(|&column| values(column) * 2 >= entries.len().max(1) && !is_lookalike(column))
-            .filter(|_| named.is_empty() || self.has_distinctive_values);
-        by_values.ok_or_else(|| {
+            .filter(|&column| values(column) * 2 >= entries.len().max(1))
+            .partition(|&column| is_lookalike(column));
+        let by_values = others.first().filter(|_| named.is_empty() || self.has_distinctive_values);
+        let partly_filled = || named.iter().find(|&&column| values(column) > 0);
+        by_values.or_else(partly_filled).copied().ok_or_else(|| {
             let example = named.first().and_then(|&column| {
                 let cell = given(column).find(|cell| !(self.is_value)(cell))?;
                 Some(format!(
@@ -88,7 +90,10 @@ impl Selector {
                     quote(cell)
                 ))
             });
-            let example = example.unwrap_or_default();
+            let advice = lookalikes.first().map(|column| {
+                format!("; if column {} has them, change its header to `country`", column + 1)
+            });
+            let example = example.or(advice).unwrap_or_default();
             Error::whole(format!("the table has no column of {}{example}", self.contents))
         })
     }

@@ -70,6 +70,15 @@ fn rows_are_chosen_by_country_and_autonomous_system() {
 }
 
 #[test]
+fn a_comment_is_no_header_and_unknown_values_hide_no_column() {
+    let geofeed = "# Example Inc., United States, daily\n::1,NZ,\n::2,AU,\n";
+    assert_eq!(with("countries=NZ", geofeed), "::1");
+    assert_eq!(with("countries=NZ", "net,country\n::1,N/A\n::2,N/A\n::3,NZ\n"), "::3");
+    assert_eq!(with("asns=7", "net,asn\n::1,NA\n::2,NA\n::3,7\n"), "::3");
+    refused_with("countries=NZ", "net,region\n::1,NZ\n", "change its header to `country`");
+}
+
+#[test]
 fn a_column_of_names_does_not_hide_the_column_of_codes() {
     let table = include_str!("faults/country-name.csv");
     for flags in ["countries=NZ", "asns=64496"] {
