@@ -45,11 +45,39 @@ impl Set {
 impl Layers {
     /// The sets that spare their members from a drop, and have not been fetched yet. While such a
     /// set is empty, the policy drops the very clients that it is meant to let in.
-    pub fn unfetched_allow_lists(&self, policy: &Policy) -> BTreeSet<Name> {
+    fn unfetched_allow_lists(&self, policy: &Policy) -> BTreeSet<Name> {
         let unfetched = self.sets.iter().filter(|(_, set)| set.awaits_a_feed());
-        let is_excluded = |name| self.sets.values().any(|set| set.exclude_sets().contains(name));
         let names = unfetched.map(|(name, _)| name);
-        names.filter(|name| is_excluded(*name) || policy.spares_members_of(name)).cloned().collect()
+        names.filter(|name| self.is_allow_list(name, policy)).cloned().collect()
+    }
+
+    /// The same, but only those that a change from `before` leaves worse off. An allow-list that
+    /// keeps the list which it has may gain a URL that is down, since that drops nobody new.
+    pub fn newly_unfetched_allow_lists(
+        &self,
+        policy: &Policy,
+        before: &Self,
+        policy_before: &Policy,
+    ) -> BTreeSet<Name> {
+        let lists = |layers: &Self, name: &Name| {
+            let holders = layers.sets.get(name).into_iter().flat_map(|set| set.runtime.keys());
+            holders.filter(|holder| holder.is_a_feed()).cloned().collect::<BTreeSet<_>>()
+        };
+        let keeps_its_lists = |name: &Name| {
+            let had = lists(before, name);
+            before.is_allow_list(name, policy_before)
+                && !had.is_empty()
+                && had.is_subset(&lists(self, name))
+        };
+        let mut names =
+            &self.unfetched_allow_lists(policy) - &before.unfetched_allow_lists(policy_before);
+        names.retain(|name| !keeps_its_lists(name));
+        names
+    }
+
+    fn is_allow_list(&self, name: &Name, policy: &Policy) -> bool {
+        self.sets.values().any(|set| set.exclude_sets().contains(name))
+            || policy.spares_members_of(name)
     }
 
     /// The sets that have to be fetched before `config` can take the place of this file's layer.
@@ -60,9 +88,8 @@ impl Layers {
             return BTreeSet::new();
         }
         // Layers that cannot be merged are refused for that reason.
-        let [before, after] = [self, &next]
-            .map(|layers| layers.unfetched_allow_lists(&layers.resolve().unwrap_or_default()));
-        &after - &before
+        let [before, after] = [self, &next].map(|layers| layers.resolve().unwrap_or_default());
+        next.newly_unfetched_allow_lists(&after, self, &before)
     }
 
     /// Takes away what the sources hold that the config no longer has.

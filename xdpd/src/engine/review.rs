@@ -73,8 +73,8 @@ pub fn check_against_host(
 
 /// Refuses a policy that has come to rely on a set which has never been fetched.
 pub fn check_allow_lists(old: (&Layers, &Policy), new: (&Layers, &Policy)) -> Result<()> {
-    let [before, after] = [old, new].map(|(layers, policy)| layers.unfetched_allow_lists(policy));
-    let Some(name) = after.difference(&before).next() else { return Ok(()) };
+    let unfetched = new.0.newly_unfetched_allow_lists(new.1, old.0, old.1);
+    let Some(name) = unfetched.first() else { return Ok(()) };
     Err(error!(
         Refused,
         "set {name} has not been fetched yet, so those whom it should spare would be dropped; \

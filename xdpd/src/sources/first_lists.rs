@@ -44,9 +44,17 @@ pub fn fetch(source: &Source, progress: &mut Progress) -> Result<Fetched> {
 }
 
 fn refusal(source: &Source, cause: &str) -> Error {
+    let advice = match cause.contains("timeout") {
+        true => {
+            ". If the running policy drops the server's answers, first add a rule for replies in \
+             a reload of its own"
+        }
+        false => "",
+    };
     error!(
         Refused,
-        "{} has failed: {}. Without its list, those whom the set should spare would be dropped",
+        "{} has failed: {}. Without its list, those whom the set should spare would be \
+         dropped{advice}",
         source.title(),
         one_line(cause)
     )

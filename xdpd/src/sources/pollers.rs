@@ -1,6 +1,7 @@
 //! Asks each feed and each CrowdSec in its turn, on a thread of its own, and tells how they are doing.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -27,10 +28,13 @@ const IMPORT_SIZE: u64 = 1000;
 /// make it fail, and each poll of the stream writes. So for this long, xdpd only asks for all decisions.
 const IMPORT_SECONDS: i64 = 15;
 
+#[derive(Default)]
 struct Poller {
     /// Held while the source is being asked.
     turn: Mutex<()>,
     progress: Mutex<Progress>,
+    /// Set while it fetches for a config that is not in force yet.
+    is_for_next_config: AtomicBool,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -143,7 +147,7 @@ impl Pollers {
         if !set.is_some_and(|set| set.runtime.contains_key(&source.holder)) {
             progress.hurry();
         }
-        let poller = Poller { turn: Mutex::default(), progress: Mutex::new(progress) };
+        let poller = Poller { progress: Mutex::new(progress), ..Poller::default() };
         lock(&self.all).entry(source.key()).or_insert(Arc::new(poller)).clone()
     }
 
@@ -154,7 +158,10 @@ impl Pollers {
                 let now = self.engine.snapshot();
                 (now.state.layers.file.clone(), sources(&now.state.layers))
             };
-            let is_gone = |key: &String, _: &mut _| !sources.iter().any(|it| it.key() == *key);
+            let is_gone = |key: &String, poller: &mut Arc<Poller>| {
+                !poller.is_for_next_config.load(SeqCst)
+                    && !sources.iter().any(|source| source.key() == *key)
+            };
             for (key, _) in lock(&self.all).extract_if(.., is_gone) {
                 self.engine.post(move |it| drop(it.store().forget_bookmark(&key)));
             }
@@ -212,14 +219,25 @@ impl Pollers {
 
     /// Puts a config in force together with the first lists that it cannot do without. Blocks.
     pub fn fetch_and_reload(&self, config: Layers, mut request: Request) -> Result<Receipt> {
-        let running = self.engine.snapshot().state.layers.clone();
-        let missing = first_lists::missing(&running, &config);
-        // Their turns are held, so that nobody asks again for a list that has just been fetched.
+        let missing = first_lists::missing(&self.engine.snapshot().state.layers, &config);
+        request.changes.push(Change::Reload(config));
         let pollers: Vec<_> = missing.iter().map(|source| self.poller(source)).collect();
+        pollers.iter().for_each(|poller| poller.is_for_next_config.store(true, SeqCst));
+        let outcome = self.fetch_and_apply(&missing, &pollers, request);
+        pollers.iter().for_each(|poller| poller.is_for_next_config.store(false, SeqCst));
+        outcome
+    }
+
+    fn fetch_and_apply(
+        &self,
+        missing: &[Source],
+        pollers: &[Arc<Poller>],
+        mut request: Request,
+    ) -> Result<Receipt> {
+        // Their turns are held, so that nobody asks again for a list that has just been fetched.
         let _turns: Vec<_> = pollers.iter().map(|poller| lock(&poller.turn)).collect();
         let mut progresses = Vec::new();
-        request.changes.push(Change::Reload(config));
-        for source in &missing {
+        for source in missing {
             let mut progress = Progress::default();
             let fetched = first_lists::fetch(source, &mut progress)?;
             request.changes.push(fetched.change);
@@ -228,7 +246,7 @@ impl Pollers {
         }
         let dry_run = request.dry_run;
         let receipt = self.engine.transact_in_bulk(request, |_, _| Ok(()))?;
-        for (poller, source, progress) in izip!(&pollers, &missing, &progresses) {
+        for (poller, source, progress) in izip!(pollers, missing, &progresses) {
             if !dry_run {
                 poller.keep(&self.engine, source, progress);
             }

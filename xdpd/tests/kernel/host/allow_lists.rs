@@ -91,3 +91,15 @@ fn a_first_start_fetches_the_list_or_fails_without_pestering_the_server() {
     bed.drops_only(&[ABROAD], &[HOME]);
     assert_eq!(problems(&bed), "");
 }
+
+#[needs(host_tools)]
+#[test]
+fn a_list_in_force_may_gain_a_url_that_is_down() {
+    let (mut bed, web) = without_a_list(&format!("{}\n{SET}", POLICIES[0]));
+    web.publish("home.txt", HOME);
+    start(&mut bed, &[]);
+    let both = SET.replace("']", "', 'http://127.0.0.1/down.txt']");
+    bed.reload(&format!("{}\n{both}", POLICIES[0]));
+    eventually("the cause shows", || problems(&bed).contains("404"));
+    bed.drops_only(&[ABROAD], &[HOME]);
+}
