@@ -134,7 +134,8 @@ fn bans_go_ahead_of_a_change_that_is_being_built_and_none_is_lost() {
             ..Default::default()
         };
         let mut other = client.clone();
-        let wide = tokio::spawn(async move { other.add_entries(ban("0.0.0.0/1".into())).await });
+        let half = AddEntriesRequest { force: true, ..ban("0.0.0.0/1".into()) };
+        let wide = tokio::spawn(async move { other.add_entries(half).await });
         let mut revisions = Vec::new();
         while !wide.is_finished() && revisions.len() < 100_000 {
             revisions.push(

@@ -205,7 +205,7 @@ fn tables_grow_and_churn_does_not_leak() {
 }
 
 #[test]
-fn loads_replace_the_runtime_entries() {
+fn a_load_replaces_the_earlier_one() {
     let bed = testbed("entries = ['172.16.0.1']");
     bed.lab.write("plain", "# title\n10.0.0.0/24 ; REF1\n2001:DB8::/32,US,,\n10.0.1.1-10.0.1.6");
     let mut packed = GzEncoder::new(File::create(bed.path("packed")).unwrap(), Default::default());
@@ -228,7 +228,8 @@ fn a_refused_list_leaves_the_set_and_an_option_accepts_it() {
         ("", &["--allow-empty"], "--allow-empty", 0),
         ("<!DOCTYPE html>\n<html>502</html>\n", &["HTML"], "--skip-invalid --allow-empty", 0),
     ] {
-        bed.ctl("set add bad 192.0.2.1");
+        bed.lab.write("list", "192.0.2.1\n");
+        bed.ctl("set load bad list");
         bed.lab.write("list", list);
         bed.try_ctl("set load bad list").ends(1, words);
         bed.drops_only(&["192.0.2.1"], &[]);

@@ -106,7 +106,8 @@ async fn a_ban_and_a_scrape_overtake_a_large_load() {
     let lab = Lab::enter();
     let _peer = lab.peer(1);
     let daemon = Daemon::start(&lab, "[interfaces.eth1]");
-    daemon.ctl("block 10.0.0.0");
+    lab.write("earlier", "10.0.0.0\n");
+    daemon.ctl("set load block earlier");
     let (parts, mut random) = (scaled(100, 20), fastrand::Rng::with_seed(1));
     let list: Vec<_> = (0..parts)
         .map(|_| {
@@ -129,7 +130,7 @@ async fn a_ban_and_a_scrape_overtake_a_large_load() {
     let loaded = load.await.unwrap().unwrap().into_inner();
     assert_eq!(loaded.entries, parts * 10_000);
     assert_eq!(overtakers, [3, 2, 1].map(|ahead| (loaded.revision - ahead, 5 - ahead)));
-    // The load replaced what was there before it, and kept what was added meanwhile.
+    // The load replaced the earlier load, and kept what was added meanwhile.
     assert_eq!(
         [0, 1, 2, 3].map(|host| drops("eth1", &format!("10.0.0.{host}"))),
         [false, true, true, true]

@@ -184,7 +184,7 @@ fn bans_load_and_follow_however_many_decisions_have_expired() {
     let (bed, web) = stand_in("try_files /changes =404;");
     let expired = bans(&["192.0.2.1"]).trim_matches(['[', ']']).to_owned() + ",";
     web.publish("changes", format!(r#"{{"new": [], "deleted": [{}"#, expired.repeat(600_000)));
-    eventually("that is read", || web.requests().concat().contains("stream 200"));
+    eventually("that is read", || web.requests().concat().contains("changes 200"));
     web.publish("all", bans(&["198.51.100.3"]));
     comes_to(&bed, 1);
     bed.drops_only(&["198.51.100.3"], &["198.51.100.1"]);
@@ -202,5 +202,6 @@ fn the_stream_is_left_alone_while_an_import_may_be_running() {
     web.publish("changes", r#"{"new": [], "deleted": []}"#);
     let before = web.requests().len();
     eventually("it has asked three more times", || web.requests().len() >= before + 3);
-    assert!(!web.requests()[before..].concat().contains("stream"), "{:?}", web.requests());
+    let later = &web.requests()[before..];
+    assert!(later.iter().all(|request| request.contains("/all 200")), "{later:?}");
 }

@@ -130,9 +130,11 @@ fn bogons_and_a_large_country_load_and_a_line_that_was_cut_off_does_not() {
     bed.ctl("reload --set block");
     bed.drops_only(&["203.0.113.9", "240.0.0.1"], &["192.0.2.1"]);
     for line in ["192.0.1.0/2", "128.0.0.0/1", "0.0.0.0/0", "2a01:4f8::1/12", "::/0"] {
-        web.publish("a.txt", format!("{LIST}{line}"));
+        web.publish("a.txt", format!("{LIST}{line}\n"));
         bed.try_ctl("reload --set block").ends(1, &["wider than"]);
     }
+    web.publish("a.txt", format!("{LIST}192.0.1.0/2"));
+    bed.try_ctl("reload --set block").ends(1, &["ends in the middle of a line"]);
 
     web.publish("geo.csv", "16.0.0.0/6,US\n214.0.0.0/7,US\n203.0.113.0/24,NZ\n");
     bed.reload(&config("urls = ['http://127.0.0.1/geo.csv']\ncountries = ['US']"));

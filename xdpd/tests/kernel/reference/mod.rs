@@ -114,20 +114,22 @@ impl Rig {
         match random.rng.u32(..8) {
             0 => {
                 self.bed.lab.write("list", words(&prefixes));
-                self.bed.ctl(&format!("set load {name} list"));
-                prefixes.extend(std::mem::replace(
-                    &mut set.runtime,
-                    prefixes.iter().copied().collect(),
-                ));
+                self.bed.ctl(&format!("set load {name} list --force"));
+                let loaded = prefixes.iter().chain(&set.added).copied().collect();
+                prefixes.extend(std::mem::replace(&mut set.runtime, loaded));
             }
             1..4 if !set.runtime.is_empty() => {
                 prefixes = random.rng.choose_multiple(set.runtime.iter().copied(), most);
                 set.runtime.retain(|entry| !prefixes.contains(entry));
+                set.added.retain(|entry| !prefixes.contains(entry));
                 let ran = self.bed.try_ctl(&format!("set del {name} {}", words(&prefixes)));
                 assert!(ran.status == 0 || ran.stderr.contains("is still in set"), "{ran:?}");
             }
-            _ => match self.bed.try_ctl(&format!("set add {name} {}", words(&prefixes))) {
-                ran if ran.status == 0 => set.runtime.extend(&prefixes),
+            _ => match self.bed.try_ctl(&format!("set add {name} --force {}", words(&prefixes))) {
+                ran if ran.status == 0 => {
+                    set.runtime.extend(&prefixes);
+                    set.added.extend(&prefixes);
+                }
                 ran => drop(ran.ends(1, &["in its exclude"])),
             },
         }

@@ -207,6 +207,8 @@ impl Rule {
 pub struct Set {
     pub file: Vec<Block>,
     pub runtime: BTreeSet<Block>,
+    /// Those of `runtime` that were added singly, which a load keeps.
+    pub added: BTreeSet<Block>,
     pub exclude: Vec<Block>,
 }
 

@@ -106,7 +106,7 @@ fn a_full_disk_refuses_changes_and_leaves_everything_agreeing() {
     disk.make_room();
     daemon.ctl("set load block list.txt");
     daemon.reboot();
-    assert!(!drops("eth1", "10.0.0.1") && drops("eth1", "10.0.0.2"));
+    assert!(drops("eth1", "10.0.0.1") && drops("eth1", "10.0.0.2"));
     assert_eq!(problems(&daemon), "");
 }
 
