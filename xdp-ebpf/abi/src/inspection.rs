@@ -104,9 +104,10 @@ pub struct Inspection {
     pub assumed_state: u32,
     /// The [`Checks::syncookies`] of all the rules that it has matched.
     pub syncookies: u32,
-    /// The MAC addresses and the MSS that the kernel's own SYN-ACK would have.
+    /// From the [`ReturnPath`](crate::return_paths::ReturnPath) of a SYN.
     pub syn_ack_macs: [u32; 3],
-    pub syn_ack_mss: u32,
+    pub syn_ack_mss: u16,
+    pub send_limit: u16,
     pub cookie: u32,
     /// Not zero if the listener's window scale is the host's.
     pub has_usual_scale: u32,

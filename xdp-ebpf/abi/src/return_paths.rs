@@ -14,6 +14,8 @@ pub const RETURN_PATH_SLOTS: u32 = 1 << 14;
 pub const PATH_LIFETIME: u32 = SECOND as u32;
 /// A firewall may clamp the MSS for some clients only, so the lowest one is kept for this long.
 pub const LOWEST_MSS_LIFETIME: u32 = 600 * SECOND as u32;
+/// One client can bring its own MSS down to a few hundred bytes by ICMP. Others follow it only this far.
+pub const LOWEST_SHARED_MSS: u16 = 1200;
 
 /// What the kernel has sent from one listening port by one route. Times are in ticks.
 #[repr(C, align(8))]
@@ -21,7 +23,11 @@ pub const LOWEST_MSS_LIFETIME: u32 = 600 * SECOND as u32;
 pub struct ReturnPath {
     /// The destination MAC address and then the source, as they are on the wire.
     pub macs: [u32; 3],
-    pub mss: u32,
+    /// What a cookie announces: the lowest MSS of late.
+    pub mss: u16,
+    /// The latest MSS, if that was less than the device allows, and else `u16::MAX`. The cause may be
+    /// a firewall's clamp, which would also have limited the segments that the host sends.
+    pub send_limit: u16,
     pub seen_at: u32,
     /// When a SYN-ACK last had an MSS as low as `mss`.
     pub mss_seen_at: u32,
@@ -60,7 +66,8 @@ pub const ROUTE_KEY_BYTES: usize = size_of::<RouteKey>() - size_of::<u32>();
 pub mod route_class {
     /// The clients are on the link, so each has a MAC address of its own.
     pub const ON_LINK: u64 = 1;
-    /// The trie lacks some routes. A path then holds only for SYNs that come from its own next hop.
+    /// The trie lacks some routes, or marks choose among them. A path then holds only for SYNs that
+    /// come from its own next hop.
     pub const SAME_NEIGHBOR: u64 = 2;
     pub const FLAGS: u64 = ON_LINK | SAME_NEIGHBOR;
 }

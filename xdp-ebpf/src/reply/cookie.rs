@@ -70,10 +70,11 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
         }
         socket = sockets::find(frame, context, Seek::Listener)?;
     }
-    let mss = reload(&context.inspection.syn_ack_mss) as u16;
+    let mss = reload(&context.inspection.syn_ack_mss);
     // A repeat gets no answer, so it needs no path.
     (socket.state() == LISTENING && (mss != 0 || is_repeated)).then_some(())?;
-    let syn = sockets::handshake(frame, context, |header| clamp_mss(header, mss))?;
+    let send_limit = reload(&context.inspection.send_limit);
+    let syn = sockets::handshake(frame, context, |header| clamp_mss(header, send_limit))?;
     let cookie = socket.make_cookie(&syn)?;
     let inspection = &mut context.inspection;
     inspection.cookie = cookie;
@@ -114,7 +115,7 @@ global_fn! {
             read_options(inspection, tcp(packet).length());
         }
         let length = TCP_HEADER + 4 + write_more_options(inspection);
-        let [high, low] = (inspection.syn_ack_mss as u16).to_be_bytes();
+        let [high, low] = inspection.syn_ack_mss.to_be_bytes();
         let numbers = [inspection.cookie, u32::from_be(packet.transport_header[1]).wrapping_add(1)];
         let [a, b, c, d, _, mss, ..] = &mut inspection.reply;
         [*a, *b, *c, *d] = tcp_header(packet, numbers, flag::SYN | flag::ACK, WINDOW, length);

@@ -10,7 +10,7 @@ use crate::parse::headers::flag;
 use crate::sys::barriers::reload;
 use crate::sys::maps::{SEQUENCES, Values};
 
-/// A real reset may follow data that has not been acknowledged yet, so its sequence number may be off
+/// A real reset may follow data that has not been acknowledged yet, so its sequence number may be ahead
 /// by this many bytes. A reset that is ignored only leaves the entry in the table for longer.
 const RESET_TOLERANCE: u32 = 16 << 10;
 
@@ -35,7 +35,7 @@ pub fn note_arriving(segment: &Packet, key: Key, now: u64) -> bool {
             now,
         );
     } else if facts.is(Life::Open) && is_near(segment, sequences(&flow).next_arriving) {
-        // If the number is not quite right, the near end answers with an ACK, which undoes this.
+        // If the number is ahead, the near end answers with an ACK, which undoes this.
         flow.update(facts.with_life(Life::RESET), now);
     }
     true
@@ -89,8 +89,7 @@ fn end_of(segment: &Packet) -> u32 {
 
 #[inline(always)]
 fn is_near(reset: &Packet, expected: u32) -> bool {
-    let distance = sequence_number(reset).wrapping_sub(expected);
-    distance.wrapping_add(RESET_TOLERANCE) <= 2 * RESET_TOLERANCE
+    sequence_number(reset).wrapping_sub(expected) <= RESET_TOLERANCE
 }
 
 /// Until a segment has left, these are zeros or an earlier flow's, so that resets are ignored.

@@ -4,8 +4,8 @@ use aya_ebpf::programs::TcContext;
 use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::return_paths::{
-    LOWEST_MSS_LIFETIME, PATH_LIFETIME, RETURN_PATH_SLOTS, ReturnPath, RouteKey, StoredPath,
-    route_class,
+    LOWEST_MSS_LIFETIME, LOWEST_SHARED_MSS, PATH_LIFETIME, RETURN_PATH_SLOTS, ReturnPath, RouteKey,
+    StoredPath, route_class,
 };
 use xdpd_abi::tables::Selector;
 
@@ -15,7 +15,7 @@ use crate::parse::fields::tcp;
 use crate::parse::headers::option;
 use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::buffer::Buffer;
-use crate::sys::frame::{Frame, device_and_segments, offloaded_vlan};
+use crate::sys::frame::{Frame, device_and_segments, device_mtu, offloaded_vlan};
 use crate::sys::maps::{RETURN_PATHS, ROLES, Values, find_route_class};
 use crate::sys::masks::all_if_zero;
 use crate::sys::programs::global_fn;
@@ -101,24 +101,26 @@ pub fn learn(skb: &TcContext, syn_ack: &Packet) -> Option<()> {
     };
     let key = handshake.key()?;
     let mss = mss_of(skb, syn_ack)?;
+    let headers = if handshake.is_ipv6 { 60 } else { 40 };
+    let send_limit = if u32::from(mss) + headers < device_mtu(skb) { mss } else { u16::MAX };
     let (slot, now) = (slot_of(key)?, table::now() as u32);
     let (mss, mss_seen_at) = match load(slot, key) {
         Some(old) if old.mss < mss && now.wrapping_sub(old.mss_seen_at) < LOWEST_MSS_LIFETIME => {
-            (old.mss, old.mss_seen_at)
+            (old.mss.max(LOWEST_SHARED_MSS).min(mss), old.mss_seen_at)
         }
         _ => (mss, now),
     };
-    store(slot, key, ReturnPath { macs: skb.copy(0)?, mss, seen_at: now, mss_seen_at });
+    store(slot, key, ReturnPath { macs: skb.copy(0)?, mss, send_limit, seen_at: now, mss_seen_at });
     Some(())
 }
 
 /// The kernel puts the MSS first, unless it signs the segment, which a cookie could not imitate.
 #[inline(always)]
-fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u32> {
+fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u16> {
     let [kind, length, high, low] =
         skb.copy(u64::from(syn_ack.transport_offset) + OPTIONS_OFFSET)?;
     (tcp(syn_ack).length() > OPTIONS_OFFSET && kind == option::MSS && length == 4)
-        .then(|| u16::from_be_bytes([high, low]).into())
+        .then(|| u16::from_be_bytes([high, low]))
 }
 
 global_fn! {
@@ -130,7 +132,9 @@ global_fn! {
         }
         context.inspection.syn_ack_mss = 0;
         if let Some(path) = recent_path(frame, context) {
-            (context.inspection.syn_ack_macs, context.inspection.syn_ack_mss) = (path.macs, path.mss);
+            let inspection = &mut context.inspection;
+            inspection.syn_ack_macs = path.macs;
+            (inspection.syn_ack_mss, inspection.send_limit) = (path.mss, path.send_limit);
         }
         0
     }

@@ -9,8 +9,8 @@ use core::mem::MaybeUninit;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use aya_ebpf::helpers::{
-    bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len,
-    bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+    bpf_check_mtu, bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_adjust_tail,
+    bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
 };
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
@@ -331,6 +331,15 @@ pub fn device_and_segments(context: &TcContext) -> (u32, u32) {
     let skb: *mut __sk_buff = context.skb.skb;
     // SAFETY: the context is the program's.
     unsafe { ((*skb).ifindex, (*skb).gso_segs) }
+}
+
+/// That of the device which the skb leaves by.
+#[inline(always)]
+pub fn device_mtu(context: &TcContext) -> u32 {
+    let mut mtu = 0;
+    // SAFETY: the context is the program's, and the helper writes only `mtu`.
+    unsafe { bpf_check_mtu(context.skb.skb.cast(), 0, &raw mut mtu, 0, 0) };
+    mtu
 }
 
 /// The id of the VLAN tag that the kernel keeps outside the skb's bytes, if there is one.

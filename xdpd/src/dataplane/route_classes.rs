@@ -18,11 +18,15 @@ const MAX_ORDINARY_PREFIXES: usize = 1024;
 pub struct RouteClasses {
     ordinary: BTreeMap<Network, u64>,
     special: BTreeMap<Network, u64>,
+    /// Whether a client's address does not settle its route.
+    is_per_connection: bool,
 }
 
 impl RouteClasses {
     /// Takes bounded memory, however many routes there are.
-    pub fn add(&mut self, Destination { network, is_on_link, is_special, hash }: Destination) {
+    pub fn add(&mut self, destination: Destination) {
+        let Destination { network, is_on_link, is_special, is_per_connection, hash } = destination;
+        self.is_per_connection |= is_per_connection;
         let (classes, limit) = match is_on_link || is_special {
             true => (&mut self.special, MAX_PREFIXES),
             false => (&mut self.ordinary, MAX_ORDINARY_PREFIXES),
@@ -35,14 +39,17 @@ impl RouteClasses {
 
     /// Each prefix with its class. `None` if there are too many that cannot be left out.
     pub fn finish(self) -> Option<BTreeMap<Network, u64>> {
-        let Self { ordinary, special: mut classes } = self;
-        if ordinary.len() <= MAX_ORDINARY_PREFIXES {
+        let Self { ordinary, special: mut classes, is_per_connection } = self;
+        let has_all_routes = ordinary.len() <= MAX_ORDINARY_PREFIXES;
+        if has_all_routes {
             ordinary.into_iter().for_each(|(network, class)| merge(&mut classes, network, class));
         } else {
             for is_ipv6 in [false, true] {
                 let hash = u64::from(is_ipv6) << 63;
                 merge(&mut classes, Network { is_ipv6, bits: 0, length: 0 }, hash);
             }
+        }
+        if !has_all_routes || is_per_connection {
             classes.values_mut().for_each(|class| *class |= route_class::SAME_NEIGHBOR);
         }
         // Until the daemon has read a new route, that route's SYN-ACKs are noted under another class. So
@@ -78,7 +85,8 @@ mod tests {
 
     fn route(address: u32, length: u8, is_on_link: bool) -> Destination {
         let network = Network { is_ipv6: false, bits: u128::from(address) << 96, length };
-        Destination { network, is_on_link, is_special: false, hash: u64::from(address) << 8 }
+        let hash = u64::from(address) << 8;
+        Destination { network, is_on_link, is_special: false, is_per_connection: false, hash }
     }
 
     fn flags(routes: impl IntoIterator<Item = Destination>) -> Option<Vec<u64>> {

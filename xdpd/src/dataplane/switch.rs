@@ -132,14 +132,16 @@ impl Switch<'_> {
     }
 
     fn add_tc_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
-        let marks = (&mut *self.marks, &self.wiring.marking, Kernel::mark_object as fn(&_) -> _);
-        let egress = (&mut *self.egress, &self.wiring.watched_egress, Kernel::egress_object as _);
-        for (hooks, wanted, load) in [marks, egress] {
+        let Wiring { marking, watched_egress, stateful, .. } = self.wiring;
+        let marks = (&mut *self.marks, marking, marking, Kernel::mark_object as fn(&_) -> _);
+        // Cookies can do without it, since the kernel then answers the SYNs.
+        let egress = (&mut *self.egress, watched_egress, stateful, Kernel::egress_object as _);
+        for (hooks, wanted, required, load) in [marks, egress] {
             for device in wanted.iter().filter_map(|&index| self.goal.host.by_index(index)) {
                 let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
                 let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
                 match hooks.add(device, is_new, || load(self.kernel)) {
-                    Err(cause) if !self.goal.is_requested => {
+                    Err(cause) if !self.goal.is_requested || !required.contains(&device.index) => {
                         self.progress.problems.push(cause.message)
                     }
                     added => self.progress.is_hooked |= added?,

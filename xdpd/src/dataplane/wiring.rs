@@ -34,6 +34,8 @@ pub struct Wiring {
     pub marking: BTreeSet<u32>,
     /// Those of the interfaces that need the egress program, for `state` or for SYN cookies.
     pub watched_egress: BTreeSet<u32>,
+    /// Those among them that need it for `state`, and would drop real traffic without it.
+    pub stateful: BTreeSet<u32>,
     /// By CPU.
     pub queue_sizes: BTreeMap<u32, u32>,
     /// Each interface with each device that it may forward to.
@@ -50,6 +52,7 @@ impl Wiring {
             if let Some(device) = device {
                 wiring.ingress.insert(name.clone(), ports().map(|port| port.index).collect());
                 wiring.marking.extend(usage.marks.then_some(device.index));
+                wiring.stateful.extend(usage.matches_state.then_some(device.index));
                 let watches_egress = usage.matches_state || usage.syncookies;
                 wiring.watched_egress.extend(watches_egress.then_some(device.index));
             }

@@ -19,6 +19,11 @@ const RTA_ENCAP: u16 = 22;
 const RTA_NH_ID: u16 = 30;
 /// A route without any of these leads straight to the destination.
 const NEXT_HOP_ATTRIBUTES: [u16; 4] = [RTA_GATEWAY, RTA_VIA, RTA_MULTIPATH, RTA_NH_ID];
+/// A rule with any of these tells two connections of one client to one port apart: `FRA_FWMARK`,
+/// `FRA_FWMASK`, `FRA_DPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`.
+const PER_CONNECTION_ATTRIBUTES: [u16; 5] = [10, 16, 24, 25, 26];
+/// A wider route without a gateway is no subnet. It leads into a tunnel, or to a router with proxy ARP.
+const SHORTEST_SUBNET: u8 = 8;
 
 /// A prefix. It sorts before those that it covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -45,6 +50,8 @@ pub struct Destination {
     pub is_on_link: bool,
     /// It is a rule's, or its route has metrics such as `mtu` and `advmss`, or an encapsulation.
     pub is_special: bool,
+    /// It is a rule's that also goes by something else, such as the mark.
+    pub is_per_connection: bool,
     /// Of the prefix, and of all in the route that can change how a packet leaves.
     pub hash: u64,
 }
@@ -77,16 +84,26 @@ fn of_route(message: &[u8]) -> Option<Destination> {
     let next_hops = NEXT_HOP_ATTRIBUTES.map(|attribute| route.bytes(attribute));
     Some(Destination {
         network,
-        // A default route without a gateway leads into a tunnel, or to a router with proxy ARP.
-        is_on_link: kind == RTN_UNICAST && network.length != 0 && next_hops == [None; 4],
+        is_on_link: kind == RTN_UNICAST
+            && network.length >= SHORTEST_SUBNET
+            && next_hops == [None; 4],
+        is_per_connection: false,
         is_special: has(RTA_METRICS) || has(RTA_ENCAP),
         hash: hash_of((network, kind, details, next_hops)),
     })
 }
 
 fn of_rule(message: &[u8]) -> Option<Destination> {
-    let (network, _) = parse(message).filter(|(network, _)| network.length != 0)?;
-    Some(Destination { network, is_on_link: false, is_special: true, hash: hash_of(message) })
+    let (&[_, _, _, tos], (network, rule)) = (message.first_chunk()?, parse(message)?);
+    let has = |attribute: u16| rule.bytes(attribute).is_some();
+    let is_per_connection = tos != 0 || PER_CONNECTION_ATTRIBUTES.into_iter().any(has);
+    (network.length != 0 || is_per_connection).then(|| Destination {
+        network,
+        is_on_link: false,
+        is_special: true,
+        is_per_connection,
+        hash: hash_of(message),
+    })
 }
 
 fn parse(message: &[u8]) -> Option<(Network, Attributes<'_>)> {

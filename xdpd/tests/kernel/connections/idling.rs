@@ -77,14 +77,15 @@ fn a_reset_with_a_wrong_sequence_number_does_not_cut_an_idle_connection() {
     let mut connections = Vec::new();
     for address in network.server_addresses() {
         // Outside the window the container says nothing, and inside it answers with an ACK.
-        let [silent, challenged, busy] = [(); 3].map(|()| Watched::open(&network, address));
+        let [silent, late, challenged, busy] = [(); 4].map(|()| Watched::open(&network, address));
         silent.send_reset(1 << 30);
+        late.send_reset(1_u32.wrapping_neg());
         challenged.send_reset(1000);
         assert!(challenged.wait_for_answer().tcp.ack);
         busy.send_reset(1 << 30);
         speak(&busy.far, &busy.near);
         speak(&busy.near, &busy.far);
-        connections.extend([silent, challenged, busy]);
+        connections.extend([silent, late, challenged, busy]);
     }
     idle_for(LONG_PAUSE);
     connections.iter().for_each(|connection| speak(&connection.far, &connection.near));

@@ -4,7 +4,7 @@ use aya::programs::TcAttachType::Egress;
 use xdpd_lab::{eventually, run};
 
 use super::network::{DENY, Network, speak};
-use crate::probe::is_linux_6_1;
+use crate::probe::{is_linux_6_1, problems};
 use crate::testbed::{Testbed, has_tc_program, lose_tc_program};
 
 pub fn masquerade(network: &Network) {
@@ -45,10 +45,13 @@ fn the_egress_program_shares_its_hook_and_comes_back() {
     network.exchange(&network.host, address, false).answer(100);
 }
 
+#[also_on(linux_6_1)]
 #[test]
 fn an_ingress_qdisc_is_in_the_way_only_without_tcx() {
     let bed = Testbed::new(1, "[interfaces.eth0]");
     run("tc qdisc add dev eth0 ingress");
+    bed.ctl("rule add web --proto tcp --dport 80 --syncookies --action pass");
+    assert_eq!(problems(&bed).contains("tc qdisc add dev eth0 clsact"), is_linux_6_1());
     let ran = bed.try_ctl("rule add replies --state established --action pass");
     match is_linux_6_1() {
         true => drop(ran.ends(1, &["tc qdisc add dev eth0 clsact"])),

@@ -174,6 +174,61 @@ fn a_clamp_also_bounds_the_segments_that_the_host_sends() {
 }
 
 #[test]
+fn a_small_mtu_costs_a_cookie_no_more_than_it_costs_the_kernels() {
+    let server = Server::start();
+    run("ip link set eth0 mtu 1280");
+    let peer = &server.bed.peers[0];
+    for end in connect_by_cookie(&peer.namespace, &server.listener, peer.address(1).into()) {
+        let mss = getsockopt(&end, sockopt::TcpMaxSeg).unwrap();
+        assert!((1228..=1240).contains(&mss), "{mss}");
+    }
+}
+
+#[test]
+fn one_clients_tiny_mss_is_not_passed_on_to_the_others() {
+    let server = Server::start();
+    let [client, narrow] = FAMILIES[0].clients;
+    let rules = format!(
+        "table ip clamp {{ chain out {{ type filter hook output priority mangle; \
+         ip daddr {narrow} tcp flags & syn == syn tcp option maxseg size set 500; }}; }}\n"
+    );
+    run(&format!("nft -f {}", server.bed.lab.write("clamp", rules).display()));
+    server.comes_to_answer(narrow, &by_gateway(500));
+    server.comes_to_answer(client, &by_gateway(1200));
+}
+
+#[test]
+fn where_marks_choose_the_gateway_each_gets_the_cookies_for_its_own_syns() {
+    let mut server = Server::start();
+    let rules = "table inet back { \
+        chain in { type filter hook prerouting priority mangle; \
+            ether saddr 02:00:00:00:08:08 meta mark set 2; }; }\n";
+    run(&format!("nft -f {}", server.bed.lab.write("marks", rules).display()));
+    sysctl("ipv4/tcp_fwmark_accept", "1");
+    run("ip route add default via 198.18.0.8 table 2");
+    run("ip rule add fwmark 2 table 2");
+    let client = FAMILIES[0].clients[0];
+    eventually("the daemon has read the rule", || {
+        (0..3).all(|_| !server.ask_on(&server.wire, client).1)
+    });
+    for next_hop in [GATEWAY_MAC, OTHER_GATEWAY_MAC].repeat(3) {
+        server.sender = next_hop;
+        server.always_answers(client, &Answer { next_hop, mss: 1460 });
+    }
+}
+
+#[test]
+fn a_vpns_wide_routes_in_another_table_leave_cookies_on() {
+    let server = Server::start();
+    server.add_routes("route add 0.0.0.0/1 dev eth1 table 77\n");
+    let mut clients = (1..=254).cycle().map(|host| format!("100.64.1.{host}"));
+    eventually("a new client gets a cookie", || {
+        server.ask_on(&server.wire, &clients.next().unwrap()).1
+    });
+    assert!(clients.take(20).filter(|client| server.ask_on(&server.wire, client).1).count() >= 10);
+}
+
+#[test]
 fn what_one_route_shows_is_not_used_for_another() {
     let server = Server::start();
     for Family { other_gateway, clients, branch: [prefix, in_branch], headers, .. } in FAMILIES {
