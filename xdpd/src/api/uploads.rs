@@ -47,7 +47,7 @@ pub async fn add_streamed(
         if batch.confirm_seconds > 0 {
             return Err(Status::invalid_argument("a stream cannot wait for confirmation"));
         }
-        let caller = Caller::of(&origin, &daemon)?;
+        let caller = Caller::of(&origin, daemon)?;
         let (mut request, is_for_fleet) = (caller.request(), batch.fleet);
         requests::add_step(&mut request, &caller, Step::AddEntries(batch)).or_status()?;
         let done = caller.submit(daemon, request, is_for_fleet).await?;
