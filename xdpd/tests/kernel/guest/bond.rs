@@ -147,6 +147,8 @@ fn listeners_on_and_above_a_bond_give_established_and_get_cookies() {
         run("ip link add link outer name inner up type vlan id 5");
     };
     stack_vlans("bond0");
+    // Otherwise veth hands the outer tag over beside the frame, where XDP cannot see it.
+    member.namespace.run("ethtool -K wire tx-vlan-stag-hw-insert off");
     member.namespace.inside(|| stack_vlans("wire"));
     let on_bond = address(&member, ["bond0", "wire"], 9);
     let on_vlan = address(&member, ["inner", "inner"], 8);

@@ -66,7 +66,9 @@ impl Scene {
     #[track_caller]
     pub fn check_counters(&mut self) {
         let now = self.daemon.metrics();
-        for (series, before) in self.counters.0.iter().filter(|(name, _)| name.contains("_total")) {
+        // The daemon counts the attacks itself, from its start.
+        let is_lasting = |name: &str| name.contains("_total") && !name.contains("guard_attacks");
+        for (series, before) in self.counters.0.iter().filter(|(name, _)| is_lasting(name)) {
             let value = now.0.get(series).copied();
             assert!(value.unwrap_or(0) >= *before, "{series}: {before}, {value:?}");
         }

@@ -48,7 +48,7 @@ const CHANGES: [&str; 26] = [
     "pool del fixed",
     "set load more absent.txt",
 ];
-const QUESTIONS: [&str; 23] = [
+const QUESTIONS: [&str; 24] = [
     "status",
     "stats",
     "rule list",
@@ -71,6 +71,8 @@ const QUESTIONS: [&str; 23] = [
     "pool del both",
     "set destroy some",
     "detach --all",
+    // The changelog says that `reset` now keeps this.
+    "unblock 10.0.0.7 --by waf",
     "reset",
 ];
 /// These differ from one run to the next.

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use xdpd_lab::attack::Flood;
+use xdpd_lab::attack::{Flood, UDP_PORT};
 use xdpd_lab::fleet::Cluster;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Peer, Program, Web, eventually};
@@ -59,6 +59,16 @@ fn under_attack<T>(peer: &Peer, work: impl FnOnce() -> T) -> T {
     })
 }
 
+/// The release's guard has to see some real requests before it can tell the flood from them.
+fn show_calm_traffic(peer: &Peer, daemon: &Daemon) {
+    let wire = peer.wire();
+    eventually("the guard knows calm traffic", || {
+        wire.send((40_000..40_020).map(|sport| Packet { sport, ..peer.udp(UDP_PORT) }.bytes()));
+        thread::sleep(Duration::from_millis(20));
+        daemon.json("guard status")["interfaces"][0]["calm_samples"].as_u64() > Some(450)
+    });
+}
+
 fn stops_the_flood(daemon: &Daemon) -> bool {
     daemon.program("eth0").verdict(&Flood::named(REFLECTION).0[0]) == Program::DROP
 }
@@ -85,6 +95,7 @@ fn feeds_the_fleet_flows_and_an_attack_outlast_an_upgrade_under_traffic() {
     daemon.launcher.splice(..0, ["env", "NO_PROXY=*"].map(Into::into));
     let mut scene = Scene::start_with(&lab, daemon);
     fill(&scene.daemon);
+    show_calm_traffic(&peer, &scene.daemon);
     let client = UdpSocket::bind("0.0.0.0:5555").unwrap();
     client.set_read_timeout(Some(PATIENCE)).unwrap();
 
