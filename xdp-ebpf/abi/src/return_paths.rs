@@ -10,8 +10,12 @@ use crate::flows::SECOND;
 
 /// The size of the table of [`ReturnPath`]s. Each has only one place where it can be.
 pub const RETURN_PATH_SLOTS: u32 = 1 << 14;
-/// A path is used for this long. Then the kernel gets a SYN again, and its answer renews the path.
+/// A path is used for this long. Then the kernel gets the SYNs again, and its answer renews the path.
 pub const PATH_LIFETIME: u32 = SECOND as u32;
+/// From this age on, the kernel already gets one SYN in `RENEWAL_SHARE`. Otherwise it would get all of
+/// a flood for as long as its answer takes, which is long behind a pool's queue.
+pub const RENEWAL_AGE: u32 = PATH_LIFETIME * 3 / 4;
+pub const RENEWAL_SHARE: u32 = 256;
 /// A firewall may clamp the MSS for some clients only, so the lowest one is kept for this long.
 pub const LOWEST_MSS_LIFETIME: u32 = 600 * SECOND as u32;
 /// One client can bring its own MSS down to a few hundred bytes by ICMP. Others follow it only this far.

@@ -4,8 +4,8 @@ use aya_ebpf::programs::TcContext;
 use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::return_paths::{
-    LOWEST_MSS_LIFETIME, LOWEST_SHARED_MSS, PATH_LIFETIME, RETURN_PATH_SLOTS, ReturnPath, RouteKey,
-    StoredPath, route_class,
+    LOWEST_MSS_LIFETIME, LOWEST_SHARED_MSS, PATH_LIFETIME, RENEWAL_AGE, RENEWAL_SHARE,
+    RETURN_PATH_SLOTS, ReturnPath, RouteKey, StoredPath, route_class,
 };
 use xdpd_abi::tables::Selector;
 
@@ -16,6 +16,7 @@ use crate::parse::headers::option;
 use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::buffer::Buffer;
 use crate::sys::frame::{Frame, device_and_segments, device_mtu, offloaded_vlan};
+use crate::sys::kernel::random;
 use crate::sys::maps::{RETURN_PATHS, ROLES, Values, find_route_class};
 use crate::sys::masks::all_if_zero;
 use crate::sys::programs::global_fn;
@@ -154,7 +155,10 @@ fn recent_path(frame: &Frame, context: &Context) -> Option<ReturnPath> {
     };
     let key = handshake.key()?;
     let now = table::now() as u32;
+    let path = load(slot_of(key)?, key)?;
     // Another CPU may have seen a later tick than this one.
-    load(slot_of(key)?, key)
-        .filter(|path| (now.wrapping_sub(path.seen_at) as i32).unsigned_abs() < PATH_LIFETIME)
+    let age = (now.wrapping_sub(path.seen_at) as i32).unsigned_abs();
+    let is_used =
+        age < RENEWAL_AGE || age < PATH_LIFETIME && !random().is_multiple_of(RENEWAL_SHARE);
+    is_used.then_some(path)
 }
