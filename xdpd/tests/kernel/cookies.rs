@@ -67,6 +67,10 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
     let steered = format!("[pools.far]\ncpus = '0'\n{DENY}{}", WEB.replace("'pass'", "'cpu:far'"));
     for config in [format!("{DENY}{WEB}"), steered] {
         let bed = Testbed::confined(1, &config);
+        if config.contains("cpu:far") {
+            // Otherwise SYNs pile up in the pool's queue before the listener's queue has filled.
+            bed.daemon.hurry_pool_thread(0);
+        }
         let (peer, listener) = (&bed.peers[0], TcpListener::bind("0.0.0.0:80").unwrap());
         let (address, clients) = (IpAddr::from(peer.address(1)), scaled(500, 20));
         transfer(&peer.namespace, &listener, address, 10_000);

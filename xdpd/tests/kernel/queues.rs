@@ -130,6 +130,8 @@ fn an_overloaded_cpu_spills_to_an_idle_one() {
     let without = lost(&bed);
 
     bed.ctl("pool set workers --overflow spill");
+    // CPU 1 has to be as good as idle, whatever else the machine is doing.
+    bed.daemon.hurry_pool_thread(1);
     occupy_cpu_0(&bed, || wire.repeat(&frame, count as usize));
     let with = lost(&bed) - without;
     println!("of {count}, {without} were lost without spilling, and {with} with it");

@@ -9,6 +9,7 @@ pub mod classbench;
 mod daemon;
 pub mod fleet;
 pub mod frame;
+mod kernel_objects;
 mod netstat;
 mod network;
 mod scale;

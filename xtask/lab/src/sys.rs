@@ -45,9 +45,14 @@ pub fn die_with_parent(command: &mut Command) {
 
 /// Lets the calling thread keep its CPU from all ordinary tasks, for as long as it does not sleep.
 pub fn outrank_other_tasks() {
+    give_real_time_priority(0);
+}
+
+/// Zero stands for the calling thread.
+pub(crate) fn give_real_time_priority(thread: libc::pid_t) {
     let lowest = libc::sched_param { sched_priority: 1 };
     // SAFETY: the call only reads its parameter.
-    check(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const lowest) }.into())
+    check(unsafe { libc::sched_setscheduler(thread, libc::SCHED_FIFO, &raw const lowest) }.into())
         .unwrap();
 }
 

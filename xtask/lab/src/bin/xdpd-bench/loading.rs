@@ -1,12 +1,12 @@
 //! Loading large lists, and what the daemon holds on to afterwards.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::time::{Duration, Instant};
 
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Lab, Program, Ran, binary, classbench};
 
+use crate::changes::seconds;
 use crate::figure::Figure;
 use crate::prefixes::{List, lines};
 use crate::report::{Goal, Report, isolated, row};
@@ -78,14 +78,25 @@ pub fn load(report: &mut Report) {
     report.compare(work, "MiB", &large[1], (peer, &peak), Goal::AtMost(12.0));
 }
 
-/// The maps that a process has open, by id, with the kernel's figure for their bytes.
-pub fn open_maps(pid: u32) -> BTreeMap<u32, f64> {
-    let files = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
-    let maps = files.filter_map(|file| {
-        let text = fs::read_to_string(file.path()).ok()?;
-        Some((number(&text, "map_id:")? as u32, number(&text, "memlock:")?))
-    });
-    maps.collect()
+pub fn backup(report: &mut Report) {
+    let files = [("list.txt".to_owned(), lines(&List::ipv4(1_000_000).prefixes))];
+    let mut host = Host::start(1, "[interfaces.eth0]", &files);
+    let (daemon, mut times) = (&mut host.daemon, [(); 3].map(|()| Figure::default()));
+    for _ in 0..3 {
+        daemon.ctl("reset");
+        times[0].0.push(seconds(|| drop(daemon.ctl("set load block list.txt"))));
+        times[1].0.push(seconds(|| drop(daemon.ctl("backup backup.db"))));
+        daemon.stop();
+        let mut restore = daemon.command();
+        restore.arg("--restore").arg(daemon.path("backup.db"));
+        times[2].0.push(seconds(|| drop(Ran::of(&mut restore).ok())));
+        daemon.resume();
+        assert_eq!(daemon.metrics().sum("set_entries set=block"), 1_000_000);
+    }
+    let [load, backup, restore] = &times;
+    for (work, time) in [("A backup of 1,000,000 prefixes", backup), ("Restoring it", restore)] {
+        report.compare(work, "s", time, ("xdpd, loading them", load), Goal::None);
+    }
 }
 
 pub fn idle(report: &mut Report) {
@@ -104,7 +115,7 @@ pub fn idle(report: &mut Report) {
     std::thread::sleep(5 * pause);
     for (((name, host), before), after) in hosts.iter().zip(before).zip(used()) {
         let (pid, share) = (host.daemon.pid(), (after - before).div_duration_f64(5 * pause));
-        let maps = open_maps(pid).values().sum::<f64>() / MIB;
+        let maps = host.daemon.open_maps().values().sum::<f64>() / MIB;
         let [resident, heap, maps, cpu] =
             [memory(pid, "VmRSS:"), memory(pid, "RssAnon:"), maps, share * 100.0]
                 .map(|value| Figure(vec![value]));

@@ -69,6 +69,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("unused", "the instructions that features add, used and unused", steps::unused),
     ("nftables", "10,000 rules on veth, against nftables", dropping::many_rules),
     ("load", "loading 1 and 10 million prefixes, against nft", loading::load),
+    ("backup", "a backup and a restore, against a load", loading::backup),
     ("ban", "one ban into a full set and into an empty one", changes::ban),
     ("limit-ban", "the time until a limit's ban is in force", changes::limit_ban),
     ("stream", "streamed bans, against an xdp-filter loop", changes::stream),

@@ -5,7 +5,7 @@ use xdpd_lab::Program;
 
 use crate::driver::costs;
 use crate::figure::Figure;
-use crate::loading::{MIB, open_maps};
+use crate::loading::MIB;
 use crate::prefixes::List;
 use crate::report::{Goal, Report};
 use crate::subject::{Host, Subject, set_policy};
@@ -55,7 +55,7 @@ pub fn ipv4(report: &mut Report) {
     let (config, files) = set_policy(&list, 1);
     let host = Host::start(1, &format!("[interfaces.eth0]\n{config}"), &files);
     let is_table = |id| MapInfo::from_id(id).is_ok_and(|it| it.name_as_str() == Some("xdpd_sets"));
-    let tables = open_maps(host.daemon.pid()).into_iter().filter(|&(id, _)| is_table(id));
+    let tables = host.daemon.open_maps().into_iter().filter(|&(id, _)| is_table(id));
     let [size, limit] =
         [tables.map(|(_, bytes)| bytes / MIB).sum(), 12.0].map(|it| Figure(vec![it]));
     assert!(size.median() > 0.0, "the daemon has no table of sets");

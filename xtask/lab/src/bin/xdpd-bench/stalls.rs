@@ -166,7 +166,7 @@ fn beside_ten_million(report: &mut Report) {
     daemon.ctl("rule add big --src @big --action drop");
     let wide = std::sync::Mutex::new(Figure::default());
     measure(report, "a /1 beside 10,000,000", banner, || {
-        wide.lock().unwrap().0.push(seconds(|| drop(daemon.ctl("block 0.0.0.0/1"))));
+        wide.lock().unwrap().0.push(seconds(|| drop(daemon.ctl("block --force 0.0.0.0/1"))));
         daemon.ctl("unblock 0.0.0.0/1");
     });
     measure(report, "a rollback beside 10,000,000", banner, || {

@@ -10,7 +10,6 @@ use xdpd_lab::{Program, run};
 
 use crate::figure::Figure;
 use crate::flood::Flood;
-use crate::loading::open_maps;
 use crate::report::{Goal, Report};
 use crate::subject::{Host, attach_baseline, load_baselines};
 use crate::sys;
@@ -39,17 +38,6 @@ fn take_over(name: &str) -> Program {
     Program::by_id(link.info().unwrap().program_id()).unwrap()
 }
 
-/// Lets the daemon's own cpumap thread preempt the sender, so that it takes each packet at once.
-fn hurry_pool_thread(host: &Host) {
-    let maps = open_maps(host.daemon.pid());
-    let is_ours = |process: &fs::DirEntry| {
-        let name = fs::read_to_string(process.path().join("comm")).unwrap_or_default();
-        maps.keys().any(|id| name.trim() == format!("cpumap/0/map:{id}"))
-    };
-    let thread = fs::read_dir("/proc").unwrap().flatten().find(is_ours);
-    run(&format!("chrt --fifo --pid 1 {}", thread.expect("no thread").file_name().display()));
-}
-
 fn empty_program(tracepoint: &str) -> Program {
     let mut object = load_baselines(&[]);
     let program: &mut BtfTracePoint =
@@ -69,7 +57,7 @@ fn added_costs(name: &str, action: &str, metric: Option<&str>) -> [Figure; 2] {
     // With no program to call, the driver aborts.
     let _stranger = attach_baseline("drive", "eth2");
     if name.starts_with("xdp_cpumap") {
-        hurry_pool_thread(&host);
+        host.daemon.hurry_pool_thread(0);
     }
     if name == "xdp_redirect_err" {
         run("ip link set eth1 down");
