@@ -54,6 +54,10 @@ fn compile(commit: &str, profile: Profile, home: &Path) -> Result<()> {
         .arg(&archive)
         .current_dir(&source)
         .run()?;
+    // The dependencies are shared with this build. A wrapper does nothing here, but its path gives the
+    // release's own crates other file names than the same crates have here or in another release.
+    let wrapper = home.join("env");
+    std::os::unix::fs::symlink("/usr/bin/env", &wrapper)?;
     // Tests may be running, and they come first.
     command("nice")
         .args(["-n19", "cargo", "build", "--quiet"])
@@ -63,10 +67,8 @@ fn compile(commit: &str, profile: Profile, home: &Path) -> Result<()> {
         .arg("--target-dir")
         .arg(&output)
         .args(PROGRAMS.map(|name| format!("--bin={name}")))
-        // The dependencies are shared with this build. A wrapper, even one that does nothing, gives
-        // the release's own crates other file names than those of the same crates here.
         .env("CARGO_BUILD_BUILD_DIR", target_dir())
-        .env("RUSTC_WORKSPACE_WRAPPER", "env")
+        .env("RUSTC_WORKSPACE_WRAPPER", wrapper)
         .current_dir(&source)
         .run()?;
     for name in PROGRAMS {
