@@ -76,7 +76,9 @@ const QUESTIONS: [&str; 24] = [
     "reset",
 ];
 /// These differ from one run to the next.
-const CHANCE: [&str; 13] = [
+const CHANCE: [&str; 15] = [
+    "packets_per_second",
+    "bits_per_second",
     "added_at",
     "ended_at",
     "history_since",
