@@ -13,10 +13,12 @@ use aya::maps::{IterableMap, MapData};
 use aya_obj::generated::BPF_F_NO_PREALLOC;
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use xdpd_abi::return_paths::{RETURN_PATH_SLOTS, ROUTE_KEY_BYTES, RouteKey, StoredPath};
+use xdpd_lists::{Family, Prefix};
 use xdpd_policy::error::{Context, Result};
 
+use super::flows::address_of;
 use super::route_classes::{MAX_PREFIXES, RouteClasses};
-use crate::host::destinations::{self, Network};
+use crate::host::destinations;
 use crate::host::routes::RouteNews;
 use crate::sys::bpf::{MapShape, create_map};
 
@@ -108,7 +110,7 @@ fn follow(trie: &Mutex<RouteTrie>, is_needed: impl Fn() -> bool) {
 
 struct RouteTrie {
     map: LpmTrie<MapData, KeyData, u64>,
-    contents: BTreeMap<Network, u64>,
+    contents: BTreeMap<Prefix, u64>,
 }
 
 impl RouteTrie {
@@ -123,27 +125,28 @@ impl RouteTrie {
         self.replace(classes.finish().ok_or_else(too_many)?)
     }
 
-    fn replace(&mut self, wanted: BTreeMap<Network, u64>) -> io::Result<()> {
+    fn replace(&mut self, wanted: BTreeMap<Prefix, u64>) -> io::Result<()> {
         // In reverse order a prefix comes before those that cover it, so that no client is taken to
         // have a shorter prefix's route in between.
-        for (&network, &class) in wanted.iter().rev() {
-            if self.contents.get(&network) != Some(&class) {
-                self.map.insert(&key(network), class, 0).map_err(io::Error::other)?;
-                self.contents.insert(network, class);
+        for (&prefix, &class) in wanted.iter().rev() {
+            if self.contents.get(&prefix) != Some(&class) {
+                self.map.insert(&key(prefix), class, 0).map_err(io::Error::other)?;
+                self.contents.insert(prefix, class);
             }
         }
-        let mut gone: Vec<Network> = self.contents.keys().copied().collect();
-        gone.retain(|network| !wanted.contains_key(network));
-        for network in gone {
-            self.map.remove(&key(network)).map_err(io::Error::other)?;
-            self.contents.remove(&network);
+        let mut gone: Vec<Prefix> = self.contents.keys().copied().collect();
+        gone.retain(|prefix| !wanted.contains_key(prefix));
+        for prefix in gone {
+            self.map.remove(&key(prefix)).map_err(io::Error::other)?;
+            self.contents.remove(&prefix);
         }
         Ok(())
     }
 }
 
-fn key(Network { is_ipv6, bits, length }: Network) -> Key<KeyData> {
-    let key = RouteKey::new(is_ipv6, [(bits >> 64) as u64, bits as u64], length);
+fn key(prefix: Prefix) -> Key<KeyData> {
+    let (is_ipv6, address) = (prefix.family() == Family::V6, address_of(prefix));
+    let key = RouteKey::new(is_ipv6, [address.high, address.low], prefix.length());
     let data = &bytemuck::bytes_of(&key)[size_of_val(&key.length)..];
     Key::new(key.length, bytemuck::pod_read_unaligned(data))
 }

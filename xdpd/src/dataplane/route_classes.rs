@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 
 use xdpd_abi::return_paths::route_class;
+use xdpd_lists::{Family, Prefix};
 
-use crate::host::destinations::{Destination, Network};
+use crate::host::destinations::Destination;
 
 pub const MAX_PREFIXES: usize = 1 << 16;
 /// The kernel has to answer one SYN a second for each class. So if there are more ordinary routes than
@@ -16,8 +17,8 @@ const MAX_ORDINARY_PREFIXES: usize = 1024;
 
 #[derive(Default)]
 pub struct RouteClasses {
-    ordinary: BTreeMap<Network, u64>,
-    special: BTreeMap<Network, u64>,
+    ordinary: BTreeMap<Prefix, u64>,
+    special: BTreeMap<Prefix, u64>,
     /// Whether a client's address does not settle its route.
     is_per_connection: bool,
 }
@@ -25,7 +26,7 @@ pub struct RouteClasses {
 impl RouteClasses {
     /// Takes bounded memory, however many routes there are.
     pub fn add(&mut self, destination: Destination) {
-        let Destination { network, is_on_link, is_special, is_per_connection, hash } = destination;
+        let Destination { prefix, is_on_link, is_special, is_per_connection, hash } = destination;
         self.is_per_connection |= is_per_connection;
         let (classes, limit) = match is_on_link || is_special {
             true => (&mut self.special, MAX_PREFIXES),
@@ -33,20 +34,20 @@ impl RouteClasses {
         };
         if classes.len() <= limit {
             let flags = if is_on_link { route_class::ON_LINK } else { 0 };
-            merge(classes, network, hash & !route_class::FLAGS | flags);
+            merge(classes, prefix, hash & !route_class::FLAGS | flags);
         }
     }
 
     /// Each prefix with its class. `None` if there are too many that cannot be left out.
-    pub fn finish(self) -> Option<BTreeMap<Network, u64>> {
+    pub fn finish(self) -> Option<BTreeMap<Prefix, u64>> {
         let Self { ordinary, special: mut classes, is_per_connection } = self;
         let has_all_routes = ordinary.len() <= MAX_ORDINARY_PREFIXES;
         if has_all_routes {
-            ordinary.into_iter().for_each(|(network, class)| merge(&mut classes, network, class));
+            ordinary.into_iter().for_each(|(prefix, class)| merge(&mut classes, prefix, class));
         } else {
-            for is_ipv6 in [false, true] {
-                let hash = u64::from(is_ipv6) << 63;
-                merge(&mut classes, Network { is_ipv6, bits: 0, length: 0 }, hash);
+            for family in Family::ALL {
+                let hash = u64::from(family == Family::V6) << 63;
+                merge(&mut classes, Prefix::everything(family), hash);
             }
         }
         if !has_all_routes || is_per_connection {
@@ -60,12 +61,12 @@ impl RouteClasses {
             .for_each(|class| *class ^= digest.rotate_left(32) & !route_class::FLAGS);
         // A prefix inside a subnet may belong to a table that the answers do not use. The order has
         // each prefix right before those that it covers.
-        let mut subnet: Option<Network> = None;
-        for (&network, class) in &mut classes {
-            if subnet.is_some_and(|subnet| subnet.covers(network)) {
+        let mut subnet: Option<Prefix> = None;
+        for (&prefix, class) in &mut classes {
+            if subnet.is_some_and(|subnet| subnet.contains(prefix)) {
                 *class |= route_class::ON_LINK;
             } else if *class & route_class::ON_LINK != 0 {
-                subnet = Some(network);
+                subnet = Some(prefix);
             }
         }
         (classes.len() <= MAX_PREFIXES).then_some(classes)
@@ -73,8 +74,8 @@ impl RouteClasses {
 }
 
 /// A prefix may have several routes. Its class changes whenever one of them does.
-fn merge(classes: &mut BTreeMap<Network, u64>, network: Network, class: u64) {
-    let known = classes.entry(network).or_default();
+fn merge(classes: &mut BTreeMap<Prefix, u64>, prefix: Prefix, class: u64) {
+    let known = classes.entry(prefix).or_default();
     let flags = (*known | class) & route_class::FLAGS;
     *known = (*known & !route_class::FLAGS).wrapping_add(class & !route_class::FLAGS) | flags;
 }
@@ -84,9 +85,9 @@ mod tests {
     use super::*;
 
     fn route(address: u32, length: u8, is_on_link: bool) -> Destination {
-        let network = Network { is_ipv6: false, bits: u128::from(address) << 96, length };
+        let prefix = Prefix::from_bits(Family::V4, u128::from(address) << 96, length);
         let hash = u64::from(address) << 8;
-        Destination { network, is_on_link, is_special: false, is_per_connection: false, hash }
+        Destination { prefix, is_on_link, is_special: false, is_per_connection: false, hash }
     }
 
     fn flags(routes: impl IntoIterator<Item = Destination>) -> Option<Vec<u64>> {

@@ -8,6 +8,7 @@ use libc::{
     RTA_TABLE, RTM_F_CLONED, RTM_GETROUTE, RTM_GETRULE, RTN_LOCAL, RTN_MULTICAST, RTN_UNICAST,
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
+use xdpd_lists::{Family, Prefix};
 
 use super::netlink::{Attributes, Socket};
 
@@ -25,27 +26,9 @@ const PER_CONNECTION_ATTRIBUTES: [u16; 5] = [10, 16, 24, 25, 26];
 /// A wider route without a gateway is no subnet. It leads into a tunnel, or to a router with proxy ARP.
 const SHORTEST_SUBNET: u8 = 8;
 
-/// A prefix. It sorts before those that it covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Network {
-    pub is_ipv6: bool,
-    /// The address, at the top of the number.
-    pub bits: u128,
-    pub length: u8,
-}
-
-impl Network {
-    pub fn covers(self, other: Self) -> bool {
-        let common_bits = (self.bits ^ other.bits).leading_zeros();
-        self.is_ipv6 == other.is_ipv6
-            && self.length <= other.length
-            && common_bits >= self.length.into()
-    }
-}
-
 /// What one route or rule applies to.
 pub struct Destination {
-    pub network: Network,
+    pub prefix: Prefix,
     /// Its addresses are neighbours, and are not reached through a gateway.
     pub is_on_link: bool,
     /// It is a rule's, or its route has metrics such as `mtu` and `advmss`, or an encapsulation.
@@ -77,28 +60,28 @@ fn of_route(message: &[u8]) -> Option<Destination> {
     if is_cached || (RTN_LOCAL..=RTN_MULTICAST).contains(&kind) {
         return None;
     }
-    let (network, route) = parse(message)?;
+    let (prefix, route) = parse(message)?;
     let has = |attribute: u16| route.bytes(attribute).is_some();
     let details = [RTA_TABLE, RTA_PRIORITY, RTA_OIF, RTA_METRICS, RTA_ENCAP];
     let details = details.map(|attribute| route.bytes(attribute));
     let next_hops = NEXT_HOP_ATTRIBUTES.map(|attribute| route.bytes(attribute));
     Some(Destination {
-        network,
+        prefix,
         is_on_link: kind == RTN_UNICAST
-            && network.length >= SHORTEST_SUBNET
+            && prefix.length() >= SHORTEST_SUBNET
             && next_hops == [None; 4],
         is_per_connection: false,
         is_special: has(RTA_METRICS) || has(RTA_ENCAP),
-        hash: hash_of((network, kind, details, next_hops)),
+        hash: hash_of((prefix, kind, details, next_hops)),
     })
 }
 
 fn of_rule(message: &[u8]) -> Option<Destination> {
-    let (&[_, _, _, tos], (network, rule)) = (message.first_chunk()?, parse(message)?);
+    let (&[_, _, _, tos], (prefix, rule)) = (message.first_chunk()?, parse(message)?);
     let has = |attribute: u16| rule.bytes(attribute).is_some();
     let is_per_connection = tos != 0 || PER_CONNECTION_ATTRIBUTES.into_iter().any(has);
-    (network.length != 0 || is_per_connection).then(|| Destination {
-        network,
+    (prefix.length() != 0 || is_per_connection).then(|| Destination {
+        prefix,
         is_on_link: false,
         is_special: true,
         is_per_connection,
@@ -106,17 +89,17 @@ fn of_rule(message: &[u8]) -> Option<Destination> {
     })
 }
 
-fn parse(message: &[u8]) -> Option<(Network, Attributes<'_>)> {
+fn parse(message: &[u8]) -> Option<(Prefix, Attributes<'_>)> {
     let &[family, length] = message.first_chunk()?;
     let attributes = Attributes::after_header(HEADER.len(), message).ok()?;
-    let (is_ipv6, bits) = match family.into() {
-        AF_INET => (false, u128::from(attributes.number(RTA_DST).map_or(0, u32::from_be)) << 96),
-        AF_INET6 => (true, attributes.number(RTA_DST).map_or(0, u128::from_be)),
+    let (family, bits) = match family.into() {
+        AF_INET => {
+            (Family::V4, u128::from(attributes.number(RTA_DST).map_or(0, u32::from_be)) << 96)
+        }
+        AF_INET6 => (Family::V6, attributes.number(RTA_DST).map_or(0, u128::from_be)),
         _ => return None,
     };
-    // A rule's prefix may have bits set beyond its length.
-    let bits = bits & !u128::MAX.unbounded_shr(length.into());
-    Some((Network { is_ipv6, bits, length }, attributes))
+    Some((Prefix::from_bits(family, bits, length), attributes))
 }
 
 fn hash_of(value: impl Hash) -> u64 {
