@@ -84,7 +84,7 @@ pub fn nftables_sees_the_mark() {
         let rules = "table ip t { chain c { type filter hook prerouting priority 0; \
                      iif lo accept; meta mark 0xfeed0001 counter drop; \
                      meta mark 0 counter drop; }; }";
-        run(&format!("nft -f {}", bed.lab.write("rules.nft", rules).display()));
+        bed.lab.load_nftables(rules);
         let counts = || {
             let listing = run("nft list table ip t");
             listing

@@ -15,18 +15,12 @@ use crate::testbed::Testbed;
 
 const RELEASE: &str = "6.18.5-rt-amd64";
 
-/// In this test's mount namespace alone.
-fn show(bed: &Testbed, path: &str, contents: impl AsRef<[u8]>) {
-    let (file, none) = (bed.lab.write(&path.replace('/', "-"), contents), None::<&str>);
-    mount(Some(&file), path, none, MsFlags::MS_BIND, none).unwrap();
-}
-
 /// Wherever the running kernel has its own.
 fn show_config(bed: &Testbed, config: &str) {
     if Path::new("/proc/config.gz").exists() {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
         encoder.write_all(config.as_bytes()).unwrap();
-        show(bed, "/proc/config.gz", encoder.finish().unwrap());
+        bed.cover("/proc/config.gz", encoder.finish().unwrap());
     } else {
         fs::create_dir_all("/boot").unwrap();
         mount(Some("tmpfs"), "/boot", Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
@@ -38,8 +32,8 @@ fn show_config(bed: &Testbed, config: &str) {
 fn attaching_is_refused_unless_the_kernel_has_the_lock() {
     let bed = Testbed::confined(1, "");
     finds(&bed, "preemption", "ok");
-    show(&bed, "/proc/sys/kernel/version", "#1 SMP PREEMPT_RT Debian 6.18.5-1\n");
-    show(&bed, "/proc/sys/kernel/osrelease", format!("{RELEASE}\n"));
+    bed.cover("/proc/sys/kernel/version", "#1 SMP PREEMPT_RT Debian 6.18.5-1\n");
+    bed.cover("/proc/sys/kernel/osrelease", format!("{RELEASE}\n"));
     show_config(&bed, "CONFIG_PREEMPT_RT=y\n# CONFIG_PREEMPT_RT_NEEDS_BH_LOCK is not set\n");
     let cause = ["eth0", "interrupt each other", "CONFIG_PREEMPT_RT_NEEDS_BH_LOCK=y"];
     for mode in ["auto", "generic"] {

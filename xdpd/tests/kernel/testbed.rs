@@ -101,7 +101,7 @@ impl Testbed {
 
     /// Shows other contents at a path, in this test's mount namespace alone.
     pub fn cover(&self, path: &str, contents: impl AsRef<[u8]>) {
-        let (file, none) = (self.lab.write("cover", contents), None::<&str>);
+        let (file, none) = (self.lab.write(&path.replace('/', "-"), contents), None::<&str>);
         mount(Some(&file), path, none, MsFlags::MS_BIND, none).unwrap();
     }
 }

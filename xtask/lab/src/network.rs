@@ -43,6 +43,12 @@ impl Lab {
         path
     }
 
+    /// Adds a ruleset to nftables.
+    #[track_caller]
+    pub fn load_nftables(&self, ruleset: &str) {
+        run(&format!("nft -f {}", self.write("ruleset.nft", ruleset).display()));
+    }
+
     /// Makes the devices `many0` and so on, whose peers stay in the lab. Returns a config that has them.
     pub fn many_veths(&self, count: usize) -> String {
         let pair =

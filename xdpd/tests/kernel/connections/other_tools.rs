@@ -9,7 +9,7 @@ use crate::testbed::{Testbed, has_tc_program, lose_tc_program};
 
 pub fn masquerade(network: &Network) {
     let rules = "table inet nat { chain out { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }; }\n";
-    run(&format!("nft -f {}", network.bed.lab.write("nat", rules).display()));
+    network.bed.lab.load_nftables(rules);
     // Nothing finds its way back untranslated.
     let router = &network.bed.peers[0].namespace;
     router.run("ip route del 198.18.1.0/24");

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 
 use etherparse::TcpHeader;
-use xdpd_lab::{Program, run};
+use xdpd_lab::Program;
 
 use super::idling::{LONG_PAUSE, idle_for};
 use super::network::{DENY, Network, speak, sysctl};
@@ -17,7 +17,7 @@ fn publish(network: &Network) -> TcpListener {
     let rules = "table inet nat { chain published { type nat hook prerouting priority dstnat; \
         iifname eth0 tcp dport 22 dnat ip to 198.18.1.2:2222; \
         iifname eth0 tcp dport 22 dnat ip6 to [2001:db8:1::2]:2222; }; }\n";
-    run(&format!("nft -f {}", network.bed.lab.write("nat", rules).display()));
+    network.bed.lab.load_nftables(rules);
     network.container().inside(|| TcpListener::bind("[::]:2222")).unwrap()
 }
 

@@ -156,7 +156,7 @@ fn clamp(server: &Server, hook: &str, mss: u16) {
         "table inet clamp {{ chain {hook}_clamp {{ type filter hook {hook} priority mangle; \
          tcp flags & syn == syn tcp option maxseg size set {mss}; }}; }}\n"
     );
-    run(&format!("nft -f {}", server.bed.lab.write("clamp", rules).display()));
+    server.bed.lab.load_nftables(&rules);
 }
 
 #[test]
@@ -192,7 +192,7 @@ fn one_clients_tiny_mss_is_not_passed_on_to_the_others() {
         "table ip clamp {{ chain out {{ type filter hook output priority mangle; \
          ip daddr {narrow} tcp flags & syn == syn tcp option maxseg size set 500; }}; }}\n"
     );
-    run(&format!("nft -f {}", server.bed.lab.write("clamp", rules).display()));
+    server.bed.lab.load_nftables(&rules);
     server.comes_to_answer(narrow, &by_gateway(500));
     server.comes_to_answer(client, &by_gateway(1200));
 }
@@ -203,7 +203,7 @@ fn where_marks_choose_the_gateway_each_gets_the_cookies_for_its_own_syns() {
     let rules = "table inet back { \
         chain in { type filter hook prerouting priority mangle; \
             ether saddr 02:00:00:00:08:08 meta mark set 2; }; }\n";
-    run(&format!("nft -f {}", server.bed.lab.write("marks", rules).display()));
+    server.bed.lab.load_nftables(rules);
     sysctl("ipv4/tcp_fwmark_accept", "1");
     run("ip route add default via 198.18.0.8 table 2");
     run("ip rule add fwmark 2 table 2");

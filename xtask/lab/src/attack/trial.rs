@@ -55,7 +55,7 @@ impl Victim {
              ether saddr {} counter name flood; }}; }}",
             mac_text(FLOOD_MAC)
         );
-        run(&format!("nft -f {}", lab.write("counter.nft", counter).display()));
+        lab.load_nftables(&counter);
         let daemon = Daemon::start(&lab, &format!("[interfaces.eth0]\n[guard]\n{guard}"));
         let _services = Services::start(&peer);
         let clients = Clients::start(&peer, &Errand::ALL, Duration::from_millis(5));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{setsockopt, sockopt::RcvBuf};
 use xdpd_lab::attack::{Clients, Errand, Flood, UDP_PORT, Victim};
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Peer, eventually, run};
+use xdpd_lab::{Peer, eventually};
 
 use super::{REFLECTION, WHILE, attacks, learned, measures, stops, until_stopped};
 use crate::connections::network::{patient, sysctl};
@@ -96,7 +96,7 @@ pub fn router() -> (Victim, Peer) {
     sysctl("ipv4/ip_forward", "1");
     let container = victim.lab.peer(1);
     let nat = "table ip nat { chain in { type nat hook prerouting priority -100; udp dport 5000 dnat to 198.18.1.2; }; }";
-    run(&format!("nft -f {}", victim.lab.write("nat.nft", nat).display()));
+    victim.lab.load_nftables(nat);
     victim.learn();
     (victim, container)
 }
