@@ -10,7 +10,7 @@ pub(super) struct Selector {
     contents: &'static str,
     /// Its usual headers, the most trusted first.
     headers: &'static [&'static str],
-    /// The first words in the headers of other columns whose values look the same.
+    /// Words in the headers of other columns whose values look the same.
     lookalikes: &'static [&'static str],
     /// Whether the values alone identify the column, even when another column has its header.
     /// Two letters do that, but a number could be anything.
@@ -69,10 +69,9 @@ impl Selector {
 
         let header_row = headers.iter().rfind(|row| row.len() >= width);
         let is_lookalike = |column: usize| {
-            let header = header_row.and_then(|row| row.get(column)).map(|cell| letters(cell));
-            header.is_some_and(|header| {
-                self.lookalikes.iter().any(|word| header.starts_with(word))
-                    && !header.contains("country")
+            header_row.and_then(|row| row.get(column)).is_some_and(|header| {
+                self.lookalikes.iter().any(|word| has_word(header, word))
+                    && !letters(header).contains("country")
             })
         };
         let (lookalikes, others): (Vec<_>, Vec<_>) = (address..width)
@@ -97,6 +96,12 @@ impl Selector {
             Error::whole(format!("the table has no column of {}{example}", self.contents))
         })
     }
+}
+
+/// `us_state_code` and `statecode` have the word `state`. A comment's "United States" does not.
+fn has_word(header: &str, word: &str) -> bool {
+    let mut parts = header.split(|character: char| !character.is_ascii_alphabetic());
+    letters(header).starts_with(word) || parts.any(|part| letters(part).ends_with(word))
 }
 
 fn letters(header: &str) -> String {

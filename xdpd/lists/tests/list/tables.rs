@@ -76,6 +76,9 @@ fn a_comment_is_no_header_and_unknown_values_hide_no_column() {
     assert_eq!(with("countries=NZ", "net,country\n::1,N/A\n::2,N/A\n::3,NZ\n"), "::3");
     assert_eq!(with("asns=7", "net,asn\n::1,NA\n::2,NA\n::3,7\n"), "::3");
     refused_with("countries=NZ", "net,region\n::1,NZ\n", "change its header to `country`");
+    for header in ["net,us_state", "net,US State Code", "net,usState", "# net, state"] {
+        refused_with("countries=CA", format!("{header}\n::1,CA\n"), "no column of country codes");
+    }
 }
 
 #[test]
