@@ -60,7 +60,7 @@ fn add(stride: Slot<Stride>, packets: u32) -> bool {
 fn restart(stride: Slot<Stride>) {
     let (mean, credit) = (member!(stride, mean), member!(stride, credit));
     credit.store(credit.load().checked_sub(1).unwrap_or_else(|| {
-        mean.store((2 * mean.load() + 1).min(Stride::MOST_MEAN));
+        mean.store((2 * mean.load() + 1).min(Stride::MAX_MEAN));
         Stride::CREDIT_AFTER_DOUBLING
     }));
     let choices = u64::from(2 * mean.load()).saturating_sub(1);

@@ -17,7 +17,7 @@ pub type Client = XdpdClient<Channel>;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// One rule may be as large as a whole config file.
-const MOST_MESSAGE_BYTES: usize = 256 << 20;
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Connection")]
@@ -88,7 +88,7 @@ impl Address {
             };
             Failure::Unreachable(format!("cannot reach xdpd at {shown}: {cause}{advice}"))
         })?;
-        Ok(XdpdClient::new(channel).max_decoding_message_size(MOST_MESSAGE_BYTES))
+        Ok(XdpdClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
 }
 

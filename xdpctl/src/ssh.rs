@@ -5,7 +5,7 @@ use std::os::unix::process::parent_id;
 use std::{env, fs};
 
 const VARIABLE: &str = "SSH_CONNECTION";
-const MOST_ANCESTORS: usize = 16;
+const MAX_ANCESTORS: usize = 16;
 
 pub struct Session {
     /// The client's address and port, and then the server's.
@@ -17,7 +17,7 @@ impl Session {
     /// sudo and su clear the variable, so the processes above this one are asked too.
     pub fn find() -> Option<Self> {
         let ancestors = std::iter::successors(Some(parent_id()), |&process| parent_of(process));
-        let inherited = || ancestors.take(MOST_ANCESTORS).find_map(variable_of);
+        let inherited = || ancestors.take(MAX_ANCESTORS).find_map(variable_of);
         Self::parse(&env::var(VARIABLE).ok().or_else(inherited)?)
     }
 

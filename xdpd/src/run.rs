@@ -9,10 +9,10 @@ use xdpd_policy::error::one_line;
 use crate::cli::{Cli, LogFormat};
 use crate::commands::{check, clean_up, generate_docs, restore, serve};
 use crate::config::Source;
-use crate::{logging, sys};
+use crate::logging;
 
 pub fn main() -> ExitCode {
-    sys::memory::fix_thresholds();
+    xdpd_host::memory::fix_thresholds();
     let cli = Cli::parse();
     logging::start(cli.log_format);
     let outcome = match (&cli.generate_docs, &cli.restore) {

@@ -31,7 +31,7 @@ pub struct Pending {
 
 impl Pending {
     /// Less than this is no step of the wall clock, only the time between two readings.
-    const LEAST_STEP: Duration = Duration::from_secs(1);
+    const MIN_STEP: Duration = Duration::from_secs(1);
 
     pub fn begin(seconds: u32, before: Layers) -> Self {
         Self::resume(Time::now().after_seconds(seconds.into()), Some(seconds), before)
@@ -56,7 +56,7 @@ impl Pending {
     pub fn follow_clock(&mut self) -> bool {
         let deadline = Time::from(SystemTime::now() + self.time_left());
         let has_stepped =
-            deadline.until(self.deadline).max(self.deadline.until(deadline)) > Self::LEAST_STEP;
+            deadline.until(self.deadline).max(self.deadline.until(deadline)) > Self::MIN_STEP;
         if has_stepped {
             self.deadline = deadline;
         }

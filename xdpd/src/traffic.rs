@@ -7,27 +7,27 @@ use xdpd_abi::context::Packet;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Verdict;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
+use xdpd_guard::{Calm, Sample, Scene, Signature, Suggestion, Threshold, Volume, breakdowns};
 use xdpd_policy::error::{Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Interface, Policy, Sets};
 use xdpd_proto::MAX_FILE_SAMPLES;
 use xdpd_proto::v1::{self, DroppedSource, FileSample, TrafficReport};
-use xdpd_traffic::{Calm, Sample, Scene, Signature, Suggestion, Threshold, Volume, breakdowns};
 
-use crate::dataplane::{Subject, TestRun};
 use crate::engine::{Handle, Snapshot};
 use crate::guard::{Guard, Surroundings};
 use crate::insight::records::station;
 use crate::report::volume;
+use xdpd_dataplane::{Subject, TestRun};
 
 const TOP_SOURCES: usize = 20;
 const ETHERNET_HEADER: usize = 14;
 /// What has less of the passing traffic does not stand out.
-const LEAST_SHARE: f64 = 0.03;
+const MIN_SHARE: f64 = 0.03;
 /// Shares of the guard's threshold: below the first nothing is suggested, below the second nothing
 /// that may be real traffic, and from the third on what is sure is called a flood.
-const LEAST_SUGGESTED: f64 = 0.0025;
-const LEAST_GUESSED: f64 = 0.05;
-const LEAST_FLOOD: f64 = 0.1;
+const MIN_SUGGESTED: f64 = 0.0025;
+const MIN_GUESSED: f64 = 0.05;
+const MIN_FLOOD: f64 = 0.1;
 
 /// The worst first.
 pub fn dropped_sources(samples: &[Sample]) -> Vec<DroppedSource> {
@@ -52,8 +52,8 @@ pub fn of_live(samples: &[Sample], seconds: f64, now: &Snapshot, guard: &Guard) 
         around.interfaces().filter_map(|(name, slot)| Some((name, passed.get(&slot)?)))
     {
         let (calm, ends_here) = (&*guard.calm(name), &around.ends_here(name));
-        let floor = LEAST_SHARE * threshold.load(passed.iter().copied()) / seconds;
-        let floor = floor.max(LEAST_SUGGESTED * threshold.per_second());
+        let floor = MIN_SHARE * threshold.load(passed.iter().copied()) / seconds;
+        let floor = floor.max(MIN_SUGGESTED * threshold.per_second());
         let tracks_flows = around.tracks_flows(name);
         let scene = Scene {
             passed,
@@ -67,8 +67,8 @@ pub fn of_live(samples: &[Sample], seconds: f64, now: &Snapshot, guard: &Guard) 
         };
         for it in scene.suggestions() {
             let size = threshold.load_of(it.packets, it.bytes) / seconds / threshold.per_second();
-            if it.is_safe || size >= LEAST_GUESSED {
-                let is_flood = size >= if it.is_safe { LEAST_FLOOD } else { 1.0 };
+            if it.is_safe || size >= MIN_GUESSED {
+                let is_flood = size >= if it.is_safe { MIN_FLOOD } else { 1.0 };
                 suggestions.push((Some(name), is_flood, it));
             }
         }
@@ -80,7 +80,7 @@ pub fn of_live(samples: &[Sample], seconds: f64, now: &Snapshot, guard: &Guard) 
 pub fn of_file(samples: &[Sample], now: &Snapshot) -> TrafficReport {
     let passed = &samples.iter().filter(|it| !it.outcome.is_stopped()).collect_vec();
     let threshold = Threshold(xdpd_policy::Guard::default().threshold());
-    let (floor, calm) = (LEAST_SHARE * threshold.load(passed.iter().copied()), &Calm::default());
+    let (floor, calm) = (MIN_SHARE * threshold.load(passed.iter().copied()), &Calm::default());
     let scene = Scene {
         passed,
         seconds: 1.0,
@@ -104,7 +104,7 @@ fn report(
     now: &Snapshot,
 ) -> TrafficReport {
     let samples = samples.iter().collect_vec();
-    let breakdown = |it: xdpd_traffic::Breakdown| {
+    let breakdown = |it: xdpd_guard::Breakdown| {
         let rows = it
             .rows
             .into_iter()

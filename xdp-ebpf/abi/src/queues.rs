@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 pub const LAYOUT: u32 = 1;
 
 /// Of a larger pool, a spill looks at only so many CPUs.
-pub const MOST_SPILL_CHOICES: u64 = 64;
+pub const MAX_SPILL_CHOICES: u64 = 64;
 
 /// Two cache lines, so that the thread and the senders write to one each.
 #[repr(C)]

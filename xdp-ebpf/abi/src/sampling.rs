@@ -53,7 +53,7 @@ pub struct Stride {
 }
 
 impl Stride {
-    pub const MOST_MEAN: u32 = 1 << 24;
+    pub const MAX_MEAN: u32 = 1 << 24;
     pub const CREDIT_AFTER_DOUBLING: u32 = 32;
 }
 

@@ -1,7 +1,7 @@
 //! Decides from a queue's depth whether a packet goes there, to another CPU, or nowhere.
 
 use xdpd_abi::context::Context;
-use xdpd_abi::queues::{Admission, MOST_SPILL_CHOICES, Queue, Room};
+use xdpd_abi::queues::{Admission, MAX_SPILL_CHOICES, Queue, Room};
 use xdpd_abi::tables::{Selector, Target};
 
 use crate::parse::fields::Fields;
@@ -20,7 +20,7 @@ use crate::sys::tables::{Bank, hide_from_verifier};
 const PROBE_PERIOD: u64 = 32;
 /// After so many such periods, its events may not be coming at all, and nothing is dropped for it.
 /// That happens once its thread has left a CPU that went offline.
-const MOST_STALLS: u64 = 4;
+const MAX_STALLS: u64 = 4;
 const REFUSED: u32 = u32::MAX;
 
 /// The CPU for a packet that was steered to `cpu`. `None` drops it.
@@ -65,7 +65,7 @@ fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
             return Some(other);
         }
         // With no reserve to keep, the kernel knows better whether there is a place.
-        if room.reserve != 0 && member!(queue, stalls).load() < MOST_STALLS {
+        if room.reserve != 0 && member!(queue, stalls).load() < MAX_STALLS {
             member!(congestion, dropped).count(1);
             return Some(REFUSED);
         }
@@ -103,7 +103,7 @@ fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
     // The room above the CPU's number, so that the greatest has both.
     let mut best = 0;
     // The bound is hidden so that the compiler does not unroll the loop.
-    for step in 0..hide_from_compiler(MOST_SPILL_CHOICES) {
+    for step in 0..hide_from_compiler(MAX_SPILL_CHOICES) {
         let count = hide_from_verifier(admission.cpu_count.into());
         if step >= count {
             break;

@@ -9,7 +9,7 @@ use xdpd_abi::tables::{ActionKind, Interface, Selector};
 
 use super::rewrite::swapped;
 use crate::parse::fields::Flow;
-use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, ether, folded, proto};
+use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, MIN_FRAME, ether, folded, proto};
 use crate::sys::barriers::{hide_from_compiler, store_now};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{AF_INET, AF_INET6, Route, RouteQuery, find_route, is_free_of_ipsec};
@@ -126,7 +126,7 @@ fn describe_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
 fn is_one_bare_packet(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
     let length = u64::from(packet.frame_length);
     length == frame.first_buffer_length()
-        && length <= (ETHERNET_LENGTH + u64::from(ip_length)).max(SHORTEST_FRAME)
+        && length <= (ETHERNET_LENGTH + u64::from(ip_length)).max(MIN_FRAME)
 }
 
 #[inline(always)]

@@ -12,7 +12,7 @@ use crate::sys::tables::Bank;
 /// So many refusals in one jiffy make a flood. Below that, each packet asks the bucket.
 const FLOOD: u64 = 32;
 /// Twice the longest jiffy. A bucket that takes longer to fill loses no token while nobody asks.
-const LEAST_DEBT: u64 = 20_000_000 * TICKS_PER_NANOSECOND;
+const MIN_DEBT: u64 = 20_000_000 * TICKS_PER_NANOSECOND;
 
 /// For each packet, before [`now`].
 #[inline(always)]
@@ -51,7 +51,7 @@ pub fn is_shut(bank: Bank, action: &Action, recent: &RecentLimits) -> bool {
 #[inline(always)]
 pub fn note_refusal(bank: Bank, action: &Action, recent: &mut RecentLimits, full_at: u64) {
     let identity = identity(bank, action);
-    if identity != 0 && full_at > now(recent) + LEAST_DEBT {
+    if identity != 0 && full_at > now(recent) + MIN_DEBT {
         let none = no_refusals(identity, recent.jiffy);
         let refusals = &mut recent.refusals[place(action, recent)];
         *refusals = 1 + if refusals.wrapping_sub(none) < FLOOD { *refusals } else { none };

@@ -70,7 +70,7 @@ pub mod option {
 
 pub const ETHERNET_LENGTH: u64 = 14;
 /// A frame is padded to this.
-pub const SHORTEST_FRAME: u64 = 60;
+pub const MIN_FRAME: u64 = 60;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -12,7 +12,7 @@ use xdpd_abi::tables::Selector;
 
 use super::fields::{Fields, Flow};
 use super::headers::{
-    ETHERNET_LENGTH, Extension, Ipv4, Ipv6, SHORTEST_FRAME, Tag, Tcp, ether, proto,
+    ETHERNET_LENGTH, Extension, Ipv4, Ipv6, MIN_FRAME, Tag, Tcp, ether, proto,
 };
 use super::portless::Portless;
 use crate::sys::barriers::keep;
@@ -149,7 +149,7 @@ impl<'f, H: Header> Plain<'f, H> {
         // The first buffer is the whole frame if it ends with the IP packet, or with the padding
         // of a shortest frame.
         if unlikely!(total, "!=", present) {
-            if frame_length != SHORTEST_FRAME || total > present {
+            if frame_length != MIN_FRAME || total > present {
                 let end = frame_length - present + total;
                 frame_length = headers.frame().measure();
                 if end > frame_length {

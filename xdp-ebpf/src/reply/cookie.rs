@@ -26,7 +26,7 @@ const TCP_HEADER: u32 = 20;
 /// The client sends no more than this before the socket is there to tell its own.
 const WINDOW: u32 = 29_200;
 /// No stack sends a SYN with more options, padding included.
-const MOST_OPTIONS: u64 = 12;
+const MAX_OPTIONS: u64 = 12;
 /// The kernel reads the client's scale and SACK from the low bits of our timestamp.
 const OPTION_BITS: u32 = 0x3F;
 const NO_SCALE: u32 = 0xF;
@@ -128,7 +128,7 @@ global_fn! {
 fn read_options(Inspection { tcp, syn_options: found, .. }: &mut Inspection, end: u64) {
     let mut at = u64::from(TCP_HEADER);
     // The bound is hidden so that the compiler does not unroll the loop.
-    for _ in 0..hide_from_compiler(MOST_OPTIONS) {
+    for _ in 0..hide_from_compiler(MAX_OPTIONS) {
         let start = hide_from_verifier(at) as usize % 64;
         let Some(&[kind, length, a, b, c, d]) = tcp.get(start..).and_then(<[u8]>::first_chunk)
         else {

@@ -7,14 +7,14 @@ use xdpd_abi::outcomes::Outcome;
 use super::{cookie, rejection};
 use crate::act::swapped;
 use crate::parse::fields::Flow;
-use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, SHORTEST_FRAME, folded, proto};
+use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, MIN_FRAME, folded, proto};
 use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 
 /// What follows the IPv4 header in a shortest frame, such as a SYN-ACK with no option but the MSS.
-const SHORTEST_REPLY: usize = (SHORTEST_FRAME - ETHERNET_LENGTH) as usize - size_of::<Ipv4>();
+const MIN_REPLY: usize = (MIN_FRAME - ETHERNET_LENGTH) as usize - size_of::<Ipv4>();
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u16 = 0x4000;
 
@@ -103,12 +103,12 @@ global_fn! {
 fn write<H: Pod>(frame: &mut Frame, start: u64, header: H, reply: &impl Pod, length: u8) -> bool {
     let size = size_of::<H>() as u64;
     // Not every driver pads what XDP sends.
-    let length = u64::from(length).max(SHORTEST_FRAME.saturating_sub(ETHERNET_LENGTH + size));
+    let length = u64::from(length).max(MIN_FRAME.saturating_sub(ETHERNET_LENGTH + size));
     frame.resize(start + size + length)
         && frame.write_at(start, header)
-        && match bytemuck::bytes_of(reply).first_chunk::<SHORTEST_REPLY>() {
-            Some(&short) if length == SHORTEST_REPLY as u64 => {
-                frame.write_at(start + size, bytemuck::cast::<_, [u16; SHORTEST_REPLY / 2]>(short))
+        && match bytemuck::bytes_of(reply).first_chunk::<MIN_REPLY>() {
+            Some(&short) if length == MIN_REPLY as u64 => {
+                frame.write_at(start + size, bytemuck::cast::<_, [u16; MIN_REPLY / 2]>(short))
             }
             _ => frame.write_from(start + size, reply, length),
         }

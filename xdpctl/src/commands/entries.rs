@@ -12,7 +12,7 @@ use crate::failure::{Failure, Result};
 use crate::output::complain;
 
 /// They travel in one message of at most 4 MiB, so that all go in force or none.
-const MOST_BYTES: usize = 4_000_000;
+const MAX_BYTES: usize = 4_000_000;
 
 pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Result<ChangeResult> {
     let NewEntries { entries, ttl, origin, reach, force } = arguments;
@@ -97,7 +97,7 @@ fn with_input(mut entries: Vec<String>) -> Result<Vec<String>> {
     for prefix in prefixes.iter().chain(summary.expiring.iter().map(|it| &it.0)) {
         let text = prefix.to_string();
         bytes += text.len() + 2;
-        if bytes > MOST_BYTES {
+        if bytes > MAX_BYTES {
             let cause =
                 "standard input is over the limit of 4 MB; use `xdpctl set load`, or split it";
             return Err(Failure::Refused(Code::ResourceExhausted, cause.into()));

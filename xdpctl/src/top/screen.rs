@@ -17,7 +17,7 @@ use crate::output::plain;
 use crate::words::abbreviate;
 
 const KEYS: &str = "1-9 zoom  0 all  p pause  q quit";
-const MOST_ATTACKS: usize = 3;
+const MAX_ATTACKS: usize = 3;
 const HISTORY: usize = 512;
 /// No full block, so that the lines of neighbouring rows stay apart.
 const BARS: [char; 8] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
@@ -110,7 +110,7 @@ impl Screen {
         let Some(rates) = &self.rates else {
             return vec![Line::raw("Waiting for the first reading.")];
         };
-        let attacks = rates.attacks.iter().take(MOST_ATTACKS);
+        let attacks = rates.attacks.iter().take(MAX_ATTACKS);
         let headline = |it: &Attack| {
             let mark = if it.is_sure { "" } else { "?" };
             plain(&format!("ATTACK{mark} on {}: {}", it.interface, it.summary))

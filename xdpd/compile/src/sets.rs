@@ -12,7 +12,7 @@ use crate::memory::{NoRoom, Words};
 use crate::trie::{self, Item, bits_after};
 
 /// Room for edits, besides a share of what the trie takes when it is built.
-const LEAST_SPARE_CELLS: usize = 8192;
+const MIN_SPARE_CELLS: usize = 8192;
 /// The entries and cells that a quick edit may go through, which takes a few milliseconds: so many,
 /// and so many more for each prefix that it was given.
 const QUICK_WORK: (usize, usize) = (16_384, 256);
@@ -51,7 +51,7 @@ impl<W: Words> SetTable<W> {
             *root = trie::build(&mut words, &items).map_err(too_large)?;
         }
         let used = words.len() / CELL_WORDS as usize;
-        let cells = (used + LEAST_SPARE_CELLS + used / 4).min(MAX_CELLS as usize);
+        let cells = (used + MIN_SPARE_CELLS + used / 4).min(MAX_CELLS as usize);
         Ok(Self {
             arena: Arena::new(allocate(cells as u32)?, &words),
             roots,

@@ -13,7 +13,7 @@ use crate::selection::Selection;
 use crate::{Block, Options, Prefix};
 
 /// After so many bad lines at the top, the search for a good one is given up.
-const MOST_LEADING_BAD_LINES: u64 = 1000;
+const MAX_LEADING_BAD_LINES: u64 = 1000;
 
 #[derive(Debug, Default)]
 pub struct Summary {
@@ -206,7 +206,7 @@ impl<'a> Collector<'a> {
     ) -> Result<(), Error> {
         self.skipped += 1;
         let first = self.first_skipped.get_or_insert_with(|| Error::at(line, cause()));
-        if !self.options.skip_invalid && self.skipped > MOST_LEADING_BAD_LINES {
+        if !self.options.skip_invalid && self.skipped > MAX_LEADING_BAD_LINES {
             return Err(first.clone());
         }
         if self.skipped > self.limit as u64 {

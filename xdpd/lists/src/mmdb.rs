@@ -21,7 +21,7 @@ const COUNTRY_PATHS: [&[&str]; 4] = [
 const ASN_PATHS: [&[&str]; 3] =
     [&["autonomous_system_number"], &["asn"], &["traits", "autonomous_system_number"]];
 /// Several times the largest real one. A tree whose nodes share their children has no end in sight.
-const MOST_NETWORKS: usize = 1 << 26;
+const MAX_NETWORKS: usize = 1 << 26;
 
 type Network<'a> = LookupResult<'a, Vec<u8>>;
 
@@ -34,7 +34,7 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
     let mut is_kept = HashMap::new();
     let (mut has_countries, mut has_asns) = (false, false);
     for (count, network) in database.networks(Default::default()).map_err(damaged)?.enumerate() {
-        if count == MOST_NETWORKS {
+        if count == MAX_NETWORKS {
             return Err(Error::whole(format!("it has more networks than the limit of {count}")));
         }
         let network = network.map_err(damaged)?;
@@ -72,7 +72,7 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
 /// Whether a record is empty, or has only flags that are false. A database of VPNs or attackers may
 /// give such a record to every address that is *not* one of them.
 ///
-/// The reader can skip empty records itself, but they would then escape [`MOST_NETWORKS`].
+/// The reader can skip empty records itself, but they would then escape [`MAX_NETWORKS`].
 fn says_nothing(network: &Network<'_>) -> bool {
     let named_flags = || value::<HashMap<&str, bool>>(network, &[]);
     named_flags().is_some_and(|flags| !flags.values().any(|&is_set| is_set))

@@ -54,11 +54,11 @@ pub struct Origin {
 pub struct Reason(Arc<str>);
 
 impl Reason {
-    const MOST_BYTES: usize = 256;
+    const MAX_BYTES: usize = 256;
 
     /// For a text that nobody could be asked to shorten.
     pub fn shortened(text: &str) -> Self {
-        Self(text[..text.floor_char_boundary(Self::MOST_BYTES)].into())
+        Self(text[..text.floor_char_boundary(Self::MAX_BYTES)].into())
     }
 }
 
@@ -66,9 +66,9 @@ impl FromStr for Reason {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.len() <= Self::MOST_BYTES {
+        match text.len() <= Self::MAX_BYTES {
             true => Ok(Self(text.into())),
-            false => Err(format!("it may have {} bytes; shorten it", Self::MOST_BYTES)),
+            false => Err(format!("it may have {} bytes; shorten it", Self::MAX_BYTES)),
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::values::{AddressMatch, EtherType, FragmentKind, Mac, Proto, Span, Tcp
 /// An 802.3 frame has its length where others have their type.
 const LLC: (u32, u32) = (0, 0x05FF);
 /// Cutting one address out of a prefix leaves up to 128 prefixes, so a long list is not cut out.
-const MOST_HOLES: usize = 64;
+const MAX_HOLES: usize = 64;
 
 /// A value as it was written, in its field's [`Syntax`].
 #[derive(Clone, Debug, PartialEq)]
@@ -175,7 +175,7 @@ fn addresses(syntax: Syntax, mut any: Group, mut except: Group) -> Criterion {
         any = Group::everything();
         any.prefixes.retain(|it: &Prefix| !is_mac || it.family() == Family::V6);
     }
-    if !except.prefixes.is_empty() && (is_mac || except.prefixes.len() <= MOST_HOLES) {
+    if !except.prefixes.is_empty() && (is_mac || except.prefixes.len() <= MAX_HOLES) {
         any.prefixes = without(&any.prefixes, &except.prefixes);
         // A set may have them all the same.
         except.prefixes.retain(|_| !any.sets.is_empty());

@@ -15,7 +15,7 @@ use crate::insight::frames::{self, Frame};
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::{Result, bail, error};
 
-const MOST_LIST_BYTES: usize = 256 << 20;
+const MAX_LIST_BYTES: usize = 256 << 20;
 const FRAMES_PER_ANSWER: usize = 4096;
 
 /// Blocks.
@@ -36,7 +36,7 @@ pub fn converse(
             .map_err(|status| error!(Invalid, "{}", status.message()))
     };
 
-    let (mut lists, mut room, mut more) = (Sent::default(), MOST_LIST_BYTES, true);
+    let (mut lists, mut room, mut more) = (Sent::default(), MAX_LIST_BYTES, true);
     loop {
         for piece in std::mem::take(&mut request.lists) {
             let Some(left) =

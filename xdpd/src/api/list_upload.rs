@@ -10,7 +10,7 @@ use xdpd_policy::error::{Result, bail, error};
 use xdpd_policy::{Entries, List, Oversight, Time, Widths};
 
 /// Each is a row that the engine writes while bans wait.
-const MOST_EXPIRING: usize = 1 << 21;
+const MAX_EXPIRING: usize = 1 << 21;
 
 #[derive(Default)]
 pub struct ListUpload {
@@ -63,10 +63,10 @@ impl ListUpload {
         }
         match expiry {
             Some(time) if time <= Time::now() => self.expired += 1,
-            Some(_) if self.expiring.len() == MOST_EXPIRING => {
+            Some(_) if self.expiring.len() == MAX_EXPIRING => {
                 bail!(
                     Exhausted,
-                    "the list has more than {MOST_EXPIRING} entries that expire, which is the limit"
+                    "the list has more than {MAX_EXPIRING} entries that expire, which is the limit"
                 )
             }
             Some(time) => self.expiring.push((prefix, time)),

@@ -19,8 +19,8 @@ use crate::engine::Handle;
 use crate::transport::{Connection, PING_INTERVAL};
 use xdpd_policy::error::{Context, Result};
 
-const MOST_STREAMS: u32 = 32;
-const MOST_MESSAGE_BYTES: usize = 4 << 20;
+const MAX_STREAMS: u32 = 32;
+const MAX_MESSAGE_BYTES: usize = 4 << 20;
 /// For any call to start its answer, so also for a client to finish sending.
 const CALL_TIME: Duration = Duration::from_secs(600);
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
@@ -52,11 +52,11 @@ pub async fn serve(daemon: Arc<Daemon>, connections: mpsc::Receiver<Connection>)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     Server::builder()
-        .max_concurrent_streams(MOST_STREAMS)
+        .max_concurrent_streams(MAX_STREAMS)
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .timeout(CALL_TIME)
         .add_service(
-            XdpdServer::new(Service::new(daemon)).max_decoding_message_size(MOST_MESSAGE_BYTES),
+            XdpdServer::new(Service::new(daemon)).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(health_service)
         .add_service(reflection().build_v1().context("cannot describe the API")?)

@@ -18,7 +18,7 @@ use xdpd_policy::error::Result;
 use xdpd_policy::{Name, Oversight, Set, Share};
 
 /// A range of IPv6 addresses can take this many prefixes.
-const MOST_PER_RANGE: usize = 256;
+const MAX_PER_RANGE: usize = 256;
 
 pub async fn add_streamed(
     daemon: &Daemon,
@@ -119,5 +119,5 @@ pub async fn load_streamed(
 /// The most prefixes that a message can come to.
 fn weight(message: &AddEntriesRequest) -> usize {
     let is_range = |entry: &str| !entry.is_ascii() || entry.contains('-');
-    message.entries.iter().map(|entry| if is_range(entry) { MOST_PER_RANGE } else { 1 }).sum()
+    message.entries.iter().map(|entry| if is_range(entry) { MAX_PER_RANGE } else { 1 }).sum()
 }

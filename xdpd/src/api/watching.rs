@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use xdpd_guard::Sample;
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::{Result, bail};
 use xdpd_proto::v1::{Stats, TrafficReport, TrafficRequest, WatchStatsRequest};
-use xdpd_traffic::Sample;
 
 use super::requests::parse;
 use super::streams::Sink;

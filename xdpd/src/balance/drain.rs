@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use xdpd_abi::ledger::{CPUMAP_BULK, Offers};
 
-use crate::dataplane::{Grace, Ledger};
+use xdpd_dataplane::{Grace, Ledger};
 
 const POLL: Duration = Duration::from_micros(100);
 const FLUSH_TIME: Duration = Duration::from_millis(2);

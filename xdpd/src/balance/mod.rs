@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 
 use xdpd_abi::ledger::BUCKETS;
 
-use crate::dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
 use drain::Drain;
 use plan::{Bucket, Plan};
+use xdpd_dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
 use xdpd_policy::Name;
 use xdpd_policy::error::{Context, Result};
 

@@ -12,7 +12,7 @@ const STOP: f64 = 1.03;
 const REST_SHARE: f64 = 0.25;
 const REST_ROUNDS: u32 = 25;
 /// A CPU whose queue overflows has less time for packets than the others, so it gets fewer.
-const LEAST_WEIGHT: f64 = 0.8;
+const MIN_WEIGHT: f64 = 0.8;
 /// Below this many packets a second, a bucket counts as unused.
 const UNUSED: f64 = 0.05;
 
@@ -49,7 +49,7 @@ impl Plan {
         }
         for (cpu, weight) in &mut self.active {
             let change = if overflowing.contains(cpu) { -0.05 } else { 0.002 };
-            *weight = (*weight + change).clamp(LEAST_WEIGHT, 1.0);
+            *weight = (*weight + change).clamp(MIN_WEIGHT, 1.0);
         }
         let (total, count) = (loads.values().sum::<f64>(), self.active.len());
         let overflows = self.active.keys().any(|cpu| overflowing.contains(cpu));

@@ -7,10 +7,10 @@ use xdpd_policy::error::{Result, one_line};
 use xdpd_policy::{Policy, Set};
 
 use crate::config::{self, Source};
-use crate::host::Prober;
 use crate::logging::say;
 use crate::sources;
 use crate::transport::tls::Trust;
+use xdpd_host::Prober;
 
 pub fn check(source: &Source) -> Result<()> {
     let config = source.load()?;

@@ -7,17 +7,17 @@ use xdpd_policy::error::{Kind, Result};
 
 use crate::cli::Cli;
 use crate::engine::Nics;
-use crate::host::{Prober, capabilities, nic};
+use crate::history;
 use crate::logging::say;
 use crate::store::{self, Store};
-use crate::{dataplane, history};
+use xdpd_host::{Prober, capabilities, nic};
 
 /// The way out of a lockout, so nothing that is wrong with the stored state may stop it.
 pub fn clean_up(cli: &Cli) -> Result<()> {
     capabilities::require()?;
     let mut prober = Prober::default();
     let host = prober.host().inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
-    for name in dataplane::clean_up(&cli.pin_dir, &host)? {
+    for name in xdpd_dataplane::clean_up(&cli.pin_dir, &host)? {
         say(&format!("detached {name}"));
     }
     if store::path_in(&cli.state_dir).exists() {

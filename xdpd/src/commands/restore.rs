@@ -13,7 +13,6 @@ use xdpd_policy::error::{Context, Kind, Result, error, one_line};
 
 use crate::cli::Cli;
 use crate::config::Source;
-use crate::host;
 use crate::logging::say;
 use crate::store::{self, Store};
 
@@ -107,7 +106,7 @@ fn prepare(staging: &Path, present: Option<&Store>) -> Result<FileLayer> {
     let mut backup = Store::open(staging)?;
     let state = backup.saved().ok_or_else(|| error!(Invalid, "it holds no policy"))?;
     // Only the present database knows which NIC settings xdpd has changed since this boot.
-    let epoch = host::epoch()?;
+    let epoch = xdpd_host::epoch()?;
     if let Some(originals) = present.and_then(|store| store.nic_originals(&epoch).ok()) {
         backup.save_nic_originals(&epoch, &originals)?;
     }

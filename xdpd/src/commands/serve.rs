@@ -13,11 +13,9 @@ use tracing::{info, warn};
 use crate::cli::Cli;
 use crate::config::Source;
 use crate::daemon::Daemon;
-use crate::dataplane::PinDir;
 use crate::engine::{Engine, Handle, Request, Snapshot};
 use crate::guard::Guard;
 use crate::history::{self, History};
-use crate::host::capabilities;
 use crate::reload::Reloader;
 use crate::sampling::Sampling;
 use crate::sflow::Sflow;
@@ -26,6 +24,8 @@ use crate::store::Store;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::Remote;
 use crate::{api, balance, events, metrics};
+use xdpd_dataplane::PinDir;
+use xdpd_host::capabilities;
 use xdpd_policy::Time;
 use xdpd_policy::error::{Context, Kind, Result, error, one_line};
 
@@ -167,7 +167,7 @@ async fn keep_running(
 
 /// A config that the start has held back for want of a list goes in force once that is fetched.
 async fn fetch_for_waiting_config(daemon: Arc<Daemon>) {
-    const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+    const MAX_PAUSE: Duration = Duration::from_secs(300);
     let mut pause = Duration::from_secs(1);
     loop {
         let daemon = daemon.clone();
@@ -176,7 +176,7 @@ async fn fetch_for_waiting_config(daemon: Arc<Daemon>) {
             return;
         }
         tokio::time::sleep(pause).await;
-        pause = (2 * pause).min(LONGEST_PAUSE);
+        pause = (2 * pause).min(MAX_PAUSE);
     }
 }
 

@@ -12,7 +12,7 @@ use xdpd_policy::{AddressMatch, Feeds, FileLayer, Layers, Oversight, Policy, Set
 use super::schema::{Document, InlineEntry, SetSection};
 
 /// Of one set. Each is a holder, and each edit of the set looks at them all.
-const MOST_URLS: usize = 64;
+const MAX_URLS: usize = 64;
 
 /// What each part can get wrong by itself. Returns the warnings.
 pub fn check(document: &Document) -> Result<Vec<String>> {
@@ -41,7 +41,7 @@ fn check_set(section: &SetSection) -> Result<()> {
     let SetSection { min_prefix4, min_prefix6, ref urls, .. } = *section;
     refuse_if(min_prefix4 > Some(32), "min_prefix4", "is at most 32")?;
     refuse_if(min_prefix6 > Some(128), "min_prefix6", "is at most 128")?;
-    refuse_if(urls.len() > MOST_URLS, "urls", &format!("takes at most {MOST_URLS}; use two sets"))?;
+    refuse_if(urls.len() > MAX_URLS, "urls", &format!("takes at most {MAX_URLS}; use two sets"))?;
     refuse_if(!urls.iter().map(ToString::to_string).all_unique(), "urls", "has one twice")?;
     let in_vain = "is for urls, and the set has none; add them, or remove it";
     refuse_if(urls.is_empty() && section.refresh.is_some(), "refresh", in_vain)?;

@@ -14,7 +14,7 @@ use xdpd_policy::{
 };
 
 /// The least that an entry takes in the file: `"::1", `.
-const LEAST_ENTRY_BYTES: usize = 7;
+const MIN_ENTRY_BYTES: usize = 7;
 const LIST_PIECE: usize = 16_384;
 
 /// Gives `emit` a file name and a piece of its text, until it returns false. The config has no name.
@@ -39,7 +39,7 @@ pub fn export(
         fleet: layers.file.fleet.clone(),
         ..Document::default()
     };
-    let mut room = MAX_BYTES / LEAST_ENTRY_BYTES;
+    let mut room = MAX_BYTES / MIN_ENTRY_BYTES;
     let mut lists = Vec::new();
     for (name, set) in &layers.sets {
         let mut section = file_section(set, redact);

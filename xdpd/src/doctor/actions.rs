@@ -9,9 +9,9 @@ use xdpd_policy::{Action, DeviceName};
 use super::devices::to_generic;
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
-use crate::dataplane::sum;
 use crate::engine::Snapshot;
-use crate::host::ipsec;
+use xdpd_dataplane::sum;
+use xdpd_host::ipsec;
 
 /// A marked packet has long reached TC after this.
 const IN_FLIGHT: Duration = Duration::from_millis(50);

@@ -5,7 +5,7 @@ use xdpd_policy::DeviceName;
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
-use crate::host::sysctls;
+use xdpd_host::sysctls;
 
 pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName]) {
     if !now.policy.usage().iter().any(|(name, it)| it.syncookies && interfaces.contains(name)) {

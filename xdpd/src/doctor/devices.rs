@@ -6,9 +6,9 @@ use xdpd_abi::fields::Field;
 use super::findings::Severity::{Problem, Warning};
 use super::findings::{Fault, Findings};
 use crate::engine::Snapshot;
-use crate::host::Device;
-use crate::host::obstacles::{Obstacle, mtu_obstacle};
-use crate::sys::ethtool::Features;
+use xdpd_host::Device;
+use xdpd_host::ethtool::Features;
+use xdpd_host::obstacles::{Obstacle, mtu_obstacle};
 use xdpd_policy::error::shell_word;
 use xdpd_policy::{Action, DeviceName, Mode};
 

@@ -3,14 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use aya::programs::ProgramType;
-use aya::sys::{BpfHelper, is_helper_supported};
 use itertools::Itertools;
 
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
-use crate::host::{capabilities, preemption};
+use xdpd_host::{capabilities, preemption};
 use xdpd_policy::error::shell_word;
 
 /// By a word of `ID` or `ID_LIKE` in os-release.
@@ -36,9 +34,7 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
     let (release, new_kernel) =
         (read("/proc/sys/kernel/osrelease"), new_kernel(&read("/etc/os-release")));
     // Not by its number: distributions bring this to older kernels. It is the latest that xdpd needs.
-    let has_multi_buffer =
-        is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_xdp_load_bytes);
-    let fault = matches!(has_multi_buffer, Ok(false))
+    let fault = xdpd_dataplane::lacks_multi_buffer_xdp()
         .then(|| (Problem, format!("Linux {release} has no multi-buffer XDP"), new_kernel.clone()));
     findings.check("kernel", "", format!("Linux {release} has multi-buffer XDP"), fault);
 

@@ -11,8 +11,8 @@ mod ssh;
 use xdpd_proto::v1::{Diagnosis, DoctorRequest};
 
 use crate::engine::Handle;
-use crate::host::Prober;
 use findings::Findings;
+use xdpd_host::Prober;
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::Result;
 

@@ -7,11 +7,11 @@ use xdpd_abi::ledger::Bulks;
 
 use super::findings::Severity::{Problem, Warning};
 use super::findings::{Fault, Findings};
-use crate::dataplane::sum;
 use crate::engine::Snapshot;
-use crate::host::Device;
-use crate::host::topology::{Topology, best_cpus};
-use crate::sys::ethtool;
+use xdpd_dataplane::sum;
+use xdpd_host::Device;
+use xdpd_host::ethtool;
+use xdpd_host::topology::{Topology, best_cpus};
 use xdpd_policy::error::{Context, Result, shell_word};
 use xdpd_policy::{Action, Cpus, DeviceName, Name, Pool};
 

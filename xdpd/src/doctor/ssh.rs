@@ -9,15 +9,15 @@ use xdpd_proto::v1::{Fate, PacketFields};
 
 use super::findings::Findings;
 use super::findings::Severity::Problem;
-use crate::dataplane::TestRun;
 use crate::engine::{Handle, Snapshot};
 use crate::insight::explain::Judge;
 use crate::insight::frames;
+use xdpd_dataplane::TestRun;
 use xdpd_policy::error::{Result, shell_word};
 use xdpd_policy::{DeviceName, Name, Segment};
 
 const ESTABLISHED: &str = "01";
-const MOST_SESSIONS: usize = 256;
+const MAX_SESSIONS: usize = 256;
 
 pub fn check(
     findings: &mut Findings,
@@ -131,7 +131,7 @@ fn sessions(ports: &BTreeSet<u32>) -> Vec<(SocketAddr, SocketAddr)> {
             && local.ip() != remote.ip()
             && !remote.ip().is_loopback()
     };
-    connections.filter(is_ssh).take(MOST_SESSIONS).collect()
+    connections.filter(is_ssh).take(MAX_SESSIONS).collect()
 }
 
 /// The kernel prints an address as 32-bit words in the machine's order.

@@ -13,7 +13,6 @@ use super::change::Change;
 use super::draft::Draft;
 use super::handle::{Handle, stopping};
 use super::request::{Receipt, Request};
-use crate::dataplane;
 
 /// While this lives, the engine remembers every single edit for the load to keep.
 pub struct RunningLoad {
@@ -46,7 +45,7 @@ impl Handle {
             if !request.changes.iter().all(Change::only_removes) {
                 self.stage_lists(&draft.layers)?;
             }
-            request.prebuilt = Some(Box::new(dataplane::build_sets(&draft.layers.sets)?));
+            request.prebuilt = Some(Box::new(xdpd_dataplane::build_sets(&draft.layers.sets)?));
         }
         let (added, removed) = turnover(&now.state.layers, &draft.layers);
         drop(draft);

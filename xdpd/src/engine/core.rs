@@ -11,11 +11,11 @@ use super::nic::Nics;
 use super::recent_edits::RecentEdits;
 use super::request::Receipt;
 use super::snapshot::Snapshot;
-use crate::dataplane::{Dataplane, Subject, View};
 use crate::history::History;
-use crate::host::{Host, LastRun, LastRuns, News, Prober};
 use crate::state::State;
 use crate::store::Store;
+use xdpd_dataplane::{Dataplane, Subject, View};
+use xdpd_host::{Host, LastRun, LastRuns, News, Prober};
 
 /// Work that the engine gives itself. Each is in the queue once at most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

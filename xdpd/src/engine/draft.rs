@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::change::Change;
 use super::recent_edits::RecentEdits;
 use super::request::Receipt;
-use crate::host::Host;
+use xdpd_host::Host;
 use xdpd_policy::error::{Error, Result, bail, error, one_line};
 use xdpd_policy::{
     Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, outlasts,

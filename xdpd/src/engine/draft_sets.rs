@@ -16,9 +16,9 @@ use xdpd_policy::{
 };
 
 /// Of one set. Each edit of the set looks at them all.
-const MOST_HOLDERS: usize = 256;
+const MAX_HOLDERS: usize = 256;
 /// A bound on the size of the answer.
-const MOST_COVERS: usize = 100;
+const MAX_COVERS: usize = 100;
 
 impl Draft<'_> {
     /// Makes room for a holder's entries, in a set that is created if need be.
@@ -26,14 +26,14 @@ impl Draft<'_> {
         let set = self.layers.sets.entry(name.clone()).or_default();
         let has_room = |set: &Set| {
             let names = || set.runtime.keys().map(Holder::shown);
-            names().contains(&holder.shown()) || names().dedup().count() < MOST_HOLDERS
+            names().contains(&holder.shown()) || names().dedup().count() < MAX_HOLDERS
         };
         if !set.runtime.contains_key(holder) && !holder.is_reserved() && !has_room(set) {
             set.runtime.retain(|holder, entries| holder.is_a_feed() || !entries.is_empty());
             if !has_room(set) && !holder.is_the_operator() {
                 bail!(
                     Exhausted,
-                    "set {name} has {MOST_HOLDERS} holders, which is the limit; give fewer names \
+                    "set {name} has {MAX_HOLDERS} holders, which is the limit; give fewer names \
                      to --by, and the details to --reason"
                 );
             }
@@ -103,7 +103,7 @@ impl Draft<'_> {
                 }
                 bail!(Refused, "{cause}");
             }
-            if self.receipt.still_covered.len() < MOST_COVERS {
+            if self.receipt.still_covered.len() < MAX_COVERS {
                 self.receipt.still_covered.push(self.still_covered(name, prefix, cover));
             }
         }

@@ -10,9 +10,9 @@ use xdpd_policy::error::{Kind, Result, error};
 use xdpd_policy::{DeviceName, Policy};
 
 use super::core::Engine;
-use crate::dataplane::{Dataplane, Goal, Wait};
-use crate::host::nic::Wanted;
 use crate::state::State;
+use xdpd_dataplane::{Dataplane, Goal, Wait};
+use xdpd_host::nic::Wanted;
 
 /// How packets may see a change.
 pub enum Way {

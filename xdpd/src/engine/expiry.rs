@@ -17,7 +17,7 @@ use crate::state::{Pending, State};
 /// Ending so many entries takes a few milliseconds, and then bans have their turn.
 const SLICE: usize = 256;
 /// Ending so many takes about as long as loading the programs for a new table.
-const LEAST_MASS: usize = 8192;
+const MIN_MASS: usize = 8192;
 
 pub struct MassExpiry {
     /// The sets in force, as far as the copy has followed them.
@@ -40,7 +40,7 @@ impl Engine {
     /// Whether a new table would be quicker than ending the due entries one by one.
     pub(super) fn is_mass_due(&self) -> bool {
         let (sets, now) = (&self.state.layers.sets, Time::now());
-        let most = LEAST_MASS + sets.values().map(Set::len).sum::<usize>() / 64;
+        let most = MIN_MASS + sets.values().map(Set::len).sum::<usize>() / 64;
         let holders = sets.values().flat_map(Set::holders);
         holders.flat_map(|(_, entries)| entries.due(now)).nth(most).is_some()
     }

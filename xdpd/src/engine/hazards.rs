@@ -3,9 +3,9 @@
 use itertools::Itertools;
 use xdpd_policy::{Action, DeviceName, Policy, Usage};
 
-use crate::host::drivers::Metadata;
-use crate::host::obstacles::{Obstacle, mtu_obstacle, striding_obstacle};
-use crate::host::{Device, Host};
+use xdpd_host::drivers::Metadata;
+use xdpd_host::obstacles::{Obstacle, mtu_obstacle, striding_obstacle};
+use xdpd_host::{Device, Host};
 
 /// Each loses packets or marks, or lets packets past the filter. `to_generic` is the command for that.
 pub fn of(
@@ -67,7 +67,7 @@ pub fn forward_devices<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::recorded::{combined, device, host};
+    use xdpd_host::recorded::{combined, device, host};
 
     /// With one rule on eth0, and a forward to eth1.
     fn hazards(rule: &str, ingress: Device, egress: Device) -> String {

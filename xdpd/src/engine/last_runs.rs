@@ -5,8 +5,7 @@ use xdpd_policy::Policy;
 use xdpd_policy::error::{Context, Result};
 
 use super::core::Engine;
-use crate::host;
-use crate::sys::ethtool;
+use xdpd_host::ethtool;
 
 impl Engine {
     pub(super) fn note_last_runs(&mut self) {
@@ -45,7 +44,7 @@ impl Engine {
                     .iter()
                     .try_for_each(|&it| ethtool::set_channels(&own_name, it))
                     .context("channels")?;
-                mtu.iter().try_for_each(|&it| host::set_mtu(index, it)).context("MTU")
+                mtu.iter().try_for_each(|&it| xdpd_host::set_mtu(index, it)).context("MTU")
             };
             match self.prober.ask(set) {
                 Ok(()) => info!("{name} has the channels and the MTU with which it last ran"),

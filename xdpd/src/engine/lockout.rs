@@ -4,11 +4,11 @@ use itertools::Itertools;
 use xdpd_abi::fields::Field;
 use xdpd_lists::Prefix;
 
-use crate::host::Host;
+use xdpd_host::Host;
 use xdpd_policy::{AddressMatch, DeviceName, MatchValue, Policy, Rule, Segment, Session, Sets};
 
 /// A bound on the work and on the size of the answer.
-const MOST_PREFIXES: usize = 64;
+const MAX_PREFIXES: usize = 64;
 
 /// Why the new policy would cut off the session or keep out a new one, where the old one does not.
 pub fn cuts_off(
@@ -56,7 +56,7 @@ pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<S
             _ => None,
         })
     };
-    let prefixes = &prefixes[..prefixes.len().min(MOST_PREFIXES)];
+    let prefixes = &prefixes[..prefixes.len().min(MAX_PREFIXES)];
     let pairs = by_source.cartesian_product(prefixes);
-    pairs.filter_map(|(rule, &prefix)| warning(prefix, rule)).take(MOST_PREFIXES).collect()
+    pairs.filter_map(|(rule, &prefix)| warning(prefix, rule)).take(MAX_PREFIXES).collect()
 }

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use xdpd_policy::error::{Error, Result};
 
-use crate::host::nic::{Batch, Setting, Values, Wanted};
-use crate::host::{self, Device, Host, Prober};
 use crate::store::Store;
+use xdpd_host::nic::{Batch, Setting, Values, Wanted};
+use xdpd_host::{Device, Host, Prober};
 
 const SLICE: Duration = Duration::from_millis(3);
 
@@ -37,7 +37,7 @@ pub struct Nics {
 
 impl Nics {
     pub fn read(store: &Store) -> Result<Self> {
-        let epoch = host::epoch()?;
+        let epoch = xdpd_host::epoch()?;
         let originals = store.nic_originals(&epoch)?;
         let (attempts, host) = Default::default();
         Ok(Self { saved: originals.clone(), originals, epoch, attempts, host })

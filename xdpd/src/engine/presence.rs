@@ -5,8 +5,8 @@ use std::fmt;
 
 use itertools::Itertools;
 
-use crate::dataplane::View;
-use crate::host::Host;
+use xdpd_dataplane::View;
+use xdpd_host::Host;
 use xdpd_policy::error::{Error, Result, error};
 use xdpd_policy::{DeviceName, Layers, Policy};
 

@@ -7,10 +7,10 @@ use itertools::Itertools;
 use xdpd_policy::{DeviceName, Policy, Session, Time};
 
 use super::change::Change;
-use crate::dataplane::SetMap;
 use crate::state::State;
+use xdpd_dataplane::SetMap;
 
-pub const MOST_WARNINGS: usize = 50;
+pub const MAX_WARNINGS: usize = 50;
 
 #[derive(Default)]
 pub struct Request {
@@ -75,8 +75,8 @@ impl Receipt {
     pub fn condense(&mut self) {
         for lines in [&mut self.warnings, &mut self.differences] {
             *lines = std::mem::take(lines).into_iter().unique().collect();
-            if lines.len() > MOST_WARNINGS {
-                let more = lines.drain(MOST_WARNINGS..).count();
+            if lines.len() > MAX_WARNINGS {
+                let more = lines.drain(MAX_WARNINGS..).count();
                 lines.push(format!("and {more} more"));
             }
         }

@@ -9,8 +9,8 @@ use xdpd_lists::Prefix;
 use super::change::{Change, some};
 use super::draft::Draft;
 use super::lockout;
-use super::request::MOST_WARNINGS;
-use crate::dataplane::Attached;
+use super::request::MAX_WARNINGS;
+use xdpd_dataplane::Attached;
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy};
 
@@ -103,10 +103,10 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
     if !to_check.is_empty() {
         let rules = Comparison::of(new);
         let opening = to_check.iter().filter_map(|&position| rules.past_default(position));
-        warnings.extend(opening.take(MOST_WARNINGS + 1));
+        warnings.extend(opening.take(MAX_WARNINGS + 1));
         warnings.extend(added.iter().filter_map(|&position| rules.stranded_cookies(position)));
         let about = added.iter().flat_map(|&position| rules.about_new(position, first_of_file));
-        warnings.extend(about.unique().take(MOST_WARNINGS + 1));
+        warnings.extend(about.unique().take(MAX_WARNINGS + 1));
         for rule in added.iter().map(|&position| &new.rules[position]) {
             let is_known =
                 |name: &str| new.interfaces.contains_key(name) || new.aliases.contains_key(name);

@@ -8,10 +8,10 @@ use xdpd_policy::{DeviceName, Mode, Policy, Usage};
 
 use super::hazards;
 use super::recent_edits::RecentEdits;
-use crate::dataplane::View;
-use crate::host::obstacles::Obstacle;
-use crate::host::{Device, Host};
 use crate::state::State;
+use xdpd_dataplane::View;
+use xdpd_host::obstacles::Obstacle;
+use xdpd_host::{Device, Host};
 
 #[derive(Clone)]
 pub struct Snapshot {

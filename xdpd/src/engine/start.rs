@@ -15,11 +15,11 @@ use super::recent_edits::RecentEdits;
 use super::snapshot::Snapshot;
 use super::{presence, review};
 use crate::config::{self, Source};
-use crate::dataplane::{self, Dataplane, PinDir};
 use crate::history::History;
-use crate::host::{self, Host, LastRuns, News, Prober};
 use crate::state::State;
 use crate::store::Store;
+use xdpd_dataplane::{Dataplane, PinDir};
+use xdpd_host::{Host, LastRuns, News, Prober};
 use xdpd_policy::error::{Context, Result, bail, one_line};
 use xdpd_policy::{Layers, Policy, Time};
 
@@ -46,7 +46,7 @@ impl Engine {
         let is_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
         let (mut prober, news) =
             (Prober::default(), News::subscribe().context("cannot listen to rtnetlink")?);
-        let host = prober.host_expecting(dataplane::pinned_devices(&pins)?)?;
+        let host = prober.host_expecting(xdpd_dataplane::pinned_devices(&pins)?)?;
         let mut from_file =
             (!is_pending).then(|| with_file(stored.clone().unwrap_or_default(), source, &host));
         match (&stored, &mut from_file) {
@@ -55,7 +55,7 @@ impl Engine {
             _ => {}
         }
 
-        let last_runs = LastRuns { epoch: host::epoch()?, all: store.last_runs()? };
+        let last_runs = LastRuns { epoch: xdpd_host::epoch()?, all: store.last_runs()? };
         let dataplane = Dataplane::open(pins, &host, &last_runs, store.secret)?;
         let (state, policy) = (State::default(), Arc::<Policy>::default());
         let view = Arc::new(dataplane.view());

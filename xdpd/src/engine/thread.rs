@@ -12,7 +12,7 @@ use xdpd_policy::error::{Context, Result, error};
 use super::core::Chore;
 use super::core::Engine;
 use super::turns::{Reply, Task, Turns};
-use crate::dataplane::{Order, Parts};
+use xdpd_dataplane::{Order, Parts};
 
 const TICK: Duration = Duration::from_secs(1);
 const RETRY_TICKS: u32 = 10;
@@ -203,7 +203,7 @@ impl Worker {
             || self.next_expiry <= Instant::now()
                 && self.engine.state.time_to_entry_deadline() == Some(Duration::ZERO);
         if !is_freeing && std::mem::take(&mut self.needs_trim) {
-            self.engine.dataplane.in_background(crate::sys::memory::trim);
+            self.engine.dataplane.in_background(xdpd_host::memory::trim);
         }
         // Fed from here, so that systemd notices an engine that is stuck.
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);

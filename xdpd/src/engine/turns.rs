@@ -8,7 +8,7 @@ use std::task::Poll;
 use xdpd_policy::error::Result;
 
 use super::core::{Chore, Engine};
-use crate::dataplane::{Order, Parts, Wait};
+use xdpd_dataplane::{Order, Parts, Wait};
 
 /// Sends the answer, which waits until the change has been tidied up after.
 pub type Reply = Box<dyn FnOnce(&mut Engine) + Send>;

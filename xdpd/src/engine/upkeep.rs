@@ -12,7 +12,6 @@ use super::core::{Chore, Engine};
 use super::enforce::{Saving, Way};
 use super::presence;
 use super::request::Request;
-use crate::host;
 
 impl Engine {
     /// Builds a new table of sets before the old one has to refuse an edit.
@@ -44,7 +43,7 @@ impl Engine {
     /// No event says that a CPU has come or gone, so this is asked every second.
     pub(super) fn have_cpus_changed(&mut self) -> bool {
         !self.policy.pools.is_empty()
-            && !self.prober.ask(host::online_cpus).is_ok_and(|it| it == self.host.online_cpus)
+            && !self.prober.ask(xdpd_host::online_cpus).is_ok_and(|it| it == self.host.online_cpus)
     }
 
     /// Takes up and lets go of devices and CPUs. `retry` tries again where a driver refused.

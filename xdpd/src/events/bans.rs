@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use tracing::{info, warn};
 use xdpd_abi::inspection::Event;
+use xdpd_guard::address;
 use xdpd_lists::Prefix;
 use xdpd_policy::error::{Result, bail};
 use xdpd_policy::{Hold, Holder, Name, Oversight, Reason, Rule, Seconds, Time};
-use xdpd_traffic::address;
 
 use crate::engine::{Change, Handle, Request, some};
 
 /// Of all limits together. Sources can be forged, so nothing else would bound them.
-const MOST_BANS: usize = 65_536;
+const MAX_BANS: usize = 65_536;
 const WARNING_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -65,11 +65,11 @@ impl Bans {
         };
         let mut prefixes =
             sources.filter(is_open).map(|it| limit.around(it)).unique().collect_vec();
-        let room = MOST_BANS.saturating_sub(block.bans_by_limits());
+        let room = MAX_BANS.saturating_sub(block.bans_by_limits());
         if room == 0 && !prefixes.is_empty() {
             bail!(
                 Exhausted,
-                "limits hold {MOST_BANS} bans, which is the most; the sources may be forged"
+                "limits hold {MAX_BANS} bans, which is the most; the sources may be forged"
             );
         }
         prefixes.truncate(room);

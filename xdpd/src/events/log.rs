@@ -8,12 +8,12 @@ use tracing::info;
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::inspection::Event;
+use xdpd_guard::address;
 use xdpd_policy::{Name, Proto, Rule, TcpFlags};
-use xdpd_traffic::address;
 
-use crate::dataplane::Reports;
 use crate::engine::Snapshot;
 use crate::insight::records::station;
+use xdpd_dataplane::Reports;
 
 const SECOND: Duration = Duration::from_secs(1);
 const TCP_FLAGS_BYTE: usize = 13;

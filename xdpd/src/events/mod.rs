@@ -12,9 +12,9 @@ use xdpd_compile::Placement;
 use xdpd_policy::Rule;
 use xdpd_policy::error::{Context, Result};
 
-use crate::dataplane::Reports;
 use crate::engine::{Handle, Snapshot};
 use crate::insight::records::rule_positions;
+use xdpd_dataplane::Reports;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Gathers the bans of a flood into few writes to the disk.

@@ -1,11 +1,11 @@
 //! One attack, as the log keeps it.
 
 use serde::{Deserialize, Serialize};
+use xdpd_guard::{Measure, Volume};
 use xdpd_policy::{DeviceName, Name, Time};
 use xdpd_proto::v1;
-use xdpd_traffic::{Measure, Volume};
 
-const MOST_RULES: usize = 32;
+const MAX_RULES: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attack {
@@ -61,7 +61,7 @@ impl Attack {
             (rule.text, rule.measure) = (text, measure);
             return;
         }
-        if self.rules.len() >= MOST_RULES {
+        if self.rules.len() >= MAX_RULES {
             self.rules.remove(self.rules.iter().position(|it| !it.is_active).unwrap_or(0));
         }
         let name = name.clone();

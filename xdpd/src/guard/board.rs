@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use nix::time::ClockId;
+use xdpd_guard::Measure;
 use xdpd_policy::text::AnyOf;
 use xdpd_policy::{DeviceName, GuardMode, Holder, Name, Rule};
-use xdpd_traffic::Measure;
 
 use super::journal::Journal;
 use super::surroundings::Surroundings;

@@ -10,7 +10,7 @@ use super::attack::Attack;
 use super::webhook::Webhooks;
 use crate::engine::Handle;
 
-const MOST_ATTACKS: u64 = 500;
+const MAX_ATTACKS: u64 = 500;
 /// A crash loses no more of an attack's counts.
 const SAVING_PAUSE: Duration = Duration::from_secs(10);
 
@@ -48,7 +48,7 @@ impl Journal {
             warn!("guard: {}", attack.headline());
             self.attacks.push_back(Attack { rules: Vec::new(), ..attack.clone() });
         }
-        let oldest = (self.attacks.back().map_or(0, |it| it.id) + 1).saturating_sub(MOST_ATTACKS);
+        let oldest = (self.attacks.back().map_or(0, |it| it.id) + 1).saturating_sub(MAX_ATTACKS);
         while self.attacks.pop_front_if(|it| it.id < oldest).is_some() {}
         let mut is_news = is_new || attack.is_over;
         if let Some(before) = self.attacks.iter_mut().rfind(|it| it.id == attack.id) {

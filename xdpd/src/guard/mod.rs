@@ -12,10 +12,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tracing::warn;
+use xdpd_guard::Calm;
 use xdpd_policy::error::Result;
 use xdpd_policy::{DeviceName, GuardMode};
 use xdpd_proto::v1::{self, GuardSettings, GuardStatus, GuardedInterface};
-use xdpd_traffic::Calm;
 
 use crate::engine::{Change, Handle, Request, Snapshot};
 use crate::sampling::{Sampling, TICK};

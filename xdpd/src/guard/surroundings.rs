@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use xdpd_guard::{Sample, Threshold};
 use xdpd_lists::{Family, Prefix};
 use xdpd_policy::{Action, DeviceName, Guard, Match, Sets};
-use xdpd_traffic::{Sample, Threshold};
 
 use crate::engine::Snapshot;
-use crate::host::Device;
+use xdpd_host::Device;
 
 struct Interface {
     slot: u16,

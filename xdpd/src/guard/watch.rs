@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use tracing::{info, warn};
 use xdpd_abi::outcomes::Outcome;
+use xdpd_guard::{Calm, Measure, Remedy, Sample, Scene, Threshold, Volume};
 use xdpd_policy::{DeviceName, GuardMode, Name, Time};
-use xdpd_traffic::{Calm, Measure, Remedy, Sample, Scene, Threshold, Volume};
 
 use super::attack::Attack;
 use super::surroundings::Surroundings;
 
 /// The ticks over which a rate is taken and a flood is searched.
 const WINDOW: usize = 5;
-const MOST_RULES: usize = 12;
+const MAX_RULES: usize = 12;
 /// Cookies begin only once the listener's queue has filled.
 const COOKIE_TRIAL: Duration = Duration::from_secs(1);
 /// A rule that has stopped nothing for so long makes way for one that is needed.
@@ -267,7 +267,7 @@ impl Watch {
         let has_lasted = self.undecided_since.is_some_and(|since| now - since >= SURE_AFTER);
         let what = undecided.map_or("what passes".into(), |it| it.to_string());
         if is_full {
-            self.say(format!("all its {MOST_RULES} rules are in use, so some of the flood passes"));
+            self.say(format!("all its {MAX_RULES} rules are in use, so some of the flood passes"));
         } else if has_lasted {
             self.say(format!("it cannot tell {what} from real traffic, and leaves that alone"));
         }
@@ -282,7 +282,7 @@ impl Watch {
     ) -> bool {
         let earlier =
             self.rules.iter().find(|it| it.measure.core == measure.core).map(|it| it.name.clone());
-        if earlier.is_none() && self.rules.len() >= MOST_RULES {
+        if earlier.is_none() && self.rules.len() >= MAX_RULES {
             let Some(idlest) = self
                 .rules
                 .iter()

@@ -18,7 +18,7 @@ use crate::sources::scrub;
 use crate::transport::http;
 
 const VERSION: u32 = 1;
-const MOST_WAITING: usize = 64;
+const MAX_WAITING: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Before each try. The first may meet the very flood that it tells of.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
@@ -88,7 +88,7 @@ impl Webhooks {
 }
 
 fn spawn(failure: Failure) -> SyncSender<(Url, Message)> {
-    let (queue, events) = mpsc::sync_channel::<(Url, Message)>(MOST_WAITING);
+    let (queue, events) = mpsc::sync_channel::<(Url, Message)>(MAX_WAITING);
     let agent = http::client(PATIENCE).build().new_agent();
     let deliver = move || {
         for (url, event) in events {

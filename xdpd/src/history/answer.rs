@@ -11,7 +11,7 @@ use xdpd_proto::v1::{Holding, WhyResponse};
 use super::events::{Event, Kind};
 use super::log::Log;
 
-const MOST_EARLIER: usize = 100;
+const MAX_EARLIER: usize = 100;
 
 /// One holder's time with one entry.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -61,8 +61,8 @@ pub fn why(log: &Log, sets: &Sets, address: Prefix, at: Option<Time>, now: Time)
     WhyResponse {
         at: at.map(|it| it.to_string()),
         holdings: holdings.into_iter().map(describe).collect(),
-        more_earlier: earlier.len().saturating_sub(MOST_EARLIER) as u64,
-        earlier: earlier.into_iter().take(MOST_EARLIER).map(describe).collect(),
+        more_earlier: earlier.len().saturating_sub(MAX_EARLIER) as u64,
+        earlier: earlier.into_iter().take(MAX_EARLIER).map(describe).collect(),
         history_since: horizon.to_string(),
         beyond_history,
         note: note.or(log.lacks_room.then(|| "the disk has no room for the history".into())),

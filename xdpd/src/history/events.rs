@@ -9,7 +9,7 @@ use xdpd_policy::text::keywords;
 use xdpd_policy::{Entries, Hold, Set, Sets, Time};
 
 /// An event with more is split.
-const MOST_PREFIXES: usize = 32_768;
+const MAX_PREFIXES: usize = 32_768;
 
 keywords! {
     /// `Filled` names no prefix: the holder had nothing, and all of its list dates from then.
@@ -48,7 +48,7 @@ pub fn between(before: &Sets, after: &Sets, at: Time) -> Vec<Row> {
                     expires_at: hold.and_then(|it| it.expiry),
                 };
                 let pieces =
-                    prefixes.chunks(MOST_PREFIXES).chain(prefixes.is_empty().then_some(&[][..]));
+                    prefixes.chunks(MAX_PREFIXES).chain(prefixes.is_empty().then_some(&[][..]));
                 rows.extend(pieces.map(|piece| (event.clone(), packed(piece))));
             }
         }

@@ -24,7 +24,7 @@ use log::{Bounds, Log};
 pub use log::{purge, restore};
 
 /// Beyond so many waiting states, the newest takes the place of the one before it.
-const MOST_WAITING: usize = 1024;
+const MAX_WAITING: usize = 1024;
 /// How often old events are looked for while nothing happens.
 const IDLE_TRIM: Duration = Duration::from_secs(3600);
 
@@ -64,7 +64,7 @@ impl History {
     /// Takes note that these are the sets from now on.
     pub fn record(&self, sets: &Sets) {
         let mut jobs = lock(&self.0.jobs);
-        let is_full = jobs.len() >= MOST_WAITING;
+        let is_full = jobs.len() >= MAX_WAITING;
         jobs.pop_back_if(|last| is_full && matches!(last, Job::Record(..)));
         jobs.push_back(Job::Record(Time::now(), sets.clone()));
         self.0.has_jobs.notify_one();

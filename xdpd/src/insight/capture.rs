@@ -11,9 +11,9 @@ use xdpd_abi::outcomes::Outcome;
 use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket};
 
 use super::records::{outcomes_of, rule_positions};
-use crate::dataplane::{Filter, OpenTap};
 use crate::engine::{Engine, Handle, Snapshot};
 use xdpd_compile::Placement;
+use xdpd_dataplane::{Filter, OpenTap};
 use xdpd_policy::error::{Result, bail, quoted};
 use xdpd_policy::{DeviceName, Match, Policy, check_known};
 

@@ -7,19 +7,19 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::{Detail, Outcome};
+use xdpd_guard::address;
 use xdpd_proto::v1::{Explanation, Fate};
-use xdpd_traffic::address;
 
 use super::records::rule_positions;
 use crate::config::Config;
-use crate::dataplane::{Subject, TestRun};
 use crate::engine::{Handle, Snapshot};
-use crate::host::Host;
+use xdpd_dataplane::{Subject, TestRun};
+use xdpd_host::Host;
 use xdpd_policy::error::{Result, bail};
 use xdpd_policy::{Action, DeviceName, ForwardBalance, Mode, Name, PoolBalance, Rule, Time};
 
 const ETHERNET_HEADER: usize = 14;
-const MOST_FRAME_BYTES: usize = 65_535;
+const MAX_FRAME_BYTES: usize = 65_535;
 
 pub struct Explainer {
     /// Absent where the interface is not in the policy.
@@ -57,10 +57,10 @@ impl Explainer {
 
     pub fn explain(&mut self, frame: &[u8], state: Option<State>) -> Result<Explanation> {
         self.frames += 1;
-        if frame.len() > MOST_FRAME_BYTES {
+        if frame.len() > MAX_FRAME_BYTES {
             bail!(
                 Invalid,
-                "frame {} has over {MOST_FRAME_BYTES} bytes, which no NIC delivers",
+                "frame {} has over {MAX_FRAME_BYTES} bytes, which no NIC delivers",
                 self.frames
             );
         }

@@ -12,10 +12,10 @@ use xdpd_policy::error::{Result, bail, error, quoted};
 use xdpd_policy::{FragmentKind, Match, MatchValue, Payload, Proto};
 use xdpd_proto::v1::PacketFields;
 
-use crate::host::Device;
+use xdpd_host::Device;
 
-const SHORTEST_FRAME: usize = 60;
-const LONGEST_PACKET: u32 = 65_000;
+const MIN_FRAME: usize = 60;
+const MAX_PACKET: u32 = 65_000;
 const EPHEMERAL_PORT: u16 = 49152;
 const SCTP_HEADER: usize = 12;
 const SYN: u8 = 0x02;
@@ -143,7 +143,7 @@ impl Headers {
         let mut frame = self.ethernet.to_bytes().to_vec();
         frame.extend(tag.into_iter().flat_map(|tag| tag.to_bytes()));
         if ether_type != own_type {
-            frame.resize(SHORTEST_FRAME, 0);
+            frame.resize(MIN_FRAME, 0);
             return Ok(frame);
         }
         let mut own =
@@ -163,10 +163,10 @@ impl Headers {
             + fragment.len()
             + transport.len();
         let length = self.length.unwrap_or(least as u32);
-        if !(least as u32..=LONGEST_PACKET).contains(&length) {
+        if !(least as u32..=MAX_PACKET).contains(&length) {
             bail!(
                 Invalid,
-                "length: this packet takes at least {least} bytes, and the most is {LONGEST_PACKET}"
+                "length: this packet takes at least {least} bytes, and the most is {MAX_PACKET}"
             );
         }
         let ip = if is_v6 {
@@ -258,7 +258,7 @@ fn one_number(field: Field, text: &str) -> Result<u16, String> {
     Ok(match one_value(field, text)? {
         MatchValue::Number(span) if span.first == span.last => span.first as u16,
         MatchValue::EtherType(it) => it.0 as u16,
-        MatchValue::Llc => (SHORTEST_FRAME - Ethernet2Header::LEN) as u16,
+        MatchValue::Llc => (MIN_FRAME - Ethernet2Header::LEN) as u16,
         MatchValue::TcpFlags(flags) => flags.least().into(),
         _ => return Err(ONE_VALUE.into()),
     })

@@ -6,12 +6,10 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use aya::sys::{Stats, enable_stats};
 use nix::unistd::{SysconfVar, sysconf};
 use xdpd_proto::v1::{ProfileReport, ProgramCost, ThreadCost};
 
 use crate::engine::Snapshot;
-use crate::sys::bpf;
 use xdpd_policy::error::{Context, Result, bail};
 
 pub struct Profile {
@@ -34,7 +32,7 @@ struct Reading {
 
 impl Profile {
     pub fn start(snapshot: &Snapshot) -> Result<Self> {
-        let statistics = enable_stats(Stats::RunTime).ok();
+        let statistics = xdpd_dataplane::enable_run_time_statistics();
         let sysctl = fs::read_to_string("/proc/sys/kernel/bpf_stats_enabled");
         if statistics.is_none() && !sysctl.is_ok_and(|value| value.trim() == "1") {
             bail!(
@@ -135,7 +133,7 @@ fn read(
     let ledger = &snapshot.view.ledger;
     let counts = ledger.threads.get_all(0).context("cannot read the counters")?;
     let packets: BTreeMap<_, _> = ledger.possible_cpus.iter().zip(counts).collect();
-    let programs = programs.iter().map(|(_, _, program)| bpf::run_time(program));
+    let programs = programs.iter().map(|(_, _, program)| xdpd_dataplane::run_time(program));
     Ok(Reading {
         time: Instant::now(),
         programs: programs

@@ -23,8 +23,8 @@ use crate::transport::{self, ConnectionLimiter};
 use xdpd_policy::error::{Context, Result, error};
 
 /// More series than this would burden Prometheus. The API has every rule.
-const MOST_RULES: usize = 1000;
-const MOST_CONNECTIONS: usize = 64;
+const MAX_RULES: usize = 1000;
+const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
 struct Scraper {
@@ -42,7 +42,7 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
 
 pub async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
     let scraper = Arc::new(Scraper { daemon, highest: Mutex::default() });
-    let mut clients = ConnectionLimiter::new(MOST_CONNECTIONS, CONNECTION_TIME);
+    let mut clients = ConnectionLimiter::new(MAX_CONNECTIONS, CONNECTION_TIME);
     loop {
         let (stream, _) = transport::accept(|| listener.accept()).await;
         let scraper = scraper.clone();
@@ -82,7 +82,7 @@ impl Scraper {
         let guards = snapshot.policy.guard_rules();
         let runtime = guards..snapshot.policy.first_of_file();
         let file_first = (runtime.end..snapshot.policy.rules.len()).chain(runtime);
-        let mut stats = report::stats(&snapshot, (0..guards).chain(file_first.take(MOST_RULES)))?;
+        let mut stats = report::stats(&snapshot, (0..guards).chain(file_first.take(MAX_RULES)))?;
         for interface in &mut stats.interfaces {
             let shown = highest.get(&interface.name).copied().unwrap_or_default();
             interface.unconfirmed = interface.unconfirmed.max(shown.0);

@@ -8,7 +8,7 @@ mod status;
 pub use stats::{TARGETS, errno_names, stats};
 pub use status::status;
 
-pub fn volume(volume: xdpd_traffic::Volume) -> xdpd_proto::v1::Volume {
+pub fn volume(volume: xdpd_guard::Volume) -> xdpd_proto::v1::Volume {
     xdpd_proto::v1::Volume {
         passed_packets: volume.passed_packets.round() as u64,
         passed_bytes: volume.passed_bytes.round() as u64,

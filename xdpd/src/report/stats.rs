@@ -14,8 +14,8 @@ use xdpd_proto::v1::{
 };
 
 use super::ledger::balance;
-use crate::dataplane::sum;
 use crate::engine::Snapshot;
+use xdpd_dataplane::sum;
 use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{Action, ForwardBalance, Time};
 

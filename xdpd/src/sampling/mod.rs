@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use xdpd_policy::error::{Context, Result};
 
-use crate::dataplane::Sampler;
 use crate::engine::{Engine, Handle};
 use pace::Pacer;
 pub use tray::Batch;
 use tray::Tray;
+use xdpd_dataplane::Sampler;
 
 /// How often the ring is emptied and the pace is set.
 pub const TICK: Duration = Duration::from_millis(100);

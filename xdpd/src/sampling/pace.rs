@@ -5,7 +5,7 @@ use std::time::Instant;
 use xdpd_abi::sampling::{Sampled, Stratum, Stride};
 
 use super::TICK;
-use crate::dataplane::{Pace, STEPS};
+use xdpd_dataplane::{Pace, STEPS};
 
 /// Picks per second on all CPUs together: in the first step, and then by [`Stratum`].
 const TARGETS: [f64; STEPS] = [20_000.0, 1500.0, 1500.0, 5000.0];
@@ -40,7 +40,7 @@ impl Pacer {
 
     pub fn paces(&self) -> [Pace; STEPS] {
         std::array::from_fn(|step| Pace {
-            mean: (self.means[step].ceil() as u32).clamp(1, Stride::MOST_MEAN),
+            mean: (self.means[step].ceil() as u32).clamp(1, Stride::MAX_MEAN),
             credit: (1.5 * TARGETS[step] * TICK.as_secs_f64()) as u32,
         })
     }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use xdpd_abi::sampling::Sampled;
-use xdpd_traffic::Sample;
+use xdpd_guard::Sample;
 
-const MOST_SAMPLES: usize = 8192;
+const MAX_SAMPLES: usize = 8192;
 
 pub struct Tray {
     samples: Vec<Arc<Sampled>>,
@@ -23,7 +23,7 @@ impl Tray {
     pub fn add(&mut self, samples: &[Arc<Sampled>]) {
         self.samples
             .extend(samples.iter().filter(|_| fastrand::u32(..self.thinning) == 0).cloned());
-        if self.samples.len() > MOST_SAMPLES {
+        if self.samples.len() > MAX_SAMPLES {
             self.samples.retain(|_| fastrand::bool());
             self.thinning = self.thinning.saturating_mul(2);
         }

@@ -16,7 +16,7 @@ const UNKNOWN: [u32; 2] = [0, 0];
 
 pub const HEADER_BYTES: usize = 128;
 /// So many samples fit into the smallest MTU of IPv6.
-pub const MOST_SAMPLES: usize = 5;
+pub const MAX_SAMPLES: usize = 5;
 
 pub struct FlowSample<'a> {
     pub sequence: u32,

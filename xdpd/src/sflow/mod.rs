@@ -16,7 +16,7 @@ use xdpd_policy::error::Result;
 
 use crate::engine::{Handle, Snapshot};
 use crate::sampling::{Batch, Sampling, TICK};
-use datagram::{FlowSample, HEADER_BYTES, MOST_SAMPLES, datagram};
+use datagram::{FlowSample, HEADER_BYTES, MAX_SAMPLES, datagram};
 
 /// How often the collector's name and the way to it are looked up anew, and after a failure.
 const RECONNECT: Duration = Duration::from_secs(60);
@@ -84,7 +84,7 @@ impl Sflow {
                     thread::sleep(TICK);
                     let samples =
                         counts.encode(&reader.take(), &engine.snapshot(), in_use.sample());
-                    for samples in samples.chunks(MOST_SAMPLES) {
+                    for samples in samples.chunks(MAX_SAMPLES) {
                         counts.datagrams = counts.datagrams.wrapping_add(1);
                         let (agent, uptime) =
                             (socket.local_addr()?.ip(), started.elapsed().as_millis());

@@ -13,7 +13,7 @@ use xdpd_policy::Url;
 use super::progress::{Copy, Failure};
 use crate::transport::http;
 
-const MOST_REDIRECTS: usize = 5;
+const MAX_REDIRECTS: usize = 5;
 /// For all of a download, and for the start of each answer.
 const PATIENCE: Duration = Duration::from_secs(300);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ pub fn get(
     copy: Option<&Copy>,
 ) -> Result<Option<Download>, Failure> {
     let (mut url, start) = (first.clone(), Instant::now());
-    for _ in 0..=MOST_REDIRECTS {
+    for _ in 0..=MAX_REDIRECTS {
         let client = http::client(PATIENCE.saturating_sub(start.elapsed()));
         let agent = client.timeout_recv_response(Some(ANSWER_PATIENCE)).build().new_agent();
         let mut request = agent.get(&url.0).header(header::ACCEPT_ENCODING, "gzip");
@@ -64,7 +64,7 @@ pub fn get(
             _ => return Err(refused(&response)),
         }
     }
-    Err(Failure::refusal(format!("it redirects more than {MOST_REDIRECTS} times")))
+    Err(Failure::refusal(format!("it redirects more than {MAX_REDIRECTS} times")))
 }
 
 fn may_see_headers(first: &Url, url: &Url) -> bool {

@@ -63,13 +63,13 @@ fn refusal(source: &Source, cause: &str) -> Error {
 /// For a start with no stored policy to run meanwhile. It fails if a list cannot be had. Blocks.
 pub fn fetch_for_first_start(layers: &mut Layers, store: &mut Store) -> Result<()> {
     /// systemd repeats a failed start far more often than a server should be asked.
-    const LONGEST_PAUSE: Seconds = Seconds(30);
+    const MAX_PAUSE: Seconds = Seconds(30);
     for source in missing(&Layers::default(), layers) {
         let (mut progress, now): (Progress, _) =
             (store.bookmark(&source.key()).unwrap_or_default(), Time::now());
         if let Some(cause) = &progress.problem
             && progress.tried_with == source.settings
-            && progress.next_try(LONGEST_PAUSE, Some(LONGEST_PAUSE.0), now) > now
+            && progress.next_try(MAX_PAUSE, Some(MAX_PAUSE.0), now) > now
         {
             return Err(refusal(&source, cause));
         }

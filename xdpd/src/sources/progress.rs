@@ -8,8 +8,8 @@ use xdpd_policy::{Digest, Seconds, Time};
 
 const FIRST_RETRY: u32 = 5;
 /// Backing off goes this far, even where the interval is shorter.
-const LONGEST_RETRY: u32 = 300;
-const LONGEST_RETRY_AFTER: u64 = 86_400;
+const MAX_RETRY: u32 = 300;
+const MAX_RETRY_AFTER: u64 = 86_400;
 
 pub struct Failure {
     pub cause: String,
@@ -89,8 +89,7 @@ impl Progress {
     pub fn fail(&mut self, failure: &Failure, now: Time) {
         (self.tried_at, self.problem) = (Some(now), Some(failure.cause.clone()));
         (self.is_outage, self.synced_at) = (failure.is_outage, None);
-        self.retry_after =
-            failure.retry_after.map_or(0, |it| it.as_secs().min(LONGEST_RETRY_AFTER));
+        self.retry_after = failure.retry_after.map_or(0, |it| it.as_secs().min(MAX_RETRY_AFTER));
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         self.failures += 1;
     }
@@ -107,7 +106,7 @@ impl Progress {
         let Some(tried_at) = self.tried_at.filter(|&it| it <= now.after_seconds(60)) else {
             return now;
         };
-        let longest = longest.unwrap_or(LONGEST_RETRY).max(interval);
+        let longest = longest.unwrap_or(MAX_RETRY).max(interval);
         let backed_off =
             |count: u32| FIRST_RETRY.min(interval).saturating_mul(1 << count.min(24)).min(longest);
         let wait = match self.failures_in_a_row.checked_sub(1) {

@@ -8,7 +8,7 @@ use ureq::http::{HeaderMap, HeaderName, HeaderValue};
 use xdpd_policy::Layers;
 use xdpd_policy::error::one_line;
 
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 fn shown(key: &str, path: &Path) -> String {
     format!("{key} {}", one_line(&path.display().to_string()))
@@ -18,8 +18,8 @@ fn shown(key: &str, path: &Path) -> String {
 pub fn text(key: &str, path: &Path) -> Result<String, String> {
     let (mut bytes, file) = (Vec::new(), shown(key, path));
     let read =
-        File::open(path).and_then(|it| it.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| format!("cannot read {file}: {cause}"))? > MOST_BYTES {
+        File::open(path).and_then(|it| it.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| format!("cannot read {file}: {cause}"))? > MAX_BYTES {
         return Err(format!("{file} is over the limit of 1 MiB"));
     }
     let text = xdpd_lists::decode_text(&bytes).map_err(|cause| format!("{file}: {cause}"))?;

@@ -8,7 +8,7 @@ use super::feed::digest;
 use super::progress::Progress;
 
 /// In seconds. It is nearby, and each missed poll delays bans.
-const LONGEST_CROWDSEC_RETRY: u32 = 30;
+const MAX_CROWDSEC_RETRY: u32 = 30;
 
 #[derive(Clone)]
 pub struct Source {
@@ -73,7 +73,7 @@ impl Source {
         match &self.kind {
             _ if progress.tried_with != self.settings => now,
             Kind::Feed(_) => progress.next_try(self.config.feeds.refresh(), None, now),
-            Kind::Crowdsec(it) => progress.next_try(it.poll(), Some(LONGEST_CROWDSEC_RETRY), now),
+            Kind::Crowdsec(it) => progress.next_try(it.poll(), Some(MAX_CROWDSEC_RETRY), now),
         }
     }
 }

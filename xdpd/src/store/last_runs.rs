@@ -8,7 +8,7 @@ use xdpd_policy::error::Result;
 use super::database;
 use super::failure::{Failure, StoreResult};
 use super::saved::Store;
-use crate::host::LastRun;
+use xdpd_host::LastRun;
 
 /// It is made when it is first needed, so a database of any version may lack it.
 const TABLE: &str = "CREATE TABLE IF NOT EXISTS last_runs (interface TEXT PRIMARY KEY, document TEXT NOT NULL) STRICT";

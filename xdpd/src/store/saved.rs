@@ -10,8 +10,8 @@ use super::edits::Position;
 use super::failure::{Failure, StoreResult};
 use super::generation::{self, CURRENT, ROLLBACK};
 use super::{migrations, version_1};
-use crate::host::nic::{self, Setting};
 use crate::state::{Pending, State};
+use xdpd_host::nic::{self, Setting};
 use xdpd_policy::error::{Error, Result, error};
 use xdpd_policy::{Layers, Sets, Time};
 

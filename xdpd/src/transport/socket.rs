@@ -12,7 +12,7 @@ use super::connection::{Connection, Peer};
 use super::limiter;
 use xdpd_policy::error::{Context, Result, bail};
 
-const MOST_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 
 /// The sole right to a socket path. Dropping it removes the socket.
 pub struct SocketLock {
@@ -65,7 +65,7 @@ impl Drop for SocketLock {
 
 /// Clients beyond the limit wait in the backlog.
 pub async fn accept(listener: UnixListener, connections: mpsc::Sender<Connection>) {
-    let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(seat) = seats.clone().acquire_owned().await {
         let (stream, _) = limiter::accept(|| listener.accept()).await;
         let Ok(credentials) = stream.peer_cred() else { continue };

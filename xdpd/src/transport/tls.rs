@@ -28,8 +28,8 @@ use xdpd_policy::error::{Context, Error, Result, error, quoted};
 use xdpd_policy::{ApiConfig, Client};
 
 /// For each listed client, so that none can shut another out.
-const MOST_CONNECTIONS: usize = 64;
-const MOST_HANDSHAKES: usize = 128;
+const MAX_CONNECTIONS: usize = 64;
+const MAX_HANDSHAKES: usize = 128;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
 /// The certificates and clients of one reading of the config.
@@ -199,7 +199,7 @@ impl Remote {
 
     async fn accept(self, listener: TcpListener) {
         let Ok(listener) = tokio::net::TcpListener::from_std(listener) else { return };
-        let mut handshakes = ConnectionLimiter::new(MOST_HANDSHAKES, HANDSHAKE_TIME);
+        let mut handshakes = ConnectionLimiter::new(MAX_HANDSHAKES, HANDSHAKE_TIME);
         loop {
             let (stream, _) = limiter::accept(|| listener.accept()).await;
             handshakes.admit(self.clone().greet(stream));
@@ -215,7 +215,7 @@ impl Remote {
             .identify(&chain)
             .inspect_err(|why| tracing::warn!("refused a connection: {}", why.message()))
             .ok()?;
-        let fresh = || Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        let fresh = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let seat = self
             .active()
             .seats

@@ -10,17 +10,17 @@ use xdpd_proto::v1::{ListPiece, TrialConfig};
 use crate::failure::{Failure, Result};
 
 /// It travels in one message, of at most 4 MiB.
-const MOST_CONFIG_BYTES: usize = 4_000_000;
-const MOST_LIST_BYTES: usize = 256 << 20;
+const MAX_CONFIG_BYTES: usize = 4_000_000;
+const MAX_LIST_BYTES: usize = 256 << 20;
 const BYTES_PER_PIECE: usize = 1 << 20;
 
 pub fn read(path: &Path) -> Result<(TrialConfig, Vec<ListPiece>)> {
     let limit = "a config to try may have 4 MB; move its sets' entries into list files";
-    let text = read_file(path, MOST_CONFIG_BYTES, limit)?;
+    let text = read_file(path, MAX_CONFIG_BYTES, limit)?;
     let mut files = Files {
         dir: path.parent().unwrap_or(Path::new("")),
         pieces: Vec::new(),
-        room: MOST_LIST_BYTES,
+        room: MAX_LIST_BYTES,
     };
     let (drop_ins, mut lists) = named_in(&text, Path::new(""));
     for pattern in drop_ins {

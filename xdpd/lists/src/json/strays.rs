@@ -8,10 +8,10 @@ use crate::collector::{Collector, Notice};
 use crate::error::Error;
 
 /// Where addresses are keys, each of them makes new paths.
-const MOST_PATHS: usize = 1024;
-const MOST_PATH_BYTES: usize = 256;
+const MAX_PATHS: usize = 1024;
+const MAX_PATH_BYTES: usize = 256;
 /// Of those that come before the first address.
-const MOST_WAITING: usize = 16;
+const MAX_WAITING: usize = 16;
 
 struct Stray {
     line: u64,
@@ -42,8 +42,7 @@ pub(super) struct Strays(HashMap<String, Path>);
 
 impl Strays {
     fn path(&mut self, path: &str) -> Option<&mut Path> {
-        if !self.0.contains_key(path) && self.0.len() < MOST_PATHS && path.len() <= MOST_PATH_BYTES
-        {
+        if !self.0.contains_key(path) && self.0.len() < MAX_PATHS && path.len() <= MAX_PATH_BYTES {
             self.0.insert(path.to_owned(), Path::default());
         }
         self.0.get_mut(path)
@@ -77,7 +76,7 @@ impl Strays {
         };
         match self.path(path) {
             Some(path) if path.has_addresses => return stray().report(collector),
-            Some(path) if path.waiting.len() < MOST_WAITING => path.waiting.push(stray()),
+            Some(path) if path.waiting.len() < MAX_WAITING => path.waiting.push(stray()),
             _ => {}
         }
         Ok(())

@@ -7,7 +7,7 @@ use crate::encoding::plain_cells;
 use crate::error::Error;
 use crate::scanner::Scanner;
 
-const MOST_RECORD_BYTES: usize = 1 << 20;
+const MAX_RECORD_BYTES: usize = 1 << 20;
 pub(super) const HEAD_LINES: usize = 1000;
 
 /// The first lines, which are not consumed.
@@ -58,7 +58,7 @@ impl<'a, 'b> Lines<'a, 'b> {
         }
         if let Some((start, size)) = &mut self.record {
             *size += line.len() + 1;
-            if *size > MOST_RECORD_BYTES {
+            if *size > MAX_RECORD_BYTES {
                 return Err(Error::at(*start, "a quote opens here and is not closed within 1 MiB"));
             }
         } else if !line.is_empty() {

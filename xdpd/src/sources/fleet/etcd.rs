@@ -29,7 +29,7 @@ const KEYS_PER_PAGE: usize = 20_000;
 /// Hosts end an entry by their own clocks. Its record goes a little later, whatever those say.
 const LEASE_SLACK: i64 = 60;
 /// A record that lasts longer than about thirty years gets no lease.
-const LONGEST_LEASE: i64 = 1 << 30;
+const MAX_LEASE: i64 = 1 << 30;
 
 /// What is wrong while etcd is at its quota, and the cure.
 pub const FULL: &str = "the cluster's database is at its quota, so nothing can be added to the \
@@ -278,8 +278,7 @@ impl Etcd {
 
     async fn lease(&self, expiry: Option<Time>) -> Result<Option<LeaseId>> {
         let now = Time::now().millis() / 1000;
-        let left =
-            expiry.map(|it| (it.millis() / 1000 - now).max(0)).filter(|&it| it < LONGEST_LEASE);
+        let left = expiry.map(|it| (it.millis() / 1000 - now).max(0)).filter(|&it| it < MAX_LEASE);
         let Some(left) = left else { return Ok(None) };
         let step = (left as u64 / 8).next_power_of_two().max(64);
         let end = ((now + left) as u64).next_multiple_of(step) as i64;

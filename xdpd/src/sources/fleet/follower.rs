@@ -17,7 +17,7 @@ use xdpd_policy::error::{Result, bail, one_line};
 use xdpd_policy::{Fleet, Holder, Rule};
 
 use super::etcd::{Etcd, QUICK, failure, host_name, read_cluster};
-use super::link::{self, Link, MOST_NAMED};
+use super::link::{self, Link, MAX_NAMED};
 use super::mirror::{Kept, Mirror};
 use super::presence;
 use super::records::Cluster;
@@ -323,12 +323,12 @@ impl Follower {
     fn publish(&self, revision: i64, left_out: &[String]) {
         let refusals = self.refusals.iter().map(|(what, cause)| format!("{what}: {cause}"));
         let mut unapplied: Vec<_> =
-            refusals.chain(self.mirror.unreadable.values().cloned()).take(MOST_NAMED).collect();
+            refusals.chain(self.mirror.unreadable.values().cloned()).take(MAX_NAMED).collect();
         let more = self.refusals.len() + self.mirror.unreadable.len() - unapplied.len();
         unapplied.extend((more > 0).then(|| format!("{more} more")));
         let policy = self.engine.snapshot().policy.clone();
         self.link.send_modify(|link| {
-            let causes = unapplied.iter().chain(policy.left_out.iter().take(MOST_NAMED));
+            let causes = unapplied.iter().chain(policy.left_out.iter().take(MAX_NAMED));
             for cause in causes.filter(|it| !link.unapplied.contains(it) && !left_out.contains(it))
             {
                 warn!("fleet: not in force here: {}", one_line(cause));

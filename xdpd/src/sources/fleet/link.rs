@@ -8,7 +8,7 @@ use xdpd_policy::error::one_line;
 use super::etcd::{Etcd, FULL};
 
 /// Of the records that a host cannot apply, so many are named.
-pub const MOST_NAMED: usize = 20;
+pub const MAX_NAMED: usize = 20;
 
 #[derive(Clone, Default)]
 pub struct Link {
@@ -36,7 +36,7 @@ impl Link {
     pub fn problems(&self, policy: &Policy) -> Vec<String> {
         let outage = self.outage.iter().map(|cause| outage(cause));
         let loss = self.lost_cluster.iter().map(|_| LOSS.to_owned());
-        let left_out = self.unapplied.iter().chain(policy.left_out.iter().take(MOST_NAMED));
+        let left_out = self.unapplied.iter().chain(policy.left_out.iter().take(MAX_NAMED));
         let left_out =
             left_out.map(|cause| format!("fleet: not in force here: {}", one_line(cause)));
         let unreported =

@@ -20,7 +20,7 @@ use crate::engine::{Change, Receipt, Request, some};
 const TRANSACTIONS_AT_ONCE: usize = 16;
 /// Enough for the next member to take over.
 const FAILOVER: Duration = Duration::from_secs(10);
-const MOST_COVERS: usize = 100;
+const MAX_COVERS: usize = 100;
 
 impl Fleet {
     /// Every write may be made twice, so one that has failed is simply repeated.
@@ -297,7 +297,7 @@ impl Fleet {
                     "on this host {prefix} is still in set {name}, by the entry {entry} of {holder}"
                 ))
             });
-            receipt.still_covered.extend(covers.take(MOST_COVERS));
+            receipt.still_covered.extend(covers.take(MAX_COVERS));
         }
     }
 

@@ -14,7 +14,7 @@ use crate::probe::{drops, problems, revision};
 use scene::{Scene, write_policy};
 
 const SEED: u64 = 7;
-const MOST_CHANGES: u32 = 60_000;
+const MAX_CHANGES: u32 = 60_000;
 
 #[test]
 fn reloads_leave_no_gap_and_leak_nothing() {
@@ -44,7 +44,7 @@ impl Operator {
     }
 
     fn work_until_cut_off(&mut self, daemon: &Daemon) {
-        while self.changes < MOST_CHANGES {
+        while self.changes < MAX_CHANGES {
             self.changes += 1;
             let number = self.changes;
             let address = format!("10.0.{}.{}", number / 256, number % 256);
@@ -100,7 +100,7 @@ fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
         let daemon = &scene.daemon;
         // However slow the machine, each life of the daemon has something to lose.
         operator.ban(daemon, format!("10.1.0.{kill}"));
-        write_policy(daemon, MOST_CHANGES + kill);
+        write_policy(daemon, MAX_CHANGES + kill);
         let reload_time = time(|| drop(daemon.ctl("reload")));
         thread::scope(|scope| {
             scope.spawn(|| operator.work_until_cut_off(daemon));

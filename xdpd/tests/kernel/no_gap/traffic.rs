@@ -18,8 +18,8 @@ const PORT: u16 = 9;
 /// To be forwarded.
 const RELAYED_PORT: u16 = 10;
 /// Fewer than any queue on the way holds, so that a busy machine loses none.
-const MOST_IN_FLIGHT: u64 = 2048;
-const MOST_ROUNDS: u64 = 20_000_000;
+const MAX_IN_FLIGHT: u64 = 2048;
+const MAX_ROUNDS: u64 = 20_000_000;
 const LONGEST: Duration = Duration::from_secs(900);
 
 /// Each round is an allowed packet, a banned one, a listed one and one to forward.
@@ -61,8 +61,8 @@ impl Traffic {
         let sender = thread::spawn(move || {
             let (start, mut number) = (Instant::now(), 0);
             while !stopped.load(Ordering::SeqCst) {
-                assert!(number < MOST_ROUNDS && start.elapsed() < LONGEST, "the traffic ran out");
-                if number < inbox.allowed.len() as u64 + MOST_IN_FLIGHT {
+                assert!(number < MAX_ROUNDS && start.elapsed() < LONGEST, "the traffic ran out");
+                if number < inbox.allowed.len() as u64 + MAX_IN_FLIGHT {
                     let payload = number.to_be_bytes().to_vec();
                     let numbered = |packet: &Packet| {
                         Packet { payload: payload.clone(), ..packet.clone() }.bytes()

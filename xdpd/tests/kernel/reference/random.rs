@@ -18,7 +18,7 @@ const ICMP_NAMES: [(&str, [Option<u16>; 2]); 3] = [
     ("redirect", [Some(5), Some(137)]),
 ];
 const FRAGMENTS: [&str; 4] = ["true", "false", "first", "later"];
-const MOST_CONTINUE_RULES: usize = 64;
+const MAX_CONTINUE_RULES: usize = 64;
 const PROTOCOLS: [u8; 10] = [TCP, TCP, UDP, UDP, SCTP, ICMP, ICMPV6, ICMPV6, 47, 255];
 const ETHER_TYPES: [u16; 8] = [0x0800, 0x0800, 0x86DD, 0x86DD, 0x0806, 0x8809, 0x88CC, 0xFFFF];
 const AROUND_LLC: [u16; 4] = [0, 46, 0x5FF, 0x600];
@@ -235,7 +235,7 @@ impl Random {
         }
         let mut continuing = 0;
         while policy.file_rules.len() < rules {
-            let goes_on = is_inspected && continuing < MOST_CONTINUE_RULES && self.one_in(5);
+            let goes_on = is_inspected && continuing < MAX_CONTINUE_RULES && self.one_in(5);
             let rule = Rule {
                 name: format!("r{}", policy.file_rules.len()),
                 conditions: self.conditions(

@@ -22,7 +22,7 @@ const DNS_PORT: u16 = 53;
 const DOWNLOAD_BYTES: usize = 64 << 10;
 pub(super) const REQUEST_BYTES: usize = 32;
 /// No client runs for longer, whatever becomes of its test.
-const LONGEST_RUN: Duration = Duration::from_secs(1200);
+const MAX_RUN: Duration = Duration::from_secs(1200);
 
 /// They answer whatever comes, a flood included, until they are dropped.
 pub struct Services {
@@ -161,7 +161,7 @@ impl Clients {
             let (results, is_over, start) = (results.clone(), is_over.clone(), Instant::now());
             let work = move || {
                 for number in
-                    (0..).take_while(|_| !is_over.load(SeqCst) && start.elapsed() < LONGEST_RUN)
+                    (0..).take_while(|_| !is_over.load(SeqCst) && start.elapsed() < MAX_RUN)
                 {
                     let began = Instant::now();
                     let is_done = errand.run(servers[number as usize % 2], number).unwrap_or(false);

@@ -18,7 +18,7 @@ const SLICE: Duration = Duration::from_millis(100);
 /// A flood counts as stopped once no more of it reaches the stack.
 const RESIDUE: f64 = 0.05;
 /// No flood lasts longer.
-const LONGEST_FLOOD: Duration = Duration::from_secs(600);
+const MAX_FLOOD: Duration = Duration::from_secs(600);
 
 pub struct Victim {
     pub clients: Clients,
@@ -87,7 +87,7 @@ impl Victim {
         let send = move || {
             let (start, mut frames, mut due) =
                 (Instant::now(), frames.iter().cycle(), Instant::now());
-            while !is_over.load(SeqCst) && start.elapsed() < LONGEST_FLOOD {
+            while !is_over.load(SeqCst) && start.elapsed() < MAX_FLOOD {
                 wire.send(frames.by_ref().take(BURST));
                 sent.fetch_add(BURST as u64, SeqCst);
                 due = due.max(Instant::now() - SLICE / 10)

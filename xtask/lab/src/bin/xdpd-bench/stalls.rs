@@ -23,8 +23,8 @@ use crate::subject::Host;
 const ROUNDS: u32 = 3;
 /// Bans go on for this long after the work, to meet what it leaves to be tidied up.
 const AFTERMATH: Duration = Duration::from_millis(1500);
-const LONGEST_WORK: Duration = Duration::from_secs(300);
-const MOST_BANS: u32 = 1 << 20;
+const MAX_WORK: Duration = Duration::from_secs(300);
+const MAX_BANS: u32 = 1 << 20;
 
 /// Bans one address after another, over one connection.
 struct Banner<'a> {
@@ -40,7 +40,7 @@ impl Banner<'_> {
         // Scattered over 240.0.0.0/4, which no list here has.
         let source =
             |count: u32| Ipv4Addr::from(0xF000_0000 | count.wrapping_mul(0x9E37_79B1) >> 4);
-        while !is_done(times.0.len()) && self.count < MOST_BANS {
+        while !is_done(times.0.len()) && self.count < MAX_BANS {
             self.count += 1;
             let ban = client.add_entries(ban_of(source(self.count)));
             times.0.push(1e3 * seconds(|| drop(runtime.block_on(ban).unwrap())));
@@ -75,7 +75,7 @@ struct Slowest {
 /// A ban waits for the disk, so this shows how much of a stall is the disk's own.
 fn slowest_sync(path: &Path, is_over: &AtomicBool) -> f64 {
     let (file, start, mut slowest) = (File::create(path).unwrap(), Instant::now(), 0f64);
-    while !is_over.load(Ordering::Relaxed) && start.elapsed() < LONGEST_WORK {
+    while !is_over.load(Ordering::Relaxed) && start.elapsed() < MAX_WORK {
         let sync = || file.write_all_at(&[0; 4096], 0).and_then(|()| file.sync_all()).unwrap();
         slowest = slowest.max(1e3 * seconds(sync));
         sleep(Duration::from_millis(5));

@@ -10,8 +10,8 @@ use xdpd_lab::{Peer, Wire};
 pub const BANNED: &str = "198.18.1.66";
 const PORT: u16 = 7000;
 const PAUSE: Duration = Duration::from_millis(10);
-const MOST_ROUNDS: u32 = 200_000;
-const MOST_TIME: Duration = Duration::from_secs(900);
+const MAX_ROUNDS: u32 = 200_000;
+const MAX_TIME: Duration = Duration::from_secs(900);
 
 pub struct Traffic<'a> {
     peer: &'a Peer,
@@ -56,7 +56,7 @@ impl<'a> Traffic<'a> {
                 xdpd_lab::pin_to_cpu(0);
                 let mut rounds = 0;
                 while !is_done.load(Ordering::Relaxed) {
-                    assert!(rounds < MOST_ROUNDS && start.elapsed() < MOST_TIME, "out of time");
+                    assert!(rounds < MAX_ROUNDS && start.elapsed() < MAX_TIME, "out of time");
                     assert!(self.round(rounds), "banned packet {rounds} passed");
                     rounds += 1;
                     thread::sleep(PAUSE);

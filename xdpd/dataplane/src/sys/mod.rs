@@ -1,0 +1,7 @@
+//! All of this crate's unsafe code, behind safe functions.
+
+#![allow(unsafe_code)]
+
+pub mod bpf;
+pub mod empty_program;
+pub mod mapped;

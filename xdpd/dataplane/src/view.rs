@@ -1,0 +1,111 @@
+//! What readers need to know of the dataplane, which they cannot ask while it is busy.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use xdpd_abi::ledger::Bulks;
+use xdpd_compile::Placement;
+use xdpd_policy::{DeviceName, Name};
+
+use super::binding::Kernel;
+use super::ledger::Ledger;
+use super::links::{Link, Role};
+use super::reports::Reports;
+use super::sampler::Sampler;
+use super::taps::Observer;
+use super::tracepoints::Tracepoints;
+use super::{pins, queues};
+use crate::sys::bpf;
+use xdpd_host::Fallback;
+
+pub struct View {
+    pub ledger: Arc<Ledger>,
+    pub observer: Arc<Observer>,
+    pub placement: Arc<Placement>,
+    pub attached: BTreeMap<DeviceName, Attached>,
+    pub unattached: BTreeMap<DeviceName, String>,
+    /// Every device that has counters, with its slot.
+    pub devices: BTreeMap<String, u32>,
+    pub tracepoints: Tracepoints,
+    /// Whether this daemon found counters of another layout, and so started from zero.
+    pub replaced_ledger: bool,
+    pub problems: Vec<String>,
+    /// The other programs that cannot be called, with the cause.
+    pub absent_programs: BTreeMap<Name, String>,
+    /// Why `route` cannot see the IPsec policies, and so leaves everything to the kernel.
+    pub blind_routes: Option<String>,
+    /// By CPU, its queue's counts when the policy was last replaced.
+    pub queues_before: Arc<BTreeMap<u32, Bulks>>,
+    pub(super) kernel: Arc<Kernel>,
+}
+
+impl View {
+    pub fn pin_of_program(&self, name: &Name) -> PathBuf {
+        self.kernel.pin_of_program(name)
+    }
+
+    /// The tracepoint programs that follow the queues' depths, while there are any.
+    pub fn queue_programs(&self) -> impl Iterator<Item = (&'static str, OwnedFd)> {
+        queues::PROGRAMS.into_iter().filter_map(|(name, _)| {
+            let pin = pins::of_tracepoint_program(&self.ledger.queues_dir().join(name));
+            Some((name, bpf::open_pin(&pin).ok()?))
+        })
+    }
+
+    /// They are there once a policy logs, bans or replies.
+    pub fn reports(&self) -> Arc<OnceLock<Reports>> {
+        self.kernel.reports.clone()
+    }
+
+    pub fn sampler(&self) -> Arc<Sampler> {
+        self.kernel.sampler.clone()
+    }
+
+    /// Why cookies cannot tell a listener's window scale.
+    pub fn blind_cookies(&self) -> Option<&str> {
+        self.kernel.listener.get()?.as_ref().err().map(|cause| &*cause.message)
+    }
+}
+
+#[derive(Clone)]
+pub struct Attached {
+    pub generic: bool,
+    pub program_id: u32,
+    /// The kernel's statistics for it include the programs that it calls.
+    pub entry: Arc<OwnedFd>,
+    /// Absent while the policy is the one that an earlier daemon loaded.
+    pub programs: Option<ProgramFacts>,
+    pub fallback: Option<Fallback>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ProgramFacts {
+    pub is_compiled: bool,
+    /// Of the program for plain TCP and UDP.
+    pub instructions: u32,
+    /// The most that any of the programs took.
+    pub verified_instructions: u32,
+}
+
+impl Attached {
+    pub(super) fn of(link: &Link) -> Option<Self> {
+        let programs = match &link.role {
+            Role::PassThrough => return None,
+            Role::Inherited => None,
+            Role::Filter(stages) => Some(ProgramFacts {
+                is_compiled: stages.plain.is_compiled,
+                instructions: stages.plain.instructions,
+                verified_instructions: stages.verified_instructions(),
+            }),
+        };
+        Some(Self {
+            generic: link.generic,
+            program_id: link.entry.id,
+            entry: link.entry.fd.clone(),
+            programs,
+            fallback: link.fallback.clone(),
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! Rules for a person to judge, who may know what the samples cannot tell.
+
+use itertools::Itertools;
+use xdpd_abi::context::Packet;
+use xdpd_abi::fields::Field;
+
+use crate::class::Class;
+use crate::measure::{Measure, Remedy};
+use crate::plan::{ALL_FIELDS, Scene};
+use crate::sample::{Sample, heavy_hitters, packets};
+use crate::signature::Signature;
+
+const MAX_SUGGESTIONS: usize = 5;
+
+pub struct Suggestion {
+    pub measure: Measure,
+    /// False if it only stands out, and may be real traffic.
+    pub is_safe: bool,
+    /// What it matches, and no earlier suggestion does.
+    pub packets: f64,
+    pub bytes: f64,
+}
+
+impl Suggestion {
+    fn of(measure: Measure, is_safe: bool, caught: &[&Sample]) -> Self {
+        Self {
+            measure,
+            is_safe,
+            packets: packets(caught),
+            bytes: caught.iter().map(|it| it.bytes()).sum(),
+        }
+    }
+}
+
+impl Scene<'_> {
+    /// The largest first, and last the one for the rest of their datagrams.
+    pub fn suggestions(&self) -> Vec<Suggestion> {
+        let (plan, orphans) = (self.plan(), Signature::orphans());
+        let sure = plan.measures.iter().filter(|it| it.core != orphans).cloned();
+        let guesses = plan.undecided.iter().filter_map(|(class, flood)| self.guess(*class, flood));
+        let all = sure.map(|it| (it, true)).chain(guesses.map(|it| (it, false)));
+        let size = |it: &Measure| self.load(&it.signature.select(self.passed)) as u64;
+        let (mut left, mut suggestions) = (self.passed.to_vec(), Vec::new());
+        for (measure, is_safe) in all.sorted_by_cached_key(|it| u64::MAX - size(&it.0)) {
+            let (caught, rest): (Vec<_>, _) =
+                left.iter().partition(|it| measure.signature.accepts(it));
+            if self.is_vector(&caught) && suggestions.len() < MAX_SUGGESTIONS {
+                suggestions.push(Suggestion::of(measure, is_safe, &caught));
+                left = rest;
+            }
+        }
+        // A later fragment is related only as long as its first one passes.
+        let firsts =
+            |samples: &[&Sample]| samples.iter().filter(|it| it.is_first_fragment()).count();
+        let follow = 2 * firsts(&left) < firsts(self.passed);
+        left.retain(|it| orphans.accepts(it) || follow && it.is(Packet::LATER_FRAGMENT));
+        if self.is_vector(&left) {
+            let measure =
+                Measure { remedy: Remedy::Unwanted, signature: orphans.clone(), core: orphans };
+            suggestions.push(Suggestion::of(measure, true, &left));
+        }
+        suggestions
+    }
+
+    /// What most of a class has in common, unless calm traffic has it too.
+    fn guess(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
+        let core = class.signature();
+        let by_value = [Field::Sport, Field::Length].into_iter().find_map(|field| {
+            let &(value, _) = heavy_hitters(flood, 0.5, |it| it.value(field)).first()?;
+            Some(core.clone().with_numbers(field, [value]))
+        });
+        let signature = by_value.unwrap_or(core.clone());
+        let vector = signature.select(flood);
+        let signature = signature.narrowed(&vector, ALL_FIELDS);
+        (self.is_vector(&vector) && self.calm.caught_by(&signature).is_none()).then_some(Measure {
+            remedy: Remedy::Signature,
+            signature,
+            core,
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! Lists the prefixes by which the kernel's routes and routing rules tell destinations apart.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+
+use libc::{
+    AF_INET, AF_INET6, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_MULTIPATH, RTA_OIF, RTA_PRIORITY,
+    RTA_TABLE, RTM_F_CLONED, RTM_GETROUTE, RTM_GETRULE, RTN_LOCAL, RTN_MULTICAST, RTN_UNICAST,
+};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use xdpd_lists::{Family, Prefix};
+
+use super::netlink::{Attributes, Socket};
+
+/// An `rtmsg` or a `fib_rule_hdr`, which with zeros asks for every family. Both have the family and the
+/// destination's length in the same places, and the destination in the same attribute.
+const HEADER: [u8; 12] = [0; 12];
+const RTA_VIA: u16 = 18;
+const RTA_ENCAP: u16 = 22;
+const RTA_NH_ID: u16 = 30;
+/// A route without any of these leads straight to the destination.
+const NEXT_HOP_ATTRIBUTES: [u16; 4] = [RTA_GATEWAY, RTA_VIA, RTA_MULTIPATH, RTA_NH_ID];
+/// A rule with any of these tells two connections of one client to one port apart: `FRA_FWMARK`,
+/// `FRA_FWMASK`, `FRA_DPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`.
+const PER_CONNECTION_ATTRIBUTES: [u16; 5] = [10, 16, 24, 25, 26];
+/// A wider route without a gateway is no subnet. It leads into a tunnel, or to a router with proxy ARP.
+const MIN_SUBNET: u8 = 8;
+
+/// What one route or rule applies to.
+pub struct Destination {
+    pub prefix: Prefix,
+    /// Its addresses are neighbours, and are not reached through a gateway.
+    pub is_on_link: bool,
+    /// It is a rule's, or its route has metrics such as `mtu` and `advmss`, or an encapsulation.
+    pub is_special: bool,
+    /// It is a rule's that also goes by something else, such as the mark.
+    pub is_per_connection: bool,
+    /// Of the prefix, and of all in the route that can change how a packet leaves.
+    pub hash: u64,
+}
+
+/// With a full table that takes seconds.
+pub fn read_all(mut take: impl FnMut(Destination)) -> io::Result<()> {
+    let socket = Socket::open(NETLINK_ROUTE)?;
+    socket.dump_each(RTM_GETROUTE, &HEADER, |route| {
+        of_route(route).into_iter().for_each(&mut take)
+    })?;
+    match socket
+        .dump_each(RTM_GETRULE, &HEADER, |rule| of_rule(rule).into_iter().for_each(&mut take))
+    {
+        // The kernel was built without policy routing.
+        Err(cause) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
+        dumped => dumped.map(drop),
+    }
+}
+
+fn of_route(message: &[u8]) -> Option<Destination> {
+    let &[_, _, _, _, _, _, _, kind, flags @ ..] = message.first_chunk::<12>()?;
+    let is_cached = u32::from_ne_bytes(flags) & RTM_F_CLONED != 0;
+    if is_cached || (RTN_LOCAL..=RTN_MULTICAST).contains(&kind) {
+        return None;
+    }
+    let (prefix, route) = parse(message)?;
+    let has = |attribute: u16| route.bytes(attribute).is_some();
+    let details = [RTA_TABLE, RTA_PRIORITY, RTA_OIF, RTA_METRICS, RTA_ENCAP];
+    let details = details.map(|attribute| route.bytes(attribute));
+    let next_hops = NEXT_HOP_ATTRIBUTES.map(|attribute| route.bytes(attribute));
+    Some(Destination {
+        prefix,
+        is_on_link: kind == RTN_UNICAST && prefix.length() >= MIN_SUBNET && next_hops == [None; 4],
+        is_per_connection: false,
+        is_special: has(RTA_METRICS) || has(RTA_ENCAP),
+        hash: hash_of((prefix, kind, details, next_hops)),
+    })
+}
+
+fn of_rule(message: &[u8]) -> Option<Destination> {
+    let (&[_, _, _, tos], (prefix, rule)) = (message.first_chunk()?, parse(message)?);
+    let has = |attribute: u16| rule.bytes(attribute).is_some();
+    let is_per_connection = tos != 0 || PER_CONNECTION_ATTRIBUTES.into_iter().any(has);
+    (prefix.length() != 0 || is_per_connection).then(|| Destination {
+        prefix,
+        is_on_link: false,
+        is_special: true,
+        is_per_connection,
+        hash: hash_of(message),
+    })
+}
+
+fn parse(message: &[u8]) -> Option<(Prefix, Attributes<'_>)> {
+    let &[family, length] = message.first_chunk()?;
+    let attributes = Attributes::after_header(HEADER.len(), message).ok()?;
+    let (family, bits) = match family.into() {
+        AF_INET => {
+            (Family::V4, u128::from(attributes.number(RTA_DST).map_or(0, u32::from_be)) << 96)
+        }
+        AF_INET6 => (Family::V6, attributes.number(RTA_DST).map_or(0, u128::from_be)),
+        _ => return None,
+    };
+    Some((Prefix::from_bits(family, bits, length), attributes))
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,118 @@
+//! Finds devices by their names and altnames, and says why a name leads to none.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::devices::{Device, Host};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{DeviceName, Layers, Policy};
+
+/// Only an altname can be longer.
+const MAX_NAME_BYTES: usize = 15;
+
+impl Host {
+    pub fn device(&self, name: &str) -> Option<&Device> {
+        self.by_index(*self.indexes.get(name)?)
+    }
+
+    /// A device that XDP can work with, or why there is none of that name.
+    pub fn ethernet(&self, name: &str) -> Result<&Device> {
+        match self.device(name) {
+            Some(device) if device.is_ethernet => Ok(device),
+            Some(_) => Err(error!(Refused, "{name} is not an Ethernet interface")),
+            None => Err(error!(NotFound, "there is no interface {name}; {}", advice(name))),
+        }
+    }
+
+    pub fn is_same_device(&self, one: &str, other: &str) -> bool {
+        one == other || self.indexes.get(one).is_some_and(|it| self.indexes.get(other) == Some(it))
+    }
+
+    /// The one of `known` that means the same device as `name`, or else `name`.
+    pub fn name_among<'a>(
+        &self,
+        name: &DeviceName,
+        known: impl IntoIterator<Item = &'a DeviceName>,
+    ) -> DeviceName {
+        let same = known.into_iter().filter(|other| self.is_same_device(name, other));
+        same.max_by_key(|&other| other == name).unwrap_or(name).clone()
+    }
+
+    /// Says so if the policy has this interface under another name too.
+    pub fn twin(&self, name: &DeviceName, policy: &Policy) -> Option<String> {
+        let twin = policy.interfaces.keys().find(|it| *it != name && self.is_same_device(it, name));
+        twin.map(|twin| format!("{name} and {twin} are names of one interface; keep one"))
+    }
+
+    /// Lets the runtime layer's overrides follow an interface that the file calls by another name.
+    pub fn use_names_of_file(&self, layers: &mut Layers) {
+        let (file, runtime) = (layers.file.clone(), layers.runtime.clone());
+        for old in runtime.policy.interfaces.keys().chain(&runtime.detached) {
+            let new = self.name_among(old, file.policy.interfaces.keys());
+            if new == *old {
+                continue;
+            }
+            let runtime = Arc::make_mut(&mut layers.runtime);
+            if let Some(overrides) = runtime.policy.interfaces.remove(old) {
+                runtime.policy.interfaces.entry(new.clone()).or_insert(overrides);
+            }
+            if runtime.detached.remove(old) {
+                runtime.detached.insert(new);
+            }
+        }
+    }
+
+    /// The policy with the aliases that it has on this host. The same one if it has them already.
+    pub fn with_aliases(&self, policy: Arc<Policy>) -> Arc<Policy> {
+        let in_rules = policy.rule_interfaces().into_iter().filter_map(|name| name.parse().ok());
+        let aliases = in_rules
+            .map(|name: DeviceName| {
+                (name.clone(), self.name_among(&name, policy.interfaces.keys()))
+            })
+            .filter(|(name, interface)| name != interface)
+            .collect();
+        if aliases == policy.aliases {
+            return policy;
+        }
+        Arc::new(Policy { aliases, ..Policy::clone(&policy) })
+    }
+
+    /// Why a name of the policy leads to no device for XDP, with the name that it may be a typo for.
+    pub fn absence(&self, name: &str, policy: &Policy) -> Option<String> {
+        let cause = self.ethernet(name).err()?;
+        let others = self.indexes.keys().filter(|other| self.ethernet(other).is_ok());
+        let distances = others.map(|other| (strsim::damerau_levenshtein(name, other), other));
+        // Among those that are equally close, one that the policy does not have yet.
+        let closest = distances
+            .min_by_key(|&(distance, it)| (distance, policy.interfaces.contains_key(&**it)));
+        Some(match closest.filter(|(distance, _)| *distance <= 2 && self.device(name).is_none()) {
+            Some((_, other)) => format!("{cause}. Is it a typo for {other}?"),
+            None => cause.message,
+        })
+    }
+
+    /// A warning for each interface that rules name in vain.
+    pub fn absences_in_rules(&self, policy: &Policy) -> Vec<String> {
+        let named =
+            policy.rules.iter().flat_map(|it| policy.names_in(it).map(move |(_, name)| (it, name)));
+        let warnings = named.unique_by(|(_, name)| *name).filter_map(|(rule, name)| {
+            Some(format!("rule {}: {}", rule.name, self.absence(name, policy)?))
+        });
+        warnings.collect()
+    }
+}
+
+fn advice(name: &str) -> &'static str {
+    if name.contains(['*', '?', '+', '%', '[']) {
+        "xdpd takes no patterns, so name each interface"
+    } else if name.contains('@') {
+        "leave out the @ and what follows, which `ip link` only adds"
+    } else if name.contains(',') {
+        "name one interface at a time"
+    } else if name.len() > MAX_NAME_BYTES {
+        "only an altname can have over 15 bytes, and `ip link` lists those"
+    } else {
+        "`ip link` lists them"
+    }
+}

@@ -1,9 +1,0 @@
-//! All the daemon's unsafe code, behind safe functions.
-
-#![allow(unsafe_code)]
-
-pub mod bpf;
-pub mod empty_program;
-pub mod ethtool;
-pub mod mapped;
-pub mod memory;
