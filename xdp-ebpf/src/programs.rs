@@ -10,7 +10,8 @@ use crate::parse::parsed::Parsed;
 use crate::parse::plain::{Link, Plain};
 use crate::sys::frame::Frame;
 use crate::sys::jumps::unlikely;
-use crate::sys::programs::{tail_call, xdp_program};
+use crate::sys::maps::tail_call;
+use crate::sys::programs::xdp_program;
 use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::{hide_from_verifier, interface, selector};
 use crate::{account, inspect, observe, reply, sample, stages};
@@ -29,9 +30,9 @@ xdp_program! {
 xdp_program! {
     /// The policy for plain TCP and UDP. It hands all else on, and any packet that is observed or
     /// picked for a sample.
-    fn xdpd_plain(frame, context) {
+    fn xdpd_plain(frame, context, strides) {
         let selector = selector(context.arrival);
-        let handled = match is_watched(selector, context, sample::count) {
+        let handled = match is_watched(selector, || sample::count(strides)) {
             true => None,
             false => run_if_plain::<false>(frame, selector, context),
         };
@@ -41,9 +42,9 @@ xdp_program! {
 
 xdp_program! {
     /// The same for ICMP, fragments and other protocols. Apart, they cost TCP and UDP nothing.
-    fn xdpd_portless(frame, context) {
+    fn xdpd_portless(frame, context, strides) {
         let selector = selector(context.arrival);
-        let handled = match is_watched(selector, context, sample::is_due) {
+        let handled = match is_watched(selector, || sample::is_due(strides)) {
             true => None,
             false => run_if_plain::<true>(frame, selector, context),
         };
@@ -70,14 +71,10 @@ fn finish(
 }
 
 #[inline(always)]
-fn is_watched(
-    Selector(flags): Selector,
-    context: &mut Context,
-    is_picked: impl FnOnce(&mut Context) -> bool,
-) -> bool {
+fn is_watched(Selector(flags): Selector, is_picked: impl FnOnce() -> bool) -> bool {
     // On a copy: what the verifier learned of the selector would make it walk all the rest twice.
     unlikely!((flags & (Selector::OBSERVED | Selector::SAMPLED)).into(), "!=", const 0)
-        && (flags & Selector::SAMPLED != 0 && is_picked(context) || flags & Selector::OBSERVED != 0)
+        && (flags & Selector::SAMPLED != 0 && is_picked() || flags & Selector::OBSERVED != 0)
 }
 
 /// Each family has its own copy of the stages, in which the family is a constant.
@@ -99,12 +96,12 @@ fn run_if_plain<const IS_PORTLESS: bool>(
 
 xdp_program! {
     /// The policy for any frame. It leaves the reasons for the outcome in the context.
-    fn xdpd_general(frame, context) {
+    fn xdpd_general(frame, context, strides) {
         let mut selector = match on!(test_run.on) {
             true => Selector(setting!(test_run.selector) as u32),
             false => selector(context.arrival),
         };
-        if selector.0 & Selector::SAMPLED != 0 && sample::is_due(context) {
+        if selector.0 & Selector::SAMPLED != 0 && sample::is_due(strides) {
             selector.0 |= Selector::PICKED;
         }
         let selector = Selector(hide_from_verifier(selector.0.into()) as u32);
@@ -150,8 +147,8 @@ fn pass_to_observer(frame: &mut Frame, context: &mut Context) {
 
 xdp_program! {
     /// Sends the daemon a sample of a picked packet, if one is due, and keeps its verdict.
-    fn xdpd_sample(frame, context) {
-        sample::offer(frame, context);
+    fn xdpd_sample(frame, context, strides) {
+        sample::offer(frame, context, strides);
         pass_to_observer(frame, context);
         conclude_as_recorded(frame, context)
     }

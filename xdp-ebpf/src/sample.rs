@@ -1,36 +1,36 @@
 //! Picks the packets that the daemon gets as samples.
 
 use xdpd_abi::context::Context;
-use xdpd_abi::sampling::{Stratum, Stride};
+use xdpd_abi::sampling::{Stratum, Stride, Strides};
 
 use crate::state;
 use crate::sys::frame::Frame;
 use crate::sys::kernel::random;
 use crate::sys::maps::send_sample;
-use crate::sys::programs::{global_fn, strides};
+use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::slot::{Slot, member};
 
 /// The first step, which every packet takes once. True if it is picked.
 #[inline(always)]
-pub fn count(context: &mut Context) -> bool {
-    add(member!(strides(context), first), 1)
+pub fn count(strides: Slot<Strides>) -> bool {
+    add(member!(strides, first), 1)
 }
 
 #[inline(always)]
-pub fn is_due(context: &mut Context) -> bool {
-    let first = member!(strides(context), first);
+pub fn is_due(strides: Slot<Strides>) -> bool {
+    let first = member!(strides, first);
     member!(first, count).load() >= member!(first, due).load()
 }
 
 /// The second step, for a picked packet that has its outcome.
 #[inline(always)]
-pub fn offer(frame: &Frame, context: &mut Context) {
-    let first = member!(strides(context), first);
+pub fn offer(frame: &Frame, context: &mut Context, strides: Slot<Strides>) {
+    let first = member!(strides, first);
     let packets = member!(first, count).load();
     restart(first);
     let stratum = Stratum::of(context.trace.outcome, || state::of(frame, context));
-    let Some(stride) = member!(strides(context), strata).get(stratum as usize) else { return };
+    let Some(stride) = member!(strides, strata).get(stratum as usize) else { return };
     // With the ring full, the count goes to the next sample.
     if add(stride, packets) && send(frame, context, member!(stride, count).load().into()) != 0 {
         restart(stride);

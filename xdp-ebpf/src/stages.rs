@@ -7,7 +7,7 @@ use xdpd_abi::tables::{Action, ActionKind};
 
 use crate::parse::fields::Fields;
 use crate::parse::headers::proto;
-use crate::sys::programs::tail_call;
+use crate::sys::maps::tail_call;
 use crate::sys::settings::{rarely, setting};
 use crate::{account, act, block, classify, limit, state};
 

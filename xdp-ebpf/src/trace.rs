@@ -15,9 +15,7 @@ use xdpd_abi::ledger::{
 };
 
 use crate::sys::kernel::{jiffies, local_device_index, program_id};
-use crate::sys::maps::{
-    OFFERS, OWNERS, RECENT_PAIR_COUNT, RECENT_PAIRS, ROLES, THREADS, TRANSMITS, Values, events,
-};
+use crate::sys::maps::{OFFERS, OWNERS, RECENT_PAIRS, ROLES, THREADS, TRANSMITS, Values, events};
 use crate::sys::settings::setting;
 use crate::sys::slot::{Slot, member};
 
@@ -131,7 +129,8 @@ fn role(context: &BtfTracePointContext, argument: usize) -> DeviceRole {
 fn devices(context: &BtfTracePointContext) -> Option<u32> {
     let (from, to) = (local_device_index(context, 0)?, local_device_index(context, 1).unwrap_or(0));
     let (indexes, jiffy) = (u64::from(from) << 32 | u64::from(to), jiffies());
-    let recent = RECENT_PAIRS.slot(from.wrapping_mul(5).wrapping_add(to) % RECENT_PAIR_COUNT)?;
+    let recent = RECENT_PAIRS
+        .slot(from.wrapping_mul(5).wrapping_add(to) % xdpd_abi::maps::RECENT_PAIRS.entries)?;
     let [known, known_at, pair] = recent.load();
     if known == indexes && known_at == jiffy {
         return Some(pair as u32);

@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::context::Packet;
+use crate::packet::Packet;
 use crate::trie::Root;
 
 /// The value of the field `state`.

@@ -5,7 +5,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Changing a layout in this module, or what a tracepoint program counts, takes a new version.
+/// The version in the name of the ledger's folder. Raise it when a tracepoint program, or a map that
+/// one uses, changes. That starts all counters from zero. Other maps have versions of their own.
 pub const LAYOUT: u32 = 1;
 
 /// Interfaces and forward devices, with room for an old and a new policy side by side.
@@ -13,6 +14,19 @@ pub const DEVICE_SLOTS: u32 = 1024;
 /// Holds what devices counted before their slot was reused, so that the ledger still balances.
 pub const RETIRED_SLOT: u32 = 0;
 pub const RULE_SLOTS: u32 = 2 * crate::tables::MAX_RULES as u32;
+
+/// A cpumap's queue size or a devmap's device index, and then a program, of which xdpd uses none.
+pub type RedirectTarget = [u32; 2];
+/// A slot's owner: a device's name, or a hash of a rule's or a pool's. All zeros when the slot is free.
+pub type SlotKey = [u8; 16];
+
+/// When the ledger was started, in Unix milliseconds, and the inode of its network namespace.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Origin {
+    pub started_at: i64,
+    pub namespace: u64,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -22,7 +36,7 @@ pub struct Traffic {
 }
 
 /// Counters for each interface, by [`Outcome::counter`](crate::outcomes::Outcome::counter).
-pub const OUTCOMES: usize = 24;
+pub const OUTCOMES: usize = 48;
 pub type Outcomes = [Traffic; OUTCOMES];
 
 /// Where the kernel reported an error number.

@@ -1,26 +1,28 @@
 //! Every layout that xdpd and its eBPF programs share, defined once for both.
 //!
-//! [`ledger`], [`flows`], [`queues::Queue`] and [`context::ENTRY_LAYOUT`] describe what stays pinned
-//! when the daemon ends, so they are promises to later releases. The rest describes policy tables,
-//! which each daemon builds afresh for the programs that it carries.
+//! [`maps`] lists every map. The values of a pinned map outlast the daemon, so their layouts are a
+//! promise to later releases. Each daemon builds all other tables afresh for its own programs.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
+mod compiled;
+mod connections;
 pub mod context;
 pub mod fields;
-pub mod flows;
 pub mod hash;
 pub mod inspection;
 pub mod ledger;
+pub mod maps;
 pub mod observe;
 pub mod outcomes;
+mod packet;
 pub mod queues;
-pub mod return_paths;
 pub mod sampling;
-pub mod settings;
-pub mod tables;
 pub mod trie;
+
+pub use compiled::{settings, tables};
+pub use connections::{flows, return_paths};
 
 /// The version of the policy tables.
 pub const TABLES_LAYOUT: u32 = 2;

@@ -3,6 +3,7 @@
 pub mod fields;
 pub mod full;
 pub mod headers;
+pub mod ip_header;
 pub mod parsed;
 pub mod plain;
 mod portless;

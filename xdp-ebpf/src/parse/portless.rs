@@ -5,7 +5,7 @@ use xdpd_abi::context::Packet;
 use xdpd_abi::fields::NO_SHORT;
 
 use super::headers::{Extension, Ipv4, Ports, proto};
-use super::plain::Header;
+use super::ip_header::Header;
 use crate::sys::barriers::hide_from_compiler;
 use crate::sys::frame::View;
 use crate::sys::tables::hide_from_verifier;

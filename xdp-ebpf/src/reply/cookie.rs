@@ -8,7 +8,7 @@ use aya_ebpf::bindings::BPF_TCP_NEW_SYN_RECV;
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::{Checks, CookieOptions, Inspection, SynOptions};
 
-use super::packet::{is_unicast, tcp_header};
+use super::common::{is_unicast, tcp_header};
 use crate::parse::fields::{Flow, tcp};
 use crate::parse::headers::{flag, option};
 use crate::state::return_path;

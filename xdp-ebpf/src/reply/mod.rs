@@ -1,5 +1,6 @@
 //! Answers a packet from XDP: with a SYN cookie, a TCP reset or an ICMP error.
 
+mod common;
 mod cookie;
 mod packet;
 mod rejection;

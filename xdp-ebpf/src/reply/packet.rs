@@ -32,33 +32,6 @@ pub fn build(frame: &mut Frame, context: &mut Context) -> bool {
             || frame.write(0, context.inspection.syn_ack_macs))
 }
 
-/// Whether both ends are single hosts. Anything else would draw many answers, or answer many.
-#[inline(always)]
-pub fn is_unicast(frame: &Frame, packet: &Packet) -> bool {
-    let is_single = |Address { high, .. }| match packet.is(Packet::IPV4) {
-        true => !matches!(high >> 56, 0 | 127 | 224..),
-        // The unspecified address and the loopback one start with 64 zeros.
-        false => high != 0 && high >> 56 != 0xFF,
-    };
-    let macs = frame.get::<[u8; 12]>(0);
-    macs.is_some_and(|it| (it[0] | it[6]) & 1 == 0)
-        && is_single(packet.src)
-        && is_single(packet.dst)
-}
-
-/// The start of a TCP header that goes back to the packet's sender. `length` is the whole header's.
-#[inline(always)]
-pub fn tcp_header(
-    packet: &Packet,
-    numbers: [u32; 2],
-    flags: u8,
-    window: u32,
-    length: u32,
-) -> [u32; 4] {
-    let (ports, rest) = (packet.dport << 16 | packet.sport, length << 26 | u32::from(flags) << 16);
-    [ports, numbers[0], numbers[1], rest | window].map(u32::to_be)
-}
-
 global_fn! {
     /// The context has so many bytes of TCP or ICMP, without the checksum and with zeros after them.
     fn send as xdpd_send_reply(frame: &mut Frame, context: &mut Context, length) {

@@ -3,7 +3,7 @@
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::QUOTED_BYTES;
 
-use super::packet::{is_unicast, tcp_header};
+use super::common::{is_unicast, tcp_header};
 use crate::parse::fields::{Flow, icmp_type, tcp};
 use crate::parse::headers::{flag, proto};
 use crate::sys::frame::Frame;

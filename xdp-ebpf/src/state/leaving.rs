@@ -1,7 +1,6 @@
 //! The TC program that notes what the host, and the containers behind it, have begun or accepted.
 
-use aya_ebpf::bindings::{BPF_TCP_TIME_WAIT, TC_ACT_UNSPEC};
-use aya_ebpf::macros::classifier;
+use aya_ebpf::bindings::BPF_TCP_TIME_WAIT;
 use aya_ebpf::programs::TcContext;
 use xdpd_abi::context::Packet;
 use xdpd_abi::flows::{Ends, Key, Kind, Life};
@@ -14,19 +13,16 @@ use crate::parse::full;
 use crate::parse::headers::{ether, flag};
 use crate::sys::barriers::reload;
 use crate::sys::frame::is_local_without_socket;
-use crate::sys::maps::with_leaving_packet;
+use crate::sys::programs::egress_program;
 
-/// Always lets the next filter have its turn.
-#[classifier]
-pub fn xdpd_egress(skb: TcContext) -> i32 {
-    with_leaving_packet(&skb, |packet| {
+egress_program! {
+    fn xdpd_egress(skb, packet) {
         packet.frame_length = skb.len();
-        full::parse(&skb, packet, 0, ether::ETHERNET);
+        full::parse(skb, packet, 0, ether::ETHERNET);
         if packet.is(Packet::IP) && !packet.is(Packet::MALFORMED | Packet::LATER_FRAGMENT) {
-            note(&skb, packet);
+            note(skb, packet);
         }
-    });
-    TC_ACT_UNSPEC
+    }
 }
 
 #[inline(always)]

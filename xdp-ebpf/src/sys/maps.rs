@@ -1,4 +1,4 @@
-//! The maps. The daemon creates each one at its real size and hands it to the loader.
+//! Declares the maps of [`xdpd_abi::maps`], and gives safe access to them.
 
 use core::mem::offset_of;
 
@@ -6,125 +6,60 @@ use aya_ebpf::bindings::xdp_action::XDP_REDIRECT;
 use aya_ebpf::bindings::{BPF_F_BROADCAST, BPF_F_EXCLUDE_INGRESS, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::{
     bpf_map_lookup_elem, bpf_redirect_map, bpf_ringbuf_output, bpf_ringbuf_reserve,
-    bpf_ringbuf_submit, bpf_xdp_load_bytes,
+    bpf_ringbuf_submit, bpf_tail_call, bpf_xdp_load_bytes,
 };
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{
-    Array, CpuMap, DevMap, DevMapHash, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, RingBuf,
-    XskMap,
+    Array, CpuMap, DevMap, DevMapHash, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, ProgramArray,
+    RingBuf, XskMap,
 };
-use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
 use xdpd_abi::context::{Context, Packet};
-use xdpd_abi::flows::Line;
-use xdpd_abi::inspection::{Event, Shared, Throttle};
-use xdpd_abi::ledger::{
-    BucketLine, Bulks, Congestion, DeviceRole, Events, Marks, NextHops, Offers, Outcomes,
-    ProgramOwner, RouteSummary, Steering, Thread, Traffic,
-};
-use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch, Tap};
-use xdpd_abi::queues::Queue;
-use xdpd_abi::return_paths::{ROUTE_KEY_BYTES, RouteKey, StoredPath};
+use xdpd_abi::inspection::Event;
+use xdpd_abi::ledger::Events;
+use xdpd_abi::maps::{self as table, Home, Spec, value};
+use xdpd_abi::observe::{MAX_SNAP_LENGTH, Record, Scratch};
+use xdpd_abi::return_paths::{ROUTE_KEY_BYTES, RouteKey};
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
-use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Path};
+use xdpd_abi::trie::{CELL_WORDS, Cells, Entry, Path};
 
 use super::barriers::hide_from_compiler;
 use super::frame::Frame;
 use super::jumps::unlikely;
 use super::slot::Slot;
 
-#[map]
-static SETS: Array<Cell> = Array::with_max_entries(1, 0);
+/// Declares one row of the table. The sizes here count only for scratch maps.
+macro_rules! declare {
+    (daemon $name:ident $kind:ident) => {};
+    (public $name:ident $kind:ident) => { declare!(@ pub, $name, $kind); };
+    (private $name:ident $kind:ident) => { declare!(@ pub(self), $name, $kind); };
+    (@ $vis:vis, $name:ident, RingBuf) => {
+        #[map]
+        $vis static $name: RingBuf = RingBuf::with_byte_size(4096, 0);
+    };
+    (@ $vis:vis, $name:ident, $kind:ident) => {
+        #[map]
+        $vis static $name: map_type!($kind, value::$name) =
+            <map_type!($kind, value::$name)>::with_max_entries(declared_entries(table::$name), 0);
+    };
+}
 
-#[map]
-pub static CPUS: CpuMap = CpuMap::with_max_entries(1, 0);
-#[map]
-pub static DEVICES: DevMap = DevMap::with_max_entries(1, 0);
-/// By `route_key`.
-#[map]
-pub static ROUTES: DevMapHash = DevMapHash::with_max_entries(1, 0);
-#[map]
-pub static NEXT_HOPS: Array<NextHops> = Array::with_max_entries(1, 0);
-#[map]
-pub static ROUTE_SUMMARY: Array<RouteSummary> = Array::with_max_entries(1, 0);
-#[map]
-pub static SOCKETS: XskMap = XskMap::with_max_entries(1, 0);
-/// Where a policy broadcasts, the daemon supplies an array of devmaps in its place.
-#[map]
-static BROADCASTS: Array<u32> = Array::with_max_entries(1, 0);
-#[map]
-pub static STEERING: Array<Steering> = Array::with_max_entries(1, 0);
-#[map]
-pub static TURNS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub static BUCKETS: Array<BucketLine> = Array::with_max_entries(1, 0);
+/// Aya's type for a kind of map. It has none for an array of maps, but a plain array looks the same.
+macro_rules! map_type {
+    (Array, $value:ty) => { Array<$value> };
+    (ArrayOfMaps, $value:ty) => { Array<$value> };
+    (PerCpuArray, $value:ty) => { PerCpuArray<$value> };
+    (HashMap, $value:ty) => { HashMap<u32, $value> };
+    (PerCpuHashMap, $value:ty) => { PerCpuHashMap<u32, $value> };
+    (LpmTrie, $value:ty) => { LpmTrie<[u8; ROUTE_KEY_BYTES], $value> };
+    ($untyped:ident, $value:ty) => { $untyped };
+}
 
-#[map]
-pub static OUTCOMES: PerCpuArray<Outcomes> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub static RULE_TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub static RULE_LIMITED: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-static EVENTS: PerCpuArray<Events> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-static SHARED_EVENTS: Array<Events> = Array::with_max_entries(1, 0);
-#[map]
-pub static MARKS: PerCpuArray<Marks> = PerCpuArray::with_max_entries(1, 0);
-/// By destination CPU.
-#[map]
-pub static OFFERS: PerCpuArray<Offers> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub static CONGESTION: PerCpuArray<Congestion> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub static QUEUES: Array<Queue> = Array::with_max_entries(1, 0);
-/// By the pool's slot.
-#[map]
-pub static SPILLS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub static THREADS: PerCpuArray<Thread> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub static TRANSMITS: PerCpuHashMap<u32, Bulks> = PerCpuHashMap::with_max_entries(1, 0);
-#[map]
-pub static OWNERS: HashMap<u32, ProgramOwner> = HashMap::with_max_entries(1, 0);
-#[map]
-pub static ROLES: HashMap<u32, DeviceRole> = HashMap::with_max_entries(1, 0);
+const fn declared_entries<V>(spec: Spec<V>) -> u32 {
+    if matches!(spec.home, Home::Scratch) { spec.entries } else { 1 }
+}
 
-/// Only one program has it, so the loader makes it at this size: two devices' indexes, a jiffy, and
-/// their pair of slots as of then.
-#[map]
-pub static RECENT_PAIRS: PerCpuArray<[u64; 3]> =
-    PerCpuArray::with_max_entries(RECENT_PAIR_COUNT, 0);
-pub const RECENT_PAIR_COUNT: u32 = 16;
-
-#[map]
-pub static FLOWS: Array<Line> = Array::with_max_entries(1, 0);
-/// Each word is the `Sequences` of one entry in `FLOWS`.
-#[map]
-pub static SEQUENCES: Array<u64> = Array::with_max_entries(1, 0);
-#[map]
-pub static RETURN_PATHS: Array<StoredPath> = Array::with_max_entries(1, 0);
-#[map]
-static ROUTE_CLASSES: LpmTrie<[u8; ROUTE_KEY_BYTES], u64> = LpmTrie::with_max_entries(1, 0);
-#[map]
-static LEAVING: PerCpuArray<Packet> = PerCpuArray::with_max_entries(1, 0);
-/// By the rule's slot.
-#[map]
-pub static THROTTLES: Array<Throttle> = Array::with_max_entries(1, 0);
-#[map]
-pub static SHARED: Array<Shared> = Array::with_max_entries(1, 0);
-#[map]
-static REPORTS: RingBuf = RingBuf::with_byte_size(4096, 0);
-
-#[map]
-pub static TAPS: Array<Tap> = Array::with_max_entries(1, 0);
-#[map]
-static RECORDS: RingBuf = RingBuf::with_byte_size(4096, 0);
-#[map]
-pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
-
-#[map]
-static SAMPLES: RingBuf = RingBuf::with_byte_size(4096, 0);
+xdpd_abi::for_each_map!(declare);
 
 /// A map whose values a program can reach. A per-CPU one gives this CPU's.
 pub trait Values<T> {
@@ -251,15 +186,26 @@ pub fn send_sample(
     true
 }
 
-/// Lends the egress program this CPU's room for a packet. On the stack, the verifier would tell paths
-/// apart by its contents.
+/// This CPU's room for the packet that leaves. On the stack, the verifier would tell paths apart by
+/// the packet's contents.
+///
+/// # Safety
+/// A TC program calls this at most once. TC programs do not interrupt each other on a CPU, so the
+/// reference is then the only one. The daemon refuses to attach on the real-time kernels where they can.
 #[inline(always)]
-pub fn with_leaving_packet(_: &TcContext, work: impl FnOnce(&mut Packet)) {
-    if let Some(packet) = LEAVING.get_ptr_mut(0) {
-        // SAFETY: TC programs do not interrupt each other on a CPU, since the daemon attaches to no
-        // kernel where they can. Only one place calls this.
-        work(unsafe { &mut *packet });
-    }
+pub unsafe fn leaving_packet<'a>() -> Option<&'a mut Packet> {
+    // SAFETY: passed on to the caller. The map is private, and any bytes make a packet.
+    LEAVING.get_ptr_mut(0).map(|packet| unsafe { &mut *packet })
+}
+
+/// Goes on in the program at a slot, with a verifier budget and a stack of its own. Returns
+/// only if the slot is empty. A constant slot makes it a direct jump. The context is an argument
+/// so that it is stored first.
+#[inline(always)]
+pub fn tail_call(frame: &mut Frame, _: &mut Context, slot: u64) {
+    let programs = core::ptr::from_ref(&PROGRAMS).cast_mut().cast();
+    // SAFETY: a map's address stands for the map, and no caller holds anything to be dropped.
+    unsafe { bpf_tail_call(frame.as_ptr().cast(), programs, slot as u32) };
 }
 
 /// The sets' trie, which the daemon edits while packets read it.

@@ -1,53 +1,31 @@
 //! Defines programs and global functions, and hands each the frame and the context.
 
-use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_tail_call};
-use aya_ebpf::macros::map;
-use aya_ebpf::maps::ProgramArray;
+use aya_ebpf::helpers::bpf_get_smp_processor_id;
 use xdpd_abi::context::{Context, ContextRoom};
 use xdpd_abi::sampling::{STRIDES_OFFSET, Strides};
 
-use super::frame::Frame;
 use super::settings::{map_address, masked, offset};
 use super::slot::Slot;
 
-#[map]
-static PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
-
+/// This CPU's context, and the sampler's strides that lie behind it in the same room.
+///
 /// # Safety
-/// A program calls it once. XDP programs do not interrupt each other on a CPU, so the reference is
+/// A program calls this once. XDP programs do not interrupt each other on a CPU, so the reference is
 /// then the only one. The daemon refuses to attach on the real-time kernels where they can.
 #[inline(always)]
-pub unsafe fn context<'a>() -> &'a mut Context {
-    // SAFETY: passed on to the caller. The map has a room for each CPU that the mask lets through,
-    // which is large enough, and any bytes make a context.
+pub unsafe fn room<'a>() -> (&'a mut Context, Slot<Strides>) {
+    // SAFETY: passed on to the caller. The map has a room for each CPU that the mask lets through.
+    // The context ends before the strides begin, and any bytes make either.
     unsafe {
         let cpu = masked::<{ offset!(contexts.cpu_mask) }>(bpf_get_smp_processor_id().into());
-        &mut *map_address::<{ offset!(contexts.map) }>().cast::<ContextRoom>().add(cpu).cast()
+        let room = map_address::<{ offset!(contexts.map) }>().cast::<ContextRoom>().add(cpu);
+        (&mut *room.cast(), Slot::new(room.byte_add(STRIDES_OFFSET).cast()))
     }
 }
 
-/// This CPU's. Only a program's own body can reach them: the verifier shows a global function no more
-/// than the context.
-#[inline(always)]
-pub fn strides(context: &mut Context) -> Slot<Strides> {
-    let address = core::ptr::from_mut(context).expose_provenance() + STRIDES_OFFSET;
-    // SAFETY: every context starts a room, which ends with them, and nothing has a reference to those.
-    unsafe { Slot::new(core::ptr::with_exposed_provenance_mut(address)) }
-}
-
-/// Goes on in the program at a slot, with a verifier budget and a stack of its own. Returns
-/// only if the slot is empty. A constant slot makes it a direct jump. The context is an argument
-/// so that it is stored first.
-#[inline(always)]
-pub fn tail_call(frame: &mut Frame, _: &mut Context, slot: u64) {
-    let programs = core::ptr::from_ref(&PROGRAMS).cast_mut().cast();
-    // SAFETY: a map's address stands for the map, and no caller holds anything to be dropped.
-    unsafe { bpf_tail_call(frame.as_ptr().cast(), programs, slot as u32) };
-}
-
-/// Defines an XDP program that takes multi-buffer frames.
+/// Defines an XDP program that takes multi-buffer frames. It may name the strides as a third argument.
 macro_rules! xdp_program {
-    ($(#[$doc:meta])* fn $name:ident($frame:ident, $context:ident) $body:block) => {
+    ($(#[$doc:meta])* fn $name:ident($frame:ident, $context:ident $(, $strides:ident)?) $body:block) => {
         $(#[$doc])*
         #[allow(unsafe_code)]
         #[aya_ebpf::macros::xdp(frags)]
@@ -57,13 +35,36 @@ macro_rules! xdp_program {
             fn body(
                 $frame: &mut $crate::sys::frame::Frame,
                 $context: &mut xdpd_abi::context::Context,
-            ) -> u32 $body
+                _strides: $crate::sys::slot::Slot<xdpd_abi::sampling::Strides>,
+            ) -> u32 {
+                $(let $strides = _strides;)?
+                $body
+            }
 
             // SAFETY: this is the start of the program, so there is no other frame or context.
-            let (mut frame, context) = unsafe {
-                ($crate::sys::frame::Frame::new(xdp.ctx), $crate::sys::programs::context())
+            let (mut frame, (context, strides)) = unsafe {
+                ($crate::sys::frame::Frame::new(xdp.ctx), $crate::sys::programs::room())
             };
-            body(&mut frame, context)
+            body(&mut frame, context, strides)
+        }
+    };
+}
+
+/// Defines a TC program that gets this CPU's room for a packet, and always lets the next filter run.
+macro_rules! egress_program {
+    ($(#[$doc:meta])* fn $name:ident($skb:ident, $packet:ident) $body:block) => {
+        $(#[$doc])*
+        #[allow(unsafe_code)]
+        #[aya_ebpf::macros::classifier]
+        fn $name(skb: aya_ebpf::programs::TcContext) -> i32 {
+            #[inline(always)]
+            fn body($skb: &aya_ebpf::programs::TcContext, $packet: &mut xdpd_abi::context::Packet) $body
+
+            // SAFETY: this is the start of the program, so nothing else has taken the packet.
+            if let Some(packet) = unsafe { $crate::sys::maps::leaving_packet() } {
+                body(&skb, packet);
+            }
+            aya_ebpf::bindings::TC_ACT_UNSPEC
         }
     };
 }
@@ -109,4 +110,4 @@ macro_rules! global_fn {
     };
 }
 
-pub(crate) use {global_fn, xdp_program};
+pub(crate) use {egress_program, global_fn, xdp_program};

@@ -1,64 +1,38 @@
-//! Puts a policy into the kernel, with no moment at which none is there. Only this knows Aya.
+//! Puts a policy into the kernel, with no moment at which none is in force. This is the only crate
+//! that loads programs.
+//!
+//! Start at [`Dataplane`]. Each module uses only those that are listed before it.
+
+mod sys;
+
+mod maps;
+
+mod resources;
+
+mod routes;
+
+mod load;
 
 mod attach;
-mod banks;
-mod binding;
-mod broadcasts;
-mod buckets;
-mod callee_kind;
-mod callees;
-mod counters;
-mod dispatch;
-mod edit;
-mod flows;
-mod grace;
-mod hooks;
-mod lease;
-mod ledger;
-mod links;
-mod live;
-mod loader;
-mod offsets;
-mod pins;
-mod prepare;
-mod probes;
-mod queues;
-mod reclaimer;
-mod reports;
-mod retire;
-mod return_paths;
-mod ring;
-mod route_classes;
-mod route_watch;
-mod routes;
-mod sampler;
-mod sites;
-mod slots;
-mod stages;
-mod steering;
-mod swap;
-mod switch;
-mod sys;
-mod tap_filters;
-mod taps;
-mod test_run;
-mod tracepoints;
-mod view;
-mod wiring;
 
-pub use binding::{SetMap, build_sets};
-pub use counters::sum;
-pub use grace::Grace;
-pub use ledger::Ledger;
-pub use links::{clean_up, pinned_devices};
-pub use live::{Dataplane, Goal, Order, Parts, Wait};
-pub use pins::PinDir;
+mod observe;
+
+mod apply;
+
+mod probes;
+mod test_run;
+
+pub use apply::{Attached, Dataplane, Order, Parts, Subject, View, Wait};
+pub use attach::{Goal, clean_up, pinned_devices};
+pub use maps::grace::Grace;
+pub use maps::pins::PinDir;
+pub use observe::{Filter, OpenTap};
 pub use probes::{enable_run_time_statistics, lacks_multi_buffer_xdp};
-pub use reports::Reports;
-pub use sampler::{Pace, STEPS, Sampler};
-pub use steering::{Reading, SteeredPool};
+pub use resources::counters::sum;
+pub use resources::ledger::Ledger;
+pub use resources::reports::Reports;
+pub use resources::sampler::{Pace, STEPS, Sampler};
+pub use resources::sets::{SetMap, build_sets};
+pub use resources::steering::{Reading, SteeredPool};
 pub use sys::bpf::run_time;
-pub use tap_filters::Filter;
-pub use taps::OpenTap;
-pub use test_run::{Subject, TestRun};
-pub use view::{Attached, View};
+pub use test_run::TestRun;

@@ -3,60 +3,28 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_PROG_ARRAY};
-use bytemuck::Pod;
 use xdpd_abi::context::{Context as PacketContext, ContextRoom};
 use xdpd_abi::inspection::State;
-use xdpd_abi::settings::{ContextSettings, TestRunSettings, Uses};
+use xdpd_abi::maps::{CONTEXTS, PROGRAMS};
+use xdpd_abi::settings::{ContextSettings, TestRunSettings};
 use xdpd_abi::tables::Selector;
 use xdpd_compile::{CompiledRules, Placement};
 use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{DeviceName, Name, Policy, PoolBalance, Sets};
 
-use super::binding::{SetsHandle, Tables, build_sets};
-use super::callees;
-use super::flows::Flows;
-use super::lease::Lease;
-use super::live::Dataplane;
-use super::loader::{Program, load_xdp};
-use super::pins;
-use super::view::View;
-use super::wiring::Wiring;
-use crate::sys::bpf::{self, Map, MapShape};
+use crate::apply::{Subject, View};
+use crate::attach::Wiring;
+use crate::load::callees;
+use crate::load::feature_maps;
+use crate::load::loader::{Program, load_xdp};
+use crate::load::tables::Tables;
+use crate::maps::create;
+use crate::resources::sets::{SetsHandle, build_sets};
+use crate::sys::bpf::{self, Map};
 use xdpd_host::Host;
-
-/// The program writes to these, so a test run gets stand-ins.
-const COUNTERS: [&str; 4] = ["EVENTS", "SHARED_EVENTS", "MARKS", "TURNS"];
 
 /// In a test run's own program array. No action leads there, since it is a link's place in the real one.
 const INSPECT_SLOT: u32 = 1;
-
-/// One interface of a policy, whose tables stay as they are while this lives.
-pub struct Subject {
-    pub interface: DeviceName,
-    pub policy: Arc<Policy>,
-    pub placement: Arc<Placement>,
-    pub sets: Sets,
-    tables: Arc<Tables>,
-    bank: Lease,
-    record: (u32, Uses),
-}
-
-impl Dataplane {
-    /// `None` if the interface is not in the policy in force.
-    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
-        let live = self.live.as_ref()?;
-        Some(Subject {
-            record: *live.interfaces.get(interface)?,
-            interface: interface.clone(),
-            policy: live.policy.clone(),
-            placement: live.placement.clone(),
-            sets: live.sets.contents().clone(),
-            tables: live.binding.tables.clone(),
-            bank: live.bank.clone(),
-        })
-    }
-}
 
 impl Subject {
     /// For a policy that is not in force. `None` if the interface is not in it. Blocks.
@@ -123,21 +91,18 @@ impl TestRun {
         let selector = tables.rules.selector(&subject.bank, offset).0 | Selector::BANS;
         settings.test_run = TestRunSettings { on: 1, selector, rx_queue: rx_queue.into() };
 
-        let context = private_map("xdpd_test_run", BPF_MAP_TYPE_ARRAY as u32, 1)?;
-        let stages =
-            private_map("xdpd_test_stage", BPF_MAP_TYPE_PROG_ARRAY as u32, INSPECT_SLOT + 1)?;
+        let doing = "cannot create a BPF map";
+        let context = create::unpinned(CONTEXTS).and_then(Map::new).context(doing)?;
+        let stages = create::unpinned(PROGRAMS.with_entries(INSPECT_SLOT + 1));
+        let stages = stages.and_then(Map::new).context(doing)?;
         settings.contexts =
             ContextSettings { map: context.as_fd().as_raw_fd() as u32, cpu_mask: 0 };
         settings.inspect_slot = INSPECT_SLOT;
-        let buckets =
-            (with_limits && uses.limits != 0).then(|| kernel.ledger.buckets()).transpose()?;
-        let sockets = bpf::open_pin(&kernel.sockets.join(pins::pin_name(&subject.interface)));
-        let (flows, mut maps) = (Flows::if_present(&kernel.flows), tables.maps());
-        maps.push(("PROGRAMS", stages.as_fd()));
-        maps.extend(buckets.iter().map(|map| ("BUCKETS", map.as_fd())));
-        maps.extend(sockets.iter().map(|map| ("SOCKETS", map.as_fd())));
-        maps.extend(flows.iter().map(|map| ("FLOWS", map.as_fd())));
-        let mut object = kernel.loader.object(&settings, &maps, &COUNTERS)?;
+        let mut maps = tables.bindings();
+        maps.bind(PROGRAMS, &stages);
+        let with_real_buckets = with_limits && uses.limits != 0;
+        feature_maps::bind_for_test_run(kernel, &subject.interface, with_real_buckets, &mut maps)?;
+        let mut object = kernel.loader.object(&settings, &maps)?;
         if uses.inspection != 0 {
             let inspect = load_xdp(&mut object, "xdpd_inspect")?;
             let linked = stages.set(INSPECT_SLOT, &[inspect.as_fd().as_raw_fd() as u32]);
@@ -161,9 +126,4 @@ impl TestRun {
 
 fn start_of(room: &mut ContextRoom) -> &mut PacketContext {
     bytemuck::from_bytes_mut(&mut bytemuck::bytes_of_mut(room)[..size_of::<PacketContext>()])
-}
-
-fn private_map<V: Pod>(name: &str, kind: u32, entries: u32) -> Result<Map<V>> {
-    let shape = MapShape { kind, value_size: size_of::<V>() as u32, entries, flags: 0 };
-    bpf::create_map(name, shape, None).and_then(Map::new).context("cannot create a BPF map")
 }

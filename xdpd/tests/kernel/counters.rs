@@ -27,7 +27,7 @@ pub fn kibibytes_per_cpu() -> u32 {
 fn they_grow_with_the_policy_and_keep_every_count() {
     let first = "interfaces.eth0 = {}\n[[rules]]\nname = 'first'\ndport = 9\naction = 'drop'\n";
     let mut bed = Testbed::new(1, first);
-    assert_eq!(kibibytes_per_cpu(), 115);
+    assert_eq!(kibibytes_per_cpu(), 103);
     let rules = (0..2100)
         .map(|n| format!("[[rules]]\nname = 'r{n}'\ndport = {}\naction = 'drop'\n", 100 + n));
     let many = format!("{first}{}", rules.collect::<String>());
@@ -51,7 +51,7 @@ fn they_grow_with_the_policy_and_keep_every_count() {
         is_done.store(true, SeqCst);
         sender.join().unwrap()
     });
-    assert_eq!(kibibytes_per_cpu(), 115 + 96 + 128);
+    assert_eq!(kibibytes_per_cpu(), 103 + 48 + 192 + 128);
 
     // The last by name has a slot beyond the first maps, and its failures are in the shared one.
     run("ethtool -K far9 gro off");

@@ -122,6 +122,7 @@ pub struct Map<V> {
     fd: OwnedFd,
     pub id: u32,
     pub shape: MapShape,
+    value_size: usize,
     copies: usize,
     value: PhantomData<V>,
 }
@@ -133,19 +134,27 @@ impl<V> AsFd for Map<V> {
 }
 
 impl<V: Pod> Map<V> {
-    /// Checks the sizes, on which the safety of the other methods rests.
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        let map = Self::with_shorter_values(fd)?;
+        let is_exact = map.value_size == size_of::<V>();
+        is_exact.then_some(map).ok_or_else(|| io::Error::other("it has another layout"))
+    }
+
+    /// Also accepts a map whose values are only the start of a `V`. The rest then reads as zeros.
+    /// The safety of the other methods rests on the sizes that are checked here.
+    pub fn with_shorter_values(fd: OwnedFd) -> io::Result<Self> {
         use bpf_map_type::{BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_PERCPU_HASH};
         // SAFETY: it is an info structure.
         let info: bpf_map_info = unsafe { info(&fd)? };
         let per_cpu = [BPF_MAP_TYPE_PERCPU_ARRAY as u32, BPF_MAP_TYPE_PERCPU_HASH as u32]
             .contains(&info.type_);
-        let padded = per_cpu && !size_of::<V>().is_multiple_of(8);
-        if info.key_size != 4 || info.value_size as usize != size_of::<V>() || padded {
+        let value_size = info.value_size as usize;
+        let is_padded = per_cpu && !value_size.is_multiple_of(8);
+        if info.key_size != 4 || !(1..=size_of::<V>()).contains(&value_size) || is_padded {
             return Err(io::Error::other("it has another layout"));
         }
         let copies = if per_cpu { aya::util::nr_cpus().map_err(|(_, cause)| cause)? } else { 1 };
-        Ok(Self { fd, id: info.id, shape: info.into(), copies, value: PhantomData })
+        Ok(Self { fd, id: info.id, shape: info.into(), value_size, copies, value: PhantomData })
     }
 
     /// # Safety
@@ -167,11 +176,14 @@ impl<V: Pod> Map<V> {
 
     /// Every CPU's value. Empty if the key is absent.
     pub fn get_all(&self, key: u32) -> io::Result<Vec<V>> {
-        let mut values = vec![V::zeroed(); self.copies];
-        // SAFETY: `new` worked out how much the kernel writes.
+        let mut bytes = vec![0u8; self.value_size * self.copies];
+        // SAFETY: the kernel writes one value for each copy.
         let found =
-            unsafe { self.element(BPF_MAP_LOOKUP_ELEM, Some(&key), values.as_mut_ptr() as u64)? };
-        values.truncate(if found { self.copies } else { 0 });
+            unsafe { self.element(BPF_MAP_LOOKUP_ELEM, Some(&key), bytes.as_mut_ptr() as u64)? };
+        let mut values = vec![V::zeroed(); if found { self.copies } else { 0 }];
+        for (value, bytes) in values.iter_mut().zip(bytes.chunks(self.value_size)) {
+            bytemuck::bytes_of_mut(value)[..self.value_size].copy_from_slice(bytes);
+        }
         Ok(values)
     }
 
@@ -181,10 +193,12 @@ impl<V: Pod> Map<V> {
 
     /// CPUs beyond the values given get zeros.
     pub fn set(&self, key: u32, values: &[V]) -> io::Result<()> {
-        let mut values = values.to_vec();
-        values.resize(self.copies, V::zeroed());
-        // SAFETY: `new` worked out how much the kernel reads.
-        unsafe { self.element(BPF_MAP_UPDATE_ELEM, Some(&key), values.as_ptr() as u64).map(drop) }
+        let mut bytes = vec![0u8; self.value_size * self.copies];
+        for (bytes, value) in bytes.chunks_mut(self.value_size).zip(values) {
+            bytes.copy_from_slice(&bytemuck::bytes_of(value)[..self.value_size]);
+        }
+        // SAFETY: the kernel reads one value for each copy.
+        unsafe { self.element(BPF_MAP_UPDATE_ELEM, Some(&key), bytes.as_ptr() as u64).map(drop) }
     }
 
     pub fn remove(&self, key: u32) -> io::Result<()> {

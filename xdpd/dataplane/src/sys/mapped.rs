@@ -1,57 +1,60 @@
-//! A BPF array in the daemon's own address space.
+//! A BPF array that is mapped into the daemon's own memory.
 
 use std::io;
+use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::bpf::{MapShape, create_map};
+use super::bpf;
 
-pub const MAPPABLE: u32 = 1 << 10;
+/// An atomic integer. An array is read in words of one size only, since atomic accesses of different
+/// sizes must not overlap.
+///
+/// # Safety
+/// Any bytes must make a valid value, and every access through a shared reference must be atomic.
+pub unsafe trait Word {}
+// SAFETY: it is an atomic integer.
+unsafe impl Word for AtomicU32 {}
+// SAFETY: it is an atomic integer.
+unsafe impl Word for AtomicU64 {}
 
-pub struct MappedArray {
+pub struct MappedArray<W> {
     fd: Arc<OwnedFd>,
     memory: MmapRaw,
+    word: PhantomData<W>,
 }
 
-impl MappedArray {
-    /// `value_size` is a multiple of 8, so that the values have no padding between them.
-    pub fn create(name: &str, value_size: u32, entries: u32) -> io::Result<Self> {
-        let flags = MAPPABLE;
-        let shape = MapShape { kind: BPF_MAP_TYPE_ARRAY as u32, value_size, entries, flags };
-        Self::of(create_map(name, shape, None)?, value_size as usize * entries as usize)
+impl<W> MappedArray<W> {
+    /// Maps all of an array. Its values' size must be a multiple of 8, or the kernel pads them.
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        let shape = bpf::shape_of(&fd)?;
+        let bytes = shape.value_size as usize * shape.entries as usize;
+        let memory = MmapOptions::new().len(bytes).map_raw(&fd)?;
+        Ok(Self { fd: Arc::new(fd), memory, word: PhantomData })
     }
 
-    /// The kernel refuses a length beyond the map's.
-    pub fn of(fd: OwnedFd, bytes: usize) -> io::Result<Self> {
-        Ok(Self { memory: MmapOptions::new().len(bytes).map_raw(&fd)?, fd: Arc::new(fd) })
-    }
-
-    /// Keeps the map without its mapping, and tells it from any other.
+    /// The map's descriptor. A clone keeps the map alive without this mapping.
     pub fn handle(&self) -> &Arc<OwnedFd> {
         &self.fd
     }
+}
 
-    pub fn long_words(&self) -> &[AtomicU64] {
-        // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 8) }
+impl<W: Word> Deref for MappedArray<W> {
+    type Target = [W];
+
+    fn deref(&self) -> &[W] {
+        let words = self.memory.len() / size_of::<W>();
+        // SAFETY: the mapping is page-aligned and lives as long as `self`. A BPF map never shrinks,
+        // and this mapping is only ever used as atomic words of this one size.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), words) }
     }
 }
 
-impl Deref for MappedArray {
-    type Target = [AtomicU32];
-
-    fn deref(&self) -> &[AtomicU32] {
-        // SAFETY: the mapping is page-aligned, lives as long as `self`, and is only used atomically.
-        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 4) }
-    }
-}
-
-impl AsFd for MappedArray {
+impl<W> AsFd for MappedArray<W> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }

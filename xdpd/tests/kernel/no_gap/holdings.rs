@@ -44,7 +44,8 @@ impl Holdings {
         };
         // Each of this daemon's programs counts into one of these, and nobody else's does.
         let ledger =
-            ["outcomes", "events", "offers", "threads", "transmits", "contexts"].map(map_id);
+            ["outcomes-v2", "outcomes", "events", "offers", "threads", "transmits", "contexts"]
+                .map(map_id);
         let programs = loaded_programs().flatten().filter(|program| {
             program
                 .map_ids()

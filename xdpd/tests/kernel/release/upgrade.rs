@@ -1,10 +1,12 @@
 //! This build takes over what a release stored and pinned.
 
+use std::path::Path;
+
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Program, eventually, scaled};
 
 use super::{Build, lack, upgrade};
-use crate::no_gap::holdings::Holdings;
+use crate::no_gap::holdings::{Holdings, PINS};
 use crate::no_gap::scene::{Scene, write_policy};
 use crate::probe::{drops, problems};
 
@@ -99,8 +101,9 @@ fn a_filled_release_is_upgraded_under_traffic_and_nothing_is_lost() {
     daemon.ctl("reload");
     scene.end_traffic();
 
-    // The release has left nothing in the kernel that this build would not have made.
-    let upgraded = Holdings::at_rest(&scene.daemon).in_the_kernel();
+    // The release has left nothing in the kernel but its counts of outcomes, which are still read.
+    let mut upgraded = Holdings::at_rest(&scene.daemon).in_the_kernel();
+    assert!(upgraded.0.remove(&Path::new(PINS).join("ledger-1/outcomes")));
     for restart in [|_: &mut Daemon| {}, Daemon::reboot] {
         restart(&mut scene.daemon);
         assert!(DROPPED.iter().all(|source| drops("eth3", source)));

@@ -1,0 +1,263 @@
+//! The dataplane as the engine sees it. It coordinates the parts, which own the state.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::task::Poll;
+use std::thread::Thread;
+
+use xdpd_host::{Host, LastRuns};
+use xdpd_lists::Prefix;
+use xdpd_policy::error::{Context, Result};
+use xdpd_policy::{DeviceName, Sets};
+
+use super::live::{Live, Subject};
+use super::placer::Placer;
+use super::prepare::{Parts, Plan, Preparation, Present, Wait};
+use super::retire::{Retired, Retirement};
+use super::swap::{Selectors, Swap};
+use super::view::View;
+use crate::attach::{Attachments, Goal, Wiring, check_layout, set_route_egresses};
+use crate::load::kernel::Kernel;
+use crate::load::tracepoints::{self, Tracepoints};
+use crate::maps::pins::{self, PinDir};
+use crate::observe::Observer;
+use crate::resources::sets::SetMap;
+use crate::routes::summary;
+
+pub struct Dataplane {
+    kernel: Arc<Kernel>,
+    observer: Arc<Observer>,
+    placer: Placer,
+    attachments: Attachments,
+    preparation: Preparation,
+    retirement: Retirement,
+    /// `None` until the first swap.
+    live: Option<Live>,
+    route_watch: Thread,
+    tracepoints: Tracepoints,
+    replaced_ledger: bool,
+}
+
+impl Dataplane {
+    /// Adopts what is pinned. The programs that are there keep the traffic until the first swap.
+    pub fn open(pins: PinDir, host: &Host, last_runs: &LastRuns, secret: [u64; 3]) -> Result<Self> {
+        check_layout(&pins)?;
+        let (kernel, inherited) = Kernel::open(pins, secret)?;
+        let kernel = Arc::new(kernel);
+        Ok(Self {
+            attachments: Attachments::adopt(&kernel, inherited, host, last_runs)?,
+            tracepoints: tracepoints::attach(&kernel),
+            placer: Placer::read(&kernel.ledger)?,
+            replaced_ledger: kernel.pins.has_other_ledger()?,
+            observer: Arc::new(Observer::new(kernel.clone())),
+            preparation: Preparation::default(),
+            retirement: Retirement::start()?,
+            route_watch: summary::spawn(&kernel.ledger)?,
+            live: None,
+            kernel,
+        })
+    }
+
+    /// Gets a change ready for [`Self::swap`]. While this is pending, [`Self::take_wait`] says what to
+    /// wait for before calling it again.
+    pub fn prepare(&mut self, goal: &Goal<'_>) -> Poll<Result<Plan>> {
+        let present = Present {
+            kernel: &self.kernel,
+            live: self.live.as_mut(),
+            placer: &mut self.placer,
+            attachments: &self.attachments,
+            has_retired: !self.retirement.is_empty(),
+        };
+        self.preparation.advance(goal, present)
+    }
+
+    pub fn take_wait(&mut self) -> Option<Wait> {
+        self.preparation.take_wait()
+    }
+
+    /// Takes the result of a [`Wait::Build`].
+    pub fn accept(&mut self, parts: Result<Parts>) {
+        self.preparation.accept(parts);
+    }
+
+    /// Takes a table of sets that was built for the next swap. It may lack the latest edits.
+    pub fn accept_sets(&mut self, table: SetMap) {
+        self.accept(Ok(Parts::with_sets(table)));
+    }
+
+    /// Makes the caller's own slow work the next [`Wait::Build`].
+    pub fn order_work(&mut self, work: impl FnOnce() + Send + 'static) {
+        self.preparation.wait_for(Wait::Build(Box::new(|| {
+            work();
+            Ok(Parts::default())
+        })));
+    }
+
+    pub fn is_preparing(&self) -> bool {
+        self.preparation.has_parts()
+    }
+
+    /// Lets go of what was built for a change that is over.
+    pub fn abandon(&mut self) {
+        if let Some(unused) = self.preparation.abandon() {
+            self.retirement.add(unused);
+        }
+    }
+
+    /// Each packet sees the old policy whole or the new one. After a failure the old one is in force.
+    pub fn swap(&mut self, goal: &Goal<'_>, plan: Plan) -> Result<()> {
+        let Self { kernel, observer, placer, attachments, retirement, live, .. } = self;
+        Swap { kernel, observer, placer, attachments, retirement, live }.run(goal, plan)
+    }
+
+    /// The prefixes at which `sets` differs from the table in force. `None` if a new table is quicker.
+    pub fn edits_towards(&self, sets: &Sets) -> Option<Vec<Prefix>> {
+        self.live.as_ref()?.sets.edits_towards(sets, usize::MAX)
+    }
+
+    /// Changes single entries in place, so packets may see them one by one. Returns false if that would
+    /// take long or the table is full. The table is then unchanged, and the change needs a swap.
+    pub fn edit(&mut self, sets: &Sets, edits: &[Prefix]) -> bool {
+        let Some(live) = &mut self.live else { return false };
+        let had_bans = live.has_bans;
+        let is_done = live.edit(sets, edits, &mut self.retirement.reclaimer);
+        if live.has_bans != had_bans {
+            self.refresh_selectors();
+        }
+        is_done
+    }
+
+    /// Whether the table of sets is nearly full, and should be rebuilt before it refuses an edit.
+    pub fn has_worn_sets(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| live.sets.is_worn())
+    }
+
+    /// Tells every link whether there are bans, and whether a capture or the sampler is running.
+    pub fn refresh_selectors(&self) {
+        if let Some(live) = &self.live {
+            Selectors { kernel: &self.kernel, observer: &self.observer }
+                .refresh(live, &self.attachments);
+        }
+    }
+
+    /// Updates the devices that `route` may send out of. Many drivers can transmit only once they have
+    /// their program, so the engine also calls this after each swap.
+    pub fn follow_routes(&self, host: &Host) {
+        let Some(live) = &self.live else { return };
+        if let Err(cause) = set_route_egresses(&self.kernel.ledger, &live.wiring, host) {
+            tracing::warn!("cannot update the devices that routes lead to: {cause}");
+        }
+        if !live.wiring.routes.is_empty() {
+            self.route_watch.unpark();
+        }
+    }
+
+    /// Whether the host has changed in a way that needs a swap.
+    pub fn is_outdated(&self, host: &Host) -> bool {
+        self.live.as_ref().is_none_or(|live| {
+            live.wiring != Wiring::of(&live.policy, host)
+                || live.wiring.lost_a_device(&self.kernel.ledger, &live.placement.device_slots)
+                || self.attachments.are_outdated(host)
+                || self.have_callees_changed()
+        })
+    }
+
+    pub fn lacks_a_tc_program(&mut self) -> bool {
+        self.live.as_ref().is_some_and(|live| self.attachments.lack_a_tc_program(&live.wiring))
+    }
+
+    /// The kernel does not announce that someone has pinned a program, so the engine asks every second.
+    pub fn have_callees_changed(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| live.callees.have_changed(&self.kernel))
+    }
+
+    /// Whether a device exists but has refused the program, so that another try may succeed.
+    pub fn was_refused(&self, host: &Host) -> bool {
+        let is_free =
+            |name: &DeviceName| host.ethernet(name).is_ok_and(|device| device.program.is_none());
+        let pass_throughs = self.live.iter().flat_map(|live| &live.wiring.pass_throughs);
+        self.attachments.unattached().keys().chain(pass_throughs).any(is_free)
+    }
+
+    /// The indexes of the devices that xdpd has attached to or detached from since the last call. The
+    /// kernel does not announce those changes.
+    pub fn take_touched_devices(&mut self) -> BTreeSet<u32> {
+        self.attachments.take_touched_devices()
+    }
+
+    /// `None` if the interface is not in the policy in force.
+    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
+        self.live.as_ref()?.subject(interface)
+    }
+
+    pub fn view(&self) -> View {
+        View {
+            devices: self.placer.devices(),
+            tracepoints: self.tracepoints.clone(),
+            replaced_ledger: self.replaced_ledger,
+            ..View::of(&self.kernel, &self.observer, &self.attachments, self.live.as_ref())
+        }
+    }
+
+    /// Drops a large value on another thread. That happens a moment later, when other copies of it
+    /// are likely gone, so that no other thread pays for freeing it.
+    pub fn discard(&mut self, value: impl Send + 'static) {
+        self.retirement.add(Retired { bulk: vec![Box::new(value)], ..Retired::default() });
+    }
+
+    /// Runs slow work that nobody waits for.
+    pub fn in_background(&self, work: impl FnOnce() + Send + 'static) {
+        self.retirement.reclaimer.run(work);
+    }
+
+    pub fn has_retired(&self) -> bool {
+        !self.retirement.is_empty()
+    }
+
+    /// Frees what has waited for a grace period. Returns false if there was nothing.
+    pub fn reap(&mut self) -> bool {
+        self.retirement.reap(&mut self.placer, &self.kernel.dispatch)
+    }
+
+    /// Removes the map entries and pins that the policy in force does not need. Returns false while it
+    /// has to wait for a grace period. No change may be in preparation.
+    pub fn tidy_up(&mut self, host: &Host) -> bool {
+        self.reap();
+        if self.retirement.holds_old_wiring() {
+            self.preparation.wait_for(Wait::Grace);
+            return false;
+        }
+        if self.retirement.take_is_untidy()
+            && let Err(cause) = self.remove_unused(host)
+        {
+            tracing::warn!("cannot remove what the datapath no longer uses: {cause}");
+        }
+        true
+    }
+
+    fn remove_unused(&mut self, host: &Host) -> Result<()> {
+        let Some(live) = &self.live else { return Ok(()) };
+        let Kernel { ledger, pins: pin_dir, .. } = &*self.kernel;
+        self.placer.release_other_devices(&live.policy);
+        let links = self.attachments.links();
+        let filters = links.values().filter(|link| !link.is_pass_through());
+        let programs: BTreeSet<u32> = filters.map(|link| link.entry.id).collect();
+        let tidy = || {
+            let slots = &live.placement.device_slots;
+            live.wiring.remove_others(ledger, slots, |name| links.contains_key(name))?;
+            let mut gone = ledger.owners.keys()?.into_iter().filter(|id| !programs.contains(id));
+            gone.try_for_each(|id| ledger.owners.remove(id))
+        };
+        tidy().context("a map update failed")?;
+        self.attachments.remove_unused_tc_programs(&live.wiring, host)?;
+        let mut unused = pins::list(&pin_dir.sockets())?;
+        unused.retain(|pin| {
+            pins::device_of(pin).is_none_or(|name| !live.policy.interfaces.contains_key(&name))
+        });
+        unused.extend((!live.binding.watches_egress()).then(|| pin_dir.flows()));
+        unused.extend(live.binding.queues.is_none().then(|| pin_dir.queues()));
+        unused.extend(pin_dir.other_layouts()?);
+        unused.extend(pin_dir.replaced_maps()?);
+        unused.iter().try_for_each(|path| pins::remove(path))
+    }
+}

@@ -1,0 +1,82 @@
+//! The policy that is in force, with its tables and programs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use xdpd_abi::ledger::Bulks;
+use xdpd_abi::settings::Uses;
+use xdpd_compile::{ClassRows, Pace, Placement};
+use xdpd_lists::Prefix;
+use xdpd_policy::{DeviceName, Name, Policy, Sets};
+
+use super::reclaimer::{Reclaimer, Ticket};
+use crate::attach::Wiring;
+use crate::load::binding::Binding;
+use crate::load::callees::Callees;
+use crate::load::tables::Tables;
+use crate::resources::lease::Lease;
+use crate::resources::sets::SetMap;
+
+pub struct Live {
+    pub policy: Arc<Policy>,
+    pub wiring: Wiring,
+    pub placement: Arc<Placement>,
+    pub callees: Callees,
+    pub sets: SetMap,
+    /// The cells that edits have replaced can be used again once this ticket has passed.
+    pub sets_cooling: Option<Ticket>,
+    pub binding: Arc<Binding>,
+    pub bank: Lease,
+    /// The offset of each interface's record in the bank, and the features that its programs need.
+    pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
+    pub class_rows: ClassRows,
+    pub has_bans: bool,
+    /// By CPU, the counts of its queue when this policy was put in force.
+    pub queues_before: Arc<BTreeMap<u32, Bulks>>,
+}
+
+/// One interface of a policy, for test runs. Its tables stay as they are while this lives.
+pub struct Subject {
+    pub interface: DeviceName,
+    pub policy: Arc<Policy>,
+    pub placement: Arc<Placement>,
+    pub sets: Sets,
+    pub(crate) tables: Arc<Tables>,
+    pub(crate) bank: Lease,
+    pub(crate) record: (u32, Uses),
+}
+
+impl Live {
+    /// Changes single entries in the table that packets are reading. Returns whether that worked.
+    pub fn edit(&mut self, sets: &Sets, edits: &[Prefix], reclaimer: &mut Reclaimer) -> bool {
+        if self.sets_cooling.take_if(|ticket| reclaimer.has_passed(*ticket)).is_some() {
+            self.sets.arena.reclaim();
+        }
+        let bank = self.binding.tables.rules.bank(&self.bank);
+        let cover = |classes: &_| self.class_rows.cover(bank, classes);
+        let is_done = self.sets.edit(sets, edits, Pace::Quick, cover).is_ok();
+        if self.sets_cooling.is_none() && self.sets.arena.start_cooling() {
+            self.sets_cooling = Some(reclaimer.take_ticket());
+        }
+        if is_done {
+            self.has_bans = has_bans(sets);
+        }
+        is_done
+    }
+
+    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
+        Some(Subject {
+            record: *self.interfaces.get(interface)?,
+            interface: interface.clone(),
+            policy: self.policy.clone(),
+            placement: self.placement.clone(),
+            sets: self.sets.contents().clone(),
+            tables: self.binding.tables.clone(),
+            bank: self.bank.clone(),
+        })
+    }
+}
+
+pub fn has_bans(sets: &Sets) -> bool {
+    sets.get(&Name::block()).is_some_and(|block| !block.is_empty())
+}

@@ -1,0 +1,304 @@
+//! Works out what a swap needs, and hands the slow parts to another thread to build.
+//!
+//! Single entries are still edited while a part is being built, so each attempt checks again that the
+//! parts fit.
+
+use std::mem::{replace, take};
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use xdpd_compile::{CompiledRules, Pace, Placement};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{DeviceName, Match, Policy, Sets};
+
+use super::live::Live;
+use super::placer::Placer;
+use super::retire::Retired;
+use crate::attach::{Attachments, Goal, Wiring};
+use crate::load::binding::Binding;
+use crate::load::callees::Callees;
+use crate::load::kernel::Kernel;
+use crate::load::tables::Tables;
+use crate::resources::lease::Lease;
+use crate::resources::sets::{SetMap, SetsHandle, build_sets};
+use crate::resources::slots::SlotKeys;
+
+/// This many edits of a table, or compiling this many values, takes a few milliseconds. More work than
+/// that goes to another thread.
+const QUICK_EDITS: usize = 1024;
+const QUICK_VALUES: usize = 8192;
+/// If a new table of sets is still behind after this many rounds, it catches up on the engine's thread,
+/// which holds further edits back.
+const MAX_ROUNDS: u32 = 6;
+
+/// A swap that is ready to be made, and will not take long.
+pub struct Plan {
+    pub(super) wiring: Wiring,
+    pub(super) keys: SlotKeys,
+    pub(super) compiled: Compiled,
+    pub(super) callees: Callees,
+    /// `None` if the table in force stays.
+    pub(super) sets: Option<SetMap>,
+    pub(super) binding: Arc<Binding>,
+    pub(super) bank: Lease,
+}
+
+/// Compiled rules, and what they were compiled from.
+pub struct Compiled {
+    policy: Arc<Policy>,
+    sets: SetsHandle,
+    pub placement: Arc<Placement>,
+    pub rules: CompiledRules,
+}
+
+/// The slow parts of a change, as far as they have been built.
+#[derive(Default)]
+pub struct Parts {
+    sets: Option<SetMap>,
+    /// How often `sets` has gone to the other thread to catch up with edits.
+    rounds: u32,
+    rules: Option<Compiled>,
+    binding: Option<Arc<Binding>>,
+    callees: Callees,
+}
+
+impl Parts {
+    pub(super) fn with_sets(table: SetMap) -> Self {
+        Self { sets: Some(table), ..Self::default() }
+    }
+}
+
+/// Builds the next part, on any thread.
+pub type Order = Box<dyn FnOnce() -> Result<Parts> + Send>;
+
+/// Why a change cannot be made yet.
+pub enum Wait {
+    /// Run this, and pass its result to `Dataplane::accept`.
+    Build(Order),
+    /// Wait until `Dataplane::reap` returns true.
+    Grace,
+}
+
+/// The change that is being prepared, if any.
+pub struct Preparation {
+    /// The error is why the latest part could not be built.
+    parts: Result<Parts>,
+    wait: Option<Wait>,
+}
+
+impl Default for Preparation {
+    fn default() -> Self {
+        Self { parts: Ok(Parts::default()), wait: None }
+    }
+}
+
+/// The dataplane as it is before the change.
+pub struct Present<'a> {
+    pub kernel: &'a Arc<Kernel>,
+    pub live: Option<&'a mut Live>,
+    pub placer: &'a mut Placer,
+    pub attachments: &'a Attachments,
+    /// Whether slots or banks will come free after a grace period.
+    pub has_retired: bool,
+}
+
+impl Preparation {
+    pub fn advance(&mut self, goal: &Goal<'_>, present: Present<'_>) -> Poll<Result<Plan>> {
+        let parts = replace(&mut self.parts, Ok(Parts::default()))?;
+        let mut attempt = Attempt { goal, present, parts, wait: &mut self.wait };
+        let plan = attempt.plan();
+        self.parts = Ok(attempt.parts);
+        plan
+    }
+
+    pub fn wait_for(&mut self, wait: Wait) {
+        self.wait = Some(wait);
+    }
+
+    pub fn take_wait(&mut self) -> Option<Wait> {
+        self.wait.take()
+    }
+
+    pub fn accept(&mut self, parts: Result<Parts>) {
+        self.parts = parts;
+    }
+
+    pub fn has_parts(&self) -> bool {
+        !matches!(&self.parts, Ok(Parts { sets: None, rules: None, binding: None, callees, .. }) if callees.is_empty())
+    }
+
+    /// Gives up the parts. Programs that were never used have still taken slots, and may have made pins.
+    pub fn abandon(&mut self) -> Option<Retired> {
+        let parts = self.has_parts().then(|| replace(&mut self.parts, Ok(Parts::default())))?;
+        let Parts { sets, rules, binding, .. } = parts.unwrap_or_default();
+        let bulk = vec![Box::new((sets, rules)) as _];
+        Some(Retired { is_rewired: binding.is_some(), binding, bulk, ..Retired::default() })
+    }
+}
+
+/// One attempt to make a plan from the parts that there are.
+struct Attempt<'a, 'p> {
+    goal: &'a Goal<'a>,
+    present: Present<'p>,
+    parts: Parts,
+    wait: &'a mut Option<Wait>,
+}
+
+impl Attempt<'_, '_> {
+    fn plan(&mut self) -> Poll<Result<Plan>> {
+        ready!(self.prepare_sets());
+        let Goal { policy, host, is_requested, .. } = *self.goal;
+        let kernel = self.present.kernel;
+        let (wiring, keys) = (Wiring::of(policy, host), SlotKeys::of(policy));
+        let in_force = self.present.live.as_ref().map(|live| &live.callees);
+        self.parts.callees = Callees::of(policy, kernel, [Some(&self.parts.callees), in_force])?;
+        if is_requested {
+            self.parts.callees.check_new(in_force)?;
+        }
+        let placement = match self.present.placer.place(&kernel.ledger, policy, &wiring, &keys) {
+            Err(_) if self.present.has_retired => return self.wait_for_grace(),
+            placement => Placement { program_slots: self.parts.callees.slots(), ..placement? },
+        };
+        let compiled = ready!(self.prepare_rules(Arc::new(placement)))?;
+
+        let new = self.parts.binding.clone().filter(|new| self.can_serve(new, &compiled, &wiring));
+        let binding = new.or_else(|| self.reusable_binding(&compiled, &wiring));
+        match binding.as_ref().map(|binding| binding.tables.rules.lease_bank()).zip(binding) {
+            Some((Some(bank), binding)) => {
+                self.parts.binding.take_if(|new| Arc::ptr_eq(new, &binding));
+                let (callees, sets) = (take(&mut self.parts.callees), self.parts.sets.take());
+                Poll::Ready(Ok(Plan { wiring, keys, compiled, callees, sets, binding, bank }))
+            }
+            Some((None, _)) if self.present.has_retired => {
+                self.parts.rules = Some(compiled);
+                self.wait_for_grace()
+            }
+            _ => {
+                let kernel = kernel.clone();
+                self.order(move |parts| {
+                    let (rules, sets) = (&compiled.rules, compiled.sets.clone());
+                    let tables = Tables::create(&kernel, rules, sets, &wiring.broadcasts)?;
+                    parts.binding =
+                        Some(Arc::new(Binding::load(&kernel, tables, rules, &compiled.placement)?));
+                    parts.rules = Some(compiled);
+                    Ok(())
+                })
+            }
+        }
+    }
+
+    fn order<T>(
+        &mut self,
+        build: impl FnOnce(&mut Parts) -> Result<()> + Send + 'static,
+    ) -> Poll<T> {
+        let mut parts = take(&mut self.parts);
+        *self.wait = Some(Wait::Build(Box::new(move || build(&mut parts).map(|()| parts))));
+        Poll::Pending
+    }
+
+    fn wait_for_grace<T>(&mut self) -> Poll<T> {
+        *self.wait = Some(Wait::Grace);
+        Poll::Pending
+    }
+
+    /// Ready once the new table of sets, or else the one in force, has the goal's entries.
+    fn prepare_sets(&mut self) -> Poll<()> {
+        let Goal { sets, renews_sets, .. } = *self.goal;
+        let is_current = match (&mut self.parts.sets, &mut self.present.live) {
+            (Some(table), _) if self.parts.rounds >= MAX_ROUNDS => {
+                catch_up(table, sets, usize::MAX, Pace::Patient)
+            }
+            (Some(table), _) => catch_up(table, sets, QUICK_EDITS, Pace::Quick),
+            // With no edits allowed, packets see no difference, even if the change then fails.
+            (None, Some(live)) => !renews_sets && catch_up(&mut live.sets, sets, 0, Pace::Quick),
+            (None, None) => false,
+        };
+        if is_current {
+            return Poll::Ready(());
+        }
+        let sets = sets.clone();
+        self.order(move |parts| {
+            parts.rounds += 1;
+            parts.sets.take_if(|table| !catch_up(table, &sets, usize::MAX, Pace::Patient));
+            if parts.sets.is_none() {
+                parts.sets = Some(build_sets(&sets)?);
+            }
+            Ok(())
+        })
+    }
+
+    /// The table of sets that the new policy will use.
+    fn table(&self) -> Option<&SetMap> {
+        self.parts.sets.as_ref().or(self.present.live.as_ref().map(|live| &live.sets))
+    }
+
+    fn prepare_rules(&mut self, placement: Arc<Placement>) -> Poll<Result<Compiled>> {
+        let policy = self.goal.policy.clone();
+        let earlier = self.parts.rules.take();
+        let table = self.table().ok_or_else(|| error!(Failed, "there is no table of sets"))?;
+        let still_fits = |earlier: &Compiled| {
+            earlier.sets.is_of(table)
+                && earlier.rules.class_rows.have_room_for(&table.classes)
+                && earlier.placement == placement
+                && earlier.policy == policy
+        };
+        if let Some(compiled) = earlier.filter(still_fits) {
+            return Poll::Ready(Ok(compiled));
+        }
+        let matches = policy.rules.iter().flat_map(|rule| &rule.matches);
+        let values = policy.rules.len() + matches.map(Match::size).sum::<usize>();
+        // A member of a pool or a forward is costly, since it is scored for every bucket.
+        let members = placement.pools.values().map(Vec::len).sum::<usize>()
+            + placement.forwards.values().map(Vec::len).sum::<usize>();
+        let is_quick = values + table.classes.masks.len() + members * 64 <= QUICK_VALUES;
+        let (sets, classes) = (SetsHandle::of(table), table.classes.clone());
+        let compile = move || {
+            let rules = CompiledRules::of(&policy, &placement, &classes)?;
+            Ok(Compiled { policy, placement, sets, rules })
+        };
+        if is_quick {
+            return Poll::Ready(compile());
+        }
+        self.order(move |parts| compile().map(|compiled| parts.rules = Some(compiled)))
+    }
+
+    fn can_serve(&self, binding: &Binding, compiled: &Compiled, wiring: &Wiring) -> bool {
+        let (tables, interfaces) = (&binding.tables, &compiled.rules.interfaces);
+        self.table().is_some_and(|table| tables.sets.is_of(table))
+            && tables.rules.suits(&compiled.rules)
+            && binding.counters.have_room_for(&compiled.placement)
+            && tables.broadcasts.fit(&wiring.broadcasts)
+            && interfaces.iter().all(|(name, &(_, uses))| binding.stages(name, uses).is_some())
+    }
+
+    /// The programs in force, if they can run the new policy too. A link's selector and its program
+    /// cannot change in one step, so every link must be able to keep the program that it has.
+    fn reusable_binding(&self, compiled: &Compiled, wiring: &Wiring) -> Option<Arc<Binding>> {
+        let binding = &self.present.live.as_ref()?.binding;
+        let (links, host) = (self.present.attachments.links(), self.goal.host);
+        let interfaces = &compiled.rules.interfaces;
+        let keeps_its_programs = |(name, &(_, uses)): (&DeviceName, &(u32, _))| {
+            let renamed = || links.values().find(|link| link.holds(host.device(name)));
+            match binding.stages(name, uses) {
+                Some(Ok(stages)) => links
+                    .get(name)
+                    .or_else(renamed)
+                    .is_none_or(|link| !link.runs_other_than(stages)),
+                _ => host.device(name).is_none(),
+            }
+        };
+        let is_reusable = self.can_serve(binding, compiled, wiring)
+            && binding.tables.broadcasts.are_whole()
+            // An interface that leaves loses its pinned AF_XDP map, and would get another on its return.
+            && binding.socket_owners().all(|name| interfaces.contains_key(name))
+            && interfaces.iter().all(keeps_its_programs);
+        is_reusable.then(|| binding.clone())
+    }
+}
+
+/// Edits a table until it equals `sets`. Returns false if that takes more than `max_edits`. New classes
+/// get no rows in any bank, so unless `max_edits` is zero, no packet may be reading the table.
+fn catch_up(table: &mut SetMap, sets: &Sets, max_edits: usize, pace: Pace) -> bool {
+    let edits = table.edits_towards(sets, max_edits);
+    edits.is_some_and(|edits| table.edit(sets, &edits, pace, |_| Ok(())).is_ok())
+}

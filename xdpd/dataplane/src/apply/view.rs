@@ -1,0 +1,154 @@
+//! What readers need to know of the dataplane, which they cannot ask while it is busy.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use xdpd_abi::ledger::Bulks;
+use xdpd_compile::Placement;
+use xdpd_lists::Prefix;
+use xdpd_policy::error::{Error, Result};
+use xdpd_policy::{DeviceName, Name, Rule};
+
+use super::live::Live;
+use crate::attach::{Attachments, Link, Role};
+use crate::load::kernel::Kernel;
+use crate::load::queues;
+use crate::load::tracepoints::Tracepoints;
+use crate::maps::pins;
+use crate::observe::Observer;
+use crate::resources::buckets;
+use crate::resources::ledger::Ledger;
+use crate::resources::reports::Reports;
+use crate::resources::sampler::Sampler;
+use crate::sys::bpf;
+use xdpd_host::Fallback;
+
+pub struct View {
+    pub ledger: Arc<Ledger>,
+    pub observer: Arc<Observer>,
+    pub placement: Arc<Placement>,
+    pub attached: BTreeMap<DeviceName, Attached>,
+    pub unattached: BTreeMap<DeviceName, String>,
+    /// Every device that has counters, with its slot.
+    pub devices: BTreeMap<String, u32>,
+    pub tracepoints: Tracepoints,
+    /// Whether this daemon found counters of another layout, and so started from zero.
+    pub replaced_ledger: bool,
+    pub problems: Vec<String>,
+    /// The other programs that cannot be called, with the cause.
+    pub absent_programs: BTreeMap<Name, String>,
+    /// Why `route` cannot see the IPsec policies, and so leaves everything to the kernel.
+    pub blind_routes: Option<String>,
+    /// By CPU, its queue's counts when the policy was last replaced.
+    pub queues_before: Arc<BTreeMap<u32, Bulks>>,
+    pub(crate) kernel: Arc<Kernel>,
+}
+
+impl View {
+    /// Leaves the devices' slots and the tracepoints empty.
+    pub(crate) fn of(
+        kernel: &Arc<Kernel>,
+        observer: &Arc<Observer>,
+        attachments: &Attachments,
+        live: Option<&Live>,
+    ) -> Self {
+        let links = attachments.links().iter();
+        let attached = links.filter_map(|(name, link)| Some((name.clone(), Attached::of(link)?)));
+        let blind_queues = live.and_then(|live| live.binding.queues.as_ref()?.as_ref().err());
+        let blind_queues = blind_queues.map(|Error { message, .. }| {
+            format!("reserve and spill are off, since no queue's depth can be seen: {message}")
+        });
+        let has_routers = live.is_some_and(|live| !live.wiring.routers.is_empty());
+        let blind_routes = kernel.ipsec.get().and_then(|settings| settings.as_ref().err());
+        Self {
+            ledger: kernel.ledger.clone(),
+            observer: observer.clone(),
+            placement: live.map(|live| live.placement.clone()).unwrap_or_default(),
+            attached: attached.collect(),
+            unattached: attachments.unattached().clone(),
+            devices: BTreeMap::new(),
+            tracepoints: Tracepoints::new(),
+            replaced_ledger: false,
+            problems: attachments.problems().iter().cloned().chain(blind_queues).collect(),
+            absent_programs: live.iter().flat_map(|live| live.callees.problems()).collect(),
+            blind_routes: blind_routes.filter(|_| has_routers).map(|cause| cause.message.clone()),
+            queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
+            kernel: kernel.clone(),
+        }
+    }
+
+    /// Fills the token buckets that these sources have under one of a rule's limits, given by position.
+    pub fn refill(&self, rule: &Rule, limit: usize, sources: &[Prefix]) -> Result<()> {
+        let identity = xdpd_compile::limit_record(rule, limit).identity;
+        buckets::refill(&self.kernel.pins, self.kernel.secret, identity, sources)
+    }
+
+    pub fn pin_of_program(&self, name: &Name) -> PathBuf {
+        self.kernel.pin_of_program(name)
+    }
+
+    /// The tracepoint programs that follow the queues' depths, while there are any.
+    pub fn queue_programs(&self) -> impl Iterator<Item = (&'static str, OwnedFd)> {
+        queues::PROGRAMS.into_iter().filter_map(|(name, _)| {
+            let pin = pins::with_suffix(&self.kernel.pins.queues().join(name), "program");
+            Some((name, bpf::open_pin(&pin).ok()?))
+        })
+    }
+
+    /// They are there once a policy logs, bans or replies.
+    pub fn reports(&self) -> Arc<OnceLock<Reports>> {
+        self.kernel.reports.clone()
+    }
+
+    pub fn sampler(&self) -> Arc<Sampler> {
+        self.kernel.sampler.clone()
+    }
+
+    /// Why cookies cannot tell a listener's window scale.
+    pub fn blind_cookies(&self) -> Option<&str> {
+        self.kernel.listener.get()?.as_ref().err().map(|cause| &*cause.message)
+    }
+}
+
+#[derive(Clone)]
+pub struct Attached {
+    pub generic: bool,
+    pub program_id: u32,
+    /// The kernel's statistics for it include the programs that it calls.
+    pub entry: Arc<OwnedFd>,
+    /// Absent while the policy is the one that an earlier daemon loaded.
+    pub programs: Option<ProgramFacts>,
+    pub fallback: Option<Fallback>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ProgramFacts {
+    pub is_compiled: bool,
+    /// Of the program for plain TCP and UDP.
+    pub instructions: u32,
+    /// The most that any of the programs took.
+    pub verified_instructions: u32,
+}
+
+impl Attached {
+    pub(crate) fn of(link: &Link) -> Option<Self> {
+        let programs = match &link.role {
+            Role::PassThrough => return None,
+            Role::Inherited => None,
+            Role::Filter(stages) => Some(ProgramFacts {
+                is_compiled: stages.plain.is_compiled,
+                instructions: stages.plain.instructions,
+                verified_instructions: stages.verified_instructions(),
+            }),
+        };
+        Some(Self {
+            generic: link.generic,
+            program_id: link.entry.id,
+            entry: link.entry.fd.clone(),
+            programs,
+            fallback: link.fallback.clone(),
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! The part of a switch that gives a driver a program, in the best mode that is safe for it.
+
+use xdpd_policy::error::{Context, Result, bail, shell_word};
+use xdpd_policy::{DeviceName, Mode};
+
+use super::goal::Goal;
+use super::links::{self, Link, Role};
+use super::switch::{Switch, aim, register};
+use crate::load::kernel::Kernel;
+use crate::maps::pins;
+use xdpd_host::{Device, Fallback, preemption};
+
+impl Switch<'_> {
+    /// `freed` are our own programs that were detached after the devices were looked at.
+    pub(super) fn create_links<'n>(
+        &mut self,
+        names: impl Iterator<Item = &'n DeviceName>,
+        freed: &[u32],
+    ) -> Result<()> {
+        let Goal { policy, host, required, .. } = *self.target.goal;
+        for name in names {
+            if self.links.contains_key(name) {
+                continue;
+            }
+            let device = host.ethernet(name).and_then(|device| {
+                match self.links.keys().find(|other| host.is_same_device(other, name)) {
+                    Some(other) => {
+                        bail!(Refused, "it is {other} by another name; keep one of them")
+                    }
+                    None => check_vacant(device, freed).map(|()| device),
+                }
+            });
+            let attached = match (policy.interfaces.get(name), device) {
+                (Some(it), device) => {
+                    device.and_then(|device| self.attach(name, device, it.mode()))
+                }
+                (None, Ok(device)) => self.attach(name, device, Mode::Native),
+                // Someone else's program lets the driver transmit just as well.
+                (None, Err(_)) => continue,
+            };
+            match attached {
+                Ok(link) => {
+                    let needs_checking = link.generic && required.contains(name);
+                    self.links.insert(name.clone(), link);
+                    self.progress.created.push(name.clone());
+                    if needs_checking {
+                        policy.check_marks_in_generic_mode(name)?;
+                    }
+                }
+                Err(cause) if required.contains(name) => return Err(cause),
+                Err(cause) if policy.interfaces.contains_key(name) => {
+                    self.progress.unattached.insert(name.clone(), cause.message);
+                }
+                Err(cause) => self
+                    .progress
+                    .problems
+                    .push(format!("{name} cannot transmit without a program: {cause}")),
+            }
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, name: &DeviceName, device: &Device, mode: Mode) -> Result<Link> {
+        preemption::require_exclusive_cpus()
+            .map_err(|cause| cause.prefixed(format!("cannot attach to {name}")))?;
+        let Goal { host, last_runs, .. } = *self.target.goal;
+        let mut fallback = last_runs.awaited(name, host, device);
+        if mode == Mode::Native
+            && let Some(obstacle) = fallback.take().and_then(|it| it.obstacle(host, device))
+        {
+            bail!(Refused, "a native program could keep {name} off the network: {obstacle}");
+        }
+        let (kernel, to) = (self.target.kernel, (self.target.destination)(name)?);
+        let counter_slot = to.as_ref().map(|to| to.counter_slot);
+        if to.is_some() {
+            kernel.pins.open_map_at(&kernel.pins.sockets_of(name), xdpd_abi::maps::SOCKETS)?;
+        }
+        let lease = kernel.dispatch.lease_link()?;
+        // Whatever comes of it, its slot is looked at again after a grace period.
+        self.progress.released.push(lease.clone());
+        self.progress.touched.insert(device.index);
+        let role = aim(kernel, self.target.rules, &lease, &Role::PassThrough, to)
+            .context("cannot set up a link")?;
+        let create = |generic| {
+            let entry = kernel.dispatch.load_entry(&kernel.loader, &lease, generic)?;
+            register(kernel, &entry, generic, counter_slot)
+                .context("cannot register the program")?;
+            Result::Ok(Link::create(
+                kernel.pins.links().join(pins::pin_name(name)),
+                device,
+                generic,
+                entry,
+            ))
+        };
+        let mut generic = mode == Mode::Generic || fallback.is_some();
+        let mut link = create(generic)?;
+        if let Err(cause) = &link
+            && (mode, generic) == (Mode::Auto, false)
+            && links::is_up_to_the_driver(cause)
+        {
+            let hidden = || Fallback::hidden(host.shape(device), host.hidden_cause(device, cause));
+            (generic, fallback) = (true, host.obstacles(device).is_empty().then(hidden));
+            link = create(generic)?;
+        }
+        let mut link = link.map_err(|cause| links::explain(host, device, generic, &cause))?;
+        (link.role, link.counter_slot, link.fallback) = (role, counter_slot, fallback);
+        link.resets = host.resets(device);
+        Ok(link)
+    }
+
+    /// Gives a driver that may have forgotten its program a copy. The kernel would not hand it the
+    /// same one again. If it still has the old one, each packet sees one or the other. False if it
+    /// refuses.
+    pub(super) fn remind_driver(&mut self, name: &DeviceName) -> Result<bool> {
+        let (Kernel { dispatch, loader, .. }, host) = (self.target.kernel, self.target.goal.host);
+        let Some((link, device)) = self.links.get_mut(name).zip(host.device(name)) else {
+            return Ok(true);
+        };
+        if !link.may_be_forgotten(host, device) {
+            return Ok(true);
+        }
+        let entry = dispatch.load_replacement(loader, &link.entry)?;
+        self.progress.touched.insert(device.index);
+        register(self.target.kernel, &entry, false, link.counter_slot)
+            .context("cannot register the program")?;
+        link.resets = host.resets(device);
+        Ok(link.replace(entry).is_ok())
+    }
+}
+
+fn check_vacant(device: &Device, freed: &[u32]) -> Result<()> {
+    let Some(id) = device.program.filter(|id| !freed.contains(id)) else { return Ok(()) };
+    let (name, word) = (&device.name, shell_word(&device.name));
+    let flavour = if device.program_is_generic { "xdpgeneric" } else { "xdp" };
+    bail!(
+        Refused,
+        "{name} already has someone else's XDP program (id {id}); \
+         stop what loaded it, or run `ip link set dev {word} {flavour} off`. \
+         The action program:NAME lets it run behind xdpd"
+    )
+}

@@ -1,0 +1,189 @@
+//! Keeps a TC program on the interfaces that need it, beside whatever others are there.
+//!
+//! Each has a pin named by its device index: a link where the kernel has tcx (from 6.6), and
+//! otherwise the program, as a record that a filter was added over netlink.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use aya::Ebpf;
+use aya::programs::links::FdLink;
+use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions};
+use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
+use xdpd_policy::error::{Context, Result, bail, shell_word};
+
+use crate::load::loader::classifier;
+use crate::maps::pins::{self, PinDir};
+use crate::sys::bpf::{self, DeviceLink};
+use xdpd_host::{Device, Host, Prober, filters};
+
+/// A priority has filters of one kind and protocol, so the first few may be someone else's.
+const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=16;
+
+enum Hook {
+    Link(DeviceLink),
+    Filter,
+}
+
+pub struct Hooks {
+    site: Site,
+    /// By device index, where this daemon's own program is. An earlier one's is replaced.
+    hooks: BTreeMap<u32, Hook>,
+    /// With the program loaded, for as long as an interface needs it.
+    object: Option<Ebpf>,
+}
+
+/// Which program goes where.
+struct Site {
+    dir: PathBuf,
+    program: &'static str,
+    direction: TcAttachType,
+    purpose: &'static str,
+    prober: Prober,
+}
+
+impl Hooks {
+    /// Turns metadata into the skb mark.
+    pub fn for_marks(pins: &PinDir) -> Self {
+        Self::new(pins.marks(), "xdpd_mark", TcAttachType::Ingress, "sets marks")
+    }
+
+    /// Notes the flows and the SYN-ACKs that leave.
+    pub fn for_state(pins: &PinDir) -> Self {
+        Self::new(
+            pins.egress(),
+            "xdpd_egress",
+            TcAttachType::Egress,
+            "`state` and `syncookies` need",
+        )
+    }
+
+    fn new(
+        dir: PathBuf,
+        program: &'static str,
+        direction: TcAttachType,
+        purpose: &'static str,
+    ) -> Self {
+        let site = Site { dir, program, direction, purpose, prober: Prober::default() };
+        Self { site, hooks: BTreeMap::new(), object: None }
+    }
+
+    /// Someone may have detached a link, or deleted a qdisc. A query that fails proves nothing.
+    pub fn is_missing_on_any(&mut self, devices: &BTreeSet<u32>) -> bool {
+        self.hooks.retain(|&device, hook| match hook {
+            Hook::Link(link) => link.device_index().is_ok_and(|index| index == device),
+            Hook::Filter => !matches!(self.site.find_filter(device), Ok(None)),
+        });
+        devices.iter().any(|device| !self.hooks.contains_key(device))
+    }
+
+    /// `is_new` says that the device may not be the one that had this index before. False if this
+    /// daemon had the program there already.
+    pub fn add(
+        &mut self,
+        device: &Device,
+        is_new: bool,
+        load: impl FnOnce() -> Result<Ebpf>,
+    ) -> Result<bool> {
+        if self.hooks.contains_key(&device.index) && !is_new {
+            return Ok(false);
+        }
+        self.hooks.remove(&device.index);
+        let Site { program: name, purpose, .. } = self.site;
+        let doing = format!("cannot attach the program that {purpose} to {}", device.name);
+        let object = match &mut self.object {
+            Some(object) => object,
+            None => self.object.insert(load()?),
+        };
+        let program = classifier(object, name)?;
+        pins::make_dir(&self.site.dir)?;
+        self.hooks.insert(device.index, self.site.attach(program, device, &doing)?);
+        Ok(true)
+    }
+
+    pub fn remove_others(&mut self, wanted: &BTreeSet<u32>, host: &Host) -> Result<()> {
+        self.hooks.retain(|index, _| wanted.contains(index));
+        self.object.take_if(|_| wanted.is_empty());
+        for pin in pins::list(&self.site.dir)? {
+            let index = pins::file_name(&pin).parse().unwrap_or(0);
+            if wanted.contains(&index) {
+                continue;
+            }
+            if let Some(device) = host.by_index(index) {
+                // With tcx there is no such filter.
+                let _ =
+                    tc::qdisc_detach_program(&device.name, self.site.direction, self.site.program);
+            }
+            pins::remove(&pin)?;
+        }
+        Ok(())
+    }
+}
+
+impl Site {
+    /// Takes the place of a program that is there in one step, so that no packet misses it.
+    fn attach(
+        &mut self,
+        program: &mut SchedClassifier,
+        device: &Device,
+        doing: &str,
+    ) -> Result<Hook> {
+        let (name, pin) = (&device.name, self.dir.join(device.index.to_string()));
+        // The kernel refuses this for a pin that is no link, and for a link without its device.
+        if let Ok(link) = bpf::open_pin(&pin).map(DeviceLink)
+            && link.replace(program.fd().context(doing)?).is_ok()
+            && link.device_index().is_ok_and(|index| index == device.index)
+        {
+            return Ok(Hook::Link(link));
+        }
+        pins::remove(&pin)?;
+        let (direction, first) = (self.direction, TcAttachOptions::TcxOrder(LinkOrder::first()));
+        let id = if let Some((priority, handle)) = self.find_filter(device.index)? {
+            let old = SchedClassifierLink::attached(name, direction, priority, handle.into(), None);
+            program.attach_to_link(old.context(doing)?)
+        } else if let Ok(id) = program.attach_with_options(name, direction, first) {
+            let link = FdLink::try_from(program.take_link(id).context(doing)?).context(doing)?;
+            link.pin(&pin).context(doing)?;
+            return bpf::open_pin(&pin).map(|fd| Hook::Link(DeviceLink(fd))).context(doing);
+        } else {
+            self.add_qdisc(device).map_err(|cause| cause.prefixed(doing))?;
+            let mut attach = |priority| {
+                let options = NlOptions { priority, ..NlOptions::default() };
+                program.attach_with_options(name, direction, TcAttachOptions::Netlink(options))
+            };
+            let attached = PRIORITIES.into_iter().find_map(|priority| attach(priority).ok());
+            attached.map_or_else(|| attach(*PRIORITIES.start()), Ok)
+        };
+        let filter = program.take_link(id.context(doing)?).context(doing)?;
+        program.pin(pin).context(doing)?;
+        // Dropping it would remove the filter, which has to outlive the daemon.
+        std::mem::forget(filter);
+        Ok(Hook::Filter)
+    }
+
+    fn is_egress(&self) -> bool {
+        self.direction == TcAttachType::Egress
+    }
+
+    fn add_qdisc(&mut self, device: &Device) -> Result<()> {
+        let index = device.index;
+        let ask = move || filters::has_ingress_qdisc(index).context("cannot list the qdiscs");
+        if self.is_egress() && self.prober.ask(ask)? {
+            let name = shell_word(&device.name);
+            bail!(
+                Refused,
+                "it has the qdisc ingress, where this kernel needs clsact; run `tc qdisc del dev \
+                 {name} ingress && tc qdisc add dev {name} clsact`, and add its filters again"
+            );
+        }
+        // This fails if there is a qdisc already, which is as good. Any other cause shows later.
+        let _ = tc::qdisc_add_clsact(&device.name);
+        Ok(())
+    }
+
+    fn find_filter(&mut self, device: u32) -> Result<Option<(u16, u32)>> {
+        let (is_egress, program) = (self.is_egress(), self.program);
+        let find = move || filters::find(device, is_egress, program);
+        self.prober.ask(move || find().context("cannot list the TC filters"))
+    }
+}

@@ -1,0 +1,215 @@
+//! Points every link at its new policy, and back again if one cannot follow.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use xdpd_abi::ledger::ProgramOwner;
+use xdpd_abi::tables::Selector;
+use xdpd_policy::error::{Context, Result, error};
+use xdpd_policy::{DeviceName, Mode, Policy};
+
+use super::goal::Goal;
+use super::hooks::Hooks;
+use super::links::{self, Link, Role};
+use super::wiring::Wiring;
+use crate::load::dispatch::Entry;
+use crate::load::kernel::Kernel;
+use crate::load::stages::Stages;
+use crate::resources::banks::RuleMap;
+use crate::resources::lease::Lease;
+
+/// Where an interface's packets are to go.
+pub struct Destination {
+    pub stages: Arc<Stages>,
+    pub selector: Selector,
+    pub counter_slot: u32,
+}
+
+/// What the links are switched to.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub goal: &'a Goal<'a>,
+    pub wiring: &'a Wiring,
+    pub kernel: &'a Kernel,
+    pub rules: &'a RuleMap,
+    /// Gives `None` for a device that is no interface of the policy.
+    pub destination: &'a dyn Fn(&DeviceName) -> Result<Option<Destination>>,
+}
+
+pub struct Switch<'a> {
+    pub target: Target<'a>,
+    pub links: &'a mut BTreeMap<DeviceName, Link>,
+    pub marks: &'a mut Hooks,
+    pub egress: &'a mut Hooks,
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub created: Vec<DeviceName>,
+    redirected: Vec<(DeviceName, Role)>,
+    pub unattached: BTreeMap<DeviceName, String>,
+    pub problems: Vec<String>,
+    /// The indexes of the devices that have got or lost a program.
+    pub touched: BTreeSet<u32>,
+    /// The numbers of the links that are gone.
+    pub released: Vec<Lease>,
+    /// Whether a device has got a TC program.
+    pub is_hooked: bool,
+}
+
+impl Switch<'_> {
+    /// `add_targets` runs before any packet sees the new policy.
+    pub fn run(&mut self, add_targets: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Goal { policy, host, .. } = *self.target.goal;
+        links::follow_names(self.links, policy, host)?;
+        let (mut kept, mut stale, mut to_replace) = (Vec::new(), Vec::new(), Vec::new());
+        for (name, link) in self.links.iter() {
+            let is_there = link.holds(host.device(name));
+            match policy.interfaces.get(name) {
+                // A link whose device was renamed protects nothing under its name, and may be in the way.
+                _ if !is_there => stale.push(name.clone()),
+                Some(it) if link.is_pass_through() && it.mode() == Mode::Generic => {
+                    stale.push(name.clone())
+                }
+                None if !self.target.wiring.pass_throughs.contains(name) => {}
+                None if link.generic => to_replace.push(name.clone()),
+                _ => kept.push((name.clone(), (self.target.destination)(name)?)),
+            }
+        }
+        add_targets()?;
+        self.add_tc_programs(&stale)?;
+
+        let freed = self.remove_all(&stale)?;
+        let names = self.target.wiring.pass_throughs.iter().chain(policy.interfaces.keys());
+        self.create_links(names, &freed)?;
+        // A generic filter makes way for a pass-through only now that no attach can refuse the change.
+        let freed = self.remove_all(&to_replace)?;
+        self.create_links(to_replace.iter(), &freed)?;
+        for (name, destination) in kept {
+            self.redirect(&name, destination)?;
+            // The driver now refuses the program, which it has dropped already.
+            if !self.remind_driver(&name)? {
+                let freed = self.remove_all(std::slice::from_ref(&name))?;
+                self.create_links([&name].into_iter(), &freed)?;
+            }
+        }
+        // Detaching cannot be undone without a gap, so it comes last and fails nothing.
+        let is_wanted = |name: &DeviceName| {
+            policy.interfaces.contains_key(name) || self.target.wiring.pass_throughs.contains(name)
+        };
+        for (name, link) in self.links.extract_if(.., |name, _| !is_wanted(name)).collect_vec() {
+            self.remove(link).unwrap_or_else(|cause| tracing::error!("{name}: {cause}"));
+        }
+        Ok(())
+    }
+
+    fn redirect(&mut self, name: &DeviceName, to: Option<Destination>) -> Result<()> {
+        let Some(link) = self.links.get_mut(name) else { return Ok(()) };
+        let (doing, slot) = (
+            || format!("cannot switch the policy on {name}"),
+            to.as_ref().map(|to| to.counter_slot),
+        );
+        if link.counter_slot != slot {
+            register(self.target.kernel, &link.entry, link.generic, slot).context(doing())?;
+            link.counter_slot = slot;
+        }
+        let role = aim(self.target.kernel, self.target.rules, &link.entry.lease, &link.role, to);
+        let role = role.map_err(|cause| error!(Failed, "{}: {cause}", doing()))?;
+        self.progress.redirected.push((name.clone(), std::mem::replace(&mut link.role, role)));
+        Ok(())
+    }
+
+    fn remove(&mut self, link: Link) -> Result<()> {
+        self.progress.touched.extend(link.device_index().ok().filter(|&index| index != 0));
+        self.progress.released.push(link.entry.lease.clone());
+        link.remove()
+    }
+
+    /// Returns the ids of their programs.
+    fn remove_all(&mut self, names: &[DeviceName]) -> Result<Vec<u32>> {
+        let links = names.iter().filter_map(|name| self.links.remove(name)).collect_vec();
+        let ids = links.iter().map(|link| link.entry.id).collect();
+        links.into_iter().try_for_each(|link| self.remove(link)).map(|()| ids)
+    }
+
+    fn add_tc_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
+        let Wiring { marking, watched_egress, stateful, .. } = self.target.wiring;
+        let marks = (&mut *self.marks, marking, marking, Kernel::mark_object as fn(&_) -> _);
+        // Cookies can do without it, since the kernel then answers the SYNs.
+        let egress = (&mut *self.egress, watched_egress, stateful, Kernel::egress_object as _);
+        for (hooks, wanted, required, load) in [marks, egress] {
+            for device in wanted.iter().filter_map(|&index| self.target.goal.host.by_index(index)) {
+                let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
+                let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
+                match hooks.add(device, is_new, || load(self.target.kernel)) {
+                    Err(cause)
+                        if !self.target.goal.is_requested || !required.contains(&device.index) =>
+                    {
+                        self.progress.problems.push(cause.message)
+                    }
+                    added => self.progress.is_hooked |= added?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `old` is the policy that stays in force. The caller puts the selectors back.
+    pub fn undo(&mut self, old: Option<&Policy>) {
+        for (name, role) in std::mem::take(&mut self.progress.redirected) {
+            let Some(link) = self.links.get_mut(&name) else { continue };
+            let slot = link.entry.lease.number();
+            let restored = match &role {
+                Role::Inherited => continue,
+                Role::PassThrough => self.target.kernel.dispatch.clear(slot),
+                Role::Filter(stages) => self.target.kernel.dispatch.point(slot, &stages.plain),
+            };
+            match restored {
+                Ok(()) => link.role = role,
+                Err(cause) => tracing::error!("cannot put the old policy back on {name}: {cause}"),
+            }
+        }
+        for name in std::mem::take(&mut self.progress.created) {
+            if let Some(Err(cause)) = self.links.remove(&name).map(|link| self.remove(link)) {
+                tracing::error!("{cause}");
+            }
+        }
+        if let Some(old) = old {
+            let renamed = links::follow_names(self.links, old, self.target.goal.host);
+            renamed.unwrap_or_else(|cause| tracing::error!("{cause}"));
+        }
+    }
+}
+
+/// Sends a link's packets to a destination, or with none past the policy. Of the two steps only one
+/// shows: other programs read another map's selectors.
+pub(super) fn aim(
+    kernel: &Kernel,
+    rules: &RuleMap,
+    link: &Lease,
+    from: &Role,
+    to: Option<Destination>,
+) -> io::Result<Role> {
+    let Some(Destination { stages, selector, .. }) = to else {
+        return kernel.dispatch.clear(link.number()).map(|()| Role::PassThrough);
+    };
+    rules.select(link, selector);
+    if !matches!(from, Role::Filter(own) if Arc::ptr_eq(own, &stages)) {
+        kernel.dispatch.point(link.number(), &stages.plain)?;
+    }
+    Ok(Role::Filter(stages))
+}
+
+/// Tells the tracepoints whose program this is.
+pub(super) fn register(
+    kernel: &Kernel,
+    entry: &Entry,
+    generic: bool,
+    slot: Option<u32>,
+) -> io::Result<()> {
+    let owner = slot.map(|slot| ProgramOwner { slot, generic: generic.into() });
+    owner.map_or(Ok(()), |owner| kernel.ledger.owners.set(entry.id, &[owner]))
+}

@@ -1,0 +1,229 @@
+//! Where a policy's names lead on this host, and the redirect maps that follow from that.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use itertools::Itertools;
+use xdpd_abi::ledger::{DeviceRole, device_pair, route_key};
+use xdpd_abi::tables::Interface;
+
+use crate::resources::ledger::{Ledger, add_device};
+use xdpd_compile::{Placement, Router};
+use xdpd_host::topology::{Topology, best_cpus};
+use xdpd_host::{Device, Host};
+use xdpd_policy::{Action, DeviceName, ForwardBalance, Name, Policy, PoolCpus};
+
+/// All that the datapath depends on outside the policy. While it is equal, nothing needs doing.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wiring {
+    /// The indexes on which each present interface's packets arrive.
+    pub ingress: BTreeMap<DeviceName, Vec<u32>>,
+    /// The index of each present device that a forward or a route may lead to.
+    pub egress: BTreeMap<DeviceName, u32>,
+    pub pools: BTreeMap<Name, Vec<u32>>,
+    pub forwards: BTreeMap<Name, Vec<DeviceName>>,
+    /// The device indexes of each forward that broadcasts, in the policy's order.
+    pub broadcasts: Vec<Vec<u32>>,
+    /// The indexes that routes may lead to, and the device of each interface that routes.
+    pub routes: BTreeSet<u32>,
+    pub routers: BTreeMap<DeviceName, Router>,
+    /// Egress devices that need a program to transmit, and have none of the policy's.
+    pub pass_throughs: BTreeSet<DeviceName>,
+    /// The indexes of the interfaces that set marks.
+    pub marking: BTreeSet<u32>,
+    /// Those of the interfaces that need the egress program, for `state` or for SYN cookies.
+    pub watched_egress: BTreeSet<u32>,
+    /// Those among them that need it for `state`, and would drop real traffic without it.
+    pub stateful: BTreeSet<u32>,
+    /// By CPU.
+    pub queue_sizes: BTreeMap<u32, u32>,
+    /// Each interface with each device that it may forward to.
+    pub pairs: BTreeSet<(DeviceName, DeviceName)>,
+}
+
+impl Wiring {
+    pub fn of(policy: &Policy, host: &Host) -> Self {
+        let mut wiring = Self::default();
+        let mut feeding = BTreeMap::<&Name, Vec<&Topology>>::new();
+        for (name, usage) in policy.usage() {
+            let device = host.ethernet(name).ok();
+            let ports = || device.into_iter().flat_map(|device| host.with_members(device));
+            if let Some(device) = device {
+                wiring.ingress.insert(name.clone(), ports().map(|port| port.index).collect());
+                wiring.marking.extend(usage.marks.then_some(device.index));
+                wiring.stateful.extend(usage.matches_state.then_some(device.index));
+                let watches_egress = usage.matches_state || usage.syncookies;
+                wiring.watched_egress.extend(watches_egress.then_some(device.index));
+            }
+            for action in usage.actions {
+                match action {
+                    Action::Route => {
+                        let router = device.map(|device| router(host, device));
+                        wiring.routers.extend(router.map(|router| (name.clone(), router)));
+                    }
+                    Action::Cpu(pool) => {
+                        feeding.entry(pool).or_default().extend(ports().map(|port| &port.topology))
+                    }
+                    Action::Pass
+                    | Action::Drop
+                    | Action::Reject
+                    | Action::Continue
+                    | Action::Tx
+                    | Action::Forward(_)
+                    | Action::Xsk
+                    | Action::Program(_) => {}
+                }
+                wiring.pairs.extend(
+                    policy.egresses(action).into_iter().map(|to| (name.clone(), to.clone())),
+                );
+            }
+        }
+        if !wiring.routers.is_empty() {
+            let own = wiring.ingress.iter().map(|(name, indexes)| (name.clone(), indexes[0]));
+            wiring.egress = own.collect();
+            wiring.routes = wiring.egress.values().copied().collect();
+        }
+        let needs_program = |name: &&DeviceName| {
+            !policy.interfaces.keys().any(|interface| host.is_same_device(interface, name))
+                && host.ethernet(name).is_ok_and(|device| host.needs_program_to_transmit(device))
+        };
+        wiring.pass_throughs =
+            wiring.pairs.iter().map(|(_, to)| to).unique().filter(needs_program).cloned().collect();
+        for (name, pool) in &policy.pools {
+            let cpus = match pool.cpus {
+                Some(PoolCpus::Auto) => {
+                    best_cpus(feeding.remove(name).unwrap_or_default(), &host.online_cpus)
+                }
+                _ => pool.listed_cpus() & &host.online_cpus,
+            };
+            wiring.pools.insert(name.clone(), cpus.into_iter().collect());
+        }
+        let queues = xdpd_compile::queues(policy, &wiring.pools);
+        wiring.queue_sizes = queues.into_iter().map(|(cpu, queue)| (cpu, queue.size)).collect();
+        for (name, forward) in &policy.forwards {
+            let present =
+                forward.devices().iter().filter_map(|it| Some((it, host.ethernet(it).ok()?)));
+            let present: Vec<_> = present.collect();
+            wiring
+                .egress
+                .extend(present.iter().map(|&(name, device)| (name.clone(), device.index)));
+            // When all are down they all stay, so that the kernel's error names the cause.
+            let any_running = present.iter().any(|(_, device)| device.is_running);
+            let usable = present.iter().filter(|(_, device)| device.is_running || !any_running);
+            if forward.balance() == ForwardBalance::Broadcast {
+                wiring.broadcasts.push(usable.clone().map(|(_, device)| device.index).collect());
+            }
+            wiring.forwards.insert(name.clone(), usable.map(|&(name, _)| name.clone()).collect());
+        }
+        wiring
+    }
+
+    /// Its share of a placement, which is all but the slots.
+    pub fn placement(&self) -> Placement {
+        let (pools, forwards, routers) =
+            (self.pools.clone(), self.forwards.clone(), self.routers.clone());
+        Placement { pools, forwards, routers, ..Placement::default() }
+    }
+
+    fn roles(&self, slots: &BTreeMap<DeviceName, u32>) -> BTreeMap<u32, DeviceRole> {
+        let mut roles = BTreeMap::<u32, DeviceRole>::new();
+        for (name, indexes) in &self.ingress {
+            indexes.iter().for_each(|&index| roles.entry(index).or_default().ingress = slots[name]);
+        }
+        for (name, &index) in &self.egress {
+            roles.entry(index).or_default().egress = slots[name];
+        }
+        roles
+    }
+
+    /// Adds what this wiring needs to the maps, and takes away nothing that another one needs.
+    pub fn add_to(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> io::Result<()> {
+        for (index, role) in self.roles(slots) {
+            let old = ledger.roles.get(index)?.unwrap_or_default();
+            let or = |new, old| if new != 0 { new } else { old };
+            let (ingress, egress) = (or(role.ingress, old.ingress), or(role.egress, old.egress));
+            if old != (DeviceRole { ingress, egress }) {
+                ledger.roles.set(index, &[DeviceRole { ingress, egress }])?;
+            }
+        }
+        for (from, to) in &self.pairs {
+            let pair = device_pair(slots[from], slots[to]);
+            if ledger.transmits.get(pair)?.is_none() {
+                ledger.transmits.set(pair, &[])?;
+            }
+        }
+        // Writing a cpumap entry starts a new thread even if nothing differs, which can reorder.
+        for (&cpu, &size) in &self.queue_sizes {
+            if ledger.cpus.get(cpu)?.is_none_or(|[present, _]| present != size) {
+                ledger.cpus.set(cpu, &[[size, 0]])?;
+            }
+        }
+        self.egress
+            .iter()
+            .try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))
+    }
+
+    /// Takes away what only another wiring needed. `attached` leaves out the interfaces on which
+    /// some other program may be running.
+    pub fn remove_others(
+        &self,
+        ledger: &Ledger,
+        slots: &BTreeMap<DeviceName, u32>,
+        attached: impl Fn(&DeviceName) -> bool,
+    ) -> io::Result<()> {
+        let mut ours = self.clone();
+        ours.ingress.retain(|name, _| attached(name));
+        let roles = ours.roles(slots);
+        for index in ledger.roles.keys()? {
+            match roles.get(&index) {
+                Some(role) if ledger.roles.get(index)? == Some(*role) => {}
+                Some(role) => ledger.roles.set(index, &[*role])?,
+                None => ledger.roles.remove(index)?,
+            }
+        }
+        for cpu in (0..ledger.cpus.shape.entries).filter(|cpu| !self.queue_sizes.contains_key(cpu))
+        {
+            ledger.cpus.remove(cpu)?;
+        }
+        let egress: BTreeSet<u32> = self.egress.keys().map(|name| slots[name]).collect();
+        let mut unused = (0..ledger.devices.shape.entries).filter(|slot| !egress.contains(slot));
+        unused.try_for_each(|slot| ledger.devices.remove(slot))
+    }
+
+    /// The kernel drops a devmap entry with its device, even if one of the same index follows.
+    pub fn lost_a_device(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> bool {
+        self.egress.keys().any(|name| matches!(ledger.devices.get(slots[name]), Ok(None)))
+    }
+}
+
+fn router(host: &Host, device: &Device) -> Router {
+    // What a port of a bridge or a bond receives is that device's to route.
+    let routes = device.controller.is_none_or(|it| host.by_index(it).is_some_and(|it| it.is_vrf));
+    // A lookup overlooks `disable_ipv6`, which takes the addresses away.
+    let has_ipv6 = device.addresses.iter().any(|(own, _)| own.address().is_ipv6());
+    // On a device without an address, the loose mode is strict too.
+    let has_ipv4 = device.addresses.iter().any(|(own, _)| own.address().is_ipv4());
+    let flags = [
+        (Interface::ROUTES_IPV4, routes),
+        (Interface::ROUTES_IPV6, routes && has_ipv6 && device.forwards_ipv6),
+        (Interface::ROUTED_SOURCES, device.rp_filter != 0),
+        (Interface::STRICT_SOURCES, device.rp_filter == 1 || device.rp_filter != 0 && !has_ipv4),
+    ];
+    let routing = flags.into_iter().map(|(flag, is_on)| flag * u16::from(is_on)).sum();
+    Router { index: device.index, mac: device.mac, routing }
+}
+
+/// Sets the devices that `route` may send out of. A packet for any other device goes to the kernel, so
+/// the map can change at any time without a loss.
+pub fn set_route_egresses(ledger: &Ledger, wiring: &Wiring, host: &Host) -> io::Result<()> {
+    let mut wanted = BTreeMap::new();
+    for egress in wiring.routes.iter().filter_map(|&index| host.by_index(index)) {
+        wanted.insert(route_key(egress.index, true), egress.index);
+        if host.is_route_egress(egress) {
+            wanted.insert(route_key(egress.index, false), egress.index);
+        }
+    }
+    let mut others = ledger.routes.keys()?.into_iter().filter(|key| !wanted.contains_key(key));
+    others.try_for_each(|key| ledger.routes.remove(key))?;
+    wanted.into_iter().try_for_each(|(key, index)| add_device(&ledger.routes, key, index))
+}

@@ -1,0 +1,64 @@
+//! A policy's loaded programs, with the maps that they are bound to. Loading them is slow, so it runs
+//! on another thread than the engine's.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use xdpd_abi::queues::Queue;
+use xdpd_abi::settings::Uses;
+use xdpd_compile::{CompiledRules, Placement};
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::Result;
+
+use super::kernel::Kernel;
+use super::queues;
+use super::stages::{Stages, Variant, sample_stage};
+use super::tables::{CounterMaps, Tables};
+use crate::sys::bpf::Map;
+
+/// It serves every policy with the same features, until a table has to be made anew.
+pub struct Binding {
+    pub tables: Arc<Tables>,
+    pub counters: CounterMaps,
+    /// If a pool needs their depths. Without them, it works as any other does.
+    pub queues: Option<Result<Map<Queue>>>,
+    /// A refusal counts only once an interface needs that variant.
+    pub programs: HashMap<Variant, Result<Arc<Stages>>>,
+}
+
+impl Binding {
+    pub fn load(
+        kernel: &Kernel,
+        tables: Tables,
+        rules: &CompiledRules,
+        placement: &Placement,
+    ) -> Result<Self> {
+        let has_limits = rules.interfaces.values().any(|(_, uses)| uses.limits != 0);
+        let counters = CounterMaps::with_room_for(placement, has_limits, &kernel.ledger)?;
+        let has_flows = rules.interfaces.values().any(|(_, uses)| uses.has_state());
+        let has_queues = rules.interfaces.values().any(|(_, uses)| uses.queues != 0);
+        let queues = has_queues.then(|| queues::watch(kernel));
+        let mut programs = HashMap::new();
+        for (name, &(_, uses)) in &rules.interfaces {
+            programs.entry(Variant::of(name, uses)).or_insert_with_key(|variant| {
+                let sample = sample_stage(kernel, has_flows)?;
+                let queues = queues.as_ref().and_then(|it| it.as_ref().ok());
+                Stages::load(kernel, &tables, &counters, queues, variant, sample).map(Arc::new)
+            });
+        }
+        Ok(Self { tables: Arc::new(tables), counters, queues, programs })
+    }
+
+    /// The interfaces whose AF_XDP maps its programs are bound to.
+    pub fn socket_owners(&self) -> impl Iterator<Item = &DeviceName> {
+        self.programs.keys().filter_map(|variant| variant.sockets.as_ref())
+    }
+
+    pub fn watches_egress(&self) -> bool {
+        self.programs.keys().any(|variant| variant.uses.watches_egress())
+    }
+
+    pub fn stages(&self, interface: &DeviceName, uses: Uses) -> Option<&Result<Arc<Stages>>> {
+        self.programs.get(&Variant::of(interface, uses))
+    }
+}

@@ -1,0 +1,131 @@
+//! Specialises the embedded object and loads its programs.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aya::programs::{ProgramError, ProgramFd, SchedClassifier, Xdp};
+use aya::{Ebpf, EbpfLoader};
+use xdpd_abi::maps::{self, Home};
+use xdpd_abi::settings::Settings;
+use xdpd_policy::error::{Context, Error, Result, error, with_sources};
+
+use super::sites::{self, Sites};
+use crate::maps::bindings::{Bindings, Bound};
+use crate::maps::pins::{self, PinDir};
+use crate::sys::bpf;
+
+#[derive(Clone)]
+pub struct Program {
+    pub fd: Arc<ProgramFd>,
+    pub id: u32,
+    pub is_compiled: bool,
+    pub instructions: u32,
+    pub verified_instructions: u32,
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// Any thread may use it.
+pub struct Loader {
+    /// Kept, because making one reads all the kernel's BTF.
+    aya: Mutex<EbpfLoader<'static>>,
+    pins: PinDir,
+    sites: Sites,
+}
+
+impl Loader {
+    pub fn new(pins: &PinDir) -> Result<Self> {
+        let mut aya = EbpfLoader::new();
+        aya.btf(None);
+        Ok(Self { aya: Mutex::new(aya), pins: pins.clone(), sites: Sites::read()? })
+    }
+
+    /// Returns the specialised programs with their maps. The verifier has not seen them yet.
+    pub fn object(&self, settings: &Settings, bindings: &Bindings) -> Result<Ebpf> {
+        let object = self.sites.patch(settings, |spec| bindings.is_unbound(spec));
+        let mut aya = self.aya.lock().unwrap_or_else(PoisonError::into_inner);
+        // Aya takes an existing map only from a pin, and makes a placeholder where the pin is missing.
+        let staging = self.pins.staging();
+        pins::remove(&staging)?;
+        pins::make_dir(&staging)?;
+        let mut stage = |spec: &maps::Spec<()>| {
+            let staged = staging.join(spec.name.to_lowercase());
+            let path = match (bindings.get(spec), spec.home) {
+                (Some(Bound::Map(map)), _) => {
+                    let map = map.as_ref().context("cannot keep a map open")?;
+                    bpf::pin(map, &staged).context("cannot pin the tables").map(|()| staged)?
+                }
+                (None, Home::Ledger(_)) => self.pins.path_of(spec),
+                (Some(Bound::Placeholder) | None, _) => staged,
+            };
+            aya.map_pin_path(spec.name, path);
+            Result::Ok(())
+        };
+        let object = (maps::ALL.iter().try_for_each(&mut stage))
+            .and_then(|()| aya.load(&object).context("cannot prepare the eBPF object"));
+        // What is left behind does no harm, and the next load removes it.
+        let _ = pins::remove(&staging);
+        object
+    }
+}
+
+/// Takes one of an object's XDP programs through the verifier.
+pub fn load_xdp(object: &mut Ebpf, name: &str) -> Result<Program> {
+    let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks {name}"))?;
+    let program: &mut Xdp = program.try_into().context(format_args!("{name} is no XDP program"))?;
+    program.load().map_err(refusal)?;
+    let info = program.info().context("cannot look at the loaded program")?;
+    let fd = program.fd().context("the program is not loaded")?;
+    Ok(Program {
+        fd: Arc::new(fd.try_clone().context("cannot keep the program open")?),
+        id: info.id(),
+        is_compiled: info.size_jitted() > 0,
+        instructions: info.size_translated().unwrap_or(0) / 8,
+        verified_instructions: info.verified_instruction_count().unwrap_or(0),
+    })
+}
+
+pub fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
+    let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks {name}"))?;
+    program.try_into().context(format_args!("{name} is no TC program"))
+}
+
+pub fn load_classifier(object: &mut Ebpf, name: &str) -> Result<()> {
+    classifier(object, name)?.load().map_err(refusal)
+}
+
+/// Names the kernel and keeps only the verifier's last lines, which hold the cause.
+pub fn refusal(error: ProgramError) -> Error {
+    let ProgramError::LoadError { io_error, verifier_log } = &error else {
+        return error!(Failed, "{}", with_sources(&error));
+    };
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let log = verifier_log.to_string();
+    if let Some(map) = sites::unbound_map_in(&log) {
+        return error!(
+            Failed,
+            "a program uses the map {map}, which is not bound; this is a bug in xdpd"
+        );
+    }
+    if log.contains("cannot use helper bpf_xdp_adjust_meta") {
+        return error!(
+            Refused,
+            "Linux {} does not allow XDP metadata, which a mark travels in; remove the mark",
+            release.trim()
+        );
+    }
+    let is_statistics = |line: &&str| {
+        ["subprog ", "stack depth", "verification time"].iter().any(|it| line.starts_with(it))
+    };
+    let lines: Vec<&str> = log.lines().filter(|line| !is_statistics(line)).collect();
+    error!(
+        Failed,
+        "Linux {} refused the program ({io_error}); xdpd needs 6.1 or newer. The verifier said: {}",
+        release.trim(),
+        lines[lines.len().saturating_sub(8)..].join(" | ")
+    )
+}

@@ -1,0 +1,138 @@
+//! Loads the programs that a packet goes through, for one set of features.
+
+use std::sync::{Arc, PoisonError};
+
+use xdpd_abi::fields::Field;
+use xdpd_abi::maps::{FLOWS, QUEUES, SEQUENCES};
+use xdpd_abi::queues::Queue;
+use xdpd_abi::settings::{Settings, Uses};
+use xdpd_abi::tables::ActionKind;
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::{Context, Result};
+
+use super::dispatch::Stage;
+use super::feature_maps;
+use super::kernel::Kernel;
+use super::loader::{Program, load_xdp};
+use super::tables::{CounterMaps, Tables};
+use crate::maps::bindings::Bindings;
+use crate::resources::banks::RuleMap;
+use crate::resources::flows::Flows;
+use crate::resources::lease::Lease;
+use crate::routes::return_paths::RouteFollower;
+use crate::sys::bpf::Map;
+
+/// Interfaces of one variant share their programs.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub uses: Uses,
+    /// AF_XDP sockets are in a map for each interface.
+    pub sockets: Option<DeviceName>,
+}
+
+impl Variant {
+    pub fn of(interface: &DeviceName, uses: Uses) -> Self {
+        let has_sockets = uses.actions[ActionKind::Xsk as usize] != 0;
+        Self { uses, sockets: has_sockets.then(|| interface.clone()) }
+    }
+}
+
+pub struct Stages {
+    pub plain: Program,
+    /// The programs that `plain` hands packets on to.
+    later: Vec<Stage>,
+    _sample: Arc<Stage>,
+    /// While they send cookies.
+    _route_follower: Option<Arc<RouteFollower>>,
+}
+
+impl Stages {
+    pub fn load(
+        kernel: &Kernel,
+        tables: &Tables,
+        counters: &CounterMaps,
+        queues: Option<&Map<Queue>>,
+        variant: &Variant,
+        sample: Arc<Stage>,
+    ) -> Result<Self> {
+        let uses = Uses { queues: queues.map_or(0, |_| variant.uses.queues), ..variant.uses };
+        let dispatch = &kernel.dispatch;
+        let lease = |is_needed: bool| is_needed.then(|| dispatch.lease_stage()).transpose();
+        let slots =
+            [lease(uses.has_replies())?, lease(uses.inspection != 0)?, lease(true)?, lease(true)?];
+        let [reply_slot, inspect_slot, general_slot, portless_slot] =
+            slots.each_ref().map(|slot| slot.as_ref().map_or(0, Lease::number));
+        let (contexts, of_tables) = (dispatch.settings().contexts, tables.settings(kernel, uses));
+        let sample_slot = sample.slot.number();
+        let settings = Settings {
+            portless_slot,
+            general_slot,
+            inspect_slot,
+            reply_slot,
+            sample_slot,
+            contexts,
+            ..of_tables
+        };
+        let mut maps = tables.bindings();
+        counters.bind(&mut maps);
+        dispatch.bind(&mut maps);
+        if let Some(queues) = queues {
+            maps.bind(QUEUES, queues);
+        }
+        feature_maps::bind_for_policy(kernel, &uses, variant.sockets.as_ref(), &mut maps)?;
+        let mut object = kernel.loader.object(&settings, &maps)?;
+        let mut later = Vec::new();
+        let names = ["xdpd_reply", "xdpd_inspect", "xdpd_general", "xdpd_portless"];
+        for (name, slot) in names.into_iter().zip(slots) {
+            let Some(slot) = slot else { continue };
+            let program = load_xdp(&mut object, name)?;
+            dispatch.point(slot.number(), &program).context("cannot link the programs")?;
+            later.push(Stage { program, slot });
+        }
+        let route_follower = (uses.syncookies != 0).then(|| kernel.return_paths()?.follow_routes());
+        Ok(Self {
+            plain: load_xdp(&mut object, "xdpd_plain")?,
+            later,
+            _sample: sample,
+            _route_follower: route_follower.transpose()?,
+        })
+    }
+
+    /// The most that any of them took.
+    pub fn verified_instructions(&self) -> u32 {
+        let later = self.later.iter().map(|stage| stage.program.verified_instructions);
+        later.fold(self.plain.verified_instructions, u32::max)
+    }
+}
+
+/// The sampler's program is loaded with every policy, so that starting to sample only sets a flag.
+/// Policies share it for as long as they agree on whether there are flows.
+pub fn sample_stage(kernel: &Kernel, has_flows: bool) -> Result<Arc<Stage>> {
+    let mut stages = kernel.sample_stages.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(stage) = stages[usize::from(has_flows)].upgrade() {
+        return Ok(stage);
+    }
+    let constants = RuleMap::without_rules(kernel.secret)?;
+    let mut settings = Settings {
+        tables: constants.settings(Default::default()),
+        listener: kernel.listener_if(has_flows),
+        only_looks: 1,
+        ..kernel.dispatch.settings()
+    };
+    settings.uses.fields[Field::State as usize] = 1;
+    let mut maps = Bindings::default();
+    kernel.dispatch.bind(&mut maps);
+    kernel.sampler.bind(&mut maps);
+    if has_flows {
+        Flows::open(&kernel.pins)?.bind(&mut maps);
+    } else {
+        maps.use_placeholder(FLOWS);
+        maps.use_placeholder(SEQUENCES);
+    }
+    let program = load_xdp(&mut kernel.loader.object(&settings, &maps)?, "xdpd_sample")?;
+    let slot = kernel.dispatch.lease_stage()?;
+    kernel.dispatch.point(slot.number(), &program).context("cannot set up the sampler")?;
+    let stage = Arc::new(Stage { program, slot });
+    stages[usize::from(has_flows)] = Arc::downgrade(&stage);
+    Ok(stage)
+}

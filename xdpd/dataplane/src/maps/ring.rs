@@ -1,0 +1,20 @@
+//! The ring buffers through which programs send to the daemon.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use aya::maps::{Map, MapData, RingBuf};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use xdpd_policy::error::{Context, Result};
+
+pub fn reader(ring: &OwnedFd) -> Result<RingBuf<MapData>> {
+    let doing = "cannot read a ring buffer";
+    let data = MapData::from_fd(ring.try_clone().context(doing)?).context(doing)?;
+    RingBuf::try_from(Map::RingBuf(data)).context(doing)
+}
+
+/// Until it has something, or the time is over.
+pub fn wait(ring: impl AsFd, patience: Duration) {
+    let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+    let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], patience);
+}

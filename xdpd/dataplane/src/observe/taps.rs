@@ -1,0 +1,173 @@
+//! Hands the packets that the program copies out to the captures that asked for them.
+
+use std::collections::BTreeMap;
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use aya::maps::{MapData, RingBuf};
+use xdpd_abi::context::OBSERVER_SLOT;
+use xdpd_abi::maps;
+use xdpd_abi::observe::{Record, TAPS, Tap};
+use xdpd_policy::error::{Context, Result, error};
+
+use super::filters::{Filter, load_observer};
+use crate::load::kernel::Kernel;
+use crate::maps::create;
+use crate::maps::ring;
+use crate::sys::mapped::MappedArray;
+
+const DOING: &str = "cannot set up a capture";
+const BACKLOG: usize = 4096;
+const TAP_WORDS: usize = size_of::<Tap>() / 8;
+
+pub type Copied = (Record, Vec<u8>);
+
+struct Listener {
+    tap: Tap,
+    filter: Option<Filter>,
+    packets: SyncSender<Copied>,
+    overflowed: Arc<AtomicU64>,
+}
+
+pub struct Observer {
+    kernel: Arc<Kernel>,
+    /// Held while the program is loaded or taken away, which the engine must not wait for.
+    ring: Mutex<Option<Arc<Ring>>>,
+    /// By position in the control map.
+    listeners: Mutex<BTreeMap<usize, Listener>>,
+    last_serial: AtomicU32,
+}
+
+/// It exists, and the observing program is loaded, only while something is being captured.
+struct Ring {
+    control: MappedArray<AtomicU64>,
+    records: OwnedFd,
+    /// Whether the program has any, if only that of a capture which has ended.
+    has_filters: AtomicBool,
+}
+
+/// One capture. Dropping it stops the copying at once.
+pub struct OpenTap {
+    observer: Arc<Observer>,
+    ring: Arc<Ring>,
+    position: usize,
+    overflowed: Arc<AtomicU64>,
+    pub packets: Receiver<Copied>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Observer {
+    pub(crate) fn new(kernel: Arc<Kernel>) -> Self {
+        let (ring, listeners, last_serial) = Default::default();
+        Self { kernel, ring, listeners, last_serial }
+    }
+
+    /// Whether any capture wants packets of the interface with this slot.
+    pub(crate) fn watches(&self, slot: u32) -> bool {
+        lock(&self.listeners).values().any(|it| [0, slot].contains(&it.tap.interface))
+    }
+
+    /// Blocks. Packets come once the dataplane has refreshed its selectors.
+    pub fn open(self: &Arc<Self>, tap: Tap, filter: Option<Filter>) -> Result<OpenTap> {
+        let mut running = lock(&self.ring);
+        let position = (0..TAPS).find(|position| !lock(&self.listeners).contains_key(position));
+        let position = position
+            .ok_or_else(|| error!(Exhausted, "{TAPS} captures are running, which is the limit"))?;
+        let ring = running.clone().map_or_else(|| self.start(), Ok)?;
+        if running.is_none() || filter.is_some() || ring.has_filters.load(SeqCst) {
+            let mut filters =
+                std::array::from_fn(|at| lock(&self.listeners).get(&at)?.filter.clone());
+            filters[position] = filter.clone();
+            self.load(&ring, filters)?;
+        }
+        *running = Some(ring.clone());
+        let tap = Tap { serial: self.last_serial.fetch_add(1, SeqCst), ..tap };
+        let ((sender, packets), overflowed) =
+            (mpsc::sync_channel(BACKLOG), Arc::<AtomicU64>::default());
+        let listener = Listener { tap, filter, packets: sender, overflowed: overflowed.clone() };
+        lock(&self.listeners).insert(position, listener);
+        // The first word switches the tap on, so it goes last.
+        let words: [u64; TAP_WORDS] = bytemuck::cast(tap);
+        let place = &ring.control[position * TAP_WORDS..][..TAP_WORDS];
+        place.iter().zip(words).rev().for_each(|(word, value)| word.store(value, SeqCst));
+        Ok(OpenTap { observer: self.clone(), ring, position, overflowed, packets })
+    }
+
+    fn start(self: &Arc<Self>) -> Result<Arc<Ring>> {
+        let control = create::mapped(maps::TAPS).context(DOING)?;
+        let records = create::unpinned(maps::RECORDS).context(DOING)?;
+        let reader = ring::reader(&records)?;
+        let ring = Arc::new(Ring { control, records, has_filters: false.into() });
+        let (observer, weak) = (self.clone(), Arc::downgrade(&ring));
+        std::thread::Builder::new()
+            .name("capture".into())
+            .spawn(move || deal(reader, &weak, &observer))
+            .context(DOING)?;
+        Ok(ring)
+    }
+
+    fn load(&self, ring: &Ring, filters: [Option<Filter>; TAPS]) -> Result<()> {
+        let has_filters = filters.iter().any(Option::is_some);
+        let program = load_observer(&self.kernel, filters, |bindings| {
+            bindings.bind(maps::TAPS, &ring.control);
+            bindings.bind(maps::RECORDS, &ring.records);
+        })?;
+        self.kernel.dispatch.point(OBSERVER_SLOT, program).context(DOING)?;
+        ring.has_filters.store(has_filters, SeqCst);
+        Ok(())
+    }
+}
+
+impl OpenTap {
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        &self.ring.control[self.position * TAP_WORDS + offset / 8]
+    }
+
+    /// Packets that were chosen but lost, in the ring or on the way from it.
+    pub fn skipped(&self) -> u64 {
+        self.word(offset_of!(Tap, skipped)).load(SeqCst) + self.overflowed.load(SeqCst)
+    }
+
+    /// Its rule's bit among the `continue` rules moves as those change.
+    pub fn set_continued(&self, bit: u64) {
+        self.word(offset_of!(Tap, continued)).store(bit, SeqCst);
+    }
+}
+
+impl Drop for OpenTap {
+    fn drop(&mut self) {
+        self.word(offset_of!(Tap, outcomes)).store(0, SeqCst);
+        let (observer, mut running) = (&self.observer, lock(&self.observer.ring));
+        lock(&observer.listeners).remove(&self.position);
+        let was_the_last = lock(&observer.listeners).is_empty();
+        if was_the_last && observer.kernel.dispatch.clear(OBSERVER_SLOT).is_ok() {
+            *running = None;
+        }
+    }
+}
+
+fn deal(mut reader: RingBuf<MapData>, ring: &Weak<Ring>, observer: &Observer) {
+    while let Some(ring) = ring.upgrade() {
+        ring::wait(&ring.records, Duration::from_millis(200));
+        for _ in 0..BACKLOG {
+            let Some(item) = reader.next() else { break };
+            let Some((record, frame)) = item.split_at_checked(size_of::<Record>()) else {
+                continue;
+            };
+            let record: Record = bytemuck::pod_read_unaligned(record);
+            if let Some(listener) =
+                lock(&observer.listeners).values().find(|it| it.tap.serial == record.serial)
+            {
+                let is_lost = listener.packets.try_send((record, frame.to_vec())).is_err();
+                listener.overflowed.fetch_add(is_lost.into(), SeqCst);
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The kernel broadcasts to a whole devmap, so each such forward has one of its own.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use xdpd_abi::ledger::RedirectTarget;
+use xdpd_abi::maps::{BROADCASTS, DEVICES};
+
+use super::ledger::add_device;
+use crate::maps::create::shape;
+use crate::sys::bpf::{Map, create_map};
+
+pub struct Broadcasts {
+    members: Vec<Vec<u32>>,
+    devmaps: Vec<Map<RedirectTarget>>,
+    /// Absent if no forward broadcasts.
+    pub outer: Option<Map<u32>>,
+}
+
+impl Broadcasts {
+    /// `members` are each forward's device indexes, in the policy's order.
+    pub fn create(members: &[Vec<u32>]) -> io::Result<Self> {
+        let mut devmaps = Vec::new();
+        for devices in members {
+            let shape = shape(&DEVICES.with_entries(devices.len().max(1) as u32));
+            let devmap = Map::new(create_map("xdpd_broadcast", shape, None)?)?;
+            (0..).zip(devices).try_for_each(|(key, &index)| add_device(&devmap, key, index))?;
+            devmaps.push(devmap);
+        }
+        let Some(template) = devmaps.first() else {
+            return Ok(Self { members: members.into(), devmaps, outer: None });
+        };
+        let shape = shape(&BROADCASTS.with_entries(devmaps.len() as u32));
+        let outer = Map::new(create_map("xdpd_broadcasts", shape, Some(template.as_fd()))?)?;
+        for (key, devmap) in (0..).zip(&devmaps) {
+            outer.set(key, &[devmap.as_fd().as_raw_fd() as u32])?;
+        }
+        Ok(Self { members: members.into(), devmaps, outer: Some(outer) })
+    }
+
+    pub fn fit(&self, members: &[Vec<u32>]) -> bool {
+        self.members == members
+    }
+
+    /// The kernel drops an entry with its device, even if one of the same index follows.
+    pub fn are_whole(&self) -> bool {
+        self.devmaps.iter().zip(&self.members).all(|(devmap, devices)| {
+            (0..devices.len() as u32).all(|key| matches!(devmap.get(key), Ok(Some(_))))
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! The pinned table of flows, which exists while a policy has `state` or SYN cookies.
+
+use std::net::IpAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use nix::time::ClockId;
+use xdpd_abi::context::Address;
+use xdpd_abi::flows::{Ends, Facts, Key, Kind, Life, Line, SECRET_LINE, Secret, ticks};
+use xdpd_abi::maps::{FLOWS, SEQUENCES};
+use xdpd_lists::Prefix;
+use xdpd_policy::Proto;
+use xdpd_policy::error::{Result, error};
+
+use crate::maps::bindings::Bindings;
+use crate::maps::pins::PinDir;
+use crate::sys::bpf::{self, Map};
+use crate::sys::mapped::MappedArray;
+use xdpd_host::conntrack::{self, Direction};
+
+const LINE_WORDS: usize = size_of::<Line>() / 8;
+
+pub struct Flows {
+    table: MappedArray<AtomicU64>,
+    /// The sequence numbers of the table's TCP connections.
+    sequences: Map<u64>,
+}
+
+impl Flows {
+    /// Adopts the table, or makes one with the connections that the kernel is forwarding.
+    pub fn open(pins: &PinDir) -> Result<Self> {
+        let flows = Self { table: pins.open_mapped(FLOWS)?, sequences: pins.open_map(SEQUENCES)? };
+        if flows.secret() == [0; 2] {
+            for word in &flows.line(SECRET_LINE)[..2] {
+                let random = getrandom::u64()
+                    .map_err(|why| error!(Failed, "cannot get random numbers: {why}"))?;
+                word.store(random, SeqCst);
+            }
+            flows.take_over_connections();
+        }
+        Ok(flows)
+    }
+
+    pub fn bind(&self, bindings: &mut Bindings) {
+        bindings.bind(FLOWS, &self.table);
+        bindings.bind(SEQUENCES, &self.sequences);
+    }
+
+    /// For a program that only reads the flows. If the policy in force keeps none, it finds none.
+    pub fn bind_for_reading(pins: &PinDir, bindings: &mut Bindings) {
+        bindings.use_placeholder(SEQUENCES);
+        match bpf::open_pin(&pins.path_of(&FLOWS)) {
+            Ok(table) => bindings.bind(FLOWS, table),
+            Err(_) => bindings.use_placeholder(FLOWS),
+        }
+    }
+
+    fn line(&self, number: u32) -> &[AtomicU64] {
+        &self.table[number as usize * LINE_WORDS..][..LINE_WORDS]
+    }
+
+    fn secret(&self) -> Secret {
+        std::array::from_fn(|at| self.line(SECRET_LINE)[at].load(SeqCst))
+    }
+
+    /// No socket of this host answers for a container's connection, and its far end may speak first.
+    pub fn take_over_connections(&self) {
+        let uptime = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
+        let (now, secret) = (ticks(uptime.as_nanos() as u64), self.secret());
+        let add = |Direction { from, to }| {
+            let ends = Ends {
+                local: address(to.ip()),
+                remote: address(from.ip()),
+                local_port: to.port(),
+                remote_port: from.port(),
+                proto: Proto::TCP.0 as u8,
+                is_ipv6: to.is_ipv6(),
+            };
+            self.add(Key::of(Kind::Flow, &ends, secret), Facts::new(Life::Open, to.port(), now));
+        };
+        if let Err(cause) = conntrack::each_forwarded(add) {
+            tracing::warn!(
+                "cannot read conntrack, so a forwarded connection is established only once its near \
+                 end sends: {cause}"
+            );
+        }
+    }
+
+    /// Displaces nothing.
+    fn add(&self, key: Key, facts: Facts) {
+        let (entries, _) = self.line(key.line()).as_chunks::<2>();
+        let own = entries.iter().find(|[holder, _]| holder.load(SeqCst) == key.0);
+        let has_lapsed = |[_, old]: &&[AtomicU64; 2]| Facts(old.load(SeqCst)).end() <= facts.time();
+        if let Some([holder, place]) = own.or(entries.iter().find(has_lapsed)).filter(has_lapsed) {
+            place.store(facts.0, SeqCst);
+            holder.store(key.0, SeqCst);
+        }
+    }
+}
+
+fn address(address: IpAddr) -> Address {
+    address_of(address.into())
+}
+
+/// Its first address, as the programs have it.
+pub fn address_of(prefix: Prefix) -> Address {
+    Address { high: (prefix.bits() >> 64) as u64, low: prefix.bits() as u64 }
+}

@@ -1,0 +1,72 @@
+//! What inspected rules share with the daemon: their events, and the throttles on those.
+
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use aya::maps::{MapData, RingBuf};
+use xdpd_abi::inspection::{Event, Shared, Throttle};
+use xdpd_abi::maps::{REPORTS, SHARED, THROTTLES};
+use xdpd_policy::error::{Context, Result};
+
+use crate::maps::bindings::Bindings;
+use crate::maps::{create, ring};
+use crate::sys::mapped::MappedArray;
+use xdpd_host::sysctls;
+
+/// None of it is pinned: an earlier daemon's programs keep their own until they are replaced.
+pub struct Reports {
+    events: OwnedFd,
+    throttles: MappedArray<AtomicU64>,
+    shared: MappedArray<AtomicU32>,
+}
+
+impl Reports {
+    pub(crate) fn create() -> Result<Self> {
+        let create = || {
+            std::io::Result::Ok(Self {
+                events: create::unpinned(REPORTS)?,
+                throttles: create::mapped(THROTTLES)?,
+                shared: create::mapped(SHARED)?,
+            })
+        };
+        create().inspect(Self::follow_sysctls).context("cannot set up logs, bans and replies")
+    }
+
+    pub(crate) fn bind(&self, bindings: &mut Bindings) {
+        bindings.bind(REPORTS, &self.events);
+        bindings.bind(THROTTLES, &self.throttles);
+        bindings.bind(SHARED, &self.shared);
+    }
+
+    /// Nothing announces a change of one, so this is called every second.
+    pub fn follow_sysctls(&self) {
+        let options = bytemuck::cast(sysctls::cookie_options());
+        self.shared[offset_of!(Shared, cookie_options) / 4].store(options, SeqCst);
+    }
+
+    /// How many of a rule's packets have gone without a log line since the last count.
+    pub fn take_left_out(&self, rule_slot: u16) -> u64 {
+        let offset =
+            usize::from(rule_slot) * size_of::<Throttle>() + offset_of!(Throttle, left_out);
+        self.throttles.get(offset / 8).map_or(0, |count| count.swap(0, SeqCst))
+    }
+
+    /// There may be only one.
+    pub fn reader(&self) -> Result<EventReader> {
+        ring::reader(&self.events).map(EventReader)
+    }
+}
+
+pub struct EventReader(RingBuf<MapData>);
+
+impl EventReader {
+    /// All that are there, once there is one or the time is over.
+    pub fn take(&mut self, patience: Duration) -> Vec<Event> {
+        ring::wait(&self.0, patience);
+        let next = || self.0.next().and_then(|item| bytemuck::try_pod_read_unaligned(&item).ok());
+        std::iter::from_fn(next).take(REPORTS.entries as usize / size_of::<Event>()).collect()
+    }
+}

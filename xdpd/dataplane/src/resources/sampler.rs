@@ -1,0 +1,79 @@
+//! The sampler's ring, and the pace at which it picks packets.
+
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aya::maps::{MapData, RingBuf};
+use xdpd_abi::context::ContextRoom;
+use xdpd_abi::maps::SAMPLES;
+use xdpd_abi::sampling::{STRIDES_OFFSET, Sampled, Stride, Strides};
+use xdpd_policy::error::{Context, Result};
+
+use crate::maps::bindings::Bindings;
+use crate::maps::{create, ring};
+use crate::sys::mapped::MappedArray;
+
+/// The first step, and then each stratum.
+pub const STEPS: usize = size_of::<Strides>() / size_of::<Stride>();
+
+/// How one step picks on each CPU.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// One packet in so many.
+    pub mean: u32,
+    /// So many picks until the program slows down by itself.
+    pub credit: u32,
+}
+
+pub struct Sampler {
+    ring: OwnedFd,
+    reader: Mutex<RingBuf<MapData>>,
+    contexts: Arc<MappedArray<AtomicU32>>,
+    is_on: AtomicBool,
+}
+
+impl Sampler {
+    pub(crate) fn new(contexts: Arc<MappedArray<AtomicU32>>) -> Result<Self> {
+        let ring = create::unpinned(SAMPLES).context("cannot set up the sampler")?;
+        Ok(Self { reader: ring::reader(&ring)?.into(), ring, contexts, is_on: false.into() })
+    }
+
+    pub(crate) fn bind(&self, bindings: &mut Bindings) {
+        bindings.bind(SAMPLES, &self.ring);
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.is_on.load(SeqCst)
+    }
+
+    /// It takes effect once the dataplane has refreshed its selectors.
+    pub fn switch(&self, is_on: bool) {
+        self.is_on.store(is_on, SeqCst);
+    }
+
+    /// A race with a program costs at most one sample's weight.
+    pub fn set_pace(&self, paces: [Pace; STEPS]) {
+        for room in self.contexts.chunks(size_of::<ContextRoom>() / 4) {
+            let strides = room[STRIDES_OFFSET / 4..].chunks(size_of::<Stride>() / 4);
+            for (stride, Pace { mean, credit }) in strides.zip(paces) {
+                let word = |offset: usize| &stride[offset / 4];
+                word(offset_of!(Stride, mean)).store(mean, SeqCst);
+                word(offset_of!(Stride, credit)).store(credit, SeqCst);
+                // What was counted at a flood's pace must not go to the calm packet that follows it.
+                if word(offset_of!(Stride, due)).load(SeqCst) >= 2 * mean {
+                    word(offset_of!(Stride, count)).store(0, SeqCst);
+                    word(offset_of!(Stride, due)).store(mean, SeqCst);
+                }
+            }
+        }
+    }
+
+    /// What is in the ring.
+    pub fn take(&self) -> Vec<Arc<Sampled>> {
+        let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
+        let next = || bytemuck::try_pod_read_unaligned(&reader.next()?).ok().map(Arc::new);
+        std::iter::from_fn(next).take(SAMPLES.entries as usize / size_of::<Sampled>()).collect()
+    }
+}

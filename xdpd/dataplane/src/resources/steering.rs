@@ -1,0 +1,112 @@
+//! The adaptive pools' buckets. They are pinned, so the last assignment outlives the daemon.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use xdpd_abi::ledger::{self, BUCKETS};
+use xdpd_abi::tables::Target;
+
+use crate::sys::mapped::MappedArray;
+use xdpd_compile::{Placement, assign_cpus};
+use xdpd_policy::{Name, Policy};
+
+const WORDS: usize = size_of::<ledger::Steering>() / 8;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SteeredPool {
+    pub slot: u32,
+    pub cpus: Vec<u32>,
+    pub wake_rate: u32,
+}
+
+impl SteeredPool {
+    pub fn all_of(policy: &Policy, placement: &Placement) -> BTreeMap<Name, Self> {
+        let pools = policy.adaptive_pools().map(|(name, pool)| {
+            let (slot, cpus) = (placement.steering_slots[name], placement.pools[name].clone());
+            (name.clone(), Self { slot, cpus, wake_rate: pool.wake_rate() })
+        });
+        pools.collect()
+    }
+}
+
+pub struct Steering {
+    map: MappedArray<AtomicU64>,
+    /// Held while buckets move, so that none goes to a CPU that has just left its pool.
+    pools: Mutex<BTreeMap<Name, SteeredPool>>,
+    /// By pool and CPU, the recent packets per second, as the balancer last saw them.
+    rates: Mutex<BTreeMap<Name, BTreeMap<u32, f64>>>,
+}
+
+/// One reading of a bucket.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Reading(u64);
+
+impl Reading {
+    pub fn cpu(self) -> u32 {
+        (self.0 as u16).into()
+    }
+
+    pub fn packets_since(self, earlier: Self) -> u64 {
+        (self.0 & !0xFFFF).wrapping_sub(earlier.0 & !0xFFFF) / ledger::Steering::PACKET
+    }
+
+    fn on(self, cpu: u32) -> u64 {
+        self.0 & !0xFFFF | u64::from(cpu)
+    }
+}
+
+impl Steering {
+    pub fn new(map: MappedArray<AtomicU64>) -> Self {
+        Self { map, pools: Mutex::default(), rates: Mutex::default() }
+    }
+
+    fn words(&self, slot: u32) -> (&[AtomicU64], &AtomicU64) {
+        let words = &self.map[slot as usize * WORDS..][..WORDS];
+        (&words[..BUCKETS], &words[BUCKETS])
+    }
+
+    pub fn pools(&self) -> MutexGuard<'_, BTreeMap<Name, SteeredPool>> {
+        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn rates(&self) -> MutexGuard<'_, BTreeMap<Name, BTreeMap<u32, f64>>> {
+        self.rates.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn read(&self, slot: u32) -> Vec<Reading> {
+        self.words(slot).0.iter().map(|word| Reading(word.load(SeqCst))).collect()
+    }
+
+    pub fn moves(&self, slot: u32) -> u64 {
+        self.words(slot).1.load(SeqCst)
+    }
+
+    /// Moves a bucket, unless a packet has come since it was read.
+    pub fn move_if_idle(&self, slot: u32, bucket: usize, was: Reading, to: u32) -> bool {
+        let (buckets, moves) = self.words(slot);
+        let moved = buckets[bucket].compare_exchange(was.0, was.on(to), SeqCst, SeqCst).is_ok();
+        moves.fetch_add(moved.into(), SeqCst);
+        moved
+    }
+
+    /// Empties a slot that no program uses.
+    pub fn clear(&self, slot: u32) {
+        let (buckets, moves) = self.words(slot);
+        buckets.iter().for_each(|word| word.store(Target::NOWHERE.into(), SeqCst));
+        moves.store(0, SeqCst);
+    }
+
+    /// Makes these the pools. Buckets on a CPU that is no longer theirs move at once.
+    pub fn set_pools(&self, new: BTreeMap<Name, SteeredPool>) {
+        let mut pools = self.pools();
+        for pool in new.values().filter(|pool| !pool.cpus.is_empty()) {
+            for (word, home) in self.words(pool.slot).0.iter().zip(assign_cpus(&pool.cpus)) {
+                let rehome =
+                    |was| (!pool.cpus.contains(&Reading(was).cpu())).then(|| Reading(was).on(home));
+                let _ = word.try_update(SeqCst, SeqCst, rehome);
+            }
+        }
+        *pools = new;
+    }
+}

@@ -1,0 +1,124 @@
+//! Divides the clients' addresses into classes, so that the kernel routes all of one class alike.
+//!
+//! The prefixes of all routing tables and rules are taken together. Two addresses whose longest match
+//! among those is the same also have the same longest match in each table.
+
+use std::collections::BTreeMap;
+
+use xdpd_abi::return_paths::route_class;
+use xdpd_lists::{Family, Prefix};
+
+use xdpd_host::destinations::Destination;
+
+pub const MAX_PREFIXES: usize = xdpd_abi::return_paths::MAX_ROUTE_PREFIXES as usize;
+/// The kernel has to answer one SYN a second for each class. So if there are more ordinary routes than
+/// this, as with a full BGP table, they get no classes of their own.
+const MAX_ORDINARY_PREFIXES: usize = 1024;
+
+#[derive(Default)]
+pub struct RouteClasses {
+    ordinary: BTreeMap<Prefix, u64>,
+    special: BTreeMap<Prefix, u64>,
+    /// Whether a client's address does not settle its route.
+    is_per_connection: bool,
+}
+
+impl RouteClasses {
+    /// Takes bounded memory, however many routes there are.
+    pub fn add(&mut self, destination: Destination) {
+        let Destination { prefix, is_on_link, is_special, is_per_connection, hash } = destination;
+        self.is_per_connection |= is_per_connection;
+        let (classes, limit) = match is_on_link || is_special {
+            true => (&mut self.special, MAX_PREFIXES),
+            false => (&mut self.ordinary, MAX_ORDINARY_PREFIXES),
+        };
+        if classes.len() <= limit {
+            let flags = if is_on_link { route_class::ON_LINK } else { 0 };
+            merge(classes, prefix, hash & !route_class::FLAGS | flags);
+        }
+    }
+
+    /// Each prefix with its class. `None` if there are too many that cannot be left out.
+    pub fn finish(self) -> Option<BTreeMap<Prefix, u64>> {
+        let Self { ordinary, special: mut classes, is_per_connection } = self;
+        let has_all_routes = ordinary.len() <= MAX_ORDINARY_PREFIXES;
+        if has_all_routes {
+            ordinary.into_iter().for_each(|(prefix, class)| merge(&mut classes, prefix, class));
+        } else {
+            for family in Family::ALL {
+                let hash = u64::from(family == Family::V6) << 63;
+                merge(&mut classes, Prefix::everything(family), hash);
+            }
+        }
+        if !has_all_routes || is_per_connection {
+            classes.values_mut().for_each(|class| *class |= route_class::SAME_NEIGHBOR);
+        }
+        // Until the daemon has read a new route, that route's SYN-ACKs are noted under another class. So
+        // any change gives every prefix a new class, and what was noted before is no longer found.
+        let digest = classes.values().fold(0, |sum: u64, class| sum.wrapping_add(*class));
+        classes
+            .values_mut()
+            .for_each(|class| *class ^= digest.rotate_left(32) & !route_class::FLAGS);
+        // A prefix inside a subnet may belong to a table that the answers do not use. The order has
+        // each prefix right before those that it covers.
+        let mut subnet: Option<Prefix> = None;
+        for (&prefix, class) in &mut classes {
+            if subnet.is_some_and(|subnet| subnet.contains(prefix)) {
+                *class |= route_class::ON_LINK;
+            } else if *class & route_class::ON_LINK != 0 {
+                subnet = Some(prefix);
+            }
+        }
+        (classes.len() <= MAX_PREFIXES).then_some(classes)
+    }
+}
+
+/// A prefix may have several routes. Its class changes whenever one of them does.
+fn merge(classes: &mut BTreeMap<Prefix, u64>, prefix: Prefix, class: u64) {
+    let known = classes.entry(prefix).or_default();
+    let flags = (*known | class) & route_class::FLAGS;
+    *known = (*known & !route_class::FLAGS).wrapping_add(class & !route_class::FLAGS) | flags;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn route(address: u32, length: u8, is_on_link: bool) -> Destination {
+        let prefix = Prefix::from_bits(Family::V4, u128::from(address) << 96, length);
+        let hash = u64::from(address) << 8;
+        Destination { prefix, is_on_link, is_special: false, is_per_connection: false, hash }
+    }
+
+    fn flags(routes: impl IntoIterator<Item = Destination>) -> Option<Vec<u64>> {
+        let mut classes = RouteClasses::default();
+        routes.into_iter().for_each(|route| classes.add(route));
+        Some(classes.finish()?.into_values().map(|class| class & route_class::FLAGS).collect())
+    }
+
+    #[test]
+    fn a_prefix_inside_a_subnet_is_on_the_link_too() {
+        let routes = [
+            route(0, 0, false),
+            route(0x0A00_0000, 8, true),
+            route(0x0A01_0000, 16, false),
+            route(0x0B00_0000, 8, false),
+        ];
+        assert_eq!(flags(routes), Some(vec![0, route_class::ON_LINK, route_class::ON_LINK, 0]));
+    }
+
+    #[test]
+    fn a_new_route_changes_the_class_of_the_default_route() {
+        let mut classes = [RouteClasses::default(), RouteClasses::default()];
+        classes.iter_mut().for_each(|classes| classes.add(route(0, 0, false)));
+        classes[1].add(route(0x0B00_0000, 8, false));
+        let [before, after] = classes.map(|classes| classes.finish().unwrap().into_values().next());
+        assert_ne!(before, after);
+    }
+
+    #[test]
+    fn too_many_subnets_give_no_classes() {
+        let subnets = (0..=MAX_PREFIXES as u32).map(|number| route(number << 8, 24, true));
+        assert_eq!(flags(subnets), None);
+    }
+}

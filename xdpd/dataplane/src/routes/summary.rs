@@ -1,0 +1,97 @@
+//! A thread that, while a policy routes, makes up for two things that a route lookup leaves out.
+//!
+//! It keeps a summary of the routes in a map. And the kernel probes a stale neighbour only when it sends to it
+//! itself, so `route` would go on sending to a MAC address that has changed: this asks for the probe.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use bytemuck::Zeroable;
+use xdpd_abi::ledger::{RouteSummary, next_hop_flag};
+use xdpd_policy::error::{Context, Result};
+
+use crate::resources::ledger::Ledger;
+use xdpd_host::neighbors;
+use xdpd_host::routes::{self, Change, Route, RouteNews};
+
+const ROUND: Duration = Duration::from_secs(2);
+
+/// Unpark it when the map of routes gets entries.
+pub fn spawn(ledger: &Arc<Ledger>) -> Result<Thread> {
+    let ledger = Arc::downgrade(ledger);
+    let run = move || {
+        let mut last_failure = None;
+        while let Some(outcome) = ledger.upgrade().map(|ledger| watch(&ledger)) {
+            match outcome.map_err(|cause| cause.to_string()) {
+                Ok(()) => thread::park(),
+                Err(cause) => {
+                    if last_failure.replace(cause.clone()).as_ref() != Some(&cause) {
+                        tracing::warn!("cannot follow the routes and their next hops: {cause}");
+                    }
+                    thread::sleep(ROUND);
+                }
+            }
+        }
+    };
+    let started = thread::Builder::new().name("routes".into()).spawn(run);
+    started.map(|it| it.thread().clone()).context("cannot start a thread")
+}
+
+/// Returns once no policy routes.
+fn watch(ledger: &Ledger) -> io::Result<()> {
+    let (mut news, mut summary, mut is_stale) = (None, RouteSummary::zeroed(), true);
+    while !ledger.routes.keys()?.is_empty() {
+        let news = match &news {
+            Some(news) => news,
+            None => news.insert(RouteNews::subscribe()?),
+        };
+        let start = Instant::now();
+        if std::mem::take(&mut is_stale) {
+            summary = RouteSummary { mtus: [u16::MAX; _], foreign: [u8::MAX; _] };
+            routes::read_all(|route| note(&mut summary, route))?;
+            ledger.route_summary.set(0, &[summary])?;
+        }
+        // However the routes churn, reading them all takes a tenth of the time at most.
+        let end = start + ROUND.max(10 * start.elapsed());
+        probe_next_hops(ledger)?;
+        while let Some(left) =
+            end.checked_duration_since(Instant::now()).filter(|it| it.as_millis() > 0)
+        {
+            match news.next(left) {
+                Change::None => {}
+                Change::Unknown => is_stale = true,
+                Change::Added(route) => {
+                    note(&mut summary, route);
+                    ledger.route_summary.set(0, &[summary])?;
+                }
+            }
+        }
+    }
+    ledger.route_summary.set(0, &[])
+}
+
+fn note(summary: &mut RouteSummary, route: Route) {
+    match route {
+        Route::WithMtu { device, mtu } => {
+            let (count, mtu) = (summary.mtus.len(), mtu.try_into().unwrap_or(u16::MAX));
+            let places =
+                device.map(|index| index as usize % count).map_or(0..count, |at| at..at + 1);
+            summary.mtus[places].iter_mut().for_each(|least| *least = mtu.min(*least));
+        }
+        Route::Local(first, last) => {
+            for network in first >> 16..=last >> 16 {
+                summary.foreign[network as usize / 8] &= !(1 << (network % 8));
+            }
+        }
+    }
+}
+
+fn probe_next_hops(ledger: &Ledger) -> io::Result<()> {
+    let Some(flags) = ledger.next_hops.get(0)?.filter(|flags| flags.contains(&1)) else {
+        return Ok(());
+    };
+    ledger.next_hops.set(0, &[])?;
+    neighbors::probe_stale(|[_, _, end @ ..]| flags[next_hop_flag(u32::from_ne_bytes(end))] != 0)
+}
