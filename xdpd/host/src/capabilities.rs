@@ -1,4 +1,4 @@
-//! Names a missing capability, where the kernel would only say "operation not permitted".
+//! Checks the daemon's capabilities, since the kernel would only say "operation not permitted".
 
 use std::fs;
 

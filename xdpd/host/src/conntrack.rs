@@ -1,4 +1,4 @@
-//! Lists the TCP connections that netfilter follows on behalf of other hosts and of containers.
+//! Lists the TCP connections that netfilter tracks for other hosts and for containers.
 
 use std::collections::HashSet;
 use std::io;
@@ -21,9 +21,9 @@ const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
-/// For the source and the destination: `CTA_IP_V4_*`, `CTA_IP_V6_*` and `CTA_PROTO_*_PORT`.
-const ENDS: [(u16, u16, u16); 2] = [(1, 3, 2), (2, 4, 3)];
-/// Established, and closed in one direction.
+/// The attributes of the source, then of the destination: IPv4 address, IPv6 address and port.
+const ENDPOINT_ATTRIBUTES: [(u16, u16, u16); 2] = [(1, 3, 2), (2, 4, 3)];
+/// The conntrack states ESTABLISHED, FIN_WAIT and CLOSE_WAIT.
 const OPEN_STATES: std::ops::RangeInclusive<u8> = 3..=5;
 
 #[derive(Clone, Copy)]
@@ -32,30 +32,30 @@ pub struct Direction {
     pub to: SocketAddr,
 }
 
-/// Gives `take` each direction in which such a connection's packets may arrive from outside.
+/// Calls `take` for each direction in which a forwarded connection's packets may come from outside.
 pub fn each_forwarded(mut take: impl FnMut(Direction)) -> io::Result<()> {
-    // The question would load the module.
+    // Do not ask unless conntrack is in use, because the request would load its module.
     if sysctls::number("net/netfilter/nf_conntrack_count").unwrap_or(0) == 0 {
         return Ok(());
     }
     let own = own_addresses()?;
     let dumped = Socket::open(NETLINK_NETFILTER)?.dump_each(GET_CONNECTIONS, &HEADER, |reply| {
-        let Some(both @ [there, back]) = open_connection(reply) else { return };
-        let is_translated = (there.from, there.to) != (back.to, back.from);
-        let is_to_here = |it: &Direction| own.contains(&it.to.ip());
-        if !both.iter().any(is_to_here) {
+        let Some(both @ [original, reverse]) = open_connection(reply) else { return };
+        let is_translated = (original.from, original.to) != (reverse.to, reverse.from);
+        let is_to_host = |direction: &Direction| own.contains(&direction.to.ip());
+        if !both.iter().any(is_to_host) {
             both.into_iter().for_each(&mut take);
         } else if is_translated {
-            both.into_iter().filter(is_to_here).for_each(&mut take);
+            both.into_iter().filter(is_to_host).for_each(&mut take);
         }
     });
     dumped.map(drop)
 }
 
 fn own_addresses() -> io::Result<HashSet<IpAddr>> {
-    let all = getifaddrs()?.filter_map(|it| it.address).filter_map(|it| {
-        let v4 = it.as_sockaddr_in().map(|it| it.ip().into());
-        v4.or(it.as_sockaddr_in6().map(|it| it.ip().into()))
+    let all = getifaddrs()?.filter_map(|entry| entry.address).filter_map(|socket| {
+        let v4 = socket.as_sockaddr_in().map(|v4| v4.ip().into());
+        v4.or(socket.as_sockaddr_in6().map(|v6| v6.ip().into()))
     });
     Ok(all.collect())
 }
@@ -65,14 +65,14 @@ fn open_connection(reply: &[u8]) -> Option<[Direction; 2]> {
     let details = all.nested(CTA_PROTOINFO).ok()?;
     let state: u8 = details.nested(CTA_PROTOINFO_TCP).ok()?.number(CTA_PROTOINFO_TCP_STATE)?;
     OPEN_STATES.contains(&state).then_some(())?;
-    let [there, back] =
-        [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY].map(|it| direction(&all.nested(it).ok()?));
-    Some([there?, back?])
+    let [original, reverse] =
+        [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY].map(|tuple| direction(&all.nested(tuple).ok()?));
+    Some([original?, reverse?])
 }
 
 fn direction(tuple: &Attributes<'_>) -> Option<Direction> {
     let (ip, proto) = (tuple.nested(CTA_TUPLE_IP).ok()?, tuple.nested(CTA_TUPLE_PROTO).ok()?);
-    let [from, to] = ENDS.map(|(v4, v6, port)| {
+    let [from, to] = ENDPOINT_ATTRIBUTES.map(|(v4, v6, port)| {
         let v4 = ip.number::<[u8; 4]>(v4).map(IpAddr::from);
         let address = v4.or(ip.number::<[u8; 16]>(v6).map(IpAddr::from))?;
         Some(SocketAddr::new(address, u16::from_be(proto.number(port)?)))

@@ -1,4 +1,4 @@
-//! Lists the prefixes by which the kernel's routes and routing rules tell destinations apart.
+//! Lists the destination prefixes of the kernel's routes and routing rules.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -12,34 +12,34 @@ use xdpd_lists::{Family, Prefix};
 
 use super::netlink::{Attributes, Socket};
 
-/// An `rtmsg` or a `fib_rule_hdr`, which with zeros asks for every family. Both have the family and the
-/// destination's length in the same places, and the destination in the same attribute.
+/// An `rtmsg` or a `fib_rule_hdr` of zeros, which asks for every family. Routes and rules keep the
+/// family, the prefix length and the destination in the same places, so `parse` reads both.
 const HEADER: [u8; 12] = [0; 12];
 const RTA_VIA: u16 = 18;
 const RTA_ENCAP: u16 = 22;
 const RTA_NH_ID: u16 = 30;
 /// A route without any of these leads straight to the destination.
 const NEXT_HOP_ATTRIBUTES: [u16; 4] = [RTA_GATEWAY, RTA_VIA, RTA_MULTIPATH, RTA_NH_ID];
-/// A rule with any of these tells two connections of one client to one port apart: `FRA_FWMARK`,
+/// Selectors that can route two connections from one client to one port differently: `FRA_FWMARK`,
 /// `FRA_FWMASK`, `FRA_DPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`.
 const PER_CONNECTION_ATTRIBUTES: [u16; 5] = [10, 16, 24, 25, 26];
-/// A wider route without a gateway is no subnet. It leads into a tunnel, or to a router with proxy ARP.
-const MIN_SUBNET: u8 = 8;
+/// A shorter prefix without a gateway is not a subnet, but leads to a tunnel or to proxy ARP.
+const MIN_SUBNET_LENGTH: u8 = 8;
 
 /// What one route or rule applies to.
 pub struct Destination {
     pub prefix: Prefix,
-    /// Its addresses are neighbours, and are not reached through a gateway.
+    /// The addresses in the prefix are neighbours, reached without a gateway.
     pub is_on_link: bool,
-    /// It is a rule's, or its route has metrics such as `mtu` and `advmss`, or an encapsulation.
+    /// True for a rule, and for a route with encapsulation or metrics such as `mtu` and `advmss`.
     pub is_special: bool,
-    /// It is a rule's that also goes by something else, such as the mark.
+    /// True for a rule that also selects by a property of the connection, such as its mark.
     pub is_per_connection: bool,
-    /// Of the prefix, and of all in the route that can change how a packet leaves.
+    /// A hash of the prefix, and of everything in the route that can change how a packet leaves.
     pub hash: u64,
 }
 
-/// With a full table that takes seconds.
+/// Calls `take` for each route and rule. With a full Internet routing table this takes seconds.
 pub fn read_all(mut take: impl FnMut(Destination)) -> io::Result<()> {
     let socket = Socket::open(NETLINK_ROUTE)?;
     socket.dump_each(RTM_GETROUTE, &HEADER, |route| {
@@ -67,7 +67,9 @@ fn of_route(message: &[u8]) -> Option<Destination> {
     let next_hops = NEXT_HOP_ATTRIBUTES.map(|attribute| route.bytes(attribute));
     Some(Destination {
         prefix,
-        is_on_link: kind == RTN_UNICAST && prefix.length() >= MIN_SUBNET && next_hops == [None; 4],
+        is_on_link: kind == RTN_UNICAST
+            && prefix.length() >= MIN_SUBNET_LENGTH
+            && next_hops == [None; 4],
         is_per_connection: false,
         is_special: has(RTA_METRICS) || has(RTA_ENCAP),
         hash: hash_of((prefix, kind, details, next_hops)),

@@ -1,4 +1,4 @@
-//! The network devices, as they were when the host was last looked at.
+//! A snapshot of the host's network devices.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -22,32 +22,32 @@ pub struct Device {
     pub is_loopback: bool,
     pub is_bond: bool,
     pub is_vrf: bool,
-    /// Both set up and with a carrier.
+    /// The device is up and has a carrier.
     pub is_running: bool,
-    /// How often its carrier has come or gone.
+    /// How often the carrier has come or gone.
     pub carrier_changes: u32,
     pub is_promiscuous: bool,
     pub mtu: u32,
-    /// The index of its bond, bridge or VRF.
+    /// The index of the bond, bridge or VRF that the device belongs to.
     pub controller: Option<u32>,
-    /// The id of its XDP program.
+    /// The id of the attached XDP program.
     pub program: Option<u32>,
     pub program_is_generic: bool,
     pub mac: Mac,
-    /// Its own addresses, each with its subnet.
+    /// Pairs of an address and its subnet, such as 192.0.2.1/32 and 192.0.2.0/24.
     pub addresses: Vec<(Prefix, Prefix)>,
-    /// The other end of a veth, if that is in this namespace.
+    /// The other end of a veth, or the device below a VLAN or macvlan, if it is in this namespace.
     pub peer: Option<u32>,
-    /// The one in effect: 0 for off, 1 for strict, and else loose.
+    /// The larger of the device's sysctl and that of `all`: 0 for off, 1 for strict, else loose.
     pub rp_filter: i32,
     pub forwards_ipv4: bool,
-    /// The kernel goes by the setting for all devices, whatever this one's is.
+    /// The sysctl of `all`, because the kernel ignores the device's own when it forwards IPv6.
     pub forwards_ipv6: bool,
-    /// A bit for each [`Feature`] that it has now. The kernel can tell from Linux 6.3 on.
+    /// A bit for each `Feature` that the device has now. `None` before Linux 6.3.
     pub xdp_features: Option<u64>,
     pub driver: String,
     pub setup: Setup,
-    /// As it was when the device came up, so that moving an interrupt does not move flows.
+    /// Read only when the device comes up, so that moving an interrupt does not move flows.
     pub topology: Topology,
 }
 
@@ -60,7 +60,7 @@ impl Device {
         Driver::named(&self.driver)
     }
 
-    /// Whether it lies on top of other devices, and never has XDP of its own.
+    /// Whether the device sits on top of other devices, and so never has native XDP.
     pub fn is_stacked(&self) -> bool {
         matches!(&*self.driver, "bridge" | "802.1Q VLAN Support" | "macvlan" | "ipvlan")
     }
@@ -73,11 +73,11 @@ impl Device {
         self.xdp_features.map(|all| all & feature as u64 != 0)
     }
 
-    /// Its folder, unless /sys shows the devices of another network namespace.
+    /// Returns the device's folder in /sys, or `None` if /sys shows another network namespace.
     pub fn sysfs_dir(&self) -> Option<PathBuf> {
         let dir = Path::new("/sys/class/net").join(&self.name);
         let holds = |file, value: String| {
-            fs::read_to_string(dir.join(file)).is_ok_and(|it| it.trim() == value)
+            fs::read_to_string(dir.join(file)).is_ok_and(|text| text.trim() == value)
         };
         (holds("ifindex", self.index.to_string()) && holds("address", self.mac.to_string()))
             .then_some(dir)
@@ -86,9 +86,9 @@ impl Device {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
-    /// By index.
+    /// The devices by index.
     pub devices: BTreeMap<u32, Device>,
-    /// By name and by altname.
+    /// The index for each name and altname.
     pub(super) indexes: BTreeMap<String, u32>,
     pub online_cpus: BTreeSet<u32>,
     pub possible_cpus: u32,
@@ -104,10 +104,11 @@ impl Host {
 
     /// A number that changes whenever a driver may have forgotten the device's native program.
     pub fn resets(&self, device: &Device) -> Option<u32> {
-        let forgets = |port: &&Device| port.known_driver().is_some_and(|it| it.forgets_program);
+        let forgets =
+            |port: &&Device| port.known_driver().is_some_and(|driver| driver.forgets_program);
         self.with_members(device)
             .filter(forgets)
-            .map(|it| it.carrier_changes)
+            .map(|port| port.carrier_changes)
             .reduce(u32::wrapping_add)
     }
 
@@ -126,20 +127,23 @@ impl Host {
         std::iter::once(device).chain(others.filter(|other| other.controller == Some(device.index)))
     }
 
-    /// Whether packets to one of this host's addresses may come in on a device. The address may also
-    /// be on the loopback, or on what is stacked above the device, such as a bridge over a VLAN.
+    /// Whether packets for a local address may arrive on `device`. True if the address is on that
+    /// device, on one above it (such as a bridge over a VLAN), on the loopback, or on no device.
     pub fn may_receive(&self, device: &Device, address: IpAddr) -> bool {
-        let has_it = |it: &&Device| it.addresses.iter().any(|own| own.0.address() == address);
+        let has_address =
+            |owner: &&Device| owner.addresses.iter().any(|own| own.0.address() == address);
         let (mut reached, mut next) = (BTreeSet::new(), vec![device]);
         while let Some(lower) = next.pop() {
-            let is_above =
-                |it: &&Device| Some(it.index) == lower.controller || it.peer == Some(lower.index);
+            let is_above = |upper: &&Device| {
+                Some(upper.index) == lower.controller || upper.peer == Some(lower.index)
+            };
             if reached.insert(lower.index) {
                 next.extend(self.devices.values().filter(is_above));
             }
         }
-        let mut holders = self.devices.values().filter(has_it).peekable();
-        holders.peek().is_none() || holders.any(|it| it.is_loopback || reached.contains(&it.index))
+        let mut owners = self.devices.values().filter(has_address).peekable();
+        owners.peek().is_none()
+            || owners.any(|owner| owner.is_loopback || reached.contains(&owner.index))
     }
 }
 
@@ -160,7 +164,13 @@ mod tests {
             },
             Device { index: 4, ..Device::default() },
         ];
-        let host = Host::new(devices.iter().map(|it| (it.index, it.clone())).collect(), [].into());
-        assert_eq!(devices.map(|it| host.may_receive(&it, address)), [true, true, true, false]);
+        let host = Host::new(
+            devices.iter().map(|device| (device.index, device.clone())).collect(),
+            [].into(),
+        );
+        assert_eq!(
+            devices.map(|device| host.may_receive(&device, address)),
+            [true, true, true, false]
+        );
     }
 }

@@ -1,22 +1,22 @@
-//! What is known of each driver, from the source of Linux 6.1 and 6.12. docs/drivers.md shows it.
+//! What each driver needs for XDP, from the source of Linux 6.1 and 6.12. See docs/drivers.md.
 
 pub struct Driver {
-    /// As `ethtool -i` has it.
+    /// The name that `ethtool -i` shows.
     pub name: &'static str,
     /// The largest MTU in native mode with pages of 4 KiB, unless the driver has multi-buffer XDP.
     pub mtu_ceiling: Option<u32>,
     pub needs: &'static [Need],
-    /// What else it refuses native mode for, which cannot be seen from outside.
+    /// Further conditions for native mode that xdpd cannot check, as text for an error message.
     pub hidden_needs: &'static str,
-    /// Whether a native program limits its channels, which then have to be set first.
-    pub binds_channels: bool,
-    /// The same for its MTU, even below the ceiling.
-    pub binds_mtu: bool,
+    /// Whether a native program restricts changes of the channels, so they must be set first.
+    pub restricts_channels: bool,
+    /// Whether a native program restricts changes of the MTU, even below `mtu_ceiling`.
+    pub restricts_mtu: bool,
     /// Whether a reset of the NIC takes a native program away, while the kernel still lists it.
     pub forgets_program: bool,
     pub redirects: bool,
     pub transmits: Transmits,
-    /// Whether only a CPU whose number is below its count of channels can redirect to it.
+    /// Whether only CPUs numbered below the device's channel count can redirect to the device.
     pub transmits_by_channel: bool,
     pub metadata: Metadata,
 }
@@ -24,28 +24,28 @@ pub struct Driver {
 /// A condition for native mode.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    /// The version of Linux in which it got XDP.
+    /// The version of Linux in which the driver gained XDP.
     Linux(&'static str),
     NoLro,
     NoHardwareGro,
-    /// Above this MTU, striding RQ is refused, or leaves the first buffer of each frame empty.
+    /// Above this MTU the driver refuses striding RQ, or leaves each frame's first buffer empty.
     NoStridingRq(u32),
     HalfTheChannels,
     CombinedChannels,
-    /// A receive queue for each transmit queue of its peer.
-    PeersQueues,
+    /// A veth needs a receive queue for each transmit queue of its peer.
+    PeerQueues,
     NoVirtualFunctions,
-    AtMostCpus(u32),
+    MaxCpus(u32),
 }
 
-/// When it takes frames that were redirected in native mode.
+/// When a device can send frames that were redirected to it in native mode.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transmits {
     Always,
     WithProgram,
-    /// Some versions need a program, and those tell by their features.
+    /// Some versions of the driver need a program. Their XDP feature bits show that.
     SometimesWithProgram,
-    /// Its peer needs GRO or a program.
+    /// Only if the veth's peer has GRO or a program.
     WithPeer,
     Never,
 }
@@ -58,13 +58,13 @@ pub enum Metadata {
     None,
 }
 
-const PLAIN: Driver = Driver {
+const DEFAULTS: Driver = Driver {
     name: "",
     mtu_ceiling: None,
     needs: &[],
     hidden_needs: "",
-    binds_channels: false,
-    binds_mtu: false,
+    restricts_channels: false,
+    restricts_mtu: false,
     forgets_program: false,
     redirects: true,
     transmits: Transmits::WithProgram,
@@ -77,32 +77,32 @@ pub const DRIVERS: &[Driver] = &[
         name: "bnxt_en",
         needs: &[Need::CombinedChannels],
         hidden_needs: "a spare transmit ring for each channel",
-        binds_channels: true,
+        restricts_channels: true,
         metadata: Metadata::UpTo(256),
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "bonding",
         hidden_needs: "the mode balance-rr, active-backup, balance-xor or 802.3ad, and members with XDP",
         transmits: Transmits::Always,
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "ena",
         mtu_ceiling: Some(3498),
         needs: &[Need::HalfTheChannels],
-        binds_channels: true,
+        restricts_channels: true,
         metadata: Metadata::None,
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "gve",
         mtu_ceiling: Some(2032),
         needs: &[Need::Linux("6.4"), Need::NoLro, Need::HalfTheChannels],
         hidden_needs: "the queue format GQI-QPL, which the hypervisor chooses",
-        binds_channels: true,
+        restricts_channels: true,
         metadata: Metadata::None,
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "hv_netvsc",
@@ -111,61 +111,61 @@ pub const DRIVERS: &[Driver] = &[
         hidden_needs: "all that the driver of its VF needs",
         transmits: Transmits::Always,
         metadata: Metadata::None,
-        ..PLAIN
+        ..DEFAULTS
     },
-    Driver { name: "i40e", mtu_ceiling: Some(3046), transmits_by_channel: true, ..PLAIN },
+    Driver { name: "i40e", mtu_ceiling: Some(3046), transmits_by_channel: true, ..DEFAULTS },
     Driver {
         name: "ice",
         mtu_ceiling: Some(3046),
         hidden_needs: "a spare transmit queue for every two CPUs",
-        ..PLAIN
+        ..DEFAULTS
     },
-    Driver { name: "igb", mtu_ceiling: Some(3046), binds_mtu: true, ..PLAIN },
-    Driver { name: "igc", mtu_ceiling: Some(1500), ..PLAIN },
+    Driver { name: "igb", mtu_ceiling: Some(3046), restricts_mtu: true, ..DEFAULTS },
+    Driver { name: "igc", mtu_ceiling: Some(1500), ..DEFAULTS },
     Driver {
         name: "ixgbe",
         mtu_ceiling: Some(3046),
-        needs: &[Need::NoLro, Need::NoVirtualFunctions, Need::AtMostCpus(128)],
+        needs: &[Need::NoLro, Need::NoVirtualFunctions, Need::MaxCpus(128)],
         hidden_needs: "DCB off",
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "ixgbevf",
         mtu_ceiling: Some(3050),
-        binds_mtu: true,
+        restricts_mtu: true,
         redirects: false,
         transmits: Transmits::Never,
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "mlx4_en",
         mtu_ceiling: Some(3498),
         transmits: Transmits::Never,
         metadata: Metadata::None,
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "mlx5_core",
         needs: &[Need::NoLro, Need::NoHardwareGro, Need::NoStridingRq(3498)],
         transmits: Transmits::SometimesWithProgram,
         transmits_by_channel: true,
-        ..PLAIN
+        ..DEFAULTS
     },
-    Driver { name: "tun", transmits: Transmits::Always, ..PLAIN },
+    Driver { name: "tun", transmits: Transmits::Always, ..DEFAULTS },
     Driver {
         name: "veth",
-        needs: &[Need::PeersQueues],
+        needs: &[Need::PeerQueues],
         hidden_needs: "an RX queue for each TX queue of a peer in another namespace, set with `ethtool -L`",
-        binds_channels: true,
+        restricts_channels: true,
         transmits: Transmits::WithPeer,
-        ..PLAIN
+        ..DEFAULTS
     },
     Driver {
         name: "virtio_net",
         mtu_ceiling: Some(4064),
         hidden_needs: "a hypervisor that lets the guest switch its offloads off",
-        binds_channels: true,
-        ..PLAIN
+        restricts_channels: true,
+        ..DEFAULTS
     },
     Driver {
         name: "vmxnet3",
@@ -173,12 +173,12 @@ pub const DRIVERS: &[Driver] = &[
         needs: &[Need::Linux("6.6")],
         forgets_program: true,
         metadata: Metadata::None,
-        ..PLAIN
+        ..DEFAULTS
     },
 ];
 
-/// Of these, only their need for a program to transmit is known.
-pub const UNREAD: [&str; 4] = ["atlantic", "idpf", "mana", "qede"];
+/// Drivers missing from `DRIVERS`, of which xdpd knows only that they need a program to transmit.
+pub const NEED_PROGRAM_TO_TRANSMIT: [&str; 4] = ["atlantic", "idpf", "mana", "qede"];
 
 impl Driver {
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -200,9 +200,9 @@ mod tests {
             Need::NoStridingRq(mtu) => format!("striding RQ off above MTU {mtu}"),
             Need::HalfTheChannels => "at most half its channels".into(),
             Need::CombinedChannels => "combined channels".into(),
-            Need::PeersQueues => "as many RX queues as its peer has TX queues".into(),
+            Need::PeerQueues => "as many RX queues as its peer has TX queues".into(),
             Need::NoVirtualFunctions => "no SR-IOV".into(),
-            Need::AtMostCpus(cpus) => format!("at most {cpus} possible CPUs"),
+            Need::MaxCpus(cpus) => format!("at most {cpus} possible CPUs"),
         });
         let hidden =
             (!driver.hidden_needs.is_empty()).then(|| format!("*{}*", driver.hidden_needs));

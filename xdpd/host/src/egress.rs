@@ -1,9 +1,9 @@
-//! What it takes for a device to send the frames that are redirected to it in native mode.
+//! Decides whether a device can send the frames that are redirected to it in native mode.
 
 use std::collections::BTreeSet;
 
 use super::devices::{Device, Host};
-use super::drivers::{Transmits, UNREAD};
+use super::drivers::{NEED_PROGRAM_TO_TRANSMIT, Transmits};
 use super::features::Feature;
 use super::obstacles::Obstacle;
 use xdpd_policy::Cpus;
@@ -11,18 +11,20 @@ use xdpd_policy::error::shell_word;
 
 impl Host {
     pub fn needs_program_to_transmit(&self, device: &Device) -> bool {
-        self.with_members(device).any(|port| match port.known_driver().map(|it| it.transmits) {
-            Some(Transmits::WithProgram) => true,
-            // With a program it no longer tells, so that one stays.
-            Some(Transmits::SometimesWithProgram) => {
-                port.has(Feature::Transmit).is_some_and(|can| !can || device.program.is_some())
+        self.with_members(device).any(|port| {
+            match port.known_driver().map(|driver| driver.transmits) {
+                Some(Transmits::WithProgram) => true,
+                // Once a program is attached the feature bit no longer shows the need, so keep it.
+                Some(Transmits::SometimesWithProgram) => {
+                    port.has(Feature::Transmit).is_some_and(|can| !can || device.program.is_some())
+                }
+                Some(_) => false,
+                None => NEED_PROGRAM_TO_TRANSMIT.contains(&&*port.driver),
             }
-            Some(_) => false,
-            None => UNREAD.contains(&&*port.driver),
         })
     }
 
-    /// Whether it takes such frames now. `None` if neither the kernel nor the table can tell.
+    /// Whether the device can send redirected frames. `None` if neither kernel nor `DRIVERS` says.
     pub fn transmits(&self, device: &Device) -> Option<bool> {
         let of_port = |port: &Device| match port.known_driver()?.transmits {
             Transmits::Always | Transmits::SometimesWithProgram => Some(true),
@@ -31,11 +33,11 @@ impl Host {
             Transmits::Never => Some(false),
         };
         let by_table =
-            || self.with_members(device).try_fold(true, |all, it| Some(all & of_port(it)?));
+            || self.with_members(device).try_fold(true, |all, port| Some(all & of_port(port)?));
         device.has(Feature::Transmit).or_else(by_table)
     }
 
-    /// Whether it is sure to take what is routed to it, wherever the interrupts are moved.
+    /// Whether the device can send the frames of the `route` action, whichever CPU received them.
     pub fn is_route_egress(&self, device: &Device) -> bool {
         let has_every_cpu =
             |port: &Device| self.online_cpus.last() < Some(&port.setup.channels.combined);
@@ -43,20 +45,20 @@ impl Host {
             && self.narrowest_port(device).is_none_or(has_every_cpu)
     }
 
-    /// Of those that send only from the CPUs that they have a channel for.
+    /// Among the ports whose driver has `transmits_by_channel`, finds the one with fewest channels.
     fn narrowest_port<'a>(&'a self, device: &'a Device) -> Option<&'a Device> {
         let is_limited =
-            |port: &&Device| port.known_driver().is_some_and(|it| it.transmits_by_channel);
-        self.with_members(device).filter(is_limited).min_by_key(|it| it.setup.channels.combined)
+            |port: &&Device| port.known_driver().is_some_and(|driver| driver.transmits_by_channel);
+        self.with_members(device).filter(is_limited).min_by_key(|port| port.setup.channels.combined)
     }
 
-    /// Says so if some of the CPUs that receive on one device have no queue on the other.
+    /// Returns an obstacle if a CPU that receives on `ingress` has no transmit queue on `egress`.
     pub fn cpus_without_queue(&self, ingress: &Device, egress: &Device) -> Option<Obstacle> {
         let port = self.narrowest_port(egress)?;
         let (channels, word) = (port.setup.channels.combined, shell_word(&port.name));
         let mut serving: BTreeSet<&u32> =
-            self.with_members(ingress).flat_map(|it| &it.setup.interrupt_cpus).collect();
-        // A virtual device receives on whichever CPU sent.
+            self.with_members(ingress).flat_map(|nic| &nic.setup.interrupt_cpus).collect();
+        // A virtual device has no interrupts. It receives on whichever CPU sent the packet.
         if serving.is_empty() {
             serving.extend(&self.online_cpus);
         }
@@ -67,7 +69,7 @@ impl Host {
              its {channels} channels",
             ingress.name, port.name
         );
-        let cure = match needed <= port.setup.most_channels.combined {
+        let cure = match needed <= port.setup.max_channels.combined {
             true => format!("ethtool -L {word} combined {needed}"),
             false => format!(
                 "for irq in $(ls /sys/class/net/{}/device/msi_irqs); do echo 0-{} > /proc/irq/$irq/smp_affinity_list; done",

@@ -15,18 +15,18 @@ const FAMILY_NAME: u16 = 2;
 const GET_DEVICE: [u8; HEADER] = [1, 1, 0, 0];
 const DEVICE_INDEX: u16 = 1;
 const XDP_FEATURES: u16 = 3;
-/// The command, its version and padding.
+/// The size of a `genlmsghdr`: the command, its version and padding.
 const HEADER: usize = 4;
 
 #[derive(Clone, Copy)]
 pub enum Feature {
     Basic = 1 << 0,
-    /// It takes redirected frames.
+    /// The device can send redirected frames.
     Transmit = 1 << 2,
     MultiBuffer = 1 << 5,
 }
 
-/// By device index. Fails if the kernel cannot tell.
+/// Returns the XDP feature bits by device index. Fails if the kernel is too old to report them.
 pub fn of_all() -> io::Result<HashMap<u32, u64>> {
     let socket = Socket::open(NETLINK_GENERIC)?;
     let name = encode(&DefaultNla::new(FAMILY_NAME, b"netdev\0".into()));

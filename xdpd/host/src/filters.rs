@@ -11,7 +11,7 @@ use super::netlink::{Attributes, Socket, encode};
 
 const TCA_BPF_NAME: u16 = 7;
 
-/// The priority and the handle of the filter whose program has this name.
+/// Returns the priority and the handle of the filter whose program has this name.
 pub fn find(device: u32, is_egress: bool, program: &str) -> io::Result<Option<(u16, u32)>> {
     let minor = if is_egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS };
     let parent = TcHandle { major: 0xFFFF, minor };
@@ -20,7 +20,10 @@ pub fn find(device: u32, is_egress: bool, program: &str) -> io::Result<Option<(u
         let header = TcHeader::parse(&reply).map_err(io::Error::other)?;
         let filter = Attributes::after_header(header.buffer_len(), &reply)?;
         if filter.bytes(TCA_KIND) == Some(b"bpf\0")
-            && filter.nested(TCA_OPTIONS)?.bytes(TCA_BPF_NAME).and_then(|it| it.strip_suffix(b"\0"))
+            && filter
+                .nested(TCA_OPTIONS)?
+                .bytes(TCA_BPF_NAME)
+                .and_then(|name| name.strip_suffix(b"\0"))
                 == Some(program.as_bytes())
         {
             return Ok(Some(((header.info >> 16) as u16, header.handle.into())));
@@ -29,7 +32,7 @@ pub fn find(device: u32, is_egress: bool, program: &str) -> io::Result<Option<(u
     Ok(None)
 }
 
-/// That qdisc takes the place of clsact, and would take an egress filter for one of its own.
+/// Detects the `ingress` qdisc, which excludes clsact and would run an egress filter on ingress.
 pub fn has_ingress_qdisc(device: u32) -> io::Result<bool> {
     for reply in Socket::open(NETLINK_ROUTE)?.dump(RTM_GETQDISC, &encode(&TcHeader::default()))? {
         let header = TcHeader::parse(&reply).map_err(io::Error::other)?;

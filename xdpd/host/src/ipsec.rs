@@ -8,10 +8,10 @@ use super::netlink::{Attributes, Socket};
 
 const GET_POLICY_COUNTS: u16 = 0x25;
 const COUNTS: u16 = 1;
-/// A word of flags.
+/// The request's header: one word of flags.
 const HEADER: [u8; 4] = [0; 4];
 
-/// Those for the directions out and forward.
+/// Counts the IPsec policies of the directions `out` and `fwd`.
 pub fn policy_count() -> io::Result<u32> {
     let reply = Socket::open(NETLINK_XFRM)?.request(GET_POLICY_COUNTS, &HEADER)?.concat();
     let counts = Attributes::after_header(HEADER.len(), &reply)?.number::<[u32; 6]>(COUNTS);

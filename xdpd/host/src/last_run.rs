@@ -1,8 +1,8 @@
-//! How each interface was set up when it last ran.
+//! Remembers how each interface was configured when it last ran.
 //!
-//! At boot xdpd attaches before the network is configured. A native program would then make some
-//! drivers refuse the MTU, the channels or the bond's members that follow, and the host would stay off
-//! the network. So a device that comes back is attached as it last ran.
+//! At boot xdpd attaches before the network is configured. With a native program attached, some
+//! drivers would refuse the MTU, channels or bond members that are set next, and the host would
+//! stay offline. So when a device comes back, xdpd chooses its mode by its last configuration.
 
 use std::collections::BTreeMap;
 
@@ -16,15 +16,16 @@ use crate::sys::ethtool::Channels;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LastRun {
-    /// The boot and the namespace, and the device's index there.
+    /// The boot and network namespace in which `index` was valid. See [`crate::epoch`].
     pub epoch: String,
     pub index: u32,
     pub shape: Shape,
-    pub most_channels: Channels,
+    #[serde(rename = "most_channels")]
+    pub max_channels: Channels,
     pub was_native: bool,
-    /// What kept it from native mode.
+    /// Why the device could not run in native mode.
     pub obstacle: Option<String>,
-    /// Whether only the driver's refusal showed that.
+    /// Whether the obstacle was found only because the driver refused the program.
     pub is_hidden: bool,
 }
 
@@ -34,14 +35,14 @@ pub struct LastRuns {
     pub all: BTreeMap<DeviceName, LastRun>,
 }
 
-/// What keeps a device from native mode without showing on it.
+/// A reason for generic mode that cannot be seen in the device's present settings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fallback {
-    /// The cause holds for a device of this shape.
+    /// The cause applies to a device with this MTU and these channels and members.
     shape: Shape,
     cause: String,
     is_hidden: bool,
-    /// The device has just come back, and has yet to get that shape.
+    /// The device has just come back, and is expected to be configured to `shape` soon.
     is_awaited: bool,
 }
 
@@ -61,56 +62,62 @@ impl Fallback {
 }
 
 impl Host {
-    /// Empty if, as far as anyone can tell, native mode would work now.
+    /// Lists the obstacles to native mode. Empty if, as far as xdpd can tell, it would work now.
     pub fn why_not_native(&self, device: &Device, fallback: Option<&Fallback>) -> Vec<Obstacle> {
         let mut all = self.obstacles(device);
-        all.extend(fallback.filter(|_| all.is_empty()).and_then(|it| it.obstacle(self, device)));
+        all.extend(
+            fallback.filter(|_| all.is_empty()).and_then(|reason| reason.obstacle(self, device)),
+        );
         all
     }
 }
 
 impl LastRuns {
-    /// The record of an earlier boot, or of a device that was removed.
+    /// Returns the device's record if it is from an earlier boot, or the device was since
+    /// re-created.
     fn before(&self, name: &DeviceName, device: &Device) -> Option<&LastRun> {
         self.all.get(name).filter(|last| (&last.epoch, last.index) != (&self.epoch, device.index))
     }
 
-    /// Why a device that has come back must not get a native program, though it might take one now.
+    /// Returns a reason to use generic mode for a device that has come back unconfigured, if its
+    /// last configuration would not work with a native program.
     pub fn awaited(&self, name: &DeviceName, host: &Host, device: &Device) -> Option<Fallback> {
         let last = self.before(name, device).filter(|last| last.shape != host.shape(device))?;
-        // What let it run natively, such as a private flag, may be gone with the reboot.
+        // The reboot may have reset a setting that native mode relied on, such as a private flag.
         let foreseen = || {
             let obstacles = host.obstacles(&Device { mtu: last.shape.mtu, ..device.clone() });
-            let is_new = |it: &Obstacle| !host.obstacles(device).contains(it);
+            let is_new = |obstacle: &Obstacle| !host.obstacles(device).contains(obstacle);
             let cause = obstacles.into_iter().find(is_new)?.cause;
             Some(Fallback { shape: last.shape, cause, is_hidden: false, is_awaited: true })
         };
-        last.fallback().map(|it| Fallback { is_awaited: true, ..it }).or_else(foreseen)
+        last.fallback().map(|recorded| Fallback { is_awaited: true, ..recorded }).or_else(foreseen)
     }
 
-    /// What an earlier daemon knew of a link that is in generic mode.
+    /// Returns the reason that an earlier daemon recorded for a link that is in generic mode.
     pub fn inherited(&self, name: &DeviceName, device: &Device) -> Option<Fallback> {
         let is_awaited = self.before(name, device).is_some();
         Some(Fallback { is_awaited, ..self.all.get(name)?.fallback()? })
     }
 
-    /// The fewer channels and the larger MTU that a device which has come back needs before its native
-    /// program, if that would keep them from being set afterwards.
+    /// Returns the channels and the MTU to restore before a device that has come back gets its
+    /// native program. These are fewer channels or a larger MTU, which the driver would refuse
+    /// afterwards.
     pub fn presets(&self, name: &DeviceName, device: &Device) -> (Option<Channels>, Option<u32>) {
-        let last = self.before(name, device).filter(|it| it.was_native && device.program.is_none());
+        let last =
+            self.before(name, device).filter(|last| last.was_native && device.program.is_none());
         let Some((last, driver)) = last.zip(device.known_driver()) else { return (None, None) };
         let (Shape { mtu, channels, .. }, setup) = (last.shape, &device.setup);
-        let queues = |it: Channels| it.rx + it.tx + 2 * it.combined;
-        // With another maximum the machine has been resized, and the old number means nothing.
+        let queues = |counts: Channels| counts.rx + counts.tx + 2 * counts.combined;
+        // A different maximum means that the machine was resized, so the old count does not apply.
         let had_fewer =
-            last.most_channels == setup.most_channels && queues(channels) < queues(setup.channels);
+            last.max_channels == setup.max_channels && queues(channels) < queues(setup.channels);
         (
-            (driver.binds_channels && had_fewer).then_some(channels),
-            (driver.binds_mtu && mtu > device.mtu).then_some(mtu),
+            (driver.restricts_channels && had_fewer).then_some(channels),
+            (driver.restricts_mtu && mtu > device.mtu).then_some(mtu),
         )
     }
 
-    /// One that is not running may not have been configured yet, or be on its way down.
+    /// Records the device. One that is down may be unconfigured, so it never overwrites a record.
     pub fn note(
         &mut self,
         name: &DeviceName,
@@ -124,7 +131,7 @@ impl LastRuns {
                 epoch: self.epoch.clone(),
                 index: device.index,
                 shape: host.shape(device),
-                most_channels: device.setup.most_channels,
+                max_channels: device.setup.max_channels,
                 was_native: device.is_native(),
                 obstacle: obstacles.first().map(|first| first.cause.clone()),
                 is_hidden: !obstacles.is_empty() && host.obstacles(device).is_empty(),

@@ -1,4 +1,4 @@
-//! Finds devices by their names and altnames, and says why a name leads to none.
+//! Finds devices by their names and altnames, and explains why a name is not found.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::devices::{Device, Host};
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{DeviceName, Layers, Policy};
 
-/// Only an altname can be longer.
+/// The longest name of a device. An altname can be longer.
 const MAX_NAME_BYTES: usize = 15;
 
 impl Host {
@@ -16,7 +16,7 @@ impl Host {
         self.by_index(*self.indexes.get(name)?)
     }
 
-    /// A device that XDP can work with, or why there is none of that name.
+    /// Returns the Ethernet device of that name, or an error that says why there is none.
     pub fn ethernet(&self, name: &str) -> Result<&Device> {
         match self.device(name) {
             Some(device) if device.is_ethernet => Ok(device),
@@ -26,10 +26,11 @@ impl Host {
     }
 
     pub fn is_same_device(&self, one: &str, other: &str) -> bool {
-        one == other || self.indexes.get(one).is_some_and(|it| self.indexes.get(other) == Some(it))
+        one == other
+            || self.indexes.get(one).is_some_and(|index| self.indexes.get(other) == Some(index))
     }
 
-    /// The one of `known` that means the same device as `name`, or else `name`.
+    /// Returns the name in `known` that refers to the same device as `name`, or else `name` itself.
     pub fn name_among<'a>(
         &self,
         name: &DeviceName,
@@ -39,13 +40,16 @@ impl Host {
         same.max_by_key(|&other| other == name).unwrap_or(name).clone()
     }
 
-    /// Says so if the policy has this interface under another name too.
+    /// Returns an error message if the policy also lists this interface under another name.
     pub fn twin(&self, name: &DeviceName, policy: &Policy) -> Option<String> {
-        let twin = policy.interfaces.keys().find(|it| *it != name && self.is_same_device(it, name));
+        let twin = policy
+            .interfaces
+            .keys()
+            .find(|other| *other != name && self.is_same_device(other, name));
         twin.map(|twin| format!("{name} and {twin} are names of one interface; keep one"))
     }
 
-    /// Lets the runtime layer's overrides follow an interface that the file calls by another name.
+    /// Renames interfaces in the runtime layer to the names that the config file uses for them.
     pub fn use_names_of_file(&self, layers: &mut Layers) {
         let (file, runtime) = (layers.file.clone(), layers.runtime.clone());
         for old in runtime.policy.interfaces.keys().chain(&runtime.detached) {
@@ -63,7 +67,7 @@ impl Host {
         }
     }
 
-    /// The policy with the aliases that it has on this host. The same one if it has them already.
+    /// Fills in `Policy::aliases` for this host. Returns the same `Arc` if they are already right.
     pub fn with_aliases(&self, policy: Arc<Policy>) -> Arc<Policy> {
         let in_rules = policy.rule_interfaces().into_iter().filter_map(|name| name.parse().ok());
         let aliases = in_rules
@@ -78,24 +82,26 @@ impl Host {
         Arc::new(Policy { aliases, ..Policy::clone(&policy) })
     }
 
-    /// Why a name of the policy leads to no device for XDP, with the name that it may be a typo for.
+    /// Explains why `name` is not an Ethernet device, and suggests a similar name. `None` if it is.
     pub fn absence(&self, name: &str, policy: &Policy) -> Option<String> {
         let cause = self.ethernet(name).err()?;
         let others = self.indexes.keys().filter(|other| self.ethernet(other).is_ok());
         let distances = others.map(|other| (strsim::damerau_levenshtein(name, other), other));
-        // Among those that are equally close, one that the policy does not have yet.
+        // Among equally close names, prefer one that the policy does not have yet.
         let closest = distances
-            .min_by_key(|&(distance, it)| (distance, policy.interfaces.contains_key(&**it)));
+            .min_by_key(|&(distance, other)| (distance, policy.interfaces.contains_key(&**other)));
         Some(match closest.filter(|(distance, _)| *distance <= 2 && self.device(name).is_none()) {
             Some((_, other)) => format!("{cause}. Is it a typo for {other}?"),
             None => cause.message,
         })
     }
 
-    /// A warning for each interface that rules name in vain.
+    /// Returns a warning for each interface that a rule names but that is missing or not Ethernet.
     pub fn absences_in_rules(&self, policy: &Policy) -> Vec<String> {
-        let named =
-            policy.rules.iter().flat_map(|it| policy.names_in(it).map(move |(_, name)| (it, name)));
+        let named = policy
+            .rules
+            .iter()
+            .flat_map(|rule| policy.names_in(rule).map(move |(_, name)| (rule, name)));
         let warnings = named.unique_by(|(_, name)| *name).filter_map(|(rule, name)| {
             Some(format!("rule {}: {}", rule.name, self.absence(name, policy)?))
         });

@@ -1,4 +1,5 @@
-//! Has the kernel check neighbours that it takes for unused.
+//! Makes the kernel revalidate neighbours that it thinks are unused, because only XDP sends to
+//! them.
 
 use std::io;
 
@@ -22,7 +23,7 @@ pub fn probe_stale(is_used: impl Fn([u8; 6]) -> bool) -> io::Result<()> {
         {
             let header = NeighbourHeader { flags: header.flags | NeighbourFlags::Use, ..header };
             let address = DefaultNla::new(NDA_DST, address.into());
-            // It may have gone since, and then the next packet for it is the kernel's anyway.
+            // If the neighbour has gone since the dump, the kernel handles its next packet anyway.
             let _ = socket.request(RTM_NEWNEIGH, &[encode(&header), encode(&address)].concat());
         }
     }

@@ -13,7 +13,7 @@ use netlink_packet_core::{
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::time::TimeVal;
 
-const REPLY_TIME: Duration = Duration::from_secs(4);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
 const DUMP_ATTEMPTS: usize = 3;
 
 pub struct Socket(netlink_sys::Socket);
@@ -21,18 +21,22 @@ pub struct Socket(netlink_sys::Socket);
 impl Socket {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let socket = netlink_sys::Socket::new(protocol)?;
-        setsockopt(&socket, sockopt::ReceiveTimeout, &TimeVal::new(REPLY_TIME.as_secs() as _, 0))?;
+        setsockopt(
+            &socket,
+            sockopt::ReceiveTimeout,
+            &TimeVal::new(REPLY_TIMEOUT.as_secs() as _, 0),
+        )?;
         Ok(Self(socket))
     }
 
-    /// The payload of each reply.
+    /// Sends a request, and returns the payload of each reply.
     pub fn request(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let mut replies = Vec::new();
         self.exchange(kind, NLM_F_ACK, payload, |reply| replies.push(reply.to_vec()))?;
         Ok(replies)
     }
 
-    /// Under constant churn, even the last attempt may lack an item.
+    /// Lists objects, and retries if the list changes meanwhile. The last try may still miss one.
     pub fn dump(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let mut replies = Vec::new();
         for _ in 0..DUMP_ATTEMPTS {
@@ -44,7 +48,7 @@ impl Socket {
         Ok(replies)
     }
 
-    /// For a long list. True if it changed while it was being read, so that an item may be missing.
+    /// Streams a long list to `take`. Returns true if it changed meanwhile, and may be incomplete.
     pub fn dump_each(
         &self,
         kind: u16,
@@ -76,7 +80,7 @@ impl Socket {
             while !rest.is_empty() {
                 let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
                 is_interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
-                match outcome(&message).map_err(io::Error::other)? {
+                match final_status(&message).map_err(io::Error::other)? {
                     Some(0) => return Ok(is_interrupted),
                     Some(code) => return Err(io::Error::from_raw_os_error(code.saturating_neg())),
                     None => take(message.payload()),
@@ -88,8 +92,8 @@ impl Socket {
     }
 }
 
-/// For the message that ends an exchange, zero or a negated error number.
-fn outcome(
+/// Returns zero or a negated error number if this message ends the exchange, and otherwise `None`.
+fn final_status(
     message: &NetlinkBuffer<&[u8]>,
 ) -> Result<Option<i32>, netlink_packet_core::DecodeError> {
     Ok(match message.message_type() {
@@ -117,7 +121,7 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn all(&self, kind: u16) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().filter(move |it| it.kind() == kind).map(NlaBuffer::value)
+        self.0.iter().filter(move |nla| nla.kind() == kind).map(NlaBuffer::value)
     }
 
     pub fn bytes(&self, kind: u16) -> Option<&[u8]> {
@@ -128,7 +132,7 @@ impl<'a> Attributes<'a> {
         bytemuck::try_pod_read_unaligned(self.bytes(kind)?).ok()
     }
 
-    /// Empty if there is no such attribute.
+    /// Returns the attributes inside the attribute `kind`, or an empty list if that is absent.
     pub fn nested(&self, kind: u16) -> io::Result<Attributes<'_>> {
         Attributes::after_header(0, self.bytes(kind).unwrap_or_default())
     }

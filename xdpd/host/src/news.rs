@@ -1,7 +1,7 @@
-//! Hears from rtnetlink which devices have changed.
+//! Collects rtnetlink's notifications of which devices have changed.
 //!
-//! The kernel queues the news before the command that caused it returns. So whoever finds none here
-//! knows that the last reading still holds, without asking the kernel for every device.
+//! The kernel queues a notification before the command that caused it returns. So if none is
+//! waiting, the last snapshot of the devices is still valid, and need not be read again.
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
@@ -25,7 +25,7 @@ const GROUPS: [u32; 5] = [
     RTNLGRP_IPV4_NETCONF,
     RTNLGRP_IPV6_NETCONF,
 ];
-/// The messages about a device and about an address both have the device's index here.
+/// Where the device's index is, in both link messages and address messages.
 const INDEX: std::ops::Range<usize> = 4..8;
 const LOOPBACK: u32 = 1;
 /// Reading all devices is cheaper than asking for more than this one by one.
@@ -33,7 +33,7 @@ const MAX_CHANGED: usize = 32;
 
 pub struct News {
     socket: Socket,
-    /// `None` if there was too much, or some was lost.
+    /// The indexes of the changed devices. `None` if too many changed, or notifications were lost.
     changed: Mutex<Option<BTreeSet<u32>>>,
 }
 
@@ -48,8 +48,8 @@ impl News {
         Ok(Arc::new(Self { socket, changed: Mutex::new(Some(BTreeSet::new())) }))
     }
 
-    /// Calls `heard` after any news, on a thread of its own.
-    pub fn watch(self: Arc<Self>, heard: impl Fn() + Send + 'static) -> io::Result<()> {
+    /// Starts a thread that calls `on_change` whenever notifications arrive.
+    pub fn watch(self: Arc<Self>, on_change: impl Fn() + Send + 'static) -> io::Result<()> {
         let listen = move || {
             loop {
                 let socket = PollFd::new(self.socket.as_fd(), PollFlags::POLLIN);
@@ -57,31 +57,32 @@ impl News {
                     thread::sleep(Duration::from_millis(10));
                 }
                 drop(self.receive());
-                heard();
+                on_change();
             }
         };
         thread::Builder::new().name("netlink".into()).spawn(listen).map(drop)
     }
 
-    /// The indexes of the devices that have changed since the last call. `None` if any may have.
+    /// Returns the indexes of the devices changed since the last call. `None` means possibly all.
     pub fn take(&self) -> Option<BTreeSet<u32>> {
         self.receive().replace(BTreeSet::new())
     }
 
-    /// Notes what the kernel does not announce. `None` stands for every device.
+    /// Marks devices as changed although the kernel sent no notification. `None` means all devices.
     pub fn add(&self, indexes: Option<BTreeSet<u32>>) {
-        note(&mut self.receive(), indexes);
+        merge(&mut self.receive(), indexes);
     }
 
     fn receive(&self) -> MutexGuard<'_, Option<BTreeSet<u32>>> {
         let mut changed = self.changed.lock().unwrap_or_else(PoisonError::into_inner);
-        // After a flood of news, the next reading takes in whatever is left of it.
+        // The loop is bounded. After a flood of notifications, all devices count as changed.
         for _ in 0..4096 {
             match self.socket.recv_from_full() {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return changed,
-                received => {
-                    note(&mut changed, received.ok().and_then(|it| Some([index(&it.0)?].into())))
-                }
+                received => merge(
+                    &mut changed,
+                    received.ok().and_then(|reply| Some([index(&reply.0)?].into())),
+                ),
             }
         }
         *changed = None;
@@ -89,17 +90,17 @@ impl News {
     }
 }
 
-fn note(changed: &mut Option<BTreeSet<u32>>, more: Option<BTreeSet<u32>>) {
+fn merge(changed: &mut Option<BTreeSet<u32>>, more: Option<BTreeSet<u32>>) {
     let both = changed.take().zip(more).map(|(known, more)| &known | &more);
     *changed = both.filter(|all| all.len() <= MAX_CHANGED);
 }
 
-/// `None` unless the datagram is one message that names a device.
+/// Returns the index of the changed device, or `None` unless the datagram is one message about one.
 fn index(datagram: &[u8]) -> Option<u32> {
     let message = NetlinkBuffer::new_checked(datagram).ok()?;
     let is_alone = (message.length() as usize).next_multiple_of(4) >= datagram.len();
     let index = match message.message_type() {
-        // News of any one device has the forwarding settings of all read again.
+        // Any index will do, because each refresh reads the forwarding settings of all devices.
         RTM_NEWNETCONF | RTM_DELNETCONF => LOOPBACK,
         _ => bytemuck::pod_read_unaligned(message.payload().get(INDEX)?),
     };

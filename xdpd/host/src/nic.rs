@@ -15,7 +15,7 @@ use xdpd_policy::text::keywords;
 use xdpd_policy::{GuardMode, Policy};
 
 keywords! {
-    /// All but the first go by their kernel names. These are stored, so they never change.
+    /// The names are stored, so they never change. All but `promiscuous` are the kernel's.
     Setting, "a NIC setting":
     Promiscuous = "promiscuous",
     StripVlan = "rx-vlan-hw-parse",
@@ -26,7 +26,7 @@ keywords! {
     DeferInterrupts = "napi_defer_hard_irqs",
 }
 
-/// With `batching`, so many polls may come up empty before the NIC goes back to interrupts.
+/// With `batching`, how many polls may find nothing before the NIC goes back to interrupts.
 const EMPTY_POLLS: u64 = 100;
 
 /// Values by device index and setting.
@@ -35,9 +35,9 @@ pub type Values = BTreeMap<(u32, Setting), u64>;
 #[derive(Default)]
 pub struct Wanted {
     pub values: Values,
-    /// What the kernel switches off for a program in generic mode and leaves so, with its value now.
+    /// The present values of offloads that attaching in generic mode would switch off for good.
     pub at_risk: Values,
-    /// The same settings of the interfaces that are native after all, and so were left alone.
+    /// The same offloads on interfaces in native mode, where the kernel has left them alone.
     pub spared: Vec<(u32, Setting)>,
 }
 
@@ -50,12 +50,13 @@ impl Wanted {
                 values.insert((device.index, Setting::Promiscuous), 1);
             }
             let delay = interface.batching().0;
-            // A tag that the NIC strips is hidden from the rules, and lost in a redirect or a reply.
-            // Some NICs reset for that setting, so it does not wait for the guard's first cookie.
+            // A tag that the NIC strips is hidden from the rules, and lost in a redirect or a
+            // reply. The guard may turn on cookies at any time, and some NICs reset when stripping
+            // changes.
             let needs_tags = usage.matches_vlan
                 || policy.guard.mode() == GuardMode::Enforce
                 || usage.syncookies
-                || usage.actions.iter().any(|it| it.diverts());
+                || usage.actions.iter().any(|action| action.diverts());
             for port in host.with_members(device) {
                 if !delay.is_zero() {
                     values.insert((port.index, Setting::FlushTimeout), delay.as_nanos() as u64);
@@ -95,7 +96,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// A device's offloads go together: bnxt flips both VLAN bits at each change while they differ.
+    /// Groups values into batches, with all of a device's offloads in one. That is for bnxt, which
+    /// flips both VLAN bits at each change for as long as they differ.
     pub fn all_of(values: impl IntoIterator<Item = ((u32, Setting), u64)>) -> Vec<Self> {
         let together = |&((device, setting), _): &((u32, Setting), u64)| {
             (device, if setting.is_offload() { Setting::StripVlan } else { setting })
@@ -108,7 +110,7 @@ impl Batch {
         batches.collect()
     }
 
-    /// The settings that have another value now, with that value. Blocks.
+    /// Returns each setting that differs from this batch, with its present value. May block.
     pub fn differences(&self, device: &Device) -> Result<Vec<(Setting, u64)>> {
         let mut differences = Vec::new();
         for &(setting, value) in &self.values {
@@ -118,7 +120,7 @@ impl Batch {
         Ok(differences)
     }
 
-    /// Returns the settings that the driver does not allow. Blocks.
+    /// Applies the batch, and returns the settings that the driver did not change. May block.
     pub fn write(&self, device: &Device) -> Result<Vec<Setting>> {
         let name = &device.name;
         match self.values[..] {
@@ -133,13 +135,15 @@ impl Batch {
                 })?;
             }
             _ => {
-                let wishes = self.values.iter().map(|(it, value)| (it.to_string(), *value != 0));
-                let (wishes, settings) = (wishes.collect_vec(), self.values.iter().map(|it| it.0));
-                ethtool::set_features(name, &wishes).context(format_args!(
+                let features =
+                    self.values.iter().map(|(setting, value)| (setting.to_string(), *value != 0));
+                let (features, settings) =
+                    (features.collect_vec(), self.values.iter().map(|entry| entry.0));
+                ethtool::set_features(name, &features).context(format_args!(
                     "cannot switch {} on {name}",
                     settings.format(" and ")
                 ))?;
-                return Ok(self.differences(device)?.into_iter().map(|it| it.0).collect());
+                return Ok(self.differences(device)?.into_iter().map(|entry| entry.0).collect());
             }
         }
         Ok(Vec::new())
@@ -154,14 +158,15 @@ impl Setting {
         }
     }
 
-    /// A router and a bridge drop what LRO has merged, which is why the kernel keeps it off there.
+    /// False for LRO on a router or a bridge port, which would drop the packets that LRO merges.
     pub fn may_be_restored(self, host: &Host, device: &Device) -> bool {
-        let bond = device.controller.and_then(|it| host.by_index(it)).filter(|it| it.is_bond);
+        let bond =
+            device.controller.and_then(|index| host.by_index(index)).filter(|upper| upper.is_bond);
         let top = bond.unwrap_or(device);
         self != Self::Lro || !(top.forwards_ipv4 || top.forwards_ipv6 || top.controller.is_some())
     }
 
-    /// What comes of a driver that keeps it on.
+    /// Describes the consequence if the driver refuses to switch this setting off.
     pub fn harm(self) -> &'static str {
         match self {
             Self::StripVlan | Self::StripServiceVlan => "it hides or loses VLAN tags",
@@ -203,19 +208,19 @@ mod tests {
 
     fn wanted(driver: &str) -> Wanted {
         let policy = toml::from_str("interfaces.eth0 = { default = 'tx', promiscuous = true }");
-        Wanted::of(&policy.unwrap(), &host([device(driver, |it| it.setup.has_lro = true)]))
+        Wanted::of(&policy.unwrap(), &host([device(driver, |nic| nic.setup.has_lro = true)]))
     }
 
     #[test]
     fn both_vlan_bits_change_in_one_call() {
-        let batches = Batch::all_of(wanted("bnxt_en").values).into_iter().map(|it| it.values);
+        let batches = Batch::all_of(wanted("bnxt_en").values).into_iter().map(|batch| batch.values);
         let tags = vec![(Setting::StripVlan, 0), (Setting::StripServiceVlan, 0)];
         assert_eq!(batches.collect_vec(), [vec![(Setting::Promiscuous, 1)], tags]);
     }
 
     #[test]
     fn lro_is_switched_off_where_it_stops_native_mode_and_else_only_remembered() {
-        let lro = |it: &Values| it.get(&(2, Setting::Lro)).copied();
+        let lro = |values: &Values| values.get(&(2, Setting::Lro)).copied();
         let [mlx5, bnxt] = ["mlx5_core", "bnxt_en"].map(wanted);
         assert_eq!((lro(&mlx5.values), lro(&mlx5.at_risk)), (Some(0), None));
         assert_eq!((lro(&bnxt.values), lro(&bnxt.at_risk)), (None, Some(1)));
@@ -229,8 +234,8 @@ mod tests {
         };
         assert!(is_restored(|_| {}));
         assert!(
-            !is_restored(|it| it.forwards_ipv4 = true)
-                && !is_restored(|it| it.controller = Some(9))
+            !is_restored(|nic| nic.forwards_ipv4 = true)
+                && !is_restored(|nic| nic.controller = Some(9))
         );
     }
 }

@@ -1,4 +1,4 @@
-//! Sets a device against what its driver needs for native mode.
+//! Compares a device's settings with what its driver needs for native mode.
 
 use std::{fmt, io};
 
@@ -10,7 +10,7 @@ use super::devices::{Device, Host};
 use super::drivers::Need;
 use super::features::Feature;
 
-/// What is in the way, and the command that removes it, if there is one.
+/// A problem with a device's settings, and the command that fixes it, if there is one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Obstacle {
     pub cause: String,
@@ -35,7 +35,7 @@ impl fmt::Display for Obstacle {
 }
 
 impl Host {
-    /// All that can be seen to keep a device from native mode, in the order in which to cure it.
+    /// Lists the visible obstacles to native mode, in the order in which to fix them.
     pub fn obstacles(&self, device: &Device) -> Vec<Obstacle> {
         let of_port = |port| {
             let unmet = Device::needs(port).iter().filter_map(move |&need| self.unmet(port, need));
@@ -44,16 +44,19 @@ impl Host {
         };
         self.with_members(device)
             .flat_map(of_port)
-            .unique_by(|it| it.cure.clone().ok_or(it.cause.clone()))
+            .unique_by(|obstacle| obstacle.cure.clone().ok_or(obstacle.cause.clone()))
             .collect()
     }
 
-    /// For a refusal of native mode that no obstacle explains. The kernel gives only a number.
+    /// Guesses why the driver refused native mode with no visible obstacle. It gives only an errno.
     pub fn hidden_cause(&self, device: &Device, refusal: &io::Error) -> String {
         let drivers = self.with_members(device).filter_map(Device::known_driver);
-        let hints = drivers.filter(|it| !it.hidden_needs.is_empty()).unique_by(|it| it.name);
-        let hints = hints.map(|it| format!("{} needs {}", it.name, it.hidden_needs)).join("; ");
-        let (driver, word) = (&device.driver, shell_word(&device.name));
+        let hints = drivers
+            .filter(|driver| !driver.hidden_needs.is_empty())
+            .unique_by(|driver| driver.name);
+        let hints =
+            hints.map(|driver| format!("{} needs {}", driver.name, driver.hidden_needs)).join("; ");
+        let (driver, quoted) = (&device.driver, shell_word(&device.name));
         match Errno::from_raw(refusal.raw_os_error().unwrap_or(0)) {
             _ if !hints.is_empty() => format!("the driver refused ({refusal}); {hints}"),
             Errno::EOPNOTSUPP if device.known_driver().is_none() && device.mtu <= 1500 => {
@@ -61,7 +64,7 @@ impl Host {
             }
             _ => format!(
                 "its driver, {driver}, refused ({refusal}); the usual causes are no XDP at all, its \
-                 MTU of {}, LRO, or no spare queues (see `ethtool -l {word}` and `dmesg`)",
+                 MTU of {}, LRO, or no spare queues (see `ethtool -l {quoted}` and `dmesg`)",
                 device.mtu
             ),
         }
@@ -69,7 +72,7 @@ impl Host {
 
     fn unmet(&self, port: &Device, need: Need) -> Option<Obstacle> {
         let Device { name, driver, setup, .. } = port;
-        let (word, now, most) = (shell_word(name), setup.channels, setup.most_channels);
+        let (quoted, now, max) = (shell_word(name), setup.channels, setup.max_channels);
         let (cause, cure) = match need {
             Need::Linux(version) if port.has(Feature::Basic) != Some(true) => {
                 let cause =
@@ -77,44 +80,45 @@ impl Host {
                 (cause, None)
             }
             Need::NoLro if setup.has_lro => {
-                (format!("{name} has LRO on"), Some(format!("ethtool -K {word} lro off")))
+                (format!("{name} has LRO on"), Some(format!("ethtool -K {quoted} lro off")))
             }
-            Need::NoHardwareGro if setup.has_hardware_gro => {
-                (format!("{name} has HW-GRO on"), Some(format!("ethtool -K {word} rx-gro-hw off")))
-            }
-            // The kernels that accept this are the ones that report features.
+            Need::NoHardwareGro if setup.has_hardware_gro => (
+                format!("{name} has HW-GRO on"),
+                Some(format!("ethtool -K {quoted} rx-gro-hw off")),
+            ),
+            // Kernels that allow striding RQ with XDP are new enough to report XDP features.
             Need::NoStridingRq(_) if port.xdp_features.is_none() => {
                 return striding_obstacle(port, "does not allow XDP");
             }
-            Need::HalfTheChannels if 2 * now.combined > most.combined => (
+            Need::HalfTheChannels if 2 * now.combined > max.combined => (
                 format!(
                     "{name} uses {} of {} channels, and XDP needs half",
-                    now.combined, most.combined
+                    now.combined, max.combined
                 ),
-                (most.combined > 1)
-                    .then(|| format!("ethtool -L {word} combined {}", most.combined / 2)),
+                (max.combined > 1)
+                    .then(|| format!("ethtool -L {quoted} combined {}", max.combined / 2)),
             ),
-            Need::HalfTheChannels if 2 * now.tx > most.tx || now.rx != now.tx => (
+            Need::HalfTheChannels if 2 * now.tx > max.tx || now.rx != now.tx => (
                 format!(
                     "{name} uses {} RX and {} of {} TX queues, and XDP needs equal numbers with half spare",
-                    now.rx, now.tx, most.tx
+                    now.rx, now.tx, max.tx
                 ),
-                (most.tx > 1).then(|| format!("ethtool -L {word} rx {0} tx {0}", most.tx / 2)),
+                (max.tx > 1).then(|| format!("ethtool -L {quoted} rx {0} tx {0}", max.tx / 2)),
             ),
             Need::CombinedChannels if now.combined == 0 && now.rx > 0 => (
                 format!("{name} has separate RX and TX channels"),
-                Some(format!("ethtool -L {word} rx 0 tx 0 combined {}", now.rx.min(now.tx))),
+                Some(format!("ethtool -L {quoted} rx 0 tx 0 combined {}", now.rx.min(now.tx))),
             ),
-            Need::PeersQueues => {
+            Need::PeerQueues => {
                 let peer = self.by_index(port.peer?)?;
-                let sends = Some(peer.setup.channels.tx).filter(|&sends| sends > now.rx)?;
-                let cure = match sends <= most.rx {
-                    true => format!("ethtool -L {word} rx {sends}"),
+                let peer_tx = Some(peer.setup.channels.tx).filter(|&peer_tx| peer_tx > now.rx)?;
+                let cure = match peer_tx <= max.rx {
+                    true => format!("ethtool -L {quoted} rx {peer_tx}"),
                     false => format!("ethtool -L {} tx {}", shell_word(&peer.name), now.rx),
                 };
                 (
                     format!(
-                        "{name} has fewer RX queues than the {sends} that {} sends on",
+                        "{name} has fewer RX queues than the {peer_tx} that {} sends on",
                         peer.name
                     ),
                     Some(cure),
@@ -122,9 +126,9 @@ impl Host {
             }
             Need::NoVirtualFunctions if setup.virtual_functions > 0 => (
                 format!("{name} has SR-IOV on"),
-                Some(format!("echo 0 > /sys/class/net/{word}/device/sriov_numvfs")),
+                Some(format!("echo 0 > /sys/class/net/{quoted}/device/sriov_numvfs")),
             ),
-            Need::AtMostCpus(cpus) if self.possible_cpus > cpus => {
+            Need::MaxCpus(cpus) if self.possible_cpus > cpus => {
                 let possible = self.possible_cpus;
                 (
                     format!(
@@ -144,7 +148,7 @@ fn stacked_obstacle(port: &Device) -> Option<Obstacle> {
     port.is_stacked().then(|| Obstacle::new(format!("{} {cause}", port.name), None))
 }
 
-/// `top` is the device whose MTU has to change.
+/// Checks a port's MTU against its driver's limit. `top` is the port's bond, or the port itself.
 pub fn mtu_obstacle(port: &Device, top: &Device) -> Option<Obstacle> {
     let ceiling = port.known_driver()?.mtu_ceiling.filter(|&ceiling| port.mtu > ceiling)?;
     let cause = format!(
@@ -155,7 +159,7 @@ pub fn mtu_obstacle(port: &Device, top: &Device) -> Option<Obstacle> {
     (port.has(Feature::MultiBuffer) != Some(true)).then(|| Obstacle::new(cause, cure))
 }
 
-/// `harm` goes on from "striding RQ, which at that MTU".
+/// Checks for striding RQ at too large an MTU. `harm` completes "striding RQ, which at that MTU".
 pub fn striding_obstacle(port: &Device, harm: &str) -> Option<Obstacle> {
     let is_over = |need: &Need| matches!(need, Need::NoStridingRq(mtu) if port.mtu > *mtu);
     (port.setup.has_striding_rq && port.needs().iter().any(is_over)).then(|| {

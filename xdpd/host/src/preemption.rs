@@ -1,8 +1,8 @@
-//! Recognises the real-time kernels on which one packet's program can interrupt another's.
+//! Detects the real-time kernels on which one packet's program can interrupt another's.
 //!
-//! The programs keep the packet in hand in a context for each CPU, so they must not be preempted by
-//! each other. Under PREEMPT_RT a lock for each CPU ensured that, until Linux 6.18 made the lock
-//! depend on `CONFIG_PREEMPT_RT_NEEDS_BH_LOCK`, which is off by default (commit 3253cb49cbad).
+//! The programs keep the current packet in a per-CPU context, so they must not preempt each other.
+//! Under PREEMPT_RT a per-CPU lock ensured that, until Linux 6.18 made the lock depend on
+//! `CONFIG_PREEMPT_RT_NEEDS_BH_LOCK`, which is off by default (commit 3253cb49cbad).
 
 use std::fs::{self, File};
 use std::io;
@@ -42,7 +42,7 @@ fn kernel_config(release: &str) -> Option<String> {
     built_in.or_else(|_| fs::read_to_string(format!("/boot/config-{release}"))).ok()
 }
 
-/// For a real-time kernel. The config comes first, since the option may have been backported.
+/// Whether a real-time kernel has the lock. The config beats the version, because of backports.
 fn has_lock(release: &str, config: &str) -> bool {
     match config.lines().find(|line| line.split([' ', '=']).any(|word| word == LOCK_OPTION)) {
         Some(line) => line.ends_with("=y"),

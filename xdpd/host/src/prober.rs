@@ -1,7 +1,7 @@
-//! Asks the host questions, and never waits long for an answer.
+//! Runs queries of the host with a timeout.
 //!
 //! Netlink, ethtool and sysfs all sleep on the kernel's RTNL lock, which a hung driver can hold for
-//! good. Nothing interrupts that sleep, so each query runs on a thread that can be left behind.
+//! ever. Nothing interrupts that sleep, so each query runs on a thread that can be abandoned.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak, mpsc};
@@ -17,23 +17,23 @@ use super::{features, rtnetlink};
 use crate::sys::ethtool;
 use xdpd_policy::error::{Context, Result, error};
 
-const QUERY_TIME: Duration = Duration::from_secs(5);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Prober {
-    /// Alive while a query that ran out of time is still running.
+    /// Has a strong reference for as long as a query that timed out is still running.
     overdue: Weak<()>,
     last: Arc<Host>,
 }
 
 impl Prober {
-    /// While an earlier query hangs this fails at once, so neither threads nor delays pile up.
+    /// Runs `query`. Fails at once while an earlier one hangs, so threads and delays never pile up.
     pub fn ask<T: Send + 'static>(
         &mut self,
         query: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let no_answer = || {
-            let seconds = QUERY_TIME.as_secs();
+            let seconds = QUERY_TIMEOUT.as_secs();
             error!(
                 Failed,
                 "the kernel has not answered a query of its devices or CPUs in {seconds} s; \
@@ -50,23 +50,23 @@ impl Prober {
             let _ = reply.send(query());
         };
         thread::Builder::new().name("query".into()).spawn(run).context("cannot start a thread")?;
-        answer.recv_timeout(QUERY_TIME).map_err(|_| {
+        answer.recv_timeout(QUERY_TIMEOUT).map_err(|_| {
             self.overdue = watched;
             no_answer()
         })?
     }
 
-    /// The host as it is now, or an error: never a host that lacks a device through a failure.
+    /// Reads all devices. A failed query is an error, and never looks like a missing device.
     pub fn host(&mut self) -> Result<Arc<Host>> {
         self.host_expecting(self.last.devices.keys().copied().collect())
     }
 
-    /// `expected` are the indexes of devices that were there a moment ago.
+    /// Like [`Self::host`]. `expected` are the indexes of devices that were there a moment ago.
     pub fn host_expecting(&mut self, expected: BTreeSet<u32>) -> Result<Arc<Host>> {
         self.read(move |_| rtnetlink::devices(&expected))
     }
 
-    /// The host as it is now, as far as the kernel announces changes. With no news it asks nothing.
+    /// Reads only the devices that `news` reports as changed. With no change it makes no query.
     pub fn host_by(&mut self, news: &News) -> Result<Arc<Host>> {
         let changed = news.take();
         let host = match changed.clone() {
@@ -90,13 +90,14 @@ impl Prober {
     }
 }
 
-/// Adds what rtnetlink does not tell.
+/// Adds what rtnetlink does not report: drivers, XDP features, NIC settings and CPUs.
 fn describe(mut devices: BTreeMap<u32, Device>, last: &Host) -> Result<Host> {
     let (online_cpus, features) = (online_cpus()?, features::of_all());
     for device in devices.values_mut() {
-        device.xdp_features = features.as_ref().ok().and_then(|it| it.get(&device.index)).copied();
-        // One that had no news was copied from the last reading, with its driver.
-        let has_news = device.driver.is_empty();
+        device.xdp_features =
+            features.as_ref().ok().and_then(|all| all.get(&device.index)).copied();
+        // An unchanged device was copied from the last snapshot, so it already has its driver.
+        let has_changed = device.driver.is_empty();
         let known = last.by_index(device.index).filter(|known| {
             (&known.name, known.is_running, &last.online_cpus)
                 == (&device.name, device.is_running, &online_cpus)
@@ -105,12 +106,12 @@ fn describe(mut devices: BTreeMap<u32, Device>, last: &Host) -> Result<Host> {
             Some(known) => known.topology.clone(),
             None => device.sysfs_dir().map(Topology::of).unwrap_or_default(),
         };
-        // A driver that could not be read is asked for again.
+        // If the driver's name could not be read last time, try again.
         device.driver = match known.filter(|known| !known.driver.is_empty()) {
             Some(known) => known.driver.clone(),
             None => ethtool::driver(&device.name).unwrap_or_default(),
         };
-        if has_news && device.is_ethernet {
+        if has_changed && device.is_ethernet {
             device.setup = Setup::of(device);
         }
     }

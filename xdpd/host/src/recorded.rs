@@ -1,11 +1,11 @@
-//! Devices as each driver's source in Linux 6.12 says that it reports them, with typical numbers of
-//! channels, and what xdpd makes of them.
+//! Sample devices for the tests of this crate and others. Each is as its driver's source in Linux
+//! 6.12 says that it is reported, with a typical number of channels.
 
 use super::devices::{Device, Host};
 use super::setup::Setup;
 use crate::sys::ethtool::Channels;
 
-/// The driver, its XDP features without a program, its channels and the most that it has.
+/// Each row has a driver, its XDP features without a program, its channels and their maximum.
 pub const DEVICES: [(&str, u64, Channels, Channels); 16] = [
     ("bnxt_en", 0x23, combined(8), combined(37)),
     ("e1000e", 0, combined(0), combined(0)),
@@ -33,9 +33,10 @@ pub const fn separate(count: u32) -> Channels {
     Channels { rx: count, tx: count, other: 0, combined: 0 }
 }
 
-/// As it comes up, and then changed.
+/// Returns an `eth0` with this driver's defaults, after applying `change` to it.
 pub fn device(driver: &str, change: impl FnOnce(&mut Device)) -> Device {
-    let &(_, features, channels, most_channels) = DEVICES.iter().find(|it| it.0 == driver).unwrap();
+    let &(_, features, channels, max_channels) =
+        DEVICES.iter().find(|row| row.0 == driver).unwrap();
     let has_striding_rq = driver == "mlx5_core";
     let mut device = Device {
         name: "eth0".into(),
@@ -45,7 +46,7 @@ pub fn device(driver: &str, change: impl FnOnce(&mut Device)) -> Device {
         mtu: 1500,
         driver: driver.into(),
         xdp_features: Some(features),
-        setup: Setup { channels, most_channels, has_striding_rq, ..Setup::default() },
+        setup: Setup { channels, max_channels, has_striding_rq, ..Setup::default() },
         ..Device::default()
     };
     change(&mut device);

@@ -1,4 +1,4 @@
-//! Follows the routes that are local, or have an `mtu` of their own.
+//! Reads and watches the local routes, and the routes that have an `mtu` of their own.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,21 +14,21 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::netlink::{Attributes, Socket};
 
-/// An `rtmsg`, which with zeros asks for every family.
+/// An `rtmsg` of zeros, which asks for every family.
 const HEADER: [u8; 12] = [0; 12];
 const RTAX_MTU: u16 = 2;
 
 pub enum Route {
     /// The device is absent for a route with several next hops.
     WithMtu { device: Option<u32>, mtu: u32 },
-    /// The first and the last of some IPv4 addresses that the kernel refuses as a source.
+    /// The first and last address of a local IPv4 range, which the kernel refuses as a source.
     Local(u32, u32),
 }
 
 impl Route {
     fn of(message: &[u8]) -> Option<Self> {
         let &[family, length, _, _, _, _, _, kind, flags @ ..] = message.first_chunk::<12>()?;
-        // A path's MTU, which a lookup heeds by itself.
+        // Skip cached path MTUs, because a FIB lookup already takes them into account.
         if u32::from_ne_bytes(flags) & RTM_F_CLONED != 0 {
             return None;
         }
@@ -42,7 +42,7 @@ impl Route {
     }
 }
 
-/// With a full table that takes seconds.
+/// Calls `take` for each such route. With a full Internet routing table this takes seconds.
 pub fn read_all(mut take: impl FnMut(Route)) -> io::Result<()> {
     let take = |route: &[u8]| Route::of(route).into_iter().for_each(&mut take);
     Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take).map(drop)
@@ -51,7 +51,7 @@ pub fn read_all(mut take: impl FnMut(Route)) -> io::Result<()> {
 pub enum Change {
     None,
     Added(Route),
-    /// One was removed, or news was lost.
+    /// A route was removed or a notification was lost, so all routes must be read again.
     Unknown,
 }
 
@@ -63,11 +63,11 @@ impl RouteNews {
         socket.bind_auto()?;
         [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE]
             .iter()
-            .try_for_each(|&it| socket.add_membership(it))?;
+            .try_for_each(|&group| socket.add_membership(group))?;
         Ok(Self(socket))
     }
 
-    /// Also hears of the routing rules.
+    /// Subscribes to changes of the routing rules as well as of the routes.
     pub fn subscribe_with_rules() -> io::Result<Self> {
         let news = Self::subscribe()?;
         for group in [RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE] {
@@ -76,25 +76,25 @@ impl RouteNews {
         Ok(news)
     }
 
-    /// Waits at most so long for any change, and discards the messages that have come.
-    pub fn has_any(&self, patience: Duration) -> bool {
-        let has_news = self.is_readable(patience);
-        // After a flood of news, the next call takes what is left of it.
+    /// Waits up to `timeout`, and returns whether anything changed. Discards the notifications.
+    pub fn has_any(&self, timeout: Duration) -> bool {
+        let has_news = self.is_readable(timeout);
+        // The loop is bounded. After a flood of notifications, the next call discards the rest.
         for _ in (0..4096).take_while(|_| has_news && self.is_readable(Duration::ZERO)) {
-            // An error means that news was lost, which is news as well.
+            // An error means that notifications were lost, which also counts as a change.
             let _ = self.0.recv_from_full();
         }
         has_news
     }
 
-    fn is_readable(&self, patience: Duration) -> bool {
-        let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
-        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], patience) == Ok(1)
+    fn is_readable(&self, timeout: Duration) -> bool {
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
     }
 
-    /// Waits for one message, at most so long.
-    pub fn next(&self, patience: Duration) -> Change {
-        if !self.is_readable(patience) {
+    /// Waits up to `timeout` for one notification.
+    pub fn next(&self, timeout: Duration) -> Change {
+        if !self.is_readable(timeout) {
             return Change::None;
         }
         let Ok((datagram, _)) = self.0.recv_from_full() else { return Change::Unknown };

@@ -1,4 +1,4 @@
-//! Reads the devices from rtnetlink.
+//! Reads the devices from rtnetlink, and sets their MTU and promiscuous mode.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -26,11 +26,11 @@ const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 const NETCONFA_IFINDEX: u16 = 1;
 const NETCONFA_FORWARDING: u16 = 2;
 const NETCONFA_RP_FILTER: u16 = 3;
-/// Stands for the settings under `conf/all`.
+/// The index that stands for the settings under `conf/all`.
 const ALL_DEVICES: i32 = -1;
 
-/// By index. A dump can skip a device while others are being deleted, and taking that one for gone
-/// would detach it. So each of `expected` counts as gone only once the kernel has said so.
+/// Reads all devices, by index. A dump can skip a device while others are being deleted, and xdpd
+/// would then detach it. So each of `expected` that the dump lacks is asked for by itself.
 pub fn devices(expected: &BTreeSet<u32>) -> io::Result<BTreeMap<u32, Device>> {
     let socket = Socket::open(NETLINK_ROUTE)?;
     let dump = socket.dump(RTM_GETLINK, &link_request(0))?;
@@ -38,7 +38,7 @@ pub fn devices(expected: &BTreeSet<u32>) -> io::Result<BTreeMap<u32, Device>> {
     complete(&socket, listed.collect::<Result<_, _>>()?, expected)
 }
 
-/// The same at the cost of only those that have changed.
+/// Like [`devices`], but reads only the `changed` devices, and copies the others from `known`.
 pub fn devices_since(
     known: &BTreeMap<u32, Device>,
     changed: &BTreeSet<u32>,
@@ -49,7 +49,7 @@ pub fn devices_since(
     complete(&Socket::open(NETLINK_ROUTE)?, unchanged, changed)
 }
 
-/// Asks for each of `wanted` that is missing, and for all addresses and forwarding settings.
+/// Adds each of `wanted` that `devices` lacks, then fills in all addresses and forwarding settings.
 fn complete(
     socket: &Socket,
     mut devices: BTreeMap<u32, Device>,
@@ -75,10 +75,10 @@ fn complete(
     }
     let ipv4 = ip_settings(socket, libc::AF_INET)?;
     let forwards_ipv6 =
-        ip_settings(socket, libc::AF_INET6)?.get(&ALL_DEVICES).is_some_and(|it| it.forwards);
+        ip_settings(socket, libc::AF_INET6)?.get(&ALL_DEVICES).is_some_and(|all| all.forwards);
     for device in devices.values_mut() {
-        let [own, all] =
-            [device.index as i32, ALL_DEVICES].map(|it| ipv4.get(&it).copied().unwrap_or_default());
+        let [own, all] = [device.index as i32, ALL_DEVICES]
+            .map(|index| ipv4.get(&index).copied().unwrap_or_default());
         device.rp_filter = own.rp_filter.max(all.rp_filter);
         (device.forwards_ipv4, device.forwards_ipv6) = (own.forwards, forwards_ipv6);
     }
@@ -91,17 +91,17 @@ struct IpSettings {
     rp_filter: i32,
 }
 
-/// A family's settings under /proc/sys/net, by device index. Empty without that family.
+/// Reads a family's settings under /proc/sys/net, by device index. Empty if the kernel lacks it.
 fn ip_settings(socket: &Socket, family: i32) -> io::Result<BTreeMap<i32, IpSettings>> {
     let (header, mut all) = ([family as u8, 0, 0, 0], BTreeMap::new());
-    // For a family that it lacks, the kernel answers with all the others.
+    // If the kernel lacks the family, it answers with all the other families.
     for reply in
-        socket.dump(RTM_GETNETCONF, &header)?.iter().filter(|it| it.starts_with(&header[..1]))
+        socket.dump(RTM_GETNETCONF, &header)?.iter().filter(|reply| reply.starts_with(&header[..1]))
     {
         let reply = Attributes::after_header(header.len(), reply)?;
         let [index, forwarding, rp_filter] =
             [NETCONFA_IFINDEX, NETCONFA_FORWARDING, NETCONFA_RP_FILTER]
-                .map(|it| reply.number(it).unwrap_or(0));
+                .map(|kind| reply.number(kind).unwrap_or(0));
         all.insert(index, IpSettings { forwards: forwarding != 0, rp_filter });
     }
     Ok(all)

@@ -7,14 +7,15 @@ use xdpd_abi::inspection::CookieOptions;
 
 const MAX_SCALE: u32 = 14;
 
-/// The last number of the sysctl at a path under `/proc/sys`.
+/// Reads a sysctl such as `net/ipv4/tcp_sack`. If it holds several numbers, returns the last.
 pub fn number(path: &str) -> Option<u64> {
     let text = std::fs::read_to_string(format!("/proc/sys/{path}")).ok()?;
     text.split_whitespace().next_back()?.parse().ok()
 }
 
-/// Under `tcp_timestamps = 1` the kernel adds a secret to each timestamp, so one from XDP would be
-/// misread, and with it the options that it carries.
+/// Returns the TCP options that a cookie may offer. Timestamps need `tcp_timestamps = 2`. With 1
+/// the kernel adds a secret offset, so it would misread XDP's timestamp and the options encoded in
+/// it.
 pub fn cookie_options() -> CookieOptions {
     let tcp = |name| number(&format!("net/ipv4/tcp_{name}")).unwrap_or(0);
     let scale = window_scale().filter(|_| tcp("window_scaling") != 0);
@@ -26,16 +27,16 @@ pub fn cookie_options() -> CookieOptions {
     }
 }
 
-/// What the kernel will work out for itself when the handshake ends.
+/// Predicts the window scale that the kernel will compute when the handshake completes.
 fn window_scale() -> Option<u8> {
-    let space = number("net/ipv4/tcp_rmem")?.max(largest_buffer()?);
+    let space = number("net/ipv4/tcp_rmem")?.max(max_receive_buffer()?);
     Some(space.checked_ilog2()?.saturating_sub(15).min(MAX_SCALE) as u8)
 }
 
-/// `net.core.rmem_max`, which Linux 6.1 shows only in the first network namespace.
-fn largest_buffer() -> Option<u64> {
+/// Finds `net.core.rmem_max` by trial, as Linux 6.1 shows it only in the first network namespace.
+fn max_receive_buffer() -> Option<u64> {
     let socket = UnixDatagram::unbound().ok()?;
     setsockopt(&socket, sockopt::RcvBuf, &(i32::MAX as usize)).ok()?;
-    // The kernel doubles it for its own overhead.
+    // The kernel reports twice the size that was set, to allow for its own overhead.
     getsockopt(&socket, sockopt::RcvBuf).ok().map(|bytes| bytes as u64 / 2)
 }

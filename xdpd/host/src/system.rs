@@ -1,4 +1,4 @@
-//! The CPUs, and what tells this boot and namespace from others.
+//! Lists the CPUs, and identifies this boot and this network namespace.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,7 +11,7 @@ pub fn online_cpus() -> Result<BTreeSet<u32>> {
     cpu_list("/sys/devices/system/cpu/online")
 }
 
-/// In the order of the values of a per-CPU map.
+/// Returns the possible CPUs, in the order of the values of a per-CPU map.
 pub fn possible_cpus() -> Result<BTreeSet<u32>> {
     cpu_list("/sys/devices/system/cpu/possible")
 }
@@ -21,13 +21,13 @@ fn cpu_list(path: &str) -> Result<BTreeSet<u32>> {
     text.trim().parse().map(|Cpus(cpus)| cpus).map_err(|cause| error!(Failed, "{path}: {cause}"))
 }
 
-/// Tells the daemon's network namespace from all others that exist now.
+/// Identifies the daemon's network namespace among those that exist now.
 pub fn namespace_inode() -> Result<u32> {
     let path = "/proc/self/ns/net";
     Ok(fs::metadata(path).context(format_args!("cannot look at {path}"))?.ino() as u32)
 }
 
-/// Device indexes mean the same for as long as this stays the same.
+/// Identifies this boot and namespace. A stored device index is valid only within the same epoch.
 pub fn epoch() -> Result<String> {
     let path = "/proc/sys/kernel/random/boot_id";
     let boot = fs::read_to_string(path).context(format_args!("cannot read {path}"))?;

@@ -1,4 +1,4 @@
-//! What xdpd makes of the recorded devices.
+//! Checks the decisions about native mode against the sample devices in `recorded`.
 
 use std::io;
 
@@ -7,9 +7,9 @@ use super::last_run::{Fallback, LastRuns};
 use super::obstacles::Obstacle;
 use super::recorded::*;
 
-fn cures(device: Device) -> Vec<String> {
+fn fixes(device: Device) -> Vec<String> {
     let obstacles = host([device.clone()]).obstacles(&device);
-    obstacles.into_iter().map(|it| it.cure.unwrap_or(it.cause)).collect()
+    obstacles.into_iter().map(|obstacle| obstacle.cure.unwrap_or(obstacle.cause)).collect()
 }
 
 fn jumbo(device: &mut Device) {
@@ -37,30 +37,34 @@ fn a_jumbo_mtu_is_an_obstacle_just_where_the_driver_refuses_it() {
         ("mlx5_core", striding, vec![]),
         ("virtio_net", lowered(4064), vec![]),
     ] {
-        assert_eq!(cures(device(driver, |_| {})), [""; 0], "{driver}");
-        assert_eq!(cures(device(driver, jumbo_on_6_1)), on_6_1, "{driver}");
-        assert_eq!(cures(device(driver, jumbo)), on_6_12, "{driver}");
+        assert_eq!(fixes(device(driver, |_| {})), [""; 0], "{driver}");
+        assert_eq!(fixes(device(driver, jumbo_on_6_1)), on_6_1, "{driver}");
+        assert_eq!(fixes(device(driver, jumbo)), on_6_12, "{driver}");
     }
 }
 
 #[test]
 fn every_cause_that_applies_is_listed_with_its_cure() {
-    let offloading = |it: &mut Device| (it.setup.has_lro, it.setup.has_hardware_gro) = (true, true);
+    let offloading =
+        |nic: &mut Device| (nic.setup.has_lro, nic.setup.has_hardware_gro) = (true, true);
     let cases: [(Device, &[&str]); 7] = [
-        (device("ena", |it| it.mtu = 9001), &["-L eth0 combined 4", "eth0 mtu 3498"]),
+        (device("ena", |nic| nic.mtu = 9001), &["-L eth0 combined 4", "eth0 mtu 3498"]),
         (device("gve", offloading), &["-K eth0 lro off", "-L eth0 rx 8 tx 8"]),
         (device("mlx5_core", offloading), &["lro off", "rx-gro-hw off"]),
-        (device("ixgbe", |it| it.setup.virtual_functions = 4), &["echo 0 > /sys/class/net/eth0/"]),
-        (device("bnxt_en", |it| it.setup.channels = separate(8)), &["rx 0 tx 0 combined 8"]),
+        (
+            device("ixgbe", |nic| nic.setup.virtual_functions = 4),
+            &["echo 0 > /sys/class/net/eth0/"],
+        ),
+        (device("bnxt_en", |nic| nic.setup.channels = separate(8)), &["rx 0 tx 0 combined 8"]),
         (device("vmxnet3", jumbo_on_6_1), &["before Linux 6.6", "mtu 3494"]),
-        (device("igc", |it| (it.name, it.mtu) = ("a;b".into(), 1501)), &["set 'a;b' mtu 1500"]),
+        (device("igc", |nic| (nic.name, nic.mtu) = ("a;b".into(), 1501)), &["set 'a;b' mtu 1500"]),
     ];
     for (device, expected) in cases {
-        let found = cures(device);
+        let found = fixes(device);
         assert_eq!(found.len(), expected.len(), "{found:?}");
         assert!(found.iter().zip(expected).all(|(cure, part)| cure.contains(part)), "{found:?}");
     }
-    assert_eq!(cures(device("ena", |it| it.setup.channels = combined(4))), [""; 0]);
+    assert_eq!(fixes(device("ena", |nic| nic.setup.channels = combined(4))), [""; 0]);
 
     let ixgbe = device("ixgbe", |_| {});
     let large = Host { possible_cpus: 192, ..host([ixgbe.clone()]) };
@@ -69,13 +73,13 @@ fn every_cause_that_applies_is_listed_with_its_cure() {
 
 fn bond(members: &str, mtu: u32) -> Host {
     let member = |index| {
-        device(members, |it| {
-            (it.name, it.index, it.mtu, it.controller) =
+        device(members, |nic| {
+            (nic.name, nic.index, nic.mtu, nic.controller) =
                 (format!("eth{index}"), index, mtu, Some(9))
         })
     };
-    let bond = device("bridge", |it| {
-        (it.name, it.driver, it.index, it.mtu, it.is_bond) =
+    let bond = device("bridge", |bond| {
+        (bond.name, bond.driver, bond.index, bond.mtu, bond.is_bond) =
             ("bond0".into(), "bonding".into(), 9, mtu, true)
     });
     host([member(2), member(3), bond])
@@ -118,10 +122,10 @@ fn a_pass_through_goes_to_the_drivers_that_need_one() {
     for driver in ["mlx5_core", "hv_netvsc", "mlx4_en", "bridge"] {
         assert!(!needs_one(device(driver, |_| {})), "{driver}");
     }
-    // From Linux 6.19: before its pass-through is attached, and after.
-    assert!(needs_one(device("mlx5_core", |it| it.xdp_features = Some(0x2B))));
-    assert!(needs_one(device("mlx5_core", |it| it.program = Some(7))));
-    assert!(!needs_one(device("mlx5_core", |it| it.xdp_features = None)));
+    // mlx5 from Linux 6.19 on: before its pass-through program is attached, and after.
+    assert!(needs_one(device("mlx5_core", |nic| nic.xdp_features = Some(0x2B))));
+    assert!(needs_one(device("mlx5_core", |nic| nic.program = Some(7))));
+    assert!(!needs_one(device("mlx5_core", |nic| nic.xdp_features = None)));
 }
 
 #[test]
@@ -133,14 +137,14 @@ fn the_table_tells_who_transmits_where_the_kernel_does_not() {
         ("mlx4_en", Some(7), false, Some(false)),
         ("bridge", Some(7), true, None),
     ] {
-        let device = device(driver, |it| {
-            (it.xdp_features, it.program, it.program_is_generic) = (None, program, generic)
+        let device = device(driver, |nic| {
+            (nic.xdp_features, nic.program, nic.program_is_generic) = (None, program, generic)
         });
         assert_eq!(host([device.clone()]).transmits(&device), transmits, "{driver}");
     }
 }
 
-/// The record of a boot in which the device ran as it is, read in the next one.
+/// Records the device as it is in `host`, and returns the records as the next boot sees them.
 fn after_a_reboot(host: &Host, index: u32) -> LastRuns {
     let mut runs = LastRuns { epoch: "first".into(), ..LastRuns::default() };
     runs.note(&"eth0".parse().unwrap(), host, &host.devices[&index], None);
@@ -154,7 +158,7 @@ fn awaited(runs: &LastRuns, device: &Device) -> Option<Fallback> {
 #[test]
 fn a_device_that_will_get_a_jumbo_mtu_gets_no_native_program_that_would_refuse_it() {
     let unconfigured =
-        |driver| device(driver, |it| (it.is_running, it.setup.channels) = (false, combined(2)));
+        |driver| device(driver, |nic| (nic.is_running, nic.setup.channels) = (false, combined(2)));
     for (driver, waits) in [
         ("ixgbe", true),
         ("igb", true),
@@ -163,7 +167,7 @@ fn a_device_that_will_get_a_jumbo_mtu_gets_no_native_program_that_would_refuse_i
         ("ice", false),
         ("mlx5_core", false),
     ] {
-        let last = device(driver, |it| (it.mtu, it.setup.channels) = (9000, combined(2)));
+        let last = device(driver, |nic| (nic.mtu, nic.setup.channels) = (9000, combined(2)));
         let runs = after_a_reboot(&host([last]), 2);
         assert_eq!(awaited(&runs, &unconfigured(driver)).is_some(), waits, "{driver}");
     }
@@ -171,7 +175,7 @@ fn a_device_that_will_get_a_jumbo_mtu_gets_no_native_program_that_would_refuse_i
     let runs = after_a_reboot(&host([device("igc", jumbo)]), 2);
     let fallback = awaited(&runs, &unconfigured("igc"));
     let why =
-        |it: Device| Obstacle::list(&host([it.clone()]).why_not_native(&it, fallback.as_ref()));
+        |nic: Device| Obstacle::list(&host([nic.clone()]).why_not_native(&nic, fallback.as_ref()));
     assert!(why(unconfigured("igc")).contains("not configured yet"));
     assert!(why(device("igc", jumbo)).contains("run `ip link set eth0 mtu 1500`"));
     // The jumbo MTU was taken out of the network's configuration.
@@ -185,7 +189,8 @@ fn a_device_that_will_get_a_jumbo_mtu_gets_no_native_program_that_would_refuse_i
 #[test]
 fn a_device_gets_back_the_fewer_channels_that_its_native_program_needs() {
     let channels = |driver, last: u32, program| {
-        let last = device(driver, |it| (it.setup.channels, it.program) = (combined(last), program));
+        let last =
+            device(driver, |nic| (nic.setup.channels, nic.program) = (combined(last), program));
         after_a_reboot(&host([last]), 2)
             .presets(&"eth0".parse().unwrap(), &device(driver, |_| {}))
             .0
@@ -198,8 +203,8 @@ fn a_device_gets_back_the_fewer_channels_that_its_native_program_needs() {
 
 #[test]
 fn a_resized_machine_keeps_its_channels() {
-    let small = device("virtio_net", |it| {
-        (it.setup.channels, it.setup.most_channels, it.program) =
+    let small = device("virtio_net", |nic| {
+        (nic.setup.channels, nic.setup.max_channels, nic.program) =
             (combined(2), combined(2), Some(7))
     });
     let presets = after_a_reboot(&host([small]), 2)
@@ -210,8 +215,10 @@ fn a_resized_machine_keeps_its_channels() {
 #[test]
 fn a_raised_mtu_that_was_native_is_not_locked_out() {
     for (driver, preset) in [("igb", Some(3000)), ("ixgbevf", Some(3000)), ("ixgbe", None)] {
-        let runs =
-            after_a_reboot(&host([device(driver, |it| (it.mtu, it.program) = (3000, Some(7)))]), 2);
+        let runs = after_a_reboot(
+            &host([device(driver, |nic| (nic.mtu, nic.program) = (3000, Some(7)))]),
+            2,
+        );
         assert_eq!(
             runs.presets(&"eth0".parse().unwrap(), &device(driver, |_| {})).1,
             preset,
@@ -219,15 +226,15 @@ fn a_raised_mtu_that_was_native_is_not_locked_out() {
         );
         assert_eq!(awaited(&runs, &device(driver, |_| {})), None);
     }
-    // On Linux 6.1 that took a private flag, which the reboot has reset.
-    let last = device("mlx5_core", |it| {
-        jumbo_on_6_1(it);
-        (it.setup.has_striding_rq, it.program) = (false, Some(7));
+    // On Linux 6.1, native mode at this MTU needed a private flag, which the reboot has reset.
+    let last = device("mlx5_core", |nic| {
+        jumbo_on_6_1(nic);
+        (nic.setup.has_striding_rq, nic.program) = (false, Some(7));
     });
     assert!(
         awaited(
             &after_a_reboot(&host([last]), 2),
-            &device("mlx5_core", |it| it.xdp_features = None)
+            &device("mlx5_core", |nic| nic.xdp_features = None)
         )
         .is_some()
     );
@@ -238,7 +245,7 @@ fn a_route_leads_only_to_a_device_with_a_queue_for_every_cpu() {
     for (driver, channels, is_egress) in
         [("mlx5_core", 63, false), ("mlx5_core", 64, true), ("vmxnet3", 1, true)]
     {
-        let device = device(driver, |it| it.setup.channels = combined(channels));
+        let device = device(driver, |nic| nic.setup.channels = combined(channels));
         assert_eq!(host([device.clone()]).is_route_egress(&device), is_egress, "{driver}");
     }
 }

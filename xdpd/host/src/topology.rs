@@ -8,7 +8,7 @@ use xdpd_policy::Cpus;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
-    /// Those on its NUMA node. Empty for a virtual device.
+    /// The CPUs on the NIC's NUMA node. Empty for a virtual device.
     pub local_cpus: BTreeSet<u32>,
     pub interrupt_cpus: BTreeSet<u32>,
 }
@@ -40,7 +40,8 @@ impl Topology {
     }
 }
 
-/// The online CPUs that are local to these NICs and serve none of them, or the next best.
+/// Picks the online CPUs that are local to these NICs and serve none of their interrupts. With no
+/// local CPU, all count as local. If every local CPU serves interrupts, all of them are picked.
 pub fn best_cpus<'a>(
     nics: impl IntoIterator<Item = &'a Topology>,
     online: &BTreeSet<u32>,

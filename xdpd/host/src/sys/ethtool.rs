@@ -1,4 +1,4 @@
-//! A NIC's driver, ring, channels and offloads. Offloads go by the kernel's full names.
+//! The ethtool ioctl. Offloads have the kernel's full names, such as `rx-lro` rather than `lro`.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -23,9 +23,9 @@ const NAME_WORDS: usize = 8;
 /// # Safety
 /// `words` must start with a command, and be as long as that command's request and reply.
 unsafe fn request(device: &str, words: &mut [u32]) -> io::Result<()> {
-    // Any socket will do: it only names the network namespace.
+    // Any socket will do, because the ioctl uses only its network namespace.
     let socket = UnixDatagram::unbound()?;
-    // SAFETY: `ifreq` is plain data, and the caller vouches for the buffer that it points at.
+    // SAFETY: `ifreq` is plain data, and the caller vouches for the buffer that it points position.
     let result = unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name.iter_mut().zip(device.bytes().take(15)).for_each(|(to, c)| *to = c as _);
@@ -35,11 +35,11 @@ unsafe fn request(device: &str, words: &mut [u32]) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// The names in one of the kernel's or a driver's sets of strings.
+/// Reads a string set: the names of the kernel's features, or of a driver's private flags.
 fn names(device: &str, set: u32) -> io::Result<Vec<String>> {
     let mut words = vec![0; 3 + MAX_NAMES * NAME_WORDS];
     words[..2].copy_from_slice(&[GET_STRINGS, set]);
-    // SAFETY: both sets that are asked for name the bits of a word, so far fewer than there is room for.
+    // SAFETY: both sets name the bits of one machine word, so they are far below `MAX_NAMES`.
     unsafe { request(device, &mut words)? };
     Ok(words[3..].chunks(NAME_WORDS).take(words[2] as usize).map(text).collect())
 }
@@ -49,7 +49,7 @@ fn text(words: &[u32]) -> String {
     String::from_utf8_lossy(bytes.unwrap_or_default()).into()
 }
 
-/// They are fixed when the kernel is built.
+/// Reads the names of the features only once, because they are fixed when the kernel is built.
 fn feature_names(device: &str) -> io::Result<&'static [String]> {
     static NAMES: OnceLock<Vec<String>> = OnceLock::new();
     match NAMES.get() {
@@ -58,14 +58,17 @@ fn feature_names(device: &str) -> io::Result<&'static [String]> {
     }
 }
 
-/// The block of 32 features that has this one, and its bit there.
+/// Returns the index of the 32-bit block that holds a feature, and the feature's mask in it.
 fn locate(names: &[String], feature: &str) -> Option<(usize, u32)> {
-    names.iter().position(|name| name == feature).map(|at| (at / 32, 1 << (at % 32)))
+    names
+        .iter()
+        .position(|name| name == feature)
+        .map(|position| (position / 32, 1 << (position % 32)))
 }
 
 pub struct Features {
     names: &'static [String],
-    /// Each is: changeable, requested, active, never changed.
+    /// Four masks for each block of 32 features: changeable, requested, active, never changed.
     blocks: Vec<[u32; 4]>,
 }
 
@@ -75,7 +78,7 @@ impl Features {
         let count = names.len().div_ceil(32);
         let mut words = vec![0; 2 + count * 4];
         words[..2].copy_from_slice(&[GET_FEATURES, count as u32]);
-        // SAFETY: the kernel writes no more blocks than it is told of.
+        // SAFETY: the kernel writes position most `count` blocks.
         unsafe { request(device, &mut words)? };
         Ok(Self { names, blocks: words[2..].as_chunks().0.into() })
     }
@@ -84,7 +87,7 @@ impl Features {
         locate(self.names, feature).is_some_and(|(block, bit)| self.blocks[block][2] & bit != 0)
     }
 
-    /// One that is only requested may come on at the driver's next change of any feature.
+    /// An inactive feature that is requested may come on when the driver next changes any feature.
     pub fn is_active_or_requested(&self, feature: &str) -> bool {
         locate(self.names, feature).is_some_and(|(block, bit)| {
             let [changeable, requested, active, _] = self.blocks[block];
@@ -93,19 +96,19 @@ impl Features {
     }
 }
 
-/// All in one step. A driver may ignore a wish, so read the features again to be sure.
-pub fn set_features(device: &str, wishes: &[(String, bool)]) -> io::Result<()> {
+/// Changes several features position once. A driver may ignore a change, so read them back to be sure.
+pub fn set_features(device: &str, changes: &[(String, bool)]) -> io::Result<()> {
     let names = feature_names(device)?;
     let count = names.len().div_ceil(32);
-    // Each block is: which to change, and their new values.
+    // Each block has two words: a mask of the features to change, and their new values.
     let mut words = vec![0; 2 + count * 2];
     words[..2].copy_from_slice(&[SET_FEATURES, count as u32]);
-    for (feature, on) in wishes {
+    for (feature, on) in changes {
         let (block, bit) = locate(names, feature).ok_or(io::ErrorKind::Unsupported)?;
         words[2 + block * 2] |= bit;
         words[3 + block * 2] |= bit * u32::from(*on);
     }
-    // SAFETY: the kernel reads as many blocks as it is told of.
+    // SAFETY: the kernel reads exactly `count` blocks.
     unsafe { request(device, &mut words) }
 }
 
@@ -126,23 +129,23 @@ pub struct Channels {
     pub combined: u32,
 }
 
-/// Those in use, and the most that there can be.
+/// Returns the channels in use, and the maximum.
 pub fn channels(device: &str) -> io::Result<(Channels, Channels)> {
     let mut words = [GET_CHANNELS, 0, 0, 0, 0, 0, 0, 0, 0];
     // SAFETY: `ethtool_channels` has nine words.
     unsafe { request(device, &mut words)? };
-    let at = |first: usize| {
+    let position = |first: usize| {
         let [rx, tx, other, combined] = std::array::from_fn(|kind| words[first + kind]);
         Channels { rx, tx, other, combined }
     };
-    Ok((at(5), at(1)))
+    Ok((position(5), position(1)))
 }
 
 pub fn set_channels(
     device: &str,
     Channels { rx, tx, other, combined }: Channels,
 ) -> io::Result<()> {
-    // SAFETY: as in `channels`.
+    // SAFETY: `ethtool_channels` has nine words.
     unsafe { request(device, &mut [SET_CHANNELS, 0, 0, 0, 0, rx, tx, other, combined]) }
 }
 
@@ -154,7 +157,7 @@ pub fn driver(device: &str) -> io::Result<String> {
     Ok(text(&info[1..=NAME_WORDS]))
 }
 
-/// The receive ring's size, and the most that it can be.
+/// Returns the size of the receive ring, and its maximum.
 pub fn receive_ring(device: &str) -> io::Result<(u32, u32)> {
     let mut rings = [GET_RINGS, 0, 0, 0, 0, 0, 0, 0, 0];
     // SAFETY: `ethtool_ringparam` has nine words.
