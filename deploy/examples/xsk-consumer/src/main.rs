@@ -62,7 +62,7 @@ fn main() -> Result<()> {
         poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], PollTimeout::NONE)?;
         let (mut ring, mut done) = (received.receive(64), Vec::new());
         while let Some(descriptor) = ring.read() {
-            // SAFETY: the kernel has handed this frame over, until it is given back.
+            // SAFETY: this program owns the frame until it gives it back to the kernel.
             let frame = unsafe {
                 let start = area.cast::<u8>().add(descriptor.addr as usize);
                 NonNull::slice_from_raw_parts(start, descriptor.len as usize).as_ref()

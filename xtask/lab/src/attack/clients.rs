@@ -1,5 +1,5 @@
-//! The real work that goes on during a flood: two services with their clients, and the host's own
-//! downloads and lookups.
+//! The legitimate traffic that goes on during a flood: the peer's requests to two services on the
+//! host, and the host's own downloads and lookups.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
@@ -16,15 +16,16 @@ use crate::scale::scaled;
 
 pub const TCP_PORT: u16 = 7080;
 pub const UDP_PORT: u16 = 7053;
-/// On the peer.
+/// The ports of the servers on the peer.
 const DOWNLOAD_PORT: u16 = 80;
 const DNS_PORT: u16 = 53;
 const DOWNLOAD_BYTES: usize = 64 << 10;
 pub(super) const REQUEST_BYTES: usize = 32;
-/// No client runs for longer, whatever becomes of its test.
+/// Every client stops after this time, even if its test hangs.
 const MAX_RUN: Duration = Duration::from_secs(1200);
 
-/// They answer whatever comes, a flood included, until they are dropped.
+/// TCP and UDP echo servers on the host and on the peer. They answer everything, a flood included,
+/// until this value is dropped.
 pub struct Services {
     listeners: [Arc<TcpListener>; 2],
     sockets: [Arc<UdpSocket>; 2],
@@ -43,13 +44,13 @@ impl Services {
             services.listeners.clone().into_iter().zip([REQUEST_BYTES, DOWNLOAD_BYTES])
         {
             let answer = move |mut stream: TcpStream| {
-                stream.set_read_timeout(Some(patience()))?;
+                stream.set_read_timeout(Some(timeout()))?;
                 let mut request = [0; REQUEST_BYTES];
                 stream.read_exact(&mut request)?;
                 stream.write_all(&request.repeat(bytes / REQUEST_BYTES))
             };
             thread::spawn(move || {
-                listener.incoming().map_while(Result::ok).for_each(|it| drop(answer(it)))
+                listener.incoming().map_while(Result::ok).for_each(|stream| drop(answer(stream)))
             });
         }
         for socket in services.sockets.clone() {
@@ -69,24 +70,24 @@ impl Services {
 
 impl Drop for Services {
     fn drop(&mut self) {
-        let listeners = self.listeners.iter().map(|it| it.as_raw_fd());
-        for socket in listeners.chain(self.sockets.iter().map(|it| it.as_raw_fd())) {
+        let listeners = self.listeners.iter().map(|listener| listener.as_raw_fd());
+        for socket in listeners.chain(self.sockets.iter().map(|udp| udp.as_raw_fd())) {
             let _ = shutdown(socket, Shutdown::Both);
         }
     }
 }
 
-/// TCP may repeat a segment once in this time. UDP gets one try.
-fn patience() -> Duration {
+/// How long a client waits. TCP has time to retransmit a segment once, and UDP gets one try.
+fn timeout() -> Duration {
     Duration::from_millis(scaled(1500, 15_000))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Errand {
-    /// From the peer, each on a new connection or from a new port.
+    /// A request from the peer to the host, each on a new connection or from a new port.
     TcpRequest,
     UdpRequest,
-    /// From the host.
+    /// A request from the host to the peer: a download over TCP, or a lookup over UDP.
     Download,
     Lookup,
 }
@@ -94,7 +95,7 @@ pub enum Errand {
 impl Errand {
     pub const ALL: [Self; 4] = [Self::TcpRequest, Self::UdpRequest, Self::Download, Self::Lookup];
 
-    /// Like many protocols, it has a fixed start, a counter and a nonce.
+    /// Makes a request. As in many protocols, it has a fixed start, a counter and a nonce.
     pub fn request(number: u64) -> [u8; REQUEST_BYTES] {
         let mut request = std::array::from_fn(|_| fastrand::u8(..));
         request[..12].copy_from_slice(&[&b"LAB1"[..], &number.to_be_bytes()].concat());
@@ -104,15 +105,16 @@ impl Errand {
     fn run(self, server: IpAddr, number: u64) -> io::Result<bool> {
         let (request, mut answer) = (Self::request(number), Vec::new());
         let over_tcp = |port, answer: &mut Vec<u8>| {
-            let mut stream = TcpStream::connect_timeout(&(server, port).into(), patience())?;
-            stream.set_read_timeout(Some(patience()))?;
+            let mut stream = TcpStream::connect_timeout(&(server, port).into(), timeout())?;
+            stream.set_read_timeout(Some(timeout()))?;
             stream.write_all(&request)?;
             stream.read_to_end(answer).map(drop)
         };
-        // Unconnected, so that only xdpd's own table can tell that the answer was asked for.
+        // The socket is not connected, so only xdpd's flow table can tell that the answer is
+        // expected.
         let over_udp = |port, answer: &mut Vec<u8>| {
             let socket = UdpSocket::bind("[::]:0")?;
-            socket.set_read_timeout(Some(patience()))?;
+            socket.set_read_timeout(Some(timeout()))?;
             socket.send_to(&request, SocketAddr::from((server, port)))?;
             answer.resize(REQUEST_BYTES, 0);
             socket.recv(answer).map(drop)
@@ -135,28 +137,28 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// In percent.
+    /// Returns the percentage of requests that failed.
     pub fn harm(&self) -> f64 {
         100.0 * self.failed.len() as f64 / self.done as f64
     }
 }
 
-/// A thread for each errand, which takes IPv4 and IPv6 in turn.
+/// A thread for each kind of request, which alternates between IPv4 and IPv6.
 pub struct Clients {
-    /// When each errand began, and whether it succeeded.
+    /// When each request began, its kind, and whether it succeeded.
     results: Arc<Mutex<Vec<(Instant, Errand, bool)>>>,
     is_over: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Clients {
-    /// Each rests for `pause` after a request.
+    /// Starts the threads. Each sleeps for `pause` after a request.
     pub fn start(peer: &Peer, errands: &[Errand], pause: Duration) -> Self {
         let (results, is_over) = (Arc::<Mutex<Vec<_>>>::default(), Arc::<AtomicBool>::default());
         let start = |&errand: &Errand| {
-            let is_peers = matches!(errand, Errand::TcpRequest | Errand::UdpRequest);
-            let (place, server) =
-                if is_peers { (&peer.namespace, 1) } else { (&Namespace::current(), 2) };
+            let is_from_peer = matches!(errand, Errand::TcpRequest | Errand::UdpRequest);
+            let (namespace, server) =
+                if is_from_peer { (&peer.namespace, 1) } else { (&Namespace::current(), 2) };
             let servers = [peer.address(server).into(), peer.address6(server).into()];
             let (results, is_over, start) = (results.clone(), is_over.clone(), Instant::now());
             let work = move || {
@@ -169,20 +171,23 @@ impl Clients {
                     thread::sleep(pause);
                 }
             };
-            place.inside(|| thread::spawn(work))
+            namespace.inside(|| thread::spawn(work))
         };
         let threads = errands.iter().map(start).collect();
         Self { results, is_over, threads }
     }
 
-    /// Of the errands that have begun since then, and are over.
+    /// Counts the requests that began at or after `since`, and have finished.
     pub fn tally(&self, since: Instant) -> Tally {
         let results = self.results.lock().unwrap();
-        let later = || results.iter().filter(|it| it.0 >= since);
-        Tally { done: later().count(), failed: later().filter(|it| !it.2).map(|it| it.1).collect() }
+        let later = || results.iter().filter(|result| result.0 >= since);
+        Tally {
+            done: later().count(),
+            failed: later().filter(|result| !result.2).map(|result| result.1).collect(),
+        }
     }
 
-    /// Waits for the errands that are under way.
+    /// Stops the threads, and waits for the requests that are under way.
     pub fn stop(&mut self) {
         self.is_over.store(true, SeqCst);
         self.threads.drain(..).for_each(|thread| thread.join().unwrap());

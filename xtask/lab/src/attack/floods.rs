@@ -10,65 +10,69 @@ use super::clients::{REQUEST_BYTES, TCP_PORT, UDP_PORT};
 use crate::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP, UDP, checksum};
 use crate::scale::test_data;
 
-/// Tells a flood's frames from the clients'. No rule of the guard looks at it.
+/// The source MAC that tells a flood's frames from the clients'. No rule of the guard looks at it.
 pub(super) const FLOOD_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x66];
 const FRAMES: usize = 8192;
 const RST: u8 = 0x04;
 
 pub const CAPTURES: [&str; 3] = ["syn-flood", "snmp-reflection", "dns-reflection"];
 
-/// Makes one packet out of one that has a random source, and is UDP for the service.
+/// Turns a UDP packet for the service, from a random source, into a packet of the flood.
 type Shape = fn(Packet, &mut Rng) -> Packet;
 
 pub const GENERATED: &[(&str, Shape)] = &[
-    ("NTP reflection at closed ports", |it, random| Packet {
+    ("NTP reflection at closed ports", |packet, random| Packet {
         sport: 123,
         dport: random.u16(10_000..30_000),
-        ..filled(it, 440)
+        ..filled(packet, 440)
     }),
-    ("SSDP reflection at the service", |it, random| Packet {
+    ("SSDP reflection at the service", |packet, random| Packet {
         sport: 1900,
-        ..filled(it, random.usize(250..350))
+        ..filled(packet, random.usize(250..350))
     }),
-    ("Eight reflectors at the service", |it, random| {
+    ("Eight reflectors at the service", |packet, random| {
         let sport = [19, 111, 137, 389, 3283, 3702, 5683, 11211][random.usize(..8)];
-        Packet { sport, ..garbage(it, random.usize(100..1400), random) }
+        Packet { sport, ..garbage(packet, random.usize(100..1400), random) }
     }),
-    ("SYNs like a real client's", |it, _| segment(it, SYN)),
-    ("SYN-ACKs", |it, random| Packet {
+    ("SYNs like a real client's", |packet, _| segment(packet, SYN)),
+    ("SYN-ACKs", |packet, random| Packet {
         sport: 443,
         dport: random.u16(10_000..30_000),
-        ..segment(it, SYN | ACK)
+        ..segment(packet, SYN | ACK)
     }),
-    ("ACKs at the service", |it, _| segment(it, ACK)),
-    ("RSTs at the service", |it, _| segment(it, RST)),
-    ("Pings", |it, _| Packet { proto: ICMP, flags: 8, ..filled(it, 56) }),
-    ("Random ICMP", |it, random| Packet {
+    ("ACKs at the service", |packet, _| segment(packet, ACK)),
+    ("RSTs at the service", |packet, _| segment(packet, RST)),
+    ("Pings", |packet, _| Packet { proto: ICMP, flags: 8, ..filled(packet, 56) }),
+    ("Random ICMP", |packet, random| Packet {
         proto: ICMP,
         flags: random.u8(..),
         icmp_code: random.u8(..),
-        ..it
+        ..packet
     }),
-    ("Later fragments", |it, random| Packet {
+    ("Later fragments", |packet, random| Packet {
         fragment: Some((random.u16(1..4000), true)),
-        ..filled(it, 1400)
+        ..filled(packet, 1400)
     }),
-    ("First fragments at the service", |it, random| Packet {
+    ("First fragments at the service", |packet, random| Packet {
         fragment: Some((0, true)),
-        ..garbage(it, 1400, random)
+        ..garbage(packet, 1400, random)
     }),
-    ("Random protocols", |it, random| Packet {
+    ("Random protocols", |packet, random| Packet {
         proto: random.u8(..),
         dport: 9,
-        ..garbage(it, 64, random)
+        ..garbage(packet, 64, random)
     }),
-    ("Random payloads of one length", |it, random| garbage(it, 512, random)),
-    ("The same, as long as a request", |it, random| garbage(it, REQUEST_BYTES, random)),
-    ("IPv6: random payloads", |it, random| garbage(in_ipv6(it, random), 512, random)),
-    ("IPv6: SYNs", |it, random| segment(in_ipv6(it, random), SYN)),
-    ("IPv6: pings", |it, random| Packet { proto: ICMPV6, flags: 128, ..in_ipv6(it, random) }),
-    ("Five of these at once", |it, random| {
-        GENERATED[[0, 3, 5, 7, 12][random.usize(..5)]].1(it, random)
+    ("Random payloads of one length", |packet, random| garbage(packet, 512, random)),
+    ("The same, as long as a request", |packet, random| garbage(packet, REQUEST_BYTES, random)),
+    ("IPv6: random payloads", |packet, random| garbage(in_ipv6(packet, random), 512, random)),
+    ("IPv6: SYNs", |packet, random| segment(in_ipv6(packet, random), SYN)),
+    ("IPv6: pings", |packet, random| Packet {
+        proto: ICMPV6,
+        flags: 128,
+        ..in_ipv6(packet, random)
+    }),
+    ("Five of these at once", |packet, random| {
+        GENERATED[[0, 3, 5, 7, 12][random.usize(..5)]].1(packet, random)
     }),
 ];
 
@@ -117,12 +121,12 @@ impl Flood {
         Self((0..FRAMES).map(frame).collect())
     }
 
-    /// One of [`GENERATED`].
+    /// Returns the flood of that name in [`GENERATED`].
     pub fn named(name: &str) -> Self {
-        Self::generated(GENERATED.iter().find(|it| it.0 == name).expect("no such flood").1)
+        Self::generated(GENERATED.iter().find(|flood| flood.0 == name).expect("no such flood").1)
     }
 
-    /// One of [`CAPTURES`]. `None` without the public data.
+    /// Reads one of [`CAPTURES`]. Returns `None` without the public test data.
     pub fn captured(name: &str, aim: Aim) -> Option<Self> {
         let file = File::open(test_data(&format!("attacks/{name}.pcap"))?).unwrap();
         let (mut reader, mut frames) = (PcapReader::new(file).unwrap(), Vec::new());
@@ -136,12 +140,13 @@ impl Flood {
     }
 }
 
-/// Also makes the checksum right, or the stack would have less to do than in the real attack.
+/// Rewrites the destination port if `aim` asks for it. Also repairs the TCP or UDP checksum, or the
+/// stack would have less to do than in the real attack.
 fn aim_at(frame: &mut [u8], aim: Aim) {
     let word = |at: usize| u16::from_be_bytes([frame[at], frame[at + 1]]);
     let (start, end) = (14 + 4 * usize::from(frame[14] & 15), 14 + usize::from(word(16)));
     let (proto, is_later, is_first) = (frame[23], word(20) & 0x1FFF != 0, word(20) & 0x2000 != 0);
-    let (port, sum_at) = match proto {
+    let (port, sum_offset) = match proto {
         TCP if !is_later => (TCP_PORT, start + 16),
         UDP if !is_later => (UDP_PORT, start + 6),
         _ => return,
@@ -149,10 +154,10 @@ fn aim_at(frame: &mut [u8], aim: Aim) {
     if aim == Aim::Services {
         frame[start + 2..start + 4].copy_from_slice(&port.to_be_bytes());
     }
-    frame[sum_at..sum_at + 2].fill(0);
+    frame[sum_offset..sum_offset + 2].fill(0);
     if !is_first {
         let length = ((end - start) as u16).to_be_bytes();
         let sum = checksum(&[&frame[26..34], &[0, proto], &length, &frame[start..end]].concat());
-        frame[sum_at..sum_at + 2].copy_from_slice(&sum);
+        frame[sum_offset..sum_offset + 2].copy_from_slice(&sum);
     }
 }

@@ -1,4 +1,4 @@
-//! Floods at a host that has real work to do, and what the guard makes of them.
+//! Floods a host that also serves legitimate traffic, and measures how the guard responds.
 
 mod clients;
 mod floods;

@@ -1,4 +1,4 @@
-//! A guarded host with its clients, and the measuring of one flood against it.
+//! Runs a host with the guard and with clients, and measures one flood against it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::{self, sleep};
@@ -15,9 +15,9 @@ use crate::shell::{eventually, run};
 
 const BURST: usize = 32;
 const SLICE: Duration = Duration::from_millis(100);
-/// A flood counts as stopped once no more of it reaches the stack.
-const RESIDUE: f64 = 0.05;
-/// No flood lasts longer.
+/// A flood counts as stopped once at most this fraction of it reaches the stack.
+const MAX_LEAK: f64 = 0.05;
+/// Every flood ends after this time, even if its test hangs.
 const MAX_FLOOD: Duration = Duration::from_secs(600);
 
 pub struct Victim {
@@ -26,30 +26,32 @@ pub struct Victim {
     pub daemon: Daemon,
     pub peer: Peer,
     pub lab: Lab,
-    /// In packets a second.
+    /// The rate of floods, in packets a second.
     pub rate: u64,
     sent: AtomicU64,
 }
 
 #[derive(Debug)]
 pub struct Outcome {
-    /// From the flood's start until it was stopped. `None` if it was not.
+    /// The time from the flood's start until it was stopped. `None` if it never was.
     pub delay: Option<Duration>,
-    /// From then on: the percentage of the flood that did not reach the stack, and the clients' errands.
+    /// The percentage of the flood that did not reach the stack, measured after the delay.
     pub stopped: f64,
+    /// The clients' requests since the flood was stopped, or since it began if it never was.
     pub errands: Tally,
     pub rules: usize,
 }
 
 impl Victim {
-    /// Enters a new lab. `guard` continues that section of the config, and may go on to others.
+    /// Enters a new lab. `guard` is the text of the config's `[guard]` section. More sections may
+    /// follow.
     pub fn start(guard: &str) -> Self {
         let lab = Lab::enter();
         let peer = lab.peer(0);
         peer.enable_ipv6();
         run(&format!("ip route add default via {}", peer.address(2)));
         run(&format!("ip route add default via {}", peer.address6(2)));
-        // It counts before anything reassembles fragments.
+        // This counter runs before anything reassembles fragments.
         let counter = format!(
             "table inet lab {{ counter flood {{}}; chain first {{ type filter hook prerouting priority -500; \
              ether saddr {} counter name flood; }}; }}",
@@ -69,15 +71,15 @@ impl Victim {
         });
     }
 
-    /// What `guard status` says of the interface.
+    /// Returns what `guard status` says about the interface.
     pub fn guard(&self) -> Value {
         self.daemon.json("guard status")["interfaces"][0].take()
     }
 
     /// Sends a flood for as long as `work` takes.
     pub fn during<T>(&self, Flood(frames): &Flood, work: impl FnOnce() -> T) -> T {
-        struct Ending<'a>(&'a AtomicBool);
-        impl Drop for Ending<'_> {
+        struct StopOnDrop<'a>(&'a AtomicBool);
+        impl Drop for StopOnDrop<'_> {
             fn drop(&mut self) {
                 self.0.store(true, SeqCst);
             }
@@ -97,12 +99,13 @@ impl Victim {
         };
         thread::scope(|scope| {
             scope.spawn(send);
-            let _even_after_a_panic = Ending(is_over);
+            let _even_after_a_panic = StopOnDrop(is_over);
             work()
         })
     }
 
-    /// The share of the flood that reaches the stack over some time, by the kernel's own count.
+    /// Returns the fraction of the flood that reaches the stack during `time`, as nftables counts
+    /// it.
     pub fn residue(&self, time: Duration) -> f64 {
         let read = || {
             let listing: Value =
@@ -113,26 +116,27 @@ impl Victim {
         (after.0 - before.0) as f64 / (after.1 - before.1) as f64
     }
 
-    /// Waits for three slices of time in a row with the flood stopped. Returns when they began.
-    pub fn until_stopped(&self, patience: Duration) -> Option<Instant> {
+    /// Waits until the flood has been stopped for three slices in a row, and returns when the first
+    /// began. Returns `None` after `timeout`.
+    pub fn until_stopped(&self, timeout: Duration) -> Option<Instant> {
         let (start, mut quiet) = (Instant::now(), Vec::new());
-        while quiet.len() < 3 && start.elapsed() < patience {
+        while quiet.len() < 3 && start.elapsed() < timeout {
             let began = Instant::now();
-            if self.residue(SLICE) <= RESIDUE { quiet.push(began) } else { quiet.clear() }
+            if self.residue(SLICE) <= MAX_LEAK { quiet.push(began) } else { quiet.clear() }
         }
         quiet.first().copied().filter(|_| quiet.len() == 3)
     }
 
-    /// Floods until that is stopped or `patience` is over, and then for `time` more.
-    pub fn attack(mut self, flood: &Flood, patience: Duration, time: Duration) -> Outcome {
+    /// Sends a flood until the guard stops it or `timeout` passes, and then for `time` more.
+    pub fn attack(mut self, flood: &Flood, timeout: Duration, time: Duration) -> Outcome {
         let start = Instant::now();
         let (stopped_at, since, residue) = self.during(flood, || {
-            let stopped_at = self.until_stopped(patience);
+            let stopped_at = self.until_stopped(timeout);
             (stopped_at, stopped_at.unwrap_or(start), self.residue(time))
         });
         let rules = self.guard()["rules"].as_u64().unwrap() as usize;
         self.clients.stop();
-        let (delay, stopped) = (stopped_at.map(|it| it - start), 100.0 * (1.0 - residue));
+        let (delay, stopped) = (stopped_at.map(|stopped| stopped - start), 100.0 * (1.0 - residue));
         Outcome { delay, stopped, errands: self.clients.tally(since), rules }
     }
 }

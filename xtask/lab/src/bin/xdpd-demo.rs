@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use xdpd_lab::attack::{Flood, TCP_PORT, UDP_PORT, Victim};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn main() {
     let mut victim = Victim::start("mode = 'enforce'");
@@ -23,7 +23,7 @@ fn main() {
     );
     let (flood, start) = (Flood::named("Five of these at once"), Instant::now());
     victim.during(&flood, || {
-        let delay = victim.until_stopped(PATIENCE).expect("the flood was not stopped") - start;
+        let delay = victim.until_stopped(TIMEOUT).expect("the flood was not stopped") - start;
         let residue = 100.0 * victim.residue(Duration::from_secs(2));
         println!(
             "It was stopped after {:.1} s. {residue:.1}% of it still reaches the stack.\n",

@@ -1,4 +1,4 @@
-//! How soon a ban is in force.
+//! Measures how soon a ban is in force.
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
@@ -33,8 +33,8 @@ pub fn verdict(program: &Program, source: Ipv4Addr) -> u32 {
     program.verdict(&Packet { src: source.into(), ..Packet::default() }.bytes())
 }
 
-/// Distinct addresses, all over the address space, that the list does not cover.
-fn strangers(list: &List, count: usize) -> Vec<Ipv4Addr> {
+/// Returns distinct addresses from all over the address space that the list does not cover.
+fn unlisted_addresses(list: &List, count: usize) -> Vec<Ipv4Addr> {
     let mut seen = std::collections::HashSet::new();
     let unlisted = list.sources(3 * count).into_iter().filter_map(|source| match source {
         (std::net::IpAddr::V4(source), false) if seen.insert(source) => Some(source),
@@ -51,7 +51,7 @@ pub fn ban(report: &mut Report) {
     hosts[0].daemon.ctl("set load block list.txt");
     let mut clients = hosts.each_ref().map(|host| runtime.block_on(host.daemon.client()));
     let mut figures = [Figure::default(), Figure::default()];
-    for sources in strangers(&list, ROUNDS * BANS).chunks(BANS) {
+    for sources in unlisted_addresses(&list, ROUNDS * BANS).chunks(BANS) {
         for ((host, client), figure) in hosts.iter().zip(&mut clients).zip(&mut figures) {
             let mut ban = |&source| runtime.block_on(client.add_entries(ban_of(source))).unwrap();
             let each = |source| 1e6 * seconds(|| assert!(ban(source).get_ref().changed));
@@ -64,11 +64,11 @@ pub fn ban(report: &mut Report) {
     report.compare(work, "µs", &full, ("xdpd, an empty set", &empty), Goal::AtMost(2.0));
 }
 
-/// Each ban is a message of its own.
+/// Measures the rate of streamed bans, with one ban in each message.
 pub fn stream(report: &mut Report) {
     const STREAMED: usize = 20_000;
     const LOOPED: usize = 40;
-    let (sources, runtime) = (strangers(&List::hosts(1), ROUNDS * STREAMED), runtime());
+    let (sources, runtime) = (unlisted_addresses(&List::hosts(1), ROUNDS * STREAMED), runtime());
     let peer = Subject::xdp_filter("--features ipv4", "ip --mode src 192.0.2.1");
     let looped = |sources: &[Ipv4Addr]| {
         let sources = &sources[..LOOPED];
@@ -87,7 +87,7 @@ pub fn stream(report: &mut Report) {
         sources.len() as f64 / seconds(|| drop(runtime.block_on(call).unwrap()))
     };
     let ours: Figure = sources.chunks(STREAMED).map(streamed).collect();
-    // They count as durable only if they come back from the store.
+    // The bans count as durable only if they come back from the store after a reboot.
     host.daemon.reboot();
     let program = host.daemon.program("eth0");
     assert!(sources.iter().all(|&source| verdict(&program, source) == Program::DROP));
@@ -95,7 +95,8 @@ pub fn stream(report: &mut Report) {
     report.compare("Streamed bans, durable", "/s", &ours, peer, Goal::AtLeast(200.0));
 }
 
-/// From the packet that goes over a limit until the program drops all else from its source.
+/// Measures the time from a packet that exceeds a limit until all traffic from its source is
+/// dropped.
 pub fn limit_ban(report: &mut Report) {
     const RULE: &str = "[[rules]]\nname = 'ssh'\ndport = 22\naction = 'pass'\n\
         limit = { rate = '1/h', per = 'src', ban = '1h' }";

@@ -1,4 +1,4 @@
-//! A spoofed SYN flood at a listener, and the real clients that come meanwhile.
+//! Sends a spoofed SYN flood at a listener, and counts the real clients that still connect.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -14,32 +14,32 @@ use crate::nft;
 use crate::report::{Report, isolated, row};
 
 const CLIENTS: u64 = 300;
-/// A client repeats its SYN after a second.
-const PATIENCE: Duration = Duration::from_millis(900);
+/// Just under the second after which a client would repeat its SYN.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(900);
 pub const RULE: &str =
     "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 80\nsyncookies = true\naction = 'pass'";
 
 #[derive(Clone, Copy)]
-enum Answerer {
+enum Responder {
     Kernel,
     Synproxy,
     Xdpd { mode: &'static str },
 }
 
-/// In thousands of SYNs a second, and then percentages: the SYNs that reached the IP stack, and by
-/// CPU the clients that got in at their first.
-fn measure(answerer: Answerer) -> (Figure, f64, [f64; 2]) {
+/// Returns the rate in thousands of SYNs a second, the percentage of SYNs that reached the IP
+/// stack, and for CPUs 0 and 1 the percentage of clients that connected with their first SYN.
+fn measure(responder: Responder) -> (Figure, f64, [f64; 2]) {
     let lab = Lab::enter();
     let peer = lab.peer(0);
     run(&format!("ip route add default via {}", peer.address(2)));
     let listener = TcpListener::bind((peer.address(1), 80)).unwrap();
-    let _daemon = match answerer {
-        Answerer::Kernel => None,
-        Answerer::Synproxy => {
+    let _daemon = match responder {
+        Responder::Kernel => None,
+        Responder::Synproxy => {
             nft::synproxy();
             None
         }
-        Answerer::Xdpd { mode } => {
+        Responder::Xdpd { mode } => {
             Some(Daemon::start(&lab, &format!("[interfaces.eth0]\nmode = '{mode}'\n{RULE}")))
         }
     };
@@ -53,7 +53,7 @@ fn measure(answerer: Answerer) -> (Figure, f64, [f64; 2]) {
         thread::scope(|scope| {
             let (peer, listener) = (&peer, &listener);
             let clients = scope.spawn(move || connect_all(peer, listener, cpu));
-            // Bounded, as the clients are.
+            // Flood until the clients finish, for at most 3000 rounds.
             let rounds = (0..3000).take_while(|_| !clients.is_finished());
             rounds.for_each(|_| _ = flood.send(ROUND, None));
             100.0 * clients.join().unwrap() as f64 / CLIENTS as f64
@@ -62,11 +62,13 @@ fn measure(answerer: Answerer) -> (Figure, f64, [f64; 2]) {
     (rate, 100.0 * reached, [0, 1].map(admitted))
 }
 
-/// How many connect in time, and are heard by the server.
+/// Returns how many clients connect in time and get a byte through to the server.
 fn connect_all(peer: &Peer, listener: &TcpListener, cpu: usize) -> usize {
     let server = SocketAddr::from((peer.address(1), 80));
     let connect = |_: &u64| {
-        let Ok(mut client) = TcpStream::connect_timeout(&server, PATIENCE) else { return false };
+        let Ok(mut client) = TcpStream::connect_timeout(&server, CONNECT_TIMEOUT) else {
+            return false;
+        };
         client.write_all(b"?").unwrap();
         listener.accept().unwrap().0.read_exact(&mut [0]).is_ok()
     };
@@ -78,12 +80,12 @@ fn connect_all(peer: &Peer, listener: &TcpListener, cpu: usize) -> usize {
 
 pub fn syn_flood(report: &mut Report) {
     let results = [
-        ("The kernel's own cookies", Answerer::Kernel),
-        ("nftables' synproxy", Answerer::Synproxy),
-        ("xdpd, native", Answerer::Xdpd { mode: "native" }),
-        ("xdpd, generic", Answerer::Xdpd { mode: "generic" }),
+        ("The kernel's own cookies", Responder::Kernel),
+        ("nftables' synproxy", Responder::Synproxy),
+        ("xdpd, native", Responder::Xdpd { mode: "native" }),
+        ("xdpd, generic", Responder::Xdpd { mode: "generic" }),
     ]
-    .map(|(name, answerer)| (name, isolated(|| measure(answerer))));
+    .map(|(name, responder)| (name, isolated(|| measure(responder))));
     for (name, (rate, reached, [near, far])) in &results {
         report.add(
             "cookies",

@@ -1,4 +1,5 @@
-//! DPDK's classifier and its routing table, by its own test programs: the ceiling in user space.
+//! Compares xdpd with DPDK's classifier and routing table, which show the best that user space can
+//! do. DPDK is timed by its own test programs.
 
 use std::path::Path;
 use std::process::Command;
@@ -16,31 +17,35 @@ use crate::subject::Subject;
 use crate::workload::{FEW, MANY, Workload};
 
 const ROUNDS: usize = 3;
-/// No huge pages, devices, shared files or sockets, and CPU 0.
-const ALONE: &str = "--no-huge -m 2048 --no-pci --no-shconf --no-telemetry -l 0";
-/// Unpacked, it does not find this by itself.
-const DRIVER: &str = "-d librte_mempool_ring.so";
+/// Runs DPDK on CPU 0, with no huge pages, devices, shared files or sockets.
+const EAL_OPTIONS: &str = "--no-huge -m 2048 --no-pci --no-shconf --no-telemetry -l 0";
+/// DPDK is only unpacked, not installed, so it does not find its mempool driver by itself.
+const MEMPOOL_DRIVER: &str = "-d librte_mempool_ring.so";
 
-/// Runs one of them in the folder with its input, and returns its output.
+/// Runs a DPDK test program in the folder that holds its input, and returns its output.
 fn run(program: &str, folder: &Path, options: &str) -> String {
     let path = binary(&format!("debian/dpdk-dev/usr/bin/{program}"));
     let libraries = format!("../lib/{}-linux-gnu", std::env::consts::ARCH);
     let mut command = Command::new(&path);
     command.env("LD_LIBRARY_PATH", path.parent().unwrap().join(libraries));
-    command.args([ALONE, DRIVER, "--", options].join(" ").split(' ')).current_dir(folder);
+    command
+        .args([EAL_OPTIONS, MEMPOOL_DRIVER, "--", options].join(" ").split(' '))
+        .current_dir(folder);
     Ran::of(&mut command).ok().stdout
 }
 
-/// The number in front of a unit.
+/// Returns the number that comes before `unit` in the output.
 fn figure(output: &str, unit: &str) -> f64 {
     let before = output.split_once(unit).and_then(|(text, _)| text.split_whitespace().last());
-    before.and_then(|it| it.parse().ok()).unwrap_or_else(|| panic!("no {unit} in {output}"))
+    before.and_then(|word| word.parse().ok()).unwrap_or_else(|| panic!("no {unit} in {output}"))
 }
 
-/// It has no field for TCP's flags, so it does a little less.
+/// Formats a rule for `dpdk-test-acl`. That has no field for TCP flags, so it does a little less
+/// work.
 fn rule_line(rule: &Rule) -> String {
     let Rule { src: (src, src_length), dst: (dst, dst_length), sport, dport, .. } = rule;
-    let ports = [sport, dport].map(|it| format!("{} : {}", it.start(), it.end())).join("\t");
+    let ports =
+        [sport, dport].map(|range| format!("{} : {}", range.start(), range.end())).join("\t");
     let proto = rule.proto.map_or("0x00/0x00".into(), |proto| format!("{proto:#04x}/0xFF"));
     format!("@{src}/{src_length}\t{dst}/{dst_length}\t{ports}\t{proto}\n")
 }
@@ -50,7 +55,8 @@ fn trace_line(packet: &Packet) -> String {
     format!("{} {} {} {} {}\n", flow.src, flow.dst, flow.sport, flow.dport, flow.proto)
 }
 
-/// Returns the cycles of its clock in a nanosecond, by which the other program counts.
+/// Compares the classifiers. Returns DPDK's clock cycles per nanosecond, which [`routing_table`]
+/// needs because `dpdk-test-fib` reports only cycles.
 fn classifier(report: &mut Report, name: &str) -> f64 {
     let (all, lab) = (classbench::load(name), Lab::enter());
     lab.write("rules", all.iter().map(rule_line).collect::<String>());
@@ -76,13 +82,16 @@ fn classifier(report: &mut Report, name: &str) -> f64 {
     cycles
 }
 
-/// The program looks addresses up only in bursts of 64.
+/// Compares prefix lookups. `dpdk-test-fib` looks addresses up only in bursts of 64.
 fn routing_table(report: &mut Report, cycles_per_nanosecond: f64) {
     let (list, lab) = (List::ipv4(1_000_000), Lab::enter());
-    lab.write("routes", list.prefixes.iter().map(|it| format!("{it} 1\n")).collect::<String>());
+    lab.write(
+        "routes",
+        list.prefixes.iter().map(|prefix| format!("{prefix} 1\n")).collect::<String>(),
+    );
     lab.write(
         "sources",
-        list.sources(MANY).iter().map(|it| format!("{}\n", it.0)).collect::<String>(),
+        list.sources(MANY).iter().map(|source| format!("{}\n", source.0)).collect::<String>(),
     );
     let [ours] = costs([(&Subject::xdpd_with_sets(&list, 1), &Workload::half_listed(&list))]);
     let round = |_| {

@@ -1,4 +1,8 @@
-//! Times programs on varied frames, through the driver in `xdp-ebpf/baselines/driver.rs`.
+//! Times XDP programs on varied frames.
+//!
+//! A BPF test run repeats a single frame. So the driver program in `xdp-ebpf/baselines/driver.rs`
+//! patches the frame each time, and then tail-calls the program under test. It reads the clock once
+//! in each *lap* of [`LAP`] frames.
 
 use std::thread;
 
@@ -16,24 +20,26 @@ use crate::workload::{FEW, Workload};
 
 const ROUNDS: usize = 7;
 const MAX_LAPS: u64 = 8192;
-/// Frames whose verdicts are checked one by one. Counters, where there are any, check all the rest.
+/// How many frames have their verdicts checked one by one. The program's counters, if it has any,
+/// check all the rest.
 const SAMPLE: usize = 4096;
 
 /// A program, and the frames to time it on.
 pub type Case<'a> = (&'a Subject, &'a Workload);
 
-/// Nanoseconds per packet beyond an empty program's, in each of some interleaved rounds.
+/// Times each case on CPU 0, in interleaved rounds. Returns the nanoseconds per packet, less those
+/// of an empty program.
 pub fn costs<const N: usize>(cases: [Case; N]) -> [Figure; N] {
     let figures = costs_on(&cases, &[&[0]]);
     std::array::from_fn(|index| figures[index][0].clone())
 }
 
-/// For each case, its cost on each group of CPUs. The CPUs of a group run at the same time.
+/// Like [`costs`], but times each case on each group of CPUs. A group's CPUs run at the same time.
 pub fn costs_on(cases: &[Case], groups: &[&[usize]]) -> Vec<Vec<Figure>> {
     let mut runners: Vec<_> = cases.iter().copied().map(Runner::new).collect();
     let mut figures = vec![vec![Figure::default(); groups.len()]; cases.len()];
     for round in 0..ROUNDS {
-        // Each round starts with another program.
+        // Each round starts with a different program, so that the order favours none.
         for index in (0..cases.len()).map(|index| (index + round) % cases.len()) {
             for (figure, cpus) in figures[index].iter_mut().zip(groups) {
                 figure.0.push(runners[index].round(cpus));
@@ -44,7 +50,8 @@ pub fn costs_on(cases: &[Case], groups: &[&[usize]]) -> Vec<Vec<Figure>> {
     figures
 }
 
-/// Cycles and cache misses per packet beyond an empty program's, if the machine counts them.
+/// Returns the cycles and cache misses per packet, less those of an empty program. `None` if the
+/// machine has no hardware counters.
 pub fn hardware_events(case: Case) -> Option<[Figure; 2]> {
     let open = || Some([Counter::open(Counter::CYCLES)?, Counter::open(Counter::CACHE_MISSES)?]);
     open()?;
@@ -72,7 +79,7 @@ struct Runner<'a> {
     object: Ebpf,
     driver: Program,
     empty: Program,
-    /// The next frame. Each round goes on where the last one stopped.
+    /// The index of the next frame. Each round goes on where the last one stopped.
     position: usize,
     laps: u64,
     /// What the subject's counters must say.
@@ -123,7 +130,7 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// Tries again while other work keeps the CPUs from running at the same time.
+    /// Times one round. Tries again if other work kept the CPUs from running at the same time.
     fn round(&mut self, cpus: &[usize]) -> f64 {
         let attempt = |_| {
             self.select(true);
@@ -140,14 +147,14 @@ impl<'a> Runner<'a> {
         cost
     }
 
-    /// Chooses what the driver calls.
+    /// Makes the driver call either the empty program or the subject.
     fn select(&mut self, empty: bool) {
         let map = self.object.map_mut(if self.subject.frags { "SUBJECT_FRAGS" } else { "SUBJECT" });
         let program = if empty { &self.empty } else { &self.subject.program };
         ProgramArray::try_from(map.unwrap()).unwrap().set(0, &program.0, 0).unwrap();
     }
 
-    /// CPUs start far apart in the frames.
+    /// Returns the index of a CPU's first frame. The CPUs start far apart.
     fn start(&self, cpu: usize) -> usize {
         self.position + cpu * self.workload.patches.len() / 2
     }
@@ -170,7 +177,8 @@ impl<'a> Runner<'a> {
         self.position += frames;
     }
 
-    /// The time per frame in the median lap, which a stray interrupt or task does not move.
+    /// Returns the time per frame in the median lap, which a stray interrupt or task does not move.
+    /// `None` if the CPUs ran together for too few laps.
     fn time(&mut self, cpus: &[usize], laps: u64) -> Option<f64> {
         self.rewind();
         let (driver, template) = (&self.driver, &self.workload.template);
@@ -184,14 +192,14 @@ impl<'a> Runner<'a> {
         });
         let clock = PerCpuArray::<_, u64>::try_from(self.object.map("LAPS").unwrap()).unwrap();
         let times: Vec<_> = (0..=laps as u32).map(|lap| clock.get(&lap, 0).unwrap()).collect();
-        // The first half warms the caches.
+        // Skip the first half of the laps, which warms the caches.
         let warm = |&cpu: &usize| times[times.len() / 2..].iter().map(|lap| lap[cpu]).collect();
         let costs = shared_laps(&cpus.iter().map(warm).collect::<Vec<_>>());
         (costs.0.len() >= 32).then(|| costs.median())
     }
 }
 
-/// The time per frame of each lap during which every CPU was seen to make progress.
+/// Returns the time per frame of each lap during which every CPU was seen to make progress.
 fn shared_laps(clocks: &[Vec<u64>]) -> Figure {
     let is_shared = |lap: &&[u64]| {
         clocks.iter().all(|clock| {

@@ -1,4 +1,4 @@
-//! Dropping a flood on veth, and what is left for a service meanwhile.
+//! Measures how fast a flood on veth is dropped, and how well a service runs meanwhile.
 
 use std::net::UdpSocket;
 use std::thread;
@@ -18,10 +18,10 @@ pub const SENDER_BOUND: &str = "sender-bound";
 
 /// What stands between the flood and the stack.
 #[derive(Clone, Copy)]
-enum Guard<'a> {
+enum Filter<'a> {
     /// The flood fills a socket that nobody reads.
     Nothing,
-    /// A program that only counts and drops, which shows what the sender and veth take.
+    /// A program that only counts and drops, to show the cost of the sender and of veth.
     Floor,
     Xdpd {
         mode: &'a str,
@@ -32,20 +32,20 @@ enum Guard<'a> {
     Ipset(&'a List),
 }
 
-const NATIVE: Guard = Guard::Xdpd { mode: "native", rules: packets::DROP_UDP9 };
-const GENERIC: Guard = Guard::Xdpd { mode: "generic", rules: packets::DROP_UDP9 };
-const STATEFUL: Guard = Guard::Xdpd { mode: "native", rules: sockets::ADMIT_ESTABLISHED };
-const NFTABLES: Guard = Guard::Nftables(nft::DROP_UDP9);
+const NATIVE: Filter = Filter::Xdpd { mode: "native", rules: packets::DROP_UDP9 };
+const GENERIC: Filter = Filter::Xdpd { mode: "generic", rules: packets::DROP_UDP9 };
+const STATEFUL: Filter = Filter::Xdpd { mode: "native", rules: sockets::ADMIT_ESTABLISHED };
+const NFTABLES: Filter = Filter::Nftables(nft::DROP_UDP9);
 
-/// The drops of the only UDP socket.
+/// Returns the drop count of the namespace's only UDP socket.
 fn socket_drops() -> u64 {
     let sockets = std::fs::read_to_string("/proc/thread-self/net/udp").unwrap();
     sockets.split_whitespace().last().unwrap().parse().unwrap()
 }
 
-/// Sets the guard up, measures, and checks that it dropped every packet of the flood.
+/// Sets up the filter, runs `measure`, and checks that every packet of the flood was dropped.
 fn behind<T: Send>(
-    guard: Guard,
+    filter: Filter,
     packets: Option<&[Packet]>,
     measure: impl FnOnce(&mut Flood, &Peer) -> T + Send,
 ) -> T {
@@ -54,8 +54,8 @@ fn behind<T: Send>(
         let peer = lab.peer(0);
         let socket = UdpSocket::bind((peer.address(1), 9)).unwrap();
         socket.set_nonblocking(true).unwrap();
-        let dropped: Box<dyn Fn() -> u64> = match guard {
-            Guard::Nothing => {
+        let dropped: Box<dyn Fn() -> u64> = match filter {
+            Filter::Nothing => {
                 let queued = std::cell::Cell::new(0);
                 Box::new(move || {
                     while socket.recv(&mut [0]).is_ok() {
@@ -64,23 +64,23 @@ fn behind<T: Send>(
                     queued.get() + socket_drops()
                 })
             }
-            Guard::Floor => {
+            Filter::Floor => {
                 let object = attach_baseline("count_and_drop", "eth0");
                 Box::new(move || {
                     let map = PerCpuArray::<_, [u64; 2]>::try_from(object.map("COUNTED").unwrap());
                     map.unwrap().get(&0, 0).unwrap().iter().map(|cpu| cpu[0]).sum()
                 })
             }
-            Guard::Xdpd { mode, rules } => {
+            Filter::Xdpd { mode, rules } => {
                 let config = format!("[interfaces.eth0]\nmode = '{mode}'\n{rules}");
                 let daemon = Daemon::start(&lab, &config);
                 Box::new(move || tally(&daemon)[Program::DROP as usize])
             }
-            Guard::Nftables(rules) => {
+            Filter::Nftables(rules) => {
                 nft::ingress("eth0", rules);
                 Box::new(nft::dropped)
             }
-            Guard::Ipset(list) => {
+            Filter::Ipset(list) => {
                 let additions = list.prefixes.iter().map(|prefix| format!("add block {prefix}\n"));
                 let file = lab.write("ipset", additions.collect::<String>());
                 run(&format!("ipset create block hash:net maxelem {}", list.prefixes.len()));
@@ -102,7 +102,7 @@ fn behind<T: Send>(
     })
 }
 
-/// The sender bounds a rate if it, and veth, take more than half of each packet's time.
+/// Labels a rate as sender-bound if the sender and veth take more than half of each packet's time.
 fn bound(rate: &Figure, floor: &Figure) -> &'static str {
     if rate.median() > floor.median() / 2.0 { SENDER_BOUND } else { "" }
 }
@@ -114,7 +114,7 @@ fn on_veth(work: &str, rate: &Figure, floor: &Figure) -> String {
     }
 }
 
-/// The percentage of a CPU that an offered load takes.
+/// Returns the percentage of a CPU that a flood of `offered` thousand packets a second takes.
 fn cpu_use(flood: &mut Flood, offered: f64) -> Cell {
     let rounds = [(); 3].map(|()| flood.send(ROUND, Some(offered)));
     if rounds.iter().map(|round| round.rate).collect::<Figure>().median() < 0.95 * offered {
@@ -129,12 +129,12 @@ pub fn drop_rate(report: &mut Report) {
         (flood.top_rate(), busy)
     };
     let results = [
-        ("A program that only counts and drops", Guard::Floor),
+        ("A program that only counts and drops", Filter::Floor),
         ("nftables, at ingress", NFTABLES),
         ("xdpd, native", NATIVE),
         ("xdpd, generic", GENERIC),
     ]
-    .map(|(name, guard)| (name, behind(guard, None, measure)));
+    .map(|(name, filter)| (name, behind(filter, None, measure)));
     let (floor, nftables) = (&results[0].1.0, &results[1].1.0);
     for (name, (rate, [low, middle, high])) in &results {
         report.add(
@@ -151,17 +151,17 @@ pub fn many_rules(report: &mut Report) {
         let rules = classbench::load(name);
         let packets = classbench::packets(&rules, 1 << 14, 9);
         let [floor, ours, theirs] = [
-            Guard::Floor,
-            Guard::Xdpd { mode: "native", rules: &classbench::toml(&rules, |_| "drop") },
-            Guard::Nftables(&nft::classbench(&rules)),
+            Filter::Floor,
+            Filter::Xdpd { mode: "native", rules: &classbench::toml(&rules, |_| "drop") },
+            Filter::Nftables(&nft::classbench(&rules)),
         ]
-        .map(|guard| behind(guard, Some(&packets), |flood, _| flood.top_rate()));
+        .map(|filter| behind(filter, Some(&packets), |flood, _| flood.top_rate()));
         let work = on_veth(name, &ours, &floor);
         report.compare(&work, "kpps", &ours, ("nftables", &theirs), Goal::AtLeast(50.0));
     }
 }
 
-/// A million prefixes, and a flood from sources all over them.
+/// Compares xdpd with ipset on a million prefixes, under a flood from sources all over them.
 pub fn blocklist(report: &mut Report) {
     let (list, file) = (List::ipv4(1_000_000), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, lines(&list.prefixes)).unwrap();
@@ -170,24 +170,25 @@ pub fn blocklist(report: &mut Report) {
     let packets: Vec<_> =
         listed.take(1 << 16).map(|(src, _)| Packet { src, ..Packet::default() }).collect();
     let [floor, ours, theirs] =
-        [Guard::Floor, Guard::Xdpd { mode: "native", rules: &sets }, Guard::Ipset(&list)]
-            .map(|guard| behind(guard, Some(&packets), |flood, _| flood.top_rate()));
+        [Filter::Floor, Filter::Xdpd { mode: "native", rules: &sets }, Filter::Ipset(&list)]
+            .map(|filter| behind(filter, Some(&packets), |flood, _| flood.top_rate()));
     let work = on_veth("1,000,000 prefixes", &ours, &floor);
     report.compare(&work, "kpps", &ours, ("ipset, in iptables' raw table", &theirs), Goal::None);
 }
 
-/// The flood, the client and the server share one CPU, so the flood's cost comes out of the service.
+/// Measures a TCP service under a flood. The flood, the client and the server share one CPU, so the
+/// time spent on the flood is lost to the service.
 pub fn service(report: &mut Report) {
     let mut quiet = None;
-    for (name, guard, offered) in [
-        ("No flood", Guard::Nothing, None),
+    for (name, filter, offered) in [
+        ("No flood", Filter::Nothing, None),
         ("No flood, behind xdpd", NATIVE, None),
         ("No flood, behind `state`", STATEFUL, None),
-        ("Unprotected", Guard::Nothing, Some(100.0)),
+        ("Unprotected", Filter::Nothing, Some(100.0)),
         ("Behind nftables", NFTABLES, Some(100.0)),
         ("Behind xdpd", NATIVE, Some(100.0)),
     ] {
-        let rounds: Vec<(Figure, f64)> = behind(guard, None, |flood, peer| {
+        let rounds: Vec<(Figure, f64)> = behind(filter, None, |flood, peer| {
             let (mut service, time) = (Service::start(peer), 2 * ROUND);
             let round = |_| {
                 thread::scope(|scope| {

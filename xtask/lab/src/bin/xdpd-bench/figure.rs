@@ -8,25 +8,25 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 pub struct Figure(pub Vec<f64>);
 
 impl Figure {
-    /// The value that this share of the samples does not exceed.
+    /// Returns the value that this fraction of the samples does not exceed: 0.5 gives the median.
     pub fn quantile(&self, share: f64) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
-        let place = share * (sorted.len() - 1) as f64;
-        let (low, high) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
-        if low == high { low } else { low + (high - low) * place.fract() }
+        let position = share * (sorted.len() - 1) as f64;
+        let (low, high) = (sorted[position.floor() as usize], sorted[position.ceil() as usize]);
+        if low == high { low } else { low + (high - low) * position.fract() }
     }
 
     pub fn median(&self) -> f64 {
         self.quantile(0.5)
     }
 
-    /// Half the distance between the quartiles.
+    /// Returns half the interquartile range.
     pub fn spread(&self) -> f64 {
         (self.quantile(0.75) - self.quantile(0.25)) / 2.0
     }
 
-    /// Round by round, so that what disturbed both sides of a round cancels out.
+    /// Subtracts round by round, so that noise that hit both figures in a round cancels out.
     pub fn minus(&self, other: &Self) -> Self {
         self.paired(other, |own, other| own - other)
     }
@@ -39,7 +39,7 @@ impl Figure {
         self.paired(other, |own, other| own / other)
     }
 
-    /// A side with fewer rounds starts over.
+    /// Combines the figures round by round. The one with fewer rounds is repeated.
     fn paired(&self, other: &Self, combine: fn(f64, f64) -> f64) -> Self {
         let pairs = self.0.iter().cycle().zip(other.0.iter().cycle());
         pairs.take(self.0.len().max(other.0.len())).map(|(&a, &b)| combine(a, b)).collect()
@@ -53,7 +53,8 @@ impl FromIterator<f64> for Figure {
 }
 
 impl fmt::Display for Figure {
-    /// Three significant digits, and the spread if there was more than one round.
+    /// Writes the median to three significant digits, and the spread if there was more than one
+    /// round.
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let median = self.median();
         let size = median.abs().max(self.spread());
@@ -77,7 +78,7 @@ impl Serialize for Figure {
     }
 }
 
-/// A whole number with its thousands set apart.
+/// Formats a number with thousands separators, such as `1,000,000`.
 pub fn grouped(number: usize) -> String {
     match number {
         ..1000 => number.to_string(),

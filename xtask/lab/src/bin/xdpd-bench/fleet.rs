@@ -1,4 +1,4 @@
-//! How soon a fleet's hosts have its bans.
+//! Measures how soon a ban reaches every host of a fleet.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -17,7 +17,7 @@ use crate::report::{Goal, Report, row};
 const ROUNDS: u32 = 50;
 const MANY: usize = 100_000;
 
-/// From the start of the command until every host's program drops the source, in milliseconds.
+/// Returns the milliseconds from the start of each command until every host drops the source.
 fn bans(hosts: &[Host], first: u32, flag: &str) -> Figure {
     let programs: Vec<_> = hosts.iter().map(|host| host.program("wire")).collect();
     let ban = |round: u32| {
@@ -25,7 +25,8 @@ fn bans(hosts: &[Host], first: u32, flag: &str) -> Figure {
         let source = Ipv4Addr::from(0xF000_0000 + first + round);
         1e3 * seconds(|| {
             hosts[round as usize % hosts.len()].ctl(&format!("block {source} --ttl 1h {flag}"));
-            let has_all = || programs.iter().all(|it| verdict(it, source) == Program::DROP);
+            let has_all =
+                || programs.iter().all(|program| verdict(program, source) == Program::DROP);
             assert!((0..10_000).any(|_| has_all()), "the ban did not arrive");
         })
     };

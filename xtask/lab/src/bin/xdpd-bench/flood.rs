@@ -1,4 +1,5 @@
-//! Real traffic on veth. The sending CPU also does the receiver's work, up to any hand-over.
+//! Sends real traffic over veth. The sending CPU also does the receiver's work, unless a packet is
+//! steered to another CPU.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -36,7 +37,7 @@ impl Flood {
         Self { wire: peer.wire(), frames: packets.iter().map(Packet::bytes).collect(), sent: 0 }
     }
 
-    /// Copies of a packet from random sources.
+    /// Makes a flood from copies of a packet, with random source addresses and ports.
     pub fn spoofed(peer: &Peer, packet: &Packet) -> Self {
         let mut random = Rng::with_seed(8);
         let spoof = |_| {
@@ -46,7 +47,7 @@ impl Flood {
         Self::of(peer, &(0..4096).map(spoof).collect::<Vec<_>>())
     }
 
-    /// On the calling thread.
+    /// Sends one burst on the calling thread, and returns how long that took.
     pub fn burst(&mut self) -> Duration {
         let (from, start) = (self.sent as usize % self.frames.len(), Instant::now());
         self.wire.send(&self.frames[from..from + BURST]);
@@ -54,13 +55,14 @@ impl Flood {
         start.elapsed()
     }
 
-    /// Nanoseconds per packet in the median of some bursts.
+    /// Sends some bursts, and returns the median of their nanoseconds per packet.
     pub fn cost(&mut self, bursts: usize) -> f64 {
         let each = |_| self.burst().as_nanos() as f64 / BURST as f64;
         on_cpu(0, || (0..bursts).map(each).collect::<Figure>().median())
     }
 
-    /// Sends from CPU 0 for a time, at so many thousand packets a second or as fast as it can.
+    /// Sends from CPU 0 for `time`, at `rate` thousand packets a second or else as fast as
+    /// possible.
     pub fn send(&mut self, time: Duration, rate: Option<f64>) -> Round {
         on_cpu(0, || {
             let (start, before, mut busy) = (Instant::now(), self.sent, Duration::ZERO);
@@ -77,12 +79,12 @@ impl Flood {
         })
     }
 
-    /// The rate at full speed, in thousands of packets a second.
+    /// Measures the rate at full speed, in thousands of packets a second.
     pub fn top_rate(&mut self) -> Figure {
         (0..ROUNDS).map(|_| self.send(ROUND, None).rate).collect()
     }
 
-    /// The rate at which packets arrive, by the receiver's counter, and the percentage lost.
+    /// Returns the rate at which packets arrive, according to `arrived`, and the percentage lost.
     pub fn delivery(&mut self, arrived: impl Fn() -> u64) -> [Figure; 2] {
         let round = |_| {
             let (sent, before) = (self.sent, arrived());
@@ -96,14 +98,14 @@ impl Flood {
     }
 }
 
-/// A counter's value once the queues have drained.
+/// Waits until a counter stops changing because the queues have drained, and returns its value.
 pub fn settled(count: impl Fn() -> u64) -> u64 {
     let mut last = None;
     within(Duration::from_secs(5), || last.replace(count()) == last);
     last.unwrap()
 }
 
-/// A TCP service in the lab that answers each byte with a byte, and its client on the peer.
+/// A TCP echo server in the lab, and its client on the peer.
 pub struct Service {
     client: TcpStream,
 }
@@ -112,12 +114,12 @@ impl Service {
     /// The server ends when the client is dropped.
     pub fn start(peer: &Peer) -> Self {
         let listener = TcpListener::bind((peer.address(1), 0)).unwrap();
-        let (address, patience) = (listener.local_addr().unwrap(), Duration::from_secs(10));
-        let client = peer.namespace.inside(|| TcpStream::connect_timeout(&address, patience));
+        let (address, timeout) = (listener.local_addr().unwrap(), Duration::from_secs(10));
+        let client = peer.namespace.inside(|| TcpStream::connect_timeout(&address, timeout));
         let (client, mut server) = (client.unwrap(), listener.accept().unwrap().0);
         for end in [&client, &server] {
             end.set_nodelay(true).unwrap();
-            end.set_read_timeout(Some(patience)).unwrap();
+            end.set_read_timeout(Some(timeout)).unwrap();
         }
         thread::spawn(move || {
             pin_to_cpu(0);
@@ -127,7 +129,8 @@ impl Service {
         Self { client }
     }
 
-    /// The microseconds that each transaction took, one after another on CPU 0.
+    /// Exchanges one byte after another on CPU 0 for `time`. Returns each round trip in
+    /// microseconds.
     pub fn transact(&mut self, time: Duration) -> Figure {
         on_cpu(0, || {
             let (start, mut latencies) = (Instant::now(), Figure::default());

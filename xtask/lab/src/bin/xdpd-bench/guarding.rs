@@ -1,4 +1,4 @@
-//! What the guard does to floods and to real clients, and what its sampling costs.
+//! Measures what the guard does to floods and to real clients, and what its sampling costs.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -10,16 +10,16 @@ use crate::report::{Report, isolated, row};
 use crate::sys::cpu_time;
 
 const ENFORCE: &str = "mode = 'enforce'";
-const PATIENCE: Duration = Duration::from_secs(6);
+const TIMEOUT: Duration = Duration::from_secs(6);
 const TIME: Duration = Duration::from_secs(2);
 
 fn add(report: &mut Report, name: &str, flood: &Flood) {
     let Outcome { delay, stopped, errands, rules } = isolated(|| {
         let victim = Victim::start(ENFORCE);
         victim.learn();
-        victim.attack(flood, PATIENCE, TIME)
+        victim.attack(flood, TIMEOUT, TIME)
     });
-    let delay = delay.map_or("never".into(), |it| format!("{:.1}", it.as_secs_f64()));
+    let delay = delay.map_or("never".into(), |delay| format!("{:.1}", delay.as_secs_f64()));
     let columns = ["Flood", "Stopped after, s", "% stopped", "% of requests failed", "Rules"];
     let figures = row![
         name,
@@ -72,7 +72,7 @@ pub fn rushes(report: &mut Report) {
 pub fn sampling(report: &mut Report) {
     let columns = ["Sampling", "Figure", "Target"];
     let like_requests = |packet: xdpd_lab::frame::Packet, random: &mut fastrand::Rng| {
-        packet.with(|it| it.payload = Errand::request(random.u64(..1000)).into())
+        packet.with(|packet| packet.payload = Errand::request(random.u64(..1000)).into())
     };
     for (name, flood) in [
         ("a flood that it stops", Flood::named("Five of these at once")),
@@ -87,7 +87,8 @@ pub fn sampling(report: &mut Report) {
     }
 }
 
-/// With the guard, sFlow and `top` all reading, and the flood at full speed.
+/// Returns the percentage of a core that the daemon uses under a flood at full speed, while the
+/// guard, sFlow and `top` all read samples.
 fn daemon_share(flood: &Flood) -> Figure {
     let mut victim = Victim::start(&format!("{ENFORCE}\n[sflow]\ncollector = '127.0.0.1'"));
     let _collector = std::net::UdpSocket::bind("127.0.0.1:6343").unwrap();

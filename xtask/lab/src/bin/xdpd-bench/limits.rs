@@ -1,4 +1,4 @@
-//! Policies with rate limits, and the packets that meet them.
+//! Policies with rate limits.
 
 use xdpd_lab::Program;
 use xdpd_lab::frame::Packet;
@@ -15,7 +15,7 @@ pub fn policy(limits: &[&str]) -> String {
     )
 }
 
-/// Takes the one packet that [`USED_UP`] admits.
+/// Sends the one packet that [`USED_UP`] admits, so that all later packets are over the limit.
 pub fn use_up(subject: Subject) -> Subject {
     assert_eq!(subject.program.verdict(&Packet::default().bytes()), Program::PASS);
     subject

@@ -1,4 +1,4 @@
-//! Loading large lists, and what the daemon holds on to afterwards.
+//! Measures the loading of large lists, backups, and what the idle daemon uses.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -15,11 +15,12 @@ use crate::{rules, sys};
 
 pub const MIB: f64 = 1024.0 * 1024.0;
 
-/// The number after a key in a file of /proc.
+/// Returns the number after `key` in the text of a /proc file.
 fn number(text: &str, key: &str) -> Option<f64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
 }
 
+/// Returns a figure of /proc/PID/status, such as `VmRSS:`, in MiB.
 pub fn memory(pid: u32, key: &str) -> f64 {
     number(&fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), key).unwrap() / 1024.0
 }
@@ -33,7 +34,8 @@ fn timed(program: &str, arguments: &[&str]) -> [f64; 2] {
     [start.elapsed().as_secs_f64(), peak / 1024.0]
 }
 
-/// Until the list is stored and in force. The memory is the daemon's peak plus the client's.
+/// Returns the seconds until the list is stored and in force, and the peak memory in MiB of the
+/// daemon plus the client.
 fn load_into_xdpd(list: &List, rounds: usize) -> [Figure; 2] {
     let files = [("list.txt".to_owned(), lines(&list.prefixes))];
     let round = || {

@@ -9,7 +9,7 @@ mod figure;
 mod fleet;
 mod flood;
 mod guarding;
-// Some of it is for the driver alone.
+// Some of these constants are used only by the eBPF driver program.
 #[allow(dead_code)]
 #[path = "../../../../../xdp-ebpf/baselines/layout.rs"]
 mod layout;
@@ -44,13 +44,13 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use report::Report;
 
-/// A name, what it measures, and how.
+/// An experiment's name, its description, and the function that runs it.
 type Experiment = (&'static str, &'static str, fn(&mut Report));
 
 const EXPERIMENTS: &[Experiment] = &[
     ("udp9", "dropping a UDP port, against xdp-filter", packets::udp9),
     ("sources", "10,000 addresses, against xdp-filter", packets::sources),
-    // These come before the large LPM tries, whose freed nodes could scatter a small one's.
+    // These run before the large LPM tries, whose freed nodes could scatter a small trie in memory.
     ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
     ("release", "a packet's cost, against the last release", release::datapath),
     ("limits", "floods that meet a limit, against the first release", release::limited),

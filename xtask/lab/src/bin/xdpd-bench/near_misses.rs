@@ -1,4 +1,4 @@
-//! The most rules that a policy can have, made so that packets come close to each and match none.
+//! Policies with the maximum number of rules, where packets nearly match each rule but match none.
 
 use std::net::Ipv4Addr;
 
@@ -9,14 +9,14 @@ use xdpd_lab::frame::ACK;
 use crate::workload::{Flow, Workload};
 
 const RULES: usize = 16_384;
-/// Each number's key, the values that the packets have, and the largest that there is.
+/// For each numeric field: its key, the range of values in the packets, and its maximum.
 const NUMBERS: [(&str, (u32, u32), u32); 4] = [
     ("sport", (30_000, 34_095), 65_535),
     ("dport", (20_000, 24_095), 65_535),
     ("length", (46, 46), 1500),
     ("hop_limit", (ACK as u32, ACK as u32), 255),
 ];
-/// The /8 that the packets have in each.
+/// For each address field: its key, and the /8 that the packets' addresses are in.
 const ADDRESSES: [(&str, u32); 2] = [("src", 64 << 24), ("dst", 198 << 24)];
 
 fn policy(mut matches_of: impl FnMut(usize) -> Vec<String>) -> String {
@@ -29,7 +29,7 @@ fn policy(mut matches_of: impl FnMut(usize) -> Vec<String>) -> String {
     (0..RULES).map(rule).collect()
 }
 
-/// Keeps the bits of a random flow that the masks have, for an address and for a port.
+/// Makes random flows. The two masks say which bits of the addresses and of the ports vary.
 fn workload(address_bits: u32, port_bits: u16) -> Workload {
     Workload::flows(Program::PASS, |flow| Flow {
         src: ADDRESSES[0].1 | flow.src & address_bits,
@@ -40,16 +40,16 @@ fn workload(address_bits: u32, port_bits: u16) -> Workload {
     })
 }
 
-/// Each rule has a random range in six fields, and all but one of those hold the packets.
+/// Each rule has a random range in each of six fields. Five of the ranges match the packets.
 pub fn in_wide_fields() -> (String, Workload) {
     let mut random = Rng::with_seed(10);
     let policy = policy(|_| {
         let (missed, mut matches) = (random.usize(..6), Vec::new());
-        for (key, (low, high), most) in NUMBERS {
+        for (key, (low, high), max) in NUMBERS {
             let (first, last) = match (matches.len() == missed, random.bool()) {
-                (false, _) => (random.u32(..=low), random.u32(high..=most)),
+                (false, _) => (random.u32(..=low), random.u32(high..=max)),
                 (true, false) => (0, random.u32(low / 2..low)),
-                (true, true) => (random.u32(high + 1..high.midpoint(most)), most),
+                (true, true) => (random.u32(high + 1..high.midpoint(max)), max),
             };
             matches.push(format!("{key} = '{first}-{last}'"));
         }
@@ -63,8 +63,9 @@ pub fn in_wide_fields() -> (String, Workload) {
     (policy, workload(0xFF_FFFF, 0xFFF))
 }
 
-/// The worst case: each rule lists a few scattered values in those fields, so no order sets any rules
-/// apart. The packets' ports are both even, and each rule has only odd ones on one side.
+/// The worst case: each rule lists a few scattered values in the six fields, so the rules cannot be
+/// grouped by any field. Both ports of a packet are even, and each rule has only odd values for one
+/// of the ports.
 pub fn in_scattered_values() -> (String, Workload) {
     let mut random = Rng::with_seed(11);
     let policy = policy(|number| {

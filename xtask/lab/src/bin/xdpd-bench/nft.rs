@@ -1,4 +1,4 @@
-//! nftables, in the calling thread's namespace.
+//! Sets up nftables in the calling thread's namespace.
 
 use std::io::Write;
 
@@ -8,17 +8,17 @@ use xdpd_lab::run;
 
 pub const DROP_UDP9: &str = "udp dport 9 counter name dropped drop";
 
-/// The earliest hook that nftables has.
+/// Loads rules at the ingress hook, the earliest that nftables has.
 pub fn ingress(device: &str, rules: &str) {
     load("netdev", &format!("ingress device {device}"), "0", rules);
 }
 
-/// After the IP layer has taken the packet in.
+/// Loads rules at the input hook, after the IP layer has accepted the packet.
 pub fn input(rules: &str) {
     load("ip", "input", "0", rules);
 }
 
-/// Has netfilter answer the SYNs for port 80, as its manual sets that up.
+/// Makes netfilter answer the SYNs for port 80, configured as in its manual.
 pub fn synproxy() {
     std::fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_loose", "0").unwrap();
     load("ip", "prerouting", "raw", "tcp dport 80 tcp flags syn notrack");
@@ -45,7 +45,7 @@ pub fn dropped() -> u64 {
     items.iter().filter_map(|item| item["counter"]["packets"].as_u64()).sum()
 }
 
-/// Each rule counts and drops.
+/// Translates ClassBench rules into nftables rules that count and drop.
 pub fn classbench(rules: &[Rule]) -> String {
     let line = |rule: &Rule| {
         let mut line = String::new();

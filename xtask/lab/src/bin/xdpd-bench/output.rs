@@ -34,15 +34,16 @@ pub fn describe_machine(report: &mut Report) {
     }
 }
 
-/// This runs as root, but what it makes belongs to the owner of the folder.
-fn hand_over(path: &Path) {
+/// Gives a file to the owner of its folder. The benchmarks run as root, which would otherwise own
+/// it.
+fn chown_like_folder(path: &Path) {
     let folder = fs::metadata(path.parent().unwrap()).unwrap();
     chown(path, Some(folder.uid()), Some(folder.gid())).unwrap();
 }
 
 fn write(path: &Path, contents: &str) {
     fs::write(path, contents).unwrap_or_else(|cause| panic!("{}: {cause}", path.display()));
-    hand_over(path);
+    chown_like_folder(path);
 }
 
 fn write_plots(report: &Report, folder: &Path) {
@@ -59,11 +60,11 @@ pub fn markdown(report: &Report) -> String {
         .collect()
 }
 
-/// Into `bench`, beside the folder that this program was built in.
+/// Writes the results to the folder `bench` in cargo's target folder, and returns its path.
 pub fn save(report: &Report) -> PathBuf {
     let folder = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("bench");
     fs::create_dir_all(&folder).unwrap();
-    hand_over(&folder);
+    chown_like_folder(&folder);
     write(&folder.join("results.md"), &markdown(report));
     write(&folder.join("results.json"), &serde_json::to_string_pretty(report).unwrap());
     write_plots(report, &folder);
@@ -77,7 +78,7 @@ pub fn publish(report: &Report) {
     write(&page, &fill(&fs::read_to_string(&page).unwrap(), report));
 }
 
-/// Replaces what follows each `<!-- bench NAME -->`. No figure of an earlier run stays.
+/// Replaces the table after each `<!-- bench NAME -->`. No figure of an earlier run stays.
 fn fill(page: &str, report: &Report) -> String {
     let mut parts = page.split("<!-- bench ");
     let mut filled = parts.next().unwrap_or_default().to_owned();

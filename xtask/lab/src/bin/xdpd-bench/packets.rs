@@ -1,4 +1,4 @@
-//! The cost of a packet under common policies, against a peer that does the same work.
+//! Measures a packet's cost under common policies, against a peer that does the same work.
 
 use aya::maps::MapInfo;
 use xdpd_lab::Program;
@@ -54,10 +54,11 @@ pub fn ipv4(report: &mut Report) {
     against_lpm(report, work, &list, 0.08);
     let (config, files) = set_policy(&list, 1);
     let host = Host::start(1, &format!("[interfaces.eth0]\n{config}"), &files);
-    let is_table = |id| MapInfo::from_id(id).is_ok_and(|it| it.name_as_str() == Some("xdpd_sets"));
+    let is_table =
+        |id| MapInfo::from_id(id).is_ok_and(|map| map.name_as_str() == Some("xdpd_sets"));
     let tables = host.daemon.open_maps().into_iter().filter(|&(id, _)| is_table(id));
     let [size, limit] =
-        [tables.map(|(_, bytes)| bytes / MIB).sum(), 12.0].map(|it| Figure(vec![it]));
+        [tables.map(|(_, bytes)| bytes / MIB).sum(), 12.0].map(|mib| Figure(vec![mib]));
     assert!(size.median() > 0.0, "the daemon has no table of sets");
     report.compare(work, "MiB", &size, ("the limit", &limit), Goal::AtMost(1.0));
 }

@@ -1,4 +1,4 @@
-//! Draws cost against size as SVG. Its colours read on a light page and on a dark one.
+//! Draws cost against size as SVG. The colours are legible on a light page and on a dark one.
 
 use crate::figure::{Figure, grouped};
 
@@ -14,7 +14,7 @@ const BOTTOM: f64 = 360.0;
 pub struct Plot {
     pub name: &'static str,
     pub title: &'static str,
-    pub across: &'static str,
+    pub x_label: &'static str,
     pub series: Vec<&'static str>,
     /// A size, and the nanoseconds of each series at that size.
     pub points: Vec<(usize, Vec<Figure>)>,
@@ -24,13 +24,13 @@ fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
     format!("<text x='{x:.1}' y='{y:.1}' {attributes}>{words}</text>\n")
 }
 
-/// Maps `low..high` to `from..to` logarithmically, and what is outside to the edges.
+/// Maps `low..high` to `from..to` logarithmically. Values outside the range go to its edges.
 fn scale((low, high): (f64, f64), (from, to): (f64, f64)) -> impl Fn(f64) -> f64 {
     move |value| from + (to - from) * (value.clamp(low, high) / low).ln() / (high / low).ln()
 }
 
 impl Plot {
-    /// Steps of 1, 2 and 5 that take in every figure.
+    /// Returns ticks for the y axis, from 1, 2, 5, 10, 20 and so on, that span every figure.
     fn ticks(&self) -> Vec<usize> {
         let all = self.points.iter().flat_map(|(_, figures)| figures);
         let (low, high) = all.fold((f64::MAX, 2.0f64), |(low, high), figure| {
@@ -62,7 +62,7 @@ impl Plot {
         for size in sizes {
             svg += &text(x(size as f64), BOTTOM + 22.0, "text-anchor='middle'", &grouped(size));
         }
-        let caption = format!("{} (both axes are logarithmic)", self.across);
+        let caption = format!("{} (both axes are logarithmic)", self.x_label);
         svg += &text((LEFT + RIGHT) / 2.0, BOTTOM + 44.0, "text-anchor='middle'", &caption);
 
         let mut legend = LEFT;

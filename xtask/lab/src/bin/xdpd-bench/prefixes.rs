@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use fastrand::Rng;
 use xdpd_lab::test_data;
 
-/// Lengths and their shares in a thousand: mostly hosts and /24s, as in merged blocklists.
+/// Prefix lengths, and how many in a thousand have each: mostly hosts and /24s, as in blocklists.
 const LENGTHS4: &[(u8, u32)] = &[
     (32, 550),
     (31, 20),
@@ -25,10 +25,10 @@ const LENGTHS4: &[(u8, u32)] = &[
     (19, 2),
     (16, 1),
 ];
-/// Mostly sites and single networks, and some whole allocations.
+/// The same for IPv6: mostly sites and single networks, and some whole allocations.
 const LENGTHS6: &[(u8, u32)] =
     &[(32, 20), (36, 20), (40, 50), (44, 70), (46, 20), (47, 20), (48, 450), (56, 100), (64, 250)];
-/// The registries' blocks, by the first /32 and the number of /32s that they have handed out from.
+/// The regional registries' blocks: the first /32 of each, and how many /32s are in use after it.
 const REGISTRIES: &[(u32, u32)] = &[
     (0x2001_0200, 0x4A00),
     (0x2400_0000, 0x8_0000),
@@ -39,7 +39,7 @@ const REGISTRIES: &[(u32, u32)] = &[
 ];
 const ALLOCATIONS: usize = 30_000;
 
-/// The first column of a public list.
+/// Reads the first column of a public list. Empty without the test data.
 fn public_addresses(name: &str) -> Vec<IpAddr> {
     let text = test_data(name).map(|path| std::fs::read_to_string(path).expect(name));
     let text = text.unwrap_or_default();
@@ -86,7 +86,7 @@ fn pick_length(shares: &[(u8, u32)], random: &mut Rng) -> u8 {
     shares.iter().find(reaches).expect("the shares add up to 1000").0
 }
 
-/// A unicast address outside the networks that are special to a host or to the lab.
+/// Returns a random unicast address outside the networks that are special to a host or to the lab.
 pub fn public_ipv4(random: &mut Rng) -> u32 {
     loop {
         let address = random.u32(1 << 24..224 << 24);
@@ -99,7 +99,7 @@ pub fn public_ipv4(random: &mut Rng) -> u32 {
 /// Distinct prefixes of one family. Some lie inside others.
 pub struct List {
     pub prefixes: Vec<Prefix>,
-    /// The IPv6 /32s in use. Addresses that miss come from these too, so they are not easy misses.
+    /// The IPv6 /32s in use. Unlisted addresses come from these too, so a lookup cannot miss early.
     allocations: Vec<u32>,
 }
 
@@ -110,7 +110,7 @@ impl List {
         Self { prefixes, allocations: Vec::new() }
     }
 
-    /// Single IPv4 addresses: those of a real blocklist, as far as there are any.
+    /// Single IPv4 addresses: from a real blocklist if there is one, and then random ones.
     pub fn hosts(count: usize) -> Self {
         let mut random = Rng::with_seed(1);
         let real = public_addresses("lists/ipsum.txt").into_iter().filter_map(|host| match host {
@@ -158,7 +158,7 @@ impl List {
         self.prefixes[0].width == 32
     }
 
-    /// Addresses, and whether each is listed. By the toss of a coin, half of them are.
+    /// Returns random addresses, and whether each is listed. About half of them are.
     pub fn sources(&self, count: usize) -> Vec<(IpAddr, bool)> {
         let mut ranges: Vec<_> = self.prefixes.iter().map(|p| (p.first, p.last())).collect();
         ranges.sort_unstable();
@@ -190,7 +190,7 @@ impl List {
     }
 }
 
-/// One prefix to a line.
+/// Formats prefixes one to a line.
 pub fn lines<'a>(prefixes: impl IntoIterator<Item = &'a Prefix>) -> String {
     prefixes.into_iter().map(|prefix| format!("{prefix}\n")).collect()
 }

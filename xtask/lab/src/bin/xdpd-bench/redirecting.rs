@@ -1,4 +1,4 @@
-//! Forwarding and CPU steering on veth, against the kernel's own ways.
+//! Measures forwarding and CPU steering on veth, against the kernel's routing, bridge and RPS.
 
 use std::fs;
 use std::time::Duration;
@@ -15,33 +15,36 @@ use crate::nft;
 use crate::report::{Cell, Report, isolated, row};
 use crate::subject::attach_baseline;
 
-/// With batching, a timer runs the program inside whatever task it interrupts, and some hardened
-/// kernels fire no tracepoint in certain tasks. Without it, every packet has to be seen.
-fn leeway(sent: u64) -> u64 {
+/// Returns how many packets the tracepoints may miss. With batching, a timer runs the program
+/// inside whatever task it interrupts, and some hardened kernels fire no tracepoint in certain
+/// tasks. Without batching, every packet has to be seen.
+fn tolerance(sent: u64) -> u64 {
     let deferrals = fs::read_to_string("/sys/class/net/eth0/napi_defer_hard_irqs").unwrap();
     if deferrals.trim() == "0" { 0 } else { sent / 200 }
 }
 
-/// Checks that xdpd redirected or bounced every packet and knows its fate. Gives the bulk average.
+/// Checks that xdpd redirected or sent back every packet, and that its ledger accounts for each.
+/// Returns the average number of packets in a bulk.
 fn audit(daemon: Option<&Daemon>, sent: u64, section: &str) -> Cell {
     let Some(daemon) = daemon else { return "".into() };
     within(Duration::from_secs(5), || daemon.metrics().ledger_difference() == 0);
     let metrics = daemon.metrics();
     let unseen = metrics.ledger_difference().unsigned_abs();
-    assert!(unseen <= leeway(sent), "the ledger is off by {unseen}");
+    assert!(unseen <= tolerance(sent), "the ledger is off by {unseen}");
     if unseen > 0 {
         eprintln!("No tracepoint fired for {unseen} of {sent} packets.");
     }
-    let handled = ["redirect", "tx"].map(|it| metrics.sum(&format!("packets_total action={it}")));
+    let handled =
+        ["redirect", "tx"].map(|action| metrics.sum(&format!("packets_total action={action}")));
     assert_eq!(handled[0] + handled[1], sent, "packets redirected or bounced, and sent");
     let stats = daemon.json("stats");
-    let averages = stats[section].as_array().unwrap().iter().map(|it| &it["bulk_average"]);
+    let averages = stats[section].as_array().unwrap().iter().map(|row| &row["bulk_average"]);
     let bounced = || handled[1] as f64 / metrics.sum("tx_bulks_total") as f64;
     let average = averages.filter_map(Value::as_f64).find(|&average| average > 0.0);
     Figure(vec![average.unwrap_or_else(bounced)]).into()
 }
 
-/// With no loss, the receiver could have taken more.
+/// Labels a rate as sender-bound if under 1% was lost, since the receiver could have taken more.
 fn bound(lost: &Figure) -> &'static str {
     if lost.median() < 1.0 { SENDER_BOUND } else { "" }
 }
@@ -53,7 +56,8 @@ enum Path<'a> {
     Xdpd(&'a str, &'a str),
 }
 
-/// From peer 0 to peer 1, or back for `tx`. The same nftables counter takes what arrives.
+/// Forwards a flood from peer 0 to peer 1, or back to peer 0 for `tx`. On every path an nftables
+/// counter counts what arrives.
 fn forward_by(path: &Path) -> ([Figure; 2], Cell) {
     let lab = Lab::enter();
     let (from, to) = (lab.peer(0), lab.peer(1));
@@ -119,7 +123,7 @@ enum Steering {
     Pool(u32, Option<u32>),
 }
 
-/// From CPU 0 to CPU 1, where the packets go through the IP layer and are counted.
+/// Steers a flood from CPU 0 to CPU 1, where the packets go through the IP layer and are counted.
 fn steer_by(steering: &Steering) -> ([Figure; 2], Cell, Figure) {
     let lab = Lab::enter();
     let peer = lab.peer(0);
@@ -150,7 +154,10 @@ fn steer_by(steering: &Steering) -> ([Figure; 2], Cell, Figure) {
     if let Some(daemon) = &daemon {
         let lost = flood.sent - nft::dropped();
         let counted = daemon.metrics().sum("cpumap_dropped_packets_total");
-        assert!(lost.abs_diff(counted) <= leeway(flood.sent), "{lost} lost, and {counted} counted");
+        assert!(
+            lost.abs_diff(counted) <= tolerance(flood.sent),
+            "{lost} lost, and {counted} counted"
+        );
     }
     let mut service = Service::start(&peer);
     (delivery, bulk, (0..3).map(|_| service.transact(ROUND / 2).median()).collect())

@@ -1,4 +1,4 @@
-//! The cost of a packet, against the release with the same policy.
+//! Measures a packet's cost, against an earlier release with the same policy.
 
 use xdpd_lab::Program;
 use xdpd_lab::frame::ICMP;
@@ -13,15 +13,15 @@ use crate::subject::{Host, Subject, set_policy};
 use crate::workload::{Flow, Workload};
 use crate::{limits, near_misses, rules};
 
-/// A release's commit, and its daemon as `cargo xtask bench` has built it.
+/// A release's commit, and the path of its daemon as `cargo xtask bench` has built it.
 #[derive(Clone, Copy)]
 struct Release(&'static str, &'static str);
 
-/// The targets for floods are a share of its cost.
+/// The targets for floods are fractions of this release's cost.
 const FIRST: Release = Release("2a5d141", "first-release/xdpd");
 const LAST: Release = Release("c71dbc1", "last-release/xdpd");
 
-/// Ours, and the release's.
+/// Times this build and a release on the same frames. The figures are in that order.
 fn both_costs(
     release: Release,
     config: &str,
@@ -43,7 +43,7 @@ fn add(report: &mut Report, work: &str, costs: &(Release, [Figure; 2]), goal: Go
     report.compare(work, "ns", ours, (&format!("xdpd {commit}"), release), goal);
 }
 
-/// For work that is to cost no more than it did.
+/// Compares with the last release, for work that must not become slower.
 fn compare(
     report: &mut Report,
     work: &str,
@@ -51,18 +51,23 @@ fn compare(
     files: &[(String, String)],
     frames: &Workload,
 ) {
-    let costs = both_costs(LAST, config, files, |it| it, frames);
-    // 3 ns or 10% more, whichever is greater.
-    let most = ((100.0 + 300.0 / costs.1[1].median()).floor() / 100.0).max(1.1);
-    add(report, work, &costs, Goal::AtMost(most));
+    let costs = both_costs(LAST, config, files, |subject| subject, frames);
+    // Allow 3 ns or 10% more, whichever is greater.
+    let max_ratio = ((100.0 + 300.0 / costs.1[1].median()).floor() / 100.0).max(1.1);
+    add(report, work, &costs, Goal::AtMost(max_ratio));
 }
 
 pub fn limited(report: &mut Report) {
     let all = |verdict| Workload::spoofed(verdict, |flow| flow);
     let costs = both_costs(FIRST, &limits::policy(&[USED_UP]), &[], use_up, &all(Program::DROP));
     add(report, "Over a limit per rule", &costs, Goal::AtMost(0.35));
-    let costs =
-        both_costs(FIRST, &limits::policy(&[PER_SOURCE]), &[], |it| it, &all(Program::PASS));
+    let costs = both_costs(
+        FIRST,
+        &limits::policy(&[PER_SOURCE]),
+        &[],
+        |subject| subject,
+        &all(Program::PASS),
+    );
     add(report, "Spoofed sources, a limit per source", &costs, Goal::AtMost(0.6));
     let costs = both_costs(
         FIRST,
@@ -86,7 +91,12 @@ pub fn portless(report: &mut Report) {
         ("Drop first fragments", "fragment = true", udp().into_fragments(0)),
     ] {
         let config = format!("[[rules]]\nname = 'flood'\n{keys}\naction = 'drop'");
-        add(report, work, &both_costs(FIRST, &config, &[], |it| it, &frames), Goal::AtMost(0.5));
+        add(
+            report,
+            work,
+            &both_costs(FIRST, &config, &[], |subject| subject, &frames),
+            Goal::AtMost(0.5),
+        );
     }
 }
 
@@ -96,7 +106,7 @@ pub fn near_misses(report: &mut Report) {
         ("scattered values", near_misses::in_scattered_values(), Goal::None),
     ] {
         let work = format!("16,384 rules that miss on {fields}");
-        add(report, &work, &both_costs(FIRST, &config, &[], |it| it, &frames), goal);
+        add(report, &work, &both_costs(FIRST, &config, &[], |subject| subject, &frames), goal);
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the experiments found, as tables.
+//! Collects the experiments' results in tables.
 
 use std::thread;
 
@@ -51,14 +51,14 @@ pub(crate) use row;
 
 #[derive(Serialize)]
 pub struct Table {
-    /// Names the table's place in the docs.
+    /// The NAME in `<!-- bench NAME -->`, which marks the table's place in the docs.
     pub name: &'static str,
     pub columns: Vec<String>,
     pub rows: Vec<Vec<Cell>>,
 }
 
 impl Table {
-    /// Aligned, so that it reads as well in a terminal.
+    /// Formats the table with aligned columns, so that it also reads well in a terminal.
     pub fn markdown(&self) -> String {
         let body = self.rows.iter().map(|row| row.iter().map(Cell::text).collect());
         let mut lines: Vec<Vec<String>> = [self.columns.clone()].into_iter().chain(body).collect();
@@ -73,7 +73,7 @@ impl Table {
     }
 }
 
-/// What xdpd's figure, divided by the peer's, should come to.
+/// The target for the ratio of xdpd's figure to the peer's.
 #[derive(Clone, Copy)]
 pub enum Goal {
     AtMost(f64),
@@ -104,13 +104,14 @@ impl Goal {
 #[derive(Default, Serialize)]
 pub struct Report {
     pub tables: Vec<Table>,
-    /// What broke down, or failed a check, and so has no figures.
+    /// The experiments that panicked or failed a check, and so have no figures.
     pub failed: Vec<String>,
     #[serde(skip)]
     pub plots: Vec<Plot>,
 }
 
-/// Works on a new thread. The namespaces that it enters end with it, and so do their pins.
+/// Runs `work` on a new thread. The namespaces that it enters end with the thread, as do their
+/// pins.
 pub fn isolated<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let joined = thread::scope(|scope| scope.spawn(work).join());
     joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -126,7 +127,7 @@ impl Report {
 
     /// Adds a plot, and its figures as a table of the same name.
     pub fn plot(&mut self, plot: Plot) {
-        let columns = [&[plot.across], &plot.series[..]].concat();
+        let columns = [&[plot.x_label], &plot.series[..]].concat();
         for (size, figures) in &plot.points {
             let mut row = row![grouped(*size)];
             row.extend(figures.iter().cloned().map(Cell::from));
@@ -135,7 +136,7 @@ impl Report {
         self.plots.push(plot);
     }
 
-    /// Adds a row to a table, which its first row creates.
+    /// Adds a row to a table. The first row creates the table.
     pub fn add(&mut self, name: &'static str, columns: &[&str], row: Vec<Cell>) {
         assert_eq!(columns.len(), row.len(), "a row of {name} does not fit its columns");
         match self.tables.iter_mut().find(|table| table.name == name) {

@@ -1,4 +1,4 @@
-//! How soon a rule is in force, and an interface is filtered.
+//! Measures how soon a new rule is in force, and how soon a new interface is filtered.
 
 use std::path::Path;
 use std::time::Duration;
@@ -14,11 +14,11 @@ use crate::{nft, rules};
 
 const ROUNDS: u16 = 15;
 pub const MANY: usize = 200;
-/// With this there, the rules that are added need nothing that the programs lack.
+/// A rule like those that the experiments add, so that adding them loads no program.
 pub const FIRST_RULE: &str =
     "[[rules]]\nname = 'first'\nproto = 'udp'\ndport = 999\naction = 'tx'\n";
 
-/// From the start of the command to its end, by when the rule must be in force. In milliseconds.
+/// Returns the milliseconds that `rule add` takes, and checks that the rule is then in force.
 fn add_rule(daemon: &Daemon, interface: &str, port: u16) -> f64 {
     let add = format!("rule add new{port} --proto udp --dport {port} --action tx");
     let time = 1e3 * seconds(|| drop(daemon.ctl(&add)));
@@ -58,7 +58,8 @@ pub fn rule_change(report: &mut Report) {
     }
 }
 
-/// From the start of `ip link add` until the link is there.
+/// Deletes a veth and makes it again. Returns the milliseconds from the start of `ip link add`
+/// until xdpd has pinned its XDP link.
 fn remake_veth(daemon: &Daemon) -> f64 {
     let pin = Path::new("/sys/fs/bpf/xdpd/links/many0");
     run("ip link del many0");

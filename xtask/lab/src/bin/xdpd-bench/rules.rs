@@ -22,7 +22,7 @@ pub fn packets(rules: &[Rule]) -> Vec<Packet> {
     classbench::packets(rules, FEW, 7)
 }
 
-/// Each verdict comes from trying the rules one by one.
+/// Draws packets from the rules, and finds each expected verdict by trying the rules one by one.
 pub fn workload(rules: &[Rule]) -> Workload {
     Workload::ipv4(packets(rules).iter().map(|packet| {
         let flow = flow_of(packet);
@@ -53,13 +53,13 @@ pub fn matches(rule: &Rule, flow: &Flow) -> bool {
         && flow.flags & (rule.flags.0 | rule.flags.1) == rule.flags.0
 }
 
-/// The public sets, and a generated one of another family.
+/// Returns the two public rule sets, and a generated one with short prefixes.
 pub fn families() -> [(&'static str, Vec<Rule>); 3] {
     let [acl, firewall] = SETS.map(|name| (name, classbench::load(name)));
     [acl, firewall, ("with short prefixes", classbench::with_short_prefixes())]
 }
 
-/// So many rules, evenly from all over a set.
+/// Picks `count` rules, evenly spaced over a set.
 pub fn sample(all: &[Rule], count: usize) -> Vec<Rule> {
     let count = count.min(all.len());
     (0..count).map(|number| all[number * all.len() / count].clone()).collect()

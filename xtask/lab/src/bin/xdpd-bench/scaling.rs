@@ -1,4 +1,4 @@
-//! How the cost of a packet grows with the policy.
+//! Measures how a packet's cost grows with the policy.
 
 use xdpd_lab::classbench;
 
@@ -10,7 +10,8 @@ use crate::rules;
 use crate::subject::Subject;
 use crate::workload::Workload;
 
-/// A hash map holds no prefixes, so it gets as many single addresses.
+/// Plots cost against prefixes. A hash map cannot hold prefixes, so it gets as many single
+/// addresses.
 pub fn prefixes(report: &mut Report) {
     let point = |count| {
         let (list, hosts) = (List::ipv4(count), List::hosts(count));
@@ -26,13 +27,13 @@ pub fn prefixes(report: &mut Report) {
     report.plot(Plot {
         name: "prefixes",
         title: "Cost of a packet against IPv4 prefixes",
-        across: "Prefixes",
+        x_label: "Prefixes",
         series: vec!["xdpd", "LPM trie", "Hash map (hosts only)", "24-8 array"],
         points: [100, 1000, 10_000, 100_000, 1_000_000].map(point).into(),
     });
 }
 
-/// Smaller policies are even samples of the large ones.
+/// Plots cost against rules. The smaller policies are evenly spaced samples of the large ones.
 pub fn rules(report: &mut Report) {
     let (sets, list) = (rules::SETS.map(classbench::load), List::ipv4(10_000));
     let (lpm, sources) = (Subject::lpm(&list), Workload::half_listed(&list));
@@ -46,7 +47,7 @@ pub fn rules(report: &mut Report) {
     report.plot(Plot {
         name: "rules",
         title: "Cost of a packet against ClassBench rules",
-        across: "Rules",
+        x_label: "Rules",
         series: vec!["xdpd, acl1", "xdpd, fw1", "One LPM lookup in 10,000"],
         points: [1, 10, 100, 1000, 10_000].map(point).into(),
     });

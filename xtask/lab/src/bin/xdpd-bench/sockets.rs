@@ -1,4 +1,4 @@
-//! The cost of the packets for which the program asks the kernel's sockets.
+//! Measures the cost of the packets for which the program looks up a socket in the kernel.
 
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -15,11 +15,12 @@ use crate::subject::{Host, Subject};
 use crate::workload::{Flow, Workload};
 
 const CONNECTIONS: usize = 256;
-const REMINDER_PAUSE: Duration = Duration::from_millis(100);
+const SYN_INTERVAL: Duration = Duration::from_millis(100);
 pub const ADMIT_ESTABLISHED: &str =
     "[[rules]]\nname = 'replies'\nstate = 'established'\naction = 'pass'\n";
 
-/// A test run looks for sockets in its caller's namespace, so the baseline finds those of the host.
+/// Compares xdpd with a minimal program. A test run looks sockets up in its caller's namespace, so
+/// both programs find the sockets of `host`.
 fn compare(report: &mut Report, work: &str, host: Host, baseline: &str, frames: &Workload) {
     let [ours, minimal] =
         costs([(&Subject::of_host(host), frames), (&Subject::minimal(baseline), frames)]);
@@ -43,7 +44,8 @@ pub fn established(report: &mut Report) {
     compare(report, "A segment of an established flow", host, "pass_connected", &frames);
 }
 
-/// The frame stays the answer to the SYN before, which the driver turns into the next one.
+/// Times the making of a SYN cookie. Each run leaves a SYN-ACK in the frame, and the driver patches
+/// that into the next SYN.
 pub fn cookie(report: &mut Report) {
     let host = Host::start(2, &format!("[interfaces.eth0]\n{}", cookies::RULE), &[]);
     run(&format!("ip route add default via {}", host.peers[0].address(2)));
@@ -56,28 +58,30 @@ pub fn cookie(report: &mut Report) {
     let mut frames = Workload { template: mss.bytes(), ..Workload::flows(Program::TX, syn) };
     frames.template[46] = 0x60;
     frames.template.resize(60, 0);
-    let _reminder = Reminder::start(&host);
+    let _trigger = SynAckTrigger::start(&host);
     compare(report, "A SYN cookie", host, "answer_syn", &frames);
 }
 
-/// Makes the kernel send a SYN-ACK out of eth0 ten times a second, for at most ten minutes. Cookies copy
-/// those, and a test run hands the kernel no SYN. So these come in by eth1, which has no program.
-struct Reminder {
+/// Makes the kernel send a SYN-ACK out of eth0 ten times a second, for at most ten minutes.
+///
+/// xdpd models its cookies on the kernel's own SYN-ACKs, but a test run never passes a SYN to the
+/// kernel. So this sends SYNs in through eth1, which has no program.
+struct SynAckTrigger {
     _stops_when_dropped: mpsc::Sender<()>,
 }
 
-impl Reminder {
+impl SynAckTrigger {
     fn start(host: &Host) -> Self {
         let (wire, dst) = (host.peers[1].wire(), host.peers[0].address(1).into());
         let udp = host.peers[1].udp(80).from("192.0.2.1");
         let syn = Packet { proto: TCP, flags: SYN, payload: Vec::new(), dst, ..udp }.bytes();
         let (sender, stop) = mpsc::channel();
         thread::spawn(move || {
-            let is_needed = || stop.recv_timeout(REMINDER_PAUSE) == Err(RecvTimeoutError::Timeout);
+            let is_needed = || stop.recv_timeout(SYN_INTERVAL) == Err(RecvTimeoutError::Timeout);
             (0..6000).take_while(|_| is_needed()).for_each(|_| wire.send([&syn]));
         });
-        // The daemon reads the routes first.
-        thread::sleep(10 * REMINDER_PAUSE);
+        // Give the daemon time to read the routes.
+        thread::sleep(10 * SYN_INTERVAL);
         Self { _stops_when_dropped: sender }
     }
 }

@@ -1,4 +1,4 @@
-//! The slowest ban while the daemon is busy with something else.
+//! Measures the slowest ban while the daemon is busy with something else.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -21,23 +21,23 @@ use crate::rule_changes::{FIRST_RULE, MANY};
 use crate::subject::Host;
 
 const ROUNDS: u32 = 3;
-/// Bans go on for this long after the work, to meet what it leaves to be tidied up.
-const AFTERMATH: Duration = Duration::from_millis(1500);
+/// Bans go on for this long after the work, so that they also overlap the daemon's clean-up.
+const TAIL_TIME: Duration = Duration::from_millis(1500);
 const MAX_WORK: Duration = Duration::from_secs(300);
 const MAX_BANS: u32 = 1 << 20;
 
 /// Bans one address after another, over one connection.
-struct Banner<'a> {
+struct BanClient<'a> {
     daemon: &'a Daemon,
     count: u32,
 }
 
-impl Banner<'_> {
-    /// The milliseconds that each took, until `is_done`.
+impl BanClient<'_> {
+    /// Bans until `is_done` accepts the number of bans so far. Returns each ban's milliseconds.
     fn ban_until(&mut self, mut is_done: impl FnMut(usize) -> bool) -> Figure {
         let (runtime, mut times) = (runtime(), Figure::default());
         let mut client = runtime.block_on(self.daemon.client());
-        // Scattered over 240.0.0.0/4, which no list here has.
+        // The addresses are scattered over 240.0.0.0/4, which no list here covers.
         let source =
             |count: u32| Ipv4Addr::from(0xF000_0000 | count.wrapping_mul(0x9E37_79B1) >> 4);
         while !is_done(times.0.len()) && self.count < MAX_BANS {
@@ -56,7 +56,7 @@ impl Banner<'_> {
     fn slowest_during(&mut self, work: impl FnOnce() + Send) -> Slowest {
         let (probe, is_over) = (self.daemon.path("probe"), AtomicBool::new(false));
         thread::scope(|scope| {
-            let worker = scope.spawn(|| (work(), sleep(AFTERMATH)));
+            let worker = scope.spawn(|| (work(), sleep(TAIL_TIME)));
             let prober = scope.spawn(|| slowest_sync(&probe, &is_over));
             let ban = self.ban_until(|_| worker.is_finished()).quantile(1.0);
             is_over.store(true, Ordering::Relaxed);
@@ -65,14 +65,15 @@ impl Banner<'_> {
     }
 }
 
-/// In milliseconds.
+/// The slowest ban and the slowest bare fsync during some work, in milliseconds.
 #[derive(Clone, Copy)]
 struct Slowest {
     ban: f64,
     sync: f64,
 }
 
-/// A ban waits for the disk, so this shows how much of a stall is the disk's own.
+/// Returns the slowest fsync of a scratch file. A ban waits for the disk, so this shows how much of
+/// a stall the disk alone causes.
 fn slowest_sync(path: &Path, is_over: &AtomicBool) -> f64 {
     let (file, start, mut slowest) = (File::create(path).unwrap(), Instant::now(), 0f64);
     while !is_over.load(Ordering::Relaxed) && start.elapsed() < MAX_WORK {
@@ -88,19 +89,19 @@ fn compare(report: &mut Report, what: &str, bans: &Figure, idle: &Figure) {
     report.compare(&work, "ms", bans, ("an idle ban", idle), Goal::AtMost(50.0));
 }
 
-/// Each round comes with its idle ban.
+/// Adds rounds to the report. Each round is paired with the time of a ban on the idle daemon.
 fn note(report: &mut Report, what: &str, rounds: &[(Slowest, f64)]) {
-    let bans: Figure = rounds.iter().map(|it| it.0.ban).collect();
-    let syncs: Figure = rounds.iter().map(|it| it.0.sync).collect();
-    compare(report, what, &bans, &rounds.iter().map(|it| it.1).collect());
+    let bans: Figure = rounds.iter().map(|round| round.0.ban).collect();
+    let syncs: Figure = rounds.iter().map(|round| round.0.sync).collect();
+    compare(report, what, &bans, &rounds.iter().map(|round| round.1).collect());
     let columns = ["During", "Slowest ban, ms", "Slowest bare sync, ms"];
     report.add("slowest-sync", &columns, row![what, bans, syncs]);
 }
 
-fn measure(report: &mut Report, what: &str, banner: &mut Banner, work: impl Fn() + Sync) {
+fn measure(report: &mut Report, what: &str, ban_client: &mut BanClient, work: impl Fn() + Sync) {
     let round = |_| {
-        let idle = banner.idle();
-        (banner.slowest_during(&work), idle)
+        let idle = ban_client.idle();
+        (ban_client.slowest_during(&work), idle)
     };
     note(report, what, &(0..ROUNDS).map(round).collect::<Vec<_>>());
 }
@@ -113,15 +114,15 @@ pub fn slowest_ban(report: &mut Report) {
 
 fn with_many_interfaces(report: &mut Report) {
     let host = Host::with_interfaces(MANY, FIRST_RULE);
-    let (daemon, banner) = (&host.daemon, &mut Banner { daemon: &host.daemon, count: 0 });
-    measure(report, "rule edits, 200 interfaces", banner, || {
-        // The second loads programs.
+    let (daemon, ban_client) = (&host.daemon, &mut BanClient { daemon: &host.daemon, count: 0 });
+    measure(report, "rule edits, 200 interfaces", ban_client, || {
+        // The second rule needs a new feature, so adding it loads programs.
         for rule in ["a --dport 1 --action tx", "b --hop-limit 1 --action drop"] {
             daemon.ctl(&format!("rule add {rule}"));
         }
         ["a", "b"].iter().for_each(|name| drop(daemon.ctl(&format!("rule del {name}"))));
     });
-    measure(report, "`top` and `capture` start", banner, || {
+    measure(report, "`top` and `capture` start", ban_client, || {
         daemon.ctl("top --count 2 --interval 200ms");
         let mut capture = daemon.ctl_command("capture --interface many0 -w packets");
         let mut capture = capture.stderr(Stdio::null()).spawn().unwrap();
@@ -134,8 +135,9 @@ fn from_empty(report: &mut Report) {
     let rounds = [(); ROUNDS as usize].map(|()| {
         isolated(|| {
             let host = Host::with_interfaces(1, "");
-            let mut banner = Banner { daemon: &host.daemon, count: 0 };
-            let (first, idle) = (banner.ban_until(|count| count == 1).median(), banner.idle());
+            let mut ban_client = BanClient { daemon: &host.daemon, count: 0 };
+            let (first, idle) =
+                (ban_client.ban_until(|count| count == 1).median(), ban_client.idle());
             let list = List::ipv4(100_000);
             let grow = || {
                 host.daemon.call(async |mut client| {
@@ -150,26 +152,26 @@ fn from_empty(report: &mut Report) {
                     }
                 })
             };
-            (first, banner.slowest_during(grow), idle)
+            (first, ban_client.slowest_during(grow), idle)
         })
     });
-    let (first, idle) = (rounds.map(|it| it.0), rounds.map(|it| it.2));
+    let (first, idle) = (rounds.map(|round| round.0), rounds.map(|round| round.2));
     compare(report, "the first", &Figure(first.into()), &Figure(idle.into()));
-    note(report, "a table grows to 100,000", &rounds.map(|it| (it.1, it.2)));
+    note(report, "a table grows to 100,000", &rounds.map(|round| (round.1, round.2)));
 }
 
 fn beside_ten_million(report: &mut Report) {
     let host = Host::with_interfaces(1, "");
-    let (daemon, banner) = (&host.daemon, &mut Banner { daemon: &host.daemon, count: 0 });
+    let (daemon, ban_client) = (&host.daemon, &mut BanClient { daemon: &host.daemon, count: 0 });
     host.lab.write("list.txt", lines(&List::ipv4(10_000_000).prefixes));
     daemon.ctl("set load big list.txt");
     daemon.ctl("rule add big --src @big --action drop");
     let wide = std::sync::Mutex::new(Figure::default());
-    measure(report, "a /1 beside 10,000,000", banner, || {
+    measure(report, "a /1 beside 10,000,000", ban_client, || {
         wide.lock().unwrap().0.push(seconds(|| drop(daemon.ctl("block --force 0.0.0.0/1"))));
         daemon.ctl("unblock 0.0.0.0/1");
     });
-    measure(report, "a rollback beside 10,000,000", banner, || {
+    measure(report, "a rollback beside 10,000,000", ban_client, || {
         daemon.ctl("set add big 192.0.2.0/25 --confirm 1h");
         daemon.ctl("rollback");
     });
@@ -183,11 +185,15 @@ fn beside_ten_million(report: &mut Report) {
 
 fn feed(report: &mut Report) {
     let host = Host::with_interfaces(1, "");
-    let (daemon, banner) = (&host.daemon, &mut Banner { daemon: &host.daemon, count: 0 });
+    let (daemon, ban_client) = (&host.daemon, &mut BanClient { daemon: &host.daemon, count: 0 });
     let (web, list) = (Web::start(&host.lab, ""), List::ipv4(1_100_000).prefixes);
-    // Each refresh brings a tenth that is new. All are written ahead, so that the disk is at rest.
-    (0..=ROUNDS).for_each(|it| {
-        web.publish(&it.to_string(), lines(&list[it as usize % 2 * 100_000..][..1_000_000]))
+    // Each refresh replaces a tenth of the list. All versions are written first, so that the disk
+    // is idle during the measurement.
+    (0..=ROUNDS).for_each(|version| {
+        web.publish(
+            &version.to_string(),
+            lines(&list[version as usize % 2 * 100_000..][..1_000_000]),
+        )
     });
     let (www, round) = (host.lab.dir().join("www"), AtomicU32::new(0));
     let advance = || {
@@ -198,7 +204,7 @@ fn feed(report: &mut Report) {
     daemon.reload("[interfaces.many0]\n[sets.block]\nurls = ['http://127.0.0.1/list']");
     eventually("the feed is there", || daemon.entries("block") == 1_000_000);
     xdpd_lab::run("sync");
-    measure(report, "a feed of 1,000,000 is refreshed", banner, || {
+    measure(report, "a feed of 1,000,000 is refreshed", ban_client, || {
         advance();
         assert!(
             daemon.ctl("reload --set block").stdout.starts_with("100000 added, 100000 removed")
@@ -210,12 +216,12 @@ fn mass_expiry(report: &mut Report) {
     const LIFETIME: Duration = Duration::from_secs(20);
     const SETTLING: Duration = Duration::from_secs(4);
     let host = Host::with_interfaces(1, "");
-    let (daemon, mut banner) = (&host.daemon, Banner { daemon: &host.daemon, count: 0 });
+    let (daemon, mut ban_client) = (&host.daemon, BanClient { daemon: &host.daemon, count: 0 });
     sleep(SETTLING);
-    let (idle, heap) = (banner.idle(), || Figure(vec![memory(daemon.pid(), "RssAnon:")]));
+    let (idle, heap) = (ban_client.idle(), || Figure(vec![memory(daemon.pid(), "RssAnon:")]));
     let (at_rest, due, deadline) =
         (heap(), Instant::now() + LIFETIME, SystemTime::now() + LIFETIME);
-    // Within one second, and in no order of their addresses.
+    // The entries expire within one second, in an order unrelated to their addresses.
     let entry = |(number, prefix): (u64, &str)| {
         let time = deadline + Duration::from_millis(number.wrapping_mul(7919) % 1000);
         let expires_at = Some(humantime::format_rfc3339_millis(time).to_string());
@@ -235,7 +241,7 @@ fn mass_expiry(report: &mut Report) {
     let full = heap();
     sleep(due.saturating_duration_since(Instant::now() + Duration::from_millis(200)));
     let mut took = 0.0;
-    let slowest = banner.slowest_during(|| {
+    let slowest = ban_client.slowest_during(|| {
         eventually("all have expired", || daemon.json("set list")["sets"][1]["entries"] == 0);
         took = due.elapsed().as_secs_f64();
         sleep(Duration::from_secs(3));
@@ -243,7 +249,7 @@ fn mass_expiry(report: &mut Report) {
     note(report, "1,000,000 entries expire", &[(slowest, idle)]);
     let work = "Until 1,000,000 entries have expired, s";
     report.add("heavy-changes", &["Work", "Figure"], row![work, Figure(vec![took])]);
-    // The bans of the measurement would otherwise count as left over.
+    // Remove the measurement's own bans, which would otherwise count as heap that was not freed.
     daemon.ctl("set destroy block");
     sleep(SETTLING);
     for (when, heap) in [("before", at_rest), ("with", full), ("after", heap())] {

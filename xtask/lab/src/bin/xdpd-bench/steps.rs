@@ -1,4 +1,4 @@
-//! What each step of the packet path costs, on one CPU and on two at once.
+//! Measures what each step of the packet path costs, on one CPU and on two at once.
 
 use std::net::IpAddr;
 
@@ -94,8 +94,8 @@ fn all_steps() -> Vec<Step> {
     ]
 }
 
-/// A million bans, a country, 50 rules, a limit per source, the guard and a pool. The packets come
-/// from a million sources that are in neither list, so each goes the whole way.
+/// A policy with a million bans, a country, 50 rules, a limit per source, the guard and a pool. The
+/// packets come from a million sources that are in neither list, so each takes every step.
 fn whole_policy() -> (Subject, Workload) {
     let listed = List::ipv4(1_030_000);
     let (bans, country) = listed.prefixes.split_at(1_000_000);
@@ -166,7 +166,8 @@ pub fn steps(report: &mut Report) {
     }
 }
 
-/// Counts the instructions that the kernel kept, which is exact.
+/// Counts the instructions left after the verifier has removed unused features. Unlike a timing,
+/// that count is exact.
 pub fn unused(report: &mut Report) {
     let config = |rest: &str| format!("[interfaces.eth0]\n{DROP_UDP9}{rest}");
     let host = Host::start(2, &config(""), &[]);

@@ -22,12 +22,12 @@ const ACTIONS: [&str; 5] = ["aborted", "drop", "pass", "tx", "redirect"];
 
 pub struct Subject {
     pub program: Program,
-    /// Whether it takes multi-buffer frames.
+    /// Whether the program takes multi-buffer frames.
     pub frags: bool,
     /// Reads the program's own counters, if it has any.
     pub counters: Option<Box<dyn Fn() -> Tally>>,
     /// The maps, devices and daemon that have to outlive the measurement.
-    _keeps: Box<dyn Any>,
+    _keep_alive: Box<dyn Any>,
 }
 
 /// A running xdpd, in namespaces of its own, which the calling thread enters.
@@ -38,12 +38,13 @@ pub struct Host {
 }
 
 impl Host {
-    /// `files` are the lists that the config names.
+    /// Starts this build with `devices` veths. `files` are the names and contents of the config's
+    /// lists.
     pub fn start(devices: u8, config: &str, files: &[(String, String)]) -> Self {
         Self::of_build("xdpd", devices, config, files)
     }
 
-    /// `xdpd` is the daemon's path among the built programs.
+    /// Like [`Self::start`], for any build. `xdpd` is the daemon's path among the built programs.
     pub fn of_build(xdpd: &str, devices: u8, config: &str, files: &[(String, String)]) -> Self {
         let lab = Lab::enter();
         let peers = (0..devices).map(|number| lab.peer(number)).collect();
@@ -56,7 +57,7 @@ impl Host {
         Self { daemon, peers, lab }
     }
 
-    /// With so many interfaces, called `many0` and so on.
+    /// Starts this build with `count` interfaces, called `many0`, `many1` and so on.
     pub fn with_interfaces(count: usize, config: &str) -> Self {
         let lab = Lab::enter();
         let daemon = Daemon::start(&lab, &(lab.many_veths(count) + config));
@@ -71,7 +72,7 @@ pub fn tally(daemon: &Daemon) -> Tally {
     ACTIONS.map(|action| packets[action].as_u64().unwrap_or(0))
 }
 
-/// The program stays attached for as long as the result is kept.
+/// Attaches a baseline program, which stays attached for as long as the result is kept.
 pub fn attach_baseline(name: &str, device: &str) -> Ebpf {
     let mut object = load_baselines(&[]);
     load_program(&mut object, name);
@@ -80,7 +81,7 @@ pub fn attach_baseline(name: &str, device: &str) -> Ebpf {
     object
 }
 
-/// The object of baselines, with the given maps resized.
+/// Loads the object file of the baselines, with the given maps resized.
 pub fn load_baselines(sizes: &[(&str, usize)]) -> Ebpf {
     let mut loader = EbpfLoader::new();
     for &(map, entries) in sizes {
@@ -101,7 +102,8 @@ pub fn xdp_filter(line: &str) {
     Ran::of(command.args(line.split_whitespace()).env("LIBXDP_SKIP_DISPATCHER", "1")).ok();
 }
 
-/// A config that drops the list's sources, which it spreads over some sets with a rule each.
+/// Returns a config that drops the list's sources, and its files. The list is spread over `sets`
+/// sets, with a rule for each.
 pub fn set_policy(list: &List, sets: usize) -> (String, Vec<(String, String)>) {
     let set = |n| {
         let keys = format!("[sets.s{n}]\nfiles = ['s{n}.txt']\n")
@@ -112,7 +114,8 @@ pub fn set_policy(list: &List, sets: usize) -> (String, Vec<(String, String)>) {
 }
 
 impl Subject {
-    /// What a real daemon attaches to eth0. `config` continues that interface's section.
+    /// The program that a real daemon attaches to eth0. `config` continues that interface's
+    /// section.
     pub fn xdpd(config: &str) -> Self {
         let devices = if config.contains("[forwards.") { 3 } else { 1 };
         Self::of_host(Host::start(devices, &format!("[interfaces.eth0]\n{config}"), &[]))
@@ -125,12 +128,12 @@ impl Subject {
 
     pub fn of_host(host: Host) -> Self {
         let host = Rc::new(host);
-        let (program, keeps) = (host.daemon.program("eth0"), Box::new(host.clone()));
+        let (program, keep_alive) = (host.daemon.program("eth0"), Box::new(host.clone()));
         Self {
             program,
             frags: true,
             counters: Some(Box::new(move || tally(&host.daemon))),
-            _keeps: keeps,
+            _keep_alive: keep_alive,
         }
     }
 
@@ -149,11 +152,12 @@ impl Subject {
             program: program.unwrap(),
             frags: false,
             counters: Some(Box::new(move || [0, 1, 2, 3, 4].map(&packets))),
-            _keeps: Box::new((peer, lab)),
+            _keep_alive: Box::new((peer, lab)),
         }
     }
 
-    /// Its command adds the first host. The others get a copy of that entry, which is quicker.
+    /// xdp-filter with a list of hosts. Its command adds the first host, and the others are written
+    /// straight into its map as copies of that entry, which is quicker.
     pub fn xdp_filter_with_hosts(list: &List) -> Self {
         let mut hosts = list.prefixes.iter().map(|host| (host.first as u32).to_be_bytes());
         let first = hosts.next().unwrap();
@@ -168,9 +172,9 @@ impl Subject {
         subject
     }
 
-    fn baseline(mut object: Ebpf, name: &str, keeps: impl Any) -> Self {
+    fn baseline(mut object: Ebpf, name: &str, keep_alive: impl Any) -> Self {
         let program = load_program(&mut object, name);
-        Self { program, frags: false, counters: None, _keeps: Box::new((object, keeps)) }
+        Self { program, frags: false, counters: None, _keep_alive: Box::new((object, keep_alive)) }
     }
 
     pub fn lpm(list: &List) -> Self {
@@ -197,7 +201,8 @@ impl Subject {
         Self::baseline(object, "hash4", ())
     }
 
-    /// The 24-8 table, in an array map.
+    /// A DIR-24-8 table in an array map: an entry for each /24, and a group of 256 for longer
+    /// prefixes.
     pub fn flat(list: &List) -> Self {
         let mut table = vec![0u32; 1 << 24];
         for prefix in &list.prefixes {
@@ -244,7 +249,8 @@ impl Subject {
             let index = nix::net::if_::if_nametoindex(peer.device.as_str()).unwrap();
             devices.set(peer.number.into(), index, None, 0).unwrap();
         }
-        // With no daemon in it, the namespace would end when this thread enters the next one.
+        // No daemon keep_alive this namespace alive, so hold it open for when the thread enters the
+        // next.
         let namespace = std::fs::File::open("/proc/thread-self/ns/net").unwrap();
         Self::baseline(object, "flow_to_device", (peers, lab, namespace))
     }

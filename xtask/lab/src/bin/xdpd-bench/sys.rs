@@ -14,7 +14,7 @@ fn descriptor(result: i64) -> io::Result<OwnedFd> {
     if result < 0 {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: the kernel has just opened it, and nothing else owns it.
+    // SAFETY: the kernel has just opened this descriptor, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
 }
 
@@ -40,14 +40,14 @@ pub fn cpu_time(pid: u32) -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// A hardware counter of the calling thread, in the kernel too.
+/// A hardware performance counter of the calling thread. It includes time in the kernel.
 pub struct Counter(File);
 
 impl Counter {
     pub const CYCLES: u64 = 0;
     pub const CACHE_MISSES: u64 = 3;
 
-    /// Most virtual machines have none.
+    /// Returns `None` if the machine has no such counter, as most virtual machines do not.
     pub fn open(event: u64) -> Option<Self> {
         // SAFETY: the attributes are plain integers, and hold their own size.
         let opened = descriptor(unsafe {

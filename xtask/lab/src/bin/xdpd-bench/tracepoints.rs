@@ -1,4 +1,4 @@
-//! What each of xdpd's tracepoint programs adds, found by attaching and detaching it under traffic.
+//! Measures each of xdpd's tracepoint programs, by attaching and detaching it under traffic.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,14 +14,15 @@ use crate::report::{Goal, Report};
 use crate::subject::{Host, attach_baseline, load_baselines};
 use crate::sys;
 
-/// A tracepoint, the action that fires it, and the metric that proves it.
+/// A tracepoint, the action that fires it, and the metric that shows that it fired.
 const CASES: [(&str, &str, Option<&str>); 6] = [
     ("xdp_cpumap_enqueue", "cpu:here", Some("cpumap_enqueued_packets_total")),
     ("xdp_cpumap_kthread", "cpu:here", Some("cpumap_schedules_total")),
     ("xdp_devmap_xmit", "forward:out", Some("devmap_sent_packets_total")),
     ("xdp_bulk_tx", "tx", Some("tx_sent_packets_total")),
     ("xdp_redirect_err", "forward:out", Some("redirect_errors_total")),
-    // No traffic makes xdpd's own program abort. A stranger's event is looked up, and not counted.
+    // No traffic makes xdpd's own program abort, so another program does. xdpd looks that event up,
+    // but does not count it.
     ("xdp_exception", "pass", None),
 ];
 
@@ -46,16 +47,16 @@ fn empty_program(tracepoint: &str) -> Program {
     Program(program.fd().unwrap().try_clone().unwrap())
 }
 
-/// Nanoseconds per packet with xdpd's program and with an empty one, less those with none.
+/// Returns the nanoseconds per packet that xdpd's program adds, and that an empty program adds.
 fn added_costs(name: &str, action: &str, metric: Option<&str>) -> [Figure; 2] {
-    // The pool is the sending CPU, so that the thread's work is on the clock too.
+    // The pool's CPU is the sending CPU, so that the timing includes the cpumap thread's work.
     let config = format!(
         "[interfaces.eth0]\ndefault = '{action}'\n\
          [pools.here]\ncpus = '0'\n[forwards.out]\ndevices = ['eth1']"
     );
     let host = Host::start(3, &config, &[]);
-    // With no program to call, the driver aborts.
-    let _stranger = attach_baseline("drive", "eth2");
+    // The driver program has nothing to call here, so it aborts and fires `xdp_exception`.
+    let _aborting = attach_baseline("drive", "eth2");
     if name.starts_with("xdp_cpumap") {
         host.daemon.hurry_pool_thread(0);
     }

@@ -9,13 +9,13 @@ use xdpd_lab::frame::{ACK, Packet, checksum};
 use crate::layout::{PATCH_OFFSET, Patch};
 use crate::prefixes::{List, public_ipv4};
 
-/// Enough that no branch predictor learns them, in a megabyte.
+/// Too many frames for a branch predictor to learn, yet their patches fit in a megabyte.
 pub const FEW: usize = 1 << 16;
-/// Enough to reach all over a large table.
+/// Enough frames to reach all over a large table.
 pub const MANY: usize = 1 << 20;
 
 pub struct Workload {
-    /// What all the frames share.
+    /// The frame that each patch is applied to.
     pub template: Vec<u8>,
     pub patches: Vec<Patch>,
     pub verdicts: Vec<u8>,
@@ -47,7 +47,7 @@ impl Flow {
 }
 
 fn patch_of(bytes: &[u8]) -> Patch {
-    [0, 8].map(|at| u64::from_ne_bytes(bytes[at..at + 8].try_into().unwrap()))
+    [0, 8].map(|offset| u64::from_ne_bytes(bytes[offset..offset + 8].try_into().unwrap()))
 }
 
 pub fn drop_if(listed: bool) -> u32 {
@@ -55,7 +55,7 @@ pub fn drop_if(listed: bool) -> u32 {
 }
 
 impl Workload {
-    /// Frames of 60 bytes. What follows the ports is a sound header for UDP and for TCP alike.
+    /// Makes frames of 60 bytes. What follows the ports is a valid header for both UDP and TCP.
     pub fn ipv4(flows: impl IntoIterator<Item = (Flow, u32)>) -> Self {
         let mut template = Packet::default().bytes();
         template[40..48].copy_from_slice(&[0, 0, 0, 0, 0, 0, 0x50, ACK]);
@@ -74,22 +74,23 @@ impl Workload {
         Self { template, patches, verdicts }
     }
 
-    /// Random flows that all get one verdict, after `change` has had its say.
+    /// Makes [`FEW`] random flows, applies `change` to each, and expects one verdict for all.
     pub fn flows(verdict: u32, change: impl Fn(Flow) -> Flow) -> Self {
-        Self::so_many(FEW, verdict, change)
+        Self::random_flows(FEW, verdict, change)
     }
 
-    /// The same from about as many sources as the limits have buckets.
+    /// Like [`Self::flows`], but from about as many sources as the limiter has buckets.
     pub fn spoofed(verdict: u32, change: impl Fn(Flow) -> Flow) -> Self {
-        Self::so_many(MANY, verdict, change)
+        Self::random_flows(MANY, verdict, change)
     }
 
-    fn so_many(count: usize, verdict: u32, change: impl Fn(Flow) -> Flow) -> Self {
+    fn random_flows(count: usize, verdict: u32, change: impl Fn(Flow) -> Flow) -> Self {
         let mut random = Rng::with_seed(5);
         Self::ipv4((0..count).map(|_| (change(Flow::random(&mut random)), verdict)))
     }
 
-    /// At an offset in units of 8 bytes, with more to follow. No program checks the IP checksum.
+    /// Turns the frames into fragments at `offset`, in units of 8 bytes, with more to follow. That
+    /// spoils the IP checksum, which no program checks.
     pub fn into_fragments(mut self, offset: u16) -> Self {
         self.template[20..22].copy_from_slice(&(1 << 13 | offset).to_be_bytes());
         self

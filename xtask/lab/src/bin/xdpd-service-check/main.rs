@@ -1,4 +1,5 @@
-//! Takes the packaged service through its life, in the systemd guest of `cargo xtask test --vm`.
+//! Installs, runs, upgrades and removes the package, in the systemd guest of `cargo xtask test
+//! --vm`.
 
 mod reboot;
 mod service;
@@ -22,7 +23,7 @@ const CAPABILITIES: u64 = CAP_BPF | CAP_NET_ADMIN | CAP_PERFMON;
 
 const PINS: &str = "/sys/fs/bpf/xdpd";
 const STATE: &str = "/var/lib/xdpd/state.db";
-/// The kind of write that `batching` makes.
+/// A write to /sys like the one that `batching` makes.
 const DEFER_NAPI: &str = "echo 0 > /sys/class/net/eth1/gro_flush_timeout";
 /// Steers to other CPUs and changes NIC settings, so that these too happen inside the sandbox.
 const POLICY: &str = r#"
@@ -56,7 +57,7 @@ fn main() {
         process::exit(1);
     }));
     if env::args().nth(1).as_deref() == Some("reboot") {
-        return reboot::run_either_side();
+        return reboot::run_before_or_after();
     }
 
     let peer = Peer { namespace: Namespace::create(), number: 1, device: "eth1".into() };
@@ -137,7 +138,7 @@ fn installing_starts_it_and_attaches_nothing() {
         assert!(exists(&format!("/usr/share/{file}")), "{file} is missing");
     }
 
-    // The commented examples are valid too, up to the one that needs certificates.
+    // The config's commented-out examples must be valid too, up to the one that needs certificates.
     let example = fs::read_to_string("/etc/xdpd/xdpd.toml").unwrap();
     let (_, examples) = example.split_once("version = 1").unwrap();
     configure(&examples.split_once("#[api]").unwrap().0.replace("\n#", "\n"));
@@ -289,7 +290,7 @@ fn removing_detaches_and_keeps_the_state(traffic: &Traffic) {
     assert!(traffic.is_filtered());
 }
 
-/// As docs/operations.md has it.
+/// Installs the tarball by the steps in docs/operations.md.
 fn the_tarball_installs(traffic: &Traffic) {
     run("tar -xf /packages/xdpd.tar.gz -C /usr/local --strip-components=1");
     run("systemd-sysusers xdpd.conf");

@@ -1,4 +1,4 @@
-//! Sets a host up under ifupdown, and after a reboot checks that it has come back as it was.
+//! Configures a host with ifupdown, and after a reboot checks that it has come back as it was.
 
 use std::fs;
 use std::net::UdpSocket;
@@ -13,8 +13,9 @@ use crate::service::{assert_healthy, configure, property, status};
 const BEFORE: &str = "/var/lib/before-the-reboot.json";
 const BANNED: &str = "192.0.2.1";
 
-/// `eth0` is a NIC that has no XDP at this MTU. `narrow` has too few channels for native mode, and a
-/// native program would make it refuse to have so few. `half` is native with half of its channels.
+/// The config for ifupdown. `eth0` is a NIC that has no XDP at this MTU. `narrow` has too few
+/// channels for native mode, and with a native program it would refuse to be set to so few. `half`
+/// is native with half of its channels. `late` is created only after the boot.
 const INTERFACES: &str = "
 auto eth0 narrow half
 iface eth0 inet static
@@ -31,11 +32,12 @@ iface late inet static
     mtu 9000
     pre-up ethtool -L late rx 1
 ";
-/// Each with the device at its far end.
+/// Each device, and the device at the far end of its link.
 const DEVICES: [(&str, &str); 4] =
     [("eth0", "eth1"), ("narrow", "narrow-far"), ("half", "half-far"), ("late", "late-far")];
 
-pub fn run_either_side() {
+/// Runs twice: before the reboot to set up and record the host, and after it to compare.
+pub fn run_before_or_after() {
     let has_rebooted = fs::exists(BEFORE).unwrap();
     if !has_rebooted {
         fs::write("/etc/network/interfaces", INTERFACES).unwrap();
@@ -46,7 +48,7 @@ pub fn run_either_side() {
         "ip link add late numrxqueues 4 numtxqueues 4 type veth peer name late-far numrxqueues 4 numtxqueues 2",
     );
     if has_rebooted {
-        // Here xdpd is quicker than whatever configures a device that has been plugged in.
+        // Let xdpd attach to the hot-plugged device before `ifup` configures it.
         eventually("the late device is attached", || run("ip link show late").contains("xdp"));
     }
     run("ifup late");
@@ -65,7 +67,7 @@ pub fn run_either_side() {
     println!("{now}");
     let modes = now.as_array().unwrap().iter().map(|device| &device["mode"]);
     assert_eq!(modes.collect::<Vec<_>>(), ["generic", "generic", "native", "generic"]);
-    (0..).zip(DEVICES).for_each(|(subnet, devices)| filters(subnet, devices, &far));
+    (0..).zip(DEVICES).for_each(|(subnet, devices)| assert_filters(subnet, devices, &far));
     assert_healthy();
     if has_rebooted {
         assert_eq!(now, serde_json::from_slice::<Value>(&fs::read(BEFORE).unwrap()).unwrap());
@@ -82,19 +84,23 @@ fn link(name: &str) -> Value {
 fn describe(name: &str) -> Value {
     eventually("the link is up", || link(name)["operstate"] == "UP");
     let status = status();
-    let interface = status["interfaces"].as_array().unwrap().iter().find(|it| it["name"] == name);
+    let interface =
+        status["interfaces"].as_array().unwrap().iter().find(|entry| entry["name"] == name);
     let channels = run(&format!("ethtool -l {name}"));
     let channels = channels.split_once("Current hardware settings:").unwrap().1;
     let channels = channels.split_whitespace().collect::<Vec<_>>().join(" ");
     json!({ "name": name, "mode": interface.unwrap()["mode"], "mtu": link(name)["mtu"], "channels": channels })
 }
 
-/// With the largest frames that the device takes.
-fn filters(subnet: u8, (name, end): (&str, &str), far: &Namespace) {
+/// Checks that a banned source is dropped and another arrives, with the device's largest frames.
+fn assert_filters(subnet: u8, (name, end): (&str, &str), far: &Namespace) {
     let (link, socket) = (link(name), UdpSocket::bind("0.0.0.0:7000").unwrap());
     socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
-    let mac =
-        link["address"].as_str().unwrap().split(':').map(|it| u8::from_str_radix(it, 16).unwrap());
+    let mac = link["address"]
+        .as_str()
+        .unwrap()
+        .split(':')
+        .map(|byte| u8::from_str_radix(byte, 16).unwrap());
     // QEMU's vmxnet3 takes no jumbo frames if it starts without LRO, as it does in generic mode.
     let is_vmxnet3 = run(&format!("ethtool -i {name}")).starts_with("driver: vmxnet3\n");
     let largest = if is_vmxnet3 { 1500 } else { link["mtu"].as_u64().unwrap() as usize };

@@ -1,4 +1,4 @@
-//! The service, as systemd and /proc show it.
+//! Inspects and controls the xdpd service, through systemd and /proc.
 
 use std::fs;
 use std::io::{Write, read_to_string};
@@ -23,7 +23,7 @@ pub fn pid() -> u64 {
     number("xdpd", "MainPID")
 }
 
-/// A line of the daemon's /proc/PID/status.
+/// Returns the first value of a field in the daemon's /proc/PID/status.
 pub fn process(field: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{}/status", pid())).unwrap();
     let value = status.lines().find_map(|line| line.strip_prefix(&format!("{field}:")));
@@ -53,7 +53,7 @@ pub fn assert_healthy() {
     assert_eq!(status["degraded"], false, "{status}");
 }
 
-/// Checks that `cause` ends the daemon, and that another takes its place.
+/// Runs the command `cause`, and checks that a new, healthy daemon takes the old one's place.
 #[track_caller]
 pub fn is_replaced_after(cause: &str) {
     let before = pid();

@@ -30,9 +30,10 @@ impl<'a> Traffic<'a> {
         self.round(0)
     }
 
-    /// Whether the banned packet was dropped. It goes first, so it would arrive first.
+    /// Sends a banned packet and then an allowed one, and returns whether the banned one was
+    /// dropped. It is sent first, so it would also arrive first.
     fn round(&self, number: u32) -> bool {
-        let packet = || self.peer.udp(PORT).with(|it| it.payload = number.to_be_bytes().into());
+        let packet = || self.peer.udp(PORT).with(|udp| udp.payload = number.to_be_bytes().into());
         self.wire.send([packet().from(BANNED).bytes(), packet().bytes()]);
         let receive = || {
             let mut payload = [0; 4];
@@ -48,7 +49,8 @@ impl<'a> Traffic<'a> {
         is_dropped
     }
 
-    /// Sends throughout `work`, and returns how many packets each source sent.
+    /// Checks throughout `work` that no banned packet passes and no allowed one is lost. Returns
+    /// how many packets each source sent.
     pub fn without_a_gap(&self, work: impl FnOnce()) -> u32 {
         let (is_done, start) = (AtomicBool::new(false), Instant::now());
         thread::scope(|scope| {
