@@ -1,38 +1,21 @@
-//! The machine as it is now: its network devices, its CPUs and the daemon's privileges.
+//! Reads the machine that xdpd runs on, and changes the settings of its NICs.
+//!
+//! A [`Prober`] takes a snapshot called a [`Host`], and most decisions are methods of that.
 
-pub mod capabilities;
-pub mod conntrack;
-pub mod destinations;
 mod devices;
-pub mod drivers;
-mod egress;
-mod features;
-pub mod filters;
-pub mod ipsec;
-mod last_run;
-mod names;
-pub mod neighbors;
+mod kernel;
+mod native;
 mod netlink;
-mod news;
 pub mod nic;
-pub mod obstacles;
-pub mod preemption;
 mod prober;
-pub mod recorded;
-pub mod routes;
-mod rtnetlink;
-mod setup;
 mod sys;
-pub mod sysctls;
-mod system;
-#[cfg(test)]
-mod tests;
-pub mod topology;
 
-pub use devices::{Device, Host};
-pub use last_run::{Fallback, LastRun, LastRuns};
-pub use news::News;
+pub use devices::{Device, Host, drivers, recorded, topology};
+pub use kernel::system::{epoch, namespace_inode, online_cpus, possible_cpus};
+pub use kernel::{capabilities, preemption, sysctls};
+pub use native::last_run::{Fallback, LastRun, LastRuns};
+pub use native::obstacles;
+pub use netlink::{conntrack, destinations, filters, ipsec, neighbors, routes};
+pub use netlink::{links::set_mtu, news::News};
 pub use prober::Prober;
-pub use rtnetlink::set_mtu;
 pub use sys::{ethtool, memory};
-pub use system::{epoch, namespace_inode, online_cpus, possible_cpus};

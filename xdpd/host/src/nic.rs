@@ -5,14 +5,13 @@ use std::fs;
 use std::path::PathBuf;
 
 use itertools::Itertools;
-
-use super::devices::{Device, Host};
-use super::drivers::Need;
-use super::rtnetlink;
-use crate::sys::ethtool::{self, Features};
 use xdpd_policy::error::{Context, Result, error};
 use xdpd_policy::text::keywords;
 use xdpd_policy::{GuardMode, Policy};
+
+use crate::devices::{Device, Host, drivers::Need};
+use crate::netlink::links;
+use crate::sys::ethtool::{self, Features};
 
 keywords! {
     /// The names are stored, so they never change. All but `promiscuous` are the kernel's.
@@ -50,9 +49,8 @@ impl Wanted {
                 values.insert((device.index, Setting::Promiscuous), 1);
             }
             let delay = interface.batching().0;
-            // A tag that the NIC strips is hidden from the rules, and lost in a redirect or a
-            // reply. The guard may turn on cookies at any time, and some NICs reset when stripping
-            // changes.
+            // A tag that the NIC strips is hidden from the rules, and lost in a redirect or a reply.
+            // Changing this resets some NICs, so do it before the guard needs its first cookie.
             let needs_tags = usage.matches_vlan
                 || policy.guard.mode() == GuardMode::Enforce
                 || usage.syncookies
@@ -124,7 +122,7 @@ impl Batch {
     pub fn write(&self, device: &Device) -> Result<Vec<Setting>> {
         let name = &device.name;
         match self.values[..] {
-            [(Setting::Promiscuous, value)] => rtnetlink::set_promiscuous(device.index, value != 0)
+            [(Setting::Promiscuous, value)] => links::set_promiscuous(device.index, value != 0)
                 .context(format_args!("cannot switch promiscuous mode on {name}"))?,
             [(setting, value)] if !setting.is_offload() => {
                 let file = setting.file(device)?;
@@ -135,14 +133,10 @@ impl Batch {
                 })?;
             }
             _ => {
-                let features =
-                    self.values.iter().map(|(setting, value)| (setting.to_string(), *value != 0));
-                let (features, settings) =
-                    (features.collect_vec(), self.values.iter().map(|entry| entry.0));
-                ethtool::set_features(name, &features).context(format_args!(
-                    "cannot switch {} on {name}",
-                    settings.format(" and ")
-                ))?;
+                let names = self.values.iter().map(|(setting, _)| setting.to_string());
+                let is_on = self.values.iter().map(|&(_, value)| value != 0);
+                let doing = format!("cannot switch {} on {name}", names.clone().join(" and "));
+                ethtool::set_features(name, &names.zip(is_on).collect_vec()).context(doing)?;
                 return Ok(self.differences(device)?.into_iter().map(|entry| entry.0).collect());
             }
         }

@@ -1,21 +1,20 @@
-//! Runs queries of the host with a timeout.
+//! Takes snapshots of the host, and runs other queries of it, with a timeout.
 //!
 //! Netlink, ethtool and sysfs all sleep on the kernel's RTNL lock, which a hung driver can hold for
 //! ever. Nothing interrupts that sleep, so each query runs on a thread that can be abandoned.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
-use super::devices::{Device, Host};
-use super::news::News;
-use super::setup::Setup;
-use super::system::{online_cpus, possible_cpus};
-use super::topology::Topology;
-use super::{features, rtnetlink};
-use crate::sys::ethtool;
 use xdpd_policy::error::{Context, Result, error};
+
+use crate::devices::{Device, Host, Setup, drivers::Need, topology::Topology};
+use crate::kernel::system::{online_cpus, possible_cpus};
+use crate::netlink::{features, links, news::News};
+use crate::nic::Setting;
+use crate::sys::ethtool::{self, Features};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -63,7 +62,7 @@ impl Prober {
 
     /// Like [`Self::host`]. `expected` are the indexes of devices that were there a moment ago.
     pub fn host_expecting(&mut self, expected: BTreeSet<u32>) -> Result<Arc<Host>> {
-        self.read(move |_| rtnetlink::devices(&expected))
+        self.read(move |_| links::devices(&expected))
     }
 
     /// Reads only the devices that `news` reports as changed. With no change it makes no query.
@@ -71,9 +70,7 @@ impl Prober {
         let changed = news.take();
         let host = match changed.clone() {
             Some(changed) if changed.is_empty() => Ok(self.last.clone()),
-            Some(changed) => {
-                self.read(move |last| rtnetlink::devices_since(&last.devices, &changed))
-            }
+            Some(changed) => self.read(move |last| links::devices_since(&last.devices, &changed)),
             None => self.host(),
         };
         host.inspect_err(|_| news.add(changed))
@@ -112,7 +109,7 @@ fn describe(mut devices: BTreeMap<u32, Device>, last: &Host) -> Result<Host> {
             None => ethtool::driver(&device.name).unwrap_or_default(),
         };
         if has_changed && device.is_ethernet {
-            device.setup = Setup::of(device);
+            device.setup = read_setup(device);
         }
     }
     let possible_cpus = match last.possible_cpus {
@@ -120,4 +117,30 @@ fn describe(mut devices: BTreeMap<u32, Device>, last: &Host) -> Result<Host> {
         known => known,
     };
     Ok(Host { possible_cpus, ..Host::new(devices, online_cpus) })
+}
+
+/// Reads a NIC's settings. A setting that the driver does not report counts as off.
+fn read_setup(device: &Device) -> Setup {
+    let (name, needs) = (&device.name, device.needs());
+    let (channels, max_channels) = ethtool::channels(name).unwrap_or_default();
+    let features = Features::of(name);
+    let is_on = |setting: Setting| {
+        features.as_ref().is_ok_and(|features| features.is_active(&setting.to_string()))
+    };
+    let functions = || {
+        let dir = needs.contains(&Need::NoVirtualFunctions).then(|| device.sysfs_dir())??;
+        fs::read_to_string(dir.join("device/sriov_numvfs")).ok()?.trim().parse().ok()
+    };
+    // Most devices are virtual and have no interrupts, so skip /sys for them.
+    let dir = (!device.topology.interrupt_cpus.is_empty()).then(|| device.sysfs_dir()).flatten();
+    Setup {
+        interrupt_cpus: dir.map(Topology::of).unwrap_or_default().interrupt_cpus,
+        channels,
+        max_channels,
+        has_lro: is_on(Setting::Lro),
+        has_hardware_gro: is_on(Setting::HardwareGro),
+        has_striding_rq: needs.iter().any(|need| matches!(need, Need::NoStridingRq(_)))
+            && ethtool::private_flag(name, "rx_striding_rq").unwrap_or(false),
+        virtual_functions: functions().unwrap_or(0),
+    }
 }

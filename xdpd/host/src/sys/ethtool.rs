@@ -88,7 +88,7 @@ impl Features {
     }
 
     /// An inactive feature that is requested may come on when the driver next changes any feature.
-    pub fn is_active_or_requested(&self, feature: &str) -> bool {
+    pub(crate) fn is_active_or_requested(&self, feature: &str) -> bool {
         locate(self.names, feature).is_some_and(|(block, bit)| {
             let [changeable, requested, active, _] = self.blocks[block];
             (changeable & requested | active) & bit != 0
@@ -97,7 +97,7 @@ impl Features {
 }
 
 /// Changes several features position once. A driver may ignore a change, so read them back to be sure.
-pub fn set_features(device: &str, changes: &[(String, bool)]) -> io::Result<()> {
+pub(crate) fn set_features(device: &str, changes: &[(String, bool)]) -> io::Result<()> {
     let names = feature_names(device)?;
     let count = names.len().div_ceil(32);
     // Each block has two words: a mask of the features to change, and their new values.
@@ -112,7 +112,7 @@ pub fn set_features(device: &str, changes: &[(String, bool)]) -> io::Result<()> 
     unsafe { request(device, &mut words) }
 }
 
-pub fn private_flag(device: &str, flag: &str) -> io::Result<bool> {
+pub(crate) fn private_flag(device: &str, flag: &str) -> io::Result<bool> {
     let mut value = [GET_PRIVATE_FLAGS, 0];
     // SAFETY: `ethtool_value` has two words.
     unsafe { request(device, &mut value)? };

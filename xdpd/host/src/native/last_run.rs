@@ -9,9 +9,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use xdpd_policy::DeviceName;
 
-use super::devices::{Device, Host};
 use super::obstacles::Obstacle;
-use super::setup::Shape;
+use crate::devices::{Device, Host, Shape};
 use crate::sys::ethtool::Channels;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,8 +72,7 @@ impl Host {
 }
 
 impl LastRuns {
-    /// Returns the device's record if it is from an earlier boot, or the device was since
-    /// re-created.
+    /// Returns the record if it is from an earlier boot, or from before the device was re-created.
     fn before(&self, name: &DeviceName, device: &Device) -> Option<&LastRun> {
         self.all.get(name).filter(|last| (&last.epoch, last.index) != (&self.epoch, device.index))
     }
@@ -99,9 +97,8 @@ impl LastRuns {
         Some(Fallback { is_awaited, ..self.all.get(name)?.fallback()? })
     }
 
-    /// Returns the channels and the MTU to restore before a device that has come back gets its
-    /// native program. These are fewer channels or a larger MTU, which the driver would refuse
-    /// afterwards.
+    /// Returns the fewer channels and the larger MTU to restore on a device that has come back,
+    /// if its driver would refuse them once the native program is attached.
     pub fn presets(&self, name: &DeviceName, device: &Device) -> (Option<Channels>, Option<u32>) {
         let last =
             self.before(name, device).filter(|last| last.was_native && device.program.is_none());

@@ -5,13 +5,13 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use xdpd_lists::Prefix;
+use xdpd_policy::Mac;
 
 use super::drivers::{Driver, Need};
-use super::features::Feature;
-use super::setup::{Setup, Shape};
 use super::topology::Topology;
-use xdpd_policy::Mac;
+use crate::sys::ethtool::Channels;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
@@ -51,6 +51,37 @@ pub struct Device {
     pub topology: Topology,
 }
 
+/// The settings of a NIC that decide what XDP can do on it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Setup {
+    pub channels: Channels,
+    pub(crate) max_channels: Channels,
+    pub(crate) has_lro: bool,
+    pub(crate) has_hardware_gro: bool,
+    pub(crate) has_striding_rq: bool,
+    pub(crate) virtual_functions: u32,
+    /// The CPUs that serve the interrupts now. `Device::topology` has those from when it came up.
+    pub interrupt_cpus: BTreeSet<u32>,
+}
+
+/// The settings that the network configuration applies at boot, after xdpd has attached. A native
+/// program can make a driver refuse each of them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub mtu: u32,
+    pub channels: Channels,
+    /// The number of a bond's members.
+    pub members: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Feature {
+    Basic = 1 << 0,
+    /// The device can send redirected frames.
+    Transmit = 1 << 2,
+    MultiBuffer = 1 << 5,
+}
+
 impl Device {
     pub fn is_native(&self) -> bool {
         self.program.is_some() && !self.program_is_generic
@@ -65,11 +96,19 @@ impl Device {
         matches!(&*self.driver, "bridge" | "802.1Q VLAN Support" | "macvlan" | "ipvlan")
     }
 
-    pub fn needs(&self) -> &'static [Need] {
+    fn is_above(&self, lower: &Self) -> bool {
+        lower.controller == Some(self.index) || self.peer == Some(lower.index)
+    }
+
+    fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|(own, _)| own.address() == address)
+    }
+
+    pub(crate) fn needs(&self) -> &'static [Need] {
         self.known_driver().map_or(&[], |driver| driver.needs)
     }
 
-    pub(super) fn has(&self, feature: Feature) -> Option<bool> {
+    pub(crate) fn has(&self, feature: Feature) -> Option<bool> {
         self.xdp_features.map(|all| all & feature as u64 != 0)
     }
 
@@ -86,16 +125,16 @@ impl Device {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
-    /// The devices by index.
+    /// The key is the index.
     pub devices: BTreeMap<u32, Device>,
     /// The index for each name and altname.
-    pub(super) indexes: BTreeMap<String, u32>,
+    pub(crate) indexes: BTreeMap<String, u32>,
     pub online_cpus: BTreeSet<u32>,
     pub possible_cpus: u32,
 }
 
 impl Host {
-    pub(super) fn new(devices: BTreeMap<u32, Device>, online_cpus: BTreeSet<u32>) -> Self {
+    pub(crate) fn new(devices: BTreeMap<u32, Device>, online_cpus: BTreeSet<u32>) -> Self {
         let indexes = devices.values().flat_map(|device| {
             device.altnames.iter().chain([&device.name]).map(|name| (name.clone(), device.index))
         });
@@ -104,12 +143,9 @@ impl Host {
 
     /// A number that changes whenever a driver may have forgotten the device's native program.
     pub fn resets(&self, device: &Device) -> Option<u32> {
-        let forgets =
-            |port: &&Device| port.known_driver().is_some_and(|driver| driver.forgets_program);
-        self.with_members(device)
-            .filter(forgets)
-            .map(|port| port.carrier_changes)
-            .reduce(u32::wrapping_add)
+        let forgets = |port: &&Device| port.known_driver().is_some_and(|row| row.forgets_program);
+        let ports = self.with_members(device).filter(forgets);
+        ports.map(|port| port.carrier_changes).reduce(u32::wrapping_add)
     }
 
     pub fn shape(&self, device: &Device) -> Shape {
@@ -130,18 +166,14 @@ impl Host {
     /// Whether packets for a local address may arrive on `device`. True if the address is on that
     /// device, on one above it (such as a bridge over a VLAN), on the loopback, or on no device.
     pub fn may_receive(&self, device: &Device, address: IpAddr) -> bool {
-        let has_address =
-            |owner: &&Device| owner.addresses.iter().any(|own| own.0.address() == address);
         let (mut reached, mut next) = (BTreeSet::new(), vec![device]);
         while let Some(lower) = next.pop() {
-            let is_above = |upper: &&Device| {
-                Some(upper.index) == lower.controller || upper.peer == Some(lower.index)
-            };
             if reached.insert(lower.index) {
-                next.extend(self.devices.values().filter(is_above));
+                next.extend(self.devices.values().filter(|upper| upper.is_above(lower)));
             }
         }
-        let mut owners = self.devices.values().filter(has_address).peekable();
+        let mut owners =
+            self.devices.values().filter(|owner| owner.has_address(address)).peekable();
         owners.peek().is_none()
             || owners.any(|owner| owner.is_loopback || reached.contains(&owner.index))
     }

@@ -7,7 +7,7 @@ use netlink_packet_core::Emitable;
 use netlink_packet_route::tc::{TcHandle, TcHeader};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::netlink::{Attributes, Socket, encode};
+use super::socket::{Attributes, Socket, encode};
 
 const TCA_BPF_NAME: u16 = 7;
 
@@ -15,16 +15,13 @@ const TCA_BPF_NAME: u16 = 7;
 pub fn find(device: u32, is_egress: bool, program: &str) -> io::Result<Option<(u16, u32)>> {
     let minor = if is_egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS };
     let parent = TcHandle { major: 0xFFFF, minor };
+    let name = [program.as_bytes(), b"\0"].concat();
     let request = TcHeader { index: device as i32, parent, ..TcHeader::default() };
     for reply in Socket::open(NETLINK_ROUTE)?.dump(RTM_GETTFILTER, &encode(&request))? {
         let header = TcHeader::parse(&reply).map_err(io::Error::other)?;
         let filter = Attributes::after_header(header.buffer_len(), &reply)?;
         if filter.bytes(TCA_KIND) == Some(b"bpf\0")
-            && filter
-                .nested(TCA_OPTIONS)?
-                .bytes(TCA_BPF_NAME)
-                .and_then(|name| name.strip_suffix(b"\0"))
-                == Some(program.as_bytes())
+            && filter.nested(TCA_OPTIONS)?.bytes(TCA_BPF_NAME) == Some(&name)
         {
             return Ok(Some(((header.info >> 16) as u16, header.handle.into())));
         }

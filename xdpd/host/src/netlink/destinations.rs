@@ -10,7 +10,7 @@ use libc::{
 use netlink_sys::protocols::NETLINK_ROUTE;
 use xdpd_lists::{Family, Prefix};
 
-use super::netlink::{Attributes, Socket};
+use super::socket::{Attributes, Socket};
 
 /// An `rtmsg` or a `fib_rule_hdr` of zeros, which asks for every family. Routes and rules keep the
 /// family, the prefix length and the destination in the same places, so `parse` reads both.
@@ -42,12 +42,11 @@ pub struct Destination {
 /// Calls `take` for each route and rule. With a full Internet routing table this takes seconds.
 pub fn read_all(mut take: impl FnMut(Destination)) -> io::Result<()> {
     let socket = Socket::open(NETLINK_ROUTE)?;
-    socket.dump_each(RTM_GETROUTE, &HEADER, |route| {
-        of_route(route).into_iter().for_each(&mut take)
-    })?;
-    match socket
-        .dump_each(RTM_GETRULE, &HEADER, |rule| of_rule(rule).into_iter().for_each(&mut take))
-    {
+    let mut dump = |kind, read: fn(&[u8]) -> Option<Destination>| {
+        socket.dump_each(kind, &HEADER, |message| read(message).into_iter().for_each(&mut take))
+    };
+    dump(RTM_GETROUTE, of_route)?;
+    match dump(RTM_GETRULE, of_rule) {
         // The kernel was built without policy routing.
         Err(cause) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
         dumped => dumped.map(drop),

@@ -4,11 +4,12 @@
 //! messages would lose a device over an alias or a label that is not UTF-8.
 
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use netlink_packet_core::{
-    DoneBuffer, Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST,
-    NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NlaBuffer, NlasIterator,
+    DecodeError, DoneBuffer, Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR,
+    NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NlaBuffer, NlasIterator,
 };
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::time::TimeVal;
@@ -93,9 +94,7 @@ impl Socket {
 }
 
 /// Returns zero or a negated error number if this message ends the exchange, and otherwise `None`.
-fn final_status(
-    message: &NetlinkBuffer<&[u8]>,
-) -> Result<Option<i32>, netlink_packet_core::DecodeError> {
+fn final_status(message: &NetlinkBuffer<&[u8]>) -> Result<Option<i32>, DecodeError> {
     Ok(match message.message_type() {
         NLMSG_DONE => Some(DoneBuffer::new_checked(message.payload())?.code()),
         NLMSG_ERROR => {
@@ -103,6 +102,14 @@ fn final_status(
         }
         _ => None,
     })
+}
+
+/// Opens a socket that receives the notifications of these rtnetlink groups.
+pub fn subscribe(groups: &[u32]) -> io::Result<netlink_sys::Socket> {
+    let mut socket = netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_ROUTE)?;
+    socket.bind_auto()?;
+    groups.iter().try_for_each(|&group| socket.add_membership(group))?;
+    Ok(socket)
 }
 
 pub fn encode(value: &impl Emitable) -> Vec<u8> {
@@ -130,6 +137,11 @@ impl<'a> Attributes<'a> {
 
     pub fn number<T: bytemuck::Pod>(&self, kind: u16) -> Option<T> {
         bytemuck::try_pod_read_unaligned(self.bytes(kind)?).ok()
+    }
+
+    pub fn address(&self, kind: u16) -> Option<IpAddr> {
+        let v4 = self.number::<[u8; 4]>(kind).map(IpAddr::from);
+        v4.or(self.number::<[u8; 16]>(kind).map(IpAddr::from))
     }
 
     /// Returns the attributes inside the attribute `kind`, or an empty list if that is absent.

@@ -12,11 +12,13 @@ use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::netlink::{Attributes, Socket};
+use super::socket::{Attributes, Socket, subscribe};
 
 /// An `rtmsg` of zeros, which asks for every family.
 const HEADER: [u8; 12] = [0; 12];
 const RTAX_MTU: u16 = 2;
+const ROUTE_GROUPS: [u32; 2] = [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE];
+const RULE_GROUPS: [u32; 2] = [RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE];
 
 pub enum Route {
     /// The device is absent for a route with several next hops.
@@ -59,21 +61,12 @@ pub struct RouteNews(netlink_sys::Socket);
 
 impl RouteNews {
     pub fn subscribe() -> io::Result<Self> {
-        let mut socket = netlink_sys::Socket::new(NETLINK_ROUTE)?;
-        socket.bind_auto()?;
-        [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE]
-            .iter()
-            .try_for_each(|&group| socket.add_membership(group))?;
-        Ok(Self(socket))
+        subscribe(&ROUTE_GROUPS).map(Self)
     }
 
     /// Subscribes to changes of the routing rules as well as of the routes.
     pub fn subscribe_with_rules() -> io::Result<Self> {
-        let news = Self::subscribe()?;
-        for group in [RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE] {
-            news.0.add_membership(group)?;
-        }
-        Ok(news)
+        subscribe(&[ROUTE_GROUPS, RULE_GROUPS].concat()).map(Self)
     }
 
     /// Waits up to `timeout`, and returns whether anything changed. Discards the notifications.

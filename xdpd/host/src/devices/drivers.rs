@@ -4,26 +4,26 @@ pub struct Driver {
     /// The name that `ethtool -i` shows.
     pub name: &'static str,
     /// The largest MTU in native mode with pages of 4 KiB, unless the driver has multi-buffer XDP.
-    pub mtu_ceiling: Option<u32>,
-    pub needs: &'static [Need],
+    pub(crate) mtu_ceiling: Option<u32>,
+    pub(crate) needs: &'static [Need],
     /// Further conditions for native mode that xdpd cannot check, as text for an error message.
-    pub hidden_needs: &'static str,
+    pub(crate) hidden_needs: &'static str,
     /// Whether a native program restricts changes of the channels, so they must be set first.
-    pub restricts_channels: bool,
+    pub(crate) restricts_channels: bool,
     /// Whether a native program restricts changes of the MTU, even below `mtu_ceiling`.
-    pub restricts_mtu: bool,
+    pub(crate) restricts_mtu: bool,
     /// Whether a reset of the NIC takes a native program away, while the kernel still lists it.
-    pub forgets_program: bool,
+    pub(crate) forgets_program: bool,
     pub redirects: bool,
-    pub transmits: Transmits,
+    pub(crate) transmits: Transmits,
     /// Whether only CPUs numbered below the device's channel count can redirect to the device.
-    pub transmits_by_channel: bool,
+    pub(crate) transmits_by_channel: bool,
     pub metadata: Metadata,
 }
 
 /// A condition for native mode.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Need {
+pub(crate) enum Need {
     /// The version of Linux in which the driver gained XDP.
     Linux(&'static str),
     NoLro,
@@ -40,7 +40,7 @@ pub enum Need {
 
 /// When a device can send frames that were redirected to it in native mode.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Transmits {
+pub(crate) enum Transmits {
     Always,
     WithProgram,
     /// Some versions of the driver need a program. Their XDP feature bits show that.
@@ -72,7 +72,7 @@ const DEFAULTS: Driver = Driver {
     metadata: Metadata::All,
 };
 
-pub const DRIVERS: &[Driver] = &[
+const DRIVERS: &[Driver] = &[
     Driver {
         name: "bnxt_en",
         needs: &[Need::CombinedChannels],
@@ -178,10 +178,10 @@ pub const DRIVERS: &[Driver] = &[
 ];
 
 /// Drivers missing from `DRIVERS`, of which xdpd knows only that they need a program to transmit.
-pub const NEED_PROGRAM_TO_TRANSMIT: [&str; 4] = ["atlantic", "idpf", "mana", "qede"];
+pub(crate) const NEED_PROGRAM_TO_TRANSMIT: [&str; 4] = ["atlantic", "idpf", "mana", "qede"];
 
 impl Driver {
-    pub fn named(name: &str) -> Option<&'static Self> {
+    pub(crate) fn named(name: &str) -> Option<&'static Self> {
         DRIVERS.iter().find(|driver| driver.name == name)
     }
 }
@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn the_docs_show_the_table() {
         let table: String = DRIVERS.iter().map(row).collect();
-        let page = include_str!("../../../docs/drivers.md");
+        let page = include_str!("../../../../docs/drivers.md");
         assert!(page.contains(&format!("|---|\n{table}\n")), "the rows should be:\n{table}");
     }
 }

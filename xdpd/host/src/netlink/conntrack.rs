@@ -7,8 +7,8 @@ use std::net::{IpAddr, SocketAddr};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::ifaddrs::getifaddrs;
 
-use super::netlink::{Attributes, Socket};
-use super::sysctls;
+use super::socket::{Attributes, Socket};
+use crate::kernel::sysctls;
 
 /// `NFNL_SUBSYS_CTNETLINK` and `IPCTNL_MSG_CT_GET`
 const GET_CONNECTIONS: u16 = 1 << 8 | 1;
@@ -32,7 +32,7 @@ pub struct Direction {
     pub to: SocketAddr,
 }
 
-/// Calls `take` for each direction in which a forwarded connection's packets may come from outside.
+/// Calls `take` for each direction of a forwarded connection that may arrive from outside.
 pub fn each_forwarded(mut take: impl FnMut(Direction)) -> io::Result<()> {
     // Do not ask unless conntrack is in use, because the request would load its module.
     if sysctls::number("net/netfilter/nf_conntrack_count").unwrap_or(0) == 0 {
@@ -73,8 +73,7 @@ fn open_connection(reply: &[u8]) -> Option<[Direction; 2]> {
 fn direction(tuple: &Attributes<'_>) -> Option<Direction> {
     let (ip, proto) = (tuple.nested(CTA_TUPLE_IP).ok()?, tuple.nested(CTA_TUPLE_PROTO).ok()?);
     let [from, to] = ENDPOINT_ATTRIBUTES.map(|(v4, v6, port)| {
-        let v4 = ip.number::<[u8; 4]>(v4).map(IpAddr::from);
-        let address = v4.or(ip.number::<[u8; 16]>(v6).map(IpAddr::from))?;
+        let address = ip.address(v4).or(ip.address(v6))?;
         Some(SocketAddr::new(address, u16::from_be(proto.number(port)?)))
     });
     Some(Direction { from: from?, to: to? })

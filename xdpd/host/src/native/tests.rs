@@ -2,10 +2,10 @@
 
 use std::io;
 
-use super::devices::{Device, Host};
 use super::last_run::{Fallback, LastRuns};
 use super::obstacles::Obstacle;
-use super::recorded::*;
+use crate::devices::recorded::*;
+use crate::devices::{Device, Host};
 
 fn fixes(device: Device) -> Vec<String> {
     let obstacles = host([device.clone()]).obstacles(&device);

@@ -15,8 +15,9 @@ use libc::{
 };
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::Socket;
-use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::socket::subscribe;
 
 const GROUPS: [u32; 5] = [
     RTNLGRP_LINK,
@@ -39,12 +40,8 @@ pub struct News {
 
 impl News {
     pub fn subscribe() -> io::Result<Arc<Self>> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind_auto()?;
+        let socket = subscribe(&GROUPS)?;
         socket.set_non_blocking(true)?;
-        for group in GROUPS {
-            socket.add_membership(group)?;
-        }
         Ok(Arc::new(Self { socket, changed: Mutex::new(Some(BTreeSet::new())) }))
     }
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::devices::{Device, Host};
-use super::drivers::{NEED_PROGRAM_TO_TRANSMIT, Transmits};
-use super::features::Feature;
-use super::obstacles::Obstacle;
 use xdpd_policy::Cpus;
 use xdpd_policy::error::shell_word;
+
+use super::obstacles::Obstacle;
+use crate::devices::drivers::{NEED_PROGRAM_TO_TRANSMIT, Transmits};
+use crate::devices::{Device, Feature, Host};
 
 impl Host {
     pub fn needs_program_to_transmit(&self, device: &Device) -> bool {

@@ -4,7 +4,7 @@ use std::io;
 
 use netlink_sys::protocols::NETLINK_XFRM;
 
-use super::netlink::{Attributes, Socket};
+use super::socket::{Attributes, Socket};
 
 const GET_POLICY_COUNTS: u16 = 0x25;
 const COUNTS: u16 = 1;

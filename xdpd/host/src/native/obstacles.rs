@@ -6,9 +6,7 @@ use itertools::Itertools;
 use nix::errno::Errno;
 use xdpd_policy::error::shell_word;
 
-use super::devices::{Device, Host};
-use super::drivers::Need;
-use super::features::Feature;
+use crate::devices::{Device, Feature, Host, drivers::Need};
 
 /// A problem with a device's settings, and the command that fixes it, if there is one.
 #[derive(Clone, Debug, PartialEq)]
@@ -111,18 +109,15 @@ impl Host {
             ),
             Need::PeerQueues => {
                 let peer = self.by_index(port.peer?)?;
-                let peer_tx = Some(peer.setup.channels.tx).filter(|&peer_tx| peer_tx > now.rx)?;
+                let peer_tx = Some(peer.setup.channels.tx).filter(|&queues| queues > now.rx)?;
                 let cure = match peer_tx <= max.rx {
                     true => format!("ethtool -L {quoted} rx {peer_tx}"),
                     false => format!("ethtool -L {} tx {}", shell_word(&peer.name), now.rx),
                 };
-                (
-                    format!(
-                        "{name} has fewer RX queues than the {peer_tx} that {} sends on",
-                        peer.name
-                    ),
-                    Some(cure),
-                )
+                let peer = &peer.name;
+                let cause =
+                    format!("{name} has fewer RX queues than the {peer_tx} that {peer} sends on");
+                (cause, Some(cure))
             }
             Need::NoVirtualFunctions if setup.virtual_functions > 0 => (
                 format!("{name} has SR-IOV on"),
@@ -130,12 +125,8 @@ impl Host {
             ),
             Need::MaxCpus(cpus) if self.possible_cpus > cpus => {
                 let possible = self.possible_cpus;
-                (
-                    format!(
-                        "{driver} has no XDP with {possible} possible CPUs; boot with nr_cpus={cpus}"
-                    ),
-                    None,
-                )
+                let cause = format!("{driver} has no XDP with {possible} possible CPUs");
+                (format!("{cause}; boot with nr_cpus={cpus}"), None)
             }
             _ => return None,
         };

@@ -1,12 +1,11 @@
 //! Sample devices for the tests of this crate and others. Each is as its driver's source in Linux
 //! 6.12 says that it is reported, with a typical number of channels.
 
-use super::devices::{Device, Host};
-use super::setup::Setup;
+use super::device::{Device, Host, Setup};
 use crate::sys::ethtool::Channels;
 
 /// Each row has a driver, its XDP features without a program, its channels and their maximum.
-pub const DEVICES: [(&str, u64, Channels, Channels); 16] = [
+const DEVICES: [(&str, u64, Channels, Channels); 16] = [
     ("bnxt_en", 0x23, combined(8), combined(37)),
     ("e1000e", 0, combined(0), combined(0)),
     ("ena", 0, combined(8), combined(8)),
@@ -29,7 +28,7 @@ pub const fn combined(count: u32) -> Channels {
     Channels { rx: 0, tx: 0, other: 0, combined: count }
 }
 
-pub const fn separate(count: u32) -> Channels {
+pub(crate) const fn separate(count: u32) -> Channels {
     Channels { rx: count, tx: count, other: 0, combined: 0 }
 }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-
-use super::devices::{Device, Host};
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{DeviceName, Layers, Policy};
+
+use super::device::{Device, Host};
 
 /// The longest name of a device. An altname can be longer.
 const MAX_NAME_BYTES: usize = 15;
@@ -26,8 +26,8 @@ impl Host {
     }
 
     pub fn is_same_device(&self, one: &str, other: &str) -> bool {
-        one == other
-            || self.indexes.get(one).is_some_and(|index| self.indexes.get(other) == Some(index))
+        let index = |name| self.indexes.get(name);
+        one == other || (index(one).is_some() && index(one) == index(other))
     }
 
     /// Returns the name in `known` that refers to the same device as `name`, or else `name` itself.
@@ -42,10 +42,8 @@ impl Host {
 
     /// Returns an error message if the policy also lists this interface under another name.
     pub fn twin(&self, name: &DeviceName, policy: &Policy) -> Option<String> {
-        let twin = policy
-            .interfaces
-            .keys()
-            .find(|other| *other != name && self.is_same_device(other, name));
+        let mut others = policy.interfaces.keys().filter(|&other| other != name);
+        let twin = others.find(|other| self.is_same_device(other, name));
         twin.map(|twin| format!("{name} and {twin} are names of one interface; keep one"))
     }
 

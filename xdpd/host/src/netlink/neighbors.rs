@@ -1,5 +1,4 @@
-//! Makes the kernel revalidate neighbours that it thinks are unused, because only XDP sends to
-//! them.
+//! Makes the kernel revalidate neighbours that look unused because only XDP sends to them.
 
 use std::io;
 
@@ -8,7 +7,7 @@ use netlink_packet_core::{DefaultNla, Emitable};
 use netlink_packet_route::neighbour::{NeighbourFlags, NeighbourHeader};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::netlink::{Attributes, Socket, encode};
+use super::socket::{Attributes, Socket, encode};
 
 /// Treats each stale neighbour whose MAC address `is_used` as if a packet had been sent to it.
 pub fn probe_stale(is_used: impl Fn([u8; 6]) -> bool) -> io::Result<()> {

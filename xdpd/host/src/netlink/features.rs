@@ -6,7 +6,7 @@ use std::io;
 use netlink_packet_core::DefaultNla;
 use netlink_sys::protocols::NETLINK_GENERIC;
 
-use super::netlink::{Attributes, Socket, encode};
+use super::socket::{Attributes, Socket, encode};
 
 const CONTROLLER: u16 = 0x10;
 const GET_FAMILY: [u8; HEADER] = [3, 1, 0, 0];
@@ -17,14 +17,6 @@ const DEVICE_INDEX: u16 = 1;
 const XDP_FEATURES: u16 = 3;
 /// The size of a `genlmsghdr`: the command, its version and padding.
 const HEADER: usize = 4;
-
-#[derive(Clone, Copy)]
-pub enum Feature {
-    Basic = 1 << 0,
-    /// The device can send redirected frames.
-    Transmit = 1 << 2,
-    MultiBuffer = 1 << 5,
-}
 
 /// Returns the XDP feature bits by device index. Fails if the kernel is too old to report them.
 pub fn of_all() -> io::Result<HashMap<u32, u64>> {

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::IpAddr;
 
 use libc::{
     IFA_ADDRESS, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_CARRIER_CHANGES, IFLA_IFNAME, IFLA_INFO_KIND,
@@ -16,10 +15,10 @@ use netlink_packet_route::link::{
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
 use xdpd_lists::Prefix;
-
-use super::devices::Device;
-use super::netlink::{Attributes, Socket, encode};
 use xdpd_policy::Mac;
+
+use super::socket::{Attributes, Socket, encode};
+use crate::devices::Device;
 
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
@@ -66,8 +65,7 @@ fn complete(
     for reply in socket.dump(RTM_GETADDR, &encode(&AddressHeader::default()))? {
         let header = AddressHeader::parse(&reply).map_err(io::Error::other)?;
         let attributes = Attributes::after_header(header.buffer_len(), &reply)?;
-        let v4 = attributes.number::<[u8; 4]>(IFA_ADDRESS).map(IpAddr::from);
-        let address = v4.or(attributes.number::<[u8; 16]>(IFA_ADDRESS).map(IpAddr::from));
+        let address = attributes.address(IFA_ADDRESS);
         if let Some((device, address)) = devices.get_mut(&header.index).zip(address) {
             let own = Prefix::from(address);
             device.addresses.push((own, own.widened(header.prefix_len)));

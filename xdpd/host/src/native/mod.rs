@@ -1,0 +1,7 @@
+//! Decides whether a device can run XDP in native mode, and send redirected frames.
+
+mod egress;
+pub mod last_run;
+pub mod obstacles;
+#[cfg(test)]
+mod tests;
