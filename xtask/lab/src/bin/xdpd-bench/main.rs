@@ -1,39 +1,11 @@
 //! Measures xdpd against its peers. docs/performance.md describes the method.
 
-mod changes;
-mod cookies;
-mod dpdk;
-mod driver;
-mod dropping;
-mod figure;
-mod fleet;
-mod flood;
-mod guarding;
-// Some of these constants are used only by the eBPF driver program.
-#[allow(dead_code)]
-#[path = "../../../../../xdp-ebpf/baselines/layout.rs"]
-mod layout;
-mod limits;
-mod loading;
-mod near_misses;
-mod nft;
-mod output;
-mod packets;
-mod plot;
-mod prefixes;
-mod redirecting;
-mod release;
-mod report;
-mod rule_changes;
-mod rules;
-mod scaling;
-mod sockets;
-mod stalls;
-mod steps;
-mod subject;
-mod sys;
-mod tracepoints;
-mod workload;
+mod control_plane;
+mod floods;
+mod harness;
+mod inputs;
+mod packet_costs;
+mod results;
 
 use std::process::ExitCode;
 use std::thread;
@@ -42,7 +14,11 @@ use std::time::Instant;
 use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
-use report::Report;
+use control_plane::{bans, fleet, loading, rule_changes, stalls};
+use floods::{cookies, dropping, guarding, redirecting};
+use packet_costs::{dpdk, packets, release, scaling, sockets, steps, tracepoints};
+use results::output;
+use results::report::Report;
 
 /// An experiment's name, its description, and the function that runs it.
 type Experiment = (&'static str, &'static str, fn(&mut Report));
@@ -51,7 +27,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("udp9", "dropping a UDP port, against xdp-filter", packets::udp9),
     ("sources", "10,000 addresses, against xdp-filter", packets::sources),
     // These run before the large LPM tries, whose freed nodes could scatter a small trie in memory.
-    ("classbench", "10,000 rules, against one LPM lookup", rules::classbench),
+    ("classbench", "10,000 rules, against one LPM lookup", packets::classbench),
     ("release", "a packet's cost, against the last release", release::datapath),
     ("limits", "floods that meet a limit, against the first release", release::limited),
     ("portless", "dropping ICMP and fragments, against the first release", release::portless),
@@ -70,9 +46,9 @@ const EXPERIMENTS: &[Experiment] = &[
     ("nftables", "10,000 rules on veth, against nftables", dropping::many_rules),
     ("load", "loading 1 and 10 million prefixes, against nft", loading::load),
     ("backup", "a backup and a restore, against a load", loading::backup),
-    ("ban", "one ban into a full set and into an empty one", changes::ban),
-    ("limit-ban", "the time until a limit's ban is in force", changes::limit_ban),
-    ("stream", "streamed bans, against an xdp-filter loop", changes::stream),
+    ("ban", "one ban into a full set and into an empty one", bans::ban),
+    ("limit-ban", "the time until a limit's ban is in force", bans::limit_ban),
+    ("stream", "streamed bans, against an xdp-filter loop", bans::stream),
     ("prefixes", "cost against prefixes, for each kind of table", scaling::prefixes),
     ("steps", "each step's cost, on one CPU and on two", steps::steps),
     ("tracepoints", "each tracepoint's cost, against an empty program", tracepoints::tracepoints),
