@@ -176,21 +176,18 @@ impl Setting {
                 let features = Features::of(&device.name).context(doing())?;
                 Ok(features.is_active_or_requested(&self.to_string()).into())
             }
-            _ => fs::read_to_string(self.file(device)?)
-                .context(doing())?
-                .trim()
-                .parse()
-                .context(doing()),
+            _ => {
+                let text = fs::read_to_string(self.file(device)?).context(doing())?;
+                text.trim().parse().context(doing())
+            }
         }
     }
 
     fn file(self, device: &Device) -> Result<PathBuf> {
+        let name = &device.name;
         device.sysfs_dir().map(|dir| dir.join(self.to_string())).ok_or_else(|| {
-            error!(
-                Refused,
-                "/sys does not show this namespace's {}, which batching needs; mount sysfs again",
-                device.name
-            )
+            let cause = format!("/sys does not show this namespace's {name}, which batching needs");
+            error!(Refused, "{cause}; mount sysfs again")
         })
     }
 }

@@ -125,7 +125,7 @@ impl Device {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
-    /// The key is the index.
+    /// The devices by index.
     pub devices: BTreeMap<u32, Device>,
     /// The index for each name and altname.
     pub(crate) indexes: BTreeMap<String, u32>,

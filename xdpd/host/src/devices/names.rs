@@ -68,12 +68,9 @@ impl Host {
     /// Fills in `Policy::aliases` for this host. Returns the same `Arc` if they are already right.
     pub fn with_aliases(&self, policy: Arc<Policy>) -> Arc<Policy> {
         let in_rules = policy.rule_interfaces().into_iter().filter_map(|name| name.parse().ok());
-        let aliases = in_rules
-            .map(|name: DeviceName| {
-                (name.clone(), self.name_among(&name, policy.interfaces.keys()))
-            })
-            .filter(|(name, interface)| name != interface)
-            .collect();
+        let interface_of = |name: &DeviceName| self.name_among(name, policy.interfaces.keys());
+        let pairs = in_rules.map(|name: DeviceName| (name.clone(), interface_of(&name)));
+        let aliases = pairs.filter(|(name, interface)| name != interface).collect();
         if aliases == policy.aliases {
             return policy;
         }
@@ -96,10 +93,8 @@ impl Host {
 
     /// Returns a warning for each interface that a rule names but that is missing or not Ethernet.
     pub fn absences_in_rules(&self, policy: &Policy) -> Vec<String> {
-        let named = policy
-            .rules
-            .iter()
-            .flat_map(|rule| policy.names_in(rule).map(move |(_, name)| (rule, name)));
+        let names_in = |rule| policy.names_in(rule).map(move |(_, name)| (rule, name));
+        let named = policy.rules.iter().map(Arc::as_ref).flat_map(names_in);
         let warnings = named.unique_by(|(_, name)| *name).filter_map(|(rule, name)| {
             Some(format!("rule {}: {}", rule.name, self.absence(name, policy)?))
         });

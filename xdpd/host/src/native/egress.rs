@@ -11,16 +11,15 @@ use crate::devices::{Device, Feature, Host};
 
 impl Host {
     pub fn needs_program_to_transmit(&self, device: &Device) -> bool {
-        self.with_members(device).any(|port| {
-            match port.known_driver().map(|driver| driver.transmits) {
-                Some(Transmits::WithProgram) => true,
-                // Once a program is attached the feature bit no longer shows the need, so keep it.
-                Some(Transmits::SometimesWithProgram) => {
-                    port.has(Feature::Transmit).is_some_and(|can| !can || device.program.is_some())
-                }
-                Some(_) => false,
-                None => NEED_PROGRAM_TO_TRANSMIT.contains(&&*port.driver),
+        let transmits = |port: &Device| port.known_driver().map(|driver| driver.transmits);
+        self.with_members(device).any(|port| match transmits(port) {
+            Some(Transmits::WithProgram) => true,
+            // Once a program is attached the feature bit no longer shows the need, so keep it.
+            Some(Transmits::SometimesWithProgram) => {
+                port.has(Feature::Transmit).is_some_and(|can| !can || device.program.is_some())
             }
+            Some(_) => false,
+            None => NEED_PROGRAM_TO_TRANSMIT.contains(&&*port.driver),
         })
     }
 
@@ -55,7 +54,7 @@ impl Host {
     /// Returns an obstacle if a CPU that receives on `ingress` has no transmit queue on `egress`.
     pub fn cpus_without_queue(&self, ingress: &Device, egress: &Device) -> Option<Obstacle> {
         let port = self.narrowest_port(egress)?;
-        let (channels, word) = (port.setup.channels.combined, shell_word(&port.name));
+        let (channels, quoted) = (port.setup.channels.combined, shell_word(&port.name));
         let mut serving: BTreeSet<&u32> =
             self.with_members(ingress).flat_map(|nic| &nic.setup.interrupt_cpus).collect();
         // A virtual device has no interrupts. It receives on whichever CPU sent the packet.
@@ -70,7 +69,7 @@ impl Host {
             ingress.name, port.name
         );
         let cure = match needed <= port.setup.max_channels.combined {
-            true => format!("ethtool -L {word} combined {needed}"),
+            true => format!("ethtool -L {quoted} combined {needed}"),
             false => format!(
                 "for irq in $(ls /sys/class/net/{}/device/msi_irqs); do echo 0-{} > /proc/irq/$irq/smp_affinity_list; done",
                 shell_word(&ingress.name),

@@ -64,9 +64,8 @@ impl Host {
     /// Lists the obstacles to native mode. Empty if, as far as xdpd can tell, it would work now.
     pub fn why_not_native(&self, device: &Device, fallback: Option<&Fallback>) -> Vec<Obstacle> {
         let mut all = self.obstacles(device);
-        all.extend(
-            fallback.filter(|_| all.is_empty()).and_then(|reason| reason.obstacle(self, device)),
-        );
+        let fallback = fallback.filter(|_| all.is_empty());
+        all.extend(fallback.and_then(|reason| reason.obstacle(self, device)));
         all
     }
 }

@@ -40,20 +40,16 @@ impl Host {
             // A bond sets the MTU of its members.
             unmet.chain(mtu_obstacle(port, device)).chain(stacked_obstacle(port))
         };
-        self.with_members(device)
-            .flat_map(of_port)
-            .unique_by(|obstacle| obstacle.cure.clone().ok_or(obstacle.cause.clone()))
-            .collect()
+        let all = self.with_members(device).flat_map(of_port);
+        all.unique_by(|obstacle| obstacle.cure.clone().ok_or(obstacle.cause.clone())).collect()
     }
 
     /// Guesses why the driver refused native mode with no visible obstacle. It gives only an errno.
     pub fn hidden_cause(&self, device: &Device, refusal: &io::Error) -> String {
         let drivers = self.with_members(device).filter_map(Device::known_driver);
-        let hints = drivers
-            .filter(|driver| !driver.hidden_needs.is_empty())
-            .unique_by(|driver| driver.name);
-        let hints =
-            hints.map(|driver| format!("{} needs {}", driver.name, driver.hidden_needs)).join("; ");
+        let drivers = drivers.filter(|driver| !driver.hidden_needs.is_empty());
+        let hints = drivers.map(|driver| format!("{} needs {}", driver.name, driver.hidden_needs));
+        let hints = hints.unique().join("; ");
         let (driver, quoted) = (&device.driver, shell_word(&device.name));
         match Errno::from_raw(refusal.raw_os_error().unwrap_or(0)) {
             _ if !hints.is_empty() => format!("the driver refused ({refusal}); {hints}"),
@@ -142,10 +138,8 @@ fn stacked_obstacle(port: &Device) -> Option<Obstacle> {
 /// Checks a port's MTU against its driver's limit. `top` is the port's bond, or the port itself.
 pub fn mtu_obstacle(port: &Device, top: &Device) -> Option<Obstacle> {
     let ceiling = port.known_driver()?.mtu_ceiling.filter(|&ceiling| port.mtu > ceiling)?;
-    let cause = format!(
-        "the MTU of {} is {}, and {} does XDP up to {ceiling}",
-        port.name, port.mtu, port.driver
-    );
+    let Device { name, mtu, driver, .. } = port;
+    let cause = format!("the MTU of {name} is {mtu}, and {driver} does XDP up to {ceiling}");
     let cure = format!("ip link set {} mtu {ceiling}", shell_word(&top.name));
     (port.has(Feature::MultiBuffer) != Some(true)).then(|| Obstacle::new(cause, cure))
 }
@@ -153,10 +147,9 @@ pub fn mtu_obstacle(port: &Device, top: &Device) -> Option<Obstacle> {
 /// Checks for striding RQ at too large an MTU. `harm` completes "striding RQ, which at that MTU".
 pub fn striding_obstacle(port: &Device, harm: &str) -> Option<Obstacle> {
     let is_over = |need: &Need| matches!(need, Need::NoStridingRq(mtu) if port.mtu > *mtu);
-    (port.setup.has_striding_rq && port.needs().iter().any(is_over)).then(|| {
-        Obstacle::new(
-            format!("{} has MTU {} and striding RQ, which at that MTU {harm}", port.name, port.mtu),
-            format!("ethtool --set-priv-flags {} rx_striding_rq off", shell_word(&port.name)),
-        )
-    })
+    let cause =
+        format!("{} has MTU {} and striding RQ, which at that MTU {harm}", port.name, port.mtu);
+    let cure = format!("ethtool --set-priv-flags {} rx_striding_rq off", shell_word(&port.name));
+    let applies = port.setup.has_striding_rq && port.needs().iter().any(is_over);
+    applies.then(|| Obstacle::new(cause, cure))
 }

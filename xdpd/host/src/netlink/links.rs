@@ -93,14 +93,13 @@ struct IpSettings {
 fn ip_settings(socket: &Socket, family: i32) -> io::Result<BTreeMap<i32, IpSettings>> {
     let (header, mut all) = ([family as u8, 0, 0, 0], BTreeMap::new());
     // If the kernel lacks the family, it answers with all the other families.
-    for reply in
-        socket.dump(RTM_GETNETCONF, &header)?.iter().filter(|reply| reply.starts_with(&header[..1]))
-    {
+    let replies = socket.dump(RTM_GETNETCONF, &header)?;
+    for reply in replies.iter().filter(|reply| reply.starts_with(&header[..1])) {
         let reply = Attributes::after_header(header.len(), reply)?;
-        let [index, forwarding, rp_filter] =
-            [NETCONFA_IFINDEX, NETCONFA_FORWARDING, NETCONFA_RP_FILTER]
-                .map(|kind| reply.number(kind).unwrap_or(0));
-        all.insert(index, IpSettings { forwards: forwarding != 0, rp_filter });
+        let number = |kind| reply.number::<i32>(kind).unwrap_or(0);
+        let forwards = number(NETCONFA_FORWARDING) != 0;
+        let settings = IpSettings { forwards, rp_filter: number(NETCONFA_RP_FILTER) };
+        all.insert(number(NETCONFA_IFINDEX), settings);
     }
     Ok(all)
 }

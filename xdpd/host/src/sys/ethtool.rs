@@ -141,10 +141,8 @@ pub fn channels(device: &str) -> io::Result<(Channels, Channels)> {
     Ok((position(5), position(1)))
 }
 
-pub fn set_channels(
-    device: &str,
-    Channels { rx, tx, other, combined }: Channels,
-) -> io::Result<()> {
+pub fn set_channels(device: &str, channels: Channels) -> io::Result<()> {
+    let Channels { rx, tx, other, combined } = channels;
     // SAFETY: `ethtool_channels` has nine words.
     unsafe { request(device, &mut [SET_CHANNELS, 0, 0, 0, 0, rx, tx, other, combined]) }
 }
