@@ -14,9 +14,9 @@ use xdpd_policy::{Action, Forward, ForwardBalance, Policy, PoolBalance, Rule, Tu
 
 pub struct Actions<'a> {
     placement: &'a Placement,
-    /// Each pool's and forward's target, and its offset.
+    /// The target record of each pool and forward, and the record's offset.
     pub targets: HashMap<Action, (Target, u32)>,
-    /// The offset of each pool's target for priority rules.
+    /// The offset of each pool's second target, for priority rules, which may use the reserve.
     with_priority: HashMap<Action, u32>,
 }
 
@@ -81,7 +81,7 @@ impl<'a> Actions<'a> {
         abi::Action { kind: action.kind() as u8, is_inspected, target, ..Default::default() }
     }
 
-    /// `checks` is the offset of those of an inspected rule.
+    /// Builds a rule's action. `checks` is the offset of its `Checks`, if the rule is inspected.
     pub fn of_rule(
         &self,
         block: &mut Block,
@@ -89,7 +89,8 @@ impl<'a> Actions<'a> {
         priority: usize,
         checks: Option<u32>,
     ) -> Result<abi::Action, NoRoom> {
-        let limits: Vec<_> = (0..rule.limits.len()).map(|at| limit_record(rule, at)).collect();
+        let limits: Vec<_> =
+            (0..rule.limits.len()).map(|index| limit_record(rule, index)).collect();
         let identities = limits.iter().fold(0, |all, limit| all ^ limit.identity);
         let limits_identity = if rule.bans() { 0 } else { identities };
         let start =

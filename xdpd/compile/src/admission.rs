@@ -1,4 +1,4 @@
-//! Writes how each pool's packets get into queues that have a reserve, or that spill.
+//! Writes the records that limit how full a CPU's queue may get, for pools that reserve or spill.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +14,11 @@ use crate::placement::Placement;
 pub struct Queue {
     pub size: u32,
     reserve: u32,
-    /// Then every pool has to count what it sends there.
+    /// True if a pool reserves or spills here. Every pool must then count what it sends here.
     is_watched: bool,
 }
 
-/// By CPU. `pools` has each pool's CPUs.
+/// Returns each CPU's queue, by CPU number. `pools` has each pool's CPUs.
 pub fn queues(policy: &Policy, pools: &BTreeMap<Name, Vec<u32>>) -> BTreeMap<u32, Queue> {
     let mut queues = BTreeMap::<u32, Queue>::new();
     for (name, pool) in &policy.pools {
@@ -32,7 +32,7 @@ pub fn queues(policy: &Policy, pools: &BTreeMap<Name, Vec<u32>>) -> BTreeMap<u32
     queues
 }
 
-/// The offset of a pool's [`Admission`] for priority rules or for others. Zero if it needs none.
+/// Writes a pool's [`Admission`], and returns its offset, or zero if the pool needs none.
 pub fn write(
     block: &mut Block,
     queues: &BTreeMap<u32, Queue>,

@@ -1,4 +1,4 @@
-//! The cells of a trie that packets are reading, and which of them are free.
+//! Allocates the cells of a trie that packets are reading, and reuses them after a grace period.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
@@ -6,26 +6,26 @@ use std::sync::atomic::Ordering;
 use xdpd_abi::trie::{CELL_WORDS, Cell, Cells, Entry, Node, Path};
 
 use crate::memory::{NoRoom, Words, copy_in};
-use crate::trie::Space;
+use crate::trie::CellStore;
 
 /// The first cell of a node, and how many it has.
 type Run = (u32, u32);
 
-const COOLING_BATCH: usize = 64;
+const MIN_RECLAIM_BATCH: usize = 64;
 
 pub struct Arena<W> {
     pub words: W,
     /// Cells from here on have never been used.
-    untouched: u32,
-    /// Where half of the spare cells have been used.
+    first_unused: u32,
+    /// The value of `first_unused` at which half of the spare cells have been used.
     halfway: u32,
-    /// First cells, by length.
+    /// The first cell of each free run, by the run's length.
     free: HashMap<u32, Vec<u32>>,
-    /// Unlinked, but a packet may still be inside.
+    /// Nodes that are no longer in the trie, but that a packet may still be reading.
     retired: Vec<Run>,
-    /// Those that were retired before the grace period that is running now.
-    cooling: Vec<Run>,
-    /// Since the last commit: the nodes stored, and each published word with its old entry.
+    /// Nodes that were retired before the current grace period began. They are free when it ends.
+    in_grace_period: Vec<Run>,
+    /// Since the last commit: new nodes, overwritten words with their old entries, removed nodes.
     stored: Vec<Run>,
     published: Vec<(u32, Entry)>,
     unlinked: Vec<Run>,
@@ -34,12 +34,12 @@ pub struct Arena<W> {
 impl<W: Words> Arena<W> {
     pub fn new(words: W, contents: &[u32]) -> Self {
         copy_in(&words, contents);
-        let untouched = contents.len().div_ceil(CELL_WORDS as usize) as u32;
+        let first_unused = contents.len().div_ceil(CELL_WORDS as usize) as u32;
         Self {
-            halfway: untouched.midpoint((words.len() / CELL_WORDS as usize) as u32),
+            halfway: first_unused.midpoint((words.len() / CELL_WORDS as usize) as u32),
             words,
-            untouched,
-            cooling: Vec::new(),
+            first_unused,
+            in_grace_period: Vec::new(),
             free: HashMap::new(),
             retired: Vec::new(),
             stored: Vec::new(),
@@ -68,7 +68,8 @@ impl<W: Words> Arena<W> {
             }
             Node::Branch { first_word, stride } => {
                 self.unlinked.push((first_word / CELL_WORDS, (1 << stride) / CELL_WORDS));
-                (first_word..first_word + (1 << stride)).for_each(|at| self.unlink(self.entry(at)));
+                (first_word..first_word + (1 << stride))
+                    .for_each(|index| self.unlink(self.entry(index)));
             }
         }
     }
@@ -80,7 +81,7 @@ impl<W: Words> Arena<W> {
         self.published.clear();
     }
 
-    /// Takes it back. The old nodes are still whole, since nothing is reused before a commit.
+    /// Reverts to the last commit. The old nodes are intact, since none is reused before a commit.
     pub fn undo(&mut self) {
         for (word, old) in self.published.drain(..).rev() {
             self.words[word as usize].store(old.0, Ordering::Release);
@@ -90,34 +91,35 @@ impl<W: Words> Arena<W> {
     }
 
     pub fn is_half_full(&self) -> bool {
-        self.untouched > self.halfway
+        self.first_unused > self.halfway
     }
 
-    /// Sets the retired nodes aside if they are worth a grace period, and says whether it did.
+    /// Marks the retired nodes for `reclaim` and returns true, if enough have piled up to be worth
+    /// it.
     pub fn start_cooling(&mut self) -> bool {
-        let is_worth_it = self.retired.len() >= COOLING_BATCH;
+        let is_worth_it = self.retired.len() >= MIN_RECLAIM_BATCH;
         if is_worth_it {
-            self.cooling.append(&mut self.retired);
+            self.in_grace_period.append(&mut self.retired);
         }
         is_worth_it
     }
 
-    /// To be called once every packet that was in flight at `start_cooling` has gone.
+    /// Frees the marked nodes. Call it once all packets in flight at `start_cooling` have finished.
     pub fn reclaim(&mut self) {
-        for (cell, length) in self.cooling.drain(..) {
+        for (cell, length) in self.in_grace_period.drain(..) {
             self.free.entry(length).or_default().push(cell);
         }
     }
 }
 
-impl<W: Words> Space for Arena<W> {
+impl<W: Words> CellStore for Arena<W> {
     fn store(&mut self, words: &[u32]) -> Result<u32, NoRoom> {
         let length = words.len() as u32 / CELL_WORDS;
         let cell = match self.free.get_mut(&length).and_then(Vec::pop) {
             Some(cell) => cell,
-            None if ((self.untouched + length) * CELL_WORDS) as usize <= self.words.len() => {
-                self.untouched += length;
-                self.untouched - length
+            None if ((self.first_unused + length) * CELL_WORDS) as usize <= self.words.len() => {
+                self.first_unused += length;
+                self.first_unused - length
             }
             None => return Err(NoRoom),
         };
@@ -133,11 +135,12 @@ impl<W: Words> Cells for Arena<W> {
     }
 
     fn path(&self, cell: u32) -> Option<Path> {
-        let words: Cell = std::array::from_fn(|at| self.entry(cell * CELL_WORDS + at as u32).0);
+        let words: Cell =
+            std::array::from_fn(|index| self.entry(cell * CELL_WORDS + index as u32).0);
         Some(bytemuck::cast(words))
     }
 
     fn words(&self, cell: u32) -> Option<impl Fn(u64) -> u32> {
-        Some(move |at| self.entry(cell * CELL_WORDS + at as u32).0)
+        Some(move |index| self.entry(cell * CELL_WORDS + index as u32).0)
     }
 }

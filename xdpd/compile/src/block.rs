@@ -10,12 +10,12 @@ pub struct Block {
 }
 
 impl Block {
-    /// Starts with room for what is at fixed offsets.
+    /// Starts with `fixed_bytes` of zeros, for the records at fixed offsets.
     pub fn new(fixed_bytes: usize) -> Self {
         Self { words: vec![0; fixed_bytes.div_ceil(4)] }
     }
 
-    /// Fills room that is there already.
+    /// Overwrites bytes that are already reserved.
     pub fn write<T: Pod>(&mut self, offset: usize, records: &[T]) {
         let bytes: &[u8] = bytemuck::cast_slice(records);
         let room: &mut [u8] = bytemuck::cast_slice_mut(&mut self.words);

@@ -4,11 +4,11 @@ use sha2::{Digest, Sha256};
 
 use xdpd_abi::ledger::BUCKETS;
 
-/// For each bucket, the index of its member. A member is known by a key that never changes.
+/// Returns each bucket's member, as an index into `keys`. A member's key must never change.
 ///
-/// Each bucket goes to the member that scores highest for it, of those that have room. That needs
-/// no memory of an earlier assignment, and yet one member coming or going moves little more than
-/// its own share.
+/// This is rendezvous hashing with a cap: a bucket goes to the highest-scoring member that is not
+/// full. It needs no earlier state, yet adding or removing a member moves little more than that
+/// member's share.
 pub fn assign(keys: &[u64]) -> impl Iterator<Item = usize> {
     let mut room = vec![BUCKETS.div_ceil(keys.len().max(1)); keys.len()];
     (0..BUCKETS as u64).map(move |bucket| {
@@ -18,13 +18,13 @@ pub fn assign(keys: &[u64]) -> impl Iterator<Item = usize> {
     })
 }
 
-/// For each bucket, its CPU. There must be one.
+/// Returns each bucket's CPU. `cpus` must not be empty.
 pub fn assign_cpus(cpus: &[u32]) -> Vec<u32> {
     let keys: Vec<u64> = cpus.iter().map(|cpu| key_of(&cpu.to_string())).collect();
     assign(&keys).map(|index| cpus[index]).collect()
 }
 
-/// A number that stands for some text, the same in every release.
+/// A 64-bit hash of `text` that is the same in every release.
 pub fn key_of(text: &str) -> u64 {
     Sha256::digest(text).iter().take(8).fold(0, |key, &byte| key << 8 | u64::from(byte))
 }

@@ -1,4 +1,4 @@
-//! Writes what the inspection stage needs of a rule.
+//! Writes the parts of a rule that the inspection stage tests, such as its state and payload.
 
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::{Checks, Exceptions, MAX_PAYLOAD_BYTES, PayloadTest, State};
@@ -10,7 +10,7 @@ use crate::classes::Classes;
 use crate::memory::NoRoom;
 use crate::trie::{self, Item};
 
-/// Returns their offset. `continued` is the bit of a `continue` rule.
+/// Writes a rule's [`Checks`] and returns the offset. `continued` is a `continue` rule's bit, or 0.
 pub fn write(
     block: &mut Block,
     rule: &Rule,
@@ -25,11 +25,15 @@ pub fn write(
             true => Checks::COOKIES,
             false => 0,
         },
-        bans: (0..).zip(&rule.limits).map(|(at, it)| u8::from(it.ban.is_some()) << at).sum(),
+        bans: (0..)
+            .zip(&rule.limits)
+            .map(|(index, limit)| u8::from(limit.ban.is_some()) << index)
+            .sum(),
         ..Checks::default()
     };
     if let Some(states) = rule.on(Field::State) {
-        let accepted = State::ALL.into_iter().filter(|&it| states.criterion().accepts(it as u32));
+        let accepted =
+            State::ALL.into_iter().filter(|&state| states.criterion().accepts(state as u32));
         checks.states = accepted.map(|state| 1 << state as u8).sum();
     }
     if let Criterion::Payloads(any, except) = rule.criterion(Field::Payload) {
@@ -52,10 +56,11 @@ fn exceptions(block: &mut Block, group: &Group, classes: &Classes) -> Result<u32
     block.push(&[record])
 }
 
-/// The `!` values come first, since any of them settles it.
+/// Chains the payload tests. The `!` values come first, since a match on one fails the rule.
 fn payload_tests(any: &[Payload], except: &[Payload]) -> Vec<PayloadTest> {
-    let values = except.iter().map(|it| (it, PayloadTest::NO_MATCH));
-    let mut values = values.chain(any.iter().map(|it| (it, PayloadTest::MATCH))).peekable();
+    let values = except.iter().map(|payload| (payload, PayloadTest::NO_MATCH));
+    let mut values =
+        values.chain(any.iter().map(|payload| (payload, PayloadTest::MATCH))).peekable();
     let at_the_end = if any.is_empty() { PayloadTest::MATCH } else { PayloadTest::NO_MATCH };
     let mut tests = Vec::new();
     while let Some((Payload(patterns), if_all_hold)) = values.next() {
@@ -72,7 +77,8 @@ fn payload_tests(any: &[Payload], except: &[Payload]) -> Vec<PayloadTest> {
 
 fn payload_test(Pattern { offset, bytes, mask }: &Pattern, next: [u8; 2]) -> PayloadTest {
     let padded = |given: &[u8]| {
-        let all: [u8; MAX_PAYLOAD_BYTES] = std::array::from_fn(|at| *given.get(at).unwrap_or(&0));
+        let all: [u8; MAX_PAYLOAD_BYTES] =
+            std::array::from_fn(|index| *given.get(index).unwrap_or(&0));
         bytemuck::cast(all)
     };
     let (offset, length) = ((*offset).into(), bytes.len() as u16);

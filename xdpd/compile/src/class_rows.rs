@@ -1,4 +1,4 @@
-//! The rows that say which rules a combination of sets satisfies.
+//! Writes a row for each class (a combination of sets): the rules that its addresses satisfy.
 
 use std::collections::BTreeMap;
 use std::iter::repeat;
@@ -14,14 +14,14 @@ use crate::classes::Classes;
 use crate::memory::{NoRoom, copy_in};
 use crate::rows::{RowWriter, RuleBits, Shape};
 
-/// Combinations of sets that edits may bring about before the rules have to be compiled again.
+/// How many classes set edits may add before the rules have to be compiled again.
 const SPARE_CLASSES: usize = 128;
 
 #[derive(Clone)]
 pub struct ClassRows {
-    /// For the source and the destination, if a rule names a set there.
+    /// The rows for the source and for the destination. `None` if no rule names a set there.
     sides: [Option<Side>; 2],
-    /// The offset of each class's sets, if a rule has exceptions.
+    /// The offset of the array of each class's set mask. Written only if a rule has exceptions.
     pub(crate) masks: Option<u32>,
     shape: Shape,
     covered: usize,
@@ -33,9 +33,9 @@ pub struct ClassRows {
 struct Side {
     first_row: u32,
     /// By a set's bit, the rules that name it, and those that name it with `!`.
-    naming: BTreeMap<u32, [RuleBits; 2]>,
-    /// The rules that take any address but for their `!` sets.
-    open: RuleBits,
+    rules_by_set: BTreeMap<u32, [RuleBits; 2]>,
+    /// The rules that match any address that is not in one of their `!` sets.
+    match_by_default: RuleBits,
 }
 
 impl Side {
@@ -45,20 +45,27 @@ impl Side {
         field: Field,
         by_position: &[&Rule],
     ) -> Result<Option<Self>, NoRoom> {
-        let mut side = Self { first_row: 0, naming: BTreeMap::new(), open: RuleBits::of([]) };
-        for (position, criterion) in by_position.iter().map(|it| it.criterion(field)).enumerate() {
+        let mut side = Self {
+            first_row: 0,
+            rules_by_set: BTreeMap::new(),
+            match_by_default: RuleBits::of([]),
+        };
+        for (position, criterion) in
+            by_position.iter().map(|rule| rule.criterion(field)).enumerate()
+        {
             let Criterion::Addresses(any, except) = criterion else { continue };
             let negated = if criterion.goes_by_sets() { &except.sets[..] } else { &[] };
             for (name, kind) in any.sets.iter().zip(repeat(0)).chain(negated.iter().zip(repeat(1)))
             {
                 let none = || [RuleBits::of([]), RuleBits::of([])];
-                side.naming.entry(classes.bits[name]).or_insert_with(none)[kind].insert(position);
+                side.rules_by_set.entry(classes.bits[name]).or_insert_with(none)[kind]
+                    .insert(position);
             }
             if !negated.is_empty() && any.is_everything() {
-                side.open.insert(position);
+                side.match_by_default.insert(position);
             }
         }
-        if side.naming.is_empty() {
+        if side.rules_by_set.is_empty() {
             return Ok(None);
         }
         let mut rows = Vec::new();
@@ -71,9 +78,13 @@ impl Side {
     }
 
     fn bits(&self, mask: u64) -> RuleBits {
-        let of_sets =
-            || self.naming.iter().filter(|(bit, _)| mask >> **bit & 1 != 0).map(|it| it.1);
-        let mut bits = self.open.clone();
+        let of_sets = || {
+            self.rules_by_set
+                .iter()
+                .filter(|(bit, _)| mask >> **bit & 1 != 0)
+                .map(|(_, rules)| rules)
+        };
+        let mut bits = self.match_by_default.clone();
         of_sets().for_each(|[naming, _]| bits.add(naming));
         of_sets().for_each(|[_, negating]| bits.remove(negating));
         bits
@@ -105,7 +116,7 @@ impl ClassRows {
         })
     }
 
-    /// Zero for a side on which no rule names a set.
+    /// The offsets of the source's and the destination's rows. Zero where no rule names a set.
     pub(crate) fn first_rows(&self) -> [u32; 2] {
         self.sides.each_ref().map(|side| side.as_ref().map_or(0, |side| side.first_row))
     }
@@ -114,7 +125,7 @@ impl ClassRows {
         self.first_rows() == [0; 2] && self.masks.is_none() || classes.masks.len() <= self.capacity
     }
 
-    /// Writes the rows of the classes that have appeared since, in the room kept for them.
+    /// Writes rows for the classes added since compiling or the last call, into the spare room.
     pub fn cover(&mut self, bank: &[AtomicU32], classes: &Classes) -> Result<(), NoRoom> {
         if !self.have_room_for(classes) {
             return Err(NoRoom);

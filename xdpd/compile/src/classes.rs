@@ -1,4 +1,4 @@
-//! Numbers the combinations of sets that addresses are in.
+//! Gives a number, the *class*, to each combination of sets that some address is in.
 
 use std::collections::BTreeMap;
 
@@ -12,14 +12,14 @@ use xdpd_policy::{MAX_SETS, Name, Sets};
 use crate::memory::NoRoom;
 use crate::trie::Item;
 
-/// Which bit stands for which set, and which class for which combination of bits.
+/// Maps each set to a bit, and each combination of those bits to a class.
 #[derive(Clone)]
 pub struct Classes {
     pub bits: BTreeMap<Name, u32>,
-    /// By class.
+    /// Each class's sets, as a mask of their bits.
     pub masks: Vec<u64>,
     by_mask: HashMap<u64, u32>,
-    /// The bit of each set that excludes others, and their bits.
+    /// For each set with `exclude_sets`: its own bit, and the bits of the sets that it excludes.
     exclusions: Vec<(u64, u64)>,
 }
 
@@ -56,10 +56,10 @@ impl Classes {
         sets.iter().fold(0, |mask, name| mask | 1 << self.bits[name])
     }
 
-    fn leaf(&mut self, marks: Marks) -> u32 {
-        let members = marks.listed & !marks.excluded;
-        let spared = self.exclusions.iter().filter(|(_, others)| members & others != 0);
-        let mask = spared.fold(members, |mask, (bit, _)| mask & !bit);
+    fn leaf(&mut self, bits: SetBits) -> u32 {
+        let members = bits.listed & !bits.excluded;
+        let excluded = self.exclusions.iter().filter(|(_, others)| members & others != 0);
+        let mask = excluded.fold(members, |mask, (bit, _)| mask & !bit);
         let class = *self.by_mask.entry(mask).or_insert_with(|| {
             self.masks.push(mask);
             self.masks.len() as u32 - 1
@@ -67,18 +67,20 @@ impl Classes {
         Membership::new(class, mask & 1 != 0).0
     }
 
-    /// The answer just around `region`, and the items that change it from there inwards.
+    /// Merges all sets within `region`. Returns the leaf value that `region` gets from prefixes
+    /// that contain it, and an item for each prefix inside it whose value differs from its
+    /// parent's.
     pub(crate) fn flatten(&mut self, sets: &Sets, region: Prefix) -> (u32, Vec<Item>) {
-        let mut around = Marks::default();
-        let mut sources: Vec<Box<dyn Iterator<Item = (Prefix, Marks)>>> = Vec::new();
+        let mut around = SetBits::default();
+        let mut sources: Vec<Box<dyn Iterator<Item = (Prefix, SetBits)>>> = Vec::new();
         for (name, set) in sets {
             let bit = 1 << self.bits[name];
             let (listed, excluded) =
-                (Marks { listed: bit, excluded: 0 }, Marks { listed: 0, excluded: bit });
+                (SetBits { listed: bit, excluded: 0 }, SetBits { listed: 0, excluded: bit });
             around.listed |= set.container(region).map_or(0, |_| bit);
             around.excluded |= container(set.exclude(), region).map_or(0, |_| bit);
-            for (_, entries) in set.holders().filter(|(_, it)| !it.is_empty()) {
-                sources.push(Box::new(entries.inside(region).map(move |it| (it.0, listed))));
+            for (_, entries) in set.holders().filter(|(_, held)| !held.is_empty()) {
+                sources.push(Box::new(entries.inside(region).map(move |entry| (entry.0, listed))));
             }
             let exclusions = inside(set.exclude(), region);
             sources.push(Box::new(exclusions.iter().map(move |&prefix| (prefix, excluded))));
@@ -89,14 +91,14 @@ impl Classes {
             .coalesce(|a, b| if a.0 == b.0 { Ok((a.0, a.1.with(b.1))) } else { Err((a, b)) });
 
         let outer = (around, self.leaf(around));
-        let mut open: Vec<(Prefix, (Marks, u32))> = Vec::new();
+        let mut open: Vec<(Prefix, (SetBits, u32))> = Vec::new();
         let mut items = Vec::new();
-        for (prefix, marks) in merged {
+        for (prefix, bits) in merged {
             while open.pop_if(|(wider, _)| !wider.contains(prefix)).is_some() {}
             let (inherited, inherited_leaf) = open.last().map_or(outer, |(_, state)| *state);
-            let marks = marks.with(inherited);
-            let value = self.leaf(marks);
-            open.push((prefix, (marks, value)));
+            let bits = bits.with(inherited);
+            let value = self.leaf(bits);
+            open.push((prefix, (bits, value)));
             if value != inherited_leaf {
                 items.push(Item { prefix, value });
             }
@@ -107,12 +109,12 @@ impl Classes {
 
 /// The sets that list an address, and those that exclude it.
 #[derive(Clone, Copy, Default)]
-struct Marks {
+struct SetBits {
     listed: u64,
     excluded: u64,
 }
 
-impl Marks {
+impl SetBits {
     fn with(self, other: Self) -> Self {
         Self { listed: self.listed | other.listed, excluded: self.excluded | other.excluded }
     }

@@ -1,4 +1,4 @@
-//! Builds the table that takes one field's value to its row.
+//! Builds the table that maps one field's value to its row, the rules that the value satisfies.
 
 use std::collections::hash_map::Entry;
 use std::ops::Range;
@@ -17,13 +17,16 @@ use crate::trie::{self, Item};
 
 const PAGE: u32 = 256;
 
-/// `criteria` is by rule position. Returns which families have a table.
+/// Writes a field's table. `criteria` is by rule position. For an address field, returns whether it
+/// wrote IPv4 ranges, and whether it wrote a trie (for IPv6 or MACs).
 pub fn compile(
     writer: &mut RowWriter,
     field: Field,
     criteria: &[&Criterion],
 ) -> Result<[bool; 2], NoRoom> {
-    writer.start(RuleBits::of(criteria.iter().positions(|it| **it == Criterion::Anything)));
+    writer.start(RuleBits::of(
+        criteria.iter().positions(|criterion| **criterion == Criterion::Anything),
+    ));
     let table = match field.lookup() {
         Lookup::Address => {
             let table = addresses(writer, criteria)?;
@@ -44,10 +47,10 @@ pub fn compile(
     Ok([false; 2])
 }
 
-/// The key at which a run ends, and the entry of all its keys.
+/// Consecutive field values with the same row: the exclusive end, and their table entry.
 type Run = (u32, u64);
 
-/// The last run is past every range, and so has the row for "absent".
+/// Splits a numeric field's values into runs. The last run also covers the value for "absent".
 fn runs(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<Vec<Run>, NoRoom> {
     let mut edges = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
@@ -76,14 +79,14 @@ fn from_key(runs: &[Run], key: u32) -> &[Run] {
 fn entries(runs: &[Run], keys: Range<u32>) -> Vec<u64> {
     let mut entries = Vec::with_capacity(keys.len());
     for &(end, entry) in
-        from_key(runs, keys.start).iter().take_while_inclusive(|it| it.0 < keys.end)
+        from_key(runs, keys.start).iter().take_while_inclusive(|run| run.0 < keys.end)
     {
         entries.resize((end.min(keys.end) - keys.start) as usize, entry);
     }
     entries
 }
 
-/// The offset of each page. Equal ones are stored once, so that a few ports take a few cache lines.
+/// Writes pages of 256 entries and returns their offsets. Equal pages are shared to save cache.
 fn pages(writer: &mut RowWriter, runs: &[Run]) -> Result<Vec<u32>, NoRoom> {
     let (mut stored, mut offsets) = (HashMap::default(), Vec::<u32>::new());
     for first in (0..=NO_SHORT).step_by(PAGE as usize) {
@@ -107,11 +110,11 @@ fn pages(writer: &mut RowWriter, runs: &[Run]) -> Result<Vec<u32>, NoRoom> {
 }
 
 /// A prefix, and the position of a rule that names it.
-type Named = (Prefix, usize);
+type RulePrefix = (Prefix, usize);
 
-/// Row 0 is for an address that no rule names.
+/// Writes the table of an address field. Row 0 is for an address that no rule names.
 fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressTable, NoRoom> {
-    let mut named: Vec<Named> = Vec::new();
+    let mut named: Vec<RulePrefix> = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
         if let Criterion::Addresses(any, _) = criterion
             && !criterion.goes_by_sets()
@@ -126,7 +129,7 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressT
     let mut numbers: HashMap<AddressRow, u32> = [(rows[0], 0)].into_iter().collect();
     let mut items = Vec::new();
     // One rule's prefixes never nest, so each is toggled on where it starts and off where it ends.
-    let mut open: Vec<(&[Named], AddressRow)> = Vec::new();
+    let mut open: Vec<(&[RulePrefix], AddressRow)> = Vec::new();
     for group in named.chunk_by(|one, other| one.0 == other.0) {
         let prefix = group[0].0;
         while let Some((ended, _)) = open.pop_if(|(wider, _)| !wider[0].0.contains(prefix)) {
@@ -142,7 +145,7 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressT
     }
 
     let ([ipv4, others], block) = (trie::by_family(&items), &mut writer.block);
-    let needed = others.iter().map(|it| it.value as usize).max().unwrap_or(0) + 1;
+    let needed = others.iter().map(|item| item.value as usize).max().unwrap_or(0) + 1;
     let mut table = AddressTable { rows: block.push(&rows[..needed])?, ..Default::default() };
     if !ipv4.is_empty() {
         table.ipv4 = ranges::build(block, ipv4, &rows)?;
@@ -153,10 +156,16 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressT
     Ok(table)
 }
 
-/// Adds one prefix's rules to the writer's row, which was `wider`. Shares what it can with that.
-fn enter(writer: &mut RowWriter, wider: AddressRow, group: &[Named]) -> Result<AddressRow, NoRoom> {
+/// Adds one prefix's rules to the writer's row. Reuses the enclosing prefix's row `wider` if it
+/// can.
+fn enter(
+    writer: &mut RowWriter,
+    wider: AddressRow,
+    group: &[RulePrefix],
+) -> Result<AddressRow, NoRoom> {
     let chunk = group[0].1 / CHUNK_RULES;
-    let (own, others) = group.split_at(group.partition_point(|it| it.1 / CHUNK_RULES == chunk));
+    let (own, others) =
+        group.split_at(group.partition_point(|named| named.1 / CHUNK_RULES == chunk));
     let mut shared = wider.shared;
     if !others.is_empty() || wider.own != OwnChunk::NONE && wider.own.number() as usize != chunk {
         others.iter().for_each(|&(_, position)| writer.toggle(position));

@@ -1,4 +1,4 @@
-//! Works out what a limit costs a packet, and what tells its buckets from all others.
+//! Turns a rate limit into its record: the cost of a packet, and a hash that identifies the limit.
 
 use xdpd_abi::ledger::TICKS_PER_NANOSECOND;
 use xdpd_abi::tables as abi;
@@ -6,7 +6,7 @@ use xdpd_policy::{Per, Rate, Rule};
 
 use crate::buckets::key_of;
 
-/// For the limit at a position in a rule.
+/// Builds the record for `rule.limits[position]`.
 pub fn limit_record(rule: &Rule, position: usize) -> abi::Limit {
     let limit = &rule.limits[position];
     let (units, seconds) = limit.rate.units_per_seconds();

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-/// There is no room for this edit, so the tables have to be built anew.
+/// The table is full. After an edit fails with this, the tables have to be rebuilt.
 #[derive(Debug)]
 pub struct NoRoom;
 
@@ -12,7 +12,7 @@ pub trait Words: Deref<Target = [AtomicU32]> {}
 
 impl<T: Deref<Target = [AtomicU32]>> Words for T {}
 
-/// For words that nothing refers to yet. The release store that publishes them orders these.
+/// Copies to words that no packet can reach yet. A later release store publishes them.
 pub fn copy_in(to: &[AtomicU32], from: &[u32]) {
     for (word, &value) in to.iter().zip(from) {
         word.store(value, Ordering::Relaxed);

@@ -1,4 +1,4 @@
-//! Where a policy's names are on this host.
+//! What the names in a policy resolve to on this host: CPUs, devices and map slots.
 
 use std::collections::BTreeMap;
 
@@ -6,17 +6,17 @@ use xdpd_policy::{DeviceName, Mac, Name};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
-    /// The CPUs and devices that can take packets now.
+    /// Each pool's CPUs and each forward's devices, limited to those that can take packets.
     pub pools: BTreeMap<Name, Vec<u32>>,
     pub forwards: BTreeMap<Name, Vec<DeviceName>>,
     pub routers: BTreeMap<DeviceName, Router>,
     pub device_slots: BTreeMap<DeviceName, u32>,
     pub steering_slots: BTreeMap<Name, u32>,
-    /// Where each pool that spills counts that.
+    /// The counter slot of each pool that spills.
     pub spill_slots: BTreeMap<Name, u32>,
-    /// Where the other programs that are there lie in the program array.
+    /// The program array's slot for each third-party program that is present.
     pub program_slots: BTreeMap<Name, u32>,
-    /// In policy order.
+    /// Each rule's counter and limiter slot, in policy order.
     pub rule_slots: Vec<u32>,
 }
 

@@ -1,4 +1,4 @@
-//! Builds the [`Ranges`] that take an IPv4 address to its row.
+//! Builds the [`Ranges`] that map an IPv4 address to its row.
 
 use itertools::Itertools;
 use xdpd_abi::tables::{AddressRow, Ranges};
@@ -15,8 +15,8 @@ pub fn build(block: &mut Block, items: &[Item], rows: &[AddressRow]) -> Result<R
     let bits = (lasts.len() / 4).max(256).ilog2();
     let range_of = |address: u64| lasts.partition_point(|&last| u64::from(last) < address) as u32;
     let starts = (0..=1 << bits).map(|start| range_of(start << (32 - bits))).collect_vec();
-    let most = starts.iter().tuple_windows().map(|(start, next)| next - start + 1).max();
-    let covered = most.unwrap_or(0).next_power_of_two().max(2);
+    let max_ranges = starts.iter().tuple_windows().map(|(start, next)| next - start + 1).max();
+    let covered = max_ranges.unwrap_or(0).next_power_of_two().max(2);
     lasts.resize(lasts.len() + covered as usize, u32::MAX);
     Ok(Ranges {
         starts: block.push(&starts)?,
@@ -27,7 +27,7 @@ pub fn build(block: &mut Block, items: &[Item], rows: &[AddressRow]) -> Result<R
     })
 }
 
-/// All addresses, as the last of each range that has one value, and that value.
+/// Splits the IPv4 space into disjoint ranges, and returns each one's last address and value.
 fn flattened(items: &[Item]) -> impl Iterator<Item = (u32, u32)> {
     let (mut ranges, mut open) = (Vec::new(), vec![(u32::MAX, 0)]);
     for Item { prefix, value } in items {
@@ -37,6 +37,6 @@ fn flattened(items: &[Item]) -> impl Iterator<Item = (u32, u32)> {
         open.push((last, *value));
     }
     let ranges = ranges.into_iter().chain(open.into_iter().rev());
-    // Of those that end at one address, all but the first are empty.
+    // Where several ranges end at the same address, all but the first are empty.
     ranges.dedup_by(|one, next| one.0 == next.0)
 }

@@ -1,4 +1,4 @@
-//! Writes rows: sets of rules, as the program reads them.
+//! Writes rows. A row is a set of rules, with one bit per rule, in the form that the program reads.
 
 use bytemuck::Zeroable;
 use foldhash::HashMap;
@@ -35,10 +35,10 @@ impl RuleBits {
     }
 }
 
-/// How rows look for a given number of rules. A narrow row is the first word of a wide one.
+/// The layout of rows: one word (narrow) for up to 64 rules, and otherwise a [`WideRow`].
 #[derive(Clone, Copy)]
 pub struct Shape {
-    /// Zero for narrow rows.
+    /// The number of chunks in a wide row, or zero for narrow rows.
     pub chunks: usize,
 }
 
@@ -47,17 +47,17 @@ impl Shape {
         self.chunks > 0
     }
 
-    /// From one row to the next, where they lie side by side.
+    /// The size of one element in an array of rows.
     pub fn row_bytes(self) -> usize {
         if self.is_wide() { size_of::<WideRow>() } else { size_of::<u64>() }
     }
 
-    /// As many as the program reads.
+    /// Returns the part of `row` that the program reads. A narrow row is only the summary.
     pub fn words_of(self, row: &WideRow) -> &[u32] {
         &bytemuck::cast_slice(std::slice::from_ref(row))[..2 + self.chunks]
     }
 
-    /// Brings the chunks whose bits are in `stale` up to date. `place` stores one and returns its offset.
+    /// Updates the chunks whose bits are in `stale`. `place` stores a chunk and returns its offset.
     pub fn update(
         self,
         row: &mut WideRow,
@@ -77,7 +77,7 @@ impl Shape {
     }
 }
 
-/// Holds one row at a time. Stepping to a similar row costs only the chunks that differ.
+/// Edits one current row and stores copies of it. Only changed chunks are stored again.
 pub struct RowWriter {
     pub block: Block,
     pub shape: Shape,
@@ -110,7 +110,7 @@ impl RowWriter {
         self.stale |= 1 << (position / CHUNK_RULES);
     }
 
-    /// The present row, whose chunks are then in the block.
+    /// Stores the current row's chunks in the block, and returns the row.
     pub fn row(&mut self) -> Result<&WideRow, NoRoom> {
         let stale = std::mem::take(&mut self.stale);
         self.shape.update(&mut self.row, &self.bits, stale, |chunk| {
@@ -124,7 +124,7 @@ impl RowWriter {
         Ok(&self.row)
     }
 
-    /// The offset of the present row.
+    /// Stores the current row, unless an equal one is stored, and returns the offset.
     pub fn offset(&mut self) -> Result<u32, NoRoom> {
         self.row()?;
         let words = self.shape.words_of(&self.row);
@@ -136,12 +136,12 @@ impl RowWriter {
         Ok(offset)
     }
 
-    /// The present row as a number's table holds it: itself if it is narrow, or else its offset.
+    /// The current row as an entry of a numeric field's table: its bits if narrow, else its offset.
     pub fn entry(&mut self) -> Result<u64, NoRoom> {
         if self.shape.is_wide() { self.offset().map(u64::from) } else { Ok(self.bits.0[0]) }
     }
 
-    /// Entries as the program reads them.
+    /// Packs table entries: 32 bits for an offset, and 64 for a narrow row.
     pub fn packed(&self, entries: &[u64]) -> Vec<u32> {
         match self.shape.is_wide() {
             true => entries.iter().map(|&offset| offset as u32).collect(),

@@ -32,7 +32,7 @@ pub fn constants(secret: [u64; 3]) -> Constants {
 
 pub struct CompiledRules {
     pub words: Vec<u32>,
-    /// The offset of each interface's record, and what its programs need.
+    /// The offset of each interface's record, and the features that its programs need.
     pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
     pub class_rows: ClassRows,
 }
@@ -65,11 +65,12 @@ fn lay_out(
             rule.is_inspected().then(|| checks::write(&mut writer.block, rule, classes, continued));
         records.push(actions.of_rule(&mut writer.block, rule, priority, checks.transpose()?)?);
     }
-    writer.block.write(ACTIONS, &as_looked_up(records));
+    writer.block.write(ACTIONS, &in_lookup_order(records));
     let mut of_rules = write_fields(&mut writer, &rules)?;
     let class_rows = ClassRows::write(&mut writer, classes, &rules)?;
     of_rules.sets = class_rows.first_rows().map(|offset| (offset != 0).into());
-    let first_priority = |chunk| priorities.get(chunk * CHUNK_RULES).map_or(0, |&it| it as u16);
+    let first_priority =
+        |chunk| priorities.get(chunk * CHUNK_RULES).map_or(0, |&priority| priority as u16);
     let directory = Directory {
         set_rows: class_rows.first_rows(),
         class_sets: class_rows.masks.unwrap_or(0).into(),
@@ -89,7 +90,8 @@ fn lay_out(
         own().for_each(|&position| writer.toggle(position));
         let row = writer.entry()?;
         own().for_each(|&position| writer.toggle(position));
-        let [default, malformed, neighbors] = interface.actions().map(|it| actions.plain(it.1));
+        let [default, malformed, neighbors] =
+            interface.actions().map(|(_, action)| actions.plain(action));
         let neighbors = writer.block.push(&[neighbors])?.into();
         let Router { index, mac, routing } =
             placement.routers.get(name).copied().unwrap_or_default();
@@ -102,16 +104,17 @@ fn lay_out(
     Ok(CompiledRules { words: writer.block.words, interfaces, class_rows })
 }
 
-/// A field that no rule matches on gets no table, and its switch stays off.
+/// Writes the fields' tables and returns their switches. A field that no rule uses gets neither.
 fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, NoRoom> {
     let mut uses = Uses { rules: 1, many_rules: writer.shape.is_wide().into(), ..Uses::default() };
-    for it in by_position.iter().flat_map(|rule| &rule.matches) {
-        uses.fields[it.field() as usize] = (!it.field().is_deferred()).into();
-        uses.fields[Field::Proto as usize] |= u32::from(it.criterion().goes_by_sets());
+    for matcher in by_position.iter().flat_map(|rule| &rule.matches) {
+        uses.fields[matcher.field() as usize] = (!matcher.field().is_deferred()).into();
+        uses.fields[Field::Proto as usize] |= u32::from(matcher.criterion().goes_by_sets());
     }
     for field in Field::ALL {
         if uses.fields[field as usize] != 0 {
-            let criteria = by_position.iter().map(|rule| in_table(rule, field)).collect_vec();
+            let criteria =
+                by_position.iter().map(|rule| table_criterion(rule, field)).collect_vec();
             uses.tries[field as usize] = fields::compile(writer, field, &criteria)?.map(u32::from);
             uses.rare_fields |= u32::from(field.is_rare());
         }
@@ -119,19 +122,21 @@ fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, N
     Ok(uses)
 }
 
-/// A frame that is not IP is in no set, and only its lack of a protocol keeps it from `!@set`.
-fn in_table(rule: &Rule, field: Field) -> &Criterion {
+/// Returns what a field's table tests for a rule. A frame that is not IP is in no set, so it would
+/// match `!@set`. Such a rule therefore also requires the frame to have some IP protocol.
+fn table_criterion(rule: &Rule, field: Field) -> &Criterion {
     static ANY_PROTOCOL: LazyLock<Criterion> = LazyLock::new(|| Criterion::numbers([(0, 255)]));
-    let goes_by_sets = || rule.matches.iter().any(|it| it.criterion().goes_by_sets());
+    let goes_by_sets = || rule.matches.iter().any(|matcher| matcher.criterion().goes_by_sets());
     match rule.criterion(field) {
         Criterion::Anything if field == Field::Proto && goes_by_sets() => &ANY_PROTOCOL,
         given => given,
     }
 }
 
-/// With one word of rules, the lowest bit of the match leads straight to its action. With more, the
-/// last chunk is filled up, so that every chunk is in the order of priority.
-fn as_looked_up(mut by_position: Vec<abi::Action>) -> Vec<abi::Action> {
+/// Orders the actions as the program indexes them: up to 64 rules, by the [`bit_slot`] of the
+/// match's lowest bit. With more, by position, and the last chunk is padded so it stays sorted by
+/// priority.
+fn in_lookup_order(mut by_position: Vec<abi::Action>) -> Vec<abi::Action> {
     if by_position.len() > 64 {
         let filler = abi::Action { priority: u16::MAX, ..Default::default() };
         by_position.resize(by_position.len().next_multiple_of(CHUNK_RULES), filler);

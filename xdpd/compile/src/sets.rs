@@ -11,16 +11,16 @@ use crate::classes::Classes;
 use crate::memory::{NoRoom, Words};
 use crate::trie::{self, Item, bits_after};
 
-/// Room for edits, besides a share of what the trie takes when it is built.
+/// Spare cells for edits, on top of a quarter of the trie's size when it is built.
 const MIN_SPARE_CELLS: usize = 8192;
-/// The entries and cells that a quick edit may go through, which takes a few milliseconds: so many,
-/// and so many more for each prefix that it was given.
+/// The budget of a quick edit, in entries and cells visited, which takes a few milliseconds: a base
+/// amount, and an amount for each edited prefix.
 const QUICK_WORK: (usize, usize) = (16_384, 256);
 
-/// Whether others wait for an edit.
+/// Whether an edit has a work budget, because other changes are waiting for it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pace {
-    /// It is refused if a prefix has too much inside it.
+    /// The edit fails if a prefix has too many entries inside it.
     Quick,
     Patient,
 }
@@ -29,13 +29,13 @@ pub struct SetTable<W> {
     pub arena: Arena<W>,
     pub roots: [Root; 2],
     pub classes: Classes,
-    /// What the trie answers for.
+    /// The sets that the trie currently represents.
     contents: Sets,
     entries_when_built: usize,
 }
 
 impl<W: Words> SetTable<W> {
-    /// `allocate` provides so many cells.
+    /// Builds the tries for `sets`. `allocate` returns memory for the given number of cells.
     pub fn build(sets: &Sets, allocate: impl FnOnce(u32) -> Result<W>) -> Result<Self> {
         let too_large = |NoRoom| error!(Exhausted, "the sets need over 2 GiB; remove some entries");
         let mut classes = Classes::new();
@@ -65,17 +65,18 @@ impl<W: Words> SetTable<W> {
         &self.contents
     }
 
-    /// Whether a new trie should be built while this one still takes edits: its room runs low, or
-    /// its root no longer suits its size.
+    /// Whether to start building a replacement while this trie still takes edits: half of its spare
+    /// cells are used, or the number of entries has changed too much for the size of its root.
     pub fn is_worn(&self) -> bool {
         let (now, then) = (total_entries(&self.contents), self.entries_when_built);
         self.arena.is_half_full() || now > then * 4 + 1024 || now * 4 + 65_536 < then
     }
 
-    /// The prefixes at which `sets` differs from the trie. `None` if that takes a new trie: a whole
-    /// list differs, or more than `most` prefixes, or so many that building is quicker.
-    pub fn edits_towards(&self, sets: &Sets, most: usize) -> Option<Vec<Prefix>> {
-        let (most, empty) = (most.min(4096 + total_entries(sets) / 32), Set::default());
+    /// Returns the prefixes at which `sets` differs from the trie, or `None` if a rebuild is
+    /// needed: a whole list differs, or more than `max_edits` prefixes, or so many that building is
+    /// quicker.
+    pub fn edits_towards(&self, sets: &Sets, max_edits: usize) -> Option<Vec<Prefix>> {
+        let (max_edits, empty) = (max_edits.min(4096 + total_entries(sets) / 32), Set::default());
         let mut edits = Vec::new();
         for name in sets.keys().merge(self.contents.keys()).dedup() {
             let (old, new) = (self.contents.get(name), sets.get(name));
@@ -87,14 +88,14 @@ impl<W: Words> SetTable<W> {
                 let moved =
                     |&prefix: &Prefix| before.get(prefix).is_some() != after.get(prefix).is_some();
                 let changed = after.edits_since(before).map(|(prefix, _)| prefix).filter(moved);
-                edits.extend(changed.take(most + 1));
+                edits.extend(changed.take(max_edits + 1));
             }
         }
-        (edits.len() <= most).then_some(edits)
+        (edits.len() <= max_edits).then_some(edits)
     }
 
-    /// Edits the trie in place, or leaves it as it was. No other address's answer ever changes.
-    /// `prepare` sees each new class before any packet can.
+    /// Applies `edits` in place, or on error leaves the trie as it was. Lookups of other addresses
+    /// are never affected. `prepare` is called with each new class before any packet can see it.
     pub fn edit(
         &mut self,
         sets: &Sets,
@@ -124,8 +125,8 @@ impl<W: Words> SetTable<W> {
     ) -> Result<(), NoRoom> {
         let (first_word, depth, stride) = self.locate(sets, prefix);
         let region = prefix.widened(depth as u8);
-        let shares = sets.values().flat_map(Set::holders);
-        let entries: usize = shares.map(|(_, it)| it.count_inside(region, *work_left)).sum();
+        let holders = sets.values().flat_map(Set::holders);
+        let entries: usize = holders.map(|(_, held)| held.count_inside(region, *work_left)).sum();
         *work_left =
             work_left.checked_sub(entries + (1 << stride) / CELL_WORDS as usize).ok_or(NoRoom)?;
         let (inherited, items) = self.classes.flatten(sets, region);
@@ -137,7 +138,8 @@ impl<W: Words> SetTable<W> {
         Ok(())
     }
 
-    /// That part, as the first of `1 << stride` entries that together span `depth` bits of `prefix`.
+    /// Finds the entries to rebuild for `prefix`. Returns `(first_word, depth, stride)`: the `1 <<
+    /// stride` entries from `first_word` cover the first `depth` bits of `prefix`.
     fn locate(&self, sets: &Sets, prefix: Prefix) -> (u32, u32, u32) {
         let length = u32::from(prefix.length());
         let Root { mut first_word, bits: mut stride } = self.roots[prefix.family() as usize];
@@ -149,15 +151,17 @@ impl<W: Words> SetTable<W> {
                 return (word, length, depth - length);
             }
             let region = prefix.widened(depth as u8);
-            // A node with next to nothing left below it is replaced, so that churn frees its cells.
-            let is_busy = || {
+            // A node with at most one entry below it is replaced, so that removals free its cells.
+            let has_several_entries = || {
                 let inner = sets.values().flat_map(|set| set.inside(region));
                 inner.filter(|entry| entry.prefix != region).nth(1).is_some()
             };
             (first_word, stride) = match self.arena.entry(word).node() {
-                Node::Branch { first_word, stride } if is_busy() => (first_word, stride),
+                Node::Branch { first_word, stride } if has_several_entries() => {
+                    (first_word, stride)
+                }
                 Node::Path { cell } => match self.arena.path(cell) {
-                    Some(path) if leads_to(&path, prefix, depth) && is_busy() => {
+                    Some(path) if leads_to(&path, prefix, depth) && has_several_entries() => {
                         depth += path.length as u32;
                         (cell * CELL_WORDS + Path::INSIDE_WORD, 0)
                     }
@@ -169,7 +173,8 @@ impl<W: Words> SetTable<W> {
     }
 }
 
-/// A shorter path than this must end in a leaf, or the walk could take too many steps.
+/// Whether `prefix` is inside `path`. False for a path under [`MIN_STRIDE`] bits, which must end in
+/// a leaf to bound the steps of a lookup.
 fn leads_to(path: &Path, prefix: Prefix, depth: u32) -> bool {
     let pattern = u128::from(path.high) << 64 | u128::from(path.low);
     let length = path.length as u32;

@@ -40,7 +40,7 @@ fn any_prefix() -> impl Strategy<Value = Prefix> {
     )
 }
 
-/// The sets that the trie has an address in, by the walk that the program makes.
+/// Returns the sets that contain `address`, using the same lookup as the program.
 fn found(table: &Table, address: Prefix) -> Vec<&Name> {
     let (root, high, low) = (
         table.roots[address.family() as usize],
@@ -57,19 +57,20 @@ fn found(table: &Table, address: Prefix) -> Vec<&Name> {
         .bits
         .iter()
         .filter(|(_, bit)| mask >> **bit & 1 != 0)
-        .map(|it| it.0)
+        .map(|(name, _)| name)
         .collect_vec();
     assert_eq!(leaf.blocked(), names.iter().any(|name| name.is_block()));
     names
 }
 
 fn expected(sets: &Sets, address: Prefix) -> Vec<&Name> {
-    let has_it = |set: &xdpd_policy::Set| {
+    let lists_address = |set: &xdpd_policy::Set| {
         set.entries().any(|entry| entry.prefix.contains(address))
-            && !set.exclude().iter().any(|it| it.contains(address))
+            && !set.exclude().iter().any(|excluded| excluded.contains(address))
     };
     let holding = sets.iter().filter(|(_, set)| {
-        let is_member = has_it(set) && !set.exclude_sets().iter().any(|it| has_it(&sets[it]));
+        let is_member =
+            lists_address(set) && !set.exclude_sets().iter().any(|name| lists_address(&sets[name]));
         assert_eq!(set.overlap(address, sets).is_some(), is_member);
         is_member
     });
@@ -80,7 +81,7 @@ fn expected(sets: &Sets, address: Prefix) -> Vec<&Name> {
 fn edges(prefix: Prefix) -> [Prefix; 4] {
     let (first, last) = (prefix.bits(), prefix.last_bits());
     [first, last, first.wrapping_sub(1), last.wrapping_add(1)]
-        .map(|it| Prefix::from_bits(prefix.family(), it, 128))
+        .map(|bits| Prefix::from_bits(prefix.family(), bits, 128))
 }
 
 proptest! {
@@ -97,13 +98,13 @@ proptest! {
         let set = sets.entry(names[1].clone()).or_default();
         *set.held_by_mut(Holder::operator()) = Arc::new(List::new(listed.clone())).into();
         set.config = Some(Arc::new(SetConfig { exclude: aggregated(exclude.clone()), ..SetConfig::default() }));
-        let sparing = SetConfig { exclude_sets: vec![names[1].clone()], ..SetConfig::default() };
-        sets.entry(names[0].clone()).or_default().config = Some(Arc::new(sparing));
+        let excluding = SetConfig { exclude_sets: vec![names[1].clone()], ..SetConfig::default() };
+        sets.entry(names[0].clone()).or_default().config = Some(Arc::new(excluding));
         let (mut table, mut known) = (build(&sets), [listed, exclude].concat());
         for (set, prefix, is_removal) in steps {
             let holder = if set < 3 { Holder::operator().clone() } else { "jail".parse().unwrap() };
             let entries = sets.entry(names[set % 3].clone()).or_default().held_by_mut(&holder);
-            let present = Family::ALL.into_iter().flat_map(|it| entries.inside(Prefix::everything(it))).collect_vec();
+            let present = Family::ALL.into_iter().flat_map(|family| entries.inside(Prefix::everything(family))).collect_vec();
             match present.get(prefix.length() as usize % present.len().max(1)) {
                 Some(&(victim, _)) if is_removal => entries.remove(victim),
                 _ => entries.add(prefix, None),
@@ -136,7 +137,7 @@ fn the_deepest_nesting_stays_within_the_walk() {
         nested
             .clone()
             .flat_map(edges)
-            .for_each(|it| assert_eq!(found(&table, it), expected(&sets, it)));
+            .for_each(|address| assert_eq!(found(&table, address), expected(&sets, address)));
     }
 }
 
@@ -187,7 +188,7 @@ fn a_million_scattered_hosts_take_under_12_mib() {
 }
 
 #[test]
-fn rules_that_turn_a_packet_away_by_the_same_field_share_their_chunks() {
+fn rules_that_reject_a_packet_by_the_same_field_share_their_chunks() {
     const FIELDS: [Field; 4] = [Field::Sport, Field::Dport, Field::Length, Field::TcpWindow];
     const PACKET: u32 = 30_000;
     let rule = |number: usize| {
@@ -200,11 +201,13 @@ fn rules_that_turn_a_packet_away_by_the_same_field_share_their_chunks() {
     let rules = (0..MAX_RULES).map(rule).collect_vec();
     let order = crate::order::positions(&rules);
     assert!(order.iter().copied().sorted().eq(0..MAX_RULES));
-    let is_alive = |chunk: &&[usize]| {
+    let may_match = |chunk: &&[usize]| {
         assert!(chunk.is_sorted());
-        FIELDS.iter().all(|&it| chunk.iter().any(|&rule| rules[rule].criterion(it).accepts(PACKET)))
+        FIELDS
+            .iter()
+            .all(|&field| chunk.iter().any(|&rule| rules[rule].criterion(field).accepts(PACKET)))
     };
-    assert!(order.chunks(CHUNK_RULES).filter(is_alive).count() <= FIELDS.len());
+    assert!(order.chunks(CHUNK_RULES).filter(may_match).count() <= FIELDS.len());
 }
 
 #[test]

@@ -9,29 +9,30 @@ use xdpd_lists::{Family, Prefix};
 
 use crate::memory::NoRoom;
 
-/// A node may have this many entries for each one in use. More is faster, and larger.
+/// A node may have this many entries for each one in use. A higher value is faster, and larger.
 const SPARSENESS: usize = 6;
-/// From this many prefixes on, the root is wide enough for an IPv4 address to fit into one entry.
-/// One inside a wider prefix never fits, and does not count.
+/// (prefixes, bits): with this many prefixes, the root gets at least this many bits, so that the
+/// rest of an IPv4 address fits into one entry. Nested prefixes never fit, and do not count.
 const WIDE_ROOT: (usize, u32) = (512, 16);
-/// Beyond so many bits, the root of IPv4 grows only while its entries have more prefixes than this
-/// on average. Lists hold those in a third of the memory, and so stay in the cache.
+/// (bits, prefixes): an IPv4 root grows past this many bits only while its entries average more
+/// than this many prefixes. List cells hold those in a third of the memory, and so stay in the
+/// cache.
 const LARGE_ROOT: (u32, usize) = (18, 5);
 
-/// A prefix and the answer inside it. Items are sorted, and the narrowest one decides.
+/// A prefix and the value that lookups in it return. Items are sorted, and the longest match wins.
 #[derive(Clone, Copy, Debug)]
 pub struct Item {
     pub prefix: Prefix,
     pub value: u32,
 }
 
-/// Where new nodes go.
-pub trait Space {
+/// Memory in which new nodes are stored.
+pub trait CellStore {
     /// Stores whole cells, and returns the number of the first.
     fn store(&mut self, words: &[u32]) -> Result<u32, NoRoom>;
 }
 
-impl Space for Vec<u32> {
+impl CellStore for Vec<u32> {
     fn store(&mut self, words: &[u32]) -> Result<u32, NoRoom> {
         self.resize(self.len().next_multiple_of(CELL_WORDS as usize), 0);
         let cell = (self.len() / CELL_WORDS as usize) as u32;
@@ -41,17 +42,17 @@ impl Space for Vec<u32> {
 }
 
 /// Builds a whole trie from the items of one family.
-pub fn build(space: &mut impl Space, items: &[Item]) -> Result<Root, NoRoom> {
+pub fn build(cells: &mut impl CellStore, items: &[Item]) -> Result<Root, NoRoom> {
     let outermost = items.iter().dedup_by(|wider, item| wider.prefix.contains(item.prefix));
     let is_many = outermost.take(WIDE_ROOT.0).count() == WIDE_ROOT.0;
-    let least = if is_many { WIDE_ROOT.1 } else { MIN_ROOT_BITS };
-    let most = match items.first().map(|it| it.prefix.family()) {
+    let min_bits = if is_many { WIDE_ROOT.1 } else { MIN_ROOT_BITS };
+    let max_bits = match items.first().map(|item| item.prefix.family()) {
         Some(Family::V4) => (items.len() / LARGE_ROOT.1).next_power_of_two().ilog2(),
         _ => MAX_ROOT_BITS,
     };
-    let bits = stride(items, 0, least, most.clamp(LARGE_ROOT.0, MAX_ROOT_BITS));
-    let entries = entries(space, items, 0, bits, 0)?;
-    Ok(Root { first_word: space.store(&entries)? * CELL_WORDS, bits })
+    let bits = stride(items, 0, min_bits, max_bits.clamp(LARGE_ROOT.0, MAX_ROOT_BITS));
+    let entries = entries(cells, items, 0, bits, 0)?;
+    Ok(Root { first_word: cells.store(&entries)? * CELL_WORDS, bits })
 }
 
 /// The `count` bits of a prefix that follow the first `depth`.
@@ -60,10 +61,10 @@ pub fn bits_after(prefix: Prefix, depth: u32, count: u32) -> usize {
         as usize
 }
 
-/// The `1 << stride` entries for a region whose first `depth` bits all the items share.
-/// `inherited` is the answer where no item applies.
+/// Builds the `1 << stride` entries for a region whose first `depth` bits all the items share.
+/// `inherited` is the value where no item applies.
 pub fn entries(
-    space: &mut impl Space,
+    cells: &mut impl CellStore,
     mut items: &[Item],
     depth: u32,
     stride: u32,
@@ -78,18 +79,19 @@ pub fn entries(
             items = &items[1..];
             continue;
         }
-        let together = items.iter().take_while(|it| bits_after(it.prefix, depth, stride) == slot);
+        let together =
+            items.iter().take_while(|next| bits_after(next.prefix, depth, stride) == slot);
         let (group, rest) = items.split_at(together.count());
-        // Sorting puts whatever covers this slot first, so its answer is already in place.
+        // Prefixes that cover this slot sort first, so the slot already holds their value.
         let covering = entries[slot] / Entry::leaf(1).0;
-        entries[slot] = subtree(space, group, next_depth, covering)?.0;
+        entries[slot] = subtree(cells, group, next_depth, covering)?.0;
         items = rest;
     }
     Ok(entries)
 }
 
 fn subtree(
-    space: &mut impl Space,
+    cells: &mut impl CellStore,
     mut items: &[Item],
     depth: u32,
     mut inherited: u32,
@@ -111,24 +113,24 @@ fn subtree(
         return Ok(lone);
     }
     if let Some(list) = list(items, depth, inherited) {
-        return space.store(&list).map(Entry::list);
+        return cells.store(&list).map(Entry::list);
     }
     if items.len() == 1 || shared >= MIN_STRIDE {
         let path = Path {
             high: (pattern >> 64) as u64,
             low: pattern as u64,
-            inside: subtree(space, items, depth + shared, inherited)?,
+            inside: subtree(cells, items, depth + shared, inherited)?,
             outside: inherited,
             length: shared.into(),
         };
-        return space.store(bytemuck::cast_slice(&[path])).map(Entry::path);
+        return cells.store(bytemuck::cast_slice(&[path])).map(Entry::path);
     }
     let stride = stride(items, depth, MIN_STRIDE, MAX_STRIDE);
-    let entries = entries(space, items, depth, stride, inherited)?;
-    Ok(Entry::branch(space.store(&entries)?, stride))
+    let entries = entries(cells, items, depth, stride, inherited)?;
+    Ok(Entry::branch(cells.store(&entries)?, stride))
 }
 
-/// The items as one cell, if they fit.
+/// Packs the items into one list cell, if they fit.
 fn list(items: &[Item], depth: u32, inherited: u32) -> Option<Cell> {
     let mut cell = Cell::default();
     let has_gaps = usize::from(inherited != 0);
@@ -136,8 +138,8 @@ fn list(items: &[Item], depth: u32, inherited: u32) -> Option<Cell> {
         && items[0].prefix.family() == Family::V4
         && items.is_sorted_by(|one, next| !one.prefix.contains(next.prefix));
     fits.then_some(())?;
-    for (at, word) in cell.iter_mut().enumerate() {
-        let item = at.checked_sub(has_gaps).map(|at| items[at.min(items.len() - 1)]);
+    for (index, word) in cell.iter_mut().enumerate() {
+        let item = index.checked_sub(has_gaps).map(|index| items[index.min(items.len() - 1)]);
         let listed = item.map_or(Listed::new(0, 0, inherited), |Item { prefix, value }| {
             let bits = (prefix.bits() << depth >> 64) as u64;
             Listed::new(bits, u32::from(prefix.length()) - depth, value)
@@ -151,26 +153,27 @@ fn shared_bits(one: &Item, other: &Item) -> u32 {
     (one.prefix.bits() ^ other.prefix.bits()).leading_zeros()
 }
 
-/// The widest stride at which the items still fill their share of the entries.
-fn stride(items: &[Item], depth: u32, least: u32, most: u32) -> u32 {
-    let mut parting_at = [0usize; MAX_ROOT_BITS as usize];
+/// Returns the widest stride at which at least one entry in [`SPARSENESS`] is used.
+fn stride(items: &[Item], depth: u32, min_bits: u32, max_bits: u32) -> u32 {
+    let mut splits_at_bit = [0usize; MAX_ROOT_BITS as usize];
     for pair in items.windows(2) {
-        if let Some(count) = parting_at.get_mut((shared_bits(&pair[0], &pair[1]) - depth) as usize)
+        if let Some(count) =
+            splits_at_bit.get_mut((shared_bits(&pair[0], &pair[1]) - depth) as usize)
         {
             *count += 1;
         }
     }
-    let (mut best, mut occupied) = (least, 1);
-    for (stride, &parting) in (1..=most).zip(&parting_at) {
-        occupied += parting;
-        if parting > 0 && 1 << stride <= occupied * SPARSENESS {
+    let (mut best, mut occupied) = (min_bits, 1);
+    for (stride, &splits) in (1..=max_bits).zip(&splits_at_bit) {
+        occupied += splits;
+        if splits > 0 && 1 << stride <= occupied * SPARSENESS {
             best = best.max(stride);
         }
     }
     best
 }
 
-/// Sorted items, as those for IPv4 and those for IPv6.
+/// Splits sorted items into IPv4 and IPv6.
 pub fn by_family(items: &[Item]) -> [&[Item]; 2] {
-    items.split_at(items.partition_point(|it| it.prefix.family() == Family::V4)).into()
+    items.split_at(items.partition_point(|item| item.prefix.family() == Family::V4)).into()
 }

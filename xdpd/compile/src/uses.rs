@@ -13,9 +13,11 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         let mut targets = usage.actions.iter().filter_map(|action| actions.targets.get(action));
         u32::from(targets.any(|(target, _)| wanted(target)))
     };
-    let redirects = usage.marks || usage.actions.iter().any(|it| it.diverts() && it.admits());
-    let is_used =
-        |kind| redirects && usage.actions.iter().any(|it| it.kind() == kind && it.admits());
+    let redirects =
+        usage.marks || usage.actions.iter().any(|action| action.diverts() && action.admits());
+    let is_used = |kind| {
+        redirects && usage.actions.iter().any(|action| action.kind() == kind && action.admits())
+    };
     let mut of_rules = if usage.has_rules { of_rules } else { Uses::default() };
     of_rules.fields[Field::State as usize] = usage.matches_state.into();
     of_rules.fields[Field::Payload as usize] = usage.matches_payload.into();

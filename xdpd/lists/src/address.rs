@@ -1,11 +1,11 @@
-//! Single addresses, and text that was probably meant as one.
+//! Parses single addresses, and recognises text that was probably meant as an address.
 
 use std::net::{IpAddr, Ipv6Addr};
 
 use crate::{Family, Prefix};
 
-/// Takes one to three decimal digits off the front. It works on four bytes at once, because a
-/// branch on the number of digits would be mispredicted for most addresses.
+/// Parses one to three leading digits, and returns the number and the rest. It reads four bytes at
+/// once, because a branch on the number of digits would be mispredicted for most addresses.
 #[inline]
 fn leading_number(bytes: &[u8]) -> Option<(u32, &[u8])> {
     let window = match bytes.first_chunk() {
@@ -23,7 +23,7 @@ fn leading_number(bytes: &[u8]) -> Option<(u32, &[u8])> {
     Some((hundreds * 100 + tens * 10 + ones, &bytes[count as usize..]))
 }
 
-/// Unlike the standard parser, this reads zero-padded octets, as decimal.
+/// Parses a leading `a.b.c.d`. Unlike the standard parser, it reads zero-padded octets, as decimal.
 #[inline]
 fn leading_quad(mut bytes: &[u8]) -> Option<(u32, &[u8])> {
     let mut address = 0;
@@ -38,7 +38,7 @@ fn leading_quad(mut bytes: &[u8]) -> Option<(u32, &[u8])> {
     Some((address, bytes))
 }
 
-/// The fast path: `a.b.c.d` or `a.b.c.d/n` without host bits, and what follows it.
+/// The fast path: parses `a.b.c.d` or `a.b.c.d/n` without host bits, and also returns the rest.
 #[inline]
 pub(crate) fn leading_v4_prefix(bytes: &[u8]) -> Option<(Prefix, &[u8])> {
     let (address, rest) = leading_quad(bytes)?;
@@ -50,7 +50,7 @@ pub(crate) fn leading_v4_prefix(bytes: &[u8]) -> Option<(Prefix, &[u8])> {
         .then(|| (Prefix::from_bits(Family::V4, u128::from(address) << 96, length as u8), rest))
 }
 
-/// An address alone, as a full-length prefix.
+/// Parses text that is exactly one address, as a /32 or /128.
 pub(crate) fn parse(text: &str) -> Option<Prefix> {
     let address = match leading_quad(text.as_bytes()) {
         Some((bits, [])) => IpAddr::V4(bits.into()),
@@ -86,7 +86,7 @@ pub(crate) fn has_address_shape(text: &str) -> bool {
 /// `192.0.2.*`, or `192.0.2.` as in hosts.deny.
 pub(crate) fn is_wildcard(text: &str) -> bool {
     let stem = text.trim_end_matches(['.', '*']);
-    let is_octet = |it: &str| is_number(it) && it.parse::<u8>().is_ok();
+    let is_octet = |part: &str| is_number(part) && part.parse::<u8>().is_ok();
     stem.split('.').all(is_octet) && (text.contains(".*") || stem != text && stem.contains('.'))
 }
 
@@ -97,7 +97,7 @@ pub(crate) fn mentions_address(text: &str) -> bool {
     quads.chain(groups).any(|run| run.len() > 2 && has_address_shape(run.trim_matches('.')))
 }
 
-/// A looser test, for a word that stands where an address belongs: `192.0.2`, `l92.0.2.1`.
+/// Whether a word in an address's position may be a mistyped one: `192.0.2`, `l92.0.2.1`.
 pub(crate) fn may_be_typo(word: &str) -> bool {
     let marks = word.matches(['.', ':']).count();
     let starts_with_digit = word.starts_with(|c: char| c.is_ascii_digit());
@@ -106,8 +106,8 @@ pub(crate) fn may_be_typo(word: &str) -> bool {
         || (marks >= 2 && word.contains(|c: char| c.is_ascii_digit()))
 }
 
-/// A stricter test, for free text that stands among addresses: `192.0.2.3203.0.113.9`, `2001:db8:1`.
-/// Dates, times, host names and URLs do not pass it.
+/// Whether free text is a broken address, like `192.0.2.3203.0.113.9` or `2001:db8:1`. This is
+/// stricter than [`may_be_typo`]: dates, times, host names and URLs do not pass.
 pub(crate) fn is_mangled(text: &str) -> bool {
     let letters = text.chars().filter(|c| c.is_alphabetic() && !c.is_ascii_hexdigit()).count();
     let is_wordy = letters > 2 && (text.len() > 18 || !text.starts_with(char::is_numeric));

@@ -1,11 +1,11 @@
-//! Finds the option that would read a line which was refused.
+//! Suggests the option that would make a refused line load.
 
 use crate::columns::{self, Words};
 use crate::error::Error;
 use crate::options::{FORMAT_MMDB, FORMAT_WORDS};
 use crate::{address, table, words};
 
-/// To follow the cause. Empty if the line is simply wrong.
+/// Returns a suffix for the error message, like `; or use --column 2`. Empty if no option helps.
 pub(crate) fn for_line(line: &str) -> String {
     if let Some(number @ 2..) = table::address_column(line) {
         return format!("; or use {}", column(number));

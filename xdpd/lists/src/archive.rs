@@ -9,10 +9,10 @@ use crate::error::{Error, quote};
 /// A tar archive is recognised by its first header, which has this size.
 pub(crate) const HEADER_BYTES: u64 = 512;
 const MAGIC_OFFSET: usize = 257;
-/// POSIX's and GNU's. Both end in a zero byte, so no text has them.
+/// The POSIX and GNU signatures. Both end in a zero byte, so no text file has them.
 const MAGICS: [&[u8]; 2] = [b"ustar\0", b"ustar  \0"];
 
-/// Files that publishers pack beside a list: by how their names start, and by their extensions.
+/// The name prefixes and the extensions of documents that publishers pack beside a list.
 const DOCUMENT_NAMES: [&str; 12] = [
     "authors",
     "changelog",

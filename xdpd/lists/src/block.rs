@@ -36,12 +36,12 @@ impl Block {
         all.map(Prefix::unmapped)
     }
 
-    /// Whether it is several IPv4-mapped addresses. Those stay IPv6, as bogon lists mean them.
+    /// Whether this is a range of IPv4-mapped addresses. Such ranges stay IPv6, as in bogon lists.
     pub fn is_mapped_network(self) -> bool {
         self.first != self.last && Self::from(Prefix::mapped_v4()).contains(self)
     }
 
-    /// Whether it was written as a prefix with bits set after its length, like `192.0.2.7/24`.
+    /// Whether the text had bits set after the prefix length, like `192.0.2.7/24`.
     pub fn cleared_host_bits(self) -> bool {
         self.cleared_host_bits
     }
@@ -66,7 +66,7 @@ impl Block {
         } else if first > last {
             Err(Flaw::Reversed)
         } else {
-            // Each end is a single address. All of them together are what bogon lists hold.
+            // A range of mapped addresses becomes IPv4, except all of ::ffff:0:0/96, a bogon entry.
             let range = Self { first, last, cleared_host_bits: false };
             Ok(match range.is_mapped_network() && range != Prefix::mapped_v4().into() {
                 true => Self { first: first.unmapped(), last: last.unmapped(), ..range },
@@ -153,8 +153,8 @@ impl FromStr for Block {
     }
 }
 
-/// Reads `192.0.2.0 255.255.255.0`. No range of unicast addresses ends in 255/8, but one that
-/// starts in multicast or reserved space may, so that stays ambiguous.
+/// Reads `192.0.2.0 255.255.255.0` as a network and its mask: no unicast range ends in 255/8.
+/// Returns `None` for a multicast or reserved `host`, since the pair could then be a range.
 pub(crate) fn with_netmask_column(host: Prefix, mask: Prefix) -> Option<Block> {
     let length = address::netmask_length(mask).filter(|&length| length >= 8)?;
     let is_unicast = host.family() == Family::V4 && host.bits().leading_ones() < 3;

@@ -1,4 +1,5 @@
-//! Where entries end up, whatever the kind of list: the limit, bad lines and warnings.
+//! Collects the entries from every format's reader, enforces the entry limit, and counts bad lines
+//! and warnings.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
@@ -12,20 +13,20 @@ use crate::options::{ALLOW_EMPTY, SKIP_INVALID};
 use crate::selection::Selection;
 use crate::{Block, Options, Prefix};
 
-/// After so many bad lines at the top, the search for a good one is given up.
+/// Without `skip_invalid`, reading stops after this many bad lines before the first good one.
 const MAX_LEADING_BAD_LINES: u64 = 1000;
 
 #[derive(Debug, Default)]
 pub struct Summary {
     /// Prefixes appended. A range may give several.
     pub entries: u64,
-    /// Entries with an expiry. They are not among those appended.
+    /// Entries with an expiry. They are not appended to the output.
     pub expiring: Vec<(Prefix, SystemTime)>,
     /// Bad lines, or bad elements in JSON and nftables lists.
     pub skipped: u64,
-    /// At most one of each sort, with a count and the first line.
+    /// At most one warning of each kind, with a count and the first line.
     pub warnings: Vec<String>,
-    /// Prefixes shorter than /16 that were written with host bits, as a line that is cut off has them.
+    /// Prefixes shorter than /16 that had host bits set, which suggests a truncated line.
     pub wide_with_host_bits: BTreeSet<Prefix>,
 }
 
@@ -72,28 +73,28 @@ impl Notice {
     }
 }
 
-struct Tally {
+struct NoticeCount {
     notice: Notice,
     first_line: u64,
     count: u64,
 }
 
-/// Takes back what it appended unless [`finish`](Self::finish) succeeds.
+/// Appends to `out`, and removes those entries on drop unless [`finish`](Self::finish) succeeded.
 pub(crate) struct Collector<'a> {
     options: &'a Options,
     out: &'a mut Vec<Prefix>,
-    /// How much of `out` stays in any case.
+    /// The length to which `out` is truncated on drop.
     kept: usize,
     limit: usize,
-    /// Built only at the limit, so that ordinary lists pay nothing for it.
+    /// The index for finding duplicates. Built only at the limit, so ordinary lists pay nothing.
     distinct: Option<Distinct>,
     expiring: Vec<(Prefix, SystemTime)>,
     has_entries: bool,
-    /// Whether there was more than comments and empty structure, such as a server's error message.
+    /// Whether the input had more than comments and empty structure, such as an error message.
     has_content: bool,
     skipped: u64,
     first_skipped: Option<Error>,
-    tallies: Vec<Tally>,
+    notices: Vec<NoticeCount>,
     wide_with_host_bits: BTreeSet<Prefix>,
     pub selection: Selection<'a>,
 }
@@ -111,7 +112,7 @@ impl<'a> Collector<'a> {
             has_content: false,
             skipped: 0,
             first_skipped: None,
-            tallies: Vec::new(),
+            notices: Vec::new(),
             wide_with_host_bits: BTreeSet::new(),
             selection: Selection::new(options),
         }
@@ -161,7 +162,7 @@ impl<'a> Collector<'a> {
         block.prefixes().try_for_each(|prefix| self.push(line, prefix))
     }
 
-    /// Where the next entry will go, for [`expire_from`](Self::expire_from).
+    /// The index that the next entry will get, for [`expire_from`](Self::expire_from).
     pub(crate) fn position(&self) -> usize {
         self.out.len()
     }
@@ -173,12 +174,14 @@ impl<'a> Collector<'a> {
         line: u64,
         time: &str,
     ) -> Result<(), Error> {
-        // At the limit, entries move and are not all kept.
+        // At the limit, duplicates are removed, so `position` may be out of date.
         if self.distinct.is_some() || self.out.len() + self.expiring.len() > self.limit {
             return Err(self.too_many(line));
         }
         match humantime::parse_rfc3339(time) {
-            Ok(time) => self.expiring.extend(self.out.drain(position..).map(|it| (it, time))),
+            Ok(time) => {
+                self.expiring.extend(self.out.drain(position..).map(|prefix| (prefix, time)))
+            }
             Err(_) => self.note(line, Notice::Timeout),
         }
         Ok(())
@@ -198,7 +201,7 @@ impl<'a> Collector<'a> {
         }
     }
 
-    /// Refuses the list for a bad line, or counts the line if those are skipped.
+    /// Records a bad line. Without `skip_invalid` the list fails, at the latest in `finish`.
     pub(crate) fn reject(
         &mut self,
         line: u64,
@@ -216,7 +219,8 @@ impl<'a> Collector<'a> {
         if self.has_entries { self.refuse_bad_line() } else { Ok(()) }
     }
 
-    /// Called once the list has shown an entry, since only then does skipping leave anything.
+    /// Fails if a bad line was seen and `skip_invalid` is off. The message suggests that option, so
+    /// call this only once the list has a good entry.
     #[cold]
     fn refuse_bad_line(&mut self) -> Result<(), Error> {
         match self.first_skipped.take_if(|_| !self.options.skip_invalid) {
@@ -228,13 +232,13 @@ impl<'a> Collector<'a> {
     }
 
     pub(crate) fn note(&mut self, line: u64, notice: Notice) {
-        match self.tallies.iter_mut().find(|tally| tally.notice == notice) {
-            Some(tally) => tally.count += 1,
-            None => self.tallies.push(Tally { notice, first_line: line, count: 1 }),
+        match self.notices.iter_mut().find(|counted| counted.notice == notice) {
+            Some(counted) => counted.count += 1,
+            None => self.notices.push(NoticeCount { notice, first_line: line, count: 1 }),
         }
     }
 
-    /// The rest of the input is a web page, which may stand for an empty list and nothing else.
+    /// Handles an HTML or XML page at `line`: an error, unless it may count as an empty list.
     pub(crate) fn web_page(&mut self, line: u64) -> Result<(), Error> {
         const CAUSE: &str = "this is an HTML or XML page, not a list";
         if self.has_entries {
@@ -247,10 +251,10 @@ impl<'a> Collector<'a> {
         }
     }
 
-    /// `outcome` is how the reading ended.
+    /// Returns the summary, or the error that refuses the list. `outcome` is the reader's result.
     pub(crate) fn finish(mut self, outcome: Result<(), Error>) -> Result<Summary, Error> {
         if let Some(first) = self.first_skipped.take_if(|_| !self.options.skip_invalid) {
-            // A fault of the whole list says more than a line that was bad because of it.
+            // Prefer an error about the whole list, which may be why the line was bad.
             return Err(outcome.err().unwrap_or(first));
         }
         outcome?;
@@ -260,10 +264,10 @@ impl<'a> Collector<'a> {
         });
         if !self.has_entries && !self.options.allow_empty {
             return Err(Error::whole(match skipped {
-                None if let Some(absent) =
-                    self.selection.absent().filter(|_| self.selection.is_used) =>
+                None if let Some(missing) =
+                    self.selection.missing().filter(|_| self.selection.saw_network) =>
                 {
-                    absent
+                    missing
                 }
                 Some(skipped) => format!("the list holds no addresses ({skipped})"),
                 None if self.has_content => {
@@ -272,11 +276,12 @@ impl<'a> Collector<'a> {
                 None => format!("the list holds no addresses; {ALLOW_EMPTY} accepts an empty list"),
             }));
         }
-        let notices = self.tallies.iter().map(|Tally { notice, first_line, count }| match count {
-            1 => format!("line {first_line}: {}", notice.describe()),
-            _ => format!("line {first_line} and {} more: {}", count - 1, notice.describe()),
-        });
-        let warnings = skipped.into_iter().chain(notices).chain(self.selection.absent()).collect();
+        let notices =
+            self.notices.iter().map(|NoticeCount { notice, first_line, count }| match count {
+                1 => format!("line {first_line}: {}", notice.describe()),
+                _ => format!("line {first_line} and {} more: {}", count - 1, notice.describe()),
+            });
+        let warnings = skipped.into_iter().chain(notices).chain(self.selection.missing()).collect();
         let entries = (self.out.len() - self.kept) as u64;
         self.kept = self.out.len();
         let expiring = std::mem::take(&mut self.expiring);
@@ -296,14 +301,14 @@ impl Drop for Collector<'_> {
     }
 }
 
-/// The position of each distinct prefix in the output, which takes less room than a copy of it.
+/// A hash set of the output's prefixes. It stores indexes, which are smaller than prefixes.
 struct Distinct {
     positions: HashTable<u32>,
     hasher: DefaultHashBuilder,
 }
 
 impl Distinct {
-    /// Indexes `out`, and drops in order the duplicates after its first `kept` entries.
+    /// Indexes `out`, and removes the duplicates after its first `kept` entries. Keeps the order.
     fn compact(out: &mut Vec<Prefix>, kept: usize) -> Self {
         let positions = HashTable::with_capacity(out.len());
         let mut distinct = Self { positions, hasher: DefaultHashBuilder::default() };
@@ -318,7 +323,7 @@ impl Distinct {
         distinct
     }
 
-    /// Whether `prefix` is new, in which case the caller has to put it directly after `before`.
+    /// Returns true if `prefix` is new. The caller must then store it at index `before.len()`.
     fn insert(&mut self, before: &[Prefix], prefix: Prefix) -> bool {
         let entry = self.positions.entry(
             self.hasher.hash_one(prefix),

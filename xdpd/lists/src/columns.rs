@@ -2,7 +2,7 @@
 
 use crate::address;
 
-/// A spreadsheet may have put the comment in quotes. The fence of pasted Markdown counts as one.
+/// Whether a whole line is a comment, even one that a spreadsheet quoted, or a Markdown fence.
 pub(crate) fn is_comment(line: &str) -> bool {
     let text = line.trim_start_matches('"');
     text.starts_with(['#', ';'])
@@ -10,7 +10,7 @@ pub(crate) fn is_comment(line: &str) -> bool {
         || (text.starts_with("```") && !text.contains(['.', ':']))
 }
 
-/// The row up to its comment, and whether that leaves a quoted cell open.
+/// Returns the row without its trailing comment, and whether a quoted cell is still open.
 pub(crate) fn strip_comment(line: &str) -> (&str, bool) {
     let bytes = line.as_bytes();
     let mut quoted = false;
@@ -53,7 +53,7 @@ fn ends_word(byte: u8) -> bool {
 #[derive(Clone, Copy)]
 pub(crate) struct Word<'a> {
     pub text: &'a str,
-    /// Whether more than spaces separates it from the word before.
+    /// Whether a cell separator (`,`, `;`, `|` or a tab) comes before this word.
     pub starts_cell: bool,
 }
 
@@ -80,7 +80,7 @@ fn word_length(text: &str) -> usize {
     text.bytes().position(ends_word).unwrap_or(text.len())
 }
 
-/// How much of `rest` still belongs to `word`. A dash before a remark does not.
+/// How many bytes of `rest` continue `word`, like ` - 192.0.2.9` or ` / 24` but not ` - remark`.
 fn continuation(word: &str, rest: &str) -> Option<usize> {
     let next = rest.trim_ascii_start();
     let is_value = |text: &str| {

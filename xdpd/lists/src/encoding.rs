@@ -7,8 +7,8 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::block::DASHES;
 
-/// For text without a byte-order mark, which shows as UTF-16 by its zero bytes.
-pub(crate) fn unmarked(head: &[u8]) -> Result<Option<&'static Encoding>, &'static str> {
+/// Recognises UTF-16 without a byte-order mark by its zero bytes. Fails for UTF-32.
+pub(crate) fn utf16_without_bom(head: &[u8]) -> Result<Option<&'static Encoding>, &'static str> {
     match head {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
             Err("the text is UTF-32: save it as UTF-8")
@@ -30,10 +30,10 @@ pub(crate) fn decode_stream(bytes: impl Read, encoding: Option<&'static Encoding
 
 /// Decodes a whole small file: UTF-8 or UTF-16, with or without a byte-order mark.
 pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
-    let (text, encoding, has_errors) = unmarked(bytes)?.unwrap_or(UTF_8).decode(bytes);
+    let (text, encoding, has_errors) = utf16_without_bom(bytes)?.unwrap_or(UTF_8).decode(bytes);
     if has_errors {
         let line =
-            1 + text.lines().take_while(|it| !it.contains(char::REPLACEMENT_CHARACTER)).count();
+            1 + text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count();
         let name = encoding.name();
         return Err(format!("line {line}: the text is not valid {name}: save the file as UTF-8"));
     }

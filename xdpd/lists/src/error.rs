@@ -1,4 +1,4 @@
-//! Refusals, and safe quoting of the text that caused them.
+//! The error for a refused list, and safe quoting of list text in messages.
 
 use std::{fmt, io};
 
@@ -39,7 +39,7 @@ impl std::error::Error for Error {}
 /// Long enough for a range of two full IPv6 addresses.
 const MAX_QUOTED_CHARS: usize = 80;
 
-/// Lists come from strangers and messages go to terminals, so shorten and escape.
+/// Shortens, escapes and quotes text, because lists are untrusted and messages go to terminals.
 pub(crate) fn quote(text: &str) -> String {
     let mut chars = text.chars();
     let shown: String = chars.by_ref().take(MAX_QUOTED_CHARS).collect();

@@ -1,21 +1,20 @@
-//! From the bytes of a download to the bytes of its text: gzip, tar, the size limit and the
-//! encoding.
+//! Turns a download into text: unpacks gzip and tar, limits the size, and decodes UTF-16.
 
 use std::cell::Cell;
 use std::io::{self, Cursor, ErrorKind, Read};
 
 use flate2::read::MultiGzDecoder;
 
-use crate::encoding::{decode_stream, unmarked};
+use crate::encoding::{decode_stream, utf16_without_bom};
 use crate::error::Error;
 use crate::{Format, archive};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 /// A `.gz` file, and the `Content-Encoding: gzip` that a web server may put on top of it.
 const MAX_GZIP_LAYERS: usize = 2;
-/// Gzip data hardly shrinks when it is compressed again. So an inner layer may be only so many
-/// times the size of the download, plus an allowance. Without this limit, a small download could
-/// hold a gigabyte of empty gzip members, which take minutes to read and never reach the size limit.
+/// Gzip data hardly shrinks when it is compressed again, so an inner layer is limited to this
+/// multiple of the download's size, plus an allowance. Otherwise a small download could hold a
+/// gigabyte of empty gzip members, which take minutes to read and never reach the size limit.
 const MAX_INNER_GZIP_RATIO: u64 = 100;
 const INNER_GZIP_ALLOWANCE: u64 = 4 << 20;
 const UNREADABLE: [(&[u8], &str); 7] = [
@@ -30,8 +29,8 @@ const UNREADABLE: [(&[u8], &str); 7] = [
 
 type Stream<'a> = Box<dyn Read + 'a>;
 
-/// Calls `read_list` with the list that is inside any gzip and tar. `limit` is the most bytes that
-/// the input, and each layer in it, may have.
+/// Unpacks any gzip and tar, and calls `read_list` with the list inside. `limit` is the maximum
+/// size in bytes of the input and of each unpacked layer.
 pub(crate) fn unpack(
     input: impl Read,
     format: Format,
@@ -49,14 +48,14 @@ pub(crate) fn unpack(
     })
 }
 
-/// The text, in UTF-8 if it was in UTF-16.
+/// Returns a stream that converts UTF-16 to UTF-8, and passes other text through.
 pub(crate) fn decode<'a>(list: impl Read + 'a) -> Result<Stream<'a>, Error> {
     let (head, stream) = peek(Box::new(list))?;
-    let encoding = unmarked(&head).map_err(Error::whole)?;
+    let encoding = utf16_without_bom(&head).map_err(Error::whole)?;
     Ok(Box::new(decode_stream(stream, encoding)))
 }
 
-/// Gzip is recognised by its content, since file names and HTTP headers are often wrong about it.
+/// Unpacks gzip, recognised by content because file names and HTTP headers are often wrong.
 fn decompress<'a>(
     input: Stream<'a>,
     limit: u64,
@@ -65,7 +64,7 @@ fn decompress<'a>(
     let (mut head, mut stream) = peek(input)?;
     for _ in 0..MAX_GZIP_LAYERS {
         if head.starts_with(GZIP_MAGIC) {
-            let compressed = Proportionate { inner: stream, count: 0, downloaded };
+            let compressed = RatioLimited { inner: stream, count: 0, downloaded };
             let gzip = Gzip(MultiGzDecoder::new(compressed));
             (head, stream) = peek(Box::new(Limited { inner: gzip, left: limit }))?;
         }
@@ -98,14 +97,14 @@ impl<R: Read> Read for Counted<'_, R> {
     }
 }
 
-/// Holds gzip data to [`MAX_INNER_GZIP_RATIO`].
-struct Proportionate<'a> {
+/// Fails when the gzip data exceeds [`MAX_INNER_GZIP_RATIO`].
+struct RatioLimited<'a> {
     inner: Stream<'a>,
     count: u64,
     downloaded: &'a Cell<u64>,
 }
 
-impl Read for Proportionate<'_> {
+impl Read for RatioLimited<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         self.count += count as u64;
@@ -118,7 +117,7 @@ impl Read for Proportionate<'_> {
     }
 }
 
-/// Unlike [`io::Take`], fails at the limit instead of passing for the end of the list.
+/// Like [`io::Take`], but fails at the limit, so that a truncated list does not look complete.
 struct Limited<R> {
     inner: R,
     left: u64,
@@ -133,7 +132,7 @@ impl<R: Read> Read for Limited<R> {
     }
 }
 
-/// Words the decoder's errors for an operator.
+/// Rewords the gzip decoder's errors for an operator.
 struct Gzip<R>(MultiGzDecoder<R>);
 
 impl<R: Read> Read for Gzip<R> {

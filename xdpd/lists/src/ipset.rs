@@ -1,4 +1,4 @@
-//! The output of `ipset save`.
+//! Reads the output of `ipset save`.
 
 use std::collections::HashMap;
 

@@ -8,7 +8,7 @@ use crate::options::{FORMAT_RIR, FORMAT_WORDS};
 use crate::scanner::{Scanner, first_line};
 use crate::{address, columns, rir};
 
-/// A title, a few lines about the export, and the column names.
+/// Enough for a title, a few lines about the export, and the column names.
 pub(crate) const MAX_HEADING_ROWS: u32 = 5;
 
 #[derive(PartialEq)]
@@ -19,13 +19,13 @@ pub(crate) enum Kind {
     Json,
     /// HTML or XML: what a server sends in place of the list.
     Markup,
-    /// What it is, and the option that reads it.
-    Foreign(&'static str, &'static str),
+    /// A format that is read only on request: its description, and the option to give.
+    NeedsFormat(&'static str, &'static str),
 }
 
-const ROUTER_SCRIPT: Kind = Kind::Foreign("a RouterOS script", FORMAT_WORDS);
+const ROUTER_SCRIPT: Kind = Kind::NeedsFormat("a RouterOS script", FORMAT_WORDS);
 
-/// Consumes only the blank lines, comments and headings at the top.
+/// Detects the kind of list. Consumes only the blank lines, comments and headings at the top.
 pub(crate) fn detect(scanner: &mut Scanner, collector: &mut Collector) -> Result<Kind, Error> {
     let mut scratch = String::new();
     let mut headings = 0;
@@ -47,7 +47,7 @@ pub(crate) fn detect(scanner: &mut Scanner, collector: &mut Collector) -> Result
     }
 }
 
-/// Whether a row is a title or column names, and cannot be an entry gone wrong.
+/// Whether a row is a title or column names, and cannot be a mistyped entry.
 fn is_heading(line: &str) -> bool {
     let row = columns::strip_comment(line).0;
     let mut words = Words(row).map(|word| word.text);
@@ -64,7 +64,7 @@ fn is_heading(line: &str) -> bool {
         || address::mentions_address(line))
 }
 
-/// Whether a line is the start of a list that is not read by rows.
+/// Whether a line starts JSON, nftables or ipset text.
 pub(crate) fn opens_structure(line: &str) -> bool {
     line == "["
         || line.starts_with("[\"")
@@ -73,7 +73,7 @@ pub(crate) fn opens_structure(line: &str) -> bool {
         || matches!(kind_of(line), Kind::Ipset | Kind::Nft)
 }
 
-/// A title or an address in brackets is not an array.
+/// Whether the text starts as JSON. `[Title]` and `[2001:db8::7]` are not arrays.
 fn is_json(ahead: &[u8]) -> bool {
     match ahead.trim_ascii_start() {
         [b'{', ..] => true,
@@ -100,7 +100,7 @@ fn kind_of(line: &str) -> Kind {
         [":local" | ":global" | ":do" | ":foreach" | "/ip" | "/ipv6", ..] => ROUTER_SCRIPT,
         ["add", setting, _] if setting.contains('=') => ROUTER_SCRIPT,
         [first, ..] if rir::is_registry_row(first) => {
-            Kind::Foreign("a registry's statistics", FORMAT_RIR)
+            Kind::NeedsFormat("a registry's statistics", FORMAT_RIR)
         }
         ["create" | "-N", _, kind] if kind.contains(':') => Kind::Ipset,
         ["add" | "-A", _, entry] if address::may_be_typo(entry) => Kind::Ipset,
@@ -115,7 +115,7 @@ fn kind_of(line: &str) -> Kind {
     }
 }
 
-/// For a reader that looks at each line by itself. A row or a log may quote a tag after its address.
+/// Whether a line belongs to an HTML or XML page. A row with an address that quotes a tag does not.
 pub(crate) fn is_markup(line: &str) -> bool {
     line.starts_with("<?xml")
         || has_html_tag(line) && (line.starts_with('<') || !address::mentions_address(line))
@@ -124,12 +124,12 @@ pub(crate) fn is_markup(line: &str) -> bool {
 /// Whether a row sums up those above it, as a spreadsheet's last one may.
 pub(crate) fn is_totals(row: &str) -> bool {
     const LABELS: [&str; 6] = ["total", "totals", "subtotal", "sum", "summe", "gesamt"];
-    let is_label = |word: &str| LABELS.iter().any(|it| it.eq_ignore_ascii_case(word));
+    let is_label = |word: &str| LABELS.iter().any(|label| label.eq_ignore_ascii_case(word));
     Words(row).take(2).any(|word| is_label(word.text.trim_end_matches(':')))
         && !address::mentions_address(row)
 }
 
-/// For a page that some text precedes, such as response headers or a script's warning.
+/// Finds a tag anywhere in a line, since response headers or a warning may come before a page.
 pub(crate) fn has_html_tag(line: &str) -> bool {
     const TAGS: [&str; 7] = ["!doctype", "html", "head", "body", "title", "/body", "/html"];
     line.split('<').skip(1).any(|rest| {

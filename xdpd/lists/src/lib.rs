@@ -40,10 +40,11 @@ use collector::Collector;
 use kind::Kind;
 use scanner::Scanner;
 
-/// Appends a list's lasting prefixes to `out`, in file order. On error `out` is left as it was.
+/// Reads a list and appends its prefixes to `out`, in file order. Entries with an expiry go to
+/// [`Summary::expiring`] instead. On error `out` is left as it was.
 ///
-/// What `out` already holds counts against [`MAX_ENTRIES`], and duplicates do not: they are
-/// appended like any entry, unless `out` would outgrow the limit, when this list's are dropped.
+/// Prefixes already in `out` count against [`MAX_ENTRIES`], but duplicates do not. Duplicates are
+/// appended like any entry until `out` reaches the limit. Then this list's are dropped.
 pub fn read(
     input: impl std::io::Read,
     options: &Options,
@@ -80,7 +81,7 @@ fn read_entries(
         Kind::Nft => nft::read(scanner, collector),
         Kind::Json => json::read(scanner, options.json_field.as_deref(), collector),
         Kind::Markup => collector.web_page(scanner.line()),
-        Kind::Foreign(what, option) => {
+        Kind::NeedsFormat(what, option) => {
             Err(Error::at(scanner.line(), format!("this is {what}: use {option}")))
         }
     }

@@ -11,7 +11,7 @@ use crate::error::{Error, quote};
 use crate::options::Scalar;
 use crate::{Asn, Country, Prefix};
 
-/// Where the makers of such databases put each, in order of preference.
+/// Where the vendors' databases store the country and the ASN, in order of preference.
 const COUNTRY_PATHS: [&[&str]; 4] = [
     &["country", "iso_code"],
     &["country_code"],
@@ -20,7 +20,7 @@ const COUNTRY_PATHS: [&[&str]; 4] = [
 ];
 const ASN_PATHS: [&[&str]; 3] =
     [&["autonomous_system_number"], &["asn"], &["traits", "autonomous_system_number"]];
-/// Several times the largest real one. A tree whose nodes share their children has no end in sight.
+/// Several times the largest real database. Shared child nodes could make a walk almost endless.
 const MAX_NETWORKS: usize = 1 << 26;
 
 type Network<'a> = LookupResult<'a, Vec<u8>>;
@@ -30,7 +30,7 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
     input.read_to_end(&mut bytes)?;
     let database = Reader::from_source(bytes).map_err(damaged)?;
     let (countries, asns) = (collector.selection.countries, collector.selection.asns);
-    // Millions of networks share a few records.
+    // Cache the decision by record, because millions of networks share a few records.
     let mut is_kept = HashMap::new();
     let (mut has_countries, mut has_asns) = (false, false);
     for (count, network) in database.networks(Default::default()).map_err(damaged)?.enumerate() {
@@ -39,7 +39,7 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
         }
         let network = network.map_err(damaged)?;
         let is_kept = *is_kept.entry(network.offset()).or_insert_with(|| {
-            if says_nothing(&network) {
+            if is_empty_record(&network) {
                 return false;
             }
             let (country, asn) = (country(&network), asn(&network));
@@ -73,14 +73,14 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
 /// give such a record to every address that is *not* one of them.
 ///
 /// The reader can skip empty records itself, but they would then escape [`MAX_NETWORKS`].
-fn says_nothing(network: &Network<'_>) -> bool {
+fn is_empty_record(network: &Network<'_>) -> bool {
     let named_flags = || value::<HashMap<&str, bool>>(network, &[]);
     named_flags().is_some_and(|flags| !flags.values().any(|&is_set| is_set))
         || value::<Vec<bool>>(network, &[]).is_some_and(|flags| !flags.contains(&true))
         || value::<bool>(network, &[]) == Some(false)
 }
 
-/// A value of another type counts as absent.
+/// Returns the value at `path`, or `None` if it is absent or of another type.
 fn value<'a, T: serde::Deserialize<'a>>(network: &Network<'a>, path: &[&str]) -> Option<T> {
     network.decode_path(&path.iter().map(|key| Key(key)).collect::<Vec<_>>()).ok()?
 }
@@ -90,11 +90,11 @@ fn country(network: &Network<'_>) -> Option<Country> {
 }
 
 fn asn(network: &Network<'_>) -> Option<Asn> {
-    let at = |path| match value(network, path)? {
+    let asn_at = |path| match value(network, path)? {
         Scalar::Number(number) => number.try_into().ok().map(Asn),
         Scalar::Text(text) => Asn::parse(&text),
     };
-    ASN_PATHS.into_iter().find_map(at)
+    ASN_PATHS.into_iter().find_map(asn_at)
 }
 
 fn damaged(cause: MaxMindDbError) -> Error {

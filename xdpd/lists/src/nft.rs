@@ -1,6 +1,6 @@
-//! nftables sets: `nft list set` output, `add element` commands and `define` blocks.
+//! Reads nftables sets: `nft list set` output, `add element` commands and `define` blocks.
 //!
-//! Read by token and not by line, because scripts put a million elements on one.
+//! It reads by token and not by line, because scripts put a million elements on one line.
 
 use std::collections::HashSet;
 
@@ -11,7 +11,7 @@ use crate::scanner::{MAX_LINE_BYTES, Scanner};
 
 const MAX_DEPTH: usize = 64;
 const MAX_VARIABLE_BYTES: usize = 1 << 20;
-/// Each starts what an element may carry after its value.
+/// Keywords that may follow an element's value, as in `192.0.2.1 timeout 1h`.
 const SUFFIXES: [&str; 8] =
     ["timeout", "expires", "counter", "comment", "limit", "quota", "last", "ct"];
 
@@ -44,7 +44,7 @@ struct Reader<'a, 'input, 'out> {
 }
 
 impl Reader<'_, '_, '_> {
-    /// Reads up to one of `ends`, and returns which. Drops comments and the inside of strings.
+    /// Fills `phrase` up to one of `ends`, and returns that byte. Skips comments and quoted text.
     fn next_phrase(&mut self, ends: &[u8]) -> Result<Option<u8>, Error> {
         self.phrase.clear();
         let (mut in_comment, mut in_string) = (false, false);
@@ -180,7 +180,7 @@ impl Reader<'_, '_, '_> {
 
     fn element(&mut self) -> Result<(), Error> {
         let (line, phrase) = (self.line, self.phrase.as_str());
-        // A variable's addresses were taken where it was defined.
+        // A variable's addresses were already added at its definition.
         if phrase.strip_prefix('$').is_some_and(|name| self.variables.contains(name)) {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! What the operator can say about a list, and how messages name it.
+//! The options for reading a list, and how messages spell them.
 
 use std::fmt;
 use std::num::NonZeroUsize;
@@ -8,9 +8,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::error::quote;
 
-/// The size of a list, both before and after decompression.
+/// The maximum size of a list, both before and after decompression.
 pub const MAX_LIST_BYTES: u64 = 1 << 30;
-/// The number of distinct prefixes.
+/// The maximum number of distinct prefixes.
 pub const MAX_ENTRIES: usize = 16_777_216;
 
 pub(crate) const FORMAT_RANGES: &str = "--format ranges (format = \"ranges\" in the config)";
@@ -31,15 +31,15 @@ pub struct Options {
     pub allow_empty: bool,
     /// The only JSON member to read: a name, or the end of a dotted path.
     pub json_field: Option<String>,
-    /// Where a table has its addresses.
+    /// The column in which a table has its addresses.
     pub column: Option<Column>,
-    /// If there are any, only their networks are kept.
+    /// If not empty, only the networks of these countries are kept. `asns` works the same way.
     pub countries: Vec<Country>,
     pub asns: Vec<Asn>,
 }
 
 impl Options {
-    /// Whether it keeps only some countries or autonomous systems.
+    /// Whether the list is filtered by country or autonomous system.
     pub fn selects(&self) -> bool {
         !self.countries.is_empty() || !self.asns.is_empty()
     }
@@ -86,12 +86,9 @@ impl FromStr for Format {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        FORMATS.iter().find(|it| it.1 == text).map(|it| it.0).ok_or_else(|| {
-            format!(
-                "{} is not a list format; use {}",
-                quote(text),
-                FORMATS.map(|it| it.1).join(", ")
-            )
+        FORMATS.iter().find(|(_, name)| *name == text).map(|&(format, _)| format).ok_or_else(|| {
+            let names = FORMATS.map(|(_, name)| name).join(", ");
+            format!("{} is not a list format; use {names}", quote(text))
         })
     }
 }
@@ -104,7 +101,7 @@ impl fmt::Display for Format {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Column {
-    /// From 1.
+    /// Counts from 1.
     Number(NonZeroUsize),
     Header(String),
 }
@@ -141,7 +138,7 @@ impl Country {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let letters: [u8; 2] = text.as_bytes().try_into().ok()?;
         let is_code = letters.iter().all(u8::is_ascii_alphabetic);
-        is_code.then(|| Self(letters.map(|it| it.to_ascii_uppercase())))
+        is_code.then(|| Self(letters.map(|letter| letter.to_ascii_uppercase())))
     }
 }
 
@@ -194,7 +191,7 @@ pub(crate) enum Scalar {
     Number(i64),
 }
 
-/// Each is written as its text, and read from that or from a number.
+/// Serialises each type as its text, and deserialises it from a string or a number.
 macro_rules! with_serde {
     ($($type:ty),+) => {$(
         impl Serialize for $type {

@@ -1,4 +1,4 @@
-//! An IPv4 or IPv6 prefix, small enough to keep millions of.
+//! An IPv4 or IPv6 prefix, stored in 18 bytes because sets hold millions.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -34,8 +34,8 @@ pub struct Prefix {
 }
 
 impl Prefix {
-    /// `bits` holds the address at its most significant end. Host bits are cleared, and a length
-    /// beyond the family's width is cut to it.
+    /// `bits` holds the address left-aligned, so IPv4 is in the top 32 bits. Host bits are cleared,
+    /// and `length` is clamped to the family's width.
     pub fn from_bits(family: Family, bits: u128, length: u8) -> Self {
         let length = length.min(family.width());
         let bits = bits & !host_mask(length);
@@ -52,7 +52,7 @@ impl Prefix {
         Self::from_bits(Family::V6, 0xffff << 32, 96)
     }
 
-    /// The IPv4 address that a single mapped one stands for. Any other prefix is left as it is.
+    /// Converts `::ffff:a.b.c.d/128` to IPv4. Any other prefix is returned unchanged.
     pub fn unmapped(self) -> Self {
         if self.length == 128 { self.address().to_canonical().into() } else { self }
     }
@@ -61,7 +61,7 @@ impl Prefix {
         self.family
     }
 
-    /// The first address, at the most significant end.
+    /// The first address, left-aligned: an IPv4 address is in the top 32 bits.
     #[inline]
     pub fn bits(self) -> u128 {
         u128::from(self.high) << 64 | u128::from(self.low)

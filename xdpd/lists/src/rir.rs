@@ -1,4 +1,4 @@
-//! The statistics in which a regional Internet registry publishes what it has delegated.
+//! Reads the delegation statistics that regional Internet registries publish.
 //!
 //! A record is `registry|country|type|start|value|date|status`. The extended files add an id that
 //! is the same for all the networks and autonomous systems of one organisation.
@@ -13,7 +13,7 @@ use crate::{Asn, Block, Country, Family, MAX_ENTRIES, Prefix, address, advice, c
 
 const REGISTRIES: [&str; 7] = ["afrinic", "apnic", "arin", "iana", "lacnic", "nro", "ripencc"];
 
-/// The header has the format's version before the registry.
+/// Whether a row is from a registry's statistics. In the header, the registry is the second cell.
 pub(crate) fn is_registry_row(row: &str) -> bool {
     let mut cells = row.split('|');
     cells.by_ref().take(2).any(|cell| REGISTRIES.contains(&cell)) && cells.count() >= 3
@@ -21,13 +21,13 @@ pub(crate) fn is_registry_row(row: &str) -> bool {
 
 enum Resource {
     Network(Block),
-    /// The first, and how many.
+    /// The first autonomous system number, and the count.
     Systems(u32, u32),
 }
 
 pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
     let (asns, mut scratch) = (collector.selection.asns, String::new());
-    let (mut promised, mut records) = (None, 0u64);
+    let (mut declared_count, mut records) = (None, 0u64);
     // An organisation's autonomous systems may come after its networks.
     let (mut waiting, mut systems) = (Vec::new(), HashMap::<String, Vec<Asn>>::new());
     while let Some((number, line)) = scanner.next_line()? {
@@ -38,11 +38,11 @@ pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(
             _ if line.is_empty() || columns::is_comment(line) => continue,
             [.., "summary"] => continue,
             [version, _, _, count, ..] if version.starts_with(char::is_numeric) => {
-                promised = count.parse::<u64>().ok().map(|count| (number, count));
+                declared_count = count.parse::<u64>().ok().map(|count| (number, count));
                 continue;
             }
             [_, country, kind, start, value, _, status, ref more @ ..] => {
-                resource(kind, start, value).map(|it| (it, country, status, more.first()))
+                resource(kind, start, value).map(|parsed| (parsed, country, status, more.first()))
             }
             _ if kind::is_markup(line) => return collector.web_page(number),
             _ => None,
@@ -69,7 +69,7 @@ pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(
                 waiting.push((number, block, country, id.to_string()))
             }
             (Resource::Systems(first, count), Some(id)) => {
-                let wanted = asns.iter().filter(|it| it.0.wrapping_sub(first) < count);
+                let wanted = asns.iter().filter(|asn| asn.0.wrapping_sub(first) < count);
                 wanted.for_each(|&asn| systems.entry(id.to_string()).or_default().push(asn));
             }
             (_, None) => {}
@@ -85,15 +85,15 @@ pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(
             collector.add(number, block)?;
         }
     }
-    if let Some((number, _)) = promised.filter(|&(_, count)| records < count) {
+    if let Some((number, _)) = declared_count.filter(|&(_, count)| records < count) {
         collector.note(number, Notice::FewerRecords);
     }
     Ok(())
 }
 
-/// For IPv4 the value counts addresses, and need not be a power of two.
+/// Parses a record's resource. For IPv4, `value` counts addresses and need not be a power of two.
 fn resource(kind: &str, start: &str, value: &str) -> Option<Resource> {
-    let value = value.parse::<u32>().ok().filter(|&it| it > 0)?;
+    let value = value.parse::<u32>().ok().filter(|&number| number > 0)?;
     if kind == "asn" {
         return Some(Resource::Systems(start.parse().ok()?, value));
     }

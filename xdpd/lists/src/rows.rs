@@ -1,4 +1,4 @@
-//! Lists with an entry to a line: plain, commented, CSV and the range formats.
+//! Reads lists with one entry per line: plain, commented, CSV and the range formats.
 
 use crate::block::{Flaw, with_netmask_column};
 use crate::collector::{Collector, Notice};
@@ -14,7 +14,7 @@ use crate::{Block, Format, Prefix, address, advice, kind};
 enum Problem<'a> {
     Value(Flaw, &'a str),
     Range(Flaw),
-    /// Follows the quoted row in a message.
+    /// The text that follows the quoted row in the message.
     Row(&'static str),
     AddressNotFirst,
     OpenQuote,
@@ -69,7 +69,7 @@ pub(crate) fn read(
     }
 }
 
-/// Adds a row's entry, and heeds those of its other columns that change what it means.
+/// Adds a row's entry, and handles the columns that affect it: a host name, a level or an expiry.
 fn add_row(
     number: u64,
     line: &str,
@@ -79,12 +79,12 @@ fn add_row(
 ) -> Result<(), Error> {
     let mut words = Words(columns::strip_comment(line).0).map(|word| word.text);
     let [first, second, third] = std::array::from_fn(|_| words.next().unwrap_or(""));
-    // As `xdpctl set list` prints an entry.
+    // `xdpctl set list` prints the prefix, the layer and the expiry.
     let is_listing = matches!(second, "file" | "runtime");
     if !second.is_empty() && !is_listing {
-        hosts.see(number, first, [second, third].into_iter().chain(words));
+        hosts.observe(number, first, [second, third].into_iter().chain(words));
     }
-    // The second column of an ipfilter.dat.
+    // An ipfilter.dat has a level in its second column, and above 127 it means "allowed".
     if first.contains('-') && second.parse::<u8>().is_ok_and(|level| level > 127) {
         collector.note(number, Notice::Allowed);
     }
@@ -96,13 +96,13 @@ fn add_row(
     Ok(())
 }
 
-/// A prefix that has lost the last digit of its length: `192.0.1.0/2`.
+/// Whether a prefix seems to have lost the last digit of its length, like `192.0.1.0/2`.
 fn seems_cut_off(block: Block) -> bool {
     let is_short = |prefix: Prefix| prefix.length() <= prefix.family().width() / 10;
     block.cleared_host_bits() && block.as_prefix().is_some_and(is_short)
 }
 
-/// Takes lines for as long as each is an IPv4 address or prefix and at most a count.
+/// The fast path: reads lines while each is an IPv4 address or prefix, with an optional count.
 fn read_plain_v4(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
     loop {
         let ahead = scanner.peek()?;
@@ -166,7 +166,7 @@ fn range_columns<'a>(first: &str, mut words: Words) -> Result<Block, Problem<'a>
     Block::range(first, last).map_err(Problem::Range)
 }
 
-/// Decides what the columns after a valid first one mean. Usually they mean nothing.
+/// Checks the columns after a valid entry for a range's end or a netmask, and ignores the others.
 fn with_columns<'a>(
     block: Block,
     first: &'a str,
@@ -184,7 +184,7 @@ fn with_columns<'a>(
             .or_else(|| with_netmask_column(host, other))
             .ok_or(Problem::TwoAddresses(first, second.text));
     }
-    // Range lists name each range, at times after an address.
+    // In `first-last , level , name`, the name may itself be an address.
     let is_named_range = first.contains('-') && address::is_number(second.text);
     if !is_named_range && let Some(other) = later_address(all) {
         return Err(Problem::TwoAddresses(first, other));
@@ -198,7 +198,7 @@ fn with_columns<'a>(
     Ok(block)
 }
 
-/// A range whose third column gives its prefix length, or the prefix itself.
+/// Returns `first-last` as a range if the third column confirms it with its length or its prefix.
 fn confirmed_range(first: Prefix, last: Prefix, third: &str) -> Option<Block> {
     let range = Block::range(first, last).ok()?;
     let length = third.trim_start_matches('/').trim_end_matches(".0");
@@ -206,7 +206,7 @@ fn confirmed_range(first: Prefix, last: Prefix, third: &str) -> Option<Block> {
     (is_length || (third.contains('/') && Block::parse(third).ok() == Some(range))).then_some(range)
 }
 
-/// An address that is a column of its own, and not a word in a remark.
+/// Finds a second address that is a column of its own, and not a word in a remark.
 fn later_address<'a>(words: Words<'a>) -> Option<&'a str> {
     let mut words = words.enumerate().peekable();
     let mut has_cells = false;

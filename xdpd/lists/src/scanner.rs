@@ -1,4 +1,4 @@
-//! A fixed window on the text, read by line or by byte, that counts lines.
+//! Reads text by line or by byte through a buffer of fixed size, and counts lines.
 
 use std::io::{self, ErrorKind, Read};
 
@@ -6,7 +6,7 @@ use crate::error::Error;
 use crate::options::MAX_ENTRIES;
 
 pub(crate) const MAX_LINE_BYTES: usize = 64 << 10;
-/// Four for each entry. A gigabyte of tiny comments would take half a minute to refuse.
+/// Four lines per entry. Without it, a gigabyte of tiny comments takes half a minute to refuse.
 const MAX_LINES: u64 = 4 * MAX_ENTRIES as u64;
 /// The longest line and its CRLF.
 const LOOKAHEAD: usize = MAX_LINE_BYTES + 2;
@@ -40,7 +40,8 @@ impl<'a> Scanner<'a> {
         self.line
     }
 
-    /// What comes next: all that is left, or more than the longest line.
+    /// Returns the unread bytes without consuming them: all that remain, or more than the longest
+    /// line.
     #[inline]
     pub(crate) fn peek(&mut self) -> io::Result<&[u8]> {
         if self.end - self.start < LOOKAHEAD && !self.exhausted {

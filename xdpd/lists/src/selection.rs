@@ -1,43 +1,47 @@
-//! Keeps the networks of some countries or autonomous systems, and knows which of those had none.
+//! Filters networks by country and autonomous system, and tracks which of those matched nothing.
 
 use crate::{Asn, Country, Options};
 
 pub(crate) struct Selection<'a> {
     pub countries: &'a [Country],
     pub asns: &'a [Asn],
-    /// For each country, and then for each autonomous system.
+    /// Whether a network was kept: one flag for each country, then one for each autonomous system.
     is_seen: Vec<bool>,
-    /// Whether the list had any network at all.
-    pub is_used: bool,
+    pub saw_network: bool,
 }
 
 impl<'a> Selection<'a> {
     pub(crate) fn new(Options { countries, asns, .. }: &'a Options) -> Self {
-        Self { countries, asns, is_used: false, is_seen: vec![false; countries.len() + asns.len()] }
+        Self {
+            countries,
+            asns,
+            saw_network: false,
+            is_seen: vec![false; countries.len() + asns.len()],
+        }
     }
 
-    /// With both kinds, a network has to fit both.
+    /// Whether to keep a network. If both countries and systems are given, it must match both.
     pub(crate) fn keeps(&mut self, country: Option<Country>, asn: Option<Asn>) -> bool {
-        self.is_used = true;
-        let by_country = self.countries.iter().position(|it| Some(*it) == country);
-        let by_asn = self.asns.iter().position(|it| Some(*it) == asn);
+        self.saw_network = true;
+        let by_country = self.countries.iter().position(|wanted| Some(*wanted) == country);
+        let by_asn = self.asns.iter().position(|wanted| Some(*wanted) == asn);
         let is_kept = (by_country.is_some() || self.countries.is_empty())
             && (by_asn.is_some() || self.asns.is_empty());
         if is_kept {
             let positions =
-                by_country.into_iter().chain(by_asn.map(|it| self.countries.len() + it));
+                by_country.into_iter().chain(by_asn.map(|index| self.countries.len() + index));
             positions.for_each(|position| self.is_seen[position] = true);
         }
         is_kept
     }
 
-    /// Names those without a network, which is how a typo shows.
-    pub(crate) fn absent(&self) -> Option<String> {
+    /// Returns a message naming the countries and systems that matched nothing, which reveals
+    /// typos.
+    pub(crate) fn missing(&self) -> Option<String> {
         let names = self.countries.iter().map(ToString::to_string);
         let names = names.chain(self.asns.iter().map(ToString::to_string));
-        let absent: Vec<_> = names.zip(&self.is_seen).filter(|it| !it.1).map(|it| it.0).collect();
-        (!absent.is_empty()).then(|| {
-            format!("the list has no network of {}", absent[..absent.len().min(20)].join(", "))
-        })
+        let missing = names.zip(&self.is_seen).filter(|(_, is_seen)| !**is_seen);
+        let missing: Vec<_> = missing.map(|(name, _)| name).take(20).collect();
+        (!missing.is_empty()).then(|| format!("the list has no network of {}", missing.join(", ")))
     }
 }

@@ -1,7 +1,7 @@
-//! JSON and JSON Lines, walked as they stream by without building a tree.
+//! Reads JSON and JSON Lines as a stream, without building a tree.
 
+mod non_addresses;
 mod progress;
-mod strays;
 mod walker;
 
 use std::cell::Cell;
@@ -24,7 +24,8 @@ pub(crate) fn read(
     let progress = Progress { line: Cell::new(scanner.line()), ..Progress::default() };
     let lines_before = scanner.line() - 1;
     let mut walker = Walker::new(collector, field, &progress);
-    let mut parser = serde_json::Deserializer::from_reader(Feed { scanner, progress: &progress });
+    let mut parser =
+        serde_json::Deserializer::from_reader(ByteReader { scanner, progress: &progress });
     let error = loop {
         // Anything but a failed read means that another document follows.
         match parser.end() {
@@ -42,14 +43,14 @@ pub(crate) fn read(
     Err(walker.into_refusal().unwrap_or_else(|| explain(error, lines_before, &progress)))
 }
 
-/// A mistyped name must not pass for an empty list, even where those are allowed.
+/// Fails if only other fields had addresses, so that a mistyped name never gives an empty list.
 fn check_field_found(
     field: Option<&str>,
     progress: &Progress,
     collector: &Collector,
 ) -> Result<(), Error> {
     match field {
-        Some(field) if !collector.has_entries() && progress.passed_address.get() => {
+        Some(field) if !collector.has_entries() && progress.saw_unselected_address.get() => {
             Err(Error::whole(format!(
                 "no addresses are under {}, but other fields hold some: check {JSON_FIELD}",
                 quote(field)
@@ -74,12 +75,12 @@ fn explain(error: serde_json::Error, lines_before: u64, progress: &Progress) -> 
 }
 
 /// Gives the parser a byte at a time, which keeps the line number exact.
-struct Feed<'a, 'input> {
+struct ByteReader<'a, 'input> {
     scanner: &'a mut Scanner<'input>,
     progress: &'a Progress,
 }
 
-impl io::Read for Feed<'_, '_> {
+impl io::Read for ByteReader<'_, '_> {
     #[inline]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Some(slot) = buffer.first_mut() else { return Ok(0) };

@@ -1,12 +1,12 @@
-//! What the feed and the walker tell each other, past the parser between them.
+//! State shared by the byte reader, which feeds the JSON parser, and the walker, which it calls.
 
 use std::cell::Cell;
 
 #[derive(Default)]
 pub struct Progress {
-    /// Where the last byte that is not a line ending was.
+    /// The line of the last byte read, not counting line endings.
     pub line: Cell<u64>,
-    /// The parser buffers a string whole, so the feed has to stop a huge one.
+    /// Bytes read of the current value. The parser buffers whole strings, so this is limited.
     pub value_bytes: Cell<usize>,
-    pub passed_address: Cell<bool>,
+    pub saw_unselected_address: Cell<bool>,
 }

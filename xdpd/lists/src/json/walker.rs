@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
+use super::non_addresses::NonAddresses;
 use super::progress::Progress;
-use super::strays::Strays;
 use crate::block::Flaw;
 use crate::collector::Collector;
 use crate::error::{Error, quote};
@@ -14,7 +14,7 @@ use crate::{Block, address};
 
 const MAX_DEPTH: usize = 64;
 const MAX_KEY_BYTES: usize = 64 << 10;
-/// Beside one of these, a bare address is only half of the entry.
+/// Keys that hold a prefix length. A bare address beside one is only half of the entry.
 const LENGTH_KEYS: [&str; 8] =
     ["len", "prefixlen", "prefix_len", "prefix_length", "prefix", "cidr", "mask", "netmask"];
 
@@ -24,20 +24,20 @@ pub(super) struct Walker<'a, 'out> {
     progress: &'a Progress,
     /// The keys that lead to the current value, each after a dot.
     path: String,
-    /// The parser's error type cannot carry ours.
+    /// The error that stopped the walk. It is kept here because serde's error type cannot carry it.
     refusal: Option<Error>,
     past_first_document: bool,
-    strays: Strays,
+    non_addresses: NonAddresses,
     /// The value of the latest member named `expires_at`.
     expiry: Option<String>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Context {
     depth: usize,
-    /// Under the field that the operator named.
+    /// Whether the value is under the member that `json_field` names.
     selected: bool,
-    /// Inside an array element or a later line of JSON Lines, as opposed to the envelope.
+    /// Whether the value is inside an array, or in a JSON Lines document after the first.
     in_record: bool,
 }
 
@@ -45,7 +45,7 @@ struct Place {
 #[derive(Clone, Copy, PartialEq)]
 enum Found {
     Nothing,
-    /// Could be a prefix length.
+    /// A number that could be a prefix length.
     SmallNumber,
     Host,
     Network,
@@ -62,11 +62,11 @@ impl Found {
         !matches!(self, Self::Nothing | Self::SmallNumber)
     }
 
-    /// Whether two members of an object compete. Lists side by side, say IPv4 and IPv6, do not.
-    fn conflicts(self, other: Self, place: Place) -> bool {
+    /// Whether two members make an object ambiguous. Two arrays, say IPv4 and IPv6, do not.
+    fn conflicts(self, other: Self, context: Context) -> bool {
         self.is_entry()
             || other.is_entry()
-            || (place.in_record && self == Self::InObject && other == Self::InObject)
+            || (context.in_record && self == Self::InObject && other == Self::InObject)
     }
 }
 
@@ -84,7 +84,7 @@ impl<'a, 'out> Walker<'a, 'out> {
             path,
             refusal: None,
             past_first_document: false,
-            strays: Strays::default(),
+            non_addresses: NonAddresses::default(),
             expiry: None,
         }
     }
@@ -93,13 +93,13 @@ impl<'a, 'out> Walker<'a, 'out> {
         &mut self,
         parser: D,
     ) -> Result<(), D::Error> {
-        let place = Place { in_record: self.past_first_document, ..Place::default() };
+        let context = Context { in_record: self.past_first_document, ..Context::default() };
         self.past_first_document = true;
-        Value { walker: self, place }.deserialize(parser).map(drop)
+        Value { walker: self, context }.deserialize(parser).map(drop)
     }
 
     pub(super) fn finish(self) {
-        self.strays.finish(self.collector);
+        self.non_addresses.finish(self.collector);
     }
 
     pub(super) fn into_refusal(self) -> Option<Error> {
@@ -134,10 +134,10 @@ impl<'a, 'out> Walker<'a, 'out> {
         }
         let is_wanted = selected || self.field.is_none();
         match Block::parse(text) {
-            Ok(_) if !is_wanted => self.progress.passed_address.set(true),
+            Ok(_) if !is_wanted => self.progress.saw_unselected_address.set(true),
             Ok(block) => {
                 self.collector.add(self.line(), block)?;
-                self.strays.address(&self.path, self.collector)?;
+                self.non_addresses.record_address(&self.path, self.collector)?;
                 return Ok(if text.contains(['/', '-']) { Found::Network } else { Found::Host });
             }
             Err(_) if !is_wanted || text.is_empty() => {}
@@ -145,24 +145,26 @@ impl<'a, 'out> Walker<'a, 'out> {
                 self.collector.reject(self.line(), || flaw.explain(text))?;
             }
             Err(_) if text.parse::<u8>().is_ok() => return Ok(Found::SmallNumber),
-            Err(flaw) => {
-                self.strays.other(&self.path, (self.line(), text, flaw), self.collector)?
-            }
+            Err(flaw) => self.non_addresses.record_other(
+                &self.path,
+                (self.line(), text, flaw),
+                self.collector,
+            )?,
         }
         Ok(Found::Nothing)
     }
 
-    /// Some lists are objects with an address for each key. False for any other key.
+    /// Adds the current key as an entry if it has an address's shape, and returns whether it has.
     fn key(&mut self, parent: usize) -> Result<bool, Error> {
-        // With its dot, this is a path that no value has.
+        // `among` ends in a dot, so the keys get a path that no value has.
         let (among, key) = self.path.split_at(parent + 1);
         let line = self.progress.line.get();
         if address::has_address_shape(key) {
             self.collector.add_text(line, key)?;
-            return self.strays.address(among, self.collector).map(|()| true);
+            return self.non_addresses.record_address(among, self.collector).map(|()| true);
         }
         if address::is_mangled(key) {
-            self.strays.other(among, (line, key, Flaw::Address), self.collector)?;
+            self.non_addresses.record_other(among, (line, key, Flaw::Address), self.collector)?;
         }
         Ok(false)
     }
@@ -200,22 +202,22 @@ impl Visitor<'_> for Key<'_> {
 
 struct Value<'w, 'a, 'out> {
     walker: &'w mut Walker<'a, 'out>,
-    place: Place,
+    context: Context,
 }
 
 impl Value<'_, '_, '_> {
-    fn inner_place<E: de::Error>(&mut self) -> Result<Place, E> {
-        if self.place.depth == MAX_DEPTH {
+    fn inner_context<E: de::Error>(&mut self) -> Result<Context, E> {
+        if self.context.depth == MAX_DEPTH {
             let cause = format!("the JSON nests deeper than the limit of {MAX_DEPTH}");
             return self.walker.refuse(cause);
         }
-        self.walker.check(Ok(Place { depth: self.place.depth + 1, ..self.place }))
+        self.walker.check(Ok(Context { depth: self.context.depth + 1, ..self.context }))
     }
 
     fn scalar<E: de::Error>(self, value: impl fmt::Display, found: Found) -> Result<Found, E> {
         let mut result = Ok(());
         self.walker.collector.note_content();
-        if self.place.selected {
+        if self.context.selected {
             let cause = || format!("{value} is not a string with an address");
             result = self.walker.collector.reject(self.walker.line(), cause);
         }
@@ -260,14 +262,14 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Found, E> {
-        let result = self.walker.string(text, self.place.selected);
+        let result = self.walker.string(text, self.context.selected);
         self.walker.check(result)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut array: A) -> Result<Found, A::Error> {
-        let place = Place { in_record: true, ..self.inner_place()? };
+        let context = Context { in_record: true, ..self.inner_context()? };
         let mut found = Found::Nothing;
-        while let Some(element) = array.next_element_seed(Value { walker: self.walker, place })? {
+        while let Some(element) = array.next_element_seed(Value { walker: self.walker, context })? {
             if element.has_entries() {
                 found = Found::InArray;
             }
@@ -276,13 +278,13 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<Found, A::Error> {
-        let inner = self.inner_place()?;
+        let inner = self.inner_context()?;
         let walker = self.walker;
         if inner.depth > 1 {
             walker.collector.note_content();
         }
         let parent = walker.path.len();
-        let mut holder: Option<(String, Found)> = None;
+        let mut address_member: Option<(String, Found)> = None;
         let (mut has_length, mut has_address_keys) = (false, false);
         let (position, mut expiry, mut is_record) = (walker.collector.position(), None, false);
         while object.next_key_seed(Key(&mut walker.path))?.is_some() {
@@ -294,20 +296,21 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
             let is_entry = walker.check(is_entry)?;
             has_address_keys |= is_entry;
             walker.expiry = None;
-            let place = Place { selected: walker.is_at_field(), ..inner };
-            let found = object.next_value_seed(Value { walker, place })?;
+            let context = Context { selected: walker.is_at_field(), ..inner };
+            let found = object.next_value_seed(Value { walker, context })?;
             let key = &walker.path[parent + 1..];
             expiry = walker.expiry.take().filter(|_| key == "expires_at").or(expiry);
             is_record |= found.is_entry();
             has_length |= found == Found::SmallNumber && LENGTH_KEYS.contains(&key);
             if walker.field.is_none() && found.has_entries() {
-                let rival = holder.as_ref().filter(|(_, held)| held.conflicts(found, inner));
-                if let Some((other, _)) = rival {
+                let conflicting =
+                    address_member.as_ref().filter(|(_, held)| held.conflicts(found, inner));
+                if let Some((other, _)) = conflicting {
                     return walker.refuse(ambiguous(&quote(other), &quote(key)));
                 } else if is_entry {
                     return walker.refuse(ambiguous("a key", "its value"));
                 }
-                holder = Some((key.to_owned(), found));
+                address_member = Some((key.to_owned(), found));
             }
             walker.path.truncate(parent);
         }
@@ -315,7 +318,7 @@ impl<'de> Visitor<'de> for Value<'_, '_, '_> {
             let result = walker.collector.expire_from(position, walker.line(), &time);
             walker.check(result)?;
         }
-        match holder {
+        match address_member {
             Some((key, Found::Host)) if has_length => walker.refuse(format!(
                 "the address in {} has its prefix length in another field: join them as \
                  address/length, or take the address alone with {JSON_FIELD}",

@@ -10,12 +10,12 @@ use crate::{Block, Column, Options, address, rir};
 
 const DELIMITERS: [u8; 5] = *b",;\t| ";
 
-/// Columns count from 0.
+/// A table's delimiter and the indexes of its columns, counted from 0.
 pub(super) struct Layout {
     pub delimiter: u8,
     pub address: usize,
     /// Whether the operator named the address's column.
-    pub is_chosen: bool,
+    pub is_address_explicit: bool,
     pub country: Option<usize>,
     pub asn: Option<usize>,
 }
@@ -23,7 +23,7 @@ pub(super) struct Layout {
 pub(super) type Row = Vec<String>;
 
 impl Layout {
-    /// `None` for a list without a row.
+    /// Works out the layout from the first lines, `head`. Returns `None` if the list has no rows.
     pub(super) fn of(
         head: &[String],
         first_line: u64,
@@ -49,11 +49,12 @@ impl Layout {
         let delimiter = delimiter(&text);
         let rows = split(&text, delimiter);
         // Some lists have their header in a comment.
-        let above = head.iter().take_while(|it| !is_row(it) || !address::mentions_address(it));
+        let above =
+            head.iter().take_while(|line| !is_row(line) || !address::mentions_address(line));
         let uncommented = above.map(|line| line.trim_start_matches(['#', ' ']));
         let headers: Vec<Row> = uncommented.flat_map(|line| split(line, delimiter)).collect();
-        let named = |is_it: &dyn Fn(&str) -> bool| {
-            headers.iter().rev().find_map(|row| row.iter().position(|cell| is_it(cell)))
+        let named = |is_wanted: &dyn Fn(&str) -> bool| {
+            headers.iter().rev().find_map(|row| row.iter().position(|cell| is_wanted(cell)))
         };
         let address = match &options.column {
             None => 0,
@@ -69,17 +70,17 @@ impl Layout {
         Ok(Some(Self {
             delimiter,
             address,
-            is_chosen: options.column.is_some(),
+            is_address_explicit: options.column.is_some(),
             country: find(&selectors::COUNTRY, !options.countries.is_empty())?,
             asn: find(&selectors::ASN, !options.asns.is_empty())?,
         }))
     }
 }
 
-/// The one that leaves an address, with or without a port, alone in a cell of the most rows.
+/// Picks the delimiter with which most rows have a cell that is only an address, or address:port.
 fn delimiter(text: &str) -> u8 {
     let is_lone = |cell: &String| {
-        address::mentions_address(cell) && !cell.bytes().any(|it| DELIMITERS.contains(&it))
+        address::mentions_address(cell) && !cell.bytes().any(|byte| DELIMITERS.contains(&byte))
             || Block::parse(cell).is_ok()
     };
     let fitting = |&delimiter: &u8| {
@@ -90,7 +91,8 @@ fn delimiter(text: &str) -> u8 {
 
 fn split(text: &str, delimiter: u8) -> Vec<Row> {
     let records = super::dialect(delimiter).from_reader(text.as_bytes()).into_byte_records();
-    let owned = |it: ByteRecord| super::cells(&it, delimiter).into_iter().map(Into::into).collect();
+    let owned =
+        |record: ByteRecord| super::cells(&record, delimiter).into_iter().map(Into::into).collect();
     records.map_while(Result::ok).map(owned).collect()
 }
 
@@ -102,7 +104,7 @@ fn no_such_header(name: &str, header: Option<&Row>) -> Error {
     Error::whole(format!("no column is headed {}, and {found}: give its number", quote(name)))
 }
 
-/// Whether a row above the first address is a title or a header, and not an entry gone wrong.
+/// Whether a row above the first address is a title or a header, and not a mistyped entry.
 pub(super) fn is_heading(cells: &[&str]) -> bool {
     let is_filled = |cell: &&&str| !cell.is_empty();
     let is_title = cells.iter().filter(is_filled).count() == 1;
@@ -114,7 +116,7 @@ pub(super) fn first_address(cells: &[impl AsRef<str>]) -> Option<usize> {
     cells.iter().position(|cell| cell.as_ref().len() > 2 && Block::parse(cell.as_ref()).is_ok())
 }
 
-/// From 1: where a row of cells has its first address.
+/// Returns the number, from 1, of the first column that holds an address. Tries each delimiter.
 pub(crate) fn address_column(line: &str) -> Option<usize> {
     let with = |&delimiter: &u8| first_address(split(line, delimiter).first()?);
     DELIMITERS[..4].iter().find_map(with).map(|position| position + 1)

@@ -1,4 +1,4 @@
-//! Hands the CSV reader plain lines: in UTF-8, ending in LF, with comments blanked, and bounded.
+//! Feeds the CSV reader normalised lines: UTF-8, ending in LF, comments blanked, size limited.
 
 use std::io::{self, Cursor, Read};
 
@@ -10,12 +10,12 @@ use crate::scanner::Scanner;
 const MAX_RECORD_BYTES: usize = 1 << 20;
 pub(super) const HEAD_LINES: usize = 1000;
 
-/// The first lines, which are not consumed.
+/// Returns the first lines without consuming them.
 pub(super) fn head(scanner: &mut Scanner) -> Result<Vec<String>, Error> {
     let (first_line, ahead) = (scanner.line(), scanner.peek()?.to_vec());
     let (mut copy, mut scratch) = (Scanner::new(Box::new(&ahead[..])), String::new());
     let mut lines = Vec::new();
-    // What is wrong with a line shows when it is read in earnest.
+    // A line that fails here is reported later, when the table is read.
     while let Ok(Some((number, line))) = copy.next_line()
         && lines.len() < HEAD_LINES
     {
@@ -31,7 +31,7 @@ pub(super) struct Lines<'a, 'b> {
     scanner: &'a mut Scanner<'b>,
     delimiter: u8,
     scratch: String,
-    /// The one that is being handed over.
+    /// The line that the CSV reader is consuming.
     line: Cursor<Vec<u8>>,
     /// The first line of the record that is being read, and its size so far.
     record: Option<(u64, usize)>,
@@ -43,7 +43,7 @@ impl<'a, 'b> Lines<'a, 'b> {
         Self { scanner, delimiter, scratch, line, record: None }
     }
 
-    /// Returns the line on which it began.
+    /// Marks the end of a record, and returns the line on which that record began.
     pub(super) fn end_record(&mut self) -> u64 {
         self.record.take().map_or(self.scanner.line(), |(start, _)| start)
     }

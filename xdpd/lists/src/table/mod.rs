@@ -1,4 +1,4 @@
-//! Tables, read as CSV: for an address outside the first column, and for a choice of rows.
+//! Reads a list as CSV, when the options name the address's column or filter the rows.
 
 mod layout;
 mod lines;
@@ -24,7 +24,7 @@ pub(crate) fn read(
     scanner.skip_empty_lines()?;
     let (first_line, head) = (scanner.line(), lines::head(scanner)?);
     let mut top =
-        head.iter().take_while(|it| kind::is_markup(it) || !address::mentions_address(it));
+        head.iter().take_while(|line| kind::is_markup(line) || !address::mentions_address(line));
     if let Some(position) = top.position(|line| kind::is_markup(line)) {
         return collector.web_page(first_line + position as u64);
     }
@@ -34,7 +34,7 @@ pub(crate) fn read(
     while table.read_byte_record(&mut record).map_err(lines::cause)? {
         let number = table.get_mut().end_record();
         let cells = cells(&record, layout.delimiter);
-        if swallows_rows(&cells, &layout) {
+        if has_unclosed_quote(&cells, &layout) {
             let cause = "a quote opens here and takes in the rows below: close it, or remove it";
             return Err(Error::at(number, cause));
         }
@@ -65,14 +65,14 @@ fn dialect(delimiter: u8) -> ReaderBuilder {
     builder
 }
 
-/// A run of spaces is one separator.
+/// Returns a record's trimmed cells. If the delimiter is a space, a run of spaces counts as one.
 fn cells(record: &ByteRecord, delimiter: u8) -> Vec<&str> {
     let cells = record.iter().map(|cell| str::from_utf8(cell).unwrap_or("").trim_ascii());
     cells.filter(|cell| delimiter != b' ' || !cell.is_empty()).collect()
 }
 
-/// A quote that is never closed makes one cell of all that follows, whose entries would vanish.
-fn swallows_rows(cells: &[&str], layout: &Layout) -> bool {
+/// Whether a cell contains later rows, as it does after an unclosed quote. They would be lost.
+fn has_unclosed_quote(cells: &[&str], layout: &Layout) -> bool {
     let mut later_lines = cells.iter().flat_map(|cell| cell.lines().skip(1));
     later_lines.any(|line| {
         let cell = line.split(char::from(layout.delimiter)).nth(layout.address).unwrap_or("");
@@ -87,10 +87,11 @@ fn add_row(
     format: Format,
     collector: &mut Collector,
 ) -> Result<(), Error> {
-    let at = |column: Option<usize>| column.and_then(|it| cells.get(it)).copied().unwrap_or("");
-    let (cell, next) = (at(Some(layout.address)), at(Some(layout.address + 1)));
-    let (country, asn) = (Country::parse(at(layout.country)), Asn::parse(at(layout.asn)));
-    let is_given = |column| selectors::is_given(at(column));
+    let cell_at =
+        |column: Option<usize>| column.and_then(|index| cells.get(index)).copied().unwrap_or("");
+    let (cell, next) = (cell_at(Some(layout.address)), cell_at(Some(layout.address + 1)));
+    let (country, asn) = (Country::parse(cell_at(layout.country)), Asn::parse(cell_at(layout.asn)));
+    let is_given = |column| selectors::is_given(cell_at(column));
     let Selection { countries, asns, .. } = collector.selection;
     if !countries.is_empty() && country.is_none() && is_given(layout.country)
         || !asns.is_empty() && asn.is_none() && is_given(layout.asn)
@@ -108,7 +109,7 @@ fn add_row(
         (Format::Ranges, Some(_), None) => {
             Err(format!("{} has no last address in the column after it", quote(cell)))
         }
-        (_, Some(_), Some(_)) if !layout.is_chosen => {
+        (_, Some(_), Some(_)) if !layout.is_address_explicit => {
             let cause = format!("{} and {} look like a range", quote(cell), quote(next));
             return Err(Error::at(number, format!("{cause}: use {FORMAT_RANGES}")));
         }

@@ -8,12 +8,12 @@ use crate::{Asn, Country};
 pub(super) struct Selector {
     /// What the column holds, for messages.
     contents: &'static str,
-    /// Its usual headers, the most trusted first.
+    /// The column's usual headers, the most trusted first.
     headers: &'static [&'static str],
     /// Words in the headers of other columns whose values look the same.
     lookalikes: &'static [&'static str],
-    /// Whether the values alone identify the column, even when another column has its header.
-    /// Two letters do that, but a number could be anything.
+    /// Whether the values alone identify the column, even when another column has its header. True
+    /// for two-letter codes, but a number could be anything.
     has_distinctive_values: bool,
     is_value: fn(&str) -> bool,
 }
@@ -35,13 +35,14 @@ pub(super) const ASN: Selector = Selector {
     is_value: |cell| Asn::parse(cell).is_some(),
 };
 
-/// Whether a cell says anything. Tables have several ways to write "unknown".
+/// Whether a cell has a value, and not one of the ways in which tables write "unknown".
 pub(super) fn is_given(cell: &str) -> bool {
     !matches!(cell, "" | "-" | "--" | "N/A" | "None" | "Unknown")
 }
 
 impl Selector {
-    /// `entries` are the table's first rows, and `address` is the column of their addresses.
+    /// Returns the column's index. `entries` are the first rows, and `address` their address
+    /// column.
     pub(super) fn find(
         &self,
         headers: &[Row],

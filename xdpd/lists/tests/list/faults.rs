@@ -1,4 +1,4 @@
-//! Lists that look sound and are not, and the advice that a refusal may give.
+//! Lists that look valid but are not, and the advice in their error messages.
 
 use super::*;
 

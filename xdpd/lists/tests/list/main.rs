@@ -1,4 +1,4 @@
-//! The reader through its public API.
+//! Tests the list reader through its public API.
 
 mod archives;
 mod block;
@@ -38,7 +38,7 @@ fn entries(input: impl AsRef<[u8]>) -> String {
     load(input, &Options::default()).unwrap().0
 }
 
-/// The cause of a refusal that `skip_invalid` would lift.
+/// Returns the error for a list that `skip_invalid` would load, without the hint at that option.
 #[track_caller]
 fn bad_line(input: impl AsRef<[u8]>) -> String {
     let message = load(input, &Options::default()).unwrap_err();
@@ -46,7 +46,7 @@ fn bad_line(input: impl AsRef<[u8]>) -> String {
     message.strip_suffix(hint).unwrap_or_else(|| panic!("not a bad line: {message}")).to_owned()
 }
 
-/// The same in a list without a good entry, for which skipping is no way out.
+/// Returns the error for a list with no good entry, and checks that it does not suggest skipping.
 #[track_caller]
 fn only_bad_lines(input: impl AsRef<[u8]>) -> String {
     let message = load(input, &Options::default()).unwrap_err();
@@ -54,16 +54,16 @@ fn only_bad_lines(input: impl AsRef<[u8]>) -> String {
     message
 }
 
-/// A refusal that stands even with `skip_invalid`.
+/// Returns the error for a list that is refused even with `skip_invalid`.
 #[track_caller]
 fn refusal(input: impl AsRef<[u8]>) -> String {
     load(input, &skipping()).unwrap_err()
 }
 
-/// From flags like `format=words countries=NZ,AU`.
+/// Builds options from text like `format=words countries=NZ,AU`.
 fn options(flags: &str) -> Options {
     let mut options = Options::default();
-    for (key, value) in flags.split_whitespace().filter_map(|it| it.split_once('=')) {
+    for (key, value) in flags.split_whitespace().filter_map(|flag| flag.split_once('=')) {
         match key {
             "format" => options.format = value.parse().unwrap(),
             "column" => options.column = Some(value.parse().unwrap()),
