@@ -3,20 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod actions;
-mod admission;
-mod arena;
 mod block;
-mod buckets;
-mod checks;
-mod class_rows;
-mod classes;
-mod fields;
-mod limits;
+mod matching;
 mod memory;
-mod order;
 mod placement;
-mod ranges;
-mod rows;
 mod rules;
 mod sets;
 mod trie;
@@ -25,12 +15,12 @@ mod uses;
 #[cfg(test)]
 mod tests;
 
-pub use admission::queues;
-pub use buckets::assign_cpus;
-pub use class_rows::ClassRows;
-pub use classes::Classes;
-pub use limits::limit_record;
+pub use actions::admission::queues;
+pub use actions::buckets::assign_cpus;
+pub use actions::limits::limit_record;
+pub use matching::class_rows::ClassRows;
 pub use memory::{NoRoom, copy_in};
 pub use placement::{Placement, Router};
 pub use rules::{CompiledRules, constants};
+pub use sets::classes::Classes;
 pub use sets::{Pace, SetTable};

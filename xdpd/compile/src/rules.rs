@@ -13,14 +13,15 @@ use xdpd_policy::criteria::Criterion;
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{DeviceName, Policy, Rule};
 
-use crate::actions::Actions;
+use crate::actions::{Actions, checks};
 use crate::block::Block;
-use crate::class_rows::ClassRows;
-use crate::classes::Classes;
+use crate::matching::class_rows::ClassRows;
+use crate::matching::rows::{RowWriter, RuleBits};
+use crate::matching::{fields, order};
 use crate::memory::NoRoom;
 use crate::placement::{Placement, Router};
-use crate::rows::{RowWriter, RuleBits};
-use crate::{checks, fields, order, uses};
+use crate::sets::classes::Classes;
+use crate::uses;
 
 pub fn constants(secret: [u64; 3]) -> Constants {
     let mut constants = Constants { zero: 0, secret, bit_positions: [0; 64] };

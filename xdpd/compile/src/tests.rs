@@ -199,7 +199,7 @@ fn rules_that_reject_a_packet_by_the_same_field_share_their_chunks() {
         Arc::new(Rule::new(format!("r{number}").parse().unwrap(), matches.into(), Action::Drop))
     };
     let rules = (0..MAX_RULES).map(rule).collect_vec();
-    let order = crate::order::positions(&rules);
+    let order = crate::matching::order::positions(&rules);
     assert!(order.iter().copied().sorted().eq(0..MAX_RULES));
     let may_match = |chunk: &&[usize]| {
         assert!(chunk.is_sorted());
