@@ -2,6 +2,10 @@
 
 use std::{fmt, io};
 
+/// Stands for a byte that is not UTF-8, such as an accent, dash or space in Windows-1252.
+pub(crate) const BAD_BYTE: char = char::REPLACEMENT_CHARACTER;
+pub(crate) const NOT_UTF8: &str = "has a byte that is not UTF-8: save the file as UTF-8";
+
 /// Why a list was refused. The caller adds the file's name.
 #[derive(Clone, Debug)]
 pub struct Error {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::Block;
 use crate::collector::{Collector, Notice};
-use crate::error::{Error, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
 use crate::input::encoding::plain_line;
 use crate::input::scanner::Scanner;
 use crate::syntax::columns;
@@ -28,6 +28,9 @@ pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(
         let line = plain_line(line, &mut scratch);
         if line.is_empty() || columns::is_comment(line) {
             continue;
+        }
+        if let Some(word) = words(line).find(|word| word.contains(BAD_BYTE)) {
+            return Err(Error::at(number, format!("{} {NOT_UTF8}", quote(word))));
         }
         let mut words = words(line.strip_prefix("ipset ").unwrap_or(line));
         match std::array::from_fn::<_, 3, _>(|_| words.next()) {

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use crate::collector::{Collector, Notice};
-use crate::error::{Error, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
 use crate::input::scanner::{MAX_LINE_BYTES, Scanner};
 use crate::values::address;
 
@@ -46,10 +46,10 @@ struct Reader<'a, 'input, 'out> {
 impl Reader<'_, '_, '_> {
     /// Fills `phrase` up to one of `ends`, and returns that byte. Skips comments and quoted text.
     fn next_phrase(&mut self, ends: &[u8]) -> Result<Option<u8>, Error> {
-        self.phrase.clear();
+        let mut phrase = Vec::with_capacity(64);
         let (mut in_comment, mut in_string) = (false, false);
         let end = loop {
-            if self.phrase.is_empty() {
+            if phrase.is_empty() {
                 self.line = self.scanner.line();
             }
             let Some(byte) = self.scanner.next_byte()? else { break None };
@@ -67,16 +67,16 @@ impl Reader<'_, '_, '_> {
                 break Some(byte);
             }
             if !byte.is_ascii_whitespace() && byte != b'\\' {
-                self.phrase.push(byte.into());
-            } else if !self.phrase.is_empty() && !self.phrase.ends_with(' ') {
-                self.phrase.push(' ');
+                phrase.push(byte);
+            } else if !phrase.is_empty() && !phrase.ends_with(b" ") {
+                phrase.push(b' ');
             }
-            if self.phrase.len() > MAX_LINE_BYTES {
+            if phrase.len() > MAX_LINE_BYTES {
                 let cause = "a statement or element is longer than the limit of 64 KiB";
                 return Err(Error::at(self.line, cause));
             }
         };
-        self.phrase.truncate(self.phrase.trim_ascii_end().len());
+        self.phrase = String::from_utf8_lossy(phrase.trim_ascii_end()).into_owned();
         Ok(end)
     }
 
@@ -187,7 +187,9 @@ impl Reader<'_, '_, '_> {
         let value_words = phrase.split(' ').take_while(|word| !SUFFIXES.contains(word));
         let value_length = value_words.map(|word| word.len() + 1).sum::<usize>().saturating_sub(1);
         let (value, suffixes) = phrase.split_at(value_length);
-        let cause = if value.contains(" . ") || phrase.contains(" : ") {
+        let cause = if phrase.contains(BAD_BYTE) {
+            NOT_UTF8
+        } else if value.contains(" . ") || phrase.contains(" : ") {
             "is more than an address: concatenations and maps do not load"
         } else if phrase.split(' ').skip(1).any(address::has_address_shape)
             && (!value.contains('-') || address::mentions_address(suffixes))

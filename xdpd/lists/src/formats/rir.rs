@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::collector::{Collector, Notice};
-use crate::error::{Error, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
 use crate::input::encoding::{plain_line, refuse_binary};
 use crate::input::scanner::Scanner;
 use crate::syntax::{columns, kind};
@@ -31,6 +31,9 @@ pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(
         let record = match cells[..] {
             _ if line.is_empty() || columns::is_comment(line) => continue,
             [.., "summary"] => continue,
+            [_, _, ..] if line.contains(BAD_BYTE) => {
+                return Err(Error::at(number, format!("{} {NOT_UTF8}", quote(line))));
+            }
             [version, _, _, count, ..] if version.starts_with(char::is_numeric) => {
                 declared_count = count.parse::<u64>().ok().map(|count| (number, count));
                 continue;

@@ -1,7 +1,7 @@
 //! Reads lists with one entry per line: plain, commented, CSV and the range formats.
 
 use crate::collector::{Collector, Notice};
-use crate::error::{Error, quote};
+use crate::error::{Error, NOT_UTF8, quote};
 use crate::formats::hosts::HostsRows;
 use crate::input::encoding::{plain_line, refuse_binary};
 use crate::input::scanner::Scanner;
@@ -121,6 +121,9 @@ fn read_plain_v4(scanner: &mut Scanner, collector: &mut Collector) -> Result<(),
 
 fn parse_row(line: &str, format: Format) -> Result<Option<Block>, Problem<'_>> {
     let (row, open_quote) = columns::strip_comment(line);
+    if address::has_bad_byte_in_entry(row) {
+        return Err(Problem::Row(NOT_UTF8));
+    }
     let mut words = Words(row);
     let Some(Word { text: first, .. }) = words.next() else { return Ok(None) };
     let parsed = Block::parse(first);

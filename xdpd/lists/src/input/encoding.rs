@@ -1,11 +1,11 @@
-//! Text as Windows and spreadsheets save it.
+//! Decodes text as Windows tools and spreadsheets save it.
 
 use std::io::Read;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::error::Error;
+use crate::error::{BAD_BYTE, Error};
 use crate::options::FORMAT_MMDB;
 use crate::values::block::DASHES;
 
@@ -34,30 +34,25 @@ pub(crate) fn decode_stream(bytes: impl Read, encoding: Option<&'static Encoding
 pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
     let (text, encoding, has_errors) = utf16_without_bom(bytes)?.unwrap_or(UTF_8).decode(bytes);
     if has_errors {
-        let line =
-            1 + text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count();
+        let line = 1 + text.lines().take_while(|line| !line.contains(BAD_BYTE)).count();
         let name = encoding.name();
         return Err(format!("line {line}: the text is not valid {name}: save the file as UTF-8"));
     }
     Ok(text.into_owned())
 }
 
-/// A trimmed line with plain dashes, spaces and quotes. Bytes that are not UTF-8 are taken as
-/// Windows-1252.
+/// Trims a line and makes its dashes, spaces and quotes ASCII. Invalid UTF-8 becomes [`BAD_BYTE`].
 pub(crate) fn plain_line<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a str {
     plain_cells(line, scratch).trim_ascii()
 }
 
-/// The same, but a tab at either end stays, since it marks an empty cell.
+/// Like [`plain_line`], but keeps a tab at either end, since it marks an empty cell.
 pub(crate) fn plain_cells<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a str {
     let text = match str::from_utf8(line) {
         Ok(text) if text.is_ascii() => text,
         _ => {
             scratch.clear();
-            for chunk in line.utf8_chunks() {
-                let (legacy, _) = WINDOWS_1252.decode_without_bom_handling(chunk.invalid());
-                scratch.extend(chunk.valid().chars().chain(legacy.chars()).filter_map(plain_char));
-            }
+            scratch.extend(String::from_utf8_lossy(line).chars().filter_map(plain_char));
             scratch
         }
     };

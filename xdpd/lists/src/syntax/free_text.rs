@@ -5,6 +5,9 @@ use crate::values::block::{Block, Flaw, with_netmask_column};
 
 /// Returns every address, prefix and range in `text`. Fails at a word that is a broken address.
 pub(crate) fn blocks(text: &str) -> Result<Vec<Block>, (Flaw, &str)> {
+    if address::has_bad_byte_in_entry(text) {
+        return Err((Flaw::Address, text));
+    }
     let is_part = |c: char| c.is_alphanumeric() || ".:/-_[]*".contains(c);
     let words: Vec<&str> = text.split(|c| !is_part(c)).filter(|word| !word.is_empty()).collect();
     let (mut found, mut rest) = (Vec::new(), &words[..]);

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use crate::error::BAD_BYTE;
 use crate::{Family, Prefix};
 
 /// Parses one to three leading digits, and returns the number and the rest. It reads four bytes at
@@ -118,6 +119,33 @@ pub(crate) fn is_mangled(text: &str) -> bool {
         && (text.contains("::")
             || (has_two_numbers && text.matches('.').count() >= 2)
             || (is_hex && has_long_group && text.matches(':').count() >= 2))
+}
+
+/// Whether a [`BAD_BYTE`] (`?` here) may be part of an entry, as in `192.0.2.1?`, `::1 ? ::9` or
+/// `192.0.2.0 ?/24`. The byte could have been a dash or a space, so the entry cannot be read.
+pub(crate) fn has_bad_byte_in_entry(text: &str) -> bool {
+    let is_gap = |c: char| matches!(c, ' ' | '\t' | '/' | '-' | BAD_BYTE);
+    let ends_word = |c: char| !c.is_alphanumeric() && !".:/-".contains(c);
+    let is_address = |word: &str| {
+        let unlabelled = word.split_once(':').map_or(word, |(_, rest)| rest);
+        [word, unlabelled].iter().any(|word| has_address_shape(word.trim_matches('.')))
+    };
+    let first_word = |text| str::split(text, ends_word).next().unwrap_or("");
+    let last_word = |text| str::rsplit(text, ends_word).next().unwrap_or("");
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once(BAD_BYTE) {
+        rest = after.trim_start_matches(is_gap);
+        let next = first_word(rest);
+        // A number after a tab is a column of its own, such as a price.
+        let continues = is_address(next) || is_number(next) && !before.ends_with('\t');
+        if is_address(last_word(before))
+            || has_address_shape(first_word(after.trim_start_matches(BAD_BYTE)))
+            || continues && is_address(last_word(before.trim_end_matches(is_gap)))
+        {
+            return true;
+        }
+    }
+    false
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::quote;
+use crate::error::{BAD_BYTE, NOT_UTF8, quote};
 use crate::values::address;
 use crate::{Family, Prefix};
 
@@ -101,6 +101,7 @@ fn parse_length(text: &str, family: Family) -> Result<u8, Flaw> {
 impl Flaw {
     pub(crate) fn explain(self, text: &str) -> String {
         let cause = match self {
+            _ if text.contains(BAD_BYTE) => NOT_UTF8,
             Self::Address => address_cause(text),
             Self::Length(Family::V4) => "has a bad prefix length: IPv4 takes 0 to 32",
             Self::Length(Family::V6) => "has a bad prefix length: IPv6 takes 0 to 128",

@@ -1,5 +1,6 @@
 //! Tests the list reader through its public API.
 
+mod ansi;
 mod archives;
 mod block;
 mod databases;

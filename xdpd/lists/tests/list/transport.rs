@@ -33,7 +33,6 @@ fn every_saved_form_gives_the_same_entries() {
             assert_eq!(entries(gzip(&bytes)), "192.0.2.1 ::1");
         }
     }
-    assert_eq!(entries(b"# caf\xe9\n::2 \x96 ::3 ; \xff\n\x1a"), "::2/127");
 }
 
 #[test]

@@ -70,7 +70,8 @@ fn explain(error: serde_json::Error, lines_before: u64, progress: &Progress) -> 
     }
     let message = error.to_string();
     let cause = message.split(" at line ").next().unwrap_or(&message);
-    let cause = format!("the JSON is not valid at column {}: {cause}", error.column());
+    let fix = if cause.contains("unicode") { "; save the file as UTF-8" } else { "" };
+    let cause = format!("the JSON is not valid at column {}: {cause}{fix}", error.column());
     Error::at(lines_before + error.line() as u64, cause)
 }
 

@@ -2,7 +2,7 @@
 
 use super::lines::is_comment;
 use super::selectors::{self, Selector};
-use crate::error::{Error, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
 use crate::options::{FORMAT_RIR, JSON_FIELD};
 use crate::syntax::cells::{DELIMITERS, Row, split};
 use crate::syntax::kind;
@@ -57,7 +57,7 @@ impl Layout {
             None => 0,
             Some(Column::Number(number)) => number.get() - 1,
             Some(Column::Header(name)) => named(&|cell| cell.eq_ignore_ascii_case(name))
-                .ok_or_else(|| no_such_header(name, headers.last()))?,
+                .ok_or_else(|| no_such_header(name, &headers))?,
         };
         let has_address = |row: &&Row| row.iter().any(|cell| address::mentions_address(cell));
         let entries: Vec<&Row> = rows.iter().filter(has_address).collect();
@@ -86,12 +86,16 @@ fn delimiter(text: &str) -> u8 {
     DELIMITERS.into_iter().rev().max_by_key(fitting).unwrap_or(b',')
 }
 
-fn no_such_header(name: &str, header: Option<&Row>) -> Error {
-    let found = match header {
+fn no_such_header(name: &str, headers: &[Row]) -> Error {
+    let found = match headers.last() {
         Some(cells) => format!("the last row above the addresses is {}", quote(&cells.join(", "))),
         None => "the table has no header".into(),
     };
-    Error::whole(format!("no column is headed {}, and {found}: give its number", quote(name)))
+    let mut cause = format!("no column is headed {}, and {found}: give its number", quote(name));
+    if let Some(cell) = headers.iter().flatten().rfind(|cell| cell.contains(BAD_BYTE)) {
+        cause += &format!("; {} {NOT_UTF8}", quote(cell));
+    }
+    Error::whole(cause)
 }
 
 /// Whether a row above the first address is a title or a header, and not a mistyped entry.

@@ -8,7 +8,7 @@ use csv::ByteRecord;
 
 use crate::collector::selection::Selection;
 use crate::collector::{Collector, Notice};
-use crate::error::{Error, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
 use crate::formats::words;
 use crate::input::scanner::Scanner;
 use crate::options::{FORMAT_RANGES, FORMAT_WORDS};
@@ -71,6 +71,21 @@ fn has_unclosed_quote(cells: &[&str], layout: &Layout) -> bool {
     })
 }
 
+/// Returns the text in which a byte that is not UTF-8 could change the row's entry or selection.
+fn cell_with_bad_byte(cells: &[&str], layout: &Layout, format: Format) -> Option<String> {
+    cells.iter().find(|cell| cell.contains(BAD_BYTE))?;
+    let mut codes = [layout.country, layout.asn].into_iter().filter_map(|index| cells.get(index?));
+    let code = codes.find(|cell| cell.contains(BAD_BYTE) && selectors::is_given(cell));
+    // With spaces as delimiters, `first - last` is three cells.
+    let (width, gap) = match layout.delimiter {
+        b' ' => (3, " "),
+        _ => (1 + usize::from(format == Format::Ranges || !layout.is_address_explicit), ","),
+    };
+    let entry =
+        cells.iter().skip(layout.address).take(width).copied().collect::<Vec<_>>().join(gap);
+    address::has_bad_byte_in_entry(&entry).then_some(entry).or(code.map(ToString::to_string))
+}
+
 fn add_row(
     number: u64,
     cells: &[&str],
@@ -82,6 +97,9 @@ fn add_row(
         |column: Option<usize>| column.and_then(|index| cells.get(index)).copied().unwrap_or("");
     let (cell, next) = (cell_at(Some(layout.address)), cell_at(Some(layout.address + 1)));
     let (country, asn) = (Country::parse(cell_at(layout.country)), Asn::parse(cell_at(layout.asn)));
+    if let Some(text) = cell_with_bad_byte(cells, layout, format) {
+        return collector.reject(number, || format!("{} {NOT_UTF8}", quote(&text)));
+    }
     let is_given = |column| selectors::is_given(cell_at(column));
     let Selection { countries, asns, .. } = collector.selection;
     if !countries.is_empty() && country.is_none() && is_given(layout.country)

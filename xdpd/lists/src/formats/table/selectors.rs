@@ -1,6 +1,6 @@
 //! Finds the columns by which a table's rows are selected: the country and the autonomous system.
 
-use crate::error::{Error, quote};
+use crate::error::{BAD_BYTE, Error, quote};
 use crate::syntax::cells::Row;
 use crate::{Asn, Country};
 
@@ -37,7 +37,12 @@ pub(super) const ASN: Selector = Selector {
 
 /// Whether a cell has a value, and not one of the ways in which tables write "unknown".
 pub(super) fn is_given(cell: &str) -> bool {
-    !matches!(cell, "" | "-" | "--" | "N/A" | "None" | "Unknown")
+    !matches!(without_bad_bytes(cell), "" | "-" | "--" | "N/A" | "None" | "Unknown")
+}
+
+/// Trims what may have been non-breaking spaces or curly quotes in Windows-1252.
+pub(super) fn without_bad_bytes(cell: &str) -> &str {
+    cell.trim_matches([BAD_BYTE, ' '])
 }
 
 impl Selector {
@@ -53,7 +58,8 @@ impl Selector {
         let given = |column: usize| {
             entries.iter().filter_map(move |row| row.get(column)).filter(|cell| is_given(cell))
         };
-        let values = |column: usize| given(column).filter(|cell| (self.is_value)(cell)).count();
+        let is_value = |cell: &&String| (self.is_value)(without_bad_bytes(cell));
+        let values = |column: usize| given(column).filter(is_value).count();
 
         // A header is not enough: `country` may head the names, beside a column of codes.
         let position = |name: &&str| {
@@ -83,7 +89,7 @@ impl Selector {
         let partly_filled = || named.iter().find(|&&column| values(column) > 0);
         by_values.or_else(partly_filled).copied().ok_or_else(|| {
             let example = named.first().and_then(|&column| {
-                let cell = given(column).find(|cell| !(self.is_value)(cell))?;
+                let cell = given(column).find(|cell| !is_value(cell))?;
                 Some(format!(
                     ", and column {} has text like {}: use a table with codes like NZ or AS64496",
                     column + 1,
