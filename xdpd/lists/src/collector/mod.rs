@@ -10,9 +10,8 @@ use std::time::SystemTime;
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
-use crate::error::Error;
 use crate::options::{ALLOW_EMPTY, SKIP_INVALID};
-use crate::{Block, Options, Prefix};
+use crate::{Block, Error, Options, Prefix};
 use selection::Selection;
 
 /// Without `skip_invalid`, reading stops after this many bad lines before the first good one.
@@ -90,14 +89,12 @@ pub(crate) struct Collector<'a> {
     limit: usize,
     /// The index for finding duplicates. Built only at the limit, so ordinary lists pay nothing.
     distinct: Option<Distinct>,
-    expiring: Vec<(Prefix, SystemTime)>,
+    summary: Summary,
     has_entries: bool,
     /// Whether the input had more than comments and empty structure, such as an error message.
     has_content: bool,
-    skipped: u64,
     first_skipped: Option<Error>,
     notices: Vec<NoticeCount>,
-    wide_with_host_bits: BTreeSet<Prefix>,
     pub selection: Selection<'a>,
 }
 
@@ -109,13 +106,11 @@ impl<'a> Collector<'a> {
             out,
             limit,
             distinct: None,
-            expiring: Vec::new(),
+            summary: Summary::default(),
             has_entries: false,
             has_content: false,
-            skipped: 0,
             first_skipped: None,
             notices: Vec::new(),
-            wide_with_host_bits: BTreeSet::new(),
             selection: Selection::new(options),
         }
     }
@@ -156,7 +151,8 @@ impl<'a> Collector<'a> {
     pub(crate) fn add(&mut self, line: u64, block: Block) -> Result<(), Error> {
         if block.cleared_host_bits() {
             self.note(line, Notice::HostBits);
-            self.wide_with_host_bits.extend(block.prefixes().filter(|prefix| prefix.length() < 16));
+            let wide = block.prefixes().filter(|prefix| prefix.length() < 16);
+            self.summary.wide_with_host_bits.extend(wide);
         }
         if block.is_mapped_network() {
             self.note(line, Notice::MappedV4);
@@ -177,13 +173,14 @@ impl<'a> Collector<'a> {
         time: &str,
     ) -> Result<(), Error> {
         // At the limit, duplicates are removed, so `position` may be out of date.
-        if self.distinct.is_some() || self.out.len() + self.expiring.len() > self.limit {
+        if self.distinct.is_some() || self.out.len() + self.summary.expiring.len() > self.limit {
             return Err(self.too_many(line));
         }
         match humantime::parse_rfc3339(time) {
-            Ok(time) => {
-                self.expiring.extend(self.out.drain(position..).map(|prefix| (prefix, time)))
-            }
+            Ok(time) => self
+                .summary
+                .expiring
+                .extend(self.out.drain(position..).map(|prefix| (prefix, time))),
             Err(_) => self.note(line, Notice::Timeout),
         }
         Ok(())
@@ -209,12 +206,12 @@ impl<'a> Collector<'a> {
         line: u64,
         cause: impl FnOnce() -> String,
     ) -> Result<(), Error> {
-        self.skipped += 1;
+        self.summary.skipped += 1;
         let first = self.first_skipped.get_or_insert_with(|| Error::at(line, cause()));
-        if !self.options.skip_invalid && self.skipped > MAX_LEADING_BAD_LINES {
+        if !self.options.skip_invalid && self.summary.skipped > MAX_LEADING_BAD_LINES {
             return Err(first.clone());
         }
-        if self.skipped > self.limit as u64 {
+        if self.summary.skipped > self.limit as u64 {
             let cause = format!("there are more bad lines than the limit of {}", self.limit);
             return Err(Error::at(line, cause));
         }
@@ -260,7 +257,7 @@ impl<'a> Collector<'a> {
             return Err(outcome.err().unwrap_or(first));
         }
         outcome?;
-        let skipped = self.first_skipped.take().map(|first| match self.skipped {
+        let skipped = self.first_skipped.take().map(|first| match self.summary.skipped {
             1 => format!("skipped 1 bad entry, on {first}"),
             count => format!("skipped {count} bad entries, the first on {first}"),
         });
@@ -286,14 +283,7 @@ impl<'a> Collector<'a> {
         let warnings = skipped.into_iter().chain(notices).chain(self.selection.missing()).collect();
         let entries = (self.out.len() - self.kept) as u64;
         self.kept = self.out.len();
-        let expiring = std::mem::take(&mut self.expiring);
-        Ok(Summary {
-            wide_with_host_bits: std::mem::take(&mut self.wide_with_host_bits),
-            entries,
-            expiring,
-            skipped: self.skipped,
-            warnings,
-        })
+        Ok(Summary { entries, warnings, ..std::mem::take(&mut self.summary) })
     }
 }
 

@@ -6,11 +6,11 @@ pub(crate) mod scanner;
 
 use std::cell::Cell;
 use std::io::{self, Cursor, ErrorKind, Read};
+use std::rc::Rc;
 
 use flate2::read::MultiGzDecoder;
 
-use crate::Format;
-use crate::error::Error;
+use crate::{Error, Format};
 use encoding::{decode_stream, utf16_without_bom};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
@@ -41,8 +41,8 @@ pub(crate) fn unpack(
     limit: u64,
     mut read_list: impl FnMut(Stream) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let downloaded = Cell::new(0);
-    let input = Counted { inner: Limited { inner: input, left: limit }, count: &downloaded };
+    let downloaded = Rc::new(Cell::new(0));
+    let input = Limited { inner: input, limit, count: downloaded.clone() };
     let (head, stream) = decompress(Box::new(input), limit, &downloaded)?;
     if !archive::is_tar(&head) {
         return read_list(stream);
@@ -70,7 +70,7 @@ fn decompress<'a>(
         if head.starts_with(GZIP_MAGIC) {
             let compressed = RatioLimited { inner: stream, count: 0, downloaded };
             let gzip = Gzip(MultiGzDecoder::new(compressed));
-            (head, stream) = peek(Box::new(Limited { inner: gzip, left: limit }))?;
+            (head, stream) = peek(Box::new(Limited { inner: gzip, limit, count: Rc::default() }))?;
         }
     }
     match UNREADABLE.iter().find(|(magic, _)| head.starts_with(magic)) {
@@ -86,19 +86,6 @@ fn peek(mut stream: Stream<'_>) -> io::Result<(Vec<u8>, Stream<'_>)> {
     let mut head = Vec::new();
     stream.by_ref().take(archive::HEADER_BYTES).read_to_end(&mut head)?;
     Ok((head.clone(), Box::new(Cursor::new(head).chain(stream))))
-}
-
-struct Counted<'a, R> {
-    inner: R,
-    count: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Counted<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(buffer)?;
-        self.count.set(self.count.get() + count as u64);
-        Ok(count)
-    }
 }
 
 /// Fails when the gzip data exceeds [`MAX_INNER_GZIP_RATIO`].
@@ -124,14 +111,17 @@ impl Read for RatioLimited<'_> {
 /// Like [`io::Take`], but fails at the limit, so that a truncated list does not look complete.
 struct Limited<R> {
     inner: R,
-    left: u64,
+    limit: u64,
+    count: Rc<Cell<u64>>,
 }
 
 impl<R: Read> Read for Limited<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let too_large = || io::Error::other("the list is larger than the limit of 1 GiB");
-        self.left = self.left.checked_sub(count as u64).ok_or_else(too_large)?;
+        self.count.update(|total| total + count as u64);
+        if self.count.get() > self.limit {
+            return Err(io::Error::other("the list is larger than the limit of 1 GiB"));
+        }
         Ok(count)
     }
 }

@@ -77,12 +77,11 @@ impl<'a, 'out> Walker<'a, 'out> {
         field: Option<&'a str>,
         progress: &'a Progress,
     ) -> Self {
-        let path = String::new();
         Self {
             collector,
             field,
             progress,
-            path,
+            path: String::new(),
             refusal: None,
             past_first_document: false,
             non_addresses: NonAddresses::default(),
