@@ -1,7 +1,7 @@
 //! Reads lists with one entry per line: plain, commented, CSV and the range formats.
 
 use crate::collector::{Collector, Notice};
-use crate::error::{Error, NOT_UTF8, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
 use crate::formats::hosts::HostsRows;
 use crate::input::encoding::{plain_line, refuse_binary};
 use crate::input::scanner::Scanner;
@@ -227,7 +227,7 @@ fn later_address<'a>(words: Words<'a>) -> Option<&'a str> {
 
 impl Problem<'_> {
     fn explain(&self, line: &str) -> String {
-        match *self {
+        let message = match *self {
             Self::Range(flaw) => flaw.explain(line),
             Self::Value(flaw, text) => flaw.explain(text) + &advice::for_line(line),
             Self::AddressNotFirst => format!(
@@ -248,6 +248,10 @@ impl Problem<'_> {
                 quote(second),
                 advice::column("N")
             ),
+        };
+        if columns::strip_comment(line).0.contains(BAD_BYTE) && !message.contains(NOT_UTF8) {
+            return format!("{message}; the row also {NOT_UTF8}");
         }
+        message
     }
 }
