@@ -3,28 +3,16 @@
 use std::hash::Hash;
 
 use foldhash::{HashMap, HashMapExt};
-use xdpd_abi::context::{Address, Packet};
-use xdpd_abi::fields::{Field, ICMPV6_TYPES, NO_BYTE, NO_SHORT};
+use xdpd_abi::context::Packet;
+use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::sampling::Sampled;
-use xdpd_lists::{Family, Prefix};
-use xdpd_policy::{Proto, Rate};
+use xdpd_lists::Prefix;
+use xdpd_policy::{FieldValue, Matchable, ParsedPacket, Proto, Rate, ip_address};
 
 /// So many bytes after the transport header are searched.
 pub const PAYLOAD_BYTES: usize = 16;
-/// UDP's and ICMP's.
-const SHORT_HEADER: usize = 8;
-
-/// The source or destination of a packet with these traits. `None` if the frame is not IP.
-pub fn address(traits: u32, Address { high, low }: Address) -> Option<Prefix> {
-    let family = match traits & Packet::IP {
-        Packet::IPV4 => Family::V4,
-        Packet::IPV6 => Family::V6,
-        _ => return None,
-    };
-    Some(Prefix::from_bits(family, u128::from(high) << 64 | u128::from(low), u8::MAX))
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
@@ -67,10 +55,12 @@ impl Sample {
             payload: [0; _],
             payload_length: 0,
         };
-        if let Some(header) = sample.header_length() {
-            let length = usize::from(packet.transport_length).saturating_sub(header);
-            let rest = frame.get(packet.transport_offset as usize + header..).unwrap_or_default();
-            let known = length.min(rest.len()).min(PAYLOAD_BYTES);
+        if let Some(range) = ParsedPacket::payload_range(packet) {
+            // The frame is copied after its action. A forward may have pushed or popped a VLAN tag by
+            // then, which moves the IP header away from where the parser saw it.
+            let after_ip_start = range.start.saturating_sub(packet.network_offset.into());
+            let rest = frame.get(network_offset(frame) + after_ip_start..).unwrap_or_default();
+            let known = range.len().min(rest.len()).min(PAYLOAD_BYTES);
             sample.payload[..known].copy_from_slice(&rest[..known]);
             sample.payload_length = known as u8;
         }
@@ -87,11 +77,11 @@ impl Sample {
     }
 
     pub fn src(&self) -> Option<Prefix> {
-        address(self.packet.traits, self.packet.src)
+        ip_address(self.packet.traits, self.packet.src)
     }
 
     pub fn dst(&self) -> Option<Prefix> {
-        address(self.packet.traits, self.packet.dst)
+        ip_address(self.packet.traits, self.packet.dst)
     }
 
     /// Tells senders apart. One with IPv6 has a whole /64.
@@ -119,45 +109,26 @@ impl Sample {
         &self.payload[..self.payload_length.into()]
     }
 
-    fn header_length(&self) -> Option<usize> {
-        let is_udp = self.proto() == Proto::UDP && self.packet.sport != NO_SHORT;
-        match self.is(Packet::TCP) {
-            true => Some(usize::from(self.transport_byte(12) >> 4) * 4),
-            false => (is_udp || self.is(Packet::ICMP)).then_some(SHORT_HEADER),
-        }
+    /// The sample as the matcher takes it. A sample keeps no MAC addresses and no receive queue.
+    pub(crate) fn parsed(&self) -> ParsedPacket<'_> {
+        let Self { ref packet, state, .. } = *self;
+        ParsedPacket { packet, state, payload: self.payload(), macs: None, rx_queue: None }
     }
 
-    fn transport_byte(&self, offset: usize) -> u8 {
-        bytemuck::bytes_of(&self.packet.transport_header)[offset]
-    }
-
-    /// As the programs see a field that is a number. `None` if the packet lacks it, or if samples
-    /// do not tell.
+    /// Returns the value of a numeric field, or `None` if the packet lacks the field.
     pub fn value(&self, field: Field) -> Option<u32> {
-        let (packet, is_ip, is_ipv4) = (&self.packet, self.is(Packet::IP), self.is(Packet::IPV4));
-        let ip = |offset: usize| u32::from(bytemuck::bytes_of(&packet.ip_header)[offset]);
-        let transport = |offset| u32::from(self.transport_byte(offset));
-        let short = |number| Some(number).filter(|&it| it != NO_SHORT);
-        match field {
-            Field::EtherType => short(packet.ether_type),
-            Field::Proto => Some(packet.proto).filter(|&it| it != NO_BYTE),
-            Field::Sport => short(packet.sport),
-            Field::Dport => short(packet.dport),
-            Field::Length if is_ipv4 => Some(ip(2) << 8 | ip(3)),
-            Field::Length if is_ip => Some(((ip(4) << 8 | ip(5)) + 40).min(0xFFFF)),
-            Field::HopLimit if is_ip => Some(ip(if is_ipv4 { 8 } else { 7 })),
-            Field::Fragment if is_ip => Some(
-                u32::from(self.is(Packet::FRAGMENT)) + u32::from(self.is(Packet::LATER_FRAGMENT)),
-            ),
-            Field::TcpFlags if self.is(Packet::TCP) => Some(transport(13)),
-            Field::TcpWindow if self.is(Packet::TCP) => Some(transport(14) << 8 | transport(15)),
-            Field::IcmpType if self.is(Packet::ICMP) => {
-                Some(transport(0) + if self.proto() == Proto::ICMP { 0 } else { ICMPV6_TYPES })
-            }
-            Field::State if is_ip => Some(self.state as u32),
-            _ => None,
+        if let FieldValue::Number(number) = self.parsed().value(field) {
+            Some(number)
+        } else {
+            None
         }
     }
+}
+
+/// Returns the offset at which a frame's Ethernet header and VLAN tags end.
+fn network_offset(frame: &[u8]) -> usize {
+    let words = frame.get(12..).unwrap_or_default().chunks(4);
+    14 + 4 * words.take_while(|word| matches!(word, [0x81, 0x00, ..] | [0x88, 0xA8, ..])).count()
 }
 
 /// The rate above which traffic is suspect. A *load* is in its unit: packets, or bits.

@@ -5,10 +5,9 @@ use std::fmt;
 
 use itertools::Itertools;
 use xdpd_abi::fields::{FIRST_FRAGMENT, Field, Syntax};
-use xdpd_lists::Prefix;
-use xdpd_policy::criteria::{Criterion, container};
+
 use xdpd_policy::error::shell_word;
-use xdpd_policy::{Match, Pattern, Payload, Proto, TcpFlags};
+use xdpd_policy::{Match, Pattern, Proto, Sets, TcpFlags};
 
 use crate::sample::{PAYLOAD_BYTES, Sample, heavy_hitters};
 
@@ -90,17 +89,10 @@ impl Signature {
     }
 
     pub fn accepts(&self, sample: &Sample) -> bool {
-        self.matches().all(|it| match it.criterion() {
-            Criterion::Addresses(any, _) => {
-                let address = if it.field() == Field::Src { sample.src() } else { sample.dst() };
-                address.is_some_and(|it: Prefix| container(&any.prefixes, it).is_some())
-            }
-            Criterion::Payloads(any, except) => {
-                let holds = |Payload(all): &Payload| all.iter().all(|it| has(sample.payload(), it));
-                (any.is_empty() || any.iter().any(holds)) && !except.iter().any(holds)
-            }
-            criterion => sample.value(it.field()).is_some_and(|it| criterion.accepts(it)),
-        })
+        // No signature names a set.
+        static NO_SETS: Sets = Sets::new();
+        let packet = sample.parsed();
+        self.matches().all(|condition| condition.holds(&packet, &NO_SETS))
     }
 
     pub(crate) fn select<'a>(&self, samples: &[&'a Sample]) -> Vec<&'a Sample> {
@@ -130,11 +122,6 @@ impl fmt::Display for Signature {
         };
         self.matches().map(text).format(" ").fmt(f)
     }
-}
-
-fn has(payload: &[u8], Pattern { offset, bytes, mask }: &Pattern) -> bool {
-    let found = payload.get(usize::from(*offset)..).and_then(|rest| rest.get(..bytes.len()));
-    found.is_some_and(|found| (0..bytes.len()).all(|at| (found[at] ^ bytes[at]) & mask[at] == 0))
 }
 
 /// By offset, the bytes that some payloads have in common.

@@ -6,6 +6,7 @@ use xdpd_abi::context::{Address, Packet};
 use xdpd_abi::fields::{Field, NO_SHORT};
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Outcome;
+use xdpd_abi::sampling::Sampled;
 use xdpd_policy::{Guard, Name, Proto};
 
 use crate::{Calm, Measure, Remedy, Sample, Scene, Threshold, Volume, breakdowns};
@@ -294,4 +295,18 @@ fn on_a_router_a_flood_at_random_ports_needs_a_mark() {
         Scene { ends_here: &|_| false, ..scene(&calm, passed) }.plan().measures.len()
     };
     assert_eq!([count(16..1400), count(512..513)], [0, 1]);
+}
+
+#[test]
+fn the_payload_is_found_after_a_forward_has_pushed_or_popped_a_tag() {
+    for (tags_before, tags_after) in [(0, 0), (0, 1), (1, 0), (1, 1), (2, 1), (4, 5)] {
+        let mut record: Sampled = bytemuck::Zeroable::zeroed();
+        record.packet = datagram(&mut Rng::new(), b"", 4).packet;
+        record.packet.network_offset = 14 + 4 * tags_before;
+        record.packet.transport_offset = u32::from(record.packet.network_offset) + 20;
+        let tags = [0x81, 0, 0, 7].repeat(tags_after);
+        let frame = [&[0; 12][..], &tags, &[0x08, 0], &[0; 28], b"GAME"].concat();
+        record.frame[..frame.len()].copy_from_slice(&frame);
+        assert_eq!(Sample::new(&record, 1.0).payload(), b"GAME", "{tags_before} {tags_after}");
+    }
 }

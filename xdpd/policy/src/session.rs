@@ -10,7 +10,7 @@ use xdpd_abi::inspection::State;
 
 use crate::action::Action;
 use crate::error::quoted;
-use crate::matches::Match;
+use crate::matcher::{FieldValue, Matchable, PlainPacket};
 use crate::name::{DeviceName, Name};
 use crate::policy::Policy;
 use crate::rule::Rule;
@@ -81,7 +81,8 @@ impl Session {
         let ban =
             sets.get(&Name::block()).and_then(|set| set.overlap(self.client.ip().into(), sets));
         let deciding = policy.rules.iter().filter(|rule| rule.action != Action::Continue);
-        let matching: Vec<_> = deciding.filter(|rule| self.matches(segment, rule, sets)).collect();
+        let packet = self.packet(segment);
+        let matching: Vec<_> = deciding.filter(|rule| may_match(rule, &packet, sets)).collect();
         let obstacle = |name: &DeviceName| {
             let interface = policy.interfaces.get(name)?;
             if let Some(entry) = ban.filter(|_| interface.blocks()) {
@@ -96,24 +97,27 @@ impl Session {
         interfaces.iter().filter_map(|&name| Some((name, obstacle(name)?))).collect()
     }
 
-    /// Where it depends on what is not known of the segments, the answer is the harmless one.
-    fn matches(&self, segment: Segment, rule: &Rule, sets: &Sets) -> bool {
-        let accepts = |it: &Match| {
-            let number = |value: u32| it.criterion().accepts(value);
-            let address = |end: SocketAddr| it.criterion().may_hold(end.ip().into(), sets);
-            match it.field() {
-                Field::Src => address(self.client),
-                Field::Dst => address(self.server),
-                Field::Sport => number(self.client.port().into()),
-                Field::Dport => number(self.server.port().into()),
-                Field::Proto => number(Proto::TCP.0),
-                Field::TcpFlags => number(segment.tcp_flags()),
-                Field::Fragment => number(0),
-                Field::State => number(segment.state() as u32),
-                Field::EtherType => number(if self.client.is_ipv4() { 0x0800 } else { 0x86DD }),
-                other => other.layer() != Layer::Icmp && rule.action.delivers(),
-            }
-        };
-        rule.matches.iter().all(accepts)
+    /// Describes a segment as far as the session tells. Its length, for one, is not known.
+    fn packet(&self, segment: Segment) -> PlainPacket<'static> {
+        use FieldValue::{Address, Number};
+        PlainPacket::default()
+            .with(Field::EtherType, Number(if self.client.is_ipv4() { 0x0800 } else { 0x86DD }))
+            .with(Field::Src, Address(self.client.ip().into()))
+            .with(Field::Dst, Address(self.server.ip().into()))
+            .with(Field::Proto, Number(Proto::TCP.0))
+            .with(Field::Fragment, Number(0))
+            .with(Field::Sport, Number(self.client.port().into()))
+            .with(Field::Dport, Number(self.server.port().into()))
+            .with(Field::TcpFlags, Number(segment.tcp_flags()))
+            .with(Field::State, Number(segment.state() as u32))
     }
+}
+
+/// A match on a field that is not known is taken to hold only if the rule lets the segment in. That
+/// way a guess never causes a warning.
+fn may_match(rule: &Rule, segment: &PlainPacket, sets: &Sets) -> bool {
+    rule.matches.iter().all(|condition| match segment.value(condition.field()) {
+        FieldValue::Absent if condition.field().layer() != Layer::Icmp => rule.action.delivers(),
+        _ => condition.holds(segment, sets),
+    })
 }

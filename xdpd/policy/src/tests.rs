@@ -2,6 +2,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use proptest::prelude::*;
+use xdpd_abi::context::{Address, Packet};
+use xdpd_abi::fields::{NO_BYTE, NO_SHORT};
+use xdpd_abi::inspection::State;
 use xdpd_lists::{Family, Prefix};
 
 use crate::criteria::aggregated;
@@ -241,6 +244,56 @@ fn aggregation_joins_siblings_and_drops_what_is_inside() {
     ];
     let expected = ["10.0.0.0/22", "10.0.5.0/24", "128.0.0.0/1", "::/1"];
     assert_eq!(aggregated(given.map(prefix).into()), expected.map(prefix));
+}
+
+#[test]
+fn a_match_needs_its_header_even_with_only_negated_values() {
+    // TCP from 192.0.2.1, with a data offset of zero, two bytes of payload and Ethernet padding.
+    let frame = [&[2; 6][..], &[4; 6], &[0; 42], b"hi!!!!"].concat();
+    let tcp = Packet {
+        src: Address { high: 0xC000_0201 << 32, low: 0 },
+        traits: Packet::IPV4 | Packet::TCP,
+        vlan: NO_SHORT,
+        proto: Proto::TCP.0,
+        transport_offset: 34,
+        transport_length: 22,
+        ..Packet::default()
+    };
+    let gre = Packet { traits: Packet::IPV4, proto: 47, sport: NO_SHORT, dport: NO_SHORT, ..tcp };
+    let arp = Packet { traits: Packet::NEIGHBOR, proto: NO_BYTE, ..gre };
+    let malformed = Packet { traits: Packet::IPV4 | Packet::MALFORMED, ..tcp };
+    let mut sets = Layers::default().sets;
+    let block = sets.get_mut(&Name::block()).unwrap();
+    block.held_by_mut(Holder::operator()).add(prefix("192.0.2.0/24"), None);
+    for (body, expected) in [
+        ("", [true, true, true]),
+        ("src_mac = '04:04:04:04:04:04'\nrx_queue = 3", [true, true, true]),
+        ("vlan = '!5'", [false, false, false]),
+        ("src = '@block'", [true, true, false]),
+        ("src = ['@block', '!192.0.2.1']", [false, false, false]),
+        ("dst = '!@block'", [true, true, false]),
+        ("state = '!established'", [true, true, false]),
+        ("dport = '!22'", [true, false, false]),
+        ("payload = '0:6869'", [true, false, false]),
+        ("payload = '!2:21'", [true, false, false]),
+    ] {
+        let rule = &rules(&[body])[0];
+        let holds =
+            |packet| rule.holds(&ParsedPacket::new(&packet, &frame, State::Unknown, 3), &sets);
+        assert_eq!([tcp, gre, arp].map(holds), expected, "{body}");
+        assert!(!holds(malformed), "{body}");
+    }
+}
+
+#[test]
+fn the_first_match_skips_continue_and_other_interfaces() {
+    let mut rules = rules(&["interfaces = 'eth1'", "", "dport = 22", "", ""]);
+    Arc::make_mut(&mut rules[1]).action = Action::Continue;
+    let policy = Policy { rules, ..Policy::default() };
+    let (packet, eth0, sets) = (PlainPacket::default(), "eth0".parse().unwrap(), Sets::new());
+    let met = policy.matching_rules(&packet, &eth0, &sets).map(|rule| &*rule.name);
+    assert_eq!(met.collect::<Vec<_>>(), ["r1", "r3"]);
+    assert_eq!(policy.first_match(&packet, &eth0, &sets), Some(&*policy.rules[3]));
 }
 
 proptest! {
