@@ -1,71 +1,54 @@
 //! What an operator asks for, as plain checked values. Knows nothing of Aya, files or gRPC.
+//!
+//! Each of these modules uses only those before it: `error`, `values`, `sets`, `rule`, `settings`,
+//! `layers`, `matcher`, `analysis`.
 
 #![forbid(unsafe_code)]
 
-mod access;
-mod action;
-mod cpus;
-pub mod criteria;
-mod entries;
+mod analysis;
 pub mod error;
-mod fleet;
-mod guard;
-mod hold;
-mod holder;
-mod icmp;
 mod layers;
-mod limit;
 mod matcher;
-mod matches;
-mod name;
-mod payload;
-mod policy;
-mod rate;
 mod rule;
-mod session;
-mod set;
-mod set_config;
-mod sflow;
-mod shadow;
-mod sources;
-mod targets;
-pub mod text;
-mod time;
-mod url;
-mod usage;
-mod validation;
-mod values;
-mod widths;
-
+mod sets;
+mod settings;
 #[cfg(test)]
 mod tests;
+mod values;
 
-pub use access::{ApiConfig, Client, Role};
-pub use action::Action;
-pub use cpus::{Cpus, PoolCpus};
-pub use entries::{Digest, Edit, Entries, List};
-pub use fleet::Fleet;
-pub use guard::{Guard, GuardMode, WebhookFormat};
-pub use hold::{Hold, Reason};
-pub use holder::{ClientTag, Holder, HolderFilter};
-pub use icmp::IcmpName;
-pub use layers::{FileLayer, Layers, RuntimeLayer, check_known};
-pub use limit::{Limit, Per, Seconds};
+pub use analysis::session::{Segment, Session};
+pub use analysis::shadow::Comparison;
+pub use analysis::usage::Usage;
+pub use layers::policy::Policy;
+pub use layers::resolve::check_known;
+pub use layers::state::{FileLayer, Layers, RuntimeLayer};
 pub use matcher::{FieldValue, Matchable, ParsedPacket, PlainPacket, ip_address};
-pub use matches::{Match, MatchValue};
-pub use name::{DeviceName, Name};
-pub use payload::{Pattern, Payload};
-pub use policy::Policy;
-pub use rate::Rate;
-pub use rule::Rule;
-pub use session::{Segment, Session};
-pub use set::{Entry, Layer, MAX_SETS, Set, Sets};
-pub use set_config::{Crowdsec, Feeds, SetConfig, Share};
-pub use sflow::{Collector, Sflow};
-pub use shadow::Comparison;
-pub use targets::{Forward, ForwardBalance, Interface, Mode, Overlay, Pool, PoolBalance, Tunnels};
-pub use time::{Time, outlasts};
-pub use url::Url;
-pub use usage::Usage;
-pub use values::{AddressMatch, Addresses, EtherType, FragmentKind, Mac, Proto, Span, TcpFlags};
-pub use widths::{Oversight, Widths};
+pub use rule::criteria;
+pub use rule::definition::Rule;
+pub use rule::limit::{Limit, Per};
+pub use rule::matches::{Match, MatchValue};
+pub use sets::config::{Crowdsec, Feeds, SetConfig, Share};
+pub use sets::entries::{Digest, Edit, Entries, List};
+pub use sets::hold::{Hold, Reason};
+pub use sets::set::{Entry, Layer, MAX_SETS, Set, Sets};
+pub use sets::widths::{Oversight, Widths};
+pub use settings::access::{ApiConfig, Client, Role};
+pub use settings::fleet::Fleet;
+pub use settings::guard::{Guard, GuardMode, WebhookFormat};
+pub use settings::sflow::{Collector, Sflow};
+pub use settings::targets::{
+    Forward, ForwardBalance, Interface, Mode, Overlay, Pool, PoolBalance, Tunnels,
+};
+pub use values::action::Action;
+pub use values::cpus::{Cpus, PoolCpus};
+pub use values::fields::{
+    AddressMatch, Addresses, EtherType, FragmentKind, Mac, Proto, Span, TcpFlags,
+};
+pub use values::holder::{ClientTag, Holder, HolderFilter};
+pub use values::icmp::IcmpName;
+pub use values::name::{DeviceName, Name};
+pub use values::payload::{Pattern, Payload};
+pub use values::rate::{Rate, Seconds};
+pub use values::text;
+pub use values::time::{Time, outlasts};
+pub use values::url::Url;

@@ -10,7 +10,8 @@ use xdpd_abi::fields::{FIELDS, Field, ICMPV6_TYPES, NO_BYTE, NO_SHORT};
 use xdpd_abi::inspection::State;
 use xdpd_lists::{Family, Prefix};
 
-use crate::criteria::{Criterion, Group, container};
+use crate::rule::criteria::{Criterion, Group};
+use crate::values::prefixes::container;
 use crate::{Action, DeviceName, Mac, Match, Pattern, Payload, Policy, Proto, Rule, Sets};
 
 /// The value that one packet has in one match field.

@@ -6,15 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use xdpd_abi::fields::Field;
 
-use crate::limit::Seconds;
-use crate::matches::Match;
-use crate::name::Name;
-use crate::rate::Rate;
-use crate::rule::Rule;
-use crate::targets::{Overlay, settings};
+use super::targets::settings;
 use crate::text::keywords;
-use crate::url::Url;
-use crate::values::AddressMatch;
+use crate::{AddressMatch, Match, Name, Overlay, Rate, Rule, Seconds, Url};
 
 keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
 

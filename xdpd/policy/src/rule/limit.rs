@@ -1,45 +1,21 @@
 //! Rate limits.
 
 use std::fmt;
-use std::str::FromStr;
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use xdpd_lists::{Family, Prefix};
 
-use crate::error::{Result, bail, quoted};
-use crate::rate::{MAX_SECONDS, Rate, in_units, whole_seconds};
-use crate::text::{keywords, text_value};
+use crate::error::{Result, bail};
+use crate::text::keywords;
+use crate::values::rate::MAX_SECONDS;
+use crate::{Rate, Seconds};
 
 keywords! {
     /// Who shares a bucket.
     Per, "a way to share a limit": Rule = "rule", Source = "src", Destination = "dst"
 }
-
-/// How long a ban lasts, or the guard holds a rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seconds(pub u32);
-
-impl FromStr for Seconds {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let seconds = text.parse().ok().or_else(|| whole_seconds(text)?.try_into().ok());
-        seconds.filter(|&it| it > 0).map(Self).ok_or_else(|| {
-            format!("{} is not a time from a second to a century, like 90s or 1h", quoted(text))
-        })
-    }
-}
-
-impl fmt::Display for Seconds {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (number, unit) = in_units(self.0.into());
-        write!(f, "{number}{unit}")
-    }
-}
-
-text_value!(Seconds);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

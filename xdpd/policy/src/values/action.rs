@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use xdpd_abi::tables::ActionKind;
 
+use crate::Name;
 use crate::error::quoted;
-use crate::name::Name;
 use crate::text::text_value;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

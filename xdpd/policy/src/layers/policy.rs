@@ -6,15 +6,11 @@ use std::sync::Arc;
 use itertools::{Either, Itertools};
 use serde::{Deserialize, Serialize};
 
-use crate::action::Action;
 use crate::error::{Result, error};
-use crate::guard::Guard;
-use crate::holder::Holder;
-use crate::name::{DeviceName, Name};
-use crate::rule::Rule;
-use crate::sflow::Sflow;
-use crate::targets::{Forward, Interface, Pool, PoolBalance};
-use crate::time::Time;
+use crate::{
+    Action, DeviceName, Forward, Guard, Holder, Interface, Name, Pool, PoolBalance, Rule, Sflow,
+    Time,
+};
 
 /// Everything but sets: one layer's share, or both merged.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,8 +7,8 @@ use std::str::FromStr;
 use itertools::Itertools;
 use xdpd_lists::{Block, Family, Prefix};
 
+use crate::Name;
 use crate::error::quoted;
-use crate::name::Name;
 use crate::text::{keywords, text_value};
 
 fn number(text: &str) -> Option<u32> {

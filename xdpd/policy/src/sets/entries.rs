@@ -11,9 +11,8 @@ use itertools::{EitherOrBoth, Itertools};
 use sha2::{Digest as _, Sha256};
 use xdpd_lists::{Family, Prefix};
 
-use crate::criteria::inside;
-use crate::hold::{Hold, Reason};
-use crate::time::Time;
+use crate::values::prefixes::inside;
+use crate::{Hold, Reason, Time};
 
 pub type Digest = [u8; 32];
 

@@ -7,15 +7,9 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use xdpd_lists::Prefix;
 
-use crate::entries::{Entries, List};
 use crate::error::{Result, bail};
-use crate::hold::Reason;
-use crate::limit::Seconds;
-use crate::name::Name;
 use crate::text::Value;
-use crate::time::Time;
-use crate::url::Url;
-use crate::widths::Widths;
+use crate::{Entries, List, Name, Reason, Seconds, Time, Url, Widths};
 
 #[derive(Clone, Debug, Default)]
 pub struct SetConfig {

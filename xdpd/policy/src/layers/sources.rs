@@ -2,14 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::criteria::Criterion;
-use crate::holder::Holder;
-use crate::layers::Layers;
-use crate::name::Name;
-use crate::policy::Policy;
-use crate::rule::Rule;
-use crate::set::Set;
-use crate::targets::Interface;
+use crate::rule::criteria::Criterion;
+use crate::{Holder, Interface, Layers, Name, Policy, Rule, Set};
 
 impl Set {
     fn feeds(&self) -> Vec<Holder> {

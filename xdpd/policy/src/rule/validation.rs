@@ -5,13 +5,9 @@ use xdpd_abi::inspection::MAX_PAYLOAD_TESTS;
 use xdpd_abi::tables::MAX_LIMITS;
 use xdpd_lists::Family;
 
-use crate::action::Action;
-use crate::criteria::Criterion;
+use super::criteria::Criterion;
 use crate::error::{Result, error};
-use crate::limit::Limit;
-use crate::matches::{Match, MatchValue};
-use crate::rule::Rule;
-use crate::values::{EtherType, Proto};
+use crate::{Action, EtherType, Limit, Match, MatchValue, Proto, Rule};
 
 const MAX_COMMENT_BYTES: usize = 1024;
 const SYN: u32 = 0x02;

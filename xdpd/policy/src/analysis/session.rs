@@ -8,14 +8,10 @@ use std::str::FromStr;
 use xdpd_abi::fields::{Field, Layer};
 use xdpd_abi::inspection::State;
 
-use crate::action::Action;
 use crate::error::quoted;
-use crate::matcher::{FieldValue, Matchable, PlainPacket};
-use crate::name::{DeviceName, Name};
-use crate::policy::Policy;
-use crate::rule::Rule;
-use crate::set::Sets;
-use crate::values::Proto;
+use crate::{
+    Action, DeviceName, FieldValue, Matchable, Name, PlainPacket, Policy, Proto, Rule, Sets,
+};
 
 /// The two kinds of packet that have to get in, if a client is to stay and to come back.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,8 +9,7 @@ use std::sync::{Arc, LazyLock};
 use sha2::{Digest, Sha256};
 
 use crate::error::quoted;
-use crate::name::Name;
-use crate::url::Url;
+use crate::{Name, Url};
 
 const LIMIT_PREFIX: &str = "limit:";
 const FEED_PREFIX: &str = "feed:";

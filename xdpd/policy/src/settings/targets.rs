@@ -10,12 +10,10 @@ use serde::{Deserialize, Serialize};
 use xdpd_abi::queues::Room;
 use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT};
 
-use crate::action::Action;
-use crate::cpus::{Cpus, PoolCpus};
 use crate::error::{Result, error, quoted};
-use crate::name::DeviceName;
 use crate::text::{AnyOf, keywords, text_value};
-use crate::values::{Mac, UpTo};
+use crate::values::fields::UpTo;
+use crate::{Action, Cpus, DeviceName, Mac, PoolCpus};
 
 /// Settings of which one layer gives some fields and another the rest.
 pub trait Overlay: Clone + Default + PartialEq {

@@ -6,13 +6,8 @@ use itertools::Itertools;
 use xdpd_abi::fields::{FIELDS, Field, Layer};
 use xdpd_abi::inspection::State;
 
-use crate::action::Action;
-use crate::criteria::{Criterion, Group};
-use crate::policy::Policy;
-use crate::rule::Rule;
-use crate::targets::Interface;
-use crate::time::outlasts;
-use crate::values::Proto;
+use crate::rule::criteria::{Criterion, Group};
+use crate::{Action, Interface, Policy, Proto, Rule, outlasts};
 
 const ACK: u32 = 0x10;
 

@@ -3,16 +3,13 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use xdpd_abi::fields::{Field, Layer};
 
-use crate::action::Action;
-use crate::criteria::Criterion;
+use super::criteria::Criterion;
+use super::limit;
 use crate::error::{Error, Result, error};
-use crate::holder::Holder;
-use crate::limit::{self, Limit};
-use crate::matches::{Match, MatchValue};
-use crate::name::{DeviceName, Name};
 use crate::text::AnyOf;
-use crate::time::Time;
-use crate::values::{AddressMatch, Proto};
+use crate::{
+    Action, AddressMatch, DeviceName, Holder, Limit, Match, MatchValue, Name, Proto, Time,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {

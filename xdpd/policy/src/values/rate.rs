@@ -58,13 +58,13 @@ impl Rate {
 }
 
 /// Of a time like `10min`, which is a second at least.
-pub fn whole_seconds(text: &str) -> Option<u64> {
+fn whole_seconds(text: &str) -> Option<u64> {
     let time = humantime::parse_duration(text).ok()?;
     (time.subsec_nanos() == 0 && !time.is_zero()).then_some(time.as_secs())
 }
 
 /// The number and the largest unit that make so many seconds.
-pub fn in_units(seconds: u64) -> (u64, &'static str) {
+fn in_units(seconds: u64) -> (u64, &'static str) {
     let fitting = TIME_UNITS.into_iter().find(|unit| seconds.is_multiple_of(unit.1));
     fitting.map_or((seconds, "s"), |(unit, length)| (seconds / length, unit))
 }
@@ -99,3 +99,27 @@ impl fmt::Display for Rate {
 }
 
 text_value!(Rate);
+
+/// How long a ban lasts, or the guard holds a rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seconds(pub u32);
+
+impl FromStr for Seconds {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let seconds = text.parse().ok().or_else(|| whole_seconds(text)?.try_into().ok());
+        seconds.filter(|&it| it > 0).map(Self).ok_or_else(|| {
+            format!("{} is not a time from a second to a century, like 90s or 1h", quoted(text))
+        })
+    }
+}
+
+impl fmt::Display for Seconds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (number, unit) = in_units(self.0.into());
+        write!(f, "{number}{unit}")
+    }
+}
+
+text_value!(Seconds);

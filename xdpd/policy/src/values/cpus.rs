@@ -7,8 +7,8 @@ use std::str::FromStr;
 use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::fields::UpTo;
 use crate::text::{AnyOf, Value};
-use crate::values::UpTo;
 
 /// CPU numbers, written as the kernel does: `2-5,8`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -8,12 +8,11 @@ use xdpd_abi::fields::{FIRST_FRAGMENT, Field, ICMPV6_TYPES, LATER_FRAGMENT, Synt
 use xdpd_abi::inspection::State;
 use xdpd_lists::{Family, Prefix};
 
-use crate::criteria::{Criterion, Group, aggregated, without};
+use super::criteria::{Criterion, Group};
 use crate::error::quoted;
-use crate::icmp::IcmpName;
-use crate::payload::Payload;
 use crate::text::OneOrMore;
-use crate::values::{AddressMatch, EtherType, FragmentKind, Mac, Proto, Span, TcpFlags};
+use crate::values::prefixes::{aggregated, without};
+use crate::{AddressMatch, EtherType, FragmentKind, IcmpName, Mac, Payload, Proto, Span, TcpFlags};
 
 /// An 802.3 frame has its length where others have their type.
 const LLC: (u32, u32) = (0, 0x05FF);

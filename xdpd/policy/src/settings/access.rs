@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::Name;
 use crate::error::{Result, error, quoted};
-use crate::name::Name;
 use crate::text::keywords;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

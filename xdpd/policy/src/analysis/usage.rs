@@ -5,11 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 
-use crate::action::Action;
-use crate::limit::{Limit, Per};
-use crate::name::DeviceName;
-use crate::policy::Policy;
-use crate::rule::Rule;
+use crate::{Action, DeviceName, Limit, Per, Policy, Rule};
 
 /// What may happen to the packets of one interface.
 #[derive(Clone, Debug, Default)]

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::text::text_value;
-use crate::time::{Time, outlasts};
+use crate::{Time, outlasts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Hold {

@@ -7,13 +7,8 @@ use std::sync::Arc;
 use itertools::Itertools;
 use xdpd_lists::{Family, Prefix};
 
-use crate::criteria::{container, inside};
-use crate::entries::Entries;
-use crate::holder::Holder;
-use crate::name::Name;
-use crate::set_config::SetConfig;
-use crate::time::Time;
-use crate::widths::Widths;
+use crate::values::prefixes::{container, inside};
+use crate::{Entries, Holder, Name, SetConfig, Time, Widths};
 
 pub const MAX_SETS: usize = 64;
 

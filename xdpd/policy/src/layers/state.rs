@@ -1,0 +1,175 @@
+//! The layers of the file, the fleet, the runtime and the guard, and the one policy that they make together.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::error::{Result, bail, one_line};
+use crate::{ApiConfig, DeviceName, Fleet, Name, Policy, Rule, Set, Sets, Time};
+
+#[derive(Clone, Debug, Default)]
+pub struct FileLayer {
+    pub path: PathBuf,
+    /// Where its relative paths start.
+    pub base_dir: PathBuf,
+    pub text: Arc<str>,
+    /// The files that it includes, with their texts.
+    pub drop_ins: Vec<(PathBuf, Arc<str>)>,
+    /// Patterns of `include` whose folder was not there.
+    pub missing: Vec<PathBuf>,
+    pub policy: Policy,
+    pub api: Option<ApiConfig>,
+    pub fleet: Option<Fleet>,
+}
+
+impl FileLayer {
+    /// The config file comes first.
+    pub fn parts(&self) -> impl DoubleEndedIterator<Item = (&Path, &str)> {
+        let drop_ins = self.drop_ins.iter().map(|(path, text)| (&**path, &**text));
+        [(&*self.path, &*self.text)].into_iter().chain(drop_ins)
+    }
+
+    pub fn has_same_text(&self, other: &Self) -> bool {
+        (&self.text, &self.drop_ins) == (&other.text, &other.drop_ins)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RuntimeLayer {
+    pub policy: Policy,
+    /// Interfaces of the file that stay off until they are attached again.
+    pub detached: BTreeSet<DeviceName>,
+}
+
+/// Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Layers {
+    pub file: Arc<FileLayer>,
+    pub runtime: Arc<RuntimeLayer>,
+    /// The guard's rules, which come before all others while it enforces.
+    pub guard: Arc<[Arc<Rule>]>,
+    /// The fleet's rules, whether or not they fit this host.
+    pub fleet: Arc<[Arc<Rule>]>,
+    pub sets: Sets,
+}
+
+impl Default for Layers {
+    fn default() -> Self {
+        let sets = [(Name::block(), Set::default())].into();
+        let (file, runtime, guard, fleet) = Default::default();
+        Self { file, runtime, guard, fleet, sets }
+    }
+}
+
+impl Layers {
+    /// Takes the file's share of `other`, and keeps the runtime share.
+    pub fn replace_file(&mut self, other: &Self) {
+        self.file = other.file.clone();
+        for name in other.sets.keys() {
+            self.sets.entry(name.clone()).or_default();
+        }
+        for (name, set) in &mut self.sets {
+            let new = other.sets.get(name).cloned().unwrap_or_default();
+            set.drop_feeds_left_out_of(&new);
+            (set.config, set.file) = (new.config, new.file);
+        }
+        self.drop_stale_sources();
+    }
+
+    /// Refuses a config that has lost a folder of drop-ins, or more of a list than `max_shrink`.
+    pub fn check_losses(&self, before: &Self) -> Result<()> {
+        for pattern in &self.file.missing {
+            let folder = pattern.ancestors().find(|it| !xdpd_lists::is_glob(it)).unwrap_or(pattern);
+            if before.file.drop_ins.iter().any(|(path, _)| path.starts_with(folder)) {
+                let folder = one_line(&folder.display().to_string());
+                bail!(
+                    Refused,
+                    "{folder} is gone, with its drop-ins; put it back, or take it out of include"
+                );
+            }
+        }
+        self.sets.iter().try_for_each(|(name, set)| {
+            let old =
+                before.sets.get(name).and_then(|it| Some((it.config.as_ref()?, it.file.len())));
+            let Some((new, (old, count))) = set.config.as_ref().zip(old) else { return Ok(()) };
+            let is_read_alike = (&new.files, &new.options) == (&old.files, &old.options);
+            let most = new.max_shrink.filter(|_| is_read_alike && !new.files.is_empty());
+            let checked = most.map_or(Ok(()), |it| it.check_shrink(count, set.file.len()));
+            checked.map_err(|it| it.prefixed(format!("set {name}")))
+        })
+    }
+
+    pub fn drop_unowned_sets(&mut self) {
+        self.sets.retain(|name, set| name.is_block() || set.config.is_some() || set.in_runtime());
+    }
+
+    /// Whether [`Layers::resolve`] would give the same for both, going by identity alone.
+    pub fn resolves_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file)
+            && Arc::ptr_eq(&self.runtime, &other.runtime)
+            && Arc::ptr_eq(&self.guard, &other.guard)
+            && Arc::ptr_eq(&self.fleet, &other.fleet)
+            && other.sets.keys().all(|name| self.sets.contains_key(name))
+            // A rule of the fleet may have been waiting for a new set.
+            && (self.fleet.is_empty() || self.sets.len() == other.sets.len())
+    }
+
+    /// Whether one table of sets would serve both.
+    pub fn has_same_entries(&self, other: &Self) -> bool {
+        let empty = Set::default();
+        self.sets.keys().chain(other.sets.keys()).all(|name| {
+            self.sets.get(name).unwrap_or(&empty).is_same(other.sets.get(name).unwrap_or(&empty))
+        })
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        let has_same_holders = |(name, set): (&Name, &Set)| {
+            other.sets.get(name).is_some_and(|it| it.runtime.keys().eq(set.runtime.keys()))
+        };
+        let same_file = |this: &FileLayer, other: &FileLayer| {
+            this.has_same_text(other) && (&this.path, &this.policy) == (&other.path, &other.policy)
+        };
+        (Arc::ptr_eq(&self.file, &other.file) || same_file(&self.file, &other.file))
+            && (Arc::ptr_eq(&self.runtime, &other.runtime) || self.runtime == other.runtime)
+            && self.guard == other.guard
+            && (Arc::ptr_eq(&self.fleet, &other.fleet) || self.fleet == other.fleet)
+            && self.sets.len() == other.sets.len()
+            && self.sets.iter().all(has_same_holders)
+            && self.has_same_entries(other)
+    }
+
+    pub fn next_entry_deadline(&self) -> Option<Time> {
+        self.sets.values().flat_map(Set::holders).filter_map(|(_, it)| it.next_deadline()).min()
+    }
+
+    pub fn next_rule_deadline(&self) -> Option<Time> {
+        let local = [&self.file.policy, &self.runtime.policy].map(Policy::next_deadline);
+        local.into_iter().chain(self.fleet.iter().map(|rule| rule.expires_at)).flatten().min()
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.expire_entries(now, usize::MAX);
+        self.expire_rules(now);
+    }
+
+    /// Ends at most so many of those that are due, and returns how many.
+    pub fn expire_entries(&mut self, now: Time, most: usize) -> usize {
+        let all =
+            self.sets.values_mut().flat_map(|set| set.runtime.values_mut().chain([&mut set.file]));
+        all.fold(0, |ended, entries| ended + entries.expire(now, most - ended))
+    }
+
+    pub fn expire_rules(&mut self, now: Time) {
+        let is_due = |policy: &Policy| policy.next_deadline().is_some_and(|time| time <= now);
+        if is_due(&self.file.policy) {
+            Arc::make_mut(&mut self.file).policy.expire(now);
+        }
+        if is_due(&self.runtime.policy) {
+            Arc::make_mut(&mut self.runtime).policy.expire(now);
+        }
+        let lasts = |rule: &&Arc<Rule>| rule.expires_at.is_none_or(|time| time > now);
+        if !self.fleet.iter().all(|rule| lasts(&rule)) {
+            self.fleet = self.fleet.iter().filter(lasts).cloned().collect();
+        }
+    }
+}

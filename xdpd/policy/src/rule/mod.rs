@@ -1,0 +1,7 @@
+//! A rule: its matches, limits and options, and how it is checked, stored and printed.
+
+pub mod criteria;
+pub mod definition;
+pub mod limit;
+pub mod matches;
+pub mod validation;

@@ -1,0 +1,7 @@
+//! Each section of the config that is neither a rule nor a set.
+
+pub mod access;
+pub mod fleet;
+pub mod guard;
+pub mod sflow;
+pub mod targets;
