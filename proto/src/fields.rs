@@ -4,8 +4,8 @@ use xdpd_abi::fields::Field;
 
 use crate::v1::{PacketFields, Rule};
 
-/// The type of a match field in a message.
-trait Texts {
+/// The type of a field in a message, as the texts of its values. No text means that it is not set.
+pub trait Texts {
     fn to_texts(&self) -> Vec<String>;
     fn from_texts(texts: Vec<String>) -> Self;
 }

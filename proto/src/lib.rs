@@ -2,6 +2,7 @@
 
 mod fields;
 
+pub use fields::Texts;
 pub use xdpd_abi::tables::BLOCK_SET;
 
 /// Package `xdpd.v1`.

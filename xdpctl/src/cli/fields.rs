@@ -57,7 +57,9 @@ impl Message for PacketFields {
             Field::State => {
                 "Take it to be established, related, listening or none; as it is now if left out"
             }
-            _ => "One number; 0 if left out",
+            Field::RxQueue | Field::Dscp | Field::TcpWindow | Field::IcmpCode => {
+                "One number; 0 if left out"
+            }
         }
     }
 

@@ -5,17 +5,19 @@ mod fields;
 mod insight;
 mod moment;
 mod rule;
-mod settings;
+mod tables;
 mod values;
 
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use xdpd_proto::v1::{ForwardSettings, GuardSettings, InterfaceSettings, PoolSettings};
 
 pub use entries::{LoadArgs, NewEntries, OldEntries, Reach};
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs, TrafficArgs};
 pub use rule::{AddRuleArgs, ReplaceRuleArgs};
-pub use settings::{ForwardArgs, GuardArgs, InterfaceArgs, PoolArgs};
+pub use tables::Table;
+use tables::{TableFlags, at_least_one};
 
 use crate::client::Address;
 use crate::output::Format;
@@ -57,7 +59,7 @@ pub enum Command {
         #[arg(required = true, value_name = "IFACE")]
         interfaces: Vec<String>,
         #[command(flatten)]
-        settings: InterfaceArgs,
+        settings: TableFlags<InterfaceSettings>,
     },
     /// Take the policy off interfaces, until they are attached again
     #[command(after_help = example!("xdpctl detach eth0"))]
@@ -244,7 +246,8 @@ pub enum RuleCommand {
 pub enum GuardCommand {
     /// Change some of its settings
     #[command(after_help = example!("xdpctl guard set --mode report --threshold 50000/s"))]
-    Set(GuardArgs),
+    #[command(group = at_least_one::<GuardSettings>())]
+    Set(TableFlags<GuardSettings>),
     /// Show its settings, and what it is doing now
     #[command(after_help = example!("xdpctl guard status"))]
     Status,
@@ -273,7 +276,7 @@ pub enum PoolCommand {
     Set {
         name: String,
         #[command(flatten)]
-        settings: PoolArgs,
+        settings: TableFlags<PoolSettings>,
     },
     /// Delete a runtime pool, or the overrides of the config file's
     #[command(after_help = example!("xdpctl pool del workers"))]
@@ -290,7 +293,7 @@ pub enum ForwardCommand {
     Set {
         name: String,
         #[command(flatten)]
-        settings: ForwardArgs,
+        settings: TableFlags<ForwardSettings>,
     },
     /// Delete a runtime forward, or the overrides of the config file's
     #[command(after_help = example!("xdpctl forward del uplink"))]

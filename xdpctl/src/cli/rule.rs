@@ -5,6 +5,7 @@ use xdpd_proto::v1::{AddRuleRequest, Limit, ReplaceRuleRequest, Rule};
 
 use super::entries::Reach;
 use super::fields::FieldFlags;
+use super::tables::TableFlags;
 use super::values::{self, Ttl};
 use crate::failure::{Failure, Result};
 
@@ -31,26 +32,14 @@ pub struct ReplaceRuleArgs {
 }
 
 #[derive(Args)]
+#[command(mut_arg("mark", |flag| flag.value_parser(values::mark)))]
 struct RuleArgs {
     name: String,
     /// pass, drop, reject, continue, tx, cpu:POOL, forward:NAME, route, xsk or program:NAME
     #[arg(long)]
     action: String,
-    /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode
-    #[arg(long, value_name = "N", value_parser = values::mark)]
-    mark: Option<u32>,
-    /// Answer SYNs from XDP while their listener's queue is full; with pass, cpu: or continue
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    syncookies: Option<bool>,
-    /// Log matching packets, at most 10 a second
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    log: Option<bool>,
-    /// With cpu:, let its packets take the pool's reserve
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    priority: Option<bool>,
-    /// Free text, shown in listings
-    #[arg(long, value_name = "TEXT")]
-    comment: Option<String>,
+    #[command(flatten)]
+    options: TableFlags<Rule>,
     #[command(flatten)]
     fields: Fields,
     #[command(flatten)]
@@ -120,18 +109,13 @@ impl Limits {
 
 impl RuleArgs {
     fn into_rule(self) -> Result<Rule> {
-        Ok(Rule {
-            name: self.name,
-            action: self.action,
-            mark: self.mark,
-            priority: self.priority.unwrap_or(false),
-            syncookies: self.syncookies.unwrap_or(false),
-            log: self.log.unwrap_or(false),
-            comment: self.comment,
-            interfaces: self.fields.interfaces,
-            limits: self.limits.into_list()?,
-            ..self.fields.matches.0
-        })
+        let Self { name, action, options: TableFlags(options), fields, limits } = self;
+        let interfaces = fields.interfaces;
+        let mut rule = Rule { name, action, interfaces, limits: limits.into_list()?, ..options };
+        for &field in Rule::FIELDS {
+            rule.set_texts(field, fields.matches.0.texts(field));
+        }
+        Ok(rule)
     }
 }
 

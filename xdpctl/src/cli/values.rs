@@ -36,7 +36,8 @@ pub fn mark(text: &str) -> Result<u32, std::num::ParseIntError> {
 /// `RATE[,burst=N][,per=src][,prefix4=N][,prefix6=N][,ban=TIME]`. The daemon checks the values.
 pub fn limit(text: &str) -> Result<Limit, String> {
     let mut parts = text.split(',').map(str::trim);
-    let mut limit = Limit { rate: parts.next().unwrap_or_default().into(), ..Limit::default() };
+    let rate = parts.next().unwrap_or_default().into();
+    let mut limit = Limit { rate, burst: None, per: None, prefix4: None, prefix6: None, ban: None };
     for part in parts {
         let bad = |_| format!("{part:?} needs a whole number");
         match part.split_once('=') {

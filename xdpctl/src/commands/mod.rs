@@ -1,22 +1,9 @@
 //! Turns each command into its call, and the answer into output.
 
-mod backup;
-mod capture;
 mod change;
-mod docs;
-mod doctor;
-mod entries;
-mod explain;
-mod export;
-mod fleet;
-mod guard;
-mod listings;
-mod load;
-mod profile;
-mod stats;
-mod status;
-mod traffic;
-mod why;
+mod inspect;
+mod save;
+mod show;
 
 use xdpd_proto::BLOCK_SET;
 use xdpd_proto::v1::*;
@@ -25,14 +12,19 @@ use crate::cli::{
     Cli, Command, FleetCommand, ForwardCommand, GuardCommand, PoolCommand, Reach, RuleCommand,
     SetCommand,
 };
-use crate::failure::{Failure, Result};
-use crate::output::{Output, complain, plain};
+use crate::failure::Result;
+use crate::output::Output;
+use change::report::{Tone, report};
+use change::send::Sender;
+use change::{entries, load};
+use inspect::{capture, doctor, explain, profile, traffic};
+use save::{backup, docs, export};
+use show::{fleet, guard, listings, stats, status, why};
 
 pub async fn run(cli: Cli, output: Output) -> Result {
     let confirm_seconds = cli.confirm.unwrap_or(0);
     let connect = async || cli.address.connect().await;
-    let mut sender =
-        change::Sender { address: &cli.address, confirm_seconds, reach: Reach::default() };
+    let mut sender = Sender { address: &cli.address, confirm_seconds, reach: Reach::default() };
     macro_rules! send {
         ($call:ident, $message:expr) => {
             sender.send($message, async |client, request| client.$call(request).await).await?
@@ -81,7 +73,7 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         }
 
         Command::Attach { interfaces, settings } => {
-            let settings = Some(settings.into());
+            let settings = Some(settings.0);
             send!(attach, AttachRequest { interfaces, settings, confirm_seconds })
         }
         Command::Detach { interfaces, all } => {
@@ -121,21 +113,21 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             connect().await?.settle_fleet(request).await?.into_inner()
         }
         Command::Pool(PoolCommand::Set { name, settings }) => {
-            let settings = Some(settings.into());
+            let settings = Some(settings.0);
             send!(set_pool, SetPoolRequest { name, settings, confirm_seconds })
         }
         Command::Pool(PoolCommand::Del { name }) => {
             send!(delete_pool, DeletePoolRequest { name, confirm_seconds })
         }
         Command::Forward(ForwardCommand::Set { name, settings }) => {
-            let settings = Some(settings.into());
+            let settings = Some(settings.0);
             send!(set_forward, SetForwardRequest { name, settings, confirm_seconds })
         }
         Command::Forward(ForwardCommand::Del { name }) => {
             send!(delete_forward, DeleteForwardRequest { name, confirm_seconds })
         }
         Command::Guard(GuardCommand::Set(settings)) => {
-            send!(set_guard, SetGuardRequest { settings: Some(settings.into()), confirm_seconds })
+            send!(set_guard, SetGuardRequest { settings: Some(settings.0), confirm_seconds })
         }
         Command::Reload { dry_run, set } => {
             tone = if dry_run { Tone::DryRun } else { Tone::Plain };
@@ -147,43 +139,4 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::Rollback => connect().await?.rollback(RollbackRequest {}).await?.into_inner(),
     };
     report(&answer, tone, output)
-}
-
-/// What is special about reporting a change.
-#[derive(Clone, Copy, PartialEq)]
-enum Tone {
-    Plain,
-    DryRun,
-    Load,
-    /// It has failed its purpose if an address is still covered.
-    MustUncover,
-}
-
-fn report(result: &ChangeResult, tone: Tone, output: Output) -> Result {
-    output.show(result, |result| {
-        let mut text: String = result.differences.iter().map(|line| plain(line) + "\n").collect();
-        if tone == Tone::Load {
-            text += &format!("loaded {} entries; ", result.entries);
-        }
-        if result.added + result.removed > 0 {
-            text += &format!("{} added, {} removed; ", result.added, result.removed);
-        }
-        text += &match (result.changed, tone) {
-            (true, Tone::DryRun) => "the config is valid; nothing was applied\n".into(),
-            (true, _) => format!("changed, now at revision {}\n", result.revision),
-            (false, _) => "unchanged\n".into(),
-        };
-        if let Some(deadline) = &result.confirm_by {
-            text += &format!(
-                "run `xdpctl confirm` by {}, or the pending change is undone\n",
-                plain(deadline)
-            );
-        }
-        text
-    })?;
-    result.warnings.iter().for_each(|warning| complain("warning", warning));
-    let has_failed = tone == Tone::MustUncover && !result.still_covered.is_empty();
-    let label = if has_failed { "xdpctl" } else { "warning" };
-    result.still_covered.iter().for_each(|cause| complain(label, cause));
-    if has_failed { Err(Failure::Answer(1)) } else { Ok(()) }
 }

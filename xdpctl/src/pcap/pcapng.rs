@@ -3,7 +3,9 @@
 //! Only the fixed fields of each block are read. The pcap-file crate also parses every option, and
 //! gives up on a file at the first comment or interface name that is not UTF-8.
 
+use std::error::Error;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::ops::ControlFlow;
 
 use pcap_file::DataLink;
 use pcap_file::pcapng::blocks::block_common::{
@@ -11,7 +13,9 @@ use pcap_file::pcapng::blocks::block_common::{
     SIMPLE_PACKET_BLOCK,
 };
 
-use super::read::{Outcome, Visit};
+pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+/// Takes a record's link type, its bytes and its original length.
+pub type Visit<'a> = &'a mut dyn FnMut(DataLink, &[u8], usize) -> ControlFlow<()>;
 
 const BIG_ENDIAN_MAGIC: [u8; 4] = [0x1A, 0x2B, 0x3C, 0x4D];
 /// A block's type and length come before its body, and the length again after it.

@@ -1,6 +1,5 @@
 //! Reads pcap and pcapng, plain or gzipped.
 
-use std::error::Error;
 use std::fs::File;
 use std::io::{self, Cursor, ErrorKind, Read};
 use std::ops::ControlFlow;
@@ -11,7 +10,7 @@ use pcap_file::DataLink;
 use pcap_file::pcap::PcapReader;
 
 use super::frame::{Frame, Link, Notes, unreadable_link};
-use super::pcapng;
+use super::pcapng::{self, Outcome, Visit};
 use crate::failure::{Failure, root_cause};
 use crate::words::counted;
 
@@ -46,10 +45,6 @@ pub fn read(
     })?;
     notes.only_unreadable_link().map_or(Ok(()), |link| Err(unreadable_link(link)))
 }
-
-pub(super) type Outcome<T = ()> = Result<T, Box<dyn Error>>;
-/// Takes a record's link type, its bytes and its original length.
-pub(super) type Visit<'a> = &'a mut dyn FnMut(DataLink, &[u8], usize) -> ControlFlow<()>;
 
 fn read_records(input: impl Read, visit: Visit) -> Outcome {
     let (mut magic, mut input) = peek(Box::new(input))?;

@@ -59,7 +59,7 @@ impl Remedy {
     fn limits(self) -> Vec<Limit> {
         let Self::Limit { total, per_source } = self else { return Vec::new() };
         let limit = |count, per| {
-            let rate = Rate::Packets { count, seconds: 1, is_quota: false };
+            let rate = Rate::per_second(count);
             Limit { rate, burst: None, per, prefix4: None, prefix6: None, ban: None }
         };
         let own = (per_source < total).then(|| limit(per_source, Some(Per::Source)));
@@ -106,16 +106,8 @@ impl Measure {
 
     /// As flags of `xdpctl rule add`.
     pub fn flags(&self) -> String {
-        let options = self.remedy.limits().into_iter().map(|limit| match limit.per {
-            Some(per) => format!(" --limit {},per={per}", limit.rate),
-            None => format!(" --limit {}", limit.rate),
-        });
-        let action = match self.remedy {
-            Remedy::Unwanted | Remedy::Signature => "--action drop",
-            Remedy::Cookies => "--syncookies --action continue",
-            Remedy::Limit { .. } => "--action continue",
-        };
-        format!("{}{} {action}", self.signature.flags(), options.collect::<String>())
+        let rule = Rule { comment: None, ..self.rule(Name::of_guard(0)) };
+        format!("{} --action {}", rule.text().flags(), rule.action)
     }
 }
 

@@ -6,8 +6,7 @@ use std::fmt;
 use itertools::Itertools;
 use xdpd_abi::fields::{FIRST_FRAGMENT, Field, Syntax};
 
-use xdpd_policy::error::shell_word;
-use xdpd_policy::{Match, Pattern, Proto, Sets, TcpFlags};
+use xdpd_policy::{Match, Pattern, Proto, RuleText, Sets, TcpFlags};
 
 use crate::sample::{PAYLOAD_BYTES, Sample, heavy_hitters};
 
@@ -101,26 +100,14 @@ impl Signature {
 
     /// As flags of `xdpctl rule add`, quoted for a shell.
     pub fn flags(&self) -> String {
-        let flags = self.matches().flat_map(|it| {
-            let values = match it.field().syntax().joins_with_commas() {
-                true => it.texts(),
-                false => vec![it.texts().join(",")],
-            };
-            let flag = it.field().key().replace('_', "-");
-            values.into_iter().map(move |value| format!("--{flag} {}", shell_word(&value)))
-        });
-        flags.format(" ").to_string()
+        RuleText::of_matches(self.matches()).flags()
     }
 }
 
 /// As `xdpctl rule list` shows it.
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = |it: &Match| {
-            let separator = if it.field().syntax().joins_with_commas() { "|" } else { "," };
-            format!("{} {}", it.field().key(), it.texts().join(separator))
-        };
-        self.matches().map(text).format(" ").fmt(f)
+        f.write_str(&RuleText::of_matches(self.matches()).listing())
     }
 }
 

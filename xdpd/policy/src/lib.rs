@@ -18,15 +18,16 @@ mod values;
 
 pub use analysis::session::{Segment, Session};
 pub use analysis::shadow::Comparison;
-pub use analysis::usage::Usage;
+pub use analysis::usage::{OptionsInUse, Usage};
 pub use layers::policy::Policy;
 pub use layers::resolve::check_known;
 pub use layers::state::{FileLayer, Layers, RuntimeLayer};
 pub use matcher::{FieldValue, Matchable, ParsedPacket, PlainPacket, ip_address};
 pub use rule::criteria;
-pub use rule::definition::Rule;
+pub use rule::definition::{Rule, RuleOptions};
 pub use rule::limit::{Limit, Per};
 pub use rule::matches::{Match, MatchValue};
+pub use rule::print::{OptionText, OptionValue, RuleText};
 pub use sets::config::{Crowdsec, Feeds, SetConfig, Share};
 pub use sets::entries::{Digest, Edit, Entries, List};
 pub use sets::hold::{Hold, Reason};
@@ -35,10 +36,10 @@ pub use sets::widths::{Oversight, Widths};
 pub use settings::access::{ApiConfig, Client, Role};
 pub use settings::fleet::Fleet;
 pub use settings::guard::{Guard, GuardMode, WebhookFormat};
+pub use settings::interface::{Interface, Mode};
 pub use settings::sflow::{Collector, Sflow};
-pub use settings::targets::{
-    Forward, ForwardBalance, Interface, Mode, Overlay, Pool, PoolBalance, Tunnels,
-};
+pub use settings::table::Overlay;
+pub use settings::targets::{Forward, ForwardBalance, Pool, PoolBalance, Tunnels};
 pub use values::action::Action;
 pub use values::cpus::{Cpus, PoolCpus};
 pub use values::fields::{

@@ -2,10 +2,11 @@
 
 use xdpd_proto::v1;
 
+use super::policy::ToApi;
 use super::stats;
 use crate::engine::Snapshot;
 use xdpd_policy::error::Result;
-use xdpd_policy::{Entry, Interface, Layer, Limit, Mode, Rule, Set};
+use xdpd_policy::{Entry, Interface, Layer, Mode, Set};
 
 fn layer(in_file: bool, in_runtime: bool) -> String {
     match (in_file, in_runtime) {
@@ -34,7 +35,7 @@ pub fn interfaces(snapshot: &Snapshot) -> Vec<v1::Interface> {
             ),
             detached: !policy.interfaces.contains_key(&name),
             problem: view.unattached.get(&name).cloned().unwrap_or_default(),
-            settings: Some(interface_settings(&settings)),
+            settings: Some(settings.to_api()),
             name: format!("{name}"),
             ..v1::Interface::default()
         };
@@ -58,20 +59,6 @@ pub fn interfaces(snapshot: &Snapshot) -> Vec<v1::Interface> {
     all.into_iter().map(describe).collect()
 }
 
-fn interface_settings(interface: &Interface) -> v1::InterfaceSettings {
-    let [default, malformed, neighbors] = interface.actions().map(|(_, it)| Some(it.to_string()));
-    v1::InterfaceSettings {
-        mode: Some(interface.mode().to_string()),
-        default,
-        malformed,
-        neighbors,
-        block: Some(interface.blocks()),
-        promiscuous: Some(interface.is_promiscuous()),
-        batching: Some(interface.batching().to_string()),
-        required: Some(interface.is_required()),
-    }
-}
-
 pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
     let (rule, traffic) = (&snapshot.policy.rules[position], stats::rule(snapshot, position)?);
     let layer = match &*rule.holder {
@@ -79,7 +66,7 @@ pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
         _ => Layer::Runtime.to_string(),
     };
     Ok(v1::RuleInfo {
-        rule: Some(rule_fields(rule)),
+        rule: Some(rule.to_api()),
         layer,
         expires_at: rule.expires_at.map(|time| time.to_string()),
         packets: traffic.packets,
@@ -87,31 +74,6 @@ pub fn rule(snapshot: &Snapshot, position: usize) -> Result<v1::RuleInfo> {
         limited_packets: traffic.limited_packets,
         holder: rule.holder.to_string(),
     })
-}
-
-fn rule_fields(rule: &Rule) -> v1::Rule {
-    let limit = |limit: &Limit| v1::Limit {
-        rate: limit.rate.to_string(),
-        burst: Some(limit.burst()),
-        per: Some(limit.per().to_string()),
-        prefix4: limit.prefix_lengths().map(|lengths| lengths.0),
-        prefix6: limit.prefix_lengths().map(|lengths| lengths.1),
-        ban: limit.ban.map(|time| time.to_string()),
-    };
-    let mut listed = v1::Rule {
-        name: rule.name.to_string(),
-        action: rule.action.to_string(),
-        interfaces: rule.interfaces.texts(),
-        mark: rule.mark,
-        syncookies: rule.syncookies,
-        priority: rule.priority,
-        log: rule.log,
-        comment: rule.comment.clone(),
-        limits: rule.limits.iter().map(limit).collect(),
-        ..v1::Rule::default()
-    };
-    rule.matches.iter().for_each(|it| listed.set_texts(it.field(), it.texts()));
-    listed
 }
 
 pub fn sets(snapshot: &Snapshot) -> Vec<v1::Set> {
@@ -145,16 +107,7 @@ pub fn pools(snapshot: &Snapshot) -> Vec<v1::Pool> {
     let (file, runtime) = (&layers.file.policy.pools, &layers.runtime.policy.pools);
     let pools = snapshot.policy.pools.iter().map(|(name, pool)| v1::Pool {
         name: name.to_string(),
-        settings: Some(v1::PoolSettings {
-            cpus: pool.cpus.as_ref().map(ToString::to_string),
-            queue_size: Some(pool.queue_size()),
-            tunnels: Some(pool.tunnels().on),
-            vxlan_ports: texts(pool.tunnels().vxlan_ports),
-            wake_rate: Some(pool.wake_rate()),
-            overflow: Some(pool.overflow().to_string()),
-            reserve: Some(pool.reserve()),
-            balance: Some(pool.balance().to_string()),
-        }),
+        settings: Some(pool.to_api()),
         layer: layer(file.contains_key(name), runtime.contains_key(name)),
         active_cpus: snapshot.view.placement.pools.get(name).cloned().unwrap_or_default(),
     });
@@ -166,16 +119,7 @@ pub fn forwards(snapshot: &Snapshot) -> Vec<v1::Forward> {
     let (file, runtime) = (&layers.file.policy.forwards, &layers.runtime.policy.forwards);
     let forwards = snapshot.policy.forwards.iter().map(|(name, forward)| v1::Forward {
         name: name.to_string(),
-        settings: Some(v1::ForwardSettings {
-            devices: texts(forward.devices()),
-            tunnels: Some(forward.tunnels().on),
-            vxlan_ports: texts(forward.tunnels().vxlan_ports),
-            src_mac: forward.src_mac.map(|mac| mac.to_string()),
-            dst_mac: forward.dst_mac.map(|mac| mac.to_string()),
-            push_vlan: forward.push_vlan,
-            pop_vlan: Some(forward.pop_vlan.unwrap_or(false)),
-            balance: Some(forward.balance().to_string()),
-        }),
+        settings: Some(forward.to_api()),
         layer: layer(file.contains_key(name), runtime.contains_key(name)),
         active_devices: texts(snapshot.view.placement.forwards.get(name).into_iter().flatten()),
     });

@@ -2,6 +2,7 @@
 
 mod ledger;
 pub mod listings;
+pub mod policy;
 mod stats;
 mod status;
 

@@ -84,7 +84,7 @@ impl Session {
             if let Some(entry) = ban.filter(|_| interface.blocks()) {
                 return Some(format!("the ban of {}", entry.prefix));
             }
-            let [(_, default), ..] = interface.actions();
+            let default = interface.default_action();
             match matching.iter().find(|rule| policy.applies(rule, name)) {
                 Some(rule) => (!rule.action.delivers()).then(|| format!("rule {}", rule.name)),
                 None => (!default.delivers()).then(|| format!("default = \"{default}\"")),

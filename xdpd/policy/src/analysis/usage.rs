@@ -12,6 +12,7 @@ use crate::{Action, DeviceName, Limit, Per, Policy, Rule};
 pub struct Usage<'a> {
     pub actions: BTreeSet<&'a Action>,
     pub has_rules: bool,
+    pub options: OptionsInUse,
     pub marks: bool,
     pub matches_vlan: bool,
     /// Whether flows are tracked, for a rule or for the guard.
@@ -32,10 +33,29 @@ pub struct Usage<'a> {
     pub has_inspected_rules: bool,
 }
 
+macro_rules! define_options_in_use {
+    ($($(#[$doc:meta])+ $key:ident ($type:ty, $placeholder:literal))+) => {
+        /// For each rule option, whether some rule sets it.
+        #[derive(Clone, Debug, Default)]
+        pub struct OptionsInUse {
+            $(pub $key: bool,)+
+        }
+
+        impl OptionsInUse {
+            fn add(&mut self, rule: &Rule) {
+                $(self.$key |= rule.$key != <$type>::default();)+
+            }
+        }
+    };
+}
+
+crate::rule_options!(define_options_in_use);
+
 impl<'a> Usage<'a> {
     fn add(&mut self, rule: &'a Rule) {
         self.actions.insert(&rule.action);
         self.has_rules = true;
+        self.options.add(rule);
         self.marks |= rule.mark.is_some();
         self.matches_vlan |= rule.has(Field::Vlan);
         self.limits = self.limits.max(rule.limits.len());

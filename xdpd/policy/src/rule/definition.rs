@@ -1,149 +1,120 @@
-//! A rule.
+//! A rule, and the one table of its options.
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use xdpd_abi::fields::{Field, Layer};
 
 use super::criteria::Criterion;
-use super::limit;
 use crate::error::{Error, Result, error};
 use crate::text::AnyOf;
 use crate::{
     Action, AddressMatch, DeviceName, Holder, Limit, Match, MatchValue, Name, Proto, Time,
 };
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rule {
-    pub name: Name,
-    /// It is no key of the rule: whoever keeps rules knows whose they are.
-    pub holder: Holder,
-    pub interfaces: AnyOf<DeviceName>,
-    /// All must hold. They are in the order of [`Field::ALL`], with at most one for each field.
-    pub matches: Vec<Match>,
-    pub limits: Vec<Limit>,
-    pub action: Action,
-    pub mark: Option<u32>,
-    pub syncookies: bool,
-    pub log: bool,
-    /// May use its pool's reserve.
-    pub priority: bool,
-    pub comment: Option<String>,
-    pub expires_at: Option<Time>,
+const MAX_COMMENT_BYTES: usize = 1024;
+const SYN: u32 = 0x02;
+
+/// Calls a macro with any further arguments, and then every rule option.
+///
+/// A row is the help of the option's flag, and `key (type, the flag's placeholder)`. The type is
+/// `bool` or an `Option`, the same as in the API. The config key, the stored JSON, the export, the
+/// API's conversions, xdpctl's flag and the listing all follow from the row. The build fails until
+/// `Rule` in policy.proto has a field of that name, and each `RuleOptions { .. }` pattern names it.
+#[macro_export]
+macro_rules! rule_options {
+    ($apply:ident $($arguments:tt)*) => {
+        $apply! {
+            $($arguments)*
+            /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode
+            mark (Option<u32>, "N")
+            /// Answer SYNs from XDP while their listener's queue is full; with pass, cpu: or
+            /// continue
+            syncookies (bool, "BOOL")
+            /// Log matching packets, at most 10 a second
+            log (bool, "BOOL")
+            /// With cpu:, let its packets take the pool's reserve
+            priority (bool, "BOOL")
+            /// Free text, shown in listings
+            comment (Option<String>, "TEXT")
+        }
+    };
 }
 
-/// The match on the field with this number, as serde reads it.
-struct MatchOn<const FIELD: usize>(Match);
-
-impl<'de, const FIELD: usize> Deserialize<'de> for MatchOn<FIELD> {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Match::read(Field::ALL[FIELD], input).map(Self)
-    }
-}
-
-/// In the config file and in the store, each match is a key of the rule.
-macro_rules! with_serde {
-    ($($field:ident $key:ident $details:tt)+) => {
-        impl<'de> Deserialize<'de> for Rule {
-            fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-                #[derive(Deserialize)]
-                #[serde(deny_unknown_fields, expecting = "struct Rule")]
-                struct Keys {
-                    name: Name,
-                    #[serde(default)]
-                    interfaces: AnyOf<DeviceName>,
-                    $($key: Option<MatchOn<{ Field::$field as usize }>>,)+
-                    #[serde(default, deserialize_with = "limit::one_or_more")]
-                    limit: Vec<Limit>,
-                    action: Action,
-                    mark: Option<u32>,
-                    #[serde(default)]
-                    syncookies: bool,
-                    #[serde(default)]
-                    log: bool,
-                    #[serde(default)]
-                    priority: bool,
-                    comment: Option<String>,
-                    expires_at: Option<Time>,
-                }
-                let keys = Keys::deserialize(input)?;
-                Ok(Self {
-                    name: keys.name,
-                    holder: Holder::file().clone(),
-                    interfaces: keys.interfaces,
-                    matches: [$(keys.$key.map(|it| it.0)),+].into_iter().flatten().collect(),
-                    limits: keys.limit,
-                    action: keys.action,
-                    mark: keys.mark,
-                    syncookies: keys.syncookies,
-                    log: keys.log,
-                    priority: keys.priority,
-                    comment: keys.comment,
-                    expires_at: keys.expires_at,
-                })
-            }
+macro_rules! define_rule {
+    ($($(#[$doc:meta])+ $key:ident ($type:ty, $placeholder:literal))+) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Rule {
+            pub name: Name,
+            /// Not read or written with the rule. Whoever stores rules knows whose they are.
+            pub holder: Holder,
+            pub interfaces: AnyOf<DeviceName>,
+            /// All must hold. They are in the order of [`Field::ALL`], at most one for each field.
+            pub matches: Vec<Match>,
+            pub limits: Vec<Limit>,
+            pub action: Action,
+            $($(#[$doc])+ pub $key: $type,)+
+            pub expires_at: Option<Time>,
         }
 
-        impl Serialize for Rule {
-            fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-                #[derive(Serialize)]
-                struct Keys<'a> {
-                    name: &'a Name,
-                    #[serde(skip_serializing_if = "AnyOf::is_absent")]
-                    interfaces: &'a AnyOf<DeviceName>,
-                    $(#[serde(skip_serializing_if = "Option::is_none")] $key: Option<&'a Match>,)+
-                    #[serde(skip_serializing_if = "Vec::is_empty")]
-                    limit: &'a Vec<Limit>,
-                    action: &'a Action,
-                    #[serde(skip_serializing_if = "Option::is_none")]
-                    mark: &'a Option<u32>,
-                    #[serde(skip_serializing_if = "std::ops::Not::not")]
-                    syncookies: bool,
-                    #[serde(skip_serializing_if = "std::ops::Not::not")]
-                    log: bool,
-                    #[serde(skip_serializing_if = "std::ops::Not::not")]
-                    priority: bool,
-                    #[serde(skip_serializing_if = "Option::is_none")]
-                    comment: &'a Option<String>,
-                    #[serde(skip_serializing_if = "Option::is_none")]
-                    expires_at: &'a Option<Time>,
+        /// A rule's options alone. Code that must consider every option destructures this
+        /// without `..`, so that it fails to build when one is added.
+        pub struct RuleOptions<'a> {
+            $(pub $key: &'a $type,)+
+        }
+
+        impl Rule {
+            /// Makes a rule for every interface, without limits or options.
+            pub fn new(name: Name, matches: Vec<Match>, action: Action) -> Self {
+                Self {
+                    name,
+                    holder: Holder::operator().clone(),
+                    interfaces: AnyOf::default(),
+                    matches,
+                    limits: Vec::new(),
+                    action,
+                    $($key: Default::default(),)+
+                    expires_at: None,
                 }
-                let keys = Keys {
-                    name: &self.name,
-                    interfaces: &self.interfaces,
-                    $($key: self.on(Field::$field),)+
-                    limit: &self.limits,
-                    action: &self.action,
-                    mark: &self.mark,
-                    syncookies: self.syncookies,
-                    log: self.log,
-                    priority: self.priority,
-                    comment: &self.comment,
-                    expires_at: &self.expires_at,
-                };
-                keys.serialize(out)
+            }
+
+            pub fn options(&self) -> RuleOptions<'_> {
+                RuleOptions { $($key: &self.$key),+ }
             }
         }
     };
 }
 
-xdpd_abi::match_fields!(with_serde);
+rule_options!(define_rule);
 
 impl Rule {
-    /// One with no option, on every interface.
-    pub fn new(name: Name, matches: Vec<Match>, action: Action) -> Self {
-        Self {
-            name,
-            holder: Holder::operator().clone(),
-            interfaces: AnyOf::default(),
-            matches,
-            limits: Vec::new(),
-            action,
-            mark: None,
-            syncookies: false,
-            log: false,
-            priority: false,
-            comment: None,
-            expires_at: None,
+    /// Refuses an option that cannot work with the rest of the rule.
+    pub(super) fn check_options(&self) -> Result<()> {
+        let RuleOptions { mark, syncookies, priority, comment, log: _ } = self.options();
+        let reaches_stack = matches!(self.action, Action::Pass | Action::Cpu(_));
+        let cause = "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL";
+        self.refuse_if(mark.is_some() && !reaches_stack, "mark", cause)?;
+        let cause = "priority is for the reserve of a pool's queues; use the action cpu:POOL";
+        self.refuse_if(*priority && !matches!(self.action, Action::Cpu(_)), "priority", cause)?;
+        if *syncookies {
+            let cause = "syncookies is for this host's listeners; use pass, cpu:POOL or continue";
+            self.refuse_if(!reaches_stack && self.action != Action::Continue, "syncookies", cause)?;
+            let may_be_syn = self.allows(&[Proto::TCP])
+                && self.field_in(Layer::Icmp).is_none()
+                && self.criterion(Field::TcpFlags).accepts(SYN);
+            let cause = "syncookies needs a rule that matches TCP's SYN; see proto and tcp_flags";
+            self.refuse_if(!may_be_syn, "syncookies", cause)?;
         }
+        let is_long = comment.as_ref().is_some_and(|text| text.len() > MAX_COMMENT_BYTES);
+        let cause = format_args!("a comment has at most {MAX_COMMENT_BYTES} bytes; shorten it");
+        self.refuse_if(is_long, "comment", cause)
+    }
+
+    /// Whether the rule's packets go on to the inspection stage.
+    pub fn is_inspected(&self) -> bool {
+        let RuleOptions { syncookies, log, mark: _, priority: _, comment: _ } = self.options();
+        matches!(self.action, Action::Reject | Action::Continue)
+            || *syncookies
+            || *log
+            || self.bans()
+            || self.is_tested()
     }
 
     #[inline]
@@ -211,15 +182,6 @@ impl Rule {
         self.matches.iter().any(|it| it.field().is_deferred()) || self.has_exceptions()
     }
 
-    /// Whether its packets go on to the inspection stage.
-    pub fn is_inspected(&self) -> bool {
-        matches!(self.action, Action::Reject | Action::Continue)
-            || self.syncookies
-            || self.log
-            || self.bans()
-            || self.is_tested()
-    }
-
     pub(crate) fn allows(&self, wanted: &[Proto]) -> bool {
         wanted.iter().any(|proto| self.criterion(Field::Proto).accepts(proto.0))
     }
@@ -231,6 +193,15 @@ impl Rule {
     /// Marks an error as being about one of this rule's keys.
     pub fn blame(&self, key: &str, error: Error) -> Error {
         error.prefixed(format_args!("rule {}", self.name)).at(&["rules", &self.name, key])
+    }
+
+    pub(super) fn refuse_if(
+        &self,
+        is_wrong: bool,
+        key: &str,
+        cause: impl std::fmt::Display,
+    ) -> Result<()> {
+        if is_wrong { Err(self.blame(key, error!(Invalid, "{cause}"))) } else { Ok(()) }
     }
 
     /// Prefixes that were written with host bits.

@@ -2,6 +2,8 @@
 
 pub mod criteria;
 pub mod definition;
+mod keys;
 pub mod limit;
 pub mod matches;
+pub mod print;
 pub mod validation;

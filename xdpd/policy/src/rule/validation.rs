@@ -6,11 +6,8 @@ use xdpd_abi::tables::MAX_LIMITS;
 use xdpd_lists::Family;
 
 use super::criteria::Criterion;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::{Action, EtherType, Limit, Match, MatchValue, Proto, Rule};
-
-const MAX_COMMENT_BYTES: usize = 1024;
-const SYN: u32 = 0x02;
 
 impl Rule {
     pub fn validate(&self) -> Result<()> {
@@ -20,10 +17,6 @@ impl Rule {
         self.check_headers()?;
         self.check_options()?;
         self.check_limits()
-    }
-
-    fn refuse_if(&self, is_wrong: bool, key: &str, cause: impl std::fmt::Display) -> Result<()> {
-        if is_wrong { Err(self.blame(key, error!(Invalid, "{cause}"))) } else { Ok(()) }
     }
 
     fn check_values(&self) -> Result<()> {
@@ -121,26 +114,6 @@ impl Rule {
             self.refuse_if(!exists, "icmp_type", cause)?;
         }
         Ok(())
-    }
-
-    fn check_options(&self) -> Result<()> {
-        let reaches_stack = matches!(self.action, Action::Pass | Action::Cpu(_));
-        let cause = "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL";
-        self.refuse_if(self.mark.is_some() && !reaches_stack, "mark", cause)?;
-        let cause = "priority is for the reserve of a pool's queues; use the action cpu:POOL";
-        self.refuse_if(self.priority && !matches!(self.action, Action::Cpu(_)), "priority", cause)?;
-        if self.syncookies {
-            let cause = "syncookies is for this host's listeners; use pass, cpu:POOL or continue";
-            self.refuse_if(!reaches_stack && self.action != Action::Continue, "syncookies", cause)?;
-            let may_be_syn = self.allows(&[Proto::TCP])
-                && self.field_in(Layer::Icmp).is_none()
-                && self.criterion(Field::TcpFlags).accepts(SYN);
-            let cause = "syncookies needs a rule that matches TCP's SYN; see proto and tcp_flags";
-            self.refuse_if(!may_be_syn, "syncookies", cause)?;
-        }
-        let is_long = self.comment.as_ref().is_some_and(|it| it.len() > MAX_COMMENT_BYTES);
-        let cause = format_args!("a comment has at most {MAX_COMMENT_BYTES} bytes; shorten it");
-        self.refuse_if(is_long, "comment", cause)
     }
 
     fn check_limits(&self) -> Result<()> {

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use xdpd_abi::fields::Field;
 
-use super::targets::settings;
+use super::table::define_settings;
 use crate::text::keywords;
-use crate::{AddressMatch, Match, Name, Overlay, Rate, Rule, Seconds, Url};
+use crate::{AddressMatch, Match, Name, Rate, Rule, Seconds, Url};
 
 keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
 
@@ -37,34 +36,40 @@ impl WebhookFormat {
     }
 }
 
-settings!(Guard {
-    mode: GuardMode,
-    threshold: Rate,
-    hold: Seconds,
-    exclude: Vec<AddressMatch>,
-    webhook: Url,
-    webhook_format: WebhookFormat,
-});
+/// Calls a macro with every row. `table.rs` explains the rows.
+#[macro_export]
+macro_rules! guard_settings {
+    ($apply:ident) => {
+        $apply! {
+            Guard, GuardSettings;
+            /// off; report, to say what it would do; or enforce
+            mode (GuardMode, "MODE", mode() = GuardMode::Off)
+            /// What may pass on one interface outside established exchanges: 20000/s or 500mbit
+            threshold (Rate, "RATE", threshold() = Rate::per_second(20_000))
+            /// How long a rule stays once its flood has ended: 90s, 5m or bare seconds
+            hold (Seconds, "DURATION", hold() = Seconds(60))
+            /// Sources that its rules never match, in place of the present ones: addresses,
+            /// prefixes or @set
+            exclude (Vec<AddressMatch>, "ADDR")
+            file_only {
+                /// Where attacks are announced. The URL may hold a token.
+                webhook (Url)
+            }
+            /// The body that the webhook gets: json, slack, discord or text
+            webhook_format (WebhookFormat, "FORMAT", webhook_format())
+        }
+    };
+}
+
+guard_settings!(define_settings);
 
 impl Guard {
     pub fn is_unset(&self) -> bool {
         *self == Self::default()
     }
 
-    pub fn mode(&self) -> GuardMode {
-        self.mode.unwrap_or_default()
-    }
-
     pub fn is_on(&self) -> bool {
         self.mode() != GuardMode::Off
-    }
-
-    pub fn threshold(&self) -> Rate {
-        self.threshold.unwrap_or(Rate::Packets { count: 20_000, seconds: 1, is_quota: false })
-    }
-
-    pub fn hold(&self) -> Seconds {
-        self.hold.unwrap_or(Seconds(60))
     }
 
     pub fn hold_time(&self) -> Duration {

@@ -1,98 +1,45 @@
-//! Interfaces, pools and forwards. Every field is optional, so that one layer can override another.
+//! Pools of CPUs and forwards to devices: the targets of the actions `cpu:` and `forward:`.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::str::FromStr;
-use std::time::Duration;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 use xdpd_abi::queues::Room;
 use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT};
 
-use crate::error::{Result, error, quoted};
-use crate::text::{AnyOf, keywords, text_value};
+use super::table::define_settings;
+use crate::error::{Result, error};
+use crate::text::{AnyOf, keywords};
 use crate::values::fields::UpTo;
-use crate::{Action, Cpus, DeviceName, Mac, PoolCpus};
+use crate::{Cpus, DeviceName, Mac, PoolCpus};
 
-/// Settings of which one layer gives some fields and another the rest.
-pub trait Overlay: Clone + Default + PartialEq {
-    /// These fields, and where one is missing, that of `base`.
-    fn over(&self, base: &Self) -> Self;
-    /// The keys of the fields that are given.
-    fn given(&self) -> Vec<&'static str>;
-}
-
-macro_rules! settings {
-    ($name:ident { $($field:ident: $type:ty),+ $(,)? }) => {
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        pub struct $name {
-            $(#[serde(skip_serializing_if = "Option::is_none")] pub $field: Option<$type>),+
-        }
-
-        impl Overlay for $name {
-            fn over(&self, base: &Self) -> Self {
-                Self { $($field: self.$field.as_ref().or(base.$field.as_ref()).cloned()),+ }
-            }
-
-            fn given(&self) -> Vec<&'static str> {
-                let keys = [$(self.$field.as_ref().map(|_| stringify!($field))),+];
-                keys.into_iter().flatten().collect()
-            }
+/// Calls a macro with every row. `table.rs` explains the rows.
+#[macro_export]
+macro_rules! pool_settings {
+    ($apply:ident) => {
+        $apply! {
+            Pool, PoolSettings;
+            /// Like 2-5,8; or auto, for those near the NIC that do not serve its interrupts
+            cpus (PoolCpus, "LIST")
+            /// Frames that may wait for each CPU
+            queue_size (u32, "N", queue_size() = 2048)
+            /// flow, src, round-robin or adaptive
+            balance (PoolBalance, "BALANCE", balance() = PoolBalance::Flow)
+            /// Whether the innermost flow of a tunnel is hashed
+            tunnels (bool, "BOOL", hashes_inner_flow() = true)
+            /// The UDP ports that carry VXLAN
+            vxlan_ports (Ports, "PORTS", vxlan_ports())
+            /// With adaptive, the packets per second on each CPU above which one more is brought in
+            wake_rate (u32, "N", wake_rate() = 1000)
+            /// For a packet whose queue is full: drop; or spill, to the emptiest, which may reorder
+            /// its flow
+            overflow (Overflow, "WAY", overflow() = Overflow::Drop)
+            /// Places in each queue that only rules with --priority may take
+            reserve (u32, "N", reserve() = 0)
         }
     };
 }
 
-pub(crate) use settings;
-
-keywords!(Mode, "a mode": Auto = "auto", Native = "native", Generic = "generic");
-
-settings!(Interface {
-    mode: Mode,
-    default: Action,
-    malformed: Action,
-    neighbors: Action,
-    block: bool,
-    promiscuous: bool,
-    batching: Batching,
-    required: bool,
-});
-
-impl Interface {
-    pub fn mode(&self) -> Mode {
-        self.mode.unwrap_or_default()
-    }
-
-    /// The actions `default`, `malformed` and `neighbors`, each with its key.
-    pub fn actions(&self) -> [(&'static str, &Action); 3] {
-        [
-            ("default", self.default.as_ref().unwrap_or(&Action::Pass)),
-            ("malformed", self.malformed.as_ref().unwrap_or(&Action::Drop)),
-            ("neighbors", self.neighbors.as_ref().unwrap_or(&Action::Pass)),
-        ]
-    }
-
-    pub fn blocks(&self) -> bool {
-        self.block.unwrap_or(true)
-    }
-
-    pub fn batching(&self) -> Batching {
-        self.batching.unwrap_or_default()
-    }
-
-    pub fn is_promiscuous(&self) -> bool {
-        self.promiscuous.unwrap_or(false)
-    }
-
-    pub fn is_required(&self) -> bool {
-        self.required.unwrap_or(false)
-    }
-
-    pub fn drops_by_default(&self) -> bool {
-        self.default.as_ref().is_some_and(Action::drops)
-    }
-}
+pool_settings!(define_settings);
 
 keywords! {
     PoolBalance, "a way to balance a pool":
@@ -101,27 +48,8 @@ keywords! {
 
 keywords!(Overflow, "a way to deal with a full queue": Drop = "drop", Spill = "spill");
 
-settings!(Pool {
-    cpus: PoolCpus,
-    queue_size: u32,
-    balance: PoolBalance,
-    tunnels: bool,
-    vxlan_ports: Ports,
-    wake_rate: u32,
-    overflow: Overflow,
-    reserve: u32,
-});
-
 impl Pool {
     const MAX_QUEUE_SIZE: u32 = 16_384;
-
-    pub fn queue_size(&self) -> u32 {
-        self.queue_size.unwrap_or(2048)
-    }
-
-    pub fn balance(&self) -> PoolBalance {
-        self.balance.unwrap_or_default()
-    }
 
     /// Empty for `auto`.
     pub fn listed_cpus(&self) -> &BTreeSet<u32> {
@@ -132,24 +60,16 @@ impl Pool {
         }
     }
 
-    pub fn wake_rate(&self) -> u32 {
-        self.wake_rate.unwrap_or(1000)
-    }
-
-    pub fn overflow(&self) -> Overflow {
-        self.overflow.unwrap_or_default()
-    }
-
     pub fn spills(&self) -> bool {
         self.overflow() == Overflow::Spill
     }
 
-    pub fn reserve(&self) -> u32 {
-        self.reserve.unwrap_or(0)
+    fn vxlan_ports(&self) -> Ports {
+        each_vxlan_port(&self.vxlan_ports)
     }
 
     pub fn tunnels(&self) -> Tunnels {
-        Tunnels::new(self.tunnels, &self.vxlan_ports)
+        Tunnels::new(self.hashes_inner_flow(), &self.vxlan_ports())
     }
 
     pub fn validate(&self) -> Result<()> {
@@ -175,27 +95,51 @@ impl Pool {
     }
 }
 
-keywords!(ForwardBalance, "a way to balance a forward": Flow = "flow", Broadcast = "broadcast");
+/// Calls a macro with every row. `table.rs` explains the rows.
+#[macro_export]
+macro_rules! forward_settings {
+    ($apply:ident) => {
+        $apply! {
+            Forward, ForwardSettings;
+            /// The egress devices
+            devices (AnyOf<DeviceName>, "A,B")
+            /// flow, or broadcast for every device but the one that a frame came in on
+            balance (ForwardBalance, "BALANCE", balance() = ForwardBalance::Flow)
+            /// Whether the innermost flow of a tunnel is hashed
+            tunnels (bool, "BOOL", hashes_inner_flow() = true)
+            /// The UDP ports that carry VXLAN
+            vxlan_ports (Ports, "PORTS", vxlan_ports())
+            /// The source MAC address to write
+            src_mac (Mac, "MAC")
+            /// The destination MAC address to write
+            dst_mac (Mac, "MAC")
+            /// Add a VLAN tag with this id, after any pop
+            push_vlan (u32, "ID")
+            /// Whether the outermost VLAN tag is removed
+            pop_vlan (bool, "BOOL", pops_vlan() = false)
+        }
+    };
+}
 
-settings!(Forward { devices: AnyOf<DeviceName>, balance: ForwardBalance, tunnels: bool, vxlan_ports: Ports, src_mac: Mac, dst_mac: Mac, push_vlan: u32, pop_vlan: bool });
+forward_settings!(define_settings);
+
+keywords!(ForwardBalance, "a way to balance a forward": Flow = "flow", Broadcast = "broadcast");
 
 impl Forward {
     pub fn devices(&self) -> &[DeviceName] {
         self.devices.as_deref().unwrap_or_default()
     }
 
-    pub fn balance(&self) -> ForwardBalance {
-        self.balance.unwrap_or_default()
+    fn vxlan_ports(&self) -> Ports {
+        each_vxlan_port(&self.vxlan_ports)
     }
 
     pub fn tunnels(&self) -> Tunnels {
-        Tunnels::new(self.tunnels, &self.vxlan_ports)
+        Tunnels::new(self.hashes_inner_flow(), &self.vxlan_ports())
     }
 
     pub fn rewrites(&self) -> bool {
-        self.src_mac.or(self.dst_mac).is_some()
-            || self.push_vlan.is_some()
-            || self.pop_vlan == Some(true)
+        self.src_mac.or(self.dst_mac).is_some() || self.push_vlan.is_some() || self.pops_vlan()
     }
 
     pub fn validate(&self) -> Result<()> {
@@ -215,6 +159,16 @@ impl Forward {
 
 type Ports = AnyOf<UpTo<65535>>;
 
+/// Lists the ports one by one. It stops at 1,000, which is well past what `validate` allows.
+fn each_vxlan_port(given: &Option<Ports>) -> Ports {
+    match given {
+        Some(ports) => {
+            ports.iter().flat_map(|span| span.range()).take(1000).map(UpTo::single).collect()
+        }
+        None => [4789, 8472].into_iter().map(UpTo::single).collect(),
+    }
+}
+
 /// Whether flow hashing looks inside tunnels, and at which UDP ports it expects VXLAN.
 pub struct Tunnels {
     pub on: bool,
@@ -222,13 +176,8 @@ pub struct Tunnels {
 }
 
 impl Tunnels {
-    fn new(on: Option<bool>, ports: &Option<Ports>) -> Self {
-        let listed =
-            |ports: &Ports| ports.iter().flat_map(|span| span.range()).take(1000).collect();
-        Self {
-            on: on.unwrap_or(true),
-            vxlan_ports: ports.as_ref().map_or(vec![4789, 8472], listed),
-        }
+    fn new(on: bool, ports: &Ports) -> Self {
+        Self { on, vxlan_ports: ports.iter().flat_map(|span| span.range()).collect() }
     }
 
     fn validate(&self) -> Result<()> {
@@ -243,31 +192,3 @@ impl Tunnels {
         Err(cause.at(&["vxlan_ports"]))
     }
 }
-
-/// How long NAPI is deferred. Zero leaves the NIC alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Batching(pub Duration);
-
-impl FromStr for Batching {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let time =
-            if text == "off" { Some(Duration::ZERO) } else { humantime::parse_duration(text).ok() };
-        time.filter(|time| *time <= Duration::from_millis(10)).map(Self).ok_or_else(|| {
-            format!("{} is not a time of up to 10ms, like 50us; or use off", quoted(text))
-        })
-    }
-}
-
-impl fmt::Display for Batching {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_zero() {
-            f.write_str("off")
-        } else {
-            humantime::format_duration(self.0).fmt(f)
-        }
-    }
-}
-
-text_value!(Batching);

@@ -56,6 +56,10 @@ impl fmt::Display for Span {
 pub struct UpTo<const MAX: u32>(Span);
 
 impl<const MAX: u32> UpTo<MAX> {
+    pub(crate) fn single(number: u32) -> Self {
+        Self(Span { first: number, last: number })
+    }
+
     pub fn range(self) -> RangeInclusive<u32> {
         self.0.first..=self.0.last
     }

@@ -29,6 +29,10 @@ impl Rate {
     const MAX_PACKETS: u64 = 1_000_000_000;
     const MAX_BITS: u64 = 1_000_000_000_000;
 
+    pub const fn per_second(count: u64) -> Self {
+        Self::Packets { count, seconds: 1, is_quota: false }
+    }
+
     /// So many of a burst's units, packets or bytes, in so many seconds.
     pub fn units_per_seconds(self) -> (u64, u64) {
         match self {

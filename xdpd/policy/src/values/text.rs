@@ -135,10 +135,6 @@ impl<T: Value> AnyOf<T> {
     pub fn texts(&self) -> Vec<String> {
         self.iter().map(T::to_string).collect()
     }
-
-    pub fn is_absent(&self) -> bool {
-        self.is_empty()
-    }
 }
 
 impl<T: Serialize> Serialize for AnyOf<T> {

@@ -11,7 +11,7 @@ use tonic::Code;
 use xdpd_lists::{MAX_LIST_BYTES, Options, Prefix};
 use xdpd_proto::v1::{ChangeResult, Entry, LoadSetRequest};
 
-use super::change::Sender;
+use super::send::Sender;
 use crate::cli::LoadArgs;
 use crate::failure::{Failure, Result};
 use crate::output::plain;

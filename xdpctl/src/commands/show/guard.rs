@@ -2,6 +2,7 @@
 
 use xdpd_proto::v1::{Attack, GetGuardRequest, GuardStatus, ListAttacksRequest};
 
+use crate::cli::Table;
 use crate::client::Client;
 use crate::failure::Result;
 use crate::output::{Output, plain, row, table};
@@ -22,18 +23,13 @@ pub async fn log(mut client: Client, output: Output) -> Result {
 
 fn describe_status(status: &GuardStatus) -> String {
     let settings = status.settings.clone().unwrap_or_default();
-    let mut lines = vec![
-        format!("mode:      {}", settings.mode()),
-        format!("threshold: {}", settings.threshold()),
-        format!("hold:      {}", settings.hold()),
-    ];
-    lines.extend(
-        (!settings.exclude.is_empty())
-            .then(|| format!("exclude:   {}", settings.exclude.join(", "))),
-    );
-    lines.extend(settings.webhook_format.iter().map(|format| format!("webhook:   {format}")));
-    lines.extend(status.problems.iter().map(|problem| format!("problem:   {problem}")));
-    let lines: String = lines.iter().map(|line| plain(line) + "\n").collect();
+    let given = settings.rows().into_iter().filter(|(_, values)| !values.is_empty());
+    let given = given.map(|(key, values)| {
+        let label = if key == "webhook_format" { "webhook" } else { key };
+        format!("{:<10} {}", format!("{label}:"), values.join(", "))
+    });
+    let problems = status.problems.iter().map(|problem| format!("problem:   {problem}"));
+    let lines: String = given.chain(problems).map(|line| plain(&line) + "\n").collect();
     if settings.mode() == "off" {
         return lines
             + "\nTo turn it on, run `xdpctl guard set --mode enforce`, or `--mode report` to try it.\n";

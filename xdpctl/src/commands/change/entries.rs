@@ -6,7 +6,7 @@ use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::change::Change as Step;
 use xdpd_proto::v1::{AddEntriesRequest, ApplyRequest, Change, ChangeResult, RemoveEntriesRequest};
 
-use super::change::Sender;
+use super::send::Sender;
 use crate::cli::{NewEntries, OldEntries};
 use crate::failure::{Failure, Result};
 use crate::output::complain;

@@ -3,6 +3,7 @@
 use std::io::{self, BufWriter, Write};
 
 use xdpd_abi::fields::Field;
+use xdpd_policy::{RuleText, option_texts};
 use xdpd_proto::v1::*;
 
 use crate::client::Client;
@@ -32,41 +33,23 @@ pub async fn rules(mut client: Client, output: Output) -> Result {
                     info.limited_packets.to_string()
                 },
                 expiry,
-                matches(rule)
+                rule_text(rule).listing()
             ])
         });
         table(&["NAME", "LAYER", "ACTION", "PACKETS", "BYTES", "LIMITED", "EXPIRES", "MATCH"], rows)
     })?)
 }
 
-fn matches(rule: &Rule) -> String {
-    let fields = Field::ALL.map(|field| {
-        let separator = if field.syntax().joins_with_commas() { "|" } else { "," };
-        (field.key(), rule.texts(field).join(separator))
-    });
-    let fields = [("interfaces", rule.interfaces.join(","))].into_iter().chain(fields);
-    let given = fields.filter(|(_, values)| !values.is_empty());
-    let mut words: Vec<String> = given.map(|(key, values)| format!("{key} {values}")).collect();
-    if words.is_empty() {
-        words.push("everything".into());
+fn rule_text(rule: &Rule) -> RuleText {
+    let limit = |Limit { rate, burst, per, prefix4, prefix6, ban }: &Limit| {
+        (rate.clone(), option_texts!([burst, per, prefix4, prefix6, ban]))
+    };
+    RuleText {
+        interfaces: rule.interfaces.clone(),
+        matches: Field::ALL.map(|field| (field, rule.texts(field))).into(),
+        limits: rule.limits.iter().map(limit).collect(),
+        options: option_texts!(rule),
     }
-    words.extend(rule.mark.map(|mark| format!("mark {mark}")));
-    words.extend(rule.limits.iter().map(|limit| {
-        let lengths = limit.prefix4.zip(limit.prefix6).map(|(v4, v6)| format!(" /{v4} /{v6}"));
-        format!(
-            "limit {} burst {} per {}{}{}",
-            limit.rate,
-            limit.burst(),
-            limit.per(),
-            lengths.unwrap_or_default(),
-            limit.ban.as_ref().map(|time| format!(" ban {time}")).unwrap_or_default()
-        )
-    }));
-    words.extend(rule.syncookies.then(|| "syncookies".into()));
-    words.extend(rule.priority.then(|| "priority".into()));
-    words.extend(rule.log.then(|| "log".into()));
-    words.extend(rule.comment.as_ref().map(|text| format!("# {text}")));
-    words.join(" ")
 }
 
 pub async fn pools(mut client: Client, output: Output) -> Result {

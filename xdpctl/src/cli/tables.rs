@@ -1,0 +1,134 @@
+//! A flag for each setting and rule option, made from the tables in the policy crate.
+
+use clap::{
+    Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Error, FromArgMatches, value_parser,
+};
+use xdpd_proto::{Texts, v1};
+
+/// A message with the flags that were given. A setting that is left out keeps its value.
+pub struct TableFlags<M>(pub M);
+
+/// A message of the API whose fields are the rows of a table.
+pub trait Table: Default {
+    fn flags() -> Vec<Arg>;
+    fn read_flags(&mut self, given: &ArgMatches);
+    /// Returns each key with its values, which are empty if it is not set.
+    fn rows(&self) -> Vec<(&'static str, Vec<String>)>;
+}
+
+/// The type of a field in such a message, which decides how its flag is parsed.
+trait FlagValue {
+    fn configure(&self, flag: Arg) -> Arg;
+    fn read(given: &ArgMatches, key: &str) -> Self;
+}
+
+impl FlagValue for Option<String> {
+    fn configure(&self, flag: Arg) -> Arg {
+        flag
+    }
+
+    fn read(given: &ArgMatches, key: &str) -> Self {
+        given.get_one(key).cloned()
+    }
+}
+
+impl FlagValue for Vec<String> {
+    fn configure(&self, flag: Arg) -> Arg {
+        flag.action(ArgAction::Append)
+    }
+
+    fn read(given: &ArgMatches, key: &str) -> Self {
+        given.get_many(key).unwrap_or_default().cloned().collect()
+    }
+}
+
+impl FlagValue for Option<u32> {
+    fn configure(&self, flag: Arg) -> Arg {
+        flag.value_parser(value_parser!(u32))
+    }
+
+    fn read(given: &ArgMatches, key: &str) -> Self {
+        given.get_one(key).copied()
+    }
+}
+
+impl FlagValue for Option<bool> {
+    fn configure(&self, flag: Arg) -> Arg {
+        flag.value_parser(value_parser!(bool)).num_args(0..=1).default_missing_value("true")
+    }
+
+    fn read(given: &ArgMatches, key: &str) -> Self {
+        given.get_one(key).copied()
+    }
+}
+
+impl FlagValue for bool {
+    fn configure(&self, flag: Arg) -> Arg {
+        Some(*self).configure(flag)
+    }
+
+    fn read(given: &ArgMatches, key: &str) -> Self {
+        Option::read(given, key).unwrap_or(false)
+    }
+}
+
+macro_rules! impl_table {
+    ($name:ident, $message:ident; $(
+        $(#[doc = $help:literal])+
+        $key:ident ($type:ty, $placeholder:literal $($getter:tt)*)
+        $(file_only $skip:tt)*
+    )+) => {
+        impl Table for v1::$message {
+            fn flags() -> Vec<Arg> {
+                let empty: Self = Default::default();
+                vec![$({
+                    let flag = Arg::new(stringify!($key)).long(stringify!($key).replace('_', "-"));
+                    let flag = flag.value_name($placeholder).help(concat!($($help),+).trim());
+                    empty.$key.configure(flag)
+                }),+]
+            }
+
+            fn read_flags(&mut self, given: &ArgMatches) {
+                $(self.$key = FlagValue::read(given, stringify!($key));)+
+            }
+
+            fn rows(&self) -> Vec<(&'static str, Vec<String>)> {
+                vec![$((stringify!($key), self.$key.to_texts())),+]
+            }
+        }
+    };
+}
+
+xdpd_policy::interface_settings!(impl_table);
+xdpd_policy::pool_settings!(impl_table);
+xdpd_policy::forward_settings!(impl_table);
+xdpd_policy::guard_settings!(impl_table);
+xdpd_policy::rule_options!(impl_table Rule, Rule;);
+
+/// A group that requires at least one of a table's flags.
+pub fn at_least_one<M: Table>() -> ArgGroup {
+    let keys = M::default().rows().into_iter().map(|(key, _)| key);
+    ArgGroup::new("settings").args(keys).required(true).multiple(true)
+}
+
+impl<M: Table> Args for TableFlags<M> {
+    fn augment_args(command: Command) -> Command {
+        command.args(M::flags())
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl<M: Table> FromArgMatches for TableFlags<M> {
+    fn from_arg_matches(given: &ArgMatches) -> Result<Self, Error> {
+        let mut flags = Self(M::default());
+        flags.update_from_arg_matches(given).map(|()| flags)
+    }
+
+    fn update_from_arg_matches(&mut self, given: &ArgMatches) -> Result<(), Error> {
+        self.0.read_flags(given);
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Parses the single values in a request. Each error starts with the key of the bad value.
+
+use std::str::FromStr;
+
+use itertools::Itertools;
+use xdpd_lists::{Block, Prefix};
+use xdpd_policy::error::{Result, bail, error, quoted};
+use xdpd_policy::{Holder, Reason, Time};
+
+pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
+    text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
+}
+
+pub fn optional<T: FromStr<Err = String>>(key: &str, text: &Option<String>) -> Result<Option<T>> {
+    text.as_deref().map(|text| parse(key, text)).transpose()
+}
+
+pub fn each<T: FromStr<Err = String>>(key: &str, texts: &[String]) -> Result<Vec<T>> {
+    if texts.is_empty() {
+        bail!(Invalid, "{key}: give at least one");
+    }
+    texts.iter().map(|text| parse(key, text)).collect()
+}
+
+pub fn expiry(ttl_seconds: i64) -> Result<Option<Time>> {
+    match ttl_seconds {
+        -1 | 0 => Ok(None),
+        1.. => Ok(Some(Time::now().after_seconds(ttl_seconds))),
+        _ => bail!(Invalid, "a TTL of {ttl_seconds} is in the past; use -1 for ever"),
+    }
+}
+
+pub fn address(text: &str) -> Result<Prefix> {
+    let prefix = parse::<Block>("address", text)?.prefixes().exactly_one().ok();
+    prefix.filter(|it| it.length() == it.family().width()).ok_or_else(|| {
+        error!(Invalid, "{} is more than one address; test a single one", quoted(text))
+    })
+}
+
+/// `None` if it is left out.
+pub fn given<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<Option<T>> {
+    (!text.trim().is_empty()).then(|| parse(key, text)).transpose()
+}
+
+/// Of entries that are being added.
+pub fn holder(text: &str) -> Result<Holder> {
+    match given::<Holder>("holder", text)? {
+        Some(it) if it.is_reserved() => {
+            bail!(Invalid, "the holder {it} is xdpd's own; choose another name")
+        }
+        holder => Ok(holder.unwrap_or_else(|| Holder::operator().clone())),
+    }
+}
+
+pub fn reason(text: &str) -> Result<Option<Reason>> {
+    given("reason", text)
+}
+
+pub fn holder_to_lift(text: &str) -> Result<Option<Holder>> {
+    match given::<Holder>("holder", text)? {
+        Some(it) if it.is_reserved() && !it.is_a_limit() => bail!(
+            Refused,
+            "the entries of {it} change only at their source; for the fleet's use --fleet, and to \
+             spare an address here, list it in the set's exclude"
+        ),
+        holder => Ok(holder),
+    }
+}
