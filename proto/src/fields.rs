@@ -1,4 +1,4 @@
-//! Reaches a message's match fields by [`Field`]. One that a message lacks fails the build.
+//! Reads and writes a message's match fields by [`Field`]. A missing field fails the build.
 
 use xdpd_abi::fields::Field;
 
@@ -53,7 +53,7 @@ macro_rules! accessors {
         impl $message {
             pub const FIELDS: &[Field] = &[$(Field::$field),+];
 
-            /// Empty if the field is left out.
+            /// Returns the field's values, which are empty if it is left out.
             pub fn texts(&self, field: Field) -> Vec<String> {
                 let mut texts = Vec::new();
                 $(if field == Field::$field {
@@ -77,7 +77,7 @@ macro_rules! accessors {
     };
 }
 
-/// The receive queue, which comes first, is no part of a frame.
+/// The receive queue, which is the first row, is no part of a frame and so not in `PacketFields`.
 macro_rules! of_messages {
     (RxQueue $queue:ident $queue_details:tt $($field:ident $key:ident $details:tt)+) => {
         accessors!(Rule: RxQueue $queue $($field $key)+);

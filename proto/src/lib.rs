@@ -23,8 +23,8 @@ pub const MAX_BATCH: usize = 65_536;
 /// The most frames of a capture file that one `Traffic` request may carry.
 pub const MAX_FILE_SAMPLES: usize = 10_000;
 
-/// Metadata of a change: the TCP session that it must not cut off, written as in `SSH_CONNECTION`.
+/// The metadata key for the TCP session that a change must not cut off, as in `SSH_CONNECTION`.
 pub const SESSION_KEY: &str = "xdpd-session";
 
-/// Metadata of the refusal of a change that would.
+/// The metadata key that marks the refusal of a change which would cut that session off.
 pub const CUTS_OFF_KEY: &str = "xdpd-cuts-off";

@@ -15,7 +15,7 @@ use crate::ssh::Session;
 
 pub type Client = XdpdClient<Channel>;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// One rule may be as large as a whole config file.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
@@ -50,8 +50,8 @@ impl Address {
         self.server.is_none().then(Session::find).flatten()
     }
 
-    /// For a request with fields that a daemon of an earlier version would ignore without a word,
-    /// and so do something else than was meant.
+    /// Connects, and refuses a daemon of an earlier version. That would silently ignore the fields
+    /// of a request that it does not know, and so do something other than what was meant.
     pub async fn connect_to_current(&self) -> Result<Client> {
         let mut client = self.connect().await?;
         let daemon = client.get_status(GetStatusRequest {}).await?.into_inner().version;
@@ -76,9 +76,9 @@ impl Address {
         };
         // Pings tell a daemon that is busy with a long load from one that has stopped answering.
         let endpoint = endpoint
-            .connect_timeout(PATIENCE)
-            .http2_keep_alive_interval(PATIENCE)
-            .keep_alive_timeout(PATIENCE);
+            .connect_timeout(TIMEOUT)
+            .http2_keep_alive_interval(TIMEOUT)
+            .keep_alive_timeout(TIMEOUT);
         let channel = endpoint.connect().await.map_err(|error| {
             let cause = root_cause(&error);
             let advice = match cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
@@ -108,8 +108,10 @@ fn remote(server: &str, cert: &Path, key: &Path, ca: &Path) -> Result<Endpoint> 
             .map_err(|why| Failure::Failed(format!("cannot read {}: {why}", path.display())))
     };
     let malformed = || Failure::Usage(format!("--server takes HOST:PORT, not {server:?}"));
-    let (host, _) =
-        server.rsplit_once(':').filter(|it| it.1.parse::<u16>().is_ok()).ok_or_else(malformed)?;
+    let (host, _) = server
+        .rsplit_once(':')
+        .filter(|parts| parts.1.parse::<u16>().is_ok())
+        .ok_or_else(malformed)?;
     let tls = ClientTlsConfig::new()
         .domain_name(host.trim_matches(['[', ']']))
         .ca_certificate(Certificate::from_pem(read(ca)?))

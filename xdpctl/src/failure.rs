@@ -10,13 +10,13 @@ use tonic::{Code, Status};
 use crate::output::{Output, complain};
 
 pub enum Failure {
-    /// By the daemon, or on its behalf.
+    /// The daemon refused the request, or xdpctl knows that it would.
     Refused(Code, String),
-    /// Something on this side, such as a file.
+    /// Something failed on this side, such as reading a file.
     Failed(String),
     Usage(String),
     Unreachable(String),
-    /// The answer has been printed, and this status is part of it.
+    /// The answer has been printed. This exit status is part of it, as in `set test`.
     Answer(u8),
 }
 
@@ -38,7 +38,7 @@ impl Failure {
     }
 }
 
-/// For whatever ends the parsing of the command line, a request for help included.
+/// Reports whatever has ended the parsing of the command line, a request for help included.
 pub fn report_usage(cause: &clap::Error, output: Output) -> ExitCode {
     let _ = cause.print();
     if !cause.use_stderr() {
@@ -58,7 +58,7 @@ fn end(status: u8, code: Code, message: &str, output: Output) -> ExitCode {
     status.into()
 }
 
-/// As gRPC spells it: `NOT_FOUND`.
+/// Spells a code as gRPC does, such as `NOT_FOUND`.
 fn code_name(code: Code) -> String {
     format!("{code:?}").to_shouty_snake_case()
 }
@@ -79,7 +79,7 @@ impl From<Status> for Failure {
     }
 }
 
-/// Of writing the output. A reader that has seen enough, like `head`, is no failure.
+/// For errors in writing the output. A reader that has seen enough, like `head`, is no failure.
 impl From<io::Error> for Failure {
     fn from(cause: io::Error) -> Self {
         match cause.kind() {

@@ -6,7 +6,7 @@ use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches};
 use crate::cli::Cli;
 use crate::output::Format;
 
-/// By the last word of the command.
+/// The commands that take `--confirm`, each by its last word.
 const CHANGES: [&str; 11] = [
     "attach", "detach", "block", "unblock", "reload", "reset", "add", "del", "load", "destroy",
     "set",
@@ -34,7 +34,7 @@ fn hide_foreign_flags(command: clap::Command, flags: &[Arg]) -> clap::Command {
     command.args(foreign.map(|flag| flag.clone().hide(true)))
 }
 
-/// A failure comes with the form of output that was asked for, as far as that can be told.
+/// Parses the command line. An error comes with the output format that seems to be wanted.
 pub fn parse() -> Result<Cli, (clap::Error, Format)> {
     let parsed = command().try_get_matches().and_then(|matches| {
         let (cli, name) = (Cli::from_arg_matches(&matches)?, last_word(&matches));
@@ -56,7 +56,7 @@ fn asks_for_json() -> bool {
     words.windows(2).any(|pair| (pair[0] == "-o" || pair[0] == "--output") && pair[1] == "json")
         || words
             .iter()
-            .any(|word| ["-ojson", "-o=json", "--output=json"].iter().any(|it| word == it))
+            .any(|word| ["-ojson", "-o=json", "--output=json"].iter().any(|form| word == form))
 }
 
 fn last_word(matches: &ArgMatches) -> &str {
@@ -73,7 +73,7 @@ mod tests {
         fn check(command: &clap::Command) {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(help.contains("xdpctl "), "{} has no example", command.get_name());
-            command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(check);
+            command.get_subcommands().filter(|inner| !inner.is_hide_set()).for_each(check);
         }
         command().debug_assert();
         check(&command());

@@ -1,4 +1,4 @@
-//! Prints tables and JSON. Text from the daemon or from a file can never steer the terminal.
+//! Prints tables and JSON. Text from the daemon or from a file can never control the terminal.
 
 use std::io::{self, BufWriter, Write};
 
@@ -23,14 +23,14 @@ impl Output {
         self.0 == Format::Json
     }
 
-    /// One line of JSON.
+    /// Prints one line of JSON.
     pub fn json(self, value: &impl Serialize) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
         serde_json::to_writer(&mut out, value)?;
         writeln!(out).and_then(|()| out.flush())
     }
 
-    /// The value as JSON, or else the text that `describe` makes of it.
+    /// Prints the value as JSON, or else the text that `describe` makes of it.
     pub fn show<T: Serialize>(
         self,
         value: &T,
@@ -44,12 +44,13 @@ impl Output {
     }
 }
 
+/// Escapes control characters.
 pub fn plain(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
     if text.contains(char::is_control) { text.chars().map(escape).collect() } else { text.into() }
 }
 
-/// A line on standard error.
+/// Prints a line on standard error.
 pub fn complain(label: &str, message: &str) {
     let _ = writeln!(io::stderr(), "{label}: {}", plain(message));
 }
@@ -89,7 +90,7 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     std::iter::once(&header).chain(&rows).map(line).collect()
 }
 
-/// A number, which may be abbreviated or a percentage.
+/// Whether a cell is a number, which may be abbreviated or a percentage.
 fn is_amount(cell: &str) -> bool {
     cell.strip_suffix(['k', 'M', 'G', 'T', '%']).unwrap_or(cell).parse::<f64>().is_ok()
 }

@@ -1,4 +1,4 @@
-//! Lets a command that runs until it is told to stop end tidily.
+//! Lets a command that runs until it is interrupted end cleanly.
 
 use tokio::signal::unix::{SignalKind, signal};
 

@@ -14,7 +14,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// sudo and su clear the variable, so the processes above this one are asked too.
+    /// Reads `SSH_CONNECTION`. sudo and su clear it, so the parent processes are searched too.
     pub fn find() -> Option<Self> {
         let ancestors = std::iter::successors(Some(parent_id()), |&process| parent_of(process));
         let inherited = || ancestors.take(MAX_ANCESTORS).find_map(variable_of);

@@ -9,7 +9,7 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// An error number in the words of someone who has to fix it.
+/// Explains an error number to someone who has to fix it.
 pub fn errno_meaning(errno: &str) -> &'static str {
     match errno {
         "ENETDOWN" => "the egress device is down",
@@ -25,12 +25,12 @@ pub fn errno_meaning(errno: &str) -> &'static str {
     }
 }
 
-/// A trickle must not round to nothing.
+/// Rounds a rate, but never a positive one to zero.
 pub fn whole(amount: f64) -> u64 {
     if amount > 0.0 { (amount.round() as u64).max(1) } else { 0 }
 }
 
-/// Three digits and an SI prefix.
+/// Writes an amount as three digits and an SI prefix, such as `1.25M`.
 pub fn abbreviate(mut amount: f64) -> String {
     if amount < 999.5 {
         return whole(amount).to_string();

@@ -17,7 +17,7 @@ pub struct NewEntries {
     #[command(flatten)]
     pub origin: Origin,
     #[command(flatten)]
-    pub reach: Reach,
+    pub scope: Scope,
     /// Accept a prefix wider than /8, or /16 in IPv6; only an admin may
     #[arg(long)]
     pub force: bool,
@@ -32,7 +32,7 @@ pub struct OldEntries {
     #[arg(long, value_name = "NAME", value_parser = holder)]
     pub by: Option<String>,
     #[command(flatten)]
-    pub reach: Reach,
+    pub scope: Scope,
 }
 
 #[derive(Args)]
@@ -45,13 +45,13 @@ pub struct Origin {
     pub reason: Option<String>,
 }
 
-/// A script's variable that is empty must not stand for everyone.
+/// Refuses an empty name, so that a script's unset variable does not stand for everyone.
 fn holder(text: &str) -> Result<String, &'static str> {
     Some(text.into()).filter(|_| !text.trim().is_empty()).ok_or("give a name")
 }
 
 #[derive(Args, Clone, Copy, Default)]
-pub struct Reach {
+pub struct Scope {
     /// Make the change on every host of the fleet
     #[arg(long)]
     pub fleet: bool,

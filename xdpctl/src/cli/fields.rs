@@ -5,7 +5,7 @@ use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Error, FromArgMa
 use xdpd_abi::fields::{Field, Syntax};
 use xdpd_proto::v1::{PacketFields, Rule};
 
-/// Stands for any of the flags.
+/// The id of the group that has all these flags.
 pub const FIELD_GROUP: &str = "fields";
 
 /// A message with the fields that were given.
@@ -81,7 +81,7 @@ impl<M: Message> Args for FieldFlags<M> {
         let group = ArgGroup::new(FIELD_GROUP).multiple(true);
         command
             .args(M::FIELDS.iter().map(flag))
-            .group(group.args(M::FIELDS.iter().map(|it| it.key())))
+            .group(group.args(M::FIELDS.iter().map(|field| field.key())))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

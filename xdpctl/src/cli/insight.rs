@@ -19,10 +19,10 @@ pub struct TopArgs {
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
+    let seconds = text.parse().ok().and_then(|number| Duration::try_from_secs_f64(number).ok());
     seconds
         .or_else(|| humantime::parse_duration(text).ok())
-        .filter(|it| (Duration::from_millis(50)..=Duration::from_secs(3600)).contains(it))
+        .filter(|time| (Duration::from_millis(50)..=Duration::from_secs(3600)).contains(time))
         .ok_or_else(|| "give a time from 50ms to 1h".into())
 }
 

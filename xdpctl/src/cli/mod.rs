@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 use xdpd_proto::v1::{ForwardSettings, GuardSettings, InterfaceSettings, PoolSettings};
 
-pub use entries::{LoadArgs, NewEntries, OldEntries, Reach};
+pub use entries::{LoadArgs, NewEntries, OldEntries, Scope};
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs, TrafficArgs};
 pub use rule::{AddRuleArgs, ReplaceRuleArgs};
 pub use tables::Table;
@@ -235,7 +235,7 @@ pub enum RuleCommand {
     Del {
         name: String,
         #[command(flatten)]
-        reach: Reach,
+        scope: Scope,
     },
     /// List the rules in order, with what each has matched
     #[command(after_help = example!("xdpctl rule list"))]

@@ -1,4 +1,4 @@
-//! Reads a past time, as someone would tell it.
+//! Parses a past time, such as `03:00` or `2h ago`.
 
 use jiff::civil::{DateTime, Time};
 use jiff::{Span, Timestamp, ZonedDateTime};
@@ -8,7 +8,7 @@ pub fn past(text: &str) -> Result<Timestamp, &'static str> {
         .ok_or("write it like 03:00, '2030-01-31 03:00', 2030-01-31T02:00:00Z or '2h ago'")
 }
 
-/// Without a zone it is local, and without a date it is the last time that the clock showed it.
+/// A time without a zone is local. One without a date is the latest such time before `now`.
 fn relative_to(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     if let Ok(exact) = text.parse() {
         return Some(exact);

@@ -3,7 +3,7 @@
 use clap::Args;
 use xdpd_proto::v1::{AddRuleRequest, Limit, ReplaceRuleRequest, Rule};
 
-use super::entries::Reach;
+use super::entries::Scope;
 use super::fields::FieldFlags;
 use super::tables::TableFlags;
 use super::values::{self, Ttl};
@@ -17,7 +17,7 @@ pub struct AddRuleArgs {
     #[command(flatten)]
     ttl: Ttl,
     #[command(flatten)]
-    pub reach: Reach,
+    pub scope: Scope,
     #[command(flatten)]
     rule: RuleArgs,
 }
@@ -123,7 +123,7 @@ impl AddRuleArgs {
     pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
         let (before, ttl_seconds) = (self.before.unwrap_or_default(), self.ttl.seconds);
         Ok(AddRuleRequest {
-            fleet: self.reach.fleet,
+            fleet: self.scope.fleet,
             rule: Some(self.rule.into_rule()?),
             before,
             ttl_seconds,

@@ -4,10 +4,11 @@ use std::num::IntErrorKind;
 
 use xdpd_proto::v1::Limit;
 
-/// `90s`, `1h` or bare seconds. Part of a second counts as a whole one.
+/// Parses `90s`, `1h` or bare seconds. Part of a second counts as a whole one.
 pub fn seconds(text: &str) -> Result<u32, String> {
-    let seconds =
-        any_seconds(text).and_then(|seconds| u32::try_from(seconds).ok()).filter(|&it| it > 0);
+    let seconds = any_seconds(text)
+        .and_then(|seconds| u32::try_from(seconds).ok())
+        .filter(|&count| count > 0);
     seconds.ok_or_else(|| "give a time from a second to a century, like 90s, 1h or 600".into())
 }
 
@@ -21,7 +22,7 @@ fn any_seconds(text: &str) -> Option<u64> {
     }
 }
 
-/// A time of over 136 years, like 9999999999, is how many people write "for ever".
+/// Parses a TTL, where -1 is for ever. So is a time of over 136 years, like 9999999999.
 pub fn ttl(text: &str) -> Result<i64, String> {
     if text == "-1" || any_seconds(text).is_some_and(|seconds| seconds > u32::MAX.into()) {
         return Ok(-1);

@@ -9,12 +9,12 @@ use xdpd_proto::BLOCK_SET;
 use xdpd_proto::v1::*;
 
 use crate::cli::{
-    Cli, Command, FleetCommand, ForwardCommand, GuardCommand, PoolCommand, Reach, RuleCommand,
+    Cli, Command, FleetCommand, ForwardCommand, GuardCommand, PoolCommand, RuleCommand, Scope,
     SetCommand,
 };
 use crate::failure::Result;
 use crate::output::Output;
-use change::report::{Tone, report};
+use change::report::{ChangeKind, report};
 use change::send::Sender;
 use change::{entries, load};
 use inspect::{capture, doctor, explain, profile, traffic};
@@ -24,13 +24,13 @@ use show::{fleet, guard, listings, stats, status, why};
 pub async fn run(cli: Cli, output: Output) -> Result {
     let confirm_seconds = cli.confirm.unwrap_or(0);
     let connect = async || cli.address.connect().await;
-    let mut sender = Sender { address: &cli.address, confirm_seconds, reach: Reach::default() };
+    let mut sender = Sender { address: &cli.address, confirm_seconds, scope: Scope::default() };
     macro_rules! send {
         ($call:ident, $message:expr) => {
             sender.send($message, async |client, request| client.$call(request).await).await?
         };
     }
-    let mut tone = Tone::Plain;
+    let mut kind = ChangeKind::Plain;
     let answer = match cli.command {
         Command::GenerateDocs { dir } => return docs::generate(&dir),
         Command::Status => return status::show(connect().await?, output).await,
@@ -81,7 +81,7 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         }
         Command::Block(new) => entries::add(&sender, BLOCK_SET.into(), new).await?,
         Command::Unblock(old) => {
-            tone = if old.by.is_none() { Tone::MustUncover } else { Tone::Plain };
+            kind = if old.by.is_none() { ChangeKind::MustUncover } else { ChangeKind::Plain };
             entries::remove(&sender, BLOCK_SET.into(), old).await?
         }
         Command::Set(SetCommand::Add { set, entries }) => {
@@ -91,22 +91,22 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             entries::remove(&sender, set, entries).await?
         }
         Command::Set(SetCommand::Load(arguments)) => {
-            tone = Tone::Load;
+            kind = ChangeKind::Load;
             load::run(&sender, *arguments).await?
         }
         Command::Set(SetCommand::Destroy { set }) => {
             send!(destroy_set, DestroySetRequest { set, confirm_seconds })
         }
         Command::Rule(RuleCommand::Add(rule)) => {
-            sender.reach = rule.reach;
+            sender.scope = rule.scope;
             send!(add_rule, rule.into_request(confirm_seconds)?)
         }
         Command::Rule(RuleCommand::Replace(rule)) => {
             send!(replace_rule, rule.into_request(confirm_seconds)?)
         }
-        Command::Rule(RuleCommand::Del { name, reach }) => {
-            sender.reach = reach;
-            send!(delete_rule, DeleteRuleRequest { name, fleet: reach.fleet, confirm_seconds })
+        Command::Rule(RuleCommand::Del { name, scope }) => {
+            sender.scope = scope;
+            send!(delete_rule, DeleteRuleRequest { name, fleet: scope.fleet, confirm_seconds })
         }
         Command::Fleet(choice @ (FleetCommand::Restore | FleetCommand::Forget)) => {
             let request = SettleFleetRequest { restore: matches!(choice, FleetCommand::Restore) };
@@ -130,7 +130,7 @@ pub async fn run(cli: Cli, output: Output) -> Result {
             send!(set_guard, SetGuardRequest { settings: Some(settings.0), confirm_seconds })
         }
         Command::Reload { dry_run, set } => {
-            tone = if dry_run { Tone::DryRun } else { Tone::Plain };
+            kind = if dry_run { ChangeKind::DryRun } else { ChangeKind::Plain };
             let set = set.unwrap_or_default();
             send!(reload, ReloadRequest { dry_run, set, confirm_seconds })
         }
@@ -138,5 +138,5 @@ pub async fn run(cli: Cli, output: Output) -> Result {
         Command::Confirm => connect().await?.confirm(ConfirmRequest {}).await?.into_inner(),
         Command::Rollback => connect().await?.rollback(RollbackRequest {}).await?.into_inner(),
     };
-    report(&answer, tone, output)
+    report(&answer, kind, output)
 }

@@ -39,7 +39,7 @@ impl<'a> Cooked<'a> {
         [&self.destination(), self.source, &kind.to_be_bytes(), self.payload].concat()
     }
 
-    /// It was not recorded. For IP multicast, it follows from the group.
+    /// Makes up the destination MAC address, which was not recorded. An IP group implies its own.
     fn destination(&self) -> [u8; 6] {
         let group = |end: usize| self.payload.get(end - 4..end);
         match (self.packet_type, self.protocol, group(20), group(40)) {

@@ -1,4 +1,4 @@
-//! Gives each record of a capture the form in which XDP would see it, and counts what that took.
+//! Turns each record of a capture into the Ethernet frame that XDP would see, and counts the fixes.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ const MAX_FRAME_BYTES: usize = 65_535;
 const SOME_SENDER: [u8; 6] = [2, 0, 0, 0, 0, 2];
 
 pub struct Frame {
-    /// Its place in the file, from 1, as Wireshark counts.
+    /// The frame's number in the file, from 1, as Wireshark counts.
     pub number: u64,
     /// The Ethernet frame, at its original length.
     pub bytes: Vec<u8>,
@@ -54,7 +54,7 @@ pub enum Link {
     Ethernet,
     Cooked,
     CookedVersion2,
-    /// An IP packet after so many bytes of header, as on a tunnel or a BSD loopback.
+    /// An IP packet after `header_bytes` of link header, as on a tunnel or a BSD loopback.
     Ip {
         header_bytes: usize,
     },
@@ -114,13 +114,13 @@ impl Notes {
         cases.map(|(count, what)| format!("{} {what}", counted(count, "frame")))
     }
 
-    /// The link type to complain of, if no record had one that can be read.
+    /// Returns a link type to report, if no record had one that can be read.
     pub(super) fn only_unreadable_link(&self) -> Option<DataLink> {
         let (&first, _) = self.other_links.first_key_value()?;
         (self.other_links.values().sum::<u64>() == self.records).then(|| first.into())
     }
 
-    /// `None` for a record that is skipped. `length` is the one that it had on the wire.
+    /// Returns the record as a frame, or `None` to skip it. `length` is its length on the wire.
     pub(super) fn convert(
         &mut self,
         link: DataLink,

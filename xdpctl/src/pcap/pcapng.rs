@@ -13,7 +13,7 @@ use pcap_file::pcapng::blocks::block_common::{
     SIMPLE_PACKET_BLOCK,
 };
 
-pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+pub type ReadResult<T = ()> = Result<T, Box<dyn Error>>;
 /// Takes a record's link type, its bytes and its original length.
 pub type Visit<'a> = &'a mut dyn FnMut(DataLink, &[u8], usize) -> ControlFlow<()>;
 
@@ -37,7 +37,7 @@ struct Block {
     is_big_endian: bool,
 }
 
-pub fn read(input: impl Read, visit: Visit) -> Outcome {
+pub fn read(input: impl Read, visit: Visit) -> ReadResult {
     let (mut input, mut block) = (BufReader::new(input), Block::default());
     let mut interfaces = Vec::<Interface>::new();
     while !input.fill_buf()?.is_empty() {
@@ -75,7 +75,7 @@ pub fn read(input: impl Read, visit: Visit) -> Outcome {
 }
 
 impl Block {
-    fn read_next(&mut self, input: &mut impl Read) -> Outcome {
+    fn read_next(&mut self, input: &mut impl Read) -> ReadResult {
         self.bytes.resize(FRAMING_BYTES, 0);
         input.read_exact(&mut self.bytes)?;
         // The type of a section header reads the same in both byte orders.
@@ -97,7 +97,7 @@ impl Block {
     }
 
     /// The unsigned number of `width` bytes at `offset`.
-    fn number(&self, offset: usize, width: usize) -> Outcome<usize> {
+    fn number(&self, offset: usize, width: usize) -> ReadResult<usize> {
         let bytes = self.bytes.get(offset..offset + width).ok_or(DAMAGED)?.iter();
         let append = |number: usize, &byte: &u8| number << 8 | usize::from(byte);
         Ok(if self.is_big_endian { bytes.fold(0, append) } else { bytes.rev().fold(0, append) })

@@ -10,11 +10,11 @@ use pcap_file::DataLink;
 use pcap_file::pcap::PcapReader;
 
 use super::frame::{Frame, Link, Notes, unreadable_link};
-use super::pcapng::{self, Outcome, Visit};
+use super::pcapng::{self, ReadResult, Visit};
 use crate::failure::{Failure, root_cause};
 use crate::words::counted;
 
-/// With its name for messages. `-` is standard input.
+/// Opens a capture, and returns its name for messages too. `-` is standard input.
 pub fn open(path: &Path) -> Result<(String, Box<dyn Read + Send>), Failure> {
     if path == "-" {
         return Ok(("standard input".into(), Box::new(io::stdin())));
@@ -46,7 +46,7 @@ pub fn read(
     notes.only_unreadable_link().map_or(Ok(()), |link| Err(unreadable_link(link)))
 }
 
-fn read_records(input: impl Read, visit: Visit) -> Outcome {
+fn read_records(input: impl Read, visit: Visit) -> ReadResult {
     let (mut magic, mut input) = peek(Box::new(input))?;
     if magic.starts_with(&[0x1F, 0x8B]) {
         (magic, input) = peek(Box::new(MultiGzDecoder::new(input)))?;
@@ -65,14 +65,14 @@ fn peek<'a>(mut input: Box<dyn Read + 'a>) -> io::Result<(Vec<u8>, Box<dyn Read 
     Ok((magic.clone(), Box::new(Cursor::new(magic).chain(input))))
 }
 
-fn read_pcap(input: impl Read, visit: Visit) -> Outcome {
+fn read_pcap(input: impl Read, visit: Visit) -> ReadResult {
     let mut reader = PcapReader::new(input)?;
-    // The upper bits tell of frame check sequences.
+    // The upper bits describe frame check sequences.
     let link = DataLink::from(u32::from(reader.header().datalink) & 0xFFFF);
     if Link::of(link).is_none() {
         return Err(unreadable_link(link).into());
     }
-    // Raw, since real files have records longer than the snap length that they declare.
+    // Read raw records, since real files have some longer than the snap length that they declare.
     while let Some(record) = reader.next_raw_packet().transpose()? {
         if visit(link, &record.data, record.orig_len as usize).is_break() {
             break;

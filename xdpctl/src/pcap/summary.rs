@@ -1,4 +1,4 @@
-//! A few words by which to recognise a frame.
+//! Sums up a frame in a few words: its protocol, addresses and ports.
 
 use std::net::SocketAddr;
 
@@ -15,21 +15,25 @@ pub fn summarize(frame: &[u8]) -> String {
         Some(LaxNetSlice::Ipv6(ip)) => {
             (ip.header().source_addr().into(), ip.header().destination_addr().into(), ip.payload())
         }
-        Some(LaxNetSlice::Arp(_)) => return format!("arp {}", stations(frame)),
-        None => return format!("type 0x{:02x}{:02x} {}", frame[12], frame[13], stations(frame)),
+        Some(LaxNetSlice::Arp(_)) => return format!("arp {}", mac_addresses(frame)),
+        None => {
+            return format!("type 0x{:02x}{:02x} {}", frame[12], frame[13], mac_addresses(frame));
+        }
     };
     let number = payload.ip_number;
     let proto = number.keyword_str().map_or(format!("proto {}", number.0), str::to_lowercase);
     let (sport, dport) = match &packet.transport {
-        Some(TransportSlice::Tcp(it)) => (it.source_port(), it.destination_port()),
-        Some(TransportSlice::Udp(it)) => (it.source_port(), it.destination_port()),
+        Some(TransportSlice::Tcp(header)) => (header.source_port(), header.destination_port()),
+        Some(TransportSlice::Udp(header)) => (header.source_port(), header.destination_port()),
         _ if payload.fragmented => return format!("{proto} {src} > {dst} fragment"),
         _ => return format!("{proto} {src} > {dst}"),
     };
     format!("{proto} {} > {}", SocketAddr::new(src, sport), SocketAddr::new(dst, dport))
 }
 
-fn stations(frame: &[u8]) -> String {
-    let mac = |at: usize| frame[at..at + 6].iter().map(|byte| format!("{byte:02x}")).collect();
+fn mac_addresses(frame: &[u8]) -> String {
+    let mac = |offset: usize| {
+        frame[offset..offset + 6].iter().map(|byte| format!("{byte:02x}")).collect()
+    };
     [6, 0].map(mac).map(|bytes: Vec<String>| bytes.join(":")).join(" > ")
 }

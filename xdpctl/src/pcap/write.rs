@@ -44,7 +44,7 @@ impl Encoder {
         })
     }
 
-    /// Records in the file itself how many packets it lacks.
+    /// Records in the file how many packets were skipped.
     pub fn finish(&mut self, skipped: u64) -> io::Result<()> {
         self.write(InterfaceStatisticsBlock {
             interface_id: 0,
@@ -53,7 +53,7 @@ impl Encoder {
         })
     }
 
-    /// The whole blocks encoded since the last call.
+    /// Takes the blocks that were encoded since the last call.
     pub fn take(&mut self) -> Vec<u8> {
         std::mem::take(self.0.get_mut())
     }

@@ -13,31 +13,31 @@ use crate::failure::Result;
 
 const RETRY: Duration = Duration::from_millis(500);
 
-pub enum News {
+pub enum Update {
     Rates(Box<Rates>),
     Disconnected,
 }
 
-/// It ends after the readings that were asked for.
-pub type Feed = mpsc::Receiver<News>;
+/// The channel closes after the number of readings that was asked for.
+pub type Feed = mpsc::Receiver<Update>;
 
-/// Only the first connection must succeed.
+/// Fails if the first connection does. After that it reconnects by itself.
 pub async fn start(address: Address, arguments: TopArgs) -> Result<Feed> {
     let interval_ms = arguments.interval.as_millis() as u32;
     let mut stream = watch(&address, interval_ms).await?;
-    let (news, feed) = mpsc::channel(1);
+    let (update, feed) = mpsc::channel(1);
     tokio::spawn(async move {
         let mut before = None;
         let mut left = arguments.count.unwrap_or(u64::MAX);
         while left > 0 {
             if let Ok(Some(now)) = stream.message().await {
                 if let Some(rates) = before.and_then(|before| Rates::between(&before, &now)) {
-                    let _ = news.send(News::Rates(rates.into())).await;
+                    let _ = update.send(Update::Rates(rates.into())).await;
                     left -= 1;
                 }
                 before = Some(now);
             } else {
-                let _ = news.send(News::Disconnected).await;
+                let _ = update.send(Update::Disconnected).await;
                 (before, stream) = (None, reconnect(&address, interval_ms).await);
             }
         }

@@ -7,37 +7,40 @@ use super::table::{Cell, Table};
 const GAP: u16 = 2;
 /// Narrower than this, no two tables stand side by side.
 const WIDE: u16 = 76;
-/// The room of an abbreviated amount, kept so that columns do not move.
+/// The width of an abbreviated amount. It is fixed, so that columns do not move.
 const AMOUNT: usize = 5;
+/// The tables that share each horizontal band of the screen, by index, from the top.
 const BANDS: [&[usize]; 6] = [&[0], &[8], &[1, 2], &[3, 4], &[5, 6], &[7]];
-/// Each row starts with room for the mark of loss.
+/// Each row starts with room for the `!` that marks loss.
 const MARK: usize = 2;
 /// The first column's title ends up as "1 INTERFACE +12".
 const TITLE_EXTRAS: usize = 6;
 
-/// The place of each table that has rows, by its index.
+/// Returns the index and the rectangle of each table that has rows.
 pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
     let bands: Vec<&[usize]> = match area.width >= WIDE {
         true => BANDS.into(),
         false => BANDS.iter().flat_map(|band| band.chunks(1)).collect(),
     };
-    let filled =
-        |band: &[usize]| band.iter().copied().filter(|&at| !tables[at].rows.is_empty()).collect();
+    let filled = |band: &[usize]| {
+        band.iter().copied().filter(|&index| !tables[index].rows.is_empty()).collect()
+    };
     let bands: Vec<Vec<usize>> =
-        bands.into_iter().map(filled).filter(|it: &Vec<_>| !it.is_empty()).collect();
-    let rows = |band: &[usize]| band.iter().map(|&at| tables[at].rows.len()).max().unwrap_or(0);
-    let wishes: Vec<usize> = bands.iter().map(|band| 1 + rows(band)).collect();
-    // Blank lines between the bands are worth a few rows, once each band has a handful.
-    let modest: usize = wishes.iter().map(|&wish| wish.min(6) + 1).sum();
+        bands.into_iter().map(filled).filter(|band: &Vec<_>| !band.is_empty()).collect();
+    let rows =
+        |band: &[usize]| band.iter().map(|&index| tables[index].rows.len()).max().unwrap_or(0);
+    let wanted: Vec<usize> = bands.iter().map(|band| 1 + rows(band)).collect();
+    // Put blank lines between the bands only if each still gets up to five rows.
+    let modest: usize = wanted.iter().map(|&height| height.min(6) + 1).sum();
     let spacing = u16::from(modest <= usize::from(area.height));
-    let heights = share(area.height - spacing * bands.len() as u16, &wishes);
+    let heights = share(area.height - spacing * bands.len() as u16, &wanted);
 
     let (mut places, mut y) = (Vec::new(), area.y);
     for (band, height) in bands.into_iter().zip(heights) {
         y += spacing;
         let whole = Rect { y, height, ..area };
         if let [left, right] = band[..] {
-            let need = |at: usize| natural_width(&tables[at]).min(area.width.into()) as u16;
+            let need = |index: usize| natural_width(&tables[index]).min(area.width.into()) as u16;
             let room = area.width - GAP;
             let width = (room / 2).min(room.saturating_sub(need(right)).max(need(left)));
             places.push((left, Rect { width, ..whole }));
@@ -50,16 +53,17 @@ pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
     places
 }
 
-/// Deals lines out in turn, until they or the wishes run out.
-fn share(lines: u16, wishes: &[usize]) -> Vec<u16> {
-    let mut heights = vec![0; wishes.len()];
-    let rounds = 0..wishes.iter().copied().max().unwrap_or(0);
-    let turns = rounds.flat_map(|round| (0..wishes.len()).filter(move |&at| round < wishes[at]));
-    turns.take(lines.into()).for_each(|at| heights[at] += 1);
+/// Gives the bands one line at a time in turn, until the lines run out or all have enough.
+fn share(lines: u16, wanted: &[usize]) -> Vec<u16> {
+    let mut heights = vec![0; wanted.len()];
+    let rounds = 0..wanted.iter().copied().max().unwrap_or(0);
+    let turns =
+        rounds.flat_map(|round| (0..wanted.len()).filter(move |&index| round < wanted[index]));
+    turns.take(lines.into()).for_each(|index| heights[index] += 1);
     heights
 }
 
-/// The width that each column would like.
+/// The width that each column needs to show everything.
 pub fn widths(table: &Table) -> Vec<usize> {
     let width = |(column, (title, _)): (usize, &(&str, &str))| {
         let cells = table.rows.iter().map(|row| match &row.cells[column] {

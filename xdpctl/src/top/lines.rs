@@ -3,17 +3,17 @@
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
-use super::feed::{Feed, News};
+use super::feed::{Feed, Update};
 use super::rates::Rates;
 use crate::failure::Result;
 use crate::output::{complain, plain};
 use crate::words::whole;
 
 pub async fn run(mut feed: Feed) -> Result {
-    while let Some(news) = feed.recv().await {
-        match news {
-            News::Rates(rates) => io::stdout().write_all(describe(&rates).as_bytes())?,
-            News::Disconnected => complain("xdpctl", "xdpd is unreachable; waiting for it"),
+    while let Some(update) = feed.recv().await {
+        match update {
+            Update::Rates(rates) => io::stdout().write_all(describe(&rates).as_bytes())?,
+            Update::Disconnected => complain("xdpctl", "xdpd is unreachable; waiting for it"),
         }
     }
     Ok(())
@@ -26,12 +26,12 @@ pub fn describe(rates: &Rates) -> String {
     let [pps, bps, redirects, lost] =
         [rates.packets, rates.bits, rates.redirects, rates.lost].map(whole);
     let mut text = format!("{time} total pps={pps} bps={bps} redirects={redirects} lost={lost}\n");
-    for it in &rates.attacks {
+    for attack in &rates.attacks {
         text += &format!(
             "{time} attack={} sure={} summary=\"{}\"\n",
-            plain(&it.interface),
-            it.is_sure,
-            plain(&it.summary)
+            plain(&attack.interface),
+            attack.is_sure,
+            plain(&attack.summary)
         );
     }
     for table in &rates.tables {

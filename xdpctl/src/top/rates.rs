@@ -17,7 +17,7 @@ pub struct Rates {
     pub redirects: f64,
     /// Redirected packets that did not arrive.
     pub lost: f64,
-    /// Those that the guard is dealing with, or else the floods that stand out.
+    /// The attacks that the guard is dealing with, or else the floods that stand out.
     pub attacks: Vec<Attack>,
     /// Interfaces; rules and sources; queues and threads; transmits and drops; errors; traffic.
     pub tables: [Table; 9],
@@ -27,54 +27,58 @@ pub struct Attack {
     pub interface: String,
     /// False if it may be real traffic.
     pub is_sure: bool,
-    /// What is being done about it, or could be.
+    /// What is being done about the attack, or could be.
     pub summary: String,
 }
 
 impl Rates {
-    /// None if the clock was set back.
+    /// Returns `None` if the clock was set back.
     pub fn between(before: &Stats, now: &Stats) -> Option<Self> {
         let seconds = (now.time_ms - before.time_ms) as f64 / 1000.0;
-        let span = (seconds > 0.0).then_some(Span { before, now, seconds })?;
-        let total = |count: fn(&Stats) -> u64| span.rate(count(before), count(now));
+        let interval = (seconds > 0.0).then_some(Interval { before, now, seconds })?;
+        let total = |count: fn(&Stats) -> u64| interval.rate(count(before), count(now));
         Some(Self {
             time_ms: now.time_ms,
-            packets: total(|it| it.interfaces.iter().flat_map(|it| it.packets.values()).sum()),
-            bits: total(|it| it.interfaces.iter().flat_map(|it| it.bytes.values()).sum()) * 8.0,
-            redirects: total(|it| it.ledger.as_ref().map_or(0, |it| it.redirect)),
+            packets: total(|stats| {
+                stats.interfaces.iter().flat_map(|interface| interface.packets.values()).sum()
+            }),
+            bits: total(|stats| {
+                stats.interfaces.iter().flat_map(|interface| interface.bytes.values()).sum()
+            }) * 8.0,
+            redirects: total(|stats| stats.ledger.as_ref().map_or(0, |ledger| ledger.redirect)),
             lost: total(lost),
             attacks: attacks(now),
             tables: [
-                span.interfaces(),
-                span.rules(),
-                span.sources(),
-                span.queues(),
-                span.threads(),
-                span.transmits(),
-                span.drops(),
-                span.errors(),
-                span.traffic(),
+                interval.interfaces(),
+                interval.rules(),
+                interval.sources(),
+                interval.queues(),
+                interval.threads(),
+                interval.transmits(),
+                interval.drops(),
+                interval.errors(),
+                interval.traffic(),
             ],
         })
     }
 }
 
 fn attacks(stats: &Stats) -> Vec<Attack> {
-    let guarded = stats.attacks.iter().map(|it| {
-        let rules = counted(it.rules.iter().filter(|it| it.active).count() as u64, "rule");
-        let peak = abbreviate(it.peak_packets_per_second as f64);
-        let state = if it.enforced { "in force" } else { "proposed" };
+    let guarded = stats.attacks.iter().map(|attack| {
+        let rules = counted(attack.rules.iter().filter(|rule| rule.active).count() as u64, "rule");
+        let peak = abbreviate(attack.peak_packets_per_second as f64);
+        let state = if attack.enforced { "in force" } else { "proposed" };
         let summary = format!("up to {peak} pkt/s, {rules} {state}. Run xdpctl guard status.");
-        Attack { interface: it.interface.clone(), is_sure: !it.rules.is_empty(), summary }
+        Attack { interface: attack.interface.clone(), is_sure: !attack.rules.is_empty(), summary }
     });
     let unguarded = stats.traffic.iter().flat_map(|traffic| {
-        let floods = traffic.suggestions.iter().filter(|it| it.flood);
-        let floods =
-            floods.filter(|flood| stats.attacks.iter().all(|it| it.interface != flood.interface));
-        floods.take(1).map(|it| {
-            let rate = abbreviate(it.packets as f64 / traffic.seconds);
+        let floods = traffic.suggestions.iter().filter(|suggestion| suggestion.flood);
+        let floods = floods
+            .filter(|flood| stats.attacks.iter().all(|attack| attack.interface != flood.interface));
+        floods.take(1).map(|flood| {
+            let rate = abbreviate(flood.packets as f64 / traffic.seconds);
             let summary = format!("{rate} pkt/s of it pass. Run xdpctl traffic.");
-            Attack { interface: it.interface.clone(), is_sure: it.safe, summary }
+            Attack { interface: flood.interface.clone(), is_sure: flood.safe, summary }
         })
     });
     guarded.chain(unguarded).collect()
@@ -82,31 +86,33 @@ fn attacks(stats: &Stats) -> Vec<Attack> {
 
 fn lost(stats: &Stats) -> u64 {
     let ledger = stats.ledger.iter();
-    let refused = ledger.map(|it| it.cpumap_dropped + it.devmap_dropped + it.redirect_errors);
-    let congested = stats.interfaces.iter().filter_map(|it| it.drops.get("congestion").copied());
-    refused.chain(congested).chain(stats.threads.iter().map(|it| it.alloc_failures)).sum()
+    let refused =
+        ledger.map(|ledger| ledger.cpumap_dropped + ledger.devmap_dropped + ledger.redirect_errors);
+    let congested =
+        stats.interfaces.iter().filter_map(|interface| interface.drops.get("congestion").copied());
+    refused.chain(congested).chain(stats.threads.iter().map(|thread| thread.alloc_failures)).sum()
 }
 
-struct Span<'a> {
+struct Interval<'a> {
     before: &'a Stats,
     now: &'a Stats,
     seconds: f64,
 }
 
-/// Some counters of one thing: their rates, and the first one's total.
+/// The rates of some counters under one key, and the total of the first counter.
 struct Change<K, const N: usize> {
     key: K,
     rates: [f64; N],
     total: u64,
 }
 
-impl<'a> Span<'a> {
-    /// A counter that fell was started anew, and has no rate this once.
+impl<'a> Interval<'a> {
+    /// A counter that fell has been reset, and gets a rate of zero for this interval.
     fn rate(&self, before: u64, now: u64) -> f64 {
         now.saturating_sub(before) as f64 / self.seconds
     }
 
-    /// Pairs what `list` finds in the two readings. Things that never counted are left out.
+    /// Pairs the counters that `list` finds in the two readings. Keys with only zeros are left out.
     fn changes<K: Hash + Eq, const N: usize, I: Iterator<Item = (K, [u64; N])>>(
         &self,
         list: impl Fn(&'a Stats) -> I,
@@ -114,17 +120,20 @@ impl<'a> Span<'a> {
         let before: HashMap<K, [u64; N]> = list(self.before).collect();
         list(self.now).filter(|(_, counts)| *counts != [0; N]).map(move |(key, counts)| {
             let earlier = before.get(&key).unwrap_or(&[0; N]);
-            let rates = std::array::from_fn(|at| self.rate(earlier[at], counts[at]));
+            let rates = std::array::from_fn(|i| self.rate(earlier[i], counts[i]));
             Change { key, rates, total: counts[0] }
         })
     }
 
     fn interfaces(&self) -> Table {
         let changes = self.changes(|stats| {
-            stats.interfaces.iter().flat_map(|it| {
+            stats.interfaces.iter().flat_map(|interface| {
                 let count = |counts: &BTreeMap<_, u64>, key| counts.get(key).copied().unwrap_or(0);
                 ACTIONS.map(|action| {
-                    ((&it.name, action), [count(&it.packets, action), count(&it.bytes, action)])
+                    (
+                        (&interface.name, action),
+                        [count(&interface.packets, action), count(&interface.bytes, action)],
+                    )
                 })
             })
         });
@@ -139,7 +148,8 @@ impl<'a> Span<'a> {
     }
 
     fn rules(&self) -> Table {
-        let changes = self.changes(|it| it.rules.iter().map(|it| (&it.name, [it.packets])));
+        let changes =
+            self.changes(|stats| stats.rules.iter().map(|rule| (&rule.name, [rule.packets])));
         let rows = changes.map(|Change { key, rates: [rate], total }| Row {
             cells: vec![Cell::text(key), Amount(rate), Amount(total as f64)],
             rate,
@@ -149,30 +159,36 @@ impl<'a> Span<'a> {
     }
 
     fn sources(&self) -> Table {
-        let rows = self.now.dropped_sources.iter().map(|it| {
-            let rate = self.rate(0, it.packets);
-            Row { cells: vec![Cell::text(&it.address), Amount(rate)], rate, is_losing: false }
+        let rows = self.now.dropped_sources.iter().map(|source| {
+            let rate = self.rate(0, source.packets);
+            Row { cells: vec![Cell::text(&source.address), Amount(rate)], rate, is_losing: false }
         });
         busiest(&[("DROPPED SOURCE", "source"), ("PKT/S", "pps")], rows)
     }
 
     /// Each field's commonest value comes first, since screens are short.
     fn traffic(&self) -> Table {
-        let breakdowns = self.now.traffic.iter().flat_map(|it| &it.breakdowns);
+        let breakdowns = self.now.traffic.iter().flat_map(|traffic| &traffic.breakdowns);
         let mut values: Vec<_> = breakdowns
-            .flat_map(|it| it.rows.iter().enumerate().map(|(rank, row)| (rank, &it.field, row)))
+            .flat_map(|breakdown| {
+                breakdown.rows.iter().enumerate().map(|(rank, row)| (rank, &breakdown.field, row))
+            })
             .collect();
-        values.sort_by_key(|it| it.0);
+        values.sort_by_key(|value| value.0);
         let rows = values.into_iter().map(|(_, field, row)| {
-            let it = row.volume.unwrap_or_default();
-            let amounts =
-                [it.passed_packets, 8 * it.passed_bytes, it.dropped_packets, 8 * it.dropped_bytes];
+            let volume = row.volume.unwrap_or_default();
+            let amounts = [
+                volume.passed_packets,
+                8 * volume.passed_bytes,
+                volume.dropped_packets,
+                8 * volume.dropped_bytes,
+            ];
             let amounts = amounts.map(|count| Amount(self.rate(0, count)));
             let cells =
                 [Cell::text(field), Cell::text(&row.value)].into_iter().chain(amounts).collect();
             Row {
                 cells,
-                rate: self.rate(0, it.passed_packets + it.dropped_packets),
+                rate: self.rate(0, volume.passed_packets + volume.dropped_packets),
                 is_losing: false,
             }
         });
@@ -190,7 +206,9 @@ impl<'a> Span<'a> {
     fn queues(&self) -> Table {
         let changes = self.changes(|stats| {
             let pairs = stats.cpu_pairs.iter();
-            pairs.map(|it| ((it.from_cpu, it.to_cpu), [it.enqueued, it.dropped, it.bulks]))
+            pairs.map(|pair| {
+                ((pair.from_cpu, pair.to_cpu), [pair.enqueued, pair.dropped, pair.bulks])
+            })
         });
         let columns =
             &[("CPU QUEUE", "queue"), ("PKT/S", "pps"), ("LOST/S", "lost"), ("BULK", "bulk")];
@@ -199,7 +217,9 @@ impl<'a> Span<'a> {
 
     fn threads(&self) -> Table {
         let changes = self.changes(|stats| {
-            stats.threads.iter().map(|it| (it.cpu, [it.processed, it.alloc_failures, it.schedules]))
+            stats.threads.iter().map(|thread| {
+                (thread.cpu, [thread.processed, thread.alloc_failures, thread.schedules])
+            })
         });
         let rows = changes.map(|Change { key, rates: [rate, lost, schedules], .. }| Row {
             cells: vec![Cell::text(key), Amount(rate), Amount(lost), Amount(schedules)],
@@ -218,13 +238,13 @@ impl<'a> Span<'a> {
     fn transmits(&self) -> Table {
         let changes = self.changes(|stats| {
             let transmits = stats.transmits.iter();
-            let forwards = transmits
-                .map(|it| ((&*it.interface, &*it.egress), [it.sent, it.dropped, it.bulks]));
+            let forwards = transmits.map(|pair| {
+                ((&*pair.interface, &*pair.egress), [pair.sent, pair.dropped, pair.bulks])
+            });
             let interfaces = stats.interfaces.iter();
-            forwards.chain(
-                interfaces
-                    .map(|it| ((&*it.name, "(tx)"), [it.tx_sent, it.tx_dropped, it.tx_bulks])),
-            )
+            forwards.chain(interfaces.map(|link| {
+                ((&*link.name, "(tx)"), [link.tx_sent, link.tx_dropped, link.tx_bulks])
+            }))
         });
         let columns =
             &[("TRANSMIT", "transmit"), ("PKT/S", "pps"), ("LOST/S", "lost"), ("BULK", "bulk")];
@@ -233,8 +253,8 @@ impl<'a> Span<'a> {
 
     fn drops(&self) -> Table {
         let changes = self.changes(|stats| {
-            stats.interfaces.iter().flat_map(|it| {
-                it.drops.iter().map(|(reason, &count)| ((&it.name, reason), [count]))
+            stats.interfaces.iter().flat_map(|interface| {
+                interface.drops.iter().map(|(reason, &count)| ((&interface.name, reason), [count]))
             })
         });
         let rows = changes.map(|Change { key: (name, reason), rates: [rate], .. }| Row {
@@ -271,17 +291,17 @@ impl<'a> Span<'a> {
     }
 }
 
-/// By target and errno, whether the redirect or the transmit failed.
-fn errors(it: &InterfaceStats) -> impl Iterator<Item = ((&str, &str, &str), [u64; 1])> {
+/// Sums an interface's redirect errors and transmit errors by target and errno.
+fn errors(interface: &InterfaceStats) -> impl Iterator<Item = ((&str, &str, &str), [u64; 1])> {
     let mut sums = BTreeMap::new();
-    let all = it.redirect_errors.iter().chain(&it.transmit_errors);
+    let all = interface.redirect_errors.iter().chain(&interface.transmit_errors);
     for ErrorStats { target, errno, packets } in all {
-        sums.entry((&*it.name, &**target, &**errno)).or_insert([0])[0] += packets;
+        sums.entry((&*interface.name, &**target, &**errno)).or_insert([0])[0] += packets;
     }
     sums.into_iter()
 }
 
-/// Packets handed over in bulks, from one place to another.
+/// Makes the row for packets that are handed in bulks from one CPU or device to another.
 fn handover<T: std::fmt::Display>(change: Change<(T, T), 3>) -> Row {
     let Change { key: (from, to), rates: [taken, lost, bulks], .. } = change;
     let bulk = Cell::Bulk((bulks > 0.0).then(|| (taken + lost) / bulks));
@@ -291,7 +311,7 @@ fn handover<T: std::fmt::Display>(change: Change<(T, T), 3>) -> Row {
 
 type Columns = &'static [(&'static str, &'static str)];
 
-/// Rows keep their places, except that loss comes first and idle rows last: screens are short.
+/// Keeps the rows in order, except that loss comes first and idle rows last: screens are short.
 fn steady(columns: Columns, rows: impl Iterator<Item = Row>) -> Table {
     let mut rows: Vec<Row> = rows.collect();
     rows.sort_by_key(|row| (!row.is_losing, row.rate == 0.0));

@@ -9,7 +9,7 @@ use ratatui::style::{Color, Style};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::Paragraph;
 
-use super::feed::News;
+use super::feed::Update;
 use super::layout::{arrange, fit, natural_width, widths};
 use super::rates::{Attack, Rates};
 use super::table::{Cell, Row, Table};
@@ -38,9 +38,9 @@ impl Screen {
         Self { has_color, ..Self::default() }
     }
 
-    pub fn update(&mut self, news: News) {
-        self.is_disconnected = matches!(news, News::Disconnected);
-        if let News::Rates(rates) = news
+    pub fn update(&mut self, update: Update) {
+        self.is_disconnected = matches!(update, Update::Disconnected);
+        if let Update::Rates(rates) = update
             && !self.is_paused
         {
             let mut earlier = std::mem::take(&mut self.history);
@@ -75,7 +75,7 @@ impl Screen {
         frame.render_widget(Paragraph::new(lines), banner);
         let Some(rates) = &self.rates else { return };
         let places =
-            self.zoomed.map_or_else(|| arrange(&rates.tables, body), |at| vec![(at, body)]);
+            self.zoomed.map_or_else(|| arrange(&rates.tables, body), |index| vec![(index, body)]);
         for (index, place) in places {
             frame.render_widget(
                 Paragraph::new(self.table(index, &rates.tables[index], place)),
@@ -89,10 +89,9 @@ impl Screen {
     }
 
     fn heading(&self, width: usize) -> Line<'static> {
-        let totals = self
-            .rates
-            .as_ref()
-            .map(|it| format!("  {} pkt/s  {} bit/s", abbreviate(it.packets), abbreviate(it.bits)));
+        let totals = self.rates.as_ref().map(|rates| {
+            format!("  {} pkt/s  {} bit/s", abbreviate(rates.packets), abbreviate(rates.bits))
+        });
         let state = if self.is_paused { "  PAUSED" } else { "" };
         let text = format!("xdpd{}{state}", totals.unwrap_or_default());
         let room = width.saturating_sub(text.len());
@@ -111,9 +110,9 @@ impl Screen {
             return vec![Line::raw("Waiting for the first reading.")];
         };
         let attacks = rates.attacks.iter().take(MAX_ATTACKS);
-        let headline = |it: &Attack| {
-            let mark = if it.is_sure { "" } else { "?" };
-            plain(&format!("ATTACK{mark} on {}: {}", it.interface, it.summary))
+        let headline = |attack: &Attack| {
+            let mark = if attack.is_sure { "" } else { "?" };
+            plain(&format!("ATTACK{mark} on {}: {}", attack.interface, attack.summary))
         };
         let mut alarms: Vec<_> = attacks.map(headline).collect();
         if rates.lost > 0.0 {
@@ -137,7 +136,7 @@ impl Screen {
         let is_text = |column: usize| {
             table.rows.first().map_or(column == 0, |row| matches!(row.cells[column], Cell::Text(_)))
         };
-        // The widest text gives way to the numbers, and the first column takes up any slack.
+        // If space is short, cut the widest text column. Otherwise the first takes up the slack.
         if spare < 0 {
             let texts = (0..widths.len()).filter(|&column| is_text(column));
             let widest = texts.max_by_key(|&column| widths[column]).unwrap_or(0);
@@ -151,7 +150,7 @@ impl Screen {
             cells.collect::<Vec<_>>().join(" ")
         };
 
-        let mut titles: Vec<String> = table.columns.iter().map(|it| it.0.into()).collect();
+        let mut titles: Vec<String> = table.columns.iter().map(|column| column.0.into()).collect();
         titles[0] = format!("{} {}", index + 1, titles[0]);
         if table.rows.len() > room {
             titles[0] += &format!(" +{}", table.rows.len() - room);
@@ -179,7 +178,7 @@ impl Screen {
     fn sparkline(&self, row: &Row, width: usize) -> Span<'static> {
         let key = series(row);
         let shown =
-            || self.history.get(&key).into_iter().flat_map(|it| it.iter().take(width).rev());
+            || self.history.get(&key).into_iter().flat_map(|rates| rates.iter().take(width).rev());
         let peak = shown().copied().fold(f64::MIN_POSITIVE, f64::max);
         let bars: String = shown().map(|rate| BARS[(rate / peak * 7.0).ceil() as usize]).collect();
         let color = match key[1].as_str() {

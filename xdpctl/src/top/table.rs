@@ -16,7 +16,7 @@ impl Cell {
         Self::Text(plain(&text.to_string()))
     }
 
-    /// For people.
+    /// The cell's text for the screen, with amounts abbreviated.
     pub fn short(&self) -> String {
         match self {
             Self::Amount(amount) => abbreviate(*amount),
@@ -24,21 +24,21 @@ impl Cell {
         }
     }
 
-    /// For scripts.
+    /// The cell's text for a pipe, with amounts in full.
     pub fn full(&self) -> String {
         match self {
             Self::Text(text) => text.clone(),
             Self::Amount(amount) => whole(*amount).to_string(),
-            Self::Bulk(average) => average.map_or("-".into(), |it| format!("{it:.1}")),
+            Self::Bulk(average) => average.map_or("-".into(), |packets| format!("{packets:.1}")),
         }
     }
 }
 
 pub struct Row {
     pub cells: Vec<Cell>,
-    /// The packets per second that it stands for.
+    /// The packets per second that the row stands for.
     pub rate: f64,
-    /// Whether packets were lost there in this interval, against the policy's wish.
+    /// Whether packets that the policy did not mean to drop were lost there in this interval.
     pub is_losing: bool,
 }
 

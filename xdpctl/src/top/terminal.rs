@@ -24,13 +24,13 @@ pub async fn run(feed: Feed) -> Result {
 }
 
 async fn show(terminal: &mut DefaultTerminal, mut feed: Feed) -> Result {
-    let mut screen = Screen::new(std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty()));
+    let mut screen = Screen::new(std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()));
     let mut events = events();
     loop {
         terminal.draw(|frame| screen.draw(frame))?;
         tokio::select! {
-            news = feed.recv() => match news {
-                Some(news) => screen.update(news),
+            update = feed.recv() => match update {
+                Some(update) => screen.update(update),
                 None => return Ok(()),
             },
             event = events.recv() => match event {
@@ -49,7 +49,7 @@ fn is_quit(key: KeyEvent) -> bool {
         || (key.code == KeyCode::Char('c') && key.modifiers == KeyModifiers::CONTROL)
 }
 
-/// They end when the terminal does.
+/// Reads the terminal's events on a thread. The channel closes when the terminal does.
 fn events() -> mpsc::Receiver<Event> {
     let (sender, events) = mpsc::channel(16);
     thread::spawn(

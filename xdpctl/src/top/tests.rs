@@ -5,7 +5,7 @@ use ratatui::crossterm::event::KeyCode;
 use ratatui::style::{Color, Modifier};
 use xdpd_proto::v1::*;
 
-use super::feed::News;
+use super::feed::Update;
 use super::lines::describe;
 use super::rates::Rates;
 use super::screen::Screen;
@@ -66,7 +66,7 @@ fn rates() -> Rates {
 
 fn screen(has_color: bool) -> Screen {
     let mut screen = Screen::new(has_color);
-    screen.update(News::Rates(rates().into()));
+    screen.update(Update::Rates(rates().into()));
     screen
 }
 
@@ -75,7 +75,7 @@ fn draw(screen: &Screen, width: u16, height: u16) -> Buffer {
     terminal.draw(|frame| screen.draw(frame)).unwrap().buffer.clone()
 }
 
-/// With each run of spaces as one.
+/// Returns the screen's text, with each run of spaces as one.
 fn words(buffer: &Buffer) -> String {
     let text: String = buffer.content.iter().map(|cell| cell.symbol()).collect();
     text.split_whitespace().collect::<Vec<_>>().join(" ")
@@ -172,7 +172,7 @@ fn an_attack_leads_and_an_empty_table_gets_no_room() {
     };
     let text = |now: Stats| {
         let mut screen = Screen::new(false);
-        screen.update(News::Rates(Rates::between(&idle(1), &now).unwrap().into()));
+        screen.update(Update::Rates(Rates::between(&idle(1), &now).unwrap().into()));
         words(&draw(&screen, 80, 24))
     };
     let (calm, attacked) =

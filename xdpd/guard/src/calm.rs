@@ -1,4 +1,4 @@
-//! What passes on one interface while there is no flood.
+//! Remembers what passes on one interface while there is no flood.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,18 +15,18 @@ use crate::signature::Signature;
 
 const MAX_CLASSES: usize = 64;
 const SAMPLES_PER_CLASS: usize = 512;
-/// A class with fewer samples takes any traffic for calm.
-const YOUNG: usize = 32;
-/// Samples taken in each second: many at first, and then so few that a class remembers minutes.
+/// A class with fewer samples than this accepts any rate as calm.
+const MIN_LEARNED_SAMPLES: usize = 32;
+/// Samples kept per second: many until a class is full, and then so few that it spans minutes.
 const QUICK_INTAKE: f64 = 300.0;
 const SLOW_INTAKE: f64 = 2.0;
 /// The seconds over which rates are averaged.
-const MEMORY: f64 = 60.0;
+const AVERAGING_SECONDS: f64 = 60.0;
 
 #[derive(Clone, Default)]
 struct Reservoir {
     samples: Vec<Sample>,
-    /// Sums that fade with age. Their quotients are the usual rates.
+    /// Sums that decay over time. `packets / seconds` and `load / seconds` are the usual rates.
     packets: f64,
     load: f64,
     seconds: f64,
@@ -52,27 +52,29 @@ pub(crate) struct Catch {
 }
 
 impl Calm {
-    /// Takes in what has passed in so many seconds.
+    /// Learns from the samples that have passed in the last `seconds`.
     pub fn learn(&mut self, passed: &[&Sample], seconds: f64, threshold: Threshold) {
-        let fading = (-seconds / MEMORY).exp();
-        for it in self.classes.values_mut() {
-            (it.packets, it.load) = (it.packets * fading, it.load * fading);
-            it.seconds = it.seconds * fading + seconds;
+        let fading = (-seconds / AVERAGING_SECONDS).exp();
+        for reservoir in self.classes.values_mut() {
+            (reservoir.packets, reservoir.load) =
+                (reservoir.packets * fading, reservoir.load * fading);
+            reservoir.seconds = reservoir.seconds * fading + seconds;
         }
         let class = |sample: &&Sample| match Class::of(sample) {
             class if class.kind == Kind::Icmp || sample.state == State::Listening => class,
             class => class.of_any_service(),
         };
-        let known = |it: &&Sample| it.is_unsolicited() || it.state == State::Established;
+        let known =
+            |sample: &&Sample| sample.is_unsolicited() || sample.state == State::Established;
         for (class, samples) in passed.iter().copied().filter(known).into_group_map_by(class) {
             let new = || Reservoir { seconds, ..Reservoir::default() };
             let (reservoir, random) =
                 (self.classes.entry(class).or_insert_with(new), &mut self.random);
-            // A flood that creeps up on the threshold must not pass for calm at once.
+            // Cap the load, so that a flood below the threshold is not learned as calm at once.
             let ceiling =
                 (4.0 * reservoir.load / reservoir.seconds).max(threshold.per_second() / 5.0);
             let load = threshold.load(samples.iter().copied());
-            let kept = match reservoir.samples.len() < YOUNG {
+            let kept = match reservoir.samples.len() < MIN_LEARNED_SAMPLES {
                 true => 1.0,
                 false => (ceiling * seconds / load).min(1.0),
             };
@@ -89,38 +91,39 @@ impl Calm {
             }
         }
         while self.classes.len() > MAX_CLASSES {
-            // So that many ICMP types or protocols do not crowd the services out.
-            let sizes = self.classes.keys().counts_by(|it| it.kind);
+            // Evict from the largest kind, so that many ICMP types do not crowd the services out.
+            let sizes = self.classes.keys().counts_by(|class| class.kind);
             let faintest = self.classes.iter().min_by(|a, b| {
                 sizes[&b.0.kind].cmp(&sizes[&a.0.kind]).then(a.1.packets.total_cmp(&b.1.packets))
             });
-            faintest.map(|it| *it.0).and_then(|class| self.classes.remove(&class));
+            faintest.map(|entry| *entry.0).and_then(|class| self.classes.remove(&class));
         }
     }
 
-    /// How many samples it holds.
+    /// The number of samples in all classes.
     pub fn size(&self) -> usize {
-        self.classes.values().map(|it| it.samples.len()).sum()
+        self.classes.values().map(|reservoir| reservoir.samples.len()).sum()
     }
 
     fn of_kind(&self, kind: Kind, proto: u32) -> impl Iterator<Item = &Reservoir> {
         self.classes
             .iter()
-            .filter(move |it| (it.0.kind, it.0.proto) == (kind, proto))
-            .map(|it| it.1)
+            .filter(move |entry| (entry.0.kind, entry.0.proto) == (kind, proto))
+            .map(|entry| entry.1)
     }
 
     pub(crate) fn like(&self, class: Class) -> Vec<&Sample> {
-        let samples = self.of_kind(class.kind, class.proto).flat_map(|it| &it.samples);
-        samples.filter(|it| class.has(it)).collect()
+        let samples =
+            self.of_kind(class.kind, class.proto).flat_map(|reservoir| &reservoir.samples);
+        samples.filter(|sample| class.has(sample)).collect()
     }
 
     pub(crate) fn senders(&self) -> HashSet<u64> {
-        self.classes.values().flat_map(|it| &it.samples).map(Sample::sender).collect()
+        self.classes.values().flat_map(|reservoir| &reservoir.samples).map(Sample::sender).collect()
     }
 
     pub(crate) fn protocols(&self) -> BTreeSet<u32> {
-        self.classes.keys().map(|it| it.proto).collect()
+        self.classes.keys().map(|class| class.proto).collect()
     }
 
     /// Whether real connections show as established here. They do not where xdpd itself forwards
@@ -132,9 +135,13 @@ impl Calm {
 
     /// The usual packets per second of the connections to these TCP ports.
     pub(crate) fn established_at(&self, ports: &BTreeSet<u32>) -> f64 {
-        let rate = |it: &Reservoir| {
-            let count = it.samples.iter().filter(|it| ports.contains(&it.packet.dport)).count();
-            it.rate() * count as f64 / it.samples.len().max(1) as f64
+        let rate = |reservoir: &Reservoir| {
+            let count = reservoir
+                .samples
+                .iter()
+                .filter(|sample| ports.contains(&sample.packet.dport))
+                .count();
+            reservoir.rate() * count as f64 / reservoir.samples.len().max(1) as f64
         };
         self.of_kind(Kind::Exchange, Proto::TCP.0).map(rate).sum()
     }
@@ -142,18 +149,22 @@ impl Calm {
     /// The ports that take calm traffic without a socket, as one behind a NAT rule does.
     pub(crate) fn served_ports(&self, proto: Proto) -> BTreeSet<u32> {
         let ports = |kind, holds: fn(&Sample) -> bool| -> BTreeSet<u32> {
-            let samples = self.of_kind(kind, proto.0).flat_map(|it| &it.samples);
-            samples.filter(|it| holds(it)).filter_map(|it| it.value(Field::Dport)).collect()
+            let samples = self.of_kind(kind, proto.0).flat_map(|reservoir| &reservoir.samples);
+            samples
+                .filter(|sample| holds(sample))
+                .filter_map(|sample| sample.value(Field::Dport))
+                .collect()
         };
-        let connected =
-            &ports(Kind::Syn, |it| it.state == State::Unknown) & &ports(Kind::Exchange, |_| true);
-        &connected | &ports(Kind::Datagram, |it| it.is_served && it.state == State::Unknown)
+        let connected = &ports(Kind::Syn, |sample| sample.state == State::Unknown)
+            & &ports(Kind::Exchange, |_| true);
+        &connected
+            | &ports(Kind::Datagram, |sample| sample.is_served && sample.state == State::Unknown)
     }
 
     pub(crate) fn caught_by(&self, signature: &Signature) -> Option<Catch> {
         let mut by_source = HashMap::<u64, f64>::new();
         for reservoir in self.classes.values() {
-            for sample in reservoir.samples.iter().filter(|it| signature.accepts(it)) {
+            for sample in reservoir.samples.iter().filter(|sample| signature.accepts(sample)) {
                 *by_source.entry(sample.sender()).or_default() +=
                     reservoir.rate() / reservoir.samples.len() as f64;
             }

@@ -61,7 +61,7 @@ impl Class {
         matches!(self.kind, Kind::Syn | Kind::Segment)
     }
 
-    /// What every rule against it starts from, which keeps the rule off established exchanges.
+    /// The matches that every rule against the class has. They spare established exchanges.
     pub fn signature(self) -> Signature {
         let service = if self.kind == Kind::Icmp { Field::IcmpType } else { Field::Dport };
         let signature = Signature::default()
@@ -79,7 +79,7 @@ impl Class {
 }
 
 impl Signature {
-    /// Only for what no socket would take. That spares the ACK which brings a cookie back.
+    /// Restricts the signature to `state none`. That spares the ACK which returns a SYN cookie.
     pub(crate) fn unlistened(self) -> Self {
         self.with(Field::State, ["none"])
     }
@@ -88,8 +88,8 @@ impl Signature {
         Self::default().with(Field::Fragment, ["later"]).unlistened()
     }
 
-    /// For any ICMP type but pings, which are a class of their own, and those that keep an IPv6 host
-    /// on its link.
+    /// Restricts the signature to ICMP types other than pings, which are a class of their own, and
+    /// other than IPv6's neighbour discovery and MLD.
     pub(crate) fn without_link_messages(self, proto: u32) -> Self {
         let link = (proto == Proto::ICMPV6.0).then_some("!130-143");
         self.with(Field::IcmpType, ["!echo-request"].into_iter().chain(link)).unlistened()

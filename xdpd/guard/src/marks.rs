@@ -1,7 +1,7 @@
-//! Finds the marks by which a flood differs from the calm traffic of its class.
+//! Finds the marks of a flood: field values that set it apart from the calm traffic of its class.
 //!
-//! A rush of real clients differs too: in its sources, its hop limits, and the counters and clocks in
-//! its payloads. None of those is a mark.
+//! A rush of real clients differs too: in its sources, its hop limits, and the counters and clocks
+//! in its payloads. None of those is a mark.
 
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
@@ -13,34 +13,37 @@ use crate::signature::{CommonBytes, Signature, common_bytes};
 /// With fewer calm samples there is nothing to compare with.
 pub const MIN_CALM: usize = 8;
 const MANY_SENDERS: usize = 8;
-/// A value that more of the calm traffic has is a usual one.
+/// A value is no mark if more than this share of the calm traffic has it.
 const RARE: f64 = 0.2;
 /// Servers answer from ports below this one, and few clients ask from them.
 const FIRST_CLIENT_PORT: u32 = 1024;
 const DHCP_CLIENT_PORTS: [u32; 2] = [68, 546];
-/// The length from which a packet is worth a reflector's while.
+/// Reflected packets are at least this long, or they would amplify too little.
 const AMPLIFIED: u32 = 256;
 
 pub struct Mark {
     pub signature: Signature,
-    /// Whether it shows a flood by itself, whoever sends it and whatever is calm.
+    /// Whether the mark proves a flood by itself, whatever the senders and the calm traffic are.
     pub is_conclusive: bool,
 }
 
 pub fn have_many_senders(samples: &[&Sample]) -> bool {
-    samples.iter().map(|it| it.sender()).unique().nth(MANY_SENDERS - 1).is_some()
+    samples.iter().map(|sample| sample.sender()).unique().nth(MANY_SENDERS - 1).is_some()
 }
 
 /// `sees_answers` is false where the answers to real clients would look unsolicited too.
 pub fn find(class: Class, flood: &[&Sample], calm: &[&Sample], sees_answers: bool) -> Vec<Mark> {
-    let is_rare =
-        |field, value| calm.is_empty() || share(calm, |it| it.value(field) == Some(value)) <= RARE;
-    let heavy = |field, least| {
-        let values = heavy_hitters(flood, least, |it| it.value(field)).into_iter().map(|it| it.0);
+    let is_rare = |field, value| {
+        calm.is_empty() || share(calm, |sample| sample.value(field) == Some(value)) <= RARE
+    };
+    let heavy = |field, min_share| {
+        let values = heavy_hitters(flood, min_share, |sample| sample.value(field))
+            .into_iter()
+            .map(|hitter| hitter.0);
         values.filter(move |&value| is_rare(field, value))
     };
     let with = |field, value| {
-        flood.iter().copied().filter(|it| it.value(field) == Some(value)).collect_vec()
+        flood.iter().copied().filter(|sample| sample.value(field) == Some(value)).collect_vec()
     };
     let one_of = |field, values: Vec<u32>| {
         (!values.is_empty()).then(|| Signature::default().with_numbers(field, values))
@@ -68,7 +71,7 @@ pub fn find(class: Class, flood: &[&Sample], calm: &[&Sample], sees_answers: boo
         marks.push(one_of(Field::Length, heavy(Field::Length, 0.1).filter(is_odd).collect()));
         marks.push(one_of(
             Field::Fragment,
-            heavy(Field::Fragment, 0.1).filter(|&it| it != 0).collect(),
+            heavy(Field::Fragment, 0.1).filter(|&kind| kind != 0).collect(),
         ));
         marks.push(foreign_payload(flood, calm));
     }
@@ -77,37 +80,44 @@ pub fn find(class: Class, flood: &[&Sample], calm: &[&Sample], sees_answers: boo
     reflection.into_iter().chain(marks).collect()
 }
 
-/// Whether these are answers to questions that nobody here has asked. Peers such as those of NTP
-/// and IKE use one port at both ends. Only calm traffic would tell of a sender, such as a syslog
-/// client, that does use a low port.
+/// Whether packets from this source port are answers that nobody here has asked for. Peers such as
+/// those of NTP and IKE use one port at both ends, and are spared. A low port counts only when calm
+/// traffic is known, because some senders, such as syslog clients, do use one.
 fn is_reflected(port: u32, samples: &[&Sample], knows_calm: bool) -> bool {
-    let are_large = || share(samples, |it| it.value(Field::Length) >= Some(AMPLIFIED)) > 0.5;
+    let are_large =
+        || share(samples, |sample| sample.value(Field::Length) >= Some(AMPLIFIED)) > 0.5;
     !DHCP_CLIENT_PORTS.contains(&port)
-        && share(samples, |it| it.value(Field::Dport) == Some(port)) < 0.5
+        && share(samples, |sample| sample.value(Field::Dport) == Some(port)) < 0.5
         && (knows_calm && port < FIRST_CLIENT_PORT || have_many_senders(samples) && are_large())
 }
 
-/// Leaves a margin around the calm lengths, unless those hardly vary.
+/// Whether the sample's length is rare in calm traffic. Allows a margin, unless that has only one.
 fn is_odd_length(sample: &Sample, calm: &[&Sample]) -> bool {
     // Without the IP header, so that both families compare.
-    let length = |it: &Sample| u32::from(it.packet.transport_length);
-    let usual = heavy_hitters(calm, 0.0, |it| Some(length(it)));
+    let length = |packet: &Sample| u32::from(packet.packet.transport_length);
+    let usual = heavy_hitters(calm, 0.0, |packet| Some(length(packet)));
     let is_near = |&(usual, _): &(u32, f64)| usual.abs_diff(length(sample)) <= 16 + usual / 4;
     match usual.len() {
         1 => usual[0].0 != length(sample),
-        _ => usual.iter().filter(|it| is_near(it)).map(|it| it.1).sum::<f64>() <= RARE,
+        _ => {
+            usual.iter().filter(|hitter| is_near(hitter)).map(|hitter| hitter.1).sum::<f64>()
+                <= RARE
+        }
     }
 }
 
-/// A protocol has bytes that are the same in each request. Zeros may be a counter's, so they do not count.
+/// Matches payloads that lack the bytes which nearly every calm request has, such as a protocol's
+/// magic number. Zeros do not count, since they may be the top of a counter.
 fn foreign_payload(flood: &[&Sample], calm: &[&Sample]) -> Option<Signature> {
-    let magic = CommonBytes(common_bytes(calm, 0.95).0.map(|byte| byte.filter(|&it| it != 0)));
+    let magic =
+        CommonBytes(common_bytes(calm, 0.95).0.map(|byte| byte.filter(|&value| value != 0)));
     let (pattern, length) = (magic.pattern()?, magic.known().count());
-    let is_foreign = |it: &&Sample| {
-        let differing = magic.known().filter(|&(at, byte)| it.payload().get(at) != Some(&byte));
+    let is_foreign = |sample: &&Sample| {
+        let differing =
+            magic.known().filter(|&(offset, byte)| sample.payload().get(offset) != Some(&byte));
         4 * differing.count() >= 3 * length
     };
     let other = Signature::default().with(Field::Payload, [format!("!{pattern}")]);
     let others = other.select(flood);
-    (!others.is_empty() && share(&others, |it| is_foreign(&it)) > 0.9).then_some(other)
+    (!others.is_empty() && share(&others, |sample| is_foreign(&sample)) > 0.9).then_some(other)
 }

@@ -8,7 +8,7 @@ use crate::sample::Sample;
 use crate::signature::Signature;
 use crate::volume::Volume;
 
-/// From the least harmful to the most. None lets through what the later rules would not.
+/// In order from the least harmful to the most. None admits what the later rules would drop.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Remedy {
     Unwanted,
@@ -40,13 +40,16 @@ impl Remedy {
         }
     }
 
-    /// What it would have stopped of the packets that it matched in so many seconds, beside these.
+    /// Estimates how much of `matched` the remedy would have stopped in `seconds`. `others` are the
+    /// remaining samples, whose completed handshakes show how many SYNs were real.
     pub fn would_stop(self, matched: Volume, seconds: f64, others: &[Sample]) -> Volume {
         let spared = match self {
             Self::Unwanted | Self::Signature => return matched,
-            Self::Cookies => {
-                others.iter().filter(|it| it.ends_handshake).map(|it| 2.0 * it.weight).sum()
-            }
+            Self::Cookies => others
+                .iter()
+                .filter(|sample| sample.ends_handshake)
+                .map(|sample| 2.0 * sample.weight)
+                .sum(),
             Self::Limit { total, .. } => total as f64 * seconds,
         };
         match matched.packets() {
@@ -55,7 +58,7 @@ impl Remedy {
         }
     }
 
-    /// A source over its own limit does not use up the total.
+    /// The limit per source comes first, so that a source over it does not use up the total.
     fn limits(self) -> Vec<Limit> {
         let Self::Limit { total, per_source } = self else { return Vec::new() };
         let limit = |count, per| {
@@ -71,7 +74,7 @@ impl Remedy {
 pub struct Measure {
     pub remedy: Remedy,
     pub signature: Signature,
-    /// The matches that make it safe. A vector that changes gets its rule widened down to these.
+    /// The matches that make the rule safe. If the flood changes, its rule is widened to these.
     pub core: Signature,
 }
 
@@ -89,9 +92,9 @@ impl Measure {
         }
     }
 
-    /// The reverse, for a rule that an earlier daemon has left.
+    /// Recovers the measure from a rule that an earlier run of the daemon has stored.
     pub fn of_rule(rule: &Rule) -> Self {
-        let mut rates = rule.limits.iter().map(|it| it.rate.units_per_seconds().0);
+        let mut rates = rule.limits.iter().map(|limit| limit.rate.units_per_seconds().0);
         let remedy = match rates.next() {
             Some(per_source) => {
                 Remedy::Limit { total: rates.next().unwrap_or(per_source), per_source }
@@ -104,7 +107,7 @@ impl Measure {
         Self { remedy, core: signature.clone(), signature }
     }
 
-    /// As flags of `xdpctl rule add`.
+    /// The measure as flags of `xdpctl rule add`.
     pub fn flags(&self) -> String {
         let rule = Rule { comment: None, ..self.rule(Name::of_guard(0)) };
         format!("{} --action {}", rule.text().flags(), rule.action)

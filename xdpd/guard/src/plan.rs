@@ -17,11 +17,11 @@ use crate::sample::{Sample, Threshold, heavy_hitters, packets, share};
 use crate::signature::Signature;
 use crate::volume::Volume;
 
-/// Fewer samples show nothing for certain.
+/// No decision rests on fewer samples than this.
 pub(crate) const MIN_SAMPLES: usize = 20;
-/// Of the vectors that one class may hold.
+/// The most vectors that are sought in one class.
 const MAX_VECTORS: usize = 4;
-/// Where no real packet can match, more fields would only make a rule easier to dodge.
+/// The fields for rules that no real packet can match. More would only be easier to dodge.
 const HEADER_FIELDS: &[Field] =
     &[Field::Proto, Field::Sport, Field::Dport, Field::TcpFlags, Field::IcmpType];
 pub(crate) const ALL_FIELDS: &[Field] = {
@@ -29,7 +29,7 @@ pub(crate) const ALL_FIELDS: &[Field] = {
     &[Dst, Length, HopLimit, Fragment, Sport, Dport, TcpFlags, TcpWindow, IcmpType, Payload]
 };
 
-/// A moment of one interface's traffic.
+/// A short window of one interface's traffic, and what is known about the interface.
 pub struct Scene<'a> {
     /// What has passed, established or not, less what the measures in force would have stopped.
     pub passed: &'a [&'a Sample],
@@ -40,14 +40,14 @@ pub struct Scene<'a> {
     pub calm: &'a Calm,
     /// Whether only this host's sockets can want a packet for an address.
     pub ends_here: &'a dyn Fn(Prefix) -> bool,
-    /// If not, the answers to the host's unconnected sockets look like a reflection at many ports.
+    /// Without flows, the answers to the host's unconnected sockets look like a reflection.
     pub tracks_flows: bool,
     pub in_force: &'a [&'a Measure],
 }
 
 #[derive(Default)]
 pub struct Plan<'a> {
-    /// One with the core of a measure in force takes that one's place.
+    /// A measure with the same core as one in force replaces that one.
     pub measures: Vec<Measure>,
     /// The load per second of the SYNs whose handshakes complete.
     pub real: f64,
@@ -60,44 +60,50 @@ impl Plan<'_> {
         self.undecided.first().map(|(class, _)| class.signature())
     }
 
-    fn leaves<'a>(&self, mut samples: Vec<&'a Sample>) -> Vec<&'a Sample> {
-        samples.retain(|it| !self.measures.iter().any(|measure| measure.signature.accepts(it)));
+    fn unmatched<'a>(&self, mut samples: Vec<&'a Sample>) -> Vec<&'a Sample> {
+        samples.retain(|sample| {
+            !self.measures.iter().any(|measure| measure.signature.accepts(sample))
+        });
         samples
     }
 }
 
 impl<'a> Scene<'a> {
-    /// The traffic that the threshold is about. A later fragment counts as the first ones do.
+    /// Sums up the traffic that the threshold applies to. Later fragments count if most first ones
+    /// do.
     pub fn unsolicited(passed: &[&Sample]) -> Volume {
-        let firsts = passed.iter().copied().filter(|it| it.is_first_fragment()).collect_vec();
+        let firsts =
+            passed.iter().copied().filter(|sample| sample.is_first_fragment()).collect_vec();
         let are_suspect = share(&firsts, Sample::is_unsolicited) > 0.5;
-        let counts =
-            |it: &&Sample| it.is_unsolicited() || are_suspect && it.is(Packet::LATER_FRAGMENT);
+        let counts = |sample: &&Sample| {
+            sample.is_unsolicited() || are_suspect && sample.is(Packet::LATER_FRAGMENT)
+        };
         Volume::of(&passed.iter().copied().filter(counts).collect_vec())
     }
 
     pub fn plan(&self) -> Plan<'a> {
         let mut plan = Plan::default();
-        let suspects = self.passed.iter().copied().filter(|it| it.is_unsolicited()).collect_vec();
+        let suspects =
+            self.passed.iter().copied().filter(|sample| sample.is_unsolicited()).collect_vec();
         for core in self.unwanted(&suspects) {
-            let flood = plan.leaves(core.select(&suspects));
+            let flood = plan.unmatched(core.select(&suspects));
             if self.is_vector(&flood) {
                 plan.measures.push(self.measure(Remedy::Unwanted, core, &flood, HEADER_FIELDS));
             }
         }
         let familiar = self.calm.senders();
-        for (class, flood) in classes(plan.leaves(suspects.clone())) {
-            self.plan_for(class, plan.leaves(flood), &familiar, &mut plan);
+        for (class, flood) in classes(plan.unmatched(suspects.clone())) {
+            self.plan_for(class, plan.unmatched(flood), &familiar, &mut plan);
         }
         // The rest of a datagram is useless once its first fragment is dropped.
-        let firsts = suspects.into_iter().filter(|it| it.is_first_fragment()).collect_vec();
-        let (orphans, spared) = (Signature::orphans(), plan.leaves(firsts.clone()));
+        let firsts = suspects.into_iter().filter(|sample| sample.is_first_fragment()).collect_vec();
+        let (orphans, spared) = (Signature::orphans(), plan.unmatched(firsts.clone()));
         if self.load(&firsts) - self.load(&spared) >= self.floor
             && !plan
                 .measures
                 .iter()
                 .chain(self.in_force.iter().copied())
-                .any(|it| it.core == orphans)
+                .any(|measure| measure.core == orphans)
         {
             plan.measures.push(self.measure(Remedy::Unwanted, orphans, &firsts, &[Field::Proto]));
         }
@@ -137,40 +143,45 @@ impl<'a> Scene<'a> {
                 .or_else(|| self.by_class(class, &flood));
             let Some(measure) = measure else { return plan.undecided.push((class, flood)) };
             plan.measures.push(measure);
-            flood = plan.leaves(flood);
+            flood = plan.unmatched(flood);
         }
     }
 
-    /// Whether at least half of them do, which forged ones cannot.
+    /// Whether at least half of the SYNs complete their handshake, which forged ones cannot.
     fn complete_handshakes(&self, syns: &[&Sample]) -> bool {
-        let ports: BTreeSet<_> = syns.iter().map(|it| it.packet.dport).collect();
-        let tcp =
-            self.passed.iter().filter(|it| it.is(Packet::TCP) && ports.contains(&it.packet.dport));
-        let completed = if share(syns, |it| it.state == State::Listening) > 0.5 {
-            // Among a download's packets few of these are sampled, so they get two standard errors more.
-            let established = self.passed.iter().filter(|it| it.state == State::Established);
-            let coarsest = established.map(|it| it.weight).fold(0.0, f64::max);
-            let ends = packets(&tcp.copied().filter(|it| it.ends_handshake).collect_vec());
+        let ports: BTreeSet<_> = syns.iter().map(|syn| syn.packet.dport).collect();
+        let tcp = self
+            .passed
+            .iter()
+            .filter(|sample| sample.is(Packet::TCP) && ports.contains(&sample.packet.dport));
+        let completed = if share(syns, |syn| syn.state == State::Listening) > 0.5 {
+            // Few such ACKs are sampled beside a download, so add two standard errors.
+            let established =
+                self.passed.iter().filter(|sample| sample.state == State::Established);
+            let coarsest = established.map(|sample| sample.weight).fold(0.0, f64::max);
+            let ends = packets(&tcp.copied().filter(|sample| sample.ends_handshake).collect_vec());
             ends + 2.0 * (coarsest * (ends + coarsest)).sqrt()
         } else {
-            // Without the listener, they show only as more connections than are usual.
-            let open = tcp.filter(|it| it.state == State::Established);
-            let open: f64 =
-                open.unique_by(|it| (it.src(), it.packet.sport)).map(|it| it.weight).sum();
+            // Without a local listener, handshakes show only as more connections than usual.
+            let open = tcp.filter(|sample| sample.state == State::Established);
+            let open: f64 = open
+                .unique_by(|sample| (sample.src(), sample.packet.sport))
+                .map(|sample| sample.weight)
+                .sum();
             open - 1.5 * self.seconds * self.calm.established_at(&ports)
         };
         2.0 * completed >= packets(syns)
     }
 
-    /// SYNs that pass in spite of such a rule are left to the harsher measures.
+    /// Proposes SYN cookies. SYNs that pass in spite of them are left to the harsher measures.
     fn cookies(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
         let core = class.signature().with(Field::State, ["listening"]);
         let is_tried = |sample: &&Sample| {
-            self.in_force
-                .iter()
-                .any(|it| it.remedy == Remedy::Cookies && it.signature.accepts(sample))
+            self.in_force.iter().any(|measure| {
+                measure.remedy == Remedy::Cookies && measure.signature.accepts(sample)
+            })
         };
-        let untried = core.select(flood).into_iter().filter(|it| !is_tried(it)).collect_vec();
+        let untried = core.select(flood).into_iter().filter(|syn| !is_tried(syn)).collect_vec();
         (class.kind == Kind::Syn && self.is_vector(&untried))
             .then(|| self.measure(Remedy::Cookies, core, &untried, &[]))
     }
@@ -182,26 +193,26 @@ impl<'a> Scene<'a> {
         familiar: &HashSet<u64>,
     ) -> Option<Measure> {
         let calm = self.calm.like(class);
-        let is_own = |it: &&Sample| it.state == State::Listening || self.is_local(it);
+        let is_own = |sample: &&Sample| sample.state == State::Listening || self.is_local(sample);
         let sees_answers = (self.tracks_flows || class.service.is_some())
             && (self.calm.sees_connections() || flood.iter().all(is_own));
         let marks = marks::find(class, flood, &calm, sees_answers);
-        let marked = share(flood, |sample| marks.iter().any(|it| it.signature.accepts(sample)));
+        let marked = share(flood, |sample| marks.iter().any(|mark| mark.signature.accepts(sample)));
         let candidate = |first: &Mark| {
-            let with_it = first.signature.select(flood);
+            let selected = first.signature.select(flood);
             let goes_along =
-                |it: &&Mark| share(&with_it, |sample| it.signature.accepts(sample)) > 0.9;
+                |mark: &&Mark| share(&selected, |sample| mark.signature.accepts(sample)) > 0.9;
             let all = marks.iter().filter(goes_along).collect_vec();
-            let core = all.iter().fold(class.signature(), |core, it| core.and(&it.signature));
+            let core = all.iter().fold(class.signature(), |core, mark| core.and(&mark.signature));
             let vector = core.select(flood);
             // A transfer has few senders, and the usual clients may just be doing something new.
             let is_from_strangers = have_many_senders(&vector)
-                && share(&vector, |it| familiar.contains(&it.sender())) < 0.5;
+                && share(&vector, |sample| familiar.contains(&sample.sender())) < 0.5;
             let is_marked = is_from_strangers || all.len() > 1 && class.kind != Kind::Segment;
-            // In a rush, what the calm samples happen to lack stays about as rare as it was.
+            // A rush of real clients may show a mark by chance, but only in about this share.
             let by_chance = (4 * core.select(&calm).len() + 6) as f64 / calm.len() as f64;
             let is_flood =
-                all.iter().any(|it| it.is_conclusive) || is_marked && marked >= by_chance;
+                all.iter().any(|mark| mark.is_conclusive) || is_marked && marked >= by_chance;
             (is_flood && self.is_vector(&vector)).then_some((core, vector))
         };
         let (core, vector) = marks
@@ -215,7 +226,7 @@ impl<'a> Scene<'a> {
         )
     }
 
-    /// For the classes in which real traffic never comes in a rush.
+    /// Proposes a measure against a whole class, if real traffic never comes in a rush there.
     fn by_class(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
         let any = class.signature().unlistened();
         let core = match class.kind {
@@ -225,7 +236,7 @@ impl<'a> Scene<'a> {
             // One of these ports may lead to a quiet container, so the rule needs more to go by.
             Kind::Datagram if class.service.is_none() && self.calm.like(class).len() < MIN_CALM => {
                 let marks = [Field::Sport, Field::Length, Field::Payload];
-                Some(any.clone().narrowed(flood, &marks)).filter(|it| *it != any)?
+                Some(any.clone().narrowed(flood, &marks)).filter(|narrowed| *narrowed != any)?
             }
             _ => return None,
         };
@@ -243,13 +254,14 @@ impl<'a> Scene<'a> {
         fields: &[Field],
     ) -> Measure {
         let mut signature = core.clone().narrowed(flood, fields);
-        if let Some(earlier) = self.in_force.iter().find(|it| it.core == core) {
+        if let Some(earlier) = self.in_force.iter().find(|known| known.core == core) {
             signature = core.and(&signature.common(&earlier.signature));
         }
         Measure { remedy, signature, core }
     }
 
-    /// `None` if a limit with room for the calm traffic would stop too little.
+    /// Turns the drop into a limit if it may hit real traffic. Returns `None` if a limit that
+    /// leaves room for the calm traffic would stop too little.
     fn drop_or_limit(
         &self,
         measure: Measure,
@@ -257,29 +269,29 @@ impl<'a> Scene<'a> {
         may_be_real: bool,
     ) -> Option<Measure> {
         let (total, busiest_source) = match self.calm.caught_by(&measure.signature) {
-            Some(it) => (it.total, it.busiest_source),
+            Some(caught) => (caught.total, caught.busiest_source),
             None if may_be_real => (0.0, 0.0),
             None => return Some(measure),
         };
         let rate = packets(flood) / self.seconds;
-        let least = rate * self.threshold.per_second() / self.load(flood) / 100.0;
-        let [total, per_source] =
-            [(4.0 * total).max(least), 4.0 * busiest_source].map(|it| it.max(10.0) as u64);
+        let min_total = rate * self.threshold.per_second() / self.load(flood) / 100.0;
+        let [total, per_source] = [(4.0 * total).max(min_total), 4.0 * busiest_source]
+            .map(|limit| limit.max(10.0) as u64);
         let remedy = Remedy::Limit { total, per_source };
         (2.0 * total as f64 <= rate).then_some(Measure { remedy, ..measure })
     }
 }
 
-/// A service gets a class of its own if it has a good share of its kind. Those come first.
+/// Groups samples by class. A service with a tenth of its kind gets its own, and comes first.
 fn classes(samples: Vec<&Sample>) -> Vec<(Class, Vec<&Sample>)> {
     let mut classes = BTreeMap::<_, Vec<_>>::new();
     for (kind, samples) in
-        samples.into_iter().into_group_map_by(|it| Class::of(it).of_any_service())
+        samples.into_iter().into_group_map_by(|sample| Class::of(sample).of_any_service())
     {
-        let heavy = heavy_hitters(&samples, 0.1, |it| Class::of(it).service);
+        let heavy = heavy_hitters(&samples, 0.1, |sample| Class::of(sample).service);
         for sample in samples {
             let service =
-                Class::of(sample).service.filter(|own| heavy.iter().any(|it| it.0 == *own));
+                Class::of(sample).service.filter(|own| heavy.iter().any(|hitter| hitter.0 == *own));
             classes.entry(Class { service, ..kind }).or_default().push(sample);
         }
     }

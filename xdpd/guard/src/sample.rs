@@ -11,19 +11,19 @@ use xdpd_abi::sampling::Sampled;
 use xdpd_lists::Prefix;
 use xdpd_policy::{FieldValue, Matchable, ParsedPacket, Proto, Rate, ip_address};
 
-/// So many bytes after the transport header are searched.
+/// Only this many bytes of each payload are kept and searched.
 pub const PAYLOAD_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub packet: Packet,
-    /// How many packets it stands for.
+    /// How many packets the sample stands for.
     pub weight: f64,
     pub outcome: Outcome,
     pub state: State,
-    /// Whether the host answers from its UDP port, which it can do through NAT without a socket.
+    /// Whether the host answers from the destination UDP port. Through NAT that needs no socket.
     pub is_served: bool,
-    /// Whether it completes a connection to one of the host's listeners.
+    /// Whether the packet completes a connection to one of the host's listeners.
     pub ends_handshake: bool,
     /// The interface's slot.
     pub interface: u16,
@@ -67,7 +67,7 @@ impl Sample {
         sample
     }
 
-    /// Takes [`Packet`]'s constants.
+    /// Whether the packet has any of these traits, such as [`Packet::TCP`].
     pub fn is(&self, any_of: u32) -> bool {
         self.packet.traits & any_of != 0
     }
@@ -84,7 +84,7 @@ impl Sample {
         ip_address(self.packet.traits, self.packet.dst)
     }
 
-    /// Tells senders apart. One with IPv6 has a whole /64.
+    /// A key for the sender: its IPv4 address, or its IPv6 /64.
     pub(crate) fn sender(&self) -> u64 {
         self.packet.src.high
     }
@@ -93,7 +93,7 @@ impl Sample {
         self.weight * f64::from(self.packet.frame_length)
     }
 
-    /// Whether a rule could be aimed at it, and it is no part of an established exchange.
+    /// Whether a rule could match the packet, and it is no part of an established exchange.
     pub fn is_unsolicited(&self) -> bool {
         self.is(Packet::IP)
             && !self.is(Packet::NEIGHBOR | Packet::MALFORMED)
@@ -104,7 +104,7 @@ impl Sample {
         self.is(Packet::FRAGMENT) && !self.is(Packet::LATER_FRAGMENT)
     }
 
-    /// Its first bytes, as far as it has them.
+    /// The start of the payload, up to [`PAYLOAD_BYTES`].
     pub fn payload(&self) -> &[u8] {
         &self.payload[..self.payload_length.into()]
     }
@@ -148,23 +148,24 @@ impl Threshold {
     }
 
     pub fn load<'a>(self, samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
-        samples.into_iter().map(|it| self.load_of(it.weight, it.bytes())).sum()
+        samples.into_iter().map(|sample| self.load_of(sample.weight, sample.bytes())).sum()
     }
 }
 
 pub(crate) fn packets(samples: &[&Sample]) -> f64 {
-    samples.iter().map(|it| it.weight).sum()
+    samples.iter().map(|sample| sample.weight).sum()
 }
 
-/// The share of the packets for which something holds.
+/// Returns the share of the packets for which `holds` is true.
 pub(crate) fn share(samples: &[&Sample], holds: impl Fn(&Sample) -> bool) -> f64 {
-    samples.iter().filter(|it| holds(it)).map(|it| it.weight).sum::<f64>() / packets(samples)
+    samples.iter().filter(|sample| holds(sample)).map(|sample| sample.weight).sum::<f64>()
+        / packets(samples)
 }
 
-/// The values that at least this share of the packets have, each with its share, the commonest first.
+/// Returns each value that has at least `min_share` of the packets, with its share, largest first.
 pub(crate) fn heavy_hitters<T: Copy + Ord + Hash>(
     samples: &[&Sample],
-    least: f64,
+    min_share: f64,
     value: impl Fn(&Sample) -> Option<T>,
 ) -> Vec<(T, f64)> {
     let (mut counts, total) = (HashMap::<T, f64>::new(), packets(samples));
@@ -174,7 +175,7 @@ pub(crate) fn heavy_hitters<T: Copy + Ord + Hash>(
         }
     }
     let shares = counts.into_iter().map(|(value, count)| (value, count / total));
-    let mut heavy: Vec<_> = shares.filter(|it| it.1 >= least).collect();
+    let mut heavy: Vec<_> = shares.filter(|hitter| hitter.1 >= min_share).collect();
     heavy.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
     heavy
 }

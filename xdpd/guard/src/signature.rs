@@ -19,7 +19,7 @@ pub struct Signature(BTreeMap<Field, Match>);
 
 impl FromIterator<Match> for Signature {
     fn from_iter<I: IntoIterator<Item = Match>>(matches: I) -> Self {
-        Self(matches.into_iter().map(|it| (it.field(), it)).collect())
+        Self(matches.into_iter().map(|condition| (condition.field(), condition)).collect())
     }
 }
 
@@ -28,15 +28,15 @@ impl Signature {
         self.0.values()
     }
 
-    /// With these values for a field, as a rule spells them. With none, it stays as it is.
+    /// Sets a field's match to these values, written as in a rule. Does nothing without values.
     pub(crate) fn with(mut self, field: Field, values: impl IntoIterator<Item: ToString>) -> Self {
-        let texts = values.into_iter().map(|it| it.to_string()).collect_vec();
+        let texts = values.into_iter().map(|value| value.to_string()).collect_vec();
         let parsed = Match::parse(field, &texts).expect("a sample's values are valid in a rule");
-        self.0.extend(parsed.map(|it| (field, it)));
+        self.0.extend(parsed.map(|condition| (field, condition)));
         self
     }
 
-    /// The same for values as [`Sample::value`] gives them.
+    /// Like `with`, for numbers from [`Sample::value`].
     pub(crate) fn with_numbers(self, field: Field, values: impl IntoIterator<Item = u32>) -> Self {
         let text = |value: u32| match field.syntax() {
             Syntax::Protocol => Proto(value).to_string(),
@@ -48,37 +48,39 @@ impl Signature {
         self.with(field, values.into_iter().sorted().map(text))
     }
 
-    /// Where both have a field, `other` decides.
+    /// Combines the matches of both. Where both have a field, `other` wins.
     pub(crate) fn and(&self, other: &Self) -> Self {
         self.matches().chain(other.matches()).cloned().collect()
     }
 
-    /// The matches that both have alike.
+    /// Returns the matches that are the same in both.
     pub(crate) fn common(&self, other: &Self) -> Self {
-        self.matches().filter(|&it| other.0.get(&it.field()) == Some(it)).cloned().collect()
+        self.matches().filter(|&own| other.0.get(&own.field()) == Some(own)).cloned().collect()
     }
 
     /// Adds what nearly all of some samples have in common in these fields.
     pub(crate) fn narrowed(mut self, samples: &[&Sample], fields: &[Field]) -> Self {
         fn few<T>(heavy: Vec<(T, f64)>) -> impl Iterator<Item = T> {
-            let are_all = heavy.iter().take(FEW_VALUES).map(|it| it.1).sum::<f64>() >= NEARLY_ALL;
-            heavy.into_iter().take(if are_all { FEW_VALUES } else { 0 }).map(|it| it.0)
+            let are_all =
+                heavy.iter().take(FEW_VALUES).map(|hitter| hitter.1).sum::<f64>() >= NEARLY_ALL;
+            heavy.into_iter().take(if are_all { FEW_VALUES } else { 0 }).map(|hitter| hitter.0)
         }
         // A rule would take an IPv4-mapped address for the IPv4 one.
-        let dst = |it: &Sample| it.dst().filter(|_| it.packet.dst.high != 0);
+        let dst = |sample: &Sample| sample.dst().filter(|_| sample.packet.dst.high != 0);
         for &field in fields {
             self = match field {
                 Field::Dst => self.with(field, few(heavy_hitters(samples, 0.1, dst)).sorted()),
                 Field::Payload => {
-                    // What makes the rule safe may be a `!` value, which has to stay.
+                    // Keep the earlier values, since a `!` value may be what makes the rule safe.
                     let earlier = self.0.get(&field).map(Match::texts).unwrap_or_default();
                     let run = common_bytes(samples, NEARLY_ALL).longest_run().pattern();
                     self.with(field, run.iter().map(Pattern::to_string).chain(earlier))
                 }
                 _ => {
-                    let value = |it: &Sample| {
-                        it.value(field)
-                            .filter(|&it| field != Field::Fragment || it == FIRST_FRAGMENT)
+                    let value = |sample: &Sample| {
+                        sample
+                            .value(field)
+                            .filter(|&number| field != Field::Fragment || number == FIRST_FRAGMENT)
                     };
                     self.with_numbers(field, few(heavy_hitters(samples, 0.1, value)))
                 }
@@ -95,10 +97,10 @@ impl Signature {
     }
 
     pub(crate) fn select<'a>(&self, samples: &[&'a Sample]) -> Vec<&'a Sample> {
-        samples.iter().copied().filter(|it| self.accepts(it)).collect()
+        samples.iter().copied().filter(|sample| self.accepts(sample)).collect()
     }
 
-    /// As flags of `xdpctl rule add`, quoted for a shell.
+    /// The matches as flags of `xdpctl rule add`, quoted for a shell.
     pub fn flags(&self) -> String {
         RuleText::of_matches(self.matches()).flags()
     }
@@ -114,8 +116,8 @@ impl fmt::Display for Signature {
 /// By offset, the bytes that some payloads have in common.
 pub(crate) struct CommonBytes(pub [Option<u8>; PAYLOAD_BYTES]);
 
-/// Those that this share of the packets have.
-pub(crate) fn common_bytes(samples: &[&Sample], least: f64) -> CommonBytes {
+/// Finds the bytes that at least `min_share` of the packets have at the same offset.
+pub(crate) fn common_bytes(samples: &[&Sample], min_share: f64) -> CommonBytes {
     let (mut counts, mut total) = (vec![[0.0; 256]; PAYLOAD_BYTES], 0.0);
     for sample in samples {
         total += sample.weight;
@@ -123,29 +125,32 @@ pub(crate) fn common_bytes(samples: &[&Sample], least: f64) -> CommonBytes {
             counts[usize::from(byte)] += sample.weight;
         }
     }
-    let common = |at: usize| counts[at].iter().position(|&it| it > 0.0 && it >= least * total);
-    CommonBytes(std::array::from_fn(|at| common(at).map(|byte| byte as u8)))
+    let common = |offset: usize| {
+        counts[offset].iter().position(|&count| count > 0.0 && count >= min_share * total)
+    };
+    CommonBytes(std::array::from_fn(|offset| common(offset).map(|byte| byte as u8)))
 }
 
 impl CommonBytes {
     pub fn known(&self) -> impl Iterator<Item = (usize, u8)> {
-        self.0.iter().enumerate().filter_map(|(at, byte)| Some((at, (*byte)?)))
+        self.0.iter().enumerate().filter_map(|(offset, byte)| Some((offset, (*byte)?)))
     }
 
-    /// The most that follow one another, and the first of those.
+    /// Keeps only the longest run of consecutive bytes, or the first of several as long.
     fn longest_run(&self) -> Self {
         let run_at =
-            |start| start..start + self.0[start..].iter().take_while(|it| it.is_some()).count();
+            |start| start..start + self.0[start..].iter().take_while(|byte| byte.is_some()).count();
         let run =
             (0..PAYLOAD_BYTES).rev().map(run_at).max_by_key(|run| run.len()).unwrap_or_default();
-        Self(std::array::from_fn(|at| self.0[at].filter(|_| run.contains(&at))))
+        Self(std::array::from_fn(|offset| self.0[offset].filter(|_| run.contains(&offset))))
     }
 
-    /// `None` for a single byte, which says too little.
+    /// Returns the bytes as a pattern, or `None` for a single byte, which says too little.
     pub fn pattern(&self) -> Option<Pattern> {
-        let mut offsets = self.known().map(|it| it.0);
+        let mut offsets = self.known().map(|known| known.0);
         let (first, last) = (offsets.next()?, offsets.last()?);
-        let both = self.0[first..=last].iter().map(|it| it.map_or((0, 0), |byte| (byte, 0xFF)));
+        let both =
+            self.0[first..=last].iter().map(|common| common.map_or((0, 0), |byte| (byte, 0xFF)));
         let (bytes, mask) = both.unzip();
         Some(Pattern { offset: first as u16, bytes, mask })
     }

@@ -14,9 +14,9 @@ const MAX_SUGGESTIONS: usize = 5;
 
 pub struct Suggestion {
     pub measure: Measure,
-    /// False if it only stands out, and may be real traffic.
+    /// False if the traffic merely stands out, and may be real.
     pub is_safe: bool,
-    /// What it matches, and no earlier suggestion does.
+    /// The traffic that this suggestion matches, and no earlier one does.
     pub packets: f64,
     pub bytes: f64,
 }
@@ -27,33 +27,37 @@ impl Suggestion {
             measure,
             is_safe,
             packets: packets(caught),
-            bytes: caught.iter().map(|it| it.bytes()).sum(),
+            bytes: caught.iter().map(|sample| sample.bytes()).sum(),
         }
     }
 }
 
 impl Scene<'_> {
-    /// The largest first, and last the one for the rest of their datagrams.
+    /// Returns the largest first. A rule for the later fragments of what they drop comes last.
     pub fn suggestions(&self) -> Vec<Suggestion> {
         let (plan, orphans) = (self.plan(), Signature::orphans());
-        let sure = plan.measures.iter().filter(|it| it.core != orphans).cloned();
+        let sure = plan.measures.iter().filter(|measure| measure.core != orphans).cloned();
         let guesses = plan.undecided.iter().filter_map(|(class, flood)| self.guess(*class, flood));
-        let all = sure.map(|it| (it, true)).chain(guesses.map(|it| (it, false)));
-        let size = |it: &Measure| self.load(&it.signature.select(self.passed)) as u64;
+        let all =
+            sure.map(|measure| (measure, true)).chain(guesses.map(|measure| (measure, false)));
+        let size = |measure: &Measure| self.load(&measure.signature.select(self.passed)) as u64;
         let (mut left, mut suggestions) = (self.passed.to_vec(), Vec::new());
-        for (measure, is_safe) in all.sorted_by_cached_key(|it| u64::MAX - size(&it.0)) {
+        for (measure, is_safe) in all.sorted_by_cached_key(|pair| u64::MAX - size(&pair.0)) {
             let (caught, rest): (Vec<_>, _) =
-                left.iter().partition(|it| measure.signature.accepts(it));
+                left.iter().partition(|sample| measure.signature.accepts(sample));
             if self.is_vector(&caught) && suggestions.len() < MAX_SUGGESTIONS {
                 suggestions.push(Suggestion::of(measure, is_safe, &caught));
                 left = rest;
             }
         }
         // A later fragment is related only as long as its first one passes.
-        let firsts =
-            |samples: &[&Sample]| samples.iter().filter(|it| it.is_first_fragment()).count();
+        let firsts = |samples: &[&Sample]| {
+            samples.iter().filter(|sample| sample.is_first_fragment()).count()
+        };
         let follow = 2 * firsts(&left) < firsts(self.passed);
-        left.retain(|it| orphans.accepts(it) || follow && it.is(Packet::LATER_FRAGMENT));
+        left.retain(|sample| {
+            orphans.accepts(sample) || follow && sample.is(Packet::LATER_FRAGMENT)
+        });
         if self.is_vector(&left) {
             let measure =
                 Measure { remedy: Remedy::Unwanted, signature: orphans.clone(), core: orphans };
@@ -62,11 +66,11 @@ impl Scene<'_> {
         suggestions
     }
 
-    /// What most of a class has in common, unless calm traffic has it too.
+    /// Proposes to drop what most of a class has in common, unless calm traffic has it too.
     fn guess(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
         let core = class.signature();
         let by_value = [Field::Sport, Field::Length].into_iter().find_map(|field| {
-            let &(value, _) = heavy_hitters(flood, 0.5, |it| it.value(field)).first()?;
+            let &(value, _) = heavy_hitters(flood, 0.5, |sample| sample.value(field)).first()?;
             Some(core.clone().with_numbers(field, [value]))
         });
         let signature = by_value.unwrap_or(core.clone());

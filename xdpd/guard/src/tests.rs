@@ -1,4 +1,4 @@
-//! The choices that real traffic seldom puts to the test. The kernel tests have the usual floods.
+//! Tests decisions that real traffic seldom calls for. The kernel tests have the usual floods.
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -19,7 +19,7 @@ fn ipv4(address: u32) -> Address {
     Address { high: u64::from(address) << 32, low: 0 }
 }
 
-/// From a random source and port, for a socket on port 7000.
+/// Makes a UDP packet from a random source and port, for a socket on port 7000.
 fn datagram(random: &mut Rng, start: &[u8], length: u16) -> Sample {
     let [high, low] = (length + 28).to_be_bytes();
     let packet = Packet {
@@ -60,7 +60,7 @@ fn with(mut sample: Sample, change: impl FnOnce(&mut Sample)) -> Sample {
     sample
 }
 
-/// A second of traffic at this rate.
+/// Samples one second of traffic at this rate.
 fn second(rate: f64, mut make: impl FnMut(&mut Rng) -> Sample) -> Vec<Sample> {
     let mut random = Rng::with_seed(rate as u64);
     (0..1000).map(|_| Sample { weight: rate / 1000.0, ..make(&mut random) }).collect()
@@ -105,8 +105,8 @@ fn payload_bytes_tell_a_flood_that_no_header_does() {
     let measure = only(measures(&learned(&usual), &flood, &[]));
     assert_eq!(measure.remedy, Remedy::Signature);
     assert!(measure.to_string().contains("0:ffffffff54"), "{measure}");
-    assert!(flood.iter().all(|it| measure.signature.accepts(it)));
-    assert!(!usual.iter().any(|it| measure.signature.accepts(it)));
+    assert!(flood.iter().all(|sample| measure.signature.accepts(sample)));
+    assert!(!usual.iter().any(|sample| measure.signature.accepts(sample)));
 }
 
 #[test]
@@ -124,12 +124,13 @@ fn a_signature_that_some_calm_traffic_has_becomes_a_limit() {
 fn what_may_be_real_gets_no_measure() {
     let calm = learned(&second(500.0, request));
     let speed_test = |random: &mut Rng| {
-        with(datagram(random, b"GAME", 1400), |it| {
-            (it.packet.src, it.packet.sport) = (ipv4(9), 50_000)
+        with(datagram(random, b"GAME", 1400), |sample| {
+            (sample.packet.src, sample.packet.sport) = (ipv4(9), 50_000)
         })
     };
-    let download =
-        |random: &mut Rng| with(datagram(random, b"", 1400), |it| it.state = State::Established);
+    let download = |random: &mut Rng| {
+        with(datagram(random, b"", 1400), |sample| sample.state = State::Established)
+    };
     for rush in [second(1e5, request), second(1e5, speed_test), second(1e5, download)] {
         assert_eq!(measures(&calm, &rush, &[]), []);
     }
@@ -138,7 +139,8 @@ fn what_may_be_real_gets_no_measure() {
 #[test]
 fn without_calm_traffic_only_a_reflection_is_certain() {
     let count = |(sport, dport, length)| {
-        let ports = |it: &mut Sample| (it.packet.sport, it.packet.dport) = (sport, dport);
+        let ports =
+            |sample: &mut Sample| (sample.packet.sport, sample.packet.dport) = (sport, dport);
         remedies(
             &Calm::default(),
             &second(1e5, |random| with(datagram(random, b"", length), ports)),
@@ -148,14 +150,16 @@ fn without_calm_traffic_only_a_reflection_is_certain() {
     let (reflection, peers, dhcp, syslog) =
         ((123, 7000, 468), (500, 500, 468), (68, 67, 300), (514, 1514, 120));
     assert_eq!([reflection, peers, dhcp, syslog].map(count), [1, 0, 0, 0]);
-    assert_eq!(remedies(&Calm::default(), &second(1e5, |it| datagram(it, b"", 468))), []);
+    assert_eq!(remedies(&Calm::default(), &second(1e5, |random| datagram(random, b"", 468))), []);
 }
 
 #[test]
 fn a_vector_that_changes_widens_its_rule() {
     let at_closed_port = |port| {
         second(1e5, |random| {
-            with(request(random), |it| (it.state, it.packet.dport) = (State::Unknown, port))
+            with(request(random), |sample| {
+                (sample.state, sample.packet.dport) = (State::Unknown, port)
+            })
         })
     };
     let first = only(measures(&Calm::default(), &at_closed_port(1), &[]));
@@ -179,7 +183,8 @@ fn a_flood_below_the_threshold_does_not_pass_for_calm_at_once() {
 fn what_it_learns_is_bounded() {
     let mut calm = Calm::default();
     for port in 0..200 {
-        let usual = second(500.0, |random| with(request(random), |it| it.packet.dport = port));
+        let usual =
+            second(500.0, |random| with(request(random), |sample| sample.packet.dport = port));
         calm.learn(&usual.iter().collect_vec(), 10.0, threshold());
     }
     assert_eq!(calm.size(), 64 * 512);
@@ -207,22 +212,22 @@ fn each_source_counts_under_its_narrowest_heavy_prefix() {
         } else {
             0x0A01_0200 ^ hosts[random.usize(..8)]
         };
-        with(request(random), |it| it.packet.src = ipv4(src))
+        with(request(random), |sample| sample.packet.src = ipv4(src))
     });
     let sources = breakdowns(&samples.iter().collect_vec())
         .into_iter()
-        .find(|it| it.field == Field::Src)
+        .find(|breakdown| breakdown.field == Field::Src)
         .unwrap();
-    let values = sources.rows.iter().map(|it| &*it.value).collect_vec();
+    let values = sources.rows.iter().map(|row| &*row.value).collect_vec();
     assert_eq!(values, ["10.1.2.0", "10.1.2.0/24", "0.0.0.0/0", "10.1.0.0/16"]);
-    assert_eq!(sources.rows.iter().map(|it| it.volume.packets()).sum::<f64>(), 1000.0);
+    assert_eq!(sources.rows.iter().map(|row| row.volume.packets()).sum::<f64>(), 1000.0);
 }
 
 #[test]
 fn without_flows_the_answers_to_a_resolver_are_no_reflection() {
     let answers = second(1e5, |random| {
-        with(datagram(random, b"", 400), |it| {
-            (it.packet.sport, it.packet.dport) = (53, random.u32(32_768..61_000))
+        with(datagram(random, b"", 400), |sample| {
+            (sample.packet.sport, sample.packet.dport) = (53, random.u32(32_768..61_000))
         })
     });
     let (passed, calm) = (&answers.iter().collect_vec(), &Calm::default());
@@ -230,17 +235,17 @@ fn without_flows_the_answers_to_a_resolver_are_no_reflection() {
     assert_eq!([false, true].map(count), [0, 1]);
 }
 
-/// For port 7000, from a random source.
+/// Makes a TCP segment for port 7000, from a random source.
 fn segment(random: &mut Rng, flags: u8, state: State) -> Sample {
-    with(datagram(random, b"", 12), |it| {
-        (it.state, it.packet.proto, it.packet.traits) =
+    with(datagram(random, b"", 12), |sample| {
+        (sample.state, sample.packet.proto, sample.packet.traits) =
             (state, Proto::TCP.0, Packet::IPV4 | Packet::TCP);
-        it.packet.transport_header[3] = u32::from_ne_bytes([0x50, flags, 0, 0]);
+        sample.packet.transport_header[3] = u32::from_ne_bytes([0x50, flags, 0, 0]);
     })
 }
 
 fn remedies(calm: &Calm, flood: &[Sample]) -> Vec<Remedy> {
-    measures(calm, flood, &[]).iter().map(|it| it.remedy).collect()
+    measures(calm, flood, &[]).iter().map(|measure| measure.remedy).collect()
 }
 
 #[test]
@@ -268,8 +273,8 @@ fn a_port_that_has_connections_is_not_closed_for_want_of_a_listener() {
 #[test]
 fn a_flood_of_random_protocols_leaves_vrrp_alone() {
     let of = |random: &mut Rng, proto| {
-        with(request(random), |it| {
-            (it.state, it.packet.proto, it.packet.sport, it.packet.dport) =
+        with(request(random), |sample| {
+            (sample.state, sample.packet.proto, sample.packet.sport, sample.packet.dport) =
                 (State::Unknown, proto, NO_SHORT, NO_SHORT)
         })
     };
@@ -287,8 +292,8 @@ fn on_a_router_a_flood_at_random_ports_needs_a_mark() {
     let count = |lengths: std::ops::Range<u16>| {
         let flood = second(1e5, |random| {
             let length = random.u16(lengths.clone());
-            with(datagram(random, b"", length), |it| {
-                (it.state, it.packet.dport) = (State::Unknown, random.u32(1..65_536))
+            with(datagram(random, b"", length), |sample| {
+                (sample.state, sample.packet.dport) = (State::Unknown, random.u32(1..65_536))
             })
         });
         let passed = &flood.iter().collect_vec();

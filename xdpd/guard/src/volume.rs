@@ -16,7 +16,9 @@ pub struct Volume {
 
 impl Volume {
     pub fn of(samples: &[&Sample]) -> Self {
-        samples.iter().fold(Self::default(), |sum, it| sum.and(it, it.outcome.is_stopped()))
+        samples
+            .iter()
+            .fold(Self::default(), |sum, sample| sum.and(sample, sample.outcome.is_stopped()))
     }
 
     pub fn and(mut self, sample: &Sample, is_dropped: bool) -> Self {
@@ -37,7 +39,7 @@ impl Volume {
         self.passed_bytes + self.dropped_bytes
     }
 
-    /// In packets or in bytes, whichever is more.
+    /// Returns its share of the packets or of the bytes in `total`, whichever is larger.
     pub(crate) fn share_of(self, total: Self) -> f64 {
         (self.packets() / total.packets()).max(self.bytes() / total.bytes())
     }

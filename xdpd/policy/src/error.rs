@@ -27,7 +27,7 @@ pub enum Kind {
 pub struct Error {
     pub kind: Kind,
     pub message: String,
-    /// The keys that lead to the culprit, should it be in the config file. A rule goes by its name.
+    /// The config keys that lead to the bad value, such as `["rules", "web", "dport"]`.
     pub place: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ impl Error {
         Self { kind, message: message.to_string(), place: Vec::new() }
     }
 
-    /// Puts `keys` in front of the place known so far.
+    /// Puts `keys` in front of `place`.
     pub fn at(mut self, keys: &[&str]) -> Self {
         self.place.splice(..0, keys.iter().map(|key| key.to_string()));
         self
@@ -91,20 +91,20 @@ pub fn with_sources(error: &dyn std::error::Error) -> String {
     text
 }
 
-/// Someone's text, made safe and short enough for a message.
+/// Quotes, escapes and shortens text from outside, so that it is safe in a message.
 pub fn quoted(text: &str) -> String {
-    const MOST: usize = 80;
-    let shown: String = text.chars().take(MOST).collect();
+    const MAX_CHARS: usize = 80;
+    let shown: String = text.chars().take(MAX_CHARS).collect();
     format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
 }
 
-/// Keeps text on one line, and keeps it from steering a terminal.
+/// Escapes control characters, so that text stays on one line and cannot control a terminal.
 pub fn one_line(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
     text.chars().map(escape).collect()
 }
 
-/// An interface's name may hold nearly anything, and a command that we suggest gets pasted into a shell.
+/// Quotes text for a shell. Suggested commands get pasted, and a name may hold any character.
 pub fn shell_word(text: &str) -> String {
     let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/,:".contains(c));
     if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }

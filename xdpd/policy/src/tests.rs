@@ -28,7 +28,7 @@ fn any_prefix() -> impl Strategy<Value = Prefix> {
 fn rules(bodies: &[&str]) -> Vec<Arc<Rule>> {
     let rule =
         |(number, body)| toml::from_str(&format!("name = 'r{number}'\naction = 'pass'\n{body}"));
-    bodies.iter().enumerate().map(|it| rule(it).unwrap()).collect()
+    bodies.iter().enumerate().map(|numbered| rule(numbered).unwrap()).collect()
 }
 
 #[test]
@@ -170,7 +170,10 @@ fn a_bad_value_is_refused_with_its_cause() {
         ("limit = { rate = '1/s', per = 'src', ban = '0s' }", "from a second"),
     ] {
         let refusal = toml::from_str::<Rule>(&format!("name = 'r'\naction = 'pass'\n{body}"));
-        assert!(refusal.as_ref().is_err_and(|it| it.message().contains(cause)), "{refusal:?}");
+        assert!(
+            refusal.as_ref().is_err_and(|error| error.message().contains(cause)),
+            "{refusal:?}"
+        );
     }
 }
 
@@ -204,7 +207,7 @@ fn a_replay_carries_edits_over_to_a_copy_in_which_entries_have_expired() {
     after.held_by_mut(holder).remove(lifted);
     after.held_by_mut(&"sshd".parse().unwrap()).add(new, None);
     copy.replay(&before, &after);
-    let entries: Vec<_> = copy.entries().map(|it| (it.prefix, it.expires_at)).collect();
+    let entries: Vec<_> = copy.entries().map(|entry| (entry.prefix, entry.expires_at)).collect();
     assert_eq!(entries, [(renewed, Some(Time::from_millis(9))), (new, None)]);
 }
 
@@ -303,7 +306,7 @@ proptest! {
         steps in prop::collection::vec((any_prefix(), 0..4u8, 1..50i64), 0..300),
     ) {
         let mut entries = Entries::from(Arc::new(List::new(listed.clone())));
-        let mut model: BTreeMap<Prefix, Option<Time>> = listed.iter().map(|&it| (it, None)).collect();
+        let mut model: BTreeMap<Prefix, Option<Time>> = listed.iter().map(|&prefix| (prefix, None)).collect();
         let mut replica = entries.clone();
         for (prefix, kind, millis) in steps {
             let (before, time) = (entries.clone(), Time::from_millis(millis));

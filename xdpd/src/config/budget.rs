@@ -11,10 +11,10 @@ use xdpd_policy::error::{Result, bail};
 
 use super::split::split;
 
-/// A config may take so many times its size, or `ALWAYS_ALLOWED_BYTES` if that is more.
+/// A config may take this many times its size, or `ALWAYS_ALLOWED_BYTES` if that is more.
 const MAX_TIMES_ITS_SIZE: usize = 20;
 const ALWAYS_ALLOWED_BYTES: usize = 64 << 20;
-/// Each rule may take so much on top of that, because rules cannot move to a list file.
+/// Each rule may take this much on top of that, because rules cannot move to a list file.
 const ALLOWED_BYTES_PER_RULE: usize = 8 << 10;
 
 // What each thing takes in bytes, as measured and rounded up.
@@ -24,7 +24,7 @@ const ARRAY_BYTES: usize = 240;
 const TABLE_BYTES: usize = 1150;
 const VALUE_BYTES: usize = 64;
 const PREFIX_BYTES: usize = 96;
-/// The text is there as bytes, as a string and as an outline.
+/// The text is in memory three times: as bytes, as a string and as the outline.
 const TEXT_COPIES: usize = 3;
 
 /// The estimate for a config file and its drop-ins so far.
@@ -68,7 +68,7 @@ impl Budget {
     }
 }
 
-/// What parsing one document takes.
+/// The memory that parsing one document takes.
 #[derive(Default)]
 struct Cost {
     /// Bytes that are freed once the tree is built.

@@ -11,23 +11,23 @@ use xdpd_policy::{AddressMatch, Feeds, FileLayer, Layers, Oversight, Policy, Set
 
 use super::schema::{Document, InlineEntry, SetSection};
 
-/// Of one set. Each is a holder, and each edit of the set looks at them all.
+/// The most URLs in one set. Each is a holder, and each edit of the set looks at them all.
 const MAX_URLS: usize = 64;
 
-/// What each part can get wrong by itself. Returns the warnings.
+/// Checks one file's sections by themselves, and returns the warnings.
 pub fn check(document: &Document) -> Result<Vec<String>> {
     document.rules.iter().try_for_each(|rule| rule.validate())?;
     document.api.iter().try_for_each(|api| api.validate())?;
     document.fleet.iter().try_for_each(|fleet| fleet.validate())?;
     let mut warnings: Vec<_> =
-        document.rules.iter().flat_map(|it| it.host_bit_warnings()).collect();
+        document.rules.iter().flat_map(|rule| rule.host_bit_warnings()).collect();
     for (name, section) in &document.sets {
         check_set(section)
             .map_err(|cause| cause.prefixed(format!("set {name}")).at(&["sets", name]))?;
         let blocks = section.entries.iter().map(|entry| entry.0.prefix.0).chain(excluded(section));
         let cleared = blocks.filter(|block| block.cleared_host_bits());
         warnings.extend(
-            cleared.map(|it| format!("set {name}: host bits were cleared, which gives {it}")),
+            cleared.map(|block| format!("set {name}: host bits were cleared, which gives {block}")),
         );
     }
     Ok(warnings)
@@ -58,11 +58,12 @@ fn check_set(section: &SetSection) -> Result<()> {
     })
 }
 
-/// CrowdSec keeps one position for each key, so two sets would each get a part of the decisions.
+/// Refuses two sets with one CrowdSec key. CrowdSec keeps one position for each key, so each set
+/// would get only a part of the decisions.
 pub fn check_bouncers(document: &Document) -> Result<()> {
     let bouncers =
-        document.sets.iter().filter_map(|(name, it)| Some((name, it.crowdsec.as_ref()?)));
-    match bouncers.duplicates_by(|(_, it)| &it.key_file).next() {
+        document.sets.iter().filter_map(|(name, set)| Some((name, set.crowdsec.as_ref()?)));
+    match bouncers.duplicates_by(|(_, crowdsec)| &crowdsec.key_file).next() {
         Some((name, _)) => {
             let cause = "another set has this key_file; add a bouncer for each with cscli";
             Err(error!(Invalid, "set {name}: {cause}").at(&["sets", name, "crowdsec"]))
@@ -71,13 +72,16 @@ pub fn check_bouncers(document: &Document) -> Result<()> {
     }
 }
 
-/// Has the relative paths start at a folder.
+/// Makes the document's relative paths start at `folder`.
 pub fn anchor(document: &mut Document, folder: &Path) {
-    let api = document.api.iter_mut().flat_map(|it| [&mut it.cert, &mut it.key, &mut it.client_ca]);
+    let api =
+        document.api.iter_mut().flat_map(|api| [&mut api.cert, &mut api.key, &mut api.client_ca]);
     let fleet = document.fleet.iter_mut();
-    let fleet = fleet.flat_map(|it| [&mut it.ca, &mut it.cert, &mut it.key, &mut it.password_file]);
+    let fleet = fleet.flat_map(|fleet| {
+        [&mut fleet.ca, &mut fleet.cert, &mut fleet.key, &mut fleet.password_file]
+    });
     let sets = document.sets.values_mut().flat_map(|set| {
-        let key_file = set.crowdsec.as_mut().map(|it| &mut it.key_file);
+        let key_file = set.crowdsec.as_mut().map(|crowdsec| &mut crowdsec.key_file);
         set.files.iter_mut().chain(&mut set.headers_file).chain(key_file)
     });
     for path in api.chain(fleet.flatten()).chain(sets).chain(&mut document.include) {
@@ -85,10 +89,21 @@ pub fn anchor(document: &mut Document, folder: &Path) {
     }
 }
 
-/// `file` has the paths and texts. The sets come back without entries.
+/// Builds the layers. `file` gives the paths and texts. The sets come back without entries.
 pub fn layers(document: Document, file: FileLayer) -> Layers {
-    let Document { interfaces, sets, pools, forwards, rules, guard, sflow, api, fleet, .. } =
-        document;
+    let Document {
+        interfaces,
+        sets,
+        pools,
+        forwards,
+        rules,
+        guard,
+        sflow,
+        api,
+        fleet,
+        version: _,
+        include: _,
+    } = document;
     let policy = Policy { interfaces, pools, forwards, rules, guard, sflow, ..Policy::default() };
     let file = Arc::new(FileLayer { policy, api, fleet, ..file });
     let mut layers = Layers { file, ..Layers::default() };
@@ -99,7 +114,7 @@ pub fn layers(document: Document, file: FileLayer) -> Layers {
 }
 
 fn excluded(section: &SetSection) -> impl Iterator<Item = Block> {
-    section.exclude.iter().filter_map(|it| match it {
+    section.exclude.iter().filter_map(|excluded| match excluded {
         AddressMatch::Block(block) => Some(*block),
         AddressMatch::Set(_) => None,
     })

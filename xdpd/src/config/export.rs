@@ -1,5 +1,5 @@
-//! Writes both layers as one config file that loads back as the same policy. It leaves out
-//! the guard's rules, what the sources will bring again, and tokens.
+//! Writes both layers as one config file that loads back as the same policy. It leaves out the
+//! guard's rules, tokens, and what feeds, CrowdSec and the fleet will bring again.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -13,12 +13,12 @@ use xdpd_policy::{
     AddressMatch, Addresses, Crowdsec, Entry, Guard, Holder, Layer, Layers, Policy, Set, Time, Url,
 };
 
-/// The least that an entry takes in the file: `"::1", `.
+/// The fewest bytes that an entry takes in the file: `"::1", `.
 const MIN_ENTRY_BYTES: usize = 7;
 const LIST_PIECE: usize = 16_384;
 
-/// Gives `emit` a file name and a piece of its text, until it returns false. The config has no name.
-/// With `lists_dir`, runtime entries that never expire go to a list for each set.
+/// Calls `emit` with a file name and a piece of its text, until it returns false. The config's own
+/// name is empty. With `lists_dir`, runtime entries that never expire go to a list for each set.
 pub fn export(
     layers: &Layers,
     policy: &Policy,
@@ -37,7 +37,8 @@ pub fn export(
         sflow: policy.sflow.clone(),
         api: layers.file.api.clone(),
         fleet: layers.file.fleet.clone(),
-        ..Document::default()
+        include: Vec::new(),
+        sets: Default::default(),
     };
     let mut room = MAX_BYTES / MIN_ENTRY_BYTES;
     let mut lists = Vec::new();
@@ -48,7 +49,7 @@ pub fn export(
             && set
                 .config
                 .as_ref()
-                .is_none_or(|it| it.options.column.is_none() && !it.options.selects());
+                .is_none_or(|config| config.options.column.is_none() && !config.options.selects());
         let goes_to_list =
             |expiry: Option<Time>| lists_dir.is_some() && takes_a_list && expiry.is_none();
         let mut listed = false;
@@ -80,7 +81,7 @@ pub fn export(
     }
 
     for (file, set, format) in lists {
-        let lasting = local_entries(set).filter(|it| it.expires_at.is_none());
+        let lasting = local_entries(set).filter(|entry| entry.expires_at.is_none());
         for piece in &lasting.chunks(LIST_PIECE) {
             let mut lines = String::new();
             for prefix in piece.map(|entry| entry.prefix) {
@@ -141,6 +142,9 @@ fn file_section(set: &Set, redact: fn(&Url) -> Url) -> SetSection {
         min_prefix6: config.widths.min_prefix6,
         exclude: blocks.chain(config.exclude_sets.iter().cloned().map(AddressMatch::Set)).collect(),
         entries: in_force.copied().map(inline).collect(),
-        crowdsec: config.crowdsec.clone().map(|it| Crowdsec { url: redact(&it.url), ..it }),
+        crowdsec: config
+            .crowdsec
+            .clone()
+            .map(|crowdsec| Crowdsec { url: redact(&crowdsec.url), ..crowdsec }),
     }
 }

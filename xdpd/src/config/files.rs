@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use xdpd_lists::MAX_LIST_BYTES;
 
 pub trait Files {
-    /// Those that a path with wildcards stands for, in name order. Any other stands for itself.
+    /// Expands a path's wildcards, in name order. A path without any is returned as it is.
     fn expand(&self, path: &Path) -> io::Result<Vec<PathBuf>>;
     fn open(&self, path: &Path) -> io::Result<Box<dyn Read + '_>>;
 }
@@ -29,7 +29,7 @@ impl Files for Disk {
     }
 }
 
-/// What a client has sent along with a config to try: the daemon opens no file on a caller's word.
+/// The files that a client has sent with a config to try. The daemon opens none for a client.
 #[derive(Default)]
 pub struct Sent(HashMap<PathBuf, BTreeMap<PathBuf, Vec<u8>>>);
 

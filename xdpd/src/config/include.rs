@@ -13,7 +13,7 @@ use super::files::Files;
 use super::locate::{self, Which};
 use super::schema::Document;
 
-/// In the order of the patterns, and for each in name order. Those without their folder go to `missing`.
+/// Expands the patterns in order, each by name. Those whose folder is absent go to `missing`.
 pub fn paths(
     patterns: &[PathBuf],
     files: &dyn Files,
@@ -35,7 +35,7 @@ pub fn unreadable(path: &Path, cause: &std::io::Error) -> Error {
     error!(Invalid, "cannot include {shown}: {cause}").at(&["include"])
 }
 
-/// `documents` are those of the file's parts. The rules keep that order.
+/// Merges `documents`, which are in the order of `file.parts()`. The rules keep that order.
 pub fn merge(documents: Vec<Document>, file: &FileLayer) -> Result<Document> {
     let parts = file.parts().collect_vec();
     let mut first_part = HashMap::new();
@@ -94,7 +94,7 @@ fn definitions(document: &Document) -> Vec<Vec<&str>> {
         named("pools", &document.pools),
         named("forwards", &document.forwards),
         document.rules.iter().map(|rule| vec!["rules", &rule.name, "name"]).collect(),
-        sections.into_iter().filter(|it| it.1).map(|it| vec![it.0]).collect(),
+        sections.into_iter().filter(|section| section.1).map(|section| vec![section.0]).collect(),
     ]
     .concat()
 }

@@ -19,7 +19,7 @@ pub fn read_list(
     prefixes: &mut Vec<Prefix>,
 ) -> Result<Vec<String>> {
     let summary =
-        xdpd_lists::read(input, options, prefixes).map_err(|it| error!(Invalid, "{it}"))?;
+        xdpd_lists::read(input, options, prefixes).map_err(|cause| error!(Invalid, "{cause}"))?;
     let (mut warnings, timed) = (summary.warnings, summary.expiring.len());
     if timed > 0 {
         warnings.push(format!(
@@ -28,7 +28,7 @@ pub fn read_list(
         prefixes.extend(summary.expiring.iter().map(|&(prefix, _)| prefix));
     }
     let before = prefixes.len();
-    // A list's own wide blocks have no host bits, whereas a line that was cut off does.
+    // A real wide block has no host bits. With them, the line was probably cut off.
     let check = |prefix: &Prefix| match oversight {
         Oversight::List if summary.wide_with_host_bits.contains(prefix) => {
             widths.check(*prefix, Oversight::SingleEntry)

@@ -10,12 +10,12 @@ use xdpd_policy::error::{Error, Kind, one_line};
 
 use super::split::split;
 
-/// For an error of the TOML reader, which knows its own position.
+/// Locates an error of the TOML parser, which knows its own position.
 pub fn of_syntax(path: &Path, text: &str, error: &toml::de::Error) -> Error {
     of_syntax_at(path, text, error, error.span().map(|span| span.start))
 }
 
-/// The same when the reader was given only a piece of `text`. `offset` is in `text`.
+/// Like [`of_syntax`], when the parser was given only a piece of `text`. `offset` is in `text`.
 pub fn of_syntax_at(
     path: &Path,
     text: &str,
@@ -28,10 +28,12 @@ pub fn of_syntax_at(
         .message()
         .trim()
         .split('"')
-        .map(|it| if it.contains("://") && !it.contains(' ') { "..." } else { it });
+        .map(|part| if part.contains("://") && !part.contains(' ') { "..." } else { part });
     let mut message = one_line(&parts.collect::<Vec<_>>().join("\""));
-    let twin = line.filter(|it| message.contains("duplicate key") && it.trim().starts_with('['));
-    if let Some(first) = twin.and_then(|twin| text.lines().position(|it| it.trim() == twin.trim()))
+    let twin =
+        line.filter(|text| message.contains("duplicate key") && text.trim().starts_with('['));
+    if let Some(first) =
+        twin.and_then(|twin| text.lines().position(|other| other.trim() == twin.trim()))
         && offset.is_some_and(|offset| first + 1 < line_number(text, offset))
     {
         message += &format!("; keep one. The other is on line {}", first + 1);
@@ -45,14 +47,14 @@ pub fn of_syntax_at(
     with_position(Error::new(Kind::Invalid, message), path, text, offset)
 }
 
-/// Of several rules with one name.
+/// Which rule to point at, if several have the same name.
 #[derive(Clone, Copy)]
 pub enum Which {
     First,
     Last,
 }
 
-/// For an error that names its place. One that is not about the file is left without a line.
+/// Locates an error by its `place`. If the file has no such keys, the error gets no line.
 pub fn of_place(path: &Path, text: &str, error: Error) -> Error {
     let offset = offset_of(text, &error.place, Which::Last);
     with_position(error, path, text, offset)
@@ -78,7 +80,7 @@ fn offset_of(text: &str, keys: &[impl AsRef<str>], which: Which) -> Option<usize
     offset
 }
 
-/// In a list of tables, it goes by their names.
+/// Looks up a key in a table, or in a list the table whose `name` is `key`.
 fn child<'a, 'i>(
     parent: &'a DeValue<'i>,
     key: &str,
@@ -117,7 +119,7 @@ pub fn of_parts(file: &FileLayer, error: Error) -> Error {
     with_position(error, path, text, offset)
 }
 
-/// The same for an error that keeps its kind.
+/// Like [`of_parts`], but the error keeps its kind.
 pub fn locate(file: &FileLayer, error: Error) -> Error {
     Error { kind: error.kind, ..of_parts(file, error) }
 }

@@ -22,7 +22,7 @@ pub const DEFAULT_PATH: &str = "/etc/xdpd/xdpd.toml";
 #[derive(Clone, Debug)]
 pub struct Source {
     pub path: PathBuf,
-    /// Where relative paths in it start.
+    /// The folder that relative paths in the config start from.
     pub base_dir: PathBuf,
 }
 
@@ -65,8 +65,8 @@ impl Source {
     }
 
     fn read(&self) -> Result<Vec<u8>> {
-        let (mut bytes, most) = (Vec::new(), MAX_BYTES as u64 + 1);
-        match File::open(&self.path).and_then(|file| file.take(most).read_to_end(&mut bytes)) {
+        let (mut bytes, max_bytes) = (Vec::new(), MAX_BYTES as u64 + 1);
+        match File::open(&self.path).and_then(|file| file.take(max_bytes).read_to_end(&mut bytes)) {
             Err(cause) if cause.kind() == ErrorKind::NotFound && self.path == *DEFAULT_PATH => {
                 Ok(format!("version = {VERSION}\n").into())
             }
@@ -87,14 +87,17 @@ impl Source {
         let main = parse_part((&self.path, &file.text), &self.base_dir, true, &mut warnings)?;
         let in_main = |cause| locate::of_place(&self.path, &file.text, cause);
         let paths = include::paths(&main.include, files, &mut file.missing).map_err(in_main)?;
-        let missing = file.missing.iter().map(|it| one_line(&it.display().to_string()));
-        warnings.extend(missing.map(|it| format!("include: the folder of {it} does not exist")));
+        let missing = file.missing.iter().map(|pattern| one_line(&pattern.display().to_string()));
+        warnings.extend(
+            missing.map(|pattern| format!("include: the folder of {pattern} does not exist")),
+        );
         let (mut documents, mut room) = (vec![main], MAX_BYTES.saturating_sub(file.text.len()));
-        // A pattern may take in the config file itself.
+        // A pattern may match the config file itself.
         for path in paths.into_iter().filter(|path| *path != self.path) {
             let mut bytes = Vec::new();
-            let read =
-                files.open(&path).and_then(|it| it.take(room as u64 + 1).read_to_end(&mut bytes));
+            let read = files
+                .open(&path)
+                .and_then(|input| input.take(room as u64 + 1).read_to_end(&mut bytes));
             read.map_err(|cause| in_main(include::unreadable(&path, &cause)))?;
             let (text, folder) = (decode(&path, &bytes, room)?, path.parent().unwrap_or(&path));
             room -= bytes.len();
@@ -105,15 +108,15 @@ impl Source {
         let document = include::merge(documents, &file)?;
         let checked = convert::check_bouncers(&document);
         let layers = convert::layers(document, file);
-        // The file stands alone, so that `reset` and `--check` can never find it wanting.
+        // The file must be valid without the runtime layer, or `reset` and `--check` could fail.
         checked.and(layers.resolve()).map_err(|cause| locate::of_parts(&layers.file, cause))?;
         Ok(Config { layers, warnings })
     }
 
-    /// For a text that was accepted once, and must stay readable however strict the checks become.
+    /// Parses a text that was accepted once, and must stay readable however strict the checks get.
     pub fn parse_unchecked(&self, text: Arc<str>) -> Result<Layers> {
-        let mut document =
-            toml::from_str(&text).map_err(|it| locate::of_syntax(&self.path, &text, &it))?;
+        let mut document = toml::from_str(&text)
+            .map_err(|syntax| locate::of_syntax(&self.path, &text, &syntax))?;
         convert::anchor(&mut document, &self.base_dir);
         Ok(convert::layers(document, self.file_layer(text)))
     }
@@ -124,7 +127,7 @@ impl Source {
     }
 }
 
-/// `room` is what the other parts of the config have left of its limit.
+/// Decodes one file. `room` is how much of the config's size limit the earlier files have left.
 fn decode(path: &Path, bytes: &[u8], room: usize) -> Result<Arc<str>> {
     let shown = one_line(&path.display().to_string());
     if bytes.len() > room {
@@ -138,7 +141,7 @@ fn decode(path: &Path, bytes: &[u8], room: usize) -> Result<Arc<str>> {
     xdpd_lists::decode_text(bytes).map(Into::into).map_err(|why| error!(Invalid, "{shown}: {why}"))
 }
 
-/// Checks what one file can get wrong by itself.
+/// Parses one file, and checks what can be checked without the others.
 fn parse_part(
     (path, text): (&Path, &str),
     folder: &Path,
@@ -148,7 +151,7 @@ fn parse_part(
     let here = |cause| locate::of_place(path, text, cause);
     let Split { outline, pieces } = split(text);
     let mut document: Document = toml::from_str(&outline).map_err(|syntax| {
-        // A file of another version is better told so than told of an unknown key.
+        // For a file of another version, report the version instead of an unknown key.
         let version = outline.lines().find_map(|line| {
             toml::from_str::<Document>(line.strip_prefix("version").and(Some(line))?).ok()
         });
@@ -182,7 +185,7 @@ fn parse_part(
 fn check_version(document: &Document) -> Result<()> {
     match document.version {
         Some(VERSION) => Ok(()),
-        // Also what keeps a file that was emptied by accident from detaching everything.
+        // This also keeps a file that was emptied by accident from detaching everything.
         None => bail!(Invalid, "the version is missing; start the file with `version = {VERSION}`"),
         Some(other) => {
             Err(error!(Invalid, "this xdpd reads version {VERSION}, not {other}").at(&["version"]))

@@ -18,7 +18,7 @@ pub struct Split<'a> {
     pub pieces: Vec<Piece<'a>>,
 }
 
-/// Some more entries of one set.
+/// Up to `ENTRIES_PER_PIECE` further entries of one set.
 pub struct Piece<'a> {
     /// For items of an array: the header of its table, and its key up to the opening bracket.
     /// `None` for whole `[[sets.NAME.entries]]` tables.
@@ -42,9 +42,10 @@ impl Piece<'_> {
     }
 }
 
-/// Any text can be split. A mistake in it shows when the outline or a piece is parsed.
+/// Never fails. A mistake in the text shows when the outline or a piece is parsed.
 pub fn split(text: &str) -> Split<'_> {
-    let mut run = Run { text, array: None, entries: 0, piece_start: None, pieces: Vec::new() };
+    let mut splitter =
+        Splitter { text, array: None, entries: 0, piece_start: None, pieces: Vec::new() };
     // A statement is a table's header, or a key with its value.
     let (mut statement, mut header, mut depth) = (None, "", 0_usize);
     for token in toml_parser::Source::new(text).lex() {
@@ -63,21 +64,21 @@ pub fn split(text: &str) -> Split<'_> {
                     && !header.starts_with("[[")
                     && header.len() + so_far.len() <= MAX_KEY_BYTES;
                 if may_start && kind == TokenKind::LeftSquareBracket && names_entries(so_far) {
-                    run.array = Some((header, so_far));
+                    splitter.array = Some((header, so_far));
                 }
                 depth += 1;
             }
-            TokenKind::Comma if depth == 1 && run.array.is_some() => run.next_entry(end),
+            TokenKind::Comma if depth == 1 && splitter.array.is_some() => splitter.next_entry(end),
             TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket if depth > 1 => depth -= 1,
             TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket if depth == 1 => {
                 depth = 0;
-                if run.array.is_some() {
-                    run.finish(start);
+                if splitter.array.is_some() {
+                    splitter.finish(start);
                 } else if so_far.starts_with('[') {
                     if so_far == header && header.starts_with("[[") && names_entries(header) {
-                        run.next_entry(statement_start);
+                        splitter.next_entry(statement_start);
                     } else {
-                        run.finish(statement_start);
+                        splitter.finish(statement_start);
                     }
                     header = so_far;
                 }
@@ -88,24 +89,24 @@ pub fn split(text: &str) -> Split<'_> {
         }
     }
     // The end of an array that is never closed stays in the outline, where the parser refuses it.
-    if run.array.is_none() {
-        run.finish(text.len());
+    if splitter.array.is_none() {
+        splitter.finish(text.len());
     }
     let mut outline = Cow::from(text);
-    for Piece { offset, body, .. } in &run.pieces {
+    for Piece { offset, body, .. } in &splitter.pieces {
         outline.to_mut().replace_range(*offset..offset + body.len(), &" ".repeat(body.len()));
     }
-    Split { outline, pieces: run.pieces }
+    Split { outline, pieces: splitter.pieces }
 }
 
-/// For `entries = [`, `sets.NAME.entries = [` and `[[sets.NAME.entries]]`.
+/// Recognises `entries = [`, `sets.NAME.entries = [` and `[[sets.NAME.entries]]`.
 fn names_entries(statement: &str) -> bool {
     let key = statement.trim_end_matches([' ', '\t', '=', '[', ']']);
     key.strip_suffix("entries").is_some_and(|parent| parent.is_empty() || parent.ends_with('.'))
 }
 
-/// Follows the entries of one set after another.
-struct Run<'a> {
+/// Counts the entries of the current set, and cuts them into pieces.
+struct Splitter<'a> {
     text: &'a str,
     array: Option<(&'a str, &'a str)>,
     entries: usize,
@@ -113,7 +114,7 @@ struct Run<'a> {
     pieces: Vec<Piece<'a>>,
 }
 
-impl Run<'_> {
+impl Splitter<'_> {
     fn next_entry(&mut self, offset: usize) {
         self.entries += 1;
         if self.entries.is_multiple_of(ENTRIES_PER_PIECE) {

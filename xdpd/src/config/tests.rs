@@ -126,7 +126,7 @@ fn an_export_loads_back_as_the_same_policy() {
         assert_eq!(again.resolve().unwrap(), layers.resolve().unwrap());
         for (name, set) in &layers.sets {
             let entries = |set: &xdpd_policy::Set| {
-                set.entries().map(|it| (it.prefix, it.expires_at)).collect::<Vec<_>>()
+                set.entries().map(|entry| (entry.prefix, entry.expires_at)).collect::<Vec<_>>()
             };
             assert_eq!(
                 (entries(&again.sets[name]), again.sets[name].exclude()),

@@ -1,4 +1,4 @@
-//! Sets the redirects against their fates.
+//! Balances the packets that were redirected against what the kernel then did with them.
 
 use xdpd_proto::v1::{Ledger, Stats};
 
@@ -16,11 +16,13 @@ pub fn balance(snapshot: &Snapshot, stats: &mut Stats) {
     for (target, kinds, tracepoints) in LEDGERS {
         let interfaces = || stats.interfaces.iter();
         let errors = interfaces()
-            .flat_map(|it| &it.redirect_errors)
-            .filter(|it| kinds.contains(&&*it.target));
+            .flat_map(|interface| &interface.redirect_errors)
+            .filter(|error| kinds.contains(&&*error.target));
         let mut ledger = Ledger {
             redirect: interfaces()
-                .flat_map(|it| kinds.iter().filter_map(|kind| it.redirects.get(*kind)))
+                .flat_map(|interface| {
+                    kinds.iter().filter_map(|kind| interface.redirects.get(*kind))
+                })
                 .sum(),
             redirect_errors: errors.map(|error| error.packets).sum(),
             ..Ledger::default()
@@ -33,11 +35,13 @@ pub fn balance(snapshot: &Snapshot, stats: &mut Stats) {
             "forward" => {
                 ledger.devmap_sent = stats.transmits.iter().map(|pair| pair.sent).sum();
                 ledger.devmap_dropped = stats.transmits.iter().map(|pair| pair.dropped).sum();
-                ledger.unconfirmed = interfaces().map(|it| it.unconfirmed).sum();
-                let inexact = interfaces().filter(|it| !it.inexact.is_empty());
-                ledger.inexact.extend(inexact.map(|it| format!("{}: {}", it.name, it.inexact)));
+                ledger.unconfirmed = interfaces().map(|interface| interface.unconfirmed).sum();
+                let inexact = interfaces().filter(|interface| !interface.inexact.is_empty());
+                ledger.inexact.extend(
+                    inexact.map(|interface| format!("{}: {}", interface.name, interface.inexact)),
+                );
             }
-            _ => ledger.xsk = interfaces().map(|it| it.xsk).sum(),
+            _ => ledger.xsk = interfaces().map(|interface| interface.xsk).sum(),
         }
         for name in tracepoints {
             if let Some(Some(_)) = snapshot.view.tracepoints.get(name) {
@@ -57,7 +61,7 @@ pub fn balance(snapshot: &Snapshot, stats: &mut Stats) {
     stats.ledger = Some(total);
 }
 
-/// The redirects, and then their fates.
+/// Returns the count of redirects, and then the counts of where they ended up.
 fn columns(ledger: &mut Ledger) -> [&mut u64; 8] {
     [
         &mut ledger.redirect,

@@ -25,7 +25,7 @@ pub const TARGETS: [(&str, ErrorSite); 4] = [
     ("route", ErrorSite::RedirectRoute),
     ("xsk", ErrorSite::RedirectXsk),
 ];
-/// By XDP's numbers.
+/// Indexed by the number of the XDP action.
 const EXCEPTIONS: [&str; 6] = ["aborted", "drop", "pass", "tx", "redirect", "other"];
 
 pub fn errno_names() -> impl Iterator<Item = &'static str> {
@@ -40,15 +40,16 @@ pub fn rule(snapshot: &Snapshot, position: usize) -> Result<RuleStats> {
         return Ok(RuleStats { name, ..RuleStats::default() });
     };
     let read = || {
-        // In this order, so that no more are over a limit than have matched.
-        let limited_packets = ledger.rule_limited.get().map_or(Ok(0), |it| it.total(slot))?;
+        // Read the limited packets first, so that they never exceed the matched ones.
+        let limited_packets =
+            ledger.rule_limited.get().map_or(Ok(0), |counters| counters.total(slot))?;
         let Traffic { packets, bytes } = ledger.rule_traffic.total(slot)?;
         io::Result::Ok(RuleStats { name, packets, bytes, limited_packets })
     };
     read().context("cannot read a rule's counters")
 }
 
-/// `rules` are positions in the policy.
+/// Reads all counters, and those of the rules at the positions in `rules`.
 pub fn stats(snapshot: &Snapshot, rules: impl IntoIterator<Item = usize>) -> Result<Stats> {
     let mut stats =
         Stats { time_ms: Time::now().millis(), pools: pools(snapshot), ..Stats::default() };
@@ -95,8 +96,8 @@ fn read_interfaces(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
             stats.transmits.push(transmit(name, "(other)", events.other_egress));
         }
     }
-    stats.cpus.retain(|it| {
-        snapshot.host.online_cpus.contains(&it.cpu) || it.packets.values().any(|&n| n > 0)
+    stats.cpus.retain(|cpu| {
+        snapshot.host.online_cpus.contains(&cpu.cpu) || cpu.packets.values().any(|&n| n > 0)
     });
 
     let names: BTreeMap<u32, &str> = slots.into_iter().collect();
@@ -197,8 +198,8 @@ fn read_cpumap(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
     let cpus = || ledger.possible_cpus.iter().copied();
     for (to_cpu, thread) in cpus().zip(ledger.threads.get_all(0)?) {
         let pairs = cpus()
-            .zip(ledger.offers.get_all(to_cpu)?.into_iter().map(|it| it.counts))
-            .filter(|(_, it)| it.bulks > 0);
+            .zip(ledger.offers.get_all(to_cpu)?.into_iter().map(|offer| offer.counts))
+            .filter(|(_, counts)| counts.bulks > 0);
         let before = stats.cpu_pairs.len();
         stats.cpu_pairs.extend(pairs.map(|(from_cpu, counts)| CpuPairStats {
             from_cpu,
@@ -225,8 +226,10 @@ fn pools(snapshot: &Snapshot) -> Vec<PoolStats> {
     let (steering, placement) = (&snapshot.view.ledger.steering, &snapshot.view.placement);
     let pools = placement.steering_slots.iter().map(|(name, &slot)| {
         let rates = steering.rates().get(name).cloned().unwrap_or_default();
-        let (total, buckets) =
-            (rates.values().sum::<f64>(), steering.read(slot).iter().counts_by(|it| it.cpu()));
+        let (total, buckets) = (
+            rates.values().sum::<f64>(),
+            steering.read(slot).iter().counts_by(|bucket| bucket.cpu()),
+        );
         let cpus = placement.pools[name].iter().map(|cpu| CpuShare {
             cpu: *cpu,
             buckets: buckets.get(cpu).map_or(0, |&count| count as u32),

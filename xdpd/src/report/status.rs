@@ -10,7 +10,7 @@ use xdpd_policy::{Cpus, Time};
 const OPTIONS: &str = "ban comment filter fleet fragment_kinds holder log max_shrink overflow \
                        priority reason reserve syncookies";
 
-/// `more_problems` are those that the engine does not know of.
+/// `more_problems` are problems that the engine does not know of.
 pub fn status(
     snapshot: &Snapshot,
     started_at: Time,

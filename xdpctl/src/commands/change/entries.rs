@@ -11,12 +11,12 @@ use crate::cli::{NewEntries, OldEntries};
 use crate::failure::{Failure, Result};
 use crate::output::complain;
 
-/// They travel in one message of at most 4 MiB, so that all go in force or none.
+/// All entries travel in one message of at most 4 MiB, so that all go in force or none.
 const MAX_BYTES: usize = 4_000_000;
 
 pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Result<ChangeResult> {
-    let NewEntries { entries, ttl, origin, reach, force } = arguments;
-    let sender = &sender.reaching(reach);
+    let NewEntries { entries, ttl, origin, scope, force } = arguments;
+    let sender = &sender.with_scope(scope);
     let entries = with_input(entries)?;
     let request = |entries, confirm_seconds| AddEntriesRequest {
         set: set.clone(),
@@ -25,14 +25,14 @@ pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Res
         holder: origin.by.clone().unwrap_or_default(),
         reason: origin.reason.clone().unwrap_or_default(),
         force,
-        fleet: reach.fleet,
+        fleet: scope.fleet,
         confirm_seconds,
     };
     if !(1..=MAX_BATCH).contains(&entries.len()) {
-        return in_steps(sender, &entries, |it| Step::AddEntries(request(it, 0))).await;
+        return in_steps(sender, &entries, |batch| Step::AddEntries(request(batch, 0))).await;
     }
     let request = request(entries, sender.confirm_seconds);
-    sender.send(request, async |client, it| client.add_entries(it).await).await
+    sender.send(request, async |client, message| client.add_entries(message).await).await
 }
 
 pub async fn remove(
@@ -40,21 +40,21 @@ pub async fn remove(
     set: String,
     arguments: OldEntries,
 ) -> Result<ChangeResult> {
-    let OldEntries { entries, by, reach } = arguments;
-    let sender = &sender.reaching(reach);
+    let OldEntries { entries, by, scope } = arguments;
+    let sender = &sender.with_scope(scope);
     let entries = with_input(entries)?;
     let request = |entries, confirm_seconds| RemoveEntriesRequest {
         set: set.clone(),
         entries,
         holder: by.clone().unwrap_or_default(),
-        fleet: reach.fleet,
+        fleet: scope.fleet,
         confirm_seconds,
     };
     if !(1..=MAX_BATCH).contains(&entries.len()) {
-        return in_steps(sender, &entries, |it| Step::RemoveEntries(request(it, 0))).await;
+        return in_steps(sender, &entries, |batch| Step::RemoveEntries(request(batch, 0))).await;
     }
     let request = request(entries, sender.confirm_seconds);
-    sender.send(request, async |client, it| client.remove_entries(it).await).await
+    sender.send(request, async |client, message| client.remove_entries(message).await).await
 }
 
 async fn in_steps(
@@ -62,17 +62,18 @@ async fn in_steps(
     entries: &[String],
     step: impl Fn(Vec<String>) -> Step,
 ) -> Result<ChangeResult> {
-    // A pipe that has found nothing is no mistake.
+    // Empty input from a pipe is no mistake.
     if entries.is_empty() {
         return sender.address.connect().await.map(|_| ChangeResult::default());
     }
-    let changes = entries.chunks(MAX_BATCH).map(|it| Change { change: Some(step(it.to_vec())) });
+    let changes =
+        entries.chunks(MAX_BATCH).map(|batch| Change { change: Some(step(batch.to_vec())) });
     let (changes, confirm_seconds) = (changes.collect(), sender.confirm_seconds);
     let request = ApplyRequest { changes, expected_revision: None, confirm_seconds };
-    sender.send(request, async |client, it| client.apply(it).await).await
+    sender.send(request, async |client, message| client.apply(message).await).await
 }
 
-/// Puts the list on standard input in the place of `-`.
+/// Replaces the entry `-` with the list on standard input.
 fn with_input(mut entries: Vec<String>) -> Result<Vec<String>> {
     if entries.extract_if(.., |entry| entry == "-").count() == 0 {
         return Ok(entries);
@@ -86,7 +87,10 @@ fn with_input(mut entries: Vec<String>) -> Result<Vec<String>> {
         };
         Failure::Refused(Code::InvalidArgument, format!("standard input: {cause}{aside}"))
     })?;
-    summary.warnings.iter().for_each(|it| complain("warning", &format!("standard input: {it}")));
+    summary
+        .warnings
+        .iter()
+        .for_each(|warning| complain("warning", &format!("standard input: {warning}")));
     if !summary.expiring.is_empty() {
         complain(
             "warning",
@@ -94,7 +98,7 @@ fn with_input(mut entries: Vec<String>) -> Result<Vec<String>> {
         );
     }
     let mut bytes = 0;
-    for prefix in prefixes.iter().chain(summary.expiring.iter().map(|it| &it.0)) {
+    for prefix in prefixes.iter().chain(summary.expiring.iter().map(|entry| &entry.0)) {
         let text = prefix.to_string();
         bytes += text.len() + 2;
         if bytes > MAX_BYTES {

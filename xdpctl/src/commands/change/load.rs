@@ -17,7 +17,7 @@ use crate::failure::{Failure, Result};
 use crate::output::plain;
 
 const ENTRIES_PER_MESSAGE: usize = 65_536;
-/// These go as text.
+/// Entries that expire are sent as text, so fewer fit.
 const EXPIRING_PER_MESSAGE: usize = 16_384;
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ pub async fn run(sender: &Sender<'_>, arguments: LoadArgs) -> Result<ChangeResul
     let options = Options::from(reading);
     options.check().map_err(Failure::Usage)?;
     let Options { skip_invalid, allow_empty, .. } = options;
-    // On a thread of its own, so that the connection stays alive through a slow download.
+    // Read on another thread, so that the connection stays alive through a slow download.
     let reading = tokio::task::spawn_blocking(move || {
         let mut lists = Lists::default();
         files.iter().try_for_each(|path| read(path, &options, &mut lists)).map(|()| lists)
@@ -87,7 +87,7 @@ fn messages(lists: Arc<Lists>) -> impl Iterator<Item = LoadSetRequest> {
     })
 }
 
-/// The progress bar shows only on a terminal.
+/// Appends one list to `lists`. On a terminal, it shows a progress bar.
 fn read(path: &Path, options: &Options, lists: &mut Lists) -> Result {
     let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
     let failed = |cause: &dyn std::fmt::Display| {

@@ -5,27 +5,27 @@ use xdpd_proto::v1::ChangeResult;
 use crate::failure::{Failure, Result};
 use crate::output::{Output, complain, plain};
 
-/// What is special about reporting a change.
+/// The kinds of change whose results are reported differently.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Tone {
+pub enum ChangeKind {
     Plain,
     DryRun,
     Load,
-    /// It has failed its purpose if an address is still covered.
+    /// An `unblock`, which fails if another entry still covers one of its addresses.
     MustUncover,
 }
 
-pub fn report(result: &ChangeResult, tone: Tone, output: Output) -> Result {
+pub fn report(result: &ChangeResult, kind: ChangeKind, output: Output) -> Result {
     output.show(result, |result| {
         let mut text: String = result.differences.iter().map(|line| plain(line) + "\n").collect();
-        if tone == Tone::Load {
+        if kind == ChangeKind::Load {
             text += &format!("loaded {} entries; ", result.entries);
         }
         if result.added + result.removed > 0 {
             text += &format!("{} added, {} removed; ", result.added, result.removed);
         }
-        text += &match (result.changed, tone) {
-            (true, Tone::DryRun) => "the config is valid; nothing was applied\n".into(),
+        text += &match (result.changed, kind) {
+            (true, ChangeKind::DryRun) => "the config is valid; nothing was applied\n".into(),
             (true, _) => format!("changed, now at revision {}\n", result.revision),
             (false, _) => "unchanged\n".into(),
         };
@@ -38,7 +38,7 @@ pub fn report(result: &ChangeResult, tone: Tone, output: Output) -> Result {
         text
     })?;
     result.warnings.iter().for_each(|warning| complain("warning", warning));
-    let has_failed = tone == Tone::MustUncover && !result.still_covered.is_empty();
+    let has_failed = kind == ChangeKind::MustUncover && !result.still_covered.is_empty();
     let label = if has_failed { "xdpctl" } else { "warning" };
     result.still_covered.iter().for_each(|cause| complain(label, cause));
     if has_failed { Err(Failure::Answer(1)) } else { Ok(()) }

@@ -1,4 +1,4 @@
-//! Sends a change, and speaks up first if it would cut off the caller's own SSH session.
+//! Sends a change, and warns first if it would cut off the caller's own SSH session.
 
 use std::io::{IsTerminal, Write, stderr, stdin};
 
@@ -6,7 +6,7 @@ use tonic::{Code, Request, Response, Status};
 use xdpd_proto::v1::ChangeResult;
 use xdpd_proto::{CUTS_OFF_KEY, SESSION_KEY};
 
-use crate::cli::Reach;
+use crate::cli::Scope;
 use crate::client::{Address, Client};
 use crate::failure::{Failure, Result};
 use crate::output::complain;
@@ -16,12 +16,12 @@ type Answer = std::result::Result<Response<ChangeResult>, Status>;
 pub struct Sender<'a> {
     pub address: &'a Address,
     pub confirm_seconds: u32,
-    pub reach: Reach,
+    pub scope: Scope,
 }
 
 impl Sender<'_> {
-    pub fn reaching(&self, reach: Reach) -> Self {
-        Self { reach, ..*self }
+    pub fn with_scope(&self, scope: Scope) -> Self {
+        Self { scope, ..*self }
     }
 
     pub async fn send<T: Clone>(
@@ -39,11 +39,11 @@ impl Sender<'_> {
         call: impl AsyncFn(&mut Client, Request<T>) -> Answer,
     ) -> Result<ChangeResult> {
         let mut request = Request::new(message.clone());
-        if let Some(session) = self.address.ssh_session().and_then(|it| it.text.parse().ok()) {
+        if let Some(session) = self.address.ssh_session().and_then(|ssh| ssh.text.parse().ok()) {
             request.metadata_mut().insert(SESSION_KEY, session);
         }
         let answer = match call(&mut client, request).await {
-            // Once the change is made, the caller would see nothing more.
+            // Warn now, since the caller would see nothing once the change is made.
             Err(refusal) if refusal.metadata().contains_key(CUTS_OFF_KEY) => {
                 self.warn(refusal.message()).await?;
                 call(&mut client, Request::new(message)).await
@@ -53,10 +53,10 @@ impl Sender<'_> {
         Ok(answer?.into_inner())
     }
 
-    /// Fails if a person at a terminal would rather not go on. A script does go on.
+    /// Warns, and fails if a person at a terminal declines. A script is not asked, and goes on.
     async fn warn(&self, cause: &str) -> Result {
         let advice = match self.confirm_seconds {
-            0 if self.reach.fleet => "with `--ttl 60s`, a ban or a rule would end by itself".into(),
+            0 if self.scope.fleet => "with `--ttl 60s`, a ban or a rule would end by itself".into(),
             0 => "with `--confirm 60s`, it would be undone unless you confirm it".into(),
             seconds => {
                 format!("by --confirm, it is undone after {seconds} s unless you confirm it")
@@ -67,7 +67,7 @@ impl Sender<'_> {
             return Ok(());
         }
         write!(stderr(), "Make the change all the same? [y/N] ")?;
-        // On a thread of its own, so that the connection stays alive.
+        // Read on another thread, so that the connection stays alive.
         match tokio::task::spawn_blocking(|| stdin().lines().next()).await {
             Ok(Some(Ok(line))) if matches!(&*line.trim().to_lowercase(), "y" | "yes") => Ok(()),
             _ => Err(Failure::Refused(Code::Cancelled, "nothing was changed".into())),

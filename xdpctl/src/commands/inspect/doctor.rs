@@ -10,7 +10,7 @@ use crate::words::counted;
 pub async fn run(address: &Address, output: Output, interface: Option<String>) -> Result {
     let request = DoctorRequest {
         interface: interface.unwrap_or_default(),
-        ssh_ports: address.ssh_session().iter().map(|it| it.server_port.into()).collect(),
+        ssh_ports: address.ssh_session().iter().map(|ssh| ssh.server_port.into()).collect(),
     };
     let diagnosis = address.connect().await?.doctor(request).await?.into_inner();
     let shown = output.show(&diagnosis, describe);
@@ -19,7 +19,7 @@ pub async fn run(address: &Address, output: Output, interface: Option<String>) -
 
 fn describe(diagnosis: &Diagnosis) -> String {
     let findings = &diagnosis.findings;
-    let width = findings.iter().map(|it| it.check.len()).max().unwrap_or(0);
+    let width = findings.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
     let mut lines = Vec::new();
     for Finding { check, severity, subject, message, fix } in findings {
         let separator = if subject.is_empty() { "" } else { ": " };
@@ -29,7 +29,10 @@ fn describe(diagnosis: &Diagnosis) -> String {
         }
     }
     let [problems, warnings] = ["problem", "warning"].map(|severity| {
-        counted(findings.iter().filter(|it| it.severity == severity).count() as u64, severity)
+        counted(
+            findings.iter().filter(|finding| finding.severity == severity).count() as u64,
+            severity,
+        )
     });
     lines.extend([String::new(), format!("{problems}, {warnings}")]);
     lines.iter().map(|line| plain(line) + "\n").collect()

@@ -20,13 +20,24 @@ pub async fn run(mut client: Client, output: Output, seconds: u32) -> Result {
 fn describe(report: &ProfileReport) -> String {
     let percent = |share: f64| format!("{:.2}", share * 100.0);
     let each = |count: u64, ns: f64| if count == 0 { String::new() } else { format!("{ns:.1}") };
-    let programs = report.programs.iter().map(|it| {
-        row![it.name, it.kind, it.id, it.runs, each(it.runs, it.ns_per_run), percent(it.share)]
+    let programs = report.programs.iter().map(|program| {
+        row![
+            program.name,
+            program.kind,
+            program.id,
+            program.runs,
+            each(program.runs, program.ns_per_run),
+            percent(program.share)
+        ]
     });
-    let threads = report
-        .threads
-        .iter()
-        .map(|it| row![it.cpu, it.packets, each(it.packets, it.ns_per_packet), percent(it.share)]);
+    let threads = report.threads.iter().map(|thread| {
+        row![
+            thread.cpu,
+            thread.packets,
+            each(thread.packets, thread.ns_per_packet),
+            percent(thread.share)
+        ]
+    });
 
     // What was not measured is left out, since a zero would read as "free".
     let mut totals = Vec::new();
@@ -34,7 +45,7 @@ fn describe(report: &ProfileReport) -> String {
         totals.push(row!["programs, by BPF run-time statistics", percent(report.program_share)]);
     }
     if !report.threads.is_empty() {
-        let share = report.threads.iter().map(|it| it.share).sum();
+        let share = report.threads.iter().map(|thread| thread.share).sum();
         totals.push(row!["cpumap threads, by the scheduler", percent(share)]);
     }
     totals.push(row!["all softirqs, by tick accounting", percent(report.softirq_share)]);

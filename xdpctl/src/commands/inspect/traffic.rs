@@ -13,7 +13,7 @@ use crate::output::{Output, complain, plain, table};
 use crate::pcap::{self, Notes};
 use crate::words::{abbreviate, counted};
 
-/// So much of each frame goes to the daemon, which keeps a request within its limit.
+/// Only this many bytes of each frame go to the daemon, which keeps a request within its limit.
 const FRAME_START: usize = 256;
 
 pub async fn run(address: &Address, output: Output, arguments: TrafficArgs) -> Result {
@@ -32,7 +32,7 @@ pub async fn run(address: &Address, output: Output, arguments: TrafficArgs) -> R
     }
 }
 
-/// Each frame has the same chance, however long the file is.
+/// Picks frames from a capture file at random, each with the same chance.
 ///
 /// A capture of a flood often ends in the middle of a frame. The frames before that are still
 /// returned, together with the reason why the rest could not be read.
@@ -41,7 +41,7 @@ fn sample(path: &Path) -> Result<(FileSample, Option<String>)> {
     let (mut file, mut random) = (FileSample::default(), fastrand::Rng::with_seed(0));
     let mut without_headers = 0;
     let ended = pcap::read(input, &mut notes, |frame| {
-        // Its padding would show as port 0, or make it look malformed.
+        // The padding of such a frame would show as port 0, or make it look malformed.
         if frame.lacks_headers() {
             without_headers += 1;
             return ControlFlow::Continue(());
@@ -83,20 +83,28 @@ fn describe(report: &TrafficReport) -> String {
             .into();
     }
     let amount = |count: u64| abbreviate(count as f64 / if is_live { report.seconds } else { 1.0 });
-    let row = |field: &str, value: &str, it: Volume| {
-        let amounts =
-            [it.passed_packets, 8 * it.passed_bytes, it.dropped_packets, 8 * it.dropped_bytes];
+    let row = |field: &str, value: &str, volume: Volume| {
+        let amounts = [
+            volume.passed_packets,
+            8 * volume.passed_bytes,
+            volume.dropped_packets,
+            8 * volume.dropped_bytes,
+        ];
         let share = percent(
-            it.passed_packets + it.dropped_packets,
+            volume.passed_packets + volume.dropped_packets,
             total.passed_packets + total.dropped_packets,
         );
         [field.into(), value.into(), share].into_iter().chain(amounts.map(amount)).collect()
     };
-    let rows = report.breakdowns.iter().flat_map(|it| {
-        it.rows.iter().map(|own| row(&it.field, &own.value, own.volume.unwrap_or_default()))
+    let rows = report.breakdowns.iter().flat_map(|breakdown| {
+        breakdown
+            .rows
+            .iter()
+            .map(|own| row(&breakdown.field, &own.value, own.volume.unwrap_or_default()))
     });
     let unit = if is_live { "/S" } else { "" };
-    let amounts = ["PASS PKT", "PASS BIT", "DROP PKT", "DROP BIT"].map(|it| format!("{it}{unit}"));
+    let amounts =
+        ["PASS PKT", "PASS BIT", "DROP PKT", "DROP BIT"].map(|title| format!("{title}{unit}"));
     let header = ["FIELD", "VALUE", "SHARE"].into_iter().chain(amounts.iter().map(String::as_str));
     let table = table(&header.collect::<Vec<_>>(), [row("all", "", total)].into_iter().chain(rows));
     let basis = match is_live {
@@ -105,12 +113,13 @@ fn describe(report: &TrafficReport) -> String {
         }
         false => format!("From {} of the file.", counted(report.samples, "frame")),
     };
-    let suggestion = |it: &Suggestion| {
-        let [packets, bits] = [(it.packets, total.passed_packets), (it.bytes, total.passed_bytes)]
-            .map(|it| percent(it.0, it.1));
+    let suggestion = |rule: &Suggestion| {
+        let [packets, bits] =
+            [(rule.packets, total.passed_packets), (rule.bytes, total.passed_bytes)]
+                .map(|pair| percent(pair.0, pair.1));
         let comment =
-            format!("# {packets} of the passed packets, {bits} of their bits: {}", it.reason);
-        format!("{}\n{}\n", plain(&comment), plain(&it.command))
+            format!("# {packets} of the passed packets, {bits} of their bits: {}", rule.reason);
+        format!("{}\n{}\n", plain(&comment), plain(&rule.command))
     };
     let advice = match report.suggestions.is_empty() {
         true => "Nothing stands out among the passed packets.\n".into(),

@@ -10,7 +10,7 @@ use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::output::{Output, plain};
 
-/// An earlier backup at `path` is replaced only once the new one is whole and on disk.
+/// An earlier backup at `path` is replaced only once the new one is complete and on disk.
 pub async fn run(mut client: Client, output: Output, path: &Path) -> Result {
     let shown = path.display().to_string();
     let failed = |cause: io::Error| Failure::Failed(format!("cannot write {shown}: {cause}"));
@@ -18,7 +18,7 @@ pub async fn run(mut client: Client, output: Output, path: &Path) -> Result {
         return Err(Failure::Failed(format!("{shown} is no regular file; name one")));
     }
     let path = std::path::absolute(path).map_err(failed)?;
-    // It is created with mode 0600.
+    // The temporary file is created with mode 0600.
     let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(&path)).map_err(failed)?;
     let (mut pieces, mut bytes) = (client.backup(BackupRequest {}).await?.into_inner(), 0);
     while let Some(piece) = pieces.message().await? {

@@ -21,7 +21,8 @@ pub fn describe_link(link: &FleetLink) -> String {
 }
 
 fn describe(status: &FleetStatus) -> String {
-    let lines = |lines: Vec<String>| lines.iter().map(|it| plain(it) + "\n").collect::<String>();
+    let lines =
+        |lines: Vec<String>| lines.iter().map(|line| plain(line) + "\n").collect::<String>();
     let problems = status.problems.iter().map(|problem| format!("problem:  {problem}"));
     let own = lines(status.link.iter().map(describe_link).chain(problems).collect());
     if status.hosts.is_empty() {
@@ -36,10 +37,12 @@ fn describe(status: &FleetStatus) -> String {
         row![host.name, state, host.revision, host.version, host.problems.len()]
     });
     let hosts = table(&["HOST", "STATE", "REVISION", "VERSION", "PROBLEMS"], rows);
-    let others =
-        status.hosts.iter().filter(|it| status.link.as_ref().is_none_or(|own| own.name != it.name));
-    let theirs =
-        others.flat_map(|host| host.problems.iter().map(|it| format!("{}: {it}", host.name)));
+    let others = status
+        .hosts
+        .iter()
+        .filter(|host| status.link.as_ref().is_none_or(|own| own.name != host.name));
+    let theirs = others
+        .flat_map(|host| host.problems.iter().map(|problem| format!("{}: {problem}", host.name)));
     let theirs = lines(theirs.collect());
     format!("{own}\n{hosts}{}{theirs}", if theirs.is_empty() { "" } else { "\n" })
 }

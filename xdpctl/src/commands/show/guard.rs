@@ -34,15 +34,23 @@ fn describe_status(status: &GuardStatus) -> String {
         return lines
             + "\nTo turn it on, run `xdpctl guard set --mode enforce`, or `--mode report` to try it.\n";
     }
-    let rows = status.interfaces.iter().map(|it| {
-        let state = if it.attack.is_some() { "attack" } else { "calm" };
-        let [packets, bits] =
-            [it.packets_per_second, it.bits_per_second].map(|it| abbreviate(it as f64));
-        row![it.name, state, packets, bits, it.calm_samples, it.rules, it.attacks]
+    let rows = status.interfaces.iter().map(|interface| {
+        let state = if interface.attack.is_some() { "attack" } else { "calm" };
+        let [packets, bits] = [interface.packets_per_second, interface.bits_per_second]
+            .map(|rate| abbreviate(rate as f64));
+        row![
+            interface.name,
+            state,
+            packets,
+            bits,
+            interface.calm_samples,
+            interface.rules,
+            interface.attacks
+        ]
     });
     let header = ["INTERFACE", "STATE", "PKT/S", "BIT/S", "CALM SAMPLES", "RULES", "ATTACKS"];
-    let attacks = status.interfaces.iter().filter_map(|it| it.attack.as_ref());
-    let attacks: String = attacks.map(|it| format!("\n{}", describe_attack(it))).collect();
+    let attacks = status.interfaces.iter().filter_map(|interface| interface.attack.as_ref());
+    let attacks: String = attacks.map(|attack| format!("\n{}", describe_attack(attack))).collect();
     format!("{lines}\n{}{attacks}", table(&header, rows))
 }
 
@@ -63,14 +71,14 @@ fn describe_attack(attack: &Attack) -> String {
         ),
     ];
     lines.extend((!attack.note.is_empty()).then(|| format!("Note: {}.", attack.note)));
-    let rows = attack.rules.iter().map(|it| {
+    let rows = attack.rules.iter().map(|rule| {
         row![
-            it.name,
-            if it.active { "held" } else { "lifted" },
-            it.measure,
-            it.packets,
-            it.bytes,
-            it.rule
+            rule.name,
+            if rule.active { "held" } else { "lifted" },
+            rule.measure,
+            rule.packets,
+            rule.bytes,
+            rule.rule
         ]
     });
     let rules = (!attack.rules.is_empty())

@@ -56,17 +56,17 @@ pub async fn pools(mut client: Client, output: Output) -> Result {
     let all = client.list_pools(ListPoolsRequest {}).await?.into_inner();
     Ok(output.show(&all, |all| {
         let rows = all.pools.iter().filter_map(|pool| {
-            let it = pool.settings.as_ref()?;
+            let settings = pool.settings.as_ref()?;
             let active: Vec<_> = pool.active_cpus.iter().map(u32::to_string).collect();
             Some(row![
                 pool.name,
                 pool.layer,
-                it.cpus(),
+                settings.cpus(),
                 active.join(","),
-                it.queue_size(),
-                it.balance(),
-                it.reserve(),
-                it.overflow()
+                settings.queue_size(),
+                settings.balance(),
+                settings.reserve(),
+                settings.overflow()
             ])
         });
         table(&["NAME", "LAYER", "CPUS", "ACTIVE", "QUEUE", "BALANCE", "RESERVE", "OVERFLOW"], rows)
@@ -77,20 +77,20 @@ pub async fn forwards(mut client: Client, output: Output) -> Result {
     let all = client.list_forwards(ListForwardsRequest {}).await?.into_inner();
     Ok(output.show(&all, |all| {
         let rows = all.forwards.iter().filter_map(|forward| {
-            let (it, active) = (forward.settings.as_ref()?, forward.active_devices.join(","));
+            let (settings, active) = (forward.settings.as_ref()?, forward.active_devices.join(","));
             let rewrites = [
-                it.src_mac.as_ref().map(|mac| format!("src_mac {mac}")),
-                it.dst_mac.as_ref().map(|mac| format!("dst_mac {mac}")),
-                it.pop_vlan().then(|| "pop_vlan".into()),
-                it.push_vlan.map(|id| format!("push_vlan {id}")),
+                settings.src_mac.as_ref().map(|mac| format!("src_mac {mac}")),
+                settings.dst_mac.as_ref().map(|mac| format!("dst_mac {mac}")),
+                settings.pop_vlan().then(|| "pop_vlan".into()),
+                settings.push_vlan.map(|id| format!("push_vlan {id}")),
             ];
             let rewrites = rewrites.into_iter().flatten().collect::<Vec<_>>().join(" ");
             Some(row![
                 forward.name,
                 forward.layer,
-                it.devices.join(","),
+                settings.devices.join(","),
                 active,
-                it.balance(),
+                settings.balance(),
                 rewrites
             ])
         });
@@ -117,11 +117,12 @@ pub fn set_table(sets: &[Set]) -> String {
     table(&["SET", "LAYER", "ENTRIES", "FILE", "RUNTIME", "EXCLUDED"], rows)
 }
 
-/// Printed as they arrive, since there may be millions.
+/// Prints a set's entries as they arrive, since there may be millions.
 pub async fn entries(mut client: Client, output: Output, set: String) -> Result {
     let mut pages = client.list_entries(ListEntriesRequest { set }).await?.into_inner();
     let mut out = BufWriter::new(io::stdout().lock());
-    // The holder and the reason are free text, so they stand in a comment, and the listing loads back.
+    // The holder and the reason are free text. They go in a comment, so that the listing loads
+    // back.
     let line = |prefix: &str, layer: &str, expiry: &str, origin: &str| {
         plain(&format!("{prefix:<43}  {layer:<7}  {expiry:<24}  # {origin}"))
     };

@@ -33,34 +33,34 @@ fn verdicts(stats: &Stats) -> String {
         section(
             "Packets by interface",
             &header("INTERFACE"),
-            interfaces().map(|it| by_action(&it.name, &it.packets)),
+            interfaces().map(|interface| by_action(&interface.name, &interface.packets)),
         ),
         section(
             "Packets by receiving CPU",
             &header("CPU"),
-            stats.cpus.iter().map(|it| by_action(it.cpu, &it.packets)),
+            stats.cpus.iter().map(|cpu| by_action(cpu.cpu, &cpu.packets)),
         ),
         section(
             "Drops",
             &["INTERFACE", "REASON", "PACKETS"],
-            interfaces().flat_map(|it| nonzero(&it.name, &it.drops)),
+            interfaces().flat_map(|interface| nonzero(&interface.name, &interface.drops)),
         ),
         section(
             "SYN cookies",
             &["INTERFACE", "SENT"],
             interfaces()
-                .filter(|it| it.syncookies_sent > 0)
-                .map(|it| row![it.name, it.syncookies_sent]),
+                .filter(|interface| interface.syncookies_sent > 0)
+                .map(|interface| row![interface.name, interface.syncookies_sent]),
         ),
         section(
             "Missing targets",
             &["INTERFACE", "TARGET", "PACKETS"],
-            interfaces().flat_map(|it| nonzero(&it.name, &it.fallbacks)),
+            interfaces().flat_map(|interface| nonzero(&interface.name, &interface.fallbacks)),
         ),
         section(
             "Exceptions",
             &["INTERFACE", "ACTION", "EVENTS"],
-            interfaces().flat_map(|it| nonzero(&it.name, &it.exceptions)),
+            interfaces().flat_map(|interface| nonzero(&interface.name, &interface.exceptions)),
         ),
     ]
     .concat()
@@ -68,35 +68,39 @@ fn verdicts(stats: &Stats) -> String {
 
 fn redirects(stats: &Stats) -> String {
     let average = |value: f64| format!("{value:.2}");
-    let pairs = stats
-        .cpu_pairs
+    let pairs = stats.cpu_pairs.iter().map(|pair| {
+        row![pair.from_cpu, pair.to_cpu, pair.enqueued, pair.dropped, average(pair.bulk_average)]
+    });
+    let threads = stats
+        .threads
         .iter()
-        .map(|it| row![it.from_cpu, it.to_cpu, it.enqueued, it.dropped, average(it.bulk_average)]);
-    let threads =
-        stats.threads.iter().map(|it| row![it.cpu, it.processed, it.alloc_failures, it.schedules]);
-    let transmits = stats
-        .transmits
-        .iter()
-        .map(|it| row![it.interface, it.egress, it.sent, it.dropped, average(it.bulk_average)]);
+        .map(|thread| row![thread.cpu, thread.processed, thread.alloc_failures, thread.schedules]);
+    let transmits = stats.transmits.iter().map(|pair| {
+        row![pair.interface, pair.egress, pair.sent, pair.dropped, average(pair.bulk_average)]
+    });
     let pools = stats.pools.iter().flat_map(|pool| {
         pool.cpus
             .iter()
-            .map(move |it| row![pool.name, pool.moves, it.cpu, it.buckets, average(it.share)])
+            .map(move |cpu| row![pool.name, pool.moves, cpu.cpu, cpu.buckets, average(cpu.share)])
     });
-    let bounces = stats.interfaces.iter().filter(|it| it.tx_bulks > 0).map(|it| {
-        row![
-            it.name,
-            it.tx_sent,
-            it.tx_dropped,
-            average((it.tx_sent + it.tx_dropped) as f64 / it.tx_bulks as f64)
-        ]
-    });
-    let errors = stats.interfaces.iter().flat_map(|it| {
-        let stages = [("redirect", &it.redirect_errors), ("transmit", &it.transmit_errors)];
+    let bounces =
+        stats.interfaces.iter().filter(|interface| interface.tx_bulks > 0).map(|interface| {
+            row![
+                interface.name,
+                interface.tx_sent,
+                interface.tx_dropped,
+                average(
+                    (interface.tx_sent + interface.tx_dropped) as f64 / interface.tx_bulks as f64
+                )
+            ]
+        });
+    let errors = stats.interfaces.iter().flat_map(|interface| {
+        let stages =
+            [("redirect", &interface.redirect_errors), ("transmit", &interface.transmit_errors)];
         stages.into_iter().flat_map(move |(stage, errors)| {
             errors.iter().map(move |error| {
                 row![
-                    it.name,
+                    interface.name,
                     error.target,
                     stage,
                     error.errno,
@@ -113,7 +117,7 @@ fn redirects(stats: &Stats) -> String {
         section(
             "Spills",
             &["POOL", "PACKETS"],
-            stats.spilled_packets.iter().map(|it| row![it.0, it.1]),
+            stats.spilled_packets.iter().map(|pool| row![pool.0, pool.1]),
         ),
         section("devmap transmits", &["INTERFACE", "EGRESS", "SENT", "DROPPED", "BULK"], transmits),
         section("tx transmits", &["INTERFACE", "SENT", "DROPPED", "BULK"], bounces),
@@ -124,17 +128,19 @@ fn redirects(stats: &Stats) -> String {
 
 fn ledger(stats: &Stats) -> String {
     let Some(total) = &stats.ledger else { return String::new() };
-    let line = |name: &str, it: &Ledger| {
-        let (delivered, dropped) =
-            (it.cpumap_enqueued + it.devmap_sent + it.xsk, it.cpumap_dropped + it.devmap_dropped);
+    let line = |name: &str, ledger: &Ledger| {
+        let (delivered, dropped) = (
+            ledger.cpumap_enqueued + ledger.devmap_sent + ledger.xsk,
+            ledger.cpumap_dropped + ledger.devmap_dropped,
+        );
         row![
             name,
-            it.redirect,
+            ledger.redirect,
             delivered,
             dropped,
-            it.unconfirmed,
-            it.redirect_errors,
-            it.difference
+            ledger.unconfirmed,
+            ledger.redirect_errors,
+            ledger.difference
         ]
     };
     let targets = stats.target_ledgers.iter().map(|(name, ledger)| line(name, ledger));

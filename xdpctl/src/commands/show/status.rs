@@ -21,7 +21,11 @@ fn describe(status: &Status) -> String {
         (true, true) => "degraded",
         (true, false) => "ready",
     };
-    let rules = status.capacities.iter().find(|it| it.resource == "rules").map_or(0, |it| it.used);
+    let rules = status
+        .capacities
+        .iter()
+        .find(|capacity| capacity.resource == "rules")
+        .map_or(0, |capacity| capacity.used);
     let mut lines = vec![
         format!("xdpd {} is {health}, at revision {}", status.version, status.revision),
         format!("config:   {}", status.config),
@@ -39,15 +43,20 @@ fn describe(status: &Status) -> String {
     lines.extend(status.problems.iter().map(|problem| format!("problem:  {problem}")));
     lines.extend(status.notes.iter().map(|note| format!("note:     {note}")));
 
-    let interfaces = status.interfaces.iter().map(|it| {
-        let state = match (it.attached, it.detached) {
+    let interfaces = status.interfaces.iter().map(|interface| {
+        let state = match (interface.attached, interface.detached) {
             (true, _) => "attached",
             (false, true) => "detached",
             (false, false) => "waiting",
         };
-        let default = it.settings.as_ref().and_then(|it| it.default.as_deref()).unwrap_or("");
-        let program = if it.attached { it.program_id.to_string() } else { String::new() };
-        row![it.name, it.layer, state, it.mode, default, program]
+        let default = interface
+            .settings
+            .as_ref()
+            .and_then(|settings| settings.default.as_deref())
+            .unwrap_or("");
+        let program =
+            if interface.attached { interface.program_id.to_string() } else { String::new() };
+        row![interface.name, interface.layer, state, interface.mode, default, program]
     });
     let interfaces = match status.interfaces.is_empty() {
         true => "No interface is attached; run `xdpctl attach IFACE`.\n".into(),
@@ -58,14 +67,14 @@ fn describe(status: &Status) -> String {
 }
 
 fn feed_table(feeds: &[Feed]) -> String {
-    let rows = feeds.iter().map(|it| {
-        let state = match (&it.problem, &it.last_success_at) {
+    let rows = feeds.iter().map(|feed| {
+        let state = match (&feed.problem, &feed.last_success_at) {
             (Some(_), _) => "failing",
             (None, None) => "waiting",
             (None, Some(_)) => "good",
         };
-        let [last, next] = [it.last_success_at(), &it.next_try_at].map(seconds);
-        row![it.set, it.holder, state, it.entries, last, next, it.url]
+        let [last, next] = [feed.last_success_at(), &feed.next_try_at].map(seconds);
+        row![feed.set, feed.holder, state, feed.entries, last, next, feed.url]
     });
     let header = ["SET", "SOURCE", "STATE", "ENTRIES", "LAST GOOD", "NEXT TRY", "URL"];
     if feeds.is_empty() { String::new() } else { format!("\n{}", table(&header, rows)) }

@@ -28,10 +28,11 @@ fn describe(address: &str, answer: &WhyResponse) -> String {
     if !answer.earlier.is_empty() {
         text += &format!("\nBefore that:\n{}", holdings(&answer.earlier));
     }
-    let exclusions = answer.holdings.chunk_by(|one, other| one.set == other.set).filter_map(|it| {
-        let (set, excluded) = (&it[0].set, it[0].excluded_by.as_ref()?);
-        Some(format!("Set {set} now excludes {excluded}, which overrules its entries."))
-    });
+    let exclusions =
+        answer.holdings.chunk_by(|one, other| one.set == other.set).filter_map(|rows| {
+            let (set, excluded) = (&rows[0].set, rows[0].excluded_by.as_ref()?);
+            Some(format!("Set {set} now excludes {excluded}, which overrules its entries."))
+        });
     let mut notes: Vec<_> = exclusions.collect();
     notes.extend(
         (answer.more_earlier > 0).then(|| format!("{} more had left.", answer.more_earlier)),
@@ -39,23 +40,23 @@ fn describe(address: &str, answer: &WhyResponse) -> String {
     notes.extend((!answer.beyond_history).then(|| format!("The history begins at {since}.")));
     notes.extend(answer.note.iter().map(|note| format!("Note: {note}.")));
     text + if notes.is_empty() { "" } else { "\n" }
-        + &notes.iter().map(|it| plain(it) + "\n").collect::<String>()
+        + &notes.iter().map(|note| plain(note) + "\n").collect::<String>()
 }
 
 fn holdings(all: &[Holding]) -> String {
-    let rows = all.iter().map(|it| {
-        let end = match (&it.ended_at, &it.expires_at) {
-            (Some(time), _) => format!("{} {}", it.ending(), seconds(time)),
+    let rows = all.iter().map(|holding| {
+        let end = match (&holding.ended_at, &holding.expires_at) {
+            (Some(time), _) => format!("{} {}", holding.ending(), seconds(time)),
             (None, Some(time)) => format!("expires {}", seconds(time)),
             (None, None) => String::new(),
         };
-        let added = it.added_at.as_deref().map_or("before the history".into(), seconds);
-        row![it.set, it.prefix, it.holder, added, end, it.reason()]
+        let added = holding.added_at.as_deref().map_or("before the history".into(), seconds);
+        row![holding.set, holding.prefix, holding.holder, added, end, holding.reason()]
     });
     table(&["SET", "ENTRY", "HOLDER", "ADDED", "END", "REASON"], rows)
 }
 
-/// Without its fraction.
+/// Cuts the fraction of a second off a time in RFC 3339 form.
 pub fn seconds(time: &str) -> String {
     time.split_once('.').map_or(time.into(), |(whole, _)| format!("{whole}Z"))
 }

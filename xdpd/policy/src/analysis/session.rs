@@ -60,13 +60,13 @@ impl FromStr for Session {
 }
 
 impl Session {
-    /// Whether its packets come in through an interface at all.
+    /// Whether the session's packets arrive through a network interface at all.
     pub fn is_remote(&self) -> bool {
         self.client.ip() != self.server.ip() && !self.client.ip().is_loopback()
     }
 
-    /// What keeps the client's segments from this host's stack, on each of `interfaces` where
-    /// something does.
+    /// Returns each of `interfaces` on which the segment would not reach this host's stack, with
+    /// the ban, rule or default that stops it.
     pub fn obstacles<'a>(
         &self,
         segment: Segment,

@@ -11,15 +11,15 @@ use crate::{Action, Interface, Policy, Proto, Rule, outlasts};
 
 const ACK: u32 = 0x10;
 
-/// By field.
+/// A rule's criteria, indexed by field.
 type Criteria<'a> = [&'a Criterion; FIELDS];
 
-/// The least and greatest value of the four fields that usually tell rules apart. Comparing these
-/// first keeps the comparison of every pair of 16,384 rules quick.
+/// The minimum and maximum of the four fields that usually tell rules apart. Comparing these first
+/// keeps the comparison of every pair of 16,384 rules quick.
 #[derive(Clone, Copy)]
 struct Bounds {
-    least: [u32; 4],
-    greatest: [u32; 4],
+    min: [u32; 4],
+    max: [u32; 4],
 }
 
 pub struct Comparison<'a> {
@@ -39,7 +39,8 @@ impl<'a> Comparison<'a> {
         (0..self.policy.rules.len()).filter_map(|later| self.hidden(later))
     }
 
-    /// What a new rule changes for the others. The file's rules start at `first_of_file`.
+    /// Returns the warnings for the rule just added at `new`: it is hidden, it hides a later rule,
+    /// or it lets traffic past a drop of the file. The file's rules start at `first_of_file`.
     pub fn about_new(&self, new: usize, first_of_file: usize) -> Vec<String> {
         if let Some(warning) = self.hidden(new) {
             return vec![warning];
@@ -66,8 +67,12 @@ impl<'a> Comparison<'a> {
     /// Warns if a rule of the policy lets through what an interface's default would have dropped.
     pub fn past_default(&self, position: usize) -> Option<String> {
         let (policy, rule) = (self.policy, &self.policy.rules[position]);
-        let closed = policy.interfaces.iter().filter(|(_, it)| it.drops_by_default());
-        let opened = closed.map(|it| it.0).filter(|it| policy.applies(rule, it)).take(8).join(", ");
+        let closed = policy.interfaces.iter().filter(|(_, interface)| interface.drops_by_default());
+        let opened = closed
+            .map(|named| named.0)
+            .filter(|name| policy.applies(rule, name))
+            .take(8)
+            .join(", ");
         let opens = rule.action.admits()
             && !only_for_replies(rule)
             && !opened.is_empty()
@@ -80,7 +85,7 @@ impl<'a> Comparison<'a> {
         })
     }
 
-    /// The same for each rule that reads like a limit and nothing more, yet opens every port to all.
+    /// Gives that warning for each rule that looks like a mere limit, yet opens every port to all.
     pub fn all_open_limits(&self) -> impl Iterator<Item = String> {
         let is_open_limit = |rule: &Arc<Rule>| {
             !rule.limits.is_empty()
@@ -88,15 +93,19 @@ impl<'a> Comparison<'a> {
                 && rule.criterion(Field::Fragment).accepts(0)
                 && [Field::Src, Field::Sport, Field::Dport].iter().all(|&field| !rule.has(field))
         };
-        self.policy.rules.iter().positions(is_open_limit).filter_map(|it| self.past_default(it))
+        self.policy
+            .rules
+            .iter()
+            .positions(is_open_limit)
+            .filter_map(|position| self.past_default(position))
     }
 
     pub fn all_stranded_cookies(&self) -> impl Iterator<Item = String> {
         (0..self.policy.rules.len()).filter_map(|position| self.stranded_cookies(position)).take(8)
     }
 
-    /// Warns of a rule with cookies whose clients' ACKs no rule admits. Such an ACK has no socket yet,
-    /// so it is not `established`, and that shows only once there is a flood.
+    /// Warns of a rule with SYN cookies if no rule admits the ACK that returns a cookie. That ACK
+    /// has no socket yet, so it is not `established`. The mistake shows only during a flood.
     pub fn stranded_cookies(&self, position: usize) -> Option<String> {
         let (policy, rule) = (self.policy, &self.policy.rules[position]);
         let takes_acks = |other: &Arc<Rule>| {
@@ -106,10 +115,11 @@ impl<'a> Comparison<'a> {
                 && other.field_in(Layer::Icmp).is_none()
                 && [Field::Proto, Field::Dport]
                     .iter()
-                    .all(|&it| other.criterion(it).overlaps(rule.criterion(it)))
+                    .all(|&field| other.criterion(field).overlaps(rule.criterion(field)))
         };
-        let is_closed =
-            |(name, it): (_, &Interface)| it.drops_by_default() && policy.applies(rule, name);
+        let is_closed = |(name, interface): (_, &Interface)| {
+            interface.drops_by_default() && policy.applies(rule, name)
+        };
         let is_stranded = rule.syncookies
             && !takes_acks(rule)
             && policy.interfaces.iter().any(is_closed)
@@ -131,7 +141,7 @@ impl<'a> Comparison<'a> {
         let inner = self.bounds[later];
         let mut candidates = self.bounds[..later].iter().enumerate();
         candidates
-            .find(|(earlier, outer)| outer.hold(&inner) && self.hides(*earlier, later))
+            .find(|(earlier, outer)| outer.contain(&inner) && self.hides(*earlier, later))
             .map(|(earlier, _)| self.warning(earlier, later))
     }
 
@@ -177,7 +187,8 @@ fn only_for_replies(rule: &Rule) -> bool {
 /// Spells out what one field implies for another: ports mean a protocol, which means IP.
 fn with_implied(rule: &Rule) -> Criteria<'_> {
     static IMPLIED: LazyLock<[Criterion; 4]> = LazyLock::new(|| {
-        let only = |protos: &[Proto]| Criterion::numbers(protos.iter().map(|it| (it.0, it.0)));
+        let only =
+            |protos: &[Proto]| Criterion::numbers(protos.iter().map(|proto| (proto.0, proto.0)));
         [
             only(&[Proto::TCP]),
             only(&[Proto::TCP, Proto::UDP, Proto::SCTP]),
@@ -187,20 +198,23 @@ fn with_implied(rule: &Rule) -> Criteria<'_> {
     });
     let [tcp, with_ports, any_proto, any_address] = &*IMPLIED;
     let implied = [(Layer::Tcp, tcp), (Layer::Ports, with_ports)];
-    let implied =
-        implied.into_iter().chain([Layer::Ip, Layer::Icmp, Layer::Data].map(|it| (it, any_proto)));
+    let implied = implied
+        .into_iter()
+        .chain([Layer::Ip, Layer::Icmp, Layer::Data].map(|layer| (layer, any_proto)));
     let mut all = [&Criterion::Anything; FIELDS];
-    if let Some((_, proto)) = implied.into_iter().find(|it| rule.field_in(it.0).is_some()) {
+    if let Some((_, proto)) = implied.into_iter().find(|pair| rule.field_in(pair.0).is_some()) {
         all[Field::Proto as usize] = proto;
         (all[Field::Src as usize], all[Field::Dst as usize]) = (any_address, any_address);
     }
-    rule.matches.iter().for_each(|it| all[it.field() as usize] = it.criterion());
+    rule.matches
+        .iter()
+        .for_each(|condition| all[condition.field() as usize] = condition.criterion());
     all
 }
 
 impl Bounds {
     fn of(criteria: &Criteria<'_>) -> Self {
-        // Keeps the order of addresses within each family, which is all that containment needs.
+        // The top 32 bits keep addresses in order within a family, which is enough for containment.
         let digest = |bits: u128| (bits >> 96) as u32;
         let ends = [Field::Src, Field::Dst, Field::Sport, Field::Dport].map(|field| {
             let ends = match criteria[field as usize] {
@@ -208,19 +222,19 @@ impl Bounds {
                     ranges.first().zip(ranges.last()).map(|(a, z)| (a.0, z.1))
                 }
                 Criterion::Addresses(Group { prefixes, sets }, _) if sets.is_empty() => {
-                    let least = prefixes.iter().map(|prefix| digest(prefix.bits())).min();
-                    least.zip(prefixes.iter().map(|prefix| digest(prefix.last_bits())).max())
+                    let min = prefixes.iter().map(|prefix| digest(prefix.bits())).min();
+                    min.zip(prefixes.iter().map(|prefix| digest(prefix.last_bits())).max())
                 }
                 _ => None,
             };
             ends.unwrap_or((0, u32::MAX))
         });
-        Self { least: ends.map(|ends| ends.0), greatest: ends.map(|ends| ends.1) }
+        Self { min: ends.map(|ends| ends.0), max: ends.map(|ends| ends.1) }
     }
 
-    fn hold(&self, inner: &Self) -> bool {
-        (0..4).fold(true, |holds, at| {
-            holds & (self.least[at] <= inner.least[at]) & (inner.greatest[at] <= self.greatest[at])
+    fn contain(&self, inner: &Self) -> bool {
+        (0..4).fold(true, |holds, i| {
+            holds & (self.min[i] <= inner.min[i]) & (inner.max[i] <= self.max[i])
         })
     }
 }

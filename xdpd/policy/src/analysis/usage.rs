@@ -18,13 +18,13 @@ pub struct Usage<'a> {
     /// Whether flows are tracked, for a rule or for the guard.
     pub matches_state: bool,
     pub is_guarded: bool,
-    /// Whether a rule takes one of the states `listening` and `none`, and not the other.
+    /// Whether a rule accepts one of the states `listening` and `none`, but not the other.
     pub matches_listening: bool,
     pub matches_payload: bool,
     pub has_exceptions: bool,
     /// The longest list of limits on a rule.
     pub limits: usize,
-    /// Limits for each source or destination, and the latter alone.
+    /// Whether a limit is per source or per destination, and whether one is per destination.
     pub address_limits: bool,
     pub destination_limits: bool,
     pub bans: bool,
@@ -67,7 +67,7 @@ impl<'a> Usage<'a> {
             self.has_inspected_rules = true;
             self.matches_state |= rule.has(Field::State);
             let [listening, none] = [State::Listening, State::Unknown]
-                .map(|it| rule.criterion(Field::State).accepts(it as u32));
+                .map(|state| rule.criterion(Field::State).accepts(state as u32));
             self.matches_listening |= listening != none;
             self.matches_payload |= rule.has(Field::Payload);
             self.has_exceptions |= rule.has_exceptions();
@@ -83,7 +83,7 @@ impl<'a> Usage<'a> {
 }
 
 impl Policy {
-    /// For every interface at once, at the cost of one pass over the rules.
+    /// Returns each interface's usage. It takes one pass over the rules for all of them.
     pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
         let (is_guarded, mut named) = (self.guard.is_on(), Vec::new());
         let mut everywhere = Usage { is_guarded, matches_state: is_guarded, ..Usage::default() };

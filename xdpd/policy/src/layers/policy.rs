@@ -12,7 +12,7 @@ use crate::{
     Time,
 };
 
-/// Everything but sets: one layer's share, or both merged.
+/// Everything but sets. It is either one layer's part, or all layers merged.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -24,7 +24,7 @@ pub struct Policy {
     pub guard: Guard,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sflow: Option<Sflow>,
-    /// Where a rule calls an interface by another of its device's names: from that, to its own.
+    /// Maps a device's other name, as a rule uses it, to the interface's name in the policy.
     #[serde(skip)]
     pub aliases: BTreeMap<DeviceName, DeviceName>,
     /// Why some of the fleet's rules are not among `rules`.
@@ -42,20 +42,20 @@ impl Policy {
         self.rules.iter().take_while(|rule| rule.holder == *Holder::guard()).count()
     }
 
-    /// The position after the rules of the guard, the runtime and the fleet.
+    /// The position of the file's first rule, after those of the guard, the runtime and the fleet.
     pub fn first_of_file(&self) -> usize {
         self.rules.partition_point(|rule| rule.holder != *Holder::file())
     }
 
     pub fn applies(&self, rule: &Rule, interface: &DeviceName) -> bool {
-        let means_it = |name: &str| self.aliases.get(name).map_or(name, |it| it) == &**interface;
-        let mut plain = self.names_in(rule).filter(|it| !it.0).peekable();
+        let means_it = |name: &str| self.aliases.get(name).map_or(name, |own| own) == &**interface;
+        let mut plain = self.names_in(rule).filter(|named| !named.0).peekable();
         (plain.peek().is_none() || plain.any(|(_, name)| means_it(name)))
             && !self.names_in(rule).any(|(is_negated, name)| is_negated && means_it(name))
     }
 
-    /// The names in a rule's `interfaces`, each with whether it has a `!` before it. A device's own
-    /// name may start with one, too.
+    /// Returns the names in a rule's `interfaces`, each with whether it is negated. A leading `!`
+    /// is no negation if an interface really has that name.
     pub fn names_in<'a>(&self, rule: &'a Rule) -> impl Iterator<Item = (bool, &'a str)> {
         rule.interfaces.iter().map(|written| match written.strip_prefix('!') {
             Some(name) if !self.interfaces.contains_key(written) => (true, name),
@@ -67,7 +67,7 @@ impl Policy {
         self.rules.iter().map(Arc::as_ref).filter(move |rule| self.applies(rule, interface))
     }
 
-    /// For a question that names none.
+    /// Returns the interface for a request that names none. Fails unless there is exactly one.
     pub fn only_interface(&self) -> Result<&DeviceName> {
         self.interfaces.keys().exactly_one().map_err(|mut names| {
             match names.by_ref().take(10).join(", ") {
@@ -84,7 +84,7 @@ impl Policy {
 
     /// The interfaces that rules name.
     pub fn rule_interfaces(&self) -> BTreeSet<&str> {
-        self.rules.iter().flat_map(|rule| self.names_in(rule)).map(|it| it.1).collect()
+        self.rules.iter().flat_map(|rule| self.names_in(rule)).map(|named| named.1).collect()
     }
 
     /// Every action that a packet on this interface may get.
@@ -93,13 +93,13 @@ impl Policy {
         own.map(|(_, action)| action).chain(self.rules_on(name).map(|rule| &rule.action)).collect()
     }
 
-    /// The interfaces that a rule with `interfaces` means, as the policy calls them.
+    /// Returns the interfaces that a rule's `interfaces` selects, by their names in the policy.
     pub fn interfaces_of<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = &'a DeviceName> {
         match self.names_in(rule).any(|(is_negated, _)| is_negated) {
             true => Either::Left(self.interfaces.keys().filter(|name| self.applies(rule, name))),
-            false => {
-                Either::Right(rule.interfaces.iter().map(|it| self.aliases.get(it).unwrap_or(it)))
-            }
+            false => Either::Right(
+                rule.interfaces.iter().map(|name| self.aliases.get(name).unwrap_or(name)),
+            ),
         }
     }
 
@@ -146,12 +146,13 @@ impl Policy {
         self.forwards.values().flat_map(Forward::devices).collect()
     }
 
-    /// The other XDP programs that its actions name.
+    /// The other XDP programs that the policy's actions name.
     pub fn programs(&self) -> BTreeSet<&Name> {
-        let of_interfaces = self.interfaces.values().flat_map(|it| it.actions().map(|it| it.1));
+        let of_interfaces =
+            self.interfaces.values().flat_map(|interface| interface.actions().map(|keyed| keyed.1));
         let actions = of_interfaces.chain(self.rules.iter().map(|rule| &rule.action));
         actions
-            .filter_map(|it| if let Action::Program(name) = it { Some(name) } else { None })
+            .filter_map(|action| if let Action::Program(name) = action { Some(name) } else { None })
             .collect()
     }
 

@@ -40,12 +40,13 @@ impl Layers {
             rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
             guard: runtime.guard.over(&file.guard),
             sflow: file.sflow.clone(),
-            ..Policy::default()
+            aliases: BTreeMap::new(),
+            left_out: Vec::new(),
         };
         for name in policy.guard.sets() {
             let blame = |cause: Error| cause.prefixed("guard: exclude");
             check_known("set", name, &self.sets)
-                .map_err(|it| blame(it).at(&["guard", "exclude"]))?;
+                .map_err(|cause| blame(cause).at(&["guard", "exclude"]))?;
         }
         self.check_exclusions()?;
         self.check_capacities(&policy)?;
@@ -69,7 +70,9 @@ impl Layers {
         }
         self.check_rules(&policy)?;
         check_capacity("programs", policy.programs().len(), MAX_PROGRAMS)?;
-        for (name, _) in policy.interfaces.iter().filter(|(_, it)| it.mode() == Mode::Generic) {
+        for (name, _) in
+            policy.interfaces.iter().filter(|(_, interface)| interface.mode() == Mode::Generic)
+        {
             policy.check_marks_in_generic_mode(name)?;
         }
         self.add_fleet_rules(&mut policy);
@@ -78,8 +81,8 @@ impl Layers {
         Ok(policy)
     }
 
-    /// Puts them between the runtime's and the file's. One that does not fit this host is left out,
-    /// so that it holds up neither the others nor a local change.
+    /// Inserts the fleet's rules between the runtime's and the file's. A rule that does not fit
+    /// this host is left out, so that it blocks neither the other rules nor a local change.
     fn add_fleet_rules(&self, policy: &mut Policy) {
         if self.fleet.is_empty() {
             return;
@@ -89,7 +92,7 @@ impl Layers {
             (|rule| rule.action == Action::Continue, MAX_CONTINUE_RULES),
             (Rule::is_tested, MAX_TESTED_RULES),
         ];
-        let mut counts = kinds.map(|(is, _)| policy.rules.iter().filter(|it| is(it)).count());
+        let mut counts = kinds.map(|(is, _)| policy.rules.iter().filter(|rule| is(rule)).count());
         let taken: HashSet<&Name> = policy.rules.iter().map(|rule| &rule.name).collect();
         let (mut programs, mut fitting, mut left_out) = (policy.programs(), Vec::new(), Vec::new());
         let mut admit = |rule| {
@@ -98,14 +101,15 @@ impl Layers {
                 bail!(Exists, "rule {}: this host has a rule of that name", rule.name);
             }
             self.check_rule(policy, rule)?;
-            let generic = policy.interfaces.iter().filter(|(_, it)| it.mode() == Mode::Generic);
+            let generic =
+                policy.interfaces.iter().filter(|(_, interface)| interface.mode() == Mode::Generic);
             for (name, _) in generic.filter(|(name, _)| policy.applies(rule, name)) {
                 rule.check_mark_in_generic_mode(name)?;
             }
             let program = if let Action::Program(name) = &rule.action { Some(name) } else { None };
-            if kinds.iter().zip(counts).any(|(&(is, most), count)| is(rule) && count >= most)
+            if kinds.iter().zip(counts).any(|(&(is, max), count)| is(rule) && count >= max)
                 || program
-                    .is_some_and(|it| programs.len() >= MAX_PROGRAMS && !programs.contains(it))
+                    .is_some_and(|name| programs.len() >= MAX_PROGRAMS && !programs.contains(name))
             {
                 bail!(Exhausted, "rule {}: this host has no room for it; remove some", rule.name);
             }
@@ -124,12 +128,14 @@ impl Layers {
         policy.left_out = left_out;
     }
 
-    /// They give way where a name is taken or there is no room, so that they never hold up a change.
+    /// Puts the guard's rules first. A rule is left out if its name is taken or the policy is full,
+    /// so that the guard never blocks a change.
     fn add_guard_rules(&self, policy: &mut Policy) {
         if policy.guard.mode() != GuardMode::Enforce || self.guard.is_empty() {
             return;
         }
-        let count = |counts: fn(&Rule) -> bool| policy.rules.iter().filter(|it| counts(it)).count();
+        let count =
+            |counts: fn(&Rule) -> bool| policy.rules.iter().filter(|rule| counts(rule)).count();
         let room = (MAX_RULES - policy.rules.len()).min(MAX_TESTED_RULES - count(Rule::is_tested));
         let mut continuing = count(|rule| rule.action == Action::Continue);
         let fitting = self.guard.iter().filter(|rule| {
@@ -144,7 +150,8 @@ impl Layers {
 
     fn check_rules(&self, policy: &Policy) -> Result<()> {
         let mut seen = HashSet::with_capacity(policy.rules.len());
-        if let Some(name) = policy.rules.iter().map(|rule| &rule.name).find(|it| !seen.insert(*it))
+        if let Some(name) =
+            policy.rules.iter().map(|rule| &rule.name).find(|name| !seen.insert(*name))
         {
             let advice = match self.runtime.policy.rule_position(name) {
                 Some(_) => format!("rename the file's, or run `xdpctl rule del {name}`"),
@@ -178,8 +185,8 @@ impl Layers {
         };
         self.sets.iter().try_for_each(|(name, set)| {
             let checked = set.exclude_sets().iter().try_for_each(check);
-            checked.map_err(|it| {
-                it.prefixed(format!("set {name}: exclude")).at(&["sets", name, "exclude"])
+            checked.map_err(|cause| {
+                cause.prefixed(format!("set {name}: exclude")).at(&["sets", name, "exclude"])
             })
         })
     }
@@ -219,7 +226,9 @@ impl Layers {
 
     pub fn check_capacities(&self, policy: &Policy) -> Result<()> {
         let all = self.capacities(policy);
-        all.iter().try_for_each(|it| check_capacity(it.resource, it.used, it.limit))
+        all.iter().try_for_each(|capacity| {
+            check_capacity(capacity.resource, capacity.used, capacity.limit)
+        })
     }
 }
 
@@ -247,12 +256,12 @@ fn check_count(
     policy: &Policy,
     kind: &str,
     counts: impl Fn(&Rule) -> bool,
-    most: usize,
+    max: usize,
 ) -> Result<()> {
-    let Some(rule) = policy.rules.iter().filter(|rule| counts(rule)).nth(most) else {
+    let Some(rule) = policy.rules.iter().filter(|rule| counts(rule)).nth(max) else {
         return Ok(());
     };
-    Err(rule.blame("name", error!(Exhausted, "a policy may have {most} rules {kind}; remove some")))
+    Err(rule.blame("name", error!(Exhausted, "a policy may have {max} rules {kind}; remove some")))
 }
 
 fn check_own_action(key: &str, action: &Action) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The shares that feeds, CrowdSec and the fleet have in the sets. They follow the config alone.
+//! The entries that feeds, CrowdSec and the fleet hold in the sets, and when those are dropped.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ impl Set {
         self.config.iter().flat_map(|config| &config.feeds.urls).map(Holder::of_feed).collect()
     }
 
-    /// A URL that goes without another coming in its place takes its list along at once.
+    /// Drops the lists of URLs that `later` has removed, unless it also adds one as a replacement.
     pub(crate) fn drop_feeds_left_out_of(&mut self, later: &Self) {
         let (old, new) = (self.feeds(), later.feeds());
         if new.iter().all(|holder| old.contains(holder)) {
@@ -18,35 +18,35 @@ impl Set {
         }
     }
 
-    /// Whether one of its URLs has never given a list.
+    /// Whether one of the set's URLs has never been fetched.
     pub fn awaits_a_feed(&self) -> bool {
         self.feeds().iter().any(|holder| !self.runtime.contains_key(holder))
     }
 
-    /// Whether it still has the list of a URL that another has replaced.
+    /// Whether the set still has the list of a URL that the config has replaced.
     pub fn has_a_former_feed(&self) -> bool {
         let feeds = self.feeds();
         self.runtime.keys().any(|holder| holder.is_a_feed() && !feeds.contains(holder))
     }
 
     fn reads_like(&self, other: &Self) -> bool {
-        let [own, other] =
-            [self, other].map(|set| set.config.as_ref().map(|it| (&it.options, it.widths)));
+        let [own, other] = [self, other]
+            .map(|set| set.config.as_ref().map(|config| (&config.options, config.widths)));
         own == other
     }
 }
 
 impl Layers {
-    /// The sets that spare their members from a drop, and have not been fetched yet. While such a
-    /// set is empty, the policy drops the very clients that it is meant to let in.
+    /// Returns the allow-lists that have not been fetched yet. While such a set is empty, the
+    /// policy drops the very clients that it is meant to let in.
     fn unfetched_allow_lists(&self, policy: &Policy) -> BTreeSet<Name> {
         let unfetched = self.sets.iter().filter(|(_, set)| set.awaits_a_feed());
         let names = unfetched.map(|(name, _)| name);
         names.filter(|name| self.is_allow_list(name, policy)).cloned().collect()
     }
 
-    /// The same, but only those that a change from `before` leaves worse off. An allow-list that
-    /// keeps the list which it has may gain a URL that is down, since that drops nobody new.
+    /// Returns the unfetched allow-lists that the change from `before` makes worse. An allow-list
+    /// that keeps its present lists may gain a URL that is down, since that drops nobody new.
     pub fn newly_unfetched_allow_lists(
         &self,
         policy: &Policy,
@@ -74,19 +74,19 @@ impl Layers {
             || policy.spares_members_of(name)
     }
 
-    /// The sets that have to be fetched before `config` can take the place of this file's layer.
+    /// Returns the sets that must be fetched before `config` can replace the file's layer.
     pub fn to_fetch_before(&self, config: &Self) -> BTreeSet<Name> {
         let mut next = self.clone();
         next.replace_file(config);
         if !next.sets.values().any(Set::awaits_a_feed) {
             return BTreeSet::new();
         }
-        // Layers that cannot be merged are refused for that reason.
+        // Layers that cannot be merged need no fetch, because they are refused anyway.
         let [before, after] = [self, &next].map(|layers| layers.resolve().unwrap_or_default());
         next.newly_unfetched_allow_lists(&after, self, &before)
     }
 
-    /// Takes away what the sources hold that the config no longer has.
+    /// Removes the entries and rules of sources that the config no longer has.
     pub fn drop_stale_sources(&mut self) {
         let has_fleet = self.file.fleet.is_some();
         if !has_fleet && !self.fleet.is_empty() {
@@ -106,7 +106,7 @@ impl Layers {
         self.drop_unowned_sets();
     }
 
-    /// For a rollback, which undoes nothing that the guard and the sources have done meanwhile.
+    /// Takes the guard's rules and the sources' entries from `later`, so a rollback keeps them.
     pub fn keep_defences_of(&mut self, later: &Self) {
         self.guard = later.guard.clone();
         if later.file.fleet.is_some() {
@@ -114,9 +114,11 @@ impl Layers {
         }
         for (name, set) in &later.sets {
             let own = self.sets.entry(name.clone()).or_default();
-            // A list that was read with the options that are being undone may be the very mistake.
+            // If the rollback changes how lists are read, the later list may be the mistake itself.
             let keeps_feeds = own.reads_like(set);
-            let is_kept = |it: &Holder| if it.is_a_feed() { keeps_feeds } else { it.is_a_source() };
+            let is_kept = |holder: &Holder| {
+                if holder.is_a_feed() { keeps_feeds } else { holder.is_a_source() }
+            };
             let kept = set.runtime.iter().filter(|(holder, _)| is_kept(holder));
             own.runtime.extend(kept.map(|(holder, entries)| (holder.clone(), entries.clone())));
         }
@@ -144,7 +146,7 @@ impl Policy {
 }
 
 impl Rule {
-    /// Whether it has `@set`, and whether it has `!@set`.
+    /// Returns whether the rule has `@set`, and whether it has `!@set`.
     fn names_set(&self, set: &Name) -> (bool, bool) {
         self.matches.iter().fold((false, false), |found, condition| match condition.criterion() {
             Criterion::Addresses(among, except) => {

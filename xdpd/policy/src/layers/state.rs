@@ -1,4 +1,4 @@
-//! The layers of the file, the fleet, the runtime and the guard, and the one policy that they make together.
+//! The four layers of a policy: the config file, the runtime, the fleet and the guard.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,10 +10,10 @@ use crate::{ApiConfig, DeviceName, Fleet, Name, Policy, Rule, Set, Sets, Time};
 #[derive(Clone, Debug, Default)]
 pub struct FileLayer {
     pub path: PathBuf,
-    /// Where its relative paths start.
+    /// The folder that relative paths in the file start from.
     pub base_dir: PathBuf,
     pub text: Arc<str>,
-    /// The files that it includes, with their texts.
+    /// The included files, with their texts.
     pub drop_ins: Vec<(PathBuf, Arc<str>)>,
     /// Patterns of `include` whose folder was not there.
     pub missing: Vec<PathBuf>,
@@ -23,7 +23,7 @@ pub struct FileLayer {
 }
 
 impl FileLayer {
-    /// The config file comes first.
+    /// Returns the path and the text of the config file, and then of each drop-in.
     pub fn parts(&self) -> impl DoubleEndedIterator<Item = (&Path, &str)> {
         let drop_ins = self.drop_ins.iter().map(|(path, text)| (&**path, &**text));
         [(&*self.path, &*self.text)].into_iter().chain(drop_ins)
@@ -62,7 +62,7 @@ impl Default for Layers {
 }
 
 impl Layers {
-    /// Takes the file's share of `other`, and keeps the runtime share.
+    /// Takes the file's layer and the file's part of each set from `other`, and keeps the rest.
     pub fn replace_file(&mut self, other: &Self) {
         self.file = other.file.clone();
         for name in other.sets.keys() {
@@ -79,7 +79,8 @@ impl Layers {
     /// Refuses a config that has lost a folder of drop-ins, or more of a list than `max_shrink`.
     pub fn check_losses(&self, before: &Self) -> Result<()> {
         for pattern in &self.file.missing {
-            let folder = pattern.ancestors().find(|it| !xdpd_lists::is_glob(it)).unwrap_or(pattern);
+            let folder =
+                pattern.ancestors().find(|path| !xdpd_lists::is_glob(path)).unwrap_or(pattern);
             if before.file.drop_ins.iter().any(|(path, _)| path.starts_with(folder)) {
                 let folder = one_line(&folder.display().to_string());
                 bail!(
@@ -90,12 +91,12 @@ impl Layers {
         }
         self.sets.iter().try_for_each(|(name, set)| {
             let old =
-                before.sets.get(name).and_then(|it| Some((it.config.as_ref()?, it.file.len())));
+                before.sets.get(name).and_then(|old| Some((old.config.as_ref()?, old.file.len())));
             let Some((new, (old, count))) = set.config.as_ref().zip(old) else { return Ok(()) };
             let is_read_alike = (&new.files, &new.options) == (&old.files, &old.options);
-            let most = new.max_shrink.filter(|_| is_read_alike && !new.files.is_empty());
-            let checked = most.map_or(Ok(()), |it| it.check_shrink(count, set.file.len()));
-            checked.map_err(|it| it.prefixed(format!("set {name}")))
+            let max = new.max_shrink.filter(|_| is_read_alike && !new.files.is_empty());
+            let checked = max.map_or(Ok(()), |share| share.check_shrink(count, set.file.len()));
+            checked.map_err(|cause| cause.prefixed(format!("set {name}")))
         })
     }
 
@@ -103,7 +104,7 @@ impl Layers {
         self.sets.retain(|name, set| name.is_block() || set.config.is_some() || set.in_runtime());
     }
 
-    /// Whether [`Layers::resolve`] would give the same for both, going by identity alone.
+    /// Whether [`Layers::resolve`] must give the same for both. Compares pointers, not contents.
     pub fn resolves_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.file, &other.file)
             && Arc::ptr_eq(&self.runtime, &other.runtime)
@@ -124,7 +125,7 @@ impl Layers {
 
     pub fn is_same(&self, other: &Self) -> bool {
         let has_same_holders = |(name, set): (&Name, &Set)| {
-            other.sets.get(name).is_some_and(|it| it.runtime.keys().eq(set.runtime.keys()))
+            other.sets.get(name).is_some_and(|theirs| theirs.runtime.keys().eq(set.runtime.keys()))
         };
         let same_file = |this: &FileLayer, other: &FileLayer| {
             this.has_same_text(other) && (&this.path, &this.policy) == (&other.path, &other.policy)
@@ -139,7 +140,11 @@ impl Layers {
     }
 
     pub fn next_entry_deadline(&self) -> Option<Time> {
-        self.sets.values().flat_map(Set::holders).filter_map(|(_, it)| it.next_deadline()).min()
+        self.sets
+            .values()
+            .flat_map(Set::holders)
+            .filter_map(|(_, entries)| entries.next_deadline())
+            .min()
     }
 
     pub fn next_rule_deadline(&self) -> Option<Time> {
@@ -152,11 +157,11 @@ impl Layers {
         self.expire_rules(now);
     }
 
-    /// Ends at most so many of those that are due, and returns how many.
-    pub fn expire_entries(&mut self, now: Time, most: usize) -> usize {
+    /// Removes up to `max` expired entries, and returns how many it removed.
+    pub fn expire_entries(&mut self, now: Time, max: usize) -> usize {
         let all =
             self.sets.values_mut().flat_map(|set| set.runtime.values_mut().chain([&mut set.file]));
-        all.fold(0, |ended, entries| ended + entries.expire(now, most - ended))
+        all.fold(0, |ended, entries| ended + entries.expire(now, max - ended))
     }
 
     pub fn expire_rules(&mut self, now: Time) {

@@ -8,14 +8,14 @@ use crate::{Name, Payload, Sets};
 /// What one field accepts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Criterion {
-    /// Even a packet that lacks the field.
+    /// The rule has no match on the field, so even a packet that lacks it is accepted.
     #[default]
     Anything,
     /// Sorted ranges, which neither overlap nor touch.
     Numbers(Vec<(u32, u32)>),
-    /// An address among the first, unless it is among the second.
+    /// An address in the first group, unless it is also in the second.
     Addresses(Group, Group),
-    /// One of the first if there are any, and none of the second.
+    /// Any payload of the first list, or anything if that is empty; but none of the second list.
     Payloads(Vec<Payload>, Vec<Payload>),
 }
 
@@ -27,7 +27,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Whether `other` names all of it, which this can tell only of sets.
+    /// Whether `other` names all of this group. Only sets are compared, so any prefix gives false.
     fn is_within(&self, other: &Self) -> bool {
         self.prefixes.is_empty() && self.sets.iter().all(|set| other.sets.contains(set))
     }
@@ -58,7 +58,7 @@ fn merged(ranges: impl IntoIterator<Item = (u32, u32)>) -> Vec<(u32, u32)> {
     ranges
 }
 
-/// The numbers that merged ranges leave out.
+/// Returns the ranges that lie between and around some [`merged`] ranges.
 fn gaps(ranges: &[(u32, u32)]) -> impl Iterator<Item = (u32, u32)> {
     const BEYOND: u32 = u32::MAX / 2;
     let starts = [0].into_iter().chain(ranges.iter().map(|range| range.1 + 1));
@@ -67,7 +67,7 @@ fn gaps(ranges: &[(u32, u32)]) -> impl Iterator<Item = (u32, u32)> {
 }
 
 impl Criterion {
-    /// From ranges in any order.
+    /// Takes ranges in any order. They may overlap.
     pub fn numbers(ranges: impl IntoIterator<Item = (u32, u32)>) -> Self {
         Self::Numbers(merged(ranges))
     }
@@ -83,12 +83,14 @@ impl Criterion {
     pub fn accepts(&self, number: u32) -> bool {
         match self {
             Self::Anything => true,
-            Self::Numbers(ranges) => ranges.iter().any(|it| (it.0..=it.1).contains(&number)),
+            Self::Numbers(ranges) => {
+                ranges.iter().any(|range| (range.0..=range.1).contains(&number))
+            }
             Self::Addresses(..) | Self::Payloads(..) => false,
         }
     }
 
-    /// Whether it accepts some address of a prefix, with the sets as they are now.
+    /// Whether some address in `prefix` is accepted, with the sets as they are now.
     pub fn may_hold(&self, prefix: Prefix, all: &Sets) -> bool {
         let Self::Addresses(any, except) = self else { return false };
         let is_in_sets = |group: &Group| {
@@ -116,21 +118,21 @@ impl Criterion {
         }
     }
 
-    /// All that it names, with `!` or without.
+    /// Returns every set that the criterion names, with or without `!`.
     pub fn sets(&self) -> impl Iterator<Item = &Name> {
         let groups =
             if let Self::Addresses(any, except) = self { Some([any, except]) } else { None };
         groups.into_iter().flatten().flat_map(|group| &group.sets)
     }
 
-    /// Whether it has `!` sets, and an address's sets alone decide.
+    /// Whether it has a `!@set`, and the sets that an address is in are enough to decide.
     pub fn goes_by_sets(&self) -> bool {
         matches!(self, Self::Addresses(any, except) if !except.sets.is_empty()
             && except.prefixes.is_empty()
             && (any.prefixes.is_empty() || any.is_everything()))
     }
 
-    /// The `!` addresses that no table can hold, and that are tested rule by rule.
+    /// Returns the `!` addresses that the tables cannot express. The inspection stage tests them.
     pub fn exceptions(&self) -> Option<&Group> {
         match self {
             Self::Addresses(_, except) if !except.is_empty() && !self.goes_by_sets() => {
@@ -140,14 +142,14 @@ impl Criterion {
         }
     }
 
-    /// Whether this accepts all that `other` does, whatever the sets may come to hold.
+    /// Whether this accepts all that `other` does, whatever the sets contain in future.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Anything, _) => true,
             (Self::Numbers(outer), Self::Numbers(inner)) => inner.iter().all(|&(first, last)| {
                 outer
                     .get(outer.partition_point(|range| range.1 < last))
-                    .is_some_and(|r| r.0 <= first)
+                    .is_some_and(|range| range.0 <= first)
             }),
             (Self::Addresses(outer, except), Self::Addresses(inner, _)) if except.is_empty() => {
                 inner.prefixes.iter().all(|&prefix| container(&outer.prefixes, prefix).is_some())
@@ -160,13 +162,13 @@ impl Criterion {
         }
     }
 
-    /// Whether some value may satisfy both. A set may come to hold anything.
+    /// Whether some value may satisfy both criteria. A set is assumed to contain anything.
     pub fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Numbers(these), Self::Numbers(those)) => these.iter().any(|&(first, last)| {
                 those
                     .get(those.partition_point(|range| range.1 < first))
-                    .is_some_and(|r| r.0 <= last)
+                    .is_some_and(|range| range.0 <= last)
             }),
             (Self::Addresses(these, not_these), Self::Addresses(those, not_those)) => {
                 let meets = |&prefix: &Prefix| {

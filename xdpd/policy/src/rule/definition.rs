@@ -119,7 +119,7 @@ impl Rule {
 
     #[inline]
     pub fn on(&self, field: Field) -> Option<&Match> {
-        self.matches.iter().find(|it| it.field() == field)
+        self.matches.iter().find(|condition| condition.field() == field)
     }
 
     #[inline]
@@ -127,7 +127,7 @@ impl Rule {
         self.on(field).is_some()
     }
 
-    /// Its first field that is in this header.
+    /// Returns the first field in this header that the rule matches on.
     pub fn field_in(&self, layer: Layer) -> Option<Field> {
         self.matches.iter().map(Match::field).find(|field| field.layer() == layer)
     }
@@ -141,9 +141,11 @@ impl Rule {
         self.on(field).map_or(&[], Match::values)
     }
 
-    /// The sets that it names, each with the field that does.
+    /// Returns the sets that the rule names, each with the field that names it.
     pub fn sets(&self) -> impl Iterator<Item = (Field, &Name)> {
-        self.matches.iter().flat_map(|it| it.criterion().sets().map(|set| (it.field(), set)))
+        self.matches
+            .iter()
+            .flat_map(|condition| condition.criterion().sets().map(|set| (condition.field(), set)))
     }
 
     /// Generic mode loses the metadata that carries the mark when a packet changes CPU.
@@ -164,7 +166,7 @@ impl Rule {
         Err(self.blame("mark", cause))
     }
 
-    /// Whether it keeps some of what it matches from going anywhere.
+    /// Whether the rule drops some of what it matches, by its action or by a limit.
     pub fn restricts(&self) -> bool {
         self.action.drops() || !self.limits.is_empty()
     }
@@ -174,12 +176,13 @@ impl Rule {
     }
 
     pub fn has_exceptions(&self) -> bool {
-        self.matches.iter().any(|it| it.criterion().exceptions().is_some())
+        self.matches.iter().any(|condition| condition.criterion().exceptions().is_some())
     }
 
-    /// Whether a packet may match it in the tables, and still fail it.
+    /// Whether the rule has a match that the tables cannot decide, so that inspection tests it.
     pub fn is_tested(&self) -> bool {
-        self.matches.iter().any(|it| it.field().is_deferred()) || self.has_exceptions()
+        self.matches.iter().any(|condition| condition.field().is_deferred())
+            || self.has_exceptions()
     }
 
     pub(crate) fn allows(&self, wanted: &[Proto]) -> bool {
@@ -204,7 +207,7 @@ impl Rule {
         if is_wrong { Err(self.blame(key, error!(Invalid, "{cause}"))) } else { Ok(()) }
     }
 
-    /// Prefixes that were written with host bits.
+    /// Returns a warning for each prefix that was written with host bits.
     pub fn host_bit_warnings(&self) -> impl Iterator<Item = String> {
         let values = self.values(Field::Src).iter().chain(self.values(Field::Dst));
         values.filter_map(|value| match value.plain() {

@@ -13,7 +13,7 @@ use crate::values::rate::MAX_SECONDS;
 use crate::{Rate, Seconds};
 
 keywords! {
-    /// Who shares a bucket.
+    /// Which packets share a bucket: all of the rule's, or those of one source or destination.
     Per, "a way to share a limit": Rule = "rule", Source = "src", Destination = "dst"
 }
 
@@ -30,7 +30,8 @@ pub struct Limit {
 }
 
 impl Limit {
-    /// In packets, or in bytes for a bit rate. Nobody is banned for less than the rate's own count.
+    /// In packets, or in bytes for a bit rate. The default is one second's worth. With a quota or a
+    /// ban it is the rate's whole count, so that `10/min` bans nobody for fewer than 10 packets.
     pub fn burst(&self) -> u64 {
         let (units, seconds) = self.rate.units_per_seconds();
         self.burst.unwrap_or(match self.rate {
@@ -54,7 +55,7 @@ impl Limit {
         Some((self.prefix4.unwrap_or(32), self.prefix6.unwrap_or(usual6)))
     }
 
-    /// The prefix that shares a bucket with an address.
+    /// Returns the prefix whose addresses share a bucket with `address`.
     pub fn around(&self, address: Prefix) -> Prefix {
         let (v4, v6) = self.prefix_lengths().unwrap_or_default();
         address.widened(if address.family() == Family::V4 { v4 } else { v6 } as u8)

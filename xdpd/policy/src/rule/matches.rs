@@ -16,7 +16,7 @@ use crate::{AddressMatch, EtherType, FragmentKind, IcmpName, Mac, Payload, Proto
 
 /// An 802.3 frame has its length where others have their type.
 const LLC: (u32, u32) = (0, 0x05FF);
-/// Cutting one address out of a prefix leaves up to 128 prefixes, so a long list is not cut out.
+/// The most `!` prefixes that are cut out of a match. Each may leave up to 128 pieces.
 const MAX_HOLES: usize = 64;
 
 /// A value as it was written, in its field's [`Syntax`].
@@ -43,7 +43,7 @@ impl MatchValue {
             Some(rest) if rest.starts_with(['!', '=']) => {
                 Err(format!("{} starts with more than !; write it like \"!22\"", quoted(text)))
             }
-            Some(rest) => Self::parse_plain(syntax, rest).map(|it| Self::Not(it.into())),
+            Some(rest) => Self::parse_plain(syntax, rest).map(|value| Self::Not(value.into())),
             None => Self::parse_plain(syntax, text),
         }
     }
@@ -71,14 +71,14 @@ impl MatchValue {
         parts.map(|part| Self::parse(syntax, part.trim())).collect()
     }
 
-    /// Itself without any `!`.
+    /// The value without its `!`.
     pub fn plain(&self) -> &Self {
         if let Self::Not(value) = self { value } else { self }
     }
 }
 
 fn state(text: &str) -> Result<State, String> {
-    State::ALL.into_iter().find(|it| it.word().eq_ignore_ascii_case(text)).ok_or_else(|| {
+    State::ALL.into_iter().find(|state| state.word().eq_ignore_ascii_case(text)).ok_or_else(|| {
         format!("{} is not a state; use established, related, listening or none", quoted(text))
     })
 }
@@ -86,31 +86,31 @@ fn state(text: &str) -> Result<State, String> {
 impl fmt::Display for MatchValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Number(it) => it.fmt(f),
-            Self::Fragment(it) => it.fmt(f),
-            Self::Protocol(it) => it.fmt(f),
-            Self::EtherType(it) => it.fmt(f),
+            Self::Number(value) => value.fmt(f),
+            Self::Fragment(value) => value.fmt(f),
+            Self::Protocol(value) => value.fmt(f),
+            Self::EtherType(value) => value.fmt(f),
             Self::Llc => f.write_str("llc"),
-            Self::TcpFlags(it) => it.fmt(f),
-            Self::Address(it) => it.fmt(f),
-            Self::Mac(it) => it.fmt(f),
-            Self::IcmpName(it) => it.fmt(f),
-            Self::Payload(it) => it.fmt(f),
-            Self::State(it) => f.write_str(it.word()),
-            Self::Not(it) => write!(f, "!{it}"),
+            Self::TcpFlags(value) => value.fmt(f),
+            Self::Address(value) => value.fmt(f),
+            Self::Mac(value) => value.fmt(f),
+            Self::IcmpName(value) => value.fmt(f),
+            Self::Payload(value) => value.fmt(f),
+            Self::State(value) => f.write_str(value.word()),
+            Self::Not(value) => write!(f, "!{value}"),
         }
     }
 }
 
-/// What a field's plain values stand for, or those with `!`.
+/// The numbers, addresses or payloads that a field's values stand for, with `!` or without.
 #[derive(Default)]
-struct Meaning {
+struct Expanded {
     numbers: Vec<(u32, u32)>,
     addresses: Group,
     payloads: Vec<Payload>,
 }
 
-impl Meaning {
+impl Expanded {
     fn of<'a>(syntax: Syntax, values: impl Iterator<Item = &'a MatchValue>) -> Self {
         let Self { mut numbers, addresses: Group { mut prefixes, mut sets }, mut payloads } =
             Self::default();
@@ -127,8 +127,9 @@ impl Meaning {
                     FragmentKind::First => (FIRST_FRAGMENT, FIRST_FRAGMENT),
                     FragmentKind::Later => (LATER_FRAGMENT, LATER_FRAGMENT),
                 }),
-                &MatchValue::Protocol(Proto(it)) | &MatchValue::EtherType(EtherType(it)) => {
-                    numbers.push((it, it));
+                &MatchValue::Protocol(Proto(number))
+                | &MatchValue::EtherType(EtherType(number)) => {
+                    numbers.push((number, number));
                 }
                 MatchValue::Llc => numbers.push(LLC),
                 MatchValue::TcpFlags(way) => {
@@ -136,11 +137,13 @@ impl Meaning {
                     numbers.extend(accepted.map(|flags| (flags.into(), flags.into())));
                 }
                 MatchValue::IcmpName(name) => numbers.extend(name.keys().map(|key| (key, key))),
-                &MatchValue::State(it) => numbers.push((it as u32, it as u32)),
-                MatchValue::Address(AddressMatch::Block(it)) => prefixes.extend(it.prefixes()),
+                &MatchValue::State(state) => numbers.push((state as u32, state as u32)),
+                MatchValue::Address(AddressMatch::Block(block)) => {
+                    prefixes.extend(block.prefixes())
+                }
                 MatchValue::Address(AddressMatch::Set(name)) => sets.push(name.clone()),
                 MatchValue::Mac(mac) => prefixes.push(mac.as_prefix()),
-                MatchValue::Payload(it) => payloads.push(it.clone()),
+                MatchValue::Payload(payload) => payloads.push(payload.clone()),
                 MatchValue::Not(_) => {}
             }
         }
@@ -149,9 +152,9 @@ impl Meaning {
 }
 
 fn criterion(syntax: Syntax, values: &[MatchValue]) -> Criterion {
-    let negated = values.iter().filter(|it| matches!(it, MatchValue::Not(_)));
-    let mut any = Meaning::of(syntax, values.iter());
-    let except = Meaning::of(syntax, negated.map(MatchValue::plain));
+    let negated = values.iter().filter(|value| matches!(value, MatchValue::Not(_)));
+    let mut any = Expanded::of(syntax, values.iter());
+    let except = Expanded::of(syntax, negated.map(MatchValue::plain));
     let all_numbers = match syntax {
         Syntax::Number(max) => (0, max),
         Syntax::Fragment => (0, LATER_FRAGMENT),
@@ -172,11 +175,11 @@ fn addresses(syntax: Syntax, mut any: Group, mut except: Group) -> Criterion {
     let is_mac = syntax == Syntax::Mac;
     if any.is_empty() {
         any = Group::everything();
-        any.prefixes.retain(|it: &Prefix| !is_mac || it.family() == Family::V6);
+        any.prefixes.retain(|prefix: &Prefix| !is_mac || prefix.family() == Family::V6);
     }
     if !except.prefixes.is_empty() && (is_mac || except.prefixes.len() <= MAX_HOLES) {
         any.prefixes = without(&any.prefixes, &except.prefixes);
-        // A set may have them all the same.
+        // Keep the holes as exceptions if there are sets, since a set may contain them too.
         except.prefixes.retain(|_| !any.sets.is_empty());
     }
     Criterion::Addresses(any, except)
@@ -190,7 +193,7 @@ pub struct Match {
 }
 
 impl Match {
-    /// `None` without any text, which is how the API leaves a field out.
+    /// Returns `None` if `texts` is empty, which is how the API leaves a field out.
     pub fn parse(field: Field, texts: &[impl AsRef<str>]) -> Result<Option<Self>, String> {
         let mut values = Vec::new();
         for text in texts {
@@ -215,7 +218,7 @@ impl Match {
         &self.criterion
     }
 
-    /// About how much work it is to compile.
+    /// Estimates how much work the match is to compile.
     pub fn size(&self) -> usize {
         match &self.criterion {
             Criterion::Addresses(any, _) => any.prefixes.len().max(self.values.len()),
@@ -238,7 +241,7 @@ impl Match {
     }
 }
 
-/// As the value of its key.
+/// Writes the match as the value of its key in a rule.
 impl Serialize for Match {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match &self.values[..] {

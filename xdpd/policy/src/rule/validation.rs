@@ -1,4 +1,4 @@
-//! The checks that need nothing but the rule. What could never match or never work is a mistake.
+//! Checks a rule by itself. A rule that could never match or never work is refused.
 
 use xdpd_abi::fields::{FIRST_FRAGMENT, Field, Layer};
 use xdpd_abi::inspection::MAX_PAYLOAD_TESTS;
@@ -20,13 +20,13 @@ impl Rule {
     }
 
     fn check_values(&self) -> Result<()> {
-        for it in &self.matches {
-            let key = it.field().key();
+        for condition in &self.matches {
+            let key = condition.field().key();
             let cause = format_args!("the ! values of {key} leave nothing to match; remove one");
-            self.refuse_if(it.criterion().is_empty(), key, cause)?;
+            self.refuse_if(condition.criterion().is_empty(), key, cause)?;
         }
-        let is_tag = |it: &MatchValue| {
-            matches!(it.plain(), MatchValue::EtherType(EtherType(0x8100 | 0x88A8)))
+        let is_tag = |value: &MatchValue| {
+            matches!(value.plain(), MatchValue::EtherType(EtherType(0x8100 | 0x88A8)))
         };
         let cause = "ether_type is the type after the tags; match vlan instead";
         self.refuse_if(self.values(Field::EtherType).iter().any(is_tag), "ether_type", cause)?;
@@ -85,7 +85,7 @@ impl Rule {
             return Ok(());
         };
         let may_have_header =
-            [0, FIRST_FRAGMENT].iter().any(|&it| self.criterion(Field::Fragment).accepts(it));
+            [0, FIRST_FRAGMENT].iter().any(|&kind| self.criterion(Field::Fragment).accepts(kind));
         let cause = format_args!("a later fragment has no {}; use two rules", field.key());
         self.refuse_if(!may_have_header, "fragment", cause)
     }
@@ -94,9 +94,10 @@ impl Rule {
         let Some(field) = self.field_in(Layer::Icmp) else { return Ok(()) };
         let [v4, v6] = [Proto::ICMP, Proto::ICMPV6].map(|proto| self.allows(&[proto]));
         // A number means one thing in ICMP and another in ICMPv6, and a name the same in both.
-        let is_number = |it: &MatchValue| matches!(it.plain(), MatchValue::Number(_));
+        let is_number = |value: &MatchValue| matches!(value.plain(), MatchValue::Number(_));
         let numbered = [Field::IcmpType, Field::IcmpCode];
-        let numbered = numbered.into_iter().find(|&it| self.values(it).iter().any(is_number));
+        let numbered =
+            numbered.into_iter().find(|&numeric| self.values(numeric).iter().any(is_number));
         let key = numbered.unwrap_or(field).key();
         let is_unclear = numbered.is_some() && !self.has(Field::Proto);
         self.refuse_if(

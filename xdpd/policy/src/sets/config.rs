@@ -1,4 +1,4 @@
-//! What the config file says of a set: its lists, its sources and what they may hold.
+//! What the config file says of a set: its lists, its sources and the limits on its entries.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,12 +13,12 @@ use crate::{Entries, List, Name, Reason, Seconds, Time, Url, Widths};
 
 #[derive(Clone, Debug, Default)]
 pub struct SetConfig {
-    /// Absolute. They may have wildcards.
+    /// Absolute paths, which may have wildcards.
     pub files: Vec<PathBuf>,
     pub options: xdpd_lists::Options,
     /// The entries that are written in the config file itself.
     pub inline: Vec<(Prefix, Option<Time>)>,
-    /// Aggregated.
+    /// Sorted, with adjacent prefixes merged.
     pub exclude: Vec<Prefix>,
     /// Sets whose members are excluded too. None of them excludes a set in turn.
     pub exclude_sets: Vec<Name>,
@@ -29,7 +29,7 @@ pub struct SetConfig {
 }
 
 impl SetConfig {
-    /// Adds the file's expiring entries to the list of its lasting ones.
+    /// Combines `list`, which has the file's permanent entries, with its inline ones that expire.
     pub fn with_inline(&self, list: Arc<List>) -> Entries {
         let mut entries = Entries::from(list);
         for &(prefix, expiry) in self.inline.iter().filter(|(_, expiry)| expiry.is_some()) {
@@ -52,7 +52,7 @@ impl Reason {
 impl Value for xdpd_lists::Country {}
 impl Value for xdpd_lists::Asn {}
 
-/// How much of its entries a list may lose at once.
+/// The share of its entries, from 0 to 1, that a list may lose at once.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "f64")]
 pub struct Share(f64);
@@ -84,7 +84,7 @@ impl TryFrom<f64> for Share {
     }
 }
 
-/// Lists that are fetched.
+/// The URLs that a set's lists are fetched from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Feeds {
@@ -99,7 +99,7 @@ impl Feeds {
     }
 }
 
-/// A local API of CrowdSec's.
+/// The CrowdSec local API that a set follows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Crowdsec {

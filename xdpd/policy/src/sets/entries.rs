@@ -1,4 +1,4 @@
-//! One holder's share of a set: a bulk list, and single edits on top of it.
+//! One holder's entries in a set: a bulk list, and single edits on top of it.
 //!
 //! Cloning is cheap, and so is finding what differs between a clone and its original. A change is
 //! therefore made on a clone, and the kernel and the database each catch up with the difference.
@@ -49,7 +49,7 @@ impl List {
         })
     }
 
-    /// The bytes of all its pieces.
+    /// The total length in bytes of the packed form.
     pub fn packed_len(&self) -> usize {
         let v4 = self.prefixes.partition_point(|prefix| prefix.family() == Family::V4);
         v4 * (1 + 4) + (self.prefixes.len() - v4) * (1 + 16)
@@ -80,7 +80,7 @@ pub enum Edit {
 #[derive(Clone, Debug, Default)]
 pub struct Entries {
     list: Arc<List>,
-    /// Of the entries that have no origin of their own.
+    /// The reason shown for entries that have no origin of their own.
     pub list_reason: Option<Reason>,
     edits: OrdMap<Prefix, Edit>,
     deadlines: OrdSet<(Time, Prefix)>,
@@ -141,7 +141,7 @@ impl Entries {
         }
     }
 
-    /// Only if it was added by itself.
+    /// Returns the entry's hold if it was added singly, and `None` if it came with the list.
     pub fn single(&self, prefix: Prefix) -> Option<&Hold> {
         if let Edit::Added(hold) = self.edits.get(&prefix)? { Some(hold) } else { None }
     }
@@ -158,12 +158,12 @@ impl Entries {
         if hold.origin.is_some() { hold.reason() } else { self.list_reason.as_ref() }
     }
 
-    /// Adds an entry or extends its life. False if it already lasts that long.
+    /// Adds an entry or extends its life. Returns false if it already lasts that long.
     pub fn add(&mut self, prefix: Prefix, expiry: Option<Time>) -> bool {
         self.claim(prefix, &Hold::until(expiry))
     }
 
-    /// Like [`Entries::add`], with an origin.
+    /// Like [`Entries::add`], but also records when and why the entry was added.
     pub fn claim(&mut self, prefix: Prefix, new: &Hold) -> bool {
         let merged = match self.hold(prefix) {
             None => new.clone(),
@@ -185,7 +185,7 @@ impl Entries {
         changes
     }
 
-    /// Sets a prefix's state, whatever it was.
+    /// Overwrites a prefix's entry with `hold`, or removes it if that is `None`.
     pub fn put(&mut self, prefix: Prefix, hold: Option<Hold>) {
         let (listed, expiry) = (self.list.has(prefix), hold.as_ref().map(|hold| hold.expiry));
         let is_as_listed = expiry == listed.then_some(None);
@@ -216,25 +216,25 @@ impl Entries {
         self.deadlines.iter().take_while(move |(time, _)| *time <= now).map(|&(_, prefix)| prefix)
     }
 
-    /// Ends at most so many of those that are due, and returns how many.
-    pub fn expire(&mut self, now: Time, most: usize) -> usize {
-        let due = self.due(now).take(most).collect_vec();
+    /// Removes up to `max` expired entries, and returns how many it removed.
+    pub fn expire(&mut self, now: Time, max: usize) -> usize {
+        let due = self.due(now).take(max).collect_vec();
         due.iter().for_each(|&prefix| self.put(prefix, None));
         due.len()
     }
 
-    /// Whether the prefix differs from what the list says of it.
+    /// Whether a single edit overrides what the bulk list says about the prefix.
     pub fn is_edited(&self, prefix: Prefix) -> bool {
         self.edits.contains_key(&prefix)
     }
 
-    /// About how many entries are `region` or lie inside it. Counting stops soon after `most`.
-    pub fn count_inside(&self, region: Prefix, most: usize) -> usize {
-        let edited = self.edits.range(region..=region.last_host()).take(most).count();
+    /// Estimates how many entries equal `region` or lie inside it. Counts at most `max` edits.
+    pub fn count_inside(&self, region: Prefix, max: usize) -> usize {
+        let edited = self.edits.range(region..=region.last_host()).take(max).count();
         inside(&self.list.prefixes, region).len() + edited
     }
 
-    /// Each prefix whose edit differs from that in `earlier`, with the edit that it has now.
+    /// Returns each prefix whose edit differs from that in `earlier`, with its present edit.
     pub fn edits_since<'a>(
         &'a self,
         earlier: &'a Self,
@@ -247,7 +247,7 @@ impl Entries {
         })
     }
 
-    /// Each prefix that is held in another way than in `earlier`, as it was then and as it is now.
+    /// Returns each prefix whose hold has changed since `earlier`, with the old and the new hold.
     pub fn changes_since<'a>(
         &'a self,
         earlier: &'a Self,
@@ -259,13 +259,16 @@ impl Entries {
                 (prefix, was_listed)
             })
         });
-        // One that is hidden or has an expiry in both may have the same edit, and has not changed.
+        // Edited prefixes are left to `edited` below. An edit that is the same in both states
+        // overrides the lists, so that prefix has not changed.
         let in_lists = lists.into_iter().flatten().filter_map(move |(prefix, was_listed)| {
             let is_edited = earlier.is_edited(prefix) || self.is_edited(prefix);
-            let [then, now] = [was_listed, !was_listed].map(|it| it.then(Hold::default));
+            let [then, now] = [was_listed, !was_listed].map(|listed| listed.then(Hold::default));
             (!is_edited).then_some((prefix, then, now))
         });
-        let edited = self.edits_since(earlier).map(|(it, _)| (it, earlier.hold(it), self.hold(it)));
+        let edited = self
+            .edits_since(earlier)
+            .map(|(prefix, _)| (prefix, earlier.hold(prefix), self.hold(prefix)));
         in_lists.chain(edited.filter(|(_, then, now)| then != now))
     }
 
@@ -289,8 +292,8 @@ impl Entries {
 
     /// The narrowest entry that holds all of `inner`.
     pub fn container(&self, inner: Prefix) -> Option<(Prefix, Option<Time>)> {
-        // Whatever sorts last before the target shares more bits with it than any container has,
-        // so a few hops replace a search at every length.
+        // The entry that sorts last before the target shares at least as many leading bits with it
+        // as any container does. So a few hops replace a search at every prefix length.
         let mut target = inner;
         loop {
             let listed = &self.list.prefixes;

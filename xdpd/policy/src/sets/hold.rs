@@ -1,4 +1,4 @@
-//! What is known of one holder's claim on an entry.
+//! One holder's claim on an entry: until when, since when and why.
 
 use std::fmt;
 use std::ops::Deref;
@@ -12,7 +12,7 @@ use crate::{Time, outlasts};
 pub struct Hold {
     /// `None` is never.
     pub expiry: Option<Time>,
-    /// Shared by the entries that were added together. Those of a list have none.
+    /// Shared by the entries that were added together. Entries from a list have none.
     pub origin: Option<Arc<Origin>>,
 }
 
@@ -25,7 +25,7 @@ impl Hold {
         Self { expiry, origin: Some(Arc::new(Origin { added_at, reason })) }
     }
 
-    /// The longer life of the two. The origin stays, unless `later` gives another reason.
+    /// Keeps the later expiry of the two. The origin stays, unless `later` gives another reason.
     pub fn merged(&self, later: &Self) -> Self {
         let is_new_case = later.reason().is_some() && later.reason() != self.reason();
         Self {
@@ -56,7 +56,7 @@ pub struct Reason(Arc<str>);
 impl Reason {
     const MAX_BYTES: usize = 256;
 
-    /// For a text that nobody could be asked to shorten.
+    /// Cuts an overlong text instead of refusing it, for reasons that no user has typed.
     pub fn shortened(text: &str) -> Self {
         Self(text[..text.floor_char_boundary(Self::MAX_BYTES)].into())
     }

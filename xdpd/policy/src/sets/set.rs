@@ -44,7 +44,7 @@ pub struct Set {
     /// Present if the file defines the set.
     pub config: Option<Arc<SetConfig>>,
     pub file: Entries,
-    /// A holder stays here without entries, and keeps the set alive without the file.
+    /// A holder stays here even without entries, which keeps a set alive that the file lacks.
     pub runtime: BTreeMap<Holder, Entries>,
 }
 
@@ -65,7 +65,8 @@ impl Set {
         !self.runtime.is_empty()
     }
 
-    /// Lifts all the entries of some holders. An empty feed stays, to show that it has been fetched.
+    /// Removes the entries of the `lifted` holders. An empty feed stays, to show that it was
+    /// fetched.
     pub fn clear_runtime(&mut self, lifted: impl Fn(&Holder) -> bool) {
         self.runtime.retain(|holder, entries| {
             holder.is_a_feed() || !entries.is_empty() && (holder.is_a_source() || !lifted(holder))
@@ -73,7 +74,7 @@ impl Set {
     }
 
     pub fn bans_by_limits(&self) -> usize {
-        self.runtime.iter().filter(|(holder, _)| holder.is_a_limit()).map(|it| it.1.len()).sum()
+        self.runtime.iter().filter(|(holder, _)| holder.is_a_limit()).map(|held| held.1.len()).sum()
     }
 
     pub fn held_by(&self, holder: &Holder) -> &Entries {
@@ -100,18 +101,18 @@ impl Set {
         self.config.as_ref().map(|config| config.widths).unwrap_or_default()
     }
 
-    /// The prefix in `exclude`, or the entry of a set that is named there, that holds all of `inner`.
+    /// Returns the excluded prefix, or the entry of an excluded set, that contains all of `inner`.
     pub fn exclusion(&self, inner: Prefix, all: &Sets) -> Option<Prefix> {
         let has_it_whole = |other: &&Self| {
             container(other.exclude(), inner).is_none() && inside(other.exclude(), inner).is_empty()
         };
         let others = self.exclude_sets().iter().filter_map(|name| all.get(name));
         container(self.exclude(), inner).or_else(|| {
-            others.filter(has_it_whole).find_map(|it| Some(it.container(inner)?.prefix))
+            others.filter(has_it_whole).find_map(|other| Some(other.container(inner)?.prefix))
         })
     }
 
-    /// The file comes first.
+    /// Returns each holder with its entries, the file first.
     pub fn holders(&self) -> impl Iterator<Item = (&Holder, &Entries)> {
         [(Holder::file(), &self.file)].into_iter().chain(&self.runtime)
     }
@@ -126,7 +127,7 @@ impl Set {
         [(Holder::file(), &self.file, &later.file)].into_iter().chain(runtime)
     }
 
-    /// Makes here the single edits that led from one state of the set to a later one.
+    /// Repeats on this set the single edits that led from `from` to `to`.
     pub fn replay(&mut self, from: &Self, to: &Self) {
         for (holder, entries) in &to.runtime {
             let own = self.held_by_mut(holder);
@@ -140,13 +141,13 @@ impl Set {
     pub fn container(&self, inner: Prefix) -> Option<Entry<'_>> {
         let found = self
             .holders()
-            .filter_map(|(holder, it)| Some(Entry::new(holder, it.container(inner)?)));
+            .filter_map(|(holder, entries)| Some(Entry::new(holder, entries.container(inner)?)));
         found.max_by_key(|entry| entry.prefix.length())
     }
 
     /// An entry that makes all or a part of `prefix` a member.
     pub fn overlap(&self, prefix: Prefix, all: &Sets) -> Option<Entry<'_>> {
-        let is_member = |it: Prefix| self.exclusion(it, all).is_none();
+        let is_member = |part: Prefix| self.exclusion(part, all).is_none();
         let wider = self.container(prefix).filter(|_| is_member(prefix));
         wider.or_else(|| self.inside(prefix).find(|entry| is_member(entry.prefix)))
     }
@@ -154,7 +155,11 @@ impl Set {
     /// The entries that are `region` or lie inside it, sorted.
     pub fn inside(&self, region: Prefix) -> impl Iterator<Item = Entry<'_>> {
         let shares = self.holders().filter(|(_, entries)| !entries.is_empty());
-        shares.map(move |(holder, it)| it.inside(region).map(|it| Entry::new(holder, it))).kmerge()
+        shares
+            .map(move |(holder, entries)| {
+                entries.inside(region).map(|entry| Entry::new(holder, entry))
+            })
+            .kmerge()
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
@@ -170,7 +175,7 @@ impl Set {
         let sources = |set: &Self| {
             set.config
                 .as_ref()
-                .map(|it| (it.feeds.clone(), it.crowdsec.clone()))
+                .map(|config| (config.feeds.clone(), config.crowdsec.clone()))
                 .unwrap_or_default()
         };
         sources(self) == sources(other)

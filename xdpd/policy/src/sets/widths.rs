@@ -18,14 +18,14 @@ const IN_USE_V6: [(u16, u8); 7] = [
     (0x2C00, 12),
 ];
 
-/// The shortest prefixes that a set takes, if its config says so.
+/// The shortest prefixes that a set accepts, where its config sets them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Widths {
     pub min_prefix4: Option<u8>,
     pub min_prefix6: Option<u8>,
 }
 
-/// Which limit holds where the set's config gives none.
+/// Decides the shortest prefix for a set whose config sets none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Oversight {
     /// No limit: an admin wrote the entry into the config, or gave `--force`.
@@ -72,8 +72,7 @@ impl Widths {
         Ok(())
     }
 
-    /// The same check for an entry that comes through the API, where `--force` is the way past a
-    /// limit that the config has not set.
+    /// Checks an entry from the API. `--force` lifts a default limit, but not one in the config.
     pub fn check_request(self, prefix: Prefix, oversight: Oversight) -> Result<()> {
         self.check(prefix, Oversight::Trusted)?;
         if self.check(prefix, oversight).is_err() {

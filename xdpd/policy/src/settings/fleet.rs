@@ -22,7 +22,7 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// Without a slash at its end.
+    /// The prefix of the fleet's keys in etcd, without a trailing slash.
     pub fn prefix(&self) -> &str {
         self.prefix.as_deref().unwrap_or("/xdpd").trim_end_matches('/')
     }

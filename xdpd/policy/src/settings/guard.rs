@@ -18,7 +18,7 @@ keywords! {
 }
 
 impl WebhookFormat {
-    /// Chat services refuse a body with keys that they do not know.
+    /// Picks the format by the URL's host. Chat services refuse keys that they do not know.
     fn expected_at(url: &Url) -> Self {
         let host = url.host().to_ascii_lowercase();
         let is_at = |domains: &[&str]| {
@@ -76,7 +76,7 @@ impl Guard {
         Duration::from_secs(self.hold().0.into())
     }
 
-    /// `None` if it is not set, and there is no webhook to go by.
+    /// Returns the format that is set, or else the one for the webhook's host, if there is one.
     pub fn webhook_format(&self) -> Option<WebhookFormat> {
         self.webhook_format.or_else(|| self.webhook.as_ref().map(WebhookFormat::expected_at))
     }
@@ -85,18 +85,19 @@ impl Guard {
         self.exclude.as_deref().unwrap_or_default()
     }
 
-    /// Those that `exclude` names.
+    /// The sets that `exclude` names.
     pub fn sets(&self) -> impl Iterator<Item = &Name> {
         self.exclude().iter().filter_map(AddressMatch::set)
     }
 
-    /// The match of the excluded sources, or with a sign of `!` that of all others.
+    /// Returns a `src` match for the excluded sources, or for all others if `sign` is `!`.
     pub fn sources(&self, sign: &str) -> Option<Match> {
-        let texts: Vec<_> = self.exclude().iter().map(|it| format!("{sign}{it}")).collect();
+        let texts: Vec<_> = self.exclude().iter().map(|source| format!("{sign}{source}")).collect();
         Match::parse(Field::Src, &texts).ok()?
     }
 
-    /// The guard's rules are stored without `exclude`, so that a change of it holds at once.
+    /// Adds `exclude` to the guard's rules. They are stored without it, so a change applies at
+    /// once.
     pub(crate) fn with_exclusions<'a>(
         &self,
         rules: impl Iterator<Item = &'a Arc<Rule>>,

@@ -66,7 +66,7 @@ impl Interface {
 
 keywords!(Mode, "a mode": Auto = "auto", Native = "native", Generic = "generic");
 
-/// How long NAPI is deferred. Zero leaves the NIC alone.
+/// How long NAPI is deferred. Zero leaves the NIC's own setting alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Batching(pub Duration);
 

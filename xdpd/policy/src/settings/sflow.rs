@@ -21,7 +21,7 @@ pub struct Sflow {
 }
 
 impl Sflow {
-    /// One packet in so many is sent.
+    /// One packet in this many is sent.
     pub fn sample(&self) -> u32 {
         self.sample.map_or(1000, NonZeroU32::get)
     }
@@ -36,7 +36,10 @@ pub struct Collector {
 
 impl Collector {
     fn parse(text: &str) -> Option<Self> {
-        let bare = text.trim_matches(['[', ']']).parse().map(|it: IpAddr| (it, USUAL_PORT).into());
+        let bare = text
+            .trim_matches(['[', ']'])
+            .parse()
+            .map(|address: IpAddr| (address, USUAL_PORT).into());
         if let Ok(address) = text.parse::<SocketAddr>().or(bare) {
             return Some(Self { host: address.ip().to_string(), port: address.port() });
         }
@@ -54,7 +57,7 @@ impl FromStr for Collector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Self::parse(text).filter(|it| it.port != 0).ok_or_else(|| {
+        Self::parse(text).filter(|collector| collector.port != 0).ok_or_else(|| {
             let forms = "192.0.2.9, [2001:db8::9]:6343 or flows.example:6343";
             format!("{} is not a collector; write it like {forms}", quoted(text))
         })

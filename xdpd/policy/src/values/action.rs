@@ -43,13 +43,13 @@ impl Action {
         matches!(self, Self::Drop | Self::Reject)
     }
 
-    /// Whether it lets a packet go somewhere, whatever the later rules say.
+    /// Whether the action lets a packet through to somewhere. `continue` leaves that open.
     pub fn admits(&self) -> bool {
         !self.drops() && *self != Self::Continue
     }
 
-    /// Whether the packet is meant for this host's stack. A route leaves local addresses to it, and
-    /// another program is taken to do the same.
+    /// Whether the packet goes to this host's stack. `route` passes packets for local addresses,
+    /// and another program is assumed to do the same.
     pub fn delivers(&self) -> bool {
         match self {
             Self::Pass | Self::Cpu(_) | Self::Route | Self::Program(_) => true,
@@ -58,7 +58,7 @@ impl Action {
         }
     }
 
-    /// Whether the frame may leave the driver's own receive path, and a stripped VLAN tag with it.
+    /// Whether the frame may leave the driver's receive path, which loses a stripped VLAN tag.
     pub fn diverts(&self) -> bool {
         match self {
             Self::Pass | Self::Drop | Self::Continue => false,

@@ -41,7 +41,7 @@ impl fmt::Display for Cpus {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PoolCpus {
-    /// Those on the NIC's NUMA node that do not serve its interrupts.
+    /// The CPUs on the NIC's NUMA node that do not serve its interrupts.
     Auto,
     Listed(Cpus),
 }
@@ -67,7 +67,7 @@ impl fmt::Display for PoolCpus {
     }
 }
 
-/// One element of a list of CPUs, as it is written. The elements are joined and then read as one.
+/// One unparsed element of a list of CPUs. The elements are joined, and then parsed as one text.
 struct Element(String);
 
 impl FromStr for Element {

@@ -1,4 +1,4 @@
-//! The values that a rule's fields take.
+//! The values that a rule's match fields take.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -19,7 +19,7 @@ fn number(text: &str) -> Option<u32> {
     u32::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))
 }
 
-/// A number, or a range of them.
+/// An inclusive range of numbers, which may be a single one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
     pub first: u32,
@@ -51,7 +51,7 @@ impl fmt::Display for Span {
     }
 }
 
-/// A span that ends at `MAX` or before, for a setting outside a rule.
+/// A [`Span`] that ends at `MAX` at the latest, for a setting outside a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct UpTo<const MAX: u32>(Span);
 
@@ -187,7 +187,7 @@ pub struct TcpFlags {
 impl TcpFlags {
     const NAMES: [&str; 8] = ["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr"];
 
-    /// These flags, without the other ones among FIN, SYN, RST and ACK.
+    /// Matches packets that have these flags, and no other among FIN, SYN, RST and ACK.
     pub fn like(flags: u8) -> Self {
         Self { set: flags, clear: !flags & 0x17 }
     }
@@ -197,9 +197,9 @@ impl TcpFlags {
         self.set
     }
 
-    /// Of those that are set.
+    /// Returns the names of the flags that are set.
     pub fn names_of(flags: u8) -> impl Iterator<Item = &'static str> {
-        (0..).zip(Self::NAMES).filter(move |(bit, _)| flags >> bit & 1 != 0).map(|it| it.1)
+        (0..).zip(Self::NAMES).filter(move |(bit, _)| flags >> bit & 1 != 0).map(|named| named.1)
     }
 
     pub fn accepts(self, flags: u8) -> bool {
@@ -244,7 +244,7 @@ impl fmt::Display for TcpFlags {
 pub struct Mac(pub [u8; 6]);
 
 impl Mac {
-    /// As a key for the tries that also hold IPv6 prefixes.
+    /// Returns the address as an IPv6 /48, so that the tries for prefixes can hold it.
     pub fn as_prefix(self) -> Prefix {
         let mut bytes = [0; 16];
         bytes[..6].copy_from_slice(&self.0);
@@ -308,7 +308,7 @@ impl AddressMatch {
 }
 
 impl PartialEq for AddressMatch {
-    /// By meaning: host bits that were cleared make no difference.
+    /// Compares the addresses that are meant, so host bits that were cleared make no difference.
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Block(this), Self::Block(other)) => this.prefixes().eq(other.prefixes()),

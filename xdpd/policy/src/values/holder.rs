@@ -51,7 +51,7 @@ impl Holder {
         Self(format!("{LIMIT_PREFIX}{rule}").into())
     }
 
-    /// Each URL has its own, so that one which fails keeps its last good list. All show as `feed`.
+    /// Each URL has its own holder, so a failing one keeps its last good list. All show as `feed`.
     pub fn of_feed(url: &Url) -> Self {
         Self(format!("{FEED_PREFIX}{}", short_hash(&url.to_string())).into())
     }
@@ -61,12 +61,12 @@ impl Holder {
         Self(text.into())
     }
 
-    /// The same name, for the entries that this client adds.
+    /// Tags the holder as that of the entries which one client adds.
     pub fn added_by(&self, client: &ClientTag) -> Self {
         Self(format!("{self}{}", client.0).into())
     }
 
-    /// The same name, for the list that it loads with `set load`.
+    /// Tags the holder as that of the list which it loads with `set load`.
     pub fn for_load(&self) -> Self {
         Self(format!("{self}{LOAD_TAG}").into())
     }
@@ -84,12 +84,12 @@ impl Holder {
         self.0.starts_with(FEED_PREFIX)
     }
 
-    /// Whether its entries are a copy of something elsewhere, which no local command changes.
+    /// Whether the holder mirrors a remote source, so that no local command changes its entries.
     pub fn is_a_source(&self) -> bool {
         self.is_a_feed() || self == Self::crowdsec() || self == Self::fleet()
     }
 
-    /// Whether it is one of xdpd's own.
+    /// Whether the name belongs to xdpd itself, so that users may not add entries under it.
     pub fn is_reserved(&self) -> bool {
         self.is_a_source() || self.is_a_limit() || matches!(&*self.0, "file" | "guard" | "feed")
     }
@@ -100,7 +100,7 @@ impl Holder {
     }
 }
 
-/// Nearly any text, since a jail's name is not ours to choose.
+/// Accepts nearly any text, because fail2ban's jails may have any name.
 impl FromStr for Holder {
     type Err = String;
 
@@ -150,7 +150,7 @@ impl serde::Serialize for Holder {
 pub struct ClientTag(String);
 
 impl ClientTag {
-    /// `subject` is as the config's `clients` have it.
+    /// `subject` is written as in the config's `clients`.
     pub fn of(subject: &str) -> Self {
         Self(format!("{TAG_MARK}client={}", short_hash(subject)))
     }

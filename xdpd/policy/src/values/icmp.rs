@@ -53,7 +53,7 @@ impl IcmpName {
         self.2
     }
 
-    /// As the programs see the field.
+    /// Returns the field's values in the datapath, where ICMPv6 types have an offset added.
     pub(crate) fn keys(self) -> impl Iterator<Item = u32> {
         self.1.into_iter().chain(self.2.map(|number| number + ICMPV6_TYPES))
     }
@@ -63,8 +63,8 @@ impl FromStr for IcmpName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        NAMES.iter().copied().find(|it| it.0.eq_ignore_ascii_case(text)).ok_or_else(|| {
-            let names = NAMES.iter().map(|it| it.0).join(", ");
+        NAMES.iter().copied().find(|name| name.0.eq_ignore_ascii_case(text)).ok_or_else(|| {
+            let names = NAMES.iter().map(|name| name.0).join(", ");
             format!("{} is not an ICMP type; use 0 to 255, or one of {names}", quoted(text))
         })
     }

@@ -38,7 +38,7 @@ macro_rules! name_type {
 }
 
 name_type! {
-    /// Of a rule, set, pool or forward.
+    /// The name of a rule, set, pool or forward.
     Name
 }
 
@@ -52,7 +52,7 @@ impl Name {
         Self(BLOCK_SET.into())
     }
 
-    /// Of one of the guard's rules.
+    /// The name of one of the guard's rules.
     pub fn of_guard(number: u32) -> Self {
         Self(format!("guard-{number}").into())
     }
@@ -82,7 +82,7 @@ impl FromStr for Name {
 }
 
 impl DeviceName {
-    /// For a policy that is only tried, and needs some interface.
+    /// A stand-in for test runs, whose policy needs some interface.
     pub fn any() -> Self {
         Self("any".into())
     }

@@ -2,10 +2,10 @@
 
 use xdpd_lists::Prefix;
 
-/// What is left of some aggregated prefixes without others.
+/// Returns `prefixes` with `holes` cut out. Both lists must be [`aggregated`].
 pub fn without(prefixes: &[Prefix], holes: &[Prefix]) -> Vec<Prefix> {
     let mut left = Vec::new();
-    for &prefix in prefixes.iter().filter(|&&it| container(holes, it).is_none()) {
+    for &prefix in prefixes.iter().filter(|&&outer| container(holes, outer).is_none()) {
         let mut next = Some(prefix.bits());
         for hole in inside(holes, prefix) {
             if let Some(first) = next.filter(|&first| first < hole.bits()) {
@@ -40,13 +40,13 @@ pub fn aggregated(mut prefixes: Vec<Prefix>) -> Vec<Prefix> {
     kept
 }
 
-/// The one of some aggregated prefixes that holds all of `inner`.
+/// Returns the prefix in an [`aggregated`] list that contains all of `inner`.
 pub fn container(aggregated: &[Prefix], inner: Prefix) -> Option<Prefix> {
     let before = &aggregated[..aggregated.partition_point(|&prefix| prefix <= inner)];
     before.last().copied().filter(|prefix| prefix.contains(inner))
 }
 
-/// Those of some sorted prefixes that are `region` or lie inside it.
+/// Returns the part of a sorted list that equals `region` or lies inside it.
 pub fn inside(sorted: &[Prefix], region: Prefix) -> &[Prefix] {
     let rest = &sorted[sorted.partition_point(|&prefix| prefix < region)..];
     &rest[..rest.partition_point(|&prefix| prefix <= region.last_host())]

@@ -8,7 +8,7 @@ use crate::text::text_value;
 
 const HOUR: u64 = 3600;
 const DAY: u64 = 24 * HOUR;
-/// Of a period and of a burst, so that a bucket's time cannot overflow.
+/// The longest period and the longest burst, so that a bucket's clock cannot overflow.
 pub const MAX_SECONDS: u64 = 366 * DAY;
 const TIME_UNITS: [(&str, u64); 4] = [("d", DAY), ("h", HOUR), ("min", 60), ("s", 1)];
 
@@ -33,7 +33,7 @@ impl Rate {
         Self::Packets { count, seconds: 1, is_quota: false }
     }
 
-    /// So many of a burst's units, packets or bytes, in so many seconds.
+    /// Returns the rate as `(units, seconds)`. A unit is a packet, or a byte for a bit rate.
     pub fn units_per_seconds(self) -> (u64, u64) {
         match self {
             Self::Packets { count, seconds, .. } => (count, seconds),
@@ -61,13 +61,13 @@ impl Rate {
     }
 }
 
-/// Of a time like `10min`, which is a second at least.
+/// Parses a time like `10min`. Returns `None` for zero, or if it has a fraction of a second.
 fn whole_seconds(text: &str) -> Option<u64> {
     let time = humantime::parse_duration(text).ok()?;
     (time.subsec_nanos() == 0 && !time.is_zero()).then_some(time.as_secs())
 }
 
-/// The number and the largest unit that make so many seconds.
+/// Expresses a time in the largest unit that divides it: 120 gives `(2, "min")`.
 fn in_units(seconds: u64) -> (u64, &'static str) {
     let fitting = TIME_UNITS.into_iter().find(|unit| seconds.is_multiple_of(unit.1));
     fitting.map_or((seconds, "s"), |(unit, length)| (seconds / length, unit))
@@ -95,7 +95,7 @@ impl fmt::Display for Rate {
                 (_, unit) => write!(f, "{count}/{unit}"),
             },
             Self::BitsPerSecond(bits) => {
-                let fitting = Self::BIT_UNITS.into_iter().find(|it| bits.is_multiple_of(it.1));
+                let fitting = Self::BIT_UNITS.into_iter().find(|unit| bits.is_multiple_of(unit.1));
                 fitting.map_or(Err(fmt::Error), |(unit, scale)| write!(f, "{}{unit}", bits / scale))
             }
         }
@@ -104,7 +104,7 @@ impl fmt::Display for Rate {
 
 text_value!(Rate);
 
-/// How long a ban lasts, or the guard holds a rule.
+/// A time in whole seconds, such as how long a ban lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Seconds(pub u32);
 
@@ -113,7 +113,7 @@ impl FromStr for Seconds {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let seconds = text.parse().ok().or_else(|| whole_seconds(text)?.try_into().ok());
-        seconds.filter(|&it| it > 0).map(Self).ok_or_else(|| {
+        seconds.filter(|&count| count > 0).map(Self).ok_or_else(|| {
             format!("{} is not a time from a second to a century, like 90s or 1h", quoted(text))
         })
     }

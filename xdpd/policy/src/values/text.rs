@@ -70,7 +70,7 @@ macro_rules! keywords {
 
 pub use {keywords, text_value};
 
-/// Reads a string, or a number as if it had been quoted.
+/// A serde visitor that reads a string, or a number as if it had been quoted.
 pub struct Scalar<T>(pub fn(&str) -> Result<T, String>);
 
 impl<T> Visitor<'_> for Scalar<T> {
@@ -155,7 +155,7 @@ impl<'de, T: Value> Deserialize<'de> for AnyOf<T> {
 
 /// Reads a string, a number or a list of them.
 pub struct OneOrMore<'a, T> {
-    /// Gives the values in one text.
+    /// Parses one string, which may hold several values.
     pub parse: &'a dyn Fn(&str) -> Result<Vec<T>, String>,
     pub takes_booleans: bool,
 }

@@ -34,7 +34,7 @@ impl Time {
         Self::from_millis(self.0.saturating_add(seconds.saturating_mul(1000)))
     }
 
-    /// Zero if `later` has passed.
+    /// Returns the time from this to `later`, or zero if that is earlier.
     pub fn until(self, later: Self) -> Duration {
         Duration::from_millis((later.0 - self.0).max(0) as u64)
     }

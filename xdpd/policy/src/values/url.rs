@@ -8,11 +8,11 @@ use itertools::Itertools;
 
 use crate::text::{Value, text_value};
 
-/// What an export has in place of a token.
+/// An export has this in place of a token.
 const REDACTED: &str = "REDACTED";
 const SECRET_NAMES: [&str; 8] = ["token", "key", "secret", "pass", "auth", "sig", "licen", "cred"];
 
-/// `Display` gives all of it, and is for the store. Messages use [`Url::shown`].
+/// `Display` prints the whole URL, for the store. Messages must use [`Url::shown`].
 #[derive(Clone, PartialEq, Eq)]
 pub struct Url(pub Uri);
 
@@ -31,10 +31,11 @@ impl Url {
         format!("{}://{}{port}", self.0.scheme_str().unwrap_or_default(), self.host())
     }
 
-    /// The origin, and the file's name if it has an extension.
+    /// The part that is safe to show: the origin, and the file's name if it has an extension.
     pub fn shown(&self) -> String {
         let (folder, file) = self.0.path().rsplit_once('/').unwrap_or_default();
-        let file = Some(file).filter(|it| it.contains('.') && !it.split('.').any(looks_random));
+        let file =
+            Some(file).filter(|name| name.contains('.') && !name.split('.').any(looks_random));
         let path = match file {
             Some(file) if folder.is_empty() => format!("/{file}"),
             Some(file) => format!("/.../{file}"),
@@ -46,40 +47,58 @@ impl Url {
 
     /// The login, the values of parameters that are named like a secret, and what looks random.
     pub fn secrets(&self) -> Vec<&str> {
-        let login = self.0.authority().and_then(|it| it.as_str().rsplit_once('@')).map(|it| it.0);
-        let in_path = self.0.path().split(['/', '.']).filter(|it| looks_random(it));
+        let login = self
+            .0
+            .authority()
+            .and_then(|authority| authority.as_str().rsplit_once('@'))
+            .map(|parts| parts.0);
+        let in_path = self.0.path().split(['/', '.']).filter(|part| looks_random(part));
         let in_query = self.0.query().unwrap_or_default().split('&').filter_map(|parameter| {
             let (name, value) = parameter.split_once('=').unwrap_or(("", parameter));
-            let is_named = SECRET_NAMES.iter().any(|it| name.to_ascii_lowercase().contains(it));
+            let is_named =
+                SECRET_NAMES.iter().any(|secret| name.to_ascii_lowercase().contains(secret));
             (is_named || name.is_empty() && value.len() >= 8 || looks_random(value))
                 .then_some(value)
         });
-        login.into_iter().chain(in_path).chain(in_query).filter(|it| !it.is_empty()).collect()
+        login
+            .into_iter()
+            .chain(in_path)
+            .chain(in_query)
+            .filter(|secret| !secret.is_empty())
+            .collect()
     }
 
-    /// For an export to someone who is no admin, and gets no chance at a token that was not recognised.
+    /// Hides the whole path and query, for an export to a client that is no admin. Unlike
+    /// [`Url::redacted`], this cannot leak a token that was not recognised as one.
     pub fn withheld(&self) -> Self {
-        match self.0.path_and_query().is_none_or(|it| it == "/") {
+        match self.0.path_and_query().is_none_or(|rest| rest == "/") {
             true => self.redacted(),
             false => Self(format!("{}/{REDACTED}", self.origin()).parse().unwrap_or_default()),
         }
     }
 
-    /// For an export. A config that has the result is refused.
+    /// Replaces the secrets, for an export. The result is refused if it is put back in a config.
     pub fn redacted(&self) -> Self {
         let secrets = self.secrets();
         let hide = |part| if secrets.contains(&part) { REDACTED } else { part };
-        let has_login = self.0.authority().is_some_and(|it| it.as_str().contains('@'));
+        let has_login =
+            self.0.authority().is_some_and(|authority| authority.as_str().contains('@'));
         let login = if has_login { format!("://{REDACTED}@") } else { "://".into() };
-        let path = self.0.path().split('/').map(|it| it.split('.').map(hide).join(".")).join("/");
+        let path = self
+            .0
+            .path()
+            .split('/')
+            .map(|segment| segment.split('.').map(hide).join("."))
+            .join("/");
         let parameter = |text| str::splitn(text, 2, '=').map(hide).join("=");
-        let query = self.0.query().map(|it| format!("?{}", it.split('&').map(parameter).join("&")));
+        let query =
+            self.0.query().map(|query| format!("?{}", query.split('&').map(parameter).join("&")));
         let text = self.origin().replacen("://", &login, 1) + &path + &query.unwrap_or_default();
         Self(text.parse().unwrap_or_default())
     }
 }
 
-/// A long run that mixes letters and digits, or many capitals and small letters.
+/// Whether the text has a long run that mixes letters and digits, or upper and lower case.
 fn looks_random(text: &str) -> bool {
     let is_mixed = |run: &str| {
         let has_digits = run.contains(char::is_numeric) && run.contains(char::is_alphabetic);
@@ -160,9 +179,9 @@ mod tests {
                 (&*url.shown(), &*url.redacted().to_string()),
                 (shown, exported.unwrap_or(text))
             );
-            assert!(
-                exported.is_none_or(|it| it.parse::<Url>().unwrap_err().contains("put it back"))
-            );
+            assert!(exported.is_none_or(|redacted| {
+                redacted.parse::<Url>().unwrap_err().contains("put it back")
+            }));
         }
     }
 }

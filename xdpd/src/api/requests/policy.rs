@@ -107,7 +107,7 @@ fn matches(given: &v1::Rule) -> Result<Vec<Match>> {
     Field::ALL.into_iter().filter_map(|field| on(field).transpose()).collect()
 }
 
-/// A capture's, which is checked as a rule's matches are.
+/// Parses a capture's filter, and checks it as a rule's matches are checked.
 pub fn filter(given: Option<&v1::Rule>) -> Result<Vec<Match>> {
     let matches = given.map_or(Ok(Vec::new()), matches)?;
     let rule = Rule::new(parse("name", "filter")?, matches, Action::Pass);

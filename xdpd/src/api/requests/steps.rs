@@ -27,7 +27,7 @@ fn prefixes(blocks: &[Block], warnings: &mut Vec<String>) -> Result<Vec<Prefix>>
     Ok(prefixes)
 }
 
-/// Whether it is both very wide and written with host bits, like `192.0.2.7/2`.
+/// Whether a block is very wide and also has host bits, like `192.0.2.7/2`.
 fn looks_cut_off(block: &Block) -> bool {
     let is_too_wide = |prefix| Widths::default().check(prefix, Oversight::SingleEntry).is_err();
     block.cleared_host_bits() && block.prefixes().any(is_too_wide)

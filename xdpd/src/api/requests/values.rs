@@ -32,21 +32,21 @@ pub fn expiry(ttl_seconds: i64) -> Result<Option<Time>> {
 
 pub fn address(text: &str) -> Result<Prefix> {
     let prefix = parse::<Block>("address", text)?.prefixes().exactly_one().ok();
-    prefix.filter(|it| it.length() == it.family().width()).ok_or_else(|| {
+    prefix.filter(|prefix| prefix.length() == prefix.family().width()).ok_or_else(|| {
         error!(Invalid, "{} is more than one address; test a single one", quoted(text))
     })
 }
 
-/// `None` if it is left out.
+/// Parses a field of a request, where an empty text means that it is left out.
 pub fn given<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<Option<T>> {
     (!text.trim().is_empty()).then(|| parse(key, text)).transpose()
 }
 
-/// Of entries that are being added.
+/// Parses the holder of entries that are being added. The default is `operator`.
 pub fn holder(text: &str) -> Result<Holder> {
     match given::<Holder>("holder", text)? {
-        Some(it) if it.is_reserved() => {
-            bail!(Invalid, "the holder {it} is xdpd's own; choose another name")
+        Some(holder) if holder.is_reserved() => {
+            bail!(Invalid, "the holder {holder} is xdpd's own; choose another name")
         }
         holder => Ok(holder.unwrap_or_else(|| Holder::operator().clone())),
     }
@@ -58,9 +58,9 @@ pub fn reason(text: &str) -> Result<Option<Reason>> {
 
 pub fn holder_to_lift(text: &str) -> Result<Option<Holder>> {
     match given::<Holder>("holder", text)? {
-        Some(it) if it.is_reserved() && !it.is_a_limit() => bail!(
+        Some(holder) if holder.is_reserved() && !holder.is_a_limit() => bail!(
             Refused,
-            "the entries of {it} change only at their source; for the fleet's use --fleet, and to \
+            "the entries of {holder} change only at their source; for the fleet's use --fleet, and to \
              spare an address here, list it in the set's exclude"
         ),
         holder => Ok(holder),

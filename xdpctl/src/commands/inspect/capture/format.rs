@@ -10,7 +10,7 @@ use crate::pcap::{Encoder, summarize};
 
 pub enum Format {
     Pcapng(Encoder),
-    /// A line for each packet, and those that have not been taken yet.
+    /// A line of text for each packet. Holds the lines that have not been taken yet.
     Lines(Vec<u8>),
 }
 
@@ -26,7 +26,7 @@ impl Format {
         if let Self::Pcapng(encoder) = self { encoder.finish(skipped) } else { Ok(()) }
     }
 
-    /// What is ready to be written.
+    /// Takes the bytes that are ready to be written.
     pub fn take(&mut self) -> Vec<u8> {
         match self {
             Self::Pcapng(encoder) => encoder.take(),
@@ -38,6 +38,6 @@ impl Format {
 fn line(packet: &CapturedPacket) -> String {
     let CapturedPacket { time_ns, frame, length, action, detail, rule, .. } = packet;
     let time = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(*time_ns));
-    let [detail, rule] = [detail, rule].map(|it| if it.is_empty() { "-" } else { it });
+    let [detail, rule] = [detail, rule].map(|text| if text.is_empty() { "-" } else { text });
     format!("{time}  {action:<8}  {detail:<9}  {rule:<14}  {}, {length} bytes", summarize(frame))
 }

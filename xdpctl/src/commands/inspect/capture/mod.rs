@@ -25,11 +25,11 @@ use crate::signals::interruption;
 use crate::words::counted;
 use format::Format;
 
-/// How long a reader gets, after an interruption, to take what is left.
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+/// How long the output's reader gets, after an interruption, to take what is left.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-struct Tally {
+struct Counts {
     captured: u64,
     skipped: u64,
 }
@@ -46,7 +46,7 @@ pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
     let request =
         CaptureRequest { interface: interface.clone(), actions, rule, sample, snap_length, filter };
     let mut stream = client.capture(request).await?.into_inner();
-    // Only now that the capture is on, so that a mistyped flag does not empty an earlier file.
+    // Open the file only once the capture is on, so that a mistyped flag does not empty it.
     let chosen = next(&mut stream).await?.interface;
     let interface = if interface.is_empty() { chosen } else { interface };
     let file = open(write.as_deref().unwrap_or(Path::new("-")))?;
@@ -59,16 +59,16 @@ pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
         Some(_) => Format::Pcapng(Encoder::new(&interface, snap_length)?),
         None => Format::Lines(Vec::new()),
     };
-    let mut tally = Tally::default();
-    let most = count.unwrap_or(u64::MAX);
+    let mut counts = Counts::default();
+    let max_packets = count.unwrap_or(u64::MAX);
     let (ended, is_interrupted) = tokio::select! {
-        ended = copy(&mut stream, &mut format, &chunks, most, &mut tally) => (ended, false),
+        ended = copy(&mut stream, &mut format, &chunks, max_packets, &mut counts) => (ended, false),
         () = reader_gone => (Ok(()), false),
         () = chunks.closed() => (Ok(()), false),
         () = &mut interruption => (Ok(()), true),
     };
     drop(stream);
-    format.finish(tally.skipped)?;
+    format.finish(counts.skipped)?;
     let finish = async move {
         let _ = chunks.send(format.take()).await;
         drop(chunks);
@@ -78,13 +78,13 @@ pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
         if !is_interrupted {
             interruption.await;
         }
-        tokio::time::sleep(LAST_CHANCE).await;
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
     };
     let written = tokio::select! {
         written = finish => written,
         () = give_up => Err(io::Error::other("its reader has stalled")),
     };
-    let Tally { captured, skipped } = tally;
+    let Counts { captured, skipped } = counts;
     complain("xdpctl", &format!("{} captured, {skipped} skipped", counted(captured, "packet")));
     if skipped > 0 {
         complain("note", "to skip fewer, raise --sample or lower --snap-length");
@@ -101,19 +101,19 @@ async fn copy(
     stream: &mut Streaming<CaptureResponse>,
     format: &mut Format,
     chunks: &mpsc::Sender<Vec<u8>>,
-    most: u64,
-    tally: &mut Tally,
+    max_packets: u64,
+    counts: &mut Counts,
 ) -> Result {
     // Room is reserved first, so that an interruption loses no chunk.
-    while tally.captured < most
+    while counts.captured < max_packets
         && let Ok(room) = chunks.reserve().await
     {
         room.send(format.take());
         let CaptureResponse { packets, skipped, .. } = next(stream).await?;
-        tally.skipped = skipped;
-        for packet in packets.iter().take((most - tally.captured) as usize) {
+        counts.skipped = skipped;
+        for packet in packets.iter().take((max_packets - counts.captured) as usize) {
             format.add(packet)?;
-            tally.captured += 1;
+            counts.captured += 1;
         }
     }
     Ok(())
@@ -128,7 +128,7 @@ fn refuse_terminal(out: &impl IsTerminal) -> Result {
     Ok(())
 }
 
-/// Unbuffered, so that a reader sees each packet at once.
+/// Opens the output without a buffer, so that a reader sees each packet at once.
 fn open(path: &Path) -> Result<File> {
     if path == "-" {
         return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());

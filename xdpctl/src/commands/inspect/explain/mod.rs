@@ -67,7 +67,7 @@ pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> R
     Ok(report.sum_up()?)
 }
 
-/// Not one of the runtime's threads, which would keep the process waiting for a quiet pipe.
+/// Reads on a plain thread. One of tokio's would keep the process waiting for a quiet pipe.
 fn spawn_reader(path: &Path, frames: mpsc::Sender<Frame>) -> Result<JoinHandle<(Notes, Result)>> {
     let (name, input) = pcap::open(path)?;
     Ok(thread::spawn(move || {

@@ -60,9 +60,12 @@ impl Report {
             self.row(out, ["FRAME", "POLICY", "ACTION", "REASON", "RULE", "DETAIL", packet])?;
         }
         let number = label.number.to_string();
-        let mut row = |policy, it: &Fate, packet| {
-            let rule = it.rule.as_deref().unwrap_or("-");
-            self.row(out, [&number, policy, &it.action, &it.reason, rule, &detail(it), packet])
+        let mut row = |policy, shown: &Fate, packet| {
+            let rule = shown.rule.as_deref().unwrap_or("-");
+            self.row(
+                out,
+                [&number, policy, &shown.action, &shown.reason, rule, &detail(shown), packet],
+            )
         };
         match running {
             Some(running) => row("running", running, &label.packet).and(row("trial", fate, "")),
@@ -108,7 +111,7 @@ fn detail(fate: &Fate) -> String {
     if parts.is_empty() { "-".into() } else { parts.join(", ") }
 }
 
-/// Flat, in a fixed order, and without the keys that do not apply.
+/// One frame's JSON: flat, in a fixed order, and without the keys that do not apply.
 struct JsonLine {
     frame: u64,
     fate: Fate,

@@ -9,7 +9,7 @@ use xdpd_proto::v1::{ListPiece, TrialConfig};
 
 use crate::failure::{Failure, Result};
 
-/// It travels in one message, of at most 4 MiB.
+/// The config travels in one message of at most 4 MiB.
 const MAX_CONFIG_BYTES: usize = 4_000_000;
 const MAX_LIST_BYTES: usize = 256 << 20;
 const BYTES_PER_PIECE: usize = 1 << 20;
@@ -36,7 +36,7 @@ pub fn read(path: &Path) -> Result<(TrialConfig, Vec<ListPiece>)> {
     Ok((TrialConfig { name: path.display().to_string(), text }, files.pieces))
 }
 
-/// Paths start at the config's folder, as they do in it.
+/// Collects the files to send. Relative paths start at the config's folder.
 struct Files<'a> {
     dir: &'a Path,
     pieces: Vec<ListPiece>,
@@ -52,7 +52,7 @@ impl Files<'_> {
         let found = xdpd_lists::expand(&dir.join(pattern)).map_err(|cause| {
             Failure::Failed(format!("cannot read {}: {cause}", pattern.display()))
         })?;
-        Ok(found.iter().map(|it| it.strip_prefix(&dir).unwrap_or(it).into()).collect())
+        Ok(found.iter().map(|file| file.strip_prefix(&dir).unwrap_or(file).into()).collect())
     }
 
     fn send(&mut self, pattern: &Path, file: &Path) -> Result<Vec<u8>> {
@@ -61,7 +61,7 @@ impl Files<'_> {
         self.room -= bytes.len();
         // An empty list still takes a piece, to tell it from a missing one.
         let parts = bytes.chunks(BYTES_PER_PIECE).chain(bytes.is_empty().then_some(&[][..]));
-        let [path, file] = [pattern, file].map(|it| it.to_string_lossy().into_owned());
+        let [path, file] = [pattern, file].map(|name| name.to_string_lossy().into_owned());
         let piece = |part: &[u8]| ListPiece {
             path: path.clone(),
             file: file.clone(),
@@ -72,22 +72,24 @@ impl Files<'_> {
     }
 }
 
-fn read_file(path: &Path, most: usize, limit: &str) -> Result<Vec<u8>> {
+fn read_file(path: &Path, max_bytes: usize, limit: &str) -> Result<Vec<u8>> {
     let (name, mut bytes) = (path.display(), Vec::new());
-    match File::open(path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes)) {
-        Ok(length) if length <= most => Ok(bytes),
+    match File::open(path).and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
+    {
+        Ok(length) if length <= max_bytes => Ok(bytes),
         Ok(_) => Err(Failure::Failed(format!("{name} is too large: {limit}"))),
         Err(cause) => Err(Failure::Failed(format!("cannot read {name}: {cause}"))),
     }
 }
 
-/// Its drop-ins and its lists. One that does not parse names none: the daemon will say what is wrong.
+/// Returns the drop-ins and the lists that a config names. If it does not parse, both are empty,
+/// and the daemon will say what is wrong.
 fn named_in(config: &[u8], folder: &Path) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
     let text = xdpd_lists::decode_text(config).unwrap_or_default();
     let document: toml::Table = toml::from_str(&text).unwrap_or_default();
     let paths = |list: Option<&toml::Value>| {
         let texts = list.and_then(toml::Value::as_array).into_iter().flatten();
-        texts.filter_map(|it| Some(folder.join(it.as_str()?))).collect::<BTreeSet<_>>()
+        texts.filter_map(|text| Some(folder.join(text.as_str()?))).collect::<BTreeSet<_>>()
     };
     let sets = document.get("sets").and_then(toml::Value::as_table).into_iter().flatten();
     (paths(document.get("include")), sets.flat_map(|(_, set)| paths(set.get("files"))).collect())
