@@ -1,7 +1,6 @@
 //! One condition of a rule: a field, and the values that it may and may not have.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::de::DeserializeSeed;
 use serde::{Deserializer, Serialize, Serializer};
 use xdpd_abi::fields::{FIRST_FRAGMENT, Field, ICMPV6_TYPES, LATER_FRAGMENT, Syntax};
@@ -20,19 +19,22 @@ const LLC: (u32, u32) = (0, 0x05FF);
 const MAX_HOLES: usize = 64;
 
 /// A value as it was written, in its field's [`Syntax`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Display)]
 pub enum MatchValue {
     Number(Span),
     Fragment(FragmentKind),
     Protocol(Proto),
     EtherType(EtherType),
+    #[display("llc")]
     Llc,
     TcpFlags(TcpFlags),
     Address(AddressMatch),
     Mac(Mac),
     IcmpName(IcmpName),
     Payload(Payload),
+    #[display("{}", _0.word())]
     State(State),
+    #[display("!{_0}")]
     Not(Box<MatchValue>),
 }
 
@@ -81,25 +83,6 @@ fn state(text: &str) -> Result<State, String> {
     State::ALL.into_iter().find(|state| state.word().eq_ignore_ascii_case(text)).ok_or_else(|| {
         format!("{} is not a state; use established, related, listening or none", quoted(text))
     })
-}
-
-impl fmt::Display for MatchValue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(value) => value.fmt(f),
-            Self::Fragment(value) => value.fmt(f),
-            Self::Protocol(value) => value.fmt(f),
-            Self::EtherType(value) => value.fmt(f),
-            Self::Llc => f.write_str("llc"),
-            Self::TcpFlags(value) => value.fmt(f),
-            Self::Address(value) => value.fmt(f),
-            Self::Mac(value) => value.fmt(f),
-            Self::IcmpName(value) => value.fmt(f),
-            Self::Payload(value) => value.fmt(f),
-            Self::State(value) => f.write_str(value.word()),
-            Self::Not(value) => write!(f, "!{value}"),
-        }
-    }
 }
 
 /// The numbers, addresses or payloads that a field's values stand for, with `!` or without.

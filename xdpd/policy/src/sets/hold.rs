@@ -1,9 +1,9 @@
 //! One holder's claim on an entry: until when, since when and why.
 
-use std::fmt;
-use std::ops::Deref;
 use std::str::FromStr;
 use std::sync::Arc;
+
+use derive_more::{Deref, Display};
 
 use crate::text::text_value;
 use crate::{Time, outlasts};
@@ -50,7 +50,8 @@ pub struct Origin {
 }
 
 /// Free text, short enough to be stored with each entry.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deref, Display)]
+#[deref(forward)]
 pub struct Reason(Arc<str>);
 
 impl Reason {
@@ -70,20 +71,6 @@ impl FromStr for Reason {
             true => Ok(Self(text.into())),
             false => Err(format!("it may have {} bytes; shorten it", Self::MAX_BYTES)),
         }
-    }
-}
-
-impl Deref for Reason {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

@@ -1,9 +1,9 @@
 //! A set of addresses: the file's entries and those of each runtime holder, less what is excluded.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
+use derive_more::Display;
 use itertools::Itertools;
 use xdpd_lists::{Family, Prefix};
 
@@ -12,16 +12,11 @@ use crate::{Entries, Holder, Name, SetConfig, Time, Widths};
 
 pub const MAX_SETS: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display(rename_all = "lowercase")]
 pub enum Layer {
     File,
     Runtime,
-}
-
-impl fmt::Display for Layer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::File { "file" } else { "runtime" })
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

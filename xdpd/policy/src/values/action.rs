@@ -1,23 +1,27 @@
 //! What is done with a packet.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use xdpd_abi::tables::ActionKind;
 
 use crate::Name;
 use crate::error::quoted;
 use crate::text::text_value;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
+#[display(rename_all = "lowercase")]
 pub enum Action {
     Pass,
     Drop,
     Tx,
+    #[display("cpu:{_0}")]
     Cpu(Name),
+    #[display("forward:{_0}")]
     Forward(Name),
     Route,
     Xsk,
+    #[display("program:{_0}")]
     Program(Name),
     Reject,
     Continue,
@@ -93,23 +97,6 @@ impl FromStr for Action {
                  forward:NAME, route, xsk or program:NAME",
                 quoted(text)
             )),
-        }
-    }
-}
-
-impl fmt::Display for Action {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Pass => f.write_str("pass"),
-            Self::Drop => f.write_str("drop"),
-            Self::Reject => f.write_str("reject"),
-            Self::Continue => f.write_str("continue"),
-            Self::Tx => f.write_str("tx"),
-            Self::Route => f.write_str("route"),
-            Self::Xsk => f.write_str("xsk"),
-            Self::Cpu(pool) => write!(f, "cpu:{pool}"),
-            Self::Forward(name) => write!(f, "forward:{name}"),
-            Self::Program(name) => write!(f, "program:{name}"),
         }
     }
 }

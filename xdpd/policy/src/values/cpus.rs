@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -39,9 +40,10 @@ impl fmt::Display for Cpus {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
 pub enum PoolCpus {
     /// The CPUs on the NIC's NUMA node that do not serve its interrupts.
+    #[display("auto")]
     Auto,
     Listed(Cpus),
 }
@@ -58,16 +60,8 @@ impl FromStr for PoolCpus {
     }
 }
 
-impl fmt::Display for PoolCpus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.write_str("auto"),
-            Self::Listed(cpus) => cpus.fmt(f),
-        }
-    }
-}
-
 /// One unparsed element of a list of CPUs. The elements are joined, and then parsed as one text.
+#[derive(Display)]
 struct Element(String);
 
 impl FromStr for Element {
@@ -75,12 +69,6 @@ impl FromStr for Element {
 
     fn from_str(text: &str) -> Result<Self, String> {
         Ok(Self(text.into()))
-    }
-}
-
-impl fmt::Display for Element {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

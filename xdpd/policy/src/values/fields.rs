@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use derive_more::Display;
 use itertools::Itertools;
 use xdpd_lists::{Block, Family, Prefix};
 
@@ -52,7 +53,7 @@ impl fmt::Display for Span {
 }
 
 /// A [`Span`] that ends at `MAX` at the latest, for a setting outside a rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
 pub struct UpTo<const MAX: u32>(Span);
 
 impl<const MAX: u32> UpTo<MAX> {
@@ -70,12 +71,6 @@ impl<const MAX: u32> FromStr for UpTo<MAX> {
 
     fn from_str(text: &str) -> Result<Self, String> {
         Span::parse(text, MAX).map(Self)
-    }
-}
-
-impl<const MAX: u32> fmt::Display for UpTo<MAX> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 
@@ -240,7 +235,8 @@ impl fmt::Display for TcpFlags {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display)]
+#[display("{:02x}", _0.iter().format(":"))]
 pub struct Mac(pub [u8; 6]);
 
 impl Mac {
@@ -266,38 +262,19 @@ impl FromStr for Mac {
     }
 }
 
-impl fmt::Display for Mac {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(|byte| format!("{byte:02x}")).join(":"))
-    }
-}
-
 text_value!(Mac);
 
 /// An address, prefix or range.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, derive_more::FromStr)]
 pub struct Addresses(pub Block);
-
-impl FromStr for Addresses {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.parse().map(Self)
-    }
-}
-
-impl fmt::Display for Addresses {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 text_value!(Addresses);
 
 /// What `src` and `dst` take.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Display)]
 pub enum AddressMatch {
     Block(Block),
+    #[display("@{_0}")]
     Set(Name),
 }
 
@@ -333,12 +310,3 @@ impl FromStr for AddressMatch {
 }
 
 text_value!(AddressMatch);
-
-impl fmt::Display for AddressMatch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Block(block) => block.fmt(f),
-            Self::Set(name) => write!(f, "@{name}"),
-        }
-    }
-}

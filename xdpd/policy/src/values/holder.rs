@@ -1,11 +1,10 @@
 //! Who an entry or a rule belongs to. An entry stays in its set while anyone holds it.
 
 use std::borrow::Borrow;
-use std::fmt;
-use std::ops::Deref;
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 
+use derive_more::{Deref, Display};
 use sha2::{Digest, Sha256};
 
 use crate::error::quoted;
@@ -21,8 +20,22 @@ const LOAD_TAG: &str = "\tload";
 ///
 /// The tags keep entries apart that share a name: those that `set load` brought from those that
 /// were added one by one, and those of a client with the role `sets` from everyone else's.
-/// Use [`Holder::shown`] in messages and listings.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Use [`Holder::shown`] in messages and listings. Serde keeps the tags, for the state database.
+#[derive(
+    Clone,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Deref,
+    Display,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+#[serde(transparent)]
+#[deref(forward)]
 pub struct Holder(Arc<str>);
 
 macro_rules! built_in_holders {
@@ -112,36 +125,9 @@ impl FromStr for Holder {
     }
 }
 
-impl Deref for Holder {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.0
-    }
-}
-
 impl Borrow<str> for Holder {
     fn borrow(&self) -> &str {
         &self.0
-    }
-}
-
-impl fmt::Display for Holder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-/// Only the state database has holders as JSON, so the tags are read back too.
-impl<'de> serde::Deserialize<'de> for Holder {
-    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        String::deserialize(input).map(|text| Self::from_stored(&text))
-    }
-}
-
-impl serde::Serialize for Holder {
-    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.serialize_str(self)
     }
 }
 

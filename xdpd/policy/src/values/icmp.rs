@@ -1,15 +1,16 @@
 //! The names of ICMP and ICMPv6 types.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use itertools::Itertools;
 use xdpd_abi::fields::ICMPV6_TYPES;
 
 use crate::error::quoted;
 
 /// A name with its number in ICMP and in ICMPv6, so that one rule serves both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[display("{_0}")]
 pub struct IcmpName(&'static str, Option<u32>, Option<u32>);
 
 const NAMES: &[IcmpName] = &[
@@ -67,11 +68,5 @@ impl FromStr for IcmpName {
             let names = NAMES.iter().map(|name| name.0).join(", ");
             format!("{} is not an ICMP type; use 0 to 255, or one of {names}", quoted(text))
         })
-    }
-}
-
-impl fmt::Display for IcmpName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0)
     }
 }

@@ -3,13 +3,15 @@
 use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use itertools::Itertools;
 use xdpd_abi::inspection::MAX_PAYLOAD_BYTES;
 
 use crate::error::quoted;
 
 /// Patterns that must all be there.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
+#[display("{}", _0.iter().format(","))]
 pub struct Payload(pub Vec<Pattern>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,11 +74,5 @@ impl FromStr for Payload {
 
     fn from_str(text: &str) -> Result<Self, String> {
         text.split(',').map(|part| part.trim().parse()).try_collect().map(Self)
-    }
-}
-
-impl fmt::Display for Payload {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().format(",").fmt(f)
     }
 }

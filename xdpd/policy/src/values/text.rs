@@ -1,9 +1,9 @@
 //! Lets the config file, the API and the database share one spelling of each value.
 
 use std::fmt::{self, Display};
-use std::ops::Deref;
 use std::str::FromStr;
 
+use derive_more::Deref;
 use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
 
@@ -95,7 +95,8 @@ impl<T> Visitor<'_> for Scalar<T> {
 
 /// One value or a list. Empty only when it was left out: an empty list in a rule would match
 /// everything, which is the opposite of what it says.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deref)]
+#[deref(forward)]
 pub struct AnyOf<T>(Vec<T>);
 
 impl<T> Default for AnyOf<T> {
@@ -113,14 +114,6 @@ impl<T> From<T> for AnyOf<T> {
 impl<T> FromIterator<T> for AnyOf<T> {
     fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
         Self(values.into_iter().collect())
-    }
-}
-
-impl<T> Deref for AnyOf<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use http::Uri;
 use itertools::Itertools;
 
@@ -13,7 +14,7 @@ const REDACTED: &str = "REDACTED";
 const SECRET_NAMES: [&str; 8] = ["token", "key", "secret", "pass", "auth", "sig", "licen", "cred"];
 
 /// `Display` prints the whole URL, for the store. Messages must use [`Url::shown`].
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Display)]
 pub struct Url(pub Uri);
 
 impl Url {
@@ -123,12 +124,6 @@ impl FromStr for Url {
         };
         let url = text.parse().ok().filter(is_http);
         url.map(Self).ok_or_else(|| "that is no URL; write it like https://example.org/path".into())
-    }
-}
-
-impl fmt::Display for Url {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 
