@@ -108,10 +108,8 @@ fn remote(server: &str, cert: &Path, key: &Path, ca: &Path) -> Result<Endpoint> 
             .map_err(|why| Failure::Failed(format!("cannot read {}: {why}", path.display())))
     };
     let malformed = || Failure::Usage(format!("--server takes HOST:PORT, not {server:?}"));
-    let (host, _) = server
-        .rsplit_once(':')
-        .filter(|parts| parts.1.parse::<u16>().is_ok())
-        .ok_or_else(malformed)?;
+    let (host, port) = server.rsplit_once(':').ok_or_else(malformed)?;
+    port.parse::<u16>().map_err(|_| malformed())?;
     let tls = ClientTlsConfig::new()
         .domain_name(host.trim_matches(['[', ']']))
         .ca_certificate(Certificate::from_pem(read(ca)?))

@@ -4,6 +4,7 @@ use std::io::{self, BufWriter, Write};
 
 use clap::ValueEnum;
 use serde::Serialize;
+pub use xdpd_policy::error::one_line as plain;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
@@ -42,12 +43,6 @@ impl Output {
             io::stdout().write_all(describe(value).as_bytes())
         }
     }
-}
-
-/// Escapes control characters.
-pub fn plain(text: &str) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    if text.contains(char::is_control) { text.chars().map(escape).collect() } else { text.into() }
 }
 
 /// Prints a line on standard error.

@@ -1,6 +1,7 @@
 //! Names and wording that several commands share.
 
 use xdpd_abi::outcomes::Verdict;
+use xdpd_proto::v1::Volume;
 
 pub const ACTIONS: [&str; 6] = Verdict::WORDS;
 
@@ -43,4 +44,10 @@ pub fn abbreviate(mut amount: f64) -> String {
         }
     }
     format!("{:.1}E", amount / 1000.0)
+}
+
+/// Returns the passed packets and bits, and then the dropped packets and bits.
+pub fn packets_and_bits(volume: Volume) -> [u64; 4] {
+    let Volume { passed_packets, passed_bytes, dropped_packets, dropped_bytes } = volume;
+    [passed_packets, 8 * passed_bytes, dropped_packets, 8 * dropped_bytes]
 }

@@ -1,8 +1,9 @@
 //! A flag for each setting and rule option, made from the tables in the policy crate.
 
-use clap::{
-    Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Error, FromArgMatches, value_parser,
-};
+use std::any::TypeId;
+
+use clap::builder::{ValueParser, ValueParserFactory};
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Error, FromArgMatches};
 use xdpd_proto::{Texts, v1};
 
 /// A message with the flags that were given. A setting that is left out keeps its value.
@@ -22,16 +23,6 @@ trait FlagValue {
     fn read(given: &ArgMatches, key: &str) -> Self;
 }
 
-impl FlagValue for Option<String> {
-    fn configure(&self, flag: Arg) -> Arg {
-        flag
-    }
-
-    fn read(given: &ArgMatches, key: &str) -> Self {
-        given.get_one(key).cloned()
-    }
-}
-
 impl FlagValue for Vec<String> {
     fn configure(&self, flag: Arg) -> Arg {
         flag.action(ArgAction::Append)
@@ -42,23 +33,19 @@ impl FlagValue for Vec<String> {
     }
 }
 
-impl FlagValue for Option<u32> {
+impl<T: ValueParserFactory + Clone + Send + Sync + 'static> FlagValue for Option<T>
+where
+    T::Parser: Into<ValueParser>,
+{
     fn configure(&self, flag: Arg) -> Arg {
-        flag.value_parser(value_parser!(u32))
+        let flag = flag.value_parser(T::value_parser().into());
+        // `--block` alone means `--block true`.
+        let is_bool = TypeId::of::<T>() == TypeId::of::<bool>();
+        if is_bool { flag.num_args(0..=1).default_missing_value("true") } else { flag }
     }
 
     fn read(given: &ArgMatches, key: &str) -> Self {
-        given.get_one(key).copied()
-    }
-}
-
-impl FlagValue for Option<bool> {
-    fn configure(&self, flag: Arg) -> Arg {
-        flag.value_parser(value_parser!(bool)).num_args(0..=1).default_missing_value("true")
-    }
-
-    fn read(given: &ArgMatches, key: &str) -> Self {
-        given.get_one(key).copied()
+        given.get_one(key).cloned()
     }
 }
 

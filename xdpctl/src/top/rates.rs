@@ -7,7 +7,7 @@ use xdpd_proto::v1::{ErrorStats, InterfaceStats, Stats};
 
 use super::table::Cell::{self, Amount};
 use super::table::{Row, Table};
-use crate::words::{ACTIONS, abbreviate, counted, errno_meaning};
+use crate::words::{ACTIONS, abbreviate, counted, errno_meaning, packets_and_bits};
 
 /// What happened in one interval, per second.
 pub struct Rates {
@@ -129,12 +129,9 @@ impl<'a> Interval<'a> {
         let changes = self.changes(|stats| {
             stats.interfaces.iter().flat_map(|interface| {
                 let count = |counts: &BTreeMap<_, u64>, key| counts.get(key).copied().unwrap_or(0);
-                ACTIONS.map(|action| {
-                    (
-                        (&interface.name, action),
-                        [count(&interface.packets, action), count(&interface.bytes, action)],
-                    )
-                })
+                let InterfaceStats { name, packets, bytes, .. } = interface;
+                ACTIONS
+                    .map(|action| ((name, action), [count(packets, action), count(bytes, action)]))
             })
         });
         let rows = changes.map(|Change { key: (name, action), rates: [rate, bytes], .. }| Row {
@@ -177,20 +174,11 @@ impl<'a> Interval<'a> {
         values.sort_by_key(|value| value.0);
         let rows = values.into_iter().map(|(_, field, row)| {
             let volume = row.volume.unwrap_or_default();
-            let amounts = [
-                volume.passed_packets,
-                8 * volume.passed_bytes,
-                volume.dropped_packets,
-                8 * volume.dropped_bytes,
-            ];
-            let amounts = amounts.map(|count| Amount(self.rate(0, count)));
+            let amounts = packets_and_bits(volume).map(|count| Amount(self.rate(0, count)));
             let cells =
                 [Cell::text(field), Cell::text(&row.value)].into_iter().chain(amounts).collect();
-            Row {
-                cells,
-                rate: self.rate(0, volume.passed_packets + volume.dropped_packets),
-                is_losing: false,
-            }
+            let rate = self.rate(0, volume.passed_packets + volume.dropped_packets);
+            Row { cells, rate, is_losing: false }
         });
         let columns = &[
             ("TRAFFIC", "traffic"),

@@ -106,10 +106,8 @@ impl Calm {
     }
 
     fn of_kind(&self, kind: Kind, proto: u32) -> impl Iterator<Item = &Reservoir> {
-        self.classes
-            .iter()
-            .filter(move |entry| (entry.0.kind, entry.0.proto) == (kind, proto))
-            .map(|entry| entry.1)
+        let same = self.classes.iter().filter(move |(class, _)| class.kind == kind);
+        same.filter(move |(class, _)| class.proto == proto).map(|(_, reservoir)| reservoir)
     }
 
     pub(crate) fn like(&self, class: Class) -> Vec<&Sample> {
@@ -136,11 +134,8 @@ impl Calm {
     /// The usual packets per second of the connections to these TCP ports.
     pub(crate) fn established_at(&self, ports: &BTreeSet<u32>) -> f64 {
         let rate = |reservoir: &Reservoir| {
-            let count = reservoir
-                .samples
-                .iter()
-                .filter(|sample| ports.contains(&sample.packet.dport))
-                .count();
+            let is_at_port = |sample: &&Sample| ports.contains(&sample.packet.dport);
+            let count = reservoir.samples.iter().filter(is_at_port).count();
             reservoir.rate() * count as f64 / reservoir.samples.len().max(1) as f64
         };
         self.of_kind(Kind::Exchange, Proto::TCP.0).map(rate).sum()
@@ -150,10 +145,8 @@ impl Calm {
     pub(crate) fn served_ports(&self, proto: Proto) -> BTreeSet<u32> {
         let ports = |kind, holds: fn(&Sample) -> bool| -> BTreeSet<u32> {
             let samples = self.of_kind(kind, proto.0).flat_map(|reservoir| &reservoir.samples);
-            samples
-                .filter(|sample| holds(sample))
-                .filter_map(|sample| sample.value(Field::Dport))
-                .collect()
+            let chosen = samples.filter(|sample| holds(sample));
+            chosen.filter_map(|sample| sample.value(Field::Dport)).collect()
         };
         let connected = &ports(Kind::Syn, |sample| sample.state == State::Unknown)
             & &ports(Kind::Exchange, |_| true);

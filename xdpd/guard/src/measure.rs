@@ -45,11 +45,10 @@ impl Remedy {
     pub fn would_stop(self, matched: Volume, seconds: f64, others: &[Sample]) -> Volume {
         let spared = match self {
             Self::Unwanted | Self::Signature => return matched,
-            Self::Cookies => others
-                .iter()
-                .filter(|sample| sample.ends_handshake)
-                .map(|sample| 2.0 * sample.weight)
-                .sum(),
+            Self::Cookies => {
+                let handshakes = others.iter().filter(|sample| sample.ends_handshake);
+                handshakes.map(|sample| 2.0 * sample.weight).sum()
+            }
             Self::Limit { total, .. } => total as f64 * seconds,
         };
         match matched.packets() {

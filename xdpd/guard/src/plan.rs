@@ -98,13 +98,9 @@ impl<'a> Scene<'a> {
         // The rest of a datagram is useless once its first fragment is dropped.
         let firsts = suspects.into_iter().filter(|sample| sample.is_first_fragment()).collect_vec();
         let (orphans, spared) = (Signature::orphans(), plan.unmatched(firsts.clone()));
-        if self.load(&firsts) - self.load(&spared) >= self.floor
-            && !plan
-                .measures
-                .iter()
-                .chain(self.in_force.iter().copied())
-                .any(|measure| measure.core == orphans)
-        {
+        let mut measures = plan.measures.iter().chain(self.in_force.iter().copied());
+        let has_rule = measures.any(|measure| measure.core == orphans);
+        if !has_rule && self.load(&firsts) - self.load(&spared) >= self.floor {
             plan.measures.push(self.measure(Remedy::Unwanted, orphans, &firsts, &[Field::Proto]));
         }
         plan.undecided.sort_by(|a, b| self.load(&b.1).total_cmp(&self.load(&a.1)));
@@ -150,10 +146,8 @@ impl<'a> Scene<'a> {
     /// Whether at least half of the SYNs complete their handshake, which forged ones cannot.
     fn complete_handshakes(&self, syns: &[&Sample]) -> bool {
         let ports: BTreeSet<_> = syns.iter().map(|syn| syn.packet.dport).collect();
-        let tcp = self
-            .passed
-            .iter()
-            .filter(|sample| sample.is(Packet::TCP) && ports.contains(&sample.packet.dport));
+        let is_at_port = |sample: &Sample| ports.contains(&sample.packet.dport);
+        let tcp = self.passed.iter().filter(|sample| sample.is(Packet::TCP) && is_at_port(sample));
         let completed = if share(syns, |syn| syn.state == State::Listening) > 0.5 {
             // Few such ACKs are sampled beside a download, so add two standard errors.
             let established =
@@ -164,10 +158,8 @@ impl<'a> Scene<'a> {
         } else {
             // Without a local listener, handshakes show only as more connections than usual.
             let open = tcp.filter(|sample| sample.state == State::Established);
-            let open: f64 = open
-                .unique_by(|sample| (sample.src(), sample.packet.sport))
-                .map(|sample| sample.weight)
-                .sum();
+            let connections = open.unique_by(|sample| (sample.src(), sample.packet.sport));
+            let open: f64 = connections.map(|sample| sample.weight).sum();
             open - 1.5 * self.seconds * self.calm.established_at(&ports)
         };
         2.0 * completed >= packets(syns)

@@ -19,10 +19,8 @@ const CONTROL_PROTOCOLS: [u32; 4] = [2, 89, 103, 112];
 impl Scene<'_> {
     pub(crate) fn unwanted(&self, suspects: &[&Sample]) -> Vec<Signature> {
         let mut cores = vec![Signature::orphans()];
-        let local = suspects
-            .iter()
-            .copied()
-            .filter(|sample| sample.state == State::Unknown && self.is_local(sample));
+        let unknown = suspects.iter().copied().filter(|sample| sample.state == State::Unknown);
+        let local = unknown.filter(|sample| self.is_local(sample));
         for proto in [Proto::TCP, Proto::UDP, Proto::ICMP, Proto::ICMPV6] {
             let own = local.clone().filter(|sample| sample.proto() == proto).collect_vec();
             let addresses: BTreeSet<_> = own.iter().filter_map(|sample| sample.dst()).collect();

@@ -101,7 +101,7 @@ pub fn quoted(text: &str) -> String {
 /// Escapes control characters, so that text stays on one line and cannot control a terminal.
 pub fn one_line(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    text.chars().map(escape).collect()
+    if text.contains(char::is_control) { text.chars().map(escape).collect() } else { text.into() }
 }
 
 /// Quotes text for a shell. Suggested commands get pasted, and a name may hold any character.

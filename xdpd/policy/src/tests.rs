@@ -299,6 +299,39 @@ fn the_first_match_skips_continue_and_other_interfaces() {
     assert_eq!(policy.first_match(&packet, &eth0, &sets), Some(&*policy.rules[3]));
 }
 
+#[test]
+fn a_rule_prints_as_a_listing_and_as_flags() {
+    let body = "interfaces = ['eth0', 'eth1']\ndport = [80, '!81']\ntcp_flags = ['syn,!ack', 'rst']\n\
+        limit = { rate = '9/s', per = 'src', prefix4 = 24, ban = '1h' }\n\
+        mark = 7\nlog = true\npriority = true\nsyncookies = true\ncomment = 'a b'";
+    let text = rules(&[body])[0].text();
+    assert_eq!(
+        text.listing(),
+        "interfaces eth0,eth1 dport 80,!81 tcp_flags syn,!ack|rst mark 7 \
+         limit 9/s per src /24 ban 1h syncookies priority log # a b"
+    );
+    assert_eq!(
+        text.flags(),
+        "--interfaces eth0,eth1 --dport '80,!81' --tcp-flags 'syn,!ack' --tcp-flags rst \
+         --limit 9/s,per=src,prefix4=24,ban=1h --mark 7 --syncookies --log --priority --comment 'a b'"
+    );
+    assert_eq!(rules(&["log = true"])[0].text().listing(), "everything log");
+}
+
+#[test]
+fn values_are_written_as_they_are_read() {
+    for action in ["pass", "continue", "xsk", "cpu:a", "forward:b", "program:c"] {
+        assert_eq!(action.parse::<Action>().unwrap().to_string(), action);
+    }
+    let body = "src_mac = '02:00:5e:0a:00:01'\nether_type = ['llc', '!arp']\nsrc = ['@a', '::/0']\n\
+        icmp_type = 'echo-request'\npayload = '0:0f/7f,2:00'\nstate = '!none'";
+    assert_eq!(
+        rules(&[body])[0].text().listing(),
+        "src_mac 02:00:5e:0a:00:01 ether_type llc,!arp src @a,::/0 icmp_type echo-request \
+         payload 0:0f/7f,2:00 state !none"
+    );
+}
+
 proptest! {
     #[test]
     fn entries_behave_like_a_plain_map(

@@ -10,7 +10,8 @@ use xdpd_lists::{Format, Options};
 use super::schema::{Document, EntryTable, InlineEntry, MAX_BYTES, SetSection, VERSION};
 use xdpd_policy::error::{Context, Error, Result, error};
 use xdpd_policy::{
-    AddressMatch, Addresses, Crowdsec, Entry, Guard, Holder, Layer, Layers, Policy, Set, Time, Url,
+    AddressMatch, Addresses, Crowdsec, Entry, Guard, Holder, Layer, Layers, Policy, Set, SetConfig,
+    Time, Url,
 };
 
 /// The fewest bytes that an entry takes in the file: `"::1", `.
@@ -45,11 +46,10 @@ pub fn export(
     for (name, set) in &layers.sets {
         let mut section = file_section(set, redact);
         // The list is read with the set's options, and some of those fit no plain list.
+        let reads_plainly =
+            |config: &SetConfig| config.options.column.is_none() && !config.options.selects();
         let takes_a_list = matches!(section.format, Format::Auto | Format::Ranges | Format::Words)
-            && set
-                .config
-                .as_ref()
-                .is_none_or(|config| config.options.column.is_none() && !config.options.selects());
+            && set.config.as_deref().is_none_or(reads_plainly);
         let goes_to_list =
             |expiry: Option<Time>| lists_dir.is_some() && takes_a_list && expiry.is_none();
         let mut listed = false;
@@ -142,9 +142,6 @@ fn file_section(set: &Set, redact: fn(&Url) -> Url) -> SetSection {
         min_prefix6: config.widths.min_prefix6,
         exclude: blocks.chain(config.exclude_sets.iter().cloned().map(AddressMatch::Set)).collect(),
         entries: in_force.copied().map(inline).collect(),
-        crowdsec: config
-            .crowdsec
-            .clone()
-            .map(|crowdsec| Crowdsec { url: redact(&crowdsec.url), ..crowdsec }),
+        crowdsec: config.crowdsec.clone().map(|api| Crowdsec { url: redact(&api.url), ..api }),
     }
 }

@@ -24,11 +24,9 @@ pub fn of_syntax_at(
 ) -> Error {
     let line = offset.and_then(|offset| text.lines().nth(line_number(text, offset) - 1));
     // The reader quotes a value of the wrong type, and a URL may hold a token.
-    let parts = error
-        .message()
-        .trim()
-        .split('"')
-        .map(|part| if part.contains("://") && !part.contains(' ') { "..." } else { part });
+    let is_url = |part: &str| part.contains("://") && !part.contains(' ');
+    let parts =
+        error.message().trim().split('"').map(|part| if is_url(part) { "..." } else { part });
     let mut message = one_line(&parts.collect::<Vec<_>>().join("\""));
     let twin =
         line.filter(|text| message.contains("duplicate key") && text.trim().starts_with('['));

@@ -58,6 +58,7 @@ pub fn status(
         used: capacity.used as u64,
         limit: capacity.limit as u64,
     });
+    let tracepoints = view.tracepoints.iter().map(|(name, why)| (name.to_string(), why.is_none()));
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         ready: true,
@@ -70,11 +71,7 @@ pub fn status(
         confirm_by: state.pending.as_ref().map(|pending| pending.deadline.to_string()),
         interfaces,
         sets: listings::sets(snapshot),
-        tracepoints: view
-            .tracepoints
-            .iter()
-            .map(|(name, why)| (name.to_string(), why.is_none()))
-            .collect(),
+        tracepoints: tracepoints.collect(),
         capacities: capacities.into(),
         started_at: started_at.to_string(),
         ledger_started_at: view.ledger.started_at.to_string(),

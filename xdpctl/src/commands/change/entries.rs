@@ -87,10 +87,9 @@ fn with_input(mut entries: Vec<String>) -> Result<Vec<String>> {
         };
         Failure::Refused(Code::InvalidArgument, format!("standard input: {cause}{aside}"))
     })?;
-    summary
-        .warnings
-        .iter()
-        .for_each(|warning| complain("warning", &format!("standard input: {warning}")));
+    for warning in &summary.warnings {
+        complain("warning", &format!("standard input: {warning}"));
+    }
     if !summary.expiring.is_empty() {
         complain(
             "warning",

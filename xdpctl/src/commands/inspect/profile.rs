@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use xdpd_proto::v1::{ProfileReport, ProfileRequest};
+use xdpd_proto::v1::{ProfileReport, ProfileRequest, ProgramCost, ThreadCost};
 
 use crate::client::Client;
 use crate::failure::Result;
@@ -20,24 +20,14 @@ pub async fn run(mut client: Client, output: Output, seconds: u32) -> Result {
 fn describe(report: &ProfileReport) -> String {
     let percent = |share: f64| format!("{:.2}", share * 100.0);
     let each = |count: u64, ns: f64| if count == 0 { String::new() } else { format!("{ns:.1}") };
-    let programs = report.programs.iter().map(|program| {
-        row![
-            program.name,
-            program.kind,
-            program.id,
-            program.runs,
-            each(program.runs, program.ns_per_run),
-            percent(program.share)
-        ]
-    });
-    let threads = report.threads.iter().map(|thread| {
-        row![
-            thread.cpu,
-            thread.packets,
-            each(thread.packets, thread.ns_per_packet),
-            percent(thread.share)
-        ]
-    });
+    let programs =
+        report.programs.iter().map(|ProgramCost { name, kind, id, runs, ns_per_run, share }| {
+            row![name, kind, id, runs, each(*runs, *ns_per_run), percent(*share)]
+        });
+    let threads =
+        report.threads.iter().map(|&ThreadCost { cpu, packets, ns_per_packet, share }| {
+            row![cpu, packets, each(packets, ns_per_packet), percent(share)]
+        });
 
     // What was not measured is left out, since a zero would read as "free".
     let mut totals = Vec::new();

@@ -11,7 +11,7 @@ use crate::client::Address;
 use crate::failure::{Failure, Result};
 use crate::output::{Output, complain, plain, table};
 use crate::pcap::{self, Notes};
-use crate::words::{abbreviate, counted};
+use crate::words::{abbreviate, counted, packets_and_bits};
 
 /// Only this many bytes of each frame go to the daemon, which keeps a request within its limit.
 const FRAME_START: usize = 256;
@@ -84,12 +84,7 @@ fn describe(report: &TrafficReport) -> String {
     }
     let amount = |count: u64| abbreviate(count as f64 / if is_live { report.seconds } else { 1.0 });
     let row = |field: &str, value: &str, volume: Volume| {
-        let amounts = [
-            volume.passed_packets,
-            8 * volume.passed_bytes,
-            volume.dropped_packets,
-            8 * volume.dropped_bytes,
-        ];
+        let amounts = packets_and_bits(volume);
         let share = percent(
             volume.passed_packets + volume.dropped_packets,
             total.passed_packets + total.dropped_packets,

@@ -37,10 +37,8 @@ fn describe(status: &FleetStatus) -> String {
         row![host.name, state, host.revision, host.version, host.problems.len()]
     });
     let hosts = table(&["HOST", "STATE", "REVISION", "VERSION", "PROBLEMS"], rows);
-    let others = status
-        .hosts
-        .iter()
-        .filter(|host| status.link.as_ref().is_none_or(|own| own.name != host.name));
+    let own_name = status.link.as_ref().map(|link| &link.name);
+    let others = status.hosts.iter().filter(|host| Some(&host.name) != own_name);
     let theirs = others
         .flat_map(|host| host.problems.iter().map(|problem| format!("{}: {problem}", host.name)));
     let theirs = lines(theirs.collect());

@@ -21,20 +21,10 @@ pub async fn rules(mut client: Client, output: Output) -> Result {
     Ok(output.show(&all, |all| {
         let rows = all.rules.iter().filter_map(|info| {
             let (rule, expiry) = (info.rule.as_ref()?, info.expires_at.as_deref().unwrap_or(""));
-            Some(row![
-                rule.name,
-                info.layer,
-                rule.action,
-                info.packets,
-                info.bytes,
-                if rule.limits.is_empty() {
-                    String::new()
-                } else {
-                    info.limited_packets.to_string()
-                },
-                expiry,
-                rule_text(rule).listing()
-            ])
+            let RuleInfo { layer, packets, bytes, limited_packets, .. } = info;
+            let limited = if rule.limits.is_empty() { "" } else { &limited_packets.to_string() };
+            let text = rule_text(rule).listing();
+            Some(row![rule.name, layer, rule.action, packets, bytes, limited, expiry, text])
         });
         table(&["NAME", "LAYER", "ACTION", "PACKETS", "BYTES", "LIMITED", "EXPIRES", "MATCH"], rows)
     })?)
@@ -77,7 +67,8 @@ pub async fn forwards(mut client: Client, output: Output) -> Result {
     let all = client.list_forwards(ListForwardsRequest {}).await?.into_inner();
     Ok(output.show(&all, |all| {
         let rows = all.forwards.iter().filter_map(|forward| {
-            let (settings, active) = (forward.settings.as_ref()?, forward.active_devices.join(","));
+            let Forward { name, layer, settings, active_devices } = forward;
+            let settings = settings.as_ref()?;
             let rewrites = [
                 settings.src_mac.as_ref().map(|mac| format!("src_mac {mac}")),
                 settings.dst_mac.as_ref().map(|mac| format!("dst_mac {mac}")),
@@ -85,14 +76,8 @@ pub async fn forwards(mut client: Client, output: Output) -> Result {
                 settings.push_vlan.map(|id| format!("push_vlan {id}")),
             ];
             let rewrites = rewrites.into_iter().flatten().collect::<Vec<_>>().join(" ");
-            Some(row![
-                forward.name,
-                forward.layer,
-                settings.devices.join(","),
-                active,
-                settings.balance(),
-                rewrites
-            ])
+            let [devices, active] = [&settings.devices, active_devices].map(|all| all.join(","));
+            Some(row![name, layer, devices, active, settings.balance(), rewrites])
         });
         table(&["NAME", "LAYER", "DEVICES", "ACTIVE", "BALANCE", "REWRITES"], rows)
     })?)

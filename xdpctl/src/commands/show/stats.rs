@@ -23,11 +23,8 @@ fn verdicts(stats: &Stats) -> String {
     let header = |first| [first, "PASS", "DROP", "TX", "REDIRECT", "ABORTED", "PROGRAM"];
     let interfaces = || stats.interfaces.iter();
     let nonzero = |name: &str, counts: &BTreeMap<String, u64>| -> Vec<_> {
-        counts
-            .iter()
-            .filter(|(_, count)| **count > 0)
-            .map(|(key, count)| row![name, key, count])
-            .collect()
+        let counted = counts.iter().filter(|(_, count)| **count > 0);
+        counted.map(|(key, count)| row![name, key, count]).collect()
     };
     [
         section(

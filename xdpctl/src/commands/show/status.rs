@@ -21,24 +21,17 @@ fn describe(status: &Status) -> String {
         (true, true) => "degraded",
         (true, false) => "ready",
     };
-    let rules = status
-        .capacities
-        .iter()
-        .find(|capacity| capacity.resource == "rules")
-        .map_or(0, |capacity| capacity.used);
+    let rules = status.capacities.iter().find(|capacity| capacity.resource == "rules");
     let mut lines = vec![
         format!("xdpd {} is {health}, at revision {}", status.version, status.revision),
         format!("config:   {}", status.config),
-        format!("rules:    {rules}"),
+        format!("rules:    {}", rules.map_or(0, |capacity| capacity.used)),
         format!("started:  {}", status.started_at),
         format!("counting: since {}", status.ledger_started_at),
     ];
-    lines.extend(
-        status
-            .confirm_by
-            .iter()
-            .map(|time| format!("pending:  a change is undone at {time} unless confirmed")),
-    );
+    if let Some(time) = &status.confirm_by {
+        lines.push(format!("pending:  a change is undone at {time} unless confirmed"));
+    }
     lines.extend(status.fleet.iter().map(|link| format!("fleet:    {}", describe_link(link))));
     lines.extend(status.problems.iter().map(|problem| format!("problem:  {problem}")));
     lines.extend(status.notes.iter().map(|note| format!("note:     {note}")));
@@ -49,11 +42,7 @@ fn describe(status: &Status) -> String {
             (false, true) => "detached",
             (false, false) => "waiting",
         };
-        let default = interface
-            .settings
-            .as_ref()
-            .and_then(|settings| settings.default.as_deref())
-            .unwrap_or("");
+        let default = interface.settings.as_ref().map_or("", |settings| settings.default());
         let program =
             if interface.attached { interface.program_id.to_string() } else { String::new() };
         row![interface.name, interface.layer, state, interface.mode, default, program]

@@ -68,11 +68,8 @@ impl<'a> Comparison<'a> {
     pub fn past_default(&self, position: usize) -> Option<String> {
         let (policy, rule) = (self.policy, &self.policy.rules[position]);
         let closed = policy.interfaces.iter().filter(|(_, interface)| interface.drops_by_default());
-        let opened = closed
-            .map(|named| named.0)
-            .filter(|name| policy.applies(rule, name))
-            .take(8)
-            .join(", ");
+        let names = closed.map(|(name, _)| name);
+        let opened = names.filter(|name| policy.applies(rule, name)).take(8).join(", ");
         let opens = rule.action.admits()
             && !only_for_replies(rule)
             && !opened.is_empty()
@@ -93,11 +90,8 @@ impl<'a> Comparison<'a> {
                 && rule.criterion(Field::Fragment).accepts(0)
                 && [Field::Src, Field::Sport, Field::Dport].iter().all(|&field| !rule.has(field))
         };
-        self.policy
-            .rules
-            .iter()
-            .positions(is_open_limit)
-            .filter_map(|position| self.past_default(position))
+        let positions = self.policy.rules.iter().positions(is_open_limit);
+        positions.filter_map(|position| self.past_default(position))
     }
 
     pub fn all_stranded_cookies(&self) -> impl Iterator<Item = String> {

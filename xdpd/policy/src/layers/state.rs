@@ -140,11 +140,8 @@ impl Layers {
     }
 
     pub fn next_entry_deadline(&self) -> Option<Time> {
-        self.sets
-            .values()
-            .flat_map(Set::holders)
-            .filter_map(|(_, entries)| entries.next_deadline())
-            .min()
+        let holders = self.sets.values().flat_map(Set::holders);
+        holders.filter_map(|(_, entries)| entries.next_deadline()).min()
     }
 
     pub fn next_rule_deadline(&self) -> Option<Time> {

@@ -94,11 +94,8 @@ impl Criterion {
     pub fn may_hold(&self, prefix: Prefix, all: &Sets) -> bool {
         let Self::Addresses(any, except) = self else { return false };
         let is_in_sets = |group: &Group| {
-            group
-                .sets
-                .iter()
-                .filter_map(|name| all.get(name))
-                .any(|set| set.overlap(prefix, all).is_some())
+            let mut sets = group.sets.iter().filter_map(|name| all.get(name));
+            sets.any(|set| set.overlap(prefix, all).is_some())
         };
         let is_inside = |group: &Group| container(&group.prefixes, prefix).is_some();
         (is_inside(any) || !inside(&any.prefixes, prefix).is_empty() || is_in_sets(any))
@@ -153,10 +150,8 @@ impl Criterion {
             }),
             (Self::Addresses(outer, except), Self::Addresses(inner, _)) if except.is_empty() => {
                 inner.prefixes.iter().all(|&prefix| container(&outer.prefixes, prefix).is_some())
-                    && inner
-                        .sets
-                        .iter()
-                        .all(|set| outer.sets.contains(set) || outer.is_everything())
+                    && (outer.is_everything()
+                        || inner.sets.iter().all(|set| outer.sets.contains(set)))
             }
             _ => self == other,
         }

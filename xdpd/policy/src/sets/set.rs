@@ -168,10 +168,8 @@ impl Set {
 
     pub fn has_sources_like(&self, other: &Self) -> bool {
         let sources = |set: &Self| {
-            set.config
-                .as_ref()
-                .map(|config| (config.feeds.clone(), config.crowdsec.clone()))
-                .unwrap_or_default()
+            let config = set.config.as_deref();
+            config.map(|config| (config.feeds.clone(), config.crowdsec.clone())).unwrap_or_default()
         };
         sources(self) == sources(other)
     }

@@ -36,10 +36,7 @@ pub struct Collector {
 
 impl Collector {
     fn parse(text: &str) -> Option<Self> {
-        let bare = text
-            .trim_matches(['[', ']'])
-            .parse()
-            .map(|address: IpAddr| (address, USUAL_PORT).into());
+        let bare = text.trim_matches(['[', ']']).parse().map(|ip: IpAddr| (ip, USUAL_PORT).into());
         if let Ok(address) = text.parse::<SocketAddr>().or(bare) {
             return Some(Self { host: address.ip().to_string(), port: address.port() });
         }

@@ -83,10 +83,7 @@ impl Serialize for PoolCpus {
 /// Also takes a number, or a list like `[2, "4-5"]`.
 impl<'de> Deserialize<'de> for PoolCpus {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        AnyOf::<Element>::deserialize(input)?
-            .texts()
-            .join(",")
-            .parse()
-            .map_err(serde::de::Error::custom)
+        let text = AnyOf::<Element>::deserialize(input)?.texts().join(",");
+        text.parse().map_err(serde::de::Error::custom)
     }
 }

@@ -48,11 +48,7 @@ impl Url {
 
     /// The login, the values of parameters that are named like a secret, and what looks random.
     pub fn secrets(&self) -> Vec<&str> {
-        let login = self
-            .0
-            .authority()
-            .and_then(|authority| authority.as_str().rsplit_once('@'))
-            .map(|parts| parts.0);
+        let login = self.0.authority().and_then(|all| Some(all.as_str().rsplit_once('@')?.0));
         let in_path = self.0.path().split(['/', '.']).filter(|part| looks_random(part));
         let in_query = self.0.query().unwrap_or_default().split('&').filter_map(|parameter| {
             let (name, value) = parameter.split_once('=').unwrap_or(("", parameter));
@@ -61,12 +57,8 @@ impl Url {
             (is_named || name.is_empty() && value.len() >= 8 || looks_random(value))
                 .then_some(value)
         });
-        login
-            .into_iter()
-            .chain(in_path)
-            .chain(in_query)
-            .filter(|secret| !secret.is_empty())
-            .collect()
+        let secrets = login.into_iter().chain(in_path).chain(in_query);
+        secrets.filter(|secret| !secret.is_empty()).collect()
     }
 
     /// Hides the whole path and query, for an export to a client that is no admin. Unlike
@@ -85,12 +77,8 @@ impl Url {
         let has_login =
             self.0.authority().is_some_and(|authority| authority.as_str().contains('@'));
         let login = if has_login { format!("://{REDACTED}@") } else { "://".into() };
-        let path = self
-            .0
-            .path()
-            .split('/')
-            .map(|segment| segment.split('.').map(hide).join("."))
-            .join("/");
+        let segment = |text| str::split(text, '.').map(hide).join(".");
+        let path = self.0.path().split('/').map(segment).join("/");
         let parameter = |text| str::splitn(text, 2, '=').map(hide).join("=");
         let query =
             self.0.query().map(|query| format!("?{}", query.split('&').map(parameter).join("&")));
