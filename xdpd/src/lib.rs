@@ -2,28 +2,22 @@
 
 mod api;
 mod backup;
-mod balance;
 mod cli;
 mod commands;
 mod config;
 mod daemon;
 mod doctor;
 mod engine;
-mod events;
-mod guard;
 mod history;
 mod insight;
 mod logging;
 mod metrics;
-mod reload;
 mod report;
 mod run;
-mod sampling;
-mod sflow;
-mod sources;
+mod services;
 mod state;
 mod store;
-mod traffic;
+mod threads;
 mod transport;
 
 #[doc(hidden)]

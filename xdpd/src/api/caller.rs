@@ -6,7 +6,6 @@ use tonic::Status;
 use xdpd_proto::SESSION_KEY;
 use xdpd_proto::v1::ChangeResult;
 
-use super::requests::parse;
 use super::status::OrStatus;
 use crate::daemon::Daemon;
 use crate::engine::{Change, Request};
@@ -37,7 +36,9 @@ impl Caller {
             None => return Err(Status::unauthenticated("the connection has no identity")),
         };
         let session = request.metadata().get(SESSION_KEY).map(|it| it.to_str().unwrap_or_default());
-        let session = session.map(|text| parse(SESSION_KEY, text)).transpose().or_status()?;
+        let session = session.map(|text| text.trim().parse()).transpose();
+        let session =
+            session.map_err(|cause| error!(Invalid, "{SESSION_KEY}: {cause}")).or_status()?;
         Ok(Self { name, session, client, policy: daemon.engine.snapshot().policy.clone() })
     }
 
@@ -54,7 +55,7 @@ impl Caller {
     ) -> Result<ChangeResult, Status> {
         let receipt = if is_for_fleet {
             self.allow(|_| false, "a change to the fleet takes the role admin")?;
-            daemon.fleet.write(request).await
+            daemon.services.fleet.write(request).await
         } else {
             self.must_be_allowed(&request.changes, request.confirm_seconds)?;
             daemon.engine.transact(request).await

@@ -8,6 +8,7 @@ mod server;
 mod service;
 mod status;
 mod streams;
+mod traffic;
 mod uploads;
 mod watching;
 

@@ -63,6 +63,17 @@ impl Service {
         self.caller(request).map(|_| self.daemon.engine.snapshot())
     }
 
+    /// Answers any role from a thread that may block, for example on the guard's lock.
+    async fn read_blocking<T, R: Send + 'static>(
+        &self,
+        request: &Request<T>,
+        answer: fn(&Daemon) -> R,
+    ) -> Reply<R> {
+        self.caller(request)?;
+        let daemon = self.daemon.clone();
+        blocking(move || Ok(answer(&daemon))).await
+    }
+
     async fn change<T>(&self, request: Request<T>, step: fn(T) -> Step) -> Reply<ChangeResult> {
         let caller = self.caller(&request)?;
         let (mut change, step) = (caller.request(), step(request.into_inner()));
@@ -100,7 +111,7 @@ impl Xdpd for Service {
     type BackupStream = Outgoing<BackupResponse>;
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<v1::Status> {
-        self.caller(&request).map(|_| Response::new(self.daemon.status()))
+        self.read_blocking(&request, Daemon::status).await
     }
 
     async fn get_stats(&self, request: Request<GetStatsRequest>) -> Reply<Stats> {
@@ -124,7 +135,8 @@ impl Xdpd for Service {
             let _seat = self.inquiries.wait().await?;
             return blocking(move || question.answer_from_file(&daemon, file)).await;
         }
-        let (_seat, reader) = (self.watches.take()?, daemon.sampling.reader().or_status()?);
+        let (_seat, sampling) = (self.watches.take()?, daemon.services.sampling.clone());
+        let reader = blocking(move || Ok(sampling.reader())).await?.into_inner();
         tokio::time::sleep(question.time).await;
         blocking(move || Ok(question.answer_live(&daemon, &reader))).await
     }
@@ -134,15 +146,16 @@ impl Xdpd for Service {
     }
 
     async fn get_guard(&self, request: Request<GetGuardRequest>) -> Reply<GuardStatus> {
-        Ok(Response::new(self.daemon.guard.status(&*self.read(&request)?)))
+        let status = |daemon: &Daemon| daemon.services.guard.status(&daemon.engine.snapshot());
+        self.read_blocking(&request, status).await
     }
 
     async fn list_attacks(
         &self,
         request: Request<ListAttacksRequest>,
     ) -> Reply<ListAttacksResponse> {
-        self.caller(&request)?;
-        Ok(Response::new(ListAttacksResponse { attacks: self.daemon.guard.log() }))
+        let list = |daemon: &Daemon| ListAttacksResponse { attacks: daemon.services.guard.log() };
+        self.read_blocking(&request, list).await
     }
 
     async fn explain(
@@ -196,7 +209,8 @@ impl Xdpd for Service {
         let (_seat, snapshot) = (self.watches.take()?, self.daemon.engine.snapshot());
         let profile = blocking(move || Profile::start(&snapshot)).await?.into_inner();
         tokio::time::sleep(Duration::from_secs(seconds.into())).await;
-        Ok(Response::new(profile.finish(&self.daemon.engine.snapshot()).or_status()?))
+        let snapshot = self.daemon.engine.snapshot();
+        blocking(move || profile.finish(&snapshot)).await
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<ChangeResult> {
@@ -304,12 +318,14 @@ impl Xdpd for Service {
     async fn get_fleet(&self, request: Request<GetFleetRequest>) -> Reply<FleetStatus> {
         self.caller(&request)?;
         let _seat = self.inquiries.wait().await?;
-        self.daemon.fleet.status().await.map(Response::new).or_status()
+        self.daemon.services.fleet.status().await.map(Response::new).or_status()
     }
 
     async fn settle_fleet(&self, request: Request<SettleFleetRequest>) -> Reply<ChangeResult> {
         let (caller, restores) = (self.admin(&request)?, request.get_ref().restore);
-        Ok(Response::new(self.daemon.fleet.settle(&caller, restores).await.or_status()?.into()))
+        Ok(Response::new(
+            self.daemon.services.fleet.settle(&caller, restores).await.or_status()?.into(),
+        ))
     }
 
     async fn list_sets(&self, request: Request<ListSetsRequest>) -> Reply<ListSetsResponse> {
@@ -392,12 +408,8 @@ impl Xdpd for Service {
         blocking(move || {
             let _seat = seat;
             let receipt = match set.as_str() {
-                "" => daemon.reloader.reload(&daemon.pollers, request),
-                name => {
-                    let name: Name = parse("set", name)?;
-                    let mut receipt = daemon.reloader.reload_set(name.clone(), request)?;
-                    daemon.pollers.refresh(&name, dry_run, &mut receipt).map(|()| receipt)
-                }
+                "" => daemon.services.reloader.reload(request),
+                name => daemon.services.reloader.reload_set(parse("set", name)?, request),
             };
             receipt.map(Into::into)
         })

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use tokio::task::block_in_place;
 use tonic::{Request, Status, Streaming};
 use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::{AddEntriesRequest, ChangeResult, LoadSetRequest, change::Change as Step};
@@ -88,10 +89,10 @@ pub async fn load_streamed(
     let seat = seats.wait().await?;
 
     let mut upload = ListUpload::new(first.skip_invalid);
-    upload.add(&first).or_status()?;
+    block_in_place(|| upload.add(&first)).or_status()?;
     (first.entries, first.packed, first.expiring) = Default::default();
     while let Some(message) = streams::next(&mut stream).await? {
-        upload.add(&message).or_status()?;
+        block_in_place(|| upload.add(&message)).or_status()?;
     }
     let engine = daemon.engine.clone();
     let request = engine::Request { confirm_seconds: first.confirm_seconds, ..caller.request() };

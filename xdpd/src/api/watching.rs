@@ -9,11 +9,12 @@ use xdpd_proto::v1::{Stats, TrafficReport, TrafficRequest, WatchStatsRequest};
 
 use super::requests::parse;
 use super::streams::Sink;
+use super::traffic;
 use crate::daemon::Daemon;
 use crate::engine::Snapshot;
 use crate::insight::records::outcomes_of;
-use crate::sampling::Reader;
-use crate::{report, traffic};
+use crate::report;
+use crate::services::sampling::Reader;
 
 pub fn read_stats(snapshot: &Snapshot, rules: bool) -> Result<Stats> {
     report::stats(snapshot, 0..if rules { snapshot.policy.rules.len() } else { 0 })
@@ -28,7 +29,7 @@ pub fn watch_stats(
 ) -> Result<()> {
     let WatchStatsRequest { rules, interval_ms, dropped_sources, traffic } = request;
     let interval = if interval_ms == 0 { 1000 } else { interval_ms.max(50) };
-    let reader = (dropped_sources || traffic).then(|| daemon.sampling.reader()).transpose()?;
+    let reader = (dropped_sources || traffic).then(|| daemon.services.sampling.reader());
     while is_allowed() {
         let now = daemon.engine.snapshot();
         let mut stats = read_stats(&now, rules)?;
@@ -39,8 +40,8 @@ pub fn watch_stats(
             }
             if traffic {
                 stats.traffic =
-                    Some(traffic::of_live(&samples, batch.seconds, &now, &daemon.guard));
-                stats.attacks = daemon.guard.attacks();
+                    Some(traffic::of_live(&samples, batch.seconds, &now, &daemon.services.guard));
+                stats.attacks = daemon.services.guard.attacks();
             }
         }
         drop(now);
@@ -98,7 +99,7 @@ impl Question {
         samples.retain(|it| {
             self.has_its_action(it) && slot.is_none_or(|slot| slot == Some(&it.interface.into()))
         });
-        traffic::of_live(&samples, batch.seconds, &now, &daemon.guard)
+        traffic::of_live(&samples, batch.seconds, &now, &daemon.services.guard)
     }
 
     /// Blocks.

@@ -8,7 +8,7 @@ use xdpd_policy::{Policy, Set};
 
 use crate::config::{self, Source};
 use crate::logging::say;
-use crate::sources;
+use crate::transport::secrets;
 use crate::transport::tls::Trust;
 use xdpd_host::Prober;
 
@@ -17,7 +17,7 @@ pub fn check(source: &Source) -> Result<()> {
     let (file, sets) = (&config.layers.file, &config.layers.sets);
     let mut warnings = config.warnings.clone();
     warnings.extend(absences(&file.policy));
-    warnings.extend(sources::unreadable_secrets(&config.layers));
+    warnings.extend(secrets::unreadable_secrets(&config.layers));
     if let Some(api) = &file.api {
         // The key is rightly out of reach for someone who only checks the file.
         match (Trust::load(api), std::fs::File::open(&api.key)) {

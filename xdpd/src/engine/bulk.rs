@@ -2,7 +2,7 @@
 //!
 //! The engine only replays the edits made meanwhile and swaps, so nothing waits for someone's load.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
@@ -13,6 +13,7 @@ use super::change::Change;
 use super::draft::Draft;
 use super::handle::{Handle, stopping};
 use super::request::{Receipt, Request};
+use crate::threads::lock;
 
 /// While this lives, the engine remembers every single edit for the load to keep.
 pub struct RunningLoad {
@@ -33,7 +34,7 @@ impl Handle {
         mut request: Request,
         complete: impl FnOnce(&mut Request, &Layers) -> Result<()>,
     ) -> Result<Receipt> {
-        let _one_at_a_time = self.shared.bulk.lock().unwrap_or_else(PoisonError::into_inner);
+        let _one_at_a_time = lock(&self.shared.bulk);
         complete(&mut request, &self.snapshot().state.layers)?;
         let now = self.snapshot();
         let mut draft = Draft::new(&now.state.layers, &now.host, &now.recent_edits);

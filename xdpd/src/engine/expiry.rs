@@ -3,7 +3,7 @@
 //! This must not wait for a disk with room, and need not: the stored deadlines have the same effect
 //! at the next start.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Poll, ready};
 
 use tracing::warn;
@@ -13,6 +13,7 @@ use xdpd_policy::{Set, Sets, Time};
 use super::core::Engine;
 use super::enforce::{Saving, Way};
 use crate::state::{Pending, State};
+use crate::threads::lock;
 
 /// Ending so many entries takes a few milliseconds, and then bans have their turn.
 const SLICE: usize = 256;
@@ -52,11 +53,11 @@ impl Engine {
             *progress = Some(MassExpiry { source: layers.sets.clone(), swept: swept.clone() });
             self.dataplane.order_work(move || {
                 let count = layers.expire_entries(Time::now(), usize::MAX);
-                *swept.lock().unwrap_or_else(PoisonError::into_inner) = Some((layers.sets, count));
+                *lock(&swept) = Some((layers.sets, count));
             });
             return Poll::Pending;
         };
-        let mut swept = swept.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut swept = lock(&swept);
         let (sets, count) = swept.as_mut().ok_or_else(|| error!(Failed, "cannot end entries"))?;
         let none = Set::default();
         for (name, set) in &self.state.layers.sets {

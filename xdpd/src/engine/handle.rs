@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
-use std::thread;
 use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
@@ -15,6 +14,7 @@ use super::request::{Receipt, Request};
 use super::snapshot::Snapshot;
 use super::thread::{Job, Shared, Worker};
 use super::turns::{Reply, Task};
+use crate::threads;
 
 type Answer<T> = oneshot::Receiver<Result<T>>;
 
@@ -38,11 +38,11 @@ impl Handle {
         };
         engine.news.clone().watch(changed).context("cannot start a thread")?;
         let worker = Worker::new(engine, shared, handle.jobs.clone());
-        let thread = thread::Builder::new().name("engine".into()).spawn(move || {
+        threads::spawn("engine", move || {
             let _on_exit = on_exit;
             worker.run(&queue);
-        });
-        thread.map(|_| handle).context("cannot start a thread")
+        })?;
+        Ok(handle)
     }
 
     /// For how long the engine has been at one job, if that is too long.

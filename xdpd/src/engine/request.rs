@@ -45,6 +45,11 @@ pub struct Proposal {
 }
 
 impl Request {
+    /// A change that xdpd makes by itself. See [`Request::is_automatic`].
+    pub fn automatic(change: Change) -> Self {
+        Self { changes: vec![change], is_automatic: true, ..Self::default() }
+    }
+
     /// Whether it can be made in place, and so need not wait for its turn.
     pub fn is_single_edit(&self) -> bool {
         matches!(&self.changes[..], [change] if change.is_edit())

@@ -2,16 +2,17 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
-use xdpd_policy::error::{Context, Result, error};
+use xdpd_policy::error::{Result, error};
 
 use super::core::Chore;
 use super::core::Engine;
 use super::turns::{Reply, Task, Turns};
+use crate::threads::{self, lock};
 use xdpd_dataplane::{Order, Parts};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -53,7 +54,7 @@ impl Shared {
     }
 
     pub fn stuck_for(&self) -> Option<Duration> {
-        let silence = self.heartbeat.lock().unwrap_or_else(PoisonError::into_inner).elapsed();
+        let silence = lock(&self.heartbeat).elapsed();
         Some(silence).filter(|silence| *silence > STUCK_AFTER)
     }
 }
@@ -93,7 +94,7 @@ impl Worker {
 
     pub fn run(mut self, queue: &Receiver<Job>) {
         while !(self.is_stopping && self.turns.is_empty()) {
-            *self.shared.heartbeat.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+            *lock(&self.shared.heartbeat) = Instant::now();
             let is_tick = Instant::now() >= self.next_tick;
             if is_tick {
                 self.tick();
@@ -160,11 +161,7 @@ impl Worker {
             let _ = jobs.send(Job::Built(Box::new(parts)));
         };
         self.needs_trim = true;
-        if let Err(cause) = std::thread::Builder::new()
-            .name("builder".into())
-            .spawn(build)
-            .context("cannot start a thread")
-        {
+        if let Err(cause) = threads::spawn("builder", build) {
             self.turns.accept(&mut self.engine, Err(cause));
         }
     }

@@ -11,7 +11,7 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -20,6 +20,7 @@ use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{Sets, Time};
 use xdpd_proto::v1::WhyResponse;
 
+use crate::threads::{self, lock};
 use log::{Bounds, Log};
 pub use log::{purge, restore};
 
@@ -45,20 +46,12 @@ struct Shared {
 #[derive(Clone)]
 pub struct History(Arc<Shared>);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl History {
     /// `sets` are those that the last run left.
     pub fn open(dir: &Path, sets: Sets) -> Result<Self> {
         let (history, log) = (Self(Arc::default()), Log::new(dir, Bounds::DEFAULT, Time::now()));
         let worker = history.clone();
-        let thread = std::thread::Builder::new().name("history".into());
-        thread
-            .spawn(move || worker.run(log, sets))
-            .map(|_| history)
-            .context("cannot start a thread")
+        threads::spawn("history", move || worker.run(log, sets)).map(|()| history)
     }
 
     /// Takes note that these are the sets from now on.

@@ -5,9 +5,10 @@ mod families;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -19,6 +20,8 @@ use tokio::net::TcpListener;
 
 use crate::daemon::Daemon;
 use crate::report;
+use crate::services::supervisor::Service;
+use crate::threads::lock;
 use crate::transport::{self, ConnectionLimiter};
 use xdpd_policy::error::{Context, Result, error};
 
@@ -27,39 +30,49 @@ const MAX_RULES: usize = 1000;
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
-struct Scraper {
+pub struct Metrics {
     daemon: Arc<Daemon>,
+    address: SocketAddr,
+    /// Yields the listener once the port could be opened. The first run takes it.
+    opening: Mutex<Option<BoxFuture<'static, TcpListener>>>,
     /// The highest `unconfirmed` and `xsk` shown so far. Each is a difference of two counters read
     /// one after the other, and a dip would look like a reset. Also makes scrapes take turns.
     highest: Mutex<HashMap<String, (u64, u64)>>,
 }
 
-pub fn bind(address: SocketAddr) -> Result<TcpListener> {
-    transport::bind_tcp(address).and_then(TcpListener::from_std).map_err(|cause| {
-        error!(Failed, "cannot serve metrics on {address}: {cause}; see --metrics-addr")
-    })
+fn listen(daemon: &Daemon, address: SocketAddr) -> BoxFuture<'static, TcpListener> {
+    Box::pin(daemon.listeners.open("the metrics' port", move || {
+        transport::bind_tcp(address).and_then(TcpListener::from_std).map_err(|cause| {
+            error!(Failed, "cannot serve metrics on {address}: {cause}; see --metrics-addr")
+        })
+    }))
 }
 
-pub async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
-    let scraper = Arc::new(Scraper { daemon, highest: Mutex::default() });
-    let mut clients = ConnectionLimiter::new(MAX_CONNECTIONS, CONNECTION_TIME);
-    loop {
-        let (stream, _) = transport::accept(|| listener.accept()).await;
-        let scraper = scraper.clone();
-        let service = service_fn(move |request| respond(scraper.clone(), request));
-        let mut http = http1::Builder::new();
-        http.keep_alive(false).half_close(true).max_buf_size(16 << 10);
-        clients.admit(http.serve_connection(TokioIo::new(stream), service));
+impl Service for Metrics {
+    const NAME: &str = "metrics";
+
+    async fn run(self: Arc<Self>) -> Result<()> {
+        let opening = lock(&self.opening).take();
+        let listener = opening.unwrap_or_else(|| listen(&self.daemon, self.address)).await;
+        let mut clients = ConnectionLimiter::new(MAX_CONNECTIONS, CONNECTION_TIME);
+        loop {
+            let (stream, _) = transport::accept(|| listener.accept()).await;
+            let metrics = self.clone();
+            let service = service_fn(move |request| respond(metrics.clone(), request));
+            let mut http = http1::Builder::new();
+            http.keep_alive(false).half_close(true).max_buf_size(16 << 10);
+            clients.admit(http.serve_connection(TokioIo::new(stream), service));
+        }
     }
 }
 
 async fn respond(
-    scraper: Arc<Scraper>,
+    metrics: Arc<Metrics>,
     request: Request<Incoming>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let (status, text) = match (request.method(), request.uri().path()) {
         (&Method::GET | &Method::HEAD, "/metrics") => {
-            let page = tokio::task::spawn_blocking(move || scraper.scrape()).await;
+            let page = tokio::task::spawn_blocking(move || metrics.scrape()).await;
             match page.context("the scrape stopped").flatten() {
                 Ok(page) => (StatusCode::OK, page),
                 Err(cause) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{cause}\n")),
@@ -75,9 +88,15 @@ async fn respond(
     Ok(response)
 }
 
-impl Scraper {
+impl Metrics {
+    /// Tries to open the port at once, so that a failure is known before the daemon is ready.
+    pub fn open(daemon: &Arc<Daemon>, address: SocketAddr) -> Self {
+        let opening = Mutex::new(Some(listen(daemon, address)));
+        Self { daemon: daemon.clone(), address, opening, highest: Mutex::default() }
+    }
+
     fn scrape(&self) -> Result<String> {
-        let mut highest = self.highest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut highest = lock(&self.highest);
         let snapshot = self.daemon.engine.snapshot();
         let guards = snapshot.policy.guard_rules();
         let runtime = guards..snapshot.policy.first_of_file();
@@ -90,7 +109,7 @@ impl Scraper {
         }
         *highest =
             stats.interfaces.iter().map(|it| (it.name.clone(), (it.unconfirmed, it.xsk))).collect();
-        let guard = self.daemon.guard.status(&snapshot);
+        let guard = self.daemon.services.guard.status(&snapshot);
         families::render(&stats, &self.daemon.status(), &guard).context("cannot write the metrics")
     }
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tracing::{info, warn};
 
+use crate::threads::lock;
 use xdpd_policy::error::{Result, one_line};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -18,7 +19,7 @@ pub struct Listeners(Arc<Mutex<BTreeMap<&'static str, String>>>);
 
 impl Listeners {
     pub fn problems(&self) -> Vec<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
+        lock(&self.0).values().cloned().collect()
     }
 
     /// The first attempt is made at once, so that a daemon that says it is ready knows how it went.
@@ -35,13 +36,13 @@ impl Listeners {
                     return listener;
                 }
                 tokio::time::sleep(RETRY).await;
-                listener = this.note(name, bind());
+                listener = this.note(name, tokio::task::block_in_place(&mut bind));
             }
         }
     }
 
     fn note<T>(&self, name: &'static str, outcome: Result<T>) -> Option<T> {
-        let mut problems = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut problems = lock(&self.0);
         match &outcome {
             Ok(_) => drop(problems.remove(name).inspect(|_| info!("{name} is open now"))),
             Err(cause) => {

@@ -5,6 +5,7 @@ pub mod http;
 mod limiter;
 mod listeners;
 mod proxy;
+pub mod secrets;
 pub mod socket;
 pub mod tls;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -24,6 +24,7 @@ use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
 use super::connection::{Connection, Peer};
 use super::limiter::{self, ConnectionLimiter};
 use super::listeners;
+use crate::threads::lock;
 use xdpd_policy::error::{Context, Error, Result, error, quoted};
 use xdpd_policy::{ApiConfig, Client};
 
@@ -132,7 +133,7 @@ impl Remote {
     }
 
     fn active(&self) -> MutexGuard<'_, Active> {
-        self.active.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.active)
     }
 
     pub fn problem(&self) -> Option<String> {

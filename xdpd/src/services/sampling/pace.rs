@@ -1,12 +1,13 @@
 //! Keeps the number of samples the same under any load, and so what they cost.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use xdpd_abi::sampling::{Sampled, Stratum, Stride};
 
-use super::TICK;
 use xdpd_dataplane::{Pace, STEPS};
 
+/// How often the ring is emptied and the sampling rates are set.
+pub const TICK: Duration = Duration::from_millis(100);
 /// Picks per second on all CPUs together: in the first step, and then by [`Stratum`].
 const TARGETS: [f64; STEPS] = [20_000.0, 1500.0, 1500.0, 5000.0];
 

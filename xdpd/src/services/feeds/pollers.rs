@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -18,6 +18,8 @@ use super::first_lists;
 use super::progress::{Failure, Progress};
 use super::source::{Kind, Source, sources};
 use crate::engine::{Change, Handle, Receipt, Request, Snapshot};
+use crate::services::supervisor::{Service, on_thread};
+use crate::threads::{self, lock};
 
 const TICK: Duration = Duration::from_millis(100);
 /// CrowdSec skips decisions that are being written while it answers, so all are asked for this often.
@@ -35,10 +37,6 @@ struct Poller {
     progress: Mutex<Progress>,
     /// Set while it fetches for a config that is not in force yet.
     is_for_next_config: AtomicBool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Poller {
@@ -116,22 +114,55 @@ fn problem(source: &Source, cause: &str) -> String {
     format!("{} has failed, and what it gave before stays: {}", source.title(), one_line(cause))
 }
 
-pub struct Pollers {
+pub struct Feeds {
     engine: Handle,
     all: Mutex<BTreeMap<String, Arc<Poller>>>,
 }
 
-impl Pollers {
+impl Service for Feeds {
+    const NAME: &str = "feeds";
+
+    fn is_wanted(&self, now: &Snapshot) -> bool {
+        let mut configs = now.state.layers.sets.values().filter_map(|set| set.config.as_ref());
+        configs.any(|config| !config.feeds.urls.is_empty() || config.crowdsec.is_some())
+    }
+
+    async fn run(self: Arc<Self>) -> Result<()> {
+        on_thread(self, Self::schedule).await
+    }
+
+    fn add_to_status(&self, now: &Snapshot, v1::Status { feeds, problems, .. }: &mut v1::Status) {
+        let sets = &now.state.layers.sets;
+        let describe = |source: Source| {
+            let poller = lock(&self.all).get(&source.key()).cloned();
+            let progress = poller.map(|it| lock(&it.progress).clone()).unwrap_or_default();
+            problems.extend(progress.problem.iter().map(|cause| problem(&source, cause)));
+            v1::Feed {
+                set: source.set.to_string(),
+                holder: source.holder.shown().into(),
+                url: source.url().shown(),
+                entries: sets[&source.set].held_by(&source.holder).len() as u64,
+                last_success_at: progress.succeeded_at.map(|it| it.to_string()),
+                next_try_at: source.next_try(&progress, Time::now()).to_string(),
+                failures: progress.failures,
+                problem: progress.problem,
+            }
+        };
+        *feeds = sources(&now.state.layers).into_iter().map(describe).collect();
+        let is_failing = |name: &str| feeds.iter().any(|it| it.set == name && it.problem.is_some());
+        let waiting = sets.iter().filter(|(name, set)| is_failing(name) && set.has_a_former_feed());
+        problems.extend(waiting.map(|(name, _)| {
+            format!("set {name} keeps a former URL's list until each of its URLs has given one")
+        }));
+    }
+}
+
+impl Feeds {
     /// Blocks.
     pub fn open(engine: &Handle) -> Self {
         let pollers = Self { engine: engine.clone(), all: Mutex::default() };
         sources(&engine.snapshot().state.layers).iter().for_each(|it| drop(pollers.poller(it)));
         pollers
-    }
-
-    pub fn are_wanted(now: &Snapshot) -> bool {
-        let mut configs = now.state.layers.sets.values().filter_map(|set| set.config.as_ref());
-        configs.any(|config| !config.feeds.urls.is_empty() || config.crowdsec.is_some())
     }
 
     /// Blocks.
@@ -151,8 +182,8 @@ impl Pollers {
         lock(&self.all).entry(source.key()).or_insert(Arc::new(poller)).clone()
     }
 
-    /// Blocks until the config has none.
-    pub fn run(&self) -> Result<()> {
+    /// Starts each poll when it is due. Blocks until the config has no source left.
+    fn schedule(&self) -> Result<()> {
         loop {
             let (file, sources) = {
                 let now = self.engine.snapshot();
@@ -183,7 +214,7 @@ impl Pollers {
         }
         let (engine, poller, source) = (self.engine.clone(), poller.clone(), source.clone());
         // Without a thread, the next tick tries again.
-        drop(thread::Builder::new().name("poller".into()).spawn(move || {
+        drop(threads::spawn("poller", move || {
             let _turn = lock(&poller.turn);
             if poller.is_due(&source) {
                 let _ = poller.ask(&engine, &source, false);
@@ -252,32 +283,5 @@ impl Pollers {
             }
         }
         Ok(receipt)
-    }
-
-    /// Each source, and the problems among them.
-    pub fn status(&self, now: &Snapshot) -> (Vec<v1::Feed>, Vec<String>) {
-        let (sets, mut problems) = (&now.state.layers.sets, Vec::new());
-        let describe = |source: Source| {
-            let poller = lock(&self.all).get(&source.key()).cloned();
-            let progress = poller.map(|it| lock(&it.progress).clone()).unwrap_or_default();
-            problems.extend(progress.problem.iter().map(|cause| problem(&source, cause)));
-            v1::Feed {
-                set: source.set.to_string(),
-                holder: source.holder.shown().into(),
-                url: source.url().shown(),
-                entries: sets[&source.set].held_by(&source.holder).len() as u64,
-                last_success_at: progress.succeeded_at.map(|it| it.to_string()),
-                next_try_at: source.next_try(&progress, Time::now()).to_string(),
-                failures: progress.failures,
-                problem: progress.problem,
-            }
-        };
-        let feeds: Vec<_> = sources(&now.state.layers).into_iter().map(describe).collect();
-        let is_failing = |name: &str| feeds.iter().any(|it| it.set == name && it.problem.is_some());
-        let waiting = sets.iter().filter(|(name, set)| is_failing(name) && set.has_a_former_feed());
-        problems.extend(waiting.map(|(name, _)| {
-            format!("set {name} keeps a former URL's list until each of its URLs has given one")
-        }));
-        (feeds, problems)
     }
 }

@@ -7,10 +7,11 @@ use ureq::http::HeaderMap;
 use xdpd_lists::Options;
 use xdpd_policy::{Digest, Entries, Holder, List, Name, Oversight, Reason, SetConfig, Share, Url};
 
+use super::download;
 use super::progress::{Copy, Failure};
-use super::{download, edits, secrets};
 use crate::config::read_list;
 use crate::engine::{Change, Handle, Receipt, Request};
+use crate::transport::secrets;
 
 pub struct Feed<'a> {
     pub set: &'a Name,
@@ -44,7 +45,7 @@ impl Feed<'_> {
         let Some(Fetched { change, warnings, copy: new_copy }) = self.fetch(held, copy)? else {
             return Ok(Receipt::default());
         };
-        let request = Request { warnings, dry_run, ..edits::automatic(change) };
+        let request = Request { warnings, dry_run, ..Request::automatic(change) };
         let receipt = engine.transact_in_bulk(request, |_, _| Ok(()))?;
         *copy = Some(new_copy);
         Ok(receipt)

@@ -4,35 +4,48 @@ mod bans;
 mod log;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use xdpd_compile::Placement;
 use xdpd_policy::Rule;
-use xdpd_policy::error::{Context, Result};
+use xdpd_policy::error::Result;
 
 use crate::engine::{Handle, Snapshot};
 use crate::insight::records::rule_positions;
+use crate::services::supervisor::{Service, on_thread};
 use xdpd_dataplane::Reports;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Gathers the bans of a flood into few writes to the disk.
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// The thread sleeps until a policy needs it.
-pub fn spawn(engine: &Handle) -> Result<()> {
-    let (engine, reports) = (engine.clone(), engine.snapshot().view.reports());
-    let run = move || {
-        if let Err(cause) = follow(&engine, reports.wait()) {
-            tracing::error!("rules can neither log nor ban: {cause}");
-        }
-    };
-    thread::Builder::new()
-        .name("events".into())
-        .spawn(run)
-        .map(drop)
-        .context("cannot start a thread")
+pub struct Events {
+    engine: Handle,
+    /// The ring of events. The first policy that logs, bans or replies creates it, and it then stays.
+    reports: Arc<OnceLock<Reports>>,
+}
+
+impl Events {
+    pub fn new(engine: &Handle) -> Self {
+        Self { engine: engine.clone(), reports: engine.snapshot().view.reports() }
+    }
+}
+
+impl Service for Events {
+    const NAME: &str = "events";
+
+    fn is_wanted(&self, _now: &Snapshot) -> bool {
+        self.reports.get().is_some()
+    }
+
+    async fn run(self: Arc<Self>) -> Result<()> {
+        let read = |Self { engine, reports }: &Self| {
+            reports.get().map_or(Ok(()), |reports| follow(engine, reports))
+        };
+        on_thread(self, read).await.map_err(|cause| cause.prefixed("rules can neither log nor ban"))
+    }
 }
 
 fn follow(engine: &Handle, reports: &Reports) -> Result<()> {

@@ -314,13 +314,13 @@ impl Fleet {
         };
         for (name, set) in now.state.layers.sets.iter().filter(|_| restores) {
             let held = set.held_by(Holder::fleet());
-            let mut entries =
-                held.singles().filter_map(|it| Some((it, held.hold(it)?))).collect_vec();
             let recorded =
                 self.with_etcd(|etcd| async move { etcd.expiries_in(name).await }).await?;
-            entries.retain(|(prefix, hold)| {
-                recorded.get(prefix).is_none_or(|&it| outlasts(hold.expiry, it))
-            });
+            let is_missing = |(prefix, hold): &(Prefix, Hold)| {
+                recorded.get(prefix).is_none_or(|&expiry| outlasts(hold.expiry, expiry))
+            };
+            let entries = held.singles().filter_map(|prefix| Some((prefix, held.hold(prefix)?)));
+            let entries = tokio::task::block_in_place(|| entries.filter(is_missing).collect_vec());
             self.put_entries(name, RESTORED, &entries, &mut all).await?;
         }
         let mut receipt = Receipt { entries: all.count, ..Receipt::default() };

@@ -7,7 +7,7 @@ mod surroundings;
 mod watch;
 mod webhook;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,9 @@ use xdpd_policy::{DeviceName, GuardMode};
 use xdpd_proto::v1::{self, GuardSettings, GuardStatus, GuardedInterface};
 
 use crate::engine::{Change, Handle, Request, Snapshot};
-use crate::sampling::{Sampling, TICK};
+use crate::services::sampling::{Sampling, TICK};
+use crate::services::supervisor::{Service, on_thread};
+use crate::threads::lock;
 use board::Board;
 pub use surroundings::Surroundings;
 
@@ -27,25 +29,46 @@ const RETRY: Duration = Duration::from_secs(2);
 
 pub struct Guard {
     engine: Handle,
+    sampling: Arc<Sampling>,
+    /// Held during a search, so nobody may take it on the async runtime.
     board: Mutex<Board>,
+}
+
+impl Service for Guard {
+    const NAME: &str = "guard";
+
+    fn is_wanted(&self, now: &Snapshot) -> bool {
+        now.policy.guard.is_on()
+    }
+
+    async fn run(self: Arc<Self>) -> Result<()> {
+        on_thread(self, Self::watch).await
+    }
+
+    fn add_to_status(&self, now: &Snapshot, status: &mut v1::Status) {
+        status.problems.extend(self.problems(now));
+        status.notes.extend(self.attacks().iter().map(
+            |v1::Attack { interface, started_at, .. }| {
+                format!("{interface} is under attack since {started_at}; see `xdpctl guard status`")
+            },
+        ));
+        status.notes.extend(self.webhook_failure(now));
+    }
 }
 
 impl Guard {
     /// Blocks.
-    pub fn open(engine: &Handle) -> Self {
-        Self { engine: engine.clone(), board: Mutex::new(Board::open(engine)) }
-    }
-
-    fn board(&self) -> MutexGuard<'_, Board> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn open(engine: &Handle, sampling: &Arc<Sampling>) -> Self {
+        let board = Mutex::new(Board::open(engine));
+        Self { engine: engine.clone(), sampling: sampling.clone(), board }
     }
 
     /// Blocks until it is switched off, and then takes its rules away.
-    pub fn run(&self, sampling: &Arc<Sampling>) -> Result<()> {
+    fn watch(&self) -> Result<()> {
         let mut seen = self.engine.snapshot();
         if seen.policy.guard.is_on() {
-            let (reader, mut around, mut next_try) =
-                (sampling.reader()?, Surroundings::of(&seen), Instant::now());
+            let reader = self.sampling.reader();
+            let (mut around, mut next_try) = (Surroundings::of(&seen), Instant::now());
             loop {
                 thread::sleep(TICK);
                 let now = self.engine.snapshot();
@@ -56,28 +79,24 @@ impl Guard {
                 if !around.settings.is_on() {
                     break;
                 }
-                self.board().step(&reader.take(), &now, &around);
+                lock(&self.board).step(&reader.take(), &now, &around);
                 if Instant::now() >= next_try && self.enforce(&now).is_err() {
                     next_try = Instant::now() + RETRY;
                 }
             }
         }
-        self.board().keep_only(&seen, |_| false);
+        lock(&self.board).keep_only(&seen, |_| false);
         self.enforce(&seen)
     }
 
     fn enforce(&self, now: &Snapshot) -> Result<()> {
-        let rules = self.board().rules(now.policy.guard.mode());
+        let rules = lock(&self.board).rules(now.policy.guard.mode());
         let mut outcome = Ok(());
         if rules != now.state.layers.guard {
-            let request = Request {
-                changes: vec![Change::GuardRules(rules)],
-                is_automatic: true,
-                ..Request::default()
-            };
+            let request = Request::automatic(Change::GuardRules(rules));
             outcome = self.engine.transact_blocking(request).map(drop);
         }
-        let (mut board, refusal) = (self.board(), outcome.as_ref().err());
+        let (mut board, refusal) = (lock(&self.board), outcome.as_ref().err());
         let refusal = refusal.map(|cause| format!("the guard cannot change its rules: {cause}"));
         refusal.iter().filter(|_| refusal != board.refusal).for_each(|it| warn!("{it}"));
         board.refusal = refusal;
@@ -86,19 +105,24 @@ impl Guard {
 
     /// Empty while the guard is off.
     pub fn calm(&self, interface: &DeviceName) -> Arc<Calm> {
-        self.board().watches.get(interface).map(|it| it.calm.clone()).unwrap_or_default()
+        lock(&self.board).watches.get(interface).map(|it| it.calm.clone()).unwrap_or_default()
     }
 
     /// The oldest first.
     pub fn log(&self) -> Vec<v1::Attack> {
-        self.board().journal.attacks.iter().map(Into::into).collect()
+        lock(&self.board).journal.attacks.iter().map(Into::into).collect()
     }
 
     pub fn attacks(&self) -> Vec<v1::Attack> {
-        self.board().watches.values().filter_map(|it| it.attack.as_ref()).map(Into::into).collect()
+        lock(&self.board)
+            .watches
+            .values()
+            .filter_map(|it| it.attack.as_ref())
+            .map(Into::into)
+            .collect()
     }
 
-    pub fn problems(&self, Snapshot { state, policy, .. }: &Snapshot) -> Vec<String> {
+    fn problems(&self, Snapshot { state, policy, .. }: &Snapshot) -> Vec<String> {
         let is_left_out = |rule: &&Arc<xdpd_policy::Rule>| {
             policy.guard.mode() == GuardMode::Enforce
                 && policy.rule_position(&rule.name).is_none()
@@ -107,17 +131,17 @@ impl Guard {
         let left_out = state.layers.guard.iter().filter(is_left_out).map(|it| {
             format!("the policy has no room for the guard's rule {}; remove some rules", it.name)
         });
-        left_out.chain(self.board().refusal.clone()).collect()
+        left_out.chain(lock(&self.board).refusal.clone()).collect()
     }
 
     /// Why the webhook missed its latest event.
-    pub fn webhook_failure(&self, now: &Snapshot) -> Option<String> {
-        self.board().journal.webhooks.failure().filter(|_| now.policy.guard.webhook.is_some())
+    fn webhook_failure(&self, now: &Snapshot) -> Option<String> {
+        lock(&self.board).journal.webhooks.failure().filter(|_| now.policy.guard.webhook.is_some())
     }
 
     pub fn status(&self, now: &Snapshot) -> GuardStatus {
         let problems = self.problems(now).into_iter().chain(self.webhook_failure(now)).collect();
-        let (board, policy) = (self.board(), &now.policy);
+        let (board, policy) = (lock(&self.board), &now.policy);
         let interface = |name: &DeviceName| {
             let watch = board.watches.get(name);
             let rates = watch.map(|it| it.rates()).unwrap_or_default();

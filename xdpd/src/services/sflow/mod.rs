@@ -5,7 +5,7 @@ mod datagram;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,17 +13,21 @@ use tracing::warn;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_policy::Collector;
 use xdpd_policy::error::Result;
+use xdpd_proto::v1::Status;
 
 use crate::engine::{Handle, Snapshot};
-use crate::sampling::{Batch, Sampling, TICK};
+use crate::services::sampling::{Batch, Sampling, TICK};
+use crate::services::supervisor::{Service, on_thread};
+use crate::threads::lock;
 use datagram::{FlowSample, HEADER_BYTES, MAX_SAMPLES, datagram};
 
 /// How often the collector's name and the way to it are looked up anew, and after a failure.
 const RECONNECT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
 pub struct Sflow {
+    engine: Handle,
+    sampling: Arc<Sampling>,
     problem: Mutex<Option<String>>,
 }
 
@@ -57,27 +61,41 @@ impl Source {
     }
 }
 
+impl Service for Sflow {
+    const NAME: &str = "sflow";
+
+    fn is_wanted(&self, now: &Snapshot) -> bool {
+        now.policy.sflow.is_some()
+    }
+
+    async fn run(self: Arc<Self>) -> Result<()> {
+        on_thread(self, Self::export).await
+    }
+
+    fn add_to_status(&self, _now: &Snapshot, status: &mut Status) {
+        status.problems.extend(lock(&self.problem).clone());
+    }
+}
+
 impl Sflow {
-    pub fn problem(&self) -> Option<String> {
-        self.problem.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    pub fn new(engine: &Handle, sampling: &Arc<Sampling>) -> Self {
+        Self { engine: engine.clone(), sampling: sampling.clone(), problem: Mutex::default() }
     }
 
     fn set_problem(&self, new: Option<String>) {
-        let mut problem = self.problem.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut problem = lock(&self.problem);
         new.iter().filter(|_| new != *problem).for_each(|it| warn!("{it}"));
         *problem = new;
     }
 
     /// Blocks until the policy has no collector.
-    pub fn run(&self, engine: &Handle, sampling: &Arc<Sampling>) -> Result<()> {
+    fn export(&self) -> Result<()> {
+        let Self { engine, sampling, .. } = self;
         let settings = || engine.snapshot().policy.sflow.clone();
         let (started, mut counts) = (Instant::now(), Counts::default());
         let mut reader = None;
         while let Some(in_use) = settings() {
-            let reader = match &reader {
-                Some(reader) => reader,
-                None => reader.insert(sampling.reader()?),
-            };
+            let reader = reader.get_or_insert_with(|| sampling.reader());
             let sent = connect(&in_use.collector).and_then(|socket| {
                 let (connected, mut sendings) = (Instant::now(), 0);
                 while connected.elapsed() < RECONNECT && settings().as_ref() == Some(&in_use) {
@@ -99,10 +117,8 @@ impl Sflow {
                 Ok(())
             });
             if let Err(cause) = sent {
-                self.set_problem(Some(format!(
-                    "cannot send sFlow to {}: {cause}",
-                    in_use.collector
-                )));
+                let collector = &in_use.collector;
+                self.set_problem(Some(format!("cannot send sFlow to {collector}: {cause}")));
                 thread::sleep(RETRY);
                 drop(reader.take());
             }

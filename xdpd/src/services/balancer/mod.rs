@@ -7,47 +7,71 @@ mod drain;
 mod plan;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use xdpd_abi::ledger::BUCKETS;
 
+use crate::engine::{Handle, Snapshot};
+use crate::services::supervisor::{Service, on_thread};
 use drain::Drain;
 use plan::{Bucket, Plan};
 use xdpd_dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
 use xdpd_policy::Name;
-use xdpd_policy::error::{Context, Result};
+use xdpd_policy::error::Result;
 
 const ROUND: Duration = Duration::from_millis(200);
-const ROUND_WITHOUT_POOLS: Duration = Duration::from_secs(1);
 /// How much of a bucket's rate is its latest reading.
 const SMOOTHING: f64 = 0.3;
 
-/// The thread ends by itself once the ledger is gone.
-pub fn spawn(ledger: &Arc<Ledger>) -> Result<()> {
-    let (ledger, grace) = (Arc::downgrade(ledger), Grace::new()?);
-    let thread = thread::Builder::new().name("balancer".into()).spawn(move || run(&ledger, &grace));
-    thread.map(drop).context("cannot start a thread")
+pub struct Balancer {
+    engine: Handle,
+    /// Absent unless both cpumap tracepoints are attached. Without them nothing proves that a move
+    /// is safe, so the buckets stay where they are.
+    grace: Option<Grace>,
 }
 
-fn run(ledger: &Weak<Ledger>, grace: &Grace) {
-    let mut watched = BTreeMap::<Name, Watched>::new();
-    while let Some(ledger) = ledger.upgrade() {
-        let start = Instant::now();
-        let pools = ledger.steering.pools().clone();
-        watched.retain(|name, it| pools.get(name).is_some_and(|pool| pool.slot == it.slot));
-        for (name, pool) in pools.iter().filter(|(_, pool)| !pool.cpus.is_empty()) {
-            match watched.get_mut(name) {
-                Some(it) => it.round(&ledger, grace, name, pool, ROUND / pools.len() as u32),
-                None => drop(watched.insert(name.clone(), Watched::new(&ledger, pool))),
+impl Service for Balancer {
+    const NAME: &str = "balancer";
+
+    fn is_wanted(&self, now: &Snapshot) -> bool {
+        self.grace.is_some() && now.policy.adaptive_pools().next().is_some()
+    }
+
+    async fn run(self: Arc<Self>) -> Result<()> {
+        on_thread(self, Self::balance).await
+    }
+}
+
+impl Balancer {
+    pub fn open(engine: &Handle) -> Result<Self> {
+        let failures = &engine.snapshot().view.tracepoints;
+        let needed = ["xdp_cpumap_enqueue", "xdp_cpumap_kthread"];
+        let grace = needed.iter().all(|name| failures[name].is_none()).then(Grace::new);
+        Ok(Self { engine: engine.clone(), grace: grace.transpose()? })
+    }
+
+    fn balance(&self) -> Result<()> {
+        let Some(grace) = &self.grace else { return Ok(()) };
+        let ledger = self.engine.snapshot().view.ledger.clone();
+        let mut watched = BTreeMap::<Name, Watched>::new();
+        while self.is_wanted(&self.engine.snapshot()) {
+            let start = Instant::now();
+            let pools = ledger.steering.pools().clone();
+            watched.retain(|name, old| pools.get(name).is_some_and(|pool| pool.slot == old.slot));
+            for (name, pool) in pools.iter().filter(|(_, pool)| !pool.cpus.is_empty()) {
+                match watched.get_mut(name) {
+                    Some(old) => old.round(&ledger, grace, name, pool, ROUND / pools.len() as u32),
+                    None => drop(watched.insert(name.clone(), Watched::new(&ledger, pool))),
+                }
             }
+            *ledger.steering.rates() =
+                watched.iter().map(|(name, pool)| (name.clone(), pool.plan.loads())).collect();
+            thread::sleep(ROUND.saturating_sub(start.elapsed()));
         }
-        *ledger.steering.rates() =
-            watched.iter().map(|(name, it)| (name.clone(), it.plan.loads())).collect();
-        drop(ledger);
-        let length = if pools.is_empty() { ROUND_WITHOUT_POOLS } else { ROUND };
-        thread::sleep(length.saturating_sub(start.elapsed()));
+        ledger.steering.rates().clear();
+        Ok(())
     }
 }
 

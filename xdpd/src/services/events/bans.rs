@@ -77,14 +77,14 @@ impl Bans {
             return Ok(());
         }
         let (time, reason) = (Time::now(), Reason::shortened(&format!("over {}", limit.rate)));
-        let changes = vec![Change::AddEntries {
+        let change = Change::AddEntries {
             set: Name::block(),
             holder: Holder::of_limit(&rule.name),
             oversight: Oversight::Trusted,
             prefixes: prefixes.clone(),
             hold: Hold::new(Some(time.after_seconds(seconds.into())), time, Some(reason)),
-        }];
-        engine.transact_blocking(Request { changes, is_automatic: true, ..Request::default() })?;
+        };
+        engine.transact_blocking(Request::automatic(change))?;
         self.unlogged.entry((rule.name.clone(), seconds)).or_default().extend(&prefixes);
         // Or the first packet after the ban, or after an unban, would bring the next one.
         now.view.refill(rule, position, &prefixes)

@@ -11,19 +11,58 @@ mod records;
 mod write;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::watch;
-use xdpd_policy::error::{Result, error};
-use xdpd_proto::v1::{FleetLink, FleetStatus};
+use xdpd_policy::error::{Result, bail, error};
+use xdpd_proto::v1::{FleetLink, FleetStatus, Status};
 
 use crate::engine::{Handle, Snapshot};
+use crate::services::supervisor::Service;
 use follower::{Bookmark, Follower};
 use link::Link;
+
+const CLIENT_FAILED: &str = "the client of etcd has failed";
 
 pub struct Fleet {
     engine: Handle,
     link: Arc<watch::Sender<Link>>,
+}
+
+impl Service for Fleet {
+    const NAME: &str = "fleet";
+
+    fn is_wanted(&self, now: &Snapshot) -> bool {
+        now.state.layers.file.fleet.is_some()
+    }
+
+    /// Follows the fleet until its settings change.
+    async fn run(self: Arc<Self>) -> Result<()> {
+        let mut snapshots = self.engine.snapshots();
+        let settings = snapshots.borrow().state.layers.file.fleet.clone();
+        let Some(followed) = settings.clone() else { return Ok(()) };
+        let is_outdated = |now: &Arc<Snapshot>| now.state.layers.file.fleet != settings;
+        let (engine, link) = (self.engine.clone(), self.link.clone());
+        // The etcd client panics on some unexpected answers. A task of its own turns that into an outage.
+        let mut following =
+            tokio::spawn(async move { Follower::new(engine, link).run(&followed).await });
+        tokio::select! {
+            _ = snapshots.wait_for(is_outdated) => following.abort(),
+            _ = &mut following => {
+                link::lose(&self.link, CLIENT_FAILED);
+                bail!(Failed, "{CLIENT_FAILED}");
+            }
+        }
+        let _ = following.await;
+        self.link.send_modify(|link| *link = Link { revision: link.revision, ..Link::default() });
+        Ok(())
+    }
+
+    fn add_to_status(&self, now: &Snapshot, status: &mut Status) {
+        if let Some((link, problems)) = self.link(now) {
+            status.fleet = Some(link);
+            status.problems.extend(problems);
+        }
+    }
 }
 
 impl Fleet {
@@ -33,41 +72,8 @@ impl Fleet {
         Self { engine: engine.clone(), link: Arc::new(watch::Sender::new(link)) }
     }
 
-    /// Follows the fleet that the config names, until the engine stops.
-    pub async fn run(&self) {
-        let mut snapshots = self.engine.snapshots();
-        loop {
-            let settings = snapshots.borrow().state.layers.file.fleet.clone();
-            let is_outdated = |now: &Arc<Snapshot>| now.state.layers.file.fleet != settings;
-            // A task of its own, since the client panics on some answers that it does not expect.
-            let mut following = tokio::spawn({
-                let (engine, link, settings) =
-                    (self.engine.clone(), self.link.clone(), settings.clone());
-                async move {
-                    let Some(settings) = settings else { return std::future::pending().await };
-                    Follower::new(engine, link).run(&settings).await
-                }
-            });
-            let is_over = tokio::select! {
-                waited = async { snapshots.wait_for(is_outdated).await.map(drop) } => waited.is_err(),
-                () = async { drop((&mut following).await) } => {
-                    link::lose(&self.link, "the client of etcd has failed");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    continue;
-                }
-            };
-            following.abort();
-            let _ = following.await;
-            if is_over {
-                return;
-            }
-            self.link
-                .send_modify(|link| *link = Link { revision: link.revision, ..Link::default() });
-        }
-    }
-
     /// This host's own view, with its problems. `None` if it is in no fleet.
-    pub fn link(&self, now: &Snapshot) -> Option<(FleetLink, Vec<String>)> {
+    fn link(&self, now: &Snapshot) -> Option<(FleetLink, Vec<String>)> {
         let (settings, link) = (now.state.layers.file.fleet.as_ref()?, self.link.borrow());
         let own = FleetLink {
             name: etcd::host_name(settings),

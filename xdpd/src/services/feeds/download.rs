@@ -1,7 +1,5 @@
 //! Requests a feed's URL. Redirects are followed here, so that the headers stay with their host.
 
-mod location;
-
 use std::io::{self, Read};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -10,6 +8,7 @@ use ureq::{Body, BodyReader};
 use xdpd_lists::MAX_LIST_BYTES;
 use xdpd_policy::Url;
 
+use super::location;
 use super::progress::{Copy, Failure};
 use crate::transport::http;
 

@@ -9,7 +9,7 @@ use xdpd_policy::error::quoted;
 use xdpd_policy::{Entries, Hold, Holder, Layers, Name, Oversight, Reason, Rule, Time, outlasts};
 
 use super::records::{EntryRecord, Key, Keys, RuleRecord, decode};
-use crate::sources::edits::Edit;
+use crate::services::edits::Edit;
 
 /// A record that cannot be read is `None`. It may be a newer xdpd's, so what the host has of it stays.
 #[derive(Default)]

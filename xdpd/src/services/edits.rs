@@ -11,10 +11,6 @@ const SLICE: usize = 2048;
 /// The state that a prefix is to have.
 pub type Edit = (Prefix, Option<Hold>);
 
-pub fn automatic(change: Change) -> Request {
-    Request { changes: vec![change], is_automatic: true, ..Request::default() }
-}
-
 /// What is added comes first, so that an entry which takes another's place leaves no gap.
 pub fn requests(set: &Name, holder: &Holder, edits: Vec<Edit>) -> Vec<Request> {
     let (added, removed): (Vec<_>, Vec<_>) = edits.into_iter().partition(|(_, it)| it.is_some());
@@ -24,5 +20,5 @@ pub fn requests(set: &Name, holder: &Holder, edits: Vec<Edit>) -> Vec<Request> {
         holder: holder.clone(),
         edits: edits.to_vec(),
     };
-    slices.map(follow).map(automatic).collect_vec()
+    slices.map(follow).map(Request::automatic).collect_vec()
 }

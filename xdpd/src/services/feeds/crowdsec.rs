@@ -22,11 +22,11 @@ use xdpd_policy::{
     Crowdsec, Entries, Hold, Holder, Name, Oversight, Reason, SetConfig, Time, outlasts,
 };
 
-use super::edits::{self, Edit};
+use super::download;
 use super::progress::Failure;
-use super::{download, secrets};
 use crate::engine::{Handle, Receipt};
-use crate::transport::http;
+use crate::services::edits::{self, Edit};
+use crate::transport::{http, secrets};
 
 /// A request's path, and the most bytes and time that its answer may take.
 struct Question(&'static str, u64, Duration);

@@ -10,6 +10,7 @@ use etcdrs::client::{
 use etcdrs::{AuthErrorKind, Client, LeaseId, OperationError, Record};
 use futures_util::StreamExt;
 use tokio::sync::Mutex;
+use tokio::task::{block_in_place, coop};
 use tokio_rustls::rustls::RootCertStore;
 use tonic::Code;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
@@ -18,7 +19,7 @@ use xdpd_policy::error::{Error, Kind, Result, error, one_line, with_sources};
 use xdpd_policy::{Fleet, Name, Time, Url, outlasts};
 
 use super::records::{Cluster, EntryRecord, Key, Keys, decode, encode};
-use crate::sources::secrets;
+use crate::transport::secrets;
 
 /// An election takes up to two seconds.
 pub const QUICK: Duration = Duration::from_secs(3);
@@ -107,7 +108,7 @@ impl Etcd {
         let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{}", with_sources(cause));
         let mut endpoint = Endpoint::from(url.0.clone()).connect_timeout(QUICK);
         if url.is_https() {
-            endpoint = endpoint.tls_config(tls(settings, url)?).map_err(|cause| {
+            endpoint = endpoint.tls_config(block_in_place(|| tls(settings, url))?).map_err(|cause| {
                 let advice = "each has to be PEM, and a certificate X.509 version 3, which takes an extension";
                 error!(Invalid, "cannot use ca, cert or key ({}); {advice}", with_sources(&cause))
             })?;
@@ -116,8 +117,9 @@ impl Etcd {
         let mut token = None;
         // The client would log in only once it is refused as nobody, which with a certificate it never is.
         if let Some((user, path)) = settings.user.as_ref().zip(settings.password_file.as_ref()) {
-            let client = builder().credentials(user, secret("password_file", path)?).build();
-            let client = client.map_err(|it| invalid(&it))?;
+            let password = block_in_place(|| secret("password_file", path))?;
+            let client =
+                builder().credentials(user, password).build().map_err(|it| invalid(&it))?;
             let log_in = async {
                 match client.authenticate().await {
                     Err(cause) if cause.kind() == AuthErrorKind::NotEnabled => Ok(None),
@@ -162,6 +164,8 @@ impl Etcd {
         let (revision, mut records) = (view.revision().get(), view.into_stream());
         while let Some(record) = within(SLOW, async { records.next().await.transpose() }).await? {
             take(record);
+            // A page has thousands of records, and other tasks must not wait for them all.
+            coop::consume_budget().await;
         }
         Ok(revision)
     }

@@ -21,8 +21,8 @@ use super::link::{self, Link, MAX_NAMED};
 use super::mirror::{Kept, Mirror};
 use super::presence;
 use super::records::Cluster;
-use crate::engine::{Change, Handle};
-use crate::sources::edits;
+use crate::engine::{Change, Handle, Request};
+use crate::services::edits;
 
 const EVENTS_AT_ONCE: usize = 8192;
 /// How often the member is asked whether it still has a leader and the watch has missed nothing.
@@ -297,7 +297,7 @@ impl Follower {
     /// If the host refuses them together, it gets the new ones one by one.
     async fn apply_rules(&mut self, wanted: Vec<Arc<Rule>>, held: &[Arc<Rule>]) {
         let give = |rules: Vec<_>| {
-            self.engine.transact(edits::automatic(Change::FleetRules(rules.into())))
+            self.engine.transact(Request::automatic(Change::FleetRules(rules.into())))
         };
         self.refusals.retain(|what, _| !what.starts_with("rule"));
         if wanted == held || give(wanted.clone()).await.is_ok() {

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -14,8 +14,9 @@ use xdpd_policy::{Url, WebhookFormat};
 use xdpd_proto::v1;
 
 use super::attack::Attack;
-use crate::sources::scrub;
+use crate::threads::{self, lock};
 use crate::transport::http;
+use crate::transport::secrets::scrub;
 
 const VERSION: u32 = 1;
 const MAX_WAITING: usize = 64;
@@ -83,7 +84,7 @@ impl Webhooks {
 
     /// Why the latest event was lost.
     pub fn failure(&self) -> Option<String> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.failure).clone()
     }
 }
 
@@ -102,7 +103,7 @@ fn spawn(failure: Failure) -> SyncSender<(Url, Message)> {
         }
     };
     // Without the thread the queue is closed, and each event says so.
-    drop(thread::Builder::new().name("webhook".into()).spawn(deliver));
+    drop(threads::spawn("webhook", deliver));
     queue
 }
 
@@ -131,5 +132,5 @@ fn note(failure: &Failure, url: &Url, outcome: Result<(), String>) {
         format!("the webhook at {} missed an event: {}", url.host(), one_line(&cause))
     };
     let message = outcome.err().map(message).inspect(|it| warn!("guard: {it}"));
-    *failure.lock().unwrap_or_else(PoisonError::into_inner) = message;
+    *lock(&failure) = message;
 }

@@ -14,7 +14,7 @@ use super::journal::Journal;
 use super::surroundings::Surroundings;
 use super::watch::Watch;
 use crate::engine::{Handle, Snapshot};
-use crate::sampling::Batch;
+use crate::services::sampling::Batch;
 
 /// After a search it rests so many times as long, which holds searching to 2% of a core.
 const REST: u32 = 50;

@@ -3,26 +3,28 @@
 mod pace;
 mod tray;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
-use std::time::Duration;
 
-use xdpd_policy::error::{Context, Result};
+use tokio::sync::watch;
+use xdpd_policy::error::Result;
 
 use crate::engine::{Engine, Handle};
+use crate::services::supervisor::{Service, on_thread};
+use crate::threads::lock;
 use pace::Pacer;
+pub use pace::TICK;
 pub use tray::Batch;
 use tray::Tray;
 use xdpd_dataplane::Sampler;
 
-/// How often the ring is emptied and the pace is set.
-pub const TICK: Duration = Duration::from_millis(100);
-
 pub struct Sampling {
     engine: Handle,
     sampler: Arc<Sampler>,
-    /// Present while the thread runs.
+    /// Present while the sampler is switched on.
     running: Mutex<Option<Running>>,
+    /// Tells the async runtime the same, since it must not wait for that lock.
+    is_on: watch::Sender<bool>,
 }
 
 struct Running {
@@ -35,22 +37,26 @@ pub struct Reader {
     tray: Arc<Mutex<Tray>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+impl Service for Sampling {
+    const NAME: &str = "sampler";
+
+    /// The readers decide when sampling is needed, not the policy.
+    async fn run(self: Arc<Self>) -> Result<()> {
+        let _ = self.is_on.subscribe().wait_for(|&is_on| is_on).await;
+        on_thread(self, Self::pace).await
+    }
 }
 
 impl Sampling {
-    pub fn new(engine: &Handle) -> Arc<Self> {
-        let sampler = engine.snapshot().view.sampler();
-        Arc::new(Self { engine: engine.clone(), sampler, running: Mutex::default() })
+    pub fn new(engine: &Handle) -> Self {
+        let (sampler, is_on) = (engine.snapshot().view.sampler(), watch::Sender::new(false));
+        Self { engine: engine.clone(), sampler, running: Mutex::default(), is_on }
     }
 
-    pub fn reader(self: &Arc<Self>) -> Result<Reader> {
+    /// Adds a reader, and switches the sampler on for the first one. Blocks.
+    pub fn reader(self: &Arc<Self>) -> Reader {
         let (mut running, tray) = (lock(&self.running), Arc::new(Mutex::new(Tray::new())));
         if running.is_none() {
-            let this = self.clone();
-            let thread = thread::Builder::new().name("sampler".into()).spawn(move || this.run());
-            thread.context("cannot start a thread")?;
             drop(self.sampler.take());
             self.sampler.set_pace(Pacer::new().paces());
             self.switch(true);
@@ -59,21 +65,26 @@ impl Sampling {
             running.get_or_insert_with(|| Running { trays: Vec::new(), pacer: Pacer::new() });
         self.deal(running);
         running.trays.push(Arc::downgrade(&tray));
-        Ok(Reader { sampling: self.clone(), tray })
+        Reader { sampling: self.clone(), tray }
     }
 
     fn switch(&self, is_on: bool) {
         self.sampler.switch(is_on);
+        self.is_on.send_replace(is_on);
         self.engine.post(Engine::follow_readers);
     }
 
-    fn run(&self) {
+    /// Empties the ring and adapts the sampling rates, until the last reader has gone.
+    fn pace(&self) -> Result<()> {
         loop {
             thread::sleep(TICK);
             let mut running = lock(&self.running);
             running.iter_mut().for_each(|it| self.deal(it));
             running.take_if(|it| it.trays.is_empty());
-            let Some(running) = &mut *running else { return self.switch(false) };
+            let Some(running) = &mut *running else {
+                self.switch(false);
+                return Ok(());
+            };
             running.pacer.adapt();
             self.sampler.set_pace(running.pacer.paces());
         }

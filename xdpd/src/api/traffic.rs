@@ -14,9 +14,9 @@ use xdpd_proto::MAX_FILE_SAMPLES;
 use xdpd_proto::v1::{self, DroppedSource, FileSample, TrafficReport};
 
 use crate::engine::{Handle, Snapshot};
-use crate::guard::{Guard, Surroundings};
 use crate::insight::records::station;
 use crate::report::volume;
+use crate::services::guard::{Guard, Surroundings};
 use xdpd_dataplane::{Subject, TestRun};
 
 const TOP_SOURCES: usize = 20;

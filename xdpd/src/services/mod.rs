@@ -1,0 +1,62 @@
+//! The background services. They read the engine's snapshots, and propose changes to it.
+//!
+//! To add one, implement [`Service`] in a module here, and give it a line in `services!` below.
+
+mod balancer;
+mod edits;
+mod events;
+pub mod feeds;
+mod fleet;
+pub mod guard;
+mod reload;
+pub mod sampling;
+mod sflow;
+pub mod supervisor;
+
+use std::sync::Arc;
+
+use tokio::signal::unix::Signal;
+use xdpd_policy::error::Result;
+use xdpd_proto::v1::Status;
+
+use crate::config::Source;
+use crate::engine::{Handle, Snapshot};
+use crate::transport::tls::Remote;
+use supervisor::{Service, supervise};
+
+macro_rules! services {
+    (|$($input:ident: $Input:ty),+| $($name:ident: $Service:ty = $open:expr;)+) => {
+        pub struct Services {
+            $(pub $name: Arc<$Service>,)+
+        }
+
+        impl Services {
+            /// Lets each service read its stored state, but does not run any yet. Blocks.
+            pub fn open($($input: $Input),+) -> Result<Self> {
+                $(let $name = Arc::new($open);)+
+                Ok(Self { $($name),+ })
+            }
+
+            pub fn start(&self, engine: &Handle) {
+                $(supervise(self.$name.clone(), engine.snapshots());)+
+            }
+
+            pub fn add_to_status(&self, snapshot: &Snapshot, status: &mut Status) {
+                $(self.$name.add_to_status(snapshot, status);)+
+            }
+        }
+    };
+}
+
+// A service may use those above it. The status lists their problems and notes in this order.
+services! {
+    |engine: &Handle, remote: &Remote, source: Source, hangups: Signal|
+    balancer: balancer::Balancer = balancer::Balancer::open(engine)?;
+    events: events::Events = events::Events::new(engine);
+    sampling: sampling::Sampling = sampling::Sampling::new(engine);
+    guard: guard::Guard = guard::Guard::open(engine, &sampling);
+    sflow: sflow::Sflow = sflow::Sflow::new(engine, &sampling);
+    feeds: feeds::Feeds = feeds::Feeds::open(engine);
+    fleet: fleet::Fleet = fleet::Fleet::open(engine);
+    reloader: reload::Reloader = reload::Reloader::open(engine, &feeds, remote, source, hangups);
+}
