@@ -1,32 +1,17 @@
-//! The one thread that changes anything. Everyone else reads the snapshots that it publishes.
+//! The one thread that changes the policy. Everyone else reads the snapshots that it publishes.
+//!
+//! `worker` is the thread and its queue. It calls `coordinator`, which takes a change through its
+//! steps with the help of `changes` (what to do, and whether it is allowed) and `parts` (the state).
 
-mod bulk;
-mod change;
-mod confirm;
-mod core;
-mod draft;
-mod draft_sets;
-mod enforce;
-mod expiry;
-mod handle;
+mod changes;
+mod coordinator;
 mod hazards;
-mod last_runs;
-mod lockout;
-mod nic;
-mod presence;
-mod recent_edits;
-mod request;
-mod review;
+mod parts;
 mod snapshot;
-mod start;
-mod thread;
-mod transact;
-mod turns;
-mod upkeep;
+mod worker;
 
-pub use change::{Change, some};
-pub use core::Engine;
-pub use handle::Handle;
-pub use nic::Nics;
-pub use request::{Receipt, Request};
+pub use changes::{Change, Receipt, Request, some};
+pub use coordinator::Engine;
+pub use parts::Nics;
 pub use snapshot::Snapshot;
+pub use worker::Handle;

@@ -6,8 +6,8 @@ use itertools::Itertools;
 use xdpd_policy::error::shell_word;
 use xdpd_policy::{DeviceName, Mode, Policy, Usage};
 
+use super::changes::RecentEdits;
 use super::hazards;
-use super::recent_edits::RecentEdits;
 use crate::state::State;
 use xdpd_dataplane::View;
 use xdpd_host::obstacles::Obstacle;

@@ -1,19 +1,12 @@
-//! Keeps the state in SQLite. A save writes only what differs, in one transaction.
+//! Keeps the state in SQLite. A save writes only what has changed, in one transaction.
 
-mod attacks;
 mod backup;
-mod blobs;
-mod bookmarks;
 mod database;
-mod edits;
 mod failure;
-mod file_layer;
-mod generation;
-mod last_runs;
-mod migrations;
+mod layers;
+mod records;
 mod saved;
 mod space;
-mod version_1;
 
 #[cfg(test)]
 mod tests;

@@ -4,14 +4,13 @@ use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, params};
 
-use super::blobs::Blobs;
 use super::database::{self, VERSION, path_in};
-use super::edits::Position;
 use super::failure::{Failure, StoreResult};
-use super::generation::{self, CURRENT, ROLLBACK};
-use super::{migrations, version_1};
+use super::layers::blobs::Blobs;
+use super::layers::edits::Position;
+use super::layers::generation::{self, CURRENT, ROLLBACK};
+use super::layers::{migrations, version_1};
 use crate::state::{Pending, State};
-use xdpd_host::nic::{self, Setting};
 use xdpd_policy::error::{Error, Result, error};
 use xdpd_policy::{Layers, Sets, Time};
 
@@ -141,34 +140,6 @@ impl Store {
             .execute(params![state.revision as i64, confirm_by, rejected])?;
         db.cache_flush()?;
         Ok(db)
-    }
-
-    /// What the NIC settings were before xdpd changed them.
-    pub fn nic_originals(&self, epoch: &str) -> Result<nic::Values> {
-        let read = || {
-            let sql = "SELECT device, setting, original FROM nic_settings WHERE epoch = ?";
-            let mut query = self.db.prepare(sql)?;
-            let rows = query.query_map([epoch], |row| <(u32, String, i64)>::try_from(row))?;
-            rows.map(|row| {
-                let (device, setting, value) = row?;
-                Ok(((device, setting.parse::<Setting>().map_err(Failure::Content)?), value as u64))
-            })
-            .collect::<StoreResult<_>>()
-        };
-        read().map_err(|cause| database::damaged(&self.path, &cause))
-    }
-
-    pub fn save_nic_originals(&mut self, epoch: &str, originals: &nic::Values) -> Result<()> {
-        let mut write = || {
-            let db = self.db.transaction()?;
-            db.execute("DELETE FROM nic_settings", [])?;
-            for (&(device, setting), &value) in originals {
-                let row = params![epoch, device, setting.to_string(), value as i64];
-                db.execute("INSERT INTO nic_settings VALUES (?, ?, ?, ?)", row)?;
-            }
-            db.commit()
-        };
-        write().map_err(|cause| self.failed(cause.into()))
     }
 
     pub(super) fn failed(&self, cause: Failure) -> Error {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use nix::sys::statvfs::statvfs;
 
 use super::database::LOG_BYTES;
+use super::layers::{blobs, edits, generation};
 use super::saved::{Store, generations};
-use super::{blobs, edits, generation};
 use crate::state::State;
 use xdpd_policy::error::{Context, Kind, Result, bail, error};
 use xdpd_policy::{Digest, Edit, Entries, Layers, List};

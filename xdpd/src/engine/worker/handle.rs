@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
 use tracing::warn;
-use xdpd_policy::error::{Context, Error, Result, error, one_line};
+use xdpd_policy::error::{Error, Result, error, one_line};
 
-use super::core::Engine;
-use super::request::{Receipt, Request};
-use super::snapshot::Snapshot;
 use super::thread::{Job, Shared, Worker};
 use super::turns::{Reply, Task};
+use crate::engine::changes::{Receipt, Request};
+use crate::engine::coordinator::Engine;
+use crate::engine::snapshot::Snapshot;
 use crate::threads;
 
 type Answer<T> = oneshot::Receiver<Result<T>>;
@@ -29,14 +29,14 @@ impl Handle {
     /// `on_exit` is dropped when the thread ends, for whatever reason.
     pub fn spawn(engine: Engine, on_exit: impl Send + 'static) -> Result<Self> {
         let ((jobs, queue), shared) = (mpsc::channel(), Arc::new(Shared::new()));
-        let handle = Self { jobs, snapshots: engine.snapshots.subscribe(), shared: shared.clone() };
+        let handle = Self { jobs, snapshots: engine.publisher.subscribe(), shared: shared.clone() };
         let (watcher, jobs) = (shared.clone(), handle.jobs.clone());
         let changed = move || {
             if !watcher.has_news.swap(true, Ordering::SeqCst) {
                 let _ = jobs.send(Job::LookAtHost);
             }
         };
-        engine.news.clone().watch(changed).context("cannot start a thread")?;
+        engine.host.watch(changed)?;
         let worker = Worker::new(engine, shared, handle.jobs.clone());
         threads::spawn("engine", move || {
             let _on_exit = on_exit;
@@ -101,7 +101,7 @@ impl Handle {
 
     /// One in which the host is as it is now. Blocks.
     pub fn fresh_snapshot(&self) -> Result<Arc<Snapshot>> {
-        self.call_blocking(Engine::look_at_host)?;
+        self.call_blocking(Engine::refresh_host)?;
         self.send(Job::InTurn, |engine| engine.follow_host(false))
             .blocking_recv()
             .map_err(stopping)??;
@@ -127,7 +127,7 @@ impl Handle {
         let message = cause.message.clone();
         let _ = self.call_blocking(|engine| {
             warn!("the running policy stays: {}", one_line(&message));
-            engine.reload_error = Some(message);
+            engine.publisher.set_reload_error(Some(message));
             engine.publish();
             Ok(())
         });

@@ -7,7 +7,8 @@ use std::task::Poll;
 
 use xdpd_policy::error::Result;
 
-use super::core::{Chore, Engine};
+use crate::engine::coordinator::Engine;
+use crate::engine::parts::Chore;
 use xdpd_dataplane::{Order, Parts, Wait};
 
 /// Sends the answer, which waits until the change has been tidied up after.
@@ -67,9 +68,7 @@ impl Turns {
         }
         let can_advance = self.can_advance();
         let (turn, chore) = self.queue.pop_front_if(|_| can_advance)?;
-        engine.has_turn = true;
-        let rest = attempt(turn, engine);
-        engine.has_turn = false;
+        let rest = engine.in_turn(|engine| attempt(turn, engine));
         self.queue.push_front((rest?, chore));
         match engine.dataplane.take_wait()? {
             Wait::Grace => self.front = Front::AwaitsGrace,

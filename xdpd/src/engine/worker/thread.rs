@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use sd_notify::NotifyState;
 use xdpd_policy::error::{Result, error};
 
-use super::core::Chore;
-use super::core::Engine;
 use super::turns::{Reply, Task, Turns};
+use crate::engine::coordinator::Engine;
+use crate::engine::parts::Chore;
 use crate::threads::{self, lock};
 use xdpd_dataplane::{Order, Parts};
 
@@ -76,16 +76,14 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(engine: Engine, shared: Arc<Shared>, jobs: Sender<Job>) -> Self {
-        let (now, turns) = (Instant::now(), Turns::default());
-        let (next_tick, next_expiry) = (now, now);
         Self {
             engine,
             shared,
             jobs,
-            turns,
-            next_tick,
+            turns: Turns::default(),
+            next_tick: Instant::now(),
             ticks: 0,
-            next_expiry,
+            next_expiry: Instant::now(),
             jobs_took: Duration::ZERO,
             needs_trim: false,
             is_stopping: false,
@@ -182,10 +180,10 @@ impl Worker {
     fn tick(&mut self) {
         let length = sd_notify::watchdog_enabled().map_or(TICK, |limit| TICK.min(limit / 3));
         let retry = self.ticks.is_multiple_of(RETRY_TICKS)
-            || self.engine.upkeep_errors.contains_key(&Chore::FollowHost);
+            || self.engine.publisher.has_failed(Chore::FollowHost);
         (self.next_tick, self.ticks) = (Instant::now() + length, self.ticks.wrapping_add(1));
         if !self.is_stopping && (retry || self.engine.have_cpus_changed()) {
-            self.engine.news.add(None);
+            self.engine.host.mark_stale(None);
             self.add_chore(Chore::FollowHost, move |engine| engine.follow_host(retry));
         }
         if self.engine.dataplane.have_callees_changed() {
@@ -198,7 +196,7 @@ impl Worker {
         // Trimming holds up whoever frees memory meanwhile, so it waits until that is over.
         let is_freeing = self.engine.dataplane.has_retired()
             || self.next_expiry <= Instant::now()
-                && self.engine.state.time_to_entry_deadline() == Some(Duration::ZERO);
+                && self.engine.state().time_to_entry_deadline() == Some(Duration::ZERO);
         if !is_freeing && std::mem::take(&mut self.needs_trim) {
             self.engine.dataplane.in_background(xdpd_host::memory::trim);
         }
@@ -211,8 +209,8 @@ impl Worker {
         let mut wait = self.expire_entries();
         // What has failed is tried again only once in a tick.
         let [may_expire, may_renew] = [Chore::ExpirePolicy, Chore::RenewSets]
-            .map(|chore| is_tick || !self.engine.upkeep_errors.contains_key(&chore));
-        match self.engine.state.time_to_policy_deadline() {
+            .map(|chore| is_tick || !self.engine.publisher.has_failed(chore));
+        match self.engine.state().time_to_policy_deadline() {
             Some(Duration::ZERO) if may_expire => {
                 self.add_chore(Chore::ExpirePolicy, Engine::expire_policy)
             }
@@ -223,8 +221,7 @@ impl Worker {
         if may_renew && !wait.is_zero() && self.engine.dataplane.has_worn_sets() {
             self.add_chore(Chore::RenewSets, Engine::renew_sets);
         }
-        if self.engine.has_garbage
-            && (is_tick || self.engine.garbage_problem.is_none())
+        if self.engine.storage.is_collection_due(is_tick)
             && let Ok(_no_load_is_staging) = self.shared.bulk.try_lock()
         {
             self.engine.collect_garbage();
@@ -234,16 +231,14 @@ impl Worker {
     }
 
     fn expire_entries(&mut self) -> Duration {
-        let Some(due) = self.engine.state.time_to_entry_deadline() else { return TICK };
+        let Some(due) = self.engine.state().time_to_entry_deadline() else { return TICK };
         let wait = due.max(self.next_expiry.saturating_duration_since(Instant::now()));
         if !wait.is_zero() || self.turns.has(Chore::ExpireEntries) {
             return if wait.is_zero() { TICK } else { wait };
         }
         self.needs_trim = true;
         // After a failure, which may be for want of memory, slices do the work.
-        if !self.engine.upkeep_errors.contains_key(&Chore::ExpireEntries)
-            && self.engine.is_mass_due()
-        {
+        if !self.engine.publisher.has_failed(Chore::ExpireEntries) && self.engine.is_mass_due() {
             let mut progress = None;
             self.add_chore(Chore::ExpireEntries, move |it| it.expire_mass(&mut progress));
             return TICK;

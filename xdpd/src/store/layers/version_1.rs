@@ -11,9 +11,9 @@ use xdpd_policy::{DeviceName, Digest, Holder, Layers, Name, Policy};
 
 use super::blobs::Blobs;
 use super::edits::put_rows;
-use super::failure::{Failure, StoreResult};
 use super::generation::{put_list, runtime_layer};
 use crate::config::Source;
+use crate::store::failure::{Failure, StoreResult};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -65,6 +65,6 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
 pub fn migrate(db: &Connection) -> rusqlite::Result<()> {
     db.execute_batch(concat!(
         "DROP TABLE generations; DROP TABLE edits;",
-        include_str!("generations.sql")
+        include_str!("../generations.sql")
     ))
 }

@@ -12,7 +12,7 @@ use xdpd_policy::{
     Widths,
 };
 
-use super::failure::{Failure, StoreResult};
+use crate::store::failure::{Failure, StoreResult};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

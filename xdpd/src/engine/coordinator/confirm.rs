@@ -5,10 +5,9 @@ use std::task::{Poll, ready};
 
 use tracing::info;
 
-use super::change::Change;
-use super::core::Engine;
+use super::Engine;
 use super::enforce::{Saving, Way};
-use super::request::Receipt;
+use crate::engine::changes::{Change, Receipt};
 use crate::state::{Pending, State};
 use xdpd_policy::error::{Result, bail, error};
 use xdpd_policy::{Layers, Name, Time};
@@ -38,11 +37,8 @@ impl Engine {
 
     pub fn confirm(&mut self, caller: &str) -> Poll<Result<Receipt>> {
         if self.timed_out {
-            let advice = "make it again with --confirm";
-            return Poll::Ready(Err(error!(
-                Refused,
-                "too late: the change was rolled back; {advice}"
-            )));
+            let cause = "too late: the change was rolled back; make it again with --confirm";
+            return Poll::Ready(Err(error!(Refused, "{cause}")));
         }
         self.end_wait(caller, "confirm", |next| {
             next.pending = None;
@@ -64,14 +60,15 @@ impl Engine {
             end(&mut next);
             if next.layers.is_same(&self.state.layers) {
                 self.dataplane.discard(std::mem::replace(&mut self.state, next));
-                (self.is_saved, self.has_garbage) = (false, true);
+                self.storage.set_saved(false);
+                self.storage.note_garbage();
             } else {
                 next.layers.expire(Time::now());
                 ready!(self.undo_pending(next))?;
             }
             info!(%caller, revision = self.state.revision, "{what}");
             self.catch_up_on_disk();
-            receipt.warnings.extend(self.disk_problem.clone());
+            receipt.warnings.extend(self.storage.disk_problem());
             self.publish();
         } else {
             receipt.warnings.push("no change is waiting for confirmation".into());
@@ -85,7 +82,7 @@ impl Engine {
         let undoes_reload = self.state.awaits_confirmed_reload();
         ready!(self.enforce(next, policy, &Way::Upkeep, Saving::Later))?;
         if undoes_reload {
-            self.reload_error = Some(rolled_back(&self.state));
+            self.publisher.set_reload_error(Some(rolled_back(&self.state)));
         }
         Poll::Ready(Ok(()))
     }

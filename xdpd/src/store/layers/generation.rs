@@ -12,8 +12,8 @@ use xdpd_policy::{
 
 use super::blobs::{Blobs, digest};
 use super::edits::Share;
-use super::failure::{Failure, StoreResult};
 use super::file_layer;
+use crate::store::failure::{Failure, StoreResult};
 
 pub const CURRENT: u32 = 0;
 pub const ROLLBACK: u32 = 1;

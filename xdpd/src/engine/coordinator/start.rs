@@ -3,24 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tracing::warn;
 
+use super::Engine;
 use super::confirm::rolled_back;
-use super::core::Engine;
-use super::draft::Draft;
 use super::enforce::{Saving, Way};
-use super::nic::Nics;
-use super::recent_edits::RecentEdits;
-use super::snapshot::Snapshot;
-use super::{presence, review};
 use crate::config::{self, Source};
+use crate::engine::changes::{Draft, RecentEdits, presence, review};
+use crate::engine::parts::{HostTracker, LastRunLog, Nics, Publisher, Storage};
+use crate::engine::snapshot::Snapshot;
 use crate::history::History;
 use crate::state::State;
 use crate::store::Store;
 use xdpd_dataplane::{Dataplane, PinDir};
-use xdpd_host::{Host, LastRuns, News, Prober};
-use xdpd_policy::error::{Context, Result, bail, one_line};
+use xdpd_host::Host;
+use xdpd_policy::error::{Result, bail, one_line};
 use xdpd_policy::{Layers, Policy, Time};
 
 impl Engine {
@@ -44,9 +41,8 @@ impl Engine {
         }
         // The wait goes on across a restart, and no other change may come between.
         let is_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
-        let (mut prober, news) =
-            (Prober::default(), News::subscribe().context("cannot listen to rtnetlink")?);
-        let host = prober.host_expecting(xdpd_dataplane::pinned_devices(&pins)?)?;
+        let tracker = HostTracker::open(&pins)?;
+        let host = tracker.current().clone();
         let mut from_file =
             (!is_pending).then(|| with_file(stored.clone().unwrap_or_default(), source, &host));
         match (&stored, &mut from_file) {
@@ -55,56 +51,44 @@ impl Engine {
             _ => {}
         }
 
-        let last_runs = LastRuns { epoch: xdpd_host::epoch()?, all: store.last_runs()? };
-        let dataplane = Dataplane::open(pins, &host, &last_runs, store.secret)?;
-        let (state, policy) = (State::default(), Arc::<Policy>::default());
-        let view = Arc::new(dataplane.view());
-        let first = Snapshot {
-            state: state.clone(),
-            policy: policy.clone(),
-            host: host.clone(),
-            view: view.clone(),
+        let last_runs = LastRunLog::read(&store)?;
+        let dataplane = Dataplane::open(pins, &host, last_runs.runs(), store.secret)?;
+        let empty = Snapshot {
+            state: State::default(),
+            policy: Arc::default(),
+            host,
+            view: Arc::new(dataplane.view()),
             reload_error: None,
             problems: Vec::new(),
             recent_edits: RecentEdits::default(),
         };
         let mut engine = Self {
+            state: empty.state.clone(),
+            policy: empty.policy.clone(),
+            view: empty.view.clone(),
+            host: tracker,
             nics: Nics::read(&store)?,
-            saved_last_runs: last_runs.all.clone(),
-            last_runs,
-            snapshots: watch::Sender::new(Arc::new(first)),
-            reload_error: None,
-            waiting_config: None,
-            upkeep_errors: Default::default(),
-            disk_problem: None,
-            garbage_problem: None,
-            recent_edits: RecentEdits::default(),
-            has_turn: false,
-            followed_host: host.clone(),
-            is_saved: false,
-            timed_out: was_pending && !is_pending,
-            has_garbage: true,
-            state,
-            policy,
-            host,
-            store,
+            storage: Storage::new(store),
             history,
             dataplane,
-            prober,
-            news,
-            view,
+            last_runs,
+            recent_edits: RecentEdits::default(),
+            publisher: Publisher::new(empty),
+            has_turn: false,
+            waiting_config: None,
+            timed_out: was_pending && !is_pending,
         };
 
         // The first save would take the last of the room, which deleting needs too.
-        if engine.store.check_spare_room().is_err() {
+        if engine.store().check_spare_room().is_err() {
             engine.collect_garbage();
         }
         let begun = from_file.map(|state| {
             let state = state?;
             if let Some(stored) = &stored {
                 // No ban could be saved beside a list that does not fit.
-                if engine.store.check_spare_room().is_ok() {
-                    engine.store.check_room_for_lists(&state.layers)?;
+                if engine.store().check_spare_room().is_ok() {
+                    engine.store().check_room_for_lists(&state.layers)?;
                 }
                 engine.check_for_losses(stored, &state)?;
             }
@@ -114,15 +98,17 @@ impl Engine {
             (Some(Ok(())), _) | (None, None) => {}
             (Some(Err(cause)), None) => return Err(cause),
             (failure, Some(stored)) => {
-                engine.reload_error = failure.and_then(Result::err).map(|cause| cause.message);
+                let failure = failure.and_then(Result::err);
+                engine.publisher.set_reload_error(failure.map(|cause| cause.message));
                 engine.begin_with(stored)?;
             }
         }
-        engine.is_saved = engine.store.is_at(engine.state.revision);
+        let is_saved = engine.storage.store().is_at(engine.state.revision);
+        engine.storage.set_saved(is_saved);
         engine.catch_up_on_disk();
-        let draft = Draft::new(&engine.state.layers, &engine.host, &engine.recent_edits);
+        let draft = Draft::new(&engine.state.layers, engine.host.current(), &engine.recent_edits);
         let subnets = review::all_own_subnets(&draft, &engine.policy);
-        let absences = engine.host.absences_in_rules(&engine.policy);
+        let absences = draft.host.absences_in_rules(&engine.policy);
         subnets.iter().chain(&absences).for_each(|it| warn!("{}", one_line(it)));
         engine.publish();
         Ok(engine)
@@ -140,15 +126,14 @@ impl Engine {
             bail!(Refused, "{cause}");
         }
         let (old, new) = (stored_policy(&stored.layers), next.layers.resolve()?);
-        let view = self.view.clone();
-        let warnings = presence::loss_warnings((&old, &new), &view, &self.host);
+        let warnings = presence::loss_warnings((&old, &new), &self.view, self.host.current());
         warnings.iter().for_each(|warning| warn!("{warning}"));
         Ok(())
     }
 
     /// Fails while `config` names an absent interface in the place of one that `running` filters.
     pub(super) fn check_interfaces(&self, running: &Layers, config: &Layers) -> Result<()> {
-        let (file, host) = (&config.file, &self.host);
+        let (file, host) = (&config.file, self.host.current());
         let (old, new) = (stored_policy(running), stored_policy(config));
         if let Some(lost) = presence::lost((&old, &new), &self.view, host).first()
             && let Err(cause) = presence::check_required(&file.policy, host)

@@ -9,8 +9,9 @@ use tracing::{info, warn};
 use xdpd_policy::error::{Kind, Result, error};
 use xdpd_policy::{DeviceName, Policy};
 
-use super::core::Engine;
+use super::Engine;
 use crate::state::State;
+use crate::store::Store;
 use xdpd_dataplane::{Dataplane, Goal, Wait};
 use xdpd_host::nic::Wanted;
 
@@ -57,26 +58,22 @@ impl Engine {
                 fits.then_some(()).ok_or_else(|| error!(Failed, "it takes a new table"))
             });
             if fits {
-                return Poll::Ready(self.conclude(
-                    is_in_force.then_some((state, policy)),
-                    outcome,
-                    way,
-                    saving,
-                ));
+                let in_force = is_in_force.then_some((state, policy));
+                return Poll::Ready(self.conclude(in_force, outcome, way, saving));
             }
         }
         if !self.has_turn {
             return Poll::Pending;
         }
-        self.look_at_news()?;
-        let (policy, none) = (self.host.with_aliases(policy), BTreeSet::new());
+        self.refresh_devices()?;
+        let (policy, none) = (self.host.current().with_aliases(policy), BTreeSet::new());
         let (required, is_requested) =
             if let Way::Requested(it) = way { (it, true) } else { (&none, false) };
         ready!(self.set_nics(&policy, is_requested, saving))?;
-        self.preset_nics(&policy);
+        self.last_runs.preset_nics(&policy, &mut self.host);
         // What a driver refuses is explained by its settings as they are now.
-        self.look_at_news()?;
-        let (host, last_runs) = (&self.host.clone(), &self.last_runs.clone());
+        self.refresh_devices()?;
+        let (host, last_runs) = (&self.host.current().clone(), &self.last_runs.runs().clone());
         let (sets, renews_sets) = (&state.layers.sets, matches!(way, Way::Renewal));
         let goal =
             Goal { policy: &policy, sets, host, last_runs, required, is_requested, renews_sets };
@@ -87,7 +84,7 @@ impl Engine {
             self.dataplane.discard(());
         }
         self.announce_links();
-        self.has_garbage = true;
+        self.storage.note_garbage();
         Poll::Ready(self.conclude(is_in_force.then_some((state, policy)), outcome, way, saving))
     }
 
@@ -101,7 +98,7 @@ impl Engine {
         let mut is_done = false;
         let work = || work(&mut self.dataplane).map(|()| is_done = true);
         let outcome = match saving {
-            Saving::Required => self.store.save_after(state, work),
+            Saving::Required => self.storage.store().save_after(state, work),
             Saving::Later => work(),
         };
         (is_done, outcome)
@@ -115,19 +112,19 @@ impl Engine {
         way: &Way,
         saving: Saving,
     ) -> Result<()> {
-        self.has_garbage |= outcome.is_err();
+        if outcome.is_err() {
+            self.storage.note_garbage();
+        }
         let Some((state, policy)) = in_force else { return outcome };
-        self.is_saved = saving == Saving::Required && outcome.is_ok()
-            || self.is_saved && state.revision == self.state.revision;
-        let (mut old, old_policy) = (
-            std::mem::replace(&mut self.state, state),
-            std::mem::replace(&mut self.policy, policy),
-        );
+        let is_unchanged = self.storage.is_saved() && state.revision == self.state.revision;
+        self.storage.set_saved(saving == Saving::Required && outcome.is_ok() || is_unchanged);
+        let mut old = std::mem::replace(&mut self.state, state);
+        let old_policy = std::mem::replace(&mut self.policy, policy);
         self.history.record(&self.state.layers.sets);
         let way = if matches!(way, Way::EntryByEntry) { way } else { &Way::Upkeep };
         let Err(cause) = outcome else {
             if matches!(way, Way::Upkeep) {
-                self.note_last_runs();
+                self.last_runs.record(&self.policy, self.host.current(), &self.view);
                 self.dataplane.discard((old, old_policy));
             }
             return Ok(());
@@ -144,10 +141,8 @@ impl Engine {
 
     /// Takes work to its end on this thread, with everyone else waiting.
     pub(super) fn wait_for<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Poll<T>) -> T {
-        let had_turn = std::mem::replace(&mut self.has_turn, true);
         loop {
-            if let Poll::Ready(outcome) = attempt(self) {
-                self.has_turn = had_turn;
+            if let Poll::Ready(outcome) = self.in_turn(&mut attempt) {
                 return outcome;
             }
             match self.dataplane.take_wait() {
@@ -174,8 +169,8 @@ impl Engine {
             }
         }
         // A failure shows at the next look, which has to succeed before any swap.
-        let _ = self.look_at_news();
-        self.dataplane.follow_routes(&self.host);
+        let _ = self.refresh_devices();
+        self.dataplane.follow_routes(self.host.current());
     }
 
     /// Fails only if someone asked, and a setting fails that did not before.
@@ -185,48 +180,31 @@ impl Engine {
         is_requested: bool,
         saving: Saving,
     ) -> Poll<Result<()>> {
-        let (wanted, needs_disk) = (Wanted::of(policy, &self.host), saving == Saving::Required);
-        let error =
-            self.nics.set(&wanted, &self.host, &mut self.prober, &mut self.store, needs_disk);
+        let (host, prober) = self.host.with_prober();
+        let (wanted, needs_disk) = (Wanted::of(policy, host), saving == Saving::Required);
+        let error = self.nics.set(&wanted, host, prober, self.storage.store(), needs_disk);
         error.map(|error| error.filter(|_| is_requested).map_or(Ok(()), Err))
     }
 
     /// Ends a turn, whatever came of it: takes back what the policy in force does not need.
-    pub(super) fn settle(&mut self) -> Poll<()> {
+    pub fn settle(&mut self) -> Poll<()> {
         self.dataplane.abandon();
-        let (wanted, problems) =
-            (Wanted::of(&self.policy, &self.host), self.nics.problems().count());
-        let restored =
-            self.nics.restore_others(&wanted, &self.host, &mut self.prober, &mut self.store);
+        let (host, prober) = self.host.with_prober();
+        let (wanted, problems) = (Wanted::of(&self.policy, host), self.nics.problems().count());
+        let restored = self.nics.restore_others(&wanted, host, prober, self.storage.store());
         if self.nics.problems().count() != problems {
             self.publish();
         }
         ready!(restored).unwrap_or_else(|cause| warn!("{cause}"));
-        if self.dataplane.tidy_up(&self.host) { Poll::Ready(()) } else { Poll::Pending }
+        if self.dataplane.tidy_up(self.host.current()) { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Saves what is in force, if the disk lacks it. A failure shows in the status until it is over.
-    pub(super) fn catch_up_on_disk(&mut self) {
-        let mut outcome = Ok(());
-        if !self.is_saved {
-            outcome = self.store.save(&self.state);
-            self.is_saved = outcome.is_ok();
-            self.has_garbage |= self.is_saved && self.disk_problem.is_some();
-        }
-        let outcome = outcome.and_then(|()| self.nics.catch_up_on_disk(&mut self.store));
-        let outcome = outcome.and_then(|()| self.save_last_runs());
-        let problem = match outcome {
-            Ok(()) => self.store.check_spare_room().err().map(|cause| cause.message),
-            Err(cause) => Some(format!(
-                "what is in force is not yet durable, and a restart may undo it: {cause}"
-            )),
+    pub fn catch_up_on_disk(&mut self) {
+        let save_rest = |store: &mut Store| {
+            self.nics.catch_up_on_disk(store).and_then(|()| self.last_runs.catch_up_on_disk(store))
         };
-        if problem != self.disk_problem {
-            match &problem {
-                Some(problem) => warn!("{problem}"),
-                None => info!("the disk has caught up, and has room"),
-            }
-            self.disk_problem = problem;
+        if self.storage.catch_up(&self.state, save_rest) {
             self.publish();
         }
     }

@@ -10,7 +10,7 @@ use tracing::warn;
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{Set, Sets, Time};
 
-use super::core::Engine;
+use super::Engine;
 use super::enforce::{Saving, Way};
 use crate::state::{Pending, State};
 use crate::threads::lock;
@@ -29,7 +29,7 @@ pub struct MassExpiry {
 
 impl Engine {
     /// True if more are due.
-    pub(super) fn expire_entries(&mut self) -> Poll<Result<bool>> {
+    pub fn expire_entries(&mut self) -> Poll<Result<bool>> {
         let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
         let count = next.layers.expire_entries(Time::now(), SLICE);
         if count != 0 {
@@ -39,7 +39,7 @@ impl Engine {
     }
 
     /// Whether a new table would be quicker than ending the due entries one by one.
-    pub(super) fn is_mass_due(&self) -> bool {
+    pub fn is_mass_due(&self) -> bool {
         let (sets, now) = (&self.state.layers.sets, Time::now());
         let most = MIN_MASS + sets.values().map(Set::len).sum::<usize>() / 64;
         let holders = sets.values().flat_map(Set::holders);
@@ -47,7 +47,7 @@ impl Engine {
     }
 
     /// A turn, which has the entries ended in a copy of the sets while bans go on.
-    pub(super) fn expire_mass(&mut self, progress: &mut Option<MassExpiry>) -> Poll<Result<()>> {
+    pub fn expire_mass(&mut self, progress: &mut Option<MassExpiry>) -> Poll<Result<()>> {
         let Some(MassExpiry { source, swept }) = progress else {
             let (mut layers, swept) = (self.state.layers.clone(), Arc::<Mutex<_>>::default());
             *progress = Some(MassExpiry { source: layers.sets.clone(), swept: swept.clone() });
@@ -70,18 +70,20 @@ impl Engine {
     }
 
     fn enforce_expiry(&mut self, next: State, count: usize, way: &Way) -> Poll<Result<()>> {
-        let was_saved = self.is_saved;
+        let was_saved = self.storage.is_saved();
         ready!(self.enforce(next, self.policy.clone(), way, Saving::Later))?;
         if was_saved {
-            self.store.note_expiry(&self.state.layers.sets, count);
+            self.storage.store().note_expiry(&self.state.layers.sets, count);
         }
         self.catch_up_on_disk();
-        self.has_garbage |= count < SLICE && self.store.is_worth_sweeping();
+        if count < SLICE && self.store().is_worth_sweeping() {
+            self.storage.note_garbage();
+        }
         self.publish();
         Poll::Ready(Ok(()))
     }
 
-    pub(super) fn expire_policy(&mut self) -> Poll<Result<()>> {
+    pub fn expire_policy(&mut self) -> Poll<Result<()>> {
         let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
         if next.pending.as_ref().is_some_and(|pending| pending.time_left().is_zero()) {
             next.expire(Time::now());
@@ -101,9 +103,9 @@ impl Engine {
     }
 
     /// Keeps the stored deadline of a pending change true after a step of the wall clock.
-    pub(super) fn follow_clock(&mut self) {
+    pub fn follow_clock(&mut self) {
         if self.state.pending.as_mut().is_some_and(Pending::follow_clock) {
-            self.is_saved = false;
+            self.storage.set_saved(false);
             self.publish();
         }
     }

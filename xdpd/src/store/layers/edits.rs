@@ -6,7 +6,7 @@ use rusqlite::{Connection, Rows, params};
 use xdpd_lists::Prefix;
 use xdpd_policy::{Edit, Entries, Hold, Layers, Reason, Time};
 
-use super::failure::{Failure, StoreResult};
+use crate::store::failure::{Failure, StoreResult};
 
 /// One holder's rows of one set.
 #[derive(Clone, Copy)]

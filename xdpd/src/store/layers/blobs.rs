@@ -7,7 +7,7 @@ use rusqlite::{Connection, params};
 use sha2::{Digest as _, Sha256};
 use xdpd_lists::Prefix;
 
-use super::failure::{Failure, StoreResult};
+use crate::store::failure::{Failure, StoreResult};
 use xdpd_policy::{Digest, List};
 
 pub fn digest(bytes: &[u8]) -> Digest {

@@ -9,10 +9,8 @@ use itertools::Itertools;
 use xdpd_policy::error::Result;
 use xdpd_policy::{Layers, Set};
 
-use super::change::Change;
-use super::draft::Draft;
 use super::handle::{Handle, stopping};
-use super::request::{Receipt, Request};
+use crate::engine::changes::{Change, Draft, Receipt, Request};
 use crate::threads::lock;
 
 /// While this lives, the engine remembers every single edit for the load to keep.
@@ -55,13 +53,13 @@ impl Handle {
 
     fn stage_lists(&self, layers: &Layers) -> Result<()> {
         let layers = layers.clone();
-        for list in self.call_blocking(move |engine| engine.store.missing_lists(&layers))? {
+        for list in self.call_blocking(move |engine| engine.store().missing_lists(&layers))? {
             let digest = list.digest();
             for (position, (part, bytes)) in (0..).zip(list.packed()).with_position() {
                 use itertools::Position::{Last, Only};
                 self.call_blocking(move |engine| {
-                    engine.has_garbage = true;
-                    engine.store.stage(digest, part, &bytes, matches!(position, Last | Only))
+                    engine.storage.note_garbage();
+                    engine.store().stage(digest, part, &bytes, matches!(position, Last | Only))
                 })?;
             }
         }

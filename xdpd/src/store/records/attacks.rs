@@ -5,9 +5,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xdpd_policy::error::Result;
 
-use super::database;
-use super::failure::StoreResult;
-use super::saved::Store;
+use crate::store::database;
+use crate::store::failure::StoreResult;
+use crate::store::saved::Store;
 
 /// It is made when it is first needed, so a database of any version may lack it.
 const TABLE: &str =

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::Result;
 
-use super::database;
-use super::failure::{Failure, StoreResult};
-use super::saved::Store;
+use crate::store::database;
+use crate::store::failure::{Failure, StoreResult};
+use crate::store::saved::Store;
 use xdpd_host::LastRun;
 
 /// It is made when it is first needed, so a database of any version may lack it.

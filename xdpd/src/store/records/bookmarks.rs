@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xdpd_policy::error::Result;
 
-use super::saved::Store;
+use crate::store::saved::Store;
 
 /// It is made when it is first needed, so a database of any version may lack it.
 const TABLE: &str =

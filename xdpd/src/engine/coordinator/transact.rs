@@ -7,18 +7,16 @@ use tracing::{info, warn};
 use xdpd_policy::error::{Result, bail, one_line};
 use xdpd_policy::{Policy, Time};
 
-use super::change::{Change, some};
+use super::Engine;
 use super::confirm::{add_bans, rolled_back};
-use super::core::Engine;
-use super::draft::Draft;
 use super::enforce::{Saving, Way};
-use super::request::{Proposal, Receipt, Request};
-use super::{lockout, presence, review};
 use crate::config;
+use crate::engine::changes::{Change, Draft, Proposal, Receipt, Request, some};
+use crate::engine::changes::{lockout, presence, review};
 use crate::state::State;
 
 impl Engine {
-    pub(super) fn transact(&mut self, request: &mut Request) -> Poll<Result<Receipt>> {
+    pub fn transact(&mut self, request: &mut Request) -> Poll<Result<Receipt>> {
         let outcome = ready!(self.try_transact(request));
         let Request { caller, changes, .. } = &*request;
         let what = one_line(&some(changes));
@@ -28,7 +26,8 @@ impl Engine {
                 info!(%caller, revision = receipt.revision, changed = receipt.changed, "{what}");
                 receipt.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));
                 if changes.iter().any(Change::is_reload) {
-                    (self.reload_error, self.waiting_config) = (None, None);
+                    self.publisher.set_reload_error(None);
+                    self.waiting_config = None;
                 }
                 // A ban may come between a lapse and its late confirmation, and changes nothing of that.
                 let is_other_change = receipt.changed && !changes.iter().all(Change::is_edit);
@@ -47,9 +46,9 @@ impl Engine {
             && request.changes.iter().any(Change::concerns_the_host)
         {
             self.nics.distrust();
-            self.look_at_host()?;
+            self.refresh_host()?;
         } else if !only_edits {
-            self.look_at_news()?;
+            self.refresh_devices()?;
         }
         if let Some(table) = request.prebuilt.take() {
             self.dataplane.accept_sets(*table);
@@ -85,7 +84,7 @@ impl Engine {
         if !request.dry_run {
             // Even a repeat that changed nothing must not pass for durable while it is not.
             self.catch_up_on_disk();
-            receipt.warnings.splice(..0, self.disk_problem.clone());
+            receipt.warnings.splice(..0, self.storage.disk_problem());
         }
         if !only_edits {
             let missing = self.view.unattached.iter();
@@ -112,7 +111,7 @@ impl Engine {
                 "the policy is at revision {revision}, not {expected}; look at it again"
             );
         }
-        let Self { host, view, .. } = self;
+        let (host, view) = (self.host.current(), &self.view);
         let mut draft = Draft::new(&self.state.layers, host, &self.recent_edits);
         draft.receipt.warnings = request.warnings.clone();
         changes.iter().try_for_each(|change| draft.apply(change))?;

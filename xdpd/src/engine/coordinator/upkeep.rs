@@ -3,69 +3,58 @@
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use tracing::warn;
 use xdpd_policy::Layers;
 use xdpd_policy::error::Result;
 
-use super::change::Change;
-use super::core::{Chore, Engine};
+use super::Engine;
 use super::enforce::{Saving, Way};
-use super::presence;
-use super::request::Request;
+use crate::engine::changes::{Change, Request, presence};
+use crate::engine::parts::Chore;
 
 impl Engine {
     /// Builds a new table of sets before the old one has to refuse an edit.
-    pub(super) fn renew_sets(&mut self) -> Poll<Result<()>> {
+    pub fn renew_sets(&mut self) -> Poll<Result<()>> {
         if self.dataplane.has_worn_sets() {
-            ready!(self.enforce(
-                self.state.clone(),
-                self.policy.clone(),
-                &Way::Renewal,
-                Saving::Later
-            ))?;
+            let (state, policy) = (self.state.clone(), self.policy.clone());
+            ready!(self.enforce(state, policy, &Way::Renewal, Saving::Later))?;
             self.publish();
         }
         Poll::Ready(Ok(()))
     }
 
     /// Deletes a little of the store's unused data. A failure shows in the status until it is over.
-    pub(super) fn collect_garbage(&mut self) {
-        let outcome = self.store.collect_garbage();
-        self.has_garbage = !matches!(outcome, Ok(false));
-        let problem = outcome.err().map(|cause| format!("unused data stays on disk: {cause}"));
-        if problem != self.garbage_problem {
-            problem.iter().for_each(|problem| warn!("{problem}"));
-            self.garbage_problem = problem;
+    pub fn collect_garbage(&mut self) {
+        if self.storage.collect_garbage() {
             self.publish();
         }
     }
 
     /// No event says that a CPU has come or gone, so this is asked every second.
-    pub(super) fn have_cpus_changed(&mut self) -> bool {
-        !self.policy.pools.is_empty()
-            && !self.prober.ask(xdpd_host::online_cpus).is_ok_and(|it| it == self.host.online_cpus)
+    pub fn have_cpus_changed(&mut self) -> bool {
+        !self.policy.pools.is_empty() && self.host.have_cpus_changed()
     }
 
     /// Takes up and lets go of devices and CPUs. `retry` tries again where a driver refused.
-    pub(super) fn follow_host(&mut self, retry: bool) -> Poll<Result<()>> {
-        self.look_at_news()?;
+    pub fn follow_host(&mut self, retry: bool) -> Poll<Result<()>> {
+        self.refresh_devices()?;
         ready!(self.apply_waiting_config());
-        let (previous, host) = (self.followed_host.clone(), self.host.clone());
+        let host = self.host.current().clone();
         // A change of MTU, or someone else's program leaving, may be what was in the way.
-        let has_hope = self.view.unattached.keys().any(|it| previous.device(it) != host.device(it));
+        let may_attach =
+            self.view.unattached.keys().any(|name| self.host.has_changed_since_followed(name));
         let policy = host.with_aliases(self.policy.clone());
         if !Arc::ptr_eq(&policy, &self.policy)
             || retry && self.dataplane.lacks_a_tc_program()
             || self.dataplane.is_outdated(&host)
-            || (retry || has_hope) && self.dataplane.was_refused(&host)
+            || (retry || may_attach) && self.dataplane.was_refused(&host)
         {
             ready!(self.enforce(self.state.clone(), policy, &Way::Upkeep, Saving::Later))?;
         } else {
             ready!(self.set_nics(&policy, false, Saving::Later))?;
             self.dataplane.follow_routes(&host);
-            self.note_last_runs();
+            self.last_runs.record(&self.policy, &host, &self.view);
         }
-        self.followed_host = host;
+        self.host.mark_followed(host);
         self.publish();
         Poll::Ready(Ok(()))
     }
@@ -73,7 +62,7 @@ impl Engine {
     fn apply_waiting_config(&mut self) -> Poll<()> {
         let is_complete = |config: &Layers| {
             self.state.pending.is_none()
-                && presence::check_required(&config.file.policy, &self.host).is_ok()
+                && presence::check_required(&config.file.policy, self.host.current()).is_ok()
                 && self.check_interfaces(&self.state.layers, config).is_ok()
                 && self.state.layers.to_fetch_before(config).is_empty()
         };
@@ -81,23 +70,15 @@ impl Engine {
             let (changes, caller) = (vec![Change::Reload(config)], "start".into());
             let mut request = Request { changes, caller, is_begun: true, ..Request::default() };
             let outcome = ready!(self.transact(&mut request));
-            (self.reload_error, self.waiting_config) = (outcome.err().map(|it| it.message), None);
+            self.publisher.set_reload_error(outcome.err().map(|cause| cause.message));
+            self.waiting_config = None;
         }
         Poll::Ready(())
     }
 
     /// Shows a failure of upkeep in the status until it is over, and logs it once.
-    pub(super) fn report_upkeep(&mut self, chore: Chore, outcome: Result<()>) {
-        let is_news = match outcome {
-            Ok(()) => self.upkeep_errors.remove(&chore).is_some(),
-            Err(cause) if self.upkeep_errors.get(&chore) == Some(&cause.message) => false,
-            Err(cause) => {
-                warn!("{cause}");
-                self.upkeep_errors.insert(chore, cause.message);
-                true
-            }
-        };
-        if is_news {
+    pub fn report_upkeep(&mut self, chore: Chore, outcome: Result<()>) {
+        if self.publisher.note_chore(chore, outcome) {
             self.publish();
         }
     }

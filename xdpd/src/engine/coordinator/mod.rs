@@ -1,0 +1,111 @@
+//! The [`Engine`], and the order of the steps that take a change into the kernel and onto the disk.
+//!
+//! A step that returns `Poll::Pending` has changed nothing that packets can see. It waits for its
+//! turn or for a table to be built, and the worker calls it again later.
+
+mod confirm;
+mod enforce;
+mod expiry;
+mod start;
+mod transact;
+mod upkeep;
+
+use std::sync::Arc;
+
+use xdpd_dataplane::{Dataplane, Subject, View};
+use xdpd_policy::error::Result;
+use xdpd_policy::{DeviceName, Layers, Policy};
+
+use super::changes::{Receipt, RecentEdits};
+use super::parts::{HostTracker, LastRunLog, Nics, Publisher, Storage};
+use super::snapshot::Snapshot;
+use crate::history::History;
+use crate::state::State;
+use crate::store::Store;
+
+pub struct Engine {
+    /// The state in force, the policy that its layers resolve to, and what of that is in the kernel.
+    state: State,
+    policy: Arc<Policy>,
+    view: Arc<View>,
+
+    pub(super) host: HostTracker,
+    pub(super) storage: Storage,
+    history: History,
+    pub(super) dataplane: Dataplane,
+    nics: Nics,
+    last_runs: LastRunLog,
+    pub(super) recent_edits: RecentEdits,
+    pub(super) publisher: Publisher,
+
+    /// Whether the current job may swap tables. Edits that run between its attempts may not.
+    has_turn: bool,
+    /// The config that was read at startup, while it waits for an interface or for a list.
+    waiting_config: Option<Layers>,
+    /// Whether the latest change was rolled back because nobody confirmed it.
+    timed_out: bool,
+}
+
+impl Engine {
+    pub(super) fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Runs `work` with the right to swap tables.
+    pub(super) fn in_turn<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let had_turn = std::mem::replace(&mut self.has_turn, true);
+        let outcome = work(self);
+        self.has_turn = had_turn;
+        outcome
+    }
+
+    /// Reads the devices that are known to have changed. This must come before every swap, which
+    /// would otherwise take our own links for lost, and detach them.
+    fn refresh_devices(&mut self) -> Result<()> {
+        self.host.mark_stale(Some(self.dataplane.take_touched_devices()));
+        self.host.refresh()
+    }
+
+    /// Reads the whole host, to find what the kernel does not announce: a CPU, or someone's XDP link.
+    pub(super) fn refresh_host(&mut self) -> Result<()> {
+        self.host.mark_stale(None);
+        self.refresh_devices()
+    }
+
+    /// Has packets go to the observer and the sampler only while a capture or a reader wants them.
+    pub fn follow_readers(&mut self) {
+        self.dataplane.refresh_selectors();
+    }
+
+    /// For the guard's log and the sources' bookmarks, which are no part of the state.
+    pub fn store(&mut self) -> &mut Store {
+        self.storage.store()
+    }
+
+    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
+        self.dataplane.subject(interface)
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let problems = self.publisher.problems().chain(self.storage.problems());
+        Snapshot {
+            state: self.state.clone(),
+            policy: self.policy.clone(),
+            host: self.host.current().clone(),
+            view: self.view.clone(),
+            reload_error: self.publisher.reload_error(),
+            problems: self.nics.problems().chain(problems.cloned()).collect(),
+            recent_edits: self.recent_edits.clone(),
+        }
+    }
+
+    pub(super) fn publish(&self) {
+        self.publisher.publish(self.snapshot());
+    }
+
+    fn finish(&self, mut receipt: Receipt) -> Receipt {
+        receipt.condense();
+        let confirm_by = self.state.pending.as_ref().map(|pending| pending.deadline);
+        Receipt { revision: self.state.revision, confirm_by, ..receipt }
+    }
+}
