@@ -27,9 +27,8 @@ pub fn make(
     let mut file = File::open(&path).context(&doing)?;
     loop {
         let mut piece = Vec::new();
-        if file.by_ref().take(PIECE_BYTES).read_to_end(&mut piece).context(&doing)? == 0
-            || !emit(piece)
-        {
+        let length = file.by_ref().take(PIECE_BYTES).read_to_end(&mut piece).context(&doing)?;
+        if length == 0 || !emit(piece) {
             return Ok(());
         }
     }

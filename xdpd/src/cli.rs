@@ -28,13 +28,8 @@ pub struct Cli {
     pub pin_dir: PathBuf,
 
     /// Where /metrics is served
-    #[arg(
-        long,
-        env = "XDPD_METRICS_ADDR",
-        value_name = "ADDR|off",
-        default_value = "127.0.0.1:9737"
-    )]
-    #[arg(value_parser = metrics_address)]
+    #[arg(long, env = "XDPD_METRICS_ADDR", value_name = "ADDR|off")]
+    #[arg(default_value = "127.0.0.1:9737", value_parser = metrics_address)]
     pub metrics_addr: MetricsAddress,
 
     /// The form of the log on standard error

@@ -39,13 +39,9 @@ impl Pending {
 
     /// However far the wall clock has gone back meanwhile, no more than the whole wait is left.
     pub fn resume(deadline: Time, seconds: Option<u32>, before: Layers) -> Self {
-        let most = Duration::from_secs(seconds.unwrap_or(u32::MAX).into());
-        Self {
-            ends: Instant::now() + Time::now().until(deadline).min(most),
-            deadline,
-            seconds,
-            before,
-        }
+        let max = Duration::from_secs(seconds.unwrap_or(u32::MAX).into());
+        let ends = Instant::now() + Time::now().until(deadline).min(max);
+        Self { ends, deadline, seconds, before }
     }
 
     pub fn time_left(&self) -> Duration {

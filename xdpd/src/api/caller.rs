@@ -114,9 +114,8 @@ impl Caller {
             Some(client) if client.role != Role::Admin && !is_enough(client) => {
                 tracing::warn!(caller = %self.name, "refused: {cause}");
                 let (subject, role) = (quoted(&client.subject), client.role);
-                Err(Status::permission_denied(format!(
-                    "client {subject} has the role {role}, and {cause}"
-                )))
+                let refusal = format!("client {subject} has the role {role}, and {cause}");
+                Err(Status::permission_denied(refusal))
             }
             _ => Ok(()),
         }

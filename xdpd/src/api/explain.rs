@@ -31,17 +31,15 @@ pub fn converse(
         .map_err(|_| error!(Invalid, "rx_queue is at most 65535"))?;
     let trial = request.config.take();
     let mut next = || {
-        Handle::current()
-            .block_on(streams::next(&mut rest))
-            .map_err(|status| error!(Invalid, "{}", status.message()))
+        let next = Handle::current().block_on(streams::next(&mut rest));
+        next.map_err(|status| error!(Invalid, "{}", status.message()))
     };
 
     let (mut lists, mut room, mut more) = (Sent::default(), MAX_LIST_BYTES, true);
     loop {
         for piece in std::mem::take(&mut request.lists) {
-            let Some(left) =
-                room.checked_sub(piece.contents.len() + piece.path.len() + piece.file.len() + 64)
-            else {
+            let size = piece.contents.len() + piece.path.len() + piece.file.len() + 64;
+            let Some(left) = room.checked_sub(size) else {
                 bail!(
                     Exhausted,
                     "the lists of a config to try may have 256 MiB in all; compress them"
@@ -73,21 +71,13 @@ pub fn converse(
     while more {
         let built =
             request.packets.iter().map(|fields| frames::build(fields, host.device(&interface)));
-        let mut all = request
-            .frames
-            .into_iter()
-            .map(|bytes| Ok(Frame { bytes, state: None }))
-            .chain(built)
-            .peekable();
+        let given = request.frames.into_iter().map(|bytes| Ok(Frame { bytes, state: None }));
+        let mut all = given.chain(built).peekable();
         while all.peek().is_some() {
-            let batch = all
-                .by_ref()
-                .take(FRAMES_PER_ANSWER)
-                .map(|frame| frame.and_then(|it| explainer.explain(&it.bytes, it.state)));
-            if !sink.send(ExplainResponse {
-                explanations: batch.collect::<Result<_>>()?,
-                warnings: Vec::new(),
-            }) {
+            let mut explain = |frame: Frame| explainer.explain(&frame.bytes, frame.state);
+            let batch = all.by_ref().take(FRAMES_PER_ANSWER).map(|frame| explain(frame?));
+            let explanations = batch.collect::<Result<_>>()?;
+            if !sink.send(ExplainResponse { explanations, warnings: Vec::new() }) {
                 return Ok(());
             }
         }

@@ -51,13 +51,12 @@ pub async fn serve(daemon: Arc<Daemon>, connections: mpsc::Receiver<Connection>)
             .register_encoded_file_descriptor_set(xdpd_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
+    let service = XdpdServer::new(Service::new(daemon));
     Server::builder()
         .max_concurrent_streams(MAX_STREAMS)
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .timeout(CALL_TIME)
-        .add_service(
-            XdpdServer::new(Service::new(daemon)).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
+        .add_service(service.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(health_service)
         .add_service(reflection().build_v1().context("cannot describe the API")?)
         .add_service(reflection().build_v1alpha().context("cannot describe the API")?)

@@ -191,10 +191,8 @@ impl Xdpd for Service {
     async fn doctor(&self, request: Request<DoctorRequest>) -> Reply<Diagnosis> {
         self.caller(&request)?;
         let (request, engine) = (request.into_inner(), self.daemon.engine.clone());
-        let only = (!request.interface.is_empty())
-            .then(|| parse("interface", &request.interface))
-            .transpose()
-            .or_status()?;
+        let only = Some(&request.interface).filter(|name| !name.is_empty());
+        let only = only.map(|name| parse("interface", name)).transpose().or_status()?;
         let _seat = self.inquiries.wait().await?;
         blocking(move || doctor::examine(&engine, only, &request)).await
     }
@@ -273,9 +271,8 @@ impl Xdpd for Service {
 
     async fn load_set(&self, request: Request<Streaming<LoadSetRequest>>) -> Reply<ChangeResult> {
         let caller = self.caller(&request)?;
-        uploads::load_streamed(&self.daemon, &self.uploads, caller, request.into_inner())
-            .await
-            .map(Response::new)
+        let stream = request.into_inner();
+        uploads::load_streamed(&self.daemon, &self.uploads, caller, stream).await.map(Response::new)
     }
 
     async fn destroy_set(&self, request: Request<DestroySetRequest>) -> Reply<ChangeResult> {
@@ -289,8 +286,8 @@ impl Xdpd for Service {
         let (snapshot, asked) = (self.read(&request)?, request.into_inner());
         let set = &snapshot.state.layers.sets[&known_set(&snapshot, &asked.set)?];
         let address = address(&asked.address).or_status()?;
-        let (entry, exclusion) =
-            (set.container(address), set.exclusion(address, &snapshot.state.layers.sets));
+        let entry = set.container(address);
+        let exclusion = set.exclusion(address, &snapshot.state.layers.sets);
         Ok(Response::new(TestAddressResponse {
             member: entry.is_some() && exclusion.is_none(),
             entry: entry.map(|entry| listings::entry(set, entry)),
@@ -303,9 +300,8 @@ impl Xdpd for Service {
         let address = address(&request.get_ref().address).or_status()?;
         let at: Option<Time> = optional("at", &request.get_ref().at).or_status()?;
         if let Some(at) = at.filter(|&at| at > Time::now().after_seconds(1)) {
-            return Err(Status::invalid_argument(format!(
-                "{at} has not come yet; give a past time"
-            )));
+            let cause = format!("{at} has not come yet; give a past time");
+            return Err(Status::invalid_argument(cause));
         }
         let (seat, history) = (self.inquiries.wait().await?, self.daemon.history.clone());
         blocking(move || {
@@ -340,8 +336,8 @@ impl Xdpd for Service {
         let set =
             snapshot.state.layers.sets[&known_set(&snapshot, &request.get_ref().set)?].clone();
         Ok(outgoing(self.downloads.wait().await?, move |sink| {
-            let pages =
-                set.entries().map(|entry| listings::entry(&set, entry)).chunks(ENTRIES_PER_PAGE);
+            let entries = set.entries().map(|entry| listings::entry(&set, entry));
+            let pages = entries.chunks(ENTRIES_PER_PAGE);
             pages
                 .into_iter()
                 .all(|page| sink.send(ListEntriesResponse { entries: page.collect() }));
@@ -373,9 +369,8 @@ impl Xdpd for Service {
         &self,
         request: Request<ListForwardsRequest>,
     ) -> Reply<ListForwardsResponse> {
-        Ok(Response::new(ListForwardsResponse {
-            forwards: listings::forwards(&*self.read(&request)?),
-        }))
+        let forwards = listings::forwards(&*self.read(&request)?);
+        Ok(Response::new(ListForwardsResponse { forwards }))
     }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ChangeResult> {
@@ -425,13 +420,10 @@ impl Xdpd for Service {
         let redact = if self.caller(&request)?.is_admin() { Url::redacted } else { Url::withheld };
         let dir = Some(PathBuf::from(request.into_inner().lists_dir)).filter(|dir| *dir != *"");
         Ok(outgoing(self.downloads.wait().await?, move |sink| {
-            crate::config::export(
-                &snapshot.state.layers,
-                &snapshot.policy,
-                dir.as_deref(),
-                redact,
-                |file, text| sink.send(ExportResponse { file: file.into(), text: text.into() }),
-            )
+            let Snapshot { state, policy, .. } = &*snapshot;
+            crate::config::export(&state.layers, policy, dir.as_deref(), redact, |file, text| {
+                sink.send(ExportResponse { file: file.into(), text: text.into() })
+            })
         }))
     }
 

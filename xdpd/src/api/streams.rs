@@ -32,10 +32,8 @@ impl Seats {
     }
 
     pub fn take(&self) -> Result<OwnedSemaphorePermit, Status> {
-        self.seats
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| Status::resource_exhausted(&self.refusal))
+        let seat = self.seats.clone().try_acquire_owned();
+        seat.map_err(|_| Status::resource_exhausted(&self.refusal))
     }
 
     pub async fn wait(&self) -> Result<OwnedSemaphorePermit, Status> {

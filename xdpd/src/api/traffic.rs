@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
-use xdpd_abi::context::Packet;
+use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Verdict;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
@@ -104,16 +104,13 @@ fn report(
     now: &Snapshot,
 ) -> TrafficReport {
     let samples = samples.iter().collect_vec();
-    let breakdown = |it: xdpd_guard::Breakdown| {
-        let rows = it
-            .rows
-            .into_iter()
-            .map(|it| v1::BreakdownRow { value: it.value, volume: Some(volume(it.volume)) });
-        v1::Breakdown { field: it.field.key().into(), rows: rows.collect() }
+    let row = |value, counts| v1::BreakdownRow { value, volume: Some(volume(counts)) };
+    let breakdown = |xdpd_guard::Breakdown { field, rows }| v1::Breakdown {
+        field: field.key().into(),
+        rows: rows.into_iter().map(|counted| row(counted.value, counted.volume)).collect(),
     };
-    let names = (1..)
-        .map(|number| format!("flood-{number}"))
-        .filter(|it| now.policy.rule_position(it).is_none());
+    let names = (1..).map(|number| format!("flood-{number}"));
+    let names = names.filter(|name| now.policy.rule_position(name).is_none());
     // Or an earlier runtime rule might pass the flood first.
     let first = now.state.layers.runtime.policy.rules.iter().find(|it| it.action.admits());
     let before = first.map(|it| format!(" --before {}", it.name)).unwrap_or_default();
@@ -122,19 +119,13 @@ fn report(
     let suggestion = |((interface, flood, it), name): ((Option<&DeviceName>, _, Suggestion), _)| {
         let place =
             interface.map(|it| format!(" --interface={}", shell_word(it))).unwrap_or_default();
+        let flags = it.measure.flags();
+        let doubt = "it stands out, but may be real traffic";
         v1::Suggestion {
             interface: interface.map(ToString::to_string).unwrap_or_default(),
             rule: it.measure.to_string(),
-            command: format!(
-                "xdpctl rule add {name}{before}{place} {spared}{} --ttl 1h",
-                it.measure.flags()
-            ),
-            reason: if it.is_safe {
-                it.measure.remedy.reason()
-            } else {
-                "it stands out, but may be real traffic"
-            }
-            .into(),
+            command: format!("xdpctl rule add {name}{before}{place} {spared}{flags} --ttl 1h"),
+            reason: if it.is_safe { it.measure.remedy.reason() } else { doubt }.into(),
             safe: it.is_safe,
             packets: it.packets as u64,
             bytes: it.bytes as u64,
@@ -167,10 +158,8 @@ pub fn sample_file(
         Some(name) => engine.call_blocking(move |engine| Ok(engine.subject(&name)))?,
         None => {
             let name = DeviceName::any();
-            let policy = Policy {
-                interfaces: [(name.clone(), Interface::default())].into(),
-                ..Policy::default()
-            };
+            let interfaces = [(name.clone(), Interface::default())].into();
+            let policy = Policy { interfaces, ..Policy::default() };
             Subject::of_trial(policy, &Sets::new(), &name, &now.host, &now.view)?
         }
     };
@@ -180,17 +169,10 @@ pub fn sample_file(
     let sample = |v1::FrameStart { mut bytes, length }| {
         let captured = bytes.len();
         bytes.resize((length as usize).clamp(ETHERNET_HEADER, u16::MAX.into()), 0);
-        let context = run.run(&bytes, None)?;
+        let Context { packet, trace, .. } = run.run(&bytes, None)?;
         bytes.resize(SAMPLED_BYTES, 0);
         let frame = std::array::from_fn(|at| bytes[at]);
-        let record = Sampled {
-            packet: context.packet,
-            trace: context.trace,
-            weight: 1,
-            is_served: 0,
-            ends_handshake: 0,
-            frame,
-        };
+        let record = Sampled { packet, trace, weight: 1, is_served: 0, ends_handshake: 0, frame };
         Ok(Sample::of_frame_start(&record, captured, weight))
     };
     let mut samples = file.frames.into_iter().map(sample).collect::<Result<Vec<_>>>()?;

@@ -104,13 +104,8 @@ pub async fn load_streamed(
             checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
             let mut entries = upload.finish(&first, &mut request.warnings)?;
             entries.list_reason = reason;
-            request.changes.push(Change::LoadSet {
-                set: name,
-                holder,
-                entries,
-                since: load.since,
-                max_shrink,
-            });
+            let since = load.since;
+            request.changes.push(Change::LoadSet { set: name, holder, entries, since, max_shrink });
             Ok(())
         })
     });

@@ -80,11 +80,8 @@ impl Question {
             seconds @ ..=300 => seconds,
             _ => bail!(Invalid, "traffic is sampled for at most 300 seconds"),
         };
-        Ok(Self {
-            interface,
-            outcomes: outcomes_of(&request.actions)?,
-            time: Duration::from_secs(seconds.into()),
-        })
+        let outcomes = outcomes_of(&request.actions)?;
+        Ok(Self { interface, outcomes, time: Duration::from_secs(seconds.into()) })
     }
 
     fn has_its_action(&self, sample: &Sample) -> bool {

@@ -22,9 +22,7 @@ pub fn clean_up(cli: &Cli) -> Result<()> {
     }
     if store::path_in(&cli.state_dir).exists() {
         match restore_nics(&cli.state_dir, &mut prober) {
-            Err(cause) if cause.kind == Kind::Conflict => {
-                return Err(cause);
-            }
+            Err(cause) if cause.kind == Kind::Conflict => return Err(cause),
             Err(cause) => tracing::warn!("NIC settings were not put back: {cause}"),
             Ok(()) => {}
         }
@@ -41,9 +39,8 @@ fn restore_nics(state_dir: &Path, prober: &mut Prober) -> Result<()> {
     let host = prober.host()?;
     let mut nics = Nics::read(&store)?;
     loop {
-        if let Poll::Ready(outcome) =
-            nics.restore_others(&nic::Wanted::default(), &host, prober, &mut store)
-        {
+        let restored = nics.restore_others(&nic::Wanted::default(), &host, prober, &mut store);
+        if let Poll::Ready(outcome) = restored {
             return outcome;
         }
     }

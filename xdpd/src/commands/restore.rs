@@ -132,10 +132,8 @@ fn restore_config(file: &FileLayer, config: &Path) -> Result<()> {
 /// A file with other contents is kept under a hidden name.
 fn restore_file(path: &Path, text: &str) -> Result<()> {
     let present = fs::read(path).ok();
-    if present
-        .as_deref()
-        .is_some_and(|bytes| xdpd_lists::decode_text(bytes).is_ok_and(|found| found == text))
-    {
+    let is_same = |bytes: &[u8]| xdpd_lists::decode_text(bytes).is_ok_and(|found| found == text);
+    if present.as_deref().is_some_and(is_same) {
         return Ok(());
     }
     // A symbolic link stays, and the file that it leads to is replaced.

@@ -55,12 +55,8 @@ fn routes(findings: &mut Findings, now: &Snapshot, name: &DeviceName) {
             (message, to_generic(now, name))
         }),
     };
-    findings.check(
-        "route",
-        name,
-        "XDP forwards",
-        fault.map(|(message, fix)| (Warning, message, fix)),
-    );
+    let fault = fault.map(|(message, fix)| (Warning, message, fix));
+    findings.check("route", name, "XDP forwards", fault);
 }
 
 fn marks(

@@ -28,28 +28,16 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
         findings.check("attached", name, "the policy is in force", fault);
         let Ok(device) = now.host.ethernet(name) else { continue };
         if now.view.attached.contains_key(name) {
-            findings.check(
-                "generic-mode",
-                name,
-                "the mode is as configured",
-                generic_mode(now, name),
-            );
+            let fault = generic_mode(now, name);
+            findings.check("generic-mode", name, "the mode is as configured", fault);
         }
         driver(findings, now, name, device, hazards.remove(name).unwrap_or_default());
         findings.check("mtu", name, format!("MTU {}", device.mtu), mtu(now, name, device));
-        findings.check(
-            "vlan-offload",
-            name,
-            "no tag is hidden or lost",
-            vlan_offload(now, name, device),
-        );
+        let fault = vlan_offload(now, name, device);
+        findings.check("vlan-offload", name, "no tag is hidden or lost", fault);
         if device.driver == "veth" {
-            findings.check(
-                "checksum-offload",
-                name,
-                "checksums survive",
-                checksum_offload(now, name, device),
-            );
+            let fault = checksum_offload(now, name, device);
+            findings.check("checksum-offload", name, "checksums survive", fault);
         }
     }
     let mute = now.mute_egresses().map(|device| device.index).collect_vec();
@@ -69,17 +57,16 @@ fn driver(
         Some(driver) => format!("the policy stays within the limits of {}", driver.name),
         None => format!("nothing is known of {}", device.driver),
     };
-    let faults = hazards
-        .into_iter()
-        .map(|it| Some((Problem, it.cause, it.cure.unwrap_or_else(|| to_generic(now, name)))));
+    let faults = hazards.into_iter().map(|Obstacle { cause, cure }| {
+        Some((Problem, cause, cure.unwrap_or_else(|| to_generic(now, name))))
+    });
     let forgetful = (device.is_native() && now.host.resets(device).is_some()).then(|| {
         let message = "its driver forgets a native program at each reset, and it is unfiltered until xdpd notices";
         Some((Warning, message.into(), to_generic(now, name)))
     });
-    faults
-        .chain(forgetful)
-        .pad_using(1, |_| None)
-        .for_each(|fault| findings.check("driver", name, &fine, fault));
+    for fault in faults.chain(forgetful).pad_using(1, |_| None) {
+        findings.check("driver", name, &fine, fault);
+    }
 }
 
 /// A rule that marks and steers rules generic mode out, so then the fix starts with finding that.
@@ -120,11 +107,8 @@ fn mtu(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
             "its frames of up to {} bytes do not fit {}, with MTU {}",
             device.mtu, egress.name, egress.mtu
         );
-        return Some((
-            Problem,
-            message,
-            format!("ip link set {} mtu {}", shell_word(&egress.name), device.mtu),
-        ));
+        let fix = format!("ip link set {} mtu {}", shell_word(&egress.name), device.mtu);
+        return Some((Problem, message, fix));
     }
     // In native mode, that is one of the driver's hazards.
     let is_native = now.view.attached.get(name).is_some_and(|link| !link.generic);
@@ -149,11 +133,8 @@ fn vlan_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fa
     let peer =
         veth_peer(now, device).filter(|peer| rule.is_some() && is_on(peer, "tx-vlan-hw-insert"))?;
     let fix = format!("ethtool -K {} txvlan off", shell_word(&peer.name));
-    Some((
-        Warning,
-        format!("its peer {} passes VLAN tags beside the frame, which {harm}", peer.name),
-        fix,
-    ))
+    let message = format!("its peer {} passes VLAN tags beside the frame, which {harm}", peer.name);
+    Some((Warning, message, fix))
 }
 
 fn is_on(device: &Device, feature: &str) -> bool {
@@ -171,11 +152,8 @@ fn checksum_offload(now: &Snapshot, name: &DeviceName, device: &Device) -> Optio
     let harm = "leaves TCP and UDP checksums unfinished, which a redirect makes permanent";
     match veth_peer(now, device) {
         Some(peer) => offloads(peer).then(|| {
-            (
-                Problem,
-                format!("its peer {} {harm}", peer.name),
-                format!("ethtool -K {} tx off", shell_word(&peer.name)),
-            )
+            let fix = format!("ethtool -K {} tx off", shell_word(&peer.name));
+            (Problem, format!("its peer {} {harm}", peer.name), fix)
         }),
         None => offloads(device).then(|| {
             let fix = format!(
@@ -192,28 +170,19 @@ fn egress(now: &Snapshot, name: &DeviceName, mute: &[u32]) -> Option<Fault> {
     let device = match now.host.ethernet(name) {
         Ok(device) => device,
         Err(cause) => {
-            let (forward, devices) =
-                now.policy.forwards.iter().find(|(_, it)| it.devices().contains(name))?;
-            let others = devices
-                .devices()
-                .iter()
-                .filter(|it| *it != name)
-                .map(|it| shell_word(it))
-                .join(",");
+            let mut forwards = now.policy.forwards.iter();
+            let (forward_name, forward) =
+                forwards.find(|(_, forward)| forward.devices().contains(name))?;
+            let others = forward.devices().iter().filter(|other| *other != name);
+            let others = others.map(|other| shell_word(other)).join(",");
             let others = if others.is_empty() { "DEVICE".into() } else { others };
-            return Some((
-                Problem,
-                cause.message,
-                format!("xdpctl forward set {forward} --devices {others}"),
-            ));
+            let fix = format!("xdpctl forward set {forward_name} --devices {others}");
+            return Some((Problem, cause.message, fix));
         }
     };
     if !device.is_running {
-        return Some((
-            Problem,
-            "it is down, or has no carrier".into(),
-            format!("ip link set {word} up"),
-        ));
+        let fix = format!("ip link set {word} up");
+        return Some((Problem, "it is down, or has no carrier".into(), fix));
     }
     let fix = match (veth_peer(now, device), &*device.driver) {
         (Some(peer), _) => format!("ethtool -K {} gro on", shell_word(&peer.name)),

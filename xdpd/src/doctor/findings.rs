@@ -24,12 +24,7 @@ impl Findings {
             Some((Severity::Warning, message, fix)) => ("warning", message, fix),
             None => ("ok", fine.to_string(), String::new()),
         };
-        self.0.push(Finding {
-            check: check.into(),
-            severity: severity.into(),
-            subject: subject.into(),
-            message,
-            fix,
-        });
+        let [check, severity, subject] = [check, severity, subject].map(String::from);
+        self.0.push(Finding { check, severity, subject, message, fix });
     }
 }

@@ -31,8 +31,8 @@ fn new_kernel(os_release: &str) -> String {
 pub fn check(findings: &mut Findings, now: &Snapshot) {
     let read =
         |path| fs::read_to_string(path).map(|text| text.trim().to_owned()).unwrap_or_default();
-    let (release, new_kernel) =
-        (read("/proc/sys/kernel/osrelease"), new_kernel(&read("/etc/os-release")));
+    let release = read("/proc/sys/kernel/osrelease");
+    let new_kernel = new_kernel(&read("/etc/os-release"));
     // Not by its number: distributions bring this to older kernels. It is the latest that xdpd needs.
     let fault = xdpd_dataplane::lacks_multi_buffer_xdp()
         .then(|| (Problem, format!("Linux {release} has no multi-buffer XDP"), new_kernel.clone()));
@@ -44,11 +44,8 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
     findings.check("preemption", "", "programs on one CPU cannot interrupt each other", fault);
 
     let fault = (!Path::new("/sys/kernel/btf/vmlinux").exists()).then(|| {
-        (
-            Problem,
-            "the kernel has no BTF, so losses after a redirect go uncounted".into(),
-            new_kernel.clone(),
-        )
+        let message = "the kernel has no BTF, so losses after a redirect go uncounted";
+        (Problem, message.into(), new_kernel.clone())
     });
     findings.check("btf", "", "the kernel describes its types", fault);
 
@@ -69,28 +66,20 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
 
     let fault = (!now.view.ledger.is_pinned()).then(|| {
         let message = "the pins are gone, so stopping xdpd would take the policy down";
-        (
-            Problem,
-            message.into(),
-            "mountpoint -q /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf; systemctl restart xdpd"
-                .into(),
-        )
+        let fix =
+            "mountpoint -q /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf; systemctl restart xdpd";
+        (Problem, message.into(), fix.into())
     });
     findings.check("bpffs", "", "links and maps are pinned", fault);
 
-    let fault = capabilities::require()
-        .err()
-        .map(|why| (Problem, why.message, "systemctl edit xdpd".into()));
+    let fix = "systemctl edit xdpd";
+    let fault = capabilities::require().err().map(|why| (Problem, why.message, fix.into()));
     findings.check("capabilities", "", "xdpd has the three that it needs", fault);
 
     let path = shell_word(&now.state.layers.file.path.display().to_string());
     let fix = format!("$EDITOR {path} && xdpctl reload --confirm 60s");
-    findings.check(
-        "config",
-        "",
-        "the file is in force",
-        now.reload_error.clone().map(|why| (Problem, why, fix)),
-    );
+    let fault = now.reload_error.clone().map(|why| (Problem, why, fix));
+    findings.check("config", "", "the file is in force", fault);
 }
 
 #[cfg(test)]

@@ -39,10 +39,7 @@ pub fn examine(
     })?;
     ssh::check(&mut findings, engine, &now, &interfaces, &request.ssh_ports)?;
     let Findings(mut findings) = findings;
-    findings
-        .sort_by_key(|finding| ["problem", "warning"].map(|severity| finding.severity != severity));
-    Ok(Diagnosis {
-        healthy: findings.iter().all(|finding| finding.severity != "problem"),
-        findings,
-    })
+    findings.sort_by_key(|found| ["problem", "warning"].map(|severity| found.severity != severity));
+    let healthy = findings.iter().all(|finding| finding.severity != "problem");
+    Ok(Diagnosis { healthy, findings })
 }

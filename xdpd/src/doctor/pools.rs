@@ -30,12 +30,8 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
         let cpus: BTreeSet<u32> = now.view.placement.pools[name].iter().copied().collect();
         let subject = format!("pool {name}");
         check_placement(findings, now, (name, pool), &cpus, &ports);
-        findings.check(
-            "rx-ring",
-            &subject,
-            "pages can be recycled",
-            ports.iter().find_map(|it| ring(pool, it)),
-        );
+        let fault = ports.iter().find_map(|it| ring(pool, it));
+        findings.check("rx-ring", &subject, "pages can be recycled", fault);
 
         let offers = cpus.iter().map(|&cpu| now.view.ledger.offered_to(cpu));
         let ever =
@@ -50,11 +46,10 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
         };
         let fault = match (since(|it| it.dropped), ever.dropped) {
             (_, 0) => None,
-            (0, earlier) => Some((
-                Warning,
-                format!("full queues lost {earlier} packets before the last change"),
-                fix,
-            )),
+            (0, earlier) => {
+                let message = format!("full queues lost {earlier} packets before the last change");
+                Some((Warning, message, fix))
+            }
             (lately, _) => Some((Problem, format!("full queues have lost {lately} packets"), fix)),
         };
         findings.check("queue-overflow", &subject, "no queue has overflowed", fault);
@@ -63,18 +58,12 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
         let average = packets as f64 / since(|it| it.bulks).max(1) as f64;
         let fault = (packets >= ENOUGH_PACKETS && average < POOR_BULK).then(|| {
             let fix = format!("xdpctl attach {} --batching 50us", shell_word(first));
-            (
-                Warning,
-                format!("bulks average {average:.2} packets of 8, so each pays for a wake-up"),
-                fix,
-            )
+            let message =
+                format!("bulks average {average:.2} packets of 8, so each pays for a wake-up");
+            (Warning, message, fix)
         });
-        findings.check(
-            "bulk-size",
-            &subject,
-            format!("{packets} packets in bulks of {average:.2}"),
-            fault,
-        );
+        let fine = format!("{packets} packets in bulks of {average:.2}");
+        findings.check("bulk-size", &subject, fine, fault);
     }
     Ok(())
 }
@@ -86,45 +75,26 @@ fn check_placement(
     cpus: &BTreeSet<u32>,
     ports: &[&Device],
 ) {
-    let nics = ports
-        .iter()
-        .map(|port| port.sysfs_dir().map(Topology::of).unwrap_or_default())
-        .collect_vec();
+    let topology = |port: &&Device| port.sysfs_dir().map(Topology::of).unwrap_or_default();
+    let nics = ports.iter().map(topology).collect_vec();
     let best = best_cpus(&nics, &now.host.online_cpus);
-    let (subject, fix) =
-        (format!("pool {name}"), format!("xdpctl pool set {name} --cpus {}", Cpus(best.clone())));
-    let mut check = |check, fine, severity, culprits: BTreeSet<u32>, harm: &str| {
+    let subject = format!("pool {name}");
+    let fix = format!("xdpctl pool set {name} --cpus {}", Cpus(best.clone()));
+    let mut check = |check, fine, culprits: BTreeSet<u32>, harm: &str| {
         let fault = (!culprits.is_empty())
-            .then(|| (severity, format!("CPU {} {harm}", Cpus(culprits)), fix.clone()));
+            .then(|| (Warning, format!("CPU {} {harm}", Cpus(culprits)), fix.clone()));
         findings.check(check, &subject, fine, fault);
     };
-    check(
-        "offline-cpus",
-        "its CPUs are online",
-        Warning,
-        pool.listed_cpus() - cpus,
-        "is not online",
-    );
+    check("offline-cpus", "its CPUs are online", pool.listed_cpus() - cpus, "is not online");
 
     let serving: BTreeSet<u32> = nics.iter().flat_map(|nic| &nic.interrupt_cpus).copied().collect();
     let shared = if best.is_disjoint(&serving) { cpus & &serving } else { BTreeSet::new() };
-    check(
-        "interrupt-cpus",
-        "no better CPUs are free of interrupts",
-        Warning,
-        shared,
-        "also serves the NIC's interrupts",
-    );
+    let harm = "also serves the NIC's interrupts";
+    check("interrupt-cpus", "no better CPUs are free of interrupts", shared, harm);
 
     let local: BTreeSet<u32> = nics.iter().flat_map(|nic| &nic.local_cpus).copied().collect();
     let remote = if local.is_empty() { BTreeSet::new() } else { cpus - &local };
-    check(
-        "numa",
-        "its CPUs are local to the NIC",
-        Warning,
-        remote,
-        "is on another NUMA node than the NIC",
-    );
+    check("numa", "its CPUs are local to the NIC", remote, "is on another NUMA node than the NIC");
 }
 
 /// A driver recycles a page only if it is back before the ring has gone round.
@@ -132,11 +102,9 @@ fn ring(pool: &Pool, port: &Device) -> Option<Fault> {
     let (size, most) = ethtool::receive_ring(&port.name).ok()?;
     let wanted = pool.queue_size().next_power_of_two().min(most);
     (size < wanted).then(|| {
-        let message = format!(
-            "the RX ring of {} has {size} entries, and a queue holds {}",
-            port.name,
-            pool.queue_size()
-        );
-        (Warning, message, format!("ethtool -G {} rx {wanted}", shell_word(&port.name)))
+        let (name, queue) = (&port.name, pool.queue_size());
+        let message =
+            format!("the RX ring of {name} has {size} entries, and a queue holds {queue}");
+        (Warning, message, format!("ethtool -G {} rx {wanted}", shell_word(name)))
     })
 }

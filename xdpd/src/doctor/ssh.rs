@@ -56,12 +56,9 @@ pub fn check(
             let message = format!("{subject} gets {} ({why})", fate.action);
             (Problem, message, fix(now, name, &fate, local, remote))
         });
-        findings.check(
-            "ssh",
-            name,
-            format!("all SSH sessions get through ({} open), and so would new logins", here.len()),
-            fault,
-        );
+        let fine =
+            format!("all SSH sessions get through ({} open), and so would new logins", here.len());
+        findings.check("ssh", name, fine, fault);
     }
     Ok(())
 }
@@ -107,11 +104,9 @@ fn segment(kind: Segment, from: SocketAddr, to: SocketAddr) -> PacketFields {
 }
 
 fn ports(more: &[u32]) -> BTreeSet<u32> {
-    let included =
-        fs::read_dir("/etc/ssh/sshd_config.d").into_iter().flatten().flatten().map(|it| it.path());
-    let texts = included
-        .chain(["/etc/ssh/sshd_config".into()])
-        .filter_map(|path| fs::read_to_string(path).ok());
+    let included = fs::read_dir("/etc/ssh/sshd_config.d").into_iter().flatten().flatten();
+    let paths = included.map(|file| file.path()).chain(["/etc/ssh/sshd_config".into()]);
+    let texts = paths.filter_map(|path| fs::read_to_string(path).ok());
     let text = texts.collect_vec().join("\n").to_lowercase();
     let configured =
         text.lines().filter_map(|line| line.trim().strip_prefix("port")?.trim().parse().ok());

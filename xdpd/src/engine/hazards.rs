@@ -40,10 +40,8 @@ pub fn of(
             }
             _ => continue,
         };
-        found.push(in_generic_mode(format!(
-            "in native mode on {}, {name} loses {lost}",
-            driver.name
-        )));
+        let cause = format!("in native mode on {}, {name} loses {lost}", driver.name);
+        found.push(in_generic_mode(cause));
     }
     let without_queue = |egress| host.cpus_without_queue(device, egress);
     found.extend(forward_devices(policy, host, usage).filter_map(without_queue));
@@ -57,11 +55,8 @@ pub fn forward_devices<'a>(
     usage: &Usage<'_>,
 ) -> impl Iterator<Item = &'a Device> + use<'a> {
     let forwards = usage.actions.iter().filter(|action| matches!(action, Action::Forward(_)));
-    forwards
-        .flat_map(|it| policy.egresses(it))
-        .sorted()
-        .dedup()
-        .filter_map(|name| host.device(name))
+    let names = forwards.flat_map(|action| policy.egresses(action));
+    names.sorted().dedup().filter_map(|name| host.device(name))
 }
 
 #[cfg(test)]

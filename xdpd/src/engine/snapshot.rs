@@ -55,11 +55,8 @@ impl Snapshot {
             Some(text) => format!(" --{key}={}", text.replace(' ', "")),
             None => format!(" --{key}={value}"),
         });
-        Some(format!(
-            "xdpctl detach {0} && xdpctl attach {0}{1}",
-            shell_word(name),
-            flags.format("")
-        ))
+        let name = shell_word(name);
+        Some(format!("xdpctl detach {name} && xdpctl attach {name}{}", flags.format("")))
     }
 
     /// What keeps an interface from native mode.
@@ -91,11 +88,9 @@ impl Snapshot {
     /// What the drivers do to the policy, with the interface concerned.
     pub fn hazards(&self) -> impl Iterator<Item = (&DeviceName, Obstacle)> {
         self.native_usage().flat_map(|(name, usage)| {
-            hazards::of(&self.policy, &self.host, name, &usage, || {
-                self.reattach(name, Mode::Generic)
-            })
-            .into_iter()
-            .map(move |it| (name, it))
+            let to_generic = || self.reattach(name, Mode::Generic);
+            let hazards = hazards::of(&self.policy, &self.host, name, &usage, to_generic);
+            hazards.into_iter().map(move |hazard| (name, hazard))
         })
     }
 
@@ -139,8 +134,7 @@ impl Snapshot {
         let Self { policy, host, .. } = self;
         let devices =
             self.native_usage().flat_map(|(_, it)| hazards::forward_devices(policy, host, &it));
-        devices
-            .unique_by(|it| it.index)
-            .filter(|it| it.is_running && host.transmits(it) == Some(false))
+        let is_mute = |device: &&Device| device.is_running && host.transmits(device) == Some(false);
+        devices.unique_by(|device| device.index).filter(is_mute)
     }
 }

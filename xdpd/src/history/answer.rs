@@ -88,15 +88,8 @@ fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> 
             }
             (_, Some(prefix)) => {
                 let added_at = added_at.max(listed_at(&listed, &set, &holder, prefix));
-                spans.push(Span {
-                    set,
-                    holder,
-                    prefix,
-                    reason,
-                    added_at,
-                    expires_at,
-                    end: Some((at, kind)),
-                });
+                let end = Some((at, kind));
+                spans.push(Span { set, holder, prefix, reason, added_at, expires_at, end });
             }
         }
     }
@@ -116,8 +109,6 @@ fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> 
         }
     }
     // The row of an expired entry may outlast a restart, and then it ends once more.
-    spans
-        .into_iter()
-        .unique_by(|it| (it.set.clone(), it.holder.clone(), it.prefix, it.end))
-        .collect()
+    let key = |span: &Span| (span.set.clone(), span.holder.clone(), span.prefix, span.end);
+    spans.into_iter().unique_by(key).collect()
 }

@@ -69,9 +69,8 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     if old.is_empty() {
         let has_undated = !new.list().prefixes().is_empty()
             || new.singles().any(|it| new.hold(it).is_some_and(|hold| needs_a_date(&hold, at)));
-        return Vec::from_iter(
-            has_undated.then(|| (Group { kind: Kind::Filled, at, hold: None }, Vec::new())),
-        );
+        let filled = Group { kind: Kind::Filled, at, hold: None };
+        return Vec::from_iter(has_undated.then_some((filled, Vec::new())));
     }
     let (mut ended, mut listed) = (HashMap::<_, Vec<_>>::default(), Vec::new());
     for (prefix, then, now) in new.changes_since(old) {

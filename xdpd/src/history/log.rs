@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,7 @@ use xdpd_policy::Time;
 use xdpd_policy::error::{self, Context};
 
 use super::events::{Event, Row};
+use crate::store;
 
 const FILE: &str = "history.db";
 const VERSION: i32 = 1;
@@ -58,14 +59,13 @@ pub struct Log {
 impl Log {
     /// Touches no file yet.
     pub fn new(dir: &Path, bounds: Bounds, started_at: Time) -> Self {
-        let (dir, lost_until) = (dir.into(), Time::from_millis(0));
         Self {
-            dir,
+            dir: dir.into(),
             bounds,
             db: None,
             is_tried: false,
             started_at,
-            lost_until,
+            lost_until: Time::from_millis(0),
             lacks_room: false,
             problem: None,
         }
@@ -77,10 +77,9 @@ impl Log {
 
     /// From when on no event is missing.
     pub fn horizon(&self, now: Time) -> Time {
-        let stored = self
-            .db
-            .as_ref()
-            .and_then(|db| db.query_row("SELECT since FROM horizon", [], |row| row.get(0)).ok());
+        let read =
+            |db: &Connection| db.query_row("SELECT since FROM horizon", [], |row| row.get(0));
+        let stored = self.db.as_ref().and_then(|db| read(db).ok());
         let stored = stored.map_or(self.started_at, Time::from_millis);
         stored.max(self.lost_until).max(now.after_seconds(-self.bounds.seconds))
     }
@@ -116,16 +115,8 @@ impl Log {
             while let Some((event, prefixes)) = rows.split_off_first() {
                 let Event { at, set, holder, kind, reason, added_at, expires_at } = event;
                 let [added_at, expires_at] = [added_at, expires_at].map(|it| it.map(Time::millis));
-                let row = params![
-                    at.millis(),
-                    set,
-                    holder,
-                    kind.to_string(),
-                    reason,
-                    added_at,
-                    expires_at,
-                    prefixes
-                ];
+                let (at, kind) = (at.millis(), kind.to_string());
+                let row = params![at, set, holder, kind, reason, added_at, expires_at, prefixes];
                 let sql = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
                 transaction.prepare_cached(sql)?.execute(row)?;
                 bytes += prefixes.len() + 256;
@@ -237,11 +228,5 @@ pub fn restore(dir: &Path, image: &[u8]) -> error::Result<()> {
 }
 
 pub fn purge(dir: &Path) -> error::Result<()> {
-    for path in ["", "-wal", "-journal"].map(|ending| dir.join(format!("{FILE}{ending}"))) {
-        match std::fs::remove_file(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-            removed => removed.context(format_args!("cannot remove {}", path.display()))?,
-        }
-    }
-    Ok(())
+    store::remove_database(&dir.join(FILE), &["-wal", "-journal"])
 }

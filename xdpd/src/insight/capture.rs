@@ -79,34 +79,29 @@ impl Capture {
             given => given.parse().ok().map(|name| now.interface_name(&name)),
         };
         let Some(interface) = interface.filter(|name| now.view.attached.contains_key(name)) else {
-            let name = if request.interface.is_empty() {
-                "the interface".into()
-            } else {
-                quoted(&request.interface)
-            };
+            let given = Some(&request.interface).filter(|name| !name.is_empty());
+            let name = given.map_or("the interface".into(), |name| quoted(name));
             bail!(NotFound, "{name} is not attached; see `xdpctl status`");
         };
         let rule = match now.policy.rule_position(&request.rule) {
             Some(position) => placement.rule_slots[position] + 1,
             None if request.rule.is_empty() => 0,
-            None => bail!(
-                NotFound,
-                "there is no rule {}; see `xdpctl rule list`",
-                quoted(&request.rule)
-            ),
+            None => {
+                bail!(
+                    NotFound,
+                    "there is no rule {}; see `xdpctl rule list`",
+                    quoted(&request.rule)
+                )
+            }
         };
-        let most = MAX_SNAP_LENGTH as u32;
+        let max = MAX_SNAP_LENGTH as u32;
         let tap = Tap {
             outcomes: outcomes_of(&request.actions)?,
             interface: placement.device_slots[&interface],
             rule,
             continued: continued_bit(&now.policy, &request.rule),
             sample: request.sample.max(1),
-            snap_length: if request.snap_length == 0 {
-                most
-            } else {
-                request.snap_length.min(most)
-            },
+            snap_length: if request.snap_length == 0 { max } else { request.snap_length.min(max) },
             ..Tap::default()
         };
         Ok(Self {
@@ -136,11 +131,8 @@ impl Capture {
         let (mut packets, mut bytes) = (Vec::new(), 0);
         for (record, frame) in first.into_iter().chain(tap.packets.try_iter()) {
             let outcome = Outcome::from_value(record.trace.outcome);
-            let rule = self
-                .rules
-                .1
-                .get(&record.trace.rule)
-                .map(|&position| now.policy.rules[position].name.to_string());
+            let position = self.rules.1.get(&record.trace.rule);
+            let rule = position.map(|&position| now.policy.rules[position].name.to_string());
             bytes += frame.len() + 100;
             packets.push(CapturedPacket {
                 time_ns: boot.as_nanos() as u64 + record.time,

@@ -58,10 +58,10 @@ impl Explainer {
     pub fn explain(&mut self, frame: &[u8], state: Option<State>) -> Result<Explanation> {
         self.frames += 1;
         if frame.len() > MAX_FRAME_BYTES {
+            let number = self.frames;
             bail!(
                 Invalid,
-                "frame {} has over {MAX_FRAME_BYTES} bytes, which no NIC delivers",
-                self.frames
+                "frame {number} has over {MAX_FRAME_BYTES} bytes, which no NIC delivers"
             );
         }
         let detached =
@@ -69,8 +69,8 @@ impl Explainer {
         let fate = |judge: &mut Option<Judge>| {
             judge.as_mut().map_or_else(detached, |it| it.fate(frame, state))
         };
-        let (running, tried) =
-            (fate(&mut self.running)?, self.tried.as_mut().map(fate).transpose()?);
+        let running = fate(&mut self.running)?;
+        let tried = self.tried.as_mut().map(fate).transpose()?;
         let outcome = |fate: &Fate| (fate.action.clone(), fate.cpu, fate.device.clone(), fate.mark);
         let differs = tried.as_ref().is_some_and(|tried| outcome(tried) != outcome(&running));
         let (fate, running) = (tried.or(Some(running.clone())), differs.then_some(running));
@@ -105,9 +105,8 @@ impl Judge {
             Some((egress?.index, name.clone()))
         };
         let routes = policy.interfaces.keys().filter_map(indexed).collect();
-        let (rules, continue_rules) =
-            (rule_positions(&run.subject.placement), policy.continue_rules());
-        Self { rules, continue_rules, run, routes }
+        let rules = rule_positions(&run.subject.placement);
+        Self { rules, continue_rules: policy.continue_rules(), run, routes }
     }
 
     /// Without a `state`, the host's own is looked up.
@@ -116,11 +115,8 @@ impl Judge {
         let [default, malformed, neighbors] =
             policy.interfaces[&self.run.subject.interface].actions().map(|it| it.1);
         if frame.len() < ETHERNET_HEADER {
-            return Ok(Fate {
-                action: malformed.to_string(),
-                reason: "malformed".into(),
-                ..Fate::default()
-            });
+            let action = malformed.to_string();
+            return Ok(Fate { action, reason: "malformed".into(), ..Fate::default() });
         }
         let Context { trace, packet, .. } = self.run.run(frame, state)?;
         let rule = self.rules.get(&trace.rule).map(|&position| &*policy.rules[position]);
@@ -133,13 +129,11 @@ impl Judge {
         let passed =
             (0..).zip(&self.continue_rules).filter(|(bit, _)| trace.continued >> bit & 1 != 0);
         let passed = passed.map(|(_, &position)| &policy.rules[position].name);
+        let passed = passed.filter(|&name| rule.is_none_or(|rule| rule.name != *name));
         let mut fate = Fate {
             rule: rule.map(|rule| rule.name.to_string()),
             state: State::from_value(trace.state).map(|it| it.word().into()),
-            continued: passed
-                .filter(|&it| rule.is_none_or(|rule| rule.name != *it))
-                .map(Name::to_string)
-                .collect(),
+            continued: passed.map(Name::to_string).collect(),
             ..Fate::default()
         };
         let outcome = Outcome::from_value(trace.outcome);
@@ -170,12 +164,9 @@ impl Judge {
             }
             Action::Forward(name) => {
                 let is_broadcast = policy.forwards[name].balance() == ForwardBalance::Broadcast;
-                let is_chosen = |device: &&DeviceName| {
-                    if is_broadcast {
-                        **device != *interface
-                    } else {
-                        placement.device_slots[*device] == member
-                    }
+                let is_chosen = |device: &&DeviceName| match is_broadcast {
+                    true => **device != *interface,
+                    false => placement.device_slots[*device] == member,
                 };
                 fate.device = Some(placement.forwards[name].iter().filter(is_chosen).join(","));
             }
@@ -195,16 +186,14 @@ impl Judge {
         let block = Name::block();
         let side = |field| if field == Field::Src { packet.src } else { packet.dst };
         let named = rule.into_iter().flat_map(Rule::sets).map(|(field, set)| (set, side(field)));
-        let found = is_blocked.then_some((&block, packet.src)).into_iter().chain(named).find_map(
-            |(name, bits)| {
-                let (set, address) =
-                    (self.run.subject.sets.get(name)?, address(packet.traits, bits)?);
-                let entry = set
-                    .container(address)
-                    .filter(|_| set.exclusion(address, &self.run.subject.sets).is_none())?;
-                Some((name.to_string(), entry.prefix.to_string()))
-            },
-        );
+        let sets = &self.run.subject.sets;
+        let mut candidates = is_blocked.then_some((&block, packet.src)).into_iter().chain(named);
+        let found = candidates.find_map(|(name, bits)| {
+            let (set, address) = (sets.get(name)?, address(packet.traits, bits)?);
+            let entry =
+                set.container(address).filter(|_| set.exclusion(address, sets).is_none())?;
+            Some((name.to_string(), entry.prefix.to_string()))
+        });
         (fate.set, fate.entry) = found.unzip();
     }
 }

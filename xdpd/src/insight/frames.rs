@@ -18,6 +18,7 @@ const MIN_FRAME: usize = 60;
 const MAX_PACKET: u32 = 65_000;
 const EPHEMERAL_PORT: u16 = 49152;
 const SCTP_HEADER: usize = 12;
+const FRAGMENT_HEADER: IpNumber = IpNumber::IPV6_FRAGMENTATION_HEADER;
 const SYN: u8 = 0x02;
 /// In units of 8 bytes, where the second fragment starts on Ethernet.
 const LATER_OFFSET: u16 = 185;
@@ -159,14 +160,13 @@ impl Headers {
         let fragment =
             Ipv6FragmentHeader::new(proto, fragment_offset, more_fragments, 1).to_bytes();
         let fragment = if is_v6 && self.ip.is_fragmenting_payload() { &fragment[..] } else { &[] };
-        let least = if is_v6 { Ipv6Header::LEN } else { Ipv4Header::MIN_LEN }
-            + fragment.len()
-            + transport.len();
-        let length = self.length.unwrap_or(least as u32);
-        if !(least as u32..=MAX_PACKET).contains(&length) {
+        let ip_length = if is_v6 { Ipv6Header::LEN } else { Ipv4Header::MIN_LEN };
+        let min = ip_length + fragment.len() + transport.len();
+        let length = self.length.unwrap_or(min as u32);
+        if !(min as u32..=MAX_PACKET).contains(&length) {
             bail!(
                 Invalid,
-                "length: this packet takes at least {least} bytes, and the most is {MAX_PACKET}"
+                "length: this packet takes at least {min} bytes, and the most is {MAX_PACKET}"
             );
         }
         let ip = if is_v6 {
@@ -176,11 +176,7 @@ impl Headers {
             };
             let mut ip = Ipv6Header {
                 payload_length: (length as usize - Ipv6Header::LEN) as u16,
-                next_header: if fragment.is_empty() {
-                    proto
-                } else {
-                    IpNumber::IPV6_FRAGMENTATION_HEADER
-                },
+                next_header: if fragment.is_empty() { proto } else { FRAGMENT_HEADER },
                 hop_limit: self.ip.time_to_live,
                 source: address(self.src, 1),
                 destination: address(self.dst, 2),
@@ -231,10 +227,8 @@ impl Headers {
             }
             _ => (Vec::new(), &[]),
         };
-        if [Layer::Ports, Layer::Tcp, Layer::Icmp, Layer::Data]
-            .iter()
-            .any(|it| has(*it) && !layers.contains(it))
-        {
+        let optional = [Layer::Ports, Layer::Tcp, Layer::Icmp, Layer::Data];
+        if optional.iter().any(|layer| has(*layer) && !layers.contains(layer)) {
             bail!(
                 Invalid,
                 "proto {proto} does not have all of the ports, flags, type and payload given"

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Instant;
 
+use itertools::Itertools;
 use nix::unistd::{SysconfVar, sysconf};
 use xdpd_proto::v1::{ProfileReport, ProgramCost, ThreadCost};
 
@@ -52,12 +53,8 @@ impl Profile {
         let of_queues = view.queue_programs().map(|(name, it)| (name.into(), "tracepoint", it));
         let programs: Vec<_> = xdp.chain(tracepoints).chain(of_queues).collect();
         let threads = threads(view.ledger.cpus.id);
-        Ok(Self {
-            _statistics: statistics,
-            before: read(snapshot, &programs, &threads)?,
-            programs,
-            threads,
-        })
+        let before = read(snapshot, &programs, &threads)?;
+        Ok(Self { _statistics: statistics, before, programs, threads })
     }
 
     pub fn finish(self, snapshot: &Snapshot) -> Result<ProfileReport> {
@@ -70,18 +67,19 @@ impl Profile {
         for ((name, kind, _), (old, new)) in
             self.programs.iter().zip(before.programs.iter().zip(&after.programs))
         {
-            let (runs, (ns_per_run, share)) = (new.1 - old.1, cost(new.1 - old.1, new.2 - old.2));
+            let (id, runs) = (new.0, new.1 - old.1);
+            let (ns_per_run, share) = cost(runs, new.2 - old.2);
             report.programs.push(ProgramCost {
                 name: name.clone(),
                 kind: kind.to_string(),
-                id: new.0,
+                id,
                 runs,
                 ns_per_run,
                 share,
             });
             report.program_share += share;
             if *kind == "xdp"
-                && snapshot.view.attached.get(&**name).is_none_or(|link| link.program_id != new.0)
+                && snapshot.view.attached.get(&**name).is_none_or(|link| link.program_id != id)
             {
                 report.notes.push(format!(
                     "{name} was detached meanwhile, so only part of its work is counted"
@@ -94,20 +92,13 @@ impl Profile {
             let (ns_per_packet, share) = cost(packets, new.1.saturating_sub(old.1));
             report.threads.push(ThreadCost { cpu, packets, ns_per_packet, share });
         }
-        if snapshot
-            .view
-            .placement
-            .pools
-            .values()
-            .flatten()
-            .any(|cpu| !self.threads.contains_key(cpu))
-        {
+        let mut pool_cpus = snapshot.view.placement.pools.values().flatten();
+        if pool_cpus.any(|cpu| !self.threads.contains_key(cpu)) {
             report.notes.push("the cpumap threads are not visible in xdpd's /proc".into());
         }
         let ticks_per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
-        report.softirq_share = after.softirq_ticks.saturating_sub(before.softirq_ticks) as f64
-            / ticks_per_second as f64
-            / seconds;
+        let ticks = after.softirq_ticks.saturating_sub(before.softirq_ticks);
+        report.softirq_share = ticks as f64 / ticks_per_second as f64 / seconds;
         Ok(report)
     }
 }
@@ -134,15 +125,11 @@ fn read(
     let counts = ledger.threads.get_all(0).context("cannot read the counters")?;
     let packets: BTreeMap<_, _> = ledger.possible_cpus.iter().zip(counts).collect();
     let programs = programs.iter().map(|(_, _, program)| xdpd_dataplane::run_time(program));
+    let thread = |(cpu, path): (_, &PathBuf)| (packets[cpu].processed, word(path, 0).unwrap_or(0));
     Ok(Reading {
         time: Instant::now(),
-        programs: programs
-            .collect::<Result<_, _>>()
-            .context("cannot read a program's statistics")?,
-        threads: threads
-            .iter()
-            .map(|(cpu, path)| (packets[cpu].processed, word(path, 0).unwrap_or(0)))
-            .collect(),
+        programs: programs.try_collect().context("cannot read a program's statistics")?,
+        threads: threads.iter().map(thread).collect(),
         softirq_ticks: word("/proc/stat".as_ref(), 7).unwrap_or(0),
     })
 }

@@ -149,11 +149,8 @@ fn redirects(page: &Page, stats: &Stats) -> Result<()> {
             .flat_map(|pool| pool.cpus.iter().map(|it| ([&*pool.name, name(it.cpu)], it)))
     };
     let buckets = members().map(|(labels, it)| (labels, it.buckets.into()));
-    page.gauge(
-        ("pool_cpu_buckets", "A CPU's buckets in an adaptive pool."),
-        ["pool", "cpu"],
-        buckets,
-    )?;
+    let help = "A CPU's buckets in an adaptive pool.";
+    page.gauge(("pool_cpu_buckets", help), ["pool", "cpu"], buckets)?;
     let help = "A CPU's share of an adaptive pool's recent packets.";
     let shares = GaugeVec::new(Opts::new("xdpd_pool_cpu_share", help), &["pool", "cpu"])?;
     for (labels, it) in members() {
@@ -172,26 +169,17 @@ fn gauges(page: &Page, status: &Status) -> Result<()> {
     let attached = status.interfaces.iter().flat_map(|it| {
         ["native", "generic"].map(|mode| ([&*it.name, mode], u64::from(it.mode == mode)))
     });
-    page.gauge(
-        ("interface_attached", "Whether xdpd runs on an interface in a mode."),
-        ["interface", "mode"],
-        attached,
-    )?;
+    let help = "Whether xdpd runs on an interface in a mode.";
+    page.gauge(("interface_attached", help), ["interface", "mode"], attached)?;
     let sets = status.sets.iter().map(|set| ([&*set.name], set.entries));
     page.gauge(("set_entries", "Prefixes in a set."), ["set"], sets)?;
     let tracepoints = status.tracepoints.iter().map(|(name, &on)| ([&**name], on.into()));
-    page.gauge(
-        ("tracepoint_attached", "Whether a tracepoint is counted."),
-        ["tracepoint"],
-        tracepoints,
-    )?;
+    let help = "Whether a tracepoint is counted.";
+    page.gauge(("tracepoint_attached", help), ["tracepoint"], tracepoints)?;
     page.gauge(("build_info", "Always 1."), ["version"], [([&*status.version], 1)])?;
     let reloaded = [([], status.last_reload_successful.into())];
-    page.gauge(
-        ("config_last_reload_successful", "Whether the config file was accepted."),
-        [],
-        reloaded,
-    )?;
+    let help = "Whether the config file was accepted.";
+    page.gauge(("config_last_reload_successful", help), [], reloaded)?;
     let degraded = [([], status.degraded.into())];
     page.gauge(("degraded", "Whether `xdpctl status` lists a problem."), [], degraded)?;
     let capacities = || status.capacities.iter();

@@ -12,6 +12,8 @@ mod reload;
 pub mod sampling;
 mod sflow;
 pub mod supervisor;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -40,8 +40,7 @@ pub trait Service: Send + Sync + 'static {
 pub fn supervise<S: Service>(service: Arc<S>, mut snapshots: watch::Receiver<Arc<Snapshot>>) {
     tokio::spawn(async move {
         loop {
-            let ended = tokio::spawn(service.clone().run()).await;
-            if let Err(cause) = ended.context("a task stopped").flatten() {
+            if let Err(cause) = run_once(service.clone()).await {
                 warn!(service = S::NAME, "{cause}");
                 tokio::time::sleep(RESTART_PAUSE).await;
             }
@@ -52,6 +51,11 @@ pub fn supervise<S: Service>(service: Arc<S>, mut snapshots: watch::Receiver<Arc
             }
         }
     });
+}
+
+/// A task of its own turns a panic into an error.
+pub(super) async fn run_once(service: Arc<impl Service>) -> Result<()> {
+    tokio::spawn(service.run()).await.context("a task stopped")?
 }
 
 /// Runs a service's blocking work on a thread of its own, and waits for the result.

@@ -98,8 +98,14 @@ fn create(dir: &Path, path: &Path) -> Result<()> {
 
 /// Removes the database, and nothing else in the folder.
 pub fn purge(dir: &Path) -> Result<()> {
-    for ending in ["", "-wal", "-shm", "-new", "-new-wal", "-new-journal"] {
-        let path = dir.join(format!("{FILE}{ending}"));
+    remove_database(&path_in(dir), &["-wal", "-shm", "-new", "-new-wal", "-new-journal"])
+}
+
+/// Removes a database, and the files whose names add one of `suffixes`. A missing file is no error.
+pub fn remove_database(database: &Path, suffixes: &[&str]) -> Result<()> {
+    for suffix in [""].iter().chain(suffixes) {
+        let mut path = database.to_owned();
+        path.as_mut_os_string().push(suffix);
         match fs::remove_file(&path) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {}
             removed => removed.context(format_args!("cannot remove {}", path.display()))?,

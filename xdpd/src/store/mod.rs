@@ -12,5 +12,5 @@ mod space;
 mod tests;
 
 pub use backup::add_history;
-pub use database::{path_in, purge};
+pub use database::{path_in, purge, remove_database};
 pub use saved::Store;

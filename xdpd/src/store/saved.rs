@@ -84,9 +84,8 @@ impl Store {
         let before = read(&self.db, &mut self.blobs, ROLLBACK)?;
         self.blobs.lists.clear();
         let (deadline, seconds) = (confirm_by.map(Time::from_millis), self.read_wait(confirm_by)?);
-        let pending = before
-            .zip(deadline)
-            .map(|(before, deadline)| Pending::resume(deadline, seconds, before));
+        let resume = |(before, deadline)| Pending::resume(deadline, seconds, before);
+        let pending = before.zip(deadline).map(resume);
         let rejected = rejected.as_deref().map(serde_json::from_str).transpose()?;
         self.saved =
             current.map(|layers| State { revision: revision as u64, layers, pending, rejected });

@@ -46,9 +46,8 @@ pub fn headers(path: &Path) -> Result<HeaderMap, String> {
             headers.try_append(name, value).ok()
         });
         let file = shown("headers_file", path);
-        added.ok_or(format!(
-            "{file}: line {number} is no header; write it like Name: value, in ASCII"
-        ))?;
+        let advice = "write it like Name: value, in ASCII";
+        added.ok_or(format!("{file}: line {number} is no header; {advice}"))?;
     }
     Ok(headers)
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -76,9 +76,8 @@ impl Trust {
     fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<Client, Status> {
         let refuse = |cause: &dyn std::fmt::Display| Status::unauthenticated(cause.to_string());
         let (own, issuers) = chain.split_first().ok_or_else(|| refuse(&"no certificate"))?;
-        self.verifier
-            .verify_client_cert(own, issuers, UnixTime::now())
-            .map_err(|it| refuse(&it))?;
+        let verified = self.verifier.verify_client_cert(own, issuers, UnixTime::now());
+        verified.map_err(|cause| refuse(&cause))?;
         let subject = Certificate::from_der(own).map_err(|it| refuse(&it))?.tbs_certificate.subject;
         let attributes = subject.0.iter().flat_map(|part| part.0.iter());
         let common_names: Vec<_> = attributes.filter(|it| it.oid == COMMON_NAME).collect();
@@ -87,12 +86,9 @@ impl Trust {
             client.subject == whole
                 || matches!(common_names[..], [only] if only.value.value() == client.subject.as_bytes())
         };
-        self.config.clients.iter().find(is_theirs).cloned().ok_or_else(|| {
-            Status::permission_denied(format!(
-                "{} is not among the clients under [api]",
-                quoted(&whole)
-            ))
-        })
+        let refusal = || format!("{} is not among the clients under [api]", quoted(&whole));
+        let client = self.config.clients.iter().find(is_theirs).cloned();
+        client.ok_or_else(|| Status::permission_denied(refusal()))
     }
 }
 
@@ -132,16 +128,12 @@ impl Remote {
         Self { active: Arc::default(), connections, runtime }
     }
 
-    fn active(&self) -> MutexGuard<'_, Active> {
-        lock(&self.active)
-    }
-
     pub fn problem(&self) -> Option<String> {
-        self.active().problem.clone()
+        lock(&self.active).problem.clone()
     }
 
     pub fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<Client, Status> {
-        let trust = self.active().trust.clone();
+        let trust = lock(&self.active).trust.clone();
         trust.ok_or_else(|| Status::unauthenticated("the API over TCP is off"))?.identify(chain)
     }
 
@@ -155,7 +147,7 @@ impl Remote {
         let Some(config) = config else { return Ok(Prepared { trust: None, listener: None }) };
         let trust = Some(Arc::new(Trust::load(config)?));
         // Our own listener may be what is in the way of another address on the same port.
-        let open = self.active().listener.as_ref().map(|(address, _)| address.port());
+        let open = lock(&self.active).listener.as_ref().map(|(address, _)| address.port());
         match (open != Some(config.listen.port())).then(|| bind(config.listen)) {
             Some(Err(cause)) if running.is_none_or(|it| it.listen != config.listen) => Err(cause),
             listener => Ok(Prepared { trust, listener }),
@@ -163,7 +155,7 @@ impl Remote {
     }
 
     pub fn switch(&self, prepared: Prepared) {
-        let mut active = self.active();
+        let mut active = lock(&self.active);
         let wanted = prepared.trust.as_ref().map(|trust| trust.config.listen);
         active.trust = prepared.trust;
         if let Some((_, task)) = active.listener.take_if(|(address, _)| Some(*address) != wanted) {
@@ -180,7 +172,7 @@ impl Remote {
     /// Catches up with a config that came back by a rollback, or whose address was not there yet.
     pub fn follow(&self, config: Option<&ApiConfig>) {
         let is_current = {
-            let active = self.active();
+            let active = lock(&self.active);
             active.trust.as_ref().map(|trust| &trust.config) == config
                 && active.listener.is_some() == config.is_some()
         };
@@ -190,7 +182,7 @@ impl Remote {
         match self.prepare(config, config) {
             Ok(prepared) => self.switch(prepared),
             Err(cause) => {
-                let mut active = self.active();
+                let mut active = lock(&self.active);
                 active.note(Some(&cause));
                 // The clients of a config that is no longer in force must not stay allowed.
                 active.trust = None;
@@ -208,7 +200,7 @@ impl Remote {
     }
 
     async fn greet(self, stream: TcpStream) -> Option<()> {
-        let trust = self.active().trust.clone()?;
+        let trust = lock(&self.active).trust.clone()?;
         stream.set_nodelay(true).ok()?;
         let stream = trust.acceptor.accept(stream).await.ok()?;
         let chain: Arc<[_]> = stream.get_ref().1.peer_certificates()?.into();
@@ -217,14 +209,8 @@ impl Remote {
             .inspect_err(|why| tracing::warn!("refused a connection: {}", why.message()))
             .ok()?;
         let fresh = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        let seat = self
-            .active()
-            .seats
-            .entry(client.subject)
-            .or_insert_with(fresh)
-            .clone()
-            .try_acquire_owned()
-            .ok()?;
+        let seats = lock(&self.active).seats.entry(client.subject).or_insert_with(fresh).clone();
+        let seat = seats.try_acquire_owned().ok()?;
         self.connections.send(Connection::new(stream, Peer::Remote { chain }, seat)).await.ok()
     }
 }

@@ -24,13 +24,8 @@ pub struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     pub fn new(layers: &Layers, host: &'a Host, recent_edits: &'a RecentEdits) -> Self {
-        Self {
-            layers: layers.clone(),
-            host,
-            recent_edits,
-            receipt: Receipt::default(),
-            required: BTreeSet::new(),
-        }
+        let (layers, receipt) = (layers.clone(), Receipt::default());
+        Self { layers, host, recent_edits, receipt, required: BTreeSet::new() }
     }
 
     pub fn warn(&mut self, warning: String) {
@@ -203,11 +198,8 @@ impl<'a> Draft<'a> {
         let name = &rule.name;
         let Some(position) = self.layers.runtime.policy.rule_position(name) else {
             if self.layers.file.policy.rule_position(name).is_some() {
-                bail!(
-                    Refused,
-                    "rule {name} comes from {}; change it there, and reload",
-                    self.file_name()
-                );
+                let path = self.file_name();
+                bail!(Refused, "rule {name} comes from {path}; change it there, and reload");
             }
             self.check_not_guards(name)?;
             self.check_not_fleets(name)?;

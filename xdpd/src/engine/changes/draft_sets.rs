@@ -166,10 +166,8 @@ impl Draft<'_> {
         self.layers.drop_unowned_sets();
         if !kept.is_empty() {
             let names = some(&Vec::from_iter(kept));
-            self.warn(format!(
-                "the entries of other holders stay ({names}); `xdpctl reset \
-                 --all` lifts them too"
-            ));
+            let advice = "`xdpctl reset --all` lifts them too";
+            self.warn(format!("the entries of other holders stay ({names}); {advice}"));
         }
     }
 

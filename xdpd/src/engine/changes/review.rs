@@ -238,12 +238,8 @@ pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
     ]
     .concat();
     let [old_order, new_order] = [(old, &new_rules), (new, &old_rules)].map(|(policy, other)| {
-        policy
-            .rules
-            .iter()
-            .map(|rule| &rule.name)
-            .filter(|name| other.contains_key(name))
-            .collect_vec()
+        let names = policy.rules.iter().map(|rule| &rule.name);
+        names.filter(|name| other.contains_key(name)).collect_vec()
     });
     lines.extend((old_order != new_order).then(|| "the order of the rules changes".to_owned()));
     lines.extend((old.guard != new.guard).then(|| "[guard] changes".to_owned()));

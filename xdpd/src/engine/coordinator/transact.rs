@@ -5,7 +5,7 @@ use std::task::{Poll, ready};
 
 use tracing::{info, warn};
 use xdpd_policy::error::{Result, bail, one_line};
-use xdpd_policy::{Policy, Time};
+use xdpd_policy::{DeviceName, Policy, Time};
 
 use super::Engine;
 use super::confirm::{add_bans, rolled_back};
@@ -71,13 +71,12 @@ impl Engine {
             };
             let cannot_wait =
                 request.is_automatic || request.changes.iter().all(Change::only_removes);
-            let (saving, before) =
-                (if cannot_wait { Saving::Later } else { Saving::Required }, self.view.clone());
+            let saving = if cannot_wait { Saving::Later } else { Saving::Required };
+            let before = self.view.clone();
             ready!(self.enforce(next, policy, &way, saving))?;
             let now = self.snapshot();
-            for name in
-                self.view.attached.keys().filter(|name| !before.attached.contains_key(*name))
-            {
+            let is_new = |name: &&DeviceName| !before.attached.contains_key(*name);
+            for name in self.view.attached.keys().filter(is_new) {
                 receipt.warnings.extend(now.fallback(name).map(|why| format!("{name} is {why}")));
             }
         }
@@ -88,9 +87,8 @@ impl Engine {
         }
         if !only_edits {
             let missing = self.view.unattached.iter();
-            receipt
-                .warnings
-                .extend(missing.map(|(name, why)| format!("{name} is not attached: {why}")));
+            let missing = missing.map(|(name, why)| format!("{name} is not attached: {why}"));
+            receipt.warnings.extend(missing);
             receipt.warnings.extend(self.nics.problems());
             receipt.warnings.extend(self.snapshot().redirect_problems());
         }
@@ -129,9 +127,8 @@ impl Engine {
         let Draft { layers, mut receipt, required, .. } = draft;
         if changes.iter().any(|change| matches!(change, Change::Reload(_) | Change::Reset { .. })) {
             // First, because a long list of warnings is cut short.
-            receipt
-                .warnings
-                .splice(..0, presence::loss_warnings((&self.policy, &policy), view, host));
+            let losses = presence::loss_warnings((&self.policy, &policy), view, host);
+            receipt.warnings.splice(..0, losses);
         }
         let cut_off = request.session.and_then(|session| {
             let (old, new) = ((&*self.policy, &self.state.layers.sets), (&*policy, &layers.sets));
@@ -170,10 +167,8 @@ impl Engine {
                 let file = &draft.layers.file.policy;
                 presence::check_for_typos(&self.state.layers, file, draft.host)?;
             }
-            review::check_allow_lists(
-                (&self.state.layers, &self.policy),
-                (&draft.layers, &policy),
-            )?;
+            let running = (&self.state.layers, &*self.policy);
+            review::check_allow_lists(running, (&draft.layers, &policy))?;
             review::check_against_host(draft, (&self.policy, &policy), &self.view.attached)?;
             Ok(policy)
         });

@@ -83,9 +83,8 @@ impl Nics {
         let batches = Batch::all_of(wanted.values.clone());
         for batch in &batches {
             let known = self.attempts.get(batch);
-            let Some(device) =
-                host.by_index(batch.device).filter(|_| !known.is_some_and(|it| it.is_current))
-            else {
+            let is_current = known.is_some_and(|attempt| attempt.is_current);
+            let Some(device) = host.by_index(batch.device).filter(|_| !is_current) else {
                 continue;
             };
             if start.elapsed() > SLICE {
@@ -162,10 +161,11 @@ impl Nics {
                     _ => batch.write(device).map(drop),
                 });
             match restored {
-                Ok(()) => batch
-                    .values
-                    .iter()
-                    .for_each(|it| _ = self.originals.remove(&(device.index, it.0))),
+                Ok(()) => {
+                    for &(setting, _) in &batch.values {
+                        self.originals.remove(&(device.index, setting));
+                    }
+                }
                 Err(cause) => outcome = Err(cause),
             }
         }

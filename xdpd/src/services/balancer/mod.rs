@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use itertools::izip;
 use xdpd_abi::ledger::BUCKETS;
 
 use crate::engine::{Handle, Snapshot};
@@ -142,16 +143,12 @@ impl Watched {
     fn measure(&mut self, ledger: &Ledger, pool: &SteeredPool) -> BTreeSet<u32> {
         let (readings, drops) = (ledger.steering.read(pool.slot), drops(ledger, pool));
         let seconds = self.read_at.elapsed().as_secs_f64().max(0.001);
-        for (bucket, (now, before)) in
-            self.plan.buckets.iter_mut().zip(readings.iter().zip(&self.readings))
-        {
+        for (bucket, now, before) in izip!(&mut self.plan.buckets, &readings, &self.readings) {
             bucket.cpu = now.cpu();
             bucket.rate += SMOOTHING * (now.packets_since(*before) as f64 / seconds - bucket.rate);
         }
-        let rose = drops
-            .iter()
-            .filter(|(cpu, now)| self.drops.get(cpu).is_some_and(|before| *now > before));
-        let overflowing = rose.map(|(&cpu, _)| cpu).collect();
+        let has_risen = |cpu: &u32| self.drops.get(cpu).is_some_and(|&before| drops[cpu] > before);
+        let overflowing = drops.keys().copied().filter(has_risen).collect();
         (self.readings, self.read_at, self.drops) = (readings, Instant::now(), drops);
         overflowing
     }

@@ -77,10 +77,8 @@ impl Plan {
         let over = loads.filter(|&(_, load)| load > fair * threshold + 3.0 * fair.sqrt());
         let over = over.map(|(cpu, _)| cpu).collect_vec();
         self.is_moving = !over.is_empty();
-        let crowded = self
-            .counts()
-            .into_iter()
-            .filter(|&(_, count)| count as f64 > self.fair_count() * START);
+        let is_crowded = |&(_, count): &(_, i32)| count as f64 > self.fair_count() * START;
+        let crowded = self.counts().into_iter().filter(is_crowded);
         let candidates = over.into_iter().chain(crowded.map(|(cpu, _)| cpu)).unique();
         candidates.filter(|&cpu| !self.moves(cpu, |_| true).is_empty()).collect()
     }
@@ -104,9 +102,8 @@ impl Plan {
                 let load = |cpu: u32| loads[&cpu] / weight(cpu);
                 let helps =
                     |&to: &u32| self.is_moving && load(to) + 1.5 * bucket.rate < load(donor) - 0.01;
-                others
-                    .min_by(|&a, &b| load(a).total_cmp(&load(b)))
-                    .filter(|to| is_leaving || helps(to))
+                let least_loaded = others.min_by(|&a, &b| load(a).total_cmp(&load(b)));
+                least_loaded.filter(|to| is_leaving || helps(to))
             };
             let Some(to) = to else { continue };
             for (cpu, sign) in [(donor, -1), (to, 1)] {

@@ -36,10 +36,8 @@ impl Bans {
             if let Err(cause) = self.ban(engine, rule, position, sources)
                 && self.warned_at.is_none_or(|at| at.elapsed() > WARNING_PAUSE)
             {
-                warn!(
-                    "rule {} cannot ban, and only drops what is over its limit: {cause}",
-                    rule.name
-                );
+                let name = &rule.name;
+                warn!("rule {name} cannot ban, and only drops what is over its limit: {cause}");
                 self.warned_at = Some(Instant::now());
             }
         }
@@ -52,11 +50,8 @@ impl Bans {
         position: usize,
         sources: impl Iterator<Item = Prefix>,
     ) -> Result<()> {
-        let Some((limit, Seconds(seconds))) =
-            rule.limits.get(position).and_then(|it| Some((it, it.ban?)))
-        else {
-            return Ok(());
-        };
+        let Some(limit) = rule.limits.get(position) else { return Ok(()) };
+        let Some(Seconds(seconds)) = limit.ban else { return Ok(()) };
         let now = engine.snapshot();
         let block = &now.state.layers.sets[&Name::block()];
         let is_open = |&source: &Prefix| {

@@ -50,8 +50,8 @@ impl Service for Events {
 
 fn follow(engine: &Handle, reports: &Reports) -> Result<()> {
     let (mut reader, mut rules) = (reports.reader()?, Rules::default());
-    let (mut log, mut bans, mut last_tick) =
-        (log::Log::default(), bans::Bans::default(), Instant::now());
+    let (mut log, mut bans) = (log::Log::default(), bans::Bans::default());
+    let mut last_tick = Instant::now();
     loop {
         let events = reader.take(TICK.saturating_sub(last_tick.elapsed()));
         let mut now = engine.snapshot();

@@ -111,18 +111,11 @@ impl Bouncer<'_> {
         let outcomes = edits::requests(self.set, Holder::crowdsec(), edits).into_iter();
         let outcomes = outcomes.map(|request| engine.transact_blocking(request)).collect_vec();
         outcomes.into_iter().try_for_each(|outcome| outcome.map(drop)).and(trusted)?;
-        let warnings = skipped
-            .first()
-            .map(|it| format!("skipped {} decisions, the first since {it}", skipped.len()));
-        let warnings = warnings.into_iter().collect();
-        Ok(Receipt {
-            changed: entries > 0,
-            entries,
-            added: entries - removed,
-            removed,
-            warnings,
-            ..Receipt::default()
-        })
+        let warning =
+            |cause| format!("skipped {} decisions, the first since {cause}", skipped.len());
+        let warnings = Vec::from_iter(skipped.first().map(warning));
+        let (changed, added) = (entries > 0, entries - removed);
+        Ok(Receipt { changed, entries, added, removed, warnings, ..Receipt::default() })
     }
 
     fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<(T, Time), Failure> {
@@ -139,9 +132,8 @@ impl Bouncer<'_> {
         match response.status() {
             StatusCode::OK => {}
             StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED => {
-                return Err(Failure::refusal(
-                    "it refused the key; make one with `cscli bouncers add`",
-                ));
+                let cause = "it refused the key; make one with `cscli bouncers add`";
+                return Err(Failure::refusal(cause));
             }
             _ => return Err(download::refused(&response)),
         }

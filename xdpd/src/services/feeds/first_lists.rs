@@ -30,10 +30,9 @@ pub fn fetch(source: &Source, progress: &mut Progress) -> Result<Fetched> {
         Ok(mut fetched) => {
             progress.succeed(Time::now());
             progress.copy = Some(fetched.copy.clone());
-            fetched
-                .warnings
-                .iter_mut()
-                .for_each(|text| *text = format!("{}: {text}", source.title()));
+            for warning in &mut fetched.warnings {
+                *warning = format!("{}: {warning}", source.title());
+            }
             Ok(fetched)
         }
         Err(failure) => {
@@ -65,8 +64,8 @@ pub fn fetch_for_first_start(layers: &mut Layers, store: &mut Store) -> Result<(
     /// systemd repeats a failed start far more often than a server should be asked.
     const MAX_PAUSE: Seconds = Seconds(30);
     for source in missing(&Layers::default(), layers) {
-        let (mut progress, now): (Progress, _) =
-            (store.bookmark(&source.key()).unwrap_or_default(), Time::now());
+        let mut progress: Progress = store.bookmark(&source.key()).unwrap_or_default();
+        let now = Time::now();
         if let Some(cause) = &progress.problem
             && progress.tried_with == source.settings
             && progress.next_try(MAX_PAUSE, Some(MAX_PAUSE.0), now) > now

@@ -232,11 +232,10 @@ impl Feeds {
             match poller.ask(&self.engine, source, dry_run) {
                 Ok(own) => {
                     receipt.changed |= own.changed;
-                    (receipt.added, receipt.removed) =
-                        (receipt.added + own.added, receipt.removed + own.removed);
-                    receipt
-                        .warnings
-                        .extend(own.warnings.iter().map(|it| format!("{}: {it}", source.title())));
+                    receipt.added += own.added;
+                    receipt.removed += own.removed;
+                    let titled = |warning| format!("{}: {warning}", source.title());
+                    receipt.warnings.extend(own.warnings.iter().map(titled));
                     receipt.revision = self.engine.snapshot().state.revision;
                 }
                 Err(failure) => problems.push(problem(source, &failure.cause)),

@@ -31,25 +31,17 @@ pub fn sources(layers: &Layers) -> Vec<Source> {
     let of_sets = configs.flat_map(|(set, config)| {
         let SetConfig { options, widths, max_shrink, feeds, crowdsec, .. } = &**config;
         let for_feeds = digest(&(options, widths, max_shrink, &feeds.headers_file));
-        let feeds = feeds
-            .urls
-            .iter()
-            .map(move |it| (Holder::of_feed(it), Kind::Feed(it.clone()), for_feeds));
-        let bouncer = crowdsec.iter().map(move |it| {
-            (
-                Holder::crowdsec().clone(),
-                Kind::Crowdsec(it.clone()),
-                digest(&(it, widths, max_shrink)),
-            )
-        });
-        let source = |(holder, kind, settings)| Source {
-            set: set.clone(),
-            holder,
-            config: config.clone(),
-            kind,
-            settings,
+        let source = move |holder, kind, settings| {
+            let (set, config) = (set.clone(), config.clone());
+            Source { set, holder, config, kind, settings }
         };
-        feeds.chain(bouncer).map(source)
+        let feed =
+            move |url: &Url| source(Holder::of_feed(url), Kind::Feed(url.clone()), for_feeds);
+        let bouncer = crowdsec.iter().map(move |server| {
+            let settings = digest(&(server, widths, max_shrink));
+            source(Holder::crowdsec().clone(), Kind::Crowdsec(server.clone()), settings)
+        });
+        feeds.urls.iter().map(feed).chain(bouncer)
     });
     of_sets.collect()
 }

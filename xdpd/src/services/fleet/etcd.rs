@@ -87,9 +87,9 @@ pub fn failure(cause: impl OperationError + 'static) -> Error {
         Some(Code::ResourceExhausted) if says("space") => return error!(Exhausted, "{FULL}"),
         _ => Kind::Failed,
     };
-    let root = std::iter::successors(Some(&cause as &dyn std::error::Error), |it| it.source())
-        .skip(2)
-        .last();
+    let causes =
+        std::iter::successors(Some(&cause as &dyn std::error::Error), |error| error.source());
+    let root = causes.skip(2).last();
     let said = status.map(|it| it.message().to_owned());
     Error::new(kind, one_line(&root.map(ToString::to_string).or(said).unwrap_or(cause.to_string())))
 }
@@ -198,9 +198,8 @@ impl Etcd {
                     }
                     None => TransactionCheck::not_present(key),
                 });
-                if let Some((value, expiry)) =
-                    update(position, old.as_ref().map(|it| &it.value()[..]))?
-                {
+                let old = old.as_ref().map(|record| &record.value()[..]);
+                if let Some((value, expiry)) = update(position, old)? {
                     let put = Put::new(key).value(value);
                     puts.push(self.lease(expiry).await?.into_iter().fold(put, Put::lease).into());
                 }
@@ -235,17 +234,10 @@ impl Etcd {
             }
             done => done?,
         };
-        let deleted = done.responses().iter().filter(|it| {
-            matches!(
-                it,
-                TransactionOpResponse::Delete(true) | TransactionOpResponse::DeleteRange(1..)
-            )
-        });
-        Ok(Written {
-            count: deleted.count() as u64,
-            revision: done.revision().get(),
-            deleted_at: 0,
-        })
+        use TransactionOpResponse::{Delete, DeleteRange};
+        let was_there = |response: &&_| matches!(response, Delete(true) | DeleteRange(1..));
+        let count = done.responses().iter().filter(was_there).count() as u64;
+        Ok(Written { count, revision: done.revision().get(), deleted_at: 0 })
     }
 
     /// At its quota etcd refuses any write, and some versions any transaction, but no plain deletion.

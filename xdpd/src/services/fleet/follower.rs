@@ -76,17 +76,17 @@ pub struct Follower {
 impl Follower {
     pub fn new(engine: Handle, link: Arc<watch::Sender<Link>>) -> Self {
         let bookmark = block_in_place(|| Bookmark::read(&engine));
-        let (mirror, position, refusals, failures) = Default::default();
+
         Self {
             engine,
             link,
             saved: bookmark.clone(),
             bookmark,
-            mirror,
-            position,
+            mirror: Mirror::default(),
+            position: None,
             kept: None,
-            refusals,
-            failures,
+            refusals: BTreeMap::new(),
+            failures: None,
         }
     }
 
@@ -159,10 +159,9 @@ impl Follower {
         let keep = || Kept::of(&self.engine.snapshot().state.layers);
         self.kept =
             is_another.then(|| self.kept.take().filter(|_| is_as_before).unwrap_or_else(keep));
-        (self.mirror, self.position) = (
-            mirror,
-            Some(Position { cluster, revision, resume_at: listed_at + 1, latest_event: listed_at }),
-        );
+        let resume_at = listed_at + 1;
+        self.position = Some(Position { cluster, revision, resume_at, latest_event: listed_at });
+        self.mirror = mirror;
         Ok(())
     }
 

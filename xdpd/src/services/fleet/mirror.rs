@@ -6,7 +6,9 @@ use std::sync::Arc;
 use itertools::Itertools;
 use xdpd_lists::Prefix;
 use xdpd_policy::error::quoted;
-use xdpd_policy::{Entries, Hold, Holder, Layers, Name, Oversight, Reason, Rule, Time, outlasts};
+use xdpd_policy::{
+    Entries, Hold, Holder, Layers, Name, Oversight, Reason, Rule, Set, Time, outlasts,
+};
 
 use super::records::{EntryRecord, Key, Keys, RuleRecord, decode};
 use crate::services::edits::Edit;
@@ -38,10 +40,8 @@ pub struct Kept {
 
 impl Kept {
     pub fn of(layers: &Layers) -> Self {
-        let shares = layers
-            .sets
-            .iter()
-            .map(|(name, set)| (name.clone(), set.held_by(Holder::fleet()).clone()));
+        let held = |set: &Set| set.held_by(Holder::fleet()).clone();
+        let shares = layers.sets.iter().map(|(name, set)| (name.clone(), held(set)));
         Self { entries: shares.collect(), rules: layers.fleet.clone() }
     }
 }
@@ -125,10 +125,8 @@ impl Mirror {
             self.touched.entry(name.clone()).or_default().extend(of_set.keys());
         }
         for (name, set) in &layers.sets {
-            self.touched
-                .entry(name.clone())
-                .or_default()
-                .extend(set.held_by(Holder::fleet()).singles());
+            let held = set.held_by(Holder::fleet()).singles();
+            self.touched.entry(name.clone()).or_default().extend(held);
         }
         self.has_new_rules = true;
     }
@@ -139,13 +137,12 @@ impl Mirror {
         let lacks = |name, prefix, expiry| {
             outlasts(expiry, self.recorded(name, prefix, now).map_or(Some(now), |it| it.expiry))
         };
-        kept.rules
-            .iter()
-            .any(|it| !self.rules.contains_key(&it.name) && outlasts(it.expires_at, Some(now)))
+        let mut rules = kept.rules.iter().filter(|rule| !self.rules.contains_key(&rule.name));
+        rules.any(|rule| outlasts(rule.expires_at, Some(now)))
             || kept.entries.iter().any(|(name, entries)| {
-                entries
-                    .singles()
-                    .any(|it| entries.get(it).is_some_and(|expiry| lacks(name, it, expiry)))
+                let is_lacking =
+                    |prefix| entries.get(prefix).is_some_and(|end| lacks(name, prefix, end));
+                entries.singles().any(is_lacking)
             })
     }
 
@@ -192,8 +189,8 @@ impl Mirror {
         let recorded = recorded.filter_map(|(name, (_, rule))| {
             rule.as_ref().or_else(|| layers.fleet.iter().find(|it| it.name == *name))
         });
-        let (kept, now) =
-            (kept.rules.iter().filter(|it| !self.rules.contains_key(&it.name)), Time::now());
+        let kept = kept.rules.iter().filter(|rule| !self.rules.contains_key(&rule.name));
+        let now = Time::now();
         kept.chain(recorded).filter(|rule| outlasts(rule.expires_at, Some(now))).cloned().collect()
     }
 }

@@ -103,13 +103,8 @@ pub async fn hosts(etcd: &Etcd) -> Result<(u64, Vec<FleetHost>)> {
         let HostRecord { xdpd, revision, problems } =
             decode(record.value()).unwrap_or_else(unreadable);
         let name = name(record.key(), &start);
-        hosts.push(FleetHost {
-            online: online.contains(&name),
-            name,
-            version: xdpd,
-            revision: revision as u64,
-            problems,
-        });
+        let (online, revision) = (online.contains(&name), revision as u64);
+        hosts.push(FleetHost { online, name, version: xdpd, revision, problems });
     };
     etcd.list(start.clone(), take).await?;
     Ok((etcd.cluster().await?.map_or(0, |it| it.1 as u64), hosts))

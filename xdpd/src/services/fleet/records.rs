@@ -68,12 +68,8 @@ pub struct EntryRecord {
 impl EntryRecord {
     pub fn new(host: &str, hold: &Hold) -> Self {
         let added_at = hold.added_at().unwrap_or_else(Time::now);
-        Self {
-            host: host.into(),
-            added_at,
-            expires_at: hold.expiry,
-            reason: hold.reason().cloned(),
-        }
+        let reason = hold.reason().cloned();
+        Self { host: host.into(), added_at, expires_at: hold.expiry, reason }
     }
 
     pub fn hold(&self) -> Hold {
@@ -151,11 +147,8 @@ impl Keys {
             ["", "policy", "entries", set, rest] => {
                 let (set, (address, by)) = (set.parse().ok()?, rest.split_once('@')?);
                 let prefix = address.parse::<Block>().ok()?.prefixes().next()?;
-                (self.entry(&set, prefix, by) == key).then_some(Key::Entry(
-                    set,
-                    prefix,
-                    by.parse().ok()?,
-                ))
+                let is_canonical = self.entry(&set, prefix, by) == key;
+                is_canonical.then_some(Key::Entry(set, prefix, by.parse().ok()?))
             }
             _ => None,
         }

@@ -112,20 +112,16 @@ impl Fleet {
                     let checked = prefixes.iter().try_for_each(check);
                     checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
                     if let Some(set) = layers.sets.get(name) {
-                        let excluded = prefixes
-                            .iter()
-                            .filter(|&&it| set.exclusion(it, &layers.sets).is_some())
-                            .collect_vec();
+                        let is_excluded =
+                            |&&prefix: &&_| set.exclusion(prefix, &layers.sets).is_some();
+                        let excluded = prefixes.iter().filter(is_excluded).collect_vec();
                         let warning =
                             format!("on this host, set {name} excludes {}", some(&excluded));
                         receipt.warnings.extend((!excluded.is_empty()).then_some(warning));
                     }
                     let edits = prefixes.iter().map(|&it| (it, Some(hold.clone()))).collect();
-                    trial.push(Change::Follow {
-                        set: name.clone(),
-                        holder: Holder::fleet().clone(),
-                        edits,
-                    });
+                    let holder = Holder::fleet().clone();
+                    trial.push(Change::Follow { set: name.clone(), holder, edits });
                 }
                 Change::AddRule { before: Some(_), .. } => {
                     bail!(
@@ -136,10 +132,8 @@ impl Fleet {
                 Change::AddRule { rule, .. } => {
                     receipt.warnings.extend(rule.host_bit_warnings());
                     rules.retain(|other| other.name != rule.name);
-                    rules.push(Arc::new(Rule {
-                        holder: Holder::fleet().clone(),
-                        ..Rule::clone(rule)
-                    }));
+                    let holder = Holder::fleet().clone();
+                    rules.push(Arc::new(Rule { holder, ..Rule::clone(rule) }));
                 }
                 Change::DeleteRule(name) => rules.retain(|rule| rule.name != *name),
                 _ => {}
@@ -147,12 +141,8 @@ impl Fleet {
         }
         trial.extend((rules[..] != layers.fleet[..]).then(|| Change::FleetRules(rules.into())));
         if request.session.is_some() && !trial.is_empty() {
-            let trial = Request {
-                changes: trial,
-                session: request.session,
-                dry_run: true,
-                ..Request::default()
-            };
+            let session = request.session;
+            let trial = Request { changes: trial, session, dry_run: true, ..Request::default() };
             if let Some(cause) = self.engine.transact(trial).await.ok().and_then(|it| it.cuts_off) {
                 bail!(CutsOff, "{cause}");
             }
@@ -167,13 +157,11 @@ impl Fleet {
                 self.put_entries(set, holder, &entries, all).await
             }
             Change::RemoveEntries { set, holders, prefixes } => {
-                let (prefixes, by) =
-                    (prefixes.iter().unique().collect_vec(), holders.name.as_deref());
-                let delete = |chunk: &[&Prefix], etcd: Etcd| {
-                    let keys = chunk
-                        .iter()
-                        .map(|&&it| etcd.keys.entry(set, it, by.unwrap_or("")))
-                        .collect_vec();
+                let prefixes = prefixes.iter().unique().copied().collect_vec();
+                let by = holders.name.as_deref();
+                let delete = |chunk: &[Prefix], etcd: Etcd| {
+                    let key = |&prefix| etcd.keys.entry(set, prefix, by.unwrap_or(""));
+                    let keys = chunk.iter().map(key).collect_vec();
                     async move { etcd.delete(&keys, by.is_none()).await }
                 };
                 self.in_chunks(&prefixes, delete, all).await
@@ -222,9 +210,8 @@ impl Fleet {
                 let update = |position: usize, old: Option<&[u8]>| {
                     let old = old.and_then(|it| decode::<EntryRecord>(it).ok()).map(|it| it.hold());
                     let old = old.filter(|it| outlasts(it.expiry, Some(Time::now())));
-                    let new = old
-                        .as_ref()
-                        .map_or(holds[position].clone(), |it| it.merged(&holds[position]));
+                    let wanted = &holds[position];
+                    let new = old.as_ref().map_or(wanted.clone(), |old| old.merged(wanted));
                     Ok((old.as_ref() != Some(&new))
                         .then(|| (encode(&EntryRecord::new(&etcd.host, &new)), new.expiry)))
                 };
@@ -240,11 +227,8 @@ impl Fleet {
                 let old = old.map(|it| decode::<RuleRecord>(it).ok().map(|it| it.rule));
                 let has_ended = |old: &Rule| !outlasts(old.expires_at, Some(Time::now()));
                 let is_alike = |old: &Rule| {
-                    *old == Rule {
-                        expires_at: old.expires_at,
-                        holder: old.holder.clone(),
-                        ..rule.clone()
-                    }
+                    let holder = old.holder.clone();
+                    *old == Rule { expires_at: old.expires_at, holder, ..rule.clone() }
                 };
                 match old {
                     Some(Some(old))
@@ -256,10 +240,10 @@ impl Fleet {
                         let advice = "delete it with --fleet, or choose another name";
                         bail!(Exists, "the fleet has another rule named {}; {advice}", rule.name)
                     }
-                    _ => Ok(Some((
-                        encode(&RuleRecord { host: etcd.host.clone(), rule: rule.clone() }),
-                        rule.expires_at,
-                    ))),
+                    _ => {
+                        let record = RuleRecord { host: etcd.host.clone(), rule: rule.clone() };
+                        Ok(Some((encode(&record), rule.expires_at)))
+                    }
                 }
             };
             etcd.upsert(&[etcd.keys.rule(&rule.name)], &update).await
@@ -274,9 +258,8 @@ impl Fleet {
         };
         let arrival = async { links.wait_for(has_arrived).await.map(drop) };
         if timeout(SLOW, arrival).await.is_err() {
-            receipt
-                .warnings
-                .push("the fleet has the change, but this host is still catching up".into());
+            let warning = "the fleet has the change, but this host is still catching up";
+            receipt.warnings.push(warning.into());
         }
         let now = self.engine.snapshot();
         receipt.warnings.extend(links.borrow().problems(&now.policy));

@@ -43,11 +43,8 @@ impl Board {
         }
         for rule in engine.snapshot().state.layers.guard.iter() {
             for interface in rule.interfaces.iter() {
-                watch_of(&mut watches, interface).hold(
-                    rule.name.clone(),
-                    Measure::of_rule(rule),
-                    now,
-                );
+                let measure = Measure::of_rule(rule);
+                watch_of(&mut watches, interface).hold(rule.name.clone(), measure, now);
             }
         }
         Self { watches, journal, refusal: None, next_search: now }

@@ -29,13 +29,13 @@ impl Journal {
     pub fn open(engine: &Handle) -> Self {
         let attacks = engine.call_blocking(|engine| engine.store().attacks());
         let attacks = attacks.inspect_err(|cause| warn!("the guard's log starts anew: {cause}"));
-        let (counts, webhooks, saved_at) = Default::default();
+
         Self {
             engine: engine.clone(),
             attacks: attacks.unwrap_or_default().into(),
-            counts,
-            webhooks,
-            saved_at,
+            counts: BTreeMap::new(),
+            webhooks: Webhooks::default(),
+            saved_at: BTreeMap::new(),
         }
     }
 
@@ -79,11 +79,9 @@ impl Journal {
             false => self.saved_at.insert(attack.id, Instant::now()),
         };
         self.engine.post(move |engine| {
-            match engine.store().save_attack(attack.id, &attack, oldest) {
-                Err(cause) if is_news => {
-                    warn!("the guard's log may not outlast a restart: {cause}")
-                }
-                _ => {}
+            let saved = engine.store().save_attack(attack.id, &attack, oldest);
+            if is_news && let Err(cause) = saved {
+                warn!("the guard's log may not outlast a restart: {cause}")
             }
         });
     }

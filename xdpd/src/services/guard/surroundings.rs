@@ -36,17 +36,13 @@ impl Surroundings {
         let forwarded = Family::ALL.into_iter().filter(|&it| forwards(it)).collect::<Vec<_>>();
         let addresses = devices().flat_map(|it| &it.addresses).map(|it| it.0);
         let interfaces = policy.usage().into_iter().filter_map(|(name, usage)| {
-            let diverts = usage
-                .actions
-                .iter()
-                .any(|it| it.admits() && !matches!(it, Action::Pass | Action::Cpu(_)));
+            let stays_here = |action: &Action| matches!(action, Action::Pass | Action::Cpu(_));
+            let diverts = usage.actions.iter().any(|action| action.admits() && !stays_here(action));
             let above = host.device(name).and_then(|it| host.by_index(it.controller?));
             let slot = *view.placement.device_slots.get(name)? as u16;
             let is_for_the_stack = !diverts && above.is_none_or(|it| it.is_bond);
-            Some((
-                name.clone(),
-                Interface { slot, is_for_the_stack, tracks_flows: usage.matches_state },
-            ))
+            let tracks_flows = usage.matches_state;
+            Some((name.clone(), Interface { slot, is_for_the_stack, tracks_flows }))
         });
         Self {
             settings: policy.guard.clone(),

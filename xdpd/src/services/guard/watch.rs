@@ -58,24 +58,22 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(interface: DeviceName) -> Self {
-        let (calm, window, rules, attack, real, undecided_since) = Default::default();
         Self {
             interface,
-            calm,
-            window,
-            rules,
-            attack,
+            calm: Arc::default(),
+            window: VecDeque::new(),
+            rules: Vec::new(),
+            attack: None,
             flooded_at: Instant::now(),
-            real,
-            undecided_since,
+            real: 0.0,
+            undecided_since: None,
         }
     }
 
     /// Takes up a measure, in place of the one that has this name.
     pub fn hold(&mut self, name: Name, measure: Measure, now: Instant) {
-        self.attack
-            .get_or_insert_with(|| Attack::begin(self.interface.clone()))
-            .note_rule(&name, &measure);
+        let attack = self.attack.get_or_insert_with(|| Attack::begin(self.interface.clone()));
+        attack.note_rule(&name, &measure);
         for tick in &mut self.window {
             let stopped = tick.passed.extract_if(.., |it| measure.signature.accepts(it));
             tick.stopped = stopped.fold(tick.stopped, |sum, it| sum.and(&it, true));
@@ -181,11 +179,8 @@ impl Watch {
         if is_flooding && !is_accepted {
             self.window.iter_mut().for_each(|it| it.is_calm = false);
         } else if let Some(tick) = oldest.filter(|it| it.is_calm) {
-            Arc::make_mut(&mut self.calm).learn(
-                &tick.passed.iter().collect_vec(),
-                tick.seconds,
-                threshold,
-            );
+            let passed = tick.passed.iter().collect_vec();
+            Arc::make_mut(&mut self.calm).learn(&passed, tick.seconds, threshold);
         }
         if is_flooding {
             let least = self.floor(threshold) * seconds / 2.0;
@@ -283,14 +278,8 @@ impl Watch {
         let earlier =
             self.rules.iter().find(|it| it.measure.core == measure.core).map(|it| it.name.clone());
         if earlier.is_none() && self.rules.len() >= MAX_RULES {
-            let Some(idlest) = self
-                .rules
-                .iter()
-                .min_by_key(|it| it.needed_at)
-                .filter(|it| now - it.needed_at > IDLE)
-            else {
-                return false;
-            };
+            let idle = self.rules.iter().filter(|rule| now - rule.needed_at > IDLE);
+            let Some(idlest) = idle.min_by_key(|rule| rule.needed_at) else { return false };
             let idlest = idlest.name.clone();
             self.release(|it| it.name == idlest);
         }

@@ -44,15 +44,11 @@ impl FlowSample<'_> {
     pub fn encode(&self) -> Vec<u8> {
         let Self { sequence, index, rate, pool, .. } = *self;
         let [format, output] = if self.is_dropped { DISCARDED } else { UNKNOWN };
-        let (tag, start) = match index < 1 << 24 {
-            true => (
-                FLOW_SAMPLE,
-                words(&[sequence, index, rate, pool, 0, index, format << 30 | output, 1]),
-            ),
-            false => (
-                EXPANDED_FLOW_SAMPLE,
-                words(&[sequence, 0, index, rate, pool, 0, 0, index, format, output, 1]),
-            ),
+        let is_compact = index < 1 << 24;
+        let tag = if is_compact { FLOW_SAMPLE } else { EXPANDED_FLOW_SAMPLE };
+        let start = match is_compact {
+            true => words(&[sequence, index, rate, pool, 0, index, format << 30 | output, 1]),
+            false => words(&[sequence, 0, index, rate, pool, 0, 0, index, format, output, 1]),
         };
         let record =
             [words(&[ETHERNET, self.frame_length + STRIPPED]), tagged(STRIPPED, self.header)];

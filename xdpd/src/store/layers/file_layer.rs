@@ -45,10 +45,8 @@ struct StoredSet {
 pub fn to_json(layers: &Layers) -> StoreResult<String> {
     let FileLayer { path, base_dir, text, drop_ins, policy, api, fleet, missing: _ } =
         &*layers.file;
-    let sets = layers
-        .sets
-        .iter()
-        .filter_map(|(name, it)| Some((name.clone(), stored(it.config.as_ref()?))));
+    let sets = layers.sets.iter();
+    let sets = sets.filter_map(|(name, set)| Some((name.clone(), stored(set.config.as_ref()?))));
     Ok(serde_json::to_string(&Document {
         path: path.clone(),
         base_dir: base_dir.clone(),
@@ -93,30 +91,17 @@ fn stored(config: &SetConfig) -> StoredSet {
 }
 
 fn restored(set: StoredSet) -> StoreResult<SetConfig> {
-    let StoredSet {
-        files,
-        options,
-        inline,
-        exclude,
-        exclude_sets,
-        widths,
-        max_shrink,
-        feeds,
-        crowdsec,
-    } = set;
-    let exclude = exclude.iter().map(|text| prefix(text)).collect::<StoreResult<_>>()?;
-    let inline = inline.iter().map(|(text, expiry)| Ok((prefix(text)?, *expiry)));
-    let inline = inline.collect::<StoreResult<_>>()?;
+    let inline = set.inline.iter().map(|(text, expiry)| Ok((prefix(text)?, *expiry)));
     Ok(SetConfig {
-        files,
-        options,
-        inline,
-        exclude,
-        exclude_sets,
-        widths,
-        max_shrink,
-        feeds,
-        crowdsec,
+        exclude: set.exclude.iter().map(|text| prefix(text)).collect::<StoreResult<_>>()?,
+        inline: inline.collect::<StoreResult<_>>()?,
+        files: set.files,
+        options: set.options,
+        exclude_sets: set.exclude_sets,
+        widths: set.widths,
+        max_shrink: set.max_shrink,
+        feeds: set.feeds,
+        crowdsec: set.crowdsec,
     })
 }
 

@@ -154,11 +154,9 @@ pub fn runtime_layer(
     rule_holders: impl IntoIterator<Item = Holder>,
     detached: BTreeSet<DeviceName>,
 ) -> Arc<RuntimeLayer> {
-    policy
-        .rules
-        .iter_mut()
-        .zip(rule_holders)
-        .for_each(|(rule, it)| Arc::make_mut(rule).holder = it);
+    for (rule, holder) in policy.rules.iter_mut().zip(rule_holders) {
+        Arc::make_mut(rule).holder = holder;
+    }
     Arc::new(RuntimeLayer { policy, detached })
 }
 
@@ -175,10 +173,8 @@ pub fn put_list(
         *set.held_by_mut(holder) = list.into();
         return read_edits(set.held_by_mut(holder));
     }
-    let config = set
-        .config
-        .as_ref()
-        .ok_or_else(|| Failure::Content(format!("the config lacks set {name}")))?;
+    let missing = || Failure::Content(format!("the config lacks set {name}"));
+    let config = set.config.as_ref().ok_or_else(missing)?;
     set.file = config.with_inline(list);
     Ok(())
 }

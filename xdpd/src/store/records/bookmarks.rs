@@ -24,10 +24,8 @@ impl Store {
         let document = serde_json::to_string(bookmark).map_err(|it| self.failed(it.into()))?;
         self.without_waiting_for_the_disk(|store| {
             store.db.execute_batch(TABLE)?;
-            store
-                .db
-                .execute("REPLACE INTO bookmarks VALUES (?, ?)", params![name, document])
-                .map(drop)
+            let sql = "REPLACE INTO bookmarks VALUES (?, ?)";
+            store.db.execute(sql, params![name, document]).map(drop)
         })
     }
 
