@@ -8,12 +8,12 @@ use crate::history::History;
 use crate::report;
 use crate::services::Services;
 use crate::transport::Listeners;
-use crate::transport::tls::Remote;
+use crate::transport::tls::TlsListener;
 
 pub struct Daemon {
     pub engine: Handle,
     pub services: Services,
-    pub remote: Remote,
+    pub remote: TlsListener,
     pub listeners: Listeners,
     pub history: History,
     pub started_at: Time,

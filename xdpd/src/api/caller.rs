@@ -35,7 +35,8 @@ impl Caller {
             }
             None => return Err(Status::unauthenticated("the connection has no identity")),
         };
-        let session = request.metadata().get(SESSION_KEY).map(|it| it.to_str().unwrap_or_default());
+        let session =
+            request.metadata().get(SESSION_KEY).map(|value| value.to_str().unwrap_or_default());
         let session = session.map(|text| text.trim().parse()).transpose();
         let session =
             session.map_err(|cause| error!(Invalid, "{SESSION_KEY}: {cause}")).or_status()?;

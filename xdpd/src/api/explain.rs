@@ -19,7 +19,7 @@ const MAX_LIST_BYTES: usize = 256 << 20;
 const FRAMES_PER_ANSWER: usize = 4096;
 
 /// Blocks.
-pub fn converse(
+pub fn answer(
     daemon: &Daemon,
     mut request: ExplainRequest,
     mut rest: Streaming<ExplainRequest>,
@@ -55,13 +55,13 @@ pub fn converse(
         (more, request) = next()?.map_or((false, ExplainRequest::default()), |next| (true, next));
     }
     let config = trial.map(|trial| load(&trial, &lists)).transpose()?;
-    let now = daemon.engine.snapshot();
-    let policy =
-        config.as_ref().map(|it| &it.layers.file.policy).filter(|it| !it.interfaces.is_empty());
-    let interface =
-        interface.map_or_else(|| policy.unwrap_or(&now.policy).only_interface().cloned(), Ok)?;
-    let host = now.host.clone();
-    drop(now);
+    let snapshot = daemon.engine.snapshot();
+    let tried = config.as_ref().map(|config| &config.layers.file.policy);
+    let policy = tried.filter(|policy| !policy.interfaces.is_empty());
+    let interface = interface
+        .map_or_else(|| policy.unwrap_or(&snapshot.policy).only_interface().cloned(), Ok)?;
+    let host = snapshot.host.clone();
+    drop(snapshot);
     let mut explainer = Explainer::new(&daemon.engine, &interface, rx_queue, config.as_ref())?;
     let warnings = config.map(|config| config.warnings).unwrap_or_default();
     if !warnings.is_empty() && !sink.send(ExplainResponse { warnings, explanations: Vec::new() }) {

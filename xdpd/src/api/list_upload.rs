@@ -34,7 +34,8 @@ impl ListUpload {
         for (text, expiry) in lasting.chain(expiring) {
             self.received += 1;
             let key = format!("entry {}", self.received);
-            match parse::<Block>(&key, text).and_then(|it| Ok((it, optional(&key, expiry)?))) {
+            match parse::<Block>(&key, text).and_then(|block| Ok((block, optional(&key, expiry)?)))
+            {
                 Ok((block, expiry)) => {
                     self.cleared += usize::from(block.cleared_host_bits());
                     block.prefixes().try_for_each(|prefix| self.push(prefix, expiry))?;
@@ -91,7 +92,7 @@ impl ListUpload {
 
     pub fn finish(self, options: &LoadSetRequest, warnings: &mut Vec<String>) -> Result<Entries> {
         let Self { received, skipped, cleared, expired, .. } = self;
-        if let Some(expected) = options.expected_entries.filter(|&it| it != received) {
+        if let Some(expected) = options.expected_entries.filter(|&count| count != received) {
             bail!(Invalid, "{received} of {expected} entries arrived, so the set stays as it was");
         }
         if self.len() == 0 && !options.allow_empty {

@@ -13,8 +13,8 @@ use xdpd_proto::v1::{self, *};
 use super::caller::Caller;
 use super::requests::{add_step, address, is_for_fleet, optional, parse};
 use super::status::OrStatus;
-use super::streams::{self, Outgoing, Seats, outgoing};
-use super::watching::{self, Question, read_stats};
+use super::streams::{self, Outgoing, Permits, outgoing};
+use super::watching::{self, TrafficQuery, read_stats};
 use super::{explain, uploads};
 use crate::daemon::Daemon;
 use crate::engine::{self, Snapshot};
@@ -32,25 +32,25 @@ type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
     daemon: Arc<Daemon>,
-    uploads: Seats,
-    downloads: Seats,
-    watches: Seats,
+    uploads: Permits,
+    downloads: Permits,
+    watches: Permits,
     /// Apart from the loads, so that a client with the role `sets` cannot hold up a reload.
-    reloads: Seats,
-    inquiries: Seats,
-    backups: Seats,
+    reloads: Permits,
+    inquiries: Permits,
+    backups: Permits,
 }
 
 impl Service {
     pub fn new(daemon: Arc<Daemon>) -> Self {
         Self {
             daemon,
-            uploads: Seats::new(4, "loads"),
-            downloads: Seats::new(32, "listings"),
-            watches: Seats::new(64, "watches"),
-            reloads: Seats::new(4, "reloads"),
-            inquiries: Seats::new(4, "explanations and check-ups"),
-            backups: Seats::new(2, "backups"),
+            uploads: Permits::new(4, "loads"),
+            downloads: Permits::new(32, "listings"),
+            watches: Permits::new(64, "watches"),
+            reloads: Permits::new(4, "reloads"),
+            inquiries: Permits::new(4, "explanations and check-ups"),
+            backups: Permits::new(2, "backups"),
         }
     }
 
@@ -129,16 +129,16 @@ impl Xdpd for Service {
     }
 
     async fn traffic(&self, request: Request<TrafficRequest>) -> Reply<TrafficReport> {
-        let question = Question::of(request.get_ref(), &*self.read(&request)?).or_status()?;
+        let query = TrafficQuery::of(request.get_ref(), &*self.read(&request)?).or_status()?;
         let daemon = self.daemon.clone();
         if let Some(file) = request.into_inner().file {
-            let _seat = self.inquiries.wait().await?;
-            return blocking(move || question.answer_from_file(&daemon, file)).await;
+            let _permit = self.inquiries.wait().await?;
+            return blocking(move || query.answer_from_file(&daemon, file)).await;
         }
-        let (_seat, sampling) = (self.watches.take()?, daemon.services.sampling.clone());
+        let (_permit, sampling) = (self.watches.take()?, daemon.services.sampling.clone());
         let reader = blocking(move || Ok(sampling.reader())).await?.into_inner();
-        tokio::time::sleep(question.time).await;
-        blocking(move || Ok(question.answer_live(&daemon, &reader))).await
+        tokio::time::sleep(query.time).await;
+        blocking(move || Ok(query.answer_live(&daemon, &reader))).await
     }
 
     async fn set_guard(&self, request: Request<SetGuardRequest>) -> Reply<ChangeResult> {
@@ -169,7 +169,7 @@ impl Xdpd for Service {
             caller.must_be_admin()?;
         }
         Ok(outgoing(self.inquiries.wait().await?, move |sink| {
-            explain::converse(&daemon, first, stream, sink)
+            explain::answer(&daemon, first, stream, sink)
         }))
     }
 
@@ -193,7 +193,7 @@ impl Xdpd for Service {
         let (request, engine) = (request.into_inner(), self.daemon.engine.clone());
         let only = Some(&request.interface).filter(|name| !name.is_empty());
         let only = only.map(|name| parse("interface", name)).transpose().or_status()?;
-        let _seat = self.inquiries.wait().await?;
+        let _permit = self.inquiries.wait().await?;
         blocking(move || doctor::examine(&engine, only, &request)).await
     }
 
@@ -204,7 +204,7 @@ impl Xdpd for Service {
             seconds @ ..=300 => seconds,
             _ => return Err(Status::invalid_argument("a profile lasts at most 300 seconds")),
         };
-        let (_seat, snapshot) = (self.watches.take()?, self.daemon.engine.snapshot());
+        let (_permit, snapshot) = (self.watches.take()?, self.daemon.engine.snapshot());
         let profile = blocking(move || Profile::start(&snapshot)).await?.into_inner();
         tokio::time::sleep(Duration::from_secs(seconds.into())).await;
         let snapshot = self.daemon.engine.snapshot();
@@ -303,9 +303,9 @@ impl Xdpd for Service {
             let cause = format!("{at} has not come yet; give a past time");
             return Err(Status::invalid_argument(cause));
         }
-        let (seat, history) = (self.inquiries.wait().await?, self.daemon.history.clone());
+        let (permit, history) = (self.inquiries.wait().await?, self.daemon.history.clone());
         blocking(move || {
-            let _seat = seat;
+            let _permit = permit;
             history.why(address, at)
         })
         .await
@@ -313,15 +313,14 @@ impl Xdpd for Service {
 
     async fn get_fleet(&self, request: Request<GetFleetRequest>) -> Reply<FleetStatus> {
         self.caller(&request)?;
-        let _seat = self.inquiries.wait().await?;
+        let _permit = self.inquiries.wait().await?;
         self.daemon.services.fleet.status().await.map(Response::new).or_status()
     }
 
     async fn settle_fleet(&self, request: Request<SettleFleetRequest>) -> Reply<ChangeResult> {
         let (caller, restores) = (self.admin(&request)?, request.get_ref().restore);
-        Ok(Response::new(
-            self.daemon.services.fleet.settle(&caller, restores).await.or_status()?.into(),
-        ))
+        let receipt = self.daemon.services.fleet.settle(&caller, restores).await;
+        Ok(Response::new(receipt.or_status()?.into()))
     }
 
     async fn list_sets(&self, request: Request<ListSetsRequest>) -> Reply<ListSetsResponse> {
@@ -338,9 +337,8 @@ impl Xdpd for Service {
         Ok(outgoing(self.downloads.wait().await?, move |sink| {
             let entries = set.entries().map(|entry| listings::entry(&set, entry));
             let pages = entries.chunks(ENTRIES_PER_PAGE);
-            pages
-                .into_iter()
-                .all(|page| sink.send(ListEntriesResponse { entries: page.collect() }));
+            let send = |entries| sink.send(ListEntriesResponse { entries });
+            pages.into_iter().map(Vec::from_iter).all(send);
             Ok(())
         }))
     }
@@ -378,8 +376,8 @@ impl Xdpd for Service {
         let ApplyRequest { changes, expected_revision, confirm_seconds } = request.into_inner();
         let mut request =
             engine::Request { expected_revision, confirm_seconds, ..caller.request() };
-        let for_fleet =
-            changes.iter().flat_map(|it| &it.change).filter(|it| is_for_fleet(it)).count();
+        let steps = changes.iter().flat_map(|change| &change.change);
+        let for_fleet = steps.filter(|step| is_for_fleet(step)).count();
         if for_fleet != 0 && for_fleet != changes.len() {
             return Err(Status::invalid_argument("either all changes are for the fleet, or none"));
         }
@@ -399,9 +397,9 @@ impl Xdpd for Service {
         caller.must_be_admin()?;
         let ReloadRequest { dry_run, set, confirm_seconds } = request.into_inner();
         let request = engine::Request { dry_run, confirm_seconds, ..caller.request() };
-        let seat = self.reloads.wait().await?;
+        let permit = self.reloads.wait().await?;
         blocking(move || {
-            let _seat = seat;
+            let _permit = permit;
             let receipt = match set.as_str() {
                 "" => daemon.services.reloader.reload(request),
                 name => daemon.services.reloader.reload_set(parse("set", name)?, request),

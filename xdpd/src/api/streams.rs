@@ -15,30 +15,30 @@ use xdpd_policy::error::Error;
 
 use super::status::OrStatus;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type Outgoing<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 /// So many of something may run at once.
-pub struct Seats {
-    seats: Arc<Semaphore>,
+pub struct Permits {
+    permits: Arc<Semaphore>,
     refusal: String,
 }
 
-impl Seats {
-    pub fn new(most: usize, what: &str) -> Self {
-        let refusal = format!("{most} {what} are running, which is the limit; try again shortly");
-        Self { seats: Arc::new(Semaphore::new(most)), refusal }
+impl Permits {
+    pub fn new(max: usize, what: &str) -> Self {
+        let refusal = format!("{max} {what} are running, which is the limit; try again shortly");
+        Self { permits: Arc::new(Semaphore::new(max)), refusal }
     }
 
     pub fn take(&self) -> Result<OwnedSemaphorePermit, Status> {
-        let seat = self.seats.clone().try_acquire_owned();
-        seat.map_err(|_| Status::resource_exhausted(&self.refusal))
+        let permit = self.permits.clone().try_acquire_owned();
+        permit.map_err(|_| Status::resource_exhausted(&self.refusal))
     }
 
     pub async fn wait(&self) -> Result<OwnedSemaphorePermit, Status> {
-        let seat = timeout(PATIENCE, self.seats.clone().acquire_owned()).await;
-        seat.ok().and_then(Result::ok).ok_or_else(|| Status::resource_exhausted(&self.refusal))
+        let permit = timeout(TIMEOUT, self.permits.clone().acquire_owned()).await;
+        permit.ok().and_then(Result::ok).ok_or_else(|| Status::resource_exhausted(&self.refusal))
     }
 }
 
@@ -51,7 +51,7 @@ pub struct Sink<T> {
 impl<T> Sink<T> {
     /// Blocks. False once the client has gone or stalled, when the producer should stop.
     pub fn send(&mut self, message: T) -> bool {
-        let sent = Handle::current().block_on(self.sender.send_timeout(message, PATIENCE));
+        let sent = Handle::current().block_on(self.sender.send_timeout(message, TIMEOUT));
         self.stalled = sent.is_err();
         !self.stalled
     }
@@ -64,12 +64,12 @@ impl<T> Sink<T> {
 
 /// Runs `produce` on a thread of its own. A stream that was cut short ends in an error.
 pub fn outgoing<T: Send + 'static>(
-    seat: OwnedSemaphorePermit,
+    permit: OwnedSemaphorePermit,
     produce: impl FnOnce(&mut Sink<T>) -> Result<(), Error> + Send + 'static,
 ) -> Response<Outgoing<T>> {
     let (sender, messages) = mpsc::channel(2);
     let producer = tokio::task::spawn_blocking(move || {
-        let (_seat, mut sink) = (seat, Sink { sender, stalled: false });
+        let (_permit, mut sink) = (permit, Sink { sender, stalled: false });
         produce(&mut sink).or_status()?;
         if sink.stalled { Err(stalled()) } else { Ok(()) }
     });
@@ -80,9 +80,9 @@ pub fn outgoing<T: Send + 'static>(
 }
 
 pub async fn next<T>(stream: &mut Streaming<T>) -> Result<Option<T>, Status> {
-    timeout(PATIENCE, stream.message()).await.map_err(|_| stalled())?
+    timeout(TIMEOUT, stream.message()).await.map_err(|_| stalled())?
 }
 
 fn stalled() -> Status {
-    Status::deadline_exceeded(format!("the client stalled for {} seconds", PATIENCE.as_secs()))
+    Status::deadline_exceeded(format!("the client stalled for {} seconds", TIMEOUT.as_secs()))
 }

@@ -14,9 +14,9 @@ use xdpd_proto::MAX_FILE_SAMPLES;
 use xdpd_proto::v1::{self, DroppedSource, FileSample, TrafficReport};
 
 use crate::engine::{Handle, Snapshot};
-use crate::insight::records::station;
+use crate::insight::records::mac_address;
 use crate::report::volume;
-use crate::services::guard::{Guard, Surroundings};
+use crate::services::guard::{Guard, HostFacts};
 use xdpd_dataplane::{Subject, TestRun};
 
 const TOP_SOURCES: usize = 20;
@@ -33,9 +33,10 @@ const MIN_FLOOD: f64 = 0.1;
 pub fn dropped_sources(samples: &[Sample]) -> Vec<DroppedSource> {
     let mut counts = HashMap::<_, f64>::new();
     let is_dropped =
-        |it: &&Sample| it.outcome.verdict() == Verdict::Drop && it.outcome.is_stopped();
+        |sample: &&Sample| sample.outcome.verdict() == Verdict::Drop && sample.outcome.is_stopped();
     for sample in samples.iter().filter(is_dropped) {
-        let source = sample.src().map_or_else(|| station(sample.packet.src), |it| it.to_string());
+        let source =
+            sample.src().map_or_else(|| mac_address(sample.packet.src), |ip| ip.to_string());
         *counts.entry(source).or_default() += sample.weight;
     }
     let worst = counts.into_iter().sorted_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
@@ -43,18 +44,23 @@ pub fn dropped_sources(samples: &[Sample]) -> Vec<DroppedSource> {
     worst.take(TOP_SOURCES).map(source).collect()
 }
 
-pub fn of_live(samples: &[Sample], seconds: f64, now: &Snapshot, guard: &Guard) -> TrafficReport {
-    let (around, mut suggestions) = (Surroundings::of(now), Vec::new());
-    let (threshold, sets) = (around.threshold(), &now.state.layers.sets);
-    let passed = samples.iter().filter(|it| !it.outcome.is_stopped() && !around.excludes(it, sets));
-    let passed = passed.into_group_map_by(|it| it.interface);
-    for (name, passed) in
-        around.interfaces().filter_map(|(name, slot)| Some((name, passed.get(&slot)?)))
-    {
-        let (calm, ends_here) = (&*guard.calm(name), &around.ends_here(name));
+pub fn of_live(
+    samples: &[Sample],
+    seconds: f64,
+    snapshot: &Snapshot,
+    guard: &Guard,
+) -> TrafficReport {
+    let (facts, mut suggestions) = (HostFacts::of(snapshot), Vec::new());
+    let (threshold, sets) = (facts.threshold(), &snapshot.state.layers.sets);
+    let passed = samples.iter().filter(|sample| !sample.outcome.is_stopped());
+    let passed = passed.filter(|sample| !facts.excludes(sample, sets));
+    let passed = passed.into_group_map_by(|sample| sample.interface);
+    for (name, slot) in facts.interfaces() {
+        let Some(passed) = passed.get(&slot) else { continue };
+        let (calm, ends_here) = (&*guard.calm(name), &facts.ends_here(name));
         let floor = MIN_SHARE * threshold.load(passed.iter().copied()) / seconds;
         let floor = floor.max(MIN_SUGGESTED * threshold.per_second());
-        let tracks_flows = around.tracks_flows(name);
+        let tracks_flows = facts.tracks_flows(name);
         let scene = Scene {
             passed,
             seconds,
@@ -65,20 +71,21 @@ pub fn of_live(samples: &[Sample], seconds: f64, now: &Snapshot, guard: &Guard) 
             tracks_flows,
             in_force: &[],
         };
-        for it in scene.suggestions() {
-            let size = threshold.load_of(it.packets, it.bytes) / seconds / threshold.per_second();
-            if it.is_safe || size >= MIN_GUESSED {
-                let is_flood = size >= if it.is_safe { MIN_FLOOD } else { 1.0 };
-                suggestions.push((Some(name), is_flood, it));
+        for found in scene.suggestions() {
+            let size =
+                threshold.load_of(found.packets, found.bytes) / seconds / threshold.per_second();
+            if found.is_safe || size >= MIN_GUESSED {
+                let is_flood = size >= if found.is_safe { MIN_FLOOD } else { 1.0 };
+                suggestions.push((Some(name), is_flood, found));
             }
         }
     }
-    TrafficReport { seconds, ..report(samples, suggestions, now) }
+    TrafficReport { seconds, ..report(samples, suggestions, snapshot) }
 }
 
 /// A file does not tell which sockets there were, or what was calm.
-pub fn of_file(samples: &[Sample], now: &Snapshot) -> TrafficReport {
-    let passed = &samples.iter().filter(|it| !it.outcome.is_stopped()).collect_vec();
+pub fn of_file(samples: &[Sample], snapshot: &Snapshot) -> TrafficReport {
+    let passed = &samples.iter().filter(|sample| !sample.outcome.is_stopped()).collect_vec();
     let threshold = Threshold(xdpd_policy::Guard::default().threshold());
     let (floor, calm) = (MIN_SHARE * threshold.load(passed.iter().copied()), &Calm::default());
     let scene = Scene {
@@ -91,9 +98,9 @@ pub fn of_file(samples: &[Sample], now: &Snapshot) -> TrafficReport {
         tracks_flows: false,
         in_force: &[],
     };
-    let suggestions = scene.suggestions().into_iter().map(|it| (None, false, it));
-    let mut report = report(samples, suggestions.collect(), now);
-    report.breakdowns.retain(|it| it.field != "state");
+    let suggestions = scene.suggestions().into_iter().map(|found| (None, false, found));
+    let mut report = report(samples, suggestions.collect(), snapshot);
+    report.breakdowns.retain(|breakdown| breakdown.field != "state");
     report
 }
 
@@ -101,7 +108,7 @@ pub fn of_file(samples: &[Sample], now: &Snapshot) -> TrafficReport {
 fn report(
     samples: &[Sample],
     suggestions: Vec<(Option<&DeviceName>, bool, Suggestion)>,
-    now: &Snapshot,
+    snapshot: &Snapshot,
 ) -> TrafficReport {
     let samples = samples.iter().collect_vec();
     let row = |value, counts| v1::BreakdownRow { value, volume: Some(volume(counts)) };
@@ -110,28 +117,30 @@ fn report(
         rows: rows.into_iter().map(|counted| row(counted.value, counted.volume)).collect(),
     };
     let names = (1..).map(|number| format!("flood-{number}"));
-    let names = names.filter(|name| now.policy.rule_position(name).is_none());
+    let names = names.filter(|name| snapshot.policy.rule_position(name).is_none());
     // Or an earlier runtime rule might pass the flood first.
-    let first = now.state.layers.runtime.policy.rules.iter().find(|it| it.action.admits());
-    let before = first.map(|it| format!(" --before {}", it.name)).unwrap_or_default();
-    let spared = now.policy.guard.sources("!").map(|it| Signature::from_iter([it]).flags() + " ");
+    let first = snapshot.state.layers.runtime.policy.rules.iter().find(|rule| rule.action.admits());
+    let before = first.map(|rule| format!(" --before {}", rule.name)).unwrap_or_default();
+    let spared = snapshot.policy.guard.sources("!");
+    let spared = spared.map(|sources| Signature::from_iter([sources]).flags() + " ");
     let spared = spared.unwrap_or_default();
-    let suggestion = |((interface, flood, it), name): ((Option<&DeviceName>, _, Suggestion), _)| {
-        let place =
-            interface.map(|it| format!(" --interface={}", shell_word(it))).unwrap_or_default();
-        let flags = it.measure.flags();
-        let doubt = "it stands out, but may be real traffic";
-        v1::Suggestion {
-            interface: interface.map(ToString::to_string).unwrap_or_default(),
-            rule: it.measure.to_string(),
-            command: format!("xdpctl rule add {name}{before}{place} {spared}{flags} --ttl 1h"),
-            reason: if it.is_safe { it.measure.remedy.reason() } else { doubt }.into(),
-            safe: it.is_safe,
-            packets: it.packets as u64,
-            bytes: it.bytes as u64,
-            flood,
-        }
-    };
+    let suggestion =
+        |((interface, flood, found), name): ((Option<&DeviceName>, _, Suggestion), _)| {
+            let place = interface.map(|name| format!(" --interface={}", shell_word(name)));
+            let place = place.unwrap_or_default();
+            let flags = found.measure.flags();
+            let doubt = "it stands out, but may be real traffic";
+            v1::Suggestion {
+                interface: interface.map(ToString::to_string).unwrap_or_default(),
+                rule: found.measure.to_string(),
+                command: format!("xdpctl rule add {name}{before}{place} {spared}{flags} --ttl 1h"),
+                reason: if found.is_safe { found.measure.remedy.reason() } else { doubt }.into(),
+                safe: found.is_safe,
+                packets: found.packets as u64,
+                bytes: found.bytes as u64,
+                flood,
+            }
+        };
     TrafficReport {
         seconds: 0.0,
         samples: samples.len() as u64,
@@ -153,35 +162,35 @@ pub fn sample_file(
             "one request takes at most {MAX_FILE_SAMPLES} frames; send a sample of them"
         );
     }
-    let now = engine.snapshot();
+    let snapshot = engine.snapshot();
     let subject = match interface {
         Some(name) => engine.call_blocking(move |engine| Ok(engine.subject(&name)))?,
         None => {
             let name = DeviceName::any();
             let interfaces = [(name.clone(), Interface::default())].into();
             let policy = Policy { interfaces, ..Policy::default() };
-            Subject::of_trial(policy, &Sets::new(), &name, &now.host, &now.view)?
+            Subject::of_trial(policy, &Sets::new(), &name, &snapshot.host, &snapshot.view)?
         }
     };
     let Some(subject) = subject else { bail!(NotFound, "the interface has left the policy") };
-    let mut run = TestRun::load(subject, &now.view, 0, false)?;
+    let mut run = TestRun::load(subject, &snapshot.view, 0, false)?;
     let weight = (file.total_frames as f64 / file.frames.len() as f64).max(1.0);
     let sample = |v1::FrameStart { mut bytes, length }| {
         let captured = bytes.len();
         bytes.resize((length as usize).clamp(ETHERNET_HEADER, u16::MAX.into()), 0);
         let Context { packet, trace, .. } = run.run(&bytes, None)?;
         bytes.resize(SAMPLED_BYTES, 0);
-        let frame = std::array::from_fn(|at| bytes[at]);
+        let frame = std::array::from_fn(|index| bytes[index]);
         let record = Sampled { packet, trace, weight: 1, is_served: 0, ends_handshake: 0, frame };
         Ok(Sample::of_frame_start(&record, captured, weight))
     };
     let mut samples = file.frames.into_iter().map(sample).collect::<Result<Vec<_>>>()?;
     // This host's sockets and flows say nothing about the file.
-    let firsts = samples.iter().filter(|it| it.is_first_fragment());
+    let firsts = samples.iter().filter(|sample| sample.is_first_fragment());
     let senders: HashSet<_> = firsts.map(Sample::src).collect();
-    for it in &mut samples {
-        let is_related = it.is(Packet::LATER_FRAGMENT) && senders.contains(&it.src());
-        it.state = if is_related { State::Related } else { State::Unknown };
+    for sample in &mut samples {
+        let is_related = sample.is(Packet::LATER_FRAGMENT) && senders.contains(&sample.src());
+        sample.state = if is_related { State::Related } else { State::Unknown };
     }
     Ok(samples)
 }

@@ -12,7 +12,7 @@ use super::caller::Caller;
 use super::list_upload::ListUpload;
 use super::requests::{self, parse};
 use super::status::OrStatus;
-use super::streams::{self, Seats};
+use super::streams::{self, Permits};
 use crate::daemon::Daemon;
 use crate::engine::{self, Change};
 use xdpd_policy::error::Result;
@@ -35,9 +35,9 @@ pub async fn add_streamed(
         let mut size = weight(&batch);
         while let Some(Ok(Some(more))) = &mut ahead {
             size += weight(more);
-            let key = |it: &AddEntriesRequest| {
-                let texts = [&it.set, &it.holder, &it.reason].map(String::clone);
-                (texts, it.ttl_seconds, it.confirm_seconds, it.fleet, it.force)
+            let key = |add: &AddEntriesRequest| {
+                let texts = [&add.set, &add.holder, &add.reason].map(String::clone);
+                (texts, add.ttl_seconds, add.confirm_seconds, add.fleet, add.force)
             };
             if key(more) != key(&batch) || size > MAX_BATCH {
                 break;
@@ -67,7 +67,7 @@ pub async fn add_streamed(
 
 pub async fn load_streamed(
     daemon: &Daemon,
-    seats: &Seats,
+    permits: &Permits,
     caller: Caller,
     mut stream: Streaming<LoadSetRequest>,
 ) -> Result<ChangeResult, Status> {
@@ -84,9 +84,9 @@ pub async fn load_streamed(
     let reason = requests::reason(&first.reason).or_status()?;
     let max_shrink = first.max_shrink.map(Share::try_from).transpose();
     let max_shrink =
-        max_shrink.map_err(|it| Status::invalid_argument(format!("max_shrink: {it}")))?;
+        max_shrink.map_err(|cause| Status::invalid_argument(format!("max_shrink: {cause}")))?;
     let load = daemon.engine.begin_load(Duration::from_millis(first.age_ms.into()));
-    let seat = seats.wait().await?;
+    let permit = permits.wait().await?;
 
     let mut upload = ListUpload::new(first.skip_invalid);
     block_in_place(|| upload.add(&first)).or_status()?;
@@ -97,7 +97,7 @@ pub async fn load_streamed(
     let engine = daemon.engine.clone();
     let request = engine::Request { confirm_seconds: first.confirm_seconds, ..caller.request() };
     let loaded = tokio::task::spawn_blocking(move || {
-        let (_seat, load) = (seat, load);
+        let (_permit, load) = (permit, load);
         engine.transact_in_bulk(request, |request, layers| {
             let widths = layers.sets.get(&name).map(Set::widths).unwrap_or_default();
             let checked = upload.enforce_width(widths, oversight);

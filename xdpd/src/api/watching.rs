@@ -31,20 +31,20 @@ pub fn watch_stats(
     let interval = if interval_ms == 0 { 1000 } else { interval_ms.max(50) };
     let reader = (dropped_sources || traffic).then(|| daemon.services.sampling.reader());
     while is_allowed() {
-        let now = daemon.engine.snapshot();
-        let mut stats = read_stats(&now, rules)?;
+        let snapshot = daemon.engine.snapshot();
+        let mut stats = read_stats(&snapshot, rules)?;
         if let Some(batch) = reader.as_ref().map(Reader::take) {
             let samples = batch.samples();
             if dropped_sources {
                 stats.dropped_sources = traffic::dropped_sources(&samples);
             }
             if traffic {
-                stats.traffic =
-                    Some(traffic::of_live(&samples, batch.seconds, &now, &daemon.services.guard));
+                let guard = &daemon.services.guard;
+                stats.traffic = Some(traffic::of_live(&samples, batch.seconds, &snapshot, guard));
                 stats.attacks = daemon.services.guard.attacks();
             }
         }
-        drop(now);
+        drop(snapshot);
         if !(sink.send(stats) && sink.pause(Duration::from_millis(interval.into()))) {
             break;
         }
@@ -53,24 +53,24 @@ pub fn watch_stats(
 }
 
 /// A checked [`TrafficRequest`].
-pub struct Question {
+pub struct TrafficQuery {
     interface: Option<DeviceName>,
     outcomes: u32,
     pub time: Duration,
 }
 
-impl Question {
-    pub fn of(request: &TrafficRequest, now: &Snapshot) -> Result<Self> {
+impl TrafficQuery {
+    pub fn of(request: &TrafficRequest, snapshot: &Snapshot) -> Result<Self> {
         let interface = match &*request.interface {
-            "" if request.file.is_none() || now.policy.interfaces.is_empty() => None,
-            "" => Some(now.policy.only_interface()?.clone()),
-            given => Some(now.interface_name(&parse("interface", given)?)),
+            "" if request.file.is_none() || snapshot.policy.interfaces.is_empty() => None,
+            "" => Some(snapshot.policy.only_interface()?.clone()),
+            given => Some(snapshot.interface_name(&parse("interface", given)?)),
         };
         match &interface {
-            Some(name) if !now.policy.interfaces.contains_key(name) => {
+            Some(name) if !snapshot.policy.interfaces.contains_key(name) => {
                 bail!(NotFound, "{name} is not attached; run `xdpctl attach` for it first")
             }
-            None if request.file.is_none() && now.view.attached.is_empty() => {
+            None if request.file.is_none() && snapshot.view.attached.is_empty() => {
                 bail!(NotFound, "no interface is attached; run `xdpctl attach IFACE` first")
             }
             _ => {}
@@ -84,19 +84,21 @@ impl Question {
         Ok(Self { interface, outcomes, time: Duration::from_secs(seconds.into()) })
     }
 
-    fn has_its_action(&self, sample: &Sample) -> bool {
+    fn has_wanted_action(&self, sample: &Sample) -> bool {
         self.outcomes >> sample.outcome.counter() & 1 != 0
     }
 
     /// Blocks.
     pub fn answer_live(&self, daemon: &Daemon, reader: &Reader) -> TrafficReport {
-        let (batch, now) = (reader.take(), daemon.engine.snapshot());
-        let slot = self.interface.as_ref().map(|name| now.view.placement.device_slots.get(name));
+        let (batch, snapshot) = (reader.take(), daemon.engine.snapshot());
+        let slot =
+            self.interface.as_ref().map(|name| snapshot.view.placement.device_slots.get(name));
         let mut samples = batch.samples();
-        samples.retain(|it| {
-            self.has_its_action(it) && slot.is_none_or(|slot| slot == Some(&it.interface.into()))
+        samples.retain(|sample| {
+            self.has_wanted_action(sample)
+                && slot.is_none_or(|slot| slot == Some(&sample.interface.into()))
         });
-        traffic::of_live(&samples, batch.seconds, &now, &daemon.services.guard)
+        traffic::of_live(&samples, batch.seconds, &snapshot, &daemon.services.guard)
     }
 
     /// Blocks.
@@ -106,7 +108,7 @@ impl Question {
         file: xdpd_proto::v1::FileSample,
     ) -> Result<TrafficReport> {
         let mut samples = traffic::sample_file(file, self.interface.clone(), &daemon.engine)?;
-        samples.retain(|it| self.has_its_action(it));
+        samples.retain(|sample| self.has_wanted_action(sample));
         Ok(traffic::of_file(&samples, &daemon.engine.snapshot()))
     }
 }

@@ -9,7 +9,7 @@ use xdpd_policy::{Policy, Set};
 use crate::config::{self, Source};
 use crate::logging::say;
 use crate::transport::secrets;
-use crate::transport::tls::Trust;
+use crate::transport::tls::TlsSettings;
 use xdpd_host::Prober;
 
 pub fn check(source: &Source) -> Result<()> {
@@ -20,14 +20,14 @@ pub fn check(source: &Source) -> Result<()> {
     warnings.extend(secrets::unreadable_secrets(&config.layers));
     if let Some(api) = &file.api {
         // The key is rightly out of reach for someone who only checks the file.
-        match (Trust::load(api), std::fs::File::open(&api.key)) {
+        match (TlsSettings::load(api), std::fs::File::open(&api.key)) {
             (Err(cause), Err(denied)) if denied.kind() == std::io::ErrorKind::PermissionDenied => {
                 warnings.push(format!("not checked: {cause}"));
             }
             (loaded, _) => drop(loaded.map_err(|cause| config::locate(file, cause))?),
         }
     }
-    warnings.iter().for_each(|it| drop(writeln!(stderr(), "warning: {}", one_line(it))));
+    warnings.iter().for_each(|line| drop(writeln!(stderr(), "warning: {}", one_line(line))));
     say(&format!(
         "{} is valid: interfaces {}, rules {}, set entries {}",
         source.path.display(),

@@ -21,7 +21,7 @@ use crate::services::{Services, feeds};
 use crate::store::Store;
 use crate::transport::Listeners;
 use crate::transport::socket::{self, SocketLock};
-use crate::transport::tls::Remote;
+use crate::transport::tls::TlsListener;
 use xdpd_dataplane::PinDir;
 use xdpd_host::capabilities;
 use xdpd_policy::Time;
@@ -62,7 +62,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let (engine_life, on_exit) = watch::channel(());
     let engine = Handle::spawn(engine, on_exit)?;
     let (connections, incoming) = mpsc::channel(16);
-    let remote = Remote::new(connections.clone(), runtime.handle().clone());
+    let remote = TlsListener::new(connections.clone(), runtime.handle().clone());
     let started_at = Time::now();
     let services = Services::open(&engine, &remote, source, hangups)?;
     let listeners = Listeners::default();

@@ -7,8 +7,9 @@ use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
 use xdpd_host::sysctls;
 
-pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName]) {
-    if !now.policy.usage().iter().any(|(name, it)| it.syncookies && interfaces.contains(name)) {
+pub fn check(findings: &mut Findings, snapshot: &Snapshot, interfaces: &[DeviceName]) {
+    let usage = snapshot.policy.usage();
+    if !usage.iter().any(|(name, used)| used.syncookies && interfaces.contains(name)) {
         return;
     }
     let is_off = |path| sysctls::number(path) == Some(0);
@@ -23,11 +24,11 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
     let fault = fault.map(|(message, fix)| (Problem, message.into(), fix.into()));
     findings.check("syncookies", "", "XDP answers SYNs while a listener's queue is full", fault);
     let fine = "cookies offer window scaling and SACK to clients that send timestamps";
-    let fault = lacking_options(now).map(|(message, fix)| (Warning, message, fix.into()));
+    let fault = lacking_options(snapshot).map(|(message, fix)| (Warning, message, fix.into()));
     findings.check("syncookie-options", "", fine, fault);
 }
 
-fn lacking_options(now: &Snapshot) -> Option<(String, &'static str)> {
+fn lacking_options(snapshot: &Snapshot) -> Option<(String, &'static str)> {
     let options = sysctls::cookie_options();
     let offer_no = |what: &str| format!("cookies offer no {what}");
     if options.has_timestamp == 0 {
@@ -40,7 +41,7 @@ fn lacking_options(now: &Snapshot) -> Option<(String, &'static str)> {
     } else if options.has_scale == 0 {
         Some((offer_no("window scaling"), "sysctl net.ipv4.tcp_window_scaling=1"))
     } else {
-        let message = format!("{}: {}", offer_no("window scaling"), now.view.blind_cookies()?);
+        let message = format!("{}: {}", offer_no("window scaling"), snapshot.view.blind_cookies()?);
         Some((message, "cat /sys/kernel/security/lockdown"))
     }
 }

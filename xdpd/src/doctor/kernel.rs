@@ -21,14 +21,14 @@ const NEW_KERNELS: [(&str, &str); 5] = [
 ];
 
 fn new_kernel(os_release: &str) -> String {
-    let ids =
-        os_release.lines().filter_map(|it| it.strip_prefix("ID=").or(it.strip_prefix("ID_LIKE=")));
-    let words = ids.flat_map(|it| it.split([' ', '"'])).collect_vec();
+    let lines = os_release.lines();
+    let ids = lines.filter_map(|line| line.strip_prefix("ID=").or(line.strip_prefix("ID_LIKE=")));
+    let words = ids.flat_map(|id| id.split([' ', '"'])).collect_vec();
     let known = NEW_KERNELS.iter().find(|(id, _)| words.contains(id));
-    format!("{} && reboot", known.map_or("INSTALL_A_NEWER_KERNEL", |it| it.1))
+    format!("{} && reboot", known.map_or("INSTALL_A_NEWER_KERNEL", |row| row.1))
 }
 
-pub fn check(findings: &mut Findings, now: &Snapshot) {
+pub fn check(findings: &mut Findings, snapshot: &Snapshot) {
     let read =
         |path| fs::read_to_string(path).map(|text| text.trim().to_owned()).unwrap_or_default();
     let release = read("/proc/sys/kernel/osrelease");
@@ -49,22 +49,22 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
     });
     findings.check("btf", "", "the kernel describes its types", fault);
 
-    let missing =
-        now.view.tracepoints.iter().filter(|(_, why)| why.is_some()).map(|it| it.0).join(", ");
+    let missing = snapshot.view.tracepoints.iter().filter(|(_, why)| why.is_some());
+    let missing = missing.map(|(name, _)| name).join(", ");
     let fault = (!missing.is_empty())
         .then(|| (Warning, format!("not counted: {missing}"), new_kernel.clone()));
     findings.check("tracepoints", "", "all are counted", fault);
 
     // The setting is there only in the first network namespace; the programs tell in any.
-    let mut programs = now.view.attached.values().filter_map(|link| link.programs);
-    let is_interpreted =
-        read("/proc/sys/net/core/bpf_jit_enable") == "0" || programs.any(|it| !it.is_compiled);
+    let mut programs = snapshot.view.attached.values().filter_map(|link| link.programs);
+    let is_interpreted = read("/proc/sys/net/core/bpf_jit_enable") == "0"
+        || programs.any(|program| !program.is_compiled);
     let fix = "sysctl net.core.bpf_jit_enable=1 && systemctl restart xdpd";
     let fault = is_interpreted
         .then(|| (Problem, "programs are interpreted, many times slower".into(), fix.into()));
     findings.check("jit", "", "programs are compiled", fault);
 
-    let fault = (!now.view.ledger.is_pinned()).then(|| {
+    let fault = (!snapshot.view.ledger.is_pinned()).then(|| {
         let message = "the pins are gone, so stopping xdpd would take the policy down";
         let fix =
             "mountpoint -q /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf; systemctl restart xdpd";
@@ -76,9 +76,9 @@ pub fn check(findings: &mut Findings, now: &Snapshot) {
     let fault = capabilities::require().err().map(|why| (Problem, why.message, fix.into()));
     findings.check("capabilities", "", "xdpd has the three that it needs", fault);
 
-    let path = shell_word(&now.state.layers.file.path.display().to_string());
+    let path = shell_word(&snapshot.state.layers.file.path.display().to_string());
     let fix = format!("$EDITOR {path} && xdpctl reload --confirm 60s");
-    let fault = now.reload_error.clone().map(|why| (Problem, why, fix));
+    let fault = snapshot.reload_error.clone().map(|why| (Problem, why, fix));
     findings.check("config", "", "the file is in force", fault);
 }
 

@@ -22,22 +22,22 @@ pub fn examine(
     only: Option<DeviceName>,
     request: &DoctorRequest,
 ) -> Result<Diagnosis> {
-    let now = engine.fresh_snapshot()?;
-    let interfaces: Vec<DeviceName> = match only.map(|name| now.interface_name(&name)) {
-        Some(name) if now.policy.interfaces.contains_key(&name) => vec![name],
-        Some(name) => now.host.ethernet(&name).map(|_| vec![name.clone()])?,
-        None => now.policy.interfaces.keys().cloned().collect(),
+    let snapshot = engine.fresh_snapshot()?;
+    let interfaces: Vec<DeviceName> = match only.map(|name| snapshot.interface_name(&name)) {
+        Some(name) if snapshot.policy.interfaces.contains_key(&name) => vec![name],
+        Some(name) => snapshot.host.ethernet(&name).map(|_| vec![name.clone()])?,
+        None => snapshot.policy.interfaces.keys().cloned().collect(),
     };
-    let (mut findings, now, interfaces) = Prober::default().ask(move || {
+    let (mut findings, snapshot, interfaces) = Prober::default().ask(move || {
         let mut findings = Findings::default();
-        kernel::check(&mut findings, &now);
-        devices::check(&mut findings, &now, &interfaces);
-        actions::check(&mut findings, &now, &interfaces)?;
-        cookies::check(&mut findings, &now, &interfaces);
-        pools::check(&mut findings, &now, &interfaces)?;
-        Ok((findings, now, interfaces))
+        kernel::check(&mut findings, &snapshot);
+        devices::check(&mut findings, &snapshot, &interfaces);
+        actions::check(&mut findings, &snapshot, &interfaces)?;
+        cookies::check(&mut findings, &snapshot, &interfaces);
+        pools::check(&mut findings, &snapshot, &interfaces)?;
+        Ok((findings, snapshot, interfaces))
     })?;
-    ssh::check(&mut findings, engine, &now, &interfaces, &request.ssh_ports)?;
+    ssh::check(&mut findings, engine, &snapshot, &interfaces, &request.ssh_ports)?;
     let Findings(mut findings) = findings;
     findings.sort_by_key(|found| ["problem", "warning"].map(|severity| found.severity != severity));
     let healthy = findings.iter().all(|finding| finding.severity != "problem");

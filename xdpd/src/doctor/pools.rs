@@ -19,32 +19,36 @@ use xdpd_policy::{Action, Cpus, DeviceName, Name, Pool};
 const ENOUGH_PACKETS: u64 = 1000;
 const POOR_BULK: f64 = 1.5;
 
-pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName]) -> Result<()> {
-    for (name, pool) in &now.policy.pools {
-        let sends_here =
-            |it: &&DeviceName| now.policy.actions_on(it).contains(&Action::Cpu(name.clone()));
+pub fn check(
+    findings: &mut Findings,
+    snapshot: &Snapshot,
+    interfaces: &[DeviceName],
+) -> Result<()> {
+    for (name, pool) in &snapshot.policy.pools {
+        let sends_here = |interface: &&DeviceName| {
+            snapshot.policy.actions_on(interface).contains(&Action::Cpu(name.clone()))
+        };
         let feeding = interfaces.iter().filter(sends_here).collect_vec();
         let Some(first) = feeding.first() else { continue };
-        let devices = feeding.iter().filter_map(|it| now.host.device(it));
-        let ports = devices.flat_map(|device| now.host.with_members(device)).collect_vec();
-        let cpus: BTreeSet<u32> = now.view.placement.pools[name].iter().copied().collect();
+        let devices = feeding.iter().filter_map(|name| snapshot.host.device(name));
+        let ports = devices.flat_map(|device| snapshot.host.with_members(device)).collect_vec();
+        let cpus: BTreeSet<u32> = snapshot.view.placement.pools[name].iter().copied().collect();
         let subject = format!("pool {name}");
-        check_placement(findings, now, (name, pool), &cpus, &ports);
-        let fault = ports.iter().find_map(|it| ring(pool, it));
+        check_placement(findings, snapshot, (name, pool), &cpus, &ports);
+        let fault = ports.iter().find_map(|port| ring(pool, port));
         findings.check("rx-ring", &subject, "pages can be recycled", fault);
 
-        let offers = cpus.iter().map(|&cpu| now.view.ledger.offered_to(cpu));
+        let offers = cpus.iter().map(|&cpu| snapshot.view.ledger.offered_to(cpu));
         let ever =
             sum(offers.collect::<std::io::Result<Vec<_>>>().context("cannot read the counters")?);
-        let before = sum(cpus.iter().filter_map(|cpu| now.view.queues_before.get(cpu).copied()));
+        let before =
+            sum(cpus.iter().filter_map(|cpu| snapshot.view.queues_before.get(cpu).copied()));
         let since = |count: fn(&Bulks) -> u64| count(&ever).saturating_sub(count(&before));
         let fix = match pool.queue_size() * 2 {
-            ..=16_384 => {
-                format!("xdpctl pool set {name} --queue-size {}", (pool.queue_size() * 2).max(2048))
-            }
+            size @ ..=16_384 => format!("xdpctl pool set {name} --queue-size {}", size.max(2048)),
             _ => format!("xdpctl pool set {name} --cpus auto --balance adaptive"),
         };
-        let fault = match (since(|it| it.dropped), ever.dropped) {
+        let fault = match (since(|bulks| bulks.dropped), ever.dropped) {
             (_, 0) => None,
             (0, earlier) => {
                 let message = format!("full queues lost {earlier} packets before the last change");
@@ -54,8 +58,8 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
         };
         findings.check("queue-overflow", &subject, "no queue has overflowed", fault);
 
-        let packets = since(|it| it.accepted + it.dropped);
-        let average = packets as f64 / since(|it| it.bulks).max(1) as f64;
+        let packets = since(|bulks| bulks.accepted + bulks.dropped);
+        let average = packets as f64 / since(|counts| counts.bulks).max(1) as f64;
         let fault = (packets >= ENOUGH_PACKETS && average < POOR_BULK).then(|| {
             let fix = format!("xdpctl attach {} --batching 50us", shell_word(first));
             let message =
@@ -70,14 +74,14 @@ pub fn check(findings: &mut Findings, now: &Snapshot, interfaces: &[DeviceName])
 
 fn check_placement(
     findings: &mut Findings,
-    now: &Snapshot,
+    snapshot: &Snapshot,
     (name, pool): (&Name, &Pool),
     cpus: &BTreeSet<u32>,
     ports: &[&Device],
 ) {
     let topology = |port: &&Device| port.sysfs_dir().map(Topology::of).unwrap_or_default();
     let nics = ports.iter().map(topology).collect_vec();
-    let best = best_cpus(&nics, &now.host.online_cpus);
+    let best = best_cpus(&nics, &snapshot.host.online_cpus);
     let subject = format!("pool {name}");
     let fix = format!("xdpctl pool set {name} --cpus {}", Cpus(best.clone()));
     let mut check = |check, fine, culprits: BTreeSet<u32>, harm: &str| {
@@ -99,8 +103,8 @@ fn check_placement(
 
 /// A driver recycles a page only if it is back before the ring has gone round.
 fn ring(pool: &Pool, port: &Device) -> Option<Fault> {
-    let (size, most) = ethtool::receive_ring(&port.name).ok()?;
-    let wanted = pool.queue_size().next_power_of_two().min(most);
+    let (size, max) = ethtool::receive_ring(&port.name).ok()?;
+    let wanted = pool.queue_size().next_power_of_two().min(max);
     (size < wanted).then(|| {
         let (name, queue) = (&port.name, pool.queue_size());
         let message =

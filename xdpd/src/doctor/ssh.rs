@@ -10,7 +10,7 @@ use xdpd_proto::v1::{Fate, PacketFields};
 use super::findings::Findings;
 use super::findings::Severity::Problem;
 use crate::engine::{Handle, Snapshot};
-use crate::insight::explain::Judge;
+use crate::insight::explain::Evaluator;
 use crate::insight::frames;
 use xdpd_dataplane::TestRun;
 use xdpd_policy::error::{Result, shell_word};
@@ -22,25 +22,27 @@ const MAX_SESSIONS: usize = 256;
 pub fn check(
     findings: &mut Findings,
     engine: &Handle,
-    now: &Snapshot,
+    snapshot: &Snapshot,
     interfaces: &[DeviceName],
     more_ports: &[u32],
 ) -> Result<()> {
     let sessions = sessions(&ports(more_ports));
     for name in interfaces {
-        let Some(device) = now.host.device(name) else { continue };
-        let here = sessions.iter().filter(|(local, _)| now.host.may_receive(device, local.ip()));
+        let Some(device) = snapshot.host.device(name) else { continue };
+        let here =
+            sessions.iter().filter(|(local, _)| snapshot.host.may_receive(device, local.ip()));
         let here = here.collect_vec();
         if here.is_empty() {
             findings.check("ssh", name, "no SSH sessions are open", None);
             continue;
         }
         let (interface, mut cut_off) = (name.clone(), None);
-        if let Some(subject) = engine.call_blocking(move |it| Ok(it.subject(&interface)))? {
-            let mut judge = Judge::new(TestRun::load(subject, &now.view, 0, false)?, &now.host);
+        if let Some(subject) = engine.call_blocking(move |engine| Ok(engine.subject(&interface)))? {
+            let mut evaluator =
+                Evaluator::new(TestRun::load(subject, &snapshot.view, 0, false)?, &snapshot.host);
             for (kind, &&(local, remote)) in Segment::BOTH.into_iter().cartesian_product(&here) {
                 let frame = frames::build(&segment(kind, remote, local), Some(device))?;
-                let fate = judge.fate(&frame.bytes, Some(kind.state()))?;
+                let fate = evaluator.fate(&frame.bytes, Some(kind.state()))?;
                 if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
                     cut_off = Some((kind, local, remote, fate));
                     break;
@@ -54,7 +56,7 @@ pub fn check(
                 Segment::NewSyn => format!("a new SSH login from {}", remote.ip()),
             };
             let message = format!("{subject} gets {} ({why})", fate.action);
-            (Problem, message, fix(now, name, &fate, local, remote))
+            (Problem, message, fix(snapshot, name, &fate, local, remote))
         });
         let fine =
             format!("all SSH sessions get through ({} open), and so would new logins", here.len());
@@ -64,15 +66,16 @@ pub fn check(
 }
 
 fn fix(
-    now: &Snapshot,
+    snapshot: &Snapshot,
     interface: &DeviceName,
     fate: &Fate,
     local: SocketAddr,
     remote: SocketAddr,
 ) -> String {
     if let (Some(entry), "block") = (&fate.entry, &*fate.reason) {
-        let from_file = now.state.layers.sets[&Name::block()].file.container(remote.ip().into());
-        let path = shell_word(&now.state.layers.file.path.display().to_string());
+        let from_file =
+            snapshot.state.layers.sets[&Name::block()].file.container(remote.ip().into());
+        let path = shell_word(&snapshot.state.layers.file.path.display().to_string());
         return match from_file {
             Some(_) => format!(
                 "$EDITOR {path} && xdpctl reload  # add {} to exclude under [sets.block]",
@@ -81,7 +84,7 @@ fn fix(
             None => format!("xdpctl unblock {entry}"),
         };
     }
-    let is_free = |name: &String| now.policy.rule_position(name).is_none();
+    let is_free = |name: &String| snapshot.policy.rule_position(name).is_none();
     let name = (1..).map(|number| format!("keep-ssh-{number}")).find(is_free).unwrap_or_default();
     let before = fate.rule.as_ref().map(|rule| format!(" --before {rule}")).unwrap_or_default();
     let (on, source, port) = (shell_word(interface), remote.ip(), local.port());
@@ -132,7 +135,8 @@ fn sessions(ports: &BTreeSet<u32>) -> Vec<(SocketAddr, SocketAddr)> {
 /// The kernel prints an address as 32-bit words in the machine's order.
 fn endpoint(text: &str) -> Option<SocketAddr> {
     let (address, port) = text.split_once(':')?;
-    let word = |at| Some(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
+    let word =
+        |index| Some(u32::from_str_radix(address.get(index..index + 8)?, 16).ok()?.to_ne_bytes());
     let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
     let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
     let address = v4.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?;

@@ -17,22 +17,23 @@ pub fn of(
 ) -> Vec<Obstacle> {
     let Some(device) = host.device(name) else { return Vec::new() };
     let uses = |kind: fn(&Action) -> bool| usage.actions.iter().any(|action| kind(action));
-    let moves_frames = uses(|it| matches!(it, Action::Cpu(_) | Action::Forward(_) | Action::Route));
+    let moves_frames =
+        uses(|action| matches!(action, Action::Cpu(_) | Action::Forward(_) | Action::Route));
     let in_generic_mode = |cause| Obstacle::new(cause, to_generic());
     let mut found = Vec::new();
-    for (port, driver) in host.with_members(device).filter_map(|it| Some((it, it.known_driver()?)))
-    {
+    for port in host.with_members(device) {
+        let Some(driver) = port.known_driver() else { continue };
         // Some drivers let the MTU rise under a program.
         found.extend(mtu_obstacle(port, device).map(|Obstacle { cause, cure }| {
             Obstacle::new(format!("{cause}, so larger frames skip the filter or are lost"), cure)
         }));
         let harm = "leaves each frame's first buffer empty, so cpu: and route pass it and forward: drops it";
         found.extend(striding_obstacle(port, harm).filter(|_| moves_frames));
-        if !driver.redirects && (moves_frames || uses(|it| *it == Action::Xsk)) {
+        if !driver.redirects && (moves_frames || uses(|action| *action == Action::Xsk)) {
             found.push(in_generic_mode(format!("{} drops what {name} redirects", driver.name)));
         }
         let passes_marked =
-            || policy.rules_on(name).any(|it| it.mark.is_some() && it.action == Action::Pass);
+            || policy.rules_on(name).any(|rule| rule.mark.is_some() && rule.action == Action::Pass);
         let lost = match driver.metadata {
             Metadata::None if usage.marks => "its marks".into(),
             Metadata::UpTo(bytes) if usage.marks && passes_marked() => {
@@ -45,7 +46,7 @@ pub fn of(
     }
     let without_queue = |egress| host.cpus_without_queue(device, egress);
     found.extend(forward_devices(policy, host, usage).filter_map(without_queue));
-    found.into_iter().unique_by(|it| it.cause.clone()).collect()
+    found.into_iter().unique_by(|hazard| hazard.cause.clone()).collect()
 }
 
 /// A route needs no such care: it leaves a packet to the kernel if its device might not take it.
@@ -77,7 +78,8 @@ mod tests {
 
     #[test]
     fn each_limit_of_a_driver_is_reported_once_the_policy_meets_it() {
-        let (plain, jumbo) = (|it| device(it, |_| {}), |it| device(it, |it| it.mtu = 9000));
+        let (plain, jumbo) =
+            (|driver| device(driver, |_| {}), |driver| device(driver, |nic| nic.mtu = 9000));
         let (steer, mark) = ("action = 'cpu:all'", "action = 'pass', mark = 1");
         for (rule, ingress, words) in [
             (steer, jumbo("mlx5_core"), "`ethtool --set-priv-flags eth0 rx_striding_rq off`"),
@@ -105,8 +107,8 @@ mod tests {
     #[test]
     fn a_forward_needs_a_channel_for_each_receiving_cpu_on_some_drivers() {
         let forward = |egress, channels, cpus: [u32; 2]| {
-            let ingress = device("ice", |it| it.setup.interrupt_cpus = cpus.into());
-            let egress = device(egress, |it| it.setup.channels = combined(channels));
+            let ingress = device("ice", |nic| nic.setup.interrupt_cpus = cpus.into());
+            let egress = device(egress, |nic| nic.setup.channels = combined(channels));
             hazards("action = 'forward:out'", ingress, egress)
         };
         for driver in ["mlx5_core", "i40e"] {

@@ -47,7 +47,7 @@ impl Snapshot {
         }
         let (file, runtime) = (&self.state.layers.file.policy, &self.state.layers.runtime.policy);
         let [in_file, mut overrides] =
-            [file, runtime].map(|it| it.interfaces.get(name).cloned().unwrap_or_default());
+            [file, runtime].map(|layer| layer.interfaces.get(name).cloned().unwrap_or_default());
         overrides.mode = (in_file.mode() != mode).then_some(mode);
         // Each key is a flag too, and no value needs quotes.
         let overrides = serde_json::to_value(overrides).ok()?;
@@ -62,7 +62,8 @@ impl Snapshot {
     /// What keeps an interface from native mode.
     pub fn obstacles(&self, name: &DeviceName) -> Vec<Obstacle> {
         let fallback = self.view.attached.get(name).and_then(|link| link.fallback.as_ref());
-        self.host.device(name).map(|it| self.host.why_not_native(it, fallback)).unwrap_or_default()
+        let device = self.host.device(name);
+        device.map(|device| self.host.why_not_native(device, fallback)).unwrap_or_default()
     }
 
     /// Describes an interface that is in generic mode for want of native mode.
@@ -107,7 +108,7 @@ impl Snapshot {
             )
         }));
         problems.extend(self.hazards().map(|(_, hazard)| hazard.to_string()));
-        problems.extend(self.mute_egresses().map(|device| {
+        problems.extend(self.refusing_egresses().map(|device| {
             let advice = match &*device.driver {
                 "veth" => "turn GRO on at its far end, or attach an XDP program there",
                 _ => "attach the interfaces that send to it in generic mode",
@@ -130,11 +131,11 @@ impl Snapshot {
     }
 
     /// The running devices that a native interface forwards to, and that are known to refuse.
-    pub fn mute_egresses(&self) -> impl Iterator<Item = &Device> {
+    pub fn refusing_egresses(&self) -> impl Iterator<Item = &Device> {
         let Self { policy, host, .. } = self;
-        let devices =
-            self.native_usage().flat_map(|(_, it)| hazards::forward_devices(policy, host, &it));
-        let is_mute = |device: &&Device| device.is_running && host.transmits(device) == Some(false);
-        devices.unique_by(|device| device.index).filter(is_mute)
+        let usages = self.native_usage().map(|(_, usage)| usage);
+        let devices = usages.flat_map(|usage| hazards::forward_devices(policy, host, &usage));
+        let refuses = |device: &&Device| device.is_running && host.transmits(device) == Some(false);
+        devices.unique_by(|device| device.index).filter(refuses)
     }
 }

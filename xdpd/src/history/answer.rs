@@ -40,26 +40,26 @@ pub fn why(log: &Log, sets: &Sets, address: Prefix, at: Option<Time>, now: Time)
     };
     let has_ended = |span: &Span| span.end.is_some_and(|(end, _)| at.is_none_or(|at| end <= at));
     let spans =
-        spans(events, sets, address).into_iter().filter(|it| has_ended(it) || had_begun(it));
+        spans(events, sets, address).into_iter().filter(|span| has_ended(span) || had_begun(span));
     let (mut earlier, mut holdings): (Vec<_>, Vec<_>) = spans.partition(has_ended);
     holdings.sort_by(|a, b| (&a.set, a.prefix, &a.holder).cmp(&(&b.set, b.prefix, &b.holder)));
     earlier.sort_by_key(|span| Reverse(span.end));
     let describe = |span: Span| {
         let excluded_by = sets.get(&*span.set).and_then(|set| set.exclusion(address, sets));
         Holding {
-            excluded_by: excluded_by.map(|it| it.to_string()),
+            excluded_by: excluded_by.map(|prefix| prefix.to_string()),
             holder: Holder::from_stored(&span.holder).shown().into(),
             set: span.set,
             prefix: span.prefix.to_string(),
             reason: span.reason,
-            added_at: span.added_at.map(|it| it.to_string()),
-            expires_at: span.expires_at.map(|it| it.to_string()),
-            ended_at: span.end.map(|it| it.0.to_string()),
-            ending: span.end.map(|it| it.1.to_string()),
+            added_at: span.added_at.map(|time| time.to_string()),
+            expires_at: span.expires_at.map(|time| time.to_string()),
+            ended_at: span.end.map(|end| end.0.to_string()),
+            ending: span.end.map(|end| end.1.to_string()),
         }
     };
     WhyResponse {
-        at: at.map(|it| it.to_string()),
+        at: at.map(|time| time.to_string()),
         holdings: holdings.into_iter().map(describe).collect(),
         more_earlier: earlier.len().saturating_sub(MAX_EARLIER) as u64,
         earlier: earlier.into_iter().take(MAX_EARLIER).map(describe).collect(),

@@ -43,9 +43,9 @@ pub fn between(before: &Sets, after: &Sets, at: Time) -> Vec<Row> {
                     set: name.to_string(),
                     holder: holder.to_string(),
                     kind,
-                    reason: hold.as_ref().and_then(|it| old.reason_of(it)).map(ToString::to_string),
+                    reason: hold.as_ref().and_then(|hold| Some(old.reason_of(hold)?.to_string())),
                     added_at: hold.as_ref().and_then(Hold::added_at),
-                    expires_at: hold.and_then(|it| it.expiry),
+                    expires_at: hold.and_then(|hold| hold.expiry),
                 };
                 let pieces =
                     prefixes.chunks(MAX_PREFIXES).chain(prefixes.is_empty().then_some(&[][..]));
@@ -68,7 +68,10 @@ struct Group {
 fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     if old.is_empty() {
         let has_undated = !new.list().prefixes().is_empty()
-            || new.singles().any(|it| new.hold(it).is_some_and(|hold| needs_a_date(&hold, at)));
+            || new
+                .singles()
+                .filter_map(|prefix| new.hold(prefix))
+                .any(|hold| needs_event(&hold, at));
         let filled = Group { kind: Kind::Filled, at, hold: None };
         return Vec::from_iter(has_undated.then_some((filled, Vec::new())));
     }
@@ -78,7 +81,7 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
         if then.as_ref().zip(now.as_ref()).is_some_and(|(then, now)| then.origin == now.origin) {
             continue;
         }
-        listed.extend(now.as_ref().filter(|it| needs_a_date(it, at)).map(|_| prefix));
+        listed.extend(now.as_ref().filter(|hold| needs_event(hold, at)).map(|_| prefix));
         let Some(then) = then else { continue };
         let (kind, at) = match then.expiry.filter(|&expiry| expiry <= at) {
             Some(expiry) => (Kind::Expired, expiry),
@@ -93,7 +96,7 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
 }
 
 /// A list's entry has none, and one that a rollback or the fleet brings late has too early a one.
-fn needs_a_date(hold: &Hold, at: Time) -> bool {
+fn needs_event(hold: &Hold, at: Time) -> bool {
     hold.added_at().is_none_or(|added_at| added_at.after_seconds(1) < at)
 }
 

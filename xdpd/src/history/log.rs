@@ -88,7 +88,7 @@ impl Log {
     pub fn append(&mut self, rows: &[Row], now: Time) {
         let disk = statvfs(&self.dir).ok().filter(|disk| disk.blocks() > 0);
         self.lacks_room =
-            disk.is_some_and(|it| it.blocks_available() * it.fragment_size() < SPARE_BYTES);
+            disk.is_some_and(|disk| disk.blocks_available() * disk.fragment_size() < SPARE_BYTES);
         self.is_tried = true;
         let outcome = self.write(if self.lacks_room { &[] } else { rows }, now);
         if (self.lacks_room || outcome.is_err()) && !rows.is_empty() {
@@ -99,7 +99,7 @@ impl Log {
             let path = self.dir.join(FILE);
             format!("no history is kept: {}: {cause}; move the file away", path.display())
         });
-        problem.iter().filter(|_| problem != self.problem).for_each(|it| warn!("{it}"));
+        problem.iter().filter(|_| problem != self.problem).for_each(|text| warn!("{text}"));
         self.problem = problem;
     }
 
@@ -114,7 +114,8 @@ impl Log {
             let (transaction, mut bytes) = (db.transaction()?, 0);
             while let Some((event, prefixes)) = rows.split_off_first() {
                 let Event { at, set, holder, kind, reason, added_at, expires_at } = event;
-                let [added_at, expires_at] = [added_at, expires_at].map(|it| it.map(Time::millis));
+                let [added_at, expires_at] =
+                    [added_at, expires_at].map(|time| time.map(Time::millis));
                 let (at, kind) = (at.millis(), kind.to_string());
                 let row = params![at, set, holder, kind, reason, added_at, expires_at, prefixes];
                 let sql = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
@@ -184,9 +185,10 @@ impl Log {
             let mut packed = row.get_ref(7)?.as_blob()?;
             let of_all = packed.is_empty().then_some(None);
             let holding = std::iter::from_fn(|| Prefix::unpack(&mut packed))
-                .filter(|it| it.contains(address));
+                .filter(|prefix| prefix.contains(address));
             for prefix in holding.map(Some).chain(of_all) {
-                let time = |column| row.get(column).map(|it: Option<_>| it.map(Time::from_millis));
+                let time =
+                    |column| row.get(column).map(|millis: Option<_>| millis.map(Time::from_millis));
                 let event = Event {
                     at: Time::from_millis(row.get(0)?),
                     set: row.get(1)?,

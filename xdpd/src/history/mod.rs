@@ -97,7 +97,8 @@ impl History {
     fn run(&self, mut log: Log, mut sets: Sets) {
         loop {
             let waiting = lock(&self.0.jobs);
-            let waited = self.0.has_jobs.wait_timeout_while(waiting, IDLE_TRIM, |it| it.is_empty());
+            let waited =
+                self.0.has_jobs.wait_timeout_while(waiting, IDLE_TRIM, |jobs| jobs.is_empty());
             let jobs = std::mem::take(&mut *waited.unwrap_or_else(PoisonError::into_inner).0);
             let (mut events, is_idle) = (Vec::new(), jobs.is_empty());
             for job in jobs {

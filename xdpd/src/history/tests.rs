@@ -45,18 +45,18 @@ impl Story {
     /// Each as `holder prefix from..to`, in seconds.
     fn held(&self, at: i64) -> Vec<String> {
         let seconds = |time: &Option<String>| {
-            time.as_ref().map_or(String::new(), |it| {
-                (it.parse::<Time>().unwrap().millis() / 1000).to_string()
+            time.as_ref().map_or(String::new(), |text| {
+                (text.parse::<Time>().unwrap().millis() / 1000).to_string()
             })
         };
         let holdings = self.answer(Some(at)).holdings;
-        let span = |it: &xdpd_proto::v1::Holding| {
+        let span = |holding: &xdpd_proto::v1::Holding| {
             format!(
                 "{} {} {}..{}",
-                it.holder,
-                it.prefix,
-                seconds(&it.added_at),
-                seconds(&it.ended_at)
+                holding.holder,
+                holding.prefix,
+                seconds(&holding.added_at),
+                seconds(&holding.ended_at)
             )
         };
         holdings.iter().map(span).collect()
@@ -69,14 +69,14 @@ fn any_past_moment_has_its_holders_whether_they_banned_or_listed() {
         (Story::new(Bounds::DEFAULT), prefix("192.0.2.7"), prefix("192.0.2.0/24"));
     let ban =
         |from, to, reason: &str| Hold::new(Some(second(to)), second(from), reason.parse().ok());
-    story.at(10, "list", |it| *it = list([net, prefix("::1")]));
-    story.at(20, "jail", |it| _ = it.claim(one, &ban(20, 30, "scan")));
-    story.at(25, "jail", |it| _ = it.claim(one, &ban(25, 45, "scan")));
-    story.at(40, "list", |it| *it = list([one, prefix("::1")]));
-    story.at(50, "jail", |it| _ = it.expire(second(50), 9));
-    story.at(60, "list", |it| *it = list([net, prefix("::1")]));
-    story.at(70, "jail", |it| _ = it.claim(one, &ban(70, 99, "scan")));
-    story.at(80, "jail", |it| _ = it.claim(one, &ban(80, 90, "spam")));
+    story.at(10, "list", |entries| *entries = list([net, prefix("::1")]));
+    story.at(20, "jail", |entries| _ = entries.claim(one, &ban(20, 30, "scan")));
+    story.at(25, "jail", |entries| _ = entries.claim(one, &ban(25, 45, "scan")));
+    story.at(40, "list", |entries| *entries = list([one, prefix("::1")]));
+    story.at(50, "jail", |entries| _ = entries.expire(second(50), 9));
+    story.at(60, "list", |entries| *entries = list([net, prefix("::1")]));
+    story.at(70, "jail", |entries| _ = entries.claim(one, &ban(70, 99, "scan")));
+    story.at(80, "jail", |entries| _ = entries.claim(one, &ban(80, 90, "spam")));
     story.log.close();
     story.log = Log::new(story.dir.path(), Bounds::DEFAULT, story.now);
     story.log.append(&[], story.now);
@@ -87,7 +87,7 @@ fn any_past_moment_has_its_holders_whether_they_banned_or_listed() {
     assert_eq!(story.held(75), ["list 192.0.2.0/24 60..", "jail 192.0.2.7 70..80"]);
     let now = story.answer(None);
     assert_eq!(now.holdings[1].reason(), "spam");
-    let endings: Vec<_> = now.earlier.iter().map(|it| it.ending()).collect();
+    let endings: Vec<_> = now.earlier.iter().map(|holding| holding.ending()).collect();
     assert_eq!(endings, ["replaced", "removed", "expired", "removed"]);
     assert!(!story.answer(Some(1)).beyond_history && story.answer(Some(0)).beyond_history);
 }
@@ -96,11 +96,12 @@ fn any_past_moment_has_its_holders_whether_they_banned_or_listed() {
 fn a_ban_that_comes_back_did_not_hold_meanwhile() {
     let (mut story, one) = (Story::new(Bounds::DEFAULT), prefix("192.0.2.7"));
     for (time, is_held) in [(10, true), (20, false), (30, true)] {
-        story
-            .at(time, "jail", |it| it.put(one, is_held.then(|| Hold::new(None, second(10), None))));
+        story.at(time, "jail", |entries| {
+            entries.put(one, is_held.then(|| Hold::new(None, second(10), None)))
+        });
     }
     assert_eq!(
-        [15, 25, 35].map(|it| story.held(it).concat()),
+        [15, 25, 35].map(|time| story.held(time).concat()),
         ["jail 192.0.2.7 10..20", "", "jail 192.0.2.7 30.."]
     );
 }
@@ -109,17 +110,19 @@ fn a_ban_that_comes_back_did_not_hold_meanwhile() {
 fn the_oldest_events_go_by_age_and_by_size_and_an_answer_says_so() {
     let mut story = Story::new(Bounds { bytes: 256 << 10, seconds: 1000 });
     let hosts = |round: u32| {
-        (0..5000).map(move |it| std::net::IpAddr::V4((round << 16 | it).into()).into())
+        (0..5000).map(move |host| std::net::IpAddr::V4((round << 16 | host).into()).into())
     };
     for round in 1..=40 {
-        story.at(round.into(), "list", |it| *it = list(hosts(round).chain([prefix("192.0.2.7")])));
+        story.at(round.into(), "list", |entries| {
+            *entries = list(hosts(round).chain([prefix("192.0.2.7")]))
+        });
     }
     let since = story.answer(None).history_since.parse::<Time>().unwrap();
     assert!((second(34)..second(40)).contains(&since), "{since}");
     assert_eq!((story.held(40), story.held(20)), (vec!["list 192.0.2.7 ..".into()], vec![]));
     assert!(story.answer(Some(20)).beyond_history);
 
-    story.at(41, "list", |it| *it = list([]));
+    story.at(41, "list", |entries| *entries = list([]));
     assert_eq!(story.answer(None).earlier.len(), 1);
     story.at(1042, "list", |_| ());
     assert_eq!(story.answer(None).history_since, second(42).to_string());
@@ -133,13 +136,13 @@ fn a_damaged_file_is_reported_and_left_alone() {
     let mut story = Story::new(Bounds::DEFAULT);
     let (path, garbage) = (story.dir.path().join("history.db"), "garbage ".repeat(999));
     std::fs::write(&path, &garbage).unwrap();
-    story.at(10, "list", |it| *it = list([prefix("192.0.2.7")]));
+    story.at(10, "list", |entries| *entries = list([prefix("192.0.2.7")]));
     assert!(story.answer(Some(5)).beyond_history && story.answer(None).holdings.len() == 1);
     assert!(story.answer(None).note().contains("move the file away"));
     assert_eq!(std::fs::read_to_string(&path).unwrap(), garbage);
 
     std::fs::remove_file(path).unwrap();
-    story.at(20, "list", |it| *it = list([]));
+    story.at(20, "list", |entries| *entries = list([]));
     assert_eq!((story.held(15), story.log.problem), (vec!["list 192.0.2.7 ..20".into()], None));
 }
 

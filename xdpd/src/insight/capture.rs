@@ -24,12 +24,12 @@ const MESSAGE_BYTES: usize = 256 << 10;
 struct Session {
     // Fields drop in this order: the tap must be closed before the engine looks.
     tap: OpenTap,
-    engine: Reminder,
+    engine: RefreshOnDrop,
 }
 
-struct Reminder(Handle);
+struct RefreshOnDrop(Handle);
 
-impl Drop for Reminder {
+impl Drop for RefreshOnDrop {
     fn drop(&mut self) {
         self.0.post(Engine::follow_readers);
     }
@@ -38,7 +38,7 @@ impl Drop for Reminder {
 impl Session {
     fn open(engine: &Handle, tap: Tap, filter: Option<Filter>) -> Result<Self> {
         let tap = engine.snapshot().view.observer.open(tap, filter)?;
-        let session = Self { tap, engine: Reminder(engine.clone()) };
+        let session = Self { tap, engine: RefreshOnDrop(engine.clone()) };
         engine.call_blocking(|engine| {
             engine.follow_readers();
             Ok(())
@@ -53,9 +53,9 @@ fn continued_bit(policy: &Policy, rule: &str) -> u64 {
     policy.continue_rules().iter().position(is_named).map_or(0, |number| 1 << number)
 }
 
-fn filter(now: &Snapshot, matches: Vec<Match>) -> Result<Option<Filter>> {
-    let all = &now.state.layers.sets;
-    let named = matches.iter().flat_map(|it| it.criterion().sets());
+fn filter(snapshot: &Snapshot, matches: Vec<Match>) -> Result<Option<Filter>> {
+    let all = &snapshot.state.layers.sets;
+    let named = matches.iter().flat_map(|matched| matched.criterion().sets());
     let sets =
         named.map(|name| check_known("set", name, all).map(|()| (name.clone(), all[name].clone())));
     let sets = sets.try_collect()?;
@@ -72,18 +72,19 @@ pub struct Capture {
 impl Capture {
     /// Blocks until the packets are being copied.
     pub fn start(engine: &Handle, request: CaptureRequest, matches: Vec<Match>) -> Result<Self> {
-        let now = engine.snapshot();
-        let placement = now.view.placement.clone();
+        let snapshot = engine.snapshot();
+        let placement = snapshot.view.placement.clone();
         let interface = match &*request.interface {
-            "" => Some(now.policy.only_interface()?.clone()),
-            given => given.parse().ok().map(|name| now.interface_name(&name)),
+            "" => Some(snapshot.policy.only_interface()?.clone()),
+            given => given.parse().ok().map(|name| snapshot.interface_name(&name)),
         };
-        let Some(interface) = interface.filter(|name| now.view.attached.contains_key(name)) else {
+        let Some(interface) = interface.filter(|name| snapshot.view.attached.contains_key(name))
+        else {
             let given = Some(&request.interface).filter(|name| !name.is_empty());
             let name = given.map_or("the interface".into(), |name| quoted(name));
             bail!(NotFound, "{name} is not attached; see `xdpctl status`");
         };
-        let rule = match now.policy.rule_position(&request.rule) {
+        let rule = match snapshot.policy.rule_position(&request.rule) {
             Some(position) => placement.rule_slots[position] + 1,
             None if request.rule.is_empty() => 0,
             None => {
@@ -99,13 +100,13 @@ impl Capture {
             outcomes: outcomes_of(&request.actions)?,
             interface: placement.device_slots[&interface],
             rule,
-            continued: continued_bit(&now.policy, &request.rule),
+            continued: continued_bit(&snapshot.policy, &request.rule),
             sample: request.sample.max(1),
             snap_length: if request.snap_length == 0 { max } else { request.snap_length.min(max) },
             ..Tap::default()
         };
         Ok(Self {
-            session: Session::open(engine, tap, filter(&now, matches)?)?,
+            session: Session::open(engine, tap, filter(&snapshot, matches)?)?,
             interface,
             request,
             rules: (placement.clone(), rule_positions(&placement)),
@@ -116,14 +117,15 @@ impl Capture {
     pub fn next(&mut self) -> Result<CaptureResponse> {
         let tap = &self.session.tap;
         let first = tap.packets.recv_timeout(HEARTBEAT).ok();
-        let (now, request) = (self.session.engine.0.snapshot(), &self.request);
-        if !Arc::ptr_eq(&self.rules.0, &now.view.placement) {
+        let (snapshot, request) = (self.session.engine.0.snapshot(), &self.request);
+        if !Arc::ptr_eq(&self.rules.0, &snapshot.view.placement) {
             // Its slot may go to another rule.
-            if !request.rule.is_empty() && now.policy.rule_position(&request.rule).is_none() {
+            if !request.rule.is_empty() && snapshot.policy.rule_position(&request.rule).is_none() {
                 bail!(NotFound, "rule {} is gone", request.rule);
             }
-            tap.set_continued(continued_bit(&now.policy, &request.rule));
-            self.rules = (now.view.placement.clone(), rule_positions(&now.view.placement));
+            tap.set_continued(continued_bit(&snapshot.policy, &request.rule));
+            self.rules =
+                (snapshot.view.placement.clone(), rule_positions(&snapshot.view.placement));
         }
         let uptime = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
         let boot =
@@ -132,7 +134,7 @@ impl Capture {
         for (record, frame) in first.into_iter().chain(tap.packets.try_iter()) {
             let outcome = Outcome::from_value(record.trace.outcome);
             let position = self.rules.1.get(&record.trace.rule);
-            let rule = position.map(|&position| now.policy.rules[position].name.to_string());
+            let rule = position.map(|&position| snapshot.policy.rules[position].name.to_string());
             bytes += frame.len() + 100;
             packets.push(CapturedPacket {
                 time_ns: boot.as_nanos() as u64 + record.time,

@@ -23,9 +23,9 @@ const MAX_FRAME_BYTES: usize = 65_535;
 
 pub struct Explainer {
     /// Absent where the interface is not in the policy.
-    running: Option<Judge>,
+    running: Option<Evaluator>,
     /// Present if a config is being tried.
-    tried: Option<Option<Judge>>,
+    tried: Option<Option<Evaluator>>,
     frames: u64,
 }
 
@@ -37,15 +37,17 @@ impl Explainer {
         rx_queue: u16,
         config: Option<&Config>,
     ) -> Result<Self> {
-        let now = engine.snapshot();
-        let judge = |subject: Option<Subject>| {
+        let snapshot = engine.snapshot();
+        let evaluator = |subject: Option<Subject>| {
             // Two policies are compared as if every limit had room.
-            let run = subject.map(|it| TestRun::load(it, &now.view, rx_queue, config.is_none()));
-            Result::Ok(run.transpose()?.map(|run| Judge::new(run, &now.host)))
+            let run = subject
+                .map(|subject| TestRun::load(subject, &snapshot.view, rx_queue, config.is_none()));
+            Result::Ok(run.transpose()?.map(|run| Evaluator::new(run, &snapshot.host)))
         };
-        let tried = config.map(|config| judge(trial(config, interface, &now)?)).transpose()?;
-        let name = now.interface_name(interface);
-        let running = judge(engine.call_blocking(move |engine| Ok(engine.subject(&name)))?)?;
+        let tried =
+            config.map(|config| evaluator(trial(config, interface, &snapshot)?)).transpose()?;
+        let name = snapshot.interface_name(interface);
+        let running = evaluator(engine.call_blocking(move |engine| Ok(engine.subject(&name)))?)?;
         if running.is_none() && tried.as_ref().is_none_or(Option::is_none) {
             bail!(
                 NotFound,
@@ -66,8 +68,8 @@ impl Explainer {
         }
         let detached =
             || Ok(Fate { action: "pass".into(), reason: "detached".into(), ..Fate::default() });
-        let fate = |judge: &mut Option<Judge>| {
-            judge.as_mut().map_or_else(detached, |it| it.fate(frame, state))
+        let fate = |evaluator: &mut Option<Evaluator>| {
+            evaluator.as_mut().map_or_else(detached, |evaluator| evaluator.fate(frame, state))
         };
         let running = fate(&mut self.running)?;
         let tried = self.tried.as_mut().map(fate).transpose()?;
@@ -78,16 +80,16 @@ impl Explainer {
     }
 }
 
-fn trial(config: &Config, interface: &DeviceName, now: &Snapshot) -> Result<Option<Subject>> {
-    let mut layers = now.state.layers.clone();
+fn trial(config: &Config, interface: &DeviceName, snapshot: &Snapshot) -> Result<Option<Subject>> {
+    let mut layers = snapshot.state.layers.clone();
     layers.replace_file(&config.layers);
-    now.host.use_names_of_file(&mut layers);
+    snapshot.host.use_names_of_file(&mut layers);
     layers.expire(Time::now());
-    Subject::of_trial(layers.resolve()?, &layers.sets, interface, &now.host, &now.view)
+    Subject::of_trial(layers.resolve()?, &layers.sets, interface, &snapshot.host, &snapshot.view)
 }
 
 /// One policy's view of an interface.
-pub struct Judge {
+pub struct Evaluator {
     run: TestRun,
     rules: HashMap<u32, usize>,
     continue_rules: Vec<usize>,
@@ -95,13 +97,14 @@ pub struct Judge {
     routes: HashMap<u32, DeviceName>,
 }
 
-impl Judge {
+impl Evaluator {
     pub fn new(run: TestRun, host: &Host) -> Self {
         let Subject { policy, interface, .. } = &run.subject;
         let is_generic = policy.interfaces[interface].mode() == Mode::Generic
-            || host.device(interface).is_some_and(|it| it.program_is_generic);
+            || host.device(interface).is_some_and(|device| device.program_is_generic);
         let indexed = |name: &DeviceName| {
-            let egress = host.device(name).filter(|it| is_generic || host.is_route_egress(it));
+            let egress =
+                host.device(name).filter(|device| is_generic || host.is_route_egress(device));
             Some((egress?.index, name.clone()))
         };
         let routes = policy.interfaces.keys().filter_map(indexed).collect();
@@ -113,7 +116,7 @@ impl Judge {
     pub fn fate(&mut self, frame: &[u8], state: Option<State>) -> Result<Fate> {
         let policy = self.run.subject.policy.clone();
         let [default, malformed, neighbors] =
-            policy.interfaces[&self.run.subject.interface].actions().map(|it| it.1);
+            policy.interfaces[&self.run.subject.interface].actions().map(|named| named.1);
         if frame.len() < ETHERNET_HEADER {
             let action = malformed.to_string();
             return Ok(Fate { action, reason: "malformed".into(), ..Fate::default() });
@@ -132,7 +135,7 @@ impl Judge {
         let passed = passed.filter(|&name| rule.is_none_or(|rule| rule.name != *name));
         let mut fate = Fate {
             rule: rule.map(|rule| rule.name.to_string()),
-            state: State::from_value(trace.state).map(|it| it.word().into()),
+            state: State::from_value(trace.state).map(|state| state.word().into()),
             continued: passed.map(Name::to_string).collect(),
             ..Fate::default()
         };

@@ -55,7 +55,7 @@ pub struct Frame {
 pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Frame> {
     let mut headers = Headers::default();
     headers.ethernet.source = [2, 0, 0, 0, 0, 1];
-    headers.ethernet.destination = device.map(|it| it.mac.0).unwrap_or_default();
+    headers.ethernet.destination = device.map(|device| device.mac.0).unwrap_or_default();
     headers.ip.time_to_live = 64;
     (headers.tcp.source_port, headers.tcp.destination_port) = (EPHEMERAL_PORT, EPHEMERAL_PORT);
     headers.set_tcp_flags(SYN);
@@ -72,7 +72,7 @@ pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Frame> {
 impl Headers {
     fn set(&mut self, field: Field, text: &str) -> Result<(), String> {
         let address = || {
-            text.parse::<IpAddr>().map(|it| Some(it.to_canonical())).map_err(|why| why.to_string())
+            text.parse().map(|ip: IpAddr| Some(ip.to_canonical())).map_err(|why| why.to_string())
         };
         let number = || one_number(field, text);
         let mac = || text.parse::<xdpd_policy::Mac>().map(|mac| mac.0);
@@ -147,9 +147,9 @@ impl Headers {
             frame.resize(MIN_FRAME, 0);
             return Ok(frame);
         }
-        let mut own =
-            device.into_iter().flat_map(|device| &device.addresses).map(|it| it.0.address());
-        self.dst = self.dst.or_else(|| own.find(|it| it.is_ipv6() == is_v6));
+        let own = device.into_iter().flat_map(|device| &device.addresses);
+        let mut own = own.map(|(host, _)| host.address());
+        self.dst = self.dst.or_else(|| own.find(|address| address.is_ipv6() == is_v6));
         self.packet(is_v6).map(|packet| [frame, packet].concat())
     }
 
@@ -217,7 +217,8 @@ impl Headers {
             }
             // The two have the same layout.
             Proto::ICMP | Proto::ICMPV6 => {
-                let given = self.icmp_type.map(|it| it[usize::from(proto == Proto::ICMPV6)]);
+                let given =
+                    self.icmp_type.map(|numbers| numbers[usize::from(proto == Proto::ICMPV6)]);
                 let Some(number) = given.unwrap_or(Some(echo_request)) else {
                     bail!(Invalid, "proto {proto} has no such icmp_type");
                 };
@@ -251,7 +252,7 @@ fn one_value(field: Field, text: &str) -> Result<MatchValue, String> {
 fn one_number(field: Field, text: &str) -> Result<u16, String> {
     Ok(match one_value(field, text)? {
         MatchValue::Number(span) if span.first == span.last => span.first as u16,
-        MatchValue::EtherType(it) => it.0 as u16,
+        MatchValue::EtherType(ether_type) => ether_type.0 as u16,
         MatchValue::Llc => (MIN_FRAME - Ethernet2Header::LEN) as u16,
         MatchValue::TcpFlags(flags) => flags.least().into(),
         _ => return Err(ONE_VALUE.into()),

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use nix::unistd::{SysconfVar, sysconf};
 use xdpd_proto::v1::{ProfileReport, ProgramCost, ThreadCost};
 
@@ -50,7 +50,8 @@ impl Profile {
         let tracepoints = view.tracepoints.keys().filter_map(|name| {
             Some((name.to_string(), "tracepoint", view.ledger.tracepoint_program(name).ok()?))
         });
-        let of_queues = view.queue_programs().map(|(name, it)| (name.into(), "tracepoint", it));
+        let of_queues =
+            view.queue_programs().map(|(name, program)| (name.into(), "tracepoint", program));
         let programs: Vec<_> = xdp.chain(tracepoints).chain(of_queues).collect();
         let threads = threads(view.ledger.cpus.id);
         let before = read(snapshot, &programs, &threads)?;
@@ -64,8 +65,7 @@ impl Profile {
             (nanoseconds as f64 / count.max(1) as f64, nanoseconds as f64 / 1e9 / seconds)
         };
         let mut report = ProfileReport { seconds, ..ProfileReport::default() };
-        for ((name, kind, _), (old, new)) in
-            self.programs.iter().zip(before.programs.iter().zip(&after.programs))
+        for ((name, kind, _), old, new) in izip!(&self.programs, &before.programs, &after.programs)
         {
             let (id, runs) = (new.0, new.1 - old.1);
             let (ns_per_run, share) = cost(runs, new.2 - old.2);
@@ -78,16 +78,14 @@ impl Profile {
                 share,
             });
             report.program_share += share;
-            if *kind == "xdp"
-                && snapshot.view.attached.get(&**name).is_none_or(|link| link.program_id != id)
-            {
-                report.notes.push(format!(
-                    "{name} was detached meanwhile, so only part of its work is counted"
-                ));
+            let link = snapshot.view.attached.get(&**name);
+            if *kind == "xdp" && link.is_none_or(|link| link.program_id != id) {
+                let note =
+                    format!("{name} was detached meanwhile, so only part of its work is counted");
+                report.notes.push(note);
             }
         }
-        for (&cpu, (old, new)) in self.threads.keys().zip(before.threads.iter().zip(&after.threads))
-        {
+        for (&cpu, old, new) in izip!(self.threads.keys(), &before.threads, &after.threads) {
             let packets = new.0 - old.0;
             let (ns_per_packet, share) = cost(packets, new.1.saturating_sub(old.1));
             report.threads.push(ThreadCost { cpu, packets, ns_per_packet, share });
@@ -118,8 +116,8 @@ fn read(
     programs: &[(String, &str, OwnedFd)],
     threads: &BTreeMap<u32, PathBuf>,
 ) -> Result<Reading> {
-    let word = |path: &std::path::Path, at| {
-        fs::read_to_string(path).ok()?.split_whitespace().nth(at)?.parse().ok()
+    let word = |path: &std::path::Path, index| {
+        fs::read_to_string(path).ok()?.split_whitespace().nth(index)?.parse().ok()
     };
     let ledger = &snapshot.view.ledger;
     let counts = ledger.threads.get_all(0).context("cannot read the counters")?;

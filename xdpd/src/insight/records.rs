@@ -10,12 +10,13 @@ use xdpd_policy::error::{Result, bail, quoted};
 
 /// A bit for the counter of each outcome that has one of these verdicts. None stands for all.
 pub fn outcomes_of(actions: &[String]) -> Result<u32> {
-    if let Some(unknown) = actions.iter().find(|it| !Verdict::WORDS.contains(&it.as_str())) {
+    if let Some(unknown) = actions.iter().find(|word| !Verdict::WORDS.contains(&word.as_str())) {
         bail!(Invalid, "{} is not an action; use {}", quoted(unknown), Verdict::WORDS.join(", "));
     }
-    let is_wanted =
-        |it: &Outcome| actions.is_empty() || actions.iter().any(|word| word == it.verdict().word());
-    Ok(Outcome::ALL.into_iter().filter(is_wanted).map(|it| 1 << it.counter()).sum())
+    let is_wanted = |outcome: &Outcome| {
+        actions.is_empty() || actions.iter().any(|word| word == outcome.verdict().word())
+    };
+    Ok(Outcome::ALL.into_iter().filter(is_wanted).map(|outcome| 1 << outcome.counter()).sum())
 }
 
 /// Each rule's position in the policy, by the number that a trace gives it.
@@ -24,6 +25,6 @@ pub fn rule_positions(placement: &Placement) -> HashMap<u32, usize> {
 }
 
 /// What a frame that is not IP has in place of an address.
-pub fn station(Address { high, .. }: Address) -> String {
-    Mac(std::array::from_fn(|at| high.to_be_bytes()[at])).to_string()
+pub fn mac_address(Address { high, .. }: Address) -> String {
+    Mac(std::array::from_fn(|index| high.to_be_bytes()[index])).to_string()
 }

@@ -107,8 +107,8 @@ impl Metrics {
             interface.unconfirmed = interface.unconfirmed.max(shown.0);
             interface.xsk = interface.xsk.max(shown.1);
         }
-        *highest =
-            stats.interfaces.iter().map(|it| (it.name.clone(), (it.unconfirmed, it.xsk))).collect();
+        let shown = stats.interfaces.iter();
+        *highest = shown.map(|nic| (nic.name.clone(), (nic.unconfirmed, nic.xsk))).collect();
         let guard = self.daemon.services.guard.status(&snapshot);
         families::render(&stats, &self.daemon.status(), &guard).context("cannot write the metrics")
     }

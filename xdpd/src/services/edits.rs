@@ -13,7 +13,8 @@ pub type Edit = (Prefix, Option<Hold>);
 
 /// What is added comes first, so that an entry which takes another's place leaves no gap.
 pub fn requests(set: &Name, holder: &Holder, edits: Vec<Edit>) -> Vec<Request> {
-    let (added, removed): (Vec<_>, Vec<_>) = edits.into_iter().partition(|(_, it)| it.is_some());
+    let (added, removed): (Vec<_>, Vec<_>) =
+        edits.into_iter().partition(|(_, hold)| hold.is_some());
     let slices = added.chunks(SLICE).chain(removed.chunks(SLICE));
     let follow = |edits: &[Edit]| Change::Follow {
         set: set.clone(),

@@ -23,7 +23,7 @@ use xdpd_proto::v1::Status;
 
 use crate::config::Source;
 use crate::engine::{Handle, Snapshot};
-use crate::transport::tls::Remote;
+use crate::transport::tls::TlsListener;
 use supervisor::{Service, supervise};
 
 macro_rules! services {
@@ -52,7 +52,7 @@ macro_rules! services {
 
 // A service may use those above it. The status lists their problems and notes in this order.
 services! {
-    |engine: &Handle, remote: &Remote, source: Source, hangups: Signal|
+    |engine: &Handle, remote: &TlsListener, source: Source, hangups: Signal|
     balancer: balancer::Balancer = balancer::Balancer::open(engine)?;
     events: events::Events = events::Events::new(engine);
     sampling: sampling::Sampling = sampling::Sampling::new(engine);

@@ -15,7 +15,7 @@ use crate::config::{self, Source};
 use crate::engine::{Change, Handle, Receipt, Request};
 use crate::threads::{blocking, lock};
 use crate::transport::secrets::unreadable_secrets;
-use crate::transport::tls::Remote;
+use crate::transport::tls::TlsListener;
 
 const LISTENER_CHECK: Duration = Duration::from_secs(2);
 const MAX_FETCH_PAUSE: Duration = Duration::from_secs(300);
@@ -23,7 +23,7 @@ const MAX_FETCH_PAUSE: Duration = Duration::from_secs(300);
 pub struct Reloader {
     engine: Handle,
     feeds: Arc<Feeds>,
-    remote: Remote,
+    remote: TlsListener,
     source: Source,
     hangups: tokio::sync::Mutex<Signal>,
     /// Held during a reload, and while the TLS listener is brought in line with a config.
@@ -43,7 +43,7 @@ impl Reloader {
     pub fn open(
         engine: &Handle,
         feeds: &Arc<Feeds>,
-        remote: &Remote,
+        remote: &TlsListener,
         source: Source,
         hangups: Signal,
     ) -> Self {
@@ -114,7 +114,7 @@ impl Reloader {
         if !dry_run {
             match (&outcome, prepared) {
                 (Err(cause), _) => self.engine.note_failed_reload(cause),
-                (Ok(_), prepared) => prepared.into_iter().for_each(|it| self.remote.switch(it)),
+                (Ok(_), prepared) => prepared.into_iter().for_each(|tls| self.remote.switch(tls)),
             }
             let _ = sd_notify::notify(&[NotifyState::Ready]);
         }

@@ -18,16 +18,13 @@ impl Store {
 
     /// If this database comes from a backup, gives its history to `keep`, and then forgets it.
     pub fn hand_over_history(&mut self, keep: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
-        let Ok(image) = self
-            .db
-            .query_row("SELECT image FROM history_backup", [], |row| row.get::<_, Vec<u8>>(0))
-        else {
+        let sql = "SELECT image FROM history_backup";
+        let Ok(image) = self.db.query_row(sql, [], |row| row.get::<_, Vec<u8>>(0)) else {
             return Ok(());
         };
         keep(&image)?;
-        self.db
-            .execute_batch("DROP TABLE history_backup")
-            .map_err(|cause| self.failed(cause.into()))
+        let dropped = self.db.execute_batch("DROP TABLE history_backup");
+        dropped.map_err(|cause| self.failed(cause.into()))
     }
 }
 

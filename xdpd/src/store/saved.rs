@@ -57,7 +57,8 @@ impl Store {
 
     /// Whether it holds this revision, in this release's format.
     pub fn is_at(&self, revision: u64) -> bool {
-        self.version == VERSION && self.saved.as_ref().is_some_and(|it| it.revision == revision)
+        self.version == VERSION
+            && self.saved.as_ref().is_some_and(|state| state.revision == revision)
     }
 
     /// The generations that a save need not write again.

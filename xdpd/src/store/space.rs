@@ -34,12 +34,13 @@ impl Store {
         self.lists_that_fit(layers, u64::MAX).map(drop)
     }
 
-    fn lists_that_fit(&self, layers: &Layers, most_in_log: u64) -> Result<Vec<Arc<List>>> {
+    fn lists_that_fit(&self, layers: &Layers, max_in_log: u64) -> Result<Vec<Arc<List>>> {
         let lists = generation::lists(layers).map(|(_, _, list)| list.clone());
-        let missing: Vec<_> = lists.filter(|it| !self.blobs.whole.contains(&it.digest())).collect();
+        let missing: Vec<_> =
+            lists.filter(|list| !self.blobs.whole.contains(&list.digest())).collect();
         let bytes: u64 = missing.iter().map(|list| list.packed_len() as u64).sum();
         if bytes > 0 {
-            self.check_room(bytes + bytes / 64 + bytes.min(most_in_log))?;
+            self.check_room(bytes + bytes / 64 + bytes.min(max_in_log))?;
         }
         Ok(missing)
     }
@@ -49,12 +50,13 @@ impl Store {
         self.check_room_for_lists(&state.layers)?;
         let (mut rows, mut bytes) = (0, 0);
         for (old, new) in self.stored().into_iter().zip(generations(Some(state))) {
-            for ((set, holder), shares) in generation::shares([old, new]) {
-                let [old, new] = shares.map(|it| it.unwrap_or(Entries::none()));
+            for ((set, holder), holdings) in generation::holdings([old, new]) {
+                let [old, new] = holdings.map(|entries| entries.unwrap_or(Entries::none()));
                 for edit in new.edits_since(old).filter_map(|(_, edit)| edit) {
                     let reason = if let Edit::Added(hold) = edit { hold.reason() } else { None };
                     rows += 1;
-                    bytes += ROW_BYTES + set.len() + holder.len() + reason.map_or(0, |it| it.len());
+                    bytes +=
+                        ROW_BYTES + set.len() + holder.len() + reason.map_or(0, |text| text.len());
                 }
             }
         }
@@ -94,9 +96,7 @@ impl Store {
     pub fn stage(&mut self, digest: Digest, part: u32, bytes: &[u8], is_last: bool) -> Result<()> {
         // Someone else may be filling the disk too.
         self.check_room(bytes.len() as u64)?;
-        self.without_waiting_for_the_disk(|store| {
-            blobs::write_part(&store.db, digest, part, bytes)
-        })?;
+        self.without_fsync(|store| blobs::write_part(&store.db, digest, part, bytes))?;
         if is_last {
             self.blobs.whole.insert(digest);
         }
@@ -115,9 +115,9 @@ impl Store {
         }
         // Small steps let bans come between. One step writes the least, because pages that are cut
         // off the file never reach the log.
-        let most = self.check_room(2 * LOG_BYTES).is_ok().then_some(4);
-        self.without_waiting_for_the_disk(|store| {
-            let has_deleted = store.blobs.collect(&store.db, &needed, most)?;
+        let max = self.check_room(2 * LOG_BYTES).is_ok().then_some(4);
+        self.without_fsync(|store| {
+            let has_deleted = store.blobs.collect(&store.db, &needed, max)?;
             store.has_freed_pages |= has_deleted;
             if !has_deleted && (store.has_freed_pages || store.has_long_log()) {
                 // Only a checkpoint makes the files smaller.
@@ -131,7 +131,7 @@ impl Store {
     /// Whether the rows of expired entries have become a good share of all, which a sweep goes through.
     pub fn is_worth_sweeping(&self) -> bool {
         let live =
-            generation::shares([None, self.stored()[0]]).into_values().filter_map(|it| it[1]);
+            generation::holdings([None, self.stored()[0]]).into_values().filter_map(|pair| pair[1]);
         self.stale_rows > 0 && self.stale_rows * 8 >= live.map(Entries::singles_len).sum()
     }
 
@@ -144,9 +144,8 @@ impl Store {
             return Ok(false);
         };
         self.has_freed_pages = true;
-        self.sweep = self.without_waiting_for_the_disk(|store| {
-            edits::sweep(&store.db, generation::CURRENT, &saved, &from)
-        })?;
+        self.sweep = self
+            .without_fsync(|store| edits::sweep(&store.db, generation::CURRENT, &saved, &from))?;
         Ok(true)
     }
 
@@ -156,7 +155,7 @@ impl Store {
         log.is_ok_and(|log| log.len() > 2 * LOG_BYTES)
     }
 
-    pub(super) fn without_waiting_for_the_disk<T>(
+    pub(super) fn without_fsync<T>(
         &mut self,
         write: impl FnOnce(&mut Self) -> rusqlite::Result<T>,
     ) -> Result<T> {

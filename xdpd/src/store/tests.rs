@@ -44,10 +44,10 @@ fn assert_holds(dir: &Path, state: &State) {
     assert_eq!((saved.revision, saved.rejected), (state.revision, state.rejected));
     assert!(saved.layers.is_same(&state.layers));
     match (&saved.pending, &state.pending) {
-        (Some(saved), Some(it)) => {
-            assert!(saved.deadline == it.deadline && saved.before.is_same(&it.before))
+        (Some(saved), Some(pending)) => {
+            assert!(saved.deadline == pending.deadline && saved.before.is_same(&pending.before))
         }
-        (saved, it) => assert!(saved.is_none() && it.is_none()),
+        (saved, pending) => assert!(saved.is_none() && pending.is_none()),
     }
 }
 
@@ -55,7 +55,7 @@ fn assert_holds(dir: &Path, state: &State) {
 fn each_save_reads_back_whole() {
     let (dir, mut state) = (tempfile::tempdir().unwrap(), sample());
     let steps: [fn(&mut State); 3] =
-        [|_| (), |it| it.layers.expire(Time::from_millis(i64::MAX)), State::roll_back];
+        [|_| (), |state| state.layers.expire(Time::from_millis(i64::MAX)), State::roll_back];
     for step in steps {
         step(&mut state);
         let mut store = Store::open(dir.path()).unwrap();

@@ -38,12 +38,12 @@ pub struct Connection {
     io: Pin<Box<dyn Io>>,
     peer: Peer,
     deadline: Pin<Box<Sleep>>,
-    _seat: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Connection {
-    pub fn new(io: impl Io, peer: Peer, seat: OwnedSemaphorePermit) -> Self {
-        Self { io: Box::pin(io), peer, deadline: Box::pin(sleep(FIRST_SILENCE)), _seat: seat }
+    pub fn new(io: impl Io, peer: Peer, permit: OwnedSemaphorePermit) -> Self {
+        Self { io: Box::pin(io), peer, deadline: Box::pin(sleep(FIRST_SILENCE)), _permit: permit }
     }
 }
 

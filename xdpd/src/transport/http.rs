@@ -11,8 +11,8 @@ use super::proxy::ProxySettings;
 use super::tls;
 
 /// A client that uses the proxy in the environment, except for the hosts in `NO_PROXY`.
-pub fn client(patience: Duration) -> ConfigBuilder<AgentScope> {
-    let client = direct_client(patience);
+pub fn client(timeout: Duration) -> ConfigBuilder<AgentScope> {
+    let client = direct_client(timeout);
     match ProxySettings::read(std::env::var_os) {
         Some(settings) => client.proxy(settings.proxy.clone()).middleware(settings),
         None => client,
@@ -20,14 +20,14 @@ pub fn client(patience: Duration) -> ConfigBuilder<AgentScope> {
 }
 
 /// A client that uses no proxy. It follows no redirect, and no status is an error.
-pub fn direct_client(patience: Duration) -> ConfigBuilder<AgentScope> {
+pub fn direct_client(timeout: Duration) -> ConfigBuilder<AgentScope> {
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(tls::provider());
     Agent::config_builder()
         .proxy(None)
         .tls_config(tls.build())
-        .timeout_global(Some(patience))
+        .timeout_global(Some(timeout))
         .timeout_resolve(Some(Duration::from_secs(15)))
         .timeout_connect(Some(Duration::from_secs(15)))
         .max_redirects(0)

@@ -10,18 +10,18 @@ use tokio::time::{sleep, timeout};
 /// When it is full the oldest client has to go, so slow ones cannot keep a quick one out.
 pub struct ConnectionLimiter {
     tasks: VecDeque<AbortHandle>,
-    most: usize,
+    max: usize,
     time_limit: Duration,
 }
 
 impl ConnectionLimiter {
-    pub fn new(most: usize, time_limit: Duration) -> Self {
-        Self { tasks: VecDeque::new(), most, time_limit }
+    pub fn new(max: usize, time_limit: Duration) -> Self {
+        Self { tasks: VecDeque::new(), max, time_limit }
     }
 
     pub fn admit(&mut self, work: impl Future<Output: Send> + Send + 'static) {
         self.tasks.retain(|task| !task.is_finished());
-        if self.tasks.len() >= self.most {
+        if self.tasks.len() >= self.max {
             self.tasks.pop_front().inspect(|oldest| oldest.abort());
         }
         self.tasks.push_back(tokio::spawn(timeout(self.time_limit, work)).abort_handle());

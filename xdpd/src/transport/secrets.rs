@@ -18,12 +18,12 @@ fn shown(key: &str, path: &Path) -> String {
 pub fn text(key: &str, path: &Path) -> Result<String, String> {
     let (mut bytes, file) = (Vec::new(), shown(key, path));
     let read =
-        File::open(path).and_then(|it| it.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+        File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| format!("cannot read {file}: {cause}"))? > MAX_BYTES {
         return Err(format!("{file} is over the limit of 1 MiB"));
     }
     let text = xdpd_lists::decode_text(&bytes).map_err(|cause| format!("{file}: {cause}"))?;
-    Some(text.trim().to_owned()).filter(|it| !it.is_empty()).ok_or(format!("{file} is empty"))
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or(format!("{file} is empty"))
 }
 
 pub fn api_key(path: &Path) -> Result<HeaderValue, String> {
@@ -37,8 +37,8 @@ pub fn api_key(path: &Path) -> Result<HeaderValue, String> {
 pub fn headers(path: &Path) -> Result<HeaderMap, String> {
     let (text, mut headers) = (text("headers_file", path)?, HeaderMap::new());
     let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim);
-    for (number, line) in (1..).zip(lines).filter(|(_, it)| !it.is_empty() && !it.starts_with('#'))
-    {
+    let is_header = |line: &str| !line.is_empty() && !line.starts_with('#');
+    for (number, line) in (1..).zip(lines).filter(|(_, line)| is_header(line)) {
         let added = line.split_once(':').and_then(|(name, value)| {
             let name: HeaderName = name.trim().parse().ok()?;
             let value: HeaderValue = value.trim().parse().ok()?;
@@ -56,14 +56,15 @@ pub fn headers(path: &Path) -> Result<HeaderMap, String> {
 pub fn scrub<'a>(message: &str, secrets: impl IntoIterator<Item = &'a str>) -> String {
     // A message may have cut a long one short.
     const ENOUGH: usize = 12;
-    let words = secrets.into_iter().flat_map(|it| it.split([' ', ':'])).filter(|it| it.len() >= 4);
+    let words = secrets.into_iter().flat_map(|secret| secret.split([' ', ':']));
+    let words = words.filter(|word| word.len() >= 4);
     words.fold(message.into(), |message: String, word| {
         let (head, tail) = word.split_at(word.floor_char_boundary(ENOUGH));
         let mut parts = message.split(head);
         let first = parts.next().unwrap_or_default().to_owned();
         parts.fold(first, |text, part| {
             let same = part.chars().zip(tail.chars()).take_while(|(a, b)| a == b);
-            text + "***" + &part[same.map(|it| it.0.len_utf8()).sum::<usize>()..]
+            text + "***" + &part[same.map(|pair| pair.0.len_utf8()).sum::<usize>()..]
         })
     })
 }
@@ -72,11 +73,16 @@ pub fn scrub<'a>(message: &str, secrets: impl IntoIterator<Item = &'a str>) -> S
 pub fn unreadable_secrets(layers: &Layers) -> Vec<String> {
     let configs = layers.sets.values().filter_map(|set| set.config.as_ref());
     let of_sets = configs.flat_map(|config| {
-        let for_feeds = config.feeds.headers_file.as_deref().and_then(|it| headers(it).err());
-        [for_feeds, config.crowdsec.as_ref().and_then(|it| api_key(&it.key_file).err())]
+        let for_feeds = config.feeds.headers_file.as_deref().and_then(|path| headers(path).err());
+        [for_feeds, config.crowdsec.as_ref().and_then(|server| api_key(&server.key_file).err())]
     });
-    let of_fleet = layers.file.fleet.iter().flat_map(|it| {
-        [("ca", &it.ca), ("cert", &it.cert), ("key", &it.key), ("password_file", &it.password_file)]
+    let of_fleet = layers.file.fleet.iter().flat_map(|fleet| {
+        [
+            ("ca", &fleet.ca),
+            ("cert", &fleet.cert),
+            ("key", &fleet.key),
+            ("password_file", &fleet.password_file),
+        ]
     });
     let of_fleet = of_fleet.map(|(key, path)| text(key, path.as_ref()?).err());
     of_sets.chain(of_fleet).flatten().collect()

@@ -65,12 +65,12 @@ impl Drop for SocketLock {
 
 /// Clients beyond the limit wait in the backlog.
 pub async fn accept(listener: UnixListener, connections: mpsc::Sender<Connection>) {
-    let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(seat) = seats.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let (stream, _) = limiter::accept(|| listener.accept()).await;
         let Ok(credentials) = stream.peer_cred() else { continue };
         let peer = Peer::Local { uid: credentials.uid(), pid: credentials.pid() };
-        if connections.send(Connection::new(stream, peer, seat)).await.is_err() {
+        if connections.send(Connection::new(stream, peer, permit)).await.is_err() {
             return;
         }
     }

@@ -34,13 +34,13 @@ const MAX_HANDSHAKES: usize = 128;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
 /// The certificates and clients of one reading of the config.
-pub struct Trust {
+pub struct TlsSettings {
     config: ApiConfig,
     acceptor: TlsAcceptor,
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
-impl Trust {
+impl TlsSettings {
     pub fn load(config: &ApiConfig) -> Result<Self> {
         let blame = |key: &'static str, path: &Path| {
             let path = path.display().to_string();
@@ -60,8 +60,9 @@ impl Trust {
         }
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
             .build()
-            .map_err(|it| bad_ca(&it))?;
-        let chain = certificates(&config.cert).map_err(|it| blame("cert", &config.cert)(&it))?;
+            .map_err(|cause| bad_ca(&cause))?;
+        let chain =
+            certificates(&config.cert).map_err(|cause| blame("cert", &config.cert)(&cause))?;
         let key = PrivateKeyDer::from_pem_file(&config.key).map_err(|cause| bad_key(&cause))?;
         let mut server = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
@@ -78,9 +79,11 @@ impl Trust {
         let (own, issuers) = chain.split_first().ok_or_else(|| refuse(&"no certificate"))?;
         let verified = self.verifier.verify_client_cert(own, issuers, UnixTime::now());
         verified.map_err(|cause| refuse(&cause))?;
-        let subject = Certificate::from_der(own).map_err(|it| refuse(&it))?.tbs_certificate.subject;
+        let subject =
+            Certificate::from_der(own).map_err(|cause| refuse(&cause))?.tbs_certificate.subject;
         let attributes = subject.0.iter().flat_map(|part| part.0.iter());
-        let common_names: Vec<_> = attributes.filter(|it| it.oid == COMMON_NAME).collect();
+        let common_names: Vec<_> =
+            attributes.filter(|attribute| attribute.oid == COMMON_NAME).collect();
         let whole = subject.to_string();
         let is_theirs = |client: &&Client| {
             client.subject == whole
@@ -94,16 +97,16 @@ impl Trust {
 
 /// What a reload has made ready, to be switched to once the policy is in force.
 pub struct Prepared {
-    trust: Option<Arc<Trust>>,
+    trust: Option<Arc<TlsSettings>>,
     listener: Option<Result<TcpListener>>,
 }
 
 #[derive(Default)]
 struct Active {
-    trust: Option<Arc<Trust>>,
+    trust: Option<Arc<TlsSettings>>,
     listener: Option<(SocketAddr, AbortHandle)>,
     problem: Option<String>,
-    seats: HashMap<String, Arc<Semaphore>>,
+    permits: HashMap<String, Arc<Semaphore>>,
 }
 
 impl Active {
@@ -117,13 +120,13 @@ impl Active {
 }
 
 #[derive(Clone)]
-pub struct Remote {
+pub struct TlsListener {
     active: Arc<Mutex<Active>>,
     connections: mpsc::Sender<Connection>,
     runtime: tokio::runtime::Handle,
 }
 
-impl Remote {
+impl TlsListener {
     pub fn new(connections: mpsc::Sender<Connection>, runtime: tokio::runtime::Handle) -> Self {
         Self { active: Arc::default(), connections, runtime }
     }
@@ -145,11 +148,11 @@ impl Remote {
         running: Option<&ApiConfig>,
     ) -> Result<Prepared> {
         let Some(config) = config else { return Ok(Prepared { trust: None, listener: None }) };
-        let trust = Some(Arc::new(Trust::load(config)?));
+        let trust = Some(Arc::new(TlsSettings::load(config)?));
         // Our own listener may be what is in the way of another address on the same port.
         let open = lock(&self.active).listener.as_ref().map(|(address, _)| address.port());
         match (open != Some(config.listen.port())).then(|| bind(config.listen)) {
-            Some(Err(cause)) if running.is_none_or(|it| it.listen != config.listen) => Err(cause),
+            Some(Err(cause)) if running.is_none_or(|old| old.listen != config.listen) => Err(cause),
             listener => Ok(Prepared { trust, listener }),
         }
     }
@@ -195,30 +198,29 @@ impl Remote {
         let mut handshakes = ConnectionLimiter::new(MAX_HANDSHAKES, HANDSHAKE_TIME);
         loop {
             let (stream, _) = limiter::accept(|| listener.accept()).await;
-            handshakes.admit(self.clone().greet(stream));
+            handshakes.admit(self.clone().handshake(stream));
         }
     }
 
-    async fn greet(self, stream: TcpStream) -> Option<()> {
+    async fn handshake(self, stream: TcpStream) -> Option<()> {
         let trust = lock(&self.active).trust.clone()?;
         stream.set_nodelay(true).ok()?;
         let stream = trust.acceptor.accept(stream).await.ok()?;
         let chain: Arc<[_]> = stream.get_ref().1.peer_certificates()?.into();
-        let client = trust
-            .identify(&chain)
-            .inspect_err(|why| tracing::warn!("refused a connection: {}", why.message()))
-            .ok()?;
+        let log = |why: &Status| tracing::warn!("refused a connection: {}", why.message());
+        let client = trust.identify(&chain).inspect_err(log).ok()?;
         let fresh = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        let seats = lock(&self.active).seats.entry(client.subject).or_insert_with(fresh).clone();
-        let seat = seats.try_acquire_owned().ok()?;
-        self.connections.send(Connection::new(stream, Peer::Remote { chain }, seat)).await.ok()
+        let permits =
+            lock(&self.active).permits.entry(client.subject).or_insert_with(fresh).clone();
+        let permit = permits.try_acquire_owned().ok()?;
+        self.connections.send(Connection::new(stream, Peer::Remote { chain }, permit)).await.ok()
     }
 }
 
 fn bind(address: SocketAddr) -> Result<TcpListener> {
     listeners::bind_tcp(address)
         .context(format_args!("cannot listen on {address}"))
-        .map_err(|it| it.at(&["api", "listen"]))
+        .map_err(|cause| cause.at(&["api", "listen"]))
 }
 
 #[allow(

@@ -151,8 +151,10 @@ impl fmt::Display for Change {
             serde_json::to_string(value).unwrap_or_default().chars().take(1000).collect()
         }
         match self {
-            Self::Attach(names, settings) => write!(f, "attach {} {}", some(names), json(settings)),
-            Self::Detach(names) => write!(f, "detach {}", some(names)),
+            Self::Attach(names, settings) => {
+                write!(f, "attach {} {}", short_list(names), json(settings))
+            }
+            Self::Detach(names) => write!(f, "detach {}", short_list(names)),
             Self::DetachAll => write!(f, "detach all"),
             Self::AddRule { rule, .. } => write!(f, "add rule {} {}", rule.name, json(rule)),
             Self::ReplaceRule { rule, .. } => {
@@ -160,7 +162,7 @@ impl fmt::Display for Change {
             }
             Self::DeleteRule(name) => write!(f, "delete rule {name}"),
             Self::AddEntries { set, prefixes, hold, holder, .. } => {
-                write!(f, "add {} to set {set}", some(prefixes))?;
+                write!(f, "add {} to set {set}", short_list(prefixes))?;
                 hold.expiry.map_or(Ok(()), |time| write!(f, " until {time}"))?;
                 if !holder.is_the_operator() {
                     write!(f, " by {}", quoted(holder.shown()))?;
@@ -168,7 +170,7 @@ impl fmt::Display for Change {
                 hold.reason().map_or(Ok(()), |reason| write!(f, " for {}", quoted(reason)))
             }
             Self::RemoveEntries { set, prefixes, holders } => {
-                write!(f, "remove {} from set {set}", some(prefixes))?;
+                write!(f, "remove {} from set {set}", short_list(prefixes))?;
                 holders.name.iter().try_for_each(|holder| write!(f, " by {}", quoted(holder)))
             }
             Self::Follow { set, holder, edits } => {
@@ -194,7 +196,7 @@ impl fmt::Display for Change {
 }
 
 /// The first few, and how many more there are.
-pub fn some(items: &[impl fmt::Display]) -> String {
+pub fn short_list(items: &[impl fmt::Display]) -> String {
     const SHOWN: usize = 8;
     let shown = items.iter().take(SHOWN).join(", ");
     match items.len().saturating_sub(SHOWN) {

@@ -280,8 +280,8 @@ impl<'a> Draft<'a> {
             |name: &&Name| before.sets.contains_key(*name) && !self.layers.sets.contains_key(*name);
         // The file's own references were checked when it was read.
         for rule in &runtime.rules {
-            let set =
-                rule.sets().map(|it| it.1).find(set_was_deleted).map(|name| format!("set {name}"));
+            let set = rule.sets().map(|(_, name)| name).find(set_was_deleted);
+            let set = set.map(|name| format!("set {name}"));
             if let Some(what) = was_deleted(&rule.action).or(set) {
                 let name = &rule.name;
                 bail!(Refused, "{what} is in use by runtime rule {name}; delete that rule first");
@@ -291,7 +291,7 @@ impl<'a> Draft<'a> {
             bail!(Refused, "set {name} is in use by the guard; give it another --exclude first");
         }
         for (name, interface) in &runtime.interfaces {
-            if let Some(what) = interface.actions().iter().find_map(|(_, it)| was_deleted(it)) {
+            if let Some(what) = interface.actions().iter().find_map(|named| was_deleted(named.1)) {
                 bail!(
                     Refused,
                     "{what} is in use by interface {name}; give it another action first"

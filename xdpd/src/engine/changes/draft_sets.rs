@@ -7,7 +7,7 @@ use std::time::Instant;
 use itertools::Itertools;
 use xdpd_lists::Prefix;
 
-use super::change::some;
+use super::change::short_list;
 use super::draft::Draft;
 use xdpd_policy::criteria::inside;
 use xdpd_policy::error::{Result, bail, quoted};
@@ -66,7 +66,7 @@ impl Draft<'_> {
         let added = prefixes.iter().filter(|&&prefix| held.claim(prefix, hold)).count();
         self.receipt.entries += added as u64;
         if !partly_excluded.is_empty() {
-            self.warn(format!("set {name} goes on excluding {}", some(&partly_excluded)));
+            self.warn(format!("set {name} goes on excluding {}", short_list(&partly_excluded)));
         }
         Ok(())
     }
@@ -108,7 +108,7 @@ impl Draft<'_> {
             }
         }
         if !with_narrower.is_empty() {
-            let wider = some(&with_narrower);
+            let wider = short_list(&with_narrower);
             self.warn(format!("set {name} has no entry {wider}; the narrower entries there stay"));
         }
         Ok(())
@@ -143,7 +143,8 @@ impl Draft<'_> {
     ) -> Result<()> {
         let removals = self.recent_edits.since(since, name, holder);
         let held = self.admit(name, holder)?;
-        let checked = max_shrink.map_or(Ok(()), |it| it.check_shrink(held.len(), entries.len()));
+        let checked =
+            max_shrink.map_or(Ok(()), |share| share.check_shrink(held.len(), entries.len()));
         checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
         let mut loaded = entries.clone();
         // A removal that has been undone since, by a rollback or a later load, is not made again.
@@ -165,7 +166,7 @@ impl Draft<'_> {
         }
         self.layers.drop_unowned_sets();
         if !kept.is_empty() {
-            let names = some(&Vec::from_iter(kept));
+            let names = short_list(&Vec::from_iter(kept));
             let advice = "`xdpctl reset --all` lifts them too";
             self.warn(format!("the entries of other holders stay ({names}); {advice}"));
         }

@@ -19,7 +19,7 @@ pub fn cuts_off(
 ) -> Option<String> {
     let is_on_its_way = |name: &&DeviceName| {
         session.is_remote()
-            && host.device(name).is_some_and(|it| host.may_receive(it, session.server.ip()))
+            && host.device(name).is_some_and(|device| host.may_receive(device, session.server.ip()))
     };
     let interfaces = new.interfaces.keys().filter(is_on_its_way).collect_vec();
     let client = session.client.ip();
@@ -37,7 +37,7 @@ pub fn cuts_off(
 
 /// The sets and rules that drop an unbanned source all the same.
 pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<String> {
-    let by_source = policy.rules.iter().filter(|it| it.action.drops() && it.has(Field::Src));
+    let by_source = policy.rules.iter().filter(|rule| rule.action.drops() && rule.has(Field::Src));
     let warning = |prefix: Prefix, rule: &Rule| {
         let name = &rule.name;
         rule.criterion(Field::Src).may_hold(prefix, sets).then_some(())?;
@@ -50,7 +50,7 @@ pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<S
                 ))
             }
             MatchValue::Address(AddressMatch::Block(block)) => {
-                let is_named = block.prefixes().any(|it| it.overlaps(prefix) && it.length() > 0);
+                let is_named = block.prefixes().any(|named| named.overlaps(prefix) && named.length() > 0);
                 is_named.then(|| format!("{prefix} is still dropped by rule {name}, as part of {block}"))
             }
             _ => None,

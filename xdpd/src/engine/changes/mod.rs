@@ -10,7 +10,7 @@ mod recent_edits;
 mod request;
 pub mod review;
 
-pub use change::{Change, some};
+pub use change::{Change, short_list};
 pub use draft::Draft;
 pub use recent_edits::RecentEdits;
 pub use request::{Proposal, Receipt, Request};

@@ -11,7 +11,7 @@ use xdpd_policy::error::{Error, Result, error};
 use xdpd_policy::{DeviceName, Layers, Policy};
 
 pub fn check_required(policy: &Policy, host: &Host) -> Result<()> {
-    for (name, _) in policy.interfaces.iter().filter(|(_, it)| it.is_required()) {
+    for (name, _) in policy.interfaces.iter().filter(|(_, interface)| interface.is_required()) {
         if let Some(cause) = host.absence(name, policy) {
             let cause = error!(Refused, "interface {name} is required, but {cause}");
             return Err(cause.at(&["interfaces", name, "required"]));
@@ -26,7 +26,8 @@ pub fn lost<'a>(
     view: &View,
     host: &Host,
 ) -> Vec<&'a DeviceName> {
-    let is_kept = |name: &DeviceName| new.interfaces.keys().any(|it| host.is_same_device(it, name));
+    let is_kept =
+        |name: &DeviceName| new.interfaces.keys().any(|other| host.is_same_device(other, name));
     let present = old.interfaces.keys().filter(|name| host.device(name).is_some());
     present.filter(|name| view.attached.contains_key(*name) && !is_kept(name)).collect()
 }

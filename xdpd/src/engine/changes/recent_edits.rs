@@ -9,7 +9,7 @@ use xdpd_lists::Prefix;
 use super::change::Change;
 use xdpd_policy::{Holder, HolderFilter, Name};
 
-const LONGEST: Duration = Duration::from_secs(3600);
+const MAX_AGE: Duration = Duration::from_secs(3600);
 /// In prefixes, or about 5 MB. It does not apply while a load is running.
 const MAX_WEIGHT: usize = 1 << 18;
 
@@ -60,7 +60,7 @@ impl RecentEdits {
     pub fn forget_old(&mut self, is_loading: bool) -> bool {
         let before = self.weight;
         while let Some(oldest) = self.records.front()
-            && (oldest.at.elapsed() > LONGEST || !is_loading && self.weight > MAX_WEIGHT)
+            && (oldest.at.elapsed() > MAX_AGE || !is_loading && self.weight > MAX_WEIGHT)
         {
             self.weight -= oldest.weight();
             self.records.pop_front();

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use itertools::Itertools;
 use xdpd_lists::Prefix;
 
-use super::change::{Change, some};
+use super::change::{Change, short_list};
 use super::draft::Draft;
 use super::lockout;
 use super::request::MAX_WARNINGS;
@@ -93,12 +93,13 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
     let added = added.collect_vec();
     let first_of_file = new.first_of_file();
     // A rule with a limit reads like a restriction, so it is worth a word whichever came first.
-    let is_newly_closed = |(name, it): (_, &Interface)| {
-        it.drops_by_default() && !old.interfaces.get(name).is_some_and(Interface::drops_by_default)
+    let is_newly_closed = |(name, interface): (_, &Interface)| {
+        interface.drops_by_default()
+            && !old.interfaces.get(name).is_some_and(Interface::drops_by_default)
     };
     let closes = new.interfaces.iter().any(is_newly_closed);
-    let limiting =
-        (new.guard_rules()..first_of_file).filter(|&it| closes && !new.rules[it].limits.is_empty());
+    let limiting = (new.guard_rules()..first_of_file)
+        .filter(|&index| closes && !new.rules[index].limits.is_empty());
     let to_check = added.iter().copied().chain(limiting).collect_vec();
     if !to_check.is_empty() {
         let rules = Comparison::of(new);
@@ -110,10 +111,16 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         for rule in added.iter().map(|&position| &new.rules[position]) {
             let is_known =
                 |name: &str| new.interfaces.contains_key(name) || new.aliases.contains_key(name);
-            warnings.extend(new.names_in(rule).filter(|it| !is_known(it.1)).map(|(_, name)| {
-                let cause = draft.host.absence(name, new).map(|cause| format!(": {cause}"));
-                format!("rule {}: {name} is not attached{}", rule.name, cause.unwrap_or_default())
-            }));
+            warnings.extend(new.names_in(rule).filter(|named| !is_known(named.1)).map(
+                |(_, name)| {
+                    let cause = draft.host.absence(name, new).map(|cause| format!(": {cause}"));
+                    format!(
+                        "rule {}: {name} is not attached{}",
+                        rule.name,
+                        cause.unwrap_or_default()
+                    )
+                },
+            ));
         }
     }
 
@@ -158,17 +165,16 @@ fn own_subnets(
 ) -> Option<String> {
     let set = draft.layers.sets.get(name)?;
     let devices = policy.interfaces.keys().filter_map(|name| draft.host.device(name));
-    let subnets = devices.flat_map(|device| device.addresses.iter().map(move |it| (device, it.1)));
-    let covered = subnets
-        .filter(|&(_, subnet)| {
-            is_relevant(subnet) && set.exclusion(subnet, &draft.layers.sets).is_none()
-        })
-        .filter_map(|(device, subnet)| {
-            Some(format!("{subnet} of {} (by {})", device.name, set.container(subnet)?.prefix))
-        })
-        .collect_vec();
+    let subnets =
+        devices.flat_map(|device| device.addresses.iter().map(move |address| (device, address.1)));
+    let covered = subnets.filter_map(|(device, subnet)| {
+        let counts = is_relevant(subnet) && set.exclusion(subnet, &draft.layers.sets).is_none();
+        let entry = counts.then(|| set.container(subnet))??;
+        Some(format!("{subnet} of {} (by {})", device.name, entry.prefix))
+    });
+    let covered = covered.collect_vec();
     (!covered.is_empty()).then(|| {
-        let covered = some(&covered);
+        let covered = short_list(&covered);
         format!(
             "set {name} covers this host's own {covered}; list that in exclude under [sets.{name}]"
         )
@@ -182,10 +188,10 @@ fn overrides(layers: &Layers) -> Vec<String> {
         top: &BTreeMap<K, T>,
         file: &BTreeMap<K, T>,
     ) -> Vec<String> {
-        let both =
-            top.iter().filter(|(name, it)| file.contains_key(name) && !it.given().is_empty());
-        both.map(|(name, it)| {
-            format!("{what} {name}: the runtime layer overrides {}", it.given().join(", "))
+        let given = top.iter().filter(|(_, settings)| !settings.given().is_empty());
+        let both = given.filter(|(name, _)| file.contains_key(name));
+        both.map(|(name, settings)| {
+            format!("{what} {name}: the runtime layer overrides {}", settings.given().join(", "))
         })
         .collect()
     }

@@ -6,7 +6,7 @@ use std::task::{Poll, ready};
 use tracing::info;
 
 use super::Engine;
-use super::enforce::{Saving, Way};
+use super::enforce::{Durability, Method};
 use crate::engine::changes::{Change, Receipt};
 use crate::state::{Pending, State};
 use xdpd_policy::error::{Result, bail, error};
@@ -80,7 +80,7 @@ impl Engine {
     pub(super) fn undo_pending(&mut self, next: State) -> Poll<Result<()>> {
         let policy = Arc::new(next.layers.resolve()?);
         let undoes_reload = self.state.awaits_confirmed_reload();
-        ready!(self.enforce(next, policy, &Way::Upkeep, Saving::Later))?;
+        ready!(self.enforce(next, policy, &Method::Upkeep, Durability::Later))?;
         if undoes_reload {
             self.publisher.set_reload_error(Some(rolled_back(&self.state)));
         }

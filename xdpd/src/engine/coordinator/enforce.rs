@@ -16,7 +16,7 @@ use xdpd_dataplane::{Dataplane, Goal, Wait};
 use xdpd_host::nic::Wanted;
 
 /// How packets may see a change.
-pub enum Way {
+pub enum Method {
     /// In place if that is quick, and otherwise as upkeep.
     EntryByEntry,
     /// All at once, and with an error unless these interfaces end up attached.
@@ -28,7 +28,7 @@ pub enum Way {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Saving {
+pub enum Durability {
     /// The change is refused unless it is durable.
     Required,
     /// The disk catches up when it can.
@@ -44,22 +44,22 @@ impl Engine {
         &mut self,
         state: State,
         policy: Arc<Policy>,
-        way: &Way,
-        saving: Saving,
+        method: &Method,
+        durability: Durability,
     ) -> Poll<Result<()>> {
         let has_failed_in_place = self.has_turn && self.dataplane.is_preparing();
-        if matches!(way, Way::EntryByEntry)
+        if matches!(method, Method::EntryByEntry)
             && !has_failed_in_place
             && let Some(edits) = self.dataplane.edits_towards(&state.layers.sets)
         {
             let mut fits = true;
-            let (is_in_force, outcome) = self.save_after(&state, saving, |dataplane| {
+            let (is_in_force, outcome) = self.save_after(&state, durability, |dataplane| {
                 fits = dataplane.edit(&state.layers.sets, &edits);
                 fits.then_some(()).ok_or_else(|| error!(Failed, "it takes a new table"))
             });
             if fits {
                 let in_force = is_in_force.then_some((state, policy));
-                return Poll::Ready(self.conclude(in_force, outcome, way, saving));
+                return Poll::Ready(self.conclude(in_force, outcome, method, durability));
             }
         }
         if !self.has_turn {
@@ -68,38 +68,40 @@ impl Engine {
         self.refresh_devices()?;
         let (policy, none) = (self.host.current().with_aliases(policy), BTreeSet::new());
         let (required, is_requested) =
-            if let Way::Requested(it) = way { (it, true) } else { (&none, false) };
-        ready!(self.set_nics(&policy, is_requested, saving))?;
+            if let Method::Requested(names) = method { (names, true) } else { (&none, false) };
+        ready!(self.set_nics(&policy, is_requested, durability))?;
         self.last_runs.preset_nics(&policy, &mut self.host);
         // What a driver refuses is explained by its settings as they are now.
         self.refresh_devices()?;
         let (host, last_runs) = (&self.host.current().clone(), &self.last_runs.runs().clone());
-        let (sets, renews_sets) = (&state.layers.sets, matches!(way, Way::Renewal));
+        let (sets, renews_sets) = (&state.layers.sets, matches!(method, Method::Renewal));
         let goal =
             Goal { policy: &policy, sets, host, last_runs, required, is_requested, renews_sets };
         let plan = ready!(self.dataplane.prepare(&goal))?;
-        let (is_in_force, outcome) = self.save_after(&state, saving, |it| it.swap(&goal, plan));
+        let (is_in_force, outcome) =
+            self.save_after(&state, durability, |dataplane| dataplane.swap(&goal, plan));
         if !is_in_force {
             // If the disk refused first, nothing else has the plan's programs swept up.
             self.dataplane.discard(());
         }
         self.announce_links();
         self.storage.note_garbage();
-        Poll::Ready(self.conclude(is_in_force.then_some((state, policy)), outcome, way, saving))
+        let in_force = is_in_force.then_some((state, policy));
+        Poll::Ready(self.conclude(in_force, outcome, method, durability))
     }
 
     /// Also tells whether the work was done, which it may have been though the commit failed.
     fn save_after(
         &mut self,
         state: &State,
-        saving: Saving,
+        durability: Durability,
         work: impl FnOnce(&mut Dataplane) -> Result<()>,
     ) -> (bool, Result<()>) {
         let mut is_done = false;
         let work = || work(&mut self.dataplane).map(|()| is_done = true);
-        let outcome = match saving {
-            Saving::Required => self.storage.store().save_after(state, work),
-            Saving::Later => work(),
+        let outcome = match durability {
+            Durability::Required => self.storage.store().save_after(state, work),
+            Durability::Later => work(),
         };
         (is_done, outcome)
     }
@@ -109,21 +111,22 @@ impl Engine {
         &mut self,
         in_force: Option<(State, Arc<Policy>)>,
         outcome: Result<()>,
-        way: &Way,
-        saving: Saving,
+        method: &Method,
+        durability: Durability,
     ) -> Result<()> {
         if outcome.is_err() {
             self.storage.note_garbage();
         }
         let Some((state, policy)) = in_force else { return outcome };
         let is_unchanged = self.storage.is_saved() && state.revision == self.state.revision;
-        self.storage.set_saved(saving == Saving::Required && outcome.is_ok() || is_unchanged);
+        self.storage
+            .set_saved(durability == Durability::Required && outcome.is_ok() || is_unchanged);
         let mut old = std::mem::replace(&mut self.state, state);
         let old_policy = std::mem::replace(&mut self.policy, policy);
         self.history.record(&self.state.layers.sets);
-        let way = if matches!(way, Way::EntryByEntry) { way } else { &Way::Upkeep };
+        let method = if matches!(method, Method::EntryByEntry) { method } else { &Method::Upkeep };
         let Err(cause) = outcome else {
-            if matches!(way, Way::Upkeep) {
+            if matches!(method, Method::Upkeep) {
                 self.last_runs.record(&self.policy, self.host.current(), &self.view);
                 self.dataplane.discard((old, old_policy));
             }
@@ -132,8 +135,9 @@ impl Engine {
         // A commit that failed for another cause than room may yet be on the disk. A revision that
         // differs makes sure that the next save writes over it.
         old.revision += u64::from(cause.kind != Kind::Exhausted) * 2;
-        let undone = self
-            .wait_for(|engine| engine.enforce(old.clone(), old_policy.clone(), way, Saving::Later));
+        let undone = self.wait_for(|engine| {
+            engine.enforce(old.clone(), old_policy.clone(), method, Durability::Later)
+        });
         self.catch_up_on_disk();
         // What cannot be undone stays, and is reported as not yet durable.
         undone.map_or(Ok(()), |()| Err(cause))
@@ -178,10 +182,10 @@ impl Engine {
         &mut self,
         policy: &Policy,
         is_requested: bool,
-        saving: Saving,
+        durability: Durability,
     ) -> Poll<Result<()>> {
         let (host, prober) = self.host.with_prober();
-        let (wanted, needs_disk) = (Wanted::of(policy, host), saving == Saving::Required);
+        let (wanted, needs_disk) = (Wanted::of(policy, host), durability == Durability::Required);
         let error = self.nics.set(&wanted, host, prober, self.storage.store(), needs_disk);
         error.map(|error| error.filter(|_| is_requested).map_or(Ok(()), Err))
     }

@@ -11,7 +11,7 @@ use xdpd_policy::error::{Result, error};
 use xdpd_policy::{Set, Sets, Time};
 
 use super::Engine;
-use super::enforce::{Saving, Way};
+use super::enforce::{Durability, Method};
 use crate::state::{Pending, State};
 use crate::threads::lock;
 
@@ -33,7 +33,7 @@ impl Engine {
         let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
         let count = next.layers.expire_entries(Time::now(), SLICE);
         if count != 0 {
-            ready!(self.enforce_expiry(next, count, &Way::EntryByEntry))?;
+            ready!(self.enforce_expiry(next, count, &Method::EntryByEntry))?;
         }
         Poll::Ready(Ok(count == SLICE))
     }
@@ -41,9 +41,9 @@ impl Engine {
     /// Whether a new table would be quicker than ending the due entries one by one.
     pub fn is_mass_due(&self) -> bool {
         let (sets, now) = (&self.state.layers.sets, Time::now());
-        let most = MIN_MASS + sets.values().map(Set::len).sum::<usize>() / 64;
+        let max = MIN_MASS + sets.values().map(Set::len).sum::<usize>() / 64;
         let holders = sets.values().flat_map(Set::holders);
-        holders.flat_map(|(_, entries)| entries.due(now)).nth(most).is_some()
+        holders.flat_map(|(_, entries)| entries.due(now)).nth(max).is_some()
     }
 
     /// A turn, which has the entries ended in a copy of the sets while bans go on.
@@ -66,12 +66,12 @@ impl Engine {
         source.clone_from(&self.state.layers.sets);
         let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
         next.layers.sets.clone_from(sets);
-        self.enforce_expiry(next, *count, &Way::Renewal)
+        self.enforce_expiry(next, *count, &Method::Renewal)
     }
 
-    fn enforce_expiry(&mut self, next: State, count: usize, way: &Way) -> Poll<Result<()>> {
+    fn enforce_expiry(&mut self, next: State, count: usize, method: &Method) -> Poll<Result<()>> {
         let was_saved = self.storage.is_saved();
-        ready!(self.enforce(next, self.policy.clone(), way, Saving::Later))?;
+        ready!(self.enforce(next, self.policy.clone(), method, Durability::Later))?;
         if was_saved {
             self.storage.store().note_expiry(&self.state.layers.sets, count);
         }
@@ -94,7 +94,7 @@ impl Engine {
             next.layers.expire_rules(Time::now());
             if !next.layers.resolves_like(&self.state.layers) {
                 let policy = Arc::new(next.layers.resolve()?);
-                ready!(self.enforce(next, policy, &Way::Upkeep, Saving::Later))?;
+                ready!(self.enforce(next, policy, &Method::Upkeep, Durability::Later))?;
             }
         }
         self.catch_up_on_disk();

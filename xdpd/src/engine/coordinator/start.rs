@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::Engine;
 use super::confirm::rolled_back;
-use super::enforce::{Saving, Way};
+use super::enforce::{Durability, Method};
 use crate::config::{self, Source};
 use crate::engine::changes::{Draft, RecentEdits, presence, review};
 use crate::engine::parts::{HostTracker, LastRunLog, Nics, Publisher, Storage};
@@ -109,7 +109,7 @@ impl Engine {
         let draft = Draft::new(&engine.state.layers, engine.host.current(), &engine.recent_edits);
         let subnets = review::all_own_subnets(&draft, &engine.policy);
         let absences = draft.host.absences_in_rules(&engine.policy);
-        subnets.iter().chain(&absences).for_each(|it| warn!("{}", one_line(it)));
+        subnets.iter().chain(&absences).for_each(|warning| warn!("{}", one_line(warning)));
         engine.publish();
         Ok(engine)
     }
@@ -119,7 +119,9 @@ impl Engine {
     fn check_for_losses(&mut self, stored: &State, next: &State) -> Result<()> {
         let hindrance = match stored.layers.to_fetch_before(&next.layers).first() {
             Some(name) => Some(format!("the config waits for the first list of set {name}")),
-            None => self.check_interfaces(&stored.layers, &next.layers).err().map(|it| it.message),
+            None => {
+                self.check_interfaces(&stored.layers, &next.layers).err().map(|cause| cause.message)
+            }
         };
         if let Some(cause) = hindrance {
             self.waiting_config = Some(next.layers.clone());
@@ -153,8 +155,9 @@ impl Engine {
     /// A missing device or CPU is no reason to leave the other interfaces unprotected.
     fn begin_with(&mut self, state: State) -> Result<()> {
         let policy = Arc::new(state.layers.resolve()?);
-        let outcome = self
-            .wait_for(|it| it.enforce(state.clone(), policy.clone(), &Way::Upkeep, Saving::Later));
+        let outcome = self.wait_for(|engine| {
+            engine.enforce(state.clone(), policy.clone(), &Method::Upkeep, Durability::Later)
+        });
         self.wait_for(Self::settle);
         outcome
     }

@@ -9,9 +9,9 @@ use xdpd_policy::{DeviceName, Policy, Time};
 
 use super::Engine;
 use super::confirm::{add_bans, rolled_back};
-use super::enforce::{Saving, Way};
+use super::enforce::{Durability, Method};
 use crate::config;
-use crate::engine::changes::{Change, Draft, Proposal, Receipt, Request, some};
+use crate::engine::changes::{Change, Draft, Proposal, Receipt, Request, short_list};
 use crate::engine::changes::{lockout, presence, review};
 use crate::state::State;
 
@@ -19,7 +19,7 @@ impl Engine {
     pub fn transact(&mut self, request: &mut Request) -> Poll<Result<Receipt>> {
         let outcome = ready!(self.try_transact(request));
         let Request { caller, changes, .. } = &*request;
-        let what = one_line(&some(changes));
+        let what = one_line(&short_list(changes));
         match &outcome {
             _ if request.dry_run || request.is_automatic => {}
             Ok(receipt) => {
@@ -45,7 +45,7 @@ impl Engine {
         if !std::mem::replace(&mut request.is_begun, true)
             && request.changes.iter().any(Change::concerns_the_host)
         {
-            self.nics.distrust();
+            self.nics.mark_stale();
             self.refresh_host()?;
         } else if !only_edits {
             self.refresh_devices()?;
@@ -53,31 +53,33 @@ impl Engine {
         if let Some(table) = request.prebuilt.take() {
             self.dataplane.accept_sets(*table);
         }
-        let proposal = match request.proposal.take().filter(|it| self.is_still_basis_of(it)) {
-            Some(proposal) => *proposal,
-            None => self.propose(request)?,
-        };
+        let proposal =
+            match request.proposal.take().filter(|earlier| self.is_still_basis_of(earlier)) {
+                Some(proposal) => *proposal,
+                None => self.propose(request)?,
+            };
         // A wait for confirmation must not run while a table is being built.
         let may_keep = request.is_single_edit() && request.confirm_seconds == 0;
         request.proposal = may_keep.then(|| Box::new(proposal.clone()));
         let Proposal { mut receipt, next, policy, required } = proposal;
         if let Some(next) = next {
-            let way = match request.is_automatic {
+            let method = match request.is_automatic {
                 _ if request.is_single_edit() && Arc::ptr_eq(&policy, &self.policy) => {
-                    Way::EntryByEntry
+                    Method::EntryByEntry
                 }
-                true => Way::Upkeep,
-                false => Way::Requested(required),
+                true => Method::Upkeep,
+                false => Method::Requested(required),
             };
             let cannot_wait =
                 request.is_automatic || request.changes.iter().all(Change::only_removes);
-            let saving = if cannot_wait { Saving::Later } else { Saving::Required };
+            let durability = if cannot_wait { Durability::Later } else { Durability::Required };
             let before = self.view.clone();
-            ready!(self.enforce(next, policy, &way, saving))?;
-            let now = self.snapshot();
+            ready!(self.enforce(next, policy, &method, durability))?;
+            let snapshot = self.snapshot();
             let is_new = |name: &&DeviceName| !before.attached.contains_key(*name);
             for name in self.view.attached.keys().filter(is_new) {
-                receipt.warnings.extend(now.fallback(name).map(|why| format!("{name} is {why}")));
+                let fallback = snapshot.fallback(name);
+                receipt.warnings.extend(fallback.map(|why| format!("{name} is {why}")));
             }
         }
         if !request.dry_run {
@@ -138,8 +140,9 @@ impl Engine {
         receipt.cuts_off.clone_from(&cut_off);
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
         // A ban that the pending change happens to make too must still outlast its rollback.
+        let pending = self.state.pending.as_ref();
         let outlives =
-            self.state.pending.as_ref().is_some_and(|it| add_bans(&mut it.before.clone(), changes));
+            pending.is_some_and(|pending| add_bans(&mut pending.before.clone(), changes));
         receipt.changed = must_attach || outlives || !layers.is_same(&self.state.layers);
         if !receipt.changed || request.dry_run {
             return Ok(Proposal { receipt, next: None, policy, required });

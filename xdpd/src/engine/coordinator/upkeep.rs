@@ -7,7 +7,7 @@ use xdpd_policy::Layers;
 use xdpd_policy::error::Result;
 
 use super::Engine;
-use super::enforce::{Saving, Way};
+use super::enforce::{Durability, Method};
 use crate::engine::changes::{Change, Request, presence};
 use crate::engine::parts::Chore;
 
@@ -16,7 +16,7 @@ impl Engine {
     pub fn renew_sets(&mut self) -> Poll<Result<()>> {
         if self.dataplane.has_worn_sets() {
             let (state, policy) = (self.state.clone(), self.policy.clone());
-            ready!(self.enforce(state, policy, &Way::Renewal, Saving::Later))?;
+            ready!(self.enforce(state, policy, &Method::Renewal, Durability::Later))?;
             self.publish();
         }
         Poll::Ready(Ok(()))
@@ -48,9 +48,9 @@ impl Engine {
             || self.dataplane.is_outdated(&host)
             || (retry || may_attach) && self.dataplane.was_refused(&host)
         {
-            ready!(self.enforce(self.state.clone(), policy, &Way::Upkeep, Saving::Later))?;
+            ready!(self.enforce(self.state.clone(), policy, &Method::Upkeep, Durability::Later))?;
         } else {
-            ready!(self.set_nics(&policy, false, Saving::Later))?;
+            ready!(self.set_nics(&policy, false, Durability::Later))?;
             self.dataplane.follow_routes(&host);
             self.last_runs.record(&self.policy, &host, &self.view);
         }

@@ -49,7 +49,7 @@ impl Nics {
     }
 
     /// Has every setting read again, in case someone else has changed it.
-    pub fn distrust(&mut self) {
+    pub fn mark_stale(&mut self) {
         self.attempts.values_mut().for_each(|attempt| attempt.is_current = false);
     }
 

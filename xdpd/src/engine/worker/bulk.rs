@@ -34,19 +34,19 @@ impl Handle {
     ) -> Result<Receipt> {
         let _one_at_a_time = lock(&self.shared.bulk);
         complete(&mut request, &self.snapshot().state.layers)?;
-        let now = self.snapshot();
-        let mut draft = Draft::new(&now.state.layers, &now.host, &now.recent_edits);
+        let snapshot = self.snapshot();
+        let mut draft = Draft::new(&snapshot.state.layers, &snapshot.host, &snapshot.recent_edits);
         // If this fails, so will the engine's own attempt, which also logs it.
         let is_sound = request.changes.iter().all(|change| draft.apply(change).is_ok())
-            && draft.layers.check_capacities(&now.policy).is_ok();
-        if is_sound && !request.dry_run && !draft.layers.has_same_entries(&now.state.layers) {
+            && draft.layers.check_capacities(&snapshot.policy).is_ok();
+        if is_sound && !request.dry_run && !draft.layers.has_same_entries(&snapshot.state.layers) {
             // What only removes goes ahead on a full disk, and its save is tried afterwards.
             if !request.changes.iter().all(Change::only_removes) {
                 self.stage_lists(&draft.layers)?;
             }
             request.prebuilt = Some(Box::new(xdpd_dataplane::build_sets(&draft.layers.sets)?));
         }
-        let (added, removed) = turnover(&now.state.layers, &draft.layers);
+        let (added, removed) = count_added_and_removed(&snapshot.state.layers, &draft.layers);
         drop(draft);
         self.transact_blocking(request).map(|receipt| Receipt { added, removed, ..receipt })
     }
@@ -84,7 +84,7 @@ impl Handle {
 }
 
 /// How many entries come, and how many go.
-fn turnover(before: &Layers, after: &Layers) -> (u64, u64) {
+fn count_added_and_removed(before: &Layers, after: &Layers) -> (u64, u64) {
     let (none, mut counts) = (Set::default(), (0, 0));
     for name in before.sets.keys().merge(after.sets.keys()).dedup() {
         let [old, new] = [before, after].map(|layers| layers.sets.get(name).unwrap_or(&none));

@@ -74,7 +74,8 @@ impl Handle {
         let task = move |engine: &mut Engine| {
             job(engine).map(|outcome| {
                 let sender = sender.take();
-                Box::new(move |_: &mut Engine| drop(sender.map(|it| it.send(outcome)))) as Reply
+                Box::new(move |_: &mut Engine| drop(sender.map(|sender| sender.send(outcome))))
+                    as Reply
             })
         };
         let _ = self.jobs.send(kind(Box::new(task)));
@@ -102,9 +103,8 @@ impl Handle {
     /// One in which the host is as it is now. Blocks.
     pub fn fresh_snapshot(&self) -> Result<Arc<Snapshot>> {
         self.call_blocking(Engine::refresh_host)?;
-        self.send(Job::InTurn, |engine| engine.follow_host(false))
-            .blocking_recv()
-            .map_err(stopping)??;
+        let answer = self.send(Job::InTurn, |engine| engine.follow_host(false));
+        answer.blocking_recv().map_err(stopping)??;
         Ok(self.snapshot())
     }
 

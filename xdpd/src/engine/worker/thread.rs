@@ -99,7 +99,7 @@ impl Worker {
             }
             let mut wait = self.next_tick.saturating_duration_since(Instant::now());
             if !self.is_stopping {
-                wait = wait.min(self.tend(is_tick));
+                wait = wait.min(self.do_due_work(is_tick));
             }
             // After the garbage, whose removal may need the last of the disk's room.
             if is_tick {
@@ -171,7 +171,7 @@ impl Worker {
     ) {
         if !self.turns.has(chore) {
             let report = move |outcome| {
-                Box::new(move |it: &mut Engine| it.report_upkeep(chore, outcome)) as Reply
+                Box::new(move |engine: &mut Engine| engine.report_upkeep(chore, outcome)) as Reply
             };
             self.turns.push(Box::new(move |engine| work(engine).map(report)), Some(chore));
         }
@@ -205,7 +205,7 @@ impl Worker {
     }
 
     /// Does a slice of what is due, and returns how long it is until there is more.
-    fn tend(&mut self, is_tick: bool) -> Duration {
+    fn do_due_work(&mut self, is_tick: bool) -> Duration {
         let mut wait = self.expire_entries();
         // What has failed is tried again only once in a tick.
         let [may_expire, may_renew] = [Chore::ExpirePolicy, Chore::RenewSets]
@@ -240,7 +240,7 @@ impl Worker {
         // After a failure, which may be for want of memory, slices do the work.
         if !self.engine.publisher.has_failed(Chore::ExpireEntries) && self.engine.is_mass_due() {
             let mut progress = None;
-            self.add_chore(Chore::ExpireEntries, move |it| it.expire_mass(&mut progress));
+            self.add_chore(Chore::ExpireEntries, move |engine| engine.expire_mass(&mut progress));
             return TICK;
         }
         let until = Instant::now() + std::mem::take(&mut self.jobs_took);
@@ -254,7 +254,7 @@ impl Worker {
                 self.engine.report_upkeep(Chore::ExpireEntries, outcome.map(drop))
             }
             Poll::Pending => {
-                self.add_chore(Chore::ExpireEntries, |it| it.expire_entries().map_ok(drop))
+                self.add_chore(Chore::ExpireEntries, |engine| engine.expire_entries().map_ok(drop))
             }
         }
         self.next_expiry = Instant::now() + EXPIRY_PAUSE;

@@ -40,7 +40,7 @@ impl Turns {
     }
 
     pub fn has(&self, chore: Chore) -> bool {
-        self.queue.iter().any(|it| it.1 == Some(chore))
+        self.queue.iter().any(|turn| turn.1 == Some(chore))
     }
 
     pub fn len(&self) -> usize {

@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_micros(100);
 const FLUSH_TIME: Duration = Duration::from_millis(2);
 /// After this long with an empty queue, more packets are unlikely to provide the proof.
 const QUIET_TIME: Duration = Duration::from_millis(10);
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// While packets keep coming, GRO is flushed every 64, of whatever is a tick old.
 const GRO_AGE: Duration = Duration::from_micros(1100);
 const GRO_PACKETS: u64 = 64 + 2 * CPUMAP_BULK as u64;
@@ -64,7 +64,7 @@ impl Drain<'_> {
     fn wait_for_thread(&self, packets: u64) -> Option<bool> {
         let start = Instant::now();
         let mut last = (self.processed()?, start);
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             let processed = self.processed()?;
             if processed >= packets {
                 return Some(false);

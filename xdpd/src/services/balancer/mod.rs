@@ -36,8 +36,8 @@ pub struct Balancer {
 impl Service for Balancer {
     const NAME: &str = "balancer";
 
-    fn is_wanted(&self, now: &Snapshot) -> bool {
-        self.grace.is_some() && now.policy.adaptive_pools().next().is_some()
+    fn is_wanted(&self, snapshot: &Snapshot) -> bool {
+        self.grace.is_some() && snapshot.policy.adaptive_pools().next().is_some()
     }
 
     async fn run(self: Arc<Self>) -> Result<()> {
@@ -114,17 +114,17 @@ impl Watched {
                 break;
             }
             let after = ledger.steering.read(pool.slot);
-            let is_idle = |at: usize| {
+            let is_idle = |index: usize| {
                 is_drained
-                    && after[at] == before[at]
-                    && before[at].cpu() == donor
-                    && !moved.contains(&at)
+                    && after[index] == before[index]
+                    && before[index].cpu() == donor
+                    && !moved.contains(&index)
             };
             let moves = self.plan.moves(donor, is_idle);
-            for &(at, to) in &moves {
-                if ledger.steering.move_if_idle(pool.slot, at, before[at], to) {
-                    self.plan.buckets[at].cpu = to;
-                    moved.insert(at);
+            for &(index, to) in &moves {
+                if ledger.steering.move_if_idle(pool.slot, index, before[index], to) {
+                    self.plan.buckets[index].cpu = to;
+                    moved.insert(index);
                 }
             }
             // Each gets one try before any gets a second.

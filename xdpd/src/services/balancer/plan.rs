@@ -70,8 +70,9 @@ impl Plan {
     pub fn donors(&mut self) -> Vec<u32> {
         let fair = self.fair_load();
         let threshold = if self.is_moving { STOP } else { START };
-        let load =
-            |(cpu, load): (u32, f64)| (cpu, self.active.get(&cpu).map_or(f64::MAX, |it| load / it));
+        let load = |(cpu, load): (u32, f64)| {
+            (cpu, self.active.get(&cpu).map_or(f64::MAX, |weight| load / weight))
+        };
         let loads = self.loads().into_iter().map(load).sorted_by(|a, b| b.1.total_cmp(&a.1));
         // At low rates, chance alone makes the loads differ by about their square root.
         let over = loads.filter(|&(_, load)| load > fair * threshold + 3.0 * fair.sqrt());
@@ -89,10 +90,10 @@ impl Plan {
         let (mut loads, mut counts) = (self.loads(), self.counts());
         let is_leaving = !self.active.contains_key(&donor);
         let weight = |cpu: u32| self.active.get(&cpu).copied().unwrap_or(1.0);
-        let own =
-            self.buckets.iter().enumerate().filter(|(at, it)| it.cpu == donor && can_move(*at));
+        let buckets = self.buckets.iter().enumerate();
+        let own = buckets.filter(|(index, bucket)| bucket.cpu == donor && can_move(*index));
         let mut moves = Vec::new();
-        for (at, bucket) in own.sorted_by(|a, b| b.1.rate.total_cmp(&a.1.rate)) {
+        for (index, bucket) in own.sorted_by(|a, b| b.1.rate.total_cmp(&a.1.rate)) {
             let others = self.active.keys().copied().filter(|&cpu| cpu != donor);
             let to = if bucket.rate < UNUSED {
                 // Unused buckets are where new flows land, so they are spread by number.
@@ -110,7 +111,7 @@ impl Plan {
                 *loads.entry(cpu).or_default() += f64::from(sign) * bucket.rate;
                 *counts.entry(cpu).or_default() += sign;
             }
-            moves.push((at, to));
+            moves.push((index, to));
         }
         moves
     }
@@ -145,7 +146,7 @@ mod tests {
         plan.scale(cpus, 1000.0, &BTreeSet::new());
         let moves = plan.donors().into_iter().map(|donor| {
             let moves = plan.moves(donor, &can_move);
-            moves.iter().for_each(|&(at, to)| plan.buckets[at].cpu = to);
+            moves.iter().for_each(|&(index, to)| plan.buckets[index].cpu = to);
             moves.len()
         });
         moves.sum()
@@ -155,7 +156,7 @@ mod tests {
     fn a_busy_bucket_stays_and_its_neighbours_move() {
         let mut plan =
             plan([(0, 40_000.0)].into_iter().chain([(0, 500.0); 100]).chain([(1, 100.0); 100]));
-        round(&mut plan, &[0, 1], |at| at != 0);
+        round(&mut plan, &[0, 1], |index| index != 0);
         assert_eq!(plan.buckets[0].cpu, 0);
         assert!((plan.loads()[&0] - 50_000.0).abs() <= 500.0, "{:?}", plan.loads());
         assert_eq!((0..100).map(|_| round(&mut plan, &[0, 1], |_| true)).sum::<usize>(), 0);
@@ -164,7 +165,7 @@ mod tests {
     #[test]
     fn cpus_rest_when_idle_and_wake_under_load() {
         let cpus = [2, 5, 9];
-        let mut plan = plan((0..300).map(|at| (cpus[at % 3], 0.1)));
+        let mut plan = plan((0..300).map(|index| (cpus[index % 3], 0.1)));
         for _ in 0..2 * REST_ROUNDS {
             round(&mut plan, &cpus, |_| true);
         }
@@ -184,7 +185,7 @@ mod tests {
     #[test]
     fn a_load_between_the_two_thresholds_changes_nothing() {
         for used in [1, 2] {
-            let mut plan = plan((0..100).map(|at| (at % used, 6.0)));
+            let mut plan = plan((0..100).map(|index| (index % used, 6.0)));
             assert_eq!((0..200).map(|_| round(&mut plan, &[0, 1], |_| true)).sum::<usize>(), 0);
         }
     }

@@ -12,7 +12,7 @@ use xdpd_lists::Prefix;
 use xdpd_policy::error::{Result, bail};
 use xdpd_policy::{Hold, Holder, Name, Oversight, Reason, Rule, Seconds, Time};
 
-use crate::engine::{Change, Handle, Request, some};
+use crate::engine::{Change, Handle, Request, short_list};
 
 /// Of all limits together. Sources can be forged, so nothing else would bound them.
 const MAX_BANS: usize = 65_536;
@@ -31,8 +31,8 @@ impl Bans {
         let by_limit = events.iter().into_group_map_by(|(_, event)| (event.rule, event.limit));
         for ((_, limit), events) in by_limit {
             let (rule, position) = (&events[0].0, usize::from(limit).wrapping_sub(1));
-            let sources =
-                events.iter().filter_map(|(_, it)| address(it.packet.traits, it.packet.src));
+            let packets = events.iter().map(|(_, event)| &event.packet);
+            let sources = packets.filter_map(|packet| address(packet.traits, packet.src));
             if let Err(cause) = self.ban(engine, rule, position, sources)
                 && self.warned_at.is_none_or(|at| at.elapsed() > WARNING_PAUSE)
             {
@@ -52,14 +52,14 @@ impl Bans {
     ) -> Result<()> {
         let Some(limit) = rule.limits.get(position) else { return Ok(()) };
         let Some(Seconds(seconds)) = limit.ban else { return Ok(()) };
-        let now = engine.snapshot();
-        let block = &now.state.layers.sets[&Name::block()];
+        let snapshot = engine.snapshot();
+        let block = &snapshot.state.layers.sets[&Name::block()];
         let is_open = |&source: &Prefix| {
-            block.exclusion(source, &now.state.layers.sets).is_none()
+            block.exclusion(source, &snapshot.state.layers.sets).is_none()
                 && block.container(source).is_none()
         };
         let mut prefixes =
-            sources.filter(is_open).map(|it| limit.around(it)).unique().collect_vec();
+            sources.filter(is_open).map(|source| limit.around(source)).unique().collect_vec();
         let room = MAX_BANS.saturating_sub(block.bans_by_limits());
         if room == 0 && !prefixes.is_empty() {
             bail!(
@@ -82,13 +82,13 @@ impl Bans {
         engine.transact_blocking(Request::automatic(change))?;
         self.unlogged.entry((rule.name.clone(), seconds)).or_default().extend(&prefixes);
         // Or the first packet after the ban, or after an unban, would bring the next one.
-        now.view.refill(rule, position, &prefixes)
+        snapshot.view.refill(rule, position, &prefixes)
     }
 
     /// Called every second, so that a flood of bans makes few lines.
     pub fn sum_up(&mut self) {
         for ((rule, seconds), prefixes) in std::mem::take(&mut self.unlogged) {
-            info!("rule {rule} has banned {} for {}", some(&prefixes), Seconds(seconds));
+            info!("rule {rule} has banned {} for {}", short_list(&prefixes), Seconds(seconds));
         }
     }
 }

@@ -12,7 +12,7 @@ use xdpd_guard::address;
 use xdpd_policy::{Name, Proto, Rule, TcpFlags};
 
 use crate::engine::Snapshot;
-use crate::insight::records::station;
+use crate::insight::records::mac_address;
 use xdpd_dataplane::Reports;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -23,16 +23,19 @@ const TCP_FLAGS_BYTE: usize = 13;
 pub struct Log(BTreeMap<u16, (Name, Instant)>);
 
 impl Log {
-    pub fn write(&mut self, now: &Snapshot, rule: &Rule, event: &Event) {
+    pub fn write(&mut self, snapshot: &Snapshot, rule: &Rule, event: &Event) {
         self.0.insert(event.rule, (rule.name.clone(), Instant::now()));
-        let slots = &now.view.placement.device_slots;
-        let interface = slots.iter().find(|it| *it.1 == u32::from(event.interface)).map(|it| it.0);
+        let slots = &snapshot.view.placement.device_slots;
+        let interface =
+            slots.iter().find(|entry| *entry.1 == u32::from(event.interface)).map(|entry| entry.0);
         let action = if event.limit != 0 { "drop".into() } else { rule.action.to_string() };
         let (packet, is_over_limit) = (&event.packet, (event.limit != 0).then_some(true));
         let (is_ip, transport) =
             (packet.traits & Packet::IP != 0, bytemuck::bytes_of(&packet.transport_header));
-        let end =
-            |bits| address(packet.traits, bits).map_or_else(|| station(bits), |it| it.to_string());
+        let end = |bits| {
+            address(packet.traits, bits)
+                .map_or_else(|| mac_address(bits), |address| address.to_string())
+        };
         let port = |number| Some(number).filter(|_| packet.sport != NO_SHORT);
         let has = |traits| packet.traits & traits != 0;
         let flags = || TcpFlags::names_of(transport[TCP_FLAGS_BYTE]).join(",");
@@ -59,9 +62,8 @@ impl Log {
 
     /// Gives the count that no later line has come to carry.
     pub fn sum_up(&mut self, reports: &Reports) {
-        for (slot, (rule, _)) in
-            self.0.extract_if(.., |_, (_, at)| at.elapsed() > SECOND + SECOND / 10)
-        {
+        let quiet = self.0.extract_if(.., |_, (_, at)| at.elapsed() > SECOND + SECOND / 10);
+        for (slot, (rule, _)) in quiet {
             if let left_out @ 1.. = reports.take_left_out(slot) {
                 info!(%rule, left_out, "more packets");
             }

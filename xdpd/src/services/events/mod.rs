@@ -36,7 +36,7 @@ impl Events {
 impl Service for Events {
     const NAME: &str = "events";
 
-    fn is_wanted(&self, _now: &Snapshot) -> bool {
+    fn is_wanted(&self, _snapshot: &Snapshot) -> bool {
         self.reports.get().is_some()
     }
 
@@ -54,18 +54,19 @@ fn follow(engine: &Handle, reports: &Reports) -> Result<()> {
     let mut last_tick = Instant::now();
     loop {
         let events = reader.take(TICK.saturating_sub(last_tick.elapsed()));
-        let mut now = engine.snapshot();
+        let mut snapshot = engine.snapshot();
         // A new policy's packets come a moment before its snapshot.
-        if events.iter().any(|event| rules.at(&now, event.rule).is_none()) {
-            drop(now);
+        if events.iter().any(|event| rules.at(&snapshot, event.rule).is_none()) {
+            drop(snapshot);
             engine.call_blocking(|_| Ok(())).unwrap_or_default();
-            now = engine.snapshot();
+            snapshot = engine.snapshot();
         }
-        let known = events.iter().filter_map(|event| Some((rules.at(&now, event.rule)?, event)));
+        let known =
+            events.iter().filter_map(|event| Some((rules.at(&snapshot, event.rule)?, event)));
         let (to_ban, to_log): (Vec<_>, Vec<_>) = known.partition(|(_, event)| event.is_ban != 0);
         bans.make(engine, &to_ban);
-        to_log.iter().for_each(|(rule, event)| log.write(&now, rule, event));
-        drop(now);
+        to_log.iter().for_each(|(rule, event)| log.write(&snapshot, rule, event));
+        drop(snapshot);
         if last_tick.elapsed() >= TICK {
             last_tick = Instant::now();
             reports.follow_sysctls();
@@ -84,11 +85,11 @@ struct Rules {
 }
 
 impl Rules {
-    fn at(&mut self, now: &Snapshot, slot: u16) -> Option<Arc<Rule>> {
-        if !Arc::ptr_eq(&self.placement, &now.view.placement) {
-            self.placement = now.view.placement.clone();
+    fn at(&mut self, snapshot: &Snapshot, slot: u16) -> Option<Arc<Rule>> {
+        if !Arc::ptr_eq(&self.placement, &snapshot.view.placement) {
+            self.placement = snapshot.view.placement.clone();
             self.positions = rule_positions(&self.placement);
         }
-        now.policy.rules.get(*self.positions.get(&(u32::from(slot) + 1))?).cloned()
+        snapshot.policy.rules.get(*self.positions.get(&(u32::from(slot) + 1))?).cloned()
     }
 }

@@ -29,12 +29,11 @@ use crate::services::edits::{self, Edit};
 use crate::transport::{http, secrets};
 
 /// A request's path, and the most bytes and time that its answer may take.
-struct Question(&'static str, u64, Duration);
+struct Query(&'static str, u64, Duration);
 
 /// There is room for over a million decisions.
-const ALL: Question = Question("decisions", 256 << 20, Duration::from_secs(120));
-const CHANGES: Question =
-    Question("decisions/stream?startup=false", 32 << 20, Duration::from_secs(15));
+const ALL: Query = Query("decisions", 256 << 20, Duration::from_secs(120));
+const CHANGES: Query = Query("decisions/stream?startup=false", 32 << 20, Duration::from_secs(15));
 /// The server gives the time that is left, so each answer puts the same expiry a little elsewhere.
 const DRIFT: Duration = Duration::from_secs(30);
 
@@ -62,7 +61,7 @@ impl Decision {
     /// Others ask for a captcha, or are about a country or a user.
     fn is_ban(&self) -> bool {
         self.r#type.eq_ignore_ascii_case("ban")
-            && ["ip", "range"].iter().any(|it| it.eq_ignore_ascii_case(&self.scope))
+            && ["ip", "range"].iter().any(|scope| scope.eq_ignore_ascii_case(&self.scope))
     }
 
     /// In Go's notation, like `3h59m58.5s`. It is negative once it has run out.
@@ -92,17 +91,17 @@ impl Bouncer<'_> {
                 changes => changes?,
             },
         };
-        let now = engine.snapshot();
-        let set = now.state.layers.sets.get(self.set);
+        let snapshot = engine.snapshot();
+        let set = snapshot.state.layers.sets.get(self.set);
         let held = set.map_or(Entries::none(), |set| set.held_by(Holder::crowdsec()));
         let (bans, skipped) = self.bans(stream.new.unwrap_or_default(), answered_at);
         let deleted = stream.deleted.into_iter().flatten().filter(Decision::is_ban);
         let deleted =
-            deleted.filter_map(|it| it.value.parse::<Block>().ok()).flat_map(Block::prefixes);
+            deleted.filter_map(|ban| ban.value.parse::<Block>().ok()).flat_map(Block::prefixes);
         let mut gone = if wants_all { held.singles().collect_vec() } else { deleted.collect() };
         gone.retain(|prefix| !bans.contains_key(prefix) && held.get(*prefix).is_some());
-        let most = self.config.max_shrink.filter(|_| wants_all);
-        let trusted = most.map_or(Ok(()), |it| it.check_shrink(held.len(), bans.len()));
+        let max = self.config.max_shrink.filter(|_| wants_all);
+        let trusted = max.map_or(Ok(()), |share| share.check_shrink(held.len(), bans.len()));
         gone.retain(|_| trusted.is_ok());
 
         let added = bans.into_iter().filter_map(|(prefix, hold)| renewed(held, prefix, hold));
@@ -118,13 +117,13 @@ impl Bouncer<'_> {
         Ok(Receipt { changed, entries, added, removed, warnings, ..Receipt::default() })
     }
 
-    fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<(T, Time), Failure> {
-        let Question(path, most_bytes, patience) = question;
+    fn ask<T: DeserializeOwned>(&self, query: Query) -> Result<(T, Time), Failure> {
+        let Query(path, max_bytes, timeout) = query;
         let Crowdsec { url, key_file, .. } = self.settings;
         let key = secrets::api_key(key_file).map_err(Failure::outage)?;
         let address = url.host().trim_matches(['[', ']']).parse::<IpAddr>();
-        let is_local = url.host() == "localhost" || address.is_ok_and(|it| it.is_loopback());
-        let client = if is_local { http::direct_client(patience) } else { http::client(patience) };
+        let is_local = url.host() == "localhost" || address.is_ok_and(|ip| ip.is_loopback());
+        let client = if is_local { http::direct_client(timeout) } else { http::client(timeout) };
         let agent = client.build().new_agent();
         let target = format!("{}/v1/{path}", url.to_string().trim_end_matches('/'));
         let request = agent.get(target).header("X-Api-Key", &key);
@@ -138,7 +137,7 @@ impl Bouncer<'_> {
             _ => return Err(download::refused(&response)),
         }
         let answered_at = Time::now();
-        let body = response.into_body().into_with_config().limit(most_bytes).reader();
+        let body = response.into_body().into_with_config().limit(max_bytes).reader();
         let answer = serde_json::from_reader(BufReader::new(body)).map_err(|cause| {
             let cause = secrets::scrub(&quoted(&cause.to_string()), key.to_str().ok());
             Failure::outage(format!("its answer is not a whole list of decisions: {cause}"))
@@ -165,7 +164,8 @@ impl Bouncer<'_> {
             }
             Ok(())
         };
-        let skipped = decisions.into_iter().filter(Decision::is_ban).filter_map(|it| add(it).err());
+        let skipped =
+            decisions.into_iter().filter(Decision::is_ban).filter_map(|ban| add(ban).err());
         let skipped = skipped.collect();
         (bans, skipped)
     }

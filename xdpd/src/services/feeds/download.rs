@@ -9,27 +9,27 @@ use xdpd_lists::MAX_LIST_BYTES;
 use xdpd_policy::Url;
 
 use super::location;
-use super::progress::{Copy, Failure};
+use super::progress::{CachedList, Failure};
 use crate::transport::http;
 
 const MAX_REDIRECTS: usize = 5;
 /// For all of a download, and for the start of each answer.
-const PATIENCE: Duration = Duration::from_secs(300);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(300);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Download {
     pub etag: Option<String>,
     pub last_modified: Option<String>,
     body: BodyReader<'static>,
     /// Why the body did not arrive whole.
-    pub breach: Option<String>,
+    pub interruption: Option<String>,
 }
 
 impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.body.read(buffer).inspect_err(|cause| {
             if cause.kind() != io::ErrorKind::Interrupted {
-                self.breach = Some(format!("the download was cut off: {cause}"));
+                self.interruption = Some(format!("the download was cut off: {cause}"));
             }
         })
     }
@@ -39,20 +39,20 @@ impl Read for Download {
 pub fn get(
     first: &Url,
     headers: &HeaderMap,
-    copy: Option<&Copy>,
+    copy: Option<&CachedList>,
 ) -> Result<Option<Download>, Failure> {
     let (mut url, start) = (first.clone(), Instant::now());
     for _ in 0..=MAX_REDIRECTS {
-        let client = http::client(PATIENCE.saturating_sub(start.elapsed()));
-        let agent = client.timeout_recv_response(Some(ANSWER_PATIENCE)).build().new_agent();
+        let client = http::client(TIMEOUT.saturating_sub(start.elapsed()));
+        let agent = client.timeout_recv_response(Some(ANSWER_TIMEOUT)).build().new_agent();
         let mut request = agent.get(&url.0).header(header::ACCEPT_ENCODING, "gzip");
         for (name, value) in headers.iter().filter(|_| may_see_headers(first, &url)) {
             request = request.header(name, value);
         }
-        let conditions = copy.into_iter().flat_map(|it| {
-            [(header::IF_NONE_MATCH, &it.etag), (header::IF_MODIFIED_SINCE, &it.last_modified)]
+        let conditions = copy.into_iter().flat_map(|copy| {
+            [(header::IF_NONE_MATCH, &copy.etag), (header::IF_MODIFIED_SINCE, &copy.last_modified)]
         });
-        for (name, value) in conditions.filter_map(|(name, it)| Some((name, it.as_ref()?))) {
+        for (name, value) in conditions.filter_map(|(name, value)| Some((name, value.as_ref()?))) {
             request = request.header(name, value);
         }
         let response = request.call().map_err(|cause| Failure::outage(http::describe(cause)))?;
@@ -83,7 +83,12 @@ fn begin(response: Response<Body>) -> Result<Download, Failure> {
         || text(&response, header::TRANSFER_ENCODING).is_some();
     let [etag, last_modified] = [header::ETAG, header::LAST_MODIFIED]
         .map(|name| text(&response, name).filter(|_| has_an_end).map(Into::into));
-    Ok(Download { etag, last_modified, body: response.into_body().into_reader(), breach: None })
+    Ok(Download {
+        etag,
+        last_modified,
+        body: response.into_body().into_reader(),
+        interruption: None,
+    })
 }
 
 fn redirect(from: &Url, response: &Response<Body>) -> Result<Url, Failure> {

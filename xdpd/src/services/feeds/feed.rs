@@ -8,7 +8,7 @@ use xdpd_lists::Options;
 use xdpd_policy::{Digest, Entries, Holder, List, Name, Oversight, Reason, SetConfig, Share, Url};
 
 use super::download;
-use super::progress::{Copy, Failure};
+use super::progress::{CachedList, Failure};
 use crate::config::read_list;
 use crate::engine::{Change, Handle, Receipt, Request};
 use crate::transport::secrets;
@@ -27,7 +27,7 @@ pub fn digest(settings: &impl serde::Serialize) -> Digest {
 pub struct Fetched {
     pub change: Change,
     pub warnings: Vec<String>,
-    pub copy: Copy,
+    pub copy: CachedList,
 }
 
 impl Feed<'_> {
@@ -35,7 +35,7 @@ impl Feed<'_> {
     pub fn refresh(
         &self,
         engine: &Handle,
-        copy: &mut Option<Copy>,
+        copy: &mut Option<CachedList>,
         dry_run: bool,
     ) -> Result<Receipt, Failure> {
         let held = engine.snapshot().state.layers.sets.get(self.set).and_then(|set| {
@@ -55,7 +55,7 @@ impl Feed<'_> {
     pub fn fetch(
         &self,
         held: Option<(Digest, usize)>,
-        copy: &Option<Copy>,
+        copy: &Option<CachedList>,
     ) -> Result<Option<Fetched>, Failure> {
         let headers = self.config.feeds.headers_file.as_deref().map(secrets::headers);
         let headers = headers.transpose().map_err(Failure::outage)?.unwrap_or_default();
@@ -74,22 +74,22 @@ impl Feed<'_> {
         &self,
         headers: &HeaderMap,
         held: Option<(Digest, usize)>,
-        copy: &Option<Copy>,
+        copy: &Option<CachedList>,
     ) -> Result<Option<Fetched>, Failure> {
         let SetConfig { options, widths, max_shrink, .. } = self.config;
         let read_with = digest(&(options, widths));
         let Options { format, column, json_field, countries, asns, .. } = options;
         let chosen_with = digest(&(format, column, json_field, countries, asns));
-        let current = copy.as_ref().filter(|it| {
-            it.read_with == read_with && held.is_some_and(|(list, _)| list == it.list)
+        let current = copy.as_ref().filter(|copy| {
+            copy.read_with == read_with && held.is_some_and(|(list, _)| list == copy.list)
         });
         let Some(mut download) = download::get(self.url, headers, current)? else {
             return Ok(None);
         };
         let mut prefixes = Vec::new();
         let read = read_list(&mut download, options, (*widths, Oversight::List), &mut prefixes);
-        if let Some(breach) = download.breach {
-            return Err(Failure::outage(breach));
+        if let Some(interruption) = download.interruption {
+            return Err(Failure::outage(interruption));
         }
         let (warnings, mut entries) = (read?, Entries::from(Arc::new(List::new(prefixes))));
         // Even `allow_empty` lets no error page through.
@@ -98,15 +98,14 @@ impl Feed<'_> {
         }
         entries.list_reason = Some(Reason::of_list(&self.url.shown()));
         // Other options, such as fewer countries, are meant to give another list.
-        if let Some((_, before)) =
-            held.filter(|_| copy.as_ref().is_none_or(|it| it.chosen_with == chosen_with))
-        {
+        let has_same_choice = copy.as_ref().is_none_or(|copy| copy.chosen_with == chosen_with);
+        if let Some((_, before)) = held.filter(|_| has_same_choice) {
             max_shrink.unwrap_or(Share::HALF).check_shrink(before, entries.len())?;
         }
         let list = entries.list().digest();
         let (set, holder) = (self.set.clone(), Holder::of_feed(self.url));
         let (etag, last_modified) = (download.etag, download.last_modified);
-        let copy = Copy { etag, last_modified, list, read_with, chosen_with };
+        let copy = CachedList { etag, last_modified, list, read_with, chosen_with };
         Ok(Some(Fetched { change: Change::Feed { set, holder, entries }, warnings, copy }))
     }
 }

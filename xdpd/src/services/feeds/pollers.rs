@@ -91,7 +91,8 @@ impl Poller {
         if source.holder.is_a_feed() {
             let (key, progress) = (source.key(), progress.clone());
             // A disk that fails shows in the status already.
-            let _ = engine.call_blocking(move |it| it.store().save_bookmark(&key, &progress));
+            let _ =
+                engine.call_blocking(move |engine| engine.store().save_bookmark(&key, &progress));
         }
     }
 }
@@ -122,8 +123,8 @@ pub struct Feeds {
 impl Service for Feeds {
     const NAME: &str = "feeds";
 
-    fn is_wanted(&self, now: &Snapshot) -> bool {
-        let mut configs = now.state.layers.sets.values().filter_map(|set| set.config.as_ref());
+    fn is_wanted(&self, snapshot: &Snapshot) -> bool {
+        let mut configs = snapshot.state.layers.sets.values().filter_map(|set| set.config.as_ref());
         configs.any(|config| !config.feeds.urls.is_empty() || config.crowdsec.is_some())
     }
 
@@ -131,25 +132,30 @@ impl Service for Feeds {
         on_thread(self, Self::schedule).await
     }
 
-    fn add_to_status(&self, now: &Snapshot, v1::Status { feeds, problems, .. }: &mut v1::Status) {
-        let sets = &now.state.layers.sets;
+    fn add_to_status(
+        &self,
+        snapshot: &Snapshot,
+        v1::Status { feeds, problems, .. }: &mut v1::Status,
+    ) {
+        let sets = &snapshot.state.layers.sets;
         let describe = |source: Source| {
             let poller = lock(&self.all).get(&source.key()).cloned();
-            let progress = poller.map(|it| lock(&it.progress).clone()).unwrap_or_default();
+            let progress = poller.map(|poller| lock(&poller.progress).clone()).unwrap_or_default();
             problems.extend(progress.problem.iter().map(|cause| problem(&source, cause)));
             v1::Feed {
                 set: source.set.to_string(),
                 holder: source.holder.shown().into(),
                 url: source.url().shown(),
                 entries: sets[&source.set].held_by(&source.holder).len() as u64,
-                last_success_at: progress.succeeded_at.map(|it| it.to_string()),
+                last_success_at: progress.succeeded_at.map(|time| time.to_string()),
                 next_try_at: source.next_try(&progress, Time::now()).to_string(),
                 failures: progress.failures,
                 problem: progress.problem,
             }
         };
-        *feeds = sources(&now.state.layers).into_iter().map(describe).collect();
-        let is_failing = |name: &str| feeds.iter().any(|it| it.set == name && it.problem.is_some());
+        *feeds = sources(&snapshot.state.layers).into_iter().map(describe).collect();
+        let is_failing =
+            |name: &str| feeds.iter().any(|feed| feed.set == name && feed.problem.is_some());
         let waiting = sets.iter().filter(|(name, set)| is_failing(name) && set.has_a_former_feed());
         problems.extend(waiting.map(|(name, _)| {
             format!("set {name} keeps a former URL's list until each of its URLs has given one")
@@ -161,7 +167,9 @@ impl Feeds {
     /// Blocks.
     pub fn open(engine: &Handle) -> Self {
         let pollers = Self { engine: engine.clone(), all: Mutex::default() };
-        sources(&engine.snapshot().state.layers).iter().for_each(|it| drop(pollers.poller(it)));
+        sources(&engine.snapshot().state.layers)
+            .iter()
+            .for_each(|source| drop(pollers.poller(source)));
         pollers
     }
 
@@ -171,12 +179,12 @@ impl Feeds {
             return poller.clone();
         }
         let key = source.key();
-        let stored = self.engine.call_blocking(move |it| Ok(it.store().bookmark(&key)));
+        let stored = self.engine.call_blocking(move |engine| Ok(engine.store().bookmark(&key)));
         let mut progress: Progress = stored.ok().flatten().unwrap_or_default();
-        let now = self.engine.snapshot();
-        let set = now.state.layers.sets.get(&source.set);
+        let snapshot = self.engine.snapshot();
+        let set = snapshot.state.layers.sets.get(&source.set);
         if !set.is_some_and(|set| set.runtime.contains_key(&source.holder)) {
-            progress.hurry();
+            progress.retry_soon();
         }
         let poller = Poller { progress: Mutex::new(progress), ..Poller::default() };
         lock(&self.all).entry(source.key()).or_insert(Arc::new(poller)).clone()
@@ -186,20 +194,21 @@ impl Feeds {
     fn schedule(&self) -> Result<()> {
         loop {
             let (file, sources) = {
-                let now = self.engine.snapshot();
-                (now.state.layers.file.clone(), sources(&now.state.layers))
+                let snapshot = self.engine.snapshot();
+                (snapshot.state.layers.file.clone(), sources(&snapshot.state.layers))
             };
             let is_gone = |key: &String, poller: &mut Arc<Poller>| {
                 !poller.is_for_next_config.load(SeqCst)
                     && !sources.iter().any(|source| source.key() == *key)
             };
             for (key, _) in lock(&self.all).extract_if(.., is_gone) {
-                self.engine.post(move |it| drop(it.store().forget_bookmark(&key)));
+                self.engine.post(move |engine| drop(engine.store().forget_bookmark(&key)));
             }
             if sources.is_empty() {
                 return Ok(());
             }
-            let pollers: Vec<_> = sources.into_iter().map(|it| (self.poller(&it), it)).collect();
+            let pollers: Vec<_> =
+                sources.into_iter().map(|source| (self.poller(&source), source)).collect();
             while Arc::ptr_eq(&file, &self.engine.snapshot().state.layers.file) {
                 pollers.iter().for_each(|(poller, source)| self.start_if_due(poller, source));
                 thread::sleep(TICK);

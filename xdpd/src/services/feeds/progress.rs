@@ -36,7 +36,7 @@ impl From<Error> for Failure {
 
 /// What a conditional request needs.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Copy {
+pub struct CachedList {
     pub etag: Option<String>,
     pub last_modified: Option<String>,
     pub list: Digest,
@@ -55,7 +55,7 @@ pub struct Progress {
     pub tried_with: Digest,
     pub succeeded_at: Option<Time>,
     pub problem: Option<String>,
-    pub copy: Option<Copy>,
+    pub copy: Option<CachedList>,
     failures_in_a_row: u32,
     is_outage: bool,
     /// In seconds.
@@ -89,13 +89,14 @@ impl Progress {
     pub fn fail(&mut self, failure: &Failure, now: Time) {
         (self.tried_at, self.problem) = (Some(now), Some(failure.cause.clone()));
         (self.is_outage, self.synced_at) = (failure.is_outage, None);
-        self.retry_after = failure.retry_after.map_or(0, |it| it.as_secs().min(MAX_RETRY_AFTER));
+        self.retry_after =
+            failure.retry_after.map_or(0, |wait| wait.as_secs().min(MAX_RETRY_AFTER));
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         self.failures += 1;
     }
 
     /// For a feed that has no list at a start. Its last try may be what ended the daemon.
-    pub fn hurry(&mut self) {
+    pub fn retry_soon(&mut self) {
         self.is_outage |= self.failures_in_a_row == 0;
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
     }
@@ -103,7 +104,7 @@ impl Progress {
     /// `longest` bounds backing off, unless the interval itself is longer.
     pub fn next_try(&self, Seconds(interval): Seconds, longest: Option<u32>, now: Time) -> Time {
         // A clock that has been set back must not put it off for ever.
-        let Some(tried_at) = self.tried_at.filter(|&it| it <= now.after_seconds(60)) else {
+        let Some(tried_at) = self.tried_at.filter(|&time| time <= now.after_seconds(60)) else {
             return now;
         };
         let longest = longest.unwrap_or(MAX_RETRY).max(interval);
@@ -141,14 +142,17 @@ mod tests {
             retry_after: Some(Duration::from_secs(seconds)),
             ..Failure::outage("")
         };
-        assert_eq!([7200, u64::MAX].map(|it| after(&mut progress, busy(it))), [7200, 86_400]);
+        assert_eq!(
+            [7200, u64::MAX].map(|seconds| after(&mut progress, busy(seconds))),
+            [7200, 86_400]
+        );
 
         let waits = [(); 20].map(|()| {
             progress.begin(Digest::default(), now);
             progress.succeed(now);
             wait(&progress)
         });
-        assert!(waits.iter().all(|it| (3600..=3960).contains(it)) && waits != [waits[0]; 20]);
+        assert!(waits.iter().all(|wait| (3600..=3960).contains(wait)) && waits != [waits[0]; 20]);
         let earlier = now.after_seconds(-86_400);
         assert_eq!(progress.next_try(Seconds(3600), None, earlier), earlier);
     }

@@ -65,7 +65,9 @@ impl Source {
         match &self.kind {
             _ if progress.tried_with != self.settings => now,
             Kind::Feed(_) => progress.next_try(self.config.feeds.refresh(), None, now),
-            Kind::Crowdsec(it) => progress.next_try(it.poll(), Some(MAX_CROWDSEC_RETRY), now),
+            Kind::Crowdsec(server) => {
+                progress.next_try(server.poll(), Some(MAX_CROWDSEC_RETRY), now)
+            }
         }
     }
 }

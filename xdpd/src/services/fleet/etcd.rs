@@ -22,8 +22,8 @@ use super::records::{Cluster, EntryRecord, Key, Keys, decode, encode};
 use crate::transport::secrets;
 
 /// An election takes up to two seconds.
-pub const QUICK: Duration = Duration::from_secs(3);
-pub const SLOW: Duration = Duration::from_secs(15);
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
+pub const LONG_TIMEOUT: Duration = Duration::from_secs(15);
 /// etcd takes 128 operations in a transaction, and one of them touches the cluster's record.
 pub const KEYS_PER_TRANSACTION: usize = 127;
 const KEYS_PER_PAGE: usize = 20_000;
@@ -80,7 +80,7 @@ pub fn host_name(settings: &Fleet) -> String {
 pub fn failure(cause: impl OperationError + 'static) -> Error {
     let status = cause.grpc_status();
     let says = |words: &str| status.is_some_and(|status| status.message().contains(words));
-    let kind = match status.map(|it| it.code()) {
+    let kind = match status.map(|status| status.code()) {
         // Users or roles have changed, or authentication was just turned on. The follower logs in again.
         _ if says("revision of auth store is old") || says("user name is empty") => Kind::Failed,
         Some(Code::PermissionDenied | Code::InvalidArgument) => Kind::Refused,
@@ -90,23 +90,23 @@ pub fn failure(cause: impl OperationError + 'static) -> Error {
     let causes =
         std::iter::successors(Some(&cause as &dyn std::error::Error), |error| error.source());
     let root = causes.skip(2).last();
-    let said = status.map(|it| it.message().to_owned());
+    let said = status.map(|status| status.message().to_owned());
     Error::new(kind, one_line(&root.map(ToString::to_string).or(said).unwrap_or(cause.to_string())))
 }
 
 pub async fn within<T, E: OperationError + 'static>(
-    patience: Duration,
+    limit: Duration,
     call: impl IntoFuture<Output = Result<T, E>>,
 ) -> Result<T> {
-    let late = |_| error!(Failed, "no answer came within {} s", patience.as_secs());
-    tokio::time::timeout(patience, call.into_future()).await.map_err(late)?.map_err(failure)
+    let late = |_| error!(Failed, "no answer came within {} s", limit.as_secs());
+    tokio::time::timeout(limit, call.into_future()).await.map_err(late)?.map_err(failure)
 }
 
 impl Etcd {
     /// Reads the certificates and the password anew.
     pub async fn connect(settings: &Fleet, url: &Url) -> Result<Self> {
         let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{}", with_sources(cause));
-        let mut endpoint = Endpoint::from(url.0.clone()).connect_timeout(QUICK);
+        let mut endpoint = Endpoint::from(url.0.clone()).connect_timeout(SHORT_TIMEOUT);
         if url.is_https() {
             endpoint = endpoint.tls_config(block_in_place(|| tls(settings, url))?).map_err(|cause| {
                 let advice = "each has to be PEM, and a certificate X.509 version 3, which takes an extension";
@@ -119,18 +119,19 @@ impl Etcd {
         if let Some((user, path)) = settings.user.as_ref().zip(settings.password_file.as_ref()) {
             let password = block_in_place(|| secret("password_file", path))?;
             let client =
-                builder().credentials(user, password).build().map_err(|it| invalid(&it))?;
+                builder().credentials(user, password).build().map_err(|cause| invalid(&cause))?;
             let log_in = async {
                 match client.authenticate().await {
                     Err(cause) if cause.kind() == AuthErrorKind::NotEnabled => Ok(None),
                     answer => answer.map(Some),
                 }
             };
-            token = within(QUICK, log_in).await?;
+            token = within(SHORT_TIMEOUT, log_in).await?;
         }
-        let client = token.map_or_else(|| Ok(builder()), |it| builder().auth_token(it.token()));
+        let client =
+            token.map_or_else(|| Ok(builder()), |login| builder().auth_token(login.token()));
         Ok(Self {
-            client: client.and_then(|it| it.build()).map_err(|it| invalid(&it))?,
+            client: client.and_then(|builder| builder.build()).map_err(|cause| invalid(&cause))?,
             keys: Keys(settings.prefix().into()),
             host: host_name(settings),
             endpoint: url.origin(),
@@ -141,9 +142,11 @@ impl Etcd {
     /// The cluster's record, with the revision of the latest change. Only a member that has a
     /// leader answers.
     pub async fn cluster(&self) -> Result<Option<(Cluster, i64)>> {
-        let record = within(QUICK, self.client.get(self.keys.cluster())).await?.into_record();
-        let read =
-            |it: Record| Ok((read_cluster(it.value())?, it.metadata().modified_revision.get()));
+        let record =
+            within(SHORT_TIMEOUT, self.client.get(self.keys.cluster())).await?.into_record();
+        let read = |record: Record| {
+            Ok((read_cluster(record.value())?, record.metadata().modified_revision.get()))
+        };
         record.map(read).transpose()
     }
 
@@ -160,9 +163,12 @@ impl Etcd {
 
     /// Gives `take` all the records under a prefix as they are at one revision, and returns that.
     pub async fn list(&self, prefix: String, mut take: impl FnMut(Record)) -> Result<i64> {
-        let view = within(SLOW, self.client.list_prefix(prefix).limit(KEYS_PER_PAGE)).await?;
+        let view =
+            within(LONG_TIMEOUT, self.client.list_prefix(prefix).limit(KEYS_PER_PAGE)).await?;
         let (revision, mut records) = (view.revision().get(), view.into_stream());
-        while let Some(record) = within(SLOW, async { records.next().await.transpose() }).await? {
+        while let Some(record) =
+            within(LONG_TIMEOUT, async { records.next().await.transpose() }).await?
+        {
             take(record);
             // A page has thousands of records, and other tasks must not wait for them all.
             coop::consume_budget().await;
@@ -192,7 +198,7 @@ impl Etcd {
         loop {
             let (mut checks, mut puts) = (Vec::new(), Vec::<TransactionOp>::new());
             for (position, (key, old)) in keys.iter().zip(&present).enumerate() {
-                checks.push(match old.as_ref().map(|it| it.metadata().modified_revision) {
+                checks.push(match old.as_ref().map(|record| record.metadata().modified_revision) {
                     Some(seen) => {
                         TransactionCheck::modified_revision(key, TransactionCheckOp::Equal, seen)
                     }
@@ -208,15 +214,17 @@ impl Etcd {
             puts.extend((count > 0 && keys != [self.keys.cluster()]).then(|| self.touch()));
             let gets = keys.iter().map(|key| Get::new(key).into());
             let transaction = self.client.transaction().when(checks).and_then(puts).or_else(gets);
-            let done = within(SLOW, transaction.commit()).await?;
+            let done = within(LONG_TIMEOUT, transaction.commit()).await?;
             if done.succeeded() {
-                let seen = present.iter().flatten().map(|it| it.metadata().modified_revision.get());
+                let seen =
+                    present.iter().flatten().map(|old| old.metadata().modified_revision.get());
                 let revision =
                     if count > 0 { done.revision().get() } else { seen.max().unwrap_or(0) };
                 return Ok(Written { count, revision, deleted_at: 0 });
             }
-            let found =
-                |it| if let TransactionOpResponse::Get(record) = it { record } else { None };
+            let found = |response| {
+                if let TransactionOpResponse::Get(record) = response { record } else { None }
+            };
             present = done.take_responses().into_iter().map(found).collect();
         }
     }
@@ -228,7 +236,7 @@ impl Etcd {
             false => self.client.delete(key).into(),
         });
         let transaction = self.client.transaction().and_then(deletions.chain([self.touch()]));
-        let done = match within(SLOW, transaction.commit()).await {
+        let done = match within(LONG_TIMEOUT, transaction.commit()).await {
             Err(cause) if cause.kind == Kind::Exhausted => {
                 return self.delete_one_by_one(keys, are_prefixes).await;
             }
@@ -245,10 +253,10 @@ impl Etcd {
         let mut all = Written::default();
         for key in keys {
             let (count, revision) = if are_prefixes {
-                let done = within(SLOW, self.client.delete_prefix(key)).await?;
+                let done = within(LONG_TIMEOUT, self.client.delete_prefix(key)).await?;
                 (done.deleted().min(1) as u64, done.header().revision())
             } else {
-                let done = within(SLOW, self.client.delete(key)).await?;
+                let done = within(LONG_TIMEOUT, self.client.delete(key)).await?;
                 (u64::from(done.deleted()), done.header().revision())
             };
             if count > 0 {
@@ -264,7 +272,7 @@ impl Etcd {
         let never = [TransactionCheck::present(&key), TransactionCheck::not_present(&key)];
         let transaction =
             self.client.transaction().when(never).and_then_do(Put::new(&key).value(""));
-        within(SLOW, transaction.commit()).await.map(drop)
+        within(LONG_TIMEOUT, transaction.commit()).await.map(drop)
     }
 
     /// It comes last, so a host that has seen it has seen all of the change.
@@ -274,7 +282,8 @@ impl Etcd {
 
     async fn lease(&self, expiry: Option<Time>) -> Result<Option<LeaseId>> {
         let now = Time::now().millis() / 1000;
-        let left = expiry.map(|it| (it.millis() / 1000 - now).max(0)).filter(|&it| it < MAX_LEASE);
+        let left =
+            expiry.map(|time| (time.millis() / 1000 - now).max(0)).filter(|&left| left < MAX_LEASE);
         let Some(left) = left else { return Ok(None) };
         let step = (left as u64 / 8).next_power_of_two().max(64);
         let end = ((now + left) as u64).next_multiple_of(step) as i64;
@@ -284,7 +293,7 @@ impl Etcd {
             return Ok(Some(lease));
         }
         let ttl = Duration::from_secs((end - now + LEASE_SLACK) as u64);
-        let lease = within(SLOW, self.client.grant_lease().ttl(ttl)).await?.info().lease_id;
+        let lease = within(LONG_TIMEOUT, self.client.grant_lease().ttl(ttl)).await?.info().lease_id;
         leases.insert(end, lease);
         Ok(Some(lease))
     }

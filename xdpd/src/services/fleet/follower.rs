@@ -16,9 +16,9 @@ use tracing::warn;
 use xdpd_policy::error::{Result, bail, one_line};
 use xdpd_policy::{Fleet, Holder, Rule};
 
-use super::etcd::{Etcd, QUICK, failure, host_name, read_cluster};
+use super::etcd::{Etcd, SHORT_TIMEOUT, failure, host_name, read_cluster};
 use super::link::{self, Link, MAX_NAMED};
-use super::mirror::{Kept, Mirror};
+use super::mirror::{Mirror, Retained};
 use super::presence;
 use super::records::Cluster;
 use crate::engine::{Change, Handle, Request};
@@ -42,7 +42,7 @@ pub struct Bookmark {
 impl Bookmark {
     /// Blocks.
     pub fn read(engine: &Handle) -> Self {
-        let stored = engine.call_blocking(|it| Ok(it.store().bookmark(BOOKMARK)));
+        let stored = engine.call_blocking(|engine| Ok(engine.store().bookmark(BOOKMARK)));
         stored.ok().flatten().unwrap_or_default()
     }
 }
@@ -66,7 +66,7 @@ pub struct Follower {
     mirror: Mirror,
     position: Option<Position>,
     /// Present while the host has what its cluster has lost.
-    kept: Option<Kept>,
+    retained: Option<Retained>,
     /// Why a set or a rule is not as the records have it.
     refusals: BTreeMap<String, String>,
     /// Connections that have failed since one last worked, and when the first of them did.
@@ -84,7 +84,7 @@ impl Follower {
             bookmark,
             mirror: Mirror::default(),
             position: None,
-            kept: None,
+            retained: None,
             refusals: BTreeMap::new(),
             failures: None,
         }
@@ -107,7 +107,7 @@ impl Follower {
             let (count, since) = self.failures.get_or_insert((0, Instant::now()));
             *count += 1;
             // Losing one member is no outage.
-            if *count > members + 1 || *count > 2 && since.elapsed() > QUICK {
+            if *count > members + 1 || *count > 2 && since.elapsed() > SHORT_TIMEOUT {
                 link::lose(&self.link, &format!("{}: {cause}", url.origin()));
                 sleep(Duration::from_millis(fastrand::u64(250..1000))).await;
             }
@@ -117,14 +117,16 @@ impl Follower {
     async fn follow(&mut self, etcd: &Etcd) -> Result<Infallible> {
         loop {
             let (cluster, revision) = self.identify(etcd).await?;
-            let can_resume = |it: &Position| {
-                it.cluster == cluster && it.revision <= revision && it.resume_at > 0
+            let can_resume = |position: &Position| {
+                position.cluster == cluster
+                    && position.revision <= revision
+                    && position.resume_at > 0
             };
             if !self.position.as_ref().is_some_and(can_resume) {
                 self.list(etcd).await?;
             }
             self.watch(etcd).await?;
-            self.position.iter_mut().for_each(|it| it.resume_at = 0);
+            self.position.iter_mut().for_each(|position| position.resume_at = 0);
         }
     }
 
@@ -135,7 +137,7 @@ impl Follower {
             match etcd.cluster().await? {
                 Some(found) if found.0.id != *known || found.1 >= *seen => return Ok(found),
                 found => {
-                    let found = found.map(|it| it.0);
+                    let found = found.map(|found| found.0);
                     etcd.change_cluster(|now| (now == found || now.is_none()).then(Cluster::fresh))
                         .await?;
                 }
@@ -155,10 +157,10 @@ impl Follower {
             (read_cluster(record.value())?, record.metadata().modified_revision.get());
         let known = &self.bookmark.cluster;
         let is_another = cluster.id != *known && !cluster.replaces.contains(known);
-        let is_as_before = self.position.as_ref().is_some_and(|it| it.cluster.id == cluster.id);
-        let keep = || Kept::of(&self.engine.snapshot().state.layers);
-        self.kept =
-            is_another.then(|| self.kept.take().filter(|_| is_as_before).unwrap_or_else(keep));
+        let is_as_before = self.position.as_ref().is_some_and(|old| old.cluster.id == cluster.id);
+        let keep = || Retained::of(&self.engine.snapshot().state.layers);
+        self.retained =
+            is_another.then(|| self.retained.take().filter(|_| is_as_before).unwrap_or_else(keep));
         let resume_at = listed_at + 1;
         self.position = Some(Position { cluster, revision, resume_at, latest_event: listed_at });
         self.mirror = mirror;
@@ -167,7 +169,9 @@ impl Follower {
 
     /// Returns when the records have to be listed again.
     async fn watch(&mut self, etcd: &Etcd) -> Result<()> {
-        let Some(start) = self.position.as_ref().and_then(|it| Revision::new(it.resume_at)) else {
+        let Some(start) =
+            self.position.as_ref().and_then(|position| Revision::new(position.resume_at))
+        else {
             return Ok(());
         };
         let watcher = etcd.client.watch().prefix(etcd.keys.policy()).start_revision(start).start();
@@ -199,12 +203,12 @@ impl Follower {
                     let (found, Some(own)) = (etcd.cluster().await?, &self.position) else { return Ok(()) };
                     match found.filter(|(cluster, _)| *cluster == own.cluster) {
                         Some((_, revision)) if revision == own.revision => behind_since = None,
-                        Some(_) if behind_since.get_or_insert_with(Instant::now).elapsed() < QUICK => {}
+                        Some(_) if behind_since.get_or_insert_with(Instant::now).elapsed() < SHORT_TIMEOUT => {}
                         Some(_) => bail!(Failed, "the watch has fallen behind"),
                         None => return Ok(()),
                     }
                     self.note_success(etcd);
-                    let has_doubts = self.kept.is_some() || !self.refusals.is_empty();
+                    let has_doubts = self.retained.is_some() || !self.refusals.is_empty();
                     if !Arc::ptr_eq(&file, &self.file()) || has_doubts && applied_all_at.elapsed() > RETRY {
                         (file, applied_all_at) = (self.file(), Instant::now());
                         self.apply(true).await;
@@ -247,9 +251,9 @@ impl Follower {
             position.latest_event = position.resume_at;
             if key != cluster_key.as_bytes() {
                 self.mirror.take(&etcd.keys, key, value);
-            } else if value
-                .is_some_and(|it| read_cluster(it.0).is_ok_and(|it| it == position.cluster))
-            {
+            } else if value.is_some_and(|value| {
+                read_cluster(value.0).is_ok_and(|found| found == position.cluster)
+            }) {
                 position.revision = position.resume_at;
             } else {
                 return Ok(false);
@@ -264,8 +268,9 @@ impl Follower {
         let (id, revision, now) = (cluster.id.clone(), *revision, self.engine.snapshot());
         let layers = &now.state.layers;
         if is_all {
-            self.kept.take_if(|kept| !block_in_place(|| self.mirror.lacks_some_of(kept)));
-            if self.kept.is_none() && self.bookmark.cluster != id {
+            self.retained
+                .take_if(|retained| !block_in_place(|| self.mirror.lacks_some_of(retained)));
+            if self.retained.is_none() && self.bookmark.cluster != id {
                 // Ahead of the first entry, so that none is ever stored without it.
                 self.bookmark = Bookmark { cluster: id, revision: 0 };
                 self.save_bookmark();
@@ -273,21 +278,21 @@ impl Follower {
             block_in_place(|| self.mirror.touch_all(layers));
             self.refusals.clear();
         }
-        let nothing = Kept::default();
-        let kept = self.kept.as_ref().unwrap_or(&nothing);
-        let rules =
-            std::mem::take(&mut self.mirror.has_new_rules).then(|| self.mirror.rules(layers, kept));
-        for (set, edits, mut refusal) in block_in_place(|| self.mirror.edits(layers, kept)) {
+        let nothing = Retained::default();
+        let retained = self.retained.as_ref().unwrap_or(&nothing);
+        let rules = std::mem::take(&mut self.mirror.has_new_rules)
+            .then(|| self.mirror.rules(layers, retained));
+        for (set, edits, mut refusal) in block_in_place(|| self.mirror.edits(layers, retained)) {
             for request in edits::requests(&set, Holder::fleet(), edits) {
-                refusal =
-                    self.engine.transact(request).await.err().map(|it| it.message).or(refusal);
+                let error = self.engine.transact(request).await.err();
+                refusal = error.map(|cause| cause.message).or(refusal);
             }
             self.refusals.extend(refusal.map(|cause| (format!("set {set}"), cause)));
         }
         if let Some(rules) = rules {
             self.apply_rules(rules, &layers.fleet).await;
         }
-        if self.kept.is_none() {
+        if self.retained.is_none() {
             self.bookmark.revision = revision;
         }
         self.publish(revision, &now.policy.left_out);
@@ -304,7 +309,7 @@ impl Follower {
         }
         let mut is_in: Vec<bool> = wanted.iter().map(|rule| held.contains(rule)).collect();
         let chosen = |is_in: &[bool]| {
-            wanted.iter().zip(is_in).filter(|it| *it.1).map(|it| it.0.clone()).collect()
+            wanted.iter().zip(is_in).filter(|pair| *pair.1).map(|pair| pair.0.clone()).collect()
         };
         if let Err(cause) = give(chosen(&is_in)).await {
             self.refusals.insert("rules".into(), cause.message);
@@ -328,14 +333,14 @@ impl Follower {
         let policy = self.engine.snapshot().policy.clone();
         self.link.send_modify(|link| {
             let causes = unapplied.iter().chain(policy.left_out.iter().take(MAX_NAMED));
-            for cause in causes.filter(|it| !link.unapplied.contains(it) && !left_out.contains(it))
-            {
+            let is_new = |cause: &&_| !link.unapplied.contains(cause) && !left_out.contains(cause);
+            for cause in causes.filter(is_new) {
                 warn!("fleet: not in force here: {}", one_line(cause));
             }
-            if self.kept.is_some() && link.lost_cluster.is_none() {
+            if self.retained.is_some() && link.lost_cluster.is_none() {
                 warn!("{}", link::LOSS);
             }
-            link.lost_cluster = self.kept.as_ref().map(|_| self.bookmark.cluster.clone());
+            link.lost_cluster = self.retained.as_ref().map(|_| self.bookmark.cluster.clone());
             (link.revision, link.unapplied) = (revision, unapplied);
             link.latest_event = self.position.as_ref().map_or(0, |position| position.latest_event);
         });
@@ -345,7 +350,8 @@ impl Follower {
         if self.bookmark != self.saved {
             let bookmark = self.bookmark.clone();
             let save = || {
-                self.engine.call_blocking(move |it| it.store().save_bookmark(BOOKMARK, &bookmark))
+                self.engine
+                    .call_blocking(move |engine| engine.store().save_bookmark(BOOKMARK, &bookmark))
             };
             if block_in_place(save).is_ok() {
                 self.saved.clone_from(&self.bookmark);

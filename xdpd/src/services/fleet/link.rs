@@ -40,7 +40,7 @@ impl Link {
         let left_out =
             left_out.map(|cause| format!("fleet: not in force here: {}", one_line(cause)));
         let unreported =
-            self.unreported.iter().map(|it| format!("fleet: cannot report this host: {it}"));
+            self.unreported.iter().map(|cause| format!("fleet: cannot report this host: {cause}"));
         let full = self.is_full.then(|| format!("fleet: {FULL}"));
         outage.chain(loss).chain(full).chain(left_out).chain(unreported).collect()
     }

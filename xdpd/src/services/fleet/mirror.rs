@@ -33,12 +33,12 @@ type Claim = (Holder, Option<Hold>);
 
 /// What a host had from a cluster that has lost it. No record lifts or shortens any of that.
 #[derive(Default)]
-pub struct Kept {
+pub struct Retained {
     entries: BTreeMap<Name, Entries>,
     rules: Arc<[Arc<Rule>]>,
 }
 
-impl Kept {
+impl Retained {
     pub fn of(layers: &Layers) -> Self {
         let held = |set: &Set| set.held_by(Holder::fleet()).clone();
         let shares = layers.sets.iter().map(|(name, set)| (name.clone(), held(set)));
@@ -52,7 +52,7 @@ impl Mirror {
         let outcome = match keys.parse(key) {
             Some(Key::Cluster) => Ok(()),
             Some(Key::Entry(set, prefix, by)) => {
-                self.take_entry(set, prefix, by, value.map(|it| it.0))
+                self.take_entry(set, prefix, by, value.map(|value| value.0))
             }
             Some(Key::Rule(name)) => self.take_rule(name, value),
             None => Err("this xdpd knows no such key".into()),
@@ -105,7 +105,7 @@ impl Mirror {
     }
 
     fn claims(&self, set: &Name, prefix: Prefix) -> &[Claim] {
-        self.entries.get(set).and_then(|it| it.get(&prefix)).map_or(&[], Vec::as_slice)
+        self.entries.get(set).and_then(|of_set| of_set.get(&prefix)).map_or(&[], Vec::as_slice)
     }
 
     /// All the holders of a prefix as one.
@@ -132,14 +132,14 @@ impl Mirror {
     }
 
     /// Whether something that was kept would end sooner by the records alone.
-    pub fn lacks_some_of(&self, kept: &Kept) -> bool {
+    pub fn lacks_some_of(&self, retained: &Retained) -> bool {
         let now = Time::now();
         let lacks = |name, prefix, expiry| {
-            outlasts(expiry, self.recorded(name, prefix, now).map_or(Some(now), |it| it.expiry))
+            outlasts(expiry, self.recorded(name, prefix, now).map_or(Some(now), |hold| hold.expiry))
         };
-        let mut rules = kept.rules.iter().filter(|rule| !self.rules.contains_key(&rule.name));
+        let mut rules = retained.rules.iter().filter(|rule| !self.rules.contains_key(&rule.name));
         rules.any(|rule| outlasts(rule.expires_at, Some(now)))
-            || kept.entries.iter().any(|(name, entries)| {
+            || retained.entries.iter().any(|(name, entries)| {
                 let is_lacking =
                     |prefix| entries.get(prefix).is_some_and(|end| lacks(name, prefix, end));
                 entries.singles().any(is_lacking)
@@ -150,7 +150,7 @@ impl Mirror {
     pub fn edits(
         &mut self,
         layers: &Layers,
-        kept: &Kept,
+        retained: &Retained,
     ) -> Vec<(Name, Vec<Edit>, Option<String>)> {
         let (now, touched) = (Time::now(), std::mem::take(&mut self.touched));
         let of_set = |(name, prefixes): (Name, BTreeSet<Prefix>)| {
@@ -161,17 +161,17 @@ impl Mirror {
                 let old = held.hold(prefix);
                 let is_in_doubt = self.claims(&name, prefix).iter().any(|(_, hold)| hold.is_none());
                 let floors = [
-                    kept.entries.get(&name).and_then(|it| it.hold(prefix)),
+                    retained.entries.get(&name).and_then(|entries| entries.hold(prefix)),
                     old.clone().filter(|_| is_in_doubt),
                 ];
                 let floors =
-                    floors.into_iter().flatten().filter(|it| outlasts(it.expiry, Some(now)));
+                    floors.into_iter().flatten().filter(|hold| outlasts(hold.expiry, Some(now)));
                 let longer = |one: Hold, other: Hold| {
                     if outlasts(one.expiry, other.expiry) { one } else { other }
                 };
                 let mut new = floors.chain(self.recorded(&name, prefix, now)).reduce(longer);
-                if let Some(Err(cause)) =
-                    new.as_ref().map(|_| widths.check(prefix, Oversight::Trusted))
+                if new.is_some()
+                    && let Err(cause) = widths.check(prefix, Oversight::Trusted)
                 {
                     (new, refusal) = (None, Some(cause.message));
                 }
@@ -184,13 +184,14 @@ impl Mirror {
     }
 
     /// In their order, after those that were kept.
-    pub fn rules(&self, layers: &Layers, kept: &Kept) -> Vec<Arc<Rule>> {
+    pub fn rules(&self, layers: &Layers, retained: &Retained) -> Vec<Arc<Rule>> {
         let recorded = self.rules.iter().sorted_by_key(|(_, (created, _))| created);
         let recorded = recorded.filter_map(|(name, (_, rule))| {
-            rule.as_ref().or_else(|| layers.fleet.iter().find(|it| it.name == *name))
+            rule.as_ref().or_else(|| layers.fleet.iter().find(|held| held.name == *name))
         });
-        let kept = kept.rules.iter().filter(|rule| !self.rules.contains_key(&rule.name));
+        let retained = retained.rules.iter().filter(|rule| !self.rules.contains_key(&rule.name));
         let now = Time::now();
-        kept.chain(recorded).filter(|rule| outlasts(rule.expires_at, Some(now))).cloned().collect()
+        let rules = retained.chain(recorded);
+        rules.filter(|rule| outlasts(rule.expires_at, Some(now))).cloned().collect()
     }
 }

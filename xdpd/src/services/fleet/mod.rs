@@ -31,8 +31,8 @@ pub struct Fleet {
 impl Service for Fleet {
     const NAME: &str = "fleet";
 
-    fn is_wanted(&self, now: &Snapshot) -> bool {
-        now.state.layers.file.fleet.is_some()
+    fn is_wanted(&self, snapshot: &Snapshot) -> bool {
+        snapshot.state.layers.file.fleet.is_some()
     }
 
     /// Follows the fleet until its settings change.
@@ -40,7 +40,7 @@ impl Service for Fleet {
         let mut snapshots = self.engine.snapshots();
         let settings = snapshots.borrow().state.layers.file.fleet.clone();
         let Some(followed) = settings.clone() else { return Ok(()) };
-        let is_outdated = |now: &Arc<Snapshot>| now.state.layers.file.fleet != settings;
+        let is_outdated = |snapshot: &Arc<Snapshot>| snapshot.state.layers.file.fleet != settings;
         let (engine, link) = (self.engine.clone(), self.link.clone());
         // The etcd client panics on some unexpected answers. A task of its own turns that into an outage.
         let mut following =
@@ -57,8 +57,8 @@ impl Service for Fleet {
         Ok(())
     }
 
-    fn add_to_status(&self, now: &Snapshot, status: &mut Status) {
-        if let Some((link, problems)) = self.link(now) {
+    fn add_to_status(&self, snapshot: &Snapshot, status: &mut Status) {
+        if let Some((link, problems)) = self.link(snapshot) {
             status.fleet = Some(link);
             status.problems.extend(problems);
         }
@@ -73,15 +73,15 @@ impl Fleet {
     }
 
     /// This host's own view, with its problems. `None` if it is in no fleet.
-    fn link(&self, now: &Snapshot) -> Option<(FleetLink, Vec<String>)> {
-        let (settings, link) = (now.state.layers.file.fleet.as_ref()?, self.link.borrow());
+    fn link(&self, snapshot: &Snapshot) -> Option<(FleetLink, Vec<String>)> {
+        let (settings, link) = (snapshot.state.layers.file.fleet.as_ref()?, self.link.borrow());
         let own = FleetLink {
             name: etcd::host_name(settings),
             connected: link.is_connected,
             revision: link.revision as u64,
             endpoint: link.etcd.as_ref().map(|etcd| etcd.endpoint.clone()),
         };
-        Some((own, link.problems(&now.policy)))
+        Some((own, link.problems(&snapshot.policy)))
     }
 
     pub async fn status(&self) -> Result<FleetStatus> {

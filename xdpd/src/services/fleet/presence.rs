@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use xdpd_policy::error::{Kind, Result, bail};
 use xdpd_proto::v1::FleetHost;
 
-use super::etcd::{Etcd, QUICK, SLOW, within};
+use super::etcd::{Etcd, LONG_TIMEOUT, SHORT_TIMEOUT, within};
 use super::link::{self, Link};
 use super::records::{HostRecord, decode, encode};
 use crate::engine::Handle;
@@ -42,7 +42,7 @@ pub async fn keep_up(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -
 
 async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Result<Infallible> {
     let client = &etcd.client;
-    let lease = within(SLOW, client.grant_lease().ttl(LEASE)).await?.info().lease_id;
+    let lease = within(LONG_TIMEOUT, client.grant_lease().ttl(LEASE)).await?.info().lease_id;
     let (mut keeper, mut changes, mut reported) = (client.lease_keeper(), link.subscribe(), None);
     let mut next_check = Instant::now();
     loop {
@@ -69,8 +69,8 @@ async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Res
             next_check = Instant::now() + ROOM_CHECK;
         }
         keeper.keep_alive(lease);
-        let answer = within(QUICK, async { keeper.next().await.transpose() }).await?;
-        if answer.is_none_or(|it| it.info().ttl.is_none()) {
+        let answer = within(SHORT_TIMEOUT, async { keeper.next().await.transpose() }).await?;
+        if answer.is_none_or(|answer| answer.info().ttl.is_none()) {
             bail!(Failed, "the lease has run out");
         }
         sleep(PAUSE).await;
@@ -83,7 +83,7 @@ async fn put_record(etcd: &Etcd, lease: LeaseId, record: &Option<HostRecord>) ->
     // Both, since someone may have deleted all keys.
     let online = Put::new(keys.online(host)).value(encode(&())).lease(lease);
     let puts = [online.into(), Put::new(keys.host(host)).value(encode(record)).into()];
-    within(SLOW, client.transaction().and_then(puts).commit()).await.map(drop)
+    within(LONG_TIMEOUT, client.transaction().and_then(puts).commit()).await.map(drop)
 }
 
 /// The revision of the latest change, and every host that has ever reported.
@@ -107,5 +107,5 @@ pub async fn hosts(etcd: &Etcd) -> Result<(u64, Vec<FleetHost>)> {
         hosts.push(FleetHost { online, name, version: xdpd, revision, problems });
     };
     etcd.list(start.clone(), take).await?;
-    Ok((etcd.cluster().await?.map_or(0, |it| it.1 as u64), hosts))
+    Ok((etcd.cluster().await?.map_or(0, |cluster| cluster.1 as u64), hosts))
 }

@@ -11,11 +11,11 @@ use xdpd_lists::Prefix;
 use xdpd_policy::error::{Kind, Result, bail, error, one_line};
 use xdpd_policy::{Hold, Holder, Name, Rule, Set, Time, outlasts};
 
-use super::etcd::{Etcd, KEYS_PER_TRANSACTION, SLOW, Written};
+use super::etcd::{Etcd, KEYS_PER_TRANSACTION, LONG_TIMEOUT, Written};
 use super::link::Link;
 use super::records::{EntryRecord, RESTORED, RuleRecord, decode, encode};
 use super::{Fleet, no_fleet};
-use crate::engine::{Change, Receipt, Request, some};
+use crate::engine::{Change, Receipt, Request, short_list};
 
 const TRANSACTIONS_AT_ONCE: usize = 16;
 /// Enough for the next member to take over.
@@ -44,7 +44,7 @@ impl Fleet {
             };
             let outcome = tokio::select! {
                 outcome = work(etcd.clone()) => outcome,
-                _ = async { links.wait_for(|now| now.etcd.as_ref().is_none_or(|it| it.endpoint != etcd.endpoint)).await.map(drop) } => {
+                _ = async { links.wait_for(|now| now.etcd.as_ref().is_none_or(|new| new.endpoint != etcd.endpoint)).await.map(drop) } => {
                     Err(error!(Failed, "the connection was lost"))
                 }
             };
@@ -59,7 +59,7 @@ impl Fleet {
     }
 
     pub async fn write(&self, request: Request) -> Result<Receipt> {
-        let (caller, what) = (request.caller.clone(), one_line(&some(&request.changes)));
+        let (caller, what) = (request.caller.clone(), one_line(&short_list(&request.changes)));
         let outcome = self.try_write(request).await;
         match &outcome {
             Ok(receipt) => info!(%caller, changed = receipt.changed, "in the fleet: {what}"),
@@ -87,15 +87,15 @@ impl Fleet {
                 receipt.warnings.push(format!("the fleet has no rule {name}"));
             }
         }
-        self.await_here(all, &mut receipt).await;
+        self.wait_until_applied(all, &mut receipt).await;
         self.note_covers(&request.changes, &mut receipt);
         Ok(receipt)
     }
 
     /// Refuses what is a mistake by this host's own measures.
     async fn review(&self, request: &Request, receipt: &mut Receipt) -> Result<()> {
-        let now = self.engine.snapshot();
-        let layers = &now.state.layers;
+        let snapshot = self.engine.snapshot();
+        let layers = &snapshot.state.layers;
         layers.file.fleet.as_ref().ok_or_else(no_fleet)?;
         if request.confirm_seconds > 0 || request.expected_revision.is_some() {
             bail!(
@@ -116,10 +116,11 @@ impl Fleet {
                             |&&prefix: &&_| set.exclusion(prefix, &layers.sets).is_some();
                         let excluded = prefixes.iter().filter(is_excluded).collect_vec();
                         let warning =
-                            format!("on this host, set {name} excludes {}", some(&excluded));
+                            format!("on this host, set {name} excludes {}", short_list(&excluded));
                         receipt.warnings.extend((!excluded.is_empty()).then_some(warning));
                     }
-                    let edits = prefixes.iter().map(|&it| (it, Some(hold.clone()))).collect();
+                    let edits =
+                        prefixes.iter().map(|&prefix| (prefix, Some(hold.clone()))).collect();
                     let holder = Holder::fleet().clone();
                     trial.push(Change::Follow { set: name.clone(), holder, edits });
                 }
@@ -143,7 +144,7 @@ impl Fleet {
         if request.session.is_some() && !trial.is_empty() {
             let session = request.session;
             let trial = Request { changes: trial, session, dry_run: true, ..Request::default() };
-            if let Some(cause) = self.engine.transact(trial).await.ok().and_then(|it| it.cuts_off) {
+            if let Ok(Receipt { cuts_off: Some(cause), .. }) = self.engine.transact(trial).await {
                 bail!(CutsOff, "{cause}");
             }
         }
@@ -153,7 +154,8 @@ impl Fleet {
     async fn write_one(&self, change: &Change, all: &mut Written) -> Result<()> {
         match change {
             Change::AddEntries { set, holder, prefixes, hold, .. } => {
-                let entries = prefixes.iter().unique().map(|&it| (it, hold.clone())).collect_vec();
+                let entries =
+                    prefixes.iter().unique().map(|&prefix| (prefix, hold.clone())).collect_vec();
                 self.put_entries(set, holder, &entries, all).await
             }
             Change::RemoveEntries { set, holders, prefixes } => {
@@ -204,12 +206,12 @@ impl Fleet {
         all: &mut Written,
     ) -> Result<()> {
         let put = |chunk: &[(Prefix, Hold)], etcd: Etcd| {
-            let keys = chunk.iter().map(|it| etcd.keys.entry(set, it.0, by)).collect_vec();
-            let holds = chunk.iter().map(|it| it.1.clone()).collect_vec();
+            let keys = chunk.iter().map(|entry| etcd.keys.entry(set, entry.0, by)).collect_vec();
+            let holds = chunk.iter().map(|entry| entry.1.clone()).collect_vec();
             async move {
                 let update = |position: usize, old: Option<&[u8]>| {
-                    let old = old.and_then(|it| decode::<EntryRecord>(it).ok()).map(|it| it.hold());
-                    let old = old.filter(|it| outlasts(it.expiry, Some(Time::now())));
+                    let old = old.and_then(|bytes| Some(decode::<EntryRecord>(bytes).ok()?.hold()));
+                    let old = old.filter(|hold| outlasts(hold.expiry, Some(Time::now())));
                     let wanted = &holds[position];
                     let new = old.as_ref().map_or(wanted.clone(), |old| old.merged(wanted));
                     Ok((old.as_ref() != Some(&new))
@@ -224,7 +226,8 @@ impl Fleet {
     async fn put_rule(&self, rule: &Rule, all: &mut Written) -> Result<()> {
         let put = |_: &[()], etcd: Etcd| async move {
             let update = |_, old: Option<&[u8]>| {
-                let old = old.map(|it| decode::<RuleRecord>(it).ok().map(|it| it.rule));
+                let old =
+                    old.map(|bytes| decode::<RuleRecord>(bytes).ok().map(|record| record.rule));
                 let has_ended = |old: &Rule| !outlasts(old.expires_at, Some(Time::now()));
                 let is_alike = |old: &Rule| {
                     let holder = old.holder.clone();
@@ -236,7 +239,9 @@ impl Fleet {
                     {
                         Ok(None)
                     }
-                    Some(old) if !old.as_ref().is_some_and(|it| is_alike(it) || has_ended(it)) => {
+                    Some(old)
+                        if !old.as_ref().is_some_and(|old| is_alike(old) || has_ended(old)) =>
+                    {
                         let advice = "delete it with --fleet, or choose another name";
                         bail!(Exists, "the fleet has another rule named {}; {advice}", rule.name)
                     }
@@ -251,31 +256,31 @@ impl Fleet {
         self.in_chunks(&[()], put, all).await
     }
 
-    async fn await_here(&self, written: Written, receipt: &mut Receipt) {
+    async fn wait_until_applied(&self, written: Written, receipt: &mut Receipt) {
         let mut links = self.link.subscribe();
         let has_arrived = |link: &Link| {
             link.revision >= written.revision && link.latest_event >= written.deleted_at
         };
         let arrival = async { links.wait_for(has_arrived).await.map(drop) };
-        if timeout(SLOW, arrival).await.is_err() {
+        if timeout(LONG_TIMEOUT, arrival).await.is_err() {
             let warning = "the fleet has the change, but this host is still catching up";
             receipt.warnings.push(warning.into());
         }
-        let now = self.engine.snapshot();
-        receipt.warnings.extend(links.borrow().problems(&now.policy));
-        (receipt.changed, receipt.revision) = (written.count > 0, now.state.revision);
+        let snapshot = self.engine.snapshot();
+        receipt.warnings.extend(links.borrow().problems(&snapshot.policy));
+        (receipt.changed, receipt.revision) = (written.count > 0, snapshot.state.revision);
         receipt.condense();
     }
 
     fn note_covers(&self, changes: &[Change], receipt: &mut Receipt) {
-        let now = self.engine.snapshot();
-        let sets = &now.state.layers.sets;
+        let snapshot = self.engine.snapshot();
+        let sets = &snapshot.state.layers.sets;
         for change in changes {
             let Change::RemoveEntries { set: name, prefixes, .. } = change else { continue };
             let covers = prefixes.iter().filter_map(|&prefix| {
                 let set = sets.get(name).filter(|set| set.exclusion(prefix, sets).is_none())?;
                 let (entry, holder) =
-                    set.container(prefix).map(|it| (it.prefix, it.holder.shown()))?;
+                    set.container(prefix).map(|cover| (cover.prefix, cover.holder.shown()))?;
                 Some(format!(
                     "on this host {prefix} is still in set {name}, by the entry {entry} of {holder}"
                 ))
@@ -313,7 +318,7 @@ impl Fleet {
         let lost = &lost;
         let mark = |_: &[()], etcd: Etcd| async move {
             etcd.change_cluster(|cluster| {
-                let mut cluster = cluster.filter(|it| !it.replaces.contains(lost))?;
+                let mut cluster = cluster.filter(|cluster| !cluster.replaces.contains(lost))?;
                 cluster.replaces.push(lost.clone());
                 Some(cluster)
             })
@@ -321,7 +326,7 @@ impl Fleet {
         };
         self.in_chunks(&[()], mark, &mut all).await?;
         info!(%caller, "in the fleet: {}", if restores { "restore" } else { "forget" });
-        self.await_here(all, &mut receipt).await;
+        self.wait_until_applied(all, &mut receipt).await;
         Ok(receipt)
     }
 }

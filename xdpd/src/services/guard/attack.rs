@@ -51,7 +51,7 @@ impl Attack {
     }
 
     pub fn active_rule(&mut self, name: &Name) -> Option<&mut LoggedRule> {
-        self.rules.iter_mut().find(|it| it.is_active && it.name == *name)
+        self.rules.iter_mut().find(|rule| rule.is_active && rule.name == *name)
     }
 
     /// A rule that has been widened keeps its counts.
@@ -62,7 +62,7 @@ impl Attack {
             return;
         }
         if self.rules.len() >= MAX_RULES {
-            self.rules.remove(self.rules.iter().position(|it| !it.is_active).unwrap_or(0));
+            self.rules.remove(self.rules.iter().position(|rule| !rule.is_active).unwrap_or(0));
         }
         let name = name.clone();
         self.rules.push(LoggedRule {
@@ -96,13 +96,13 @@ impl Attack {
 
 impl From<&Attack> for v1::Attack {
     fn from(attack: &Attack) -> Self {
-        let rule = |it: &LoggedRule| v1::AttackRule {
-            name: it.name.to_string(),
-            measure: it.measure.clone(),
-            rule: it.text.clone(),
-            packets: it.packets as u64,
-            bytes: it.bytes as u64,
-            active: it.is_active,
+        let rule = |rule: &LoggedRule| v1::AttackRule {
+            name: rule.name.to_string(),
+            measure: rule.measure.clone(),
+            rule: rule.text.clone(),
+            packets: rule.packets as u64,
+            bytes: rule.bytes as u64,
+            active: rule.is_active,
         };
         Self {
             id: attack.id,

@@ -43,18 +43,19 @@ impl Journal {
     pub fn record(&mut self, attack: &mut Attack, settings: &Guard) {
         let is_new = attack.id == 0;
         if is_new {
-            attack.id = self.attacks.back().map_or(0, |it| it.id) + 1;
+            attack.id = self.attacks.back().map_or(0, |last| last.id) + 1;
             *self.counts.entry(attack.interface.clone()).or_default() += 1;
             warn!("guard: {}", attack.headline());
             self.attacks.push_back(Attack { rules: Vec::new(), ..attack.clone() });
         }
-        let oldest = (self.attacks.back().map_or(0, |it| it.id) + 1).saturating_sub(MAX_ATTACKS);
-        while self.attacks.pop_front_if(|it| it.id < oldest).is_some() {}
+        let oldest =
+            (self.attacks.back().map_or(0, |last| last.id) + 1).saturating_sub(MAX_ATTACKS);
+        while self.attacks.pop_front_if(|first| first.id < oldest).is_some() {}
         let mut is_news = is_new || attack.is_over;
-        if let Some(before) = self.attacks.iter_mut().rfind(|it| it.id == attack.id) {
+        if let Some(before) = self.attacks.iter_mut().rfind(|logged| logged.id == attack.id) {
             let verb = if attack.is_enforced { "will" } else { "would" };
-            for rule in attack.rules.iter().filter(|it| it.is_active) {
-                if before.active_rule(&rule.name).is_none_or(|it| it.text != rule.text) {
+            for rule in attack.rules.iter().filter(|rule| rule.is_active) {
+                if before.active_rule(&rule.name).is_none_or(|old| old.text != rule.text) {
                     info!("guard: {} on {} {verb} {}", rule.name, attack.interface, rule.text);
                     is_news = true;
                 }

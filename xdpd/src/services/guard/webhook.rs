@@ -20,7 +20,7 @@ use crate::transport::secrets::scrub;
 
 const VERSION: u32 = 1;
 const MAX_WAITING: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Before each try. The first may meet the very flood that it tells of.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 /// So much of a refusal's body is shown.
@@ -90,7 +90,7 @@ impl Webhooks {
 
 fn spawn(failure: Failure) -> SyncSender<(Url, Message)> {
     let (queue, events) = mpsc::sync_channel::<(Url, Message)>(MAX_WAITING);
-    let agent = http::client(PATIENCE).build().new_agent();
+    let agent = http::client(TIMEOUT).build().new_agent();
     let deliver = move || {
         for (url, event) in events {
             let mut outcome = Ok(());
@@ -131,6 +131,6 @@ fn note(failure: &Failure, url: &Url, outcome: Result<(), String>) {
     let message = |cause: String| {
         format!("the webhook at {} missed an event: {}", url.host(), one_line(&cause))
     };
-    let message = outcome.err().map(message).inspect(|it| warn!("guard: {it}"));
+    let message = outcome.err().map(message).inspect(|text| warn!("guard: {text}"));
     *lock(&failure) = message;
 }

@@ -1,7 +1,7 @@
 //! Shares the samples out among their readers. The sampler runs only while it has one.
 
 mod pace;
-mod tray;
+mod queue;
 
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
@@ -14,8 +14,8 @@ use crate::services::supervisor::{Service, on_thread};
 use crate::threads::lock;
 use pace::Pacer;
 pub use pace::TICK;
-pub use tray::Batch;
-use tray::Tray;
+pub use queue::Batch;
+use queue::SampleQueue;
 use xdpd_dataplane::Sampler;
 
 pub struct Sampling {
@@ -28,13 +28,13 @@ pub struct Sampling {
 }
 
 struct Running {
-    trays: Vec<Weak<Mutex<Tray>>>,
+    queues: Vec<Weak<Mutex<SampleQueue>>>,
     pacer: Pacer,
 }
 
 pub struct Reader {
     sampling: Arc<Sampling>,
-    tray: Arc<Mutex<Tray>>,
+    queue: Arc<Mutex<SampleQueue>>,
 }
 
 impl Service for Sampling {
@@ -55,17 +55,17 @@ impl Sampling {
 
     /// Adds a reader, and switches the sampler on for the first one. Blocks.
     pub fn reader(self: &Arc<Self>) -> Reader {
-        let (mut running, tray) = (lock(&self.running), Arc::new(Mutex::new(Tray::new())));
+        let (mut running, queue) = (lock(&self.running), Arc::new(Mutex::new(SampleQueue::new())));
         if running.is_none() {
             drop(self.sampler.take());
             self.sampler.set_pace(Pacer::new().paces());
             self.switch(true);
         }
         let running =
-            running.get_or_insert_with(|| Running { trays: Vec::new(), pacer: Pacer::new() });
-        self.deal(running);
-        running.trays.push(Arc::downgrade(&tray));
-        Reader { sampling: self.clone(), tray }
+            running.get_or_insert_with(|| Running { queues: Vec::new(), pacer: Pacer::new() });
+        self.distribute(running);
+        running.queues.push(Arc::downgrade(&queue));
+        Reader { sampling: self.clone(), queue }
     }
 
     fn switch(&self, is_on: bool) {
@@ -79,8 +79,8 @@ impl Sampling {
         loop {
             thread::sleep(TICK);
             let mut running = lock(&self.running);
-            running.iter_mut().for_each(|it| self.deal(it));
-            running.take_if(|it| it.trays.is_empty());
+            running.iter_mut().for_each(|running| self.distribute(running));
+            running.take_if(|running| running.queues.is_empty());
             let Some(running) = &mut *running else {
                 self.switch(false);
                 return Ok(());
@@ -90,17 +90,20 @@ impl Sampling {
         }
     }
 
-    fn deal(&self, running: &mut Running) {
+    fn distribute(&self, running: &mut Running) {
         let samples = self.sampler.take();
         samples.iter().for_each(|sample| running.pacer.count(sample));
-        running.trays.retain(|tray| tray.upgrade().inspect(|it| lock(it).add(&samples)).is_some());
+        let add = |queue: &Arc<Mutex<SampleQueue>>| lock(queue).add(&samples);
+        running.queues.retain(|queue| queue.upgrade().inspect(add).is_some());
     }
 }
 
 impl Reader {
     /// All since the last call.
     pub fn take(&self) -> Batch {
-        lock(&self.sampling.running).iter_mut().for_each(|it| self.sampling.deal(it));
-        std::mem::replace(&mut *lock(&self.tray), Tray::new()).into_batch()
+        lock(&self.sampling.running)
+            .iter_mut()
+            .for_each(|running| self.sampling.distribute(running));
+        std::mem::replace(&mut *lock(&self.queue), SampleQueue::new()).into_batch()
     }
 }

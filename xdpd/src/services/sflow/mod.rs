@@ -64,15 +64,15 @@ impl Source {
 impl Service for Sflow {
     const NAME: &str = "sflow";
 
-    fn is_wanted(&self, now: &Snapshot) -> bool {
-        now.policy.sflow.is_some()
+    fn is_wanted(&self, snapshot: &Snapshot) -> bool {
+        snapshot.policy.sflow.is_some()
     }
 
     async fn run(self: Arc<Self>) -> Result<()> {
         on_thread(self, Self::export).await
     }
 
-    fn add_to_status(&self, _now: &Snapshot, status: &mut Status) {
+    fn add_to_status(&self, _snapshot: &Snapshot, status: &mut Status) {
         status.problems.extend(lock(&self.problem).clone());
     }
 }
@@ -84,7 +84,7 @@ impl Sflow {
 
     fn set_problem(&self, new: Option<String>) {
         let mut problem = lock(&self.problem);
-        new.iter().filter(|_| new != *problem).for_each(|it| warn!("{it}"));
+        new.iter().filter(|_| new != *problem).for_each(|text| warn!("{text}"));
         *problem = new;
     }
 
@@ -139,10 +139,11 @@ fn connect(Collector { host, port }: &Collector) -> io::Result<UdpSocket> {
 
 impl Counts {
     /// Thins the samples to one packet in `rate`. One that stands for more says so itself.
-    fn encode(&mut self, batch: &Batch, now: &Snapshot, rate: u32) -> Vec<Vec<u8>> {
-        let slots = now.view.placement.device_slots.iter();
-        let indexes: HashMap<_, _> =
-            slots.filter_map(|(name, &slot)| Some((slot, now.host.device(name)?.index))).collect();
+    fn encode(&mut self, batch: &Batch, snapshot: &Snapshot, rate: u32) -> Vec<Vec<u8>> {
+        let slots = snapshot.view.placement.device_slots.iter();
+        let indexes: HashMap<_, _> = slots
+            .filter_map(|(name, &slot)| Some((slot, snapshot.host.device(name)?.index)))
+            .collect();
         let encode = |(record, weight): (&xdpd_abi::sampling::Sampled, u32)| {
             let index = *indexes.get(&record.trace.interface.into())?;
             let source = self.sources.entry(index).or_default();

@@ -77,7 +77,7 @@ impl Blobs {
         &mut self,
         db: &Connection,
         needed: &HashSet<Digest>,
-        most: Option<usize>,
+        max: Option<usize>,
     ) -> rusqlite::Result<bool> {
         self.whole.retain(|digest| needed.contains(digest));
         let mut query = db.prepare_cached("SELECT rowid, digest FROM blobs")?;
@@ -87,7 +87,7 @@ impl Blobs {
         parts.sort_unstable();
         let transaction = db.unchecked_transaction()?;
         // The latest come first: they lie at the end of the file, where no page has to move.
-        for (row, _) in parts.iter().rev().take(most.unwrap_or(usize::MAX)) {
+        for (row, _) in parts.iter().rev().take(max.unwrap_or(usize::MAX)) {
             db.prepare_cached("DELETE FROM blobs WHERE rowid = ?")?.execute([row])?;
         }
         transaction.commit().map(|()| !parts.is_empty())

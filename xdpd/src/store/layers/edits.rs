@@ -10,15 +10,15 @@ use crate::store::failure::{Failure, StoreResult};
 
 /// One holder's rows of one set.
 #[derive(Clone, Copy)]
-pub struct Share<'a> {
+pub struct HolderRows<'a> {
     pub generation: u32,
     pub set: &'a str,
     pub holder: &'a str,
 }
 
-const OF_SHARE: &str = "generation = ? AND set_name = ? AND holder = ?";
+const OF_HOLDER: &str = "generation = ? AND set_name = ? AND holder = ?";
 
-impl Share<'_> {
+impl HolderRows<'_> {
     /// Writes what differs from `old`, which is what the database holds.
     pub fn write(
         self,
@@ -30,14 +30,13 @@ impl Share<'_> {
         let kept = old.filter(|old| new.is_some_and(|new| new.has_same_list(old)));
         if kept.is_none() {
             // The row of an expired entry would hide that prefix in another list.
-            db.prepare_cached(&format!("DELETE FROM edits WHERE {OF_SHARE}"))?
+            db.prepare_cached(&format!("DELETE FROM edits WHERE {OF_HOLDER}"))?
                 .execute(params![generation, set, holder])?;
         }
         let mut replace =
             db.prepare_cached("REPLACE INTO edits VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
-        for (prefix, edit) in
-            new.unwrap_or(Entries::none()).edits_since(kept.unwrap_or(Entries::none()))
-        {
+        let none = Entries::none();
+        for (prefix, edit) in new.unwrap_or(none).edits_since(kept.unwrap_or(none)) {
             let mut packed = Vec::new();
             prefix.pack(&mut packed);
             let (removed, hold) = match edit {
@@ -48,7 +47,8 @@ impl Share<'_> {
                     continue;
                 }
             };
-            let [expiry, added_at] = [hold.expiry, hold.added_at()].map(|it| it.map(Time::millis));
+            let [expiry, added_at] =
+                [hold.expiry, hold.added_at()].map(|time| time.map(Time::millis));
             let reason = hold.reason().map(|reason| &**reason);
             replace.execute(params![
                 generation, set, holder, packed, removed, expiry, added_at, reason
@@ -66,7 +66,7 @@ impl Share<'_> {
 
     pub fn read(self, db: &Connection, entries: &mut Entries) -> StoreResult<()> {
         let sql = format!(
-            "SELECT prefix, removed, expires_at, added_at, reason FROM edits WHERE {OF_SHARE}"
+            "SELECT prefix, removed, expires_at, added_at, reason FROM edits WHERE {OF_HOLDER}"
         );
         put_rows(db.prepare(&sql)?.query(params![self.generation, self.set, self.holder])?, entries)
     }
@@ -114,7 +114,7 @@ pub fn sweep(
         let share = saved.sets.get(&**set).and_then(|set| set.runtime.get::<str>(holder));
         let prefix = Prefix::unpack(&mut &packed[..]);
         if share.zip(prefix).is_some_and(|(entries, prefix)| !entries.is_edited(prefix)) {
-            Share { generation, set, holder }.delete(db, packed)?;
+            HolderRows { generation, set, holder }.delete(db, packed)?;
         }
     }
     transaction.commit().map(|()| rows.pop())

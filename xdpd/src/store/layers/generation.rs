@@ -11,7 +11,7 @@ use xdpd_policy::{
 };
 
 use super::blobs::{Blobs, digest};
-use super::edits::Share;
+use super::edits::HolderRows;
 use super::file_layer;
 use crate::store::failure::{Failure, StoreResult};
 
@@ -39,9 +39,9 @@ type Digests = Vec<(Name, Holder, Digest)>;
 
 pub fn lists(layers: &Layers) -> impl Iterator<Item = (&Name, &Holder, &Arc<List>)> {
     layers.sets.iter().flat_map(|(name, set)| {
-        let shares =
+        let holdings =
             set.holders().filter(|(holder, _)| set.config.is_some() || *holder != Holder::file());
-        shares.map(move |(holder, entries)| (name, holder, entries.list()))
+        holdings.map(move |(holder, entries)| (name, holder, entries.list()))
     })
 }
 
@@ -50,25 +50,25 @@ fn digests(layers: &Layers) -> Digests {
 }
 
 fn list_reasons(layers: &Layers) -> Vec<(Name, Holder, Reason)> {
-    let shares =
-        layers.sets.iter().flat_map(|(name, set)| set.runtime.iter().map(move |it| (name, it)));
-    let with_reason = shares.filter_map(|(name, (holder, entries))| {
+    let holdings =
+        layers.sets.iter().flat_map(|(name, set)| set.runtime.iter().map(move |held| (name, held)));
+    let with_reason = holdings.filter_map(|(name, (holder, entries))| {
         entries.list_reason.clone().map(|reason| (name.clone(), holder.clone(), reason))
     });
     with_reason.collect()
 }
 
 /// Each runtime holder's entries, in the old layers and the new.
-pub fn shares(both: [Option<&Layers>; 2]) -> BTreeMap<(&Name, &Holder), [Option<&Entries>; 2]> {
-    let mut shares = BTreeMap::<_, [_; 2]>::new();
+pub fn holdings(both: [Option<&Layers>; 2]) -> BTreeMap<(&Name, &Holder), [Option<&Entries>; 2]> {
+    let mut holdings = BTreeMap::<_, [_; 2]>::new();
     for (side, layers) in both.into_iter().enumerate() {
         for (name, set) in layers.into_iter().flat_map(|layers| &layers.sets) {
             for (holder, entries) in &set.runtime {
-                shares.entry((name, holder)).or_default()[side] = Some(entries);
+                holdings.entry((name, holder)).or_default()[side] = Some(entries);
             }
         }
     }
-    shares
+    holdings
 }
 
 /// Writes what differs from `old`, which is what the database holds.
@@ -79,8 +79,8 @@ pub fn write(
     old: Option<&Layers>,
     new: Option<&Layers>,
 ) -> StoreResult<()> {
-    for ((set, holder), [old, new]) in shares([old, new]) {
-        Share { generation, set, holder }.write(db, old, new)?;
+    for ((set, holder), [old, new]) in holdings([old, new]) {
+        HolderRows { generation, set, holder }.write(db, old, new)?;
     }
     let Some(new) = new else {
         if old.is_some() {
@@ -139,8 +139,9 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     layers.fleet = held_by(Holder::fleet(), fleet_rules);
     for (set, holder, digest) in lists {
         let list = blobs.read_list(db, digest)?;
-        let read_edits =
-            |entries: &mut _| Share { generation, set: &set, holder: &holder }.read(db, entries);
+        let read_edits = |entries: &mut _| {
+            HolderRows { generation, set: &set, holder: &holder }.read(db, entries)
+        };
         put_list(&mut layers, &set, &holder, list, read_edits)?;
     }
     for (set, holder, reason) in list_reasons {

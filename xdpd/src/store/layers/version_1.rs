@@ -48,9 +48,8 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     layers.runtime = runtime_layer(policy, std::iter::repeat(operator.clone()), detached);
 
     let sql = "SELECT prefix, removed, expires_at, NULL, NULL FROM edits WHERE generation = ? AND set_name = ?";
-    for (holder, lists) in
-        [(Holder::file(), document.file_lists), (operator, document.runtime_lists)]
-    {
+    let held = [(Holder::file(), document.file_lists), (operator, document.runtime_lists)];
+    for (holder, lists) in held {
         for (set, digest) in lists {
             let read_edits = |entries: &mut _| {
                 put_rows(db.prepare(sql)?.query(params![generation, &*set])?, entries)
@@ -63,8 +62,6 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
 
 /// Leaves the generations empty, for the same transaction to write them anew. The lists stay.
 pub fn migrate(db: &Connection) -> rusqlite::Result<()> {
-    db.execute_batch(concat!(
-        "DROP TABLE generations; DROP TABLE edits;",
-        include_str!("../generations.sql")
-    ))
+    db.execute_batch("DROP TABLE generations; DROP TABLE edits")?;
+    db.execute_batch(include_str!("../generations.sql"))
 }

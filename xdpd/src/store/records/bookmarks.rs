@@ -21,8 +21,9 @@ impl Store {
 
     /// It survives a crash at once, and a loss of power from the next change on.
     pub fn save_bookmark(&mut self, name: &str, bookmark: &impl Serialize) -> Result<()> {
-        let document = serde_json::to_string(bookmark).map_err(|it| self.failed(it.into()))?;
-        self.without_waiting_for_the_disk(|store| {
+        let document =
+            serde_json::to_string(bookmark).map_err(|cause| self.failed(cause.into()))?;
+        self.without_fsync(|store| {
             store.db.execute_batch(TABLE)?;
             let sql = "REPLACE INTO bookmarks VALUES (?, ?)";
             store.db.execute(sql, params![name, document]).map(drop)
@@ -30,7 +31,7 @@ impl Store {
     }
 
     pub fn forget_bookmark(&mut self, name: &str) -> Result<()> {
-        self.without_waiting_for_the_disk(|store| {
+        self.without_fsync(|store| {
             store.db.execute_batch(TABLE)?;
             store.db.execute("DELETE FROM bookmarks WHERE name = ?", [name]).map(drop)
         })

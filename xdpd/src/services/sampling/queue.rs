@@ -8,14 +8,14 @@ use xdpd_guard::Sample;
 
 const MAX_SAMPLES: usize = 8192;
 
-pub struct Tray {
+pub struct SampleQueue {
     samples: Vec<Arc<Sampled>>,
     /// One in so many is kept.
     thinning: u32,
     since: Instant,
 }
 
-impl Tray {
+impl SampleQueue {
     pub fn new() -> Self {
         Self { samples: Vec::new(), thinning: 1, since: Instant::now() }
     }
@@ -30,19 +30,20 @@ impl Tray {
     }
 
     pub fn into_batch(self) -> Batch {
-        Batch { seconds: self.since.elapsed().as_secs_f64(), tray: self }
+        Batch { seconds: self.since.elapsed().as_secs_f64(), queue: self }
     }
 }
 
 pub struct Batch {
     pub seconds: f64,
-    tray: Tray,
+    queue: SampleQueue,
 }
 
 impl Batch {
     /// Each with the packets that it stands for.
     pub fn records(&self) -> impl Iterator<Item = (&Sampled, u32)> {
-        self.tray.samples.iter().map(|it| (&**it, it.weight.saturating_mul(self.tray.thinning)))
+        let SampleQueue { samples, thinning, .. } = &self.queue;
+        samples.iter().map(|sample| (&**sample, sample.weight.saturating_mul(*thinning)))
     }
 
     pub fn samples(&self) -> Vec<Sample> {

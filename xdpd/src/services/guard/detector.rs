@@ -12,7 +12,7 @@ use xdpd_guard::{Calm, Measure, Remedy, Sample, Scene, Threshold, Volume};
 use xdpd_policy::{DeviceName, GuardMode, Name, Time};
 
 use super::attack::Attack;
-use super::surroundings::Surroundings;
+use super::host_facts::HostFacts;
 
 /// The ticks over which a rate is taken and a flood is searched.
 const WINDOW: usize = 5;
@@ -37,18 +37,18 @@ struct Tick {
     is_calm: bool,
 }
 
-pub struct Held {
+pub struct ActiveRule {
     pub name: Name,
     pub measure: Measure,
     since: Instant,
     needed_at: Instant,
 }
 
-pub struct Watch {
+pub struct Detector {
     interface: DeviceName,
     pub calm: Arc<Calm>,
     window: VecDeque<Tick>,
-    pub rules: Vec<Held>,
+    pub rules: Vec<ActiveRule>,
     pub attack: Option<Attack>,
     flooded_at: Instant,
     /// The load per second that the last search found to be real clients.
@@ -56,7 +56,7 @@ pub struct Watch {
     undecided_since: Option<Instant>,
 }
 
-impl Watch {
+impl Detector {
     pub fn new(interface: DeviceName) -> Self {
         Self {
             interface,
@@ -75,11 +75,11 @@ impl Watch {
         let attack = self.attack.get_or_insert_with(|| Attack::begin(self.interface.clone()));
         attack.note_rule(&name, &measure);
         for tick in &mut self.window {
-            let stopped = tick.passed.extract_if(.., |it| measure.signature.accepts(it));
-            tick.stopped = stopped.fold(tick.stopped, |sum, it| sum.and(&it, true));
+            let stopped = tick.passed.extract_if(.., |sample| measure.signature.accepts(sample));
+            tick.stopped = stopped.fold(tick.stopped, |sum, sample| sum.and(&sample, true));
         }
-        let held = Held { name, measure, since: now, needed_at: now };
-        match self.rules.iter_mut().find(|it| it.name == held.name) {
+        let held = ActiveRule { name, measure, since: now, needed_at: now };
+        match self.rules.iter_mut().find(|rule| rule.name == held.name) {
             Some(old) => *old = held,
             None => self.rules.push(held),
         }
@@ -89,17 +89,18 @@ impl Watch {
     pub fn rename(&mut self, mut new_name: impl FnMut(&Name) -> Option<Name>) {
         for rule in &mut self.rules {
             let Some(name) = new_name(&rule.name) else { continue };
-            if let Some(logged) = self.attack.as_mut().and_then(|it| it.active_rule(&rule.name)) {
+            let attack = self.attack.as_mut();
+            if let Some(logged) = attack.and_then(|attack| attack.active_rule(&rule.name)) {
                 logged.name = name.clone();
             }
             rule.name = name;
         }
     }
 
-    fn release(&mut self, is_due: impl Fn(&Held) -> bool) {
-        for Held { name, .. } in self.rules.extract_if(.., |it| is_due(it)) {
+    fn release(&mut self, is_due: impl Fn(&ActiveRule) -> bool) {
+        for ActiveRule { name, .. } in self.rules.extract_if(.., |rule| is_due(rule)) {
             info!("guard: {name} on {} is lifted", self.interface);
-            if let Some(rule) = self.attack.as_mut().and_then(|it| it.active_rule(&name)) {
+            if let Some(rule) = self.attack.as_mut().and_then(|attack| attack.active_rule(&name)) {
                 rule.is_active = false;
             }
         }
@@ -109,22 +110,22 @@ impl Watch {
     pub fn stand_down(&mut self) {
         self.release(|_| true);
         if let Some(attack) = &mut self.attack {
-            attack.rules.iter_mut().for_each(|it| it.is_active = false);
+            attack.rules.iter_mut().for_each(|rule| rule.is_active = false);
             attack.is_over = true;
         }
     }
 
     fn seconds(&self) -> f64 {
-        self.window.iter().map(|it| it.seconds).sum::<f64>().max(f64::MIN_POSITIVE)
+        self.window.iter().map(|tick| tick.seconds).sum::<f64>().max(f64::MIN_POSITIVE)
     }
 
     fn passed(&self) -> Vec<&Sample> {
-        self.window.iter().flat_map(|it| &it.passed).collect()
+        self.window.iter().flat_map(|tick| &tick.passed).collect()
     }
 
     /// What has lately passed outside established exchanges, and what was stopped, in a second.
     pub fn rates(&self) -> Volume {
-        let stopped = self.window.iter().fold(Volume::default(), |sum, it| sum + it.stopped);
+        let stopped = self.window.iter().fold(Volume::default(), |sum, tick| sum + tick.stopped);
         (Scene::unsolicited(&self.passed()) + stopped) / self.seconds()
     }
 
@@ -138,29 +139,30 @@ impl Watch {
     }
 
     /// Takes in the samples of one tick, less those of excluded sources.
-    pub fn add(&mut self, samples: Vec<Sample>, seconds: f64, around: &Surroundings, now: Instant) {
+    pub fn add(&mut self, samples: Vec<Sample>, seconds: f64, facts: &HostFacts, now: Instant) {
         let (threshold, enforces) =
-            (around.threshold(), around.settings.mode() == GuardMode::Enforce);
+            (facts.threshold(), facts.settings.mode() == GuardMode::Enforce);
         let (mut passed, mut stopped) = (Vec::new(), vec![Volume::default(); self.rules.len()]);
         let mut let_through = Volume::default();
-        for sample in samples.into_iter().filter(|it| it.outcome != Outcome::DropBlock) {
-            let matching = self.rules.iter().positions(|it| it.measure.signature.accepts(&sample));
+        for sample in samples.into_iter().filter(|sample| sample.outcome != Outcome::DropBlock) {
+            let matching =
+                self.rules.iter().positions(|rule| rule.measure.signature.accepts(&sample));
             let deciding =
-                matching.min_by_key(|&at| self.rules[at].measure.remedy == Remedy::Cookies);
+                matching.min_by_key(|&index| self.rules[index].measure.remedy == Remedy::Cookies);
             match (deciding, sample.outcome.is_stopped()) {
                 (None, true) => {}
                 (None, false) => passed.push(sample),
-                (Some(at), is_stopped) if is_stopped || !enforces => {
-                    stopped[at] = stopped[at].and(&sample, true)
+                (Some(index), is_stopped) if is_stopped || !enforces => {
+                    stopped[index] = stopped[index].and(&sample, true)
                 }
-                (Some(at), _) if self.rules[at].has_failed(now) => passed.push(sample),
+                (Some(index), _) if self.rules[index].has_failed(now) => passed.push(sample),
                 (Some(_), _) => let_through = let_through.and(&sample, false),
             }
         }
         for (rule, volume) in self.rules.iter().zip(&mut stopped).filter(|_| !enforces) {
             *volume = rule.measure.remedy.would_stop(*volume, seconds, &passed);
         }
-        let total = stopped.iter().fold(Volume::default(), |sum, &it| sum + it);
+        let total = stopped.iter().fold(Volume::default(), |sum, &volume| sum + volume);
         if let Some(attack) = &mut self.attack {
             attack.is_enforced |= enforces;
             for (rule, volume) in self.rules.iter().zip(&stopped) {
@@ -177,21 +179,22 @@ impl Watch {
         let is_flooding = self.is_flooding(threshold);
         let is_accepted = self.undecided_since.is_some_and(|since| now - since > ACCEPTED_AFTER);
         if is_flooding && !is_accepted {
-            self.window.iter_mut().for_each(|it| it.is_calm = false);
-        } else if let Some(tick) = oldest.filter(|it| it.is_calm) {
+            self.window.iter_mut().for_each(|tick| tick.is_calm = false);
+        } else if let Some(tick) = oldest.filter(|tick| tick.is_calm) {
             let passed = tick.passed.iter().collect_vec();
             Arc::make_mut(&mut self.calm).learn(&passed, tick.seconds, threshold);
         }
         if is_flooding {
-            let least = self.floor(threshold) * seconds / 2.0;
-            let is_needed =
-                |it: &Volume| threshold.load_of(it.dropped_packets, it.dropped_bytes) >= least;
-            let needed = self.rules.iter_mut().zip(&stopped).filter(|it| is_needed(it.1));
-            needed.for_each(|it| it.0.needed_at = now);
+            let min = self.floor(threshold) * seconds / 2.0;
+            let is_needed = |volume: &Volume| {
+                threshold.load_of(volume.dropped_packets, volume.dropped_bytes) >= min
+            };
+            let needed = self.rules.iter_mut().zip(&stopped).filter(|pair| is_needed(pair.1));
+            needed.for_each(|pair| pair.0.needed_at = now);
             self.note_flood(volume, now);
         }
-        let hold = around.settings.hold_time();
-        self.release(|it| now - it.needed_at > hold);
+        let hold = facts.settings.hold_time();
+        self.release(|rule| now - rule.needed_at > hold);
         if self.rules.is_empty() && now - self.flooded_at > hold {
             self.stand_down();
         }
@@ -219,20 +222,15 @@ impl Watch {
     }
 
     /// Looks for what else to stop. `new_name` gives one that no rule has.
-    pub fn search(
-        &mut self,
-        around: &Surroundings,
-        now: Instant,
-        new_name: &mut impl FnMut() -> Name,
-    ) {
-        let threshold = around.threshold();
+    pub fn search(&mut self, facts: &HostFacts, now: Instant, new_name: &mut impl FnMut() -> Name) {
+        let threshold = facts.threshold();
         self.real = 0.0;
         if !self.is_flooding(threshold) || self.loads(threshold).0 < self.floor(threshold) {
             self.undecided_since = None;
             return;
         }
-        let (passed, ends_here) = (self.passed(), around.ends_here(&self.interface));
-        let in_force = self.rules.iter().map(|it| &it.measure).collect_vec();
+        let (passed, ends_here) = (self.passed(), facts.ends_here(&self.interface));
+        let in_force = self.rules.iter().map(|rule| &rule.measure).collect_vec();
         let (seconds, floor, calm) = (self.seconds(), self.floor(threshold), &*self.calm);
         let scene = Scene {
             passed: &passed,
@@ -252,19 +250,23 @@ impl Watch {
             return;
         }
         if self.attack.is_none() {
-            let is_enforced = around.settings.mode() == GuardMode::Enforce;
+            let is_enforced = facts.settings.mode() == GuardMode::Enforce;
             self.attack = Some(Attack { is_enforced, ..Attack::begin(self.interface.clone()) });
             self.note_flood(Scene::unsolicited(&self.passed()), now);
         }
-        let is_full = !measures.into_iter().all(|it| self.adopt(it, now, new_name));
+        let is_full = !measures.into_iter().all(|measure| self.adopt(measure, now, new_name));
         let is_left = self.loads(threshold).0 > threshold.per_second();
         self.undecided_since = (is_left && !is_full).then(|| self.undecided_since.unwrap_or(now));
         let has_lasted = self.undecided_since.is_some_and(|since| now - since >= SURE_AFTER);
-        let what = undecided.map_or("what passes".into(), |it| it.to_string());
+        let what = undecided.map_or("what passes".into(), |traffic| traffic.to_string());
         if is_full {
-            self.say(format!("all its {MAX_RULES} rules are in use, so some of the flood passes"));
+            self.set_note(format!(
+                "all its {MAX_RULES} rules are in use, so some of the flood passes"
+            ));
         } else if has_lasted {
-            self.say(format!("it cannot tell {what} from real traffic, and leaves that alone"));
+            self.set_note(format!(
+                "it cannot tell {what} from real traffic, and leaves that alone"
+            ));
         }
     }
 
@@ -275,19 +277,19 @@ impl Watch {
         now: Instant,
         new_name: &mut impl FnMut() -> Name,
     ) -> bool {
-        let earlier =
-            self.rules.iter().find(|it| it.measure.core == measure.core).map(|it| it.name.clone());
+        let earlier = self.rules.iter().find(|rule| rule.measure.core == measure.core);
+        let earlier = earlier.map(|rule| rule.name.clone());
         if earlier.is_none() && self.rules.len() >= MAX_RULES {
             let idle = self.rules.iter().filter(|rule| now - rule.needed_at > IDLE);
             let Some(idlest) = idle.min_by_key(|rule| rule.needed_at) else { return false };
             let idlest = idlest.name.clone();
-            self.release(|it| it.name == idlest);
+            self.release(|rule| rule.name == idlest);
         }
         self.hold(earlier.unwrap_or_else(new_name), measure, now);
         true
     }
 
-    fn say(&mut self, note: String) {
+    fn set_note(&mut self, note: String) {
         if let Some(attack) = &mut self.attack {
             if attack.note.is_empty() {
                 warn!("guard: on {}, {note}; see `xdpctl traffic`", self.interface);
@@ -297,7 +299,7 @@ impl Watch {
     }
 }
 
-impl Held {
+impl ActiveRule {
     /// Whether what it lets through needs another measure.
     fn has_failed(&self, now: Instant) -> bool {
         self.measure.remedy == Remedy::Cookies && now - self.since > COOKIE_TRIAL

@@ -16,7 +16,7 @@ struct Interface {
     tracks_flows: bool,
 }
 
-pub struct Surroundings {
+pub struct HostFacts {
     pub settings: Guard,
     interfaces: BTreeMap<DeviceName, Interface>,
     /// The host's own, of the families that it does not forward.
@@ -24,30 +24,31 @@ pub struct Surroundings {
     excluded: Option<Match>,
 }
 
-impl Surroundings {
+impl HostFacts {
     pub fn of(Snapshot { policy, host, view, .. }: &Snapshot) -> Self {
         let devices = || host.devices.values();
         let forwards = |family| {
-            let forwards = |it: &Device| {
-                if family == Family::V4 { it.forwards_ipv4 } else { it.forwards_ipv6 }
+            let forwards = |device: &Device| {
+                if family == Family::V4 { device.forwards_ipv4 } else { device.forwards_ipv6 }
             };
-            devices().any(|it| !it.is_loopback && forwards(it))
+            devices().any(|device| !device.is_loopback && forwards(device))
         };
-        let forwarded = Family::ALL.into_iter().filter(|&it| forwards(it)).collect::<Vec<_>>();
-        let addresses = devices().flat_map(|it| &it.addresses).map(|it| it.0);
+        let forwarded =
+            Family::ALL.into_iter().filter(|&family| forwards(family)).collect::<Vec<_>>();
+        let addresses = devices().flat_map(|device| &device.addresses).map(|address| address.0);
         let interfaces = policy.usage().into_iter().filter_map(|(name, usage)| {
             let stays_here = |action: &Action| matches!(action, Action::Pass | Action::Cpu(_));
             let diverts = usage.actions.iter().any(|action| action.admits() && !stays_here(action));
-            let above = host.device(name).and_then(|it| host.by_index(it.controller?));
+            let above = host.device(name).and_then(|device| host.by_index(device.controller?));
             let slot = *view.placement.device_slots.get(name)? as u16;
-            let is_for_the_stack = !diverts && above.is_none_or(|it| it.is_bond);
+            let is_for_the_stack = !diverts && above.is_none_or(|device| device.is_bond);
             let tracks_flows = usage.matches_state;
             Some((name.clone(), Interface { slot, is_for_the_stack, tracks_flows }))
         });
         Self {
             settings: policy.guard.clone(),
             interfaces: interfaces.collect(),
-            addresses: addresses.filter(|it| !forwarded.contains(&it.family())).collect(),
+            addresses: addresses.filter(|address| !forwarded.contains(&address.family())).collect(),
             excluded: policy.guard.sources(""),
         }
     }
@@ -58,22 +59,23 @@ impl Surroundings {
 
     /// Each with its slot.
     pub fn interfaces(&self) -> impl Iterator<Item = (&DeviceName, u16)> {
-        self.interfaces.iter().map(|(name, it)| (name, it.slot))
+        self.interfaces.iter().map(|(name, entry)| (name, entry.slot))
     }
 
     pub fn tracks_flows(&self, interface: &DeviceName) -> bool {
-        self.interfaces.get(interface).is_some_and(|it| it.tracks_flows)
+        self.interfaces.get(interface).is_some_and(|entry| entry.tracks_flows)
     }
 
     /// Tells whether only this host's sockets can want a packet for an address. Where it forwards,
     /// NAT may send even one for its own address to a container.
     pub fn ends_here(&self, interface: &DeviceName) -> impl Fn(Prefix) -> bool + use<'_> {
-        let is_for_the_stack = self.interfaces.get(interface).is_some_and(|it| it.is_for_the_stack);
+        let is_for_the_stack =
+            self.interfaces.get(interface).is_some_and(|entry| entry.is_for_the_stack);
         move |address| is_for_the_stack && self.addresses.contains(&address)
     }
 
     pub fn excludes(&self, sample: &Sample, sets: &Sets) -> bool {
         let excluded = self.excluded.as_ref().map(Match::criterion);
-        excluded.zip(sample.src()).is_some_and(|(it, source)| it.may_hold(source, sets))
+        excluded.zip(sample.src()).is_some_and(|(excluded, source)| excluded.may_hold(source, sets))
     }
 }
