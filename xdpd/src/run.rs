@@ -1,4 +1,4 @@
-//! Takes the command line to an exit status.
+//! Parses the command line, runs the command, and returns the exit status.
 
 use std::io::{Write, stderr};
 use std::process::ExitCode;

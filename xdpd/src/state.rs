@@ -1,10 +1,9 @@
-//! Everything that the daemon has been told and must not forget. Cheap to clone.
+//! The state that the daemon stores and must not lose. Cheap to clone.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
-
 use xdpd_policy::{Digest, Layers, Time};
 
 #[derive(Clone, Debug, Default)]
@@ -19,25 +18,25 @@ pub struct State {
 /// A change that is undone unless it is confirmed.
 #[derive(Clone, Debug)]
 pub struct Pending {
-    /// What decides, since no step of the wall clock moves it.
+    /// The real deadline, on the monotonic clock, so that setting the wall clock does not move it.
     ends: Instant,
     /// The same moment on the wall clock, to show and to store.
     pub deadline: Time,
-    /// The whole wait. Absent if the daemon that began it did not store that.
+    /// The full length of the wait. `None` if the daemon that began it did not store that.
     pub seconds: Option<u32>,
-    /// What to go back to. Bans made meanwhile are added to it too.
+    /// The layers to roll back to. Bans made during the wait are added to these too.
     pub before: Layers,
 }
 
 impl Pending {
-    /// Less than this is no step of the wall clock, only the time between two readings.
+    /// A smaller difference is only the time between two clock readings, not a jump.
     const MIN_STEP: Duration = Duration::from_secs(1);
 
     pub fn begin(seconds: u32, before: Layers) -> Self {
         Self::resume(Time::now().after_seconds(seconds.into()), Some(seconds), before)
     }
 
-    /// However far the wall clock has gone back meanwhile, no more than the whole wait is left.
+    /// Continues a stored wait. Even if the wall clock was set back, at most `seconds` are left.
     pub fn resume(deadline: Time, seconds: Option<u32>, before: Layers) -> Self {
         let max = Duration::from_secs(seconds.unwrap_or(u32::MAX).into());
         let ends = Instant::now() + Time::now().until(deadline).min(max);
@@ -48,7 +47,7 @@ impl Pending {
         self.ends.saturating_duration_since(Instant::now())
     }
 
-    /// Moves the deadline along with a wall clock that has stepped. False if there was no need.
+    /// Moves `deadline` after the wall clock has jumped. Returns whether it did.
     pub fn follow_clock(&mut self) -> bool {
         let deadline = Time::from(SystemTime::now() + self.time_left());
         let has_stepped =
@@ -60,7 +59,7 @@ impl Pending {
     }
 }
 
-/// Stands for a config file, its drop-ins and its lists.
+/// A hash of a config file with its drop-ins, and a hash of its lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     text: Digest,
@@ -80,8 +79,8 @@ impl Fingerprint {
 }
 
 impl State {
-    /// Whether this is the config that was rolled back. If its text was to blame, a list that some
-    /// timer has downloaded since does not make it another one.
+    /// Returns whether this config is the one that was rolled back. If that had changed the text,
+    /// it still counts as the same config after a list file has been updated.
     pub fn has_rejected(&self, config: &Layers) -> bool {
         self.rejected.is_some_and(|rejected| {
             let (new, running) = (Fingerprint::of(config), Fingerprint::of(&self.layers));
@@ -89,7 +88,7 @@ impl State {
         })
     }
 
-    /// Whether the pending change is one to the file's layer.
+    /// Returns whether the pending change is a reload of the config file or its lists.
     pub fn awaits_confirmed_reload(&self) -> bool {
         let differs =
             |pending: &Pending| Fingerprint::of(&pending.before) != Fingerprint::of(&self.layers);
@@ -107,18 +106,17 @@ impl State {
         }
     }
 
-    /// Until the next entry ends.
     pub fn time_to_entry_deadline(&self) -> Option<Duration> {
         self.layers.next_entry_deadline().map(|deadline| Time::now().until(deadline))
     }
 
-    /// Until the next rule or wait for confirmation ends.
+    /// Returns the time until the next rule expires or the wait for confirmation ends.
     pub fn time_to_policy_deadline(&self) -> Option<Duration> {
         let expiry = self.layers.next_rule_deadline().map(|deadline| Time::now().until(deadline));
         expiry.into_iter().chain(self.pending.as_ref().map(Pending::time_left)).min()
     }
 
-    /// Ends whatever is due.
+    /// Removes what has expired, and rolls back a change that was not confirmed in time.
     pub fn expire(&mut self, now: Time) {
         if self.pending.as_ref().is_some_and(|pending| pending.time_left().is_zero()) {
             self.roll_back();

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use tonic::Status;
+use xdpd_policy::error::{Error, error, quoted};
+use xdpd_policy::{Client, ClientTag, Holder, Name, Policy, Role, Session};
 use xdpd_proto::SESSION_KEY;
 use xdpd_proto::v1::ChangeResult;
 
@@ -10,13 +12,11 @@ use super::status::OrStatus;
 use crate::daemon::Daemon;
 use crate::engine::{Change, Request};
 use crate::transport::Peer;
-use xdpd_policy::error::{Error, error, quoted};
-use xdpd_policy::{Client, ClientTag, Holder, Name, Policy, Role, Session};
 
 pub struct Caller {
-    /// For the log.
+    /// Identifies the caller in the log.
     pub name: String,
-    /// The one that its changes must not cut off.
+    /// The caller's SSH session, which its changes must not cut off.
     pub session: Option<Session>,
     /// Absent for a local caller.
     client: Option<Client>,
@@ -43,7 +43,7 @@ impl Caller {
         Ok(Self { name, session, client, policy: daemon.engine.snapshot().policy.clone() })
     }
 
-    /// A request on its behalf, with no changes yet.
+    /// Returns a request from this caller, with no changes yet.
     pub fn request(&self) -> Request {
         Request { caller: self.name.clone(), session: self.session, ..Request::default() }
     }
@@ -68,19 +68,19 @@ impl Caller {
         self.client.as_ref().is_none_or(|client| client.role == Role::Admin)
     }
 
-    /// Present for a client that may lift only the entries that it has added.
+    /// Returns the tag of a client that may remove only the entries that it has added itself.
     pub fn tag(&self) -> Option<ClientTag> {
         let client = self.client.as_ref().filter(|_| !self.is_admin())?;
         Some(ClientTag::of(&client.subject))
     }
 
-    /// The holder that the entries get which this caller adds under a name.
+    /// Returns the holder under which this caller's entries are stored: `holder`, plus any tag.
     pub fn own(&self, holder: Holder) -> Holder {
         self.tag().map_or(holder.clone(), |tag| holder.added_by(&tag))
     }
 
-    /// Whether very wide entries are refused. An admin needs no `force` for a set whose members
-    /// nothing drops, such as a list of private networks.
+    /// Returns whether very wide prefixes are refused. An admin needs no `force` for a set whose
+    /// members no rule drops, such as a list of private networks.
     pub fn is_width_checked(&self, set: &Name, force: bool) -> Result<bool, Error> {
         if force && !self.is_admin() {
             return Err(error!(Forbidden, "--force takes the role admin"));

@@ -1,9 +1,11 @@
-//! The call that takes a stream of frames, and maybe a config to try them on.
+//! The `Explain` call, which takes a stream of frames and optionally a config to try them on.
 
 use std::path::PathBuf;
 
 use tokio::runtime::Handle;
 use tonic::Streaming;
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::{Result, bail, error};
 use xdpd_proto::v1::{ExplainRequest, ExplainResponse, TrialConfig};
 
 use super::requests::parse;
@@ -12,13 +14,11 @@ use crate::config::{Config, Sent, Source};
 use crate::daemon::Daemon;
 use crate::insight::explain::Explainer;
 use crate::insight::frames::{self, Frame};
-use xdpd_policy::DeviceName;
-use xdpd_policy::error::{Result, bail, error};
 
 const MAX_LIST_BYTES: usize = 256 << 20;
 const FRAMES_PER_ANSWER: usize = 4096;
 
-/// Blocks.
+/// Explains each frame until the client has sent the last. Blocks.
 pub fn answer(
     daemon: &Daemon,
     mut request: ExplainRequest,

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use xdpd_lists::{Block, MAX_ENTRIES, Prefix};
+use xdpd_policy::error::{Result, bail, error};
+use xdpd_policy::{Entries, List, Oversight, Time, Widths};
 use xdpd_proto::v1::LoadSetRequest;
 
 use super::requests::{optional, parse};
-use xdpd_policy::error::{Result, bail, error};
-use xdpd_policy::{Entries, List, Oversight, Time, Widths};
 
-/// Each is a row that the engine writes while bans wait.
+/// Each entry with an expiry is a database row, and bans wait while the engine writes those.
 const MAX_EXPIRING: usize = 1 << 21;
 
 #[derive(Default)]

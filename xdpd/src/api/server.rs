@@ -11,21 +11,21 @@ use tonic::transport::Server;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 use tonic_reflection::server::Builder as Reflection;
+use xdpd_policy::error::{Context, Result};
 use xdpd_proto::v1::xdpd_server::{SERVICE_NAME, XdpdServer};
 
 use super::service::Service;
 use crate::daemon::Daemon;
 use crate::engine::Handle;
 use crate::transport::{Connection, PING_INTERVAL};
-use xdpd_policy::error::{Context, Result};
 
 const MAX_STREAMS: u32 = 32;
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
-/// For any call to start its answer, so also for a client to finish sending.
+/// The time a call has to start its answer, which includes the time for a client's upload.
 const CALL_TIME: Duration = Duration::from_secs(600);
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The sockets open only once the policy is in force, so only a stuck engine makes it unhealthy.
+/// The sockets open only once the policy is in force, so only a stuck engine is unhealthy.
 async fn report_health(health: HealthReporter, engine: Handle) {
     let mut was_stuck = false;
     loop {

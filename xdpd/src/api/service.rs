@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use tonic::{Request, Response, Status, Streaming};
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{Name, Time, Url, check_known};
 use xdpd_proto::v1::change::Change as Step;
 use xdpd_proto::v1::xdpd_server::Xdpd;
 use xdpd_proto::v1::{self, *};
@@ -22,8 +24,6 @@ use crate::insight::capture::Capture;
 use crate::insight::profile::Profile;
 use crate::report::listings;
 use crate::{backup, doctor};
-use xdpd_policy::error::{Result, error};
-use xdpd_policy::{Name, Time, Url, check_known};
 
 const RULES_PER_PAGE: usize = 256;
 const ENTRIES_PER_PAGE: usize = 8192;
@@ -35,7 +35,7 @@ pub struct Service {
     uploads: Permits,
     downloads: Permits,
     watches: Permits,
-    /// Apart from the loads, so that a client with the role `sets` cannot hold up a reload.
+    /// Separate from `uploads`, so that a client with the role `sets` cannot hold up a reload.
     reloads: Permits,
     inquiries: Permits,
     backups: Permits,
@@ -58,7 +58,7 @@ impl Service {
         Caller::of(request, &self.daemon)
     }
 
-    /// Every role may read.
+    /// Checks the caller and returns the current snapshot. Every role may read.
     fn read<T>(&self, request: &Request<T>) -> Result<Arc<Snapshot>, Status> {
         self.caller(request).map(|_| self.daemon.engine.snapshot())
     }

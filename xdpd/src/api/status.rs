@@ -1,4 +1,4 @@
-//! The daemon's errors as gRPC's.
+//! Converts the daemon's errors to gRPC statuses.
 
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};

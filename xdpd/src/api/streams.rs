@@ -10,7 +10,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
-
 use xdpd_policy::error::Error;
 
 use super::status::OrStatus;
@@ -19,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type Outgoing<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
-/// So many of something may run at once.
+/// Limits how many calls of one kind run at once.
 pub struct Permits {
     permits: Arc<Semaphore>,
     refusal: String,
@@ -49,14 +48,14 @@ pub struct Sink<T> {
 }
 
 impl<T> Sink<T> {
-    /// Blocks. False once the client has gone or stalled, when the producer should stop.
+    /// Blocks. Returns false once the client has gone or stalled; the producer should then stop.
     pub fn send(&mut self, message: T) -> bool {
         let sent = Handle::current().block_on(self.sender.send_timeout(message, TIMEOUT));
         self.stalled = sent.is_err();
         !self.stalled
     }
 
-    /// Blocks. False if the client went meanwhile.
+    /// Sleeps for `time`. Returns false as soon as the client goes away.
     pub fn pause(&self, time: Duration) -> bool {
         Handle::current().block_on(async { timeout(time, self.sender.closed()).await.is_err() })
     }

@@ -1,4 +1,4 @@
-//! Says what live traffic or a capture file consists of, and which rules would stop what stands out.
+//! Breaks down live traffic or a capture file, and suggests rules against what stands out.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,6 +7,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Verdict;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
+use xdpd_dataplane::{Subject, TestRun};
 use xdpd_guard::{Calm, Sample, Scene, Signature, Suggestion, Threshold, Volume, breakdowns};
 use xdpd_policy::error::{Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Interface, Policy, Sets};
@@ -17,19 +18,18 @@ use crate::engine::{Handle, Snapshot};
 use crate::insight::records::mac_address;
 use crate::report::volume;
 use crate::services::guard::{Guard, HostFacts};
-use xdpd_dataplane::{Subject, TestRun};
 
 const TOP_SOURCES: usize = 20;
 const ETHERNET_HEADER: usize = 14;
-/// What has less of the passing traffic does not stand out.
+/// Traffic with a smaller share of all that passes gets no suggestion.
 const MIN_SHARE: f64 = 0.03;
-/// Shares of the guard's threshold: below the first nothing is suggested, below the second nothing
-/// that may be real traffic, and from the third on what is sure is called a flood.
+/// Fractions of the guard's threshold. The minimum for any suggestion, for one that may hit real
+/// traffic, and for calling traffic a flood when it is safe to drop.
 const MIN_SUGGESTED: f64 = 0.0025;
 const MIN_GUESSED: f64 = 0.05;
 const MIN_FLOOD: f64 = 0.1;
 
-/// The worst first.
+/// Returns the sources with the most dropped packets, in descending order.
 pub fn dropped_sources(samples: &[Sample]) -> Vec<DroppedSource> {
     let mut counts = HashMap::<_, f64>::new();
     let is_dropped =
@@ -83,7 +83,7 @@ pub fn of_live(
     TrafficReport { seconds, ..report(samples, suggestions, snapshot) }
 }
 
-/// A file does not tell which sockets there were, or what was calm.
+/// Reports on a capture file, which tells nothing of listening sockets or of normal traffic.
 pub fn of_file(samples: &[Sample], snapshot: &Snapshot) -> TrafficReport {
     let passed = &samples.iter().filter(|sample| !sample.outcome.is_stopped()).collect_vec();
     let threshold = Threshold(xdpd_policy::Guard::default().threshold());
@@ -118,7 +118,7 @@ fn report(
     };
     let names = (1..).map(|number| format!("flood-{number}"));
     let names = names.filter(|name| snapshot.policy.rule_position(name).is_none());
-    // Or an earlier runtime rule might pass the flood first.
+    // Without `--before`, an earlier runtime rule might pass the flood first.
     let first = snapshot.state.layers.runtime.policy.rules.iter().find(|rule| rule.action.admits());
     let before = first.map(|rule| format!(" --before {}", rule.name)).unwrap_or_default();
     let spared = snapshot.policy.guard.sources("!");

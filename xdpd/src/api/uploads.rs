@@ -5,6 +5,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::task::block_in_place;
 use tonic::{Request, Status, Streaming};
+use xdpd_policy::error::Result;
+use xdpd_policy::{Name, Oversight, Set, Share};
 use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::{AddEntriesRequest, ChangeResult, LoadSetRequest, change::Change as Step};
 
@@ -15,10 +17,8 @@ use super::status::OrStatus;
 use super::streams::{self, Permits};
 use crate::daemon::Daemon;
 use crate::engine::{self, Change};
-use xdpd_policy::error::Result;
-use xdpd_policy::{Name, Oversight, Set, Share};
 
-/// A range of IPv6 addresses can take this many prefixes.
+/// A range of IPv6 addresses can split into up to this many prefixes.
 const MAX_PER_RANGE: usize = 256;
 
 pub async fn add_streamed(
@@ -30,7 +30,7 @@ pub async fn add_streamed(
     let mut total = ChangeResult::default();
     let mut next = streams::next(&mut stream).await?;
     while let Some(mut batch) = next.take() {
-        // Whatever has arrived meanwhile shares one write to the disk.
+        // Merge the messages that have already arrived, so that they share one write to disk.
         let mut ahead = stream.message().now_or_never();
         let mut size = weight(&batch);
         while let Some(Ok(Some(more))) = &mut ahead {
@@ -112,7 +112,7 @@ pub async fn load_streamed(
     loaded.await.map_err(|cause| Status::internal(cause.to_string()))?.map(Into::into).or_status()
 }
 
-/// The most prefixes that a message can come to.
+/// Returns the maximum number of prefixes that a message can expand to.
 fn weight(message: &AddEntriesRequest) -> usize {
     let is_range = |entry: &str| !entry.is_ascii() || entry.contains('-');
     message.entries.iter().map(|entry| if is_range(entry) { MAX_PER_RANGE } else { 1 }).sum()

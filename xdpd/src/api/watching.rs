@@ -20,7 +20,7 @@ pub fn read_stats(snapshot: &Snapshot, rules: bool) -> Result<Stats> {
     report::stats(snapshot, 0..if rules { snapshot.policy.rules.len() } else { 0 })
 }
 
-/// Blocks for as long as the client stays, and `is_allowed`.
+/// Streams the counters until the client goes away or `is_allowed` returns false. Blocks.
 pub fn watch_stats(
     daemon: &Daemon,
     request: WatchStatsRequest,
@@ -88,7 +88,7 @@ impl TrafficQuery {
         self.outcomes >> sample.outcome.counter() & 1 != 0
     }
 
-    /// Blocks.
+    /// Reports on the samples that `reader` has gathered. Blocks.
     pub fn answer_live(&self, daemon: &Daemon, reader: &Reader) -> TrafficReport {
         let (batch, snapshot) = (reader.take(), daemon.engine.snapshot());
         let slot =
@@ -101,7 +101,7 @@ impl TrafficQuery {
         traffic::of_live(&samples, batch.seconds, &snapshot, &daemon.services.guard)
     }
 
-    /// Blocks.
+    /// Reports on the frames of a capture file. Blocks.
     pub fn answer_from_file(
         &self,
         daemon: &Daemon,

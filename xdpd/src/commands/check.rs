@@ -3,6 +3,7 @@
 use std::io::{Write, stderr};
 use std::path::Path;
 
+use xdpd_host::Prober;
 use xdpd_policy::error::{Result, one_line};
 use xdpd_policy::{Policy, Set};
 
@@ -10,7 +11,6 @@ use crate::config::{self, Source};
 use crate::logging::say;
 use crate::transport::secrets;
 use crate::transport::tls::TlsSettings;
-use xdpd_host::Prober;
 
 pub fn check(source: &Source) -> Result<()> {
     let config = source.load()?;
@@ -19,7 +19,7 @@ pub fn check(source: &Source) -> Result<()> {
     warnings.extend(absences(&file.policy));
     warnings.extend(secrets::unreadable_secrets(&config.layers));
     if let Some(api) = &file.api {
-        // The key is rightly out of reach for someone who only checks the file.
+        // A user who only checks the config may well be unable to read the private key.
         match (TlsSettings::load(api), std::fs::File::open(&api.key)) {
             (Err(cause), Err(denied)) if denied.kind() == std::io::ErrorKind::PermissionDenied => {
                 warnings.push(format!("not checked: {cause}"));
@@ -38,7 +38,7 @@ pub fn check(source: &Source) -> Result<()> {
     Ok(())
 }
 
-/// Only warnings, since a config may be checked on another machine than the one that it is for.
+/// Warns of devices that this host lacks. That is no error: the config may be for another machine.
 fn absences(policy: &Policy) -> Vec<String> {
     let host = match Prober::default().host() {
         Ok(host) => host,

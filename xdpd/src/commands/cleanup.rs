@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::task::Poll;
 
+use xdpd_host::{Prober, capabilities, nic};
 use xdpd_policy::error::{Kind, Result};
 
 use crate::cli::Cli;
@@ -10,9 +11,8 @@ use crate::engine::Nics;
 use crate::history;
 use crate::logging::say;
 use crate::store::{self, Store};
-use xdpd_host::{Prober, capabilities, nic};
 
-/// The way out of a lockout, so nothing that is wrong with the stored state may stop it.
+/// This is the way out of a lockout, so a damaged state database must not stop it.
 pub fn clean_up(cli: &Cli) -> Result<()> {
     capabilities::require()?;
     let mut prober = Prober::default();

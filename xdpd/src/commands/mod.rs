@@ -1,4 +1,4 @@
-//! What the binary can be told to do: serve, or one of the jobs that end by themselves.
+//! The binary's commands: `serve`, which is the daemon, and the ones that do a job and exit.
 
 mod check;
 mod cleanup;

@@ -16,7 +16,7 @@ use crate::config::Source;
 use crate::logging::say;
 use crate::store::{self, Store};
 
-/// The folder that keeps the replaced databases, and the ending of a replaced config file.
+/// Names the folder for the replaced databases, and is the suffix of a replaced config file.
 const REPLACED: &str = "before-restore";
 /// The service's group, which has to read the config.
 const GROUP: &str = "xdpd";
@@ -24,7 +24,7 @@ const GROUP: &str = "xdpd";
 pub fn restore(cli: &Cli, backup: &Path) -> Result<()> {
     let dir = &cli.state_dir;
     let doing = format!("cannot restore into {}", dir.display());
-    // It stays open, which keeps a daemon from starting meanwhile. A damaged one is no obstacle.
+    // Holding the store open keeps a daemon from starting. A damaged store is simply replaced.
     let present = match store::path_in(dir).exists().then(|| Store::open(dir)) {
         Some(Err(cause)) if cause.kind == Kind::Conflict => {
             return Err(error!(Conflict, "xdpd is running; run `systemctl stop xdpd` first"));
@@ -72,13 +72,13 @@ fn set_later_drop_ins_aside(backup: &FileLayer, config: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A drop-in's path from the config's folder. `None` if it lies outside.
+/// Returns a drop-in's path relative to the config's folder, or `None` if it lies outside.
 fn relative<'a>(config: &FileLayer, drop_in: &'a Path) -> Option<&'a Path> {
     let rest = drop_in.strip_prefix(config.path.parent()?).ok()?;
     Some(rest).filter(|rest| !rest.components().any(|part| part == Component::ParentDir))
 }
 
-/// A free name beside a config file, which no `include` matches.
+/// Returns an unused name beside a config file, which no `include` pattern matches.
 fn hidden_name(file: &Path) -> PathBuf {
     let name = file.file_name().unwrap_or_default();
     free_name(&file.with_file_name(format!(".{}.{REPLACED}", name.display())))
@@ -129,7 +129,7 @@ fn restore_config(file: &FileLayer, config: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A file with other contents is kept under a hidden name.
+/// Writes `text` to `path`. An existing file with other contents is kept under a hidden name.
 fn restore_file(path: &Path, text: &str) -> Result<()> {
     let present = fs::read(path).ok();
     let is_same = |bytes: &[u8]| xdpd_lists::decode_text(bytes).is_ok_and(|found| found == text);
@@ -144,7 +144,7 @@ fn restore_file(path: &Path, text: &str) -> Result<()> {
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
         let mut draft = NamedTempFile::new_in(folder)?;
         draft.write_all(text.as_bytes())?;
-        // The text may hold tokens. A user who cannot give the file away keeps it private.
+        // The text may hold tokens, so the file stays private unless its group can be set.
         let group = Group::from_name(GROUP)?.map(|group| group.gid.as_raw());
         if group.is_some() && fchown(draft.as_file(), None, group).is_ok() {
             draft.as_file().set_permissions(Permissions::from_mode(0o640))?;

@@ -8,6 +8,10 @@ use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
+use xdpd_dataplane::PinDir;
+use xdpd_host::capabilities;
+use xdpd_policy::Time;
+use xdpd_policy::error::{Context, Kind, Result, error, one_line};
 
 use crate::api;
 use crate::cli::Cli;
@@ -22,13 +26,9 @@ use crate::store::Store;
 use crate::transport::Listeners;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::TlsListener;
-use xdpd_dataplane::PinDir;
-use xdpd_host::capabilities;
-use xdpd_policy::Time;
-use xdpd_policy::error::{Context, Kind, Result, error, one_line};
 
 fn runtime() -> Result<Runtime> {
-    // The work is done by the engine and on blocking threads; these only move messages.
+    // Two workers are enough: they only move messages, and other threads do the work.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     runtime.context("cannot start the runtime")
@@ -43,7 +43,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let mut terminate = listen(SignalKind::terminate())?;
     let mut interrupt = listen(SignalKind::interrupt())?;
 
-    // A second daemon must touch nothing. No other trouble with a listener keeps the filter off.
+    // Stop if another daemon has the socket. Any other socket error must not prevent filtering.
     let mut socket = match SocketLock::take(&cli.socket) {
         Err(cause) if cause.kind == Kind::Conflict => return Err(cause),
         taken => taken.ok(),
@@ -91,7 +91,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
     });
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     daemon.engine.stop();
-    // An engine that is stuck is left behind, which is as safe as a crash.
+    // Do not wait for a stuck engine. Exiting without it is as safe as a crash.
     while !engine_life.is_closed() && daemon.engine.stuck_for().is_none() {
         std::thread::sleep(Duration::from_millis(5));
     }

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use itertools::Itertools;
+use xdpd_dataplane::sum;
+use xdpd_host::ipsec;
 use xdpd_policy::error::{Context, Result, shell_word};
 use xdpd_policy::{Action, DeviceName};
 
@@ -10,10 +12,8 @@ use super::devices::to_generic;
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
-use xdpd_dataplane::sum;
-use xdpd_host::ipsec;
 
-/// A marked packet has long reached TC after this.
+/// More than enough time for a marked packet to get from XDP to TC.
 const IN_FLIGHT: Duration = Duration::from_millis(50);
 
 pub fn check(
@@ -78,7 +78,7 @@ fn marks(
         std::thread::sleep(IN_FLIGHT);
     }
     for (name, before) in marking.into_iter().zip(before) {
-        // A packet that a full queue drops takes its mark with it.
+        // A packet that is dropped at a full cpumap queue does not count as a lost mark.
         let steers = snapshot.policy.rules_on(name).any(|rule| rule.needs_native_mode());
         let mut explained = read(name)?.delivered;
         for &cpu in ledger.possible_cpus.iter().filter(|_| steers) {

@@ -1,11 +1,11 @@
 //! The checks of SYN cookies.
 
+use xdpd_host::sysctls;
 use xdpd_policy::DeviceName;
 
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
-use xdpd_host::sysctls;
 
 pub fn check(findings: &mut Findings, snapshot: &Snapshot, interfaces: &[DeviceName]) {
     let usage = snapshot.policy.usage();

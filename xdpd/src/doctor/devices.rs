@@ -2,15 +2,15 @@
 
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
-
-use super::findings::Severity::{Problem, Warning};
-use super::findings::{Fault, Findings};
-use crate::engine::Snapshot;
 use xdpd_host::Device;
 use xdpd_host::ethtool::Features;
 use xdpd_host::obstacles::{Obstacle, mtu_obstacle};
 use xdpd_policy::error::shell_word;
 use xdpd_policy::{Action, DeviceName, Mode};
+
+use super::findings::Severity::{Problem, Warning};
+use super::findings::{Fault, Findings};
+use crate::engine::Snapshot;
 
 pub fn check(findings: &mut Findings, snapshot: &Snapshot, interfaces: &[DeviceName]) {
     let mut hazards = snapshot.hazards().into_group_map();
@@ -69,7 +69,8 @@ fn driver(
     }
 }
 
-/// A rule that marks and steers rules generic mode out, so then the fix starts with finding that.
+/// Returns the command that switches to generic mode. A rule that both marks and steers makes that
+/// mode impossible, and then the command lists the rules instead.
 pub fn to_generic(snapshot: &Snapshot, name: &DeviceName) -> String {
     snapshot.reattach(name, Mode::Generic).unwrap_or("xdpctl rule list".into())
 }
@@ -87,9 +88,9 @@ fn generic_mode(snapshot: &Snapshot, name: &DeviceName) -> Option<Fault> {
     let why =
         if why.is_empty() { "nothing is known to keep it from native mode now" } else { &why };
     let again = match snapshot.host.device(name).filter(|device| device.is_stacked()) {
-        // Attaching it again would open a gap for nothing.
+        // Reattaching would not help a stacked device, and would leave it briefly unfiltered.
         Some(device) => format!("ls -d /sys/class/net/{}/lower_*", shell_word(&device.name)),
-        // `auto` falls back again, where `native` would leave the interface unguarded.
+        // If native mode fails, `auto` falls back, but `native` would leave no filter.
         None => snapshot.reattach(name, Mode::Auto)?,
     };
     let fix =
@@ -111,7 +112,7 @@ fn mtu(snapshot: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault>
         let fix = format!("ip link set {} mtu {}", shell_word(&egress.name), device.mtu);
         return Some((Problem, message, fix));
     }
-    // In native mode, that is one of the driver's hazards.
+    // In native mode, the check "driver" reports an MTU that is too large.
     let is_native = snapshot.view.attached.get(name).is_some_and(|link| !link.generic);
     let mut ports = snapshot.host.with_members(device).filter(|_| !is_native);
     let Obstacle { cause, cure } = ports.find_map(|port| mtu_obstacle(port, device))?;
@@ -147,7 +148,7 @@ fn veth_peer<'a>(snapshot: &'a Snapshot, device: &Device) -> Option<&'a Device> 
     device.peer.filter(|_| device.driver == "veth").and_then(|index| snapshot.host.by_index(index))
 }
 
-/// It is the sender's setting that matters. Where that cannot be seen, this end's is a hint.
+/// Checks the veth peer's offload. If the peer is in another namespace, this end is only a hint.
 fn checksum_offload(snapshot: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
     snapshot.policy.actions_on(name).into_iter().find(|action| action.diverts())?;
     let offloads = |device: &Device| is_on(device, "tx-checksum-ip-generic");

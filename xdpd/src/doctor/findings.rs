@@ -4,9 +4,9 @@ use xdpd_proto::v1::Finding;
 
 #[derive(Clone, Copy)]
 pub enum Severity {
-    /// Packets are lost, or go unguarded.
+    /// Packets are lost, or are not filtered.
     Problem,
-    /// Things are slower than they need be, or may come to harm.
+    /// Something is slower than it could be, or may cause harm later.
     Warning,
 }
 
@@ -17,7 +17,7 @@ pub type Fault = (Severity, String, String);
 pub struct Findings(pub Vec<Finding>);
 
 impl Findings {
-    /// `fine` is what to say when there is no fault.
+    /// Records the result of one check. `fine` is the message if there is no fault.
     pub fn check(&mut self, check: &str, subject: &str, fine: impl ToString, fault: Option<Fault>) {
         let (severity, message, fix) = match fault {
             Some((Severity::Problem, message, fix)) => ("problem", message, fix),

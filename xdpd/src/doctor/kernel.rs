@@ -4,14 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use itertools::Itertools;
+use xdpd_host::{capabilities, preemption};
+use xdpd_policy::error::shell_word;
 
 use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
-use xdpd_host::{capabilities, preemption};
-use xdpd_policy::error::shell_word;
 
-/// By a word of `ID` or `ID_LIKE` in os-release.
+/// The command that installs a newer kernel, by a word of `ID` or `ID_LIKE` in os-release.
 const NEW_KERNELS: [(&str, &str); 5] = [
     ("ubuntu", "apt-get install linux-generic"),
     ("debian", "apt-get install linux-image-$(dpkg --print-architecture)"),
@@ -33,7 +33,7 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot) {
         |path| fs::read_to_string(path).map(|text| text.trim().to_owned()).unwrap_or_default();
     let release = read("/proc/sys/kernel/osrelease");
     let new_kernel = new_kernel(&read("/etc/os-release"));
-    // Not by its number: distributions bring this to older kernels. It is the latest that xdpd needs.
+    // Probe the newest feature that xdpd needs, not the version: distributions backport it.
     let fault = xdpd_dataplane::lacks_multi_buffer_xdp()
         .then(|| (Problem, format!("Linux {release} has no multi-buffer XDP"), new_kernel.clone()));
     findings.check("kernel", "", format!("Linux {release} has multi-buffer XDP"), fault);
@@ -55,7 +55,7 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot) {
         .then(|| (Warning, format!("not counted: {missing}"), new_kernel.clone()));
     findings.check("tracepoints", "", "all are counted", fault);
 
-    // The setting is there only in the first network namespace; the programs tell in any.
+    // The sysctl exists only in the initial network namespace, so ask the programs too.
     let mut programs = snapshot.view.attached.values().filter_map(|link| link.programs);
     let is_interpreted = read("/proc/sys/net/core/bpf_jit_enable") == "0"
         || programs.any(|program| !program.is_compiled);

@@ -1,4 +1,4 @@
-//! Looks for what loses packets or time. Each finding comes with the command that fixes it.
+//! `xdpctl doctor`: finds what loses packets or costs time, and gives the command that fixes it.
 
 mod actions;
 mod cookies;
@@ -8,15 +8,15 @@ mod kernel;
 mod pools;
 mod ssh;
 
+use xdpd_host::Prober;
+use xdpd_policy::DeviceName;
+use xdpd_policy::error::Result;
 use xdpd_proto::v1::{Diagnosis, DoctorRequest};
 
 use crate::engine::Handle;
 use findings::Findings;
-use xdpd_host::Prober;
-use xdpd_policy::DeviceName;
-use xdpd_policy::error::Result;
 
-/// Blocks.
+/// Runs every check, on one interface or on all of the policy's. Blocks.
 pub fn examine(
     engine: &Handle,
     only: Option<DeviceName>,

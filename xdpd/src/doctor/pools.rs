@@ -4,10 +4,6 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use xdpd_abi::ledger::Bulks;
-
-use super::findings::Severity::{Problem, Warning};
-use super::findings::{Fault, Findings};
-use crate::engine::Snapshot;
 use xdpd_dataplane::sum;
 use xdpd_host::Device;
 use xdpd_host::ethtool;
@@ -15,7 +11,11 @@ use xdpd_host::topology::{Topology, best_cpus};
 use xdpd_policy::error::{Context, Result, shell_word};
 use xdpd_policy::{Action, Cpus, DeviceName, Name, Pool};
 
-/// With fewer packets, an average says little and costs nothing.
+use super::findings::Severity::{Problem, Warning};
+use super::findings::{Fault, Findings};
+use crate::engine::Snapshot;
+
+/// With fewer packets, the average bulk size means little and small bulks cost nothing.
 const ENOUGH_PACKETS: u64 = 1000;
 const POOR_BULK: f64 = 1.5;
 
@@ -101,7 +101,7 @@ fn check_placement(
     check("numa", "its CPUs are local to the NIC", remote, "is on another NUMA node than the NIC");
 }
 
-/// A driver recycles a page only if it is back before the ring has gone round.
+/// Checks the RX ring's size. A driver can reuse a page only if it is freed before the ring wraps.
 fn ring(pool: &Pool, port: &Device) -> Option<Fault> {
     let (size, max) = ethtool::receive_ring(&port.name).ok()?;
     let wanted = pool.queue_size().next_power_of_two().min(max);

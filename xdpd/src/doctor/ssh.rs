@@ -5,6 +5,9 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use itertools::Itertools;
+use xdpd_dataplane::TestRun;
+use xdpd_policy::error::{Result, shell_word};
+use xdpd_policy::{DeviceName, Name, Segment};
 use xdpd_proto::v1::{Fate, PacketFields};
 
 use super::findings::Findings;
@@ -12,9 +15,6 @@ use super::findings::Severity::Problem;
 use crate::engine::{Handle, Snapshot};
 use crate::insight::explain::Evaluator;
 use crate::insight::frames;
-use xdpd_dataplane::TestRun;
-use xdpd_policy::error::{Result, shell_word};
-use xdpd_policy::{DeviceName, Name, Segment};
 
 const ESTABLISHED: &str = "01";
 const MAX_SESSIONS: usize = 256;
@@ -116,7 +116,7 @@ fn ports(more: &[u32]) -> BTreeSet<u32> {
     configured.chain([22]).chain(more.iter().copied()).collect()
 }
 
-/// The local and the remote end of each connection from another host.
+/// Returns the local and remote address of each established connection from another host.
 fn sessions(ports: &BTreeSet<u32>) -> Vec<(SocketAddr, SocketAddr)> {
     let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"]
         .map(|path| fs::read_to_string(path).unwrap_or_default());
@@ -132,7 +132,7 @@ fn sessions(ports: &BTreeSet<u32>) -> Vec<(SocketAddr, SocketAddr)> {
     connections.filter(is_ssh).take(MAX_SESSIONS).collect()
 }
 
-/// The kernel prints an address as 32-bit words in the machine's order.
+/// Parses an address of /proc/net/tcp, which is printed as 32-bit words in native byte order.
 fn endpoint(text: &str) -> Option<SocketAddr> {
     let (address, port) = text.split_once(':')?;
     let word =

@@ -1,13 +1,13 @@
-//! What the drivers of natively attached interfaces do to a policy, by the table of drivers.
+//! Finds where a driver's known limits break the policy on an interface in native mode.
 
 use itertools::Itertools;
-use xdpd_policy::{Action, DeviceName, Policy, Usage};
-
 use xdpd_host::drivers::Metadata;
 use xdpd_host::obstacles::{Obstacle, mtu_obstacle, striding_obstacle};
 use xdpd_host::{Device, Host};
+use xdpd_policy::{Action, DeviceName, Policy, Usage};
 
-/// Each loses packets or marks, or lets packets past the filter. `to_generic` is the command for that.
+/// Returns the limits that lose packets or marks, or let packets skip the filter. `to_generic`
+/// gives the command that switches the interface to generic mode.
 pub fn of(
     policy: &Policy,
     host: &Host,
@@ -23,7 +23,7 @@ pub fn of(
     let mut found = Vec::new();
     for port in host.with_members(device) {
         let Some(driver) = port.known_driver() else { continue };
-        // Some drivers let the MTU rise under a program.
+        // Some drivers allow the MTU to be raised too far while a program is attached.
         found.extend(mtu_obstacle(port, device).map(|Obstacle { cause, cure }| {
             Obstacle::new(format!("{cause}, so larger frames skip the filter or are lost"), cure)
         }));
@@ -49,7 +49,8 @@ pub fn of(
     found.into_iter().unique_by(|hazard| hazard.cause.clone()).collect()
 }
 
-/// A route needs no such care: it leaves a packet to the kernel if its device might not take it.
+/// Returns the devices of `forward:` actions. `route` is left out: it passes a packet to the kernel
+/// if the device might not take XDP frames.
 pub fn forward_devices<'a>(
     policy: &'a Policy,
     host: &'a Host,
@@ -65,7 +66,7 @@ mod tests {
     use super::*;
     use xdpd_host::recorded::{combined, device, host};
 
-    /// With one rule on eth0, and a forward to eth1.
+    /// Returns the hazards of a policy with one rule on eth0, and a forward to eth1.
     fn hazards(rule: &str, ingress: Device, egress: Device) -> String {
         let policy = format!(
             "interfaces.eth0 = {{}}\nforwards.out.devices = ['eth1']\nrules = [{{ name = 'r', {rule} }}]"

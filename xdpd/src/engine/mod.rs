@@ -1,7 +1,8 @@
 //! The one thread that changes the policy. Everyone else reads the snapshots that it publishes.
 //!
 //! `worker` is the thread and its queue. It calls `coordinator`, which takes a change through its
-//! steps with the help of `changes` (what to do, and whether it is allowed) and `parts` (the state).
+//! steps with the help of `changes` (what to do, and whether it is allowed) and `parts` (the
+//! state).
 
 mod changes;
 mod coordinator;

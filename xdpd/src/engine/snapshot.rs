@@ -1,17 +1,17 @@
-//! How things stood after the latest change.
+//! The engine's state after its latest change, as other threads read it.
 
 use std::sync::Arc;
 
 use itertools::Itertools;
+use xdpd_dataplane::View;
+use xdpd_host::obstacles::Obstacle;
+use xdpd_host::{Device, Host};
 use xdpd_policy::error::shell_word;
 use xdpd_policy::{DeviceName, Mode, Policy, Usage};
 
 use super::changes::RecentEdits;
 use super::hazards;
 use crate::state::State;
-use xdpd_dataplane::View;
-use xdpd_host::obstacles::Obstacle;
-use xdpd_host::{Device, Host};
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -21,26 +21,26 @@ pub struct Snapshot {
     pub view: Arc<View>,
     /// Why the config file is not what is running.
     pub reload_error: Option<String>,
-    /// What else has gone wrong.
+    /// The engine's other problems: with NIC settings, its own chores, and the disk.
     pub problems: Vec<String>,
     pub(super) recent_edits: RecentEdits,
 }
 
 impl Snapshot {
-    /// Whether both have the same policy on the same host, going by identity alone.
+    /// Returns whether both share the same policy, host and view. It compares only pointers.
     pub fn is_set_up_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.policy, &other.policy)
             && Arc::ptr_eq(&self.host, &other.host)
             && Arc::ptr_eq(&self.view, &other.view)
     }
 
-    /// What the policy calls the device that has this name or altname.
+    /// Returns the policy's name for the device that has this name or altname.
     pub fn interface_name(&self, name: &DeviceName) -> DeviceName {
         self.host.name_among(name, self.policy.interfaces.keys())
     }
 
-    /// The commands that attach an interface again, in this mode and otherwise as it is. `None` if the
-    /// second would be refused, which would leave the interface unfiltered.
+    /// Returns the commands that detach an interface and attach it in `mode`, with its other
+    /// settings kept. `None` if the attach would be refused, leaving the interface unfiltered.
     pub fn reattach(&self, name: &DeviceName, mode: Mode) -> Option<String> {
         if mode == Mode::Generic {
             self.policy.check_marks_in_generic_mode(name).ok()?;
@@ -49,7 +49,7 @@ impl Snapshot {
         let [in_file, mut overrides] =
             [file, runtime].map(|layer| layer.interfaces.get(name).cloned().unwrap_or_default());
         overrides.mode = (in_file.mode() != mode).then_some(mode);
-        // Each key is a flag too, and no value needs quotes.
+        // Each key is also a flag of `xdpctl attach`, and no value needs quotes.
         let overrides = serde_json::to_value(overrides).ok()?;
         let flags = overrides.as_object()?.iter().map(|(key, value)| match value.as_str() {
             Some(text) => format!(" --{key}={}", text.replace(' ', "")),
@@ -59,14 +59,14 @@ impl Snapshot {
         Some(format!("xdpctl detach {name} && xdpctl attach {name}{}", flags.format("")))
     }
 
-    /// What keeps an interface from native mode.
+    /// Returns what prevents native mode on an interface.
     pub fn obstacles(&self, name: &DeviceName) -> Vec<Obstacle> {
         let fallback = self.view.attached.get(name).and_then(|link| link.fallback.as_ref());
         let device = self.host.device(name);
         device.map(|device| self.host.why_not_native(device, fallback)).unwrap_or_default()
     }
 
-    /// Describes an interface that is in generic mode for want of native mode.
+    /// Describes an interface that has fallen back to generic mode.
     pub fn fallback(&self, name: &DeviceName) -> Option<String> {
         let is_auto = self.policy.interfaces.get(name)?.mode() == Mode::Auto;
         self.view.attached.get(name).filter(|link| link.generic && is_auto)?;
@@ -86,7 +86,7 @@ impl Snapshot {
         self.policy.usage().into_iter().filter(move |(name, _)| is_native(*name))
     }
 
-    /// What the drivers do to the policy, with the interface concerned.
+    /// Returns the driver limits that break the policy, each with its interface.
     pub fn hazards(&self) -> impl Iterator<Item = (&DeviceName, Obstacle)> {
         self.native_usage().flat_map(|(name, usage)| {
             let to_generic = || self.reattach(name, Mode::Generic);
@@ -95,7 +95,7 @@ impl Snapshot {
         })
     }
 
-    /// What keeps an action or a mark of the policy from working.
+    /// Describes what keeps an action or a mark of the policy from working.
     pub fn redirect_problems(&self) -> Vec<String> {
         let Self { policy, view, .. } = self;
         let mut problems = view.problems.clone();
@@ -130,7 +130,7 @@ impl Snapshot {
         problems
     }
 
-    /// The running devices that a native interface forwards to, and that are known to refuse.
+    /// Returns the running devices that a native interface forwards to but that refuse XDP frames.
     pub fn refusing_egresses(&self) -> impl Iterator<Item = &Device> {
         let Self { policy, host, .. } = self;
         let usages = self.native_usage().map(|(_, usage)| usage);

@@ -1,4 +1,4 @@
-//! Puts together who has held an address, from the events and from the sets as they are now.
+//! Works out who has held an address, from the logged events and the current sets.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -13,14 +13,14 @@ use super::log::Log;
 
 const MAX_EARLIER: usize = 100;
 
-/// One holder's time with one entry.
+/// A period during which one holder held one entry.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Span {
     set: String,
     holder: String,
     prefix: Prefix,
     reason: Option<String>,
-    /// `None` is before the history begins.
+    /// `None` if the entry is older than the history.
     added_at: Option<Time>,
     expires_at: Option<Time>,
     end: Option<(Time, Kind)>,
@@ -70,14 +70,14 @@ pub fn why(log: &Log, sets: &Sets, address: Prefix, at: Option<Time>, now: Time)
 }
 
 fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> Vec<Span> {
-    // By set and holder: when each prefix came into its list, and without one, when that was filled.
+    // When each prefix joined a holder's list. The key `None` has when the list was first filled.
     let mut listed = HashMap::<(String, String, Option<Prefix>), Time>::new();
     let listed_at = |listed: &HashMap<_, _>, set: &str, holder: &str, prefix| {
         let latest = |holder: &str| {
             let keys = [Some(prefix), None].map(|prefix| (set.into(), holder.into(), prefix));
             keys.iter().filter_map(|key| listed.get(key).copied()).max()
         };
-        // In the events from before state database 3, a load has its holder's plain name.
+        // Events from before version 3 of the state database have a load under its plain holder.
         latest(holder).or_else(|| latest(Holder::from_stored(holder).shown()))
     };
     let mut spans = Vec::new();
@@ -108,7 +108,7 @@ fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> 
             }));
         }
     }
-    // The row of an expired entry may outlast a restart, and then it ends once more.
+    // An expired entry's row may survive a restart and expire again, so drop duplicates.
     let key = |span: &Span| (span.set.clone(), span.holder.clone(), span.prefix, span.end);
     spans.into_iter().unique_by(key).collect()
 }

@@ -1,6 +1,6 @@
-//! What has happened between two states of the sets.
+//! Finds the events between two states of the sets.
 //!
-//! A single entry knows when it was added, so only its end is an event. A list's entries do not.
+//! A single entry records when it was added, so only its end is an event. A list's entries do not.
 
 use foldhash::HashMap;
 use itertools::Itertools;
@@ -8,11 +8,11 @@ use xdpd_lists::Prefix;
 use xdpd_policy::text::keywords;
 use xdpd_policy::{Entries, Hold, Set, Sets, Time};
 
-/// An event with more is split.
+/// An event with more prefixes is split into several rows.
 const MAX_PREFIXES: usize = 32_768;
 
 keywords! {
-    /// `Filled` names no prefix: the holder had nothing, and all of its list dates from then.
+    /// `Filled` names no prefix: the holder had no entries, and its whole list arrived at once.
     Kind, "an event": Filled = "filled", Listed = "listed", Removed = "removed", Expired = "expired",
     Replaced = "replaced"
 }
@@ -23,13 +23,13 @@ pub struct Event {
     pub set: String,
     pub holder: String,
     pub kind: Kind,
-    /// Of entries that have ended.
+    /// This and the next two fields are set only for entries that have ended.
     pub reason: Option<String>,
     pub added_at: Option<Time>,
     pub expires_at: Option<Time>,
 }
 
-/// With the packed prefixes that it happened to.
+/// An event, and its prefixes in packed form.
 pub type Row = (Event, Vec<u8>);
 
 pub fn between(before: &Sets, after: &Sets, at: Time) -> Vec<Row> {
@@ -60,11 +60,11 @@ pub fn between(before: &Sets, after: &Sets, at: Time) -> Vec<Row> {
 struct Group {
     kind: Kind,
     at: Time,
-    /// What has ended.
+    /// The reason and the times of the entries, if they have ended.
     hold: Option<Hold>,
 }
 
-/// The ends come first, so that an entry which ends and begins at once reads in that order.
+/// Groups the changes into events. Endings come first, so a replaced entry ends and then begins.
 fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     if old.is_empty() {
         let has_undated = !new.list().prefixes().is_empty()
@@ -77,7 +77,7 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     }
     let (mut ended, mut listed) = (HashMap::<_, Vec<_>>::default(), Vec::new());
     for (prefix, then, now) in new.changes_since(old) {
-        // Only its expiry has changed.
+        // The entry's expiry has changed and nothing else, which is no event.
         if then.as_ref().zip(now.as_ref()).is_some_and(|(then, now)| then.origin == now.origin) {
             continue;
         }
@@ -95,7 +95,8 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     ended.into_iter().chain(listed).collect()
 }
 
-/// A list's entry has none, and one that a rollback or the fleet brings late has too early a one.
+/// Returns whether an entry's start must be logged. A list's entry has no start time, and one that
+/// arrives late, by a rollback or from the fleet, has one that is too early.
 fn needs_event(hold: &Hold, at: Time) -> bool {
     hold.added_at().is_none_or(|added_at| added_at.after_seconds(1) < at)
 }

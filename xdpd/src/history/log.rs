@@ -1,4 +1,4 @@
-//! The events on disk, in a database of their own: losing it loses no ban.
+//! Stores the events in a database of their own, so that losing it loses no ban.
 
 use std::error::Error;
 use std::fs::File;
@@ -18,7 +18,7 @@ use crate::store;
 
 const FILE: &str = "history.db";
 const VERSION: i32 = 1;
-/// What it leaves free on the disk, for the bans.
+/// The disk space that the history leaves free for saving bans.
 const SPARE_BYTES: u64 = 32 << 20;
 const BYTES_PER_COMMIT: usize = 1 << 20;
 const SCHEMA: &str = "
@@ -48,7 +48,7 @@ pub struct Log {
     bounds: Bounds,
     db: Option<Connection>,
     is_tried: bool,
-    /// When this run began, which is how far a new database reaches.
+    /// When the daemon started. A new database knows nothing from before then.
     started_at: Time,
     /// Just after the latest event that is known to be missing.
     lost_until: Time,
@@ -57,7 +57,7 @@ pub struct Log {
 }
 
 impl Log {
-    /// Touches no file yet.
+    /// Creates the log without opening its file yet.
     pub fn new(dir: &Path, bounds: Bounds, started_at: Time) -> Self {
         Self {
             dir: dir.into(),
@@ -75,7 +75,7 @@ impl Log {
         !self.is_tried
     }
 
-    /// From when on no event is missing.
+    /// Returns the time from which the history is complete.
     pub fn horizon(&self, now: Time) -> Time {
         let read =
             |db: &Connection| db.query_row("SELECT since FROM horizon", [], |row| row.get(0));
@@ -84,7 +84,7 @@ impl Log {
         stored.max(self.lost_until).max(now.after_seconds(-self.bounds.seconds))
     }
 
-    /// What cannot be written is lost, and moves the horizon.
+    /// Writes events. Any that cannot be written are lost, and the horizon moves past them.
     pub fn append(&mut self, rows: &[Row], now: Time) {
         let disk = statvfs(&self.dir).ok().filter(|disk| disk.blocks() > 0);
         self.lacks_room =
@@ -176,7 +176,7 @@ impl Log {
         Ok(transaction.commit()?)
     }
 
-    /// In the order in which they were written, each with a prefix that holds the address, if any.
+    /// Returns the events about an address, oldest first, each with any prefix that covers it.
     pub fn about(&self, address: Prefix) -> Result<Vec<(Event, Option<Prefix>)>> {
         let Some(db) = &self.db else { return Ok(Vec::new()) };
         let mut query = db.prepare("SELECT * FROM events ORDER BY rowid")?;

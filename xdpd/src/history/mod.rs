@@ -1,6 +1,7 @@
 //! Remembers who held which entry when, for `xdpctl why`.
 //!
-//! A thread of its own compares each state of the sets with the one before, so no ban waits for it.
+//! Its own thread compares each state of the sets with the previous one, so no ban waits for it. It
+//! is not a service, because it starts before the engine and stops after it.
 
 mod answer;
 mod events;
@@ -24,9 +25,9 @@ use crate::threads::{self, lock};
 use log::{Bounds, Log};
 pub use log::{purge, restore};
 
-/// Beyond so many waiting states, the newest takes the place of the one before it.
+/// If this many jobs are queued, a new state replaces the last queued state.
 const MAX_WAITING: usize = 1024;
-/// How often old events are looked for while nothing happens.
+/// How often an idle history deletes its expired events.
 const IDLE_TRIM: Duration = Duration::from_secs(3600);
 
 type Question = Box<dyn FnOnce(&mut Log, &Sets) + Send>;
@@ -47,14 +48,14 @@ struct Shared {
 pub struct History(Arc<Shared>);
 
 impl History {
-    /// `sets` are those that the last run left.
+    /// Starts the history's thread. `sets` are those that the previous daemon stored.
     pub fn open(dir: &Path, sets: Sets) -> Result<Self> {
         let (history, log) = (Self(Arc::default()), Log::new(dir, Bounds::DEFAULT, Time::now()));
         let worker = history.clone();
         threads::spawn("history", move || worker.run(log, sets)).map(|()| history)
     }
 
-    /// Takes note that these are the sets from now on.
+    /// Queues a new state of the sets.
     pub fn record(&self, sets: &Sets) {
         let mut jobs = lock(&self.0.jobs);
         let is_full = jobs.len() >= MAX_WAITING;
@@ -63,7 +64,7 @@ impl History {
         self.0.has_jobs.notify_one();
     }
 
-    /// Blocks until all that was recorded before is in the log.
+    /// Runs `question` on the history's thread, once all earlier states are in the log. Blocks.
     fn ask<T: Send + 'static>(
         &self,
         question: impl FnOnce(&mut Log, &Sets) -> T + Send + 'static,
@@ -75,17 +76,17 @@ impl History {
         answer.blocking_recv().context("the history has stopped")
     }
 
-    /// Blocks.
+    /// Returns who holds or has held an address. Blocks.
     pub fn why(&self, address: Prefix, at: Option<Time>) -> Result<WhyResponse> {
         self.ask(move |log, sets| answer::why(log, sets, address, at, Time::now()))
     }
 
-    /// Its database as one file, which is empty if no history is kept. Blocks.
+    /// Returns the bytes of the database file, or none if no history is kept. Blocks.
     pub fn image(&self) -> Result<Vec<u8>> {
         self.ask(|log, _| log.image().context("cannot read the history"))?
     }
 
-    /// Blocks.
+    /// Writes the queued states and closes the database. Blocks.
     pub fn close(&self) {
         let _ = self.ask(|log, _| log.close());
     }

@@ -42,7 +42,7 @@ impl Story {
         answer::why(&self.log, &self.sets, prefix("192.0.2.7"), at.map(second), self.now)
     }
 
-    /// Each as `holder prefix from..to`, in seconds.
+    /// Returns the holdings at a time, each as `holder prefix from..to` in seconds.
     fn held(&self, at: i64) -> Vec<String> {
         let seconds = |time: &Option<String>| {
             time.as_ref().map_or(String::new(), |text| {

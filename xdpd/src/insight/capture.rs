@@ -8,21 +8,21 @@ use itertools::Itertools;
 use nix::time::ClockId;
 use xdpd_abi::observe::{MAX_SNAP_LENGTH, Tap};
 use xdpd_abi::outcomes::Outcome;
-use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket};
-
-use super::records::{outcomes_of, rule_positions};
-use crate::engine::{Engine, Handle, Snapshot};
 use xdpd_compile::Placement;
 use xdpd_dataplane::{Filter, OpenTap};
 use xdpd_policy::error::{Result, bail, quoted};
 use xdpd_policy::{DeviceName, Match, Policy, check_known};
+use xdpd_proto::v1::{CaptureRequest, CaptureResponse, CapturedPacket};
+
+use super::records::{outcomes_of, rule_positions};
+use crate::engine::{Engine, Handle, Snapshot};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const MESSAGE_BYTES: usize = 256 << 10;
 
-/// An open tap. When it ends, packets no longer go to the observer for it.
+/// An open tap. Once it is dropped, packets are no longer copied for it.
 struct Session {
-    // Fields drop in this order: the tap must be closed before the engine looks.
+    // Fields drop in this order, and the tap must close before the engine checks for readers.
     tap: OpenTap,
     engine: RefreshOnDrop,
 }
@@ -47,7 +47,7 @@ impl Session {
     }
 }
 
-/// The bit of a rule with `continue`, or zero.
+/// Returns a `continue` rule's bit in a trace, or zero for any other rule.
 fn continued_bit(policy: &Policy, rule: &str) -> u64 {
     let is_named = |&position: &usize| *policy.rules[position].name == *rule;
     policy.continue_rules().iter().position(is_named).map_or(0, |number| 1 << number)
@@ -113,13 +113,13 @@ impl Capture {
         })
     }
 
-    /// Blocks for a moment at most.
+    /// Returns the next packets, or none after waiting for `HEARTBEAT`.
     pub fn next(&mut self) -> Result<CaptureResponse> {
         let tap = &self.session.tap;
         let first = tap.packets.recv_timeout(HEARTBEAT).ok();
         let (snapshot, request) = (self.session.engine.0.snapshot(), &self.request);
         if !Arc::ptr_eq(&self.rules.0, &snapshot.view.placement) {
-            // Its slot may go to another rule.
+            // Stop if the rule is gone, because another rule may get its slot.
             if !request.rule.is_empty() && snapshot.policy.rule_position(&request.rule).is_none() {
                 bail!(NotFound, "rule {} is gone", request.rule);
             }

@@ -7,30 +7,30 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::{Detail, Outcome};
+use xdpd_dataplane::{Subject, TestRun};
 use xdpd_guard::address;
+use xdpd_host::Host;
+use xdpd_policy::error::{Result, bail};
+use xdpd_policy::{Action, DeviceName, ForwardBalance, Mode, Name, PoolBalance, Rule, Time};
 use xdpd_proto::v1::{Explanation, Fate};
 
 use super::records::rule_positions;
 use crate::config::Config;
 use crate::engine::{Handle, Snapshot};
-use xdpd_dataplane::{Subject, TestRun};
-use xdpd_host::Host;
-use xdpd_policy::error::{Result, bail};
-use xdpd_policy::{Action, DeviceName, ForwardBalance, Mode, Name, PoolBalance, Rule, Time};
 
 const ETHERNET_HEADER: usize = 14;
 const MAX_FRAME_BYTES: usize = 65_535;
 
 pub struct Explainer {
-    /// Absent where the interface is not in the policy.
+    /// `None` if the interface is not in the running policy.
     running: Option<Evaluator>,
-    /// Present if a config is being tried.
+    /// `Some` if a config is being tried, with `None` inside if that lacks the interface.
     tried: Option<Option<Evaluator>>,
     frames: u64,
 }
 
 impl Explainer {
-    /// Blocks.
+    /// Loads test programs for the running policy, and for `config` if given. Blocks.
     pub fn new(
         engine: &Handle,
         interface: &DeviceName,
@@ -39,7 +39,7 @@ impl Explainer {
     ) -> Result<Self> {
         let snapshot = engine.snapshot();
         let evaluator = |subject: Option<Subject>| {
-            // Two policies are compared as if every limit had room.
+            // When comparing two policies, ignore the rate limits.
             let run = subject
                 .map(|subject| TestRun::load(subject, &snapshot.view, rx_queue, config.is_none()));
             Result::Ok(run.transpose()?.map(|run| Evaluator::new(run, &snapshot.host)))
@@ -88,7 +88,7 @@ fn trial(config: &Config, interface: &DeviceName, snapshot: &Snapshot) -> Result
     Subject::of_trial(layers.resolve()?, &layers.sets, interface, &snapshot.host, &snapshot.view)
 }
 
-/// One policy's view of an interface.
+/// Runs frames through one policy as if they had arrived on one interface.
 pub struct Evaluator {
     run: TestRun,
     rules: HashMap<u32, usize>,
@@ -112,7 +112,7 @@ impl Evaluator {
         Self { rules, continue_rules: policy.continue_rules(), run, routes }
     }
 
-    /// Without a `state`, the host's own is looked up.
+    /// Returns what happens to a frame. Without a `state`, the host's connections decide it.
     pub fn fate(&mut self, frame: &[u8], state: Option<State>) -> Result<Fate> {
         let policy = self.run.subject.policy.clone();
         let [default, malformed, neighbors] =

@@ -8,11 +8,10 @@ use etherparse::{
 };
 use xdpd_abi::fields::{Field, Layer};
 use xdpd_abi::inspection::State;
+use xdpd_host::Device;
 use xdpd_policy::error::{Result, bail, error, quoted};
 use xdpd_policy::{FragmentKind, Match, MatchValue, Payload, Proto};
 use xdpd_proto::v1::PacketFields;
-
-use xdpd_host::Device;
 
 const MIN_FRAME: usize = 60;
 const MAX_PACKET: u32 = 65_000;
@@ -20,7 +19,7 @@ const EPHEMERAL_PORT: u16 = 49152;
 const SCTP_HEADER: usize = 12;
 const FRAGMENT_HEADER: IpNumber = IpNumber::IPV6_FRAGMENTATION_HEADER;
 const SYN: u8 = 0x02;
-/// In units of 8 bytes, where the second fragment starts on Ethernet.
+/// The offset of a second fragment on Ethernet, in units of 8 bytes.
 const LATER_OFFSET: u16 = 185;
 
 /// Every header that the frame may have, with the given fields written over the defaults.
@@ -32,12 +31,12 @@ struct Headers {
     src: Option<IpAddr>,
     dst: Option<IpAddr>,
     proto: Option<Proto>,
-    /// For IPv6 too, which takes its values from here.
+    /// An IPv6 header takes its values from here too.
     ip: Ipv4Header,
     length: Option<u32>,
-    /// Its ports serve UDP and SCTP too.
+    /// UDP and SCTP take their ports from here too.
     tcp: TcpHeader,
-    /// In ICMP, and in ICMPv6.
+    /// The type's number in ICMP and in ICMPv6.
     icmp_type: Option<[Option<u32>; 2]>,
     icmp_code: u8,
     payload: Vec<u8>,
@@ -48,7 +47,7 @@ struct Headers {
 
 pub struct Frame {
     pub bytes: Vec<u8>,
-    /// The one that it is to be taken to have.
+    /// The connection state to assume for the frame.
     pub state: Option<State>,
 }
 
@@ -211,11 +210,11 @@ impl Headers {
         let (header, layers): (_, &[Layer]) = match proto {
             Proto::TCP => (self.tcp.to_bytes().to_vec(), &[Layer::Ports, Layer::Tcp, Layer::Data]),
             Proto::UDP => (udp.to_vec(), &[Layer::Ports, Layer::Data]),
-            // It starts with its ports as UDP does, and nothing reads the rest.
+            // SCTP starts with its ports as UDP does, and nothing reads the rest of its header.
             Proto::SCTP => {
                 ([&udp[..], &[0; SCTP_HEADER - UdpHeader::LEN]].concat(), &[Layer::Ports])
             }
-            // The two have the same layout.
+            // ICMP and ICMPv6 have the same header layout.
             Proto::ICMP | Proto::ICMPV6 => {
                 let given =
                     self.icmp_type.map(|numbers| numbers[usize::from(proto == Proto::ICMPV6)]);
@@ -241,7 +240,7 @@ impl Headers {
 
 const ONE_VALUE: &str = "one packet has one value, not a range, a list or one with !";
 
-/// Reads a value as a rule would, and refuses one that stands for several.
+/// Parses a value as a rule would, but refuses a range, a list or a negation.
 fn one_value(field: Field, text: &str) -> Result<MatchValue, String> {
     match Match::parse(field, &[text])?.as_ref().map(Match::values) {
         Some([value]) if value == value.plain() => Ok(value.clone()),
@@ -259,7 +258,7 @@ fn one_number(field: Field, text: &str) -> Result<u16, String> {
     })
 }
 
-/// With zeros between the patterns.
+/// Returns a payload that matches the patterns, with zeros between them.
 fn bytes_of(Payload(patterns): &Payload) -> Vec<u8> {
     let mut all = Vec::new();
     for pattern in patterns {

@@ -1,4 +1,4 @@
-//! Measures what the datapath costs. The kernel's statistics are on only while it does.
+//! Measures what the datapath costs. The kernel's BPF statistics are on only during that time.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,10 +8,10 @@ use std::time::Instant;
 
 use itertools::{Itertools, izip};
 use nix::unistd::{SysconfVar, sysconf};
+use xdpd_policy::error::{Context, Result, bail};
 use xdpd_proto::v1::{ProfileReport, ProgramCost, ThreadCost};
 
 use crate::engine::Snapshot;
-use xdpd_policy::error::{Context, Result, bail};
 
 pub struct Profile {
     /// The statistics stay on while this is open.

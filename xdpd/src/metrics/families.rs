@@ -9,7 +9,7 @@ use xdpd_proto::v1::{Feed, GuardStatus, Stats, Status};
 
 use crate::report::{TARGETS, errno_names};
 
-/// The kernel keeps the counts, so each scrape fills a registry of its own.
+/// One scrape's metrics. The kernel keeps the counts, so each scrape fills a new registry.
 struct Page(Registry);
 
 type Row<'a, const LABELS: usize> = ([&'a str; LABELS], u64);

@@ -1,4 +1,4 @@
-//! Serves /metrics. A scrape reads a snapshot and the kernel's maps, and never waits for the engine.
+//! Serves /metrics. A scrape reads a snapshot and the BPF maps, and never waits for the engine.
 
 mod families;
 
@@ -17,15 +17,15 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
+use xdpd_policy::error::{Context, Result, error};
 
 use crate::daemon::Daemon;
 use crate::report;
 use crate::services::supervisor::Service;
 use crate::threads::lock;
 use crate::transport::{self, ConnectionLimiter};
-use xdpd_policy::error::{Context, Result, error};
 
-/// More series than this would burden Prometheus. The API has every rule.
+/// More rules than this would be too many series for Prometheus. The API lists every rule.
 const MAX_RULES: usize = 1000;
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
@@ -35,8 +35,8 @@ pub struct Metrics {
     address: SocketAddr,
     /// Yields the listener once the port could be opened. The first run takes it.
     opening: Mutex<Option<BoxFuture<'static, TcpListener>>>,
-    /// The highest `unconfirmed` and `xsk` shown so far. Each is a difference of two counters read
-    /// one after the other, and a dip would look like a reset. Also makes scrapes take turns.
+    /// The highest `unconfirmed` and `xsk` shown so far. Each is the difference of two counters
+    /// read in turn, and a dip would look like a reset. The lock also serialises scrapes.
     highest: Mutex<HashMap<String, (u64, u64)>>,
 }
 

@@ -1,4 +1,4 @@
-//! Hands the engine a source's edits, in slices that let other bans come between.
+//! Splits a source's edits into small requests, so that other bans can run in between.
 
 use itertools::Itertools;
 use xdpd_lists::Prefix;
@@ -8,10 +8,10 @@ use crate::engine::{Change, Request};
 
 const SLICE: usize = 2048;
 
-/// The state that a prefix is to have.
+/// A prefix, with the expiry and reason that it should have, or `None` to remove it.
 pub type Edit = (Prefix, Option<Hold>);
 
-/// What is added comes first, so that an entry which takes another's place leaves no gap.
+/// Additions come before removals, so that replacing an entry leaves no gap.
 pub fn requests(set: &Name, holder: &Holder, edits: Vec<Edit>) -> Vec<Request> {
     let (added, removed): (Vec<_>, Vec<_>) =
         edits.into_iter().partition(|(_, hold)| hold.is_some());

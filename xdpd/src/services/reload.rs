@@ -121,8 +121,8 @@ impl Reloader {
         outcome
     }
 
-    /// Tries once to fetch what a config has been waiting for since the start, and to put that config
-    /// in force. Succeeds too if there is no such config. Blocks.
+    /// Tries once to fetch the lists that the waiting config lacks, and to put that config in
+    /// force. Also succeeds if no config is waiting. Blocks.
     fn fetch_for_waiting_config(&self) -> Result<()> {
         let _switching = lock(&self.switching);
         let waiting = self.engine.call_blocking(|engine| Ok(engine.waiting_config()))?;
@@ -136,7 +136,7 @@ impl Reloader {
         outcome.inspect_err(|cause| self.engine.note_failed_reload(cause))
     }
 
-    /// Reads one set's list files again, as the running config names them, and polls its feeds. Blocks.
+    /// Reads a set's list files again, as the running config names them, and polls its feeds.
     pub fn reload_set(&self, name: Name, request: Request) -> Result<Receipt> {
         let dry_run = request.dry_run;
         let mut receipt = self.engine.transact_in_bulk(request, |request, layers| {

@@ -10,13 +10,13 @@ use xdpd_policy::error::{Context, Result};
 use super::saved::Store;
 
 impl Store {
-    /// The database as one file, as it is between two saves.
+    /// Returns the database's bytes as one file, consistent as of the last save.
     pub fn image(&mut self) -> Result<Vec<u8>> {
         let image = self.db.serialize(MAIN_DB);
         Ok(image.context(format_args!("cannot read {}", self.path.display()))?.to_vec())
     }
 
-    /// If this database comes from a backup, gives its history to `keep`, and then forgets it.
+    /// If this database is a restored backup, passes its history to `keep`, and then drops it.
     pub fn hand_over_history(&mut self, keep: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         let sql = "SELECT image FROM history_backup";
         let Ok(image) = self.db.query_row(sql, [], |row| row.get::<_, Vec<u8>>(0)) else {
@@ -38,7 +38,7 @@ pub fn add_history(path: &Path, history_image: &[u8]) -> Result<()> {
              CREATE TABLE history_backup (image BLOB NOT NULL) STRICT",
         )?;
         db.execute("INSERT INTO history_backup VALUES (?)", [history_image])?;
-        // Unlike closing, this fails if the log cannot be moved into the file.
+        // Unlike closing, a checkpoint fails if the write-ahead log cannot be moved into the file.
         db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
     };
     write().context(format_args!("cannot write {}", path.display()))

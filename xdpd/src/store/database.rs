@@ -1,4 +1,4 @@
-//! Opens the SQLite file, and leaves one that it cannot vouch for exactly as it is.
+//! Opens the SQLite file. A damaged, foreign or newer file is refused and left untouched.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -7,13 +7,11 @@ use std::time::Duration;
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
-
 use xdpd_policy::error::{Context, Error, Result, bail, error};
 
 const FILE: &str = "state.db";
 pub const VERSION: i32 = 3;
-/// The size at which the write-ahead log starts again from its beginning. Bans wait while that much
-/// is copied to the database.
+/// The size at which the write-ahead log is checkpointed. Bans wait while that much is copied.
 pub const LOG_BYTES: u64 = 1 << 20;
 const PAGE_BYTES: u64 = 4096;
 /// "xdpd"
@@ -23,7 +21,7 @@ pub fn path_in(dir: &Path) -> PathBuf {
     dir.join(FILE)
 }
 
-/// With its version. Call [`accept`] once the contents have proved readable.
+/// Returns the connection and the version. Call [`accept`] once the contents have been read.
 pub fn open(dir: &Path) -> Result<(Connection, i32)> {
     let path = path_in(dir);
     if !path.try_exists().context(format_args!("cannot look into {}", dir.display()))? {
@@ -67,7 +65,7 @@ pub fn accept(db: &Connection) -> rusqlite::Result<()> {
         "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;
          PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {}",
         LOG_BYTES / PAGE_BYTES,
-        // A log that is never cut needs no new blocks, and so syncs faster.
+        // A log file that is not truncated needs no new blocks, and so syncs faster.
         2 * LOG_BYTES
     ))
 }

@@ -1,4 +1,4 @@
-//! What can go wrong below the store's own messages.
+//! The store's internal errors, before they are turned into messages for the user.
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {

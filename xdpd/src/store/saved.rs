@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, params};
+use xdpd_policy::error::{Error, Result, error};
+use xdpd_policy::{Layers, Sets, Time};
 
 use super::database::{self, VERSION, path_in};
 use super::failure::{Failure, StoreResult};
@@ -11,8 +13,6 @@ use super::layers::edits::Position;
 use super::layers::generation::{self, CURRENT, ROLLBACK};
 use super::layers::{migrations, version_1};
 use crate::state::{Pending, State};
-use xdpd_policy::error::{Error, Result, error};
-use xdpd_policy::{Layers, Sets, Time};
 
 pub struct Store {
     pub(super) db: Connection,
@@ -20,10 +20,10 @@ pub struct Store {
     pub(super) blobs: Blobs,
     /// What the database holds. `None` until the first save.
     pub(super) saved: Option<State>,
-    /// The version of what the database holds. The first save makes it the latest.
+    /// The format version of the database. The first save upgrades it to the latest.
     pub(super) version: i32,
     pub(super) has_freed_pages: bool,
-    /// About how many rows are of entries that have expired, and how far their sweep has come.
+    /// Roughly how many rows belong to expired entries, and how far their sweep has come.
     pub(super) stale_rows: usize,
     pub(super) sweep: Option<Position>,
     pub secret: [u64; 3],
@@ -55,19 +55,19 @@ impl Store {
         Some(state)
     }
 
-    /// Whether it holds this revision, in this release's format.
+    /// Returns whether the database holds this revision, in this release's format.
     pub fn is_at(&self, revision: u64) -> bool {
         self.version == VERSION
             && self.saved.as_ref().is_some_and(|state| state.revision == revision)
     }
 
-    /// The generations that a save need not write again.
+    /// Returns the stored generations that a save can build on. Version 1 is rewritten in full.
     pub(super) fn stored(&self) -> [Option<&Layers>; 2] {
         generations(self.saved.as_ref().filter(|_| self.version > 1))
     }
 
-    /// Takes note that so many of the saved entries have expired, which leaves `sets`. Their rows
-    /// say as much by themselves, so they can wait for a sweep.
+    /// Notes that `count` saved entries have expired, leaving `sets`. Their rows hold the expiry
+    /// time, so they are harmless until a sweep deletes them.
     pub fn note_expiry(&mut self, sets: &Sets, count: usize) {
         if let Some(saved) = &mut self.saved {
             saved.layers.sets = sets.clone();
@@ -106,8 +106,8 @@ impl Store {
         self.save_after(state, || Ok(()))
     }
 
-    /// Writes the state, does `work`, and commits only if that succeeds. So a disk that is full
-    /// nearly always shows before the work, and undoing the write takes no disk at all.
+    /// Writes the state, runs `work`, and commits only if that succeeds. So a full disk nearly
+    /// always shows before `work` runs, and undoing the write needs no disk space.
     pub fn save_after(&mut self, state: &State, work: impl FnOnce() -> Result<()>) -> Result<()> {
         self.check_room_for(state)?;
         let mut blobs = self.blobs.clone();

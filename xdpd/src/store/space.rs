@@ -1,35 +1,35 @@
-//! Keeps large lists from filling the disk, and gives their room back.
+//! Keeps large lists from filling the disk, and frees their space when they are no longer used.
 //!
-//! SQLite needs room in its log even to delete, so a disk that a list has filled may stay full.
+//! SQLite needs space in its log even to delete, so a disk that a list has filled may stay full.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use nix::sys::statvfs::statvfs;
+use xdpd_policy::error::{Context, Kind, Result, bail, error};
+use xdpd_policy::{Digest, Edit, Entries, Layers, List};
 
 use super::database::LOG_BYTES;
 use super::layers::{blobs, edits, generation};
 use super::saved::{Store, generations};
 use crate::state::State;
-use xdpd_policy::error::{Context, Kind, Result, bail, error};
-use xdpd_policy::{Digest, Edit, Entries, Layers, List};
 
-/// What a list has to leave free, for bans and for its own removal.
+/// The space that a list must leave free, for bans and for its own removal.
 const SPARE_BYTES: u64 = 256 << 10;
-/// Of an edit's row, besides its reason and the names of its set and its holder.
+/// The size of an edit's row, without its reason and the names of its set and holder.
 const ROW_BYTES: usize = 56;
-/// So many rows are a ban, and may use the last of the room.
+/// A change of up to this many rows counts as a ban, and may use the last of the space.
 const FEW_ROWS: usize = 256;
 
 impl Store {
-    /// The lists of `layers` that have to be staged, if the disk has room for them.
+    /// Returns the lists of `layers` that are not stored yet. Fails if they would not fit.
     pub fn missing_lists(&self, layers: &Layers) -> Result<Vec<Arc<List>>> {
         // Each page passes through the log, which is reused once it has reached its size.
         self.lists_that_fit(layers, LOG_BYTES)
     }
 
-    /// For lists that a save writes itself. It is one transaction, so all of it is in the log
-    /// before any is in the database.
+    /// Checks the space for lists that a save writes itself. A save is one transaction, so the
+    /// lists must fit in the write-ahead log as well as in the database.
     pub fn check_room_for_lists(&self, layers: &Layers) -> Result<()> {
         self.lists_that_fit(layers, u64::MAX).map(drop)
     }
@@ -60,7 +60,7 @@ impl Store {
                 }
             }
         }
-        // These too pass through the log all at once.
+        // The rows also pass through the write-ahead log all at once, so they need twice the space.
         if rows > FEW_ROWS { self.check_room(2 * bytes as u64) } else { Ok(()) }
     }
 
@@ -92,7 +92,7 @@ impl Store {
         Ok(())
     }
 
-    /// Writes part of a list ahead of the save that will name it, which also makes it durable.
+    /// Writes part of a list without fsync. The later save that refers to it makes it durable.
     pub fn stage(&mut self, digest: Digest, part: u32, bytes: &[u8], is_last: bool) -> Result<()> {
         // Someone else may be filling the disk too.
         self.check_room(bytes.len() as u64)?;
@@ -103,7 +103,7 @@ impl Store {
         Ok(())
     }
 
-    /// Deletes a little of what no saved state names. False once nothing is left to delete.
+    /// Deletes a little of the data that no saved state uses. Returns false once none is left.
     pub fn collect_garbage(&mut self) -> Result<bool> {
         if self.sweep_a_little()? {
             return Ok(true);
@@ -113,8 +113,8 @@ impl Store {
             needed.extend((self.version == 1).then(|| blobs::digest(layers.file.text.as_bytes())));
             needed.extend(generation::lists(layers).map(|(_, _, list)| list.digest()));
         }
-        // Small steps let bans come between. One step writes the least, because pages that are cut
-        // off the file never reach the log.
+        // Take small steps, so that bans can run in between. On a nearly full disk take one step,
+        // which writes the least, because pages that are cut off the file never reach the log.
         let max = self.check_room(2 * LOG_BYTES).is_ok().then_some(4);
         self.without_fsync(|store| {
             let has_deleted = store.blobs.collect(&store.db, &needed, max)?;
@@ -128,14 +128,14 @@ impl Store {
         })
     }
 
-    /// Whether the rows of expired entries have become a good share of all, which a sweep goes through.
+    /// Returns whether enough rows have expired to justify a sweep, which reads all rows.
     pub fn is_worth_sweeping(&self) -> bool {
         let live =
             generation::holdings([None, self.stored()[0]]).into_values().filter_map(|pair| pair[1]);
         self.stale_rows > 0 && self.stale_rows * 8 >= live.map(Entries::singles_len).sum()
     }
 
-    /// False if no sweep is under way.
+    /// Does one step of the sweep of expired rows. Returns false if no sweep is under way.
     fn sweep_a_little(&mut self) -> Result<bool> {
         if self.sweep.is_none() && self.is_worth_sweeping() {
             (self.sweep, self.stale_rows) = (Some(Default::default()), 0);
@@ -149,7 +149,7 @@ impl Store {
         Ok(true)
     }
 
-    /// As a large transaction leaves it, even one that failed.
+    /// A large transaction leaves the write-ahead log long, even if it failed.
     fn has_long_log(&self) -> bool {
         let log = std::fs::metadata(self.path.with_extension("db-wal"));
         log.is_ok_and(|log| log.len() > 2 * LOG_BYTES)

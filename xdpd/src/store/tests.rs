@@ -1,11 +1,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use xdpd_policy::error::error;
+use xdpd_policy::{Holder, List, Name, Time};
+
 use super::{Store, path_in};
 use crate::config::Source;
 use crate::state::{Pending, State};
-use xdpd_policy::error::error;
-use xdpd_policy::{Holder, List, Name, Time};
 
 fn prefix(text: &str) -> xdpd_lists::Prefix {
     text.parse::<xdpd_lists::Block>().unwrap().prefixes().next().unwrap()

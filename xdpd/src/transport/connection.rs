@@ -1,4 +1,4 @@
-//! A client's connection, of which there are only so many and none may stall for ever.
+//! A client's connection. It counts against a limit, and times out if the client goes silent.
 
 use std::io;
 use std::pin::Pin;
@@ -26,7 +26,7 @@ pub enum Peer {
 }
 
 pub const PING_INTERVAL: Duration = Duration::from_secs(20);
-/// A client sends its greeting at once, and later answers the pings.
+/// A client sends its HTTP/2 preface at once, and later answers the pings.
 const FIRST_SILENCE: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(60);
 

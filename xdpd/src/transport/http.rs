@@ -19,7 +19,7 @@ pub fn client(timeout: Duration) -> ConfigBuilder<AgentScope> {
     }
 }
 
-/// A client that uses no proxy. It follows no redirect, and no status is an error.
+/// A client that uses no proxy. It follows no redirect, and treats no HTTP status as an error.
 pub fn direct_client(timeout: Duration) -> ConfigBuilder<AgentScope> {
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
@@ -35,7 +35,7 @@ pub fn direct_client(timeout: Duration) -> ConfigBuilder<AgentScope> {
         .user_agent(concat!("xdpd/", env!("CARGO_PKG_VERSION")))
 }
 
-/// Never quotes the URL, which may hold a token.
+/// Describes an error without quoting the URL, which may hold a token.
 pub fn describe(error: ureq::Error) -> String {
     match error {
         ureq::Error::BadUri(_) | ureq::Error::Http(_) => "the URL cannot be requested".into(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
-/// When it is full the oldest client has to go, so slow ones cannot keep a quick one out.
+/// At the limit the oldest connection is closed, so slow clients cannot keep a quick one out.
 pub struct ConnectionLimiter {
     tasks: VecDeque<AbortHandle>,
     max: usize,
@@ -28,7 +28,7 @@ impl ConnectionLimiter {
     }
 }
 
-/// Waits for a connection. Running out of descriptors passes, so it must not end the listener.
+/// Waits for a connection, and retries errors: running out of descriptors is only temporary.
 pub async fn accept<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
     loop {
         match accept().await {

@@ -1,4 +1,4 @@
-//! Opens listeners once the filter is on, and goes on trying those that cannot be had yet.
+//! Opens listeners once the filter is on, and keeps retrying those that fail.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tracing::{info, warn};
+use xdpd_policy::error::{Result, one_line};
 
 use crate::threads::lock;
-use xdpd_policy::error::{Result, one_line};
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Why each listener that is not open is not.
+/// The error of each listener that is not open yet.
 #[derive(Clone, Default)]
 pub struct Listeners(Arc<Mutex<BTreeMap<&'static str, String>>>);
 
@@ -22,7 +22,7 @@ impl Listeners {
         lock(&self.0).values().cloned().collect()
     }
 
-    /// The first attempt is made at once, so that a daemon that says it is ready knows how it went.
+    /// Binds at once, so that a failure is known before "ready". The future retries until it works.
     pub fn open<T, F: FnMut() -> Result<T>>(
         &self,
         name: &'static str,

@@ -1,4 +1,4 @@
-//! The sockets that clients reach the daemon through, and who is at their other end.
+//! The sockets that clients reach the daemon through, and the daemon's own HTTP client.
 
 mod connection;
 pub mod http;

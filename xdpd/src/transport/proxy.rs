@@ -82,7 +82,7 @@ fn has_host_and_port(proxy: &Proxy) -> bool {
     !proxy.host().is_empty() && has_valid_port
 }
 
-/// In lower case, without the brackets of an IPv6 address and without a name's final dot.
+/// Lowercases a host, and strips the brackets of an IPv6 address and a name's final dot.
 fn bare_host(host: &str) -> String {
     host.replace(['[', ']'], "").trim_end_matches('.').to_ascii_lowercase()
 }

@@ -1,4 +1,4 @@
-//! Reads the files that hold tokens, anew for each use. No error quotes from one.
+//! Reads the files that hold tokens, again for each use. No error message quotes their contents.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,7 +14,7 @@ fn shown(key: &str, path: &Path) -> String {
     format!("{key} {}", one_line(&path.display().to_string()))
 }
 
-/// Without the white space around it.
+/// Returns a file's text, trimmed. `key` is the config key that names the file, for errors.
 pub fn text(key: &str, path: &Path) -> Result<String, String> {
     let (mut bytes, file) = (Vec::new(), shown(key, path));
     let read =
@@ -33,7 +33,7 @@ pub fn api_key(path: &Path) -> Result<HeaderValue, String> {
     })
 }
 
-/// A line for each, like `Authorization: Bearer ...`.
+/// Reads a file with one HTTP header on each line, like `Authorization: Bearer ...`.
 pub fn headers(path: &Path) -> Result<HeaderMap, String> {
     let (text, mut headers) = (text("headers_file", path)?, HeaderMap::new());
     let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim);
@@ -52,9 +52,9 @@ pub fn headers(path: &Path) -> Result<HeaderMap, String> {
     Ok(headers)
 }
 
-/// A server's answer may repeat what it was sent.
+/// Replaces secrets in a message with `***`, since a server's answer may repeat what it was sent.
 pub fn scrub<'a>(message: &str, secrets: impl IntoIterator<Item = &'a str>) -> String {
-    // A message may have cut a long one short.
+    // Match on the start of a secret, because the message may have truncated it.
     const ENOUGH: usize = 12;
     let words = secrets.into_iter().flat_map(|secret| secret.split([' ', ':']));
     let words = words.filter(|word| word.len() >= 4);
@@ -69,7 +69,7 @@ pub fn scrub<'a>(message: &str, secrets: impl IntoIterator<Item = &'a str>) -> S
     })
 }
 
-/// Only warnings, since a filter must start whatever has become of a token.
+/// Warns of token files that cannot be read. They are no error, since the filter must start.
 pub fn unreadable_secrets(layers: &Layers) -> Vec<String> {
     let configs = layers.sets.values().filter_map(|set| set.config.as_ref());
     let of_sets = configs.flat_map(|config| {

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use tokio::net::{UnixListener, UnixSocket};
 use tokio::sync::{Semaphore, mpsc};
+use xdpd_policy::error::{Context, Result, bail};
 
 use super::connection::{Connection, Peer};
 use super::limiter;
-use xdpd_policy::error::{Context, Result, bail};
 
 const MAX_CONNECTIONS: usize = 256;
 
-/// The sole right to a socket path. Dropping it removes the socket.
+/// An exclusive lock on a socket path. Dropping it removes the socket.
 pub struct SocketLock {
     path: PathBuf,
     _lock: File,

@@ -20,20 +20,20 @@ use tonic::Status;
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+use xdpd_policy::error::{Context, Error, Result, error, quoted};
+use xdpd_policy::{ApiConfig, Client};
 
 use super::connection::{Connection, Peer};
 use super::limiter::{self, ConnectionLimiter};
 use super::listeners;
 use crate::threads::lock;
-use xdpd_policy::error::{Context, Error, Result, error, quoted};
-use xdpd_policy::{ApiConfig, Client};
 
-/// For each listed client, so that none can shut another out.
+/// The limit is per client, so that no client can shut another out.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_HANDSHAKES: usize = 128;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
-/// The certificates and clients of one reading of the config.
+/// The certificates and the allowed clients, as loaded from one version of the config.
 pub struct TlsSettings {
     config: ApiConfig,
     acceptor: TlsAcceptor,
@@ -140,8 +140,8 @@ impl TlsListener {
         trust.ok_or_else(|| Status::unauthenticated("the API over TCP is off"))?.identify(chain)
     }
 
-    /// Reads the certificates and opens the port, so that a reload can fail before it changes anything.
-    /// An address that the `running` config waits for already is no reason to fail.
+    /// Reads the certificates and opens the port, so that a reload can fail before it changes
+    /// anything. A failed bind is no error if the `running` config is waiting for the same address.
     pub fn prepare(
         &self,
         config: Option<&ApiConfig>,
@@ -149,7 +149,7 @@ impl TlsListener {
     ) -> Result<Prepared> {
         let Some(config) = config else { return Ok(Prepared { trust: None, listener: None }) };
         let trust = Some(Arc::new(TlsSettings::load(config)?));
-        // Our own listener may be what is in the way of another address on the same port.
+        // Do not bind if we have this port open: our own listener could be in the way.
         let open = lock(&self.active).listener.as_ref().map(|(address, _)| address.port());
         match (open != Some(config.listen.port())).then(|| bind(config.listen)) {
             Some(Err(cause)) if running.is_none_or(|old| old.listen != config.listen) => Err(cause),
@@ -172,7 +172,7 @@ impl TlsListener {
         }
     }
 
-    /// Catches up with a config that came back by a rollback, or whose address was not there yet.
+    /// Applies `config` if it is not active, as after a rollback or while its address is missing.
     pub fn follow(&self, config: Option<&ApiConfig>) {
         let is_current = {
             let active = lock(&self.active);

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use itertools::Itertools;
 use xdpd_lists::Prefix;
-
 use xdpd_policy::error::quoted;
 use xdpd_policy::{
     Action, DeviceName, Entries, Forward, Guard, GuardMode, Hold, Holder, HolderFilter, Interface,
@@ -24,7 +23,7 @@ pub enum Change {
     },
     ReplaceRule {
         rule: Arc<Rule>,
-        /// Whether the old rule's expiry stands in for the new one's.
+        /// Whether the new rule keeps the old rule's expiry.
         keeps_expiry: bool,
     },
     DeleteRule(Name),
@@ -33,7 +32,7 @@ pub enum Change {
         holder: Holder,
         prefixes: Vec<Prefix>,
         hold: Hold,
-        /// Which limit holds for the width of the prefixes.
+        /// Selects the limit on how wide the prefixes may be.
         oversight: Oversight,
     },
     RemoveEntries {
@@ -41,7 +40,7 @@ pub enum Change {
         holders: HolderFilter,
         prefixes: Vec<Prefix>,
     },
-    /// Gives some of a source's entries exactly these states.
+    /// Sets or removes (`None`) some entries of a source such as CrowdSec or the fleet.
     Follow {
         set: Name,
         holder: Holder,
@@ -53,7 +52,7 @@ pub enum Change {
         holder: Holder,
         entries: Entries,
     },
-    /// Replaces the list that a holder has loaded. What was removed from `since` on stays out.
+    /// Replaces the list that a holder has loaded. Entries removed after `since` stay removed.
     LoadSet {
         set: Name,
         holder: Holder,
@@ -75,7 +74,7 @@ pub enum Change {
         all: bool,
     },
     Reload(Layers),
-    /// The lists that `config` names, read again.
+    /// Replaces the entries of a set's list files, which were read as `config` names them.
     ReloadSet {
         set: Name,
         config: Arc<SetConfig>,
@@ -84,12 +83,12 @@ pub enum Change {
 }
 
 impl Change {
-    /// Whether it touches nothing but single entries.
+    /// Returns whether the change only adds or removes single entries.
     pub fn is_edit(&self) -> bool {
         matches!(self, Self::AddEntries { .. } | Self::RemoveEntries { .. } | Self::Follow { .. })
     }
 
-    /// Whether it may depend on more of the host than the kernel announces.
+    /// Returns whether the change may depend on host facts that the kernel does not announce.
     pub fn concerns_the_host(&self) -> bool {
         match self {
             Self::AddRule { rule, .. } | Self::ReplaceRule { rule, .. } => {
@@ -110,7 +109,7 @@ impl Change {
         matches!(self, Self::AddEntries { set, .. } if set.is_block())
     }
 
-    /// Whether a wait for confirmation neither refuses it nor undoes it.
+    /// Returns whether the change may run during a wait for confirmation, and survives a rollback.
     pub fn is_defence(&self) -> bool {
         self.is_ban()
             || matches!(
@@ -119,7 +118,7 @@ impl Change {
             )
     }
 
-    /// These are the ways out of a lockout, so they do not wait for a disk with room.
+    /// Removals are the way out of a lockout, so they go ahead even if the disk is full.
     pub fn only_removes(&self) -> bool {
         matches!(
             self,
@@ -144,7 +143,7 @@ impl Change {
     }
 }
 
-/// For the log.
+/// Describes the change for the log.
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fn json(value: &impl serde::Serialize) -> String {
@@ -195,7 +194,7 @@ impl fmt::Display for Change {
     }
 }
 
-/// The first few, and how many more there are.
+/// Joins the first few items with commas, and ends with "and 5 more" if there are others.
 pub fn short_list(items: &[impl fmt::Display]) -> String {
     const SHOWN: usize = 8;
     let shown = items.iter().take(SHOWN).join(", ");

@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::change::Change;
-use super::recent_edits::RecentEdits;
-use super::request::Receipt;
 use xdpd_host::Host;
 use xdpd_policy::error::{Error, Result, bail, error, one_line};
 use xdpd_policy::{
     Action, DeviceName, Interface, Layers, Name, Overlay, Policy, Rule, RuntimeLayer, outlasts,
 };
+
+use super::change::Change;
+use super::recent_edits::RecentEdits;
+use super::request::Receipt;
 
 pub struct Draft<'a> {
     pub layers: Layers,
@@ -118,7 +119,7 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// What either layer calls the device that has this name or altname.
+    /// Returns the name that the file or the runtime layer uses for this name or altname.
     fn interface_name(&self, name: &DeviceName) -> DeviceName {
         let (file, runtime) = (&self.layers.file.policy, &self.layers.runtime.policy);
         self.host.name_among(name, file.interfaces.keys().chain(runtime.interfaces.keys()))
@@ -234,7 +235,7 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Reports on taking something out of the runtime layer.
+    /// Warns or fails if a deletion found nothing, or if the config file still has the thing.
     pub fn deleted(
         &mut self,
         what: &str,
@@ -261,7 +262,7 @@ impl<'a> Draft<'a> {
         one_line(&self.layers.file.path.display().to_string())
     }
 
-    /// Merges the layers. What is missing only because it was just taken away is "in use".
+    /// Merges the layers. Deleting a set, pool or forward that is still in use is an error.
     pub fn resolve(&self, before: &Layers, policy: &Policy) -> Result<Policy> {
         let (file, runtime) = (&self.layers.file.policy, &self.layers.runtime.policy);
         let was_deleted = |action: &Action| match action {

@@ -6,22 +6,22 @@ use std::time::Instant;
 
 use itertools::Itertools;
 use xdpd_lists::Prefix;
-
-use super::change::short_list;
-use super::draft::Draft;
 use xdpd_policy::criteria::inside;
 use xdpd_policy::error::{Result, bail, quoted};
 use xdpd_policy::{
     Entries, Entry, Hold, Holder, HolderFilter, Name, Oversight, Set, SetConfig, Share, check_known,
 };
 
-/// Of one set. Each edit of the set looks at them all.
+use super::change::short_list;
+use super::draft::Draft;
+
+/// The limit for one set. Each edit of a set looks at all of its holders.
 const MAX_HOLDERS: usize = 256;
-/// A bound on the size of the answer.
+/// The maximum number of `still_covered` lines in an answer.
 const MAX_COVERS: usize = 100;
 
 impl Draft<'_> {
-    /// Makes room for a holder's entries, in a set that is created if need be.
+    /// Returns a holder's entries. Creates the set and the holder if needed, up to `MAX_HOLDERS`.
     fn admit(&mut self, name: &Name, holder: &Holder) -> Result<&mut Entries> {
         let set = self.layers.sets.entry(name.clone()).or_default();
         let has_room = |set: &Set| {
@@ -95,7 +95,7 @@ impl Draft<'_> {
                 }
                 continue;
             };
-            // One holder's unban has done its work, whoever else holds the address.
+            // An unban for one named holder succeeds even if another still holds the address.
             if !was_entry && holders.name.is_none() {
                 let cause = self.still_covered(name, prefix, cover);
                 if holders.client.is_some() && !holders.accepts(cover.holder) {
@@ -127,7 +127,7 @@ impl Draft<'_> {
         format!("{prefix} is still in set {name}, by the entry {}{whose}", cover.prefix)
     }
 
-    /// A change that comes just after its source has left the config has no effect.
+    /// Changes a source's entries. This has no effect if the source has just left the config.
     pub fn as_source(&mut self, name: &Name, holder: &Holder, change: impl FnOnce(&mut Entries)) {
         change(self.layers.sets.entry(name.clone()).or_default().held_by_mut(holder));
         self.layers.drop_stale_sources();
@@ -147,7 +147,7 @@ impl Draft<'_> {
             max_shrink.map_or(Ok(()), |share| share.check_shrink(held.len(), entries.len()));
         checked.map_err(|cause| cause.prefixed(format!("set {name}")))?;
         let mut loaded = entries.clone();
-        // A removal that has been undone since, by a rollback or a later load, is not made again.
+        // Skip a removal that a rollback or a later load has already undone.
         for prefix in removals.filter(|&prefix| held.get(prefix).is_none()) {
             loaded.remove(prefix);
         }
@@ -156,7 +156,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Lifts the operator's entries, or with `all` those of every holder but the sources.
+    /// Removes the operator's entries. With `all`, only those of feeds, CrowdSec and fleet stay.
     pub fn reset_sets(&mut self, all: bool) {
         let mut kept = BTreeSet::new();
         for set in self.layers.sets.values_mut() {

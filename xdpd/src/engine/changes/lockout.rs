@@ -1,16 +1,15 @@
-//! Finds who is shut out: by a change that is about to be made, or still after an unban.
+//! Finds who would be locked out by a change, and who is still dropped after an unban.
 
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
-use xdpd_lists::Prefix;
-
 use xdpd_host::Host;
+use xdpd_lists::Prefix;
 use xdpd_policy::{AddressMatch, DeviceName, MatchValue, Policy, Rule, Segment, Session, Sets};
 
-/// A bound on the work and on the size of the answer.
+/// Limits both the prefixes that are checked and the warnings that are returned.
 const MAX_PREFIXES: usize = 64;
 
-/// Why the new policy would cut off the session or keep out a new one, where the old one does not.
+/// Returns why the new policy would cut off the SSH session or a new login, if the old did not.
 pub fn cuts_off(
     session: Session,
     (old, old_sets): (&Policy, &Sets),
@@ -35,7 +34,7 @@ pub fn cuts_off(
     })
 }
 
-/// The sets and rules that drop an unbanned source all the same.
+/// Describes the sets and rules that still drop a source after it was unbanned.
 pub fn still_dropped(prefixes: &[Prefix], policy: &Policy, sets: &Sets) -> Vec<String> {
     let by_source = policy.rules.iter().filter(|rule| rule.action.drops() && rule.has(Field::Src));
     let warning = |prefix: Prefix, rule: &Rule| {

@@ -1,10 +1,9 @@
-//! Notices when a config names an interface that is absent, or lets go of one that is filtered.
+//! Notices when a config names a missing interface, or stops filtering one that is attached.
 
 use std::collections::HashMap;
 use std::fmt;
 
 use itertools::Itertools;
-
 use xdpd_dataplane::View;
 use xdpd_host::Host;
 use xdpd_policy::error::{Error, Result, error};
@@ -20,7 +19,7 @@ pub fn check_required(policy: &Policy, host: &Host) -> Result<()> {
     Ok(())
 }
 
-/// The interfaces that are attached, and that the new policy has under none of their names.
+/// Returns the attached interfaces that the new policy does not have under any of their names.
 pub fn lost<'a>(
     (old, new): (&'a Policy, &Policy),
     view: &View,
@@ -37,8 +36,8 @@ pub fn loss_warnings(policies: (&Policy, &Policy), view: &View, host: &Host) -> 
     lost.map(|name| format!("{name} is no longer filtered")).collect()
 }
 
-/// Refuses a config that swaps a device which is there for a name which is not, as when `eth0`
-/// becomes `eht0`. That goes for the list of interfaces, and for each rule's.
+/// Refuses a config that replaces an existing device with a missing one, as when `eth0` becomes
+/// `eht0`. This checks the list of interfaces, and each rule's list.
 pub fn check_for_typos(before: &Layers, new_file: &Policy, host: &Host) -> Result<()> {
     let old_file = &before.file.policy;
     let is_in_force = |name: &&DeviceName| !before.runtime.detached.contains(*name);
@@ -64,7 +63,7 @@ pub fn check_for_typos(before: &Layers, new_file: &Policy, host: &Host) -> Resul
     Ok(())
 }
 
-/// A device that has left a list, and the unknown name in the new list that is most like its own.
+/// Returns a device that has left the list, with the unknown new name that is most like its own.
 fn swapped<'a>(
     old: &[&'a DeviceName],
     new: &[&'a DeviceName],

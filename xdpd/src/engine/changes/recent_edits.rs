@@ -1,16 +1,16 @@
-//! The entries that were removed lately. A load that was running meanwhile must not bring them back.
+//! Remembers recently removed entries, so that a load that began earlier does not restore them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use imbl::Vector;
 use xdpd_lists::Prefix;
-
-use super::change::Change;
 use xdpd_policy::{Holder, HolderFilter, Name};
 
+use super::change::Change;
+
 const MAX_AGE: Duration = Duration::from_secs(3600);
-/// In prefixes, or about 5 MB. It does not apply while a load is running.
+/// Counted in prefixes; about 5 MB. The limit does not apply while a load is running.
 const MAX_WEIGHT: usize = 1 << 18;
 
 struct Record {
@@ -43,7 +43,7 @@ impl RecentEdits {
         self.records.push_back(Arc::new(record));
     }
 
-    /// What has been removed from one holder's entries of a set.
+    /// Returns the prefixes that were removed from one holder's entries of a set since `start`.
     pub fn since(
         &self,
         start: Instant,
@@ -56,7 +56,7 @@ impl RecentEdits {
         records.flat_map(|record| record.prefixes.iter().copied())
     }
 
-    /// False if there was nothing to forget.
+    /// Drops the records that are too old or too many. Returns whether there were any.
     pub fn forget_old(&mut self, is_loading: bool) -> bool {
         let before = self.weight;
         while let Some(oldest) = self.records.front()

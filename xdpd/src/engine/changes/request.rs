@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use itertools::Itertools;
+use xdpd_dataplane::SetMap;
 use xdpd_policy::{DeviceName, Policy, Session, Time};
 
 use super::change::Change;
 use crate::state::State;
-use xdpd_dataplane::SetMap;
 
 pub const MAX_WARNINGS: usize = 50;
 
@@ -21,16 +21,17 @@ pub struct Request {
     /// Zero for a change that needs no confirmation.
     pub confirm_seconds: u32,
     pub dry_run: bool,
-    /// Whether it comes from a limit, the guard or a source. It waits for no disk, and whoever makes it logs it.
+    /// Set for changes by a limit, the guard or a source. The engine does not log such a change,
+    /// and makes it even if the disk is full.
     pub is_automatic: bool,
-    /// The caller's own, which the change must not cut off.
+    /// The caller's SSH session, which the change must not cut off.
     pub session: Option<Session>,
-    /// Those that came up while the request was being prepared.
+    /// Warnings that came up while the request was being prepared.
     pub warnings: Vec<String>,
     pub prebuilt: Option<Box<SetMap>>,
-    /// Whether the engine has begun on it.
+    /// Whether the engine has already made a first attempt at this request.
     pub is_begun: bool,
-    /// What the last attempt at a single edit came to, which for a large one took long.
+    /// The result of checking a single edit, kept between attempts because a large one is slow.
     pub proposal: Option<Box<Proposal>>,
 }
 
@@ -38,7 +39,7 @@ pub struct Request {
 #[derive(Clone)]
 pub struct Proposal {
     pub receipt: Receipt,
-    /// Absent if there is nothing to do.
+    /// The state to put in force, or `None` if there is nothing to do.
     pub next: Option<State>,
     pub policy: Arc<Policy>,
     pub required: BTreeSet<DeviceName>,
@@ -50,7 +51,7 @@ impl Request {
         Self { changes: vec![change], is_automatic: true, ..Self::default() }
     }
 
-    /// Whether it can be made in place, and so need not wait for its turn.
+    /// Returns whether the request can be applied in place, without waiting for a turn.
     pub fn is_single_edit(&self) -> bool {
         matches!(&self.changes[..], [change] if change.is_edit())
     }
@@ -60,15 +61,15 @@ impl Request {
 pub struct Receipt {
     pub changed: bool,
     pub revision: u64,
-    /// How many were added, removed or loaded.
+    /// The number of entries that were added, removed or loaded.
     pub entries: u64,
-    /// How a list differs from the one that it replaces.
+    /// The entries that a list has gained and lost, compared with the list that it replaces.
     pub added: u64,
     pub removed: u64,
     pub warnings: Vec<String>,
     /// What a reload changes.
     pub differences: Vec<String>,
-    /// Why addresses that were removed are members all the same.
+    /// Why removed addresses are still members of the set.
     pub still_covered: Vec<String>,
     pub confirm_by: Option<Time>,
     /// From a dry run: why the change would cut off the caller's session.

@@ -1,21 +1,21 @@
-//! Looks a finished draft over: what the host rules out, and what the operator should hear of.
+//! Checks a finished draft against the host, and adds the warnings that the operator should see.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use itertools::Itertools;
+use xdpd_dataplane::Attached;
 use xdpd_lists::Prefix;
+use xdpd_policy::error::{Result, error};
+use xdpd_policy::{Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy};
 
 use super::change::{Change, short_list};
 use super::draft::Draft;
 use super::lockout;
 use super::request::MAX_WARNINGS;
-use xdpd_dataplane::Attached;
-use xdpd_policy::error::{Result, error};
-use xdpd_policy::{Comparison, Cpus, DeviceName, Interface, Layers, Mode, Name, Overlay, Policy};
 
-/// Refuses what is new in the policy and cannot work here. What worked once and has since lost its
-/// CPU or device is left alone, so that it does not stand in the way of other changes.
+/// Refuses the new parts of the policy that cannot work on this host. An old part whose CPU or
+/// device has since disappeared is accepted, so that it does not block other changes.
 pub fn check_against_host(
     draft: &mut Draft<'_>,
     (old, new): (&Policy, &Policy),
@@ -71,7 +71,7 @@ pub fn check_against_host(
     Ok(())
 }
 
-/// Refuses a policy that has come to rely on a set which has never been fetched.
+/// Refuses a policy that newly uses a set as an allow list before that set was ever fetched.
 pub fn check_allow_lists(old: (&Layers, &Policy), new: (&Layers, &Policy)) -> Result<()> {
     let unfetched = new.0.newly_unfetched_allow_lists(new.1, old.0, old.1);
     let Some(name) = unfetched.first() else { return Ok(()) };
@@ -92,7 +92,8 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
     });
     let added = added.collect_vec();
     let first_of_file = new.first_of_file();
-    // A rule with a limit reads like a restriction, so it is worth a word whichever came first.
+    // A rule with a limit looks like a restriction, but lets traffic past a default of `drop`. So
+    // warn when the default becomes `drop`, as well as when such a rule is added.
     let is_newly_closed = |(name, interface): (_, &Interface)| {
         interface.drops_by_default()
             && !old.interfaces.get(name).is_some_and(Interface::drops_by_default)
@@ -156,7 +157,8 @@ pub fn all_own_subnets(draft: &Draft<'_>, policy: &Policy) -> Vec<String> {
     draft.layers.sets.keys().flat_map(|set| own_subnets(draft, policy, set, |_| true)).collect()
 }
 
-/// Popular lists hold private and link-local ranges, which is how operators lock themselves out.
+/// Warns if a set covers the host's own subnets. Popular lists contain private and link-local
+/// ranges, and lock operators out that way.
 fn own_subnets(
     draft: &Draft<'_>,
     policy: &Policy,
@@ -181,7 +183,7 @@ fn own_subnets(
     })
 }
 
-/// Where the runtime layer keeps the file from having its way.
+/// Lists the settings of the config file that the runtime layer overrides.
 fn overrides(layers: &Layers) -> Vec<String> {
     fn of<K: Ord + Display, T: Overlay>(
         what: &str,

@@ -1,19 +1,19 @@
-//! The wait for a confirmation, and the ways in which it ends.
+//! Changes that must be confirmed in time: starting the wait, confirming, and rolling back.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use tracing::info;
+use xdpd_policy::error::{Result, bail, error};
+use xdpd_policy::{Layers, Name, Time};
 
 use super::Engine;
 use super::enforce::{Durability, Method};
 use crate::engine::changes::{Change, Receipt};
 use crate::state::{Pending, State};
-use xdpd_policy::error::{Result, bail, error};
-use xdpd_policy::{Layers, Name, Time};
 
 impl Engine {
-    /// Starts a wait for confirmation, or lets a ban, the guard or a source through one that is running.
+    /// Starts a wait for confirmation. During a wait, refuses any change that is not a defence.
     pub(super) fn arrange_confirmation(
         &self,
         next: &mut State,
@@ -52,7 +52,7 @@ impl Engine {
         self.end_wait(caller, "rollback", State::roll_back)
     }
 
-    /// Neither ending waits for the disk. If it is lost, the stored deadline undoes the change.
+    /// Ends the wait even on a full disk. If the save is lost, the stored deadline rolls back.
     fn end_wait(&mut self, caller: &str, what: &str, end: fn(&mut State)) -> Poll<Result<Receipt>> {
         let mut receipt = Receipt { changed: self.state.pending.is_some(), ..Default::default() };
         if receipt.changed {
@@ -76,7 +76,7 @@ impl Engine {
         Poll::Ready(Ok(self.finish(receipt)))
     }
 
-    /// `next` is the state after its rollback.
+    /// Puts `next` in force, which is the state with the pending change rolled back.
     pub(super) fn undo_pending(&mut self, next: State) -> Poll<Result<()>> {
         let policy = Arc::new(next.layers.resolve()?);
         let undoes_reload = self.state.awaits_confirmed_reload();
@@ -93,7 +93,8 @@ pub fn rolled_back(state: &State) -> String {
     format!("{path} was rolled back; edit it, or run `xdpctl reload --confirm 60s` and confirm it")
 }
 
-/// False if they were all there. An address that this config excludes stays out through that.
+/// Adds the bans in `changes` to `layers`, and returns whether any was new. The `exclude` of these
+/// layers still spares its addresses.
 pub fn add_bans(layers: &mut Layers, changes: &[Change]) -> bool {
     let (block, mut is_news) = (layers.sets.entry(Name::block()).or_default(), false);
     for change in changes.iter().filter(|change| change.is_ban()) {

@@ -6,24 +6,24 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use tracing::{info, warn};
+use xdpd_dataplane::{Dataplane, Goal, Wait};
+use xdpd_host::nic::Wanted;
 use xdpd_policy::error::{Kind, Result, error};
 use xdpd_policy::{DeviceName, Policy};
 
 use super::Engine;
 use crate::state::State;
 use crate::store::Store;
-use xdpd_dataplane::{Dataplane, Goal, Wait};
-use xdpd_host::nic::Wanted;
 
-/// How packets may see a change.
+/// How a change is put in force.
 pub enum Method {
-    /// In place if that is quick, and otherwise as upkeep.
+    /// Edit the table of sets in place if that is quick, and otherwise act as `Upkeep`.
     EntryByEntry,
-    /// All at once, and with an error unless these interfaces end up attached.
+    /// Swap atomically for a caller, and fail unless these interfaces end up attached.
     Requested(BTreeSet<DeviceName>),
-    /// All at once. Nobody asked, so nobody could act on an error.
+    /// Swap atomically. No caller could act on an error, so a failed attach is only reported.
     Upkeep,
-    /// The same, with a new table of sets.
+    /// Like `Upkeep`, but always with a new table of sets.
     Renewal,
 }
 
@@ -31,15 +31,15 @@ pub enum Method {
 pub enum Durability {
     /// The change is refused unless it is durable.
     Required,
-    /// The disk catches up when it can.
+    /// The change goes in force now, and is saved when the disk allows.
     Later,
 }
 
 impl Engine {
-    /// Puts a state in force, and makes it the engine's. After a failure the old one is in force.
+    /// Puts a state in force, and makes it the engine's. After an error the old one is in force.
     ///
-    /// While it is pending, packets see nothing of it. The caller starts again from the state of that
-    /// later moment, so edits may come between.
+    /// While this is pending, packets see nothing of the change. Edits may run in between, so the
+    /// caller must build `state` again from the engine's state for each attempt.
     pub(super) fn enforce(
         &mut self,
         state: State,
@@ -71,7 +71,7 @@ impl Engine {
             if let Method::Requested(names) = method { (names, true) } else { (&none, false) };
         ready!(self.set_nics(&policy, is_requested, durability))?;
         self.last_runs.preset_nics(&policy, &mut self.host);
-        // What a driver refuses is explained by its settings as they are now.
+        // Read the settings just made, so that a driver's refusal is explained correctly.
         self.refresh_devices()?;
         let (host, last_runs) = (&self.host.current().clone(), &self.last_runs.runs().clone());
         let (sets, renews_sets) = (&state.layers.sets, matches!(method, Method::Renewal));
@@ -81,7 +81,7 @@ impl Engine {
         let (is_in_force, outcome) =
             self.save_after(&state, durability, |dataplane| dataplane.swap(&goal, plan));
         if !is_in_force {
-            // If the disk refused first, nothing else has the plan's programs swept up.
+            // If the save failed before the swap, only this frees the programs of the plan.
             self.dataplane.discard(());
         }
         self.announce_links();
@@ -90,7 +90,7 @@ impl Engine {
         Poll::Ready(self.conclude(in_force, outcome, method, durability))
     }
 
-    /// Also tells whether the work was done, which it may have been though the commit failed.
+    /// Runs `work` and saves. The flag tells whether `work` succeeded, even if the commit failed.
     fn save_after(
         &mut self,
         state: &State,
@@ -106,7 +106,7 @@ impl Engine {
         (is_done, outcome)
     }
 
-    /// Takes on what got into the kernel, or takes it out again if it could not be saved.
+    /// Adopts the state that reached the kernel, or undoes it there if it could not be saved.
     fn conclude(
         &mut self,
         in_force: Option<(State, Arc<Policy>)>,
@@ -132,18 +132,18 @@ impl Engine {
             }
             return Ok(());
         };
-        // A commit that failed for another cause than room may yet be on the disk. A revision that
-        // differs makes sure that the next save writes over it.
+        // Unless the disk was full, the failed commit may still have reached it. Skipping to a new
+        // revision makes sure that the next save overwrites it.
         old.revision += u64::from(cause.kind != Kind::Exhausted) * 2;
         let undone = self.wait_for(|engine| {
             engine.enforce(old.clone(), old_policy.clone(), method, Durability::Later)
         });
         self.catch_up_on_disk();
-        // What cannot be undone stays, and is reported as not yet durable.
+        // If the undo failed too, the change stays, and the status reports it as not yet durable.
         undone.map_or(Ok(()), |()| Err(cause))
     }
 
-    /// Takes work to its end on this thread, with everyone else waiting.
+    /// Repeats `attempt` until it is ready, building on this thread. All other jobs wait meanwhile.
     pub(super) fn wait_for<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Poll<T>) -> T {
         loop {
             if let Poll::Ready(outcome) = self.in_turn(&mut attempt) {
@@ -159,7 +159,7 @@ impl Engine {
         }
     }
 
-    /// Takes a new view of the dataplane, and logs what has become of the interfaces.
+    /// Takes a new view of the dataplane, and logs the interfaces that were attached or refused.
     fn announce_links(&mut self) {
         let before = std::mem::replace(&mut self.view, Arc::new(self.dataplane.view()));
         for (name, link) in &self.view.attached {
@@ -172,12 +172,12 @@ impl Engine {
                 warn!("{name} is not attached: {why}");
             }
         }
-        // A failure shows at the next look, which has to succeed before any swap.
+        // Ignore an error here: the next refresh repeats it, and must succeed before any swap.
         let _ = self.refresh_devices();
         self.dataplane.follow_routes(self.host.current());
     }
 
-    /// Fails only if someone asked, and a setting fails that did not before.
+    /// Applies the NIC settings. Fails only for a requested change, and only on a new error.
     pub(super) fn set_nics(
         &mut self,
         policy: &Policy,
@@ -190,7 +190,7 @@ impl Engine {
         error.map(|error| error.filter(|_| is_requested).map_or(Ok(()), Err))
     }
 
-    /// Ends a turn, whatever came of it: takes back what the policy in force does not need.
+    /// Ends a turn, successful or not: undoes whatever the policy in force does not need.
     pub fn settle(&mut self) -> Poll<()> {
         self.dataplane.abandon();
         let (host, prober) = self.host.with_prober();
@@ -203,7 +203,7 @@ impl Engine {
         if self.dataplane.tidy_up(self.host.current()) { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// Saves what is in force, if the disk lacks it. A failure shows in the status until it is over.
+    /// Saves whatever is in force but not on disk. The status shows a failure until it is over.
     pub fn catch_up_on_disk(&mut self) {
         let save_rest = |store: &mut Store| {
             self.nics.catch_up_on_disk(store).and_then(|()| self.last_runs.catch_up_on_disk(store))

@@ -1,7 +1,7 @@
-//! Ends the entries, rules and unconfirmed change that are due.
+//! Removes the entries and rules that have expired, and rolls back an unconfirmed change.
 //!
-//! This must not wait for a disk with room, and need not: the stored deadlines have the same effect
-//! at the next start.
+//! Expiry goes ahead on a full disk. That is safe, because the stored deadlines have the same
+//! effect at the next start.
 
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, ready};
@@ -15,20 +15,20 @@ use super::enforce::{Durability, Method};
 use crate::state::{Pending, State};
 use crate::threads::lock;
 
-/// Ending so many entries takes a few milliseconds, and then bans have their turn.
+/// The entries to expire in one step. That takes a few milliseconds, and then bans can run.
 const SLICE: usize = 256;
-/// Ending so many takes about as long as loading the programs for a new table.
+/// Expiring this many entries one by one takes about as long as switching to a new table.
 const MIN_MASS: usize = 8192;
 
 pub struct MassExpiry {
-    /// The sets in force, as far as the copy has followed them.
+    /// The sets in force, as of the last time that their edits were replayed into the copy.
     source: Sets,
-    /// The copy once it is ready, and how many entries have ended in it.
+    /// The copy without its expired entries, once it is ready, and how many those were.
     swept: Arc<Mutex<Option<(Sets, usize)>>>,
 }
 
 impl Engine {
-    /// True if more are due.
+    /// Expires one slice of entries. Returns true if more may be due.
     pub fn expire_entries(&mut self) -> Poll<Result<bool>> {
         let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
         let count = next.layers.expire_entries(Time::now(), SLICE);
@@ -38,7 +38,7 @@ impl Engine {
         Poll::Ready(Ok(count == SLICE))
     }
 
-    /// Whether a new table would be quicker than ending the due entries one by one.
+    /// Returns whether a new table would be quicker than expiring the due entries one by one.
     pub fn is_mass_due(&self) -> bool {
         let (sets, now) = (&self.state.layers.sets, Time::now());
         let max = MIN_MASS + sets.values().map(Set::len).sum::<usize>() / 64;
@@ -46,7 +46,7 @@ impl Engine {
         holders.flat_map(|(_, entries)| entries.due(now)).nth(max).is_some()
     }
 
-    /// A turn, which has the entries ended in a copy of the sets while bans go on.
+    /// Expires the entries in a copy of the sets, on another thread, and swaps that in. Bans go on.
     pub fn expire_mass(&mut self, progress: &mut Option<MassExpiry>) -> Poll<Result<()>> {
         let Some(MassExpiry { source, swept }) = progress else {
             let (mut layers, swept) = (self.state.layers.clone(), Arc::<Mutex<_>>::default());
@@ -102,7 +102,7 @@ impl Engine {
         Poll::Ready(Ok(()))
     }
 
-    /// Keeps the stored deadline of a pending change true after a step of the wall clock.
+    /// Corrects the stored deadline of a pending change after the wall clock has jumped.
     pub fn follow_clock(&mut self) {
         if self.state.pending.as_mut().is_some_and(Pending::follow_clock) {
             self.storage.set_saved(false);

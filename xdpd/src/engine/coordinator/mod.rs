@@ -1,7 +1,6 @@
 //! The [`Engine`], and the order of the steps that take a change into the kernel and onto the disk.
 //!
-//! A step that returns `Poll::Pending` has changed nothing that packets can see. It waits for its
-//! turn or for a table to be built, and the worker calls it again later.
+//! A step that returns `Poll::Pending` waits for its turn, a table or a time slice. It is repeated.
 
 mod confirm;
 mod enforce;
@@ -24,7 +23,7 @@ use crate::state::State;
 use crate::store::Store;
 
 pub struct Engine {
-    /// The state in force, the policy that its layers resolve to, and what of that is in the kernel.
+    /// The state in force, the policy that it resolves to, and a view of that in the kernel.
     state: State,
     policy: Arc<Policy>,
     view: Arc<View>,
@@ -66,18 +65,18 @@ impl Engine {
         self.host.refresh()
     }
 
-    /// Reads the whole host, to find what the kernel does not announce: a CPU, or someone's XDP link.
+    /// Reads the whole host, to find what the kernel does not announce: a CPU, or an XDP link.
     pub(super) fn refresh_host(&mut self) -> Result<()> {
         self.host.mark_stale(None);
         self.refresh_devices()
     }
 
-    /// Has packets go to the observer and the sampler only while a capture or a reader wants them.
+    /// Sends packets to the observer and the sampler only while a capture or a reader needs them.
     pub fn follow_readers(&mut self) {
         self.dataplane.refresh_selectors();
     }
 
-    /// For the guard's log and the sources' bookmarks, which are no part of the state.
+    /// Gives access to the records that are stored beside the state, such as the guard's log.
     pub fn store(&mut self) -> &mut Store {
         self.storage.store()
     }

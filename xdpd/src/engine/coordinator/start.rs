@@ -4,6 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::warn;
+use xdpd_dataplane::{Dataplane, PinDir};
+use xdpd_host::Host;
+use xdpd_policy::error::{Result, bail, one_line};
+use xdpd_policy::{Layers, Policy, Time};
 
 use super::Engine;
 use super::confirm::rolled_back;
@@ -15,15 +19,11 @@ use crate::engine::snapshot::Snapshot;
 use crate::history::History;
 use crate::state::State;
 use crate::store::Store;
-use xdpd_dataplane::{Dataplane, PinDir};
-use xdpd_host::Host;
-use xdpd_policy::error::{Result, bail, one_line};
-use xdpd_policy::{Layers, Policy, Time};
 
 impl Engine {
     /// Returns once a policy is in force: the file's, or else the last good one.
     ///
-    /// `fetch_allow_lists` is called only if nothing is stored, so that there is nothing else to run.
+    /// `fetch_allow_lists` is called only if there is no stored policy to run meanwhile.
     pub fn start(
         source: &Source,
         pins: PinDir,
@@ -39,7 +39,7 @@ impl Engine {
             state.expire(Time::now());
             state.revision += u64::from(is_due || !state.layers.is_same(&before));
         }
-        // The wait goes on across a restart, and no other change may come between.
+        // A wait for confirmation survives a restart, and the config file is not read during it.
         let is_pending = stored.as_ref().is_some_and(|state| state.pending.is_some());
         let tracker = HostTracker::open(&pins)?;
         let host = tracker.current().clone();
@@ -79,14 +79,14 @@ impl Engine {
             timed_out: was_pending && !is_pending,
         };
 
-        // The first save would take the last of the room, which deleting needs too.
+        // Deleting needs free space too, so do it before the first save takes the rest.
         if engine.store().check_spare_room().is_err() {
             engine.collect_garbage();
         }
         let begun = from_file.map(|state| {
             let state = state?;
             if let Some(stored) = &stored {
-                // No ban could be saved beside a list that does not fit.
+                // Refuse a list that does not fit, because afterwards no ban could be saved.
                 if engine.store().check_spare_room().is_ok() {
                     engine.store().check_room_for_lists(&state.layers)?;
                 }
@@ -114,8 +114,8 @@ impl Engine {
         Ok(engine)
     }
 
-    /// A start must not take the filter off an interface, or drop the members of an allow list,
-    /// where a reload would have refused to. Such a config waits, and the stored one runs.
+    /// Holds back a config that a reload would refuse because it unfilters an interface or drops
+    /// the members of an allow list. The stored policy runs meanwhile.
     fn check_for_losses(&mut self, stored: &State, next: &State) -> Result<()> {
         let hindrance = match stored.layers.to_fetch_before(&next.layers).first() {
             Some(name) => Some(format!("the config waits for the first list of set {name}")),
@@ -133,7 +133,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Fails while `config` names an absent interface in the place of one that `running` filters.
+    /// Fails while `config` has a missing interface in place of one that `running` filters.
     pub(super) fn check_interfaces(&self, running: &Layers, config: &Layers) -> Result<()> {
         let (file, host) = (&config.file, self.host.current());
         let (old, new) = (stored_policy(running), stored_policy(config));
@@ -147,12 +147,12 @@ impl Engine {
         checked.map_err(|cause| config::locate(file, cause).prefixed("the config waits"))
     }
 
-    /// The config that a start could not put in force yet.
+    /// Returns the config that startup has not been able to put in force yet.
     pub fn waiting_config(&self) -> Option<Layers> {
         self.waiting_config.clone()
     }
 
-    /// A missing device or CPU is no reason to leave the other interfaces unprotected.
+    /// Puts the first state in force. A missing device or CPU does not stop the other interfaces.
     fn begin_with(&mut self, state: State) -> Result<()> {
         let policy = Arc::new(state.layers.resolve()?);
         let outcome = self.wait_for(|engine| {
@@ -163,7 +163,7 @@ impl Engine {
     }
 }
 
-/// A stored policy that this release would refuse must not hold up a file that it takes.
+/// Treats an invalid stored policy as empty, so that it cannot hold up a valid config file.
 fn stored_policy(layers: &Layers) -> Policy {
     layers.resolve().unwrap_or_default()
 }

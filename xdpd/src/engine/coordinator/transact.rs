@@ -29,7 +29,7 @@ impl Engine {
                     self.publisher.set_reload_error(None);
                     self.waiting_config = None;
                 }
-                // A ban may come between a lapse and its late confirmation, and changes nothing of that.
+                // A ban does not clear `timed_out`: a late confirmation must still be refused.
                 let is_other_change = receipt.changed && !changes.iter().all(Change::is_edit);
                 self.timed_out &= request.confirm_seconds == 0 && !is_other_change;
                 changes.iter().for_each(|change| self.recent_edits.record(change));
@@ -58,7 +58,7 @@ impl Engine {
                 Some(proposal) => *proposal,
                 None => self.propose(request)?,
             };
-        // A wait for confirmation must not run while a table is being built.
+        // Never reuse a proposal with a deadline, which would run while a table is being built.
         let may_keep = request.is_single_edit() && request.confirm_seconds == 0;
         request.proposal = may_keep.then(|| Box::new(proposal.clone()));
         let Proposal { mut receipt, next, policy, required } = proposal;
@@ -83,7 +83,7 @@ impl Engine {
             }
         }
         if !request.dry_run {
-            // Even a repeat that changed nothing must not pass for durable while it is not.
+            // Also for a request that changed nothing: it must not look durable unless it is.
             self.catch_up_on_disk();
             receipt.warnings.splice(..0, self.storage.disk_problem());
         }
@@ -128,7 +128,7 @@ impl Engine {
 
         let Draft { layers, mut receipt, required, .. } = draft;
         if changes.iter().any(|change| matches!(change, Change::Reload(_) | Change::Reset { .. })) {
-            // First, because a long list of warnings is cut short.
+            // These go first, because a long list of warnings is cut short.
             let losses = presence::loss_warnings((&self.policy, &policy), view, host);
             receipt.warnings.splice(..0, losses);
         }
@@ -139,7 +139,7 @@ impl Engine {
         receipt.warnings.extend(cut_off.clone());
         receipt.cuts_off.clone_from(&cut_off);
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
-        // A ban that the pending change happens to make too must still outlast its rollback.
+        // Repeating a ban of the pending change is a change too: it must then survive a rollback.
         let pending = self.state.pending.as_ref();
         let outlives =
             pending.is_some_and(|pending| add_bans(&mut pending.before.clone(), changes));

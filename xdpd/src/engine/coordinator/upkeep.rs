@@ -1,4 +1,4 @@
-//! What the engine does unasked: it follows the devices and the CPUs, and keeps its tables in shape.
+//! The engine's own work: following the devices and the CPUs, and maintaining its tables.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -12,7 +12,7 @@ use crate::engine::changes::{Change, Request, presence};
 use crate::engine::parts::Chore;
 
 impl Engine {
-    /// Builds a new table of sets before the old one has to refuse an edit.
+    /// Builds a new table of sets before the old one runs out of space for edits.
     pub fn renew_sets(&mut self) -> Poll<Result<()>> {
         if self.dataplane.has_worn_sets() {
             let (state, policy) = (self.state.clone(), self.policy.clone());
@@ -22,24 +22,23 @@ impl Engine {
         Poll::Ready(Ok(()))
     }
 
-    /// Deletes a little of the store's unused data. A failure shows in the status until it is over.
     pub fn collect_garbage(&mut self) {
         if self.storage.collect_garbage() {
             self.publish();
         }
     }
 
-    /// No event says that a CPU has come or gone, so this is asked every second.
+    /// The kernel announces no CPU going on or offline, so this is polled every second.
     pub fn have_cpus_changed(&mut self) -> bool {
         !self.policy.pools.is_empty() && self.host.have_cpus_changed()
     }
 
-    /// Takes up and lets go of devices and CPUs. `retry` tries again where a driver refused.
+    /// Adapts to devices and CPUs that have come or gone. `retry` repeats what a driver refused.
     pub fn follow_host(&mut self, retry: bool) -> Poll<Result<()>> {
         self.refresh_devices()?;
         ready!(self.apply_waiting_config());
         let host = self.host.current().clone();
-        // A change of MTU, or someone else's program leaving, may be what was in the way.
+        // A refused device may attach after it has changed: a new MTU, or another program gone.
         let may_attach =
             self.view.unattached.keys().any(|name| self.host.has_changed_since_followed(name));
         let policy = host.with_aliases(self.policy.clone());
@@ -76,7 +75,6 @@ impl Engine {
         Poll::Ready(())
     }
 
-    /// Shows a failure of upkeep in the status until it is over, and logs it once.
     pub fn report_upkeep(&mut self, chore: Chore, outcome: Result<()>) {
         if self.publisher.note_chore(chore, outcome) {
             self.publish();

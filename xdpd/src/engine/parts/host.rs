@@ -38,7 +38,7 @@ impl HostTracker {
         self.news.clone().watch(on_change).context("cannot start a thread")
     }
 
-    /// Makes the next refresh read the devices with these indexes. `None` stands for the whole host.
+    /// Makes the next refresh read the devices with these indexes. `None` means the whole host.
     pub fn mark_stale(&self, indexes: Option<BTreeSet<u32>>) {
         self.news.add(indexes);
     }

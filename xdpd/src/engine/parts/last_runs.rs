@@ -46,9 +46,9 @@ impl LastRunLog {
         Ok(())
     }
 
-    /// Gives each device the channels and the MTU of its last run, before a program is attached. The
-    /// host's network configuration would set them too late: by then the driver refuses the change
-    /// because it has a native program, or it has already refused the program.
+    /// Gives each device the channels and the MTU of its last run, before a program is attached.
+    /// The host's network configuration would set them too late: by then the driver refuses the
+    /// change because it has a native program, or it has already refused the program.
     pub fn preset_nics(&mut self, policy: &Policy, tracker: &mut HostTracker) {
         for name in policy.devices() {
             let (host, prober) = tracker.with_prober();

@@ -1,37 +1,37 @@
-//! Changes NIC settings, having first stored what they were, and puts them back.
+//! Changes NIC settings after storing their original values, and restores them later.
 //!
-//! Each takes a few calls of the driver. So with many interfaces the work is done in slices, and a
-//! setting that has been seen to is not read again until its device changes.
+//! Each setting takes a few driver calls. So the work is done in time slices, and a setting that
+//! has been applied is not read again until its device changes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use xdpd_host::nic::{Batch, Setting, Values, Wanted};
+use xdpd_host::{Device, Host, Prober};
 use xdpd_policy::error::{Error, Result};
 
 use crate::store::Store;
-use xdpd_host::nic::{Batch, Setting, Values, Wanted};
-use xdpd_host::{Device, Host, Prober};
 
 const SLICE: Duration = Duration::from_millis(3);
 
-/// What came of asking for some values.
+/// The result of applying one batch of settings.
 struct Attempt {
     is_current: bool,
-    /// Why they could not be had.
+    /// Why some of the settings could not be applied.
     problems: Vec<String>,
-    /// The failure, unless it is the same as the time before.
+    /// The error, unless the previous attempt had the same one.
     new_error: Option<Error>,
 }
 
 pub struct Nics {
     epoch: String,
     originals: Values,
-    /// Those in the store.
+    /// The originals that the store holds.
     saved: Values,
     attempts: BTreeMap<Batch, Attempt>,
-    /// The host on which those were made.
+    /// The host as it was when `attempts` were made.
     host: Arc<Host>,
 }
 
@@ -43,12 +43,12 @@ impl Nics {
         Ok(Self { saved: originals.clone(), originals, epoch, attempts, host })
     }
 
-    /// Settings that could not be made, with the cause.
+    /// Describes the settings that could not be applied.
     pub fn problems(&self) -> impl Iterator<Item = String> {
         self.attempts.values().flat_map(|attempt| attempt.problems.clone())
     }
 
-    /// Has every setting read again, in case someone else has changed it.
+    /// Makes the next `set` read every setting again, in case someone else has changed it.
     pub fn mark_stale(&mut self) {
         self.attempts.values_mut().for_each(|attempt| attempt.is_current = false);
     }
@@ -61,8 +61,8 @@ impl Nics {
         Ok(())
     }
 
-    /// Gives the first failure that is new. A NIC that does not allow a setting is only a problem to
-    /// report. Unless it `needs_disk`, a setting is made even if its original cannot be stored yet.
+    /// Applies `wanted`, and returns the first new error. A setting that a NIC refuses is only a
+    /// problem. Unless `needs_disk`, settings change even if their originals cannot be saved.
     pub fn set(
         &mut self,
         wanted: &Wanted,
@@ -108,7 +108,7 @@ impl Nics {
         Poll::Ready(errors.reduce(|first, _| first))
     }
 
-    /// `batches` are in order.
+    /// Forgets the attempts at all other batches. `batches` must be sorted.
     fn keep_attempts_at(&mut self, batches: &[Batch]) {
         self.attempts.retain(|batch, _| batches.binary_search(batch).is_ok());
     }
@@ -151,7 +151,7 @@ impl Nics {
         let unwanted = self.originals.clone().into_iter().filter(|(key, _)| !wanted.concerns(key));
         for batch in Batch::all_of(unwanted) {
             let Some(device) = host.by_index(batch.device) else { continue };
-            // After a failure it goes on to the end, or the next slice would start with that again.
+            // Never yield after an error, or the next slice would start with the same error.
             if outcome.is_ok() && start.elapsed() > SLICE {
                 return Poll::Pending;
             }

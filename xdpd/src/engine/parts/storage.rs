@@ -56,8 +56,7 @@ impl Storage {
         self.disk_problem.iter().chain(&self.garbage_problem)
     }
 
-    /// Saves `state` if the store lacks it, and then calls `save_rest`. Returns true if the problems
-    /// changed.
+    /// Saves `state` if needed, then calls `save_rest`. Returns true if the problems changed.
     pub fn catch_up(
         &mut self,
         state: &State,

@@ -1,6 +1,6 @@
 //! Reads, stores and builds a large list on the caller's thread.
 //!
-//! The engine only replays the edits made meanwhile and swaps, so nothing waits for someone's load.
+//! The engine only replays the edits made meanwhile and swaps the table, so no ban waits for it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use super::handle::{Handle, stopping};
 use crate::engine::changes::{Change, Draft, Receipt, Request};
 use crate::threads::lock;
 
-/// While this lives, the engine remembers every single edit for the load to keep.
+/// While this exists, the engine remembers removed entries without a limit on their number.
 pub struct RunningLoad {
     pub since: Instant,
     _counted: Arc<()>,
@@ -26,7 +26,7 @@ impl Handle {
         RunningLoad { since: now.checked_sub(age).unwrap_or(now), _counted }
     }
 
-    /// Carries out a request, once `complete` has added what takes long to read. Blocks.
+    /// Carries out a request, after `complete` has added the parts that are slow to read. Blocks.
     pub fn transact_in_bulk(
         &self,
         mut request: Request,
@@ -40,7 +40,7 @@ impl Handle {
         let is_sound = request.changes.iter().all(|change| draft.apply(change).is_ok())
             && draft.layers.check_capacities(&snapshot.policy).is_ok();
         if is_sound && !request.dry_run && !draft.layers.has_same_entries(&snapshot.state.layers) {
-            // What only removes goes ahead on a full disk, and its save is tried afterwards.
+            // Removals must work on a full disk, so they are saved afterwards instead.
             if !request.changes.iter().all(Change::only_removes) {
                 self.stage_lists(&draft.layers)?;
             }
@@ -67,7 +67,7 @@ impl Handle {
     }
 
     pub async fn transact(&self, request: Request) -> Result<Receipt> {
-        // These swap in a new table of sets, if they change any entry.
+        // These need a new table of sets if they change any entry, so build it off the engine.
         let may_rebuild = request.changes.len() > 1
             || matches!(
                 request.changes[..],
@@ -83,7 +83,6 @@ impl Handle {
     }
 }
 
-/// How many entries come, and how many go.
 fn count_added_and_removed(before: &Layers, after: &Layers) -> (u64, u64) {
     let (none, mut counts) = (Set::default(), (0, 0));
     for name in before.sets.keys().merge(after.sets.keys()).dedup() {

@@ -1,4 +1,4 @@
-//! The way to reach the engine's thread.
+//! The handle through which other threads send jobs to the engine and read its snapshots.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
@@ -26,7 +26,7 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// `on_exit` is dropped when the thread ends, for whatever reason.
+    /// Starts the engine's thread. `on_exit` is dropped when that ends, for whatever reason.
     pub fn spawn(engine: Engine, on_exit: impl Send + 'static) -> Result<Self> {
         let ((jobs, queue), shared) = (mpsc::channel(), Arc::new(Shared::new()));
         let handle = Self { jobs, snapshots: engine.publisher.subscribe(), shared: shared.clone() };
@@ -45,7 +45,7 @@ impl Handle {
         Ok(handle)
     }
 
-    /// For how long the engine has been at one job, if that is too long.
+    /// Returns how long the engine has been busy with one job, if that is too long.
     pub fn stuck_for(&self) -> Option<Duration> {
         self.shared.stuck_for()
     }
@@ -63,7 +63,7 @@ impl Handle {
         let _ = self.jobs.send(Job::Stop);
     }
 
-    /// `job` is called until it is ready.
+    /// Queues `job`, which the engine calls repeatedly until it is ready.
     fn send<T: Send + 'static>(
         &self,
         kind: fn(Task) -> Job,
@@ -87,7 +87,7 @@ impl Handle {
         self.send(kind, move |engine| engine.transact(&mut request))
     }
 
-    /// For a request that needs no new table, from a thread outside the runtime. Blocks.
+    /// Carries out a request without building a table of sets on this thread first. Blocks.
     pub fn transact_blocking(&self, request: Request) -> Result<Receipt> {
         self.submit(request).blocking_recv().map_err(stopping)?
     }
@@ -100,7 +100,7 @@ impl Handle {
         self.send(Job::InTurn, move |engine| engine.roll_back(&caller)).await.map_err(stopping)?
     }
 
-    /// One in which the host is as it is now. Blocks.
+    /// Makes the engine read the whole host again, and returns the resulting snapshot. Blocks.
     pub fn fresh_snapshot(&self) -> Result<Arc<Snapshot>> {
         self.call_blocking(Engine::refresh_host)?;
         let answer = self.send(Job::InTurn, |engine| engine.follow_host(false));
@@ -108,7 +108,7 @@ impl Handle {
         Ok(self.snapshot())
     }
 
-    /// For a quick job that does not change the policy. It does not wait for that.
+    /// Queues a quick job that does not change the policy, without waiting for it.
     pub fn post(&self, job: impl FnOnce(&mut Engine) + Send + 'static) {
         let _ = self.jobs.send(Job::Run(Box::new(job)));
     }

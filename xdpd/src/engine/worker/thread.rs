@@ -7,29 +7,29 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
+use xdpd_dataplane::{Order, Parts};
 use xdpd_policy::error::{Result, error};
 
 use super::turns::{Reply, Task, Turns};
 use crate::engine::coordinator::Engine;
 use crate::engine::parts::Chore;
 use crate::threads::{self, lock};
-use xdpd_dataplane::{Order, Parts};
 
 const TICK: Duration = Duration::from_secs(1);
 const RETRY_TICKS: u32 = 10;
 /// Expiries are gathered for this long, so that a stream of them does not fill the engine's time.
 const EXPIRY_PAUSE: Duration = Duration::from_millis(100);
-/// How often it looks whether a grace period has passed, while something waits for one.
+/// How often the engine checks for the end of a grace period, while something waits for one.
 const GRACE_POLL: Duration = Duration::from_millis(1);
-/// So many waiting jobs go ahead of the next slice of other work.
+/// Up to this many queued jobs run before the next slice of other work.
 const JOBS_IN_A_ROW: usize = 64;
-/// Longer than a query of the host may take, and well short of the unit's watchdog.
+/// Longer than the timeout of a host query, and well below systemd's watchdog timeout.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 pub enum Job {
-    /// Quick, and no change of the policy.
+    /// A quick job that does not change the policy.
     Run(Box<dyn FnOnce(&mut Engine) + Send>),
-    /// Tried at once. It waits for a turn only if it cannot be made in place.
+    /// An edit that is tried at once, and waits for a turn only if it cannot be made in place.
     Edit(Task),
     InTurn(Task),
     Built(Box<Result<Parts>>),
@@ -40,7 +40,8 @@ pub enum Job {
 /// What the thread shares with its handles.
 pub struct Shared {
     pub has_news: AtomicBool,
-    /// Held while a large change is prepared: one at a time, and with its staged lists left alone.
+    /// Held while a large change is prepared. Keeps out other such changes, and the garbage
+    /// collection that would delete its staged lists.
     pub bulk: Mutex<()>,
     /// Each load that is running holds a clone.
     pub loads: Arc<()>,
@@ -62,13 +63,13 @@ impl Shared {
 pub struct Worker {
     engine: Engine,
     shared: Arc<Shared>,
-    /// Its own, for the builder to answer through.
+    /// The engine's own queue, through which the builder thread sends its result.
     jobs: Sender<Job>,
     turns: Turns,
     next_tick: Instant,
     ticks: u32,
     next_expiry: Instant,
-    /// How long the latest jobs took. Expiry gets as long, so that it keeps up with a stream of bans.
+    /// How long the latest jobs took. Expiry gets as much time, to keep up with a stream of bans.
     jobs_took: Duration,
     needs_trim: bool,
     is_stopping: bool,
@@ -101,7 +102,7 @@ impl Worker {
             if !self.is_stopping {
                 wait = wait.min(self.do_due_work(is_tick));
             }
-            // After the garbage, whose removal may need the last of the disk's room.
+            // This comes after garbage collection, which may need the last of the free space.
             if is_tick {
                 self.engine.catch_up_on_disk();
             }
@@ -115,7 +116,7 @@ impl Worker {
             if let Some(order) = self.turns.advance(&mut self.engine) {
                 self.build(order);
             }
-            // What came up while a chore was queued has not been looked at.
+            // Work that became due while a chore was queued has not been seen, so do not sleep.
             let has_ended_a_turn = self.turns.len() < turns_before;
             if self.turns.can_advance() || has_ended_a_turn {
                 wait = Duration::ZERO;
@@ -193,21 +194,21 @@ impl Worker {
         if self.engine.recent_edits.forget_old(Arc::strong_count(&self.shared.loads) > 1) {
             self.engine.publish();
         }
-        // Trimming holds up whoever frees memory meanwhile, so it waits until that is over.
+        // Trimming the heap blocks threads that free memory, so wait until none is being freed.
         let is_freeing = self.engine.dataplane.has_retired()
             || self.next_expiry <= Instant::now()
                 && self.engine.state().time_to_entry_deadline() == Some(Duration::ZERO);
         if !is_freeing && std::mem::take(&mut self.needs_trim) {
             self.engine.dataplane.in_background(xdpd_host::memory::trim);
         }
-        // Fed from here, so that systemd notices an engine that is stuck.
+        // The engine itself feeds the watchdog, so that systemd notices if it is stuck.
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
     }
 
-    /// Does a slice of what is due, and returns how long it is until there is more.
+    /// Does one slice of the work that is due, and returns the time until there is more.
     fn do_due_work(&mut self, is_tick: bool) -> Duration {
         let mut wait = self.expire_entries();
-        // What has failed is tried again only once in a tick.
+        // A chore that has failed is retried only once per tick.
         let [may_expire, may_renew] = [Chore::ExpirePolicy, Chore::RenewSets]
             .map(|chore| is_tick || !self.engine.publisher.has_failed(chore));
         match self.engine.state().time_to_policy_deadline() {
@@ -237,7 +238,7 @@ impl Worker {
             return if wait.is_zero() { TICK } else { wait };
         }
         self.needs_trim = true;
-        // After a failure, which may be for want of memory, slices do the work.
+        // After a failure, perhaps from lack of memory, expire in slices instead of in a copy.
         if !self.engine.publisher.has_failed(Chore::ExpireEntries) && self.engine.is_mass_due() {
             let mut progress = None;
             self.add_chore(Chore::ExpireEntries, move |engine| engine.expire_mass(&mut progress));

@@ -1,17 +1,18 @@
-//! Lets changes that replace tables take turns, and has their slow parts built on another thread.
+//! Queues the changes that replace tables. Only the first, whose turn it is, may swap them.
 //!
-//! A turn is attempted again after each part. Single edits need no turn, and go on between attempts.
+//! Its slow parts are built on another thread, and it is attempted again after each part. Single
+//! edits need no turn, and run between the attempts.
 
 use std::collections::VecDeque;
 use std::task::Poll;
 
+use xdpd_dataplane::{Order, Parts, Wait};
 use xdpd_policy::error::Result;
 
 use crate::engine::coordinator::Engine;
 use crate::engine::parts::Chore;
-use xdpd_dataplane::{Order, Parts, Wait};
 
-/// Sends the answer, which waits until the change has been tidied up after.
+/// Sends the answer to the caller. It is called only after the turn has been cleaned up.
 pub type Reply = Box<dyn FnOnce(&mut Engine) + Send>;
 pub type Task = Box<dyn FnMut(&mut Engine) -> Poll<Reply> + Send>;
 
@@ -60,7 +61,7 @@ impl Turns {
         self.front = Front::Ready;
     }
 
-    /// Makes one attempt at the first turn. Returns what is to be built for it.
+    /// Makes one attempt at the first turn. Returns an order if that needs something built.
     pub fn advance(&mut self, engine: &mut Engine) -> Option<Order> {
         let has_reaped = engine.dataplane.reap() || !engine.dataplane.has_retired();
         if self.front == Front::AwaitsGrace && has_reaped {
@@ -81,13 +82,13 @@ impl Turns {
     }
 }
 
-/// What is left of the turn.
+/// Advances a turn, and returns what remains of it.
 fn attempt(turn: Turn, engine: &mut Engine) -> Option<Turn> {
     let reply = match turn {
         Turn::Settling(reply) => reply,
         Turn::Working(mut task) => {
             let Poll::Ready(reply) = task(engine) else { return Some(Turn::Working(task)) };
-            // It may hold the last copy of a large list.
+            // The task may hold the last reference to a large list, which is slow to free.
             engine.dataplane.in_background(|| drop(task));
             reply
         }

@@ -11,7 +11,6 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use xdpd_abi::ledger::{CPUMAP_BULK, Offers};
-
 use xdpd_dataplane::{Grace, Ledger};
 
 const POLL: Duration = Duration::from_micros(100);
@@ -19,7 +18,7 @@ const FLUSH_TIME: Duration = Duration::from_millis(2);
 /// After this long with an empty queue, more packets are unlikely to provide the proof.
 const QUIET_TIME: Duration = Duration::from_millis(10);
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// While packets keep coming, GRO is flushed every 64, of whatever is a tick old.
+/// Under steady load, GRO is flushed every 64 packets, but only of packets that are a jiffy old.
 const GRO_AGE: Duration = Duration::from_micros(1100);
 const GRO_PACKETS: u64 = 64 + 2 * CPUMAP_BULK as u64;
 
@@ -30,10 +29,10 @@ pub struct Drain<'a> {
 }
 
 impl Drain<'_> {
-    /// `None` if it could not be proved in time.
+    /// Waits for the proof. Returns `None` if it does not come in time.
     pub fn wait(&self) -> Option<()> {
         self.wait_for_bulks()?;
-        // Each other CPU may have put a bulk ahead of ours that it has not counted yet.
+        // Each other CPU may have queued a bulk ahead of ours without having counted it yet.
         let uncounted = u64::from(CPUMAP_BULK) * self.ledger.possible_cpus.len() as u64;
         if self.wait_for_thread(self.accepted()? + uncounted)? {
             return Some(());
@@ -52,7 +51,7 @@ impl Drain<'_> {
         };
         while !before.iter().zip(&self.offers()?).all(is_flushed) {
             if start.elapsed() > FLUSH_TIME {
-                // A poll flushes its bulks before it ends.
+                // A NAPI poll flushes its bulks before it ends, and a grace period waits for that.
                 return self.grace.wait().ok();
             }
             sleep(POLL);
@@ -60,7 +59,7 @@ impl Drain<'_> {
         Some(())
     }
 
-    /// Waits until the thread has taken so many packets, or (true) has nothing at all left to do.
+    /// Waits until the cpumap thread has processed `packets` (false), or is fully idle (true).
     fn wait_for_thread(&self, packets: u64) -> Option<bool> {
         let start = Instant::now();
         let mut last = (self.processed()?, start);
@@ -72,8 +71,8 @@ impl Drain<'_> {
             if processed != last.0 {
                 last = (processed, Instant::now());
             } else if last.1.elapsed() > QUIET_TIME && processed == self.accepted()? {
-                // The first lets the last batch finish. The second lets a packet that arrived
-                // meanwhile, and so kept GRO from being flushed, show in the count.
+                // The first grace period lets the last batch finish. The second lets a packet that
+                // arrived meanwhile, and so kept GRO from being flushed, show in the count.
                 self.grace.wait().and_then(|()| self.grace.wait()).ok()?;
                 if processed == self.accepted()? {
                     return Some(true);

@@ -1,7 +1,7 @@
 //! Keeps the adaptive pools balanced, and never reorders a flow in doing so.
 //!
-//! A bucket is read, its CPU is shown to have delivered all that it was sent, and the bucket is then
-//! moved by a compare-and-swap that fails if any packet came in between.
+//! The balancer reads a bucket, proves that its CPU has delivered all that it was sent, and then
+//! moves the bucket with a compare-and-swap, which fails if any packet came in between.
 
 mod drain;
 mod plan;
@@ -13,17 +13,17 @@ use std::time::{Duration, Instant};
 
 use itertools::izip;
 use xdpd_abi::ledger::BUCKETS;
+use xdpd_dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
+use xdpd_policy::Name;
+use xdpd_policy::error::Result;
 
 use crate::engine::{Handle, Snapshot};
 use crate::services::supervisor::{Service, on_thread};
 use drain::Drain;
 use plan::{Bucket, Plan};
-use xdpd_dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
-use xdpd_policy::Name;
-use xdpd_policy::error::Result;
 
 const ROUND: Duration = Duration::from_millis(200);
-/// How much of a bucket's rate is its latest reading.
+/// The weight of the latest reading in a bucket's moving average rate.
 const SMOOTHING: f64 = 0.3;
 
 pub struct Balancer {
@@ -127,13 +127,13 @@ impl Watched {
                     moved.insert(index);
                 }
             }
-            // Each gets one try before any gets a second.
+            // Each donor gets one try before any gets a second.
             donors.remove(0);
             if donors.is_empty() && !moves.is_empty() {
                 donors = self.plan.donors();
             }
         }
-        // A packet that raced with a move raises its flag late, so let it before the next one.
+        // A packet that raced with a move sets its flag late. Wait for that before the next move.
         if !moved.is_empty() {
             let _ = grace.wait();
         }
@@ -154,7 +154,7 @@ impl Watched {
     }
 }
 
-/// The packets that each CPU's queue had no place for.
+/// Returns, for each CPU, the packets that were dropped or spilled because its queue was full.
 fn drops(ledger: &Ledger, pool: &SteeredPool) -> BTreeMap<u32, u64> {
     let dropped = |cpu| ledger.offered_to(cpu).unwrap_or_default().dropped;
     let spilled = |cpu| sum(ledger.congestion.get_all(cpu).unwrap_or_default()).spilled;

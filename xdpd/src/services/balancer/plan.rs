@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-/// Moving starts when a CPU is this far over its share, and goes on until it is within the second.
-/// The gap between them, like that between waking and resting, is what prevents flapping.
+/// Moving starts when a CPU has `START` times its fair load, and goes on until it is below `STOP`.
+/// This gap prevents flapping, as does the gap between waking a CPU and resting it.
 const START: f64 = 1.12;
 const STOP: f64 = 1.03;
-/// A CPU rests once the others would have had under this much of the wake rate for so many rounds.
+/// A CPU rests if, for `REST_ROUNDS`, the others would each get under this share of the wake rate.
 const REST_SHARE: f64 = 0.25;
 const REST_ROUNDS: u32 = 25;
 /// A CPU whose queue overflows has less time for packets than the others, so it gets fewer.
@@ -39,7 +39,7 @@ impl Plan {
         loads
     }
 
-    /// Brings CPUs in and lets them go. Called once a round.
+    /// Adds CPUs under load, and rests them when idle. Called once a round.
     pub fn scale(&mut self, cpus: &[u32], wake_rate: f64, overflowing: &BTreeSet<u32>) {
         let loads = self.loads();
         self.active.retain(|cpu, _| cpus.contains(cpu));
@@ -66,7 +66,7 @@ impl Plan {
         }
     }
 
-    /// The CPUs that should give buckets away, the neediest first.
+    /// Returns the CPUs that should give buckets away, the most overloaded first.
     pub fn donors(&mut self) -> Vec<u32> {
         let fair = self.fair_load();
         let threshold = if self.is_moving { STOP } else { START };
@@ -84,8 +84,8 @@ impl Plan {
         candidates.filter(|&cpu| !self.moves(cpu, |_| true).is_empty()).collect()
     }
 
-    /// Where the donor's buckets should go, of those that can move. A busy one stays, and so its
-    /// neighbours make up for it.
+    /// Returns a new CPU for some of the donor's buckets. A bucket that is too busy to move stays,
+    /// and the donor's other buckets move instead.
     pub fn moves(&self, donor: u32, can_move: impl Fn(usize) -> bool) -> Vec<(usize, u32)> {
         let (mut loads, mut counts) = (self.loads(), self.counts());
         let is_leaving = !self.active.contains_key(&donor);
@@ -96,7 +96,7 @@ impl Plan {
         for (index, bucket) in own.sorted_by(|a, b| b.1.rate.total_cmp(&a.1.rate)) {
             let others = self.active.keys().copied().filter(|&cpu| cpu != donor);
             let to = if bucket.rate < UNUSED {
-                // Unused buckets are where new flows land, so they are spread by number.
+                // New flows land in unused buckets, so give each CPU an equal number of those.
                 let emptiest = others.min_by_key(|cpu| counts[cpu]);
                 emptiest.filter(|to| is_leaving || counts[&donor] > counts[to] + 1)
             } else {

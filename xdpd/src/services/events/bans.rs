@@ -14,19 +14,19 @@ use xdpd_policy::{Hold, Holder, Name, Oversight, Reason, Rule, Seconds, Time};
 
 use crate::engine::{Change, Handle, Request, short_list};
 
-/// Of all limits together. Sources can be forged, so nothing else would bound them.
+/// The maximum for all limits together. Sources can be forged, so nothing else bounds them.
 const MAX_BANS: usize = 65_536;
 const WARNING_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Bans {
-    /// By rule and time, those that the log has yet to tell of.
+    /// The bans that have not been logged yet, by rule and duration in seconds.
     unlogged: BTreeMap<(Name, u32), Vec<Prefix>>,
     warned_at: Option<Instant>,
 }
 
 impl Bans {
-    /// Blocks until they are in force.
+    /// Bans the sources of these events. Blocks until the bans are in force.
     pub fn make(&mut self, engine: &Handle, events: &[(Arc<Rule>, &Event)]) {
         let by_limit = events.iter().into_group_map_by(|(_, event)| (event.rule, event.limit));
         for ((_, limit), events) in by_limit {
@@ -81,11 +81,11 @@ impl Bans {
         };
         engine.transact_blocking(Request::automatic(change))?;
         self.unlogged.entry((rule.name.clone(), seconds)).or_default().extend(&prefixes);
-        // Or the first packet after the ban, or after an unban, would bring the next one.
+        // Refill their limits, or their first packet after a ban or an unban would ban them again.
         snapshot.view.refill(rule, position, &prefixes)
     }
 
-    /// Called every second, so that a flood of bans makes few lines.
+    /// Logs the recent bans. It is called once a second, so that many bans make few lines.
     pub fn sum_up(&mut self) {
         for ((rule, seconds), prefixes) in std::mem::take(&mut self.unlogged) {
             info!("rule {rule} has banned {} for {}", short_list(&prefixes), Seconds(seconds));

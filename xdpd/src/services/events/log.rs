@@ -1,4 +1,4 @@
-//! The lines of rules with `log`.
+//! Logs the packets that match a rule with `log`.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -8,17 +8,17 @@ use tracing::info;
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::inspection::Event;
+use xdpd_dataplane::Reports;
 use xdpd_guard::address;
 use xdpd_policy::{Name, Proto, Rule, TcpFlags};
 
 use crate::engine::Snapshot;
 use crate::insight::records::mac_address;
-use xdpd_dataplane::Reports;
 
 const SECOND: Duration = Duration::from_secs(1);
 const TCP_FLAGS_BYTE: usize = 13;
 
-/// By slot, the rules that have had a line lately, and when.
+/// The rules that have logged recently, by slot, with the time of their last line.
 #[derive(Default)]
 pub struct Log(BTreeMap<u16, (Name, Instant)>);
 
@@ -60,7 +60,7 @@ impl Log {
         );
     }
 
-    /// Gives the count that no later line has come to carry.
+    /// Logs how many packets went unlogged, for each rule that has since gone quiet.
     pub fn sum_up(&mut self, reports: &Reports) {
         let quiet = self.0.extract_if(.., |_, (_, at)| at.elapsed() > SECOND + SECOND / 10);
         for (slot, (rule, _)) in quiet {

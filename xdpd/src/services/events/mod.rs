@@ -9,21 +9,21 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use xdpd_compile::Placement;
+use xdpd_dataplane::Reports;
 use xdpd_policy::Rule;
 use xdpd_policy::error::Result;
 
 use crate::engine::{Handle, Snapshot};
 use crate::insight::records::rule_positions;
 use crate::services::supervisor::{Service, on_thread};
-use xdpd_dataplane::Reports;
 
 const TICK: Duration = Duration::from_secs(1);
-/// Gathers the bans of a flood into few writes to the disk.
+/// Batches the bans of a flood into few writes to the disk.
 const PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Events {
     engine: Handle,
-    /// The ring of events. The first policy that logs, bans or replies creates it, and it then stays.
+    /// The ring of events. The first policy that logs, bans or replies creates it for good.
     reports: Arc<OnceLock<Reports>>,
 }
 
@@ -55,7 +55,7 @@ fn follow(engine: &Handle, reports: &Reports) -> Result<()> {
     loop {
         let events = reader.take(TICK.saturating_sub(last_tick.elapsed()));
         let mut snapshot = engine.snapshot();
-        // A new policy's packets come a moment before its snapshot.
+        // A new policy's events arrive just before its snapshot, so wait for the engine to publish.
         if events.iter().any(|event| rules.at(&snapshot, event.rule).is_none()) {
             drop(snapshot);
             engine.call_blocking(|_| Ok(())).unwrap_or_default();

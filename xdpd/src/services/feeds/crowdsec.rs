@@ -28,13 +28,13 @@ use crate::engine::{Handle, Receipt};
 use crate::services::edits::{self, Edit};
 use crate::transport::{http, secrets};
 
-/// A request's path, and the most bytes and time that its answer may take.
+/// A request's path, the maximum size of its answer, and its timeout.
 struct Query(&'static str, u64, Duration);
 
-/// There is room for over a million decisions.
+/// The size limit allows over a million decisions.
 const ALL: Query = Query("decisions", 256 << 20, Duration::from_secs(120));
 const CHANGES: Query = Query("decisions/stream?startup=false", 32 << 20, Duration::from_secs(15));
-/// The server gives the time that is left, so each answer puts the same expiry a little elsewhere.
+/// The server sends the time that is left, so the same expiry varies a little between answers.
 const DRIFT: Duration = Duration::from_secs(30);
 
 /// Older servers send `null` for an empty list.
@@ -58,13 +58,13 @@ struct Decision {
 }
 
 impl Decision {
-    /// Others ask for a captcha, or are about a country or a user.
+    /// Other decisions ask for a captcha, or are about a country or a user.
     fn is_ban(&self) -> bool {
         self.r#type.eq_ignore_ascii_case("ban")
             && ["ip", "range"].iter().any(|scope| scope.eq_ignore_ascii_case(&self.scope))
     }
 
-    /// In Go's notation, like `3h59m58.5s`. It is negative once it has run out.
+    /// Parses Go's notation, like `3h59m58.5s`. An expired decision has a negative duration.
     fn time_left(&self) -> Result<Duration, String> {
         match self.duration.starts_with('-') {
             true => Ok(Duration::ZERO),
@@ -81,12 +81,12 @@ pub struct Bouncer<'a> {
 }
 
 impl Bouncer<'_> {
-    /// Blocks. With `wants_all`, what the answer lacks is lifted.
+    /// Applies the changes. With `wants_all`, fetches all bans and removes any others. Blocks.
     pub fn poll(&self, engine: &Handle, wants_all: bool) -> Result<Receipt, Failure> {
         let (stream, answered_at) = match wants_all {
             true => self.ask(ALL).map(|(new, time)| (Stream { new, deleted: None }, time))?,
             false => match self.ask(CHANGES) {
-                // Too many changes, perhaps, as when a long list has just expired.
+                // The changes may be too large, as when a long list has just expired. Fetch all.
                 Err(failure) if failure.is_outage => return self.poll(engine, true),
                 changes => changes?,
             },
@@ -145,7 +145,7 @@ impl Bouncer<'_> {
         Ok((answer, answered_at))
     }
 
-    /// The longest for each prefix, and why some were skipped.
+    /// Returns the longest ban for each prefix, and the reasons why some decisions were skipped.
     fn bans(&self, decisions: Vec<Decision>, now: Time) -> (BTreeMap<Prefix, Hold>, Vec<String>) {
         let (mut bans, mut origins) = (BTreeMap::<Prefix, Hold>::new(), HashMap::new());
         let mut add = |decision: Decision| {
@@ -171,13 +171,13 @@ impl Bouncer<'_> {
     }
 }
 
-/// `None` if the entry is in force like that already.
+/// Returns the edit that gives a prefix this ban, or `None` if it already has it.
 fn renewed(held: &Entries, prefix: Prefix, hold: Hold) -> Option<Edit> {
     let Some(old) = held.hold(prefix).filter(|old| old.reason() == hold.reason()) else {
         return Some((prefix, Some(hold)));
     };
     let is_the_same = old.expiry.zip(hold.expiry).is_some_and(|(old, new)| {
-        // Near its end, even a small extension counts.
+        // When a ban is about to end, even a small extension counts as a change.
         old.until(new).max(new.until(old)) <= DRIFT.min(Time::now().until(old) / 10)
     });
     (!is_the_same).then_some((prefix, Some(Hold { origin: old.origin, ..hold })))

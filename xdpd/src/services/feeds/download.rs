@@ -1,4 +1,4 @@
-//! Requests a feed's URL. Redirects are followed here, so that the headers stay with their host.
+//! Requests a feed's URL. Redirects are followed here, so that no other host sees its headers.
 
 use std::io::{self, Read};
 use std::time::{Duration, Instant, SystemTime};
@@ -13,7 +13,7 @@ use super::progress::{CachedList, Failure};
 use crate::transport::http;
 
 const MAX_REDIRECTS: usize = 5;
-/// For all of a download, and for the start of each answer.
+/// The timeouts for a whole download, and for the start of each answer.
 const TIMEOUT: Duration = Duration::from_secs(300);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -35,7 +35,7 @@ impl Read for Download {
     }
 }
 
-/// `None` if the list is as in `copy`.
+/// Starts a download. Returns `None` if the server says that `copy` is still current.
 pub fn get(
     first: &Url,
     headers: &HeaderMap,
@@ -78,7 +78,7 @@ fn begin(response: Response<Body>) -> Result<Download, Failure> {
     if response.body().content_length() > Some(MAX_LIST_BYTES) {
         return Err(Failure::refusal("the list is larger than the limit of 1 GiB"));
     }
-    // Otherwise a body that was cut off looks whole, and must not be kept for being unmodified.
+    // Without a length or chunks, a truncated body looks complete. Keep no validators for it.
     let has_an_end = response.body().content_length().is_some()
         || text(&response, header::TRANSFER_ENCODING).is_some();
     let [etag, last_modified] = [header::ETAG, header::LAST_MODIFIED]

@@ -31,7 +31,7 @@ pub struct Fetched {
 }
 
 impl Feed<'_> {
-    /// Blocks. `copy` describes the list that is in force, before and after.
+    /// Fetches the list, puts it in force, and updates `copy` to describe it. Blocks.
     pub fn refresh(
         &self,
         engine: &Handle,
@@ -51,7 +51,7 @@ impl Feed<'_> {
         Ok(receipt)
     }
 
-    /// Blocks. `held` has the digest and the length of the list in force. `None` if that is current.
+    /// Returns `None` if the list in force, whose hash and length are `held`, is current. Blocks.
     pub fn fetch(
         &self,
         held: Option<(Digest, usize)>,
@@ -92,12 +92,12 @@ impl Feed<'_> {
             return Err(Failure::outage(interruption));
         }
         let (warnings, mut entries) = (read?, Entries::from(Arc::new(List::new(prefixes))));
-        // Even `allow_empty` lets no error page through.
+        // Even with `allow_empty`, an empty list with warnings is refused as an error page.
         if let Some(doubt) = warnings.first().filter(|_| entries.is_empty()) {
             return Err(Failure::refusal(format!("the list would be empty: {doubt}")));
         }
         entries.list_reason = Some(Reason::of_list(&self.url.shown()));
-        // Other options, such as fewer countries, are meant to give another list.
+        // A list may shrink freely if its options have changed, for example to fewer countries.
         let has_same_choice = copy.as_ref().is_none_or(|copy| copy.chosen_with == chosen_with);
         if let Some((_, before)) = held.filter(|_| has_same_choice) {
             max_shrink.unwrap_or(Share::HALF).check_shrink(before, entries.len())?;

@@ -11,7 +11,7 @@ use super::source::{Source, sources};
 use crate::engine::Change;
 use crate::store::Store;
 
-/// The feeds to fetch before `config` takes the place of the file in `running`.
+/// Returns the feeds that must be fetched before `config` can replace `running`.
 pub fn missing(running: &Layers, config: &Layers) -> Vec<Source> {
     let sets = running.to_fetch_before(config);
     let has_list = |feed: &Source| {
@@ -21,7 +21,7 @@ pub fn missing(running: &Layers, config: &Layers) -> Vec<Source> {
     feeds.filter(|feed| sets.contains(&feed.set) && !has_list(feed)).collect()
 }
 
-/// Blocks. `progress` learns how it went.
+/// Fetches a feed's first list, and records the outcome in `progress`. Blocks.
 pub fn fetch(source: &Source, progress: &mut Progress) -> Result<Fetched> {
     progress.begin(source.settings, Time::now());
     let feed = Feed { set: &source.set, config: &source.config, url: source.url() };
@@ -59,7 +59,7 @@ fn refusal(source: &Source, cause: &str) -> Error {
     )
 }
 
-/// For a start with no stored policy to run meanwhile. It fails if a list cannot be had. Blocks.
+/// Fetches the lists at a start with no stored policy, and fails if any cannot be had. Blocks.
 pub fn fetch_for_first_start(layers: &mut Layers, store: &mut Store) -> Result<()> {
     /// systemd repeats a failed start far more often than a server should be asked.
     const MAX_PAUSE: Seconds = Seconds(30);

@@ -7,9 +7,9 @@ use fluent_uri::{Uri, UriRef};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use xdpd_policy::Url;
 
-/// What a request cannot carry. Bytes outside ASCII are always encoded too.
+/// The bytes that a request cannot carry. Bytes outside ASCII are always encoded too.
 const UNSENDABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
-/// What a request can carry but the resolver refuses. It is encoded only while a path is resolved.
+/// Adds the bytes that the URI resolver refuses. These are encoded only while it runs.
 const UNRESOLVABLE: &AsciiSet =
     &UNSENDABLE.add(b'%').add(b'[').add(b']').add(b'\\').add(b'^').add(b'{').add(b'|').add(b'}');
 

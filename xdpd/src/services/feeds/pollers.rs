@@ -1,4 +1,4 @@
-//! Asks each feed and each CrowdSec in its turn, on a thread of its own, and tells how they are doing.
+//! Polls each feed and CrowdSec server when it is due, on its own thread, and reports its status.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -22,20 +22,20 @@ use crate::services::supervisor::{Service, on_thread};
 use crate::threads::{self, lock};
 
 const TICK: Duration = Duration::from_millis(100);
-/// CrowdSec skips decisions that are being written while it answers, so all are asked for this often.
+/// CrowdSec skips decisions that are written while it answers, so fetch them all this often.
 const RESYNC: Duration = Duration::from_secs(900);
-/// So many new decisions in one answer mean that an import is under way.
+/// This many new decisions in one answer mean that an import is under way.
 const IMPORT_SIZE: u64 = 1000;
-/// An import goes on writing after its last decision has shown. In CrowdSec 1.4, any other write can then
-/// make it fail, and each poll of the stream writes. So for this long, xdpd only asks for all decisions.
+/// An import keeps writing after its last decision is visible. In CrowdSec 1.4 any other write can
+/// make it fail, and each stream poll writes. So for this long, xdpd avoids the stream.
 const IMPORT_SECONDS: i64 = 15;
 
 #[derive(Default)]
 struct Poller {
-    /// Held while the source is being asked.
+    /// Held during a poll.
     turn: Mutex<()>,
     progress: Mutex<Progress>,
-    /// Set while it fetches for a config that is not in force yet.
+    /// Set while the poller fetches for a config that is not in force yet.
     is_for_next_config: AtomicBool,
 }
 
@@ -45,7 +45,7 @@ impl Poller {
         source.next_try(&lock(&self.progress), now) <= now
     }
 
-    /// With its turn held. Blocks.
+    /// Polls the source once. The caller must hold `turn`. Blocks.
     fn ask(&self, engine: &Handle, source: &Source, dry_run: bool) -> Result<Receipt, Failure> {
         let (Source { set, config, .. }, mut progress) = (source, lock(&self.progress).clone());
         let keep = |progress: &Progress| {
@@ -53,7 +53,7 @@ impl Poller {
                 self.keep(engine, source, progress);
             }
         };
-        // Stored first, so that not even a daemon that keeps crashing asks too often.
+        // Store the attempt first, so that a daemon in a crash loop does not poll too often.
         progress.begin(source.settings, Time::now());
         keep(&progress);
         let is_importing = progress.import_ends_at.is_some_and(|end| Time::now() < end);
@@ -63,7 +63,7 @@ impl Poller {
             Kind::Feed(url) => {
                 Feed { set, config, url }.refresh(engine, &mut progress.copy, dry_run)
             }
-            // Asking would move its position.
+            // A poll would move the server's position in the stream.
             Kind::Crowdsec(_) if dry_run => Ok(Receipt::default()),
             Kind::Crowdsec(settings) => Bouncer { set, config, settings }.poll(engine, wants_all),
         };
@@ -90,7 +90,7 @@ impl Poller {
         lock(&self.progress).clone_from(progress);
         if source.holder.is_a_feed() {
             let (key, progress) = (source.key(), progress.clone());
-            // A disk that fails shows in the status already.
+            // Ignore an error: the status already shows a failing disk.
             let _ =
                 engine.call_blocking(move |engine| engine.store().save_bookmark(&key, &progress));
         }
@@ -164,7 +164,7 @@ impl Service for Feeds {
 }
 
 impl Feeds {
-    /// Blocks.
+    /// Reads each feed's stored progress. Blocks.
     pub fn open(engine: &Handle) -> Self {
         let pollers = Self { engine: engine.clone(), all: Mutex::default() };
         sources(&engine.snapshot().state.layers)
@@ -173,7 +173,7 @@ impl Feeds {
         pollers
     }
 
-    /// Blocks.
+    /// Returns a source's poller, and creates it from the stored progress if needed. Blocks.
     fn poller(&self, source: &Source) -> Arc<Poller> {
         if let Some(poller) = lock(&self.all).get(&source.key()) {
             return poller.clone();
@@ -222,7 +222,7 @@ impl Feeds {
             return;
         }
         let (engine, poller, source) = (self.engine.clone(), poller.clone(), source.clone());
-        // Without a thread, the next tick tries again.
+        // If no thread can be started, the next tick tries again.
         drop(threads::spawn("poller", move || {
             let _turn = lock(&poller.turn);
             if poller.is_due(&source) {
@@ -231,7 +231,7 @@ impl Feeds {
         }));
     }
 
-    /// Asks all of a set's sources now, and adds what came of it to `receipt`. Blocks.
+    /// Polls all of a set's sources now, and adds the results to `receipt`. Blocks.
     pub fn refresh(&self, set: &Name, dry_run: bool, receipt: &mut Receipt) -> Result<()> {
         let (all, mut problems) = (sources(&self.engine.snapshot().state.layers), Vec::new());
         for source in all.iter().filter(|source| source.set == *set) {
@@ -273,7 +273,7 @@ impl Feeds {
         pollers: &[Arc<Poller>],
         mut request: Request,
     ) -> Result<Receipt> {
-        // Their turns are held, so that nobody asks again for a list that has just been fetched.
+        // Hold their turns, so that nobody polls again for a list that has just been fetched.
         let _turns: Vec<_> = pollers.iter().map(|poller| lock(&poller.turn)).collect();
         let mut progresses = Vec::new();
         for source in missing {

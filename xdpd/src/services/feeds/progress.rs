@@ -1,4 +1,4 @@
-//! When a source was last asked, what came of it, and when it is asked again.
+//! Tracks when a source was last polled and with what result, and computes when it is next due.
 
 use std::time::Duration;
 
@@ -7,13 +7,13 @@ use xdpd_policy::error::Error;
 use xdpd_policy::{Digest, Seconds, Time};
 
 const FIRST_RETRY: u32 = 5;
-/// Backing off goes this far, even where the interval is shorter.
+/// The maximum back-off in seconds, unless the source's normal interval is longer.
 const MAX_RETRY: u32 = 300;
 const MAX_RETRY_AFTER: u64 = 86_400;
 
 pub struct Failure {
     pub cause: String,
-    /// Whether the server could not be reached or could not answer. Then it is asked again sooner.
+    /// Whether the server was unreachable or failed to answer. An outage is retried sooner.
     pub is_outage: bool,
     pub retry_after: Option<Duration>,
 }
@@ -34,35 +34,35 @@ impl From<Error> for Failure {
     }
 }
 
-/// What a conditional request needs.
+/// Describes the list in force, so that the next request can be conditional.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CachedList {
     pub etag: Option<String>,
     pub last_modified: Option<String>,
     pub list: Digest,
-    /// Stands for the options that it was read with.
+    /// A hash of the options that the list was read with.
     pub read_with: Digest,
-    /// Stands for those of them that choose from it.
+    /// A hash of the options that select entries from the list.
     pub chosen_with: Digest,
 }
 
-/// A feed's is stored, so that a restart keeps to the schedule.
+/// A source's polling state. A feed's is stored, so that a restart keeps to the schedule.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
     pub tried_at: Option<Time>,
-    /// Stands for the settings of that try. Other ones are tried at once.
+    /// A hash of the settings of that try. If they change, the source is due at once.
     pub tried_with: Digest,
     pub succeeded_at: Option<Time>,
     pub problem: Option<String>,
     pub copy: Option<CachedList>,
     failures_in_a_row: u32,
     is_outage: bool,
-    /// In seconds.
+    /// The server's `Retry-After`, in seconds.
     retry_after: u64,
-    /// From 0 to 1. It keeps hosts that started together from asking together.
+    /// From 0 to 1. It keeps hosts that started together from polling together.
     jitter: f64,
-    /// Since the daemon started.
+    /// The failures since the daemon started.
     #[serde(skip)]
     pub failures: u64,
     /// When CrowdSec last sent all of its decisions, if no poll has been missed since.
@@ -95,15 +95,16 @@ impl Progress {
         self.failures += 1;
     }
 
-    /// For a feed that has no list at a start. Its last try may be what ended the daemon.
+    /// Counts a failure for a feed with no list at startup. Its last try may have crashed xdpd.
     pub fn retry_soon(&mut self) {
         self.is_outage |= self.failures_in_a_row == 0;
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
     }
 
-    /// `longest` bounds backing off, unless the interval itself is longer.
+    /// Returns when the next poll is due. The back-off ends at `longest`, or the interval if
+    /// longer.
     pub fn next_try(&self, Seconds(interval): Seconds, longest: Option<u32>, now: Time) -> Time {
-        // A clock that has been set back must not put it off for ever.
+        // A clock that has been set back must not postpone the poll for ever.
         let Some(tried_at) = self.tried_at.filter(|&time| time <= now.after_seconds(60)) else {
             return now;
         };

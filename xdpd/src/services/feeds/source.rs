@@ -1,4 +1,4 @@
-//! A feed or a CrowdSec API, as the config has it.
+//! One feed or CrowdSec server of one set in the config.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use xdpd_policy::{Crowdsec, Digest, Holder, Layers, Name, SetConfig, Time, Url};
 use super::feed::digest;
 use super::progress::Progress;
 
-/// In seconds. It is nearby, and each missed poll delays bans.
+/// The maximum back-off in seconds. The server is nearby, and each missed poll delays bans.
 const MAX_CROWDSEC_RETRY: u32 = 30;
 
 #[derive(Clone)]
@@ -16,7 +16,7 @@ pub struct Source {
     pub holder: Holder,
     pub config: Arc<SetConfig>,
     pub kind: Kind,
-    /// Stands for all that bears on its answer.
+    /// A hash of every setting that affects the entries which the source gives.
     pub settings: Digest,
 }
 

@@ -1,4 +1,4 @@
-//! A connection to one member of the cluster, and the few things that are done on it.
+//! A connection to one member of the etcd cluster, and the operations that xdpd needs.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -21,18 +21,18 @@ use xdpd_policy::{Fleet, Name, Time, Url, outlasts};
 use super::records::{Cluster, EntryRecord, Key, Keys, decode, encode};
 use crate::transport::secrets;
 
-/// An election takes up to two seconds.
+/// Long enough for a leader election, which takes up to two seconds.
 pub const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 pub const LONG_TIMEOUT: Duration = Duration::from_secs(15);
 /// etcd takes 128 operations in a transaction, and one of them touches the cluster's record.
 pub const KEYS_PER_TRANSACTION: usize = 127;
 const KEYS_PER_PAGE: usize = 20_000;
-/// Hosts end an entry by their own clocks. Its record goes a little later, whatever those say.
+/// Hosts expire an entry by their own clocks. A lease deletes its record this many seconds later.
 const LEASE_SLACK: i64 = 60;
 /// A record that lasts longer than about thirty years gets no lease.
 const MAX_LEASE: i64 = 1 << 30;
 
-/// What is wrong while etcd is at its quota, and the cure.
+/// The message for a cluster at its quota, with the commands that fix it.
 pub const FULL: &str = "the cluster's database is at its quota, so nothing can be added to the \
     fleet, though bans and rules can be lifted; run `etcdctl compact REVISION`, `etcdctl defrag \
     --cluster` and `etcdctl alarm disarm`, and give etcd --auto-compaction-retention=1h";
@@ -44,11 +44,11 @@ pub struct Etcd {
     /// This host's name.
     pub host: String,
     pub endpoint: String,
-    /// By the second at which each may end. Records that expire at about one time share one.
+    /// Leases by the Unix time at which they may end. Records that expire close together share one.
     leases: Arc<Mutex<BTreeMap<i64, LeaseId>>>,
 }
 
-/// How many records a transaction changed, and the revision from which on they are as wanted.
+/// How many records a write changed, and the revision from which they are as wanted.
 #[derive(Clone, Copy, Default)]
 pub struct Written {
     pub count: u64,
@@ -67,7 +67,7 @@ impl Written {
     }
 }
 
-/// Given a key's position and its present value: the new value and its expiry, unless it is to stay.
+/// Maps a key's index and current value to its new value and expiry, or to `None` to keep it.
 pub type Update<'a> =
     &'a (dyn Fn(usize, Option<&[u8]>) -> Result<Option<(Vec<u8>, Option<Time>)>> + Sync);
 
@@ -76,12 +76,12 @@ pub fn host_name(settings: &Fleet) -> String {
     settings.name.as_ref().map_or_else(own, ToString::to_string)
 }
 
-/// Of the kind `Failed` if another try, or another member, may do better.
+/// Converts an etcd error. Its kind is `Failed` if a retry, or another member, may succeed.
 pub fn failure(cause: impl OperationError + 'static) -> Error {
     let status = cause.grpc_status();
     let says = |words: &str| status.is_some_and(|status| status.message().contains(words));
     let kind = match status.map(|status| status.code()) {
-        // Users or roles have changed, or authentication was just turned on. The follower logs in again.
+        // Users or roles have changed, or authentication was just turned on: log in again.
         _ if says("revision of auth store is old") || says("user name is empty") => Kind::Failed,
         Some(Code::PermissionDenied | Code::InvalidArgument) => Kind::Refused,
         Some(Code::ResourceExhausted) if says("space") => return error!(Exhausted, "{FULL}"),
@@ -103,7 +103,7 @@ pub async fn within<T, E: OperationError + 'static>(
 }
 
 impl Etcd {
-    /// Reads the certificates and the password anew.
+    /// Connects and logs in. The certificates and the password are read again each time.
     pub async fn connect(settings: &Fleet, url: &Url) -> Result<Self> {
         let invalid = |cause: &dyn std::error::Error| error!(Invalid, "{}", with_sources(cause));
         let mut endpoint = Endpoint::from(url.0.clone()).connect_timeout(SHORT_TIMEOUT);
@@ -115,7 +115,7 @@ impl Etcd {
         }
         let builder = || Client::builder().add_endpoint(endpoint.clone()).retry_never();
         let mut token = None;
-        // The client would log in only once it is refused as nobody, which with a certificate it never is.
+        // Log in now. The client does so only when refused as anonymous: never with a certificate.
         if let Some((user, path)) = settings.user.as_ref().zip(settings.password_file.as_ref()) {
             let password = block_in_place(|| secret("password_file", path))?;
             let client =
@@ -139,8 +139,7 @@ impl Etcd {
         })
     }
 
-    /// The cluster's record, with the revision of the latest change. Only a member that has a
-    /// leader answers.
+    /// Returns the cluster's record and the latest change's revision. The member needs a leader.
     pub async fn cluster(&self) -> Result<Option<(Cluster, i64)>> {
         let record =
             within(SHORT_TIMEOUT, self.client.get(self.keys.cluster())).await?.into_record();
@@ -150,7 +149,7 @@ impl Etcd {
         record.map(read).transpose()
     }
 
-    /// `change` gives the new record, unless the present one is to stay.
+    /// Updates the cluster's record. `change` returns the new record, or `None` to keep it.
     pub async fn change_cluster(
         &self,
         change: impl Fn(Option<Cluster>) -> Option<Cluster> + Sync,
@@ -161,7 +160,7 @@ impl Etcd {
         self.upsert(&[self.keys.cluster()], &update).await
     }
 
-    /// Gives `take` all the records under a prefix as they are at one revision, and returns that.
+    /// Passes `take` every record under a prefix, all at one revision, and returns that revision.
     pub async fn list(&self, prefix: String, mut take: impl FnMut(Record)) -> Result<i64> {
         let view =
             within(LONG_TIMEOUT, self.client.list_prefix(prefix).limit(KEYS_PER_PAGE)).await?;
@@ -176,7 +175,7 @@ impl Etcd {
         Ok(revision)
     }
 
-    /// Until when each prefix has a record.
+    /// Returns the latest expiry that each prefix of a set has in any record.
     pub async fn expiries_in(&self, set: &Name) -> Result<HashMap<Prefix, Option<Time>>> {
         let mut prefixes = HashMap::new();
         let take = |record: Record| {
@@ -191,9 +190,9 @@ impl Etcd {
         Ok(prefixes)
     }
 
-    /// Changes keys in one step, and starts again if someone else has changed one meanwhile.
+    /// Updates keys in one transaction, and retries if someone else has changed one meanwhile.
     pub async fn upsert(&self, keys: &[String], update: Update<'_>) -> Result<Written> {
-        // Most keys are new, which the first transaction only has to confirm.
+        // Most keys are new, so assume that. If one exists, the transaction returns its value.
         let mut present: Vec<Option<Record>> = keys.iter().map(|_| None).collect();
         loop {
             let (mut checks, mut puts) = (Vec::new(), Vec::<TransactionOp>::new());
@@ -229,7 +228,7 @@ impl Etcd {
         }
     }
 
-    /// Each is a key, or with `are_prefixes` the start of some. Counts those that were there.
+    /// Deletes keys, or with `are_prefixes` all that start with them. Counts those that matched.
     pub async fn delete(&self, keys: &[String], are_prefixes: bool) -> Result<Written> {
         let deletions = keys.iter().map(|key| match are_prefixes {
             true => self.client.delete_prefix(key).into(),
@@ -248,7 +247,7 @@ impl Etcd {
         Ok(Written { count, revision: done.revision().get(), deleted_at: 0 })
     }
 
-    /// At its quota etcd refuses any write, and some versions any transaction, but no plain deletion.
+    /// At its quota, etcd refuses writes, and some versions any transaction, but not plain deletes.
     async fn delete_one_by_one(&self, keys: &[String], are_prefixes: bool) -> Result<Written> {
         let mut all = Written::default();
         for key in keys {
@@ -266,7 +265,7 @@ impl Etcd {
         Ok(all)
     }
 
-    /// Fails if etcd is at its quota. It writes nothing, since the key cannot be both there and absent.
+    /// Fails if etcd is at its quota. The put never runs: no key is both present and absent.
     pub async fn check_for_room(&self) -> Result<()> {
         let key = self.keys.online(&self.host);
         let never = [TransactionCheck::present(&key), TransactionCheck::not_present(&key)];
@@ -275,7 +274,7 @@ impl Etcd {
         within(LONG_TIMEOUT, transaction.commit()).await.map(drop)
     }
 
-    /// It comes last, so a host that has seen it has seen all of the change.
+    /// Bumps the cluster record's revision. It goes last, so whoever sees it has the whole change.
     fn touch(&self) -> TransactionOp {
         Put::new(self.keys.cluster()).ignore_value().into()
     }

@@ -25,13 +25,13 @@ use crate::engine::{Change, Handle, Request};
 use crate::services::edits;
 
 const EVENTS_AT_ONCE: usize = 8192;
-/// How often the member is asked whether it still has a leader and the watch has missed nothing.
+/// How often to check that the member has a leader, and that the watch has missed nothing.
 const CHECK: Duration = Duration::from_secs(1);
-/// How often records that did not fit are tried again.
+/// How often the records that this host has refused are tried again.
 const RETRY: Duration = Duration::from_secs(10);
 const BOOKMARK: &str = "fleet";
 
-/// Which cluster the stored entries and rules come from, and how far they go.
+/// The cluster and the revision that the stored entries and rules come from.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Bookmark {
@@ -40,19 +40,19 @@ pub struct Bookmark {
 }
 
 impl Bookmark {
-    /// Blocks.
+    /// Returns the stored bookmark, or an empty one. Blocks.
     pub fn read(engine: &Handle) -> Self {
         let stored = engine.call_blocking(|engine| Ok(engine.store().bookmark(BOOKMARK)));
         stored.ok().flatten().unwrap_or_default()
     }
 }
 
-/// How far the mirror has come.
+/// The mirror's position in the cluster's history.
 struct Position {
     cluster: Cluster,
-    /// Of the latest change by an xdpd.
+    /// The revision of the latest change by an xdpd.
     revision: i64,
-    /// Of the first event that may have been missed. Zero if the records have to be listed again.
+    /// The revision to resume the watch at. Zero if the records have to be listed again.
     resume_at: i64,
     /// The revision of the latest event that the mirror has taken.
     latest_event: i64,
@@ -65,11 +65,11 @@ pub struct Follower {
     saved: Bookmark,
     mirror: Mirror,
     position: Option<Position>,
-    /// Present while the host has what its cluster has lost.
+    /// Present while this host keeps entries or rules that its cluster has lost.
     retained: Option<Retained>,
-    /// Why a set or a rule is not as the records have it.
+    /// Why this host has refused the records of a set or a rule.
     refusals: BTreeMap<String, String>,
-    /// Connections that have failed since one last worked, and when the first of them did.
+    /// The number of failed connections since one last worked, and when the first failed.
     failures: Option<(usize, Instant)>,
 }
 
@@ -90,7 +90,7 @@ impl Follower {
         }
     }
 
-    /// Tries one member after the other, for ever.
+    /// Follows the cluster through one member, and moves on to the next after a failure.
     pub async fn run(mut self, settings: &Fleet) {
         let members = settings.endpoints.len();
         for url in settings.endpoints.iter().cycle().skip(fastrand::usize(..members.max(1))) {
@@ -106,7 +106,7 @@ impl Follower {
             self.link.send_modify(|link| link.etcd = None);
             let (count, since) = self.failures.get_or_insert((0, Instant::now()));
             *count += 1;
-            // Losing one member is no outage.
+            // Report an outage only after several failures: losing one member is normal.
             if *count > members + 1 || *count > 2 && since.elapsed() > SHORT_TIMEOUT {
                 link::lose(&self.link, &format!("{}: {cause}", url.origin()));
                 sleep(Duration::from_millis(fastrand::u64(250..1000))).await;
@@ -130,7 +130,7 @@ impl Follower {
         }
     }
 
-    /// Names a cluster that has no name yet, and renames one that has gone back in time.
+    /// Returns the cluster's record. A cluster with none, or that went back in time, gets a new id.
     async fn identify(&self, etcd: &Etcd) -> Result<(Cluster, i64)> {
         loop {
             let Bookmark { cluster: known, revision: seen } = &self.bookmark;
@@ -167,7 +167,7 @@ impl Follower {
         Ok(())
     }
 
-    /// Returns when the records have to be listed again.
+    /// Applies the cluster's changes as they come. Returns when the records must be listed again.
     async fn watch(&mut self, etcd: &Etcd) -> Result<()> {
         let Some(start) =
             self.position.as_ref().and_then(|position| Revision::new(position.resume_at))
@@ -178,8 +178,8 @@ impl Follower {
         let mut events = watcher.ready_chunks(EVENTS_AT_ONCE);
         let (mut file, mut applied_all_at) = (self.file(), Instant::now());
         self.apply(true).await;
-        // After an outage the watch has to last until the first check, or one that always fails
-        // at once would pass for a connection.
+        // After an outage, count as connected only at the first check or event. Otherwise a watch
+        // that always fails at once would look like a working connection.
         self.link.send_modify(|link| link.etcd = Some(etcd.clone()));
         if self.link.borrow().outage.is_none() {
             link::connect(&self.link, etcd);
@@ -230,8 +230,8 @@ impl Follower {
         self.engine.snapshot().state.layers.file.clone()
     }
 
-    /// False if the mirror is of no more use. The cluster's key sorts first, so when all keys are
-    /// deleted at once, that shows before any ban is lifted.
+    /// Adds events to the mirror. Returns false if the records must be listed again. The cluster's
+    /// key sorts first, so a deletion of all keys is noticed before any ban is lifted.
     fn take(&mut self, etcd: &Etcd, batch: Vec<Result<WatchEvent, WatchError>>) -> Result<bool> {
         let (Some(position), cluster_key) = (&mut self.position, etcd.keys.cluster()) else {
             return Ok(false);
@@ -246,7 +246,7 @@ impl Follower {
                 Err(cause) if cause.kind() == WatchErrorKind::Compacted => return Ok(false),
                 Err(_) => return event.map(|_| false).map_err(failure),
             };
-            // The rest of this revision may be in a batch that never comes.
+            // Resume at this revision, not after it: its other events may be in a lost batch.
             position.resume_at = metadata.modified_revision.get();
             position.latest_event = position.resume_at;
             if key != cluster_key.as_bytes() {
@@ -262,7 +262,7 @@ impl Follower {
         Ok(true)
     }
 
-    /// Puts in force what has changed in the mirror, or all of it.
+    /// Puts the mirror's changes in force, or with `is_all` everything in the mirror.
     async fn apply(&mut self, is_all: bool) {
         let Some(Position { cluster, revision, .. }) = &self.position else { return };
         let (id, revision, now) = (cluster.id.clone(), *revision, self.engine.snapshot());
@@ -271,7 +271,7 @@ impl Follower {
             self.retained
                 .take_if(|retained| !block_in_place(|| self.mirror.lacks_some_of(retained)));
             if self.retained.is_none() && self.bookmark.cluster != id {
-                // Ahead of the first entry, so that none is ever stored without it.
+                // Save this before the first entry, so that no entry is stored without its cluster.
                 self.bookmark = Bookmark { cluster: id, revision: 0 };
                 self.save_bookmark();
             }
@@ -298,7 +298,7 @@ impl Follower {
         self.publish(revision, &now.policy.left_out);
     }
 
-    /// If the host refuses them together, it gets the new ones one by one.
+    /// Puts the rules in force. If the engine refuses them together, adds the new ones one by one.
     async fn apply_rules(&mut self, wanted: Vec<Arc<Rule>>, held: &[Arc<Rule>]) {
         let give = |rules: Vec<_>| {
             self.engine.transact(Request::automatic(Change::FleetRules(rules.into())))
@@ -323,7 +323,7 @@ impl Follower {
         }
     }
 
-    /// `left_out` are the rules that the policy lacked before.
+    /// Updates the link, and logs new problems. `left_out` is what the policy left out before.
     fn publish(&self, revision: i64, left_out: &[String]) {
         let refusals = self.refusals.iter().map(|(what, cause)| format!("{what}: {cause}"));
         let mut unapplied: Vec<_> =
@@ -360,7 +360,7 @@ impl Follower {
     }
 }
 
-/// DHCP or cloud-init may name the host after xdpd has started.
+/// Returns when the host's name changes, as DHCP or cloud-init may do after xdpd has started.
 async fn until_renamed(etcd: &Etcd, settings: &Fleet) {
     while host_name(settings) == etcd.host {
         sleep(CHECK).await;

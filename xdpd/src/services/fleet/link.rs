@@ -1,4 +1,4 @@
-//! How this host stands with its fleet.
+//! The state of this host's connection to its fleet.
 
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -7,28 +7,28 @@ use xdpd_policy::error::one_line;
 
 use super::etcd::{Etcd, FULL};
 
-/// Of the records that a host cannot apply, so many are named.
+/// The maximum number of unapplied records that the status lists.
 pub const MAX_NAMED: usize = 20;
 
 #[derive(Clone, Default)]
 pub struct Link {
-    /// Absent between two connections.
+    /// The current connection, or `None` between two connections.
     pub etcd: Option<Etcd>,
-    /// It stays true while the next member is tried.
+    /// Stays true while the follower fails over to the next member.
     pub is_connected: bool,
     pub outage: Option<String>,
-    /// Of the latest change that is in force here.
+    /// The revision of the latest change that is in force here.
     pub revision: i64,
     /// The revision of the latest event that is in force here. It is ahead of `revision` after a
     /// lease has ended, or after a deletion from a cluster that is full.
     pub latest_event: i64,
     /// Whether etcd is at its quota.
     pub is_full: bool,
-    /// The id of the cluster whose records this host still has, if that is no longer there.
+    /// The id of a cluster that is gone, while this host still keeps its records.
     pub lost_cluster: Option<String>,
     /// Why some records are not in force.
     pub unapplied: Vec<String>,
-    /// Why the others cannot see how this host is doing.
+    /// Why this host could not write its report for the other hosts.
     pub unreported: Option<String>,
 }
 

@@ -13,25 +13,26 @@ use xdpd_policy::{
 use super::records::{EntryRecord, Key, Keys, RuleRecord, decode};
 use crate::services::edits::Edit;
 
-/// A record that cannot be read is `None`. It may be a newer xdpd's, so what the host has of it stays.
+/// An unreadable record is held as `None`. A newer xdpd may have written it, so the host keeps what
+/// it has for that record.
 #[derive(Default)]
 pub struct Mirror {
-    /// Each prefix has a record for each holder, and nearly always one.
+    /// Each prefix has one record per holder. Nearly always that is a single record.
     entries: BTreeMap<Name, BTreeMap<Prefix, Vec<Claim>>>,
-    /// With the revision that created it, which is its place.
+    /// Each rule with the revision that created it, which gives its position.
     rules: BTreeMap<Name, (i64, Option<Arc<Rule>>)>,
     /// Why a record cannot be read, by its key.
     pub unreadable: BTreeMap<Vec<u8>, String>,
-    /// The records of one change share an origin.
+    /// The hold that was read last. Equal holds are cloned from it, to share their memory.
     latest: Hold,
-    /// What has changed since it was last put in force.
+    /// The prefixes that have changed since the mirror was last put in force.
     touched: BTreeMap<Name, BTreeSet<Prefix>>,
     pub has_new_rules: bool,
 }
 
 type Claim = (Holder, Option<Hold>);
 
-/// What a host had from a cluster that has lost it. No record lifts or shortens any of that.
+/// What a host keeps from a cluster that has lost it. No record may remove or shorten any of it.
 #[derive(Default)]
 pub struct Retained {
     entries: BTreeMap<Name, Entries>,
@@ -47,7 +48,7 @@ impl Retained {
 }
 
 impl Mirror {
-    /// `value` is absent for a key that was deleted. It comes with the revision that created it.
+    /// Applies one event. `value` has the bytes and the creation revision, or is `None` if deleted.
     pub fn take(&mut self, keys: &Keys, key: &[u8], value: Option<(&[u8], i64)>) {
         let outcome = match keys.parse(key) {
             Some(Key::Cluster) => Ok(()),
@@ -108,7 +109,7 @@ impl Mirror {
         self.entries.get(set).and_then(|of_set| of_set.get(&prefix)).map_or(&[], Vec::as_slice)
     }
 
-    /// All the holders of a prefix as one.
+    /// Merges the unexpired records of all of a prefix's holders into one hold.
     fn recorded(&self, set: &Name, prefix: Prefix, now: Time) -> Option<Hold> {
         let holds = self.claims(set, prefix).iter().filter_map(|(_, hold)| hold.as_ref());
         holds.filter(|hold| outlasts(hold.expiry, Some(now))).cloned().reduce(|one, other| {
@@ -118,7 +119,7 @@ impl Mirror {
         })
     }
 
-    /// Has the next [`Mirror::edits`] look at every record, and at all that the host has.
+    /// Makes the next [`Mirror::edits`] compare every record and every entry that the host has.
     pub fn touch_all(&mut self, layers: &Layers) {
         self.entries.retain(|_, of_set| !of_set.is_empty());
         for (name, of_set) in &self.entries {
@@ -131,7 +132,7 @@ impl Mirror {
         self.has_new_rules = true;
     }
 
-    /// Whether something that was kept would end sooner by the records alone.
+    /// Returns whether a retained entry or rule would end sooner if only the records counted.
     pub fn lacks_some_of(&self, retained: &Retained) -> bool {
         let now = Time::now();
         let lacks = |name, prefix, expiry| {
@@ -146,7 +147,7 @@ impl Mirror {
             })
     }
 
-    /// For each set that was touched: its edits, and why some entries were left out.
+    /// Returns the edits for each set that has changed, and why any entries were left out.
     pub fn edits(
         &mut self,
         layers: &Layers,
@@ -183,7 +184,7 @@ impl Mirror {
         touched.into_iter().map(of_set).collect()
     }
 
-    /// In their order, after those that were kept.
+    /// Returns the rules to put in force: the retained ones, then the recorded ones, oldest first.
     pub fn rules(&self, layers: &Layers, retained: &Retained) -> Vec<Arc<Rule>> {
         let recorded = self.rules.iter().sorted_by_key(|(_, (created, _))| created);
         let recorded = recorded.filter_map(|(name, (_, rule))| {

@@ -42,7 +42,7 @@ impl Service for Fleet {
         let Some(followed) = settings.clone() else { return Ok(()) };
         let is_outdated = |snapshot: &Arc<Snapshot>| snapshot.state.layers.file.fleet != settings;
         let (engine, link) = (self.engine.clone(), self.link.clone());
-        // The etcd client panics on some unexpected answers. A task of its own turns that into an outage.
+        // The etcd client panics on some answers. Its own task lets us report that as an outage.
         let mut following =
             tokio::spawn(async move { Follower::new(engine, link).run(&followed).await });
         tokio::select! {
@@ -66,13 +66,13 @@ impl Service for Fleet {
 }
 
 impl Fleet {
-    /// Blocks.
+    /// Reads the stored revision. Blocks.
     pub fn open(engine: &Handle) -> Self {
         let link = Link { revision: Bookmark::read(engine).revision, ..Link::default() };
         Self { engine: engine.clone(), link: Arc::new(watch::Sender::new(link)) }
     }
 
-    /// This host's own view, with its problems. `None` if it is in no fleet.
+    /// Returns this host's connection state and its problems, or `None` if it is in no fleet.
     fn link(&self, snapshot: &Snapshot) -> Option<(FleetLink, Vec<String>)> {
         let (settings, link) = (snapshot.state.layers.file.fleet.as_ref()?, self.link.borrow());
         let own = FleetLink {
@@ -94,7 +94,7 @@ impl Fleet {
             }
         }
         let (revision, mut hosts) = listed;
-        // Its report may be a second old.
+        // This host's report in etcd may be a second old, so use the live values.
         if let Some(host) = hosts.iter_mut().find(|host| host.name == own.name) {
             (host.online, host.revision) = (true, own.revision);
             host.problems.clone_from(&problems);

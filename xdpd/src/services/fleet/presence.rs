@@ -1,4 +1,4 @@
-//! Tells the fleet what this host enforces, and reads what the others tell.
+//! Reports this host's state to the fleet, and reads the reports of the other hosts.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -19,19 +19,19 @@ use crate::engine::Handle;
 
 /// How long a silent host counts as online.
 const LEASE: Duration = Duration::from_secs(10);
-/// Every host reports every change, so a stream of bans must not make as many reports.
+/// The minimum time between reports, so that a stream of bans does not cause one each.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// How often etcd is asked whether it is at its quota.
 const ROOM_CHECK: Duration = Duration::from_secs(5);
 
-/// A failure here stops no ban.
+/// Keeps this host's report and lease up to date. A failure here does not stop any ban.
 pub async fn keep_up(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Infallible {
     loop {
         let _ = link.subscribe().wait_for(|link| link.etcd.is_some()).await.map(drop);
         let Err(cause) = report(etcd, engine, link).await;
         match cause.kind {
-            // An outage is the follower's to notice.
+            // The follower notices and reports an outage.
             Kind::Failed => {}
             Kind::Exhausted => link::note_whether_full(link, true),
             _ => link.send_modify(|link| link.unreported = Some(cause.message)),
@@ -80,13 +80,13 @@ async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Res
 
 async fn put_record(etcd: &Etcd, lease: LeaseId, record: &Option<HostRecord>) -> Result<()> {
     let Etcd { client, keys, host, .. } = etcd;
-    // Both, since someone may have deleted all keys.
+    // Write both keys each time, since someone may have deleted all keys.
     let online = Put::new(keys.online(host)).value(encode(&())).lease(lease);
     let puts = [online.into(), Put::new(keys.host(host)).value(encode(record)).into()];
     within(LONG_TIMEOUT, client.transaction().and_then(puts).commit()).await.map(drop)
 }
 
-/// The revision of the latest change, and every host that has ever reported.
+/// Returns the revision of the latest change, and every host that has ever reported.
 pub async fn hosts(etcd: &Etcd) -> Result<(u64, Vec<FleetHost>)> {
     let name = |key: &[u8], start: &str| {
         String::from_utf8_lossy(&key[start.len().min(key.len())..]).into_owned()

@@ -16,7 +16,7 @@ use xdpd_policy::error::quoted;
 use xdpd_policy::{Hold, Holder, Name, Reason, Rule, Time};
 
 const VERSION: u32 = 1;
-/// Of what `fleet restore` writes. Its reason says who first held it.
+/// The holder of the entries that `fleet restore` writes. Their reason names the first holder.
 pub const RESTORED: &str = "restored";
 
 #[derive(Serialize, Deserialize)]
@@ -56,7 +56,7 @@ impl Cluster {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct EntryRecord {
-    /// The one that wrote it.
+    /// The host that wrote the record.
     pub host: String,
     pub added_at: Time,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,7 +76,7 @@ impl EntryRecord {
         Hold::new(self.expires_at, self.added_at, self.reason.clone())
     }
 
-    /// On a host the holder is `fleet`, so the reason says who made it, and where.
+    /// Returns the hold for a host's set. Its holder is `fleet`, so the reason names the author.
     pub fn hold_on_a_host(&self, by: &str) -> Hold {
         let whose = format!("by {by} on {}", self.host);
         let reason = match &self.reason {
@@ -101,14 +101,14 @@ pub struct HostRecord {
     pub problems: Vec<String>,
 }
 
-/// One of those under `policy/`.
+/// A parsed key under `policy/`.
 pub enum Key {
     Cluster,
     Entry(Name, Prefix, Holder),
     Rule(Name),
 }
 
-/// They all start with this.
+/// Builds and parses keys. The string is the prefix that they all start with.
 #[derive(Clone)]
 pub struct Keys(pub String);
 
@@ -121,7 +121,7 @@ impl Keys {
         self.policy() + "cluster"
     }
 
-    /// With an empty `by`, the start of every holder's key.
+    /// Returns an entry's key. With an empty `by`, that is the common start of all holders' keys.
     pub fn entry(&self, set: &Name, prefix: Prefix, by: &str) -> String {
         format!("{}/policy/entries/{set}/{prefix}@{by}", self.0)
     }
@@ -138,7 +138,7 @@ impl Keys {
         format!("{}/online/{name}", self.0)
     }
 
-    /// Only in the one spelling that is written, or a removal would miss it.
+    /// Parses a key. An address must be spelled as xdpd writes it, or a removal would miss it.
     pub fn parse(&self, key: &[u8]) -> Option<Key> {
         let key = str::from_utf8(key).ok()?;
         match key.strip_prefix(&self.0)?.splitn(5, '/').collect_vec()[..] {

@@ -18,12 +18,12 @@ use super::{Fleet, no_fleet};
 use crate::engine::{Change, Receipt, Request, short_list};
 
 const TRANSACTIONS_AT_ONCE: usize = 16;
-/// Enough for the next member to take over.
+/// How long to retry, which is enough for the next member to take over.
 const FAILOVER: Duration = Duration::from_secs(10);
 const MAX_COVERS: usize = 100;
 
 impl Fleet {
-    /// Every write may be made twice, so one that has failed is simply repeated.
+    /// Runs `work` on the connection, and repeats it after a failure. All writes are idempotent.
     pub(super) async fn with_etcd<T, F: Future<Output = Result<T>>>(
         &self,
         work: impl Fn(Etcd) -> F,
@@ -92,7 +92,7 @@ impl Fleet {
         Ok(receipt)
     }
 
-    /// Refuses what is a mistake by this host's own measures.
+    /// Refuses a request that this host's own checks find wrong, before anything is written.
     async fn review(&self, request: &Request, receipt: &mut Receipt) -> Result<()> {
         let snapshot = self.engine.snapshot();
         let layers = &snapshot.state.layers;
@@ -179,7 +179,7 @@ impl Fleet {
         }
     }
 
-    /// Adds what each transaction has written to `all`, even if a later one fails.
+    /// Writes `items` in several transactions. `all` counts those that succeed before any failure.
     async fn in_chunks<'a, T: Sync, F: Future<Output = Result<Written>>>(
         &self,
         items: &'a [T],
@@ -197,7 +197,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// As on one host, adding an entry again can only extend its life.
+    /// Writes entries. As on a single host, adding an entry again can only extend its life.
     async fn put_entries(
         &self,
         set: &Name,
@@ -289,8 +289,8 @@ impl Fleet {
         }
     }
 
-    /// Ends the wait after a cluster has lost its records. Every host that had them then follows
-    /// the cluster again, so with `restores` this host's copy is written to it first.
+    /// Resolves a cluster's loss of its records: every host that kept them follows the cluster
+    /// again. With `restores`, this host's copy is written to the cluster first.
     pub async fn settle(&self, caller: &str, restores: bool) -> Result<Receipt> {
         let (now, mut all) = (self.engine.snapshot(), Written::default());
         now.state.layers.file.fleet.as_ref().ok_or_else(no_fleet)?;

@@ -9,7 +9,7 @@ const MAX_RULES: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attack {
-    /// Zero until the log has it.
+    /// Zero until the journal has recorded the attack.
     pub id: u64,
     pub interface: DeviceName,
     pub started_at: Time,
@@ -54,7 +54,7 @@ impl Attack {
         self.rules.iter_mut().find(|rule| rule.is_active && rule.name == *name)
     }
 
-    /// A rule that has been widened keeps its counts.
+    /// Adds a rule. If an active one has this name, it is updated and keeps its counts.
     pub fn note_rule(&mut self, name: &Name, measure: &Measure) {
         let (text, measure) = (measure.to_string(), measure.remedy.word().into());
         if let Some(rule) = self.active_rule(name) {
@@ -75,7 +75,7 @@ impl Attack {
         });
     }
 
-    /// For the log and the webhook.
+    /// Describes the attack in one line, for the log and the webhook.
     pub fn headline(&self) -> String {
         let Self { id, interface, peak_packets, volume, .. } = self;
         let size =

@@ -1,5 +1,4 @@
-//! Follows one interface from calm through an attack and back. It holds the measures, and leaves
-//! putting them in force to its caller.
+//! Detects the attacks on one interface, and decides on rules. The caller puts them in force.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,24 +13,24 @@ use xdpd_policy::{DeviceName, GuardMode, Name, Time};
 use super::attack::Attack;
 use super::host_facts::HostFacts;
 
-/// The ticks over which a rate is taken and a flood is searched.
+/// The number of ticks over which rates are measured and floods are searched.
 const WINDOW: usize = 5;
 const MAX_RULES: usize = 12;
-/// Cookies begin only once the listener's queue has filled.
+/// The time that cookies get to work, since they begin only once the listener's queue is full.
 const COOKIE_TRIAL: Duration = Duration::from_secs(1);
-/// A rule that has stopped nothing for so long makes way for one that is needed.
+/// A rule that has stopped nothing for this long may be replaced by one that is needed.
 const IDLE: Duration = Duration::from_secs(2);
 /// The first moments of a flood may give too few samples to go by.
 const SURE_AFTER: Duration = Duration::from_secs(1);
-/// What has passed untouched for so long is learned, so that a flood can be told from it.
+/// Traffic that has passed untouched for this long is learned as normal.
 const ACCEPTED_AFTER: Duration = Duration::from_secs(300);
-/// A flood goes on while the rules stop this share of the threshold. It is less than what starts an
-/// attack, so that nothing flaps.
+/// A flood goes on while the rules stop this share of the threshold. That is less than what starts
+/// an attack, which prevents flapping.
 const STILL_FLOODING: f64 = 0.25;
 
 struct Tick {
     seconds: f64,
-    /// Without what the measures stop, or would stop.
+    /// The samples that passed, without those that the rules stop or would stop.
     passed: Vec<Sample>,
     stopped: Volume,
     is_calm: bool,
@@ -70,7 +69,7 @@ impl Detector {
         }
     }
 
-    /// Takes up a measure, in place of the one that has this name.
+    /// Adds a rule for a measure, or replaces the rule that has this name.
     pub fn hold(&mut self, name: Name, measure: Measure, now: Instant) {
         let attack = self.attack.get_or_insert_with(|| Attack::begin(self.interface.clone()));
         attack.note_rule(&name, &measure);
@@ -123,13 +122,13 @@ impl Detector {
         self.window.iter().flat_map(|tick| &tick.passed).collect()
     }
 
-    /// What has lately passed outside established exchanges, and what was stopped, in a second.
+    /// Returns the recent rates per second: passed outside established flows, and stopped.
     pub fn rates(&self) -> Volume {
         let stopped = self.window.iter().fold(Volume::default(), |sum, tick| sum + tick.stopped);
         (Scene::unsolicited(&self.passed()) + stopped) / self.seconds()
     }
 
-    /// The same as loads, without the clients that are known to be real.
+    /// Returns the passed and the stopped load. Clients known to be real are not counted.
     fn loads(&self, threshold: Threshold) -> (f64, f64) {
         let rates = self.rates();
         (
@@ -138,7 +137,7 @@ impl Detector {
         )
     }
 
-    /// Takes in the samples of one tick, less those of excluded sources.
+    /// Adds one tick's samples, from which the caller has removed the excluded sources.
     pub fn add(&mut self, samples: Vec<Sample>, seconds: f64, facts: &HostFacts, now: Instant) {
         let (threshold, enforces) =
             (facts.threshold(), facts.settings.mode() == GuardMode::Enforce);
@@ -215,13 +214,13 @@ impl Detector {
         passing > limit || stopped >= STILL_FLOODING * limit
     }
 
-    /// The least load per second that is worth a rule.
+    /// Returns the minimum load per second that is worth a rule.
     fn floor(&self, threshold: Threshold) -> f64 {
         let ((passing, stopped), limit) = (self.loads(threshold), threshold.per_second());
         ((passing + stopped) / 100.0).clamp(limit / 200.0, limit / 10.0)
     }
 
-    /// Looks for what else to stop. `new_name` gives one that no rule has.
+    /// Looks for more traffic to stop. `new_name` returns an unused rule name.
     pub fn search(&mut self, facts: &HostFacts, now: Instant, new_name: &mut impl FnMut() -> Name) {
         let threshold = facts.threshold();
         self.real = 0.0;
@@ -270,7 +269,7 @@ impl Detector {
         }
     }
 
-    /// False if there is no room for it.
+    /// Adds a rule for a measure. Returns false if all the rules are in use.
     fn adopt(
         &mut self,
         measure: Measure,
@@ -300,7 +299,7 @@ impl Detector {
 }
 
 impl ActiveRule {
-    /// Whether what it lets through needs another measure.
+    /// Returns whether cookies have had their trial, so what passes needs another measure.
     fn has_failed(&self, now: Instant) -> bool {
         self.measure.remedy == Remedy::Cookies && now - self.since > COOKIE_TRIAL
     }

@@ -1,4 +1,4 @@
-//! All that the guard knows, and one step of its work.
+//! The detectors of all interfaces, and one step of the guard's work.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,19 +16,19 @@ use super::journal::Journal;
 use crate::engine::{Handle, Snapshot};
 use crate::services::sampling::Batch;
 
-/// After a search it rests so many times as long, which holds searching to 2% of a core.
+/// The pause after a search, as a multiple of its CPU time. This holds searching to 2% of a core.
 const REST: u32 = 50;
 
 pub struct Detectors {
     pub by_interface: BTreeMap<DeviceName, Detector>,
     pub journal: Journal,
-    /// Why its rules are not in force.
+    /// Why the engine has refused the guard's rules.
     pub refusal: Option<String>,
     next_search: Instant,
 }
 
 impl Detectors {
-    /// Goes on with the attacks and the rules that an earlier daemon has left. Blocks.
+    /// Resumes the attacks and the rules that an earlier daemon has stored. Blocks.
     pub fn open(engine: &Handle) -> Self {
         let (journal, now) = (Journal::open(engine), Instant::now());
         let mut by_interface = BTreeMap::new();
@@ -59,7 +59,7 @@ impl Detectors {
             detector_of(&mut self.by_interface, name).add(own, batch.seconds, facts, now);
         }
         let mut new_name = self.namer(snapshot);
-        // An operator's new rule has taken the name.
+        // Rename any guard rule whose name an operator's new rule has taken.
         let others = &snapshot.policy.rules[snapshot.policy.guard_rules()..];
         for detector in self.by_interface.values_mut().filter(|detector| !detector.rules.is_empty())
         {
@@ -76,7 +76,7 @@ impl Detectors {
         self.keep_only(snapshot, |name| snapshot.policy.interfaces.contains_key(name));
     }
 
-    /// Gives the lowest numbers that are free, so that the metrics get few series.
+    /// Returns a generator of rule names. It reuses low numbers, to keep the metrics' series few.
     fn namer<'a>(&self, snapshot: &'a Snapshot) -> impl FnMut() -> Name + use<'a> {
         let rules = self.by_interface.values().flat_map(|detector| &detector.rules);
         let held = rules.map(|rule| rule.name.clone());
@@ -89,7 +89,7 @@ impl Detectors {
         }
     }
 
-    /// Stands down on the other interfaces, and brings the journal up to date.
+    /// Ends the attacks on interfaces that are no longer watched, and updates the journal.
     pub fn keep_only(&mut self, snapshot: &Snapshot, is_watched: impl Fn(&DeviceName) -> bool) {
         self.by_interface.retain(|name, detector| {
             if !is_watched(name) {
@@ -103,7 +103,7 @@ impl Detectors {
         });
     }
 
-    /// Those that should be in force.
+    /// Returns the rules that should be in force.
     pub fn rules(&self, mode: GuardMode) -> Arc<[Arc<Rule>]> {
         let by_interface = self.by_interface.iter().filter(|_| mode == GuardMode::Enforce);
         let held = by_interface.flat_map(|(interface, detector)| {

@@ -1,17 +1,17 @@
-//! What the policy and the host say about the packets of one interface.
+//! What the policy and the host tell the guard about each interface's packets.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use xdpd_guard::{Sample, Threshold};
+use xdpd_host::Device;
 use xdpd_lists::{Family, Prefix};
 use xdpd_policy::{Action, DeviceName, Guard, Match, Sets};
 
 use crate::engine::Snapshot;
-use xdpd_host::Device;
 
 struct Interface {
     slot: u16,
-    /// Whether all that it admits goes to this host's stack.
+    /// Whether every packet that the interface admits goes to this host's network stack.
     is_for_the_stack: bool,
     tracks_flows: bool,
 }
@@ -19,7 +19,7 @@ struct Interface {
 pub struct HostFacts {
     pub settings: Guard,
     interfaces: BTreeMap<DeviceName, Interface>,
-    /// The host's own, of the families that it does not forward.
+    /// The host's own addresses, in the IP families that it does not forward.
     addresses: BTreeSet<Prefix>,
     excluded: Option<Match>,
 }
@@ -57,7 +57,7 @@ impl HostFacts {
         Threshold(self.settings.threshold())
     }
 
-    /// Each with its slot.
+    /// Returns each interface with its slot.
     pub fn interfaces(&self) -> impl Iterator<Item = (&DeviceName, u16)> {
         self.interfaces.iter().map(|(name, entry)| (name, entry.slot))
     }
@@ -66,8 +66,8 @@ impl HostFacts {
         self.interfaces.get(interface).is_some_and(|entry| entry.tracks_flows)
     }
 
-    /// Tells whether only this host's sockets can want a packet for an address. Where it forwards,
-    /// NAT may send even one for its own address to a container.
+    /// Returns a test of whether packets to an address can only be for this host's sockets. On a
+    /// host that forwards they never are, since NAT may send even its own address to a container.
     pub fn ends_here(&self, interface: &DeviceName) -> impl Fn(Prefix) -> bool + use<'_> {
         let is_for_the_stack =
             self.interfaces.get(interface).is_some_and(|entry| entry.is_for_the_stack);

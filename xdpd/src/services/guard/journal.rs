@@ -1,4 +1,4 @@
-//! Tells of attacks: in the log, in the store and by the webhook.
+//! Reports attacks: to the log, to the store and to the webhook.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -11,21 +11,21 @@ use super::webhook::Webhooks;
 use crate::engine::Handle;
 
 const MAX_ATTACKS: u64 = 500;
-/// A crash loses no more of an attack's counts.
+/// How often a running attack is saved. A crash loses at most this much of its counts.
 const SAVING_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Journal {
     engine: Handle,
-    /// The oldest first.
+    /// The logged attacks, oldest first.
     pub attacks: VecDeque<Attack>,
-    /// Since the daemon started.
+    /// The number of attacks on each interface since the daemon started.
     pub counts: BTreeMap<DeviceName, u64>,
     pub webhooks: Webhooks,
     saved_at: BTreeMap<u64, Instant>,
 }
 
 impl Journal {
-    /// Blocks.
+    /// Reads the stored attacks. Blocks.
     pub fn open(engine: &Handle) -> Self {
         let attacks = engine.call_blocking(|engine| engine.store().attacks());
         let attacks = attacks.inspect_err(|cause| warn!("the guard's log starts anew: {cause}"));
@@ -39,7 +39,7 @@ impl Journal {
         }
     }
 
-    /// Takes an attack as it is now, and gives a new one its number.
+    /// Records an attack's current state, and gives a new attack its id.
     pub fn record(&mut self, attack: &mut Attack, settings: &Guard) {
         let is_new = attack.id == 0;
         if is_new {
@@ -73,7 +73,7 @@ impl Journal {
         }
     }
 
-    /// The guard does not wait for the disk.
+    /// Hands the attack to the engine to save, without waiting for the disk.
     fn save(&mut self, attack: Attack, oldest: u64, is_news: bool) {
         match attack.is_over {
             true => self.saved_at.remove(&attack.id),

@@ -24,13 +24,13 @@ use crate::threads::lock;
 use detectors::Detectors;
 pub use host_facts::HostFacts;
 
-/// After the engine has refused its rules.
+/// The pause after the engine has refused the guard's rules.
 const RETRY: Duration = Duration::from_secs(2);
 
 pub struct Guard {
     engine: Handle,
     sampling: Arc<Sampling>,
-    /// Held during a search, so nobody may take it on the async runtime.
+    /// Locked for the whole of a search, so never lock it on the async runtime.
     detectors: Mutex<Detectors>,
 }
 
@@ -56,13 +56,13 @@ impl Service for Guard {
 }
 
 impl Guard {
-    /// Blocks.
+    /// Reads the stored attacks and rules. Blocks.
     pub fn open(engine: &Handle, sampling: &Arc<Sampling>) -> Self {
         let detectors = Mutex::new(Detectors::open(engine));
         Self { engine: engine.clone(), sampling: sampling.clone(), detectors }
     }
 
-    /// Blocks until it is switched off, and then takes its rules away.
+    /// Works until the guard is switched off, and then removes its rules.
     fn watch(&self) -> Result<()> {
         let mut seen = self.engine.snapshot();
         if seen.policy.guard.is_on() {
@@ -102,13 +102,13 @@ impl Guard {
         outcome
     }
 
-    /// Empty while the guard is off.
+    /// Returns the samples of an interface's normal traffic. There are none while the guard is off.
     pub fn calm(&self, interface: &DeviceName) -> Arc<Calm> {
         let detectors = &lock(&self.detectors).by_interface;
         detectors.get(interface).map(|detector| detector.calm.clone()).unwrap_or_default()
     }
 
-    /// The oldest first.
+    /// Returns the logged attacks, oldest first.
     pub fn log(&self) -> Vec<v1::Attack> {
         lock(&self.detectors).journal.attacks.iter().map(Into::into).collect()
     }

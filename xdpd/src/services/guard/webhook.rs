@@ -21,9 +21,9 @@ use crate::transport::secrets::scrub;
 const VERSION: u32 = 1;
 const MAX_WAITING: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Before each try. The first may meet the very flood that it tells of.
+/// The pause before each try. The first try may be lost in the flood that it reports.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
-/// So much of a refusal's body is shown.
+/// How much of an error response's body is shown.
 const ANSWER_BYTES: u64 = 300;
 
 struct Message {
@@ -67,7 +67,7 @@ type Failure = Arc<Mutex<Option<String>>>;
 
 #[derive(Default)]
 pub struct Webhooks {
-    /// Made with the first event.
+    /// The queue and its thread are created with the first event.
     queue: Option<SyncSender<(Url, Message)>>,
     failure: Failure,
 }
@@ -102,7 +102,7 @@ fn spawn(failure: Failure) -> SyncSender<(Url, Message)> {
             note(&failure, &url, outcome);
         }
     };
-    // Without the thread the queue is closed, and each event says so.
+    // If no thread can be started, the queue closes, and each event reports a failure.
     drop(threads::spawn("webhook", deliver));
     queue
 }

@@ -1,4 +1,4 @@
-//! Shares the samples out among their readers. The sampler runs only while it has one.
+//! Gives each reader a copy of the packet samples. The sampler runs only while there are readers.
 
 mod pace;
 mod queue;
@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 
 use tokio::sync::watch;
+use xdpd_dataplane::Sampler;
 use xdpd_policy::error::Result;
 
 use crate::engine::{Engine, Handle};
@@ -16,14 +17,13 @@ use pace::Pacer;
 pub use pace::TICK;
 pub use queue::Batch;
 use queue::SampleQueue;
-use xdpd_dataplane::Sampler;
 
 pub struct Sampling {
     engine: Handle,
     sampler: Arc<Sampler>,
     /// Present while the sampler is switched on.
     running: Mutex<Option<Running>>,
-    /// Tells the async runtime the same, since it must not wait for that lock.
+    /// Mirrors `running` for the async runtime, which must not wait for that lock.
     is_on: watch::Sender<bool>,
 }
 
@@ -99,7 +99,7 @@ impl Sampling {
 }
 
 impl Reader {
-    /// All since the last call.
+    /// Returns all the samples since the last call.
     pub fn take(&self) -> Batch {
         lock(&self.sampling.running)
             .iter_mut()

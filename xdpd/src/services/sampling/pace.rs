@@ -1,18 +1,17 @@
-//! Keeps the number of samples the same under any load, and so what they cost.
+//! Adapts the sampling rates, so that the samples per second and their cost stay level at any load.
 
 use std::time::{Duration, Instant};
 
 use xdpd_abi::sampling::{Sampled, Stratum, Stride};
-
 use xdpd_dataplane::{Pace, STEPS};
 
 /// How often the ring is emptied and the sampling rates are set.
 pub const TICK: Duration = Duration::from_millis(100);
-/// Picks per second on all CPUs together: in the first step, and then by [`Stratum`].
+/// The wanted samples per second on all CPUs: for the first step, and then for each [`Stratum`].
 const TARGETS: [f64; STEPS] = [20_000.0, 1500.0, 1500.0, 5000.0];
 
 pub struct Pacer {
-    /// By step, the packets that the samples since `since` stand for.
+    /// For each step, the packets that its samples have represented since `since`.
     packets: [f64; STEPS],
     since: Instant,
     means: [f64; STEPS],
@@ -30,7 +29,7 @@ impl Pacer {
         }
     }
 
-    /// It slows down at once and speeds up by halves, so that a flood in pulses does not find it eager.
+    /// Lowers the sampling rate at once but raises it slowly, so bursts do not overflow the ring.
     pub fn adapt(&mut self) {
         let seconds = std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64();
         let packets = std::mem::take(&mut self.packets);

@@ -1,4 +1,4 @@
-//! One reader's samples, in bounded room however long it stays away.
+//! One reader's queue of samples. It thins them out when full, so its size is bounded.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,7 +10,7 @@ const MAX_SAMPLES: usize = 8192;
 
 pub struct SampleQueue {
     samples: Vec<Arc<Sampled>>,
-    /// One in so many is kept.
+    /// One in this many samples is kept.
     thinning: u32,
     since: Instant,
 }
@@ -40,7 +40,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Each with the packets that it stands for.
+    /// Returns each sample with the number of packets that it represents.
     pub fn records(&self) -> impl Iterator<Item = (&Sampled, u32)> {
         let SampleQueue { samples, thinning, .. } = &self.queue;
         samples.iter().map(|sample| (&**sample, sample.weight.saturating_mul(*thinning)))

@@ -4,25 +4,25 @@ use std::net::IpAddr;
 
 const VERSION: u32 = 5;
 const FLOW_SAMPLE: u32 = 1;
-/// The same for an interface whose index is too large to share a word.
+/// The sample format for an interface whose index needs more than 24 bits.
 const EXPANDED_FLOW_SAMPLE: u32 = 3;
 const RAW_HEADER: u32 = 1;
 const ETHERNET: u32 = 1;
-/// The frame's check sequence, which counts towards its length and which XDP never sees.
+/// The length of the frame check sequence, which sFlow counts and XDP never sees.
 const STRIPPED: u32 = 4;
-/// An output as a format and a value: discarded by a filter, and not known.
+/// Output interfaces as a format and a value: "discarded by a filter", and "unknown".
 const DISCARDED: [u32; 2] = [1, 258];
 const UNKNOWN: [u32; 2] = [0, 0];
 
 pub const HEADER_BYTES: usize = 128;
-/// So many samples fit into the smallest MTU of IPv6.
+/// This many samples fit into the minimum MTU of IPv6.
 pub const MAX_SAMPLES: usize = 5;
 
 pub struct FlowSample<'a> {
     pub sequence: u32,
-    /// The interface's.
+    /// The interface's index.
     pub index: u32,
-    /// The packets that it stands for, and those that all its interface's samples so far stand for.
+    /// The packets that this sample represents, and the sum of that over its interface's samples.
     pub rate: u32,
     pub pool: u32,
     pub is_dropped: bool,
@@ -34,7 +34,7 @@ fn words(words: &[u32]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_be_bytes()).collect()
 }
 
-/// Bytes after a tag and their length, padded to whole words.
+/// Encodes a tag, the length of the bytes, and the bytes, padded to whole words.
 fn tagged(tag: u32, bytes: &[u8]) -> Vec<u8> {
     let padding = vec![0; bytes.len().next_multiple_of(4) - bytes.len()];
     [&words(&[tag, bytes.len() as u32]), bytes, &padding].concat()

@@ -21,7 +21,7 @@ use crate::services::supervisor::{Service, on_thread};
 use crate::threads::lock;
 use datagram::{FlowSample, HEADER_BYTES, MAX_SAMPLES, datagram};
 
-/// How often the collector's name and the way to it are looked up anew, and after a failure.
+/// How often the collector's address and route are looked up, and the pause after a failure.
 const RECONNECT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -31,7 +31,7 @@ pub struct Sflow {
     problem: Mutex<Option<String>>,
 }
 
-/// The numbers that a collector follows, to see what it has missed.
+/// The sequence numbers from which a collector tells what it has missed.
 #[derive(Default)]
 struct Counts {
     datagrams: u32,
@@ -39,7 +39,7 @@ struct Counts {
     sources: HashMap<u32, Source>,
 }
 
-/// One interface's samples so far, and the packets that they stand for.
+/// The number of one interface's samples so far, and of the packets that they represent.
 #[derive(Default)]
 struct Source {
     sequence: u32,
@@ -88,7 +88,7 @@ impl Sflow {
         *problem = new;
     }
 
-    /// Blocks until the policy has no collector.
+    /// Sends samples until the policy has no collector.
     fn export(&self) -> Result<()> {
         let Self { engine, sampling, .. } = self;
         let settings = || engine.snapshot().policy.sflow.clone();
@@ -108,7 +108,7 @@ impl Sflow {
                             (socket.local_addr()?.ip(), started.elapsed().as_millis());
                         socket.send(&datagram(agent, counts.datagrams, uptime as u32, samples))?;
                     }
-                    // A refusal shows only at a later sending.
+                    // An ICMP error shows only at the next send, so one success proves nothing.
                     sendings += usize::from(!samples.is_empty());
                     if sendings > 1 {
                         self.set_problem(None);
@@ -138,7 +138,7 @@ fn connect(Collector { host, port }: &Collector) -> io::Result<UdpSocket> {
 }
 
 impl Counts {
-    /// Thins the samples to one packet in `rate`. One that stands for more says so itself.
+    /// Thins the samples to one packet in `rate`, and encodes them. A rarer one keeps its own rate.
     fn encode(&mut self, batch: &Batch, snapshot: &Snapshot, rate: u32) -> Vec<Vec<u8>> {
         let slots = snapshot.view.placement.device_slots.iter();
         let indexes: HashMap<_, _> = slots

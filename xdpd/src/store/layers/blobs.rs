@@ -1,4 +1,4 @@
-//! Large values, stored once under their hash, and in parts so that other writes can come between.
+//! Large values, stored once under their hash, in parts so that bans can be written in between.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 use rusqlite::{Connection, params};
 use sha2::{Digest as _, Sha256};
 use xdpd_lists::Prefix;
+use xdpd_policy::{Digest, List};
 
 use crate::store::failure::{Failure, StoreResult};
-use xdpd_policy::{Digest, List};
 
 pub fn digest(bytes: &[u8]) -> Digest {
     Sha256::digest(bytes).into()
@@ -16,7 +16,7 @@ pub fn digest(bytes: &[u8]) -> Digest {
 
 #[derive(Clone, Default)]
 pub struct Blobs {
-    /// Those of which every part is in the database.
+    /// The blobs whose parts are all in the database.
     pub whole: HashSet<Digest>,
     /// Lists read so far, so that two generations share their memory.
     pub lists: HashMap<Digest, Arc<List>>,
@@ -72,7 +72,7 @@ impl Blobs {
         Ok(list)
     }
 
-    /// Deletes so many parts, or all, of what is not in `needed`. False if there was none.
+    /// Deletes up to `max` parts of the blobs not in `needed`. Returns whether there were any.
     pub fn collect(
         &mut self,
         db: &Connection,
@@ -86,7 +86,7 @@ impl Blobs {
         parts.retain(|(_, digest)| !needed.contains(digest));
         parts.sort_unstable();
         let transaction = db.unchecked_transaction()?;
-        // The latest come first: they lie at the end of the file, where no page has to move.
+        // Delete the newest first: they lie at the end of the file, so no page has to move.
         for (row, _) in parts.iter().rev().take(max.unwrap_or(usize::MAX)) {
             db.prepare_cached("DELETE FROM blobs WHERE rowid = ?")?.execute([row])?;
         }

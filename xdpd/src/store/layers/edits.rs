@@ -29,7 +29,7 @@ impl HolderRows<'_> {
         let Self { generation, set, holder } = self;
         let kept = old.filter(|old| new.is_some_and(|new| new.has_same_list(old)));
         if kept.is_none() {
-            // The row of an expired entry would hide that prefix in another list.
+            // Start again for a new list, where an expired entry's row would hide that prefix.
             db.prepare_cached(&format!("DELETE FROM edits WHERE {OF_HOLDER}"))?
                 .execute(params![generation, set, holder])?;
         }
@@ -72,9 +72,9 @@ impl HolderRows<'_> {
     }
 }
 
-/// Each row has a prefix, whether it is removed, its expiry, when it was added, and why.
+/// Adds rows to `entries`. The columns are: prefix, is removed, expiry, added at, reason.
 pub fn put_rows(mut rows: Rows<'_>, entries: &mut Entries) -> StoreResult<()> {
-    // Entries that were added together share their origin again.
+    // Entries that were added together share one allocation for their time and reason.
     let mut origins = HashMap::new();
     while let Some(row) = rows.next()? {
         let prefix = Prefix::unpack(&mut &row.get::<_, Vec<u8>>(0)?[..]);
@@ -94,8 +94,8 @@ pub fn put_rows(mut rows: Rows<'_>, entries: &mut Entries) -> StoreResult<()> {
 /// How far a sweep has come: a set, a holder and a packed prefix.
 pub type Position = (String, String, Vec<u8>);
 
-/// Deletes, among the next few rows, those of entries that `saved` no longer has. Going by key
-/// writes each page once, whereas going by expiry would write a page for each row.
+/// Looks at the next few rows, and deletes those whose entries `saved` no longer has. Sweeping in
+/// key order writes each page once, whereas expiry order would write a page for each row.
 pub fn sweep(
     db: &Connection,
     generation: u32,

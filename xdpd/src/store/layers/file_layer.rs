@@ -1,4 +1,4 @@
-//! The file's layer as it is stored: what the config came to, so that it is never parsed again.
+//! Stores the config file's layer as JSON, so that its TOML never has to be parsed again.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -59,7 +59,7 @@ pub fn to_json(layers: &Layers) -> StoreResult<String> {
     })?)
 }
 
-/// The sets come back without entries.
+/// Reads the layer back. Its sets have their configs, but no entries yet.
 pub fn from_json(json: &str) -> StoreResult<Layers> {
     let Document { path, base_dir, text, drop_ins, policy, api, fleet, sets } =
         serde_json::from_str(json)?;

@@ -1,4 +1,4 @@
-//! Stores one version of the layers, and reads it back.
+//! Stores and reads one generation of the layers: the current one, or the one to roll back to.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,7 +34,7 @@ struct Document<'a> {
     list_reasons: Vec<(Name, Holder, Reason)>,
 }
 
-/// By set and holder. The file is one of those.
+/// The hash of each list, by set and holder. The config file counts as a holder.
 type Digests = Vec<(Name, Holder, Digest)>;
 
 pub fn lists(layers: &Layers) -> impl Iterator<Item = (&Name, &Holder, &Arc<List>)> {
@@ -58,7 +58,7 @@ fn list_reasons(layers: &Layers) -> Vec<(Name, Holder, Reason)> {
     with_reason.collect()
 }
 
-/// Each runtime holder's entries, in the old layers and the new.
+/// Pairs each runtime holder's entries in the old layers with its entries in the new.
 pub fn holdings(both: [Option<&Layers>; 2]) -> BTreeMap<(&Name, &Holder), [Option<&Entries>; 2]> {
     let mut holdings = BTreeMap::<_, [_; 2]>::new();
     for (side, layers) in both.into_iter().enumerate() {
@@ -161,7 +161,7 @@ pub fn runtime_layer(
     Arc::new(RuntimeLayer { policy, detached })
 }
 
-/// `read_edits` is for a runtime holder: the file has none stored.
+/// Gives a holder its list. `read_edits` is not called for the file, which has no stored edits.
 pub fn put_list(
     layers: &mut Layers,
     name: &Name,

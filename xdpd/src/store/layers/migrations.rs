@@ -13,7 +13,7 @@ use crate::state::State;
 /// Changes one set. It is given the version of the database.
 type Migration = fn(&mut Set, i32);
 
-/// In order, each with the first version that does not need it.
+/// The migrations in order, each with the first version that does not need it.
 const MIGRATIONS: [(i32, Migration); 2] = [(3, separate_loads), (3, unmap_addresses)];
 
 pub fn migrate(state: &mut State, version: i32) {
@@ -25,7 +25,7 @@ pub fn migrate(state: &mut State, version: i32) {
     }
 }
 
-/// A holder used to have its load and its single entries in one place, so that a load replaced both.
+/// Separates a holder's load from its single entries. Before version 3, a load replaced both.
 fn separate_loads(set: &mut Set, version: i32) {
     let holders = set.runtime.keys().filter(|holder| !holder.is_reserved()).cloned().collect_vec();
     for holder in holders {
@@ -36,8 +36,7 @@ fn separate_loads(set: &mut Set, version: i32) {
 fn separate_load(set: &mut Set, holder: &Holder, version: i32) {
     let (mut loaded, mut singles) = (set.held_by(holder).clone(), Entries::default());
     for prefix in loaded.singles().collect_vec() {
-        // A single entry knows when it was added, except in version 1. That could load no entry
-        // with an expiry.
+        // A single entry has `added_at`, except in version 1, whose loads never had an expiry.
         let hold = loaded
             .hold(prefix)
             .filter(|hold| version == 1 || hold.added_at().is_some() || hold.expiry.is_none());
@@ -52,8 +51,8 @@ fn separate_load(set: &mut Set, holder: &Holder, version: i32) {
     }
 }
 
-/// An IPv4-mapped address, such as `::ffff:192.0.2.7`, used to be stored as IPv6. No packet comes
-/// from that, so it becomes the IPv4 address that it means.
+/// Turns an IPv4-mapped address such as `::ffff:192.0.2.7` into IPv4. Before version 3 it was
+/// stored as IPv6, where it matched no packet.
 fn unmap_addresses(set: &mut Set, _version: i32) {
     for entries in set.runtime.values_mut() {
         let mapped = entries.inside(Prefix::mapped_v4());

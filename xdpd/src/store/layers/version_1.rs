@@ -60,7 +60,7 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     Ok(Some(layers))
 }
 
-/// Leaves the generations empty, for the same transaction to write them anew. The lists stay.
+/// Recreates the generations' tables empty, for the same transaction to fill. The lists stay.
 pub fn migrate(db: &Connection) -> rusqlite::Result<()> {
     db.execute_batch("DROP TABLE generations; DROP TABLE edits")?;
     db.execute_batch(include_str!("../generations.sql"))

@@ -9,12 +9,12 @@ use crate::store::database;
 use crate::store::failure::StoreResult;
 use crate::store::saved::Store;
 
-/// It is made when it is first needed, so a database of any version may lack it.
+/// The table is created on first use, so a database of any version may lack it.
 const TABLE: &str =
     "CREATE TABLE IF NOT EXISTS attacks (id INTEGER PRIMARY KEY, document TEXT NOT NULL) STRICT";
 
 impl Store {
-    /// The oldest first.
+    /// Returns the stored attacks, oldest first.
     pub fn attacks<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         let read = || -> StoreResult<_> {
             if !self.db.table_exists(None, "attacks")? {
@@ -27,7 +27,7 @@ impl Store {
         read().map_err(|cause| database::damaged(&self.path, &cause))
     }
 
-    /// Adds or replaces one, and forgets those before `oldest`.
+    /// Adds or replaces an attack, and deletes those whose id is below `oldest`.
     pub fn save_attack(&mut self, id: u64, attack: &impl Serialize, oldest: u64) -> Result<()> {
         let mut write = || -> StoreResult<()> {
             let (db, document) = (self.db.transaction()?, serde_json::to_string(attack)?);

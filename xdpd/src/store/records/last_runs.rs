@@ -1,16 +1,16 @@
-//! How each interface last ran, for the next boot.
+//! The settings with which each interface last ran, for the next boot.
 
 use std::collections::BTreeMap;
 
+use xdpd_host::LastRun;
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::Result;
 
 use crate::store::database;
 use crate::store::failure::{Failure, StoreResult};
 use crate::store::saved::Store;
-use xdpd_host::LastRun;
 
-/// It is made when it is first needed, so a database of any version may lack it.
+/// The table is created on first use, so a database of any version may lack it.
 const TABLE: &str = "CREATE TABLE IF NOT EXISTS last_runs (interface TEXT PRIMARY KEY, document TEXT NOT NULL) STRICT";
 
 impl Store {

@@ -1,4 +1,4 @@
-//! What is stored beside the policy, one table to a file. None of it has a revision or is rolled back.
+//! What is stored beside the policy, one table to a file. A rollback leaves these alone.
 
 mod attacks;
 mod bookmarks;
