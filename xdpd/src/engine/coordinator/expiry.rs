@@ -57,7 +57,7 @@ impl Engine {
             });
             return Poll::Pending;
         };
-        let mut swept = lock(&swept);
+        let mut swept = lock(swept);
         let (sets, count) = swept.as_mut().ok_or_else(|| error!(Failed, "cannot end entries"))?;
         let none = Set::default();
         for (name, set) in &self.state.layers.sets {

@@ -132,5 +132,5 @@ fn note(failure: &Failure, url: &Url, outcome: Result<(), String>) {
         format!("the webhook at {} missed an event: {}", url.host(), one_line(&cause))
     };
     let message = outcome.err().map(message).inspect(|text| warn!("guard: {text}"));
-    *lock(&failure) = message;
+    *lock(failure) = message;
 }
