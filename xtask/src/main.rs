@@ -90,7 +90,7 @@ fn lint() -> Result<()> {
         clippy
     };
     clippy(&["--all-targets"]).run()?;
-    clippy(&["--test", "kernel"]).run()?;
+    clippy(&programs::KERNEL_TESTS.map(|name| ["--test", name]).concat()).run()?;
     // Its own copies of SQLite and libFuzzer are never linked, so optimizing them is time lost.
     let unoptimized = [("CFLAGS", "-O0"), ("CXXFLAGS", "-O0")];
     clippy(&[]).current_dir(root().join("xdpd/fuzz")).envs(unoptimized).run()?;

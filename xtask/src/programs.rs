@@ -1,5 +1,6 @@
 //! Builds the programs and the kernel tests, for the host or for another architecture.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -10,7 +11,9 @@ use crate::packages;
 use crate::shell::{Run, cargo, command, target_dir};
 use crate::toolchain::Toolchain;
 
-/// Those that the kernel tests run.
+/// The test programs that need root and a real kernel: the dataplane's alone, and the whole daemon's.
+pub const KERNEL_TESTS: [&str; 2] = ["packets", "kernel"];
+/// The programs that the kernel tests run.
 pub const TESTED: [&str; 3] = ["xdpd", "xdpctl", "xsk-consumer"];
 
 /// How much the compiler optimises.
@@ -47,17 +50,23 @@ pub fn build(arch: Arch, profile: Profile, names: &[&str]) -> Result<()> {
     cargo_for(arch, profile, "build")?.args(names.iter().map(|name| format!("--bin={name}"))).run()
 }
 
-/// Returns the test program.
-pub fn build_kernel_tests(arch: Arch) -> Result<PathBuf> {
+/// The paths of the programs in [`KERNEL_TESTS`], by name.
+pub type TestPrograms = BTreeMap<&'static str, PathBuf>;
+
+pub fn build_kernel_tests(arch: Arch) -> Result<TestPrograms> {
     let messages = cargo_for(arch, Profile::Quick, "test")?
-        .args(["--test", "kernel", "--no-run", "--message-format=json-render-diagnostics"])
+        .args(KERNEL_TESTS.map(|name| format!("--test={name}")))
+        .args(["--no-run", "--message-format=json-render-diagnostics"])
         .read()?;
-    let tests = messages.lines().find_map(|line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        (message["target"]["name"] == "kernel")
-            .then(|| message["executable"].as_str().map(PathBuf::from))?
-    });
-    tests.context("cargo built no kernel tests")
+    let find = |name: &'static str| {
+        let path = messages.lines().find_map(|line| {
+            let message: serde_json::Value = serde_json::from_str(line).ok()?;
+            (message["target"]["name"] == name)
+                .then(|| message["executable"].as_str().map(PathBuf::from))?
+        });
+        Ok((name, path.with_context(|| format!("cargo did not build the tests {name}"))?))
+    };
+    KERNEL_TESTS.into_iter().map(find).collect()
 }
 
 fn cargo_for(arch: Arch, profile: Profile, subcommand: &str) -> Result<Command> {

@@ -36,3 +36,11 @@ pub use resources::sets::{SetMap, build_sets};
 pub use resources::steering::{Reading, SteeredPool};
 pub use sys::bpf::run_time;
 pub use test_run::TestRun;
+
+/// What this crate's tests need to load a program with maps of their own choice.
+#[doc(hidden)]
+pub mod for_tests {
+    pub use crate::load::loader::{Loader, load_classifier};
+    pub use crate::maps::bindings::Bindings;
+    pub use crate::resources::banks::RuleMap;
+}

@@ -38,13 +38,11 @@ mod language;
 mod ledger;
 mod limits;
 mod loads;
-mod marks;
 mod names;
 mod no_gap;
 mod old_pins;
 mod ordering;
 mod outages;
-mod parser;
 mod probe;
 mod profile;
 mod programs;
@@ -64,3 +62,8 @@ mod steering;
 mod testbed;
 mod tunnels;
 mod verifier;
+
+#[test]
+fn each_mark_is_on_a_test() {
+    xdpd_lab::marks::check_and_print();
+}

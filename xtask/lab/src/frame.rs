@@ -12,7 +12,9 @@ pub const ROUTING: u8 = 43;
 pub const FRAGMENT: u8 = 44;
 pub const AUTHENTICATION: u8 = 51;
 pub const DESTINATION_OPTIONS: u8 = 60;
+pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 
 #[derive(Clone, Debug)]
@@ -32,13 +34,18 @@ pub struct Packet {
     pub extensions: Vec<(u8, u16)>,
     /// The offset in units of 8 bytes, and whether more follow.
     pub fragment: Option<(u16, bool)>,
+    pub fragment_id: u16,
     pub proto: u8,
     pub sport: u16,
     pub dport: u16,
     /// TCP's flags, or ICMP's type.
     pub flags: u8,
     pub window: u16,
+    pub sequence: u32,
+    pub acknowledgment: u32,
     pub icmp_code: u8,
+    /// A ping's identifier.
+    pub echo_id: u16,
     pub payload: Vec<u8>,
 }
 
@@ -55,12 +62,16 @@ impl Default for Packet {
             options: 0,
             extensions: Vec::new(),
             fragment: None,
+            fragment_id: 1,
             proto: UDP,
             sport: 40000,
             dport: 9,
             flags: 0,
             window: u16::MAX,
+            sequence: 0,
+            acknowledgment: 0,
             icmp_code: 0,
+            echo_id: 0,
             payload: vec![0; 18],
         }
     }
@@ -78,6 +89,19 @@ impl Packet {
 
     pub fn to(self, dst: &str, dport: u16) -> Self {
         Self { dst: dst.parse().unwrap(), dport, ..self }
+    }
+
+    /// The same packet in the other direction: MACs, addresses and ports are swapped.
+    pub fn reversed(&self) -> Self {
+        Self {
+            src_mac: self.dst_mac,
+            dst_mac: self.src_mac,
+            src: self.dst,
+            dst: self.src,
+            sport: self.dport,
+            dport: self.sport,
+            ..self.clone()
+        }
     }
 
     pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
@@ -104,7 +128,7 @@ impl Packet {
         if self.src.is_ipv4() {
             let length = 20 + 4 * usize::from(self.options);
             let mut header = vec![0x45 + self.options, self.traffic_class];
-            for word in [stated(length + transport.len()), 1, offset | u16::from(more) << 13] {
+            for word in [stated(length + transport.len()), self.fragment_id, offset | u16::from(more) << 13] {
                 header.extend(word.to_be_bytes());
             }
             header.extend([self.hop_limit, self.proto, 0, 0]);
@@ -121,7 +145,8 @@ impl Packet {
             header[0] = next;
             match kind {
                 FRAGMENT => {
-                    header[2..4].copy_from_slice(&(offset << 3 | u16::from(more)).to_be_bytes())
+                    header[2..4].copy_from_slice(&(offset << 3 | u16::from(more)).to_be_bytes());
+                    header[6..8].copy_from_slice(&self.fragment_id.to_be_bytes());
                 }
                 AUTHENTICATION => header[1] = (units * 2 - 2) as u8,
                 _ => header[1] = (units - 1) as u8,
@@ -135,15 +160,16 @@ impl Packet {
 
     fn transport(&self) -> Vec<u8> {
         let ports = [self.sport.to_be_bytes(), self.dport.to_be_bytes()].concat();
+        let numbers = [self.sequence.to_be_bytes(), self.acknowledgment.to_be_bytes()].concat();
         let udp_length = stated(8 + self.payload.len()).to_be_bytes();
         let (header, sum_at) = match self.proto {
             UDP => ([&ports[..], &udp_length, &[0, 0]].concat(), 6),
             TCP => (
-                [&ports[..], &[0; 8], &[0x50, self.flags], &self.window.to_be_bytes(), &[0; 4]]
+                [&ports[..], &numbers, &[0x50, self.flags], &self.window.to_be_bytes(), &[0; 4]]
                     .concat(),
                 16,
             ),
-            ICMP | ICMPV6 => ([&[self.flags, self.icmp_code][..], &[0; 6]].concat(), 2),
+            ICMP | ICMPV6 => ([&[self.flags, self.icmp_code, 0, 0][..], &self.echo_id.to_be_bytes(), &[0; 2]].concat(), 2),
             SCTP => return [&ports[..], &[0; 8], &self.payload].concat(),
             _ => return self.payload.clone(),
         };

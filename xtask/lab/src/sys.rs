@@ -76,6 +76,18 @@ pub fn first_value(pin: &str) -> Vec<u8> {
     value
 }
 
+/// A copy of all that a pinned array holds. The array must be mappable.
+pub fn array_contents<T: bytemuck::Pod>(pin: impl AsRef<Path>) -> Vec<T> {
+    let map = MapData::from_pin(pin).unwrap();
+    let info = map.info().unwrap();
+    let bytes = info.value_size() as usize * info.max_entries() as usize;
+    let memory = memmap2::MmapOptions::new().len(bytes).map_raw(&map.fd().as_fd()).unwrap();
+    let mut copy = vec![T::zeroed(); bytes / size_of::<T>()];
+    // SAFETY: the mapping is aligned to a page and at least as long as the copy. Any bytes make a `T`.
+    unsafe { memory.as_ptr().cast::<T>().copy_to_nonoverlapping(copy.as_mut_ptr(), copy.len()) };
+    copy
+}
+
 /// As `bpftool link detach` does: the pin stays, and holds nothing.
 pub fn detach_link(pin: &Path) {
     let link = FdLink::from(PinnedLink::from_pin(pin).unwrap());

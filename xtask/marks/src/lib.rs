@@ -27,7 +27,7 @@ fn record(attribute: &str, words: &TokenStream, mut test: TokenStream) -> TokenS
     let name = test.clone().into_iter().skip_while(|token| !is_fn(token)).nth(1);
     let name = name.expect("this attribute belongs on a test function");
     let entry = format!(
-        r#"inventory::submit!(crate::marks::Marks {{
+        r#"xdpd_lab::marks::submit!(xdpd_lab::marks::Marks {{
             test: concat!(module_path!(), "::", stringify!({name})),
             attribute: "{attribute}",
             words: "{words}",

@@ -48,23 +48,30 @@ const SPELLINGS: [(&str, Mark); 11] = [
 
 #[derive(Debug, PartialEq)]
 pub struct Test {
+    /// The name of the test program that has it.
+    pub program: &'static str,
     pub name: String,
     pub marks: Vec<Mark>,
 }
 
 impl Test {
+    /// For example, `packets::parser::ipv4`. Filters look at this.
+    pub fn full_name(&self) -> String {
+        format!("{}::{}", self.program, self.name)
+    }
+
     pub fn has(&self, mark: Mark) -> bool {
         self.marks.contains(&mark)
     }
 }
 
-pub fn list_tests(program: &Path) -> Result<Vec<Test>> {
-    let listing = command(program).args(["--list", "--format=terse"]).read()?;
+pub fn list_tests(program: &'static str, path: &Path) -> Result<Vec<Test>> {
+    let listing = command(path).args(["--list", "--format=terse"]).read()?;
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let mut tests: Vec<_> =
-        names.map(|name| Test { name: name.into(), marks: Vec::new() }).collect();
-    let printed = command(program)
-        .args(["--exact", "marks::each_mark_is_on_a_test", "--nocapture"])
+        names.map(|name| Test { program, name: name.into(), marks: Vec::new() }).collect();
+    let printed = command(path)
+        .args(["--exact", "each_mark_is_on_a_test", "--nocapture"])
         .read()?;
     let marks = printed.lines().filter_map(|line| line.strip_prefix("mark ")?.split_once(' '));
     for (name, spelling) in marks {

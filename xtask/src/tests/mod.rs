@@ -12,7 +12,7 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::arch::Arch;
-use crate::programs::Profile;
+use crate::programs::{Profile, TestPrograms};
 use crate::shell::{Run, cargo};
 use crate::vm::guest::Guest;
 use crate::{ebpf, packages, programs, python, release, unpack, vm};
@@ -66,7 +66,7 @@ pub fn run(options: &Options) -> Result<()> {
         options.filters.is_empty() && matches!(options.scope(), Scope::Host | Scope::AllGuests);
     packages::install(packages::LAB)?;
     // Downloads leave the CPUs idle, so they go on while the workspace is being compiled.
-    let program = beside(fetch_tools, || {
+    let built = beside(fetch_tools, || {
         programs::build(Arch::HOST, Profile::Quick, &programs::TESTED)?;
         programs::build_kernel_tests(Arch::HOST)
     })?
@@ -75,7 +75,10 @@ pub fn run(options: &Options) -> Result<()> {
         ebpf::check_committed()?;
         cargo(&["test"]).args(Profile::Quick.flags()).run()?;
     }
-    let (mut tests, mut not_run) = (marks::list_tests(&program)?, Vec::new());
+    let (mut tests, mut not_run) = (Vec::new(), Vec::new());
+    for (name, path) in &built {
+        tests.extend(marks::list_tests(name, path)?);
+    }
     if !release::LAST.is_in_history() {
         let commit = release::LAST.commit;
         tests.retain(|test| !test.has(Mark::Release));
@@ -87,7 +90,7 @@ pub fn run(options: &Options) -> Result<()> {
         not_run.push("The tests of short first buffers and attach types need Linux 6.18.".into());
     }
     let outcome = Selection::of(&tests, &options.filters, options.scope())
-        .and_then(|chosen| run_selection(&program, &chosen));
+        .and_then(|chosen| run_selection(&built, &chosen));
     not_run.iter().for_each(|note| println!("{note} They did not run."));
     outcome
 }
@@ -112,14 +115,14 @@ fn beside<A: Send, B>(
     })
 }
 
-fn run_selection(program: &Path, chosen: &Selection<'_>) -> Result<()> {
+fn run_selection(programs: &TestPrograms, chosen: &Selection<'_>) -> Result<()> {
     let needs_release = |test: &&Test| test.has(Mark::Release);
     let on_host =
-        |tests: &[&Test]| if tests.is_empty() { Ok(()) } else { runner::run(program, tests) };
+        |tests: &[&Test]| if tests.is_empty() { Ok(()) } else { runner::run(programs, tests) };
     let in_guests = |guests: &[&(Guest, Vec<&Test>)], release: Option<&Path>| {
         guests.iter().try_for_each(|(guest, tests)| {
-            let names: Vec<&str> = tests.iter().map(|test| &*test.name).collect();
-            vm::kernel_tests::run(*guest, program, &names, release)
+            let names: Vec<_> = tests.iter().map(|test| (test.program, &*test.name)).collect();
+            vm::kernel_tests::run(*guest, programs, &names, release)
         })
     };
     let (later, first): (Vec<_>, Vec<_>) = chosen.on_host.iter().copied().partition(needs_release);

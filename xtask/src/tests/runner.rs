@@ -1,6 +1,5 @@
 //! Runs kernel tests on the host, each in a process of its own, and several at once where they allow it.
 
-use std::path::Path;
 use std::process::Stdio;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -9,6 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use super::marks::{Mark, Test};
+use crate::programs::TestPrograms;
 use crate::shell::as_root;
 
 /// Even an ordinary test waits about half of its time, for the kernel's grace periods and the disk.
@@ -25,14 +25,14 @@ impl<'a> Queue<'a> {
     }
 
     /// Runs tests until none is left. Returns the names of those that failed.
-    fn drain(&self, program: &Path) -> Vec<&'a str> {
+    fn drain(&self, programs: &TestPrograms) -> Vec<&'a str> {
         let next = || self.0.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let failed = std::iter::from_fn(next).filter(|test| !passes(program, test));
+        let failed = std::iter::from_fn(next).filter(|test| !passes(programs, test));
         failed.map(|test| &*test.name).collect()
     }
 }
 
-pub fn run(program: &Path, tests: &[&Test]) -> Result<()> {
+pub fn run(programs: &TestPrograms, tests: &[&Test]) -> Result<()> {
     let alone = Queue::of(tests, |test| test.has(Mark::IdleCpus));
     let waiting = Queue::of(tests, |test| !test.has(Mark::IdleCpus) && test.has(Mark::LittleCpu));
     let others = Queue::of(tests, |test| !test.has(Mark::IdleCpus) && !test.has(Mark::LittleCpu));
@@ -40,20 +40,20 @@ pub fn run(program: &Path, tests: &[&Test]) -> Result<()> {
     let mut failed: Vec<&str> = thread::scope(|scope| {
         let queues = std::iter::repeat_n(&waiting, WAITING_TESTS_AT_ONCE)
             .chain(std::iter::repeat_n(&others, TESTS_PER_CPU * cpus));
-        let threads: Vec<_> = queues.map(|queue| scope.spawn(|| queue.drain(program))).collect();
+        let threads: Vec<_> = queues.map(|queue| scope.spawn(|| queue.drain(programs))).collect();
         let results = threads.into_iter().map(|thread| thread.join());
         results.flat_map(|failed| failed.unwrap_or(vec!["the runner itself"])).collect()
     });
-    failed.extend(alone.drain(program));
+    failed.extend(alone.drain(programs));
     println!("{} passed, {} failed", tests.len() - failed.len(), failed.len());
     ensure!(failed.is_empty(), "these kernel tests failed:\n  {}", failed.join("\n  "));
     Ok(())
 }
 
 /// Prints a line for the test, and all of its output if it fails.
-fn passes(program: &Path, test: &Test) -> bool {
+fn passes(programs: &TestPrograms, test: &Test) -> bool {
     let start = Instant::now();
-    let output = as_root(program).and_then(|mut command| {
+    let output = as_root(&programs[test.program]).and_then(|mut command| {
         Ok(command.args(["--exact", &test.name]).stdin(Stdio::null()).output()?)
     });
     let details = match output {
@@ -64,6 +64,6 @@ fn passes(program: &Path, test: &Test) -> bool {
         Err(cause) => Some(cause.to_string()),
     };
     let verdict = details.as_ref().map_or("ok".into(), |text| format!("FAILED\n{text}"));
-    println!("{:6.1} s  {} ... {verdict}", start.elapsed().as_secs_f64(), test.name);
+    println!("{:6.1} s  {} ... {verdict}", start.elapsed().as_secs_f64(), test.full_name());
     details.is_none()
 }

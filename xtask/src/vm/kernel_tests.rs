@@ -10,7 +10,7 @@ use super::initramfs::Initramfs;
 use super::kernel::Kernel;
 use crate::arch::Arch;
 use crate::dist::Tree;
-use crate::programs::Profile;
+use crate::programs::{Profile, TestPrograms};
 use crate::shell::{Run, command, target_dir};
 use crate::{ebpf, programs, release};
 
@@ -35,8 +35,14 @@ const MODULES: [&str; 17] = [
     "cls_bpf",
 ];
 
-/// The test program and `release`, the folder of the last release, are built for the host.
-pub fn run(guest: Guest, program: &Path, tests: &[&str], release: Option<&Path>) -> Result<()> {
+/// Each test is given by its program's name and its own. `built` and `release`, the folder of the last
+/// release, are built for the host.
+pub fn run(
+    guest: Guest,
+    built: &TestPrograms,
+    tests: &[(&str, &str)],
+    release: Option<&Path>,
+) -> Result<()> {
     let (arch, dir) = (guest.arch(), target_dir().join("vm").join(guest.name()));
     let kernel = Kernel::fetch(arch, guest.series())?;
     let mut files = Initramfs::new(arch, &dir)?;
@@ -44,11 +50,10 @@ pub fn run(guest: Guest, program: &Path, tests: &[&str], release: Option<&Path>)
     TOOLS.iter().try_for_each(|name| files.add_tool(name))?;
     files.add_file(Path::new("/etc/ssl/openssl.cnf"), Path::new("/usr/lib/ssl/openssl.cnf"))?;
 
-    if arch == Arch::HOST {
-        files.add_program(program, "kernel-tests")?;
-    } else {
+    let mut built = built.clone();
+    if arch != Arch::HOST {
         programs::build(arch, Profile::Quick, &programs::TESTED)?;
-        files.add_program(&programs::build_kernel_tests(arch)?, "kernel-tests")?;
+        built = programs::build_kernel_tests(arch)?;
     }
     for name in programs::TESTED {
         files.add_program(&programs::bin_dir(arch, Profile::Quick).join(name), name)?;
@@ -70,10 +75,17 @@ pub fn run(guest: Guest, program: &Path, tests: &[&str], release: Option<&Path>)
         files.add_file(Path::new(&data), Path::new("/data"))?;
         environment += " XDPD_TEST_DATA=/data";
     }
-    steps.push(format!(
-        "{environment} /usr/local/bin/kernel-tests --test-threads=1 --color=never --show-output --exact {}",
-        tests.join(" ")
-    ));
+    for (program, path) in built {
+        let own = tests.iter().filter(|(owner, _)| *owner == program);
+        let names: Vec<&str> = own.map(|&(_, name)| name).collect();
+        if !names.is_empty() {
+            files.add_program(&path, &format!("{program}-tests"))?;
+            steps.push(format!(
+                "{environment} /usr/local/bin/{program}-tests --test-threads=1 --color=never --show-output --exact {}",
+                names.join(" ")
+            ));
+        }
+    }
     let script = format!("{} && echo {}\npoweroff -f", steps.join(" && "), super::SUCCESS);
     println!("Booting Linux {} with {}", kernel.release, guest.driver());
     let hardware = guest.hardware();

@@ -14,11 +14,11 @@ use std::path::Path;
 
 use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
+use xdpd_lab::reference::read_capture;
 use xdpd_lab::{Program, eventually, run, scaled, test_data};
 
 use crate::fates::fates;
 use crate::no_gap::holdings::PINS;
-use crate::reference::read_capture;
 use crate::testbed::{MODES, PATIENCE, Testbed};
 use network::{DENY, Network, patient, speak};
 

@@ -5,9 +5,9 @@ use aya::maps::PerCpuArray;
 use aya::programs::SchedClassifier;
 use bytemuck::pod_read_unaligned;
 use xdpd_abi::context::{Context, Packet};
+use xdpd_lab::reference::Random;
 use xdpd_lab::{Program, binary, eventually, first_value, pin_to_cpu, scaled};
 
-use super::random::Random;
 use crate::no_gap::holdings::PINS;
 use crate::testbed::Testbed;
 

@@ -6,7 +6,7 @@ use etherparse::{
     Ethernet2Slice, Icmpv6Slice, IpAuthHeaderSlice, Ipv4HeaderSlice, Ipv6FragmentHeaderSlice,
     Ipv6HeaderSlice, Ipv6RawExtHeaderSlice, SingleVlanSlice, TcpHeaderSlice, UdpHeaderSlice,
 };
-use xdpd_lab::frame::{
+use crate::frame::{
     AUTHENTICATION, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ICMP, ICMPV6, ROUTING, SCTP, TCP,
     UDP,
 };
@@ -28,8 +28,26 @@ pub enum Number {
     RxQueue,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Established,
+    Related,
+    Listening,
+    None,
+}
+
+impl State {
+    pub const ALL: [Self; 4] = [Self::Established, Self::Related, Self::Listening, Self::None];
+
+    pub fn word(self) -> &'static str {
+        ["established", "related", "listening", "none"][self as usize]
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Fields {
+    /// It cannot be read from the frame, so it is absent until [`Self::with_state`] gives it.
+    pub state: Option<State>,
     pub malformed: bool,
     pub neighbor: bool,
     pub src_mac: [u8; 6],
@@ -49,6 +67,10 @@ impl Fields {
         let mut fields = Self::default();
         fields.malformed = fields.link(frame).is_none();
         fields
+    }
+
+    pub fn with_state(self, state: State) -> Self {
+        Self { state: Some(state), ..self }
     }
 
     pub fn get(&self, number: Number) -> Option<u16> {

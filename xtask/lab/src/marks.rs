@@ -2,10 +2,13 @@
 
 use std::process::Command;
 
-use xdpd_lab::Ran;
+pub use inventory::submit;
+
+use crate::Ran;
 
 /// One attribute of one test.
 pub struct Marks {
+    /// With the name of the test program in front.
     pub test: &'static str,
     pub attribute: &'static str,
     pub words: &'static str,
@@ -13,13 +16,13 @@ pub struct Marks {
 
 inventory::collect!(Marks);
 
-/// `cargo xtask test` runs this first, and reads the lines that it prints.
-#[test]
-fn each_mark_is_on_a_test() {
+/// Checks that each mark is on a test, and prints it. Every test program calls this from its test
+/// `each_mark_is_on_a_test`, which `cargo xtask test` runs first.
+pub fn check_and_print() {
     let listing = Ran::of(Command::new(std::env::current_exe().unwrap()).arg("--list")).ok().stdout;
     println!();
     for Marks { test, attribute, words } in inventory::iter::<Marks> {
-        let name = test.strip_prefix("kernel::").unwrap();
+        let (_, name) = test.split_once("::").unwrap();
         assert!(listing.contains(&format!("{name}: test")), "{name} lacks #[test]");
         for word in words.split(',') {
             println!("mark {name} {attribute}({})", word.trim());

@@ -4,11 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
 use fastrand::Rng;
-use xdpd_lab::frame::{
+use crate::frame::{
     AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, ICMP, ICMPV6, Packet, ROUTING, SCTP, TCP, UDP,
 };
 
-use super::fields::Number;
+use super::fields::{Number, State};
 use super::policy::{Block, Condition, Pattern, Policy, Rule, Set, Side, bits, like, width};
 
 const ACTIONS: [&str; 7] = ["pass", "drop", "drop", "pass", "tx", "cpu:both", "forward:out"];
@@ -259,6 +259,22 @@ impl Random {
         policy
     }
 
+    /// A policy in which about every other rule also has `state`.
+    pub fn policy_with_state(&mut self, rules: usize) -> Policy {
+        let mut policy = self.policy(rules);
+        for rule in policy.runtime_rules.iter_mut().chain(&mut policy.file_rules) {
+            let count = self.rng.usize(1..State::ALL.len());
+            let states = Condition::State(self.rng.choose_multiple(State::ALL, count));
+            let mut changed = rule.clone();
+            changed.conditions.truncate(self.rng.usize(..4));
+            changed.conditions.push(if self.one_in(4) { Condition::Except(None, states.into()) } else { states });
+            if self.rng.bool() && changed.can_match() {
+                *rule = changed;
+            }
+        }
+        policy
+    }
+
     fn packet(&mut self) -> Packet {
         let tags = self.pick(&[0, 0, 0, 0, 0, 1, 1, 2, 3, 4, 4, 5]);
         let extensions = self.pick(&[0, 0, 0, 0, 0, 1, 1, 2, 3, 7, 8, 9]);
@@ -282,6 +298,7 @@ impl Random {
             dport: self.rng.u16(..),
             flags: if self.rng.bool() { self.pick(&ICMP_TYPES) } else { self.rng.u8(..) },
             payload: (0..self.pick(&[0, 0, 8, 40])).map(|_| self.rng.u8(..)).collect(),
+            ..Packet::default()
         }
     }
 
@@ -333,7 +350,7 @@ impl Random {
                 let (set, clear) = self.pick(ways);
                 (packet.proto, packet.flags) = (TCP, (packet.flags | set) & !clear);
             }
-            Condition::Fragment("false") | Condition::Interface(_) | Condition::Llc => {}
+            Condition::Fragment("false") | Condition::Interface(_) | Condition::Llc | Condition::State(_) => {}
             Condition::Fragment(_) => packet.fragment = Some((self.rng.u16(..2), true)),
             Condition::IcmpName(_, numbers) => packet.flags = self.pick(numbers).unwrap_or(0) as u8,
             Condition::Payload(ways) => {

@@ -5,9 +5,9 @@ use std::fmt::{self, Display, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
-use xdpd_lab::classbench::flags_text;
+use crate::classbench::flags_text;
 
-use super::fields::{Fields, Number};
+use super::fields::{Fields, Number, State};
 
 /// The addresses from one to another, within one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +74,7 @@ pub enum Condition {
     /// A name, with its number in ICMP and in ICMPv6.
     IcmpName(&'static str, [Option<u16>; 2]),
     Llc,
+    State(Vec<State>),
     Payload(Vec<Vec<Pattern>>),
     /// The second's values have a `!`. Both are on the same field.
     Except(Option<Box<Condition>>, Box<Condition>),
@@ -141,6 +142,7 @@ impl Condition {
             Self::TcpFlags(ways) => ("tcp_flags", ways.iter().copied().map(flags_text).collect()),
             Self::Fragment(wanted) => ("fragment", texts([wanted])),
             Self::IcmpName(name, _) => ("icmp_type", texts([name])),
+            Self::State(states) => ("state", texts(states.iter().map(|state| state.word()))),
             Self::Llc => ("ether_type", texts(["llc"])),
             Self::Payload(ways) => {
                 let text = |all: &Vec<Pattern>| texts(all.iter().map(Pattern::text)).join(",");
@@ -154,11 +156,19 @@ impl Condition {
         }
     }
 
+    fn is_on_state(&self) -> bool {
+        match self {
+            Self::Except(_, negated) => negated.is_on_state(),
+            _ => matches!(self, Self::State(_)),
+        }
+    }
+
     fn has_its_field(&self, packet: &Fields) -> bool {
         match self {
             Self::Interface(_) | Self::Mac(..) | Self::Llc => true,
             Self::Number(number, _) => packet.get(*number).is_some(),
             Self::Address(..) | Self::Fragment(_) => packet.dst.is_some(),
+            Self::State(_) => packet.state.is_some(),
             Self::TcpFlags(_) => packet.tcp_flags.is_some(),
             Self::IcmpName(..) => packet.get(Number::IcmpType).is_some(),
             Self::Payload(_) => packet.payload.is_some(),
@@ -255,12 +265,21 @@ pub struct Decision<'a> {
     pub reason: &'static str,
     /// Those with `continue`, and then the one that decides.
     pub rules: Vec<&'a Rule>,
+    /// Whether the packet has matched all the other fields of a rule with `state`. Only then is its
+    /// state looked up, which may leave an entry in the table.
+    pub has_asked_for_state: bool,
 }
 
 impl Policy {
     pub fn decide(&self, packet: &Fields) -> Decision<'_> {
         let is_blocked = self.block && packet.src.is_some_and(|src| self.sets["block"].holds(src));
-        let matches = |rule: &&Rule| rule.conditions.iter().all(|it| self.satisfies(packet, it));
+        let mut has_asked_for_state = false;
+        let matches = |rule: &&Rule| {
+            let holds = |condition: &Condition| self.satisfies(packet, condition);
+            let others_hold = rule.conditions.iter().all(|condition| condition.is_on_state() || holds(condition));
+            has_asked_for_state |= others_hold && rule.conditions.iter().any(Condition::is_on_state);
+            others_hold && rule.conditions.iter().all(holds)
+        };
         let (matching, mut rules) =
             (self.runtime_rules.iter().chain(&self.file_rules).filter(matches), Vec::new());
         let (action, reason) = if is_blocked {
@@ -277,7 +296,7 @@ impl Policy {
         let (action, reason) =
             if action == "reject" { ("drop", "reject") } else { (action, reason) };
         let action = if action == "drop" && packet.neighbor { self.neighbors } else { action };
-        Decision { action, reason, rules }
+        Decision { action, reason, rules, has_asked_for_state }
     }
 
     fn satisfies(&self, packet: &Fields, condition: &Condition) -> bool {
@@ -305,6 +324,7 @@ impl Policy {
             Condition::IcmpName(_, numbers) => packet.get(Number::IcmpType).is_some_and(|it| {
                 numbers[usize::from(packet.get(Number::Proto) != Some(1))] == Some(it)
             }),
+            Condition::State(states) => packet.state.is_some_and(|state| states.contains(&state)),
             Condition::Llc => packet.get(Number::EtherType).is_some_and(|it| it < 0x600),
             Condition::Payload(ways) => packet.payload.as_ref().is_some_and(|payload| {
                 ways.iter().any(|all| all.iter().all(|pattern| pattern.is_in(payload)))
@@ -317,8 +337,17 @@ impl Policy {
         }
     }
 
+    /// The file's layer, with the runtime rules in front of its own.
+    pub fn toml_with_all_rules(&self) -> String {
+        self.toml_with(self.runtime_rules.iter().chain(&self.file_rules))
+    }
+
     /// The file's layer.
     pub fn toml(&self) -> String {
+        self.toml_with(self.file_rules.iter())
+    }
+
+    fn toml_with<'a>(&self, rules: impl Iterator<Item = &'a Rule>) -> String {
         let Self { default, malformed, neighbors, block, .. } = self;
         let mut text = format!(
             "[interfaces.eth0]\ndefault = {default:?}\nmalformed = {malformed:?}\n\
@@ -329,7 +358,7 @@ impl Policy {
             let (entries, exclude) = (texts(&set.file), texts(&set.exclude));
             writeln!(text, "[sets.{name}]\nentries = {entries:?}\nexclude = {exclude:?}").unwrap();
         }
-        self.file_rules.iter().for_each(|rule| write!(text, "[[rules]]\n{}", rule.toml()).unwrap());
+        rules.for_each(|rule| write!(text, "[[rules]]\n{}", rule.toml()).unwrap());
         text
     }
 }
