@@ -34,6 +34,7 @@ pub use resources::reports::Reports;
 pub use resources::sampler::{Pace, STEPS, Sampler};
 pub use resources::sets::{SetMap, build_sets};
 pub use resources::steering::{Reading, SteeredPool};
+pub use routes::summary::follow_route_summary;
 pub use sys::bpf::run_time;
 pub use test_run::TestRun;
 

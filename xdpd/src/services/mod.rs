@@ -9,6 +9,7 @@ pub mod feeds;
 mod fleet;
 pub mod guard;
 mod reload;
+mod routes;
 pub mod sampling;
 mod sflow;
 pub mod supervisor;
@@ -53,6 +54,8 @@ macro_rules! services {
 // A service may use those above it. The status lists their problems and notes in this order.
 services! {
     |engine: &Handle, remote: &TlsListener, source: Source, hangups: Signal|
+    route_summary: routes::RouteSummary = routes::RouteSummary(engine.clone());
+    cookie_routes: routes::CookieRoutes = routes::CookieRoutes(engine.clone());
     balancer: balancer::Balancer = balancer::Balancer::open(engine)?;
     events: events::Events = events::Events::new(engine);
     sampling: sampling::Sampling = sampling::Sampling::new(engine);

@@ -1,7 +1,7 @@
 //! The lifecycle that all background services share.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{oneshot, watch};
 use tracing::warn;
@@ -12,6 +12,8 @@ use crate::engine::Snapshot;
 use crate::threads;
 
 const RESTART_PAUSE: Duration = Duration::from_secs(2);
+/// A service that has run for this long has recovered, so its next error is news.
+const LOG_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// Work that goes on in the background. A service is never told to stop: it ends with the process.
 pub trait Service: Send + Sync + 'static {
@@ -35,15 +37,21 @@ pub trait Service: Send + Sync + 'static {
     fn add_to_status(&self, _snapshot: &Snapshot, _status: &mut Status) {}
 }
 
-/// Runs `service` whenever it is wanted, until the engine stops. An error or a panic is logged, and
-/// the service is restarted after a pause.
+/// Runs `service` whenever it is wanted, until the engine stops. After an error or a panic, the service
+/// is restarted after a pause. An error is not logged again while it keeps repeating.
 pub fn supervise<S: Service>(service: Arc<S>, mut snapshots: watch::Receiver<Arc<Snapshot>>) {
     tokio::spawn(async move {
+        let mut last_error = None;
         loop {
-            if let Err(cause) = run_once(service.clone()).await {
-                warn!(service = S::NAME, "{cause}");
+            let started = Instant::now();
+            let error = run_once(service.clone()).await.err().map(|cause| cause.to_string());
+            if let Some(message) = &error {
+                if error != last_error || started.elapsed() > LOG_AGAIN_AFTER {
+                    warn!(service = S::NAME, "{message}");
+                }
                 tokio::time::sleep(RESTART_PAUSE).await;
             }
+            last_error = error;
             let _ = snapshots.wait_for(|snapshot| service.is_wanted(snapshot)).await;
             let has_engine_stopped = snapshots.has_changed().is_err();
             if has_engine_stopped {

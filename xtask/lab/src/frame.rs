@@ -128,7 +128,9 @@ impl Packet {
         if self.src.is_ipv4() {
             let length = 20 + 4 * usize::from(self.options);
             let mut header = vec![0x45 + self.options, self.traffic_class];
-            for word in [stated(length + transport.len()), self.fragment_id, offset | u16::from(more) << 13] {
+            for word in
+                [stated(length + transport.len()), self.fragment_id, offset | u16::from(more) << 13]
+            {
                 header.extend(word.to_be_bytes());
             }
             header.extend([self.hop_limit, self.proto, 0, 0]);
@@ -169,7 +171,11 @@ impl Packet {
                     .concat(),
                 16,
             ),
-            ICMP | ICMPV6 => ([&[self.flags, self.icmp_code, 0, 0][..], &self.echo_id.to_be_bytes(), &[0; 2]].concat(), 2),
+            ICMP | ICMPV6 => (
+                [&[self.flags, self.icmp_code, 0, 0][..], &self.echo_id.to_be_bytes(), &[0; 2]]
+                    .concat(),
+                2,
+            ),
             SCTP => return [&ports[..], &[0; 8], &self.payload].concat(),
             _ => return self.payload.clone(),
         };

@@ -70,9 +70,8 @@ pub fn list_tests(program: &'static str, path: &Path) -> Result<Vec<Test>> {
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let mut tests: Vec<_> =
         names.map(|name| Test { program, name: name.into(), marks: Vec::new() }).collect();
-    let printed = command(path)
-        .args(["--exact", "each_mark_is_on_a_test", "--nocapture"])
-        .read()?;
+    let printed =
+        command(path).args(["--exact", "each_mark_is_on_a_test", "--nocapture"]).read()?;
     let marks = printed.lines().filter_map(|line| line.strip_prefix("mark ")?.split_once(' '));
     for (name, spelling) in marks {
         let mark = SPELLINGS.iter().find(|(known, _)| *known == spelling).with_context(|| {

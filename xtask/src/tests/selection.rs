@@ -75,8 +75,9 @@ impl<'a> Selection<'a> {
     /// `tests` are those that can run in this checkout.
     pub fn of(tests: &'a [Test], filters: &[String], scope: Scope) -> Result<Self> {
         let is_filtered = !filters.is_empty();
-        let is_named =
-            |test: &&Test| !is_filtered || filters.iter().any(|filter| test.full_name().contains(filter));
+        let is_named = |test: &&Test| {
+            !is_filtered || filters.iter().any(|filter| test.full_name().contains(filter))
+        };
         let named = || tests.iter().filter(is_named);
         let on_host =
             named().filter(|test| can_run_on_host(test) && scope.runs_on_host(test, is_filtered));
@@ -142,7 +143,11 @@ mod tests {
             ("nginx", &[Mark::HostTools]),
             ("upgrade", &[Mark::Release]),
         ]
-        .map(|(name, marks)| Test { program: "kernel", name: name.into(), marks: marks.into() });
+        .map(|(name, marks)| Test {
+            program: "kernel",
+            name: name.into(),
+            marks: marks.into(),
+        });
         let filters: Vec<String> = filters.iter().map(ToString::to_string).collect();
         let chosen = Selection::of(&tests, &filters, scope).map_err(|cause| cause.to_string())?;
         let guests = chosen.in_guests.into_iter().map(|(guest, tests)| (guest.name(), tests));

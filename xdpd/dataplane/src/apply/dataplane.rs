@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::task::Poll;
-use std::thread::Thread;
 
 use xdpd_host::{Host, LastRuns};
 use xdpd_lists::Prefix;
@@ -22,7 +21,6 @@ use crate::load::tracepoints::{self, Tracepoints};
 use crate::maps::pins::{self, PinDir};
 use crate::observe::Observer;
 use crate::resources::sets::SetMap;
-use crate::routes::summary;
 
 pub struct Dataplane {
     kernel: Arc<Kernel>,
@@ -33,7 +31,6 @@ pub struct Dataplane {
     retirement: Retirement,
     /// `None` until the first swap.
     live: Option<Live>,
-    route_watch: Thread,
     tracepoints: Tracepoints,
     replaced_ledger: bool,
 }
@@ -52,7 +49,6 @@ impl Dataplane {
             observer: Arc::new(Observer::new(kernel.clone())),
             preparation: Preparation::default(),
             retirement: Retirement::start()?,
-            route_watch: summary::spawn(&kernel.ledger)?,
             live: None,
             kernel,
         })
@@ -146,9 +142,6 @@ impl Dataplane {
         let Some(live) = &self.live else { return };
         if let Err(cause) = set_route_egresses(&self.kernel.ledger, &live.wiring, host) {
             tracing::warn!("cannot update the devices that routes lead to: {cause}");
-        }
-        if !live.wiring.routes.is_empty() {
-            self.route_watch.unpark();
         }
     }
 

@@ -22,6 +22,7 @@ use crate::resources::buckets;
 use crate::resources::ledger::Ledger;
 use crate::resources::reports::Reports;
 use crate::resources::sampler::Sampler;
+use crate::routes::return_paths::ReturnPaths;
 use crate::sys::bpf;
 use xdpd_host::Fallback;
 
@@ -41,6 +42,10 @@ pub struct View {
     pub absent_programs: BTreeMap<Name, String>,
     /// Why `route` cannot see the IPsec policies, and so leaves everything to the kernel.
     pub blind_routes: Option<String>,
+    /// Whether a policy has `route`, and so needs [`follow_route_summary`](crate::follow_route_summary).
+    pub has_routes: bool,
+    /// Present while a policy has SYN cookies.
+    pub return_paths: Option<Arc<ReturnPaths>>,
     /// By CPU, its queue's counts when the policy was last replaced.
     pub queues_before: Arc<BTreeMap<u32, Bulks>>,
     pub(crate) kernel: Arc<Kernel>,
@@ -61,6 +66,8 @@ impl View {
             format!("reserve and spill are off, since no queue's depth can be seen: {message}")
         });
         let has_routers = live.is_some_and(|live| !live.wiring.routers.is_empty());
+        let mut features = live.iter().flat_map(|live| live.interfaces.values());
+        let has_cookies = features.any(|(_, uses)| uses.syncookies != 0);
         let blind_routes = kernel.ipsec.get().and_then(|settings| settings.as_ref().err());
         Self {
             ledger: kernel.ledger.clone(),
@@ -74,6 +81,8 @@ impl View {
             problems: attachments.problems().iter().cloned().chain(blind_queues).collect(),
             absent_programs: live.iter().flat_map(|live| live.callees.problems()).collect(),
             blind_routes: blind_routes.filter(|_| has_routers).map(|cause| cause.message.clone()),
+            has_routes: has_routers,
+            return_paths: has_cookies.then(|| kernel.return_paths().ok().cloned()).flatten(),
             queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
             kernel: kernel.clone(),
         }

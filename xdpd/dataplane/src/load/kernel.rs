@@ -38,7 +38,7 @@ pub struct Kernel {
     /// Made when a policy first logs, bans or replies.
     pub reports: Arc<OnceLock<Reports>>,
     /// Made when a policy first needs the egress program.
-    return_paths: OnceLock<ReturnPaths>,
+    return_paths: OnceLock<Arc<ReturnPaths>>,
 }
 
 impl Kernel {
@@ -76,8 +76,8 @@ impl Kernel {
         crate::resources::get_or_create(&self.reports, Reports::create)
     }
 
-    pub fn return_paths(&self) -> Result<&ReturnPaths> {
-        crate::resources::get_or_create(&self.return_paths, ReturnPaths::create)
+    pub fn return_paths(&self) -> Result<&Arc<ReturnPaths>> {
+        crate::resources::get_or_create(&self.return_paths, || ReturnPaths::create().map(Arc::new))
     }
 
     /// Loads the TC program that notes the flows and the SYN-ACKs which leave.

@@ -19,7 +19,6 @@ use crate::maps::bindings::Bindings;
 use crate::resources::banks::RuleMap;
 use crate::resources::flows::Flows;
 use crate::resources::lease::Lease;
-use crate::routes::return_paths::RouteFollower;
 use crate::sys::bpf::Map;
 
 /// Interfaces of one variant share their programs.
@@ -42,8 +41,6 @@ pub struct Stages {
     /// The programs that `plain` hands packets on to.
     later: Vec<Stage>,
     _sample: Arc<Stage>,
-    /// While they send cookies.
-    _route_follower: Option<Arc<RouteFollower>>,
 }
 
 impl Stages {
@@ -89,13 +86,7 @@ impl Stages {
             dispatch.point(slot.number(), &program).context("cannot link the programs")?;
             later.push(Stage { program, slot });
         }
-        let route_follower = (uses.syncookies != 0).then(|| kernel.return_paths()?.follow_routes());
-        Ok(Self {
-            plain: load_xdp(&mut object, "xdpd_plain")?,
-            later,
-            _sample: sample,
-            _route_follower: route_follower.transpose()?,
-        })
+        Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, later, _sample: sample })
     }
 
     /// The most that any of them took.

@@ -1,10 +1,10 @@
-//! The maps through which SYN cookies learn how the kernel's own SYN-ACKs leave, and the thread that
-//! keeps their trie of routes up to date. See [`xdpd_abi::return_paths`].
+//! The maps through which SYN cookies learn how the kernel's own SYN-ACKs leave. See
+//! [`xdpd_abi::return_paths`].
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use crate::resources::flows::address_of;
 use xdpd_host::destinations;
 use xdpd_host::routes::RouteNews;
 
-/// How soon the thread notices that it is no longer needed, and tries again after a failure.
+/// How soon [`ReturnPaths::follow_routes`] notices that it is no longer wanted.
 const ROUND: Duration = Duration::from_secs(1);
 
 type KeyData = [u8; ROUTE_KEY_BYTES];
@@ -30,74 +30,46 @@ type KeyData = [u8; ROUTE_KEY_BYTES];
 /// None of it is pinned. After a restart, the kernel's next SYN-ACK shows each path again.
 pub struct ReturnPaths {
     paths: OwnedFd,
-    /// Another descriptor of the trie, so that loading a program does not wait for the thread.
+    /// Another descriptor of the trie, so that loading a program does not wait for its lock.
     trie_fd: OwnedFd,
-    trie: Arc<Mutex<RouteTrie>>,
-    follower: Mutex<Weak<RouteFollower>>,
+    trie: Mutex<RouteTrie>,
 }
 
-/// The routes are followed for as long as anyone holds this.
-pub struct RouteFollower;
-
 impl ReturnPaths {
-    pub fn create() -> Result<Self> {
+    pub(crate) fn create() -> Result<Self> {
         let doing = "cannot create the maps for SYN cookies";
         let map = LpmTrie::create(ROUTE_CLASSES.entries, ROUTE_CLASSES.flags).context(doing)?;
         Ok(Self {
             paths: create::unpinned(RETURN_PATHS).context(doing)?,
             trie_fd: map.map().fd().as_fd().try_clone_to_owned().context(doing)?,
-            trie: Arc::new(Mutex::new(RouteTrie { map, contents: BTreeMap::new() })),
-            follower: Mutex::default(),
+            trie: Mutex::new(RouteTrie { map, contents: BTreeMap::new() }),
         })
     }
 
-    pub fn bind(&self, bindings: &mut Bindings) {
+    pub(crate) fn bind(&self, bindings: &mut Bindings) {
         bindings.bind(RETURN_PATHS, &self.paths);
         bindings.bind(ROUTE_CLASSES, &self.trie_fd);
     }
 
-    /// Starts the thread, unless it is running. The kernel gets every SYN until it has read the routes.
-    pub fn follow_routes(&self) -> Result<Arc<RouteFollower>> {
-        let mut current = self.follower.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(follower) = current.upgrade() {
-            return Ok(follower);
-        }
-        let follower = Arc::new(RouteFollower);
-        let (trie, holders) = (self.trie.clone(), Arc::downgrade(&follower));
-        let run = move || follow(&trie, || holders.strong_count() > 0);
-        let started = thread::Builder::new().name("cookie-routes".into()).spawn(run);
-        started.context("cannot start a thread")?;
-        *current = Arc::downgrade(&follower);
-        Ok(follower)
-    }
-}
-
-fn follow(trie: &Mutex<RouteTrie>, is_needed: impl Fn() -> bool) {
-    let lock = || trie.lock().unwrap_or_else(PoisonError::into_inner);
-    let follow_until_failure = || {
-        let (news, mut is_stale) = (RouteNews::subscribe_with_rules()?, true);
-        while is_needed() {
-            if is_stale {
-                let start = Instant::now();
-                lock().read_routes()?;
-                // However the routes churn, reading them takes a tenth of the time at most.
-                thread::sleep(9 * start.elapsed());
+    /// Keeps the trie of routes up to date for as long as `is_wanted` holds. Until the routes have been
+    /// read, and after an error, the kernel gets every SYN.
+    pub fn follow_routes(&self, is_wanted: impl Fn() -> bool) -> io::Result<()> {
+        let mut trie = self.trie.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut follow = || {
+            let (news, mut is_stale) = (RouteNews::subscribe_with_rules()?, true);
+            while is_wanted() {
+                if is_stale {
+                    let start = Instant::now();
+                    trie.read_routes()?;
+                    // However often the routes change, reading them takes at most a tenth of the time.
+                    thread::sleep(9 * start.elapsed());
+                }
+                is_stale = news.has_any(ROUND);
             }
-            is_stale = news.has_any(ROUND);
-        }
-        io::Result::Ok(())
-    };
-    let mut last_failure = None;
-    while is_needed()
-        && let Err(cause) = follow_until_failure().map_err(|cause| cause.to_string())
-    {
-        // With an empty trie no cookie can take a wrong path. The next round tries this again.
-        let _ = lock().replace(BTreeMap::new());
-        if last_failure.as_ref() != Some(&cause) {
-            tracing::warn!("cannot follow the routes, so the kernel answers every SYN: {cause}");
-        }
-        last_failure = Some(cause);
-        thread::sleep(ROUND);
+            Ok(())
+        };
+        // With an empty trie, no cookie can take a wrong path.
+        follow().inspect_err(|_| drop(trie.replace(BTreeMap::new())))
     }
 }
 

@@ -1,16 +1,14 @@
-//! A thread that, while a policy routes, makes up for two things that a route lookup leaves out.
+//! Makes up for two things that a route lookup in XDP leaves out, while a policy has `route`.
 //!
-//! It keeps a summary of the routes in a map. And the kernel probes a stale neighbour only when it sends to it
-//! itself, so `route` would go on sending to a MAC address that has changed: this asks for the probe.
+//! The lookup ignores most routes' MTUs and cannot tell local addresses, so a map has a summary of
+//! those. And the kernel probes a stale neighbour only when it sends to it itself, so `route` would go on
+//! sending to a MAC address that has changed. This asks for the probe.
 
 use std::io;
-use std::sync::Arc;
-use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 use xdpd_abi::ledger::{RouteSummary, next_hop_flag};
-use xdpd_policy::error::{Context, Result};
 
 use crate::resources::ledger::Ledger;
 use xdpd_host::neighbors;
@@ -18,31 +16,10 @@ use xdpd_host::routes::{self, Change, Route, RouteNews};
 
 const ROUND: Duration = Duration::from_secs(2);
 
-/// Unpark it when the map of routes gets entries.
-pub fn spawn(ledger: &Arc<Ledger>) -> Result<Thread> {
-    let ledger = Arc::downgrade(ledger);
-    let run = move || {
-        let mut last_failure = None;
-        while let Some(outcome) = ledger.upgrade().map(|ledger| watch(&ledger)) {
-            match outcome.map_err(|cause| cause.to_string()) {
-                Ok(()) => thread::park(),
-                Err(cause) => {
-                    if last_failure.replace(cause.clone()).as_ref() != Some(&cause) {
-                        tracing::warn!("cannot follow the routes and their next hops: {cause}");
-                    }
-                    thread::sleep(ROUND);
-                }
-            }
-        }
-    };
-    let started = thread::Builder::new().name("routes".into()).spawn(run);
-    started.map(|it| it.thread().clone()).context("cannot start a thread")
-}
-
-/// Returns once no policy routes.
-fn watch(ledger: &Ledger) -> io::Result<()> {
+/// Blocks for as long as `is_wanted` holds.
+pub fn follow_route_summary(ledger: &Ledger, is_wanted: impl Fn() -> bool) -> io::Result<()> {
     let (mut news, mut summary, mut is_stale) = (None, RouteSummary::zeroed(), true);
-    while !ledger.routes.keys()?.is_empty() {
+    while is_wanted() {
         let news = match &news {
             Some(news) => news,
             None => news.insert(RouteNews::subscribe()?),

@@ -37,7 +37,10 @@ fn a_program_that_can_reach_an_unbound_map_is_refused_with_its_name() {
     load_without("").unwrap();
     for spec in needed {
         let message = load_without(spec.name).unwrap_err().message;
-        assert!(message.contains(&format!("the map {}, which is not bound", spec.name)), "{message}");
+        assert!(
+            message.contains(&format!("the map {}, which is not bound", spec.name)),
+            "{message}"
+        );
     }
 }
 

@@ -35,12 +35,13 @@ impl<'a> Run<'a> {
         let context = self.parser.run(frame, None).unwrap();
         let decision = self.comparison.check(frame, fields);
         if decision.reason != "block" {
-            let is_the_state = |state: &State| Some(state.word()) == fields.state.map(|state| state.word());
+            let is_the_state =
+                |state: &State| Some(state.word()) == fields.state.map(|state| state.word());
             let state = State::ALL.into_iter().find(is_the_state).unwrap_or(State::Unknown);
             let packet = ParsedPacket::new(&context.packet, frame, state, 0);
             let interface = &self.parser.subject.interface;
             let rules = self.rig.policy.matching_rules(&packet, interface, &self.rig.sets);
-            let found: Vec<&str> = rules.map(|rule| rule.name.as_str()).collect();
+            let found: Vec<&str> = rules.map(|rule| &*rule.name).collect();
             let expected: Vec<&str> = decision.rules.iter().map(|rule| &*rule.name).collect();
             assert_eq!(found, expected, "the matcher in policy\n{fields:?}\n{frame:02x?}");
         }
@@ -196,7 +197,8 @@ fn captures() {
         let matched = compare(&rig, &policy, frames.clone());
         println!("{} frames matched {matched} rules", frames.len());
         let sample = frames.iter().step_by(scaled(1, 20)).cloned();
-        compare(&rig, 
+        compare(
+            &rig,
             &policy,
             sample.flat_map(|it| cuts(it.clone()).take(120).chain(consistent_cuts(it).take(80))),
         );

@@ -10,7 +10,9 @@ use std::os::fd::AsRawFd;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage};
 use xdpd_lab::frame::{ACK, FIN, ICMP, ICMPV6, Packet, RST, SYN, TCP, UDP};
-use xdpd_lab::reference::{Condition, Exchanges, Fields, Policy, Random, Rule, Socket, State, Tuple};
+use xdpd_lab::reference::{
+    Condition, Exchanges, Fields, Policy, Random, Rule, Socket, State, Tuple,
+};
 use xdpd_lab::{Wire, run, scaled};
 
 use crate::reference::Run;
@@ -41,12 +43,16 @@ impl Addresses {
     /// Opens the host's sockets. The far end of the TCP connection is on the loopback device too.
     fn open_sockets(&self) -> ([Socket; 4], impl Any + use<>) {
         for address in [self.host, self.remote[0]] {
-            run(&format!("ip address add {address} dev lo {}", ["", "nodad"][usize::from(address.is_ipv6())]));
+            run(&format!(
+                "ip address add {address} dev lo {}",
+                ["", "nodad"][usize::from(address.is_ipv6())]
+            ));
         }
         let service = (self.host, LOCAL_PORTS[0]);
         let (local, remote) = ((self.host, LOCAL_PORTS[1]), (self.remote[0], REMOTE_PORTS[0]));
         let listener = TcpListener::bind(service).unwrap();
-        let (bound, connected) = (UdpSocket::bind(service).unwrap(), UdpSocket::bind(local).unwrap());
+        let (bound, connected) =
+            (UdpSocket::bind(service).unwrap(), UdpSocket::bind(local).unwrap());
         connected.connect(remote).unwrap();
         let client = connect_from(remote, service);
         let accepted = listener.accept().unwrap();
@@ -99,12 +105,21 @@ impl Addresses {
                 let quoted = self.outbound(random);
                 let (proto, types) =
                     if self.host.is_ipv4() { (ICMP, [3, 11, 12]) } else { (ICMPV6, [1, 2, 4]) };
-                let error = Packet { proto, flags: random.pick(&types), payload: quoted.ip(), ..packet };
+                let error =
+                    Packet { proto, flags: random.pick(&types), payload: quoted.ip(), ..packet };
                 vec![(error, Some(quoted))]
             }
             1 if packet.proto == UDP => {
-                let fragment = |offset| Packet { fragment: Some((offset, true)), fragment_id, ..packet.clone() };
-                random.pick(&[&[0, 3][..], &[3, 0]]).iter().map(|&offset| (fragment(offset), None)).collect()
+                let fragment = |offset| Packet {
+                    fragment: Some((offset, true)),
+                    fragment_id,
+                    ..packet.clone()
+                };
+                random
+                    .pick(&[&[0, 3][..], &[3, 0]])
+                    .iter()
+                    .map(|&offset| (fragment(offset), None))
+                    .collect()
             }
             _ => vec![(packet, None)],
         }
@@ -122,9 +137,14 @@ fn connect_from(own: (IpAddr, u16), server: (IpAddr, u16)) -> TcpStream {
 
 /// Gives each state a verdict of its own, so that a wrong state shows at the packet that has it.
 fn one_rule_for_each_state() -> Policy {
-    let rules = State::ALL.into_iter().zip(["pass", "tx", "cpu:both", "drop"]).map(|(state, action)| {
-        Rule { name: state.word().into(), conditions: vec![Condition::State(vec![state])], action }
-    });
+    let rules =
+        State::ALL.into_iter().zip(["pass", "tx", "cpu:both", "drop"]).map(|(state, action)| {
+            Rule {
+                name: state.word().into(),
+                conditions: vec![Condition::State(vec![state])],
+                action,
+            }
+        });
     Policy { file_rules: rules.collect(), ..Policy::default() }
 }
 
@@ -141,7 +161,8 @@ fn random_exchanges() {
         let families = [false, true].map(|is_ipv6| Addresses::of_round(round, is_ipv6));
         let sockets = families.each_ref().map(Addresses::open_sockets);
         let mut exchanges = Exchanges::new(sockets.iter().flat_map(|(model, _)| *model));
-        random.anchors = families.iter().flat_map(|family| [family.host, family.remote[0]]).collect();
+        random.anchors =
+            families.iter().flat_map(|family| [family.host, family.remote[0]]).collect();
         let policy = match round % 4 {
             0 => one_rule_for_each_state(),
             _ => random.policy_with_state([3, 12, 80][usize::from(round) % 3]),

@@ -20,8 +20,8 @@ pub struct Rig {
     pub dataplane: Dataplane,
     pub policy: Arc<Policy>,
     pub sets: Sets,
-    pub peers: [Peer; 2],
-    pub lab: Lab,
+    _peers: [Peer; 2],
+    _lab: Lab,
 }
 
 /// The keys of a set that these tests use.
@@ -43,7 +43,7 @@ fn read(config: &str) -> Layers {
     let mut layers = Layers::default();
     for (name, set) in keys.remove("sets").iter().flat_map(|sets| sets.as_table().unwrap()) {
         let SetKeys { entries, exclude } = set.clone().try_into().unwrap();
-        let exclude = xdpd_lists::aggregated(prefixes(exclude));
+        let exclude = xdpd_policy::criteria::aggregated(prefixes(exclude));
         let set = Set {
             config: Some(Arc::new(SetConfig { exclude, ..SetConfig::default() })),
             file: Entries::from(Arc::new(List::new(prefixes(entries)))),
@@ -57,16 +57,13 @@ fn read(config: &str) -> Layers {
 
 impl Rig {
     pub fn new(config: &str) -> Self {
-        Self::in_lab(Lab::enter(), config)
-    }
-
-    /// For a test that has something to set up first.
-    pub fn in_lab(lab: Lab, config: &str) -> Self {
+        let lab = Lab::enter();
         let peers = [lab.peer(0), lab.peer(1)];
         let pins = PinDir::open(Path::new(PINS)).unwrap();
         let host = Prober::default().host().unwrap();
         let dataplane = Dataplane::open(pins, &host, &LastRuns::default(), [1, 2, 3]).unwrap();
-        let mut rig = Self { dataplane, policy: Arc::default(), sets: Sets::new(), peers, lab };
+        let mut rig =
+            Self { dataplane, policy: Arc::default(), sets: Sets::new(), _peers: peers, _lab: lab };
         rig.install(config);
         rig
     }
@@ -124,7 +121,7 @@ impl Rig {
     /// Each rule's name, and its counter's slot.
     pub fn rule_slots(&self) -> Vec<(&str, u32)> {
         let slots = self.dataplane.view().placement.rule_slots.clone();
-        self.policy.rules.iter().map(|rule| rule.name.as_str()).zip(slots).collect()
+        self.policy.rules.iter().map(|rule| &*rule.name).zip(slots).collect()
     }
 }
 

@@ -276,8 +276,10 @@ impl Policy {
         let mut has_asked_for_state = false;
         let matches = |rule: &&Rule| {
             let holds = |condition: &Condition| self.satisfies(packet, condition);
-            let others_hold = rule.conditions.iter().all(|condition| condition.is_on_state() || holds(condition));
-            has_asked_for_state |= others_hold && rule.conditions.iter().any(Condition::is_on_state);
+            let others_hold =
+                rule.conditions.iter().all(|condition| condition.is_on_state() || holds(condition));
+            has_asked_for_state |=
+                others_hold && rule.conditions.iter().any(Condition::is_on_state);
             others_hold && rule.conditions.iter().all(holds)
         };
         let (matching, mut rules) =

@@ -3,10 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
-use fastrand::Rng;
 use crate::frame::{
     AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, ICMP, ICMPV6, Packet, ROUTING, SCTP, TCP, UDP,
 };
+use fastrand::Rng;
 
 use super::fields::{Number, State};
 use super::policy::{Block, Condition, Pattern, Policy, Rule, Set, Side, bits, like, width};
@@ -267,7 +267,11 @@ impl Random {
             let states = Condition::State(self.rng.choose_multiple(State::ALL, count));
             let mut changed = rule.clone();
             changed.conditions.truncate(self.rng.usize(..4));
-            changed.conditions.push(if self.one_in(4) { Condition::Except(None, states.into()) } else { states });
+            changed.conditions.push(if self.one_in(4) {
+                Condition::Except(None, states.into())
+            } else {
+                states
+            });
             if self.rng.bool() && changed.can_match() {
                 *rule = changed;
             }
@@ -350,7 +354,10 @@ impl Random {
                 let (set, clear) = self.pick(ways);
                 (packet.proto, packet.flags) = (TCP, (packet.flags | set) & !clear);
             }
-            Condition::Fragment("false") | Condition::Interface(_) | Condition::Llc | Condition::State(_) => {}
+            Condition::Fragment("false")
+            | Condition::Interface(_)
+            | Condition::Llc
+            | Condition::State(_) => {}
             Condition::Fragment(_) => packet.fragment = Some((self.rng.u16(..2), true)),
             Condition::IcmpName(_, numbers) => packet.flags = self.pick(numbers).unwrap_or(0) as u8,
             Condition::Payload(ways) => {
