@@ -1,5 +1,5 @@
-//! Puts a policy into the kernel, with no moment at which none is in force. This is the only crate
-//! that loads programs.
+//! Loads a policy into the kernel, and replaces it without a moment in which packets go unfiltered.
+//! This is the only crate that loads programs.
 //!
 //! Start at [`Dataplane`]. Each module uses only those that are listed before it.
 
@@ -38,7 +38,7 @@ pub use routes::summary::follow_route_summary;
 pub use sys::bpf::run_time;
 pub use test_run::TestRun;
 
-/// What this crate's tests need to load a program with maps of their own choice.
+/// Lets this crate's tests load a program with maps of their own choice.
 #[doc(hidden)]
 pub mod for_tests {
     pub use crate::load::loader::{Loader, load_classifier};

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, Stats, enable_stats, is_helper_supported};
 
-/// Whether the kernel says that it has no multi-buffer XDP. False if it cannot be asked.
+/// Whether the kernel lacks multi-buffer XDP. Returns false if the probe itself fails.
 pub fn lacks_multi_buffer_xdp() -> bool {
     matches!(is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_xdp_load_bytes), Ok(false))
 }

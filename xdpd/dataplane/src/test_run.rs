@@ -1,4 +1,5 @@
-//! Runs single frames through a copy of the program that counts nothing and sends nothing.
+//! Runs single frames for `xdpctl explain`, through a copy of the programs that counts and sends
+//! nothing.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -23,11 +24,13 @@ use crate::resources::sets::{SetsHandle, build_sets};
 use crate::sys::bpf::{self, Map};
 use xdpd_host::Host;
 
-/// In a test run's own program array. No action leads there, since it is a link's place in the real one.
+/// The slot of `xdpd_inspect` in a test run's private program array. No `program:NAME` action can
+/// collide with it, because the real array keeps this slot for a link.
 const INSPECT_SLOT: u32 = 1;
 
 impl Subject {
-    /// For a policy that is not in force. `None` if the interface is not in it. Blocks.
+    /// Compiles a policy that is not in force. Returns `None` if it lacks the interface. This is
+    /// slow.
     pub fn of_trial(
         policy: Policy,
         sets: &Sets,
@@ -36,7 +39,8 @@ impl Subject {
         running: &View,
     ) -> Result<Option<Self>> {
         let mut policy = Arc::unwrap_or_clone(host.with_aliases(Arc::new(policy)));
-        // An adaptive pool that does not exist yet starts out as a static one does.
+        // A new adaptive pool has no buckets yet. It would start with a static pool's assignment,
+        // so treat it as static.
         let mut steering_slots = running.placement.steering_slots.clone();
         let wiring = Wiring::of(&policy, host);
         steering_slots
@@ -45,7 +49,7 @@ impl Subject {
             pool.balance
                 .take_if(|it| *it == PoolBalance::Adaptive && !steering_slots.contains_key(name));
         }
-        // A test run calls nothing, so any slot will do for a program that is there.
+        // A test run never calls another program, so each callable one can have slot 0.
         let is_callable = |name: &&Name| {
             !running.absent_programs.contains_key(*name)
                 && callees::is_pinned(&running.kernel, name)
@@ -72,14 +76,16 @@ impl Subject {
 pub struct TestRun {
     pub subject: Subject,
     program: Program,
-    /// Not one for each CPU, so that it can be read whichever ran the test.
+    /// A single packet context. The real map has one per CPU, but we cannot know which CPU runs the
+    /// test.
     context: Map<ContextRoom>,
-    /// The kernel empties it once it is closed.
+    /// Kept open, because the kernel empties a program array when it is closed.
     _stages: Map<u32>,
 }
 
 impl TestRun {
-    /// Blocks. Without `with_limits`, every limit admits the packet, whatever its present state.
+    /// Loads the programs, which is slow. If `with_limits` is false, every rate limit admits the
+    /// packet.
     pub fn load(
         subject: Subject,
         running: &View,
@@ -112,7 +118,8 @@ impl TestRun {
         Ok(Self { subject, program, context, _stages: stages })
     }
 
-    /// The frame has at least an Ethernet header. Without a `state`, the host's own is looked up.
+    /// The frame must have at least an Ethernet header. If `state` is `None`, the program looks up
+    /// the real connection state.
     pub fn run(&mut self, frame: &[u8], state: Option<State>) -> Result<PacketContext> {
         let mut room: ContextRoom = [0; _];
         start_of(&mut room).inspection.assumed_state = state.map_or(0, |it| it as u32);

@@ -1,4 +1,4 @@
-//! The dataplane as the engine sees it. It coordinates the parts, which own the state.
+//! The interface that the engine uses. The state is in the parts, and this only coordinates them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ pub struct Dataplane {
 }
 
 impl Dataplane {
-    /// Adopts what is pinned. The programs that are there keep the traffic until the first swap.
+    /// Adopts what is pinned. An earlier daemon's programs go on filtering until the first swap.
     pub fn open(pins: PinDir, host: &Host, last_runs: &LastRuns, secret: [u64; 3]) -> Result<Self> {
         check_layout(&pins)?;
         let (kernel, inherited) = Kernel::open(pins, secret)?;
@@ -54,8 +54,8 @@ impl Dataplane {
         })
     }
 
-    /// Gets a change ready for [`Self::swap`]. While this is pending, [`Self::take_wait`] says what to
-    /// wait for before calling it again.
+    /// Prepares a change for [`Self::swap`]. If this returns `Pending`, wait for what
+    /// [`Self::take_wait`] returns, and call it again.
     pub fn prepare(&mut self, goal: &Goal<'_>) -> Poll<Result<Plan>> {
         let present = Present {
             kernel: &self.kernel,
@@ -71,17 +71,18 @@ impl Dataplane {
         self.preparation.take_wait()
     }
 
-    /// Takes the result of a [`Wait::Build`].
+    /// Stores the result of a [`Wait::Build`] for the next call of [`Self::prepare`].
     pub fn accept(&mut self, parts: Result<Parts>) {
         self.preparation.accept(parts);
     }
 
-    /// Takes a table of sets that was built for the next swap. It may lack the latest edits.
+    /// Stores a table of sets that was built for the next swap. [`Self::prepare`] adds any edits
+    /// that it has missed.
     pub fn accept_sets(&mut self, table: SetMap) {
         self.accept(Ok(Parts::with_sets(table)));
     }
 
-    /// Makes the caller's own slow work the next [`Wait::Build`].
+    /// Schedules the caller's own slow work as the next [`Wait::Build`].
     pub fn order_work(&mut self, work: impl FnOnce() + Send + 'static) {
         self.preparation.wait_for(Wait::Build(Box::new(|| {
             work();
@@ -93,26 +94,28 @@ impl Dataplane {
         self.preparation.has_parts()
     }
 
-    /// Lets go of what was built for a change that is over.
+    /// Frees the parts that were built for a change, once it has finished or failed.
     pub fn abandon(&mut self) {
         if let Some(unused) = self.preparation.abandon() {
             self.retirement.add(unused);
         }
     }
 
-    /// Each packet sees the old policy whole or the new one. After a failure the old one is in force.
+    /// Puts the new policy in force. Each packet sees either all of the old one or all of the new.
+    /// On failure the old one stays.
     pub fn swap(&mut self, goal: &Goal<'_>, plan: Plan) -> Result<()> {
         let Self { kernel, observer, placer, attachments, retirement, live, .. } = self;
         Swap { kernel, observer, placer, attachments, retirement, live }.run(goal, plan)
     }
 
-    /// The prefixes at which `sets` differs from the table in force. `None` if a new table is quicker.
+    /// The prefixes at which `sets` differs from the table in force. `None` if building a new table
+    /// would be quicker.
     pub fn edits_towards(&self, sets: &Sets) -> Option<Vec<Prefix>> {
         self.live.as_ref()?.sets.edits_towards(sets, usize::MAX)
     }
 
-    /// Changes single entries in place, so packets may see them one by one. Returns false if that would
-    /// take long or the table is full. The table is then unchanged, and the change needs a swap.
+    /// Changes single entries in place, so packets may see the edits one by one. Returns false, and
+    /// changes nothing, if that would take long or the table is full. The change then needs a swap.
     pub fn edit(&mut self, sets: &Sets, edits: &[Prefix]) -> bool {
         let Some(live) = &mut self.live else { return false };
         let had_bans = live.has_bans;
@@ -128,7 +131,8 @@ impl Dataplane {
         self.live.as_ref().is_some_and(|live| live.sets.is_worn())
     }
 
-    /// Tells every link whether there are bans, and whether a capture or the sampler is running.
+    /// Updates the flags that tell each link whether there are bans, and whether a capture or the
+    /// sampler is running.
     pub fn refresh_selectors(&self) {
         if let Some(live) = &self.live {
             Selectors { kernel: &self.kernel, observer: &self.observer }
@@ -164,7 +168,8 @@ impl Dataplane {
         self.live.as_ref().is_some_and(|live| live.callees.have_changed(&self.kernel))
     }
 
-    /// Whether a device exists but has refused the program, so that another try may succeed.
+    /// Whether attaching failed on a device that exists and has no XDP program, so that a retry may
+    /// succeed.
     pub fn was_refused(&self, host: &Host) -> bool {
         let is_free =
             |name: &DeviceName| host.ethernet(name).is_ok_and(|device| device.program.is_none());
@@ -172,8 +177,8 @@ impl Dataplane {
         self.attachments.unattached().keys().chain(pass_throughs).any(is_free)
     }
 
-    /// The indexes of the devices that xdpd has attached to or detached from since the last call. The
-    /// kernel does not announce those changes.
+    /// Returns the indexes of the devices that xdpd has attached to or detached from since the last
+    /// call. The kernel sends no netlink event for those changes.
     pub fn take_touched_devices(&mut self) -> BTreeSet<u32> {
         self.attachments.take_touched_devices()
     }
@@ -192,8 +197,8 @@ impl Dataplane {
         }
     }
 
-    /// Drops a large value on another thread. That happens a moment later, when other copies of it
-    /// are likely gone, so that no other thread pays for freeing it.
+    /// Frees a large value on the background thread after a grace period. By then readers have
+    /// probably dropped their own references, so none of them is left to do the slow freeing.
     pub fn discard(&mut self, value: impl Send + 'static) {
         self.retirement.add(Retired { bulk: vec![Box::new(value)], ..Retired::default() });
     }
@@ -207,13 +212,13 @@ impl Dataplane {
         !self.retirement.is_empty()
     }
 
-    /// Frees what has waited for a grace period. Returns false if there was nothing.
+    /// Frees whatever has waited out its grace period. Returns false if there was nothing.
     pub fn reap(&mut self) -> bool {
         self.retirement.reap(&mut self.placer, &self.kernel.dispatch)
     }
 
-    /// Removes the map entries and pins that the policy in force does not need. Returns false while it
-    /// has to wait for a grace period. No change may be in preparation.
+    /// Removes the map entries and pins that the policy in force does not need. Returns false if it
+    /// must first wait for a grace period. Do not call it while a change is being prepared.
     pub fn tidy_up(&mut self, host: &Host) -> bool {
         self.reap();
         if self.retirement.holds_old_wiring() {

@@ -23,7 +23,7 @@ pub struct Live {
     pub placement: Arc<Placement>,
     pub callees: Callees,
     pub sets: SetMap,
-    /// The cells that edits have replaced can be used again once this ticket has passed.
+    /// Trie cells that edits have replaced can be reused once this grace period has passed.
     pub sets_cooling: Option<Ticket>,
     pub binding: Arc<Binding>,
     pub bank: Lease,
@@ -31,11 +31,11 @@ pub struct Live {
     pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
     pub class_rows: ClassRows,
     pub has_bans: bool,
-    /// By CPU, the counts of its queue when this policy was put in force.
+    /// Each CPU's queue counters at the moment when this policy was put in force.
     pub queues_before: Arc<BTreeMap<u32, Bulks>>,
 }
 
-/// One interface of a policy, for test runs. Its tables stay as they are while this lives.
+/// One interface's compiled policy, for test runs. While this lives, its bank is not reused.
 pub struct Subject {
     pub interface: DeviceName,
     pub policy: Arc<Policy>,

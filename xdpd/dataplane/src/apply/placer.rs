@@ -13,14 +13,15 @@ use crate::resources::slots::{self, SlotKeys, Slots};
 
 pub struct Placer {
     devices: Slots,
-    /// A key holds only the start of a long name. These are the whole names that this daemon has seen.
+    /// The full names of the devices that this daemon has seen, since a key holds only the start of
+    /// a long name.
     device_names: BTreeMap<SlotKey, DeviceName>,
     rules: Slots,
     steering: Slots,
     spills: Slots,
 }
 
-/// Slots that have no owner any more, but in which packets in flight may still be counted.
+/// Slots that have lost their owner, but that packets in flight may still count in.
 #[derive(Default)]
 pub struct ReleasedSlots {
     rules: Vec<u32>,
@@ -29,7 +30,7 @@ pub struct ReleasedSlots {
 }
 
 impl Placer {
-    /// Reads from the ledger who has which slot.
+    /// Reads the slots' owners from the ledger.
     pub fn read(ledger: &Ledger) -> Result<Self> {
         let doing = "cannot read the counters' owners";
         Ok(Self {
@@ -88,14 +89,15 @@ impl Placer {
         }
     }
 
-    /// Called once no packet can be counted in these slots.
+    /// Makes these slots available again. Call it only after a grace period.
     pub fn give_back(&mut self, slots: ReleasedSlots) {
         self.rules.give_back(slots.rules);
         self.steering.give_back(slots.steering);
         self.spills.give_back(slots.spills);
     }
 
-    /// Lets new devices take over the slots of those that the policy lacks. Until one does, the counts stay.
+    /// Lets new devices take the slots of devices that the policy lacks. Each keeps its counts
+    /// until that happens.
     pub fn release_other_devices(&mut self, policy: &Policy) {
         self.devices.mark_in_use(&SlotKeys::of(policy).devices);
     }

@@ -1,7 +1,7 @@
 //! Works out what a swap needs, and hands the slow parts to another thread to build.
 //!
-//! Single entries are still edited while a part is being built, so each attempt checks again that the
-//! parts fit.
+//! The engine goes on editing single set entries while a part is being built, so each attempt
+//! checks again that the finished parts still fit.
 
 use std::mem::{replace, take};
 use std::sync::Arc;
@@ -23,15 +23,15 @@ use crate::resources::lease::Lease;
 use crate::resources::sets::{SetMap, SetsHandle, build_sets};
 use crate::resources::slots::SlotKeys;
 
-/// This many edits of a table, or compiling this many values, takes a few milliseconds. More work than
-/// that goes to another thread.
+/// Editing this many entries, or compiling this many values, takes a few milliseconds. Larger jobs
+/// go to another thread.
 const QUICK_EDITS: usize = 1024;
 const QUICK_VALUES: usize = 8192;
-/// If a new table of sets is still behind after this many rounds, it catches up on the engine's thread,
-/// which holds further edits back.
+/// If a new table of sets still lacks many edits after this many rounds, it catches up on the
+/// engine's thread, where no further edit can arrive meanwhile.
 const MAX_ROUNDS: u32 = 6;
 
-/// A swap that is ready to be made, and will not take long.
+/// Everything that a swap needs, so that the swap itself is quick.
 pub struct Plan {
     pub(super) wiring: Wiring,
     pub(super) keys: SlotKeys,
@@ -55,7 +55,7 @@ pub struct Compiled {
 #[derive(Default)]
 pub struct Parts {
     sets: Option<SetMap>,
-    /// How often `sets` has gone to the other thread to catch up with edits.
+    /// How many times `sets` has been sent to the other thread to catch up with edits.
     rounds: u32,
     rules: Option<Compiled>,
     binding: Option<Arc<Binding>>,
@@ -68,12 +68,12 @@ impl Parts {
     }
 }
 
-/// Builds the next part, on any thread.
+/// A job that builds the next part. It can run on any thread.
 pub type Order = Box<dyn FnOnce() -> Result<Parts> + Send>;
 
 /// Why a change cannot be made yet.
 pub enum Wait {
-    /// Run this, and pass its result to `Dataplane::accept`.
+    /// Run this job, and pass its result to `Dataplane::accept`.
     Build(Order),
     /// Wait until `Dataplane::reap` returns true.
     Grace,
@@ -81,7 +81,7 @@ pub enum Wait {
 
 /// The change that is being prepared, if any.
 pub struct Preparation {
-    /// The error is why the latest part could not be built.
+    /// An error here says why the last build job failed.
     parts: Result<Parts>,
     wait: Option<Wait>,
 }
@@ -98,7 +98,7 @@ pub struct Present<'a> {
     pub live: Option<&'a mut Live>,
     pub placer: &'a mut Placer,
     pub attachments: &'a Attachments,
-    /// Whether slots or banks will come free after a grace period.
+    /// Whether waiting for a grace period could free slots or banks.
     pub has_retired: bool,
 }
 
@@ -127,7 +127,8 @@ impl Preparation {
         !matches!(&self.parts, Ok(Parts { sets: None, rules: None, binding: None, callees, .. }) if callees.is_empty())
     }
 
-    /// Gives up the parts. Programs that were never used have still taken slots, and may have made pins.
+    /// Gives up the parts, and returns what has to be cleaned up: even unused programs hold slots,
+    /// and may have made pins.
     pub fn abandon(&mut self) -> Option<Retired> {
         let parts = self.has_parts().then(|| replace(&mut self.parts, Ok(Parts::default())))?;
         let Parts { sets, rules, binding, .. } = parts.unwrap_or_default();
@@ -136,7 +137,7 @@ impl Preparation {
     }
 }
 
-/// One attempt to make a plan from the parts that there are.
+/// One attempt to make a plan from the parts that have been built so far.
 struct Attempt<'a, 'p> {
     goal: &'a Goal<'a>,
     present: Present<'p>,
@@ -201,7 +202,8 @@ impl Attempt<'_, '_> {
         Poll::Pending
     }
 
-    /// Ready once the new table of sets, or else the one in force, has the goal's entries.
+    /// Returns `Ready` once the table of sets that the new policy will use has all of the goal's
+    /// entries.
     fn prepare_sets(&mut self) -> Poll<()> {
         let Goal { sets, renews_sets, .. } = *self.goal;
         let is_current = match (&mut self.parts.sets, &mut self.present.live) {
@@ -209,7 +211,8 @@ impl Attempt<'_, '_> {
                 catch_up(table, sets, usize::MAX, Pace::Patient)
             }
             (Some(table), _) => catch_up(table, sets, QUICK_EDITS, Pace::Quick),
-            // With no edits allowed, packets see no difference, even if the change then fails.
+            // Keep the table in force only if it needs no edit. Packets must see no difference if
+            // the change then fails.
             (None, Some(live)) => !renews_sets && catch_up(&mut live.sets, sets, 0, Pace::Quick),
             (None, None) => false,
         };
@@ -247,7 +250,8 @@ impl Attempt<'_, '_> {
         }
         let matches = policy.rules.iter().flat_map(|rule| &rule.matches);
         let values = policy.rules.len() + matches.map(Match::size).sum::<usize>();
-        // A member of a pool or a forward is costly, since it is scored for every bucket.
+        // A member of a pool or a forward counts as 64 values, because the compiler scores it for
+        // every hash bucket.
         let members = placement.pools.values().map(Vec::len).sum::<usize>()
             + placement.forwards.values().map(Vec::len).sum::<usize>();
         let is_quick = values + table.classes.masks.len() + members * 64 <= QUICK_VALUES;
@@ -271,8 +275,9 @@ impl Attempt<'_, '_> {
             && interfaces.iter().all(|(name, &(_, uses))| binding.stages(name, uses).is_some())
     }
 
-    /// The programs in force, if they can run the new policy too. A link's selector and its program
-    /// cannot change in one step, so every link must be able to keep the program that it has.
+    /// Returns the programs in force, if they can run the new policy too. A link's selector and its
+    /// program cannot be changed in one atomic step, so this requires that every link keeps the
+    /// program that it has.
     fn reusable_binding(&self, compiled: &Compiled, wiring: &Wiring) -> Option<Arc<Binding>> {
         let binding = &self.present.live.as_ref()?.binding;
         let (links, host) = (self.present.attachments.links(), self.goal.host);
@@ -289,15 +294,17 @@ impl Attempt<'_, '_> {
         };
         let is_reusable = self.can_serve(binding, compiled, wiring)
             && binding.tables.broadcasts.are_whole()
-            // An interface that leaves loses its pinned AF_XDP map, and would get another on its return.
+            // A removed interface loses its pinned AF_XDP map. If it came back, these programs
+            // would use the old one.
             && binding.socket_owners().all(|name| interfaces.contains_key(name))
             && interfaces.iter().all(keeps_its_programs);
         is_reusable.then(|| binding.clone())
     }
 }
 
-/// Edits a table until it equals `sets`. Returns false if that takes more than `max_edits`. New classes
-/// get no rows in any bank, so unless `max_edits` is zero, no packet may be reading the table.
+/// Edits a table until it equals `sets`. Returns false if that takes more than `max_edits`. The
+/// banks are not told of new combinations of sets, so pass the table in force only with a
+/// `max_edits` of zero.
 fn catch_up(table: &mut SetMap, sets: &Sets, max_edits: usize, pace: Pace) -> bool {
     let edits = table.edits_towards(sets, max_edits);
     edits.is_some_and(|edits| table.edit(sets, &edits, pace, |_| Ok(())).is_ok())

@@ -1,4 +1,5 @@
-//! A thread for the waiting and the freeing that a change leaves behind, so that no ban waits too.
+//! A background thread that waits for grace periods and frees large values, so that the engine
+//! never has to.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
@@ -9,7 +10,8 @@ use xdpd_policy::error::{Context, Result};
 
 use crate::maps::grace::Grace;
 
-/// Stands for the packets that were in flight when it was taken.
+/// Identifies a grace period. It has passed once every packet that was in a program when it was
+/// taken has left.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub struct Ticket(u64);
 
@@ -39,7 +41,6 @@ impl Reclaimer {
         Ticket(self.issued)
     }
 
-    /// Whether all those packets have left the programs.
     pub fn has_passed(&self, ticket: Ticket) -> bool {
         ticket <= Ticket(self.passed.load(Ordering::Acquire))
     }

@@ -17,7 +17,7 @@ pub struct Retired {
     pub leases: Vec<Lease>,
     pub binding: Option<Arc<Binding>>,
     pub slots: ReleasedSlots,
-    /// Whether the shared maps and the pins may have entries that are no longer needed.
+    /// Whether the change may have left map entries or pins that are no longer needed.
     pub is_rewired: bool,
     /// Values that take long to free.
     pub bulk: Vec<Box<dyn Send>>,
@@ -43,7 +43,7 @@ impl Retirement {
         self.waiting.is_empty()
     }
 
-    /// Whether packets in flight may still need redirect targets that the policy has dropped.
+    /// Whether packets in flight may still need redirect targets that the new policy lacks.
     pub fn holds_old_wiring(&self) -> bool {
         self.waiting.iter().any(|(_, retired)| retired.is_rewired)
     }
@@ -53,7 +53,7 @@ impl Retirement {
         std::mem::take(&mut self.is_untidy)
     }
 
-    /// Frees what has waited for a grace period. Returns false if there was nothing.
+    /// Frees whatever has waited out its grace period. Returns false if there was nothing.
     pub fn reap(&mut self, placer: &mut Placer, dispatch: &Arc<Dispatch>) -> bool {
         let mut has_reaped = false;
         while let Some((_, retired)) =
@@ -61,7 +61,8 @@ impl Retirement {
         {
             let Retired { leases, slots, binding, mut bulk, .. } = retired;
             placer.give_back(slots);
-            // The program slots are let go on this thread, so that the sweep below finds them.
+            // Drop the leases on this thread, so that the sweep below sees their slots as
+            // abandoned.
             drop(leases);
             bulk.extend(binding.map(|binding| Box::new(binding.tables.clone()) as _));
             if !bulk.is_empty() {

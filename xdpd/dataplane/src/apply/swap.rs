@@ -16,7 +16,8 @@ use crate::observe::Observer;
 use crate::resources::flows::Flows;
 use crate::resources::steering::SteeredPool;
 
-/// Works out the flags in the links' selectors.
+/// Sets the flags in the links' selectors, which say whether to check bans, to capture and to
+/// sample.
 #[derive(Clone, Copy)]
 pub struct Selectors<'a> {
     pub kernel: &'a Kernel,
@@ -31,7 +32,7 @@ impl Selectors<'_> {
         Selector(selector.0 | flags)
     }
 
-    /// Points every link at the policy in force, with the flags as they should be now.
+    /// Rewrites every link's selector with the bank in force and the current flags.
     pub fn refresh(self, live: &Live, attachments: &Attachments) {
         let rules = &live.binding.tables.rules;
         for (name, &(offset, _)) in &live.interfaces {
@@ -70,7 +71,8 @@ impl Swap<'_> {
         let slots = &placement.device_slots;
         let pools = SteeredPool::all_of(goal.policy, &placement);
         let is_rewired = self.live.as_ref().is_none_or(|live| {
-            // An interface that was refused has lost its entry for the tracepoints.
+            // An interface that could not be attached was removed from the tracepoints' map, so it
+            // must be added again.
             self.attachments.unattached().keys().any(|name| wiring.ingress.contains_key(name))
                 || (&live.wiring, &live.placement.device_slots) != (&wiring, slots)
                 || !live.interfaces.keys().eq(interfaces.keys())
@@ -105,7 +107,8 @@ impl Swap<'_> {
         let old_policy = self.live.as_ref().map(|live| &*live.policy);
         let switched = self.attachments.switch(target, add_targets, old_policy);
         if switched.has_added_tc_program && !wiring.watched_egress.is_empty() {
-            // Connections may have begun after the table was filled, but before the egress program ran.
+            // Read conntrack again: connections may have begun after the table was filled but
+            // before the egress program ran.
             let flows = Flows::open(&kernel.pins);
             let take_over = move || flows.iter().for_each(Flows::take_over_connections);
             self.retirement.reclaimer.run(take_over);

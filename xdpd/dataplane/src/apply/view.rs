@@ -1,4 +1,4 @@
-//! What readers need to know of the dataplane, which they cannot ask while it is busy.
+//! A snapshot of the dataplane for other threads, which read it without waiting for the engine.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -38,21 +38,22 @@ pub struct View {
     /// Whether this daemon found counters of another layout, and so started from zero.
     pub replaced_ledger: bool,
     pub problems: Vec<String>,
-    /// The other programs that cannot be called, with the cause.
+    /// The programs of `program:NAME` that cannot be called, each with the cause.
     pub absent_programs: BTreeMap<Name, String>,
-    /// Why `route` cannot see the IPsec policies, and so leaves everything to the kernel.
+    /// Why `route` cannot read the kernel's IPsec policies. It then passes every packet to the
+    /// kernel.
     pub blind_routes: Option<String>,
     /// Whether a policy has `route`, and so needs [`follow_route_summary`](crate::follow_route_summary).
     pub has_routes: bool,
     /// Present while a policy has SYN cookies.
     pub return_paths: Option<Arc<ReturnPaths>>,
-    /// By CPU, its queue's counts when the policy was last replaced.
+    /// Each CPU's queue counters at the moment when the policy was last replaced.
     pub queues_before: Arc<BTreeMap<u32, Bulks>>,
     pub(crate) kernel: Arc<Kernel>,
 }
 
 impl View {
-    /// Leaves the devices' slots and the tracepoints empty.
+    /// The caller fills in `devices`, `tracepoints` and `replaced_ledger`.
     pub(crate) fn of(
         kernel: &Arc<Kernel>,
         observer: &Arc<Observer>,
@@ -88,7 +89,7 @@ impl View {
         }
     }
 
-    /// Fills the token buckets that these sources have under one of a rule's limits, given by position.
+    /// Refills these sources' token buckets. `limit` is an index into the rule's limits.
     pub fn refill(&self, rule: &Rule, limit: usize, sources: &[Prefix]) -> Result<()> {
         let identity = xdpd_compile::limit_record(rule, limit).identity;
         buckets::refill(&self.kernel.pins, self.kernel.secret, identity, sources)
@@ -98,7 +99,7 @@ impl View {
         self.kernel.pin_of_program(name)
     }
 
-    /// The tracepoint programs that follow the queues' depths, while there are any.
+    /// The tracepoint programs that track queue depths, if they are attached.
     pub fn queue_programs(&self) -> impl Iterator<Item = (&'static str, OwnedFd)> {
         queues::PROGRAMS.into_iter().filter_map(|(name, _)| {
             let pin = pins::with_suffix(&self.kernel.pins.queues().join(name), "program");
@@ -106,7 +107,7 @@ impl View {
         })
     }
 
-    /// They are there once a policy logs, bans or replies.
+    /// The cell is empty until a policy first logs, bans or replies.
     pub fn reports(&self) -> Arc<OnceLock<Reports>> {
         self.kernel.reports.clone()
     }
@@ -115,7 +116,7 @@ impl View {
         self.kernel.sampler.clone()
     }
 
-    /// Why cookies cannot tell a listener's window scale.
+    /// Why SYN cookies cannot read a listener's window scale, if they cannot.
     pub fn blind_cookies(&self) -> Option<&str> {
         self.kernel.listener.get()?.as_ref().err().map(|cause| &*cause.message)
     }
@@ -125,9 +126,9 @@ impl View {
 pub struct Attached {
     pub generic: bool,
     pub program_id: u32,
-    /// The kernel's statistics for it include the programs that it calls.
+    /// The entry program. The kernel's run time for it includes the programs that it tail-calls.
     pub entry: Arc<OwnedFd>,
-    /// Absent while the policy is the one that an earlier daemon loaded.
+    /// `None` while the link still runs an earlier daemon's programs.
     pub programs: Option<ProgramFacts>,
     pub fallback: Option<Fallback>,
 }
@@ -135,9 +136,9 @@ pub struct Attached {
 #[derive(Clone, Copy)]
 pub struct ProgramFacts {
     pub is_compiled: bool,
-    /// Of the program for plain TCP and UDP.
+    /// The size of `xdpd_plain`, the program for plain TCP and UDP.
     pub instructions: u32,
-    /// The most that any of the programs took.
+    /// The largest number of instructions that the verifier processed for any of the programs.
     pub verified_instructions: u32,
 }
 

@@ -21,7 +21,7 @@ pub struct Attachments {
     egress: Hooks,
     /// The program slots of an earlier daemon. Packets use them until the first switch.
     inherited: Vec<Lease>,
-    /// Why an interface of the policy has no link.
+    /// The policy's interfaces that have no link, each with the cause.
     unattached: BTreeMap<DeviceName, String>,
     /// Features that could not be set up, with the cause.
     problems: Vec<String>,
@@ -32,10 +32,10 @@ pub struct Attachments {
 /// What a switch has done, whether or not it succeeded.
 pub struct Switched {
     pub result: Result<()>,
-    /// The program slots that it has taken out of use.
+    /// The program slots that the switch has taken out of use.
     pub released: Vec<Lease>,
     pub has_added_tc_program: bool,
-    /// Whether any device has got or lost a program.
+    /// Whether any device has gained or lost a program.
     pub has_changed_devices: bool,
 }
 
@@ -83,7 +83,7 @@ impl Attachments {
         std::mem::take(&mut self.touched)
     }
 
-    /// Whether a link has lost its device, or a driver may have forgotten its program.
+    /// Whether a link has lost its device, or a driver may have dropped its program in a reset.
     pub fn are_outdated(&self, host: &Host) -> bool {
         self.links.iter().any(|(name, link)| {
             let device = host.device(name);
@@ -96,7 +96,7 @@ impl Attachments {
             | self.egress.is_missing_on_any(&wiring.watched_egress)
     }
 
-    /// Points every link at the new policy. If one cannot follow, all go back to `old_policy`.
+    /// Points every link at the new policy. If that fails for one, all go back to `old_policy`.
     /// `add_targets` runs before any packet sees the new policy.
     pub fn switch(
         &mut self,

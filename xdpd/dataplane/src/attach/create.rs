@@ -1,4 +1,5 @@
-//! The part of a switch that gives a driver a program, in the best mode that is safe for it.
+//! The part of a switch that attaches to new devices: in native mode where that is safe, and
+//! otherwise in generic mode.
 
 use xdpd_policy::error::{Context, Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Mode};
@@ -11,7 +12,8 @@ use crate::maps::pins;
 use xdpd_host::{Device, Fallback, preemption};
 
 impl Switch<'_> {
-    /// `freed` are our own programs that were detached after the devices were looked at.
+    /// Attaches to each named device that has no link. `freed` lists xdpd's own programs that have
+    /// just been detached, and that the host snapshot therefore still shows.
     pub(super) fn create_links<'n>(
         &mut self,
         names: impl Iterator<Item = &'n DeviceName>,
@@ -35,7 +37,8 @@ impl Switch<'_> {
                     device.and_then(|device| self.attach(name, device, it.mode()))
                 }
                 (None, Ok(device)) => self.attach(name, device, Mode::Native),
-                // Someone else's program lets the driver transmit just as well.
+                // This device needs a program only so that its driver can transmit. Someone else's
+                // does that too.
                 (None, Err(_)) => continue,
             };
             match attached {
@@ -76,7 +79,8 @@ impl Switch<'_> {
             kernel.pins.open_map_at(&kernel.pins.sockets_of(name), xdpd_abi::maps::SOCKETS)?;
         }
         let lease = kernel.dispatch.lease_link()?;
-        // Whatever comes of it, its slot is looked at again after a grace period.
+        // List the slot for cleanup in case attaching fails. On success the link holds the lease,
+        // and the slot stays.
         self.progress.released.push(lease.clone());
         self.progress.touched.insert(device.index);
         let role = aim(kernel, self.target.rules, &lease, &Role::PassThrough, to)
@@ -108,9 +112,9 @@ impl Switch<'_> {
         Ok(link)
     }
 
-    /// Gives a driver that may have forgotten its program a copy. The kernel would not hand it the
-    /// same one again. If it still has the old one, each packet sees one or the other. False if it
-    /// refuses.
+    /// Some drivers drop their program in a reset while the kernel still lists it. This attaches a
+    /// fresh copy, since the kernel would not pass the same program to the driver again. The update
+    /// is atomic. Returns false if the driver refuses.
     pub(super) fn remind_driver(&mut self, name: &DeviceName) -> Result<bool> {
         let (Kernel { dispatch, loader, .. }, host) = (self.target.kernel, self.target.goal.host);
         let Some((link, device)) = self.links.get_mut(name).zip(host.device(name)) else {

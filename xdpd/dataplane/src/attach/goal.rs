@@ -11,10 +11,12 @@ pub struct Goal<'a> {
     pub sets: &'a Sets,
     pub host: &'a Host,
     pub last_runs: &'a LastRuns,
-    /// Failing to attach one of these is an error. For any other it is a problem to report.
+    /// Failing to attach to one of these fails the change. For other interfaces it only shows as a
+    /// problem in the status.
     pub required: &'a BTreeSet<DeviceName>,
-    /// Whether someone asked for it, and so would rather have an error than a feature missing.
+    /// Whether a user asked for the change. If so, a feature that cannot be set up fails it;
+    /// otherwise it is only reported.
     pub is_requested: bool,
-    /// Whether the sets get a new table, even though the present one has their entries.
+    /// Whether to build a new table of sets even though the one in force has the right entries.
     pub renews_sets: bool,
 }

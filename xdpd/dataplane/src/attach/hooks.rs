@@ -1,7 +1,8 @@
-//! Keeps a TC program on the interfaces that need it, beside whatever others are there.
+//! Keeps a TC program on the interfaces that need it, without disturbing other TC programs.
 //!
-//! Each has a pin named by its device index: a link where the kernel has tcx (from 6.6), and
-//! otherwise the program, as a record that a filter was added over netlink.
+//! Each attachment has a pin that is named by the device index. Where the kernel has tcx (from
+//! 6.6), the pin is the link. On older kernels it is the program, and only records that a filter
+//! was added over netlink.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -17,7 +18,8 @@ use crate::maps::pins::{self, PinDir};
 use crate::sys::bpf::{self, DeviceLink};
 use xdpd_host::{Device, Host, Prober, filters};
 
-/// A priority has filters of one kind and protocol, so the first few may be someone else's.
+/// The filter priorities to try. All filters at one priority must have the same kind and protocol,
+/// so some may be taken.
 const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=16;
 
 enum Hook {
@@ -27,13 +29,14 @@ enum Hook {
 
 pub struct Hooks {
     site: Site,
-    /// By device index, where this daemon's own program is. An earlier one's is replaced.
+    /// This daemon's attachments, by device index. An earlier daemon's are not listed, so that they
+    /// get replaced.
     hooks: BTreeMap<u32, Hook>,
-    /// With the program loaded, for as long as an interface needs it.
+    /// The object with the program loaded. It is kept while any interface needs the program.
     object: Option<Ebpf>,
 }
 
-/// Which program goes where.
+/// Which TC program to attach, in which direction, and where to pin it.
 struct Site {
     dir: PathBuf,
     program: &'static str,
@@ -43,12 +46,12 @@ struct Site {
 }
 
 impl Hooks {
-    /// Turns metadata into the skb mark.
+    /// The ingress program that turns XDP metadata into the skb mark.
     pub fn for_marks(pins: &PinDir) -> Self {
         Self::new(pins.marks(), "xdpd_mark", TcAttachType::Ingress, "sets marks")
     }
 
-    /// Notes the flows and the SYN-ACKs that leave.
+    /// The egress program that records outgoing flows and SYN-ACKs.
     pub fn for_state(pins: &PinDir) -> Self {
         Self::new(
             pins.egress(),
@@ -68,7 +71,8 @@ impl Hooks {
         Self { site, hooks: BTreeMap::new(), object: None }
     }
 
-    /// Someone may have detached a link, or deleted a qdisc. A query that fails proves nothing.
+    /// Whether one of the devices lacks the program, as after someone has detached a link or
+    /// deleted a qdisc. If the query for a filter fails, the filter is assumed to be there.
     pub fn is_missing_on_any(&mut self, devices: &BTreeSet<u32>) -> bool {
         self.hooks.retain(|&device, hook| match hook {
             Hook::Link(link) => link.device_index().is_ok_and(|index| index == device),
@@ -77,8 +81,8 @@ impl Hooks {
         devices.iter().any(|device| !self.hooks.contains_key(device))
     }
 
-    /// `is_new` says that the device may not be the one that had this index before. False if this
-    /// daemon had the program there already.
+    /// Attaches the program, and returns false if it was there already. `is_new` forces that, for a
+    /// device that may have reused the index of a deleted one.
     pub fn add(
         &mut self,
         device: &Device,
@@ -110,7 +114,8 @@ impl Hooks {
                 continue;
             }
             if let Some(device) = host.by_index(index) {
-                // With tcx there is no such filter.
+                // This fails harmlessly with tcx, where there is no filter and removing the pin
+                // detaches the program.
                 let _ =
                     tc::qdisc_detach_program(&device.name, self.site.direction, self.site.program);
             }
@@ -121,7 +126,7 @@ impl Hooks {
 }
 
 impl Site {
-    /// Takes the place of a program that is there in one step, so that no packet misses it.
+    /// Attaches the program. An earlier one is replaced atomically, so that no packet is missed.
     fn attach(
         &mut self,
         program: &mut SchedClassifier,
@@ -129,7 +134,8 @@ impl Site {
         doing: &str,
     ) -> Result<Hook> {
         let (name, pin) = (&device.name, self.dir.join(device.index.to_string()));
-        // The kernel refuses this for a pin that is no link, and for a link without its device.
+        // Try to update a pinned tcx link. That fails if the pin is not a link, or if its device is
+        // gone.
         if let Ok(link) = bpf::open_pin(&pin).map(DeviceLink)
             && link.replace(program.fd().context(doing)?).is_ok()
             && link.device_index().is_ok_and(|index| index == device.index)
@@ -176,7 +182,8 @@ impl Site {
                  {name} ingress && tc qdisc add dev {name} clsact`, and add its filters again"
             );
         }
-        // This fails if there is a qdisc already, which is as good. Any other cause shows later.
+        // This fails if the qdisc exists already, which is fine. Any other error shows when the
+        // filter is added.
         let _ = tc::qdisc_add_clsact(&device.name);
         Ok(())
     }

@@ -22,32 +22,33 @@ pub struct Link {
     pub generic: bool,
     pub entry: Entry,
     pub role: Role,
-    /// The counters that the tracepoints have been told to use for it.
+    /// The counter slot that the tracepoint programs have been told to use for this link.
     pub counter_slot: Option<u32>,
-    /// Why it is in generic mode, where the device does not show that.
+    /// Why the link is in generic mode, if the device's settings do not explain that.
     pub fallback: Option<Fallback>,
-    /// [`Host::resets`] when the driver was given the program, if this daemon did that.
+    /// The device's count of [`Host::resets`] when this daemon attached the program. `None` for an
+    /// adopted link.
     pub resets: Option<u32>,
 }
 
-/// What a link's program goes on to.
+/// What a link's entry program calls.
 #[derive(Clone)]
 pub enum Role {
-    /// Whatever an earlier daemon left there.
+    /// The programs that an earlier daemon left.
     Inherited,
-    /// Nothing: it only lets a driver transmit.
+    /// Nothing. The link exists only because the driver needs a program in order to transmit.
     PassThrough,
     Filter(Arc<Stages>),
 }
 
-/// A link with its pin, whatever program it has.
+/// A link with the path of its pin.
 struct PinnedLink {
     link: DeviceLink,
     pin: PathBuf,
 }
 
 impl PinnedLink {
-    /// Those in `dir`, whether or not their devices are still there.
+    /// Opens every link in `dir`, whether or not its device still exists.
     fn open_all(dir: &Path) -> Result<BTreeMap<DeviceName, Self>> {
         let mut links = BTreeMap::new();
         for pin in pins::list(dir)? {
@@ -65,7 +66,8 @@ impl PinnedLink {
     }
 }
 
-/// Refuses links without `entry-N`, before anything is pinned beside them.
+/// Refuses to start if there are pinned links but no `entry-N` folder of this layout. Call it
+/// before pinning anything.
 pub fn check_layout(pins: &PinDir) -> Result<()> {
     match PinnedLink::open_all(&pins.links())?.keys().next() {
         Some(name) if !pins.entry().exists() => Err(cannot_take_over(pins, name)),
@@ -109,7 +111,8 @@ pub fn pinned_devices(pins: &PinDir) -> Result<BTreeSet<u32>> {
     present.collect::<io::Result<_>>().context("cannot read a pinned link")
 }
 
-/// Detaches everything and removes the pins, of any version. Returns the interfaces that had a link.
+/// Detaches everything and removes the pins, whichever version made them. Returns the interfaces
+/// that had a link.
 pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     let pins = PinDir::open(dir)?;
     let links = PinnedLink::open_all(&pins.links())?;
@@ -121,7 +124,8 @@ pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     Ok(links.into_keys().collect())
 }
 
-/// Keeps the link of a device that the policy now calls by another name. A new one would leave a gap.
+/// Renames the link of a device that the policy now calls by another name. Attaching anew would
+/// leave it unfiltered for a moment.
 pub fn follow_names(
     links: &mut BTreeMap<DeviceName, Link>,
     policy: &Policy,
@@ -162,7 +166,8 @@ impl Link {
         self.pinned.link.device_index()
     }
 
-    /// False once the device of its name is gone, renamed, moved away or made anew.
+    /// Whether the device runs this link's program. It does not if it was deleted, renamed, moved
+    /// to another namespace or recreated.
     pub fn holds(&self, device: Option<&Device>) -> bool {
         device.is_some_and(|device| device.program == Some(self.entry.id))
     }
@@ -179,7 +184,8 @@ impl Link {
         matches!(self.role, Role::PassThrough)
     }
 
-    /// No change of policy does this: some drivers drop the link whenever its program is replaced.
+    /// Replaces the entry program. A policy change never does this, because some drivers then reset
+    /// the NIC.
     pub fn replace(&mut self, entry: Entry) -> io::Result<()> {
         self.pinned.link.replace(&*entry.fd)?;
         self.entry = entry;
@@ -191,7 +197,7 @@ impl Link {
     }
 }
 
-/// Whether generic mode could do better after this error in native mode.
+/// Whether this error in native mode came from the driver, so that generic mode could still work.
 pub fn is_up_to_the_driver(cause: &io::Error) -> bool {
     !matches!(errno(cause), Errno::EBUSY | Errno::EEXIST | Errno::ENODEV | Errno::EPERM)
 }

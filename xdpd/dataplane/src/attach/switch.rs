@@ -1,4 +1,4 @@
-//! Points every link at its new policy, and back again if one cannot follow.
+//! Points every link at its new policy, and back at the old one if that fails for any link.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -20,7 +20,7 @@ use crate::load::stages::Stages;
 use crate::resources::banks::RuleMap;
 use crate::resources::lease::Lease;
 
-/// Where an interface's packets are to go.
+/// The programs, the bank and the counters that an interface's packets should use.
 pub struct Destination {
     pub stages: Arc<Stages>,
     pub selector: Selector,
@@ -34,7 +34,7 @@ pub struct Target<'a> {
     pub wiring: &'a Wiring,
     pub kernel: &'a Kernel,
     pub rules: &'a RuleMap,
-    /// Gives `None` for a device that is no interface of the policy.
+    /// Returns `None` for a device that is not one of the policy's interfaces.
     pub destination: &'a dyn Fn(&DeviceName) -> Result<Option<Destination>>,
 }
 
@@ -52,11 +52,11 @@ pub struct Progress {
     redirected: Vec<(DeviceName, Role)>,
     pub unattached: BTreeMap<DeviceName, String>,
     pub problems: Vec<String>,
-    /// The indexes of the devices that have got or lost a program.
+    /// The indexes of the devices that have gained or lost a program.
     pub touched: BTreeSet<u32>,
-    /// The numbers of the links that are gone.
+    /// The leases of the links that were removed or may have failed, whose slots need cleaning up.
     pub released: Vec<Lease>,
-    /// Whether a device has got a TC program.
+    /// Whether a TC program was attached to any device.
     pub is_hooked: bool,
 }
 
@@ -69,7 +69,8 @@ impl Switch<'_> {
         for (name, link) in self.links.iter() {
             let is_there = link.holds(host.device(name));
             match policy.interfaces.get(name) {
-                // A link whose device was renamed protects nothing under its name, and may be in the way.
+                // The link's device is gone or renamed. Remove the link, which could block a new
+                // one.
                 _ if !is_there => stale.push(name.clone()),
                 Some(it) if link.is_pass_through() && it.mode() == Mode::Generic => {
                     stale.push(name.clone())
@@ -85,18 +86,21 @@ impl Switch<'_> {
         let freed = self.remove_all(&stale)?;
         let names = self.target.wiring.pass_throughs.iter().chain(policy.interfaces.keys());
         self.create_links(names, &freed)?;
-        // A generic filter makes way for a pass-through only now that no attach can refuse the change.
+        // Replace generic links with native pass-through links only now, when no required attach
+        // can fail the change.
         let freed = self.remove_all(&to_replace)?;
         self.create_links(to_replace.iter(), &freed)?;
         for (name, destination) in kept {
             self.redirect(&name, destination)?;
-            // The driver now refuses the program, which it has dropped already.
+            // If the driver has dropped its program and refuses a copy, attach from scratch,
+            // perhaps in generic mode.
             if !self.remind_driver(&name)? {
                 let freed = self.remove_all(std::slice::from_ref(&name))?;
                 self.create_links([&name].into_iter(), &freed)?;
             }
         }
-        // Detaching cannot be undone without a gap, so it comes last and fails nothing.
+        // Detaching cannot be undone without unfiltered packets, so it comes last, and an error in
+        // it is only logged.
         let is_wanted = |name: &DeviceName| {
             policy.interfaces.contains_key(name) || self.target.wiring.pass_throughs.contains(name)
         };
@@ -128,7 +132,7 @@ impl Switch<'_> {
         link.remove()
     }
 
-    /// Returns the ids of their programs.
+    /// Removes these links, and returns the ids of their programs.
     fn remove_all(&mut self, names: &[DeviceName]) -> Result<Vec<u32>> {
         let links = names.iter().filter_map(|name| self.links.remove(name)).collect_vec();
         let ids = links.iter().map(|link| link.entry.id).collect();
@@ -138,7 +142,8 @@ impl Switch<'_> {
     fn add_tc_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
         let Wiring { marking, watched_egress, stateful, .. } = self.target.wiring;
         let marks = (&mut *self.marks, marking, marking, Kernel::mark_object as fn(&_) -> _);
-        // Cookies can do without it, since the kernel then answers the SYNs.
+        // Only `state` requires the egress program. Without it, cookies leave the SYNs to the
+        // kernel.
         let egress = (&mut *self.egress, watched_egress, stateful, Kernel::egress_object as _);
         for (hooks, wanted, required, load) in [marks, egress] {
             for device in wanted.iter().filter_map(|&index| self.target.goal.host.by_index(index)) {
@@ -157,7 +162,8 @@ impl Switch<'_> {
         Ok(())
     }
 
-    /// `old` is the policy that stays in force. The caller puts the selectors back.
+    /// Reverses a failed switch. `old` is the policy that stays in force. The caller restores the
+    /// selectors.
     pub fn undo(&mut self, old: Option<&Policy>) {
         for (name, role) in std::mem::take(&mut self.progress.redirected) {
             let Some(link) = self.links.get_mut(&name) else { continue };
@@ -184,8 +190,9 @@ impl Switch<'_> {
     }
 }
 
-/// Sends a link's packets to a destination, or with none past the policy. Of the two steps only one
-/// shows: other programs read another map's selectors.
+/// Sends a link's packets to a destination, or straight to the kernel if there is none. Packets see
+/// only one of the two writes: if the programs change too, the old programs read the selectors of
+/// another map.
 pub(super) fn aim(
     kernel: &Kernel,
     rules: &RuleMap,
@@ -203,7 +210,7 @@ pub(super) fn aim(
     Ok(Role::Filter(stages))
 }
 
-/// Tells the tracepoints whose program this is.
+/// Tells the tracepoint programs which counter slot an entry program's events belong to.
 pub(super) fn register(
     kernel: &Kernel,
     entry: &Entry,

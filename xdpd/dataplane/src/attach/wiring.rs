@@ -1,4 +1,5 @@
-//! Where a policy's names lead on this host, and the redirect maps that follow from that.
+//! Resolves a policy's device and CPU names on this host, and fills the redirect maps from the
+//! result.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -13,29 +14,32 @@ use xdpd_host::topology::{Topology, best_cpus};
 use xdpd_host::{Device, Host};
 use xdpd_policy::{Action, DeviceName, ForwardBalance, Name, Policy, PoolCpus};
 
-/// All that the datapath depends on outside the policy. While it is equal, nothing needs doing.
+/// Everything about the host that the datapath depends on. A host event needs a swap only if it
+/// changes this.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wiring {
-    /// The indexes on which each present interface's packets arrive.
+    /// For each interface that exists, the device indexes on which its packets arrive: its own, and
+    /// a bond's members.
     pub ingress: BTreeMap<DeviceName, Vec<u32>>,
-    /// The index of each present device that a forward or a route may lead to.
+    /// The index of each existing device that a forward or a route may send to.
     pub egress: BTreeMap<DeviceName, u32>,
     pub pools: BTreeMap<Name, Vec<u32>>,
     pub forwards: BTreeMap<Name, Vec<DeviceName>>,
     /// The device indexes of each forward that broadcasts, in the policy's order.
     pub broadcasts: Vec<Vec<u32>>,
-    /// The indexes that routes may lead to, and the device of each interface that routes.
+    /// The indexes of the devices that `route` may send to.
     pub routes: BTreeSet<u32>,
     pub routers: BTreeMap<DeviceName, Router>,
-    /// Egress devices that need a program to transmit, and have none of the policy's.
+    /// Devices that are sent to, whose driver needs an XDP program to transmit, and that are not
+    /// interfaces of the policy.
     pub pass_throughs: BTreeSet<DeviceName>,
     /// The indexes of the interfaces that set marks.
     pub marking: BTreeSet<u32>,
-    /// Those of the interfaces that need the egress program, for `state` or for SYN cookies.
+    /// The indexes of the interfaces that need the egress program, for `state` or for SYN cookies.
     pub watched_egress: BTreeSet<u32>,
-    /// Those among them that need it for `state`, and would drop real traffic without it.
+    /// The indexes of those that need it for `state`, and would drop real traffic without it.
     pub stateful: BTreeSet<u32>,
-    /// By CPU.
+    /// The size of each CPU's cpumap queue.
     pub queue_sizes: BTreeMap<u32, u32>,
     /// Each interface with each device that it may forward to.
     pub pairs: BTreeSet<(DeviceName, DeviceName)>,
@@ -107,7 +111,8 @@ impl Wiring {
             wiring
                 .egress
                 .extend(present.iter().map(|&(name, device)| (name.clone(), device.index)));
-            // When all are down they all stay, so that the kernel's error names the cause.
+            // Leave out the devices that are down. If all are down, keep them all, so that the
+            // kernel's error names the cause.
             let any_running = present.iter().any(|(_, device)| device.is_running);
             let usable = present.iter().filter(|(_, device)| device.is_running || !any_running);
             if forward.balance() == ForwardBalance::Broadcast {
@@ -118,7 +123,7 @@ impl Wiring {
         wiring
     }
 
-    /// Its share of a placement, which is all but the slots.
+    /// The part of a placement that depends on the host. The caller adds the slots.
     pub fn placement(&self) -> Placement {
         let (pools, forwards, routers) =
             (self.pools.clone(), self.forwards.clone(), self.routers.clone());
@@ -136,7 +141,8 @@ impl Wiring {
         roles
     }
 
-    /// Adds what this wiring needs to the maps, and takes away nothing that another one needs.
+    /// Adds what this wiring needs to the maps. It removes nothing, since the old policy may still
+    /// be running.
     pub fn add_to(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> io::Result<()> {
         for (index, role) in self.roles(slots) {
             let old = ledger.roles.get(index)?.unwrap_or_default();
@@ -152,7 +158,8 @@ impl Wiring {
                 ledger.transmits.set(pair, &[])?;
             }
         }
-        // Writing a cpumap entry starts a new thread even if nothing differs, which can reorder.
+        // Write a cpumap entry only if it differs. Each write starts a new kernel thread, which can
+        // reorder packets.
         for (&cpu, &size) in &self.queue_sizes {
             if ledger.cpus.get(cpu)?.is_none_or(|[present, _]| present != size) {
                 ledger.cpus.set(cpu, &[[size, 0]])?;
@@ -163,8 +170,8 @@ impl Wiring {
             .try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))
     }
 
-    /// Takes away what only another wiring needed. `attached` leaves out the interfaces on which
-    /// some other program may be running.
+    /// Removes the entries that this wiring does not need. An interface for which `attached` is
+    /// false loses its entry too, since someone else's program may be running there.
     pub fn remove_others(
         &self,
         ledger: &Ledger,
@@ -190,18 +197,21 @@ impl Wiring {
         unused.try_for_each(|slot| ledger.devices.remove(slot))
     }
 
-    /// The kernel drops a devmap entry with its device, even if one of the same index follows.
+    /// Whether a devmap entry is missing. The kernel removes an entry when its device is deleted,
+    /// and does not restore it for a new device with the same index.
     pub fn lost_a_device(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> bool {
         self.egress.keys().any(|name| matches!(ledger.devices.get(slots[name]), Ok(None)))
     }
 }
 
 fn router(host: &Host, device: &Device) -> Router {
-    // What a port of a bridge or a bond receives is that device's to route.
+    // A port of a bridge or a bond does not route: its packets belong to that device. A VRF's
+    // member does.
     let routes = device.controller.is_none_or(|it| host.by_index(it).is_some_and(|it| it.is_vrf));
-    // A lookup overlooks `disable_ipv6`, which takes the addresses away.
+    // `bpf_fib_lookup` ignores `disable_ipv6`. That setting removes the IPv6 addresses, so look for
+    // those.
     let has_ipv6 = device.addresses.iter().any(|(own, _)| own.address().is_ipv6());
-    // On a device without an address, the loose mode is strict too.
+    // On a device without an address, the kernel applies a loose `rp_filter` as a strict one.
     let has_ipv4 = device.addresses.iter().any(|(own, _)| own.address().is_ipv4());
     let flags = [
         (Interface::ROUTES_IPV4, routes),

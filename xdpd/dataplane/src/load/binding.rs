@@ -1,5 +1,5 @@
-//! A policy's loaded programs, with the maps that they are bound to. Loading them is slow, so it runs
-//! on another thread than the engine's.
+//! A policy's loaded programs, and the maps that they use. Loading is slow, so it runs outside the
+//! engine's thread.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,13 +16,14 @@ use super::stages::{Stages, Variant, sample_stage};
 use super::tables::{CounterMaps, Tables};
 use crate::sys::bpf::Map;
 
-/// It serves every policy with the same features, until a table has to be made anew.
+/// Later policies reuse these programs if they need the same features and fit into the same maps.
 pub struct Binding {
     pub tables: Arc<Tables>,
     pub counters: CounterMaps,
-    /// If a pool needs their depths. Without them, it works as any other does.
+    /// The map of queue depths, if a pool has `reserve` or `spill`. After an error, such a pool
+    /// runs without them.
     pub queues: Option<Result<Map<Queue>>>,
-    /// A refusal counts only once an interface needs that variant.
+    /// A load error is stored here, and is reported only when an interface needs that variant.
     pub programs: HashMap<Variant, Result<Arc<Stages>>>,
 }
 
@@ -49,7 +50,7 @@ impl Binding {
         Ok(Self { tables: Arc::new(tables), counters, queues, programs })
     }
 
-    /// The interfaces whose AF_XDP maps its programs are bound to.
+    /// The interfaces whose AF_XDP maps these programs use.
     pub fn socket_owners(&self) -> impl Iterator<Item = &DeviceName> {
         self.programs.keys().filter_map(|variant| variant.sockets.as_ref())
     }

@@ -16,13 +16,14 @@ use crate::sys::empty_program;
 
 const FRAGS_SECTION: &str = "SEC(\"xdp.frags\") in C or #[xdp(frags)] in Aya";
 
-/// xdpd's own comes first, since older kernels do not compare attach types and so accept any of them.
+/// `Xdp` is tried first, because older kernels do not compare attach types and would accept any of
+/// them.
 #[derive(Clone, Copy)]
 enum AttachType {
     Xdp = BPF_XDP as isize,
     Cpumap = BPF_XDP_CPUMAP as isize,
     Devmap = BPF_XDP_DEVMAP as isize,
-    /// The loader has not given one.
+    /// Whoever loaded the program gave no attach type.
     Unset = 0,
 }
 
@@ -40,7 +41,7 @@ impl AttachType {
     }
 }
 
-/// What is wrong with a program that does not fit into xdpd's program array, and what to change.
+/// Says why a program does not fit into xdpd's program array, and what to change.
 pub fn explain_mismatch(program: &OwnedFd) -> String {
     let lacks_frags =
         format!("it has to take multi-buffer frames, as xdpd does; build it with {FRAGS_SECTION}");
@@ -61,7 +62,8 @@ fn find_kind(program: &OwnedFd) -> io::Result<Option<(AttachType, bool)>> {
     let kind = BPF_MAP_TYPE_PROG_ARRAY as u32;
     let shape = MapShape { kind, value_size: 4, entries: 1, flags: 0 };
     let array = Map::<u32>::new(create_map("xdpd_probe", shape, None)?)?;
-    // The array keeps the kind of its first program.
+    // A program array accepts only programs of the same kind as the first one that was stored in
+    // it.
     array.set(0, &[program.as_raw_fd() as u32])?;
     for (attach_type, has_frags) in iproduct!(AttachType::ALL, [true, false]) {
         let probe = empty_program::load(attach_type as u32, has_frags)?;

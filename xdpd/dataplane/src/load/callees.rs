@@ -1,7 +1,7 @@
-//! The other programs that `program:NAME` hands packets to.
+//! The other people's programs that `program:NAME` hands packets to.
 //!
-//! Each lies in a slot of the program array before any bank names that slot, and for as long as one
-//! does. So a packet that is counted as handed over is handed over.
+//! A program is stored in the program array before any rule refers to its slot, and stays there as
+//! long as one does. So the tail call cannot fail for a packet that was counted as handed over.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,7 +18,7 @@ use super::kernel::Kernel;
 use crate::resources::lease::Lease;
 use crate::sys::bpf;
 
-/// What is at a name's pin.
+/// What was found at a program's pin.
 #[derive(Clone, PartialEq)]
 enum Pinned {
     Nothing,
@@ -29,7 +29,8 @@ enum Pinned {
 #[derive(Clone)]
 struct Callee {
     pinned: Pinned,
-    /// Or why its packets pass.
+    /// Its slot in the program array, or why it cannot be called. In that case its packets go to
+    /// the kernel.
     slot: Result<Lease, String>,
 }
 
@@ -37,7 +38,8 @@ struct Callee {
 pub struct Callees(BTreeMap<Name, Callee>);
 
 impl Callees {
-    /// Keeps the slot of each program that is in one of `known`.
+    /// Opens each program that the policy names. One that is unchanged in either of `known` keeps
+    /// its slot.
     pub fn of(policy: &Policy, kernel: &Kernel, known: [Option<&Self>; 2]) -> Result<Self> {
         let mut all = BTreeMap::new();
         for name in policy.programs() {
@@ -55,7 +57,8 @@ impl Callees {
         Ok(Self(all))
     }
 
-    /// Refuses a program that is there and cannot be used, unless the policy named it before.
+    /// Refuses a newly named program that is pinned but unusable. One that is not pinned yet is no
+    /// error.
     pub fn check_new(&self, before: Option<&Self>) -> Result<()> {
         for (name, callee) in &self.0 {
             let is_new = before.is_none_or(|before| !before.0.contains_key(name));
@@ -89,7 +92,7 @@ impl Callees {
     }
 }
 
-/// For a config that is only being tried.
+/// Whether a usable program is pinned under this name. It takes no slot, so test runs can ask too.
 pub fn is_pinned(kernel: &Kernel, name: &Name) -> bool {
     look_at(&kernel.pin_of_program(name)).1.is_some()
 }
@@ -110,7 +113,7 @@ fn look_at(pin: &Path) -> (Pinned, Option<OwnedFd>) {
     (Pinned::Unusable(cause), None)
 }
 
-/// The program's id, or what is wrong with the object.
+/// Returns the program's id, or why xdpd cannot call this object.
 fn fitness(object: &OwnedFd) -> io::Result<Result<u32, &'static str>> {
     if fs::read_link(format!("/proc/self/fd/{}", object.as_raw_fd()))? != *"anon_inode:bpf-prog" {
         return Ok(Err("is a map or a link; pin the program itself"));

@@ -1,4 +1,5 @@
-//! The fixed program on each link, and the array through which it calls the policy's programs.
+//! The entry program that stays on each link, and the program array through which it calls the
+//! policy.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,10 +22,11 @@ use crate::sys::bpf::{self, Map};
 use crate::sys::mapped::MappedArray;
 
 const ENTRY_PIN: &str = "link-";
-/// Ends the pin's name of the program that a link had before its latest replacement.
+/// The suffix under which a link's old entry program stays pinned when it is replaced.
 const PREVIOUS: &str = "-previous";
 
-/// A link's program. Its lease is the link's number, and so its slot in the array.
+/// A link's entry program. `lease` holds the link's number, which is also the slot that this
+/// program calls.
 #[derive(Clone)]
 pub struct Entry {
     pub fd: Arc<OwnedFd>,
@@ -32,7 +34,7 @@ pub struct Entry {
     pub lease: Lease,
 }
 
-/// A program that tail calls lead to, and its slot in the array.
+/// A program that is reached by a tail call, and its slot in the program array.
 pub struct Stage {
     pub program: Program,
     pub slot: Lease,
@@ -40,15 +42,16 @@ pub struct Stage {
 
 pub struct Dispatch {
     dir: PathBuf,
-    /// The kernel empties it once it is neither open nor pinned.
+    /// The program array. The kernel empties it once it is neither open nor pinned.
     programs: Map<u32>,
-    /// Mapped, for the sampler's pace.
+    /// The per-CPU packet contexts. They are memory-mapped, so that the daemon can write the
+    /// sampling rates.
     pub contexts: Arc<MappedArray<AtomicU32>>,
     cpu_mask: u32,
     leases: Leases,
 }
 
-/// What an earlier daemon left. Packets go through it until the first swap.
+/// The programs that an earlier daemon left running. Packets go through them until the first swap.
 pub struct Inherited {
     /// By program id.
     pub entries: HashMap<u32, Entry>,
@@ -72,7 +75,7 @@ impl Dispatch {
     }
 
     fn inherit(&self, pins: &[PathBuf]) -> io::Result<Inherited> {
-        // Nobody reads the ring of a capture that was running.
+        // Stop any capture that the earlier daemon had running, since nobody reads its ring now.
         self.clear(OBSERVER_SLOT)?;
         let (mut entries, mut links) = (HashMap::new(), HashMap::new());
         for pin in pins {
@@ -100,7 +103,7 @@ impl Dispatch {
         bindings.bind(PROGRAMS, &self.programs);
     }
 
-    /// What every program on a packet's way needs.
+    /// The settings that every XDP program needs to find its packet context.
     pub fn settings(&self) -> Settings {
         let (map, cpu_mask) = (self.contexts.as_fd().as_raw_fd() as u32, self.cpu_mask);
         Settings { contexts: ContextSettings { map, cpu_mask }, ..Settings::default() }
@@ -115,7 +118,8 @@ impl Dispatch {
         lease.ok_or_else(|| error!(Exhausted, "every program slot is in use"))
     }
 
-    /// It is pinned, so that a later daemon knows the link's number, and can read its cost.
+    /// Loads and pins a link's entry program. The pin tells a later daemon the link's number, and
+    /// lets it read the program's run time.
     pub fn load_entry(&self, loader: &Loader, lease: &Lease, generic: bool) -> Result<Entry> {
         let link = lease.number();
         let entry = EntrySettings { link, arrival: Arrival::new(link, generic).0 };
@@ -130,8 +134,8 @@ impl Dispatch {
         Ok(Entry { fd: Arc::new(fd), id: program.id, lease: lease.clone() })
     }
 
-    /// A copy of a native link's program. The present one stays pinned too, so that the next daemon
-    /// can adopt the link even if this one is killed before it has made the swap.
+    /// Loads a fresh copy of a native link's entry program. The old one stays pinned too, so that
+    /// the next daemon can adopt the link even if this one is killed before the link is updated.
     pub fn load_replacement(&self, loader: &Loader, present: &Entry) -> Result<Entry> {
         let previous = self.previous_pin(&present.lease);
         pins::remove(&previous)?;
@@ -152,22 +156,23 @@ impl Dispatch {
         pins::remove(&self.entry_pin(lease))
     }
 
-    /// Its id.
+    /// The id of the program in a slot.
     pub fn program_at(&self, slot: u32) -> io::Result<Option<u32>> {
         self.programs.get(slot)
     }
 
-    /// Each packet finds the old program or the new.
+    /// Stores a program in a slot, atomically.
     pub fn point(&self, slot: u32, program: impl AsFd) -> io::Result<()> {
         self.programs.set(slot, &[program.as_fd().as_raw_fd() as u32])
     }
 
-    /// The kernel may wait for a grace period in this.
+    /// Empties a slot. This may block for an RCU grace period.
     pub fn clear(&self, slot: u32) -> io::Result<()> {
         self.programs.remove(slot)
     }
 
-    /// Takes the slots that nobody holds any more, and returns the slow work of emptying them.
+    /// Finds the slots that nobody holds any more. Returns a job that empties and frees them, since
+    /// that is slow.
     pub fn sweep(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
         let (this, abandoned) = (self.clone(), self.leases.take_abandoned());
         abandoned.iter().for_each(|lease| drop(self.unpin_entry(lease)));

@@ -10,7 +10,8 @@ use crate::maps::bindings::Bindings;
 use crate::resources::flows::Flows;
 use crate::sys::bpf;
 
-/// For a policy that is to be in force. `sockets` names the interface whose AF_XDP map it gets.
+/// Binds the maps of a real policy. `sockets` names the interface whose AF_XDP map it needs, if
+/// any.
 pub fn bind_for_policy(
     kernel: &Kernel,
     uses: &Uses,
@@ -36,7 +37,8 @@ pub fn bind_for_policy(
     Ok(())
 }
 
-/// For `explain`, which looks at the real flows and sockets, but must count and report nothing.
+/// Binds the maps for `explain`, which reads the real flows and sockets but must count and report
+/// nothing.
 pub fn bind_for_test_run(
     kernel: &Kernel,
     interface: &DeviceName,

@@ -20,20 +20,22 @@ use crate::resources::reports::Reports;
 use crate::resources::sampler::Sampler;
 use crate::routes::return_paths::ReturnPaths;
 
-/// All that is needed to load programs. Any thread may use it.
+/// Everything that is needed to load programs. Any thread may use it.
 pub struct Kernel {
     pub pins: PinDir,
     pub loader: Loader,
     pub ledger: Arc<Ledger>,
     pub dispatch: Arc<Dispatch>,
     pub sampler: Arc<Sampler>,
-    /// The sampler's program without the table of flows, and with it.
+    /// The loaded sampler program: at index 0 the variant without the flow table, and at 1 the one
+    /// with it.
     pub sample_stages: Mutex<[Weak<Stage>; 2]>,
-    /// The key of the programs' hashes.
+    /// The random key of the programs' hash functions.
     pub secret: [u64; 3],
-    /// Looked up when a policy first routes.
+    /// Offsets in the kernel's structures. They are looked up when a policy first has `route`.
     pub ipsec: OnceLock<Result<IpsecSettings>>,
-    /// Looked up when a policy first has cookies or `state`.
+    /// Offsets in the kernel's sockets. They are looked up when a policy first has cookies or
+    /// `state`.
     pub listener: OnceLock<Result<ListenerSettings>>,
     /// Made when a policy first logs, bans or replies.
     pub reports: Arc<OnceLock<Reports>>,
@@ -80,7 +82,7 @@ impl Kernel {
         crate::resources::get_or_create(&self.return_paths, || ReturnPaths::create().map(Arc::new))
     }
 
-    /// Loads the TC program that notes the flows and the SYN-ACKs which leave.
+    /// Loads the TC program that records outgoing flows and SYN-ACKs.
     pub fn egress_object(&self) -> Result<Ebpf> {
         let mut maps = Bindings::default();
         Flows::open(&self.pins)?.bind(&mut maps);
@@ -89,7 +91,8 @@ impl Kernel {
         let settings =
             Settings { tables: constants.settings(Default::default()), ..Settings::default() };
         let mut object = self.loader.object(&settings, &maps)?;
-        // The instructions name the map of constants by its descriptor, so load while that is open.
+        // The instructions refer to `constants` by its descriptor, so the program must be loaded
+        // while that is open.
         load_classifier(&mut object, "xdpd_egress").map(|()| object)
     }
 

@@ -29,9 +29,9 @@ impl AsFd for Program {
     }
 }
 
-/// Any thread may use it.
+/// Shared between threads.
 pub struct Loader {
-    /// Kept, because making one reads all the kernel's BTF.
+    /// Reused for every load, because creating one reads all of the kernel's BTF.
     aya: Mutex<EbpfLoader<'static>>,
     pins: PinDir,
     sites: Sites,
@@ -44,11 +44,13 @@ impl Loader {
         Ok(Self { aya: Mutex::new(aya), pins: pins.clone(), sites: Sites::read()? })
     }
 
-    /// Returns the specialised programs with their maps. The verifier has not seen them yet.
+    /// Patches the settings into the object and binds its maps. No program is loaded into the
+    /// kernel yet.
     pub fn object(&self, settings: &Settings, bindings: &Bindings) -> Result<Ebpf> {
         let object = self.sites.patch(settings, |spec| bindings.is_unbound(spec));
         let mut aya = self.aya.lock().unwrap_or_else(PoisonError::into_inner);
-        // Aya takes an existing map only from a pin, and makes a placeholder where the pin is missing.
+        // Aya can be given an existing map only as a pin, so each one is pinned in `staging/` for a
+        // moment. For a path with no pin, Aya creates a new map, which serves as the placeholder.
         let staging = self.pins.staging();
         pins::remove(&staging)?;
         pins::make_dir(&staging)?;
@@ -67,13 +69,13 @@ impl Loader {
         };
         let object = (maps::ALL.iter().try_for_each(&mut stage))
             .and_then(|()| aya.load(&object).context("cannot prepare the eBPF object"));
-        // What is left behind does no harm, and the next load removes it.
+        // If this fails, the leftover pins do no harm, and the next load removes them.
         let _ = pins::remove(&staging);
         object
     }
 }
 
-/// Takes one of an object's XDP programs through the verifier.
+/// Loads one of an object's XDP programs into the kernel, which runs the verifier on it.
 pub fn load_xdp(object: &mut Ebpf, name: &str) -> Result<Program> {
     let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks {name}"))?;
     let program: &mut Xdp = program.try_into().context(format_args!("{name} is no XDP program"))?;
@@ -98,7 +100,8 @@ pub fn load_classifier(object: &mut Ebpf, name: &str) -> Result<()> {
     classifier(object, name)?.load().map_err(refusal)
 }
 
-/// Names the kernel and keeps only the verifier's last lines, which hold the cause.
+/// Turns a load error into a message with the kernel's version and the verifier's last lines, which
+/// hold the cause.
 pub fn refusal(error: ProgramError) -> Error {
     let ProgramError::LoadError { io_error, verifier_log } = &error else {
         return error!(Failed, "{}", with_sources(&error));

@@ -29,7 +29,7 @@ impl Layouts {
     }
 }
 
-/// Fills in the offsets.
+/// Fills in the offsets that the tracepoint programs need.
 pub fn of_kernel(settings: &mut TraceSettings) -> Result<()> {
     let kernel = Layouts::read()?;
     settings.device_index = kernel.offset("net_device", &["ifindex"])?;
@@ -75,7 +75,8 @@ fn check_readable() -> Result<()> {
     }
 }
 
-/// In bits. Looks through typedefs, and into members that have no name.
+/// Returns the offset of a nested member in bits. Looks through typedefs, and into anonymous
+/// structs and unions.
 fn offset_in(btf: &Btf, outer: Type, path: &[&str]) -> Option<u32> {
     let Some((wanted, rest)) = path.split_first() else { return Some(0) };
     match outer {

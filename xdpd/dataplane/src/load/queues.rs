@@ -1,4 +1,4 @@
-//! The depths of the CPUs' queues, which are kept only while a pool has a reserve or spills.
+//! Tracks the depths of the cpumap queues. That is done only while a pool has `reserve` or `spill`.
 
 use xdpd_abi::maps::QUEUES;
 use xdpd_abi::queues::Queue;
@@ -13,7 +13,8 @@ use crate::sys::bpf::Map;
 pub const PROGRAMS: [(&str, &str); 2] =
     [("xdpd_dequeue", "xdp_cpumap_kthread"), ("xdpd_overflow", "xdp_cpumap_enqueue")];
 
-/// Adopts or makes the map, and has the tracepoints follow the queues from now on.
+/// Opens or creates the map of depths, and attaches the tracepoint programs that keep it up to
+/// date.
 pub fn watch(kernel: &Kernel) -> Result<Map<Queue>> {
     let dir = kernel.pins.queues();
     let map = kernel.pins.open_map(QUEUES)?;

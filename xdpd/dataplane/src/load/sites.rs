@@ -1,7 +1,8 @@
 //! Patches the embedded object before it is loaded.
 //!
-//! The settings go into the instructions that the object lists for them. An unbound map's address is
-//! replaced with a plain number, so the verifier refuses any program that can reach a use of that map.
+//! The object lists its patch sites: instructions whose constant is one word of [`Settings`]. Also,
+//! the address of each unbound map is replaced with a plain number, so that the verifier refuses
+//! any program that can reach a use of that map.
 
 use aya_obj::generated::BPF_PSEUDO_MAP_VALUE;
 use object::elf::Rel64;
@@ -19,7 +20,7 @@ const AND_CONSTANT: u8 = 0x57;
 /// `BPF_LD | BPF_DW | BPF_IMM`
 const LOAD_WIDE: u8 = 0x18;
 
-/// This plus a map's row number stands for the address of an unbound map.
+/// The address of an unbound map is replaced with this number plus the map's row in the table.
 const UNBOUND: u32 = 0x0BAD_0000;
 
 /// An instruction that loads a map's address. The numbers are byte offsets in the object.
@@ -30,7 +31,8 @@ struct MapUse {
 }
 
 pub struct Sites {
-    /// The offset of each instruction, and the number of the word of the settings that belongs there.
+    /// For each patch site, the instruction's offset in the object and the index of its word in
+    /// [`Settings`].
     settings: Vec<(usize, usize)>,
     map_uses: Vec<MapUse>,
 }
@@ -52,21 +54,23 @@ impl Sites {
             let code = &mut object[offset..];
             code[4..8].copy_from_slice(&words[word].to_le_bytes());
             if code[0] == LOAD_WIDE {
-                // The kernel turns a map's descriptor into the address of its only value.
+                // The word is a map's descriptor. This flag has the kernel replace it with the
+                // address of the map's value.
                 code[1] |= (BPF_PSEUDO_MAP_VALUE as u8) << 4;
             }
         }
         for site in self.map_uses.iter().filter(|site| is_unbound(&maps::ALL[site.row])) {
             let number = UNBOUND + site.row as u32;
             object[site.instruction + 4..][..4].copy_from_slice(&number.to_le_bytes());
-            // A relocation starts with the offset that it applies to. Aya skips one that is in no function.
+            // Disable the relocation: set its first field, the offset, outside every function, so
+            // that Aya skips it.
             object[site.relocation..][..8].fill(u8::MAX);
         }
         object
     }
 }
 
-/// The name of the unbound map for which the verifier has refused a program, if that was the cause.
+/// If the verifier refused a program for using an unbound map, returns that map's name.
 pub fn unbound_map_in(verifier_log: &str) -> Option<&'static str> {
     let has_got_a_number = verifier_log.contains("expected=map_ptr");
     let mention = |row: usize| verifier_log.rfind(&format!("= {:#x}", UNBOUND + row as u32));

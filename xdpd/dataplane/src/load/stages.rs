@@ -21,11 +21,12 @@ use crate::resources::flows::Flows;
 use crate::resources::lease::Lease;
 use crate::sys::bpf::Map;
 
-/// Interfaces of one variant share their programs.
+/// What a set of programs is specialised for. Interfaces with an equal variant share their
+/// programs.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub uses: Uses,
-    /// AF_XDP sockets are in a map for each interface.
+    /// Each interface has its own AF_XDP map, so programs that use one cannot be shared.
     pub sockets: Option<DeviceName>,
 }
 
@@ -38,7 +39,7 @@ impl Variant {
 
 pub struct Stages {
     pub plain: Program,
-    /// The programs that `plain` hands packets on to.
+    /// The programs that `plain` reaches by tail calls.
     later: Vec<Stage>,
     _sample: Arc<Stage>,
 }
@@ -89,15 +90,15 @@ impl Stages {
         Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, later, _sample: sample })
     }
 
-    /// The most that any of them took.
+    /// The largest number of instructions that the verifier processed for any of these programs.
     pub fn verified_instructions(&self) -> u32 {
         let later = self.later.iter().map(|stage| stage.program.verified_instructions);
         later.fold(self.plain.verified_instructions, u32::max)
     }
 }
 
-/// The sampler's program is loaded with every policy, so that starting to sample only sets a flag.
-/// Policies share it for as long as they agree on whether there are flows.
+/// Returns the sampler's program. It is loaded with every policy, so that starting to sample only
+/// sets a flag. It has two variants, with and without the flow table, and policies share them.
 pub fn sample_stage(kernel: &Kernel, has_flows: bool) -> Result<Arc<Stage>> {
     let mut stages = kernel.sample_stages.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(stage) = stages[usize::from(has_flows)].upgrade() {

@@ -1,4 +1,4 @@
-//! The maps that belong to one set of loaded programs: the compiled policy, and where they count.
+//! The maps that belong to one set of loaded programs: the compiled policy, and the counters.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub struct Tables {
 }
 
 impl Tables {
-    /// The banks are still empty.
+    /// Creates maps that are large enough for `rules`, but does not copy the rules in.
     pub fn create(
         kernel: &Kernel,
         rules: &CompiledRules,
@@ -37,7 +37,8 @@ impl Tables {
         Ok(Self { rules: RuleMap::for_rules(rules, kernel.secret)?, sets, broadcasts })
     }
 
-    /// For rules that never change. Also returns their bank.
+    /// Creates the maps and copies the rules in, for a test run or a capture. Also returns the
+    /// rules' bank.
     pub fn filled(
         kernel: &Kernel,
         rules: &CompiledRules,
@@ -70,7 +71,7 @@ impl Tables {
     }
 }
 
-/// Where a binding's programs count.
+/// The counter maps that one set of loaded programs writes to.
 pub struct CounterMaps {
     outcomes: Arc<Map<Outcomes>>,
     rule_traffic: Arc<Map<Traffic>>,
@@ -78,7 +79,7 @@ pub struct CounterMaps {
 }
 
 impl CounterMaps {
-    /// The slots that a placement needs for its devices, and for its rules.
+    /// How many counter slots a placement needs for its devices, and how many for its rules.
     fn needs(placement: &Placement) -> [u32; 2] {
         [placement.device_slots.values().max(), placement.rule_slots.iter().max()]
             .map(|last| last.map_or(0, |last| last + 1))

@@ -1,4 +1,4 @@
-//! Attaches and pins the tracepoint programs. One that fails costs its metrics and nothing more.
+//! Attaches and pins the tracepoint programs. If one fails, only its metrics are missing.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -24,10 +24,11 @@ const TRACEPOINTS: [&str; 6] = [
     "xdp_redirect_err",
 ];
 
-/// Each tracepoint, and why it is not counted if it is not.
+/// Each tracepoint's name, with the error if it could not be attached.
 pub type Tracepoints = BTreeMap<&'static str, Option<String>>;
 
-/// Those that are pinned already go on as they are, so that no event is lost or counted twice.
+/// Attaches those that are not pinned yet. The others keep running, so no event is lost or counted
+/// twice.
 pub fn attach(kernel: &Kernel) -> Tracepoints {
     let pin = |name: &str| kernel.pins.ledger().join(name);
     let mut all: Tracepoints = TRACEPOINTS.map(|name| (name, None)).into();
@@ -66,7 +67,8 @@ pub fn attach_one(
     let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks it"))?;
     let program: &mut BtfTracePoint = program.try_into().context("it is of another type")?;
     program.load(tracepoint, btf).map_err(refusal)?;
-    // Only so that `profile` can read its cost without the privilege to look programs up by id.
+    // Pin the program too, so that `profile` can read its run time. Opening it by id would need
+    // `CAP_SYS_ADMIN`.
     let own_pin = pins::with_suffix(&pin, "program");
     pins::remove(&own_pin)?;
     program.pin(own_pin).context("cannot pin the program")?;

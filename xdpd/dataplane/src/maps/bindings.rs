@@ -1,4 +1,4 @@
-//! Collects the maps that one load of the programs gets.
+//! Says which kernel map each of the programs' map names refers to, for one load.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,12 +8,12 @@ use xdpd_abi::maps::{Home, Spec};
 
 pub enum Bound {
     Map(io::Result<OwnedFd>),
-    /// An empty map of one entry, which only this load has.
+    /// An empty map of one entry, which no other load shares.
     Placeholder,
 }
 
-/// The ledger's maps and the scratch maps need no entry here. Any other map that has none is unbound,
-/// and the loader refuses a program that uses it.
+/// The loader finds the ledger's maps and creates the scratch maps by itself. Any other map without
+/// an entry here is unbound, and a program that uses it is refused.
 #[derive(Default)]
 pub struct Bindings(BTreeMap<&'static str, Bound>);
 
@@ -22,7 +22,7 @@ impl Bindings {
         self.0.insert(spec.name, Bound::Map(map.as_fd().try_clone_to_owned()));
     }
 
-    /// For a program that is meant to find nothing in a map, or to leave no trace in it.
+    /// Binds an empty throwaway map, so that lookups find nothing and writes reach nobody.
     pub fn use_placeholder<V>(&mut self, spec: Spec<V>) {
         self.0.insert(spec.name, Bound::Placeholder);
     }

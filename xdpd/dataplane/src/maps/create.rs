@@ -1,4 +1,4 @@
-//! Turns a row of the table of maps into a map in the kernel.
+//! Creates or opens the kernel map that a row of [`xdpd_abi::maps`] describes.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -41,7 +41,7 @@ impl PinDir {
         self.open_map_at(&self.path_of(&spec), spec)
     }
 
-    /// Like [`Self::open_map`], for a row that has several maps under different names.
+    /// Like [`Self::open_map`], for a row that is pinned several times, such as once per interface.
     pub fn open_map_at<V: Pod>(&self, path: &Path, spec: Spec<V>) -> Result<Map<V>> {
         Map::new(self.open_at(path, spec)?).context(format_args!("cannot use {}", path.display()))
     }
@@ -53,12 +53,13 @@ impl PinDir {
         array.context(format_args!("cannot map {}", path.display()))
     }
 
-    /// Refuses a pinned map that does not have the row's shape.
+    /// Opens or creates the map at `path`. Refuses an existing one whose type or size differs from
+    /// the row's.
     pub fn open_at<V>(&self, path: &Path, spec: Spec<V>) -> Result<OwnedFd> {
         let entries = if spec.entries == ONE_PER_CPU { cpu_count()? } else { spec.entries };
         let shape = MapShape { entries, ..shape(&spec) };
         pins::make_dir(path.parent().unwrap_or(path))?;
-        // The kernel allows few characters in the name of a map.
+        // The kernel allows only letters, digits, `_` and `.` in a map's name.
         let label = pins::file_name(path).replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         let create = || {
             let fd = bpf::create_map(&format!("xdpd_{label}"), shape, None)?;

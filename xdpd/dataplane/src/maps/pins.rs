@@ -1,9 +1,13 @@
-//! The folder on bpffs that keeps the datapath alive without the daemon.
+//! The folder on bpffs whose pins keep the programs running while the daemon is down.
 //!
-//! `links/` has a link for each interface, `ledger-N/` the counters, redirect maps and tracepoint
-//! links of layout N, `entry-N/` the links' programs and the array that they call, `xsk/` the AF_XDP
-//! socket maps, `flows-N/` the table behind `state`, `marks/` and `egress/` the TC programs, and
-//! `staging/` the tables while programs are being loaded. `programs/` is for others to pin their programs in.
+//! | Folder | Holds |
+//! |---|---|
+//! | `links/` | Each interface's XDP link |
+//! | `entry-N/` | The links' entry programs, and the program array that they call into |
+//! | `ledger-N/` | The counters, the redirect maps and the tracepoint links |
+//! | `flows-N/`, `xsk/` | The flow table behind `state`; the AF_XDP socket maps |
+//! | `marks/`, `egress/` | The TC programs |
+//! | `staging/`, `programs/` | Maps, only while programs are loaded; other people's programs |
 
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
@@ -28,7 +32,7 @@ const LEDGER_PREFIX: &str = "ledger-";
 const ENTRY_PREFIX: &str = "entry-";
 const FLOWS_PREFIX: &str = "flows-";
 
-/// No other daemon can use the folder while a clone of this lives.
+/// Holds a lock on the folder, so no other daemon can use it while any clone lives.
 #[derive(Clone)]
 pub struct PinDir {
     root: PathBuf,
@@ -73,7 +77,8 @@ impl PinDir {
         self.sockets().join(pin_name(interface))
     }
 
-    /// It is inside the ledger's folder, since its tracepoint programs are bound to that ledger's cpumap.
+    /// This is inside the ledger's folder, because the queues' tracepoint programs are tied to that
+    /// ledger's cpumap.
     pub fn queues(&self) -> PathBuf {
         self.ledger().join(format!("queues-{}", xdpd_abi::queues::LAYOUT))
     }
@@ -114,7 +119,7 @@ impl PinDir {
         folder.join(if version == 1 { file.to_owned() } else { format!("{file}-v{version}") })
     }
 
-    /// The pins that earlier versions of a map have left, with those that its counters grew into.
+    /// Lists the pins of a map's earlier versions, including grown counters such as `outcomes-256`.
     pub fn earlier_versions<V>(&self, spec: &Spec<V>) -> Result<Vec<PathBuf>> {
         let mut found = Vec::new();
         let Some(pin) = spec.pin() else { return Ok(found) };
@@ -130,7 +135,8 @@ impl PinDir {
         Ok(found)
     }
 
-    /// The earlier versions of all maps but the counters, whose counts are still read.
+    /// Lists the pins of earlier map versions that can be deleted. Old counters stay, because
+    /// totals include them.
     pub fn replaced_maps(&self) -> Result<Vec<PathBuf>> {
         let others = maps::ALL.iter().filter(|spec| spec.pin().is_some_and(|pin| !pin.is_counter));
         others.map(|spec| self.earlier_versions(spec)).flatten_ok().collect()
@@ -140,7 +146,7 @@ impl PinDir {
         Ok(self.other_layouts()?.iter().any(|path| file_name(path).starts_with(LEDGER_PREFIX)))
     }
 
-    /// The ledgers, entry programs and flows of other versions.
+    /// Lists the `ledger-N`, `entry-N` and `flows-N` folders whose N is not this build's.
     pub fn other_layouts(&self) -> Result<Vec<PathBuf>> {
         let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry(), self.flows()]);
         let has_layout = |name: &str| {
@@ -163,7 +169,8 @@ impl PinDir {
             self.staging(),
         ];
         self.other_layouts()?.iter().chain(&ours).try_for_each(|path| remove(path))?;
-        // These fail, rightly, for a mount point or a folder with someone else's pins.
+        // These fail for a mount point, or a folder that holds someone else's pins, which should
+        // indeed stay.
         let _ = fs::remove_dir(self.callees());
         let _ = fs::remove_dir(&self.root);
         Ok(())

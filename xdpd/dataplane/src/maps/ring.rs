@@ -13,7 +13,7 @@ pub fn reader(ring: &OwnedFd) -> Result<RingBuf<MapData>> {
     RingBuf::try_from(Map::RingBuf(data)).context(doing)
 }
 
-/// Until it has something, or the time is over.
+/// Blocks until the ring has a record or the timeout passes.
 pub fn wait(ring: impl AsFd, patience: Duration) {
     let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
     let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], patience);

@@ -1,4 +1,5 @@
-//! Loads the observer with the captures' filters, as one rule for each tap.
+//! Loads `xdpd_observe`, the program that copies packets. Each capture's filter is compiled as one
+//! rule.
 
 use std::sync::Arc;
 
@@ -19,11 +20,11 @@ use crate::resources::sets::{SetsHandle, build_sets};
 #[derive(Clone)]
 pub struct Filter {
     pub matches: Vec<Match>,
-    /// Those that the matches name.
+    /// The sets that the matches refer to.
     pub sets: Sets,
 }
 
-/// `filters` has a place for each tap. `bind_captures` adds the maps that the captures share.
+/// `filters` has one item for each tap. `bind_captures` adds the maps that the captures share.
 pub fn load_observer(
     kernel: &Kernel,
     filters: [Option<Filter>; TAPS],

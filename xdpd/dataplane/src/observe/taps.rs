@@ -1,4 +1,5 @@
-//! Hands the packets that the program copies out to the captures that asked for them.
+//! Hands the packets that `xdpd_observe` copies to the captures that asked for them. A tap is one
+//! capture's entry in the control map.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
@@ -35,18 +36,19 @@ struct Listener {
 
 pub struct Observer {
     kernel: Arc<Kernel>,
-    /// Held while the program is loaded or taken away, which the engine must not wait for.
+    /// Locked while the program is loaded or removed. That is slow, so the engine takes only the
+    /// other lock.
     ring: Mutex<Option<Arc<Ring>>>,
-    /// By position in the control map.
+    /// The running captures, by their position in the control map.
     listeners: Mutex<BTreeMap<usize, Listener>>,
     last_serial: AtomicU32,
 }
 
-/// It exists, and the observing program is loaded, only while something is being captured.
+/// The maps of `xdpd_observe`. They and the program exist only while a capture is running.
 struct Ring {
     control: MappedArray<AtomicU64>,
     records: OwnedFd,
-    /// Whether the program has any, if only that of a capture which has ended.
+    /// Whether the loaded program has any filter, even one from a capture that has ended.
     has_filters: AtomicBool,
 }
 
@@ -74,7 +76,8 @@ impl Observer {
         lock(&self.listeners).values().any(|it| [0, slot].contains(&it.tap.interface))
     }
 
-    /// Blocks. Packets come once the dataplane has refreshed its selectors.
+    /// Starts a capture, which may load a program and so is slow. Packets arrive after the next
+    /// `Dataplane::refresh_selectors`.
     pub fn open(self: &Arc<Self>, tap: Tap, filter: Option<Filter>) -> Result<OpenTap> {
         let mut running = lock(&self.ring);
         let position = (0..TAPS).find(|position| !lock(&self.listeners).contains_key(position));
@@ -93,7 +96,7 @@ impl Observer {
             (mpsc::sync_channel(BACKLOG), Arc::<AtomicU64>::default());
         let listener = Listener { tap, filter, packets: sender, overflowed: overflowed.clone() };
         lock(&self.listeners).insert(position, listener);
-        // The first word switches the tap on, so it goes last.
+        // Write the words in reverse order, because the first one turns the tap on.
         let words: [u64; TAP_WORDS] = bytemuck::cast(tap);
         let place = &ring.control[position * TAP_WORDS..][..TAP_WORDS];
         place.iter().zip(words).rev().for_each(|(word, value)| word.store(value, SeqCst));
@@ -130,12 +133,12 @@ impl OpenTap {
         &self.ring.control[self.position * TAP_WORDS + offset / 8]
     }
 
-    /// Packets that were chosen but lost, in the ring or on the way from it.
+    /// The packets that matched but were lost, because the ring or this capture's channel was full.
     pub fn skipped(&self) -> u64 {
         self.word(offset_of!(Tap, skipped)).load(SeqCst) + self.overflowed.load(SeqCst)
     }
 
-    /// Its rule's bit among the `continue` rules moves as those change.
+    /// Sets which `continue` rule the capture follows. The rule's bit changes when the rules do.
     pub fn set_continued(&self, bit: u64) {
         self.word(offset_of!(Tap, continued)).store(bit, SeqCst);
     }

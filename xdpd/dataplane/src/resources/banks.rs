@@ -1,4 +1,5 @@
-//! The map of compiled rules, whose banks let a policy be replaced without loading a program.
+//! The map of compiled rules. It has several banks: a new policy is written into a free one, and
+//! the links are then switched to it without loading a program.
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
@@ -16,9 +17,10 @@ use crate::maps::create;
 use crate::sys::mapped::MappedArray;
 
 const MIN_BANK_BYTES: usize = 128 << 10;
-/// A bank is free again only after a grace period, so more of them let edits follow each other faster.
+/// An old bank can be reused only after a grace period, so more banks allow changes in quicker
+/// succession.
 const MAX_BANKS: usize = 8;
-/// More than two banks are had only within this.
+/// Banks beyond the first two are added only while the map stays within this size.
 const ROOMY_BYTES: usize = 4 << 20;
 
 pub struct RuleMap {
@@ -29,7 +31,7 @@ pub struct RuleMap {
 }
 
 impl RuleMap {
-    /// With room for the rules to grow by half at least.
+    /// Each bank has room for the rules to grow by at least half.
     pub fn for_rules(rules: &CompiledRules, secret: [u64; 3]) -> Result<Self> {
         let bank_bytes = Self::bank_bytes_for(rules);
         let banks = (ROOMY_BYTES / bank_bytes).clamp(2, MAX_BANKS).min(MAX_BYTES / bank_bytes);
@@ -53,13 +55,14 @@ impl RuleMap {
         (rules.words.len() * 6).next_power_of_two().clamp(MIN_BANK_BYTES, MAX_BYTES)
     }
 
-    /// False also if the rules have become so few that the map is a waste.
+    /// Whether the rules fit into a bank, and are not so small that most of the map would be
+    /// wasted.
     pub fn suits(&self, rules: &CompiledRules) -> bool {
         rules.words.len() * 4 <= self.bank_bytes
             && self.bank_bytes <= 4 * Self::bank_bytes_for(rules)
     }
 
-    /// A bank that no packet reads.
+    /// Takes a bank that no packet is reading, if there is one.
     pub fn lease_bank(&self) -> Option<Lease> {
         self.leases.free_abandoned();
         self.leases.take(0..self.banks as u32)
@@ -70,12 +73,13 @@ impl RuleMap {
         &self.memory[start / 4..][..self.bank_bytes / 4]
     }
 
-    /// `interface` is the offset of its record in the bank.
+    /// `interface` is the offset of the interface's record in the bank.
     pub fn selector(&self, bank: &Lease, interface: u32) -> Selector {
         Selector(bank.number() * self.bank_bytes as u32 + interface)
     }
 
-    /// From here on, the link's packets see all that was written to that bank.
+    /// Switches a link to the selector's bank. Its packets see every write that was made to the
+    /// bank before.
     pub fn select(&self, link: &Lease, selector: Selector) {
         let word = offset_of!(Control, selectors) / 4 + link.number() as usize;
         self.memory[word].store(selector.0, Ordering::Release);

@@ -1,4 +1,5 @@
-//! The kernel broadcasts to a whole devmap, so each such forward has one of its own.
+//! The devmaps of the forwards that broadcast. The kernel broadcasts to a whole devmap, so each
+//! needs its own.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -13,7 +14,7 @@ use crate::sys::bpf::{Map, create_map};
 pub struct Broadcasts {
     members: Vec<Vec<u32>>,
     devmaps: Vec<Map<RedirectTarget>>,
-    /// Absent if no forward broadcasts.
+    /// The map that holds the devmaps. `None` if no forward broadcasts.
     pub outer: Option<Map<u32>>,
 }
 
@@ -42,7 +43,8 @@ impl Broadcasts {
         self.members == members
     }
 
-    /// The kernel drops an entry with its device, even if one of the same index follows.
+    /// Whether every entry is still there. The kernel removes an entry when its device is deleted,
+    /// and does not restore it for a new device with the same index.
     pub fn are_whole(&self) -> bool {
         self.devmaps.iter().zip(&self.members).all(|(devmap, devices)| {
             (0..devices.len() as u32).all(|key| matches!(devmap.get(key), Ok(Some(_))))

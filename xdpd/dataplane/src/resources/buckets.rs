@@ -16,7 +16,8 @@ use crate::sys::mapped::MappedArray;
 
 const LINE_WORDS: usize = size_of::<BucketLine>() / 8;
 
-/// Fills the buckets that these sources have under the limit with this identity.
+/// Refills the token buckets of these sources. `identity` is the hash that tells one rate limit
+/// from another.
 pub fn refill(pins: &PinDir, secret: [u64; 3], identity: u64, sources: &[Prefix]) -> Result<()> {
     let buckets: MappedArray<AtomicU64> = pins.open_mapped(BUCKETS)?;
     for &source in sources {

@@ -1,8 +1,9 @@
-//! Per-CPU counters that can grow, in slots and in fields, without losing a count.
+//! Per-CPU counters that can gain slots and fields without losing a count.
 //!
-//! A map cannot be resized, and copying one would miss the packets that arrive meanwhile. So a larger
-//! map is pinned beside the old ones, new programs count in that, and a reading adds them all up. The
-//! maps of an earlier version of the row are added up in the same way.
+//! A map cannot be resized, and copying one would miss the packets that arrive meanwhile. So a
+//! larger map is pinned beside the old ones, new programs count in the new map, and a read adds up
+//! all of them. The maps of an earlier release, which may have fewer fields, are added up in the
+//! same way.
 
 use std::io;
 use std::path::PathBuf;
@@ -23,8 +24,8 @@ pub struct Counters<V> {
     spec: Spec<V>,
     /// Ordered by size. The first is a per-CPU map.
     maps: RwLock<Vec<Arc<Map<V>>>>,
-    /// Their values may be shorter than `V`. The programs of the last release count in them until the
-    /// first swap.
+    /// The maps of earlier releases, whose values may be shorter than `V`. After an upgrade, the
+    /// old programs count in them until the first swap.
     earlier_versions: Vec<Arc<Map<V>>>,
 }
 
@@ -50,7 +51,8 @@ impl<V: Pod> Counters<V> {
         Ok(counters)
     }
 
-    /// For counters that never grow: the other slots are in a map that all CPUs share.
+    /// For counters that do not grow: the slots beyond the per-CPU map are in `shared`, one map for
+    /// all CPUs.
     pub fn with_shared_rest(self, shared: Spec<V>) -> Result<Self> {
         let shared = Arc::new(self.pins.open_map(shared)?);
         self.maps.write().unwrap_or_else(PoisonError::into_inner).push(shared);
@@ -72,8 +74,8 @@ impl<V: Pod> Counters<V> {
         maps[maps.len() - 1].clone()
     }
 
-    /// The map for a new program to count in. Making one is slow with many CPUs, so the lock is not
-    /// held meanwhile.
+    /// Returns a map with at least this many slots, for a new program to count in. Creating one is
+    /// slow on a host with many CPUs, so the lock is not held meanwhile.
     pub fn with_room_for(&self, slots: u32) -> Result<Arc<Map<V>>> {
         loop {
             let longest = self.longest();
@@ -89,7 +91,8 @@ impl<V: Pod> Counters<V> {
         }
     }
 
-    /// A slot's counts by CPU. The counts in a shared map go to the first CPU.
+    /// A slot's counts for each CPU. Counts from a map that all CPUs share are added to the first
+    /// CPU's.
     pub fn get_all(&self, slot: u32) -> io::Result<Vec<V>> {
         let mut totals = Vec::new();
         for map in self.with_slot(slot) {

@@ -28,7 +28,8 @@ pub struct Flows {
 }
 
 impl Flows {
-    /// Adopts the table, or makes one with the connections that the kernel is forwarding.
+    /// Opens the pinned table. A new one gets a random hash key, and the connections that conntrack
+    /// is forwarding.
     pub fn open(pins: &PinDir) -> Result<Self> {
         let flows = Self { table: pins.open_mapped(FLOWS)?, sequences: pins.open_map(SEQUENCES)? };
         if flows.secret() == [0; 2] {
@@ -47,7 +48,8 @@ impl Flows {
         bindings.bind(SEQUENCES, &self.sequences);
     }
 
-    /// For a program that only reads the flows. If the policy in force keeps none, it finds none.
+    /// Binds the flow table for a program that only reads it. If there is no table, the program
+    /// gets an empty one.
     pub fn bind_for_reading(pins: &PinDir, bindings: &mut Bindings) {
         bindings.use_placeholder(SEQUENCES);
         match bpf::open_pin(&pins.path_of(&FLOWS)) {
@@ -64,7 +66,9 @@ impl Flows {
         std::array::from_fn(|at| self.line(SECRET_LINE)[at].load(SeqCst))
     }
 
-    /// No socket of this host answers for a container's connection, and its far end may speak first.
+    /// Copies the forwarded TCP connections from conntrack into the table. They have no socket on
+    /// this host, as with a container's, so without this a packet from the remote end would look
+    /// unsolicited.
     pub fn take_over_connections(&self) {
         let uptime = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
         let (now, secret) = (ticks(uptime.as_nanos() as u64), self.secret());
@@ -87,7 +91,7 @@ impl Flows {
         }
     }
 
-    /// Displaces nothing.
+    /// Adds a flow into a free or expired entry. It never evicts or overwrites a live one.
     fn add(&self, key: Key, facts: Facts) {
         let (entries, _) = self.line(key.line()).as_chunks::<2>();
         let own = entries.iter().find(|[holder, _]| holder.load(SeqCst) == key.0);
@@ -103,7 +107,7 @@ fn address(address: IpAddr) -> Address {
     address_of(address.into())
 }
 
-/// Its first address, as the programs have it.
+/// A prefix's first address, in the form that the programs use.
 pub fn address_of(prefix: Prefix) -> Address {
     Address { high: (prefix.bits() >> 64) as u64, low: prefix.bits() as u64 }
 }

@@ -1,10 +1,12 @@
-//! Numbered places that stay taken for as long as anyone holds them.
+//! Hands out numbers, such as banks and program slots. A number stays taken while any clone of its
+//! lease lives.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-/// Dropping the last clone does nothing in the kernel, so a daemon that ends leaves all as it is.
+/// Dropping the last clone changes nothing in the kernel, so the programs keep running when the
+/// daemon exits.
 #[derive(Clone)]
 pub struct Lease(Arc<u32>);
 
@@ -22,7 +24,7 @@ impl Leases {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The lowest of these places that has not been leased, or has been freed since.
+    /// Leases the lowest free number in the range.
     pub fn take(&self, mut among: Range<u32>) -> Option<Lease> {
         let mut leases = self.lock();
         let lease = Arc::new(among.find(|number| !leases.contains_key(number))?);
@@ -30,12 +32,13 @@ impl Leases {
         Some(Lease(lease))
     }
 
-    /// Frees the places that nobody holds any more.
+    /// Frees the numbers whose leases have all been dropped.
     pub fn free_abandoned(&self) {
         self.lock().retain(|_, lease| lease.strong_count() > 0);
     }
 
-    /// Leases those places once more, to whoever has to empty them before it calls [`Self::free`].
+    /// Leases again the numbers whose leases have all been dropped. The caller cleans up each, then
+    /// calls [`Self::free`].
     pub fn take_abandoned(&self) -> Vec<Lease> {
         let mut leases = self.lock();
         let abandoned = leases.iter_mut().filter(|(_, lease)| lease.strong_count() == 0);

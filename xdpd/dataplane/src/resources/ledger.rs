@@ -1,4 +1,4 @@
-//! The pinned maps that outlast reloads, restarts and upgrades.
+//! The ledger: the pinned counters and redirect maps, which outlast reloads, restarts and upgrades.
 
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
@@ -29,7 +29,7 @@ pub struct Ledger {
     pub steering_slots: Map<SlotKey>,
     pub outcomes: Counters<Outcomes>,
     pub rule_traffic: Counters<Traffic>,
-    /// Packets over a limit, once a policy has had one.
+    /// Counts the packets over a rule's limit. It is created when a policy first has a limit.
     pub rule_limited: OnceLock<Counters<u64>>,
     pub events: Counters<Events>,
     pub marks: Map<Marks>,
@@ -44,7 +44,7 @@ pub struct Ledger {
     pub device_slots: Map<SlotKey>,
     pub rule_slots: Map<SlotKey>,
     pub started_at: Time,
-    /// In the order of a per-CPU map's values.
+    /// The CPU numbers, in the order in which a per-CPU map returns its values.
     pub possible_cpus: Vec<u32>,
 }
 
@@ -97,7 +97,8 @@ impl Ledger {
         self.rule_traffic.clear(slot)
     }
 
-    /// What all CPUs have offered to one's queue. Its drops include those that spared the reserve.
+    /// The packets that all CPUs have sent to this CPU's queue. The drops include those that kept
+    /// the queue's reserve free.
     pub fn offered_to(&self, cpu: u32) -> std::io::Result<Bulks> {
         let offered = sum(self.offers.get_all(cpu)?).counts;
         Ok(Bulks {
@@ -114,7 +115,7 @@ impl Ledger {
         bpf::open_pin(&pins::with_suffix(&self.pins.ledger().join(name), "program"))
     }
 
-    /// Moves a device slot's counts to the retired slot, so that it can be used again.
+    /// Adds a device's counts to the slot for removed devices, and zeroes its own slot for reuse.
     pub fn retire_device(&self, slot: u32) -> std::io::Result<()> {
         let mut events = self.events.total(slot)?;
         for pair in self.transmits.keys()? {
@@ -132,7 +133,7 @@ impl Ledger {
     }
 }
 
-/// When the ledger started. Refuses one whose tracepoints watch another network namespace.
+/// Returns when the ledger was created. Refuses a ledger that belongs to another network namespace.
 fn origin(pins: &PinDir) -> Result<Time> {
     let map = pins.open_map(maps::ORIGIN)?;
     let namespace = xdpd_host::namespace_inode()?.into();
@@ -157,7 +158,7 @@ pub fn add_device(map: &Map<RedirectTarget>, key: u32, index: u32) -> std::io::R
         return Ok(());
     }
     match map.set(key, &[[index, 0]]) {
-        // The device has just gone, and the news of that is on its way.
+        // The device was just deleted. Its netlink event will cause another update.
         Err(cause) if cause.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
         added => added,
     }

@@ -1,4 +1,5 @@
-//! The owners of the maps. Each file creates its maps, and is the one that reads or writes them.
+//! The owners of the maps. Each file creates its maps, and is the only one that knows their
+//! contents.
 
 pub mod banks;
 pub mod broadcasts;

@@ -1,4 +1,5 @@
-//! What inspected rules share with the daemon: their events, and the throttles on those.
+//! The maps of the rules that log, ban or reply: the ring of their events, and the rate limits on
+//! those events.
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -16,7 +17,8 @@ use crate::maps::{create, ring};
 use crate::sys::mapped::MappedArray;
 use xdpd_host::sysctls;
 
-/// None of it is pinned: an earlier daemon's programs keep their own until they are replaced.
+/// These maps are not pinned. After a restart, the old programs keep their own until they are
+/// replaced.
 pub struct Reports {
     events: OwnedFd,
     throttles: MappedArray<AtomicU64>,
@@ -41,20 +43,22 @@ impl Reports {
         bindings.bind(SHARED, &self.shared);
     }
 
-    /// Nothing announces a change of one, so this is called every second.
+    /// Copies the TCP sysctls that SYN cookies depend on. The kernel announces no change, so this
+    /// is called every second.
     pub fn follow_sysctls(&self) {
         let options = bytemuck::cast(sysctls::cookie_options());
         self.shared[offset_of!(Shared, cookie_options) / 4].store(options, SeqCst);
     }
 
-    /// How many of a rule's packets have gone without a log line since the last count.
+    /// Returns and resets the number of a rule's packets that were not logged because of the rate
+    /// limit.
     pub fn take_left_out(&self, rule_slot: u16) -> u64 {
         let offset =
             usize::from(rule_slot) * size_of::<Throttle>() + offset_of!(Throttle, left_out);
         self.throttles.get(offset / 8).map_or(0, |count| count.swap(0, SeqCst))
     }
 
-    /// There may be only one.
+    /// Call this only once: a ring buffer supports a single reader.
     pub fn reader(&self) -> Result<EventReader> {
         ring::reader(&self.events).map(EventReader)
     }
@@ -63,7 +67,7 @@ impl Reports {
 pub struct EventReader(RingBuf<MapData>);
 
 impl EventReader {
-    /// All that are there, once there is one or the time is over.
+    /// Waits for an event or the timeout, and returns all events that are in the ring.
     pub fn take(&mut self, patience: Duration) -> Vec<Event> {
         ring::wait(&self.0, patience);
         let next = || self.0.next().and_then(|item| bytemuck::try_pod_read_unaligned(&item).ok());

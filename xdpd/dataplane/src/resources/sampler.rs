@@ -1,4 +1,4 @@
-//! The sampler's ring, and the pace at which it picks packets.
+//! The sampler's ring buffer, and its sampling rates.
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -15,15 +15,16 @@ use crate::maps::bindings::Bindings;
 use crate::maps::{create, ring};
 use crate::sys::mapped::MappedArray;
 
-/// The first step, and then each stratum.
+/// The number of sampling rates: one for all packets, then one for each stratum, which thins those
+/// samples further.
 pub const STEPS: usize = size_of::<Strides>() / size_of::<Stride>();
 
-/// How one step picks on each CPU.
+/// One sampling rate, which each CPU applies by itself.
 #[derive(Clone, Copy)]
 pub struct Pace {
-    /// One packet in so many.
+    /// On average, one packet in this many is picked.
     pub mean: u32,
-    /// So many picks until the program slows down by itself.
+    /// After this many picks, the program lowers the rate without waiting for the daemon.
     pub credit: u32,
 }
 
@@ -48,12 +49,13 @@ impl Sampler {
         self.is_on.load(SeqCst)
     }
 
-    /// It takes effect once the dataplane has refreshed its selectors.
+    /// Turns sampling on or off. This takes effect at the next `Dataplane::refresh_selectors`.
     pub fn switch(&self, is_on: bool) {
         self.is_on.store(is_on, SeqCst);
     }
 
-    /// A race with a program costs at most one sample's weight.
+    /// Writes the rates into every CPU's context. A race with a program at worst gives one sample a
+    /// wrong weight.
     pub fn set_pace(&self, paces: [Pace; STEPS]) {
         for room in self.contexts.chunks(size_of::<ContextRoom>() / 4) {
             let strides = room[STRIDES_OFFSET / 4..].chunks(size_of::<Stride>() / 4);
@@ -61,7 +63,8 @@ impl Sampler {
                 let word = |offset: usize| &stride[offset / 4];
                 word(offset_of!(Stride, mean)).store(mean, SeqCst);
                 word(offset_of!(Stride, credit)).store(credit, SeqCst);
-                // What was counted at a flood's pace must not go to the calm packet that follows it.
+                // After a flood, restart the count. Otherwise the next ordinary packet would be
+                // weighted as the flood's packets were.
                 if word(offset_of!(Stride, due)).load(SeqCst) >= 2 * mean {
                     word(offset_of!(Stride, count)).store(0, SeqCst);
                     word(offset_of!(Stride, due)).store(mean, SeqCst);
@@ -70,7 +73,7 @@ impl Sampler {
         }
     }
 
-    /// What is in the ring.
+    /// Takes the samples that are in the ring, without waiting.
     pub fn take(&self) -> Vec<Arc<Sampled>> {
         let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
         let next = || bytemuck::try_pod_read_unaligned(&reader.next()?).ok().map(Arc::new);

@@ -22,7 +22,7 @@ pub fn build_sets(sets: &Sets) -> Result<SetMap> {
     })
 }
 
-/// All that a program needs of a [`SetMap`].
+/// The part of a [`SetMap`] that loading a program needs: the map, and the trie's roots.
 #[derive(Clone)]
 pub struct SetsHandle {
     pub map: Arc<OwnedFd>,

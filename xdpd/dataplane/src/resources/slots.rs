@@ -1,6 +1,8 @@
-//! Gives each rule and device a place among the counters, which it keeps whatever else changes.
+//! Gives each rule, device and pool a slot in the counter maps, which it keeps while the policy
+//! changes around it.
 //!
-//! The owners are written down in a pinned map, so they last exactly as long as the counts do.
+//! A pinned map records each slot's owner, so the assignment lasts exactly as long as the counts
+//! do.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -14,13 +16,14 @@ use crate::sys::bpf::Map;
 
 const FREE: SlotKey = [0; 16];
 
-/// For a rule or a pool.
+/// The key of a rule or a pool, which is a hash of its name.
 pub fn name_key(name: &str) -> SlotKey {
     let digest = Sha256::digest(name);
     std::array::from_fn(|at| digest[at])
 }
 
-/// The name itself. An altname that is too long for that keeps its start, and gets a hash.
+/// The key of a device, which is its name. An altname that is too long is cut short, and ends in a
+/// hash.
 pub fn device_key(name: &str) -> SlotKey {
     if name.len() > size_of::<SlotKey>() {
         let hash = u32::from_be_bytes(bytemuck::pod_read_unaligned(&name_key(name)[..4]));
@@ -36,7 +39,7 @@ pub fn device_name(key: &SlotKey) -> String {
 pub struct Slots {
     pub taken: HashMap<SlotKey, u32>,
     free: BTreeSet<u32>,
-    /// Those that the running programs count in.
+    /// The owners whose slots the running programs count in.
     in_use: HashSet<SlotKey>,
 }
 
@@ -54,7 +57,8 @@ impl Slots {
         Ok(slots)
     }
 
-    /// A slot for each key. `clear` empties one that changes hands.
+    /// Returns each key's slot, and assigns one where needed. `clear` zeroes a slot before it gets
+    /// a new owner.
     pub fn claim(
         &mut self,
         owners: &Map<SlotKey>,
@@ -79,22 +83,24 @@ impl Slots {
         keys.iter().map(&mut claim).collect()
     }
 
-    /// The other slots keep their counts until they are needed.
+    /// Marks exactly these owners as in use. The others keep their slots and counts until a new
+    /// owner needs one.
     pub fn mark_in_use(&mut self, keys: &[SlotKey]) {
         self.in_use = keys.iter().copied().collect();
     }
 
-    /// The same while packets may still be counted in those from before.
+    /// Marks these owners as in use too. The earlier ones stay marked, since packets in flight may
+    /// still count there.
     pub fn mark_in_use_too(&mut self, keys: &[SlotKey]) {
         self.in_use.extend(keys);
     }
 
-    /// Takes all other slots from their owners, so that a name that returns starts from zero. They
-    /// come back through [`Self::give_back`], once no packet can be counted in them.
+    /// Takes the slots away from all other owners, so that a name that comes back starts from zero.
+    /// Pass the returned slots to [`Self::give_back`] after a grace period.
     pub fn keep_only(&mut self, owners: &Map<SlotKey>, keys: &[SlotKey]) -> Vec<u32> {
         self.mark_in_use(keys);
         let idle = self.taken.extract_if(|key, _| !self.in_use.contains(key)).map(|(_, slot)| slot);
-        // Should this fail, the slot's next owner overwrites it.
+        // A failed write does no harm, since the slot's next owner overwrites the record.
         idle.inspect(|&slot| drop(owners.set(slot, &[FREE]))).collect()
     }
 
@@ -103,7 +109,7 @@ impl Slots {
     }
 }
 
-/// The owners of a policy's slots.
+/// The keys of everything in a policy that needs a slot.
 pub struct SlotKeys {
     pub devices: Vec<SlotKey>,
     pub rules: Vec<SlotKey>,

@@ -1,4 +1,5 @@
-//! The adaptive pools' buckets. They are pinned, so the last assignment outlives the daemon.
+//! Which CPU each hash bucket of an adaptive pool goes to. The map is pinned, so the assignment
+//! outlives the daemon.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -32,13 +33,13 @@ impl SteeredPool {
 
 pub struct Steering {
     map: MappedArray<AtomicU64>,
-    /// Held while buckets move, so that none goes to a CPU that has just left its pool.
+    /// Locked while buckets are moved, so that none is moved to a CPU that has just left its pool.
     pools: Mutex<BTreeMap<Name, SteeredPool>>,
-    /// By pool and CPU, the recent packets per second, as the balancer last saw them.
+    /// Recent packets per second for each pool and CPU, as the balancer last measured them.
     rates: Mutex<BTreeMap<Name, BTreeMap<u32, f64>>>,
 }
 
-/// One reading of a bucket.
+/// A bucket's word at one moment. The low 16 bits are its CPU, and the rest counts its packets.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Reading(u64);
 
@@ -82,7 +83,7 @@ impl Steering {
         self.words(slot).1.load(SeqCst)
     }
 
-    /// Moves a bucket, unless a packet has come since it was read.
+    /// Moves a bucket to another CPU, unless it has had a packet since `was` was read.
     pub fn move_if_idle(&self, slot: u32, bucket: usize, was: Reading, to: u32) -> bool {
         let (buckets, moves) = self.words(slot);
         let moved = buckets[bucket].compare_exchange(was.0, was.on(to), SeqCst, SeqCst).is_ok();
@@ -97,7 +98,7 @@ impl Steering {
         moves.store(0, SeqCst);
     }
 
-    /// Makes these the pools. Buckets on a CPU that is no longer theirs move at once.
+    /// Replaces the pools. A bucket whose CPU has left the pool is moved at once.
     pub fn set_pools(&self, new: BTreeMap<Name, SteeredPool>) {
         let mut pools = self.pools();
         for pool in new.values().filter(|pool| !pool.cpus.is_empty()) {

@@ -11,20 +11,22 @@ use xdpd_lists::{Family, Prefix};
 use xdpd_host::destinations::Destination;
 
 pub const MAX_PREFIXES: usize = xdpd_abi::return_paths::MAX_ROUTE_PREFIXES as usize;
-/// The kernel has to answer one SYN a second for each class. So if there are more ordinary routes than
-/// this, as with a full BGP table, they get no classes of their own.
+/// The kernel has to answer one SYN a second for each class, so that cookies can learn the path.
+/// With more ordinary routes than this, as in a full BGP table, they all share one class for each
+/// address family.
 const MAX_ORDINARY_PREFIXES: usize = 1024;
 
 #[derive(Default)]
 pub struct RouteClasses {
     ordinary: BTreeMap<Prefix, u64>,
     special: BTreeMap<Prefix, u64>,
-    /// Whether a client's address does not settle its route.
+    /// Whether the route can depend on more than the client's address, such as on its port.
     is_per_connection: bool,
 }
 
 impl RouteClasses {
-    /// Takes bounded memory, however many routes there are.
+    /// Stops collecting just past the limit, so that memory stays bounded however many routes there
+    /// are.
     pub fn add(&mut self, destination: Destination) {
         let Destination { prefix, is_on_link, is_special, is_per_connection, hash } = destination;
         self.is_per_connection |= is_per_connection;
@@ -38,7 +40,8 @@ impl RouteClasses {
         }
     }
 
-    /// Each prefix with its class. `None` if there are too many that cannot be left out.
+    /// Returns each prefix with its class, or `None` if too many prefixes need a class of their
+    /// own.
     pub fn finish(self) -> Option<BTreeMap<Prefix, u64>> {
         let Self { ordinary, special: mut classes, is_per_connection } = self;
         let has_all_routes = ordinary.len() <= MAX_ORDINARY_PREFIXES;
@@ -53,14 +56,16 @@ impl RouteClasses {
         if !has_all_routes || is_per_connection {
             classes.values_mut().for_each(|class| *class |= route_class::SAME_NEIGHBOR);
         }
-        // Until the daemon has read a new route, that route's SYN-ACKs are noted under another class. So
-        // any change gives every prefix a new class, and what was noted before is no longer found.
+        // Until the daemon has read a new route, SYN-ACKs that take it are recorded under the wrong
+        // class. So mix a digest of all routes into every class: after any change, the old records
+        // are no longer found.
         let digest = classes.values().fold(0, |sum: u64, class| sum.wrapping_add(*class));
         classes
             .values_mut()
             .for_each(|class| *class ^= digest.rotate_left(32) & !route_class::FLAGS);
-        // A prefix inside a subnet may belong to a table that the answers do not use. The order has
-        // each prefix right before those that it covers.
+        // A prefix inside an on-link subnet counts as on-link too, since it may be from a table
+        // that SYN-ACKs do not use. In sorted order, each prefix comes right before those that it
+        // covers.
         let mut subnet: Option<Prefix> = None;
         for (&prefix, class) in &mut classes {
             if subnet.is_some_and(|subnet| subnet.contains(prefix)) {
@@ -73,7 +78,8 @@ impl RouteClasses {
     }
 }
 
-/// A prefix may have several routes. Its class changes whenever one of them does.
+/// Adds one route's hash and flags to its prefix's class, so that the class changes whenever any of
+/// its routes does.
 fn merge(classes: &mut BTreeMap<Prefix, u64>, prefix: Prefix, class: u64) {
     let known = classes.entry(prefix).or_default();
     let flags = (*known | class) & route_class::FLAGS;

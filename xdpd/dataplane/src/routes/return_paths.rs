@@ -22,15 +22,16 @@ use crate::resources::flows::address_of;
 use xdpd_host::destinations;
 use xdpd_host::routes::RouteNews;
 
-/// How soon [`ReturnPaths::follow_routes`] notices that it is no longer wanted.
+/// How often [`ReturnPaths::follow_routes`] checks whether it should stop.
 const ROUND: Duration = Duration::from_secs(1);
 
 type KeyData = [u8; ROUTE_KEY_BYTES];
 
-/// None of it is pinned. After a restart, the kernel's next SYN-ACK shows each path again.
+/// These maps are not pinned. After a restart, each path is learned again from the kernel's next
+/// SYN-ACK.
 pub struct ReturnPaths {
     paths: OwnedFd,
-    /// Another descriptor of the trie, so that loading a program does not wait for its lock.
+    /// A second descriptor of the trie, so that loading a program need not take the lock on `trie`.
     trie_fd: OwnedFd,
     trie: Mutex<RouteTrie>,
 }
@@ -51,8 +52,8 @@ impl ReturnPaths {
         bindings.bind(ROUTE_CLASSES, &self.trie_fd);
     }
 
-    /// Keeps the trie of routes up to date for as long as `is_wanted` holds. Until the routes have been
-    /// read, and after an error, the kernel gets every SYN.
+    /// Keeps the trie of routes up to date, and blocks while `is_wanted` returns true. Until the
+    /// routes have been read, and after an error, every SYN goes to the kernel.
     pub fn follow_routes(&self, is_wanted: impl Fn() -> bool) -> io::Result<()> {
         let mut trie = self.trie.lock().unwrap_or_else(PoisonError::into_inner);
         let mut follow = || {
@@ -68,7 +69,7 @@ impl ReturnPaths {
             }
             Ok(())
         };
-        // With an empty trie, no cookie can take a wrong path.
+        // After an error, empty the trie, so that no cookie is sent along an outdated path.
         follow().inspect_err(|_| drop(trie.replace(BTreeMap::new())))
     }
 }
@@ -91,8 +92,8 @@ impl RouteTrie {
     }
 
     fn replace(&mut self, wanted: BTreeMap<Prefix, u64>) -> io::Result<()> {
-        // In reverse order a prefix comes before those that cover it, so that no client is taken to
-        // have a shorter prefix's route in between.
+        // Insert longer prefixes before those that cover them, so that no client briefly matches
+        // the wrong, shorter prefix.
         for (&prefix, &class) in wanted.iter().rev() {
             if self.contents.get(&prefix) != Some(&class) {
                 self.map.insert(&key(prefix), class, 0).map_err(io::Error::other)?;

@@ -1,8 +1,9 @@
-//! Makes up for two things that a route lookup in XDP leaves out, while a policy has `route`.
+//! Makes up for what `bpf_fib_lookup` leaves out, while a policy has `route`.
 //!
-//! The lookup ignores most routes' MTUs and cannot tell local addresses, so a map has a summary of
-//! those. And the kernel probes a stale neighbour only when it sends to it itself, so `route` would go on
-//! sending to a MAC address that has changed. This asks for the probe.
+//! The lookup ignores most routes' MTUs and does not recognise local addresses, so this keeps a
+//! summary of both in a map. Also, the kernel probes a stale neighbour only when it sends to it
+//! itself, so `route` would keep using an outdated MAC address. This asks the kernel to probe the
+//! neighbours that `route` has used.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use xdpd_host::routes::{self, Change, Route, RouteNews};
 
 const ROUND: Duration = Duration::from_secs(2);
 
-/// Blocks for as long as `is_wanted` holds.
+/// Keeps the summary up to date, and blocks while `is_wanted` returns true.
 pub fn follow_route_summary(ledger: &Ledger, is_wanted: impl Fn() -> bool) -> io::Result<()> {
     let (mut news, mut summary, mut is_stale) = (None, RouteSummary::zeroed(), true);
     while is_wanted() {
@@ -30,7 +31,7 @@ pub fn follow_route_summary(ledger: &Ledger, is_wanted: impl Fn() -> bool) -> io
             routes::read_all(|route| note(&mut summary, route))?;
             ledger.route_summary.set(0, &[summary])?;
         }
-        // However the routes churn, reading them all takes a tenth of the time at most.
+        // However often the routes change, reading them takes at most a tenth of the time.
         let end = start + ROUND.max(10 * start.elapsed());
         probe_next_hops(ledger)?;
         while let Some(left) =

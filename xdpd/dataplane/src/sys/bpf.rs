@@ -1,4 +1,4 @@
-//! The `bpf()` calls that Aya lacks, or makes in a way that could open a gap.
+//! The `bpf()` calls that Aya lacks, or makes in a way that could leave an interface unfiltered.
 //!
 //! Aya cannot size a map's value or check a pinned map's shape. It also falls back to a netlink
 //! attachment that cannot be pinned, and closes a link whose update fails.
@@ -16,7 +16,7 @@ use aya_obj::generated::{
 };
 use bytemuck::Pod;
 
-/// Makes one call, with attributes that start as zeros.
+/// Makes one `bpf()` call. `fill` sets the attributes, which start as zeros.
 ///
 /// # Safety
 /// Each pointer that `fill` stores must be valid for what the command does with it.
@@ -36,11 +36,12 @@ pub(super) unsafe fn open(
     command: bpf_cmd,
     fill: impl FnOnce(&mut bpf_attr),
 ) -> io::Result<OwnedFd> {
-    // SAFETY: passed on to the caller.
+    // SAFETY: the caller guarantees valid pointers, and that the result is a new descriptor.
     unsafe { call(command, fill).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-/// It borrows, so that an owned descriptor stays open for the call.
+/// Takes a reference, so that an owned descriptor is not closed before the call that uses its
+/// number.
 fn raw(fd: &impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
@@ -66,7 +67,8 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
 /// # Safety
 /// `T` must be one of the kernel's info structures.
 unsafe fn info<T>(object: impl AsFd) -> io::Result<T> {
-    // SAFETY: those are plain integers, and with their pointers null the kernel writes only `info`.
+    // SAFETY: info structures hold only integers, so zeros are valid. Their pointer fields are then
+    // null, so the kernel writes nothing but `info`.
     unsafe {
         let mut info: T = std::mem::zeroed();
         call(BPF_OBJ_GET_INFO_BY_FD, |attr| {
@@ -98,7 +100,7 @@ pub fn shape_of(map: impl AsFd) -> io::Result<MapShape> {
     unsafe { info::<bpf_map_info>(map).map(MapShape::from) }
 }
 
-/// Every map here but a ring has 32-bit keys. `inner` is the template for a map of maps.
+/// Creates a map with 32-bit keys, or a ring buffer. For a map of maps, `inner` is the template.
 pub fn create_map(
     name: &str,
     shape: MapShape,
@@ -117,7 +119,8 @@ pub fn create_map(
     }
 }
 
-/// A map with `u32` keys and values of `V`: one for each possible CPU, if it is a per-CPU map.
+/// A map with `u32` keys and values of type `V`. A per-CPU map has one value per key for each
+/// possible CPU.
 pub struct Map<V> {
     fd: OwnedFd,
     pub id: u32,
@@ -140,8 +143,8 @@ impl<V: Pod> Map<V> {
         is_exact.then_some(map).ok_or_else(|| io::Error::other("it has another layout"))
     }
 
-    /// Also accepts a map whose values are only the start of a `V`. The rest then reads as zeros.
-    /// The safety of the other methods rests on the sizes that are checked here.
+    /// Also accepts a map whose values are shorter than `V`; the missing bytes read as zeros. The
+    /// other methods are safe only because of the sizes that are checked here.
     pub fn with_shorter_values(fd: OwnedFd) -> io::Result<Self> {
         use bpf_map_type::{BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_PERCPU_HASH};
         // SAFETY: it is an info structure.
@@ -191,7 +194,7 @@ impl<V: Pod> Map<V> {
         Ok(self.get_all(key)?.first().copied())
     }
 
-    /// CPUs beyond the values given get zeros.
+    /// In a per-CPU map, CPUs for which `values` has no item get zeros.
     pub fn set(&self, key: u32, values: &[V]) -> io::Result<()> {
         let mut bytes = vec![0u8; self.value_size * self.copies];
         for (bytes, value) in bytes.chunks_mut(self.value_size).zip(values) {
@@ -216,7 +219,7 @@ impl<V: Pod> Map<V> {
     }
 }
 
-/// Runs an XDP program once on a copy of the frame. The kernel carries out no verdict.
+/// Runs an XDP program once on a copy of the frame. The kernel does not act on the verdict.
 pub fn test_run(program: impl AsFd, frame: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads the frame, whose length it is told.
     let ran = unsafe {
@@ -234,12 +237,14 @@ pub fn program_info(program: impl AsFd) -> io::Result<bpf_prog_info> {
     unsafe { info(program) }
 }
 
-/// A program's id, and its runs and nanoseconds while the kernel's statistics were on.
+/// Returns a program's id, its number of runs and its total nanoseconds. The kernel counts those
+/// only while its statistics are on.
 pub fn run_time(program: impl AsFd) -> io::Result<(u32, u64, u64)> {
     program_info(program).map(|it| (it.id, it.run_cnt, it.run_time_ns))
 }
 
-/// An XDP or TC program's hold on a device. It lasts while it is open or pinned.
+/// A BPF link, which attaches an XDP or TC program to a device for as long as the link is open or
+/// pinned.
 pub struct DeviceLink(pub OwnedFd);
 
 impl DeviceLink {
@@ -258,7 +263,7 @@ impl DeviceLink {
         link.map(Self)
     }
 
-    /// Each packet sees the old program or the new. On failure the old one stays.
+    /// Replaces the program atomically. On failure the old one stays attached.
     pub fn replace(&self, program: impl AsFd) -> io::Result<()> {
         // SAFETY: there are no pointers.
         let updated = unsafe {
@@ -270,13 +275,13 @@ impl DeviceLink {
         updated.map(drop)
     }
 
-    /// Takes effect at once, whereas closing an unpinned link does so a little later.
+    /// Detaches the program at once. Merely closing an unpinned link detaches it a little later.
     pub fn detach(&self) -> io::Result<()> {
         // SAFETY: there are no pointers.
         unsafe { call(BPF_LINK_DETACH, |attr| attr.link_detach.link_fd = raw(&self.0)).map(drop) }
     }
 
-    /// Zero once the device is gone. Both kinds of link have it in the same place.
+    /// Returns zero once the device is gone. XDP and tcx links have the index at the same offset.
     pub fn device_index(&self) -> io::Result<u32> {
         // SAFETY: it is an info structure, and every member of its union is plain data.
         unsafe { info::<bpf_link_info>(&self.0).map(|info| info.__bindgen_anon_1.xdp.ifindex) }
