@@ -46,8 +46,9 @@ impl Subject {
         steering_slots
             .retain(|name, _| running.placement.pools.get(name) == wiring.pools.get(name));
         for (name, pool) in &mut policy.pools {
-            pool.balance
-                .take_if(|it| *it == PoolBalance::Adaptive && !steering_slots.contains_key(name));
+            if pool.balance == Some(PoolBalance::Adaptive) && !steering_slots.contains_key(name) {
+                pool.balance = None;
+            }
         }
         // A test run never calls another program, so each callable one can have slot 0.
         let is_callable = |name: &&Name| {
@@ -122,7 +123,7 @@ impl TestRun {
     /// the real connection state.
     pub fn run(&mut self, frame: &[u8], state: Option<State>) -> Result<PacketContext> {
         let mut room: ContextRoom = [0; _];
-        start_of(&mut room).inspection.assumed_state = state.map_or(0, |it| it as u32);
+        start_of(&mut room).inspection.assumed_state = state.map_or(0, |state| state as u32);
         let ran =
             self.context.set(0, &[room]).and_then(|()| bpf::test_run(&*self.program.fd, frame));
         let room =

@@ -225,7 +225,7 @@ fn read_cpumap(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
 fn pools(snapshot: &Snapshot) -> Vec<PoolStats> {
     let (steering, placement) = (&snapshot.view.ledger.steering, &snapshot.view.placement);
     let pools = placement.steering_slots.iter().map(|(name, &slot)| {
-        let rates = steering.rates().get(name).cloned().unwrap_or_default();
+        let rates = steering.rates.lock().get(name).cloned().unwrap_or_default();
         let (total, buckets) = (
             rates.values().sum::<f64>(),
             steering.read(slot).iter().counts_by(|bucket| bucket.cpu()),

@@ -225,7 +225,7 @@ impl Dataplane {
             self.preparation.wait_for(Wait::Grace);
             return false;
         }
-        if self.retirement.take_is_untidy()
+        if self.retirement.take_needs_tidying()
             && let Err(cause) = self.remove_unused(host)
         {
             tracing::warn!("cannot remove what the datapath no longer uses: {cause}");
@@ -239,11 +239,11 @@ impl Dataplane {
         self.placer.release_other_devices(&live.policy);
         let links = self.attachments.links();
         let filters = links.values().filter(|link| !link.is_pass_through());
-        let programs: BTreeSet<u32> = filters.map(|link| link.entry.id).collect();
+        let entry_ids: BTreeSet<u32> = filters.map(|link| link.entry.id).collect();
         let tidy = || {
             let slots = &live.placement.device_slots;
             live.wiring.remove_others(ledger, slots, |name| links.contains_key(name))?;
-            let mut gone = ledger.owners.keys()?.into_iter().filter(|id| !programs.contains(id));
+            let mut gone = ledger.owners.keys()?.into_iter().filter(|id| !entry_ids.contains(id));
             gone.try_for_each(|id| ledger.owners.remove(id))
         };
         tidy().context("a map update failed")?;
@@ -252,8 +252,8 @@ impl Dataplane {
         unused.retain(|pin| {
             pins::device_of(pin).is_none_or(|name| !live.policy.interfaces.contains_key(&name))
         });
-        unused.extend((!live.binding.watches_egress()).then(|| pin_dir.flows()));
-        unused.extend(live.binding.queues.is_none().then(|| pin_dir.queues()));
+        unused.extend((!live.programs.watches_egress()).then(|| pin_dir.flows()));
+        unused.extend(live.programs.queues.is_none().then(|| pin_dir.queues()));
         unused.extend(pin_dir.other_layouts()?);
         unused.extend(pin_dir.replaced_maps()?);
         unused.iter().try_for_each(|path| pins::remove(path))

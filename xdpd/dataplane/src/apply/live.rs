@@ -11,8 +11,8 @@ use xdpd_policy::{DeviceName, Name, Policy, Sets};
 
 use super::reclaimer::{Reclaimer, Ticket};
 use crate::attach::Wiring;
-use crate::load::binding::Binding;
 use crate::load::callees::Callees;
+use crate::load::programs::Programs;
 use crate::load::tables::Tables;
 use crate::resources::lease::Lease;
 use crate::resources::sets::SetMap;
@@ -24,8 +24,8 @@ pub struct Live {
     pub callees: Callees,
     pub sets: SetMap,
     /// Trie cells that edits have replaced can be reused once this grace period has passed.
-    pub sets_cooling: Option<Ticket>,
-    pub binding: Arc<Binding>,
+    pub sets_grace: Option<Ticket>,
+    pub programs: Arc<Programs>,
     pub bank: Lease,
     /// The offset of each interface's record in the bank, and the features that its programs need.
     pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
@@ -49,14 +49,14 @@ pub struct Subject {
 impl Live {
     /// Changes single entries in the table that packets are reading. Returns whether that worked.
     pub fn edit(&mut self, sets: &Sets, edits: &[Prefix], reclaimer: &mut Reclaimer) -> bool {
-        if self.sets_cooling.take_if(|ticket| reclaimer.has_passed(*ticket)).is_some() {
+        if self.sets_grace.take_if(|ticket| reclaimer.has_passed(*ticket)).is_some() {
             self.sets.arena.reclaim();
         }
-        let bank = self.binding.tables.rules.bank(&self.bank);
+        let bank = self.programs.tables.rules.bank(&self.bank);
         let cover = |classes: &_| self.class_rows.cover(bank, classes);
         let is_done = self.sets.edit(sets, edits, Pace::Quick, cover).is_ok();
-        if self.sets_cooling.is_none() && self.sets.arena.start_cooling() {
-            self.sets_cooling = Some(reclaimer.take_ticket());
+        if self.sets_grace.is_none() && self.sets.arena.start_cooling() {
+            self.sets_grace = Some(reclaimer.take_ticket());
         }
         if is_done {
             self.has_bans = has_bans(sets);
@@ -71,7 +71,7 @@ impl Live {
             policy: self.policy.clone(),
             placement: self.placement.clone(),
             sets: self.sets.contents().clone(),
-            tables: self.binding.tables.clone(),
+            tables: self.programs.tables.clone(),
             bank: self.bank.clone(),
         })
     }

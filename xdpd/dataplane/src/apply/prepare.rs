@@ -15,9 +15,9 @@ use super::live::Live;
 use super::placer::Placer;
 use super::retire::Retired;
 use crate::attach::{Attachments, Goal, Wiring};
-use crate::load::binding::Binding;
 use crate::load::callees::Callees;
 use crate::load::kernel::Kernel;
+use crate::load::programs::Programs;
 use crate::load::tables::Tables;
 use crate::resources::lease::Lease;
 use crate::resources::sets::{SetMap, SetsHandle, build_sets};
@@ -39,7 +39,7 @@ pub struct Plan {
     pub(super) callees: Callees,
     /// `None` if the table in force stays.
     pub(super) sets: Option<SetMap>,
-    pub(super) binding: Arc<Binding>,
+    pub(super) programs: Arc<Programs>,
     pub(super) bank: Lease,
 }
 
@@ -58,7 +58,7 @@ pub struct Parts {
     /// How many times `sets` has been sent to the other thread to catch up with edits.
     rounds: u32,
     rules: Option<Compiled>,
-    binding: Option<Arc<Binding>>,
+    programs: Option<Arc<Programs>>,
     callees: Callees,
 }
 
@@ -124,16 +124,16 @@ impl Preparation {
     }
 
     pub fn has_parts(&self) -> bool {
-        !matches!(&self.parts, Ok(Parts { sets: None, rules: None, binding: None, callees, .. }) if callees.is_empty())
+        !matches!(&self.parts, Ok(Parts { sets: None, rules: None, programs: None, callees, .. }) if callees.is_empty())
     }
 
     /// Gives up the parts, and returns what has to be cleaned up: even unused programs hold slots,
     /// and may have made pins.
     pub fn abandon(&mut self) -> Option<Retired> {
         let parts = self.has_parts().then(|| replace(&mut self.parts, Ok(Parts::default())))?;
-        let Parts { sets, rules, binding, .. } = parts.unwrap_or_default();
+        let Parts { sets, rules, programs, .. } = parts.unwrap_or_default();
         let bulk = vec![Box::new((sets, rules)) as _];
-        Some(Retired { is_rewired: binding.is_some(), binding, bulk, ..Retired::default() })
+        Some(Retired { is_rewired: programs.is_some(), programs, bulk, ..Retired::default() })
     }
 }
 
@@ -162,13 +162,13 @@ impl Attempt<'_, '_> {
         };
         let compiled = ready!(self.prepare_rules(Arc::new(placement)))?;
 
-        let new = self.parts.binding.clone().filter(|new| self.can_serve(new, &compiled, &wiring));
-        let binding = new.or_else(|| self.reusable_binding(&compiled, &wiring));
-        match binding.as_ref().map(|binding| binding.tables.rules.lease_bank()).zip(binding) {
-            Some((Some(bank), binding)) => {
-                self.parts.binding.take_if(|new| Arc::ptr_eq(new, &binding));
+        let new = self.parts.programs.clone().filter(|new| self.can_serve(new, &compiled, &wiring));
+        let programs = new.or_else(|| self.reusable_programs(&compiled, &wiring));
+        match programs.as_ref().map(|programs| programs.tables.rules.lease_bank()).zip(programs) {
+            Some((Some(bank), programs)) => {
+                self.parts.programs.take_if(|new| Arc::ptr_eq(new, &programs));
                 let (callees, sets) = (take(&mut self.parts.callees), self.parts.sets.take());
-                Poll::Ready(Ok(Plan { wiring, keys, compiled, callees, sets, binding, bank }))
+                Poll::Ready(Ok(Plan { wiring, keys, compiled, callees, sets, programs, bank }))
             }
             Some((None, _)) if self.present.has_retired => {
                 self.parts.rules = Some(compiled);
@@ -179,8 +179,12 @@ impl Attempt<'_, '_> {
                 self.order(move |parts| {
                     let (rules, sets) = (&compiled.rules, compiled.sets.clone());
                     let tables = Tables::create(&kernel, rules, sets, &wiring.broadcasts)?;
-                    parts.binding =
-                        Some(Arc::new(Binding::load(&kernel, tables, rules, &compiled.placement)?));
+                    parts.programs = Some(Arc::new(Programs::load(
+                        &kernel,
+                        tables,
+                        rules,
+                        &compiled.placement,
+                    )?));
                     parts.rules = Some(compiled);
                     Ok(())
                 })
@@ -266,25 +270,25 @@ impl Attempt<'_, '_> {
         self.order(move |parts| compile().map(|compiled| parts.rules = Some(compiled)))
     }
 
-    fn can_serve(&self, binding: &Binding, compiled: &Compiled, wiring: &Wiring) -> bool {
-        let (tables, interfaces) = (&binding.tables, &compiled.rules.interfaces);
+    fn can_serve(&self, programs: &Programs, compiled: &Compiled, wiring: &Wiring) -> bool {
+        let (tables, interfaces) = (&programs.tables, &compiled.rules.interfaces);
         self.table().is_some_and(|table| tables.sets.is_of(table))
             && tables.rules.suits(&compiled.rules)
-            && binding.counters.have_room_for(&compiled.placement)
+            && programs.counters.have_room_for(&compiled.placement)
             && tables.broadcasts.fit(&wiring.broadcasts)
-            && interfaces.iter().all(|(name, &(_, uses))| binding.stages(name, uses).is_some())
+            && interfaces.iter().all(|(name, &(_, uses))| programs.stages(name, uses).is_some())
     }
 
     /// Returns the programs in force, if they can run the new policy too. A link's selector and its
     /// program cannot be changed in one atomic step, so this requires that every link keeps the
     /// program that it has.
-    fn reusable_binding(&self, compiled: &Compiled, wiring: &Wiring) -> Option<Arc<Binding>> {
-        let binding = &self.present.live.as_ref()?.binding;
+    fn reusable_programs(&self, compiled: &Compiled, wiring: &Wiring) -> Option<Arc<Programs>> {
+        let programs = &self.present.live.as_ref()?.programs;
         let (links, host) = (self.present.attachments.links(), self.goal.host);
         let interfaces = &compiled.rules.interfaces;
         let keeps_its_programs = |(name, &(_, uses)): (&DeviceName, &(u32, _))| {
             let renamed = || links.values().find(|link| link.holds(host.device(name)));
-            match binding.stages(name, uses) {
+            match programs.stages(name, uses) {
                 Some(Ok(stages)) => links
                     .get(name)
                     .or_else(renamed)
@@ -292,13 +296,13 @@ impl Attempt<'_, '_> {
                 _ => host.device(name).is_none(),
             }
         };
-        let is_reusable = self.can_serve(binding, compiled, wiring)
-            && binding.tables.broadcasts.are_whole()
+        let is_reusable = self.can_serve(programs, compiled, wiring)
+            && programs.tables.broadcasts.has_all_devices()
             // A removed interface loses its pinned AF_XDP map. If it came back, these programs
             // would use the old one.
-            && binding.socket_owners().all(|name| interfaces.contains_key(name))
+            && programs.socket_owners().all(|name| interfaces.contains_key(name))
             && interfaces.iter().all(keeps_its_programs);
-        is_reusable.then(|| binding.clone())
+        is_reusable.then(|| programs.clone())
     }
 }
 

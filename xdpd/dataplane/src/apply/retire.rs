@@ -7,15 +7,15 @@ use xdpd_policy::error::Result;
 
 use super::placer::{Placer, ReleasedSlots};
 use super::reclaimer::{Reclaimer, Ticket};
-use crate::load::binding::Binding;
 use crate::load::dispatch::Dispatch;
+use crate::load::programs::Programs;
 use crate::resources::lease::Lease;
 
 /// What one change has taken out of use.
 #[derive(Default)]
 pub struct Retired {
     pub leases: Vec<Lease>,
-    pub binding: Option<Arc<Binding>>,
+    pub programs: Option<Arc<Programs>>,
     pub slots: ReleasedSlots,
     /// Whether the change may have left map entries or pins that are no longer needed.
     pub is_rewired: bool,
@@ -26,16 +26,16 @@ pub struct Retired {
 pub struct Retirement {
     pub reclaimer: Reclaimer,
     waiting: VecDeque<(Ticket, Retired)>,
-    is_untidy: bool,
+    needs_tidying: bool,
 }
 
 impl Retirement {
     pub fn start() -> Result<Self> {
-        Ok(Self { reclaimer: Reclaimer::spawn()?, waiting: VecDeque::new(), is_untidy: false })
+        Ok(Self { reclaimer: Reclaimer::spawn()?, waiting: VecDeque::new(), needs_tidying: false })
     }
 
     pub fn add(&mut self, retired: Retired) {
-        self.is_untidy |= retired.is_rewired;
+        self.needs_tidying |= retired.is_rewired;
         self.waiting.push_back((self.reclaimer.take_ticket(), retired));
     }
 
@@ -49,8 +49,8 @@ impl Retirement {
     }
 
     /// Whether a change since the last call may have left unused entries or pins.
-    pub fn take_is_untidy(&mut self) -> bool {
-        std::mem::take(&mut self.is_untidy)
+    pub fn take_needs_tidying(&mut self) -> bool {
+        std::mem::take(&mut self.needs_tidying)
     }
 
     /// Frees whatever has waited out its grace period. Returns false if there was nothing.
@@ -59,12 +59,12 @@ impl Retirement {
         while let Some((_, retired)) =
             self.waiting.pop_front_if(|(ticket, _)| self.reclaimer.has_passed(*ticket))
         {
-            let Retired { leases, slots, binding, mut bulk, .. } = retired;
+            let Retired { leases, slots, programs, mut bulk, .. } = retired;
             placer.give_back(slots);
             // Drop the leases on this thread, so that the sweep below sees their slots as
             // abandoned.
             drop(leases);
-            bulk.extend(binding.map(|binding| Box::new(binding.tables.clone()) as _));
+            bulk.extend(programs.map(|programs| Box::new(programs.tables.clone()) as _));
             if !bulk.is_empty() {
                 self.reclaimer.run(|| drop(bulk));
             }

@@ -34,7 +34,7 @@ impl Selectors<'_> {
 
     /// Rewrites every link's selector with the bank in force and the current flags.
     pub fn refresh(self, live: &Live, attachments: &Attachments) {
-        let rules = &live.binding.tables.rules;
+        let rules = &live.programs.tables.rules;
         for (name, &(offset, _)) in &live.interfaces {
             let Some(link) = attachments.links().get(name) else { continue };
             let slot = live.placement.device_slots[name];
@@ -56,12 +56,12 @@ pub struct Swap<'a> {
 
 impl Swap<'_> {
     pub fn run(self, goal: &Goal<'_>, plan: Plan) -> Result<()> {
-        let Plan { wiring, keys, compiled, callees, sets, binding, bank } = plan;
+        let Plan { wiring, keys, compiled, callees, sets, programs, bank } = plan;
         let Compiled {
             placement, rules: CompiledRules { words, interfaces, mut class_rows }, ..
         } = compiled;
         let (kernel, ledger) = (self.kernel, &self.kernel.ledger);
-        let rules = &binding.tables.rules;
+        let rules = &programs.tables.rules;
         let table = sets.as_ref().or(self.live.as_ref().map(|live| &live.sets));
         copy_in(rules.bank(&bank), &words);
         table
@@ -76,7 +76,7 @@ impl Swap<'_> {
             self.attachments.unattached().keys().any(|name| wiring.ingress.contains_key(name))
                 || (&live.wiring, &live.placement.device_slots) != (&wiring, slots)
                 || !live.interfaces.keys().eq(interfaces.keys())
-                || *ledger.steering.pools() != pools
+                || *ledger.steering.pools.lock() != pools
                 || wiring.lost_a_device(ledger, slots)
         });
         let add_targets = || {
@@ -92,16 +92,11 @@ impl Swap<'_> {
         let has_bans = has_bans(goal.sets);
         let destination = |name: &_| {
             let Some(&(offset, uses)) = interfaces.get(name) else { return Ok(None) };
-            let stages = binding.stages(name, uses).ok_or_else(|| error!(Failed, "no program"))?;
-            Ok(Some(Destination {
-                stages: stages.clone().map_err(|cause| cause.prefixed(name))?,
-                selector: selectors.with_flags(
-                    rules.selector(&bank, offset),
-                    has_bans,
-                    slots[name],
-                ),
-                counter_slot: slots[name],
-            }))
+            let stages = programs.stages(name, uses).ok_or_else(|| error!(Failed, "no program"))?;
+            let stages = stages.clone().map_err(|cause| cause.prefixed(name))?;
+            let (selector, counter_slot) = (rules.selector(&bank, offset), slots[name]);
+            let selector = selectors.with_flags(selector, has_bans, counter_slot);
+            Ok(Some(Destination { stages, selector, counter_slot }))
         };
         let target = Target { goal, wiring: &wiring, kernel, rules, destination: &destination };
         let old_policy = self.live.as_ref().map(|live| &*live.policy);
@@ -120,7 +115,7 @@ impl Swap<'_> {
         };
         if switched.result.is_err() {
             retired.leases.extend(callees.into_leases().chain([bank]));
-            retired.binding = Some(binding);
+            retired.programs = Some(programs);
             retired.bulk.push(Box::new(sets));
             self.restore_targets(selectors);
             self.retirement.add(retired);
@@ -130,25 +125,25 @@ impl Swap<'_> {
         retired.slots = self.placer.keep_only(ledger, &keys);
         let mut sets = sets.map(|table| (table, None));
         if let Some(old) = self.live.take() {
-            retired.is_rewired |= old.binding.watches_egress() && !binding.watches_egress()
-                || old.binding.queues.is_some() && binding.queues.is_none();
+            retired.is_rewired |= old.programs.watches_egress() && !programs.watches_egress()
+                || old.programs.queues.is_some() && programs.queues.is_none();
             retired.leases.extend(old.callees.into_leases().chain([old.bank]));
-            retired.binding = Some(old.binding).filter(|old| !Arc::ptr_eq(old, &binding));
+            retired.programs = Some(old.programs).filter(|old| !Arc::ptr_eq(old, &programs));
             match sets {
                 Some(_) => retired.bulk.push(Box::new(old.sets)),
-                None => sets = Some((old.sets, old.sets_cooling)),
+                None => sets = Some((old.sets, old.sets_grace)),
             }
         }
         let counts = |&cpu: &u32| (cpu, ledger.offered_to(cpu).unwrap_or_default());
-        *self.live = sets.map(|(sets, sets_cooling)| Live {
+        *self.live = sets.map(|(sets, sets_grace)| Live {
             queues_before: Arc::new(wiring.queue_sizes.keys().map(counts).collect()),
             policy: goal.policy.clone(),
             wiring,
             placement,
             callees,
             sets,
-            sets_cooling,
-            binding,
+            sets_grace,
+            programs,
             bank,
             interfaces,
             class_rows,

@@ -62,7 +62,7 @@ impl View {
     ) -> Self {
         let links = attachments.links().iter();
         let attached = links.filter_map(|(name, link)| Some((name.clone(), Attached::of(link)?)));
-        let blind_queues = live.and_then(|live| live.binding.queues.as_ref()?.as_ref().err());
+        let blind_queues = live.and_then(|live| live.programs.queues.as_ref()?.as_ref().err());
         let blind_queues = blind_queues.map(|Error { message, .. }| {
             format!("reserve and spill are off, since no queue's depth can be seen: {message}")
         });

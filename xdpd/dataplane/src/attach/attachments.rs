@@ -87,7 +87,8 @@ impl Attachments {
     pub fn are_outdated(&self, host: &Host) -> bool {
         self.links.iter().any(|(name, link)| {
             let device = host.device(name);
-            !link.holds(device) || device.is_some_and(|device| link.may_be_forgotten(host, device))
+            !link.holds(device)
+                || device.is_some_and(|device| link.may_have_been_reset(host, device))
         })
     }
 
@@ -110,16 +111,17 @@ impl Attachments {
         if result.is_err() {
             switch.undo(old_policy);
         }
-        let Progress { unattached, problems, touched, mut released, is_hooked, .. } =
+        let Progress { unattached, problems, touched, mut released, has_added_tc_program, .. } =
             switch.progress;
-        let has_changed_devices = is_hooked || !touched.is_empty() || !released.is_empty();
+        let has_changed_devices =
+            has_added_tc_program || !touched.is_empty() || !released.is_empty();
         self.touched.extend(touched);
         if result.is_ok() {
             self.unattached = unattached;
             self.problems = problems;
             released.append(&mut self.inherited);
         }
-        Switched { result, released, has_added_tc_program: is_hooked, has_changed_devices }
+        Switched { result, released, has_added_tc_program, has_changed_devices }
     }
 
     pub fn remove_unused_tc_programs(&mut self, wiring: &Wiring, host: &Host) -> Result<()> {

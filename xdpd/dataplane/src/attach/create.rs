@@ -6,7 +6,7 @@ use xdpd_policy::{DeviceName, Mode};
 
 use super::goal::Goal;
 use super::links::{self, Link, Role};
-use super::switch::{Switch, aim, register};
+use super::switch::{Switch, point_link, register};
 use crate::load::kernel::Kernel;
 use crate::maps::pins;
 use xdpd_host::{Device, Fallback, preemption};
@@ -29,12 +29,12 @@ impl Switch<'_> {
                     Some(other) => {
                         bail!(Refused, "it is {other} by another name; keep one of them")
                     }
-                    None => check_vacant(device, freed).map(|()| device),
+                    None => check_no_other_program(device, freed).map(|()| device),
                 }
             });
             let attached = match (policy.interfaces.get(name), device) {
-                (Some(it), device) => {
-                    device.and_then(|device| self.attach(name, device, it.mode()))
+                (Some(interface), device) => {
+                    device.and_then(|device| self.attach(name, device, interface.mode()))
                 }
                 (None, Ok(device)) => self.attach(name, device, Mode::Native),
                 // This device needs a program only so that its driver can transmit. Someone else's
@@ -54,10 +54,10 @@ impl Switch<'_> {
                 Err(cause) if policy.interfaces.contains_key(name) => {
                     self.progress.unattached.insert(name.clone(), cause.message);
                 }
-                Err(cause) => self
-                    .progress
-                    .problems
-                    .push(format!("{name} cannot transmit without a program: {cause}")),
+                Err(cause) => {
+                    let problem = format!("{name} cannot transmit without a program: {cause}");
+                    self.progress.problems.push(problem);
+                }
             }
         }
         Ok(())
@@ -69,7 +69,7 @@ impl Switch<'_> {
         let Goal { host, last_runs, .. } = *self.target.goal;
         let mut fallback = last_runs.awaited(name, host, device);
         if mode == Mode::Native
-            && let Some(obstacle) = fallback.take().and_then(|it| it.obstacle(host, device))
+            && let Some(obstacle) = fallback.take().and_then(|reason| reason.obstacle(host, device))
         {
             bail!(Refused, "a native program could keep {name} off the network: {obstacle}");
         }
@@ -83,24 +83,20 @@ impl Switch<'_> {
         // and the slot stays.
         self.progress.released.push(lease.clone());
         self.progress.touched.insert(device.index);
-        let role = aim(kernel, self.target.rules, &lease, &Role::PassThrough, to)
+        let role = point_link(kernel, self.target.rules, &lease, &Role::PassThrough, to)
             .context("cannot set up a link")?;
         let create = |generic| {
             let entry = kernel.dispatch.load_entry(&kernel.loader, &lease, generic)?;
             register(kernel, &entry, generic, counter_slot)
                 .context("cannot register the program")?;
-            Result::Ok(Link::create(
-                kernel.pins.links().join(pins::pin_name(name)),
-                device,
-                generic,
-                entry,
-            ))
+            let pin = kernel.pins.links().join(pins::pin_name(name));
+            Result::Ok(Link::create(pin, device, generic, entry))
         };
         let mut generic = mode == Mode::Generic || fallback.is_some();
         let mut link = create(generic)?;
         if let Err(cause) = &link
             && (mode, generic) == (Mode::Auto, false)
-            && links::is_up_to_the_driver(cause)
+            && links::is_driver_refusal(cause)
         {
             let hidden = || Fallback::hidden(host.shape(device), host.hidden_cause(device, cause));
             (generic, fallback) = (true, host.obstacles(device).is_empty().then(hidden));
@@ -115,12 +111,12 @@ impl Switch<'_> {
     /// Some drivers drop their program in a reset while the kernel still lists it. This attaches a
     /// fresh copy, since the kernel would not pass the same program to the driver again. The update
     /// is atomic. Returns false if the driver refuses.
-    pub(super) fn remind_driver(&mut self, name: &DeviceName) -> Result<bool> {
+    pub(super) fn restore_after_reset(&mut self, name: &DeviceName) -> Result<bool> {
         let (Kernel { dispatch, loader, .. }, host) = (self.target.kernel, self.target.goal.host);
         let Some((link, device)) = self.links.get_mut(name).zip(host.device(name)) else {
             return Ok(true);
         };
-        if !link.may_be_forgotten(host, device) {
+        if !link.may_have_been_reset(host, device) {
             return Ok(true);
         }
         let entry = dispatch.load_replacement(loader, &link.entry)?;
@@ -132,14 +128,14 @@ impl Switch<'_> {
     }
 }
 
-fn check_vacant(device: &Device, freed: &[u32]) -> Result<()> {
+fn check_no_other_program(device: &Device, freed: &[u32]) -> Result<()> {
     let Some(id) = device.program.filter(|id| !freed.contains(id)) else { return Ok(()) };
     let (name, word) = (&device.name, shell_word(&device.name));
-    let flavour = if device.program_is_generic { "xdpgeneric" } else { "xdp" };
+    let mode = if device.program_is_generic { "xdpgeneric" } else { "xdp" };
     bail!(
         Refused,
         "{name} already has someone else's XDP program (id {id}); \
-         stop what loaded it, or run `ip link set dev {word} {flavour} off`. \
+         stop what loaded it, or run `ip link set dev {word} {mode} off`. \
          The action program:NAME lets it run behind xdpd"
     )
 }

@@ -53,12 +53,8 @@ impl Hooks {
 
     /// The egress program that records outgoing flows and SYN-ACKs.
     pub fn for_state(pins: &PinDir) -> Self {
-        Self::new(
-            pins.egress(),
-            "xdpd_egress",
-            TcAttachType::Egress,
-            "`state` and `syncookies` need",
-        )
+        let purpose = "`state` and `syncookies` need";
+        Self::new(pins.egress(), "xdpd_egress", TcAttachType::Egress, purpose)
     }
 
     fn new(

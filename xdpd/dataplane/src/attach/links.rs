@@ -138,7 +138,8 @@ pub fn follow_names(
         if links.contains_key(name) {
             continue;
         }
-        let found = links.iter_mut().find(|(old, it)| it.holds(host.device(name)) && is_free(old));
+        let found =
+            links.iter_mut().find(|(old, link)| link.holds(host.device(name)) && is_free(old));
         let Some((old, link)) = found else { continue };
         let (old, pin) = (old.clone(), link.pinned.pin.with_file_name(pins::pin_name(name)));
         fs::rename(&link.pinned.pin, &pin)
@@ -172,7 +173,7 @@ impl Link {
         device.is_some_and(|device| device.program == Some(self.entry.id))
     }
 
-    pub fn may_be_forgotten(&self, host: &Host, device: &Device) -> bool {
+    pub fn may_have_been_reset(&self, host: &Host, device: &Device) -> bool {
         !self.generic && host.resets(device).is_some_and(|now| Some(now) != self.resets)
     }
 
@@ -198,7 +199,7 @@ impl Link {
 }
 
 /// Whether this error in native mode came from the driver, so that generic mode could still work.
-pub fn is_up_to_the_driver(cause: &io::Error) -> bool {
+pub fn is_driver_refusal(cause: &io::Error) -> bool {
     !matches!(errno(cause), Errno::EBUSY | Errno::EEXIST | Errno::ENODEV | Errno::EPERM)
 }
 
@@ -208,7 +209,7 @@ pub fn explain(host: &Host, device: &Device, generic: bool, cause: &io::Error) -
         Errno::EBUSY | Errno::EEXIST => {
             "it, its bond or one of its members has an XDP program already; remove that one".into()
         }
-        _ if generic || !is_up_to_the_driver(cause) => cause.to_string(),
+        _ if generic || !is_driver_refusal(cause) => cause.to_string(),
         _ if obstacles.is_empty() => host.hidden_cause(device, cause),
         _ => Obstacle::list(&obstacles),
     };

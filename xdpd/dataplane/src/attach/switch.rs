@@ -57,7 +57,7 @@ pub struct Progress {
     /// The leases of the links that were removed or may have failed, whose slots need cleaning up.
     pub released: Vec<Lease>,
     /// Whether a TC program was attached to any device.
-    pub is_hooked: bool,
+    pub has_added_tc_program: bool,
 }
 
 impl Switch<'_> {
@@ -72,7 +72,7 @@ impl Switch<'_> {
                 // The link's device is gone or renamed. Remove the link, which could block a new
                 // one.
                 _ if !is_there => stale.push(name.clone()),
-                Some(it) if link.is_pass_through() && it.mode() == Mode::Generic => {
+                Some(interface) if link.is_pass_through() && interface.mode() == Mode::Generic => {
                     stale.push(name.clone())
                 }
                 None if !self.target.wiring.pass_throughs.contains(name) => {}
@@ -94,7 +94,7 @@ impl Switch<'_> {
             self.redirect(&name, destination)?;
             // If the driver has dropped its program and refuses a copy, attach from scratch,
             // perhaps in generic mode.
-            if !self.remind_driver(&name)? {
+            if !self.restore_after_reset(&name)? {
                 let freed = self.remove_all(std::slice::from_ref(&name))?;
                 self.create_links([&name].into_iter(), &freed)?;
             }
@@ -112,16 +112,15 @@ impl Switch<'_> {
 
     fn redirect(&mut self, name: &DeviceName, to: Option<Destination>) -> Result<()> {
         let Some(link) = self.links.get_mut(name) else { return Ok(()) };
-        let (doing, slot) = (
-            || format!("cannot switch the policy on {name}"),
-            to.as_ref().map(|to| to.counter_slot),
-        );
+        let doing = format!("cannot switch the policy on {name}");
+        let slot = to.as_ref().map(|to| to.counter_slot);
         if link.counter_slot != slot {
-            register(self.target.kernel, &link.entry, link.generic, slot).context(doing())?;
+            register(self.target.kernel, &link.entry, link.generic, slot).context(&doing)?;
             link.counter_slot = slot;
         }
-        let role = aim(self.target.kernel, self.target.rules, &link.entry.lease, &link.role, to);
-        let role = role.map_err(|cause| error!(Failed, "{}: {cause}", doing()))?;
+        let role =
+            point_link(self.target.kernel, self.target.rules, &link.entry.lease, &link.role, to);
+        let role = role.map_err(|cause| error!(Failed, "{doing}: {cause}"))?;
         self.progress.redirected.push((name.clone(), std::mem::replace(&mut link.role, role)));
         Ok(())
     }
@@ -155,7 +154,7 @@ impl Switch<'_> {
                     {
                         self.progress.problems.push(cause.message)
                     }
-                    added => self.progress.is_hooked |= added?,
+                    added => self.progress.has_added_tc_program |= added?,
                 }
             }
         }
@@ -193,7 +192,7 @@ impl Switch<'_> {
 /// Sends a link's packets to a destination, or straight to the kernel if there is none. Packets see
 /// only one of the two writes: if the programs change too, the old programs read the selectors of
 /// another map.
-pub(super) fn aim(
+pub(super) fn point_link(
     kernel: &Kernel,
     rules: &RuleMap,
     link: &Lease,

@@ -106,7 +106,7 @@ impl Wiring {
         wiring.queue_sizes = queues.into_iter().map(|(cpu, queue)| (cpu, queue.size)).collect();
         for (name, forward) in &policy.forwards {
             let present =
-                forward.devices().iter().filter_map(|it| Some((it, host.ethernet(it).ok()?)));
+                forward.devices().iter().filter_map(|name| Some((name, host.ethernet(name).ok()?)));
             let present: Vec<_> = present.collect();
             wiring
                 .egress
@@ -207,7 +207,8 @@ impl Wiring {
 fn router(host: &Host, device: &Device) -> Router {
     // A port of a bridge or a bond does not route: its packets belong to that device. A VRF's
     // member does.
-    let routes = device.controller.is_none_or(|it| host.by_index(it).is_some_and(|it| it.is_vrf));
+    let is_vrf = |index| host.by_index(index).is_some_and(|upper| upper.is_vrf);
+    let routes = device.controller.is_none_or(is_vrf);
     // `bpf_fib_lookup` ignores `disable_ipv6`. That setting removes the IPv6 addresses, so look for
     // those.
     let has_ipv6 = device.addresses.iter().any(|(own, _)| own.address().is_ipv6());

@@ -44,9 +44,9 @@ impl Callees {
         let mut all = BTreeMap::new();
         for name in policy.programs() {
             let pin = kernel.pin_of_program(name);
-            let (pinned, program) = look_at(&pin);
-            let mut earlier = known.iter().flatten().filter_map(|it| it.0.get(name));
-            let slot = match (earlier.find(|it| it.pinned == pinned), &pinned, program) {
+            let (pinned, program) = open_program(&pin);
+            let mut earlier = known.iter().flatten().filter_map(|callees| callees.0.get(name));
+            let slot = match (earlier.find(|old| old.pinned == pinned), &pinned, program) {
                 (Some(same), ..) => same.slot.clone(),
                 (None, _, Some(program)) => link(kernel, &program)?,
                 (None, Pinned::Unusable(cause), None) => Err(cause.clone()),
@@ -74,17 +74,18 @@ impl Callees {
     }
 
     pub fn have_changed(&self, kernel: &Kernel) -> bool {
-        self.0.iter().any(|(name, it)| look_at(&kernel.pin_of_program(name)).0 != it.pinned)
+        self.0
+            .iter()
+            .any(|(name, callee)| open_program(&kernel.pin_of_program(name)).0 != callee.pinned)
     }
 
     pub fn slots(&self) -> BTreeMap<Name, u32> {
-        let slots =
-            self.0.iter().map(|(name, it)| Some((name.clone(), it.slot.as_ref().ok()?.number())));
-        slots.flatten().collect()
+        let slots = self.0.iter().map(|(name, callee)| (name.clone(), callee.slot.as_ref()));
+        slots.filter_map(|(name, slot)| Some((name, slot.ok()?.number()))).collect()
     }
 
     pub fn problems(&self) -> impl Iterator<Item = (Name, String)> {
-        self.0.iter().filter_map(|(name, it)| Some((name.clone(), it.slot.clone().err()?)))
+        self.0.iter().filter_map(|(name, callee)| Some((name.clone(), callee.slot.clone().err()?)))
     }
 
     pub fn into_leases(self) -> impl Iterator<Item = Lease> {
@@ -94,12 +95,12 @@ impl Callees {
 
 /// Whether a usable program is pinned under this name. It takes no slot, so test runs can ask too.
 pub fn is_pinned(kernel: &Kernel, name: &Name) -> bool {
-    look_at(&kernel.pin_of_program(name)).1.is_some()
+    open_program(&kernel.pin_of_program(name)).1.is_some()
 }
 
-fn look_at(pin: &Path) -> (Pinned, Option<OwnedFd>) {
+fn open_program(pin: &Path) -> (Pinned, Option<OwnedFd>) {
     let shown = shell_word(&pin.to_string_lossy());
-    let cause = match bpf::open_pin(pin).and_then(|fd| Ok((fitness(&fd)?, fd))) {
+    let cause = match bpf::open_pin(pin).and_then(|fd| Ok((check_callable(&fd)?, fd))) {
         Ok((Ok(id), fd)) => return (Pinned::Program(id), Some(fd)),
         Ok((Err(cause), _)) => format!("{shown} {cause}"),
         Err(cause) if cause.kind() == ErrorKind::NotFound => return (Pinned::Nothing, None),
@@ -114,7 +115,7 @@ fn look_at(pin: &Path) -> (Pinned, Option<OwnedFd>) {
 }
 
 /// Returns the program's id, or why xdpd cannot call this object.
-fn fitness(object: &OwnedFd) -> io::Result<Result<u32, &'static str>> {
+fn check_callable(object: &OwnedFd) -> io::Result<Result<u32, &'static str>> {
     if fs::read_link(format!("/proc/self/fd/{}", object.as_raw_fd()))? != *"anon_inode:bpf-prog" {
         return Ok(Err("is a map or a link; pin the program itself"));
     }

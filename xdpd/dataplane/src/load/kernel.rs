@@ -1,9 +1,10 @@
 //! The loader, and the maps that all policies share.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use aya::Ebpf;
+use parking_lot::Mutex;
 use xdpd_abi::settings::{IpsecSettings, ListenerSettings, Settings};
 use xdpd_policy::Name;
 use xdpd_policy::error::Result;

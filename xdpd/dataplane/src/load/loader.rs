@@ -1,15 +1,16 @@
 //! Specialises the embedded object and loads its programs.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use aya::programs::{ProgramError, ProgramFd, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
+use parking_lot::Mutex;
 use xdpd_abi::maps::{self, Home};
 use xdpd_abi::settings::Settings;
 use xdpd_policy::error::{Context, Error, Result, error, with_sources};
 
-use super::sites::{self, Sites};
+use super::patch::{self, Patcher};
 use crate::maps::bindings::{Bindings, Bound};
 use crate::maps::pins::{self, PinDir};
 use crate::sys::bpf;
@@ -34,21 +35,21 @@ pub struct Loader {
     /// Reused for every load, because creating one reads all of the kernel's BTF.
     aya: Mutex<EbpfLoader<'static>>,
     pins: PinDir,
-    sites: Sites,
+    patcher: Patcher,
 }
 
 impl Loader {
     pub fn new(pins: &PinDir) -> Result<Self> {
         let mut aya = EbpfLoader::new();
         aya.btf(None);
-        Ok(Self { aya: Mutex::new(aya), pins: pins.clone(), sites: Sites::read()? })
+        Ok(Self { aya: Mutex::new(aya), pins: pins.clone(), patcher: Patcher::read()? })
     }
 
     /// Patches the settings into the object and binds its maps. No program is loaded into the
     /// kernel yet.
     pub fn object(&self, settings: &Settings, bindings: &Bindings) -> Result<Ebpf> {
-        let object = self.sites.patch(settings, |spec| bindings.is_unbound(spec));
-        let mut aya = self.aya.lock().unwrap_or_else(PoisonError::into_inner);
+        let object = self.patcher.patch(settings, |spec| bindings.is_unbound(spec));
+        let mut aya = self.aya.lock();
         // Aya can be given an existing map only as a pin, so each one is pinned in `staging/` for a
         // moment. For a path with no pin, Aya creates a new map, which serves as the placeholder.
         let staging = self.pins.staging();
@@ -108,7 +109,7 @@ pub fn refusal(error: ProgramError) -> Error {
     };
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let log = verifier_log.to_string();
-    if let Some(map) = sites::unbound_map_in(&log) {
+    if let Some(map) = patch::unbound_map_in(&log) {
         return error!(
             Failed,
             "a program uses the map {map}, which is not bound; this is a bug in xdpd"
@@ -122,7 +123,7 @@ pub fn refusal(error: ProgramError) -> Error {
         );
     }
     let is_statistics = |line: &&str| {
-        ["subprog ", "stack depth", "verification time"].iter().any(|it| line.starts_with(it))
+        ["subprog ", "stack depth", "verification time"].iter().any(|start| line.starts_with(start))
     };
     let lines: Vec<&str> = log.lines().filter(|line| !is_statistics(line)).collect();
     error!(

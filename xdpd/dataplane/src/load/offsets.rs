@@ -30,7 +30,7 @@ impl Layouts {
 }
 
 /// Fills in the offsets that the tracepoint programs need.
-pub fn of_kernel(settings: &mut TraceSettings) -> Result<()> {
+pub fn of_tracepoints(settings: &mut TraceSettings) -> Result<()> {
     let kernel = Layouts::read()?;
     settings.device_index = kernel.offset("net_device", &["ifindex"])?;
     settings.device_net = kernel.offset("net_device", &["nd_net", "net"])?;

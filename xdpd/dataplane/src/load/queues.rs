@@ -18,11 +18,12 @@ pub const PROGRAMS: [(&str, &str); 2] =
 pub fn watch(kernel: &Kernel) -> Result<Map<Queue>> {
     let dir = kernel.pins.queues();
     let map = kernel.pins.open_map(QUEUES)?;
-    if PROGRAMS.iter().any(|(name, _)| !dir.join(name).exists()) {
+    let is_missing = |(name, _): &(&str, &str)| !dir.join(name).exists();
+    if PROGRAMS.iter().any(is_missing) {
         let mut maps = Bindings::default();
         maps.bind(QUEUES, &map);
         let (mut object, btf) = tracepoints::prepare(kernel, &maps)?;
-        for (name, tracepoint) in PROGRAMS.into_iter().filter(|it| !dir.join(it.0).exists()) {
+        for (name, tracepoint) in PROGRAMS.into_iter().filter(is_missing) {
             tracepoints::attach_one(&mut object, &btf, (name, tracepoint), dir.join(name))?;
         }
     }

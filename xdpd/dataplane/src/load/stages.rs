@@ -1,6 +1,6 @@
 //! Loads the programs that a packet goes through, for one set of features.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use xdpd_abi::fields::Field;
 use xdpd_abi::maps::{FLOWS, QUEUES, SEQUENCES};
@@ -100,7 +100,7 @@ impl Stages {
 /// Returns the sampler's program. It is loaded with every policy, so that starting to sample only
 /// sets a flag. It has two variants, with and without the flow table, and policies share them.
 pub fn sample_stage(kernel: &Kernel, has_flows: bool) -> Result<Arc<Stage>> {
-    let mut stages = kernel.sample_stages.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut stages = kernel.sample_stages.lock();
     if let Some(stage) = stages[usize::from(has_flows)].upgrade() {
         return Ok(stage);
     }

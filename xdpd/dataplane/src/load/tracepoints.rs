@@ -52,7 +52,7 @@ pub fn prepare(kernel: &Kernel, maps: &Bindings) -> Result<(Ebpf, Btf)> {
         netns_inode: xdpd_host::namespace_inode()?,
         ..TraceSettings::default()
     };
-    offsets::of_kernel(&mut trace)?;
+    offsets::of_tracepoints(&mut trace)?;
     let btf = Btf::from_sys_fs().context(format_args!("cannot read {KERNEL_BTF}"))?;
     let settings = Settings { trace, ..Settings::default() };
     Ok((kernel.loader.object(&settings, maps)?, btf))

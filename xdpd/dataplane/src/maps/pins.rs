@@ -16,7 +16,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use xdpd_abi::context::ENTRY_LAYOUT;
@@ -150,7 +150,9 @@ impl PinDir {
     pub fn other_layouts(&self) -> Result<Vec<PathBuf>> {
         let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry(), self.flows()]);
         let has_layout = |name: &str| {
-            [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX].iter().any(|it| name.starts_with(it))
+            [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX]
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
         };
         all.retain(|path| !own.contains(path) && has_layout(&file_name(path)));
         Ok(all)
@@ -158,17 +160,9 @@ impl PinDir {
 
     /// Removes what xdpd pinned, and nothing else: the folder may be shared.
     pub fn remove_all(self) -> Result<()> {
-        let ours = [
-            self.links(),
-            self.entry(),
-            self.ledger(),
-            self.sockets(),
-            self.marks(),
-            self.egress(),
-            self.flows(),
-            self.staging(),
-        ];
-        self.other_layouts()?.iter().chain(&ours).try_for_each(|path| remove(path))?;
+        let layouts = [self.entry(), self.ledger(), self.flows()];
+        let others = [self.links(), self.sockets(), self.marks(), self.egress(), self.staging()];
+        chain!(self.other_layouts()?, others, layouts).try_for_each(|path| remove(&path))?;
         // These fail for a mount point, or a folder that holds someone else's pins, which should
         // indeed stay.
         let _ = fs::remove_dir(self.callees());

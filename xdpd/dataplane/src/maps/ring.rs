@@ -14,7 +14,7 @@ pub fn reader(ring: &OwnedFd) -> Result<RingBuf<MapData>> {
 }
 
 /// Blocks until the ring has a record or the timeout passes.
-pub fn wait(ring: impl AsFd, patience: Duration) {
-    let patience = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
-    let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], patience);
+pub fn wait(ring: impl AsFd, timeout: Duration) {
+    let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+    let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], timeout);
 }

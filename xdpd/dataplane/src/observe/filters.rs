@@ -42,10 +42,15 @@ pub fn load_observer(
         let tables = constants.settings(Default::default());
         return load(Settings { tables, ..Settings::default() }, Bindings::default());
     }
-    let sets = build_sets(&filters.iter().flatten().flat_map(|it| it.sets.clone()).collect())?;
+    let sets =
+        build_sets(&filters.iter().flatten().flat_map(|filter| filter.sets.clone()).collect())?;
     let name = DeviceName::any();
     let rule = |filter: Option<Filter>| {
-        Arc::new(Rule::new(Name::block(), filter.map_or(Vec::new(), |it| it.matches), Action::Pass))
+        Arc::new(Rule::new(
+            Name::block(),
+            filter.map_or(Vec::new(), |filter| filter.matches),
+            Action::Pass,
+        ))
     };
     let policy = Policy {
         interfaces: [(name.clone(), Interface { block: Some(false), ..Interface::default() })]

@@ -6,10 +6,11 @@ use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use aya::maps::{MapData, RingBuf};
+use parking_lot::Mutex;
 use xdpd_abi::context::OBSERVER_SLOT;
 use xdpd_abi::maps;
 use xdpd_abi::observe::{Record, TAPS, Tap};
@@ -61,10 +62,6 @@ pub struct OpenTap {
     pub packets: Receiver<Copied>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Observer {
     pub(crate) fn new(kernel: Arc<Kernel>) -> Self {
         let (ring, listeners, last_serial) = Default::default();
@@ -73,20 +70,20 @@ impl Observer {
 
     /// Whether any capture wants packets of the interface with this slot.
     pub(crate) fn watches(&self, slot: u32) -> bool {
-        lock(&self.listeners).values().any(|it| [0, slot].contains(&it.tap.interface))
+        self.listeners.lock().values().any(|listener| [0, slot].contains(&listener.tap.interface))
     }
 
     /// Starts a capture, which may load a program and so is slow. Packets arrive after the next
     /// `Dataplane::refresh_selectors`.
     pub fn open(self: &Arc<Self>, tap: Tap, filter: Option<Filter>) -> Result<OpenTap> {
-        let mut running = lock(&self.ring);
-        let position = (0..TAPS).find(|position| !lock(&self.listeners).contains_key(position));
+        let mut running = self.ring.lock();
+        let position = (0..TAPS).find(|position| !self.listeners.lock().contains_key(position));
         let position = position
             .ok_or_else(|| error!(Exhausted, "{TAPS} captures are running, which is the limit"))?;
         let ring = running.clone().map_or_else(|| self.start(), Ok)?;
         if running.is_none() || filter.is_some() || ring.has_filters.load(SeqCst) {
             let mut filters =
-                std::array::from_fn(|at| lock(&self.listeners).get(&at)?.filter.clone());
+                std::array::from_fn(|at| self.listeners.lock().get(&at)?.filter.clone());
             filters[position] = filter.clone();
             self.load(&ring, filters)?;
         }
@@ -95,7 +92,7 @@ impl Observer {
         let ((sender, packets), overflowed) =
             (mpsc::sync_channel(BACKLOG), Arc::<AtomicU64>::default());
         let listener = Listener { tap, filter, packets: sender, overflowed: overflowed.clone() };
-        lock(&self.listeners).insert(position, listener);
+        self.listeners.lock().insert(position, listener);
         // Write the words in reverse order, because the first one turns the tap on.
         let words: [u64; TAP_WORDS] = bytemuck::cast(tap);
         let place = &ring.control[position * TAP_WORDS..][..TAP_WORDS];
@@ -111,7 +108,7 @@ impl Observer {
         let (observer, weak) = (self.clone(), Arc::downgrade(&ring));
         std::thread::Builder::new()
             .name("capture".into())
-            .spawn(move || deal(reader, &weak, &observer))
+            .spawn(move || distribute_packets(reader, &weak, &observer))
             .context(DOING)?;
         Ok(ring)
     }
@@ -147,16 +144,16 @@ impl OpenTap {
 impl Drop for OpenTap {
     fn drop(&mut self) {
         self.word(offset_of!(Tap, outcomes)).store(0, SeqCst);
-        let (observer, mut running) = (&self.observer, lock(&self.observer.ring));
-        lock(&observer.listeners).remove(&self.position);
-        let was_the_last = lock(&observer.listeners).is_empty();
+        let (observer, mut running) = (&self.observer, self.observer.ring.lock());
+        observer.listeners.lock().remove(&self.position);
+        let was_the_last = observer.listeners.lock().is_empty();
         if was_the_last && observer.kernel.dispatch.clear(OBSERVER_SLOT).is_ok() {
             *running = None;
         }
     }
 }
 
-fn deal(mut reader: RingBuf<MapData>, ring: &Weak<Ring>, observer: &Observer) {
+fn distribute_packets(mut reader: RingBuf<MapData>, ring: &Weak<Ring>, observer: &Observer) {
     while let Some(ring) = ring.upgrade() {
         ring::wait(&ring.records, Duration::from_millis(200));
         for _ in 0..BACKLOG {
@@ -165,8 +162,11 @@ fn deal(mut reader: RingBuf<MapData>, ring: &Weak<Ring>, observer: &Observer) {
                 continue;
             };
             let record: Record = bytemuck::pod_read_unaligned(record);
-            if let Some(listener) =
-                lock(&observer.listeners).values().find(|it| it.tap.serial == record.serial)
+            if let Some(listener) = observer
+                .listeners
+                .lock()
+                .values()
+                .find(|listener| listener.tap.serial == record.serial)
             {
                 let is_lost = listener.packets.try_send((record, frame.to_vec())).is_err();
                 listener.overflowed.fetch_add(is_lost.into(), SeqCst);

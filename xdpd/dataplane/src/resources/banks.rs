@@ -21,7 +21,7 @@ const MIN_BANK_BYTES: usize = 128 << 10;
 /// succession.
 const MAX_BANKS: usize = 8;
 /// Banks beyond the first two are added only while the map stays within this size.
-const ROOMY_BYTES: usize = 4 << 20;
+const PREFERRED_MAP_BYTES: usize = 4 << 20;
 
 pub struct RuleMap {
     memory: MappedArray<AtomicU32>,
@@ -34,7 +34,8 @@ impl RuleMap {
     /// Each bank has room for the rules to grow by at least half.
     pub fn for_rules(rules: &CompiledRules, secret: [u64; 3]) -> Result<Self> {
         let bank_bytes = Self::bank_bytes_for(rules);
-        let banks = (ROOMY_BYTES / bank_bytes).clamp(2, MAX_BANKS).min(MAX_BYTES / bank_bytes);
+        let banks =
+            (PREFERRED_MAP_BYTES / bank_bytes).clamp(2, MAX_BANKS).min(MAX_BYTES / bank_bytes);
         Self::create(bank_bytes, banks, secret)
     }
 

@@ -45,7 +45,7 @@ impl Broadcasts {
 
     /// Whether every entry is still there. The kernel removes an entry when its device is deleted,
     /// and does not restore it for a new device with the same index.
-    pub fn are_whole(&self) -> bool {
+    pub fn has_all_devices(&self) -> bool {
         self.devmaps.iter().zip(&self.members).all(|(devmap, devices)| {
             (0..devices.len() as u32).all(|key| matches!(devmap.get(key), Ok(Some(_))))
         })

@@ -24,8 +24,8 @@ pub fn refill(pins: &PinDir, secret: [u64; 3], identity: u64, sources: &[Prefix]
         let family = if source.family() == Family::V4 { Packet::IPV4 } else { Packet::IPV6 };
         let owner = hash::of_address(address_of(source), identity ^ u64::from(family), secret);
         let line = &buckets[line_of(owner) as usize * LINE_WORDS..][..LINE_WORDS];
-        for [holder, full_at] in line.as_chunks().0 {
-            if (holder.load(SeqCst) ^ owner) & !Bucket::SEEN_AGAIN == 0 {
+        for [owner_word, full_at] in line.as_chunks().0 {
+            if (owner_word.load(SeqCst) ^ owner) & !Bucket::SEEN_AGAIN == 0 {
                 full_at.store(0, SeqCst);
             }
         }

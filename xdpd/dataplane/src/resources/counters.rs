@@ -7,9 +7,10 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
+use parking_lot::RwLock;
 use xdpd_abi::maps::Spec;
 use xdpd_policy::error::Result;
 
@@ -54,8 +55,7 @@ impl<V: Pod> Counters<V> {
     /// For counters that do not grow: the slots beyond the per-CPU map are in `shared`, one map for
     /// all CPUs.
     pub fn with_shared_rest(self, shared: Spec<V>) -> Result<Self> {
-        let shared = Arc::new(self.pins.open_map(shared)?);
-        self.maps.write().unwrap_or_else(PoisonError::into_inner).push(shared);
+        self.maps.write().push(Arc::new(self.pins.open_map(shared)?));
         Ok(self)
     }
 
@@ -64,13 +64,13 @@ impl<V: Pod> Counters<V> {
     }
 
     fn with_slot(&self, slot: u32) -> Vec<Arc<Map<V>>> {
-        let maps = self.maps.read().unwrap_or_else(PoisonError::into_inner);
+        let maps = self.maps.read();
         let all = maps.iter().chain(&self.earlier_versions);
         all.filter(|map| slot < map.shape.entries).cloned().collect()
     }
 
     fn longest(&self) -> Arc<Map<V>> {
-        let maps = self.maps.read().unwrap_or_else(PoisonError::into_inner);
+        let maps = self.maps.read();
         maps[maps.len() - 1].clone()
     }
 
@@ -84,7 +84,7 @@ impl<V: Pod> Counters<V> {
             }
             let next = longest.shape.entries * GROWTH;
             let new = self.pins.open_map_at(&self.path_for(next), self.spec.with_entries(next))?;
-            let mut maps = self.maps.write().unwrap_or_else(PoisonError::into_inner);
+            let mut maps = self.maps.write();
             if maps.iter().all(|map| map.id != new.id) {
                 maps.push(Arc::new(new));
             }

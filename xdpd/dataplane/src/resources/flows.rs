@@ -94,11 +94,13 @@ impl Flows {
     /// Adds a flow into a free or expired entry. It never evicts or overwrites a live one.
     fn add(&self, key: Key, facts: Facts) {
         let (entries, _) = self.line(key.line()).as_chunks::<2>();
-        let own = entries.iter().find(|[holder, _]| holder.load(SeqCst) == key.0);
+        let own = entries.iter().find(|[stored_key, _]| stored_key.load(SeqCst) == key.0);
         let has_lapsed = |[_, old]: &&[AtomicU64; 2]| Facts(old.load(SeqCst)).end() <= facts.time();
-        if let Some([holder, place]) = own.or(entries.iter().find(has_lapsed)).filter(has_lapsed) {
-            place.store(facts.0, SeqCst);
-            holder.store(key.0, SeqCst);
+        if let Some([stored_key, stored_facts]) =
+            own.or(entries.iter().find(has_lapsed)).filter(has_lapsed)
+        {
+            stored_facts.store(facts.0, SeqCst);
+            stored_key.store(key.0, SeqCst);
         }
     }
 }

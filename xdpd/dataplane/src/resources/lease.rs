@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 /// Dropping the last clone changes nothing in the kernel, so the programs keep running when the
 /// daemon exits.
@@ -20,13 +22,9 @@ impl Lease {
 pub struct Leases(Mutex<BTreeMap<u32, Weak<u32>>>);
 
 impl Leases {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<u32, Weak<u32>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Leases the lowest free number in the range.
     pub fn take(&self, mut among: Range<u32>) -> Option<Lease> {
-        let mut leases = self.lock();
+        let mut leases = self.0.lock();
         let lease = Arc::new(among.find(|number| !leases.contains_key(number))?);
         leases.insert(*lease, Arc::downgrade(&lease));
         Some(Lease(lease))
@@ -34,13 +32,13 @@ impl Leases {
 
     /// Frees the numbers whose leases have all been dropped.
     pub fn free_abandoned(&self) {
-        self.lock().retain(|_, lease| lease.strong_count() > 0);
+        self.0.lock().retain(|_, lease| lease.strong_count() > 0);
     }
 
     /// Leases again the numbers whose leases have all been dropped. The caller cleans up each, then
     /// calls [`Self::free`].
     pub fn take_abandoned(&self) -> Vec<Lease> {
-        let mut leases = self.lock();
+        let mut leases = self.0.lock();
         let abandoned = leases.iter_mut().filter(|(_, lease)| lease.strong_count() == 0);
         let renew = |(&number, old): (&u32, &mut Weak<u32>)| {
             let lease = Arc::new(number);
@@ -51,6 +49,6 @@ impl Leases {
     }
 
     pub fn free(&self, lease: Lease) {
-        self.lock().remove(&lease.number());
+        self.0.lock().remove(&lease.number());
     }
 }

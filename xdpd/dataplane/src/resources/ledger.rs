@@ -93,7 +93,7 @@ impl Ledger {
     }
 
     pub fn clear_rule(&self, slot: u32) -> std::io::Result<()> {
-        self.rule_limited.get().map_or(Ok(()), |it| it.clear(slot))?;
+        self.rule_limited.get().map_or(Ok(()), |limited| limited.clear(slot))?;
         self.rule_traffic.clear(slot)
     }
 

@@ -68,8 +68,8 @@ pub struct EventReader(RingBuf<MapData>);
 
 impl EventReader {
     /// Waits for an event or the timeout, and returns all events that are in the ring.
-    pub fn take(&mut self, patience: Duration) -> Vec<Event> {
-        ring::wait(&self.0, patience);
+    pub fn take(&mut self, timeout: Duration) -> Vec<Event> {
+        ring::wait(&self.0, timeout);
         let next = || self.0.next().and_then(|item| bytemuck::try_pod_read_unaligned(&item).ok());
         std::iter::from_fn(next).take(REPORTS.entries as usize / size_of::<Event>()).collect()
     }

@@ -2,10 +2,11 @@
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use aya::maps::{MapData, RingBuf};
+use parking_lot::Mutex;
 use xdpd_abi::context::ContextRoom;
 use xdpd_abi::maps::SAMPLES;
 use xdpd_abi::sampling::{STRIDES_OFFSET, Sampled, Stride, Strides};
@@ -75,7 +76,7 @@ impl Sampler {
 
     /// Takes the samples that are in the ring, without waiting.
     pub fn take(&self) -> Vec<Arc<Sampled>> {
-        let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reader = self.reader.lock();
         let next = || bytemuck::try_pod_read_unaligned(&reader.next()?).ok().map(Arc::new);
         std::iter::from_fn(next).take(SAMPLES.entries as usize / size_of::<Sampled>()).collect()
     }

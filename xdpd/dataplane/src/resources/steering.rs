@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use xdpd_abi::ledger::{self, BUCKETS};
 use xdpd_abi::tables::Target;
 
@@ -34,9 +34,9 @@ impl SteeredPool {
 pub struct Steering {
     map: MappedArray<AtomicU64>,
     /// Locked while buckets are moved, so that none is moved to a CPU that has just left its pool.
-    pools: Mutex<BTreeMap<Name, SteeredPool>>,
+    pub pools: Mutex<BTreeMap<Name, SteeredPool>>,
     /// Recent packets per second for each pool and CPU, as the balancer last measured them.
-    rates: Mutex<BTreeMap<Name, BTreeMap<u32, f64>>>,
+    pub rates: Mutex<BTreeMap<Name, BTreeMap<u32, f64>>>,
 }
 
 /// A bucket's word at one moment. The low 16 bits are its CPU, and the rest counts its packets.
@@ -67,14 +67,6 @@ impl Steering {
         (&words[..BUCKETS], &words[BUCKETS])
     }
 
-    pub fn pools(&self) -> MutexGuard<'_, BTreeMap<Name, SteeredPool>> {
-        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn rates(&self) -> MutexGuard<'_, BTreeMap<Name, BTreeMap<u32, f64>>> {
-        self.rates.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn read(&self, slot: u32) -> Vec<Reading> {
         self.words(slot).0.iter().map(|word| Reading(word.load(SeqCst))).collect()
     }
@@ -100,12 +92,12 @@ impl Steering {
 
     /// Replaces the pools. A bucket whose CPU has left the pool is moved at once.
     pub fn set_pools(&self, new: BTreeMap<Name, SteeredPool>) {
-        let mut pools = self.pools();
+        let mut pools = self.pools.lock();
         for pool in new.values().filter(|pool| !pool.cpus.is_empty()) {
             for (word, home) in self.words(pool.slot).0.iter().zip(assign_cpus(&pool.cpus)) {
-                let rehome =
+                let move_if_orphaned =
                     |was| (!pool.cpus.contains(&Reading(was).cpu())).then(|| Reading(was).on(home));
-                let _ = word.try_update(SeqCst, SeqCst, rehome);
+                let _ = word.try_update(SeqCst, SeqCst, move_if_orphaned);
             }
         }
         *pools = new;

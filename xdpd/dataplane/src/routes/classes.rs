@@ -20,7 +20,7 @@ const MAX_ORDINARY_PREFIXES: usize = 1024;
 pub struct RouteClasses {
     ordinary: BTreeMap<Prefix, u64>,
     special: BTreeMap<Prefix, u64>,
-    /// Whether the route can depend on more than the client's address, such as on its port.
+    /// Whether the route can depend on more than the client's address, such as on a mark.
     is_per_connection: bool,
 }
 

@@ -4,12 +4,12 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{IterableMap, MapData};
+use parking_lot::Mutex;
 use xdpd_abi::maps::{RETURN_PATHS, ROUTE_CLASSES};
 use xdpd_abi::return_paths::{ROUTE_KEY_BYTES, RouteKey};
 use xdpd_lists::{Family, Prefix};
@@ -23,7 +23,7 @@ use xdpd_host::destinations;
 use xdpd_host::routes::RouteNews;
 
 /// How often [`ReturnPaths::follow_routes`] checks whether it should stop.
-const ROUND: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_secs(1);
 
 type KeyData = [u8; ROUTE_KEY_BYTES];
 
@@ -55,7 +55,7 @@ impl ReturnPaths {
     /// Keeps the trie of routes up to date, and blocks while `is_wanted` returns true. Until the
     /// routes have been read, and after an error, every SYN goes to the kernel.
     pub fn follow_routes(&self, is_wanted: impl Fn() -> bool) -> io::Result<()> {
-        let mut trie = self.trie.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut trie = self.trie.lock();
         let mut follow = || {
             let (news, mut is_stale) = (RouteNews::subscribe_with_rules()?, true);
             while is_wanted() {
@@ -65,7 +65,7 @@ impl ReturnPaths {
                     // However often the routes change, reading them takes at most a tenth of the time.
                     thread::sleep(9 * start.elapsed());
                 }
-                is_stale = news.has_any(ROUND);
+                is_stale = news.has_any(INTERVAL);
             }
             Ok(())
         };

@@ -15,7 +15,7 @@ use crate::resources::ledger::Ledger;
 use xdpd_host::neighbors;
 use xdpd_host::routes::{self, Change, Route, RouteNews};
 
-const ROUND: Duration = Duration::from_secs(2);
+const INTERVAL: Duration = Duration::from_secs(2);
 
 /// Keeps the summary up to date, and blocks while `is_wanted` returns true.
 pub fn follow_route_summary(ledger: &Ledger, is_wanted: impl Fn() -> bool) -> io::Result<()> {
@@ -32,10 +32,10 @@ pub fn follow_route_summary(ledger: &Ledger, is_wanted: impl Fn() -> bool) -> io
             ledger.route_summary.set(0, &[summary])?;
         }
         // However often the routes change, reading them takes at most a tenth of the time.
-        let end = start + ROUND.max(10 * start.elapsed());
+        let end = start + INTERVAL.max(10 * start.elapsed());
         probe_next_hops(ledger)?;
         while let Some(left) =
-            end.checked_duration_since(Instant::now()).filter(|it| it.as_millis() > 0)
+            end.checked_duration_since(Instant::now()).filter(|left| left.as_millis() > 0)
         {
             match news.next(left) {
                 Change::None => {}

@@ -11,10 +11,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use aya_obj::generated::bpf_cmd::{self, *};
-use aya_obj::generated::{
-    bpf_attach_type, bpf_attr, bpf_link_info, bpf_map_info, bpf_map_type, bpf_prog_info,
-};
+use aya_obj::generated::bpf_map_type::{self, *};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_link_info, bpf_map_info, bpf_prog_info};
 use bytemuck::Pod;
+
+const PER_CPU_TYPES: [bpf_map_type; 3] =
+    [BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_PERCPU_HASH, BPF_MAP_TYPE_LRU_PERCPU_HASH];
 
 /// Makes one `bpf()` call. `fill` sets the attributes, which start as zeros.
 ///
@@ -106,7 +108,7 @@ pub fn create_map(
     shape: MapShape,
     inner: Option<BorrowedFd<'_>>,
 ) -> io::Result<OwnedFd> {
-    let key_size = if shape.kind == bpf_map_type::BPF_MAP_TYPE_RINGBUF as u32 { 0 } else { 4 };
+    let key_size = if shape.kind == BPF_MAP_TYPE_RINGBUF as u32 { 0 } else { 4 };
     // SAFETY: there are no pointers.
     unsafe {
         open(BPF_MAP_CREATE, |attr| {
@@ -146,11 +148,9 @@ impl<V: Pod> Map<V> {
     /// Also accepts a map whose values are shorter than `V`; the missing bytes read as zeros. The
     /// other methods are safe only because of the sizes that are checked here.
     pub fn with_shorter_values(fd: OwnedFd) -> io::Result<Self> {
-        use bpf_map_type::{BPF_MAP_TYPE_PERCPU_ARRAY, BPF_MAP_TYPE_PERCPU_HASH};
         // SAFETY: it is an info structure.
         let info: bpf_map_info = unsafe { info(&fd)? };
-        let per_cpu = [BPF_MAP_TYPE_PERCPU_ARRAY as u32, BPF_MAP_TYPE_PERCPU_HASH as u32]
-            .contains(&info.type_);
+        let per_cpu = PER_CPU_TYPES.iter().any(|&kind| kind as u32 == info.type_);
         let value_size = info.value_size as usize;
         let is_padded = per_cpu && !value_size.is_multiple_of(8);
         if info.key_size != 4 || !(1..=size_of::<V>()).contains(&value_size) || is_padded {
@@ -240,7 +240,7 @@ pub fn program_info(program: impl AsFd) -> io::Result<bpf_prog_info> {
 /// Returns a program's id, its number of runs and its total nanoseconds. The kernel counts those
 /// only while its statistics are on.
 pub fn run_time(program: impl AsFd) -> io::Result<(u32, u64, u64)> {
-    program_info(program).map(|it| (it.id, it.run_cnt, it.run_time_ns))
+    program_info(program).map(|info| (info.id, info.run_cnt, info.run_time_ns))
 }
 
 /// A BPF link, which attaches an XDP or TC program to a device for as long as the link is open or

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -16,6 +16,7 @@ use libc::{
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::Socket;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::socket::subscribe;
 
@@ -29,7 +30,7 @@ const GROUPS: [u32; 5] = [
 /// Where the device's index is, in both link messages and address messages.
 const INDEX: std::ops::Range<usize> = 4..8;
 const LOOPBACK: u32 = 1;
-/// Reading all devices is cheaper than asking for more than this one by one.
+/// When more devices than this have changed, one dump of all is cheaper than a request for each.
 const MAX_CHANGED: usize = 32;
 
 pub struct News {
@@ -71,15 +72,13 @@ impl News {
     }
 
     fn receive(&self) -> MutexGuard<'_, Option<BTreeSet<u32>>> {
-        let mut changed = self.changed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut changed = self.changed.lock();
         // The loop is bounded. After a flood of notifications, all devices count as changed.
         for _ in 0..4096 {
             match self.socket.recv_from_full() {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return changed,
-                received => merge(
-                    &mut changed,
-                    received.ok().and_then(|reply| Some([index(&reply.0)?].into())),
-                ),
+                Err(_) => *changed = None,
+                Ok((datagram, _)) => merge(&mut changed, index(&datagram).map(|one| [one].into())),
             }
         }
         *changed = None;
@@ -92,7 +91,7 @@ fn merge(changed: &mut Option<BTreeSet<u32>>, more: Option<BTreeSet<u32>>) {
     *changed = both.filter(|all| all.len() <= MAX_CHANGED);
 }
 
-/// Returns the index of the changed device, or `None` unless the datagram is one message about one.
+/// Returns the changed device's index, if the datagram is a single message about a single device.
 fn index(datagram: &[u8]) -> Option<u32> {
     let message = NetlinkBuffer::new_checked(datagram).ok()?;
     let is_alone = (message.length() as usize).next_multiple_of(4) >= datagram.len();

@@ -5,7 +5,6 @@
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::time::Duration;
 
 use netlink_packet_core::{
     DecodeError, DoneBuffer, Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR,
@@ -14,7 +13,7 @@ use netlink_packet_core::{
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::time::TimeVal;
 
-const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
+const REPLY_TIMEOUT: TimeVal = TimeVal::new(4, 0);
 const DUMP_ATTEMPTS: usize = 3;
 
 pub struct Socket(netlink_sys::Socket);
@@ -22,11 +21,7 @@ pub struct Socket(netlink_sys::Socket);
 impl Socket {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let socket = netlink_sys::Socket::new(protocol)?;
-        setsockopt(
-            &socket,
-            sockopt::ReceiveTimeout,
-            &TimeVal::new(REPLY_TIMEOUT.as_secs() as _, 0),
-        )?;
+        setsockopt(&socket, sockopt::ReceiveTimeout, &REPLY_TIMEOUT)?;
         Ok(Self(socket))
     }
 

@@ -25,7 +25,7 @@ const NAME_WORDS: usize = 8;
 unsafe fn request(device: &str, words: &mut [u32]) -> io::Result<()> {
     // Any socket will do, because the ioctl uses only its network namespace.
     let socket = UnixDatagram::unbound()?;
-    // SAFETY: `ifreq` is plain data, and the caller vouches for the buffer that it points position.
+    // SAFETY: `ifreq` is plain data, and the caller vouches for the buffer that it points at.
     let result = unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name.iter_mut().zip(device.bytes().take(15)).for_each(|(to, c)| *to = c as _);
@@ -60,10 +60,8 @@ fn feature_names(device: &str) -> io::Result<&'static [String]> {
 
 /// Returns the index of the 32-bit block that holds a feature, and the feature's mask in it.
 fn locate(names: &[String], feature: &str) -> Option<(usize, u32)> {
-    names
-        .iter()
-        .position(|name| name == feature)
-        .map(|position| (position / 32, 1 << (position % 32)))
+    let index = names.iter().position(|name| name == feature)?;
+    Some((index / 32, 1 << (index % 32)))
 }
 
 pub struct Features {
@@ -78,7 +76,7 @@ impl Features {
         let count = names.len().div_ceil(32);
         let mut words = vec![0; 2 + count * 4];
         words[..2].copy_from_slice(&[GET_FEATURES, count as u32]);
-        // SAFETY: the kernel writes position most `count` blocks.
+        // SAFETY: the kernel writes at most `count` blocks.
         unsafe { request(device, &mut words)? };
         Ok(Self { names, blocks: words[2..].as_chunks().0.into() })
     }
@@ -96,7 +94,7 @@ impl Features {
     }
 }
 
-/// Changes several features position once. A driver may ignore a change, so read them back to be sure.
+/// Changes several features at once. A driver may ignore a change, so read them back to be sure.
 pub(crate) fn set_features(device: &str, changes: &[(String, bool)]) -> io::Result<()> {
     let names = feature_names(device)?;
     let count = names.len().div_ceil(32);
@@ -134,11 +132,11 @@ pub fn channels(device: &str) -> io::Result<(Channels, Channels)> {
     let mut words = [GET_CHANNELS, 0, 0, 0, 0, 0, 0, 0, 0];
     // SAFETY: `ethtool_channels` has nine words.
     unsafe { request(device, &mut words)? };
-    let position = |first: usize| {
+    let counts_from = |first: usize| {
         let [rx, tx, other, combined] = std::array::from_fn(|kind| words[first + kind]);
         Channels { rx, tx, other, combined }
     };
-    Ok((position(5), position(1)))
+    Ok((counts_from(5), counts_from(1)))
 }
 
 pub fn set_channels(device: &str, channels: Channels) -> io::Result<()> {

@@ -59,7 +59,7 @@ impl Balancer {
         let mut watched = BTreeMap::<Name, Watched>::new();
         while self.is_wanted(&self.engine.snapshot()) {
             let start = Instant::now();
-            let pools = ledger.steering.pools().clone();
+            let pools = ledger.steering.pools.lock().clone();
             watched.retain(|name, old| pools.get(name).is_some_and(|pool| pool.slot == old.slot));
             for (name, pool) in pools.iter().filter(|(_, pool)| !pool.cpus.is_empty()) {
                 match watched.get_mut(name) {
@@ -67,11 +67,11 @@ impl Balancer {
                     None => drop(watched.insert(name.clone(), Watched::new(&ledger, pool))),
                 }
             }
-            *ledger.steering.rates() =
+            *ledger.steering.rates.lock() =
                 watched.iter().map(|(name, pool)| (name.clone(), pool.plan.loads())).collect();
             thread::sleep(ROUND.saturating_sub(start.elapsed()));
         }
-        ledger.steering.rates().clear();
+        ledger.steering.rates.lock().clear();
         Ok(())
     }
 }
@@ -109,7 +109,7 @@ impl Watched {
         while let Some(&donor) = donors.first().filter(|_| start.elapsed() < time * 3 / 4) {
             let before = ledger.steering.read(pool.slot);
             let is_drained = Drain { ledger, grace, cpu: donor }.wait().is_some();
-            let pools = ledger.steering.pools();
+            let pools = ledger.steering.pools.lock();
             if pools.get(name) != Some(pool) {
                 break;
             }

@@ -17,17 +17,17 @@ use super::tables::{CounterMaps, Tables};
 use crate::sys::bpf::Map;
 
 /// Later policies reuse these programs if they need the same features and fit into the same maps.
-pub struct Binding {
+pub struct Programs {
     pub tables: Arc<Tables>,
     pub counters: CounterMaps,
     /// The map of queue depths, if a pool has `reserve` or `spill`. After an error, such a pool
     /// runs without them.
     pub queues: Option<Result<Map<Queue>>>,
     /// A load error is stored here, and is reported only when an interface needs that variant.
-    pub programs: HashMap<Variant, Result<Arc<Stages>>>,
+    pub variants: HashMap<Variant, Result<Arc<Stages>>>,
 }
 
-impl Binding {
+impl Programs {
     pub fn load(
         kernel: &Kernel,
         tables: Tables,
@@ -39,27 +39,27 @@ impl Binding {
         let has_flows = rules.interfaces.values().any(|(_, uses)| uses.has_state());
         let has_queues = rules.interfaces.values().any(|(_, uses)| uses.queues != 0);
         let queues = has_queues.then(|| queues::watch(kernel));
-        let mut programs = HashMap::new();
+        let mut variants = HashMap::new();
         for (name, &(_, uses)) in &rules.interfaces {
-            programs.entry(Variant::of(name, uses)).or_insert_with_key(|variant| {
+            variants.entry(Variant::of(name, uses)).or_insert_with_key(|variant| {
                 let sample = sample_stage(kernel, has_flows)?;
-                let queues = queues.as_ref().and_then(|it| it.as_ref().ok());
+                let queues = queues.as_ref().and_then(|map| map.as_ref().ok());
                 Stages::load(kernel, &tables, &counters, queues, variant, sample).map(Arc::new)
             });
         }
-        Ok(Self { tables: Arc::new(tables), counters, queues, programs })
+        Ok(Self { tables: Arc::new(tables), counters, queues, variants })
     }
 
     /// The interfaces whose AF_XDP maps these programs use.
     pub fn socket_owners(&self) -> impl Iterator<Item = &DeviceName> {
-        self.programs.keys().filter_map(|variant| variant.sockets.as_ref())
+        self.variants.keys().filter_map(|variant| variant.sockets.as_ref())
     }
 
     pub fn watches_egress(&self) -> bool {
-        self.programs.keys().any(|variant| variant.uses.watches_egress())
+        self.variants.keys().any(|variant| variant.uses.watches_egress())
     }
 
     pub fn stages(&self, interface: &DeviceName, uses: Uses) -> Option<&Result<Arc<Stages>>> {
-        self.programs.get(&Variant::of(interface, uses))
+        self.variants.get(&Variant::of(interface, uses))
     }
 }

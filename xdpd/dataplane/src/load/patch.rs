@@ -30,19 +30,19 @@ struct MapUse {
     relocation: usize,
 }
 
-pub struct Sites {
+pub struct Patcher {
     /// For each patch site, the instruction's offset in the object and the index of its word in
     /// [`Settings`].
     settings: Vec<(usize, usize)>,
     map_uses: Vec<MapUse>,
 }
 
-impl Sites {
+impl Patcher {
     pub fn read() -> Result<Self> {
         let aligned = OBJECT.to_vec();
-        let sites = object::File::parse(&*aligned)
-            .ok()
-            .and_then(|file| Some(Self { settings: list(&file)?, map_uses: map_uses(&file)? }));
+        let sites = object::File::parse(&*aligned).ok().and_then(|file| {
+            Some(Self { settings: patch_sites(&file)?, map_uses: map_uses(&file)? })
+        });
         sites.ok_or_else(|| error!(Failed, "the eBPF object has a bad list of patch sites"))
     }
 
@@ -98,7 +98,7 @@ fn map_uses(file: &object::File<'_>) -> Option<Vec<MapUse>> {
     Some(uses)
 }
 
-fn list(file: &object::File<'_>) -> Option<Vec<(usize, usize)>> {
+fn patch_sites(file: &object::File<'_>) -> Option<Vec<(usize, usize)>> {
     let section = file.section_by_name(SITES_SECTION)?;
     let records = section.data().ok()?;
     let site = |(position, relocation): (u64, object::Relocation)| {
@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn only_the_listed_instructions_change() {
-        let sites = Sites::read().unwrap();
+        let sites = Patcher::read().unwrap();
         let patched =
             sites.patch(&bytemuck::cast([u32::MAX; size_of::<Settings>() / 4]), |_| false);
         let changed =
