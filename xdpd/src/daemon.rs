@@ -23,9 +23,9 @@ impl Daemon {
     /// Blocks on the services' locks and on reading BPF maps, but never waits for the engine.
     pub fn status(&self) -> Status {
         let snapshot = self.engine.snapshot();
-        let mut status = report::status(&snapshot, self.started_at, None);
-        // The problems added here go after the engine's own, and before those of the policy.
-        let policy_problems = status.problems.split_off(snapshot.problems.len());
+        let mut status = report::status(&snapshot, self.started_at);
+        // The engine's problems are listed first, and those of the policy last.
+        let policy_problems = std::mem::replace(&mut status.problems, snapshot.problems.clone());
         if let Some(time) = self.engine.stuck_for() {
             status.ready = false;
             status.problems.push(format!(

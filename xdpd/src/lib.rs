@@ -13,7 +13,6 @@ mod insight;
 mod logging;
 mod metrics;
 mod report;
-mod run;
 mod services;
 mod state;
 mod store;
@@ -21,4 +20,4 @@ mod threads;
 mod transport;
 
 #[doc(hidden)]
-pub use {commands::check_text, run::main};
+pub use commands::{check_text, main};

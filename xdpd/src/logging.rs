@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, Write, stderr, stdout};
 
-use tracing::Level;
+use tracing::{Level, warn};
 use xdpd_policy::error::one_line;
 
 use crate::cli::LogFormat;
@@ -23,6 +23,15 @@ pub fn start(format: LogFormat) {
         }
         LogFormat::Text => log.init(),
     }
+}
+
+/// Replaces the `current` problem, and logs the new one unless it is the same. Returns true if the
+/// problem has changed or gone.
+pub fn note_problem(current: &mut Option<String>, new: Option<String>) -> bool {
+    let has_changed = new != *current;
+    new.iter().filter(|_| has_changed).for_each(|problem| warn!("{problem}"));
+    *current = new;
+    has_changed
 }
 
 pub fn say(line: &str) {

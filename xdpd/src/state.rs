@@ -79,8 +79,8 @@ impl Fingerprint {
 }
 
 impl State {
-    /// Returns whether this config is the one that was rolled back. If that had changed the text,
-    /// it still counts as the same config after a list file has been updated.
+    /// Returns whether `config` is the one that was rolled back. Its lists are compared only if
+    /// that reload changed nothing else, so an updated list file does not let a bad text back in.
     pub fn has_rejected(&self, config: &Layers) -> bool {
         self.rejected.is_some_and(|rejected| {
             let (new, running) = (Fingerprint::of(config), Fingerprint::of(&self.layers));

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use itertools::Itertools;
 use tonic::{Request, Response, Status, Streaming};
 use xdpd_policy::error::{Result, error};
@@ -100,6 +101,19 @@ async fn blocking<T: Send + 'static>(
     Ok(Response::new(done.map_err(|cause| Status::internal(cause.to_string()))?.or_status()?))
 }
 
+/// Defines the calls that make one change each. `async_trait` does not look inside a macro, so this
+/// writes out the signature that it gives an `async fn`.
+macro_rules! change_calls {
+    ($($call:ident($Request:ty) => $step:ident;)+) => {$(
+        fn $call<'service: 'call, 'call>(
+            &'service self,
+            request: Request<$Request>,
+        ) -> BoxFuture<'call, Reply<ChangeResult>> {
+            Box::pin(self.change(request, Step::$step))
+        }
+    )+};
+}
+
 #[tonic::async_trait]
 impl Xdpd for Service {
     type WatchStatsStream = Outgoing<Stats>;
@@ -109,6 +123,23 @@ impl Xdpd for Service {
     type CaptureStream = Outgoing<CaptureResponse>;
     type ExportStream = Outgoing<ExportResponse>;
     type BackupStream = Outgoing<BackupResponse>;
+
+    change_calls! {
+        attach(AttachRequest) => Attach;
+        detach(DetachRequest) => Detach;
+        add_rule(AddRuleRequest) => AddRule;
+        replace_rule(ReplaceRuleRequest) => ReplaceRule;
+        delete_rule(DeleteRuleRequest) => DeleteRule;
+        add_entries(AddEntriesRequest) => AddEntries;
+        remove_entries(RemoveEntriesRequest) => RemoveEntries;
+        destroy_set(DestroySetRequest) => DestroySet;
+        set_pool(SetPoolRequest) => SetPool;
+        delete_pool(DeletePoolRequest) => DeletePool;
+        set_forward(SetForwardRequest) => SetForward;
+        delete_forward(DeleteForwardRequest) => DeleteForward;
+        reset(ResetRequest) => Reset;
+        set_guard(SetGuardRequest) => SetGuard;
+    }
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<v1::Status> {
         self.read_blocking(&request, Daemon::status).await
@@ -139,10 +170,6 @@ impl Xdpd for Service {
         let reader = blocking(move || Ok(sampling.reader())).await?.into_inner();
         tokio::time::sleep(query.time).await;
         blocking(move || Ok(query.answer_live(&daemon, &reader))).await
-    }
-
-    async fn set_guard(&self, request: Request<SetGuardRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::SetGuard).await
     }
 
     async fn get_guard(&self, request: Request<GetGuardRequest>) -> Reply<GuardStatus> {
@@ -211,32 +238,12 @@ impl Xdpd for Service {
         blocking(move || profile.finish(&snapshot)).await
     }
 
-    async fn attach(&self, request: Request<AttachRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::Attach).await
-    }
-
-    async fn detach(&self, request: Request<DetachRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::Detach).await
-    }
-
     async fn list_interfaces(
         &self,
         request: Request<ListInterfacesRequest>,
     ) -> Reply<ListInterfacesResponse> {
         let interfaces = listings::interfaces(&*self.read(&request)?);
         Ok(Response::new(ListInterfacesResponse { interfaces }))
-    }
-
-    async fn add_rule(&self, request: Request<AddRuleRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::AddRule).await
-    }
-
-    async fn replace_rule(&self, request: Request<ReplaceRuleRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::ReplaceRule).await
-    }
-
-    async fn delete_rule(&self, request: Request<DeleteRuleRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::DeleteRule).await
     }
 
     async fn list_rules(&self, request: Request<ListRulesRequest>) -> Reply<Self::ListRulesStream> {
@@ -253,10 +260,6 @@ impl Xdpd for Service {
         }))
     }
 
-    async fn add_entries(&self, request: Request<AddEntriesRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::AddEntries).await
-    }
-
     async fn stream_entries(
         &self,
         request: Request<Streaming<AddEntriesRequest>>,
@@ -265,18 +268,10 @@ impl Xdpd for Service {
         uploads::add_streamed(&self.daemon, request).await.map(Response::new)
     }
 
-    async fn remove_entries(&self, request: Request<RemoveEntriesRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::RemoveEntries).await
-    }
-
     async fn load_set(&self, request: Request<Streaming<LoadSetRequest>>) -> Reply<ChangeResult> {
         let caller = self.caller(&request)?;
         let stream = request.into_inner();
         uploads::load_streamed(&self.daemon, &self.uploads, caller, stream).await.map(Response::new)
-    }
-
-    async fn destroy_set(&self, request: Request<DestroySetRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::DestroySet).await
     }
 
     async fn test_address(
@@ -343,24 +338,8 @@ impl Xdpd for Service {
         }))
     }
 
-    async fn set_pool(&self, request: Request<SetPoolRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::SetPool).await
-    }
-
-    async fn delete_pool(&self, request: Request<DeletePoolRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::DeletePool).await
-    }
-
     async fn list_pools(&self, request: Request<ListPoolsRequest>) -> Reply<ListPoolsResponse> {
         Ok(Response::new(ListPoolsResponse { pools: listings::pools(&*self.read(&request)?) }))
-    }
-
-    async fn set_forward(&self, request: Request<SetForwardRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::SetForward).await
-    }
-
-    async fn delete_forward(&self, request: Request<DeleteForwardRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::DeleteForward).await
     }
 
     async fn list_forwards(
@@ -407,10 +386,6 @@ impl Xdpd for Service {
             receipt.map(Into::into)
         })
         .await
-    }
-
-    async fn reset(&self, request: Request<ResetRequest>) -> Reply<ChangeResult> {
-        self.change(request, Step::Reset).await
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {

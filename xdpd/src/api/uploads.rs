@@ -81,7 +81,7 @@ pub async fn load_streamed(
     let holder = caller.own(requests::holder(&first.holder).or_status()?).for_load();
     let is_checked = caller.is_width_checked(&name, first.force).or_status()?;
     let oversight = if is_checked { Oversight::List } else { Oversight::Trusted };
-    let reason = requests::reason(&first.reason).or_status()?;
+    let reason = requests::given("reason", &first.reason).or_status()?;
     let max_shrink = first.max_shrink.map(Share::try_from).transpose();
     let max_shrink =
         max_shrink.map_err(|cause| Status::invalid_argument(format!("max_shrink: {cause}")))?;

@@ -66,7 +66,7 @@ fn set_later_drop_ins_aside(backup: &FileLayer, config: &Path) -> Result<()> {
             let kept = hidden_name(path);
             fs::rename(path, &kept).context(format_args!("cannot rename {}", path.display()))?;
             let (path, kept) = (path.display(), kept.display());
-            say(&one_line(&format!("the backup has no {path}, so it is now {kept}")));
+            say(&format!("the backup has no {path}, so it is now {kept}"));
         }
     }
     Ok(())
@@ -157,7 +157,7 @@ fn restore_file(path: &Path, text: &str) -> Result<()> {
     };
     write().context(format_args!("cannot write {}", path.display()))?;
     let aside = present.map(|_| format!(", and kept the earlier one as {}", kept.display()));
-    say(&one_line(&format!("wrote {}{}", path.display(), aside.unwrap_or_default())));
+    say(&format!("wrote {}{}", path.display(), aside.unwrap_or_default()));
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sd_notify::NotifyState;
-use tokio::runtime::Runtime;
+use tokio::runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
@@ -27,16 +27,11 @@ use crate::transport::Listeners;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::TlsListener;
 
-fn runtime() -> Result<Runtime> {
-    // Two workers are enough: they only move messages, and other threads do the work.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    runtime.context("cannot start the runtime")
-}
-
 pub fn serve(cli: &Cli) -> Result<()> {
     capabilities::require()?;
-    let runtime = runtime()?;
+    // Two workers are enough: they only move messages, and other threads do the work.
+    let runtime = runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = runtime.context("cannot start the runtime")?;
     let in_runtime = runtime.enter();
     let listen = |kind| signal(kind).context("cannot handle signals");
     let hangups = listen(SignalKind::hangup())?;

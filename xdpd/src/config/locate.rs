@@ -8,20 +8,12 @@ use toml::de::{DeTable, DeValue};
 use xdpd_policy::FileLayer;
 use xdpd_policy::error::{Error, Kind, one_line};
 
-use super::split::split;
+use super::split::{Piece, split};
 
-/// Locates an error of the TOML parser, which knows its own position.
-pub fn of_syntax(path: &Path, text: &str, error: &toml::de::Error) -> Error {
-    of_syntax_at(path, text, error, error.span().map(|span| span.start))
-}
-
-/// Like [`of_syntax`], when the parser was given only a piece of `text`. `offset` is in `text`.
-pub fn of_syntax_at(
-    path: &Path,
-    text: &str,
-    error: &toml::de::Error,
-    offset: Option<usize>,
-) -> Error {
+/// Locates an error of the TOML parser, which was given all of `text` or only one `piece` of it.
+pub fn of_syntax(path: &Path, text: &str, piece: Option<&Piece>, error: &toml::de::Error) -> Error {
+    let in_file = |offset| piece.map_or(offset, |piece| piece.offset_in_file(offset));
+    let offset = error.span().map(|span| in_file(span.start));
     let line = offset.and_then(|offset| text.lines().nth(line_number(text, offset) - 1));
     // The reader quotes a value of the wrong type, and a URL may hold a token.
     let is_url = |part: &str| part.contains("://") && !part.contains(' ');

@@ -116,7 +116,7 @@ impl Source {
     /// Parses a text that was accepted once, and must stay readable however strict the checks get.
     pub fn parse_unchecked(&self, text: Arc<str>) -> Result<Layers> {
         let mut document = toml::from_str(&text)
-            .map_err(|syntax| locate::of_syntax(&self.path, &text, &syntax))?;
+            .map_err(|syntax| locate::of_syntax(&self.path, &text, None, &syntax))?;
         convert::anchor(&mut document, &self.base_dir);
         Ok(convert::layers(document, self.file_layer(text)))
     }
@@ -157,15 +157,13 @@ fn parse_part(
         });
         match version.map(|document| check_version(&document)) {
             Some(Err(cause)) => here(cause),
-            _ => locate::of_syntax(path, text, &syntax),
+            _ => locate::of_syntax(path, text, None, &syntax),
         }
     })?;
     drop(outline);
     for piece in pieces {
-        let more: Document = toml::from_str(&piece.document()).map_err(|syntax| {
-            let offset = syntax.span().map(|span| piece.offset_in_file(span.start));
-            locate::of_syntax_at(path, text, &syntax, offset)
-        })?;
+        let more: Document = toml::from_str(&piece.document())
+            .map_err(|syntax| locate::of_syntax(path, text, Some(&piece), &syntax))?;
         for (name, set) in more.sets {
             document.sets.entry(name).or_default().entries.extend(set.entries);
         }

@@ -1,6 +1,5 @@
 //! Stores the events in a database of their own, so that losing it loses no ban.
 
-use std::error::Error;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -8,13 +7,13 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::statvfs;
 use rusqlite::{Connection, MAIN_DB, params};
-use tracing::warn;
 use xdpd_lists::Prefix;
 use xdpd_policy::Time;
-use xdpd_policy::error::{self, Context};
+use xdpd_policy::error::{Context, Result};
 
 use super::events::{Event, Row};
-use crate::store;
+use crate::logging::note_problem;
+use crate::store::{self, StoreResult};
 
 const FILE: &str = "history.db";
 const VERSION: i32 = 1;
@@ -31,8 +30,6 @@ const SCHEMA: &str = "
     ) STRICT;
     CREATE INDEX events_by_time ON events (at);";
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
 #[derive(Clone, Copy)]
 pub struct Bounds {
     pub bytes: i64,
@@ -47,7 +44,8 @@ pub struct Log {
     dir: PathBuf,
     bounds: Bounds,
     db: Option<Connection>,
-    is_tried: bool,
+    /// Whether `append` has run, and so has tried to open the file.
+    pub is_tried: bool,
     /// When the daemon started. A new database knows nothing from before then.
     started_at: Time,
     /// Just after the latest event that is known to be missing.
@@ -69,10 +67,6 @@ impl Log {
             lacks_room: false,
             problem: None,
         }
-    }
-
-    pub fn is_untried(&self) -> bool {
-        !self.is_tried
     }
 
     /// Returns the time from which the history is complete.
@@ -99,11 +93,10 @@ impl Log {
             let path = self.dir.join(FILE);
             format!("no history is kept: {}: {cause}; move the file away", path.display())
         });
-        problem.iter().filter(|_| problem != self.problem).for_each(|text| warn!("{text}"));
-        self.problem = problem;
+        note_problem(&mut self.problem, problem);
     }
 
-    fn write(&mut self, mut rows: &[Row], now: Time) -> Result<()> {
+    fn write(&mut self, mut rows: &[Row], now: Time) -> StoreResult<()> {
         if self.problem.is_some() {
             self.db = None;
         }
@@ -131,7 +124,7 @@ impl Log {
         self.trim(now)
     }
 
-    fn open(&self) -> Result<Connection> {
+    fn open(&self) -> StoreResult<Connection> {
         let path = self.dir.join(FILE);
         File::options().append(true).create(true).mode(0o600).open(&path)?;
         let db = Connection::open(path)?;
@@ -154,7 +147,7 @@ impl Log {
     }
 
     /// Deletes the oldest events until the rest are within the bounds.
-    fn trim(&self, now: Time) -> Result<()> {
+    fn trim(&self, now: Time) -> StoreResult<()> {
         let Some(db) = &self.db else { return Ok(()) };
         let number =
             |sql| db.prepare_cached(sql)?.query_row([], |row| row.get::<_, Option<i64>>(0));
@@ -177,7 +170,7 @@ impl Log {
     }
 
     /// Returns the events about an address, oldest first, each with any prefix that covers it.
-    pub fn about(&self, address: Prefix) -> Result<Vec<(Event, Option<Prefix>)>> {
+    pub fn about(&self, address: Prefix) -> StoreResult<Vec<(Event, Option<Prefix>)>> {
         let Some(db) = &self.db else { return Ok(Vec::new()) };
         let mut query = db.prepare("SELECT * FROM events ORDER BY rowid")?;
         let (mut rows, mut found) = (query.query([])?, Vec::new());
@@ -214,7 +207,7 @@ impl Log {
 }
 
 /// Puts a backup's history in place, unless the folder has one of its own.
-pub fn restore(dir: &Path, image: &[u8]) -> error::Result<()> {
+pub fn restore(dir: &Path, image: &[u8]) -> Result<()> {
     let path = dir.join(FILE);
     if path.exists() || image.is_empty() {
         return Ok(());
@@ -229,6 +222,6 @@ pub fn restore(dir: &Path, image: &[u8]) -> error::Result<()> {
     write().context(format_args!("cannot write {}", path.display()))
 }
 
-pub fn purge(dir: &Path) -> error::Result<()> {
+pub fn purge(dir: &Path) -> Result<()> {
     store::remove_database(&dir.join(FILE), &["-wal", "-journal"])
 }

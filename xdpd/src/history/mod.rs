@@ -114,7 +114,7 @@ impl History {
                     }
                 }
             }
-            if !events.is_empty() || is_idle || log.is_untried() {
+            if !events.is_empty() || is_idle || !log.is_tried {
                 log.append(&events, Time::now());
             }
             lock(&self.0.problem).clone_from(&log.problem);

@@ -20,30 +20,12 @@ use crate::engine::{Engine, Handle, Snapshot};
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const MESSAGE_BYTES: usize = 256 << 10;
 
-/// An open tap. Once it is dropped, packets are no longer copied for it.
-struct Session {
-    // Fields drop in this order, and the tap must close before the engine checks for readers.
-    tap: OpenTap,
-    engine: RefreshOnDrop,
-}
-
+/// Makes the engine stop copying packets once no tap is open.
 struct RefreshOnDrop(Handle);
 
 impl Drop for RefreshOnDrop {
     fn drop(&mut self) {
         self.0.post(Engine::follow_readers);
-    }
-}
-
-impl Session {
-    fn open(engine: &Handle, tap: Tap, filter: Option<Filter>) -> Result<Self> {
-        let tap = engine.snapshot().view.observer.open(tap, filter)?;
-        let session = Self { tap, engine: RefreshOnDrop(engine.clone()) };
-        engine.call_blocking(|engine| {
-            engine.follow_readers();
-            Ok(())
-        })?;
-        Ok(session)
     }
 }
 
@@ -64,7 +46,9 @@ fn filter(snapshot: &Snapshot, matches: Vec<Match>) -> Result<Option<Filter>> {
 
 pub struct Capture {
     pub interface: DeviceName,
-    session: Session,
+    // Fields drop in this order, and the tap must close before the engine checks for readers.
+    tap: OpenTap,
+    engine: RefreshOnDrop,
     request: CaptureRequest,
     rules: (Arc<Placement>, HashMap<u32, usize>),
 }
@@ -88,11 +72,8 @@ impl Capture {
             Some(position) => placement.rule_slots[position] + 1,
             None if request.rule.is_empty() => 0,
             None => {
-                bail!(
-                    NotFound,
-                    "there is no rule {}; see `xdpctl rule list`",
-                    quoted(&request.rule)
-                )
+                let name = quoted(&request.rule);
+                bail!(NotFound, "there is no rule {name}; see `xdpctl rule list`")
             }
         };
         let max = MAX_SNAP_LENGTH as u32;
@@ -105,19 +86,22 @@ impl Capture {
             snap_length: if request.snap_length == 0 { max } else { request.snap_length.min(max) },
             ..Tap::default()
         };
-        Ok(Self {
-            session: Session::open(engine, tap, filter(&snapshot, matches)?)?,
-            interface,
-            request,
-            rules: (placement.clone(), rule_positions(&placement)),
-        })
+        let tap = snapshot.view.observer.open(tap, filter(&snapshot, matches)?)?;
+        let rules = (placement.clone(), rule_positions(&placement));
+        let capture =
+            Self { interface, tap, engine: RefreshOnDrop(engine.clone()), request, rules };
+        engine.call_blocking(|engine| {
+            engine.follow_readers();
+            Ok(())
+        })?;
+        Ok(capture)
     }
 
     /// Returns the next packets, or none after waiting for `HEARTBEAT`.
     pub fn next(&mut self) -> Result<CaptureResponse> {
-        let tap = &self.session.tap;
+        let tap = &self.tap;
         let first = tap.packets.recv_timeout(HEARTBEAT).ok();
-        let (snapshot, request) = (self.session.engine.0.snapshot(), &self.request);
+        let (snapshot, request) = (self.engine.0.snapshot(), &self.request);
         if !Arc::ptr_eq(&self.rules.0, &snapshot.view.placement) {
             // Stop if the rule is gone, because another rule may get its slot.
             if !request.rule.is_empty() && snapshot.policy.rule_position(&request.rule).is_none() {

@@ -69,21 +69,15 @@ impl Profile {
         {
             let (id, runs) = (new.0, new.1 - old.1);
             let (ns_per_run, share) = cost(runs, new.2 - old.2);
-            report.programs.push(ProgramCost {
-                name: name.clone(),
-                kind: kind.to_string(),
-                id,
-                runs,
-                ns_per_run,
-                share,
-            });
-            report.program_share += share;
             let link = snapshot.view.attached.get(&**name);
             if *kind == "xdp" && link.is_none_or(|link| link.program_id != id) {
                 let note =
                     format!("{name} was detached meanwhile, so only part of its work is counted");
                 report.notes.push(note);
             }
+            let (name, kind) = (name.clone(), kind.to_string());
+            report.programs.push(ProgramCost { name, kind, id, runs, ns_per_run, share });
+            report.program_share += share;
         }
         for (&cpu, old, new) in izip!(self.threads.keys(), &before.threads, &after.threads) {
             let packets = new.0 - old.0;

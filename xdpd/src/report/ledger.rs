@@ -18,12 +18,10 @@ pub fn balance(snapshot: &Snapshot, stats: &mut Stats) {
         let errors = interfaces()
             .flat_map(|interface| &interface.redirect_errors)
             .filter(|error| kinds.contains(&&*error.target));
+        let redirects = interfaces().flat_map(|interface| &interface.redirects);
+        let redirects = redirects.filter(|(kind, _)| kinds.contains(&kind.as_str()));
         let mut ledger = Ledger {
-            redirect: interfaces()
-                .flat_map(|interface| {
-                    kinds.iter().filter_map(|kind| interface.redirects.get(*kind))
-                })
-                .sum(),
+            redirect: redirects.map(|(_, packets)| packets).sum(),
             redirect_errors: errors.map(|error| error.packets).sum(),
             ..Ledger::default()
         };

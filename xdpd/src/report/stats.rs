@@ -76,11 +76,8 @@ fn read_interfaces(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
         let per_cpu = ledger.outcomes.get_all(slot)?;
         for (cpu, outcomes) in stats.cpus.iter_mut().zip(&per_cpu) {
             for outcome in Outcome::ALL {
-                add(
-                    &mut cpu.packets,
-                    outcome.verdict().word(),
-                    outcomes[outcome.counter()].packets,
-                );
+                let packets = outcomes[outcome.counter()].packets;
+                add(&mut cpu.packets, outcome.verdict().word(), packets);
             }
         }
         // Attempts are read before errors, so their difference is never too high.
@@ -226,10 +223,8 @@ fn pools(snapshot: &Snapshot) -> Vec<PoolStats> {
     let (steering, placement) = (&snapshot.view.ledger.steering, &snapshot.view.placement);
     let pools = placement.steering_slots.iter().map(|(name, &slot)| {
         let rates = steering.rates.lock().get(name).cloned().unwrap_or_default();
-        let (total, buckets) = (
-            rates.values().sum::<f64>(),
-            steering.read(slot).iter().counts_by(|bucket| bucket.cpu()),
-        );
+        let total: f64 = rates.values().sum();
+        let buckets = steering.read(slot).iter().counts_by(|bucket| bucket.cpu());
         let cpus = placement.pools[name].iter().map(|cpu| CpuShare {
             cpu: *cpu,
             buckets: buckets.get(cpu).map_or(0, |&count| count as u32),

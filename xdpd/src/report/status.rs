@@ -10,17 +10,11 @@ use xdpd_policy::{Cpus, Time};
 const OPTIONS: &str = "ban comment filter fleet fragment_kinds holder log max_shrink overflow \
                        priority reason reserve syncookies";
 
-/// `more_problems` are problems that the engine does not know of.
-pub fn status(
-    snapshot: &Snapshot,
-    started_at: Time,
-    more_problems: impl IntoIterator<Item = String>,
-) -> Status {
+/// Returns the status that follows from the policy and the host. `Daemon::status` adds the rest.
+pub fn status(snapshot: &Snapshot, started_at: Time) -> Status {
     let Snapshot { state, policy, host, view, .. } = snapshot;
     let interfaces = listings::interfaces(snapshot);
-    let (mut problems, mut notes) = (snapshot.problems.clone(), Vec::new());
-    problems.extend(more_problems);
-    problems.extend(snapshot.redirect_problems());
+    let (mut problems, mut notes) = (snapshot.redirect_problems(), Vec::new());
     problems.extend(
         snapshot.reload_error.iter().map(|why| format!("running the last good policy: {why}")),
     );
@@ -37,14 +31,13 @@ pub fn status(
         }
     }
     for (name, forward) in &policy.forwards {
-        problems.extend(forward.devices().iter().filter_map(
-            |device| match host.ethernet(device) {
-                Ok(found) => {
-                    (!found.is_running).then(|| format!("forward {name}: {device} is down"))
-                }
-                Err(cause) => Some(format!("forward {name}: {cause}")),
-            },
-        ));
+        for device in forward.devices() {
+            match host.ethernet(device) {
+                Ok(found) if found.is_running => {}
+                Ok(_) => problems.push(format!("forward {name}: {device} is down")),
+                Err(cause) => problems.push(format!("forward {name}: {cause}")),
+            }
+        }
     }
     for (name, cause) in &view.tracepoints {
         notes
@@ -62,7 +55,6 @@ pub fn status(
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         ready: true,
-        degraded: !problems.is_empty(),
         problems,
         notes,
         revision: state.revision,

@@ -37,28 +37,34 @@ pub trait Service: Send + Sync + 'static {
     fn add_to_status(&self, _snapshot: &Snapshot, _status: &mut Status) {}
 }
 
-/// Runs `service` whenever it is wanted, until the engine stops. After an error or a panic, the service
-/// is restarted after a pause. An error is not logged again while it keeps repeating.
-pub fn supervise<S: Service>(service: Arc<S>, mut snapshots: watch::Receiver<Arc<Snapshot>>) {
-    tokio::spawn(async move {
-        let mut last_error = None;
-        loop {
-            let started = Instant::now();
-            let error = run_once(service.clone()).await.err().map(|cause| cause.to_string());
-            if let Some(message) = &error {
-                if error != last_error || started.elapsed() > LOG_AGAIN_AFTER {
-                    warn!(service = S::NAME, "{message}");
-                }
-                tokio::time::sleep(RESTART_PAUSE).await;
+/// Runs `service` whenever it is wanted, until the engine stops.
+pub fn supervise<S: Service>(service: Arc<S>, snapshots: watch::Receiver<Arc<Snapshot>>) {
+    let is_wanted = |service: &S, snapshot: &Arc<Snapshot>| service.is_wanted(snapshot);
+    tokio::spawn(restart_loop(service, snapshots, is_wanted, RESTART_PAUSE));
+}
+
+/// Runs `service` until the sender of `snapshots` is dropped. After an error or a panic, it waits
+/// for `pause` first, and does not log an error that keeps repeating. It takes any type of
+/// snapshot, because a test cannot make a real one without the kernel.
+pub(super) async fn restart_loop<S: Service, T>(
+    service: Arc<S>,
+    mut snapshots: watch::Receiver<T>,
+    is_wanted: fn(&S, &T) -> bool,
+    pause: Duration,
+) {
+    let mut last_error = None;
+    while snapshots.has_changed().is_ok() {
+        let started = Instant::now();
+        let error = run_once(service.clone()).await.err().map(|cause| cause.to_string());
+        if let Some(message) = &error {
+            if error != last_error || started.elapsed() > LOG_AGAIN_AFTER {
+                warn!(service = S::NAME, "{message}");
             }
-            last_error = error;
-            let _ = snapshots.wait_for(|snapshot| service.is_wanted(snapshot)).await;
-            let has_engine_stopped = snapshots.has_changed().is_err();
-            if has_engine_stopped {
-                return;
-            }
+            tokio::time::sleep(pause).await;
         }
-    });
+        last_error = error;
+        let _ = snapshots.wait_for(|snapshot| is_wanted(&service, snapshot)).await;
+    }
 }
 
 /// A task of its own turns a panic into an error.

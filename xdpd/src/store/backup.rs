@@ -23,8 +23,7 @@ impl Store {
             return Ok(());
         };
         keep(&image)?;
-        let dropped = self.db.execute_batch("DROP TABLE history_backup");
-        dropped.map_err(|cause| self.failed(cause.into()))
+        self.db.execute_batch("DROP TABLE history_backup").map_err(|cause| self.failed(cause))
     }
 }
 

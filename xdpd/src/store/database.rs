@@ -17,6 +17,10 @@ const PAGE_BYTES: u64 = 4096;
 /// "xdpd"
 const APPLICATION_ID: i32 = 0x7864_7064;
 
+/// An error of SQLite, of JSON or of the contents, before it becomes a message for the user.
+pub type Failure = Box<dyn std::error::Error>;
+pub type StoreResult<T> = Result<T, Failure>;
+
 pub fn path_in(dir: &Path) -> PathBuf {
     dir.join(FILE)
 }

@@ -2,7 +2,6 @@
 
 mod backup;
 mod database;
-mod failure;
 mod layers;
 mod records;
 mod saved;
@@ -12,5 +11,5 @@ mod space;
 mod tests;
 
 pub use backup::add_history;
-pub use database::{path_in, purge, remove_database};
+pub use database::{StoreResult, path_in, purge, remove_database};
 pub use saved::Store;

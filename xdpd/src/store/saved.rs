@@ -6,8 +6,7 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, params};
 use xdpd_policy::error::{Error, Result, error};
 use xdpd_policy::{Layers, Sets, Time};
 
-use super::database::{self, VERSION, path_in};
-use super::failure::{Failure, StoreResult};
+use super::database::{self, Failure, StoreResult, VERSION, path_in};
 use super::layers::blobs::Blobs;
 use super::layers::edits::Position;
 use super::layers::generation::{self, CURRENT, ROLLBACK};
@@ -44,7 +43,7 @@ impl Store {
             secret: [0; 3],
         };
         store.read().map_err(|cause| database::damaged(&store.path, &cause))?;
-        database::accept(&store.db).map_err(|cause| store.failed(cause.into()))?;
+        database::accept(&store.db).map_err(|cause| store.failed(cause))?;
         Ok(store)
     }
 
@@ -113,7 +112,7 @@ impl Store {
         let mut blobs = self.blobs.clone();
         let transaction = self.write(&mut blobs, state).map_err(|cause| self.failed(cause))?;
         work()?;
-        transaction.commit().map_err(|cause| self.failed(cause.into()))?;
+        transaction.commit().map_err(|cause| self.failed(cause))?;
         (self.blobs, self.saved, self.version) = (blobs, Some(state.clone()), VERSION);
         Ok(())
     }
@@ -142,10 +141,10 @@ impl Store {
         Ok(db)
     }
 
-    pub(super) fn failed(&self, cause: Failure) -> Error {
-        let path = self.path.display();
-        match &cause {
-            Failure::Sqlite(cause) if cause.sqlite_error_code() == Some(ErrorCode::DiskFull) => {
+    pub(super) fn failed(&self, cause: impl Into<Failure>) -> Error {
+        let (path, cause) = (self.path.display(), cause.into());
+        match cause.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
+            Some(ErrorCode::DiskFull) => {
                 error!(Exhausted, "cannot write {path}: the disk is full; free some space")
             }
             _ => error!(Failed, "cannot write {path}: {cause}"),

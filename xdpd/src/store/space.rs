@@ -162,6 +162,6 @@ impl Store {
         let written =
             self.db.execute_batch("PRAGMA synchronous = NORMAL").and_then(|()| write(self));
         let restored = self.db.execute_batch("PRAGMA synchronous = FULL");
-        restored.and(written).map_err(|cause| self.failed(cause.into()))
+        restored.and(written).map_err(|cause| self.failed(cause))
     }
 }

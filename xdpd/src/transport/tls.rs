@@ -26,6 +26,7 @@ use xdpd_policy::{ApiConfig, Client};
 use super::connection::{Connection, Peer};
 use super::limiter::{self, ConnectionLimiter};
 use super::listeners;
+use crate::logging::note_problem;
 use crate::threads::lock;
 
 /// The limit is per client, so that no client can shut another out.
@@ -109,16 +110,6 @@ struct Active {
     permits: HashMap<String, Arc<Semaphore>>,
 }
 
-impl Active {
-    fn note(&mut self, failure: Option<&Error>) {
-        let problem = failure.map(|cause| cause.message.clone());
-        if problem != self.problem {
-            problem.iter().for_each(|problem| tracing::warn!("{problem}"));
-            self.problem = problem;
-        }
-    }
-}
-
 #[derive(Clone)]
 pub struct TlsListener {
     active: Arc<Mutex<Active>>,
@@ -165,7 +156,7 @@ impl TlsListener {
             task.abort();
         }
         let listener = prepared.listener.transpose();
-        active.note(listener.as_ref().err());
+        note_problem(&mut active.problem, listener.as_ref().err().map(Error::to_string));
         if let Some((address, listener)) = wanted.zip(listener.ok().flatten()) {
             let task = self.runtime.spawn(self.clone().accept(listener));
             active.listener = Some((address, task.abort_handle()));
@@ -186,7 +177,7 @@ impl TlsListener {
             Ok(prepared) => self.switch(prepared),
             Err(cause) => {
                 let mut active = lock(&self.active);
-                active.note(Some(&cause));
+                note_problem(&mut active.problem, Some(cause.message));
                 // The clients of a config that is no longer in force must not stay allowed.
                 active.trust = None;
             }

@@ -6,4 +6,4 @@ mod values;
 
 pub use policy::filter;
 pub use steps::{add_step, is_for_fleet};
-pub use values::{address, holder, optional, parse, reason};
+pub use values::{address, given, holder, optional, parse};

@@ -88,15 +88,8 @@ macro_rules! rule_from_api {
 xdpd_policy::rule_options!(rule_from_api);
 
 fn limit(v1::Limit { rate, burst, per, prefix4, prefix6, ban }: v1::Limit) -> Result<Limit> {
-    let rate = parse("rate", &rate)?;
-    Ok(Limit {
-        rate,
-        burst,
-        per: optional("per", &per)?,
-        prefix4,
-        prefix6,
-        ban: optional("ban", &ban)?,
-    })
+    let (rate, per, ban) = (parse("rate", &rate)?, optional("per", &per)?, optional("ban", &ban)?);
+    Ok(Limit { rate, burst, per, prefix4, prefix6, ban })
 }
 
 fn matches(given: &v1::Rule) -> Result<Vec<Match>> {

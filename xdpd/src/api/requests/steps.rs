@@ -9,7 +9,7 @@ use xdpd_proto::MAX_BATCH;
 use xdpd_proto::v1::{self, change::Change as Step};
 
 use super::policy::{FromApi, rule};
-use super::values::{each, expiry, given, holder, holder_to_lift, parse, reason};
+use super::values::{each, expiry, given, holder, holder_to_lift, parse};
 use crate::api::caller::Caller;
 use crate::engine::{Change, Receipt, Request};
 
@@ -49,10 +49,8 @@ pub fn add_step(request: &mut Request, caller: &Caller, step: Step) -> Result<u3
     let (confirm_seconds, change) = match step {
         Step::Attach(asked) => {
             let settings = FromApi::from_api("settings", asked.settings)?;
-            (
-                asked.confirm_seconds,
-                Change::Attach(each("interfaces", &asked.interfaces)?, settings),
-            )
+            let interfaces = each("interfaces", &asked.interfaces)?;
+            (asked.confirm_seconds, Change::Attach(interfaces, settings))
         }
         Step::Detach(asked) if !asked.all => {
             (asked.confirm_seconds, Change::Detach(each("interfaces", &asked.interfaces)?))
@@ -68,10 +66,8 @@ pub fn add_step(request: &mut Request, caller: &Caller, step: Step) -> Result<u3
         }
         Step::ReplaceRule(asked) => {
             let rule = Arc::new(rule(asked.rule.unwrap_or_default(), expiry(asked.ttl_seconds)?)?);
-            (
-                asked.confirm_seconds,
-                Change::ReplaceRule { rule, keeps_expiry: asked.ttl_seconds == 0 },
-            )
+            let keeps_expiry = asked.ttl_seconds == 0;
+            (asked.confirm_seconds, Change::ReplaceRule { rule, keeps_expiry })
         }
         Step::DeleteRule(asked) => {
             (asked.confirm_seconds, Change::DeleteRule(parse("name", &asked.name)?))
@@ -84,7 +80,8 @@ pub fn add_step(request: &mut Request, caller: &Caller, step: Step) -> Result<u3
             let oversight = if is_checked { Oversight::SingleEntry } else { Oversight::Trusted };
             let (holder, prefixes) =
                 (caller.own(holder(&asked.holder)?), prefixes(&blocks, warnings)?);
-            let hold = Hold::new(expiry(asked.ttl_seconds)?, Time::now(), reason(&asked.reason)?);
+            let (expiry, reason) = (expiry(asked.ttl_seconds)?, given("reason", &asked.reason)?);
+            let hold = Hold::new(expiry, Time::now(), reason);
             (asked.confirm_seconds, Change::AddEntries { set, holder, prefixes, hold, oversight })
         }
         Step::RemoveEntries(asked) => {
@@ -123,29 +120,16 @@ pub fn add_step(request: &mut Request, caller: &Caller, step: Step) -> Result<u3
 
 impl From<Receipt> for v1::ChangeResult {
     fn from(receipt: Receipt) -> Self {
-        let Receipt {
-            changed,
-            revision,
-            entries,
-            warnings,
-            differences,
-            still_covered,
-            confirm_by,
-            added,
-            removed,
-            cuts_off: _,
-        } = receipt;
-        let confirm_by = confirm_by.map(|time| time.to_string());
         Self {
-            changed,
-            revision,
-            entries,
-            warnings,
-            differences,
-            still_covered,
-            confirm_by,
-            added,
-            removed,
+            changed: receipt.changed,
+            revision: receipt.revision,
+            entries: receipt.entries,
+            warnings: receipt.warnings,
+            differences: receipt.differences,
+            still_covered: receipt.still_covered,
+            confirm_by: receipt.confirm_by.map(|time| time.to_string()),
+            added: receipt.added,
+            removed: receipt.removed,
         }
     }
 }

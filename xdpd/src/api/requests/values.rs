@@ -5,7 +5,7 @@ use std::str::FromStr;
 use itertools::Itertools;
 use xdpd_lists::{Block, Prefix};
 use xdpd_policy::error::{Result, bail, error, quoted};
-use xdpd_policy::{Holder, Reason, Time};
+use xdpd_policy::{Holder, Time};
 
 pub fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|cause| error!(Invalid, "{key}: {cause}"))
@@ -50,10 +50,6 @@ pub fn holder(text: &str) -> Result<Holder> {
         }
         holder => Ok(holder.unwrap_or_else(|| Holder::operator().clone())),
     }
-}
-
-pub fn reason(text: &str) -> Result<Option<Reason>> {
-    given("reason", text)
 }
 
 pub fn holder_to_lift(text: &str) -> Result<Option<Holder>> {

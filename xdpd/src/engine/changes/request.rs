@@ -28,6 +28,7 @@ pub struct Request {
     pub session: Option<Session>,
     /// Warnings that came up while the request was being prepared.
     pub warnings: Vec<String>,
+    /// The new table of sets, if the caller has already built it on its own thread.
     pub prebuilt: Option<Box<SetMap>>,
     /// Whether the engine has already made a first attempt at this request.
     pub is_begun: bool,

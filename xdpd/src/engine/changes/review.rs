@@ -112,16 +112,11 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
         for rule in added.iter().map(|&position| &new.rules[position]) {
             let is_known =
                 |name: &str| new.interfaces.contains_key(name) || new.aliases.contains_key(name);
-            warnings.extend(new.names_in(rule).filter(|named| !is_known(named.1)).map(
-                |(_, name)| {
-                    let cause = draft.host.absence(name, new).map(|cause| format!(": {cause}"));
-                    format!(
-                        "rule {}: {name} is not attached{}",
-                        rule.name,
-                        cause.unwrap_or_default()
-                    )
-                },
-            ));
+            for (_, name) in new.names_in(rule).filter(|named| !is_known(named.1)) {
+                let cause = draft.host.absence(name, new).map(|cause| format!(": {cause}"));
+                let cause = cause.unwrap_or_default();
+                warnings.push(format!("rule {}: {name} is not attached{cause}", rule.name));
+            }
         }
     }
 
@@ -190,28 +185,22 @@ fn overrides(layers: &Layers) -> Vec<String> {
         top: &BTreeMap<K, T>,
         file: &BTreeMap<K, T>,
     ) -> Vec<String> {
-        let given = top.iter().filter(|(_, settings)| !settings.given().is_empty());
-        let both = given.filter(|(name, _)| file.contains_key(name));
-        both.map(|(name, settings)| {
-            format!("{what} {name}: the runtime layer overrides {}", settings.given().join(", "))
-        })
-        .collect()
+        let both = top.iter().filter(|(name, _)| file.contains_key(name));
+        both.filter_map(|(name, settings)| line(&format!("{what} {name}"), settings)).collect()
+    }
+    fn line(what: &str, settings: &impl Overlay) -> Option<String> {
+        let keys = settings.given().join(", ");
+        (!keys.is_empty()).then(|| format!("{what}: the runtime layer overrides {keys}"))
     }
     let (runtime, file) = (&layers.runtime.policy, &layers.file.policy);
-    let detached =
-        layers.runtime.detached.iter().filter(|name| file.interfaces.contains_key(*name));
-    [
-        of("interface", &runtime.interfaces, &file.interfaces),
-        of("pool", &runtime.pools, &file.pools),
-        of("forward", &runtime.forwards, &file.forwards),
-        Vec::from_iter((!runtime.guard.is_unset() && !file.guard.is_unset()).then(|| {
-            format!("guard: the runtime layer overrides {}", runtime.guard.given().join(", "))
-        })),
-        detached
-            .map(|name| format!("interface {name} stays detached until `xdpctl attach {name}`"))
-            .collect(),
-    ]
-    .concat()
+    let mut lines = of("interface", &runtime.interfaces, &file.interfaces);
+    lines.extend(of("pool", &runtime.pools, &file.pools));
+    lines.extend(of("forward", &runtime.forwards, &file.forwards));
+    lines.extend(line("guard", &runtime.guard).filter(|_| !file.guard.is_unset()));
+    for name in layers.runtime.detached.iter().filter(|name| file.interfaces.contains_key(*name)) {
+        lines.push(format!("interface {name} stays detached until `xdpctl attach {name}`"));
+    }
+    lines
 }
 
 /// What a reload changes, a line for each thing.

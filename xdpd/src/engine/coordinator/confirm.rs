@@ -60,7 +60,7 @@ impl Engine {
             end(&mut next);
             if next.layers.is_same(&self.state.layers) {
                 self.dataplane.discard(std::mem::replace(&mut self.state, next));
-                self.storage.set_saved(false);
+                self.storage.is_saved = false;
                 self.storage.note_garbage();
             } else {
                 next.layers.expire(Time::now());
@@ -68,7 +68,7 @@ impl Engine {
             }
             info!(%caller, revision = self.state.revision, "{what}");
             self.catch_up_on_disk();
-            receipt.warnings.extend(self.storage.disk_problem());
+            receipt.warnings.extend(self.storage.disk_problem.clone());
             self.publish();
         } else {
             receipt.warnings.push("no change is waiting for confirmation".into());
@@ -82,7 +82,7 @@ impl Engine {
         let undoes_reload = self.state.awaits_confirmed_reload();
         ready!(self.enforce(next, policy, &Method::Upkeep, Durability::Later))?;
         if undoes_reload {
-            self.publisher.set_reload_error(Some(rolled_back(&self.state)));
+            self.publisher.reload_error = Some(rolled_back(&self.state));
         }
         Poll::Ready(Ok(()))
     }

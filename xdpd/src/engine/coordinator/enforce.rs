@@ -118,9 +118,9 @@ impl Engine {
             self.storage.note_garbage();
         }
         let Some((state, policy)) = in_force else { return outcome };
-        let is_unchanged = self.storage.is_saved() && state.revision == self.state.revision;
-        self.storage
-            .set_saved(durability == Durability::Required && outcome.is_ok() || is_unchanged);
+        let is_unchanged = self.storage.is_saved && state.revision == self.state.revision;
+        self.storage.is_saved =
+            durability == Durability::Required && outcome.is_ok() || is_unchanged;
         let mut old = std::mem::replace(&mut self.state, state);
         let old_policy = std::mem::replace(&mut self.policy, policy);
         self.history.record(&self.state.layers.sets);

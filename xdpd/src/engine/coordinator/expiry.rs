@@ -70,7 +70,7 @@ impl Engine {
     }
 
     fn enforce_expiry(&mut self, next: State, count: usize, method: &Method) -> Poll<Result<()>> {
-        let was_saved = self.storage.is_saved();
+        let was_saved = self.storage.is_saved;
         ready!(self.enforce(next, self.policy.clone(), method, Durability::Later))?;
         if was_saved {
             self.storage.store().note_expiry(&self.state.layers.sets, count);
@@ -105,7 +105,7 @@ impl Engine {
     /// Corrects the stored deadline of a pending change after the wall clock has jumped.
     pub fn follow_clock(&mut self) {
         if self.state.pending.as_mut().is_some_and(Pending::follow_clock) {
-            self.storage.set_saved(false);
+            self.storage.is_saved = false;
             self.publish();
         }
     }

@@ -85,14 +85,14 @@ impl Engine {
         self.dataplane.subject(interface)
     }
 
-    fn snapshot(&self) -> Snapshot {
+    pub(super) fn snapshot(&self) -> Snapshot {
         let problems = self.publisher.problems().chain(self.storage.problems());
         Snapshot {
             state: self.state.clone(),
             policy: self.policy.clone(),
             host: self.host.current().clone(),
             view: self.view.clone(),
-            reload_error: self.publisher.reload_error(),
+            reload_error: self.publisher.reload_error.clone(),
             problems: self.nics.problems().chain(problems.cloned()).collect(),
             recent_edits: self.recent_edits.clone(),
         }

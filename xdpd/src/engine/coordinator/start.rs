@@ -6,7 +6,7 @@ use std::time::Duration;
 use tracing::warn;
 use xdpd_dataplane::{Dataplane, PinDir};
 use xdpd_host::Host;
-use xdpd_policy::error::{Result, bail, one_line};
+use xdpd_policy::error::{Result, bail, error, one_line};
 use xdpd_policy::{Layers, Policy, Time};
 
 use super::Engine;
@@ -15,7 +15,6 @@ use super::enforce::{Durability, Method};
 use crate::config::{self, Source};
 use crate::engine::changes::{Draft, RecentEdits, presence, review};
 use crate::engine::parts::{HostTracker, LastRunLog, Nics, Publisher, Storage};
-use crate::engine::snapshot::Snapshot;
 use crate::history::History;
 use crate::state::State;
 use crate::store::Store;
@@ -53,19 +52,10 @@ impl Engine {
 
         let last_runs = LastRunLog::read(&store)?;
         let dataplane = Dataplane::open(pins, &host, last_runs.runs(), store.secret)?;
-        let empty = Snapshot {
+        let mut engine = Self {
             state: State::default(),
             policy: Arc::default(),
-            host,
             view: Arc::new(dataplane.view()),
-            reload_error: None,
-            problems: Vec::new(),
-            recent_edits: RecentEdits::default(),
-        };
-        let mut engine = Self {
-            state: empty.state.clone(),
-            policy: empty.policy.clone(),
-            view: empty.view.clone(),
             host: tracker,
             nics: Nics::read(&store)?,
             storage: Storage::new(store),
@@ -73,7 +63,7 @@ impl Engine {
             dataplane,
             last_runs,
             recent_edits: RecentEdits::default(),
-            publisher: Publisher::new(empty),
+            publisher: Publisher::default(),
             has_turn: false,
             waiting_config: None,
             timed_out: was_pending && !is_pending,
@@ -99,34 +89,27 @@ impl Engine {
             (Some(Err(cause)), None) => return Err(cause),
             (failure, Some(stored)) => {
                 let failure = failure.and_then(Result::err);
-                engine.publisher.set_reload_error(failure.map(|cause| cause.message));
+                engine.publisher.reload_error = failure.map(|cause| cause.message);
                 engine.begin_with(stored)?;
             }
         }
-        let is_saved = engine.storage.store().is_at(engine.state.revision);
-        engine.storage.set_saved(is_saved);
+        engine.storage.is_saved = engine.storage.store().is_at(engine.state.revision);
         engine.catch_up_on_disk();
         let draft = Draft::new(&engine.state.layers, engine.host.current(), &engine.recent_edits);
         let subnets = review::all_own_subnets(&draft, &engine.policy);
         let absences = draft.host.absences_in_rules(&engine.policy);
         subnets.iter().chain(&absences).for_each(|warning| warn!("{}", one_line(warning)));
-        engine.publish();
         Ok(engine)
     }
 
     /// Holds back a config that a reload would refuse because it unfilters an interface or drops
     /// the members of an allow list. The stored policy runs meanwhile.
     fn check_for_losses(&mut self, stored: &State, next: &State) -> Result<()> {
-        let hindrance = match stored.layers.to_fetch_before(&next.layers).first() {
-            Some(name) => Some(format!("the config waits for the first list of set {name}")),
-            None => {
-                self.check_interfaces(&stored.layers, &next.layers).err().map(|cause| cause.message)
-            }
+        let checked = match stored.layers.to_fetch_before(&next.layers).first() {
+            Some(name) => Err(error!(Refused, "the config waits for the first list of set {name}")),
+            None => self.check_interfaces(&stored.layers, &next.layers),
         };
-        if let Some(cause) = hindrance {
-            self.waiting_config = Some(next.layers.clone());
-            bail!(Refused, "{cause}");
-        }
+        checked.inspect_err(|_| self.waiting_config = Some(next.layers.clone()))?;
         let (old, new) = (stored_policy(&stored.layers), next.layers.resolve()?);
         let warnings = presence::loss_warnings((&old, &new), &self.view, self.host.current());
         warnings.iter().for_each(|warning| warn!("{warning}"));

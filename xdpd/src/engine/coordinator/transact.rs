@@ -26,7 +26,7 @@ impl Engine {
                 info!(%caller, revision = receipt.revision, changed = receipt.changed, "{what}");
                 receipt.warnings.iter().for_each(|warning| warn!("{}", one_line(warning)));
                 if changes.iter().any(Change::is_reload) {
-                    self.publisher.set_reload_error(None);
+                    self.publisher.reload_error = None;
                     self.waiting_config = None;
                 }
                 // A ban does not clear `timed_out`: a late confirmation must still be refused.
@@ -58,7 +58,7 @@ impl Engine {
                 Some(proposal) => *proposal,
                 None => self.propose(request)?,
             };
-        // Never reuse a proposal with a deadline, which would run while a table is being built.
+        // Do not keep a proposal that needs confirmation: its time would run out during the build.
         let may_keep = request.is_single_edit() && request.confirm_seconds == 0;
         request.proposal = may_keep.then(|| Box::new(proposal.clone()));
         let Proposal { mut receipt, next, policy, required } = proposal;
@@ -85,7 +85,7 @@ impl Engine {
         if !request.dry_run {
             // Also for a request that changed nothing: it must not look durable unless it is.
             self.catch_up_on_disk();
-            receipt.warnings.splice(..0, self.storage.disk_problem());
+            receipt.warnings.splice(..0, self.storage.disk_problem.clone());
         }
         if !only_edits {
             let missing = self.view.unattached.iter();
@@ -139,7 +139,7 @@ impl Engine {
         receipt.warnings.extend(cut_off.clone());
         receipt.cuts_off.clone_from(&cut_off);
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
-        // Repeating a ban of the pending change is a change too: it must then survive a rollback.
+        // A ban that the pending change already has is still a change: it now survives a rollback.
         let pending = self.state.pending.as_ref();
         let outlives =
             pending.is_some_and(|pending| add_bans(&mut pending.before.clone(), changes));

@@ -69,7 +69,7 @@ impl Engine {
             let (changes, caller) = (vec![Change::Reload(config)], "start".into());
             let mut request = Request { changes, caller, is_begun: true, ..Request::default() };
             let outcome = ready!(self.transact(&mut request));
-            self.publisher.set_reload_error(outcome.err().map(|cause| cause.message));
+            self.publisher.reload_error = outcome.err().map(|cause| cause.message);
             self.waiting_config = None;
         }
         Poll::Ready(())

@@ -18,34 +18,25 @@ pub enum Chore {
     RenewSets,
 }
 
+#[derive(Default)]
 pub struct Publisher {
-    snapshots: watch::Sender<Arc<Snapshot>>,
+    /// `None` during startup, when there are no readers yet.
+    snapshots: Option<watch::Sender<Arc<Snapshot>>>,
     /// Why the config file is not what is running.
-    reload_error: Option<String>,
+    pub reload_error: Option<String>,
     /// The error of each chore whose last run failed.
     chore_errors: BTreeMap<Chore, String>,
 }
 
 impl Publisher {
-    pub fn new(first: Snapshot) -> Self {
-        let snapshots = watch::Sender::new(Arc::new(first));
-        Self { snapshots, reload_error: None, chore_errors: BTreeMap::new() }
-    }
-
-    pub fn subscribe(&self) -> watch::Receiver<Arc<Snapshot>> {
-        self.snapshots.subscribe()
+    pub fn start(&mut self, first: Snapshot) -> watch::Receiver<Arc<Snapshot>> {
+        self.snapshots.insert(watch::Sender::new(Arc::new(first))).subscribe()
     }
 
     pub fn publish(&self, snapshot: Snapshot) {
-        self.snapshots.send_replace(Arc::new(snapshot));
-    }
-
-    pub fn reload_error(&self) -> Option<String> {
-        self.reload_error.clone()
-    }
-
-    pub fn set_reload_error(&mut self, error: Option<String>) {
-        self.reload_error = error;
+        if let Some(snapshots) = &self.snapshots {
+            snapshots.send_replace(Arc::new(snapshot));
+        }
     }
 
     pub fn problems(&self) -> impl Iterator<Item = &String> {

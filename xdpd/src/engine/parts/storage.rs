@@ -1,18 +1,19 @@
 //! The store, whether it lags behind the state in force, and what is wrong with the disk.
 
-use tracing::{info, warn};
+use tracing::info;
 use xdpd_policy::error::Result;
 
+use crate::logging::note_problem;
 use crate::state::State;
 use crate::store::Store;
 
 pub struct Storage {
     store: Store,
     /// Whether the store holds the state that is in force.
-    is_saved: bool,
+    pub is_saved: bool,
     /// Whether the store may hold data that no saved state uses.
     has_garbage: bool,
-    disk_problem: Option<String>,
+    pub disk_problem: Option<String>,
     garbage_problem: Option<String>,
 }
 
@@ -31,14 +32,6 @@ impl Storage {
         &mut self.store
     }
 
-    pub fn is_saved(&self) -> bool {
-        self.is_saved
-    }
-
-    pub fn set_saved(&mut self, is_saved: bool) {
-        self.is_saved = is_saved;
-    }
-
     pub fn note_garbage(&mut self) {
         self.has_garbage = true;
     }
@@ -46,10 +39,6 @@ impl Storage {
     /// After a failure, garbage collection is due only when the caller allows a retry.
     pub fn is_collection_due(&self, may_retry: bool) -> bool {
         self.has_garbage && (may_retry || self.garbage_problem.is_none())
-    }
-
-    pub fn disk_problem(&self) -> Option<String> {
-        self.disk_problem.clone()
     }
 
     pub fn problems(&self) -> impl Iterator<Item = &String> {
@@ -74,14 +63,10 @@ impl Storage {
                 "what is in force is not yet durable, and a restart may undo it: {cause}"
             )),
         };
-        let has_changed = problem != self.disk_problem;
-        match &problem {
-            _ if !has_changed => {}
-            Some(problem) => warn!("{problem}"),
-            None => info!("the disk has caught up, and has room"),
+        if problem.is_none() && self.disk_problem.is_some() {
+            info!("the disk has caught up, and has room");
         }
-        self.disk_problem = problem;
-        has_changed
+        note_problem(&mut self.disk_problem, problem)
     }
 
     /// Deletes a little of the unused data. Returns true if the problems changed.
@@ -89,9 +74,6 @@ impl Storage {
         let outcome = self.store.collect_garbage();
         self.has_garbage = !matches!(outcome, Ok(false));
         let problem = outcome.err().map(|cause| format!("unused data stays on disk: {cause}"));
-        let has_changed = problem != self.garbage_problem;
-        problem.iter().filter(|_| has_changed).for_each(|problem| warn!("{problem}"));
-        self.garbage_problem = problem;
-        has_changed
+        note_problem(&mut self.garbage_problem, problem)
     }
 }

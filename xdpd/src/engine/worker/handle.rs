@@ -14,7 +14,10 @@ use super::turns::{Reply, Task};
 use crate::engine::changes::{Receipt, Request};
 use crate::engine::coordinator::Engine;
 use crate::engine::snapshot::Snapshot;
-use crate::threads;
+use crate::threads::{self, lock};
+
+/// Longer than the timeout of a host query, and well below systemd's watchdog timeout.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 type Answer<T> = oneshot::Receiver<Result<T>>;
 
@@ -27,9 +30,10 @@ pub struct Handle {
 
 impl Handle {
     /// Starts the engine's thread. `on_exit` is dropped when that ends, for whatever reason.
-    pub fn spawn(engine: Engine, on_exit: impl Send + 'static) -> Result<Self> {
+    pub fn spawn(mut engine: Engine, on_exit: impl Send + 'static) -> Result<Self> {
         let ((jobs, queue), shared) = (mpsc::channel(), Arc::new(Shared::new()));
-        let handle = Self { jobs, snapshots: engine.publisher.subscribe(), shared: shared.clone() };
+        let snapshots = engine.publisher.start(engine.snapshot());
+        let handle = Self { jobs, snapshots, shared: shared.clone() };
         let (watcher, jobs) = (shared.clone(), handle.jobs.clone());
         let changed = move || {
             if !watcher.has_news.swap(true, Ordering::SeqCst) {
@@ -47,7 +51,7 @@ impl Handle {
 
     /// Returns how long the engine has been busy with one job, if that is too long.
     pub fn stuck_for(&self) -> Option<Duration> {
-        self.shared.stuck_for()
+        Some(lock(&self.shared.heartbeat).elapsed()).filter(|silence| *silence > STUCK_AFTER)
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -127,7 +131,7 @@ impl Handle {
         let message = cause.message.clone();
         let _ = self.call_blocking(|engine| {
             warn!("the running policy stays: {}", one_line(&message));
-            engine.publisher.set_reload_error(Some(message));
+            engine.publisher.reload_error = Some(message);
             engine.publish();
             Ok(())
         });

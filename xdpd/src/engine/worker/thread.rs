@@ -23,8 +23,6 @@ const EXPIRY_PAUSE: Duration = Duration::from_millis(100);
 const GRACE_POLL: Duration = Duration::from_millis(1);
 /// Up to this many queued jobs run before the next slice of other work.
 const JOBS_IN_A_ROW: usize = 64;
-/// Longer than the timeout of a host query, and well below systemd's watchdog timeout.
-const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 pub enum Job {
     /// A quick job that does not change the policy.
@@ -33,30 +31,27 @@ pub enum Job {
     Edit(Task),
     InTurn(Task),
     Built(Box<Result<Parts>>),
+    /// Only wakes the thread, so that it sees [`Shared::has_news`].
     LookAtHost,
     Stop,
 }
 
 /// What the thread shares with its handles.
 pub struct Shared {
+    /// Whether the host has changed since the engine last queued [`Chore::FollowHost`].
     pub has_news: AtomicBool,
     /// Held while a large change is prepared. Keeps out other such changes, and the garbage
     /// collection that would delete its staged lists.
     pub bulk: Mutex<()>,
     /// Each load that is running holds a clone.
     pub loads: Arc<()>,
-    heartbeat: Mutex<Instant>,
+    pub heartbeat: Mutex<Instant>,
 }
 
 impl Shared {
     pub fn new() -> Self {
         let (bulk, loads) = Default::default();
         Self { has_news: AtomicBool::new(true), bulk, loads, heartbeat: Mutex::new(Instant::now()) }
-    }
-
-    pub fn stuck_for(&self) -> Option<Duration> {
-        let silence = lock(&self.heartbeat).elapsed();
-        Some(silence).filter(|silence| *silence > STUCK_AFTER)
     }
 }
 

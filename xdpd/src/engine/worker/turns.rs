@@ -21,6 +21,7 @@ enum Turn {
     Settling(Reply),
 }
 
+/// What the first turn in the queue is waiting for.
 #[derive(Default, PartialEq)]
 enum Front {
     #[default]

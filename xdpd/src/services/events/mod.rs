@@ -41,14 +41,14 @@ impl Service for Events {
     }
 
     async fn run(self: Arc<Self>) -> Result<()> {
-        let read = |Self { engine, reports }: &Self| {
-            reports.get().map_or(Ok(()), |reports| follow(engine, reports))
-        };
-        on_thread(self, read).await.map_err(|cause| cause.prefixed("rules can neither log nor ban"))
+        on_thread(self, follow)
+            .await
+            .map_err(|cause| cause.prefixed("rules can neither log nor ban"))
     }
 }
 
-fn follow(engine: &Handle, reports: &Reports) -> Result<()> {
+fn follow(Events { engine, reports }: &Events) -> Result<()> {
+    let Some(reports) = reports.get() else { return Ok(()) };
     let (mut reader, mut rules) = (reports.reader()?, Rules::default());
     let (mut log, mut bans) = (log::Log::default(), bans::Bans::default());
     let mut last_tick = Instant::now();

@@ -83,12 +83,8 @@ fn begin(response: Response<Body>) -> Result<Download, Failure> {
         || text(&response, header::TRANSFER_ENCODING).is_some();
     let [etag, last_modified] = [header::ETAG, header::LAST_MODIFIED]
         .map(|name| text(&response, name).filter(|_| has_an_end).map(Into::into));
-    Ok(Download {
-        etag,
-        last_modified,
-        body: response.into_body().into_reader(),
-        interruption: None,
-    })
+    let body = response.into_body().into_reader();
+    Ok(Download { etag, last_modified, body, interruption: None })
 }
 
 fn redirect(from: &Url, response: &Response<Body>) -> Result<Url, Failure> {

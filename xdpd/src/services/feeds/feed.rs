@@ -2,26 +2,16 @@
 
 use std::sync::Arc;
 
-use sha2::{Digest as _, Sha256};
 use ureq::http::HeaderMap;
 use xdpd_lists::Options;
-use xdpd_policy::{Digest, Entries, Holder, List, Name, Oversight, Reason, SetConfig, Share, Url};
+use xdpd_policy::{Digest, Entries, List, Oversight, Reason, SetConfig, Share};
 
 use super::download;
 use super::progress::{CachedList, Failure};
+use super::source::{Source, digest};
 use crate::config::read_list;
 use crate::engine::{Change, Handle, Receipt, Request};
 use crate::transport::secrets;
-
-pub struct Feed<'a> {
-    pub set: &'a Name,
-    pub config: &'a SetConfig,
-    pub url: &'a Url,
-}
-
-pub fn digest(settings: &impl serde::Serialize) -> Digest {
-    Sha256::digest(serde_json::to_vec(settings).unwrap_or_default()).into()
-}
 
 /// A list that has passed every check, and is not in force yet.
 pub struct Fetched {
@@ -30,7 +20,8 @@ pub struct Fetched {
     pub copy: CachedList,
 }
 
-impl Feed<'_> {
+/// These are for a source whose kind is a feed.
+impl Source {
     /// Fetches the list, puts it in force, and updates `copy` to describe it. Blocks.
     pub fn refresh(
         &self,
@@ -38,8 +29,8 @@ impl Feed<'_> {
         copy: &mut Option<CachedList>,
         dry_run: bool,
     ) -> Result<Receipt, Failure> {
-        let held = engine.snapshot().state.layers.sets.get(self.set).and_then(|set| {
-            let entries = set.runtime.get(&Holder::of_feed(self.url))?;
+        let held = engine.snapshot().state.layers.sets.get(&self.set).and_then(|set| {
+            let entries = set.runtime.get(&self.holder)?;
             Some((entries.list().digest(), entries.len()))
         });
         let Some(Fetched { change, warnings, copy: new_copy }) = self.fetch(held, copy)? else {
@@ -60,7 +51,7 @@ impl Feed<'_> {
         let headers = self.config.feeds.headers_file.as_deref().map(secrets::headers);
         let headers = headers.transpose().map_err(Failure::outage)?.unwrap_or_default();
         let values = || headers.values().filter_map(|value| value.to_str().ok());
-        let scrub = |text: &str| secrets::scrub(text, values().chain(self.url.secrets()));
+        let scrub = |text: &str| secrets::scrub(text, values().chain(self.url().secrets()));
         match self.fetch_with(&headers, held, copy) {
             Ok(fetched) => Ok(fetched.map(|fetched| {
                 let warnings = fetched.warnings.iter().map(|warning| scrub(warning)).collect();
@@ -76,14 +67,14 @@ impl Feed<'_> {
         held: Option<(Digest, usize)>,
         copy: &Option<CachedList>,
     ) -> Result<Option<Fetched>, Failure> {
-        let SetConfig { options, widths, max_shrink, .. } = self.config;
+        let SetConfig { options, widths, max_shrink, .. } = &*self.config;
         let read_with = digest(&(options, widths));
         let Options { format, column, json_field, countries, asns, .. } = options;
         let chosen_with = digest(&(format, column, json_field, countries, asns));
         let current = copy.as_ref().filter(|copy| {
             copy.read_with == read_with && held.is_some_and(|(list, _)| list == copy.list)
         });
-        let Some(mut download) = download::get(self.url, headers, current)? else {
+        let Some(mut download) = download::get(self.url(), headers, current)? else {
             return Ok(None);
         };
         let mut prefixes = Vec::new();
@@ -96,14 +87,14 @@ impl Feed<'_> {
         if let Some(doubt) = warnings.first().filter(|_| entries.is_empty()) {
             return Err(Failure::refusal(format!("the list would be empty: {doubt}")));
         }
-        entries.list_reason = Some(Reason::of_list(&self.url.shown()));
+        entries.list_reason = Some(Reason::of_list(&self.url().shown()));
         // A list may shrink freely if its options have changed, for example to fewer countries.
         let has_same_choice = copy.as_ref().is_none_or(|copy| copy.chosen_with == chosen_with);
         if let Some((_, before)) = held.filter(|_| has_same_choice) {
             max_shrink.unwrap_or(Share::HALF).check_shrink(before, entries.len())?;
         }
         let list = entries.list().digest();
-        let (set, holder) = (self.set.clone(), Holder::of_feed(self.url));
+        let (set, holder) = (self.set.clone(), self.holder.clone());
         let (etag, last_modified) = (download.etag, download.last_modified);
         let copy = CachedList { etag, last_modified, list, read_with, chosen_with };
         Ok(Some(Fetched { change: Change::Feed { set, holder, entries }, warnings, copy }))

@@ -5,7 +5,7 @@
 use xdpd_policy::error::{Error, Result, error, one_line};
 use xdpd_policy::{Layers, Seconds, Time};
 
-use super::feed::{Feed, Fetched};
+use super::feed::Fetched;
 use super::progress::{Failure, Progress};
 use super::source::{Source, sources};
 use crate::engine::Change;
@@ -24,9 +24,8 @@ pub fn missing(running: &Layers, config: &Layers) -> Vec<Source> {
 /// Fetches a feed's first list, and records the outcome in `progress`. Blocks.
 pub fn fetch(source: &Source, progress: &mut Progress) -> Result<Fetched> {
     progress.begin(source.settings, Time::now());
-    let feed = Feed { set: &source.set, config: &source.config, url: source.url() };
     let no_list = || Failure::refusal("the server sent no list");
-    match feed.fetch(None, &None).and_then(|fetched| fetched.ok_or_else(no_list)) {
+    match source.fetch(None, &None).and_then(|fetched| fetched.ok_or_else(no_list)) {
         Ok(mut fetched) => {
             progress.succeed(Time::now());
             progress.copy = Some(fetched.copy.clone());

@@ -13,7 +13,6 @@ use xdpd_policy::{Layers, Name, Time};
 use xdpd_proto::v1;
 
 use super::crowdsec::Bouncer;
-use super::feed::Feed;
 use super::first_lists;
 use super::progress::{Failure, Progress};
 use super::source::{Kind, Source, sources};
@@ -60,9 +59,7 @@ impl Poller {
         let wants_all =
             is_importing || progress.synced_at.is_none_or(|at| at.until(Time::now()) > RESYNC);
         let outcome = match &source.kind {
-            Kind::Feed(url) => {
-                Feed { set, config, url }.refresh(engine, &mut progress.copy, dry_run)
-            }
+            Kind::Feed(_) => source.refresh(engine, &mut progress.copy, dry_run),
             // A poll would move the server's position in the stream.
             Kind::Crowdsec(_) if dry_run => Ok(Receipt::default()),
             Kind::Crowdsec(settings) => Bouncer { set, config, settings }.poll(engine, wants_all),
@@ -132,11 +129,8 @@ impl Service for Feeds {
         on_thread(self, Self::schedule).await
     }
 
-    fn add_to_status(
-        &self,
-        snapshot: &Snapshot,
-        v1::Status { feeds, problems, .. }: &mut v1::Status,
-    ) {
+    fn add_to_status(&self, snapshot: &Snapshot, status: &mut v1::Status) {
+        let v1::Status { feeds, problems, .. } = status;
         let sets = &snapshot.state.layers.sets;
         let describe = |source: Source| {
             let poller = lock(&self.all).get(&source.key()).cloned();
@@ -167,9 +161,9 @@ impl Feeds {
     /// Reads each feed's stored progress. Blocks.
     pub fn open(engine: &Handle) -> Self {
         let pollers = Self { engine: engine.clone(), all: Mutex::default() };
-        sources(&engine.snapshot().state.layers)
-            .iter()
-            .for_each(|source| drop(pollers.poller(source)));
+        for source in sources(&engine.snapshot().state.layers) {
+            pollers.poller(&source);
+        }
         pollers
     }
 

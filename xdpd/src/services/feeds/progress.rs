@@ -101,8 +101,8 @@ impl Progress {
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
     }
 
-    /// Returns when the next poll is due. The back-off ends at `longest`, or the interval if
-    /// longer.
+    /// Returns when the next poll is due. The back-off is capped at `longest` seconds, or at the
+    /// normal interval if that is longer.
     pub fn next_try(&self, Seconds(interval): Seconds, longest: Option<u32>, now: Time) -> Time {
         // A clock that has been set back must not postpone the poll for ever.
         let Some(tried_at) = self.tried_at.filter(|&time| time <= now.after_seconds(60)) else {

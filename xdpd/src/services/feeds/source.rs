@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use sha2::{Digest as _, Sha256};
 use xdpd_policy::{Crowdsec, Digest, Holder, Layers, Name, SetConfig, Time, Url};
 
-use super::feed::digest;
 use super::progress::Progress;
 
 /// The maximum back-off in seconds. The server is nearby, and each missed poll delays bans.
@@ -24,6 +24,10 @@ pub struct Source {
 pub enum Kind {
     Feed(Url),
     Crowdsec(Crowdsec),
+}
+
+pub fn digest(settings: &impl serde::Serialize) -> Digest {
+    Sha256::digest(serde_json::to_vec(settings).unwrap_or_default()).into()
 }
 
 pub fn sources(layers: &Layers) -> Vec<Source> {

@@ -58,12 +58,10 @@ pub struct Written {
 }
 
 impl Written {
-    pub fn and(self, other: Self) -> Self {
-        Self {
-            count: self.count + other.count,
-            revision: self.revision.max(other.revision),
-            deleted_at: self.deleted_at.max(other.deleted_at),
-        }
+    pub fn add(&mut self, other: Self) {
+        self.count += other.count;
+        self.revision = self.revision.max(other.revision);
+        self.deleted_at = self.deleted_at.max(other.deleted_at);
     }
 }
 
@@ -259,7 +257,7 @@ impl Etcd {
                 (u64::from(done.deleted()), done.header().revision())
             };
             if count > 0 {
-                all = all.and(Written { count, revision: 0, deleted_at: revision.get() });
+                all.add(Written { count, revision: 0, deleted_at: revision.get() });
             }
         }
         Ok(all)

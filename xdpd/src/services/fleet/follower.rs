@@ -21,7 +21,7 @@ use super::link::{self, Link, MAX_NAMED};
 use super::mirror::{Mirror, Retained};
 use super::presence;
 use super::records::Cluster;
-use crate::engine::{Change, Handle, Request};
+use crate::engine::{Change, Engine, Handle, Request};
 use crate::services::edits;
 
 const EVENTS_AT_ONCE: usize = 8192;
@@ -48,6 +48,7 @@ impl Bookmark {
 }
 
 /// The mirror's position in the cluster's history.
+#[derive(Default)]
 struct Position {
     cluster: Cluster,
     /// The revision of the latest change by an xdpd.
@@ -60,11 +61,11 @@ struct Position {
 
 pub struct Follower {
     engine: Handle,
-    link: Arc<watch::Sender<Link>>,
+    link: watch::Sender<Link>,
     bookmark: Bookmark,
     saved: Bookmark,
     mirror: Mirror,
-    position: Option<Position>,
+    position: Position,
     /// Present while this host keeps entries or rules that its cluster has lost.
     retained: Option<Retained>,
     /// Why this host has refused the records of a set or a rule.
@@ -74,16 +75,15 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(engine: Handle, link: Arc<watch::Sender<Link>>) -> Self {
+    pub fn new(engine: Handle, link: watch::Sender<Link>) -> Self {
         let bookmark = block_in_place(|| Bookmark::read(&engine));
-
         Self {
             engine,
             link,
             saved: bookmark.clone(),
             bookmark,
             mirror: Mirror::default(),
-            position: None,
+            position: Position::default(),
             retained: None,
             refusals: BTreeMap::new(),
             failures: None,
@@ -117,16 +117,14 @@ impl Follower {
     async fn follow(&mut self, etcd: &Etcd) -> Result<Infallible> {
         loop {
             let (cluster, revision) = self.identify(etcd).await?;
-            let can_resume = |position: &Position| {
-                position.cluster == cluster
-                    && position.revision <= revision
-                    && position.resume_at > 0
-            };
-            if !self.position.as_ref().is_some_and(can_resume) {
+            let own = &self.position;
+            let can_resume =
+                own.cluster == cluster && own.revision <= revision && own.resume_at > 0;
+            if !can_resume {
                 self.list(etcd).await?;
             }
             self.watch(etcd).await?;
-            self.position.iter_mut().for_each(|position| position.resume_at = 0);
+            self.position.resume_at = 0;
         }
     }
 
@@ -157,23 +155,19 @@ impl Follower {
             (read_cluster(record.value())?, record.metadata().modified_revision.get());
         let known = &self.bookmark.cluster;
         let is_another = cluster.id != *known && !cluster.replaces.contains(known);
-        let is_as_before = self.position.as_ref().is_some_and(|old| old.cluster.id == cluster.id);
+        let is_as_before = self.position.cluster.id == cluster.id;
         let keep = || Retained::of(&self.engine.snapshot().state.layers);
         self.retained =
             is_another.then(|| self.retained.take().filter(|_| is_as_before).unwrap_or_else(keep));
         let resume_at = listed_at + 1;
-        self.position = Some(Position { cluster, revision, resume_at, latest_event: listed_at });
+        self.position = Position { cluster, revision, resume_at, latest_event: listed_at };
         self.mirror = mirror;
         Ok(())
     }
 
     /// Applies the cluster's changes as they come. Returns when the records must be listed again.
     async fn watch(&mut self, etcd: &Etcd) -> Result<()> {
-        let Some(start) =
-            self.position.as_ref().and_then(|position| Revision::new(position.resume_at))
-        else {
-            return Ok(());
-        };
+        let Some(start) = Revision::new(self.position.resume_at) else { return Ok(()) };
         let watcher = etcd.client.watch().prefix(etcd.keys.policy()).start_revision(start).start();
         let mut events = watcher.ready_chunks(EVENTS_AT_ONCE);
         let (mut file, mut applied_all_at) = (self.file(), Instant::now());
@@ -200,7 +194,7 @@ impl Follower {
                     self.note_success(etcd);
                 }
                 _ = checks.tick() => {
-                    let (found, Some(own)) = (etcd.cluster().await?, &self.position) else { return Ok(()) };
+                    let (found, own) = (etcd.cluster().await?, &self.position);
                     match found.filter(|(cluster, _)| *cluster == own.cluster) {
                         Some((_, revision)) if revision == own.revision => behind_since = None,
                         Some(_) if behind_since.get_or_insert_with(Instant::now).elapsed() < SHORT_TIMEOUT => {}
@@ -233,9 +227,7 @@ impl Follower {
     /// Adds events to the mirror. Returns false if the records must be listed again. The cluster's
     /// key sorts first, so a deletion of all keys is noticed before any ban is lifted.
     fn take(&mut self, etcd: &Etcd, batch: Vec<Result<WatchEvent, WatchError>>) -> Result<bool> {
-        let (Some(position), cluster_key) = (&mut self.position, etcd.keys.cluster()) else {
-            return Ok(false);
-        };
+        let (position, cluster_key) = (&mut self.position, etcd.keys.cluster());
         for event in batch {
             let (key, value, metadata) = match &event {
                 Ok(WatchEvent::Put { record, .. }) => {
@@ -264,7 +256,7 @@ impl Follower {
 
     /// Puts the mirror's changes in force, or with `is_all` everything in the mirror.
     async fn apply(&mut self, is_all: bool) {
-        let Some(Position { cluster, revision, .. }) = &self.position else { return };
+        let Position { cluster, revision, .. } = &self.position;
         let (id, revision, now) = (cluster.id.clone(), *revision, self.engine.snapshot());
         let layers = &now.state.layers;
         if is_all {
@@ -342,18 +334,15 @@ impl Follower {
             }
             link.lost_cluster = self.retained.as_ref().map(|_| self.bookmark.cluster.clone());
             (link.revision, link.unapplied) = (revision, unapplied);
-            link.latest_event = self.position.as_ref().map_or(0, |position| position.latest_event);
+            link.latest_event = self.position.latest_event;
         });
     }
 
     fn save_bookmark(&mut self) {
         if self.bookmark != self.saved {
             let bookmark = self.bookmark.clone();
-            let save = || {
-                self.engine
-                    .call_blocking(move |engine| engine.store().save_bookmark(BOOKMARK, &bookmark))
-            };
-            if block_in_place(save).is_ok() {
+            let save = move |engine: &mut Engine| engine.store().save_bookmark(BOOKMARK, &bookmark);
+            if block_in_place(|| self.engine.call_blocking(save)).is_ok() {
                 self.saved.clone_from(&self.bookmark);
             }
         }

@@ -25,7 +25,7 @@ const CLIENT_FAILED: &str = "the client of etcd has failed";
 
 pub struct Fleet {
     engine: Handle,
-    link: Arc<watch::Sender<Link>>,
+    link: watch::Sender<Link>,
 }
 
 impl Service for Fleet {
@@ -69,7 +69,7 @@ impl Fleet {
     /// Reads the stored revision. Blocks.
     pub fn open(engine: &Handle) -> Self {
         let link = Link { revision: Bookmark::read(engine).revision, ..Link::default() };
-        Self { engine: engine.clone(), link: Arc::new(watch::Sender::new(link)) }
+        Self { engine: engine.clone(), link: watch::Sender::new(link) }
     }
 
     /// Returns this host's connection state and its problems, or `None` if it is in no fleet.

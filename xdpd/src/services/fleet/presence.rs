@@ -95,13 +95,11 @@ pub async fn hosts(etcd: &Etcd) -> Result<(u64, Vec<FleetHost>)> {
     etcd.list(start.clone(), |record| online.extend([name(record.key(), &start)])).await?;
     let (mut hosts, start) = (Vec::new(), etcd.keys.host(""));
     let take = |record: etcdrs::Record| {
-        let unreadable = |cause| HostRecord {
-            xdpd: String::new(),
-            revision: 0,
-            problems: vec![format!("its report: {cause}")],
-        };
         let HostRecord { xdpd, revision, problems } =
-            decode(record.value()).unwrap_or_else(unreadable);
+            decode(record.value()).unwrap_or_else(|cause| HostRecord {
+                problems: vec![format!("its report: {cause}")],
+                ..HostRecord::default()
+            });
         let name = name(record.key(), &start);
         let (online, revision) = (online.contains(&name), revision as u64);
         hosts.push(FleetHost { online, name, version: xdpd, revision, problems });

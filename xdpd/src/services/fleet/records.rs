@@ -40,7 +40,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
 }
 
 /// A cluster that comes back empty gets another id, which is how the hosts can tell.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     pub id: String,
     /// Earlier ids, whose records an admin has restored or given up.
@@ -94,7 +94,7 @@ pub struct RuleRecord {
     pub rule: Rule,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct HostRecord {
     pub xdpd: String,
     pub revision: i64,

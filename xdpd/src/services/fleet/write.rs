@@ -170,10 +170,9 @@ impl Fleet {
             }
             Change::AddRule { rule, .. } => self.put_rule(rule, all).await,
             Change::DeleteRule(name) => {
-                let delete = |_: &[()], etcd: Etcd| async move {
-                    etcd.delete(&[etcd.keys.rule(name)], false).await
-                };
-                self.in_chunks(&[()], delete, all).await
+                let delete =
+                    |etcd: Etcd| async move { etcd.delete(&[etcd.keys.rule(name)], false).await };
+                self.with_etcd(delete).await.map(|written| all.add(written))
             }
             _ => bail!(Invalid, "the fleet has only entries and rules"),
         }
@@ -192,7 +191,7 @@ impl Fleet {
         }
         let mut writes = stream::iter(writes).buffer_unordered(TRANSACTIONS_AT_ONCE);
         while let Some(written) = writes.try_next().await? {
-            *all = all.and(written);
+            all.add(written);
         }
         Ok(())
     }
@@ -224,36 +223,31 @@ impl Fleet {
     }
 
     async fn put_rule(&self, rule: &Rule, all: &mut Written) -> Result<()> {
-        let put = |_: &[()], etcd: Etcd| async move {
+        let is_alike = |old: &Rule| {
+            *old == Rule { expires_at: old.expires_at, holder: old.holder.clone(), ..rule.clone() }
+        };
+        let has_ended = |old: &Rule| !outlasts(old.expires_at, Some(Time::now()));
+        let put = |etcd: Etcd| async move {
             let update = |_, old: Option<&[u8]>| {
-                let old =
-                    old.map(|bytes| decode::<RuleRecord>(bytes).ok().map(|record| record.rule));
-                let has_ended = |old: &Rule| !outlasts(old.expires_at, Some(Time::now()));
-                let is_alike = |old: &Rule| {
-                    let holder = old.holder.clone();
-                    *old == Rule { expires_at: old.expires_at, holder, ..rule.clone() }
-                };
-                match old {
-                    Some(Some(old))
+                match old.map(|bytes| decode(bytes).map(|record: RuleRecord| record.rule)) {
+                    Some(Ok(old))
                         if is_alike(&old) && !outlasts(rule.expires_at, old.expires_at) =>
                     {
-                        Ok(None)
+                        return Ok(None);
                     }
-                    Some(old)
-                        if !old.as_ref().is_some_and(|old| is_alike(old) || has_ended(old)) =>
-                    {
+                    Some(Ok(old)) if is_alike(&old) || has_ended(&old) => {}
+                    Some(_) => {
                         let advice = "delete it with --fleet, or choose another name";
                         bail!(Exists, "the fleet has another rule named {}; {advice}", rule.name)
                     }
-                    _ => {
-                        let record = RuleRecord { host: etcd.host.clone(), rule: rule.clone() };
-                        Ok(Some((encode(&record), rule.expires_at)))
-                    }
+                    None => {}
                 }
+                let record = RuleRecord { host: etcd.host.clone(), rule: rule.clone() };
+                Ok(Some((encode(&record), rule.expires_at)))
             };
             etcd.upsert(&[etcd.keys.rule(&rule.name)], &update).await
         };
-        self.in_chunks(&[()], put, all).await
+        self.with_etcd(put).await.map(|written| all.add(written))
     }
 
     async fn wait_until_applied(&self, written: Written, receipt: &mut Receipt) {
@@ -316,7 +310,7 @@ impl Fleet {
             self.put_rule(rule, &mut all).await?;
         }
         let lost = &lost;
-        let mark = |_: &[()], etcd: Etcd| async move {
+        let mark = |etcd: Etcd| async move {
             etcd.change_cluster(|cluster| {
                 let mut cluster = cluster.filter(|cluster| !cluster.replaces.contains(lost))?;
                 cluster.replaces.push(lost.clone());
@@ -324,7 +318,7 @@ impl Fleet {
             })
             .await
         };
-        self.in_chunks(&[()], mark, &mut all).await?;
+        all.add(self.with_etcd(mark).await?);
         info!(%caller, "in the fleet: {}", if restores { "restore" } else { "forget" });
         self.wait_until_applied(all, &mut receipt).await;
         Ok(receipt)

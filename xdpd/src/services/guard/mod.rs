@@ -11,13 +11,14 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tracing::warn;
 use xdpd_guard::Calm;
 use xdpd_policy::error::Result;
 use xdpd_policy::{DeviceName, GuardMode};
-use xdpd_proto::v1::{self, GuardSettings, GuardStatus, GuardedInterface};
+use xdpd_proto::v1::{self, GuardStatus, GuardedInterface};
 
 use crate::engine::{Change, Handle, Request, Snapshot};
+use crate::logging::note_problem;
+use crate::report::policy::ToApi;
 use crate::services::sampling::{Sampling, TICK};
 use crate::services::supervisor::{Service, on_thread};
 use crate::threads::lock;
@@ -95,10 +96,8 @@ impl Guard {
             let request = Request::automatic(Change::GuardRules(rules));
             outcome = self.engine.transact_blocking(request).map(drop);
         }
-        let (mut detectors, refusal) = (lock(&self.detectors), outcome.as_ref().err());
-        let refusal = refusal.map(|cause| format!("the guard cannot change its rules: {cause}"));
-        refusal.iter().filter(|_| refusal != detectors.refusal).for_each(|text| warn!("{text}"));
-        detectors.refusal = refusal;
+        let refusal = |cause| format!("the guard cannot change its rules: {cause}");
+        note_problem(&mut lock(&self.detectors).refusal, outcome.as_ref().err().map(refusal));
         outcome
     }
 
@@ -155,16 +154,7 @@ impl Guard {
                 attack: detector.and_then(|detector| detector.attack.as_ref()).map(Into::into),
             }
         };
-        GuardStatus {
-            settings: Some(GuardSettings {
-                mode: Some(policy.guard.mode().to_string()),
-                threshold: Some(policy.guard.threshold().to_string()),
-                hold: Some(policy.guard.hold().to_string()),
-                exclude: policy.guard.exclude().iter().map(ToString::to_string).collect(),
-                webhook_format: policy.guard.webhook_format().map(|format| format.to_string()),
-            }),
-            interfaces: policy.interfaces.keys().map(interface).collect(),
-            problems,
-        }
+        let interfaces = policy.interfaces.keys().map(interface).collect();
+        GuardStatus { settings: Some(policy.guard.to_api()), interfaces, problems }
     }
 }

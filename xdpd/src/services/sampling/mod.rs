@@ -101,9 +101,9 @@ impl Sampling {
 impl Reader {
     /// Returns all the samples since the last call.
     pub fn take(&self) -> Batch {
-        lock(&self.sampling.running)
-            .iter_mut()
-            .for_each(|running| self.sampling.distribute(running));
+        if let Some(running) = &mut *lock(&self.sampling.running) {
+            self.sampling.distribute(running);
+        }
         std::mem::replace(&mut *lock(&self.queue), SampleQueue::new()).into_batch()
     }
 }

@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tracing::warn;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_policy::Collector;
 use xdpd_policy::error::Result;
 use xdpd_proto::v1::Status;
 
 use crate::engine::{Handle, Snapshot};
+use crate::logging::note_problem;
 use crate::services::sampling::{Batch, Sampling, TICK};
 use crate::services::supervisor::{Service, on_thread};
 use crate::threads::lock;
@@ -82,12 +82,6 @@ impl Sflow {
         Self { engine: engine.clone(), sampling: sampling.clone(), problem: Mutex::default() }
     }
 
-    fn set_problem(&self, new: Option<String>) {
-        let mut problem = lock(&self.problem);
-        new.iter().filter(|_| new != *problem).for_each(|text| warn!("{text}"));
-        *problem = new;
-    }
-
     /// Sends samples until the policy has no collector.
     fn export(&self) -> Result<()> {
         let Self { engine, sampling, .. } = self;
@@ -111,19 +105,19 @@ impl Sflow {
                     // An ICMP error shows only at the next send, so one success proves nothing.
                     sendings += usize::from(!samples.is_empty());
                     if sendings > 1 {
-                        self.set_problem(None);
+                        *lock(&self.problem) = None;
                     }
                 }
                 Ok(())
             });
             if let Err(cause) = sent {
-                let collector = &in_use.collector;
-                self.set_problem(Some(format!("cannot send sFlow to {collector}: {cause}")));
+                let problem = format!("cannot send sFlow to {}: {cause}", in_use.collector);
+                note_problem(&mut lock(&self.problem), Some(problem));
                 thread::sleep(RETRY);
                 drop(reader.take());
             }
         }
-        self.set_problem(None);
+        *lock(&self.problem) = None;
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use sha2::{Digest as _, Sha256};
 use xdpd_lists::Prefix;
 use xdpd_policy::{Digest, List};
 
-use crate::store::failure::{Failure, StoreResult};
+use crate::store::database::StoreResult;
 
 pub fn digest(bytes: &[u8]) -> Digest {
     Sha256::digest(bytes).into()
@@ -52,7 +52,7 @@ impl Blobs {
             bytes.extend(part?);
         }
         if digest(&bytes) != wanted {
-            return Err(Failure::Content("a stored list or config fails its checksum".into()));
+            return Err("a stored list or config fails its checksum".into());
         }
         self.whole.insert(wanted);
         Ok(bytes)
@@ -66,7 +66,7 @@ impl Blobs {
         let mut rest = &bytes[..];
         let list = Arc::new(List::new(std::iter::from_fn(|| Prefix::unpack(&mut rest)).collect()));
         if list.digest() != digest {
-            return Err(Failure::Content("a stored list cannot be read".into()));
+            return Err("a stored list cannot be read".into());
         }
         self.lists.insert(digest, list.clone());
         Ok(list)

@@ -6,7 +6,7 @@ use rusqlite::{Connection, Rows, params};
 use xdpd_lists::Prefix;
 use xdpd_policy::{Edit, Entries, Hold, Layers, Reason, Time};
 
-use crate::store::failure::{Failure, StoreResult};
+use crate::store::database::StoreResult;
 
 /// One holder's rows of one set.
 #[derive(Clone, Copy)]
@@ -78,7 +78,7 @@ pub fn put_rows(mut rows: Rows<'_>, entries: &mut Entries) -> StoreResult<()> {
     let mut origins = HashMap::new();
     while let Some(row) = rows.next()? {
         let prefix = Prefix::unpack(&mut &row.get::<_, Vec<u8>>(0)?[..]);
-        let prefix = prefix.ok_or_else(|| Failure::Content("a set has a bad entry".into()))?;
+        let prefix = prefix.ok_or("a set has a bad entry")?;
         let expiry = row.get::<_, Option<i64>>(2)?.map(Time::from_millis);
         let key: (Option<i64>, Option<String>) = (row.get(3)?, row.get(4)?);
         let origin = origins.entry(key).or_insert_with_key(|(added_at, reason)| {

@@ -12,7 +12,7 @@ use xdpd_policy::{
     Widths,
 };
 
-use crate::store::failure::{Failure, StoreResult};
+use crate::store::database::StoreResult;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -74,22 +74,14 @@ pub fn from_json(json: &str) -> StoreResult<Layers> {
 }
 
 fn stored(config: &SetConfig) -> StoredSet {
-    let SetConfig {
-        files,
-        options,
-        inline,
-        exclude,
-        exclude_sets,
-        widths,
-        max_shrink,
-        feeds,
-        crowdsec,
-    } = config.clone();
-    let exclude = exclude.iter().map(Prefix::to_string).collect();
-    let inline = inline.iter().map(|(prefix, expiry)| (prefix.to_string(), *expiry)).collect();
+    let SetConfig { files, options, exclude_sets, feeds, crowdsec, .. } = config.clone();
+    let SetConfig { widths, max_shrink, .. } = *config;
+    let exclude = config.exclude.iter().map(Prefix::to_string).collect();
+    let inline = config.inline.iter().map(|(prefix, end)| (prefix.to_string(), *end)).collect();
     StoredSet { files, options, inline, exclude, exclude_sets, widths, max_shrink, feeds, crowdsec }
 }
 
+/// This names every field, so a new one of `SetConfig` fails the build until it is stored.
 fn restored(set: StoredSet) -> StoreResult<SetConfig> {
     let inline = set.inline.iter().map(|(text, expiry)| Ok((prefix(text)?, *expiry)));
     Ok(SetConfig {
@@ -106,6 +98,5 @@ fn restored(set: StoredSet) -> StoreResult<SetConfig> {
 }
 
 fn prefix(text: &str) -> StoreResult<Prefix> {
-    let block = text.parse::<xdpd_lists::Block>().map_err(Failure::Content)?;
-    block.prefixes().next().ok_or_else(|| Failure::Content("a stored prefix is empty".into()))
+    Ok(text.parse::<xdpd_lists::Block>()?.prefixes().next().ok_or("a stored prefix is empty")?)
 }

@@ -13,7 +13,7 @@ use xdpd_policy::{
 use super::blobs::{Blobs, digest};
 use super::edits::HolderRows;
 use super::file_layer;
-use crate::store::failure::{Failure, StoreResult};
+use crate::store::database::StoreResult;
 
 pub const CURRENT: u32 = 0;
 pub const ROLLBACK: u32 = 1;
@@ -128,7 +128,7 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     let (file, checksum): (String, Digest) =
         db.query_row(sql, [generation], |row| row.try_into())?;
     if digest(file.as_bytes()) != checksum {
-        return Err(Failure::Content("the stored config fails its checksum".into()));
+        return Err("the stored config fails its checksum".into());
     }
     let mut layers = file_layer::from_json(&file)?;
     layers.runtime = runtime_layer(policy.into_owned(), rule_holders, detached.into_owned());
@@ -174,7 +174,7 @@ pub fn put_list(
         *set.held_by_mut(holder) = list.into();
         return read_edits(set.held_by_mut(holder));
     }
-    let missing = || Failure::Content(format!("the config lacks set {name}"));
+    let missing = || format!("the config lacks set {name}");
     let config = set.config.as_ref().ok_or_else(missing)?;
     set.file = config.with_inline(list);
     Ok(())

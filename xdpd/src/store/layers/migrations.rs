@@ -10,50 +10,42 @@ use xdpd_policy::{Entries, Holder, Set};
 
 use crate::state::State;
 
-/// Changes one set. It is given the version of the database.
-type Migration = fn(&mut Set, i32);
-
-/// The migrations in order, each with the first version that does not need it.
-const MIGRATIONS: [(i32, Migration); 2] = [(3, separate_loads), (3, unmap_addresses)];
-
 pub fn migrate(state: &mut State, version: i32) {
     let before = state.pending.as_mut().map(|pending| &mut pending.before);
     let all_layers = before.into_iter().chain([&mut state.layers]);
     for set in all_layers.flat_map(|layers| layers.sets.values_mut()) {
-        let needed = MIGRATIONS.iter().filter(|(first_without, _)| version < *first_without);
-        needed.for_each(|(_, migration)| migration(set, version));
+        if version < 3 {
+            separate_loads(set, version);
+            unmap_addresses(set);
+        }
     }
 }
 
 /// Separates a holder's load from its single entries. Before version 3, a load replaced both.
 fn separate_loads(set: &mut Set, version: i32) {
     let holders = set.runtime.keys().filter(|holder| !holder.is_reserved()).cloned().collect_vec();
-    for holder in holders {
-        separate_load(set, &holder, version);
-    }
-}
-
-fn separate_load(set: &mut Set, holder: &Holder, version: i32) {
-    let (mut loaded, mut singles) = (set.held_by(holder).clone(), Entries::default());
-    for prefix in loaded.singles().collect_vec() {
-        // A single entry has `added_at`, except in version 1, whose loads never had an expiry.
-        let hold = loaded
-            .hold(prefix)
-            .filter(|hold| version == 1 || hold.added_at().is_some() || hold.expiry.is_none());
-        if hold.is_some() {
-            loaded.remove(prefix);
-            singles.put(prefix, hold);
+    for holder in &holders {
+        let (mut loaded, mut singles) = (set.held_by(holder).clone(), Entries::default());
+        for prefix in loaded.singles().collect_vec() {
+            // A single entry has `added_at`, except in version 1, whose loads never had an expiry.
+            let hold = loaded
+                .hold(prefix)
+                .filter(|hold| version == 1 || hold.added_at().is_some() || hold.expiry.is_none());
+            if hold.is_some() {
+                loaded.remove(prefix);
+                singles.put(prefix, hold);
+            }
         }
-    }
-    if !loaded.is_empty() {
-        set.runtime.insert(holder.for_load(), loaded);
-        set.runtime.insert(holder.clone(), singles);
+        if !loaded.is_empty() {
+            set.runtime.insert(holder.for_load(), loaded);
+            set.runtime.insert(holder.clone(), singles);
+        }
     }
 }
 
 /// Turns an IPv4-mapped address such as `::ffff:192.0.2.7` into IPv4. Before version 3 it was
 /// stored as IPv6, where it matched no packet.
-fn unmap_addresses(set: &mut Set, _version: i32) {
+fn unmap_addresses(set: &mut Set) {
     for entries in set.runtime.values_mut() {
         let mapped = entries.inside(Prefix::mapped_v4());
         for (prefix, expiry) in mapped.filter(|(found, _)| found.unmapped() != *found).collect_vec()

@@ -13,7 +13,7 @@ use super::blobs::Blobs;
 use super::edits::put_rows;
 use super::generation::{put_list, runtime_layer};
 use crate::config::Source;
-use crate::store::failure::{Failure, StoreResult};
+use crate::store::database::StoreResult;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,10 +40,10 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
         return Ok(None);
     };
     let text = String::from_utf8(blobs.read(db, document.config_text)?)
-        .map_err(|_| Failure::Content("the stored config is not text".into()))?;
+        .map_err(|_| "the stored config is not text")?;
     let source = Source { path: document.config_path, base_dir: document.config_base_dir };
     let layers = source.parse_unchecked(text.into());
-    let mut layers = layers.map_err(|cause| Failure::Content(format!("the stored {cause}")))?;
+    let mut layers = layers.map_err(|cause| format!("the stored {cause}"))?;
     let (Runtime { policy, detached }, operator) = (document.runtime, Holder::operator());
     layers.runtime = runtime_layer(policy, std::iter::repeat(operator.clone()), detached);
 
