@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-/// Stands for a byte that is not UTF-8, such as an accent, dash or space in Windows-1252.
+/// Stands for a byte that is not UTF-8, such as an accent, dash or quote in Windows-1252.
 pub(crate) const BAD_BYTE: char = char::REPLACEMENT_CHARACTER;
 pub(crate) const NOT_UTF8: &str = "has a byte that is not UTF-8: save the file as UTF-8";
 

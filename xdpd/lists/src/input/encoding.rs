@@ -9,6 +9,9 @@ use crate::error::{BAD_BYTE, Error};
 use crate::options::FORMAT_MMDB;
 use crate::values::block::DASHES;
 
+/// The no-break space in every Windows and ISO 8859 code page. Text pasted from a web page has it.
+const ANSI_NO_BREAK_SPACE: &[u8] = b"\xa0";
+
 /// Recognises UTF-16 without a byte-order mark by its zero bytes. Fails for UTF-32.
 pub(crate) fn utf16_without_bom(head: &[u8]) -> Result<Option<&'static Encoding>, &'static str> {
     match head {
@@ -41,7 +44,8 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
     Ok(text.into_owned())
 }
 
-/// Trims a line and makes its dashes, spaces and quotes ASCII. Invalid UTF-8 becomes [`BAD_BYTE`].
+/// Trims a line and makes its dashes, spaces and quotes ASCII. Invalid UTF-8 becomes [`BAD_BYTE`],
+/// except for [`ANSI_NO_BREAK_SPACE`], which is a space here just as it is in UTF-8.
 pub(crate) fn plain_line<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a str {
     plain_cells(line, scratch).trim_ascii()
 }
@@ -52,7 +56,14 @@ pub(crate) fn plain_cells<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a st
         Ok(text) if text.is_ascii() => text,
         _ => {
             scratch.clear();
-            scratch.extend(String::from_utf8_lossy(line).chars().filter_map(plain_char));
+            for chunk in line.utf8_chunks() {
+                scratch.extend(chunk.valid().chars().filter_map(plain_char));
+                match chunk.invalid() {
+                    [] => {}
+                    ANSI_NO_BREAK_SPACE => scratch.push(' '),
+                    _ => scratch.push(BAD_BYTE),
+                }
+            }
             scratch
         }
     };

@@ -1,6 +1,5 @@
 //! Splits a row into its comment and its words, whichever separator it uses.
 
-use crate::error::BAD_BYTE;
 use crate::values::address;
 
 /// Whether a whole line is a comment, even one that a spreadsheet quoted, or a Markdown fence.
@@ -9,11 +8,6 @@ pub(crate) fn is_comment(line: &str) -> bool {
     text.starts_with(['#', ';'])
         || text.starts_with("//")
         || (text.starts_with("```") && !text.contains(['.', ':']))
-}
-
-/// Whether a line is a comment if the bad bytes at its start were non-breaking spaces.
-pub(crate) fn may_be_comment(line: &str) -> bool {
-    line.starts_with(BAD_BYTE) && is_comment(line.trim_start_matches([BAD_BYTE, ' ']))
 }
 
 /// Returns the row without its trailing comment, and whether a quoted cell is still open.

@@ -1,12 +1,11 @@
 //! Finds the addresses in free text, such as a line of a log.
 
-use crate::syntax::columns;
 use crate::values::address;
 use crate::values::block::{Block, Flaw, with_netmask_column};
 
 /// Returns every address, prefix and range in `text`. Fails at a word that is a broken address.
 pub(crate) fn blocks(text: &str) -> Result<Vec<Block>, (Flaw, &str)> {
-    if address::has_bad_byte_in_entry(text) || columns::may_be_comment(text) {
+    if address::has_bad_byte_in_entry(text) {
         return Err((Flaw::Address, text));
     }
     let is_part = |c: char| c.is_alphanumeric() || ".:/-_[]*".contains(c);

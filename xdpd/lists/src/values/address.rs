@@ -122,7 +122,7 @@ pub(crate) fn is_mangled(text: &str) -> bool {
 }
 
 /// Whether a [`BAD_BYTE`] (`?` here) may be part of an entry, as in `192.0.2.1?`, `::1 ? ::9` or
-/// `192.0.2.0 ?/24`. The byte could have been a dash or a space, so the entry cannot be read.
+/// `192.0.2.1 ?9`. The byte could have been the dash of a range, so the entry cannot be read.
 pub(crate) fn has_bad_byte_in_entry(text: &str) -> bool {
     let is_gap = |c: char| matches!(c, ' ' | '\t' | '/' | '-' | BAD_BYTE);
     let ends_word = |c: char| !c.is_alphanumeric() && !".:/-".contains(c);

@@ -28,6 +28,39 @@ fn accents_in_comments_and_other_columns_are_harmless() {
     }
 }
 
+#[test]
+fn a_no_break_space_reads_as_it_does_in_utf8() {
+    for (flags, list, expected) in [
+        ("", "192.0.2.1~\r\n~2001:db8::1\r\n~\r\n", "192.0.2.1 2001:db8::1"),
+        ("", "::1~~# café\n~# ::2", "::1"),
+        ("", "Adresse;Société\r\n~192.0.2.1~;Évry\r\n\"::1~\";x", "192.0.2.1 ::1"),
+        ("", "192.0.2.0~/~24~", "192.0.2.0/24"),
+        ("", "192.0.2.0~-~192.0.2.3", "192.0.2.0/30"),
+        ("", "192.0.2.0 netmask~255.255.255.0", "192.0.2.0/24"),
+        ("", "create a hash:ip netmask~24\nadd a 192.0.2.0~", "192.0.2.0/24"),
+        ("format=words", "from~::1~\n~; ::2", "::1"),
+        ("format=ranges", "192.0.2.0~,~192.0.2.3", "192.0.2.0/30"),
+        ("format=ranges column=2", "a,192.0.2.0,~192.0.2.3", "192.0.2.0/30"),
+        ("column=ip", "name,ip~\na,~::1~\n~# b,::2", "::1"),
+        ("countries=US", "::1,US~,CA\n::2,~CA,US", "::1"),
+        ("asns=7", "net,asn\n::1,8\n::2,~7\n", "::2"),
+        ("format=rir countries=US", "arin|US~|ipv4|192.0.2.1|1|20110811|assigned", "192.0.2.1"),
+    ] {
+        let list = list.replace('~', "\u{a0}");
+        assert_eq!([with(flags, &list), with(flags, ansi(&list))], [expected; 2], "{list}");
+    }
+}
+
+#[test]
+fn no_byte_is_dropped_from_an_entry() {
+    for list in ["192.0.\u{a0}2.1", "192.0.2.1²", "192.0.2.1–", "192.0.2.1\u{a0}–\u{a0}192.0.2.9"]
+    {
+        for flags in ["", "column=1"] {
+            load(ansi(list), &options(flags)).expect_err(list);
+        }
+    }
+}
+
 /// Checks that `list` loads as UTF-8, and that as Windows-1252 its error names the fix.
 #[track_caller]
 fn needs_utf8(flags: &str, list: &str) {
@@ -37,16 +70,13 @@ fn needs_utf8(flags: &str, list: &str) {
 }
 
 #[test]
-fn a_space_dash_or_quote_in_an_entry_is_refused_with_the_fix() {
+fn a_dash_or_quote_in_an_entry_is_refused_with_the_fix() {
     for entry in [
-        "192.0.2.1\u{a0}",
-        "\u{a0}2001:db8::1",
         "“192.0.2.1”",
         "192.0.2.1–192.0.2.9",
         "192.0.2.1 –192.0.2.9",
         "192.0.2.1 – 192.0.2.9",
         "::2 \u{a0}– ::3",
-        "192.0.2.1 -\u{a0}192.0.2.9",
     ] {
         for flags in ["", "format=words", "column=1"] {
             needs_utf8(flags, &format!("{entry}\n"));
@@ -54,20 +84,12 @@ fn a_space_dash_or_quote_in_an_entry_is_refused_with_the_fix() {
         needs_utf8("column=2", &format!("a,::1\nb,{entry}\n"));
     }
     for (flags, list) in [
-        ("", "192.0.2.0 \u{a0}/24"),
-        ("", "192.0.2.0 /\u{a0}24"),
-        ("", "192.0.2.0 netmask\u{a0}255.255.255.0"),
         ("", "Acme Inc:192.0.2.1 – 192.0.2.9"),
-        ("", "::1\n\u{a0}\n"),
-        ("", "192.0.2.0 / 24\u{a0}"),
-        ("format=words", "::1\n\u{a0}; ::2"),
-        ("column=2", "a,::1\n\u{a0}# b,::2"),
-        ("", "add a 192.0.2.1\u{a0}"),
-        ("", "create a hash:ip netmask\u{a0}24\nadd a 192.0.2.0"),
+        ("", "add a 192.0.2.1–192.0.2.9"),
         ("", "define a = { 192.0.2.1–192.0.2.9 }"),
         ("", "[{\"ip\": \"::1\", \"note\": \"café\"}]"),
-        ("format=ranges", "192.0.2.1,\u{a0}192.0.2.9"),
-        ("format=ranges column=2", "a,192.0.2.1,\u{a0}192.0.2.9"),
+        ("format=ranges", "192.0.2.1,“192.0.2.9”"),
+        ("format=ranges column=2", "a,192.0.2.1,“192.0.2.9”"),
     ] {
         needs_utf8(flags, list);
     }
@@ -79,8 +101,8 @@ fn a_space_dash_or_quote_in_an_entry_is_refused_with_the_fix() {
 #[test]
 fn a_selector_never_silently_misses_a_cell() {
     needs_utf8("column=Réseau", "Nom;Réseau\na;192.0.2.1\n");
-    needs_utf8("countries=NZ", "::1,NZ\n::2,NZ\u{a0}\n");
-    needs_utf8("countries=US", "::1,US\u{a0},CA\n");
-    needs_utf8("asns=7", "net,asn\n::1,7\n::2,\u{a0}7\n");
-    needs_utf8("format=rir countries=US", "arin|US\u{a0}|ipv4|192.0.2.1|1|20110811|assigned");
+    needs_utf8("countries=NZ", "::1,NZ\n::2,“NZ”\n");
+    needs_utf8("countries=US", "::1,“US”,CA\n");
+    needs_utf8("asns=7", "net,asn\n::1,7\n::2,“7”\n");
+    refused_with("format=rir", ansi("arin|“US”|ipv4|192.0.2.1|1|20110811|assigned"), "as UTF-8");
 }

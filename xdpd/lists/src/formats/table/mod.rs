@@ -13,7 +13,7 @@ use crate::formats::words;
 use crate::input::scanner::Scanner;
 use crate::options::{FORMAT_RANGES, FORMAT_WORDS};
 use crate::syntax::cells::{cells, dialect, first_address};
-use crate::syntax::{columns, free_text, kind};
+use crate::syntax::{free_text, kind};
 use crate::values::address;
 use crate::{Asn, Block, Country, Format, Options};
 use layout::Layout;
@@ -74,9 +74,6 @@ fn has_unclosed_quote(cells: &[&str], layout: &Layout) -> bool {
 /// Returns the text in which a byte that is not UTF-8 could change the row's entry or selection.
 fn cell_with_bad_byte(cells: &[&str], layout: &Layout, format: Format) -> Option<String> {
     cells.iter().find(|cell| cell.contains(BAD_BYTE))?;
-    if columns::may_be_comment(cells[0]) {
-        return Some(cells[0].into());
-    }
     let mut codes = [layout.country, layout.asn].into_iter().filter_map(|index| cells.get(index?));
     let code = codes.find(|cell| cell.contains(BAD_BYTE) && selectors::is_given(cell));
     // With spaces as delimiters, `first - last` is three cells.

@@ -40,7 +40,7 @@ pub(super) fn is_given(cell: &str) -> bool {
     !matches!(without_bad_bytes(cell), "" | "-" | "--" | "N/A" | "None" | "Unknown")
 }
 
-/// Trims what may have been non-breaking spaces or curly quotes in Windows-1252.
+/// Trims what may have been curly quotes, or a dash for "unknown", in Windows-1252.
 pub(super) fn without_bad_bytes(cell: &str) -> &str {
     cell.trim_matches([BAD_BYTE, ' '])
 }
