@@ -13,8 +13,8 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         let mut targets = usage.actions.iter().filter_map(|action| actions.targets.get(action));
         u32::from(targets.any(|(target, _)| wanted(target)))
     };
-    let redirects =
-        usage.marks || usage.actions.iter().any(|action| action.diverts() && action.admits());
+    let redirects = usage.options.mark
+        || usage.actions.iter().any(|action| action.diverts() && action.admits());
     let is_used = |kind| {
         redirects && usage.actions.iter().any(|action| action.kind() == kind && action.admits())
     };
@@ -28,7 +28,7 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         destination_limits: usage.destination_limits.into(),
         redirects: redirects.into(),
         actions: ActionKind::ALL.map(|kind| is_used(kind).into()),
-        marks: usage.marks.into(),
+        marks: usage.options.mark.into(),
         broadcast: any_target(|target| target.balance == Target::BROADCAST),
         rewrites: any_target(|target| target.rewrite != 0),
         hashing: any_target(Target::is_hashed),
@@ -39,10 +39,10 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         inspection: (usage.has_inspected_rules || usage.rejects()).into(),
         listening: usage.matches_listening.into(),
         exceptions: usage.has_exceptions.into(),
-        logs: usage.logs.into(),
+        logs: usage.options.log.into(),
         bans: usage.bans.into(),
         rejects: usage.rejects().into(),
-        syncookies: usage.syncookies.into(),
+        syncookies: usage.options.syncookies.into(),
         guard: usage.is_guarded.into(),
         ..of_rules
     }

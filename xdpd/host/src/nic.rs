@@ -53,7 +53,7 @@ impl Wanted {
             // Changing this resets some NICs, so do it before the guard needs its first cookie.
             let needs_tags = usage.matches_vlan
                 || policy.guard.mode() == GuardMode::Enforce
-                || usage.syncookies
+                || usage.options.syncookies
                 || usage.actions.iter().any(|action| action.diverts());
             for port in host.with_members(device) {
                 if !delay.is_zero() {

@@ -26,7 +26,7 @@ pub fn check(
     for (name, _) in usage.iter().filter(|(_, used)| used.actions.contains(&Action::Route)) {
         routes(findings, snapshot, name);
     }
-    let marking = usage.iter().filter(|(_, used)| used.marks).map(|(name, _)| *name);
+    let marking = usage.iter().filter(|(_, used)| used.options.mark).map(|(name, _)| *name);
     marks(findings, snapshot, marking.collect()).context("cannot read the counters")?;
     for action in usage.values().flat_map(|used| &used.actions).unique() {
         let Action::Program(name) = action else { continue };

@@ -9,7 +9,7 @@ use crate::engine::Snapshot;
 
 pub fn check(findings: &mut Findings, snapshot: &Snapshot, interfaces: &[DeviceName]) {
     let usage = snapshot.policy.usage();
-    if !usage.iter().any(|(name, used)| used.syncookies && interfaces.contains(name)) {
+    if !usage.iter().any(|(name, used)| used.options.syncookies && interfaces.contains(name)) {
         return;
     }
     let is_off = |path| sysctls::number(path) == Some(0);

@@ -35,8 +35,8 @@ pub fn of(
         let passes_marked =
             || policy.rules_on(name).any(|rule| rule.mark.is_some() && rule.action == Action::Pass);
         let lost = match driver.metadata {
-            Metadata::None if usage.marks => "its marks".into(),
-            Metadata::UpTo(bytes) if usage.marks && passes_marked() => {
+            Metadata::None if usage.options.mark => "its marks".into(),
+            Metadata::UpTo(bytes) if usage.options.mark && passes_marked() => {
                 format!("the mark of a frame over {bytes} bytes")
             }
             _ => continue,

@@ -115,7 +115,7 @@ impl Snapshot {
             };
             format!("{} cannot take XDP frames; {advice}", device.name)
         }));
-        let marking = policy.usage().into_iter().filter(|(_, usage)| usage.marks);
+        let marking = policy.usage().into_iter().filter(|(_, usage)| usage.options.mark);
         for (name, link) in marking.filter_map(|(name, _)| view.attached.get_key_value(name)) {
             let slot = view.placement.device_slots.get(name);
             let events = slot.and_then(|&slot| view.ledger.events.total(slot).ok());

@@ -7,14 +7,17 @@ pub mod limits;
 
 use bytemuck::Zeroable;
 use foldhash::HashMap;
+use itertools::Itertools;
 use xdpd_abi::tables::{self as abi, Extras, GENEVE_PORT, GTP_U_PORT, Target};
+use xdpd_policy::{
+    Action, Forward, ForwardBalance, Policy, PoolBalance, Rule, RuleOptions, Tunnels,
+};
 
 use crate::block::Block;
 use crate::memory::NoRoom;
 use crate::placement::Placement;
 use buckets::key_of;
 use limits::limit_record;
-use xdpd_policy::{Action, Forward, ForwardBalance, Policy, PoolBalance, Rule, Tunnels};
 
 pub struct Actions<'a> {
     placement: &'a Placement,
@@ -85,36 +88,35 @@ impl<'a> Actions<'a> {
         abi::Action { kind: action.kind() as u8, is_inspected, target, ..Default::default() }
     }
 
-    /// Builds a rule's action. `checks` is the offset of its `Checks`, if the rule is inspected.
+    /// Builds the action of the rule at `index` in the policy. `checks` is the offset of its
+    /// `Checks`, if the rule is inspected.
     pub fn of_rule(
         &self,
         block: &mut Block,
         rule: &Rule,
-        priority: usize,
+        index: usize,
         checks: Option<u32>,
     ) -> Result<abi::Action, NoRoom> {
-        let limits: Vec<_> =
-            (0..rule.limits.len()).map(|index| limit_record(rule, index)).collect();
+        // `checks::write` compiles `syncookies` and `log`.
+        let RuleOptions { mark, priority, syncookies: _, log: _, comment: _ } = rule.options();
+        let limits = (0..rule.limits.len()).map(|limit| limit_record(rule, limit)).collect_vec();
         let identities = limits.iter().fold(0, |all, limit| all ^ limit.identity);
         let limits_identity = if rule.bans() { 0 } else { identities };
         let start =
-            [Extras { mark: rule.mark.unwrap_or(0), checks: checks.unwrap_or(0), limits_identity }];
+            Extras { mark: mark.unwrap_or(0), checks: checks.unwrap_or(0), limits_identity };
         let extras: Vec<u64> =
-            [bytemuck::cast_slice(&start), bytemuck::cast_slice(&limits)].concat();
+            [bytemuck::cast_slice(&[start]), bytemuck::cast_slice(&limits)].concat();
+        let has_extras = !limits.is_empty() || mark.is_some() || checks.is_some();
         let plain = self.plain(&rule.action);
-        let reserved = rule.priority.then(|| self.with_priority.get(&rule.action)).flatten();
+        let reserved = priority.then(|| self.with_priority.get(&rule.action)).flatten();
         Ok(abi::Action {
             target: reserved.copied().unwrap_or(plain.target),
-            priority: priority as u16,
-            slot: self.placement.rule_slots[priority] as u16,
+            priority: index as u16,
+            slot: self.placement.rule_slots[index] as u16,
             is_inspected: checks.is_some().into(),
             limit_count: limits.len() as u8,
-            has_mark: rule.mark.is_some().into(),
-            extras: if limits.is_empty() && rule.mark.or(checks).is_none() {
-                0
-            } else {
-                block.push(&extras)?
-            },
+            has_mark: mark.is_some().into(),
+            extras: if has_extras { block.push(&extras)? } else { 0 },
             ..plain
         })
     }

@@ -54,9 +54,9 @@ impl Wiring {
             let ports = || device.into_iter().flat_map(|device| host.with_members(device));
             if let Some(device) = device {
                 wiring.ingress.insert(name.clone(), ports().map(|port| port.index).collect());
-                wiring.marking.extend(usage.marks.then_some(device.index));
+                wiring.marking.extend(usage.options.mark.then_some(device.index));
                 wiring.stateful.extend(usage.matches_state.then_some(device.index));
-                let watches_egress = usage.matches_state || usage.syncookies;
+                let watches_egress = usage.matches_state || usage.options.syncookies;
                 wiring.watched_egress.extend(watches_egress.then_some(device.index));
             }
             for action in usage.actions {

@@ -13,7 +13,6 @@ pub struct Usage<'a> {
     pub actions: BTreeSet<&'a Action>,
     pub has_rules: bool,
     pub options: OptionsInUse,
-    pub marks: bool,
     pub matches_vlan: bool,
     /// Whether flows are tracked, for a rule or for the guard.
     pub matches_state: bool,
@@ -28,8 +27,6 @@ pub struct Usage<'a> {
     pub address_limits: bool,
     pub destination_limits: bool,
     pub bans: bool,
-    pub logs: bool,
-    pub syncookies: bool,
     pub has_inspected_rules: bool,
 }
 
@@ -56,7 +53,6 @@ impl<'a> Usage<'a> {
         self.actions.insert(&rule.action);
         self.has_rules = true;
         self.options.add(rule);
-        self.marks |= rule.mark.is_some();
         self.matches_vlan |= rule.has(Field::Vlan);
         self.limits = self.limits.max(rule.limits.len());
         for per in rule.limits.iter().map(Limit::per) {
@@ -72,8 +68,6 @@ impl<'a> Usage<'a> {
             self.matches_payload |= rule.has(Field::Payload);
             self.has_exceptions |= rule.has_exceptions();
             self.bans |= rule.bans();
-            self.logs |= rule.log;
-            self.syncookies |= rule.syncookies;
         }
     }
 
