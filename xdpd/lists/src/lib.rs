@@ -12,7 +12,7 @@ mod syntax;
 mod values;
 
 pub use collector::Summary;
-pub use error::Error;
+pub use error::{Error, quote};
 pub use input::encoding::decode_text;
 pub use options::{Asn, Column, Country, Format, MAX_ENTRIES, MAX_LIST_BYTES, Options};
 pub use paths::{expand, is_glob};

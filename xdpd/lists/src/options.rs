@@ -1,9 +1,9 @@
 //! The options for reading a list, and how messages spell them.
 
-use std::fmt;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::error::quote;
@@ -60,7 +60,8 @@ impl Options {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display)]
+#[display(rename_all = "lowercase")]
 pub enum Format {
     #[default]
     Auto,
@@ -74,32 +75,19 @@ pub enum Format {
     Mmdb,
 }
 
-const FORMATS: [(Format, &str); 5] = [
-    (Format::Auto, "auto"),
-    (Format::Ranges, "ranges"),
-    (Format::Words, "words"),
-    (Format::Rir, "rir"),
-    (Format::Mmdb, "mmdb"),
-];
-
 impl FromStr for Format {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        FORMATS.iter().find(|(_, name)| *name == text).map(|&(format, _)| format).ok_or_else(|| {
-            let names = FORMATS.map(|(_, name)| name).join(", ");
+        let all = [Self::Auto, Self::Ranges, Self::Words, Self::Rir, Self::Mmdb];
+        all.into_iter().find(|format| format.to_string() == text).ok_or_else(|| {
+            let names = all.map(|format| format.to_string()).join(", ");
             format!("{} is not a list format; use {names}", quote(text))
         })
     }
 }
 
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(FORMATS[*self as usize].1)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
 pub enum Column {
     /// Counts from 1.
     Number(NonZeroUsize),
@@ -113,25 +101,14 @@ impl FromStr for Column {
         match text.parse() {
             Ok(number) => Ok(Self::Number(number)),
             Err(_) if text.contains(char::is_alphabetic) => Ok(Self::Header(text.into())),
-            Err(_) => Err(format!(
-                "{} is not a column; give its number from 1, or its header",
-                quote(text)
-            )),
-        }
-    }
-}
-
-impl fmt::Display for Column {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(number) => number.fmt(f),
-            Self::Header(name) => name.fmt(f),
+            Err(_) => Err(quote(text) + " is not a column; give its number from 1, or its header"),
         }
     }
 }
 
 /// A two-letter code of ISO 3166.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[display("{}", _0.escape_ascii())]
 pub struct Country([u8; 2]);
 
 impl Country {
@@ -146,20 +123,14 @@ impl FromStr for Country {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Self::parse(text).ok_or_else(|| {
-            format!("{} is not a country; give its two letters, like NZ", quote(text))
-        })
-    }
-}
-
-impl fmt::Display for Country {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.escape_ascii().fmt(f)
+        Self::parse(text)
+            .ok_or_else(|| quote(text) + " is not a country; give its two letters, like NZ")
     }
 }
 
 /// The number of an autonomous system.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[display("AS{_0}")]
 pub struct Asn(pub u32);
 
 impl Asn {
@@ -175,12 +146,6 @@ impl FromStr for Asn {
         Self::parse(text).ok_or_else(|| {
             format!("{} is not an autonomous system; write it like 64496 or AS64496", quote(text))
         })
-    }
-}
-
-impl fmt::Display for Asn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AS{}", self.0)
     }
 }
 

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::time::SystemTime;
 
+use derive_more::Display;
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
@@ -31,47 +32,33 @@ pub struct Summary {
     pub wide_with_host_bits: BTreeSet<Prefix>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// A kind of warning.
+#[derive(Clone, Copy, PartialEq, Display)]
 pub(crate) enum Notice {
+    #[display("cleared the host bits of a prefix")]
     HostBits,
+    #[display("an IPv4-mapped prefix (::ffff:a.b.c.d/n) stays IPv6, and so matches no IPv4 packet")]
     MappedV4,
+    #[display("ignored the timeout of an entry")]
     Timeout,
+    #[display("merged the entries of another set into the first")]
     AnotherSet,
+    #[display("took an HTML or XML page as an empty list")]
     WebPage,
+    #[display(
+        "loaded a range whose level is above 127, which in this format means \"allowed\"; remove such rows"
+    )]
     Allowed,
+    #[display("left out a value that is no address, though it resembles or stands among them")]
     NotAnAddress,
-    Totals,
-    Exception,
-    FewerRecords,
+    #[display("left out a row whose country or autonomous system cannot be read")]
     NoCode,
-}
-
-impl Notice {
-    fn describe(self) -> &'static str {
-        match self {
-            Self::HostBits => "cleared the host bits of a prefix",
-            Self::MappedV4 => {
-                "an IPv4-mapped prefix (::ffff:a.b.c.d/n) stays IPv6, and so matches no IPv4 packet"
-            }
-            Self::Timeout => "ignored the timeout of an entry",
-            Self::AnotherSet => "merged the entries of another set into the first",
-            Self::WebPage => "took an HTML or XML page as an empty list",
-            Self::Allowed => {
-                "loaded a range whose level is above 127, which in this format means \"allowed\"; remove such rows"
-            }
-            Self::NotAnAddress => {
-                "left out a value that is no address, though it resembles or stands among them"
-            }
-            Self::NoCode => "left out a row whose country or autonomous system cannot be read",
-            Self::Totals => "left out a totals row",
-            Self::Exception => {
-                "loaded an address from a line that says allow or except; remove such lines"
-            }
-            Self::FewerRecords => {
-                "the header promises more records than follow; the download may be cut off"
-            }
-        }
-    }
+    #[display("left out a totals row")]
+    Totals,
+    #[display("loaded an address from a line that says allow or except; remove such lines")]
+    Exception,
+    #[display("the header promises more records than follow; the download may be cut off")]
+    FewerRecords,
 }
 
 struct NoticeCount {
@@ -176,13 +163,11 @@ impl<'a> Collector<'a> {
         if self.distinct.is_some() || self.out.len() + self.summary.expiring.len() > self.limit {
             return Err(self.too_many(line));
         }
-        match humantime::parse_rfc3339(time) {
-            Ok(time) => self
-                .summary
-                .expiring
-                .extend(self.out.drain(position..).map(|prefix| (prefix, time))),
-            Err(_) => self.note(line, Notice::Timeout),
-        }
+        let Ok(time) = humantime::parse_rfc3339(time) else {
+            self.note(line, Notice::Timeout);
+            return Ok(());
+        };
+        self.summary.expiring.extend(self.out.drain(position..).map(|prefix| (prefix, time)));
         Ok(())
     }
 
@@ -261,26 +246,23 @@ impl<'a> Collector<'a> {
             1 => format!("skipped 1 bad entry, on {first}"),
             count => format!("skipped {count} bad entries, the first on {first}"),
         });
+        let missing = self.selection.missing();
         if !self.has_entries && !self.options.allow_empty {
-            return Err(Error::whole(match skipped {
-                None if let Some(missing) =
-                    self.selection.missing().filter(|_| self.selection.saw_network) =>
-                {
-                    missing
-                }
-                Some(skipped) => format!("the list holds no addresses ({skipped})"),
-                None if self.has_content => {
+            return Err(Error::whole(match (skipped, missing) {
+                (Some(skipped), _) => format!("the list holds no addresses ({skipped})"),
+                (None, Some(missing)) if self.selection.saw_network => missing,
+                _ if self.has_content => {
                     "the list holds text, but no addresses: check the download".into()
                 }
-                None => format!("the list holds no addresses; {ALLOW_EMPTY} accepts an empty list"),
+                _ => format!("the list holds no addresses; {ALLOW_EMPTY} accepts an empty list"),
             }));
         }
         let notices =
             self.notices.iter().map(|NoticeCount { notice, first_line, count }| match count {
-                1 => format!("line {first_line}: {}", notice.describe()),
-                _ => format!("line {first_line} and {} more: {}", count - 1, notice.describe()),
+                1 => format!("line {first_line}: {notice}"),
+                _ => format!("line {first_line} and {} more: {notice}", count - 1),
             });
-        let warnings = skipped.into_iter().chain(notices).chain(self.selection.missing()).collect();
+        let warnings = skipped.into_iter().chain(notices).chain(missing).collect();
         let entries = (self.out.len() - self.kept) as u64;
         self.kept = self.out.len();
         Ok(Summary { entries, warnings, ..std::mem::take(&mut self.summary) })

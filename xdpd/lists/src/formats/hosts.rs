@@ -41,17 +41,11 @@ impl HostsRows {
 
     /// Refuses a list that blocks more names than it has real addresses among its `entries`.
     pub(crate) fn check(self, entries: usize) -> Result<(), Error> {
-        match self
-            .first
-            .filter(|_| self.blocked_names > entries.saturating_sub(self.non_host_addresses))
-        {
-            Some((line, name)) => Err(Error::at(
-                line,
-                format!(
-                    "{name} is blocked as in a hosts file: this is a list of names, and xdpd takes addresses"
-                ),
-            )),
-            None => Ok(()),
-        }
+        let real_addresses = entries.saturating_sub(self.non_host_addresses);
+        let Some((line, name)) = self.first.filter(|_| self.blocked_names > real_addresses) else {
+            return Ok(());
+        };
+        let cause = "this is a list of names, and xdpd takes addresses";
+        Err(Error::at(line, format!("{name} is blocked as in a hosts file: {cause}")))
     }
 }

@@ -62,11 +62,10 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
         let kind = quote(&database.metadata().database_type);
         Err(Error::whole(format!("the database {kind} names no {what}: use one that does")))
     };
-    match () {
-        () if !countries.is_empty() && !has_countries => lacks("countries"),
-        () if !asns.is_empty() && !has_asns => lacks("autonomous systems"),
-        () => Ok(()),
+    if !countries.is_empty() && !has_countries {
+        return lacks("countries");
     }
+    if !asns.is_empty() && !has_asns { lacks("autonomous systems") } else { Ok(()) }
 }
 
 /// Whether a record is empty, or has only flags that are false. A database of VPNs or attackers may

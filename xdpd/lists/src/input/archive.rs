@@ -77,16 +77,13 @@ fn read_members(
         }
         found = Some((name, read_list(&mut member)));
     }
-    match found {
-        Some((name, outcome)) => outcome.map_err(|error| Error {
-            cause: format!("{name} in the tar archive: {}", error.cause),
-            ..error
-        }),
-        None if format == Format::Mmdb => {
-            Err(Error::whole("the tar archive holds no .mmdb file: check the download"))
-        }
-        None => Err(Error::whole("the tar archive holds no list: check the download")),
-    }
+    let wanted = if format == Format::Mmdb { ".mmdb file" } else { "list" };
+    let missing = || Error::whole(format!("the tar archive holds no {wanted}: check the download"));
+    let (name, outcome) = found.ok_or_else(missing)?;
+    outcome.map_err(|Error { line, cause }| Error {
+        line,
+        cause: format!("{name} in the tar archive: {cause}"),
+    })
 }
 
 fn may_be_list(path: &Path, format: Format) -> bool {

@@ -6,7 +6,6 @@ pub(crate) mod scanner;
 
 use std::cell::Cell;
 use std::io::{self, Cursor, ErrorKind, Read};
-use std::rc::Rc;
 
 use flate2::read::MultiGzDecoder;
 
@@ -21,6 +20,8 @@ const MAX_GZIP_LAYERS: usize = 2;
 /// gigabyte of empty gzip members, which take minutes to read and never reach the size limit.
 const MAX_INNER_GZIP_RATIO: u64 = 100;
 const INNER_GZIP_ALLOWANCE: u64 = 4 << 20;
+const TOO_LARGE: &str = "the list is larger than the limit of 1 GiB";
+const TOO_EXPANSIVE: &str = "the list is gzip inside gzip, and expands too much: unpack it first";
 const UNREADABLE: [(&[u8], &str); 7] = [
     (GZIP_MAGIC, "compressed more than twice: unpack it first"),
     (b"PK\x03\x04", "a zip archive or a workbook: unpack it, or save it as CSV"),
@@ -41,9 +42,12 @@ pub(crate) fn unpack(
     limit: u64,
     mut read_list: impl FnMut(Stream) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let downloaded = Rc::new(Cell::new(0));
-    let input = Limited { inner: input, limit, count: downloaded.clone() };
-    let (head, stream) = decompress(Box::new(input), limit, &downloaded)?;
+    let downloaded = Cell::new(0);
+    let input = limited(input, TOO_LARGE, |total| {
+        downloaded.set(total);
+        total <= limit
+    });
+    let (head, stream) = decompress(input, limit, &downloaded)?;
     if !archive::is_tar(&head) {
         return read_list(stream);
     }
@@ -68,9 +72,10 @@ fn decompress<'a>(
     let (mut head, mut stream) = peek(input)?;
     for _ in 0..MAX_GZIP_LAYERS {
         if head.starts_with(GZIP_MAGIC) {
-            let compressed = RatioLimited { inner: stream, count: 0, downloaded };
+            let max_bytes = || INNER_GZIP_ALLOWANCE + MAX_INNER_GZIP_RATIO * downloaded.get();
+            let compressed = limited(stream, TOO_EXPANSIVE, move |total| total <= max_bytes());
             let gzip = Gzip(MultiGzDecoder::new(compressed));
-            (head, stream) = peek(Box::new(Limited { inner: gzip, limit, count: Rc::default() }))?;
+            (head, stream) = peek(limited(gzip, TOO_LARGE, move |total| total <= limit))?;
         }
     }
     match UNREADABLE.iter().find(|(magic, _)| head.starts_with(magic)) {
@@ -88,41 +93,28 @@ fn peek(mut stream: Stream<'_>) -> io::Result<(Vec<u8>, Stream<'_>)> {
     Ok((head.clone(), Box::new(Cursor::new(head).chain(stream))))
 }
 
-/// Fails when the gzip data exceeds [`MAX_INNER_GZIP_RATIO`].
-struct RatioLimited<'a> {
-    inner: Stream<'a>,
-    count: u64,
-    downloaded: &'a Cell<u64>,
+/// Fails with `cause` once `allows` refuses the total of bytes read. [`io::Take`] would end quietly
+/// at the limit, and a truncated list would look complete.
+fn limited<'a>(
+    inner: impl Read + 'a,
+    cause: &'static str,
+    allows: impl Fn(u64) -> bool + 'a,
+) -> Stream<'a> {
+    Box::new(Limited { inner, total: 0, cause, allows })
 }
 
-impl Read for RatioLimited<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(buffer)?;
-        self.count += count as u64;
-        if self.count > INNER_GZIP_ALLOWANCE + MAX_INNER_GZIP_RATIO * self.downloaded.get() {
-            return Err(io::Error::other(
-                "the list is gzip inside gzip, and expands too much: unpack it first",
-            ));
-        }
-        Ok(count)
-    }
-}
-
-/// Like [`io::Take`], but fails at the limit, so that a truncated list does not look complete.
-struct Limited<R> {
+struct Limited<R, F> {
     inner: R,
-    limit: u64,
-    count: Rc<Cell<u64>>,
+    total: u64,
+    cause: &'static str,
+    allows: F,
 }
 
-impl<R: Read> Read for Limited<R> {
+impl<R: Read, F: Fn(u64) -> bool> Read for Limited<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        self.count.update(|total| total + count as u64);
-        if self.count.get() > self.limit {
-            return Err(io::Error::other("the list is larger than the limit of 1 GiB"));
-        }
-        Ok(count)
+        self.total += count as u64;
+        if (self.allows)(self.total) { Ok(count) } else { Err(io::Error::other(self.cause)) }
     }
 }
 

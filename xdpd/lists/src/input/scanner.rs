@@ -93,9 +93,8 @@ impl<'a> Scanner<'a> {
             return Ok(None);
         }
         if number > MAX_LINES {
-            return Err(Error::whole(format!(
-                "there are more lines than the limit of {MAX_LINES}"
-            )));
+            let cause = format!("there are more lines than the limit of {MAX_LINES}");
+            return Err(Error::whole(cause));
         }
         let length = first_line(ahead).len();
         if length > MAX_LINE_BYTES {

@@ -1,18 +1,15 @@
 //! Reads JSON and JSON Lines as a stream, without building a tree.
 
 mod non_addresses;
-mod progress;
 mod walker;
 
 use std::cell::Cell;
 use std::io;
 
 use crate::collector::Collector;
-use crate::error::{Error, quote};
+use crate::error::Error;
 use crate::input::scanner::Scanner;
-use crate::options::JSON_FIELD;
-use progress::Progress;
-use walker::Walker;
+use walker::{Progress, Walker};
 
 const MAX_VALUE_BYTES: usize = 1 << 20;
 
@@ -29,10 +26,7 @@ pub(crate) fn read(
     let error = loop {
         // Anything but a failed read means that another document follows.
         match parser.end() {
-            Ok(()) => {
-                walker.finish();
-                return check_field_found(field, &progress, collector);
-            }
+            Ok(()) => return walker.finish(),
             Err(error) if error.is_io() => break error,
             Err(_) => {}
         }
@@ -40,24 +34,7 @@ pub(crate) fn read(
             break error;
         }
     };
-    Err(walker.into_refusal().unwrap_or_else(|| explain(error, lines_before, &progress)))
-}
-
-/// Fails if only other fields had addresses, so that a mistyped name never gives an empty list.
-fn check_field_found(
-    field: Option<&str>,
-    progress: &Progress,
-    collector: &Collector,
-) -> Result<(), Error> {
-    match field {
-        Some(field) if !collector.has_entries() && progress.saw_unselected_address.get() => {
-            Err(Error::whole(format!(
-                "no addresses are under {}, but other fields hold some: check {JSON_FIELD}",
-                quote(field)
-            )))
-        }
-        _ => Ok(()),
-    }
+    Err(walker.refusal.unwrap_or_else(|| explain(error, lines_before, &progress)))
 }
 
 fn explain(error: serde_json::Error, lines_before: u64, progress: &Progress) -> Error {

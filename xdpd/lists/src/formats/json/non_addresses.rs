@@ -60,14 +60,10 @@ impl NonAddresses {
 
     /// Warns about broken addresses at paths that had no valid address.
     pub(super) fn finish(self, collector: &mut Collector) {
-        let left = self
-            .0
-            .into_values()
-            .flat_map(|path| path.waiting)
-            .filter(|value| value.resembles_address);
-        let mut lines: Vec<u64> = left.map(|value| value.line).collect();
-        lines.sort_unstable();
-        lines.into_iter().for_each(|line| collector.note(line, Notice::NotAnAddress));
+        let waiting = self.0.into_values().flat_map(|path| path.waiting);
+        let mut broken: Vec<_> = waiting.filter(|value| value.resembles_address).collect();
+        broken.sort_unstable_by_key(|value| value.line);
+        broken.iter().for_each(|value| collector.note(value.line, Notice::NotAnAddress));
     }
 
     pub(super) fn record_other(

@@ -1,11 +1,11 @@
 //! Picks the addresses out of JSON values.
 
+use std::cell::Cell;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::non_addresses::NonAddresses;
-use super::progress::Progress;
 use crate::Block;
 use crate::collector::Collector;
 use crate::error::{Error, quote};
@@ -19,6 +19,15 @@ const MAX_KEY_BYTES: usize = 64 << 10;
 const LENGTH_KEYS: [&str; 8] =
     ["len", "prefixlen", "prefix_len", "prefix_length", "prefix", "cidr", "mask", "netmask"];
 
+/// State shared by the byte reader, which feeds the JSON parser, and the walker, which it calls.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// The line of the last byte read, not counting line endings.
+    pub line: Cell<u64>,
+    /// Bytes read of the current value. The parser buffers whole strings, so this is limited.
+    pub value_bytes: Cell<usize>,
+}
+
 pub(super) struct Walker<'a, 'out> {
     collector: &'a mut Collector<'out>,
     field: Option<&'a str>,
@@ -26,7 +35,8 @@ pub(super) struct Walker<'a, 'out> {
     /// The keys that lead to the current value, each after a dot.
     path: String,
     /// The error that stopped the walk. It is kept here because serde's error type cannot carry it.
-    refusal: Option<Error>,
+    pub refusal: Option<Error>,
+    saw_unselected_address: bool,
     past_first_document: bool,
     non_addresses: NonAddresses,
     /// The value of the latest member named `expires_at`.
@@ -83,6 +93,7 @@ impl<'a, 'out> Walker<'a, 'out> {
             progress,
             path: String::new(),
             refusal: None,
+            saw_unselected_address: false,
             past_first_document: false,
             non_addresses: NonAddresses::default(),
             expiry: None,
@@ -98,12 +109,15 @@ impl<'a, 'out> Walker<'a, 'out> {
         Value { walker: self, context }.deserialize(parser).map(drop)
     }
 
-    pub(super) fn finish(self) {
+    /// Fails if only other fields had addresses, so that a mistyped name never gives an empty list.
+    pub(super) fn finish(self) -> Result<(), Error> {
         self.non_addresses.finish(self.collector);
-    }
-
-    pub(super) fn into_refusal(self) -> Option<Error> {
-        self.refusal
+        if self.saw_unselected_address && !self.collector.has_entries() {
+            let field = quote(self.field.unwrap_or_default());
+            let cause = format!("no addresses are under {field}, but other fields hold some");
+            return Err(Error::whole(format!("{cause}: check {JSON_FIELD}")));
+        }
+        Ok(())
     }
 
     fn line(&self) -> u64 {
@@ -132,24 +146,22 @@ impl<'a, 'out> Walker<'a, 'out> {
         if self.field.is_none() && matches!(&*self.path, ".entries.holder" | ".entries.reason") {
             return Ok(Found::Nothing);
         }
-        let is_wanted = selected || self.field.is_none();
+        let (line, is_wanted) = (self.line(), selected || self.field.is_none());
         match Block::parse(text) {
-            Ok(_) if !is_wanted => self.progress.saw_unselected_address.set(true),
+            Ok(_) if !is_wanted => self.saw_unselected_address = true,
             Ok(block) => {
-                self.collector.add(self.line(), block)?;
+                self.collector.add(line, block)?;
                 self.non_addresses.record_address(&self.path, self.collector)?;
                 return Ok(if text.contains(['/', '-']) { Found::Network } else { Found::Host });
             }
             Err(_) if !is_wanted || text.is_empty() => {}
             Err(flaw) if selected || address::has_address_shape(text) => {
-                self.collector.reject(self.line(), || flaw.explain(text))?;
+                self.collector.reject(line, || flaw.explain(text))?;
             }
             Err(_) if text.parse::<u8>().is_ok() => return Ok(Found::SmallNumber),
-            Err(flaw) => self.non_addresses.record_other(
-                &self.path,
-                (self.line(), text, flaw),
-                self.collector,
-            )?,
+            Err(flaw) => {
+                self.non_addresses.record_other(&self.path, (line, text, flaw), self.collector)?;
+            }
         }
         Ok(Found::Nothing)
     }
