@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+pub use xdpd_lists::quote as quoted;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// The input is wrong in itself.
@@ -42,6 +44,11 @@ impl Error {
     pub fn at(mut self, keys: &[&str]) -> Self {
         self.place.splice(..0, keys.iter().map(|key| key.to_string()));
         self
+    }
+
+    /// Names the object that the error is about: "pool web" in the message, `pools.web` in `place`.
+    pub(crate) fn within(self, kind: &str, name: &str) -> Self {
+        self.prefixed(format_args!("{kind} {name}")).at(&[&format!("{kind}s"), name])
     }
 
     pub fn prefixed(mut self, context: impl Display) -> Self {
@@ -89,13 +96,6 @@ pub fn with_sources(error: &dyn std::error::Error) -> String {
         }
     }
     text
-}
-
-/// Quotes, escapes and shortens text from outside, so that it is safe in a message.
-pub fn quoted(text: &str) -> String {
-    const MAX_CHARS: usize = 80;
-    let shown: String = text.chars().take(MAX_CHARS).collect();
-    format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
 }
 
 /// Escapes control characters, so that text stays on one line and cannot control a terminal.

@@ -1,10 +1,11 @@
 //! Tells whether a policy would cut off a TCP session with this host, or keep out the next one.
 //!
-//! It reads the rules and loads no program, since it is asked before a change is made.
+//! The answer is needed before a change is made, so it comes from the rules and not from a program.
 
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
+use derive_more::Display;
 use xdpd_abi::fields::{Field, Layer};
 use xdpd_abi::inspection::State;
 
@@ -36,7 +37,8 @@ impl Segment {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Display)]
+#[display("{} {} {} {}", client.ip(), client.port(), server.ip(), server.port())]
 pub struct Session {
     pub client: SocketAddr,
     pub server: SocketAddr,

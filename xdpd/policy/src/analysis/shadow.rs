@@ -52,12 +52,10 @@ impl<'a> Comparison<'a> {
                 && rule.action.admits()
                 && other.restricts()
                 && self.overlap(new, later);
-            let what = if other.limits.is_empty() { "drop" } else { "limit" };
             if bypasses {
-                let (name, other) = (&rule.name, &other.name);
-                return Some(format!(
-                    "rule {name} lets traffic past the file's {what} rule {other}"
-                ));
+                let what = if other.limits.is_empty() { "drop" } else { "limit" };
+                let past = format!("the file's {what} rule {}", other.name);
+                return Some(format!("rule {} lets traffic past {past}", rule.name));
             }
             self.hides(new, later).then(|| self.warning(new, later))
         };
@@ -82,7 +80,8 @@ impl<'a> Comparison<'a> {
         })
     }
 
-    /// Gives that warning for each rule that looks like a mere limit, yet opens every port to all.
+    /// Applies [`Self::past_default`] to each rule that looks like a mere limit, yet opens every
+    /// port to every source.
     pub fn all_open_limits(&self) -> impl Iterator<Item = String> {
         let is_open_limit = |rule: &Arc<Rule>| {
             !rule.limits.is_empty()
@@ -191,12 +190,10 @@ fn with_implied(rule: &Rule) -> Criteria<'_> {
         ]
     });
     let [tcp, with_ports, any_proto, any_address] = &*IMPLIED;
-    let implied = [(Layer::Tcp, tcp), (Layer::Ports, with_ports)];
-    let implied = implied
-        .into_iter()
-        .chain([Layer::Ip, Layer::Icmp, Layer::Data].map(|layer| (layer, any_proto)));
+    let above_link = [Layer::Ip, Layer::Icmp, Layer::Data].map(|layer| (layer, any_proto));
+    let mut implied = [(Layer::Tcp, tcp), (Layer::Ports, with_ports)].into_iter().chain(above_link);
     let mut all = [&Criterion::Anything; FIELDS];
-    if let Some((_, proto)) = implied.into_iter().find(|pair| rule.field_in(pair.0).is_some()) {
+    if let Some((_, proto)) = implied.find(|&(layer, _)| rule.field_in(layer).is_some()) {
         all[Field::Proto as usize] = proto;
         (all[Field::Src as usize], all[Field::Dst as usize]) = (any_address, any_address);
     }

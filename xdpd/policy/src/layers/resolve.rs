@@ -10,7 +10,8 @@ use xdpd_lists::{Family, MAX_ENTRIES, Prefix};
 
 use crate::error::{Error, Result, bail, error};
 use crate::{
-    Action, Entries, GuardMode, Layers, MAX_SETS, Mode, Name, Overlay, Oversight, Policy, Rule, Set,
+    Action, DeviceName, Entries, GuardMode, Layers, MAX_SETS, Mode, Name, Overlay, Oversight,
+    Policy, Rule, Set,
 };
 
 const MAX_INTERFACES: usize = 256;
@@ -44,37 +45,28 @@ impl Layers {
             left_out: Vec::new(),
         };
         for name in policy.guard.sets() {
-            let blame = |cause: Error| cause.prefixed("guard: exclude");
-            check_known("set", name, &self.sets)
-                .map_err(|cause| blame(cause).at(&["guard", "exclude"]))?;
+            let blame = |cause: Error| cause.prefixed("guard: exclude").at(&["guard", "exclude"]);
+            check_known("set", name, &self.sets).map_err(blame)?;
         }
         self.check_exclusions()?;
         self.check_capacities(&policy)?;
         for (name, pool) in &policy.pools {
-            let blame = |cause: Error| cause.prefixed(format!("pool {name}"));
-            pool.validate().map_err(|cause| blame(cause).at(&["pools", name]))?;
+            pool.validate().map_err(|cause| cause.within("pool", name))?;
         }
         for (name, forward) in &policy.forwards {
-            let blame = |cause: Error| cause.prefixed(format!("forward {name}"));
-            forward.validate().map_err(|cause| blame(cause).at(&["forwards", name]))?;
+            forward.validate().map_err(|cause| cause.within("forward", name))?;
         }
         // A detached interface is checked too, so that it can always be attached again.
         for (name, interface) in &policy.interfaces {
             for (key, action) in interface.actions() {
-                check_own_action(key, action).and(check_target(&policy, action)).map_err(
-                    |cause| {
-                        cause.prefixed(format!("interface {name}")).at(&["interfaces", name, key])
-                    },
-                )?;
+                let checked = check_own_action(key, action).and(check_target(&policy, action));
+                checked.map_err(|cause| cause.at(&[key]).within("interface", name))?;
             }
         }
         self.check_rules(&policy)?;
         check_capacity("programs", policy.programs().len(), MAX_PROGRAMS)?;
-        for (name, _) in
-            policy.interfaces.iter().filter(|(_, interface)| interface.mode() == Mode::Generic)
-        {
-            policy.check_marks_in_generic_mode(name)?;
-        }
+        generic_interfaces(&policy)
+            .try_for_each(|name| policy.check_marks_in_generic_mode(name))?;
         self.add_fleet_rules(&mut policy);
         policy.interfaces.retain(|name, _| !self.runtime.detached.contains(name));
         self.add_guard_rules(&mut policy);
@@ -101,9 +93,7 @@ impl Layers {
                 bail!(Exists, "rule {}: this host has a rule of that name", rule.name);
             }
             self.check_rule(policy, rule)?;
-            let generic =
-                policy.interfaces.iter().filter(|(_, interface)| interface.mode() == Mode::Generic);
-            for (name, _) in generic.filter(|(name, _)| policy.applies(rule, name)) {
+            for name in generic_interfaces(policy).filter(|name| policy.applies(rule, name)) {
                 rule.check_mark_in_generic_mode(name)?;
             }
             let program = if let Action::Program(name) = &rule.action { Some(name) } else { None };
@@ -134,8 +124,7 @@ impl Layers {
         if policy.guard.mode() != GuardMode::Enforce || self.guard.is_empty() {
             return;
         }
-        let count =
-            |counts: fn(&Rule) -> bool| policy.rules.iter().filter(|rule| counts(rule)).count();
+        let count = |counts: Counts| policy.rules.iter().filter(|rule| counts(rule)).count();
         let room = (MAX_RULES - policy.rules.len()).min(MAX_TESTED_RULES - count(Rule::is_tested));
         let mut continuing = count(|rule| rule.action == Action::Continue);
         let fitting = self.guard.iter().filter(|rule| {
@@ -150,9 +139,8 @@ impl Layers {
 
     fn check_rules(&self, policy: &Policy) -> Result<()> {
         let mut seen = HashSet::with_capacity(policy.rules.len());
-        if let Some(name) =
-            policy.rules.iter().map(|rule| &rule.name).find(|name| !seen.insert(*name))
-        {
+        let mut names = policy.rules.iter().map(|rule| &rule.name);
+        if let Some(name) = names.find(|name| !seen.insert(*name)) {
             let advice = match self.runtime.policy.rule_position(name) {
                 Some(_) => format!("rename the file's, or run `xdpctl rule del {name}`"),
                 None => "rename one".to_owned(),
@@ -185,9 +173,7 @@ impl Layers {
         };
         self.sets.iter().try_for_each(|(name, set)| {
             let checked = set.exclude_sets().iter().try_for_each(check);
-            checked.map_err(|cause| {
-                cause.prefixed(format!("set {name}: exclude")).at(&["sets", name, "exclude"])
-            })
+            checked.map_err(|cause| cause.prefixed("exclude").at(&["exclude"]).within("set", name))
         })
     }
 
@@ -225,11 +211,16 @@ impl Layers {
     }
 
     pub fn check_capacities(&self, policy: &Policy) -> Result<()> {
-        let all = self.capacities(policy);
-        all.iter().try_for_each(|capacity| {
-            check_capacity(capacity.resource, capacity.used, capacity.limit)
-        })
+        for Capacity { resource, used, limit } in self.capacities(policy) {
+            check_capacity(resource, used, limit)?;
+        }
+        Ok(())
     }
+}
+
+fn generic_interfaces(policy: &Policy) -> impl Iterator<Item = &DeviceName> {
+    let all = policy.interfaces.iter();
+    all.filter(|(_, interface)| interface.mode() == Mode::Generic).map(|(name, _)| name)
 }
 
 fn merged<K: Ord + Clone, T: Overlay>(
@@ -252,12 +243,7 @@ fn check_capacity(resource: &str, used: usize, limit: usize) -> Result<()> {
     Ok(())
 }
 
-fn check_count(
-    policy: &Policy,
-    kind: &str,
-    counts: impl Fn(&Rule) -> bool,
-    max: usize,
-) -> Result<()> {
+fn check_count(policy: &Policy, kind: &str, counts: Counts, max: usize) -> Result<()> {
     let Some(rule) = policy.rules.iter().filter(|rule| counts(rule)).nth(max) else {
         return Ok(());
     };

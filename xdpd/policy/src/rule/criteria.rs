@@ -32,6 +32,11 @@ impl Group {
         self.prefixes.is_empty() && self.sets.iter().all(|set| other.sets.contains(set))
     }
 
+    /// Whether one of the group's prefixes overlaps `prefix`.
+    fn meets(&self, prefix: Prefix) -> bool {
+        container(&self.prefixes, prefix).is_some() || !inside(&self.prefixes, prefix).is_empty()
+    }
+
     pub fn everything() -> Self {
         Self { prefixes: Family::ALL.map(Prefix::everything).into(), sets: Vec::new() }
     }
@@ -66,6 +71,11 @@ fn gaps(ranges: &[(u32, u32)]) -> impl Iterator<Item = (u32, u32)> {
     starts.zip(ends).filter(|(start, end)| start < end).map(|(start, end)| (start, end - 1))
 }
 
+/// Whether one of the [`merged`] ranges starts at or before `start`, and ends at or after `end`.
+fn has_range_over(ranges: &[(u32, u32)], start: u32, end: u32) -> bool {
+    ranges.get(ranges.partition_point(|range| range.1 < end)).is_some_and(|range| range.0 <= start)
+}
+
 impl Criterion {
     /// Takes ranges in any order. They may overlap.
     pub fn numbers(ranges: impl IntoIterator<Item = (u32, u32)>) -> Self {
@@ -97,10 +107,8 @@ impl Criterion {
             let mut sets = group.sets.iter().filter_map(|name| all.get(name));
             sets.any(|set| set.overlap(prefix, all).is_some())
         };
-        let is_inside = |group: &Group| container(&group.prefixes, prefix).is_some();
-        (is_inside(any) || !inside(&any.prefixes, prefix).is_empty() || is_in_sets(any))
-            && !is_inside(except)
-            && !is_in_sets(except)
+        let is_excepted = || container(&except.prefixes, prefix).is_some() || is_in_sets(except);
+        (any.meets(prefix) || is_in_sets(any)) && !is_excepted()
     }
 
     /// Whether the `!` values have left nothing.
@@ -143,11 +151,9 @@ impl Criterion {
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Anything, _) => true,
-            (Self::Numbers(outer), Self::Numbers(inner)) => inner.iter().all(|&(first, last)| {
-                outer
-                    .get(outer.partition_point(|range| range.1 < last))
-                    .is_some_and(|range| range.0 <= first)
-            }),
+            (Self::Numbers(outer), Self::Numbers(inner)) => {
+                inner.iter().all(|&(first, last)| has_range_over(outer, first, last))
+            }
             (Self::Addresses(outer, except), Self::Addresses(inner, _)) if except.is_empty() => {
                 inner.prefixes.iter().all(|&prefix| container(&outer.prefixes, prefix).is_some())
                     && (outer.is_everything()
@@ -160,18 +166,12 @@ impl Criterion {
     /// Whether some value may satisfy both criteria. A set is assumed to contain anything.
     pub fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Numbers(these), Self::Numbers(those)) => these.iter().any(|&(first, last)| {
-                those
-                    .get(those.partition_point(|range| range.1 < first))
-                    .is_some_and(|range| range.0 <= last)
-            }),
+            (Self::Numbers(these), Self::Numbers(those)) => {
+                these.iter().any(|&(first, last)| has_range_over(those, last, first))
+            }
             (Self::Addresses(these, not_these), Self::Addresses(those, not_those)) => {
-                let meets = |&prefix: &Prefix| {
-                    container(&those.prefixes, prefix).is_some()
-                        || !inside(&those.prefixes, prefix).is_empty()
-                };
                 let has_sets = !these.sets.is_empty() || !those.sets.is_empty();
-                (has_sets || these.prefixes.iter().any(meets))
+                (has_sets || these.prefixes.iter().any(|&prefix| those.meets(prefix)))
                     && !these.is_within(not_those)
                     && !those.is_within(not_these)
             }

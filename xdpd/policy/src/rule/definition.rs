@@ -43,7 +43,7 @@ macro_rules! define_rule {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Rule {
             pub name: Name,
-            /// Not read or written with the rule. Whoever stores rules knows whose they are.
+            /// Not serialised. The code that loads a layer sets it for that layer's rules.
             pub holder: Holder,
             pub interfaces: AnyOf<DeviceName>,
             /// All must hold. They are in the order of [`Field::ALL`], at most one for each field.
@@ -195,7 +195,7 @@ impl Rule {
 
     /// Marks an error as being about one of this rule's keys.
     pub fn blame(&self, key: &str, error: Error) -> Error {
-        error.prefixed(format_args!("rule {}", self.name)).at(&["rules", &self.name, key])
+        error.at(&[key]).within("rule", &self.name)
     }
 
     pub(super) fn refuse_if(

@@ -65,17 +65,11 @@ impl Rule {
 
     fn check_headers(&self) -> Result<()> {
         let cause = "only tcp, udp and sctp have ports; change proto, or drop them";
-        self.refuse_if(
-            self.field_in(Layer::Ports).is_some() && !self.may_have_ports(),
-            "proto",
-            cause,
-        )?;
+        let has_ports = self.field_in(Layer::Ports).is_some();
+        self.refuse_if(has_ports && !self.may_have_ports(), "proto", cause)?;
         if let Some(key) = self.field_in(Layer::Tcp).map(Field::key) {
-            self.refuse_if(
-                !self.allows(&[Proto::TCP]),
-                key,
-                format_args!("{key} needs proto tcp"),
-            )?;
+            let cause = format_args!("{key} needs proto tcp");
+            self.refuse_if(!self.allows(&[Proto::TCP]), key, cause)?;
         }
         let has_data = self.allows(&[Proto::TCP, Proto::UDP, Proto::ICMP, Proto::ICMPV6]);
         let cause = "payload needs proto tcp, udp, icmp or icmpv6";
@@ -100,11 +94,8 @@ impl Rule {
             numbered.into_iter().find(|&numeric| self.values(numeric).iter().any(is_number));
         let key = numbered.unwrap_or(field).key();
         let is_unclear = numbered.is_some() && !self.has(Field::Proto);
-        self.refuse_if(
-            is_unclear || !(v4 || v6),
-            key,
-            format_args!("{key} needs proto icmp or icmpv6"),
-        )?;
+        let cause = format_args!("{key} needs proto icmp or icmpv6");
+        self.refuse_if(is_unclear || !(v4 || v6), key, cause)?;
         let has_more = self.field_in(Layer::Ports).or(self.field_in(Layer::Tcp)).is_some();
         self.refuse_if(has_more, key, "ICMP has no ports or TCP header; use two rules")?;
         for value in self.values(Field::IcmpType) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use imbl::ordmap::DiffItem;
 use imbl::{OrdMap, OrdSet};
-use itertools::{EitherOrBoth, Itertools};
+use itertools::Itertools;
 use sha2::{Digest as _, Sha256};
 use xdpd_lists::{Family, Prefix};
 
@@ -254,21 +254,17 @@ impl Entries {
     ) -> impl Iterator<Item = (Prefix, Option<Hold>, Option<Hold>)> + 'a {
         let lists = (!self.has_same_list(earlier)).then(|| {
             let pairs = earlier.list.prefixes.iter().merge_join_by(&self.list.prefixes, Ord::cmp);
-            pairs.filter(|pair| !pair.is_both()).map(|pair| {
-                let (was_listed, &prefix) = (pair.is_left(), pair.into_left());
-                (prefix, was_listed)
-            })
+            pairs.filter(|pair| !pair.is_both()).map(|pair| (pair.is_left(), *pair.into_left()))
         });
         // Edited prefixes are left to `edited` below. An edit that is the same in both states
         // overrides the lists, so that prefix has not changed.
-        let in_lists = lists.into_iter().flatten().filter_map(move |(prefix, was_listed)| {
+        let in_lists = lists.into_iter().flatten().filter_map(move |(was_listed, prefix)| {
             let is_edited = earlier.is_edited(prefix) || self.is_edited(prefix);
             let [then, now] = [was_listed, !was_listed].map(|listed| listed.then(Hold::default));
             (!is_edited).then_some((prefix, then, now))
         });
-        let edited = self
-            .edits_since(earlier)
-            .map(|(prefix, _)| (prefix, earlier.hold(prefix), self.hold(prefix)));
+        let holds = |(prefix, _)| (prefix, earlier.hold(prefix), self.hold(prefix));
+        let edited = self.edits_since(earlier).map(holds);
         in_lists.chain(edited.filter(|(_, then, now)| then != now))
     }
 
@@ -276,17 +272,11 @@ impl Entries {
     pub fn inside(&self, region: Prefix) -> impl Iterator<Item = (Prefix, Option<Time>)> {
         let listed = inside(&self.list.prefixes, region).iter();
         let edited = self.edits.range(region..=region.last_host());
-        listed.merge_join_by(edited, |listed, (edited, _)| listed.cmp(edited)).filter_map(|pair| {
-            match pair {
-                EitherOrBoth::Left(&prefix) => Some((prefix, None)),
-                EitherOrBoth::Right((&prefix, edit)) | EitherOrBoth::Both(_, (&prefix, edit)) => {
-                    if let Edit::Added(hold) = edit {
-                        Some((prefix, hold.expiry))
-                    } else {
-                        None
-                    }
-                }
-            }
+        let pairs = listed.merge_join_by(edited, |listed, (edited, _)| listed.cmp(edited));
+        pairs.filter_map(|pair| match pair.left_and_right() {
+            (_, Some((&prefix, Edit::Added(hold)))) => Some((prefix, hold.expiry)),
+            (Some(&prefix), None) => Some((prefix, None)),
+            _ => None,
         })
     }
 

@@ -149,12 +149,11 @@ impl Set {
 
     /// The entries that are `region` or lie inside it, sorted.
     pub fn inside(&self, region: Prefix) -> impl Iterator<Item = Entry<'_>> {
-        let shares = self.holders().filter(|(_, entries)| !entries.is_empty());
-        shares
-            .map(move |(holder, entries)| {
-                entries.inside(region).map(|entry| Entry::new(holder, entry))
-            })
-            .kmerge()
+        let held = self.holders().filter(|(_, entries)| !entries.is_empty());
+        let inside = held.map(move |(holder, entries)| {
+            entries.inside(region).map(|entry| Entry::new(holder, entry))
+        });
+        inside.kmerge()
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {

@@ -84,10 +84,9 @@ impl FromStr for Batching {
 
 impl fmt::Display for Batching {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_zero() {
-            f.write_str("off")
-        } else {
-            humantime::format_duration(self.0).fmt(f)
+        match self.0 {
+            Duration::ZERO => f.write_str("off"),
+            time => humantime::format_duration(time).fmt(f),
         }
     }
 }

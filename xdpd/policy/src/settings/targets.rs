@@ -161,12 +161,8 @@ type Ports = AnyOf<UpTo<65535>>;
 
 /// Lists the ports one by one. It stops at 1,000, which is well past what `validate` allows.
 fn each_vxlan_port(given: &Option<Ports>) -> Ports {
-    match given {
-        Some(ports) => {
-            ports.iter().flat_map(|span| span.range()).take(1000).map(UpTo::single).collect()
-        }
-        None => [4789, 8472].into_iter().map(UpTo::single).collect(),
-    }
+    let Some(ports) = given else { return [4789, 8472].into_iter().map(UpTo::single).collect() };
+    ports.iter().flat_map(|span| span.range()).take(1000).map(UpTo::single).collect()
 }
 
 /// Whether flow hashing looks inside tunnels, and at which UDP ports it expects VXLAN.

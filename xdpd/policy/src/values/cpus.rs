@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::fields::UpTo;
-use crate::text::{AnyOf, Value};
+use crate::text::{AnyOf, OneOrMore};
 
 /// CPU numbers, written as the kernel does: `2-5,8`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,27 +52,12 @@ impl FromStr for PoolCpus {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text == "auto" {
-            Ok(Self::Auto)
-        } else {
-            text.parse().map(Self::Listed).map_err(|why| format!("{why}, or auto"))
+        match text {
+            "auto" => Ok(Self::Auto),
+            _ => text.parse().map(Self::Listed).map_err(|why| format!("{why}, or auto")),
         }
     }
 }
-
-/// One unparsed element of a list of CPUs. The elements are joined, and then parsed as one text.
-#[derive(Display)]
-struct Element(String);
-
-impl FromStr for Element {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        Ok(Self(text.into()))
-    }
-}
-
-impl Value for Element {}
 
 impl Serialize for PoolCpus {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
@@ -83,7 +68,8 @@ impl Serialize for PoolCpus {
 /// Also takes a number, or a list like `[2, "4-5"]`.
 impl<'de> Deserialize<'de> for PoolCpus {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let text = AnyOf::<Element>::deserialize(input)?.texts().join(",");
+        let parse = &|text: &str| Ok(text.split(',').map(|part| part.trim().to_owned()).collect());
+        let text = input.deserialize_any(OneOrMore { parse, takes_booleans: false })?.join(",");
         text.parse().map_err(serde::de::Error::custom)
     }
 }

@@ -213,11 +213,11 @@ impl FromStr for TcpFlags {
                 None => (word, &mut flags.set),
             };
             let bit = Self::NAMES.iter().position(|known| known.eq_ignore_ascii_case(name));
-            *side |= 1
-                << bit.ok_or_else(|| {
-                    let known = Self::NAMES.join(", ");
-                    format!("{} is not a TCP flag; use {known}, with ! for clear", quoted(word))
-                })?;
+            let bit = bit.ok_or_else(|| {
+                let known = Self::NAMES.join(", ");
+                format!("{} is not a TCP flag; use {known}, with ! for clear", quoted(word))
+            })?;
+            *side |= 1 << bit;
         }
         if flags.set & flags.clear != 0 {
             return Err(format!("{} wants a flag both set and clear", quoted(text)));

@@ -21,21 +21,10 @@ const LOAD_TAG: &str = "\tload";
 /// The tags keep entries apart that share a name: those that `set load` brought from those that
 /// were added one by one, and those of a client with the role `sets` from everyone else's.
 /// Use [`Holder::shown`] in messages and listings. Serde keeps the tags, for the state database.
-#[derive(
-    Clone,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Deref,
-    Display,
-    serde::Serialize,
-    serde::Deserialize,
-)]
-#[serde(transparent)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deref, Display)]
 #[deref(forward)]
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(transparent)]
 pub struct Holder(Arc<str>);
 
 macro_rules! built_in_holders {
@@ -142,7 +131,7 @@ impl ClientTag {
     }
 }
 
-/// Says whose entries a removal lifts. It never lifts those of feeds, CrowdSec or the fleet.
+/// Selects the holders whose entries a removal deletes. Never a feed, CrowdSec or the fleet.
 #[derive(Clone, Debug, Default)]
 pub struct HolderFilter {
     /// Only the entries that show under this name.
