@@ -22,7 +22,7 @@ fn build(sets: &Sets) -> Table {
 }
 
 fn edit(table: &mut Table, sets: &Sets) -> bool {
-    if table.arena.start_cooling() {
+    if table.arena.start_grace_period() {
         table.arena.reclaim();
     }
     let edits = table.edits_towards(sets, usize::MAX);

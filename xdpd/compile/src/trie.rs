@@ -157,9 +157,8 @@ fn shared_bits(one: &Item, other: &Item) -> u32 {
 fn stride(items: &[Item], depth: u32, min_bits: u32, max_bits: u32) -> u32 {
     let mut splits_at_bit = [0usize; MAX_ROOT_BITS as usize];
     for pair in items.windows(2) {
-        if let Some(count) =
-            splits_at_bit.get_mut((shared_bits(&pair[0], &pair[1]) - depth) as usize)
-        {
+        let bit = shared_bits(&pair[0], &pair[1]) - depth;
+        if let Some(count) = splits_at_bit.get_mut(bit as usize) {
             *count += 1;
         }
     }

@@ -17,6 +17,7 @@ pub fn write(
     classes: &Classes,
     continued: u64,
 ) -> Result<u32, NoRoom> {
+    let limits = rule.limits.iter().enumerate();
     let mut checks = Checks {
         continued,
         logs: rule.log.into(),
@@ -25,10 +26,7 @@ pub fn write(
             true => Checks::COOKIES,
             false => 0,
         },
-        bans: (0..)
-            .zip(&rule.limits)
-            .map(|(index, limit)| u8::from(limit.ban.is_some()) << index)
-            .sum(),
+        bans: limits.map(|(index, limit)| u8::from(limit.ban.is_some()) << index).sum(),
         ..Checks::default()
     };
     if let Some(states) = rule.on(Field::State) {

@@ -137,9 +137,7 @@ fn target(
     let mut target = Target { balance, state, bucket_count, buckets, ..Target::zeroed() };
     if tunnels.on && target.is_hashed() {
         let mut bits = [0u8; 65536 / 8];
-        for port in
-            tunnels.vxlan_ports.iter().copied().chain([GENEVE_PORT.into(), GTP_U_PORT.into()])
-        {
+        for &port in tunnels.vxlan_ports.iter().chain(&[GENEVE_PORT.into(), GTP_U_PORT.into()]) {
             bits[port as usize / 8] |= 1 << (port % 8);
         }
         target.tunnel_ports = block.push(&bits)?;
@@ -153,7 +151,7 @@ fn rewrite(forward: &Forward) -> abi::Rewrite {
     abi::Rewrite {
         keep: bytemuck::cast(macs.map(|mac| [if mac.is_some() { 0 } else { 0xFF_u8 }; 6])),
         new: bytemuck::cast(macs.map(|mac| mac.map_or([0; 6], |mac| mac.0))),
-        pop_vlan: (forward.pop_vlan == Some(true)).into(),
+        pop_vlan: forward.pops_vlan().into(),
         push_vlan: forward.push_vlan.map_or(0, tag),
     }
 }

@@ -45,48 +45,36 @@ impl Side {
         field: Field,
         by_position: &[&Rule],
     ) -> Result<Option<Self>, NoRoom> {
-        let mut side = Self {
-            first_row: 0,
-            rules_by_set: BTreeMap::new(),
-            match_by_default: RuleBits::of([]),
-        };
-        for (position, criterion) in
-            by_position.iter().map(|rule| rule.criterion(field)).enumerate()
-        {
+        let (mut rules_by_set, mut match_by_default) = (BTreeMap::new(), RuleBits::NONE);
+        for (position, rule) in by_position.iter().enumerate() {
+            let criterion = rule.criterion(field);
             let Criterion::Addresses(any, except) = criterion else { continue };
             let negated = if criterion.goes_by_sets() { &except.sets[..] } else { &[] };
             for (name, kind) in any.sets.iter().zip(repeat(0)).chain(negated.iter().zip(repeat(1)))
             {
-                let none = || [RuleBits::of([]), RuleBits::of([])];
-                side.rules_by_set.entry(classes.bits[name]).or_insert_with(none)[kind]
-                    .insert(position);
+                let of_set = rules_by_set.entry(classes.bits[name]);
+                of_set.or_insert_with(|| [RuleBits::NONE; 2])[kind].insert(position);
             }
             if !negated.is_empty() && any.is_everything() {
-                side.match_by_default.insert(position);
+                match_by_default.insert(position);
             }
         }
-        if side.rules_by_set.is_empty() {
+        if rules_by_set.is_empty() {
             return Ok(None);
         }
-        let mut rows = Vec::new();
+        let (side, mut rows) = (Self { first_row: 0, rules_by_set, match_by_default }, Vec::new());
         for &mask in &classes.masks {
             writer.start(side.bits(mask));
             rows.push(*writer.row()?);
         }
-        side.first_row = writer.push_rows(&rows, SPARE_CLASSES)?;
-        Ok(Some(side))
+        Ok(Some(Self { first_row: writer.push_rows(&rows, SPARE_CLASSES)?, ..side }))
     }
 
     fn bits(&self, mask: u64) -> RuleBits {
-        let of_sets = || {
-            self.rules_by_set
-                .iter()
-                .filter(|(bit, _)| mask >> **bit & 1 != 0)
-                .map(|(_, rules)| rules)
-        };
+        let of_sets = || self.rules_by_set.iter().filter(|(bit, _)| mask >> **bit & 1 != 0);
         let mut bits = self.match_by_default.clone();
-        of_sets().for_each(|[naming, _]| bits.add(naming));
-        of_sets().for_each(|[_, negating]| bits.remove(negating));
+        of_sets().for_each(|(_, [naming, _])| bits.add(naming));
+        of_sets().for_each(|(_, [_, negating])| bits.remove(negating));
         bits
     }
 }
@@ -102,12 +90,10 @@ impl ClassRows {
             Side::write(writer, classes, Field::Dst, by_position)?,
         ];
         let spare_chunks = sides.iter().flatten().count() * SPARE_CLASSES * writer.shape.chunks;
-        let masks = by_position
-            .iter()
-            .any(|rule| rule.has_exceptions())
-            .then(|| writer.block.push(&[&classes.masks[..], &[0; SPARE_CLASSES]].concat()));
+        let has_exceptions = by_position.iter().any(|rule| rule.has_exceptions());
+        let masks = has_exceptions.then(|| [&classes.masks[..], &[0; SPARE_CLASSES]].concat());
         Ok(Self {
-            masks: masks.transpose()?,
+            masks: masks.map(|masks| writer.block.push(&masks)).transpose()?,
             next_chunk: writer.block.reserve(spare_chunks * size_of::<Chunk>())? as usize,
             sides,
             shape: writer.shape,

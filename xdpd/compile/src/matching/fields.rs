@@ -24,9 +24,8 @@ pub fn compile(
     field: Field,
     criteria: &[&Criterion],
 ) -> Result<[bool; 2], NoRoom> {
-    writer.start(RuleBits::of(
-        criteria.iter().positions(|criterion| **criterion == Criterion::Anything),
-    ));
+    let without_match = criteria.iter().positions(|criterion| **criterion == Criterion::Anything);
+    writer.start(RuleBits::of(without_match));
     let table = match field.lookup() {
         Lookup::Address => {
             let table = addresses(writer, criteria)?;
@@ -54,11 +53,9 @@ type Run = (u32, u64);
 fn runs(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<Vec<Run>, NoRoom> {
     let mut edges = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
-        if let Criterion::Numbers(ranges) = criterion {
-            edges.extend(
-                ranges.iter().flat_map(|range| [(range.0, position), (range.1 + 1, position)]),
-            );
-        }
+        let Criterion::Numbers(ranges) = criterion else { continue };
+        let keys = ranges.iter().flat_map(|&(first, last)| [first, last + 1]);
+        edges.extend(keys.map(|key| (key, position)));
     }
     edges.sort_unstable();
     let mut runs: Vec<Run> = Vec::new();
@@ -78,9 +75,8 @@ fn from_key(runs: &[Run], key: u32) -> &[Run] {
 
 fn entries(runs: &[Run], keys: Range<u32>) -> Vec<u64> {
     let mut entries = Vec::with_capacity(keys.len());
-    for &(end, entry) in
-        from_key(runs, keys.start).iter().take_while_inclusive(|run| run.0 < keys.end)
-    {
+    let runs = from_key(runs, keys.start).iter();
+    for &(end, entry) in runs.take_while_inclusive(|run| run.0 < keys.end) {
         entries.resize((end.min(keys.end) - keys.start) as usize, entry);
     }
     entries
@@ -91,10 +87,8 @@ fn pages(writer: &mut RowWriter, runs: &[Run]) -> Result<Vec<u32>, NoRoom> {
     let (mut stored, mut offsets) = (HashMap::default(), Vec::<u32>::new());
     for first in (0..=NO_SHORT).step_by(PAGE as usize) {
         // Most pages lie in one run with the page before them.
-        if let Some(&same) =
-            offsets.last().filter(|_| from_key(runs, first - PAGE)[0].0 >= first + PAGE)
-        {
-            offsets.push(same);
+        if first > 0 && from_key(runs, first - PAGE)[0].0 >= first + PAGE {
+            offsets.push(offsets[offsets.len() - 1]);
             continue;
         }
         let page = writer.packed(&entries(runs, first..first + PAGE));

@@ -11,8 +11,8 @@ use itertools::{Either, Itertools};
 use xdpd_abi::fields::Field;
 use xdpd_abi::tables::CHUNK_RULES;
 use xdpd_lists::{Family, Prefix};
-use xdpd_policy::Rule;
 use xdpd_policy::criteria::Criterion;
+use xdpd_policy::{Match, Rule};
 
 /// Returns the priority (index in `rules`) of the rule at each table position. Each chunk is sorted
 /// by priority, and the chunks are sorted by their first rule.
@@ -20,9 +20,7 @@ pub fn positions(rules: &[Arc<Rule>]) -> Vec<usize> {
     // A last chunk that is not full has to stay last, so it takes the policy's last rules.
     let in_full_chunks = &rules[..rules.len() / CHUNK_RULES * CHUNK_RULES];
     let mut most_selective = vec![(usize::MAX, None); in_full_chunks.len()];
-    for field in
-        in_full_chunks.iter().flat_map(|rule| &rule.matches).map(|matcher| matcher.field()).unique()
-    {
+    for field in in_full_chunks.iter().flat_map(|rule| &rule.matches).map(Match::field).unique() {
         for (best, count) in most_selective.iter_mut().zip(match_counts(in_full_chunks, field)) {
             *best = (count, Some(field)).min(*best);
         }
@@ -40,13 +38,8 @@ pub fn positions(rules: &[Arc<Rule>]) -> Vec<usize> {
     }
     left_over.sort_unstable();
     chunks.extend(left_over.as_chunks().0);
-    chunks
-        .into_iter()
-        .sorted()
-        .flatten()
-        .copied()
-        .chain(in_full_chunks.len()..rules.len())
-        .collect()
+    chunks.sort();
+    chunks.into_iter().flatten().copied().chain(in_full_chunks.len()..rules.len()).collect()
 }
 
 /// Estimates how much each rule matches in `field`, by counting the probe values that it accepts.
@@ -64,10 +57,8 @@ fn match_counts(rules: &[Arc<Rule>], field: Field) -> Vec<usize> {
             - middles.partition_point(|&middle| middle < first)
             + usize::from((first..=last).contains(&most_covered)) * rules.len()
     };
-    criteria
-        .iter()
-        .map(|criterion| spans(criterion).map_or(usize::MAX, |ranges| ranges.map(count).sum()))
-        .collect()
+    let total = |criterion| spans(criterion).map_or(usize::MAX, |ranges| ranges.map(count).sum());
+    criteria.iter().copied().map(total).collect()
 }
 
 /// Returns the value that the greatest number of spans contain.

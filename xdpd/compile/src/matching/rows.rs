@@ -12,8 +12,10 @@ use crate::memory::NoRoom;
 pub struct RuleBits(pub [u64; MAX_WORDS]);
 
 impl RuleBits {
+    pub const NONE: Self = Self([0; MAX_WORDS]);
+
     pub fn of(positions: impl IntoIterator<Item = usize>) -> Self {
-        let mut bits = Self([0; MAX_WORDS]);
+        let mut bits = Self::NONE;
         positions.into_iter().for_each(|position| bits.insert(position));
         bits
     }
@@ -93,7 +95,7 @@ impl RowWriter {
         Self {
             block,
             shape: Shape { chunks: if rules > 64 { rules.div_ceil(CHUNK_RULES) } else { 0 } },
-            bits: RuleBits::of([]),
+            bits: RuleBits::NONE,
             row: WideRow::zeroed(),
             stale: u64::MAX,
             chunks: HashMap::default(),

@@ -94,9 +94,8 @@ impl<W: Words> Arena<W> {
         self.first_unused > self.halfway
     }
 
-    /// Marks the retired nodes for `reclaim` and returns true, if enough have piled up to be worth
-    /// it.
-    pub fn start_cooling(&mut self) -> bool {
+    /// If enough nodes are retired, marks them for `reclaim` and returns true.
+    pub fn start_grace_period(&mut self) -> bool {
         let is_worth_it = self.retired.len() >= MIN_RECLAIM_BATCH;
         if is_worth_it {
             self.in_grace_period.append(&mut self.retired);
@@ -104,7 +103,7 @@ impl<W: Words> Arena<W> {
         is_worth_it
     }
 
-    /// Frees the marked nodes. Call it once all packets in flight at `start_cooling` have finished.
+    /// Frees the marked nodes. Call it when the grace period has ended, so no packet reads them.
     pub fn reclaim(&mut self) {
         for (cell, length) in self.in_grace_period.drain(..) {
             self.free.entry(length).or_default().push(cell);

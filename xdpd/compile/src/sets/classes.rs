@@ -25,13 +25,8 @@ pub struct Classes {
 
 impl Classes {
     pub(crate) fn new() -> Self {
-        let bits = [(Name::block(), 0)].into();
-        Self {
-            bits,
-            masks: vec![0],
-            by_mask: [(0, 0)].into_iter().collect(),
-            exclusions: Vec::new(),
-        }
+        let (bits, by_mask) = ([(Name::block(), 0)].into(), HashMap::from_iter([(0, 0)]));
+        Self { bits, masks: vec![0], by_mask, exclusions: Vec::new() }
     }
 
     pub(crate) fn assign_bits(&mut self, sets: &Sets) -> Result<(), NoRoom> {

@@ -16,8 +16,8 @@ use classes::Classes;
 
 /// Spare cells for edits, on top of a quarter of the trie's size when it is built.
 const MIN_SPARE_CELLS: usize = 8192;
-/// The budget of a quick edit, in entries and cells visited, which takes a few milliseconds: a base
-/// amount, and an amount for each edited prefix.
+/// The budget of a quick edit, in entries and cells visited: a base amount, and an amount for each
+/// edited prefix. That much work takes a few milliseconds.
 const QUICK_WORK: (usize, usize) = (16_384, 256);
 
 /// Whether an edit has a work budget, because other changes are waiting for it.

@@ -55,7 +55,7 @@ impl Live {
         let bank = self.programs.tables.rules.bank(&self.bank);
         let cover = |classes: &_| self.class_rows.cover(bank, classes);
         let is_done = self.sets.edit(sets, edits, Pace::Quick, cover).is_ok();
-        if self.sets_grace.is_none() && self.sets.arena.start_cooling() {
+        if self.sets_grace.is_none() && self.sets.arena.start_grace_period() {
             self.sets_grace = Some(reclaimer.take_ticket());
         }
         if is_done {
