@@ -7,11 +7,12 @@ use std::time::Duration;
 use clap::Args;
 use tonic::Code;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use xdpd_policy::Session;
 use xdpd_proto::v1::GetStatusRequest;
 use xdpd_proto::v1::xdpd_client::XdpdClient;
 
 use crate::failure::{Failure, Result, root_cause};
-use crate::ssh::Session;
+use crate::ssh;
 
 pub type Client = XdpdClient<Channel>;
 
@@ -47,7 +48,7 @@ pub struct Address {
 impl Address {
     /// The caller's SSH session, unless the daemon is on another host, where it means nothing.
     pub fn ssh_session(&self) -> Option<Session> {
-        self.server.is_none().then(Session::find).flatten()
+        self.server.is_none().then(ssh::session).flatten()
     }
 
     /// Connects, and refuses a daemon of an earlier version. That would silently ignore the fields
@@ -103,10 +104,7 @@ fn local(socket: &Path) -> Result<Endpoint> {
 }
 
 fn remote(server: &str, cert: &Path, key: &Path, ca: &Path) -> Result<Endpoint> {
-    let read = |path: &Path| {
-        std::fs::read(path)
-            .map_err(|why| Failure::Failed(format!("cannot read {}: {why}", path.display())))
-    };
+    let read = |path| std::fs::read(path).map_err(|cause| Failure::cannot("read", path, cause));
     let malformed = || Failure::Usage(format!("--server takes HOST:PORT, not {server:?}"));
     let (host, port) = server.rsplit_once(':').ok_or_else(malformed)?;
     port.parse::<u16>().map_err(|_| malformed())?;

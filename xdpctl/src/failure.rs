@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::path::Path;
 use std::process::ExitCode;
 
 use heck::ToShoutySnakeCase;
@@ -25,6 +26,11 @@ pub type Result<T = ()> = std::result::Result<T, Failure>;
 const USAGE: u8 = 2;
 
 impl Failure {
+    /// For example, "cannot read PATH: CAUSE".
+    pub fn cannot(verb: &str, path: &Path, cause: io::Error) -> Self {
+        Self::Failed(format!("cannot {verb} {}: {cause}", path.display()))
+    }
+
     pub fn report(self, output: Output) -> ExitCode {
         let (status, code, message) = match self {
             Self::Refused(code, message) => (1, code, message),
@@ -51,16 +57,12 @@ pub fn report_usage(cause: &clap::Error, output: Output) -> ExitCode {
 
 fn end(status: u8, code: Code, message: &str, output: Output) -> ExitCode {
     if output.is_json() {
-        let code = code_name(code);
+        // gRPC spells its codes like `NOT_FOUND`.
+        let code = format!("{code:?}").to_shouty_snake_case();
         let error = serde_json::json!({ "error": message, "code": code, "exit_status": status });
         let _ = output.json(&error);
     }
     status.into()
-}
-
-/// Spells a code as gRPC does, such as `NOT_FOUND`.
-fn code_name(code: Code) -> String {
-    format!("{code:?}").to_shouty_snake_case()
 }
 
 impl From<Status> for Failure {

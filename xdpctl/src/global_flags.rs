@@ -4,7 +4,7 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches};
 
 use crate::cli::Cli;
-use crate::output::Format;
+use crate::output::Output;
 
 /// The commands that take `--confirm`, each by its last word.
 const CHANGES: [&str; 11] = [
@@ -35,19 +35,19 @@ fn hide_foreign_flags(command: clap::Command, flags: &[Arg]) -> clap::Command {
 }
 
 /// Parses the command line. An error comes with the output format that seems to be wanted.
-pub fn parse() -> Result<Cli, (clap::Error, Format)> {
+pub fn parse() -> Result<Cli, (clap::Error, Output)> {
     let parsed = command().try_get_matches().and_then(|matches| {
         let (cli, name) = (Cli::from_arg_matches(&matches)?, last_word(&matches));
         let refuse = |cause| Err(clap::Error::raw(ErrorKind::ArgumentConflict, cause));
         if cli.confirm.is_some() && !CHANGES.contains(&name) {
             return refuse("--confirm goes only with a command that changes the policy\n");
         }
-        if cli.output == Format::Json && WITHOUT_JSON.contains(&name) {
+        if cli.output == Output::Json && WITHOUT_JSON.contains(&name) {
             return refuse("top and capture have no JSON form; stats and explain do\n");
         }
         Ok(cli)
     });
-    parsed.map_err(|cause| (cause, if asks_for_json() { Format::Json } else { Format::Text }))
+    parsed.map_err(|cause| (cause, if asks_for_json() { Output::Json } else { Output::Text }))
 }
 
 /// The parser stops at its first error, and so may not have got as far as the flag.

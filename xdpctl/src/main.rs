@@ -14,16 +14,14 @@ mod words;
 
 use std::process::ExitCode;
 
-use output::Output;
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let cli = match global_flags::parse() {
         Ok(cli) => cli,
-        Err((cause, format)) => return failure::report_usage(&cause, Output::new(format)),
+        Err((cause, output)) => return failure::report_usage(&cause, output),
     };
-    let output = Output::new(cli.output);
-    match commands::run(cli, output).await {
+    let output = cli.output;
+    match commands::run(cli).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(output),
     }

@@ -7,21 +7,14 @@ use serde::Serialize;
 pub use xdpd_policy::error::one_line as plain;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
+pub enum Output {
     Text,
     Json,
 }
 
-#[derive(Clone, Copy)]
-pub struct Output(Format);
-
 impl Output {
-    pub fn new(format: Format) -> Self {
-        Self(format)
-    }
-
     pub fn is_json(self) -> bool {
-        self.0 == Format::Json
+        self == Self::Json
     }
 
     /// Prints one line of JSON.
@@ -43,6 +36,11 @@ impl Output {
             io::stdout().write_all(describe(value).as_bytes())
         }
     }
+}
+
+/// Makes each line [`plain`], and ends it with a newline.
+pub fn plain_lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    lines.into_iter().map(|line| plain(line.as_ref()) + "\n").collect()
 }
 
 /// Prints a line on standard error.
@@ -67,12 +65,8 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     let columns = header.iter().enumerate().map(|(column, title)| {
         let cells = || rows.iter().map(move |row| &row[column]);
         let width = cells().map(|cell| cell.chars().count()).fold(title.len(), usize::max);
-        (
-            width,
-            !rows.is_empty()
-                && cells().all(|cell| cell == "-" || is_amount(cell))
-                && cells().any(|cell| cell != "-"),
-        )
+        let mut filled = cells().filter(|cell| *cell != "-").peekable();
+        (width, filled.peek().is_some() && filled.all(|cell| is_amount(cell)))
     });
     let columns: Vec<(usize, bool)> = columns.collect();
     let header: Vec<String> = header.iter().map(ToString::to_string).collect();
@@ -97,10 +91,9 @@ pub fn section(
     rows: impl IntoIterator<Item = Vec<String>>,
 ) -> String {
     let mut rows = rows.into_iter().peekable();
-    if rows.peek().is_none() {
-        String::new()
-    } else {
-        format!("{title}\n{}\n", table(header, rows))
+    match rows.peek() {
+        Some(_) => format!("{title}\n{}\n", table(header, rows)),
+        None => String::new(),
     }
 }
 

@@ -1,36 +1,24 @@
 //! Finds the SSH session that xdpctl runs in.
 
-use std::net::IpAddr;
 use std::os::unix::process::parent_id;
 use std::{env, fs};
+
+use itertools::Itertools;
+use xdpd_policy::Session;
 
 const VARIABLE: &str = "SSH_CONNECTION";
 const MAX_ANCESTORS: usize = 16;
 
-pub struct Session {
-    /// The client's address and port, and then the server's.
-    pub text: String,
-    pub server_port: u16,
+/// Reads `SSH_CONNECTION`. sudo and su clear it, so the parent processes are searched too.
+pub fn session() -> Option<Session> {
+    let ancestors = std::iter::successors(Some(parent_id()), |&process| parent_of(process));
+    let inherited = || ancestors.take(MAX_ANCESTORS).find_map(variable_of);
+    parse(&env::var(VARIABLE).ok().or_else(inherited)?)
 }
 
-impl Session {
-    /// Reads `SSH_CONNECTION`. sudo and su clear it, so the parent processes are searched too.
-    pub fn find() -> Option<Self> {
-        let ancestors = std::iter::successors(Some(parent_id()), |&process| parent_of(process));
-        let inherited = || ancestors.take(MAX_ANCESTORS).find_map(variable_of);
-        Self::parse(&env::var(VARIABLE).ok().or_else(inherited)?)
-    }
-
-    fn parse(text: &str) -> Option<Self> {
-        let mut words = text.split_whitespace();
-        let mut end = || {
-            // A link-local address comes with its zone.
-            let address: IpAddr = words.next()?.split('%').next()?.parse().ok()?;
-            Some((address, words.next()?.parse::<u16>().ok()?))
-        };
-        let ((client, client_port), (server, server_port)) = (end()?, end()?);
-        Some(Self { text: format!("{client} {client_port} {server} {server_port}"), server_port })
-    }
+/// Parses a session without the zone that comes with a link-local address.
+fn parse(text: &str) -> Option<Session> {
+    text.split_whitespace().filter_map(|word| word.split('%').next()).join(" ").parse().ok()
 }
 
 fn parent_of(process: u32) -> Option<u32> {
@@ -50,9 +38,9 @@ mod tests {
 
     #[test]
     fn a_session_has_two_addresses_and_two_ports() {
-        let session = Session::parse("fe80::2%eth0 51234 fe80::1%eth0 2222").unwrap();
-        assert_eq!((&*session.text, session.server_port), ("fe80::2 51234 fe80::1 2222", 2222));
-        assert!(Session::parse("192.0.2.2 51234").is_none());
-        assert!(Session::parse("UNKNOWN 65535 UNKNOWN 65535").is_none());
+        let session = parse("fe80::2%eth0 51234 fe80::1%eth0 2222").unwrap();
+        assert_eq!(session.to_string(), "fe80::2 51234 fe80::1 2222");
+        assert!(parse("192.0.2.2 51234").is_none());
+        assert!(parse("UNKNOWN 65535 UNKNOWN 65535").is_none());
     }
 }

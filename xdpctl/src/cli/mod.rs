@@ -20,7 +20,7 @@ pub use tables::Table;
 use tables::{TableFlags, at_least_one};
 
 use crate::client::Address;
-use crate::output::Format;
+use crate::output::Output;
 
 /// The text that ends a command's help.
 macro_rules! example {
@@ -41,7 +41,7 @@ pub struct Cli {
 
     /// The form of the output
     #[arg(short, long, global = true, value_enum, default_value = "text", display_order = 100)]
-    pub output: Format,
+    pub output: Output,
 
     /// Undo the change after this long, unless `xdpctl confirm` is run
     #[arg(long, global = true, value_name = "DURATION", value_parser = values::seconds, display_order = 100)]

@@ -84,24 +84,18 @@ struct Limits {
 impl Limits {
     fn into_list(self) -> Result<Vec<Limit>> {
         let Self { mut limit, burst, per, prefix4, prefix6, ban } = self;
-        match &mut limit[..] {
-            [only] => {
-                only.burst = burst.or(only.burst);
-                only.per = per.or(only.per.take());
-                only.prefix4 = prefix4.or(only.prefix4);
-                only.prefix6 = prefix6.or(only.prefix6);
-                only.ban = ban.or(only.ban.take());
-            }
-            _ if burst.is_some()
-                || per.is_some()
-                || ban.is_some()
-                || prefix4.or(prefix6).is_some() =>
-            {
-                let advice =
-                    "with several limits, give each its options: --limit 200/s,burst=50,per=src";
-                return Err(Failure::Usage(advice.into()));
-            }
-            _ => {}
+        let has_options =
+            burst.is_some() || per.is_some() || ban.is_some() || prefix4.or(prefix6).is_some();
+        if let [only] = &mut limit[..] {
+            only.burst = burst.or(only.burst);
+            only.per = per.or(only.per.take());
+            only.prefix4 = prefix4.or(only.prefix4);
+            only.prefix6 = prefix6.or(only.prefix6);
+            only.ban = ban.or(only.ban.take());
+        } else if has_options {
+            let advice =
+                "with several limits, give each its options: --limit 200/s,burst=50,per=src";
+            return Err(Failure::Usage(advice.into()));
         }
         Ok(limit)
     }
@@ -122,13 +116,8 @@ impl RuleArgs {
 impl AddRuleArgs {
     pub fn into_request(self, confirm_seconds: u32) -> Result<AddRuleRequest> {
         let (before, ttl_seconds) = (self.before.unwrap_or_default(), self.ttl.seconds);
-        Ok(AddRuleRequest {
-            fleet: self.scope.fleet,
-            rule: Some(self.rule.into_rule()?),
-            before,
-            ttl_seconds,
-            confirm_seconds,
-        })
+        let (rule, fleet) = (Some(self.rule.into_rule()?), self.scope.fleet);
+        Ok(AddRuleRequest { rule, before, ttl_seconds, fleet, confirm_seconds })
     }
 }
 

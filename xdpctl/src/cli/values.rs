@@ -4,11 +4,18 @@ use std::num::IntErrorKind;
 
 use xdpd_proto::v1::Limit;
 
+#[derive(clap::Args)]
+pub struct Ttl {
+    /// How long it lasts: 90s, 1h or bare seconds; -1 is for ever
+    #[arg(long = "ttl", value_name = "DURATION", value_parser = ttl)]
+    #[arg(default_value = "-1", allow_negative_numbers = true)]
+    pub seconds: i64,
+}
+
 /// Parses `90s`, `1h` or bare seconds. Part of a second counts as a whole one.
 pub fn seconds(text: &str) -> Result<u32, String> {
-    let seconds = any_seconds(text)
-        .and_then(|seconds| u32::try_from(seconds).ok())
-        .filter(|&count| count > 0);
+    let seconds = any_seconds(text).and_then(|seconds| u32::try_from(seconds).ok());
+    let seconds = seconds.filter(|&count| count > 0);
     seconds.ok_or_else(|| "give a time from a second to a century, like 90s, 1h or 600".into())
 }
 
@@ -81,12 +88,4 @@ mod tests {
         );
         assert!(limit("200/s,brust=5").unwrap_err().contains("brust"));
     }
-}
-
-#[derive(clap::Args)]
-pub struct Ttl {
-    /// How long it lasts: 90s, 1h or bare seconds; -1 is for ever
-    #[arg(long = "ttl", value_name = "DURATION", value_parser = ttl)]
-    #[arg(default_value = "-1", allow_negative_numbers = true)]
-    pub seconds: i64,
 }

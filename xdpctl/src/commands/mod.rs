@@ -13,7 +13,6 @@ use crate::cli::{
     SetCommand,
 };
 use crate::failure::Result;
-use crate::output::Output;
 use change::report::{ChangeKind, report};
 use change::send::Sender;
 use change::{entries, load};
@@ -21,10 +20,10 @@ use inspect::{capture, doctor, explain, profile, traffic};
 use save::{backup, docs, export};
 use show::{fleet, guard, listings, stats, status, why};
 
-pub async fn run(cli: Cli, output: Output) -> Result {
-    let confirm_seconds = cli.confirm.unwrap_or(0);
-    let connect = async || cli.address.connect().await;
-    let mut sender = Sender { address: &cli.address, confirm_seconds, scope: Scope::default() };
+pub async fn run(cli: Cli) -> Result {
+    let (daemon, output, confirm_seconds) = (&cli.address, cli.output, cli.confirm.unwrap_or(0));
+    let connect = async || daemon.connect().await;
+    let mut sender = Sender { address: daemon, confirm_seconds, scope: Scope::default() };
     macro_rules! send {
         ($call:ident, $message:expr) => {
             sender.send($message, async |client, request| client.$call(request).await).await?
@@ -33,43 +32,36 @@ pub async fn run(cli: Cli, output: Output) -> Result {
     let mut kind = ChangeKind::Plain;
     let answer = match cli.command {
         Command::GenerateDocs { dir } => return docs::generate(&dir),
-        Command::Status => return status::show(connect().await?, output).await,
-        Command::Stats => return stats::show(connect().await?, output).await,
-        Command::Top(arguments) => return crate::top::run(&cli.address, arguments).await,
-        Command::Traffic(arguments) => return traffic::run(&cli.address, output, arguments).await,
-        Command::Guard(GuardCommand::Status) => {
-            return guard::status(connect().await?, output).await;
-        }
-        Command::Guard(GuardCommand::Log) => return guard::log(connect().await?, output).await,
-        Command::Fleet(FleetCommand::Status) => {
-            return fleet::status(connect().await?, output).await;
-        }
+        Command::Status => return status::show(daemon, output).await,
+        Command::Stats => return stats::show(daemon, output).await,
+        Command::Top(arguments) => return crate::top::run(daemon, arguments).await,
+        Command::Traffic(arguments) => return traffic::run(daemon, output, arguments).await,
+        Command::Guard(GuardCommand::Status) => return guard::status(daemon, output).await,
+        Command::Guard(GuardCommand::Log) => return guard::log(daemon, output).await,
+        Command::Fleet(FleetCommand::Status) => return fleet::status(daemon, output).await,
         Command::Why { address, at } => {
             let request = WhyRequest { address, at: at.map(|time| time.to_string()) };
-            return why::run(connect().await?, output, request).await;
+            return why::run(daemon, output, request).await;
         }
-        Command::Capture(arguments) => return capture::run(&cli.address, *arguments).await,
-        Command::Explain(arguments) => return explain::run(&cli.address, output, *arguments).await,
-        Command::Doctor { interface } => return doctor::run(&cli.address, output, interface).await,
+        Command::Capture(arguments) => return capture::run(daemon, *arguments).await,
+        Command::Explain(arguments) => return explain::run(daemon, output, *arguments).await,
+        Command::Doctor { interface } => return doctor::run(daemon, output, interface).await,
         Command::Profile { seconds } => {
             return profile::run(connect().await?, output, seconds).await;
         }
         Command::Export { lists } => return export::run(connect().await?, output, lists).await,
         Command::Backup { file } => return backup::run(connect().await?, output, &file).await,
-        Command::Rule(RuleCommand::List) => return listings::rules(connect().await?, output).await,
-        Command::Pool(PoolCommand::List) => return listings::pools(connect().await?, output).await,
-        Command::Forward(ForwardCommand::List) => {
-            return listings::forwards(connect().await?, output).await;
-        }
+        Command::Rule(RuleCommand::List) => return listings::rules(daemon, output).await,
+        Command::Pool(PoolCommand::List) => return listings::pools(daemon, output).await,
+        Command::Forward(ForwardCommand::List) => return listings::forwards(daemon, output).await,
         Command::Set(SetCommand::List { set: None }) => {
-            return listings::sets(connect().await?, output).await;
+            return listings::sets(daemon, output).await;
         }
         Command::Set(SetCommand::List { set: Some(set) }) => {
-            return listings::entries(connect().await?, output, set).await;
+            return listings::entries(daemon, output, set).await;
         }
         Command::Set(SetCommand::Test { set, address }) => {
-            return listings::test(connect().await?, output, TestAddressRequest { set, address })
-                .await;
+            return listings::test(daemon, output, TestAddressRequest { set, address }).await;
         }
 
         Command::Attach { interfaces, settings } => {

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+use xdpd_policy::Mac;
 
 pub fn summarize(frame: &[u8]) -> String {
     let Ok(packet) = LaxSlicedPacket::from_ethernet(frame) else {
@@ -32,8 +33,6 @@ pub fn summarize(frame: &[u8]) -> String {
 }
 
 fn mac_addresses(frame: &[u8]) -> String {
-    let mac = |offset: usize| {
-        frame[offset..offset + 6].iter().map(|byte| format!("{byte:02x}")).collect()
-    };
-    [6, 0].map(mac).map(|bytes: Vec<String>| bytes.join(":")).join(" > ")
+    let macs = frame.as_chunks().0;
+    format!("{} > {}", Mac(macs[1]), Mac(macs[0]))
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
 use super::feed::{Feed, Update};
-use super::rates::Rates;
+use super::rates::{Attack, Rates};
 use crate::failure::Result;
 use crate::output::{complain, plain};
 use crate::words::whole;
@@ -26,13 +26,9 @@ pub fn describe(rates: &Rates) -> String {
     let [pps, bps, redirects, lost] =
         [rates.packets, rates.bits, rates.redirects, rates.lost].map(whole);
     let mut text = format!("{time} total pps={pps} bps={bps} redirects={redirects} lost={lost}\n");
-    for attack in &rates.attacks {
-        text += &format!(
-            "{time} attack={} sure={} summary=\"{}\"\n",
-            plain(&attack.interface),
-            attack.is_sure,
-            plain(&attack.summary)
-        );
+    for Attack { interface, is_sure, summary } in &rates.attacks {
+        let (interface, summary) = (plain(interface), plain(summary));
+        text += &format!("{time} attack={interface} sure={is_sure} summary=\"{summary}\"\n");
     }
     for table in &rates.tables {
         for row in table.rows.iter().filter(|row| row.rate > 0.0) {

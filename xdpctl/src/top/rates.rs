@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
+use itertools::Itertools;
 use xdpd_proto::v1::{ErrorStats, InterfaceStats, Stats};
 
 use super::table::Cell::{self, Amount};
@@ -166,13 +167,10 @@ impl<'a> Interval<'a> {
     /// Each field's commonest value comes first, since screens are short.
     fn traffic(&self) -> Table {
         let breakdowns = self.now.traffic.iter().flat_map(|traffic| &traffic.breakdowns);
-        let mut values: Vec<_> = breakdowns
-            .flat_map(|breakdown| {
-                breakdown.rows.iter().enumerate().map(|(rank, row)| (rank, &breakdown.field, row))
-            })
-            .collect();
-        values.sort_by_key(|value| value.0);
-        let rows = values.into_iter().map(|(_, field, row)| {
+        let ranked = breakdowns.flat_map(|breakdown| {
+            breakdown.rows.iter().enumerate().map(|(rank, row)| (rank, &breakdown.field, row))
+        });
+        let rows = ranked.sorted_by_key(|&(rank, ..)| rank).map(|(_, field, row)| {
             let volume = row.volume.unwrap_or_default();
             let amounts = packets_and_bits(volume).map(|count| Amount(self.rate(0, count)));
             let cells =
@@ -301,13 +299,10 @@ type Columns = &'static [(&'static str, &'static str)];
 
 /// Keeps the rows in order, except that loss comes first and idle rows last: screens are short.
 fn steady(columns: Columns, rows: impl Iterator<Item = Row>) -> Table {
-    let mut rows: Vec<Row> = rows.collect();
-    rows.sort_by_key(|row| (!row.is_losing, row.rate == 0.0));
-    Table { columns, rows }
+    Table { columns, rows: rows.sorted_by_key(|row| (!row.is_losing, row.rate == 0.0)).collect() }
 }
 
 fn busiest(columns: Columns, rows: impl Iterator<Item = Row>) -> Table {
-    let mut rows: Vec<Row> = rows.collect();
-    rows.sort_by(|a, b| b.is_losing.cmp(&a.is_losing).then(b.rate.total_cmp(&a.rate)));
-    Table { columns, rows }
+    let order = |a: &Row, b: &Row| b.is_losing.cmp(&a.is_losing).then(b.rate.total_cmp(&a.rate));
+    Table { columns, rows: rows.sorted_by(order).collect() }
 }

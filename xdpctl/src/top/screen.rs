@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use itertools::Itertools;
 use ratatui::Frame;
 use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -77,10 +78,8 @@ impl Screen {
         let places =
             self.zoomed.map_or_else(|| arrange(&rates.tables, body), |index| vec![(index, body)]);
         for (index, place) in places {
-            frame.render_widget(
-                Paragraph::new(self.table(index, &rates.tables[index], place)),
-                place,
-            );
+            let lines = self.table(index, &rates.tables[index], place);
+            frame.render_widget(Paragraph::new(lines), place);
         }
     }
 
@@ -146,8 +145,7 @@ impl Screen {
         }
         let join = |cells: Vec<String>| {
             let cells = cells.iter().zip(&widths).enumerate();
-            let cells = cells.map(|(column, (text, &width))| fit(text, width, !is_text(column)));
-            cells.collect::<Vec<_>>().join(" ")
+            cells.map(|(column, (text, &width))| fit(text, width, !is_text(column))).join(" ")
         };
 
         let mut titles: Vec<String> = table.columns.iter().map(|column| column.0.into()).collect();

@@ -52,10 +52,7 @@ fn is_quit(key: KeyEvent) -> bool {
 /// Reads the terminal's events on a thread. The channel closes when the terminal does.
 fn events() -> mpsc::Receiver<Event> {
     let (sender, events) = mpsc::channel(16);
-    thread::spawn(
-        move || {
-            while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
-        },
-    );
+    let forward = move |event| sender.blocking_send(event).is_ok();
+    thread::spawn(move || while event::read().is_ok_and(&forward) {});
     events
 }

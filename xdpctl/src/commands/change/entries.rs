@@ -80,21 +80,14 @@ fn with_input(mut entries: Vec<String>) -> Result<Vec<String>> {
     }
     let (options, mut prefixes) = (Options { allow_empty: true, ..Options::default() }, Vec::new());
     let summary = xdpd_lists::read(std::io::stdin(), &options, &mut prefixes).map_err(|cause| {
-        let aside = if cause.cause.contains(" --") {
-            ". Such options are for `xdpctl set load`"
-        } else {
-            ""
-        };
+        let names_option = cause.cause.contains(" --");
+        let aside = if names_option { ". Such options are for `xdpctl set load`" } else { "" };
         Failure::Refused(Code::InvalidArgument, format!("standard input: {cause}{aside}"))
     })?;
-    for warning in &summary.warnings {
-        complain("warning", &format!("standard input: {warning}"));
-    }
+    let warn = |warning: &str| complain("warning", &format!("standard input: {warning}"));
+    summary.warnings.iter().for_each(|warning| warn(warning));
     if !summary.expiring.is_empty() {
-        complain(
-            "warning",
-            "standard input: ignored the expiries; only `xdpctl set load` keeps them",
-        );
+        warn("ignored the expiries; only `xdpctl set load` keeps them");
     }
     let mut bytes = 0;
     for prefix in prefixes.iter().chain(summary.expiring.iter().map(|entry| &entry.0)) {

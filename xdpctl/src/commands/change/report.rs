@@ -3,7 +3,7 @@
 use xdpd_proto::v1::ChangeResult;
 
 use crate::failure::{Failure, Result};
-use crate::output::{Output, complain, plain};
+use crate::output::{Output, complain, plain, plain_lines};
 
 /// The kinds of change whose results are reported differently.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,7 +17,7 @@ pub enum ChangeKind {
 
 pub fn report(result: &ChangeResult, kind: ChangeKind, output: Output) -> Result {
     output.show(result, |result| {
-        let mut text: String = result.differences.iter().map(|line| plain(line) + "\n").collect();
+        let mut text = plain_lines(&result.differences);
         if kind == ChangeKind::Load {
             text += &format!("loaded {} entries; ", result.entries);
         }
@@ -29,11 +29,9 @@ pub fn report(result: &ChangeResult, kind: ChangeKind, output: Output) -> Result
             (true, _) => format!("changed, now at revision {}\n", result.revision),
             (false, _) => "unchanged\n".into(),
         };
-        if let Some(deadline) = &result.confirm_by {
-            text += &format!(
-                "run `xdpctl confirm` by {}, or the pending change is undone\n",
-                plain(deadline)
-            );
+        if let Some(deadline) = result.confirm_by.as_deref().map(plain) {
+            text +=
+                &format!("run `xdpctl confirm` by {deadline}, or the pending change is undone\n");
         }
         text
     })?;

@@ -39,7 +39,7 @@ impl Sender<'_> {
         call: impl AsyncFn(&mut Client, Request<T>) -> Answer,
     ) -> Result<ChangeResult> {
         let mut request = Request::new(message.clone());
-        if let Some(session) = self.address.ssh_session().and_then(|ssh| ssh.text.parse().ok()) {
+        if let Some(Ok(session)) = self.address.ssh_session().map(|ssh| ssh.to_string().parse()) {
             request.metadata_mut().insert(SESSION_KEY, session);
         }
         let answer = match call(&mut client, request).await {

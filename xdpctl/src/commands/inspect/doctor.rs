@@ -4,15 +4,15 @@ use xdpd_proto::v1::{Diagnosis, DoctorRequest, Finding};
 
 use crate::client::Address;
 use crate::failure::{Failure, Result};
-use crate::output::{Output, plain};
+use crate::output::{Output, plain_lines};
 use crate::words::counted;
 
-pub async fn run(address: &Address, output: Output, interface: Option<String>) -> Result {
+pub async fn run(daemon: &Address, output: Output, interface: Option<String>) -> Result {
     let request = DoctorRequest {
         interface: interface.unwrap_or_default(),
-        ssh_ports: address.ssh_session().iter().map(|ssh| ssh.server_port.into()).collect(),
+        ssh_ports: daemon.ssh_session().iter().map(|ssh| ssh.server.port().into()).collect(),
     };
-    let diagnosis = address.connect().await?.doctor(request).await?.into_inner();
+    let diagnosis = daemon.connect().await?.doctor(request).await?.into_inner();
     let shown = output.show(&diagnosis, describe);
     if diagnosis.healthy { Ok(shown?) } else { Err(Failure::Answer(1)) }
 }
@@ -29,13 +29,11 @@ fn describe(diagnosis: &Diagnosis) -> String {
         }
     }
     let [problems, warnings] = ["problem", "warning"].map(|severity| {
-        counted(
-            findings.iter().filter(|finding| finding.severity == severity).count() as u64,
-            severity,
-        )
+        let found = findings.iter().filter(|finding| finding.severity == severity);
+        counted(found.count() as u64, severity)
     });
     lines.extend([String::new(), format!("{problems}, {warnings}")]);
-    lines.iter().map(|line| plain(line) + "\n").collect()
+    plain_lines(lines)
 }
 
 #[cfg(test)]

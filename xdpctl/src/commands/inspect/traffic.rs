@@ -4,24 +4,24 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use xdpd_proto::MAX_FILE_SAMPLES;
-use xdpd_proto::v1::{FileSample, FrameStart, Suggestion, TrafficReport, TrafficRequest, Volume};
+use xdpd_proto::v1::*;
 
 use crate::cli::TrafficArgs;
 use crate::client::Address;
 use crate::failure::{Failure, Result};
-use crate::output::{Output, complain, plain, table};
+use crate::output::{Output, complain, plain_lines, table};
 use crate::pcap::{self, Notes};
 use crate::words::{abbreviate, counted, packets_and_bits};
 
 /// Only this many bytes of each frame go to the daemon, which keeps a request within its limit.
 const FRAME_START: usize = 256;
 
-pub async fn run(address: &Address, output: Output, arguments: TrafficArgs) -> Result {
+pub async fn run(daemon: &Address, output: Output, arguments: TrafficArgs) -> Result {
     let TrafficArgs { interface, actions, seconds, pcap } = arguments;
     let (file, read_error) = pcap.as_deref().map(sample).transpose()?.unzip();
     let request =
         TrafficRequest { interface: interface.unwrap_or_default(), actions, seconds, file };
-    let report = address.connect().await?.traffic(request).await?.into_inner();
+    let report = daemon.connect().await?.traffic(request).await?.into_inner();
     output.show(&report, describe)?;
     match read_error.flatten() {
         Some(cause) => {
@@ -83,19 +83,14 @@ fn describe(report: &TrafficReport) -> String {
             .into();
     }
     let amount = |count: u64| abbreviate(count as f64 / if is_live { report.seconds } else { 1.0 });
+    let packets = |volume: Volume| volume.passed_packets + volume.dropped_packets;
     let row = |field: &str, value: &str, volume: Volume| {
         let amounts = packets_and_bits(volume);
-        let share = percent(
-            volume.passed_packets + volume.dropped_packets,
-            total.passed_packets + total.dropped_packets,
-        );
+        let share = percent(packets(volume), packets(total));
         [field.into(), value.into(), share].into_iter().chain(amounts.map(amount)).collect()
     };
-    let rows = report.breakdowns.iter().flat_map(|breakdown| {
-        breakdown
-            .rows
-            .iter()
-            .map(|own| row(&breakdown.field, &own.value, own.volume.unwrap_or_default()))
+    let rows = report.breakdowns.iter().flat_map(|Breakdown { field, rows }| {
+        rows.iter().map(|own| row(field, &own.value, own.volume.unwrap_or_default()))
     });
     let unit = if is_live { "/S" } else { "" };
     let amounts =
@@ -109,12 +104,11 @@ fn describe(report: &TrafficReport) -> String {
         false => format!("From {} of the file.", counted(report.samples, "frame")),
     };
     let suggestion = |rule: &Suggestion| {
-        let [packets, bits] =
-            [(rule.packets, total.passed_packets), (rule.bytes, total.passed_bytes)]
-                .map(|pair| percent(pair.0, pair.1));
+        let packets = percent(rule.packets, total.passed_packets);
+        let bits = percent(rule.bytes, total.passed_bytes);
         let comment =
             format!("# {packets} of the passed packets, {bits} of their bits: {}", rule.reason);
-        format!("{}\n{}\n", plain(&comment), plain(&rule.command))
+        plain_lines([&comment, &rule.command])
     };
     let advice = match report.suggestions.is_empty() {
         true => "Nothing stands out among the passed packets.\n".into(),

@@ -1,6 +1,6 @@
 //! `xdpctl backup`
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 use tempfile::NamedTempFile;
@@ -13,7 +13,7 @@ use crate::output::{Output, plain};
 /// An earlier backup at `path` is replaced only once the new one is complete and on disk.
 pub async fn run(mut client: Client, output: Output, path: &Path) -> Result {
     let shown = path.display().to_string();
-    let failed = |cause: io::Error| Failure::Failed(format!("cannot write {shown}: {cause}"));
+    let failed = |cause| Failure::cannot("write", path, cause);
     if path == "-" || path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         return Err(Failure::Failed(format!("{shown} is no regular file; name one")));
     }

@@ -19,8 +19,7 @@ pub async fn run(mut client: Client, output: Output, lists: Option<PathBuf>) -> 
     let mut stream = client.export(ExportRequest { lists_dir }).await?.into_inner();
     let (mut config, mut files) = (String::new(), BTreeMap::<PathBuf, File>::new());
     let draft = |path: &Path| path.with_added_extension("part");
-    let failed =
-        |path: &Path, cause| Failure::Failed(format!("cannot write {}: {cause}", path.display()));
+    let failed = |path: &Path, cause| Failure::cannot("write", path, cause);
     while let Some(ExportResponse { file, text }) = stream.message().await? {
         if file.is_empty() {
             config += &text;

@@ -2,12 +2,12 @@
 
 use xdpd_proto::v1::{FleetLink, FleetStatus, GetFleetRequest};
 
-use crate::client::Client;
+use crate::client::Address;
 use crate::failure::Result;
-use crate::output::{Output, plain, row, table};
+use crate::output::{Output, plain_lines, row, table};
 
-pub async fn status(mut client: Client, output: Output) -> Result {
-    let status = client.get_fleet(GetFleetRequest {}).await?.into_inner();
+pub async fn status(daemon: &Address, output: Output) -> Result {
+    let status = daemon.connect().await?.get_fleet(GetFleetRequest {}).await?.into_inner();
     Ok(output.show(&status, describe)?)
 }
 
@@ -21,10 +21,8 @@ pub fn describe_link(link: &FleetLink) -> String {
 }
 
 fn describe(status: &FleetStatus) -> String {
-    let lines =
-        |lines: Vec<String>| lines.iter().map(|line| plain(line) + "\n").collect::<String>();
     let problems = status.problems.iter().map(|problem| format!("problem:  {problem}"));
-    let own = lines(status.link.iter().map(describe_link).chain(problems).collect());
+    let own = plain_lines(status.link.iter().map(describe_link).chain(problems));
     if status.hosts.is_empty() {
         return own;
     }
@@ -41,6 +39,6 @@ fn describe(status: &FleetStatus) -> String {
     let others = status.hosts.iter().filter(|host| Some(&host.name) != own_name);
     let theirs = others
         .flat_map(|host| host.problems.iter().map(|problem| format!("{}: {problem}", host.name)));
-    let theirs = lines(theirs.collect());
+    let theirs = plain_lines(theirs);
     format!("{own}\n{hosts}{}{theirs}", if theirs.is_empty() { "" } else { "\n" })
 }

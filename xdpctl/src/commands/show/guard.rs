@@ -1,23 +1,24 @@
 //! `xdpctl guard status` and `xdpctl guard log`
 
-use xdpd_proto::v1::{Attack, GetGuardRequest, GuardStatus, ListAttacksRequest};
+use itertools::Itertools;
+use xdpd_proto::v1::*;
 
 use crate::cli::Table;
-use crate::client::Client;
+use crate::client::Address;
 use crate::failure::Result;
-use crate::output::{Output, plain, row, table};
+use crate::output::{Output, plain_lines, row, table};
 use crate::words::abbreviate;
 
-pub async fn status(mut client: Client, output: Output) -> Result {
-    let status = client.get_guard(GetGuardRequest {}).await?.into_inner();
+pub async fn status(daemon: &Address, output: Output) -> Result {
+    let status = daemon.connect().await?.get_guard(GetGuardRequest {}).await?.into_inner();
     Ok(output.show(&status, describe_status)?)
 }
 
-pub async fn log(mut client: Client, output: Output) -> Result {
-    let log = client.list_attacks(ListAttacksRequest {}).await?.into_inner();
+pub async fn log(daemon: &Address, output: Output) -> Result {
+    let log = daemon.connect().await?.list_attacks(ListAttacksRequest {}).await?.into_inner();
     Ok(output.show(&log, |log| match log.attacks.is_empty() {
         true => "The guard has seen no attack.\n".into(),
-        false => log.attacks.iter().map(describe_attack).collect::<Vec<_>>().join("\n"),
+        false => log.attacks.iter().map(describe_attack).join("\n"),
     })?)
 }
 
@@ -29,7 +30,7 @@ fn describe_status(status: &GuardStatus) -> String {
         format!("{:<10} {}", format!("{label}:"), values.join(", "))
     });
     let problems = status.problems.iter().map(|problem| format!("problem:   {problem}"));
-    let lines: String = given.chain(problems).map(|line| plain(&line) + "\n").collect();
+    let lines = plain_lines(given.chain(problems));
     if settings.mode() == "off" {
         return lines
             + "\nTo turn it on, run `xdpctl guard set --mode enforce`, or `--mode report` to try it.\n";
@@ -38,15 +39,8 @@ fn describe_status(status: &GuardStatus) -> String {
         let state = if interface.attack.is_some() { "attack" } else { "calm" };
         let [packets, bits] = [interface.packets_per_second, interface.bits_per_second]
             .map(|rate| abbreviate(rate as f64));
-        row![
-            interface.name,
-            state,
-            packets,
-            bits,
-            interface.calm_samples,
-            interface.rules,
-            interface.attacks
-        ]
+        let GuardedInterface { name, calm_samples, rules, attacks, .. } = interface;
+        row![name, state, packets, bits, calm_samples, rules, attacks]
     });
     let header = ["INTERFACE", "STATE", "PKT/S", "BIT/S", "CALM SAMPLES", "RULES", "ATTACKS"];
     let attacks = status.interfaces.iter().filter_map(|interface| interface.attack.as_ref());
@@ -71,17 +65,11 @@ fn describe_attack(attack: &Attack) -> String {
         ),
     ];
     lines.extend((!attack.note.is_empty()).then(|| format!("Note: {}.", attack.note)));
-    let rows = attack.rules.iter().map(|rule| {
-        row![
-            rule.name,
-            if rule.active { "held" } else { "lifted" },
-            rule.measure,
-            rule.packets,
-            rule.bytes,
-            rule.rule
-        ]
-    });
+    let rows =
+        attack.rules.iter().map(|AttackRule { name, measure, rule, packets, bytes, active }| {
+            row![name, if *active { "held" } else { "lifted" }, measure, packets, bytes, rule]
+        });
     let rules = (!attack.rules.is_empty())
         .then(|| table(&["NAME", "STATE", "MEASURE", "PACKETS", "BYTES", "RULE"], rows));
-    lines.iter().map(|line| plain(line) + "\n").chain(rules).collect()
+    plain_lines(lines) + &rules.unwrap_or_default()
 }

@@ -2,18 +2,19 @@
 
 use std::io::{self, BufWriter, Write};
 
+use itertools::Itertools;
 use xdpd_abi::fields::Field;
 use xdpd_policy::{RuleText, option_texts};
 use xdpd_proto::v1::*;
 
-use crate::client::Client;
+use crate::client::Address;
 use crate::failure::{Failure, Result};
 use crate::output::{Output, plain, row, table};
 
 const NOT_A_MEMBER: u8 = 4;
 
-pub async fn rules(mut client: Client, output: Output) -> Result {
-    let mut pages = client.list_rules(ListRulesRequest {}).await?.into_inner();
+pub async fn rules(daemon: &Address, output: Output) -> Result {
+    let mut pages = daemon.connect().await?.list_rules(ListRulesRequest {}).await?.into_inner();
     let mut all = ListRulesResponse::default();
     while let Some(page) = pages.message().await? {
         all.rules.extend(page.rules);
@@ -42,29 +43,20 @@ fn rule_text(rule: &Rule) -> RuleText {
     }
 }
 
-pub async fn pools(mut client: Client, output: Output) -> Result {
-    let all = client.list_pools(ListPoolsRequest {}).await?.into_inner();
+pub async fn pools(daemon: &Address, output: Output) -> Result {
+    let all = daemon.connect().await?.list_pools(ListPoolsRequest {}).await?.into_inner();
     Ok(output.show(&all, |all| {
-        let rows = all.pools.iter().filter_map(|pool| {
-            let settings = pool.settings.as_ref()?;
-            let active: Vec<_> = pool.active_cpus.iter().map(u32::to_string).collect();
-            Some(row![
-                pool.name,
-                pool.layer,
-                settings.cpus(),
-                active.join(","),
-                settings.queue_size(),
-                settings.balance(),
-                settings.reserve(),
-                settings.overflow()
-            ])
+        let rows = all.pools.iter().filter_map(|Pool { name, layer, settings, active_cpus }| {
+            let (pool, active) = (settings.as_ref()?, active_cpus.iter().join(","));
+            let (queue, reserve, overflow) = (pool.queue_size(), pool.reserve(), pool.overflow());
+            Some(row![name, layer, pool.cpus(), active, queue, pool.balance(), reserve, overflow])
         });
         table(&["NAME", "LAYER", "CPUS", "ACTIVE", "QUEUE", "BALANCE", "RESERVE", "OVERFLOW"], rows)
     })?)
 }
 
-pub async fn forwards(mut client: Client, output: Output) -> Result {
-    let all = client.list_forwards(ListForwardsRequest {}).await?.into_inner();
+pub async fn forwards(daemon: &Address, output: Output) -> Result {
+    let all = daemon.connect().await?.list_forwards(ListForwardsRequest {}).await?.into_inner();
     Ok(output.show(&all, |all| {
         let rows = all.forwards.iter().filter_map(|forward| {
             let Forward { name, layer, settings, active_devices } = forward;
@@ -75,7 +67,7 @@ pub async fn forwards(mut client: Client, output: Output) -> Result {
                 settings.pop_vlan().then(|| "pop_vlan".into()),
                 settings.push_vlan.map(|id| format!("push_vlan {id}")),
             ];
-            let rewrites = rewrites.into_iter().flatten().collect::<Vec<_>>().join(" ");
+            let rewrites = rewrites.into_iter().flatten().join(" ");
             let [devices, active] = [&settings.devices, active_devices].map(|all| all.join(","));
             Some(row![name, layer, devices, active, settings.balance(), rewrites])
         });
@@ -83,31 +75,25 @@ pub async fn forwards(mut client: Client, output: Output) -> Result {
     })?)
 }
 
-pub async fn sets(mut client: Client, output: Output) -> Result {
-    let all = client.list_sets(ListSetsRequest {}).await?.into_inner();
+pub async fn sets(daemon: &Address, output: Output) -> Result {
+    let all = daemon.connect().await?.list_sets(ListSetsRequest {}).await?.into_inner();
     Ok(output.show(&all, |all| set_table(&all.sets))?)
 }
 
 pub fn set_table(sets: &[Set]) -> String {
     let rows = sets.iter().map(|set| {
-        row![
-            set.name,
-            set.layer,
-            set.entries,
-            set.file_entries,
-            set.runtime_entries,
-            set.exclude.len() + set.exclude_sets.len()
-        ]
+        let excluded = set.exclude.len() + set.exclude_sets.len();
+        row![set.name, set.layer, set.entries, set.file_entries, set.runtime_entries, excluded]
     });
     table(&["SET", "LAYER", "ENTRIES", "FILE", "RUNTIME", "EXCLUDED"], rows)
 }
 
 /// Prints a set's entries as they arrive, since there may be millions.
-pub async fn entries(mut client: Client, output: Output, set: String) -> Result {
-    let mut pages = client.list_entries(ListEntriesRequest { set }).await?.into_inner();
+pub async fn entries(daemon: &Address, output: Output, set: String) -> Result {
+    let request = ListEntriesRequest { set };
+    let mut pages = daemon.connect().await?.list_entries(request).await?.into_inner();
     let mut out = BufWriter::new(io::stdout().lock());
-    // The holder and the reason are free text. They go in a comment, so that the listing loads
-    // back.
+    // The holder and the reason are free text, so they go in a comment: the listing must load back.
     let line = |prefix: &str, layer: &str, expiry: &str, origin: &str| {
         plain(&format!("{prefix:<43}  {layer:<7}  {expiry:<24}  # {origin}"))
     };
@@ -135,19 +121,16 @@ pub async fn entries(mut client: Client, output: Output, set: String) -> Result 
     Ok(out.flush()?)
 }
 
-pub async fn test(mut client: Client, output: Output, request: TestAddressRequest) -> Result {
-    let answer = client.test_address(request.clone()).await?.into_inner();
+pub async fn test(daemon: &Address, output: Output, request: TestAddressRequest) -> Result {
+    let answer = daemon.connect().await?.test_address(request.clone()).await?.into_inner();
     output.show(&answer, |answer| {
         let TestAddressRequest { set, address } = request;
         let line = match (&answer.entry, &answer.excluded_by) {
             (_, Some(excluded)) => format!("{address} is not in {set}: {excluded} is excluded"),
             (None, None) => format!("{address} is not in {set}"),
             (Some(Entry { prefix, layer, expires_at, .. }), None) => {
-                let until = expires_at.as_ref().map(|time| format!(", until {time}"));
-                format!(
-                    "{address} is in {set}, by the {layer} entry {prefix}{}",
-                    until.unwrap_or_default()
-                )
+                let until = expires_at.iter().map(|time| format!(", until {time}")).join("");
+                format!("{address} is in {set}, by the {layer} entry {prefix}{until}")
             }
         };
         plain(&line) + "\n"

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use xdpd_proto::v1::{GetStatsRequest, Ledger, Stats};
+use xdpd_proto::v1::{ErrorStats, GetStatsRequest, InterfaceStats, Ledger, Stats};
 
-use crate::client::Client;
+use crate::client::Address;
 use crate::failure::Result;
 use crate::output::{Output, plain, row, section, table};
 use crate::words::{ACTIONS, errno_meaning};
 
-pub async fn show(mut client: Client, output: Output) -> Result {
-    let stats = client.get_stats(GetStatsRequest { rules: output.is_json() }).await?.into_inner();
+pub async fn show(daemon: &Address, output: Output) -> Result {
+    let request = GetStatsRequest { rules: output.is_json() };
+    let stats = daemon.connect().await?.get_stats(request).await?.into_inner();
     Ok(output.show(&stats, |stats| [verdicts(stats), redirects(stats), ledger(stats)].concat())?)
 }
 
@@ -22,43 +23,25 @@ fn by_action(name: impl ToString, counts: &BTreeMap<String, u64>) -> Vec<String>
 fn verdicts(stats: &Stats) -> String {
     let header = |first| [first, "PASS", "DROP", "TX", "REDIRECT", "ABORTED", "PROGRAM"];
     let interfaces = || stats.interfaces.iter();
+    let by_interface = interfaces().map(|interface| by_action(&interface.name, &interface.packets));
+    let by_cpu = stats.cpus.iter().map(|cpu| by_action(cpu.cpu, &cpu.packets));
+    let cookies = interfaces().filter(|interface| interface.syncookies_sent > 0);
+    let cookies = cookies.map(|interface| row![interface.name, interface.syncookies_sent]);
     let nonzero = |name: &str, counts: &BTreeMap<String, u64>| -> Vec<_> {
         let counted = counts.iter().filter(|(_, count)| **count > 0);
         counted.map(|(key, count)| row![name, key, count]).collect()
     };
+    let drops = interfaces().flat_map(|interface| nonzero(&interface.name, &interface.drops));
+    let missing = interfaces().flat_map(|interface| nonzero(&interface.name, &interface.fallbacks));
+    let exceptions =
+        interfaces().flat_map(|interface| nonzero(&interface.name, &interface.exceptions));
     [
-        section(
-            "Packets by interface",
-            &header("INTERFACE"),
-            interfaces().map(|interface| by_action(&interface.name, &interface.packets)),
-        ),
-        section(
-            "Packets by receiving CPU",
-            &header("CPU"),
-            stats.cpus.iter().map(|cpu| by_action(cpu.cpu, &cpu.packets)),
-        ),
-        section(
-            "Drops",
-            &["INTERFACE", "REASON", "PACKETS"],
-            interfaces().flat_map(|interface| nonzero(&interface.name, &interface.drops)),
-        ),
-        section(
-            "SYN cookies",
-            &["INTERFACE", "SENT"],
-            interfaces()
-                .filter(|interface| interface.syncookies_sent > 0)
-                .map(|interface| row![interface.name, interface.syncookies_sent]),
-        ),
-        section(
-            "Missing targets",
-            &["INTERFACE", "TARGET", "PACKETS"],
-            interfaces().flat_map(|interface| nonzero(&interface.name, &interface.fallbacks)),
-        ),
-        section(
-            "Exceptions",
-            &["INTERFACE", "ACTION", "EVENTS"],
-            interfaces().flat_map(|interface| nonzero(&interface.name, &interface.exceptions)),
-        ),
+        section("Packets by interface", &header("INTERFACE"), by_interface),
+        section("Packets by receiving CPU", &header("CPU"), by_cpu),
+        section("Drops", &["INTERFACE", "REASON", "PACKETS"], drops),
+        section("SYN cookies", &["INTERFACE", "SENT"], cookies),
+        section("Missing targets", &["INTERFACE", "TARGET", "PACKETS"], missing),
+        section("Exceptions", &["INTERFACE", "ACTION", "EVENTS"], exceptions),
     ]
     .concat()
 }
@@ -80,30 +63,17 @@ fn redirects(stats: &Stats) -> String {
             .iter()
             .map(move |cpu| row![pool.name, pool.moves, cpu.cpu, cpu.buckets, average(cpu.share)])
     });
-    let bounces =
-        stats.interfaces.iter().filter(|interface| interface.tx_bulks > 0).map(|interface| {
-            row![
-                interface.name,
-                interface.tx_sent,
-                interface.tx_dropped,
-                average(
-                    (interface.tx_sent + interface.tx_dropped) as f64 / interface.tx_bulks as f64
-                )
-            ]
-        });
+    let spills = stats.spilled_packets.iter().map(|(pool, packets)| row![pool, packets]);
+    let bouncing = stats.interfaces.iter().filter(|interface| interface.tx_bulks > 0);
+    let bounces = bouncing.map(|InterfaceStats { name, tx_sent, tx_dropped, tx_bulks, .. }| {
+        row![name, tx_sent, tx_dropped, average((tx_sent + tx_dropped) as f64 / *tx_bulks as f64)]
+    });
     let errors = stats.interfaces.iter().flat_map(|interface| {
         let stages =
             [("redirect", &interface.redirect_errors), ("transmit", &interface.transmit_errors)];
         stages.into_iter().flat_map(move |(stage, errors)| {
-            errors.iter().map(move |error| {
-                row![
-                    interface.name,
-                    error.target,
-                    stage,
-                    error.errno,
-                    error.packets,
-                    errno_meaning(&error.errno)
-                ]
+            errors.iter().map(move |ErrorStats { target, errno, packets }| {
+                row![interface.name, target, stage, errno, packets, errno_meaning(errno)]
             })
         })
     });
@@ -111,11 +81,7 @@ fn redirects(stats: &Stats) -> String {
         section("cpumap queues", &["FROM", "TO", "ENQUEUED", "DROPPED", "BULK"], pairs),
         section("cpumap threads", &["CPU", "PROCESSED", "NO-MEMORY", "SCHEDULES"], threads),
         section("Adaptive pools", &["POOL", "MOVES", "CPU", "BUCKETS", "SHARE"], pools),
-        section(
-            "Spills",
-            &["POOL", "PACKETS"],
-            stats.spilled_packets.iter().map(|pool| row![pool.0, pool.1]),
-        ),
+        section("Spills", &["POOL", "PACKETS"], spills),
         section("devmap transmits", &["INTERFACE", "EGRESS", "SENT", "DROPPED", "BULK"], transmits),
         section("tx transmits", &["INTERFACE", "SENT", "DROPPED", "BULK"], bounces),
         section("Errors", &["INTERFACE", "TARGET", "STAGE", "ERRNO", "PACKETS", "MEANING"], errors),
@@ -126,19 +92,10 @@ fn redirects(stats: &Stats) -> String {
 fn ledger(stats: &Stats) -> String {
     let Some(total) = &stats.ledger else { return String::new() };
     let line = |name: &str, ledger: &Ledger| {
-        let (delivered, dropped) = (
-            ledger.cpumap_enqueued + ledger.devmap_sent + ledger.xsk,
-            ledger.cpumap_dropped + ledger.devmap_dropped,
-        );
-        row![
-            name,
-            ledger.redirect,
-            delivered,
-            dropped,
-            ledger.unconfirmed,
-            ledger.redirect_errors,
-            ledger.difference
-        ]
+        let Ledger { redirect, unconfirmed, redirect_errors, difference, .. } = ledger;
+        let delivered = ledger.cpumap_enqueued + ledger.devmap_sent + ledger.xsk;
+        let dropped = ledger.cpumap_dropped + ledger.devmap_dropped;
+        row![name, redirect, delivered, dropped, unconfirmed, redirect_errors, difference]
     };
     let targets = stats.target_ledgers.iter().map(|(name, ledger)| line(name, ledger));
     let header =

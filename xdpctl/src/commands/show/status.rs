@@ -5,12 +5,12 @@ use xdpd_proto::v1::{Feed, GetStatusRequest, Status};
 use super::fleet::describe_link;
 use super::listings::set_table;
 use super::why::seconds;
-use crate::client::Client;
+use crate::client::Address;
 use crate::failure::{Failure, Result};
-use crate::output::{Output, plain, row, table};
+use crate::output::{Output, plain_lines, row, table};
 
-pub async fn show(mut client: Client, output: Output) -> Result {
-    let status = client.get_status(GetStatusRequest {}).await?.into_inner();
+pub async fn show(daemon: &Address, output: Output) -> Result {
+    let status = daemon.connect().await?.get_status(GetStatusRequest {}).await?.into_inner();
     output.show(&status, describe)?;
     if status.ready { Ok(()) } else { Err(Failure::Answer(1)) }
 }
@@ -51,7 +51,7 @@ fn describe(status: &Status) -> String {
         true => "No interface is attached; run `xdpctl attach IFACE`.\n".into(),
         false => table(&["INTERFACE", "LAYER", "STATE", "MODE", "DEFAULT", "PROGRAM"], interfaces),
     };
-    let lines: String = lines.iter().map(|line| plain(line) + "\n").collect();
+    let lines = plain_lines(lines);
     format!("{lines}\n{interfaces}\n{}{}", set_table(&status.sets), feed_table(&status.feeds))
 }
 

@@ -2,12 +2,12 @@
 
 use xdpd_proto::v1::{Holding, WhyRequest, WhyResponse};
 
-use crate::client::Client;
+use crate::client::Address;
 use crate::failure::Result;
-use crate::output::{Output, plain, row, table};
+use crate::output::{Output, plain, plain_lines, row, table};
 
-pub async fn run(mut client: Client, output: Output, request: WhyRequest) -> Result {
-    let answer = client.why(request.clone()).await?.into_inner();
+pub async fn run(daemon: &Address, output: Output, request: WhyRequest) -> Result {
+    let answer = daemon.connect().await?.why(request.clone()).await?.into_inner();
     Ok(output.show(&answer, |answer| describe(&request.address, answer))?)
 }
 
@@ -34,13 +34,11 @@ fn describe(address: &str, answer: &WhyResponse) -> String {
             Some(format!("Set {set} now excludes {excluded}, which overrules its entries."))
         });
     let mut notes: Vec<_> = exclusions.collect();
-    notes.extend(
-        (answer.more_earlier > 0).then(|| format!("{} more had left.", answer.more_earlier)),
-    );
+    let more = answer.more_earlier;
+    notes.extend((more > 0).then(|| format!("{more} more had left.")));
     notes.extend((!answer.beyond_history).then(|| format!("The history begins at {since}.")));
     notes.extend(answer.note.iter().map(|note| format!("Note: {note}.")));
-    text + if notes.is_empty() { "" } else { "\n" }
-        + &notes.iter().map(|note| plain(note) + "\n").collect::<String>()
+    text + if notes.is_empty() { "" } else { "\n" } + &plain_lines(notes)
 }
 
 fn holdings(all: &[Holding]) -> String {

@@ -34,7 +34,7 @@ struct Counts {
     skipped: u64,
 }
 
-pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
+pub async fn run(daemon: &Address, arguments: CaptureArgs) -> Result {
     let CaptureArgs { interface, actions, rule, sample, count, snap_length, write, filter } =
         arguments;
     if write.as_deref() == Some(Path::new("-")) {
@@ -42,7 +42,7 @@ pub async fn run(address: &Address, arguments: CaptureArgs) -> Result {
     }
     let (interface, rule) = (interface.unwrap_or_default(), rule.unwrap_or_default());
     let filter = Some(filter.0).filter(|given| *given != Rule::default());
-    let mut client = address.connect_to_current().await?;
+    let mut client = daemon.connect_to_current().await?;
     let request =
         CaptureRequest { interface: interface.clone(), actions, rule, sample, snap_length, filter };
     let mut stream = client.capture(request).await?.into_inner();
@@ -133,8 +133,7 @@ fn open(path: &Path) -> Result<File> {
     if path == "-" {
         return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
     }
-    let file = create_private(path)
-        .map_err(|cause| Failure::Failed(format!("cannot write {}: {cause}", path.display())))?;
+    let file = create_private(path).map_err(|cause| Failure::cannot("write", path, cause))?;
     refuse_terminal(&file)?;
     Ok(file)
 }

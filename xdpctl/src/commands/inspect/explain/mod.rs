@@ -26,12 +26,12 @@ const FRAMES_PER_MESSAGE: usize = 1024;
 /// The daemon hangs up on a silent client, and a live capture may be quiet for long.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-pub async fn run(address: &Address, output: Output, arguments: ExplainArgs) -> Result {
+pub async fn run(daemon: &Address, output: Output, arguments: ExplainArgs) -> Result {
     let ExplainArgs { interface, rx_queue, config, all, pcap, packet } = arguments;
     let (config, lists) = config.as_deref().map(trial::read).transpose()?.unzip();
     let mut report = Report::new(output, config.is_some(), all || pcap.is_none());
 
-    let mut client = address.connect_to_current().await?;
+    let mut client = daemon.connect_to_current().await?;
     let interface = interface.unwrap_or_default();
     let mut opening = vec![ExplainRequest { interface, rx_queue, config, ..Default::default() }];
     let lists = lists.into_iter().flatten();

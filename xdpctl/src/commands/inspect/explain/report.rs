@@ -62,10 +62,8 @@ impl Report {
         let number = label.number.to_string();
         let mut row = |policy, shown: &Fate, packet| {
             let rule = shown.rule.as_deref().unwrap_or("-");
-            self.row(
-                out,
-                [&number, policy, &shown.action, &shown.reason, rule, &detail(shown), packet],
-            )
+            let Fate { action, reason, .. } = shown;
+            self.row(out, [&number, policy, action, reason, rule, &detail(shown), packet])
         };
         match running {
             Some(running) => row("running", running, &label.packet).and(row("trial", fate, "")),

@@ -17,11 +17,8 @@ const BYTES_PER_PIECE: usize = 1 << 20;
 pub fn read(path: &Path) -> Result<(TrialConfig, Vec<ListPiece>)> {
     let limit = "a config to try may have 4 MB; move its sets' entries into list files";
     let text = read_file(path, MAX_CONFIG_BYTES, limit)?;
-    let mut files = Files {
-        dir: path.parent().unwrap_or(Path::new("")),
-        pieces: Vec::new(),
-        room: MAX_LIST_BYTES,
-    };
+    let dir = path.parent().unwrap_or(Path::new(""));
+    let mut files = Files { dir, pieces: Vec::new(), room: MAX_LIST_BYTES };
     let (drop_ins, mut lists) = named_in(&text, Path::new(""));
     for pattern in drop_ins {
         // The daemon takes a folder that is missing for an empty one, too.
@@ -49,9 +46,8 @@ impl Files<'_> {
             return Ok(vec![pattern.into()]);
         }
         let dir = std::path::absolute(Path::new(".").join(self.dir))?;
-        let found = xdpd_lists::expand(&dir.join(pattern)).map_err(|cause| {
-            Failure::Failed(format!("cannot read {}: {cause}", pattern.display()))
-        })?;
+        let failed = |cause| Failure::cannot("read", pattern, cause);
+        let found = xdpd_lists::expand(&dir.join(pattern)).map_err(failed)?;
         Ok(found.iter().map(|file| file.strip_prefix(&dir).unwrap_or(file).into()).collect())
     }
 
@@ -73,13 +69,12 @@ impl Files<'_> {
 }
 
 fn read_file(path: &Path, max_bytes: usize, limit: &str) -> Result<Vec<u8>> {
-    let (name, mut bytes) = (path.display(), Vec::new());
-    match File::open(path).and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
-    {
-        Ok(length) if length <= max_bytes => Ok(bytes),
-        Ok(_) => Err(Failure::Failed(format!("{name} is too large: {limit}"))),
-        Err(cause) => Err(Failure::Failed(format!("cannot read {name}: {cause}"))),
+    let (failed, mut bytes) = (|cause| Failure::cannot("read", path, cause), Vec::new());
+    let mut file = File::open(path).map_err(failed)?.take(max_bytes as u64 + 1);
+    if file.read_to_end(&mut bytes).map_err(failed)? > max_bytes {
+        return Err(Failure::Failed(format!("{} is too large: {limit}", path.display())));
     }
+    Ok(bytes)
 }
 
 /// Returns the drop-ins and the lists that a config names. If it does not parse, both are empty,
