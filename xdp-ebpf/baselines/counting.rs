@@ -1,4 +1,4 @@
-//! The least that a program with counters does.
+//! A minimal program that counts packets and drops them.
 
 use aya_ebpf::bindings::xdp_action::XDP_DROP;
 use aya_ebpf::macros::{map, xdp};

@@ -15,7 +15,7 @@ static PATCHES: Array<Page> = Array::with_max_entries(1, 0);
 static CURSOR: PerCpuArray<Cursor> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static LAPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
-// A tail call cannot cross between programs that take multi-buffer frames and those that do not.
+// A tail call cannot go between programs with and without multi-buffer support.
 #[map]
 static SUBJECT: ProgramArray = ProgramArray::with_max_entries(1, 0);
 #[map]

@@ -16,7 +16,7 @@ static LPM4: LpmTrie<[u8; 4], u8> = LpmTrie::with_max_entries(1, 0);
 static LPM6: LpmTrie<[u8; 16], u8> = LpmTrie::with_max_entries(1, 0);
 #[map]
 static HASH4: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
-/// The 24-8 table: an entry for each /24, and then a group for each /24 that is partly listed.
+/// A DIR-24-8 table: an entry for each /24, and then a group of 256 for each partly listed /24.
 #[map]
 static FLAT4: Array<[u32; 256]> = Array::with_max_entries(1, 0);
 

@@ -1,4 +1,4 @@
-//! Programs that are not xdpd: baselines for the benchmarks, and strangers for the tests.
+//! Programs that are not xdpd: baselines for the benchmarks, and foreign programs for the tests.
 
 #![no_std]
 #![no_main]

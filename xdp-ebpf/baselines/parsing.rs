@@ -1,4 +1,4 @@
-//! Runs xdpd's full parser on an skb, for the test that it reads the same there as in XDP.
+//! Runs xdpd's full parser on an skb, to test that it gives the same result there as in XDP.
 
 use aya_ebpf::bindings::TC_ACT_OK;
 use aya_ebpf::macros::{classifier, map};
@@ -10,7 +10,7 @@ use crate::sys;
 
 #[path = "../src/parse/full.rs"]
 mod full;
-// Some of it is for tunnels.
+// Parts of this module are used only by the tunnel parser.
 #[allow(dead_code)]
 #[path = "../src/parse/headers.rs"]
 mod headers;

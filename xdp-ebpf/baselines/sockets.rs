@@ -1,5 +1,5 @@
-//! The least that asking the kernel's sockets takes. These know only IPv4 without options, check no
-//! lengths and count nothing.
+//! Minimal programs that look up sockets. They handle only IPv4 without options, check no lengths
+//! and count nothing.
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_fib_lookup as Route, bpf_sock};
@@ -22,7 +22,7 @@ fn with_socket<T>(
 ) -> Option<T> {
     (read::<u16>(context, 12)? == IPV4 && read::<u8>(context, 23)? == 6).then_some(())?;
     let (mut tuple, namespace): (Tuple, _) = (read(context, 26)?, BPF_F_CURRENT_NETNS as u64);
-    // SAFETY: the helper reads only the tuple. What it finds is held until it is released, once.
+    // SAFETY: the helper reads only the tuple. A socket that it finds is released exactly once.
     unsafe {
         let socket =
             bpf_skc_lookup_tcp(context.ctx.cast(), (&raw mut tuple).cast(), 12, namespace, 0);

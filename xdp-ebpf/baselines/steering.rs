@@ -1,6 +1,6 @@
-//! The least that steering by flow takes: find addresses and ports, hash them, and redirect.
+//! Minimal programs that steer by flow: they find addresses and ports, hash them, and redirect.
 //!
-//! These know no VLAN tags or extension headers, check no lengths, use no key and count nothing.
+//! They handle no VLAN tags or extension headers, check no lengths, use no key and count nothing.
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::xdp;
@@ -23,7 +23,7 @@ pub fn flow_to_device(context: XdpContext) -> u32 {
     one_of_two(&context).and_then(|slot| DEVICES.redirect(slot, 0).ok()).unwrap_or(XDP_DROP)
 }
 
-/// The same for both directions of a flow.
+/// Hashes the flow to 0 or 1, with the same result for both directions.
 #[inline(always)]
 fn one_of_two(context: &XdpContext) -> Option<u32> {
     let (addresses, ports) = match read(context, 12)? {

@@ -11,7 +11,7 @@ use crate::sys::maps::SetCells;
 use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::hide_from_verifier;
 
-/// The source's sets, as far as the rules need them. `None` if it is banned.
+/// Looks up the source's sets, if rules or bans need them. Returns `None` if the source is banned.
 #[inline(always)]
 pub fn check_source<'f>(packet: &impl Fields<'f>) -> Option<Membership> {
     if rarely!(uses.sets[0])

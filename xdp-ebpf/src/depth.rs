@@ -1,4 +1,4 @@
-//! The tracepoint programs that keep each [`Queue`] true. They are attached only while a pool asks.
+//! Tracepoint programs that keep [`Queue`] depths correct, attached only while a pool needs them.
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
@@ -10,7 +10,7 @@ use crate::sys::maps::{QUEUES, Values};
 use crate::sys::slot::{Slot, member};
 use crate::trace::is_our_cpumap;
 
-/// By then, a packet that was counted as sent has left its sender's bulk for the queue.
+/// After this long, a packet that was counted as sent has surely been flushed into the queue.
 const FLUSH_JIFFIES: u64 = 2;
 
 #[btf_tracepoint(function = "xdp_cpumap_enqueue")]
@@ -35,13 +35,13 @@ pub fn xdpd_dequeue(context: BtfTracePointContext) -> i32 {
         if batch < CPUMAP_BULK {
             taken = taken.max(gone_once_empty(queue));
         }
-        // The queue may have held packets that nobody counted.
+        // The queue may have held uncounted packets, so `taken` must not overtake `sent`.
         member!(queue, taken).store(taken.min(member!(queue, sent).load()));
     }
     0
 }
 
-/// The thread has just emptied the queue, so all that was sent a while ago is gone from it.
+/// For a queue that was just emptied: a count of `sent` so old that all those packets are gone.
 #[inline(always)]
 fn gone_once_empty(queue: Slot<Queue>) -> u64 {
     let (now, gone) = (jiffies(), member!(queue, noted_sent).load());

@@ -15,14 +15,14 @@ use crate::sys::tables::constants;
 /// Enough for MPLS in GRE in VXLAN, say.
 const MAX_TUNNELS: u64 = 4;
 
-/// `extra` is whatever tells two users of one address apart.
+/// `extra` separates different uses of one address, such as two limits.
 #[inline(always)]
 pub fn source(address: Address, extra: u64) -> u64 {
     of_address(address, extra, constants().secret)
 }
 
-/// A flow's is the same in both directions, and for all fragments of a datagram. Only the high
-/// bits are of use.
+/// Hashes the source address, or else the flow. A flow's hash is the same in both directions, and
+/// for all fragments of a datagram. Use only the high bits.
 #[inline(always)]
 pub fn of_packet(packet: &impl Flow, by_source: bool) -> u32 {
     if by_source {
@@ -40,7 +40,7 @@ pub fn of_packet(packet: &impl Flow, by_source: bool) -> u32 {
 }
 
 global_fn! {
-    /// Hashes the innermost packet that can be read. `ports` is the offset of the tunnel ports.
+    /// Hashes the innermost readable packet. `ports` is the offset of the bitmap of tunnel ports.
     pub fn of_innermost as xdpd_inner_hash(frame: &Frame, context: &mut Context, ports, by_source) {
         if !on!(uses.tunnels) {
             return 0;
@@ -53,7 +53,6 @@ global_fn! {
 fn innermost(frame: &Frame, context: &mut Context, ports: u64, by_source: bool) -> u32 {
     context.inner = context.packet;
     let mut hash = of_packet(&context.inner, by_source);
-    // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler(MAX_TUNNELS) {
         let inner = tunnel::inner(frame, context, ports);
         let (offset, ether_type, packet) = (inner >> 16, inner as u16, &mut context.inner);
@@ -61,11 +60,11 @@ fn innermost(frame: &Frame, context: &mut Context, ports: u64, by_source: bool) 
             break;
         }
         tunnel::parse(frame, packet, offset.into(), ether_type.into());
-        // A first fragment that is cut short must still go where its later ones do.
+        // A truncated first fragment must still hash like its later fragments.
         if packet.is(Packet::MALFORMED) && !packet.is(Packet::FRAGMENT) {
             break;
         }
-        // Something like MPLS in GRE has no addresses of its own.
+        // A layer such as MPLS in GRE has no addresses, so it keeps the outer hash.
         if packet.is(Packet::IP) || ether_type == ether::ETHERNET {
             hash = of_packet(packet, by_source);
         }

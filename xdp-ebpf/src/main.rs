@@ -1,4 +1,4 @@
-//! The eBPF programs of xdpd. `programs` has the XDP ones, and `stages` what they do to a packet.
+//! The eBPF programs of xdpd. Start at `programs` for the XDP entry points, then read `stages`.
 
 #![no_std]
 #![no_main]

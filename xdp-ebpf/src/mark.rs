@@ -1,6 +1,6 @@
-//! Carries a rule's mark from XDP, where there is no skb yet, to TC, where there is.
+//! Carries a rule's mark in the frame's metadata from XDP, where there is no skb yet, to TC.
 //!
-//! Both ends count, because a driver may drop the metadata without a word.
+//! Both sides count marks, because a driver may silently discard the metadata.
 
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use aya_ebpf::macros::classifier;
@@ -15,9 +15,9 @@ use crate::sys::settings::on;
 use crate::sys::slot::member;
 use crate::sys::tables::{Bank, interface};
 
-/// Tells our metadata from that of a program on another device. The mark is in the low half.
+/// The high half of our metadata, to tell it from another program's. The mark is in the low half.
 const SIGNATURE: u64 = 0x7864_7064 << 32;
-/// It was set on an skb, which GRO has finished with.
+/// The mark was set in generic mode, after GRO, so it counts once however many segments there are.
 const GENERIC: u64 = 1 << 32;
 
 global_fn! {
@@ -45,7 +45,7 @@ fn count(is_set: bool, interface_slot: u32) {
     }
 }
 
-/// Always lets the next filter have its turn.
+/// Copies the mark into the skb, and always lets the next filter run.
 #[classifier]
 pub fn xdpd_mark(context: TcContext) -> i32 {
     let is_ours = |value: &u64| value & !(GENERIC | u64::from(u32::MAX)) == SIGNATURE;

@@ -32,7 +32,7 @@ pub fn offer_to_taps(frame: &mut Frame, context: &mut Context) {
 }
 
 global_fn! {
-    /// Leaves in the context a bit for each tap whose filter the packet matches in the tables.
+    /// Sets a bit in `search.candidates` for each tap whose filter matches in the lookup tables.
     fn apply_filters as xdpd_filters(frame: &mut Frame, context: &mut Context) {
         if on!(uses.rules) {
             context.selector = setting!(filters) as u32;

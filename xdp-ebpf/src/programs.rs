@@ -17,8 +17,8 @@ use crate::sys::tables::{hide_from_verifier, interface, selector};
 use crate::{account, inspect, observe, reply, sample, stages};
 
 xdp_program! {
-    /// The program on a link, which no change of policy replaces. With an empty slot it passes
-    /// everything, for an egress device whose driver transmits only while it has a program.
+    /// The program that is attached to a link. No policy change replaces it. If its slot is empty
+    /// it passes everything: some egress drivers transmit only while a program is attached.
     fn xdpd(frame, context) {
         let arrival = setting!(entry.arrival) as u32;
         context.arrival = Arrival(arrival);
@@ -28,8 +28,8 @@ xdp_program! {
 }
 
 xdp_program! {
-    /// The policy for plain TCP and UDP. It hands all else on, and any packet that is observed or
-    /// picked for a sample.
+    /// The fast path for plain TCP and UDP. It tail-calls the next program for any other packet,
+    /// and for one that is captured or sampled.
     fn xdpd_plain(frame, context, strides) {
         let selector = selector(context.arrival);
         let handled = match is_watched(selector, || sample::count(strides)) {
@@ -41,7 +41,7 @@ xdp_program! {
 }
 
 xdp_program! {
-    /// The same for ICMP, fragments and other protocols. Apart, they cost TCP and UDP nothing.
+    /// The fast path for ICMP, fragments and other protocols, kept apart to keep TCP and UDP fast.
     fn xdpd_portless(frame, context, strides) {
         let selector = selector(context.arrival);
         let handled = match is_watched(selector, || sample::is_due(strides)) {
@@ -52,7 +52,7 @@ xdp_program! {
     }
 }
 
-/// Counts a packet that was handled, and hands any other on to the program at the next slot.
+/// Counts a handled packet and returns its verdict. Tail-calls `next_slot` for any other packet.
 #[inline(always)]
 fn finish(
     frame: &mut Frame,
@@ -72,12 +72,12 @@ fn finish(
 
 #[inline(always)]
 fn is_watched(Selector(flags): Selector, is_picked: impl FnOnce() -> bool) -> bool {
-    // On a copy: what the verifier learned of the selector would make it walk all the rest twice.
+    // Test a copy. If the verifier learned the selector's bits, it would walk the rest twice.
     unlikely!((flags & (Selector::OBSERVED | Selector::SAMPLED)).into(), "!=", const 0)
         && (flags & Selector::SAMPLED != 0 && is_picked() || flags & Selector::OBSERVED != 0)
 }
 
-/// Each family has its own copy of the stages, in which the family is a constant.
+/// IPv4 and IPv6 each get their own inlined copy of the stages, in which the family is a constant.
 #[inline(always)]
 fn run_if_plain<const IS_PORTLESS: bool>(
     frame: &mut Frame,
@@ -95,7 +95,7 @@ fn run_if_plain<const IS_PORTLESS: bool>(
 }
 
 xdp_program! {
-    /// The policy for any frame. It leaves the reasons for the outcome in the context.
+    /// The slow path, for any frame. It records the reasons for the outcome in the context.
     fn xdpd_general(frame, context, strides) {
         let mut selector = match on!(test_run.on) {
             true => Selector(setting!(test_run.selector) as u32),
@@ -112,7 +112,7 @@ xdp_program! {
 }
 
 xdp_program! {
-    /// The rest of the policy, for a packet whose first match in the tables is not the last word.
+    /// Finishes the policy for a packet whose first matching rule needs the inspection stage.
     fn xdpd_inspect(frame, context) {
         let length = context.packet.frame_length.into();
         let outcome = inspect::run(frame, context);
@@ -124,7 +124,7 @@ xdp_program! {
     }
 }
 
-/// Counts a packet that is described in the context. If it is picked or observed, this does not return.
+/// Counts the outcome. If the packet is sampled or captured, this tail-calls and does not return.
 #[inline(always)]
 fn record(frame: &mut Frame, context: &mut Context, outcome: Outcome, length: u64) {
     account::outcome(interface(Selector(context.selector)), outcome, length);
@@ -146,7 +146,7 @@ fn pass_to_observer(frame: &mut Frame, context: &mut Context) {
 }
 
 xdp_program! {
-    /// Sends the daemon a sample of a picked packet, if one is due, and keeps its verdict.
+    /// Sends the daemon a sample of a picked packet, if one is due. The verdict does not change.
     fn xdpd_sample(frame, context, strides) {
         sample::offer(frame, context, strides);
         pass_to_observer(frame, context);
@@ -155,7 +155,7 @@ xdp_program! {
 }
 
 xdp_program! {
-    /// Copies a packet to the captures that want it, and keeps its verdict.
+    /// Copies a packet to the captures that want it. The verdict does not change.
     fn xdpd_observe(frame, context) {
         observe::offer_to_taps(frame, context);
         conclude_as_recorded(frame, context)
@@ -171,7 +171,7 @@ fn conclude_as_recorded(frame: &mut Frame, context: &mut Context) -> u32 {
 }
 
 xdp_program! {
-    /// Turns the frame into its answer. It comes last, so that a capture shows what arrived.
+    /// Overwrites the frame with its reply. This runs last, so that a capture shows what arrived.
     fn xdpd_reply(frame, context) {
         if reply::build(frame, context) { XDP_TX } else { XDP_ABORTED }
     }
@@ -191,7 +191,7 @@ fn conclude(frame: &mut Frame, context: &mut Context, outcome: Outcome) -> u32 {
     outcome.xdp_action()
 }
 
-/// The daemon keeps the slot filled for as long as a policy names it, so only a test run returns.
+/// Tail-calls the user's program or `xdpd_reply`. The slot is empty only in a test run.
 #[inline(always)]
 fn hand_over(frame: &mut Frame, context: &mut Context) -> u32 {
     let slot = context.trace.member.into();

@@ -11,7 +11,7 @@ use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::slot::{Slot, member};
 
-/// The first step, which every packet takes once. True if it is picked.
+/// The first sampling step, which counts every packet once. Returns true if the packet is picked.
 #[inline(always)]
 pub fn count(strides: Slot<Strides>) -> bool {
     add(member!(strides, first), 1)
@@ -23,7 +23,7 @@ pub fn is_due(strides: Slot<Strides>) -> bool {
     member!(first, count).load() >= member!(first, due).load()
 }
 
-/// The second step, for a picked packet that has its outcome.
+/// The second sampling step, for a picked packet whose outcome is known.
 #[inline(always)]
 pub fn offer(frame: &Frame, context: &mut Context, strides: Slot<Strides>) {
     let first = member!(strides, first);
@@ -31,7 +31,7 @@ pub fn offer(frame: &Frame, context: &mut Context, strides: Slot<Strides>) {
     restart(first);
     let stratum = Stratum::of(context.trace.outcome, || state::of(frame, context));
     let Some(stride) = member!(strides, strata).get(stratum as usize) else { return };
-    // With the ring full, the count goes to the next sample.
+    // If the ring is full, the count carries over into the next sample's weight.
     if add(stride, packets) && send(frame, context, member!(stride, count).load().into()) != 0 {
         restart(stride);
     }

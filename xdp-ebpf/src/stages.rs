@@ -14,8 +14,8 @@ use crate::{account, act, block, classify, limit, state};
 /// The action to take, or the reason for a drop.
 pub type Decision = Result<&'static Action, Outcome>;
 
-/// Every packet ends in one outcome, which gives its verdict and its counter. Also returns the
-/// length with which it came. For a packet that goes on to inspection, it does not return.
+/// Returns the packet's outcome and its original length. For a packet that needs inspection, this
+/// tail-calls and does not return.
 #[inline(always)]
 pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
     let length = packet.frame_length();
@@ -30,7 +30,7 @@ pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
 
 #[inline(always)]
 pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome {
-    // Taken apart first: across a call the compiler may save its unset half, which the verifier refuses.
+    // Unpack first: a call may make the compiler spill the unset half, which the verifier refuses.
     let action = match decision.or_else(|drop| spare_neighbor(&mut packet, drop)) {
         Ok(action) => action,
         Err(drop) => {
@@ -57,7 +57,7 @@ fn note_first_fragment<'f>(packet: &mut impl Fields<'f>, is_admitted: bool) {
     }
 }
 
-/// `None` leaves it to the inspection stage.
+/// Returns `None` if the inspection stage has to decide.
 #[inline(always)]
 fn decide<'f>(packet: &mut impl Fields<'f>) -> Option<Decision> {
     let Some(source_sets) = block::check_source(packet) else {
@@ -81,7 +81,7 @@ fn decide<'f>(packet: &mut impl Fields<'f>) -> Option<Decision> {
     Some(unless_drop(action, Outcome::DropRule))
 }
 
-/// If it is not, the context says where the inspection begins.
+/// Whether the action needs no inspection. If it does, this notes the rule to begin with.
 #[inline(always)]
 fn is_final<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> bool {
     if rarely!(uses.inspection) && action.is_inspected != 0 {
@@ -96,7 +96,7 @@ pub fn unless_drop(action: &'static Action, drop: Outcome) -> Decision {
     if action.is(ActionKind::Drop) { Err(drop) } else { Ok(action) }
 }
 
-/// Without ARP and neighbour discovery, the host would fall off the network.
+/// Exempts ARP and neighbour discovery from a drop. Without them the host would be unreachable.
 #[inline(always)]
 fn spare_neighbor<'f>(packet: &mut impl Fields<'f>, drop: Outcome) -> Decision {
     if !packet.is(Packet::NEIGHBOR) {

@@ -1,8 +1,8 @@
 //! Counts what happens to this daemon's packets after the XDP program has returned.
 //!
-//! Tracepoints fire for the whole machine. An event is ours by its map id, its program id, or its
-//! device together with that device's network namespace. One tracepoint can interrupt another on the
-//! same CPU, so a count is an atomic add unless only one program on one CPU makes it.
+//! Tracepoints fire for the whole machine. Our events are recognised by map id, by program id, or
+//! by device and network namespace. One tracepoint can interrupt another on the same CPU, so
+//! counters use atomic adds unless only one program on one CPU writes them.
 
 use aya_ebpf::bindings::bpf_map_type::{
     BPF_MAP_TYPE_CPUMAP, BPF_MAP_TYPE_DEVMAP_HASH, BPF_MAP_TYPE_XSKMAP,
@@ -58,7 +58,7 @@ pub fn xdp_cpumap_enqueue(context: BtfTracePointContext) -> i32 {
         let (processed, dropped): (u32, u32) = (context.arg(1), context.arg(2));
         // Native mode includes the drops in `processed`; generic mode reports 1 and 0, or 0 and 1.
         count_own_bulk(member!(offers, counts), processed.saturating_sub(dropped), dropped);
-        // A full bulk may have been flushed only to make room for one more packet.
+        // A full bulk may have been flushed to make room for another packet, which now waits.
         if processed < CPUMAP_BULK {
             member!(offers, unflushed).store(0);
         }
@@ -123,8 +123,8 @@ fn role(context: &BtfTracePointContext, argument: usize) -> DeviceRole {
     role.map(Slot::load).unwrap_or_default()
 }
 
-/// The [`device_pair`] of a transmit from one of our interfaces. Its two lookups would cost most of
-/// the event, so a CPU makes them once in a jiffy.
+/// The [`device_pair`] of a transmit from one of our interfaces. Its two hash lookups would be most
+/// of the event's cost, so each CPU caches the result for one jiffy.
 #[inline(always)]
 fn devices(context: &BtfTracePointContext) -> Option<u32> {
     let (from, to) = (local_device_index(context, 0)?, local_device_index(context, 1).unwrap_or(0));
@@ -136,7 +136,7 @@ fn devices(context: &BtfTracePointContext) -> Option<u32> {
         return Some(pair as u32);
     }
     let (ingress, egress) = (ingress(context)?, role(context, 1).egress);
-    // A device may be given its role at any time, and its first packet has to count.
+    // Do not cache a miss: a device can get its role at any time, and its first packet must count.
     if egress != 0 {
         recent.store([indexes, jiffy, device_pair(ingress, egress).into()]);
     }

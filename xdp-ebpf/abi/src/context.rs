@@ -1,5 +1,5 @@
-//! What the stages know of the packet in hand. Each CPU has one [`Context`], which outlives a tail
-//! call and takes no stack.
+//! What the stages know about the current packet. Each CPU has one [`Context`] in a map, so it
+//! survives tail calls and uses no stack.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -7,7 +7,7 @@ use crate::fields::FIELDS;
 use crate::inspection::Inspection;
 pub use crate::packet::{Address, Packet};
 
-/// Why a packet ended as it did, for captures and explanations.
+/// The reasons for a packet's outcome, for captures and for `explain`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Trace {
@@ -15,44 +15,43 @@ pub struct Trace {
     pub outcome: u32,
     /// The matching rule's slot plus one, or zero.
     pub rule: u32,
-    /// The CPU, the device slot, the program slot, or the index of the device that a route leads to.
-    /// For a packet that gets a reply, the slot of the program that builds it.
+    /// The packet's target: a CPU, a device slot, a program slot, or the ifindex that a route leads
+    /// to. For a packet that gets a reply, it is the slot of the program that builds the reply.
     pub member: u32,
-    /// Not zero if it took the interface's `neighbors` action in place of a drop.
+    /// Not zero if the packet got the interface's `neighbors` action instead of being dropped.
     pub spared: u8,
     /// A [`State`](crate::inspection::State), or zero while no rule has asked for it.
     pub state: u8,
-    /// The interface's slot, for a packet that is observed or sampled.
+    /// The interface's slot. It is set only for a packet that is captured or sampled.
     pub interface: u16,
-    /// A bit for each `continue` rule that it matched, by their order in the policy.
+    /// A bit for each `continue` rule that the packet matched, in the order of the policy.
     pub continued: u64,
 }
 
-/// A search among more than 64 rules, which goes on over several calls.
+/// The state of a search among more than 64 rules, which takes several calls.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Search {
-    /// The chunks that are still to be read. Up to 64 rules, the rules that are still to be inspected.
+    /// A bit for each chunk still to read or, with up to 64 rules, for each rule still to inspect.
     pub candidates: u64,
-    /// The chunks in which every row has a rule.
+    /// The AND of the rows' summaries: a bit for each chunk that may hold a match.
     pub summary: u64,
-    /// The best match so far, as its priority above its position, in 16 bits each.
+    /// The best match so far, as `priority << 16 | position`.
     pub best: u64,
-    /// The offset of the row that each field selects, and of those for the source's sets and the
-    /// destination's.
+    /// The offset of the row that each field has selected, and of the two rows for sets.
     pub rows: [u32; FIELDS.next_multiple_of(2)],
     pub set_rows: [u32; 2],
 }
 
-/// What outlasts a packet, for the limits' sake.
+/// The rate limiter's per-CPU cache, which is kept from one packet to the next.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct RecentLimits {
-    /// The clock's last reading in ticks, the jiffy that it was in, and whether this packet took it.
+    /// The last clock reading in ticks, its jiffy, and whether it was taken for this very packet.
     pub time: u64,
     pub jiffy: u64,
     pub is_exact: u64,
-    /// By a rule's slot, how often its total has refused a packet in this jiffy.
+    /// How often a rule's total limit has refused a packet in this jiffy, by rule slot modulo 32.
     pub refusals: [u64; 32],
 }
 
@@ -81,23 +80,23 @@ impl Arrival {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Context {
     pub arrival: Arrival,
-    /// The link's [`Selector`](crate::tables::Selector), as the packet found it.
+    /// The link's [`Selector`](crate::tables::Selector) at the time when the packet arrived.
     pub selector: u32,
     pub packet: Packet,
     pub trace: Trace,
-    /// The packet inside a tunnel while its flow is hashed, or the one that an ICMP error quotes.
+    /// A second packet: the one inside a tunnel, or the one that an ICMP error quotes.
     pub inner: Packet,
     pub search: Search,
     pub inspection: Inspection,
     pub limits: RecentLimits,
 }
 
-/// The version of what entry programs rely on: this size, an [`Arrival`] at its start, and the link's
-/// number as its place in the program array. A daemon refuses to adopt links of another version.
+/// The version of what entry programs rely on: the size of a [`ContextArea`], the [`Arrival`] at
+/// its start, and the link's number as its program slot. Links of other versions are refused.
 pub const ENTRY_LAYOUT: u32 = 1;
 pub type ContextRoom = [u64; 256];
 
-/// Room for the links of an old and a new policy side by side.
+/// The most links. It is enough for those of an old and a new policy at once.
 pub const LINKS: u32 = 1024;
 /// The program array has each link's first stage, then the observer, then other stages.
 pub const OBSERVER_SLOT: u32 = LINKS;

@@ -1,8 +1,8 @@
 //! The one table of what a rule can match. The config file, the API, the CLI, the compiler and the
 //! programs all follow it.
 
-/// Calls a macro with every row, in the order of a packet's headers: the variant, the key, the
-/// [`Layer`] that has the field, its [`Syntax`], and the placeholder and help of its flag.
+/// Calls a macro with every row, in the order of a packet's headers. A row has the variant, the
+/// config key, the field's [`Layer`] and [`Syntax`], and the placeholder and help of its CLI flag.
 #[macro_export]
 macro_rules! match_fields {
     ($apply:ident) => {
@@ -41,14 +41,14 @@ pub enum Layer {
     Tcp,
     /// ICMP or ICMPv6.
     Icmp,
-    /// What follows a TCP, UDP or ICMP header, even if that is nothing.
+    /// The payload after a TCP, UDP or ICMP header, which may be empty.
     Data,
 }
 
 /// How a field's values are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syntax {
-    /// A number up to this one, or a range.
+    /// A number or a range, with this maximum.
     Number(u32),
     Fragment,
     Protocol,
@@ -62,34 +62,33 @@ pub enum Syntax {
 }
 
 impl Syntax {
-    /// Whether commas join the parts of one value, where elsewhere they part values.
+    /// Whether commas join the parts of one value, as in `syn,!ack`, instead of listing values.
     pub const fn joins_with_commas(self) -> bool {
         matches!(self, Self::TcpFlags | Self::Payload)
     }
 }
 
-/// The kind of table that takes a field's value to the rules that it satisfies.
+/// The kind of table that maps a field's value to the rules that it satisfies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lookup {
-    /// 257 entries, the last for [`NO_BYTE`].
+    /// A table of 257 entries. The last is for [`NO_BYTE`].
     Byte,
-    /// 257 offsets of pages of 256 entries, the last for [`NO_SHORT`].
+    /// Two levels: the offsets of 257 pages with 256 entries each. The last is for [`NO_SHORT`].
     Short,
     /// An [`AddressTable`](crate::tables::AddressTable).
     Address,
-    /// None: it is tested only on a packet that has matched the rule's other fields.
+    /// No table. The inspection stage tests the field once the rule's other fields have matched.
     Deferred,
 }
 
 /// The values of the field `fragment`. A whole packet has zero.
 pub const FIRST_FRAGMENT: u32 = 1;
 pub const LATER_FRAGMENT: u32 = 2;
-/// Added to the type of an ICMPv6 message, since a name means another number there.
+/// Added to an ICMPv6 type, because ICMP and ICMPv6 number the same messages differently.
 pub const ICMPV6_TYPES: u32 = 0x100;
 
-/// The value of an 8-bit field that the packet does not have.
+/// The values of an 8-bit and of a 16-bit field that the packet does not have.
 pub const NO_BYTE: u32 = 0x100;
-/// The same for a 16-bit field.
 pub const NO_SHORT: u32 = 0x1_0000;
 
 macro_rules! define {
@@ -151,7 +150,7 @@ impl Field {
         }
     }
 
-    /// Whether it is part of the 5-tuple. One switch turns all the others off.
+    /// Whether the field is part of the 5-tuple.
     #[inline(always)]
     pub const fn is_common(self) -> bool {
         matches!(self, Self::Src | Self::Dst | Self::Proto | Self::Sport | Self::Dport)
@@ -162,7 +161,7 @@ impl Field {
         matches!(self.lookup(), Lookup::Deferred)
     }
 
-    /// Whether that switch is for this field.
+    /// Whether the field's lookup is behind the switch `rare_fields`.
     #[inline(always)]
     pub const fn is_rare(self) -> bool {
         !self.is_common() && !self.is_deferred()

@@ -1,5 +1,5 @@
-//! What the inspection stage works with: the parts of a rule that no table answers, and what it
-//! tells the daemon.
+//! The data of the inspection stage: the parts of a rule that no lookup table can decide, and the
+//! events that the stage sends to the daemon.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -9,7 +9,7 @@ use crate::trie::Root;
 /// The value of the field `state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// None of the others.
+    /// Users see this as `none`.
     Unknown = 1,
     Established,
     Related,
@@ -33,20 +33,20 @@ impl State {
     }
 }
 
-/// The rest of an inspected rule.
+/// What the inspection stage has to test and do for one rule.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Checks {
-    /// Its bit in [`Trace::continued`](crate::context::Trace::continued), or zero.
+    /// The rule's bit in [`Trace::continued`](crate::context::Trace::continued), or zero.
     pub continued: u64,
-    /// For the source and the destination, the offset of its [`Exceptions`], or zero.
+    /// The offsets of the `[source, destination]` [`Exceptions`], or zero.
     pub exceptions: [u32; 2],
-    /// The offset of its [`PayloadTest`]s, or zero.
+    /// The offset of the [`PayloadTest`]s, or zero.
     pub payload: u32,
-    /// A bit for each [`State`] that matches, or zero for any packet.
+    /// A bit for each [`State`] that matches, or zero if the rule does not test `state`.
     pub states: u8,
     pub logs: u8,
-    /// The constants below.
+    /// The flags `COOKIES` and `NO_REPEATS`.
     pub syncookies: u8,
     /// A bit for each limit that bans.
     pub bans: u8,
@@ -54,12 +54,13 @@ pub struct Checks {
 
 impl Checks {
     pub const COOKIES: u8 = 1;
-    /// A SYN that the kernel has queued already is dropped even while the queue has room. A flood
-    /// from few ports would never fill it.
+    /// Drop a SYN that is already in the listener's SYN queue, even if the queue has room. A flood
+    /// from few ports never fills the queue, so it would never trigger cookies.
     pub const NO_REPEATS: u8 = 2;
 }
 
-/// The `!` values of an address that mixes prefixes and sets. Either kind alone fits into the tables.
+/// The `!` values of an address match, where the tables cannot express them: for example, when the
+/// match mixes prefixes and sets.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Exceptions {
@@ -80,7 +81,7 @@ pub struct PayloadTest {
     pub mask: [u64; MAX_PAYLOAD_BYTES / 8],
     pub offset: u32,
     pub length: u16,
-    /// What follows a failure and a success: the number of a later test, or a constant below.
+    /// The next step `[on failure, on success]`: a later test's index, `MATCH` or `NO_MATCH`.
     pub next: [u8; 2],
 }
 
@@ -89,44 +90,44 @@ impl PayloadTest {
     pub const NO_MATCH: u8 = 0xFE;
 }
 
-/// An ICMP error quotes at most so much of a packet.
+/// The most bytes of a rejected packet that xdpd's ICMP error quotes.
 pub const QUOTED_BYTES: usize = 128;
 
-/// The stage's part of the context.
+/// The inspection stage's part of the context.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Inspection {
-    /// The offset of the action of the rule in hand. Zero stands for the interface's default.
+    /// The offset of the current rule's action, or zero for the interface's default.
     pub rule: u32,
-    /// Not zero once a limit has refused the packet.
+    /// Not zero once a limit has refused the packet. See [`Event::limit`].
     pub is_limited: u32,
-    /// For an explanation: the [`State`] to take the packet to have, or zero.
+    /// For `explain`: the [`State`] to assume for the packet, or zero to look it up.
     pub assumed_state: u32,
-    /// The [`Checks::syncookies`] of all the rules that it has matched.
+    /// The OR of [`Checks::syncookies`] over the rules that the packet has matched.
     pub syncookies: u32,
-    /// From the [`ReturnPath`](crate::return_paths::ReturnPath) of a SYN.
+    /// These three are copied from the SYN's [`ReturnPath`](crate::return_paths::ReturnPath).
     pub syn_ack_macs: [u32; 3],
     pub syn_ack_mss: u16,
     pub send_limit: u16,
     pub cookie: u32,
-    /// Not zero if the listener's window scale is the host's.
+    /// Not zero if the listener uses the host's default window scale.
     pub has_usual_scale: u32,
     pub syn_options: SynOptions,
-    /// Room for a socket's address in the kernel.
+    /// Scratch space for a kernel socket's pointer.
     pub socket: u64,
-    /// Room for a connection's ends, for bytes of the payload, or for an IP header.
+    /// Scratch space for a socket lookup's tuple, for payload bytes, or for an IP header.
     pub header: [u32; 10],
-    /// Room for a TCP header with its options, and to read beyond them.
+    /// Scratch space for a TCP header with options, with padding for reads past their end.
     pub tcp: [u8; 80],
-    /// What follows the IP header of a reply.
+    /// The TCP or ICMP part of the reply that is being built.
     pub reply: [u32; 2 + QUOTED_BYTES / 4],
 }
 
-/// What a client has offered.
+/// The TCP options in a client's SYN.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct SynOptions {
-    /// As it is on the wire.
+    /// In network order.
     pub timestamp: u32,
     pub has_timestamp: u8,
     pub has_sack: u8,
@@ -134,11 +135,11 @@ pub struct SynOptions {
     pub scale: u8,
 }
 
-/// What the host's sysctls let a cookie offer. All zeros allow none of it.
+/// The TCP options that the host's sysctls let a cookie offer. All zeros means none.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct CookieOptions {
-    /// The other two travel in the timestamp.
+    /// SACK and window scaling need this, because a cookie encodes them in the timestamp.
     pub has_timestamp: u8,
     pub has_sack: u8,
     pub has_scale: u8,
@@ -149,30 +150,30 @@ pub const LOG_LINES_PER_SECOND: usize = 10;
 pub const REJECTS_PER_SECOND: u64 = 1000;
 pub const BANS_PER_SECOND: u64 = 1000;
 
-/// What keeps one rule's log lines and rejections in bounds.
+/// The rate limits on one rule's log lines and reject replies.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Throttle {
-    /// Packets without a log line, until a line or the daemon takes the count.
+    /// Packets that were not logged. The next log line, or the daemon, takes and resets the count.
     pub left_out: u64,
     pub lines: u64,
-    /// In nanoseconds, when the rejections so far are paid off.
+    /// The token bucket for rejects, as the time in nanoseconds at which it is full again.
     pub rejects_paid_at: u64,
-    /// The times of the latest lines in milliseconds, by `lines` modulo their number.
+    /// A ring with the times of the latest lines in milliseconds. `lines` gives the position.
     pub line_times: [u32; LOG_LINES_PER_SECOND],
 }
 
-/// The same for all rules together.
+/// The throttles and settings that all rules share.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Shared {
-    /// A [`CookieOptions`], in one word so that it changes at once.
+    /// A [`CookieOptions`], in one word so that a store is atomic.
     pub cookie_options: u32,
     pub unused: u32,
     pub bans_paid_at: u64,
     /// For `default = "reject"`.
     pub rejects_paid_at: u64,
-    /// Hashes of the sources that have just been reported for a ban.
+    /// Hashes of the sources that were just reported for a ban, to suppress duplicates.
     pub reported: [u64; 4096],
 }
 
@@ -181,12 +182,12 @@ pub struct Shared {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Event {
     pub packet: Packet,
-    /// The rule's packets that got no line since the last one.
+    /// How many of the rule's packets were not logged since its last line.
     pub left_out: u64,
     /// The slots of the rule and of the interface.
     pub rule: u16,
     pub interface: u16,
     pub is_ban: u16,
-    /// The position plus one of the limit that refused it, or zero.
+    /// The position, plus one, of the limit that refused the packet, or zero.
     pub limit: u16,
 }

@@ -1,7 +1,7 @@
-//! Counters, limiter state and redirect maps: what stays pinned through reloads and upgrades.
+//! The *ledger*: counters, limiter state and redirect maps, pinned through reloads and upgrades.
 //!
-//! The arrays have unused positions, so that a new counter needs no new layout. Nor is the length of a
-//! per-CPU array of counters part of the layout: those grow with the policy.
+//! The arrays have spare positions, so a new counter needs no new layout. The number of entries in
+//! a per-CPU array of counters is not part of the layout either: it grows with the policy.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -9,15 +9,15 @@ use bytemuck::{Pod, Zeroable};
 /// one uses, changes. That starts all counters from zero. Other maps have versions of their own.
 pub const LAYOUT: u32 = 1;
 
-/// Interfaces and forward devices, with room for an old and a new policy side by side.
+/// Slots for interfaces and forward devices: enough for an old and a new policy at once.
 pub const DEVICE_SLOTS: u32 = 1024;
-/// Holds what devices counted before their slot was reused, so that the ledger still balances.
+/// A device's counts move here before its slot is reused, so that the totals still add up.
 pub const RETIRED_SLOT: u32 = 0;
 pub const RULE_SLOTS: u32 = 2 * crate::tables::MAX_RULES as u32;
 
-/// A cpumap's queue size or a devmap's device index, and then a program, of which xdpd uses none.
+/// A cpumap or devmap value: a queue size or an ifindex, and then a program, which is never set.
 pub type RedirectTarget = [u32; 2];
-/// A slot's owner: a device's name, or a hash of a rule's or a pool's. All zeros when the slot is free.
+/// A slot's owner: a device's name, or a hash of a rule's or a pool's name. Zeros mean free.
 pub type SlotKey = [u8; 16];
 
 /// When the ledger was started, in Unix milliseconds, and the inode of its network namespace.
@@ -35,7 +35,7 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
-/// Counters for each interface, by [`Outcome::counter`](crate::outcomes::Outcome::counter).
+/// The number of counters for each interface. `Outcome::counter` gives the index.
 pub const OUTCOMES: usize = 48;
 pub type Outcomes = [Traffic; OUTCOMES];
 
@@ -53,7 +53,7 @@ pub enum ErrorSite {
 
 pub const ERROR_SITES: usize = 6;
 
-/// The error numbers that are counted apart. Any other takes the position after them.
+/// The error numbers that have their own counter. All others share one more counter after these.
 pub const ERRNOS: [(i32, &str); 11] = [
     (2, "ENOENT"),
     (6, "ENXIO"),
@@ -69,10 +69,10 @@ pub const ERRNOS: [(i32, &str); 11] = [
 ];
 pub const ERRNO_POSITIONS: usize = ERRNOS.len() + 1;
 
-/// XDP's five verdicts by number, and then any other value.
+/// One counter for each of XDP's five verdicts, and one for any other value.
 pub const EXCEPTION_ACTIONS: usize = 6;
 
-/// Frames handed over in bulks, to a queue or a driver.
+/// Counts the frames that the kernel hands to a queue or a driver in batches, which it calls bulks.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Bulks {
@@ -81,16 +81,16 @@ pub struct Bulks {
     pub bulks: u64,
 }
 
-/// What one receiving CPU has offered to one CPU's queue.
+/// What one receiving CPU has tried to put into one target CPU's queue.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Offers {
     pub counts: Bulks,
-    /// Not zero while a packet of an adaptive pool may be waiting in a bulk, short of the queue.
+    /// Not zero while a packet of an adaptive pool may be in a bulk that is not yet in the queue.
     pub unflushed: u64,
 }
 
-/// What the XDP program on one CPU has kept from one CPU's queue, since it looked full.
+/// The packets that one receiving CPU has kept out of one target CPU's queue, as it looked full.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Congestion {
@@ -98,7 +98,7 @@ pub struct Congestion {
     pub spilled: u64,
 }
 
-/// Room for the spilling pools of an old and a new policy side by side.
+/// Slots for pools that spill: enough for an old and a new policy at once.
 pub const SPILL_SLOTS: u32 = 2 * crate::tables::MAX_POOLS as u32;
 
 /// The most packets in a bulk for a cpumap queue.
@@ -106,15 +106,15 @@ pub const CPUMAP_BULK: u32 = 8;
 
 /// Flows hash to this many buckets.
 pub const BUCKETS: usize = 4096;
-/// Room for the adaptive pools of an old and a new policy side by side.
+/// Slots for adaptive pools: enough for an old and a new policy at once.
 pub const STEERING_SLOTS: u32 = 32;
 
 /// An adaptive pool's buckets.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Steering {
-    /// Each has a CPU in its low 16 bits and a packet count above. One atomic add both counts a
-    /// packet and reads its CPU, so a swap that finds the count unchanged has raced with none.
+    /// A CPU in the low 16 bits, and a packet count above. One atomic add counts a packet and reads
+    /// its CPU, so the daemon's compare-and-swap moves a bucket only if no packet came meanwhile.
     pub buckets: [u64; BUCKETS],
     pub moves: u64,
 }
@@ -128,7 +128,7 @@ impl Steering {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Events {
     pub errors: [[u64; ERRNO_POSITIONS]; ERROR_SITES],
-    /// Those of the forward and route errors that happened in generic mode.
+    /// How many of the forward and route errors happened in generic mode.
     pub generic_errors: u64,
     /// Counted by the XDP program: packets for whose mark the driver had no room.
     pub mark_failures: u64,
@@ -138,7 +138,7 @@ pub struct Events {
     pub other_egress: Bulks,
 }
 
-/// One interface's marks. Those that are set and never delivered were lost on the way to TC.
+/// One interface's counts of marks. `set - delivered` were lost between XDP and TC.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Marks {
@@ -146,28 +146,28 @@ pub struct Marks {
     pub delivered: u64,
 }
 
-/// Not zero at the [`next_hop_flag`] of each neighbour that `route` has sent to lately.
+/// A flag for each neighbour that `route` has recently sent to, indexed by [`next_hop_flag`].
 pub type NextHops = [u8; 4096];
 
-/// Takes the last four bytes of a MAC address, as they lie in memory.
+/// Hashes the last four bytes of a MAC address, read in native byte order.
 #[inline(always)]
 pub const fn next_hop_flag(mac_end: u32) -> usize {
     (mac_end.wrapping_mul(0x9E37_79B1) >> (32 - size_of::<NextHops>().ilog2())) as usize
 }
 
-/// What a route lookup does not tell, summed up by the daemon. All zeros until it has read the routes.
+/// Facts about the routes that a FIB lookup does not return. All zeros until the daemon fills it.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct RouteSummary {
-    /// The smallest `mtu` of any route out of a device, by its index modulo the length. A lookup
-    /// heeds only those that are locked, and the kernel all.
+    /// The smallest `mtu` of any route out of a device, by ifindex modulo 256. A FIB lookup obeys
+    /// only a locked route MTU, whereas the kernel's own forwarding obeys every one.
     pub mtus: [u16; 256],
-    /// A bit for each IPv4 /16 without a local or a broadcast route. A lookup gives one answer for
-    /// those and for no route at all.
+    /// A bit for each IPv4 /16 that has no local or broadcast route. A FIB lookup cannot tell such
+    /// routes from a missing one.
     pub foreign: [u8; 8192],
 }
 
-/// The key of a route's egress. In generic mode any device can be one, so that has keys of its own.
+/// A device's key in `ROUTES`. Generic mode can send to any device, so it has separate keys.
 #[inline(always)]
 pub const fn route_key(index: u32, from_generic: bool) -> u32 {
     index | (from_generic as u32) << 31
@@ -182,7 +182,7 @@ pub struct Thread {
     pub schedules: u64,
 }
 
-/// Tells the tracepoints whose packet it is, given a program id.
+/// Tells the tracepoints which interface a program id belongs to.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct ProgramOwner {
@@ -190,13 +190,13 @@ pub struct ProgramOwner {
     pub generic: u32,
 }
 
-/// Tells the tracepoints what a device is to this daemon, given its index.
+/// Tells the tracepoints how this daemon uses the device with some ifindex.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct DeviceRole {
-    /// The slot of the interface whose program runs here, or zero.
+    /// The slot of the interface whose program runs on this device, or zero.
     pub ingress: u32,
-    /// The slot under which it is a forward target, or zero.
+    /// The device's slot as a forward target, or zero.
     pub egress: u32,
 }
 
@@ -216,18 +216,18 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// Set by an owner's second packet, which a source of a spoofed flood rarely sends.
+    /// Set by an owner's second packet. Spoofed sources rarely send one, so they are evicted first.
     pub const SEEN_AGAIN: u64 = 1;
 }
 
-/// Ticks are finer than nanoseconds, because a small frame takes only a few of those at 100 Gbit/s.
+/// Ticks are finer than nanoseconds because a small frame takes only a few ns at 100 Gbit/s.
 pub const TICKS_PER_NANOSECOND: u64 = 16;
 
-/// A cache line of buckets. Line N belongs to rule slot N; sources share the lines after those.
+/// A cache line of buckets. Line N is for rule slot N. Per-address buckets hash to the lines after.
 pub type BucketLine = [Bucket; crate::tables::MAX_LIMITS];
 pub const SOURCE_LINES: u32 = 1 << 18;
 
-/// The line in which an address has its bucket, by [`Bucket::owner`].
+/// The line that holds a per-address bucket, given its [`Bucket::owner`].
 #[inline(always)]
 pub const fn line_of(owner: u64) -> u32 {
     RULE_SLOTS + (owner >> 32) as u32 % SOURCE_LINES

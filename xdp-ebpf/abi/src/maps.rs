@@ -174,7 +174,7 @@ maps! {
         /// One interface's AF_XDP sockets, by queue. It is pinned under the interface's name.
         SOCKETS: XskMap<u32>, 1024, pinned(Sockets, "", 1);
         STEERING: Array<ledger::Steering>, ledger::STEERING_SLOTS, in_ledger("steering", 1), MAPPABLE;
-        /// How many packets each round-robin pool has dealt out.
+        /// The next bucket of each round-robin pool.
         TURNS: PerCpuArray<u64>, tables::MAX_POOLS as u32, in_ledger("turns", 1);
         /// The rate limiters' token buckets.
         BUCKETS: Array<ledger::BucketLine>, RULE_SLOTS + ledger::SOURCE_LINES, pinned(Ledger, "buckets", 1), MAPPABLE;
@@ -230,7 +230,7 @@ maps! {
         SHARED_EVENTS: Array<ledger::Events>, DEVICE_SLOTS, in_ledger("shared_events", 1);
         /// By [`return_paths::RouteKey`]. It has room for the old and the new prefixes side by side.
         ROUTE_CLASSES: LpmTrie<u64>, 2 * return_paths::MAX_ROUTE_PREFIXES, Unpinned, NO_PREALLOC;
-        /// The packet that the egress program is looking at.
+        /// The parsed packet of the egress program.
         LEAVING: PerCpuArray<packet::Packet>, 1, Scratch;
         /// Packets to log, and sources to ban. It holds a few seconds of bans.
         REPORTS: RingBuf<inspection::Event>, 1 << 20, Unpinned;

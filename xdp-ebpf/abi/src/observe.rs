@@ -12,16 +12,16 @@ pub const MAX_SNAP_LENGTH: usize = 16_384;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Tap {
-    /// A bit for each outcome's counter. With none, the tap is off.
+    /// A bit for each wanted outcome, by its counter. Zero turns the tap off.
     pub outcomes: u32,
     /// An interface's slot, or zero for all.
     pub interface: u32,
     /// A rule's slot plus one, or zero for all.
     pub rule: u32,
-    /// One packet in so many is taken.
+    /// Capture one packet in this many.
     pub sample: u32,
     pub snap_length: u32,
-    /// Goes into each record, so that one meant for an earlier capture is recognised.
+    /// Copied into each record, so that the daemon can discard those of an earlier capture.
     pub serial: u32,
     /// Counted by the program: packets for which the ring had no room.
     pub skipped: u64,
@@ -29,7 +29,7 @@ pub struct Tap {
     pub continued: u64,
 }
 
-/// One packet's fate. In the ring, the start of the frame follows it.
+/// What happened to one packet. In the ring buffer, the start of the frame follows it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Record {
@@ -41,11 +41,11 @@ pub struct Record {
     pub serial: u32,
 }
 
-/// Each CPU's room for putting a record together.
+/// A per-CPU buffer in which a record is assembled.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Scratch {
-    /// Packets that each tap has let go by since it last took one.
+    /// For each tap, the matching packets since the last one that it captured.
     pub passed_over: [u64; TAPS],
     pub record: Record,
     pub frame: [u8; MAX_SNAP_LENGTH],

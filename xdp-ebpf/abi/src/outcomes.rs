@@ -2,7 +2,7 @@
 
 use crate::ledger::OUTCOMES;
 
-/// With XDP's own numbers, and then one of xdpd's.
+/// XDP's verdicts with the kernel's numbers, and one of xdpd's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Aborted,
@@ -10,7 +10,7 @@ pub enum Verdict {
     Pass,
     Tx,
     Redirect,
-    /// Left to another program.
+    /// A tail call to another program decides.
     Program,
 }
 
@@ -37,13 +37,13 @@ impl Verdict {
     }
 }
 
-/// What an outcome counts as, besides its verdict.
+/// The label that reports give an outcome, besides its verdict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
     None,
     Reason(&'static str),
     Target(&'static str),
-    /// The frame was turned into this.
+    /// The frame was turned into this kind of reply.
     Reply(&'static str),
     /// Passed, because this kind of target was missing.
     Fallback(&'static str),
@@ -66,8 +66,8 @@ const VERDICT_BITS: u32 = 3;
 
 macro_rules! outcomes {
     ($($(#[$doc:meta])* $counter:literal $name:ident => $verdict:ident, $detail:expr;)+) => {
-        /// Each packet has exactly one. Its value holds both its counter and its verdict, so the
-        /// programs need no branch to find either.
+        /// How a packet ended. The value is `counter << 3 | verdict`, so the programs need no
+        /// branch to get either.
         #[repr(u32)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Outcome {
@@ -93,7 +93,7 @@ macro_rules! outcomes {
     };
 }
 
-// The counters are pinned, so a row keeps its number for good.
+// The counters are pinned across upgrades, so never change a row's number.
 outcomes! {
     0 Pass => Pass, None;
     1 DropRule => Drop, Reason("rule");
@@ -118,10 +118,10 @@ outcomes! {
     18 FallbackXsk => Pass, Fallback("xsk");
     19 Program => Program, None;
     20 FallbackProgram => Pass, Fallback("program");
-    /// Whether or not the frame goes back as a reset or an ICMP error.
+    /// Counted whether or not a reset or an ICMP error is sent back.
     21 DropReject => Drop, Reason("reject");
     22 SynCookie => Tx, Reply("syncookie");
-    /// Its queue was full, but for the reserve.
+    /// The CPU's queue was full, except for the places reserved for priority traffic.
     23 DropCongestion => Drop, Reason("congestion");
 }
 
@@ -154,8 +154,8 @@ impl Outcome {
         (value >> VERDICT_BITS, value & ((1 << VERDICT_BITS) - 1))
     }
 
-    /// Whether the policy lets the packet go no further: it is dropped, or a cookie takes its place.
-    /// One that is lost for want of room was meant to pass, and may be part of a flood.
+    /// Whether the policy stopped the packet, by a drop or with a SYN cookie. A congestion drop
+    /// does not count: the policy meant that packet to pass, so it may be part of a flood.
     pub const fn is_stopped(self) -> bool {
         Self::stops(self as u32)
     }

@@ -1,56 +1,56 @@
-//! How full each CPU's queue is, for the pools that have a `reserve` or that spill.
+//! How full each CPU's cpumap queue is, for the pools that have a `reserve` or that spill.
 //!
-//! The kernel does not tell. So the XDP program counts what it sends, and a tracepoint program what
-//! the CPU's thread takes. Either count can go wrong, so whenever the kernel shows a queue to be
-//! empty or full, the counts are set to say so.
+//! The kernel does not expose the depth. So the XDP program counts the packets that it sends, and a
+//! tracepoint program counts those that the CPU's thread takes. The counts can drift, so they are
+//! corrected whenever a tracepoint shows the queue to be empty or full.
 
 use bytemuck::{Pod, Zeroable};
 
-/// Changing [`Queue`], or what the programs do with it, takes a new version.
+/// Raise this when [`Queue`] changes, or the way in which the programs use it.
 pub const LAYOUT: u32 = 1;
 
-/// Of a larger pool, a spill looks at only so many CPUs.
+/// A spill looks at no more than this many of a pool's CPUs.
 pub const MAX_SPILL_CHOICES: u64 = 64;
 
-/// Two cache lines, so that the thread and the senders write to one each.
+/// Two cache lines: the sending CPUs write the first, and the queue's thread writes the second.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Queue {
     pub sent: u64,
-    /// The queue's size, as its senders last knew it.
+    /// The queue's size, copied here by the senders for the tracepoint that sees an overflow.
     pub size: u64,
-    /// The last period in which a sender found it full, `taken` as of then, and for how many such
-    /// periods that has not moved.
+    /// These detect a stall: the last probe period in which a sender found the queue full, `taken`
+    /// at that time, and the number of such periods in a row in which `taken` has not changed.
     pub full_period: u64,
     pub taken_when_full: u64,
     pub stalls: u64,
     _rest_of_line: [u64; 3],
     pub taken: u64,
-    /// When the thread last noted `sent`, and that count.
+    /// A snapshot of `sent` by the thread, and its time.
     pub noted_jiffy: u64,
     pub noted_sent: u64,
     _rest: [u64; 5],
 }
 
-/// In a bank: how some packets of a pool get into its queues.
+/// A record in a bank: the limits under which a pool admits packets to its CPUs' queues.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Admission {
-    /// The offset of a [`Room`] for each of the first so many CPU numbers.
+    /// The offset and the length of an array of [`QueueLimit`]s, indexed by CPU number.
     pub rooms: u32,
     pub room_count: u32,
-    /// The offset of the `u16` CPUs to spill to, and how many there are, if any.
+    /// The offset and the length of a `u16` array of the CPUs to spill to. It may be empty.
     pub cpus: u32,
     pub cpu_count: u32,
     pub spill_slot: u32,
 }
 
-/// All zeros for a CPU that is not in the pool.
+/// One CPU's entry in an [`Admission`]. All zeros for a CPU that is not in the pool.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Room {
     pub size: u32,
-    /// How much of the queue these packets may fill, and how much they have to leave.
+    /// How many places these packets may fill, and how many they must leave for priority traffic.
     pub limit: u16,
     pub reserve: u16,
 }
@@ -61,7 +61,7 @@ impl Room {
         Self { size, limit: limit as u16, reserve: reserve as u16 }
     }
 
-    /// What a queue is sure to hold. The kernel frees the places of all but a small ring in batches.
+    /// The places that are surely usable. Except in a small ring, the kernel frees them in batches.
     pub const fn capacity(size: u32) -> u32 {
         const BATCH: u32 = 16;
         if size < 2 * BATCH { size } else { size - (BATCH - 1) }

@@ -1,8 +1,8 @@
 //! The one sampler, which serves `top`, `traffic`, the guard and sFlow.
 //!
-//! It picks packets in two steps. The first only counts, and so costs the others next to nothing. The
-//! second thins each [`Stratum`] by itself, so that a flood which is being dropped, or a download,
-//! leaves room for the samples of a smaller flood that still passes.
+//! It picks packets in two steps. The first only counts, so a packet that is not picked costs
+//! almost nothing. The second thins each [`Stratum`] at its own rate, so that a download, or a
+//! flood that is already dropped, does not crowd out the samples of a smaller flood that passes.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -10,7 +10,7 @@ use crate::context::{Context, ContextRoom, Packet, Trace};
 use crate::inspection::State;
 use crate::outcomes::Outcome;
 
-/// Enough for a tag, IPv6, TCP's options and the start of the payload.
+/// Enough for a VLAN tag, IPv6, TCP with options, and the start of the payload.
 pub const SAMPLED_BYTES: usize = 160;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub enum Stratum {
 impl Stratum {
     pub const ALL: [Self; 3] = [Self::Stopped, Self::Established, Self::Unsolicited];
 
-    /// Takes the values of an [`Outcome`] and of a [`State`].
+    /// `outcome` is an [`Outcome`] as a number, and `state` returns a [`State`] as a number.
     #[inline(always)]
     pub fn of(outcome: u32, state: impl FnOnce() -> u32) -> Self {
         if Outcome::stops(outcome) {
@@ -38,17 +38,17 @@ impl Stratum {
     }
 }
 
-/// One step on one CPU. The daemon sets its pace several times a second.
+/// One sampling step on one CPU. The daemon sets `mean` and `credit` several times a second.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Stride {
     /// Packets since the last pick.
     pub count: u32,
-    /// The count at which the next is picked. It is random, so as not to fall into step with a pattern.
+    /// The count at which to pick again. It is random, so as not to lock onto periodic traffic.
     pub due: u32,
     pub mean: u32,
-    /// Picks left until the program doubles `mean` by itself. That catches the start of a flood, and
-    /// makes sampling fade out while the daemon is down.
+    /// Picks left until the program doubles `mean`, the average gap, by itself. This slows sampling
+    /// when a flood starts, and makes it fade out while the daemon is down.
     pub credit: u32,
 }
 
@@ -64,7 +64,7 @@ pub struct Strides {
     pub strata: [Stride; Stratum::ALL.len()],
 }
 
-/// They end each CPU's [`ContextRoom`].
+/// The strides are at the end of each CPU's [`ContextArea`].
 pub const STRIDES_OFFSET: usize = size_of::<ContextRoom>() - size_of::<Strides>();
 
 const _: () = assert!(size_of::<Context>() <= STRIDES_OFFSET);
@@ -74,12 +74,12 @@ const _: () = assert!(size_of::<Context>() <= STRIDES_OFFSET);
 pub struct Sampled {
     pub packet: Packet,
     pub trace: Trace,
-    /// How many packets it stands for.
+    /// How many packets this sample represents.
     pub weight: u32,
-    /// Not zero if the host has lately answered from the UDP port that it is for.
+    /// Not zero if the host has recently answered from the packet's UDP destination port.
     pub is_served: u16,
     /// Not zero for the ACK that completes a connection to one of the host's listeners.
     pub ends_handshake: u16,
-    /// As far as the frame goes.
+    /// The start of the frame. Bytes past the frame's end are not written.
     pub frame: [u8; SAMPLED_BYTES],
 }

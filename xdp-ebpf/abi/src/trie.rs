@@ -1,8 +1,8 @@
-//! The flat trie that maps an address to a number.
+//! A multibit trie in a flat array, which maps an address to a number.
 //!
-//! It is an array of 32-byte cells. Each 32-bit [`Entry`] in it is a whole answer or leads to one,
-//! so a single aligned store publishes any change. Nodes are as wide as their contents justify, a
-//! few prefixes share one cell, and a lone one fits into the entry itself: most lookups read one or two cache lines.
+//! The array has 32-byte cells of 32-bit [`Entry`]s. An entry holds a result or points to a node,
+//! so one aligned store publishes any change. Dense nodes are wider, a few prefixes share one cell,
+//! and a single prefix fits into the entry itself. Most lookups thus read one or two cache lines.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -10,13 +10,13 @@ pub const CELL_WORDS: u32 = 8;
 pub type Cell = [u32; CELL_WORDS as usize];
 pub const MAX_CELLS: u32 = 1 << 26;
 
-/// Every step but the last consumes this many bits or more, which bounds the walk.
+/// Every step but the last consumes at least this many bits, which bounds a lookup's loop.
 pub const MIN_STRIDE: u32 = 4;
 pub const MAX_STRIDE: u32 = MIN_STRIDE + 15;
 pub const MIN_ROOT_BITS: u32 = 8;
 pub const MAX_ROOT_BITS: u32 = 24;
 
-/// The first node: `1 << bits` entries. With no bits there is no trie, and every answer is zero.
+/// The first node, with `1 << bits` entries. If `bits` is zero, every lookup returns zero.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Root {
@@ -24,15 +24,15 @@ pub struct Root {
     pub bits: u32,
 }
 
-/// Bits that all the contents of a subtree share. Takes one cell.
+/// Path compression: the bits that all prefixes in a subtree share. It takes one cell.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Path {
-    /// The next `length` bits of a key that is inside.
+    /// A key goes on to `inside` if its next `length` bits equal the top bits of these two words.
     pub high: u64,
     pub low: u64,
     pub inside: Entry,
-    /// The answer for any other key.
+    /// The result for any other key.
     pub outside: u32,
     pub length: u64,
 }
@@ -41,8 +41,8 @@ impl Path {
     pub const INSIDE_WORD: u32 = (core::mem::offset_of!(Self, inside) / 4) as u32;
 }
 
-/// One of up to eight IPv4 prefixes that share a cell. They are sorted and do not nest, except that
-/// the first may be of no length, and then answers for the gaps. The last is repeated to fill the cell.
+/// One of up to eight IPv4 prefixes in a cell. They are sorted and disjoint, except that the first
+/// may have length zero, as the default for the gaps. The last is repeated to fill the cell.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Listed(pub u32);
@@ -50,7 +50,7 @@ pub struct Listed(pub u32);
 impl Listed {
     const VALUE_BITS: u32 = 11;
 
-    /// `bits` starts with the prefix. `None` if the prefix or the value is too long to fit.
+    /// The prefix is in the top of `bits`. Returns `None` if the prefix or the value does not fit.
     pub const fn new(bits: u64, length: u32, value: u32) -> Option<Self> {
         if length > 16 || value >> Self::VALUE_BITS != 0 {
             return None;
@@ -58,7 +58,7 @@ impl Listed {
         Some(Self(((bits >> 48) as u32) << 16 | (16 - length) << Self::VALUE_BITS | value))
     }
 
-    /// Has no branch, since one would be mispredicted only once the cell has come from memory.
+    /// A branchless binary search. A misprediction would show only after the cache miss.
     #[inline(always)]
     fn answer<C: Cells>(_: &C, word: impl Fn(u64) -> u32, key: u64) -> u32 {
         let probe = C::hide(key >> 32 | 0xFFFF);
@@ -80,7 +80,7 @@ pub struct Entry(pub u32);
 
 pub enum Node {
     Leaf(u32),
-    /// One short prefix, outside which the answer is zero.
+    /// One short prefix and its value, stored in the entry. Any other key gives zero.
     Lone,
     Branch {
         first_word: u32,
@@ -89,7 +89,7 @@ pub enum Node {
     Path {
         cell: u32,
     },
-    /// A cell of [`Listed`] prefixes.
+    /// A cell of [`ListEntry`]s.
     List {
         cell: u32,
     },
@@ -98,7 +98,7 @@ pub enum Node {
 const LEAF: u32 = 0;
 const LONE: u32 = 1;
 const BRANCH: u32 = 2;
-/// These two take a third bit.
+/// These two tags take three bits, and the others two.
 const PATH: u32 = 3;
 const LIST: u32 = 7;
 const LONE_VALUE_BITS: u32 = 13;
@@ -109,7 +109,7 @@ impl Entry {
         Self(value << 2 | LEAF)
     }
 
-    /// `bits` starts with the prefix. `None` if the prefix or the value is too long to fit.
+    /// The prefix is in the top of `bits`. Returns `None` if the prefix or the value does not fit.
     pub const fn lone(bits: u64, length: u32, value: u32) -> Option<Self> {
         if length > LONE_LENGTH || value >> LONE_VALUE_BITS != 0 {
             return None;
@@ -154,11 +154,11 @@ impl Entry {
     }
 }
 
-/// Where a trie's cells are.
+/// The memory that holds a trie's cells.
 pub trait Cells {
     fn entry(&self, word: u32) -> Entry;
     fn path(&self, cell: u32) -> Option<Path>;
-    /// Reads a cell's words by their position.
+    /// Returns a function that reads the cell's words by index.
     fn words(&self, cell: u32) -> Option<impl Fn(u64) -> u32>;
 
     /// Keeps the compiler from turning arithmetic on a value back into branches.
@@ -175,7 +175,7 @@ pub fn lookup<const WIDTH: u32>(cells: &impl Cells, root: Root, high: u64, low: 
     }
     let mut key = Key::<WIDTH> { high, low };
     let mut entry = cells.entry(root.first_word + key.take(root.bits) as u32);
-    // A counter of 32 bits would be spilled in half a slot, which Linux 6.1 then keeps track of.
+    // A 32-bit counter would spill to half a stack slot, and Linux 6.1 would prune fewer paths.
     for _ in 0..u64::from((WIDTH - MIN_ROOT_BITS) / MIN_STRIDE + 1) {
         entry = match entry.node() {
             Node::Leaf(value) => return value,

@@ -1,4 +1,4 @@
-//! Decides from a queue's depth whether a packet goes there, to another CPU, or nowhere.
+//! Decides from a queue's depth whether a packet joins it, spills to another CPU, or is dropped.
 
 use xdpd_abi::context::Context;
 use xdpd_abi::queues::{Admission, MAX_SPILL_CHOICES, Queue, Room};
@@ -15,15 +15,15 @@ use crate::sys::settings::{on, rarely};
 use crate::sys::slot::{Slot, member};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
-/// A full queue that has not moved for so many jiffies gets one packet. If it only looked full, its
-/// thread then wakes and corrects the counts.
+/// A lost tracepoint event can make a queue look full. So one that is full and has not moved for
+/// this many jiffies gets one probe packet, which wakes its thread to correct the counts.
 const PROBE_PERIOD: u64 = 32;
-/// After so many such periods, its events may not be coming at all, and nothing is dropped for it.
-/// That happens once its thread has left a CPU that went offline.
+/// After this many such periods, assume that the queue's events are not arriving, and stop dropping
+/// for it. That happens when its thread has left a CPU that went offline.
 const MAX_STALLS: u64 = 4;
 const REFUSED: u32 = u32::MAX;
 
-/// The CPU for a packet that was steered to `cpu`. `None` drops it.
+/// Returns the final CPU for a packet that was steered to `cpu`, or `None` to drop it.
 #[inline(always)]
 pub fn admit<'f>(packet: &mut impl Fields<'f>, target: &Target, cpu: u32) -> Option<u32> {
     if !rarely!(uses.queues) || target.admission == 0 {
@@ -39,7 +39,7 @@ pub fn admit<'f>(packet: &mut impl Fields<'f>, target: &Target, cpu: u32) -> Opt
 
 global_fn! {
     fn take_place as xdpd_admit(_frame: &Frame, context: &mut Context, admission, cpu) {
-        // An explanation says what a packet gets while there is room.
+        // `explain` reports what would happen if the queue had room.
         if !on!(uses.queues) || on!(test_run.on) {
             return cpu as u32;
         }
@@ -48,7 +48,7 @@ global_fn! {
     }
 }
 
-/// `None` for a CPU that is not in the pool, as an adaptive one may name while it is being changed.
+/// Returns `None` for a CPU outside the pool, which an adaptive pool may choose during a change.
 #[inline(always)]
 fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
     let (queue, room) = (QUEUES.slot(cpu)?, room_of(bank, admission, cpu));
@@ -64,7 +64,7 @@ fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
             member!(QUEUES.slot(other)?, sent).fetch_add(1);
             return Some(other);
         }
-        // With no reserve to keep, the kernel knows better whether there is a place.
+        // Drop only to protect a reserve. Otherwise let the kernel, which knows the depth, decide.
         if room.reserve != 0 && member!(queue, stalls).load() < MAX_STALLS {
             member!(congestion, dropped).count(1);
             return Some(REFUSED);
@@ -97,12 +97,11 @@ fn is_due_for_probe(queue: Slot<Queue>) -> bool {
     has_stalled
 }
 
-/// The CPU with most room, if the pool spills and one has any.
+/// The CPU with the most free places. `None` if the pool does not spill, or all queues are full.
 #[inline(always)]
 fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
-    // The room above the CPU's number, so that the greatest has both.
+    // Free places are in the high bits and the CPU in the low, so the maximum is the emptiest.
     let mut best = 0;
-    // The bound is hidden so that the compiler does not unroll the loop.
     for step in 0..hide_from_compiler(MAX_SPILL_CHOICES) {
         let count = hide_from_verifier(admission.cpu_count.into());
         if step >= count {
@@ -116,7 +115,7 @@ fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
         best = hide_from_verifier(
             best ^ (best ^ choice) & all_if_negative(u64::wrapping_sub(best, choice)),
         );
-        // Each queue costs two cache lines that other CPUs write, and none is emptier than this.
+        // Stop at an empty queue: each further one costs two contended cache lines.
         if depth == 0 {
             break;
         }

@@ -12,7 +12,7 @@ use crate::sys::maps::{OFFERS, STEERING, TURNS, Values};
 use crate::sys::settings::{on, rarely};
 use crate::sys::slot::member;
 
-/// A CPU's number, or a device's slot.
+/// Returns a CPU number or a device slot.
 #[inline(always)]
 pub fn choose<'f>(packet: &mut impl Fields<'f>, target: &Target) -> u32 {
     let member = balance(packet, target);
@@ -52,7 +52,8 @@ fn balance<'f>(packet: &mut impl Fields<'f>, target: &Target) -> u32 {
     bank.at::<[u16; BUCKETS]>(target.buckets.into())[bucket as usize % BUCKETS].into()
 }
 
-/// Leaves the daemon the two signs that it needs to move the bucket without reordering.
+/// Returns an adaptive bucket's CPU. It also counts the packet and sets `unflushed`, which the
+/// daemon needs to move the bucket without reordering packets.
 #[inline(always)]
 fn steered(slot: u32, bucket: u32) -> u32 {
     let Some(pool) = STEERING.slot(slot) else { return Target::NOWHERE.into() };
@@ -61,7 +62,7 @@ fn steered(slot: u32, bucket: u32) -> u32 {
     if on!(test_run.on) {
         return expected.into();
     }
-    // The flag goes up first: whoever sees the count must see the flag too.
+    // Set the flag first: if the daemon sees the new count, it must see the flag too.
     flag_unflushed(expected);
     let cpu = word.fetch_add(Steering::PACKET) as u16;
     if cpu != expected {

@@ -1,4 +1,4 @@
-//! Takes each kind of action to its outcome.
+//! Performs each kind of action, and returns its outcome.
 
 use core::hint::cold_path;
 
@@ -18,7 +18,7 @@ use crate::sys::settings::{on, rarely};
 
 type Released<'f> = (&'f mut Frame, &'f mut Context);
 
-/// For any action but a drop.
+/// Performs any action except a drop, and sets the rule's mark.
 #[inline(always)]
 pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
     if !on!(uses.redirects) {
@@ -33,7 +33,7 @@ pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
     outcome
 }
 
-/// Tests only for the kinds that are switched on, which a `match` on the action could not.
+/// A chain of `if`s and not a `match`, so that the tests for unused kinds are removed at load.
 #[inline(always)]
 fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, Released<'f>) {
     macro_rules! try_each {
@@ -50,7 +50,7 @@ fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, Released<
     (Outcome::Aborted, packet.release())
 }
 
-/// `kind` is a constant, so one arm is left of this.
+/// `kind` is a constant, so only one arm is left after inlining.
 #[inline(always)]
 fn perform<'f>(
     kind: ActionKind,
@@ -59,7 +59,7 @@ fn perform<'f>(
 ) -> (Outcome, Released<'f>) {
     let outcome = match kind {
         ActionKind::Pass => Outcome::Pass,
-        // The stages before this one know why a packet is dropped, and never come here with one.
+        // Never reached: earlier stages handle these, since they know the reason for a drop.
         ActionKind::Drop | ActionKind::Reject | ActionKind::Continue => Outcome::Aborted,
         ActionKind::Tx => {
             cold_path();
@@ -93,7 +93,7 @@ fn perform<'f>(
         ActionKind::Forward => return forward(packet, action),
         ActionKind::Program => {
             cold_path();
-            // The call comes last of all, since it does not return.
+            // Only note the slot. The tail call does not return, so it comes after the counting.
             packet.context().1.trace.member = action.target;
             match action.target == u32::from(Target::NOWHERE) {
                 false => Outcome::Program,
@@ -104,7 +104,7 @@ fn perform<'f>(
     (outcome, packet.release())
 }
 
-/// A config that is only being tried has no targets in the maps yet.
+/// In a test run, a missing target is no failure: a config on trial has none in the maps yet.
 #[inline(always)]
 fn send(map: &'static impl Targets, member: u32) -> bool {
     redirect(map, member) || rarely!(test_run.on) && member != u32::from(Target::NOWHERE)
@@ -127,7 +127,7 @@ fn forward<'f>(mut packet: impl Fields<'f>, action: &Action) -> (Outcome, Releas
     let redirected = if packet.starts_short() {
         false
     } else if is_broadcast {
-        // The kernel would call a broadcast to nobody a success, and report nothing.
+        // The kernel would count a broadcast to no device as a success, and raise no event.
         let has_audience = target.bucket_count > 1 || member != packet.interface().slot;
         has_audience && broadcast(target.state.into())
     } else {

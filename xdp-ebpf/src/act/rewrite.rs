@@ -11,7 +11,7 @@ use crate::sys::settings::on;
 use crate::sys::tables::Bank;
 
 global_fn! {
-    /// Zero if there was no room for a tag.
+    /// Applies the [`Rewrite`] at `offset`. Returns zero if there was no room for a VLAN tag.
     pub fn apply as xdpd_rewrite(frame: &mut Frame, context: &mut Context, offset) {
         if !on!(uses.rewrites) {
             return 0;
@@ -20,13 +20,13 @@ global_fn! {
     }
 }
 
-/// Sends the frame back where it came from.
+/// Swaps the frame's MAC addresses, so that `XDP_TX` returns it to its sender.
 #[inline(always)]
 pub fn bounce(frame: &mut Frame) -> bool {
     frame.read(0).is_some_and(|macs| frame.write(0, swapped(macs)))
 }
 
-/// Two MAC addresses the other way round. Whole words keep the stack's accesses aligned.
+/// Swaps two adjacent MAC addresses. It works on whole words, to keep stack accesses aligned.
 #[inline(always)]
 pub fn swapped([a, b, c]: [u32; 3]) -> [u32; 3] {
     [b >> 16 | c << 16, c >> 16 | a << 16, a >> 16 | b << 16]

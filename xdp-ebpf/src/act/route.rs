@@ -1,4 +1,4 @@
-//! Forwards by the kernel's routes. Whatever the kernel might treat otherwise is left to it, unchanged.
+//! Forwards by the kernel's routes, but passes any packet that the kernel might treat differently.
 //!
 //! `bpf_fib_lookup` only finds the route. The checks of `ip_rcv` and `ip_forward` are made here.
 
@@ -19,13 +19,13 @@ use crate::sys::settings::on;
 use crate::sys::slot::member;
 use crate::sys::tables::interface;
 
-/// Taken to fit any route while their MTUs are not known yet.
+/// Until the daemon has read the routes' MTUs, only packets up to this size are forwarded.
 const SMALL_PACKET: u16 = 552;
 const IPV4_TTL: u64 = ETHERNET_LENGTH + 8;
 const IPV6_HOP_LIMIT: u64 = ETHERNET_LENGTH + 7;
 
 global_fn! {
-    /// Zero if the packet is the kernel's.
+    /// Returns zero if the packet is left, unchanged, to the kernel.
     pub fn forward as xdpd_route(frame: &mut Frame, context: &mut Context) {
         (on!(uses.actions[ActionKind::Route as usize]) && route(frame, context).is_some()).into()
     }
@@ -33,7 +33,7 @@ global_fn! {
 
 #[inline(always)]
 fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
-    // A tagged frame belongs to a VLAN device, and one for another MAC to someone else.
+    // Skip a tagged frame, which belongs to a VLAN device, and a frame for another MAC address.
     let ([a, b, c], ether_type): ([u16; 3], u16) = (frame.get(0)?, frame.get(12)?);
     let (own, packet) = (interface(Selector(context.selector)), &context.packet);
     let is_for_us = a == own.mac[0] && b == own.mac[1] && c == own.mac[2];
@@ -54,7 +54,7 @@ fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
     }
     is_free_of_ipsec(frame).then_some(())?;
     context.trace.member = egress;
-    // For an explanation, the daemon knows which devices a config that is being tried would have.
+    // In `explain`, the egress may not be in the map yet, so the daemon checks it instead.
     if !on!(test_run.on) {
         redirect(&ROUTES, route_key(egress, context.arrival.is_generic())).then_some(())?;
         note_next_hop(macs[2]);
@@ -71,11 +71,11 @@ fn describe(
     ether_type: u16,
     query: &mut RouteQuery,
 ) -> Option<()> {
-    // Cleared as a whole: the compiler would clear only the unused part, with misaligned stores.
+    // Clear all of it now. The compiler would clear only the unused part, with misaligned stores.
     *query = RouteQuery::zeroed();
     store_now(query);
     (query.proto, query.device) = (packet.proto as u8, own.index);
-    // The kernel's rules and multipath hashes see no ports in any fragment.
+    // The kernel's routing rules and multipath hashes ignore the ports of every fragment.
     if !packet.is(Packet::FRAGMENT) {
         (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
     }
@@ -111,7 +111,7 @@ fn describe_ipv4(words: [u32; 5], query: &mut RouteQuery) -> Option<()> {
 
 #[inline(always)]
 fn describe_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
-    // The unspecified address and the loopback one start with 64 zeros.
+    // The unspecified address and the loopback address both start with 64 zero bits.
     if ip.next_header == proto::HOP_BY_HOP || ip.hop_limit <= 1 || ip.src[0] == 0 {
         return None;
     }
@@ -121,7 +121,7 @@ fn describe_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
     Some(())
 }
 
-/// The kernel would cut a trailer off, and many drivers cannot send a frame of several buffers.
+/// The kernel would strip bytes after the IP packet, and many drivers cannot send several buffers.
 #[inline(always)]
 fn is_one_bare_packet(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
     let length = u64::from(packet.frame_length);
@@ -138,7 +138,7 @@ fn fits_every_route(egress: u32, length: u16) -> bool {
     }
 }
 
-/// The kernel's check of an IPv4 source, by the route that an answer would take.
+/// The kernel's validation of an IPv4 source, including `rp_filter`, by a reverse route lookup.
 #[inline(always)]
 fn is_valid_source(frame: &Frame, own: &Interface, egress: u32, query: &mut RouteQuery) -> bool {
     let network = hide_from_compiler(u16::from_be(query.src[0] as u16).into());
@@ -155,12 +155,12 @@ fn is_valid_source(frame: &Frame, own: &Interface, egress: u32, query: &mut Rout
         && (own.routing & Interface::STRICT_SOURCES == 0 || query.device == own.index)
 }
 
-/// The kernel checks a neighbour only when it sends to it, so the daemon has to ask for that.
+/// The kernel revalidates only neighbours that it sends to itself, so the daemon probes these.
 #[inline(always)]
 fn note_next_hop(mac_end: u32) {
     if let Some(flags) = NEXT_HOPS.slot(0) {
         let flag = flags.wrapping(hide_from_compiler(next_hop_flag(mac_end) as u64) as usize);
-        // Mostly a read, which leaves the cache line shared.
+        // Write only on a change, so that the cache line stays shared between CPUs.
         if flag.load() == 0 {
             flag.store(1);
         }

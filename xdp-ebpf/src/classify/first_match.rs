@@ -1,4 +1,4 @@
-//! Combines a packet's rows into its first matching rule, and into the next if that is not final.
+//! Combines a packet's rows to find its first matching rule and, for inspection, the next ones.
 
 use xdpd_abi::context::Context;
 use xdpd_abi::tables::{Action, Membership, bit_slot};
@@ -9,7 +9,7 @@ use crate::parse::fields::Fields;
 use crate::sys::frame::Frame;
 use crate::sys::settings::{on, rarely};
 
-/// The offset of that rule's action.
+/// Returns the offset of the first matching rule's action.
 #[inline(always)]
 pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) -> Option<u64> {
     if !on!(uses.rules) {
@@ -22,7 +22,7 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
         }
         return first_of(bits);
     }
-    // Both kinds of row start with their summary.
+    // `WideRow` and `AddressRow` both start with their summary.
     let bank = packet.bank();
     let summary_of = |row: u32| *bank.at::<u64>(row.into());
     let mut summary = summary_of(packet.interface().row as u32);
@@ -39,7 +39,7 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
     search::run(context, |context| search::go_on(frame, context))
 }
 
-/// The same for the first match after `passed`, which is the latest one.
+/// Returns the offset of the next matching rule's action. `previous` is that of the latest match.
 #[inline(always)]
 pub fn next_match(frame: &Frame, context: &mut Context, passed: &Action) -> Option<u64> {
     if on!(uses.many_rules) {
@@ -51,7 +51,7 @@ pub fn next_match(frame: &Frame, context: &mut Context, passed: &Action) -> Opti
     first_of(*bits)
 }
 
-/// A bit for each match, where there are up to 64 rules.
+/// A bit for each matching rule. Only for a policy of up to 64 rules.
 #[inline(always)]
 pub fn matching_rules<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) -> u64 {
     let mut bits = packet.interface().row;
@@ -61,7 +61,7 @@ pub fn matching_rules<'f>(packet: &mut impl Fields<'f>, source_sets: Membership)
     bits
 }
 
-/// The offset of the action of one of up to 64 rules.
+/// The offset of the action of the rule with this bit. Only for a policy of up to 64 rules.
 #[inline(always)]
 pub fn rule_at(lone_bit: u64) -> u64 {
     action_at(bit_slot(lone_bit) as u64)

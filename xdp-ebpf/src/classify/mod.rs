@@ -1,4 +1,4 @@
-//! Finds a packet's first rule, at a cost that does not grow with the rules.
+//! Finds a packet's first matching rule with bit vectors, without trying the rules one by one.
 
 mod first_match;
 mod search;

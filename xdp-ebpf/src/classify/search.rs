@@ -1,4 +1,4 @@
-//! Finds the first rule that all of a packet's rows have, where there are more than 64 rules.
+//! Finds the first rule that is in all of a packet's rows, for a policy of more than 64 rules.
 
 use xdpd_abi::context::{Context, Search};
 use xdpd_abi::fields::{Field, Lookup};
@@ -13,8 +13,8 @@ use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::tables::{Bank, constants, interface};
 
-/// The verifier walks every turn of a loop, but a global function only once. So a call reads this
-/// many chunks, which is enough for nearly every packet, and a longer search calls again.
+/// The verifier walks every iteration of a loop, but a global function only once. So one call reads
+/// only this many chunks, which is enough for nearly every packet. A longer search calls again.
 const CHUNKS_PER_CALL: usize = 8;
 const NO_MATCH: u64 = u32::MAX as u64 >> 1;
 
@@ -23,12 +23,11 @@ pub fn action_at(position: u64) -> u64 {
     ACTIONS as u64 + position * size_of::<Action>() as u64
 }
 
-/// The offset of the rule's action. The context has the rows, and `go_on` is a function below.
+/// Returns the offset of the best match's action. `scan` calls one of the two functions below.
 #[inline(always)]
 pub fn run(context: &mut Context, go_on: impl Fn(&mut Context) -> u32) -> Option<u64> {
     let search = &mut context.search;
     (search.candidates, search.best) = (search.summary, NO_MATCH);
-    // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler((CHUNKS / CHUNKS_PER_CALL) as u64) {
         if reload(&context.search.candidates) == 0 || go_on(context) == 0 {
             break;
@@ -39,20 +38,20 @@ pub fn run(context: &mut Context, go_on: impl Fn(&mut Context) -> u32) -> Option
 }
 
 global_fn! {
-    /// Zero once the search is over.
+    /// Searches the next few chunks. Returns zero once the search is over.
     pub fn go_on as xdpd_search(_frame: &Frame, context: &mut Context) {
         steps(context, |_, _, bits| bits)
     }
 }
 
 global_fn! {
-    /// The same among the rules whose priority is worse than `passed`.
+    /// Like `scan`, but only among the rules that come after the priority `previous`.
     pub fn go_on_after as xdpd_search_after(_frame: &Frame, context: &mut Context, passed) {
         steps(context, |bank, chunk, bits| later_in_chunk(bank, chunk, bits, passed))
     }
 }
 
-/// `narrow` takes a chunk's number and its matches to those that count.
+/// `narrow` gets a chunk's number and its matches, and returns the matches to keep.
 #[inline(always)]
 fn steps(context: &mut Context, narrow: impl Fn(Bank, u64, Chunk) -> Chunk) -> u32 {
     if !on!(uses.many_rules) {
@@ -63,7 +62,7 @@ fn steps(context: &mut Context, narrow: impl Fn(Bank, u64, Chunk) -> Chunk) -> u
     (0..CHUNKS_PER_CALL).all(|_| step(&mut context.search, bank, own_row, &narrow)).into()
 }
 
-/// A chunk's rules are in order, so those after `passed` are found by bisection.
+/// Keeps the rules after the priority `previous`. A chunk is sorted, so this is a binary search.
 #[inline(always)]
 fn later_in_chunk(bank: Bank, chunk: u64, [a, b, c, d]: Chunk, passed: u64) -> Chunk {
     let is_passed = |position: u64| {
@@ -83,10 +82,10 @@ fn later_in_chunk(bank: Bank, chunk: u64, [a, b, c, d]: Chunk, passed: u64) -> C
     [a & later(0), b & later(1), c & later(2), d & later(3)]
 }
 
-/// Similar rules share a chunk, so few chunks survive the summaries. Chunks are in the order of their
-/// best rule, so the search ends at one that cannot beat the match. False once it is over.
+/// Searches one chunk, and returns false once the search is over. Chunks are sorted by their best
+/// rule, so the search ends at the first chunk that cannot beat the match so far.
 ///
-/// The state is read from memory each time, so that the verifier does not tell paths apart by it.
+/// The search's state is reloaded each time, so that it does not keep the verifier's paths apart.
 #[inline(always)]
 fn step(
     search: &mut Search,
@@ -172,7 +171,7 @@ fn keep_either(bits: &mut Chunk, one: &Chunk, other: &Chunk) {
     }
 }
 
-/// BPF has no instruction for this.
+/// The index of the lowest set bit. BPF has no instruction for this.
 #[inline(always)]
 fn lowest_bit(bits: u64) -> u64 {
     constants().bit_positions[bit_slot(bits & bits.wrapping_neg())].into()

@@ -1,4 +1,4 @@
-//! Takes each field of a packet to its row: the rules that this value satisfies.
+//! Looks up each packet field's row: the bit vector of the rules that its value satisfies.
 
 use bytemuck::Pod;
 use xdpd_abi::context::Packet;
@@ -15,11 +15,11 @@ use crate::sys::masks::all_if_negative;
 use crate::sys::settings::{on, rarely};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
-/// What a field selects: a row of one word, or the offset of a wide one.
+/// A row: a `u64` with the bits of up to 64 rules, or the `u32` offset of a larger row.
 pub trait Row: Pod {
-    /// One of the rows that lie side by side from an offset on.
+    /// The row at index `number` of the array at the offset `first`.
     fn nth(bank: Bank, first: u32, number: u64) -> Self;
-    /// The same among [`AddressRow`]s.
+    /// Like `nth`, for an array of [`AddressRow`]s.
     fn of_address(bank: Bank, first: u32, number: u64) -> Self;
 }
 
@@ -47,8 +47,8 @@ impl Row for u32 {
     }
 }
 
-/// Gives `take` the row of each field that some rule matches on. An address may match in the rule
-/// itself or by a set, so it may come with a second row.
+/// Calls `take` with the row of each field that some rule uses. An address can match a rule's own
+/// prefixes or one of its sets, so it may come with a second row, for the sets.
 #[inline(always)]
 pub fn select_rows<'f, P: Fields<'f>, R: Row>(
     packet: &mut P,
@@ -71,7 +71,7 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
                         of_address(bank, bank.fixed::<_, TABLE>(), packet, address, has_trie)
                     }
                 };
-                // Two calls, so that no flag for the second row is left in the program.
+                // Separate calls, so that the `Option` is a constant and needs no test at run time.
                 match FIELD.side() {
                     Some(0) if on!(uses.sets[0]) => {
                         take(packet, FIELD, row, Some(of_sets(bank, 0, source_sets)));
@@ -96,7 +96,7 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
     xdpd_abi::match_fields!(select_all);
 }
 
-/// The tables have 257 entries, but the verifier sees a bound only in a power of two.
+/// The tables have 257 entries, but `% 512` is a mask, from which the verifier gets a bound.
 #[inline(always)]
 fn of_number<R: Row, const TABLE: usize>(bank: Bank, lookup: Lookup, key: usize) -> R {
     if lookup == Lookup::Byte {
@@ -114,7 +114,7 @@ fn of_address<'f, R: Row>(
     address: Value,
     (has_v4, has_v6): (impl Fn() -> bool, impl Fn() -> bool),
 ) -> R {
-    // Read only after a walk, which has no register to spare.
+    // `reload` delays reading `rows` until after the lookup, which needs all the registers.
     let (number, first) = match address {
         Value::Ip(it) if packet.is(Packet::IPV4) && has_v4() => {
             (range_of(bank, ipv4, it.high >> 32), reload(&ipv4.rows))
@@ -132,10 +132,9 @@ fn of_address<'f, R: Row>(
 fn range_of(bank: Bank, ranges: &Ranges, address: u64) -> u64 {
     let word = |offset: u64| u64::from(*bank.at::<u32>(offset));
     let start = word(u64::from(ranges.starts) + address.wrapping_shr(ranges.shift) * 4);
-    // The offset of the range before the one that is sought, or of an earlier one.
+    // `before` is an offset in `lasts` that always stays before the range with the address.
     let before_all = u64::from(ranges.lasts).wrapping_sub(4);
     let (mut before, mut step) = (before_all + start * 4, u64::from(ranges.first_step) * 4);
-    // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler(Ranges::MAX_STEPS.into()) {
         before += step & all_if_negative(word(before + step).wrapping_sub(address));
         step /= 2;

@@ -1,4 +1,4 @@
-//! The matches that are tested on one rule at a time, the cheapest first.
+//! The matches that have no lookup table, and are tested one rule at a time, the cheapest first.
 
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
@@ -21,7 +21,7 @@ pub fn checks_of(bank: Bank, action: &Action) -> Option<&'static Checks> {
         .then(|| bank.at(bank.at::<Extras>(action.extras.into()).checks.into()))
 }
 
-/// Zero if one of them fails. `rule` is the offset of the action.
+/// Returns zero if one of the rule's checks fails. `rule` is the offset of its action.
 #[inline(always)]
 pub fn tests_hold(frame: &Frame, context: &mut Context, rule: u64) -> u32 {
     let bank = Bank::of(Selector(context.selector));
@@ -46,7 +46,7 @@ pub fn tests_hold(frame: &Frame, context: &mut Context, rule: u64) -> u32 {
 }
 
 global_fn! {
-    /// Whether the source, or with a `side` of 1 the destination, is among the exceptions at an offset.
+    /// Whether the source (`side` 0) or the destination (1) is in the [`Exceptions`] at `offset`.
     fn excepts as xdpd_exceptions(_frame: &Frame, context: &mut Context, offset, side) {
         if !on!(uses.exceptions) {
             return 0;

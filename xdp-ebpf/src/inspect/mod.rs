@@ -1,4 +1,4 @@
-//! The stage for what no table answers: `state`, `payload`, `continue`, logs, bans and replies.
+//! The stage for what lookup tables cannot do: `state`, `payload`, `continue`, logs, bans, replies.
 //!
 //! Only a packet that has matched such a rule in the tables comes here.
 

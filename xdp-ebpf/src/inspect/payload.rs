@@ -12,17 +12,15 @@ use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::tables::{Bank, hide_from_verifier};
 
-/// UDP's and ICMP's.
 const SHORT_HEADER: u64 = 8;
 
 global_fn! {
-    /// Zero unless the tests at an offset end in a match.
+    /// Runs the [`PayloadTest`]s at the offset `tests`. Returns zero unless they end in a match.
     pub fn matches as xdpd_payload(frame: &Frame, context: &mut Context, tests) {
         if !on!(uses.fields[Field::Payload as usize]) || !has(Layer::Data, &context.packet) {
             return 0;
         }
         let (bank, mut number) = (Bank::of(Selector(context.selector)), 0);
-        // The bound is hidden so that the compiler does not unroll the loop.
         for _ in 0..hide_from_compiler(MAX_PAYLOAD_TESTS as u64) {
             let test: &PayloadTest = bank.at(tests + number * size_of::<PayloadTest>() as u64);
             let next = if holds(frame, context, test) { test.next[1] } else { test.next[0] };

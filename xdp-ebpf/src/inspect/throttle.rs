@@ -1,4 +1,4 @@
-//! Bounds what packets can make the host do besides forwarding them: log, reject and ban.
+//! Rate limits on the extra work that packets can cause: log lines, reject replies and bans.
 
 use xdpd_abi::context::Address;
 use xdpd_abi::inspection::{BANS_PER_SECOND, LOG_LINES_PER_SECOND, REJECTS_PER_SECOND};
@@ -10,10 +10,10 @@ use crate::sys::maps::{SHARED, THROTTLES, Values};
 use crate::sys::slot::{Slot, member};
 
 const SECOND: u64 = 1_000_000_000;
-/// A source is reported once in 2^27 ns, which is time enough for its ban to come.
+/// A source is reported at most once in 2^27 ns (134 ms), which gives the daemon time to ban it.
 const REPORT_PERIOD_BITS: u32 = 27;
 
-/// If the rule's packet gets a line, how many have gone without one.
+/// If the rule may log a line now, returns the number of packets skipped since its last line.
 #[inline(always)]
 pub fn take_line(rule_slot: u32) -> Option<u64> {
     let throttle = THROTTLES.slot(rule_slot)?;
@@ -31,7 +31,7 @@ pub fn take_line(rule_slot: u32) -> Option<u64> {
     Some(left_out.swap(0))
 }
 
-/// `rule` is the rule's slot plus one, or zero for a default.
+/// `rule` is the rule's slot plus one, or zero for an interface's default action.
 #[inline(always)]
 pub fn allows_rejection(rule: u32) -> bool {
     let paid_at = match rule.checked_sub(1) {
@@ -55,7 +55,7 @@ pub fn allows_ban(source: Address) -> bool {
     is_due
 }
 
-/// A token bucket as one time, whose burst is what `credit` nanoseconds earn.
+/// Takes a token from a bucket that is full at `paid_at`. It holds `credit` nanoseconds of tokens.
 #[inline(always)]
 fn pay(paid_at: Slot<u64>, now: u64, per_second: u64, credit: u64) -> bool {
     let before = paid_at.load();

@@ -1,4 +1,4 @@
-//! Takes a packet through the rules that it matches in the tables, until one decides.
+//! Inspects the rules that a packet matches in the tables, in order, until one decides.
 
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
@@ -21,7 +21,6 @@ use crate::{account, classify, limit, state};
 #[inline(always)]
 pub fn run(frame: &mut Frame, context: &mut Context) -> Outcome {
     (context.inspection.is_limited, context.inspection.syncookies) = (0, 0);
-    // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler((MAX_CONTINUE_RULES + MAX_TESTED_RULES + 1) as u64) {
         if try_rule(frame, context) == 0 {
             break;
@@ -35,7 +34,7 @@ pub fn run(frame: &mut Frame, context: &mut Context) -> Outcome {
 }
 
 global_fn! {
-    /// Zero if the rule in hand decides. Otherwise the next match takes its place.
+    /// Returns zero if the current rule decides. Otherwise it moves on to the next matching rule.
     fn try_rule as xdpd_try_rule(frame: &mut Frame, context: &mut Context) {
         let rule = context.inspection.rule.into();
         if rule == 0 {
@@ -54,7 +53,7 @@ global_fn! {
     }
 }
 
-/// All that a matching rule does, short of its action.
+/// Applies a matching rule's side effects: its counters, limits, logs and bans.
 #[inline(always)]
 fn apply(frame: &mut Frame, context: &mut Context, action: &Action, rule: u64) {
     let mut packet = Parsed::resume(frame, context);
@@ -104,7 +103,7 @@ fn unless_rejected(frame: &Frame, context: &mut Context, action: &'static Action
 }
 
 global_fn! {
-    /// Arranges the answer, if the packet may have one.
+    /// Schedules the tail call that builds the reply, if the packet may get one.
     fn reject as xdpd_reject(frame: &Frame, context: &mut Context) {
         if on!(uses.rejects)
             && !context.packet.is(Packet::NEIGHBOR)

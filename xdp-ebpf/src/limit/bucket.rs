@@ -15,13 +15,13 @@ use crate::sys::settings::{on, rarely};
 use crate::sys::slot::{Slot, member};
 use crate::sys::tables::hide_from_verifier;
 
-/// A bucket, and the owner that a packet stands for.
+/// A bucket, and the owner hash of the current packet. The bucket may still have another owner.
 pub struct Claim {
     bucket: Slot<Bucket>,
     owner: u64,
 }
 
-/// The bucket that belongs to this packet, or else the one that it would take over.
+/// Finds this packet's bucket, or else the bucket that it would evict.
 #[inline(always)]
 pub fn locate(
     action: &Action,
@@ -52,10 +52,10 @@ pub fn locate(
     Some(Claim { bucket: line.wrapping(way as usize), owner })
 }
 
-/// A newcomer displaces whoever has least to lose: a full bucket, then a source seen only once, then
-/// the least debt. Spoofed sources therefore displace each other, not a heavy one.
+/// Returns the owner's way, or else the one to evict: first a full bucket, then a source seen only
+/// once, then the least debt. Spoofed sources therefore evict each other, and not a heavy sender.
 ///
-/// Under a flood the line comes from memory. The CPU can guess the first tests and go on meanwhile.
+/// Under a flood the line is a cache miss. The early returns let the CPU speculate past that.
 #[inline(always)]
 fn way_in(line: Slot<BucketLine>, owner: u64, now: u64) -> u64 {
     let holder = |way: u64| member!(line.wrapping(way as usize), owner).load();
@@ -86,12 +86,13 @@ impl Claim {
         member!(self.bucket, full_at).load()
     }
 
-    /// Admits a packet if the bucket is full within `credit` ticks. With a cost, takes the bucket and
-    /// charges it. A full one is charged without a look at the clock, so up to a jiffy early.
+    /// Admits a packet if the bucket will be full within `credit` ticks. Given a `cost`, it also
+    /// takes the bucket over and charges it. A full bucket is charged by the cached clock, up to a
+    /// jiffy early.
     #[inline(always)]
     pub fn pay(&self, recent: &mut RecentLimits, credit: u64, cost: Option<u64>) -> bool {
         let (time, owner) = (member!(self.bucket, full_at), member!(self.bucket, owner));
-        // In this order, a bucket that another CPU has just charged shows its new owner too.
+        // In this order, a bucket that another CPU has just charged also shows its new owner.
         let full_at = time.load();
         let holder = owner.after(full_at).load();
         let is_owned = is_same(holder, self.owner);
@@ -107,7 +108,7 @@ impl Claim {
         if !is_owned {
             owner.store(self.owner & !Bucket::SEEN_AGAIN);
         }
-        // Of several CPUs that find the same stale time, one resets it, and the others add to that.
+        // If several CPUs see the same stale time, one resets it, and the others add to the result.
         let now = jiffy::now(recent);
         if (!is_owned || full_at <= now) && time.compare_and_swap(full_at, now + cost) == full_at {
             return true;

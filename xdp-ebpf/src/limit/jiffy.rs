@@ -1,5 +1,5 @@
-//! What a CPU remembers of the limits until the next jiffy, since reading the clock costs more than
-//! all the rest of dropping a packet.
+//! A per-CPU cache of the clock and of exhausted limits, valid for one jiffy. Reading the clock
+//! costs more than all the rest of dropping a packet.
 
 use xdpd_abi::context::RecentLimits;
 use xdpd_abi::ledger::TICKS_PER_NANOSECOND;
@@ -9,12 +9,12 @@ use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::kernel::{jiffies, monotonic_nanoseconds};
 use crate::sys::tables::Bank;
 
-/// So many refusals in one jiffy make a flood. Below that, each packet asks the bucket.
+/// After this many refusals in one jiffy, the rule's packets are dropped without asking the bucket.
 const FLOOD: u64 = 32;
-/// Twice the longest jiffy. A bucket that takes longer to fill loses no token while nobody asks.
+/// Twice the longest jiffy. With more debt, a bucket cannot overflow while it is being skipped.
 const MIN_DEBT: u64 = 20_000_000 * TICKS_PER_NANOSECOND;
 
-/// For each packet, before [`now`].
+/// Call this for each packet before [`now`].
 #[inline(always)]
 pub fn start(recent: &mut RecentLimits) {
     let jiffy = jiffies();
@@ -25,7 +25,7 @@ pub fn start(recent: &mut RecentLimits) {
     }
 }
 
-/// In ticks, and up to a jiffy behind.
+/// The cached time in ticks, which is up to a jiffy behind.
 #[inline(always)]
 pub fn now(recent: &RecentLimits) -> u64 {
     reload(&recent.time)
@@ -40,14 +40,14 @@ pub fn exactly_now(recent: &mut RecentLimits) -> u64 {
     now(recent)
 }
 
-/// Whether a flood has used up the rule's total in this jiffy. It gets the new tokens in the next.
+/// Whether a flood has used up the rule's total limit in this jiffy. The next jiffy checks again.
 #[inline(always)]
 pub fn is_shut(bank: Bank, action: &Action, recent: &RecentLimits) -> bool {
     let jiffy = jiffies();
     recent.refusals[place(action, recent)] == no_refusals(identity(bank, action), jiffy) + FLOOD
 }
 
-/// For a limit per rule, whose bucket is full at that time.
+/// Counts a refusal by a per-rule limit, whose bucket will be full at `full_at`.
 #[inline(always)]
 pub fn note_refusal(bank: Bank, action: &Action, recent: &mut RecentLimits, full_at: u64) {
     let identity = identity(bank, action);
@@ -68,7 +68,7 @@ fn place(action: &Action, recent: &RecentLimits) -> usize {
     hide_from_compiler(action.slot.into()) as usize % recent.refusals.len()
 }
 
-/// Where a count starts, so that one of other limits or of another jiffy never passes for it.
+/// The value that a count starts from. It makes a count for other limits or another jiffy invalid.
 #[inline(always)]
 fn no_refusals(identity: u64, jiffy: u64) -> u64 {
     identity.wrapping_add(jiffy).wrapping_mul(2 * FLOOD)

@@ -1,4 +1,4 @@
-//! Rate limits: asks each of a rule's buckets, and charges them if all admit the packet.
+//! Rate limits: checks each of a rule's token buckets, and charges them if all admit the packet.
 
 mod bucket;
 mod jiffy;
@@ -13,9 +13,9 @@ use crate::sys::programs::global_fn;
 use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
-/// Zero if all of a rule's limits admit the packet, which is then charged to each. For a rule that
-/// bans, any other value is the position plus one of the limit that refuses it. `rule` is the offset
-/// of the action.
+/// Returns zero, and charges each limit, if all of a rule's limits admit the packet. For a rule
+/// that bans, any other result is the refusing limit's position plus one. `rule` is the action's
+/// offset.
 #[inline(always)]
 pub fn refusal<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> u32 {
     if rarely!(uses.limits) && action.limit_count != 0 {
@@ -47,7 +47,7 @@ global_fn! {
 fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &mut Context) -> u32 {
     jiffy::start(limits);
     let most = setting!(uses.limits).min(MAX_LIMITS as u64);
-    // With several limits, all are asked before any is charged: a source over its own limit must
+    // With several limits, check all before charging any: a source that is over its own limit must
     // not use up the total.
     let rounds = if most > 1 { 2 } else { 1 };
     for step in 0..rounds * most {
@@ -58,7 +58,7 @@ fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &m
         }
         let first = u64::from(action.extras) + size_of::<Extras>() as u64;
         let limit: &Limit = bank.at(first + position * size_of::<Limit>() as u64);
-        // Other CPUs would take a total's cache line away while the clock is read, so that comes first.
+        // Read the clock first, or other CPUs would take a total's cache line in the meantime.
         let is_total = limit.per == Limit::PER_RULE;
         let now = if is_total { jiffy::exactly_now(limits) } else { jiffy::now(limits) };
         let Some(claim) = bucket::locate(action, position, limit, packet, now) else {

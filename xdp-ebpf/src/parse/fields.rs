@@ -14,7 +14,7 @@ use crate::sys::tables::{Bank, hide_from_verifier, interface};
 
 /// The 5-tuple. A number that the packet lacks is `NO_BYTE` or `NO_SHORT`.
 pub trait Flow {
-    /// Takes [`Packet`]'s constants.
+    /// Whether the packet has any of these flags of [`Packet`].
     fn is(&self, any_of: u32) -> bool;
     fn src(&self) -> Address;
     fn dst(&self) -> Address;
@@ -33,21 +33,21 @@ pub trait Fields<'f>: Flow {
     /// One of the first 16 bytes of a TCP header, or the first 4 of an ICMP one.
     fn transport_byte(&self, offset: usize) -> u64;
 
-    /// Whether the first buffer ends inside the link headers. The kernel crashes when it makes an skb
-    /// of such a frame for a cpumap or a veth, and cannot change its tags.
+    /// Whether the first buffer ends inside the link headers. The kernel crashes when it makes an
+    /// skb of such a frame for a cpumap or a veth. Its VLAN tags cannot be changed either.
     fn starts_short(&self) -> bool;
 
     fn selector(&self) -> Selector;
     fn frame(&self) -> &Frame;
-    /// Absent where nobody will read it.
+    /// `None` on the fast paths, where nothing will read the trace.
     fn trace(&mut self) -> Option<&mut Trace>;
-    /// The arguments of a global function that does not read the packet.
+    /// The arguments for a global function that does not read `context.packet`.
     fn context(&mut self) -> (&Frame, &mut Context);
-    /// The same for one that does.
+    /// The arguments for a global function that does. The flow's fields are copied there first.
     fn filled_context(&mut self) -> (&Frame, &mut Context);
-    /// Puts into the context all that a later program needs in place of the parser.
+    /// Copies into the context all that a later program needs, so that it need not parse again.
     fn describe(&mut self);
-    /// Ends the reading, so that the frame can be changed.
+    /// Gives the frame back, so that it can be changed.
     fn release(self) -> (&'f mut Frame, &'f mut Context);
 
     #[inline(always)]
@@ -69,11 +69,11 @@ pub trait Fields<'f>: Flow {
 pub enum Value {
     Number(u64),
     Ip(Address),
-    /// At the top of the word.
+    /// In the top 48 bits.
     Mac(u64),
 }
 
-/// `field` is a constant, so one arm is left of this.
+/// Reads a match field. `field` is a constant, so only one arm is left after inlining.
 #[inline(always)]
 pub fn value<'f>(field: Field, packet: &impl Fields<'f>) -> Value {
     let is_ipv4 = packet.is(Packet::IPV4);
@@ -110,7 +110,7 @@ pub fn value<'f>(field: Field, packet: &impl Fields<'f>) -> Value {
         Field::IcmpType if packet.proto() == proto::ICMP.into() => transport(0),
         Field::IcmpType => transport(0) + u64::from(ICMPV6_TYPES),
         Field::IcmpCode => transport(1),
-        // These have no table, so nothing asks.
+        // Never reached: these fields have no lookup table.
         Field::Payload | Field::State => NO_SHORT.into(),
     };
     Value::Number(hide_from_verifier(number))
@@ -132,7 +132,7 @@ pub fn has(layer: Layer, packet: &impl Flow) -> bool {
     }
 }
 
-/// Read from memory each time, so that the verifier does not tell paths apart by what it has seen.
+/// `is` reloads the flags each time, so that earlier tests do not keep the verifier's paths apart.
 impl Flow for Packet {
     #[inline(always)]
     fn is(&self, any_of: u32) -> bool {
@@ -165,13 +165,13 @@ impl Flow for Packet {
     }
 }
 
-/// Of a packet that has one.
+/// Valid only with the flag `TCP`.
 #[inline(always)]
 pub fn tcp(packet: &Packet) -> Tcp {
     bytemuck::cast(packet.transport_header)
 }
 
-/// Likewise.
+/// Valid only with the flag `ICMP`.
 #[inline(always)]
 pub fn icmp_type(packet: &Packet) -> u8 {
     packet.transport_header[0].to_ne_bytes()[0]

@@ -1,4 +1,4 @@
-//! The whole parser: for any frame, for the packet inside a tunnel, and for XDP and TC alike.
+//! The full parser: for any frame, for the packet inside a tunnel, and for XDP and TC alike.
 
 use core::mem::offset_of;
 
@@ -11,11 +11,11 @@ use crate::sys::buffer::Buffer;
 
 const MAX_VLAN_TAGS: usize = 4;
 const MAX_EXTENSION_HEADERS: usize = 8;
-/// Of an IP header's length field. A longer packet, as BIG TCP makes them, has a zero there.
+/// The maximum of an IP length field. A longer packet, as from BIG TCP, has zero in that field.
 const MAX_LENGTH: u64 = 0xFFFF;
 
-/// Fills `packet`, which comes with its `frame_length`, from what starts at `offset` and has this
-/// Ethernet type.
+/// Parses the headers of type `ether_type` at `offset` into `packet`. The caller must have set
+/// `packet.frame_length`.
 #[inline(always)]
 pub fn parse(frame: &impl Buffer, packet: &mut Packet, offset: u64, ether_type: u16) {
     (packet.traits, packet.src, packet.dst) = Default::default();
@@ -26,9 +26,9 @@ pub fn parse(frame: &impl Buffer, packet: &mut Packet, offset: u64, ether_type: 
     }
 }
 
-/// What is left of the IP packet.
+/// What follows the IP header and its extension headers.
 struct Rest {
-    /// By the IP header, so without Ethernet padding.
+    /// According to the IP header, so without Ethernet padding.
     length: u64,
     is_later_fragment: bool,
 }
@@ -39,7 +39,7 @@ struct Parser<'a, B> {
 }
 
 impl<B: Buffer> Parser<'_, B> {
-    /// Read from memory each time, so that the verifier does not tell paths apart by it.
+    /// Reloaded each time, so that its bounds do not keep the verifier's paths apart.
     #[inline(always)]
     fn offset(&self) -> u64 {
         reload(&self.packet.transport_offset).into()
@@ -76,7 +76,7 @@ impl<B: Buffer> Parser<'_, B> {
         self.transport(rest.length)
     }
 
-    /// Moves past the tags, and returns the type after them.
+    /// Skips the Ethernet header and the VLAN tags, and returns the Ethernet type after them.
     #[inline(always)]
     fn link(&mut self, start: u64) -> Option<u16> {
         let mut ether_type: u16 = self.frame.read(start + 12)?;
@@ -136,7 +136,7 @@ impl<B: Buffer> Parser<'_, B> {
         let mut end = payload + u64::from(u16::from_be(ip.payload_length));
         packet.transport_offset = payload as u32;
         if ip.payload_length == 0 {
-            // The kernel takes any hop-by-hop header to stand in for the length, as a jumbogram's does.
+            // The kernel accepts a zero length before any hop-by-hop header, as in a jumbogram.
             let is_jumbogram = ip.next_header == proto::HOP_BY_HOP;
             end += self.unstated_length(payload, offset_of!(Ipv6, payload_length), is_jumbogram);
         }
@@ -147,8 +147,8 @@ impl<B: Buffer> Parser<'_, B> {
         Some(Rest { length: end.checked_sub(self.offset())?, is_later_fragment })
     }
 
-    /// What a length field of zero stands for: the frame from `start` on, if that is too long for the
-    /// field or `is_open`, and otherwise zero. Rules then see as much of it as the field can hold.
+    /// The length to use if the IP header says zero: the rest of the frame from `start`, if that
+    /// exceeds the field or `is_jumbogram`, and else zero. Rules see it capped at 65,535.
     #[inline(always)]
     fn unstated_length(&mut self, start: u64, field: usize, is_open: bool) -> u64 {
         core::hint::cold_path();
@@ -161,11 +161,11 @@ impl<B: Buffer> Parser<'_, B> {
         rest
     }
 
-    /// Moves past them. True if they end with the header of a later fragment.
+    /// Skips the extension headers. Returns true if the last one marks a later fragment.
     #[inline(always)]
     fn extension_headers(&mut self, end: u64) -> Option<bool> {
         let mut room = MAX_EXTENSION_HEADERS;
-        // Linux 6.1 refuses a loop whose end runs on into its start, so the test stays at the end.
+        // Linux 6.1 refuses a loop whose back edge is a fall-through, so the test stays at the end.
         if self.is_at_extension_header() {
             loop {
                 if self.extension_header(end)? {
@@ -239,7 +239,7 @@ impl<B: Buffer> Parser<'_, B> {
         Some(())
     }
 
-    /// Only what cannot have crossed a router counts, or anyone could use these types to get in.
+    /// Only messages that cannot have crossed a router count, or anyone could bypass the policy.
     #[inline(always)]
     fn is_neighbor_message(&self, icmp_type: u8) -> bool {
         let packet = &*self.packet;

@@ -41,7 +41,7 @@ pub mod proto {
     pub const DESTINATION_OPTIONS: u8 = 60;
     pub const SCTP: u8 = 132;
 
-    /// In IPv6.
+    /// Whether it is an IPv6 extension header.
     #[inline(always)]
     pub fn is_extension(kind: u8) -> bool {
         matches!(kind, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS)
@@ -54,7 +54,7 @@ pub mod flag {
     pub const SYN: u8 = 0x02;
     pub const RST: u8 = 0x04;
     pub const ACK: u8 = 0x10;
-    /// Those that say what a segment is for.
+    /// The flags that decide what kind of segment it is.
     pub const CONTROL: u8 = FIN | SYN | RST | ACK;
 }
 
@@ -69,7 +69,7 @@ pub mod option {
 }
 
 pub const ETHERNET_LENGTH: u64 = 14;
-/// A frame is padded to this.
+/// Ethernet pads shorter frames to this length.
 pub const MIN_FRAME: u64 = 60;
 
 #[repr(C)]
@@ -118,7 +118,7 @@ impl Ipv4 {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Ipv6 {
-    /// With the traffic class and the flow label.
+    /// This word also holds the traffic class and the flow label.
     pub version: u32,
     pub payload_length: u16,
     pub next_header: u8,
@@ -133,7 +133,7 @@ impl Ipv6 {
         self.version & 0xF000_0000_u32.to_be() == 0x6000_0000_u32.to_be()
     }
 
-    /// As the field `length` has it.
+    /// The value of the match field `length`, which includes this header.
     #[inline(always)]
     pub fn length(&self) -> u32 {
         (u32::from(u16::from_be(self.payload_length)) + 40).min(0xFFFF)
@@ -150,9 +150,9 @@ pub struct Extension {
     pub id: u32,
 }
 
-/// Of a fragment header.
+/// These methods are valid only for a fragment header.
 impl Extension {
-    /// With no offset and nothing to follow, it is a whole packet (RFC 6946).
+    /// False for an atomic fragment, with offset zero and no more to follow (RFC 6946).
     #[inline(always)]
     pub fn is_fragment(&self) -> bool {
         self.fragment & 0xFFF9_u16.to_be() != 0
@@ -182,7 +182,7 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    /// Whether the header, options included, fits into so many bytes.
+    /// Whether the header, options included, fits into `length` bytes.
     #[inline(always)]
     pub fn fits(&self, length: u64) -> bool {
         length >= 20 && length >= u64::from(self.data_offset >> 4) * 4
@@ -194,7 +194,7 @@ impl Tcp {
     }
 }
 
-/// One step of a sum in ones' complement.
+/// One carry fold of a ones' complement sum.
 #[inline(always)]
 pub fn folded(sum: u64) -> u64 {
     (sum & 0xFFFF) + (sum >> 16)

@@ -13,15 +13,15 @@ pub trait Header: Pod {
     const FAMILY: u32;
     const ETHER_TYPE: u16;
     const PROTO_OFFSET: usize;
-    /// The length of what a fragment has after it.
+    /// The length of the extra header that a fragment has after this one.
     const FRAGMENT_HEADER: u64;
-    /// The header and the ports, as bytes.
+    /// An array with the size of this header plus two ports.
     type WithPorts: Pod;
 
-    /// Of the header and its payload. `None` if the header is not plain.
+    /// The length with the payload. `None` if the header has options or the wrong version.
     fn total_length(&self) -> Option<u64>;
     fn addresses(&self) -> (Address, Address);
-    /// As far as this header tells.
+    /// Whether the packet is no fragment, as far as this header shows.
     fn is_whole(&self) -> bool;
     fn fragment_id(headers: &View<'_, Self::WithPorts>) -> u32;
 }

@@ -1,4 +1,4 @@
-//! Any frame, with its fields copied into the context by the whole parser.
+//! A packet on the slow path, whose fields the full parser has copied into the context.
 
 use xdpd_abi::context::{Address, Context, Trace};
 use xdpd_abi::tables::Selector;
@@ -22,7 +22,7 @@ impl<'f> Parsed<'f> {
         Self { frame, context }
     }
 
-    /// For a packet that an earlier program has described.
+    /// For a packet that an earlier program has already put into the context.
     #[inline(always)]
     pub fn resume(frame: &'f mut Frame, context: &'f mut Context) -> Self {
         Self { frame, context }

@@ -1,7 +1,7 @@
-//! The short way for nearly all traffic: whole TCP and UDP packets with plain headers.
+//! The fast parser, for nearly all traffic: unfragmented TCP and UDP without IP options.
 //!
-//! Nothing is copied: a field is read from the frame if the policy asks for it. This parser decides
-//! nothing. Whatever it is unsure of, it leaves to [`super::full`].
+//! Nothing is copied: a field is read from the frame when the policy asks for it. This parser never
+//! calls a packet malformed. It leaves any doubtful one to [`super::full`].
 
 use xdpd_abi::context::{Address, Context, Packet, Trace};
 use xdpd_abi::fields::NO_SHORT;
@@ -18,7 +18,7 @@ use crate::sys::tables::Bank;
 
 const UDP_LENGTH: u64 = 8;
 
-/// What follows the Ethernet header and one VLAN tag, if there is one.
+/// A frame's position after the Ethernet header and at most one VLAN tag.
 pub struct Link<'f> {
     pub ether_type: u16,
     rest: Cursor<'f>,
@@ -42,7 +42,7 @@ impl<'f> Link<'f> {
 /// A packet whose fields stay in the frame.
 pub struct Plain<'f, H: Header> {
     headers: View<'f, H::WithPorts>,
-    /// Each program has it always or never, so no test of it is left.
+    /// Always `Some` in `xdpd_portless` and `None` in `xdpd_plain`, so tests of it compile away.
     portless: Option<Portless>,
     frame_length: u64,
     selector: Selector,
@@ -66,8 +66,8 @@ impl<'f, H: Header> Plain<'f, H> {
             true => Some(Portless::parse::<H>(&headers, total)?),
             false => Self::has_ports(&headers, total)?.then_some(None)?,
         };
-        // The first buffer is the whole frame if it ends with the IP packet, or with the padding
-        // of a shortest frame.
+        // Avoid the helper call: the first buffer is the whole frame if it ends with the IP packet,
+        // or with the padding of a minimum-size frame.
         if unlikely!(total, "!=", present) {
             if frame_length != MIN_FRAME || total > present {
                 let end = frame_length - present + total;
@@ -97,11 +97,11 @@ impl<'f, H: Header> Plain<'f, H> {
         self.headers.byte(offset) << 8 | self.headers.byte(offset + 1)
     }
 
-    /// No global function reads more of an IP packet than this.
+    /// Copies the fields that global functions read into the context.
     #[inline(always)]
     fn copy_flow(&mut self) {
-        // One at a time, so that nothing is spilled. Linux 6.1 keeps track of whatever was in a stack
-        // slot before half of it is written, and so tells many more paths apart.
+        // One at a time, so that nothing is spilled. When half of a stack slot is overwritten,
+        // Linux 6.1 keeps tracking its old contents, and so prunes far fewer paths.
         self.context.packet.proto = self.proto() as u32;
         self.context.packet.sport = self.sport() as u32;
         self.context.packet.dport = self.dport() as u32;

@@ -1,5 +1,5 @@
-//! The short way for the other packets that floods are made of: ICMP, fragments, and protocols that
-//! have no ports. Like [`super::plain`], it leaves whatever it is unsure of to [`super::full`].
+//! The fast parser for the other packets that floods are made of: ICMP, fragments, and protocols
+//! without ports. Like [`super::plain`], it leaves any doubtful packet to [`super::full`].
 
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::NO_SHORT;
@@ -10,11 +10,10 @@ use crate::sys::barriers::hide_from_compiler;
 use crate::sys::frame::View;
 use crate::sys::tables::hide_from_verifier;
 
-/// Of ICMP and of UDP.
 const SHORT_HEADER: u64 = 8;
 const TRAITS: u32 = Packet::ICMP | Packet::FRAGMENT | Packet::LATER_FRAGMENT;
 
-/// What such a packet has in place of plain TCP or UDP, in one register. Only a first fragment has
+/// Such a packet's flags, protocol and ports, packed into one register. Only a first fragment has
 /// ports.
 #[derive(Clone, Copy)]
 pub struct Portless(u64);
@@ -58,13 +57,13 @@ impl Portless {
         )
     }
 
-    /// Each field is taken out anew, so that the verifier does not tell paths apart by what it has seen.
+    /// Makes each use extract its field again, so that the verifier's paths stay mergeable.
     #[inline(always)]
     fn bits(self) -> u64 {
         hide_from_compiler(self.0)
     }
 
-    /// [`Packet`]'s constants, but for the family.
+    /// The flags of [`Packet`], except for the IP family.
     #[inline(always)]
     pub fn traits(self) -> u32 {
         self.bits() as u32 & TRAITS
@@ -90,7 +89,7 @@ impl Portless {
         self.bits() >> 47
     }
 
-    /// Of the IP header and any fragment header.
+    /// The length of the IP header plus any fragment header.
     #[inline(always)]
     pub fn header_length<H: Header>(self) -> u64 {
         size_of::<H>() as u64

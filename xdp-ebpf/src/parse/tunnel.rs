@@ -19,7 +19,7 @@ const MAX_GTP_EXTENSIONS: usize = 4;
 /// Where the inner packet starts, and its Ethernet type.
 type Inner = (u64, u16);
 
-/// A quick look, which spares plain traffic the call. `ports` is the offset of the tunnel ports.
+/// A quick test that saves most traffic a call. `ports` is the offset of the tunnel ports' bitmap.
 #[inline(always)]
 pub fn may_be_one(packet: &impl Flow, bank: Bank, ports: u64) -> bool {
     let protocol = packet.proto();
@@ -31,7 +31,7 @@ pub fn may_be_one(packet: &impl Flow, bank: Bank, ports: u64) -> bool {
 }
 
 global_fn! {
-    /// The offset of what the context's inner packet carries, above its Ethernet type, or zero.
+    /// Finds the packet inside `context.inner`. Returns `offset << 16 | ether_type`, or zero.
     pub fn inner as xdpd_tunnel(frame: &Frame, context: &mut Context, ports) {
         if !on!(uses.tunnels) {
             return 0;
@@ -85,7 +85,7 @@ fn pppoe(frame: &Frame, at: u64) -> Option<Inner> {
     }
 }
 
-/// MPLS and GTP do not say what they carry, so the first four bits have to.
+/// MPLS and GTP do not name their payload, so go by the IP version in its first four bits.
 #[inline(always)]
 fn by_version(frame: &Frame, at: u64) -> Option<Inner> {
     match frame.read::<u8>(at)? >> 4 {
@@ -101,7 +101,7 @@ fn mpls(frame: &Frame, mut at: u64) -> Option<Inner> {
         let [_, _, is_last, _, next]: [u8; 5] = frame.read(at)?;
         at += 4;
         if is_last & 1 != 0 {
-            // A control word, as an Ethernet pseudowire has.
+            // A zero nibble starts the control word of an Ethernet pseudowire.
             return if next >> 4 == 0 {
                 Some((at + 4, ether::ETHERNET))
             } else {

@@ -5,12 +5,12 @@ use xdpd_abi::context::{Address, Packet};
 use crate::parse::fields::Flow;
 use crate::sys::frame::Frame;
 
-/// Whether both ends are single hosts. Anything else would draw many answers, or answer many.
+/// Whether both addresses are unicast. Otherwise many hosts could reply, or get the reply.
 #[inline(always)]
 pub fn is_unicast(frame: &Frame, packet: &Packet) -> bool {
     let is_single = |Address { high, .. }| match packet.is(Packet::IPV4) {
         true => !matches!(high >> 56, 0 | 127 | 224..),
-        // The unspecified address and the loopback one start with 64 zeros.
+        // The unspecified address and the loopback address both start with 64 zero bits.
         false => high != 0 && high >> 56 != 0xFF,
     };
     let macs = frame.get::<[u8; 12]>(0);
@@ -19,7 +19,7 @@ pub fn is_unicast(frame: &Frame, packet: &Packet) -> bool {
         && is_single(packet.dst)
 }
 
-/// The start of a TCP header that goes back to the packet's sender. `length` is the whole header's.
+/// The first 16 bytes of a TCP header back to the packet's sender. `length` includes the options.
 #[inline(always)]
 pub fn tcp_header(
     packet: &Packet,

@@ -1,8 +1,8 @@
-//! Answers a SYN with the listener's own cookie, so that the kernel takes the client's ACK.
+//! Answers a SYN with the listener's own SYN cookie, so that the kernel accepts the client's ACK.
 //!
-//! The kernel makes one only while that listener's SYN queue is full, so this switches itself on
-//! and off with the flood. The answer has the MSS and the MAC addresses of the kernel's own latest
-//! SYN-ACK by the same route. If there was none, the kernel gets the SYN.
+//! The kernel makes a cookie only while the listener's SYN queue is full, so this turns on and off
+//! with the flood. The SYN-ACK copies the MSS and the MAC addresses of the kernel's latest SYN-ACK
+//! on the same route. If there was none, the kernel gets the SYN.
 
 use aya_ebpf::bindings::BPF_TCP_NEW_SYN_RECV;
 use xdpd_abi::context::{Context, Packet};
@@ -23,29 +23,29 @@ use crate::sys::slot::member;
 use crate::sys::tables::hide_from_verifier;
 
 const TCP_HEADER: u32 = 20;
-/// The client sends no more than this before the socket is there to tell its own.
+/// The SYN-ACK's window. It applies only until the socket exists and advertises its own.
 const WINDOW: u32 = 29_200;
-/// No stack sends a SYN with more options, padding included.
+/// The most options that are parsed, padding included. No TCP stack sends more in a SYN.
 const MAX_OPTIONS: u64 = 12;
-/// The kernel reads the client's scale and SACK from the low bits of our timestamp.
+/// The kernel reads the client's window scale and SACK back from the low bits of our timestamp.
 const OPTION_BITS: u32 = 0x3F;
 const NO_SCALE: u32 = 0xF;
 const SACK_BIT: u32 = 0x10;
 const MAX_SCALE: u8 = 14;
 
 pub enum Cookie {
-    /// The packet is the kernel's.
+    /// No cookie: the kernel gets the packet.
     None,
     Made,
-    /// The kernel has this SYN in its queue already, and repeats its answer by itself. A cookie
-    /// would not fit that answer.
+    /// This SYN is already in the SYN queue, and the kernel retransmits its own SYN-ACK. A cookie
+    /// would have another sequence number.
     Repeated,
 }
 
 global_fn! {
     /// Returns a [`Cookie`].
     pub fn ask_for_cookie as xdpd_make_cookie(frame: &Frame, context: &mut Context) {
-        // Making one moves the kernel's counters, which an explanation must not.
+        // Making a cookie changes the kernel's counters, which `explain` must not do.
         if !on!(uses.syncookies) || on!(test_run.on) {
             return Cookie::None as u32;
         }
@@ -71,7 +71,7 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
         socket = sockets::find(frame, context, Seek::Listener)?;
     }
     let mss = reload(&context.inspection.syn_ack_mss);
-    // A repeat gets no answer, so it needs no path.
+    // A repeated SYN gets no reply, so it needs no return path.
     (socket.state() == LISTENING && (mss != 0 || is_repeated)).then_some(())?;
     let send_limit = reload(&context.inspection.send_limit);
     let syn = sockets::handshake(frame, context, |header| clamp_mss(header, send_limit))?;
@@ -89,8 +89,8 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     })
 }
 
-/// The cookie records the client's MSS, which limits what the host sends. A firewall's clamp would have
-/// lowered that as well, but no firewall sees this SYN. Every common stack puts the MSS first.
+/// Lowers the client's MSS, which the cookie records as the limit on what the host sends. A
+/// firewall's clamp would do that, but no firewall sees this SYN. Common stacks put the MSS first.
 #[inline(always)]
 fn clamp_mss(header: &mut [u8; 80], limit: u16) {
     if let Some([option::MSS, 4, high, low]) = header[TCP_HEADER as usize..].first_chunk_mut() {
@@ -104,7 +104,7 @@ fn allowed() -> CookieOptions {
 }
 
 global_fn! {
-    /// Returns its length, or zero. The context still has the SYN's header.
+    /// Writes the SYN-ACK's TCP header from the SYN's in the context. Returns its length, or zero.
     pub fn write_syn_ack as xdpd_syn_ack(_frame: &Frame, context: &mut Context) {
         if !on!(uses.syncookies) {
             return 0;
@@ -127,7 +127,6 @@ global_fn! {
 #[inline(always)]
 fn read_options(Inspection { tcp, syn_options: found, .. }: &mut Inspection, end: u64) {
     let mut at = u64::from(TCP_HEADER);
-    // The bound is hidden so that the compiler does not unroll the loop.
     for _ in 0..hide_from_compiler(MAX_OPTIONS) {
         let start = hide_from_verifier(at) as usize % 64;
         let Some(&[kind, length, a, b, c, d]) = tcp.get(start..).and_then(<[u8]>::first_chunk)
@@ -151,7 +150,7 @@ fn read_options(Inspection { tcp, syn_options: found, .. }: &mut Inspection, end
     }
 }
 
-/// Those after the MSS, which all rest on timestamps. Returns their length.
+/// Writes the options after the MSS, which all need timestamps. Returns their length.
 #[inline(always)]
 fn write_more_options(inspection: &mut Inspection) -> u32 {
     let (client, host) = (reload(&inspection.syn_options), allowed());

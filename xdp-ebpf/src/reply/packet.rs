@@ -1,4 +1,4 @@
-//! Puts a reply in the place of the packet, behind the same VLAN tags.
+//! Overwrites a packet with its reply, and keeps its VLAN tags.
 
 use bytemuck::Pod;
 use xdpd_abi::context::{Address, Context, Packet};
@@ -13,12 +13,12 @@ use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 
-/// What follows the IPv4 header in a shortest frame, such as a SYN-ACK with no option but the MSS.
+/// The bytes after the IPv4 header in a minimum-size frame. A SYN-ACK with only the MSS fits.
 const MIN_REPLY: usize = (MIN_FRAME - ETHERNET_LENGTH) as usize - size_of::<Ipv4>();
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u16 = 0x4000;
 
-/// False if the driver has left no room for it.
+/// Returns false if the driver has left no room for the reply.
 #[inline(always)]
 pub fn build(frame: &mut Frame, context: &mut Context) -> bool {
     context.inspection.reply = [0; _];
@@ -33,7 +33,8 @@ pub fn build(frame: &mut Frame, context: &mut Context) -> bool {
 }
 
 global_fn! {
-    /// The context has so many bytes of TCP or ICMP, without the checksum and with zeros after them.
+    /// Adds the checksum and the headers to the `length` bytes of `inspection.reply`, and writes
+    /// the frame. The rest of that buffer must be zeros.
     fn send as xdpd_send_reply(frame: &mut Frame, context: &mut Context, length) {
         let Context { packet, inspection, .. } = context;
         let (length, reply) = (length as u8, &mut inspection.reply);
@@ -50,7 +51,7 @@ global_fn! {
             proto::TCP => reply[4] = total.into(),
             _ => reply[0] |= u32::from(total) << 16,
         }
-        // A helper's call takes as long as all the rest of this, so the usual frame needs none.
+        // A helper call costs as much as the rest of this function, so only tagged frames use one.
         let (tags, start) = (&mut inspection.header, u64::from(packet.network_offset));
         let has_tags = || reload(&packet.network_offset) != ETHERNET_LENGTH as u16;
         let Some((macs, ether_type)) = frame.read::<[u32; 3]>(0).zip(frame.read::<u16>(12)) else {
@@ -71,7 +72,7 @@ global_fn! {
     }
 }
 
-/// All that follows the link headers, which end at `start`.
+/// Writes the IP header and the reply after the link headers, which end at `start`.
 #[inline(always)]
 fn write<H: Pod>(frame: &mut Frame, start: u64, header: H, reply: &impl Pod, length: u8) -> bool {
     let size = size_of::<H>() as u64;
@@ -121,7 +122,7 @@ fn wire(address: Address) -> [u64; 2] {
     [address.high.to_be(), address.low.to_be()]
 }
 
-/// Of a whole number of 32-bit words, not folded yet.
+/// Adds up a value's 32-bit words for a checksum, without folding the carries.
 #[inline(always)]
 fn sum(value: &impl Pod) -> u64 {
     let (words, _) = bytemuck::bytes_of(value).as_chunks();

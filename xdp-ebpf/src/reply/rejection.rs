@@ -1,4 +1,4 @@
-//! The answer of the action `reject`: a reset for TCP, and otherwise a port-unreachable.
+//! The reply of the action `reject`: a reset for TCP, and otherwise an ICMP port-unreachable.
 
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::QUOTED_BYTES;
@@ -16,7 +16,7 @@ const PORT_UNREACHABLE_V6: [u8; 2] = [1, 4];
 const RESET_LENGTH: u32 = 20;
 const ICMP_HEADER: u32 = 8;
 
-/// As RFC 1122 and RFC 4443 have it, so that two hosts cannot go on answering each other.
+/// Follows RFC 1122 and RFC 4443: an error gets no reply, so that two hosts cannot loop.
 #[inline(always)]
 pub fn may_reject(frame: &Frame, packet: &Packet) -> bool {
     let is_error = match packet.proto as u8 {
@@ -32,7 +32,7 @@ pub fn may_reject(frame: &Frame, packet: &Packet) -> bool {
 }
 
 global_fn! {
-    /// Returns its length, or zero.
+    /// Writes the reset or the ICMP error to `inspection.reply`. Returns its length, or zero.
     pub fn write as xdpd_rejection(frame: &Frame, context: &mut Context) {
         if !on!(uses.rejects) {
             return 0;
@@ -53,7 +53,7 @@ global_fn! {
     }
 }
 
-/// With the numbers that its receiver checks (RFC 9293, 3.10.7.1).
+/// A reset with the sequence numbers that its receiver will accept (RFC 9293, 3.10.7.1).
 #[inline(always)]
 fn reset(packet: &Packet) -> [u32; 4] {
     let (segment, [_, sequence, acknowledged, _]) =

@@ -1,4 +1,4 @@
-//! The state of a packet that arrives, and what it leaves behind for later ones.
+//! Finds the `state` of an arriving packet, and updates the flow table for later packets.
 
 use aya_ebpf::bindings::{BPF_TCP_NEW_SYN_RECV, BPF_TCP_SYN_SENT};
 use xdpd_abi::context::{Context, Packet};
@@ -21,7 +21,7 @@ use crate::sys::settings::on;
 
 const ICMP_HEADER: u32 = 8;
 
-/// Defines a global function that exists only while a rule has `state`.
+/// Defines a global function whose body is loaded only if some rule matches on `state`.
 macro_rules! with_state {
     ($(#[$doc:meta])* $visibility:vis fn $name:ident as $symbol:ident($frame:ident, $context:ident $(, $number:ident)*) $body:block) => {
         global_fn! {
@@ -36,7 +36,7 @@ macro_rules! with_state {
     };
 }
 
-/// A [`State`], which is worked out once for each packet. Zero for a frame that is not IP.
+/// Returns the packet's [`State`] as a number, cached in the trace. Zero if the frame is not IP.
 #[inline(always)]
 pub fn of(frame: &Frame, context: &mut Context) -> u32 {
     let packet = &context.packet;
@@ -55,7 +55,7 @@ pub fn of(frame: &Frame, context: &mut Context) -> u32 {
     reload(&context.trace.state).into()
 }
 
-/// If nobody tells the two apart, `listening` is taken for `none`.
+/// Whether anything distinguishes `listening` from `none`. If not, the extra lookups are skipped.
 #[inline(always)]
 fn wants_listening(context: &Context) -> bool {
     on!(uses.listening)
@@ -76,7 +76,7 @@ fn flow_key(packet: &Packet) -> Option<Key> {
     ends::of_arriving(packet).map(|ends| table::key(Kind::Flow, &ends))
 }
 
-/// Most segments are of an open connection, and need no further call.
+/// Most TCP segments belong to an established socket, and need no call of a global function.
 #[inline(always)]
 fn of_segment(frame: &Frame, context: &mut Context) -> u32 {
     let socket = sockets::state_of(frame, context, Seek::Receiver);
@@ -95,7 +95,7 @@ with_state! {
         if socket == BPF_TCP_NEW_SYN_RECV && flags != flag::RST && is_blind(frame, context) != 0 {
             return State::Unknown as u32;
         }
-        // A socket that is bound to a device has an entry as well, which a reset has to end.
+        // A socket that is bound to a device also has a flow entry, which a reset must end.
         let has_socket = socket != 0 && socket != LISTENING;
         if has_socket && flags & flag::RST == 0 {
             return State::Established as u32;
@@ -115,8 +115,8 @@ with_state! {
 }
 
 with_state! {
-    /// Whether a segment for a half-open connection shows that its sender has not seen the SYN-ACK.
-    /// One forged SYN would otherwise make a whole flood established.
+    /// Whether a segment for a half-open connection fails to acknowledge the SYN-ACK. Without this
+    /// check, one forged SYN would make a whole flood on the same ports `established`.
     fn is_blind as xdpd_is_blind(frame, context) {
         let socket = sockets::find(frame, context, Seek::Receiver);
         let half_open = socket.filter(|it| it.state() == BPF_TCP_NEW_SYN_RECV);
@@ -126,7 +126,7 @@ with_state! {
     }
 }
 
-/// Works out the packet's state too.
+/// Whether the packet is the ACK that completes a handshake. This also looks up its state.
 #[inline(always)]
 pub fn ends_handshake(frame: &Frame, context: &mut Context) -> bool {
     let state = of(frame, context);
@@ -137,7 +137,8 @@ pub fn ends_handshake(frame: &Frame, context: &mut Context) -> bool {
                 && sockets::state_of(frame, context, Seek::Receiver) == BPF_TCP_NEW_SYN_RECV)
 }
 
-/// A SYN that is sent again, or for ports that were used before, is still a new connection.
+/// Except in a simultaneous open, a SYN is never established, even if it is sent again or for ports
+/// that were used before.
 #[inline(always)]
 fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State {
     if socket == BPF_TCP_SYN_SENT {
@@ -153,15 +154,15 @@ fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State
 }
 
 with_state! {
-    /// Whether a segment acknowledges the SYN-ACK of a listener that XDP cannot find. Its connection
-    /// is then open. `flow` is the connection's key.
+    /// Whether a segment acknowledges the SYN-ACK of a listener that XDP cannot find. If it does,
+    /// this adds the connection, whose key is `flow`, as open.
     fn answers_syn_ack as xdpd_answers_syn_ack(_frame, context, flow) {
         let (segment, flow, now) = (&context.packet, Key(flow), table::now());
         let key = flow.of_syn_ack(connection::acknowledgment_number(segment));
         let Some(syn_ack) = find(key, now) else { return 0 };
         let local_port = reload(&segment.dport) as u16;
         connection::open(flow, local_port, now, || connection::after_arriving(segment));
-        // With a full line the connection has no entry yet, and its next segments still need this one.
+        // If the line was full, the connection got no entry, and still needs the SYN-ACK's.
         if find(flow, now).is_some() {
             syn_ack.update(syn_ack.facts.with_life(Life::Over), now);
         }
@@ -170,14 +171,14 @@ with_state! {
 }
 
 with_state! {
-    /// Only a client's first segment has the cookie. The next may come before the kernel has made the
-    /// socket, so the connection is remembered for a moment.
+    /// Whether an ACK has a valid SYN cookie. Only the client's first segment has one, and the next
+    /// may arrive before the kernel has made the socket, so the connection is remembered briefly.
     fn has_cookie as xdpd_check_cookie(frame, context) {
         let Some(key) = flow_key(&context.packet).map(|it| it.as_kind(Kind::Handshake)) else {
             return 0;
         };
         let Some(listener) = sockets::find(frame, context, Seek::Receiver) else { return 0 };
-        // The kernel may have made the socket since the first look.
+        // The kernel may have made the socket since the caller's lookup.
         let is_valid = listener.state() != LISTENING
             || sockets::handshake(frame, context, |_| {}).is_some_and(|ack| listener.accepts_cookie(&ack));
         drop(listener);
@@ -212,8 +213,8 @@ with_state! {
     }
 }
 
-/// Whether it is for a multicast group or for 255.255.255.255. The kernel delivers those without asking
-/// the routes, where they would match the default route. A subnet's broadcast has a local route.
+/// The kernel delivers multicast and 255.255.255.255 without a route lookup, in which they would
+/// match the default route and look forwarded. A subnet's broadcast address has a local route.
 #[inline(always)]
 fn is_for_a_group(packet: &Packet) -> bool {
     let first_bits = reload(&packet.dst.high) >> 32;
@@ -223,7 +224,7 @@ fn is_for_a_group(packet: &Packet) -> bool {
     }
 }
 
-/// The quote is cut short, so the parser is told of a frame that any length fits into.
+/// Parses the packet in an ICMP error. It is truncated, so `frame_length` is set to fit anything.
 #[inline(always)]
 fn parse_quote(frame: &Frame, context: &mut Context) {
     let Context { packet, inner, .. } = context;
@@ -243,7 +244,7 @@ with_state! {
 fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
     let Context { packet, inner, .. } = context;
     let end = packet.transport_offset + u32::from(packet.transport_length);
-    // An error goes to the sender of what it quotes, with eight bytes of the transport header at least.
+    // A valid error goes to the quoted packet's source, and has 8 bytes of its transport header.
     if inner.src != packet.dst
         || inner.is(Packet::LATER_FRAGMENT)
         || inner.transport_offset + 8 > end
@@ -255,7 +256,7 @@ fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
         (inner.sport, inner.dport) = (ports >> 16, ports & 0xFFFF);
     }
     let (key, now) = (table::key(Kind::Flow, &ends::of_leaving(inner)?), table::now());
-    // A local service's answers need their errors too, or it would never learn a path's MTU.
+    // Errors about a local service's replies count too, or path MTU discovery would fail.
     if find(key, now).is_some() || find(key.as_kind(Kind::Request), now).is_some() {
         return Some(true);
     }
@@ -266,7 +267,7 @@ fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
     Some(socket == CONNECTED || is_tcp && socket != 0 && socket != LISTENING)
 }
 
-/// For an admitted packet. If someone else has begun its exchange, the answer begins no flow.
+/// Records an admitted datagram that begins an exchange, so that the host's reply creates no flow.
 #[inline(always)]
 pub fn note_request(frame: &Frame, context: &mut Context) {
     let state = context.trace.state;
@@ -287,12 +288,12 @@ with_state! {
 }
 
 with_state! {
-    /// The same for admitted UDP whose state no rule has asked for. It looks for no socket.
+    /// Like `note_request`, for admitted UDP whose state no rule tested. It looks up no socket.
     pub fn note_unasked as xdpd_note_unasked(frame, context) {
         if !on!(uses.guard) {
             return 0;
         }
-        // Having the plain program fill the context here would make it four times as long to verify.
+        // Parse again: filling the context in `xdpd_plain` would quadruple its verification time.
         context.inner.frame_length = frame.measure() as u32;
         tunnel::parse(frame, &mut context.inner, 0, ether::ETHERNET.into());
         let packet = &context.inner;
@@ -318,7 +319,7 @@ fn add_request(packet: &Packet, flow: Key, now: u64) {
     }
 }
 
-/// Whether the host has lately answered anyone from the port that a datagram is for.
+/// Whether the host has recently answered anyone from the datagram's destination port.
 #[inline(always)]
 pub fn is_served(packet: &Packet) -> bool {
     let service = |ends: Ends| table::key(Kind::Service, &ends.with_any_client());
@@ -326,7 +327,7 @@ pub fn is_served(packet: &Packet) -> bool {
 }
 
 global_fn! {
-    /// For a first fragment. The later ones are related while the latest first one was admitted.
+    /// Records a first fragment. Later ones are `related` if the latest first one was admitted.
     pub fn note_datagram as xdpd_note_datagram(_frame: &Frame, context: &mut Context, is_admitted) {
         if on!(uses.fields[Field::State as usize]) && !context.packet.is(Packet::MALFORMED) {
             let (key, now) = (table::key(Kind::Datagram, &ends::of_datagram(&context.packet)), table::now());

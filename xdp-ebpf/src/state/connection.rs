@@ -1,5 +1,5 @@
-//! Follows the TCP connections for which XDP finds no socket: those of containers and of other hosts,
-//! and those whose socket is bound to a device above the interface.
+//! Tracks the TCP connections for which XDP finds no socket: those of containers and other hosts,
+//! and those whose socket is bound to an upper device, such as a bond.
 
 use xdpd_abi::context::Packet;
 use xdpd_abi::flows::{Key, Life, Sequences};
@@ -10,8 +10,8 @@ use crate::parse::headers::flag;
 use crate::sys::barriers::reload;
 use crate::sys::maps::{SEQUENCES, Values};
 
-/// A real reset may follow data that has not been acknowledged yet, so its sequence number may be ahead
-/// by this many bytes. A reset that is ignored only leaves the entry in the table for longer.
+/// A real reset may follow unacknowledged data, so its sequence number may be ahead by this many
+/// bytes. Ignoring a real reset only keeps the entry in the table for longer.
 const RESET_TOLERANCE: u32 = 16 << 10;
 
 #[inline(always)]
@@ -24,7 +24,7 @@ pub fn acknowledgment_number(segment: &Packet) -> u32 {
     u32::from_be(reload(&segment.transport_header[2]))
 }
 
-/// For a segment that arrives. False if the table has no such connection.
+/// Updates the flow of an arriving segment. Returns false if the table has no such flow.
 #[inline(always)]
 pub fn note_arriving(segment: &Packet, key: Key, now: u64) -> bool {
     let Some(flow) = find(key, now) else { return false };
@@ -35,24 +35,24 @@ pub fn note_arriving(segment: &Packet, key: Key, now: u64) -> bool {
             now,
         );
     } else if facts.is(Life::Open) && is_near(segment, sequences(&flow).next_arriving) {
-        // If the number is ahead, the near end answers with an ACK, which undoes this.
+        // If the number is not exact, the local end sends a challenge ACK, which reopens the flow.
         flow.update(facts.with_life(Life::RESET), now);
     }
     true
 }
 
-/// For a segment that leaves, other than a SYN or a SYN-ACK.
+/// Updates the flow of a leaving segment other than a SYN or a SYN-ACK.
 #[inline(always)]
 pub fn note_leaving(segment: &Packet, flow: &Found, now: u64) {
     let (flags, facts) = (tcp(segment).flags, flow.facts);
     if flags & flag::RST != 0 {
-        // The host itself answers a stray segment with a reset if NAT has not translated it.
+        // Check the number: the host also resets stray segments that NAT has not translated.
         if !facts.is(Life::Open) || is_near(segment, sequences(flow).next_leaving) {
             flow.update(facts.with_life(Life::Over), now);
         }
         return;
     }
-    // While a socket answers for the connection, its entry stays unanswered and is left to lapse.
+    // If XDP finds the connection's socket, the entry stays `Unanswered`, and is left to expire.
     if facts.is(Life::Unanswered) {
         return;
     }
@@ -92,7 +92,7 @@ fn is_near(reset: &Packet, expected: u32) -> bool {
     sequence_number(reset).wrapping_sub(expected) <= RESET_TOLERANCE
 }
 
-/// Until a segment has left, these are zeros or an earlier flow's, so that resets are ignored.
+/// Until a segment has left, these are zeros or an earlier flow's numbers, so resets are ignored.
 #[inline(always)]
 fn sequences(flow: &Found) -> Sequences {
     bytemuck::cast(SEQUENCES.slot(flow.position).map_or(0, |slot| slot.load()))

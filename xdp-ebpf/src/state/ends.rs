@@ -1,4 +1,4 @@
-//! Takes a packet to the flow that it belongs to.
+//! Extracts a flow's endpoints from a packet.
 
 use xdpd_abi::context::Packet;
 use xdpd_abi::flows::Ends;
@@ -6,30 +6,30 @@ use xdpd_abi::flows::Ends;
 use crate::parse::fields::{Flow, icmp_type};
 use crate::parse::headers::proto;
 
-/// ICMP's types, and then those of ICMPv6.
+/// The `[ICMP, ICMPv6]` types.
 const ECHO_REQUEST: [u8; 2] = [8, 128];
 const ECHO_REPLY: [u8; 2] = [0, 129];
 
-/// `None` for any ICMP but the answer to a ping.
+/// Returns `None` for any ICMP message but an echo reply.
 #[inline(always)]
 pub fn of_arriving(packet: &Packet) -> Option<Ends> {
     let (remote_port, local_port) = ports(packet, ECHO_REPLY)?;
     Some(Ends { local_port, remote_port, ..between(packet, true) })
 }
 
-/// `None` for any ICMP but a ping.
+/// Returns `None` for any ICMP message but an echo request.
 #[inline(always)]
 pub fn of_leaving(packet: &Packet) -> Option<Ends> {
     let (local_port, remote_port) = ports(packet, ECHO_REQUEST)?;
     Some(Ends { local_port, remote_port, ..between(packet, false) })
 }
 
-/// The identifier stands in for the ports.
+/// Identifies a fragmented datagram. The fragment id takes the place of the ports.
 #[inline(always)]
 pub fn of_datagram(fragment: &Packet) -> Ends {
     let (local_port, remote_port) =
         (fragment.fragment_id as u16, (fragment.fragment_id >> 16) as u16);
-    // In IPv6, more headers may follow the fragment header of the first fragment.
+    // In IPv6, the first fragment may have more extension headers, and so another `proto`.
     let proto = if fragment.is(Packet::IPV4) { fragment.proto as u8 } else { 0 };
     Ends { local_port, remote_port, proto, ..between(fragment, true) }
 }
@@ -42,7 +42,7 @@ fn between(packet: &Packet, is_arriving: bool) -> Ends {
     Ends { local, remote, local_port: 0, remote_port: 0, proto, is_ipv6 }
 }
 
-/// Zeros for a protocol that has none.
+/// The source and destination ports. They are zero for a protocol without ports.
 #[inline(always)]
 fn ports(packet: &Packet, [echo, echo_v6]: [u8; 2]) -> Option<(u16, u16)> {
     if !packet.is(Packet::ICMP) {

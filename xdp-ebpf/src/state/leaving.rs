@@ -1,4 +1,4 @@
-//! The TC program that notes what the host, and the containers behind it, have begun or accepted.
+//! The TC egress program, which records the flows that the host and its containers begin or accept.
 
 use aya_ebpf::bindings::BPF_TCP_TIME_WAIT;
 use aya_ebpf::programs::TcContext;
@@ -36,7 +36,7 @@ fn note(skb: &TcContext, packet: &Packet) {
     }
 }
 
-/// A SYN-ACK and a reset, which a flood draws, begin no flow.
+/// A SYN-ACK or a reset creates no flow, because a flood can make the host send those.
 #[inline(always)]
 fn note_segment(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
     let (flags, local_port) = (tcp(packet).flags & flag::CONTROL, || reload(&packet.sport) as u16);
@@ -47,13 +47,13 @@ fn note_segment(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
     } else if let Some(flow) = find(key, now) {
         connection::note_leaving(packet, &flow, now);
     } else if flags == flag::ACK && !will_xdp_find_the_socket(skb, packet) {
-        // The connection began before the policy, or its entry was displaced.
+        // The connection is older than the policy, or its entry was evicted.
         connection::open(key, local_port(), now, || connection::after_leaving(packet));
     }
 }
 
-/// A container's socket is in another namespace. One that is bound to a bond is found here, on the
-/// bond, but not by XDP, which runs on the bond's members.
+/// XDP cannot find a container's socket, which is in another namespace. Nor can it find one that is
+/// bound to a bond, because XDP runs on the bond's members, whereas this runs on the bond.
 #[inline(always)]
 fn will_xdp_find_the_socket(skb: &TcContext, packet: &Packet) -> bool {
     sender_of(skb, &mut [0; _], packet, true)
@@ -62,7 +62,7 @@ fn will_xdp_find_the_socket(skb: &TcContext, packet: &Packet) -> bool {
 
 #[inline(always)]
 fn note_syn_ack(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
-    // The ports are in use again, and the new connection must not lapse as the closed one would.
+    // The ports are being reused. The new connection must not inherit the old one's short timeout.
     if let Some(earlier) = find(key, now).filter(|flow| flow.facts.is(Life::Closing)) {
         earlier.update(earlier.facts.with_life(Life::Over), now);
     }
@@ -70,13 +70,13 @@ fn note_syn_ack(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
         .map_or((0, false), |socket| (socket.state(), socket.is_bound_to_device()));
     let is_from_host = match state {
         0 | BPF_TCP_TIME_WAIT => false,
-        // Either this is the listener's cookie, or NAT leads the port past the listener, as it does
-        // with docker-proxy.
+        // Either this is the listener's SYN cookie, or NAT forwards the port past the listener, as
+        // it does with docker-proxy.
         LISTENING => is_local_without_socket(skb),
         _ => true,
     };
     if !is_from_host || is_bound {
-        // This goes into the half of the table that a flood may fill.
+        // A SYN flood can cause these entries, so they are in the table's half for foreign flows.
         let acknowledgment = connection::sequence_number(packet).wrapping_add(1);
         insert(key.of_syn_ack(acknowledgment), Life::Unanswered, 0, now);
     }
@@ -85,8 +85,8 @@ fn note_syn_ack(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
     }
 }
 
-/// The entry to add, if any. An answer begins no flow, or a flood that is answered would pass as
-/// established.
+/// Returns the entry to add for a leaving datagram, if any. A reply creates no flow, or a flood
+/// that the host answers would become `established`.
 #[inline(always)]
 fn of_datagram(ends: &Ends, key: Key, now: u64) -> Option<(Key, Life)> {
     if let Some(flow) = find(key, now) {
@@ -97,7 +97,7 @@ fn of_datagram(ends: &Ends, key: Key, now: u64) -> Option<(Key, Life)> {
     let (request, service) = (key.as_kind(Kind::Request), table::key(Kind::Service, &any_client));
     let serving = find(service, now);
     let Some(request) = find(request, now) else {
-        // A flood may have displaced the request.
+        // This may still be a reply, if a flood has evicted the request's entry.
         let may_be_answer = serving.is_some() && table::is_crowded(request, ends.local_port, now);
         return (!may_be_answer).then_some((key, Life::Unanswered));
     };

@@ -1,5 +1,5 @@
-//! Finds a packet's `state`: from the kernel's sockets where they can answer, and otherwise from a
-//! table of what has left the host.
+//! Finds a packet's `state`: from the kernel's sockets where possible, and otherwise from the flow
+//! table, which records what has left the host.
 
 mod arriving;
 mod connection;

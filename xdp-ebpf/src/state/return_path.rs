@@ -33,7 +33,7 @@ struct Handshake<'p> {
     local_port: &'p u32,
     client: &'p Address,
     is_ipv6: bool,
-    /// The interface's slot, which a bond shares with its members.
+    /// The interface's slot. A bond and its members have the same one.
     interface: u32,
     /// The outermost tag's id, or `NO_SHORT`.
     vlan: u32,
@@ -42,7 +42,7 @@ struct Handshake<'p> {
 }
 
 impl Handshake<'_> {
-    /// The key of its path. `None` if the daemon knows no route to the client.
+    /// The key of this handshake's return path. `None` if the daemon knows no route to the client.
     #[inline(always)]
     fn key(&self) -> Option<u64> {
         let vlan = self.vlan & !(all_if_zero((self.vlan ^ NO_SHORT).into()) as u32);
@@ -87,7 +87,7 @@ fn store(slot: Slot<StoredPath>, key: u64, path: ReturnPath) {
     slot.wrapping(3).store(key ^ first ^ second ^ third);
 }
 
-/// For a SYN-ACK that one of the host's own listeners sends.
+/// Records the return path of a SYN-ACK from one of the host's own listeners.
 #[inline(always)]
 pub fn learn(skb: &TcContext, syn_ack: &Packet) -> Option<()> {
     let (device, _) = device_and_segments(skb);
@@ -115,7 +115,7 @@ pub fn learn(skb: &TcContext, syn_ack: &Packet) -> Option<()> {
     Some(())
 }
 
-/// The kernel puts the MSS first, unless it signs the segment, which a cookie could not imitate.
+/// The MSS is the first option unless the segment is signed, which a cookie cannot imitate anyway.
 #[inline(always)]
 fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u16> {
     let [kind, length, high, low] =
@@ -125,8 +125,8 @@ fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u16> {
 }
 
 global_fn! {
-    /// For a SYN. Puts the MSS and the MAC addresses of its answer into the context. The MSS is zero
-    /// if the kernel has not shown them lately.
+    /// Puts the MSS and the MAC addresses for a SYN's reply into the context. The MSS is zero if
+    /// the kernel has sent no SYN-ACK on this path recently.
     pub fn recall as xdpd_return_path(frame: &Frame, context: &mut Context) {
         if !on!(uses.syncookies) {
             return 0;
@@ -156,7 +156,7 @@ fn recent_path(frame: &Frame, context: &Context) -> Option<ReturnPath> {
     let key = handshake.key()?;
     let now = table::now() as u32;
     let path = load(slot_of(key)?, key)?;
-    // Another CPU may have seen a later tick than this one.
+    // The age can be negative, since another CPU may have read a later tick.
     let age = (now.wrapping_sub(path.seen_at) as i32).unsigned_abs();
     let is_used =
         age < RENEWAL_AGE || age < PATH_LIFETIME && !random().is_multiple_of(RENEWAL_SHARE);

@@ -14,17 +14,16 @@ use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::sockets::{Handshake, Socket};
 
-/// A UDP socket has this state once it is connected.
+/// A connected UDP socket has this state too.
 pub const CONNECTED: u32 = BPF_TCP_ESTABLISHED;
 pub const LISTENING: u32 = BPF_TCP_LISTEN;
 
-/// Which socket to look for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Seek {
     Receiver,
-    /// The receiver, were there no connection of the same ports.
+    /// The listener on the destination port, even if a connection with these ports exists.
     Listener,
-    /// The one that sent the packet which an error quotes.
+    /// The socket that sent the packet which an ICMP error quotes.
     Sender,
 }
 
@@ -45,7 +44,7 @@ pub fn find(frame: &Frame, context: &mut Context, seek: Seek) -> Option<Socket> 
     }
 }
 
-/// The socket that an answer to the packet would find.
+/// The socket that sent a packet, found by looking up the reversed tuple.
 #[inline(always)]
 pub fn sender_of(
     program: &impl EbpfContext,
@@ -80,7 +79,7 @@ fn wire_addresses(one: Address, other: Address) -> [u32; 8] {
     bytemuck::cast([one.high, one.low, other.high, other.low].map(u64::to_be))
 }
 
-/// Zero if there is none.
+/// The socket's `TCP_*` state, or zero if there is no socket.
 #[inline(always)]
 pub fn state_of(frame: &Frame, context: &mut Context, seek: Seek) -> u32 {
     find(frame, context, seek).map_or(0, |socket| socket.state())
@@ -102,7 +101,7 @@ pub fn handshake<'c>(
         true => (ip[0], ip[3], ip[4]) = (0x45, addresses[0], addresses[4]),
         false => (ip[0], *ip.last_chunk_mut()?) = (0x60, addresses),
     }
-    // A flood's SYN has no option but the MSS, and can be copied without a helper.
+    // A flood's SYN usually has no option but the MSS, so it can be copied without a helper.
     let offset = packet.transport_offset.into();
     match frame.get_at::<[u64; 3]>(offset).filter(|short| tcp_length <= size_of_val(short) as u64) {
         Some(short) => *inspection.tcp.first_chunk_mut::<24>()? = bytemuck::cast(short),
@@ -113,7 +112,7 @@ pub fn handshake<'c>(
 }
 
 global_fn! {
-    /// Whether the packet is for another host. A socket that is bound to no address is found for those too.
+    /// Whether the packet is routed to another host. A lookup finds a wildcard socket even then.
     pub fn is_forwarded as xdpd_is_forwarded(frame: &Frame, context: &mut Context) {
         if !on!(uses.fields[Field::State as usize]) && !on!(uses.syncookies) {
             return 0;

@@ -24,7 +24,7 @@ pub fn key(kind: Kind, ends: &Ends) -> Key {
     Key::of(kind, ends, secret)
 }
 
-/// An entry that has not lapsed.
+/// An entry that has not expired.
 pub struct Found {
     place: Slot<Facts>,
     pub facts: Facts,
@@ -45,7 +45,7 @@ pub fn find(key: Key, now: u64) -> Option<Found> {
 }
 
 impl Found {
-    /// Most packets only read, which leaves the cache line shared.
+    /// Writes only on a change, or once a second, so that the cache line mostly stays shared.
     #[inline(always)]
     pub fn update(&self, facts: Facts, now: u64) {
         if (facts != self.facts || facts.time() + SECOND < now) && may_write() {
@@ -59,7 +59,7 @@ impl Found {
     }
 }
 
-/// Whether a key's line is full, and a port has a share in that.
+/// Whether a key's line is full, and at least one of its entries has this local port.
 #[inline(always)]
 pub fn is_crowded(key: Key, port: u16, now: u64) -> bool {
     let Some(line) = FLOWS.slot(key.line()) else { return false };
@@ -70,17 +70,17 @@ pub fn is_crowded(key: Key, port: u16, now: u64) -> bool {
     is_full & has_port != 0
 }
 
-/// An explanation, a capture's filter and the sampler only look.
+/// `explain`, capture filters and the sampler must not change the table.
 #[inline(always)]
 pub fn may_write() -> bool {
     !on!(test_run.on) && !on!(only_looks)
 }
 
-/// Adds an entry in place of the one that has least to lose.
+/// Adds an entry. It replaces the key's own, or else an expired, a surplus or the oldest one.
 #[inline(always)]
 pub fn insert(key: Key, life: Life, port: u16, now: u64) {
     const FIRST_OF_PORT: u64 = 1 << 60;
-    // An open connection may be idle for long, so it counts as 20 hours younger.
+    // An open connection may be idle for long, so for eviction it counts as 20 hours younger.
     const HEAD_START: u64 = 1 << 26;
     let Some(line) = FLOWS.slot(key.line()).filter(|_| may_write()) else { return };
     let (mut least, mut has_port) = (u64::MAX >> 1, 0);
@@ -91,11 +91,11 @@ pub fn insert(key: Key, life: Life, port: u16, now: u64) {
         let time =
             facts.time() + (all_if_zero(facts.0 & Facts::LIFE ^ Life::Open as u64) & HEAD_START);
         let worth = time << 3 | all_if_zero(facts.0 & Facts::SURPLUS) & FIRST_OF_PORT;
-        // Its own entry comes before all others, so that no key is there twice.
+        // The lowest is evicted. The key's own entry ranks lowest, so that no key is there twice.
         let stake = worth & is_rival | 4 & !all_if_zero(holder.0 ^ key.0) | way as u64;
         least = lesser(least, stake);
     }
-    // Only the host's own flows have to be kept from each other.
+    // Ports get a fair share only in the host's half. A surplus entry evicts no port's first one.
     let surplus = has_port & all_if_zero(key.0 & 1);
     if least & FIRST_OF_PORT & surplus == 0 {
         let facts = Facts(Facts::new(life, port, now).0 | surplus & Facts::SURPLUS);

@@ -2,7 +2,7 @@
 
 #[inline(always)]
 pub fn keep(value: u64) {
-    // SAFETY: it changes nothing. With no instruction at all, the line info would be invalid.
+    // SAFETY: it changes nothing. (An empty `asm!` would make the BTF line info invalid.)
     unsafe { core::arch::asm!("{0} = {0}", in(reg) value, options(nomem, nostack)) };
 }
 
@@ -14,10 +14,10 @@ pub fn hide_from_compiler(mut value: u64) -> u64 {
     value
 }
 
-/// Reads a value from memory, where the compiler would have kept a copy.
+/// Reads a value from memory again, even if the compiler has a copy in a register.
 #[inline(always)]
 pub fn reload<T: Copy>(value: &T) -> T {
-    // SAFETY: it is a reference.
+    // SAFETY: a reference is valid for reads.
     unsafe { core::ptr::read_volatile(value) }
 }
 

@@ -6,15 +6,15 @@ use aya_ebpf::helpers::bpf_skb_load_bytes;
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
 
-/// Packets may be read at any alignment, but the stack may not.
+/// Aligns a value on the stack, where the verifier, unlike in a packet, requires aligned access.
 #[repr(C, align(8))]
 pub struct OnStack<T>(pub T);
 
 pub trait Buffer {
-    /// Through a helper, which takes the verifier one path. `None` if the frame ends first.
+    /// Reads through a helper, which is one path for the verifier. `None` if the frame ends first.
     fn copy<T: Pod>(&self, offset: u64) -> Option<T>;
 
-    /// The same, and faster where the bytes can be addressed.
+    /// Like `copy`, but with faster, direct packet access where that is possible.
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u64) -> Option<T> {
         self.copy(offset)

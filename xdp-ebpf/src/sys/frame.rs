@@ -1,7 +1,7 @@
 //! The one way to reach an XDP frame's bytes.
 //!
-//! Moving the frame's start makes every address in it stale. So that takes `&mut Frame`, and
-//! whatever holds an address borrows the frame.
+//! Moving the frame's start invalidates every pointer into it. So that takes `&mut Frame`, and
+//! whatever holds such a pointer borrows the frame.
 
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
@@ -18,10 +18,10 @@ use bytemuck::Pod;
 use super::barriers::hide_from_compiler;
 use super::buffer::{Buffer, OnStack};
 
-/// No first buffer is longer, and the verifier wants a bound on what is added to its address.
+/// The verifier needs a bound on an offset into the packet. No first buffer is longer than this.
 const MAX_DIRECT_OFFSET: u64 = 0x3FFF;
 
-/// Addressable bytes. It is not kept beyond a borrow of the frame.
+/// A range of directly addressable bytes. It must not outlive a borrow of the frame.
 #[derive(Clone, Copy)]
 struct Span {
     start: *mut u8,
@@ -30,7 +30,7 @@ struct Span {
 
 impl Span {
     /// # Safety
-    /// Both are fields of the program's context that hold addresses in the packet.
+    /// Both point to fields of the program's context that hold packet pointers, such as `data`.
     #[inline(always)]
     unsafe fn between(start: *const u32, end: *const u32) -> Self {
         // SAFETY: passed on to the caller.
@@ -88,7 +88,7 @@ impl<'f> Cursor<'f> {
         self.rest.get(offset)
     }
 
-    /// Checks once that a `T` lies here, for all later reads.
+    /// Checks once that a whole `T` is at this position, so that later reads need no bounds check.
     #[inline(always)]
     pub fn view<T: Pod>(self) -> Option<View<'f, T>> {
         self.rest.place::<T>(0).map(|at| View { frame: self.frame, at })
@@ -102,7 +102,7 @@ pub struct View<'f, T> {
 }
 
 impl<'f, T: Pod> View<'f, T> {
-    /// Only the fields that the caller uses are read.
+    /// The first bytes, as a `Start`. The compiler loads only the fields that the caller uses.
     #[inline(always)]
     pub fn start<Start: Pod>(&self) -> Start {
         const { assert!(size_of::<Start>() <= size_of::<T>()) };
@@ -110,14 +110,14 @@ impl<'f, T: Pod> View<'f, T> {
         unsafe { self.at.cast::<Start>().read_unaligned() }
     }
 
-    /// Read each time, so that the verifier knows no more of it than that it is a byte.
+    /// A volatile read, so that the verifier forgets what earlier tests showed about this byte.
     #[inline(always)]
     pub fn byte(&self, offset: usize) -> u64 {
         // SAFETY: it is inside the `T`.
         unsafe { self.at.cast::<u8>().add(offset % size_of::<T>()).read_volatile().into() }
     }
 
-    /// What lies at an offset, even beyond the `T`.
+    /// Reads at an offset with a bounds check of its own, so it may go beyond the `T`.
     #[inline(always)]
     pub fn get<U: Pod>(&self, offset: u64) -> Option<U> {
         Span { start: self.at.cast_mut().cast(), ..self.frame.first_buffer() }.get(offset)
@@ -125,7 +125,7 @@ impl<'f, T: Pod> View<'f, T> {
 
     #[inline(always)]
     pub fn offset(&self) -> u64 {
-        // Otherwise the compiler may spill half of an address, which the verifier refuses.
+        // Otherwise the compiler may spill half of a pointer, which the verifier refuses.
         hide_from_compiler((self.at as u64).wrapping_sub(self.frame.first_buffer().start as u64))
     }
 
@@ -144,8 +144,8 @@ pub struct Frame(*mut xdp_md);
 
 impl Frame {
     /// # Safety
-    /// `context` is the running program's. If there is another `Frame` for it, that one is borrowed
-    /// for as long as this one lives, and mutably if this one is.
+    /// `context` is the running program's. Any other `Frame` for it must stay borrowed while this
+    /// one lives, and mutably borrowed if this one is used mutably.
     #[inline(always)]
     pub unsafe fn new(context: *mut xdp_md) -> Self {
         Self(context)
@@ -156,8 +156,8 @@ impl Frame {
         self.0
     }
 
-    /// Of all its buffers. Where returns are mitigated, this one call costs as much as the rest of
-    /// a short policy.
+    /// The length of all buffers. With return thunks on, this helper call costs as much as all the
+    /// rest of a short policy.
     #[inline(always)]
     pub fn measure(&self) -> u64 {
         // SAFETY: the context is the program's.
@@ -170,7 +170,7 @@ impl Frame {
         unsafe { (*self.0).rx_queue_index }
     }
 
-    /// The index of the device that it came in on.
+    /// The ifindex of the ingress device.
     #[inline(always)]
     pub fn device(&self) -> u32 {
         // SAFETY: the context is the program's.
@@ -179,13 +179,13 @@ impl Frame {
 
     #[inline(always)]
     fn first_buffer(&self) -> Span {
-        // SAFETY: those are such fields.
+        // SAFETY: both fields hold packet pointers.
         unsafe { Span::between(&raw const (*self.0).data, &raw const (*self.0).data_end) }
     }
 
     #[inline(always)]
     pub fn first_buffer_length(&self) -> u64 {
-        // Otherwise the compiler may work on half of each address, which the verifier refuses.
+        // Otherwise the compiler may do 32-bit arithmetic on pointers, which the verifier refuses.
         hide_from_compiler(self.first_buffer().length())
     }
 
@@ -194,19 +194,19 @@ impl Frame {
         Cursor { rest: self.first_buffer(), frame: self }
     }
 
-    /// `None` unless it lies in the first buffer.
+    /// Reads at a constant offset. Returns `None` unless the value is in the first buffer.
     #[inline(always)]
     pub fn get<T: Pod>(&self, offset: u64) -> Option<T> {
         self.first_buffer().get(offset)
     }
 
-    /// The same at an offset that is no constant.
+    /// Like `get`, for a variable offset.
     #[inline(always)]
     pub fn get_at<T: Pod>(&self, offset: u64) -> Option<T> {
         self.get(direct(offset)?)
     }
 
-    /// False if the frame ends first.
+    /// Writes at a constant offset. Returns false if the frame ends first.
     #[inline(always)]
     pub fn write<T: Pod>(&mut self, offset: u64, value: T) -> bool {
         if self.first_buffer().put(offset, value) {
@@ -219,22 +219,22 @@ impl Frame {
         unsafe { bpf_xdp_store_bytes(self.0, offset as u32, from, size) == 0 }
     }
 
-    /// The same at an offset that is no constant.
+    /// Like `write`, for a variable offset.
     #[inline(always)]
     pub fn write_at<T: Pod>(&mut self, offset: u64, value: T) -> bool {
         direct(offset).is_some_and(|offset| self.write(offset, value))
     }
 
-    /// Fills so many bytes of `room`. False if that is none, too many, or beyond the frame's end.
+    /// Copies `length` bytes. False if that is zero, or more than the buffer or the frame has.
     #[inline(always)]
     pub fn copy_into<T: Pod>(&self, offset: u64, room: &mut T, length: u64) -> bool {
         let to = core::ptr::from_mut(room).cast();
-        // SAFETY: the helper writes no more than `room` holds, and any bytes make a `T`.
+        // SAFETY: the helper writes no more than `buffer` holds, and any bytes make a `T`.
         let copy = |length| unsafe { bpf_xdp_load_bytes(self.0, offset as u32, to, length) == 0 };
         part_of::<T>(length).is_some_and(copy)
     }
 
-    /// The reverse.
+    /// Copies `length` bytes of `source` into the frame. It fails as `copy_into` does.
     #[inline(always)]
     pub fn write_from<T: Pod>(&mut self, offset: u64, source: &T, length: u64) -> bool {
         let from = core::ptr::from_ref(source).cast_mut().cast();
@@ -244,8 +244,8 @@ impl Frame {
         part_of::<T>(length).is_some_and(write)
     }
 
-    /// For a frame that is written anew. It grows at the front, since one that was made from an skb
-    /// has no room at its end. False if there is none at the front either.
+    /// Sets the length of a frame that will be overwritten. It grows at the front, because a frame
+    /// made from an skb has no tailroom. Returns false if there is no headroom either.
     #[inline(always)]
     pub fn resize(&mut self, length: u64) -> bool {
         let more = length.wrapping_sub(self.measure()) as i32;
@@ -259,7 +259,7 @@ impl Frame {
     /// Takes bytes off the front, or with a negative count adds some.
     #[inline(always)]
     pub fn move_start(&mut self, count: i32) -> bool {
-        // SAFETY: the context is the program's, and nothing that holds an address is alive.
+        // SAFETY: the context is the program's, and `&mut self` rules out live packet pointers.
         unsafe { bpf_xdp_adjust_head(self.0, count) == 0 }
     }
 
@@ -275,13 +275,13 @@ impl Frame {
     }
 }
 
-/// The verifier has to see the test on the very register that is added.
+/// Bounds a variable offset. The verifier must see the test on the very register that is added.
 #[inline(always)]
 fn direct(offset: u64) -> Option<u64> {
     Some(hide_from_compiler(offset)).filter(|&offset| offset <= MAX_DIRECT_OFFSET)
 }
 
-/// A length from one byte to a whole `T`, written so that the verifier sees those bounds.
+/// Checks that a length is from 1 to the size of `T`, in a form that the verifier can follow.
 #[inline(always)]
 fn part_of<T>(length: u64) -> Option<u32> {
     let less_one = hide_from_compiler(length.wrapping_sub(1));
@@ -317,11 +317,11 @@ impl Buffer for Frame {
     }
 }
 
-/// What [`Frame::set_metadata`] left.
+/// Reads the value that [`Frame::set_metadata`] wrote.
 #[inline(always)]
 pub fn metadata(context: &TcContext) -> Option<u64> {
     let skb: *mut __sk_buff = context.skb.skb;
-    // SAFETY: those are such fields.
+    // SAFETY: both fields hold packet pointers.
     unsafe { Span::between(&raw const (*skb).data_meta, &raw const (*skb).data).get(0) }
 }
 
@@ -333,7 +333,7 @@ pub fn device_and_segments(context: &TcContext) -> (u32, u32) {
     unsafe { ((*skb).ifindex, (*skb).gso_segs) }
 }
 
-/// That of the device which the skb leaves by.
+/// The MTU of the skb's egress device.
 #[inline(always)]
 pub fn device_mtu(context: &TcContext) -> u32 {
     let mut mtu = 0;
@@ -350,7 +350,7 @@ pub fn offloaded_vlan(context: &TcContext) -> Option<u32> {
     unsafe { ((*skb).vlan_present != 0).then(|| (*skb).vlan_tci & 0xFFF) }
 }
 
-/// Whether the skb was made on this host and belongs to no socket, as the kernel's SYN cookies do.
+/// Whether the skb was made on this host and has no socket. The kernel's SYN cookies are like that.
 #[inline(always)]
 pub fn is_local_without_socket(context: &TcContext) -> bool {
     let skb: *mut __sk_buff = context.skb.skb;

@@ -1,14 +1,14 @@
-//! Keeps jumps off the way of a common packet.
+//! Keeps taken jumps, which are slow, off the hot path.
 
-/// Compares two numbers, and has the code for a true result put out of the way. Even after
-/// `cold_path` the compiler leaves it in line, and so makes the common case take a jump. If that code
-/// ends with a test, call `keep` after it, or it stays joined to what follows.
+/// Compares two numbers, and moves the code for a true result out of line. With only `cold_path`,
+/// the compiler leaves that code in line, so the common case has to jump over it. If the rare code
+/// ends with a test, call `keep` after the test, or the code stays joined to what follows.
 macro_rules! unlikely {
     (@ $operator:literal, $value:expr, $($other:tt)+) => {
         'test: {
             let value: u64 = $value;
             #[allow(unsafe_code, unused_unsafe)]
-            // SAFETY: the instruction changes nothing, and goes to the label or straight on.
+            // SAFETY: the instruction changes nothing, and jumps to the label or falls through.
             unsafe {
                 core::arch::asm!(
                     concat!("if {} ", $operator, " {} goto {}"),

@@ -25,7 +25,7 @@ pub fn monotonic_nanoseconds() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
-/// The same clock as of its last tick, which is cheaper.
+/// The monotonic clock as of the last timer tick, which is cheaper to read.
 #[inline(always)]
 pub fn coarse_nanoseconds() -> u64 {
     // SAFETY: the helper has no arguments and no conditions.
@@ -45,7 +45,7 @@ pub fn cpu() -> u32 {
     unsafe { bpf_get_smp_processor_id() }
 }
 
-/// Quick, and no secret.
+/// Fast, but not cryptographically secure.
 #[inline(always)]
 pub fn random() -> u32 {
     // SAFETY: the helper has no arguments and no conditions.
@@ -64,24 +64,23 @@ pub struct RouteQuery {
     pub sport: u16,
     pub dport: u16,
     pub length: u16,
-    /// The ingress, and afterwards the egress.
+    /// The ingress ifindex. The lookup replaces it with the egress ifindex.
     pub device: u32,
     pub class: u32,
     pub src: [u64; 2],
     pub dst: [u64; 2],
     pub vlan: u32,
-    /// The source, and then the destination.
+    /// The lookup's result: the source MAC address, and then the destination.
     pub macs: [u32; 3],
 }
 
-/// What a lookup has found.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
-    /// A unicast route that the packet fits, with its device and a known neighbour there.
+    /// A unicast route whose MTU fits the packet, with a device and a resolved neighbour.
     Complete,
-    /// The same, but for the neighbour.
+    /// Such a route, but the neighbour's MAC address is not known.
     Unresolved,
-    /// No route, a local one, or one that takes more than a new link header.
+    /// No route, a local one, or one that needs more than a new link header, such as a tunnel.
     Other,
 }
 
@@ -100,15 +99,15 @@ pub fn find_route(frame: &Frame, query: &mut RouteQuery) -> Route {
     }
 }
 
-/// Whether no IPsec policy can concern a forwarded packet. It asks the kernel itself each time, so
-/// it holds from the moment that a policy is added, and while the daemon is down.
+/// Whether no IPsec policy can apply to a forwarded packet. This reads the kernel's own counts each
+/// time, so it is right as soon as a policy is added, and while the daemon is down.
 #[inline(always)]
 pub fn is_free_of_ipsec(frame: &Frame) -> bool {
     const BLOCK: u8 = 1;
     let read = || {
         let queue = probe(frame.as_ptr() as u64, setting!(ipsec.buffer_queue))?;
         let net = probe(probe(queue, setting!(ipsec.queue_device))?, setting!(ipsec.device_net))?;
-        // Both are by direction: in, out and forward.
+        // Both arrays are indexed by direction: in, out and forward.
         let [_, out, forward]: [u32; 3] = probe(net, setting!(ipsec.net_counts))?;
         let [_, out_default, forward_default]: [u8; 3] = probe(net, setting!(ipsec.net_defaults))?;
         Some(out | forward == 0 && out_default != BLOCK && forward_default != BLOCK)
@@ -116,7 +115,7 @@ pub fn is_free_of_ipsec(frame: &Frame) -> bool {
     on!(ipsec.is_absent) || on!(ipsec.net_counts) && read() == Some(true)
 }
 
-/// A field of a kernel structure, which the verifier does not know as one.
+/// Reads a field of a kernel structure through a pointer that has no type for the verifier.
 #[inline(always)]
 pub(super) fn probe<T: Pod>(object: u64, offset: u64) -> Option<T> {
     let mut value = MaybeUninit::<OnStack<T>>::uninit();

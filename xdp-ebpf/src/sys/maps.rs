@@ -28,7 +28,7 @@ use super::frame::Frame;
 use super::jumps::unlikely;
 use super::slot::Slot;
 
-/// Declares one row of the table. The sizes here count only for scratch maps.
+/// Declares one row of the table. The daemon supplies all maps but scratch ones, with real sizes.
 macro_rules! declare {
     (daemon $name:ident $kind:ident) => {};
     (public $name:ident $kind:ident) => { declare!(@ pub, $name, $kind); };
@@ -61,9 +61,9 @@ const fn declared_entries<V>(spec: Spec<V>) -> u32 {
 
 xdpd_abi::for_each_map!(declare);
 
-/// A map whose values a program can reach. A per-CPU one gives this CPU's.
+/// A map whose values a program can look up. A per-CPU map gives this CPU's value.
 pub trait Values<T> {
-    /// A key that lies in a map saves the copy on the stack.
+    /// Takes the key by reference, so a key that is already in a map is not copied to the stack.
     fn slot_by(&'static self, key: &u32) -> Option<Slot<T>>;
 
     #[inline(always)]
@@ -78,8 +78,8 @@ macro_rules! values {
             #[inline(always)]
             fn slot_by(&'static self, key: &u32) -> Option<Slot<T>> {
                 let map = core::ptr::from_ref(self).cast_mut().cast();
-                // SAFETY: a map's address stands for the map. Its value, even if removed, lasts
-                // until the program ends.
+                // SAFETY: the loader turns the static's address into the map. A value stays valid
+                // until the program ends, even if it is deleted.
                 unsafe {
                     let value = bpf_map_lookup_elem(map, core::ptr::from_ref(key).cast());
                     (!value.is_null()).then(|| Slot::new(value.cast()))
@@ -91,7 +91,7 @@ macro_rules! values {
 
 values!(Array<T>, PerCpuArray<T>, HashMap<u32, T>, PerCpuHashMap<u32, T>);
 
-/// An interface's events. They are large, so only the first slots have a copy for each CPU.
+/// An interface's event counters. They are large, so only the first slots are per CPU.
 #[inline(always)]
 pub fn events(slot: u32) -> Option<Slot<Events>> {
     EVENTS.slot(slot).or_else(|| SHARED_EVENTS.slot(slot))
@@ -101,8 +101,8 @@ pub fn events(slot: u32) -> Option<Slot<Events>> {
 #[inline(always)]
 pub fn find_route_class(key: &RouteKey) -> Option<u64> {
     let map = core::ptr::from_ref(&ROUTE_CLASSES).cast_mut().cast();
-    // SAFETY: a map's address stands for the map, and a `RouteKey` has the size of its keys. The trie
-    // frees a value only after the program has ended, and keeps it 4 bytes aligned at least.
+    // SAFETY: the loader turns the static's address into the map, whose keys are `RouteKey`s. The
+    // trie frees a value only after the program has ended, and aligns it to at least 4 bytes.
     unsafe {
         let value = bpf_map_lookup_elem(map, core::ptr::from_ref(key).cast());
         (!value.is_null()).then(|| value.cast::<u64>().read_unaligned())
@@ -116,16 +116,16 @@ impl Targets for DevMap {}
 impl Targets for DevMapHash {}
 impl Targets for XskMap {}
 
-/// False if the map has nothing under the key. Aya's own takes four more instructions.
+/// Returns false if the map has no such key. Aya's own `redirect` takes four more instructions.
 #[inline(always)]
 pub fn redirect(map: &'static impl Targets, key: u32) -> bool {
     let map = core::ptr::from_ref(map).cast_mut().cast();
-    // SAFETY: a map's address stands for the map, which the verifier confirms.
+    // SAFETY: the loader turns the static's address into the map, which the verifier confirms.
     let verdict = unsafe { bpf_redirect_map(map, key.into(), 0) };
     !unlikely!(verdict as u64, "!=", const XDP_REDIRECT)
 }
 
-/// Redirects to every device of one of the broadcast maps, but the ingress.
+/// Redirects to every device in one of the broadcast maps, except the ingress device.
 #[inline(always)]
 pub fn broadcast(index: u32) -> bool {
     let flags = (BPF_F_BROADCAST | BPF_F_EXCLUDE_INGRESS).into();
@@ -149,7 +149,7 @@ pub fn send_record(scratch: Slot<Scratch>, frame: &Frame, bytes: u64) -> bool {
     }
 }
 
-/// It is lost if the ring is full, as it gets while the daemon is down.
+/// The event is lost if the ring is full, which happens while the daemon is down.
 #[inline(always)]
 pub fn send_event(event: impl FnOnce() -> Event) {
     let ring = core::ptr::from_ref(&REPORTS).cast_mut().cast();
@@ -163,7 +163,7 @@ pub fn send_event(event: impl FnOnce() -> Event) {
     }
 }
 
-/// False if the ring is full. The daemon comes for samples by its own clock, so this wakes nobody.
+/// Returns false if the ring is full. The daemon polls for samples, so this sends no wakeup.
 #[inline(always)]
 pub fn send_sample(
     frame: &Frame,
@@ -186,25 +186,25 @@ pub fn send_sample(
     true
 }
 
-/// This CPU's room for the packet that leaves. On the stack, the verifier would tell paths apart by
-/// the packet's contents.
+/// This CPU's buffer for the egress program's parsed packet. If that were on the stack, the
+/// verifier would track its contents and prune fewer paths.
 ///
 /// # Safety
 /// A TC program calls this at most once. TC programs do not interrupt each other on a CPU, so the
-/// reference is then the only one. The daemon refuses to attach on the real-time kernels where they can.
+/// reference is then the only one. The daemon refuses the real-time kernels where they can.
 #[inline(always)]
 pub unsafe fn leaving_packet<'a>() -> Option<&'a mut Packet> {
     // SAFETY: passed on to the caller. The map is private, and any bytes make a packet.
     LEAVING.get_ptr_mut(0).map(|packet| unsafe { &mut *packet })
 }
 
-/// Goes on in the program at a slot, with a verifier budget and a stack of its own. Returns
-/// only if the slot is empty. A constant slot makes it a direct jump. The context is an argument
-/// so that it is stored first.
+/// Jumps to the program at a slot, which has its own verifier budget and stack. Returns only if the
+/// slot is empty. A constant slot makes it a direct jump. The unused context argument makes the
+/// compiler finish its stores to the context first.
 #[inline(always)]
 pub fn tail_call(frame: &mut Frame, _: &mut Context, slot: u64) {
     let programs = core::ptr::from_ref(&PROGRAMS).cast_mut().cast();
-    // SAFETY: a map's address stands for the map, and no caller holds anything to be dropped.
+    // SAFETY: the loader turns the address into the map. No caller holds anything to be dropped.
     unsafe { bpf_tail_call(frame.as_ptr().cast(), programs, slot as u32) };
 }
 
@@ -215,7 +215,7 @@ impl Cells for SetCells {
     #[inline(always)]
     fn entry(&self, word: u32) -> Entry {
         let Some(cell) = SETS.slot(word / CELL_WORDS) else { return Entry::leaf(0) };
-        // It is read once, so it is the old value or the new.
+        // One load, so that a concurrent edit gives the old entry or the new one.
         Entry(cell.wrapping(word as usize).load())
     }
 

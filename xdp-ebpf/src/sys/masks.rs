@@ -1,11 +1,11 @@
-//! Arithmetic in place of branches, which BPF has no conditional move for. A branch on a packet's
-//! contents is often mispredicted, and doubles the verifier's work.
+//! Branchless arithmetic with masks of all ones or all zeros, since BPF has no conditional move. A
+//! branch on a packet's contents is often mispredicted, and doubles the verifier's work.
 
 use super::barriers::hide_from_compiler;
 
 #[inline(always)]
 pub fn all_if_negative(mut value: u64) -> u64 {
-    // SAFETY: it changes only its output. The compiler would turn its own shift back into a branch.
+    // SAFETY: it changes only its output. (The compiler would turn a plain shift into a branch.)
     unsafe { core::arch::asm!("{} s>>= 63", inout(reg) value, options(nomem, nostack)) };
     value
 }
@@ -15,7 +15,7 @@ pub fn all_if_zero(value: u64) -> u64 {
     !all_if_negative(hide_from_compiler(value.wrapping_neg()) | value)
 }
 
-/// Of two numbers below 2^63.
+/// Both numbers must be below 2^63.
 #[inline(always)]
 pub fn lesser(one: u64, other: u64) -> u64 {
     let difference = other.wrapping_sub(one);

@@ -7,15 +7,15 @@ use xdpd_abi::sampling::{STRIDES_OFFSET, Strides};
 use super::settings::{map_address, masked, offset};
 use super::slot::Slot;
 
-/// This CPU's context, and the sampler's strides that lie behind it in the same room.
+/// This CPU's context and sampler strides, which share one [`ContextArea`].
 ///
 /// # Safety
-/// A program calls this once. XDP programs do not interrupt each other on a CPU, so the reference is
-/// then the only one. The daemon refuses to attach on the real-time kernels where they can.
+/// A program calls this once. XDP programs do not interrupt each other on a CPU, so the reference
+/// is then the only one. The daemon refuses to attach on the real-time kernels where they can.
 #[inline(always)]
 pub unsafe fn room<'a>() -> (&'a mut Context, Slot<Strides>) {
-    // SAFETY: passed on to the caller. The map has a room for each CPU that the mask lets through.
-    // The context ends before the strides begin, and any bytes make either.
+    // SAFETY: passed on to the caller. The map has an area for each CPU number within the mask. The
+    // context ends before the strides begin, and any bytes make either.
     unsafe {
         let cpu = masked::<{ offset!(contexts.cpu_mask) }>(bpf_get_smp_processor_id().into());
         let room = map_address::<{ offset!(contexts.map) }>().cast::<ContextRoom>().add(cpu);
@@ -23,7 +23,7 @@ pub unsafe fn room<'a>() -> (&'a mut Context, Slot<Strides>) {
     }
 }
 
-/// Defines an XDP program that takes multi-buffer frames. It may name the strides as a third argument.
+/// Defines an XDP program that takes multi-buffer frames. A third argument gets the strides.
 macro_rules! xdp_program {
     ($(#[$doc:meta])* fn $name:ident($frame:ident, $context:ident $(, $strides:ident)?) $body:block) => {
         $(#[$doc])*
@@ -50,7 +50,7 @@ macro_rules! xdp_program {
     };
 }
 
-/// Defines a TC program that gets this CPU's room for a packet, and always lets the next filter run.
+/// Defines a TC program that gets this CPU's packet buffer, and always lets the next filter run.
 macro_rules! egress_program {
     ($(#[$doc:meta])* fn $name:ident($skb:ident, $packet:ident) $body:block) => {
         $(#[$doc])*
@@ -71,9 +71,9 @@ macro_rules! egress_program {
 
 /// Defines `$name(frame, data, numbers...) -> u32`, which calls the global function `$symbol`.
 ///
-/// The verifier checks a global function once, by itself, instead of on every path to it. Its work
-/// is then the sum of the features instead of their product. Linux 6.1 checks one even if nothing
-/// calls it, so each starts by testing its switch.
+/// The verifier checks a global function once, instead of on every path that calls it. Its work is
+/// then the sum of the features instead of their product. Linux 6.1 checks a global function even
+/// if nothing calls it, so each body starts by testing its feature's switch.
 macro_rules! global_fn {
     (
         $(#[$doc:meta])*
@@ -92,9 +92,9 @@ macro_rules! global_fn {
             #[inline(always)]
             fn body($frame: $borrow, $data: &mut $type, $($number: u64),*) -> u32 $body
 
-            // SAFETY: the only caller, below, holds both just as the body is given them.
+            // SAFETY: the only caller, below, borrows both in the same way as the body does.
             let (mut frame, data) = unsafe { ($crate::sys::frame::Frame::new(xdp), data.as_mut()) };
-            // The compiler passes nothing for an argument that seems unused, and the verifier objects.
+            // The compiler would not pass an argument that looks unused, but the verifier needs it.
             $crate::sys::barriers::keep(xdp as u64);
             data.map_or(0, |data| body(&mut frame, data, $($number),*))
         }

@@ -1,7 +1,7 @@
 //! Reads the constants that the loader writes into the instructions.
 
-/// Emits an instruction whose constant is the word of [`xdpd_abi::settings::Settings`] at a byte
-/// offset, and adds it to the object's list of patch sites.
+/// Emits an instruction, and lists it as a patch site. The loader replaces its immediate with the
+/// word at a byte offset in [`xdpd_abi::settings::Settings`].
 macro_rules! patched {
     ($instruction:literal, $offset:expr, $($operands:tt)+) => {
         core::arch::asm!(
@@ -15,7 +15,7 @@ macro_rules! patched {
     };
 }
 
-/// The byte offset of a path of fields in the settings, plus so many words.
+/// The byte offset of a setting, such as `uses.sets[1]`. An index counts 32-bit words.
 macro_rules! offset {
     ($($field:ident).+ $([$index:expr])?) => {
         (core::mem::offset_of!(xdpd_abi::settings::Settings, $($field).+) $(+ 4 * ($index))?)
@@ -46,7 +46,7 @@ macro_rules! on {
     };
 }
 
-/// The same, and tells the compiler to save its registers for the code that runs without it.
+/// Like `on!`, but marks the branch as cold, so that the other path gets the registers.
 macro_rules! rarely {
     ($($path:tt)+) => {
         $crate::sys::settings::on!($($path)+) && {
@@ -56,7 +56,7 @@ macro_rules! rarely {
     };
 }
 
-/// The address of the only value of the map whose descriptor is the setting at a byte offset.
+/// The address of an array map's only value. `SETTING` is the offset of the map's descriptor.
 #[inline(always)]
 pub fn map_address<const SETTING: usize>() -> *mut u8 {
     let address;

@@ -1,4 +1,4 @@
-//! Reaches map values that others write too: another CPU, a tracepoint, or the daemon.
+//! Access to map values that another CPU, a tracepoint or the daemon may write at the same time.
 //!
 //! Such a value is never behind a Rust reference, which would promise that nobody else changes it.
 
@@ -6,11 +6,11 @@ use core::arch::asm;
 
 use bytemuck::Pod;
 
-/// A `T` in a map, which outlives the program.
+/// A pointer to a `T` in a map, which outlives the program.
 #[derive(Clone, Copy)]
 pub struct Slot<T>(*mut T);
 
-/// The [`Slot`] of a member of another slot's value.
+/// The [`Slot`] of one field of a slot's value.
 macro_rules! member {
     ($slot:expr, $($field:ident).+) => {{
         let whole = $crate::sys::slot::Slot::as_ptr($slot);
@@ -37,15 +37,15 @@ impl<T: Pod> Slot<T> {
         self.0
     }
 
-    /// Up to 64 bits take one instruction, and so cannot tear.
+    /// A value of up to 64 bits is read in one instruction, and so cannot tear.
     #[inline(always)]
     pub fn load(self) -> T {
         // SAFETY: see `new`, and any bytes make a `T`.
         unsafe { self.0.read_volatile() }
     }
 
-    /// The same slot, at an address that depends on a value which was loaded before. That keeps the
-    /// two loads in order on arm64, and Linux 6.1 has no barrier for BPF.
+    /// The same slot, with an address dependency on a value that was loaded earlier. That keeps the
+    /// two loads in order on arm64. Linux 6.1 has no memory barrier for BPF.
     #[inline(always)]
     pub fn after(mut self, loaded: u64) -> Self {
         // SAFETY: it adds zero to the address.
@@ -83,13 +83,13 @@ impl<T: Pod, const N: usize> Slot<[T; N]> {
 
 /// Rust's own atomics have no such operations on this target.
 impl Slot<u64> {
-    /// Not atomic, so for a counter that only one kind of program changes, on this CPU.
+    /// A non-atomic add, for a per-CPU counter that only one kind of program writes.
     #[inline(always)]
     pub fn count(self, more: u64) {
         self.store(self.load().wrapping_add(more));
     }
 
-    /// Returns the value from before.
+    /// Returns the previous value.
     #[inline(always)]
     pub fn fetch_add(self, mut value: u64) -> u64 {
         // SAFETY: see `new`, and the instruction is atomic.
@@ -104,7 +104,7 @@ impl Slot<u64> {
         value
     }
 
-    /// Returns the value from before.
+    /// Returns the previous value.
     #[inline(always)]
     pub fn swap(self, mut value: u64) -> u64 {
         // SAFETY: as for `fetch_add`.
@@ -119,7 +119,7 @@ impl Slot<u64> {
         value
     }
 
-    /// Stores `new` if the word is `expected`. Returns the value from before either way.
+    /// Stores `new` if the word is `expected`. Returns the previous value either way.
     #[inline(always)]
     pub fn compare_and_swap(self, mut expected: u64, new: u64) -> u64 {
         // SAFETY: as for `fetch_add`.

@@ -1,4 +1,4 @@
-//! The kernel's sockets, and the cookies of those that listen.
+//! Socket lookups, and the kernel's SYN cookie helpers.
 
 use core::arch::asm;
 use core::mem::offset_of;
@@ -14,7 +14,7 @@ use super::barriers::{hide_from_compiler, reload};
 use super::kernel::probe;
 use super::settings::{on, setting};
 
-/// A counted reference, which ends with this value.
+/// A counted reference to a kernel socket, which is released on drop.
 pub struct Socket {
     socket: *mut bpf_sock,
     state: u32,
@@ -48,7 +48,8 @@ impl Socket {
         }
     }
 
-    /// The verifier lets no instruction read both kinds of socket, and the compiler merges no `asm!`.
+    /// Reads the state in `asm!`, so that the compiler cannot merge the TCP and the UDP load. The
+    /// verifier lets no single instruction read both kinds of socket.
     ///
     /// # Safety
     /// `socket` is null, or a reference that nothing else will release.
@@ -84,7 +85,7 @@ impl Socket {
         unsafe { (&raw const (*self.socket).bound_dev_if).read_volatile() != 0 }
     }
 
-    /// `None` unless the SYN queue is full. The listener then expects cookies.
+    /// Returns `None` unless the SYN queue is full. On success, the listener expects cookies.
     #[inline(always)]
     pub fn make_cookie(&self, syn: &Handshake<'_>) -> Option<u32> {
         let (ip, tcp) = (syn.ip.as_ptr().cast_mut().cast(), syn.tcp.as_ptr().cast_mut().cast());
@@ -108,7 +109,7 @@ impl Socket {
         }
     }
 
-    /// False for a listener with `SO_RCVBUF` or `TCP_WINDOW_CLAMP`, and if that cannot be seen.
+    /// False if the listener has `SO_RCVBUF` or `TCP_WINDOW_CLAMP`, or if that cannot be read.
     #[inline(always)]
     pub fn has_usual_scale(&self, room: &mut u64) -> bool {
         let address = self.address(room);
@@ -118,17 +119,18 @@ impl Socket {
             && probe(address, setting!(listener.locks)).is_some_and(is_unlocked)
     }
 
-    /// Of a half-open connection: the sequence number of its SYN-ACK, if that can be seen.
+    /// The sequence number of a half-open connection's SYN-ACK, if it can be read.
     #[inline(always)]
     pub fn sent_sequence(&self, room: &mut u64) -> Option<u32> {
         on!(listener.sent_sequence)
             .then(|| probe(self.address(room), setting!(listener.sent_sequence)))?
     }
 
-    /// The verifier allows no arithmetic on a socket's address, so that goes through `room` in a map.
+    /// The verifier allows no arithmetic on a socket pointer. A round trip through a map, at
+    /// `scratch`, turns the pointer into a plain number.
     #[inline(always)]
     fn address(&self, room: &mut u64) -> u64 {
-        // SAFETY: it is a reference.
+        // SAFETY: a mutable reference is valid for writes.
         unsafe { core::ptr::write_volatile(room, self.socket as u64) };
         let address = reload(room);
         *room = 0;

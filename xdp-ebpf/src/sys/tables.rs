@@ -1,7 +1,7 @@
 //! Reads the compiled rules, whose address the loader writes into the instructions.
 //!
 //! References into a bank are sound because the daemon writes only to a bank that no packet can be
-//! reading, or to rows of it that nothing leads to yet.
+//! reading, or to rows that nothing refers to yet.
 
 use core::mem::offset_of;
 
@@ -20,17 +20,17 @@ fn map_start() -> *const u8 {
 
 #[inline(always)]
 pub fn constants() -> &'static Constants {
-    // SAFETY: the map starts with them, and they never change.
+    // SAFETY: the map starts with the constants, which never change.
     unsafe { &*map_start().cast() }
 }
 
-/// Returns `value`, of which neither the compiler nor the verifier then knows anything.
+/// Returns `value`, and makes both the compiler and the verifier forget what they know about it.
 ///
-/// The verifier follows each path whose values have other bounds to the end of the program, and so
-/// would multiply the parser's paths by those of every lookup. Paths with hidden values merge.
+/// The verifier cannot prune paths whose values have different bounds, so it would multiply the
+/// parser's paths by those of every lookup. Paths whose values are hidden look alike, and merge.
 #[inline(always)]
 pub fn hide_from_verifier(mut value: u64) -> u64 {
-    // SAFETY: it changes only its output. The compiler would move a later mask in front of a `^`.
+    // SAFETY: it changes only its output. (A plain `^` would be reordered with a later mask.)
     unsafe {
         core::arch::asm!(
             "{} ^= {}",
@@ -42,11 +42,11 @@ pub fn hide_from_verifier(mut value: u64) -> u64 {
     value
 }
 
-/// The version of the policy that is in force on a link, which the daemon may change at any time.
+/// Reads the link's current selector, which the daemon may change at any time.
 #[inline(always)]
 pub fn selector(arrival: Arrival) -> Selector {
     let offset = offset_of!(Control, selectors) + (arrival.link() % LINKS) as usize * 4;
-    // SAFETY: that is one of the selectors.
+    // SAFETY: the offset is inside the array of selectors.
     unsafe { map_start().add(offset).cast::<Selector>().read_volatile() }
 }
 

@@ -9,8 +9,8 @@ use crate::fields::{FIELDS, Field};
 use crate::tables::ActionKind;
 use crate::trie::Root;
 
-/// The object's section that lists the patch sites. Each is two 64-bit words: an instruction's
-/// address, and the position of the word of [`Settings`] that belongs there.
+/// The ELF section that lists the instructions to patch. Each entry is two 64-bit words: the
+/// instruction's address, and the index of the 32-bit word of [`Settings`] to write into it.
 pub const SITES_SECTION: &str = ".xdpd.sites";
 
 #[repr(C)]
@@ -19,15 +19,15 @@ pub struct Settings {
     pub uses: Uses,
     pub tables: TableSettings,
     pub contexts: ContextSettings,
-    /// Where the later stages are in the program array.
+    /// The slots of the later stages in the program array, for tail calls.
     pub portless_slot: u32,
     pub general_slot: u32,
     pub inspect_slot: u32,
     pub reply_slot: u32,
     pub sample_slot: u32,
-    /// For the sampler and the observer, which leave the flows as they are.
+    /// Set for the sampler and the observer, which must not change the flow table.
     pub only_looks: u32,
-    /// For the observer: the selector of the captures' filters, which are one rule for each tap.
+    /// For the observer: the selector of the capture filters, which are compiled as one rule a tap.
     pub filters: u32,
     pub entry: EntrySettings,
     pub test_run: TestRunSettings,
@@ -36,27 +36,27 @@ pub struct Settings {
     pub listener: ListenerSettings,
 }
 
-/// The features that an interface needs. Interfaces that need the same ones share their programs.
+/// The feature switches of an interface. Interfaces with the same switches share their programs.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Uses {
     pub block: u32,
     pub rules: u32,
-    /// More than 64.
+    /// There are more than 64 rules, so a row no longer fits into one word.
     pub many_rules: u32,
     pub fields: [u32; FIELDS],
-    /// Any field outside the 5-tuple.
+    /// Some rule matches on a field outside the 5-tuple.
     pub rare_fields: u32,
-    /// For an address, whether rules name IPv4 prefixes, and IPv6 ones. MACs use the second.
+    /// For each address field, whether rules have `[IPv4, IPv6]` prefixes. MACs use the second.
     pub tries: [[u32; 2]; FIELDS],
-    /// Whether rules name sets as the source, and as the destination.
+    /// Whether rules match the `[source, destination]` against sets.
     pub sets: [u32; 2],
-    /// The longest list of limits on a rule.
+    /// The largest number of limits on one rule.
     pub limits: u32,
-    /// Limits for each source or destination, and the latter alone.
+    /// Some limit is per source or per destination. The next switch is for per destination only.
     pub address_limits: u32,
     pub destination_limits: u32,
-    /// Any action but pass and drop, or a mark.
+    /// Some rule sets a mark, or has an action other than pass and drop.
     pub redirects: u32,
     pub actions: [u32; ActionKind::ALL.len()],
     pub broadcast: u32,
@@ -66,19 +66,19 @@ pub struct Uses {
     pub tunnels: u32,
     pub adaptive: u32,
     pub round_robin: u32,
-    /// A pool asks how full a queue is.
+    /// Some pool needs to know how full its CPUs' queues are.
     pub queues: u32,
-    /// Some packets go on to the inspection stage, for `continue` or for one of the switches below.
-    /// `state` and `payload` are among `fields`.
+    /// Some packets need the inspection stage: for `continue`, for one of the switches below, or
+    /// for `state` or `payload`, whose switches are in `fields`.
     pub inspection: u32,
-    /// A rule tells the state `listening` from `none`, which takes more lookups.
+    /// Some rule distinguishes the state `listening` from `none`, which takes more lookups.
     pub listening: u32,
     pub exceptions: u32,
     pub logs: u32,
     pub bans: u32,
     pub rejects: u32,
     pub syncookies: u32,
-    /// The guard is on, and has to know who began each UDP exchange.
+    /// The guard is on, and needs to know which side began each UDP exchange.
     pub guard: u32,
 }
 
@@ -97,27 +97,27 @@ impl Uses {
     }
 }
 
-/// The maps that a program is bound to.
+/// Where a program finds the compiled rules and the sets.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct TableSettings {
-    /// The loader's descriptor for the map of compiled rules, which becomes its address.
+    /// The file descriptor of the map of compiled rules. The kernel turns it into an address.
     pub rules_map: u32,
-    /// Take a [`Selector`](crate::tables::Selector) to the offset of its bank, and of its interface.
+    /// These mask a [`Selector`](crate::tables::Selector) to the offset of its bank or interface.
     pub bank_mask: u32,
     pub interface_mask: u32,
-    /// Keep an offset inside a bank, and aligned to 1, 2, 4 or 8 bytes.
+    /// Masks that keep an offset inside a bank and align it to 1, 2, 4 or 8 bytes.
     pub offset_masks: [u32; 4],
     /// The IPv4 and IPv6 roots in the map of sets.
     pub set_roots: [Root; 2],
 }
 
-/// Where the CPUs' contexts are: side by side in the only value of an array. That takes half the
-/// instructions of a lookup in a per-CPU map.
+/// Where the per-CPU contexts are. They lie side by side in an array map's only value, because
+/// indexing that takes half the instructions of a lookup in a per-CPU map.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct ContextSettings {
-    /// The loader's descriptor for the map, which becomes its address.
+    /// The map's file descriptor. The kernel turns it into an address.
     pub map: u32,
     /// One less than the number of contexts, which is a power of two.
     pub cpu_mask: u32,
@@ -131,12 +131,12 @@ pub struct EntrySettings {
     pub arrival: u32,
 }
 
-/// For a program that only answers test runs, which leave no trace.
+/// For a program that is loaded only for test runs, as by `explain`. It leaves no state behind.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct TestRunSettings {
     pub on: u32,
-    /// A test run has no link and cannot choose its queue, so these stand in.
+    /// A test run has no link and cannot choose its receive queue, so it uses these values.
     pub selector: u32,
     pub rx_queue: u32,
 }
@@ -156,8 +156,8 @@ pub struct TraceSettings {
     pub aux_id: u32,
 }
 
-/// Where `route` finds the IPsec policies of a frame's network namespace. With all of it zero, it
-/// cannot tell, and leaves every packet to the kernel.
+/// Where the action `route` finds the IPsec policies of a frame's network namespace. If everything
+/// is zero, `route` cannot check them, and leaves every packet to the kernel.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct IpsecSettings {
@@ -172,14 +172,14 @@ pub struct IpsecSettings {
     pub net_defaults: u32,
 }
 
-/// Where a listener keeps what makes its window scale differ from the host's, and what it has told a
-/// client. With all of it zero, no cookie offers a scale, and any segment may end a handshake.
+/// Where a socket keeps the options that change its window scale, and its SYN-ACK's sequence
+/// number. If all is zero, no cookie offers window scaling, and any segment may end a handshake.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct ListenerSettings {
     /// The byte offset of `tcp_sock.window_clamp`.
     pub window_clamp: u32,
-    /// The byte of `sock.sk_userlocks`, and the bit in it that `SO_RCVBUF` sets.
+    /// The byte offset of `sock.sk_userlocks`, and the bit in it that `SO_RCVBUF` sets.
     pub locks: u32,
     pub buffer_lock: u32,
     /// The byte offset of `tcp_request_sock.snt_isn`.

@@ -3,9 +3,9 @@
 //! A bank holds one version of the policy, in which records refer to each other by offset. A change
 //! is written to a bank that no packet reads, and then each link's [`Selector`] is pointed at it.
 //!
-//! Each field of a packet selects a *row*: the rules that this value satisfies, as bits. The rules
-//! that match are the AND of the rows. Up to 64 rules, a row is one word. Beyond that it is a
-//! [`WideRow`], whose summary lets the program skip the chunks that cannot match.
+//! Each field's value selects a *row*: a bit vector of the rules that the value satisfies. The AND
+//! of a packet's rows gives the rules that match. With up to 64 rules, a row is one word. With more
+//! it is a [`WideRow`], whose summary lets the program skip the chunks that cannot match.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -19,77 +19,77 @@ pub const BLOCK_SET: &str = "block";
 pub const MAX_RULES: usize = 16_384;
 pub const MAX_WORDS: usize = MAX_RULES / 64;
 pub const MAX_LIMITS: usize = 4;
-/// Rules that a packet can match in the tables and still get past: those with `continue`, and those
-/// with tests that are left to the inspection stage.
+/// Limits on the rules that may let a packet go on after it has matched them in the tables: those
+/// with `continue`, and those with tests that only the inspection stage can run.
 pub const MAX_CONTINUE_RULES: usize = 64;
 pub const MAX_TESTED_RULES: usize = 1024;
 pub const MAX_POOLS: usize = 256;
-/// Of all banks together. The verifier allows variable offsets below twice this.
+/// The size limit of all banks together. The verifier allows variable offsets below twice this.
 pub const MAX_BYTES: usize = 1 << 28;
-/// Bytes after the last bank, so that the verifier sees that any record or table fits.
+/// Padding after the last bank, so that the verifier sees a record fit at any masked offset.
 pub const TAIL_BYTES: usize = 8192;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Control {
     pub constants: Constants,
-    /// By the link's number.
+    /// Indexed by link number.
     pub selectors: [Selector; LINKS as usize],
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Constants {
-    /// Always zero, which the verifier does not know.
+    /// Always zero. The verifier does not know that, which `hide_from_verifier` relies on.
     pub zero: u64,
-    /// Keys the flow and limiter hashes.
+    /// The key of the hashes for steering and rate limits.
     pub secret: [u64; 3],
-    /// The position of a lone bit, by [`bit_slot`].
+    /// Maps the [`bit_slot`] of a word with one bit set to the index of that bit.
     pub bit_positions: [u8; 64],
 }
 
 pub const FIRST_BANK: usize = size_of::<Control>().next_multiple_of(64);
 
-/// The offset of an [`Interface`] from the first bank, with flags in its low bits. A packet reads it
-/// once, so it sees one version of the policy whole.
+/// The offset of an [`Interface`] from the first bank, with flags in its low bits. A packet reads
+/// its link's selector only once, so it never sees parts of two versions of the policy.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Selector(pub u32);
 
 impl Selector {
-    /// The set `block` has entries. The first ban thus needs no new program.
+    /// The set `block` has entries. As a flag, this lets the first ban work without a new program.
     pub const BANS: u32 = 1;
     /// A capture wants this interface's packets.
     pub const OBSERVED: u32 = 2;
-    /// Someone reads the sampler.
+    /// The daemon wants samples of this interface's packets.
     pub const SAMPLED: u32 = 4;
-    /// Only in a packet's context: the sampler's first step has picked it.
+    /// Set only in a packet's context: the sampler's first step has picked this packet.
     pub const PICKED: u32 = 8;
 }
 
-/// What differs between the interfaces that share a program.
+/// The values that differ between interfaces that share a program.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Interface {
-    /// The rules that apply to it: a row of one word, or the offset of a wide one.
+    /// The rules that apply to this interface: a one-word row, or the offset of a [`WideRow`].
     pub row: u64,
-    /// Where its outcomes are counted.
+    /// The device slot under which its outcomes are counted.
     pub slot: u32,
-    /// For routing: the device's index and MAC address, and the constants below.
+    /// For the action `route`: the device's index, its MAC address, and the flags below.
     pub index: u32,
     pub mac: [u16; 3],
     pub routing: u16,
     pub default: Action,
     pub malformed: Action,
-    /// The offset of its [`Action`].
+    /// The offset of the [`Action`] for ARP and neighbour discovery that the policy would drop.
     pub neighbors: u64,
 }
 
 impl Interface {
-    /// The kernel may forward what arrives here, as far as a route lookup would not tell.
+    /// `route` may forward this family from here. These cover what a FIB lookup does not check.
     pub const ROUTES_IPV4: u16 = 1;
     pub const ROUTES_IPV6: u16 = 2;
-    /// `rp_filter` is on, and it is strict.
+    /// `rp_filter` is on. The next flag says that it is in strict mode.
     pub const ROUTED_SOURCES: u16 = 4;
     pub const STRICT_SOURCES: u16 = 8;
 }
@@ -98,50 +98,48 @@ impl Interface {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Directory {
-    /// The offsets of the rows for the source's sets and the destination's, by class.
+    /// The offsets of the `[source, destination]` set rows, indexed by [`Membership::class`].
     pub set_rows: [u32; 2],
-    /// The offset of each class's sets as a `u64` of bits, if a rule has [`Exceptions`].
-    ///
-    /// [`Exceptions`]: crate::inspection::Exceptions
+    /// The offset of a `u64` mask of sets for each class. Only rules with `Exceptions` need it.
     pub class_sets: u64,
-    /// The best priority in each chunk.
+    /// The lowest priority number in each chunk.
     pub chunk_priorities: [u16; CHUNKS],
 }
 
 /// 257 rows of one word, rounded up to cache lines.
 const FIELD_TABLE_BYTES: usize = (257 * 8usize).next_multiple_of(64);
 const FIRST_FIELD_TABLE: usize = size_of::<Directory>().next_multiple_of(64);
-/// The offset of the rules' actions: by position, or up to 64 rules by [`bit_slot`].
+/// The offset of the rules' actions, indexed by position or, up to 64 rules, by [`bit_slot`].
 pub const ACTIONS: usize = FIRST_FIELD_TABLE + FIELDS * FIELD_TABLE_BYTES;
 
-/// The offset of the table that [`Field::lookup`] describes. An entry is a row of one word, or the
-/// `u32` offset of a wide one.
+/// The offset of a field's table, whose form [`Field::lookup`] gives. An entry is a one-word row,
+/// or the `u32` offset of a [`WideRow`].
 pub const fn field_table(field: Field) -> usize {
     FIRST_FIELD_TABLE + field as usize * FIELD_TABLE_BYTES
 }
 
-/// The table of an address. Either part may be all zeros, if no rule names one of its kind.
+/// The table of an address field. A part is all zeros if no rule has such an address.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct AddressTable {
     pub ipv4: Ranges,
-    /// For IPv6 and for MACs, a trie of row numbers.
+    /// For IPv6 and MAC addresses: a trie that gives an index into `rows`.
     pub root: Root,
-    /// The offset of those [`AddressRow`]s. The first is for an address that no rule names.
+    /// The offset of an array of [`AddressRow`]s. Row 0 is for an address that no rule names.
     pub rows: u32,
 }
 
-/// All IPv4 addresses, as sorted ranges that have one row each. An address's first bits say where a
-/// bisection starts. That always takes the same number of steps, so it has no branch to mispredict.
+/// The IPv4 space as sorted ranges, with one row each. The top bits of an address say where a
+/// binary search starts. It always takes the same number of steps, so no branch is mispredicted.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Ranges {
-    /// The offset of the `u32` number of a range for each value of `address >> shift`.
+    /// The offset of a `u32` array that maps `address >> shift` to the first range to search.
     pub starts: u32,
     pub shift: u32,
-    /// A power of two: half as many ranges as a bisection has to cover.
+    /// The search's first step: a power of two, and half the number of ranges that it must cover.
     pub first_step: u32,
-    /// The offsets of each range's last address, and of its [`AddressRow`].
+    /// The offsets of two arrays, with each range's last address and its [`AddressRow`].
     pub lasts: u32,
     pub rows: u32,
 }
@@ -150,41 +148,41 @@ impl Ranges {
     pub const MAX_STEPS: u32 = (MAX_BYTES / size_of::<AddressRow>()).ilog2();
 }
 
-/// Gives each of the 64 one-bit words its own number below 64, by a de Bruijn sequence.
+/// A perfect hash (de Bruijn) from the 64 words with one bit set to the numbers 0 to 63.
 #[inline(always)]
 pub const fn bit_slot(lone_bit: u64) -> usize {
     (lone_bit.wrapping_mul(0x03F7_9D71_B4CB_0A89) >> 58) as usize
 }
 
-/// A row's bits for a run of rules, which are in the order of their priority.
+/// A row's bits for 256 rules. Within a chunk, the rules are sorted by priority.
 pub type Chunk = [u64; CHUNK_WORDS];
 pub const CHUNK_WORDS: usize = 4;
 pub const CHUNK_RULES: usize = CHUNK_WORDS * 64;
 pub const CHUNKS: usize = MAX_RULES / CHUNK_RULES;
 
-/// Rows share the chunks in which they agree.
+/// A row for more than 64 rules. Rows that have equal chunks share one copy of them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct WideRow {
-    /// A bit for each chunk that has a rule.
+    /// A bit for each chunk that is not all zeros.
     pub summary: u64,
-    /// The offset of each [`Chunk`]. The row may end with the last one that the policy has.
+    /// The offset of each [`Chunk`]. The array may be cut off after the policy's last chunk.
     pub chunks: [u32; CHUNKS],
 }
 
-/// An address's row: a wide one that many addresses share, but for one chunk. Most prefixes are in
-/// one rule, so this keeps the tables of a large policy in the cache.
+/// An address's row: a [`WideRow`] that many addresses share, with one chunk replaced by its own.
+/// Most prefixes are in only one rule, so this keeps a large policy's tables in the CPU's cache.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct AddressRow {
-    /// As in a wide row. Up to 64 rules, this is the whole row.
+    /// As [`WideRow::summary`]. With up to 64 rules, this word is the whole row.
     pub summary: u64,
     /// The offset of a [`WideRow`].
     pub shared: u32,
     pub own: OwnChunk,
 }
 
-/// A chunk's number and its offset.
+/// The chunk that an [`AddressRow`] replaces: its number and its offset, packed into one word.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct OwnChunk(u32);
@@ -208,23 +206,23 @@ impl OwnChunk {
     }
 }
 
-/// What to do with a packet: a rule's action, or one of an interface's.
+/// What to do with a packet. Each rule has one, and so do an interface's defaults.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Action {
-    /// The rule's place in the policy. The lowest match wins.
+    /// The rule's position in the policy. Of all matching rules, the lowest wins.
     pub priority: u16,
     /// The rule's counter and limiter slot.
     pub slot: u16,
     /// An [`ActionKind`].
     pub kind: u8,
-    /// Not zero if it is for the inspection stage to take. A rule then has [`Extras::checks`].
+    /// Not zero if the inspection stage must handle it. A rule then has [`Extras::checks`].
     pub is_inspected: u8,
     pub limit_count: u8,
     pub has_mark: u8,
-    /// The offset of a [`Target`]. For another program, its slot or [`Target::NOWHERE`].
+    /// The offset of a [`Target`]. For `Program`, the program's slot or [`Target::NOWHERE`].
     pub target: u32,
-    /// The offset of the [`Extras`], which the [`Limit`]s follow.
+    /// The offset of the [`Extras`]. The rule's [`Limit`]s come directly after those.
     pub extras: u32,
 }
 
@@ -234,7 +232,7 @@ pub struct Extras {
     pub mark: u32,
     /// The offset of the [`Checks`](crate::inspection::Checks).
     pub checks: u32,
-    /// Like [`Limit::identity`], for all of them. Zero if one bans, and so has to see every packet.
+    /// A combined [`Limit::identity`]. Zero if a limit bans, since that must see every packet.
     pub limits_identity: u64,
 }
 
@@ -268,18 +266,18 @@ impl Action {
     }
 }
 
-/// A pool or a forward.
+/// Where a redirect goes: a pool of CPUs, or a forward to one or more devices.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Target {
-    /// One of the constants below.
+    /// How a bucket is chosen: one of the constants below.
     pub balance: u16,
-    /// Its counter of turns, its steering slot or its broadcast map, as `balance` needs.
+    /// Depending on `balance`, an index into the map `TURNS`, `STEERING` or `BROADCASTS`.
     pub state: u16,
     pub bucket_count: u32,
-    /// The offset of the buckets: each a CPU number or a device slot, as `u16`.
+    /// The offset of the buckets. Each is a `u16` with a CPU number or a device slot.
     pub buckets: u32,
-    /// The offset of a bit for each UDP port that carries a tunnel. Zero to hash outer headers.
+    /// The offset of a bitmap of the UDP ports that carry tunnels, or zero to hash outer headers.
     pub tunnel_ports: u32,
     /// The offset of a [`Rewrite`], or zero.
     pub rewrite: u32,
@@ -302,7 +300,7 @@ pub struct Rewrite {
 }
 
 impl Target {
-    /// There is one bucket, so nothing to work out.
+    /// There is only one bucket.
     pub const SINGLE: u16 = 0;
     pub const ROUND_ROBIN: u16 = 1;
     pub const BROADCAST: u16 = 2;
@@ -322,16 +320,16 @@ impl Target {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Limit {
-    /// Differs between limits, and stays the same for one that a reload leaves alone.
+    /// A hash that identifies the limit. It survives a reload that does not change the limit.
     pub identity: u64,
     pub packet_cost: u64,
     /// Scaled up by [`Limit::BYTE_COST_SHIFT`] bits.
     pub byte_cost: u64,
-    /// The time that a whole burst costs.
+    /// The bucket's size, as the time that it takes to fill from empty.
     pub burst: u64,
-    /// One of the constants below.
+    /// One of the `PER_*` constants.
     pub per: u64,
-    /// The bits of an address that tell buckets apart.
+    /// Prefix masks. Addresses that are equal under the mask share a bucket.
     pub mask4: u64,
     pub mask6: [u64; 2],
 }
@@ -343,12 +341,12 @@ impl Limit {
     pub const PER_DESTINATION: u64 = 2;
 }
 
-/// What a leaf of the sets' trie says of an address.
+/// A value in the sets' trie: which sets an address is in, and whether it is banned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Membership(pub u32);
 
 impl Membership {
-    /// A class stands for one combination of sets. Class 0 is none of them.
+    /// A class is the number of one combination of sets. Class 0 means no set.
     pub const fn new(class: u32, blocked: bool) -> Self {
         Self(class << 1 | blocked as u32)
     }

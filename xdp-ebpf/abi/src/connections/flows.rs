@@ -1,7 +1,7 @@
-//! The flows that no socket of this host can tell of. They stay pinned through restarts and upgrades.
+//! The flow table, for flows that a socket lookup cannot find. It is pinned, and survives upgrades.
 //!
-//! The table has a fixed size. What the host has sent is in one half, and what others have sent in the
-//! other, so that nothing which arrives can displace a flow.
+//! It is a set-associative hash table of fixed size. One half has the flows that the host began,
+//! and the other the entries that remote hosts can cause, so a flood cannot evict the host's flows.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -11,7 +11,7 @@ use crate::packet::Address;
 pub const LAYOUT: u32 = 1;
 
 pub const HALF_LINES: u32 = 1 << 16;
-/// After both halves, a line that starts with a [`Secret`].
+/// The index of an extra line after both halves, which starts with the hash's [`Secret`].
 pub const SECRET_LINE: u32 = 2 * HALF_LINES;
 pub const WAYS: usize = 4;
 
@@ -28,22 +28,21 @@ pub struct Entry {
 
 #[derive(Clone, Copy)]
 pub enum Kind {
-    /// The host or a container behind it has begun it.
+    /// A flow that the host, or a container behind it, began.
     Flow,
-    /// A local port that has lately answered a request.
+    /// A local port that has recently answered a request.
     Service,
-    /// Someone else has begun it, and the policy has admitted that.
+    /// An exchange that a remote host began, and that the policy admitted.
     Request,
     /// A datagram whose first fragment was admitted.
     Datagram,
     /// A connection with a valid cookie, whose socket may not be there yet.
     Handshake,
-    /// A SYN-ACK that has left for a listener which XDP cannot find, such as a container's. See
-    /// [`Key::of_syn_ack`].
+    /// A SYN-ACK from a listener that XDP cannot find, such as a container's.
     SynAck,
 }
 
-/// A flow as this host sees it. Both ports of a ping are its identifier.
+/// A flow's 5-tuple, from this host's side. For a ping, both ports hold its identifier.
 #[derive(Clone, Copy)]
 pub struct Ends {
     pub local: Address,
@@ -55,14 +54,14 @@ pub struct Ends {
 }
 
 impl Ends {
-    /// Those of a [`Kind::Service`].
+    /// Clears the remote side, to make the key of a [`Kind::Service`].
     #[inline(always)]
     pub fn with_any_client(self) -> Self {
         Self { remote: Address::default(), remote_port: 0, ..self }
     }
 }
 
-/// A keyed hash of a [`Kind`] and some [`Ends`], whose lowest bit says which half it belongs in.
+/// A keyed hash of [`Endpoints`]. Bits 1 to 3 hold the [`Kind`], and bit 0 the half of the table.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Key(pub u64);
@@ -70,7 +69,7 @@ pub struct Key(pub u64);
 impl Key {
     #[inline(always)]
     pub fn of(kind: Kind, ends: &Ends, [start, factor]: Secret) -> Self {
-        // One round would carry a change of the top bit through, for the next word to cancel.
+        // Two rounds a word: after only one, the next word could cancel a flip of the top bit.
         let round = |hash: u64| (hash ^ hash >> 32).wrapping_mul(factor | 1);
         let Ends { local, remote, local_port, remote_port, proto, is_ipv6 } = *ends;
         let ports = u64::from(local_port) << 16 | u64::from(remote_port);
@@ -82,15 +81,15 @@ impl Key {
         Self(hash).as_kind(kind)
     }
 
-    /// For the same ends.
+    /// The key of another kind of entry for the same endpoints.
     #[inline(always)]
     pub const fn as_kind(self, kind: Kind) -> Self {
         let is_foreign = !matches!(kind, Kind::Flow | Kind::Service);
         Self(self.0 & !0xF | (kind as u64) << 1 | is_foreign as u64)
     }
 
-    /// For the same ends, and the number that acknowledges their SYN-ACK. Only a client that has
-    /// received the SYN-ACK knows that number.
+    /// The key of a SYN-ACK between the same endpoints. It includes the expected acknowledgment
+    /// number, which only a client that has received the SYN-ACK knows.
     #[inline(always)]
     pub const fn of_syn_ack(self, acknowledgment: u32) -> Self {
         Self(self.0 ^ (acknowledgment as u64) << 16).as_kind(Kind::SynAck)
@@ -110,47 +109,46 @@ pub const fn ticks(nanoseconds: u64) -> u64 {
 
 pub const SECOND: u64 = ticks(1_000_000_000);
 
-/// How long an entry lasts after its latest packet.
+/// The phase of a flow. It decides how long the entry lasts after its latest packet.
 #[derive(Clone, Copy)]
 pub enum Life {
-    /// It was never used, or the host has reset its connection.
+    /// The entry was never used, or has been ended, as by a reset from the host.
     Over,
-    /// A datagram in fragments, or a handshake.
+    /// For a fragmented datagram or a handshake.
     Brief,
     /// Nothing has come back yet.
     Unanswered,
-    /// Not TCP, except as [`Life::RESET`].
+    /// A reply has arrived. TCP uses this value only as [`Phase::RESET`].
     Answered,
     Open,
     Closing,
 }
 
 impl Life {
-    /// A TCP connection for which a plausible reset has arrived. It is open again if its near end goes on.
+    /// A plausible TCP reset has arrived. The flow is `Open` again if the local end keeps sending.
     pub const RESET: Self = Self::Answered;
 }
 
-/// The table of [`Sequences`] has a place for each entry in the host's half.
+/// The size of the table of [`Sequences`]: one for each entry in the host's half.
 pub const SEQUENCE_SLOTS: u32 = HALF_LINES * WAYS as u32;
 
-/// How far a TCP connection in the table has got, which tells a real reset from a stray or forged one.
+/// A tracked TCP connection's sequence numbers, to tell a real reset from a stray or forged one.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Sequences {
-    /// The sequence number of the next segment that leaves, and of the next one that arrives.
     pub next_leaving: u32,
     pub next_arriving: u32,
 }
 
-/// One word, so that it changes at once: the time of the latest packet, the local port, a flag, and
-/// the [`Life`].
+/// An entry's value, in one word so that a store is atomic. From the top: the time of the latest
+/// packet, the local port, the flag `SURPLUS`, and the [`Phase`].
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Facts(pub u64);
 
 impl Facts {
-    /// Its line had a flow of the same local port already, so it may displace only others like itself.
-    /// One port thus takes no more than its share, however many it answers.
+    /// The line already had a flow with this local port. Such an entry may evict only other surplus
+    /// ones, so that a port which talks to many clients cannot push out the flows of other ports.
     pub const SURPLUS: u64 = 8;
     pub const LIFE: u64 = 7;
     const TIME_SHIFT: u32 = 20;
@@ -185,10 +183,10 @@ impl Facts {
         Self(self.0 & ((1 << Self::TIME_SHIFT) - 1) | now << Self::TIME_SHIFT)
     }
 
-    /// When it lapses. A table in one word spares the verifier a branch for each kind of life.
+    /// The timeouts are a table in one word, which spares the verifier a branch for each phase.
     #[inline(always)]
     pub const fn end(self) -> u64 {
-        // As powers of two: none, 2 s, 69 s, 137 s, 6.5 days, 137 s.
+        // By phase, as powers of two: none, 2 s, 69 s, 137 s, 6.5 days, 137 s.
         const EXPONENTS: u64 = u64::from_le_bytes([0, 11, 16, 17, 29, 17, 0, 0]);
         self.time() + (1 << (EXPONENTS >> ((self.0 & Self::LIFE) * 8) & 31)) - 1
     }

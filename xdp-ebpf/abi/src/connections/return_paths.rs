@@ -1,54 +1,53 @@
 //! How the kernel's own SYN-ACKs leave, so that a SYN cookie from XDP can leave in the same way.
 //!
-//! The egress program notes the MSS and the MAC addresses of each SYN-ACK that a local listener sends.
-//! Both depend on the route to the client. So the daemon keeps a trie of the routes' prefixes, and
-//! what was seen for one client holds only for those with the same longest match. Nothing here is pinned.
+//! The egress program records the MSS and the MAC addresses of each local listener's SYN-ACK. Both
+//! depend on the route to the client, so a record is reused only for clients with the same longest
+//! match in a trie of the routes' prefixes, which the daemon keeps. Nothing here is pinned.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::flows::SECOND;
 
-/// The size of the table of [`ReturnPath`]s. Each has only one place where it can be.
+/// The size of the direct-mapped table of [`ReturnPath`]s.
 pub const RETURN_PATH_SLOTS: u32 = 1 << 14;
-/// A path is used for this long. Then the kernel gets the SYNs again, and its answer renews the path.
+/// How long a path is used. After that the kernel gets the SYNs, and its SYN-ACK renews the path.
 pub const PATH_LIFETIME: u32 = SECOND as u32;
-/// From this age on, the kernel already gets one SYN in `RENEWAL_SHARE`. Otherwise it would get all of
-/// a flood for as long as its answer takes, which is long behind a pool's queue.
+/// From this age on, one SYN in `RENEWAL_SHARE` goes to the kernel, to renew the path early. Once
+/// it expires, the kernel gets the whole flood until it answers, which is slow behind a CPU queue.
 pub const RENEWAL_AGE: u32 = PATH_LIFETIME * 3 / 4;
 pub const RENEWAL_SHARE: u32 = 256;
 /// A firewall may clamp the MSS for some clients only, so the lowest one is kept for this long.
 pub const LOWEST_MSS_LIFETIME: u32 = 600 * SECOND as u32;
-/// One client can bring its own MSS down to a few hundred bytes by ICMP. Others follow it only this far.
+/// A client can lower its own MSS by ICMP. Other clients on its path inherit no less than this.
 pub const LOWEST_SHARED_MSS: u16 = 1200;
 
-/// What the kernel has sent from one listening port by one route. Times are in ticks.
+/// What the kernel's SYN-ACKs from one listening port by one route look like. Times are in ticks.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ReturnPath {
     /// The destination MAC address and then the source, as they are on the wire.
     pub macs: [u32; 3],
-    /// What a cookie announces: the lowest MSS of late.
+    /// The MSS that a cookie announces: the lowest that was seen recently.
     pub mss: u16,
-    /// The latest MSS, if that was less than the device allows, and else `u16::MAX`. The cause may be
-    /// a firewall's clamp, which would also have limited the segments that the host sends.
+    /// The latest MSS if it was below what the device's MTU allows, and otherwise `u16::MAX`. The
+    /// cause may be a firewall's MSS clamp, which would also limit what the host sends.
     pub send_limit: u16,
     pub seen_at: u32,
     /// When a SYN-ACK last had an MSS as low as `mss`.
     pub mss_seen_at: u32,
 }
 
-/// The words of a [`ReturnPath`], and then its key XOR all of them. CPUs write these without a lock,
-/// and a reader who catches half of a write finds that the key does not match.
+/// The three words of a [`ReturnPath`], and a check word: their XOR with the path's key. CPUs write
+/// without a lock, and a reader detects a torn write because the check word does not match.
 pub type StoredPath = [u64; 4];
 
-/// The trie of routes holds at most this many prefixes.
 pub const MAX_ROUTE_PREFIXES: u32 = 1 << 16;
 
-/// A key in the trie of routes, as the kernel's LPM trie wants it.
+/// A key in the trie of routes, in the layout of the kernel's LPM trie.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct RouteKey {
-    /// In bits, with those of `is_ipv6`.
+    /// The prefix length, including the 32 bits of `is_ipv6`.
     pub length: u32,
     pub is_ipv6: u32,
     /// In network order.
@@ -69,12 +68,12 @@ impl RouteKey {
 /// The size of a [`RouteKey`] without its length.
 pub const ROUTE_KEY_BYTES: usize = size_of::<RouteKey>() - size_of::<u32>();
 
-/// A value in the trie of routes is a hash of the prefix and of the routes, with these flags in its low bits.
+/// A value in the trie of routes is a hash of the prefix and its routes, with these flag bits.
 pub mod route_class {
     /// The clients are on the link, so each has a MAC address of its own.
     pub const ON_LINK: u64 = 1;
-    /// The trie lacks some routes, or marks choose among them. A path then holds only for SYNs that
-    /// come from its own next hop.
+    /// The trie lacks some routes, or routing depends on firewall marks. A path is then used only
+    /// for SYNs that come from the MAC address of its next hop.
     pub const SAME_NEIGHBOR: u64 = 2;
     pub const FLAGS: u64 = ON_LINK | SAME_NEIGHBOR;
 }
