@@ -33,7 +33,7 @@ pub fn xdpd_dequeue(context: BtfTracePointContext) -> i32 {
         let batch: u32 = context.arg(1);
         let mut taken = member!(queue, taken).load() + u64::from(batch);
         if batch < CPUMAP_BULK {
-            taken = taken.max(gone_once_empty(queue));
+            taken = taken.max(drained_count(queue));
         }
         // The queue may have held uncounted packets, so `taken` must not overtake `sent`.
         member!(queue, taken).store(taken.min(member!(queue, sent).load()));
@@ -43,7 +43,7 @@ pub fn xdpd_dequeue(context: BtfTracePointContext) -> i32 {
 
 /// For a queue that was just emptied: a count of `sent` so old that all those packets are gone.
 #[inline(always)]
-fn gone_once_empty(queue: Slot<Queue>) -> u64 {
+fn drained_count(queue: Slot<Queue>) -> u64 {
     let (now, gone) = (jiffies(), member!(queue, noted_sent).load());
     if now.wrapping_sub(member!(queue, noted_jiffy).load()) < FLUSH_JIFFIES {
         return 0;

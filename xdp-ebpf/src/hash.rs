@@ -6,7 +6,7 @@ use xdpd_abi::hash::{of_address, spread};
 use crate::parse::fields::Flow;
 use crate::parse::headers::ether;
 use crate::parse::tunnel;
-use crate::sys::barriers::hide_from_compiler;
+use crate::sys::barriers::not_unrolled;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
@@ -53,7 +53,7 @@ global_fn! {
 fn innermost(frame: &Frame, context: &mut Context, ports: u64, by_source: bool) -> u32 {
     context.inner = context.packet;
     let mut hash = of_packet(&context.inner, by_source);
-    for _ in 0..hide_from_compiler(MAX_TUNNELS) {
+    for _ in not_unrolled(MAX_TUNNELS) {
         let inner = tunnel::inner(frame, context, ports);
         let (offset, ether_type, packet) = (inner >> 16, inner as u16, &mut context.inner);
         if inner == 0 {

@@ -23,7 +23,7 @@ pub fn offer_to_taps(frame: &mut Frame, context: &mut Context) {
         if let Some(tap) = maps::TAPS.slot(index as u32)
             && wants(tap, context)
             && passes_filter(frame, context, index as u64)
-            && is_due(tap, member!(scratch, passed_over).wrapping(index))
+            && is_due(tap, member!(scratch, unsampled).wrapping(index))
             && !copy(tap, scratch, frame, context)
         {
             member!(tap, skipped).fetch_add(1);
@@ -49,7 +49,7 @@ fn passes_filter(frame: &Frame, context: &mut Context, tap: u64) -> bool {
     let bit = hide_from_compiler(1 << tap);
     !on!(uses.rules)
         || context.search.candidates & bit != 0
-            && inspect::tests_hold(frame, context, classify::rule_at(bit)) != 0
+            && inspect::passes_checks(frame, context, classify::rule_at(bit)) != 0
 }
 
 #[inline(always)]
@@ -62,10 +62,10 @@ fn wants(tap: Slot<Tap>, Context { trace, .. }: &Context) -> bool {
 }
 
 #[inline(always)]
-fn is_due(tap: Slot<Tap>, passed_over: Slot<u64>) -> bool {
-    let count = passed_over.load() + 1;
+fn is_due(tap: Slot<Tap>, unsampled: Slot<u64>) -> bool {
+    let count = unsampled.load() + 1;
     let is_due = count >= member!(tap, sample).load().into();
-    passed_over.store(if is_due { 0 } else { count });
+    unsampled.store(if is_due { 0 } else { count });
     is_due
 }
 
@@ -73,7 +73,7 @@ fn is_due(tap: Slot<Tap>, passed_over: Slot<u64>) -> bool {
 #[inline(always)]
 fn copy(tap: Slot<Tap>, scratch: Slot<Scratch>, frame: &Frame, context: &Context) -> bool {
     // A rewrite may have changed the length.
-    let length = frame.measure();
+    let length = frame.total_length();
     member!(scratch, record).store(Record {
         time: monotonic_nanoseconds(),
         length,

@@ -64,10 +64,10 @@ fn finish(
     let (outcome, length) = handled.unwrap_or_else(|| {
         core::hint::cold_path();
         tail_call(frame, context, next_slot());
-        (Outcome::Aborted, frame.measure())
+        (Outcome::Aborted, frame.total_length())
     });
     account::outcome(interface(selector), outcome, length);
-    conclude(frame, context, outcome)
+    verdict(frame, context, outcome)
 }
 
 #[inline(always)]
@@ -107,7 +107,7 @@ xdp_program! {
         let selector = Selector(hide_from_verifier(selector.0.into()) as u32);
         let (outcome, length) = stages::run(Parsed::parse(frame, selector, context));
         record(frame, context, outcome, length);
-        conclude(frame, context, outcome)
+        verdict(frame, context, outcome)
     }
 }
 
@@ -117,10 +117,10 @@ xdp_program! {
         let length = context.packet.frame_length.into();
         let outcome = inspect::run(frame, context);
         record(frame, context, outcome, length);
-        if is_answered(context) {
-            return hand_over(frame, context);
+        if has_reply(context) {
+            return call_target(frame, context);
         }
-        conclude(frame, context, outcome)
+        verdict(frame, context, outcome)
     }
 }
 
@@ -150,7 +150,7 @@ xdp_program! {
     fn xdpd_sample(frame, context, strides) {
         sample::offer(frame, context, strides);
         pass_to_observer(frame, context);
-        conclude_as_recorded(frame, context)
+        recorded_verdict(frame, context)
     }
 }
 
@@ -158,14 +158,14 @@ xdp_program! {
     /// Copies a packet to the captures that want it. The verdict does not change.
     fn xdpd_observe(frame, context) {
         observe::offer_to_taps(frame, context);
-        conclude_as_recorded(frame, context)
+        recorded_verdict(frame, context)
     }
 }
 
 #[inline(always)]
-fn conclude_as_recorded(frame: &mut Frame, context: &mut Context) -> u32 {
-    if context.trace.outcome == Outcome::Program as u32 || is_answered(context) {
-        return hand_over(frame, context);
+fn recorded_verdict(frame: &mut Frame, context: &mut Context) -> u32 {
+    if context.trace.outcome == Outcome::Program as u32 || has_reply(context) {
+        return call_target(frame, context);
     }
     Outcome::split(context.trace.outcome).1
 }
@@ -178,22 +178,22 @@ xdp_program! {
 }
 
 #[inline(always)]
-fn is_answered(Context { trace, .. }: &Context) -> bool {
+fn has_reply(Context { trace, .. }: &Context) -> bool {
     let may_be = [Outcome::DropReject as u32, Outcome::SynCookie as u32].contains(&trace.outcome);
     may_be && trace.member != 0
 }
 
 #[inline(always)]
-fn conclude(frame: &mut Frame, context: &mut Context, outcome: Outcome) -> u32 {
+fn verdict(frame: &mut Frame, context: &mut Context, outcome: Outcome) -> u32 {
     if rarely!(uses.actions[ActionKind::Program as usize]) && outcome == Outcome::Program {
-        return hand_over(frame, context);
+        return call_target(frame, context);
     }
     outcome.xdp_action()
 }
 
 /// Tail-calls the user's program or `xdpd_reply`. The slot is empty only in a test run.
 #[inline(always)]
-fn hand_over(frame: &mut Frame, context: &mut Context) -> u32 {
+fn call_target(frame: &mut Frame, context: &mut Context) -> u32 {
     let slot = context.trace.member.into();
     tail_call(frame, context, slot);
     XDP_PASS

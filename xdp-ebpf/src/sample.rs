@@ -40,12 +40,12 @@ pub fn offer(frame: &Frame, context: &mut Context, strides: Slot<Strides>) {
 global_fn! {
     /// Zero if the ring is full.
     fn send as xdpd_send_sample(frame: &Frame, context: &mut Context, weight) {
-        if !on!(only_looks) {
+        if !on!(flows_read_only) {
             return 0;
         }
         let ends_handshake = state::ends_handshake(frame, context);
-        let facts = [state::is_served(&context.packet), ends_handshake];
-        send_sample(frame, context, weight as u32, facts).into()
+        let flags = [state::is_served(&context.packet), ends_handshake];
+        send_sample(frame, context, weight as u32, flags).into()
     }
 }
 

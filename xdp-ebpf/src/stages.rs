@@ -20,7 +20,7 @@ pub type Decision = Result<&'static Action, Outcome>;
 pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
     let length = packet.frame_length();
     let Some(decision) = decide(&mut packet) else {
-        packet.describe();
+        packet.fill_context();
         let (frame, context) = packet.release();
         tail_call(frame, context, setting!(inspect_slot));
         return (Outcome::Aborted, length);
@@ -31,7 +31,7 @@ pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
 #[inline(always)]
 pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome {
     // Unpack first: a call may make the compiler spill the unset half, which the verifier refuses.
-    let action = match decision.or_else(|drop| spare_neighbor(&mut packet, drop)) {
+    let action = match decision.or_else(|drop| exempt_neighbor(&mut packet, drop)) {
         Ok(action) => action,
         Err(drop) => {
             note_first_fragment(&mut packet, false);
@@ -41,7 +41,7 @@ pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome
     note_first_fragment(&mut packet, true);
     if rarely!(uses.guard) && packet.proto() == proto::UDP.into() {
         let (frame, context) = packet.context();
-        state::note_unasked(frame, context);
+        state::note_untested_udp(frame, context);
     }
     act::carry_out(packet, action)
 }
@@ -52,7 +52,7 @@ fn note_first_fragment<'f>(packet: &mut impl Fields<'f>, is_admitted: bool) {
         && rarely!(uses.fields[Field::State as usize])
         && !packet.is(Packet::LATER_FRAGMENT)
     {
-        let (frame, context) = packet.filled_context();
+        let (frame, context) = packet.context_with_flow();
         state::note_datagram(frame, context, is_admitted.into());
     }
 }
@@ -98,7 +98,7 @@ pub fn unless_drop(action: &'static Action, drop: Outcome) -> Decision {
 
 /// Exempts ARP and neighbour discovery from a drop. Without them the host would be unreachable.
 #[inline(always)]
-fn spare_neighbor<'f>(packet: &mut impl Fields<'f>, drop: Outcome) -> Decision {
+fn exempt_neighbor<'f>(packet: &mut impl Fields<'f>, drop: Outcome) -> Decision {
     if !packet.is(Packet::NEIGHBOR) {
         return Err(drop);
     }

@@ -94,7 +94,7 @@ pub struct Context {
 /// The version of what entry programs rely on: the size of a [`ContextArea`], the [`Arrival`] at
 /// its start, and the link's number as its program slot. Links of other versions are refused.
 pub const ENTRY_LAYOUT: u32 = 1;
-pub type ContextRoom = [u64; 256];
+pub type ContextArea = [u64; 256];
 
 /// The most links. It is enough for those of an old and a new policy at once.
 pub const LINKS: u32 = 1024;

@@ -20,7 +20,7 @@ impl State {
     pub const ALL: [Self; 4] = [Self::Unknown, Self::Established, Self::Related, Self::Listening];
 
     pub fn from_value(value: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|&it| it as u8 == value)
+        Self::ALL.into_iter().find(|&state| state as u8 == value)
     }
 
     pub const fn word(self) -> &'static str {

@@ -51,7 +51,7 @@ pub enum ErrorSite {
     RedirectXsk,
 }
 
-pub const ERROR_SITES: usize = 6;
+const ERROR_SITES: usize = 6;
 
 /// The error numbers that have their own counter. All others share one more counter after these.
 pub const ERRNOS: [(i32, &str); 11] = [
@@ -67,7 +67,7 @@ pub const ERRNOS: [(i32, &str); 11] = [
     (100, "ENETDOWN"),
     (105, "ENOBUFS"),
 ];
-pub const ERRNO_POSITIONS: usize = ERRNOS.len() + 1;
+const ERRNO_POSITIONS: usize = ERRNOS.len() + 1;
 
 /// One counter for each of XDP's five verdicts, and one for any other value.
 pub const EXCEPTION_ACTIONS: usize = 6;

@@ -4,7 +4,7 @@
 
 use core::marker::PhantomData;
 
-use crate::context::{ContextRoom, PROGRAM_SLOTS};
+use crate::context::{ContextArea, PROGRAM_SLOTS};
 use crate::ledger::{DEVICE_SLOTS, RULE_SLOTS, RedirectTarget, SlotKey};
 use crate::{
     flows, inspection, ledger, observe, packet, queues, return_paths, sampling, tables, trie,
@@ -241,7 +241,7 @@ maps! {
     // No eBPF code names these. The loader writes the addresses of the first two into the instructions.
     daemon {
         /// Its only value holds all CPUs' contexts side by side, so its owner sets the value's size.
-        CONTEXTS: Array<ContextRoom>, 1, pinned(Entry, "contexts", 1), MAPPABLE;
+        CONTEXTS: Array<ContextArea>, 1, pinned(Entry, "contexts", 1), MAPPABLE;
         /// Its only value holds all banks of compiled rules, so its owner sets the value's size.
         RULES: Array<u32>, 1, Unpinned, MAPPABLE;
         /// This map and the next three say whose counters are in each slot.

@@ -46,7 +46,7 @@ pub struct Record {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Scratch {
     /// For each tap, the matching packets since the last one that it captured.
-    pub passed_over: [u64; TAPS],
+    pub unsampled: [u64; TAPS],
     pub record: Record,
     pub frame: [u8; MAX_SNAP_LENGTH],
 }

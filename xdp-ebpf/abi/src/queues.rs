@@ -37,8 +37,8 @@ pub struct Queue {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Admission {
     /// The offset and the length of an array of [`QueueLimit`]s, indexed by CPU number.
-    pub rooms: u32,
-    pub room_count: u32,
+    pub limits: u32,
+    pub limit_count: u32,
     /// The offset and the length of a `u16` array of the CPUs to spill to. It may be empty.
     pub cpus: u32,
     pub cpu_count: u32,
@@ -48,17 +48,17 @@ pub struct Admission {
 /// One CPU's entry in an [`Admission`]. All zeros for a CPU that is not in the pool.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Room {
+pub struct QueueLimit {
     pub size: u32,
     /// How many places these packets may fill, and how many they must leave for priority traffic.
-    pub limit: u16,
+    pub max_depth: u16,
     pub reserve: u16,
 }
 
-impl Room {
+impl QueueLimit {
     pub fn new(size: u32, reserve: u32) -> Self {
-        let limit = Self::capacity(size).saturating_sub(reserve).max(1);
-        Self { size, limit: limit as u16, reserve: reserve as u16 }
+        let max_depth = Self::capacity(size).saturating_sub(reserve).max(1);
+        Self { size, max_depth: max_depth as u16, reserve: reserve as u16 }
     }
 
     /// The places that are surely usable. Except in a small ring, the kernel frees them in batches.

@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::context::{Context, ContextRoom, Packet, Trace};
+use crate::context::{Context, ContextArea, Packet, Trace};
 use crate::inspection::State;
 use crate::outcomes::Outcome;
 
@@ -29,12 +29,9 @@ impl Stratum {
         if Outcome::stops(outcome) {
             return Self::Stopped;
         }
-        match state() {
-            it if it == State::Established as u32 || it == State::Related as u32 => {
-                Self::Established
-            }
-            _ => Self::Unsolicited,
-        }
+        let state = state();
+        let is_known = state == State::Established as u32 || state == State::Related as u32;
+        if is_known { Self::Established } else { Self::Unsolicited }
     }
 }
 
@@ -65,7 +62,7 @@ pub struct Strides {
 }
 
 /// The strides are at the end of each CPU's [`ContextArea`].
-pub const STRIDES_OFFSET: usize = size_of::<ContextRoom>() - size_of::<Strides>();
+pub const STRIDES_OFFSET: usize = size_of::<ContextArea>() - size_of::<Strides>();
 
 const _: () = assert!(size_of::<Context>() <= STRIDES_OFFSET);
 

@@ -45,9 +45,9 @@ impl Path {
 /// may have length zero, as the default for the gaps. The last is repeated to fill the cell.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Listed(pub u32);
+pub struct ListEntry(pub u32);
 
-impl Listed {
+impl ListEntry {
     const VALUE_BITS: u32 = 11;
 
     /// The prefix is in the top of `bits`. Returns `None` if the prefix or the value does not fit.
@@ -60,7 +60,7 @@ impl Listed {
 
     /// A branchless binary search. A misprediction would show only after the cache miss.
     #[inline(always)]
-    fn answer<C: Cells>(_: &C, word: impl Fn(u64) -> u32, key: u64) -> u32 {
+    fn search<C: Cells>(_: &C, word: impl Fn(u64) -> u32, key: u64) -> u32 {
         let probe = C::hide(key >> 32 | 0xFFFF);
         let is_before = |at: u64| (u64::from(word(at)).wrapping_sub(probe)) >> 63;
         let at = is_before(4) * 4;
@@ -146,7 +146,7 @@ impl Entry {
     }
 
     #[inline(always)]
-    const fn lone_answer(self, key: u64) -> u32 {
+    const fn lone_value(self, key: u64) -> u32 {
         let code = (self.0 >> (2 + LONE_VALUE_BITS)) as u64;
         let marker = code & code.wrapping_neg();
         let inside = ((key >> (63 - LONE_LENGTH)) ^ code).wrapping_sub(marker << 1) as i64 >> 63;
@@ -179,12 +179,14 @@ pub fn lookup<const WIDTH: u32>(cells: &impl Cells, root: Root, high: u64, low: 
     for _ in 0..u64::from((WIDTH - MIN_ROOT_BITS) / MIN_STRIDE + 1) {
         entry = match entry.node() {
             Node::Leaf(value) => return value,
-            Node::Lone => return entry.lone_answer(key.high),
+            Node::Lone => return entry.lone_value(key.high),
             Node::Branch { first_word, stride } => {
                 cells.entry(first_word + key.take(stride) as u32)
             }
             Node::List { cell } if WIDTH == 32 => {
-                return cells.words(cell).map_or(0, |word| Listed::answer(cells, word, key.high));
+                return cells
+                    .words(cell)
+                    .map_or(0, |word| ListEntry::search(cells, word, key.high));
             }
             Node::Path { cell } | Node::List { cell } => {
                 let Some(path) = cells.path(cell) else { break };

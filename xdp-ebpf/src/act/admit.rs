@@ -1,15 +1,15 @@
 //! Decides from a queue's depth whether a packet joins it, spills to another CPU, or is dropped.
 
 use xdpd_abi::context::Context;
-use xdpd_abi::queues::{Admission, MAX_SPILL_CHOICES, Queue, Room};
+use xdpd_abi::queues::{Admission, MAX_SPILL_CHOICES, Queue, QueueLimit};
 use xdpd_abi::tables::{Selector, Target};
 
 use crate::parse::fields::Fields;
-use crate::sys::barriers::hide_from_compiler;
+use crate::sys::barriers::not_unrolled;
 use crate::sys::frame::Frame;
 use crate::sys::kernel::jiffies;
 use crate::sys::maps::{CONGESTION, QUEUES, SPILLS, Values};
-use crate::sys::masks::all_if_negative;
+use crate::sys::masks::mask_if_negative;
 use crate::sys::programs::global_fn;
 use crate::sys::settings::{on, rarely};
 use crate::sys::slot::{Slot, member};
@@ -30,7 +30,7 @@ pub fn admit<'f>(packet: &mut impl Fields<'f>, target: &Target, cpu: u32) -> Opt
         return Some(cpu);
     }
     let (frame, context) = packet.context();
-    let cpu = take_place(frame, context, target.admission.into(), cpu.into());
+    let cpu = claim_place(frame, context, target.admission.into(), cpu.into());
     if let Some(trace) = packet.trace() {
         trace.member = cpu;
     }
@@ -38,7 +38,7 @@ pub fn admit<'f>(packet: &mut impl Fields<'f>, target: &Target, cpu: u32) -> Opt
 }
 
 global_fn! {
-    fn take_place as xdpd_admit(_frame: &Frame, context: &mut Context, admission, cpu) {
+    fn claim_place as xdpd_admit(_frame: &Frame, context: &mut Context, admission, cpu) {
         // `explain` reports what would happen if the queue had room.
         if !on!(uses.queues) || on!(test_run.on) {
             return cpu as u32;
@@ -51,12 +51,12 @@ global_fn! {
 /// Returns `None` for a CPU outside the pool, which an adaptive pool may choose during a change.
 #[inline(always)]
 fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
-    let (queue, room) = (QUEUES.slot(cpu)?, room_of(bank, admission, cpu));
-    (cpu < admission.room_count && room.size != 0).then_some(())?;
-    if member!(queue, size).load() != room.size.into() {
-        member!(queue, size).store(room.size.into());
+    let (queue, limit) = (QUEUES.slot(cpu)?, limit_of(bank, admission, cpu));
+    (cpu < admission.limit_count && limit.size != 0).then_some(())?;
+    if member!(queue, size).load() != limit.size.into() {
+        member!(queue, size).store(limit.size.into());
     }
-    if depth(queue) >= room.limit.into() && !is_due_for_probe(queue) {
+    if depth(queue) >= limit.max_depth.into() && !is_due_for_probe(queue) {
         let congestion = CONGESTION.slot(cpu)?;
         if let Some(other) = emptiest(bank, admission, cpu) {
             member!(congestion, spilled).count(1);
@@ -65,7 +65,7 @@ fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
             return Some(other);
         }
         // Drop only to protect a reserve. Otherwise let the kernel, which knows the depth, decide.
-        if room.reserve != 0 && member!(queue, stalls).load() < MAX_STALLS {
+        if limit.reserve != 0 && member!(queue, stalls).load() < MAX_STALLS {
             member!(congestion, dropped).count(1);
             return Some(REFUSED);
         }
@@ -75,14 +75,14 @@ fn place(bank: Bank, admission: &Admission, cpu: u32) -> Option<u32> {
 }
 
 #[inline(always)]
-fn room_of(bank: Bank, admission: &Admission, cpu: u32) -> &'static Room {
-    bank.at(u64::from(admission.rooms) + u64::from(cpu) * size_of::<Room>() as u64)
+fn limit_of(bank: Bank, admission: &Admission, cpu: u32) -> &'static QueueLimit {
+    bank.at(u64::from(admission.limits) + u64::from(cpu) * size_of::<QueueLimit>() as u64)
 }
 
 #[inline(always)]
 fn depth(queue: Slot<Queue>) -> u64 {
     let depth = member!(queue, sent).load().wrapping_sub(member!(queue, taken).load());
-    depth & !all_if_negative(depth)
+    depth & !mask_if_negative(depth)
 }
 
 #[inline(always)]
@@ -102,7 +102,7 @@ fn is_due_for_probe(queue: Slot<Queue>) -> bool {
 fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
     // Free places are in the high bits and the CPU in the low, so the maximum is the emptiest.
     let mut best = 0;
-    for step in 0..hide_from_compiler(MAX_SPILL_CHOICES) {
+    for step in not_unrolled(MAX_SPILL_CHOICES) {
         let count = hide_from_verifier(admission.cpu_count.into());
         if step >= count {
             break;
@@ -110,10 +110,10 @@ fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
         let position = (u64::from(full) + step).checked_rem(count)?;
         let cpu = (*bank.at::<u16>(u64::from(admission.cpus) + position * 2)).into();
         let depth = depth(QUEUES.slot(cpu)?);
-        let room = u64::from(room_of(bank, admission, cpu).limit).wrapping_sub(depth);
-        let choice = room << 16 & !all_if_negative(room) | u64::from(cpu);
+        let free = u64::from(limit_of(bank, admission, cpu).max_depth).wrapping_sub(depth);
+        let choice = free << 16 & !mask_if_negative(free) | u64::from(cpu);
         best = hide_from_verifier(
-            best ^ (best ^ choice) & all_if_negative(u64::wrapping_sub(best, choice)),
+            best ^ (best ^ choice) & mask_if_negative(u64::wrapping_sub(best, choice)),
         );
         // Stop at an empty queue: each further one costs two contended cache lines.
         if depth == 0 {

@@ -28,9 +28,10 @@ fn balance<'f>(packet: &mut impl Fields<'f>, target: &Target) -> u32 {
     let (balance, bank) = (target.balance, packet.bank());
     if on!(uses.hashing) && !unlikely!(balance.into(), "<", const Target::FIRST_HASHED) {
         let (ports, by_source) = (u64::from(target.tunnel_ports), balance == Target::SOURCE);
-        let hash = if on!(uses.tunnels) && ports != 0 && tunnel::may_be_one(packet, bank, ports) {
+        let hash = if on!(uses.tunnels) && ports != 0 && tunnel::may_be_tunnel(packet, bank, ports)
+        {
             core::hint::cold_path();
-            let (frame, context) = packet.filled_context();
+            let (frame, context) = packet.context_with_flow();
             hash::of_innermost(frame, context, ports, by_source.into())
         } else if unlikely!(balance.into(), "==", const Target::SOURCE) {
             hash::of_packet(packet, true)
@@ -39,7 +40,7 @@ fn balance<'f>(packet: &mut impl Fields<'f>, target: &Target) -> u32 {
         };
         bucket = hash >> (32 - BUCKETS.ilog2());
         if rarely!(uses.adaptive) && balance == Target::ADAPTIVE {
-            return steered(target.state.into(), bucket);
+            return adaptive_cpu(target.state.into(), bucket);
         }
     } else if on!(uses.round_robin)
         && balance == Target::ROUND_ROBIN
@@ -55,7 +56,7 @@ fn balance<'f>(packet: &mut impl Fields<'f>, target: &Target) -> u32 {
 /// Returns an adaptive bucket's CPU. It also counts the packet and sets `unflushed`, which the
 /// daemon needs to move the bucket without reordering packets.
 #[inline(always)]
-fn steered(slot: u32, bucket: u32) -> u32 {
+fn adaptive_cpu(slot: u32, bucket: u32) -> u32 {
     let Some(pool) = STEERING.slot(slot) else { return Target::NOWHERE.into() };
     let word = member!(pool, buckets).wrapping(hide_from_compiler(bucket.into()) as usize);
     let expected = word.load() as u16;

@@ -64,12 +64,12 @@ fn perform<'f>(
         ActionKind::Tx => {
             cold_path();
             let (frame, context) = packet.release();
-            let outcome = if rewrite::bounce(frame) { Outcome::Tx } else { Outcome::Aborted };
+            let outcome = if rewrite::swap_macs(frame) { Outcome::Tx } else { Outcome::Aborted };
             return (outcome, (frame, context));
         }
         ActionKind::Route => {
             cold_path();
-            packet.filled_context();
+            packet.context_with_flow();
             let (frame, context) = packet.release();
             return (by_route(frame, context), (frame, context));
         }
@@ -80,7 +80,7 @@ fn perform<'f>(
                 false => Outcome::FallbackXsk,
             }
         }
-        ActionKind::Cpu if packet.starts_short() => Outcome::FallbackCpu,
+        ActionKind::Cpu if packet.has_split_link_header() => Outcome::FallbackCpu,
         ActionKind::Cpu => {
             let target = packet.bank().at(action.target.into());
             let cpu = choose(&mut packet, target);
@@ -124,12 +124,12 @@ fn forward<'f>(mut packet: impl Fields<'f>, action: &Action) -> (Outcome, Releas
     let target: &Target = packet.bank().at(action.target.into());
     let member = choose(&mut packet, target);
     let is_broadcast = rarely!(uses.broadcast) && target.balance == Target::BROADCAST;
-    let redirected = if packet.starts_short() {
+    let redirected = if packet.has_split_link_header() {
         false
     } else if is_broadcast {
         // The kernel would count a broadcast to no device as a success, and raise no event.
-        let has_audience = target.bucket_count > 1 || member != packet.interface().slot;
-        has_audience && broadcast(target.state.into())
+        let has_other_device = target.bucket_count > 1 || member != packet.interface().slot;
+        has_other_device && broadcast(target.state.into())
     } else {
         send(&DEVICES, member)
     };

@@ -22,7 +22,7 @@ global_fn! {
 
 /// Swaps the frame's MAC addresses, so that `XDP_TX` returns it to its sender.
 #[inline(always)]
-pub fn bounce(frame: &mut Frame) -> bool {
+pub fn swap_macs(frame: &mut Frame) -> bool {
     frame.read(0).is_some_and(|macs| frame.write(0, swapped(macs)))
 }
 

@@ -35,22 +35,24 @@ global_fn! {
 fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
     // Skip a tagged frame, which belongs to a VLAN device, and a frame for another MAC address.
     let ([a, b, c], ether_type): ([u16; 3], u16) = (frame.get(0)?, frame.get(12)?);
-    let (own, packet) = (interface(Selector(context.selector)), &context.packet);
-    let is_for_us = a == own.mac[0] && b == own.mac[1] && c == own.mac[2];
+    let (ingress, packet) = (interface(Selector(context.selector)), &context.packet);
+    let is_for_us = a == ingress.mac[0] && b == ingress.mac[1] && c == ingress.mac[2];
     if !is_for_us || packet.is(Packet::MALFORMED | Packet::NEIGHBOR) {
         return None;
     }
     let query = &mut RouteQuery::zeroed();
-    describe(frame, packet, own, ether_type, query)?;
+    fill_query(frame, packet, ingress, ether_type, query)?;
     let length = query.length;
-    if !is_one_bare_packet(frame, packet, length) || find_route(frame, query) != Route::Complete {
+    if !is_linear_without_trailer(frame, packet, length)
+        || find_route(frame, query) != Route::Complete
+    {
         return None;
     }
     let (egress, macs) = (query.device, query.macs);
-    fits_every_route(egress, length).then_some(())?;
+    fits_route_mtus(egress, length).then_some(())?;
     if ether_type == ether::IPV4 {
-        describe(frame, packet, own, ether_type, query)?;
-        is_valid_source(frame, own, egress, query).then_some(())?;
+        fill_query(frame, packet, ingress, ether_type, query)?;
+        is_valid_source(frame, ingress, egress, query).then_some(())?;
     }
     is_free_of_ipsec(frame).then_some(())?;
     context.trace.member = egress;
@@ -59,39 +61,39 @@ fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
         redirect(&ROUTES, route_key(egress, context.arrival.is_generic())).then_some(())?;
         note_next_hop(macs[2]);
     }
-    count_hop(frame, ether_type)?;
+    decrement_ttl(frame, ether_type)?;
     frame.write(0, swapped(macs)).then_some(())
 }
 
 #[inline(always)]
-fn describe(
+fn fill_query(
     frame: &Frame,
     packet: &Packet,
-    own: &Interface,
+    ingress: &Interface,
     ether_type: u16,
     query: &mut RouteQuery,
 ) -> Option<()> {
     // Clear all of it now. The compiler would clear only the unused part, with misaligned stores.
     *query = RouteQuery::zeroed();
     store_now(query);
-    (query.proto, query.device) = (packet.proto as u8, own.index);
+    (query.proto, query.device) = (packet.proto as u8, ingress.index);
     // The kernel's routing rules and multipath hashes ignore the ports of every fragment.
     if !packet.is(Packet::FRAGMENT) {
         (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
     }
     match ether_type {
-        ether::IPV4 if own.routing & Interface::ROUTES_IPV4 != 0 => {
-            describe_ipv4(frame.get(ETHERNET_LENGTH)?, query)
+        ether::IPV4 if ingress.routing & Interface::ROUTES_IPV4 != 0 => {
+            fill_ipv4(frame.get(ETHERNET_LENGTH)?, query)
         }
-        ether::IPV6 if own.routing & Interface::ROUTES_IPV6 != 0 => {
-            describe_ipv6(frame.get(ETHERNET_LENGTH)?, query)
+        ether::IPV6 if ingress.routing & Interface::ROUTES_IPV6 != 0 => {
+            fill_ipv6(frame.get(ETHERNET_LENGTH)?, query)
         }
         _ => None,
     }
 }
 
 #[inline(always)]
-fn describe_ipv4(words: [u32; 5], query: &mut RouteQuery) -> Option<()> {
+fn fill_ipv4(words: [u32; 5], query: &mut RouteQuery) -> Option<()> {
     let ip: Ipv4 = bytemuck::cast(words);
     let is_special = |address: u32| matches!(address.to_ne_bytes()[0], 0 | 127 | 224..);
     let sum = words.iter().fold(0, |sum, &word| sum + u64::from(word));
@@ -110,7 +112,7 @@ fn describe_ipv4(words: [u32; 5], query: &mut RouteQuery) -> Option<()> {
 }
 
 #[inline(always)]
-fn describe_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
+fn fill_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
     // The unspecified address and the loopback address both start with 64 zero bits.
     if ip.next_header == proto::HOP_BY_HOP || ip.hop_limit <= 1 || ip.src[0] == 0 {
         return None;
@@ -123,14 +125,14 @@ fn describe_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
 
 /// The kernel would strip bytes after the IP packet, and many drivers cannot send several buffers.
 #[inline(always)]
-fn is_one_bare_packet(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
+fn is_linear_without_trailer(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
     let length = u64::from(packet.frame_length);
     length == frame.first_buffer_length()
         && length <= (ETHERNET_LENGTH + u64::from(ip_length)).max(MIN_FRAME)
 }
 
 #[inline(always)]
-fn fits_every_route(egress: u32, length: u16) -> bool {
+fn fits_route_mtus(egress: u32, length: u16) -> bool {
     let Some(summary) = ROUTE_SUMMARY.slot(0) else { return false };
     match member!(summary, mtus).wrapping(hide_from_compiler(egress.into()) as usize).load() {
         0 => length <= SMALL_PACKET,
@@ -140,19 +142,25 @@ fn fits_every_route(egress: u32, length: u16) -> bool {
 
 /// The kernel's validation of an IPv4 source, including `rp_filter`, by a reverse route lookup.
 #[inline(always)]
-fn is_valid_source(frame: &Frame, own: &Interface, egress: u32, query: &mut RouteQuery) -> bool {
+fn is_valid_source(
+    frame: &Frame,
+    ingress: &Interface,
+    egress: u32,
+    query: &mut RouteQuery,
+) -> bool {
     let network = hide_from_compiler(u16::from_be(query.src[0] as u16).into());
-    let bits =
-        ROUTE_SUMMARY.slot(0).map(|it| member!(it, foreign).wrapping(network as usize / 8).load());
+    let bits = ROUTE_SUMMARY
+        .slot(0)
+        .map(|summary| member!(summary, foreign).wrapping(network as usize / 8).load());
     let is_foreign = bits.unwrap_or(0) >> (network % 8) & 1 != 0;
-    if is_foreign && own.routing & Interface::ROUTED_SOURCES == 0 {
+    if is_foreign && ingress.routing & Interface::ROUTED_SOURCES == 0 {
         return true;
     }
     (query.src, query.dst) = (query.dst, query.src);
     (query.sport, query.dport) = (query.dport, query.sport);
     (query.device, query.length) = (egress, 0);
     find_route(frame, query) != Route::Other
-        && (own.routing & Interface::STRICT_SOURCES == 0 || query.device == own.index)
+        && (ingress.routing & Interface::STRICT_SOURCES == 0 || query.device == ingress.index)
 }
 
 /// The kernel revalidates only neighbours that it sends to itself, so the daemon probes these.
@@ -168,7 +176,7 @@ fn note_next_hop(mac_end: u32) {
 }
 
 #[inline(always)]
-fn count_hop(frame: &mut Frame, ether_type: u16) -> Option<()> {
+fn decrement_ttl(frame: &mut Frame, ether_type: u16) -> Option<()> {
     let is_written = if ether_type == ether::IPV4 {
         let [ttl_and_proto, checksum]: [u16; 2] = frame.get(IPV4_TTL)?;
         // The TTL is the high byte of its word, so the sum falls by 0x100 (RFC 1624).

@@ -36,15 +36,15 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
     });
     let (frame, context) = packet.context();
     context.search.summary = summary;
-    search::run(context, |context| search::go_on(frame, context))
+    search::run(context, |context| search::scan(frame, context))
 }
 
 /// Returns the offset of the next matching rule's action. `previous` is that of the latest match.
 #[inline(always)]
-pub fn next_match(frame: &Frame, context: &mut Context, passed: &Action) -> Option<u64> {
+pub fn next_match(frame: &Frame, context: &mut Context, previous: &Action) -> Option<u64> {
     if on!(uses.many_rules) {
-        let passed = passed.priority.into();
-        return search::run(context, |context| search::go_on_after(frame, context, passed));
+        let previous = previous.priority.into();
+        return search::run(context, |context| search::scan_after(frame, context, previous));
     }
     let bits = &mut context.search.candidates;
     *bits &= bits.wrapping_sub(1);

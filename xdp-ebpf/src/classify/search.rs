@@ -6,9 +6,9 @@ use xdpd_abi::tables::{
     ACTIONS, Action, AddressRow, CHUNK_RULES, CHUNKS, Chunk, Directory, Selector, WideRow, bit_slot,
 };
 
-use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::barriers::{hide_from_compiler, not_unrolled, reload};
 use crate::sys::frame::Frame;
-use crate::sys::masks::{all_if_negative, all_if_zero, lesser};
+use crate::sys::masks::{branchless_min, mask_if_negative, mask_if_zero};
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::tables::{Bank, constants, interface};
@@ -25,11 +25,11 @@ pub fn action_at(position: u64) -> u64 {
 
 /// Returns the offset of the best match's action. `scan` calls one of the two functions below.
 #[inline(always)]
-pub fn run(context: &mut Context, go_on: impl Fn(&mut Context) -> u32) -> Option<u64> {
+pub fn run(context: &mut Context, scan: impl Fn(&mut Context) -> u32) -> Option<u64> {
     let search = &mut context.search;
     (search.candidates, search.best) = (search.summary, NO_MATCH);
-    for _ in 0..hide_from_compiler((CHUNKS / CHUNKS_PER_CALL) as u64) {
-        if reload(&context.search.candidates) == 0 || go_on(context) == 0 {
+    for _ in not_unrolled((CHUNKS / CHUNKS_PER_CALL) as u64) {
+        if reload(&context.search.candidates) == 0 || scan(context) == 0 {
             break;
         }
     }
@@ -39,15 +39,15 @@ pub fn run(context: &mut Context, go_on: impl Fn(&mut Context) -> u32) -> Option
 
 global_fn! {
     /// Searches the next few chunks. Returns zero once the search is over.
-    pub fn go_on as xdpd_search(_frame: &Frame, context: &mut Context) {
+    pub fn scan as xdpd_search(_frame: &Frame, context: &mut Context) {
         steps(context, |_, _, bits| bits)
     }
 }
 
 global_fn! {
     /// Like `scan`, but only among the rules that come after the priority `previous`.
-    pub fn go_on_after as xdpd_search_after(_frame: &Frame, context: &mut Context, passed) {
-        steps(context, |bank, chunk, bits| later_in_chunk(bank, chunk, bits, passed))
+    pub fn scan_after as xdpd_search_after(_frame: &Frame, context: &mut Context, previous) {
+        steps(context, |bank, chunk, bits| later_in_chunk(bank, chunk, bits, previous))
     }
 }
 
@@ -58,26 +58,26 @@ fn steps(context: &mut Context, narrow: impl Fn(Bank, u64, Chunk) -> Chunk) -> u
         return 0;
     }
     let selector = Selector(context.selector);
-    let (bank, own_row) = (Bank::of(selector), &interface(selector).row);
-    (0..CHUNKS_PER_CALL).all(|_| step(&mut context.search, bank, own_row, &narrow)).into()
+    let (bank, interface_row) = (Bank::of(selector), &interface(selector).row);
+    (0..CHUNKS_PER_CALL).all(|_| step(&mut context.search, bank, interface_row, &narrow)).into()
 }
 
 /// Keeps the rules after the priority `previous`. A chunk is sorted, so this is a binary search.
 #[inline(always)]
-fn later_in_chunk(bank: Bank, chunk: u64, [a, b, c, d]: Chunk, passed: u64) -> Chunk {
-    let is_passed = |position: u64| {
+fn later_in_chunk(bank: Bank, chunk: u64, [a, b, c, d]: Chunk, previous: u64) -> Chunk {
+    let is_done = |position: u64| {
         let priority = priority_at(bank, chunk * CHUNK_RULES as u64 + position);
-        hide_from_compiler(priority.wrapping_sub(passed).wrapping_sub(1)) >> 63
+        hide_from_compiler(priority.wrapping_sub(previous).wrapping_sub(1)) >> 63
     };
     let mut first = 0;
     for power in (0..CHUNK_RULES.ilog2()).rev() {
-        first += is_passed(first + (1 << power) - 1) << power;
+        first += is_done(first + (1 << power) - 1) << power;
     }
-    first += is_passed(first);
+    first += is_done(first);
     let later = |word: u64| {
         let start = first.wrapping_sub(word * 64);
-        (u64::MAX << (start & 63) | all_if_negative(start))
-            & all_if_negative(start.wrapping_sub(64))
+        (u64::MAX << (start & 63) | mask_if_negative(start))
+            & mask_if_negative(start.wrapping_sub(64))
     };
     [a & later(0), b & later(1), c & later(2), d & later(3)]
 }
@@ -90,7 +90,7 @@ fn later_in_chunk(bank: Bank, chunk: u64, [a, b, c, d]: Chunk, passed: u64) -> C
 fn step(
     search: &mut Search,
     bank: Bank,
-    own_row: &u64,
+    interface_row: &u64,
     narrow: impl Fn(Bank, u64, Chunk) -> Chunk,
 ) -> bool {
     let candidates = reload(&search.candidates);
@@ -100,9 +100,10 @@ fn step(
         return false;
     }
     search.candidates = candidates & candidates.wrapping_sub(1);
-    let bits = narrow(bank, chunk, intersect(search, bank, *own_row, chunk));
-    if let Some(position) = first_in(bits).map(|it| chunk * CHUNK_RULES as u64 + it) {
-        search.best = lesser(reload(&search.best), priority_at(bank, position) << 16 | position);
+    let bits = narrow(bank, chunk, intersect(search, bank, *interface_row, chunk));
+    if let Some(position) = first_in(bits).map(|bit| chunk * CHUNK_RULES as u64 + bit) {
+        search.best =
+            branchless_min(reload(&search.best), priority_at(bank, position) << 16 | position);
     }
     reload(&search.candidates) != 0
 }
@@ -117,25 +118,26 @@ fn first_in([a, b, c, d]: Chunk) -> Option<u64> {
     if a | b | c | d == 0 {
         return None;
     }
-    let in_second_half = all_if_zero(a | b);
+    let in_second_half = mask_if_zero(a | b);
     let (even, odd) = (a | c & in_second_half, b | d & in_second_half);
-    let in_odd = all_if_zero(even);
+    let in_odd = mask_if_zero(even);
     Some(in_second_half & 128 | in_odd & 64 | lowest_bit(even | odd & in_odd))
 }
 
 /// The AND of one chunk of every row.
 #[inline(always)]
-fn intersect(search: &Search, bank: Bank, own_row: u64, chunk: u64) -> Chunk {
+fn intersect(search: &Search, bank: Bank, interface_row: u64, chunk: u64) -> Chunk {
     let offset_in = |row: u64| u64::from(bank.at::<WideRow>(row).chunks[chunk as usize]);
-    let mut bits: Chunk = *bank.at(offset_in(own_row));
+    let mut bits: Chunk = *bank.at(offset_in(interface_row));
     macro_rules! narrow {
-        ($field:ident if $is_its_turn:expr) => {{
+        ($field:ident if $is_in_group:expr) => {{
             const FIELD: Field = Field::$field;
-            if $is_its_turn && on!(uses.fields[FIELD as usize]) {
+            if $is_in_group && on!(uses.fields[FIELD as usize]) {
                 let row = reload(&search.rows[FIELD as usize]).into();
                 let offset = if FIELD.lookup() == Lookup::Address {
                     let AddressRow { shared, own, .. } = *bank.at(row);
-                    let is_own = all_if_negative((u64::from(own.number()) ^ chunk).wrapping_sub(1));
+                    let is_own =
+                        mask_if_negative((u64::from(own.number()) ^ chunk).wrapping_sub(1));
                     let shared = offset_in(shared.into());
                     shared ^ (shared ^ u64::from(own.offset())) & is_own
                 } else {

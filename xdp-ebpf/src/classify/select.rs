@@ -10,8 +10,8 @@ use xdpd_abi::trie;
 
 use crate::block::membership;
 use crate::parse::fields::{Fields, Value, value};
-use crate::sys::barriers::{hide_from_compiler, reload};
-use crate::sys::masks::all_if_negative;
+use crate::sys::barriers::{not_unrolled, reload};
+use crate::sys::masks::mask_if_negative;
 use crate::sys::settings::{on, rarely};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
@@ -57,10 +57,10 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
 ) {
     let bank = packet.bank();
     macro_rules! select {
-        ($field:ident if $is_its_turn:expr) => {{
+        ($field:ident if $is_in_group:expr) => {{
             const FIELD: Field = Field::$field;
             const TABLE: usize = field_table(FIELD);
-            if $is_its_turn && on!(uses.fields[FIELD as usize]) {
+            if $is_in_group && on!(uses.fields[FIELD as usize]) {
                 let row = match value(FIELD, packet) {
                     Value::Number(key) => of_number::<R, TABLE>(bank, FIELD.lookup(), key as usize),
                     address => {
@@ -116,11 +116,11 @@ fn of_address<'f, R: Row>(
 ) -> R {
     // `reload` delays reading `rows` until after the lookup, which needs all the registers.
     let (number, first) = match address {
-        Value::Ip(it) if packet.is(Packet::IPV4) && has_v4() => {
-            (range_of(bank, ipv4, it.high >> 32), reload(&ipv4.rows))
+        Value::Ip(ip) if packet.is(Packet::IPV4) && has_v4() => {
+            (range_of(bank, ipv4, ip.high >> 32), reload(&ipv4.rows))
         }
-        Value::Ip(it) if packet.is(Packet::IPV6) && has_v6() => {
-            (trie::lookup::<128>(&bank, *root, it.high, it.low).into(), reload(rows))
+        Value::Ip(ip) if packet.is(Packet::IPV6) && has_v6() => {
+            (trie::lookup::<128>(&bank, *root, ip.high, ip.low).into(), reload(rows))
         }
         Value::Mac(mac) => (trie::lookup::<48>(&bank, *root, mac, 0).into(), reload(rows)),
         _ => (0, *rows),
@@ -135,8 +135,8 @@ fn range_of(bank: Bank, ranges: &Ranges, address: u64) -> u64 {
     // `before` is an offset in `lasts` that always stays before the range with the address.
     let before_all = u64::from(ranges.lasts).wrapping_sub(4);
     let (mut before, mut step) = (before_all + start * 4, u64::from(ranges.first_step) * 4);
-    for _ in 0..hide_from_compiler(Ranges::MAX_STEPS.into()) {
-        before += step & all_if_negative(word(before + step).wrapping_sub(address));
+    for _ in not_unrolled(Ranges::MAX_STEPS.into()) {
+        before += step & mask_if_negative(word(before + step).wrapping_sub(address));
         step /= 2;
         if step < 4 {
             break;

@@ -23,12 +23,12 @@ pub fn checks_of(bank: Bank, action: &Action) -> Option<&'static Checks> {
 
 /// Returns zero if one of the rule's checks fails. `rule` is the offset of its action.
 #[inline(always)]
-pub fn tests_hold(frame: &Frame, context: &mut Context, rule: u64) -> u32 {
+pub fn passes_checks(frame: &Frame, context: &mut Context, rule: u64) -> u32 {
     let bank = Bank::of(Selector(context.selector));
     let Some(checks) = checks_of(bank, bank.at(rule)) else { return 1 };
     let mut is_excepted = |side: usize| {
         let offset = checks.exceptions[side].into();
-        offset != 0 && excepts(frame, context, offset, side as u64) != 0
+        offset != 0 && in_exceptions(frame, context, offset, side as u64) != 0
     };
     if on!(uses.exceptions) && (is_excepted(0) || is_excepted(1)) {
         return 0;
@@ -47,7 +47,7 @@ pub fn tests_hold(frame: &Frame, context: &mut Context, rule: u64) -> u32 {
 
 global_fn! {
     /// Whether the source (`side` 0) or the destination (1) is in the [`Exceptions`] at `offset`.
-    fn excepts as xdpd_exceptions(_frame: &Frame, context: &mut Context, offset, side) {
+    fn in_exceptions as xdpd_exceptions(_frame: &Frame, context: &mut Context, offset, side) {
         if !on!(uses.exceptions) {
             return 0;
         }

@@ -8,5 +8,5 @@ mod report;
 mod throttle;
 mod walk;
 
-pub use matches::tests_hold;
+pub use matches::passes_checks;
 pub use walk::run;

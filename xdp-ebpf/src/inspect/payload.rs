@@ -6,13 +6,12 @@ use xdpd_abi::inspection::{MAX_PAYLOAD_BYTES, MAX_PAYLOAD_TESTS, PayloadTest};
 use xdpd_abi::tables::Selector;
 
 use crate::parse::fields::{Flow, has, tcp};
-use crate::sys::barriers::hide_from_compiler;
+use crate::parse::headers::SHORT_HEADER;
+use crate::sys::barriers::not_unrolled;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::tables::{Bank, hide_from_verifier};
-
-const SHORT_HEADER: u64 = 8;
 
 global_fn! {
     /// Runs the [`PayloadTest`]s at the offset `tests`. Returns zero unless they end in a match.
@@ -21,9 +20,9 @@ global_fn! {
             return 0;
         }
         let (bank, mut number) = (Bank::of(Selector(context.selector)), 0);
-        for _ in 0..hide_from_compiler(MAX_PAYLOAD_TESTS as u64) {
+        for _ in not_unrolled(MAX_PAYLOAD_TESTS as u64) {
             let test: &PayloadTest = bank.at(tests + number * size_of::<PayloadTest>() as u64);
-            let next = if holds(frame, context, test) { test.next[1] } else { test.next[0] };
+            let next = if passes(frame, context, test) { test.next[1] } else { test.next[0] };
             if next >= PayloadTest::NO_MATCH {
                 return (next == PayloadTest::MATCH).into();
             }
@@ -34,18 +33,18 @@ global_fn! {
 }
 
 #[inline(always)]
-fn holds(frame: &Frame, context: &mut Context, test: &PayloadTest) -> bool {
+fn passes(frame: &Frame, context: &mut Context, test: &PayloadTest) -> bool {
     let Context { packet, inspection, .. } = context;
     let header = if packet.is(Packet::TCP) { tcp(packet).length() } else { SHORT_HEADER };
     let (start, length) = (hide_from_verifier(header + u64::from(test.offset)), test.length.into());
-    let Some(room) = inspection.header.first_chunk_mut::<{ MAX_PAYLOAD_BYTES / 4 }>() else {
+    let Some(buffer) = inspection.header.first_chunk_mut::<{ MAX_PAYLOAD_BYTES / 4 }>() else {
         return false;
     };
     if start + length > packet.transport_length.into()
-        || !frame.copy_into(u64::from(packet.transport_offset) + start, room, length)
+        || !frame.copy_into(u64::from(packet.transport_offset) + start, buffer, length)
     {
         return false;
     }
-    let found: [u64; MAX_PAYLOAD_BYTES / 8] = bytemuck::cast(*room);
+    let found: [u64; MAX_PAYLOAD_BYTES / 8] = bytemuck::cast(*buffer);
     (0..found.len()).fold(0, |bits, at| bits | (found[at] ^ test.bytes[at]) & test.mask[at]) == 0
 }

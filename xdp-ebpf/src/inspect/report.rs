@@ -13,7 +13,7 @@ use crate::sys::settings::on;
 use crate::sys::tables::interface;
 
 #[inline(always)]
-pub fn if_asked(frame: &Frame, context: &mut Context, checks: &Checks, action: &Action) {
+pub fn log_and_ban(frame: &Frame, context: &mut Context, checks: &Checks, action: &Action) {
     if on!(uses.logs) && checks.logs != 0 {
         report(frame, context, action.slot.into(), 0);
     }

@@ -35,29 +35,30 @@ pub fn take_line(rule_slot: u32) -> Option<u64> {
 #[inline(always)]
 pub fn allows_rejection(rule: u32) -> bool {
     let paid_at = match rule.checked_sub(1) {
-        Some(slot) => THROTTLES.slot(slot).map(|it| member!(it, rejects_paid_at)),
-        None => SHARED.slot(0).map(|it| member!(it, rejects_paid_at)),
+        Some(slot) => THROTTLES.slot(slot).map(|throttle| member!(throttle, rejects_paid_at)),
+        None => SHARED.slot(0).map(|shared| member!(shared, rejects_paid_at)),
     };
-    paid_at.is_some_and(|it| pay(it, coarse_nanoseconds(), REJECTS_PER_SECOND, SECOND / 10))
+    paid_at
+        .is_some_and(|time| take_token(time, coarse_nanoseconds(), REJECTS_PER_SECOND, SECOND / 10))
 }
 
 #[inline(always)]
 pub fn allows_ban(source: Address) -> bool {
     let Some(shared) = SHARED.slot(0) else { return false };
     let now = coarse_nanoseconds();
-    let mark = hide_from_compiler(hash::source(source, now >> REPORT_PERIOD_BITS));
-    let reported = member!(shared, reported).wrapping((mark >> 32) as usize);
-    let is_due =
-        reported.load() != mark && pay(member!(shared, bans_paid_at), now, BANS_PER_SECOND, SECOND);
+    let hash = hide_from_compiler(hash::source(source, now >> REPORT_PERIOD_BITS));
+    let reported = member!(shared, reported).wrapping((hash >> 32) as usize);
+    let is_due = reported.load() != hash
+        && take_token(member!(shared, bans_paid_at), now, BANS_PER_SECOND, SECOND);
     if is_due {
-        reported.store(mark);
+        reported.store(hash);
     }
     is_due
 }
 
 /// Takes a token from a bucket that is full at `paid_at`. It holds `credit` nanoseconds of tokens.
 #[inline(always)]
-fn pay(paid_at: Slot<u64>, now: u64, per_second: u64, credit: u64) -> bool {
+fn take_token(paid_at: Slot<u64>, now: u64, per_second: u64, credit: u64) -> bool {
     let before = paid_at.load();
     if before >= now + credit {
         return false;

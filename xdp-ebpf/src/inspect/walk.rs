@@ -5,13 +5,13 @@ use xdpd_abi::fields::Field;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::tables::{Action, ActionKind, MAX_CONTINUE_RULES, MAX_TESTED_RULES, Selector};
 
-use super::matches::{checks_of, tests_hold};
+use super::matches::{checks_of, passes_checks};
 use super::{report, throttle};
 use crate::parse::fields::Flow;
 use crate::parse::parsed::Parsed;
 use crate::reply::{self, Cookie};
 use crate::stages::{self, Decision, unless_drop};
-use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::barriers::{not_unrolled, reload};
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 use crate::sys::settings::{on, setting};
@@ -21,7 +21,7 @@ use crate::{account, classify, limit, state};
 #[inline(always)]
 pub fn run(frame: &mut Frame, context: &mut Context) -> Outcome {
     (context.inspection.is_limited, context.inspection.syncookies) = (0, 0);
-    for _ in 0..hide_from_compiler((MAX_CONTINUE_RULES + MAX_TESTED_RULES + 1) as u64) {
+    for _ in not_unrolled((MAX_CONTINUE_RULES + MAX_TESTED_RULES + 1) as u64) {
         if try_rule(frame, context) == 0 {
             break;
         }
@@ -41,7 +41,7 @@ global_fn! {
             return 0;
         }
         let action: &Action = Bank::of(Selector(context.selector)).at(rule);
-        if tests_hold(frame, context, rule) != 0 {
+        if passes_checks(frame, context, rule) != 0 {
             apply(frame, context, action, rule);
             if !action.is(ActionKind::Continue) || reload(&context.inspection.is_limited) != 0 {
                 return 0;
@@ -62,7 +62,7 @@ fn apply(frame: &mut Frame, context: &mut Context, action: &Action, rule: u64) {
     if let Some(checks) = checks_of(Bank::of(Selector(context.selector)), action) {
         context.trace.continued |= checks.continued;
         context.inspection.syncookies |= u32::from(checks.syncookies);
-        report::if_asked(frame, context, checks, action);
+        report::log_and_ban(frame, context, checks, action);
     }
 }
 

@@ -10,13 +10,13 @@ use xdpd_abi::tables::{Action, Limit, MAX_LIMITS};
 use super::jiffy;
 use crate::hash;
 use crate::sys::maps::{BUCKETS, Values};
-use crate::sys::masks::{all_if_negative, lesser};
+use crate::sys::masks::{branchless_min, mask_if_negative};
 use crate::sys::settings::{on, rarely};
 use crate::sys::slot::{Slot, member};
 use crate::sys::tables::hide_from_verifier;
 
 /// A bucket, and the owner hash of the current packet. The bucket may still have another owner.
-pub struct Claim {
+pub struct BucketRef {
     bucket: Slot<Bucket>,
     owner: u64,
 }
@@ -29,11 +29,11 @@ pub fn locate(
     limit: &Limit,
     packet: &Packet,
     now: u64,
-) -> Option<Claim> {
+) -> Option<BucketRef> {
     if !on!(uses.address_limits) || limit.per == Limit::PER_RULE {
         let line = BUCKETS.slot(action.slot.into())?;
         let bucket = line.wrapping(hide_from_verifier(position) as usize);
-        return Some(Claim { bucket, owner: limit.identity });
+        return Some(BucketRef { bucket, owner: limit.identity });
     }
     let is_per_destination = rarely!(uses.destination_limits) && limit.per != Limit::PER_SOURCE;
     let address @ Address { high, low } = if is_per_destination { packet.dst } else { packet.src };
@@ -48,8 +48,8 @@ pub fn locate(
     ));
     let line = BUCKETS.slot(line_of(owner))?;
 
-    let way = hide_from_verifier(way_in(line, owner, now));
-    Some(Claim { bucket: line.wrapping(way as usize), owner })
+    let way = hide_from_verifier(choose_way(line, owner, now));
+    Some(BucketRef { bucket: line.wrapping(way as usize), owner })
 }
 
 /// Returns the owner's way, or else the one to evict: first a full bucket, then a source seen only
@@ -57,30 +57,32 @@ pub fn locate(
 ///
 /// Under a flood the line is a cache miss. The early returns let the CPU speculate past that.
 #[inline(always)]
-fn way_in(line: Slot<BucketLine>, owner: u64, now: u64) -> u64 {
-    let holder = |way: u64| member!(line.wrapping(way as usize), owner).load();
+fn choose_way(line: Slot<BucketLine>, owner: u64, now: u64) -> u64 {
+    let stored_owner = |way: u64| member!(line.wrapping(way as usize), owner).load();
     let full_at = |way: u64| member!(line.wrapping(way as usize), full_at).load();
     let ways = || 0..MAX_LIMITS as u64;
-    if let Some(own) = ways().find(|&way| is_same(holder(way), owner)) {
+    if let Some(own) = ways().find(|&way| is_same(stored_owner(way), owner)) {
         return own;
     }
     if full_at(0) <= now {
         return 0;
     }
-    let stake = |way| {
-        let (full_at, seen_again) = (full_at(way), (holder(way) & Bucket::SEEN_AGAIN) << 62);
+    let eviction_priority = |way| {
+        let (full_at, seen_again) = (full_at(way), (stored_owner(way) & Bucket::SEEN_AGAIN) << 62);
         let debt = full_at.wrapping_sub(now) >> 4 << 2 | seen_again;
-        debt & all_if_negative(now.wrapping_sub(full_at)) | way
+        debt & mask_if_negative(now.wrapping_sub(full_at)) | way
     };
-    ways().skip(1).fold(stake(0), |least, way| lesser(least, stake(way)))
+    ways()
+        .skip(1)
+        .fold(eviction_priority(0), |least, way| branchless_min(least, eviction_priority(way)))
 }
 
 #[inline(always)]
-fn is_same(holder: u64, owner: u64) -> bool {
-    (holder ^ owner) & !Bucket::SEEN_AGAIN == 0
+fn is_same(stored_owner: u64, owner: u64) -> bool {
+    (stored_owner ^ owner) & !Bucket::SEEN_AGAIN == 0
 }
 
-impl Claim {
+impl BucketRef {
     #[inline(always)]
     pub fn full_at(&self) -> u64 {
         member!(self.bucket, full_at).load()
@@ -90,15 +92,15 @@ impl Claim {
     /// takes the bucket over and charges it. A full bucket is charged by the cached clock, up to a
     /// jiffy early.
     #[inline(always)]
-    pub fn pay(&self, recent: &mut RecentLimits, credit: u64, cost: Option<u64>) -> bool {
+    pub fn admit(&self, recent: &mut RecentLimits, credit: u64, cost: Option<u64>) -> bool {
         let (time, owner) = (member!(self.bucket, full_at), member!(self.bucket, owner));
         // In this order, a bucket that another CPU has just charged also shows its new owner.
         let full_at = time.load();
-        let holder = owner.after(full_at).load();
-        let is_owned = is_same(holder, self.owner);
+        let stored_owner = owner.after(full_at).load();
+        let is_owned = is_same(stored_owner, self.owner);
         if is_owned {
-            if holder & Bucket::SEEN_AGAIN == 0 && !on!(test_run.on) {
-                owner.compare_and_swap(holder, holder | Bucket::SEEN_AGAIN);
+            if stored_owner & Bucket::SEEN_AGAIN == 0 && !on!(test_run.on) {
+                owner.compare_and_swap(stored_owner, stored_owner | Bucket::SEEN_AGAIN);
             }
             if full_at > jiffy::now(recent) && full_at > jiffy::exactly_now(recent) + credit {
                 return false;

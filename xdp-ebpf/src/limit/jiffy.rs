@@ -42,9 +42,9 @@ pub fn exactly_now(recent: &mut RecentLimits) -> u64 {
 
 /// Whether a flood has used up the rule's total limit in this jiffy. The next jiffy checks again.
 #[inline(always)]
-pub fn is_shut(bank: Bank, action: &Action, recent: &RecentLimits) -> bool {
+pub fn is_exhausted(bank: Bank, action: &Action, recent: &RecentLimits) -> bool {
     let jiffy = jiffies();
-    recent.refusals[place(action, recent)] == no_refusals(identity(bank, action), jiffy) + FLOOD
+    recent.refusals[place(action, recent)] == count_base(identity(bank, action), jiffy) + FLOOD
 }
 
 /// Counts a refusal by a per-rule limit, whose bucket will be full at `full_at`.
@@ -52,9 +52,9 @@ pub fn is_shut(bank: Bank, action: &Action, recent: &RecentLimits) -> bool {
 pub fn note_refusal(bank: Bank, action: &Action, recent: &mut RecentLimits, full_at: u64) {
     let identity = identity(bank, action);
     if identity != 0 && full_at > now(recent) + MIN_DEBT {
-        let none = no_refusals(identity, recent.jiffy);
+        let base = count_base(identity, recent.jiffy);
         let refusals = &mut recent.refusals[place(action, recent)];
-        *refusals = 1 + if refusals.wrapping_sub(none) < FLOOD { *refusals } else { none };
+        *refusals = 1 + if refusals.wrapping_sub(base) < FLOOD { *refusals } else { base };
     }
 }
 
@@ -70,6 +70,6 @@ fn place(action: &Action, recent: &RecentLimits) -> usize {
 
 /// The value that a count starts from. It makes a count for other limits or another jiffy invalid.
 #[inline(always)]
-fn no_refusals(identity: u64, jiffy: u64) -> u64 {
+fn count_base(identity: u64, jiffy: u64) -> u64 {
     identity.wrapping_add(jiffy).wrapping_mul(2 * FLOOD)
 }

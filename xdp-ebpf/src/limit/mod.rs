@@ -19,11 +19,11 @@ use crate::sys::tables::{Bank, hide_from_verifier};
 #[inline(always)]
 pub fn refusal<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> u32 {
     if rarely!(uses.limits) && action.limit_count != 0 {
-        if jiffy::is_shut(packet.bank(), action, &packet.context().1.limits) {
+        if jiffy::is_exhausted(packet.bank(), action, &packet.context().1.limits) {
             account::over_limit(action);
             return 1;
         }
-        let (frame, context) = packet.filled_context();
+        let (frame, context) = packet.context_with_flow();
         return charge(frame, context, rule);
     }
     0
@@ -61,7 +61,7 @@ fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &m
         // Read the clock first, or other CPUs would take a total's cache line in the meantime.
         let is_total = limit.per == Limit::PER_RULE;
         let now = if is_total { jiffy::exactly_now(limits) } else { jiffy::now(limits) };
-        let Some(claim) = bucket::locate(action, position, limit, packet, now) else {
+        let Some(bucket_ref) = bucket::locate(action, position, limit, packet, now) else {
             continue;
         };
         let bytes = u64::from(packet.frame_length);
@@ -69,9 +69,9 @@ fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &m
             limit.packet_cost + (bytes.wrapping_mul(limit.byte_cost) >> Limit::BYTE_COST_SHIFT);
         // A full bucket admits any one packet, even one that is larger than the burst.
         let credit = limit.burst.saturating_sub(cost);
-        if !claim.pay(limits, credit, (charging && !on!(test_run.on)).then_some(cost)) {
+        if !bucket_ref.admit(limits, credit, (charging && !on!(test_run.on)).then_some(cost)) {
             if limit.per == Limit::PER_RULE {
-                jiffy::note_refusal(bank, action, limits, claim.full_at());
+                jiffy::note_refusal(bank, action, limits, bucket_ref.full_at());
             }
             return hide_from_verifier(position + 1) as u32;
         }

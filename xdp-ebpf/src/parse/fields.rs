@@ -35,7 +35,7 @@ pub trait Fields<'f>: Flow {
 
     /// Whether the first buffer ends inside the link headers. The kernel crashes when it makes an
     /// skb of such a frame for a cpumap or a veth. Its VLAN tags cannot be changed either.
-    fn starts_short(&self) -> bool;
+    fn has_split_link_header(&self) -> bool;
 
     fn selector(&self) -> Selector;
     fn frame(&self) -> &Frame;
@@ -44,9 +44,9 @@ pub trait Fields<'f>: Flow {
     /// The arguments for a global function that does not read `context.packet`.
     fn context(&mut self) -> (&Frame, &mut Context);
     /// The arguments for a global function that does. The flow's fields are copied there first.
-    fn filled_context(&mut self) -> (&Frame, &mut Context);
+    fn context_with_flow(&mut self) -> (&Frame, &mut Context);
     /// Copies into the context all that a later program needs, so that it need not parse again.
-    fn describe(&mut self);
+    fn fill_context(&mut self);
     /// Gives the frame back, so that it can be changed.
     fn release(self) -> (&'f mut Frame, &'f mut Context);
 

@@ -112,7 +112,7 @@ impl<B: Buffer> Parser<'_, B> {
         let mut total = u64::from(u16::from_be(ip.total_length));
         (packet.proto, packet.transport_offset) = (ip.proto.into(), (offset + header) as u32);
         if total == 0 {
-            total = self.unstated_length(offset, offset_of!(Ipv4, total_length), false);
+            total = self.implicit_length(offset, offset_of!(Ipv4, total_length), false);
         }
         let is_whole = (Ipv4::WITHOUT_OPTIONS..=0x4F).contains(&ip.version_and_length)
             && offset + total <= self.packet.frame_length.into();
@@ -138,9 +138,9 @@ impl<B: Buffer> Parser<'_, B> {
         if ip.payload_length == 0 {
             // The kernel accepts a zero length before any hop-by-hop header, as in a jumbogram.
             let is_jumbogram = ip.next_header == proto::HOP_BY_HOP;
-            end += self.unstated_length(payload, offset_of!(Ipv6, payload_length), is_jumbogram);
+            end += self.implicit_length(payload, offset_of!(Ipv6, payload_length), is_jumbogram);
         }
-        if !ip.has_its_version() || end > self.packet.frame_length.into() {
+        if !ip.has_valid_version() || end > self.packet.frame_length.into() {
             return None;
         }
         let is_later_fragment = self.extension_headers(end)?;
@@ -150,10 +150,10 @@ impl<B: Buffer> Parser<'_, B> {
     /// The length to use if the IP header says zero: the rest of the frame from `start`, if that
     /// exceeds the field or `is_jumbogram`, and else zero. Rules see it capped at 65,535.
     #[inline(always)]
-    fn unstated_length(&mut self, start: u64, field: usize, is_open: bool) -> u64 {
+    fn implicit_length(&mut self, start: u64, field: usize, is_jumbogram: bool) -> u64 {
         core::hint::cold_path();
         let rest = u64::from(reload(&self.packet.frame_length)).saturating_sub(start);
-        if rest <= MAX_LENGTH && !is_open {
+        if rest <= MAX_LENGTH && !is_jumbogram {
             return 0;
         }
         let words: &mut [u16; 8] = bytemuck::cast_mut(&mut self.packet.ip_header);
@@ -164,18 +164,18 @@ impl<B: Buffer> Parser<'_, B> {
     /// Skips the extension headers. Returns true if the last one marks a later fragment.
     #[inline(always)]
     fn extension_headers(&mut self, end: u64) -> Option<bool> {
-        let mut room = MAX_EXTENSION_HEADERS;
+        let mut left = MAX_EXTENSION_HEADERS;
         // Linux 6.1 refuses a loop whose back edge is a fall-through, so the test stays at the end.
         if self.is_at_extension_header() {
             loop {
                 if self.extension_header(end)? {
                     return Some(true);
                 }
-                room -= 1;
+                left -= 1;
                 if !self.is_at_extension_header() {
                     break;
                 }
-                if room == 0 {
+                if left == 0 {
                     return None;
                 }
             }

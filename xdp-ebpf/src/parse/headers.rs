@@ -69,6 +69,8 @@ pub mod option {
 }
 
 pub const ETHERNET_LENGTH: u64 = 14;
+/// The length of a UDP header, and of an ICMP header.
+pub const SHORT_HEADER: u64 = 8;
 /// Ethernet pads shorter frames to this length.
 pub const MIN_FRAME: u64 = 60;
 
@@ -129,7 +131,7 @@ pub struct Ipv6 {
 
 impl Ipv6 {
     #[inline(always)]
-    pub fn has_its_version(&self) -> bool {
+    pub fn has_valid_version(&self) -> bool {
         self.version & 0xF000_0000_u32.to_be() == 0x6000_0000_u32.to_be()
     }
 

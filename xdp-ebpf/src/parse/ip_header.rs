@@ -65,7 +65,7 @@ impl Header for Ipv6 {
     #[inline(always)]
     fn total_length(&self) -> Option<u64> {
         let payload = u64::from(u16::from_be(self.payload_length));
-        self.has_its_version().then_some(size_of::<Self>() as u64 + payload)
+        self.has_valid_version().then_some(size_of::<Self>() as u64 + payload)
     }
 
     #[inline(always)]

@@ -17,7 +17,7 @@ impl<'f> Parsed<'f> {
     #[inline(always)]
     pub fn parse(frame: &'f mut Frame, selector: Selector, context: &'f mut Context) -> Self {
         (context.selector, context.trace) = (selector.0, Trace::default());
-        context.packet.frame_length = frame.measure() as u32;
+        context.packet.frame_length = frame.total_length() as u32;
         full::parse(frame, &mut context.packet, 0, ether::ETHERNET);
         Self { frame, context }
     }
@@ -61,7 +61,7 @@ impl<'f> Fields<'f> for Parsed<'f> {
     }
 
     #[inline(always)]
-    fn starts_short(&self) -> bool {
+    fn has_split_link_header(&self) -> bool {
         let with_tag = ETHERNET_LENGTH + size_of::<Tag>() as u64;
         self.frame.first_buffer_length() < with_tag.min(self.frame_length())
     }
@@ -87,12 +87,12 @@ impl<'f> Fields<'f> for Parsed<'f> {
     }
 
     #[inline(always)]
-    fn filled_context(&mut self) -> (&Frame, &mut Context) {
+    fn context_with_flow(&mut self) -> (&Frame, &mut Context) {
         self.context()
     }
 
     #[inline(always)]
-    fn describe(&mut self) {}
+    fn fill_context(&mut self) {}
 
     #[inline(always)]
     fn release(self) -> (&'f mut Frame, &'f mut Context) {

@@ -8,15 +8,13 @@ use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::tables::Selector;
 
 use super::fields::{Fields, Flow};
-use super::headers::{ETHERNET_LENGTH, MIN_FRAME, Tag, Tcp, ether, proto};
+use super::headers::{ETHERNET_LENGTH, MIN_FRAME, SHORT_HEADER, Tag, Tcp, ether, proto};
 use super::ip_header::Header;
 use super::portless::Portless;
 use crate::sys::barriers::keep;
 use crate::sys::frame::{Cursor, Frame, View};
 use crate::sys::jumps::unlikely;
 use crate::sys::tables::Bank;
-
-const UDP_LENGTH: u64 = 8;
 
 /// A frame's position after the Ethernet header and at most one VLAN tag.
 pub struct Link<'f> {
@@ -71,7 +69,7 @@ impl<'f, H: Header> Plain<'f, H> {
         if unlikely!(total, "!=", present) {
             if frame_length != MIN_FRAME || total > present {
                 let end = frame_length - present + total;
-                frame_length = headers.frame().measure();
+                frame_length = headers.frame().total_length();
                 if end > frame_length {
                     return None;
                 }
@@ -85,7 +83,7 @@ impl<'f, H: Header> Plain<'f, H> {
     fn has_ports(headers: &View<'f, H::WithPorts>, total: u64) -> Option<bool> {
         headers.start::<H>().is_whole().then_some(())?;
         Some(match headers.byte(H::PROTO_OFFSET) as u8 {
-            proto::UDP => total >= Self::HEADER + UDP_LENGTH,
+            proto::UDP => total >= Self::HEADER + SHORT_HEADER,
             proto::TCP => headers.get::<Tcp>(Self::HEADER)?.fits(total.checked_sub(Self::HEADER)?),
             _ => false,
         })
@@ -189,7 +187,7 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
     }
 
     #[inline(always)]
-    fn starts_short(&self) -> bool {
+    fn has_split_link_header(&self) -> bool {
         false
     }
 
@@ -220,14 +218,14 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
     }
 
     #[inline(always)]
-    fn filled_context(&mut self) -> (&Frame, &mut Context) {
+    fn context_with_flow(&mut self) -> (&Frame, &mut Context) {
         self.copy_flow();
         self.context()
     }
 
     #[inline(always)]
-    fn describe(&mut self) {
-        self.filled_context();
+    fn fill_context(&mut self) {
+        self.context_with_flow();
         let total = self.headers.start::<H>().total_length().unwrap_or(0);
         let tcp = self.headers.get(Self::HEADER).filter(|_| self.is(Packet::TCP));
         let icmp = self.portless.and_then(|_| self.headers.get::<[u32; 2]>(Self::HEADER));

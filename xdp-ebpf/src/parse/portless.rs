@@ -4,13 +4,12 @@
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::NO_SHORT;
 
-use super::headers::{Extension, Ipv4, Ports, proto};
+use super::headers::{Extension, Ipv4, Ports, SHORT_HEADER, proto};
 use super::ip_header::Header;
 use crate::sys::barriers::hide_from_compiler;
 use crate::sys::frame::View;
 use crate::sys::tables::hide_from_verifier;
 
-const SHORT_HEADER: u64 = 8;
 const TRAITS: u32 = Packet::ICMP | Packet::FRAGMENT | Packet::LATER_FRAGMENT;
 
 /// Such a packet's flags, protocol and ports, packed into one register. Only a first fragment has
@@ -110,6 +109,10 @@ impl Portless {
         }
         (kind == proto::UDP && total >= start + SHORT_HEADER).then_some(())?;
         let Ports { src, dst } = headers.get(start)?;
-        Some(Self::with_ports(Packet::FRAGMENT, kind, [src, dst].map(|it| u16::from_be(it).into())))
+        Some(Self::with_ports(
+            Packet::FRAGMENT,
+            kind,
+            [src, dst].map(|port| u16::from_be(port).into()),
+        ))
     }
 }

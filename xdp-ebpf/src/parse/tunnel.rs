@@ -21,7 +21,7 @@ type Inner = (u64, u16);
 
 /// A quick test that saves most traffic a call. `ports` is the offset of the tunnel ports' bitmap.
 #[inline(always)]
-pub fn may_be_one(packet: &impl Flow, bank: Bank, ports: u64) -> bool {
+pub fn may_be_tunnel(packet: &impl Flow, bank: Bank, ports: u64) -> bool {
     let protocol = packet.proto();
     if protocol == u64::from(proto::UDP) {
         let port = packet.dport();
@@ -55,7 +55,7 @@ global_fn! {
 fn find(frame: &Frame, packet: &Packet, bank: Bank, ports: u64) -> Option<Inner> {
     let at = u64::from(packet.transport_offset & 0xFFFF);
     // A later fragment has no inner header, and all fragments have to hash alike.
-    if packet.is(Packet::FRAGMENT) || !may_be_one(packet, bank, ports) {
+    if packet.is(Packet::FRAGMENT) || !may_be_tunnel(packet, bank, ports) {
         return None;
     }
     if !packet.is(Packet::IP) {

@@ -14,7 +14,7 @@ pub fn is_unicast(frame: &Frame, packet: &Packet) -> bool {
         false => high != 0 && high >> 56 != 0xFF,
     };
     let macs = frame.get::<[u8; 12]>(0);
-    macs.is_some_and(|it| (it[0] | it[6]) & 1 == 0)
+    macs.is_some_and(|macs| (macs[0] | macs[6]) & 1 == 0)
         && is_single(packet.src)
         && is_single(packet.dst)
 }

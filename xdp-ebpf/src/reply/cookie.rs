@@ -13,7 +13,7 @@ use crate::parse::fields::{Flow, tcp};
 use crate::parse::headers::{flag, option};
 use crate::state::return_path;
 use crate::state::sockets::{self, LISTENING, Seek, is_forwarded};
-use crate::sys::barriers::{hide_from_compiler, reload};
+use crate::sys::barriers::{not_unrolled, reload};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::monotonic_nanoseconds;
 use crate::sys::maps::{SHARED, Values};
@@ -60,7 +60,7 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     if !is_syn || packet.is(Packet::FRAGMENT) || !is_unicast(frame, packet) {
         return None;
     }
-    return_path::recall(frame, context);
+    return_path::look_up(frame, context);
     let mut socket = sockets::find(frame, context, Seek::Receiver)?;
     let is_repeated = socket.state() == BPF_TCP_NEW_SYN_RECV;
     if is_repeated {
@@ -127,7 +127,7 @@ global_fn! {
 #[inline(always)]
 fn read_options(Inspection { tcp, syn_options: found, .. }: &mut Inspection, end: u64) {
     let mut at = u64::from(TCP_HEADER);
-    for _ in 0..hide_from_compiler(MAX_OPTIONS) {
+    for _ in not_unrolled(MAX_OPTIONS) {
         let start = hide_from_verifier(at) as usize % 64;
         let Some(&[kind, length, a, b, c, d]) = tcp.get(start..).and_then(<[u8]>::first_chunk)
         else {

@@ -3,23 +3,21 @@
 use aya_ebpf::bindings::{BPF_TCP_NEW_SYN_RECV, BPF_TCP_SYN_SENT};
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
-use xdpd_abi::flows::{Ends, Key, Kind, Life};
+use xdpd_abi::flows::{Endpoints, Key, Kind, Phase};
 use xdpd_abi::inspection::State;
 use xdpd_abi::tables::Selector;
 
 use super::sockets::{self, CONNECTED, LISTENING, Seek, is_forwarded};
 use super::table::{self, find, insert};
-use super::{connection, ends};
+use super::{connection, endpoints};
 use crate::parse::fields::{Flow, icmp_type, tcp};
-use crate::parse::headers::{ether, flag, proto};
+use crate::parse::headers::{SHORT_HEADER, ether, flag, proto};
 use crate::parse::tunnel;
 use crate::sys::barriers::reload;
 use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
-
-const ICMP_HEADER: u32 = 8;
 
 /// Defines a global function whose body is loaded only if some rule matches on `state`.
 macro_rules! with_state {
@@ -73,7 +71,12 @@ fn is_error(packet: &Packet) -> bool {
 
 #[inline(always)]
 fn flow_key(packet: &Packet) -> Option<Key> {
-    ends::of_arriving(packet).map(|ends| table::key(Kind::Flow, &ends))
+    endpoints::of_arriving(packet).map(|endpoints| table::key(Kind::Flow, &endpoints))
+}
+
+#[inline(always)]
+fn datagram_key(fragment: &Packet) -> Key {
+    table::key(Kind::Datagram, &endpoints::of_datagram(fragment))
 }
 
 /// Most TCP segments belong to an established socket, and need no call of a global function.
@@ -92,7 +95,8 @@ with_state! {
         if flags & (flag::SYN | flag::ACK) == flag::SYN {
             return of_syn(frame, context, socket, flags) as u32;
         }
-        if socket == BPF_TCP_NEW_SYN_RECV && flags != flag::RST && is_blind(frame, context) != 0 {
+        let is_half_open = socket == BPF_TCP_NEW_SYN_RECV;
+        if is_half_open && flags != flag::RST && has_wrong_ack(frame, context) != 0 {
             return State::Unknown as u32;
         }
         // A socket that is bound to a device also has a flow entry, which a reset must end.
@@ -109,18 +113,20 @@ with_state! {
             return State::Established as u32;
         }
         let may_end_handshake = socket == LISTENING && is_acknowledgment;
-        let is_taken = may_end_handshake && wants_listening(context) && has_cookie(frame, context) != 0;
-        (if is_taken { State::Listening } else { State::Unknown }) as u32
+        let is_accepted =
+            may_end_handshake && wants_listening(context) && has_cookie(frame, context) != 0;
+        (if is_accepted { State::Listening } else { State::Unknown }) as u32
     }
 }
 
 with_state! {
     /// Whether a segment for a half-open connection fails to acknowledge the SYN-ACK. Without this
     /// check, one forged SYN would make a whole flood on the same ports `established`.
-    fn is_blind as xdpd_is_blind(frame, context) {
+    fn has_wrong_ack as xdpd_is_blind(frame, context) {
         let socket = sockets::find(frame, context, Seek::Receiver);
-        let half_open = socket.filter(|it| it.state() == BPF_TCP_NEW_SYN_RECV);
-        let sent = half_open.and_then(|it| it.sent_sequence(&mut context.inspection.socket));
+        let half_open = socket.filter(|socket| socket.state() == BPF_TCP_NEW_SYN_RECV);
+        let scratch = &mut context.inspection.socket;
+        let sent = half_open.and_then(|socket| socket.sent_sequence(scratch));
         let acknowledged = u32::from_be(context.packet.transport_header[2]);
         sent.is_some_and(|sent| sent.wrapping_add(1) != acknowledged).into()
     }
@@ -149,8 +155,8 @@ fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State
     }
     let has_listener = socket == LISTENING
         || socket != 0 && sockets::state_of(frame, context, Seek::Listener) == LISTENING;
-    let is_taken = flags == flag::SYN && has_listener && is_forwarded(frame, context) == 0;
-    if is_taken { State::Listening } else { State::Unknown }
+    let is_accepted = flags == flag::SYN && has_listener && is_forwarded(frame, context) == 0;
+    if is_accepted { State::Listening } else { State::Unknown }
 }
 
 with_state! {
@@ -164,7 +170,7 @@ with_state! {
         connection::open(flow, local_port, now, || connection::after_arriving(segment));
         // If the line was full, the connection got no entry, and still needs the SYN-ACK's.
         if find(flow, now).is_some() {
-            syn_ack.update(syn_ack.facts.with_life(Life::Over), now);
+            syn_ack.update(syn_ack.status.with_phase(Phase::Expired), now);
         }
         1
     }
@@ -174,7 +180,7 @@ with_state! {
     /// Whether an ACK has a valid SYN cookie. Only the client's first segment has one, and the next
     /// may arrive before the kernel has made the socket, so the connection is remembered briefly.
     fn has_cookie as xdpd_check_cookie(frame, context) {
-        let Some(key) = flow_key(&context.packet).map(|it| it.as_kind(Kind::Handshake)) else {
+        let Some(key) = flow_key(&context.packet).map(|key| key.as_kind(Kind::Handshake)) else {
             return 0;
         };
         let Some(listener) = sockets::find(frame, context, Seek::Receiver) else { return 0 };
@@ -183,7 +189,7 @@ with_state! {
             || sockets::handshake(frame, context, |_| {}).is_some_and(|ack| listener.accepts_cookie(&ack));
         drop(listener);
         if is_valid {
-            insert(key, Life::Brief, 0, table::now());
+            insert(key, Phase::Brief, 0, table::now());
         }
         (is_valid || find(key, table::now()).is_some()).into()
     }
@@ -193,11 +199,11 @@ with_state! {
     fn of_datagram as xdpd_datagram_state(frame, context) {
         let (packet, now) = (&context.packet, table::now());
         if packet.is(Packet::LATER_FRAGMENT) {
-            let is_known = find(table::key(Kind::Datagram, &ends::of_datagram(packet)), now).is_some();
+            let is_known = find(datagram_key(packet), now).is_some();
             return (if is_known { State::Related } else { State::Unknown }) as u32;
         }
         if let Some(flow) = flow_key(packet).and_then(|key| find(key, now)) {
-            flow.update(flow.facts.with_life(Life::Answered), now);
+            flow.update(flow.status.with_phase(Phase::Answered), now);
             return State::Established as u32;
         }
         if reload(&packet.proto) != proto::UDP.into() {
@@ -207,7 +213,8 @@ with_state! {
             CONNECTED => State::Established,
             0 => State::Unknown,
             _ if !wants_listening(context) => State::Unknown,
-            _ if is_for_a_group(&context.packet) || is_forwarded(frame, context) == 0 => State::Listening,
+            _ if is_multicast_or_broadcast(&context.packet) => State::Listening,
+            _ if is_forwarded(frame, context) == 0 => State::Listening,
             _ => State::Unknown,
         }) as u32
     }
@@ -216,7 +223,7 @@ with_state! {
 /// The kernel delivers multicast and 255.255.255.255 without a route lookup, in which they would
 /// match the default route and look forwarded. A subnet's broadcast address has a local route.
 #[inline(always)]
-fn is_for_a_group(packet: &Packet) -> bool {
+fn is_multicast_or_broadcast(packet: &Packet) -> bool {
     let first_bits = reload(&packet.dst.high) >> 32;
     match packet.is(Packet::IPV4) {
         true => first_bits >> 28 == 0xE || first_bits == u32::MAX.into(),
@@ -230,18 +237,19 @@ fn parse_quote(frame: &Frame, context: &mut Context) {
     let Context { packet, inner, .. } = context;
     let ether_type = if packet.is(Packet::IPV4) { ether::IPV4 } else { ether::IPV6 };
     inner.frame_length = u32::MAX;
-    tunnel::parse(frame, inner, (packet.transport_offset + ICMP_HEADER).into(), ether_type.into());
+    let quote = packet.transport_offset + SHORT_HEADER as u32;
+    tunnel::parse(frame, inner, quote.into(), ether_type.into());
 }
 
 with_state! {
     fn of_error as xdpd_error_state(frame, context) {
-        let is_related = is_about_a_flow(frame, context).unwrap_or(false);
+        let is_related = quotes_known_flow(frame, context).unwrap_or(false);
         (if is_related { State::Related } else { State::Unknown }) as u32
     }
 }
 
 #[inline(always)]
-fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
+fn quotes_known_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
     let Context { packet, inner, .. } = context;
     let end = packet.transport_offset + u32::from(packet.transport_length);
     // A valid error goes to the quoted packet's source, and has 8 bytes of its transport header.
@@ -255,7 +263,7 @@ fn is_about_a_flow(frame: &Frame, context: &mut Context) -> Option<bool> {
         let ports = u32::from_be(frame.copy(inner.transport_offset.into())?);
         (inner.sport, inner.dport) = (ports >> 16, ports & 0xFFFF);
     }
-    let (key, now) = (table::key(Kind::Flow, &ends::of_leaving(inner)?), table::now());
+    let (key, now) = (table::key(Kind::Flow, &endpoints::of_leaving(inner)?), table::now());
     // Errors about a local service's replies count too, or path MTU discovery would fail.
     if find(key, now).is_some() || find(key.as_kind(Kind::Request), now).is_some() {
         return Some(true);
@@ -289,12 +297,12 @@ with_state! {
 
 with_state! {
     /// Like `note_request`, for admitted UDP whose state no rule tested. It looks up no socket.
-    pub fn note_unasked as xdpd_note_unasked(frame, context) {
+    pub fn note_untested_udp as xdpd_note_unasked(frame, context) {
         if !on!(uses.guard) {
             return 0;
         }
         // Parse again: filling the context in `xdpd_plain` would quadruple its verification time.
-        context.inner.frame_length = frame.measure() as u32;
+        context.inner.frame_length = frame.total_length() as u32;
         tunnel::parse(frame, &mut context.inner, 0, ether::ETHERNET.into());
         let packet = &context.inner;
         if !packet.is(Packet::LATER_FRAGMENT | Packet::MALFORMED)
@@ -302,7 +310,7 @@ with_state! {
         {
             let now = table::now();
             match find(key, now) {
-                Some(flow) => flow.update(flow.facts.with_life(Life::Answered), now),
+                Some(flow) => flow.update(flow.status.with_phase(Phase::Answered), now),
                 None => add_request(packet, key, now),
             }
         }
@@ -315,26 +323,27 @@ fn add_request(packet: &Packet, flow: Key, now: u64) {
     let key = flow.as_kind(Kind::Request);
     match find(key, now) {
         Some(request) => request.refresh(now),
-        None => insert(key, Life::Unanswered, reload(&packet.dport) as u16, now),
+        None => insert(key, Phase::Unanswered, reload(&packet.dport) as u16, now),
     }
 }
 
 /// Whether the host has recently answered anyone from the datagram's destination port.
 #[inline(always)]
 pub fn is_served(packet: &Packet) -> bool {
-    let service = |ends: Ends| table::key(Kind::Service, &ends.with_any_client());
-    ends::of_arriving(packet).is_some_and(|ends| find(service(ends), table::now()).is_some())
+    let service = |endpoints: Endpoints| table::key(Kind::Service, &endpoints.with_any_client());
+    endpoints::of_arriving(packet)
+        .is_some_and(|endpoints| find(service(endpoints), table::now()).is_some())
 }
 
 global_fn! {
     /// Records a first fragment. Later ones are `related` if the latest first one was admitted.
     pub fn note_datagram as xdpd_note_datagram(_frame: &Frame, context: &mut Context, is_admitted) {
         if on!(uses.fields[Field::State as usize]) && !context.packet.is(Packet::MALFORMED) {
-            let (key, now) = (table::key(Kind::Datagram, &ends::of_datagram(&context.packet)), table::now());
+            let (key, now) = (datagram_key(&context.packet), table::now());
             if is_admitted != 0 {
-                insert(key, Life::Brief, 0, now);
+                insert(key, Phase::Brief, 0, now);
             } else if let Some(datagram) = find(key, now) {
-                datagram.update(datagram.facts.with_life(Life::Over), now);
+                datagram.update(datagram.status.with_phase(Phase::Expired), now);
             }
         }
         0

@@ -2,9 +2,9 @@
 //! and those whose socket is bound to an upper device, such as a bond.
 
 use xdpd_abi::context::Packet;
-use xdpd_abi::flows::{Key, Life, Sequences};
+use xdpd_abi::flows::{Key, Phase, Sequences};
 
-use super::table::{Found, find, insert, may_write};
+use super::table::{LiveEntry, find, insert, may_write};
 use crate::parse::fields::tcp;
 use crate::parse::headers::flag;
 use crate::sys::barriers::reload;
@@ -28,43 +28,43 @@ pub fn acknowledgment_number(segment: &Packet) -> u32 {
 #[inline(always)]
 pub fn note_arriving(segment: &Packet, key: Key, now: u64) -> bool {
     let Some(flow) = find(key, now) else { return false };
-    let facts = flow.facts;
+    let status = flow.status;
     if tcp(segment).flags & flag::RST == 0 {
         flow.update(
-            if facts.is(Life::Unanswered) { facts.with_life(Life::Open) } else { facts },
+            if status.is(Phase::Unanswered) { status.with_phase(Phase::Open) } else { status },
             now,
         );
-    } else if facts.is(Life::Open) && is_near(segment, sequences(&flow).next_arriving) {
+    } else if status.is(Phase::Open) && is_near(segment, sequences(&flow).next_arriving) {
         // If the number is not exact, the local end sends a challenge ACK, which reopens the flow.
-        flow.update(facts.with_life(Life::RESET), now);
+        flow.update(status.with_phase(Phase::RESET), now);
     }
     true
 }
 
 /// Updates the flow of a leaving segment other than a SYN or a SYN-ACK.
 #[inline(always)]
-pub fn note_leaving(segment: &Packet, flow: &Found, now: u64) {
-    let (flags, facts) = (tcp(segment).flags, flow.facts);
+pub fn note_leaving(segment: &Packet, flow: &LiveEntry, now: u64) {
+    let (flags, status) = (tcp(segment).flags, flow.status);
     if flags & flag::RST != 0 {
         // Check the number: the host also resets stray segments that NAT has not translated.
-        if !facts.is(Life::Open) || is_near(segment, sequences(flow).next_leaving) {
-            flow.update(facts.with_life(Life::Over), now);
+        if !status.is(Phase::Open) || is_near(segment, sequences(flow).next_leaving) {
+            flow.update(status.with_phase(Phase::Expired), now);
         }
         return;
     }
     // If XDP finds the connection's socket, the entry stays `Unanswered`, and is left to expire.
-    if facts.is(Life::Unanswered) {
+    if status.is(Phase::Unanswered) {
         return;
     }
-    let is_closing = flags & flag::FIN != 0 || facts.is(Life::Closing);
-    flow.update(facts.with_life(if is_closing { Life::Closing } else { Life::Open }), now);
+    let is_closing = flags & flag::FIN != 0 || status.is(Phase::Closing);
+    flow.update(status.with_phase(if is_closing { Phase::Closing } else { Phase::Open }), now);
     set_sequences(flow, after_leaving(segment));
 }
 
 /// Adds an open connection.
 #[inline(always)]
 pub fn open(key: Key, local_port: u16, now: u64, sequences: impl FnOnce() -> Sequences) {
-    insert(key, Life::Open, local_port, now);
+    insert(key, Phase::Open, local_port, now);
     if let Some(flow) = find(key, now) {
         set_sequences(&flow, sequences());
     }
@@ -94,12 +94,12 @@ fn is_near(reset: &Packet, expected: u32) -> bool {
 
 /// Until a segment has left, these are zeros or an earlier flow's numbers, so resets are ignored.
 #[inline(always)]
-fn sequences(flow: &Found) -> Sequences {
+fn sequences(flow: &LiveEntry) -> Sequences {
     bytemuck::cast(SEQUENCES.slot(flow.position).map_or(0, |slot| slot.load()))
 }
 
 #[inline(always)]
-fn set_sequences(flow: &Found, sequences: Sequences) {
+fn set_sequences(flow: &LiveEntry, sequences: Sequences) {
     if may_write()
         && let Some(slot) = SEQUENCES.slot(flow.position)
     {

@@ -3,11 +3,11 @@
 use aya_ebpf::bindings::BPF_TCP_TIME_WAIT;
 use aya_ebpf::programs::TcContext;
 use xdpd_abi::context::Packet;
-use xdpd_abi::flows::{Ends, Key, Kind, Life};
+use xdpd_abi::flows::{Endpoints, Key, Kind, Phase};
 
 use super::sockets::{LISTENING, sender_of};
 use super::table::{self, find, insert};
-use super::{connection, ends, return_path};
+use super::{connection, endpoints, return_path};
 use crate::parse::fields::{Flow, tcp};
 use crate::parse::full;
 use crate::parse::headers::{ether, flag};
@@ -27,12 +27,12 @@ egress_program! {
 
 #[inline(always)]
 fn note(skb: &TcContext, packet: &Packet) {
-    let Some(ends) = ends::of_leaving(packet) else { return };
-    let (key, now) = (table::key(Kind::Flow, &ends), table::now());
+    let Some(endpoints) = endpoints::of_leaving(packet) else { return };
+    let (key, now) = (table::key(Kind::Flow, &endpoints), table::now());
     if packet.is(Packet::TCP) {
         note_segment(skb, packet, key, now);
-    } else if let Some((key, life)) = of_datagram(&ends, key, now) {
-        insert(key, life, reload(&ends.local_port), now);
+    } else if let Some((key, phase)) = of_datagram(&endpoints, key, now) {
+        insert(key, phase, reload(&endpoints.local_port), now);
     }
 }
 
@@ -41,7 +41,7 @@ fn note(skb: &TcContext, packet: &Packet) {
 fn note_segment(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
     let (flags, local_port) = (tcp(packet).flags & flag::CONTROL, || reload(&packet.sport) as u16);
     if flags == flag::SYN {
-        insert(key, Life::Unanswered, local_port(), now);
+        insert(key, Phase::Unanswered, local_port(), now);
     } else if flags == flag::SYN | flag::ACK {
         note_syn_ack(skb, packet, key, now);
     } else if let Some(flow) = find(key, now) {
@@ -63,8 +63,8 @@ fn will_xdp_find_the_socket(skb: &TcContext, packet: &Packet) -> bool {
 #[inline(always)]
 fn note_syn_ack(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
     // The ports are being reused. The new connection must not inherit the old one's short timeout.
-    if let Some(earlier) = find(key, now).filter(|flow| flow.facts.is(Life::Closing)) {
-        earlier.update(earlier.facts.with_life(Life::Over), now);
+    if let Some(earlier) = find(key, now).filter(|flow| flow.status.is(Phase::Closing)) {
+        earlier.update(earlier.status.with_phase(Phase::Expired), now);
     }
     let (state, is_bound) = sender_of(skb, &mut [0; _], packet, true)
         .map_or((0, false), |socket| (socket.state(), socket.is_bound_to_device()));
@@ -78,7 +78,7 @@ fn note_syn_ack(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
     if !is_from_host || is_bound {
         // A SYN flood can cause these entries, so they are in the table's half for foreign flows.
         let acknowledgment = connection::sequence_number(packet).wrapping_add(1);
-        insert(key.of_syn_ack(acknowledgment), Life::Unanswered, 0, now);
+        insert(key.of_syn_ack(acknowledgment), Phase::Unanswered, 0, now);
     }
     if is_from_host {
         return_path::learn(skb, packet);
@@ -88,23 +88,24 @@ fn note_syn_ack(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
 /// Returns the entry to add for a leaving datagram, if any. A reply creates no flow, or a flood
 /// that the host answers would become `established`.
 #[inline(always)]
-fn of_datagram(ends: &Ends, key: Key, now: u64) -> Option<(Key, Life)> {
+fn of_datagram(endpoints: &Endpoints, key: Key, now: u64) -> Option<(Key, Phase)> {
     if let Some(flow) = find(key, now) {
         flow.refresh(now);
         return None;
     }
-    let any_client = ends.with_any_client();
+    let any_client = endpoints.with_any_client();
     let (request, service) = (key.as_kind(Kind::Request), table::key(Kind::Service, &any_client));
     let serving = find(service, now);
     let Some(request) = find(request, now) else {
         // This may still be a reply, if a flood has evicted the request's entry.
-        let may_be_answer = serving.is_some() && table::is_crowded(request, ends.local_port, now);
-        return (!may_be_answer).then_some((key, Life::Unanswered));
+        let may_be_answer =
+            serving.is_some() && table::is_full_with_port(request, endpoints.local_port, now);
+        return (!may_be_answer).then_some((key, Phase::Unanswered));
     };
     request.refresh(now);
     match serving {
         Some(serving) => serving.refresh(now),
-        None => return Some((service, Life::Unanswered)),
+        None => return Some((service, Phase::Unanswered)),
     }
     None
 }

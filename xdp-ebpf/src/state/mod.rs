@@ -3,10 +3,10 @@
 
 mod arriving;
 mod connection;
-mod ends;
+mod endpoints;
 mod leaving;
 pub mod return_path;
 pub mod sockets;
 mod table;
 
-pub use arriving::{ends_handshake, is_served, note_datagram, note_request, note_unasked, of};
+pub use arriving::{ends_handshake, is_served, note_datagram, note_request, note_untested_udp, of};

@@ -18,7 +18,7 @@ use crate::sys::buffer::Buffer;
 use crate::sys::frame::{Frame, device_and_segments, device_mtu, offloaded_vlan};
 use crate::sys::kernel::random;
 use crate::sys::maps::{RETURN_PATHS, ROLES, Values, find_route_class};
-use crate::sys::masks::all_if_zero;
+use crate::sys::masks::mask_if_zero;
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::slot::{Slot, member};
@@ -45,11 +45,11 @@ impl Handshake<'_> {
     /// The key of this handshake's return path. `None` if the daemon knows no route to the client.
     #[inline(always)]
     fn key(&self) -> Option<u64> {
-        let vlan = self.vlan & !(all_if_zero((self.vlan ^ NO_SHORT).into()) as u32);
+        let vlan = self.vlan & !(mask_if_zero((self.vlan ^ NO_SHORT).into()) as u32);
         let link = hide_from_compiler(u64::from(self.interface) << 32 | u64::from(vlan) << 16);
         let client = [self.client.high, self.client.low];
         let class = find_route_class(&RouteKey::new(self.is_ipv6, client, 128))?;
-        let only_with = |flag: u64, value: u64| value & !all_if_zero(class & flag);
+        let only_with = |flag: u64, value: u64| value & !mask_if_zero(class & flag);
         let client = Address {
             high: only_with(route_class::ON_LINK, reload(&self.client.high)),
             low: only_with(route_class::ON_LINK, reload(&self.client.low)),
@@ -127,7 +127,7 @@ fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u16> {
 global_fn! {
     /// Puts the MSS and the MAC addresses for a SYN's reply into the context. The MSS is zero if
     /// the kernel has sent no SYN-ACK on this path recently.
-    pub fn recall as xdpd_return_path(frame: &Frame, context: &mut Context) {
+    pub fn look_up as xdpd_return_path(frame: &Frame, context: &mut Context) {
         if !on!(uses.syncookies) {
             return 0;
         }

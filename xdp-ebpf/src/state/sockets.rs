@@ -30,17 +30,17 @@ pub enum Seek {
 #[inline(always)]
 pub fn find(frame: &Frame, context: &mut Context, seek: Seek) -> Option<Socket> {
     let Context { packet, inner, inspection, .. } = context;
-    let room = &mut inspection.header;
+    let scratch = &mut inspection.header;
     let is_tcp = |packet: &Packet| packet.proto == proto::TCP.into();
     let addresses = [packet.src, packet.dst];
     match seek {
         Seek::Receiver => {
-            look_up(frame, room, packet, addresses, [packet.sport, packet.dport], is_tcp(packet))
+            look_up(frame, scratch, packet, addresses, [packet.sport, packet.dport], is_tcp(packet))
         }
         Seek::Listener => {
-            look_up(frame, room, packet, addresses, [0, packet.dport], is_tcp(packet))
+            look_up(frame, scratch, packet, addresses, [0, packet.dport], is_tcp(packet))
         }
-        Seek::Sender => sender_of(frame, room, inner, is_tcp(inner)),
+        Seek::Sender => sender_of(frame, scratch, inner, is_tcp(inner)),
     }
 }
 
@@ -48,17 +48,24 @@ pub fn find(frame: &Frame, context: &mut Context, seek: Seek) -> Option<Socket> 
 #[inline(always)]
 pub fn sender_of(
     program: &impl EbpfContext,
-    room: &mut [u32; 10],
+    scratch: &mut [u32; 10],
     packet: &Packet,
     is_tcp: bool,
 ) -> Option<Socket> {
-    look_up(program, room, packet, [packet.dst, packet.src], [packet.dport, packet.sport], is_tcp)
+    look_up(
+        program,
+        scratch,
+        packet,
+        [packet.dst, packet.src],
+        [packet.dport, packet.sport],
+        is_tcp,
+    )
 }
 
 #[inline(always)]
 fn look_up(
     program: &impl EbpfContext,
-    room: &mut [u32; 10],
+    scratch: &mut [u32; 10],
     packet: &Packet,
     [remote, local]: [Address; 2],
     [remote_port, local_port]: [u32; 2],
@@ -66,12 +73,12 @@ fn look_up(
 ) -> Option<Socket> {
     let ports = (remote_port << 16 | local_port & 0xFFFF).to_be();
     if packet.is(Packet::IPV4) {
-        let tuple = room.first_chunk_mut()?;
+        let tuple = scratch.first_chunk_mut()?;
         *tuple = [remote.high.swap_bytes() as u32, local.high.swap_bytes() as u32, ports];
         return Socket::find::<3>(program, tuple, is_tcp);
     }
-    (*room.first_chunk_mut()?, room[8]) = (wire_addresses(remote, local), ports);
-    Socket::find::<9>(program, room.first_chunk()?, is_tcp)
+    (*scratch.first_chunk_mut()?, scratch[8]) = (wire_addresses(remote, local), ports);
+    Socket::find::<9>(program, scratch.first_chunk()?, is_tcp)
 }
 
 #[inline(always)]

@@ -27,3 +27,9 @@ pub fn store_now<T>(value: &mut T) {
     // SAFETY: as in `keep`. The compiler only has to assume that it reads the value.
     unsafe { core::arch::asm!("{0} = {0}", in(reg) core::ptr::from_mut(value), options(nostack)) };
 }
+
+/// The range `0..count`, for a loop that the compiler must not unroll.
+#[inline(always)]
+pub fn not_unrolled(count: u64) -> core::ops::Range<u64> {
+    0..hide_from_compiler(count)
+}

@@ -159,7 +159,7 @@ impl Frame {
     /// The length of all buffers. With return thunks on, this helper call costs as much as all the
     /// rest of a short policy.
     #[inline(always)]
-    pub fn measure(&self) -> u64 {
+    pub fn total_length(&self) -> u64 {
         // SAFETY: the context is the program's.
         unsafe { bpf_xdp_get_buff_len(self.0) }
     }
@@ -227,8 +227,8 @@ impl Frame {
 
     /// Copies `length` bytes. False if that is zero, or more than the buffer or the frame has.
     #[inline(always)]
-    pub fn copy_into<T: Pod>(&self, offset: u64, room: &mut T, length: u64) -> bool {
-        let to = core::ptr::from_mut(room).cast();
+    pub fn copy_into<T: Pod>(&self, offset: u64, buffer: &mut T, length: u64) -> bool {
+        let to = core::ptr::from_mut(buffer).cast();
         // SAFETY: the helper writes no more than `buffer` holds, and any bytes make a `T`.
         let copy = |length| unsafe { bpf_xdp_load_bytes(self.0, offset as u32, to, length) == 0 };
         part_of::<T>(length).is_some_and(copy)
@@ -248,7 +248,7 @@ impl Frame {
     /// made from an skb has no tailroom. Returns false if there is no headroom either.
     #[inline(always)]
     pub fn resize(&mut self, length: u64) -> bool {
-        let more = length.wrapping_sub(self.measure()) as i32;
+        let more = length.wrapping_sub(self.total_length()) as i32;
         if more > 0 {
             return self.move_start(-more);
         }

@@ -180,7 +180,7 @@ pub fn send_sample(
         (sample.packet, sample.trace) = (context.packet, context.trace);
         (sample.weight, sample.is_served) = (weight, is_served.into());
         sample.ends_handshake = ends_handshake.into();
-        frame.copy_into(0, &mut sample.frame, frame.measure().min(SAMPLED_BYTES as u64));
+        frame.copy_into(0, &mut sample.frame, frame.total_length().min(SAMPLED_BYTES as u64));
         bpf_ringbuf_submit(place, BPF_RB_NO_WAKEUP.into());
     }
     true

@@ -4,20 +4,20 @@
 use super::barriers::hide_from_compiler;
 
 #[inline(always)]
-pub fn all_if_negative(mut value: u64) -> u64 {
+pub fn mask_if_negative(mut value: u64) -> u64 {
     // SAFETY: it changes only its output. (The compiler would turn a plain shift into a branch.)
     unsafe { core::arch::asm!("{} s>>= 63", inout(reg) value, options(nomem, nostack)) };
     value
 }
 
 #[inline(always)]
-pub fn all_if_zero(value: u64) -> u64 {
-    !all_if_negative(hide_from_compiler(value.wrapping_neg()) | value)
+pub fn mask_if_zero(value: u64) -> u64 {
+    !mask_if_negative(hide_from_compiler(value.wrapping_neg()) | value)
 }
 
 /// Both numbers must be below 2^63.
 #[inline(always)]
-pub fn lesser(one: u64, other: u64) -> u64 {
+pub fn branchless_min(one: u64, other: u64) -> u64 {
     let difference = other.wrapping_sub(one);
-    one.wrapping_add(difference & all_if_negative(difference))
+    one.wrapping_add(difference & mask_if_negative(difference))
 }

@@ -1,7 +1,7 @@
 //! Defines programs and global functions, and hands each the frame and the context.
 
 use aya_ebpf::helpers::bpf_get_smp_processor_id;
-use xdpd_abi::context::{Context, ContextRoom};
+use xdpd_abi::context::{Context, ContextArea};
 use xdpd_abi::sampling::{STRIDES_OFFSET, Strides};
 
 use super::settings::{map_address, masked, offset};
@@ -13,13 +13,13 @@ use super::slot::Slot;
 /// A program calls this once. XDP programs do not interrupt each other on a CPU, so the reference
 /// is then the only one. The daemon refuses to attach on the real-time kernels where they can.
 #[inline(always)]
-pub unsafe fn room<'a>() -> (&'a mut Context, Slot<Strides>) {
+pub unsafe fn context_area<'a>() -> (&'a mut Context, Slot<Strides>) {
     // SAFETY: passed on to the caller. The map has an area for each CPU number within the mask. The
     // context ends before the strides begin, and any bytes make either.
     unsafe {
         let cpu = masked::<{ offset!(contexts.cpu_mask) }>(bpf_get_smp_processor_id().into());
-        let room = map_address::<{ offset!(contexts.map) }>().cast::<ContextRoom>().add(cpu);
-        (&mut *room.cast(), Slot::new(room.byte_add(STRIDES_OFFSET).cast()))
+        let area = map_address::<{ offset!(contexts.map) }>().cast::<ContextArea>().add(cpu);
+        (&mut *area.cast(), Slot::new(area.byte_add(STRIDES_OFFSET).cast()))
     }
 }
 
@@ -43,7 +43,7 @@ macro_rules! xdp_program {
 
             // SAFETY: this is the start of the program, so there is no other frame or context.
             let (mut frame, (context, strides)) = unsafe {
-                ($crate::sys::frame::Frame::new(xdp.ctx), $crate::sys::programs::room())
+                ($crate::sys::frame::Frame::new(xdp.ctx), $crate::sys::programs::context_area())
             };
             body(&mut frame, context, strides)
         }

@@ -42,8 +42,8 @@ impl Socket {
         // Each returns a reference or null.
         unsafe {
             match is_tcp {
-                true => Self::held(bpf_skc_lookup_tcp(context, tuple, size, namespace, 0)),
-                false => Self::held(bpf_sk_lookup_udp(context, tuple, size, namespace, 0)),
+                true => Self::from_lookup(bpf_skc_lookup_tcp(context, tuple, size, namespace, 0)),
+                false => Self::from_lookup(bpf_sk_lookup_udp(context, tuple, size, namespace, 0)),
             }
         }
     }
@@ -54,7 +54,7 @@ impl Socket {
     /// # Safety
     /// `socket` is null, or a reference that nothing else will release.
     #[inline(always)]
-    unsafe fn held(socket: *mut bpf_sock) -> Option<Self> {
+    unsafe fn from_lookup(socket: *mut bpf_sock) -> Option<Self> {
         if socket.is_null() {
             return None;
         }
@@ -111,8 +111,8 @@ impl Socket {
 
     /// False if the listener has `SO_RCVBUF` or `TCP_WINDOW_CLAMP`, or if that cannot be read.
     #[inline(always)]
-    pub fn has_usual_scale(&self, room: &mut u64) -> bool {
-        let address = self.address(room);
+    pub fn has_usual_scale(&self, scratch: &mut u64) -> bool {
+        let address = self.address(scratch);
         let is_unlocked = |locks: u8| u64::from(locks) & setting!(listener.buffer_lock) == 0;
         on!(listener.window_clamp)
             && probe::<u32>(address, setting!(listener.window_clamp)) == Some(0)
@@ -121,19 +121,19 @@ impl Socket {
 
     /// The sequence number of a half-open connection's SYN-ACK, if it can be read.
     #[inline(always)]
-    pub fn sent_sequence(&self, room: &mut u64) -> Option<u32> {
+    pub fn sent_sequence(&self, scratch: &mut u64) -> Option<u32> {
         on!(listener.sent_sequence)
-            .then(|| probe(self.address(room), setting!(listener.sent_sequence)))?
+            .then(|| probe(self.address(scratch), setting!(listener.sent_sequence)))?
     }
 
     /// The verifier allows no arithmetic on a socket pointer. A round trip through a map, at
     /// `scratch`, turns the pointer into a plain number.
     #[inline(always)]
-    fn address(&self, room: &mut u64) -> u64 {
+    fn address(&self, scratch: &mut u64) -> u64 {
         // SAFETY: a mutable reference is valid for writes.
-        unsafe { core::ptr::write_volatile(room, self.socket as u64) };
-        let address = reload(room);
-        *room = 0;
+        unsafe { core::ptr::write_volatile(scratch, self.socket as u64) };
+        let address = reload(scratch);
+        *scratch = 0;
         address
     }
 }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use xdpd_abi::trie::{
-    CELL_WORDS, Cell, Entry, Listed, MAX_CELLS, MAX_ROOT_BITS, MAX_STRIDE, MIN_ROOT_BITS,
+    CELL_WORDS, Cell, Entry, ListEntry, MAX_CELLS, MAX_ROOT_BITS, MAX_STRIDE, MIN_ROOT_BITS,
     MIN_STRIDE, Path, Root,
 };
 use xdpd_lists::{Family, Prefix};
@@ -140,9 +140,9 @@ fn list(items: &[Item], depth: u32, inherited: u32) -> Option<Cell> {
     fits.then_some(())?;
     for (index, word) in cell.iter_mut().enumerate() {
         let item = index.checked_sub(has_gaps).map(|index| items[index.min(items.len() - 1)]);
-        let listed = item.map_or(Listed::new(0, 0, inherited), |Item { prefix, value }| {
+        let listed = item.map_or(ListEntry::new(0, 0, inherited), |Item { prefix, value }| {
             let bits = (prefix.bits() << depth >> 64) as u64;
-            Listed::new(bits, u32::from(prefix.length()) - depth, value)
+            ListEntry::new(bits, u32::from(prefix.length()) - depth, value)
         });
         *word = listed?.0;
     }

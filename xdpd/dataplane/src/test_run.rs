@@ -4,7 +4,7 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use xdpd_abi::context::{Context as PacketContext, ContextRoom};
+use xdpd_abi::context::{Context as PacketContext, ContextArea};
 use xdpd_abi::inspection::State;
 use xdpd_abi::maps::{CONTEXTS, PROGRAMS};
 use xdpd_abi::settings::{ContextSettings, TestRunSettings};
@@ -79,7 +79,7 @@ pub struct TestRun {
     program: Program,
     /// A single packet context. The real map has one per CPU, but we cannot know which CPU runs the
     /// test.
-    context: Map<ContextRoom>,
+    context: Map<ContextArea>,
     /// Kept open, because the kernel empties a program array when it is closed.
     _stages: Map<u32>,
 }
@@ -122,16 +122,16 @@ impl TestRun {
     /// The frame must have at least an Ethernet header. If `state` is `None`, the program looks up
     /// the real connection state.
     pub fn run(&mut self, frame: &[u8], state: Option<State>) -> Result<PacketContext> {
-        let mut room: ContextRoom = [0; _];
-        start_of(&mut room).inspection.assumed_state = state.map_or(0, |state| state as u32);
+        let mut area: ContextArea = [0; _];
+        start_of(&mut area).inspection.assumed_state = state.map_or(0, |state| state as u32);
         let ran =
-            self.context.set(0, &[room]).and_then(|()| bpf::test_run(&*self.program.fd, frame));
-        let room =
+            self.context.set(0, &[area]).and_then(|()| bpf::test_run(&*self.program.fd, frame));
+        let area =
             ran.and_then(|()| self.context.get(0)).context("the kernel refused the test run")?;
-        Ok(*start_of(&mut room.unwrap_or([0; _])))
+        Ok(*start_of(&mut area.unwrap_or([0; _])))
     }
 }
 
-fn start_of(room: &mut ContextRoom) -> &mut PacketContext {
-    bytemuck::from_bytes_mut(&mut bytemuck::bytes_of_mut(room)[..size_of::<PacketContext>()])
+fn start_of(area: &mut ContextArea) -> &mut PacketContext {
+    bytemuck::from_bytes_mut(&mut bytemuck::bytes_of_mut(area)[..size_of::<PacketContext>()])
 }

@@ -26,7 +26,7 @@ pub struct Settings {
     pub reply_slot: u32,
     pub sample_slot: u32,
     /// Set for the sampler and the observer, which must not change the flow table.
-    pub only_looks: u32,
+    pub flows_read_only: u32,
     /// For the observer: the selector of the capture filters, which are compiled as one rule a tap.
     pub filters: u32,
     pub entry: EntrySettings,

@@ -10,7 +10,7 @@ use crate::packet::Address;
 /// The version in the name of the flows' folder. Each map in it also has a version of its own.
 pub const LAYOUT: u32 = 1;
 
-pub const HALF_LINES: u32 = 1 << 16;
+const HALF_LINES: u32 = 1 << 16;
 /// The index of an extra line after both halves, which starts with the hash's [`Secret`].
 pub const SECRET_LINE: u32 = 2 * HALF_LINES;
 pub const WAYS: usize = 4;
@@ -23,7 +23,7 @@ pub type Secret = [u64; 2];
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Entry {
     pub key: Key,
-    pub facts: Facts,
+    pub status: Status,
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ pub enum Kind {
 
 /// A flow's 5-tuple, from this host's side. For a ping, both ports hold its identifier.
 #[derive(Clone, Copy)]
-pub struct Ends {
+pub struct Endpoints {
     pub local: Address,
     pub remote: Address,
     pub local_port: u16,
@@ -53,7 +53,7 @@ pub struct Ends {
     pub is_ipv6: bool,
 }
 
-impl Ends {
+impl Endpoints {
     /// Clears the remote side, to make the key of a [`Kind::Service`].
     #[inline(always)]
     pub fn with_any_client(self) -> Self {
@@ -68,10 +68,10 @@ pub struct Key(pub u64);
 
 impl Key {
     #[inline(always)]
-    pub fn of(kind: Kind, ends: &Ends, [start, factor]: Secret) -> Self {
+    pub fn of(kind: Kind, endpoints: &Endpoints, [start, factor]: Secret) -> Self {
         // Two rounds a word: after only one, the next word could cancel a flip of the top bit.
         let round = |hash: u64| (hash ^ hash >> 32).wrapping_mul(factor | 1);
-        let Ends { local, remote, local_port, remote_port, proto, is_ipv6 } = *ends;
+        let Endpoints { local, remote, local_port, remote_port, proto, is_ipv6 } = *endpoints;
         let ports = u64::from(local_port) << 16 | u64::from(remote_port);
         let rest = ports << 32 | u64::from(proto) << 8 | u64::from(is_ipv6);
         let mut hash = start;
@@ -111,9 +111,9 @@ pub const SECOND: u64 = ticks(1_000_000_000);
 
 /// The phase of a flow. It decides how long the entry lasts after its latest packet.
 #[derive(Clone, Copy)]
-pub enum Life {
+pub enum Phase {
     /// The entry was never used, or has been ended, as by a reset from the host.
-    Over,
+    Expired,
     /// For a fragmented datagram or a handshake.
     Brief,
     /// Nothing has come back yet.
@@ -124,7 +124,7 @@ pub enum Life {
     Closing,
 }
 
-impl Life {
+impl Phase {
     /// A plausible TCP reset has arrived. The flow is `Open` again if the local end keeps sending.
     pub const RESET: Self = Self::Answered;
 }
@@ -144,18 +144,18 @@ pub struct Sequences {
 /// packet, the local port, the flag `SURPLUS`, and the [`Phase`].
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Facts(pub u64);
+pub struct Status(pub u64);
 
-impl Facts {
+impl Status {
     /// The line already had a flow with this local port. Such an entry may evict only other surplus
     /// ones, so that a port which talks to many clients cannot push out the flows of other ports.
     pub const SURPLUS: u64 = 8;
-    pub const LIFE: u64 = 7;
+    pub const PHASE: u64 = 7;
     const TIME_SHIFT: u32 = 20;
 
     #[inline(always)]
-    pub const fn new(life: Life, port: u16, now: u64) -> Self {
-        Self(now << Self::TIME_SHIFT | (port as u64) << 4 | life as u64)
+    pub const fn new(phase: Phase, port: u16, now: u64) -> Self {
+        Self(now << Self::TIME_SHIFT | (port as u64) << 4 | phase as u64)
     }
 
     #[inline(always)]
@@ -169,13 +169,13 @@ impl Facts {
     }
 
     #[inline(always)]
-    pub const fn is(self, life: Life) -> bool {
-        self.0 & Self::LIFE == life as u64
+    pub const fn is(self, phase: Phase) -> bool {
+        self.0 & Self::PHASE == phase as u64
     }
 
     #[inline(always)]
-    pub const fn with_life(self, life: Life) -> Self {
-        Self(self.0 & !Self::LIFE | life as u64)
+    pub const fn with_phase(self, phase: Phase) -> Self {
+        Self(self.0 & !Self::PHASE | phase as u64)
     }
 
     #[inline(always)]
@@ -185,9 +185,9 @@ impl Facts {
 
     /// The timeouts are a table in one word, which spares the verifier a branch for each phase.
     #[inline(always)]
-    pub const fn end(self) -> u64 {
+    pub const fn expires_at(self) -> u64 {
         // By phase, as powers of two: none, 2 s, 69 s, 137 s, 6.5 days, 137 s.
         const EXPONENTS: u64 = u64::from_le_bytes([0, 11, 16, 17, 29, 17, 0, 0]);
-        self.time() + (1 << (EXPONENTS >> ((self.0 & Self::LIFE) * 8) & 31)) - 1
+        self.time() + (1 << (EXPONENTS >> ((self.0 & Self::PHASE) * 8) & 31)) - 1
     }
 }

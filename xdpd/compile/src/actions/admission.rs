@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use xdpd_abi::queues::{Admission, Room};
+use xdpd_abi::queues::{Admission, QueueLimit};
 use xdpd_policy::{Name, Policy};
 
 use crate::block::Block;
@@ -44,16 +44,17 @@ pub fn write(
     if !cpus.iter().any(|cpu| queues[cpu].is_watched) {
         return Ok(0);
     }
-    let mut rooms = vec![Room::default(); cpus.iter().max().map_or(0, |&last| last as usize + 1)];
+    let length = cpus.iter().max().map_or(0, |&last| last as usize + 1);
+    let mut limits = vec![QueueLimit::default(); length];
     for cpu in cpus {
         let Queue { size, reserve, .. } = queues[cpu];
-        rooms[*cpu as usize] = Room::new(size, if has_priority { 0 } else { reserve });
+        limits[*cpu as usize] = QueueLimit::new(size, if has_priority { 0 } else { reserve });
     }
     let spill_slot = placement.spill_slots.get(pool).copied();
     let choices: Vec<u16> = spill_slot.iter().flat_map(|_| cpus).map(|&cpu| cpu as u16).collect();
     let admission = Admission {
-        rooms: block.push(&rooms)?,
-        room_count: rooms.len() as u32,
+        limits: block.push(&limits)?,
+        limit_count: limits.len() as u32,
         cpus: block.push(&choices)?,
         cpu_count: choices.len() as u32,
         spill_slot: spill_slot.unwrap_or(0),

@@ -108,7 +108,7 @@ pub fn sample_stage(kernel: &Kernel, has_flows: bool) -> Result<Arc<Stage>> {
     let mut settings = Settings {
         tables: constants.settings(Default::default()),
         listener: kernel.listener_if(has_flows),
-        only_looks: 1,
+        flows_read_only: 1,
         ..kernel.dispatch.settings()
     };
     settings.uses.fields[Field::State as usize] = 1;

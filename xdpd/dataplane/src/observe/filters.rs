@@ -32,7 +32,7 @@ pub fn load_observer(
 ) -> Result<Program> {
     let load = |settings: Settings, mut maps: Bindings| {
         let contexts = kernel.dispatch.settings().contexts;
-        let settings = Settings { contexts, only_looks: 1, ..settings };
+        let settings = Settings { contexts, flows_read_only: 1, ..settings };
         bind_captures(&mut maps);
         kernel.dispatch.bind(&mut maps);
         load_xdp(&mut kernel.loader.object(&settings, &maps)?, "xdpd_observe")

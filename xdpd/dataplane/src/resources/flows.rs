@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::time::ClockId;
 use xdpd_abi::context::Address;
-use xdpd_abi::flows::{Ends, Facts, Key, Kind, Life, Line, SECRET_LINE, Secret, ticks};
+use xdpd_abi::flows::{Endpoints, Key, Kind, Line, Phase, SECRET_LINE, Secret, Status, ticks};
 use xdpd_abi::maps::{FLOWS, SEQUENCES};
 use xdpd_lists::Prefix;
 use xdpd_policy::Proto;
@@ -73,7 +73,7 @@ impl Flows {
         let uptime = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
         let (now, secret) = (ticks(uptime.as_nanos() as u64), self.secret());
         let add = |Direction { from, to }| {
-            let ends = Ends {
+            let ends = Endpoints {
                 local: address(to.ip()),
                 remote: address(from.ip()),
                 local_port: to.port(),
@@ -81,7 +81,7 @@ impl Flows {
                 proto: Proto::TCP.0 as u8,
                 is_ipv6: to.is_ipv6(),
             };
-            self.add(Key::of(Kind::Flow, &ends, secret), Facts::new(Life::Open, to.port(), now));
+            self.add(Key::of(Kind::Flow, &ends, secret), Status::new(Phase::Open, to.port(), now));
         };
         if let Err(cause) = conntrack::each_forwarded(add) {
             tracing::warn!(
@@ -92,14 +92,14 @@ impl Flows {
     }
 
     /// Adds a flow into a free or expired entry. It never evicts or overwrites a live one.
-    fn add(&self, key: Key, facts: Facts) {
+    fn add(&self, key: Key, status: Status) {
         let (entries, _) = self.line(key.line()).as_chunks::<2>();
         let own = entries.iter().find(|[stored_key, _]| stored_key.load(SeqCst) == key.0);
-        let has_lapsed = |[_, old]: &&[AtomicU64; 2]| Facts(old.load(SeqCst)).end() <= facts.time();
-        if let Some([stored_key, stored_facts]) =
+        let has_lapsed = |[_, old]: &&[AtomicU64; 2]| Status(old.load(SeqCst)).expires_at() <= status.time();
+        if let Some([stored_key, stored_status]) =
             own.or(entries.iter().find(has_lapsed)).filter(has_lapsed)
         {
-            stored_facts.store(facts.0, SeqCst);
+            stored_status.store(status.0, SeqCst);
             stored_key.store(key.0, SeqCst);
         }
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use aya::maps::{MapData, RingBuf};
 use parking_lot::Mutex;
-use xdpd_abi::context::ContextRoom;
+use xdpd_abi::context::ContextArea;
 use xdpd_abi::maps::SAMPLES;
 use xdpd_abi::sampling::{STRIDES_OFFSET, Sampled, Stride, Strides};
 use xdpd_policy::error::{Context, Result};
@@ -58,8 +58,8 @@ impl Sampler {
     /// Writes the rates into every CPU's context. A race with a program at worst gives one sample a
     /// wrong weight.
     pub fn set_pace(&self, paces: [Pace; STEPS]) {
-        for room in self.contexts.chunks(size_of::<ContextRoom>() / 4) {
-            let strides = room[STRIDES_OFFSET / 4..].chunks(size_of::<Stride>() / 4);
+        for area in self.contexts.chunks(size_of::<ContextArea>() / 4) {
+            let strides = area[STRIDES_OFFSET / 4..].chunks(size_of::<Stride>() / 4);
             for (stride, Pace { mean, credit }) in strides.zip(paces) {
                 let word = |offset: usize| &stride[offset / 4];
                 word(offset_of!(Stride, mean)).store(mean, SeqCst);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use xdpd_abi::flows::{self, Kind, Life};
+use xdpd_abi::flows::{self, Kind, Phase};
 use xdpd_abi::ledger::Bucket;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_lab::{Wire, array_contents};
@@ -152,7 +152,7 @@ fn entries() -> Vec<Entry> {
     flows.truncate(flows::SECRET_LINE as usize * flows::WAYS);
     let buckets: Vec<Bucket> = pin("ledger-1/buckets").map_or(vec![], array_contents);
     let kind_of = |key: flows::Key| KINDS.iter().find(|(kind, _)| key.as_kind(*kind) == key);
-    let in_use = flows.iter().filter(|entry| !entry.facts.is(Life::Over));
+    let in_use = flows.iter().filter(|entry| !entry.status.is(Phase::Expired));
     let drawn = buckets.iter().filter(|bucket| bucket.full_at != 0).map(|_| Entry::Bucket);
     in_use.map(|entry| kind_of(entry.key).unwrap().1).chain(drawn).collect()
 }

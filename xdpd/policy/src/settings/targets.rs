@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
-use xdpd_abi::queues::Room;
+use xdpd_abi::queues::QueueLimit;
 use xdpd_abi::tables::{GENEVE_PORT, GTP_U_PORT};
 
 use super::table::define_settings;
@@ -82,7 +82,7 @@ impl Pool {
             return Err(cause.at(&["queue_size"]));
         }
         let (reserve, size) = (self.reserve(), self.queue_size());
-        let most = Room::capacity(size) - 1;
+        let most = QueueLimit::capacity(size) - 1;
         if reserve > most {
             let cause = error!(
                 Invalid,

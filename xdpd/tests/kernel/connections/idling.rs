@@ -6,7 +6,7 @@ use std::time::Duration;
 use aya::maps::{Array, Map, MapData};
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::time::ClockId;
-use xdpd_abi::flows::{Facts, Life, Line, SECRET_LINE, ticks};
+use xdpd_abi::flows::{Line, Phase, SECRET_LINE, Status, ticks};
 use xdpd_lab::{Program, Wire, eventually};
 
 use super::network::{DENY, Network, speak};
@@ -25,10 +25,10 @@ pub fn idle_for(time: Duration) {
     let then = ticks((uptime + time).as_nanos() as u64);
     for number in 0..SECRET_LINE {
         let mut line: Line = bytemuck::cast(table.get(&number, 0).unwrap());
-        let lapses = |facts: Facts| !facts.is(Life::Over) && facts.end() <= then;
-        if line.iter().any(|entry| lapses(entry.facts)) {
-            for entry in line.iter_mut().filter(|entry| lapses(entry.facts)) {
-                entry.facts = entry.facts.with_life(Life::Over);
+        let lapses = |status: Status| !status.is(Phase::Expired) && status.expires_at() <= then;
+        if line.iter().any(|entry| lapses(entry.status)) {
+            for entry in line.iter_mut().filter(|entry| lapses(entry.status)) {
+                entry.status = entry.status.with_phase(Phase::Expired);
             }
             table.set(number, bytemuck::cast::<_, [u64; 8]>(line), 0).unwrap();
         }
