@@ -132,36 +132,24 @@ pub fn has(layer: Layer, packet: &impl Flow) -> bool {
     }
 }
 
+/// Defines methods that each return the field of the same name from a [`Packet`].
+macro_rules! getters {
+    ($self:ident => $packet:expr; $($name:ident: $type:ty),+) => {$(
+        #[inline(always)]
+        fn $name(&$self) -> $type {
+            $packet.$name as $type
+        }
+    )+};
+}
+pub(super) use getters;
+
 /// `is` reloads the flags each time, so that earlier tests do not keep the verifier's paths apart.
 impl Flow for Packet {
+    getters!(self => self; src: Address, dst: Address, proto: u64, sport: u64, dport: u64);
+
     #[inline(always)]
     fn is(&self, any_of: u32) -> bool {
         reload(&self.traits) & any_of != 0
-    }
-
-    #[inline(always)]
-    fn src(&self) -> Address {
-        self.src
-    }
-
-    #[inline(always)]
-    fn dst(&self) -> Address {
-        self.dst
-    }
-
-    #[inline(always)]
-    fn proto(&self) -> u64 {
-        self.proto.into()
-    }
-
-    #[inline(always)]
-    fn sport(&self) -> u64 {
-        self.sport.into()
-    }
-
-    #[inline(always)]
-    fn dport(&self) -> u64 {
-        self.dport.into()
     }
 }
 

@@ -3,7 +3,7 @@
 use xdpd_abi::context::{Address, Context, Trace};
 use xdpd_abi::tables::Selector;
 
-use super::fields::{Fields, Flow};
+use super::fields::{Fields, Flow, getters};
 use super::full;
 use super::headers::{ETHERNET_LENGTH, Tag, ether};
 use crate::sys::frame::Frame;
@@ -29,17 +29,9 @@ impl<'f> Parsed<'f> {
     }
 }
 
-macro_rules! from_context {
-    ($($name:ident -> $type:ty),+) => {$(
-        #[inline(always)]
-        fn $name(&self) -> $type {
-            self.context.packet.$name as $type
-        }
-    )+};
-}
-
 impl Flow for Parsed<'_> {
-    from_context!(src -> Address, dst -> Address, proto -> u64, sport -> u64, dport -> u64);
+    getters!(self => self.context.packet; src: Address, dst: Address);
+    getters!(self => self.context.packet; proto: u64, sport: u64, dport: u64);
 
     #[inline(always)]
     fn is(&self, any_of: u32) -> bool {
@@ -48,7 +40,7 @@ impl Flow for Parsed<'_> {
 }
 
 impl<'f> Fields<'f> for Parsed<'f> {
-    from_context!(frame_length -> u64, vlan -> u64, ether_type -> u64);
+    getters!(self => self.context.packet; frame_length: u64, vlan: u64, ether_type: u64);
 
     #[inline(always)]
     fn ip_byte(&self, offset: usize) -> u64 {
