@@ -13,7 +13,7 @@ pub const MAX_SNAP_LENGTH: usize = 16_384;
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Tap {
     /// A bit for each wanted outcome, by its counter. Zero turns the tap off.
-    pub outcomes: u32,
+    pub outcomes: u64,
     /// An interface's slot, or zero for all.
     pub interface: u32,
     /// A rule's slot plus one, or zero for all.
@@ -23,6 +23,7 @@ pub struct Tap {
     pub snap_length: u32,
     /// Copied into each record, so that the daemon can discard those of an earlier capture.
     pub serial: u32,
+    pub unused: u32,
     /// Counted by the program: packets for which the ring had no room.
     pub skipped: u64,
     /// If `rule` is a `continue` rule, its bit in [`Trace::continued`].

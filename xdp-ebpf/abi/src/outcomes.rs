@@ -127,7 +127,7 @@ outcomes! {
 
 const _: () = {
     assert!(Outcome::ALL.len() <= OUTCOMES, "the ledger has no counter left");
-    assert!(Outcome::ALL.len() <= u32::BITS as usize, "a tap has no bit left");
+    assert!(OUTCOMES <= u64::BITS as usize, "a tap has no bit for some counters");
     let mut counter = 0;
     while counter < Outcome::ALL.len() {
         assert!(Outcome::ALL[counter].counter() == counter, "the rows are out of order");

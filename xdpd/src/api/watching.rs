@@ -55,7 +55,7 @@ pub fn watch_stats(
 /// A checked [`TrafficRequest`].
 pub struct TrafficQuery {
     interface: Option<DeviceName>,
-    outcomes: u32,
+    outcomes: u64,
     pub time: Duration,
 }
 

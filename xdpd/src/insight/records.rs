@@ -9,7 +9,7 @@ use xdpd_policy::Mac;
 use xdpd_policy::error::{Result, bail, quoted};
 
 /// Returns a bit mask of the outcome counters for these verdicts, or for all if none is given.
-pub fn outcomes_of(actions: &[String]) -> Result<u32> {
+pub fn outcomes_of(actions: &[String]) -> Result<u64> {
     if let Some(unknown) = actions.iter().find(|word| !Verdict::WORDS.contains(&word.as_str())) {
         bail!(Invalid, "{} is not an action; use {}", quoted(unknown), Verdict::WORDS.join(", "));
     }
