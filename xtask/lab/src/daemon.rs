@@ -17,9 +17,9 @@ use xdpd_proto::v1::xdpd_client::XdpdClient;
 use xdpd_proto::v1::{GetStatsRequest, Stats};
 
 use crate::network::Lab;
+use crate::os::shell::{Ran, eventually, within};
+use crate::os::sys::{Program, die_with_parent};
 use crate::scale::scaled;
-use crate::shell::{Ran, eventually, within};
-use crate::sys::{Program, die_with_parent};
 
 /// Something that was built along with the running program, or is in `XDPD_BIN_DIR`.
 pub fn binary(name: &str) -> PathBuf {

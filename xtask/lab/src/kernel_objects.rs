@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use crate::{Daemon, sys};
+use crate::Daemon;
+use crate::os::sys;
 
 impl Daemon {
     /// The maps that it has open, by id, with the kernel's figure for their bytes.

@@ -11,7 +11,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use tempfile::TempDir;
 
 use crate::frame::Packet;
-use crate::shell::{eventually, run};
+use crate::os::shell::{eventually, run};
 use crate::traffic::Wire;
 
 /// Moves the calling thread, and whatever it then starts, into a network and a mount namespace of

@@ -10,7 +10,7 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, MultiHeaders, SockFlag, So
 use nix::sys::time::TimeVal;
 use nix::unistd::Pid;
 
-use crate::sys;
+use crate::os::sys;
 
 const BATCH: usize = 64;
 const SENDING_TIME: Duration = Duration::from_secs(120);

@@ -12,7 +12,7 @@ use xdpd_lab::{Program, Wire, eventually};
 use super::network::{DENY, Network, speak};
 use super::other_tools::masquerade;
 use super::segments::Segment;
-use crate::no_gap::holdings::PINS;
+use crate::lifecycle::no_gap::holdings::PINS;
 
 /// Longer than any entry lasts, other than an open connection's.
 pub const LONG_PAUSE: Duration = Duration::from_secs(145);

@@ -1,5 +1,6 @@
 //! The field `state`, with real sockets.
 
+pub mod cookies;
 mod groups;
 mod idling;
 pub mod network;
@@ -17,9 +18,9 @@ use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
 use xdpd_lab::reference::read_capture;
 use xdpd_lab::{Program, eventually, run, scaled, test_data};
 
-use crate::fates::fates;
-use crate::no_gap::holdings::PINS;
-use crate::testbed::{MODES, PATIENCE, Testbed};
+use crate::lifecycle::no_gap::holdings::PINS;
+use crate::support::fates::fates;
+use crate::support::testbed::{MODES, PATIENCE, Testbed};
 use network::{DENY, Network, patient, speak};
 
 fn states(bed: &Testbed, packets: &[Packet]) -> Vec<String> {
@@ -117,7 +118,7 @@ fn listening_is_what_a_local_socket_would_take() {
     for cookies in ["1", "2"] {
         network::sysctl("ipv4/tcp_syncookies", cookies);
         for address in [peer.address(1).into(), peer.address6(1).into()] {
-            crate::testbed::transfer(&peer.namespace, &listener, address, 100_000);
+            crate::support::testbed::transfer(&peer.namespace, &listener, address, 100_000);
         }
     }
     bed.expect("dropped_packets_total", 2);

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockProtocol, SockType, sockopt};
 use xdpd_lab::{Namespace, Peer, run};
 
-use crate::testbed::{PATIENCE, Testbed, transfer};
+use crate::support::testbed::{PATIENCE, Testbed, transfer};
 
 pub const DENY: &str = "[interfaces.eth0]\ndefault = 'drop'
     [[rules]]\nname = 'replies'\nstate = ['established', 'related']\naction = 'pass'\n";

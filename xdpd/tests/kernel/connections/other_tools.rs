@@ -4,8 +4,8 @@ use aya::programs::TcAttachType::Egress;
 use xdpd_lab::{eventually, run};
 
 use super::network::{DENY, Network, speak};
-use crate::probe::{is_linux_6_1, problems};
-use crate::testbed::{Testbed, has_tc_program, lose_tc_program};
+use crate::support::probe::{is_linux_6_1, problems};
+use crate::support::testbed::{Testbed, has_tc_program, lose_tc_program};
 
 pub fn masquerade(network: &Network) {
     let rules = "table inet nat { chain out { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }; }\n";

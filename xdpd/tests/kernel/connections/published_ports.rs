@@ -9,8 +9,8 @@ use xdpd_lab::Program;
 use super::idling::{LONG_PAUSE, idle_for};
 use super::network::{DENY, Network, speak, sysctl};
 use super::segments::Segment;
-use crate::examples::load;
-use crate::testbed::PATIENCE;
+use crate::policy::examples::load;
+use crate::support::testbed::PATIENCE;
 
 /// Leads the host's port 22 to the container, and returns the listener there.
 fn publish(network: &Network) -> TcpListener {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TcpHeader, TransportSlice};
 use xdpd_lab::Wire;
 
-use crate::testbed::PATIENCE;
+use crate::support::testbed::PATIENCE;
 
 #[derive(Clone, Debug)]
 pub struct Segment {

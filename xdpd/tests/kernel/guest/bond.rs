@@ -7,10 +7,10 @@ use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Peer, eventually, run};
 
+use crate::connections::cookies::{WEB, connect_by_cookie};
 use crate::connections::network::{DENY, speak, sysctl};
-use crate::cookies::{WEB, connect_by_cookie};
-use crate::probe::{arrives, problems, program_id};
-use crate::testbed::PATIENCE;
+use crate::support::probe::{arrives, problems, program_id};
+use crate::support::testbed::PATIENCE;
 
 const BANNED: &str = "192.0.2.1";
 const BOND_MAC: [u8; 6] = [2, 0, 0, 0, 9, 1];

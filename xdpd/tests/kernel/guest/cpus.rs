@@ -7,8 +7,8 @@ use std::{fs, thread};
 use xdpd_lab::eventually;
 use xdpd_lab::frame::Packet;
 
-use crate::fates::cpus;
-use crate::testbed::Testbed;
+use crate::support::fates::cpus;
+use crate::support::testbed::Testbed;
 
 fn flows(count: u16) -> impl Iterator<Item = Vec<u8>> {
     (0..count).map(|sport| Packet { sport, ..Packet::default().to("192.0.2.1", 9) }.bytes())
@@ -27,7 +27,7 @@ fn rig(list: &str) -> Testbed {
 #[also_on(linux_6_1)]
 #[test]
 fn an_adaptive_pool_keeps_order_with_two_cpus_receiving() {
-    crate::adaptive::balances_in_order([2, 3]);
+    crate::steering::adaptive::balances_in_order([2, 3]);
 }
 
 #[needs(guest)]
@@ -89,10 +89,13 @@ fn the_examples_for_four_cpus_steer_as_they_say() {
     let (udp, icmp) =
         (Packet::default().bytes(), Packet { proto: ICMP, flags: 8, ..Packet::default() }.bytes());
     let bed = Testbed::new(1, "");
-    crate::examples::load(&bed, include_str!("../../../../deploy/examples/by-protocol.toml"));
+    crate::policy::examples::load(
+        &bed,
+        include_str!("../../../../deploy/examples/by-protocol.toml"),
+    );
     assert_eq!(cpus(&bed, [tcp(80), udp.clone(), icmp.clone()]), [1, 2, 3]);
 
-    crate::examples::load(
+    crate::policy::examples::load(
         &bed,
         include_str!("../../../../deploy/examples/by-protocol-with-drop.toml"),
     );
@@ -103,7 +106,10 @@ fn the_examples_for_four_cpus_steer_as_they_say() {
     bed.wire().repeat(&udp, 10);
     bed.expect("dropped_packets_total reason=rule", 10);
 
-    crate::examples::load(&bed, include_str!("../../../../deploy/examples/reserved-ssh.toml"));
+    crate::policy::examples::load(
+        &bed,
+        include_str!("../../../../deploy/examples/reserved-ssh.toml"),
+    );
     assert_eq!(cpus(&bed, [tcp(22)]), [1]);
     assert!(cpus(&bed, flows(200).chain([tcp(80)])).iter().all(|cpu| [2, 3].contains(cpu)));
 }

@@ -8,7 +8,7 @@ use nix::sched::{CloneFlags, setns};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Namespace, Wire, eventually, run, try_run, within};
 
-use crate::probe::arrives;
+use crate::support::probe::arrives;
 
 const BANNED: &str = "192.0.2.1";
 const EVERY_ACTION: &str = r#"

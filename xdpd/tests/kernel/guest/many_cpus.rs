@@ -44,6 +44,6 @@ fn the_maps_of_an_empty_policy_take_at_most_64_mib() {
         loaded_maps().flatten().filter_map(|it| MapData::from_id(it.id()).ok()).map(size).sum();
     let all = kernel_memory().saturating_sub(before);
     println!("the maps report {} KiB, and the kernel has grown by {} KiB", maps >> 10, all >> 10);
-    assert!(maps > 192 * u64::from(crate::counters::kibibytes_per_cpu()) * 1024);
+    assert!(maps > 192 * u64::from(crate::diagnostics::counters::kibibytes_per_cpu()) * 1024);
     assert!(maps.max(all) <= 64 * MEBIBYTE);
 }

@@ -3,8 +3,8 @@
 use aya::programs::{TcAttachType, loaded_programs};
 use xdpd_lab::eventually;
 
-use crate::doctor::finds;
-use crate::testbed::{Testbed, has_tc_program, lose_tc_program};
+use crate::diagnostics::doctor::finds;
+use crate::support::testbed::{Testbed, has_tc_program, lose_tc_program};
 
 fn mark_programs() -> Vec<u32> {
     let all = loaded_programs().flatten().filter(|it| it.name_as_str() == Some("xdpd_mark"));

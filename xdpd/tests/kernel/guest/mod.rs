@@ -11,5 +11,5 @@ mod vlan;
 #[also_on(linux_6_1)]
 #[test]
 fn nftables_sees_the_mark() {
-    crate::handover::nftables_sees_the_mark();
+    crate::actions::handover::nftables_sees_the_mark();
 }

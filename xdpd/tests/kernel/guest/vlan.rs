@@ -4,9 +4,9 @@ use std::net::{TcpListener, UdpSocket};
 
 use xdpd_lab::run;
 
+use crate::connections::cookies::{WEB, connect_by_cookie};
 use crate::connections::network::{DENY, patient, sysctl};
-use crate::cookies::{WEB, connect_by_cookie};
-use crate::testbed::{Testbed, transfer};
+use crate::support::testbed::{Testbed, transfer};
 
 #[needs(guest)]
 #[also_on(linux_6_1)]

@@ -279,5 +279,5 @@ fn its_configs_mean_the_same() {
 #[test]
 fn a_client_made_from_its_proto_files_works() {
     let release = Build::release();
-    crate::host::python::try_the_example_of(&release.0.join("source"));
+    crate::api::python::try_the_example_of(&release.0.join("source"));
 }

@@ -11,8 +11,8 @@ use serde_json::Value;
 use xdpd_lab::{Daemon, Lab, eventually};
 
 use super::lack;
-use crate::probe::{drops, problems};
-use crate::state::disk::SmallDisk;
+use crate::lifecycle::state::disk::SmallDisk;
+use crate::support::probe::{drops, problems};
 
 /// A state database, and the answers that go with it.
 struct Sample(&'static [u8], &'static str);

@@ -12,9 +12,9 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Peer, Program, Web, eventually};
 
 use super::{Build, lack, upgrade};
-use crate::no_gap::scene::Scene;
-use crate::probe::{drops, problems};
-use crate::testbed::PATIENCE;
+use crate::lifecycle::no_gap::scene::Scene;
+use crate::support::probe::{drops, problems};
+use crate::support::testbed::PATIENCE;
 
 /// The flood and the flow are on eth0, and the guard leaves the scene's traffic on eth1 alone.
 const CONFIG: &str = "

@@ -6,9 +6,9 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Program, eventually, scaled};
 
 use super::{Build, lack, upgrade};
-use crate::no_gap::holdings::{Holdings, PINS};
-use crate::no_gap::scene::{Scene, write_policy};
-use crate::probe::{drops, problems};
+use crate::lifecycle::no_gap::holdings::{Holdings, PINS};
+use crate::lifecycle::no_gap::scene::{Scene, write_policy};
+use crate::support::probe::{drops, problems};
 
 /// None of it concerns the scene's traffic, which comes in on eth1.
 const FILLING: [&str; 17] = [

@@ -10,8 +10,8 @@ use super::clients::{Clients, Errand, Services, Tally};
 use super::floods::{FLOOD_MAC, Flood};
 use crate::daemon::Daemon;
 use crate::network::{Lab, Peer, mac_text};
+use crate::os::shell::{eventually, run};
 use crate::scale::scaled;
-use crate::shell::{eventually, run};
 
 const BURST: usize = 32;
 const SLICE: Duration = Duration::from_millis(100);

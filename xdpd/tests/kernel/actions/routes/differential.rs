@@ -1,0 +1,186 @@
+//! The same packets come out the same, whether the kernel forwards them or `route` does.
+
+use std::iter::from_fn;
+use std::time::Duration;
+
+use itertools::Itertools;
+use xdpd_lab::frame::*;
+use xdpd_lab::{Wire, pin_to_cpu, run, scaled};
+
+use super::{is_fast, policy, router, sysctl};
+use crate::support::testbed::{MODES, Testbed};
+
+/// Behind the ingress, behind other devices, the router's own, and special ones.
+const SOURCES: [&str; 20] = [
+    "198.18.0.2",
+    "198.18.0.2",
+    "198.18.0.2",
+    "10.0.0.1",
+    "198.18.2.9",
+    "10.1.0.1",
+    "203.0.113.1",
+    "198.18.0.1",
+    "198.18.1.1",
+    "198.18.0.255",
+    "10.9.0.1",
+    "0.0.0.0",
+    "224.0.0.5",
+    "240.0.0.1",
+    "2001:db8::2",
+    "2001:db8::2",
+    "2001:db8::1",
+    "fe80::2",
+    "::",
+    "ff02::1",
+];
+const DESTINATIONS: [[&str; 14]; 2] = [
+    [
+        "10.1.0.1",
+        "10.1.0.2",
+        "10.1.0.3",
+        "10.1.0.4",
+        "10.2.0.1",
+        "10.0.0.2",
+        "10.3.0.1",
+        "192.0.2.1",
+        "0.0.0.0",
+        "224.0.0.5",
+        "255.255.255.255",
+        "198.18.1.255",
+        "127.0.0.1",
+        "240.0.0.1",
+    ],
+    [
+        "2001:db8:a::1",
+        "2001:db8:a::2",
+        "2001:db8:a::3",
+        "2001:db8:a::4",
+        "2001:db8:b::1",
+        "2001:db8:c::1",
+        "fd00::1",
+        "2001:db8:1::1",
+        "2001:db8:1::",
+        "fe80::9",
+        "ff0e::1",
+        "::1",
+        "::",
+        "::ffff:10.1.0.1",
+    ],
+];
+/// Host 9 on each link is a gateway that never answers, so only the router sends anything.
+const ROUTES: [&str; 10] = [
+    "route add 10.0.0.0/16 via 198.18.0.9",
+    "route add 10.1.0.0/16 via 198.18.1.9",
+    "route add 10.2.0.0/16 via 198.18.2.9",
+    "route add blackhole 10.3.0.0/16",
+    "route add local 10.9.0.0/16 dev lo",
+    "route add default via 198.18.1.9 mtu 1000",
+    "route add default via 198.18.2.9 table 7",
+    "rule add ipproto 17 dport 7 table 7",
+    "-6 route add default via 2001:db8:1::9 mtu 1280",
+    "-6 route add 2001:db8:b::/48 via 2001:db8:2::9",
+];
+const SETTINGS: [&[(&str, u32)]; 5] = [
+    &[],
+    &[("ipv4/conf/eth0/rp_filter", 1)],
+    &[("ipv4/conf/all/rp_filter", 2)],
+    &[("ipv6/conf/all/forwarding", 0), ("ipv6/conf/eth0/forwarding", 1)],
+    &[
+        ("ipv6/conf/all/forwarding", 1),
+        ("ipv6/conf/eth0/disable_ipv6", 1),
+        ("ipv4/conf/eth0/forwarding", 0),
+    ],
+];
+
+fn frame(number: u16, base: &Packet, random: &mut fastrand::Rng) -> Vec<u8> {
+    let mut packet = base.clone().from(random.choice(SOURCES).unwrap());
+    let destination = random.choice(DESTINATIONS[usize::from(packet.src.is_ipv6())]).unwrap();
+    packet = packet.to(destination, random.u16(7..11));
+    (packet.sport, packet.traffic_class) = (number, random.u8(..));
+    packet.payload = [b"carried".as_slice(), &number.to_be_bytes()].concat().repeat(3);
+    match random.u8(..24) {
+        0 => packet.hop_limit = random.u8(..3),
+        1 => packet.options = 1,
+        2 => {
+            packet.extensions = vec![(random.choice([HOP_BY_HOP, DESTINATION_OPTIONS]).unwrap(), 1)]
+        }
+        3 | 4 => packet.fragment = Some((random.u16(..2), true)),
+        5 => packet.payload = packet.payload.repeat(random.usize(34..54)),
+        6 => packet.tags = vec![(0x8100, random.u16(..2))],
+        7 => packet.dst_mac = random.choice([[0xFF; 6], [2, 9, 9, 9, 9, 9]]).unwrap(),
+        8..12 => packet.proto = random.choice([TCP, SCTP, 253]).unwrap(),
+        _ => {}
+    }
+    let mut frame = packet.bytes();
+    match random.u8(..12) {
+        // In IPv4 that is the checksum.
+        0 => frame[24] ^= 0x40,
+        1 => frame.extend([0xEE; 5]),
+        _ => {}
+    }
+    frame
+}
+
+/// What leaves by each device, less the router's own messages, which it sends at a limited rate.
+fn forwarded(bed: &Testbed, wires: &[Wire], frames: &[Vec<u8>]) -> Vec<(usize, Vec<u8>)> {
+    // Few at a time, so that no ring fills.
+    frames.chunks(64).for_each(|some| bed.wire().send(some));
+    let is_carried = |frame: &Vec<u8>| match frame[12..14] {
+        [0x08, 0x00] => frame[23] != ICMP,
+        [0x86, 0xDD] => frame[20] != ICMPV6 && frame.windows(7).any(|it| it == b"carried"),
+        _ => false,
+    };
+    let patience = Duration::from_millis(scaled(50, 500));
+    let arrivals = wires.iter().enumerate().flat_map(|(device, wire)| {
+        from_fn(move || wire.receive(patience)).filter(is_carried).map(move |frame| (device, frame))
+    });
+    arrivals.sorted().collect()
+}
+
+#[test]
+fn route_forwards_what_the_kernel_does_and_nothing_else() {
+    for mode in MODES {
+        let bed = router(mode);
+        for (number, peer) in bed.peers.iter().enumerate() {
+            peer.enable_ipv6();
+            for gateway in [peer.address(9).to_string(), peer.address6(9).to_string()] {
+                run(&format!(
+                    "ip neigh replace {gateway} lladdr 02:00:00:00:0{number}:09 dev eth{number} nud permanent"
+                ));
+            }
+        }
+        ROUTES.iter().for_each(|line| drop(run(&format!("ip {line}"))));
+        let wires = bed.peers.iter().map(|peer| peer.wire().listening()).collect_vec();
+        let (base, mut random) = (bed.peers[0].udp(9), fastrand::Rng::with_seed(1));
+        let frames =
+            (0..scaled(3000, 700)).map(|number| frame(number, &base, &mut random)).collect_vec();
+        pin_to_cpu(0);
+
+        let mut counts = Vec::new();
+        for settings in SETTINGS {
+            settings.iter().for_each(|&(name, value)| sysctl(name, value));
+            let redirects = || bed.metrics().sum("redirects_total interface=eth0 target=route");
+            let before = redirects();
+            let [by_kernel, by_route] = ["pass", "route"].map(|action| {
+                bed.reload(&policy(mode, action));
+                forwarded(&bed, &wires, &frames)
+            });
+            let only_in = |these: &[_], those: &[_]| {
+                these.iter().find(|it| those.binary_search(*it).is_err()).cloned()
+            };
+            let (extra, missing) = (only_in(&by_route, &by_kernel), only_in(&by_kernel, &by_route));
+            assert!(
+                by_route == by_kernel,
+                "{mode} {settings:?}: extra {extra:02x?}, missing {missing:02x?}"
+            );
+            counts.push((by_kernel.len() as u64, redirects() - before));
+        }
+        println!("{mode}: forwarded, and of those in XDP: {counts:?}");
+        let [open, strict, loose, without_ipv6, closed] = counts[..] else { unreachable!() };
+        assert!(
+            open.0 > strict.0 && loose.0 > strict.0 && loose.0 > without_ipv6.0 && closed.0 == 0
+        );
+        assert!(!is_fast(mode) || open.1 > open.0 / 4 && open.1 > strict.1 && loose.1 > strict.1);
+        bed.expect_balance();
+    }
+}

@@ -1,0 +1,45 @@
+//! The limiter's two loads stay in order on arm64, which no emulator would show by running them.
+
+use aya_obj::Object;
+use aya_obj::generated::bpf_insn;
+
+use crate::bytecode::stack::OBJECT;
+
+const LOAD_WORD: u8 = 0x79;
+const AND_CONSTANT: u8 = 0x57;
+const ADD_REGISTER: u8 = 0x0F;
+const MOVE_REGISTER: u8 = 0xBF;
+/// The offset of a bucket's time. Its owner is at the start.
+const FULL_AT: i16 = 8;
+
+/// The instruction that last wrote a register, looking through copies.
+fn origin(code: &[bpf_insn], register: u8) -> &bpf_insn {
+    let is_store_or_jump = |it: &bpf_insn| matches!(it.code & 7, 2 | 3 | 5 | 6);
+    let at = code.iter().rposition(|it| it.dst_reg() == register && !is_store_or_jump(it)).unwrap();
+    match code[at].code {
+        MOVE_REGISTER => origin(&code[..at], code[at].src_reg()),
+        _ => &code[at],
+    }
+}
+
+#[test]
+fn the_address_of_a_buckets_owner_depends_on_the_load_of_its_time() {
+    let aligned = OBJECT.to_vec();
+    let object = Object::parse(&aligned).unwrap();
+    let code = &object.functions.values().find(|it| it.name == "xdpd_limit").unwrap().instructions;
+    let mut dependencies = 0;
+    for (at, [zero, add]) in code.array_windows().enumerate() {
+        if (zero.code, zero.imm, add.code, add.src_reg())
+            == (AND_CONSTANT, 0, ADD_REGISTER, zero.dst_reg())
+        {
+            let time = origin(&code[..at], zero.dst_reg());
+            assert_eq!((time.code, time.off % 16), (LOAD_WORD, FULL_AT), "instruction {at}");
+            let is_owner =
+                |it: &bpf_insn| (it.code, it.src_reg(), it.off) == (LOAD_WORD, add.dst_reg(), 0);
+            assert!(code[at..].iter().take(8).any(is_owner), "instruction {at}");
+            dependencies += 1;
+        }
+    }
+    // In the choice of a bucket, and in the payment.
+    assert!(dependencies >= 2);
+}

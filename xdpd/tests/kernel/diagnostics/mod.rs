@@ -1,0 +1,12 @@
+//! The tools that show what xdpd is doing: counters, captures, samples and health checks.
+
+mod capture;
+pub mod counters;
+pub mod doctor;
+mod explain;
+mod profile;
+mod prometheus;
+mod readers;
+mod sflow;
+mod top;
+mod traffic;
