@@ -16,8 +16,8 @@ pub struct Apt {
 }
 
 impl Apt {
-    /// A foreign architecture gets a state of its own, in which nothing is installed. The machine's
-    /// dpkg never learns of it.
+    /// Updates the index. A foreign architecture gets a private, empty apt state, so that the
+    /// machine's dpkg is not changed.
     pub fn update(arch: Arch) -> Result<Self> {
         if arch == Arch::HOST {
             packages::update_index()?;
@@ -36,7 +36,7 @@ impl Apt {
                 format!("Dir::Cache={state}"),
             ],
         };
-        // As on the host, a source that fails is no reason to stop.
+        // Ignore the exit status, as on the host: one unreachable source need not stop the task.
         apt.command("apt-get").args(["update", "-qq"]).status()?;
         Ok(apt)
     }
@@ -53,7 +53,7 @@ impl Apt {
         Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
     }
 
-    /// What installing some packages would add: they, and what they depend on.
+    /// The packages that installing `names` would add, including their dependencies.
     pub fn with_dependencies(&self, names: &[&str]) -> Result<Vec<String>> {
         let mut install = self.command("apt-get");
         let plan = install
@@ -64,7 +64,7 @@ impl Apt {
         Ok(added.map(String::from).collect())
     }
 
-    /// `dir` must be empty. Returns the files.
+    /// Downloads packages into `dir`, which must be empty, and returns the files.
     pub fn download(&self, names: &[String], dir: &Path) -> Result<Vec<PathBuf>> {
         self.command("apt-get").args(["download", "-qq"]).args(names).current_dir(dir).run()?;
         fs::read_dir(dir)?.map(|file| Ok(file?.path())).collect()

@@ -21,7 +21,7 @@ impl Arch {
         }
     }
 
-    /// Begins the names of its C tools, and names the folders of its libraries.
+    /// The GNU triple, which prefixes the cross tools' names and names the library folders.
     pub fn gnu_triple(self) -> String {
         format!("{}-linux-gnu", self.machine())
     }

@@ -14,7 +14,8 @@ const CARGO_DEB: &str = "3.8.0";
 const PROGRAMS: [(&str, &str); 2] = [("xdpd", "--generate-docs"), ("xdpctl", "generate-docs")];
 const REQUIREMENTS: &str = "share/doc/xdpd/REQUIREMENTS";
 
-/// From the repository to below the prefix, which is /usr or /usr/local.
+/// Pairs of a path in the repository and its installed path below the prefix, which is /usr or
+/// /usr/local.
 const FILES: [(&str, &str); 17] = [
     ("deploy/systemd/xdpd.service", "lib/systemd/system/xdpd.service"),
     ("deploy/systemd/xdpd-pins.service", "lib/systemd/system/xdpd-pins.service"),
@@ -39,7 +40,7 @@ pub fn run(arch: Arch) -> Result<()> {
     packages::install(packages::LAB)?;
     let mut dir = target_dir().join("dist");
     if arch != Arch::HOST {
-        // Apart, so that `dist/xdpd_*.deb` is always a package that the host can install.
+        // Use a subfolder, so that `dist/xdpd_*.deb` is always a package that the host can install.
         dir.push(arch.to_string());
     }
     let tree = Tree::lay_out(arch)?;
@@ -56,16 +57,17 @@ pub fn lint() -> Result<()> {
     command("shellcheck").args(scripts).run()
 }
 
-/// The files to install, as they lie below the prefix.
+/// The files to install, laid out as they will be below the prefix.
 pub struct Tree {
     root: PathBuf,
     arch: Arch,
-    /// The oldest version that can run the programs.
+    /// The oldest glibc version that can run the programs.
     glibc: String,
 }
 
 impl Tree {
-    /// Builds the programs, and has the host's own write the manuals.
+    /// Builds the programs and collects the files. The host's build generates the man pages and
+    /// completions.
     pub fn lay_out(arch: Arch) -> Result<Self> {
         for arch in [Arch::HOST, arch] {
             programs::build(arch, Profile::Release, &programs::TESTED)?;
@@ -106,7 +108,7 @@ impl Tree {
         command("cp").args(["--recursive", "--no-target-directory"]).args([from, &to]).run()
     }
 
-    /// A package with a higher `revision` is an upgrade.
+    /// Builds the .deb. A package with a higher `revision` installs as an upgrade.
     pub fn deb(&self, dir: &Path, revision: u32) -> Result<PathBuf> {
         fs::create_dir_all(dir)?;
         let printed = command(packages::cargo_tool("cargo-deb", CARGO_DEB, |_| Ok(()))?)
@@ -138,8 +140,8 @@ impl Tree {
     }
 }
 
-/// cargo-deb has no flag for one. Its own `$auto` names the cross compiler's glibc in a foreign
-/// package, whatever the programs need.
+/// Adds a dependency to a built package. cargo-deb has no flag for that, and in a cross build its
+/// `$auto` names the cross compiler's glibc instead of the version that the programs need.
 fn add_dependency(deb: &Path, dependency: &str) -> Result<()> {
     let unpacked = deb.with_extension("unpacked");
     let _ = fs::remove_dir_all(&unpacked);

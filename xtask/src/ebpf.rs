@@ -14,7 +14,7 @@ use crate::shell::{Run, command, root, target_dir};
 use crate::toolchain::Toolchain;
 use source_hash::{OBJECT, STAMP, stamp};
 
-// Another linker gives other bytes.
+// The version of bpf-linker. It is pinned, since another version produces a different object.
 const LINKER: &str = "0.13.0";
 const LLVM_PACKAGE: &str = "llvm-22-dev";
 const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
@@ -46,7 +46,8 @@ pub fn clippy() -> Result<()> {
     cargo(&root().join("xdp-ebpf"), "clippy")?.args(["--", "-D", "warnings"]).run()
 }
 
-/// The object that the tests and benchmarks set beside xdpd's. It is not committed.
+/// Builds the baseline programs, which the tests and benchmarks load alongside xdpd's. That object
+/// is not committed.
 pub fn build_baselines(into: &Path) -> Result<()> {
     fs::create_dir_all(into)?;
     Ok(fs::write(into.join(BASELINES), build(&root().join("xdp-ebpf"), "baselines")?)?)
@@ -81,10 +82,10 @@ fn cargo(folder: &Path, subcommand: &str) -> Result<Command> {
         "-Cdebuginfo=2",
         "-Ctarget-cpu=v3",
         "-Clink-arg=--btf",
-        // Otherwise even a few words are cleared by a call to a byte loop.
+        // Without this, even clearing a few words becomes a call to a byte-by-byte loop.
         "-Clink-arg=--disable-expand-memcpy-in-order",
         "-Clink-arg=--cpu-features=+allows-misaligned-mem-access",
-        // Only register layouts depend on it, and no program here reads those.
+        // Fix the architecture. It affects only `pt_regs` layouts, which no program here reads.
         "--cfg=bpf_target_arch=\"x86_64\"",
     ]
     .map(String::from)
@@ -97,7 +98,8 @@ fn cargo(folder: &Path, subcommand: &str) -> Result<Command> {
         remap(&registry?.path(), "crates");
     }
     remap(&library, "library");
-    // The linker starts in this folder, and so finds the source lines that it puts into the BTF.
+    // The linker runs in this folder, so it can still find the source lines for the BTF after this
+    // remapping.
     remap(folder, ".");
     remap(&target_dir(), "target");
 

@@ -1,4 +1,4 @@
-//! What a program of any architecture needs from the system that runs it.
+//! Reads which loader, libraries and glibc version an ELF program needs, for any architecture.
 
 use std::path::Path;
 
@@ -10,17 +10,17 @@ fn readelf(part: &str, file: &Path) -> Result<String> {
     command("readelf").args(["--wide", part]).arg(file).env("LC_ALL", "C").read()
 }
 
-/// What stands between `label` and the closing bracket, in each line that has it.
+/// The text between `label` and the closing bracket, from each line that has both.
 fn labelled<'a>(listing: &'a str, label: &'a str) -> impl Iterator<Item = &'a str> {
     listing.lines().filter_map(move |line| line.split_once(label)?.1.strip_suffix(']'))
 }
 
-/// The names of the libraries that it links to directly.
+/// The names of the libraries that `file` links to directly.
 pub fn libraries(file: &Path) -> Result<Vec<String>> {
     Ok(labelled(&readelf("--dynamic", file)?, "Shared library: [").map(String::from).collect())
 }
 
-/// The path of its dynamic loader.
+/// The path of a program's dynamic loader.
 pub fn loader(program: &Path) -> Result<String> {
     let listing = readelf("--program-headers", program)?;
     let path = labelled(&listing, "program interpreter: ").next().map(String::from);

@@ -83,7 +83,7 @@ fn lint() -> Result<()> {
         cargo(&["fmt", "--all", "--check"]).current_dir(root().join(folder)).run()?;
     }
     let clippy = |targets: &[&str]| {
-        // With the tests' profile it shares its macros and build scripts with them.
+        // Use the tests' profile, to share compiled proc macros and build scripts with them.
         let mut clippy = cargo(&["clippy"]);
         clippy.args(Profile::Quick.flags()).args(targets).args(["--", "-D", "warnings"]);
         clippy.env("CARGO_TARGET_DIR", target_dir());
@@ -91,7 +91,8 @@ fn lint() -> Result<()> {
     };
     clippy(&["--all-targets"]).run()?;
     clippy(&programs::KERNEL_TESTS.map(|name| ["--test", name]).concat()).run()?;
-    // Its own copies of SQLite and libFuzzer are never linked, so optimizing them is time lost.
+    // Clippy builds the fuzz crate's SQLite and libFuzzer but never links them, so do not optimize
+    // them.
     let unoptimized = [("CFLAGS", "-O0"), ("CXXFLAGS", "-O0")];
     clippy(&[]).current_dir(root().join("xdpd/fuzz")).envs(unoptimized).run()?;
     python::lint()?;

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 
 use crate::shell::{Run, as_root, cache_dir, cargo, command};
 
-/// What the namespaces of the tests, the demo and the benchmarks are built with.
+/// The packages that the tests, the demo and the benchmarks all need, to build and to set up their
+/// namespaces.
 pub const LAB: &[&str] = &["build-essential", "iproute2", "ethtool"];
 
 pub fn install(packages: &[&str]) -> Result<()> {
@@ -25,7 +26,8 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .with_context(advice)
 }
 
-/// An unreachable third-party source is no reason to stop: the next step says what is missing.
+/// Runs `apt-get update` and ignores its exit status. An unreachable third-party source may not
+/// matter, and the next step reports anything that is missing.
 pub fn update_index() -> Result<()> {
     as_root("apt-get")?.args(["update", "-qq"]).status()?;
     Ok(())
@@ -36,7 +38,8 @@ fn is_installed(package: &str) -> bool {
     status.is_ok_and(|output| output.stdout == b"installed")
 }
 
-/// The path of one version of a Cargo tool. `prepare` runs only if it has to be built.
+/// Installs one version of a Cargo tool into the cache if it is missing, and returns its path.
+/// `prepare` can adjust the `cargo install` command.
 pub fn cargo_tool(
     name: &str,
     version: &str,

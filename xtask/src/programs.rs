@@ -11,7 +11,8 @@ use crate::packages;
 use crate::shell::{Run, cargo, command, target_dir};
 use crate::toolchain::Toolchain;
 
-/// The test programs that need root and a real kernel: the dataplane's alone, and the whole daemon's.
+/// The test programs that need root and a real kernel. `packets` tests the dataplane alone, and
+/// `kernel` the whole daemon.
 pub const KERNEL_TESTS: [&str; 2] = ["packets", "kernel"];
 /// The programs that the kernel tests run.
 pub const TESTED: [&str; 3] = ["xdpd", "xdpctl", "xsk-consumer"];
@@ -81,7 +82,7 @@ fn cargo_for(arch: Arch, profile: Profile, subcommand: &str) -> Result<Command> 
     let linker = format!("CARGO_TARGET_{}_LINKER", target.to_uppercase().replace('-', "_"));
     cargo.args(["--target", &target]).env(linker, format!("{triple}-gcc"));
     if !has_std(&target)? && !command("rustup").args(["target", "add", &target]).succeeds() {
-        // A ready-made std must match the compiler exactly, and conda-forge has only some versions.
+        // A prebuilt std must match the compiler exactly, and conda-forge has only some versions.
         println!("rustup cannot supply std for {target}, so it is built from source.");
         Toolchain::find()?.build_from_source(&mut cargo, "std")?;
     }

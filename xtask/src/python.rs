@@ -12,8 +12,8 @@ use crate::shell::{Run, command, root, target_dir};
 
 const EXAMPLE: &str = "deploy/examples/python";
 
-/// Installs one of the example's lists of requirements, next to the binaries, where the kernel
-/// tests look. Returns the folder of the environment's programs.
+/// Installs one of the example's requirements files into a venv next to the built binaries, where
+/// the kernel tests look for it. Returns the venv's `bin` folder.
 fn install(requirements: &str) -> Result<PathBuf> {
     let home = programs::bin_dir(Arch::HOST, Profile::Quick).join("python-env");
     let (bin, wanted) = (home.join("bin"), root().join(EXAMPLE).join(requirements));
@@ -42,7 +42,7 @@ pub fn lint() -> Result<()> {
     }
     let stubs = target_dir().join("python-stubs");
     generate_stubs(&bin, &stubs)?;
-    // The generated stubs give the example its types, and are not judged themselves.
+    // mypy takes types from the generated stubs, but reports no errors in them.
     command(bin.join("mypy"))
         .args(["--strict", "--follow-imports=silent", "--cache-dir"])
         .args([stubs.join("cache"), EXAMPLE.into()])

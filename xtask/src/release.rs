@@ -1,4 +1,4 @@
-//! Builds a release from git history, for the tests and benchmarks that hold this build to it.
+//! Builds an earlier release from git history, for the tests and benchmarks that compare with it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,25 +13,26 @@ pub const PROGRAMS: [&str; 2] = ["xdpd", "xdpctl"];
 
 pub struct Release {
     pub commit: &'static str,
-    /// Beside the built programs. It gets the release's programs and its `source`.
+    /// The folder, next to the built programs, that gets the release's programs and its `source`.
     folder: &'static str,
 }
 
-/// This build can take over from it while it runs. The databases of earlier ones are tested from samples.
+/// The release from which this build supports a live upgrade. Earlier releases are tested only
+/// through samples of their databases.
 pub const LAST: Release = Release { commit: "c71dbc1", folder: "last-release" };
-/// Some of the benchmarks' targets are a share of its cost.
+/// Some benchmark targets are relative to this release's cost.
 pub const FIRST: Release = Release { commit: "2a5d141", folder: "first-release" };
 
 impl Release {
-    /// A tarball or a shallow clone lacks it.
+    /// Whether git has the commit. A source tarball or a shallow clone does not.
     pub fn is_in_history(&self) -> bool {
         command("git").args(["cat-file", "-e", &format!("{}^{{commit}}", self.commit)]).succeeds()
     }
 
-    /// Returns its folder.
+    /// Builds the release unless it is already built, and returns its folder.
     pub fn build(&self, profile: Profile) -> Result<PathBuf> {
         let home = programs::bin_dir(Arch::HOST, profile).join(self.folder);
-        // The file is written last, so a build that was cut short is made again.
+        // The stamp is written last, so an interrupted build is repeated.
         let stamp = home.join("commit");
         if !fs::read_to_string(&stamp).is_ok_and(|built| built == self.commit) {
             compile(self.commit, profile, &home)?;
@@ -48,17 +49,18 @@ fn compile(commit: &str, profile: Profile, home: &Path) -> Result<()> {
     let _ = fs::remove_dir_all(home);
     fs::create_dir_all(&source)?;
     command("git").args(["archive", commit, "--output"]).arg(&archive).run()?;
-    // With fresh times, so that Cargo never takes another release's files for these.
+    // `--touch` gives the files fresh times, so that Cargo never reuses another release's output
+    // for them.
     command("tar")
         .args(["--extract", "--touch", "--file"])
         .arg(&archive)
         .current_dir(&source)
         .run()?;
-    // The dependencies are shared with this build. A wrapper does nothing here, but its path gives the
-    // release's own crates other file names than the same crates have here or in another release.
+    // Compiled dependencies are shared with this build. The wrapper does nothing, but Cargo hashes
+    // its path into the file names of workspace crates, which keeps each release's crates apart.
     let wrapper = home.join("env");
     std::os::unix::fs::symlink("/usr/bin/env", &wrapper)?;
-    // Tests may be running, and they come first.
+    // Build at low priority, since tests may be running.
     command("nice")
         .args(["-n19", "cargo", "build", "--quiet"])
         .args(profile.flags())

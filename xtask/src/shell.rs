@@ -32,7 +32,8 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     let path = env::var("PATH").unwrap_or_default();
     command.current_dir(root()).env("PATH", format!("{path}:/usr/sbin:/sbin"));
-    // Build scripts watch these, so passing on the ones that describe xtask would cause rebuilds.
+    // Remove the variables that describe xtask's own package. Build scripts watch them, so they
+    // would cause rebuilds.
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
@@ -64,9 +65,9 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Result<Command> {
 pub trait Run {
     /// Fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;
-    /// The same, and returns what it printed.
+    /// Like `run`, but returns the trimmed standard output.
     fn read(&mut self) -> Result<String>;
-    /// Whether it succeeds. Shows nothing.
+    /// Whether the program succeeds. Its output is discarded.
     fn succeeds(&mut self) -> bool;
 }
 

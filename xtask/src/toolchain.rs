@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::shell::{Run, cache_dir, command};
 
-/// Another compiler gives an eBPF object of other bytes.
+/// Pinned, since another compiler version produces a different eBPF object.
 const RUST: &str = "1.95.0";
 
 /// The pinned compiler: the active one if its version is right, or else one from rustup.
@@ -40,7 +40,8 @@ impl Toolchain {
         }
     }
 
-    /// Has a Cargo subcommand build `core` or `std` too, for a target that comes without it.
+    /// Makes a Cargo command build `core` or `std` from source, for a target that has no prebuilt
+    /// one.
     pub fn build_from_source(&self, cargo: &mut Command, library: &str) -> Result<()> {
         self.select(cargo);
         cargo.arg(format!("-Zbuild-std={library}")).env("RUSTC_BOOTSTRAP", "1");
@@ -48,7 +49,8 @@ impl Toolchain {
         Ok(())
     }
 
-    /// From rustup, or from conda-forge where rustup cannot download.
+    /// Returns the standard library's source. It comes from rustup, or from conda-forge if rustup
+    /// cannot download.
     pub fn library_source(&self) -> Result<PathBuf> {
         const LIBRARY: &str = "lib/rustlib/src/rust/library";
         let sysroot = self.command("rustc").args(["--print", "sysroot"]).read()?;

@@ -1,4 +1,5 @@
-//! Debian packages that are used in place: services, kernels, and those of another architecture.
+//! Unpacks Debian packages instead of installing them: services, kernels, and packages of other
+//! architectures.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,13 +11,14 @@ use crate::arch::Arch;
 use crate::programs::{self, Profile};
 use crate::shell::{Run, command};
 
-/// Unpacks each package into `debian/NAME` beside the built programs, unless it is there. Installing
-/// one would start it, and might register it with its makers.
+/// Unpacks each missing package into `debian/NAME` next to the built programs. Installing a service
+/// would start it, and it might register itself with its vendor.
 pub fn services(profile: Profile, names: &[&str]) -> Result<()> {
     unpack_missing(profile, names, |_, name| Ok(vec![name.to_owned()]))
 }
 
-/// The same for a package whose libraries the machine lacks, which go into its folder too.
+/// Like [`services`], but also unpacks the dependencies that the machine lacks into the same
+/// folder.
 pub fn with_libraries(profile: Profile, name: &str) -> Result<()> {
     unpack_missing(profile, &[name], |apt, name| {
         let others = apt.with_dependencies(&[name])?.into_iter().filter(|it| it != name);

@@ -1,7 +1,8 @@
-//! Tests of the real programs and binaries, in a real kernel, each in namespaces of its own.
+//! Tests of the real programs and binaries in a real kernel, grouped by topic. Each test has its
+//! own namespaces. Most start from `support::testbed::Testbed`.
 //!
-//! A test with no mark runs on the host beside others, and in the guests of `--vm`. Otherwise it
-//! says what it needs, as in `#[needs(idle_cpus)]`: `xtask/src/tests/marks.rs` has the list.
+//! A test without a mark runs on the host in parallel with others, and in the guests of `--vm`. A
+//! mark such as `#[needs(idle_cpus)]` changes that. `xtask/src/tests/marks.rs` lists the marks.
 
 #[macro_use]
 extern crate xdpd_marks;

@@ -1,8 +1,9 @@
-//! Certificates as an operator makes them, in the lab's folder.
+//! Creates TLS certificates with openssl, in the lab's folder.
 
 use crate::{Lab, run};
 
-/// Loopback, and the lab's own on its first three links.
+/// The addresses that certificates are valid for: loopback, and the lab's address on its first
+/// three links.
 const ADDRESSES: &str = "IP:127.0.0.1,IP:198.18.0.1,IP:198.18.1.1,IP:198.18.2.1";
 
 /// Writes `NAME.pem` and `NAME.key`.

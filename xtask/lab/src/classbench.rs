@@ -24,7 +24,8 @@ pub struct Rule {
     pub flags: (u8, u8),
 }
 
-/// A set such as `acl1_10k` from the test data, or else as many rules of a similar shape.
+/// Loads a rule set such as `acl1_10k` from the test data. Without test data, generates as many
+/// rules of a similar shape.
 pub fn load(name: &str) -> Vec<Rule> {
     match test_data(&format!("rules/{name}")) {
         Some(path) => parse(&fs::read_to_string(path).unwrap()),
@@ -32,8 +33,8 @@ pub fn load(name: &str) -> Vec<Rule> {
     }
 }
 
-/// 10,000 rules, of which two in five have a short prefix in both addresses, as some families do. The
-/// most specific come first, so that the wide ones hide no others.
+/// Generates 10,000 rules, of which 40% have short prefixes in both addresses, as in some
+/// ClassBench families. The most specific rules come first, so that wide rules do not hide them.
 pub fn with_short_prefixes() -> Vec<Rule> {
     let mut rules = generate("short_10k", 40);
     rules.sort_by_key(|rule| {
@@ -43,7 +44,7 @@ pub fn with_short_prefixes() -> Vec<Rule> {
     rules
 }
 
-/// Leaves out the ports and flags that a rule's protocol cannot have.
+/// Parses a ClassBench file. Ignores ports and flags on rules whose protocol has none.
 pub fn parse(text: &str) -> Vec<Rule> {
     let lines = text.lines().filter(|line| !line.trim().is_empty());
     lines.map(|line| rule(line).unwrap_or_else(|| panic!("not ClassBench: {line}"))).collect()
@@ -116,7 +117,7 @@ impl Rule {
         self
     }
 
-    /// A random packet that this rule matches, though an earlier one may too.
+    /// A random packet that this rule matches. An earlier rule may match it too.
     pub fn packet(&self, random: &mut Rng) -> Packet {
         let [src, dst] = [self.src, self.dst].map(|(address, length)| {
             Ipv4Addr::from(u32::from(address) | random.u32(..) & host_bits(length)).into()
@@ -133,13 +134,13 @@ impl Rule {
     }
 }
 
-/// Packets from rules chosen evenly.
+/// Generates packets, each for a rule that is chosen uniformly at random.
 pub fn packets(rules: &[Rule], count: usize, seed: u64) -> Vec<Packet> {
     let mut random = Rng::with_seed(seed);
     (0..count).map(|_| rules[random.usize(..rules.len())].packet(&mut random)).collect()
 }
 
-/// Like `syn,!ack`.
+/// Formats TCP flags as in a rule, for example `syn,!ack`.
 pub fn flags_text((set, clear): (u8, u8)) -> String {
     let names = ["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr"].iter().enumerate();
     let named = names.filter(|(bit, _)| (set | clear) >> bit & 1 != 0);
@@ -148,7 +149,8 @@ pub fn flags_text((set, clear): (u8, u8)) -> String {
     words.collect::<Vec<_>>().join(",")
 }
 
-/// The `[[rules]]` of a config, named `r0`, `r1` and so on, each with the action for its position.
+/// Formats the rules as a config's `[[rules]]`, named `r0`, `r1` and so on. `action` gives the
+/// action for each position.
 pub fn toml<'a>(rules: &[Rule], action: impl Fn(usize) -> &'a str) -> String {
     let mut text = String::new();
     for (position, rule) in rules.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! A real xdpd, driven the way an operator drives it.
+//! Runs a real xdpd, and controls it as an operator would: through its config, xdpctl and the API.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -21,7 +21,7 @@ use crate::os::shell::{Ran, eventually, within};
 use crate::os::sys::{Program, die_with_parent};
 use crate::scale::scaled;
 
-/// Something that was built along with the running program, or is in `XDPD_BIN_DIR`.
+/// Finds a built file: in `XDPD_BIN_DIR`, or else in the running program's folder or its parent.
 pub fn binary(name: &str) -> PathBuf {
     let own = env::current_exe().unwrap();
     let dirs = env::var_os("XDPD_BIN_DIR").map(PathBuf::from).into_iter();
@@ -34,7 +34,7 @@ pub fn binary(name: &str) -> PathBuf {
 
 pub struct Daemon {
     dir: PathBuf,
-    /// What the next start runs: a program and its first arguments.
+    /// The command that starts xdpd. A test can put a wrapper such as `setpriv` in front.
     pub launcher: Vec<PathBuf>,
     pub xdpctl: PathBuf,
     child: Option<Child>,
@@ -59,7 +59,7 @@ impl Daemon {
         daemon
     }
 
-    /// Replaces the config file. The version line is added.
+    /// Replaces the config file, and adds the `version` line at the top. Does not reload.
     pub fn configure(&self, config: &str) {
         fs::write(self.path("xdpd.toml"), format!("version = 1\n{config}")).unwrap();
     }
@@ -74,7 +74,7 @@ impl Daemon {
         self.dir.join(name)
     }
 
-    /// xdpd with this daemon's paths.
+    /// An xdpd command that uses this daemon's config, socket and state folder.
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.launcher[0]);
         command.args(&self.launcher[1..]).env("XDPD_CONFIG", self.path("xdpd.toml"));
@@ -120,7 +120,7 @@ impl Daemon {
         }
     }
 
-    /// As after a reboot: the pins are gone and the stored state is not.
+    /// Simulates a reboot: restarts the daemon without its pins, but with its stored state.
     pub fn reboot(&mut self) {
         self.kill();
         Ran::of(self.command().arg("--cleanup")).ok();
@@ -131,7 +131,7 @@ impl Daemon {
         fs::read_to_string(self.path("log")).unwrap_or_default()
     }
 
-    /// xdpctl, with the line split at spaces, in the lab's folder.
+    /// An xdpctl command that runs in the daemon's folder. `line` is split at whitespace.
     pub fn ctl_command(&self, line: &str) -> Command {
         let mut command = Command::new(&self.xdpctl);
         command.args(line.split_whitespace()).env("XDPD_SOCKET", self.path("xdpd.sock"));
@@ -179,7 +179,7 @@ impl Daemon {
         runtime.block_on(async { talk(self.client().await).await })
     }
 
-    /// Every counter, the rules' included.
+    /// Reads every counter, including those of the rules.
     pub fn stats(&self) -> Stats {
         let request = GetStatsRequest { rules: true };
         self.call(async |mut client| client.get_stats(request).await.unwrap().into_inner())
@@ -199,7 +199,7 @@ impl Daemon {
         all.find(|interface| interface["name"] == name).cloned().unwrap_or_default()
     }
 
-    /// The very program that is attached to an interface now.
+    /// The program that is currently attached to an interface, for BPF test runs.
     pub fn program(&self, interface: &str) -> Program {
         let id = self.interface(interface)["program_id"].as_u64().unwrap_or(0);
         Program::by_id(id as u32).unwrap_or_else(|| panic!("{interface} is not attached"))
@@ -223,7 +223,8 @@ impl Daemon {
         Metrics(samples.collect())
     }
 
-    /// Waits for the packets in flight, and then checks a metric. See [`Metrics::sum`].
+    /// Checks a metric, and retries for a while because packets may be in flight. [`Metrics::sum`]
+    /// describes `query`.
     #[track_caller]
     pub fn expect(&self, query: &str, value: u64) {
         within(std::time::Duration::from_secs(scaled(10, 60)), || {
@@ -232,7 +233,7 @@ impl Daemon {
         assert_eq!(self.metrics().sum(query), value, "{query}");
     }
 
-    /// Waits until every redirected packet has its fate.
+    /// Waits until the ledger accounts for every redirected packet.
     #[track_caller]
     pub fn expect_balance(&self) {
         within(std::time::Duration::from_secs(scaled(10, 60)), || {
@@ -256,7 +257,7 @@ impl Drop for Daemon {
     }
 }
 
-/// Values by series, as a scrape writes them.
+/// One scrape of the metrics. The keys are series names with their labels.
 pub struct Metrics(pub BTreeMap<String, u64>);
 
 impl Metrics {
@@ -273,7 +274,8 @@ impl Metrics {
         selected.map(|(_, value)| value).sum()
     }
 
-    /// Redirects less their fates, by the equation that an operator would write.
+    /// Redirected packets minus those that are accounted for, computed from the public metrics.
+    /// Zero if the ledger balances.
     pub fn ledger_difference(&self) -> i64 {
         let fates = [
             "cpumap_enqueued",

@@ -1,4 +1,4 @@
-//! A cluster of three of Debian's etcd over TLS, and hosts that each have namespaces of their own.
+//! A three-member etcd cluster over TLS, and xdpd hosts that each have their own namespaces.
 
 use std::fs;
 use std::ops::Deref;
@@ -9,7 +9,7 @@ use crate::certificates::{authority, issue};
 use crate::frame::Packet;
 use crate::{Background, Daemon, Lab, Metrics, Peer, Program, Ran, binary, eventually};
 
-/// It listens in the lab, and takes only clients with a certificate.
+/// Debian's etcd, listening in the lab's namespace. It requires client certificates.
 pub struct Cluster {
     dir: PathBuf,
     flags: &'static str,
@@ -51,7 +51,7 @@ impl Cluster {
                 endpoints("0.0.0.0")[member],
             );
             let mut etcd = Command::new(binary("debian/etcd-server/usr/bin/etcd"));
-            // It would take a proxy from the environment.
+            // etcd would otherwise use a proxy from the environment.
             etcd.env_clear().current_dir(&self.dir);
             etcd.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
             *process = Some(Background::start(
@@ -65,7 +65,7 @@ impl Cluster {
         self.members = Default::default();
     }
 
-    /// Stops it, and deletes its data.
+    /// Stops the cluster and deletes its data.
     pub fn wipe(&mut self) {
         self.stop();
         (0..3).for_each(|it| fs::remove_dir_all(self.dir.join(format!("m{it}.etcd"))).unwrap());
@@ -86,11 +86,12 @@ impl Cluster {
     }
 }
 
-/// A daemon at the far end of one of the lab's links, which it filters.
+/// A fleet member: a daemon in a peer's namespace, which filters the peer's end of the link.
 pub struct Host {
     pub daemon: Daemon,
     pub peer: Peer,
-    /// Its `[fleet]`, which `config` may go on with.
+    /// The start of its config, which ends in the `[fleet]` section. The `config` given to `start`
+    /// is appended, and so can add keys to that section.
     pub fleet: String,
 }
 
@@ -103,7 +104,7 @@ impl Deref for Host {
 }
 
 impl Host {
-    /// It is called `edge-NUMBER`.
+    /// Starts a host named `edge-NUMBER`.
     pub fn start(lab: &Lab, number: u8, config: &str) -> Self {
         let (peer, dir) = (lab.peer(number), lab.dir().join(format!("edge-{number}")));
         fs::create_dir(&dir).unwrap();
@@ -113,7 +114,7 @@ impl Host {
             endpoints(&peer.address(1).to_string())
         );
         let mut daemon = Daemon::in_folder(&dir, &format!("{fleet}{config}"));
-        // Its pins outlast it in a folder that the lab has mounted.
+        // Mount its bpffs in the lab's namespace, so that its pins survive a restart of the daemon.
         let pins = dir.join("pins");
         fs::create_dir(&pins).unwrap();
         crate::run(&format!("mount -t bpf bpf {}", pins.display()));
@@ -140,7 +141,7 @@ impl Host {
 }
 
 impl Drop for Host {
-    /// Or the lab's folder could not be removed.
+    /// Unmounts the bpffs, which would keep the lab's folder from being removed.
     fn drop(&mut self) {
         self.daemon.kill();
         let _ = nix::mount::umount2(&self.path("pins"), nix::mount::MntFlags::MNT_DETACH);

@@ -1,4 +1,4 @@
-//! Builds frames byte by byte, odd ones included.
+//! Builds Ethernet frames byte by byte, including unusual and invalid ones.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -21,18 +21,18 @@ pub const ACK: u8 = 0x10;
 pub struct Packet {
     pub src_mac: [u8; 6],
     pub dst_mac: [u8; 6],
-    /// Each tag's type and control word, outermost first.
+    /// Each VLAN tag's EtherType and TCI, outermost first.
     pub tags: Vec<(u16, u16)>,
     pub src: IpAddr,
     pub dst: IpAddr,
-    /// With the two bits of ECN.
+    /// The whole byte: DSCP and the two ECN bits.
     pub traffic_class: u8,
     pub hop_limit: u8,
-    /// Words of IPv4 options.
+    /// The length of the IPv4 options, in 32-bit words.
     pub options: u8,
     /// Each IPv6 extension header's type, and its length in units of 8 bytes.
     pub extensions: Vec<(u8, u16)>,
-    /// The offset in units of 8 bytes, and whether more follow.
+    /// The fragment offset in units of 8 bytes, and the "more fragments" flag.
     pub fragment: Option<(u16, bool)>,
     pub fragment_id: u16,
     pub proto: u8,
@@ -78,7 +78,8 @@ impl Default for Packet {
 }
 
 impl Packet {
-    /// Changes the source, and the destination too if it is of the other family.
+    /// Sets the source address. For an IPv6 source, also replaces an IPv4 destination with an IPv6
+    /// one.
     pub fn from(mut self, src: &str) -> Self {
         self.src = src.parse().unwrap();
         if self.src.is_ipv6() && self.dst.is_ipv4() {
@@ -189,7 +190,8 @@ impl Packet {
     }
 }
 
-/// A length that is too large for its field is given as zero, as BIG TCP does.
+/// The value for a 16-bit length field. A length that does not fit is written as zero, as in BIG
+/// TCP.
 fn stated(length: usize) -> u16 {
     length.try_into().unwrap_or(0)
 }

@@ -7,7 +7,7 @@ use crate::Daemon;
 use crate::os::sys;
 
 impl Daemon {
-    /// The maps that it has open, by id, with the kernel's figure for their bytes.
+    /// The daemon's open maps: each id, with the bytes that the kernel charges for that map.
     pub fn open_maps(&self) -> BTreeMap<u32, f64> {
         let files = fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap().flatten();
         let maps = files.filter_map(|file| {
@@ -18,7 +18,8 @@ impl Daemon {
         maps.collect()
     }
 
-    /// Lets its cpumap thread on a CPU preempt all ordinary tasks, so that it takes each packet at once.
+    /// Gives the daemon's cpumap thread on `cpu` real-time priority, so that it takes each packet
+    /// at once.
     pub fn hurry_pool_thread(&self, cpu: usize) {
         let maps = self.open_maps();
         let is_ours = |process: &fs::DirEntry| {

@@ -8,7 +8,7 @@ use crate::Ran;
 
 /// One attribute of one test.
 pub struct Marks {
-    /// With the name of the test program in front.
+    /// The test's path, starting with the name of the test program.
     pub test: &'static str,
     pub attribute: &'static str,
     pub words: &'static str,

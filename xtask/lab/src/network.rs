@@ -14,8 +14,9 @@ use crate::frame::Packet;
 use crate::os::shell::{eventually, run};
 use crate::traffic::Wire;
 
-/// Moves the calling thread, and whatever it then starts, into a network and a mount namespace of
-/// its own. They have no link to the outside, and end with the thread.
+/// A private network and mount namespace, with a temporary folder. [`Lab::enter`] moves the calling
+/// thread into them, and its child threads and processes inherit them. They have no link to the
+/// outside, and end with the thread.
 pub struct Lab {
     dir: TempDir,
 }
@@ -26,7 +27,7 @@ impl Lab {
             .expect("namespaces need root; run this through `cargo xtask`");
         let none = None::<&str>;
         mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).unwrap();
-        // This namespace's own devices, and nothing mounted at /sys/fs/bpf.
+        // A fresh sysfs shows this namespace's devices, and hides the machine's /sys/fs/bpf.
         mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), none).unwrap();
         mount(Some("bpf"), "/sys/fs/bpf", Some("bpf"), MsFlags::empty(), none).unwrap();
         quieten();
@@ -49,7 +50,8 @@ impl Lab {
         run(&format!("nft -f {}", self.write("ruleset.nft", ruleset).display()));
     }
 
-    /// Makes the devices `many0` and so on, whose peers stay in the lab. Returns a config that has them.
+    /// Creates the veth pairs `manyN` and `farN`, with both ends in the lab. Returns a config that
+    /// attaches each `manyN`.
     pub fn many_veths(&self, count: usize) -> String {
         let pair =
             |n| format!("link add many{n} up type veth peer name far{n}\nlink set far{n} up\n");
@@ -58,7 +60,7 @@ impl Lab {
         (0..count).map(|n| format!("[interfaces.many{n}]\n")).collect()
     }
 
-    /// A new host on `ethN`, in 198.18.N.0/24. The lab is host 1 there, and the peer host 2.
+    /// Creates a peer on `ethN`. The lab's address is 198.18.N.1, and the peer's is 198.18.N.2.
     pub fn peer(&self, number: u8) -> Peer {
         let peer = Peer { namespace: Namespace::create(), number, device: format!("eth{number}") };
         peer.plug_in("");
@@ -66,7 +68,8 @@ impl Lab {
     }
 }
 
-/// IPv6 stays off until a test asks for it, since its chatter would blur exact counts.
+/// Brings up loopback, and turns off `rp_filter` and IPv6. A test has to ask for IPv6, since
+/// neighbor discovery and MLD would disturb exact packet counts.
 fn quieten() {
     run("ip link set lo up");
     fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1").unwrap();
@@ -88,17 +91,17 @@ impl Namespace {
         thread::spawn(create).join().unwrap()
     }
 
-    /// The one that the calling thread is in.
+    /// The calling thread's network namespace.
     pub fn current() -> Self {
         Self(File::open("/proc/thread-self/ns/net").unwrap())
     }
 
-    /// For `ip link set ... netns`.
+    /// A path to the namespace, for `ip link set ... netns`.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
-    /// Does some work inside. A socket made there stays there.
+    /// Runs `work` on a thread in this namespace. A socket that it creates stays in the namespace.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let joined = thread::scope(|scope| {
             let enter = || setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
@@ -112,11 +115,11 @@ impl Namespace {
     }
 }
 
-/// A host at the far end of a veth pair. Its own end is called `wire`.
+/// A host at the far end of a veth pair. Its end of the pair is called `wire`.
 pub struct Peer {
     pub namespace: Namespace,
     pub number: u8,
-    /// The lab's end.
+    /// The name of the lab's end.
     pub device: String,
 }
 
@@ -131,7 +134,8 @@ impl Peer {
         ));
         let configure = |device: &str, own: u8, other: u8| {
             run(&format!("ip address add {}/24 dev {device}", self.address(own)));
-            // Unfinished checksums do not survive a redirect, and only GRO lets a veth take one.
+            // Turn off checksum offload, since a redirect loses partial checksums. A veth accepts
+            // redirected frames only with GRO on.
             run(&format!(
                 "ethtool -K {device} tx off txvlan off gro {}",
                 if own == 2 { "on" } else { "off" }

@@ -1,4 +1,5 @@
-//! What the surroundings offer a test: speed, and public data.
+//! Adapts a test to its environment: whether the CPU is emulated, and whether public test data is
+//! available.
 
 use std::env;
 use std::path::PathBuf;

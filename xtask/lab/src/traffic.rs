@@ -49,7 +49,7 @@ impl Wire {
         self
     }
 
-    /// Sends each frame exactly once. One that a full ring refuses is offered again.
+    /// Sends each frame exactly once, and retries while the device's ring is full.
     pub fn send<F: AsRef<[u8]>>(&self, frames: impl IntoIterator<Item = F>) {
         let (mut frames, start) = (frames.into_iter(), Instant::now());
         let mut headers = MultiHeaders::<()>::preallocate(BATCH, None);
@@ -76,7 +76,7 @@ impl Wire {
         self.send(std::iter::repeat_n(frame, count));
     }
 
-    /// The next frame, unless none comes in time. The kernel has taken its outer VLAN tag off.
+    /// Returns the next frame, or `None` after `timeout`. The kernel strips the outer VLAN tag.
     pub fn receive(&self, patience: Duration) -> Option<Vec<u8>> {
         let time = TimeVal::new(patience.as_secs() as _, patience.subsec_micros() as _);
         socket::setsockopt(&self.socket, sockopt::ReceiveTimeout, &time).unwrap();
@@ -85,7 +85,7 @@ impl Wire {
         Some(frame[..length].to_vec())
     }
 
-    /// Every frame until the wire falls silent.
+    /// Receives frames until none has come for 300 ms.
     pub fn drain(&self) -> Vec<Vec<u8>> {
         std::iter::from_fn(|| self.receive(Duration::from_millis(300))).take(5_000_000).collect()
     }

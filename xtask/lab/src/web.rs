@@ -7,14 +7,14 @@ use std::process::Command;
 
 use crate::{Background, Lab, binary, eventually};
 
-/// It serves `www` in the lab's folder on port 80, at any loopback address.
+/// An nginx that serves `www` in the lab's folder on port 80, at any loopback address.
 pub struct Web {
     dir: PathBuf,
     _server: Background,
 }
 
 impl Web {
-    /// `directives` go into its `server` block.
+    /// Starts nginx, with `directives` added to its `server` block.
     pub fn start(lab: &Lab, directives: &str) -> Self {
         let dir = lab.dir().to_owned();
         fs::create_dir_all(dir.join("www")).unwrap();
@@ -36,7 +36,8 @@ impl Web {
         Self { dir, _server }
     }
 
-    /// In one step, and with another time than before, since that is all that its ETag goes by.
+    /// Replaces a file atomically. Also advances its modification time, since nginx derives the
+    /// ETag from that.
     pub fn publish(&self, name: &str, contents: impl AsRef<[u8]>) {
         let (draft, path) = (self.dir.join("draft"), self.dir.join("www").join(name));
         fs::write(&draft, contents).unwrap();
@@ -47,7 +48,7 @@ impl Web {
         fs::rename(draft, path).unwrap();
     }
 
-    /// Each as its server's address, its path, its status and its header `X-Token`.
+    /// The requests so far, each as `SERVER_ADDRESS PATH STATUS X_TOKEN`.
     pub fn requests(&self) -> Vec<String> {
         fs::read_to_string(self.dir.join("requests")).unwrap().lines().map(Into::into).collect()
     }

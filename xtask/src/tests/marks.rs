@@ -1,4 +1,5 @@
-//! Reads from the test program which kernel tests there are, and what each is marked with.
+//! Lists the tests in a test program, with the marks that `#[needs(...)]` and `#[also_on(...)]`
+//! gave them.
 
 use std::path::Path;
 
@@ -8,27 +9,29 @@ use crate::shell::{Run, command};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mark {
-    /// It uses a service or a tool that the guests lack.
+    /// The test uses a service or a tool that the guests lack.
     HostTools,
-    /// It uses a kind of device, or more CPUs, that only the guests are sure to have.
+    /// The test needs a kind of device, or a number of CPUs, that only the guests are sure to have.
     Guest,
-    /// It runs in the guests whose NICs have this driver.
+    /// This mark and the next: the test runs in the guests whose NICs have that driver.
     VirtioNet,
     Vmxnet3,
-    /// It runs in the guest with 192 possible CPUs.
+    /// The test runs in the guest with 192 possible CPUs.
     ManyCpus,
-    /// It runs the programs of the last release, which are built from git history.
+    /// The test runs the last release's programs, which are built from git history.
     Release,
-    /// It needs that kernel or a later one on the host.
+    /// The test needs Linux 6.18 or later on the host.
     Linux6_18,
-    /// It runs alone, since it fills a CPU on purpose or looks at something that is machine-wide.
+    /// The test runs alone, since it saturates a CPU or measures something machine-wide.
     IdleCpus,
-    /// It spends its time waiting for timers, so it starts early and takes no other test's turn.
+    /// The test mostly waits for timers, so it starts early, on extra threads.
     LittleCpu,
-    /// `--compat` runs it on the oldest kernel, which has the strictest verifier and other tracepoints.
+    /// `--compat` also runs the test on the oldest kernel, which has the strictest verifier and
+    /// different tracepoints.
     AlsoOnLinux6_1,
-    /// `--vm` runs it on arm64. That is for what rests on the architecture: the JIT's code, atomics,
-    /// the layouts that the programs share with the daemon, and system calls. Each takes half a minute.
+    /// `--vm` also runs the test on arm64, which takes half a minute. Use it for what depends on
+    /// the architecture: JIT output, atomics, layouts shared between the programs and the daemon,
+    /// and system calls.
     AlsoOnArm64,
 }
 
@@ -48,14 +51,14 @@ const SPELLINGS: [(&str, Mark); 11] = [
 
 #[derive(Debug, PartialEq)]
 pub struct Test {
-    /// The name of the test program that has it.
+    /// The name of the test program that contains the test.
     pub program: &'static str,
     pub name: String,
     pub marks: Vec<Mark>,
 }
 
 impl Test {
-    /// For example, `packets::parser::ipv4`. Filters look at this.
+    /// The name that filters are matched against, for example `packets::parser::ipv4`.
     pub fn full_name(&self) -> String {
         format!("{}::{}", self.program, self.name)
     }

@@ -65,7 +65,7 @@ pub fn run(options: &Options) -> Result<()> {
     let has_unit_tests =
         options.filters.is_empty() && matches!(options.scope(), Scope::Host | Scope::AllGuests);
     packages::install(packages::LAB)?;
-    // Downloads leave the CPUs idle, so they go on while the workspace is being compiled.
+    // Download while the workspace compiles, since downloads need little CPU.
     let built = beside(fetch_tools, || {
         programs::build(Arch::HOST, Profile::Quick, &programs::TESTED)?;
         programs::build_kernel_tests(Arch::HOST)
@@ -95,7 +95,7 @@ pub fn run(options: &Options) -> Result<()> {
     outcome
 }
 
-/// All that the kernel tests need besides the workspace's own programs.
+/// Installs and builds everything that the kernel tests need besides the workspace's own programs.
 fn fetch_tools() -> Result<()> {
     packages::install(TOOLS)?;
     python::prepare()?;
@@ -103,7 +103,7 @@ fn fetch_tools() -> Result<()> {
     ebpf::build_baselines(&programs::bin_dir(Arch::HOST, Profile::Quick))
 }
 
-/// Does two things at once.
+/// Runs `background` on another thread while `foreground` runs on this one.
 fn beside<A: Send, B>(
     background: impl FnOnce() -> Result<A> + Send,
     foreground: impl FnOnce() -> Result<B>,
@@ -129,7 +129,7 @@ fn run_selection(programs: &TestPrograms, chosen: &Selection<'_>) -> Result<()> 
     let (later_guests, first_guests): (Vec<_>, Vec<_>) =
         chosen.in_guests.iter().partition(|(_, tests)| tests.iter().any(needs_release));
     on_host(&first)?;
-    // A guest leaves most of a CPU idle, which builds the release meanwhile.
+    // A guest leaves most of a CPU idle, so build the release while it runs.
     let is_release_needed = chosen.all().any(|test| needs_release(&test));
     let build = || is_release_needed.then(|| release::LAST.build(Profile::Quick)).transpose();
     let (built, ()) = beside(build, || in_guests(&first_guests, None))?;

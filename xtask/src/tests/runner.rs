@@ -11,7 +11,8 @@ use super::marks::{Mark, Test};
 use crate::programs::TestPrograms;
 use crate::shell::as_root;
 
-/// Even an ordinary test waits about half of its time, for the kernel's grace periods and the disk.
+/// More than one, since a typical test spends half its time waiting for RCU grace periods and the
+/// disk.
 const TESTS_PER_CPU: usize = 2;
 const WAITING_TESTS_AT_ONCE: usize = 4;
 
@@ -50,7 +51,7 @@ pub fn run(programs: &TestPrograms, tests: &[&Test]) -> Result<()> {
     Ok(())
 }
 
-/// Prints a line for the test, and all of its output if it fails.
+/// Runs a test and returns whether it passed. Prints one line, and the test's output if it failed.
 fn passes(programs: &TestPrograms, test: &Test) -> bool {
     let start = Instant::now();
     let output = as_root(&programs[test.program]).and_then(|mut command| {

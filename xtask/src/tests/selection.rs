@@ -10,7 +10,7 @@ use crate::vm::systemd;
 /// Where the command line asks for tests to run.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
-    /// On the host. With a filter, also what `Compat` has.
+    /// On the host. With a filter, this also includes the matching tests of `Compat`.
     Host,
     /// The tests against the last release, and those that are marked for the oldest kernel.
     Compat,
@@ -23,11 +23,11 @@ pub struct Selection<'a> {
     pub on_host: Vec<&'a Test>,
     /// Only the guests that have something to run.
     pub in_guests: Vec<(Guest, Vec<&'a Test>)>,
-    /// The kernel series to try the package on.
+    /// The kernel series on which to test the package under systemd.
     pub systemd: Vec<&'static str>,
 }
 
-/// The marks that each name the only guests in which a test can run.
+/// Marks that restrict a test to the guests with particular hardware.
 const HARDWARE: [Mark; 3] = [Mark::VirtioNet, Mark::Vmxnet3, Mark::ManyCpus];
 
 fn can_run_on_host(test: &Test) -> bool {
@@ -72,7 +72,7 @@ impl Scope {
 }
 
 impl<'a> Selection<'a> {
-    /// `tests` are those that can run in this checkout.
+    /// Selects from `tests`, which must hold only the tests that can run in this checkout.
     pub fn of(tests: &'a [Test], filters: &[String], scope: Scope) -> Result<Self> {
         let is_filtered = !filters.is_empty();
         let is_named = |test: &&Test| {
@@ -133,7 +133,7 @@ mod tests {
     use super::Scope::{AllGuests, Compat, Host, Only};
     use super::*;
 
-    /// Each place with its tests, as in `host: cli verifier; 6.1: verifier`.
+    /// Formats a selection as each place with its tests, as in `host: cli verifier; 6.1: verifier`.
     fn select(filters: &[&str], scope: Scope) -> Result<String, String> {
         let tests = [
             ("cli", &[][..]),

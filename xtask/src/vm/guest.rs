@@ -28,7 +28,7 @@ impl Guest {
     pub fn series(self) -> &'static str {
         match self {
             Self::Oldest | Self::Arm64 => "6.1",
-            // That driver has had XDP since 6.6.
+            // vmxnet3 supports XDP only since Linux 6.6.
             Self::Newer | Self::Vmxnet3 | Self::ManyCpus => "6.12",
         }
     }
@@ -42,7 +42,8 @@ impl Guest {
         if self == Self::Vmxnet3 { "vmxnet3" } else { "virtio_net" }
     }
 
-    /// QEMU's arguments for its CPUs, and for the NICs on a hub that has no other port.
+    /// QEMU's arguments for the guest's CPUs, and for two NICs that are connected only to each
+    /// other.
     pub fn hardware(self) -> String {
         let model = if self == Self::Vmxnet3 { "vmxnet3" } else { "virtio-net-pci" };
         let nic =

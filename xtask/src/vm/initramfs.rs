@@ -19,7 +19,7 @@ pub struct Initramfs {
 }
 
 impl Initramfs {
-    /// Starts afresh in `dir`.
+    /// Starts an empty root filesystem in `dir`, and removes any earlier one.
     pub fn new(arch: Arch, dir: &Path) -> Result<Self> {
         packages::install(&["cpio"])?;
         let userland = Userland::fetch(arch)?;
@@ -62,7 +62,7 @@ impl Initramfs {
         libraries.iter().try_for_each(|path| self.add_file(&self.userland.file(path), path))
     }
 
-    /// The same for one of Debian's programs.
+    /// Like [`Self::add_program`], for a program from Debian.
     pub fn add_tool(&self, name: &str) -> Result<()> {
         self.add_program(&self.userland.tool(name)?, name)
     }

@@ -35,8 +35,8 @@ const MODULES: [&str; 17] = [
     "cls_bpf",
 ];
 
-/// Each test is given by its program's name and its own. `built` and `release`, the folder of the last
-/// release, are built for the host.
+/// Runs `tests`, which are pairs of a test program's name and a test's name. `built` holds the
+/// host's test programs, and `release` is the folder of the host's build of the last release.
 pub fn run(
     guest: Guest,
     built: &TestPrograms,
@@ -92,7 +92,8 @@ pub fn run(
     super::boot(&kernel, &files.pack(&script)?, 60, &hardware.split(' ').collect::<Vec<_>>())
 }
 
-/// Puts the .deb's programs in place of the built ones. Returns the steps that try the tarball's.
+/// Replaces the built programs with those from the .deb. Returns shell commands that check the
+/// tarball's programs.
 fn use_packages(files: &Initramfs, arch: Arch, dir: &Path) -> Result<Vec<String>> {
     let _ = fs::remove_dir_all(dir);
     let tree = Tree::lay_out(arch)?;

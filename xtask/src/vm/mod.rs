@@ -52,7 +52,8 @@ impl Board {
             Arch::Amd64 => Self { package: "qemu-system-x86", arguments: &[], console: "ttyS0" },
             Arch::Arm64 => Self {
                 package: "qemu-system-arm",
-                // A common server core. Newer ones sign pointers, which is slow to emulate.
+                // A common server core. Newer ones have pointer authentication, which is slow to
+                // emulate.
                 arguments: &["-machine", "virt,gic-version=3", "-cpu", "neoverse-n1"],
                 console: "ttyAMA0",
             },
@@ -64,7 +65,7 @@ impl Board {
 enum Ending {
     Success,
     Failure,
-    /// A CPU hit a breakpoint that another had removed, which is a race in the emulator.
+    /// A CPU hit an `int3` that another CPU had already patched out. This is a race in QEMU.
     StaleCode,
 }
 
@@ -75,7 +76,8 @@ fn boot_once(
     qemu_arguments: &[&str],
 ) -> Result<Ending> {
     let Board { arguments, console, .. } = Board::of(kernel.arch);
-    // A guest with more CPUs leaves them offline. They would make the emulator's race a near certainty.
+    // A guest with extra CPUs brings only one online. With many online, the race of
+    // `Ending::StaleCode` would be almost certain.
     let online = if qemu_arguments.contains(&"-smp") { 1 } else { 4 };
     let mut qemu = command("timeout")
         .args(["--foreground", &format!("{minutes}m")])

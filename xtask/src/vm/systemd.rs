@@ -21,15 +21,15 @@ const PACKAGES: [&str; 5] = ["ethtool", "ifupdown", "iproute2", "openssl", "syst
 
 /// Services get mount namespaces, which need a root other than the initramfs.
 const IN_MEMORY: &str = "mount -t tmpfs -o mode=755 root /debian";
-/// The veths stand for NICs that are there from the start, with all their channels.
+/// Mounts the disk, and creates veths that act as NICs present at boot, with all their channels.
 const ON_DISK: &str = "\
 mount -t ext4 /dev/vda /debian
 for name in narrow half; do
 /usr/local/bin/ip link add $name numrxqueues 4 numtxqueues 4 type veth \
 peer name $name-far numrxqueues 4 numtxqueues 2
 done";
-/// The package goes in before systemd starts, as in a machine image, so that the service is part of
-/// the boot.
+/// Installs the package before systemd starts, as in a machine image, so that the service is part
+/// of the boot.
 const BOOT: &str = "\
 export PATH=/usr/sbin:/usr/bin:/bin
 if [ ! -e /debian/packages ]; then
@@ -71,7 +71,7 @@ pub fn run(series: &str) -> Result<()> {
         &[],
     )?;
 
-    // Its NICs are of a driver that has no XDP at a jumbo MTU on this kernel.
+    // Choose NICs whose driver has no XDP at a jumbo MTU on this kernel.
     let nics = if series == Guest::Oldest.series() { Guest::Oldest } else { Guest::Vmxnet3 };
     let modules = ["veth", "virtio_pci", "virtio_blk", nics.driver()];
     let (initramfs, disk) =
@@ -103,7 +103,7 @@ fn check_unit(argument: &str, then: &str) -> String {
     )
 }
 
-/// The archive of a minimal system, made once and kept in the cache.
+/// Returns the archive of a minimal Debian system, which is built once and cached.
 fn debian() -> Result<PathBuf> {
     let archive = cache_dir()?.join(format!("debian-12+{}.tar", PACKAGES.join("+")));
     if !archive.exists() {

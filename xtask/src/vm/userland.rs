@@ -10,7 +10,7 @@ use crate::arch::Arch;
 use crate::shell::{Run, cache_dir, command};
 use crate::{elf, packages, unpack};
 
-/// Those that hold the guests' tools, and the libraries of Rust programs.
+/// The packages with the guests' tools, and with the libraries that Rust programs need.
 const PACKAGES: [&str; 7] =
     ["busybox-static", "ethtool", "iproute2", "libgcc-s1", "nftables", "openssl", "util-linux"];
 
@@ -25,7 +25,8 @@ impl Userland {
             packages::install(&PACKAGES)?;
             return Ok(Self { arch, root: "/".into() });
         }
-        // Named after its contents, so that another list is never served from the cache.
+        // The folder's name includes the package list, so that changing the list invalidates the
+        // cache.
         let root = cache_dir()?.join(format!("debian-{arch}")).join(PACKAGES.join("+"));
         if !root.exists() {
             let apt = Apt::update(arch)?;
@@ -34,7 +35,7 @@ impl Userland {
         Ok(Self { arch, root })
     }
 
-    /// Where the file is kept that the guest sees at `path`.
+    /// The host's path of the file that the guest sees at `path`.
     pub fn file(&self, path: &Path) -> PathBuf {
         self.root.join(path.strip_prefix("/").unwrap_or(path))
     }

@@ -1,4 +1,5 @@
-//! Tables of packets. Each case says all that its packet changes, and anything else must stay as it was.
+//! Table-driven packet tests. Each case lists every counter and table entry that its packet
+//! changes, and fails if anything else changes.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,7 +12,7 @@ use xdpd_lab::{Wire, array_contents};
 
 use crate::rig::{PINS, Rig};
 
-/// What the tables hold.
+/// A kind of thing that a packet can add to a map, or remove from one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Entry {
     // The kinds of entry in the table of flows.
@@ -21,9 +22,9 @@ pub enum Entry {
     Datagram,
     Handshake,
     SynAck,
-    /// A token bucket that a packet has drawn from.
+    /// A token bucket that has been charged.
     Bucket,
-    // What the programs send to the daemon.
+    // Events that the programs send to the daemon.
     LogLine,
     Ban,
 }
@@ -54,19 +55,19 @@ type Counts = BTreeMap<Count, i64>;
 pub struct Case {
     name: &'static str,
     frame: Vec<u8>,
-    /// `None` for a frame that leaves.
+    /// The expected XDP verdict. `None` for an outgoing frame.
     verdict: Option<u32>,
     changes: Counts,
 }
 
-/// A frame that arrives on eth0, and how it must end.
+/// A case in which `frame` arrives on eth0 and must be counted as `outcome`.
 pub fn arrives(name: &'static str, frame: Vec<u8>, outcome: Outcome) -> Case {
     let (key, length) = (format!("{outcome:?}"), frame.len() as i64);
     let changes = [(Count::Packets(key.clone()), 1), (Count::Bytes(key), length)].into();
     Case { name, frame, verdict: Some(outcome.xdp_action()), changes }
 }
 
-/// A frame that is sent out of eth0.
+/// A case in which `frame` is sent out of eth0, through the egress program.
 pub fn leaves(name: &'static str, frame: Vec<u8>) -> Case {
     Case { name, frame, verdict: None, changes: Counts::new() }
 }
@@ -83,7 +84,7 @@ impl Case {
         self.matching(rule)
     }
 
-    /// For a rejected packet that goes back as a reset or an ICMP error.
+    /// Expects `XDP_TX`: the rejected packet is answered with a TCP reset or an ICMP error.
     pub fn answered(self) -> Self {
         Self { verdict: Some(xdpd_lab::Program::TX), ..self }
     }
@@ -144,8 +145,8 @@ impl Rig {
     }
 }
 
-/// The entries of the pinned tables. One that has lapsed with time still counts, so that a slow test
-/// sees the same as a fast one.
+/// Lists the entries of the pinned flow table and token buckets. Entries that have timed out are
+/// included, so that the result does not depend on how fast the test runs.
 fn entries() -> Vec<Entry> {
     let pin = |name: &str| Some(Path::new(PINS).join(name)).filter(|pin| pin.exists());
     let mut flows: Vec<flows::Entry> = pin("flows-1/table").map_or(vec![], array_contents);

@@ -1,7 +1,7 @@
 //! Runs packets through the real bytecode in a real kernel, with no daemon.
 //!
-//! Each test has namespaces of its own, so they need root: `cargo xtask test` runs them. To add a test
-//! of the datapath, write a table of [`cases::Case`]s.
+//! Each test creates its own namespaces and so needs root. Run them with `cargo xtask test`. To add
+//! a test of the datapath, write a table of [`cases::Case`]s.
 
 #[macro_use]
 extern crate xdpd_marks;

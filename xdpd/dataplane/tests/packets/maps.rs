@@ -1,4 +1,5 @@
-//! The table of maps: an unbound map is an error, and a counter keeps its earlier versions' counts.
+//! The table of maps: loading a program with an unbound map fails, and a new version of a counter
+//! map still reports the counts in the old version's pins.
 
 use std::fs;
 use std::path::Path;
@@ -52,7 +53,8 @@ fn outcomes_of_the_first_version_are_added_and_retired_with_their_slot() {
     let pins = PinDir::open(Path::new(PINS)).unwrap();
     fs::create_dir_all(pins.ledger()).unwrap();
     let cpus = aya::util::nr_cpus().unwrap();
-    // Each had 24 counters of packets and bytes. The second is one that the first has grown into.
+    // Version 1 had 24 outcomes, each with a packet count and a byte count. `outcomes-256` is the
+    // larger map that was added when `outcomes` ran out of slots.
     for (name, slots) in [("outcomes", 64), ("outcomes-256", 256)] {
         let mut old = PerCpuArray::<_, [u64; 48]>::create(slots, 0).unwrap();
         let counts = std::array::from_fn(|position| position as u64 + 1);

@@ -1,4 +1,4 @@
-//! Frames with their verdicts and reasons, through the real bytecode.
+//! Tests the packet parser with valid, unusual and malformed frames.
 
 use xdpd_abi::outcomes::Outcome;
 use xdpd_lab::frame::*;
@@ -17,7 +17,8 @@ interfaces.eth0.default = "drop"
 sets.block.entries = ["203.0.113.0/24", "2001:db8:bad::/48"]
 "#;
 
-/// Each case is a name, a frame, and what decides: a rule's name, `neighbors`, or the reason for a drop.
+/// Each case is a name, a frame, and what must decide the verdict: a rule's name, `neighbors`, or a
+/// drop reason.
 fn check(cases: Vec<(&'static str, Vec<u8>, &str)>) {
     Rig::new(POLICY).check(cases.into_iter().map(|(name, frame, decider)| match decider {
         "dns" | "ping" => arrives(name, frame, Outcome::Pass).matching(decider),

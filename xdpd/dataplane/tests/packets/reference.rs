@@ -1,4 +1,5 @@
-//! Holds the real bytecode, and the matcher in `policy`, to the plain model in the lab.
+//! Compares the real bytecode, and the user-space matcher in `policy`, with the reference model in
+//! `xdpd_lab::reference`.
 
 use std::{env, fs};
 
@@ -15,11 +16,11 @@ use xdpd_policy::{Holder, ParsedPacket};
 
 use crate::rig::{Rig, prefixes};
 
-/// Compares frames under one policy.
+/// A comparison of many frames under one policy.
 pub struct Run<'a> {
     rig: &'a Rig,
     comparison: Comparison<'a>,
-    /// Gives the matcher what the datapath's parser reads in a frame.
+    /// Runs the datapath's parser on a frame, to provide the input for the user-space matcher.
     parser: TestRun,
 }
 
@@ -31,7 +32,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn check(&mut self, frame: &[u8], fields: &Fields) -> Decision<'a> {
-        // This goes first, since the real program changes the flows.
+        // Parse before the real program runs, since that run changes the flow table.
         let context = self.parser.run(frame, None).unwrap();
         let decision = self.comparison.check(frame, fields);
         if decision.reason != "block" {
@@ -102,12 +103,13 @@ fn edit(rig: &mut Rig, model: &mut Policy, random: &mut Random) -> Vec<Block> {
     blocks
 }
 
-/// The frame at every length that the kernel will run.
+/// Truncates the frame to every length that a BPF test run accepts.
 fn cuts(frame: Vec<u8>) -> impl Iterator<Item = Vec<u8>> {
     (14..=frame.len()).map(move |length| frame[..length].to_vec())
 }
 
-/// The same with the IP header's length cut to match, so that only the inner headers are cut off.
+/// Like [`cuts`], but corrects the IP length field, so that the IP header stays valid and only the
+/// headers after it are truncated.
 fn consistent_cuts(frame: Vec<u8>) -> impl Iterator<Item = Vec<u8>> {
     cuts(frame).filter_map(|mut cut| {
         let (position, uncounted) = match cut[12..14] {
@@ -121,7 +123,7 @@ fn consistent_cuts(frame: Vec<u8>) -> impl Iterator<Item = Vec<u8>> {
     })
 }
 
-/// `XDPD_SEED` starts a different run, or repeats a failed policy first.
+/// Set `XDPD_SEED` to choose the first seed: to try other policies, or to repeat a failure.
 #[also_on(arm64)]
 #[test]
 fn random_policies_edits_and_frames() {
@@ -153,7 +155,7 @@ fn random_policies_edits_and_frames() {
     assert!(matched * 20 > rules, "the frames reach too few rules to prove much");
 }
 
-/// A rule that spells out all that the reference reads in a frame.
+/// Builds a rule that matches this frame's MACs, addresses, ports and other header fields exactly.
 fn portrait(number: usize, fields: &Fields) -> Rule {
     use Number::*;
     let numbers = [Proto, Sport, Dport, IcmpType, Length, HopLimit, Vlan, EtherType].into_iter();

@@ -1,4 +1,4 @@
-//! Compares `state` with the model, while random packets arrive and leave.
+//! Compares the `state` field with the reference model, while random packets arrive and leave.
 //!
 //! The packets use few addresses and ports, so that they often belong to an earlier exchange.
 
@@ -19,14 +19,16 @@ use crate::reference::Run;
 use crate::rig::Rig;
 
 const GRE: u8 = 47;
-/// The host has a TCP listener and a bound UDP socket on the first, and a connected one on the second.
+/// The host has a TCP listener and a bound UDP socket on the first port, and a connected UDP socket
+/// on the second. The third is closed.
 const LOCAL_PORTS: [u16; 3] = [80, 443, 53];
 const REMOTE_PORTS: [u16; 2] = [40000, 1023];
 
-/// The addresses of one round in one family. Each round has its own, so that it meets no earlier flows.
+/// The addresses of one round in one IP family. Each round uses new addresses, so that the flows of
+/// earlier rounds do not match.
 struct Addresses {
     host: IpAddr,
-    /// It has no sockets that XDP can find.
+    /// An address behind the host, for which XDP's socket lookup finds nothing.
     container: IpAddr,
     remote: [IpAddr; 2],
 }
@@ -40,7 +42,8 @@ impl Addresses {
         Self { host: address(1), container: address(2), remote: [address(3), address(4)] }
     }
 
-    /// Opens the host's sockets. The far end of the TCP connection is on the loopback device too.
+    /// Opens the host's sockets, and returns their model and the sockets to keep open. Both ends of
+    /// the TCP connection are on the loopback device.
     fn open_sockets(&self) -> ([Socket; 4], impl Any + use<>) {
         for address in [self.host, self.remote[0]] {
             run(&format!(
@@ -87,7 +90,7 @@ impl Addresses {
     }
 
     fn outbound(&self, random: &mut Random) -> Packet {
-        // The MAC address is nobody's, so that the peer does not answer.
+        // Use an unassigned MAC address, so that the peer does not answer.
         let mut packet = Packet { dst_mac: [2, 9, 9, 9, 9, 9], ..self.inbound(random).reversed() };
         if packet.proto == TCP {
             let opening = if packet.src == self.container { SYN | ACK } else { ACK };
@@ -97,7 +100,8 @@ impl Addresses {
         packet
     }
 
-    /// Something that arrives: a packet, an error with the packet that it quotes, or two fragments.
+    /// Generates an incoming packet, an ICMP error paired with the packet that it quotes, or two
+    /// fragments of one datagram.
     fn arrivals(&self, random: &mut Random, fragment_id: u16) -> Vec<(Packet, Option<Packet>)> {
         let packet = self.inbound(random);
         match random.rng.u32(..8) {
@@ -135,7 +139,8 @@ fn connect_from(own: (IpAddr, u16), server: (IpAddr, u16)) -> TcpStream {
     client.into()
 }
 
-/// Gives each state a verdict of its own, so that a wrong state shows at the packet that has it.
+/// Gives each state a different verdict, so that a wrong state fails at once, on the packet
+/// concerned.
 fn one_rule_for_each_state() -> Policy {
     let rules =
         State::ALL.into_iter().zip(["pass", "tx", "cpu:both", "drop"]).map(|(state, action)| {
@@ -148,7 +153,7 @@ fn one_rule_for_each_state() -> Policy {
     Policy { file_rules: rules.collect(), ..Policy::default() }
 }
 
-/// `XDPD_SEED` starts a different run.
+/// Set `XDPD_SEED` to try other packets and policies.
 #[also_on(linux_6_1, arm64)]
 #[test]
 fn random_exchanges() {

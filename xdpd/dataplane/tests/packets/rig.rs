@@ -1,4 +1,5 @@
-//! A dataplane with two interfaces, `eth0` and `eth1`, which the test drives in the daemon's place.
+//! A dataplane with the interfaces `eth0` and `eth1`, which the test controls directly, without a
+//! daemon.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -24,7 +25,7 @@ pub struct Rig {
     _lab: Lab,
 }
 
-/// The keys of a set that these tests use.
+/// The config keys of `[sets.NAME]` that these tests use.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct SetKeys {
@@ -75,7 +76,8 @@ impl Rig {
         self.swap();
     }
 
-    /// Puts changed `sets` in force, in place if the table allows it.
+    /// Applies changes to `self.sets`: by editing the loaded table if possible, or else by a full
+    /// swap.
     pub fn apply_set_edits(&mut self) {
         let edits = self.dataplane.edits_towards(&self.sets);
         if !edits.is_some_and(|edits| self.dataplane.edit(&self.sets, &edits)) {
@@ -112,7 +114,7 @@ impl Rig {
         Program::by_id(self.dataplane.view().attached["eth0"].program_id).unwrap()
     }
 
-    /// What eth0 has counted.
+    /// The outcome counters of eth0.
     pub fn outcomes(&self) -> Outcomes {
         let view = self.dataplane.view();
         view.ledger.outcomes.total(view.devices["eth0"]).unwrap()

@@ -1,4 +1,4 @@
-//! What each packet's `state` is, and what it leaves in the table of flows.
+//! Checks the `state` of each packet, and the entries that it adds to the flow table.
 
 use std::net::{TcpListener, UdpSocket};
 
@@ -23,12 +23,12 @@ fn has_state(name: &'static str, packet: &Packet, state: &str) -> Case {
     }
 }
 
-/// UDP from afar to a port of this host.
+/// A UDP packet from a remote address to a port of this host.
 fn inbound(port: u16) -> Packet {
     Packet::default().from("192.0.2.7").to("198.18.0.1", port)
 }
 
-/// The MAC address is nobody's, so that the peer does not answer.
+/// Reverses a packet. It goes to an unassigned MAC address, so that the peer does not answer.
 fn outbound(inbound: &Packet) -> Packet {
     Packet { dst_mac: [2, 9, 9, 9, 9, 9], ..inbound.reversed() }
 }
@@ -101,7 +101,8 @@ fn the_connection_of_a_container_needs_the_right_numbers() {
     ]);
 }
 
-/// The entry lasts only two seconds, which is too short for an emulated guest.
+/// Marked to run only on the host: a datagram's entry lasts two seconds, which is too short for an
+/// emulated guest.
 #[needs(host_tools)]
 #[test]
 fn later_fragments_follow_the_first() {

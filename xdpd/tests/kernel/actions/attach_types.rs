@@ -1,5 +1,5 @@
-//! `program:NAME` with a program of another attach type. This takes Python, and a kernel that compares
-//! attach types: Linux 6.18, or an update of an older one.
+//! `program:NAME` with a program of the wrong attach type. Needs Python, and a kernel that checks
+//! attach types: Linux 6.18, or a stable update of an older series.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! What xdpd hands to others: frames to an AF_XDP socket, and marks to netfilter.
+//! Handing packets to other software: frames to an AF_XDP socket, and marks to netfilter.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -19,7 +19,7 @@ impl Drop for Consumer {
     }
 }
 
-/// With a line for each frame that it gets.
+/// Starts the example AF_XDP consumer. Also returns its output, which has one line per frame.
 fn consume() -> (Consumer, impl Iterator<Item = String>) {
     let mut command = Command::new(binary("xsk-consumer"));
     let mut consumer = Consumer(command.arg("eth0").stdout(Stdio::piped()).spawn().unwrap());
@@ -76,7 +76,8 @@ fn a_consumer_gets_the_matched_frames_for_as_long_as_it_lives() {
     }
 }
 
-/// Runs in the guests, where both ways of attaching to TC can be had.
+/// Called from `guest`, since the guests' kernels cover both ways of attaching to TC: clsact and
+/// TCX.
 pub fn nftables_sees_the_mark() {
     for (mode, action) in [("native", "pass"), ("native", "cpu:one"), ("generic", "pass")] {
         let mut bed =
@@ -124,7 +125,8 @@ fn a_mark_that_cannot_work_is_refused() {
     bed.try_ctl("attach eth1 --mode generic").ends(1, &["generic mode", "eth1"]);
 }
 
-/// Some hardened kernels deny XDP programs their metadata. The guests' kernels do not.
+/// Whether rules can set marks here. Marks need XDP metadata, which some hardened kernels forbid.
+/// The guests' kernels allow it.
 pub fn allows_marks(daemon: &Daemon) -> bool {
     daemon.ctl("attach eth0");
     let tried = daemon.try_ctl("rule add probe --action pass --mark 1");

@@ -17,7 +17,8 @@ pub fn baselines() -> Ebpf {
     Ebpf::load_file(binary("baselines.bpf.o")).unwrap()
 }
 
-/// Takes the place of whatever is there, in one step. Returns the program's id.
+/// Loads a baseline program and pins it as `name`, atomically replacing any earlier pin. Returns
+/// the program's id.
 pub fn pin(program: &str, name: &str) -> u32 {
     let mut object = baselines();
     let program: &mut Xdp = object.program_mut(program).unwrap().try_into().unwrap();
@@ -44,7 +45,7 @@ fn what_the_filter_lets_through_goes_on_to_the_other_program() {
 
         let id = pin("tx_frags", "lb:v1");
         eventually("the program is taken up", || problems(&bed).is_empty());
-        // The full parser's way, and then the short one.
+        // IP options send the first frame through the full parser. The second takes the fast path.
         let sent = [web.clone().with(|it| it.options = 1).bytes(), web.bytes()];
         let comes_back = || {
             wire.send([web.clone().from("192.0.2.1").bytes()].iter().chain(&sent));
@@ -93,7 +94,7 @@ fn no_packet_misses_the_program_while_it_is_replaced() {
     }
     bed.expect("packets_total action=pass", 0);
 
-    // The pin is not xdpd's to remove.
+    // `--cleanup` must leave the other program's pin alone.
     bed.daemon.stop();
     Ran::of(bed.command().arg("--cleanup")).ok();
     assert!(Program::by_id(id).is_some());
@@ -102,7 +103,7 @@ fn no_packet_misses_the_program_while_it_is_replaced() {
 #[test]
 fn a_program_that_does_not_fit_is_refused_with_what_to_change() {
     let mut bed = Testbed::stopped(1, "[interfaces.eth0]");
-    // As under systemd, where it may not open what is root's.
+    // As under systemd, the daemon may not open other users' files.
     let bounds = "--bounding-set=-dac_override,-dac_read_search";
     bed.daemon.launcher = vec!["setpriv".into(), bounds.into(), binary("xdpd")];
     bed.daemon.resume();
@@ -133,7 +134,8 @@ fn a_program_that_does_not_fit_is_refused_with_what_to_change() {
     assert!(!refusal.contains("attach type"), "{refusal}");
     assert_eq!((bed.ctl("export").stdout, problems(&bed)), (before, String::new()));
 
-    // One that turns up later is reported, and holds up no other change.
+    // An unsuitable program that is pinned after the rule was added is reported, and blocks no
+    // other change.
     bed.ctl("rule add r --action program:later").ends(0, &["nothing is pinned"]);
     pin("pass", "later");
     eventually("the status says so", || problems(&bed).contains("multi-buffer"));

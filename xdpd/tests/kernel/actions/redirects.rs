@@ -1,4 +1,4 @@
-//! Broadcasts, rewrites and batching.
+//! Forward groups: broadcasting, rewriting MACs and VLAN tags, devices that go down, and batching.
 
 use std::fs;
 
@@ -91,7 +91,8 @@ fn a_device_that_is_down_leaves_its_group_until_it_is_back() {
     assert!(bed.metrics().sum("devmap_sent_packets_total egress=eth2") > 50);
 }
 
-/// Some drivers drop the carrier when their program is replaced, which could then go on for ever.
+/// Some drivers drop the carrier when their program is replaced. If a carrier change replaced the
+/// program, that would loop forever.
 #[test]
 fn a_carrier_that_flaps_replaces_no_program() {
     let bed = Testbed::new(3, &forwarding("native", "devices = ['eth1', 'eth2']"));

@@ -1,4 +1,4 @@
-//! What xdpctl warns of, and that its own advice is safe to follow.
+//! xdpctl's warnings, and whether the commands that it suggests are safe to run.
 
 use std::process::Command;
 
@@ -82,7 +82,7 @@ fn a_change_that_cuts_off_the_callers_session_says_so_before_it_is_made() {
         bed.ctl("rule add bad --src @bad --action drop");
         let refusals = bed.log().matches("refused").count();
         let ran = over_ssh(&bed, line);
-        // The warning rests on the rules alone, so it is held to the real program here.
+        // The warning is computed from the rules alone, so check it against the real program.
         assert_eq!(bed.passes(&segment), cause.is_none(), "{line}");
         assert_eq!(ran.stderr.contains("SSH"), cause.is_some(), "{line}: {ran:?}");
         if let Some(cause) = cause {
@@ -170,7 +170,8 @@ fn help_shows_a_flag_just_where_it_is_taken() {
     ] {
         for (flag, value) in [("--confirm", "1h"), ("--output", "json")] {
             let is_shown = help(line).contains(&format!("{flag} <"));
-            // With no daemon, a line that is accepted gets as far as connecting.
+            // No daemon runs, so an accepted command line fails to connect (3), and any other is a
+            // usage error (2).
             for line in [format!("{line} {flag} {value}"), format!("{flag} {value} {line}")] {
                 assert_eq!(bed.try_ctl(&line).status, if is_shown { 3 } else { 2 }, "{line}");
             }

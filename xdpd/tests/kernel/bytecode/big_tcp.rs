@@ -1,4 +1,5 @@
-//! The parser takes what the kernel takes: in generic mode that includes the work of GSO and GRO.
+//! The parser accepts every packet that the kernel accepts. In generic mode, that includes the
+//! large packets of GSO, GRO and BIG TCP.
 
 use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::time::Duration;
@@ -20,7 +21,8 @@ const POLICY: &str = r#"rules = [
     { name = "rest", proto = ["tcp", "udp"], action = "drop" },
 ]"#;
 
-/// The sizes for IPv4 are newer than Debian 12's `ip`.
+/// Raises a device's GSO and GRO size limits. Uses netlink, because Debian 12's `ip` lacks the IPv4
+/// attributes (63 and 64).
 fn allow_big_tcp(device: &str) {
     let mut link = LinkMessage::default();
     link.header.index = nix::net::if_::if_nametoindex(device).unwrap();
@@ -36,7 +38,7 @@ fn allow_big_tcp(device: &str) {
     assert!(run(&format!("ip -d link show {device}")).contains("gso_max_size 185000"));
 }
 
-/// Sends in bulk until a rule has matched more, and checks that nothing is dropped on the way.
+/// Transfers data over TCP until `rule` matches another packet, and checks that nothing is dropped.
 fn sends_until(bed: &Testbed, address: IpAddr, rule: &str) {
     let listener = TcpListener::bind((address, 80)).unwrap();
     let matched = || bed.metrics().sum(&format!("rule_packets_total rule={rule}"));
@@ -106,8 +108,8 @@ fn tcp_in_a_tunnel_passes_unsegmented() {
     sends_until(&bed, [10, 0, 0, 1].into(), "merged");
 }
 
-/// Each byte of the headers takes other values in turn. Whatever still reaches a socket must have
-/// been seen with its port.
+/// Mutates each header byte in turn. If the kernel still delivers the datagram to the socket, the
+/// program must have found its port too.
 #[test]
 fn no_datagram_that_the_kernel_delivers_is_malformed() {
     let bed = Testbed::new(
@@ -151,7 +153,7 @@ fn no_datagram_that_the_kernel_delivers_is_malformed() {
             }
         }
     }
-    // On one CPU, a datagram is in the socket before the one that follows it.
+    // On a single CPU, a datagram reaches the socket before the marker that is sent after it.
     pin_to_cpu(0);
     socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     let herald = Packet { payload: b"herald".into(), ..peer.udp(7) }.bytes();

@@ -1,4 +1,6 @@
-//! The limiter's two loads stay in order on arm64, which no emulator would show by running them.
+//! The rate limiter must load a token bucket's time before its owner. On arm64 an address
+//! dependency enforces that order. An emulator would not reorder the loads, so this test inspects
+//! the bytecode.
 
 use aya_obj::Object;
 use aya_obj::generated::bpf_insn;
@@ -9,10 +11,10 @@ const LOAD_WORD: u8 = 0x79;
 const AND_CONSTANT: u8 = 0x57;
 const ADD_REGISTER: u8 = 0x0F;
 const MOVE_REGISTER: u8 = 0xBF;
-/// The offset of a bucket's time. Its owner is at the start.
+/// The offset of `full_at` in a token bucket. The owner is at offset 0.
 const FULL_AT: i16 = 8;
 
-/// The instruction that last wrote a register, looking through copies.
+/// Finds the instruction that last wrote `register`, following register-to-register moves.
 fn origin(code: &[bpf_insn], register: u8) -> &bpf_insn {
     let is_store_or_jump = |it: &bpf_insn| matches!(it.code & 7, 2 | 3 | 5 | 6);
     let at = code.iter().rposition(|it| it.dst_reg() == register && !is_store_or_jump(it)).unwrap();
@@ -40,6 +42,6 @@ fn the_address_of_a_buckets_owner_depends_on_the_load_of_its_time() {
             dependencies += 1;
         }
     }
-    // In the choice of a bucket, and in the payment.
+    // One where a bucket is chosen, and one where it is charged.
     assert!(dependencies >= 2);
 }

@@ -1,4 +1,5 @@
-//! Real-time kernels on which programs can interrupt each other. The daemon is shown such a kernel's files.
+//! xdpd refuses to attach on PREEMPT_RT kernels where BPF programs can preempt each other. The test
+//! fakes such a kernel's version and config files.
 
 use std::fs;
 use std::io::Write;
@@ -15,7 +16,7 @@ use crate::support::testbed::Testbed;
 
 const RELEASE: &str = "6.18.5-rt-amd64";
 
-/// Wherever the running kernel has its own.
+/// Fakes the kernel config, in /proc/config.gz if that exists and otherwise in /boot.
 fn show_config(bed: &Testbed, config: &str) {
     if Path::new("/proc/config.gz").exists() {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());

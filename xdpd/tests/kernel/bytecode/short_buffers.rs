@@ -46,7 +46,7 @@ fn they_are_filtered_like_any_other() {
     bed.expect("bytes_total", bytes);
 }
 
-/// The kernel would crash as it made an skb of them, for a cpumap or for a veth.
+/// The kernel would crash while building an skb from such a frame, in a cpumap or a veth.
 #[needs(linux_6_18)]
 #[test]
 fn they_are_never_redirected_to_a_cpu_or_a_device() {
@@ -82,7 +82,7 @@ fn they_are_never_redirected_to_a_cpu_or_a_device() {
     }
     bed.expect("packets_total action=aborted", 0);
 
-    // The driver that made the frame can send it back.
+    // `tx` is safe, since the frame stays with the driver that made it.
     bed.reload("interfaces.eth0.default = 'tx'");
     let swapped = [&frame[6..12], &frame[..6], &frame[12..]].concat();
     assert_eq!(bed.program("eth0").run_split(&frame, 0), (Program::TX, swapped));

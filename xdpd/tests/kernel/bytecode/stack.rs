@@ -1,4 +1,4 @@
-//! Each program leaves room on its stack, with every feature on.
+//! Every program stays well below the BPF stack limit, even with all features on.
 
 use aya_obj::generated::{BPF_PSEUDO_CALL, bpf_insn};
 use aya_obj::{Function, Object};
@@ -11,7 +11,7 @@ const CALL: u8 = 0x85;
 const MOVE_REGISTER: u8 = 0xBF;
 const ADD_CONSTANT: u8 = 0x07;
 
-/// The lowest address that a function forms from its frame pointer.
+/// A function's stack frame size: the largest offset that it uses below the frame pointer.
 fn frame_bytes(code: &[bpf_insn]) -> u32 {
     let depth = |(at, it): (usize, &bpf_insn)| match it.code {
         MOVE_REGISTER if it.src_reg() == FRAME_POINTER => {
@@ -28,7 +28,8 @@ fn frame_bytes(code: &[bpf_insn]) -> u32 {
     code.iter().enumerate().map(depth).max().unwrap() as u32
 }
 
-/// Of the deepest chain of calls from `start`, with each frame rounded up as Linux 6.1 does.
+/// The stack use of the deepest call chain from `start`. Each frame is rounded up to 32 bytes, as
+/// in Linux 6.1.
 fn chain_bytes(linked: &Function, start: usize) -> u32 {
     let starts = linked.func_info.func_info.iter().map(|function| function.insn_off as usize);
     let end = starts.filter(|&other| other > start).min().unwrap_or(linked.instructions.len());
@@ -41,7 +42,7 @@ fn chain_bytes(linked: &Function, start: usize) -> u32 {
     frame_bytes(code).max(1).next_multiple_of(32) + callees.max().unwrap_or(0)
 }
 
-/// The object has the code of every switch, so no policy can need more than this.
+/// The object contains the code of every feature, so no policy can need more stack than this.
 #[test]
 fn every_program_has_stack_to_spare() {
     let aligned = OBJECT.to_vec();
@@ -52,7 +53,8 @@ fn every_program_has_stack_to_spare() {
         let bytes = chain_bytes(&object.functions[&program.function_key()], 0);
         println!("{name}: {bytes} bytes of stack");
         assert!(bytes + SPARE_BYTES <= STACK_BYTES, "{name} takes {bytes} bytes of stack");
-        // A function that hashes a tunnel calls the parser.
+        // Sanity check: in `xdpd_plain` the tunnel hash calls the parser, so the chain has several
+        // frames.
         assert!(name != "xdpd_plain" || bytes > 3 * 32, "the calls of {name} were not followed");
     }
 }

@@ -1,4 +1,5 @@
-//! The verifier checks only the code that a policy leaves switched on, so each mix has to be loaded.
+//! Loads many combinations of features. The verifier checks only the code that a policy switches
+//! on, so one combination can fail where another passes.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use xdpd_lab::{Daemon, Lab, eventually, scaled};
 
 use crate::lifecycle::no_gap::holdings::PINS;
 
-/// The kernel allows a million, which leaves room for features to come.
+/// The most instructions that the verifier may process. The kernel allows a million; the rest is
+/// headroom for new features.
 const VERIFIER_BUDGET: u64 = 350_000;
 
 const TARGETS: &str = r#"
@@ -43,7 +45,7 @@ devices = ["eth1", "eth2"]
 "#;
 const RESERVED: &str = "[pools.reserved]\ncpus = '0-1'\nreserve = 8\noverflow = 'spill'\n";
 
-/// Each turns on one switch, or one group of them.
+/// Names and rule keys. Each rule turns on one feature switch, or one group of them.
 const FEATURES: &[(&str, &str)] = &[
     ("proto", "proto = 'udp'"),
     ("ports", "sport = 1\ndport = 2"),
@@ -101,7 +103,8 @@ fn policy(features: &[&(&str, &str)], filler: usize, interface: &str) -> String 
     });
     let filler =
         (0..filler).map(|n| format!("[[rules]]\nname = 'r{n}'\ndport = {n}\naction = 'drop'\n"));
-    // Any pool that shares a CPU with this one has to count what it sends.
+    // Add this pool only when needed: it makes every pool that shares its CPUs count queued
+    // packets.
     let reserved = features.iter().find(|it| it.0 == "reserve").map_or("", |_| RESERVED);
     let rules: String = filler.chain(rules).collect();
     format!("[interfaces.eth0]\n{interface}\n{TARGETS}{reserved}{rules}")
@@ -127,7 +130,7 @@ fn load(daemon: &Daemon, what: &str, config: &str) {
     assert!((1..VERIFIER_BUDGET).contains(&walked), "{what} took {walked} instructions to verify");
 }
 
-/// Those that use one of this daemon's pinned maps.
+/// The loaded programs that use one of this daemon's pinned maps.
 fn own_programs() -> Vec<ProgramInfo> {
     let maps = ["entry-1/contexts", "ledger-1/cpus", "ledger-1/events", "flows-1/table"];
     let maps = maps.map(|pin| MapInfo::from_pin(format!("{PINS}/{pin}")).unwrap().id());
@@ -148,7 +151,7 @@ fn all_switches_on() {
     for filler in [0, 100, 16_384 - all.len()] {
         load(&daemon, &format!("all and {filler} rules"), &policy(&all, filler, interface));
     }
-    // Both kinds of observing program: one for test runs, and one that copies packets out.
+    // Load both kinds of observing program: one for `explain`, and one for `capture`.
     let filter = "--src 198.18.0.0/15,!@some --dst !@some --dport 9 --length 0-999 --payload 0:00 --state none";
     let mut capture =
         daemon.ctl_command(&format!("capture --count 1 -w packets {filter}")).spawn().unwrap();
@@ -156,7 +159,7 @@ fn all_switches_on() {
     let mut explain = explain.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     let mut frames = PcapWriter::new(explain.stdin.take().unwrap()).unwrap();
     let frame = peers[0].udp(9).bytes();
-    // So many that xdpctl sends them on, and the test run's program is loaded.
+    // Write enough frames for xdpctl to send a batch, which loads the program for `explain`.
     for _ in 0..5000 {
         frames
             .write_packet(&PcapPacket::new(Duration::ZERO, frame.len() as u32, &frame).unwrap())
@@ -229,8 +232,8 @@ fn random_mixes_of_switches() {
     }
 }
 
-/// Loaded instructions, which are exact where timings are noisy. A budget also shows that what a
-/// policy does not use is not in its program.
+/// Limits the number of loaded instructions, which is exact where timings are noisy. This also
+/// shows that unused features are removed from the program.
 #[also_on(linux_6_1, arm64)]
 #[test]
 fn common_policies_stay_within_their_budgets() {

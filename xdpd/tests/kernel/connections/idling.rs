@@ -1,4 +1,5 @@
-//! Which resets end a container's connection, and which leave it to idle for as long as it likes.
+//! A valid TCP reset ends the flow entry of a container's connection. An invalid one must not,
+//! however long the connection then stays idle.
 
 use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
@@ -14,10 +15,10 @@ use super::other_tools::masquerade;
 use super::segments::Segment;
 use crate::lifecycle::no_gap::holdings::PINS;
 
-/// Longer than any entry lasts, other than an open connection's.
+/// Longer than the timeout of every flow entry except that of an open connection.
 pub const LONG_PAUSE: Duration = Duration::from_secs(145);
 
-/// Ends the entries of the table of flows that would lapse in so long a silence.
+/// Simulates `time` without traffic, by ending the flow entries that would time out in that period.
 pub fn idle_for(time: Duration) {
     let map = Map::Array(MapData::from_pin(format!("{PINS}/flows-1/table")).unwrap());
     let mut table = Array::<_, [u64; 8]>::try_from(map).unwrap();
@@ -35,12 +36,12 @@ pub fn idle_for(time: Duration) {
     }
 }
 
-/// Makes closing it send a reset.
+/// Closes the connection with a reset.
 fn abort(stream: TcpStream) {
     setsockopt(&stream, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 }).unwrap();
 }
 
-/// A container's connection to the server, with a view of what the host sends.
+/// A container's connection to the server, and a packet socket that sees what the host sends.
 struct Watched {
     near: TcpStream,
     far: TcpStream,
@@ -76,7 +77,8 @@ fn a_reset_with_a_wrong_sequence_number_does_not_cut_an_idle_connection() {
     let network = Network::new(DENY);
     let mut connections = Vec::new();
     for address in network.server_addresses() {
-        // Outside the window the container says nothing, and inside it answers with an ACK.
+        // The container ignores a reset outside its window, and answers one inside with a challenge
+        // ACK.
         let [silent, late, challenged, busy] = [(); 4].map(|()| Watched::open(&network, address));
         silent.send_reset(1 << 30);
         late.send_reset(1_u32.wrapping_neg());

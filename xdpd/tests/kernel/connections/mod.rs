@@ -1,4 +1,4 @@
-//! The field `state`, with real sockets.
+//! Connection tracking with real sockets: the field `state`, and SYN cookies.
 
 pub mod cookies;
 mod groups;
@@ -110,7 +110,7 @@ fn listening_is_what_a_local_socket_would_take() {
         states(bed, &[peer.udp(80), tcp(53, SYN), tcp(80, ACK), tcp(80, SYN | ACK)]),
         ["none"; 4]
     );
-    // The host's own listener does not stand in for the container.
+    // The host's listener does not make a packet for the container `listening`.
     bed.wire().send(
         [tcp(80, SYN).to("198.18.1.2", 80), peer.udp(0).to("198.18.1.2", 53)].map(|it| it.bytes()),
     );
@@ -186,7 +186,8 @@ fn a_connection_on_an_upper_device_is_established_and_a_closed_one_is_not() {
         };
         (near, far, ack)
     };
-    // The last ACK comes from a socket that no process has, and which is gone at once.
+    // Disable TIME_WAIT, so that the last ACK comes from an orphaned socket that disappears at
+    // once.
     network::sysctl("ipv4/tcp_max_tw_buckets", "0");
     let (near, mut far, ack) = connect(peer.address6(1).into());
     drop(near);
@@ -214,7 +215,7 @@ fn a_flood_that_is_answered_evicts_nothing_and_opens_nothing() {
         let (bed, [address, _]) = (&network.bed, network.server_addresses());
         let own: Vec<_> =
             (0..200).map(|_| network.exchange(&network.host, address, false)).collect();
-        // More than the table has room for.
+        // More sources than the flow table has room for.
         let (echo, count) = (patient(UdpSocket::bind("0.0.0.0:7").unwrap()), scaled(400_000, 2000));
         let request = |number: u32| Packet {
             src: Ipv4Addr::from(100 << 24 | number).into(),

@@ -64,24 +64,24 @@ impl Network {
         [self.server.address(2).into(), self.server.address6(2).into()]
     }
 
-    /// All that a client may ask of the network, in both families.
+    /// Checks ping, traceroute, UDP and TCP from `client` to the server, over IPv4 and IPv6.
     pub fn check_that_all_works_from(&self, client: &Namespace) {
         for address in self.server_addresses() {
             client.inside(|| ping(address));
             client.inside(|| trace_route(address));
             for is_connected in [true, false] {
                 let exchange = self.exchange(client, address, is_connected);
-                // The larger one comes in fragments.
+                // The larger answer arrives in fragments.
                 [100, 4000].into_iter().for_each(|size| exchange.answer(size));
             }
-            // This ends only once the client has learnt the path's MTU.
+            // The transfer completes only if path MTU discovery works.
             let listener =
                 self.server.namespace.inside(|| TcpListener::bind((address, 0))).unwrap();
             transfer(client, &listener, address, 200_000);
         }
     }
 
-    /// The client has asked, and the server has heard it.
+    /// Sends a UDP request from `client`, and returns once the server has received it.
     pub fn exchange(&self, client: &Namespace, address: IpAddr, is_connected: bool) -> Exchange {
         let server =
             self.server.namespace.inside(|| patient(UdpSocket::bind((address, 0)).unwrap()));
@@ -93,7 +93,7 @@ impl Network {
         Exchange { from: server.recv_from(&mut [0; 8]).unwrap().1, client, server }
     }
 
-    /// The client's end, and the server's.
+    /// Opens a TCP connection to the server. Returns the client's and the server's socket.
     pub fn connection(&self, client: &Namespace, address: IpAddr) -> [TcpStream; 2] {
         let listener = self.server.namespace.inside(|| TcpListener::bind((address, 0))).unwrap();
         let to = listener.local_addr().unwrap();
@@ -105,7 +105,7 @@ impl Network {
 pub struct Exchange {
     client: UdpSocket,
     server: UdpSocket,
-    /// The client as the server sees it.
+    /// The client's address as the server sees it, after any NAT.
     pub from: SocketAddr,
 }
 
@@ -153,7 +153,7 @@ fn ping(address: IpAddr) {
     assert_eq!(socket.recv_from(&mut [0; 64]).expect("no answer to a ping").1.ip(), address);
 }
 
-/// Each router on the way answers, and then the server.
+/// Checks that each router on the path answers with an ICMP error, and then the server.
 fn trace_route(address: IpAddr) {
     let answer = |hops: u8| {
         let socket = udp_for(address);

@@ -10,7 +10,7 @@ use crate::support::testbed::{Testbed, has_tc_program, lose_tc_program};
 pub fn masquerade(network: &Network) {
     let rules = "table inet nat { chain out { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }; }\n";
     network.bed.lab.load_nftables(rules);
-    // Nothing finds its way back untranslated.
+    // Remove the routes to the container, so that only masqueraded traffic gets answers.
     let router = &network.bed.peers[0].namespace;
     router.run("ip route del 198.18.1.0/24");
     router.run("ip -6 route del 2001:db8:1::/64");

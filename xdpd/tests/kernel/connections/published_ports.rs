@@ -1,4 +1,4 @@
-//! A port that DNAT leads to a container behaves as a listener on the host does.
+//! A port that DNAT forwards to a container behaves like a listener on the host.
 
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -12,7 +12,7 @@ use super::segments::Segment;
 use crate::policy::examples::load;
 use crate::support::testbed::PATIENCE;
 
-/// Leads the host's port 22 to the container, and returns the listener there.
+/// Forwards the host's port 22 to the container, and returns the container's listener.
 fn publish(network: &Network) -> TcpListener {
     let rules = "table inet nat { chain published { type nat hook prerouting priority dstnat; \
         iifname eth0 tcp dport 22 dnat ip to 198.18.1.2:2222; \
@@ -26,7 +26,7 @@ fn host_addresses(network: &Network) -> [IpAddr; 2] {
     [router.address(1).into(), router.address6(1).into()]
 }
 
-/// The client's end, and the container's.
+/// Connects to the published port. Returns the client's and the container's socket.
 fn connect(network: &Network, listener: &TcpListener, address: IpAddr) -> [TcpStream; 2] {
     let port = SocketAddr::new(address, 22);
     let client = network.server.namespace.inside(|| TcpStream::connect_timeout(&port, PATIENCE));
@@ -41,7 +41,7 @@ fn log_in(network: &Network, listener: &TcpListener, address: IpAddr) {
     assert_eq!(server.read(&mut [0]).unwrap(), 0);
 }
 
-/// The first SYN of one more login.
+/// Builds the SYN of a new login.
 fn syn(network: &Network, dst: IpAddr) -> Segment {
     let router = &network.bed.peers[0];
     let src = network.server_addresses()[usize::from(dst.is_ipv6())];
@@ -60,7 +60,7 @@ fn the_ssh_limit_of_the_docs_charges_each_login_once() {
     // Docker has a listener of its own on each published port, unless that is switched off.
     for has_proxy in [false, true] {
         let network = Network::new("");
-        // No token may come back while the test runs.
+        // Slow the rate, so that the token bucket does not refill during the test.
         load(&network.bed, &config_in_the_docs().replace("3/min", "3/h"));
         let listener = publish(&network);
         let _proxy = has_proxy.then(|| TcpListener::bind("[::]:22").unwrap());
@@ -96,7 +96,7 @@ fn only_the_ack_that_completes_the_handshake_is_established() {
     let network = Network::new(&format!("{DENY}{SYNS_ONLY}"));
     let (_listener, wire) = (publish(&network), network.bed.wire().listening());
     let program = network.bed.program("eth0");
-    // The client's kernel would reset a connection that it has not begun.
+    // Disconnect the client, whose kernel would answer the unexpected SYN-ACK with a reset.
     network.bed.peers[0].namespace.run("ip link set eth5 down");
     for address in host_addresses(&network) {
         wire.send([syn(&network, address).bytes()]);

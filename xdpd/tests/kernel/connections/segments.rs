@@ -1,4 +1,4 @@
-//! Builds and reads TCP segments whose numbers and options matter.
+//! Builds and parses TCP segments, for tests that depend on sequence numbers and options.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -33,7 +33,7 @@ impl Segment {
         Some(Self { src_mac, dst_mac, src, dst, tcp: tcp.to_header() })
     }
 
-    /// The next one on a listening wire that is wanted.
+    /// Returns the next segment on a listening wire for which `is_wanted` is true.
     #[track_caller]
     pub fn receive(wire: &Wire, is_wanted: impl Fn(&Self) -> bool) -> Self {
         let frames = std::iter::from_fn(|| wire.receive(PATIENCE)).take(10_000);
@@ -45,7 +45,8 @@ impl Segment {
         SocketAddr::new(self.dst, self.tcp.destination_port)
     }
 
-    /// A bare ACK in the other direction, with the numbers that this one's sender expects.
+    /// Builds a bare ACK in the other direction, with the sequence numbers that this segment's
+    /// sender expects.
     pub fn reply(&self) -> Self {
         let own = &self.tcp;
         let mut tcp =

@@ -26,13 +26,13 @@ pub fn testbed(mode: &str) -> Testbed {
         interfaces = {{ eth0.mode = '{mode}', eth1 = {{}} }}
         pools.first.cpus = '0'"
     );
-    // The sampling and the order of packets are each CPU's own.
+    // Send from one CPU, since sampling and the order of packets are per CPU.
     let bed = Testbed::new(2, &config);
     pin_to_cpu(0);
     bed
 }
 
-/// To an address that the host does not have, so that nothing answers.
+/// A UDP frame to an address that the host does not have, so that nothing answers.
 pub fn frame(bed: &Testbed, port: u16) -> Vec<u8> {
     bed.peers[0].udp(port).to("192.0.2.1", port).bytes()
 }
@@ -159,7 +159,8 @@ fn a_stalled_reader_costs_copies_that_are_counted_and_no_packet() {
     bed.send(&large, count);
     bed.expect("packets_total action=drop", count as u64);
 
-    // Markers follow until one comes through: everything before it is then accounted for.
+    // Send markers until one comes out of the pipe. By then, every earlier packet has been copied
+    // or counted as skipped.
     let (pipe, marker) = (capture.child.stdout.take().unwrap(), frame(&bed, PASSED));
     let (is_through, wire) = (std::sync::OnceLock::new(), bed.wire());
     let (copied, markers) = std::thread::scope(|scope| {

@@ -1,4 +1,4 @@
-//! The counters take memory as the policy needs it, and lose no packet as they grow.
+//! The counter maps grow with the policy, and lose no count while they do.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -12,7 +12,7 @@ use xdpd_lab::{Program, Wire, run};
 use crate::lifecycle::no_gap::holdings::{PINS, files_in};
 use crate::support::testbed::{PATIENCE, Testbed};
 
-/// What the pinned arrays of counters take on each CPU.
+/// The per-CPU size of the pinned counter arrays.
 pub fn kibibytes_per_cpu() -> u32 {
     let is_counters = |name: &str| {
         ["outcomes", "rule_traffic", "events", "marks"].iter().any(|it| name.starts_with(it))
@@ -53,7 +53,8 @@ fn they_grow_with_the_policy_and_keep_every_count() {
     });
     assert_eq!(kibibytes_per_cpu(), 103 + 48 + 192 + 128);
 
-    // The last by name has a slot beyond the first maps, and its failures are in the shared one.
+    // `many9` sorts last by name, so its counters are in the added maps. Its transmit failures are
+    // counted in the map that all interfaces share.
     run("ethtool -K far9 gro off");
     Wire::open("far9").repeat(&Packet { dport: 1, ..Packet::default() }.bytes(), 7);
     bed.send(&Packet { dport: 2199, ..Packet::default() }, 3);

@@ -1,4 +1,4 @@
-//! Each finding of `xdpctl doctor` is provoked, and then cured by the command that comes with it.
+//! Provokes each finding of `xdpctl doctor`, and checks that the suggested fix works.
 
 use std::fs;
 use std::net::{IpAddr, TcpListener, TcpStream};
@@ -16,7 +16,7 @@ const GUARDED: &str = "interfaces.eth0 = {}";
 const FORWARDING: &str = "interfaces.eth0.default = 'forward:out'\nforwards.out.devices = ['eth1']";
 const STEERING: &str = "interfaces.eth0.default = 'cpu:first'\npools.first.cpus = '0'";
 
-/// As if run in a session with an SSH server on port 2222. Checks the exit status too.
+/// Runs `xdpctl doctor` as if in an SSH session to port 2222, and checks its exit status.
 fn findings(bed: &Testbed) -> Vec<Value> {
     let mut doctor = bed.ctl_command("doctor -o json");
     let ran = Ran::of(doctor.env("SSH_CONNECTION", "198.18.0.2 50000 198.18.0.1 2222"));
@@ -26,7 +26,7 @@ fn findings(bed: &Testbed) -> Vec<Value> {
     findings.clone()
 }
 
-/// The worst result of a check must have this severity. Returns its fix.
+/// Checks the severity of the worst finding for `check`, and returns its suggested fix.
 #[track_caller]
 pub fn finds(bed: &Testbed, check: &str, severity: &str) -> String {
     let findings = findings(bed);
@@ -50,7 +50,7 @@ fn cures(bed: &Testbed, check: &str, severity: &str) {
     finds(bed, check, "ok");
 }
 
-/// Shows a folder with only these files, in this test's mount namespace alone.
+/// Mounts a tmpfs with only these files over `dir`, in this test's mount namespace.
 fn stage(dir: &str, files: &[(&str, &str)]) {
     mount(Some("tmpfs"), dir, Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
     for (name, text) in files {
@@ -60,7 +60,7 @@ fn stage(dir: &str, files: &[(&str, &str)]) {
     }
 }
 
-/// A veth pair, eth0 and `far`, with both ends in sight of the daemon.
+/// A testbed with a veth pair, eth0 and `far`, whose ends are both in the daemon's namespace.
 fn local_pair(config: &str) -> Testbed {
     let mut bed = Testbed::stopped(0, config);
     run("ip link add eth0 type veth peer name far");
@@ -136,7 +136,7 @@ fn a_fallback_to_generic_mode_stays_guarded_when_the_fix_cannot_work() {
     let elsewhere = Namespace::create();
     run(&format!("ip link set far netns {}", elsewhere.path()));
     bed.daemon.resume();
-    // Its MTU is not to blame.
+    // The doctor must not blame the large MTU.
     finds(&bed, "mtu", "ok");
     paste(&bed, &finds(&bed, "generic-mode", "warning"));
     assert_eq!(bed.interface("eth0")["attached"], true);
@@ -228,7 +228,7 @@ fn a_pool_cpu_that_is_offline() {
 #[test]
 fn a_queue_that_overflows() {
     let bed = Testbed::new(1, &format!("{STEERING}\npools.first.queue_size = 4"));
-    // The queue's thread cannot run while its own CPU works through a bulk.
+    // The cpumap thread cannot run while its CPU processes a NAPI batch, so the queue overflows.
     defer_napi("eth0", 0);
     let count = scaled(20_000, 2000);
     bed.send(&bed.peers[0].udp(9).to("192.0.2.1", 9), count);
@@ -269,7 +269,7 @@ fn a_policy_that_cuts_off_an_ssh_session() {
         bed.ctl(&format!("block {}", address(2)));
         cures(&bed, "ssh", "problem");
         let rule = "rules = [{ name = 'no-tcp', proto = 'tcp', action = 'drop' }]";
-        // This one spares the open session, and keeps out the next.
+        // This policy keeps the open session, but blocks the next login.
         let only_replies = "interfaces.eth0.default = 'drop'
             rules = [{ name = 'replies', state = 'established', action = 'pass' }]";
         for config in [rule, "interfaces.eth0.default = 'drop'", only_replies] {

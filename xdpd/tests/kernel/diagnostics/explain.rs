@@ -1,4 +1,4 @@
-//! `xdpctl explain` tells the truth, and leaves no trace.
+//! `xdpctl explain` agrees with the attached program, and changes no counter or token bucket.
 
 use std::fs::{self, File};
 use std::time::Duration;

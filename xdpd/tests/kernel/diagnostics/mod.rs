@@ -1,4 +1,4 @@
-//! The tools that show what xdpd is doing: counters, captures, samples and health checks.
+//! The tools that show what xdpd is doing: counters, captures, samples and `xdpctl doctor`.
 
 mod capture;
 pub mod counters;

@@ -1,4 +1,5 @@
-//! `xdpctl profile` measures for a while, and says what it could not.
+//! `xdpctl profile` reports the cost of programs and threads, and names any privilege that it
+//! lacks.
 
 use serde_json::Value;
 use xdpd_lab::{binary, eventually, scaled};
@@ -18,7 +19,8 @@ fn profile_under_traffic(bed: &Testbed) -> Value {
     serde_json::from_str(&profile.finish().ok().stdout).unwrap()
 }
 
-/// The statistics are on for as long as someone holds such a descriptor.
+/// Whether the daemon holds a `BPF_ENABLE_STATS` descriptor, which keeps the kernel's BPF
+/// statistics on.
 fn holds_statistics(bed: &Testbed) -> bool {
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", bed.pid())).unwrap();
     let mut targets = descriptors.flatten().flat_map(|entry| entry.path().read_link());
@@ -29,7 +31,8 @@ fn holds_statistics(bed: &Testbed) -> bool {
 #[test]
 fn programs_and_threads_have_a_cost() {
     let bed = Testbed::new(1, POLICY);
-    // The switch patches kernel code, which an emulator may not survive while packets run it.
+    // Turning the statistics on patches kernel code, which can crash QEMU if packets are running
+    // that code. So a guest turns them on before the traffic starts.
     let set_in_a_guest = |value| {
         if scaled(false, true) {
             std::fs::write("/proc/sys/kernel/bpf_stats_enabled", value).unwrap();

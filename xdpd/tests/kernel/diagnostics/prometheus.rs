@@ -28,7 +28,7 @@ fn promtool(line: &str) -> Command {
     command
 }
 
-/// The series that a query gives; none while Prometheus is starting.
+/// Returns the series for a PromQL query, or none while Prometheus is starting.
 fn query(expression: &str) -> Vec<Value> {
     let ran = Ran::of(promtool("query instant -o json http://127.0.0.1:9090").arg(expression));
     serde_json::from_str(&ran.stdout).unwrap_or_default()
@@ -38,7 +38,7 @@ fn send(bed: &Testbed) {
     (1..=3).for_each(|port| bed.send(&bed.peers[0].udp(port).to("192.0.2.1", port), 100));
 }
 
-/// With the shipped config, only faster.
+/// Starts Prometheus with the shipped config, but with intervals of one second.
 fn start_prometheus(bed: &Testbed) -> Background {
     let read = |name| fs::read_to_string(format!("{DEPLOY}/prometheus/{name}")).unwrap();
     bed.lab.write("alerts.yml", read("alerts.yml"));
@@ -83,7 +83,8 @@ fn every_dashboard_query_is_answered_and_real_trouble_raises_alerts() {
         let expression = expression.replace("$instance", ".*").replace("$__rate_interval", "5m");
         let series = query(&expression);
         assert!(series.iter().any(|it| it["value"][1] != "NaN"), "{expression}: {series:?}");
-        // `or vector(0)` would hide a wrong name, and a wrong label only blanks the legend.
+        // Check names and labels too: `or vector(0)` hides a wrong metric name, and a wrong label
+        // only leaves the legend blank.
         let words = expression.split(|c: char| !c.is_alphanumeric() && c != '_');
         for name in words.filter(|word| word.starts_with("xdpd_")) {
             assert!(page.contains(&format!("# TYPE {name} ")), "there is no {name}");

@@ -1,4 +1,4 @@
-//! Captures pass between xdpctl and the usual tools, in both directions.
+//! tcpdump and tshark can read xdpctl's captures, and xdpctl can read tcpdump's.
 
 use std::process::Command;
 
@@ -35,7 +35,7 @@ fn they_read_a_pipe_and_the_capture_ends_with_them() {
         let mut capture = capture(&bed, "-w -");
         let pipe = capture.child.stdout.take().unwrap();
         let reader = Background::start(Command::new(reader).args(["-c1", "-nr", "-"]).stdin(pipe));
-        // tshark looks one record ahead.
+        // Send two frames, since tshark reads one record ahead.
         bed.wire().repeat(&frame(&bed, DROPPED), 2);
         assert!(reader.finish().ok().stdout.contains("192.0.2.1"));
         capture.finish().ok();

@@ -25,7 +25,7 @@ impl Traffic {
         Self(bed.wire(), [1, 1, 1, 2, 3].map(frame).into())
     }
 
-    /// Flows until a text has all the words, and returns that text.
+    /// Sends traffic until `text()` contains all the words, and returns that text.
     #[track_caller]
     fn until(&self, words: &[&str], text: impl Fn() -> String) -> String {
         let mut seen = String::new();

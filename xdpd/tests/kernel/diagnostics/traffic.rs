@@ -14,7 +14,7 @@ use crate::guard::{REFLECTION, until_stopped, victim};
 use crate::support::testbed::Testbed;
 use xdpd_lab::Background;
 
-/// As a person would: the whole end of the output, into a shell.
+/// Runs the commands that `xdpctl traffic` suggests, by pasting the end of its output into a shell.
 fn paste(daemon: &Daemon, output: &str) {
     let commands = output.split_once("what stands out:\n").unwrap_or_else(|| panic!("{output}")).1;
     let mut shell = Command::new("/bin/sh");
@@ -68,7 +68,7 @@ fn the_estimates_agree_with_the_counters_and_no_program_is_loaded() {
     let top = Background::start(&mut bed.ctl_command("top --interval 200ms"));
     top.says(" total ");
     assert_eq!(ids(), before);
-    // A burst out of silence, which the sampler has no time to adapt to.
+    // A sudden burst, so that the sampler has no time to adapt its rate.
     wire.send(frames.iter().cycle().take(256 * 400));
     let report: Value = serde_json::from_str(&reader.finish().ok().stdout).unwrap();
     let sources = row(&report, "src", "203.0.113.0/24");
@@ -121,7 +121,8 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
         payload: vec![0; 64],
         ..Packet::default()
     };
-    // Too few first fragments for a rule, so the later ones are wanted too.
+    // There are too few first fragments to suggest a rule, so no rule may drop the later fragments
+    // either.
     write_capture(&bed, &(0..150).map(|it| part(it % 15 * 9).bytes()).collect::<Vec<_>>());
     assert!(bed.ctl("traffic --pcap flood.pcap").stdout.contains("Nothing stands out"));
     bed.try_ctl("traffic --pcap xdpd.toml").ends(1, &["xdpd.toml", "pcap"]);
@@ -150,7 +151,7 @@ fn the_rule_for_a_capture_of_headers_drops_the_whole_packets() {
     assert_eq!(dropped(), 200);
     assert!(bed.passes(&Packet::default()));
 
-    // The same snap length leaves nothing of the UDP header in IPv6.
+    // In IPv6, the same snap length cuts off the whole UDP header.
     let frame = Packet::default().from("2001:db8::7").bytes();
     let mut file = PcapWriter::new(File::create(bed.path("ipv6.pcap")).unwrap()).unwrap();
     let record = PcapPacket::new(Duration::ZERO, frame.len() as u32, &frame[..54]).unwrap();

@@ -1,4 +1,4 @@
-//! What the guard has to stop.
+//! Floods that the guard must stop.
 
 use std::thread::sleep;
 
@@ -23,7 +23,7 @@ fn real_attacks_are_stopped_by_the_least_harmful_measure() {
         ] {
             let (aim, stand_in, measure) = target;
             let flood = Flood::captured(name, aim).unwrap_or_else(|| Flood::named(stand_in));
-            // Each needs a lab, and so a thread, of its own.
+            // A `Lab` moves its thread into new namespaces, so each trial needs its own thread.
             let trial = move || {
                 let mut victim = learned("mode = 'enforce'");
                 let since = stops(&victim, name, &flood);

@@ -1,4 +1,4 @@
-//! The life of an attack and of its rules, and who gets to hear of it.
+//! The life cycle of an attack and of its rules, and how they are logged and sent to the webhook.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -144,7 +144,7 @@ fn a_webhook_hears_of_both_ends_and_one_that_hangs_delays_nothing() {
     let victim = learned("mode = 'enforce'\nhold = '1s'\nwebhook = 'http://127.0.0.1:8080/secret'");
     let listener = TcpListener::bind("127.0.0.1:8080").unwrap();
     setsockopt(&listener, sockopt::ReceiveTimeout, &TimeVal::new(60, 0)).unwrap();
-    // Nobody answers the first event until the flood is stopped.
+    // Leave the first webhook request unanswered until the flood is stopped.
     stops(&victim, REFLECTION, &Flood::named(REFLECTION));
     let started = receive(&listener, 500);
     assert_eq!(receive(&listener, 200), started);

@@ -1,4 +1,4 @@
-//! The guard, with real floods and real clients. How fast it is, is the benchmark's business.
+//! The guard, with real floods and real clients. The benchmarks measure its speed.
 
 mod floods;
 mod life;
@@ -12,10 +12,10 @@ use xdpd_lab::attack::{Flood, Victim};
 use crate::support::testbed::PATIENCE;
 
 pub const REFLECTION: &str = "SSDP reflection at the service";
-/// Long enough for several searches.
+/// Long enough for the guard to search for a flood several times.
 const WHILE: Duration = Duration::from_millis(700);
 
-/// At a rate that leaves room in the veth's ring on a busy machine.
+/// Starts a victim whose floods are slow enough not to overflow the veth's ring on a busy machine.
 pub fn victim(guard: &str) -> Victim {
     let mut victim = Victim::start(&format!("threshold = '4000/s'\n{guard}"));
     victim.rate = 20_000;
@@ -28,7 +28,7 @@ fn learned(guard: &str) -> Victim {
     victim
 }
 
-/// While a flood is being sent. Returns since when it is stopped.
+/// Waits until the running flood is stopped, and returns the time at which it stopped.
 #[track_caller]
 pub fn until_stopped(victim: &Victim, what: &str) -> Instant {
     let stopped = victim.until_stopped(PATIENCE);
@@ -51,7 +51,7 @@ fn check_clients(victim: &Victim, since: Instant) {
     );
 }
 
-/// Of the rules that the guard holds.
+/// The `measure` of each of the guard's active rules.
 fn measures(victim: &Victim) -> Vec<String> {
     let rules = victim.guard()["attack"]["rules"].as_array().cloned().unwrap_or_default();
     let held = rules.iter().filter(|it| it["active"] == true);

@@ -1,4 +1,4 @@
-//! What the guard has to leave alone.
+//! Traffic that the guard must not drop.
 
 use std::net::{TcpListener, UdpSocket};
 use std::thread::sleep;
@@ -33,7 +33,8 @@ fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
         sleep(2 * WHILE);
         rush.stop();
         assert_eq!(rush.tally(start).failed, []);
-        // What the host has asked for is not even suspect, nor are SYNs that become connections.
+        // Neither answers to the host's own requests nor SYNs that become connections count as an
+        // attack.
         assert!(
             errand != Errand::TcpRequest || attacks(&victim).is_empty(),
             "{:?}",
@@ -90,7 +91,7 @@ fn excluded_sources_and_established_exchanges_pass_a_rule_that_fits_them() {
     assert_eq!(client.recv(&mut [0; 8]).unwrap(), 6);
 }
 
-/// A host that routes to a container, and leads its own port 5000 there.
+/// A victim that routes to a container, and forwards its own UDP port 5000 there with DNAT.
 pub fn router() -> (Victim, Peer) {
     let victim = super::victim("mode = 'enforce'");
     sysctl("ipv4/ip_forward", "1");

@@ -54,7 +54,7 @@ fn policy_holds_on_every_member(mode: &str, mtu: u32) {
     };
     members[..2].iter().for_each(filters);
 
-    // A late member needs no daemon.
+    // A member that joins later is filtered even while the daemon is down.
     daemon.kill();
     enslave(&members[2]);
     filters(&members[2]);
@@ -119,7 +119,8 @@ fn a_vlan_device_with_a_dot_is_pinned_and_adopted() {
     assert_eq!(program_id("eth1.7"), None);
 }
 
-/// Gives a device on this side, and one on the peer's, addresses of both families. Returns this side's.
+/// Assigns IPv4 and IPv6 addresses to the lab's device `near` and the peer's device `far`. Returns
+/// the lab's addresses.
 fn address(peer: &Peer, [near, far]: [&str; 2], subnet: u8) -> [IpAddr; 2] {
     let of_host =
         |host: u8| [format!("198.18.{subnet}.{host}"), format!("2001:db8:{subnet}::{host}")];
@@ -147,12 +148,13 @@ fn listeners_on_and_above_a_bond_give_established_and_get_cookies() {
         run("ip link add link outer name inner up type vlan id 5");
     };
     stack_vlans("bond0");
-    // Otherwise veth hands the outer tag over beside the frame, where XDP cannot see it.
+    // Otherwise veth passes the outer tag as skb metadata, where XDP cannot see it.
     member.namespace.run("ethtool -K wire tx-vlan-stag-hw-insert off");
     member.namespace.inside(|| stack_vlans("wire"));
     let on_bond = address(&member, ["bond0", "wire"], 9);
     let on_vlan = address(&member, ["inner", "inner"], 8);
-    // Of a connection to port 22, only the SYN passes by a rule of its own.
+    // This rule passes only the SYN to port 22. The rest of the connection must pass as
+    // `established`.
     let syns = "[[rules]]\nname = 'ssh'\nproto = 'tcp'\ndport = 22\ntcp_flags = 'syn,!ack'\naction = 'pass'\n";
     let daemon = Daemon::start(&lab, &format!("{}{syns}{WEB}", DENY.replace("eth0", "bond0")));
     assert_eq!(daemon.interface("bond0")["mode"], "native");

@@ -1,4 +1,4 @@
-//! Pools on four CPUs, which come and go.
+//! Pools on four CPUs, with CPUs that are added, removed and taken offline.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Real drivers: the guest's two NICs, which a hub joins.
+//! Tests on real drivers, with the guest's two NICs, which are connected by a hub.
 
 use std::fs::File;
 use std::net::UdpSocket;
@@ -21,7 +21,8 @@ const EVERY_ACTION: &str = r#"
         { name = "echo", proto = "udp", dport = 12, action = "tx" },
     ]"#;
 
-/// Makes a module of tests for each driver. `cargo xtask test` runs it in the guests with such NICs.
+/// Generates a module of tests for each driver. `cargo xtask test` runs each module in the guests
+/// that have that NIC.
 macro_rules! on_each_driver {
     ($($(#[$mark:meta])* $test:ident),*; vmxnet3: $($own:ident),* $(,)?) => {
         on_each_driver!(virtio_net: $(#[also_on(arm64)] $(#[$mark])* $test)*);
@@ -51,7 +52,7 @@ on_each_driver!(
     vmxnet3: lro_comes_back_after_generic_mode, an_mtu_beyond_native_mode_leaves_it_filtered,
 );
 
-/// Borrows `eth0` for the lab, and `eth1` for a host at the far end.
+/// Moves `eth0` into the lab's namespace and `eth1` into a remote one, and moves both back on drop.
 struct Nics {
     far: Namespace,
 }
@@ -67,16 +68,18 @@ impl Nics {
         };
         std::thread::scope(|scope| scope.spawn(move_out).join().unwrap());
         if driver == "vmxnet3" {
-            // QEMU's model does not receive at an address that the driver has set. Nor does it take
-            // jumbo frames if it starts without LRO, which an earlier test's program has turned off.
+            // QEMU's vmxnet3 ignores a MAC address that the driver sets, so it needs promiscuous
+            // mode. It also drops jumbo frames if it starts without LRO, which an earlier test's
+            // XDP program has turned off.
             run("ip link set eth0 promisc on");
-            // LRO still counts as requested, so asking for it alone would change nothing.
+            // LRO is off but still counts as requested, so `lro on` alone would do nothing.
             run("ethtool -K eth0 lro off");
             run("ethtool -K eth0 lro on");
         }
         run(&format!("ip link set eth0 address 02:00:00:00:00:01 mtu {mtu} up"));
         run("ip address add 198.18.0.1/24 dev eth0");
-        // Or else QEMU keeps back the forwarded frames, which are addressed to someone else.
+        // Without promiscuous mode, QEMU drops the forwarded frames, which have another destination
+        // MAC.
         far.run(&format!("ip link set eth1 address 02:00:00:00:00:02 mtu {mtu} promisc on up"));
         eventually("both links are up", || {
             let links = [run("ip link show eth0"), far.run("ip link show eth1")];
@@ -92,7 +95,7 @@ impl Nics {
 
 impl Drop for Nics {
     fn drop(&mut self) {
-        // A pinned link would travel with the NIC, and be in the next test's way.
+        // A pinned XDP link would move with the NIC, and block the next test.
         try_run("rm -r /sys/fs/bpf/xdpd");
         eventually("eth0 is free", || !run("ip link show eth0").contains("xdp"));
         run("ip link set eth0 netns 1");
@@ -139,7 +142,7 @@ fn a_burst_is_counted_as_it_was_delivered(driver: &str) {
     daemon.ctl(&format!("block {BANNED}"));
     let (far, near) = (nics.wire().listening(), peer.wire().listening());
     let sockets = ["0.0.0.0:9", "0.0.0.0:10"].map(|address| UdpSocket::bind(address).unwrap());
-    // Each fate has a count of its own, so that none can stand in for another.
+    // Use a different count for each verdict, so that a mix-up cannot go unnoticed.
     let (dropped, passed, steered, relayed, echoed) = (11, 13, 17, 19, 23);
     let to_port = |port| Packet::default().to("198.18.0.1", port);
     far.repeat(&to_port(9).from(BANNED).bytes(), dropped);
@@ -184,7 +187,7 @@ fn jumbo_frames_are_filtered_or_the_error_names_the_mtu(driver: &str) {
     daemon.expect("bytes_total action=drop", 9014);
 }
 
-/// Both drivers take redirected frames only while they have a program.
+/// Both drivers transmit redirected frames only while they have an XDP program.
 fn a_forward_device_gets_a_program_for_as_long_as_it_needs_one(driver: &str) {
     let lab = Lab::enter();
     let (nics, peer, daemon) = (Nics::borrow(driver, 1500), lab.peer(5), Daemon::start(&lab, ""));
@@ -198,7 +201,7 @@ fn a_forward_device_gets_a_program_for_as_long_as_it_needs_one(driver: &str) {
     daemon.expect("devmap_sent_packets_total egress=eth0", 20);
     assert_eq!(far.drain().len(), 20);
 
-    // It joins the policy and leaves it again, and can transmit throughout.
+    // eth0 joins the policy and leaves it again, and keeps a program throughout.
     daemon.ctl("attach eth0");
     daemon.ctl("detach eth0");
     assert!(has_program());
@@ -206,7 +209,8 @@ fn a_forward_device_gets_a_program_for_as_long_as_it_needs_one(driver: &str) {
     assert!(!has_program());
 }
 
-/// vmxnet3 forgets its program at each of these, while the kernel still lists it as attached.
+/// vmxnet3 loses its program at an MTU change and at a down and up, although the kernel still lists
+/// the program as attached.
 fn a_ban_outlasts_whatever_resets_the_nic(driver: &str) {
     let lab = Lab::enter();
     let nics = Nics::borrow(driver, 1500);
@@ -217,7 +221,8 @@ fn a_ban_outlasts_whatever_resets_the_nic(driver: &str) {
     for changes in [&["mtu 1400"][..], &["down", "up"]] {
         changes.iter().for_each(|change| drop(run(&format!("ip link set eth0 {change}"))));
         eventually("eth0 is up", || run("ip link show eth0").contains("state UP"));
-        // Taking the program again resets the NIC once more, which loses what is on its way.
+        // Attaching the program again resets the NIC once more and loses frames in flight, so keep
+        // sending.
         let dropped = || daemon.metrics().sum("dropped_packets_total");
         let before = dropped();
         let is_filtered = within(Duration::from_secs(30), || {
@@ -239,7 +244,7 @@ fn lro_comes_back_after_generic_mode(driver: &str) {
     assert!(has_lro());
 }
 
-/// The driver forgets its program at that change, and then refuses to take it again.
+/// The driver loses its program when the MTU grows, and then refuses native mode.
 fn an_mtu_beyond_native_mode_leaves_it_filtered(driver: &str) {
     let lab = Lab::enter();
     let nics = Nics::borrow(driver, 1500);

@@ -14,7 +14,8 @@ fn field(path: &str, name: &str) -> u64 {
     value.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// Maps come from these three pools. It also takes in the programs, and what allocators hold in reserve.
+/// The kernel's use of the three allocators that maps come from. This also includes programs and
+/// the allocators' reserves.
 fn kernel_memory() -> u64 {
     ["Percpu:", "VmallocUsed:", "SUnreclaim:"]
         .map(|it| field("/proc/meminfo", it) << 10)
@@ -36,7 +37,7 @@ fn the_maps_of_an_empty_policy_take_at_most_64_mib() {
     let size = |map: MapData| {
         field(&format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()), "memlock:")
     };
-    // The loader's stand-ins take a moment to go.
+    // The loader's temporary placeholder maps take a moment to be freed.
     eventually("only the daemon's own maps are left", || {
         loaded_maps().flatten().all(|it| it.name_as_str() != Some("SCRATCH"))
     });

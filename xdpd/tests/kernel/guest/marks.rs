@@ -1,4 +1,5 @@
-//! The TC program that delivers marks is replaced by each daemon, and put back when it is lost.
+//! The TC program that delivers marks is replaced at each start of the daemon, and restored if it
+//! is removed.
 
 use aya::programs::{TcAttachType, loaded_programs};
 use xdpd_lab::eventually;
@@ -27,7 +28,8 @@ fn it_is_upgraded_and_repaired_and_a_lost_mark_is_counted() {
 
     lose_tc_program("marks");
     eventually("it is back", || has_tc_program(TcAttachType::Ingress));
-    // A change waits until it is pinned too.
+    // The daemon finishes pinning the program before it handles a change, so this waits for the
+    // pin.
     bed.ctl("block 203.0.113.1");
     send(&bed);
     bed.expect("marks_delivered_total", 10);

@@ -84,7 +84,7 @@ fn a_refusal_names_the_cause_and_changes_nothing() {
 #[test]
 fn auto_mode_falls_back_with_a_warning() {
     let bed = Testbed::new(0, "");
-    // A veth runs no program natively with fewer queues than its peer sends on.
+    // A veth refuses native XDP if it has fewer receive queues than its peer has transmit queues.
     run(
         "ip link add eth0 numrxqueues 1 numtxqueues 1 type veth peer name far numrxqueues 4 numtxqueues 4",
     );
@@ -108,7 +108,7 @@ fn nic_settings_are_set_and_put_back() {
         bed.ctl(line);
         assert_eq!(settings(), (promiscuous, strips), "{line}");
     }
-    // What the operator had set stays.
+    // Settings that the operator made before the attach survive the detach.
     run("ip link set eth0 promisc on");
     run("ethtool -K eth0 rxvlan off");
     bed.ctl("attach eth0 --promiscuous --default cpu:one");

@@ -1,10 +1,12 @@
-//! A device that comes back is attached as it last ran, so that its configuration still works.
+//! After a reboot, a device is attached in the mode that it last ran in, so that the host's network
+//! configuration can still be applied.
 
 use xdpd_lab::{Daemon, Lab, Namespace, Ran, eventually, run};
 
 use crate::support::probe::problems;
 
-/// As at boot: down, and with all its channels. The far end sends on two queues.
+/// Creates eth0 as a NIC is at boot: down, and with all its channels. Its peer has two transmit
+/// queues.
 fn plug_in(far: &Namespace) {
     run(&format!(
         "ip link add eth0 numrxqueues 4 numtxqueues 4 type veth peer name wire numrxqueues 4 numtxqueues 2 netns {}",
@@ -19,9 +21,9 @@ fn configure(rx_channels: u32) {
     eventually("eth0 is up", || run("ip link show eth0").contains("state UP"));
 }
 
-/// The device goes and comes back, and xdpd starts with or before it.
+/// Simulates a reboot by recreating eth0. If `is_late`, the device appears after xdpd has started.
 fn reboot(daemon: &mut Daemon, far: &Namespace, is_late: bool) {
-    // Any change stores how the interfaces run.
+    // Any policy change makes the daemon store each interface's mode and channels.
     daemon.ctl("rule add nudge --dport 1 --action drop");
     daemon.ctl("rule del nudge");
     daemon.stop();
@@ -65,7 +67,7 @@ fn an_interface_that_ran_in_generic_mode_can_be_configured_again() {
     daemon.resume();
     assert_eq!(note(&daemon), refused);
 
-    // The configuration has changed.
+    // This time the host configures enough channels for native mode.
     reboot(&mut daemon, &far, false);
     configure(4);
     eventually("the status says so", || note(&daemon).contains("native mode has become possible"));
@@ -106,7 +108,7 @@ fn an_interface_that_ran_natively_with_fewer_channels_gets_them_first() {
         assert_eq!((mode(&daemon), rx_channels()), ("native".into(), "2".into()));
         configure(2);
     }
-    // A detach forgets them.
+    // A detach forgets the stored channels.
     daemon.ctl("detach eth0");
     reboot(&mut daemon, &far, false);
     daemon.ctl("attach eth0");

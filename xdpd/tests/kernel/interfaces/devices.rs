@@ -68,7 +68,7 @@ fn an_interface_is_followed_through_its_whole_life() {
     assert_eq!(elsewhere.inside(|| program_id("eth1")), None);
     bring_back(&peer, &elsewhere);
     assert_taken_up(&daemon, &peer);
-    // Its counters have gone on throughout.
+    // The interface kept its counters through all of this.
     daemon.expect("dropped_packets_total interface=eth1", 4);
 }
 
@@ -137,7 +137,7 @@ fn a_forward_device_is_followed_through_its_whole_life() {
     assert_eq!(daemon.metrics().ledger_difference(), 0);
 }
 
-/// As on a host of containers. The kernel's list of links changes while it is being read.
+/// As on a container host, the kernel's list of links changes while the daemon is reading it.
 #[test]
 fn the_churn_of_other_devices_leaves_an_interface_alone() {
     let lab = Lab::enter();

@@ -130,7 +130,7 @@ fn a_typo_in_an_interfaces_name_never_takes_the_filter_off() {
     bed.configure(&rule("eht0"));
     bed.try_ctl("reload").ends(1, &["rule r", "take the rule off eth0", "eht0"]);
 
-    // The way that the refusal describes.
+    // The refusal advises this: first list both names, and then remove the old one.
     bed.reload("interfaces = { eth0 = {}, eht0 = {} }");
     bed.reload("[interfaces.eht0]").ends(0, &["eth0 is no longer filtered"]);
     assert_eq!(program_id("eth0"), None);

@@ -1,4 +1,4 @@
-//! A change costs only what it changes, and never replaces the program on a link.
+//! A policy change rebuilds only what it affects, and never replaces the program on an XDP link.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -56,7 +56,7 @@ fn a_change_that_needs_no_new_feature_loads_nothing() {
     let bed = Testbed::new(1, "[interfaces.eth0]");
     bed.ctl("rule add first --dport 1 --action drop");
     let program = bed.policy_program().id();
-    // More changes than there are banks.
+    // Make more changes than the rule map has banks, so that banks are reused.
     for port in 2..40 {
         bed.ctl(&format!("rule add r{port} --dport {port} --action drop"));
         assert!(!bed.passes(&to_port(port)) && bed.passes(&to_port(port + 1)));
@@ -93,7 +93,8 @@ fn interfaces_with_the_same_features_share_their_programs() {
     assert_eq!(verdicts(3), [Program::TX, Program::PASS]);
 }
 
-/// Each policy drops the packet, by another rule. Any mix of their tables would pass it.
+/// A bank holds one version of the compiled rules. Both policies drop the packet, but with their
+/// rules in opposite order, so a packet that saw parts of both would pass.
 #[test]
 fn a_packet_sees_one_bank_whole() {
     let rule = |name, sport, dport| {
@@ -118,7 +119,8 @@ fn a_packet_sees_one_bank_whole() {
     assert_eq!(bed.policy_program().id(), loaded);
 }
 
-/// Revisions show the order without a clock: a ban that was sent later is answered first.
+/// Revision numbers show the order without a clock: a ban that is sent after the slow change gets a
+/// lower revision.
 #[test]
 fn bans_go_ahead_of_a_change_that_is_being_built_and_none_is_lost() {
     let bed = Testbed::new(1, "[interfaces.eth0]");

@@ -7,7 +7,8 @@ use xdpd_lab::{Daemon, Lab, Ran, binary};
 
 const CONFIG_BYTES: usize = 15_000_000;
 
-/// Checks a config of 15 MB that repeats `item`, with room for 20 times that.
+/// Runs `xdpd --check` on a config of 15 MB that repeats `item`, with a memory limit of 20 times
+/// that size.
 fn check(daemon: &Daemon, start: &str, item: impl Fn(Ipv4Addr) -> String, end: &str) -> Ran {
     let mut config = start.to_owned();
     let mut addresses = (0x0A00_0000..).step_by(2).map(Ipv4Addr::from_bits);

@@ -1,4 +1,4 @@
-//! Pinned links whose programs this version cannot take over.
+//! XDP links that an older version, or an interrupted daemon, has left pinned.
 
 use std::fs;
 use std::path::Path;
@@ -18,7 +18,7 @@ const DROP_ALL: &str = "interfaces.eth0.default = 'drop'";
 #[test]
 fn links_without_entry_programs_are_refused_with_the_way_out() {
     let mut bed = Testbed::stopped(1, DROP_ALL);
-    // Such a version has its policy's program right on the link.
+    // Versions without entry programs attached the policy's program directly to the link.
     let mut object = baselines();
     let program: &mut Xdp = object.program_mut("tx_frags").unwrap().try_into().unwrap();
     program.load().unwrap();
@@ -40,7 +40,8 @@ fn links_without_entry_programs_are_refused_with_the_way_out() {
     assert!(!bed.passes(&Packet::default()));
 }
 
-/// The pins are as a daemon leaves them that is killed while it gives a driver a copy of its program.
+/// To restore a program that a driver has lost, the daemon replaces it with a copy. This recreates
+/// the pins of a daemon that was killed halfway through.
 #[test]
 fn a_link_is_adopted_in_the_middle_of_a_replacement() {
     let mut bed = Testbed::new(1, DROP_ALL);

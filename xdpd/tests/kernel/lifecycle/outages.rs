@@ -67,7 +67,7 @@ fn a_socket_that_cannot_be_made_does_not_keep_the_filter_off() {
     bed.ctl("status");
 }
 
-/// Opening a FIFO blocks as a query does behind a hung driver, and needs no such driver.
+/// A FIFO mounted over a sysfs file blocks the daemon's query, just as a hung driver would.
 #[needs(little_cpu)]
 #[test]
 fn a_query_that_hangs_is_reported_and_takes_nothing_for_missing() {
@@ -113,7 +113,7 @@ fn the_status_and_the_health_service_report_an_engine_that_is_stuck() {
         |task: &fs::DirEntry| fs::read(task.path().join("comm")).is_ok_and(|it| it == b"engine\n");
     let task = fs::read_dir(format!("/proc/{}/task", bed.pid())).unwrap().flatten().find(is_engine);
     let engine = Pid::from_raw(task.unwrap().file_name().to_str().unwrap().parse().unwrap());
-    // This stops that one thread.
+    // ptrace stops only the engine's thread.
     ptrace::seize(engine, ptrace::Options::empty()).unwrap();
     ptrace::interrupt(engine).unwrap();
     waitpid(engine, Some(WaitPidFlag::__WALL)).unwrap();

@@ -100,7 +100,7 @@ fn a_hangup_reloads_and_a_bad_file_changes_nothing() {
 #[test]
 fn a_bad_config_is_refused_by_file_line_and_cause() {
     let bed = Testbed::new(1, "interfaces.eth0.default = 'drop'");
-    // Line 1 is the version.
+    // The expected line numbers count the `version` line that `configure` adds.
     for (config, line, cause) in [
         ("[interfaces.eth0]\ndefualt = 'pass'", 3, "defualt"),
         ("[interfaces.eth0]\n\nmode = 'fast'", 4, "fast"),
@@ -127,7 +127,7 @@ fn a_bad_config_is_refused_by_file_line_and_cause() {
 fn checking_needs_no_privileges() {
     let bed = Testbed::stopped(0, "interfaces.eth0 = {}\nsets.block.files = ['list']");
     fs::set_permissions(bed.lab.dir(), Permissions::from_mode(0o755)).unwrap();
-    // The build folder may be closed to other users.
+    // Copy xdpd, since other users may have no access to the build folder.
     fs::copy(binary("xdpd"), bed.path("xdpd")).unwrap();
     let check = |list: &str| {
         bed.lab.write("list", list);

@@ -1,4 +1,4 @@
-//! Limits that ban.
+//! Rate limits that ban the sources that exceed them.
 
 use std::net::Ipv4Addr;
 
@@ -29,7 +29,8 @@ fn a_source_that_goes_over_is_banned_unless_it_is_excluded() {
     let mut bed = Testbed::new(1, &config("6/10min", "1h"));
     assert_eq!(admitted(&bed, "10.9.0.1", 9), 6);
     assert_eq!(admitted(&bed, "10.0.0.2", 6), 6);
-    // Not even a change that waits for its confirmation holds a ban up, or takes it along.
+    // A change that is awaiting confirmation does not delay a ban, and its rollback does not undo
+    // the ban.
     bed.ctl("rule add other --dport 1 --action drop --confirm 1h");
     for source in ["10.0.0.1", "2001:db8:5::1"] {
         assert_eq!(admitted(&bed, source, 7), 6);

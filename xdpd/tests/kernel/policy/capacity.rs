@@ -1,4 +1,5 @@
-//! The stated limits: a policy that reaches them works, and one beyond is refused in little memory.
+//! The documented size limits: a policy at a limit works, and one over it is refused without using
+//! much memory.
 
 use std::fs::File;
 use std::process::Command;
@@ -13,14 +14,14 @@ fn lines(count: usize, line: impl Fn(usize) -> String) -> String {
     (0..count).map(|number| line(number) + "\n").collect()
 }
 
-/// Each rule takes a port of its own, and one of the first 63 sets.
+/// Generates rules that each match a different port, and one of the first 63 sets.
 fn rules(count: usize) -> String {
     lines(count, |n| {
         format!("[[rules]]\nname = 'r{n}'\nsrc = '@s{}'\ndport = {n}\naction = 'drop'", n % 63)
     })
 }
 
-/// `block` makes one more.
+/// Generates `count` sets. The built-in set `block` counts towards the limit too.
 fn sets(count: usize) -> String {
     lines(count, |n| format!("sets.s{n}.entries = ['10.{n}.0.0/16', '2001:db8:{n}::/48']"))
 }
@@ -67,7 +68,7 @@ mod host {
         let lab = Lab::enter();
         let daemon = Daemon::new(&lab, "");
         File::create(lab.dir().join("huge")).unwrap().set_len((1 << 30) + 1).unwrap();
-        // Each range takes 126 prefixes.
+        // Each range expands to 126 prefixes.
         let range = |n| format!("2001:db8:{:x}:{:x}::", n >> 16, n & 0xFFFF);
         lab.write(
             "many",

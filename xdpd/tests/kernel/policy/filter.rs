@@ -42,7 +42,7 @@ fn listed_sources_drop_and_others_reach_a_socket() {
     }
 }
 
-/// Sends each packet to eth0, and checks whether it gets to the host.
+/// Sends each packet to eth0, and checks whether it reaches the host's stack.
 fn check(config: &str, cases: &[(Packet, bool)]) {
     for mode in MODES {
         let bed = Testbed::new(1, &format!("interfaces.eth0.mode = '{mode}'\n{config}"));

@@ -1,4 +1,5 @@
-//! What the comparison with the reference does not reach: logs, limits on the way, and the commands.
+//! Rule features that the reference comparison does not cover: logs, limits with `continue`, and
+//! the commands that edit, capture and explain.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
@@ -133,7 +134,7 @@ fn each_capture_gets_what_its_matches_choose() {
         let text = Ran::from(capture.wait_with_output().unwrap()).ok().stdout;
         assert!(text.contains(words) && text.lines().count() == 1, "{text}");
     }
-    // A rejection quotes the packet's ports, also while it is being captured.
+    // The ICMP error for a rejected packet quotes its ports (40000 and 7), even during a capture.
     assert!(wire.drain().iter().any(|it| it.get(62..66) == Some(&[0x9C, 0x40, 0, 7])));
     bed.try_ctl("capture --src @absent").ends(1, &["no set absent"]);
     bed.try_ctl("capture --proto icmp --dport 1").ends(1, &["have ports"]);

@@ -89,7 +89,7 @@ fn a_spoofed_flood_neither_frees_the_heavy_nor_starves_the_quiet() {
     let group =
         |network: u32| (0..250).map(move |host| Ipv4Addr::from(network << 24 | host).to_string());
     group(10).for_each(|heavy| assert_eq!(admitted(&program, &heavy, 5), 3));
-    // Twice as many as there are buckets.
+    // Twice as many sources as there are token buckets.
     for frame in spoofed(scaled(2 << 20, 20_000)) {
         program.verdict(&frame);
     }
@@ -172,7 +172,8 @@ fn a_flood_at_one_limit_shuts_no_other() {
         format!("[interfaces.eth0]\n{}", (1..=33).map(rule).collect::<String>())
     };
     let bed = Testbed::new(1, &rules(5));
-    // These two share what a CPU remembers of their refusals.
+    // Each CPU caches which limits are refusing packets, and these two rules share a slot in that
+    // cache.
     let [first, last] = [1, 33].map(|dport| Packet { dport, ..Packet::default() });
     let program = bed.program("eth0");
     for _ in 0..5 {

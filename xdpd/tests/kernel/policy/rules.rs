@@ -7,7 +7,7 @@ use xdpd_lab::{Daemon, Lab, eventually, pin_to_cpu};
 
 use crate::support::testbed::Testbed;
 
-/// A rule's keys, and what makes the default packet match them.
+/// A rule's keys, and a change that makes the default packet match them.
 type Case = (&'static [(&'static str, &'static str)], fn(&mut Packet));
 
 const FIELDS: [Case; 16] = [

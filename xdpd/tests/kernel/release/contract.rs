@@ -1,4 +1,5 @@
-//! What was written against a release keeps working: flags, JSON, metrics, configs and the API.
+//! Scripts and clients that were written for the last release keep working: flags, JSON, metrics,
+//! configs and the API.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -71,11 +72,12 @@ const QUESTIONS: [&str; 24] = [
     "pool del both",
     "set destroy some",
     "detach --all",
-    // The changelog says that `reset` now keeps this.
+    // Remove this ban first, since `reset` no longer removes other holders' entries. See the
+    // changelog.
     "unblock 10.0.0.7 --by waf",
     "reset",
 ];
-/// These differ from one run to the next.
+/// JSON keys whose values differ from one run to the next.
 const CHANCE: [&str; 15] = [
     "packets_per_second",
     "bits_per_second",
@@ -100,7 +102,8 @@ fn answer(daemon: &Daemon, line: &str) -> Value {
     json!({ "line": line, "exit": ran.status, "output": output })
 }
 
-/// An operator's session: each answer, and what the metrics and the API look like.
+/// Runs an operator's session. Returns each command's answer, and the names of the metrics and the
+/// API's calls and fields.
 fn session(server: &Build, client: &Build) -> (Vec<Value>, BTreeSet<String>) {
     let lab = Lab::enter();
     let peers = [lab.peer(0), lab.peer(1)];
@@ -142,7 +145,7 @@ fn series(page: &str) -> BTreeSet<String> {
     names.map(String::from).collect()
 }
 
-/// A line for each call and field of the .proto files, with all that a client relies on.
+/// Describes each RPC and message field in one line, with everything that a client depends on.
 fn api(daemon: &Daemon) -> Vec<String> {
     fn fields(message: &DescriptorProto) -> Vec<String> {
         let own = message.field.iter().map(|field| {
@@ -246,14 +249,14 @@ fn its_flags_are_all_there() {
     }
 }
 
-/// What a config is checked as, and what it puts in force.
+/// Checks a config, starts a daemon with it, and returns the listings of the resulting policy.
 fn load(build: &Build, config: &[u8]) -> Value {
     let lab = Lab::enter();
     let _peers = (lab.peer(0), lab.peer(1));
     let mut daemon = build.daemon(&lab, "");
     lab.write("xdpd.toml", config);
     Ran::of(daemon.command().arg("--check")).ok();
-    // Unlike a reload, a start takes a config that names more CPUs than there are.
+    // Start instead of reloading, since only a start accepts a config that names absent CPUs.
     daemon.resume();
     let lines = ["status", "rule list", "pool list", "forward list"];
     lines.iter().map(|line| answer(&daemon, line)).collect()

@@ -1,5 +1,5 @@
-//! Holds this build to the last release, which `cargo xtask test --compat` builds from git history,
-//! and to samples of what each release has stored.
+//! Compatibility with the last release, which `cargo xtask test --compat` builds from git history,
+//! and with samples of the databases that each release wrote.
 
 mod contract;
 mod samples;
@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use serde_json::Value;
 use xdpd_lab::{Daemon, Lab, binary};
 
-/// A folder with an xdpd and an xdpctl. That of a release has its `source` too.
+/// A folder with an xdpd and an xdpctl. A release's folder also has its source tree, in `source`.
 struct Build(PathBuf);
 
 impl Build {
@@ -23,7 +23,7 @@ impl Build {
         Self(binary("last-release/xdpd").with_file_name(""))
     }
 
-    /// Not started yet.
+    /// Prepares a daemon of this build, without starting it.
     fn daemon(&self, lab: &Lab, config: &str) -> Daemon {
         let mut daemon = Daemon::new(lab, config);
         (daemon.launcher, daemon.xdpctl) = (vec![self.0.join("xdpd")], self.0.join("xdpctl"));
@@ -31,14 +31,14 @@ impl Build {
     }
 }
 
-/// Puts this build's daemon in the place of a running one, and keeps the client.
+/// Replaces the running daemon with the current build. The old xdpctl stays in use.
 fn upgrade(daemon: &mut Daemon) {
     daemon.stop();
     daemon.launcher = vec![binary("xdpd")];
     daemon.resume();
 }
 
-/// Their values depend on the build, or are prose for people.
+/// JSON keys whose values depend on the build, or are text for people.
 const FREE: [&str; 11] = [
     "version",
     "program_id",
@@ -53,8 +53,8 @@ const FREE: [&str; 11] = [
     "fix",
 ];
 
-/// Where `new` lacks something of `old`, if it does. It may have more. Under the keys in
-/// [`FREE`] and `free`, only the type has to stay.
+/// Describes the first part of `old` that is missing or different in `new`. Additions are allowed.
+/// For the keys in [`BUILD_DEPENDENT_KEYS`] and `free`, only the value's type must stay the same.
 fn lack(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
     match (old, new) {
         (Value::Object(old), Value::Object(new)) => old.iter().find_map(|(key, old)| {

@@ -1,7 +1,7 @@
-//! The databases that each release wrote open whole.
+//! The databases that each release wrote can be opened without losing anything.
 //!
-//! Each folder in `xdpd/tests/samples` has what one release's daemon left in its state folder, and in
-//! `answers.json` what that release's xdpctl said just before. They must never be made anew.
+//! Each folder in `xdpd/tests/samples` holds one release's state folder, and in `answers.json` what
+//! that release's xdpctl reported just before the daemon stopped. Never regenerate them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -21,13 +21,15 @@ const OF_2A5D141: Sample = Sample(
     include_bytes!("../../samples/2a5d141/state.db"),
     include_str!("../../samples/2a5d141/answers.json"),
 );
-/// It also has holders, a feed, the fleet's copy, a pending change and an attack that is going on.
+/// This sample also has holders, a feed, a copy of the fleet's records, a pending change and an
+/// ongoing attack.
 const OF_C71DBC1: Sample = Sample(
     include_bytes!("../../samples/c71dbc1/state.db"),
     include_str!("../../samples/c71dbc1/answers.json"),
 );
 
-/// With a config that cannot be read, so that the stored one runs. It is not started yet.
+/// Prepares a daemon on a sample, without starting it. Its config is invalid, so that it runs the
+/// stored policy.
 fn daemon_on(lab: &Lab, Sample(database, _): &Sample) -> Daemon {
     fs::create_dir_all(lab.dir().join("state")).unwrap();
     lab.write("state/state.db", database);
@@ -54,7 +56,8 @@ fn each_opens_whole_and_stays_so_after_its_migration() {
             );
         }
 
-        // A load replaces what the release has loaded, and keeps what it has added.
+        // A load replaces the entries that the release loaded, and keeps those that it added one by
+        // one.
         daemon.ctl("rollback");
         lab.write("list", "10.7.0.0/16");
         daemon.ctl("set load loaded list");
@@ -79,7 +82,8 @@ fn a_mapped_address_that_was_stored_as_ipv6_is_dropped_at_last() {
     assert_eq!(daemon.entries("mapped"), 1);
 }
 
-/// Writes parts of a list until the disk is full, as the first release did in a load that it then refused.
+/// Writes parts of a list until the disk is full. The first release left this behind when it
+/// refused a load for lack of space.
 fn fill_with_an_unfinished_list(database: &Path) {
     let db = rusqlite::Connection::open(database).unwrap();
     db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA wal_autocheckpoint = 256").unwrap();
@@ -87,8 +91,8 @@ fn fill_with_an_unfinished_list(database: &Path) {
     assert!((0..1000).any(|part| db.execute(sql, [part]).is_err()));
 }
 
-/// Even deleting takes a few pages, and the release may have left none. `free_some` is given a file
-/// of `spare` bytes to remove.
+/// Even deleting rows needs a few free pages, and the release may have left none. So `free_some`
+/// gets a file of `spare` bytes that it can remove.
 fn clears_a_full_disk(spare: usize, free_some: impl FnOnce(&mut Daemon, &Path)) {
     let lab = Lab::enter();
     let _peers = [1, 2, 3].map(|number| lab.peer(number));

@@ -1,4 +1,4 @@
-//! This build takes over a release that follows a feed and a fleet, has flows, and is under attack.
+//! Upgrades from a release that has a feed, a fleet, tracked flows and an ongoing attack.
 
 use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,7 +16,7 @@ use crate::lifecycle::no_gap::scene::Scene;
 use crate::support::probe::{drops, problems};
 use crate::support::testbed::PATIENCE;
 
-/// The flood and the flow are on eth0, and the guard leaves the scene's traffic on eth1 alone.
+/// The flood and the tracked flow use eth0. The guard excludes the fixture's traffic on eth1.
 const CONFIG: &str = "
     [interfaces.eth0]
     [sets.block]
@@ -73,7 +73,7 @@ fn stops_the_flood(daemon: &Daemon) -> bool {
     daemon.program("eth0").verdict(&Flood::named(REFLECTION).0[0]) == Program::DROP
 }
 
-/// Has the daemon fetch the feed and follow the fleet.
+/// Waits for the fleet and the feed, and then adds bans and rules.
 fn fill(daemon: &Daemon) {
     eventually("it has joined the fleet", || daemon.json("status")["fleet"]["connected"] == true);
     eventually("it has the feed", || daemon.json("status")["feeds"][0]["entries"] == 1);
@@ -104,7 +104,8 @@ fn feeds_the_fleet_flows_and_an_attack_outlast_an_upgrade_under_traffic() {
         client.send_to(b"question", (peer.address(2), 53)).unwrap();
         let listings = LISTINGS.map(|line| scene.daemon.json(line));
         let attack = attacks(&scene.daemon).remove(0);
-        // So all that the new daemon has must come from the release.
+        // Stop etcd, so that the new daemon can have the fleet's records only from the release's
+        // stored copy.
         cluster.stop();
         scene.traffic.flow();
         scene.check_counters();

@@ -10,7 +10,7 @@ use crate::lifecycle::no_gap::holdings::{Holdings, PINS};
 use crate::lifecycle::no_gap::scene::{Scene, write_policy};
 use crate::support::probe::{drops, problems};
 
-/// None of it concerns the scene's traffic, which comes in on eth1.
+/// None of these affects the fixture's traffic, which arrives on eth1.
 const FILLING: [&str; 17] = [
     "attach eth3 --mode generic --promiscuous",
     "block 10.0.0.1 2001:db8:bad::/48",
@@ -55,7 +55,7 @@ const LISTINGS: [&str; 10] = [
     "why 10.0.0.6",
 ];
 
-/// Those that [`FILLING`] loads.
+/// Writes the lists that [`SETUP_COMMANDS`] load.
 fn write_lists(lab: &Lab) {
     lab.write("loaded.txt", "10.1.0.0/16\n10.2.0.0/16\n");
     lab.write("cron.txt", "10.0.0.6\n");
@@ -88,11 +88,12 @@ fn a_filled_release_is_upgraded_under_traffic_and_nothing_is_lost() {
     let daemon = &scene.daemon;
     assert_eq!(daemon.ctl("export").stdout, export);
     for (line, old) in LISTINGS.iter().zip(&listings) {
-        // The rules go on counting.
+        // Ignore the rules' counters, which keep rising.
         assert_eq!(lack(old, &daemon.json(line), &["packets", "bytes"]), None, "{line}");
     }
     assert_eq!(problems(daemon), "");
-    // One source has used up its own bucket, and has left two packets of the rule's.
+    // The token buckets survive: the first source's is empty, and the rule's total has two tokens
+    // left.
     assert_eq!([admitted(daemon, "10.6.0.1"), admitted(daemon, "10.6.0.2")], [0, 2]);
     assert!(drops("eth3", "10.5.0.1"));
 
@@ -101,7 +102,8 @@ fn a_filled_release_is_upgraded_under_traffic_and_nothing_is_lost() {
     daemon.ctl("reload");
     scene.end_traffic();
 
-    // The release has left nothing in the kernel but its counts of outcomes, which are still read.
+    // The release leaves nothing in the kernel except its outcome counters, which this build still
+    // reads.
     let mut upgraded = Holdings::at_rest(&scene.daemon).in_the_kernel();
     assert!(upgraded.0.remove(&Path::new(PINS).join("ledger-1/outcomes")));
     for restart in [|_: &mut Daemon| {}, Daemon::reboot] {
@@ -111,7 +113,7 @@ fn a_filled_release_is_upgraded_under_traffic_and_nothing_is_lost() {
     }
     assert_eq!(upgraded, Holdings::at_rest(&scene.daemon).in_the_kernel());
 
-    // What the release has loaded is what the next load replaces, and nothing else.
+    // A load replaces exactly the entries that the release loaded.
     lab.write("cron.txt", "10.0.0.8\n");
     scene.daemon.ctl("set load block cron.txt --by cron");
     assert!(drops("eth3", "10.0.0.7") && !drops("eth3", "10.0.0.6"));

@@ -1,4 +1,5 @@
-//! A set that spares its members is fetched before a policy may rely on it.
+//! A feed that is used as an allow list must be fetched before the policy takes effect, or the
+//! empty set would drop everyone.
 
 use xdpd_lab::{Ran, Web, eventually};
 
@@ -9,7 +10,7 @@ use crate::support::testbed::Testbed;
 const HOME: &str = "203.0.113.1";
 const ABROAD: &str = "198.51.100.1";
 const SET: &str = "sets.home.urls = ['http://127.0.0.1/home.txt']";
-/// Each lets in `HOME` and drops `ABROAD`.
+/// Each of these policies passes `HOME` and drops `ABROAD`.
 const POLICIES: [&str; 4] = [
     "interfaces.eth0 = {}\nrules = [{ name = 'r', src = '!@home', action = 'drop' }]",
     "interfaces.eth0.default = 'drop'\nrules = [{ name = 'r', src = '@home', action = 'pass' }]",

@@ -1,4 +1,4 @@
-//! xdpd as a bouncer of Debian's CrowdSec, which has no central API to talk to.
+//! xdpd as a bouncer for Debian's CrowdSec, which runs here without the central API.
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
@@ -29,7 +29,7 @@ fn cscli(bed: &Testbed, line: &str) -> String {
     Ran::of(&mut command(bed, "cscli", line)).ok().stdout
 }
 
-/// With the daemon not started yet.
+/// Sets up CrowdSec's config and a bouncer key. Starts neither CrowdSec nor the daemon.
 fn prepared() -> Testbed {
     let bed = Testbed::stopped(1, CONFIG);
     let dir = bed.lab.dir().display();
@@ -139,7 +139,8 @@ fn a_hundred_thousand_decisions_arrive_during_their_import_and_at_a_start() {
     assert_eq!(bed.ctl("reload --set block").stdout, "unchanged\n");
 }
 
-/// Debian's CrowdSec is too old for these faults, so nginx gives the answers of a newer one.
+/// Imitates a newer CrowdSec with nginx, since Debian's is too old to have the faults that these
+/// tests need.
 fn stand_in(stream: &str) -> (Testbed, Web) {
     let mut bed = Testbed::stopped(1, &CONFIG.replace(":8080", ""));
     bed.lab.write("bouncer.key", "key");

@@ -24,7 +24,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// Starts a daemon that is not running, with no proxy variables but those in `variables`.
+/// Starts the stopped daemon, with no proxy variables except those in `variables`.
 fn start_with(daemon: &mut Daemon, variables: &[&str]) {
     let names = ["all_proxy", "https_proxy", "http_proxy", "no_proxy"].into_iter();
     let unset = names.flat_map(|name| [format!("-u{name}"), format!("-u{}", name.to_uppercase())]);
@@ -36,8 +36,8 @@ fn start_with(daemon: &mut Daemon, variables: &[&str]) {
     daemon.launcher = usual_launcher;
 }
 
-/// A SOCKS5 proxy that leads every connection to port 80 of the lab. It reports each destination
-/// that it is asked for.
+/// Starts a SOCKS5 proxy that connects every client to port 80 of the lab. The channel gives each
+/// destination that a client asked for.
 fn start_socks_proxy() -> Receiver<String> {
     fn serve(mut client: TcpStream, destinations: mpsc::Sender<String>) -> io::Result<()> {
         let take = |mut client: &TcpStream, count: u8| {

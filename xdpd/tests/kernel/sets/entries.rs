@@ -15,7 +15,7 @@ use xdpd_proto::v1::{AddEntriesRequest, RemoveEntriesRequest};
 
 use crate::support::testbed::Testbed;
 
-/// With this section for `[sets.bad]`, whose members are dropped.
+/// A testbed that drops the members of the set `bad`. `section` is the body of `[sets.bad]`.
 fn testbed(section: &str) -> Testbed {
     let rules = "rules = [{ name = 'bad', src = '@bad', action = 'drop' }]";
     Testbed::new(1, &format!("{rules}\n[interfaces.eth0]\n[sets.bad]\n{section}"))
@@ -33,8 +33,8 @@ fn remove(bed: &Testbed, entries: &[String]) {
     bed.call(async |mut client| client.remove_entries(request).await.unwrap());
 }
 
-/// Hosts of both families, none of them in 10.0.0.0/8 or 2001:db8::/32.
-/// The last byte is the batch, so that no two batches share a host.
+/// Random IPv4 and IPv6 addresses outside 10.0.0.0/8 and 2001:db8::/32. The last byte is `batch`,
+/// so that no two batches share an address.
 fn hosts(batch: u8, count: usize) -> Vec<String> {
     let mut random = fastrand::Rng::with_seed(batch.into());
     let host = |number| match number % 2 {
@@ -173,7 +173,7 @@ fn edits_in_place_disturb_no_other_address() {
     bed.drops_only(&["10.0.0.3", "2001:db8::3"], &["10.0.0.4", "2001:db8::4"]);
 }
 
-/// Of all the maps that the policy's program uses.
+/// The total size of the maps that the policy's program uses.
 fn map_bytes(bed: &Testbed) -> u64 {
     let maps = bed.policy_program().map_ids().unwrap().unwrap();
     let maps = maps.into_iter().map(|id| MapInfo::from_id(id).unwrap());

@@ -15,7 +15,7 @@ fn fail2ban(bed: &Testbed, program: &str, line: &str) -> Command {
     let program = binary(&format!("debian/fail2ban/usr/bin/fail2ban-{program}"));
     let mut command = Command::new("/usr/bin/python3");
     command.env("PYTHONPATH", program.parent().unwrap().join("../lib/python3/dist-packages"));
-    // As root, it would leave files in the build folder that their owner cannot remove.
+    // Without `-B`, Python would leave root-owned bytecode files in the build folder.
     command.arg("-B").arg(program).arg("-c").arg(bed.lab.dir()).args(line.split_whitespace());
     command
 }

@@ -22,7 +22,8 @@ fn config(keys: &str) -> String {
     format!("[interfaces.eth0]\n[sets.block]\n{keys}")
 }
 
-/// With no proxy but the one in `environment`.
+/// Starts the daemon with the service's capabilities, and with no proxy variables except those in
+/// `environment`.
 pub fn start(bed: &mut Testbed, environment: &[&str]) {
     bed.daemon.launcher = with_only(NEEDED);
     let proxies = ["all", "https", "http", "no"].map(|it| format!("{it}_proxy"));
@@ -69,7 +70,7 @@ fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() 
     assert_eq!(earlier, ["block 203.0.113.4 feed listed in http://127.0.0.1/a.txt"]);
     assert!(!bed.ctl("export").stdout.contains("203.0.113"));
 
-    // Until the new URL has given a list, the old one's stays.
+    // The old URL's list stays in force until the new URL has been fetched.
     bed.reload(&config("urls = ['http://127.0.0.1/b.txt']\nrefresh = '1s'"));
     eventually("the failure shows", || problems(&bed).contains("404"));
     bed.drops_only(&["203.0.113.5"], &[]);
@@ -173,7 +174,7 @@ fn a_start_uses_the_stored_copy_and_keeps_to_the_schedule() {
     assert!(!within(Duration::from_secs(1), || web.requests().len() > 2), "{:?}", web.requests());
     drop(web);
 
-    // One that never answers, and then one that ends its body early.
+    // This server first stalls, and then cuts its response body short.
     let listener = TcpListener::bind("127.0.0.1:80").unwrap();
     bed.configure(&config("urls = ['http://127.0.0.1/a.txt']\nskip_invalid = true"));
     bed.daemon.reboot();

@@ -1,4 +1,4 @@
-//! Who holds an entry, and what `why` remembers of it.
+//! The holders of set entries, and their history in `xdpctl why`.
 
 use std::fs::File;
 
@@ -8,7 +8,7 @@ use xdpd_policy::Time;
 
 use crate::support::testbed::Testbed;
 
-/// Each as `set entry holder reason`.
+/// Formats each holding in a JSON list as `SET PREFIX HOLDER REASON`.
 pub fn holdings(list: &Value) -> Vec<String> {
     let describe = |it: &Value| {
         ["set", "prefix", "holder", "reason"].map(|key| it[key].as_str().unwrap_or("-")).join(" ")

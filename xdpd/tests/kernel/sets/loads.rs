@@ -1,4 +1,5 @@
-//! A load never loses a ban in silence, and a ban means what was typed.
+//! `set load` never drops a ban silently, and addresses and TTLs are read as the operator meant
+//! them.
 
 use std::fs::File;
 use std::io::Write;
@@ -17,7 +18,8 @@ fn testbed() -> Testbed {
     Testbed::new(1, "interfaces.eth0 = {}")
 }
 
-/// Edits of each kind, made while a load of 10.0.1.1 and 10.0.1.2 runs and another has come between.
+/// While a load of 10.0.1.1 and 10.0.1.2 is in progress, runs a second load and edits of every
+/// kind. Then calls `finish` to complete the first load, and checks that the edits survived.
 fn overlap(bed: &Testbed, finish: impl FnOnce()) {
     bed.lab.write("first", "10.0.0.1\n10.0.0.2\n10.0.1.2\n");
     bed.ctl("set load block first");
@@ -79,7 +81,7 @@ fn a_load_replaces_the_earlier_load_and_keeps_single_bans() {
     bed.ctl("block 10.0.0.4 --ttl 2h");
     bed.daemon.reboot();
 
-    // Not even the bans that the earlier list had too are lost, and each keeps its own expiry.
+    // Single bans survive even if the earlier list had them too, and each keeps its own expiry.
     bed.lab.write("list", "10.0.0.8\n");
     assert_eq!(bed.ctl("set load block list --max-shrink 0.8").stderr, "");
     bed.drops_only(&["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4", "10.0.0.8"], &["10.0.0.9"]);

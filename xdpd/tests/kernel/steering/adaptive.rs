@@ -1,4 +1,4 @@
-//! Adaptive pools even the load out, and reorder no flow in doing so.
+//! Adaptive pools balance the load between CPUs without reordering any flow.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -11,7 +11,8 @@ use xdpd_lab::{Wire, eventually, pin_to_cpu, scaled};
 use crate::support::fates::cpus;
 use crate::support::testbed::Testbed;
 
-/// Flows send in turns, as real ones pause: a bucket that is never idle never moves.
+/// The flows are split into this many groups, which send in turn. They have to pause as real flows
+/// do, since the daemon moves a hash bucket only while it is idle.
 const TURNS: usize = 8;
 const FLOWS: usize = 2000;
 const NUMBER_AT: usize = 42;
@@ -21,7 +22,7 @@ fn frame(flow: u16, number: u32) -> Vec<u8> {
     Packet { sport: flow, payload, ..Packet::default().to("192.0.2.1", 9) }.bytes()
 }
 
-/// Flows of which the pool now sends nine in ten to `hot`.
+/// Chooses flows so that nine in ten currently go to the CPU `hot`. Returns each flow with its CPU.
 fn skewed(bed: &Testbed, first: u16, hot: u32) -> Vec<(u16, u32)> {
     let candidates = first..first + 12_000;
     let placed = candidates.clone().zip(cpus(bed, candidates.map(|flow| frame(flow, 0))));
@@ -31,7 +32,8 @@ fn skewed(bed: &Testbed, first: u16, hot: u32) -> Vec<(u16, u32)> {
     flows
 }
 
-/// Sends numbered packets from two CPUs, each flow always from the same, until `is_done`.
+/// Sends numbered packets from two CPUs until `is_done`. Each flow is always sent from the same
+/// CPU.
 fn send(bed: &Testbed, flows: &[(u16, u32)], mut is_done: impl FnMut() -> bool) {
     let (stop, start) = (AtomicBool::new(false), Instant::now());
     thread::scope(|scope| {
@@ -55,7 +57,7 @@ fn send(bed: &Testbed, flows: &[(u16, u32)], mut is_done: impl FnMut() -> bool) 
     });
 }
 
-/// How many packets arrived, and how many of them after a later one of their flow.
+/// Returns how many packets arrived, and how many of those were out of order within their flow.
 fn receive(wire: &Wire, is_over: &AtomicBool) -> (u64, u64) {
     let (mut last, mut total, mut late) = (HashMap::new(), 0, 0);
     loop {
@@ -73,7 +75,7 @@ fn receive(wire: &Wire, is_over: &AtomicBool) -> (u64, u64) {
     }
 }
 
-/// `pool` is two CPUs. CPUs 0 and 1 receive.
+/// Runs the test with a pool of these two CPUs. The packets are received on CPUs 0 and 1.
 pub fn balances_in_order(pool: [u32; 2]) {
     let config = format!(
         "interfaces = {{ eth0.default = 'cpu:both', eth1.default = 'cpu:both' }}
@@ -93,7 +95,7 @@ pub fn balances_in_order(pool: [u32; 2]) {
     let (received, late) = thread::scope(|scope| {
         let receivers = taps.each_ref().map(|tap| scope.spawn(|| receive(tap, &is_over)));
         let phases = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            // Each moves about 500 buckets.
+            // Each phase moves about 500 hash buckets.
             for phase in 0..3 {
                 let flows = skewed(&bed, phase * 20_000, pool[usize::from(phase % 2)]);
                 let mut split = 1.0;

@@ -1,4 +1,5 @@
-//! Every redirected packet has exactly one fate, and only this daemon's packets count.
+//! The ledger accounts for each redirected packet exactly once, and counts only this daemon's
+//! packets.
 
 use std::{fs, thread};
 
@@ -29,12 +30,13 @@ fn config(mode: &str, queue_size: u32) -> String {
     )
 }
 
-/// To an address that the host does not have, so that nothing answers.
+/// Sends to an address that the host does not have, so that nothing answers.
 fn send(bed: &Testbed, port: u16, count: u64) {
     bed.send(&bed.peers[0].udp(port).to("192.0.2.1", port), count as usize);
 }
 
-/// By the metrics, by the API for each kind of target, and in words.
+/// Checks that the ledger balances: in the metrics, in the API for each kind of target, and in
+/// `xdpctl stats`.
 #[track_caller]
 fn balances(bed: &Testbed, redirects: u64) {
     bed.expect("packets_total action=redirect", redirects);
@@ -69,7 +71,8 @@ fn all_is_well() {
 fn a_cpumap_queue_overflows() {
     for mode in MODES {
         let (bed, count) = (Testbed::new(2, &config(mode, 4)), scaled(20_000, 2000));
-        // The queue's thread cannot run while its own CPU works through a bulk.
+        // The cpumap thread cannot run while its CPU processes a NAPI batch, so the queue
+        // overflows.
         defer_napi("eth0", 0);
         send(&bed, STEERED, count);
         balances(&bed, count);
@@ -146,7 +149,7 @@ fn another_xdp_user_is_not_counted() {
         program.load().unwrap();
         program.attach(device, XdpMode::Driver).unwrap();
     }
-    // It uses the same CPU and the same egress.
+    // The other programs redirect to the same CPU and the same egress device as xdpd.
     let arrivals = [xdpd_lab::Wire::open("eth2").listening(), bed.peers[1].wire().listening()];
     for (peer, arrivals) in bed.peers[2..].iter().zip(arrivals) {
         peer.wire().repeat(&peer.udp(9).to("192.0.2.1", 9).bytes(), 50);

@@ -24,7 +24,8 @@ fn to_second_cpu(bed: &Testbed, packets: impl Iterator<Item = Packet>) -> u64 {
     bed.metrics().sum(&second) - before.sum(&second)
 }
 
-/// Ten flows, of 1, 2, 4... packets: each bit of a CPU's count then tells where one flow went.
+/// Ten flows of 1, 2, 4... packets. Bit N of a CPU's packet count then shows whether flow N went to
+/// that CPU.
 fn weighted(flow: impl Fn(u16) -> Packet) -> impl Iterator<Item = Packet> {
     (0..10).flat_map(move |number| std::iter::repeat_n(flow(number), 1 << number))
 }

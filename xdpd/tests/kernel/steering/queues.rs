@@ -25,12 +25,13 @@ fn config(mode: &str, pool: &str) -> String {
     )
 }
 
-/// To an address that the host does not have, so that nothing answers.
+/// A packet to an address that the host does not have, so that nothing answers.
 fn flood_packet(bed: &Testbed) -> Packet {
     bed.peers[0].udp(9).to("192.0.2.1", 9)
 }
 
-/// Works on CPU 0, whose queue's thread cannot run meanwhile, and waits for the queues to drain.
+/// Runs `work` on CPU 0 at real-time priority, which starves that CPU's cpumap thread. Then waits
+/// for the queues to drain.
 fn occupy_cpu_0(bed: &Testbed, work: impl FnOnce() + Send) {
     thread::scope(|scope| {
         scope.spawn(|| (pin_to_cpu(0), outrank_other_tasks(), work()));
@@ -41,7 +42,8 @@ fn occupy_cpu_0(bed: &Testbed, work: impl FnOnce() + Send) {
     });
 }
 
-/// Sends from CPU 1 meanwhile. Linux 6.1 may leave the receiving to a task, which has to run too.
+/// Runs `send` on CPU 1 while CPU 0 spins. Sending from CPU 0 would not do: Linux 6.1 may defer
+/// receiving to a kernel thread, which would starve too.
 fn overload_cpu_0(bed: &Testbed, send: impl FnOnce() + Send) {
     let (start, started) = mpsc::channel();
     thread::scope(|scope| {
@@ -84,7 +86,7 @@ fn priority_packets_arrive_while_most_of_a_flood_is_lost() {
         );
         let socket = UdpSocket::bind((bed.peers[0].address(1), URGENT)).unwrap();
         socket.set_nonblocking(true).unwrap();
-        // Each frame may be charged a whole page.
+        // The kernel may charge each frame a whole page of the socket's buffer.
         setsockopt(&socket, sockopt::RcvBufForce, &(1 << 20)).unwrap();
         let (flood, urgent) = (flood_packet(&bed).bytes(), bed.peers[0].udp(URGENT).bytes());
         let frames =
@@ -130,7 +132,7 @@ fn an_overloaded_cpu_spills_to_an_idle_one() {
     let without = lost(&bed);
 
     bed.ctl("pool set workers --overflow spill");
-    // CPU 1 has to be as good as idle, whatever else the machine is doing.
+    // CPU 1 must drain its queue at once, whatever else the machine is doing.
     bed.daemon.hurry_pool_thread(1);
     occupy_cpu_0(&bed, || wire.repeat(&frame, count as usize));
     let with = lost(&bed) - without;
@@ -154,7 +156,7 @@ fn a_queue_that_only_looks_full_recovers_without_the_daemon() {
     let mut bed = Testbed::new(1, &config("native", "cpus = '1', reserve = 64"));
     let (program, frame) = (bed.program("eth0"), flood_packet(&bed).bytes());
     bed.daemon.kill();
-    // A test run counts its packets as sent, and no event ever says that they were taken.
+    // A BPF test run counts its packets as queued, but no tracepoint ever reports them as dequeued.
     let urgent = bed.peers[0].udp(URGENT).bytes();
     assert_eq!(program.run(&urgent, 100_000).0, Program::REDIRECT);
     assert!((0..3).any(|_| program.verdict(&frame) == Program::DROP));

@@ -1,4 +1,4 @@
-//! Asks the daemon where frames would go, which the real program decides.
+//! Asks the daemon's `Explain` call what the real program would do with frames.
 
 use xdpd_lab::Daemon;
 use xdpd_proto::v1::{ExplainRequest, Fate};
@@ -24,7 +24,7 @@ pub fn fates(
     })
 }
 
-/// For frames that arrive on eth0.
+/// The CPU to which each frame would be steered if it arrived on eth0.
 pub fn cpus(daemon: &Daemon, frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<u32> {
     fates(daemon, "eth0", frames)
         .iter()

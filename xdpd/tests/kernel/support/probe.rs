@@ -1,4 +1,4 @@
-//! Asks what becomes of a packet, and what the daemon says of itself.
+//! Checks what happens to a packet, and reads the daemon's status.
 
 use std::net::UdpSocket;
 use std::time::Duration;
@@ -6,11 +6,11 @@ use std::time::Duration;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Program, Wire, run};
 
-/// No test drops this source.
+/// The source of marker packets. No test drops it.
 const HERALD: &str = "198.19.255.254";
 
-/// Whether a UDP packet reaches a socket of the lab. One that always does follows it, so that a drop
-/// is known without waiting.
+/// Whether a UDP packet reaches a socket in the lab. A marker packet, which always passes, is sent
+/// after it, so that a drop is detected without a timeout.
 pub fn arrives(wire: &Wire, packet: &Packet) -> bool {
     let socket = UdpSocket::bind(("0.0.0.0", packet.dport)).unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
@@ -25,7 +25,8 @@ pub fn arrives(wire: &Wire, packet: &Packet) -> bool {
     has_arrived
 }
 
-/// The program on a device according to the kernel, so also while the daemon is down.
+/// The id of the XDP program on a device. Asks the kernel, so it also works while the daemon is
+/// down.
 pub fn program_id(device: &str) -> Option<u32> {
     let links: serde_json::Value =
         serde_json::from_str(&run(&format!("ip -json link show dev {device}"))).unwrap();

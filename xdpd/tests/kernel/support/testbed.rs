@@ -1,4 +1,4 @@
-//! A daemon with some peers, and the questions that most tests ask of it.
+//! The usual test setup, a daemon in a lab with some peers, and common checks on it.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -35,7 +35,7 @@ impl Deref for Testbed {
 }
 
 impl Testbed {
-    /// With the daemon not started yet.
+    /// Creates the lab and the peers, without starting the daemon.
     pub fn stopped(peers: u8, config: &str) -> Self {
         let lab = Lab::enter();
         let peers = (0..peers).map(|number| lab.peer(number)).collect();
@@ -48,7 +48,7 @@ impl Testbed {
         testbed
     }
 
-    /// With no more capabilities than the service has.
+    /// Starts the daemon with only the capabilities that the systemd service has.
     pub fn confined(peers: u8, config: &str) -> Self {
         let mut testbed = Self::stopped(peers, config);
         testbed.daemon.launcher = with_only(NEEDED);
@@ -56,7 +56,7 @@ impl Testbed {
         testbed
     }
 
-    /// Sends to eth0.
+    /// Opens a packet socket on the first peer. Frames sent on it arrive on eth0.
     pub fn wire(&self) -> Wire {
         self.peers[0].wire()
     }
@@ -66,12 +66,13 @@ impl Testbed {
         self.wire().repeat(&packet.bytes(), count);
     }
 
-    /// What the program on eth0 says to a packet.
+    /// Whether the program on eth0 passes a packet, in a BPF test run.
     pub fn passes(&self, packet: &Packet) -> bool {
         self.program("eth0").verdict(&packet.bytes()) == Program::PASS
     }
 
-    /// Checks from which sources eth0 drops packets, and from which it does not.
+    /// Checks that eth0 drops packets from each of `dropped`, and passes those from each of
+    /// `passed`.
     #[track_caller]
     pub fn drops_only(&self, dropped: &[&str], passed: &[&str]) {
         let program = self.program("eth0");
@@ -83,7 +84,8 @@ impl Testbed {
         }
     }
 
-    /// The XDP programs that share this daemon's context, so none that only answers test runs.
+    /// The XDP programs that use this daemon's context map. That excludes those loaded only for
+    /// test runs.
     pub fn loaded_programs(&self) -> Vec<ProgramInfo> {
         let context = MapInfo::from_pin("/sys/fs/bpf/xdpd/entry-1/contexts").unwrap().id();
         let has_it = |it: &ProgramInfo| {
@@ -92,24 +94,24 @@ impl Testbed {
         loaded_programs().flatten().filter(has_it).collect()
     }
 
-    /// The latest program for plain packets.
+    /// The most recently loaded `xdpd_plain`, the policy's program for plain TCP and UDP.
     pub fn policy_program(&self) -> ProgramInfo {
         let plain =
             self.loaded_programs().into_iter().filter(|it| it.name_as_str() == Some("xdpd_plain"));
         plain.max_by_key(ProgramInfo::id).unwrap()
     }
 
-    /// Shows other contents at a path, in this test's mount namespace alone.
+    /// Bind-mounts a file with `contents` over `path`, in this test's mount namespace.
     pub fn cover(&self, path: &str, contents: impl AsRef<[u8]>) {
         let (file, none) = (self.lab.write(&path.replace('/', "-"), contents), None::<&str>);
         mount(Some(&file), path, none, MsFlags::MS_BIND, none).unwrap();
     }
 }
 
-/// Makes frames wait on a device, so that its program meets them in bulks, on that CPU.
+/// Defers NAPI polling on a device, so that its XDP program gets frames in batches, on `cpu`.
 ///
-/// The device gets a thread of its own. Its timer would otherwise run the program inside whatever
-/// task it interrupts, and some hardened kernels fire no tracepoint in certain tasks.
+/// NAPI is also made threaded. Otherwise its timer would run the program inside whatever task it
+/// interrupts, and some hardened kernels fire no tracepoints in certain tasks.
 pub fn defer_napi(device: &str, cpu: usize) {
     run(&format!("ethtool -K {device} gro on"));
     let others = napi_threads();
@@ -131,7 +133,7 @@ pub fn has_tc_program(direction: TcAttachType) -> bool {
     run(&format!("tc filter show dev eth0 {direction:?}").to_lowercase()).contains("xdpd_")
 }
 
-/// Takes it off as another tool might. `folder` has its pin.
+/// Detaches xdpd's TC program from eth0, as another tool might. `folder` holds the program's pin.
 pub fn lose_tc_program(folder: &str) {
     let mut pins = fs::read_dir(format!("/sys/fs/bpf/xdpd/{folder}")).unwrap();
     match is_linux_6_1() {

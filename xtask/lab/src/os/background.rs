@@ -20,7 +20,7 @@ impl Background {
         Self::spawn(command, Stdio::from)
     }
 
-    /// With its standard output in `child.stdout`.
+    /// Like [`Self::start`], but standard output is a pipe, in `child.stdout`.
     pub fn piped(command: &mut Command) -> Self {
         Self::spawn(command, |_| Stdio::piped())
     }
@@ -31,7 +31,7 @@ impl Background {
         Self { child: command.spawn().unwrap(), stdout, stderr }
     }
 
-    /// Both outputs so far.
+    /// Standard output and standard error so far.
     pub fn output(&self) -> String {
         text(&self.stdout) + &text(&self.stderr)
     }
@@ -48,7 +48,7 @@ impl Background {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the command to exit by itself.
     #[track_caller]
     pub fn finish(mut self) -> Ran {
         eventually("the command ends", || self.child.try_wait().unwrap().is_some());

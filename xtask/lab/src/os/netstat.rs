@@ -2,7 +2,8 @@
 
 use std::fs;
 
-/// One of the calling thread's namespace, by the name that `nstat` gives it, like `IpInReceives`.
+/// Reads a counter of the calling thread's network namespace. `name` is as in `nstat`, for example
+/// `IpInReceives`.
 pub fn kernel_counter(name: &str) -> u64 {
     let read = |file| fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap();
     let text = read("snmp") + &read("netstat");

@@ -1,4 +1,5 @@
-//! Runs commands in the calling thread's namespaces. A failure here is a broken rig, so it panics.
+//! Runs commands in the calling thread's namespaces. Failures panic, since they mean that the test
+//! setup is broken.
 
 use std::process::{Command, Output};
 use std::thread::sleep;
@@ -6,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::scale::scaled;
 
-/// How a command ended.
+/// The exit status and output of a finished command.
 #[derive(Debug)]
 pub struct Ran {
     pub status: i32,
@@ -50,7 +51,7 @@ impl Ran {
     }
 }
 
-/// The line is split at spaces; no shell sees it.
+/// Runs a command without a shell. `line` is split at whitespace.
 #[track_caller]
 pub fn try_run(line: &str) -> Ran {
     let mut words = line.split_whitespace();
@@ -64,7 +65,7 @@ pub fn run(line: &str) -> String {
     ran.stdout
 }
 
-/// Waits for something that should come soon, even under emulation.
+/// Polls `check` until it is true. Panics after a minute, or after ten in an emulated guest.
 #[track_caller]
 pub fn eventually(what: &str, check: impl FnMut() -> bool) {
     assert!(within(Duration::from_secs(scaled(60, 600)), check), "gave up waiting until {what}");

@@ -18,7 +18,8 @@ fn check(result: i64) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// A socket that does not listen gets no frames. One that does gets only those that arrive.
+/// Binds a packet socket to a device. It receives incoming frames if `listens` is true, and
+/// otherwise none.
 pub fn bind_packet_socket(socket: &OwnedFd, device: u32, listens: bool) -> io::Result<()> {
     let (fd, on) = (socket.as_raw_fd(), 1i32);
     // SAFETY: both calls get a pointer to a live value, and its size.
@@ -35,7 +36,7 @@ pub fn bind_packet_socket(socket: &OwnedFd, device: u32, listens: bool) -> io::R
     }
 }
 
-/// Keeps a child from outliving the thread that started it, even if that is killed.
+/// Makes the kernel kill the child when the thread that started it ends, even by a signal.
 pub fn die_with_parent(command: &mut Command) {
     // SAFETY: the closure makes one system call, which is safe between fork and exec.
     unsafe {
@@ -43,12 +44,13 @@ pub fn die_with_parent(command: &mut Command) {
     };
 }
 
-/// Lets the calling thread keep its CPU from all ordinary tasks, for as long as it does not sleep.
+/// Gives the calling thread real-time priority, so that no ordinary task runs on its CPU until it
+/// sleeps.
 pub fn outrank_other_tasks() {
     give_real_time_priority(0);
 }
 
-/// Zero stands for the calling thread.
+/// Sets `SCHED_FIFO` on a thread. Zero means the calling thread.
 pub(crate) fn give_real_time_priority(thread: libc::pid_t) {
     let lowest = libc::sched_param { sched_priority: 1 };
     // SAFETY: the call only reads its parameter.
@@ -88,7 +90,7 @@ pub fn array_contents<T: bytemuck::Pod>(pin: impl AsRef<Path>) -> Vec<T> {
     copy
 }
 
-/// As `bpftool link detach` does: the pin stays, and holds nothing.
+/// Detaches a pinned link, as `bpftool link detach` does. The pin stays, but the link is defunct.
 pub fn detach_link(pin: &Path) {
     let link = FdLink::from(PinnedLink::from_pin(pin).unwrap());
     let id = link.info().unwrap().id();
@@ -109,7 +111,7 @@ pub fn detach_link(pin: &Path) {
     }
 }
 
-/// A loaded XDP program, which the kernel can run on frames that no device received.
+/// A loaded XDP program, for running frames through it with `BPF_PROG_TEST_RUN`.
 pub struct Program(pub ProgramFd);
 
 impl Program {
@@ -127,12 +129,14 @@ impl Program {
         self.run(frame, 1).0
     }
 
-    /// The last verdict, the frame afterwards, and the mean time of a run in whole nanoseconds.
+    /// Runs the frame `repeat` times. Returns the last verdict, the resulting frame, and the mean
+    /// time of a run in whole nanoseconds.
     pub fn run(&self, frame: &[u8], repeat: u32) -> (u32, Vec<u8>, Duration) {
         self.run_with(frame, repeat, &[])
     }
 
-    /// With only so many of the frame's bytes in its first buffer, which takes Linux 6.18.
+    /// Runs a multi-buffer frame that has only `first_buffer` bytes in its linear part. Needs Linux
+    /// 6.18.
     pub fn run_split(&self, frame: &[u8], first_buffer: u32) -> (u32, Vec<u8>) {
         // The start of an `xdp_md`: `data` and `data_end`.
         let (verdict, frame, _) = self.run_with(frame, 1, &[0, first_buffer]);

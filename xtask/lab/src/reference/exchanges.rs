@@ -7,7 +7,7 @@ use super::fields::State;
 use super::policy::Decision;
 use crate::frame::{ACK, FIN, ICMP, ICMPV6, Packet, RST, SYN, TCP, UDP};
 
-/// An exchange as this host sees it. Both ports of a ping are its identifier.
+/// A 5-tuple as this host sees it. For a ping, both ports hold the echo identifier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tuple {
     pub proto: u8,
@@ -41,9 +41,10 @@ pub enum Socket {
 #[derive(Default)]
 pub struct Exchanges {
     sockets: HashSet<Socket>,
-    /// What this side has begun, and the TCP connections of containers.
+    /// Exchanges that this side started, and the TCP connections of containers.
     flows: HashSet<Tuple>,
-    /// What others have begun and the policy has admitted. An answer to one of these begins no flow.
+    /// Exchanges that the remote side started and the policy admitted. Answering one does not
+    /// create a flow.
     requests: HashSet<Tuple>,
     /// The SYN-ACKs that containers have sent, each with the number that acknowledges it.
     syn_acks: HashSet<(Tuple, u32)>,
@@ -116,7 +117,7 @@ impl Exchanges {
         }
     }
 
-    /// Notes what a packet that has arrived leaves behind.
+    /// Records the entries that an incoming packet creates or removes.
     pub fn note_arriving(&mut self, packet: &Packet, state: State, decision: &Decision<'_>) {
         let (tuple, is_admitted) = (Tuple::of_arriving(packet), decision.action != "drop");
         match packet.fragment {

@@ -1,4 +1,5 @@
-//! The reference's parser. It shares no code with the program: etherparse reads each header.
+//! The reference model's parser. It reads headers with etherparse, and shares no code with the eBPF
+//! programs.
 
 use std::net::IpAddr;
 
@@ -46,7 +47,7 @@ impl State {
 
 #[derive(Debug, Default)]
 pub struct Fields {
-    /// It cannot be read from the frame, so it is absent until [`Self::with_state`] gives it.
+    /// The state cannot be read from the frame, so it is `None` until [`Self::with_state`] sets it.
     pub state: Option<State>,
     pub malformed: bool,
     pub neighbor: bool,
@@ -82,7 +83,7 @@ impl Fields {
     }
 
     fn link(&mut self, frame: &[u8]) -> Option<()> {
-        // Where a test run's frames arrive.
+        // A BPF test run always uses queue 0.
         self.put(Number::RxQueue, 0u16);
         let ethernet = Ethernet2Slice::from_slice_without_fcs(frame).ok()?;
         (self.src_mac, self.dst_mac) = (ethernet.source(), ethernet.destination());
@@ -171,7 +172,8 @@ impl Fields {
     fn transport(&mut self, proto: u8, payload: &[u8]) -> Option<()> {
         let (sport, dport) = match proto {
             TCP => {
-                // A data offset that is too small hides nothing, so the ports still count.
+                // Treat a data offset below 5 as 5. Such a header hides nothing, so its ports still
+                // match rules.
                 let mut payload = payload.to_vec();
                 *payload.get_mut(12)? = (*payload.get(12)?).max(0x50);
                 let tcp = TcpHeaderSlice::from_slice(&payload).ok()?;
@@ -188,7 +190,8 @@ impl Fields {
                 (udp.source_port(), udp.destination_port())
             }
             ICMP | ICMPV6 => {
-                // Both start alike, and the ICMPv4 reader would judge more than the header.
+                // The ICMP and ICMPv6 headers start alike. etherparse's ICMPv4 reader would also
+                // validate the body.
                 let icmp = Icmpv6Slice::from_slice(payload).ok()?;
                 self.payload = Some(icmp.payload().to_vec());
                 self.put(Number::IcmpType, icmp.type_u8());

@@ -1,4 +1,5 @@
-//! A policy as plain lists, the first match in it, and how an operator would write it.
+//! The model of a policy: plain lists of rules and sets, first-match evaluation, and conversion to
+//! TOML and xdpctl commands.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Write};
@@ -9,7 +10,7 @@ use crate::classbench::flags_text;
 
 use super::fields::{Fields, Number, State};
 
-/// The addresses from one to another, within one family.
+/// An inclusive range of addresses of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Block(pub IpAddr, pub IpAddr);
 
@@ -20,7 +21,7 @@ pub fn bits(address: IpAddr) -> u128 {
     }
 }
 
-/// The address with these low bits, in the family of another.
+/// Builds an address of the same family as `other` from the low bits of `bits`.
 pub fn like(other: IpAddr, bits: u128) -> IpAddr {
     match other {
         IpAddr::V4(_) => Ipv4Addr::from_bits(bits as u32).into(),
@@ -59,7 +60,7 @@ pub enum Side {
     Dst,
 }
 
-/// One field of a rule, with the values of which any will do.
+/// One field of a rule. It matches if any of its values does.
 #[derive(Clone, Debug)]
 pub enum Condition {
     Interface(&'static str),
@@ -67,7 +68,7 @@ pub enum Condition {
     /// Blocks, and the names of sets.
     Address(Side, Vec<Block>, Vec<String>),
     Mac(Side, Vec<[u8; 6]>),
-    /// Set, and clear.
+    /// Pairs of the flags that must be set and those that must be clear.
     TcpFlags(Vec<(u8, u8)>),
     /// `true`, `false`, `first` or `later`.
     Fragment(&'static str),
@@ -76,14 +77,14 @@ pub enum Condition {
     Llc,
     State(Vec<State>),
     Payload(Vec<Vec<Pattern>>),
-    /// The second's values have a `!`. Both are on the same field.
+    /// The plain values, if any, and the values with a `!`. Both are for the same field.
     Except(Option<Box<Condition>>, Box<Condition>),
 }
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
     pub offset: usize,
-    /// Each with its mask.
+    /// Pairs of a byte and its mask.
     pub bytes: Vec<(u8, u8)>,
 }
 
@@ -185,7 +186,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// xdpd refuses one that cannot.
+    /// Whether some packet could match this rule. xdpd refuses a rule that none could.
     pub fn can_match(&self) -> bool {
         toml::from_str::<xdpd_policy::Rule>(&self.toml()).unwrap().validate().is_ok()
     }
@@ -201,7 +202,7 @@ impl Rule {
         text
     }
 
-    /// The arguments of xdpctl that add it.
+    /// The xdpctl arguments that add this rule.
     pub fn command(&self) -> String {
         let mut line = format!("rule add {} --action {}", self.name, self.action);
         for (key, values) in self.conditions.iter().map(Condition::written) {
@@ -217,7 +218,7 @@ impl Rule {
 pub struct Set {
     pub file: Vec<Block>,
     pub runtime: BTreeSet<Block>,
-    /// Those of `runtime` that were added singly, which a load keeps.
+    /// The entries of `runtime` that were added one by one. A load keeps these.
     pub added: BTreeSet<Block>,
     pub exclude: Vec<Block>,
 }
@@ -263,7 +264,7 @@ impl Default for Policy {
 pub struct Decision<'a> {
     pub action: &'static str,
     pub reason: &'static str,
-    /// Those with `continue`, and then the one that decides.
+    /// The rules that matched: those with `continue`, and then the one that decided.
     pub rules: Vec<&'a Rule>,
     /// Whether the packet has matched all the other fields of a rule with `state`. Only then is its
     /// state looked up, which may leave an entry in the table.
@@ -339,12 +340,12 @@ impl Policy {
         }
     }
 
-    /// The file's layer, with the runtime rules in front of its own.
+    /// The config file, with the runtime rules added before the file's rules.
     pub fn toml_with_all_rules(&self) -> String {
         self.toml_with(self.runtime_rules.iter().chain(&self.file_rules))
     }
 
-    /// The file's layer.
+    /// The config file, without the runtime rules.
     pub fn toml(&self) -> String {
         self.toml_with(self.file_rules.iter())
     }

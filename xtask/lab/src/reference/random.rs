@@ -24,13 +24,14 @@ const ETHER_TYPES: [u16; 8] = [0x0800, 0x0800, 0x86DD, 0x86DD, 0x0806, 0x8809, 0
 const AROUND_LLC: [u16; 4] = [0, 46, 0x5FF, 0x600];
 const ICMP_TYPES: [u8; 11] = [0, 8, 129, 130, 132, 133, 135, 137, 138, 143, 255];
 const PORTS: [u16; 9] = [0, 53, 80, 255, 256, 443, 1023, 40000, 65535];
-/// The kinds of condition: addresses, protocol and ports, and then those behind a switch.
+/// Counts of the kinds of condition in `Random::condition`. The common kinds come first: addresses,
+/// protocol and ports. The others each need a feature switch.
 const COMMON_KINDS: usize = 5;
 const KINDS: usize = 20;
 
 pub struct Random {
     pub rng: Rng,
-    /// The addresses near which all others lie.
+    /// All generated addresses are near one of these.
     pub anchors: Vec<IpAddr>,
 }
 
@@ -64,7 +65,7 @@ impl Random {
         like(anchor, bits(anchor) ^ self.rng.u128(..).checked_shr(128 - changed).unwrap_or(0))
     }
 
-    /// Mostly narrow, so that a large set still leaves addresses out.
+    /// A random prefix. Most are long, so that even a large set leaves some addresses out.
     pub fn prefix(&mut self) -> Block {
         let address = self.address();
         let full = width(address);
@@ -90,7 +91,7 @@ impl Random {
         like(first, self.rng.u128(bits(first)..=bits(last)))
     }
 
-    /// In the block, or just outside.
+    /// An address in the block or just outside it.
     pub fn around(&mut self, block: Block) -> IpAddr {
         let (first, last, inside) = (bits(block.0), bits(block.1), bits(self.inside(block)));
         let edges = [first.wrapping_sub(1), first, inside, inside, last, last.wrapping_add(1)];
@@ -134,7 +135,8 @@ impl Random {
         Condition::Payload(self.several(2, |random| random.several(2, pattern)))
     }
 
-    /// `None` for what xdpd refuses with this protocol, because it could never match.
+    /// A random condition of one kind. `None` if it could never match `proto`, so that xdpd would
+    /// refuse it.
     fn condition(&mut self, kind: usize, proto: Option<u8>, sets: &[String]) -> Option<Condition> {
         let allows = |wanted: &[u8]| proto.is_none_or(|proto| wanted.contains(&proto));
         let is_icmp = proto.is_some() && allows(&[ICMP, ICMPV6]);
@@ -175,7 +177,8 @@ impl Random {
         })
     }
 
-    /// Takes up to `most` of the kinds, and gives about one in `negations` of them values with `!`.
+    /// Random conditions of up to `most` of the `kinds`. About one in `negations` gets values with
+    /// `!`.
     fn conditions(
         &mut self,
         kinds: &[usize],
@@ -208,7 +211,8 @@ impl Random {
         }
     }
 
-    /// Each policy uses only some features, since the program is specialised for them.
+    /// A random policy. It uses only some features, since the program is specialised for each
+    /// combination.
     pub fn policy(&mut self, rules: usize) -> Policy {
         let actions = &ACTIONS[..self.pick(&[2, 5, 7, 7])];
         let mut policy = Policy {
@@ -306,7 +310,7 @@ impl Random {
         }
     }
 
-    /// In one of the ranges, or now and then just outside.
+    /// A value in one of the ranges, or occasionally just outside.
     fn near(&mut self, ranges: &[RangeInclusive<u16>]) -> u16 {
         let (first, last) = self.pick(ranges).into_inner();
         let values = match self.one_in(8) {
@@ -316,7 +320,7 @@ impl Random {
         self.pick(&values)
     }
 
-    /// Makes the packet meet a condition, or nearly.
+    /// Changes the packet so that it matches a condition, or narrowly misses it.
     fn aim(&mut self, packet: &mut Packet, condition: &Condition, policy: &Policy) {
         match condition {
             Condition::Number(number, ranges) => {
@@ -377,7 +381,8 @@ impl Random {
         }
     }
 
-    /// Mostly aimed at one rule or at the bans. Some are not IP, some padded, some corrupted.
+    /// A random frame, usually aimed at one rule or at the bans. Some are not IP, some are padded,
+    /// and some are corrupted.
     pub fn frame(&mut self, policy: &Policy) -> Vec<u8> {
         let mut packet = self.packet();
         let rules = self.pick(&[&policy.runtime_rules, &policy.file_rules, &policy.file_rules]);

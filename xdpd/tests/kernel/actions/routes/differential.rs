@@ -1,4 +1,5 @@
-//! The same packets come out the same, whether the kernel forwards them or `route` does.
+//! Sends the same packets through the kernel's forwarding and through the action `route`, and
+//! compares what comes out.
 
 use std::iter::from_fn;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use xdpd_lab::{Wire, pin_to_cpu, run, scaled};
 use super::{is_fast, policy, router, sysctl};
 use crate::support::testbed::{MODES, Testbed};
 
-/// Behind the ingress, behind other devices, the router's own, and special ones.
+/// Source addresses: behind the ingress device, behind other devices, the router's own, and
+/// special-purpose.
 const SOURCES: [&str; 20] = [
     "198.18.0.2",
     "198.18.0.2",
@@ -113,7 +115,7 @@ fn frame(number: u16, base: &Packet, random: &mut fastrand::Rng) -> Vec<u8> {
     }
     let mut frame = packet.bytes();
     match random.u8(..12) {
-        // In IPv4 that is the checksum.
+        // In IPv4, this corrupts the header checksum.
         0 => frame[24] ^= 0x40,
         1 => frame.extend([0xEE; 5]),
         _ => {}
@@ -121,9 +123,10 @@ fn frame(number: u16, base: &Packet, random: &mut fastrand::Rng) -> Vec<u8> {
     frame
 }
 
-/// What leaves by each device, less the router's own messages, which it sends at a limited rate.
+/// Sends the frames, and returns what leaves, with each frame's device number. The router's own
+/// ICMP messages are left out, because they are rate-limited and so differ between runs.
 fn forwarded(bed: &Testbed, wires: &[Wire], frames: &[Vec<u8>]) -> Vec<(usize, Vec<u8>)> {
-    // Few at a time, so that no ring fills.
+    // Send small batches, so that no veth ring overflows.
     frames.chunks(64).for_each(|some| bed.wire().send(some));
     let is_carried = |frame: &Vec<u8>| match frame[12..14] {
         [0x08, 0x00] => frame[23] != ICMP,

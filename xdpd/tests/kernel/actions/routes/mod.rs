@@ -28,13 +28,14 @@ fn router(mode: &str) -> Testbed {
     bed
 }
 
-/// Any change of the policy takes in the host as it is.
+/// Makes the daemon read the host's settings now, which it does at every policy change.
 fn catch_up(bed: &Testbed) {
     bed.ctl("rule add nudge --dport 1 --action pass");
     bed.ctl("rule del nudge");
 }
 
-/// Linux 6.1 does not tell whether a veth takes XDP frames, so there they are left to the kernel.
+/// Whether `route` redirects packets itself. Linux 6.1 does not report whether a veth accepts XDP
+/// frames, so in native mode they are passed to the kernel.
 fn is_fast(mode: &str) -> bool {
     mode == "generic" || !is_linux_6_1()
 }
@@ -152,7 +153,7 @@ fn nothing_leaves_in_clear_from_the_moment_that_there_is_an_ipsec_policy() {
     assert_eq!(in_clear(), 2);
     bed.expect("redirects_total interface=eth0 target=route", 2);
 
-    // It takes no daemon to notice.
+    // The program notices an IPsec policy even while the daemon is down.
     bed.daemon.kill();
     let tunnel = |dir, to, from, gateway| {
         run(&format!(

@@ -1,4 +1,4 @@
-//! No client, however large or slow, holds up the others.
+//! Large requests and slow clients do not block other clients.
 
 use std::fs;
 use std::io::{self, ErrorKind, Read, Write};
@@ -98,9 +98,9 @@ async fn slow_clients_are_hung_up_on_and_keep_nobody_out() {
     assert!(is_member(&daemon, "block", "10.0.0.1") && !is_member(&daemon, "block", "10.0.0.2"));
 }
 
-/// A list is staged in the database only once it has been received and sorted, and the table is
-/// built after that. So a ban that starts after the database has grown, and gets a lower revision
-/// than the load, has overtaken the very work that takes long.
+/// A load first receives and sorts its list, then writes it to the database, and then builds the
+/// table. The test sends its bans once the database has grown. If they get lower revisions than the
+/// load, they were served during the slow part of the load.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_ban_and_a_scrape_overtake_a_large_load() {
     let lab = Lab::enter();

@@ -1,4 +1,4 @@
-//! Who may call, what is logged of them, and what they cannot break.
+//! Access control: who may call the API, how callers are logged, and that their input is contained.
 
 mod bounds;
 pub mod certificates;
@@ -25,7 +25,7 @@ const USER: u32 = 4321;
 #[test]
 fn the_group_of_the_socket_decides_and_the_log_names_the_caller() {
     let lab = Lab::enter();
-    // The build folder may be out of an ordinary user's reach.
+    // Copy xdpctl, since an ordinary user may have no access to the build folder.
     fs::set_permissions(lab.dir(), Permissions::from_mode(0o755)).unwrap();
     fs::copy(binary("xdpctl"), lab.dir().join("xdpctl")).unwrap();
     let mut daemon = Daemon::new(&lab, "");
@@ -80,7 +80,7 @@ async fn a_name_cannot_escape_a_pin_path_a_label_or_a_log_line() {
     }
     assert_eq!(files_in(Path::new("/sys/fs/bpf")), pins);
 
-    // The kernel allows this one.
+    // The kernel accepts this odd interface name, so xdpd has to escape it.
     run(r#"ip link add ..a"b\,}c type veth peer name other"#);
     daemon.ctl(r#"attach ..a"b\,}c"#);
     assert!(daemon.scrape().contains(r#"interface="..a\"b\\,}c""#));

@@ -108,7 +108,7 @@ async fn a_client_does_only_what_its_role_allows() {
     }
     assert_logged(&daemon, &["add 10.0.0.1 to set block", r#"subject="banner""#]);
 
-    // Neither a transaction nor a stream is a way round.
+    // Neither a transaction nor a stream bypasses the role check.
     let mut banner = connect(&daemon, Some("banner")).await.unwrap();
     let add = |set: &str| AddEntriesRequest {
         set: set.into(),
@@ -183,7 +183,7 @@ async fn a_reload_rereads_the_certificates_and_shuts_out_open_connections() {
     daemon.try_ctl("reload").ends(1, &["server.key"]);
     ctl_as(&daemon, "admin", "status").ok();
 
-    // New files under the same names, and not a letter changed in the config.
+    // Replace the certificate files, and leave the config unchanged.
     certificates::set_up(&lab);
     ctl_as(&daemon, "admin", "status").ends(3, &[]);
     daemon.ctl("reload");

@@ -21,8 +21,9 @@ fn syn(peer: &Peer) -> Packet {
     Packet { proto: TCP, flags: SYN, payload: Vec::new(), ..peer.udp(80) }
 }
 
-/// The client's end and the server's of a connection whose SYN-ACK came from XDP. The kernel has to answer
-/// one first, so this takes `tcp_syncookies = 2` and a few tries.
+/// Connects until XDP, not the kernel, sends the SYN-ACK. Returns the client's and the server's
+/// socket. XDP sends cookies only after the kernel has sent one, so this needs `tcp_syncookies = 2`
+/// and a few tries.
 pub fn connect_by_cookie(
     client: &Namespace,
     listener: &TcpListener,
@@ -40,7 +41,7 @@ pub fn connect_by_cookie(
     ends.unwrap()
 }
 
-/// Sends spoofed SYNs at least until the work is done, and returns how many.
+/// Sends spoofed SYNs at least until `work` returns. Returns how many were sent.
 fn under_a_flood(bed: &Testbed, work: impl FnOnce()) -> u64 {
     let (peer, is_done) = (&bed.peers[0], &AtomicBool::new(false));
     run(&format!("ip route add 100.0.0.0/8 via {}", peer.address(2)));
@@ -98,7 +99,7 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
             transfer(&peer.namespace, &listener, address, scaled(100_000_000, 300_000));
         });
         let metrics = bed.metrics();
-        // The clients have had a cookie each.
+        // Each real client also got a cookie, so subtract those.
         let stopped = metrics.sum("syncookies_sent_total") + metrics.sum("dropped_packets_total");
         let reached = sent.saturating_sub(stopped - clients - 1);
         println!(
@@ -109,7 +110,7 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
     }
 }
 
-/// What `ss` says of the only connection's options.
+/// The TCP options of the only established connection, as `ss` reports them.
 fn options() -> String {
     run("ss -Htino state established")
         .split_whitespace()
@@ -130,7 +131,8 @@ fn options_are_offered_only_where_they_will_be_right() {
         speak(&near, &far);
         speak(&far, &near);
         let (of_client, of_server) = (peer.namespace.inside(options), options());
-        // Each lists the other's scale first.
+        // `ss` lists the remote window scale first, so swap the client's two values to compare
+        // them.
         let mirrored = of_client.split_once("wscale:").map(|(start, scales)| {
             let (theirs, own) = scales.split_once(',').unwrap();
             format!("{start}wscale:{own},{theirs}")

@@ -1,4 +1,4 @@
-//! A cookie has the MSS and the next hop that the kernel's own SYN-ACK would have.
+//! A SYN-ACK from XDP has the same MSS and next hop as the kernel's would have.
 
 use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
@@ -53,7 +53,8 @@ struct Answer {
     mss: u16,
 }
 
-/// A listener that always sends cookies. Its gateways are not the peer, which stands for a balancer.
+/// A listener that always sends cookies. The peer acts as a load balancer: SYNs come from it, but
+/// the routes back to the clients use other gateways.
 struct Server {
     bed: Testbed,
     listener: TcpListener,
@@ -77,7 +78,8 @@ impl Server {
         Self { sender: bed.peers[0].mac(2), bed, listener, wire, last_port: Cell::new(1024) }
     }
 
-    /// Sends a SYN, and returns the answer on a wire and whether that came from XDP.
+    /// Sends a SYN from `client`. Returns the SYN-ACK that appears on `wire`, and whether XDP sent
+    /// it.
     fn ask_on(&self, wire: &Wire, client: &str) -> (Answer, bool) {
         let (peer, src) = (&self.bed.peers[0], client.parse::<IpAddr>().unwrap());
         let dst = if src.is_ipv4() { peer.address(1).into() } else { peer.address6(1).into() };
@@ -98,7 +100,7 @@ impl Server {
         (Answer { next_hop: syn_ack.dst_mac, mss }, is_from_xdp)
     }
 
-    /// Every answer is as expected, whoever sends it, up to and including one from XDP.
+    /// Sends SYNs until XDP answers one. Every answer, the kernel's included, must be `expected`.
     #[track_caller]
     fn always_answers(&self, client: &str, expected: &Answer) {
         eventually("XDP answers", || {
@@ -108,7 +110,8 @@ impl Server {
         });
     }
 
-    /// After a change, which takes up to a second to show.
+    /// Sends SYNs until XDP answers with `expected`. A change to the host takes up to a second to
+    /// show.
     #[track_caller]
     fn comes_to_answer(&self, client: &str, expected: &Answer) {
         eventually(&format!("XDP answers {client} with {expected:?}"), || {
@@ -125,7 +128,8 @@ impl Server {
         run(&format!("ip -batch {}", self.bed.lab.write("routes", batch).display()));
         let expected = Answer { next_hop: OTHER_GATEWAY_MAC, mss: 999 };
         self.comes_to_answer(&marker, &expected);
-        // The last route's low MSS sticks to the default route until the daemon tells the two apart.
+        // Until the daemon has read the marker route, that route's low MSS is used for the default
+        // route too.
         self.comes_to_answer(FAMILIES[0].clients[0], &by_gateway(1460));
     }
 }
@@ -260,7 +264,7 @@ fn cookies_go_to_the_gateway_while_the_balancer_gets_its_own() {
     for Family { balancer, clients, headers, .. } in FAMILIES {
         let mss = 1500 - headers;
         for client in clients.repeat(2) {
-            // Its health checks come from its own address.
+            // The balancer's health checks come from its own address.
             server.always_answers(balancer, &Answer { next_hop: server.bed.peers[0].mac(2), mss });
             server.always_answers(client, &by_gateway(mss));
         }
@@ -297,7 +301,8 @@ fn with_thousands_of_routes_only_a_gateways_syns_get_cookies() {
     eventually("the daemon has read the routes", || {
         (0..3).all(|_| !server.ask_on(&server.wire, client).1)
     });
-    // The first client of a route gets a cookie only once the routes share one class.
+    // A route's first client gets a cookie only once the daemon has put all these routes into one
+    // class.
     server.sender = OTHER_GATEWAY_MAC;
     let mut numbers = (0..2000).cycle();
     eventually("a new route's client gets a cookie", || {

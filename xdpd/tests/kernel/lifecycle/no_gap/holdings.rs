@@ -1,6 +1,7 @@
-//! What one daemon keeps alive, told apart from all else on the machine.
+//! Counts the resources that one daemon holds, to detect leaks.
 //!
-//! A map lives only through a descriptor, a mapping, a pin or a program, so these cover maps too.
+//! Maps are not counted directly. Only a descriptor, a mapping, a pin or a program can keep a map
+//! alive, and those are all counted.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -25,7 +26,8 @@ pub struct Holdings {
 
 impl Holdings {
     pub fn at_rest(daemon: &Daemon) -> Self {
-        // The last client's connection, and a program that was replaced, take a moment to go.
+        // Wait for two equal readings: the last client's connection and a replaced program take a
+        // moment to be freed.
         let mut last = Self::of(daemon);
         for _ in 0..100 {
             std::thread::sleep(Duration::from_millis(300));
@@ -42,7 +44,7 @@ impl Holdings {
             let pin = pins.iter().find(|pin| pin.ends_with(name))?;
             Some(MapInfo::from_pin(pin).unwrap().id())
         };
-        // Each of this daemon's programs counts into one of these, and nobody else's does.
+        // Each of this daemon's programs uses one of these maps, and no other program does.
         let ledger =
             ["outcomes-v2", "outcomes", "events", "offers", "threads", "transmits", "contexts"]
                 .map(map_id);
@@ -71,12 +73,13 @@ impl Holdings {
         }
     }
 
-    /// What would stay if the daemon ended.
+    /// The resources that outlive the daemon: its pins, programs and cpumap threads.
     pub fn in_the_kernel(self) -> (BTreeSet<PathBuf>, usize, usize) {
         (self.pins, self.programs, self.cpumap_threads)
     }
 
-    /// Waits for idle threads to end, and for the kernel to free what nothing holds.
+    /// Checks that the daemon holds no more than `self`. Waits up to a minute for idle threads to
+    /// exit and for the kernel to free unused objects.
     #[track_caller]
     pub fn assert_no_more_in(&self, daemon: &Daemon) {
         let counts = |it: &Self| {

@@ -1,4 +1,5 @@
-//! Under continuous traffic, neither a reload nor a crash lets a packet slip or loses one.
+//! Under continuous traffic, neither a reload nor a crash passes a blocked packet or loses an
+//! allowed one.
 
 pub mod holdings;
 pub mod scene;
@@ -94,11 +95,13 @@ fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
     let lab = Lab::enter();
     let mut scene = Scene::start(&lab);
     let (mut random, mut operator) = (fastrand::Rng::with_seed(SEED), Operator::default());
-    // Moments are shares of how long things take here, so they hit every step on any machine.
+    // Delays are fractions of the measured reload and start times, so that kills can hit every step
+    // on a machine of any speed.
     let mut start_time = Duration::ZERO;
     for kill in 0..scaled(20, 4) {
         let daemon = &scene.daemon;
-        // However slow the machine, each life of the daemon has something to lose.
+        // Ensure that each run of the daemon acknowledges at least one change, however slow the
+        // machine.
         operator.ban(daemon, format!("10.1.0.{kill}"));
         write_policy(daemon, MAX_CHANGES + kill);
         let reload_time = time(|| drop(daemon.ctl("reload")));
@@ -110,7 +113,7 @@ fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
         scene.daemon.kill();
         scene.traffic.flow();
         if kill % 2 == 1 {
-            // Once more, while it takes over.
+            // Kill it again, while it is taking over the pinned programs.
             scene.daemon.launch();
             sleep(start_time.mul_f64(random.f64()));
             scene.daemon.kill();

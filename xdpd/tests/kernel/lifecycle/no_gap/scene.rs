@@ -1,4 +1,4 @@
-//! A daemon under traffic, with two policies that treat that traffic alike by opposite means.
+//! A daemon under continuous traffic, and two policies to switch between.
 
 use std::fs;
 
@@ -7,8 +7,9 @@ use xdpd_lab::{Daemon, Lab, Metrics, Peer};
 use super::holdings::Holdings;
 use super::traffic::{BANNED, LISTED, Traffic};
 
-/// The programs of one over the tables of the other would drop the allowed source, or pass a
-/// blocked one.
+/// Both policies give the traffic the same verdicts, but with different rules, sets and defaults.
+/// One policy's programs with the other's tables would drop the allowed source, or pass a blocked
+/// one.
 const POLICIES: [&str; 2] = [
     r#"
     interfaces.eth1.default = "drop"
@@ -41,7 +42,8 @@ pub struct Scene {
     _peers: [Peer; 2],
 }
 
-/// Writes one of the policies, and a list that is new each time. A test may add `more-*.toml`.
+/// Writes one of the two policies, and a list file that differs for each `number`. The config
+/// includes any `more-*.toml` that the test adds.
 pub fn write_policy(daemon: &Daemon, number: u32) {
     let filler = (0..500).map(|host| format!("2001:db8:{number:x}::{host:x}\n"));
     fs::write(daemon.path("bad.txt"), format!("{LISTED}\n{}", filler.collect::<String>())).unwrap();
@@ -62,11 +64,11 @@ impl Scene {
         Self { traffic: Traffic::start(&peers[0]), daemon, holdings, counters, _peers: peers }
     }
 
-    /// Checks that no counter has gone backwards since the last look.
+    /// Checks that no counter has decreased since the last call.
     #[track_caller]
     pub fn check_counters(&mut self) {
         let now = self.daemon.metrics();
-        // The daemon counts the attacks itself, from its start.
+        // The count of attacks is kept in the daemon, and so starts from zero at each restart.
         let is_lasting = |name: &str| name.contains("_total") && !name.contains("guard_attacks");
         for (series, before) in self.counters.0.iter().filter(|(name, _)| is_lasting(name)) {
             let value = now.0.get(series).copied();
@@ -75,13 +77,13 @@ impl Scene {
         self.counters = now;
     }
 
-    /// Ends the traffic, and checks that the daemon holds no more than it did at first.
+    /// Ends the traffic, and checks that the daemon has leaked no resources.
     pub fn finish(&mut self) {
         self.end_traffic();
         self.holdings.assert_no_more_in(&self.daemon);
     }
 
-    /// Checks each packet's fate and count.
+    /// Ends the traffic, and checks that every packet got the right verdict and was counted.
     pub fn end_traffic(&mut self) {
         self.check_counters();
         let (rounds, daemon) = (self.traffic.finish(), &self.daemon);

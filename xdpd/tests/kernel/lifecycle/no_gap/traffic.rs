@@ -1,4 +1,4 @@
-//! Numbered packets that keep coming while something is done to the daemon.
+//! Sends numbered packets in the background while a test reloads, kills or upgrades the daemon.
 
 use std::net::UdpSocket;
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Peer, eventually, scaled};
 
-/// To be dropped by a ban.
+/// A source that a ban drops.
 pub const BANNED: &str = "198.18.1.66";
-/// To be dropped by a rule.
+/// A source that a rule drops.
 pub const LISTED: &str = "198.18.1.77";
 const PORT: u16 = 9;
-/// To be forwarded.
+/// A port that a rule forwards.
 const RELAYED_PORT: u16 = 10;
-/// Fewer than any queue on the way holds, so that a busy machine loses none.
+/// Smaller than every queue on the path, so that a busy machine loses no packet.
 const MAX_IN_FLIGHT: u64 = 2048;
 const MAX_ROUNDS: u64 = 20_000_000;
 const LONGEST: Duration = Duration::from_secs(900);

@@ -1,4 +1,4 @@
-//! Several changes as one.
+//! `Apply` makes several changes as one transaction.
 
 use tonic::Code;
 use xdpd_lab::{Daemon, Lab};

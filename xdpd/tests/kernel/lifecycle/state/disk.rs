@@ -1,4 +1,5 @@
-//! A full disk refuses what would add to the policy, and never the way out of a lockout.
+//! With a full disk, changes that add to the policy are refused, but those that end a lockout still
+//! work.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -31,7 +32,7 @@ impl SmallDisk {
         disk.blocks_available() * disk.fragment_size()
     }
 
-    /// Leaves so many bytes free.
+    /// Fills the disk until only `left` bytes are free.
     fn fill(&self, left: u64) {
         let mut filler =
             File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
@@ -49,7 +50,7 @@ impl Drop for SmallDisk {
     }
 }
 
-/// A load of the addresses from 11.0.0.0 on.
+/// The messages of a `LoadSet` with `count` consecutive addresses, starting at 11.0.0.0.
 pub fn hosts(set: &'static str, count: u32) -> impl Stream<Item = LoadSetRequest> {
     const PART: u32 = 1 << 16;
     tokio_stream::iter((0..count).step_by(PART as usize).map(move |first| {
@@ -110,7 +111,7 @@ fn a_full_disk_refuses_changes_and_leaves_everything_agreeing() {
     assert_eq!(problems(&daemon), "");
 }
 
-/// Each amount of room makes another write fail, the commit's own included.
+/// Each amount of free space makes a different write fail, up to the commit itself.
 #[test]
 fn whichever_write_fails_a_restart_has_just_what_was_acknowledged() {
     let lab = Lab::enter();
@@ -205,7 +206,8 @@ fn a_list_that_does_not_fit_leaves_the_room_for_bans() {
     assert!(disk.free() > 7 << 20);
     daemon.ctl("block 10.0.0.1");
 
-    // The same goes for entries that expire, which take more room, and for a list of the config.
+    // The same holds for entries with an expiry, which take more space, and for a list file in the
+    // config.
     let lines = |count: u32, end: &str| -> String {
         (0..count)
             .map(|host| format!("2001:db8::{:x}:{:x}{end}\n", host >> 16, host & 0xFFFF))
@@ -220,7 +222,7 @@ fn a_list_that_does_not_fit_leaves_the_room_for_bans() {
     daemon.ctl("block 10.0.0.3");
     daemon.reload("");
 
-    // One that does fit gives its room back when it goes, even from a disk that has filled since.
+    // Destroying a list frees its space, even if the disk has filled up since it was loaded.
     load(&daemon, scaled(700_000, 400_000)).unwrap();
     disk.fill(64 << 10);
     daemon.ctl("set destroy big");

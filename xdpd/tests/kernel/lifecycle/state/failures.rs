@@ -8,7 +8,8 @@ use xdpd_lab::{Daemon, Lab, Ran, run};
 use crate::lifecycle::no_gap::holdings::files_in;
 use crate::support::probe::{drops, is_member, program_id, revision};
 
-/// One more descriptor at each attempt makes each kernel call of a swap fail in turn.
+/// Raises the descriptor limit by one at each attempt, so that each kernel call of a swap fails in
+/// turn.
 #[test]
 fn a_failure_at_any_step_of_a_swap_leaves_the_old_policy() {
     let lab = Lab::enter();
@@ -47,7 +48,7 @@ fn a_failure_at_any_step_of_a_swap_leaves_the_old_policy() {
 fn a_driver_that_refuses_undoes_the_whole_attach() {
     let lab = Lab::enter();
     let _peer = lab.peer(1);
-    // A veth needs as many receive queues as its peer has for sending.
+    // For native XDP, a veth needs as many receive queues as its peer has transmit queues.
     run("ip link add narrow numrxqueues 1 numtxqueues 4 type veth peer name wide numtxqueues 4");
     let mut daemon = Daemon::start(&lab, "");
     daemon.try_ctl("attach eth1 narrow --mode native").ends(1, &["narrow", "queues"]);
@@ -73,7 +74,7 @@ fn a_damaged_or_newer_database_stops_the_daemon_and_nothing_else() {
         file
     };
     let config_text = good.windows(11).position(|bytes| bytes == b"version = 1").unwrap();
-    // Where SQLite's header has the schema version.
+    // The offset of `user_version`, the schema version, in SQLite's file header.
     let user_version = 60;
     for (contents, complaint) in [
         (overwritten(user_version, &1000u32.to_be_bytes()), "newer"),

@@ -1,4 +1,4 @@
-//! What the daemon acknowledged stays, through crashes and reboots.
+//! Every change that the daemon acknowledged survives crashes and reboots.
 
 mod apply;
 mod backup;
@@ -61,7 +61,7 @@ fn the_runtime_layer_survives_a_kill_and_a_reboot() {
     let lab = Lab::enter();
     let (peer, _second) = (lab.peer(1), lab.peer(2));
     let mut daemon = start_with_both_layers(&lab);
-    // The export has every expiry, so they are the same moments afterwards.
+    // The export includes each expiry time, so comparing exports shows that none has moved.
     let before = (daemon.ctl("export").stdout, revision(&daemon));
     assert!(before.0.contains("expires_at"));
 

@@ -53,7 +53,7 @@ impl Rig {
         comparison.finish(&self.counters());
     }
 
-    /// Changes one set in the daemon and in the reference, and returns the prefixes concerned.
+    /// Edits one set in both the daemon and the model. Returns the affected prefixes.
     fn edit(&self, policy: &mut Policy, random: &mut Random) -> Vec<Block> {
         let (name, set) = random.rng.choice(&mut policy.sets).unwrap();
         let words = |all: &[Block]| all.iter().map(|it| format!("{it}\n")).collect::<String>();

@@ -1,4 +1,4 @@
-//! A TC program fills the packet context just as the XDP program does.
+//! The parser gives the same result for an skb in a TC program as for a frame in XDP.
 
 use aya::Ebpf;
 use aya::maps::PerCpuArray;
@@ -11,14 +11,16 @@ use xdpd_lab::{Program, binary, eventually, first_value, pin_to_cpu, scaled};
 use crate::lifecycle::no_gap::holdings::PINS;
 use crate::support::testbed::Testbed;
 
-/// Some kernels make no skb of a frame that ends inside its IP header, or that passes a page.
+/// Some kernels refuse a TC test run if the frame ends inside its IP header, or is larger than a
+/// page.
 const LENGTHS: std::ops::Range<usize> = 54..3000;
 
 #[also_on(arm64)]
 #[test]
 fn the_parser_reads_an_skb_as_it_reads_an_xdp_frame() {
     let bed = Testbed::new(1, "[interfaces.eth0]");
-    // While a capture runs, every frame takes the full parser. This one wants none of them.
+    // A running capture makes every frame take the full parser. This capture's filter matches no
+    // frame.
     let mut capture = bed.ctl_command("capture --interface eth0 --action tx -w -");
     let mut capture = capture.stdout(std::process::Stdio::null()).spawn().unwrap();
     let mut object = Ebpf::load_file(binary("baselines.bpf.o")).unwrap();

@@ -49,7 +49,7 @@ fn bans_and_rules_can_be_lifted_while_etcd_is_at_its_quota() {
 #[test]
 fn a_user_connects_with_authentication_off_and_outlasts_changes_to_it() {
     let lab = Lab::enter();
-    // Such a token names the revision of the users and roles, and is refused once they change.
+    // A JWT contains the revision of etcd's users and roles, so etcd refuses it once they change.
     let key = lab.dir().join("jwt.key");
     run(&format!("openssl genrsa -traditional -out {} 2048", key.display()));
     run(&format!("openssl rsa -in {0} -pubout -out {0}.pub", key.display()));
@@ -86,7 +86,7 @@ fn a_host_reports_under_the_name_that_it_has_now() {
     sethostname("web1").unwrap();
     eventually("it has reported again", || has_reported("web1"));
 
-    // With this setting, the service would never see the new name.
+    // With `ProtectHostname`, the service would never see the new name.
     let unit = include_str!("../../../../../deploy/systemd/xdpd.service");
     assert!(!unit.lines().any(|line| line.starts_with("ProtectHostname=")));
 }

@@ -1,4 +1,4 @@
-//! Hosts, members and whole clusters that go away.
+//! Outages of a host, of one etcd member, and of the whole cluster.
 
 use nix::sys::signal::Signal;
 use xdpd_lab::{Lab, eventually, fleet, run};
@@ -33,7 +33,8 @@ fn a_host_that_was_down_or_cut_off_catches_up_after_a_compaction() {
 fn losing_any_one_member_changes_nothing() {
     let lab = Lab::enter();
     let (mut cluster, hosts) = fleet::start(&lab, [""; 3]);
-    // One of the first three is the leader. The last does not die, and only falls silent.
+    // The first three rounds kill each member in turn, so one of them hits the leader. The last
+    // round suspends a member instead.
     for (round, member) in [0, 1, 2, 0].into_iter().enumerate() {
         match round {
             3 => cluster.members[member].as_ref().unwrap().signal(Signal::SIGSTOP),

@@ -1,4 +1,4 @@
-//! What is shared, and what each host keeps to itself.
+//! Which entries and rules the fleet shares, and which stay local to a host.
 
 use std::fs::File;
 use std::net::Ipv4Addr;

@@ -25,7 +25,8 @@ const PINS: &str = "/sys/fs/bpf/xdpd";
 const STATE: &str = "/var/lib/xdpd/state.db";
 /// A write to /sys like the one that `batching` makes.
 const DEFER_NAPI: &str = "echo 0 > /sys/class/net/eth1/gro_flush_timeout";
-/// Steers to other CPUs and changes NIC settings, so that these too happen inside the sandbox.
+/// A policy that steers to other CPUs and changes NIC settings, to show that both work in the
+/// service's sandbox.
 const POLICY: &str = r#"
 interfaces.eth1 = { promiscuous = true }
 pools.workers = { cpus = "1-2" }
