@@ -37,7 +37,7 @@ pub fn glibc_needed(programs: &[impl AsRef<Path>]) -> Result<String> {
 fn newest_glibc(listing: &str) -> Option<&str> {
     let versions = listing.split_whitespace().filter_map(|word| word.strip_prefix("GLIBC_"));
     let numbered = versions.filter_map(|version| {
-        let numbers: Option<Vec<u32>> = version.split('.').map(|it| it.parse().ok()).collect();
+        let numbers: Option<Vec<u32>> = version.split('.').map(|part| part.parse().ok()).collect();
         Some((numbers?, version))
     });
     numbered.max().map(|(_, version)| version)

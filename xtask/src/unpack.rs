@@ -21,7 +21,7 @@ pub fn services(profile: Profile, names: &[&str]) -> Result<()> {
 /// folder.
 pub fn with_libraries(profile: Profile, name: &str) -> Result<()> {
     unpack_missing(profile, &[name], |apt, name| {
-        let others = apt.with_dependencies(&[name])?.into_iter().filter(|it| it != name);
+        let others = apt.with_dependencies(&[name])?.into_iter().filter(|package| package != name);
         Ok(others.chain([name.to_owned()]).collect())
     })
 }

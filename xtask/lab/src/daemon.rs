@@ -161,7 +161,7 @@ impl Daemon {
     pub fn expiries(&self, set: &str) -> Vec<[Value; 2]> {
         let listing = self.json(&format!("set list {set}"));
         let entries = listing["entries"].as_array().unwrap().iter();
-        entries.map(|it| ["prefix", "expires_at"].map(|key| it[key].clone())).collect()
+        entries.map(|entry| ["prefix", "expires_at"].map(|key| entry[key].clone())).collect()
     }
 
     pub async fn channel(&self) -> Channel {
@@ -188,8 +188,8 @@ impl Daemon {
     /// How many entries a set has.
     pub fn entries(&self, set: &str) -> u64 {
         let listing = self.json("set list");
-        let found = listing["sets"].as_array().unwrap().iter().find(|it| it["name"] == set);
-        found.map_or(0, |it| it["entries"].as_u64().unwrap())
+        let found = listing["sets"].as_array().unwrap().iter().find(|row| row["name"] == set);
+        found.map_or(0, |row| row["entries"].as_u64().unwrap())
     }
 
     /// An interface as `status` shows it, or null.

@@ -40,7 +40,9 @@ impl Cluster {
     pub fn resume(&mut self) {
         let peer = |member: usize| format!("https://127.0.0.1:{}", 2380 + 10 * member);
         let all = [0, 1, 2].map(|member| format!("m{member}={}", peer(member))).join(",");
-        for (member, process) in self.members.iter_mut().enumerate().filter(|it| it.1.is_none()) {
+        for (member, process) in
+            self.members.iter_mut().enumerate().filter(|(_, process)| process.is_none())
+        {
             let line = format!(
                 "--name m{member} --initial-cluster {all} --listen-peer-urls {0} \
                  --initial-advertise-peer-urls {0} --peer-cert-file etcd.pem --peer-key-file etcd.key \
@@ -68,15 +70,19 @@ impl Cluster {
     /// Stops the cluster and deletes its data.
     pub fn wipe(&mut self) {
         self.stop();
-        (0..3).for_each(|it| fs::remove_dir_all(self.dir.join(format!("m{it}.etcd"))).unwrap());
+        (0..3).for_each(|member| {
+            fs::remove_dir_all(self.dir.join(format!("m{member}.etcd"))).unwrap()
+        });
     }
 
     pub fn try_ctl(&self, line: &str) -> Ran {
-        let running =
-            endpoints("127.0.0.1").into_iter().zip(&self.members).filter(|it| it.1.is_some());
+        let running = endpoints("127.0.0.1")
+            .into_iter()
+            .zip(&self.members)
+            .filter(|(_, process)| process.is_some());
         let mut etcdctl = Command::new(binary("debian/etcd-client/usr/bin/etcdctl"));
         etcdctl.args(["--cacert", "ca.pem", "--cert", "root.pem", "--key", "root.key"]);
-        etcdctl.args(running.map(|it| format!("--endpoints={}", it.0)));
+        etcdctl.args(running.map(|(endpoint, _)| format!("--endpoints={endpoint}")));
         Ran::of(etcdctl.args(line.split_whitespace()).env_clear().current_dir(&self.dir))
     }
 

@@ -19,7 +19,7 @@ impl Web {
         let dir = lab.dir().to_owned();
         fs::create_dir_all(dir.join("www")).unwrap();
         let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-            .map(|it| format!("{it}_temp_path temp;"));
+            .map(|kind| format!("{kind}_temp_path temp;"));
         let config = format!(
             "daemon off; master_process off; user root; pid nginx.pid; events {{}}
              http {{
@@ -41,9 +41,9 @@ impl Web {
     pub fn publish(&self, name: &str, contents: impl AsRef<[u8]>) {
         let (draft, path) = (self.dir.join("draft"), self.dir.join("www").join(name));
         fs::write(&draft, contents).unwrap();
-        if let Ok(before) = fs::metadata(&path).and_then(|it| it.modified()) {
+        if let Ok(before) = fs::metadata(&path).and_then(|metadata| metadata.modified()) {
             let later = before + std::time::Duration::from_secs(1);
-            fs::File::open(&draft).and_then(|it| it.set_modified(later)).unwrap();
+            fs::File::open(&draft).and_then(|file| file.set_modified(later)).unwrap();
         }
         fs::rename(draft, path).unwrap();
     }

@@ -65,7 +65,8 @@ pub fn run(
     if guest == Guest::Arm64 {
         steps = use_packages(&files, arch, &dir.join("packages"))?;
     } else {
-        for program in release.iter().flat_map(|home| release::PROGRAMS.map(|it| home.join(it))) {
+        for program in release.iter().flat_map(|home| release::PROGRAMS.map(|name| home.join(name)))
+        {
             files.add_program(&program, &program.strip_prefix(&host_built)?.to_string_lossy())?;
         }
     }

@@ -53,7 +53,8 @@ impl Userland {
             return Ok(paths.map(PathBuf::from).collect());
         }
         // ldd runs the program's loader, which the host cannot do for another architecture.
-        let folders = ["/lib", "/usr/lib"].map(|it| Path::new(it).join(self.arch.gnu_triple()));
+        let folders =
+            ["/lib", "/usr/lib"].map(|folder| Path::new(folder).join(self.arch.gnu_triple()));
         let (mut paths, mut wanted) =
             (vec![elf::loader(program)?.into()], elf::libraries(program)?);
         while let Some(name) = wanted.pop() {

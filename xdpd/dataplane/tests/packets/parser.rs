@@ -52,7 +52,8 @@ fn resized(mut frame: Vec<u8>, length: usize) -> Vec<u8> {
 #[also_on(linux_6_1, arm64)]
 #[test]
 fn link_layer() {
-    let tagged = |count| v4(|it| it.tags = [(0x88A8, 7), (0x8100, 8)].repeat(3)[..count].into());
+    let tagged =
+        |count| v4(|packet| packet.tags = [(0x88A8, 7), (0x8100, 8)].repeat(3)[..count].into());
     let other = |kind| Packet::default().ethernet(kind, &[0; 46]);
     check(vec![
         ("untagged", tagged(0), "dns"),
@@ -70,12 +71,13 @@ fn link_layer() {
 #[also_on(linux_6_1, arm64)]
 #[test]
 fn ipv4() {
-    let (plain, tcp) = (|| v4(|_| {}), || v4(|it| (it.proto, it.payload) = (TCP, vec![])));
+    let (plain, tcp) =
+        (|| v4(|_| {}), || v4(|packet| (packet.proto, packet.payload) = (TCP, vec![])));
     let banned = || Packet::default().from("203.0.113.9").bytes();
-    let sized = |size| v4(|it| (it.dport, it.payload) = (7, vec![0; size]));
+    let sized = |size| v4(|packet| (packet.dport, packet.payload) = (7, vec![0; size]));
     check(vec![
-        ("another port", v4(|it| it.dport = 54), "default"),
-        ("the most options", v4(|it| it.options = 10), "dns"),
+        ("another port", v4(|packet| packet.dport = 54), "default"),
+        ("the most options", v4(|packet| packet.options = 10), "dns"),
         ("version 6", patched(plain(), 14, 0x65), "malformed"),
         ("a header of 16 bytes", patched(plain(), 14, 0x44), "malformed"),
         ("a length inside the header", patched(plain(), 17, 19), "malformed"),
@@ -86,27 +88,35 @@ fn ipv4() {
         ("TCP", tcp(), "dns"),
         ("cut-off TCP", patched(tcp(), 17, 39), "malformed"),
         ("cut-off TCP options", patched(tcp(), 46, 0x60), "malformed"),
-        ("SCTP", v4(|it| it.proto = SCTP), "dns"),
-        ("cut-off SCTP", patched(v4(|it| it.proto = SCTP), 17, 31), "malformed"),
-        ("ping", v4(|it| (it.proto, it.flags) = (ICMP, 8)), "ping"),
-        ("cut-off ICMP", patched(v4(|it| it.proto = ICMP), 17, 27), "malformed"),
+        ("SCTP", v4(|packet| packet.proto = SCTP), "dns"),
+        ("cut-off SCTP", patched(v4(|packet| packet.proto = SCTP), 17, 31), "malformed"),
+        ("ping", v4(|packet| (packet.proto, packet.flags) = (ICMP, 8)), "ping"),
+        ("cut-off ICMP", patched(v4(|packet| packet.proto = ICMP), 17, 27), "malformed"),
         ("GRE that looks like port 53", patched(plain(), 23, 47), "default"),
-        ("a first fragment", v4(|it| it.fragment = Some((0, true))), "dns"),
-        ("a later fragment", v4(|it| it.fragment = Some((1, false))), "fragments"),
-        ("a tiny first one", patched(v4(|it| it.fragment = Some((0, true))), 17, 24), "malformed"),
-        ("a tiny later one", patched(v4(|it| it.fragment = Some((1, false))), 17, 21), "fragments"),
-        ("don't fragment", patched(v4(|it| it.dport = 54), 20, 0x40), "default"),
+        ("a first fragment", v4(|packet| packet.fragment = Some((0, true))), "dns"),
+        ("a later fragment", v4(|packet| packet.fragment = Some((1, false))), "fragments"),
+        (
+            "a tiny first one",
+            patched(v4(|packet| packet.fragment = Some((0, true))), 17, 24),
+            "malformed",
+        ),
+        (
+            "a tiny later one",
+            patched(v4(|packet| packet.fragment = Some((1, false))), 17, 21),
+            "fragments",
+        ),
+        ("don't fragment", patched(v4(|packet| packet.dport = 54), 20, 0x40), "default"),
         ("banned", banned(), "block"),
         ("banned, and cut after the source", resized(banned(), 30), "block"),
         ("banned, and cut in the source", resized(banned(), 29), "malformed"),
-        ("several buffers", v4(|it| it.payload = vec![0; 9000]), "dns"),
+        ("several buffers", v4(|packet| packet.payload = vec![0; 9000]), "dns"),
     ]);
 }
 
 #[also_on(linux_6_1, arm64)]
 #[test]
 fn ipv6() {
-    let behind = |headers: &[(u8, u16)]| v6(|it| it.extensions = headers.into());
+    let behind = |headers: &[(u8, u16)]| v6(|packet| packet.extensions = headers.into());
     let each = [(HOP_BY_HOP, 1), (ROUTING, 3), (AUTHENTICATION, 3), (DESTINATION_OPTIONS, 2)];
     let banned = || Packet::default().from("2001:db8:bad::1").bytes();
     check(vec![
@@ -118,9 +128,13 @@ fn ipv6() {
         ("nine headers", behind(&[(DESTINATION_OPTIONS, 1); 9]), "malformed"),
         ("the longest header", behind(&[(ROUTING, 256)]), "dns"),
         ("a header beyond the packet", patched(behind(&each), 55, 200), "malformed"),
-        ("a first fragment", v6(|it| it.fragment = Some((0, true))), "dns"),
-        ("a later fragment", v6(|it| it.fragment = Some((1, true))), "fragments"),
-        ("an atomic one", v6(|it| (it.fragment, it.dport) = (Some((0, false)), 54)), "default"),
+        ("a first fragment", v6(|packet| packet.fragment = Some((0, true))), "dns"),
+        ("a later fragment", v6(|packet| packet.fragment = Some((1, true))), "fragments"),
+        (
+            "an atomic one",
+            v6(|packet| (packet.fragment, packet.dport) = (Some((0, false)), 54)),
+            "default",
+        ),
         ("banned, and cut after the source", resized(banned(), 38), "block"),
         ("banned, and cut in the source", resized(banned(), 37), "malformed"),
     ]);
@@ -129,23 +143,26 @@ fn ipv6() {
 #[also_on(linux_6_1, arm64)]
 #[test]
 fn packets_that_are_too_long_for_their_length_field() {
-    let sized = |size| move |it: &mut Packet| (it.proto, it.payload) = (TCP, vec![0; size]);
-    let big = |change: fn(&mut Packet)| move |it: &mut Packet| (sized(66_000)(it), change(it)).1;
+    let sized =
+        |size| move |packet: &mut Packet| (packet.proto, packet.payload) = (TCP, vec![0; size]);
+    let big = |change: fn(&mut Packet)| {
+        move |packet: &mut Packet| (sized(66_000)(packet), change(packet)).1
+    };
     let unstated = |frame, at| patched(patched(frame, at, 0), at + 1, 0);
     check(vec![
         ("the longest stated one", v4(sized(65_535 - 40)), "dns"),
         ("the shortest unstated one", v4(sized(65_536 - 40)), "dns"),
         ("one that could be stated", unstated(v4(sized(65_535 - 40)), 16), "malformed"),
-        ("another port", v4(big(|it| it.dport = 54)), "default"),
-        ("its length is not zero to a rule", v4(big(|it| it.dport = 7)), "default"),
-        ("tagged", v4(big(|it| it.tags = vec![(0x8100, 5)])), "dns"),
-        ("a tunnel's UDP", v4(big(|it| it.proto = UDP)), "dns"),
-        ("banned", v4(big(|it| it.src = [203, 0, 113, 9].into())), "block"),
+        ("another port", v4(big(|packet| packet.dport = 54)), "default"),
+        ("its length is not zero to a rule", v4(big(|packet| packet.dport = 7)), "default"),
+        ("tagged", v4(big(|packet| packet.tags = vec![(0x8100, 5)])), "dns"),
+        ("a tunnel's UDP", v4(big(|packet| packet.proto = UDP)), "dns"),
+        ("banned", v4(big(|packet| packet.src = [203, 0, 113, 9].into())), "block"),
         ("IPv6's longest stated one", v6(sized(65_535 - 20)), "dns"),
         ("its shortest unstated one", v6(sized(65_536 - 20)), "dns"),
         ("one that it could state", unstated(v6(sized(65_535 - 20)), 18), "malformed"),
-        ("a jumbogram", v6(big(|it| it.extensions = vec![(HOP_BY_HOP, 1)])), "dns"),
-        ("another port in IPv6", v6(big(|it| it.dport = 54)), "default"),
+        ("a jumbogram", v6(big(|packet| packet.extensions = vec![(HOP_BY_HOP, 1)])), "dns"),
+        ("another port in IPv6", v6(big(|packet| packet.dport = 54)), "default"),
     ]);
 }
 
@@ -156,13 +173,14 @@ fn neighbors() {
         Packet { proto: ICMPV6, flags, hop_limit, ..Packet::default() }.from(src).to(dst, 0)
     };
     let solicitation = |hop_limit| icmp("2001:db8::2", "ff02::1:ff00:1", 135, hop_limit);
-    let report = |src, dst| icmp(src, dst, 143, 1).with(|it| it.extensions = vec![(HOP_BY_HOP, 1)]);
+    let report =
+        |src, dst| icmp(src, dst, 143, 1).with(|packet| packet.extensions = vec![(HOP_BY_HOP, 1)]);
     check(vec![
         ("a solicitation", solicitation(255).bytes(), "neighbors"),
         ("one that crossed a router", solicitation(254).bytes(), "default"),
         (
             "one in fragments",
-            solicitation(255).with(|it| it.fragment = Some((0, true))).bytes(),
+            solicitation(255).with(|packet| packet.fragment = Some((0, true))).bytes(),
             "fragments",
         ),
         ("a router's advertisement", icmp("fe80::1", "ff02::1", 134, 255).bytes(), "neighbors"),

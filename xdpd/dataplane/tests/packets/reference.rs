@@ -138,8 +138,13 @@ fn random_policies_edits_and_frames() {
         rules += count;
         matched += compare(&rig, &policy, (0..scaled(5000, 500)).map(|_| random.frame(&policy)));
 
-        let whole = (0..scaled(30, 5)).map(|_| random.frame(&policy)).filter(|it| it.len() < 400);
-        compare(&rig, &policy, whole.flat_map(|it| cuts(it.clone()).chain(consistent_cuts(it))));
+        let whole =
+            (0..scaled(30, 5)).map(|_| random.frame(&policy)).filter(|frame| frame.len() < 400);
+        compare(
+            &rig,
+            &policy,
+            whole.flat_map(|frame| cuts(frame.clone()).chain(consistent_cuts(frame))),
+        );
 
         for _ in 0..scaled(8, 3) {
             let mut frames = Vec::new();
@@ -168,11 +173,16 @@ fn portrait(number: usize, fields: &Fields) -> Rule {
         [(Side::Src, fields.src_mac, fields.src), (Side::Dst, fields.dst_mac, fields.dst)]
     {
         conditions.push(Condition::Mac(side, vec![mac]));
-        conditions.extend(address.map(|it| Condition::Address(side, vec![Block(it, it)], vec![])));
+        conditions.extend(
+            address.map(|address| Condition::Address(side, vec![Block(address, address)], vec![])),
+        );
     }
     conditions.extend(fields.tcp_flags.map(|flags| Condition::TcpFlags(vec![(flags, !flags)])));
-    conditions
-        .extend(fields.fragment.map(|it| Condition::Fragment(if it { "true" } else { "false" })));
+    conditions.extend(
+        fields
+            .fragment
+            .map(|is_fragment| Condition::Fragment(if is_fragment { "true" } else { "false" })),
+    );
     Rule { name: format!("r{number}"), conditions, action: ["drop", "tx"][number % 2] }
 }
 
@@ -183,16 +193,20 @@ fn captures() {
     let frames: Vec<Vec<u8>> = match test_data("pcaps") {
         Some(dir) => {
             let mut paths: Vec<_> =
-                fs::read_dir(dir).unwrap().map(|it| it.unwrap().path()).collect();
+                fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
             paths.sort();
             paths.iter().flat_map(|path| read_capture(path)).collect()
         }
         None => (0..300).map(|_| random.frame(&Policy::default())).collect(),
     };
     let parsed: Vec<Fields> = frames.iter().map(|frame| Fields::of(frame)).collect();
-    let rules = parsed.iter().filter(|it| !it.malformed).enumerate().map(|(n, it)| portrait(n, it));
+    let rules = parsed
+        .iter()
+        .filter(|fields| !fields.malformed)
+        .enumerate()
+        .map(|(n, fields)| portrait(n, fields));
     let portraits = Policy { file_rules: rules.collect(), ..Policy::default() };
-    random.anchors = parsed.iter().flat_map(|it| [it.src, it.dst]).flatten().collect();
+    random.anchors = parsed.iter().flat_map(|fields| [fields.src, fields.dst]).flatten().collect();
 
     for policy in [portraits, random.policy(15), random.policy(200)] {
         rig.install(&policy.toml_with_all_rules());
@@ -202,7 +216,9 @@ fn captures() {
         compare(
             &rig,
             &policy,
-            sample.flat_map(|it| cuts(it.clone()).take(120).chain(consistent_cuts(it).take(80))),
+            sample.flat_map(|frame| {
+                cuts(frame.clone()).take(120).chain(consistent_cuts(frame).take(80))
+            }),
         );
     }
 }
@@ -211,7 +227,8 @@ fn captures() {
 #[test]
 fn classbench_sets() {
     let (mut rig, action) = (Rig::new(""), |position: usize| ["drop", "pass", "tx"][position % 3]);
-    let public = ["acl1_1k", "fw1_1k", "acl1_10k", "fw1_10k"].map(|it| (it, classbench::load(it)));
+    let public =
+        ["acl1_1k", "fw1_1k", "acl1_10k", "fw1_10k"].map(|name| (name, classbench::load(name)));
     let generated = ("short prefixes", classbench::with_short_prefixes());
     for (name, rules) in public.into_iter().chain([generated]).take(scaled(5, 2)) {
         rig.install(&format!("[interfaces.eth0]\n{}", classbench::toml(&rules, action)));
@@ -227,7 +244,8 @@ fn classbench_sets() {
                 }
             }
             let proto = rule.proto.map(u16::from);
-            conditions.extend(proto.map(|it| Condition::Number(Number::Proto, vec![it..=it])));
+            conditions
+                .extend(proto.map(|proto| Condition::Number(Number::Proto, vec![proto..=proto])));
             conditions
                 .extend((rule.flags != (0, 0)).then(|| Condition::TcpFlags(vec![rule.flags])));
             Rule { name: format!("r{position}"), conditions, action: action(position) }

@@ -46,7 +46,7 @@ fn what_the_filter_lets_through_goes_on_to_the_other_program() {
         let id = pin("tx_frags", "lb:v1");
         eventually("the program is taken up", || problems(&bed).is_empty());
         // IP options send the first frame through the full parser. The second takes the fast path.
-        let sent = [web.clone().with(|it| it.options = 1).bytes(), web.bytes()];
+        let sent = [web.clone().with(|packet| packet.options = 1).bytes(), web.bytes()];
         let comes_back = || {
             wire.send([web.clone().from("192.0.2.1").bytes()].iter().chain(&sent));
             sent.iter().for_each(|frame| assert_eq!(wire.receive(PATIENCE).as_ref(), Some(frame)));

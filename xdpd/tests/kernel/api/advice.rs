@@ -39,7 +39,8 @@ fn a_rule_that_opens_a_default_deny_host_warns() {
 #[test]
 fn the_example_of_a_limit_opens_only_the_ports_that_it_names() {
     let (bed, help) = (Testbed::new(1, SSH_ONLY), help("rule add"));
-    let example = help.rsplit("xdpctl ").next().filter(|it| it.contains("--limit")).unwrap();
+    let example =
+        help.rsplit("xdpctl ").next().filter(|command| command.contains("--limit")).unwrap();
     bed.ctl(&example.replace('\'', "")).ends(0, &["past default"]);
     let syn = |dport| Packet { proto: TCP, flags: SYN, dport, ..Packet::default() };
     assert!(bed.passes(&syn(443)) && !bed.passes(&syn(5432)));

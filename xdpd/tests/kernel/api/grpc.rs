@@ -31,8 +31,10 @@ fn health_and_reflection() {
             MessageRequest::ListServices(String::new()),
             MessageRequest::FileContainingSymbol("xdpd.v1.Xdpd".into()),
         ];
-        let questions = questions
-            .map(|it| ServerReflectionRequest { message_request: Some(it), ..Default::default() });
+        let questions = questions.map(|question| ServerReflectionRequest {
+            message_request: Some(question),
+            ..Default::default()
+        });
         let mut client = ServerReflectionClient::new(channel);
         let mut answers = client
             .server_reflection_info(tokio_stream::iter(questions))

@@ -16,8 +16,11 @@ const FULL_AT: i16 = 8;
 
 /// Finds the instruction that last wrote `register`, following register-to-register moves.
 fn origin(code: &[bpf_insn], register: u8) -> &bpf_insn {
-    let is_store_or_jump = |it: &bpf_insn| matches!(it.code & 7, 2 | 3 | 5 | 6);
-    let at = code.iter().rposition(|it| it.dst_reg() == register && !is_store_or_jump(it)).unwrap();
+    let is_store_or_jump = |insn: &bpf_insn| matches!(insn.code & 7, 2 | 3 | 5 | 6);
+    let at = code
+        .iter()
+        .rposition(|insn| insn.dst_reg() == register && !is_store_or_jump(insn))
+        .unwrap();
     match code[at].code {
         MOVE_REGISTER => origin(&code[..at], code[at].src_reg()),
         _ => &code[at],
@@ -28,7 +31,12 @@ fn origin(code: &[bpf_insn], register: u8) -> &bpf_insn {
 fn the_address_of_a_buckets_owner_depends_on_the_load_of_its_time() {
     let aligned = OBJECT.to_vec();
     let object = Object::parse(&aligned).unwrap();
-    let code = &object.functions.values().find(|it| it.name == "xdpd_limit").unwrap().instructions;
+    let code = &object
+        .functions
+        .values()
+        .find(|function| function.name == "xdpd_limit")
+        .unwrap()
+        .instructions;
     let mut dependencies = 0;
     for (at, [zero, add]) in code.array_windows().enumerate() {
         if (zero.code, zero.imm, add.code, add.src_reg())
@@ -36,8 +44,9 @@ fn the_address_of_a_buckets_owner_depends_on_the_load_of_its_time() {
         {
             let time = origin(&code[..at], zero.dst_reg());
             assert_eq!((time.code, time.off % 16), (LOAD_WORD, FULL_AT), "instruction {at}");
-            let is_owner =
-                |it: &bpf_insn| (it.code, it.src_reg(), it.off) == (LOAD_WORD, add.dst_reg(), 0);
+            let is_owner = |insn: &bpf_insn| {
+                (insn.code, insn.src_reg(), insn.off) == (LOAD_WORD, add.dst_reg(), 0)
+            };
             assert!(code[at..].iter().take(8).any(is_owner), "instruction {at}");
             dependencies += 1;
         }

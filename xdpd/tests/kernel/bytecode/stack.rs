@@ -13,15 +13,15 @@ const ADD_CONSTANT: u8 = 0x07;
 
 /// A function's stack frame size: the largest offset that it uses below the frame pointer.
 fn frame_bytes(code: &[bpf_insn]) -> u32 {
-    let depth = |(at, it): (usize, &bpf_insn)| match it.code {
-        MOVE_REGISTER if it.src_reg() == FRAME_POINTER => {
-            let next = code[at + 1..].iter().find(|next| next.dst_reg() == it.dst_reg()).unwrap();
+    let depth = |(at, insn): (usize, &bpf_insn)| match insn.code {
+        MOVE_REGISTER if insn.src_reg() == FRAME_POINTER => {
+            let next = code[at + 1..].iter().find(|next| next.dst_reg() == insn.dst_reg()).unwrap();
             assert_eq!(next.code, ADD_CONSTANT, "the test cannot follow instruction {at}");
             -next.imm
         }
         // Loads and stores.
-        _ if it.code & 7 <= 3 && [it.src_reg(), it.dst_reg()].contains(&FRAME_POINTER) => {
-            -i32::from(it.off)
+        _ if insn.code & 7 <= 3 && [insn.src_reg(), insn.dst_reg()].contains(&FRAME_POINTER) => {
+            -i32::from(insn.off)
         }
         _ => 0,
     };
@@ -36,9 +36,9 @@ fn chain_bytes(linked: &Function, start: usize) -> u32 {
     let code = &linked.instructions[start..end];
     let calls = (start..)
         .zip(code)
-        .filter(|(_, it)| it.code == CALL && u32::from(it.src_reg()) == BPF_PSEUDO_CALL);
+        .filter(|(_, insn)| insn.code == CALL && u32::from(insn.src_reg()) == BPF_PSEUDO_CALL);
     let callees =
-        calls.map(|(at, it)| chain_bytes(linked, (at + 1).strict_add_signed(it.imm as isize)));
+        calls.map(|(at, insn)| chain_bytes(linked, (at + 1).strict_add_signed(insn.imm as isize)));
     frame_bytes(code).max(1).next_multiple_of(32) + callees.max().unwrap_or(0)
 }
 

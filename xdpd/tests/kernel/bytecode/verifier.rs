@@ -105,7 +105,7 @@ fn policy(features: &[&(&str, &str)], filler: usize, interface: &str) -> String 
         (0..filler).map(|n| format!("[[rules]]\nname = 'r{n}'\ndport = {n}\naction = 'drop'\n"));
     // Add this pool only when needed: it makes every pool that shares its CPUs count queued
     // packets.
-    let reserved = features.iter().find(|it| it.0 == "reserve").map_or("", |_| RESERVED);
+    let reserved = features.iter().find(|feature| feature.0 == "reserve").map_or("", |_| RESERVED);
     let rules: String = filler.chain(rules).collect();
     format!("[interfaces.eth0]\n{interface}\n{TARGETS}{reserved}{rules}")
 }
@@ -134,8 +134,8 @@ fn load(daemon: &Daemon, what: &str, config: &str) {
 fn own_programs() -> Vec<ProgramInfo> {
     let maps = ["entry-1/contexts", "ledger-1/cpus", "ledger-1/events", "flows-1/table"];
     let maps = maps.map(|pin| MapInfo::from_pin(format!("{PINS}/{pin}")).unwrap().id());
-    let is_own = |it: &ProgramInfo| {
-        it.map_ids().ok().flatten().is_some_and(|ids| ids.iter().any(|id| maps.contains(id)))
+    let is_own = |program: &ProgramInfo| {
+        program.map_ids().ok().flatten().is_some_and(|ids| ids.iter().any(|id| maps.contains(id)))
     };
     loaded_programs().flatten().filter(is_own).collect()
 }
@@ -168,11 +168,11 @@ fn all_switches_on() {
     let names = || {
         own_programs()
             .iter()
-            .filter_map(|it| it.name_as_str().map(String::from))
+            .filter_map(|program| program.name_as_str().map(String::from))
             .collect::<Vec<_>>()
     };
     eventually("all the programs are loaded", || {
-        let count = |name: &str| names().iter().filter(|it| *it == name).count();
+        let count = |name: &str| names().iter().filter(|loaded| *loaded == name).count();
         [
             "xdpd",
             "xdpd_plain",

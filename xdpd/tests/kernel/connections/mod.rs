@@ -81,7 +81,7 @@ fn attacks_are_dropped_whole() {
     let bed = Testbed::new(1, DENY);
     let frames: Vec<_> = match test_data("attacks") {
         Some(dir) => {
-            let paths = fs::read_dir(dir).unwrap().map(|it| it.unwrap().path());
+            let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
             let captures = paths.filter(|path| path.extension() == Some("pcap".as_ref()));
             captures.flat_map(|path| read_capture(&path)).collect()
         }
@@ -112,7 +112,8 @@ fn listening_is_what_a_local_socket_would_take() {
     );
     // The host's listener does not make a packet for the container `listening`.
     bed.wire().send(
-        [tcp(80, SYN).to("198.18.1.2", 80), peer.udp(0).to("198.18.1.2", 53)].map(|it| it.bytes()),
+        [tcp(80, SYN).to("198.18.1.2", 80), peer.udp(0).to("198.18.1.2", 53)]
+            .map(|packet| packet.bytes()),
     );
     bed.expect("dropped_packets_total reason=default", 2);
     for cookies in ["1", "2"] {
@@ -142,7 +143,7 @@ fn flows_outlast_the_policy_and_the_daemon() {
     ];
     let check = || {
         connections.iter().for_each(|[near, far]| speak(far, near));
-        exchanges.iter().for_each(|it| it.answer(3000));
+        exchanges.iter().for_each(|exchange| exchange.answer(3000));
     };
     check();
     network
@@ -156,8 +157,9 @@ fn flows_outlast_the_policy_and_the_daemon() {
     check();
     network.bed.expect("dropped_packets_total", 0);
 
-    let has =
-        |dir: &str| fs::read_dir(Path::new(PINS).join(dir)).is_ok_and(|mut it| it.next().is_some());
+    let has = |dir: &str| {
+        fs::read_dir(Path::new(PINS).join(dir)).is_ok_and(|mut entries| entries.next().is_some())
+    };
     assert!(has("egress") && has("flows-1"));
     network.bed.reload("[interfaces.eth0]");
     assert!(!has("egress") && !has("flows-1"));
@@ -229,16 +231,21 @@ fn a_flood_that_is_answered_evicts_nothing_and_opens_nothing() {
                 echo.send_to(b"answer", echo.recv_from(&mut [0; 64]).unwrap().1).unwrap();
             }
         }
-        own.iter().for_each(|it| it.answer(100));
+        own.iter().for_each(|exchange| exchange.answer(100));
         network.exchange(&network.host, address, false).answer(100);
         let program = bed.program("eth0");
         let senders = || (0..count).step_by(count as usize / 1000).map(request);
         assert!(
             senders()
-                .all(|it| program.verdict(&Packet { dport: 8, ..it }.bytes()) == Program::DROP)
+                .all(|packet| program.verdict(&Packet { dport: 8, ..packet }.bytes())
+                    == Program::DROP)
         );
         if config.starts_with(DENY) {
-            assert!(states(bed, &senders().collect::<Vec<_>>()).iter().all(|it| it == "listening"));
+            assert!(
+                states(bed, &senders().collect::<Vec<_>>())
+                    .iter()
+                    .all(|state| state == "listening")
+            );
         }
     }
 }
@@ -281,7 +288,7 @@ fn later_fragments_share_the_fate_of_the_latest_first_one() {
         payload: vec![0; 64],
         ..bed.peers[0].udp(port)
     };
-    let passes =
-        [(53, 9), (53, 0), (53, 9), (54, 0), (53, 9)].map(|it| bed.passes(&fragment(it.0, it.1)));
+    let passes = [(53, 9), (53, 0), (53, 9), (54, 0), (53, 9)]
+        .map(|(port, offset)| bed.passes(&fragment(port, offset)));
     assert_eq!(passes, [false, true, true, false, false]);
 }

@@ -118,7 +118,7 @@ impl Exchange {
     pub fn answer(&self, size: usize) {
         self.send(size);
         assert_eq!(
-            self.client.recv(&mut [0; 9000]).map_err(|it| it.kind()),
+            self.client.recv(&mut [0; 9000]).map_err(|cause| cause.kind()),
             Ok(size),
             "{}",
             self.from
@@ -167,7 +167,7 @@ fn trace_route(address: IpAddr) {
         socket.send_to(b"probe", (address, 33434)).unwrap();
         socket.recv(&mut [0; 8]).unwrap_err().kind()
     };
-    let last = (1..4).map(answer).position(|it| it != ErrorKind::HostUnreachable);
+    let last = (1..4).map(answer).position(|kind| kind != ErrorKind::HostUnreachable);
     assert!(matches!(last, Some(1 | 2)), "{last:?}");
     assert_eq!(answer(9), ErrorKind::ConnectionRefused);
 }

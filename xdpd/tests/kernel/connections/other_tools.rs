@@ -20,7 +20,8 @@ pub fn masquerade(network: &Network) {
 fn a_masqueraded_container_works_and_keeps_its_older_connections() {
     let network = Network::new("");
     masquerade(&network);
-    let older = network.server_addresses().map(|it| network.connection(network.container(), it));
+    let older =
+        network.server_addresses().map(|address| network.connection(network.container(), address));
     network.bed.reload(DENY);
     older.iter().for_each(|[near, far]| speak(far, near));
     network.check_that_all_works_from(network.container());

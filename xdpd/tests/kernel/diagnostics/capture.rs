@@ -83,7 +83,8 @@ fn captures_at_once_each_get_their_own_packets() {
         assert_eq!(comments(&bed, "all"), [dropped, steered, "verdict=pass"]);
         assert_eq!(comments(&bed, "some"), [dropped, "verdict=pass"]);
         assert_eq!(comments(&bed, "rule"), [steered]);
-        let copies = packets(File::open(bed.path("all")).unwrap()).map(|it| it.data.to_vec());
+        let copies =
+            packets(File::open(bed.path("all")).unwrap()).map(|packet| packet.data.to_vec());
         assert_eq!(copies.collect::<Vec<_>>(), frames);
         bed.expect("packets_total interface=eth0", 3);
     }
@@ -113,7 +114,7 @@ fn only_its_owner_may_read_a_capture_file() {
 fn packets_are_sampled_cut_and_timed() {
     let bed = testbed("native");
     let capture = capture(&bed, "--sample 10 --snap-length 38 --count 5 -w out");
-    let numbered = |number| bed.peers[0].udp(DROPPED).with(|it| it.sport = number).bytes();
+    let numbered = |number| bed.peers[0].udp(DROPPED).with(|packet| packet.sport = number).bytes();
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let start = now();
     bed.wire().send((1..=50).map(numbered));
@@ -155,7 +156,7 @@ fn however_the_client_ends_the_program_is_as_before() {
 fn a_stalled_reader_costs_copies_that_are_counted_and_no_packet() {
     let (bed, count) = (testbed("native"), scaled(60_000, 30_000));
     let mut capture = capture(&bed, "-w -");
-    let large = bed.peers[0].udp(DROPPED).with(|it| it.payload = vec![0; 1400]);
+    let large = bed.peers[0].udp(DROPPED).with(|packet| packet.payload = vec![0; 1400]);
     bed.send(&large, count);
     bed.expect("packets_total action=drop", count as u64);
 
@@ -165,9 +166,9 @@ fn a_stalled_reader_costs_copies_that_are_counted_and_no_packet() {
     let (is_through, wire) = (std::sync::OnceLock::new(), bed.wire());
     let (copied, markers) = std::thread::scope(|scope| {
         let reader = scope.spawn(|| {
-            let copies =
-                packets(pipe).inspect(|it| _ = (it.data == marker).then(|| is_through.set(())));
-            copies.filter(|it| it.data != marker).count()
+            let copies = packets(pipe)
+                .inspect(|packet| _ = (packet.data == marker).then(|| is_through.set(())));
+            copies.filter(|packet| packet.data != marker).count()
         });
         let mut markers = 0;
         xdpd_lab::within(crate::support::testbed::PATIENCE, || {

@@ -15,7 +15,9 @@ use crate::support::testbed::{PATIENCE, Testbed};
 /// The per-CPU size of the pinned counter arrays.
 pub fn kibibytes_per_cpu() -> u32 {
     let is_counters = |name: &str| {
-        ["outcomes", "rule_traffic", "events", "marks"].iter().any(|it| name.starts_with(it))
+        ["outcomes", "rule_traffic", "events", "marks"]
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
     };
     let pins = files_in(&Path::new(PINS).join("ledger-1")).into_iter();
     let maps = pins.filter(|pin| is_counters(pin.file_name().unwrap().to_str().unwrap()));

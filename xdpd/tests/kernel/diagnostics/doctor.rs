@@ -22,7 +22,10 @@ fn findings(bed: &Testbed) -> Vec<Value> {
     let ran = Ran::of(doctor.env("SSH_CONNECTION", "198.18.0.2 50000 198.18.0.1 2222"));
     let diagnosis: Value = serde_json::from_str(&ran.stdout).unwrap();
     let findings = diagnosis["findings"].as_array().unwrap_or_else(|| panic!("{ran:?}"));
-    assert_eq!(ran.status, i32::from(findings.iter().any(|it| it["severity"] == "problem")));
+    assert_eq!(
+        ran.status,
+        i32::from(findings.iter().any(|finding| finding["severity"] == "problem"))
+    );
     findings.clone()
 }
 
@@ -30,7 +33,7 @@ fn findings(bed: &Testbed) -> Vec<Value> {
 #[track_caller]
 pub fn finds(bed: &Testbed, check: &str, severity: &str) -> String {
     let findings = findings(bed);
-    let worst = findings.iter().find(|it| it["check"] == check);
+    let worst = findings.iter().find(|finding| finding["check"] == check);
     let worst = worst.unwrap_or_else(|| panic!("no {check} in {findings:?}"));
     assert_eq!(worst["severity"], severity, "{worst}");
     assert_eq!(worst["fix"] == "", severity == "ok", "{worst}");
@@ -77,7 +80,7 @@ fn a_sound_host_is_healthy_and_left_alone() {
     let state = || (bed.json("status"), bed.metrics().0, run("ethtool -k eth0"), run("ip link"));
     let before = state();
     let findings = findings(&bed);
-    assert!(findings.iter().all(|it| it["severity"] == "ok"), "{findings:#?}");
+    assert!(findings.iter().all(|finding| finding["severity"] == "ok"), "{findings:#?}");
     assert!(bed.ctl("doctor eth0").stdout.ends_with("0 problems, 0 warnings\n"));
     assert!(bed.ctl("doctor eth1").stdout.contains("fix:  xdpctl attach eth1"));
     bed.try_ctl("doctor eth7").ends(1, &["eth7"]);

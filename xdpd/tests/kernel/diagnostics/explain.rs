@@ -73,7 +73,7 @@ fn no_counter_or_limiter_moves() {
     write_pcap(&bed, std::iter::repeat_n(scarce.bytes(), 10).chain(others));
     let before = bed.metrics().0;
     let answers = explain(&bed, "--pcap in.pcap");
-    assert!(answers[..10].iter().all(|it| it["action"] == "pass"), "{answers:?}");
+    assert!(answers[..10].iter().all(|answer| answer["action"] == "pass"), "{answers:?}");
     assert_eq!(bed.metrics().0, before);
 
     bed.send(&scarce, 3);
@@ -91,9 +91,10 @@ fn a_long_capture_is_explained_as_the_attached_program_decides() {
         let source = ["192.0.2.1", "198.51.100.1", "2001:db8:bad::1", "2001:db8::2"];
         let mut frame = Packet::default()
             .from(source[random.usize(..4)])
-            .with(|it| {
-                (it.proto, it.dport) = [(6, 443), (17, 7), (17, 9), (1, 0)][random.usize(..4)];
-                it.payload = vec![0; [0, 100, 1400, 9000][random.usize(..4)]];
+            .with(|packet| {
+                (packet.proto, packet.dport) =
+                    [(6, 443), (17, 7), (17, 9), (1, 0)][random.usize(..4)];
+                packet.payload = vec![0; [0, 100, 1400, 9000][random.usize(..4)]];
             })
             .bytes();
         if random.u8(..8) == 0 {
@@ -107,7 +108,7 @@ fn a_long_capture_is_explained_as_the_attached_program_decides() {
     assert_eq!(answers.len(), frames.len());
     for (index, (answer, frame)) in answers.iter().zip(&frames).enumerate() {
         let action = answer["action"].as_str().unwrap();
-        let verdict = ["aborted", "drop", "pass", "tx"].iter().position(|it| *it == action);
+        let verdict = ["aborted", "drop", "pass", "tx"].iter().position(|name| *name == action);
         assert_eq!(verdict.unwrap_or(4) as u32, program.verdict(frame), "{answer}");
         assert_eq!(answer["frame"], index + 1);
     }
@@ -120,7 +121,10 @@ fn public_captures_are_read_whatever_their_format() {
     let public = test_data("pcaps").into_iter().flat_map(|dir| fs::read_dir(dir).unwrap());
     for path in public.map(|entry| entry.unwrap().path()).chain([bed.path("in.pcap")]) {
         let answers = explain(&bed, &format!("--pcap {}", path.display()));
-        assert!(answers.iter().any(|it| it["reason"] == "default"), "{path:?}: {answers:?}");
+        assert!(
+            answers.iter().any(|answer| answer["reason"] == "default"),
+            "{path:?}: {answers:?}"
+        );
     }
 }
 
@@ -137,7 +141,7 @@ fn a_config_is_tried_with_its_lists_and_not_deployed() {
 
     let answers = explain(&bed, "--config next/xdpd.toml --pcap in.pcap");
     assert_eq!(
-        answers.iter().map(|it| it["changed"] == true).collect::<Vec<_>>(),
+        answers.iter().map(|answer| answer["changed"] == true).collect::<Vec<_>>(),
         [false, true, false]
     );
     assert_eq!(answers[1]["entry"], "198.51.100.0/24");

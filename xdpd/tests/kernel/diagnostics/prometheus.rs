@@ -82,7 +82,10 @@ fn every_dashboard_query_is_answered_and_real_trouble_raises_alerts() {
         let expression = target["expr"].as_str().unwrap();
         let expression = expression.replace("$instance", ".*").replace("$__rate_interval", "5m");
         let series = query(&expression);
-        assert!(series.iter().any(|it| it["value"][1] != "NaN"), "{expression}: {series:?}");
+        assert!(
+            series.iter().any(|sample| sample["value"][1] != "NaN"),
+            "{expression}: {series:?}"
+        );
         // Check names and labels too: `or vector(0)` hides a wrong metric name, and a wrong label
         // only leaves the legend blank.
         let words = expression.split(|c: char| !c.is_alphanumeric() && c != '_');
@@ -97,7 +100,7 @@ fn every_dashboard_query_is_answered_and_real_trouble_raises_alerts() {
 
     let alerts = || -> BTreeSet<String> {
         let alerts = query("ALERTS");
-        alerts.iter().map(|it| it["metric"]["alertname"].as_str().unwrap().into()).collect()
+        alerts.iter().map(|alert| alert["metric"]["alertname"].as_str().unwrap().into()).collect()
     };
     (0..59).for_each(|number| _ = bed.ctl(&format!("set add s{number} 192.0.2.1")));
     run("ip link set eth1 down");

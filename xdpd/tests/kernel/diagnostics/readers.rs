@@ -23,7 +23,10 @@ fn tcpdump_and_tshark_read_a_file_and_explain_agrees_with_it() {
                     2\tverdict=redirect target=cpu rule=steer rx_cpu=0\n";
     assert_eq!(fields, expected);
     let answers = explain(&bed, "--pcap out.pcapng");
-    assert_eq!(answers.iter().map(|it| &it["rule"]).collect::<Vec<_>>(), ["noise", "steer"]);
+    assert_eq!(
+        answers.iter().map(|answer| &answer["rule"]).collect::<Vec<_>>(),
+        ["noise", "steer"]
+    );
     bed.try_ctl("explain -i eth0 --pcap out.pcapng").ends(0, &["2 frames cut short"]);
 }
 

@@ -61,7 +61,7 @@ fn a_collector_reads_the_flows_and_their_sizes() {
             .args(["-q", "-N", "-A", "proto", "-o", "fmt:%pkt %byt", "-R"])
             .arg(bed.path("flows"));
         let sums = Ran::of(nfdump.arg(filter)).ok().stdout;
-        sums.split_whitespace().map(|it| it.parse().expect(&sums)).collect::<Vec<f64>>()
+        sums.split_whitespace().map(|number| number.parse().expect(&sums)).collect::<Vec<f64>>()
     };
     let index = fs::read_to_string("/sys/class/net/eth0/ifindex").unwrap();
     for (filter, sent, frame) in [

@@ -89,7 +89,7 @@ fn it_shows_an_incident_resizes_and_rides_out_a_restart() {
     shows(&["LOSS AFTER REDIRECT", "ENETDOWN", "the egress device is down", "noise"]);
     for (width, height) in [(132, 43), (50, 30), (80, 24)] {
         terminal.tmux(&format!("resize-window -x {width} -y {height}"));
-        let heading = |screen: String| screen.lines().next().map_or(0, |it| it.len());
+        let heading = |screen: String| screen.lines().next().map_or(0, |line| line.len());
         eventually("it is redrawn", || width < 80 || heading(terminal.screen()) == width);
         shows(&["LOSS AFTER REDIRECT", "8 ERRORS"]);
     }

@@ -23,8 +23,14 @@ fn paste(daemon: &Daemon, output: &str) {
 }
 
 fn row<'a>(report: &'a Value, field: &str, value: &str) -> &'a Value {
-    let rows = report["breakdowns"].as_array().unwrap().iter().find(|it| it["field"] == field);
-    let row = rows.and_then(|it| it["rows"].as_array()?.iter().find(|it| it["value"] == value));
+    let rows = report["breakdowns"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|breakdown| breakdown["field"] == field);
+    let row = rows.and_then(|breakdown| {
+        breakdown["rows"].as_array()?.iter().find(|row| row["value"] == value)
+    });
     &row.unwrap_or_else(|| panic!("no {field} {value} in {report}"))["volume"]
 }
 
@@ -55,7 +61,7 @@ fn the_estimates_agree_with_the_counters_and_no_program_is_loaded() {
         1,
         "interfaces.eth0 = {}\nrules = [{ name = 'noise', dport = 1, action = 'drop' }]",
     );
-    let ids = || bed.loaded_programs().iter().map(|it| it.id()).collect::<Vec<_>>();
+    let ids = || bed.loaded_programs().iter().map(|program| program.id()).collect::<Vec<_>>();
     let (before, wire) = (ids(), bed.wire());
     let from = |host: u8| {
         bed.peers[0]
@@ -103,11 +109,12 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
             .as_array()
             .unwrap()
             .iter()
-            .map(|it| it["packets"].as_u64().unwrap())
+            .map(|suggestion| suggestion["packets"].as_u64().unwrap())
             .sum();
         paste(&bed, &bed.ctl("traffic --pcap flood.pcap").stdout);
         let program = bed.program("eth0");
-        let caught = frames.iter().filter(|it| program.verdict(it) == Program::DROP).count() as u64;
+        let caught =
+            frames.iter().filter(|frame| program.verdict(frame) == Program::DROP).count() as u64;
         assert!(
             caught * 10 >= frames.len() as u64 * 9 && caught.abs_diff(promised) * 50 <= caught,
             "{name}: {caught} of {}: {report}",
@@ -123,7 +130,7 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
     };
     // There are too few first fragments to suggest a rule, so no rule may drop the later fragments
     // either.
-    write_capture(&bed, &(0..150).map(|it| part(it % 15 * 9).bytes()).collect::<Vec<_>>());
+    write_capture(&bed, &(0..150).map(|number| part(number % 15 * 9).bytes()).collect::<Vec<_>>());
     assert!(bed.ctl("traffic --pcap flood.pcap").stdout.contains("Nothing stands out"));
     bed.try_ctl("traffic --pcap xdpd.toml").ends(1, &["xdpd.toml", "pcap"]);
 }

@@ -31,7 +31,7 @@ fn real_attacks_are_stopped_by_the_least_harmful_measure() {
                 check_clients(&victim, since);
                 let taken = measures(&victim);
                 // The DNS capture has SYNs too.
-                let is_mild = |it: &String| [measure, "unwanted", "cookies"].contains(&&**it);
+                let is_mild = |used: &String| [measure, "unwanted", "cookies"].contains(&&**used);
                 assert!(
                     taken.contains(&measure.into()) && taken.iter().all(is_mild),
                     "{name} {aim:?}: {taken:?}"
@@ -87,10 +87,10 @@ fn its_rules_open_nothing_that_the_policy_closes() {
 #[test]
 fn a_flood_at_a_container_is_stopped() {
     let (victim, _container) = super::restraint::router();
-    let flood = Flood::generated(|it, _| Packet {
+    let flood = Flood::generated(|packet, _| Packet {
         sport: 123,
         payload: vec![7; 440],
-        ..it.to("198.18.1.2", 5000)
+        ..packet.to("198.18.1.2", 5000)
     });
     victim.during(&flood, || until_stopped(&victim, "a reflection"));
     assert_eq!(measures(&victim), ["signature"]);

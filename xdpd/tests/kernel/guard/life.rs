@@ -16,8 +16,8 @@ use crate::lifecycle::startup::{NEEDED, with_only};
 
 fn rules(victim: &Victim) -> Vec<String> {
     let listing = victim.daemon.json("rule list");
-    let text = |it: &Value| {
-        format!("{} {}", it["rule"]["name"].as_str().unwrap(), it["layer"].as_str().unwrap())
+    let text = |entry: &Value| {
+        format!("{} {}", entry["rule"]["name"].as_str().unwrap(), entry["layer"].as_str().unwrap())
     };
     listing["rules"].as_array().unwrap().iter().map(text).collect()
 }
@@ -34,7 +34,7 @@ fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
     });
     let (program, metrics) = (victim.daemon.program("eth0"), victim.daemon.metrics());
     assert_eq!(
-        ["guard_attacks_total", "guard_attack_active", "guard_rules"].map(|it| metrics.sum(it)),
+        ["guard_attacks_total", "guard_attack_active", "guard_rules"].map(|name| metrics.sum(name)),
         [1; 3]
     );
     assert!(metrics.sum("rule_packets_total rule=guard-1") > 10_000);
@@ -97,9 +97,9 @@ fn receive(listener: &TcpListener, status: u16) -> Value {
 fn receive_text(listener: &TcpListener, status: u16, answer: &str) -> String {
     let mut stream = BufReader::new(listener.accept().unwrap().0);
     let head: Vec<_> =
-        stream.by_ref().lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
+        stream.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     assert_eq!(head[0], "POST /secret HTTP/1.1");
-    let length = head.iter().find_map(|it| it.strip_prefix("content-length: ")).unwrap();
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
     let body = std::io::read_to_string(stream.by_ref().take(length.parse().unwrap())).unwrap();
     let head =
         format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}", answer.len());

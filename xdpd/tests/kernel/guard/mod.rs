@@ -54,8 +54,8 @@ fn check_clients(victim: &Victim, since: Instant) {
 /// The `measure` of each of the guard's active rules.
 fn measures(victim: &Victim) -> Vec<String> {
     let rules = victim.guard()["attack"]["rules"].as_array().cloned().unwrap_or_default();
-    let held = rules.iter().filter(|it| it["active"] == true);
-    held.map(|it| it["measure"].as_str().unwrap().into()).collect()
+    let held = rules.iter().filter(|rule| rule["active"] == true);
+    held.map(|rule| rule["measure"].as_str().unwrap().into()).collect()
 }
 
 fn attacks(victim: &Victim) -> Vec<Value> {

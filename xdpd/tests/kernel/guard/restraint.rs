@@ -43,7 +43,7 @@ fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
     }
     victim.clients.stop();
     assert_eq!(victim.clients.tally(start).failed, []);
-    assert!(attacks(&victim).iter().all(|it| it["rules"].as_array().unwrap().is_empty()));
+    assert!(attacks(&victim).iter().all(|attack| attack["rules"].as_array().unwrap().is_empty()));
     victim.daemon.expect("dropped_packets_total", 0);
 }
 
@@ -51,9 +51,9 @@ fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
 #[test]
 fn a_flood_that_looks_real_is_reported_and_left_alone() {
     let victim = learned("mode = 'enforce'");
-    let flood = Flood::generated(|it, random| Packet {
+    let flood = Flood::generated(|packet, random| Packet {
         payload: Errand::request(random.u64(..1000)).into(),
-        ..it
+        ..packet
     });
     victim.during(&flood, || until_it_cannot_tell(&victim));
     assert!(victim.daemon.log().contains("cannot tell"));
@@ -67,12 +67,12 @@ fn excluded_sources_and_established_exchanges_pass_a_rule_that_fits_them() {
         "mode = 'enforce'\nexclude = ['@friends']\n[sets.friends]\nentries = ['192.0.2.0/24']",
     );
     let from = |src: &'static str| {
-        move |it: Packet| Packet { sport: 1900, payload: vec![1; 300], ..it.from(src) }
+        move |packet: Packet| Packet { sport: 1900, payload: vec![1; 300], ..packet.from(src) }
     };
-    victim.during(&Flood::generated(|it, _| from("192.0.2.7")(it)), || sleep(WHILE));
+    victim.during(&Flood::generated(|packet, _| from("192.0.2.7")(packet)), || sleep(WHILE));
     assert!(attacks(&victim).is_empty());
 
-    let flood = Flood::generated(|it, _| Packet { sport: 1900, dport: 9, ..it });
+    let flood = Flood::generated(|packet, _| Packet { sport: 1900, dport: 9, ..packet });
     stops(&victim, "a flood at a closed port", &flood);
     let action = |flags: &str| {
         let line = format!("explain --proto udp --sport 1900 --dst 198.18.0.1 --dport 9 {flags}");
@@ -107,9 +107,13 @@ pub fn router() -> (Victim, Peer) {
 fn on_a_host_that_forwards_a_missing_socket_proves_nothing() {
     let (victim, container) = router();
     let receiver = container.namespace.inside(|| UdpSocket::bind("0.0.0.0:5000")).unwrap();
-    let stream = Flood::generated(|it, random| {
+    let stream = Flood::generated(|packet, random| {
         let dst = ["198.18.0.1", "198.18.1.2"][random.usize(..2)];
-        Packet { sport: 40_000, payload: vec![0x47; 1316], ..it.from("203.0.113.9").to(dst, 5000) }
+        Packet {
+            sport: 40_000,
+            payload: vec![0x47; 1316],
+            ..packet.from("203.0.113.9").to(dst, 5000)
+        }
     });
     victim.during(&stream, || until_it_cannot_tell(&victim));
     assert_eq!(patient(receiver).recv(&mut [0; 2000]).unwrap(), 1316);
@@ -128,7 +132,7 @@ fn report_does_all_but_enforce() {
         let (metrics, log) = (victim.daemon.metrics(), victim.daemon.ctl("guard log").stdout);
         assert_eq!(
             ["guard_attack_active", "guard_rules", "dropped_packets_total"]
-                .map(|it| metrics.sum(it)),
+                .map(|name| metrics.sum(name)),
             [1, 0, 0]
         );
         assert!(

@@ -48,7 +48,7 @@ fn policy_holds_on_every_member(mode: &str, mtu: u32) {
     // This replaces the program, which has to reach the members too.
     daemon.ctl(&format!("block {BANNED}"));
     let filters = |member: &Peer| {
-        let packet = to_bond(member, 9).with(|it| it.payload = vec![7; mtu as usize - 28]);
+        let packet = to_bond(member, 9).with(|packet| packet.payload = vec![7; mtu as usize - 28]);
         assert!(arrives(&member.wire(), &packet), "{}", member.device);
         assert!(!arrives(&member.wire(), &packet.from(BANNED)), "{}", member.device);
     };

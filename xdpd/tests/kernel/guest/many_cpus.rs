@@ -18,7 +18,7 @@ fn field(path: &str, name: &str) -> u64 {
 /// the allocators' reserves.
 fn kernel_memory() -> u64 {
     ["Percpu:", "VmallocUsed:", "SUnreclaim:"]
-        .map(|it| field("/proc/meminfo", it) << 10)
+        .map(|name| field("/proc/meminfo", name) << 10)
         .iter()
         .sum()
 }
@@ -39,10 +39,10 @@ fn the_maps_of_an_empty_policy_take_at_most_64_mib() {
     };
     // The loader's temporary placeholder maps take a moment to be freed.
     eventually("only the daemon's own maps are left", || {
-        loaded_maps().flatten().all(|it| it.name_as_str() != Some("SCRATCH"))
+        loaded_maps().flatten().all(|map| map.name_as_str() != Some("SCRATCH"))
     });
     let maps: u64 =
-        loaded_maps().flatten().filter_map(|it| MapData::from_id(it.id()).ok()).map(size).sum();
+        loaded_maps().flatten().filter_map(|map| MapData::from_id(map.id()).ok()).map(size).sum();
     let all = kernel_memory().saturating_sub(before);
     println!("the maps report {} KiB, and the kernel has grown by {} KiB", maps >> 10, all >> 10);
     assert!(maps > 192 * u64::from(crate::diagnostics::counters::kibibytes_per_cpu()) * 1024);

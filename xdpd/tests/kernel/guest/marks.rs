@@ -8,8 +8,9 @@ use crate::diagnostics::doctor::finds;
 use crate::support::testbed::{Testbed, has_tc_program, lose_tc_program};
 
 fn mark_programs() -> Vec<u32> {
-    let all = loaded_programs().flatten().filter(|it| it.name_as_str() == Some("xdpd_mark"));
-    all.map(|it| it.id()).collect()
+    let all =
+        loaded_programs().flatten().filter(|program| program.name_as_str() == Some("xdpd_mark"));
+    all.map(|program| program.id()).collect()
 }
 
 #[needs(guest)]

@@ -11,8 +11,10 @@ use crate::support::probe::{drops, program_id};
 use crate::support::testbed::Testbed;
 
 fn policy_programs(bed: &Testbed) -> BTreeSet<u32> {
-    let plain =
-        bed.loaded_programs().into_iter().filter(|it| it.name_as_str() == Some("xdpd_plain"));
+    let plain = bed
+        .loaded_programs()
+        .into_iter()
+        .filter(|program| program.name_as_str() == Some("xdpd_plain"));
     plain.map(|program| program.id()).collect()
 }
 
@@ -78,7 +80,7 @@ fn interfaces_with_the_same_features_share_their_programs() {
     bed.ctl("rule add own --interfaces many1 --dport 2 --action drop");
     eventually("one program is left", || policy_programs(&bed).len() == 1);
     let verdicts =
-        |port| ["many0", "many1"].map(|it| bed.program(it).verdict(&to_port(port).bytes()));
+        |port| ["many0", "many1"].map(|device| bed.program(device).verdict(&to_port(port).bytes()));
     assert_eq!([1, 2].map(verdicts), [[Program::DROP; 2], [Program::PASS, Program::DROP]]);
 
     let programs = policy_programs(&bed);
@@ -150,7 +152,7 @@ fn bans_go_ahead_of_a_change_that_is_being_built_and_none_is_lost() {
             );
         }
         let wide = wide.await.unwrap().unwrap().into_inner().revision;
-        (revisions.len() as u32, revisions.iter().filter(|&&it| it < wide).count())
+        (revisions.len() as u32, revisions.iter().filter(|&&revision| revision < wide).count())
     });
     assert!(overtook >= 5, "only {overtook} bans went ahead");
     let sources: Vec<_> = (0..bans).map(source).chain(["1.2.3.4".into()]).collect();

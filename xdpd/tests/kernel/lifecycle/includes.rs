@@ -12,7 +12,7 @@ const FOES: &str = "[sets.foes]\nfiles = ['../lists/*.txt']\nmax_shrink = 0.5\n\
 
 fn assembled() -> Testbed {
     let mut bed = Testbed::stopped(1, MAIN);
-    ["conf.d", "lists"].iter().for_each(|it| fs::create_dir(bed.path(it)).unwrap());
+    ["conf.d", "lists"].iter().for_each(|folder| fs::create_dir(bed.path(folder)).unwrap());
     for (name, text) in [
         ("conf.d/20-foes.toml", FOES),
         ("conf.d/10-friends.toml", FRIENDS),
@@ -80,7 +80,9 @@ fn a_drop_in_is_rolled_back_like_the_file_and_a_pattern_finds_new_lists() {
 
     bed.lab.write("lists/c.txt", "192.0.2.77\n");
     assert!(bed.ctl("reload --set foes").stdout.contains("1 added, 0 removed"));
-    ["a", "b"].iter().for_each(|it| fs::remove_file(bed.path(&format!("lists/{it}.txt"))).unwrap());
+    ["a", "b"]
+        .iter()
+        .for_each(|name| fs::remove_file(bed.path(&format!("lists/{name}.txt"))).unwrap());
     bed.try_ctl("reload --set foes").ends(1, &["shrunk from 4 to 1"]);
     is_whole(&bed);
 }

@@ -24,7 +24,7 @@ const ONLINE: &str = "/sys/devices/system/cpu/online";
 fn ports_that_are_in_use_are_opened_once_they_are_free() {
     let mut bed = Testbed::stopped(1, "");
     bed.configure(&format!("{FILTER}{}", certificates::set_up(&bed.lab)));
-    let squatters = ["127.0.0.1:9737", SERVER].map(|it| TcpListener::bind(it).unwrap());
+    let squatters = ["127.0.0.1:9737", SERVER].map(|address| TcpListener::bind(address).unwrap());
     bed.daemon.resume();
     assert!(drops("eth0", "192.0.2.1"));
     let found = problems(&bed);
@@ -109,8 +109,9 @@ fn health(daemon: &Daemon) -> [ServingStatus; 2] {
 #[test]
 fn the_status_and_the_health_service_report_an_engine_that_is_stuck() {
     let bed = Testbed::new(1, FILTER);
-    let is_engine =
-        |task: &fs::DirEntry| fs::read(task.path().join("comm")).is_ok_and(|it| it == b"engine\n");
+    let is_engine = |task: &fs::DirEntry| {
+        fs::read(task.path().join("comm")).is_ok_and(|name| name == b"engine\n")
+    };
     let task = fs::read_dir(format!("/proc/{}/task", bed.pid())).unwrap().flatten().find(is_engine);
     let engine = Pid::from_raw(task.unwrap().file_name().to_str().unwrap().parse().unwrap());
     // ptrace stops only the engine's thread.

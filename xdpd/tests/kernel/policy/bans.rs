@@ -44,10 +44,13 @@ fn a_source_that_goes_over_is_banned_unless_it_is_excluded() {
     bed.daemon.kill();
     bed.daemon.resume();
     let entries = bed.json("set list block")["entries"].clone();
-    let held =
-        entries.as_array().unwrap().iter().map(|it| (it["prefix"].clone(), it["holder"].clone()));
+    let held = entries
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|entry| (entry["prefix"].clone(), entry["holder"].clone()));
     assert!(
-        held.eq(["10.0.0.1", "2001:db8:5::/64"].map(|it| (it.into(), "limit:ssh".into()))),
+        held.eq(["10.0.0.1", "2001:db8:5::/64"].map(|prefix| (prefix.into(), "limit:ssh".into()))),
         "{entries}"
     );
     assert!(!bed.passes(&Packet { dport: 80, ..Packet::default().from("2001:db8:5::2") }));
@@ -88,7 +91,8 @@ fn a_source_is_banned_even_while_a_flood_has_used_up_the_total() {
     let bed = Testbed::new(1, &format!("[interfaces.eth0]\n{rule}"));
     assert_eq!(admitted(&bed, "10.0.0.1", 2), 2);
     let program = bed.program("eth0");
-    let [flood, over] = ["10.0.0.2", "10.0.0.1"].map(|it| Packet::default().from(it).bytes());
+    let [flood, over] =
+        ["10.0.0.2", "10.0.0.1"].map(|source| Packet::default().from(source).bytes());
     program.run(&flood, 1000);
     program.verdict(&over);
     wait_for_ban(&bed, "10.0.0.1");

@@ -37,7 +37,7 @@ fn one_cpu_and_round_robin() {
     let bed = Testbed::new(1, "");
     xdpd_lab::pin_to_cpu(0);
     load(&bed, example!("one-cpu"));
-    bed.wire().send(flows().map(|it| it.bytes()));
+    bed.wire().send(flows().map(|packet| packet.bytes()));
     bed.expect("cpumap_processed_packets_total cpu=1", 100);
     load(&bed, example!("round-robin"));
     bed.send(&flows().next().unwrap(), 100);
@@ -125,7 +125,7 @@ fn the_tunnel_gateway_spreads_inner_flows() {
     bed.ctl("pool set decapsulate --wake-rate 0");
     let found = cpus(
         &bed,
-        flows().map(|it| Packet { proto: 4, payload: it.ip(), ..Packet::default() }.bytes()),
+        flows().map(|inner| Packet { proto: 4, payload: inner.ip(), ..Packet::default() }.bytes()),
     );
     assert!(found.contains(&0) && found.contains(&1));
     assert!(bed.passes(&Packet::default()));

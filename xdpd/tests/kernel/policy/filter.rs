@@ -19,8 +19,8 @@ fn listed_sources_drop_and_others_reach_a_socket() {
     };
     let listed: BTreeSet<Ipv4Addr> =
         list.lines().filter_map(|line| line.split('\t').next()?.parse().ok()).collect();
-    let next_door = listed.iter().step_by(500).map(|it| Ipv4Addr::from(it.to_bits() ^ 1));
-    let others: Vec<Ipv4Addr> = next_door.filter(|it| !listed.contains(it)).collect();
+    let next_door = listed.iter().step_by(500).map(|address| Ipv4Addr::from(address.to_bits() ^ 1));
+    let others: Vec<Ipv4Addr> = next_door.filter(|address| !listed.contains(address)).collect();
 
     for mode in MODES {
         let bed = Testbed::new(1, &format!("interfaces.eth0.mode = '{mode}'"));
@@ -107,11 +107,11 @@ fn ports_match_behind_headers_and_never_in_later_fragments() {
     check(
         "rules = [{ name = 'dns', dport = 53, action = 'drop' }]",
         &[
-            (six().with(|it| it.extensions = vec![(HOP_BY_HOP, 1)]), false),
-            (six().with(|it| it.fragment = Some((0, true))), false),
-            (six().with(|it| it.fragment = Some((3, false))), true),
-            (four().with(|it| it.fragment = Some((0, true))), false),
-            (four().with(|it| it.fragment = Some((3, false))), true),
+            (six().with(|packet| packet.extensions = vec![(HOP_BY_HOP, 1)]), false),
+            (six().with(|packet| packet.fragment = Some((0, true))), false),
+            (six().with(|packet| packet.fragment = Some((3, false))), true),
+            (four().with(|packet| packet.fragment = Some((0, true))), false),
+            (four().with(|packet| packet.fragment = Some((3, false))), true),
         ],
     );
 }
@@ -160,7 +160,7 @@ fn jumbo_frames_count_whole() {
         bed.daemon.resume();
         let host = Wire::open("eth0").listening();
         for (port, action) in [(1, "pass"), (2, "redirect"), (3, "drop")] {
-            let packet = bed.peers[0].udp(port).with(|it| it.payload = vec![7; 8000]);
+            let packet = bed.peers[0].udp(port).with(|packet| packet.payload = vec![7; 8000]);
             bed.send(&packet, 1);
             bed.expect(&format!("bytes_total action={action}"), 8042);
             if action != "drop" {

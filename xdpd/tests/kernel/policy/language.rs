@@ -44,7 +44,7 @@ fn a_log_has_ten_lines_a_second_and_counts_the_rest() {
     let lines = || {
         bed.log()
             .lines()
-            .filter(|it| it.contains(" packet rule=seen"))
+            .filter(|line| line.contains(" packet rule=seen"))
             .map(String::from)
             .collect::<Vec<_>>()
     };
@@ -52,7 +52,7 @@ fn a_log_has_ten_lines_a_second_and_counts_the_rest() {
         bed.log()
             .split("left_out=")
             .skip(1)
-            .map(|it| it.lines().next().unwrap().parse::<usize>().unwrap())
+            .map(|rest| rest.lines().next().unwrap().parse::<usize>().unwrap())
             .sum()
     };
     eventually("every packet is in the log", || lines().len() + left_out() == 1000);
@@ -127,15 +127,18 @@ fn each_capture_gets_what_its_matches_choose() {
             "drop      reject     closed          udp 198.18.0.2:40000 > 198.18.0.1:7",
         ),
     ];
-    let captures = wanted.each_ref().map(|it| capture(&bed, &format!("--count 1 {}", it.0)));
+    let captures =
+        wanted.each_ref().map(|(flags, ..)| capture(&bed, &format!("--count 1 {flags}")));
     let wire = bed.wire().listening();
-    wire.send([&udp].into_iter().chain(wanted.iter().map(|it| &it.1)).map(Packet::bytes));
+    wire.send(
+        [&udp].into_iter().chain(wanted.iter().map(|(_, packet, _)| packet)).map(Packet::bytes),
+    );
     for (capture, (_, _, words)) in captures.into_iter().zip(wanted) {
         let text = Ran::from(capture.wait_with_output().unwrap()).ok().stdout;
         assert!(text.contains(words) && text.lines().count() == 1, "{text}");
     }
     // The ICMP error for a rejected packet quotes its ports (40000 and 7), even during a capture.
-    assert!(wire.drain().iter().any(|it| it.get(62..66) == Some(&[0x9C, 0x40, 0, 7])));
+    assert!(wire.drain().iter().any(|frame| frame.get(62..66) == Some(&[0x9C, 0x40, 0, 7])));
     bed.try_ctl("capture --src @absent").ends(1, &["no set absent"]);
     bed.try_ctl("capture --proto icmp --dport 1").ends(1, &["have ports"]);
 }

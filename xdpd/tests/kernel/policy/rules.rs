@@ -11,31 +11,37 @@ use crate::support::testbed::Testbed;
 type Case = (&'static [(&'static str, &'static str)], fn(&mut Packet));
 
 const FIELDS: [Case; 16] = [
-    (&[("src", "10.0.0.3-10.0.0.9")], |it| it.src = [10, 0, 0, 9].into()),
-    (&[("dst", "10.1.0.0/16")], |it| it.dst = [10, 1, 2, 3].into()),
-    (&[("proto", "gre")], |it| it.proto = 47),
-    (&[("sport", "1-1023")], |it| it.sport = 1023),
-    (&[("dport", "80,443")], |it| it.dport = 443),
-    (&[("tcp_flags", "syn,!ack")], |it| (it.proto, it.flags) = (TCP, SYN)),
-    (&[("proto", "icmp"), ("icmp_type", "8")], |it| (it.proto, it.flags) = (ICMP, 8)),
-    (&[("proto", "icmp"), ("icmp_code", "3-4")], |it| (it.proto, it.icmp_code) = (ICMP, 4)),
-    (&[("tcp_window", "0")], |it| (it.proto, it.flags, it.window) = (TCP, ACK, 0)),
-    (&[("dscp", "46")], |it| it.traffic_class = 46 << 2 | 1),
-    (&[("length", "0-35")], |it| it.payload.clear()),
-    (&[("hop_limit", "0-1")], |it| it.hop_limit = 1),
-    (&[("vlan", "100")], |it| it.tags = vec![(0x88A8, 100), (0x8100, 7)]),
-    (&[("ether_type", "ipv6")], |it| *it = it.clone().from("2001:db8::2")),
-    (&[("src_mac", "02:00:00:00:00:0a")], |it| it.src_mac[5] = 10),
-    (&[("dst_mac", "02:00:00:00:00:0b")], |it| it.dst_mac[5] = 11),
+    (&[("src", "10.0.0.3-10.0.0.9")], |packet| packet.src = [10, 0, 0, 9].into()),
+    (&[("dst", "10.1.0.0/16")], |packet| packet.dst = [10, 1, 2, 3].into()),
+    (&[("proto", "gre")], |packet| packet.proto = 47),
+    (&[("sport", "1-1023")], |packet| packet.sport = 1023),
+    (&[("dport", "80,443")], |packet| packet.dport = 443),
+    (&[("tcp_flags", "syn,!ack")], |packet| (packet.proto, packet.flags) = (TCP, SYN)),
+    (&[("proto", "icmp"), ("icmp_type", "8")], |packet| (packet.proto, packet.flags) = (ICMP, 8)),
+    (&[("proto", "icmp"), ("icmp_code", "3-4")], |packet| {
+        (packet.proto, packet.icmp_code) = (ICMP, 4)
+    }),
+    (&[("tcp_window", "0")], |packet| (packet.proto, packet.flags, packet.window) = (TCP, ACK, 0)),
+    (&[("dscp", "46")], |packet| packet.traffic_class = 46 << 2 | 1),
+    (&[("length", "0-35")], |packet| packet.payload.clear()),
+    (&[("hop_limit", "0-1")], |packet| packet.hop_limit = 1),
+    (&[("vlan", "100")], |packet| packet.tags = vec![(0x88A8, 100), (0x8100, 7)]),
+    (&[("ether_type", "ipv6")], |packet| *packet = packet.clone().from("2001:db8::2")),
+    (&[("src_mac", "02:00:00:00:00:0a")], |packet| packet.src_mac[5] = 10),
+    (&[("dst_mac", "02:00:00:00:00:0b")], |packet| packet.dst_mac[5] = 11),
 ];
 
 fn each_field_matches_its_packet(bed: &Testbed) {
     for (_, change) in FIELDS {
         assert!(!bed.passes(&Packet::default().with(change)));
     }
-    assert!(!bed.passes(&Packet::default().with(|it| it.fragment = Some((1, false)))));
+    assert!(!bed.passes(&Packet::default().with(|packet| packet.fragment = Some((1, false)))));
     assert!(bed.passes(&Packet::default()));
-    assert!(bed.passes(&Packet::default().with(|it| (it.proto, it.flags) = (TCP, SYN | ACK))));
+    assert!(
+        bed.passes(
+            &Packet::default().with(|packet| (packet.proto, packet.flags) = (TCP, SYN | ACK))
+        )
+    );
     let counts: Vec<u64> = bed.stats().rules.iter().map(|rule| rule.packets).collect();
     assert_eq!(counts, [1; FIELDS.len() + 1]);
 }

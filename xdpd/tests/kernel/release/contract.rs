@@ -230,11 +230,14 @@ fn flags(build: &Build, program: &str, command: &str) -> BTreeSet<(String, Strin
     let help = Ran::of(help.args(command.split_whitespace()).arg("-h")).ok().stdout;
     let described = help.lines().filter(|line| line.trim_start().starts_with('-'));
     let words = described.flat_map(|line| {
-        line.split([' ', ',']).filter(|it| !it.is_empty()).take_while(|it| it.starts_with('-'))
+        line.split([' ', ','])
+            .filter(|word| !word.is_empty())
+            .take_while(|word| word.starts_with('-'))
     });
     let inner = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let inner = inner.take_while(|line| !line.is_empty()).filter(|line| !line.starts_with("   "));
-    let inner = inner.filter_map(|line| line.split_whitespace().next()).filter(|it| *it != "help");
+    let inner =
+        inner.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help");
     let inner = inner.flat_map(|name| flags(build, program, &format!("{command} {name}")));
     words.map(|flag| (format!("{program}{command}"), flag.to_owned())).chain(inner).collect()
 }
@@ -243,7 +246,8 @@ fn flags(build: &Build, program: &str, command: &str) -> BTreeSet<(String, Strin
 #[test]
 fn its_flags_are_all_there() {
     for program in ["xdpd", "xdpctl"] {
-        let [old, new] = [Build::release(), Build::current()].map(|it| flags(&it, program, ""));
+        let [old, new] =
+            [Build::release(), Build::current()].map(|build| flags(&build, program, ""));
         assert!(old.len() > 10, "{old:?}");
         assert_eq!(old.difference(&new).next(), None);
     }
@@ -267,7 +271,8 @@ fn load(build: &Build, config: &[u8]) -> Value {
 fn its_configs_mean_the_same() {
     let release = Build::release();
     let deploy = release.0.join("source/deploy");
-    let examples = fs::read_dir(deploy.join("examples")).unwrap().map(|it| it.unwrap().path());
+    let examples =
+        fs::read_dir(deploy.join("examples")).unwrap().map(|entry| entry.unwrap().path());
     let mut configs: Vec<_> = examples.filter(|path| path.is_file()).collect();
     configs.push(deploy.join("xdpd.toml"));
     assert!(configs.len() >= 10, "{configs:?}");

@@ -63,7 +63,7 @@ fn lack(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
             let has_its_type = std::mem::discriminant(old) == std::mem::discriminant(new);
             lack(old, new, free)
                 .filter(|_| !is_free || !has_its_type)
-                .map(|it| format!("{key}: {it}"))
+                .map(|problem| format!("{key}: {problem}"))
         }),
         (Value::Array(old), Value::Array(new)) => {
             let is_kept = |old: &&Value| new.iter().any(|new| lack(old, new, free).is_none());

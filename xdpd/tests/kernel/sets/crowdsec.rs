@@ -122,7 +122,8 @@ fn a_hundred_thousand_decisions_arrive_during_their_import_and_at_a_start() {
     let mut bed = prepared();
     let _server = serve(&bed);
     bed.daemon.resume();
-    let rows = (0..100_000).map(|it| format!("{},24h\n", Ipv4Addr::from((11 << 24) + it * 7)));
+    let rows =
+        (0..100_000).map(|number| format!("{},24h\n", Ipv4Addr::from((11 << 24) + number * 7)));
     bed.lab.write("decisions.csv", "value,duration\n".to_owned() + &rows.collect::<String>());
     // Debian's CrowdSec can fail its last step when any bouncer polls. The decisions are stored by then.
     let import = Ran::of(&mut command(&bed, "cscli", "decisions import -i decisions.csv"));

@@ -146,8 +146,8 @@ fn edits_in_place_disturb_no_other_address() {
         (Program::DROP, ["10.0.0.0", "10.0.1.9", "2001:db8::", "2001:db8:0:1::9"]),
         (Program::PASS, ["10.0.0.1", "10.0.2.0", "2001:db8::1", "2001:db8:0:2::"]),
     ];
-    let watched =
-        watched.map(|(verdict, all)| (verdict, all.map(|it| Packet::default().from(it).bytes())));
+    let watched = watched
+        .map(|(verdict, all)| (verdict, all.map(|source| Packet::default().from(source).bytes())));
     let edit = || {
         for number in 2..scaled(60, 8) {
             let near = [

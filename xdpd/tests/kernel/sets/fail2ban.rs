@@ -57,7 +57,10 @@ fn failures_in_a_log_become_bans_that_each_jail_holds_and_lifts_by_itself() {
     let banned = ["203.0.113.9", "2001:db8::9", "203.0.113.7"];
     eventually("all are banned", || banned.iter().all(|address| ban(address).status == 0));
     bed.drops_only(&banned, &["203.0.113.8"]);
-    assert_eq!(banned.each_ref().map(|it| ban(it).stdout.contains("until")), [true, true, false]);
+    assert_eq!(
+        banned.each_ref().map(|address| ban(address).stdout.contains("until")),
+        [true, true, false]
+    );
 
     Ran::of(&mut fail2ban(&bed, "client", "unban 203.0.113.9")).ok();
     bed.drops_only(&banned[1..], &banned[..1]);

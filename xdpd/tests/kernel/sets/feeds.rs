@@ -26,9 +26,10 @@ fn config(keys: &str) -> String {
 /// `environment`.
 pub fn start(bed: &mut Testbed, environment: &[&str]) {
     bed.daemon.launcher = with_only(NEEDED);
-    let proxies = ["all", "https", "http", "no"].map(|it| format!("{it}_proxy"));
-    let unset =
-        proxies.into_iter().flat_map(|it| [format!("-u{}", it.to_uppercase()), format!("-u{it}")]);
+    let proxies = ["all", "https", "http", "no"].map(|scheme| format!("{scheme}_proxy"));
+    let unset = proxies
+        .into_iter()
+        .flat_map(|name| [format!("-u{}", name.to_uppercase()), format!("-u{name}")]);
     let words =
         ["env".into()].into_iter().chain(unset).chain(environment.iter().map(ToString::to_string));
     bed.daemon.launcher.splice(..0, words.map(Into::into));
@@ -109,7 +110,7 @@ fn a_bad_list_leaves_the_old_one_in_force_and_holds_up_no_other() {
         assert!(problems(&bed).contains(cause));
         let metrics = bed.metrics();
         assert_eq!(
-            ["feed_failures_total", "feed_failing", "degraded"].map(|it| metrics.sum(it)),
+            ["feed_failures_total", "feed_failing", "degraded"].map(|name| metrics.sum(name)),
             [number, 1, 1]
         );
     }
@@ -200,7 +201,7 @@ fn a_busy_server_is_left_alone_for_as_long_as_it_asks() {
         busy("seconds", "7200") + &busy("date", &date) + "location /down { return 503; }";
     let keys = "urls = ['http://127.0.0.1/seconds', 'http://127.0.0.1/date', 'http://127.0.0.1/down']\nrefresh = '1s'";
     let (mut bed, web) = serving(keys, &directives);
-    let count = |path: &str| web.requests().iter().filter(|it| it.contains(path)).count();
+    let count = |path: &str| web.requests().iter().filter(|request| request.contains(path)).count();
     eventually("the one that is down was asked again", || count("down") == 2);
     bed.daemon.reboot();
     eventually("and again", || count("down") == 3);
@@ -239,7 +240,11 @@ fn a_token_goes_to_its_own_host_alone_and_shows_nowhere() {
         format!("127.0.0.1 /near 307 {TOKEN}"),
         "127.0.0.2 /a.txt 200 -".into(),
     ];
-    assert!(expected.iter().all(|it| web.requests().contains(it)), "{:?}", web.requests());
+    assert!(
+        expected.iter().all(|request| web.requests().contains(request)),
+        "{:?}",
+        web.requests()
+    );
     bed.drops_only(&["203.0.113.1"], &["192.0.2.1"]);
 
     let lines = ["status", "status -o json", "export", "why 203.0.113.1", "set list block"];
@@ -287,11 +292,11 @@ fn https_is_verified_and_goes_through_the_proxy_in_the_environment() {
 fn a_country_of_a_million_prefixes_is_an_ordinary_set_and_bans_go_on_meanwhile() {
     let keys = "urls = ['http://127.0.0.1/geo.csv']\ncolumn = 'network'\ncountries = ['NZ']";
     let (bed, web) = serving(keys, "");
-    let row = |it: u32| {
+    let row = |number: u32| {
         format!(
             "{},{}/30\n",
-            if it % 11 == 10 { "AU" } else { "NZ" },
-            std::net::Ipv4Addr::from((11 << 24) + it * 8)
+            if number % 11 == 10 { "AU" } else { "NZ" },
+            std::net::Ipv4Addr::from((11 << 24) + number * 8)
         )
     };
     web.publish(

@@ -10,8 +10,10 @@ use crate::support::testbed::Testbed;
 
 /// Formats each holding in a JSON list as `SET PREFIX HOLDER REASON`.
 pub fn holdings(list: &Value) -> Vec<String> {
-    let describe = |it: &Value| {
-        ["set", "prefix", "holder", "reason"].map(|key| it[key].as_str().unwrap_or("-")).join(" ")
+    let describe = |holding: &Value| {
+        ["set", "prefix", "holder", "reason"]
+            .map(|key| holding[key].as_str().unwrap_or("-"))
+            .join(" ")
     };
     list.as_array().unwrap().iter().map(describe).collect()
 }
@@ -100,10 +102,10 @@ fn why_knows_the_past_across_a_restart_and_says_where_that_ends() {
     let all = ["block 203.0.113.8/29 operator -", "block 203.0.113.9 waf injection", &listed];
     let then = &at(during)["holdings"];
     assert_eq!(holdings(then), all);
-    assert_eq!([0, 1, 2].map(|it| &then[it]["ending"]), ["removed", "expired", "removed"]);
+    assert_eq!([0, 1, 2].map(|index| &then[index]["ending"]), ["removed", "expired", "removed"]);
     assert_eq!(then[1]["ended_at"], then[1]["expires_at"]);
     let now = bed.json("why 203.0.113.9");
-    assert_eq!(["holdings", "earlier"].map(|it| holdings(&now[it]).len()), [0, 3]);
+    assert_eq!(["holdings", "earlier"].map(|key| holdings(&now[key]).len()), [0, 3]);
     assert!(bed.ctl("why 203.0.113.9 --at 2h").stdout.starts_with("That is beyond the history"));
     bed.try_ctl("why 203.0.113.9 --at 2999-01-01").ends(1, &["has not come yet"]);
 }
@@ -111,8 +113,9 @@ fn why_knows_the_past_across_a_restart_and_says_where_that_ends() {
 #[test]
 fn standard_input_goes_in_force_whole_or_not_at_all() {
     let bed = Testbed::new(1, "interfaces.eth0 = {}\nsets.block.min_prefix4 = 8");
-    let many: String =
-        (0..70_000u32).map(|it| format!("{}\n", std::net::Ipv4Addr::from(11 << 24 | it))).collect();
+    let many: String = (0..70_000u32)
+        .map(|number| format!("{}\n", std::net::Ipv4Addr::from(11 << 24 | number)))
+        .collect();
     let pipe = |line: &str, input: &str| {
         Ran::of(bed.ctl_command(line).stdin(File::open(bed.lab.write("input", input)).unwrap()))
     };

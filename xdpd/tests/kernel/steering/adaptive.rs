@@ -114,9 +114,9 @@ pub fn balances_in_order(pool: [u32; 2]) {
         is_over.store(true, SeqCst);
         phases.unwrap();
         receivers
-            .map(|it| it.join().unwrap())
+            .map(|receiver| receiver.join().unwrap())
             .iter()
-            .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
+            .fold((0, 0), |sum, counts| (sum.0 + counts.0, sum.1 + counts.1))
     });
     let metrics = bed.metrics();
     let (moves, dropped) =

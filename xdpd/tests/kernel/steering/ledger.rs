@@ -117,7 +117,7 @@ fn frames_are_over_the_egress_mtu() {
     for mode in MODES {
         let bed = Testbed::new(2, &config(mode, 2048));
         run("ip link set eth1 mtu 1000");
-        bed.send(&bed.peers[0].udp(FORWARDED).with(|it| it.payload = vec![0; 1200]), 10);
+        bed.send(&bed.peers[0].udp(FORWARDED).with(|packet| packet.payload = vec![0; 1200]), 10);
         balances(&bed, 10);
         bed.expect("redirect_errors_total errno=EMSGSIZE", 10);
     }

@@ -17,7 +17,8 @@ fn config(mode: &str, balance: &str) -> String {
 /// How many of the packets go to CPU 1.
 fn to_second_cpu(bed: &Testbed, packets: impl Iterator<Item = Packet>) -> u64 {
     const QUEUED: &str = "cpumap_enqueued_packets_total";
-    let (before, frames) = (bed.metrics(), packets.map(|it| it.bytes()).collect::<Vec<_>>());
+    let (before, frames) =
+        (bed.metrics(), packets.map(|packet| packet.bytes()).collect::<Vec<_>>());
     bed.wire().send(&frames);
     bed.expect(QUEUED, before.sum(QUEUED) + frames.len() as u64);
     let second = format!("{QUEUED} cpu=1");

@@ -127,7 +127,7 @@ fn an_overloaded_cpu_spills_to_an_idle_one() {
         bed.json(&format!("explain --interface eth0 {flow}"))["cpu"].clone()
     };
     let mut flows = (1024..1124).map(|sport| Packet { sport, ..flood_packet(&bed) });
-    let (frame, wire) = (flows.find(|it| steered_to(it) == 0).unwrap().bytes(), bed.wire());
+    let (frame, wire) = (flows.find(|packet| steered_to(packet) == 0).unwrap().bytes(), bed.wire());
     occupy_cpu_0(&bed, || wire.repeat(&frame, count as usize));
     let without = lost(&bed);
 

@@ -36,37 +36,41 @@ fn gre(flags: u8, options: &[u8], inner: &Packet) -> Packet {
 const LABELS: [u8; 8] = [0, 1, 0, 64, 0, 2, 1, 64];
 
 const TUNNELS: &[(&str, Wrap)] = &[
-    ("QinQ", |it| Packet { tags: vec![(0x88A8, 5), (0x8100, 7)], ..it.clone() }.bytes()),
-    ("PPPoE", |it| {
-        it.ethernet(
+    ("QinQ", |inner| Packet { tags: vec![(0x88A8, 5), (0x8100, 7)], ..inner.clone() }.bytes()),
+    ("PPPoE", |inner| {
+        inner.ethernet(
             0x8864,
-            &[&[0x11, 0, 0, 1, 0, 0, 0, by_family(it, 0x21, 0x57)][..], &it.ip()].concat(),
+            &[&[0x11, 0, 0, 1, 0, 0, 0, by_family(inner, 0x21, 0x57)][..], &inner.ip()].concat(),
         )
     }),
-    ("MPLS", |it| it.ethernet(0x8847, &[&LABELS[..], &it.ip()].concat())),
-    ("pseudowire", |it| it.ethernet(0x8847, &[&LABELS[..], &[0; 4], &it.bytes()].concat())),
-    ("VXLAN", |it| vxlan(it, 4789).bytes()),
-    ("VXLAN on 8472 over IPv6", |it| vxlan(it, 8472).from("2001:db8::9").bytes()),
-    ("Geneve", |it| {
-        outer(17, 6081, &[1, 0, 0x65, 0x58, 0, 0, 1, 0, 9, 9, 9, 0], &it.bytes()).bytes()
+    ("MPLS", |inner| inner.ethernet(0x8847, &[&LABELS[..], &inner.ip()].concat())),
+    ("pseudowire", |inner| {
+        inner.ethernet(0x8847, &[&LABELS[..], &[0; 4], &inner.bytes()].concat())
     }),
-    ("GRE", |it| gre(0, &[], it).bytes()),
-    ("GRE with options", |it| gre(0xB0, &[7; 12], it).bytes()),
-    ("GRE with Ethernet", |it| outer(47, 0, &[0, 0, 0x65, 0x58], &it.bytes()).bytes()),
-    ("ERSPAN", |it| {
-        outer(47, 0, &[&[0x10, 0, 0x88, 0xBE][..], &[1; 12]].concat(), &it.bytes()).bytes()
+    ("VXLAN", |inner| vxlan(inner, 4789).bytes()),
+    ("VXLAN on 8472 over IPv6", |inner| vxlan(inner, 8472).from("2001:db8::9").bytes()),
+    ("Geneve", |inner| {
+        outer(17, 6081, &[1, 0, 0x65, 0x58, 0, 0, 1, 0, 9, 9, 9, 0], &inner.bytes()).bytes()
     }),
-    ("MPLS in GRE", |it| {
-        outer(47, 0, &[&[0, 0, 0x88, 0x47][..], &LABELS].concat(), &it.ip()).bytes()
+    ("GRE", |inner| gre(0, &[], inner).bytes()),
+    ("GRE with options", |inner| gre(0xB0, &[7; 12], inner).bytes()),
+    ("GRE with Ethernet", |inner| outer(47, 0, &[0, 0, 0x65, 0x58], &inner.bytes()).bytes()),
+    ("ERSPAN", |inner| {
+        outer(47, 0, &[&[0x10, 0, 0x88, 0xBE][..], &[1; 12]].concat(), &inner.bytes()).bytes()
     }),
-    ("IP in IPv4", |it| outer(by_family(it, 4, 41), 0, &[], &it.ip()).bytes()),
-    ("IP in IPv6", |it| outer(by_family(it, 4, 41), 0, &[], &it.ip()).from("2001:db8::9").bytes()),
-    ("GTP-U", |it| outer(17, 2152, &[0x30, 0xFF, 0, 0, 0, 0, 0, 1], &it.ip()).bytes()),
-    ("GTP-U of 5G", |it| {
-        outer(17, 2152, &[0x34, 0xFF, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0x85, 1, 0, 9, 0], &it.ip())
+    ("MPLS in GRE", |inner| {
+        outer(47, 0, &[&[0, 0, 0x88, 0x47][..], &LABELS].concat(), &inner.ip()).bytes()
+    }),
+    ("IP in IPv4", |inner| outer(by_family(inner, 4, 41), 0, &[], &inner.ip()).bytes()),
+    ("IP in IPv6", |inner| {
+        outer(by_family(inner, 4, 41), 0, &[], &inner.ip()).from("2001:db8::9").bytes()
+    }),
+    ("GTP-U", |inner| outer(17, 2152, &[0x30, 0xFF, 0, 0, 0, 0, 0, 1], &inner.ip()).bytes()),
+    ("GTP-U of 5G", |inner| {
+        outer(17, 2152, &[0x34, 0xFF, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0x85, 1, 0, 9, 0], &inner.ip())
             .bytes()
     }),
-    ("GRE in VXLAN", |it| vxlan(&gre(0, &[], it), 4789).bytes()),
+    ("GRE in VXLAN", |inner| vxlan(&gre(0, &[], inner), 4789).bytes()),
 ];
 
 fn flows(count: u16) -> Vec<Packet> {
@@ -74,8 +78,14 @@ fn flows(count: u16) -> Vec<Packet> {
     (0..count).map(|sport| Packet { sport, ..bases[usize::from(sport % 2)].clone() }).collect()
 }
 
-fn reply(it: &Packet) -> Packet {
-    Packet { src: it.dst, dst: it.src, sport: it.dport, dport: it.sport, ..it.clone() }
+fn reply(packet: &Packet) -> Packet {
+    Packet {
+        src: packet.dst,
+        dst: packet.src,
+        sport: packet.dport,
+        dport: packet.sport,
+        ..packet.clone()
+    }
 }
 
 #[test]
@@ -84,7 +94,7 @@ fn a_flow_has_one_cpu_in_any_tunnel_and_either_direction() {
     let bare = cpus(&bed, flows.iter().map(Packet::bytes));
     assert!(bare.contains(&0) && bare.contains(&1));
     let wrapped = TUNNELS.iter().flat_map(|(_, wrap)| {
-        flows.iter().cloned().chain(flows.iter().map(reply)).map(move |it| wrap(&it))
+        flows.iter().cloned().chain(flows.iter().map(reply)).map(move |inner| wrap(&inner))
     });
     for (found, (name, _)) in cpus(&bed, wrapped).chunks(2 * flows.len()).zip(TUNNELS) {
         assert_eq!(found, [&bare[..], &bare].concat(), "{name}");
@@ -95,7 +105,7 @@ fn a_flow_has_one_cpu_in_any_tunnel_and_either_direction() {
 fn the_flows_of_one_tunnel_spread_evenly_unless_tunnels_are_off() {
     let bed = Testbed::new(1, POOL);
     let frames: Vec<_> =
-        flows(scaled(10_000, 4000)).iter().map(|it| vxlan(it, 4789).bytes()).collect();
+        flows(scaled(10_000, 4000)).iter().map(|inner| vxlan(inner, 4789).bytes()).collect();
     bed.wire().send(&frames);
     bed.expect("cpumap_enqueued_packets_total", frames.len() as u64);
     let share =
@@ -118,9 +128,11 @@ fn fragments_stay_together_inside_a_tunnel_and_out() {
         let later = Packet { fragment: Some((4, false)), sport: 1, dport: 1, ..whole.clone() };
         [Packet { fragment: Some((0, true)), ..whole }, later]
     };
-    let inside = flows(40).into_iter().flat_map(pieces).map(|it| vxlan(&it, 4789).bytes());
-    let outside =
-        flows(40).into_iter().flat_map(|it| pieces(vxlan(&it, 4789))).map(|it| it.bytes());
+    let inside = flows(40).into_iter().flat_map(pieces).map(|inner| vxlan(&inner, 4789).bytes());
+    let outside = flows(40)
+        .into_iter()
+        .flat_map(|inner| pieces(vxlan(&inner, 4789)))
+        .map(|piece| piece.bytes());
     assert!(cpus(&bed, inside.chain(outside)).chunks(2).all(|pair| pair[0] == pair[1]));
 }
 

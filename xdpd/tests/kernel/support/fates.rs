@@ -18,7 +18,9 @@ pub fn fates(
         let answers = daemon.client().await.explain(tokio_stream::once(request)).await;
         let (mut answers, mut fates) = (answers.unwrap().into_inner(), Vec::new());
         while let Some(answer) = answers.message().await.unwrap() {
-            fates.extend(answer.explanations.into_iter().map(|it| it.fate.unwrap()));
+            fates.extend(
+                answer.explanations.into_iter().map(|explanation| explanation.fate.unwrap()),
+            );
         }
         fates
     })

@@ -88,16 +88,18 @@ impl Testbed {
     /// test runs.
     pub fn loaded_programs(&self) -> Vec<ProgramInfo> {
         let context = MapInfo::from_pin("/sys/fs/bpf/xdpd/entry-1/contexts").unwrap().id();
-        let has_it = |it: &ProgramInfo| {
-            it.map_ids().ok().flatten().is_some_and(|ids| ids.contains(&context))
+        let has_it = |program: &ProgramInfo| {
+            program.map_ids().ok().flatten().is_some_and(|ids| ids.contains(&context))
         };
         loaded_programs().flatten().filter(has_it).collect()
     }
 
     /// The most recently loaded `xdpd_plain`, the policy's program for plain TCP and UDP.
     pub fn policy_program(&self) -> ProgramInfo {
-        let plain =
-            self.loaded_programs().into_iter().filter(|it| it.name_as_str() == Some("xdpd_plain"));
+        let plain = self
+            .loaded_programs()
+            .into_iter()
+            .filter(|program| program.name_as_str() == Some("xdpd_plain"));
         plain.max_by_key(ProgramInfo::id).unwrap()
     }
 

@@ -90,16 +90,17 @@ pub struct Pattern {
 
 impl Pattern {
     fn is_in(&self, payload: &[u8]) -> bool {
-        let is_there =
-            |(at, (byte, mask))| payload.get(at).is_some_and(|it: &u8| it & mask == byte & mask);
+        let is_there = |(at, (byte, mask))| {
+            payload.get(at).is_some_and(|found: &u8| found & mask == byte & mask)
+        };
         (self.offset..).zip(self.bytes.iter().copied()).all(is_there)
     }
 
     fn text(&self) -> String {
         let hex = |part: fn(&(u8, u8)) -> u8| {
-            self.bytes.iter().map(|it| format!("{:02x}", part(it))).collect::<String>()
+            self.bytes.iter().map(|pair| format!("{:02x}", part(pair))).collect::<String>()
         };
-        format!("{}:{}/{}", self.offset, hex(|it| it.0), hex(|it| it.1))
+        format!("{}:{}/{}", self.offset, hex(|&(byte, _)| byte), hex(|&(_, mask)| mask))
     }
 }
 
@@ -151,8 +152,8 @@ impl Condition {
             }
             Self::Except(plain, negated) => {
                 let (key, negated) = negated.written();
-                let plain = plain.iter().flat_map(|it| it.written().1);
-                (key, plain.chain(negated.iter().map(|it| format!("!{it}"))).collect())
+                let plain = plain.iter().flat_map(|condition| condition.written().1);
+                (key, plain.chain(negated.iter().map(|value| format!("!{value}"))).collect())
             }
         }
     }
@@ -290,7 +291,7 @@ impl Policy {
         } else if packet.malformed {
             (self.malformed, "malformed")
         } else if let Some(rule) =
-            matching.inspect(|it| rules.push(*it)).find(|it| it.action != "continue")
+            matching.inspect(|rule| rules.push(*rule)).find(|rule| rule.action != "continue")
         {
             (rule.action, "rule")
         } else {
@@ -324,18 +325,22 @@ impl Policy {
                 packet.fragment == Some(true) && !packet.is_later_fragment
             }
             Condition::Fragment(wanted) => packet.fragment == wanted.parse().ok(),
-            Condition::IcmpName(_, numbers) => packet.get(Number::IcmpType).is_some_and(|it| {
-                numbers[usize::from(packet.get(Number::Proto) != Some(1))] == Some(it)
-            }),
+            Condition::IcmpName(_, numbers) => {
+                packet.get(Number::IcmpType).is_some_and(|icmp_type| {
+                    numbers[usize::from(packet.get(Number::Proto) != Some(1))] == Some(icmp_type)
+                })
+            }
             Condition::State(states) => packet.state.is_some_and(|state| states.contains(&state)),
-            Condition::Llc => packet.get(Number::EtherType).is_some_and(|it| it < 0x600),
+            Condition::Llc => {
+                packet.get(Number::EtherType).is_some_and(|ether_type| ether_type < 0x600)
+            }
             Condition::Payload(ways) => packet.payload.as_ref().is_some_and(|payload| {
                 ways.iter().any(|all| all.iter().all(|pattern| pattern.is_in(payload)))
             }),
             Condition::Except(plain, negated) => {
                 negated.has_its_field(packet)
                     && !self.satisfies(packet, negated)
-                    && plain.as_ref().is_none_or(|it| self.satisfies(packet, it))
+                    && plain.as_ref().is_none_or(|plain| self.satisfies(packet, plain))
             }
         }
     }

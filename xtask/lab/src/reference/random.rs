@@ -146,7 +146,7 @@ impl Random {
             1 => self.addresses(Side::Dst, sets),
             2 => {
                 let protocols = [proto?, self.pick(&[proto?, UDP])];
-                Condition::Number(Number::Proto, protocols.map(|it| only(it.into())).into())
+                Condition::Number(Number::Proto, protocols.map(|proto| only(proto.into())).into())
             }
             3 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Sport, &PORTS, 65535),
             4 if allows(&[TCP, UDP, SCTP]) => self.spans(Number::Dport, &PORTS, 65535),

@@ -130,7 +130,7 @@ fn forwarded(bed: &Testbed, wires: &[Wire], frames: &[Vec<u8>]) -> Vec<(usize, V
     frames.chunks(64).for_each(|some| bed.wire().send(some));
     let is_carried = |frame: &Vec<u8>| match frame[12..14] {
         [0x08, 0x00] => frame[23] != ICMP,
-        [0x86, 0xDD] => frame[20] != ICMPV6 && frame.windows(7).any(|it| it == b"carried"),
+        [0x86, 0xDD] => frame[20] != ICMPV6 && frame.windows(7).any(|window| window == b"carried"),
         _ => false,
     };
     let patience = Duration::from_millis(scaled(50, 500));
@@ -169,7 +169,7 @@ fn route_forwards_what_the_kernel_does_and_nothing_else() {
                 forwarded(&bed, &wires, &frames)
             });
             let only_in = |these: &[_], those: &[_]| {
-                these.iter().find(|it| those.binary_search(*it).is_err()).cloned()
+                these.iter().find(|frame| those.binary_search(*frame).is_err()).cloned()
             };
             let (extra, missing) = (only_in(&by_route, &by_kernel), only_in(&by_kernel, &by_route));
             assert!(

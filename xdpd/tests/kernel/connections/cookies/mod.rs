@@ -114,7 +114,7 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
 fn options() -> String {
     run("ss -Htino state established")
         .split_whitespace()
-        .filter(|it| it.starts_with("wscale:") || ["ts", "sack"].contains(it))
+        .filter(|word| word.starts_with("wscale:") || ["ts", "sack"].contains(word))
         .collect::<Vec<_>>()
         .join(" ")
 }
@@ -144,7 +144,13 @@ fn options_are_offered_only_where_they_will_be_right() {
             serde_json::from_str::<serde_json::Value>(&bed.try_ctl("-o json doctor").stdout)
                 .unwrap()["findings"]
                 .clone();
-        findings.as_array().unwrap().iter().find(|it| it["check"] == "syncookie-options").unwrap()["fix"].to_string()
+        findings
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|finding| finding["check"] == "syncookie-options")
+            .unwrap()["fix"]
+            .to_string()
     };
     let addresses = [peer.address(1).into(), peer.address6(1).into()];
     assert_eq!(addresses.map(agreed), [Some(String::new()), Some(String::new())]);
@@ -153,18 +159,18 @@ fn options_are_offered_only_where_they_will_be_right() {
 
     let until = |wanted: fn(&str) -> bool| {
         eventually("the options are as they should be", || {
-            agreed(addresses[0]).is_some_and(|it| wanted(&it))
+            agreed(addresses[0]).is_some_and(|options| wanted(&options))
         })
     };
     sysctl("ipv4/tcp_timestamps", "2");
-    until(|it| it.starts_with("ts sack wscale:"));
+    until(|options| options.starts_with("ts sack wscale:"));
     assert_eq!(advice(), "\"\"");
     for address in addresses.repeat(5) {
         assert!(agreed(address).unwrap().starts_with("ts sack wscale:"));
     }
     transfer(&peer.namespace, &listener, addresses[1], scaled(100_000_000, 300_000));
     sysctl("ipv4/tcp_rmem", "4096 131072 1000000000");
-    until(|it| it.ends_with(",14"));
+    until(|options| options.ends_with(",14"));
     setsockopt(&listener, sockopt::RcvBuf, &100_000).unwrap();
     assert_eq!(agreed(addresses[0]).unwrap(), "ts sack");
     bed.expect("dropped_packets_total", 0);

@@ -82,8 +82,14 @@ impl Holdings {
     /// exit and for the kernel to free unused objects.
     #[track_caller]
     pub fn assert_no_more_in(&self, daemon: &Daemon) {
-        let counts = |it: &Self| {
-            [it.programs, it.cpumap_threads, it.mapped_maps, it.descriptors, it.threads]
+        let counts = |resources: &Self| {
+            [
+                resources.programs,
+                resources.cpumap_threads,
+                resources.mapped_maps,
+                resources.descriptors,
+                resources.threads,
+            ]
         };
         let is_no_more = || {
             let now = Self::of(daemon);

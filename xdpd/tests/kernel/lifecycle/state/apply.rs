@@ -60,6 +60,6 @@ async fn of_two_writers_with_one_revision_only_one_wins() {
     let steps = |set| request(vec![add(set, "10.0.0.1"), drop_set(set)], expected);
     let (one, other) = tokio::join!(one.apply(steps("one")), other.apply(steps("other")));
     let refusals: Vec<_> =
-        [one, other].into_iter().filter_map(|it| Some(it.err()?.code())).collect();
+        [one, other].into_iter().filter_map(|result| Some(result.err()?.code())).collect();
     assert_eq!(refusals, [Code::Aborted]);
 }

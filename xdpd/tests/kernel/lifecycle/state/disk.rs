@@ -156,7 +156,7 @@ fn every_way_back_in_works_and_says_that_it_is_not_yet_durable() {
     }
     let assert_open = || {
         assert_eq!(
-            [1, 2, 3, 9].map(|it| drops("eth1", &format!("10.0.0.{it}"))),
+            [1, 2, 3, 9].map(|host| drops("eth1", &format!("10.0.0.{host}"))),
             [false, false, false, true]
         );
         assert_eq!(program_id("eth2"), None);

@@ -87,7 +87,7 @@ fn a_ttl_runs_on_while_the_daemon_is_down() {
     sleep(Duration::from_secs(2));
     daemon.reboot();
     assert_eq!(
-        ["10.0.0.1", "10.0.0.2", "10.0.0.3"].map(|it| drops("eth1", it)),
+        ["10.0.0.1", "10.0.0.2", "10.0.0.3"].map(|source| drops("eth1", source)),
         [true, false, false]
     );
 

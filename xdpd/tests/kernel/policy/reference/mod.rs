@@ -28,7 +28,7 @@ impl Rig {
 
     fn counters(&self) -> Counters {
         let stats = self.bed.stats();
-        let eth0 = stats.interfaces.into_iter().find(|it| it.name == "eth0").unwrap();
+        let eth0 = stats.interfaces.into_iter().find(|interface| interface.name == "eth0").unwrap();
         let mut all = Counters::new();
         for (kind, counters) in [
             ("packets", eth0.packets),
@@ -56,7 +56,8 @@ impl Rig {
     /// Edits one set in both the daemon and the model. Returns the affected prefixes.
     fn edit(&self, policy: &mut Policy, random: &mut Random) -> Vec<Block> {
         let (name, set) = random.rng.choice(&mut policy.sets).unwrap();
-        let words = |all: &[Block]| all.iter().map(|it| format!("{it}\n")).collect::<String>();
+        let words =
+            |all: &[Block]| all.iter().map(|block| format!("{block}\n")).collect::<String>();
         let most = random.pick(&[1, 1, 4, 60]);
         let mut prefixes = random.several(most, Random::prefix);
         match random.rng.u32(..8) {

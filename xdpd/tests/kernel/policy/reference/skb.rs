@@ -38,7 +38,7 @@ fn the_parser_reads_an_skb_as_it_reads_an_xdp_frame() {
         let context: Context = pod_read_unaligned(&contexts[..size_of::<Context>()]);
         [context.packet, pod_read_unaligned(&parsed.get(&0, 0).unwrap()[0])]
     };
-    let first = xdpd_lab::frame::Packet::default().with(|it| it.proto = 6).bytes();
+    let first = xdpd_lab::frame::Packet::default().with(|packet| packet.proto = 6).bytes();
     eventually("the capture runs", || read_both_ways(&first)[0].traits & Packet::TCP != 0);
 
     let (mut random, mut traits) = (Random::new(1), 0);

@@ -14,7 +14,10 @@ fn all_drop_only(hosts: &[Host], dropped: &[&str], passed: &[&str]) {
     for host in hosts {
         eventually(
             &format!("host {} drops {dropped:?} and not {passed:?}", host.peer.number),
-            || dropped.iter().all(|it| host.drops(it)) && !passed.iter().any(|it| host.drops(it)),
+            || {
+                dropped.iter().all(|source| host.drops(source))
+                    && !passed.iter().any(|source| host.drops(source))
+            },
         );
     }
 }

@@ -64,7 +64,7 @@ fn hosts_outlast_their_cluster_and_one_that_comes_back_empty_lifts_nothing() {
     hosts[0].try_ctl("fleet restore").ends(1, &["nothing that its cluster lacks"]);
     cluster.wipe();
     hosts[1].daemon.reboot();
-    assert!(shared.iter().all(|it| hosts[1].drops(it)));
+    assert!(shared.iter().all(|source| hosts[1].drops(source)));
     all_report(&hosts, "fleet: not connected");
     assert_eq!(hosts[1].metrics().0["xdpd_fleet_connected"], 0);
     hosts[1].try_ctl("block 198.51.100.1 --fleet").ends(1, &["cannot be reached"]);
@@ -108,8 +108,11 @@ fn a_cluster_from_an_old_backup_lifts_nothing_either() {
     let lab = Lab::enter();
     let (mut cluster, hosts) = fleet::start(&lab, [""; 3]);
     let copy = |from: &str, to: &str| {
-        (0..3).for_each(|it| {
-            drop(run(&format!("cp -a {0}/m{it}.{from} {0}/m{it}.{to}", lab.dir().display())))
+        (0..3).for_each(|member| {
+            drop(run(&format!(
+                "cp -a {0}/m{member}.{from} {0}/m{member}.{to}",
+                lab.dir().display()
+            )))
         })
     };
     cluster.stop();

@@ -42,14 +42,15 @@ fn entries_are_shared_under_their_holders_and_local_exclude_wins() {
 
     eventually("all enforce the latest revision", || {
         let status = hosts[0].json("fleet status");
-        let is_current =
-            |it: &&serde_json::Value| it["online"] == true && it["revision"] == status["revision"];
+        let is_current = |report: &&serde_json::Value| {
+            report["online"] == true && report["revision"] == status["revision"]
+        };
         status["hosts"].as_array().unwrap().iter().filter(is_current).count() == 3
             && hosts[2].metrics().sum("fleet_revision") == status["revision"]
     });
     hosts[0].try_ctl("block 203.0.113.9 --fleet --confirm 1m").ends(1, &["--ttl"]);
     hosts[0].reload("[interfaces.wire]");
-    assert_eq!(hosts.each_ref().map(|it| it.entries("block")), [0, 1, 1]);
+    assert_eq!(hosts.each_ref().map(|host| host.entries("block")), [0, 1, 1]);
 }
 
 #[needs(host_tools)]
@@ -60,8 +61,12 @@ fn rules_keep_their_place_and_a_record_that_does_not_fit_stops_nothing_else() {
     let (cluster, hosts) = fleet::start(&lab, [own, "[sets.block]\nmin_prefix4 = 16", ""]);
     let rules = |host: &Host| {
         let listing = host.json("rule list");
-        let name = |it: &serde_json::Value| {
-            format!("{} {}", it["layer"].as_str().unwrap(), it["rule"]["name"].as_str().unwrap())
+        let name = |entry: &serde_json::Value| {
+            format!(
+                "{} {}",
+                entry["layer"].as_str().unwrap(),
+                entry["rule"]["name"].as_str().unwrap()
+            )
         };
         listing["rules"].as_array().unwrap().iter().map(name).collect::<Vec<_>>()
     };
@@ -78,7 +83,7 @@ fn rules_keep_their_place_and_a_record_that_does_not_fit_stops_nothing_else() {
     cluster.ctl(r#"put /xdpd/policy/entries/block/203.0.113.1@operator {"version":2}"#);
     hosts[2].ctl("set add foes 198.51.100.1 --fleet");
     all_drop_only(&hosts, &["203.0.113.1", "198.51.100.1"], &["192.0.2.1"]);
-    assert_eq!(hosts.each_ref().map(|it| it.drops("11.0.0.1")), [true, false, true]);
+    assert_eq!(hosts.each_ref().map(|host| host.drops("11.0.0.1")), [true, false, true]);
     assert_eq!(rules(&hosts[0]), ["runtime local", "fleet steer", "fleet foes", "file own"]);
     assert_eq!(rules(&hosts[1]), ["fleet foes"]);
     all_report(&hosts, "it has version 2");
@@ -102,11 +107,11 @@ fn a_hundred_thousand_bans_arrive_whole() {
     let lab = Lab::enter();
     let (_cluster, mut hosts) = fleet::start(&lab, [""; 3]);
     hosts[2].daemon.stop();
-    let list = (0..100_000).map(|it| format!("{}\n", Ipv4Addr::from((11 << 24) + it * 7)));
+    let list = (0..100_000).map(|number| format!("{}\n", Ipv4Addr::from((11 << 24) + number * 7)));
     let list = File::open(lab.write("list", list.collect::<String>())).unwrap();
     Ran::of(hosts[0].ctl_command("block - --fleet --ttl 1h").stdin(list)).ok();
     hosts[2].daemon.resume();
-    eventually("all have all", || hosts.iter().all(|it| it.entries("block") == 100_000));
+    eventually("all have all", || hosts.iter().all(|host| host.entries("block") == 100_000));
     all_drop_only(&hosts, &["11.0.0.0", "11.10.174.89"], &["11.0.0.1"]);
 }
 
