@@ -39,12 +39,12 @@ fn unpack_missing(
     let apt = Apt::update(Arch::HOST)?;
     missing.into_iter().try_for_each(|name| {
         let root = dir.join(name);
-        Ok(fs::rename(beside(&root, &apt, &packages(&apt, name)?)?, root)?)
+        Ok(fs::rename(into_draft(&root, &apt, &packages(&apt, name)?)?, root)?)
     })
 }
 
 /// Unpacks packages into a draft folder, which the caller renames to `root` once it is complete.
-pub fn beside(root: &Path, apt: &Apt, names: &[String]) -> Result<PathBuf> {
+pub fn into_draft(root: &Path, apt: &Apt, names: &[String]) -> Result<PathBuf> {
     let draft = root.with_added_extension("part");
     let _ = fs::remove_dir_all(&draft);
     fs::create_dir_all(&draft)?;

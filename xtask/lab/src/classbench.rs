@@ -69,7 +69,7 @@ fn rule(line: &str) -> Option<Rule> {
     let (proto, (flags, mask)) = (masked(columns.next()?)?, masked(columns.next()?)?);
     let proto = (proto.1 != 0).then_some(proto.0 as u8);
     let flags = (((flags & mask) >> 8) as u8, ((!flags & mask) >> 8) as u8);
-    Some(Rule { src, dst, sport, dport, proto, flags }.possible())
+    Some(Rule { src, dst, sport, dport, proto, flags }.without_impossible_fields())
 }
 
 fn generate(name: &str, short_percent: usize) -> Vec<Rule> {
@@ -95,7 +95,7 @@ fn generate(name: &str, short_percent: usize) -> Vec<Rule> {
         proto: random.choice([Some(TCP), Some(TCP), Some(UDP), Some(ICMP), None]).unwrap(),
         flags: random.choice([(0, 0), (0, 0), (0, SYN)]).unwrap(),
     });
-    rules.map(Rule::possible).collect()
+    rules.map(Rule::without_impossible_fields).collect()
 }
 
 fn host_bits(length: u8) -> u32 {
@@ -107,7 +107,7 @@ fn network(address: u32, length: u8) -> (Ipv4Addr, u8) {
 }
 
 impl Rule {
-    fn possible(mut self) -> Self {
+    fn without_impossible_fields(mut self) -> Self {
         if !matches!(self.proto, None | Some(TCP | UDP | SCTP)) {
             (self.sport, self.dport) = (ANY_PORT, ANY_PORT);
         }

@@ -129,9 +129,11 @@ impl Packet {
         if self.src.is_ipv4() {
             let length = 20 + 4 * usize::from(self.options);
             let mut header = vec![0x45 + self.options, self.traffic_class];
-            for word in
-                [stated(length + transport.len()), self.fragment_id, offset | u16::from(more) << 13]
-            {
+            for word in [
+                length_field(length + transport.len()),
+                self.fragment_id,
+                offset | u16::from(more) << 13,
+            ] {
                 header.extend(word.to_be_bytes());
             }
             header.extend([self.hop_limit, self.proto, 0, 0]);
@@ -156,7 +158,7 @@ impl Packet {
             }
             (next, rest) = (kind, [header, rest].concat());
         }
-        let length = stated(rest.len()).to_be_bytes();
+        let length = length_field(rest.len()).to_be_bytes();
         let start = (6 << 28 | u32::from(self.traffic_class) << 20).to_be_bytes();
         [&start[..], &length, &[next, self.hop_limit], &addresses, &rest].concat()
     }
@@ -164,7 +166,7 @@ impl Packet {
     fn transport(&self) -> Vec<u8> {
         let ports = [self.sport.to_be_bytes(), self.dport.to_be_bytes()].concat();
         let numbers = [self.sequence.to_be_bytes(), self.acknowledgment.to_be_bytes()].concat();
-        let udp_length = stated(8 + self.payload.len()).to_be_bytes();
+        let udp_length = length_field(8 + self.payload.len()).to_be_bytes();
         let (header, sum_at) = match self.proto {
             UDP => ([&ports[..], &udp_length, &[0, 0]].concat(), 6),
             TCP => (
@@ -192,7 +194,7 @@ impl Packet {
 
 /// The value for a 16-bit length field. A length that does not fit is written as zero, as in BIG
 /// TCP.
-fn stated(length: usize) -> u16 {
+fn length_field(length: usize) -> u16 {
     length.try_into().unwrap_or(0)
 }
 

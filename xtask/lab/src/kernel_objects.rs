@@ -20,7 +20,7 @@ impl Daemon {
 
     /// Gives the daemon's cpumap thread on `cpu` real-time priority, so that it takes each packet
     /// at once.
-    pub fn hurry_pool_thread(&self, cpu: usize) {
+    pub fn prioritize_pool_thread(&self, cpu: usize) {
         let maps = self.open_maps();
         let is_ours = |process: &fs::DirEntry| {
             let name = fs::read_to_string(process.path().join("comm")).unwrap_or_default();

@@ -22,7 +22,7 @@ pub use network::{Lab, Namespace, Peer};
 pub use os::background::Background;
 pub use os::netstat::kernel_counter;
 pub use os::shell::{Ran, eventually, run, try_run, within};
-pub use os::sys::{Program, array_contents, detach_link, first_value, outrank_other_tasks};
+pub use os::sys::{Program, array_contents, detach_link, first_value, use_real_time_priority};
 pub use scale::{scaled, test_data};
 pub use traffic::{Wire, pin_thread, pin_to_cpu};
 pub use web::Web;

@@ -30,7 +30,7 @@ impl Lab {
         // A fresh sysfs shows this namespace's devices, and hides the machine's /sys/fs/bpf.
         mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), none).unwrap();
         mount(Some("bpf"), "/sys/fs/bpf", Some("bpf"), MsFlags::empty(), none).unwrap();
-        quieten();
+        set_defaults();
         Self { dir: tempfile::Builder::new().prefix("xdpd-lab-").tempdir().unwrap() }
     }
 
@@ -70,7 +70,7 @@ impl Lab {
 
 /// Brings up loopback, and turns off `rp_filter` and IPv6. A test has to ask for IPv6, since
 /// neighbor discovery and MLD would disturb exact packet counts.
-fn quieten() {
+fn set_defaults() {
     run("ip link set lo up");
     fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1").unwrap();
     fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0").unwrap();
@@ -85,7 +85,7 @@ impl Namespace {
     pub fn create() -> Self {
         let create = || {
             unshare(CloneFlags::CLONE_NEWNET).unwrap();
-            quieten();
+            set_defaults();
             Self::current()
         };
         thread::spawn(create).join().unwrap()

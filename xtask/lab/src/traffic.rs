@@ -77,8 +77,8 @@ impl Wire {
     }
 
     /// Returns the next frame, or `None` after `timeout`. The kernel strips the outer VLAN tag.
-    pub fn receive(&self, patience: Duration) -> Option<Vec<u8>> {
-        let time = TimeVal::new(patience.as_secs() as _, patience.subsec_micros() as _);
+    pub fn receive(&self, timeout: Duration) -> Option<Vec<u8>> {
+        let time = TimeVal::new(timeout.as_secs() as _, timeout.subsec_micros() as _);
         socket::setsockopt(&self.socket, sockopt::ReceiveTimeout, &time).unwrap();
         let mut frame = [0; 16384];
         let length = socket::recv(self.socket.as_raw_fd(), &mut frame, MsgFlags::empty()).ok()?;

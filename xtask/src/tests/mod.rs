@@ -66,7 +66,7 @@ pub fn run(options: &Options) -> Result<()> {
         options.filters.is_empty() && matches!(options.scope(), Scope::Host | Scope::AllGuests);
     packages::install(packages::LAB)?;
     // Download while the workspace compiles, since downloads need little CPU.
-    let built = beside(fetch_tools, || {
+    let built = in_parallel(fetch_tools, || {
         programs::build(Arch::HOST, Profile::Quick, &programs::TESTED)?;
         programs::build_kernel_tests(Arch::HOST)
     })?
@@ -104,7 +104,7 @@ fn fetch_tools() -> Result<()> {
 }
 
 /// Runs `background` on another thread while `foreground` runs on this one.
-fn beside<A: Send, B>(
+fn in_parallel<A: Send, B>(
     background: impl FnOnce() -> Result<A> + Send,
     foreground: impl FnOnce() -> Result<B>,
 ) -> Result<(A, B)> {
@@ -132,7 +132,7 @@ fn run_selection(programs: &TestPrograms, chosen: &Selection<'_>) -> Result<()> 
     // A guest leaves most of a CPU idle, so build the release while it runs.
     let is_release_needed = chosen.all().any(|test| needs_release(&test));
     let build = || is_release_needed.then(|| release::LAST.build(Profile::Quick)).transpose();
-    let (built, ()) = beside(build, || in_guests(&first_guests, None))?;
+    let (built, ()) = in_parallel(build, || in_guests(&first_guests, None))?;
     on_host(&later)?;
     in_guests(&later_guests, built.as_deref())?;
     chosen.systemd.iter().try_for_each(|series| vm::systemd::run(series))

@@ -24,7 +24,7 @@ impl Kernel {
         let root = cache_dir()?.join(format!("linux-{series}{suffix}"));
         if !root.exists() {
             let apt = Apt::update(arch)?;
-            let draft = unpack::beside(&root, &apt, &[newest(&apt, arch, series)?])?;
+            let draft = unpack::into_draft(&root, &apt, &[newest(&apt, arch, series)?])?;
             if !draft.join("lib").exists() {
                 std::os::unix::fs::symlink("usr/lib", draft.join("lib"))?;
             }

@@ -28,7 +28,7 @@ pub fn boot(
     minutes: u32,
     qemu_arguments: &[&str],
 ) -> Result<()> {
-    packages::install(&[Board::of(kernel.arch).package])?;
+    packages::install(&[Machine::of(kernel.arch).package])?;
     let mut ending = boot_once(kernel, initramfs, minutes, qemu_arguments)?;
     if ending == Ending::StaleCode {
         println!("QEMU ran code that the kernel had already patched. Booting once more.");
@@ -40,13 +40,13 @@ pub fn boot(
 }
 
 /// The machine that QEMU emulates for an architecture.
-struct Board {
+struct Machine {
     package: &'static str,
     arguments: &'static [&'static str],
     console: &'static str,
 }
 
-impl Board {
+impl Machine {
     fn of(arch: Arch) -> Self {
         match arch {
             Arch::Amd64 => Self { package: "qemu-system-x86", arguments: &[], console: "ttyS0" },
@@ -75,7 +75,7 @@ fn boot_once(
     minutes: u32,
     qemu_arguments: &[&str],
 ) -> Result<Ending> {
-    let Board { arguments, console, .. } = Board::of(kernel.arch);
+    let Machine { arguments, console, .. } = Machine::of(kernel.arch);
     // A guest with extra CPUs brings only one online. With many online, the race of
     // `Ending::StaleCode` would be almost certain.
     let online = if qemu_arguments.contains(&"-smp") { 1 } else { 4 };

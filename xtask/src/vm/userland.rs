@@ -30,7 +30,10 @@ impl Userland {
         let root = cache_dir()?.join(format!("debian-{arch}")).join(PACKAGES.join("+"));
         if !root.exists() {
             let apt = Apt::update(arch)?;
-            fs::rename(unpack::beside(&root, &apt, &apt.with_dependencies(&PACKAGES)?)?, &root)?;
+            fs::rename(
+                unpack::into_draft(&root, &apt, &apt.with_dependencies(&PACKAGES)?)?,
+                &root,
+            )?;
         }
         Ok(Self { arch, root })
     }

@@ -161,7 +161,7 @@ fn random_policies_edits_and_frames() {
 }
 
 /// Builds a rule that matches this frame's MACs, addresses, ports and other header fields exactly.
-fn portrait(number: usize, fields: &Fields) -> Rule {
+fn exact_rule(number: usize, fields: &Fields) -> Rule {
     use Number::*;
     let numbers = [Proto, Sport, Dport, IcmpType, Length, HopLimit, Vlan, EtherType].into_iter();
     let known = numbers.filter_map(|number| Some((number, fields.get(number)?)));
@@ -204,11 +204,11 @@ fn captures() {
         .iter()
         .filter(|fields| !fields.malformed)
         .enumerate()
-        .map(|(n, fields)| portrait(n, fields));
-    let portraits = Policy { file_rules: rules.collect(), ..Policy::default() };
+        .map(|(n, fields)| exact_rule(n, fields));
+    let exact_rules = Policy { file_rules: rules.collect(), ..Policy::default() };
     random.anchors = parsed.iter().flat_map(|fields| [fields.src, fields.dst]).flatten().collect();
 
-    for policy in [portraits, random.policy(15), random.policy(200)] {
+    for policy in [exact_rules, random.policy(15), random.policy(200)] {
         rig.install(&policy.toml_with_all_rules());
         let matched = compare(&rig, &policy, frames.clone());
         println!("{} frames matched {matched} rules", frames.len());

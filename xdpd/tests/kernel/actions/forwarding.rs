@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::scaled;
 
-use crate::support::testbed::{MODES, PATIENCE, Testbed, transfer};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed, transfer};
 
 #[test]
 fn tcp_works_through_a_bump_in_the_wire() {
@@ -40,7 +40,7 @@ fn each_flow_keeps_one_device_and_its_bytes() {
 
     let [first, second] = [0, 1].map(|exit| {
         let sent = bed.metrics().sum(&format!("devmap_sent_packets_total egress=eth{}", exit + 1));
-        (0..sent).map(|_| exits[exit].receive(PATIENCE).unwrap()).collect::<BTreeSet<_>>()
+        (0..sent).map(|_| exits[exit].receive(TIMEOUT).unwrap()).collect::<BTreeSet<_>>()
     });
     assert!(first.is_disjoint(&second) && first.len() > 15 && second.len() > 15);
     assert_eq!(&first | &second, frames);
@@ -65,7 +65,7 @@ fn tx_sends_back_with_macs_swapped() {
         let (wire, packet) = (bed.wire().listening(), bed.peers[0].udp(9));
         wire.repeat(&packet.bytes(), 20);
         let swapped = Packet { src_mac: packet.dst_mac, dst_mac: packet.src_mac, ..packet };
-        (0..20).for_each(|_| assert_eq!(wire.receive(PATIENCE), Some(swapped.bytes())));
+        (0..20).for_each(|_| assert_eq!(wire.receive(TIMEOUT), Some(swapped.bytes())));
         bed.expect("packets_total action=tx", 20);
         bed.expect("tx_sent_packets_total interface=eth0", if mode == "native" { 20 } else { 0 });
     }

@@ -7,9 +7,9 @@ use aya::Ebpf;
 use aya::programs::{SchedClassifier, Xdp};
 use xdpd_lab::{Program, Ran, binary, eventually};
 
-use crate::diagnostics::doctor::finds;
+use crate::diagnostics::doctor::assert_finding;
 use crate::support::probe::{arrives, problems};
-use crate::support::testbed::{MODES, PATIENCE, Testbed};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed};
 
 pub const FOLDER: &str = "/sys/fs/bpf/xdpd/programs";
 
@@ -41,7 +41,7 @@ fn what_the_filter_lets_through_goes_on_to_the_other_program() {
         assert!(arrives(&wire, &web));
         bed.expect("redirect_fallbacks_total target=program", 2);
         assert!(problems(&bed).contains("nothing is pinned at /sys/fs/bpf/xdpd/programs/lb:v1"));
-        finds(&bed, "program", "problem");
+        assert_finding(&bed, "program", "problem");
 
         let id = pin("tx_frags", "lb:v1");
         eventually("the program is taken up", || problems(&bed).is_empty());
@@ -49,7 +49,7 @@ fn what_the_filter_lets_through_goes_on_to_the_other_program() {
         let sent = [web.clone().with(|packet| packet.options = 1).bytes(), web.bytes()];
         let comes_back = || {
             wire.send([web.clone().from("192.0.2.1").bytes()].iter().chain(&sent));
-            sent.iter().for_each(|frame| assert_eq!(wire.receive(PATIENCE).as_ref(), Some(frame)));
+            sent.iter().for_each(|frame| assert_eq!(wire.receive(TIMEOUT).as_ref(), Some(frame)));
         };
         comes_back();
         bed.daemon.kill();

@@ -6,7 +6,7 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::{Wire, eventually, run};
 
 use crate::support::probe::{is_linux_6_1, program_id};
-use crate::support::testbed::{MODES, PATIENCE, Testbed};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed};
 
 fn listeners(bed: &Testbed) -> Vec<Wire> {
     bed.peers.iter().map(|peer| peer.wire().listening()).collect()
@@ -69,7 +69,7 @@ fn macs_and_tags_are_rewritten() {
                 tags: expected.tags.iter().skip(1).copied().collect(),
                 ..expected.clone()
             };
-            assert_eq!(far.receive(PATIENCE), Some(without_outer_tag.bytes()), "{mode} {settings}");
+            assert_eq!(far.receive(TIMEOUT), Some(without_outer_tag.bytes()), "{mode} {settings}");
         }
     }
 }

@@ -7,8 +7,8 @@ use std::time::Instant;
 use xdpd_lab::Program;
 use xdpd_lab::frame::{ICMP, ICMPV6, Packet, TCP};
 
-use crate::connections::network::patient;
-use crate::support::testbed::{MODES, PATIENCE, Testbed};
+use crate::connections::network::with_timeout;
+use crate::support::testbed::{MODES, TIMEOUT, Testbed};
 
 const RULE: &str = "[[rules]]\nname = 'no'\nsrc = ['0.0.0.0/0', '::/0']\naction = 'reject'";
 
@@ -23,10 +23,10 @@ fn clients_are_refused_at_once() {
             peer.namespace.inside(|| {
                 let to = SocketAddr::new(address, 80);
                 assert_eq!(
-                    TcpStream::connect_timeout(&to, PATIENCE).unwrap_err().kind(),
+                    TcpStream::connect_timeout(&to, TIMEOUT).unwrap_err().kind(),
                     ConnectionRefused
                 );
-                let socket = patient(UdpSocket::bind("[::]:0").unwrap());
+                let socket = with_timeout(UdpSocket::bind("[::]:0").unwrap());
                 socket.connect(to).unwrap();
                 for size in [0, 33, 1400] {
                     socket.send(&vec![9; size]).unwrap();

@@ -98,13 +98,13 @@ fn what_gro_merges_below_a_bridge_passes() {
 #[test]
 fn tcp_in_a_tunnel_passes_unsegmented() {
     let bed = generic("eth0");
-    let dig = |own: u8, other: u8| {
+    let add_tunnel = |own: u8, other: u8| {
         run(&format!("ip link add vx up type vxlan id 1 dstport 4789 remote 198.18.0.{other}"));
         run("ip link set vx mtu 1400");
         run(&format!("ip address add 10.0.0.{own}/24 dev vx"));
     };
-    dig(1, 2);
-    bed.peers[0].namespace.inside(|| dig(2, 1));
+    add_tunnel(1, 2);
+    bed.peers[0].namespace.inside(|| add_tunnel(2, 1));
     sends_until(&bed, [10, 0, 0, 1].into(), "merged");
 }
 
@@ -156,12 +156,12 @@ fn no_datagram_that_the_kernel_delivers_is_malformed() {
     // On a single CPU, a datagram reaches the socket before the marker that is sent after it.
     pin_to_cpu(0);
     socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
-    let herald = Packet { payload: b"herald".into(), ..peer.udp(7) }.bytes();
+    let marker = Packet { payload: b"marker".into(), ..peer.udp(7) }.bytes();
     let mut delivered = 0;
     for frame in frames.iter().step_by(scaled(1, 3)) {
-        wire.send([frame, &herald]);
+        wire.send([frame, &marker]);
         let mut payload = [0; 6];
-        while socket.recv(&mut payload).map(|length| &payload[..length] != b"herald").unwrap() {
+        while socket.recv(&mut payload).map(|length| &payload[..length] != b"marker").unwrap() {
             delivered += 1;
             assert_eq!(program.verdict(frame), Program::PASS, "{frame:02x?}");
         }

@@ -10,7 +10,7 @@ use flate2::write::GzEncoder;
 use nix::mount::{MsFlags, mount};
 use xdpd_lab::frame::Packet;
 
-use crate::diagnostics::doctor::finds;
+use crate::diagnostics::doctor::assert_finding;
 use crate::support::probe::program_id;
 use crate::support::testbed::Testbed;
 
@@ -21,7 +21,7 @@ fn show_config(bed: &Testbed, config: &str) {
     if Path::new("/proc/config.gz").exists() {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
         encoder.write_all(config.as_bytes()).unwrap();
-        bed.cover("/proc/config.gz", encoder.finish().unwrap());
+        bed.override_file("/proc/config.gz", encoder.finish().unwrap());
     } else {
         fs::create_dir_all("/boot").unwrap();
         mount(Some("tmpfs"), "/boot", Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
@@ -32,19 +32,19 @@ fn show_config(bed: &Testbed, config: &str) {
 #[test]
 fn attaching_is_refused_unless_the_kernel_has_the_lock() {
     let bed = Testbed::confined(1, "");
-    finds(&bed, "preemption", "ok");
-    bed.cover("/proc/sys/kernel/version", "#1 SMP PREEMPT_RT Debian 6.18.5-1\n");
-    bed.cover("/proc/sys/kernel/osrelease", format!("{RELEASE}\n"));
+    assert_finding(&bed, "preemption", "ok");
+    bed.override_file("/proc/sys/kernel/version", "#1 SMP PREEMPT_RT Debian 6.18.5-1\n");
+    bed.override_file("/proc/sys/kernel/osrelease", format!("{RELEASE}\n"));
     show_config(&bed, "CONFIG_PREEMPT_RT=y\n# CONFIG_PREEMPT_RT_NEEDS_BH_LOCK is not set\n");
     let cause = ["eth0", "interrupt each other", "CONFIG_PREEMPT_RT_NEEDS_BH_LOCK=y"];
     for mode in ["auto", "generic"] {
         bed.try_ctl(&format!("attach eth0 --default drop --mode {mode}")).ends(1, &cause);
     }
     assert_eq!(program_id("eth0"), None);
-    finds(&bed, "preemption", "problem");
+    assert_finding(&bed, "preemption", "problem");
 
     show_config(&bed, "CONFIG_PREEMPT_RT=y\nCONFIG_PREEMPT_RT_NEEDS_BH_LOCK=y\n");
     bed.ctl("attach eth0 --default drop");
     assert!(!bed.passes(&Packet::default()));
-    finds(&bed, "preemption", "ok");
+    assert_finding(&bed, "preemption", "ok");
 }

@@ -9,7 +9,7 @@ use aya::programs::{ProgramInfo, loaded_programs};
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 use xdpd_lab::{Daemon, Lab, eventually, scaled};
 
-use crate::lifecycle::no_gap::holdings::PINS;
+use crate::lifecycle::no_gap::resources::PINS;
 
 /// The most instructions that the verifier may process. The kernel allows a million; the rest is
 /// headroom for new features.

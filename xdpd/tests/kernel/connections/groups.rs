@@ -5,15 +5,15 @@ use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
 use nix::net::if_::if_nametoindex;
 use xdpd_lab::frame::Packet;
 
-use super::network::{DENY, Network, patient};
+use super::network::{DENY, Network, with_timeout};
 
 #[test]
 fn a_router_receives_multicast_and_broadcast_for_its_own_sockets() {
     // This host forwards, and has default routes that the groups' addresses match.
     let network = Network::new(&DENY.replace("'related'", "'related', 'listening'"));
     let (bed, router) = (&network.bed, &network.bed.peers[0]);
-    let ipv4 = patient(UdpSocket::bind("0.0.0.0:5000").unwrap());
-    let ipv6 = patient(UdpSocket::bind("[::]:5006").unwrap());
+    let ipv4 = with_timeout(UdpSocket::bind("0.0.0.0:5000").unwrap());
+    let ipv6 = with_timeout(UdpSocket::bind("[::]:5006").unwrap());
     ipv4.join_multicast_v4(&Ipv4Addr::new(239, 1, 2, 3), &router.address(1)).unwrap();
     ipv4.join_multicast_v4(&Ipv4Addr::new(224, 0, 0, 251), &router.address(1)).unwrap();
     for group in ["ff02::fb", "ff0e::fb"] {

@@ -10,10 +10,10 @@ use nix::time::ClockId;
 use xdpd_abi::flows::{Line, Phase, SECRET_LINE, Status, ticks};
 use xdpd_lab::{Program, Wire, eventually};
 
-use super::network::{DENY, Network, speak};
+use super::network::{DENY, Network, assert_delivers};
 use super::other_tools::masquerade;
 use super::segments::Segment;
-use crate::lifecycle::no_gap::holdings::PINS;
+use crate::lifecycle::no_gap::resources::PINS;
 
 /// Longer than the timeout of every flow entry except that of an open connection.
 pub const LONG_PAUSE: Duration = Duration::from_secs(145);
@@ -85,12 +85,12 @@ fn a_reset_with_a_wrong_sequence_number_does_not_cut_an_idle_connection() {
         challenged.send_reset(1000);
         assert!(challenged.wait_for_answer().tcp.ack);
         busy.send_reset(1 << 30);
-        speak(&busy.far, &busy.near);
-        speak(&busy.near, &busy.far);
+        assert_delivers(&busy.far, &busy.near);
+        assert_delivers(&busy.near, &busy.far);
         connections.extend([silent, late, challenged, busy]);
     }
     idle_for(LONG_PAUSE);
-    connections.iter().for_each(|connection| speak(&connection.far, &connection.near));
+    connections.iter().for_each(|connection| assert_delivers(&connection.far, &connection.near));
     network.bed.expect("dropped_packets_total", 0);
 }
 
@@ -106,7 +106,7 @@ fn the_hosts_reset_for_a_stray_segment_does_not_cut_a_masqueraded_connection() {
         connection.wire.send([stray.bytes()]);
         assert!(connection.wait_for_answer().tcp.rst);
         idle_for(LONG_PAUSE);
-        speak(&connection.far, &connection.near);
+        assert_delivers(&connection.far, &connection.near);
     }
     network.bed.expect("dropped_packets_total", 0);
 }

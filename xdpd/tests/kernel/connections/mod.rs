@@ -18,10 +18,10 @@ use xdpd_lab::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP};
 use xdpd_lab::reference::read_capture;
 use xdpd_lab::{Program, eventually, run, scaled, test_data};
 
-use crate::lifecycle::no_gap::holdings::PINS;
+use crate::lifecycle::no_gap::resources::PINS;
 use crate::support::fates::fates;
-use crate::support::testbed::{MODES, PATIENCE, Testbed};
-use network::{DENY, Network, patient, speak};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed};
+use network::{DENY, Network, assert_delivers, with_timeout};
 
 fn states(bed: &Testbed, packets: &[Packet]) -> Vec<String> {
     let found = fates(bed, "eth0", packets.iter().map(Packet::bytes));
@@ -42,7 +42,7 @@ fn one_rule_lets_the_host_and_its_container_work() {
 fn unasked_packets_of_the_same_shapes_are_dropped() {
     let network = Network::new(DENY);
     let (bed, mut unasked) = (&network.bed, Vec::new());
-    let closed_off = patient(UdpSocket::bind("[::]:5000").unwrap());
+    let closed_off = with_timeout(UdpSocket::bind("[::]:5000").unwrap());
     let _listener = TcpListener::bind("[::]:5000").unwrap();
     for address in network.server_addresses() {
         let exchange = network.exchange(&network.host, address, false);
@@ -132,7 +132,7 @@ fn flows_outlast_the_policy_and_the_daemon() {
     let listener = TcpListener::bind("[::]:22").unwrap();
     let to = SocketAddr::new(network.bed.peers[0].address(1).into(), 22);
     let inbound =
-        network.server.namespace.inside(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
+        network.server.namespace.inside(|| TcpStream::connect_timeout(&to, TIMEOUT)).unwrap();
     let mut connections =
         vec![network.connection(&network.host, v6), [listener.accept().unwrap().0, inbound]];
     network.bed.reload(DENY);
@@ -142,7 +142,7 @@ fn flows_outlast_the_policy_and_the_daemon() {
         network.exchange(network.container(), v6, true),
     ];
     let check = || {
-        connections.iter().for_each(|[near, far]| speak(far, near));
+        connections.iter().for_each(|[near, far]| assert_delivers(far, near));
         exchanges.iter().for_each(|exchange| exchange.answer(3000));
     };
     check();
@@ -174,9 +174,9 @@ fn a_connection_on_an_upper_device_is_established_and_a_closed_one_is_not() {
     let listener = TcpListener::bind("[::]:22").unwrap();
     let connect = |address: IpAddr| {
         let to = SocketAddr::new(address, 22);
-        let far = peer.namespace.inside(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
+        let far = peer.namespace.inside(|| TcpStream::connect_timeout(&to, TIMEOUT)).unwrap();
         let near = listener.accept().unwrap().0;
-        speak(&near, &far);
+        assert_delivers(&near, &far);
         let from = far.local_addr().unwrap();
         let ack = Packet {
             proto: TCP,
@@ -218,7 +218,8 @@ fn a_flood_that_is_answered_evicts_nothing_and_opens_nothing() {
         let own: Vec<_> =
             (0..200).map(|_| network.exchange(&network.host, address, false)).collect();
         // More sources than the flow table has room for.
-        let (echo, count) = (patient(UdpSocket::bind("0.0.0.0:7").unwrap()), scaled(400_000, 2000));
+        let (echo, count) =
+            (with_timeout(UdpSocket::bind("0.0.0.0:7").unwrap()), scaled(400_000, 2000));
         let request = |number: u32| Packet {
             src: Ipv4Addr::from(100 << 24 | number).into(),
             ..bed.peers[0].udp(7)
@@ -270,7 +271,7 @@ fn a_forged_syn_makes_no_blind_segment_established() {
         ..bed.peers[0].udp(80).from("203.0.113.9")
     };
     bed.send(&tcp(SYN), 1);
-    let answer = far_end.receive(PATIENCE).unwrap();
+    let answer = far_end.receive(TIMEOUT).unwrap();
     let (sent, mut ack) =
         (u32::from_be_bytes(answer[38..42].try_into().unwrap()), tcp(ACK).bytes());
     for (ahead, verdict) in [(0, Program::DROP), (1, Program::PASS), (1 << 20, Program::DROP)] {

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockProtocol, SockType, sockopt};
 use xdpd_lab::{Namespace, Peer, run};
 
-use crate::support::testbed::{PATIENCE, Testbed, transfer};
+use crate::support::testbed::{TIMEOUT, Testbed, transfer};
 
 pub const DENY: &str = "[interfaces.eth0]\ndefault = 'drop'
     [[rules]]\nname = 'replies'\nstate = ['established', 'related']\naction = 'pass'\n";
@@ -27,7 +27,7 @@ fn route_through(peer: &Peer, host: u8, to: [&str; 2]) {
     run(&format!("ip -6 route add {} via {}", to[1], peer.address6(host)));
 }
 
-fn tune(forwards: &str) {
+fn set_sysctls(forwards: &str) {
     sysctl("ipv4/ip_forward", forwards);
     sysctl("ipv6/conf/all/forwarding", forwards);
     sysctl("ipv4/icmp_ratelimit", "0");
@@ -40,19 +40,21 @@ impl Network {
         let bed = Testbed::confined(2, config);
         let [router, container] = &bed.peers[..] else { unreachable!() };
         bed.peers.iter().for_each(Peer::enable_ipv6);
-        tune("1");
+        set_sysctls("1");
         route_through(router, 2, ["default"; 2]);
-        container.namespace.inside(|| (tune("0"), route_through(container, 1, ["default"; 2])));
+        container
+            .namespace
+            .inside(|| (set_sysctls("0"), route_through(container, 1, ["default"; 2])));
         let server = router.namespace.inside(|| {
             let server = bed.lab.peer(5);
             server.enable_ipv6();
-            tune("1");
+            set_sysctls("1");
             route_through(router, 1, ["198.18.1.0/24", "2001:db8:1::/64"]);
             run(&format!("ip route add {} dev eth5 mtu lock 1280", server.address(2)));
             run(&format!("ip -6 route add {} dev eth5 mtu lock 1280", server.address6(2)));
             server
         });
-        server.namespace.inside(|| (tune("0"), route_through(&server, 1, ["default"; 2])));
+        server.namespace.inside(|| (set_sysctls("0"), route_through(&server, 1, ["default"; 2])));
         Self { bed, host: Namespace::current(), server }
     }
 
@@ -84,7 +86,7 @@ impl Network {
     /// Sends a UDP request from `client`, and returns once the server has received it.
     pub fn exchange(&self, client: &Namespace, address: IpAddr, is_connected: bool) -> Exchange {
         let server =
-            self.server.namespace.inside(|| patient(UdpSocket::bind((address, 0)).unwrap()));
+            self.server.namespace.inside(|| with_timeout(UdpSocket::bind((address, 0)).unwrap()));
         let (client, to) = (client.inside(|| udp_for(address)), server.local_addr().unwrap());
         if is_connected {
             client.connect(to).unwrap();
@@ -97,7 +99,7 @@ impl Network {
     pub fn connection(&self, client: &Namespace, address: IpAddr) -> [TcpStream; 2] {
         let listener = self.server.namespace.inside(|| TcpListener::bind((address, 0))).unwrap();
         let to = listener.local_addr().unwrap();
-        let near = client.inside(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
+        let near = client.inside(|| TcpStream::connect_timeout(&to, TIMEOUT)).unwrap();
         [near, listener.accept().unwrap().0]
     }
 }
@@ -127,19 +129,19 @@ impl Exchange {
 }
 
 #[track_caller]
-pub fn speak(mut from: &TcpStream, mut to: &TcpStream) {
+pub fn assert_delivers(mut from: &TcpStream, mut to: &TcpStream) {
     from.write_all(b"hello").unwrap();
-    to.set_read_timeout(Some(PATIENCE)).unwrap();
+    to.set_read_timeout(Some(TIMEOUT)).unwrap();
     to.read_exact(&mut [0; 5]).unwrap();
 }
 
-pub fn patient(socket: UdpSocket) -> UdpSocket {
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+pub fn with_timeout(socket: UdpSocket) -> UdpSocket {
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 
 fn udp_for(address: IpAddr) -> UdpSocket {
-    patient(UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).unwrap())
+    with_timeout(UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).unwrap())
 }
 
 fn ping(address: IpAddr) {
@@ -148,7 +150,7 @@ fn ping(address: IpAddr) {
         IpAddr::V6(_) => (AddressFamily::Inet6, SockProtocol::IcmpV6, 128),
     };
     let socket = socket::socket(family, SockType::Datagram, SockFlag::empty(), proto).unwrap();
-    let socket = patient(socket.into());
+    let socket = with_timeout(socket.into());
     socket.send_to(&[request, 0, 0, 0, 0, 0, 0, 1], (address, 0)).unwrap();
     assert_eq!(socket.recv_from(&mut [0; 64]).expect("no answer to a ping").1.ip(), address);
 }

@@ -3,9 +3,9 @@
 use aya::programs::TcAttachType::Egress;
 use xdpd_lab::{eventually, run};
 
-use super::network::{DENY, Network, speak};
+use super::network::{DENY, Network, assert_delivers};
 use crate::support::probe::{is_linux_6_1, problems};
-use crate::support::testbed::{Testbed, has_tc_program, lose_tc_program};
+use crate::support::testbed::{Testbed, detach_tc_program, has_tc_program};
 
 pub fn masquerade(network: &Network) {
     let rules = "table inet nat { chain out { type nat hook postrouting priority srcnat; oifname eth0 masquerade; }; }\n";
@@ -23,7 +23,7 @@ fn a_masqueraded_container_works_and_keeps_its_older_connections() {
     let older =
         network.server_addresses().map(|address| network.connection(network.container(), address));
     network.bed.reload(DENY);
-    older.iter().for_each(|[near, far]| speak(far, near));
+    older.iter().for_each(|[near, far]| assert_delivers(far, near));
     network.check_that_all_works_from(network.container());
     network.check_that_all_works_from(&network.host);
     network.bed.expect("dropped_packets_total", 0);
@@ -41,7 +41,7 @@ fn the_egress_program_shares_its_hook_and_comes_back() {
     assert!(!has_tc_program(Egress) && run("tc filter show dev eth0 egress").contains("u32"));
 
     network.bed.reload(DENY);
-    lose_tc_program("egress");
+    detach_tc_program("egress");
     eventually("the program is back", || has_tc_program(Egress));
     network.exchange(&network.host, address, false).answer(100);
 }

@@ -7,10 +7,10 @@ use etherparse::TcpHeader;
 use xdpd_lab::Program;
 
 use super::idling::{LONG_PAUSE, idle_for};
-use super::network::{DENY, Network, speak, sysctl};
+use super::network::{DENY, Network, assert_delivers, sysctl};
 use super::segments::Segment;
 use crate::policy::examples::load;
-use crate::support::testbed::PATIENCE;
+use crate::support::testbed::TIMEOUT;
 
 /// Forwards the host's port 22 to the container, and returns the container's listener.
 fn publish(network: &Network) -> TcpListener {
@@ -29,14 +29,14 @@ fn host_addresses(network: &Network) -> [IpAddr; 2] {
 /// Connects to the published port. Returns the client's and the container's socket.
 fn connect(network: &Network, listener: &TcpListener, address: IpAddr) -> [TcpStream; 2] {
     let port = SocketAddr::new(address, 22);
-    let client = network.server.namespace.inside(|| TcpStream::connect_timeout(&port, PATIENCE));
+    let client = network.server.namespace.inside(|| TcpStream::connect_timeout(&port, TIMEOUT));
     [client.unwrap(), listener.accept().unwrap().0]
 }
 
 fn log_in(network: &Network, listener: &TcpListener, address: IpAddr) {
     let [client, mut server] = connect(network, listener, address);
-    speak(&client, &server);
-    speak(&server, &client);
+    assert_delivers(&client, &server);
+    assert_delivers(&server, &client);
     drop(client);
     assert_eq!(server.read(&mut [0]).unwrap(), 0);
 }
@@ -115,7 +115,7 @@ fn a_client_may_stay_silent_after_its_handshake() {
     let listener = publish(&network);
     let connections = host_addresses(&network).map(|address| connect(&network, &listener, address));
     idle_for(LONG_PAUSE);
-    connections.iter().for_each(|[client, server]| speak(client, server));
+    connections.iter().for_each(|[client, server]| assert_delivers(client, server));
     network.bed.expect("dropped_packets_total", 0);
 }
 

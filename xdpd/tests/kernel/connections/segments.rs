@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TcpHeader, TransportSlice};
 use xdpd_lab::Wire;
 
-use crate::support::testbed::PATIENCE;
+use crate::support::testbed::TIMEOUT;
 
 #[derive(Clone, Debug)]
 pub struct Segment {
@@ -36,7 +36,7 @@ impl Segment {
     /// Returns the next segment on a listening wire for which `is_wanted` is true.
     #[track_caller]
     pub fn receive(wire: &Wire, is_wanted: impl Fn(&Self) -> bool) -> Self {
-        let frames = std::iter::from_fn(|| wire.receive(PATIENCE)).take(10_000);
+        let frames = std::iter::from_fn(|| wire.receive(TIMEOUT)).take(10_000);
         let mut segments = frames.filter_map(|frame| Self::parse(&frame));
         segments.find(is_wanted).expect("the segment did not come")
     }

@@ -171,7 +171,7 @@ fn a_stalled_reader_costs_copies_that_are_counted_and_no_packet() {
             copies.filter(|packet| packet.data != marker).count()
         });
         let mut markers = 0;
-        xdpd_lab::within(crate::support::testbed::PATIENCE, || {
+        xdpd_lab::within(crate::support::testbed::TIMEOUT, || {
             wire.send([&marker]);
             markers += 1;
             is_through.get().is_some()
@@ -191,8 +191,9 @@ fn a_capture_outlasts_a_policy_change_but_not_the_daemon() {
     let capture = capture(&bed, "-w out");
     bed.ctl(&format!("rule add late --dport {PASSED} --action drop"));
     bed.wire().send([frame(&bed, PASSED)]);
-    let has_it = || String::from_utf8_lossy(&fs::read(bed.path("out")).unwrap()).contains("late");
-    eventually("the packet is in the file", has_it);
+    let is_in_file =
+        || String::from_utf8_lossy(&fs::read(bed.path("out")).unwrap()).contains("late");
+    eventually("the packet is in the file", is_in_file);
     bed.ctl("rule del late");
     bed.daemon.kill();
     capture.finish().ends(3, &["1 packet captured"]);

@@ -9,8 +9,8 @@ use aya::maps::MapInfo;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Program, Wire, run};
 
-use crate::lifecycle::no_gap::holdings::{PINS, files_in};
-use crate::support::testbed::{PATIENCE, Testbed};
+use crate::lifecycle::no_gap::resources::{PINS, files_in};
+use crate::support::testbed::{TIMEOUT, Testbed};
 
 /// The per-CPU size of the pinned counter arrays.
 pub fn kibibytes_per_cpu() -> u32 {
@@ -44,7 +44,7 @@ fn they_grow_with_the_policy_and_keep_every_count() {
     let sent = thread::scope(|scope| {
         let sender = scope.spawn(|| {
             let rounds = (0..100_000)
-                .take_while(|_| !is_done.load(SeqCst) && start.elapsed() < 10 * PATIENCE);
+                .take_while(|_| !is_done.load(SeqCst) && start.elapsed() < 10 * TIMEOUT);
             rounds.inspect(|_| assert_eq!(program.run(&frame, 1000).0, Program::DROP)).count()
                 as u64
                 * 1000

@@ -10,7 +10,7 @@ use serde_json::Value;
 use xdpd_lab::{Namespace, Ran, binary, eventually, run, scaled};
 
 use crate::support::probe::is_linux_6_1;
-use crate::support::testbed::{PATIENCE, Testbed, defer_napi};
+use crate::support::testbed::{TIMEOUT, Testbed, defer_napi};
 
 const GUARDED: &str = "interfaces.eth0 = {}";
 const FORWARDING: &str = "interfaces.eth0.default = 'forward:out'\nforwards.out.devices = ['eth1']";
@@ -31,7 +31,7 @@ fn findings(bed: &Testbed) -> Vec<Value> {
 
 /// Checks the severity of the worst finding for `check`, and returns its suggested fix.
 #[track_caller]
-pub fn finds(bed: &Testbed, check: &str, severity: &str) -> String {
+pub fn assert_finding(bed: &Testbed, check: &str, severity: &str) -> String {
     let findings = findings(bed);
     let worst = findings.iter().find(|finding| finding["check"] == check);
     let worst = worst.unwrap_or_else(|| panic!("no {check} in {findings:?}"));
@@ -40,7 +40,7 @@ pub fn finds(bed: &Testbed, check: &str, severity: &str) -> String {
     worst["fix"].as_str().unwrap().into()
 }
 
-fn paste(bed: &Testbed, fix: &str) -> Ran {
+fn run_in_shell(bed: &Testbed, fix: &str) -> Ran {
     let (bin, path) = (binary("xdpctl"), std::env::var("PATH").unwrap());
     let mut shell = Command::new("sh");
     shell.env("PATH", format!("{}:{path}", bin.parent().unwrap().display()));
@@ -48,13 +48,13 @@ fn paste(bed: &Testbed, fix: &str) -> Ran {
 }
 
 #[track_caller]
-fn cures(bed: &Testbed, check: &str, severity: &str) {
-    paste(bed, &finds(bed, check, severity)).ok();
-    finds(bed, check, "ok");
+fn assert_fix_works(bed: &Testbed, check: &str, severity: &str) {
+    run_in_shell(bed, &assert_finding(bed, check, severity)).ok();
+    assert_finding(bed, check, "ok");
 }
 
 /// Mounts a tmpfs with only these files over `dir`, in this test's mount namespace.
-fn stage(dir: &str, files: &[(&str, &str)]) {
+fn override_folder(dir: &str, files: &[(&str, &str)]) {
     mount(Some("tmpfs"), dir, Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
     for (name, text) in files {
         let path = Path::new(dir).join(name);
@@ -90,34 +90,34 @@ fn a_sound_host_is_healthy_and_left_alone() {
 #[test]
 fn an_unfit_host() {
     let bed = Testbed::new(1, GUARDED);
-    stage("/sys/kernel/btf", &[]);
-    stage("/proc/sys/net/core", &[("bpf_jit_enable", "0\n")]);
+    override_folder("/sys/kernel/btf", &[]);
+    override_folder("/proc/sys/net/core", &[("bpf_jit_enable", "0\n")]);
     bed.configure("nonsense");
     bed.try_ctl("reload").ends(1, &[]);
-    stage("/sys/fs/bpf", &[]);
+    override_folder("/sys/fs/bpf", &[]);
     for check in ["btf", "jit", "bpffs", "config"] {
-        finds(&bed, check, "problem");
+        assert_finding(&bed, check, "problem");
     }
 }
 
 #[test]
 fn a_kernel_is_judged_by_its_features_and_not_by_its_number() {
     let bed = Testbed::new(1, GUARDED);
-    bed.cover("/proc/sys/kernel/osrelease", "5.14.0-503.el9.x86_64\n");
-    finds(&bed, "kernel", "ok");
+    bed.override_file("/proc/sys/kernel/osrelease", "5.14.0-503.el9.x86_64\n");
+    assert_finding(&bed, "kernel", "ok");
 }
 
 #[test]
 fn tracepoints_that_are_not_counted() {
     let mut bed = Testbed::stopped(1, GUARDED);
-    stage("/sys/kernel/btf", &[]);
+    override_folder("/sys/kernel/btf", &[]);
     bed.daemon.resume();
-    finds(&bed, "tracepoints", "warning");
+    assert_finding(&bed, "tracepoints", "warning");
 }
 
 #[test]
 fn a_missing_interface() {
-    finds(&Testbed::new(0, GUARDED), "attached", "problem");
+    assert_finding(&Testbed::new(0, GUARDED), "attached", "problem");
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn generic_mode_by_choice() {
     let bed = Testbed::new(1, "interfaces.eth0.mode = 'generic'");
     bed.ctl("attach eth0 --neighbors drop --promiscuous --block=false --batching 1500us");
     let before = bed.ctl("export").stdout;
-    cures(&bed, "generic-mode", "warning");
+    assert_fix_works(&bed, "generic-mode", "warning");
     // The fix has changed the mode, and has neither lost an override nor added one.
     assert_eq!(bed.ctl("export").stdout, before.replace("generic", "auto"));
 }
@@ -140,8 +140,8 @@ fn a_fallback_to_generic_mode_stays_guarded_when_the_fix_cannot_work() {
     run(&format!("ip link set far netns {}", elsewhere.path()));
     bed.daemon.resume();
     // The doctor must not blame the large MTU.
-    finds(&bed, "mtu", "ok");
-    paste(&bed, &finds(&bed, "generic-mode", "warning"));
+    assert_finding(&bed, "mtu", "ok");
+    run_in_shell(&bed, &assert_finding(&bed, "generic-mode", "warning"));
     assert_eq!(bed.interface("eth0")["attached"], true);
 }
 
@@ -152,8 +152,8 @@ fn a_fallback_to_generic_mode_is_cured_by_the_drivers_own_remedy() {
         "ip link add eth0 numrxqueues 1 numtxqueues 1 type veth peer name far numrxqueues 4 numtxqueues 4",
     );
     bed.daemon.resume();
-    assert!(finds(&bed, "generic-mode", "warning").starts_with("ethtool -L far tx 1 && "));
-    cures(&bed, "generic-mode", "warning");
+    assert!(assert_finding(&bed, "generic-mode", "warning").starts_with("ethtool -L far tx 1 && "));
+    assert_fix_works(&bed, "generic-mode", "warning");
 }
 
 #[test]
@@ -164,21 +164,21 @@ fn a_bridge_is_not_told_to_attach_again_whatever_its_mtu() {
     run("ip link set eth0 master br0");
     bed.try_ctl("attach br0 --mode native").ends(1, &["the NICs below it"]);
     bed.ctl("attach br0");
-    let fix = finds(&bed, "generic-mode", "warning");
-    assert_eq!(paste(&bed, &fix).ok().stdout.trim(), "/sys/class/net/br0/lower_eth0");
+    let fix = assert_finding(&bed, "generic-mode", "warning");
+    assert_eq!(run_in_shell(&bed, &fix).ok().stdout.trim(), "/sys/class/net/br0/lower_eth0");
 }
 
 #[test]
 fn an_egress_that_is_too_narrow_down_or_gone() {
     let bed = Testbed::new(2, FORWARDING);
     run("ip link set eth1 mtu 1400");
-    cures(&bed, "mtu", "problem");
+    assert_fix_works(&bed, "mtu", "problem");
     run("ip link set eth1 down");
-    paste(&bed, &finds(&bed, "egress", "problem")).ok();
+    run_in_shell(&bed, &assert_finding(&bed, "egress", "problem")).ok();
     bed.peers[1].wait_until_up();
-    finds(&bed, "egress", "ok");
+    assert_finding(&bed, "egress", "ok");
     run("ip link del eth1");
-    finds(&bed, "egress", "problem");
+    assert_finding(&bed, "egress", "problem");
 }
 
 #[test]
@@ -187,19 +187,19 @@ fn an_egress_that_cannot_take_xdp_frames() {
     let _ingress = bed.lab.peer(1);
     bed.reload("interfaces.eth1.default = 'forward:out'\nforwards.out.devices = ['eth0']");
     if !is_linux_6_1() {
-        cures(&bed, "egress", "problem");
+        assert_fix_works(&bed, "egress", "problem");
     }
-    finds(&bed, "egress", "ok");
+    assert_finding(&bed, "egress", "ok");
 }
 
 #[test]
 fn offloads_that_hide_tags_or_spoil_checksums() {
     let bed =
         local_pair(&format!("rules = [{{ name = 'tag', vlan = 5, action = 'drop' }}]\n{STEERING}"));
-    cures(&bed, "checksum-offload", "problem");
-    cures(&bed, "vlan-offload", "warning");
+    assert_fix_works(&bed, "checksum-offload", "problem");
+    assert_fix_works(&bed, "vlan-offload", "warning");
     run("ethtool -K eth0 rxvlan on");
-    cures(&bed, "vlan-offload", "problem");
+    assert_fix_works(&bed, "vlan-offload", "problem");
 }
 
 #[test]
@@ -214,18 +214,18 @@ fn pool_cpus_that_serve_interrupts_or_are_far_from_the_nic() {
             ("device/local_cpulist", local),
             ("device/msi_irqs/40", "msix"),
         ];
-        stage("/sys/class/net/eth0", &nic);
-        stage("/proc/irq", &[("40/effective_affinity_list", "0")]);
-        cures(&bed, check, "warning");
+        override_folder("/sys/class/net/eth0", &nic);
+        override_folder("/proc/irq", &[("40/effective_affinity_list", "0")]);
+        assert_fix_works(&bed, check, "warning");
     }
 }
 
 #[test]
 fn a_pool_cpu_that_is_offline() {
     let mut bed = Testbed::stopped(1, &STEERING.replace("'0'", "'0-1'"));
-    bed.cover("/sys/devices/system/cpu/online", "0\n");
+    bed.override_file("/sys/devices/system/cpu/online", "0\n");
     bed.daemon.resume();
-    cures(&bed, "offline-cpus", "warning");
+    assert_fix_works(&bed, "offline-cpus", "warning");
 }
 
 #[test]
@@ -237,9 +237,9 @@ fn a_queue_that_overflows() {
     bed.send(&bed.peers[0].udp(9).to("192.0.2.1", 9), count);
     bed.expect("packets_total", count as u64);
     bed.expect_balance();
-    paste(&bed, &finds(&bed, "queue-overflow", "problem")).ok();
+    run_in_shell(&bed, &assert_finding(&bed, "queue-overflow", "problem")).ok();
     // The earlier loss is remembered, but is no longer a problem.
-    finds(&bed, "queue-overflow", "warning");
+    assert_finding(&bed, "queue-overflow", "warning");
 }
 
 #[test]
@@ -249,9 +249,9 @@ fn bulks_of_one() {
     let arrivals = xdpd_lab::Wire::open("eth0").listening();
     for _ in 0..1100 {
         wire.send([&frame]);
-        arrivals.receive(PATIENCE).unwrap();
+        arrivals.receive(TIMEOUT).unwrap();
     }
-    cures(&bed, "bulk-size", "warning");
+    assert_fix_works(&bed, "bulk-size", "warning");
 }
 
 #[test]
@@ -267,10 +267,10 @@ fn a_policy_that_cuts_off_an_ssh_session() {
         let _client = peer.namespace.inside(|| TcpStream::connect((address(1), port))).unwrap();
         let _session = listener.accept().unwrap();
         bed.ctl("attach eth0");
-        finds(&bed, "ssh", "ok");
+        assert_finding(&bed, "ssh", "ok");
 
         bed.ctl(&format!("block {}", address(2)));
-        cures(&bed, "ssh", "problem");
+        assert_fix_works(&bed, "ssh", "problem");
         let rule = "rules = [{ name = 'no-tcp', proto = 'tcp', action = 'drop' }]";
         // This policy keeps the open session, but blocks the next login.
         let only_replies = "interfaces.eth0.default = 'drop'
@@ -279,7 +279,7 @@ fn a_policy_that_cuts_off_an_ssh_session() {
             bed.ctl("reset");
             bed.reload(config);
             bed.ctl("attach eth0");
-            cures(&bed, "ssh", "problem");
+            assert_fix_works(&bed, "ssh", "problem");
         }
     }
 }

@@ -68,7 +68,7 @@ fn the_statistics_go_off_when_the_client_dies() {
 #[test]
 fn without_privilege_it_says_what_it_lacks() {
     let mut bed = Testbed::stopped(1, POLICY);
-    bed.cover("/proc/sys/kernel/bpf_stats_enabled", "0\n");
+    bed.override_file("/proc/sys/kernel/bpf_stats_enabled", "0\n");
     bed.daemon.launcher =
         vec!["setpriv".into(), "--bounding-set=-sys_admin".into(), binary("xdpd")];
     bed.daemon.resume();

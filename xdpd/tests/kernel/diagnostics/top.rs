@@ -4,7 +4,7 @@ use std::process::Command;
 
 use xdpd_lab::{Ran, Wire, binary, eventually, run, within};
 
-use crate::support::testbed::{PATIENCE, Testbed};
+use crate::support::testbed::{TIMEOUT, Testbed};
 use xdpd_lab::Background;
 
 const POLICY: &str = "
@@ -29,7 +29,7 @@ impl Traffic {
     #[track_caller]
     fn until(&self, words: &[&str], text: impl Fn() -> String) -> String {
         let mut seen = String::new();
-        let has_all = within(PATIENCE, || {
+        let has_all = within(TIMEOUT, || {
             self.0.send(self.1.iter().cycle().take(500));
             seen = text();
             words.iter().all(|word| seen.contains(word))

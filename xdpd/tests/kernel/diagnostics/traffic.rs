@@ -15,7 +15,7 @@ use crate::support::testbed::Testbed;
 use xdpd_lab::Background;
 
 /// Runs the commands that `xdpctl traffic` suggests, by pasting the end of its output into a shell.
-fn paste(daemon: &Daemon, output: &str) {
+fn run_suggestions(daemon: &Daemon, output: &str) {
     let commands = output.split_once("what stands out:\n").unwrap_or_else(|| panic!("{output}")).1;
     let mut shell = Command::new("/bin/sh");
     shell.args(["-ec", commands]).env("XDPD_SOCKET", daemon.path("xdpd.sock"));
@@ -43,7 +43,7 @@ fn a_live_flood_is_described_and_the_pasted_rules_stop_it() {
     victim.during(&Flood::named(REFLECTION), || {
         top.says(" attack=eth0 ");
         top.says(" traffic=sport value=1900 ");
-        paste(daemon, &daemon.ctl("traffic --seconds 1").stdout);
+        run_suggestions(daemon, &daemon.ctl("traffic --seconds 1").stdout);
         until_stopped(&victim, REFLECTION);
         assert!(daemon.ctl("rule list").stdout.contains("!192.0.2.0/24"));
         let report = daemon.json("traffic --seconds 1 --action drop");
@@ -111,7 +111,7 @@ fn the_rules_for_a_capture_catch_the_share_that_they_promise() {
             .iter()
             .map(|suggestion| suggestion["packets"].as_u64().unwrap())
             .sum();
-        paste(&bed, &bed.ctl("traffic --pcap flood.pcap").stdout);
+        run_suggestions(&bed, &bed.ctl("traffic --pcap flood.pcap").stdout);
         let program = bed.program("eth0");
         let caught =
             frames.iter().filter(|frame| program.verdict(frame) == Program::DROP).count() as u64;
@@ -154,7 +154,7 @@ fn the_rule_for_a_capture_of_headers_drops_the_whole_packets() {
         flood.iter().filter(|frame| program.verdict(frame) == Program::DROP).count()
     };
     assert_eq!(dropped(), 0);
-    paste(&bed, &bed.ctl("traffic --pcap headers.pcap").stdout);
+    run_suggestions(&bed, &bed.ctl("traffic --pcap headers.pcap").stdout);
     assert_eq!(dropped(), 200);
     assert!(bed.passes(&Packet::default()));
 

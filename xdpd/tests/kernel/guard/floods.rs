@@ -6,7 +6,7 @@ use xdpd_lab::Program;
 use xdpd_lab::attack::{Aim, CAPTURES, Flood, GENERATED, TCP_PORT, UDP_PORT};
 use xdpd_lab::frame::{Packet, SYN, TCP};
 
-use super::{WHILE, check_clients, learned, measures, stops, until_stopped};
+use super::{SEARCH_TIME, check_clients, learned, measures, stops, until_stopped};
 
 #[needs(host_tools)]
 #[test]
@@ -75,7 +75,7 @@ fn its_rules_open_nothing_that_the_policy_closes() {
     assert_eq!(measures(&victim), ["cookies", "limit"]);
     victim.daemon.ctl("attach eth0 --default drop");
     // The limit's bucket fills again.
-    sleep(WHILE);
+    sleep(SEARCH_TIME);
     let (program, peer) = (victim.daemon.program("eth0"), &victim.peer);
     let syn = Packet { proto: TCP, flags: SYN, ..peer.udp(TCP_PORT) };
     for frame in [&syn.bytes(), &Flood::named("Pings").0[0], &peer.udp(UDP_PORT).bytes()] {

@@ -11,7 +11,7 @@ use serde_json::Value;
 use xdpd_lab::attack::{Flood, Victim};
 use xdpd_lab::{Program, eventually};
 
-use super::{REFLECTION, WHILE, attacks, learned, stops, until_stopped};
+use super::{REFLECTION, SEARCH_TIME, attacks, learned, stops, until_stopped};
 use crate::lifecycle::startup::{NEEDED, with_only};
 
 fn rules(victim: &Victim) -> Vec<String> {
@@ -29,7 +29,7 @@ fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
     victim.during(&flood, || {
         until_stopped(&victim, REFLECTION);
         let revision = victim.daemon.json("status")["revision"].clone();
-        assert!(victim.residue(4 * WHILE) < 0.01);
+        assert!(victim.residue(4 * SEARCH_TIME) < 0.01);
         assert_eq!(victim.daemon.json("status")["revision"], revision);
     });
     let (program, metrics) = (victim.daemon.program("eth0"), victim.daemon.metrics());
@@ -40,10 +40,10 @@ fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
     assert!(metrics.sum("rule_packets_total rule=guard-1") > 10_000);
 
     victim.daemon.kill();
-    assert!(victim.during(&flood, || victim.residue(4 * WHILE)) < 0.01);
+    assert!(victim.during(&flood, || victim.residue(4 * SEARCH_TIME)) < 0.01);
     victim.daemon.launcher = with_only(NEEDED);
     victim.daemon.resume();
-    assert!(victim.during(&flood, || victim.residue(4 * WHILE)) < 0.01);
+    assert!(victim.during(&flood, || victim.residue(4 * SEARCH_TIME)) < 0.01);
     assert_eq!(rules(&victim), ["guard-1 guard"]);
 
     eventually("the attack has ended", || {

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use xdpd_lab::attack::{Flood, Victim};
 
-use crate::support::testbed::PATIENCE;
+use crate::support::testbed::TIMEOUT;
 
 pub const REFLECTION: &str = "SSDP reflection at the service";
 /// Long enough for the guard to search for a flood several times.
-const WHILE: Duration = Duration::from_millis(700);
+const SEARCH_TIME: Duration = Duration::from_millis(700);
 
 /// Starts a victim whose floods are slow enough not to overflow the veth's ring on a busy machine.
 pub fn victim(guard: &str) -> Victim {
@@ -31,7 +31,7 @@ fn learned(guard: &str) -> Victim {
 /// Waits until the running flood is stopped, and returns the time at which it stopped.
 #[track_caller]
 pub fn until_stopped(victim: &Victim, what: &str) -> Instant {
-    let stopped = victim.until_stopped(PATIENCE);
+    let stopped = victim.until_stopped(TIMEOUT);
     stopped
         .unwrap_or_else(|| panic!("{what} passes:\n{}", victim.daemon.ctl("guard status").stdout))
 }

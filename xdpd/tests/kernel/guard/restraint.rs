@@ -9,8 +9,8 @@ use xdpd_lab::attack::{Clients, Errand, Flood, UDP_PORT, Victim};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Peer, eventually};
 
-use super::{REFLECTION, WHILE, attacks, learned, measures, stops, until_stopped};
-use crate::connections::network::{patient, sysctl};
+use super::{REFLECTION, SEARCH_TIME, attacks, learned, measures, stops, until_stopped};
+use crate::connections::network::{sysctl, with_timeout};
 use crate::support::testbed::transfer;
 
 fn until_it_cannot_tell(victim: &Victim) {
@@ -30,7 +30,7 @@ fn a_rush_of_real_clients_and_a_bulk_transfer_get_no_rule() {
     transfer(&victim.peer.namespace, &listener, victim.peer.address(1).into(), 200_000_000);
     for errand in [Errand::Download, Errand::Lookup, Errand::TcpRequest, Errand::UdpRequest] {
         let mut rush = Clients::start(&victim.peer, &[errand; 3], Duration::ZERO);
-        sleep(2 * WHILE);
+        sleep(2 * SEARCH_TIME);
         rush.stop();
         assert_eq!(rush.tally(start).failed, []);
         // Neither answers to the host's own requests nor SYNs that become connections count as an
@@ -69,7 +69,7 @@ fn excluded_sources_and_established_exchanges_pass_a_rule_that_fits_them() {
     let from = |src: &'static str| {
         move |packet: Packet| Packet { sport: 1900, payload: vec![1; 300], ..packet.from(src) }
     };
-    victim.during(&Flood::generated(|packet, _| from("192.0.2.7")(packet)), || sleep(WHILE));
+    victim.during(&Flood::generated(|packet, _| from("192.0.2.7")(packet)), || sleep(SEARCH_TIME));
     assert!(attacks(&victim).is_empty());
 
     let flood = Flood::generated(|packet, _| Packet { sport: 1900, dport: 9, ..packet });
@@ -83,7 +83,7 @@ fn excluded_sources_and_established_exchanges_pass_a_rule_that_fits_them() {
     assert_eq!(["--src 203.0.113.9", "--src 198.51.100.1"].map(action), ["pass", "drop"]);
 
     let (client, server) = (
-        patient(UdpSocket::bind("0.0.0.0:9").unwrap()),
+        with_timeout(UdpSocket::bind("0.0.0.0:9").unwrap()),
         victim.peer.namespace.inside(|| UdpSocket::bind("0.0.0.0:1900")).unwrap(),
     );
     client.send_to(b"question", (victim.peer.address(2), 1900)).unwrap();
@@ -116,7 +116,7 @@ fn on_a_host_that_forwards_a_missing_socket_proves_nothing() {
         }
     });
     victim.during(&stream, || until_it_cannot_tell(&victim));
-    assert_eq!(patient(receiver).recv(&mut [0; 2000]).unwrap(), 1316);
+    assert_eq!(with_timeout(receiver).recv(&mut [0; 2000]).unwrap(), 1316);
     victim.daemon.expect("dropped_packets_total", 0);
 }
 
@@ -128,7 +128,7 @@ fn report_does_all_but_enforce() {
         eventually("a rule would have dropped packets", || {
             victim.guard()["attack"]["rules"][0]["packets"].as_u64() > Some(0)
         });
-        assert!(victim.residue(WHILE) > 0.9);
+        assert!(victim.residue(SEARCH_TIME) > 0.9);
         let (metrics, log) = (victim.daemon.metrics(), victim.daemon.ctl("guard log").stdout);
         assert_eq!(
             ["guard_attack_active", "guard_rules", "dropped_packets_total"]

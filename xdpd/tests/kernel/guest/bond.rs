@@ -8,9 +8,9 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Peer, eventually, run};
 
 use crate::connections::cookies::{WEB, connect_by_cookie};
-use crate::connections::network::{DENY, speak, sysctl};
+use crate::connections::network::{DENY, assert_delivers, sysctl};
 use crate::support::probe::{arrives, problems, program_id};
-use crate::support::testbed::PATIENCE;
+use crate::support::testbed::TIMEOUT;
 
 const BANNED: &str = "192.0.2.1";
 const BOND_MAC: [u8; 6] = [2, 0, 0, 0, 9, 1];
@@ -164,12 +164,12 @@ fn listeners_on_and_above_a_bond_give_established_and_get_cookies() {
     for (device, addresses) in [("bond0", on_bond), ("inner", on_vlan)] {
         setsockopt(&bound, sockopt::BindToDevice, &device.into()).unwrap();
         for server in addresses.map(|address| SocketAddr::new(address, 22)) {
-            let client = member.namespace.inside(|| TcpStream::connect_timeout(&server, PATIENCE));
+            let client = member.namespace.inside(|| TcpStream::connect_timeout(&server, TIMEOUT));
             let client = client.unwrap();
             daemon.expect("dropped_packets_total", 0);
             let accepted = bound.accept().unwrap().0;
-            speak(&client, &accepted);
-            speak(&accepted, &client);
+            assert_delivers(&client, &accepted);
+            assert_delivers(&accepted, &client);
             connections.push([client, accepted]);
         }
     }
@@ -179,7 +179,7 @@ fn listeners_on_and_above_a_bond_give_established_and_get_cookies() {
     let web = TcpListener::bind("[::]:80").unwrap();
     for address in on_bond.into_iter().chain(on_vlan) {
         let [client, accepted] = connect_by_cookie(&member.namespace, &web, address);
-        speak(&client, &accepted);
+        assert_delivers(&client, &accepted);
     }
     daemon.expect("syncookies_sent_total", 4);
 }

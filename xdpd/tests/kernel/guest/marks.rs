@@ -4,8 +4,8 @@
 use aya::programs::{TcAttachType, loaded_programs};
 use xdpd_lab::eventually;
 
-use crate::diagnostics::doctor::finds;
-use crate::support::testbed::{Testbed, has_tc_program, lose_tc_program};
+use crate::diagnostics::doctor::assert_finding;
+use crate::support::testbed::{Testbed, detach_tc_program, has_tc_program};
 
 fn mark_programs() -> Vec<u32> {
     let all =
@@ -25,9 +25,9 @@ fn it_is_upgraded_and_repaired_and_a_lost_mark_is_counted() {
     eventually("the program is replaced", || matches!(mark_programs()[..], [only] if only > first));
     send(&bed);
     bed.expect("marks_delivered_total", 5);
-    finds(&bed, "marks", "ok");
+    assert_finding(&bed, "marks", "ok");
 
-    lose_tc_program("marks");
+    detach_tc_program("marks");
     eventually("it is back", || has_tc_program(TcAttachType::Ingress));
     // The daemon finishes pinning the program before it handles a change, so this waits for the
     // pin.
@@ -36,11 +36,11 @@ fn it_is_upgraded_and_repaired_and_a_lost_mark_is_counted() {
     bed.expect("marks_delivered_total", 10);
 
     bed.daemon.kill();
-    lose_tc_program("marks");
+    detach_tc_program("marks");
     send(&bed);
     bed.daemon.resume();
     send(&bed);
     bed.expect("marks_set_total", 20);
     bed.expect("marks_delivered_total", 15);
-    finds(&bed, "marks", "warning");
+    assert_finding(&bed, "marks", "warning");
 }

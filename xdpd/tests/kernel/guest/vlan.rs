@@ -5,7 +5,7 @@ use std::net::{TcpListener, UdpSocket};
 use xdpd_lab::run;
 
 use crate::connections::cookies::{WEB, connect_by_cookie};
-use crate::connections::network::{DENY, patient, sysctl};
+use crate::connections::network::{DENY, sysctl, with_timeout};
 use crate::support::testbed::{Testbed, transfer};
 
 #[needs(guest)]
@@ -26,8 +26,8 @@ fn cookies_and_replies_keep_their_tags() {
     bed.expect("syncookies_sent_total", 1);
     transfer(far, &listener, [198, 18, 9, 1].into(), 300_000);
 
-    let server = far.inside(|| patient(UdpSocket::bind("198.18.9.2:53").unwrap()));
-    let client = patient(UdpSocket::bind("0.0.0.0:0").unwrap());
+    let server = far.inside(|| with_timeout(UdpSocket::bind("198.18.9.2:53").unwrap()));
+    let client = with_timeout(UdpSocket::bind("0.0.0.0:0").unwrap());
     client.send_to(b"question", "198.18.9.2:53").unwrap();
     server.send_to(&[1; 3000], server.recv_from(&mut [0; 8]).unwrap().1).unwrap();
     assert_eq!(client.recv(&mut [0; 4000]).unwrap(), 3000);

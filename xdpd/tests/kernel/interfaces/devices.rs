@@ -10,7 +10,7 @@ const BANNED: &str = "192.0.2.1";
 const FILTER: &str = "interfaces.eth1 = {}\nsets.block.entries = ['192.0.2.1']";
 
 #[track_caller]
-fn assert_taken_up(daemon: &Daemon, peer: &Peer) {
+fn assert_attached(daemon: &Daemon, peer: &Peer) {
     eventually("eth1 is attached", || {
         let id = program_id("eth1");
         id.is_some_and(|id| daemon.interface("eth1")["program_id"] == id)
@@ -22,7 +22,7 @@ fn assert_taken_up(daemon: &Daemon, peer: &Peer) {
 }
 
 #[track_caller]
-fn assert_let_go(daemon: &Daemon) {
+fn assert_detached(daemon: &Daemon) {
     eventually("eth1 is let go", || daemon.interface("eth1")["attached"] == false);
     assert!(problems(daemon).contains("eth1"));
     daemon.expect("interface_attached interface=eth1", 0);
@@ -46,28 +46,28 @@ fn bring_back(peer: &Peer, from: &Namespace) {
 fn an_interface_is_followed_through_its_whole_life() {
     let lab = Lab::enter();
     let daemon = Daemon::start(&lab, FILTER);
-    assert_let_go(&daemon);
+    assert_detached(&daemon);
     let peer = lab.peer(1);
-    assert_taken_up(&daemon, &peer);
+    assert_attached(&daemon, &peer);
 
     run("ip link delete eth1");
-    assert_let_go(&daemon);
+    assert_detached(&daemon);
     peer.plug_in("");
-    assert_taken_up(&daemon, &peer);
+    assert_attached(&daemon, &peer);
 
     rename("eth1", "other");
-    assert_let_go(&daemon);
+    assert_detached(&daemon);
     assert_eq!(program_id("other"), None);
     rename("other", "eth1");
     peer.wait_until_up();
-    assert_taken_up(&daemon, &peer);
+    assert_attached(&daemon, &peer);
 
     let elsewhere = Namespace::create();
     run(&format!("ip link set eth1 netns {}", elsewhere.path()));
-    assert_let_go(&daemon);
+    assert_detached(&daemon);
     assert_eq!(elsewhere.inside(|| program_id("eth1")), None);
     bring_back(&peer, &elsewhere);
-    assert_taken_up(&daemon, &peer);
+    assert_attached(&daemon, &peer);
     // The interface kept its counters through all of this.
     daemon.expect("dropped_packets_total interface=eth1", 4);
 }
@@ -81,14 +81,14 @@ fn what_happened_while_the_daemon_was_down_is_caught_up_with() {
     run("ip link delete eth1");
     peer.plug_in("");
     daemon.resume();
-    assert_taken_up(&daemon, &peer);
+    assert_attached(&daemon, &peer);
 
     daemon.kill();
     rename("eth1", "old");
     run("ip address flush dev old");
     let successor = lab.peer(1);
     daemon.resume();
-    assert_taken_up(&daemon, &successor);
+    assert_attached(&daemon, &successor);
     assert_eq!(program_id("old"), None);
 }
 
@@ -152,7 +152,7 @@ fn the_churn_of_other_devices_leaves_an_interface_alone() {
         run("ip link delete group 7");
         run(&format!("ip -batch {}", create.display()));
     }
-    assert_taken_up(&daemon, &peer);
+    assert_attached(&daemon, &peer);
     assert_eq!((program_id("eth1"), revision(&daemon)), before);
     assert!(!daemon.log().contains("not attached"), "{}", daemon.log());
 }

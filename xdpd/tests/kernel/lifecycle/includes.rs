@@ -27,14 +27,14 @@ fn assembled() -> Testbed {
     bed
 }
 
-fn is_whole(bed: &Testbed) {
+fn assert_policy_in_force(bed: &Testbed) {
     bed.drops_only(&["203.0.113.2", "198.51.100.1"], &["203.0.113.1"]);
 }
 
 #[test]
 fn drop_ins_merge_in_name_order_and_errors_name_their_places() {
     let mut bed = assembled();
-    is_whole(&bed);
+    assert_policy_in_force(&bed);
     let tried = bed.ctl("explain --config xdpd.toml --src 198.51.100.2").stdout;
     assert!(tried.contains("198.51.100.2 in @foes"), "{tried}");
     for (text, words) in [
@@ -57,14 +57,14 @@ fn drop_ins_merge_in_name_order_and_errors_name_their_places() {
     }
     bed.daemon.reboot();
     assert!(problems(&bed).contains("running the last good policy"));
-    is_whole(&bed);
+    assert_policy_in_force(&bed);
 
     fs::remove_dir_all(bed.path("conf.d")).unwrap();
     bed.try_ctl("reload").ends(1, &["conf.d is gone"]);
     fs::create_dir(bed.path("conf.d")).unwrap();
     bed.lab.write("xdpd.toml", bed.ctl("export").stdout);
     bed.ctl("reload");
-    is_whole(&bed);
+    assert_policy_in_force(&bed);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn a_drop_in_is_rolled_back_like_the_file_and_a_pattern_finds_new_lists() {
     bed.ctl("rollback");
     bed.daemon.reboot();
     bed.try_ctl("reload").ends(1, &["was rolled back"]);
-    is_whole(&bed);
+    assert_policy_in_force(&bed);
 
     bed.lab.write("lists/c.txt", "192.0.2.77\n");
     assert!(bed.ctl("reload --set foes").stdout.contains("1 added, 0 removed"));
@@ -84,5 +84,5 @@ fn a_drop_in_is_rolled_back_like_the_file_and_a_pattern_finds_new_lists() {
         .iter()
         .for_each(|name| fs::remove_file(bed.path(&format!("lists/{name}.txt"))).unwrap());
     bed.try_ctl("reload --set foes").ends(1, &["shrunk from 4 to 1"]);
-    is_whole(&bed);
+    assert_policy_in_force(&bed);
 }

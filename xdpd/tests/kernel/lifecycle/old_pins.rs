@@ -9,7 +9,7 @@ use xdpd_lab::Ran;
 use xdpd_lab::frame::Packet;
 
 use crate::actions::programs::baselines;
-use crate::lifecycle::no_gap::holdings::{PINS, files_in};
+use crate::lifecycle::no_gap::resources::{PINS, files_in};
 use crate::support::probe::{problems, program_id};
 use crate::support::testbed::Testbed;
 

@@ -24,14 +24,15 @@ const ONLINE: &str = "/sys/devices/system/cpu/online";
 fn ports_that_are_in_use_are_opened_once_they_are_free() {
     let mut bed = Testbed::stopped(1, "");
     bed.configure(&format!("{FILTER}{}", certificates::set_up(&bed.lab)));
-    let squatters = ["127.0.0.1:9737", SERVER].map(|address| TcpListener::bind(address).unwrap());
+    let other_listeners =
+        ["127.0.0.1:9737", SERVER].map(|address| TcpListener::bind(address).unwrap());
     bed.daemon.resume();
     assert!(drops("eth0", "192.0.2.1"));
     let found = problems(&bed);
     assert!(found.contains("metrics on 127.0.0.1:9737") && found.contains(SERVER), "{found}");
     bed.ctl("reload");
 
-    drop(squatters);
+    drop(other_listeners);
     eventually("both are open", || problems(&bed).is_empty());
     bed.expect("degraded", 0);
     bed.ctl(&format!("--server {SERVER} --ca ca.pem --cert admin.pem --key admin.key status"));

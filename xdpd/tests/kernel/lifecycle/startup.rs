@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Ran, binary, run};
 
-use crate::lifecycle::no_gap::holdings::PINS;
+use crate::lifecycle::no_gap::resources::PINS;
 use crate::support::probe::{arrives, problems};
 use crate::support::testbed::Testbed;
 

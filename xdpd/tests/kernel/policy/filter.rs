@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use xdpd_lab::frame::{HOP_BY_HOP, Packet};
 use xdpd_lab::{Wire, run, scaled, test_data};
 
-use crate::support::testbed::{MODES, PATIENCE, Testbed, transfer};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed, transfer};
 
 #[test]
 fn listed_sources_drop_and_others_reach_a_socket() {
@@ -28,7 +28,7 @@ fn listed_sources_drop_and_others_reach_a_socket() {
         bed.ctl("set load block list");
         bed.expect("set_entries set=block", listed.len() as u64);
         let socket = UdpSocket::bind("198.18.0.1:9").unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let from = |&src: &Ipv4Addr| Packet { src: src.into(), ..bed.peers[0].udp(9) }.bytes();
         let (wire, sample) = (bed.wire(), listed.iter().step_by(scaled(1, 50)));
 
@@ -50,7 +50,7 @@ fn check(config: &str, cases: &[(Packet, bool)]) {
         for (packet, arrives) in cases {
             bed.send(packet, 1);
             if *arrives {
-                assert!(host.receive(PATIENCE).expect("it was lost").ends_with(&packet.ip()));
+                assert!(host.receive(TIMEOUT).expect("it was lost").ends_with(&packet.ip()));
             } else {
                 dropped += 1;
                 bed.expect("packets_total action=drop", dropped);
@@ -164,7 +164,7 @@ fn jumbo_frames_count_whole() {
             bed.send(&packet, 1);
             bed.expect(&format!("bytes_total action={action}"), 8042);
             if action != "drop" {
-                assert!(host.receive(PATIENCE) == Some(packet.bytes()), "{mode} {action}");
+                assert!(host.receive(TIMEOUT) == Some(packet.bytes()), "{mode} {action}");
             }
         }
         bed.expect("rule_bytes_total rule=keep", 8042);

@@ -14,7 +14,7 @@ use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
 use xdpd_lab::{Daemon, Lab, Ran, pin_to_cpu};
 
-use super::{Build, lack};
+use super::{Build, incompatibility};
 
 const CONFIG: &str = "
     interfaces.eth0.default = 'cpu:fixed'
@@ -49,7 +49,7 @@ const CHANGES: [&str; 26] = [
     "pool del fixed",
     "set load more absent.txt",
 ];
-const QUESTIONS: [&str; 24] = [
+const QUERIES: [&str; 24] = [
     "status",
     "stats",
     "rule list",
@@ -78,7 +78,7 @@ const QUESTIONS: [&str; 24] = [
     "reset",
 ];
 /// JSON keys whose values differ from one run to the next.
-const CHANCE: [&str; 15] = [
+const RUN_DEPENDENT_KEYS: [&str; 15] = [
     "packets_per_second",
     "bits_per_second",
     "added_at",
@@ -130,7 +130,7 @@ fn session(server: &Build, client: &Build) -> (Vec<Value>, BTreeSet<String>) {
     daemon.expect_balance();
     let mut names = series(&daemon.scrape());
     names.extend(api(&daemon));
-    answers.extend(QUESTIONS.iter().map(|line| answer(&daemon, line)));
+    answers.extend(QUERIES.iter().map(|line| answer(&daemon, line)));
     (answers, names)
 }
 
@@ -200,7 +200,13 @@ fn its_client_json_metrics_and_api_keep_working() {
     for client in [&release, &current] {
         let (answers, names) = session(&current, client);
         for (old, new) in old_answers.iter().zip(&answers) {
-            assert_eq!(lack(old, new, &CHANCE), None, "{} by {}", old["line"], client.0.display());
+            assert_eq!(
+                incompatibility(old, new, &RUN_DEPENDENT_KEYS),
+                None,
+                "{} by {}",
+                old["line"],
+                client.0.display()
+            );
         }
         assert_eq!(old_names.difference(&names).next(), None);
     }
@@ -279,7 +285,7 @@ fn its_configs_mean_the_same() {
     for path in configs {
         let config = fs::read(&path).unwrap();
         let (old, new) = (load(&release, &config), load(&Build::current(), &config));
-        assert_eq!(lack(&old, &new, &CHANCE), None, "{}", path.display());
+        assert_eq!(incompatibility(&old, &new, &RUN_DEPENDENT_KEYS), None, "{}", path.display());
     }
 }
 

@@ -39,7 +39,7 @@ fn upgrade(daemon: &mut Daemon) {
 }
 
 /// JSON keys whose values depend on the build, or are text for people.
-const FREE: [&str; 11] = [
+const BUILD_DEPENDENT_KEYS: [&str; 11] = [
     "version",
     "program_id",
     "instructions",
@@ -55,18 +55,19 @@ const FREE: [&str; 11] = [
 
 /// Describes the first part of `old` that is missing or different in `new`. Additions are allowed.
 /// For the keys in [`BUILD_DEPENDENT_KEYS`] and `free`, only the value's type must stay the same.
-fn lack(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
+fn incompatibility(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
     match (old, new) {
         (Value::Object(old), Value::Object(new)) => old.iter().find_map(|(key, old)| {
             let Some(new) = new.get(key) else { return Some(format!("{key} is gone")) };
-            let is_free = FREE.contains(&&**key) || free.contains(&&**key);
+            let is_free = BUILD_DEPENDENT_KEYS.contains(&&**key) || free.contains(&&**key);
             let has_its_type = std::mem::discriminant(old) == std::mem::discriminant(new);
-            lack(old, new, free)
+            incompatibility(old, new, free)
                 .filter(|_| !is_free || !has_its_type)
                 .map(|problem| format!("{key}: {problem}"))
         }),
         (Value::Array(old), Value::Array(new)) => {
-            let is_kept = |old: &&Value| new.iter().any(|new| lack(old, new, free).is_none());
+            let is_kept =
+                |old: &&Value| new.iter().any(|new| incompatibility(old, new, free).is_none());
             old.iter().find(|old| !is_kept(old)).map(|old| format!("{old} is not among {new:?}"))
         }
         _ => (old != new).then(|| format!("{old} became {new}")),
@@ -84,7 +85,7 @@ fn the_comparison_notices_what_would_break_a_script() {
         (r#"{"a": [{"b": 1}]}"#, false),
     ] {
         assert_eq!(
-            lack(&old, &serde_json::from_str(new).unwrap(), &[]).is_none(),
+            incompatibility(&old, &serde_json::from_str(new).unwrap(), &[]).is_none(),
             is_kept,
             "{new}"
         );

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde_json::Value;
 use xdpd_lab::{Daemon, Lab, eventually};
 
-use super::lack;
+use super::incompatibility;
 use crate::lifecycle::state::disk::SmallDisk;
 use crate::support::probe::{drops, problems};
 
@@ -48,7 +48,7 @@ fn each_opens_whole_and_stays_so_after_its_migration() {
             restart(&mut daemon);
             for (line, old) in &answers {
                 let free = ["packets", "bytes"];
-                assert_eq!(lack(old, &daemon.json(line), &free), None, "{line}");
+                assert_eq!(incompatibility(old, &daemon.json(line), &free), None, "{line}");
             }
             let dropped = ["10.0.0.1", "10.0.0.2", "10.1.0.1", "10.3.0.1", "10.4.0.1"];
             assert!(

@@ -11,10 +11,10 @@ use xdpd_lab::fleet::Cluster;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Peer, Program, Web, eventually};
 
-use super::{Build, lack, upgrade};
-use crate::lifecycle::no_gap::scene::Scene;
+use super::{Build, incompatibility, upgrade};
+use crate::lifecycle::no_gap::fixture::DaemonUnderTraffic;
 use crate::support::probe::{drops, problems};
-use crate::support::testbed::PATIENCE;
+use crate::support::testbed::TIMEOUT;
 
 /// The flood and the tracked flow use eth0. The guard excludes the fixture's traffic on eth1.
 const CONFIG: &str = "
@@ -32,7 +32,7 @@ const CONFIG: &str = "
     ca = 'ca.pem'
     cert = 'edge.pem'
     key = 'edge.key'";
-const FILLING: [&str; 4] = [
+const SETUP_COMMANDS: [&str; 4] = [
     "block 10.8.0.1 --fleet --by waf --reason injection",
     "rule add foe --src 10.8.0.2 --action drop --fleet",
     "rule add replies --interfaces eth0 --dport 5555 --state established --action pass",
@@ -77,7 +77,7 @@ fn stops_the_flood(daemon: &Daemon) -> bool {
 fn fill(daemon: &Daemon) {
     eventually("it has joined the fleet", || daemon.json("status")["fleet"]["connected"] == true);
     eventually("it has the feed", || daemon.json("status")["feeds"][0]["entries"] == 1);
-    FILLING.iter().for_each(|line| drop(daemon.ctl(line)));
+    SETUP_COMMANDS.iter().for_each(|line| drop(daemon.ctl(line)));
 }
 
 fn attacks(daemon: &Daemon) -> Vec<Value> {
@@ -93,45 +93,51 @@ fn feeds_the_fleet_flows_and_an_attack_outlast_an_upgrade_under_traffic() {
     lab.write("more-services.toml", CONFIG);
     let mut daemon = Build::release().daemon(&lab, "");
     daemon.launcher.splice(..0, ["env", "NO_PROXY=*"].map(Into::into));
-    let mut scene = Scene::start_with(&lab, daemon);
-    fill(&scene.daemon);
-    show_calm_traffic(&peer, &scene.daemon);
+    let mut fixture = DaemonUnderTraffic::start_with(&lab, daemon);
+    fill(&fixture.daemon);
+    show_calm_traffic(&peer, &fixture.daemon);
     let client = UdpSocket::bind("0.0.0.0:5555").unwrap();
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.set_read_timeout(Some(TIMEOUT)).unwrap();
 
     under_attack(&peer, || {
-        eventually("the release stops the flood", || stops_the_flood(&scene.daemon));
+        eventually("the release stops the flood", || stops_the_flood(&fixture.daemon));
         client.send_to(b"question", (peer.address(2), 53)).unwrap();
-        let listings = LISTINGS.map(|line| scene.daemon.json(line));
-        let attack = attacks(&scene.daemon).remove(0);
+        let listings = LISTINGS.map(|line| fixture.daemon.json(line));
+        let attack = attacks(&fixture.daemon).remove(0);
         // Stop etcd, so that the new daemon can have the fleet's records only from the release's
         // stored copy.
         cluster.stop();
-        scene.traffic.flow();
-        scene.check_counters();
+        fixture.traffic.flow();
+        fixture.check_counters();
 
-        upgrade(&mut scene.daemon);
-        scene.check_counters();
-        assert!(stops_the_flood(&scene.daemon));
+        upgrade(&mut fixture.daemon);
+        fixture.check_counters();
+        assert!(stops_the_flood(&fixture.daemon));
         for (line, old) in LISTINGS.iter().zip(&listings) {
-            assert_eq!(lack(old, &scene.daemon.json(line), &["packets", "bytes"]), None, "{line}");
+            assert_eq!(
+                incompatibility(old, &fixture.daemon.json(line), &["packets", "bytes"]),
+                None,
+                "{line}"
+            );
         }
         let dropped = |attack: &Value| attack["volume"]["dropped_packets"].as_u64().unwrap();
-        let at_the_start = dropped(&attacks(&scene.daemon)[0]);
-        eventually("it counts on", || dropped(&attacks(&scene.daemon)[0]) > at_the_start);
-        let [now] = &attacks(&scene.daemon)[..] else { panic!("the attack was logged again") };
+        let at_the_start = dropped(&attacks(&fixture.daemon)[0]);
+        eventually("it counts on", || dropped(&attacks(&fixture.daemon)[0]) > at_the_start);
+        let [now] = &attacks(&fixture.daemon)[..] else { panic!("the attack was logged again") };
         assert!(now["started_at"] == attack["started_at"] && now["ended_at"].is_null(), "{now}");
     });
     let from_port = |sport| Packet { sport, ..peer.udp(5555) }.bytes();
     peer.wire().send([from_port(54), from_port(53)]);
     assert_eq!(client.recv_from(&mut [0; 64]).unwrap().1.port(), 53, "only the answer passes");
-    scene.end_traffic();
+    fixture.end_traffic();
 
     assert!(["10.8.0.1", "10.8.0.2", "10.9.0.1"].iter().all(|source| drops("eth0", source)));
     assert_eq!(web.requests().len(), 1, "the feed keeps to its schedule");
     cluster.resume();
-    let is_connected = || scene.daemon.json("status")["fleet"]["connected"] == true;
-    eventually("it is back in the fleet", || is_connected() && problems(&scene.daemon).is_empty());
-    scene.daemon.ctl("unblock 10.8.0.1 --fleet --by waf");
+    let is_connected = || fixture.daemon.json("status")["fleet"]["connected"] == true;
+    eventually("it is back in the fleet", || {
+        is_connected() && problems(&fixture.daemon).is_empty()
+    });
+    fixture.daemon.ctl("unblock 10.8.0.1 --fleet --by waf");
     assert!(!drops("eth0", "10.8.0.1"));
 }

@@ -5,13 +5,13 @@ use std::path::Path;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Program, eventually, scaled};
 
-use super::{Build, lack, upgrade};
-use crate::lifecycle::no_gap::holdings::{Holdings, PINS};
-use crate::lifecycle::no_gap::scene::{Scene, write_policy};
+use super::{Build, incompatibility, upgrade};
+use crate::lifecycle::no_gap::fixture::{DaemonUnderTraffic, write_policy};
+use crate::lifecycle::no_gap::resources::{PINS, Resources};
 use crate::support::probe::{drops, problems};
 
 /// None of these affects the fixture's traffic, which arrives on eth1.
-const FILLING: [&str; 17] = [
+const SETUP_COMMANDS: [&str; 17] = [
     "attach eth3 --mode generic --promiscuous",
     "block 10.0.0.1 2001:db8:bad::/48",
     "block 10.0.0.2 --ttl 2h",
@@ -75,21 +75,21 @@ fn a_filled_release_is_upgraded_under_traffic_and_nothing_is_lost() {
     let lab = Lab::enter();
     let _third = lab.peer(3);
     write_lists(&lab);
-    let mut scene = Scene::start_with(&lab, release.daemon(&lab, ""));
-    FILLING.iter().for_each(|line| drop(scene.daemon.ctl(line)));
-    assert_eq!(admitted(&scene.daemon, "10.6.0.1"), 3);
-    let export = scene.daemon.ctl("export").stdout;
-    let listings = LISTINGS.map(|line| scene.daemon.json(line));
-    scene.traffic.flow();
-    scene.check_counters();
+    let mut fixture = DaemonUnderTraffic::start_with(&lab, release.daemon(&lab, ""));
+    SETUP_COMMANDS.iter().for_each(|line| drop(fixture.daemon.ctl(line)));
+    assert_eq!(admitted(&fixture.daemon, "10.6.0.1"), 3);
+    let export = fixture.daemon.ctl("export").stdout;
+    let listings = LISTINGS.map(|line| fixture.daemon.json(line));
+    fixture.traffic.flow();
+    fixture.check_counters();
 
-    upgrade(&mut scene.daemon);
-    scene.check_counters();
-    let daemon = &scene.daemon;
+    upgrade(&mut fixture.daemon);
+    fixture.check_counters();
+    let daemon = &fixture.daemon;
     assert_eq!(daemon.ctl("export").stdout, export);
     for (line, old) in LISTINGS.iter().zip(&listings) {
         // Ignore the rules' counters, which keep rising.
-        assert_eq!(lack(old, &daemon.json(line), &["packets", "bytes"]), None, "{line}");
+        assert_eq!(incompatibility(old, &daemon.json(line), &["packets", "bytes"]), None, "{line}");
     }
     assert_eq!(problems(daemon), "");
     // The token buckets survive: the first source's is empty, and the rule's total has two tokens
@@ -100,22 +100,22 @@ fn a_filled_release_is_upgraded_under_traffic_and_nothing_is_lost() {
     daemon.ctl("rollback");
     write_policy(daemon, 1);
     daemon.ctl("reload");
-    scene.end_traffic();
+    fixture.end_traffic();
 
     // The release leaves nothing in the kernel except its outcome counters, which this build still
     // reads.
-    let mut upgraded = Holdings::at_rest(&scene.daemon).in_the_kernel();
+    let mut upgraded = Resources::when_settled(&fixture.daemon).in_the_kernel();
     assert!(upgraded.0.remove(&Path::new(PINS).join("ledger-1/outcomes")));
     for restart in [|_: &mut Daemon| {}, Daemon::reboot] {
-        restart(&mut scene.daemon);
+        restart(&mut fixture.daemon);
         assert!(DROPPED.iter().all(|source| drops("eth3", source)));
         assert!(!drops("eth3", "10.2.0.1") && !drops("eth3", "10.5.0.1"));
     }
-    assert_eq!(upgraded, Holdings::at_rest(&scene.daemon).in_the_kernel());
+    assert_eq!(upgraded, Resources::when_settled(&fixture.daemon).in_the_kernel());
 
     // A load replaces exactly the entries that the release loaded.
     lab.write("cron.txt", "10.0.0.8\n");
-    scene.daemon.ctl("set load block cron.txt --by cron");
+    fixture.daemon.ctl("set load block cron.txt --by cron");
     assert!(drops("eth3", "10.0.0.7") && !drops("eth3", "10.0.0.6"));
 }
 

@@ -60,7 +60,7 @@ fn serve(bed: &Testbed) -> Background {
     server
 }
 
-fn comes_to(bed: &Testbed, entries: u64) {
+fn wait_for_entries(bed: &Testbed, entries: u64) {
     eventually(&format!("the set has {entries} entries"), || bed.entries("block") == entries);
 }
 
@@ -81,7 +81,7 @@ fn decisions_come_and_go_and_an_outage_or_a_bad_key_keeps_them() {
     ] {
         cscli(&bed, &format!("decisions add {decision}"));
     }
-    comes_to(&bed, 3);
+    wait_for_entries(&bed, 3);
     bed.drops_only(
         &["198.51.100.1", "203.0.113.1", "2001:db8::1"],
         &["198.51.100.2", "203.0.113.200", "11.0.0.1"],
@@ -95,9 +95,9 @@ fn decisions_come_and_go_and_an_outage_or_a_bad_key_keeps_them() {
 
     bed.ctl("block 198.51.100.1");
     cscli(&bed, "decisions delete --ip 198.51.100.1");
-    comes_to(&bed, 3);
+    wait_for_entries(&bed, 3);
     cscli(&bed, "decisions add --ip 198.51.100.3 --duration 5s");
-    [4, 3].into_iter().for_each(|entries| comes_to(&bed, entries));
+    [4, 3].into_iter().for_each(|entries| wait_for_entries(&bed, entries));
     bed.drops_only(&["198.51.100.1"], &["198.51.100.3"]);
 
     let key = fs::read(bed.path("bouncer.key")).unwrap();
@@ -130,19 +130,19 @@ fn a_hundred_thousand_decisions_arrive_during_their_import_and_at_a_start() {
     if !import.stderr.contains("error while updating decisions: database is locked") {
         import.ok();
     }
-    comes_to(&bed, 100_000);
+    wait_for_entries(&bed, 100_000);
     bed.daemon.stop();
     fs::remove_dir_all(bed.path("state")).unwrap();
     bed.configure(&CONFIG.replace("1s", "1h"));
     bed.daemon.resume();
-    comes_to(&bed, 100_000);
+    wait_for_entries(&bed, 100_000);
     bed.drops_only(&["11.0.0.0", "11.10.174.89"], &["11.0.0.1"]);
     assert_eq!(bed.ctl("reload --set block").stdout, "unchanged\n");
 }
 
 /// Imitates a newer CrowdSec with nginx, since Debian's is too old to have the faults that these
 /// tests need.
-fn stand_in(stream: &str) -> (Testbed, Web) {
+fn fake_crowdsec(stream: &str) -> (Testbed, Web) {
     let mut bed = Testbed::stopped(1, &CONFIG.replace(":8080", ""));
     bed.lab.write("bouncer.key", "key");
     let web = Web::start(
@@ -154,7 +154,7 @@ fn stand_in(stream: &str) -> (Testbed, Web) {
     );
     web.publish("all", bans(&["198.51.100.1", "198.51.100.2"]));
     bed.daemon.resume();
-    comes_to(&bed, 2);
+    wait_for_entries(&bed, 2);
     (bed, web)
 }
 
@@ -166,7 +166,7 @@ fn bans(addresses: &[&str]) -> String {
 #[needs(host_tools)]
 #[test]
 fn a_database_fault_that_the_stream_hides_lifts_no_ban() {
-    let (mut bed, web) = stand_in("try_files /changes =403;");
+    let (mut bed, web) = fake_crowdsec("try_files /changes =403;");
     fs::remove_file(bed.path("www/all")).unwrap();
     eventually("the stream has refused", || web.requests().concat().contains("stream 403"));
     web.publish("changes", r#"{"new": [], "deleted": []}"#);
@@ -177,18 +177,18 @@ fn a_database_fault_that_the_stream_hides_lifts_no_ban() {
     }
     // This is how the server says that it has no decisions.
     web.publish("all", "null");
-    comes_to(&bed, 0);
+    wait_for_entries(&bed, 0);
 }
 
 #[needs(host_tools)]
 #[test]
 fn bans_load_and_follow_however_many_decisions_have_expired() {
-    let (bed, web) = stand_in("try_files /changes =404;");
+    let (bed, web) = fake_crowdsec("try_files /changes =404;");
     let expired = bans(&["192.0.2.1"]).trim_matches(['[', ']']).to_owned() + ",";
     web.publish("changes", format!(r#"{{"new": [], "deleted": [{}"#, expired.repeat(600_000)));
     eventually("that is read", || web.requests().concat().contains("changes 200"));
     web.publish("all", bans(&["198.51.100.3"]));
-    comes_to(&bed, 1);
+    wait_for_entries(&bed, 1);
     bed.drops_only(&["198.51.100.3"], &["198.51.100.1"]);
     eventually("it is healthy", || problems(&bed).is_empty());
 }
@@ -197,10 +197,10 @@ fn bans_load_and_follow_however_many_decisions_have_expired() {
 #[needs(host_tools)]
 #[test]
 fn the_stream_is_left_alone_while_an_import_may_be_running() {
-    let (bed, web) = stand_in("try_files /changes =404;");
+    let (bed, web) = fake_crowdsec("try_files /changes =404;");
     let imported: Vec<_> = (0..2000).map(|n| Ipv4Addr::from((11 << 24) + n).to_string()).collect();
     web.publish("all", bans(&imported.iter().map(String::as_str).collect::<Vec<_>>()));
-    comes_to(&bed, 2000);
+    wait_for_entries(&bed, 2000);
     web.publish("changes", r#"{"new": [], "deleted": []}"#);
     let before = web.requests().len();
     eventually("it has asked three more times", || web.requests().len() >= before + 3);

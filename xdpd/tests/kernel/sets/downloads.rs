@@ -122,7 +122,7 @@ fn feeds_and_crowdsec_go_through_a_socks_proxy_except_for_no_proxy() {
         sets.bans.crowdsec = { url = 'http://crowdsec.example', key_file = 'key' }";
     let mut bed = Testbed::stopped(1, config);
     bed.lab.write("key", "s3cr3t");
-    bed.cover("/etc/hosts", "127.0.0.1 localhost lists.corp.example\n");
+    bed.override_file("/etc/hosts", "127.0.0.1 localhost lists.corp.example\n");
     let (web, destinations) = (Web::start(&bed.lab, ""), start_socks_proxy());
     web.publish("a.txt", LIST);
     let proxy = format!("ALL_PROXY=socks5h://{SOCKS_ADDRESS}");
@@ -145,7 +145,7 @@ fn a_proxy_that_is_mistyped_or_down_is_never_bypassed() {
     let mut bed = Testbed::stopped(1, config);
     bed.lab.write("local-key", "l0cal");
     bed.lab.write("key", "s3cr3t");
-    bed.cover("/etc/hosts", "127.0.0.1 localhost crowdsec.example\n");
+    bed.override_file("/etc/hosts", "127.0.0.1 localhost crowdsec.example\n");
     let web = Web::start(&bed.lab, "");
     web.publish("a.txt", LIST);
     for (variable, cause) in [

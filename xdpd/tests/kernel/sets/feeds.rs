@@ -44,7 +44,7 @@ fn serving(keys: &str, directives: &str) -> (Testbed, Web) {
     (bed, web)
 }
 
-fn comes_to(bed: &Testbed, entries: u64) {
+fn wait_for_entries(bed: &Testbed, entries: u64) {
     eventually(&format!("the set has {entries} entries"), || bed.entries("block") == entries);
 }
 
@@ -52,7 +52,7 @@ fn comes_to(bed: &Testbed, entries: u64) {
 #[test]
 fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() {
     let (bed, web) = serving("urls = ['http://127.0.0.1/a.txt']\nrefresh = '1s'", "");
-    comes_to(&bed, 4);
+    wait_for_entries(&bed, 4);
     eventually("it has asked again", || web.requests().len() >= 2);
     assert_eq!(web.requests()[..2], ["127.0.0.1 /a.txt 200 -", "127.0.0.1 /a.txt 304 -"]);
     let age = Time::now().millis() as u64 / 1000
@@ -61,7 +61,7 @@ fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() 
 
     bed.ctl("rule add x --dport 1 --action drop --confirm 1h");
     web.publish("a.txt", LIST.replace(".4", ".5") + "2001:db8::/32\n");
-    comes_to(&bed, 5);
+    wait_for_entries(&bed, 5);
     for undoing in ["rollback", "reset", "set destroy block"] {
         bed.ctl(undoing);
         bed.drops_only(&["203.0.113.5", "2001:db8::1"], &["203.0.113.4"]);
@@ -77,7 +77,7 @@ fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() 
     bed.drops_only(&["203.0.113.5"], &[]);
     assert!(problems(&bed).contains("a former URL's list"));
     web.publish("b.txt", "198.51.100.1\n");
-    comes_to(&bed, 1);
+    wait_for_entries(&bed, 1);
     bed.reload(&config(""));
     assert_eq!((bed.entries("block"), problems(&bed)), (0, "".into()));
 }
@@ -87,7 +87,7 @@ fn a_list_is_refreshed_by_conditional_requests_even_while_a_change_is_pending() 
 fn a_bad_list_leaves_the_old_one_in_force_and_holds_up_no_other() {
     let keys = "urls = ['http://127.0.0.1/a.txt', 'http://127.0.0.1/b.txt']";
     let (bed, web) = serving(keys, "");
-    comes_to(&bed, 4);
+    wait_for_entries(&bed, 4);
     let gzip = {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
         encoder.write_all(LIST.as_bytes()).unwrap();
@@ -115,7 +115,7 @@ fn a_bad_list_leaves_the_old_one_in_force_and_holds_up_no_other() {
         );
     }
     bed.reload(&config(&format!("{keys}\nmin_prefix6 = 15")));
-    comes_to(&bed, 6);
+    wait_for_entries(&bed, 6);
     eventually("the problem is over", || problems(&bed).is_empty());
 
     web.publish("a.txt", "<html>Maintenance</html>");
@@ -153,7 +153,7 @@ fn a_rollback_takes_back_the_list_of_its_options_and_a_url_takes_its_list_along(
     bed.try_ctl("reload --set block");
     bed.configure(&config(&format!("{urls}\ncountries = ['AU']")));
     bed.ctl("reload --confirm 1h");
-    comes_to(&bed, 2);
+    wait_for_entries(&bed, 2);
     drop(web);
     bed.ctl("rollback");
     bed.drops_only(&["203.0.113.1"], &["203.0.113.2"]);

@@ -9,7 +9,7 @@ use aya::programs::{Xdp, XdpMode};
 use nix::net::if_::if_nametoindex;
 use xdpd_lab::{binary, run, scaled};
 
-use crate::support::testbed::{MODES, PATIENCE, Testbed, defer_napi};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed, defer_napi};
 
 const STEERED: u16 = 1;
 const FORWARDED: u16 = 2;
@@ -153,7 +153,7 @@ fn another_xdp_user_is_not_counted() {
     let arrivals = [xdpd_lab::Wire::open("eth2").listening(), bed.peers[1].wire().listening()];
     for (peer, arrivals) in bed.peers[2..].iter().zip(arrivals) {
         peer.wire().repeat(&peer.udp(9).to("192.0.2.1", 9).bytes(), 50);
-        (0..50).for_each(|_| drop(arrivals.receive(PATIENCE).unwrap()));
+        (0..50).for_each(|_| drop(arrivals.receive(TIMEOUT).unwrap()));
     }
     send(&bed, STEERED, 7);
     send(&bed, FORWARDED, 9);
@@ -197,7 +197,7 @@ fn a_missing_tracepoint_costs_only_its_metrics() {
     let (mut types, name) = (fs::read(TYPES).unwrap(), b"btf_trace_xdp_cpumap_kthread\0");
     let position = types.windows(name.len()).position(|window| window == name).unwrap();
     types[position] = b'x';
-    bed.cover(TYPES, types);
+    bed.override_file(TYPES, types);
     bed.daemon.resume();
 
     send(&bed, STEERED, FEW);

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Wire, eventually, pin_to_cpu, scaled};
 
-use crate::support::testbed::{MODES, PATIENCE, Testbed, transfer};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed, transfer};
 
 fn config(mode: &str, balance: &str) -> String {
     format!(
@@ -86,12 +86,12 @@ fn round_robin_takes_turns() {
 fn a_pool_without_cpus_passes() {
     let bed = Testbed::new(1, "interfaces.eth0.default = 'cpu:one'\npools.one.cpus = '1'");
     let host = Wire::open("eth0").listening();
-    bed.cover("/sys/devices/system/cpu/online", "0\n");
+    bed.override_file("/sys/devices/system/cpu/online", "0\n");
     eventually("CPU 1 seems gone", || {
         bed.json("pool list")["pools"][0]["active_cpus"][0].is_null()
     });
     bed.send(&stray(), 1);
-    assert_eq!(host.receive(PATIENCE), Some(stray().bytes()));
+    assert_eq!(host.receive(TIMEOUT), Some(stray().bytes()));
     bed.expect("redirect_fallbacks_total interface=eth0 target=cpu", 1);
     bed.expect("packets_total action=pass", 1);
 }

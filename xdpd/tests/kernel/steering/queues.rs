@@ -10,10 +10,10 @@ use aya::EbpfLoader;
 use aya::programs::{Xdp, XdpMode};
 use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::Packet;
-use xdpd_lab::{Program, Wire, binary, eventually, outrank_other_tasks, pin_to_cpu, scaled};
+use xdpd_lab::{Program, Wire, binary, eventually, pin_to_cpu, scaled, use_real_time_priority};
 
-use crate::lifecycle::no_gap::holdings::PINS;
-use crate::support::testbed::{MODES, PATIENCE, Testbed};
+use crate::lifecycle::no_gap::resources::PINS;
+use crate::support::testbed::{MODES, TIMEOUT, Testbed};
 
 const URGENT: u16 = 22;
 
@@ -34,7 +34,7 @@ fn flood_packet(bed: &Testbed) -> Packet {
 /// for the queues to drain.
 fn occupy_cpu_0(bed: &Testbed, work: impl FnOnce() + Send) {
     thread::scope(|scope| {
-        scope.spawn(|| (pin_to_cpu(0), outrank_other_tasks(), work()));
+        scope.spawn(|| (pin_to_cpu(0), use_real_time_priority(), work()));
     });
     eventually("the queues have drained", || {
         let counts = bed.metrics();
@@ -55,7 +55,7 @@ fn overload_cpu_0(bed: &Testbed, send: impl FnOnce() + Send) {
         occupy_cpu_0(bed, move || {
             start.send(()).unwrap();
             let began = Instant::now();
-            while !sender.is_finished() && began.elapsed() < PATIENCE {}
+            while !sender.is_finished() && began.elapsed() < TIMEOUT {}
         });
     });
 }
@@ -133,7 +133,7 @@ fn an_overloaded_cpu_spills_to_an_idle_one() {
 
     bed.ctl("pool set workers --overflow spill");
     // CPU 1 must drain its queue at once, whatever else the machine is doing.
-    bed.daemon.hurry_pool_thread(1);
+    bed.daemon.prioritize_pool_thread(1);
     occupy_cpu_0(&bed, || wire.repeat(&frame, count as usize));
     let with = lost(&bed) - without;
     println!("of {count}, {without} were lost without spilling, and {with} with it");

@@ -7,20 +7,20 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Program, Wire, run};
 
 /// The source of marker packets. No test drops it.
-const HERALD: &str = "198.19.255.254";
+const MARKER_SOURCE: &str = "198.19.255.254";
 
 /// Whether a UDP packet reaches a socket in the lab. A marker packet, which always passes, is sent
 /// after it, so that a drop is detected without a timeout.
 pub fn arrives(wire: &Wire, packet: &Packet) -> bool {
     let socket = UdpSocket::bind(("0.0.0.0", packet.dport)).unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
-    wire.send([packet.bytes(), packet.clone().from(HERALD).bytes()]);
+    wire.send([packet.bytes(), packet.clone().from(MARKER_SOURCE).bytes()]);
     let mut buffer = [0; 16384];
-    let (length, source) = socket.recv_from(&mut buffer).expect("not even the herald arrived");
+    let (length, source) = socket.recv_from(&mut buffer).expect("not even the marker arrived");
     assert_eq!(buffer[..length], packet.payload);
     let has_arrived = source.ip() == packet.src;
     if has_arrived {
-        socket.recv(&mut buffer).expect("the herald did not arrive");
+        socket.recv(&mut buffer).expect("the marker did not arrive");
     }
     has_arrived
 }

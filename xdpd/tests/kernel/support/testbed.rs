@@ -18,7 +18,7 @@ use crate::lifecycle::startup::{NEEDED, with_only};
 use crate::support::probe::is_linux_6_1;
 
 pub const MODES: [&str; 2] = ["native", "generic"];
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Testbed {
     pub daemon: Daemon,
@@ -88,10 +88,10 @@ impl Testbed {
     /// test runs.
     pub fn loaded_programs(&self) -> Vec<ProgramInfo> {
         let context = MapInfo::from_pin("/sys/fs/bpf/xdpd/entry-1/contexts").unwrap().id();
-        let has_it = |program: &ProgramInfo| {
+        let uses_context = |program: &ProgramInfo| {
             program.map_ids().ok().flatten().is_some_and(|ids| ids.contains(&context))
         };
-        loaded_programs().flatten().filter(has_it).collect()
+        loaded_programs().flatten().filter(uses_context).collect()
     }
 
     /// The most recently loaded `xdpd_plain`, the policy's program for plain TCP and UDP.
@@ -104,7 +104,7 @@ impl Testbed {
     }
 
     /// Bind-mounts a file with `contents` over `path`, in this test's mount namespace.
-    pub fn cover(&self, path: &str, contents: impl AsRef<[u8]>) {
+    pub fn override_file(&self, path: &str, contents: impl AsRef<[u8]>) {
         let (file, none) = (self.lab.write(&path.replace('/', "-"), contents), None::<&str>);
         mount(Some(&file), path, none, MsFlags::MS_BIND, none).unwrap();
     }
@@ -136,7 +136,7 @@ pub fn has_tc_program(direction: TcAttachType) -> bool {
 }
 
 /// Detaches xdpd's TC program from eth0, as another tool might. `folder` holds the program's pin.
-pub fn lose_tc_program(folder: &str) {
+pub fn detach_tc_program(folder: &str) {
     let mut pins = fs::read_dir(format!("/sys/fs/bpf/xdpd/{folder}")).unwrap();
     match is_linux_6_1() {
         true => drop(run("tc qdisc del dev eth0 clsact")),
@@ -158,10 +158,10 @@ pub fn transfer(client: &Namespace, listener: &TcpListener, address: IpAddr, siz
     let mut sent = vec![0; size];
     fastrand::Rng::with_seed(1).fill(&mut sent);
     let server = (address, listener.local_addr().unwrap().port()).into();
-    let mut near = client.inside(|| TcpStream::connect_timeout(&server, PATIENCE)).unwrap();
+    let mut near = client.inside(|| TcpStream::connect_timeout(&server, TIMEOUT)).unwrap();
     let (mut far, mut received) = (listener.accept().unwrap().0, vec![0; size]);
-    near.set_write_timeout(Some(PATIENCE)).unwrap();
-    far.set_read_timeout(Some(PATIENCE)).unwrap();
+    near.set_write_timeout(Some(TIMEOUT)).unwrap();
+    far.set_read_timeout(Some(TIMEOUT)).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| near.write_all(&sent).unwrap());
         far.read_exact(&mut received).unwrap();

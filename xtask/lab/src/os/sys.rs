@@ -46,7 +46,7 @@ pub fn die_with_parent(command: &mut Command) {
 
 /// Gives the calling thread real-time priority, so that no ordinary task runs on its CPU until it
 /// sleeps.
-pub fn outrank_other_tasks() {
+pub fn use_real_time_priority() {
     give_real_time_priority(0);
 }
 

@@ -22,7 +22,7 @@ pub fn bits(address: IpAddr) -> u128 {
 }
 
 /// Builds an address of the same family as `other` from the low bits of `bits`.
-pub fn like(other: IpAddr, bits: u128) -> IpAddr {
+pub fn address_from_bits(other: IpAddr, bits: u128) -> IpAddr {
     match other {
         IpAddr::V4(_) => Ipv4Addr::from_bits(bits as u32).into(),
         IpAddr::V6(_) => Ipv6Addr::from_bits(bits).into(),
@@ -36,7 +36,10 @@ pub fn width(address: IpAddr) -> u32 {
 impl Block {
     pub fn prefix(address: IpAddr, length: u32) -> Self {
         let host = u128::MAX.checked_shr(128 - width(address) + length).unwrap_or(0);
-        Self(like(address, bits(address) & !host), like(address, bits(address) | host))
+        Self(
+            address_from_bits(address, bits(address) & !host),
+            address_from_bits(address, bits(address) | host),
+        )
     }
 
     fn holds(&self, address: IpAddr) -> bool {

@@ -9,7 +9,9 @@ use crate::frame::{
 use fastrand::Rng;
 
 use super::fields::{Number, State};
-use super::policy::{Block, Condition, Pattern, Policy, Rule, Set, Side, bits, like, width};
+use super::policy::{
+    Block, Condition, Pattern, Policy, Rule, Set, Side, address_from_bits, bits, width,
+};
 
 const ACTIONS: [&str; 7] = ["pass", "drop", "drop", "pass", "tx", "cpu:both", "forward:out"];
 const ICMP_NAMES: [(&str, [Option<u16>; 2]); 3] = [
@@ -62,7 +64,10 @@ impl Random {
     fn address(&mut self) -> IpAddr {
         let anchor = self.anchors[self.rng.usize(..self.anchors.len())];
         let changed = self.rng.u32(..=width(anchor));
-        like(anchor, bits(anchor) ^ self.rng.u128(..).checked_shr(128 - changed).unwrap_or(0))
+        address_from_bits(
+            anchor,
+            bits(anchor) ^ self.rng.u128(..).checked_shr(128 - changed).unwrap_or(0),
+        )
     }
 
     /// A random prefix. Most are long, so that even a large set leaves some addresses out.
@@ -88,14 +93,14 @@ impl Random {
     }
 
     fn inside(&mut self, Block(first, last): Block) -> IpAddr {
-        like(first, self.rng.u128(bits(first)..=bits(last)))
+        address_from_bits(first, self.rng.u128(bits(first)..=bits(last)))
     }
 
     /// An address in the block or just outside it.
     pub fn around(&mut self, block: Block) -> IpAddr {
         let (first, last, inside) = (bits(block.0), bits(block.1), bits(self.inside(block)));
         let edges = [first.wrapping_sub(1), first, inside, inside, last, last.wrapping_add(1)];
-        like(block.0, self.pick(&edges))
+        address_from_bits(block.0, self.pick(&edges))
     }
 
     fn spans(&mut self, number: Number, usual: &[u16], most: u16) -> Condition {
@@ -348,7 +353,7 @@ impl Random {
                 if let Some(&block) = self.rng.choice(blocks) {
                     *[&mut packet.src, &mut packet.dst][*side as usize] = self.around(block);
                     if *side == Side::Dst && width(packet.src) != width(packet.dst) {
-                        packet.src = like(packet.dst, bits(packet.src));
+                        packet.src = address_from_bits(packet.dst, bits(packet.src));
                     }
                 }
             }
@@ -392,7 +397,7 @@ impl Random {
         } else if let Some(rule) = self.rng.choice(rules) {
             rule.conditions.iter().for_each(|condition| self.aim(&mut packet, condition, policy));
         }
-        packet.dst = like(packet.src, bits(packet.dst));
+        packet.dst = address_from_bits(packet.src, bits(packet.dst));
         let mut frame = match self.one_in(12) {
             true => {
                 packet.ethernet(self.pick(&[&ETHER_TYPES[..], &AROUND_LLC].concat()), &packet.ip())

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use xdpd_lab::frame::*;
 use xdpd_lab::{Wire, pin_to_cpu, run, scaled};
 
-use super::{is_fast, policy, router, sysctl};
+use super::{is_routed_in_xdp, policy, router, sysctl};
 use crate::support::testbed::{MODES, Testbed};
 
 /// Source addresses: behind the ingress device, behind other devices, the router's own, and
@@ -133,9 +133,9 @@ fn forwarded(bed: &Testbed, wires: &[Wire], frames: &[Vec<u8>]) -> Vec<(usize, V
         [0x86, 0xDD] => frame[20] != ICMPV6 && frame.windows(7).any(|window| window == b"carried"),
         _ => false,
     };
-    let patience = Duration::from_millis(scaled(50, 500));
+    let timeout = Duration::from_millis(scaled(50, 500));
     let arrivals = wires.iter().enumerate().flat_map(|(device, wire)| {
-        from_fn(move || wire.receive(patience)).filter(is_carried).map(move |frame| (device, frame))
+        from_fn(move || wire.receive(timeout)).filter(is_carried).map(move |frame| (device, frame))
     });
     arrivals.sorted().collect()
 }
@@ -183,7 +183,10 @@ fn route_forwards_what_the_kernel_does_and_nothing_else() {
         assert!(
             open.0 > strict.0 && loose.0 > strict.0 && loose.0 > without_ipv6.0 && closed.0 == 0
         );
-        assert!(!is_fast(mode) || open.1 > open.0 / 4 && open.1 > strict.1 && loose.1 > strict.1);
+        assert!(
+            !is_routed_in_xdp(mode)
+                || open.1 > open.0 / 4 && open.1 > strict.1 && loose.1 > strict.1
+        );
         bed.expect_balance();
     }
 }

@@ -7,9 +7,9 @@ use std::fs;
 use xdpd_lab::frame::{Packet, checksum};
 use xdpd_lab::{Program, eventually, run};
 
-use crate::diagnostics::doctor::finds;
+use crate::diagnostics::doctor::assert_finding;
 use crate::support::probe::{is_linux_6_1, problems};
-use crate::support::testbed::{MODES, PATIENCE, Testbed};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed};
 
 fn policy(mode: &str, action: &str) -> String {
     let both = format!("{{ mode = '{mode}', default = '{action}' }}");
@@ -29,14 +29,14 @@ fn router(mode: &str) -> Testbed {
 }
 
 /// Makes the daemon read the host's settings now, which it does at every policy change.
-fn catch_up(bed: &Testbed) {
+fn reread_host(bed: &Testbed) {
     bed.ctl("rule add nudge --dport 1 --action pass");
     bed.ctl("rule del nudge");
 }
 
 /// Whether `route` redirects packets itself. Linux 6.1 does not report whether a veth accepts XDP
 /// frames, so in native mode they are passed to the kernel.
-fn is_fast(mode: &str) -> bool {
+fn is_routed_in_xdp(mode: &str) -> bool {
     mode == "generic" || !is_linux_6_1()
 }
 
@@ -48,7 +48,7 @@ fn routed_packets_leave_as_a_router_sends_them() {
         let (near, far) = (&bed.peers[0], &bed.peers[1]);
         near.enable_ipv6();
         far.enable_ipv6();
-        catch_up(&bed);
+        reread_host(&bed);
         run("ip neigh replace 2001:db8:1::2 lladdr 02:00:00:00:01:02 dev eth1 nud permanent");
         let wire = far.wire().listening();
         let v4 = Packet { hop_limit: 32, dst: far.address(2).into(), ..near.udp(9) };
@@ -58,10 +58,13 @@ fn routed_packets_leave_as_a_router_sends_them() {
                 Packet { hop_limit: 31, src_mac: far.mac(1), dst_mac: far.mac(2), ..sent.clone() }
                     .bytes();
             bed.send(&sent, 1);
-            let mut arrivals = std::iter::from_fn(|| wire.receive(PATIENCE)).take(100);
+            let mut arrivals = std::iter::from_fn(|| wire.receive(TIMEOUT)).take(100);
             assert!(arrivals.any(|frame| frame == expected), "{mode} {sent:?}");
         }
-        bed.expect("redirects_total interface=eth0 target=route", 2 * u64::from(is_fast(mode)));
+        bed.expect(
+            "redirects_total interface=eth0 target=route",
+            2 * u64::from(is_routed_in_xdp(mode)),
+        );
         bed.expect_balance();
     }
 }
@@ -128,7 +131,7 @@ fn what_goes_to_a_bridge_or_to_a_device_that_takes_no_frames_arrives() {
     }
     bed.expect("redirect_fallbacks_total interface=eth0 target=route", 200);
     assert_eq!(problems(&bed), "");
-    finds(&bed, "route", "warning");
+    assert_finding(&bed, "route", "warning");
     let fate = bed.ctl("explain --interface eth0 --src 198.18.0.2 --dst 198.18.2.2 --dst-mac 02:00:00:00:00:01").stdout;
     assert!(fate.contains("fallback") || fate.contains("missing"), "{fate}");
 }
@@ -141,7 +144,7 @@ fn nothing_leaves_in_clear_from_the_moment_that_there_is_an_ipsec_policy() {
     near.enable_ipv6();
     far.enable_ipv6();
     run("ip neigh replace 2001:db8:1::2 lladdr 02:00:00:00:01:02 dev eth1 nud permanent");
-    catch_up(&bed);
+    reread_host(&bed);
     let secret = Packet { payload: b"the plans for next year".into(), ..near.udp(9) };
     let v4 = secret.clone().to("198.18.1.2", 9);
     let v6 = secret.clone().from("2001:db8::2").to("2001:db8:1::2", 9);
@@ -172,9 +175,9 @@ fn nothing_leaves_in_clear_from_the_moment_that_there_is_an_ipsec_policy() {
     assert_eq!(in_clear(), 2);
     bed.daemon.resume();
     bed.expect("redirects_total interface=eth0 target=route", 4);
-    finds(&bed, "route", "ok");
+    assert_finding(&bed, "route", "ok");
     tunnel("out", "198.18.1.0/24", "198.18.1.1", "198.18.1.2");
-    finds(&bed, "route", "warning");
+    assert_finding(&bed, "route", "warning");
 }
 
 #[test]

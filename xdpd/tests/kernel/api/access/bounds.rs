@@ -16,7 +16,7 @@ use super::certificates::{self, SERVER};
 use crate::support::probe::{drops, is_member, revision};
 
 const METRICS: &str = "127.0.0.1:9737";
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(120));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(120));
 
 fn ban(entries: Vec<String>) -> AddEntriesRequest {
     AddEntriesRequest { set: "block".into(), entries, ..Default::default() }
@@ -24,7 +24,7 @@ fn ban(entries: Vec<String>) -> AddEntriesRequest {
 
 fn connect(address: &str, greeting: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(PATIENCE).unwrap();
+    stream.set_read_timeout(TIMEOUT).unwrap();
     // The daemon may have hung up already.
     let _ = stream.write_all(greeting);
     stream
@@ -81,7 +81,7 @@ async fn slow_clients_are_hung_up_on_and_keep_nobody_out() {
     let descriptors = || fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count();
     let before = descriptors();
     let local = UnixStream::connect(daemon.path("xdpd.sock")).unwrap();
-    local.set_read_timeout(PATIENCE).unwrap();
+    local.set_read_timeout(TIMEOUT).unwrap();
     let half_a_request = (0..120).map(|_| connect(METRICS, b"GET /metrics HTTP/1.1\r\n"));
     let half_a_handshake = (0..200).map(|_| connect(SERVER, &[0x16, 3, 1]));
     let crowd: Vec<_> = half_a_request.chain(half_a_handshake).collect();

@@ -16,7 +16,7 @@ use xdpd_proto::v1::{
     AddEntriesRequest, AddRuleRequest, AttachRequest, Rule, SetForwardRequest, SetPoolRequest,
 };
 
-use crate::lifecycle::no_gap::holdings::files_in;
+use crate::lifecycle::no_gap::resources::files_in;
 use crate::support::probe::is_member;
 
 const GROUP: u32 = 4242;

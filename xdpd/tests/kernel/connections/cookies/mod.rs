@@ -11,8 +11,8 @@ use nix::sys::socket::{setsockopt, sockopt};
 use xdpd_lab::frame::{Packet, SYN, TCP};
 use xdpd_lab::{Namespace, Peer, Program, eventually, kernel_counter, pin_to_cpu, run, scaled};
 
-use crate::connections::network::{DENY, speak, sysctl};
-use crate::support::testbed::{MODES, PATIENCE, Testbed, transfer};
+use crate::connections::network::{DENY, assert_delivers, sysctl};
+use crate::support::testbed::{MODES, TIMEOUT, Testbed, transfer};
 
 pub const WEB: &str =
     "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 80\nsyncookies = true\naction = 'pass'\n";
@@ -33,7 +33,7 @@ pub fn connect_by_cookie(
         (SocketAddr::new(address, listener.local_addr().unwrap().port()), None);
     eventually("XDP answers a client", || {
         let kernels_own = kernel_counter("TcpExtSyncookiesSent");
-        let near = client.inside(|| TcpStream::connect_timeout(&server, PATIENCE)).unwrap();
+        let near = client.inside(|| TcpStream::connect_timeout(&server, TIMEOUT)).unwrap();
         let far = listener.accept().unwrap().0;
         ends = (kernel_counter("TcpExtSyncookiesSent") == kernels_own).then_some([near, far]);
         ends.is_some()
@@ -70,7 +70,7 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
         let bed = Testbed::confined(1, &config);
         if config.contains("cpu:far") {
             // Otherwise SYNs pile up in the pool's queue before the listener's queue has filled.
-            bed.daemon.hurry_pool_thread(0);
+            bed.daemon.prioritize_pool_thread(0);
         }
         let (peer, listener) = (&bed.peers[0], TcpListener::bind("0.0.0.0:80").unwrap());
         let (address, clients) = (IpAddr::from(peer.address(1)), scaled(500, 20));
@@ -84,15 +84,14 @@ fn real_clients_connect_at_their_first_syn_under_a_flood() {
             repeated = peer.namespace.inside(|| {
                 for _ in 0..clients {
                     let mut near =
-                        TcpStream::connect_timeout(&SocketAddr::new(address, 80), PATIENCE)
-                            .unwrap();
+                        TcpStream::connect_timeout(&SocketAddr::new(address, 80), TIMEOUT).unwrap();
                     // A first request of several segments.
                     near.write_all(&[5; 6000]).unwrap();
                     let (mut far, mut request) = (listener.accept().unwrap().0, [0; 6000]);
-                    far.set_read_timeout(Some(PATIENCE)).unwrap();
+                    far.set_read_timeout(Some(TIMEOUT)).unwrap();
                     far.read_exact(&mut request).unwrap();
                     assert_eq!(request, [5; 6000]);
-                    speak(&far, &near);
+                    assert_delivers(&far, &near);
                 }
                 kernel_counter("TcpExtTCPSynRetrans")
             });
@@ -128,8 +127,8 @@ fn options_are_offered_only_where_they_will_be_right() {
     peer.namespace.inside(|| sysctl("ipv4/tcp_rmem", "4096 65536 300000"));
     let agreed = |address: IpAddr| {
         let [near, far] = connect_by_cookie(&peer.namespace, &listener, address);
-        speak(&near, &far);
-        speak(&far, &near);
+        assert_delivers(&near, &far);
+        assert_delivers(&far, &near);
         let (of_client, of_server) = (peer.namespace.inside(options), options());
         // `ss` lists the remote window scale first, so swap the client's two values to compare
         // them.
@@ -185,7 +184,7 @@ fn a_cookie_needs_a_listener_that_the_kernel_has_answered_for_on_that_vlan() {
         let listener = TcpListener::bind("[::]:80").unwrap();
         assert!(bed.passes(&syn(peer)));
         let [near, far] = connect_by_cookie(&peer.namespace, &listener, peer.address(1).into());
-        speak(&near, &far);
+        assert_delivers(&near, &far);
         assert!(bed.passes(&Packet { tags: vec![(0x8100, 7)], ..syn(peer) }));
         drop(listener);
         assert!(bed.passes(&syn(peer)));

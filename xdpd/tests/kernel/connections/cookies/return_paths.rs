@@ -113,7 +113,7 @@ impl Server {
     /// Sends SYNs until XDP answers with `expected`. A change to the host takes up to a second to
     /// show.
     #[track_caller]
-    fn comes_to_answer(&self, client: &str, expected: &Answer) {
+    fn eventually_answers(&self, client: &str, expected: &Answer) {
         eventually(&format!("XDP answers {client} with {expected:?}"), || {
             let (answer, is_from_xdp) = self.ask_on(&self.wire, client);
             is_from_xdp && answer == *expected
@@ -127,10 +127,10 @@ impl Server {
         let batch = format!("{lines}route add {marker} via 198.18.0.8 advmss 999\n");
         run(&format!("ip -batch {}", self.bed.lab.write("routes", batch).display()));
         let expected = Answer { next_hop: OTHER_GATEWAY_MAC, mss: 999 };
-        self.comes_to_answer(&marker, &expected);
+        self.eventually_answers(&marker, &expected);
         // Until the daemon has read the marker route, that route's low MSS is used for the default
         // route too.
-        self.comes_to_answer(FAMILIES[0].clients[0], &by_gateway(1460));
+        self.eventually_answers(FAMILIES[0].clients[0], &by_gateway(1460));
     }
 }
 
@@ -144,15 +144,15 @@ fn the_mss_follows_the_route_the_listener_and_the_firewall() {
     for Family { gateway, clients: [client, _], headers, .. } in FAMILIES {
         server.always_answers(client, &by_gateway(1500 - headers));
         run(&format!("ip route replace default via {gateway} mtu 1400"));
-        server.comes_to_answer(client, &by_gateway(1400 - headers));
+        server.eventually_answers(client, &by_gateway(1400 - headers));
         run(&format!("ip route replace default via {gateway} advmss 1300"));
-        server.comes_to_answer(client, &by_gateway(1300));
+        server.eventually_answers(client, &by_gateway(1300));
     }
     let clients = FAMILIES.map(|family| family.clients[0]);
     setsockopt(&server.listener, sockopt::TcpMaxSeg, &1280).unwrap();
-    clients.iter().for_each(|client| server.comes_to_answer(client, &by_gateway(1280)));
+    clients.iter().for_each(|client| server.eventually_answers(client, &by_gateway(1280)));
     clamp(&server, "output", 1240);
-    clients.iter().for_each(|client| server.comes_to_answer(client, &by_gateway(1240)));
+    clients.iter().for_each(|client| server.eventually_answers(client, &by_gateway(1240)));
 }
 
 fn clamp(server: &Server, hook: &str, mss: u16) {
@@ -197,8 +197,8 @@ fn one_clients_tiny_mss_is_not_passed_on_to_the_others() {
          ip daddr {narrow} tcp flags & syn == syn tcp option maxseg size set 500; }}; }}\n"
     );
     server.bed.lab.load_nftables(&rules);
-    server.comes_to_answer(narrow, &by_gateway(500));
-    server.comes_to_answer(client, &by_gateway(1200));
+    server.eventually_answers(narrow, &by_gateway(500));
+    server.eventually_answers(client, &by_gateway(1200));
 }
 
 #[test]

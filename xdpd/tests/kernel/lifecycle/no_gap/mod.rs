@@ -1,8 +1,8 @@
 //! Under continuous traffic, neither a reload nor a crash passes a blocked packet or loses an
 //! allowed one.
 
-pub mod holdings;
-pub mod scene;
+pub mod fixture;
+pub mod resources;
 mod traffic;
 
 use std::thread::{self, sleep};
@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use xdpd_lab::{Daemon, Lab, scaled};
 
 use crate::support::probe::{drops, problems, revision};
-use scene::{Scene, write_policy};
+use fixture::{DaemonUnderTraffic, write_policy};
 
 const SEED: u64 = 7;
 const MAX_CHANGES: u32 = 60_000;
@@ -20,13 +20,13 @@ const MAX_CHANGES: u32 = 60_000;
 #[test]
 fn reloads_leave_no_gap_and_leak_nothing() {
     let lab = Lab::enter();
-    let mut scene = Scene::start(&lab);
+    let mut fixture = DaemonUnderTraffic::start(&lab);
     for number in 1..=scaled(100, 6) {
-        write_policy(&scene.daemon, number);
-        assert_eq!(scene.daemon.json("reload")["changed"], true);
-        scene.check_counters();
+        write_policy(&fixture.daemon, number);
+        assert_eq!(fixture.daemon.json("reload")["changed"], true);
+        fixture.check_counters();
     }
-    scene.finish();
+    fixture.finish();
 }
 
 /// Makes changes of every kind, and remembers those that the daemon acknowledged.
@@ -93,13 +93,13 @@ fn time(work: impl FnOnce()) -> Duration {
 #[test]
 fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
     let lab = Lab::enter();
-    let mut scene = Scene::start(&lab);
+    let mut fixture = DaemonUnderTraffic::start(&lab);
     let (mut random, mut operator) = (fastrand::Rng::with_seed(SEED), Operator::default());
     // Delays are fractions of the measured reload and start times, so that kills can hit every step
     // on a machine of any speed.
     let mut start_time = Duration::ZERO;
     for kill in 0..scaled(20, 4) {
-        let daemon = &scene.daemon;
+        let daemon = &fixture.daemon;
         // Ensure that each run of the daemon acknowledges at least one change, however slow the
         // machine.
         operator.ban(daemon, format!("10.1.0.{kill}"));
@@ -110,20 +110,20 @@ fn kills_at_random_moments_leave_no_gap_and_lose_no_change() {
             sleep(reload_time.mul_f64(4.0 * random.f64()));
             daemon.signal(Signal::SIGKILL);
         });
-        scene.daemon.kill();
-        scene.traffic.flow();
+        fixture.daemon.kill();
+        fixture.traffic.flow();
         if kill % 2 == 1 {
             // Kill it again, while it is taking over the pinned programs.
-            scene.daemon.launch();
+            fixture.daemon.launch();
             sleep(start_time.mul_f64(random.f64()));
-            scene.daemon.kill();
+            fixture.daemon.kill();
         }
-        start_time = time(|| scene.daemon.resume());
-        operator.assert_remembered_by(&scene.daemon);
-        scene.check_counters();
+        start_time = time(|| fixture.daemon.resume());
+        operator.assert_remembered_by(&fixture.daemon);
+        fixture.check_counters();
     }
-    scene.finish();
-    assert_eq!(problems(&scene.daemon), "");
+    fixture.finish();
+    assert_eq!(problems(&fixture.daemon), "");
     for address in operator.bans.iter().chain(&operator.rules) {
         assert!(drops("eth1", address), "{address} is not in force");
     }

@@ -32,7 +32,7 @@ pub struct Traffic {
 struct Inbox {
     socket: UdpSocket,
     allowed: Vec<u64>,
-    intruders: Vec<u64>,
+    blocked: Vec<u64>,
 }
 
 impl Inbox {
@@ -40,7 +40,7 @@ impl Inbox {
         let mut payload = [0; 8];
         while let Ok((_, source)) = self.socket.recv_from(&mut payload) {
             let is_blocked = [BANNED, LISTED].contains(&&*source.ip().to_string());
-            let numbers = if is_blocked { &mut self.intruders } else { &mut self.allowed };
+            let numbers = if is_blocked { &mut self.blocked } else { &mut self.allowed };
             numbers.push(u64::from_be_bytes(payload));
         }
     }
@@ -51,7 +51,7 @@ impl Traffic {
         let socket = UdpSocket::bind(("0.0.0.0", PORT)).unwrap();
         setsockopt(&socket, sockopt::RcvBufForce, &(64 << 20)).unwrap();
         socket.set_nonblocking(true).unwrap();
-        let mut inbox = Inbox { socket, allowed: Vec::new(), intruders: Vec::new() };
+        let mut inbox = Inbox { socket, allowed: Vec::new(), blocked: Vec::new() };
         let (wire, allowed) = (peer.wire(), peer.udp(PORT));
         let (banned, listed) = (allowed.clone().from(BANNED), allowed.clone().from(LISTED));
         let round = [allowed, banned, listed, peer.udp(RELAYED_PORT)];
@@ -94,7 +94,7 @@ impl Traffic {
             inbox.collect();
             inbox.allowed.len() as u64 >= rounds
         });
-        assert_eq!(inbox.intruders.first(), None, "{} got through", inbox.intruders.len());
+        assert_eq!(inbox.blocked.first(), None, "{} got through", inbox.blocked.len());
         inbox.allowed.sort_unstable();
         let first_wrong = (0..).zip(&inbox.allowed).find(|(due, found)| due != *found);
         assert_eq!((inbox.allowed.len() as u64, first_wrong), (rounds, None), "lost or doubled");

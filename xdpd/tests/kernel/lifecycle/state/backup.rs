@@ -11,7 +11,7 @@ const CONFIG: &str = "
     include = ['conf.d/*.toml']
     interfaces.eth0 = {}
     guard.webhook = 'http://127.0.0.1/hook?token=s3cr3tT0kenOfTheHook'";
-const QUESTIONS: [&str; 5] =
+const QUERIES: [&str; 5] =
     ["set list block", "set list bad", "rule list", "why 203.0.113.3", "why 203.0.113.4"];
 
 fn filled() -> Testbed {
@@ -39,7 +39,7 @@ fn restore(daemon: &Daemon, file: &str) -> Ran {
 #[test]
 fn a_new_host_gets_holders_reasons_history_and_the_config_with_its_tokens() {
     let mut bed = filled();
-    let answers = |daemon: &Daemon| QUESTIONS.map(|line| daemon.json(line));
+    let answers = |daemon: &Daemon| QUERIES.map(|line| daemon.json(line));
     let (before, config) = (answers(&bed), fs::read(bed.path("xdpd.toml")).unwrap());
     bed.lab.write("backup", "an earlier one, which anyone could read");
     bed.ctl("backup backup");

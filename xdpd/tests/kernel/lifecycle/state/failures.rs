@@ -5,7 +5,7 @@ use std::fs;
 
 use xdpd_lab::{Daemon, Lab, Ran, run};
 
-use crate::lifecycle::no_gap::holdings::files_in;
+use crate::lifecycle::no_gap::resources::files_in;
 use crate::support::probe::{drops, is_member, program_id, revision};
 
 /// Raises the descriptor limit by one at each attempt, so that each kernel call of a swap fails in

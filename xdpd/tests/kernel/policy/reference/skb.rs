@@ -8,7 +8,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_lab::reference::Random;
 use xdpd_lab::{Program, binary, eventually, first_value, pin_to_cpu, scaled};
 
-use crate::lifecycle::no_gap::holdings::PINS;
+use crate::lifecycle::no_gap::resources::PINS;
 use crate::support::testbed::Testbed;
 
 /// Some kernels refuse a TC test run if the frame ends inside its IP header, or is larger than a

@@ -24,9 +24,9 @@ fn all_drop_only(hosts: &[Host], dropped: &[&str], passed: &[&str]) {
 
 #[track_caller]
 fn all_report(hosts: &[Host], problem: &str) {
-    let has_it = |host: &Host| match problems(host) {
+    let reports_problem = |host: &Host| match problems(host) {
         found if problem.is_empty() => found.is_empty() && host.is_connected(),
         found => found.contains(problem),
     };
-    eventually(&format!("all report {problem:?}"), || hosts.iter().all(has_it));
+    eventually(&format!("all report {problem:?}"), || hosts.iter().all(reports_problem));
 }

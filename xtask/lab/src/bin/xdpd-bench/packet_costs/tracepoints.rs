@@ -58,7 +58,7 @@ fn added_costs(name: &str, action: &str, metric: Option<&str>) -> [Figure; 2] {
     // The driver program has nothing to call here, so it aborts and fires `xdp_exception`.
     let _aborting = attach_baseline("drive", "eth2");
     if name.starts_with("xdp_cpumap") {
-        host.daemon.hurry_pool_thread(0);
+        host.daemon.prioritize_pool_thread(0);
     }
     if name == "xdp_redirect_err" {
         run("ip link set eth1 down");

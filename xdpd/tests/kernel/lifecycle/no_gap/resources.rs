@@ -15,7 +15,7 @@ use xdpd_lab::{Daemon, within};
 pub const PINS: &str = "/sys/fs/bpf/xdpd";
 
 #[derive(Debug, PartialEq)]
-pub struct Holdings {
+pub struct Resources {
     pins: BTreeSet<PathBuf>,
     programs: usize,
     cpumap_threads: usize,
@@ -24,8 +24,8 @@ pub struct Holdings {
     threads: usize,
 }
 
-impl Holdings {
-    pub fn at_rest(daemon: &Daemon) -> Self {
+impl Resources {
+    pub fn when_settled(daemon: &Daemon) -> Self {
         // Wait for two equal readings: the last client's connection and a replaced program take a
         // moment to be freed.
         let mut last = Self::of(daemon);
@@ -81,7 +81,7 @@ impl Holdings {
     /// Checks that the daemon holds no more than `self`. Waits up to a minute for idle threads to
     /// exit and for the kernel to free unused objects.
     #[track_caller]
-    pub fn assert_no_more_in(&self, daemon: &Daemon) {
+    pub fn assert_no_leak_in(&self, daemon: &Daemon) {
         let counts = |resources: &Self| {
             [
                 resources.programs,

@@ -4,7 +4,7 @@ use std::fs;
 
 use xdpd_lab::{Daemon, Lab, Metrics, Peer};
 
-use super::holdings::Holdings;
+use super::resources::Resources;
 use super::traffic::{BANNED, LISTED, Traffic};
 
 /// Both policies give the traffic the same verdicts, but with different rules, sets and defaults.
@@ -34,10 +34,10 @@ const POLICIES: [&str; 2] = [
     ]"#,
 ];
 
-pub struct Scene {
+pub struct DaemonUnderTraffic {
     pub daemon: Daemon,
     pub traffic: Traffic,
-    holdings: Holdings,
+    resources: Resources,
     counters: Metrics,
     _peers: [Peer; 2],
 }
@@ -50,7 +50,7 @@ pub fn write_policy(daemon: &Daemon, number: u32) {
     daemon.configure(&format!("include = ['more-*.toml']{}", POLICIES[number as usize % 2]));
 }
 
-impl Scene {
+impl DaemonUnderTraffic {
     pub fn start(lab: &Lab) -> Self {
         Self::start_with(lab, Daemon::new(lab, ""))
     }
@@ -60,8 +60,8 @@ impl Scene {
         write_policy(&daemon, 0);
         daemon.resume();
         daemon.ctl(&format!("block {BANNED}"));
-        let (holdings, counters) = (Holdings::at_rest(&daemon), daemon.metrics());
-        Self { traffic: Traffic::start(&peers[0]), daemon, holdings, counters, _peers: peers }
+        let (resources, counters) = (Resources::when_settled(&daemon), daemon.metrics());
+        Self { traffic: Traffic::start(&peers[0]), daemon, resources, counters, _peers: peers }
     }
 
     /// Checks that no counter has decreased since the last call.
@@ -80,7 +80,7 @@ impl Scene {
     /// Ends the traffic, and checks that the daemon has leaked no resources.
     pub fn finish(&mut self) {
         self.end_traffic();
-        self.holdings.assert_no_more_in(&self.daemon);
+        self.resources.assert_no_leak_in(&self.daemon);
     }
 
     /// Ends the traffic, and checks that every packet got the right verdict and was counted.
