@@ -1,7 +1,5 @@
 //! Starts the daemon's threads, and moves blocking work off the async runtime.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use xdpd_policy::error::{Context, Result};
 
 /// Starts a thread that nobody joins. `name` shows in `top -H` and in panic messages.
@@ -15,9 +13,4 @@ pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work).await.context("a task stopped")?
-}
-
-/// Locks a mutex even if a thread has panicked while holding it.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

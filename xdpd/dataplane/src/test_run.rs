@@ -13,7 +13,7 @@ use xdpd_compile::{CompiledRules, Placement};
 use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{DeviceName, Name, Policy, PoolBalance, Sets};
 
-use crate::apply::{Subject, View};
+use crate::apply::{CompiledInterface, View};
 use crate::attach::Wiring;
 use crate::load::callees;
 use crate::load::feature_maps;
@@ -28,10 +28,10 @@ use xdpd_host::Host;
 /// collide with it, because the real array keeps this slot for a link.
 const INSPECT_SLOT: u32 = 1;
 
-impl Subject {
+impl CompiledInterface {
     /// Compiles a policy that is not in force. Returns `None` if it lacks the interface. This is
     /// slow.
-    pub fn of_trial(
+    pub fn from_policy(
         policy: Policy,
         sets: &Sets,
         interface: &DeviceName,
@@ -75,7 +75,7 @@ impl Subject {
 }
 
 pub struct TestRun {
-    pub subject: Subject,
+    pub compiled: CompiledInterface,
     program: Program,
     /// A single packet context. The real map has one per CPU, but we cannot know which CPU runs the
     /// test.
@@ -88,14 +88,14 @@ impl TestRun {
     /// Loads the programs, which is slow. If `with_limits` is false, every rate limit admits the
     /// packet.
     pub fn load(
-        subject: Subject,
+        compiled: CompiledInterface,
         running: &View,
         rx_queue: u16,
         with_limits: bool,
     ) -> Result<Self> {
-        let (kernel, tables, (offset, uses)) = (&running.kernel, &subject.tables, subject.record);
+        let (kernel, tables, (offset, uses)) = (&running.kernel, &compiled.tables, compiled.record);
         let mut settings = tables.settings(kernel, uses);
-        let selector = tables.rules.selector(&subject.bank, offset).0 | Selector::BANS;
+        let selector = tables.rules.selector(&compiled.bank, offset).0 | Selector::BANS;
         settings.test_run = TestRunSettings { on: 1, selector, rx_queue: rx_queue.into() };
 
         let doing = "cannot create a BPF map";
@@ -108,7 +108,7 @@ impl TestRun {
         let mut maps = tables.bindings();
         maps.bind(PROGRAMS, &stages);
         let with_real_buckets = with_limits && uses.limits != 0;
-        feature_maps::bind_for_test_run(kernel, &subject.interface, with_real_buckets, &mut maps)?;
+        feature_maps::bind_for_test_run(kernel, &compiled.interface, with_real_buckets, &mut maps)?;
         let mut object = kernel.loader.object(&settings, &maps)?;
         if uses.inspection != 0 {
             let inspect = load_xdp(&mut object, "xdpd_inspect")?;
@@ -116,7 +116,7 @@ impl TestRun {
             linked.context("cannot link the programs")?;
         }
         let program = load_xdp(&mut object, "xdpd_general")?;
-        Ok(Self { subject, program, context, _stages: stages })
+        Ok(Self { compiled, program, context, _stages: stages })
     }
 
     /// The frame must have at least an Ethernet header. If `state` is `None`, the program looks up

@@ -7,7 +7,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Verdict;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
-use xdpd_dataplane::{Subject, TestRun};
+use xdpd_dataplane::{CompiledInterface, TestRun};
 use xdpd_guard::{Calm, Sample, Scene, Signature, Suggestion, Threshold, Volume, breakdowns};
 use xdpd_policy::error::{Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Interface, Policy, Sets};
@@ -163,17 +163,23 @@ pub fn sample_file(
         );
     }
     let snapshot = engine.snapshot();
-    let subject = match interface {
-        Some(name) => engine.call_blocking(move |engine| Ok(engine.subject(&name)))?,
+    let compiled = match interface {
+        Some(name) => engine.call_blocking(move |engine| Ok(engine.compiled_interface(&name)))?,
         None => {
             let name = DeviceName::any();
             let interfaces = [(name.clone(), Interface::default())].into();
             let policy = Policy { interfaces, ..Policy::default() };
-            Subject::of_trial(policy, &Sets::new(), &name, &snapshot.host, &snapshot.view)?
+            CompiledInterface::from_policy(
+                policy,
+                &Sets::new(),
+                &name,
+                &snapshot.host,
+                &snapshot.view,
+            )?
         }
     };
-    let Some(subject) = subject else { bail!(NotFound, "the interface has left the policy") };
-    let mut run = TestRun::load(subject, &snapshot.view, 0, false)?;
+    let Some(compiled) = compiled else { bail!(NotFound, "the interface has left the policy") };
+    let mut run = TestRun::load(compiled, &snapshot.view, 0, false)?;
     let weight = (file.total_frames as f64 / file.frames.len() as f64).max(1.0);
     let sample = |v1::FrameStart { mut bytes, length }| {
         let captured = bytes.len();

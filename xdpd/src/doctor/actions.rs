@@ -45,7 +45,7 @@ fn routes(findings: &mut Findings, snapshot: &Snapshot, name: &DeviceName) {
     let slow =
         devices.filter(|device| is_native && device.is_running && !host.is_route_egress(device));
     let slow = slow.map(|device| &device.name).join(", ");
-    let fault = match (&view.blind_routes, ipsec::policy_count().unwrap_or(0)) {
+    let fault = match (&view.route_problem, ipsec::policy_count().unwrap_or(0)) {
         (Some(why), _) => Some((
             format!("the kernel forwards everything: {why}"),
             "cat /sys/kernel/security/lockdown".into(),

@@ -41,7 +41,8 @@ fn lacking_options(snapshot: &Snapshot) -> Option<(String, &'static str)> {
     } else if options.has_scale == 0 {
         Some((offer_no("window scaling"), "sysctl net.ipv4.tcp_window_scaling=1"))
     } else {
-        let message = format!("{}: {}", offer_no("window scaling"), snapshot.view.blind_cookies()?);
+        let message =
+            format!("{}: {}", offer_no("window scaling"), snapshot.view.cookie_problem()?);
         Some((message, "cat /sys/kernel/security/lockdown"))
     }
 }

@@ -37,7 +37,9 @@ pub fn check(
             continue;
         }
         let (interface, mut cut_off) = (name.clone(), None);
-        if let Some(subject) = engine.call_blocking(move |engine| Ok(engine.subject(&interface)))? {
+        if let Some(subject) =
+            engine.call_blocking(move |engine| Ok(engine.compiled_interface(&interface)))?
+        {
             let mut evaluator =
                 Evaluator::new(TestRun::load(subject, &snapshot.view, 0, false)?, &snapshot.host);
             for (kind, &&(local, remote)) in Segment::BOTH.into_iter().cartesian_product(&here) {

@@ -102,7 +102,7 @@ impl Snapshot {
         let absent = view.absent_programs.iter();
         problems
             .extend(absent.map(|(name, why)| format!("program {name}: {why}. Its packets pass")));
-        problems.extend(view.blind_routes.iter().map(|why| {
+        problems.extend(view.route_problem.iter().map(|why| {
             format!(
                 "route leaves every packet to the kernel, since it cannot see IPsec policies: {why}"
             )

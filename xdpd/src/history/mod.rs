@@ -12,16 +12,17 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 use xdpd_lists::Prefix;
 use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{Sets, Time};
 use xdpd_proto::v1::WhyResponse;
 
-use crate::threads::{self, lock};
+use crate::threads;
 use log::{Bounds, Log};
 pub use log::{purge, restore};
 
@@ -57,7 +58,7 @@ impl History {
 
     /// Queues a new state of the sets.
     pub fn record(&self, sets: &Sets) {
-        let mut jobs = lock(&self.0.jobs);
+        let mut jobs = self.0.jobs.lock();
         let is_full = jobs.len() >= MAX_WAITING;
         jobs.pop_back_if(|last| is_full && matches!(last, Job::Record(..)));
         jobs.push_back(Job::Record(Time::now(), sets.clone()));
@@ -71,7 +72,7 @@ impl History {
     ) -> Result<T> {
         let (sender, answer) = oneshot::channel();
         let job = move |log: &mut Log, sets: &Sets| drop(sender.send(question(log, sets)));
-        lock(&self.0.jobs).push_back(Job::Ask(Box::new(job)));
+        self.0.jobs.lock().push_back(Job::Ask(Box::new(job)));
         self.0.has_jobs.notify_one();
         answer.blocking_recv().context("the history has stopped")
     }
@@ -92,15 +93,15 @@ impl History {
     }
 
     pub fn problem(&self) -> Option<String> {
-        lock(&self.0.problem).clone()
+        self.0.problem.lock().clone()
     }
 
     fn run(&self, mut log: Log, mut sets: Sets) {
         loop {
-            let waiting = lock(&self.0.jobs);
-            let waited =
-                self.0.has_jobs.wait_timeout_while(waiting, IDLE_TRIM, |jobs| jobs.is_empty());
-            let jobs = std::mem::take(&mut *waited.unwrap_or_else(PoisonError::into_inner).0);
+            let mut waiting = self.0.jobs.lock();
+            self.0.has_jobs.wait_while_for(&mut waiting, |jobs| jobs.is_empty(), IDLE_TRIM);
+            let jobs = std::mem::take(&mut *waiting);
+            drop(waiting);
             let (mut events, is_idle) = (Vec::new(), jobs.is_empty());
             for job in jobs {
                 match job {
@@ -117,7 +118,7 @@ impl History {
             if !events.is_empty() || is_idle || !log.is_tried {
                 log.append(&events, Time::now());
             }
-            lock(&self.0.problem).clone_from(&log.problem);
+            self.0.problem.lock().clone_from(&log.problem);
         }
     }
 }

@@ -7,7 +7,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::{Detail, Outcome};
-use xdpd_dataplane::{Subject, TestRun};
+use xdpd_dataplane::{CompiledInterface, TestRun};
 use xdpd_guard::address;
 use xdpd_host::Host;
 use xdpd_policy::error::{Result, bail};
@@ -38,16 +38,18 @@ impl Explainer {
         config: Option<&Config>,
     ) -> Result<Self> {
         let snapshot = engine.snapshot();
-        let evaluator = |subject: Option<Subject>| {
+        let evaluator = |compiled: Option<CompiledInterface>| {
             // When comparing two policies, ignore the rate limits.
-            let run = subject
-                .map(|subject| TestRun::load(subject, &snapshot.view, rx_queue, config.is_none()));
+            let run = compiled.map(|compiled| {
+                TestRun::load(compiled, &snapshot.view, rx_queue, config.is_none())
+            });
             Result::Ok(run.transpose()?.map(|run| Evaluator::new(run, &snapshot.host)))
         };
         let tried =
             config.map(|config| evaluator(trial(config, interface, &snapshot)?)).transpose()?;
         let name = snapshot.interface_name(interface);
-        let running = evaluator(engine.call_blocking(move |engine| Ok(engine.subject(&name)))?)?;
+        let running =
+            evaluator(engine.call_blocking(move |engine| Ok(engine.compiled_interface(&name)))?)?;
         if running.is_none() && tried.as_ref().is_none_or(Option::is_none) {
             bail!(
                 NotFound,
@@ -80,12 +82,22 @@ impl Explainer {
     }
 }
 
-fn trial(config: &Config, interface: &DeviceName, snapshot: &Snapshot) -> Result<Option<Subject>> {
+fn trial(
+    config: &Config,
+    interface: &DeviceName,
+    snapshot: &Snapshot,
+) -> Result<Option<CompiledInterface>> {
     let mut layers = snapshot.state.layers.clone();
     layers.replace_file(&config.layers);
     snapshot.host.use_names_of_file(&mut layers);
     layers.expire(Time::now());
-    Subject::of_trial(layers.resolve()?, &layers.sets, interface, &snapshot.host, &snapshot.view)
+    CompiledInterface::from_policy(
+        layers.resolve()?,
+        &layers.sets,
+        interface,
+        &snapshot.host,
+        &snapshot.view,
+    )
 }
 
 /// Runs frames through one policy as if they had arrived on one interface.
@@ -99,7 +111,7 @@ pub struct Evaluator {
 
 impl Evaluator {
     pub fn new(run: TestRun, host: &Host) -> Self {
-        let Subject { policy, interface, .. } = &run.subject;
+        let CompiledInterface { policy, interface, .. } = &run.compiled;
         let is_generic = policy.interfaces[interface].mode() == Mode::Generic
             || host.device(interface).is_some_and(|device| device.program_is_generic);
         let indexed = |name: &DeviceName| {
@@ -108,15 +120,15 @@ impl Evaluator {
             Some((egress?.index, name.clone()))
         };
         let routes = policy.interfaces.keys().filter_map(indexed).collect();
-        let rules = rule_positions(&run.subject.placement);
+        let rules = rule_positions(&run.compiled.placement);
         Self { rules, continue_rules: policy.continue_rules(), run, routes }
     }
 
     /// Returns what happens to a frame. Without a `state`, the host's connections decide it.
     pub fn fate(&mut self, frame: &[u8], state: Option<State>) -> Result<Fate> {
-        let policy = self.run.subject.policy.clone();
+        let policy = self.run.compiled.policy.clone();
         let [default, malformed, neighbors] =
-            policy.interfaces[&self.run.subject.interface].actions().map(|named| named.1);
+            policy.interfaces[&self.run.compiled.interface].actions().map(|named| named.1);
         if frame.len() < ETHERNET_HEADER {
             let action = malformed.to_string();
             return Ok(Fate { action, reason: "malformed".into(), ..Fate::default() });
@@ -160,7 +172,7 @@ impl Evaluator {
     }
 
     fn name_target(&self, fate: &mut Fate, action: &Action, member: u32) {
-        let Subject { policy, placement, interface, .. } = &self.run.subject;
+        let CompiledInterface { policy, placement, interface, .. } = &self.run.compiled;
         match action {
             Action::Cpu(pool) if policy.pools[pool].balance() != PoolBalance::RoundRobin => {
                 fate.cpu = Some(member)
@@ -189,7 +201,7 @@ impl Evaluator {
         let block = Name::block();
         let side = |field| if field == Field::Src { packet.src } else { packet.dst };
         let named = rule.into_iter().flat_map(Rule::sets).map(|(field, set)| (set, side(field)));
-        let sets = &self.run.subject.sets;
+        let sets = &self.run.compiled.sets;
         let mut candidates = is_blocked.then_some((&block, packet.src)).into_iter().chain(named);
         let found = candidates.find_map(|(name, bits)| {
             let (set, address) = (sets.get(name)?, address(packet.traits, bits)?);

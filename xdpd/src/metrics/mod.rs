@@ -5,7 +5,7 @@ mod families;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -16,13 +16,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use xdpd_policy::error::{Context, Result, error};
 
 use crate::daemon::Daemon;
 use crate::report;
 use crate::services::supervisor::Service;
-use crate::threads::lock;
 use crate::transport::{self, ConnectionLimiter};
 
 /// More rules than this would be too many series for Prometheus. The API lists every rule.
@@ -52,7 +52,7 @@ impl Service for Metrics {
     const NAME: &str = "metrics";
 
     async fn run(self: Arc<Self>) -> Result<()> {
-        let opening = lock(&self.opening).take();
+        let opening = self.opening.lock().take();
         let listener = opening.unwrap_or_else(|| listen(&self.daemon, self.address)).await;
         let mut clients = ConnectionLimiter::new(MAX_CONNECTIONS, CONNECTION_TIME);
         loop {
@@ -96,7 +96,7 @@ impl Metrics {
     }
 
     fn scrape(&self) -> Result<String> {
-        let mut highest = lock(&self.highest);
+        let mut highest = self.highest.lock();
         let snapshot = self.daemon.engine.snapshot();
         let guards = snapshot.policy.guard_rules();
         let runtime = guards..snapshot.policy.first_of_file();

@@ -1,8 +1,9 @@
 //! Reloads the config, on SIGHUP or for the API, and keeps the TLS listener in line with it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sd_notify::NotifyState;
 use tokio::signal::unix::Signal;
 use tokio::time::sleep;
@@ -13,7 +14,7 @@ use super::feeds::Feeds;
 use super::supervisor::Service;
 use crate::config::{self, Source};
 use crate::engine::{Change, Handle, Receipt, Request};
-use crate::threads::{blocking, lock};
+use crate::threads::blocking;
 use crate::transport::secrets::unreadable_secrets;
 use crate::transport::tls::TlsListener;
 
@@ -85,7 +86,7 @@ impl Reloader {
                     // The outcome is in the log and the status.
                     let _ = this.reload(Request { caller: "SIGHUP".into(), ..Request::default() });
                 }
-                if let Ok(_switching) = this.switching.try_lock() {
+                if let Some(_switching) = this.switching.try_lock() {
                     this.remote.follow(this.engine.snapshot().state.layers.file.api.as_ref());
                 }
                 Ok(())
@@ -96,7 +97,7 @@ impl Reloader {
 
     /// Reads the config file, its lists and the certificates again. Blocks.
     pub fn reload(&self, request: Request) -> Result<Receipt> {
-        let _switching = lock(&self.switching);
+        let _switching = self.switching.lock();
         let (dry_run, mut prepared) = (request.dry_run, None);
         if !dry_run {
             let now = NotifyState::monotonic_usec_now();
@@ -124,7 +125,7 @@ impl Reloader {
     /// Tries once to fetch the lists that the waiting config lacks, and to put that config in
     /// force. Also succeeds if no config is waiting. Blocks.
     fn fetch_for_waiting_config(&self) -> Result<()> {
-        let _switching = lock(&self.switching);
+        let _switching = self.switching.lock();
         let waiting = self.engine.call_blocking(|engine| Ok(engine.waiting_config()))?;
         let running = self.engine.snapshot().state.layers.clone();
         let Some(config) = waiting.filter(|config| !running.to_fetch_before(config).is_empty())

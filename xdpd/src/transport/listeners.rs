@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tracing::{info, warn};
 use xdpd_policy::error::{Result, one_line};
-
-use crate::threads::lock;
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -19,7 +18,7 @@ pub struct Listeners(Arc<Mutex<BTreeMap<&'static str, String>>>);
 
 impl Listeners {
     pub fn problems(&self) -> Vec<String> {
-        lock(&self.0).values().cloned().collect()
+        self.0.lock().values().cloned().collect()
     }
 
     /// Binds at once, so that a failure is known before "ready". The future retries until it works.
@@ -42,7 +41,7 @@ impl Listeners {
     }
 
     fn note<T>(&self, name: &'static str, outcome: Result<T>) -> Option<T> {
-        let mut problems = lock(&self.0);
+        let mut problems = self.0.lock();
         match &outcome {
             Ok(_) => drop(problems.remove(name).inspect(|_| info!("{name} is open now"))),
             Err(cause) => {

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::AbortHandle;
@@ -27,7 +28,6 @@ use super::connection::{Connection, Peer};
 use super::limiter::{self, ConnectionLimiter};
 use super::listeners;
 use crate::logging::note_problem;
-use crate::threads::lock;
 
 /// The limit is per client, so that no client can shut another out.
 const MAX_CONNECTIONS: usize = 64;
@@ -123,11 +123,11 @@ impl TlsListener {
     }
 
     pub fn problem(&self) -> Option<String> {
-        lock(&self.active).problem.clone()
+        self.active.lock().problem.clone()
     }
 
     pub fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<Client, Status> {
-        let trust = lock(&self.active).trust.clone();
+        let trust = self.active.lock().trust.clone();
         trust.ok_or_else(|| Status::unauthenticated("the API over TCP is off"))?.identify(chain)
     }
 
@@ -141,7 +141,7 @@ impl TlsListener {
         let Some(config) = config else { return Ok(Prepared { trust: None, listener: None }) };
         let trust = Some(Arc::new(TlsSettings::load(config)?));
         // Do not bind if we have this port open: our own listener could be in the way.
-        let open = lock(&self.active).listener.as_ref().map(|(address, _)| address.port());
+        let open = self.active.lock().listener.as_ref().map(|(address, _)| address.port());
         match (open != Some(config.listen.port())).then(|| bind(config.listen)) {
             Some(Err(cause)) if running.is_none_or(|old| old.listen != config.listen) => Err(cause),
             listener => Ok(Prepared { trust, listener }),
@@ -149,7 +149,7 @@ impl TlsListener {
     }
 
     pub fn switch(&self, prepared: Prepared) {
-        let mut active = lock(&self.active);
+        let mut active = self.active.lock();
         let wanted = prepared.trust.as_ref().map(|trust| trust.config.listen);
         active.trust = prepared.trust;
         if let Some((_, task)) = active.listener.take_if(|(address, _)| Some(*address) != wanted) {
@@ -166,7 +166,7 @@ impl TlsListener {
     /// Applies `config` if it is not active, as after a rollback or while its address is missing.
     pub fn follow(&self, config: Option<&ApiConfig>) {
         let is_current = {
-            let active = lock(&self.active);
+            let active = self.active.lock();
             active.trust.as_ref().map(|trust| &trust.config) == config
                 && active.listener.is_some() == config.is_some()
         };
@@ -176,7 +176,7 @@ impl TlsListener {
         match self.prepare(config, config) {
             Ok(prepared) => self.switch(prepared),
             Err(cause) => {
-                let mut active = lock(&self.active);
+                let mut active = self.active.lock();
                 note_problem(&mut active.problem, Some(cause.message));
                 // The clients of a config that is no longer in force must not stay allowed.
                 active.trust = None;
@@ -194,7 +194,7 @@ impl TlsListener {
     }
 
     async fn handshake(self, stream: TcpStream) -> Option<()> {
-        let trust = lock(&self.active).trust.clone()?;
+        let trust = self.active.lock().trust.clone()?;
         stream.set_nodelay(true).ok()?;
         let stream = trust.acceptor.accept(stream).await.ok()?;
         let chain: Arc<[_]> = stream.get_ref().1.peer_certificates()?.into();
@@ -202,7 +202,7 @@ impl TlsListener {
         let client = trust.identify(&chain).inspect_err(log).ok()?;
         let fresh = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let permits =
-            lock(&self.active).permits.entry(client.subject).or_insert_with(fresh).clone();
+            self.active.lock().permits.entry(client.subject).or_insert_with(fresh).clone();
         let permit = permits.try_acquire_owned().ok()?;
         self.connections.send(Connection::new(stream, Peer::Remote { chain }, permit)).await.ok()
     }

@@ -9,9 +9,9 @@ use xdpd_lists::Prefix;
 use xdpd_policy::error::{Context, Result};
 use xdpd_policy::{DeviceName, Sets};
 
-use super::live::{Live, Subject};
+use super::live::{CompiledInterface, Live};
 use super::placer::Placer;
-use super::prepare::{Parts, Plan, Preparation, Present, Wait};
+use super::prepare::{BuiltParts, Plan, Preparation, Present, Wait};
 use super::retire::{Retired, Retirement};
 use super::swap::{Selectors, Swap};
 use super::view::View;
@@ -72,21 +72,21 @@ impl Dataplane {
     }
 
     /// Stores the result of a [`Wait::Build`] for the next call of [`Self::prepare`].
-    pub fn accept(&mut self, parts: Result<Parts>) {
+    pub fn accept(&mut self, parts: Result<BuiltParts>) {
         self.preparation.accept(parts);
     }
 
     /// Stores a table of sets that was built for the next swap. [`Self::prepare`] adds any edits
     /// that it has missed.
     pub fn accept_sets(&mut self, table: SetMap) {
-        self.accept(Ok(Parts::with_sets(table)));
+        self.accept(Ok(BuiltParts::with_sets(table)));
     }
 
     /// Schedules the caller's own slow work as the next [`Wait::Build`].
     pub fn order_work(&mut self, work: impl FnOnce() + Send + 'static) {
         self.preparation.wait_for(Wait::Build(Box::new(|| {
             work();
-            Ok(Parts::default())
+            Ok(BuiltParts::default())
         })));
     }
 
@@ -127,7 +127,7 @@ impl Dataplane {
     }
 
     /// Whether the table of sets is nearly full, and should be rebuilt before it refuses an edit.
-    pub fn has_worn_sets(&self) -> bool {
+    pub fn sets_need_rebuild(&self) -> bool {
         self.live.as_ref().is_some_and(|live| live.sets.is_worn())
     }
 
@@ -184,8 +184,8 @@ impl Dataplane {
     }
 
     /// `None` if the interface is not in the policy in force.
-    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
-        self.live.as_ref()?.subject(interface)
+    pub fn compiled_interface(&self, interface: &DeviceName) -> Option<CompiledInterface> {
+        self.live.as_ref()?.compiled_interface(interface)
     }
 
     pub fn view(&self) -> View {

@@ -36,7 +36,7 @@ pub struct Live {
 }
 
 /// One interface's compiled policy, for test runs. While this lives, its bank is not reused.
-pub struct Subject {
+pub struct CompiledInterface {
     pub interface: DeviceName,
     pub policy: Arc<Policy>,
     pub placement: Arc<Placement>,
@@ -64,8 +64,8 @@ impl Live {
         is_done
     }
 
-    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
-        Some(Subject {
+    pub fn compiled_interface(&self, interface: &DeviceName) -> Option<CompiledInterface> {
+        Some(CompiledInterface {
             record: *self.interfaces.get(interface)?,
             interface: interface.clone(),
             policy: self.policy.clone(),

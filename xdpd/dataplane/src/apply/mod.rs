@@ -10,6 +10,6 @@ mod swap;
 mod view;
 
 pub use dataplane::Dataplane;
-pub use live::Subject;
-pub use prepare::{Order, Parts, Wait};
+pub use live::CompiledInterface;
+pub use prepare::{BuildJob, BuiltParts, Wait};
 pub use view::{Attached, View};

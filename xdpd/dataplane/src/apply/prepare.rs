@@ -53,7 +53,7 @@ pub struct Compiled {
 
 /// The slow parts of a change, as far as they have been built.
 #[derive(Default)]
-pub struct Parts {
+pub struct BuiltParts {
     sets: Option<SetMap>,
     /// How many times `sets` has been sent to the other thread to catch up with edits.
     rounds: u32,
@@ -62,19 +62,19 @@ pub struct Parts {
     callees: Callees,
 }
 
-impl Parts {
+impl BuiltParts {
     pub(super) fn with_sets(table: SetMap) -> Self {
         Self { sets: Some(table), ..Self::default() }
     }
 }
 
 /// A job that builds the next part. It can run on any thread.
-pub type Order = Box<dyn FnOnce() -> Result<Parts> + Send>;
+pub type BuildJob = Box<dyn FnOnce() -> Result<BuiltParts> + Send>;
 
 /// Why a change cannot be made yet.
 pub enum Wait {
     /// Run this job, and pass its result to `Dataplane::accept`.
-    Build(Order),
+    Build(BuildJob),
     /// Wait until `Dataplane::reap` returns true.
     Grace,
 }
@@ -82,13 +82,13 @@ pub enum Wait {
 /// The change that is being prepared, if any.
 pub struct Preparation {
     /// An error here says why the last build job failed.
-    parts: Result<Parts>,
+    parts: Result<BuiltParts>,
     wait: Option<Wait>,
 }
 
 impl Default for Preparation {
     fn default() -> Self {
-        Self { parts: Ok(Parts::default()), wait: None }
+        Self { parts: Ok(BuiltParts::default()), wait: None }
     }
 }
 
@@ -104,7 +104,7 @@ pub struct Present<'a> {
 
 impl Preparation {
     pub fn advance(&mut self, goal: &Goal<'_>, present: Present<'_>) -> Poll<Result<Plan>> {
-        let parts = replace(&mut self.parts, Ok(Parts::default()))?;
+        let parts = replace(&mut self.parts, Ok(BuiltParts::default()))?;
         let mut attempt = Attempt { goal, present, parts, wait: &mut self.wait };
         let plan = attempt.plan();
         self.parts = Ok(attempt.parts);
@@ -119,19 +119,20 @@ impl Preparation {
         self.wait.take()
     }
 
-    pub fn accept(&mut self, parts: Result<Parts>) {
+    pub fn accept(&mut self, parts: Result<BuiltParts>) {
         self.parts = parts;
     }
 
     pub fn has_parts(&self) -> bool {
-        !matches!(&self.parts, Ok(Parts { sets: None, rules: None, programs: None, callees, .. }) if callees.is_empty())
+        !matches!(&self.parts, Ok(BuiltParts { sets: None, rules: None, programs: None, callees, .. }) if callees.is_empty())
     }
 
     /// Gives up the parts, and returns what has to be cleaned up: even unused programs hold slots,
     /// and may have made pins.
     pub fn abandon(&mut self) -> Option<Retired> {
-        let parts = self.has_parts().then(|| replace(&mut self.parts, Ok(Parts::default())))?;
-        let Parts { sets, rules, programs, .. } = parts.unwrap_or_default();
+        let parts =
+            self.has_parts().then(|| replace(&mut self.parts, Ok(BuiltParts::default())))?;
+        let BuiltParts { sets, rules, programs, .. } = parts.unwrap_or_default();
         let bulk = vec![Box::new((sets, rules)) as _];
         Some(Retired { is_rewired: programs.is_some(), programs, bulk, ..Retired::default() })
     }
@@ -141,7 +142,7 @@ impl Preparation {
 struct Attempt<'a, 'p> {
     goal: &'a Goal<'a>,
     present: Present<'p>,
-    parts: Parts,
+    parts: BuiltParts,
     wait: &'a mut Option<Wait>,
 }
 
@@ -194,7 +195,7 @@ impl Attempt<'_, '_> {
 
     fn order<T>(
         &mut self,
-        build: impl FnOnce(&mut Parts) -> Result<()> + Send + 'static,
+        build: impl FnOnce(&mut BuiltParts) -> Result<()> + Send + 'static,
     ) -> Poll<T> {
         let mut parts = take(&mut self.parts);
         *self.wait = Some(Wait::Build(Box::new(move || build(&mut parts).map(|()| parts))));

@@ -42,7 +42,7 @@ pub struct View {
     pub absent_programs: BTreeMap<Name, String>,
     /// Why `route` cannot read the kernel's IPsec policies. It then passes every packet to the
     /// kernel.
-    pub blind_routes: Option<String>,
+    pub route_problem: Option<String>,
     /// Whether a policy has `route`, and so needs [`follow_route_summary`](crate::follow_route_summary).
     pub has_routes: bool,
     /// Present while a policy has SYN cookies.
@@ -69,7 +69,7 @@ impl View {
         let has_routers = live.is_some_and(|live| !live.wiring.routers.is_empty());
         let mut features = live.iter().flat_map(|live| live.interfaces.values());
         let has_cookies = features.any(|(_, uses)| uses.syncookies != 0);
-        let blind_routes = kernel.ipsec.get().and_then(|settings| settings.as_ref().err());
+        let route_problem = kernel.ipsec.get().and_then(|settings| settings.as_ref().err());
         Self {
             ledger: kernel.ledger.clone(),
             observer: observer.clone(),
@@ -81,7 +81,7 @@ impl View {
             replaced_ledger: false,
             problems: attachments.problems().iter().cloned().chain(blind_queues).collect(),
             absent_programs: live.iter().flat_map(|live| live.callees.problems()).collect(),
-            blind_routes: blind_routes.filter(|_| has_routers).map(|cause| cause.message.clone()),
+            route_problem: route_problem.filter(|_| has_routers).map(|cause| cause.message.clone()),
             has_routes: has_routers,
             return_paths: has_cookies.then(|| kernel.return_paths().ok().cloned()).flatten(),
             queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
@@ -117,7 +117,7 @@ impl View {
     }
 
     /// Why SYN cookies cannot read a listener's window scale, if they cannot.
-    pub fn blind_cookies(&self) -> Option<&str> {
+    pub fn cookie_problem(&self) -> Option<&str> {
         self.kernel.listener.get()?.as_ref().err().map(|cause| &*cause.message)
     }
 }

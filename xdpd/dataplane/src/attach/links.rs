@@ -228,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_refusal_names_every_cause_with_its_cure() {
-        let ena = device("ena", |it| it.mtu = 9001);
+        let ena = device("ena", |device| device.mtu = 9001);
         let refusal = explain(&host([ena.clone()]), &ena, false, &Errno::EINVAL.into());
         assert_eq!(
             refusal.message,

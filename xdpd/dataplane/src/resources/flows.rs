@@ -95,7 +95,8 @@ impl Flows {
     fn add(&self, key: Key, status: Status) {
         let (entries, _) = self.line(key.line()).as_chunks::<2>();
         let own = entries.iter().find(|[stored_key, _]| stored_key.load(SeqCst) == key.0);
-        let has_lapsed = |[_, old]: &&[AtomicU64; 2]| Status(old.load(SeqCst)).expires_at() <= status.time();
+        let has_lapsed =
+            |[_, old]: &&[AtomicU64; 2]| Status(old.load(SeqCst)).expires_at() <= status.time();
         if let Some([stored_key, stored_status]) =
             own.or(entries.iter().find(has_lapsed)).filter(has_lapsed)
         {

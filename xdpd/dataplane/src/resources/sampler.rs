@@ -22,7 +22,7 @@ pub const STEPS: usize = size_of::<Strides>() / size_of::<Stride>();
 
 /// One sampling rate, which each CPU applies by itself.
 #[derive(Clone, Copy)]
-pub struct Pace {
+pub struct SamplingRate {
     /// On average, one packet in this many is picked.
     pub mean: u32,
     /// After this many picks, the program lowers the rate without waiting for the daemon.
@@ -57,10 +57,10 @@ impl Sampler {
 
     /// Writes the rates into every CPU's context. A race with a program at worst gives one sample a
     /// wrong weight.
-    pub fn set_pace(&self, paces: [Pace; STEPS]) {
+    pub fn set_rates(&self, rates: [SamplingRate; STEPS]) {
         for area in self.contexts.chunks(size_of::<ContextArea>() / 4) {
             let strides = area[STRIDES_OFFSET / 4..].chunks(size_of::<Stride>() / 4);
-            for (stride, Pace { mean, credit }) in strides.zip(paces) {
+            for (stride, SamplingRate { mean, credit }) in strides.zip(rates) {
                 let word = |offset: usize| &stride[offset / 4];
                 word(offset_of!(Stride, mean)).store(mean, SeqCst);
                 word(offset_of!(Stride, credit)).store(credit, SeqCst);

@@ -41,9 +41,9 @@ pub struct Steering {
 
 /// A bucket's word at one moment. The low 16 bits are its CPU, and the rest counts its packets.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Reading(u64);
+pub struct BucketReading(u64);
 
-impl Reading {
+impl BucketReading {
     pub fn cpu(self) -> u32 {
         (self.0 as u16).into()
     }
@@ -67,8 +67,8 @@ impl Steering {
         (&words[..BUCKETS], &words[BUCKETS])
     }
 
-    pub fn read(&self, slot: u32) -> Vec<Reading> {
-        self.words(slot).0.iter().map(|word| Reading(word.load(SeqCst))).collect()
+    pub fn read(&self, slot: u32) -> Vec<BucketReading> {
+        self.words(slot).0.iter().map(|word| BucketReading(word.load(SeqCst))).collect()
     }
 
     pub fn moves(&self, slot: u32) -> u64 {
@@ -76,7 +76,7 @@ impl Steering {
     }
 
     /// Moves a bucket to another CPU, unless it has had a packet since `was` was read.
-    pub fn move_if_idle(&self, slot: u32, bucket: usize, was: Reading, to: u32) -> bool {
+    pub fn move_if_idle(&self, slot: u32, bucket: usize, was: BucketReading, to: u32) -> bool {
         let (buckets, moves) = self.words(slot);
         let moved = buckets[bucket].compare_exchange(was.0, was.on(to), SeqCst, SeqCst).is_ok();
         moves.fetch_add(moved.into(), SeqCst);
@@ -95,8 +95,10 @@ impl Steering {
         let mut pools = self.pools.lock();
         for pool in new.values().filter(|pool| !pool.cpus.is_empty()) {
             for (word, home) in self.words(pool.slot).0.iter().zip(assign_cpus(&pool.cpus)) {
-                let move_if_orphaned =
-                    |was| (!pool.cpus.contains(&Reading(was).cpu())).then(|| Reading(was).on(home));
+                let move_if_orphaned = |was| {
+                    (!pool.cpus.contains(&BucketReading(was).cpu()))
+                        .then(|| BucketReading(was).on(home))
+                };
                 let _ = word.try_update(SeqCst, SeqCst, move_if_orphaned);
             }
         }

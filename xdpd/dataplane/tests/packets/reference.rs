@@ -26,7 +26,7 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn start(rig: &'a Rig, model: &'a Policy) -> Self {
-        let subject = rig.dataplane.subject(&"eth0".parse().unwrap()).unwrap();
+        let subject = rig.dataplane.compiled_interface(&"eth0".parse().unwrap()).unwrap();
         let parser = TestRun::load(subject, &rig.dataplane.view(), 0, false).unwrap();
         Self { rig, parser, comparison: Comparison::start(model, rig.program(), counters(rig)) }
     }

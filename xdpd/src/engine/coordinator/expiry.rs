@@ -3,9 +3,10 @@
 //! Expiry goes ahead on a full disk. That is safe, because the stored deadlines have the same
 //! effect at the next start.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Poll, ready};
 
+use parking_lot::Mutex;
 use tracing::warn;
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{Set, Sets, Time};
@@ -13,7 +14,6 @@ use xdpd_policy::{Set, Sets, Time};
 use super::Engine;
 use super::enforce::{Durability, Method};
 use crate::state::{Pending, State};
-use crate::threads::lock;
 
 /// The entries to expire in one step. That takes a few milliseconds, and then bans can run.
 const SLICE: usize = 256;
@@ -53,11 +53,11 @@ impl Engine {
             *progress = Some(MassExpiry { source: layers.sets.clone(), swept: swept.clone() });
             self.dataplane.order_work(move || {
                 let count = layers.expire_entries(Time::now(), usize::MAX);
-                *lock(&swept) = Some((layers.sets, count));
+                *swept.lock() = Some((layers.sets, count));
             });
             return Poll::Pending;
         };
-        let mut swept = lock(swept);
+        let mut swept = swept.lock();
         let (sets, count) = swept.as_mut().ok_or_else(|| error!(Failed, "cannot end entries"))?;
         let none = Set::default();
         for (name, set) in &self.state.layers.sets {

@@ -11,7 +11,7 @@ mod upkeep;
 
 use std::sync::Arc;
 
-use xdpd_dataplane::{Dataplane, Subject, View};
+use xdpd_dataplane::{CompiledInterface, Dataplane, View};
 use xdpd_policy::error::Result;
 use xdpd_policy::{DeviceName, Layers, Policy};
 
@@ -81,8 +81,8 @@ impl Engine {
         self.storage.store()
     }
 
-    pub fn subject(&self, interface: &DeviceName) -> Option<Subject> {
-        self.dataplane.subject(interface)
+    pub fn compiled_interface(&self, interface: &DeviceName) -> Option<CompiledInterface> {
+        self.dataplane.compiled_interface(interface)
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {

@@ -14,7 +14,7 @@ use crate::engine::parts::Chore;
 impl Engine {
     /// Builds a new table of sets before the old one runs out of space for edits.
     pub fn renew_sets(&mut self) -> Poll<Result<()>> {
-        if self.dataplane.has_worn_sets() {
+        if self.dataplane.sets_need_rebuild() {
             let (state, policy) = (self.state.clone(), self.policy.clone());
             ready!(self.enforce(state, policy, &Method::Renewal, Durability::Later))?;
             self.publish();

@@ -11,7 +11,6 @@ use xdpd_policy::{Layers, Set};
 
 use super::handle::{Handle, stopping};
 use crate::engine::changes::{Change, Draft, Receipt, Request};
-use crate::threads::lock;
 
 /// While this exists, the engine remembers removed entries without a limit on their number.
 pub struct RunningLoad {
@@ -32,7 +31,7 @@ impl Handle {
         mut request: Request,
         complete: impl FnOnce(&mut Request, &Layers) -> Result<()>,
     ) -> Result<Receipt> {
-        let _one_at_a_time = lock(&self.shared.bulk);
+        let _one_at_a_time = self.shared.bulk.lock();
         complete(&mut request, &self.snapshot().state.layers)?;
         let snapshot = self.snapshot();
         let mut draft = Draft::new(&snapshot.state.layers, &snapshot.host, &snapshot.recent_edits);

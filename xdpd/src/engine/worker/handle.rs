@@ -14,7 +14,7 @@ use super::turns::{Reply, Task};
 use crate::engine::changes::{Receipt, Request};
 use crate::engine::coordinator::Engine;
 use crate::engine::snapshot::Snapshot;
-use crate::threads::{self, lock};
+use crate::threads;
 
 /// Longer than the timeout of a host query, and well below systemd's watchdog timeout.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ impl Handle {
 
     /// Returns how long the engine has been busy with one job, if that is too long.
     pub fn stuck_for(&self) -> Option<Duration> {
-        Some(lock(&self.shared.heartbeat).elapsed()).filter(|silence| *silence > STUCK_AFTER)
+        Some(self.shared.heartbeat.lock().elapsed()).filter(|silence| *silence > STUCK_AFTER)
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {

@@ -1,19 +1,20 @@
 //! The engine's thread: its jobs, its timers and its heartbeat.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sd_notify::NotifyState;
-use xdpd_dataplane::{Order, Parts};
+use xdpd_dataplane::{BuildJob, BuiltParts};
 use xdpd_policy::error::{Result, error};
 
 use super::turns::{Reply, Task, Turns};
 use crate::engine::coordinator::Engine;
 use crate::engine::parts::Chore;
-use crate::threads::{self, lock};
+use crate::threads;
 
 const TICK: Duration = Duration::from_secs(1);
 const RETRY_TICKS: u32 = 10;
@@ -30,7 +31,7 @@ pub enum Job {
     /// An edit that is tried at once, and waits for a turn only if it cannot be made in place.
     Edit(Task),
     InTurn(Task),
-    Built(Box<Result<Parts>>),
+    Built(Box<Result<BuiltParts>>),
     /// Only wakes the thread, so that it sees [`Shared::has_news`].
     LookAtHost,
     Stop,
@@ -88,7 +89,7 @@ impl Worker {
 
     pub fn run(mut self, queue: &Receiver<Job>) {
         while !(self.is_stopping && self.turns.is_empty()) {
-            *lock(&self.shared.heartbeat) = Instant::now();
+            *self.shared.heartbeat.lock() = Instant::now();
             let is_tick = Instant::now() >= self.next_tick;
             if is_tick {
                 self.tick();
@@ -147,7 +148,7 @@ impl Worker {
         }
     }
 
-    fn build(&mut self, order: Order) {
+    fn build(&mut self, order: BuildJob) {
         let jobs = self.jobs.clone();
         let build = move || {
             let parts = std::panic::catch_unwind(std::panic::AssertUnwindSafe(order));
@@ -214,11 +215,11 @@ impl Worker {
             due => wait = wait.min(due.unwrap_or(TICK)),
         }
         // While entries expire by the thousand, a new table would be out of date at once.
-        if may_renew && !wait.is_zero() && self.engine.dataplane.has_worn_sets() {
+        if may_renew && !wait.is_zero() && self.engine.dataplane.sets_need_rebuild() {
             self.add_chore(Chore::RenewSets, Engine::renew_sets);
         }
         if self.engine.storage.is_collection_due(is_tick)
-            && let Ok(_no_load_is_staging) = self.shared.bulk.try_lock()
+            && let Some(_no_load_is_staging) = self.shared.bulk.try_lock()
         {
             self.engine.collect_garbage();
             (self.needs_trim, wait) = (true, Duration::ZERO);

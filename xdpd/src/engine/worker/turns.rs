@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use xdpd_dataplane::{Order, Parts, Wait};
+use xdpd_dataplane::{BuildJob, BuiltParts, Wait};
 use xdpd_policy::error::Result;
 
 use crate::engine::coordinator::Engine;
@@ -57,13 +57,13 @@ impl Turns {
         self.front == Front::Ready && !self.is_empty()
     }
 
-    pub fn accept(&mut self, engine: &mut Engine, parts: Result<Parts>) {
+    pub fn accept(&mut self, engine: &mut Engine, parts: Result<BuiltParts>) {
         engine.dataplane.accept(parts);
         self.front = Front::Ready;
     }
 
     /// Makes one attempt at the first turn. Returns an order if that needs something built.
-    pub fn advance(&mut self, engine: &mut Engine) -> Option<Order> {
+    pub fn advance(&mut self, engine: &mut Engine) -> Option<BuildJob> {
         let has_reaped = engine.dataplane.reap() || !engine.dataplane.has_retired();
         if self.front == Front::AwaitsGrace && has_reaped {
             self.front = Front::Ready;

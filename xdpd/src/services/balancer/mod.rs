@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use itertools::izip;
 use xdpd_abi::ledger::BUCKETS;
-use xdpd_dataplane::{Grace, Ledger, Reading, SteeredPool, sum};
+use xdpd_dataplane::{BucketReading, Grace, Ledger, SteeredPool, sum};
 use xdpd_policy::Name;
 use xdpd_policy::error::Result;
 
@@ -79,7 +79,7 @@ impl Balancer {
 struct Watched {
     slot: u32,
     plan: Plan,
-    readings: Vec<Reading>,
+    readings: Vec<BucketReading>,
     read_at: Instant,
     drops: BTreeMap<u32, u64>,
 }

@@ -1,12 +1,13 @@
 //! Polls each feed and CrowdSec server when it is due, on its own thread, and reports its status.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use itertools::izip;
+use parking_lot::Mutex;
 use tracing::{info, warn};
 use xdpd_policy::error::{Result, bail, one_line};
 use xdpd_policy::{Layers, Name, Time};
@@ -18,7 +19,7 @@ use super::progress::{Failure, Progress};
 use super::source::{Kind, Source, sources};
 use crate::engine::{Change, Handle, Receipt, Request, Snapshot};
 use crate::services::supervisor::{Service, on_thread};
-use crate::threads::{self, lock};
+use crate::threads;
 
 const TICK: Duration = Duration::from_millis(100);
 /// CrowdSec skips decisions that are written while it answers, so fetch them all this often.
@@ -41,12 +42,12 @@ struct Poller {
 impl Poller {
     fn is_due(&self, source: &Source) -> bool {
         let now = Time::now();
-        source.next_try(&lock(&self.progress), now) <= now
+        source.next_try(&self.progress.lock(), now) <= now
     }
 
     /// Polls the source once. The caller must hold `turn`. Blocks.
     fn ask(&self, engine: &Handle, source: &Source, dry_run: bool) -> Result<Receipt, Failure> {
-        let (Source { set, config, .. }, mut progress) = (source, lock(&self.progress).clone());
+        let (Source { set, config, .. }, mut progress) = (source, self.progress.lock().clone());
         let keep = |progress: &Progress| {
             if !dry_run {
                 self.keep(engine, source, progress);
@@ -84,7 +85,7 @@ impl Poller {
     }
 
     fn keep(&self, engine: &Handle, source: &Source, progress: &Progress) {
-        lock(&self.progress).clone_from(progress);
+        self.progress.lock().clone_from(progress);
         if source.holder.is_a_feed() {
             let (key, progress) = (source.key(), progress.clone());
             // Ignore an error: the status already shows a failing disk.
@@ -133,8 +134,8 @@ impl Service for Feeds {
         let v1::Status { feeds, problems, .. } = status;
         let sets = &snapshot.state.layers.sets;
         let describe = |source: Source| {
-            let poller = lock(&self.all).get(&source.key()).cloned();
-            let progress = poller.map(|poller| lock(&poller.progress).clone()).unwrap_or_default();
+            let poller = self.all.lock().get(&source.key()).cloned();
+            let progress = poller.map(|poller| poller.progress.lock().clone()).unwrap_or_default();
             problems.extend(progress.problem.iter().map(|cause| problem(&source, cause)));
             v1::Feed {
                 set: source.set.to_string(),
@@ -169,7 +170,7 @@ impl Feeds {
 
     /// Returns a source's poller, and creates it from the stored progress if needed. Blocks.
     fn poller(&self, source: &Source) -> Arc<Poller> {
-        if let Some(poller) = lock(&self.all).get(&source.key()) {
+        if let Some(poller) = self.all.lock().get(&source.key()) {
             return poller.clone();
         }
         let key = source.key();
@@ -181,7 +182,7 @@ impl Feeds {
             progress.retry_soon();
         }
         let poller = Poller { progress: Mutex::new(progress), ..Poller::default() };
-        lock(&self.all).entry(source.key()).or_insert(Arc::new(poller)).clone()
+        self.all.lock().entry(source.key()).or_insert(Arc::new(poller)).clone()
     }
 
     /// Starts each poll when it is due. Blocks until the config has no source left.
@@ -195,7 +196,7 @@ impl Feeds {
                 !poller.is_for_next_config.load(SeqCst)
                     && !sources.iter().any(|source| source.key() == *key)
             };
-            for (key, _) in lock(&self.all).extract_if(.., is_gone) {
+            for (key, _) in self.all.lock().extract_if(.., is_gone) {
                 self.engine.post(move |engine| drop(engine.store().forget_bookmark(&key)));
             }
             if sources.is_empty() {
@@ -211,14 +212,14 @@ impl Feeds {
     }
 
     fn start_if_due(&self, poller: &Arc<Poller>, source: &Source) {
-        let is_busy = matches!(poller.turn.try_lock(), Err(std::sync::TryLockError::WouldBlock));
+        let is_busy = poller.turn.is_locked();
         if is_busy || !poller.is_due(source) {
             return;
         }
         let (engine, poller, source) = (self.engine.clone(), poller.clone(), source.clone());
         // If no thread can be started, the next tick tries again.
         drop(threads::spawn("poller", move || {
-            let _turn = lock(&poller.turn);
+            let _turn = poller.turn.lock();
             if poller.is_due(&source) {
                 let _ = poller.ask(&engine, &source, false);
             }
@@ -230,8 +231,8 @@ impl Feeds {
         let (all, mut problems) = (sources(&self.engine.snapshot().state.layers), Vec::new());
         for source in all.iter().filter(|source| source.set == *set) {
             let poller = self.poller(source);
-            let _turn = lock(&poller.turn);
-            lock(&poller.progress).synced_at.take_if(|_| !dry_run);
+            let _turn = poller.turn.lock();
+            poller.progress.lock().synced_at.take_if(|_| !dry_run);
             match poller.ask(&self.engine, source, dry_run) {
                 Ok(own) => {
                     receipt.changed |= own.changed;
@@ -268,7 +269,7 @@ impl Feeds {
         mut request: Request,
     ) -> Result<Receipt> {
         // Hold their turns, so that nobody polls again for a list that has just been fetched.
-        let _turns: Vec<_> = pollers.iter().map(|poller| lock(&poller.turn)).collect();
+        let _turns: Vec<_> = pollers.iter().map(|poller| poller.turn.lock()).collect();
         let mut progresses = Vec::new();
         for source in missing {
             let mut progress = Progress::default();

@@ -7,10 +7,11 @@ mod host_facts;
 mod journal;
 mod webhook;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use xdpd_guard::Calm;
 use xdpd_policy::error::Result;
 use xdpd_policy::{DeviceName, GuardMode};
@@ -21,7 +22,6 @@ use crate::logging::note_problem;
 use crate::report::policy::ToApi;
 use crate::services::sampling::{Sampling, TICK};
 use crate::services::supervisor::{Service, on_thread};
-use crate::threads::lock;
 use detectors::Detectors;
 pub use host_facts::HostFacts;
 
@@ -79,41 +79,41 @@ impl Guard {
                 if !facts.settings.is_on() {
                     break;
                 }
-                lock(&self.detectors).step(&reader.take(), &snapshot, &facts);
+                self.detectors.lock().step(&reader.take(), &snapshot, &facts);
                 if Instant::now() >= next_try && self.enforce(&snapshot).is_err() {
                     next_try = Instant::now() + RETRY;
                 }
             }
         }
-        lock(&self.detectors).keep_only(&seen, |_| false);
+        self.detectors.lock().keep_only(&seen, |_| false);
         self.enforce(&seen)
     }
 
     fn enforce(&self, snapshot: &Snapshot) -> Result<()> {
-        let rules = lock(&self.detectors).rules(snapshot.policy.guard.mode());
+        let rules = self.detectors.lock().rules(snapshot.policy.guard.mode());
         let mut outcome = Ok(());
         if rules != snapshot.state.layers.guard {
             let request = Request::automatic(Change::GuardRules(rules));
             outcome = self.engine.transact_blocking(request).map(drop);
         }
         let refusal = |cause| format!("the guard cannot change its rules: {cause}");
-        note_problem(&mut lock(&self.detectors).refusal, outcome.as_ref().err().map(refusal));
+        note_problem(&mut self.detectors.lock().refusal, outcome.as_ref().err().map(refusal));
         outcome
     }
 
     /// Returns the samples of an interface's normal traffic. There are none while the guard is off.
     pub fn calm(&self, interface: &DeviceName) -> Arc<Calm> {
-        let detectors = &lock(&self.detectors).by_interface;
+        let detectors = &self.detectors.lock().by_interface;
         detectors.get(interface).map(|detector| detector.calm.clone()).unwrap_or_default()
     }
 
     /// Returns the logged attacks, oldest first.
     pub fn log(&self) -> Vec<v1::Attack> {
-        lock(&self.detectors).journal.attacks.iter().map(Into::into).collect()
+        self.detectors.lock().journal.attacks.iter().map(Into::into).collect()
     }
 
     pub fn attacks(&self) -> Vec<v1::Attack> {
-        let detectors = &lock(&self.detectors).by_interface;
+        let detectors = &self.detectors.lock().by_interface;
         detectors.values().filter_map(|detector| detector.attack.as_ref()).map(Into::into).collect()
     }
 
@@ -126,19 +126,19 @@ impl Guard {
         let left_out = state.layers.guard.iter().filter(is_left_out).map(|rule| {
             format!("the policy has no room for the guard's rule {}; remove some rules", rule.name)
         });
-        left_out.chain(lock(&self.detectors).refusal.clone()).collect()
+        left_out.chain(self.detectors.lock().refusal.clone()).collect()
     }
 
     /// Why the webhook missed its latest event.
     fn webhook_failure(&self, snapshot: &Snapshot) -> Option<String> {
-        let failure = lock(&self.detectors).journal.webhooks.failure();
+        let failure = self.detectors.lock().journal.webhooks.failure();
         failure.filter(|_| snapshot.policy.guard.webhook.is_some())
     }
 
     pub fn status(&self, snapshot: &Snapshot) -> GuardStatus {
         let problems =
             self.problems(snapshot).into_iter().chain(self.webhook_failure(snapshot)).collect();
-        let (detectors, policy) = (lock(&self.detectors), &snapshot.policy);
+        let (detectors, policy) = (self.detectors.lock(), &snapshot.policy);
         let interface = |name: &DeviceName| {
             let detector = detectors.by_interface.get(name);
             let rates = detector.map(|detector| detector.rates()).unwrap_or_default();

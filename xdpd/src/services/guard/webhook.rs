@@ -1,11 +1,12 @@
 //! Posts an event when an attack starts and ends, from a thread that nothing waits for.
 
 use std::io::Read;
+use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::json;
 use tracing::warn;
 use ureq::Agent;
@@ -14,7 +15,7 @@ use xdpd_policy::{Url, WebhookFormat};
 use xdpd_proto::v1;
 
 use super::attack::Attack;
-use crate::threads::{self, lock};
+use crate::threads;
 use crate::transport::http;
 use crate::transport::secrets::scrub;
 
@@ -84,7 +85,7 @@ impl Webhooks {
 
     /// Why the latest event was lost.
     pub fn failure(&self) -> Option<String> {
-        lock(&self.failure).clone()
+        self.failure.lock().clone()
     }
 }
 
@@ -132,5 +133,5 @@ fn note(failure: &Failure, url: &Url, outcome: Result<(), String>) {
         format!("the webhook at {} missed an event: {}", url.host(), one_line(&cause))
     };
     let message = outcome.err().map(message).inspect(|text| warn!("guard: {text}"));
-    *lock(failure) = message;
+    *failure.lock() = message;
 }

@@ -3,16 +3,16 @@
 mod pace;
 mod queue;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::thread;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use xdpd_dataplane::Sampler;
 use xdpd_policy::error::Result;
 
 use crate::engine::{Engine, Handle};
 use crate::services::supervisor::{Service, on_thread};
-use crate::threads::lock;
 use pace::Pacer;
 pub use pace::TICK;
 pub use queue::Batch;
@@ -55,10 +55,10 @@ impl Sampling {
 
     /// Adds a reader, and switches the sampler on for the first one. Blocks.
     pub fn reader(self: &Arc<Self>) -> Reader {
-        let (mut running, queue) = (lock(&self.running), Arc::new(Mutex::new(SampleQueue::new())));
+        let (mut running, queue) = (self.running.lock(), Arc::new(Mutex::new(SampleQueue::new())));
         if running.is_none() {
             drop(self.sampler.take());
-            self.sampler.set_pace(Pacer::new().paces());
+            self.sampler.set_rates(Pacer::new().rates());
             self.switch(true);
         }
         let running =
@@ -78,7 +78,7 @@ impl Sampling {
     fn pace(&self) -> Result<()> {
         loop {
             thread::sleep(TICK);
-            let mut running = lock(&self.running);
+            let mut running = self.running.lock();
             running.iter_mut().for_each(|running| self.distribute(running));
             running.take_if(|running| running.queues.is_empty());
             let Some(running) = &mut *running else {
@@ -86,14 +86,14 @@ impl Sampling {
                 return Ok(());
             };
             running.pacer.adapt();
-            self.sampler.set_pace(running.pacer.paces());
+            self.sampler.set_rates(running.pacer.rates());
         }
     }
 
     fn distribute(&self, running: &mut Running) {
         let samples = self.sampler.take();
         samples.iter().for_each(|sample| running.pacer.count(sample));
-        let add = |queue: &Arc<Mutex<SampleQueue>>| lock(queue).add(&samples);
+        let add = |queue: &Arc<Mutex<SampleQueue>>| queue.lock().add(&samples);
         running.queues.retain(|queue| queue.upgrade().inspect(add).is_some());
     }
 }
@@ -101,9 +101,9 @@ impl Sampling {
 impl Reader {
     /// Returns all the samples since the last call.
     pub fn take(&self) -> Batch {
-        if let Some(running) = &mut *lock(&self.sampling.running) {
+        if let Some(running) = &mut *self.sampling.running.lock() {
             self.sampling.distribute(running);
         }
-        std::mem::replace(&mut *lock(&self.queue), SampleQueue::new()).into_batch()
+        std::mem::replace(&mut *self.queue.lock(), SampleQueue::new()).into_batch()
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use xdpd_abi::sampling::{Sampled, Stratum, Stride};
-use xdpd_dataplane::{Pace, STEPS};
+use xdpd_dataplane::{STEPS, SamplingRate};
 
 /// How often the ring is emptied and the sampling rates are set.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -38,8 +38,8 @@ impl Pacer {
         }
     }
 
-    pub fn paces(&self) -> [Pace; STEPS] {
-        std::array::from_fn(|step| Pace {
+    pub fn rates(&self) -> [SamplingRate; STEPS] {
+        std::array::from_fn(|step| SamplingRate {
             mean: (self.means[step].ceil() as u32).clamp(1, Stride::MAX_MEAN),
             credit: (1.5 * TARGETS[step] * TICK.as_secs_f64()) as u32,
         })

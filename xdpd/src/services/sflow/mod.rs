@@ -5,10 +5,11 @@ mod datagram;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_policy::Collector;
 use xdpd_policy::error::Result;
@@ -18,7 +19,6 @@ use crate::engine::{Handle, Snapshot};
 use crate::logging::note_problem;
 use crate::services::sampling::{Batch, Sampling, TICK};
 use crate::services::supervisor::{Service, on_thread};
-use crate::threads::lock;
 use datagram::{FlowSample, HEADER_BYTES, MAX_SAMPLES, datagram};
 
 /// How often the collector's address and route are looked up, and the pause after a failure.
@@ -73,7 +73,7 @@ impl Service for Sflow {
     }
 
     fn add_to_status(&self, _snapshot: &Snapshot, status: &mut Status) {
-        status.problems.extend(lock(&self.problem).clone());
+        status.problems.extend(self.problem.lock().clone());
     }
 }
 
@@ -105,19 +105,19 @@ impl Sflow {
                     // An ICMP error shows only at the next send, so one success proves nothing.
                     sendings += usize::from(!samples.is_empty());
                     if sendings > 1 {
-                        *lock(&self.problem) = None;
+                        *self.problem.lock() = None;
                     }
                 }
                 Ok(())
             });
             if let Err(cause) = sent {
                 let problem = format!("cannot send sFlow to {}: {cause}", in_use.collector);
-                note_problem(&mut lock(&self.problem), Some(problem));
+                note_problem(&mut self.problem.lock(), Some(problem));
                 thread::sleep(RETRY);
                 drop(reader.take());
             }
         }
-        *lock(&self.problem) = None;
+        *self.problem.lock() = None;
         Ok(())
     }
 }

@@ -6,7 +6,7 @@
 
 use itertools::Itertools;
 use xdpd_lists::Prefix;
-use xdpd_policy::{Entries, Holder, Set};
+use xdpd_policy::{Entries, Set};
 
 use crate::state::State;
 
