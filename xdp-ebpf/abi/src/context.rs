@@ -15,12 +15,12 @@ pub struct Trace {
     pub outcome: u32,
     /// The matching rule's slot plus one, or zero.
     pub rule: u32,
-    /// The packet's target: a CPU, a device slot, a program slot, or the ifindex that a route leads
-    /// to. For a packet that gets a reply, it is the slot of the program that builds the reply.
+    /// The packet's target: a CPU, a device slot, a program slot, or the egress ifindex of `route`.
+    /// For a packet that gets a reply, it is the slot of the program that builds the reply.
     pub member: u32,
     /// Not zero if the packet got the interface's `neighbors` action instead of being dropped.
     pub spared: u8,
-    /// A [`State`](crate::inspection::State), or zero while no rule has asked for it.
+    /// A [`State`](crate::inspection::State), or zero until it has been looked up.
     pub state: u8,
     /// The interface's slot. It is set only for a packet that is captured or sampled.
     pub interface: u16,
@@ -38,7 +38,7 @@ pub struct Search {
     pub summary: u64,
     /// The best match so far, as `priority << 16 | position`.
     pub best: u64,
-    /// The offset of the row that each field has selected, and of the two rows for sets.
+    /// The offset of the row that each match field selected, and of the two rows for sets.
     pub rows: [u32; FIELDS.next_multiple_of(2)],
     pub set_rows: [u32; 2],
 }
@@ -51,7 +51,7 @@ pub struct RecentLimits {
     pub time: u64,
     pub jiffy: u64,
     pub is_exact: u64,
-    /// How often a rule's total limit has refused a packet in this jiffy, by rule slot modulo 32.
+    /// How often a per-rule limit has refused a packet in this jiffy, by rule slot modulo 32.
     pub refusals: [u64; 32],
 }
 
@@ -96,7 +96,7 @@ pub struct Context {
 pub const ENTRY_LAYOUT: u32 = 1;
 pub type ContextArea = [u64; 256];
 
-/// The most links. It is enough for those of an old and a new policy at once.
+/// The maximum number of links: enough for an old and a new policy at once.
 pub const LINKS: u32 = 1024;
 /// The program array has each link's first stage, then the observer, then other stages.
 pub const OBSERVER_SLOT: u32 = LINKS;

@@ -31,7 +31,7 @@ macro_rules! match_fields {
     };
 }
 
-/// The header that a packet must have for a field to match at all.
+/// The header that a packet must have before a match field can apply to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
     Link,
@@ -45,7 +45,7 @@ pub enum Layer {
     Data,
 }
 
-/// How a field's values are written.
+/// How the user writes a match field's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syntax {
     /// A number or a range, with this maximum.
@@ -68,7 +68,7 @@ impl Syntax {
     }
 }
 
-/// The kind of table that maps a field's value to the rules that it satisfies.
+/// The kind of table that maps a match field's value to the rules that match the value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lookup {
     /// A table of 257 entries. The last is for [`NO_BYTE`].
@@ -81,13 +81,13 @@ pub enum Lookup {
     Deferred,
 }
 
-/// The values of the field `fragment`. A whole packet has zero.
+/// The values of the match field `fragment`. An unfragmented packet has zero.
 pub const FIRST_FRAGMENT: u32 = 1;
 pub const LATER_FRAGMENT: u32 = 2;
 /// Added to an ICMPv6 type, because ICMP and ICMPv6 number the same messages differently.
 pub const ICMPV6_TYPES: u32 = 0x100;
 
-/// The values of an 8-bit and of a 16-bit field that the packet does not have.
+/// The "absent" values: an 8-bit or a 16-bit match field has them if the packet lacks it.
 pub const NO_BYTE: u32 = 0x100;
 pub const NO_SHORT: u32 = 0x1_0000;
 
@@ -161,7 +161,7 @@ impl Field {
         matches!(self.lookup(), Lookup::Deferred)
     }
 
-    /// Whether the field's lookup is behind the switch `rare_fields`.
+    /// Whether the field's lookup is behind the feature flag `rare_fields`.
     #[inline(always)]
     pub const fn is_rare(self) -> bool {
         !self.is_common() && !self.is_deferred()

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::packet::Packet;
 use crate::trie::Root;
 
-/// The value of the field `state`.
+/// The value of the match field `state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     /// Users see this as `none`.
@@ -81,7 +81,7 @@ pub struct PayloadTest {
     pub mask: [u64; MAX_PAYLOAD_BYTES / 8],
     pub offset: u32,
     pub length: u16,
-    /// The next step `[on failure, on success]`: a later test's index, `MATCH` or `NO_MATCH`.
+    /// What follows `[on failure, on success]`: a later test's index, `MATCH` or `NO_MATCH`.
     pub next: [u8; 2],
 }
 
@@ -90,7 +90,7 @@ impl PayloadTest {
     pub const NO_MATCH: u8 = 0xFE;
 }
 
-/// The most bytes of a rejected packet that xdpd's ICMP error quotes.
+/// xdpd's ICMP error quotes at most this many bytes of the rejected packet.
 pub const QUOTED_BYTES: usize = 128;
 
 /// The inspection stage's part of the context.
@@ -99,7 +99,7 @@ pub const QUOTED_BYTES: usize = 128;
 pub struct Inspection {
     /// The offset of the current rule's action, or zero for the interface's default.
     pub rule: u32,
-    /// Not zero once a limit has refused the packet. See [`Event::limit`].
+    /// Not zero once a rate limit has refused the packet. It becomes [`Event::limit`].
     pub is_limited: u32,
     /// For `explain`: the [`State`] to assume for the packet, or zero to look it up.
     pub assumed_state: u32,
@@ -139,7 +139,7 @@ pub struct SynOptions {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct CookieOptions {
-    /// SACK and window scaling need this, because a cookie encodes them in the timestamp.
+    /// SACK and window scaling need timestamps, because a cookie encodes them in the timestamp.
     pub has_timestamp: u8,
     pub has_sack: u8,
     pub has_scale: u8,
@@ -159,7 +159,7 @@ pub struct Throttle {
     pub lines: u64,
     /// The token bucket for rejects, as the time in nanoseconds at which it is full again.
     pub rejects_paid_at: u64,
-    /// A ring with the times of the latest lines in milliseconds. `lines` gives the position.
+    /// A ring of the latest log lines' times in milliseconds, indexed by the count `lines`.
     pub line_times: [u32; LOG_LINES_PER_SECOND],
 }
 

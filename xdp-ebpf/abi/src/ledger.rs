@@ -5,11 +5,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The version in the name of the ledger's folder. Raise it when a tracepoint program, or a map that
-/// one uses, changes. That starts all counters from zero. Other maps have versions of their own.
+/// The version in the name of the ledger's folder. Raise it when a tracepoint program or one of its
+/// maps changes. That resets all counters. Other maps have versions of their own.
 pub const LAYOUT: u32 = 1;
 
-/// Slots for interfaces and forward devices: enough for an old and a new policy at once.
+/// Slots for interfaces and `forward:` devices: enough for an old and a new policy at once.
 pub const DEVICE_SLOTS: u32 = 1024;
 /// A device's counts move here before its slot is reused, so that the totals still add up.
 pub const RETIRED_SLOT: u32 = 0;
@@ -90,7 +90,7 @@ pub struct Offers {
     pub unflushed: u64,
 }
 
-/// The packets that one receiving CPU has kept out of one target CPU's queue, as it looked full.
+/// The packets that one receiving CPU held back because one target CPU's queue looked full.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Congestion {
@@ -128,9 +128,9 @@ impl Steering {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Events {
     pub errors: [[u64; ERRNO_POSITIONS]; ERROR_SITES],
-    /// How many of the forward and route errors happened in generic mode.
+    /// How many of the `forward:` and `route` errors happened in generic mode.
     pub generic_errors: u64,
-    /// Counted by the XDP program: packets for whose mark the driver had no room.
+    /// Counted by the XDP program: packets whose driver left no metadata room for the mark.
     pub mark_failures: u64,
     pub exceptions: [u64; EXCEPTION_ACTIONS],
     pub tx: Bulks,
@@ -155,7 +155,7 @@ pub const fn next_hop_flag(mac_end: u32) -> usize {
     (mac_end.wrapping_mul(0x9E37_79B1) >> (32 - size_of::<NextHops>().ilog2())) as usize
 }
 
-/// Facts about the routes that a FIB lookup does not return. All zeros until the daemon fills it.
+/// Routing facts that a FIB lookup does not return. All zeros until the daemon fills them in.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct RouteSummary {
@@ -196,7 +196,7 @@ pub struct ProgramOwner {
 pub struct DeviceRole {
     /// The slot of the interface whose program runs on this device, or zero.
     pub ingress: u32,
-    /// The device's slot as a forward target, or zero.
+    /// The device's slot as a `forward:` target, or zero.
     pub egress: u32,
 }
 
@@ -216,7 +216,7 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// Set by an owner's second packet. Spoofed sources rarely send one, so they are evicted first.
+    /// Set by an owner's second packet. Buckets without it, mostly spoofed, are evicted first.
     pub const SEEN_AGAIN: u64 = 1;
 }
 

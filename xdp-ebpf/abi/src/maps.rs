@@ -43,8 +43,8 @@ pub struct Pin {
     pub folder: Folder,
     pub file: &'static str,
     /// Raise this when the map's layout or size changes. The daemon then pins a new map as
-    /// `FILE-vN`, and removes the old one after the switch. Pinned tracepoint programs keep their
-    /// maps, so changing one of those takes a new [`ledger::LAYOUT`] instead.
+    /// `FILE-vN`, and removes the old one after the swap. Pinned tracepoint programs keep their
+    /// maps, so to change a map that they use, raise [`ledger::LAYOUT`] instead.
     pub version: u32,
     /// A counter's earlier versions stay pinned and are added to every reading, so that an upgrade
     /// loses no count. A new version of a counter may therefore only append fields.
@@ -56,9 +56,9 @@ pub struct Pin {
 pub enum Home {
     /// Always pinned in the ledger's folder. The loader binds it to every program.
     Ledger(Pin),
-    /// Pinned once a policy needs it. Its owner in the daemon binds it.
+    /// Pinned when a policy first needs it. The daemon code that owns the map binds it.
     Pinned(Pin),
-    /// Ends with the programs that use it. Its owner in the daemon binds it.
+    /// Freed with the programs that use it. The daemon code that owns the map binds it.
     Unpinned,
     /// Scratch space. The loader makes a new one for each load.
     Scratch,
@@ -81,7 +81,7 @@ pub const ONE_PER_CPU: u32 = u32::MAX;
 /// As a number of entries: the map's owner chooses.
 const VARIES: u32 = 0;
 
-/// The daemon can map it into its own memory. Its values then also start on cache lines.
+/// `BPF_F_MMAPABLE`: the daemon can mmap the map. Its values then also start on cache lines.
 pub const MAPPABLE: u32 = 1 << 10;
 const NO_PREALLOC: u32 = 1;
 
@@ -165,9 +165,9 @@ maps! {
     public {
         /// The cpumap. A value is a queue's size.
         CPUS: CpuMap<RedirectTarget>, ONE_PER_CPU, in_ledger("cpus", 1);
-        /// The devices that forwards lead to, by device slot.
+        /// The devices of the `forward:` targets, by device slot.
         DEVICES: DevMap<RedirectTarget>, DEVICE_SLOTS, in_ledger("devices", 1);
-        /// The devices that routes may lead to, by [`ledger::route_key`].
+        /// The devices that the `route` action may send to, by [`ledger::route_key`].
         ROUTES: DevMapHash<RedirectTarget>, DEVICE_SLOTS, in_ledger("routes", 1);
         NEXT_HOPS: Array<ledger::NextHops>, 1, in_ledger("next_hops", 1);
         ROUTE_SUMMARY: Array<ledger::RouteSummary>, 1, in_ledger("route_summary", 1);
@@ -226,7 +226,7 @@ maps! {
         BROADCASTS: ArrayOfMaps<u32>, VARIES, Unpinned;
         /// By device slot. The values are large, so only the first slots have a copy for each CPU.
         EVENTS: PerCpuArray<ledger::Events>, 64, in_ledger("events", 1);
-        /// The events of the device slots that [`EVENTS`] lacks.
+        /// The event counters of the device slots beyond the end of [`EVENTS`].
         SHARED_EVENTS: Array<ledger::Events>, DEVICE_SLOTS, in_ledger("shared_events", 1);
         /// By [`return_paths::RouteKey`]. It has room for the old and the new prefixes side by side.
         ROUTE_CLASSES: LpmTrie<u64>, 2 * return_paths::MAX_ROUTE_PREFIXES, Unpinned, NO_PREALLOC;
@@ -244,7 +244,7 @@ maps! {
         CONTEXTS: Array<ContextArea>, 1, pinned(Entry, "contexts", 1), MAPPABLE;
         /// Its only value holds all banks of compiled rules, so its owner sets the value's size.
         RULES: Array<u32>, 1, Unpinned, MAPPABLE;
-        /// This map and the next three say whose counters are in each slot.
+        /// This map and the next three record which device, rule or pool has each slot.
         DEVICE_SLOT_KEYS: Array<SlotKey>, DEVICE_SLOTS, in_ledger("device_slots", 1);
         RULE_SLOT_KEYS: Array<SlotKey>, RULE_SLOTS, in_ledger("rule_slots", 1);
         STEERING_SLOT_KEYS: Array<SlotKey>, ledger::STEERING_SLOTS, in_ledger("steering_slots", 1);

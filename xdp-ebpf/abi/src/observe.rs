@@ -21,7 +21,7 @@ pub struct Tap {
     /// Capture one packet in this many.
     pub sample: u32,
     pub snap_length: u32,
-    /// Copied into each record, so that the daemon can discard those of an earlier capture.
+    /// Copied into each record, so that the daemon can discard records of an earlier capture.
     pub serial: u32,
     pub unused: u32,
     /// Counted by the program: packets for which the ring had no room.

@@ -66,8 +66,8 @@ const VERDICT_BITS: u32 = 3;
 
 macro_rules! outcomes {
     ($($(#[$doc:meta])* $counter:literal $name:ident => $verdict:ident, $detail:expr;)+) => {
-        /// How a packet ended. The value is `counter << 3 | verdict`, so the programs need no
-        /// branch to get either.
+        /// How a packet ended. The value is `counter << 3 | verdict`, so the programs get the
+        /// counter and the verdict without a branch.
         #[repr(u32)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Outcome {
@@ -155,12 +155,12 @@ impl Outcome {
     }
 
     /// Whether the policy stopped the packet, by a drop or with a SYN cookie. A congestion drop
-    /// does not count: the policy meant that packet to pass, so it may be part of a flood.
+    /// does not count: the policy admitted that packet, so it may be part of an unfiltered flood.
     pub const fn is_stopped(self) -> bool {
         Self::stops(self as u32)
     }
 
-    /// The same for an outcome that was stored as a number.
+    /// [`Self::is_stopped`] for an outcome that was stored as a number.
     #[inline(always)]
     pub const fn stops(value: u32) -> bool {
         Self::split(value).1 <= Verdict::Drop as u32 && value != Self::DropCongestion as u32

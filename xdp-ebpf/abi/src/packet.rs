@@ -30,7 +30,7 @@ pub struct Packet {
     /// A frame that is not IP has its MAC addresses here, so that it can be hashed.
     pub src: Address,
     pub dst: Address,
-    /// The flags below.
+    /// Flags such as [`Packet::IPV4`].
     pub traits: u32,
     /// The length of all the frame's buffers. The caller sets it before parsing.
     pub frame_length: u32,

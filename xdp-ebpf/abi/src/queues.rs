@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Raise this when [`Queue`] changes, or the way in which the programs use it.
+/// Raise this when the layout of [`Queue`], or the programs' use of it, changes.
 pub const LAYOUT: u32 = 1;
 
 /// A spill looks at no more than this many of a pool's CPUs.
@@ -50,7 +50,7 @@ pub struct Admission {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct QueueLimit {
     pub size: u32,
-    /// How many places these packets may fill, and how many they must leave for priority traffic.
+    /// How many queue entries the pool's packets may fill, and must leave for priority traffic.
     pub max_depth: u16,
     pub reserve: u16,
 }
@@ -61,7 +61,7 @@ impl QueueLimit {
         Self { size, max_depth: max_depth as u16, reserve: reserve as u16 }
     }
 
-    /// The places that are surely usable. Except in a small ring, the kernel frees them in batches.
+    /// The entries that are always usable. The kernel frees them in batches, except in small rings.
     pub const fn capacity(size: u32) -> u32 {
         const BATCH: u32 = 16;
         if size < 2 * BATCH { size } else { size - (BATCH - 1) }

@@ -44,7 +44,7 @@ pub struct Stride {
     /// The count at which to pick again. It is random, so as not to lock onto periodic traffic.
     pub due: u32,
     pub mean: u32,
-    /// Picks left until the program doubles `mean`, the average gap, by itself. This slows sampling
+    /// Picks left until the program itself doubles `mean`, the average gap. Doubling slows sampling
     /// when a flood starts, and makes it fade out while the daemon is down.
     pub credit: u32,
 }

@@ -58,7 +58,7 @@ impl ListEntry {
         Some(Self(((bits >> 48) as u32) << 16 | (16 - length) << Self::VALUE_BITS | value))
     }
 
-    /// A branchless binary search. A misprediction would show only after the cache miss.
+    /// A binary search without branches, since a mispredicted one would wait for the cache miss.
     #[inline(always)]
     fn search<C: Cells>(_: &C, word: impl Fn(u64) -> u32, key: u64) -> u32 {
         let probe = C::hide(key >> 32 | 0xFFFF);
@@ -98,7 +98,7 @@ pub enum Node {
 const LEAF: u32 = 0;
 const LONE: u32 = 1;
 const BRANCH: u32 = 2;
-/// These two tags take three bits, and the others two.
+/// The tags `PATH` and `LIST` take three bits, and the others two.
 const PATH: u32 = 3;
 const LIST: u32 = 7;
 const LONE_VALUE_BITS: u32 = 13;

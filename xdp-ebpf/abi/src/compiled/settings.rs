@@ -1,7 +1,7 @@
 //! The constants that specialise a program.
 //!
-//! The loader writes them into the instructions, so the verifier removes whatever a switch turns
-//! off. A switch is off at zero. What an ordinary rule edit changes is not here but in the tables.
+//! The loader writes them into the instructions, so the verifier removes the code behind a feature
+//! flag that is zero. An ordinary rule edit changes only the tables, not these constants.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -27,7 +27,7 @@ pub struct Settings {
     pub sample_slot: u32,
     /// Set for the sampler and the observer, which must not change the flow table.
     pub flows_read_only: u32,
-    /// For the observer: the selector of the capture filters, which are compiled as one rule a tap.
+    /// For the observer: the selector of the capture filters, compiled as one rule per tap.
     pub filters: u32,
     pub entry: EntrySettings,
     pub test_run: TestRunSettings,
@@ -36,7 +36,7 @@ pub struct Settings {
     pub listener: ListenerSettings,
 }
 
-/// The feature switches of an interface. Interfaces with the same switches share their programs.
+/// The feature flags of an interface. Interfaces with the same flags share their programs.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Uses {
@@ -45,7 +45,7 @@ pub struct Uses {
     /// There are more than 64 rules, so a row no longer fits into one word.
     pub many_rules: u32,
     pub fields: [u32; FIELDS],
-    /// Some rule matches on a field outside the 5-tuple.
+    /// Some rule has a match field outside the 5-tuple.
     pub rare_fields: u32,
     /// For each address field, whether rules have `[IPv4, IPv6]` prefixes. MACs use the second.
     pub tries: [[u32; 2]; FIELDS],
@@ -53,7 +53,7 @@ pub struct Uses {
     pub sets: [u32; 2],
     /// The largest number of limits on one rule.
     pub limits: u32,
-    /// Some limit is per source or per destination. The next switch is for per destination only.
+    /// Some limit is per source or per destination. The next flag is for per destination only.
     pub address_limits: u32,
     pub destination_limits: u32,
     /// Some rule sets a mark, or has an action other than pass and drop.
@@ -68,8 +68,8 @@ pub struct Uses {
     pub round_robin: u32,
     /// Some pool needs to know how full its CPUs' queues are.
     pub queues: u32,
-    /// Some packets need the inspection stage: for `continue`, for one of the switches below, or
-    /// for `state` or `payload`, whose switches are in `fields`.
+    /// Some packets need the inspection stage: for `continue`, for one of the flags below, or for
+    /// `state` or `payload`, whose flags are in `fields`.
     pub inspection: u32,
     /// Some rule distinguishes the state `listening` from `none`, which takes more lookups.
     pub listening: u32,
@@ -131,7 +131,7 @@ pub struct EntrySettings {
     pub arrival: u32,
 }
 
-/// For a program that is loaded only for test runs, as by `explain`. It leaves no state behind.
+/// For a program that is loaded only for test runs, such as `explain`. It leaves no state behind.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct TestRunSettings {
@@ -173,7 +173,7 @@ pub struct IpsecSettings {
 }
 
 /// Where a socket keeps the options that change its window scale, and its SYN-ACK's sequence
-/// number. If all is zero, no cookie offers window scaling, and any segment may end a handshake.
+/// number. If all are zero, no cookie offers window scaling, and any segment may end a handshake.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct ListenerSettings {

@@ -3,9 +3,9 @@
 //! A bank holds one version of the policy, in which records refer to each other by offset. A change
 //! is written to a bank that no packet reads, and then each link's [`Selector`] is pointed at it.
 //!
-//! Each field's value selects a *row*: a bit vector of the rules that the value satisfies. The AND
-//! of a packet's rows gives the rules that match. With up to 64 rules, a row is one word. With more
-//! it is a [`WideRow`], whose summary lets the program skip the chunks that cannot match.
+//! Each match field's value selects a *row*: a bit vector of the rules that match the value. The
+//! AND of a packet's rows gives its matching rules. With up to 64 rules, a row is one word. With
+//! more it is a [`WideRow`], whose summary lets the program skip the chunks that cannot match.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -19,14 +19,14 @@ pub const BLOCK_SET: &str = "block";
 pub const MAX_RULES: usize = 16_384;
 pub const MAX_WORDS: usize = MAX_RULES / 64;
 pub const MAX_LIMITS: usize = 4;
-/// Limits on the rules that may let a packet go on after it has matched them in the tables: those
-/// with `continue`, and those with tests that only the inspection stage can run.
+/// Caps on the rules that can match in the tables and still not decide the packet: `continue`
+/// rules, and rules with tests that only the inspection stage can run.
 pub const MAX_CONTINUE_RULES: usize = 64;
 pub const MAX_TESTED_RULES: usize = 1024;
 pub const MAX_POOLS: usize = 256;
-/// The size limit of all banks together. The verifier allows variable offsets below twice this.
+/// The size limit of all banks together. The verifier's limit on variable offsets is twice this.
 pub const MAX_BYTES: usize = 1 << 28;
-/// Padding after the last bank, so that the verifier sees a record fit at any masked offset.
+/// Padding after the last bank, so the verifier sees that a record fits at any masked offset.
 pub const TAIL_BYTES: usize = 8192;
 
 #[repr(C)]
@@ -57,7 +57,7 @@ pub const FIRST_BANK: usize = size_of::<Control>().next_multiple_of(64);
 pub struct Selector(pub u32);
 
 impl Selector {
-    /// The set `block` has entries. As a flag, this lets the first ban work without a new program.
+    /// The set `block` has entries. It is a run-time flag, so the first ban needs no new program.
     pub const BANS: u32 = 1;
     /// A capture wants this interface's packets.
     pub const OBSERVED: u32 = 2;
@@ -67,7 +67,7 @@ impl Selector {
     pub const PICKED: u32 = 8;
 }
 
-/// The values that differ between interfaces that share a program.
+/// One interface's own values. Interfaces that share a program differ only in these.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Interface {
@@ -86,7 +86,8 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// `route` may forward this family from here. These cover what a FIB lookup does not check.
+    /// `route` may forward this IP family from the interface. The flags in `routing` cover what a
+    /// FIB lookup does not check.
     pub const ROUTES_IPV4: u16 = 1;
     pub const ROUTES_IPV6: u16 = 2;
     /// `rp_filter` is on. The next flag says that it is in strict mode.
@@ -94,7 +95,7 @@ impl Interface {
     pub const STRICT_SOURCES: u16 = 8;
 }
 
-/// The start of a bank. The fields' tables and the rules' actions follow it at fixed offsets.
+/// The start of a bank. The match fields' tables and the rules' actions follow at fixed offsets.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Directory {
@@ -112,13 +113,13 @@ const FIRST_FIELD_TABLE: usize = size_of::<Directory>().next_multiple_of(64);
 /// The offset of the rules' actions, indexed by position or, up to 64 rules, by [`bit_slot`].
 pub const ACTIONS: usize = FIRST_FIELD_TABLE + FIELDS * FIELD_TABLE_BYTES;
 
-/// The offset of a field's table, whose form [`Field::lookup`] gives. An entry is a one-word row,
-/// or the `u32` offset of a [`WideRow`].
+/// The offset of a match field's table, which is of the kind [`Field::lookup`]. An entry is a
+/// one-word row, or the `u32` offset of a [`WideRow`].
 pub const fn field_table(field: Field) -> usize {
     FIRST_FIELD_TABLE + field as usize * FIELD_TABLE_BYTES
 }
 
-/// The table of an address field. A part is all zeros if no rule has such an address.
+/// The table of an address field. `ipv4` or `root` is all zeros if no rule needs it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct AddressTable {
@@ -216,13 +217,13 @@ pub struct Action {
     pub slot: u16,
     /// An [`ActionKind`].
     pub kind: u8,
-    /// Not zero if the inspection stage must handle it. A rule then has [`Extras::checks`].
+    /// Not zero if the action needs the inspection stage. A rule then has [`Extras::checks`].
     pub is_inspected: u8,
     pub limit_count: u8,
     pub has_mark: u8,
     /// The offset of a [`Target`]. For `Program`, the program's slot or [`Target::NOWHERE`].
     pub target: u32,
-    /// The offset of the [`Extras`]. The rule's [`Limit`]s come directly after those.
+    /// The offset of the [`Extras`]. The rule's [`Limit`]s follow the `Extras` directly.
     pub extras: u32,
 }
 
@@ -232,7 +233,7 @@ pub struct Extras {
     pub mark: u32,
     /// The offset of the [`Checks`](crate::inspection::Checks).
     pub checks: u32,
-    /// A combined [`Limit::identity`]. Zero if a limit bans, since that must see every packet.
+    /// The XOR of each [`Limit::identity`]. Zero if a limit bans, as it must see every packet.
     pub limits_identity: u64,
 }
 
@@ -266,7 +267,7 @@ impl Action {
     }
 }
 
-/// Where a redirect goes: a pool of CPUs, or a forward to one or more devices.
+/// Where a redirect goes: a pool of CPUs, or the devices of a `forward:` target.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Target {

@@ -36,7 +36,7 @@ pub enum Kind {
     Request,
     /// A datagram whose first fragment was admitted.
     Datagram,
-    /// A connection with a valid cookie, whose socket may not be there yet.
+    /// A connection with a valid SYN cookie, whose socket may not exist yet.
     Handshake,
     /// A SYN-ACK from a listener that XDP cannot find, such as a container's.
     SynAck,
@@ -69,7 +69,7 @@ pub struct Key(pub u64);
 impl Key {
     #[inline(always)]
     pub fn of(kind: Kind, endpoints: &Endpoints, [start, factor]: Secret) -> Self {
-        // Two rounds a word: after only one, the next word could cancel a flip of the top bit.
+        // Two rounds per word: with one, the next word could cancel a flip of the top bit.
         let round = |hash: u64| (hash ^ hash >> 32).wrapping_mul(factor | 1);
         let Endpoints { local, remote, local_port, remote_port, proto, is_ipv6 } = *endpoints;
         let ports = u64::from(local_port) << 16 | u64::from(remote_port);
@@ -112,7 +112,7 @@ pub const SECOND: u64 = ticks(1_000_000_000);
 /// The phase of a flow. It decides how long the entry lasts after its latest packet.
 #[derive(Clone, Copy)]
 pub enum Phase {
-    /// The entry was never used, or has been ended, as by a reset from the host.
+    /// The entry was never used, or was ended early, for example by a reset from the host.
     Expired,
     /// For a fragmented datagram or a handshake.
     Brief,
@@ -147,8 +147,8 @@ pub struct Sequences {
 pub struct Status(pub u64);
 
 impl Status {
-    /// The line already had a flow with this local port. Such an entry may evict only other surplus
-    /// ones, so that a port which talks to many clients cannot push out the flows of other ports.
+    /// The entry's line already had a flow with this local port. A surplus entry evicts only other
+    /// surplus entries, so a port with many clients cannot push out the flows of other ports.
     pub const SURPLUS: u64 = 8;
     pub const PHASE: u64 = 7;
     const TIME_SHIFT: u32 = 20;
@@ -183,7 +183,7 @@ impl Status {
         Self(self.0 & ((1 << Self::TIME_SHIFT) - 1) | now << Self::TIME_SHIFT)
     }
 
-    /// The timeouts are a table in one word, which spares the verifier a branch for each phase.
+    /// The timeouts are packed into one word, so that the verifier sees no branch per phase.
     #[inline(always)]
     pub const fn expires_at(self) -> u64 {
         // By phase, as powers of two: none, 2 s, 69 s, 137 s, 6.5 days, 137 s.

@@ -1,8 +1,8 @@
 //! How the kernel's own SYN-ACKs leave, so that a SYN cookie from XDP can leave in the same way.
 //!
-//! The egress program records the MSS and the MAC addresses of each local listener's SYN-ACK. Both
-//! depend on the route to the client, so a record is reused only for clients with the same longest
-//! match in a trie of the routes' prefixes, which the daemon keeps. Nothing here is pinned.
+//! The egress program records the MSS and the MAC addresses of each local listener's SYN-ACK. Those
+//! depend on the route to the client, so a record is reused only for clients with the same
+//! longest-prefix match in the daemon's trie of routes. Nothing here is pinned.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -12,16 +12,16 @@ use crate::flows::SECOND;
 pub const RETURN_PATH_SLOTS: u32 = 1 << 14;
 /// How long a path is used. After that the kernel gets the SYNs, and its SYN-ACK renews the path.
 pub const PATH_LIFETIME: u32 = SECOND as u32;
-/// From this age on, one SYN in `RENEWAL_SHARE` goes to the kernel, to renew the path early. Once
-/// it expires, the kernel gets the whole flood until it answers, which is slow behind a CPU queue.
+/// From this age on, one SYN in `RENEWAL_SHARE` goes to the kernel, to renew the path early. An
+/// expired path sends the kernel the whole flood until its SYN-ACK, which a cpumap queue delays.
 pub const RENEWAL_AGE: u32 = PATH_LIFETIME * 3 / 4;
 pub const RENEWAL_SHARE: u32 = 256;
-/// A firewall may clamp the MSS for some clients only, so the lowest one is kept for this long.
+/// A firewall may clamp the MSS for some clients only, so the lowest MSS is kept for this long.
 pub const LOWEST_MSS_LIFETIME: u32 = 600 * SECOND as u32;
-/// A client can lower its own MSS by ICMP. Other clients on its path inherit no less than this.
+/// A client can lower its own MSS by ICMP. Others on its path inherit at least this MSS.
 pub const LOWEST_SHARED_MSS: u16 = 1200;
 
-/// What the kernel's SYN-ACKs from one listening port by one route look like. Times are in ticks.
+/// The kernel's SYN-ACKs for one listening port and route. Times are in the flow table's ticks.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ReturnPath {
