@@ -41,7 +41,7 @@ pub fn xdpd_dequeue(context: BtfTracePointContext) -> i32 {
     0
 }
 
-/// For a queue that was just emptied: a count of `sent` so old that all those packets are gone.
+/// For a queue that was just emptied: an old value of `sent`, whose packets have all left it, or 0.
 #[inline(always)]
 fn drained_count(queue: Slot<Queue>) -> u64 {
     let (now, gone) = (jiffies(), member!(queue, noted_sent).load());

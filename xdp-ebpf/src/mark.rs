@@ -1,6 +1,6 @@
 //! Carries a rule's mark in the frame's metadata from XDP, where there is no skb yet, to TC.
 //!
-//! Both sides count marks, because a driver may silently discard the metadata.
+//! Both the XDP and the TC program count marks, because a driver may silently discard the metadata.
 
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use aya_ebpf::macros::classifier;
@@ -17,7 +17,7 @@ use crate::sys::tables::{Bank, interface};
 
 /// The high half of our metadata, to tell it from another program's. The mark is in the low half.
 const SIGNATURE: u64 = 0x7864_7064 << 32;
-/// The mark was set in generic mode, after GRO, so it counts once however many segments there are.
+/// The mark was set in generic mode, after GRO, so a merged skb counts as one packet.
 const GENERIC: u64 = 1 << 32;
 
 global_fn! {

@@ -18,7 +18,7 @@ use crate::{account, inspect, observe, reply, sample, stages};
 
 xdp_program! {
     /// The program that is attached to a link. No policy change replaces it. If its slot is empty
-    /// it passes everything: some egress drivers transmit only while a program is attached.
+    /// it passes everything, which serves drivers that transmit only while a program is attached.
     fn xdpd(frame, context) {
         let arrival = setting!(entry.arrival) as u32;
         context.arrival = Arrival(arrival);
@@ -28,8 +28,8 @@ xdp_program! {
 }
 
 xdp_program! {
-    /// The fast path for plain TCP and UDP. It tail-calls the next program for any other packet,
-    /// and for one that is captured or sampled.
+    /// The fast path for plain TCP and UDP. Any other packet, and any that is captured or sampled,
+    /// goes to the next program by a tail call.
     fn xdpd_plain(frame, context, strides) {
         let selector = selector(context.arrival);
         let handled = match is_watched(selector, || sample::count(strides)) {

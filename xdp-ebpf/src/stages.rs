@@ -1,4 +1,4 @@
-//! What happens to a parsed packet: block, classify, limit, act. Its program then counts it.
+//! What happens to a parsed packet: block, classify, limit, act. The caller then counts it.
 
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::Field;
@@ -81,7 +81,7 @@ fn decide<'f>(packet: &mut impl Fields<'f>) -> Option<Decision> {
     Some(unless_drop(action, Outcome::DropRule))
 }
 
-/// Whether the action needs no inspection. If it does, this notes the rule to begin with.
+/// Whether the action needs no inspection. Otherwise this notes the first rule to inspect.
 #[inline(always)]
 fn is_final<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> bool {
     if rarely!(uses.inspection) && action.is_inspected != 0 {

@@ -58,7 +58,7 @@ pub fn xdp_cpumap_enqueue(context: BtfTracePointContext) -> i32 {
         let (processed, dropped): (u32, u32) = (context.arg(1), context.arg(2));
         // Native mode includes the drops in `processed`; generic mode reports 1 and 0, or 0 and 1.
         count_own_bulk(member!(offers, counts), processed.saturating_sub(dropped), dropped);
-        // A full bulk may have been flushed to make room for another packet, which now waits.
+        // Keep the flag after a full bulk: the packet that forced its flush may still be waiting.
         if processed < CPUMAP_BULK {
             member!(offers, unflushed).store(0);
         }
@@ -123,8 +123,8 @@ fn role(context: &BtfTracePointContext, argument: usize) -> DeviceRole {
     role.map(Slot::load).unwrap_or_default()
 }
 
-/// The [`device_pair`] of a transmit from one of our interfaces. Its two hash lookups would be most
-/// of the event's cost, so each CPU caches the result for one jiffy.
+/// The [`device_pair`] of a transmit from one of our interfaces. The two lookups in `ROLES` would
+/// be most of the event's cost, so each CPU caches the result for one jiffy.
 #[inline(always)]
 fn devices(context: &BtfTracePointContext) -> Option<u32> {
     let (from, to) = (local_device_index(context, 0)?, local_device_index(context, 1).unwrap_or(0));

@@ -15,11 +15,11 @@ use crate::sys::settings::{on, rarely};
 use crate::sys::slot::{Slot, member};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
-/// A lost tracepoint event can make a queue look full. So one that is full and has not moved for
-/// this many jiffies gets one probe packet, which wakes its thread to correct the counts.
+/// A lost tracepoint event can make a queue look full. So a full queue that has not moved for this
+/// many jiffies gets one probe packet, which wakes its thread to correct the counts.
 const PROBE_PERIOD: u64 = 32;
-/// After this many such periods, assume that the queue's events are not arriving, and stop dropping
-/// for it. That happens when its thread has left a CPU that went offline.
+/// After this many stalled periods, assume that the queue's events are lost, and stop dropping its
+/// packets. Events are lost when the queue's thread has left a CPU that went offline.
 const MAX_STALLS: u64 = 4;
 const REFUSED: u32 = u32::MAX;
 
@@ -97,10 +97,10 @@ fn is_due_for_probe(queue: Slot<Queue>) -> bool {
     has_stalled
 }
 
-/// The CPU with the most free places. `None` if the pool does not spill, or all queues are full.
+/// The CPU whose queue has the most room. `None` if the pool does not spill, or all are full.
 #[inline(always)]
 fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
-    // Free places are in the high bits and the CPU in the low, so the maximum is the emptiest.
+    // The free room is in the high bits and the CPU in the low, so the maximum is the emptiest.
     let mut best = 0;
     for step in not_unrolled(MAX_SPILL_CHOICES) {
         let count = hide_from_verifier(admission.cpu_count.into());
@@ -115,7 +115,7 @@ fn emptiest(bank: Bank, admission: &Admission, full: u32) -> Option<u32> {
         best = hide_from_verifier(
             best ^ (best ^ choice) & mask_if_negative(u64::wrapping_sub(best, choice)),
         );
-        // Stop at an empty queue: each further one costs two contended cache lines.
+        // Stop at an empty queue: reading each further queue costs two contended cache lines.
         if depth == 0 {
             break;
         }

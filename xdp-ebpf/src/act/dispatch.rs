@@ -104,7 +104,7 @@ fn perform<'f>(
     (outcome, packet.release())
 }
 
-/// In a test run, a missing target is no failure: a config on trial has none in the maps yet.
+/// A test run ignores a missing target: the targets of an unapplied config are not in the maps yet.
 #[inline(always)]
 fn send(map: &'static impl Targets, member: u32) -> bool {
     redirect(map, member) || rarely!(test_run.on) && member != u32::from(Target::NOWHERE)

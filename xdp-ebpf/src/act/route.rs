@@ -1,4 +1,4 @@
-//! Forwards by the kernel's routes, but passes any packet that the kernel might treat differently.
+//! The `route` action. It passes any packet that the kernel might not forward in the same way.
 //!
 //! `bpf_fib_lookup` only finds the route. The checks of `ip_rcv` and `ip_forward` are made here.
 
@@ -56,7 +56,7 @@ fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
     }
     is_free_of_ipsec(frame).then_some(())?;
     context.trace.member = egress;
-    // In `explain`, the egress may not be in the map yet, so the daemon checks it instead.
+    // In `explain`, the egress device may not be in the map yet, so the daemon checks it instead.
     if !on!(test_run.on) {
         redirect(&ROUTES, route_key(egress, context.arrival.is_generic())).then_some(())?;
         note_next_hop(macs[2]);
@@ -123,7 +123,8 @@ fn fill_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
     Some(())
 }
 
-/// The kernel would strip bytes after the IP packet, and many drivers cannot send several buffers.
+/// Other frames are left to the kernel: it strips bytes after the IP packet, and many drivers
+/// cannot send a multi-buffer frame.
 #[inline(always)]
 fn is_linear_without_trailer(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
     let length = u64::from(packet.frame_length);
@@ -163,7 +164,7 @@ fn is_valid_source(
         && (ingress.routing & Interface::STRICT_SOURCES == 0 || query.device == ingress.index)
 }
 
-/// The kernel revalidates only neighbours that it sends to itself, so the daemon probes these.
+/// Flags a next hop for the daemon to probe: the kernel revalidates only neighbours that it uses.
 #[inline(always)]
 fn note_next_hop(mac_end: u32) {
     if let Some(flags) = NEXT_HOPS.slot(0) {

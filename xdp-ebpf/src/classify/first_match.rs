@@ -39,7 +39,7 @@ pub fn first_match<'f>(packet: &mut impl Fields<'f>, source_sets: Membership) ->
     search::run(context, |context| search::scan(frame, context))
 }
 
-/// Returns the offset of the next matching rule's action. `previous` is that of the latest match.
+/// Returns the offset of the next matching rule's action. `previous` is the last match's action.
 #[inline(always)]
 pub fn next_match(frame: &Frame, context: &mut Context, previous: &Action) -> Option<u64> {
     if on!(uses.many_rules) {

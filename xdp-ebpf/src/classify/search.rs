@@ -23,7 +23,7 @@ pub fn action_at(position: u64) -> u64 {
     ACTIONS as u64 + position * size_of::<Action>() as u64
 }
 
-/// Returns the offset of the best match's action. `scan` calls one of the two functions below.
+/// Returns the offset of the best match's action. The closure calls [`scan`] or [`scan_after`].
 #[inline(always)]
 pub fn run(context: &mut Context, scan: impl Fn(&mut Context) -> u32) -> Option<u64> {
     let search = &mut context.search;
@@ -85,7 +85,7 @@ fn later_in_chunk(bank: Bank, chunk: u64, [a, b, c, d]: Chunk, previous: u64) ->
 /// Searches one chunk, and returns false once the search is over. Chunks are sorted by their best
 /// rule, so the search ends at the first chunk that cannot beat the match so far.
 ///
-/// The search's state is reloaded each time, so that it does not keep the verifier's paths apart.
+/// The search's state is read from memory each time, so that the verifier can merge its paths.
 #[inline(always)]
 fn step(
     search: &mut Search,

@@ -1,4 +1,4 @@
-//! Looks up each packet field's row: the bit vector of the rules that its value satisfies.
+//! Looks up each match field's row: the bit vector of the rules that match the packet's value.
 
 use bytemuck::Pod;
 use xdpd_abi::context::Packet;
@@ -47,8 +47,8 @@ impl Row for u32 {
     }
 }
 
-/// Calls `take` with the row of each field that some rule uses. An address can match a rule's own
-/// prefixes or one of its sets, so it may come with a second row, for the sets.
+/// Calls `take` with the row of each match field that some rule uses. An address can match a rule's
+/// own prefixes or one of its sets, so it may come with a second row, for the sets.
 #[inline(always)]
 pub fn select_rows<'f, P: Fields<'f>, R: Row>(
     packet: &mut P,
@@ -96,7 +96,7 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
     xdpd_abi::match_fields!(select_all);
 }
 
-/// The tables have 257 entries, but `% 512` is a mask, from which the verifier gets a bound.
+/// The tables have 257 entries. `% 512` compiles to a mask, which gives the verifier a bound.
 #[inline(always)]
 fn of_number<R: Row, const TABLE: usize>(bank: Bank, lookup: Lookup, key: usize) -> R {
     if lookup == Lookup::Byte {
@@ -132,7 +132,7 @@ fn of_address<'f, R: Row>(
 fn range_of(bank: Bank, ranges: &Ranges, address: u64) -> u64 {
     let word = |offset: u64| u64::from(*bank.at::<u32>(offset));
     let start = word(u64::from(ranges.starts) + address.wrapping_shr(ranges.shift) * 4);
-    // `before` is an offset in `lasts` that always stays before the range with the address.
+    // `before` is an offset in `lasts`. It always stays before the range that holds the address.
     let before_all = u64::from(ranges.lasts).wrapping_sub(4);
     let (mut before, mut step) = (before_all + start * 4, u64::from(ranges.first_step) * 4);
     for _ in not_unrolled(Ranges::MAX_STEPS.into()) {

@@ -1,6 +1,6 @@
 //! The stage for what lookup tables cannot do: `state`, `payload`, `continue`, logs, bans, replies.
 //!
-//! Only a packet that has matched such a rule in the tables comes here.
+//! A packet comes here only if it matches such a rule in the tables, or gets a `reject` default.
 
 mod matches;
 mod payload;

@@ -55,7 +55,7 @@ pub fn locate(
 /// Returns the owner's way, or else the one to evict: first a full bucket, then a source seen only
 /// once, then the least debt. Spoofed sources therefore evict each other, and not a heavy sender.
 ///
-/// Under a flood the line is a cache miss. The early returns let the CPU speculate past that.
+/// Under a flood the line is not cached. The early returns let the CPU speculate past the miss.
 #[inline(always)]
 fn choose_way(line: Slot<BucketLine>, owner: u64, now: u64) -> u64 {
     let stored_owner = |way: u64| member!(line.wrapping(way as usize), owner).load();
@@ -89,12 +89,11 @@ impl BucketRef {
     }
 
     /// Admits a packet if the bucket will be full within `credit` ticks. Given a `cost`, it also
-    /// takes the bucket over and charges it. A full bucket is charged by the cached clock, up to a
-    /// jiffy early.
+    /// claims and charges the bucket. A full one is charged at the cached time, up to a jiffy ago.
     #[inline(always)]
     pub fn admit(&self, recent: &mut RecentLimits, credit: u64, cost: Option<u64>) -> bool {
         let (time, owner) = (member!(self.bucket, full_at), member!(self.bucket, owner));
-        // In this order, a bucket that another CPU has just charged also shows its new owner.
+        // Read the time first, so that a bucket which another CPU just charged shows its new owner.
         let full_at = time.load();
         let stored_owner = owner.after(full_at).load();
         let is_owned = is_same(stored_owner, self.owner);

@@ -11,7 +11,7 @@ use crate::sys::tables::Bank;
 
 /// After this many refusals in one jiffy, the rule's packets are dropped without asking the bucket.
 const FLOOD: u64 = 32;
-/// Twice the longest jiffy. With more debt, a bucket cannot overflow while it is being skipped.
+/// Twice the longest jiffy. A bucket further from full than this cannot fill up while skipped.
 const MIN_DEBT: u64 = 20_000_000 * TICKS_PER_NANOSECOND;
 
 /// Call this for each packet before [`now`].
@@ -40,7 +40,7 @@ pub fn exactly_now(recent: &mut RecentLimits) -> u64 {
     now(recent)
 }
 
-/// Whether a flood has used up the rule's total limit in this jiffy. The next jiffy checks again.
+/// Whether a flood has used up a per-rule limit in this jiffy. The next jiffy checks again.
 #[inline(always)]
 pub fn is_exhausted(bank: Bank, action: &Action, recent: &RecentLimits) -> bool {
     let jiffy = jiffies();
@@ -68,7 +68,7 @@ fn place(action: &Action, recent: &RecentLimits) -> usize {
     hide_from_compiler(action.slot.into()) as usize % recent.refusals.len()
 }
 
-/// The value that a count starts from. It makes a count for other limits or another jiffy invalid.
+/// The start of a refusal count. It differs by limits and jiffy, so a stale count is ignored.
 #[inline(always)]
 fn count_base(identity: u64, jiffy: u64) -> u64 {
     identity.wrapping_add(jiffy).wrapping_mul(2 * FLOOD)

@@ -14,8 +14,7 @@ use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
 /// Returns zero, and charges each limit, if all of a rule's limits admit the packet. For a rule
-/// that bans, any other result is the refusing limit's position plus one. `rule` is the action's
-/// offset.
+/// that bans, a refusal returns the limit's position plus one. `rule` is the action's offset.
 #[inline(always)]
 pub fn refusal<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> u32 {
     if rarely!(uses.limits) && action.limit_count != 0 {
@@ -48,7 +47,7 @@ fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &m
     jiffy::start(limits);
     let most = setting!(uses.limits).min(MAX_LIMITS as u64);
     // With several limits, check all before charging any: a source that is over its own limit must
-    // not use up the total.
+    // not use up the rule's shared limit.
     let rounds = if most > 1 { 2 } else { 1 };
     for step in 0..rounds * most {
         let (charging, position) =
@@ -58,7 +57,7 @@ fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &m
         }
         let first = u64::from(action.extras) + size_of::<Extras>() as u64;
         let limit: &Limit = bank.at(first + position * size_of::<Limit>() as u64);
-        // Read the clock first, or other CPUs would take a total's cache line in the meantime.
+        // Read the clock first, or other CPUs would take a per-rule bucket's cache line meanwhile.
         let is_total = limit.per == Limit::PER_RULE;
         let now = if is_total { jiffy::exactly_now(limits) } else { jiffy::now(limits) };
         let Some(bucket_ref) = bucket::locate(action, position, limit, packet, now) else {

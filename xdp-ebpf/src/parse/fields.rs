@@ -43,7 +43,7 @@ pub trait Fields<'f>: Flow {
     fn trace(&mut self) -> Option<&mut Trace>;
     /// The arguments for a global function that does not read `context.packet`.
     fn context(&mut self) -> (&Frame, &mut Context);
-    /// The arguments for a global function that does. The flow's fields are copied there first.
+    /// The arguments for a global function that reads `context.packet`. It copies the flow there.
     fn context_with_flow(&mut self) -> (&Frame, &mut Context);
     /// Copies into the context all that a later program needs, so that it need not parse again.
     fn fill_context(&mut self);
@@ -143,7 +143,7 @@ macro_rules! getters {
 }
 pub(super) use getters;
 
-/// `is` reloads the flags each time, so that earlier tests do not keep the verifier's paths apart.
+/// `is` rereads the flags each time, so the verifier forgets earlier tests and can merge paths.
 impl Flow for Packet {
     getters!(self => self; src: Address, dst: Address, proto: u64, sport: u64, dport: u64);
 

@@ -39,7 +39,7 @@ struct Parser<'a, B> {
 }
 
 impl<B: Buffer> Parser<'_, B> {
-    /// Reloaded each time, so that its bounds do not keep the verifier's paths apart.
+    /// Read from memory each time, so that the verifier forgets its bounds and can merge paths.
     #[inline(always)]
     fn offset(&self) -> u64 {
         reload(&self.packet.transport_offset).into()
@@ -148,7 +148,7 @@ impl<B: Buffer> Parser<'_, B> {
     }
 
     /// The length to use if the IP header says zero: the rest of the frame from `start`, if that
-    /// exceeds the field or `is_jumbogram`, and else zero. Rules see it capped at 65,535.
+    /// exceeds 65,535 or `is_jumbogram` is set, and otherwise zero. Rules see at most 65,535.
     #[inline(always)]
     fn implicit_length(&mut self, start: u64, field: usize, is_jumbogram: bool) -> u64 {
         core::hint::cold_path();

@@ -41,7 +41,7 @@ pub mod proto {
     pub const DESTINATION_OPTIONS: u8 = 60;
     pub const SCTP: u8 = 132;
 
-    /// Whether it is an IPv6 extension header.
+    /// Whether `kind` is an IPv6 extension header.
     #[inline(always)]
     pub fn is_extension(kind: u8) -> bool {
         matches!(kind, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS)

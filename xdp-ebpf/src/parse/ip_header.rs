@@ -21,7 +21,7 @@ pub trait Header: Pod {
     /// The length with the payload. `None` if the header has options or the wrong version.
     fn total_length(&self) -> Option<u64>;
     fn addresses(&self) -> (Address, Address);
-    /// Whether the packet is no fragment, as far as this header shows.
+    /// Whether the packet is unfragmented, as far as this header shows.
     fn is_whole(&self) -> bool;
     fn fragment_id(headers: &View<'_, Self::WithPorts>) -> u32;
 }

@@ -95,7 +95,7 @@ impl<'f, H: Header> Plain<'f, H> {
         self.headers.byte(offset) << 8 | self.headers.byte(offset + 1)
     }
 
-    /// Copies the fields that global functions read into the context.
+    /// Fills `context.packet` with the fields that global functions read.
     #[inline(always)]
     fn copy_flow(&mut self) {
         // One at a time, so that nothing is spilled. When half of a stack slot is overwritten,

@@ -12,8 +12,7 @@ use crate::sys::tables::hide_from_verifier;
 
 const TRAITS: u32 = Packet::ICMP | Packet::FRAGMENT | Packet::LATER_FRAGMENT;
 
-/// Such a packet's flags, protocol and ports, packed into one register. Only a first fragment has
-/// ports.
+/// A packet's flags, protocol and ports, packed into one register. Only a first fragment has ports.
 #[derive(Clone, Copy)]
 pub struct Portless(u64);
 

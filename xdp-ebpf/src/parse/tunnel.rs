@@ -19,7 +19,7 @@ const MAX_GTP_EXTENSIONS: usize = 4;
 /// Where the inner packet starts, and its Ethernet type.
 type Inner = (u64, u16);
 
-/// A quick test that saves most traffic a call. `ports` is the offset of the tunnel ports' bitmap.
+/// A quick test, so most packets skip a call. `ports` is the offset of the tunnel ports' bitmap.
 #[inline(always)]
 pub fn may_be_tunnel(packet: &impl Flow, bank: Bank, ports: u64) -> bool {
     let protocol = packet.proto();

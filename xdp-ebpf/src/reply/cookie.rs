@@ -1,8 +1,8 @@
 //! Answers a SYN with the listener's own SYN cookie, so that the kernel accepts the client's ACK.
 //!
-//! The kernel makes a cookie only while the listener's SYN queue is full, so this turns on and off
-//! with the flood. The SYN-ACK copies the MSS and the MAC addresses of the kernel's latest SYN-ACK
-//! on the same route. If there was none, the kernel gets the SYN.
+//! The kernel makes a cookie only while the listener's SYN queue is full, so XDP's cookies start
+//! and stop with the flood. The SYN-ACK copies the MSS and the MAC addresses of the kernel's latest
+//! SYN-ACK on the same route. If there was none, the kernel gets the SYN.
 
 use aya_ebpf::bindings::BPF_TCP_NEW_SYN_RECV;
 use xdpd_abi::context::{Context, Packet};
@@ -25,7 +25,7 @@ use crate::sys::tables::hide_from_verifier;
 const TCP_HEADER: u32 = 20;
 /// The SYN-ACK's window. It applies only until the socket exists and advertises its own.
 const WINDOW: u32 = 29_200;
-/// The most options that are parsed, padding included. No TCP stack sends more in a SYN.
+/// At most this many options are parsed, padding included. No TCP stack sends more in a SYN.
 const MAX_OPTIONS: u64 = 12;
 /// The kernel reads the client's window scale and SACK back from the low bits of our timestamp.
 const OPTION_BITS: u32 = 0x3F;
@@ -104,7 +104,7 @@ fn allowed() -> CookieOptions {
 }
 
 global_fn! {
-    /// Writes the SYN-ACK's TCP header from the SYN's in the context. Returns its length, or zero.
+    /// Builds the SYN-ACK's TCP header from the SYN in the context. Returns its length, or zero.
     pub fn write_syn_ack as xdpd_syn_ack(_frame: &Frame, context: &mut Context) {
         if !on!(uses.syncookies) {
             return 0;

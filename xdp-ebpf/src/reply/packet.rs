@@ -76,7 +76,7 @@ global_fn! {
 #[inline(always)]
 fn write<H: Pod>(frame: &mut Frame, start: u64, header: H, reply: &impl Pod, length: u8) -> bool {
     let size = size_of::<H>() as u64;
-    // Not every driver pads what XDP sends.
+    // Pad to the minimum frame size, because not every driver pads what XDP sends.
     let length = u64::from(length).max(MIN_FRAME.saturating_sub(ETHERNET_LENGTH + size));
     frame.resize(start + size + length)
         && frame.write_at(start, header)

@@ -143,8 +143,7 @@ pub fn ends_handshake(frame: &Frame, context: &mut Context) -> bool {
                 && sockets::state_of(frame, context, Seek::Receiver) == BPF_TCP_NEW_SYN_RECV)
 }
 
-/// Except in a simultaneous open, a SYN is never established, even if it is sent again or for ports
-/// that were used before.
+/// A SYN is `established` only in a simultaneous open, not if it is resent or reuses old ports.
 #[inline(always)]
 fn of_syn(frame: &Frame, context: &mut Context, socket: u32, flags: u8) -> State {
     if socket == BPF_TCP_SYN_SENT {
@@ -168,7 +167,7 @@ with_state! {
         let Some(syn_ack) = find(key, now) else { return 0 };
         let local_port = reload(&segment.dport) as u16;
         connection::open(flow, local_port, now, || connection::after_arriving(segment));
-        // If the line was full, the connection got no entry, and still needs the SYN-ACK's.
+        // If the line was full, the connection got no entry, so keep the SYN-ACK's entry.
         if find(flow, now).is_some() {
             syn_ack.update(syn_ack.status.with_phase(Phase::Expired), now);
         }
@@ -177,8 +176,8 @@ with_state! {
 }
 
 with_state! {
-    /// Whether an ACK has a valid SYN cookie. Only the client's first segment has one, and the next
-    /// may arrive before the kernel has made the socket, so the connection is remembered briefly.
+    /// Whether an ACK has a valid SYN cookie. Only the client's first segment has it, and the next
+    /// may arrive before the socket exists, so the connection is remembered briefly.
     fn has_cookie as xdpd_check_cookie(frame, context) {
         let Some(key) = flow_key(&context.packet).map(|key| key.as_kind(Kind::Handshake)) else {
             return 0;
@@ -220,8 +219,8 @@ with_state! {
     }
 }
 
-/// The kernel delivers multicast and 255.255.255.255 without a route lookup, in which they would
-/// match the default route and look forwarded. A subnet's broadcast address has a local route.
+/// The kernel delivers multicast and 255.255.255.255 without a route lookup. In a lookup they would
+/// match the default route and seem forwarded. A subnet's broadcast address has a local route.
 #[inline(always)]
 fn is_multicast_or_broadcast(packet: &Packet) -> bool {
     let first_bits = reload(&packet.dst.high) >> 32;
@@ -231,7 +230,7 @@ fn is_multicast_or_broadcast(packet: &Packet) -> bool {
     }
 }
 
-/// Parses the packet in an ICMP error. It is truncated, so `frame_length` is set to fit anything.
+/// Parses the packet that an ICMP error quotes. It is truncated, so any length is allowed.
 #[inline(always)]
 fn parse_quote(frame: &Frame, context: &mut Context) {
     let Context { packet, inner, .. } = context;
@@ -336,7 +335,8 @@ pub fn is_served(packet: &Packet) -> bool {
 }
 
 global_fn! {
-    /// Records a first fragment. Later ones are `related` if the latest first one was admitted.
+    /// Records a first fragment. The datagram's later fragments are `related` if its most recent
+    /// first fragment was admitted.
     pub fn note_datagram as xdpd_note_datagram(_frame: &Frame, context: &mut Context, is_admitted) {
         if on!(uses.fields[Field::State as usize]) && !context.packet.is(Packet::MALFORMED) {
             let (key, now) = (datagram_key(&context.packet), table::now());

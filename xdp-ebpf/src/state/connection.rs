@@ -11,7 +11,7 @@ use crate::sys::barriers::reload;
 use crate::sys::maps::{SEQUENCES, Values};
 
 /// A real reset may follow unacknowledged data, so its sequence number may be ahead by this many
-/// bytes. Ignoring a real reset only keeps the entry in the table for longer.
+/// bytes. If a real reset is ignored, that only keeps the entry in the table for longer.
 const RESET_TOLERANCE: u32 = 16 << 10;
 
 #[inline(always)]
@@ -46,7 +46,7 @@ pub fn note_arriving(segment: &Packet, key: Key, now: u64) -> bool {
 pub fn note_leaving(segment: &Packet, flow: &LiveEntry, now: u64) {
     let (flags, status) = (tcp(segment).flags, flow.status);
     if flags & flag::RST != 0 {
-        // Check the number: the host also resets stray segments that NAT has not translated.
+        // Check the sequence number: the host also resets stray segments that NAT has missed.
         if !status.is(Phase::Open) || is_near(segment, sequences(flow).next_leaving) {
             flow.update(status.with_phase(Phase::Expired), now);
         }

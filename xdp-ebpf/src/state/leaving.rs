@@ -53,7 +53,7 @@ fn note_segment(skb: &TcContext, packet: &Packet, key: Key, now: u64) {
 }
 
 /// XDP cannot find a container's socket, which is in another namespace. Nor can it find one that is
-/// bound to a bond, because XDP runs on the bond's members, whereas this runs on the bond.
+/// bound to a bond, because XDP runs on the bond's members, whereas this program runs on the bond.
 #[inline(always)]
 fn will_xdp_find_the_socket(skb: &TcContext, packet: &Packet) -> bool {
     sender_of(skb, &mut [0; _], packet, true)

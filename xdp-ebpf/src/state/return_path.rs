@@ -115,7 +115,7 @@ pub fn learn(skb: &TcContext, syn_ack: &Packet) -> Option<()> {
     Some(())
 }
 
-/// The MSS is the first option unless the segment is signed, which a cookie cannot imitate anyway.
+/// The MSS is the first option unless the segment has a TCP signature, which no cookie can have.
 #[inline(always)]
 fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u16> {
     let [kind, length, high, low] =

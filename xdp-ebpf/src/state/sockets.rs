@@ -92,8 +92,7 @@ pub fn state_of(frame: &Frame, context: &mut Context, seek: Seek) -> u32 {
     find(frame, context, seek).map_or(0, |socket| socket.state())
 }
 
-/// Copies the headers that a cookie is made from, or checked against. `edit` may change the copy of
-/// the TCP header.
+/// Copies the headers for making or checking a cookie. `edit` may change the copied TCP header.
 #[inline(always)]
 pub fn handshake<'c>(
     frame: &Frame,
@@ -119,7 +118,7 @@ pub fn handshake<'c>(
 }
 
 global_fn! {
-    /// Whether the packet is routed to another host. A lookup finds a wildcard socket even then.
+    /// Whether the packet is routed to another host. Such a packet still finds a wildcard socket.
     pub fn is_forwarded as xdpd_is_forwarded(frame: &Frame, context: &mut Context) {
         if !on!(uses.fields[Field::State as usize]) && !on!(uses.syncookies) {
             return 0;

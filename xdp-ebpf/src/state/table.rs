@@ -80,7 +80,7 @@ pub fn may_write() -> bool {
     !on!(test_run.on) && !on!(flows_read_only)
 }
 
-/// Adds an entry. It replaces the key's own, or else an expired, a surplus or the oldest one.
+/// Adds an entry. It replaces the same key's entry, or else an expired, a surplus or the oldest.
 #[inline(always)]
 pub fn insert(key: Key, phase: Phase, port: u16, now: u64) {
     const FIRST_OF_PORT: u64 = 1 << 60;
@@ -95,12 +95,12 @@ pub fn insert(key: Key, phase: Phase, port: u16, now: u64) {
         let time = status.time()
             + (mask_if_zero(status.0 & Status::PHASE ^ Phase::Open as u64) & OPEN_BONUS);
         let rank = time << 3 | mask_if_zero(status.0 & Status::SURPLUS) & FIRST_OF_PORT;
-        // The lowest is evicted. The key's own entry ranks lowest, so that no key is there twice.
+        // The lowest rank is evicted. The same key's entry ranks lowest, so no key appears twice.
         let eviction_priority =
             rank & is_other_flow | 4 & !mask_if_zero(stored_key.0 ^ key.0) | way as u64;
         victim = branchless_min(victim, eviction_priority);
     }
-    // Ports get a fair share only in the host's half. A surplus entry evicts no port's first one.
+    // Only the host's half has surplus entries. They never evict a port's first entry.
     let surplus = has_port & mask_if_zero(key.0 & 1);
     if victim & FIRST_OF_PORT & surplus == 0 {
         let status = Status(Status::new(phase, port, now).0 | surplus & Status::SURPLUS);

@@ -6,7 +6,7 @@ pub fn keep(value: u64) {
     unsafe { core::arch::asm!("{0} = {0}", in(reg) value, options(nomem, nostack)) };
 }
 
-/// Makes the compiler forget what it knows of a value, and so keep the checks that the verifier needs.
+/// Hides a value from the optimiser, so that it keeps the checks that the verifier needs.
 #[inline(always)]
 pub fn hide_from_compiler(mut value: u64) -> u64 {
     // SAFETY: as in `keep`.

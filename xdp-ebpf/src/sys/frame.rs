@@ -30,7 +30,7 @@ struct Span {
 
 impl Span {
     /// # Safety
-    /// Both point to fields of the program's context that hold packet pointers, such as `data`.
+    /// `start` and `end` point to packet pointers in the program's context, such as `data`.
     #[inline(always)]
     unsafe fn between(start: *const u32, end: *const u32) -> Self {
         // SAFETY: passed on to the caller.
@@ -234,7 +234,7 @@ impl Frame {
         part_of::<T>(length).is_some_and(copy)
     }
 
-    /// Copies `length` bytes of `source` into the frame. It fails as `copy_into` does.
+    /// Copies `length` bytes of `source` into the frame. False if that is zero or does not fit.
     #[inline(always)]
     pub fn write_from<T: Pod>(&mut self, offset: u64, source: &T, length: u64) -> bool {
         let from = core::ptr::from_ref(source).cast_mut().cast();
@@ -275,7 +275,7 @@ impl Frame {
     }
 }
 
-/// Bounds a variable offset. The verifier must see the test on the very register that is added.
+/// Bounds a variable offset. The verifier must see the test on the register that is then added.
 #[inline(always)]
 fn direct(offset: u64) -> Option<u64> {
     Some(hide_from_compiler(offset)).filter(|&offset| offset <= MAX_DIRECT_OFFSET)

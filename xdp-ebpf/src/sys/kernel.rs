@@ -78,7 +78,7 @@ pub struct RouteQuery {
 pub enum Route {
     /// A unicast route whose MTU fits the packet, with a device and a resolved neighbour.
     Complete,
-    /// Such a route, but the neighbour's MAC address is not known.
+    /// Like `Complete`, but the neighbour's MAC address is not known.
     Unresolved,
     /// No route, a local one, or one that needs more than a new link header, such as a tunnel.
     Other,

@@ -44,7 +44,7 @@ macro_rules! declare {
     };
 }
 
-/// Aya's type for a kind of map. It has none for an array of maps, but a plain array looks the same.
+/// Aya's type for a kind of map. Aya has no array of maps, but a plain array looks the same.
 macro_rules! map_type {
     (Array, $value:ty) => { Array<$value> };
     (ArrayOfMaps, $value:ty) => { Array<$value> };
@@ -134,7 +134,7 @@ pub fn broadcast(index: u32) -> bool {
     BROADCASTS.get_ptr_mut(index).is_some_and(|map| redirect(map) == XDP_REDIRECT.into())
 }
 
-/// Sends the scratch's record and the frame's first bytes. False if the ring is full.
+/// Sends the record in `scratch` and the frame's first bytes. False if the ring is full.
 #[inline(always)]
 pub fn send_record(scratch: Slot<Scratch>, frame: &Frame, bytes: u64) -> bool {
     const { assert!(offset_of!(Scratch, frame) == offset_of!(Scratch, record) + size_of::<Record>()) };

@@ -11,7 +11,7 @@ use super::slot::Slot;
 ///
 /// # Safety
 /// A program calls this once. XDP programs do not interrupt each other on a CPU, so the reference
-/// is then the only one. The daemon refuses to attach on the real-time kernels where they can.
+/// is then the only one. The daemon refuses real-time kernels on which they can interrupt.
 #[inline(always)]
 pub unsafe fn context_area<'a>() -> (&'a mut Context, Slot<Strides>) {
     // SAFETY: passed on to the caller. The map has an area for each CPU number within the mask. The
@@ -73,7 +73,7 @@ macro_rules! egress_program {
 ///
 /// The verifier checks a global function once, instead of on every path that calls it. Its work is
 /// then the sum of the features instead of their product. Linux 6.1 checks a global function even
-/// if nothing calls it, so each body starts by testing its feature's switch.
+/// if nothing calls it, so the body of an optional feature's function first tests the feature flag.
 macro_rules! global_fn {
     (
         $(#[$doc:meta])*

@@ -39,7 +39,7 @@ macro_rules! setting {
     }};
 }
 
-/// Whether a setting is not zero. Code behind a switch that is off is not in the loaded program.
+/// Whether a setting is not zero. The verifier removes the code behind a setting that is zero.
 macro_rules! on {
     ($($path:tt)+) => {
         $crate::sys::settings::setting!($($path)+) != 0

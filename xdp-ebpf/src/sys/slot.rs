@@ -81,7 +81,7 @@ impl<T: Pod, const N: usize> Slot<[T; N]> {
     }
 }
 
-/// Rust's own atomics have no such operations on this target.
+/// These use `asm!`, because Rust's atomics have no read-modify-write operations on BPF.
 impl Slot<u64> {
     /// A non-atomic add, for a per-CPU counter that only one kind of program writes.
     #[inline(always)]

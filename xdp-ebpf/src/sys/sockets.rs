@@ -78,7 +78,7 @@ impl Socket {
         self.state
     }
 
-    /// Whether it takes only the packets of one device, as after `SO_BINDTODEVICE`.
+    /// Whether the socket receives from only one device, as after `SO_BINDTODEVICE`.
     #[inline(always)]
     pub fn is_bound_to_device(&self) -> bool {
         // SAFETY: the socket is held, and every kind of socket has this field.

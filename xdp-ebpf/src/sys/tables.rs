@@ -53,7 +53,8 @@ pub fn selector(arrival: Arrival) -> Selector {
 #[inline(always)]
 pub fn interface(selector: Selector) -> &'static Interface {
     let offset = masked::<{ offset!(tables.interface_mask) }>(selector.0.into());
-    // SAFETY: the mask aligns it, the mask and the tail keep it in the map, and any bytes make one.
+    // SAFETY: the mask aligns the offset, the mask and `TAIL_BYTES` keep the record in the map, and
+    // any bytes make an `Interface`.
     unsafe { &*map_start().add(FIRST_BANK + offset).cast() }
 }
 
@@ -86,8 +87,8 @@ impl Bank {
             4 => masked::<{ offset!(tables.offset_masks[2]) }>(offset),
             _ => masked::<{ offset!(tables.offset_masks[3]) }>(offset),
         };
-        // SAFETY: the mask aligns it, the mask and the tail keep it in the map, and any bytes make
-        // a `T`.
+        // SAFETY: the mask aligns the offset, the mask and `TAIL_BYTES` keep the record in the map,
+        // and any bytes make a `T`.
         unsafe { &*self.0.add(offset).add(FIRST_BANK).cast() }
     }
 }
