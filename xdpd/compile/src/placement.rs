@@ -6,7 +6,7 @@ use xdpd_policy::{DeviceName, Mac, Name};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
-    /// Each pool's CPUs and each forward's devices, limited to those that can take packets.
+    /// Each pool's CPUs and each `forward:` target's devices, if they can take packets.
     pub pools: BTreeMap<Name, Vec<u32>>,
     pub forwards: BTreeMap<Name, Vec<DeviceName>>,
     pub routers: BTreeMap<DeviceName, Router>,
@@ -20,7 +20,7 @@ pub struct Placement {
     pub rule_slots: Vec<u32>,
 }
 
-/// The device of an interface that routes.
+/// The device of an interface that uses the `route` action.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Router {
     pub index: u32,

@@ -105,7 +105,7 @@ fn lay_out(
     Ok(CompiledRules { words: writer.block.words, interfaces, class_rows })
 }
 
-/// Writes the fields' tables and returns their switches. A field that no rule uses gets neither.
+/// Writes a table for each match field that some rule uses, and returns the feature flags for them.
 fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, NoRoom> {
     let mut uses = Uses { rules: 1, many_rules: writer.shape.is_wide().into(), ..Uses::default() };
     for matcher in by_position.iter().flat_map(|rule| &rule.matches) {
@@ -123,8 +123,8 @@ fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, N
     Ok(uses)
 }
 
-/// Returns what a field's table tests for a rule. A frame that is not IP is in no set, so it would
-/// match `!@set`. Such a rule therefore also requires the frame to have some IP protocol.
+/// Returns what a match field's table tests for a rule. A frame that is not IP is in no set, so it
+/// would match `!@set`. Such a rule therefore also requires the frame to have some IP protocol.
 fn table_criterion(rule: &Rule, field: Field) -> &Criterion {
     static ANY_PROTOCOL: LazyLock<Criterion> = LazyLock::new(|| Criterion::numbers([(0, 255)]));
     let goes_by_sets = || rule.matches.iter().any(|matcher| matcher.criterion().goes_by_sets());
@@ -134,9 +134,8 @@ fn table_criterion(rule: &Rule, field: Field) -> &Criterion {
     }
 }
 
-/// Orders the actions as the program indexes them: up to 64 rules, by the [`bit_slot`] of the
-/// match's lowest bit. With more, by position, and the last chunk is padded so it stays sorted by
-/// priority.
+/// Orders the actions as the program indexes them: by [`bit_slot`] for up to 64 rules, and
+/// otherwise by position, with the last chunk padded so that it stays sorted by priority.
 fn in_lookup_order(mut by_position: Vec<abi::Action>) -> Vec<abi::Action> {
     if by_position.len() > 64 {
         let filler = abi::Action { priority: u16::MAX, ..Default::default() };

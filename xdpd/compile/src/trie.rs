@@ -14,12 +14,11 @@ const SPARSENESS: usize = 6;
 /// (prefixes, bits): with this many prefixes, the root gets at least this many bits, so that the
 /// rest of an IPv4 address fits into one entry. Nested prefixes never fit, and do not count.
 const WIDE_ROOT: (usize, u32) = (512, 16);
-/// (bits, prefixes): an IPv4 root grows past this many bits only while its entries average more
-/// than this many prefixes. List cells hold those in a third of the memory, and so stay in the
-/// cache.
+/// (bits, prefixes): an IPv4 root grows past `bits` only while its entries average more than
+/// `prefixes`. Fewer fit into list cells, which take a third of the memory and so stay cached.
 const LARGE_ROOT: (u32, usize) = (18, 5);
 
-/// A prefix and the value that lookups in it return. Items are sorted, and the longest match wins.
+/// A prefix and the value that its addresses map to. Items are sorted, and the longest match wins.
 #[derive(Clone, Copy, Debug)]
 pub struct Item {
     pub prefix: Prefix,

@@ -7,7 +7,7 @@ use xdpd_policy::{Interface, Usage};
 
 use crate::actions::Actions;
 
-/// `of_rules` has the switches that follow from the rules' tables, which all interfaces share.
+/// `of_rules` has the feature flags for the rules' tables, which all interfaces share.
 pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_rules: Uses) -> Uses {
     let any_target = |wanted: fn(&Target) -> bool| {
         let mut targets = usage.actions.iter().filter_map(|action| actions.targets.get(action));

@@ -14,7 +14,7 @@ use crate::placement::Placement;
 pub struct Queue {
     pub size: u32,
     reserve: u32,
-    /// True if a pool reserves or spills here. Every pool must then count what it sends here.
+    /// Some pool on this CPU has `reserve` or `spill`, so every pool must count what it sends here.
     is_watched: bool,
 }
 

@@ -54,7 +54,7 @@ fn exceptions(block: &mut Block, group: &Group, classes: &Classes) -> Result<u32
     block.push(&[record])
 }
 
-/// Chains the payload tests. The `!` values come first, since a match on one fails the rule.
+/// Chains the payload tests. The `!` values come first, since the rule fails if one matches.
 fn payload_tests(any: &[Payload], except: &[Payload]) -> Vec<PayloadTest> {
     let values = except.iter().map(|payload| (payload, PayloadTest::NO_MATCH));
     let mut values =

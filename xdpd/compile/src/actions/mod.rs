@@ -21,7 +21,7 @@ use limits::limit_record;
 
 pub struct Actions<'a> {
     placement: &'a Placement,
-    /// The target record of each pool and forward, and the record's offset.
+    /// The target record of each pool and `forward:` target, and the record's offset.
     pub targets: HashMap<Action, (Target, u32)>,
     /// The offset of each pool's second target, for priority rules, which may use the reserve.
     with_priority: HashMap<Action, u32>,
@@ -88,8 +88,7 @@ impl<'a> Actions<'a> {
         abi::Action { kind: action.kind() as u8, is_inspected, target, ..Default::default() }
     }
 
-    /// Builds the action of the rule at `index` in the policy. `checks` is the offset of its
-    /// `Checks`, if the rule is inspected.
+    /// Builds the action of the policy's rule `index`. `checks` is the offset of any `Checks`.
     pub fn of_rule(
         &self,
         block: &mut Block,

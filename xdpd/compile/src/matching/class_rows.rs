@@ -1,4 +1,4 @@
-//! Writes a row for each class (a combination of sets): the rules that its addresses satisfy.
+//! Writes a row for each class (a combination of sets): the rules that match its addresses.
 
 use std::collections::BTreeMap;
 use std::iter::repeat;
@@ -14,7 +14,7 @@ use crate::matching::rows::{RowWriter, RuleBits, Shape};
 use crate::memory::{NoRoom, copy_in};
 use crate::sets::classes::Classes;
 
-/// How many classes set edits may add before the rules have to be compiled again.
+/// Edits to sets may add this many classes before the rules have to be compiled again.
 const SPARE_CLASSES: usize = 128;
 
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub struct ClassRows {
 #[derive(Clone)]
 struct Side {
     first_row: u32,
-    /// By a set's bit, the rules that name it, and those that name it with `!`.
+    /// Keyed by a set's bit: the rules that name the set, and the rules that name it with `!`.
     rules_by_set: BTreeMap<u32, [RuleBits; 2]>,
     /// The rules that match any address that is not in one of their `!` sets.
     match_by_default: RuleBits,

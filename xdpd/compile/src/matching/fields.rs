@@ -1,4 +1,4 @@
-//! Builds the table that maps one field's value to its row, the rules that the value satisfies.
+//! Builds the table that maps a match field's value to its row: the rules that match the value.
 
 use std::collections::hash_map::Entry;
 use std::ops::Range;
@@ -17,8 +17,8 @@ use crate::trie::{self, Item};
 
 const PAGE: u32 = 256;
 
-/// Writes a field's table. `criteria` is by rule position. For an address field, returns whether it
-/// wrote IPv4 ranges, and whether it wrote a trie (for IPv6 or MACs).
+/// Writes a match field's table. `criteria` is in rule position order. For an address field,
+/// returns whether it wrote IPv4 ranges, and whether it wrote a trie (for IPv6 or MACs).
 pub fn compile(
     writer: &mut RowWriter,
     field: Field,
@@ -86,7 +86,7 @@ fn entries(runs: &[Run], keys: Range<u32>) -> Vec<u64> {
 fn pages(writer: &mut RowWriter, runs: &[Run]) -> Result<Vec<u32>, NoRoom> {
     let (mut stored, mut offsets) = (HashMap::default(), Vec::<u32>::new());
     for first in (0..=NO_SHORT).step_by(PAGE as usize) {
-        // Most pages lie in one run with the page before them.
+        // Most pages lie in the same run as the page before, and can share its offset.
         if first > 0 && from_key(runs, first - PAGE)[0].0 >= first + PAGE {
             offsets.push(offsets[offsets.len() - 1]);
             continue;
@@ -150,8 +150,7 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressT
     Ok(table)
 }
 
-/// Adds one prefix's rules to the writer's row. Reuses the enclosing prefix's row `wider` if it
-/// can.
+/// Adds one prefix's rules to the writer's row, reusing `wider`, the enclosing row, if possible.
 fn enter(
     writer: &mut RowWriter,
     wider: AddressRow,

@@ -1,9 +1,9 @@
 //! Decides which rules share a chunk.
 //!
-//! The program reads a chunk only if each field of the packet matches some rule in it. In policy
-//! order, one rule that ignores the source and another that ignores the destination would make
-//! every packet read their chunk. So rules are grouped by their most selective field. Each group
-//! stays in policy order, which lets a search end soon after its first match.
+//! The program reads a chunk only if, in every match field, the packet matches some rule of it. In
+//! policy order, one rule that ignores the source and another that ignores the destination would
+//! make every packet read their chunk. So rules are grouped by their most selective field. Each
+//! group stays in policy order, which lets a search end soon after its first match.
 
 use std::sync::Arc;
 
@@ -25,7 +25,7 @@ pub fn positions(rules: &[Arc<Rule>]) -> Vec<usize> {
             *best = (count, Some(field)).min(*best);
         }
     }
-    // Rules that match a lot get their own chunks, since most packets have to read such a chunk.
+    // Broad rules get their own chunks, since most packets have to read a chunk that has one.
     let kind = |&rule: &usize| {
         (most_selective[rule].1, most_selective[rule].0 > in_full_chunks.len() / CHUNK_RULES)
     };
@@ -42,9 +42,9 @@ pub fn positions(rules: &[Arc<Rule>]) -> Vec<usize> {
     chunks.into_iter().flatten().copied().chain(in_full_chunks.len()..rules.len()).collect()
 }
 
-/// Estimates how much each rule matches in `field`, by counting the probe values that it accepts.
-/// The probes are the midpoint of each rule's first range, and the value that most rules accept.
-/// That value weighs as much as all the midpoints, since it makes a packet read the most chunks.
+/// Estimates how broad each rule is in `field`, by counting the probe values that it matches. The
+/// probes are the midpoint of each rule's first range, and the value that most rules match. That
+/// value weighs as much as all the midpoints, since it makes a packet read the most chunks.
 fn match_counts(rules: &[Arc<Rule>], field: Field) -> Vec<usize> {
     let criteria = rules.iter().map(|rule| rule.criterion(field)).collect_vec();
     let all = || criteria.iter().filter_map(|criterion| spans(criterion));
@@ -71,7 +71,7 @@ fn most_covered(spans: impl Iterator<Item = (u128, u128)>) -> u128 {
     firsts.iter().enumerate().max_by_key(depth).map_or(0, |(_, &first)| first)
 }
 
-/// The first and last value of each range that `criterion` accepts. `None` if not just ranges.
+/// The bounds of each range that `criterion` matches. `None` if it is not just a list of ranges.
 fn spans(criterion: &Criterion) -> Option<impl Iterator<Item = (u128, u128)>> {
     let of_prefix = |prefix: &Prefix| {
         let family = u128::from(prefix.family() == Family::V6) << 127;

@@ -62,9 +62,8 @@ impl Classes {
         Membership::new(class, mask & 1 != 0).0
     }
 
-    /// Merges all sets within `region`. Returns the leaf value that `region` gets from prefixes
-    /// that contain it, and an item for each prefix inside it whose value differs from its
-    /// parent's.
+    /// Merges all sets within `region`. Returns the leaf value that `region` inherits from wider
+    /// prefixes, and an item for each inner prefix whose value differs from its parent's.
     pub(crate) fn flatten(&mut self, sets: &Sets, region: Prefix) -> (u32, Vec<Item>) {
         let mut around = SetBits::default();
         let mut sources: Vec<Box<dyn Iterator<Item = (Prefix, SetBits)>>> = Vec::new();

@@ -23,7 +23,7 @@ const QUICK_WORK: (usize, usize) = (16_384, 256);
 /// Whether an edit has a work budget, because other changes are waiting for it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pace {
-    /// The edit fails if a prefix has too many entries inside it.
+    /// The edit fails if it exceeds the budget, as when a prefix contains many entries.
     Quick,
     Patient,
 }
@@ -75,9 +75,9 @@ impl<W: Words> SetTable<W> {
         self.arena.is_half_full() || now > then * 4 + 1024 || now * 4 + 65_536 < then
     }
 
-    /// Returns the prefixes at which `sets` differs from the trie, or `None` if a rebuild is
-    /// needed: a whole list differs, or more than `max_edits` prefixes, or so many that building is
-    /// quicker.
+    /// Returns the prefixes at which `sets` differs from the trie, or `None` if the trie must be
+    /// rebuilt: a whole prefix list or a set's exclusions changed, or the differing prefixes are
+    /// more than `max_edits`, or so many that a rebuild is quicker.
     pub fn edits_towards(&self, sets: &Sets, max_edits: usize) -> Option<Vec<Prefix>> {
         let (max_edits, empty) = (max_edits.min(4096 + total_entries(sets) / 32), Set::default());
         let mut edits = Vec::new();
@@ -98,7 +98,7 @@ impl<W: Words> SetTable<W> {
     }
 
     /// Applies `edits` in place, or on error leaves the trie as it was. Lookups of other addresses
-    /// are never affected. `prepare` is called with each new class before any packet can see it.
+    /// are never affected. `prepare` gets the classes before any packet can see a new one.
     pub fn edit(
         &mut self,
         sets: &Sets,
@@ -141,8 +141,8 @@ impl<W: Words> SetTable<W> {
         Ok(())
     }
 
-    /// Finds the entries to rebuild for `prefix`. Returns `(first_word, depth, stride)`: the `1 <<
-    /// stride` entries from `first_word` cover the first `depth` bits of `prefix`.
+    /// Finds the entries to rebuild for `prefix`, as `(first_word, depth, stride)`. The
+    /// `1 << stride` entries from `first_word` cover `prefix` shortened to `depth` bits.
     fn locate(&self, sets: &Sets, prefix: Prefix) -> (u32, u32, u32) {
         let length = u32::from(prefix.length());
         let Root { mut first_word, bits: mut stride } = self.roots[prefix.family() as usize];
