@@ -25,8 +25,7 @@ pub fn start(format: LogFormat) {
     }
 }
 
-/// Replaces the `current` problem, and logs the new one unless it is the same. Returns true if the
-/// problem has changed or gone.
+/// Replaces the `current` problem, and logs it if it is new. Returns whether anything changed.
 pub fn note_problem(current: &mut Option<String>, new: Option<String>) -> bool {
     let has_changed = new != *current;
     new.iter().filter(|_| has_changed).for_each(|problem| warn!("{problem}"));

@@ -79,8 +79,8 @@ impl Fingerprint {
 }
 
 impl State {
-    /// Returns whether `config` is the one that was rolled back. Its lists are compared only if
-    /// that reload changed nothing else, so an updated list file does not let a bad text back in.
+    /// Returns whether `config` is the one that was rolled back. List files count only if that
+    /// reload changed nothing else, so that updating a list does not let a bad config back in.
     pub fn has_rejected(&self, config: &Layers) -> bool {
         self.rejected.is_some_and(|rejected| {
             let (new, running) = (Fingerprint::of(config), Fingerprint::of(&self.layers));

@@ -25,7 +25,7 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// A remote caller is checked on every call, so that a reload can shut out an open connection.
+    /// Checks a remote caller on every call, so that a reload can revoke an open connection.
     pub fn of<T>(request: &tonic::Request<T>, daemon: &Daemon) -> Result<Self, Status> {
         let (name, client) = match request.extensions().get::<Peer>() {
             Some(Peer::Local { uid, pid }) => (format!("uid={uid} pid={}", pid.unwrap_or(0)), None),
@@ -68,7 +68,7 @@ impl Caller {
         self.client.as_ref().is_none_or(|client| client.role == Role::Admin)
     }
 
-    /// Returns the tag of a client that may remove only the entries that it has added itself.
+    /// Returns the tag that marks a non-admin client's entries. It may remove only those.
     pub fn tag(&self) -> Option<ClientTag> {
         let client = self.client.as_ref().filter(|_| !self.is_admin())?;
         Some(ClientTag::of(&client.subject))
@@ -79,8 +79,8 @@ impl Caller {
         self.tag().map_or(holder.clone(), |tag| holder.added_by(&tag))
     }
 
-    /// Returns whether very wide prefixes are refused. An admin needs no `force` for a set whose
-    /// members no rule drops, such as a list of private networks.
+    /// Returns whether very wide prefixes are refused. An admin may add them without `force` if no
+    /// rule drops the set's members, as with a list of private networks.
     pub fn is_width_checked(&self, set: &Name, force: bool) -> Result<bool, Error> {
         if force && !self.is_admin() {
             return Err(error!(Forbidden, "--force takes the role admin"));

@@ -1,4 +1,4 @@
-//! The `Explain` call, which takes a stream of frames and optionally a config to try them on.
+//! The `Explain` call. It takes a stream of frames, and optionally a config to try the frames on.
 
 use std::path::PathBuf;
 

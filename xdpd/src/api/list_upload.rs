@@ -9,7 +9,7 @@ use xdpd_proto::v1::LoadSetRequest;
 
 use super::requests::{optional, parse};
 
-/// Each entry with an expiry is a database row, and bans wait while the engine writes those.
+/// Limited because each expiring entry is a database row, and bans wait while rows are written.
 const MAX_EXPIRING: usize = 1 << 21;
 
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl ListUpload {
         Ok(())
     }
 
-    /// Refuses a list with an entry that is too wide, or with `skip_invalid` leaves those out.
+    /// Refuses a list that has too wide an entry. With `skip_invalid`, drops such entries instead.
     pub fn enforce_width(&mut self, widths: Widths, oversight: Oversight) -> Result<()> {
         let check = |prefix: Prefix| widths.check_request(prefix, oversight);
         if !self.skip_invalid {

@@ -21,11 +21,11 @@ use crate::transport::{Connection, PING_INTERVAL};
 
 const MAX_STREAMS: u32 = 32;
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
-/// The time a call has to start its answer, which includes the time for a client's upload.
+/// The timeout until a call's response begins. The client's upload counts towards it.
 const CALL_TIME: Duration = Duration::from_secs(600);
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The sockets open only once the policy is in force, so only a stuck engine is unhealthy.
+/// Reports only a stuck engine as unhealthy, since the sockets open after the policy is in force.
 async fn report_health(health: HealthReporter, engine: Handle) {
     let mut was_stuck = false;
     loop {

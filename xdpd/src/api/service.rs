@@ -64,7 +64,7 @@ impl Service {
         self.caller(request).map(|_| self.daemon.engine.snapshot())
     }
 
-    /// Answers any role from a thread that may block, for example on the guard's lock.
+    /// Answers a caller of any role. `answer` runs where it may block, as on the guard's lock.
     async fn read_blocking<T, R: Send + 'static>(
         &self,
         request: &Request<T>,
@@ -102,7 +102,7 @@ async fn blocking<T: Send + 'static>(
 }
 
 /// Defines the calls that make one change each. `async_trait` does not look inside a macro, so this
-/// writes out the signature that it gives an `async fn`.
+/// spells out the signature that `async_trait` would generate for an `async fn`.
 macro_rules! change_calls {
     ($($call:ident($Request:ty) => $step:ident;)+) => {$(
         fn $call<'service: 'call, 'call>(

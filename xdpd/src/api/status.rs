@@ -26,7 +26,7 @@ fn status(error: Error) -> Status {
         Kind::Conflict => Code::Aborted,
         Kind::Failed => Code::Internal,
     };
-    // The message travels in a header, which clients limit in size.
+    // Truncate the message: it travels in a header, and clients limit the size of headers.
     let mut status = Status::new(code, error.message.chars().take(1500).collect::<String>());
     if error.kind == Kind::CutsOff {
         status.metadata_mut().insert(CUTS_OFF_KEY, MetadataValue::from_static("true"));

@@ -23,8 +23,8 @@ const TOP_SOURCES: usize = 20;
 const ETHERNET_HEADER: usize = 14;
 /// Traffic with a smaller share of all that passes gets no suggestion.
 const MIN_SHARE: f64 = 0.03;
-/// Fractions of the guard's threshold. The minimum for any suggestion, for one that may hit real
-/// traffic, and for calling traffic a flood when it is safe to drop.
+/// Minimum rates, as fractions of the guard's threshold: for any suggestion, for a suggestion that
+/// may hit real traffic, and for calling traffic that is safe to drop a flood.
 const MIN_SUGGESTED: f64 = 0.0025;
 const MIN_GUESSED: f64 = 0.05;
 const MIN_FLOOD: f64 = 0.1;
@@ -104,7 +104,7 @@ pub fn of_file(samples: &[Sample], snapshot: &Snapshot) -> TrafficReport {
     report
 }
 
-/// Each suggestion comes with its interface, and whether it is against a flood.
+/// Builds the report. Each suggestion comes with its interface and whether it targets a flood.
 fn report(
     samples: &[Sample],
     suggestions: Vec<(Option<&DeviceName>, bool, Suggestion)>,
@@ -150,7 +150,7 @@ fn report(
     }
 }
 
-/// Runs a file's frames through the real program. Without an interface, they all pass. Blocks.
+/// Runs a capture file's frames through the real program. With no interface, all pass. Blocks.
 pub fn sample_file(
     file: FileSample,
     interface: Option<DeviceName>,
@@ -191,7 +191,7 @@ pub fn sample_file(
         Ok(Sample::of_frame_start(&record, captured, weight))
     };
     let mut samples = file.frames.into_iter().map(sample).collect::<Result<Vec<_>>>()?;
-    // This host's sockets and flows say nothing about the file.
+    // Overwrite the connection state: this host's sockets and flows say nothing about the file.
     let firsts = samples.iter().filter(|sample| sample.is_first_fragment());
     let senders: HashSet<_> = firsts.map(Sample::src).collect();
     for sample in &mut samples {

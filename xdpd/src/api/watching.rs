@@ -52,7 +52,7 @@ pub fn watch_stats(
     Ok(())
 }
 
-/// A checked [`TrafficRequest`].
+/// A validated [`TrafficRequest`].
 pub struct TrafficQuery {
     interface: Option<DeviceName>,
     outcomes: u64,

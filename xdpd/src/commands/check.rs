@@ -19,7 +19,7 @@ pub fn check(source: &Source) -> Result<()> {
     warnings.extend(absences(&file.policy));
     warnings.extend(secrets::unreadable_secrets(&config.layers));
     if let Some(api) = &file.api {
-        // A user who only checks the config may well be unable to read the private key.
+        // Only warn if the private key is unreadable: whoever checks the config may not be root.
         match (TlsSettings::load(api), std::fs::File::open(&api.key)) {
             (Err(cause), Err(denied)) if denied.kind() == std::io::ErrorKind::PermissionDenied => {
                 warnings.push(format!("not checked: {cause}"));

@@ -12,7 +12,7 @@ use crate::history;
 use crate::logging::say;
 use crate::store::{self, Store};
 
-/// This is the way out of a lockout, so a damaged state database must not stop it.
+/// A damaged state database must not stop the cleanup, which is the way out of a lockout.
 pub fn clean_up(cli: &Cli) -> Result<()> {
     capabilities::require()?;
     let mut prober = Prober::default();

@@ -16,7 +16,7 @@ use crate::config::Source;
 use crate::logging::say;
 use crate::store::{self, Store};
 
-/// Names the folder for the replaced databases, and is the suffix of a replaced config file.
+/// The name of the folder for replaced databases, and the suffix of a replaced config file.
 const REPLACED: &str = "before-restore";
 /// The service's group, which has to read the config.
 const GROUP: &str = "xdpd";
@@ -49,7 +49,7 @@ pub fn restore(cli: &Cli, backup: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Renames the drop-ins that the backup lacks, since they would change its policy.
+/// Renames away the drop-ins that the backup lacks, since they would change the restored policy.
 fn set_later_drop_ins_aside(backup: &FileLayer, config: &Path) -> Result<()> {
     let present = match Source::new(config, None).load() {
         Ok(loaded) => loaded.layers.file,
@@ -78,13 +78,13 @@ fn relative<'a>(config: &FileLayer, drop_in: &'a Path) -> Option<&'a Path> {
     Some(rest).filter(|rest| !rest.components().any(|part| part == Component::ParentDir))
 }
 
-/// Returns an unused name beside a config file, which no `include` pattern matches.
+/// Returns an unused name next to a config file. No `include` pattern matches that name.
 fn hidden_name(file: &Path) -> PathBuf {
     let name = file.file_name().unwrap_or_default();
     free_name(&file.with_file_name(format!(".{}.{REPLACED}", name.display())))
 }
 
-/// Adds a number if an earlier restore has taken the name.
+/// Returns `wanted`, with a number added if an earlier restore has taken the name.
 fn free_name(wanted: &Path) -> PathBuf {
     let (mut name, mut number) = (wanted.to_owned(), 1);
     while name.symlink_metadata().is_ok() {
@@ -101,11 +101,11 @@ fn copy_privately(from: &Path, to: &Path) -> io::Result<()> {
     copy.sync_all()
 }
 
-/// Checks that the backup opens whole, and returns its config.
+/// Checks that the backup is intact, and returns its config. `present` is the current database.
 fn prepare(staging: &Path, present: Option<&Store>) -> Result<FileLayer> {
     let mut backup = Store::open(staging)?;
     let state = backup.saved().ok_or_else(|| error!(Invalid, "it holds no policy"))?;
-    // Only the present database knows which NIC settings xdpd has changed since this boot.
+    // Copy the original NIC settings: only the current database knows what changed in this boot.
     let epoch = xdpd_host::epoch()?;
     if let Some(originals) = present.and_then(|store| store.nic_originals(&epoch).ok()) {
         backup.save_nic_originals(&epoch, &originals)?;
@@ -113,7 +113,7 @@ fn prepare(staging: &Path, present: Option<&Store>) -> Result<FileLayer> {
     Ok(FileLayer::clone(&state.layers.file))
 }
 
-/// Writes the config file to `config`, and the drop-ins that lay below its folder.
+/// Writes the config file to `config`, and restores the drop-ins that were under its folder.
 fn restore_config(file: &FileLayer, config: &Path) -> Result<()> {
     // An empty text means that the daemon ran without a config file.
     let main_text = if file.text.is_empty() { "version = 1\n" } else { &file.text };
@@ -161,7 +161,7 @@ fn restore_file(path: &Path, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// Moves the present databases aside, and gives the staged one to the folder's owner.
+/// Moves the current databases aside, and installs the staged one, owned by the folder's owner.
 fn replace_databases(dir: &Path, staged: &Path) -> io::Result<()> {
     let (owner, aside) = (fs::metadata(dir)?, free_name(&dir.join(REPLACED)));
     chown(staged, Some(owner.uid()), Some(owner.gid()))?;

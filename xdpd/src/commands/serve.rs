@@ -63,7 +63,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let listeners = Listeners::default();
     let daemon = Arc::new(Daemon { engine, services, remote, listeners, history, started_at });
 
-    // The metrics report on all the other services, so this one cannot be in their list.
+    // Metrics is not in `Services`, because it reports on all the services in there.
     if let Some(address) = cli.metrics_addr.0 {
         supervise(Arc::new(Metrics::open(&daemon, address)), daemon.engine.snapshots());
     }

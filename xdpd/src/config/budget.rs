@@ -11,13 +11,13 @@ use xdpd_policy::error::{Result, bail};
 
 use super::split::split;
 
-/// A config may take this many times its size, or `ALWAYS_ALLOWED_BYTES` if that is more.
+/// Parsing may use this many times the config's size, or `ALWAYS_ALLOWED_BYTES` if that is more.
 const MAX_TIMES_ITS_SIZE: usize = 20;
 const ALWAYS_ALLOWED_BYTES: usize = 64 << 20;
-/// Each rule may take this much on top of that, because rules cannot move to a list file.
+/// An extra allowance for each rule, because rules cannot move to a list file.
 const ALLOWED_BYTES_PER_RULE: usize = 8 << 10;
 
-// What each thing takes in bytes, as measured and rounded up.
+// The memory that each item takes, as measured and rounded up.
 const TOKEN_BYTES: usize = 48;
 const NODE_BYTES: usize = 64;
 const ARRAY_BYTES: usize = 240;
@@ -36,7 +36,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// Adds one file, and fails if it should not be parsed.
+    /// Adds one file to the estimate, and fails if parsing it would exceed the budget.
     pub fn admit(&mut self, text: &str) -> Result<()> {
         let rules = text.lines().filter(|line| line.trim_start().starts_with("[[rules]]")).count();
         if rules > MAX_RULES {
@@ -75,9 +75,9 @@ struct Cost {
     tokens: usize,
     /// Bytes that are freed once the tree has become a part of the policy.
     tree: usize,
-    /// Bytes of that part of the policy.
+    /// Bytes that stay in use as part of the policy.
     kept: usize,
-    /// Counted by the key `action`, which each rule has in any of TOML's spellings.
+    /// Counted by the key `action`, which every rule has, whichever TOML syntax it is written in.
     rules: usize,
 }
 

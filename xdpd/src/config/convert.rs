@@ -1,4 +1,4 @@
-//! Checks a parsed config, and turns it into the file's layer.
+//! Checks a parsed config, and turns it into the policy's file layer.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use xdpd_policy::{AddressMatch, Feeds, FileLayer, Layers, Oversight, Policy, Set
 
 use super::schema::{Document, InlineEntry, SetSection};
 
-/// The most URLs in one set. Each is a holder, and each edit of the set looks at them all.
+/// The limit for one set. Each URL is a holder, and each edit of a set visits all its holders.
 const MAX_URLS: usize = 64;
 
 /// Checks one file's sections by themselves, and returns the warnings.
@@ -58,8 +58,8 @@ fn check_set(section: &SetSection) -> Result<()> {
     })
 }
 
-/// Refuses two sets with one CrowdSec key. CrowdSec keeps one position for each key, so each set
-/// would get only a part of the decisions.
+/// Refuses two sets that share a CrowdSec API key. CrowdSec keeps one stream position per key, so
+/// each set would get only some of the decisions.
 pub fn check_bouncers(document: &Document) -> Result<()> {
     let bouncers =
         document.sets.iter().filter_map(|(name, set)| Some((name, set.crowdsec.as_ref()?)));
@@ -72,7 +72,7 @@ pub fn check_bouncers(document: &Document) -> Result<()> {
     }
 }
 
-/// Makes the document's relative paths start at `folder`.
+/// Resolves the document's relative paths against `folder`.
 pub fn anchor(document: &mut Document, folder: &Path) {
     let api =
         document.api.iter_mut().flat_map(|api| [&mut api.cert, &mut api.key, &mut api.client_ca]);

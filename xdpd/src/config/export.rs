@@ -1,5 +1,5 @@
-//! Writes both layers as one config file that loads back as the same policy. It leaves out the
-//! guard's rules, tokens, and what feeds, CrowdSec and the fleet will bring again.
+//! Exports the file and runtime layers as one config file that loads back as the same policy. It
+//! omits the guard's rules, secret tokens, and what feeds, CrowdSec and the fleet will resend.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -18,8 +18,8 @@ use xdpd_policy::{
 const MIN_ENTRY_BYTES: usize = 7;
 const LIST_PIECE: usize = 16_384;
 
-/// Calls `emit` with a file name and a piece of its text, until it returns false. The config's own
-/// name is empty. With `lists_dir`, runtime entries that never expire go to a list for each set.
+/// Passes `emit` a file name (empty for the config) and a piece of text, until it returns false.
+/// With `lists_dir`, runtime entries that never expire go to one list file per set.
 pub fn export(
     layers: &Layers,
     policy: &Policy,
@@ -45,7 +45,7 @@ pub fn export(
     let mut lists = Vec::new();
     for (name, set) in &layers.sets {
         let mut section = file_section(set, redact);
-        // The list is read with the set's options, and some of those fit no plain list.
+        // A list file is read with its set's options, and some options cannot read a plain list.
         let reads_plainly =
             |config: &SetConfig| config.options.column.is_none() && !config.options.selects();
         let takes_a_list = matches!(section.format, Format::Auto | Format::Ranges | Format::Words)

@@ -1,4 +1,4 @@
-//! Where the drop-ins and lists of a config come from.
+//! Where a config's drop-ins and list files come from.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -29,12 +29,12 @@ impl Files for Disk {
     }
 }
 
-/// The files that a client has sent with a config to try. The daemon opens none for a client.
+/// The files that a client sent with a trial config. The daemon opens no local file for a client.
 #[derive(Default)]
 pub struct Sent(HashMap<PathBuf, BTreeMap<PathBuf, Vec<u8>>>);
 
 impl Sent {
-    /// `written` is the path in the config, and `file` one that it stands for.
+    /// `written` is the path or pattern in the config, and `file` is one file that it expands to.
     pub fn append(&mut self, written: &Path, file: &Path, bytes: &[u8]) {
         self.0.entry(written.into()).or_default().entry(file.into()).or_default().extend(bytes);
     }

@@ -13,7 +13,7 @@ use super::files::Files;
 use super::locate::{self, Which};
 use super::schema::Document;
 
-/// Expands the patterns in order, each by name. Those whose folder is absent go to `missing`.
+/// Expands the patterns in order, each sorted by name. One with no folder goes to `missing`.
 pub fn paths(
     patterns: &[PathBuf],
     files: &dyn Files,
@@ -74,7 +74,7 @@ pub fn merge(documents: Vec<Document>, file: &FileLayer) -> Result<Document> {
     Ok(all)
 }
 
-/// The keys that lead to each thing that a document defines.
+/// Returns the TOML key path of each thing that a document defines.
 fn definitions(document: &Document) -> Vec<Vec<&str>> {
     fn named<'a, K: Deref<Target = str>, T>(
         key: &'a str,

@@ -1,4 +1,4 @@
-//! Reads the lists that a set of the config file names.
+//! Reads the list files of a set in the config.
 
 use std::io::Read;
 use std::path::Path;
@@ -28,7 +28,7 @@ pub fn read_list(
         prefixes.extend(summary.expiring.iter().map(|&(prefix, _)| prefix));
     }
     let before = prefixes.len();
-    // A real wide block has no host bits. With them, the line was probably cut off.
+    // A wide prefix with host bits is probably a truncated line, so check it more strictly.
     let check = |prefix: &Prefix| match oversight {
         Oversight::List if summary.wide_with_host_bits.contains(prefix) => {
             widths.check(*prefix, Oversight::SingleEntry)
@@ -50,7 +50,7 @@ pub fn read_list(
     Ok(warnings)
 }
 
-/// `others` is how many entries the sets before this one have.
+/// Reads a set's entries. `others` is the number of entries in the sets read before it.
 pub fn read_set(
     name: &Name,
     config: &SetConfig,

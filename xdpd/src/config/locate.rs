@@ -15,7 +15,7 @@ pub fn of_syntax(path: &Path, text: &str, piece: Option<&Piece>, error: &toml::d
     let in_file = |offset| piece.map_or(offset, |piece| piece.offset_in_file(offset));
     let offset = error.span().map(|span| in_file(span.start));
     let line = offset.and_then(|offset| text.lines().nth(line_number(text, offset) - 1));
-    // The reader quotes a value of the wrong type, and a URL may hold a token.
+    // Hide URLs: the parser quotes a value of the wrong type, and a URL may hold a token.
     let is_url = |part: &str| part.contains("://") && !part.contains(' ');
     let parts =
         error.message().trim().split('"').map(|part| if is_url(part) { "..." } else { part });
@@ -44,13 +44,13 @@ pub enum Which {
     Last,
 }
 
-/// Locates an error by its `place`. If the file has no such keys, the error gets no line.
+/// Locates an error by the key path in its `place`. If the file lacks that path, it gets no line.
 pub fn of_place(path: &Path, text: &str, error: Error) -> Error {
     let offset = offset_of(text, &error.place, Which::Last);
     with_position(error, path, text, offset)
 }
 
-/// The file's name, and the line that some keys lead to.
+/// Returns the file's name and the line of the key path `keys`.
 pub fn position((path, text): (&Path, &str), keys: &[&str], which: Which) -> String {
     describe(path, text, offset_of(text, keys, which))
 }
@@ -70,7 +70,7 @@ fn offset_of(text: &str, keys: &[impl AsRef<str>], which: Which) -> Option<usize
     offset
 }
 
-/// Looks up a key in a table, or in a list the table whose `name` is `key`.
+/// Looks up `key` in a table. In an array, finds the table whose `name` is `key`.
 fn child<'a, 'i>(
     parent: &'a DeValue<'i>,
     key: &str,

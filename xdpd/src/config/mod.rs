@@ -1,4 +1,4 @@
-//! Reads the config file and its lists into the file's layer, and writes a policy back as one.
+//! Reads the config file and its lists into the file layer, and exports a policy as a config file.
 
 mod budget;
 mod convert;

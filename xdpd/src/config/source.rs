@@ -18,7 +18,6 @@ use super::{convert, include};
 
 pub const DEFAULT_PATH: &str = "/etc/xdpd/xdpd.toml";
 
-/// Where the config is.
 #[derive(Clone, Debug)]
 pub struct Source {
     pub path: PathBuf,
@@ -26,7 +25,7 @@ pub struct Source {
     pub base_dir: PathBuf,
 }
 
-/// The file's layer, with an empty runtime layer.
+/// A loaded config: the file layer, with an empty runtime layer.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub layers: Layers,
@@ -113,7 +112,7 @@ impl Source {
         Ok(Config { layers, warnings })
     }
 
-    /// Parses a text that was accepted once, and must stay readable however strict the checks get.
+    /// Parses a stored config without validation, so that it stays readable as checks get stricter.
     pub fn parse_unchecked(&self, text: Arc<str>) -> Result<Layers> {
         let mut document = toml::from_str(&text)
             .map_err(|syntax| locate::of_syntax(&self.path, &text, None, &syntax))?;
@@ -141,7 +140,7 @@ fn decode(path: &Path, bytes: &[u8], room: usize) -> Result<Arc<str>> {
     xdpd_lists::decode_text(bytes).map(Into::into).map_err(|why| error!(Invalid, "{shown}: {why}"))
 }
 
-/// Parses one file, and checks what can be checked without the others.
+/// Parses one file, and runs the checks that do not need the other files.
 fn parse_part(
     (path, text): (&Path, &str),
     folder: &Path,

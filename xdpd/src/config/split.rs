@@ -8,11 +8,11 @@ use std::borrow::Cow;
 use toml_parser::lexer::TokenKind;
 
 const ENTRIES_PER_PIECE: usize = 1024;
-/// Each piece of an array repeats its header and key, so absurdly long ones are not split.
+/// An array with a longer header and key is not split, because each piece has to repeat them.
 const MAX_KEY_BYTES: usize = 1024;
 
 pub struct Split<'a> {
-    /// The file with spaces in place of the pieces, so an offset in it is also one in the file.
+    /// The file with spaces in place of the pieces, so that offsets are the same as in the file.
     /// Each set keeps its first entries here.
     pub outline: Cow<'a, str>,
     pub pieces: Vec<Piece<'a>>,
@@ -82,7 +82,7 @@ pub fn split(text: &str) -> Split<'_> {
                     }
                     header = so_far;
                 }
-                // What else is on this line is a mistake, and must not count as the same statement.
+                // Anything else on this line is a mistake, and must not join this statement.
                 statement = None;
             }
             _ => {}

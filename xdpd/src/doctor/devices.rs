@@ -69,8 +69,8 @@ fn driver(
     }
 }
 
-/// Returns the command that switches to generic mode. A rule that both marks and steers makes that
-/// mode impossible, and then the command lists the rules instead.
+/// Returns the command that switches to generic mode. If a rule both marks and steers to a CPU,
+/// generic mode is impossible, so this returns the command that lists the rules.
 pub fn to_generic(snapshot: &Snapshot, name: &DeviceName) -> String {
     snapshot.reattach(name, Mode::Generic).unwrap_or("xdpctl rule list".into())
 }
@@ -90,7 +90,7 @@ fn generic_mode(snapshot: &Snapshot, name: &DeviceName) -> Option<Fault> {
     let again = match snapshot.host.device(name).filter(|device| device.is_stacked()) {
         // Reattaching would not help a stacked device, and would leave it briefly unfiltered.
         Some(device) => format!("ls -d /sys/class/net/{}/lower_*", shell_word(&device.name)),
-        // If native mode fails, `auto` falls back, but `native` would leave no filter.
+        // Suggest `auto`: it falls back if native mode fails, while `native` would leave no filter.
         None => snapshot.reattach(name, Mode::Auto)?,
     };
     let fix =
@@ -112,7 +112,7 @@ fn mtu(snapshot: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault>
         let fix = format!("ip link set {} mtu {}", shell_word(&egress.name), device.mtu);
         return Some((Problem, message, fix));
     }
-    // In native mode, the check "driver" reports an MTU that is too large.
+    // Skip native mode, where the "driver" check already reports an MTU that is too large.
     let is_native = snapshot.view.attached.get(name).is_some_and(|link| !link.generic);
     let mut ports = snapshot.host.with_members(device).filter(|_| !is_native);
     let Obstacle { cause, cure } = ports.find_map(|port| mtu_obstacle(port, device))?;
@@ -148,7 +148,7 @@ fn veth_peer<'a>(snapshot: &'a Snapshot, device: &Device) -> Option<&'a Device> 
     device.peer.filter(|_| device.driver == "veth").and_then(|index| snapshot.host.by_index(index))
 }
 
-/// Checks the veth peer's offload. If the peer is in another namespace, this end is only a hint.
+/// Checks the veth peer's offload. For a peer in another namespace, guesses from this end's.
 fn checksum_offload(snapshot: &Snapshot, name: &DeviceName, device: &Device) -> Option<Fault> {
     snapshot.policy.actions_on(name).into_iter().find(|action| action.diverts())?;
     let offloads = |device: &Device| is_on(device, "tx-checksum-ip-generic");

@@ -11,7 +11,7 @@ use super::findings::Findings;
 use super::findings::Severity::{Problem, Warning};
 use crate::engine::Snapshot;
 
-/// The command that installs a newer kernel, by a word of `ID` or `ID_LIKE` in os-release.
+/// The command that installs a newer kernel, keyed by a word of os-release's `ID` or `ID_LIKE`.
 const NEW_KERNELS: [(&str, &str); 5] = [
     ("ubuntu", "apt-get install linux-generic"),
     ("debian", "apt-get install linux-image-$(dpkg --print-architecture)"),
@@ -33,7 +33,7 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot) {
         |path| fs::read_to_string(path).map(|text| text.trim().to_owned()).unwrap_or_default();
     let release = read("/proc/sys/kernel/osrelease");
     let new_kernel = new_kernel(&read("/etc/os-release"));
-    // Probe the newest feature that xdpd needs, not the version: distributions backport it.
+    // Probe for the newest feature that xdpd needs. Backports make the version unreliable.
     let fault = xdpd_dataplane::lacks_multi_buffer_xdp()
         .then(|| (Problem, format!("Linux {release} has no multi-buffer XDP"), new_kernel.clone()));
     findings.check("kernel", "", format!("Linux {release} has multi-buffer XDP"), fault);

@@ -1,4 +1,4 @@
-//! The checks of the pools that the interfaces send to.
+//! The checks of the CPU pools that the interfaces redirect to.
 
 use std::collections::BTreeSet;
 

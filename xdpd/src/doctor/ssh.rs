@@ -1,4 +1,4 @@
-//! Checks that the policy lets the host's own SSH sessions live, and their clients log in again.
+//! Checks that the policy keeps open SSH sessions alive, and lets their clients log in again.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -6,8 +6,8 @@ use xdpd_host::obstacles::{Obstacle, mtu_obstacle, striding_obstacle};
 use xdpd_host::{Device, Host};
 use xdpd_policy::{Action, DeviceName, Policy, Usage};
 
-/// Returns the limits that lose packets or marks, or let packets skip the filter. `to_generic`
-/// gives the command that switches the interface to generic mode.
+/// Returns the driver limits that lose packets or marks, or let packets skip the filter.
+/// `to_generic` gives the command that switches the interface to generic mode.
 pub fn of(
     policy: &Policy,
     host: &Host,

@@ -1,8 +1,7 @@
 //! The one thread that changes the policy. Everyone else reads the snapshots that it publishes.
 //!
 //! `worker` is the thread and its queue. It calls `coordinator`, which takes a change through its
-//! steps with the help of `changes` (what to do, and whether it is allowed) and `parts` (the
-//! state).
+//! steps, using `changes` (what to do, and whether it is allowed) and `parts` (the state).
 
 mod changes;
 mod coordinator;

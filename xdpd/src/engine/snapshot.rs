@@ -27,7 +27,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Returns whether both share the same policy, host and view. It compares only pointers.
+    /// Returns whether two snapshots have the same policy, host and view, by comparing pointers.
     pub fn is_set_up_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.policy, &other.policy)
             && Arc::ptr_eq(&self.host, &other.host)
@@ -130,7 +130,7 @@ impl Snapshot {
         problems
     }
 
-    /// Returns the running devices that a native interface forwards to but that refuse XDP frames.
+    /// Returns the running `forward:` devices of native interfaces that refuse XDP frames.
     pub fn refusing_egresses(&self) -> impl Iterator<Item = &Device> {
         let Self { policy, host, .. } = self;
         let usages = self.native_usage().map(|(_, usage)| usage);

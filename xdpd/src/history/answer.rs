@@ -70,14 +70,14 @@ pub fn why(log: &Log, sets: &Sets, address: Prefix, at: Option<Time>, now: Time)
 }
 
 fn spans(events: Vec<(Event, Option<Prefix>)>, sets: &Sets, address: Prefix) -> Vec<Span> {
-    // When each prefix joined a holder's list. The key `None` has when the list was first filled.
+    // When each prefix joined a holder's list. Prefix `None` is when the list was first filled.
     let mut listed = HashMap::<(String, String, Option<Prefix>), Time>::new();
     let listed_at = |listed: &HashMap<_, _>, set: &str, holder: &str, prefix| {
         let latest = |holder: &str| {
             let keys = [Some(prefix), None].map(|prefix| (set.into(), holder.into(), prefix));
             keys.iter().filter_map(|key| listed.get(key).copied()).max()
         };
-        // Events from before version 3 of the state database have a load under its plain holder.
+        // Before state version 3, a load's events were logged under the holder's plain name.
         latest(holder).or_else(|| latest(Holder::from_stored(holder).shown()))
     };
     let mut spans = Vec::new();

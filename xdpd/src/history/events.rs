@@ -1,6 +1,7 @@
 //! Finds the events between two states of the sets.
 //!
-//! A single entry records when it was added, so only its end is an event. A list's entries do not.
+//! A single entry stores when it was added, so only its end is an event. A list's entries have no
+//! such time, so their start is an event too.
 
 use foldhash::HashMap;
 use itertools::Itertools;
@@ -95,8 +96,8 @@ fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     ended.into_iter().chain(listed).collect()
 }
 
-/// Returns whether an entry's start must be logged. A list's entry has no start time, and one that
-/// arrives late, by a rollback or from the fleet, has one that is too early.
+/// Returns whether an entry's start must be logged. A list's entry has no `added_at`, and an entry
+/// that arrives late, by a rollback or from the fleet, has an `added_at` that is too early.
 fn needs_event(hold: &Hold, at: Time) -> bool {
     hold.added_at().is_none_or(|added_at| added_at.after_seconds(1) < at)
 }

@@ -1,4 +1,4 @@
-//! Stores the events in a database of their own, so that losing it loses no ban.
+//! Stores the events in a separate database, so that no ban is lost if that file is.
 
 use std::fs::File;
 use std::io::Write;
@@ -169,7 +169,7 @@ impl Log {
         Ok(transaction.commit()?)
     }
 
-    /// Returns the events about an address, oldest first, each with any prefix that covers it.
+    /// Returns the events about an address, oldest first, each with its covering prefix, if any.
     pub fn about(&self, address: Prefix) -> StoreResult<Vec<(Event, Option<Prefix>)>> {
         let Some(db) = &self.db else { return Ok(Vec::new()) };
         let mut query = db.prepare("SELECT * FROM events ORDER BY rowid")?;

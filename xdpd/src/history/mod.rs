@@ -1,7 +1,7 @@
-//! Remembers who held which entry when, for `xdpctl why`.
+//! Remembers which holder had which entry at what time, for `xdpctl why`.
 //!
-//! Its own thread compares each state of the sets with the previous one, so no ban waits for it. It
-//! is not a service, because it starts before the engine and stops after it.
+//! A separate thread compares each state of the sets with the previous one, so no ban waits. The
+//! history is not a `Service`, because it starts before the engine and stops after it.
 
 mod answer;
 mod events;
@@ -49,14 +49,13 @@ struct Shared {
 pub struct History(Arc<Shared>);
 
 impl History {
-    /// Starts the history's thread. `sets` are those that the previous daemon stored.
+    /// Starts the history's thread. `sets` are the sets as the previous daemon stored them.
     pub fn open(dir: &Path, sets: Sets) -> Result<Self> {
         let (history, log) = (Self(Arc::default()), Log::new(dir, Bounds::DEFAULT, Time::now()));
         let worker = history.clone();
         threads::spawn("history", move || worker.run(log, sets)).map(|()| history)
     }
 
-    /// Queues a new state of the sets.
     pub fn record(&self, sets: &Sets) {
         let mut jobs = self.0.jobs.lock();
         let is_full = jobs.len() >= MAX_WAITING;
@@ -82,7 +81,7 @@ impl History {
         self.ask(move |log, sets| answer::why(log, sets, address, at, Time::now()))
     }
 
-    /// Returns the bytes of the database file, or none if no history is kept. Blocks.
+    /// Returns the bytes of the database file, which are empty if no history is kept. Blocks.
     pub fn image(&self) -> Result<Vec<u8>> {
         self.ask(|log, _| log.image().context("cannot read the history"))?
     }

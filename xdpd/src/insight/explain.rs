@@ -24,7 +24,7 @@ const MAX_FRAME_BYTES: usize = 65_535;
 pub struct Explainer {
     /// `None` if the interface is not in the running policy.
     running: Option<Evaluator>,
-    /// `Some` if a config is being tried, with `None` inside if that lacks the interface.
+    /// `Some` if there is a trial config, and `Some(None)` if that config lacks the interface.
     tried: Option<Option<Evaluator>>,
     frames: u64,
 }
@@ -105,7 +105,7 @@ pub struct Evaluator {
     run: TestRun,
     rules: HashMap<u32, usize>,
     continue_rules: Vec<usize>,
-    /// The interfaces that a route may lead to, by index.
+    /// The interfaces that the `route` action may send to, by device index.
     routes: HashMap<u32, DeviceName>,
 }
 
@@ -124,7 +124,7 @@ impl Evaluator {
         Self { rules, continue_rules: policy.continue_rules(), run, routes }
     }
 
-    /// Returns what happens to a frame. Without a `state`, the host's connections decide it.
+    /// Returns what happens to a frame. If `state` is `None`, it comes from the host's connections.
     pub fn fate(&mut self, frame: &[u8], state: Option<State>) -> Result<Fate> {
         let policy = self.run.compiled.policy.clone();
         let [default, malformed, neighbors] =

@@ -1,4 +1,4 @@
-//! Builds a frame from a few fields, to be explained. It is never sent, so it has no checksums.
+//! Builds a frame from a few match fields, for `explain`. It is never sent, so has no checksums.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -41,7 +41,7 @@ struct Headers {
     icmp_code: u8,
     payload: Vec<u8>,
     state: Option<State>,
-    /// The headers that the given fields are in.
+    /// The protocol layers that the given match fields belong to.
     layers: Vec<Layer>,
 }
 

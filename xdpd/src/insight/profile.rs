@@ -1,4 +1,4 @@
-//! Measures what the datapath costs. The kernel's BPF statistics are on only during that time.
+//! Measures the datapath's CPU cost. The kernel's BPF statistics are on only while it measures.
 
 use std::collections::BTreeMap;
 use std::fs;

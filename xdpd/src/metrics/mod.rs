@@ -33,10 +33,10 @@ const CONNECTION_TIME: Duration = Duration::from_secs(10);
 pub struct Metrics {
     daemon: Arc<Daemon>,
     address: SocketAddr,
-    /// Yields the listener once the port could be opened. The first run takes it.
+    /// Yields the listener once the port is open. The service's first run takes this future.
     opening: Mutex<Option<BoxFuture<'static, TcpListener>>>,
-    /// The highest `unconfirmed` and `xsk` shown so far. Each is the difference of two counters
-    /// read in turn, and a dip would look like a reset. The lock also serialises scrapes.
+    /// The highest `unconfirmed` and `xsk` shown so far. Each is a difference of two counters and
+    /// can dip, which Prometheus would take for a reset. The lock also serialises scrapes.
     highest: Mutex<HashMap<String, (u64, u64)>>,
 }
 

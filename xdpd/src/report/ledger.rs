@@ -4,7 +4,7 @@ use xdpd_proto::v1::{Ledger, Stats};
 
 use crate::engine::Snapshot;
 
-/// Each ledger, the kinds of target in it, and the tracepoints that it needs.
+/// Each ledger's name, the kinds of redirect target that it covers, and the tracepoints it needs.
 const LEDGERS: [(&str, &[&str], &[&str]); 3] = [
     ("cpu", &["cpu"], &["xdp_cpumap_enqueue", "xdp_redirect_err"]),
     ("forward", &["forward", "route"], &["xdp_devmap_xmit", "xdp_redirect_err"]),

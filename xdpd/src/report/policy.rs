@@ -1,6 +1,6 @@
-//! Turns the policy's rules and settings into the API's, following the tables in the policy crate.
+//! Converts the policy's rules and settings to the API's types, using that crate's macro tables.
 //!
-//! Each message is built without `..`, so a field that no table has fails the build.
+//! Each message is built without `..`, so a protobuf field that is in no table fails the build.
 
 use std::fmt::Display;
 use std::ops::Deref;
@@ -8,7 +8,7 @@ use std::ops::Deref;
 use xdpd_policy::{Limit, Rule};
 use xdpd_proto::v1;
 
-/// A value of the policy that has the type `T` in the API.
+/// A policy value that converts to the type `T` in the API.
 pub trait ToApi<T> {
     fn to_api(&self) -> T;
 }

@@ -40,7 +40,7 @@ pub fn rule(snapshot: &Snapshot, position: usize) -> Result<RuleStats> {
         return Ok(RuleStats { name, ..RuleStats::default() });
     };
     let read = || {
-        // Read the limited packets first, so that they never exceed the matched ones.
+        // Read the rate-limited count first, so that it never exceeds the matched count.
         let limited_packets =
             ledger.rule_limited.get().map_or(Ok(0), |counters| counters.total(slot))?;
         let Traffic { packets, bytes } = ledger.rule_traffic.total(slot)?;

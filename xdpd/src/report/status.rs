@@ -6,7 +6,7 @@ use super::listings;
 use crate::engine::Snapshot;
 use xdpd_policy::{Cpus, Time};
 
-/// The value of the field `options`, which is part of the released JSON and never changes.
+/// The status's `options`. It is part of the released JSON output, so it never changes.
 const OPTIONS: &str = "ban comment filter fleet fragment_kinds holder log max_shrink overflow \
                        priority reason reserve syncookies";
 

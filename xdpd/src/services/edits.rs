@@ -1,4 +1,4 @@
-//! Splits a source's edits into small requests, so that other bans can run in between.
+//! Splits the edits of CrowdSec or the fleet into small requests, so other bans can run between.
 
 use itertools::Itertools;
 use xdpd_lists::Prefix;
@@ -11,7 +11,7 @@ const SLICE: usize = 2048;
 /// A prefix, with the expiry and reason that it should have, or `None` to remove it.
 pub type Edit = (Prefix, Option<Hold>);
 
-/// Additions come before removals, so that replacing an entry leaves no gap.
+/// Builds the requests. Additions come first, so that replacing an entry leaves no gap.
 pub fn requests(set: &Name, holder: &Holder, edits: Vec<Edit>) -> Vec<Request> {
     let (added, removed): (Vec<_>, Vec<_>) =
         edits.into_iter().partition(|(_, hold)| hold.is_some());

@@ -1,4 +1,4 @@
-//! Reloads the config, on SIGHUP or for the API, and keeps the TLS listener in line with it.
+//! Reloads the config, on SIGHUP or an API call, and keeps the TLS listener in sync with it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -53,7 +53,7 @@ impl Reloader {
         Self { engine, feeds, remote, source, hangups: hangups.into(), switching: Mutex::default() }
     }
 
-    /// Startup holds a config back while it lacks a list. This retries until the list is fetched.
+    /// Retries the download of the allow lists that a config held back at startup is waiting for.
     async fn retry_waiting_config(self: &Arc<Self>) -> Result<()> {
         let mut pause = Duration::from_secs(1);
         loop {

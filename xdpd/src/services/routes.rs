@@ -7,7 +7,7 @@ use xdpd_policy::error::{Context, Result};
 use super::supervisor::{Service, on_thread};
 use crate::engine::{Handle, Snapshot};
 
-/// For the action `route`.
+/// The routes for the `route` action.
 pub struct RouteSummary(pub Handle);
 
 impl Service for RouteSummary {
@@ -27,7 +27,7 @@ impl Service for RouteSummary {
     }
 }
 
-/// For SYN cookies.
+/// The routes for SYN cookies.
 pub struct CookieRoutes(pub Handle);
 
 impl Service for CookieRoutes {

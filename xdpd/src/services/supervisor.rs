@@ -12,7 +12,7 @@ use crate::engine::Snapshot;
 use crate::threads;
 
 const RESTART_PAUSE: Duration = Duration::from_secs(2);
-/// A service that has run for this long has recovered, so its next error is news.
+/// A service that has run for this long has recovered, so its next error is logged again.
 const LOG_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// Work that goes on in the background. A service is never told to stop: it ends with the process.
@@ -20,8 +20,8 @@ pub trait Service: Send + Sync + 'static {
     /// Names the service in the log, and names its thread.
     const NAME: &str;
 
-    /// Returns whether the policy needs the service. While it does not, the service has no thread
-    /// and no timer. This is called on the async runtime for every snapshot, so it must be quick.
+    /// Returns whether the policy needs the service. An unwanted service has no thread and no
+    /// timer. This is called on the async runtime for every snapshot, so it must be quick.
     fn is_wanted(&self, _snapshot: &Snapshot) -> bool {
         true
     }
@@ -43,9 +43,9 @@ pub fn supervise<S: Service>(service: Arc<S>, snapshots: watch::Receiver<Arc<Sna
     tokio::spawn(restart_loop(service, snapshots, is_wanted, RESTART_PAUSE));
 }
 
-/// Runs `service` until the sender of `snapshots` is dropped. After an error or a panic, it waits
-/// for `pause` first, and does not log an error that keeps repeating. It takes any type of
-/// snapshot, because a test cannot make a real one without the kernel.
+/// Runs `service` until the sender of `snapshots` is dropped. After an error or a panic, waits for
+/// `pause` before restarting it. A repeating error is logged once. The snapshot type is generic,
+/// because a test cannot make a real snapshot without the kernel.
 pub(super) async fn restart_loop<S: Service, T>(
     service: Arc<S>,
     mut snapshots: watch::Receiver<T>,
@@ -67,7 +67,7 @@ pub(super) async fn restart_loop<S: Service, T>(
     }
 }
 
-/// A task of its own turns a panic into an error.
+/// Runs the service in its own task, which turns a panic into an error.
 pub(super) async fn run_once(service: Arc<impl Service>) -> Result<()> {
     tokio::spawn(service.run()).await.context("a task stopped")?
 }

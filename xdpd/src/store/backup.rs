@@ -1,6 +1,6 @@
 //! A backup is a copy of the state database, with the history's database in one more table.
 //!
-//! It therefore has the state database's version, and any later release can open it.
+//! So a backup has the state database's format version, and any later release can open it.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ impl Store {
         Ok(image.context(format_args!("cannot read {}", self.path.display()))?.to_vec())
     }
 
-    /// If this database is a restored backup, passes its history to `keep`, and then drops it.
+    /// If this database is a restored backup, passes its history to `keep`, then drops that table.
     pub fn hand_over_history(&mut self, keep: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         let sql = "SELECT image FROM history_backup";
         let Ok(image) = self.db.query_row(sql, [], |row| row.get::<_, Vec<u8>>(0)) else {
@@ -37,7 +37,7 @@ pub fn add_history(path: &Path, history_image: &[u8]) -> Result<()> {
              CREATE TABLE history_backup (image BLOB NOT NULL) STRICT",
         )?;
         db.execute("INSERT INTO history_backup VALUES (?)", [history_image])?;
-        // Unlike closing, a checkpoint fails if the write-ahead log cannot be moved into the file.
+        // Checkpoint explicitly: closing would not report a failure to merge the write-ahead log.
         db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
     };
     write().context(format_args!("cannot write {}", path.display()))

@@ -69,12 +69,12 @@ pub fn accept(db: &Connection) -> rusqlite::Result<()> {
         "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;
          PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {}",
         LOG_BYTES / PAGE_BYTES,
-        // A log file that is not truncated needs no new blocks, and so syncs faster.
+        // Avoid truncating the log: reusing its blocks makes a sync faster.
         2 * LOG_BYTES
     ))
 }
 
-/// Builds the file under another name, so that a crash leaves either none or a whole one.
+/// Builds the file under another name, so that a crash leaves either no file or a complete one.
 fn create(dir: &Path, path: &Path) -> Result<()> {
     let doing = format!("cannot create {}", path.display());
     fs::DirBuilder::new().recursive(true).mode(0o700).create(dir).context(&doing)?;

@@ -48,7 +48,7 @@ impl Store {
         serde_json::from_str(&document).ok()
     }
 
-    /// Saves without fsync: this survives a crash at once, and a power loss after the next change.
+    /// Saves without fsync. It survives a daemon crash, and a power loss once a later change syncs.
     pub fn save_bookmark(&mut self, name: &str, bookmark: &impl Serialize) -> Result<()> {
         let document = serde_json::to_string(bookmark).map_err(|cause| self.failed(cause))?;
         self.change_bookmarks("REPLACE INTO bookmarks VALUES (?, ?)", [name, &document])

@@ -100,7 +100,7 @@ impl Store {
         self.db.query_row(sql, [confirm_by], |row| row.get(0)).optional()
     }
 
-    /// Returns once the state is durable. After a failure the database holds what it held.
+    /// Returns once the state is durable. After a failure the database is unchanged.
     pub fn save(&mut self, state: &State) -> Result<()> {
         self.save_after(state, || Ok(()))
     }

@@ -1,6 +1,6 @@
 //! Keeps large lists from filling the disk, and frees their space when they are no longer used.
 //!
-//! SQLite needs space in its log even to delete, so a disk that a list has filled may stay full.
+//! SQLite needs write-ahead log space even to delete, so a disk filled by a list may stay full.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ const FEW_ROWS: usize = 256;
 impl Store {
     /// Returns the lists of `layers` that are not stored yet. Fails if they would not fit.
     pub fn missing_lists(&self, layers: &Layers) -> Result<Vec<Arc<List>>> {
-        // Each page passes through the log, which is reused once it has reached its size.
+        // Staged pages pass through the write-ahead log, which is reused after `LOG_BYTES`.
         self.lists_that_fit(layers, LOG_BYTES)
     }
 
@@ -45,7 +45,7 @@ impl Store {
         Ok(missing)
     }
 
-    /// Refuses a state whose lists, or whose many single entries, the disk has no room for.
+    /// Refuses a state if the disk has no room for its lists, or for many new single entries.
     pub(super) fn check_room_for(&self, state: &State) -> Result<()> {
         self.check_room_for_lists(&state.layers)?;
         let (mut rows, mut bytes) = (0, 0);
@@ -94,7 +94,7 @@ impl Store {
 
     /// Writes part of a list without fsync. The later save that refers to it makes it durable.
     pub fn stage(&mut self, digest: Digest, part: u32, bytes: &[u8], is_last: bool) -> Result<()> {
-        // Someone else may be filling the disk too.
+        // Check again for each part, since someone else may be filling the disk too.
         self.check_room(bytes.len() as u64)?;
         self.without_fsync(|store| blobs::write_part(&store.db, digest, part, bytes))?;
         if is_last {
@@ -113,8 +113,8 @@ impl Store {
             needed.extend((self.version == 1).then(|| blobs::digest(layers.file.text.as_bytes())));
             needed.extend(generation::lists(layers).map(|(_, _, list)| list.digest()));
         }
-        // Take small steps, so that bans can run in between. On a nearly full disk take one step,
-        // which writes the least, because pages that are cut off the file never reach the log.
+        // Take small steps, so that bans can run in between. On a nearly full disk delete all at
+        // once, which writes the least: pages that are cut off the file never reach the log.
         let max = self.check_room(2 * LOG_BYTES).is_ok().then_some(4);
         self.without_fsync(|store| {
             let has_deleted = store.blobs.collect(&store.db, &needed, max)?;

@@ -15,7 +15,7 @@ use tonic::transport::server::Connected;
 /// The other end of a connection.
 #[derive(Clone)]
 pub enum Peer {
-    /// Whoever may open the socket may do anything.
+    /// A client of the Unix socket. Anyone who can open the socket has full access.
     Local {
         uid: u32,
         pid: Option<i32>,
@@ -26,7 +26,7 @@ pub enum Peer {
 }
 
 pub const PING_INTERVAL: Duration = Duration::from_secs(20);
-/// A client sends its HTTP/2 preface at once, and later answers the pings.
+/// Read timeouts. A live client sends its HTTP/2 preface at once, and later answers the pings.
 const FIRST_SILENCE: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(60);
 

@@ -12,13 +12,13 @@ use ureq::middleware::{Middleware, MiddlewareNext};
 use ureq::{Body, Proxy, RequestExt, SendBody};
 use xdpd_lists::{Block, Prefix};
 
-/// The first one that is set serves every URL, whatever its scheme.
+/// The first variable that is set applies to every URL, whatever its scheme.
 const PROXY_VARIABLES: [&str; 6] =
     ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 const NO_PROXY_VARIABLES: [&str; 2] = ["NO_PROXY", "no_proxy"];
 
 pub struct ProxySettings {
-    /// The name of the variable that is set. Its value may hold a password, so no message has it.
+    /// The name of the variable that is set. No message shows its value, which may hold a password.
     variable: &'static str,
     /// `None` if the value is not a proxy that xdpd can use.
     pub proxy: Option<Proxy>,
@@ -45,8 +45,8 @@ impl ProxySettings {
     }
 }
 
-/// The client is built with the proxy. This takes it away for the hosts in `NO_PROXY`, and fails
-/// every other request if the proxy is unusable.
+/// The client is built with the proxy. This middleware removes the proxy for the hosts in
+/// `NO_PROXY`, and fails every other request if the proxy is unusable.
 impl Middleware for ProxySettings {
     fn handle(
         &self,
@@ -74,7 +74,7 @@ impl Middleware for ProxySettings {
     }
 }
 
-/// ureq would take the default port in place of a mistyped one.
+/// Rejects a mistyped port, which ureq would silently replace with the default port.
 fn has_host_and_port(proxy: &Proxy) -> bool {
     let has_valid_port = proxy.uri().authority().is_some_and(|authority| {
         authority.port().is_some() || authority.as_str().ends_with(authority.host())

@@ -1,4 +1,4 @@
-//! Reads the files that hold tokens, again for each use. No error message quotes their contents.
+//! Reads the files that hold tokens, anew for each use. No error message quotes their contents.
 
 use std::fs::File;
 use std::io::Read;
@@ -69,7 +69,7 @@ pub fn scrub<'a>(message: &str, secrets: impl IntoIterator<Item = &'a str>) -> S
     })
 }
 
-/// Warns of token files that cannot be read. They are no error, since the filter must start.
+/// Warns of unreadable token files. This is not an error, because the filter must still start.
 pub fn unreadable_secrets(layers: &Layers) -> Vec<String> {
     let configs = layers.sets.values().filter_map(|set| set.config.as_ref());
     let of_sets = configs.flat_map(|config| {

@@ -1,4 +1,4 @@
-//! The Unix socket, whose group is the access control.
+//! The Unix socket. Access is controlled by the socket file's group.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
@@ -45,7 +45,7 @@ impl SocketLock {
         Ok(Self { path: path.to_owned(), _lock: lock })
     }
 
-    /// Nobody can connect before the mode is set, since listening starts only then.
+    /// Sets the file permissions before it listens, so that nobody can connect until they are set.
     pub fn listen(&self) -> Result<UnixListener> {
         let listen = || {
             let socket = UnixSocket::new_stream()?;

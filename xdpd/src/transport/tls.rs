@@ -1,4 +1,4 @@
-//! The TCP listener, which exists only with mutual TLS.
+//! The API's TCP listener, which always requires mutual TLS.
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
@@ -96,7 +96,7 @@ impl TlsSettings {
     }
 }
 
-/// What a reload has made ready, to be switched to once the policy is in force.
+/// The TLS settings and listener that a reload has prepared, to use once its policy is in force.
 pub struct Prepared {
     trust: Option<Arc<TlsSettings>>,
     listener: Option<Result<TcpListener>>,
@@ -140,7 +140,7 @@ impl TlsListener {
     ) -> Result<Prepared> {
         let Some(config) = config else { return Ok(Prepared { trust: None, listener: None }) };
         let trust = Some(Arc::new(TlsSettings::load(config)?));
-        // Do not bind if we have this port open: our own listener could be in the way.
+        // Do not bind if we already listen on this port: our own listener could be in the way.
         let open = self.active.lock().listener.as_ref().map(|(address, _)| address.port());
         match (open != Some(config.listen.port())).then(|| bind(config.listen)) {
             Some(Err(cause)) if running.is_none_or(|old| old.listen != config.listen) => Err(cause),
@@ -163,7 +163,7 @@ impl TlsListener {
         }
     }
 
-    /// Applies `config` if it is not active, as after a rollback or while its address is missing.
+    /// Applies `config` unless it is active. Needed after a rollback, and while the bind fails.
     pub fn follow(&self, config: Option<&ApiConfig>) {
         let is_current = {
             let active = self.active.lock();

@@ -1,4 +1,4 @@
-//! Turns the API's rules and settings into the policy's, following the tables in the policy crate.
+//! Converts the API's rules and settings to the policy's types, using that crate's macro tables.
 
 use std::str::FromStr;
 
@@ -10,7 +10,7 @@ use xdpd_proto::v1;
 
 use super::values::{optional, parse};
 
-/// A value of the policy that can be read from the type `T` in a request.
+/// A policy value that can be parsed from the type `T` in a request.
 pub trait FromApi<T>: Sized {
     /// `key` names the value in an error.
     fn from_api(key: &str, given: T) -> Result<Self>;

@@ -74,7 +74,7 @@ pub enum Change {
         all: bool,
     },
     Reload(Layers),
-    /// Replaces the entries of a set's list files, which were read as `config` names them.
+    /// Replaces the entries from a set's list files. `config` is the config they were read with.
     ReloadSet {
         set: Name,
         config: Arc<SetConfig>,
@@ -109,7 +109,7 @@ impl Change {
         matches!(self, Self::AddEntries { set, .. } if set.is_block())
     }
 
-    /// Returns whether the change may run during a wait for confirmation, and survives a rollback.
+    /// Returns whether the change is allowed while confirmation is pending, and survives rollback.
     pub fn is_defence(&self) -> bool {
         self.is_ban()
             || matches!(
@@ -118,7 +118,7 @@ impl Change {
             )
     }
 
-    /// Removals are the way out of a lockout, so they go ahead even if the disk is full.
+    /// Returns whether this is a removal. Removals end lockouts, so they run even on a full disk.
     pub fn only_removes(&self) -> bool {
         matches!(
             self,

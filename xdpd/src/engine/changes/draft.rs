@@ -119,7 +119,7 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Returns the name that the file or the runtime layer uses for this name or altname.
+    /// Returns the name by which the file or runtime layer knows the device with this (alt)name.
     fn interface_name(&self, name: &DeviceName) -> DeviceName {
         let (file, runtime) = (&self.layers.file.policy, &self.layers.runtime.policy);
         self.host.name_among(name, file.interfaces.keys().chain(runtime.interfaces.keys()))
@@ -181,7 +181,7 @@ impl<'a> Draft<'a> {
         let end = policy.rules.len();
         let latest = match before.map(|other| (other, policy.rule_position(other))) {
             Some((_, Some(position))) => position,
-            // Every runtime rule is ahead of the file's.
+            // If `before` is in the file, append: all runtime rules precede the file's.
             Some((other, None)) if file.policy.rule_position(other).is_none() => {
                 self.check_not_guards(other)?;
                 bail!(
@@ -262,7 +262,7 @@ impl<'a> Draft<'a> {
         one_line(&self.layers.file.path.display().to_string())
     }
 
-    /// Merges the layers. Deleting a set, pool or forward that is still in use is an error.
+    /// Merges the layers. Fails if a deleted set, CPU pool or `forward:` target is still in use.
     pub fn resolve(&self, before: &Layers, policy: &Policy) -> Result<Policy> {
         let (file, runtime) = (&self.layers.file.policy, &self.layers.runtime.policy);
         let was_deleted = |action: &Action| match action {

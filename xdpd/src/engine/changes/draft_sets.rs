@@ -95,7 +95,7 @@ impl Draft<'_> {
                 }
                 continue;
             };
-            // An unban for one named holder succeeds even if another still holds the address.
+            // Removing one named holder's entry succeeds even if another holder has the address.
             if !was_entry && holders.name.is_none() {
                 let cause = self.still_covered(name, prefix, cover);
                 if holders.client.is_some() && !holders.accepts(cover.holder) {
@@ -127,7 +127,7 @@ impl Draft<'_> {
         format!("{prefix} is still in set {name}, by the entry {}{whose}", cover.prefix)
     }
 
-    /// Changes a source's entries. This has no effect if the source has just left the config.
+    /// Changes the entries of a feed, CrowdSec or the fleet, unless it has just left the config.
     pub fn as_source(&mut self, name: &Name, holder: &Holder, change: impl FnOnce(&mut Entries)) {
         change(self.layers.sets.entry(name.clone()).or_default().held_by_mut(holder));
         self.layers.drop_stale_sources();
@@ -156,7 +156,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Removes the operator's entries. With `all`, only those of feeds, CrowdSec and fleet stay.
+    /// Removes the operator's entries, or with `all` every holder's but feeds, CrowdSec and fleet.
     pub fn reset_sets(&mut self, all: bool) {
         let mut kept = BTreeSet::new();
         for set in self.layers.sets.values_mut() {

@@ -9,7 +9,7 @@ use xdpd_policy::{AddressMatch, DeviceName, MatchValue, Policy, Rule, Segment, S
 /// Limits both the prefixes that are checked and the warnings that are returned.
 const MAX_PREFIXES: usize = 64;
 
-/// Returns why the new policy would cut off the SSH session or a new login, if the old did not.
+/// Returns why the new policy would block the SSH session or a new login that the old allowed.
 pub fn cuts_off(
     session: Session,
     (old, old_sets): (&Policy, &Sets),

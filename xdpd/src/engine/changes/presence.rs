@@ -63,7 +63,7 @@ pub fn check_for_typos(before: &Layers, new_file: &Policy, host: &Host) -> Resul
     Ok(())
 }
 
-/// Returns a device that has left the list, with the unknown new name that is most like its own.
+/// Returns a device that has left the list, and the unknown new name that most resembles its name.
 fn swapped<'a>(
     old: &[&'a DeviceName],
     new: &[&'a DeviceName],

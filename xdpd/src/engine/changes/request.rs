@@ -15,14 +15,14 @@ pub const MAX_WARNINGS: usize = 50;
 #[derive(Default)]
 pub struct Request {
     pub changes: Vec<Change>,
-    /// Who asks, for the log.
+    /// The caller's name, for the log.
     pub caller: String,
     pub expected_revision: Option<u64>,
     /// Zero for a change that needs no confirmation.
     pub confirm_seconds: u32,
     pub dry_run: bool,
-    /// Set for changes by a limit, the guard or a source. The engine does not log such a change,
-    /// and makes it even if the disk is full.
+    /// Set for changes by a rate limit, the guard, a feed, CrowdSec or the fleet. The engine does
+    /// not log such a change, and makes it even if the disk is full.
     pub is_automatic: bool,
     /// The caller's SSH session, which the change must not cut off.
     pub session: Option<Session>,
@@ -32,7 +32,7 @@ pub struct Request {
     pub prebuilt: Option<Box<SetMap>>,
     /// Whether the engine has already made a first attempt at this request.
     pub is_begun: bool,
-    /// The result of checking a single edit, kept between attempts because a large one is slow.
+    /// A single edit's check result. It is kept between attempts, as checking a large edit is slow.
     pub proposal: Option<Box<Proposal>>,
 }
 

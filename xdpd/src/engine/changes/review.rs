@@ -14,8 +14,8 @@ use super::draft::Draft;
 use super::lockout;
 use super::request::MAX_WARNINGS;
 
-/// Refuses the new parts of the policy that cannot work on this host. An old part whose CPU or
-/// device has since disappeared is accepted, so that it does not block other changes.
+/// Refuses the new parts of the policy that cannot work on this host. An existing part is accepted
+/// even if its CPU or device has disappeared, so that it does not block other changes.
 pub fn check_against_host(
     draft: &mut Draft<'_>,
     (old, new): (&Policy, &Policy),
@@ -71,7 +71,7 @@ pub fn check_against_host(
     Ok(())
 }
 
-/// Refuses a policy that newly uses a set as an allow list before that set was ever fetched.
+/// Refuses a policy that starts to use a set as an allow list before the set's first download.
 pub fn check_allow_lists(old: (&Layers, &Policy), new: (&Layers, &Policy)) -> Result<()> {
     let unfetched = new.0.newly_unfetched_allow_lists(new.1, old.0, old.1);
     let Some(name) = unfetched.first() else { return Ok(()) };
@@ -92,8 +92,8 @@ pub fn add_warnings(draft: &mut Draft<'_>, changes: &[Change], (old, new): (&Pol
     });
     let added = added.collect_vec();
     let first_of_file = new.first_of_file();
-    // A rule with a limit looks like a restriction, but lets traffic past a default of `drop`. So
-    // warn when the default becomes `drop`, as well as when such a rule is added.
+    // A rule with a rate limit looks like a restriction, but lets traffic past a default of `drop`.
+    // So warn when the default becomes `drop`, as well as when such a rule is added.
     let is_newly_closed = |(name, interface): (_, &Interface)| {
         interface.drops_by_default()
             && !old.interfaces.get(name).is_some_and(Interface::drops_by_default)
@@ -152,8 +152,8 @@ pub fn all_own_subnets(draft: &Draft<'_>, policy: &Policy) -> Vec<String> {
     draft.layers.sets.keys().flat_map(|set| own_subnets(draft, policy, set, |_| true)).collect()
 }
 
-/// Warns if a set covers the host's own subnets. Popular lists contain private and link-local
-/// ranges, and lock operators out that way.
+/// Warns if a set covers the host's own subnets. Popular blocklists include private and link-local
+/// ranges, so loading one can lock the operator out.
 fn own_subnets(
     draft: &Draft<'_>,
     policy: &Policy,
@@ -203,7 +203,7 @@ fn overrides(layers: &Layers) -> Vec<String> {
     lines
 }
 
-/// What a reload changes, a line for each thing.
+/// Describes what a reload changes, one line per item.
 pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
     fn of<K: Ord + Display, T>(
         what: &str,

@@ -13,7 +13,7 @@ use crate::engine::changes::{Change, Receipt};
 use crate::state::{Pending, State};
 
 impl Engine {
-    /// Starts a wait for confirmation. During a wait, refuses any change that is not a defence.
+    /// Starts a wait for confirmation. During a wait, only a [`Change::is_defence`] is allowed.
     pub(super) fn arrange_confirmation(
         &self,
         next: &mut State,
@@ -52,7 +52,7 @@ impl Engine {
         self.end_wait(caller, "rollback", State::roll_back)
     }
 
-    /// Ends the wait even on a full disk. If the save is lost, the stored deadline rolls back.
+    /// Ends the wait even on a full disk. If it is never saved, the stored deadline rolls back.
     fn end_wait(&mut self, caller: &str, what: &str, end: fn(&mut State)) -> Poll<Result<Receipt>> {
         let mut receipt = Receipt { changed: self.state.pending.is_some(), ..Default::default() };
         if receipt.changed {
@@ -93,8 +93,8 @@ pub fn rolled_back(state: &State) -> String {
     format!("{path} was rolled back; edit it, or run `xdpctl reload --confirm 60s` and confirm it")
 }
 
-/// Adds the bans in `changes` to `layers`, and returns whether any was new. The `exclude` of these
-/// layers still spares its addresses.
+/// Adds the bans in `changes` to `layers`, and returns whether any was new. Addresses in the
+/// `exclude` of `layers` are still spared.
 pub fn add_bans(layers: &mut Layers, changes: &[Change]) -> bool {
     let (block, mut is_news) = (layers.sets.entry(Name::block()).or_default(), false);
     for change in changes.iter().filter(|change| change.is_ban()) {

@@ -1,4 +1,4 @@
-//! Puts a state in force and on disk, and keeps track of when the two differ.
+//! Puts a state in force and on disk, and tracks when the disk lags behind the kernel.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use crate::store::Store;
 pub enum Method {
     /// Edit the table of sets in place if that is quick, and otherwise act as `Upkeep`.
     EntryByEntry,
-    /// Swap atomically for a caller, and fail unless these interfaces end up attached.
+    /// Swap atomically on a caller's request, and fail unless these interfaces end up attached.
     Requested(BTreeSet<DeviceName>),
-    /// Swap atomically. No caller could act on an error, so a failed attach is only reported.
+    /// Swap atomically. A failed attach is only reported, since there is no caller to act on it.
     Upkeep,
     /// Like `Upkeep`, but always with a new table of sets.
     Renewal,
@@ -36,7 +36,7 @@ pub enum Durability {
 }
 
 impl Engine {
-    /// Puts a state in force, and makes it the engine's. After an error the old one is in force.
+    /// Puts `state` in force and makes it current. After an error the old state is in force.
     ///
     /// While this is pending, packets see nothing of the change. Edits may run in between, so the
     /// caller must build `state` again from the engine's state for each attempt.
@@ -81,7 +81,7 @@ impl Engine {
         let (is_in_force, outcome) =
             self.save_after(&state, durability, |dataplane| dataplane.swap(&goal, plan));
         if !is_in_force {
-            // If the save failed before the swap, only this frees the programs of the plan.
+            // Free the plan's programs. If the save failed before the swap, nothing else would.
             self.dataplane.discard(());
         }
         self.announce_links();
@@ -90,7 +90,7 @@ impl Engine {
         Poll::Ready(self.conclude(in_force, outcome, method, durability))
     }
 
-    /// Runs `work` and saves. The flag tells whether `work` succeeded, even if the commit failed.
+    /// Runs `work` and saves. The `bool` is whether `work` succeeded, even if the commit failed.
     fn save_after(
         &mut self,
         state: &State,
@@ -132,8 +132,8 @@ impl Engine {
             }
             return Ok(());
         };
-        // Unless the disk was full, the failed commit may still have reached it. Skipping to a new
-        // revision makes sure that the next save overwrites it.
+        // Unless the disk was full, the failed commit may still have been written. Skip to a new
+        // revision, so that the next save is sure to overwrite that commit.
         old.revision += u64::from(cause.kind != Kind::Exhausted) * 2;
         let undone = self.wait_for(|engine| {
             engine.enforce(old.clone(), old_policy.clone(), method, Durability::Later)
@@ -159,7 +159,7 @@ impl Engine {
         }
     }
 
-    /// Takes a new view of the dataplane, and logs the interfaces that were attached or refused.
+    /// Refreshes `self.view`, and logs the interfaces that were attached or failed to attach.
     fn announce_links(&mut self) {
         let before = std::mem::replace(&mut self.view, Arc::new(self.dataplane.view()));
         for (name, link) in &self.view.attached {
@@ -172,7 +172,7 @@ impl Engine {
                 warn!("{name} is not attached: {why}");
             }
         }
-        // Ignore an error here: the next refresh repeats it, and must succeed before any swap.
+        // Ignore an error: a refresh runs again before the next swap, and must succeed then.
         let _ = self.refresh_devices();
         self.dataplane.follow_routes(self.host.current());
     }
@@ -203,7 +203,7 @@ impl Engine {
         if self.dataplane.tidy_up(self.host.current()) { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// Saves whatever is in force but not on disk. The status shows a failure until it is over.
+    /// Saves whatever is in force but not on disk. The status shows a failure until a save works.
     pub fn catch_up_on_disk(&mut self) {
         let save_rest = |store: &mut Store| {
             self.nics.catch_up_on_disk(store).and_then(|()| self.last_runs.catch_up_on_disk(store))

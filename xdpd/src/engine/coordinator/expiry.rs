@@ -21,14 +21,14 @@ const SLICE: usize = 256;
 const MIN_MASS: usize = 8192;
 
 pub struct MassExpiry {
-    /// The sets in force, as of the last time that their edits were replayed into the copy.
+    /// The sets in force, as they were when their edits were last replayed into `swept`.
     source: Sets,
-    /// The copy without its expired entries, once it is ready, and how many those were.
+    /// A copy of the sets without the expired entries, once it is ready, and how many expired.
     swept: Arc<Mutex<Option<(Sets, usize)>>>,
 }
 
 impl Engine {
-    /// Expires one slice of entries. Returns true if more may be due.
+    /// Expires up to `SLICE` entries. Returns true if more may be due.
     pub fn expire_entries(&mut self) -> Poll<Result<bool>> {
         let mut next = State { revision: self.state.revision + 1, ..self.state.clone() };
         let count = next.layers.expire_entries(Time::now(), SLICE);
@@ -46,7 +46,7 @@ impl Engine {
         holders.flat_map(|(_, entries)| entries.due(now)).nth(max).is_some()
     }
 
-    /// Expires the entries in a copy of the sets, on another thread, and swaps that in. Bans go on.
+    /// Expires entries in a copy of the sets on another thread, so bans need not wait, then swaps.
     pub fn expire_mass(&mut self, progress: &mut Option<MassExpiry>) -> Poll<Result<()>> {
         let Some(MassExpiry { source, swept }) = progress else {
             let (mut layers, swept) = (self.state.layers.clone(), Arc::<Mutex<_>>::default());

@@ -1,6 +1,6 @@
 //! The [`Engine`], and the order of the steps that take a change into the kernel and onto the disk.
 //!
-//! A step that returns `Poll::Pending` waits for its turn, a table or a time slice. It is repeated.
+//! A step returns `Poll::Pending` to wait for its turn, a table or a time slice, and is then rerun.
 
 mod confirm;
 mod enforce;
@@ -23,7 +23,7 @@ use crate::state::State;
 use crate::store::Store;
 
 pub struct Engine {
-    /// The state in force, the policy that it resolves to, and a view of that in the kernel.
+    /// The state in force, the policy that it resolves to, and that policy's view in the kernel.
     state: State,
     policy: Arc<Policy>,
     view: Arc<View>,
@@ -58,14 +58,14 @@ impl Engine {
         outcome
     }
 
-    /// Reads the devices that are known to have changed. This must come before every swap, which
-    /// would otherwise take our own links for lost, and detach them.
+    /// Rereads the devices that are known to have changed. This must run before every swap, or the
+    /// swap would think that our own links are gone, and detach them.
     fn refresh_devices(&mut self) -> Result<()> {
         self.host.mark_stale(Some(self.dataplane.take_touched_devices()));
         self.host.refresh()
     }
 
-    /// Reads the whole host, to find what the kernel does not announce: a CPU, or an XDP link.
+    /// Rereads the whole host, since the kernel announces no change of a CPU or an XDP link.
     pub(super) fn refresh_host(&mut self) -> Result<()> {
         self.host.mark_stale(None);
         self.refresh_devices()

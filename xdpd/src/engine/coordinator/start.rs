@@ -69,7 +69,7 @@ impl Engine {
             timed_out: was_pending && !is_pending,
         };
 
-        // Deleting needs free space too, so do it before the first save takes the rest.
+        // Collect garbage before the first save fills the disk: deleting needs free space too.
         if engine.store().check_spare_room().is_err() {
             engine.collect_garbage();
         }
@@ -102,8 +102,8 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Holds back a config that a reload would refuse because it unfilters an interface or drops
-    /// the members of an allow list. The stored policy runs meanwhile.
+    /// Holds back a config that a reload would refuse: one that leaves an interface unfiltered, or
+    /// that drops the members of an unfetched allow list. The stored policy runs meanwhile.
     fn check_for_losses(&mut self, stored: &State, next: &State) -> Result<()> {
         let checked = match stored.layers.to_fetch_before(&next.layers).first() {
             Some(name) => Err(error!(Refused, "the config waits for the first list of set {name}")),

@@ -1,4 +1,4 @@
-//! Takes a request from a draft into the kernel and onto the disk, wholly or not at all.
+//! Takes a request from a draft into the kernel and onto the disk, all or nothing.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -58,7 +58,7 @@ impl Engine {
                 Some(proposal) => *proposal,
                 None => self.propose(request)?,
             };
-        // Do not keep a proposal that needs confirmation: its time would run out during the build.
+        // Keep no proposal that needs confirmation, or its deadline would run during the build.
         let may_keep = request.is_single_edit() && request.confirm_seconds == 0;
         request.proposal = may_keep.then(|| Box::new(proposal.clone()));
         let Proposal { mut receipt, next, policy, required } = proposal;
@@ -83,7 +83,7 @@ impl Engine {
             }
         }
         if !request.dry_run {
-            // Also for a request that changed nothing: it must not look durable unless it is.
+            // Save even if nothing changed, so that the reply warns if the state is not durable.
             self.catch_up_on_disk();
             receipt.warnings.splice(..0, self.storage.disk_problem.clone());
         }
@@ -139,7 +139,7 @@ impl Engine {
         receipt.warnings.extend(cut_off.clone());
         receipt.cuts_off.clone_from(&cut_off);
         let must_attach = required.iter().any(|name| !view.attached.contains_key(name));
-        // A ban that the pending change already has is still a change: it now survives a rollback.
+        // Repeating a ban of the pending change is a change: the ban now survives a rollback.
         let pending = self.state.pending.as_ref();
         let outlives =
             pending.is_some_and(|pending| add_bans(&mut pending.before.clone(), changes));

@@ -28,7 +28,7 @@ impl Engine {
         }
     }
 
-    /// The kernel announces no CPU going on or offline, so this is polled every second.
+    /// Polled every second, because the kernel does not announce a CPU going online or offline.
     pub fn have_cpus_changed(&mut self) -> bool {
         !self.policy.pools.is_empty() && self.host.have_cpus_changed()
     }
@@ -38,7 +38,7 @@ impl Engine {
         self.refresh_devices()?;
         ready!(self.apply_waiting_config());
         let host = self.host.current().clone();
-        // A refused device may attach after it has changed: a new MTU, or another program gone.
+        // Retry a failed attach once the device changes: a new MTU, or another program removed.
         let may_attach =
             self.view.unattached.keys().any(|name| self.host.has_changed_since_followed(name));
         let policy = host.with_aliases(self.policy.clone());

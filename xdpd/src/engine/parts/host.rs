@@ -28,7 +28,7 @@ impl HostTracker {
         &self.current
     }
 
-    /// Returns the host, and the prober that runs queries of it with a timeout.
+    /// Returns the host, and the prober, which runs queries about the host with a timeout.
     pub fn with_prober(&mut self) -> (&Arc<Host>, &mut Prober) {
         (&self.current, &mut self.prober)
     }
@@ -43,7 +43,7 @@ impl HostTracker {
         self.news.add(indexes);
     }
 
-    /// Reads again what the kernel has announced as changed, and what was marked as stale.
+    /// Rereads the devices that the kernel has announced as changed or that were marked stale.
     pub fn refresh(&mut self) -> Result<()> {
         self.prober.host_by(&self.news).map(|host| self.current = host)
     }

@@ -27,7 +27,7 @@ impl LastRunLog {
     }
 
     pub fn record(&mut self, policy: &Policy, host: &Host, view: &View) {
-        // This includes the devices of forwards, which may get a native pass-through program.
+        // This includes `forward:` devices, which may get a native pass-through program.
         let devices = policy.devices();
         self.runs.all.retain(|name, _| devices.contains(name));
         for name in devices {
@@ -47,8 +47,8 @@ impl LastRunLog {
     }
 
     /// Gives each device the channels and the MTU of its last run, before a program is attached.
-    /// The host's network configuration would set them too late: by then the driver refuses the
-    /// change because it has a native program, or it has already refused the program.
+    /// The host's network configuration would set them too late: the driver would refuse the change
+    /// because of the native program, or would already have refused the program.
     pub fn preset_nics(&mut self, policy: &Policy, tracker: &mut HostTracker) {
         for name in policy.devices() {
             let (host, prober) = tracker.with_prober();
@@ -67,9 +67,9 @@ impl LastRunLog {
                 Ok(()) => info!("{name} has the channels and the MTU with which it last ran"),
                 Err(cause) => warn!("{name} refuses the settings with which it last ran: {cause}"),
             }
-            // One attempt is enough.
+            // Forget the last run, so that this is tried only once.
             self.runs.all.remove(name);
-            // The kernel does not announce a change of channels.
+            // Reread the device, since the kernel does not announce a change of channels.
             tracker.mark_stale(Some([index].into()));
         }
     }

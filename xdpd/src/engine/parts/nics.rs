@@ -28,7 +28,7 @@ struct Attempt {
 pub struct Nics {
     epoch: String,
     originals: Values,
-    /// The originals that the store holds.
+    /// The original values as the store has them.
     saved: Values,
     attempts: BTreeMap<Batch, Attempt>,
     /// The host as it was when `attempts` were made.
@@ -61,8 +61,8 @@ impl Nics {
         Ok(())
     }
 
-    /// Applies `wanted`, and returns the first new error. A setting that a NIC refuses is only a
-    /// problem. Unless `needs_disk`, settings change even if their originals cannot be saved.
+    /// Applies `wanted`, and returns the first new error. A setting that a NIC refuses is no error,
+    /// but shows in `problems`. Unless `needs_disk`, a failure to save the originals is ignored.
     pub fn set(
         &mut self,
         wanted: &Wanted,
@@ -108,7 +108,7 @@ impl Nics {
         Poll::Ready(errors.reduce(|first, _| first))
     }
 
-    /// Forgets the attempts at all other batches. `batches` must be sorted.
+    /// Forgets the attempts for batches that are not in `batches`, which must be sorted.
     fn keep_attempts_at(&mut self, batches: &[Batch]) {
         self.attempts.retain(|batch, _| batches.binary_search(batch).is_ok());
     }
@@ -134,7 +134,7 @@ impl Nics {
         }
     }
 
-    /// Puts back every setting that is not in `wanted`, and forgets those of devices that are gone.
+    /// Restores every setting that is not in `wanted`. Forgets the settings of vanished devices.
     pub fn restore_others(
         &mut self,
         wanted: &Wanted,
@@ -151,7 +151,7 @@ impl Nics {
         let unwanted = self.originals.clone().into_iter().filter(|(key, _)| !wanted.concerns(key));
         for batch in Batch::all_of(unwanted) {
             let Some(device) = host.by_index(batch.device) else { continue };
-            // Never yield after an error, or the next slice would start with the same error.
+            // After an error, finish without yielding, or every time slice would repeat the error.
             if outcome.is_ok() && start.elapsed() > SLICE {
                 return Poll::Pending;
             }

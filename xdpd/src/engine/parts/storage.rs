@@ -1,4 +1,4 @@
-//! The store, whether it lags behind the state in force, and what is wrong with the disk.
+//! Holds the store, and tracks whether it lags behind the state in force and any disk problem.
 
 use tracing::info;
 use xdpd_policy::error::Result;

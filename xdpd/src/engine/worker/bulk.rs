@@ -35,11 +35,11 @@ impl Handle {
         complete(&mut request, &self.snapshot().state.layers)?;
         let snapshot = self.snapshot();
         let mut draft = Draft::new(&snapshot.state.layers, &snapshot.host, &snapshot.recent_edits);
-        // If this fails, so will the engine's own attempt, which also logs it.
+        // Ignore an error here: the engine's own attempt will hit it too, and log it.
         let is_sound = request.changes.iter().all(|change| draft.apply(change).is_ok())
             && draft.layers.check_capacities(&snapshot.policy).is_ok();
         if is_sound && !request.dry_run && !draft.layers.has_same_entries(&snapshot.state.layers) {
-            // Removals must work on a full disk, so they are saved afterwards instead.
+            // Stage nothing for a removal, which must work on a full disk. It is saved later.
             if !request.changes.iter().all(Change::only_removes) {
                 self.stage_lists(&draft.layers)?;
             }
@@ -66,7 +66,7 @@ impl Handle {
     }
 
     pub async fn transact(&self, request: Request) -> Result<Receipt> {
-        // These need a new table of sets if they change any entry, so build it off the engine.
+        // These requests need a new table of sets if they change an entry. Build it off the engine.
         let may_rebuild = request.changes.len() > 1
             || matches!(
                 request.changes[..],

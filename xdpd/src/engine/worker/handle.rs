@@ -29,7 +29,7 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// Starts the engine's thread. `on_exit` is dropped when that ends, for whatever reason.
+    /// Starts the engine's thread. `on_exit` is dropped when the thread ends, for whatever reason.
     pub fn spawn(mut engine: Engine, on_exit: impl Send + 'static) -> Result<Self> {
         let ((jobs, queue), shared) = (mpsc::channel(), Arc::new(Shared::new()));
         let snapshots = engine.publisher.start(engine.snapshot());
@@ -49,7 +49,7 @@ impl Handle {
         Ok(handle)
     }
 
-    /// Returns how long the engine has been busy with one job, if that is too long.
+    /// Returns how long the engine has been busy with one job, if that exceeds `STUCK_AFTER`.
     pub fn stuck_for(&self) -> Option<Duration> {
         Some(self.shared.heartbeat.lock().elapsed()).filter(|silence| *silence > STUCK_AFTER)
     }
@@ -62,7 +62,7 @@ impl Handle {
         self.snapshots.clone()
     }
 
-    /// The engine stops once it has done the jobs that came before.
+    /// Tells the engine to stop once it has done the jobs that are already queued.
     pub fn stop(&self) {
         let _ = self.jobs.send(Job::Stop);
     }

@@ -22,7 +22,7 @@ const RETRY_TICKS: u32 = 10;
 const EXPIRY_PAUSE: Duration = Duration::from_millis(100);
 /// How often the engine checks for the end of a grace period, while something waits for one.
 const GRACE_POLL: Duration = Duration::from_millis(1);
-/// Up to this many queued jobs run before the next slice of other work.
+/// Up to this many queued jobs run before other work gets a time slice.
 const JOBS_IN_A_ROW: usize = 64;
 
 pub enum Job {
@@ -41,8 +41,8 @@ pub enum Job {
 pub struct Shared {
     /// Whether the host has changed since the engine last queued [`Chore::FollowHost`].
     pub has_news: AtomicBool,
-    /// Held while a large change is prepared. Keeps out other such changes, and the garbage
-    /// collection that would delete its staged lists.
+    /// Held while a large change is prepared. This keeps out other large changes, and also garbage
+    /// collection, which would delete the lists that the change has staged.
     pub bulk: Mutex<()>,
     /// Each load that is running holds a clone.
     pub loads: Arc<()>,
@@ -98,7 +98,7 @@ impl Worker {
             if !self.is_stopping {
                 wait = wait.min(self.do_due_work(is_tick));
             }
-            // This comes after garbage collection, which may need the last of the free space.
+            // Save only after garbage collection, which may need the last of the free space.
             if is_tick {
                 self.engine.catch_up_on_disk();
             }
@@ -112,7 +112,7 @@ impl Worker {
             if let Some(order) = self.turns.advance(&mut self.engine) {
                 self.build(order);
             }
-            // Work that became due while a chore was queued has not been seen, so do not sleep.
+            // Do not sleep after a turn: work may have fallen due while a chore was queued.
             let has_ended_a_turn = self.turns.len() < turns_before;
             if self.turns.can_advance() || has_ended_a_turn {
                 wait = Duration::ZERO;
@@ -201,7 +201,7 @@ impl Worker {
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
     }
 
-    /// Does one slice of the work that is due, and returns the time until there is more.
+    /// Does one time slice of the work that is due, and returns the time until more is due.
     fn do_due_work(&mut self, is_tick: bool) -> Duration {
         let mut wait = self.expire_entries();
         // A chore that has failed is retried only once per tick.
@@ -214,7 +214,7 @@ impl Worker {
             Some(Duration::ZERO) => {}
             due => wait = wait.min(due.unwrap_or(TICK)),
         }
-        // While entries expire by the thousand, a new table would be out of date at once.
+        // Skip the rebuild while entries expire by the thousand: the table would be stale at once.
         if may_renew && !wait.is_zero() && self.engine.dataplane.sets_need_rebuild() {
             self.add_chore(Chore::RenewSets, Engine::renew_sets);
         }
@@ -234,7 +234,7 @@ impl Worker {
             return if wait.is_zero() { TICK } else { wait };
         }
         self.needs_trim = true;
-        // After a failure, perhaps from lack of memory, expire in slices instead of in a copy.
+        // If expiry failed before, perhaps for lack of memory, use small steps instead of a copy.
         if !self.engine.publisher.has_failed(Chore::ExpireEntries) && self.engine.is_mass_due() {
             let mut progress = None;
             self.add_chore(Chore::ExpireEntries, move |engine| engine.expire_mass(&mut progress));

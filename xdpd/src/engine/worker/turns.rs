@@ -1,7 +1,7 @@
 //! Queues the changes that replace tables. Only the first, whose turn it is, may swap them.
 //!
-//! Its slow parts are built on another thread, and it is attempted again after each part. Single
-//! edits need no turn, and run between the attempts.
+//! That change's slow parts are built on another thread, and the change is attempted again after
+//! each part. Single edits need no turn, and run between the attempts.
 
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -62,7 +62,7 @@ impl Turns {
         self.front = Front::Ready;
     }
 
-    /// Makes one attempt at the first turn. Returns an order if that needs something built.
+    /// Makes one attempt at the first turn. Returns a build job if the turn needs something built.
     pub fn advance(&mut self, engine: &mut Engine) -> Option<BuildJob> {
         let has_reaped = engine.dataplane.reap() || !engine.dataplane.has_retired();
         if self.front == Front::AwaitsGrace && has_reaped {
@@ -89,7 +89,7 @@ fn attempt(turn: Turn, engine: &mut Engine) -> Option<Turn> {
         Turn::Settling(reply) => reply,
         Turn::Working(mut task) => {
             let Poll::Ready(reply) = task(engine) else { return Some(Turn::Working(task)) };
-            // The task may hold the last reference to a large list, which is slow to free.
+            // Drop the task in the background: it may own a large list, which is slow to free.
             engine.dataplane.in_background(|| drop(task));
             reply
         }

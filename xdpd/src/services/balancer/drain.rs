@@ -1,8 +1,8 @@
 //! Proves that a CPU has delivered every packet that was steered to it before now.
 //!
 //! 1. Those packets have left the receiving CPUs' bulks: each is in the queue, or was dropped.
-//! 2. The thread has taken all that the queue had accepted by then. Drops happen at the tail and
-//!    prove no progress, so only accepted packets count.
+//! 2. The cpumap thread has dequeued all that the queue had accepted by then. Drops happen at the
+//!    tail and prove no progress, so only accepted packets count.
 //! 3. It has delivered them. Its tracepoint may fire before delivery, and GRO may hold packets.
 //!
 //! Under load, later packets prove each step within milliseconds. On a quiet CPU, grace periods do.
@@ -18,7 +18,7 @@ const FLUSH_TIME: Duration = Duration::from_millis(2);
 /// After this long with an empty queue, more packets are unlikely to provide the proof.
 const QUIET_TIME: Duration = Duration::from_millis(10);
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// Under steady load, GRO is flushed every 64 packets, but only of packets that are a jiffy old.
+/// Under steady load, GRO flushes every 64 packets, but only the packets that are a jiffy old.
 const GRO_AGE: Duration = Duration::from_micros(1100);
 const GRO_PACKETS: u64 = 64 + 2 * CPUMAP_BULK as u64;
 
@@ -59,7 +59,7 @@ impl Drain<'_> {
         Some(())
     }
 
-    /// Waits until the cpumap thread has processed `packets` (false), or is fully idle (true).
+    /// Returns `false` once the cpumap thread's count reaches `packets`, or `true` once it is idle.
     fn wait_for_thread(&self, packets: u64) -> Option<bool> {
         let start = Instant::now();
         let mut last = (self.processed()?, start);

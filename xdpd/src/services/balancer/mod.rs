@@ -1,7 +1,7 @@
-//! Keeps the adaptive pools balanced, and never reorders a flow in doing so.
+//! Keeps the adaptive CPU pools balanced, without ever reordering a flow.
 //!
-//! The balancer reads a bucket, proves that its CPU has delivered all that it was sent, and then
-//! moves the bucket with a compare-and-swap, which fails if any packet came in between.
+//! The balancer reads a hash bucket, proves that the bucket's CPU has delivered all it was sent,
+//! and moves the bucket with a compare-and-swap, which fails if a packet came in between.
 
 mod drain;
 mod plan;
@@ -133,7 +133,7 @@ impl Watched {
                 donors = self.plan.donors();
             }
         }
-        // A packet that raced with a move sets its flag late. Wait for that before the next move.
+        // A packet that raced with a move sets `unflushed` late, so wait before the next move.
         if !moved.is_empty() {
             let _ = grace.wait();
         }

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-/// Moving starts when a CPU has `START` times its fair load, and goes on until it is below `STOP`.
-/// This gap prevents flapping, as does the gap between waking a CPU and resting it.
+/// Buckets start to move when a CPU has `START` times its fair load, and stop below `STOP`. The gap
+/// prevents flapping, as does the gap between the rates that wake a CPU and rest it.
 const START: f64 = 1.12;
 const STOP: f64 = 1.03;
-/// A CPU rests if, for `REST_ROUNDS`, the others would each get under this share of the wake rate.
+/// A CPU is rested if the others would stay under this share of the wake rate for `REST_ROUNDS`.
 const REST_SHARE: f64 = 0.25;
 const REST_ROUNDS: u32 = 25;
-/// A CPU whose queue overflows has less time for packets than the others, so it gets fewer.
+/// A CPU whose queue overflows has less time than the others, so its weight falls, down to this.
 const MIN_WEIGHT: f64 = 0.8;
 /// Below this many packets a second, a bucket counts as unused.
 const UNUSED: f64 = 0.05;
@@ -74,7 +74,7 @@ impl Plan {
             (cpu, self.active.get(&cpu).map_or(f64::MAX, |weight| load / weight))
         };
         let loads = self.loads().into_iter().map(load).sorted_by(|a, b| b.1.total_cmp(&a.1));
-        // At low rates, chance alone makes the loads differ by about their square root.
+        // Allow for noise: at low rates, loads differ by about their square root by chance alone.
         let over = loads.filter(|&(_, load)| load > fair * threshold + 3.0 * fair.sqrt());
         let over = over.map(|(cpu, _)| cpu).collect_vec();
         self.is_moving = !over.is_empty();

@@ -1,4 +1,4 @@
-//! Puts the sources that go over a limit with `ban` into the set `block`.
+//! Adds a source address to the set `block` when it exceeds a rate limit that has `ban`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use xdpd_policy::{Hold, Holder, Name, Oversight, Reason, Rule, Seconds, Time};
 
 use crate::engine::{Change, Handle, Request, short_list};
 
-/// The maximum for all limits together. Sources can be forged, so nothing else bounds them.
+/// The maximum for all rate limits together. Addresses can be spoofed, so nothing else bounds it.
 const MAX_BANS: usize = 65_536;
 const WARNING_PAUSE: Duration = Duration::from_secs(60);
 
@@ -81,7 +81,7 @@ impl Bans {
         };
         engine.transact_blocking(Request::automatic(change))?;
         self.unlogged.entry((rule.name.clone(), seconds)).or_default().extend(&prefixes);
-        // Refill their limits, or their first packet after a ban or an unban would ban them again.
+        // Refill their token buckets, or the first packet after the ban ends would ban them again.
         snapshot.view.refill(rule, position, &prefixes)
     }
 

@@ -23,7 +23,7 @@ const PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Events {
     engine: Handle,
-    /// The ring of events. The first policy that logs, bans or replies creates it for good.
+    /// The event ring. The first policy that logs, bans or replies creates it, and it then stays.
     reports: Arc<OnceLock<Reports>>,
 }
 
@@ -77,7 +77,7 @@ fn follow(Events { engine, reports }: &Events) -> Result<()> {
     }
 }
 
-/// Finds rules by their slots.
+/// Finds rules by their ledger slots.
 #[derive(Default)]
 struct Rules {
     placement: Arc<Placement>,

@@ -1,9 +1,9 @@
 //! Follows the decisions of a CrowdSec local API, as a bouncer.
 //!
-//! Most polls ask `/v1/decisions/stream` for the changes since the last one. The server keeps that
-//! position and moves it as it answers, so after any failure all decisions are asked for.
+//! Most polls ask `/v1/decisions/stream` for the changes since the last poll. The server moves its
+//! position even if its answer is lost, so after any failure xdpd fetches all decisions.
 //!
-//! Those come from `/v1/decisions`, and never from the stream with `startup=true`. The stream
+//! The full list comes from `/v1/decisions`, never from the stream with `startup=true`. The stream
 //! appends every decision that has ever expired, and it reports a database fault as a short list
 //! with status 200, which would lift the bans.
 
@@ -34,7 +34,7 @@ struct Query(&'static str, u64, Duration);
 /// The size limit allows over a million decisions.
 const ALL: Query = Query("decisions", 256 << 20, Duration::from_secs(120));
 const CHANGES: Query = Query("decisions/stream?startup=false", 32 << 20, Duration::from_secs(15));
-/// The server sends the time that is left, so the same expiry varies a little between answers.
+/// The tolerance for an expiry. The server sends the time left, so it varies between answers.
 const DRIFT: Duration = Duration::from_secs(30);
 
 /// Older servers send `null` for an empty list.
@@ -58,7 +58,7 @@ struct Decision {
 }
 
 impl Decision {
-    /// Other decisions ask for a captcha, or are about a country or a user.
+    /// Whether this bans an IP or range. Others ask for a captcha, or name a country or a user.
     fn is_ban(&self) -> bool {
         self.r#type.eq_ignore_ascii_case("ban")
             && ["ip", "range"].iter().any(|scope| scope.eq_ignore_ascii_case(&self.scope))
@@ -171,7 +171,7 @@ impl Bouncer<'_> {
     }
 }
 
-/// Returns the edit that gives a prefix this ban, or `None` if it already has it.
+/// Returns the edit that gives a prefix this ban, or `None` if the prefix already has it.
 fn renewed(held: &Entries, prefix: Prefix, hold: Hold) -> Option<Edit> {
     let Some(old) = held.hold(prefix).filter(|old| old.reason() == hold.reason()) else {
         return Some((prefix, Some(hold)));

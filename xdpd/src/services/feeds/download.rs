@@ -1,4 +1,4 @@
-//! Requests a feed's URL. Redirects are followed here, so that no other host sees its headers.
+//! Requests a feed's URL. It follows redirects itself, so no other host sees the feed's headers.
 
 use std::io::{self, Read};
 use std::time::{Duration, Instant, SystemTime};
@@ -78,7 +78,7 @@ fn begin(response: Response<Body>) -> Result<Download, Failure> {
     if response.body().content_length() > Some(MAX_LIST_BYTES) {
         return Err(Failure::refusal("the list is larger than the limit of 1 GiB"));
     }
-    // Without a length or chunks, a truncated body looks complete. Keep no validators for it.
+    // Without a length or chunking, a truncated body looks complete, so keep no ETag or date.
     let has_an_end = response.body().content_length().is_some()
         || text(&response, header::TRANSFER_ENCODING).is_some();
     let [etag, last_modified] = [header::ETAG, header::LAST_MODIFIED]

@@ -20,7 +20,7 @@ pub struct Fetched {
     pub copy: CachedList,
 }
 
-/// These are for a source whose kind is a feed.
+/// These methods are only for `Kind::Feed`.
 impl Source {
     /// Fetches the list, puts it in force, and updates `copy` to describe it. Blocks.
     pub fn refresh(
@@ -42,7 +42,7 @@ impl Source {
         Ok(receipt)
     }
 
-    /// Returns `None` if the list in force, whose hash and length are `held`, is current. Blocks.
+    /// Returns `None` if the list in force is up to date. `held` is its hash and length. Blocks.
     pub fn fetch(
         &self,
         held: Option<(Digest, usize)>,
@@ -83,7 +83,7 @@ impl Source {
             return Err(Failure::outage(interruption));
         }
         let (warnings, mut entries) = (read?, Entries::from(Arc::new(List::new(prefixes))));
-        // Even with `allow_empty`, an empty list with warnings is refused as an error page.
+        // An empty list with warnings is likely an error page, so refuse it despite `allow_empty`.
         if let Some(doubt) = warnings.first().filter(|_| entries.is_empty()) {
             return Err(Failure::refusal(format!("the list would be empty: {doubt}")));
         }

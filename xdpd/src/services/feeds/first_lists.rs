@@ -1,4 +1,4 @@
-//! Fetches the lists that a config cannot go in force without.
+//! Fetches the allow lists that must be there before a config can go in force.
 //!
 //! A rule that drops `!@home` would drop everyone while `home` is still empty.
 
@@ -58,9 +58,9 @@ fn refusal(source: &Source, cause: &str) -> Error {
     )
 }
 
-/// Fetches the lists at a start with no stored policy, and fails if any cannot be had. Blocks.
+/// Fetches the lists at a start with no stored policy, and fails if any download fails. Blocks.
 pub fn fetch_for_first_start(layers: &mut Layers, store: &mut Store) -> Result<()> {
-    /// systemd repeats a failed start far more often than a server should be asked.
+    /// The pause between tries. systemd restarts far more often than a server should be asked.
     const MAX_PAUSE: Seconds = Seconds(30);
     for source in missing(&Layers::default(), layers) {
         let mut progress: Progress = store.bookmark(&source.key()).unwrap_or_default();

@@ -1,7 +1,6 @@
 //! Turns a redirect's `Location` header into the URL to request next.
 //!
-//! Servers send much that RFC 3986 forbids, such as a file name with spaces. This follows the same
-//! locations as curl.
+//! Servers often break RFC 3986, as with spaces in a file name. This accepts what curl accepts.
 
 use fluent_uri::{Uri, UriRef};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
@@ -9,7 +8,7 @@ use xdpd_policy::Url;
 
 /// The bytes that a request cannot carry. Bytes outside ASCII are always encoded too.
 const UNSENDABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
-/// Adds the bytes that the URI resolver refuses. These are encoded only while it runs.
+/// `UNSENDABLE` plus the bytes that the URI resolver refuses. They are decoded again afterwards.
 const UNRESOLVABLE: &AsciiSet =
     &UNSENDABLE.add(b'%').add(b'[').add(b']').add(b'\\').add(b'^').add(b'{').add(b'|').add(b'}');
 

@@ -22,12 +22,12 @@ use crate::services::supervisor::{Service, on_thread};
 use crate::threads;
 
 const TICK: Duration = Duration::from_millis(100);
-/// CrowdSec skips decisions that are written while it answers, so fetch them all this often.
+/// How often to fetch all decisions, since the stream skips those written while it answers.
 const RESYNC: Duration = Duration::from_secs(900);
 /// This many new decisions in one answer mean that an import is under way.
 const IMPORT_SIZE: u64 = 1000;
-/// An import keeps writing after its last decision is visible. In CrowdSec 1.4 any other write can
-/// make it fail, and each stream poll writes. So for this long, xdpd avoids the stream.
+/// How long xdpd avoids the stream during an import, which keeps writing after its last decision
+/// shows. In CrowdSec 1.4 any other write can fail the import, and each stream poll writes.
 const IMPORT_SECONDS: i64 = 15;
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ impl Poller {
             is_importing || progress.synced_at.is_none_or(|at| at.until(Time::now()) > RESYNC);
         let outcome = match &source.kind {
             Kind::Feed(_) => source.refresh(engine, &mut progress.copy, dry_run),
-            // A poll would move the server's position in the stream.
+            // Skip the poll in a dry run: it would advance the server's position in the stream.
             Kind::Crowdsec(_) if dry_run => Ok(Receipt::default()),
             Kind::Crowdsec(settings) => Bouncer { set, config, settings }.poll(engine, wants_all),
         };
@@ -251,7 +251,7 @@ impl Feeds {
         Ok(())
     }
 
-    /// Puts a config in force together with the first lists that it cannot do without. Blocks.
+    /// Fetches the allow lists that a config needs, and puts it in force along with them. Blocks.
     pub fn fetch_and_reload(&self, config: Layers, mut request: Request) -> Result<Receipt> {
         let missing = first_lists::missing(&self.engine.snapshot().state.layers, &config);
         request.changes.push(Change::Reload(config));
@@ -268,7 +268,7 @@ impl Feeds {
         pollers: &[Arc<Poller>],
         mut request: Request,
     ) -> Result<Receipt> {
-        // Hold their turns, so that nobody polls again for a list that has just been fetched.
+        // Hold each poller's lock, so that nobody polls again for a list that was just fetched.
         let _turns: Vec<_> = pollers.iter().map(|poller| poller.turn.lock()).collect();
         let mut progresses = Vec::new();
         for source in missing {

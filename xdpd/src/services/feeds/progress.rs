@@ -46,12 +46,12 @@ pub struct CachedList {
     pub chosen_with: Digest,
 }
 
-/// A source's polling state. A feed's is stored, so that a restart keeps to the schedule.
+/// A source's polling state. It is stored for feeds, so that a restart keeps to the schedule.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
     pub tried_at: Option<Time>,
-    /// A hash of the settings of that try. If they change, the source is due at once.
+    /// A hash of the settings at the last try. If they change, the source is due at once.
     pub tried_with: Digest,
     pub succeeded_at: Option<Time>,
     pub problem: Option<String>,
@@ -95,7 +95,7 @@ impl Progress {
         self.failures += 1;
     }
 
-    /// Counts a failure for a feed with no list at startup. Its last try may have crashed xdpd.
+    /// Counts a failure for a feed with no list at startup: its last try may have crashed xdpd.
     pub fn retry_soon(&mut self) {
         self.is_outage |= self.failures_in_a_row == 0;
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);

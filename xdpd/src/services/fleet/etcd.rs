@@ -24,7 +24,7 @@ use crate::transport::secrets;
 /// Long enough for a leader election, which takes up to two seconds.
 pub const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 pub const LONG_TIMEOUT: Duration = Duration::from_secs(15);
-/// etcd takes 128 operations in a transaction, and one of them touches the cluster's record.
+/// etcd allows 128 operations per transaction, and one is needed to bump the cluster's record.
 pub const KEYS_PER_TRANSACTION: usize = 127;
 const KEYS_PER_PAGE: usize = 20_000;
 /// Hosts expire an entry by their own clocks. A lease deletes its record this many seconds later.
@@ -48,12 +48,12 @@ pub struct Etcd {
     leases: Arc<Mutex<BTreeMap<i64, LeaseId>>>,
 }
 
-/// How many records a write changed, and the revision from which they are as wanted.
+/// How many records a write changed, and the etcd revision at which they have the wanted values.
 #[derive(Clone, Copy, Default)]
 pub struct Written {
     pub count: u64,
     pub revision: i64,
-    /// The revision of a deletion that could not touch the cluster's record, or zero.
+    /// The revision of a deletion that could not bump the cluster's record, or zero.
     pub deleted_at: i64,
 }
 
@@ -113,7 +113,8 @@ impl Etcd {
         }
         let builder = || Client::builder().add_endpoint(endpoint.clone()).retry_never();
         let mut token = None;
-        // Log in now. The client does so only when refused as anonymous: never with a certificate.
+        // Log in explicitly. The client itself does so only when it is refused as anonymous, which
+        // never happens with a certificate.
         if let Some((user, path)) = settings.user.as_ref().zip(settings.password_file.as_ref()) {
             let password = block_in_place(|| secret("password_file", path))?;
             let client =
@@ -137,7 +138,7 @@ impl Etcd {
         })
     }
 
-    /// Returns the cluster's record and the latest change's revision. The member needs a leader.
+    /// Returns the cluster's record and the latest change's revision. Fails if there is no leader.
     pub async fn cluster(&self) -> Result<Option<(Cluster, i64)>> {
         let record =
             within(SHORT_TIMEOUT, self.client.get(self.keys.cluster())).await?.into_record();
@@ -167,7 +168,7 @@ impl Etcd {
             within(LONG_TIMEOUT, async { records.next().await.transpose() }).await?
         {
             take(record);
-            // A page has thousands of records, and other tasks must not wait for them all.
+            // Yield now and then: a page has thousands of records, and other tasks must not wait.
             coop::consume_budget().await;
         }
         Ok(revision)
@@ -226,7 +227,7 @@ impl Etcd {
         }
     }
 
-    /// Deletes keys, or with `are_prefixes` all that start with them. Counts those that matched.
+    /// Deletes `keys`, or with `are_prefixes` every key under them. Counts the `keys` that matched.
     pub async fn delete(&self, keys: &[String], are_prefixes: bool) -> Result<Written> {
         let deletions = keys.iter().map(|key| match are_prefixes {
             true => self.client.delete_prefix(key).into(),
@@ -245,7 +246,8 @@ impl Etcd {
         Ok(Written { count, revision: done.revision().get(), deleted_at: 0 })
     }
 
-    /// At its quota, etcd refuses writes, and some versions any transaction, but not plain deletes.
+    /// For etcd at its quota. It allows plain deletes, but no puts, and some versions refuse every
+    /// transaction.
     async fn delete_one_by_one(&self, keys: &[String], are_prefixes: bool) -> Result<Written> {
         let mut all = Written::default();
         for key in keys {
@@ -272,7 +274,7 @@ impl Etcd {
         within(LONG_TIMEOUT, transaction.commit()).await.map(drop)
     }
 
-    /// Bumps the cluster record's revision. It goes last, so whoever sees it has the whole change.
+    /// Bumps the cluster record's revision. It goes last, so a watcher sees the whole change first.
     fn touch(&self) -> TransactionOp {
         Put::new(self.keys.cluster()).ignore_value().into()
     }

@@ -66,7 +66,7 @@ pub struct Follower {
     saved: Bookmark,
     mirror: Mirror,
     position: Position,
-    /// Present while this host keeps entries or rules that its cluster has lost.
+    /// `Some` while this host keeps entries or rules that its cluster has lost.
     retained: Option<Retained>,
     /// Why this host has refused the records of a set or a rule.
     refusals: BTreeMap<String, String>,
@@ -128,7 +128,7 @@ impl Follower {
         }
     }
 
-    /// Returns the cluster's record. A cluster with none, or that went back in time, gets a new id.
+    /// Returns the cluster's record. If there is none, or its revision went back, writes a new id.
     async fn identify(&self, etcd: &Etcd) -> Result<(Cluster, i64)> {
         loop {
             let Bookmark { cluster: known, revision: seen } = &self.bookmark;
@@ -263,7 +263,7 @@ impl Follower {
             self.retained
                 .take_if(|retained| !block_in_place(|| self.mirror.lacks_some_of(retained)));
             if self.retained.is_none() && self.bookmark.cluster != id {
-                // Save this before the first entry, so that no entry is stored without its cluster.
+                // Save the bookmark first, so that no entry is stored without its cluster's id.
                 self.bookmark = Bookmark { cluster: id, revision: 0 };
                 self.save_bookmark();
             }
@@ -315,7 +315,7 @@ impl Follower {
         }
     }
 
-    /// Updates the link, and logs new problems. `left_out` is what the policy left out before.
+    /// Updates the link, and logs new problems. `left_out` is the previous `Policy::left_out`.
     fn publish(&self, revision: i64, left_out: &[String]) {
         let refusals = self.refusals.iter().map(|(what, cause)| format!("{what}: {cause}"));
         let mut unapplied: Vec<_> =

@@ -13,8 +13,8 @@ use xdpd_policy::{
 use super::records::{EntryRecord, Key, Keys, RuleRecord, decode};
 use crate::services::edits::Edit;
 
-/// An unreadable record is held as `None`. A newer xdpd may have written it, so the host keeps what
-/// it has for that record.
+/// An unreadable record is stored as `None`. A newer xdpd may have written it, so the host keeps
+/// its current entry or rule for that key.
 #[derive(Default)]
 pub struct Mirror {
     /// Each prefix has one record per holder. Nearly always that is a single record.
@@ -23,7 +23,7 @@ pub struct Mirror {
     rules: BTreeMap<Name, (i64, Option<Arc<Rule>>)>,
     /// Why a record cannot be read, by its key.
     pub unreadable: BTreeMap<Vec<u8>, String>,
-    /// The hold that was read last. Equal holds are cloned from it, to share their memory.
+    /// The `Hold` that was read last. Equal ones are cloned from it, to share their memory.
     latest: Hold,
     /// The prefixes that have changed since the mirror was last put in force.
     touched: BTreeMap<Name, BTreeSet<Prefix>>,
@@ -32,7 +32,7 @@ pub struct Mirror {
 
 type Claim = (Holder, Option<Hold>);
 
-/// What a host keeps from a cluster that has lost it. No record may remove or shorten any of it.
+/// Entries and rules that the cluster has lost and this host keeps. No record may shorten them.
 #[derive(Default)]
 pub struct Retained {
     entries: BTreeMap<Name, Entries>,
@@ -109,7 +109,7 @@ impl Mirror {
         self.entries.get(set).and_then(|of_set| of_set.get(&prefix)).map_or(&[], Vec::as_slice)
     }
 
-    /// Merges the unexpired records of all of a prefix's holders into one hold.
+    /// Merges the unexpired records of a prefix, from all its holders, into one `Hold`.
     fn recorded(&self, set: &Name, prefix: Prefix, now: Time) -> Option<Hold> {
         let holds = self.claims(set, prefix).iter().filter_map(|(_, hold)| hold.as_ref());
         holds.filter(|hold| outlasts(hold.expiry, Some(now))).cloned().reduce(|one, other| {

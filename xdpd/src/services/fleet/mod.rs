@@ -1,6 +1,6 @@
 //! The fleet: entries and rules that many hosts share through etcd.
 //!
-//! A change is written to etcd alone. Each host, the writer too, then takes it from its watch.
+//! A change is written only to etcd. Every host, the writer included, then gets it by watching.
 
 mod etcd;
 mod follower;
@@ -42,7 +42,7 @@ impl Service for Fleet {
         let Some(followed) = settings.clone() else { return Ok(()) };
         let is_outdated = |snapshot: &Arc<Snapshot>| snapshot.state.layers.file.fleet != settings;
         let (engine, link) = (self.engine.clone(), self.link.clone());
-        // The etcd client panics on some answers. Its own task lets us report that as an outage.
+        // Run the etcd client in its own task: it panics on some answers, and we report an outage.
         let mut following =
             tokio::spawn(async move { Follower::new(engine, link).run(&followed).await });
         tokio::select! {

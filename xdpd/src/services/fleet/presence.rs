@@ -19,7 +19,7 @@ use crate::engine::Handle;
 
 /// How long a silent host counts as online.
 const LEASE: Duration = Duration::from_secs(10);
-/// The minimum time between reports, so that a stream of bans does not cause one each.
+/// The minimum time between reports, so that a stream of bans does not cause a report per ban.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// How often etcd is asked whether it is at its quota.
@@ -58,7 +58,7 @@ async fn report(etcd: &Etcd, engine: &Handle, link: &watch::Sender<Link>) -> Res
                 true => etcd.check_for_room().await,
                 false => put_record(etcd, lease, &record).await,
             };
-            // A full cluster still renews the lease, so this host stays online.
+            // An etcd at its quota still renews the lease, so this host stays online.
             let is_full = written.as_ref().is_err_and(|cause| cause.kind == Kind::Exhausted);
             if !is_full {
                 written?;

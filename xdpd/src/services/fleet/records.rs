@@ -16,7 +16,7 @@ use xdpd_policy::error::quoted;
 use xdpd_policy::{Hold, Holder, Name, Reason, Rule, Time};
 
 const VERSION: u32 = 1;
-/// The holder of the entries that `fleet restore` writes. Their reason names the first holder.
+/// The holder of the entries that `fleet restore` writes. Their reason names the original holder.
 pub const RESTORED: &str = "restored";
 
 #[derive(Serialize, Deserialize)]
@@ -39,11 +39,11 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     }
 }
 
-/// A cluster that comes back empty gets another id, which is how the hosts can tell.
+/// Identifies a cluster. One that comes back empty gets a new id, so the hosts notice the loss.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     pub id: String,
-    /// Earlier ids, whose records an admin has restored or given up.
+    /// The cluster's earlier ids, whose records an admin has restored or given up.
     #[serde(default)]
     pub replaces: Vec<String>,
 }
@@ -76,7 +76,7 @@ impl EntryRecord {
         Hold::new(self.expires_at, self.added_at, self.reason.clone())
     }
 
-    /// Returns the hold for a host's set. Its holder is `fleet`, so the reason names the author.
+    /// Returns the `Hold` for a host's set, where the holder is `fleet` and the reason names `by`.
     pub fn hold_on_a_host(&self, by: &str) -> Hold {
         let whose = format!("by {by} on {}", self.host);
         let reason = match &self.reason {
@@ -121,7 +121,7 @@ impl Keys {
         self.policy() + "cluster"
     }
 
-    /// Returns an entry's key. With an empty `by`, that is the common start of all holders' keys.
+    /// Returns an entry's key. An empty `by` gives the prefix that all holders' keys share.
     pub fn entry(&self, set: &Name, prefix: Prefix, by: &str) -> String {
         format!("{}/policy/entries/{set}/{prefix}@{by}", self.0)
     }

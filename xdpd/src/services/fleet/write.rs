@@ -92,7 +92,7 @@ impl Fleet {
         Ok(receipt)
     }
 
-    /// Refuses a request that this host's own checks find wrong, before anything is written.
+    /// Runs this host's own checks on a request, before anything is written.
     async fn review(&self, request: &Request, receipt: &mut Receipt) -> Result<()> {
         let snapshot = self.engine.snapshot();
         let layers = &snapshot.state.layers;
@@ -283,7 +283,7 @@ impl Fleet {
         }
     }
 
-    /// Resolves a cluster's loss of its records: every host that kept them follows the cluster
+    /// Ends the state in which hosts keep records that the cluster has lost, so that they follow it
     /// again. With `restores`, this host's copy is written to the cluster first.
     pub async fn settle(&self, caller: &str, restores: bool) -> Result<Receipt> {
         let (now, mut all) = (self.engine.snapshot(), Written::default());

@@ -16,16 +16,16 @@ use super::host_facts::HostFacts;
 /// The number of ticks over which rates are measured and floods are searched.
 const WINDOW: usize = 5;
 const MAX_RULES: usize = 12;
-/// The time that cookies get to work, since they begin only once the listener's queue is full.
+/// The time that SYN cookies get to work, since they begin only once the listen queue is full.
 const COOKIE_TRIAL: Duration = Duration::from_secs(1);
 /// A rule that has stopped nothing for this long may be replaced by one that is needed.
 const IDLE: Duration = Duration::from_secs(2);
-/// The first moments of a flood may give too few samples to go by.
+/// How long to wait before calling a flood unclear, as its first moments give too few samples.
 const SURE_AFTER: Duration = Duration::from_secs(1);
 /// Traffic that has passed untouched for this long is learned as normal.
 const ACCEPTED_AFTER: Duration = Duration::from_secs(300);
-/// A flood goes on while the rules stop this share of the threshold. That is less than what starts
-/// an attack, which prevents flapping.
+/// A flood counts as ongoing while the rules stop this share of the threshold. That is less than it
+/// takes to start an attack, which prevents flapping.
 const STILL_FLOODING: f64 = 0.25;
 
 struct Tick {
@@ -50,7 +50,7 @@ pub struct Detector {
     pub rules: Vec<ActiveRule>,
     pub attack: Option<Attack>,
     flooded_at: Instant,
-    /// The load per second that the last search found to be real clients.
+    /// The load per second that the last search attributed to real clients.
     real: f64,
     undecided_since: Option<Instant>,
 }
@@ -299,7 +299,7 @@ impl Detector {
 }
 
 impl ActiveRule {
-    /// Returns whether cookies have had their trial, so what passes needs another measure.
+    /// Returns whether this is a SYN cookie rule past its trial, so what passes needs another rule.
     fn has_failed(&self, now: Instant) -> bool {
         self.measure.remedy == Remedy::Cookies && now - self.since > COOKIE_TRIAL
     }

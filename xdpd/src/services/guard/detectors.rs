@@ -16,7 +16,7 @@ use super::journal::Journal;
 use crate::engine::{Handle, Snapshot};
 use crate::services::sampling::Batch;
 
-/// The pause after a search, as a multiple of its CPU time. This holds searching to 2% of a core.
+/// The pause after a search, as a multiple of its CPU time. This caps searching at 2% of a core.
 const REST: u32 = 50;
 
 pub struct Detectors {
@@ -76,7 +76,7 @@ impl Detectors {
         self.keep_only(snapshot, |name| snapshot.policy.interfaces.contains_key(name));
     }
 
-    /// Returns a generator of rule names. It reuses low numbers, to keep the metrics' series few.
+    /// Returns a generator of rule names. It reuses low numbers, to limit the Prometheus series.
     fn namer<'a>(&self, snapshot: &'a Snapshot) -> impl FnMut() -> Name + use<'a> {
         let rules = self.by_interface.values().flat_map(|detector| &detector.rules);
         let held = rules.map(|rule| rule.name.clone());
@@ -103,7 +103,6 @@ impl Detectors {
         });
     }
 
-    /// Returns the rules that should be in force.
     pub fn rules(&self, mode: GuardMode) -> Arc<[Arc<Rule>]> {
         let by_interface = self.by_interface.iter().filter(|_| mode == GuardMode::Enforce);
         let held = by_interface.flat_map(|(interface, detector)| {

@@ -57,7 +57,7 @@ impl HostFacts {
         Threshold(self.settings.threshold())
     }
 
-    /// Returns each interface with its slot.
+    /// Returns each interface with its ledger slot.
     pub fn interfaces(&self) -> impl Iterator<Item = (&DeviceName, u16)> {
         self.interfaces.iter().map(|(name, entry)| (name, entry.slot))
     }
@@ -66,8 +66,8 @@ impl HostFacts {
         self.interfaces.get(interface).is_some_and(|entry| entry.tracks_flows)
     }
 
-    /// Returns a test of whether packets to an address can only be for this host's sockets. On a
-    /// host that forwards they never are, since NAT may send even its own address to a container.
+    /// Returns a test of whether packets to an address can only be for this host's sockets. It is
+    /// false on a host that forwards, as NAT may pass even the host's address to a container.
     pub fn ends_here(&self, interface: &DeviceName) -> impl Fn(Prefix) -> bool + use<'_> {
         let is_for_the_stack =
             self.interfaces.get(interface).is_some_and(|entry| entry.is_for_the_stack);

@@ -22,7 +22,7 @@ use crate::transport::secrets::scrub;
 const VERSION: u32 = 1;
 const MAX_WAITING: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// The pause before each try. The first try may be lost in the flood that it reports.
+/// The pause before each try. Retries are needed because the flood itself may drop the first.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 /// How much of an error response's body is shown.
 const ANSWER_BYTES: u64 = 300;
@@ -44,7 +44,7 @@ impl Message {
                 "attack": v1::Attack::from(attack),
             })
         };
-        // The names of a host and an interface must not become markup, or mention anyone.
+        // Escape the host and interface names, so that they cannot become markup or mentions.
         let body = match format {
             WebhookFormat::Json => event(),
             WebhookFormat::Slack => {
@@ -118,7 +118,7 @@ fn post(agent: &Agent, url: &Url, event: &Message) -> Result<(), String> {
             let (status, mut start) = (answer.status(), Vec::new());
             // The status is worth showing even if the body breaks off.
             let _ = answer.into_body().into_reader().take(ANSWER_BYTES).read_to_end(&mut start);
-            // The answer may repeat the URL, and any part of its path may be the token.
+            // Scrub the answer: it may repeat the URL, and any part of the path may be the token.
             let path = url.0.path_and_query().map_or("", |path| path.as_str());
             let secrets = path.split(['/', '?', '&', '=']).filter(|part| part.len() >= 6);
             let said = scrub(String::from_utf8_lossy(&start).trim(), secrets.chain(url.secrets()));

@@ -21,7 +21,7 @@ use queue::SampleQueue;
 pub struct Sampling {
     engine: Handle,
     sampler: Arc<Sampler>,
-    /// Present while the sampler is switched on.
+    /// `Some` while the sampler is switched on.
     running: Mutex<Option<Running>>,
     /// Mirrors `running` for the async runtime, which must not wait for that lock.
     is_on: watch::Sender<bool>,

@@ -7,11 +7,11 @@ use xdpd_dataplane::{STEPS, SamplingRate};
 
 /// How often the ring is emptied and the sampling rates are set.
 pub const TICK: Duration = Duration::from_millis(100);
-/// The wanted samples per second on all CPUs: for the first step, and then for each [`Stratum`].
+/// The target samples per second over all CPUs: first for all packets, then for each [`Stratum`].
 const TARGETS: [f64; STEPS] = [20_000.0, 1500.0, 1500.0, 5000.0];
 
 pub struct Pacer {
-    /// For each step, the packets that its samples have represented since `since`.
+    /// For each of `TARGETS`, the packets that its samples have represented since `since`.
     packets: [f64; STEPS],
     since: Instant,
     means: [f64; STEPS],

@@ -22,7 +22,7 @@ pub struct FlowSample<'a> {
     pub sequence: u32,
     /// The interface's index.
     pub index: u32,
-    /// The packets that this sample represents, and the sum of that over its interface's samples.
+    /// `rate` is the packets that this sample stands for, and `pool` the interface's sum of rates.
     pub rate: u32,
     pub pool: u32,
     pub is_dropped: bool,

@@ -48,11 +48,11 @@ struct Source {
 
 impl Source {
     /// Decides whether to export a sample that stands for `weight` packets, so that one packet in
-    /// `wanted_rate` is exported. If so, counts it and returns the rate that it has to state.
+    /// `wanted_rate` is exported. If so, counts the sample and returns the rate to put in it.
     ///
-    /// The pool grows by that rate and by nothing else. pmacct ignores the stated rate, and takes
-    /// the pool's growth since the sample before. If packets that were passed over counted too, a
-    /// sample would get the weight of whatever traffic happened to come before it.
+    /// The sample pool grows only by that rate, because pmacct ignores the stated rate and uses the
+    /// pool's growth since the previous sample. If skipped packets counted too, a sample would get
+    /// the weight of whatever traffic happened to come before it.
     fn export(&mut self, weight: u32, wanted_rate: u32) -> Option<u32> {
         let rate = (fastrand::u32(..wanted_rate) < weight).then_some(wanted_rate.max(weight))?;
         self.sequence = self.sequence.wrapping_add(1);
@@ -132,7 +132,7 @@ fn connect(Collector { host, port }: &Collector) -> io::Result<UdpSocket> {
 }
 
 impl Counts {
-    /// Thins the samples to one packet in `rate`, and encodes them. A rarer one keeps its own rate.
+    /// Thins the samples to one packet in `rate`, and encodes them. Sparser ones keep their rate.
     fn encode(&mut self, batch: &Batch, snapshot: &Snapshot, rate: u32) -> Vec<Vec<u8>> {
         let slots = snapshot.view.placement.device_slots.iter();
         let indexes: HashMap<_, _> = slots

@@ -1,4 +1,4 @@
-//! Large values, stored once under their hash, in parts so that bans can be written in between.
+//! Large values, stored once under their hash. They are split so bans can be saved between parts.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

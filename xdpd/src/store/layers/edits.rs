@@ -29,7 +29,7 @@ impl HolderRows<'_> {
         let Self { generation, set, holder } = self;
         let kept = old.filter(|old| new.is_some_and(|new| new.has_same_list(old)));
         if kept.is_none() {
-            // Start again for a new list, where an expired entry's row would hide that prefix.
+            // Delete all rows for a new list, or an expired entry's row would hide that prefix.
             db.prepare_cached(&format!("DELETE FROM edits WHERE {OF_HOLDER}"))?
                 .execute(params![generation, set, holder])?;
         }
@@ -91,11 +91,11 @@ pub fn put_rows(mut rows: Rows<'_>, entries: &mut Entries) -> StoreResult<()> {
     Ok(())
 }
 
-/// How far a sweep has come: a set, a holder and a packed prefix.
+/// The key that a sweep has reached: a set, a holder and a packed prefix.
 pub type Position = (String, String, Vec<u8>);
 
-/// Looks at the next few rows, and deletes those whose entries `saved` no longer has. Sweeping in
-/// key order writes each page once, whereas expiry order would write a page for each row.
+/// Looks at the next few rows, and deletes those whose entries are no longer in `saved`. Key order
+/// writes each page once, whereas expiry order would write a page for each row.
 pub fn sweep(
     db: &Connection,
     generation: u32,

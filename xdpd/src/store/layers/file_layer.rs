@@ -81,7 +81,7 @@ fn stored(config: &SetConfig) -> StoredSet {
     StoredSet { files, options, inline, exclude, exclude_sets, widths, max_shrink, feeds, crowdsec }
 }
 
-/// This names every field, so a new one of `SetConfig` fails the build until it is stored.
+/// This names every field, so a new field of `SetConfig` fails the build until it is stored.
 fn restored(set: StoredSet) -> StoreResult<SetConfig> {
     let inline = set.inline.iter().map(|(text, expiry)| Ok((prefix(text)?, *expiry)));
     Ok(SetConfig {

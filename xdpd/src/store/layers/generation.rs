@@ -161,7 +161,7 @@ pub fn runtime_layer(
     Arc::new(RuntimeLayer { policy, detached })
 }
 
-/// Gives a holder its list. `read_edits` is not called for the file, which has no stored edits.
+/// Gives a holder its list. The file holder has no stored edits, so it skips `read_edits`.
 pub fn put_list(
     layers: &mut Layers,
     name: &Name,

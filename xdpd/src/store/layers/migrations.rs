@@ -21,7 +21,8 @@ pub fn migrate(state: &mut State, version: i32) {
     }
 }
 
-/// Separates a holder's load from its single entries. Before version 3, a load replaced both.
+/// Separates a holder's loaded list from its single entries. Before version 3, a load replaced both
+/// the list and the single entries.
 fn separate_loads(set: &mut Set, version: i32) {
     let holders = set.runtime.keys().filter(|holder| !holder.is_reserved()).cloned().collect_vec();
     for holder in &holders {

@@ -1,4 +1,4 @@
-//! How the policy's layers are written to tables and read back, also from an earlier release's.
+//! Writes the policy's layers to tables and reads them back, also in earlier releases' formats.
 
 pub mod blobs;
 pub mod edits;

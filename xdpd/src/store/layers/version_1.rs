@@ -1,4 +1,4 @@
-//! Reads a database of version 1, which kept the config as its text, and knew no holders.
+//! Reads a database of version 1, which stored the config as TOML text and had no holders.
 //!
 //! Opening changes nothing, so that it works on a full disk. The first save migrates.
 
@@ -60,7 +60,7 @@ pub fn read(db: &Connection, blobs: &mut Blobs, generation: u32) -> StoreResult<
     Ok(Some(layers))
 }
 
-/// Recreates the generations' tables empty, for the same transaction to fill. The lists stay.
+/// Recreates the generations' tables empty, for the same transaction to fill. The blobs stay.
 pub fn migrate(db: &Connection) -> rusqlite::Result<()> {
     db.execute_batch("DROP TABLE generations; DROP TABLE edits")?;
     db.execute_batch(include_str!("../generations.sql"))
