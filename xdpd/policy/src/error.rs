@@ -76,7 +76,7 @@ macro_rules! return_error {
 
 pub use {make_error as error, return_error as bail};
 
-/// Turns a failure of the system into an [`Error`] that says what was being done.
+/// Turns a system error into an [`Error`] that says what was being done.
 pub trait Context<T> {
     fn context(self, doing: impl Display) -> Result<T>;
 }

@@ -55,7 +55,7 @@ impl Matchable for PlainPacket<'_> {
     }
 }
 
-/// A packet that the eBPF parser has read. Its fields are worked out only when a match asks.
+/// A packet that the eBPF parser has read. Each match field is computed on demand.
 #[derive(Clone, Copy, Debug)]
 pub struct ParsedPacket<'a> {
     pub packet: &'a Packet,
@@ -80,7 +80,7 @@ impl<'a> ParsedPacket<'a> {
     pub fn payload_range(packet: &Packet) -> Option<Range<usize>> {
         let is_udp = packet.proto == Proto::UDP.0 && packet.sport != NO_SHORT;
         let header_length = match packet.traits & (Packet::TCP | Packet::ICMP) {
-            // Like the datapath, take a data offset below 5 words for 5.
+            // Like the datapath, treat a data offset below 5 words as 5.
             Packet::TCP => 4 * (byte(&packet.transport_header, 12) >> 4).max(5) as usize,
             0 if !is_udp => return None,
             _ => 8,
@@ -105,7 +105,7 @@ fn byte(header: &[u32; 4], offset: usize) -> u32 {
     header[offset / 4].to_ne_bytes()[offset % 4].into()
 }
 
-/// The twin of `value` in xdp-ebpf/src/parse/fields.rs.
+/// Must give the same results as `value` in xdp-ebpf/src/parse/fields.rs.
 impl Matchable for ParsedPacket<'_> {
     #[inline]
     fn value(&self, field: Field) -> FieldValue<'_> {
@@ -194,7 +194,7 @@ impl Rule {
 }
 
 impl Policy {
-    /// Returns the rules that a packet meets: those with `continue`, and then any that decides.
+    /// Returns the matching rules in order, up to and including the first that is not `continue`.
     pub fn matching_rules(
         &self,
         packet: &impl Matchable,

@@ -14,10 +14,10 @@ use crate::{
     Action, DeviceName, FieldValue, Matchable, Name, PlainPacket, Policy, Proto, Rule, Sets,
 };
 
-/// The two kinds of packet that have to get in, if a client is to stay and to come back.
+/// The two kinds of TCP segment that must get in for a client to stay connected and to reconnect.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Segment {
-    /// Data of the connection that is open.
+    /// Data on the open connection.
     Data,
     /// The SYN of a new connection from the same source to the same port.
     NewSyn,
@@ -95,7 +95,7 @@ impl Session {
         interfaces.iter().filter_map(|&name| Some((name, obstacle(name)?))).collect()
     }
 
-    /// Describes a segment as far as the session tells. Its length, for one, is not known.
+    /// Builds a packet from what the session tells. Other fields, such as length, stay absent.
     fn packet(&self, segment: Segment) -> PlainPacket<'static> {
         use FieldValue::{Address, Number};
         PlainPacket::default()
@@ -111,8 +111,8 @@ impl Session {
     }
 }
 
-/// A match on a field that is not known is taken to hold only if the rule lets the segment in. That
-/// way a guess never causes a warning.
+/// Whether the rule may match the segment. A match on an unknown field is assumed to hold only if
+/// the rule lets the segment in, so that a guess never causes a warning.
 fn may_match(rule: &Rule, segment: &PlainPacket, sets: &Sets) -> bool {
     rule.matches.iter().all(|condition| match segment.value(condition.field()) {
         FieldValue::Absent if condition.field().layer() != Layer::Icmp => rule.action.delivers(),

@@ -14,8 +14,8 @@ const ACK: u32 = 0x10;
 /// A rule's criteria, indexed by field.
 type Criteria<'a> = [&'a Criterion; FIELDS];
 
-/// The minimum and maximum of the four fields that usually tell rules apart. Comparing these first
-/// keeps the comparison of every pair of 16,384 rules quick.
+/// A rule's lowest and highest `src`, `dst`, `sport` and `dport`, which usually tell rules apart.
+/// Checking these first keeps it quick to compare every pair of 16,384 rules.
 #[derive(Clone, Copy)]
 struct Bounds {
     min: [u32; 4],
@@ -39,8 +39,8 @@ impl<'a> Comparison<'a> {
         (0..self.policy.rules.len()).filter_map(|later| self.hidden(later))
     }
 
-    /// Returns the warnings for the rule just added at `new`: it is hidden, it hides a later rule,
-    /// or it lets traffic past a drop of the file. The file's rules start at `first_of_file`.
+    /// Returns warnings if the rule just added at `new` is hidden, hides a later rule, or lets
+    /// traffic past a drop or limit in the config file, whose rules start at `first_of_file`.
     pub fn about_new(&self, new: usize, first_of_file: usize) -> Vec<String> {
         if let Some(warning) = self.hidden(new) {
             return vec![warning];
@@ -80,8 +80,8 @@ impl<'a> Comparison<'a> {
         })
     }
 
-    /// Applies [`Self::past_default`] to each rule that looks like a mere limit, yet opens every
-    /// port to every source.
+    /// Applies [`Self::past_default`] to each rate-limiting rule that names no source and no port.
+    /// Such a rule looks like a mere limit, yet opens every port to every source.
     pub fn all_open_limits(&self) -> impl Iterator<Item = String> {
         let is_open_limit = |rule: &Arc<Rule>| {
             !rule.limits.is_empty()
@@ -97,8 +97,8 @@ impl<'a> Comparison<'a> {
         (0..self.policy.rules.len()).filter_map(|position| self.stranded_cookies(position)).take(8)
     }
 
-    /// Warns of a rule with SYN cookies if no rule admits the ACK that returns a cookie. That ACK
-    /// has no socket yet, so it is not `established`. The mistake shows only during a flood.
+    /// Warns if a rule sends SYN cookies, but no rule admits the ACK that returns one. That ACK has
+    /// no socket yet, so it is not `established`. The mistake shows only during a flood.
     pub fn stranded_cookies(&self, position: usize) -> Option<String> {
         let (policy, rule) = (self.policy, &self.policy.rules[position]);
         let takes_acks = |other: &Arc<Rule>| {
@@ -177,7 +177,7 @@ fn only_for_replies(rule: &Rule) -> bool {
     !state.accepts(State::Unknown as u32) && !state.accepts(State::Listening as u32)
 }
 
-/// Spells out what one field implies for another: ports mean a protocol, which means IP.
+/// Returns a rule's criteria, plus implied ones: ports imply a protocol, and a protocol implies IP.
 fn with_implied(rule: &Rule) -> Criteria<'_> {
     static IMPLIED: LazyLock<[Criterion; 4]> = LazyLock::new(|| {
         let only =

@@ -1,4 +1,4 @@
-//! What a policy asks of each interface.
+//! Works out which actions and datapath features a policy uses on each interface.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use xdpd_abi::inspection::State;
 
 use crate::{Action, DeviceName, Limit, Per, Policy, Rule};
 
-/// What may happen to the packets of one interface.
+/// The actions and datapath features that the policy uses on one interface.
 #[derive(Clone, Debug, Default)]
 pub struct Usage<'a> {
     pub actions: BTreeSet<&'a Action>,
@@ -17,13 +17,13 @@ pub struct Usage<'a> {
     /// Whether flows are tracked, for a rule or for the guard.
     pub matches_state: bool,
     pub is_guarded: bool,
-    /// Whether a rule accepts one of the states `listening` and `none`, but not the other.
+    /// Whether a rule matches one of the states `listening` and `none`, but not the other.
     pub matches_listening: bool,
     pub matches_payload: bool,
     pub has_exceptions: bool,
-    /// The longest list of limits on a rule.
+    /// The most rate limits that any one rule has.
     pub limits: usize,
-    /// Whether a limit is per source or per destination, and whether one is per destination.
+    /// Whether any limit is per source or destination. `destination_limits` is for the latter only.
     pub address_limits: bool,
     pub destination_limits: bool,
     pub bans: bool,
@@ -77,7 +77,7 @@ impl<'a> Usage<'a> {
 }
 
 impl Policy {
-    /// Returns each interface's usage. It takes one pass over the rules for all of them.
+    /// Returns the actions and features that each interface uses, in one pass over the rules.
     pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
         let (is_guarded, mut named) = (self.guard.is_on(), Vec::new());
         let mut everywhere = Usage { is_guarded, matches_state: is_guarded, ..Usage::default() };

@@ -24,7 +24,7 @@ pub struct Policy {
     pub guard: Guard,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sflow: Option<Sflow>,
-    /// Maps a device's other name, as a rule uses it, to the interface's name in the policy.
+    /// Maps a device's alternative name, as a rule uses it, to the interface's name in the policy.
     #[serde(skip)]
     pub aliases: BTreeMap<DeviceName, DeviceName>,
     /// Why some of the fleet's rules are not among `rules`.
@@ -37,12 +37,12 @@ impl Policy {
         self.rules.iter().position(|rule| *rule.name == *name)
     }
 
-    /// How many of the first rules are the guard's.
+    /// The number of the guard's rules, which are at the start of `rules`.
     pub fn guard_rules(&self) -> usize {
         self.rules.iter().take_while(|rule| rule.holder == *Holder::guard()).count()
     }
 
-    /// The position of the file's first rule, after those of the guard, the runtime and the fleet.
+    /// The position of the config file's first rule. Guard, runtime and fleet rules come before it.
     pub fn first_of_file(&self) -> usize {
         self.rules.partition_point(|rule| rule.holder != *Holder::file())
     }
@@ -82,7 +82,7 @@ impl Policy {
         })
     }
 
-    /// The interfaces that rules name.
+    /// The interface names that appear in the rules, with or without `!`.
     pub fn rule_interfaces(&self) -> BTreeSet<&str> {
         self.rules.iter().flat_map(|rule| self.names_in(rule)).map(|named| named.1).collect()
     }
@@ -103,7 +103,7 @@ impl Policy {
         }
     }
 
-    /// The positions of the rules with `continue`. A trace has a bit for each, in this order.
+    /// The positions of the `continue` rules. A packet's trace has a bit for each, in this order.
     pub fn continue_rules(&self) -> Vec<usize> {
         self.rules.iter().positions(|rule| rule.action == Action::Continue).collect()
     }
@@ -116,7 +116,7 @@ impl Policy {
         self.pools.iter().filter(|(_, pool)| pool.spills()).map(|(name, _)| name)
     }
 
-    /// Refuses a mark that generic mode would lose on this interface.
+    /// Refuses a rule on this interface whose skb mark would be lost in generic XDP mode.
     pub fn check_marks_in_generic_mode(&self, interface: &DeviceName) -> Result<()> {
         self.rules_on(interface).try_for_each(|rule| rule.check_mark_in_generic_mode(interface))
     }
@@ -137,7 +137,7 @@ impl Policy {
         }
     }
 
-    /// The interfaces and the forward devices.
+    /// The policy's interfaces, and the devices of its `forward:` targets.
     pub fn devices(&self) -> BTreeSet<&DeviceName> {
         self.interfaces.keys().chain(self.forward_devices()).collect()
     }

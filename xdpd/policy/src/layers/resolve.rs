@@ -17,13 +17,13 @@ use crate::{
 const MAX_INTERFACES: usize = 256;
 const MAX_FORWARDS: usize = 256;
 const MAX_PROGRAMS: usize = 256;
-/// Single bans may go this far beyond the limit on entries, so that no list can keep them out.
+/// Single bans may exceed the entry limit by this many, so that huge lists leave room for bans.
 const BAN_RESERVE: usize = 1 << 20;
 
-/// Whether a rule counts against a limit.
+/// Whether a rule counts against a capacity limit.
 type Counts = fn(&Rule) -> bool;
 
-/// One of the limits, and how much of it is used.
+/// A capacity limit, and how much of it is used.
 pub struct Capacity {
     pub resource: &'static str,
     pub used: usize,
@@ -73,8 +73,8 @@ impl Layers {
         Ok(policy)
     }
 
-    /// Inserts the fleet's rules between the runtime's and the file's. A rule that does not fit
-    /// this host is left out, so that it blocks neither the other rules nor a local change.
+    /// Inserts the fleet's rules between the runtime rules and the file's. A rule that is invalid
+    /// or has no room on this host is left out, so that it blocks no other rule or local change.
     fn add_fleet_rules(&self, policy: &mut Policy) {
         if self.fleet.is_empty() {
             return;

@@ -1,4 +1,4 @@
-//! The entries that feeds, CrowdSec and the fleet hold in the sets, and when those are dropped.
+//! The entries that feeds, CrowdSec and the fleet hold in the sets, and when they are removed.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ impl Set {
         self.config.iter().flat_map(|config| &config.feeds.urls).map(Holder::of_feed).collect()
     }
 
-    /// Drops the lists of URLs that `later` has removed, unless it also adds one as a replacement.
+    /// Drops the entries of feeds that `later` lacks, unless `later` adds a URL to replace them.
     pub(crate) fn drop_feeds_left_out_of(&mut self, later: &Self) {
         let (old, new) = (self.feeds(), later.feeds());
         if new.iter().all(|holder| old.contains(holder)) {
@@ -23,7 +23,7 @@ impl Set {
         self.feeds().iter().any(|holder| !self.runtime.contains_key(holder))
     }
 
-    /// Whether the set still has the list of a URL that the config has replaced.
+    /// Whether the set still has entries from a feed URL that the config has replaced.
     pub fn has_a_former_feed(&self) -> bool {
         let feeds = self.feeds();
         self.runtime.keys().any(|holder| holder.is_a_feed() && !feeds.contains(holder))
@@ -45,8 +45,8 @@ impl Layers {
         names.filter(|name| self.is_allow_list(name, policy)).cloned().collect()
     }
 
-    /// Returns the unfetched allow-lists that the change from `before` makes worse. An allow-list
-    /// that keeps its present lists may gain a URL that is down, since that drops nobody new.
+    /// Returns the allow-lists that await a fetch now, and did not in `before`. One that keeps all
+    /// its fetched feeds is left out: adding a URL that is down to it drops no new client.
     pub fn newly_unfetched_allow_lists(
         &self,
         policy: &Policy,
@@ -94,7 +94,7 @@ impl Layers {
         }
         for set in self.sets.values_mut() {
             let feeds = set.feeds();
-            // The list of a URL that was changed stays until the new one has arrived.
+            // When a feed's URL changes, the old entries stay until the new URL has been fetched.
             let awaits_a_feed = set.awaits_a_feed();
             let has_crowdsec = set.config.as_ref().is_some_and(|config| config.crowdsec.is_some());
             set.runtime.retain(|holder, _| match holder {
@@ -106,7 +106,7 @@ impl Layers {
         self.drop_unowned_sets();
     }
 
-    /// Takes the guard's rules and the sources' entries from `later`, so a rollback keeps them.
+    /// Copies what the guard, feeds, CrowdSec and fleet hold in `later`, so a rollback keeps it.
     pub fn keep_defences_of(&mut self, later: &Self) {
         self.guard = later.guard.clone();
         if later.file.fleet.is_some() {
@@ -114,7 +114,7 @@ impl Layers {
         }
         for (name, set) in &later.sets {
             let own = self.sets.entry(name.clone()).or_default();
-            // If the rollback changes how lists are read, the later list may be the mistake itself.
+            // Do not keep a feed that was read with other options: its entries may be the mistake.
             let keeps_feeds = own.reads_like(set);
             let is_kept = |holder: &Holder| {
                 if holder.is_a_feed() { keeps_feeds } else { holder.is_a_source() }

@@ -15,7 +15,7 @@ pub struct FileLayer {
     pub text: Arc<str>,
     /// The included files, with their texts.
     pub drop_ins: Vec<(PathBuf, Arc<str>)>,
-    /// Patterns of `include` whose folder was not there.
+    /// The `include` patterns whose folder did not exist.
     pub missing: Vec<PathBuf>,
     pub policy: Policy,
     pub api: Option<ApiConfig>,
@@ -37,7 +37,7 @@ impl FileLayer {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RuntimeLayer {
     pub policy: Policy,
-    /// Interfaces of the file that stay off until they are attached again.
+    /// The config file's interfaces that were detached, and stay so until attached again.
     pub detached: BTreeSet<DeviceName>,
 }
 
@@ -46,9 +46,9 @@ pub struct RuntimeLayer {
 pub struct Layers {
     pub file: Arc<FileLayer>,
     pub runtime: Arc<RuntimeLayer>,
-    /// The guard's rules, which come before all others while it enforces.
+    /// The guard's rules. In `enforce` mode they come before all other rules.
     pub guard: Arc<[Arc<Rule>]>,
-    /// The fleet's rules, whether or not they fit this host.
+    /// The fleet's rules, including those that this host cannot use.
     pub fleet: Arc<[Arc<Rule>]>,
     pub sets: Sets,
 }
@@ -76,7 +76,7 @@ impl Layers {
         self.drop_stale_sources();
     }
 
-    /// Refuses a config that has lost a folder of drop-ins, or more of a list than `max_shrink`.
+    /// Refuses a config if a drop-in folder is gone, or a set's lists shrank beyond `max_shrink`.
     pub fn check_losses(&self, before: &Self) -> Result<()> {
         for pattern in &self.file.missing {
             let folder =
@@ -104,18 +104,18 @@ impl Layers {
         self.sets.retain(|name, set| name.is_block() || set.config.is_some() || set.in_runtime());
     }
 
-    /// Whether [`Layers::resolve`] must give the same for both. Compares pointers, not contents.
+    /// Whether `self` and `other` are sure to resolve to the same policy. Compares only pointers.
     pub fn resolves_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.file, &other.file)
             && Arc::ptr_eq(&self.runtime, &other.runtime)
             && Arc::ptr_eq(&self.guard, &other.guard)
             && Arc::ptr_eq(&self.fleet, &other.fleet)
             && other.sets.keys().all(|name| self.sets.contains_key(name))
-            // A rule of the fleet may have been waiting for a new set.
+            // A new set may make a fleet rule valid that was left out before.
             && (self.fleet.is_empty() || self.sets.len() == other.sets.len())
     }
 
-    /// Whether one table of sets would serve both.
+    /// Whether every set has the same entries and exclusions in `self` and `other`.
     pub fn has_same_entries(&self, other: &Self) -> bool {
         let empty = Set::default();
         self.sets.keys().chain(other.sets.keys()).all(|name| {

@@ -1,25 +1,25 @@
-//! What a match accepts, in one normal form for the compiler and for comparing rules.
+//! The values that a rule matches, in one normal form for the compiler and for comparing rules.
 
 use xdpd_lists::{Family, Prefix};
 
 pub use crate::values::prefixes::{aggregated, container, inside, without};
 use crate::{Name, Payload, Sets};
 
-/// What one field accepts.
+/// The values that a rule matches in one match field, such as `dport`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Criterion {
-    /// The rule has no match on the field, so even a packet that lacks it is accepted.
+    /// The rule does not test the field, so even a packet without that field matches.
     #[default]
     Anything,
     /// Sorted ranges, which neither overlap nor touch.
     Numbers(Vec<(u32, u32)>),
     /// An address in the first group, unless it is also in the second.
     Addresses(Group, Group),
-    /// Any payload of the first list, or anything if that is empty; but none of the second list.
+    /// Matches any payload in the first list (or all, if it is empty), but none in the second list.
     Payloads(Vec<Payload>, Vec<Payload>),
 }
 
-/// The addresses in any of some prefixes, which are [`aggregated`], or in any of some sets.
+/// The union of some prefixes, which are [`aggregated`], and some named sets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Group {
     pub prefixes: Vec<Prefix>,
@@ -27,7 +27,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Whether `other` names all of this group. Only sets are compared, so any prefix gives false.
+    /// Whether `other` names every set of this group. Always false if this group has a prefix.
     fn is_within(&self, other: &Self) -> bool {
         self.prefixes.is_empty() && self.sets.iter().all(|set| other.sets.contains(set))
     }
@@ -100,7 +100,7 @@ impl Criterion {
         }
     }
 
-    /// Whether some address in `prefix` is accepted, with the sets as they are now.
+    /// Whether an address in `prefix` matches now. False if `prefix` overlaps a negated set at all.
     pub fn may_hold(&self, prefix: Prefix, all: &Sets) -> bool {
         let Self::Addresses(any, except) = self else { return false };
         let is_in_sets = |group: &Group| {
@@ -111,7 +111,7 @@ impl Criterion {
         (any.meets(prefix) || is_in_sets(any)) && !is_excepted()
     }
 
-    /// Whether the `!` values have left nothing.
+    /// Whether the `!` values exclude everything, so that nothing can match.
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Anything => false,
@@ -130,7 +130,7 @@ impl Criterion {
         groups.into_iter().flatten().flat_map(|group| &group.sets)
     }
 
-    /// Whether it has a `!@set`, and the sets that an address is in are enough to decide.
+    /// Whether the criterion has a `!@set`, and set membership alone decides if an address matches.
     pub fn goes_by_sets(&self) -> bool {
         matches!(self, Self::Addresses(any, except) if !except.sets.is_empty()
             && except.prefixes.is_empty()
@@ -147,7 +147,7 @@ impl Criterion {
         }
     }
 
-    /// Whether this accepts all that `other` does, whatever the sets contain in future.
+    /// Whether every value that matches `other` also matches `self`, however the sets change.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Anything, _) => true,
@@ -163,7 +163,7 @@ impl Criterion {
         }
     }
 
-    /// Whether some value may satisfy both criteria. A set is assumed to contain anything.
+    /// Whether some value may match both criteria. A set is assumed to contain any address.
     pub fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Numbers(these), Self::Numbers(those)) => {

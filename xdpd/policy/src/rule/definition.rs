@@ -12,7 +12,7 @@ use crate::{
 const MAX_COMMENT_BYTES: usize = 1024;
 const SYN: u32 = 0x02;
 
-/// Calls a macro with any further arguments, and then every rule option.
+/// Calls the macro `$apply` with `$arguments`, followed by one row for each rule option.
 ///
 /// A row is the help of the option's flag, and `key (type, the flag's placeholder)`. The type is
 /// `bool` or an `Option`, the same as in the API. The config key, the stored JSON, the export, the
@@ -46,7 +46,7 @@ macro_rules! define_rule {
             /// Not serialised. The code that loads a layer sets it for that layer's rules.
             pub holder: Holder,
             pub interfaces: AnyOf<DeviceName>,
-            /// All must hold. They are in the order of [`Field::ALL`], at most one for each field.
+            /// Every match must hold. They are in [`Field::ALL`] order, at most one per field.
             pub matches: Vec<Match>,
             pub limits: Vec<Limit>,
             pub action: Action,
@@ -127,7 +127,7 @@ impl Rule {
         self.on(field).is_some()
     }
 
-    /// Returns the first field in this header that the rule matches on.
+    /// Returns the rule's first match field that belongs to the given protocol layer.
     pub fn field_in(&self, layer: Layer) -> Option<Field> {
         self.matches.iter().map(Match::field).find(|field| field.layer() == layer)
     }
@@ -141,14 +141,14 @@ impl Rule {
         self.on(field).map_or(&[], Match::values)
     }
 
-    /// Returns the sets that the rule names, each with the field that names it.
+    /// Returns the sets that the rule names, each with its match field (`src` or `dst`).
     pub fn sets(&self) -> impl Iterator<Item = (Field, &Name)> {
         self.matches
             .iter()
             .flat_map(|condition| condition.criterion().sets().map(|set| (condition.field(), set)))
     }
 
-    /// Generic mode loses the metadata that carries the mark when a packet changes CPU.
+    /// Whether the rule marks packets and redirects them to a CPU. Generic mode loses that mark.
     pub fn needs_native_mode(&self) -> bool {
         self.mark.is_some() && self.action != Action::Pass
     }
@@ -179,7 +179,7 @@ impl Rule {
         self.matches.iter().any(|condition| condition.criterion().exceptions().is_some())
     }
 
-    /// Whether the rule has a match that the tables cannot decide, so that inspection tests it.
+    /// Whether the inspection stage must test a match of this rule, because the tables cannot.
     pub fn is_tested(&self) -> bool {
         self.matches.iter().any(|condition| condition.field().is_deferred())
             || self.has_exceptions()

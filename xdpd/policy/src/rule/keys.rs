@@ -7,7 +7,7 @@ use super::limit::one_or_more;
 use crate::text::AnyOf;
 use crate::{Action, DeviceName, Holder, Limit, Match, Name, Rule, Time};
 
-/// Lets serde read the match on the field with this index in [`Field::ALL`].
+/// Deserialises a match on the match field `Field::ALL[FIELD]`.
 struct MatchOn<const FIELD: usize>(Match);
 
 impl<'de, const FIELD: usize> Deserialize<'de> for MatchOn<FIELD> {

@@ -30,8 +30,8 @@ pub struct Limit {
 }
 
 impl Limit {
-    /// In packets, or in bytes for a bit rate. The default is one second's worth. With a quota or a
-    /// ban it is the rate's whole count, so that `10/min` bans nobody for fewer than 10 packets.
+    /// In packets, or in bytes for a bit rate. The default is one second's worth. For a quota like
+    /// `3/10min`, or with a ban, it is the whole count: `10/min` bans nobody for under 10 packets.
     pub fn burst(&self) -> u64 {
         let (units, seconds) = self.rate.units_per_seconds();
         self.burst.unwrap_or(match self.rate {
@@ -44,8 +44,8 @@ impl Limit {
         self.per.unwrap_or_default()
     }
 
-    /// The IPv4 and IPv6 lengths of the prefixes that get a bucket each. A client has a whole /64,
-    /// whereas each address of a server is a target of its own.
+    /// The IPv4 and IPv6 lengths of the prefixes that get a bucket each. IPv6 defaults to /64 per
+    /// source, since a client has a whole /64, but /128 per destination, as each is its own target.
     pub fn prefix_lengths(&self) -> Option<(u32, u32)> {
         let usual6 = match self.per() {
             Per::Rule => return None,

@@ -1,4 +1,4 @@
-//! One condition of a rule: a field, and the values that it may and may not have.
+//! One condition of a rule: a match field such as `dport`, and the values it may and may not have.
 
 use derive_more::Display;
 use serde::de::DeserializeSeed;
@@ -13,12 +13,12 @@ use crate::text::OneOrMore;
 use crate::values::prefixes::{aggregated, without};
 use crate::{AddressMatch, EtherType, FragmentKind, IcmpName, Mac, Payload, Proto, Span, TcpFlags};
 
-/// An 802.3 frame has its length where others have their type.
+/// The values that `llc` matches. An 802.3 frame has its length in place of the EtherType.
 const LLC: (u32, u32) = (0, 0x05FF);
-/// The most `!` prefixes that are cut out of a match. Each may leave up to 128 pieces.
+/// The most `!` prefixes to subtract from a match's prefixes. Each may leave up to 128 pieces.
 const MAX_HOLES: usize = 64;
 
-/// A value as it was written, in its field's [`Syntax`].
+/// One value of a match as the user wrote it, such as `80-89`, `tcp` or `!@bad`.
 #[derive(Clone, Debug, PartialEq, Display)]
 pub enum MatchValue {
     Number(Span),
@@ -85,7 +85,7 @@ fn state(text: &str) -> Result<State, String> {
     })
 }
 
-/// The numbers, addresses or payloads that a field's values stand for, with `!` or without.
+/// The numbers, addresses or payloads that a match's plain values, or its `!` values, stand for.
 #[derive(Default)]
 struct Expanded {
     numbers: Vec<(u32, u32)>,
@@ -162,7 +162,7 @@ fn addresses(syntax: Syntax, mut any: Group, mut except: Group) -> Criterion {
     }
     if !except.prefixes.is_empty() && (is_mac || except.prefixes.len() <= MAX_HOLES) {
         any.prefixes = without(&any.prefixes, &except.prefixes);
-        // Keep the holes as exceptions if there are sets, since a set may contain them too.
+        // If the match names sets, keep the `!` prefixes: a set may contain those addresses too.
         except.prefixes.retain(|_| !any.sets.is_empty());
     }
     Criterion::Addresses(any, except)
@@ -213,7 +213,7 @@ impl Match {
         self.values.iter().map(ToString::to_string).collect()
     }
 
-    /// Reads the value of a field's key in a rule.
+    /// Deserialises the value of a match field's key in a rule, such as `dport = [80, 443]`.
     pub(crate) fn read<'de, D: Deserializer<'de>>(
         field: Field,
         input: D,

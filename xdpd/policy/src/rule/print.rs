@@ -8,10 +8,10 @@ use xdpd_abi::fields::Field;
 use crate::error::shell_word;
 use crate::{Limit, Match, Rule};
 
-/// What follows the matches in a listing, in order. Other options come next, and the comment last.
+/// The order of what a listing prints after the matches. Other options follow, the comment last.
 const LISTING_ORDER: [&str; 5] = ["mark", "limit", "syncookies", "priority", "log"];
 
-/// A rule without its name and action. The values are text, so that xdpctl can also print those
+/// A rule without its name and action. The values are text, so that xdpctl can also print values
 /// that only a newer daemon understands.
 #[derive(Default)]
 pub struct RuleText {
@@ -101,8 +101,8 @@ impl RuleText {
         matches.chain(limits).chain(options).join(" ")
     }
 
-    /// Returns the key and the values of `interfaces` and of each match. Commas join the values
-    /// into one, unless they have commas of their own, as `syn,!ack` does.
+    /// Returns the key and the values of `interfaces` and of each match. A key's values are joined
+    /// with commas, unless a value can contain commas itself, as `syn,!ack` does.
     fn conditions(&self) -> impl Iterator<Item = (&'static str, Vec<String>)> {
         let interfaces =
             (!self.interfaces.is_empty()).then(|| ("interfaces", vec![self.interfaces.join(",")]));

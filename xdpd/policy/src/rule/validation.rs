@@ -38,7 +38,7 @@ impl Rule {
         self.refuse_if(tests > MAX_PAYLOAD_TESTS, "payload", cause)
     }
 
-    /// A rule with a field of IP, or of a header above it, has to match either IPv4 or IPv6.
+    /// Refuses a rule that tests IP or a higher layer, but can match neither IPv4 nor IPv6.
     fn check_ip_versions(&self) -> Result<()> {
         let mut fields = self.matches.iter().map(Match::field);
         let Some(field) = fields.find(|field| field.layer() != Layer::Link) else { return Ok(()) };
@@ -87,7 +87,7 @@ impl Rule {
     fn check_icmp(&self) -> Result<()> {
         let Some(field) = self.field_in(Layer::Icmp) else { return Ok(()) };
         let [v4, v6] = [Proto::ICMP, Proto::ICMPV6].map(|proto| self.allows(&[proto]));
-        // A number means one thing in ICMP and another in ICMPv6, and a name the same in both.
+        // A number needs `proto`, since it differs between ICMP and ICMPv6. A name fits both.
         let is_number = |value: &MatchValue| matches!(value.plain(), MatchValue::Number(_));
         let numbered = [Field::IcmpType, Field::IcmpCode];
         let numbered =

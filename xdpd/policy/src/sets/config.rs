@@ -1,4 +1,4 @@
-//! What the config file says of a set: its lists, its sources and the limits on its entries.
+//! A set's config: its list files, feeds and CrowdSec source, and the limits on its entries.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct SetConfig {
     pub inline: Vec<(Prefix, Option<Time>)>,
     /// Sorted, with adjacent prefixes merged.
     pub exclude: Vec<Prefix>,
-    /// Sets whose members are excluded too. None of them excludes a set in turn.
+    /// Sets whose members are excluded too. Those sets may not exclude other sets themselves.
     pub exclude_sets: Vec<Name>,
     pub widths: Widths,
     pub max_shrink: Option<Share>,
@@ -29,7 +29,7 @@ pub struct SetConfig {
 }
 
 impl SetConfig {
-    /// Combines `list`, which has the file's permanent entries, with its inline ones that expire.
+    /// Adds the inline entries that expire to `list`, which has the config's permanent entries.
     pub fn with_inline(&self, list: Arc<List>) -> Entries {
         let mut entries = Entries::from(list);
         for &(prefix, expiry) in self.inline.iter().filter(|(_, expiry)| expiry.is_some()) {
@@ -52,7 +52,7 @@ impl Reason {
 impl Value for xdpd_lists::Country {}
 impl Value for xdpd_lists::Asn {}
 
-/// The share of its entries, from 0 to 1, that a list may lose at once.
+/// The fraction of its entries, from 0 to 1, that a list may lose in one update.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "f64")]
 pub struct Share(f64);

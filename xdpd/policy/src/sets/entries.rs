@@ -73,14 +73,14 @@ impl Default for List {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Edit {
     Added(Hold),
-    /// Hides a prefix of the list.
+    /// Hides a prefix that is in the bulk list.
     Removed,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Entries {
     list: Arc<List>,
-    /// The reason shown for entries that have no origin of their own.
+    /// The reason shown for entries without an origin, such as those of the bulk list.
     pub list_reason: Option<Reason>,
     edits: OrdMap<Prefix, Edit>,
     deadlines: OrdSet<(Time, Prefix)>,
@@ -234,7 +234,7 @@ impl Entries {
         inside(&self.list.prefixes, region).len() + edited
     }
 
-    /// Returns each prefix whose edit differs from that in `earlier`, with its present edit.
+    /// Returns each prefix whose edit differs from that in `earlier`, with its current edit.
     pub fn edits_since<'a>(
         &'a self,
         earlier: &'a Self,
@@ -280,10 +280,10 @@ impl Entries {
         })
     }
 
-    /// The narrowest entry that holds all of `inner`.
+    /// The longest-prefix entry that contains all of `inner`.
     pub fn container(&self, inner: Prefix) -> Option<(Prefix, Option<Time>)> {
-        // The entry that sorts last before the target shares at least as many leading bits with it
-        // as any container does. So a few hops replace a search at every prefix length.
+        // The last entry at or before `target` shares at least as many leading bits with it as any
+        // containing entry does. So jump to that shared length, instead of trying every length.
         let mut target = inner;
         loop {
             let listed = &self.list.prefixes;

@@ -10,7 +10,7 @@ use crate::{Time, outlasts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Hold {
-    /// `None` is never.
+    /// `None` means that the entry never expires.
     pub expiry: Option<Time>,
     /// Shared by the entries that were added together. Entries from a list have none.
     pub origin: Option<Arc<Origin>>,

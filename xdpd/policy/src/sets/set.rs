@@ -39,15 +39,15 @@ pub struct Set {
     /// Present if the file defines the set.
     pub config: Option<Arc<SetConfig>>,
     pub file: Entries,
-    /// A holder stays here even without entries, which keeps a set alive that the file lacks.
+    /// A holder stays here even without entries. That keeps alive a set that is not in the file.
     pub runtime: BTreeMap<Holder, Entries>,
 }
 
-/// Always holds `block`.
+/// The sets by name. The set `block` always exists.
 pub type Sets = BTreeMap<Name, Set>;
 
 impl Set {
-    /// An entry counts once for each holder.
+    /// The number of entries. A prefix with several holders counts once for each.
     pub fn len(&self) -> usize {
         self.holders().map(|(_, entries)| entries.len()).sum()
     }
@@ -60,8 +60,8 @@ impl Set {
         !self.runtime.is_empty()
     }
 
-    /// Removes the entries of the `lifted` holders. An empty feed stays, to show that it was
-    /// fetched.
+    /// Removes the holders that are empty or that `lifted` selects. CrowdSec and the fleet stay
+    /// unless empty. A feed stays even if empty, to show that it was fetched.
     pub fn clear_runtime(&mut self, lifted: impl Fn(&Holder) -> bool) {
         self.runtime.retain(|holder, entries| {
             holder.is_a_feed() || !entries.is_empty() && (holder.is_a_source() || !lifted(holder))
@@ -112,7 +112,7 @@ impl Set {
         [(Holder::file(), &self.file)].into_iter().chain(&self.runtime)
     }
 
-    /// Each holder, with its entries here and in `later`.
+    /// Returns each holder with its entries in `self` and its entries in `later`.
     pub fn paired_with<'a>(
         &'a self,
         later: &'a Self,
@@ -132,7 +132,7 @@ impl Set {
         }
     }
 
-    /// The narrowest entry that holds all of `inner`, excluded or not.
+    /// The longest-prefix entry that contains all of `inner`. Ignores the set's exclusions.
     pub fn container(&self, inner: Prefix) -> Option<Entry<'_>> {
         let found = self
             .holders()
@@ -140,7 +140,7 @@ impl Set {
         found.max_by_key(|entry| entry.prefix.length())
     }
 
-    /// An entry that makes all or a part of `prefix` a member.
+    /// Returns an entry that overlaps `prefix`, unless the set's exclusions cover that overlap.
     pub fn overlap(&self, prefix: Prefix, all: &Sets) -> Option<Entry<'_>> {
         let is_member = |part: Prefix| self.exclusion(part, all).is_none();
         let wider = self.container(prefix).filter(|_| is_member(prefix));

@@ -5,8 +5,8 @@ use xdpd_lists::{Family, Prefix};
 
 use crate::error::{Result, bail};
 
-/// The address blocks that hosts on the Internet send from, each as its first 16 bits and its length.
-/// The rest is multicast, reserved or not handed out, so a list of bogons names it in wide pieces.
+/// The blocks that Internet hosts send from, as (first 16 bits, prefix length). The rest is
+/// multicast, reserved or unallocated, and bogon lists cover it with very short prefixes.
 const IN_USE_V4: [(u16, u8); 3] = [(0x0000, 1), (0x8000, 2), (0xC000, 3)];
 const IN_USE_V6: [(u16, u8); 7] = [
     (0x2001, 16),
@@ -18,21 +18,21 @@ const IN_USE_V6: [(u16, u8); 7] = [
     (0x2C00, 12),
 ];
 
-/// The shortest prefixes that a set accepts, where its config sets them.
+/// The shortest prefix lengths that a set accepts, if its config gives them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Widths {
     pub min_prefix4: Option<u8>,
     pub min_prefix6: Option<u8>,
 }
 
-/// Decides the shortest prefix for a set whose config sets none.
+/// Where an entry comes from. This decides the shortest prefix if the set's config gives none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Oversight {
     /// No limit: an admin wrote the entry into the config, or gave `--force`.
     Trusted,
     /// For a ban that is typed or that CrowdSec sends: /8, or /16 in IPv6.
     SingleEntry,
-    /// For a whole list. A large country has blocks of up to /6, or /12 in IPv6, and bogons are wider still.
+    /// For a list: /6, or /12 in IPv6, since large countries have such blocks. Bogons may be wider.
     List,
 }
 

@@ -28,7 +28,7 @@ pub struct Client {
     /// The certificate's common name, or its whole subject as in RFC 4514.
     pub subject: String,
     pub role: Role,
-    /// The sets that the role `sets` may change.
+    /// The sets that this client may change, if its role is `sets`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sets: Vec<Name>,
 }

@@ -12,13 +12,13 @@ use crate::{AddressMatch, Match, Name, Rate, Rule, Seconds, Url};
 keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
 
 keywords! {
-    /// The body that a webhook gets.
+    /// The format of a webhook's request body.
     WebhookFormat, "a webhook format": Json = "json", Slack = "slack", Discord = "discord",
     Text = "text"
 }
 
 impl WebhookFormat {
-    /// Picks the format by the URL's host. Chat services refuse keys that they do not know.
+    /// Picks the format by the URL's host, because chat services refuse unknown JSON keys.
     fn expected_at(url: &Url) -> Self {
         let host = url.host().to_ascii_lowercase();
         let is_at = |domains: &[&str]| {
@@ -76,7 +76,7 @@ impl Guard {
         Duration::from_secs(self.hold().0.into())
     }
 
-    /// Returns the format that is set, or else the one for the webhook's host, if there is one.
+    /// Returns the configured format, or else the one that the webhook's host expects.
     pub fn webhook_format(&self) -> Option<WebhookFormat> {
         self.webhook_format.or_else(|| self.webhook.as_ref().map(WebhookFormat::expected_at))
     }
@@ -96,8 +96,7 @@ impl Guard {
         Match::parse(Field::Src, &texts).ok()?
     }
 
-    /// Adds `exclude` to the guard's rules. They are stored without it, so a change applies at
-    /// once.
+    /// Adds `exclude` to the guard's rules. Stored rules lack it, so a new value applies at once.
     pub(crate) fn with_exclusions<'a>(
         &self,
         rules: impl Iterator<Item = &'a Arc<Rule>>,

@@ -1,4 +1,4 @@
-//! Turns a table of settings into a struct. Interfaces, pools, forwards and the guard each have one.
+//! Turns a table of settings into a struct, for interfaces, pools, forwards and the guard.
 //!
 //! A table names its struct and its message in the API. A row then looks like this:
 //!
@@ -13,7 +13,7 @@
 //! Listings show what the getter returns. Leave out `= default` to write the getter by hand, or the
 //! whole getter if there is no default. A `file_only` block is for a key that the API does not have.
 
-/// Settings of which one layer gives some fields and another the rest.
+/// Settings whose fields may come from several layers, with the top layer taking precedence.
 pub trait Overlay: Clone + Default + PartialEq {
     /// Returns these settings, with each missing field taken from `base`.
     fn over(&self, base: &Self) -> Self;

@@ -1,4 +1,4 @@
-//! Pools of CPUs and forwards to devices: the targets of the actions `cpu:` and `forward:`.
+//! The targets of the actions `cpu:` and `forward:`: groups of CPUs, and groups of devices.
 
 use std::collections::BTreeSet;
 
@@ -159,7 +159,7 @@ impl Forward {
 
 type Ports = AnyOf<UpTo<65535>>;
 
-/// Lists the ports one by one. It stops at 1,000, which is well past what `validate` allows.
+/// Expands the ranges into single ports. Stops at 1,000, well past the 64 that `validate` allows.
 fn each_vxlan_port(given: &Option<Ports>) -> Ports {
     let Some(ports) = given else { return [4789, 8472].into_iter().map(UpTo::single).collect() };
     ports.iter().flat_map(|span| span.range()).take(1000).map(UpTo::single).collect()

@@ -47,13 +47,13 @@ impl Action {
         matches!(self, Self::Drop | Self::Reject)
     }
 
-    /// Whether the action lets a packet through to somewhere. `continue` leaves that open.
+    /// Whether the action passes or redirects the packet. `continue` leaves that undecided.
     pub fn admits(&self) -> bool {
         !self.drops() && *self != Self::Continue
     }
 
-    /// Whether the packet goes to this host's stack. `route` passes packets for local addresses,
-    /// and another program is assumed to do the same.
+    /// Whether the packet goes to this host's stack. The `route` action passes packets for local
+    /// addresses, and a `program:` target is assumed to do the same.
     pub fn delivers(&self) -> bool {
         match self {
             Self::Pass | Self::Cpu(_) | Self::Route | Self::Program(_) => true,
@@ -62,7 +62,7 @@ impl Action {
         }
     }
 
-    /// Whether the frame may leave the driver's receive path, which loses a stripped VLAN tag.
+    /// Whether the frame may leave the driver's receive path, and so lose an offloaded VLAN tag.
     pub fn diverts(&self) -> bool {
         match self {
             Self::Pass | Self::Drop | Self::Continue => false,

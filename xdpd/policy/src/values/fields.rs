@@ -52,7 +52,7 @@ impl fmt::Display for Span {
     }
 }
 
-/// A [`Span`] that ends at `MAX` at the latest, for a setting outside a rule.
+/// A [`Span`] of numbers up to `MAX`, for a setting outside a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
 pub struct UpTo<const MAX: u32>(Span);
 
@@ -168,7 +168,7 @@ named_number!(
 );
 
 keywords! {
-    /// Which packets the field `fragment` means.
+    /// The values of the match field `fragment`.
     FragmentKind, "a kind of fragment": Any = "true", None = "false", First = "first", Later = "later"
 }
 
@@ -270,7 +270,7 @@ pub struct Addresses(pub Block);
 
 text_value!(Addresses);
 
-/// What `src` and `dst` take.
+/// A value of the match fields `src` and `dst`.
 #[derive(Clone, Debug, Display)]
 pub enum AddressMatch {
     Block(Block),
@@ -285,7 +285,7 @@ impl AddressMatch {
 }
 
 impl PartialEq for AddressMatch {
-    /// Compares the addresses that are meant, so host bits that were cleared make no difference.
+    /// Compares the addresses covered, so `192.0.2.7/24` equals `192.0.2.0/24`.
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Block(this), Self::Block(other)) => this.prefixes().eq(other.prefixes()),

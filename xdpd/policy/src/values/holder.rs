@@ -18,9 +18,9 @@ const LOAD_TAG: &str = "\tload";
 
 /// A name such as `operator` or `fail2ban:sshd`, and maybe tags that users never see.
 ///
-/// The tags keep entries apart that share a name: those that `set load` brought from those that
-/// were added one by one, and those of a client with the role `sets` from everyone else's.
-/// Use [`Holder::shown`] in messages and listings. Serde keeps the tags, for the state database.
+/// Tags separate entries that share a holder name: `set load` entries from those added one by one,
+/// and the entries of a client with the role `sets` from everyone else's. Use [`Holder::shown`] in
+/// messages and listings. Serde keeps the tags, for the state database.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deref, Display)]
 #[deref(forward)]
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -39,9 +39,9 @@ macro_rules! built_in_holders {
 
 impl Holder {
     built_in_holders! {
-        /// Holds all that the config file has.
+        /// Holds the config file's entries and rules.
         file,
-        /// Holds what comes through the API under no other name.
+        /// Holds what is added through the API without a holder's name.
         operator,
         guard,
         crowdsec,
@@ -53,7 +53,7 @@ impl Holder {
         Self(format!("{LIMIT_PREFIX}{rule}").into())
     }
 
-    /// Each URL has its own holder, so a failing one keeps its last good list. All show as `feed`.
+    /// One holder per URL, so that a failing URL keeps its last good list. Each shows as `feed`.
     pub fn of_feed(url: &Url) -> Self {
         Self(format!("{FEED_PREFIX}{}", short_hash(&url.to_string())).into())
     }
@@ -63,17 +63,17 @@ impl Holder {
         Self(text.into())
     }
 
-    /// Tags the holder as that of the entries which one client adds.
+    /// Returns the holder with the client's tag, for the entries that this client adds.
     pub fn added_by(&self, client: &ClientTag) -> Self {
         Self(format!("{self}{}", client.0).into())
     }
 
-    /// Tags the holder as that of the list which it loads with `set load`.
+    /// Returns the holder with the tag for entries that come from `set load`.
     pub fn for_load(&self) -> Self {
         Self(format!("{self}{LOAD_TAG}").into())
     }
 
-    /// Whether it shows as `operator`.
+    /// Whether the holder is `operator`, with or without tags.
     pub fn is_the_operator(&self) -> bool {
         self.shown() == &**Self::operator()
     }
@@ -86,7 +86,7 @@ impl Holder {
         self.0.starts_with(FEED_PREFIX)
     }
 
-    /// Whether the holder mirrors a remote source, so that no local command changes its entries.
+    /// Whether the holder mirrors a remote source, whose entries no local command may change.
     pub fn is_a_source(&self) -> bool {
         self.is_a_feed() || self == Self::crowdsec() || self == Self::fleet()
     }

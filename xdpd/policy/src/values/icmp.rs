@@ -54,7 +54,7 @@ impl IcmpName {
         self.2
     }
 
-    /// Returns the field's values in the datapath, where ICMPv6 types have an offset added.
+    /// Returns the type's numbers as the datapath matches them: ICMPv6 types have an offset added.
     pub(crate) fn keys(self) -> impl Iterator<Item = u32> {
         self.1.into_iter().chain(self.2.map(|number| number + ICMPV6_TYPES))
     }

@@ -27,7 +27,7 @@ macro_rules! name_type {
 }
 
 name_type! {
-    /// The name of a rule, set, pool or forward.
+    /// The name of a rule, a set, a CPU pool or a `forward:` target.
     Name
 }
 
@@ -41,7 +41,6 @@ impl Name {
         Self(BLOCK_SET.into())
     }
 
-    /// The name of one of the guard's rules.
     pub fn of_guard(number: u32) -> Self {
         Self(format!("guard-{number}").into())
     }

@@ -1,4 +1,4 @@
-//! The values of the field `payload`.
+//! The values of the match field `payload`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use xdpd_abi::inspection::MAX_PAYLOAD_BYTES;
 
 use crate::error::quoted;
 
-/// Patterns that must all be there.
+/// Byte patterns that must all match.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
 #[display("{}", _0.iter().format(","))]
 pub struct Payload(pub Vec<Pattern>);

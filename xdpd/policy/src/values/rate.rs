@@ -14,7 +14,7 @@ const TIME_UNITS: [(&str, u64); 4] = [("d", DAY), ("h", HOUR), ("min", 60), ("s"
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rate {
-    /// `is_quota` tells `3/10min`, whose packets may come all at once, from a pace like `10/min`.
+    /// `is_quota` is true for `3/10min`, whose packets may all come at once, but not for `10/min`.
     Packets {
         count: u64,
         seconds: u64,

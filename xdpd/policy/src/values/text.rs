@@ -93,8 +93,8 @@ impl<T> Visitor<'_> for Scalar<T> {
     }
 }
 
-/// One value or a list. Empty only when it was left out: an empty list in a rule would match
-/// everything, which is the opposite of what it says.
+/// One value or a list. Empty only if the key was left out. An explicit `[]` is refused: it reads
+/// as "match nothing", but in a rule it would match everything.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deref)]
 #[deref(forward)]
 pub struct AnyOf<T>(Vec<T>);

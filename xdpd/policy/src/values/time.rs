@@ -1,4 +1,4 @@
-//! Wall-clock time, by which entries and rules expire even while the daemon is down.
+//! Wall-clock time. Entries and rules use it, so that they expire even while the daemon is down.
 
 use std::fmt;
 use std::str::FromStr;
@@ -34,7 +34,7 @@ impl Time {
         Self::from_millis(self.0.saturating_add(seconds.saturating_mul(1000)))
     }
 
-    /// Returns the time from this to `later`, or zero if that is earlier.
+    /// Returns the time from `self` to `later`, or zero if `later` comes first.
     pub fn until(self, later: Self) -> Duration {
         Duration::from_millis((later.0 - self.0).max(0) as u64)
     }
@@ -92,7 +92,7 @@ impl<'de> Visitor<'de> for TimeVisitor {
         text.parse().map_err(E::custom)
     }
 
-    /// This is how TOML hands over a time without quotes.
+    /// The TOML parser passes an unquoted date-time as a map.
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Time, A::Error> {
         let time = toml_datetime::Datetime::deserialize(MapAccessDeserializer::new(map))?;
         self.visit_str(&time.to_string())

@@ -1,4 +1,4 @@
-//! A URL of HTTP or HTTPS. Any part of it after the host may be a token.
+//! An HTTP or HTTPS URL. Any part of it after the host may be a secret token.
 
 use std::fmt;
 use std::str::FromStr;
@@ -46,7 +46,7 @@ impl Url {
         self.origin() + &path
     }
 
-    /// The login, the values of parameters that are named like a secret, and what looks random.
+    /// Returns the login, the values of parameters named like a secret, and random-looking parts.
     pub fn secrets(&self) -> Vec<&str> {
         let login = self.0.authority().and_then(|all| Some(all.as_str().rsplit_once('@')?.0));
         let in_path = self.0.path().split(['/', '.']).filter(|part| looks_random(part));
