@@ -24,8 +24,8 @@ use collector::Collector;
 /// Reads a list and appends its prefixes to `out`, in file order. Entries with an expiry go to
 /// [`Summary::expiring`] instead. On error `out` is left as it was.
 ///
-/// Prefixes already in `out` count against [`MAX_ENTRIES`], but duplicates do not. Duplicates are
-/// appended like any entry until `out` reaches the limit. Then this list's are dropped.
+/// Distinct prefixes count against [`MAX_ENTRIES`], including those already in `out`. Duplicates
+/// are appended too, until `out` reaches the limit. Then this list's duplicates are removed.
 pub fn read(
     input: impl std::io::Read,
     options: &Options,

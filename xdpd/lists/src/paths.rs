@@ -9,7 +9,7 @@ pub fn is_glob(path: &Path) -> bool {
     path.to_string_lossy().contains(['*', '?', '['])
 }
 
-/// Returns the matching files in name order, without hidden ones. Existing paths are literal.
+/// Returns the matching files by name, except hidden ones. An existing path is taken literally.
 pub fn expand(path: &Path) -> io::Result<Vec<PathBuf>> {
     let folder =
         path.ancestors().find(|ancestor| !is_glob(ancestor) || ancestor.exists()).unwrap_or(path);

@@ -1,5 +1,5 @@
-//! Collects the entries from every format's reader, enforces the entry limit, and counts bad lines
-//! and warnings.
+//! Collects entries from the format readers, limits their number, and counts bad lines and
+//! warnings.
 
 pub(crate) mod selection;
 
@@ -20,7 +20,7 @@ const MAX_LEADING_BAD_LINES: u64 = 1000;
 
 #[derive(Debug, Default)]
 pub struct Summary {
-    /// Prefixes appended. A range may give several.
+    /// The number of prefixes appended. A range may give several.
     pub entries: u64,
     /// Entries with an expiry. They are not appended to the output.
     pub expiring: Vec<(Prefix, SystemTime)>,
@@ -67,7 +67,7 @@ struct NoticeCount {
     count: u64,
 }
 
-/// Appends to `out`, and removes those entries on drop unless [`finish`](Self::finish) succeeded.
+/// Appends entries to `out`. Dropping it removes them, unless [`finish`](Self::finish) succeeded.
 pub(crate) struct Collector<'a> {
     options: &'a Options,
     out: &'a mut Vec<Prefix>,
@@ -152,7 +152,7 @@ impl<'a> Collector<'a> {
         self.out.len()
     }
 
-    /// Gives the entries from `position` on an expiry, written in RFC 3339 form.
+    /// Sets the expiry `time`, in RFC 3339 form, on the entries at `position` and after it.
     pub(crate) fn expire_from(
         &mut self,
         position: usize,
@@ -173,7 +173,7 @@ impl<'a> Collector<'a> {
 
     pub(crate) fn too_many(&self, line: u64) -> Error {
         let cause = format!("there are more entries than the limit of {}", self.limit);
-        // A database has no lines.
+        // Line 0 stands for a MaxMind database, which has no lines.
         Error { line: (line > 0).then_some(line), cause }
     }
 
@@ -222,7 +222,7 @@ impl<'a> Collector<'a> {
         }
     }
 
-    /// Handles an HTML or XML page at `line`: an error, unless it may count as an empty list.
+    /// Refuses an HTML or XML page. With `allow_empty` and no entries so far, it only warns.
     pub(crate) fn web_page(&mut self, line: u64) -> Result<(), Error> {
         const CAUSE: &str = "this is an HTML or XML page, not a list";
         if self.has_entries {

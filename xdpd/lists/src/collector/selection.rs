@@ -1,11 +1,11 @@
-//! Filters networks by country and autonomous system, and tracks which of those matched nothing.
+//! Filters networks by country and ASN, and tracks which countries and ASNs matched nothing.
 
 use crate::{Asn, Country, Options};
 
 pub(crate) struct Selection<'a> {
     pub countries: &'a [Country],
     pub asns: &'a [Asn],
-    /// Whether a network was kept: one flag for each country, then one for each autonomous system.
+    /// One flag for each country and then each ASN: whether any of its networks was kept.
     is_seen: Vec<bool>,
     pub saw_network: bool,
 }
@@ -20,7 +20,7 @@ impl<'a> Selection<'a> {
         }
     }
 
-    /// Whether to keep a network. If both countries and systems are given, it must match both.
+    /// Whether to keep a network. If countries and ASNs are both given, it must match one of each.
     pub(crate) fn keeps(&mut self, country: Option<Country>, asn: Option<Asn>) -> bool {
         self.saw_network = true;
         let by_country = self.countries.iter().position(|wanted| Some(*wanted) == country);
@@ -35,8 +35,7 @@ impl<'a> Selection<'a> {
         is_kept
     }
 
-    /// Returns a message naming the countries and systems that matched nothing, which reveals
-    /// typos.
+    /// Returns a message naming the countries and ASNs that matched nothing, to reveal typos.
     pub(crate) fn missing(&self) -> Option<String> {
         let names = self.countries.iter().map(ToString::to_string);
         let names = names.chain(self.asns.iter().map(ToString::to_string));

@@ -10,7 +10,7 @@ pub(crate) struct HostsRows {
     /// The number of rows like `0.0.0.0 ads.example`, and the line and name of the first.
     blocked_names: usize,
     first: Option<(u64, String)>,
-    /// The number of rows with a loopback, multicast or similar address, as hosts files start with.
+    /// The number of rows with a loopback, multicast or similar address, usual in a hosts file.
     non_host_addresses: usize,
 }
 
@@ -39,7 +39,7 @@ impl HostsRows {
         }
     }
 
-    /// Refuses a list that blocks more names than it has real addresses among its `entries`.
+    /// Refuses the list as a hosts file if it has more blocked names than real addresses.
     pub(crate) fn check(self, entries: usize) -> Result<(), Error> {
         let real_addresses = entries.saturating_sub(self.non_host_addresses);
         let Some((line, name)) = self.first.filter(|_| self.blocked_names > real_addresses) else {

@@ -10,13 +10,13 @@ use crate::input::scanner::Scanner;
 use crate::syntax::columns;
 use crate::values::address;
 
-/// The kernel's own limits, which also bound what is remembered here.
+/// The kernel's limits for ipsets. They also bound the memory that `netmasks` takes.
 const MAX_SETS: usize = 65_535;
 const MAX_NAME_BYTES: usize = 31;
 
 #[derive(Default)]
 struct Sets {
-    /// A set made with `netmask N` saves its networks as bare addresses.
+    /// The N of each set created with `netmask N`. Such a set saves its networks as bare addresses.
     netmasks: HashMap<String, u8>,
     current: Option<String>,
 }

@@ -20,7 +20,7 @@ const COUNTRY_PATHS: [&[&str]; 4] = [
 ];
 const ASN_PATHS: [&[&str]; 3] =
     [&["autonomous_system_number"], &["asn"], &["traits", "autonomous_system_number"]];
-/// Several times the largest real database. Shared child nodes could make a walk almost endless.
+/// Stops a walk that shared child nodes make almost endless. Several times the largest database.
 const MAX_NETWORKS: usize = 1 << 26;
 
 type Network<'a> = LookupResult<'a, Vec<u8>>;
@@ -71,7 +71,7 @@ pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<()
 /// Whether a record is empty, or has only flags that are false. A database of VPNs or attackers may
 /// give such a record to every address that is *not* one of them.
 ///
-/// The reader can skip empty records itself, but they would then escape [`MAX_NETWORKS`].
+/// The maxminddb crate can skip empty records, but they would not count against [`MAX_NETWORKS`].
 fn is_empty_record(network: &Network<'_>) -> bool {
     let named_flags = || value::<HashMap<&str, bool>>(network, &[]);
     named_flags().is_some_and(|flags| !flags.values().any(|&is_set| is_set))

@@ -120,7 +120,7 @@ impl Reader<'_, '_, '_> {
                 let cause = format!("the block after {} does not add to a set", quote(&head));
                 Err(Error::at(self.line, cause))
             }
-            // The addresses in chains and rules are not members of anything.
+            // Skip chains and rules, since their addresses are not members of a set.
             _ => self.skip_block(),
         }
     }

@@ -22,7 +22,7 @@ enum Resource {
 pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
     let (asns, mut scratch) = (collector.selection.asns, String::new());
     let (mut declared_count, mut records) = (None, 0u64);
-    // An organisation's autonomous systems may come after its networks.
+    // Networks wait until the end of the file, since their organisation's ASNs may come later.
     let (mut waiting, mut systems) = (Vec::new(), HashMap::<String, Vec<Asn>>::new());
     while let Some((number, line)) = scanner.next_line()? {
         let line = plain_line(line, &mut scratch);

@@ -53,12 +53,12 @@ pub(crate) fn read(
                     return Err(Error::at(number, cause));
                 }
             }
-            // Skipping these would load a part of each range, or nothing.
+            // Fail even with `skip_invalid`, which would load part of each range, or nothing.
             Err(problem @ Problem::TwoAddresses(..)) => {
                 return Err(Error::at(number, problem.explain(line)));
             }
             Err(_) if kind::has_html_tag(line) => return collector.web_page(number),
-            // Skipping would load only the entries that happen to have a line to themselves.
+            // Fail, since skipping would load only the entries that have a line to themselves.
             Err(_) if !collector.has_entries() && kind::opens_structure(line) => {
                 let cause = "JSON, nftables or ipset text starts here: remove the lines above";
                 return Err(Error::at(number, cause));
@@ -127,7 +127,7 @@ fn parse_row(line: &str, format: Format) -> Result<Option<Block>, Problem<'_>> {
     let mut words = Words(row);
     let Some(Word { text: first, .. }) = words.next() else { return Ok(None) };
     let parsed = Block::parse(first);
-    // The name before a range is free text, so it may hold what looks like a comment.
+    // In `Name:first-last` the name is free text, so it may contain a comment marker such as `#`.
     let name_has_comment = parsed.is_err() && !address::may_be_typo(first);
     let named = named_range(row).or_else(|| name_has_comment.then(|| named_range(line))?);
     match (parsed, named) {
@@ -203,7 +203,7 @@ fn with_columns<'a>(
     Ok(block)
 }
 
-/// Returns `first-last` as a range if the third column confirms it with its length or its prefix.
+/// Returns `first-last` as a range if the third column has that range's prefix or prefix length.
 fn confirmed_range(first: Prefix, last: Prefix, third: &str) -> Option<Block> {
     let range = Block::range(first, last).ok()?;
     let length = third.trim_start_matches('/').trim_end_matches(".0");

@@ -14,7 +14,7 @@ pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(
         if line.is_empty() || columns::is_comment(line) {
             continue;
         }
-        // An error page often shows its reader's own address.
+        // Do not read a web page: an error page often shows the client's own address.
         if kind::is_markup(line) {
             return collector.web_page(number);
         }

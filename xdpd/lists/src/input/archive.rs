@@ -35,8 +35,8 @@ pub(crate) fn is_tar(head: &[u8]) -> bool {
 
 /// Calls `read_list` with the archive's only list. Nothing is written to the disk.
 ///
-/// An archive with several lists is refused. It may have one for each country, and all of them
-/// together would be the whole Internet.
+/// An archive with several lists is refused. It may have one list for each country, and loading
+/// them all would cover the whole Internet.
 pub(crate) fn read_only_list(
     input: impl Read,
     format: Format,
@@ -49,7 +49,7 @@ pub(crate) fn read_only_list(
         return Err(failure);
     }
     outcome?;
-    // The checksum of a tar.gz comes after the end of the archive.
+    // Read to the end, so that the gzip checksum, which follows the archive, is verified.
     io::copy(&mut rest.inner, &mut io::sink())?;
     Ok(())
 }
@@ -96,8 +96,8 @@ fn may_be_list(path: &Path, format: Format) -> bool {
     !is_hidden && if format == Format::Mmdb { extension == "mmdb" } else { !is_document }
 }
 
-/// Remembers the first failure of the stream under the archive, such as the size limit, so that
-/// it is not reported as a fault of the archive.
+/// Remembers the first error of the underlying stream, such as the size limit, so that it is not
+/// reported as a damaged archive.
 struct Source<R> {
     inner: R,
     failure: Option<Error>,

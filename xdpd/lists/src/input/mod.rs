@@ -13,7 +13,7 @@ use crate::{Error, Format};
 use encoding::{decode_stream, utf16_without_bom};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
-/// A `.gz` file, and the `Content-Encoding: gzip` that a web server may put on top of it.
+/// One layer for a `.gz` file, and one for the `Content-Encoding: gzip` that a server may add.
 const MAX_GZIP_LAYERS: usize = 2;
 /// Gzip data hardly shrinks when it is compressed again, so an inner layer is limited to this
 /// multiple of the download's size, plus an allowance. Otherwise a small download could hold a

@@ -6,7 +6,7 @@ use crate::error::Error;
 use crate::options::MAX_ENTRIES;
 
 pub(crate) const MAX_LINE_BYTES: usize = 64 << 10;
-/// Four lines per entry. Without it, a gigabyte of tiny comments takes half a minute to refuse.
+/// Four lines per entry. Without this limit, refusing a gigabyte of tiny comments takes 30 s.
 const MAX_LINES: u64 = 4 * MAX_ENTRIES as u64;
 /// The longest line and its CRLF.
 const LOOKAHEAD: usize = MAX_LINE_BYTES + 2;
@@ -40,8 +40,7 @@ impl<'a> Scanner<'a> {
         self.line
     }
 
-    /// Returns the unread bytes without consuming them: all that remain, or more than the longest
-    /// line.
+    /// Returns unread bytes without consuming them: at least `LOOKAHEAD`, or all that remain.
     #[inline]
     pub(crate) fn peek(&mut self) -> io::Result<&[u8]> {
         if self.end - self.start < LOOKAHEAD && !self.exhausted {
@@ -54,7 +53,7 @@ impl<'a> Scanner<'a> {
     fn refill(&mut self) -> io::Result<()> {
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
-        // Filling it well past the lookahead keeps the copy above rare, however short the reads.
+        // Fill well past the lookahead, so that the copy above stays rare even with short reads.
         while self.end < 3 * LOOKAHEAD && !self.exhausted {
             match self.input.read(&mut self.buffer[self.end..]) {
                 Ok(0) => self.exhausted = true,
@@ -73,7 +72,7 @@ impl<'a> Scanner<'a> {
         self.line += 1;
     }
 
-    /// Steps over empty lines in bulk, so that a gigabyte of them meets the size limit soon.
+    /// Skips empty lines in bulk, so that a gigabyte of them reaches the size limit quickly.
     pub(crate) fn skip_empty_lines(&mut self) -> io::Result<()> {
         loop {
             let count = self.peek()?.iter().take_while(|&&byte| byte == b'\n').count();
@@ -111,7 +110,7 @@ impl<'a> Scanner<'a> {
         Ok(Some((number, &self.buffer[start..start + length])))
     }
 
-    /// Whether the text ended in the middle of the line that was read last.
+    /// Whether the line that was read last had no line ending.
     pub(crate) fn lacks_last_ending(&self) -> bool {
         self.lacks_last_ending
     }

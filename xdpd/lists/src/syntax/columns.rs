@@ -25,7 +25,7 @@ pub(crate) fn strip_comment(line: &str) -> (&str, bool) {
             _ if quoted => false,
             b'#' => true,
             b'/' => bytes.get(index + 1) == Some(&b'/') && previous != b':',
-            // Spreadsheets in much of the world separate cells with a semicolon.
+            // `;` may also separate cells. ` ;` starts a comment unless an address follows.
             b';' => previous.is_ascii_whitespace() && !is_address_cell(&line[index + 1..]),
             _ => false,
         };

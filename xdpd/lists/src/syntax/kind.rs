@@ -87,7 +87,7 @@ fn is_json(ahead: &[u8]) -> bool {
     }
 }
 
-/// As in `[2001:db8::7]:443`.
+/// Whether the bytes after a `[` start an IPv6 address, as in `[2001:db8::7]:443`.
 fn starts_with_ipv6(bytes: &[u8]) -> bool {
     bytes.iter().find(|byte| !byte.is_ascii_hexdigit()) == Some(&b':')
 }
@@ -116,13 +116,13 @@ fn kind_of(line: &str) -> Kind {
     }
 }
 
-/// Whether a line belongs to an HTML or XML page. A row with an address that quotes a tag does not.
+/// Whether a line is from an HTML or XML page. A row with an address and a quoted tag is not.
 pub(crate) fn is_markup(line: &str) -> bool {
     line.starts_with("<?xml")
         || has_html_tag(line) && (line.starts_with('<') || !address::mentions_address(line))
 }
 
-/// Whether a row sums up those above it, as a spreadsheet's last one may.
+/// Whether a row is a totals row, such as a spreadsheet may end with.
 pub(crate) fn is_totals(row: &str) -> bool {
     const LABELS: [&str; 6] = ["total", "totals", "subtotal", "sum", "summe", "gesamt"];
     let is_label = |word: &str| LABELS.iter().any(|label| label.eq_ignore_ascii_case(word));

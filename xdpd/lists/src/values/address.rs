@@ -84,7 +84,7 @@ pub(crate) fn has_address_shape(text: &str) -> bool {
     is_quad || head.contains("::") || head.split(':').count() == 8
 }
 
-/// `192.0.2.*`, or `192.0.2.` as in hosts.deny.
+/// Whether `text` is a wildcard like `192.0.2.*`, or `192.0.2.` as in hosts.deny.
 pub(crate) fn is_wildcard(text: &str) -> bool {
     let stem = text.trim_end_matches(['.', '*']);
     let is_octet = |part: &str| is_number(part) && part.parse::<u8>().is_ok();
@@ -98,7 +98,7 @@ pub(crate) fn mentions_address(text: &str) -> bool {
     quads.chain(groups).any(|run| run.len() > 2 && has_address_shape(run.trim_matches('.')))
 }
 
-/// Whether a word in an address's position may be a mistyped one: `192.0.2`, `l92.0.2.1`.
+/// Whether a word where an address belongs may be a mistyped address: `192.0.2`, `l92.0.2.1`.
 pub(crate) fn may_be_typo(word: &str) -> bool {
     let marks = word.matches(['.', ':']).count();
     let starts_with_digit = word.starts_with(|c: char| c.is_ascii_digit());

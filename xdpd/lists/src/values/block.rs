@@ -19,7 +19,7 @@ pub struct Block {
     cleared_host_bits: bool,
 }
 
-/// Why a value is not a block. Most are never shown, so the message is built only on demand.
+/// Why text is not a valid [`Block`]. Most flaws are never shown, so messages are built on demand.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Flaw {
     Address,
@@ -31,7 +31,7 @@ pub(crate) enum Flaw {
 }
 
 impl Block {
-    /// The fewest prefixes that cover the block. A single IPv4-mapped address comes as IPv4.
+    /// The fewest prefixes that cover the block. A single IPv4-mapped address is converted to IPv4.
     pub fn prefixes(self) -> impl Iterator<Item = Prefix> {
         let all = Prefix::covering(self.first.family(), self.first.bits(), self.last.bits());
         all.map(Prefix::unmapped)

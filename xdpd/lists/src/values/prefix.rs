@@ -67,7 +67,7 @@ impl Prefix {
         u128::from(self.high) << 64 | u128::from(self.low)
     }
 
-    /// Like [`bits`](Self::bits), with every bit after the prefix set.
+    /// The address, left-aligned in 128 bits, with every bit after the prefix set to 1.
     #[inline]
     pub fn last_bits(self) -> u128 {
         self.bits() | host_mask(self.length)
@@ -89,7 +89,7 @@ impl Prefix {
         Self::from_bits(self.family, self.last_bits(), u8::MAX)
     }
 
-    /// The prefix of at most `length` bits that holds this one.
+    /// The prefix of at most `length` bits that contains this one.
     pub fn widened(self, length: u8) -> Self {
         Self::from_bits(self.family, self.bits(), length.min(self.length))
     }
@@ -105,7 +105,7 @@ impl Prefix {
         self.contains(other) || other.contains(self)
     }
 
-    /// The fewest prefixes that cover `first..=last`, both in the form of [`bits`](Self::bits).
+    /// The fewest prefixes that cover `first..=last`. IPv4 addresses go in the top 32 bits.
     pub fn covering(family: Family, first: u128, last: u128) -> impl Iterator<Item = Self> {
         let last = last | host_mask(family.width());
         let mut next = (first <= last).then_some(first & !host_mask(family.width()));

@@ -24,7 +24,7 @@ pub(crate) fn read(
     let mut parser =
         serde_json::Deserializer::from_reader(ByteReader { scanner, progress: &progress });
     let error = loop {
-        // Anything but a failed read means that another document follows.
+        // `end` fails on trailing data. So a non-I/O error means that another document follows.
         match parser.end() {
             Ok(()) => return walker.finish(),
             Err(error) if error.is_io() => break error,

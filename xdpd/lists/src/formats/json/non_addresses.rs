@@ -17,7 +17,7 @@ struct NonAddress {
     line: u64,
     /// The error message, if the string was probably meant as an address.
     cause: Option<String>,
-    /// Whether the string is too much like an address to be a version or a date.
+    /// Whether the string looks like an address, and cannot be a version number or a date.
     resembles_address: bool,
 }
 

@@ -19,12 +19,12 @@ const MAX_KEY_BYTES: usize = 64 << 10;
 const LENGTH_KEYS: [&str; 8] =
     ["len", "prefixlen", "prefix_len", "prefix_length", "prefix", "cidr", "mask", "netmask"];
 
-/// State shared by the byte reader, which feeds the JSON parser, and the walker, which it calls.
+/// State shared by `ByteReader`, which feeds the JSON parser, and `Walker`, which the parser calls.
 #[derive(Default)]
 pub(super) struct Progress {
     /// The line of the last byte read, not counting line endings.
     pub line: Cell<u64>,
-    /// Bytes read of the current value. The parser buffers whole strings, so this is limited.
+    /// Bytes read of the current value. It has a limit, because the parser buffers whole strings.
     pub value_bytes: Cell<usize>,
 }
 
@@ -73,7 +73,7 @@ impl Found {
         !matches!(self, Self::Nothing | Self::SmallNumber)
     }
 
-    /// Whether two members make an object ambiguous. Two arrays, say IPv4 and IPv6, do not.
+    /// Whether two members with addresses make an object ambiguous. Two arrays (v4 and v6) do not.
     fn conflicts(self, other: Self, context: Context) -> bool {
         self.is_entry()
             || other.is_entry()
@@ -109,7 +109,7 @@ impl<'a, 'out> Walker<'a, 'out> {
         Value { walker: self, context }.deserialize(parser).map(drop)
     }
 
-    /// Fails if only other fields had addresses, so that a mistyped name never gives an empty list.
+    /// Fails if all addresses were outside `json_field`, so that a typo never gives an empty list.
     pub(super) fn finish(self) -> Result<(), Error> {
         self.non_addresses.finish(self.collector);
         if self.saw_unselected_address && !self.collector.has_entries() {
@@ -142,7 +142,7 @@ impl<'a, 'out> Walker<'a, 'out> {
         if self.path.ends_with(".expires_at") && !text.is_empty() {
             self.expiry = Some(text.to_owned());
         }
-        // In what `xdpctl set list` prints, these are free text, and may quote an address.
+        // Skip the holder and reason in `xdpctl set list` output: free text may quote an address.
         if self.field.is_none() && matches!(&*self.path, ".entries.holder" | ".entries.reason") {
             return Ok(Found::Nothing);
         }
@@ -166,7 +166,7 @@ impl<'a, 'out> Walker<'a, 'out> {
         Ok(Found::Nothing)
     }
 
-    /// Adds the current key as an entry if it has an address's shape, and returns whether it has.
+    /// If the current key looks like an address, adds it as an entry and returns true.
     fn key(&mut self, parent: usize) -> Result<bool, Error> {
         // `among` ends in a dot, so the keys get a path that no value has.
         let (among, key) = self.path.split_at(parent + 1);

@@ -13,7 +13,7 @@ use crate::{Block, Column, Options};
 pub(super) struct Layout {
     pub delimiter: u8,
     pub address: usize,
-    /// Whether the operator named the address's column.
+    /// Whether the `column` option chose the address column.
     pub is_address_explicit: bool,
     pub country: Option<usize>,
     pub asn: Option<usize>,
@@ -40,7 +40,7 @@ impl Layout {
                 "this is JSON, which has no columns: use {JSON_FIELD}"
             )));
         }
-        // What looks like a comment may be the end of a quoted cell.
+        // Keep a comment line that has an odd number of quotes: it may end a quoted cell.
         let is_text = |line: &&String| is_row(line) || line.matches('"').count() % 2 == 1;
         let text: String = head.iter().filter(is_text).flat_map(|line| [line, "\n"]).collect();
         let delimiter = delimiter(&text);
@@ -74,7 +74,7 @@ impl Layout {
     }
 }
 
-/// Picks the delimiter with which most rows have a cell that is only an address, or address:port.
+/// Picks the delimiter that gives the most rows a cell with only an address or address:port.
 fn delimiter(text: &str) -> u8 {
     let is_lone = |cell: &String| {
         address::mentions_address(cell) && !cell.bytes().any(|byte| DELIMITERS.contains(&byte))

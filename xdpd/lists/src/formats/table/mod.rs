@@ -62,7 +62,7 @@ pub(crate) fn read(
     Ok(())
 }
 
-/// Whether a cell contains later rows, as it does after an unclosed quote. They would be lost.
+/// Whether an unclosed quote has made a cell swallow later rows, whose entries would be lost.
 fn has_unclosed_quote(cells: &[&str], layout: &Layout) -> bool {
     let mut later_lines = cells.iter().flat_map(|cell| cell.lines().skip(1));
     later_lines.any(|line| {
@@ -71,7 +71,7 @@ fn has_unclosed_quote(cells: &[&str], layout: &Layout) -> bool {
     })
 }
 
-/// Returns the text in which a byte that is not UTF-8 could change the row's entry or selection.
+/// Returns the address, country or ASN text of a row if it has a byte that is not UTF-8.
 fn cell_with_bad_byte(cells: &[&str], layout: &Layout, format: Format) -> Option<String> {
     cells.iter().find(|cell| cell.contains(BAD_BYTE))?;
     let mut codes = [layout.country, layout.asn].into_iter().filter_map(|index| cells.get(index?));

@@ -12,8 +12,8 @@ pub(super) struct Selector {
     headers: &'static [&'static str],
     /// Words in the headers of other columns whose values look the same.
     lookalikes: &'static [&'static str],
-    /// Whether the values alone identify the column, even when another column has its header. True
-    /// for two-letter codes, but a number could be anything.
+    /// Whether the values alone identify the column, even if another column has one of `headers`.
+    /// True for two-letter country codes. False for ASNs, since a number could be anything.
     has_distinctive_values: bool,
     is_value: fn(&str) -> bool,
 }
@@ -46,8 +46,7 @@ pub(super) fn without_bad_bytes(cell: &str) -> &str {
 }
 
 impl Selector {
-    /// Returns the column's index. `entries` are the first rows, and `address` their address
-    /// column.
+    /// Returns the column's index. `entries` are the first rows; `address` is the address column.
     pub(super) fn find(
         &self,
         headers: &[Row],
@@ -61,7 +60,7 @@ impl Selector {
         let is_value = |cell: &&String| (self.is_value)(without_bad_bytes(cell));
         let values = |column: usize| given(column).filter(is_value).count();
 
-        // A header is not enough: `country` may head the names, beside a column of codes.
+        // Check the values too: a `country` column may have names, with the codes elsewhere.
         let position = |name: &&str| {
             headers.iter().rev().find_map(|row| row.iter().position(|cell| letters(cell) == *name))
         };
