@@ -46,13 +46,13 @@ pub struct Address {
 }
 
 impl Address {
-    /// The caller's SSH session, unless the daemon is on another host, where it means nothing.
+    /// The caller's SSH session. `None` with `--server`, since the session is not to that host.
     pub fn ssh_session(&self) -> Option<Session> {
         self.server.is_none().then(ssh::session).flatten()
     }
 
-    /// Connects, and refuses a daemon of an earlier version. That would silently ignore the fields
-    /// of a request that it does not know, and so do something other than what was meant.
+    /// Connects, and refuses an older daemon. An older daemon would silently ignore the request
+    /// fields that it does not know, and so do something other than what was meant.
     pub async fn connect_to_current(&self) -> Result<Client> {
         let mut client = self.connect().await?;
         let daemon = client.get_status(GetStatusRequest {}).await?.into_inner().version;
@@ -75,7 +75,7 @@ impl Address {
             (None, None, None, None) => (local(&self.socket)?, self.socket.display().to_string()),
             _ => return Err(Failure::Usage("--server, --cert, --key and --ca go together".into())),
         };
-        // Pings tell a daemon that is busy with a long load from one that has stopped answering.
+        // Keep-alive pings distinguish a daemon that is busy with a long load from one that hangs.
         let endpoint = endpoint
             .connect_timeout(TIMEOUT)
             .http2_keep_alive_interval(TIMEOUT)
@@ -93,7 +93,7 @@ impl Address {
     }
 }
 
-/// The API gains fields only when one of these two numbers rises.
+/// Only the major and minor version matter, because a patch release adds no API fields.
 fn major_and_minor(version: &str) -> Vec<Option<u64>> {
     version.split('.').take(2).map(|number| number.parse().ok()).collect()
 }

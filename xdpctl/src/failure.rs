@@ -17,7 +17,7 @@ pub enum Failure {
     Failed(String),
     Usage(String),
     Unreachable(String),
-    /// The answer has been printed. This exit status is part of it, as in `set test`.
+    /// The command has printed its answer, and the exit status is part of it, as in `set test`.
     Answer(u8),
 }
 
@@ -44,7 +44,7 @@ impl Failure {
     }
 }
 
-/// Reports whatever has ended the parsing of the command line, a request for help included.
+/// Prints a command-line error, or the help or version text, which clap also returns as an error.
 pub fn report_usage(cause: &clap::Error, output: Output) -> ExitCode {
     let _ = cause.print();
     if !cause.use_stderr() {
@@ -81,7 +81,7 @@ impl From<Status> for Failure {
     }
 }
 
-/// For errors in writing the output. A reader that has seen enough, like `head`, is no failure.
+/// For errors in writing the output. A pipe closed by its reader, such as `head`, is no failure.
 impl From<io::Error> for Failure {
     fn from(cause: io::Error) -> Self {
         match cause.kind() {

@@ -30,7 +30,7 @@ fn hide_foreign_flags(command: clap::Command, flags: &[Arg]) -> clap::Command {
         "output" => WITHOUT_JSON.contains(&&*name),
         _ => false,
     });
-    // A command's own flag takes the place of the global one.
+    // Hide a global flag by adding a hidden copy: a command's own flag overrides a global one.
     command.args(foreign.map(|flag| flag.clone().hide(true)))
 }
 
@@ -50,7 +50,7 @@ pub fn parse() -> Result<Cli, (clap::Error, Output)> {
     parsed.map_err(|cause| (cause, if asks_for_json() { Output::Json } else { Output::Text }))
 }
 
-/// The parser stops at its first error, and so may not have got as far as the flag.
+/// Looks for `-o json` in the raw arguments, since clap may have stopped at an earlier error.
 fn asks_for_json() -> bool {
     let words: Vec<_> = std::env::args_os().collect();
     words.windows(2).any(|pair| (pair[0] == "-o" || pair[0] == "--output") && pair[1] == "json")

@@ -38,7 +38,7 @@ impl Output {
     }
 }
 
-/// Makes each line [`plain`], and ends it with a newline.
+/// Escapes the control characters in each line, and ends it with a newline.
 pub fn plain_lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     lines.into_iter().map(|line| plain(line.as_ref()) + "\n").collect()
 }
@@ -48,7 +48,7 @@ pub fn complain(label: &str, message: &str) {
     let _ = writeln!(io::stderr(), "{label}: {}", plain(message));
 }
 
-/// Makes the cells of a row.
+/// Converts each argument to a string, to make a row for [`table`].
 macro_rules! row {
     ($($cell:expr),+ $(,)?) => {
         vec![$($cell.to_string()),+]

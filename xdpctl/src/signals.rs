@@ -1,4 +1,4 @@
-//! Lets a command that runs until it is interrupted end cleanly.
+//! Catches SIGINT and SIGTERM, so that `top` and `capture` can exit cleanly.
 
 use tokio::signal::unix::{SignalKind, signal};
 

@@ -16,7 +16,7 @@ pub fn session() -> Option<Session> {
     parse(&env::var(VARIABLE).ok().or_else(inherited)?)
 }
 
-/// Parses a session without the zone that comes with a link-local address.
+/// Parses a session, ignoring the zone (`%eth0`) of a link-local address.
 fn parse(text: &str) -> Option<Session> {
     text.split_whitespace().filter_map(|word| word.split('%').next()).join(" ").parse().ok()
 }

@@ -8,7 +8,7 @@ use xdpd_proto::v1::{PacketFields, Rule};
 /// The id of the group that has all these flags.
 pub const FIELD_GROUP: &str = "fields";
 
-/// A message with the fields that were given.
+/// An API message, filled in from the match-field flags on the command line.
 pub struct FieldFlags<M>(pub M);
 
 pub trait Message: Default {

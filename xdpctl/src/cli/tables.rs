@@ -6,10 +6,10 @@ use clap::builder::{ValueParser, ValueParserFactory};
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Error, FromArgMatches};
 use xdpd_proto::{Texts, v1};
 
-/// A message with the flags that were given. A setting that is left out keeps its value.
+/// An API message, filled in from the flags that were given. Omitted settings keep their values.
 pub struct TableFlags<M>(pub M);
 
-/// A message of the API whose fields are the rows of a table.
+/// An API message whose fields are the rows of a `*_settings!` or `rule_options!` table.
 pub trait Table: Default {
     fn flags() -> Vec<Arg>;
     fn read_flags(&mut self, given: &ArgMatches);
@@ -17,7 +17,7 @@ pub trait Table: Default {
     fn rows(&self) -> Vec<(&'static str, Vec<String>)>;
 }
 
-/// The type of a field in such a message, which decides how its flag is parsed.
+/// The type of a field in a [`Table`] message. It decides how the field's flag is parsed.
 trait FlagValue {
     fn configure(&self, flag: Arg) -> Arg;
     fn read(given: &ArgMatches, key: &str) -> Self;

@@ -29,7 +29,7 @@ fn any_seconds(text: &str) -> Option<u64> {
     }
 }
 
-/// Parses a TTL, where -1 is for ever. So is a time of over 136 years, like 9999999999.
+/// Parses a TTL. Both -1 and a time of over 136 years, like 9999999999, mean for ever.
 pub fn ttl(text: &str) -> Result<i64, String> {
     if text == "-1" || any_seconds(text).is_some_and(|seconds| seconds > u32::MAX.into()) {
         return Ok(-1);

@@ -4,7 +4,7 @@ const BROADCAST: u8 = 1;
 const MULTICAST: u8 = 2;
 const OUTGOING: u8 = 4;
 pub const SOME_HOST: [u8; 6] = [2, 0, 0, 0, 0, 1];
-/// Below this, the field is a length in Ethernet, and one of Linux's own codes here.
+/// Smaller values are a length in an Ethernet header, and a Linux protocol code in a cooked one.
 const FIRST_ETHER_TYPE: u16 = 0x0600;
 
 pub struct Cooked<'a> {
@@ -39,7 +39,7 @@ impl<'a> Cooked<'a> {
         [&self.destination(), self.source, &kind.to_be_bytes(), self.payload].concat()
     }
 
-    /// Makes up the destination MAC address, which was not recorded. An IP group implies its own.
+    /// Makes up the unrecorded destination MAC. For IP multicast, the group address implies it.
     fn destination(&self) -> [u8; 6] {
         let group = |end: usize| self.payload.get(end - 4..end);
         match (self.packet_type, self.protocol, group(20), group(40)) {

@@ -38,7 +38,7 @@ impl Frame {
         }
         packet.ip_payload().is_some_and(|transport| {
             let needed = match transport.ip_number {
-                // Up to the window. No rule looks at the options.
+                // Up to and including the window field. No rule looks at the TCP options.
                 IpNumber::TCP => 16,
                 IpNumber::UDP | IpNumber::SCTP | IpNumber::ICMP | IpNumber::IPV6_ICMP => 8,
                 _ => 0,
@@ -67,7 +67,7 @@ impl Link {
             DataLink::LINUX_SLL => Self::Cooked,
             DataLink::LINUX_SLL2 => Self::CookedVersion2,
             DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => Self::Ip { header_bytes: 0 },
-            // Older tools write their own system's number for raw IP.
+            // Older tools write their platform's DLT_RAW, which is 12 or 14.
             other if matches!(u32::from(other), 12 | 14) => Self::Ip { header_bytes: 0 },
             DataLink::NULL | DataLink::LOOP => Self::Ip { header_bytes: 4 },
             _ => return None,
@@ -82,7 +82,7 @@ pub fn unreadable_link(link_type: DataLink) -> String {
     )
 }
 
-/// How many records were read, and how many of them could not be taken as they were.
+/// How many records were read, and how many of them were changed or skipped, by cause.
 #[derive(Default)]
 pub struct Notes {
     pub(super) records: u64,
@@ -92,7 +92,7 @@ pub struct Notes {
     outgoing: u64,
     oversized: u64,
     headless: u64,
-    /// By the number of the link type.
+    /// The records skipped for an unsupported link type, by that type's number.
     other_links: BTreeMap<u32, u64>,
 }
 
@@ -114,7 +114,7 @@ impl Notes {
         cases.map(|(count, what)| format!("{} {what}", counted(count, "frame")))
     }
 
-    /// Returns a link type to report, if no record had one that can be read.
+    /// If every record had an unsupported link type, returns one of those types to report.
     pub(super) fn only_unreadable_link(&self) -> Option<DataLink> {
         let (&first, _) = self.other_links.first_key_value()?;
         (self.other_links.values().sum::<u64>() == self.records).then(|| first.into())

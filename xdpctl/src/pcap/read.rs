@@ -67,12 +67,12 @@ fn peek<'a>(mut input: Box<dyn Read + 'a>) -> io::Result<(Vec<u8>, Box<dyn Read 
 
 fn read_pcap(input: impl Read, visit: Visit) -> ReadResult {
     let mut reader = PcapReader::new(input)?;
-    // The upper bits describe frame check sequences.
+    // Mask off the upper bits, which describe the frame check sequence.
     let link = DataLink::from(u32::from(reader.header().datalink) & 0xFFFF);
     if Link::of(link).is_none() {
         return Err(unreadable_link(link).into());
     }
-    // Read raw records, since real files have some longer than the snap length that they declare.
+    // Read raw records, since in real files a record may exceed the declared snap length.
     while let Some(record) = reader.next_raw_packet().transpose()? {
         if visit(link, &record.data, record.orig_len as usize).is_break() {
             break;

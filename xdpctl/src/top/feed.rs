@@ -21,7 +21,7 @@ pub enum Update {
 /// The channel closes after the number of readings that was asked for.
 pub type Feed = mpsc::Receiver<Update>;
 
-/// Fails if the first connection does. After that it reconnects by itself.
+/// Fails if the first connection fails. After that, a background task reconnects as needed.
 pub async fn start(address: Address, arguments: TopArgs) -> Result<Feed> {
     let interval_ms = arguments.interval.as_millis() as u32;
     let mut stream = watch(&address, interval_ms).await?;

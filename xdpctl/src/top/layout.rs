@@ -5,7 +5,7 @@ use ratatui::layout::Rect;
 use super::table::{Cell, Table};
 
 const GAP: u16 = 2;
-/// Narrower than this, no two tables stand side by side.
+/// The narrowest screen on which two tables stand side by side.
 const WIDE: u16 = 76;
 /// The width of an abbreviated amount. It is fixed, so that columns do not move.
 const AMOUNT: usize = 5;
@@ -13,7 +13,7 @@ const AMOUNT: usize = 5;
 const BANDS: [&[usize]; 6] = [&[0], &[8], &[1, 2], &[3, 4], &[5, 6], &[7]];
 /// Each row starts with room for the `!` that marks loss.
 const MARK: usize = 2;
-/// The first column's title ends up as "1 INTERFACE +12".
+/// Room for the table's number and hidden-row count in the first title, as in "1 INTERFACE +12".
 const TITLE_EXTRAS: usize = 6;
 
 /// Returns the index and the rectangle of each table that has rows.

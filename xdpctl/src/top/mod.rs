@@ -1,4 +1,4 @@
-//! `xdpctl top`: readings from `feed` become the tables of `rates`, for `screen` or for `lines`.
+//! `xdpctl top`: `feed` reads counters, `rates` makes tables, and `screen` or `lines` shows them.
 
 mod feed;
 mod layout;

@@ -113,7 +113,7 @@ impl<'a> Interval<'a> {
         now.saturating_sub(before) as f64 / self.seconds
     }
 
-    /// Pairs the counters that `list` finds in the two readings. Keys with only zeros are left out.
+    /// Computes the rates of the counters that `list` selects. Keys with only zeros are left out.
     fn changes<K: Hash + Eq, const N: usize, I: Iterator<Item = (K, [u64; N])>>(
         &self,
         list: impl Fn(&'a Stats) -> I,
@@ -164,7 +164,7 @@ impl<'a> Interval<'a> {
         busiest(&[("DROPPED SOURCE", "source"), ("PKT/S", "pps")], rows)
     }
 
-    /// Each field's commonest value comes first, since screens are short.
+    /// The commonest value of each match field comes first, since the screen has few lines.
     fn traffic(&self) -> Table {
         let breakdowns = self.now.traffic.iter().flat_map(|traffic| &traffic.breakdowns);
         let ranked = breakdowns.flat_map(|breakdown| {
@@ -297,7 +297,7 @@ fn handover<T: std::fmt::Display>(change: Change<(T, T), 3>) -> Row {
 
 type Columns = &'static [(&'static str, &'static str)];
 
-/// Keeps the rows in order, except that loss comes first and idle rows last: screens are short.
+/// Keeps the order, but puts rows with loss first and idle rows last, as the screen has few lines.
 fn steady(columns: Columns, rows: impl Iterator<Item = Row>) -> Table {
     Table { columns, rows: rows.sorted_by_key(|row| (!row.is_losing, row.rate == 0.0)).collect() }
 }

@@ -20,7 +20,7 @@ use crate::words::abbreviate;
 const KEYS: &str = "1-9 zoom  0 all  p pause  q quit";
 const MAX_ATTACKS: usize = 3;
 const HISTORY: usize = 512;
-/// No full block, so that the lines of neighbouring rows stay apart.
+/// The full block is left out, so that the sparklines of neighbouring rows do not touch.
 const BARS: [char; 8] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
 
 #[derive(Default)]
@@ -135,7 +135,7 @@ impl Screen {
         let is_text = |column: usize| {
             table.rows.first().map_or(column == 0, |row| matches!(row.cells[column], Cell::Text(_)))
         };
-        // If space is short, cut the widest text column. Otherwise the first takes up the slack.
+        // If space is short, cut the widest text column. Otherwise widen the first column.
         if spare < 0 {
             let texts = (0..widths.len()).filter(|&column| is_text(column));
             let widest = texts.max_by_key(|&column| widths[column]).unwrap_or(0);
@@ -172,7 +172,7 @@ impl Screen {
         lines
     }
 
-    /// The newest reading is on the right, and each line is scaled to its own peak.
+    /// The newest reading is on the right, and each sparkline is scaled to its own peak.
     fn sparkline(&self, row: &Row, width: usize) -> Span<'static> {
         let key = series(row);
         let shown =

@@ -1,4 +1,4 @@
-//! What `top` shows, apart from how it is shown.
+//! The tables of `top`, independent of whether they go to a screen or a pipe.
 
 use crate::output::plain;
 use crate::words::{abbreviate, whole};
@@ -38,7 +38,7 @@ pub struct Row {
     pub cells: Vec<Cell>,
     /// The packets per second that the row stands for.
     pub rate: f64,
-    /// Whether packets that the policy did not mean to drop were lost there in this interval.
+    /// Whether the row had packet loss in this interval. Intended drops do not count.
     pub is_losing: bool,
 }
 

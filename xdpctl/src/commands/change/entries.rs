@@ -11,7 +11,7 @@ use crate::cli::{NewEntries, OldEntries};
 use crate::failure::{Failure, Result};
 use crate::output::complain;
 
-/// All entries travel in one message of at most 4 MiB, so that all go in force or none.
+/// All entries go in one message of at most 4 MiB, so that they are applied atomically.
 const MAX_BYTES: usize = 4_000_000;
 
 pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Result<ChangeResult> {
@@ -62,7 +62,7 @@ async fn in_steps(
     entries: &[String],
     step: impl Fn(Vec<String>) -> Step,
 ) -> Result<ChangeResult> {
-    // Empty input from a pipe is no mistake.
+    // Empty input from a pipe is not an error.
     if entries.is_empty() {
         return sender.address.connect().await.map(|_| ChangeResult::default());
     }

@@ -1,4 +1,4 @@
-//! `xdpctl set load`: reads lists here, where their line numbers are known, and streams the result.
+//! `xdpctl set load`: parses lists locally, so errors have line numbers, and streams the entries.
 
 use std::fs::File;
 use std::io::{self, Read};

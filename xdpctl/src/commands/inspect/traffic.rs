@@ -41,7 +41,7 @@ fn sample(path: &Path) -> Result<(FileSample, Option<String>)> {
     let (mut file, mut random) = (FileSample::default(), fastrand::Rng::with_seed(0));
     let mut without_headers = 0;
     let ended = pcap::read(input, &mut notes, |frame| {
-        // The padding of such a frame would show as port 0, or make it look malformed.
+        // Skip a frame with truncated headers: its padding would read as port 0 or as malformed.
         if frame.lacks_headers() {
             without_headers += 1;
             return ControlFlow::Continue(());

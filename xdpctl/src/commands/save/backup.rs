@@ -18,7 +18,7 @@ pub async fn run(mut client: Client, output: Output, path: &Path) -> Result {
         return Err(Failure::Failed(format!("{shown} is no regular file; name one")));
     }
     let path = std::path::absolute(path).map_err(failed)?;
-    // The temporary file is created with mode 0600.
+    // The temporary file is created with permissions 0600.
     let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(&path)).map_err(failed)?;
     let (mut pieces, mut bytes) = (client.backup(BackupRequest {}).await?.into_inner(), 0);
     while let Some(piece) = pieces.message().await? {

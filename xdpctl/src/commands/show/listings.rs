@@ -93,7 +93,7 @@ pub async fn entries(daemon: &Address, output: Output, set: String) -> Result {
     let request = ListEntriesRequest { set };
     let mut pages = daemon.connect().await?.list_entries(request).await?.into_inner();
     let mut out = BufWriter::new(io::stdout().lock());
-    // The holder and the reason are free text, so they go in a comment: the listing must load back.
+    // The holder and reason are free text. A `#` before them lets `set load` read the listing.
     let line = |prefix: &str, layer: &str, expiry: &str, origin: &str| {
         plain(&format!("{prefix:<43}  {layer:<7}  {expiry:<24}  # {origin}"))
     };

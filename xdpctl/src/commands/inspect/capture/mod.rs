@@ -25,7 +25,7 @@ use crate::signals::interruption;
 use crate::words::counted;
 use format::Format;
 
-/// How long the output's reader gets, after an interruption, to take what is left.
+/// After SIGINT or SIGTERM, how long to wait for the remaining output to be read.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -104,7 +104,7 @@ async fn copy(
     max_packets: u64,
     counts: &mut Counts,
 ) -> Result {
-    // Room is reserved first, so that an interruption loses no chunk.
+    // Reserve channel space before taking a chunk, so that an interruption loses no chunk.
     while counts.captured < max_packets
         && let Ok(room) = chunks.reserve().await
     {
@@ -138,12 +138,12 @@ fn open(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// A capture holds whole payloads, so only its owner may read it, even if the file was there before.
+/// Opens the file with permissions 0600, even if it exists, since a capture holds whole payloads.
 fn create_private(path: &Path) -> io::Result<File> {
     const OWNER_ONLY: u32 = 0o600;
     let file =
         File::options().write(true).create(true).truncate(false).mode(OWNER_ONLY).open(path)?;
-    // A named pipe, or a device such as /dev/null, keeps its mode.
+    // A named pipe, or a device such as /dev/null, keeps its permissions.
     if file.metadata()?.is_file() {
         file.set_permissions(Permissions::from_mode(OWNER_ONLY)).map_err(|cause| {
             io::Error::other(format!(
@@ -168,7 +168,7 @@ fn spawn_writer(mut file: File) -> (mpsc::Sender<Vec<u8>>, oneshot::Receiver<io:
 
 /// Completes when a pipe loses its reader, even while there is nothing to write to it.
 async fn reader_gone(file: File) {
-    // Unchecked, since the check would make the writer's descriptor non-blocking too.
+    // `from_file` would set O_NONBLOCK, which the writer's duplicate descriptor shares.
     match pipe::Sender::from_file_unchecked(file) {
         Ok(pipe) => drop(pipe.ready(Interest::ERROR).await),
         Err(_) => std::future::pending().await,

@@ -23,7 +23,7 @@ use report::{Label, Report};
 
 const BYTES_PER_MESSAGE: usize = 1 << 20;
 const FRAMES_PER_MESSAGE: usize = 1024;
-/// The daemon hangs up on a silent client, and a live capture may be quiet for long.
+/// An empty request is sent after this long without frames, or the daemon would hang up.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 pub async fn run(daemon: &Address, output: Output, arguments: ExplainArgs) -> Result {
@@ -67,7 +67,7 @@ pub async fn run(daemon: &Address, output: Output, arguments: ExplainArgs) -> Re
     Ok(report.sum_up()?)
 }
 
-/// Reads on a plain thread. One of tokio's would keep the process waiting for a quiet pipe.
+/// Reads on a plain thread. Tokio would wait at exit for a blocking task stuck on a quiet pipe.
 fn spawn_reader(path: &Path, frames: mpsc::Sender<Frame>) -> Result<JoinHandle<(Notes, Result)>> {
     let (name, input) = pcap::open(path)?;
     Ok(thread::spawn(move || {
@@ -80,7 +80,7 @@ fn spawn_reader(path: &Path, frames: mpsc::Sender<Frame>) -> Result<JoinHandle<(
     }))
 }
 
-/// Packs the frames that are ready into each request, and leaves a label for each answer.
+/// Batches the waiting frames into requests, and queues a label for each frame's answer.
 async fn batch(
     mut frames: mpsc::Receiver<Frame>,
     requests: mpsc::Sender<ExplainRequest>,

@@ -1,4 +1,4 @@
-//! Reads a config that is to be tried, its drop-ins and its lists: the daemon opens no file for a client.
+//! Reads a trial config with its drop-ins and lists, since the daemon opens no file for a client.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -21,7 +21,7 @@ pub fn read(path: &Path) -> Result<(TrialConfig, Vec<ListPiece>)> {
     let mut files = Files { dir, pieces: Vec::new(), room: MAX_LIST_BYTES };
     let (drop_ins, mut lists) = named_in(&text, Path::new(""));
     for pattern in drop_ins {
-        // The daemon takes a folder that is missing for an empty one, too.
+        // Treat a missing folder as empty, as the daemon does.
         for file in files.expand(&pattern).unwrap_or_default() {
             let text = files.send(&pattern, &file)?;
             lists.extend(named_in(&text, file.parent().unwrap_or(Path::new(""))).1);
@@ -55,7 +55,7 @@ impl Files<'_> {
         let limit = "the lists of a config to try may have 256 MiB in all";
         let bytes = read_file(&self.dir.join(file), self.room, limit)?;
         self.room -= bytes.len();
-        // An empty list still takes a piece, to tell it from a missing one.
+        // Send one piece even for an empty file, so that the daemon does not think it missing.
         let parts = bytes.chunks(BYTES_PER_PIECE).chain(bytes.is_empty().then_some(&[][..]));
         let [path, file] = [pattern, file].map(|name| name.to_string_lossy().into_owned());
         let piece = |part: &[u8]| ListPiece {
