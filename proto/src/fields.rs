@@ -1,10 +1,10 @@
-//! Reads and writes a message's match fields by [`Field`]. A missing field fails the build.
+//! Reads and writes a message's match fields by [`Field`]. The build fails if a message lacks one.
 
 use xdpd_abi::fields::Field;
 
 use crate::v1::{PacketFields, Rule};
 
-/// The type of a field in a message, as the texts of its values. No text means that it is not set.
+/// Converts a message field to and from the texts of its values. No texts means that it is unset.
 pub trait Texts {
     fn to_texts(&self) -> Vec<String>;
     fn from_texts(texts: Vec<String>) -> Self;
@@ -77,7 +77,7 @@ macro_rules! accessors {
     };
 }
 
-/// The receive queue, which is the first row, is no part of a frame and so not in `PacketFields`.
+/// The first row, the receive queue, is not part of a frame, so `PacketFields` leaves it out.
 macro_rules! of_messages {
     (RxQueue $queue:ident $queue_details:tt $($field:ident $key:ident $details:tt)+) => {
         accessors!(Rule: RxQueue $queue $($field $key)+);

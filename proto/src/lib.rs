@@ -23,8 +23,8 @@ pub const MAX_BATCH: usize = 65_536;
 /// The most frames of a capture file that one `Traffic` request may carry.
 pub const MAX_FILE_SAMPLES: usize = 10_000;
 
-/// The metadata key for the TCP session that a change must not cut off, as in `SSH_CONNECTION`.
+/// The metadata key for the TCP session that a change must not cut off, in `SSH_CONNECTION` form.
 pub const SESSION_KEY: &str = "xdpd-session";
 
-/// The metadata key that marks the refusal of a change which would cut that session off.
+/// The metadata key on the error for a change that would cut off the caller's session.
 pub const CUTS_OFF_KEY: &str = "xdpd-cuts-off";
