@@ -1,5 +1,4 @@
-//! Runs single frames for `xdpctl explain`, through a copy of the programs that counts and sends
-//! nothing.
+//! Runs frames for `xdpctl explain` through a copy of the programs that neither counts nor sends.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -25,12 +24,11 @@ use crate::sys::bpf::{self, Map};
 use xdpd_host::Host;
 
 /// The slot of `xdpd_inspect` in a test run's private program array. No `program:NAME` action can
-/// collide with it, because the real array keeps this slot for a link.
+/// collide with it, because the real array reserves this slot for a link.
 const INSPECT_SLOT: u32 = 1;
 
 impl CompiledInterface {
-    /// Compiles a policy that is not in force. Returns `None` if it lacks the interface. This is
-    /// slow.
+    /// Compiles a policy that is not in force, which is slow. `None` if it lacks the interface.
     pub fn from_policy(
         policy: Policy,
         sets: &Sets,
@@ -77,16 +75,14 @@ impl CompiledInterface {
 pub struct TestRun {
     pub compiled: CompiledInterface,
     program: Program,
-    /// A single packet context. The real map has one per CPU, but we cannot know which CPU runs the
-    /// test.
+    /// One packet context instead of one per CPU, since it is unknown which CPU runs the test.
     context: Map<ContextArea>,
     /// Kept open, because the kernel empties a program array when it is closed.
     _stages: Map<u32>,
 }
 
 impl TestRun {
-    /// Loads the programs, which is slow. If `with_limits` is false, every rate limit admits the
-    /// packet.
+    /// Loads the programs, which is slow. Unless `with_limits`, every rate limit admits the packet.
     pub fn load(
         compiled: CompiledInterface,
         running: &View,

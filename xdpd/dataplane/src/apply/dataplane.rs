@@ -1,4 +1,4 @@
-//! The interface that the engine uses. The state is in the parts, and this only coordinates them.
+//! The engine's API to the dataplane. It only coordinates the parts that hold the state.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -76,8 +76,7 @@ impl Dataplane {
         self.preparation.accept(parts);
     }
 
-    /// Stores a table of sets that was built for the next swap. [`Self::prepare`] adds any edits
-    /// that it has missed.
+    /// Stores a table of sets for the next swap. [`Self::prepare`] applies any edits it has missed.
     pub fn accept_sets(&mut self, table: SetMap) {
         self.accept(Ok(BuiltParts::with_sets(table)));
     }
@@ -101,8 +100,7 @@ impl Dataplane {
         }
     }
 
-    /// Puts the new policy in force. Each packet sees either all of the old one or all of the new.
-    /// On failure the old one stays.
+    /// Puts the new policy in force, atomically for each packet. On failure the old policy stays.
     pub fn swap(&mut self, goal: &Goal<'_>, plan: Plan) -> Result<()> {
         let Self { kernel, observer, placer, attachments, retirement, live, .. } = self;
         Swap { kernel, observer, placer, attachments, retirement, live }.run(goal, plan)
@@ -131,8 +129,7 @@ impl Dataplane {
         self.live.as_ref().is_some_and(|live| live.sets.is_worn())
     }
 
-    /// Updates the flags that tell each link whether there are bans, and whether a capture or the
-    /// sampler is running.
+    /// Updates each link's flags for bans, captures and sampling.
     pub fn refresh_selectors(&self) {
         if let Some(live) = &self.live {
             Selectors { kernel: &self.kernel, observer: &self.observer }
@@ -140,8 +137,8 @@ impl Dataplane {
         }
     }
 
-    /// Updates the devices that `route` may send out of. Many drivers can transmit only once they have
-    /// their program, so the engine also calls this after each swap.
+    /// Updates the devices that the `route` action may send out of. Many drivers can transmit only
+    /// once an XDP program is attached, so the engine also calls this after each swap.
     pub fn follow_routes(&self, host: &Host) {
         let Some(live) = &self.live else { return };
         if let Err(cause) = set_route_egresses(&self.kernel.ledger, &live.wiring, host) {
@@ -163,13 +160,12 @@ impl Dataplane {
         self.live.as_ref().is_some_and(|live| self.attachments.lack_a_tc_program(&live.wiring))
     }
 
-    /// The kernel does not announce that someone has pinned a program, so the engine asks every second.
+    /// The kernel does not announce a newly pinned program, so the engine polls this every second.
     pub fn have_callees_changed(&self) -> bool {
         self.live.as_ref().is_some_and(|live| live.callees.have_changed(&self.kernel))
     }
 
-    /// Whether attaching failed on a device that exists and has no XDP program, so that a retry may
-    /// succeed.
+    /// Whether a retry may succeed: attaching failed on a device that exists and has no program.
     pub fn was_refused(&self, host: &Host) -> bool {
         let is_free =
             |name: &DeviceName| host.ethernet(name).is_ok_and(|device| device.program.is_none());
@@ -198,7 +194,7 @@ impl Dataplane {
     }
 
     /// Frees a large value on the background thread after a grace period. By then readers have
-    /// probably dropped their own references, so none of them is left to do the slow freeing.
+    /// probably dropped their references, so the slow freeing does not fall to a reader.
     pub fn discard(&mut self, value: impl Send + 'static) {
         self.retirement.add(Retired { bulk: vec![Box::new(value)], ..Retired::default() });
     }

@@ -27,11 +27,11 @@ pub struct Live {
     pub sets_grace: Option<Ticket>,
     pub programs: Arc<Programs>,
     pub bank: Lease,
-    /// The offset of each interface's record in the bank, and the features that its programs need.
+    /// The offset of each interface's record in the bank, and the interface's feature flags.
     pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
     pub class_rows: ClassRows,
     pub has_bans: bool,
-    /// Each CPU's queue counters at the moment when this policy was put in force.
+    /// Each CPU's queue counters at the time this policy was put in force.
     pub queues_before: Arc<BTreeMap<u32, Bulks>>,
 }
 

@@ -13,15 +13,14 @@ use crate::resources::slots::{self, SlotKeys, Slots};
 
 pub struct Placer {
     devices: Slots,
-    /// The full names of the devices that this daemon has seen, since a key holds only the start of
-    /// a long name.
+    /// The full name of each device seen so far. A key holds only the start of a long name.
     device_names: BTreeMap<SlotKey, DeviceName>,
     rules: Slots,
     steering: Slots,
     spills: Slots,
 }
 
-/// Slots that have lost their owner, but that packets in flight may still count in.
+/// Slots that have lost their owner. Packets in flight may still update their counters.
 #[derive(Default)]
 pub struct ReleasedSlots {
     rules: Vec<u32>,
@@ -96,8 +95,7 @@ impl Placer {
         self.spills.give_back(slots.spills);
     }
 
-    /// Lets new devices take the slots of devices that the policy lacks. Each keeps its counts
-    /// until that happens.
+    /// Makes the slots of devices outside the policy reusable. Each keeps its counts until reuse.
     pub fn release_other_devices(&mut self, policy: &Policy) {
         self.devices.mark_in_use(&SlotKeys::of(policy).devices);
     }

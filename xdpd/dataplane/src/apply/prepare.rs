@@ -27,8 +27,8 @@ use crate::resources::slots::SlotKeys;
 /// go to another thread.
 const QUICK_EDITS: usize = 1024;
 const QUICK_VALUES: usize = 8192;
-/// If a new table of sets still lacks many edits after this many rounds, it catches up on the
-/// engine's thread, where no further edit can arrive meanwhile.
+/// If a new table of sets still lacks many edits after this many rounds, the engine's own thread
+/// applies them, so that no further edit can arrive meanwhile.
 const MAX_ROUNDS: u32 = 6;
 
 /// Everything that a swap needs, so that the swap itself is quick.
@@ -127,8 +127,7 @@ impl Preparation {
         !matches!(&self.parts, Ok(BuiltParts { sets: None, rules: None, programs: None, callees, .. }) if callees.is_empty())
     }
 
-    /// Gives up the parts, and returns what has to be cleaned up: even unused programs hold slots,
-    /// and may have made pins.
+    /// Returns the unused parts for cleanup: even unused programs hold slots, and may have pins.
     pub fn abandon(&mut self) -> Option<Retired> {
         let parts =
             self.has_parts().then(|| replace(&mut self.parts, Ok(BuiltParts::default())))?;
@@ -207,8 +206,7 @@ impl Attempt<'_, '_> {
         Poll::Pending
     }
 
-    /// Returns `Ready` once the table of sets that the new policy will use has all of the goal's
-    /// entries.
+    /// Returns `Ready` once the new policy's table of sets has all of the goal's entries.
     fn prepare_sets(&mut self) -> Poll<()> {
         let Goal { sets, renews_sets, .. } = *self.goal;
         let is_current = match (&mut self.parts.sets, &mut self.present.live) {
@@ -216,8 +214,8 @@ impl Attempt<'_, '_> {
                 catch_up(table, sets, usize::MAX, Pace::Patient)
             }
             (Some(table), _) => catch_up(table, sets, QUICK_EDITS, Pace::Quick),
-            // Keep the table in force only if it needs no edit. Packets must see no difference if
-            // the change then fails.
+            // Reuse the table in force only if it needs no edit, because packets would see the
+            // edits even if the change then failed.
             (None, Some(live)) => !renews_sets && catch_up(&mut live.sets, sets, 0, Pace::Quick),
             (None, None) => false,
         };
@@ -255,8 +253,8 @@ impl Attempt<'_, '_> {
         }
         let matches = policy.rules.iter().flat_map(|rule| &rule.matches);
         let values = policy.rules.len() + matches.map(Match::size).sum::<usize>();
-        // A member of a pool or a forward counts as 64 values, because the compiler scores it for
-        // every hash bucket.
+        // A pool's CPU or a `forward:` target's device counts as 64 values, because the compiler
+        // scores it for every hash bucket.
         let members = placement.pools.values().map(Vec::len).sum::<usize>()
             + placement.forwards.values().map(Vec::len).sum::<usize>();
         let is_quick = values + table.classes.masks.len() + members * 64 <= QUICK_VALUES;
@@ -280,9 +278,8 @@ impl Attempt<'_, '_> {
             && interfaces.iter().all(|(name, &(_, uses))| programs.stages(name, uses).is_some())
     }
 
-    /// Returns the programs in force, if they can run the new policy too. A link's selector and its
-    /// program cannot be changed in one atomic step, so this requires that every link keeps the
-    /// program that it has.
+    /// Returns the programs in force, if they can run the new policy too. Every link must keep its
+    /// current program, because a link's selector and program cannot change in one atomic step.
     fn reusable_programs(&self, compiled: &Compiled, wiring: &Wiring) -> Option<Arc<Programs>> {
         let programs = &self.present.live.as_ref()?.programs;
         let (links, host) = (self.present.attachments.links(), self.goal.host);
@@ -299,17 +296,16 @@ impl Attempt<'_, '_> {
         };
         let is_reusable = self.can_serve(programs, compiled, wiring)
             && programs.tables.broadcasts.has_all_devices()
-            // A removed interface loses its pinned AF_XDP map. If it came back, these programs
-            // would use the old one.
+            // A removed interface loses its pinned AF_XDP map. If the interface came back, these
+            // programs would still use the old map.
             && programs.socket_owners().all(|name| interfaces.contains_key(name))
             && interfaces.iter().all(keeps_its_programs);
         is_reusable.then(|| programs.clone())
     }
 }
 
-/// Edits a table until it equals `sets`. Returns false if that takes more than `max_edits`. The
-/// banks are not told of new combinations of sets, so pass the table in force only with a
-/// `max_edits` of zero.
+/// Edits a table until it equals `sets`. Returns false if that takes more than `max_edits`. Pass
+/// zero for the table in force, because this does not add new combinations of sets to the banks.
 fn catch_up(table: &mut SetMap, sets: &Sets, max_edits: usize, pace: Pace) -> bool {
     let edits = table.edits_towards(sets, max_edits);
     edits.is_some_and(|edits| table.edit(sets, &edits, pace, |_| Ok(())).is_ok())

@@ -1,5 +1,4 @@
-//! A background thread that waits for grace periods and frees large values, so that the engine
-//! never has to.
+//! A thread that waits for grace periods and frees large values on the engine's behalf.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
@@ -10,8 +9,7 @@ use xdpd_policy::error::{Context, Result};
 
 use crate::maps::grace::Grace;
 
-/// Identifies a grace period. It has passed once every packet that was in a program when it was
-/// taken has left.
+/// Identifies the grace period that starts when the ticket is taken.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub struct Ticket(u64);
 

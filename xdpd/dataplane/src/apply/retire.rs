@@ -61,8 +61,7 @@ impl Retirement {
         {
             let Retired { leases, slots, programs, mut bulk, .. } = retired;
             placer.give_back(slots);
-            // Drop the leases on this thread, so that the sweep below sees their slots as
-            // abandoned.
+            // Drop the leases on this thread, so that the sweep below finds their slots abandoned.
             drop(leases);
             bulk.extend(programs.map(|programs| Box::new(programs.tables.clone()) as _));
             if !bulk.is_empty() {

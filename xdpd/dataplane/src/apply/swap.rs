@@ -16,8 +16,7 @@ use crate::observe::Observer;
 use crate::resources::flows::Flows;
 use crate::resources::steering::SteeredPool;
 
-/// Sets the flags in the links' selectors, which say whether to check bans, to capture and to
-/// sample.
+/// Sets the flags in the links' selectors that turn on ban checks, captures and sampling.
 #[derive(Clone, Copy)]
 pub struct Selectors<'a> {
     pub kernel: &'a Kernel,
@@ -71,8 +70,7 @@ impl Swap<'_> {
         let slots = &placement.device_slots;
         let pools = SteeredPool::all_of(goal.policy, &placement);
         let is_rewired = self.live.as_ref().is_none_or(|live| {
-            // An interface that could not be attached was removed from the tracepoints' map, so it
-            // must be added again.
+            // An unattached interface was removed from the tracepoints' map, so add it again.
             self.attachments.unattached().keys().any(|name| wiring.ingress.contains_key(name))
                 || (&live.wiring, &live.placement.device_slots) != (&wiring, slots)
                 || !live.interfaces.keys().eq(interfaces.keys())

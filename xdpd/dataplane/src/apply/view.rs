@@ -40,14 +40,13 @@ pub struct View {
     pub problems: Vec<String>,
     /// The programs of `program:NAME` that cannot be called, each with the cause.
     pub absent_programs: BTreeMap<Name, String>,
-    /// Why `route` cannot read the kernel's IPsec policies. It then passes every packet to the
-    /// kernel.
+    /// Why `route` cannot read the IPsec policies, and so passes every packet to the kernel.
     pub route_problem: Option<String>,
-    /// Whether a policy has `route`, and so needs [`follow_route_summary`](crate::follow_route_summary).
+    /// Whether the policy has a `route` action, which needs [`crate::follow_route_summary`].
     pub has_routes: bool,
-    /// Present while a policy has SYN cookies.
+    /// `Some` while the policy uses SYN cookies.
     pub return_paths: Option<Arc<ReturnPaths>>,
-    /// Each CPU's queue counters at the moment when the policy was last replaced.
+    /// Each CPU's queue counters at the time the policy was last replaced.
     pub queues_before: Arc<BTreeMap<u32, Bulks>>,
     pub(crate) kernel: Arc<Kernel>,
 }
@@ -116,7 +115,7 @@ impl View {
         self.kernel.sampler.clone()
     }
 
-    /// Why SYN cookies cannot read a listener's window scale, if they cannot.
+    /// The error, if SYN cookies cannot read a listening socket's window scale.
     pub fn cookie_problem(&self) -> Option<&str> {
         self.kernel.listener.get()?.as_ref().err().map(|cause| &*cause.message)
     }

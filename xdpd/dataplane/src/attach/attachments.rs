@@ -1,4 +1,4 @@
-//! Owns all that xdpd has on the interfaces: the XDP links and the TC programs.
+//! Owns everything that xdpd attaches to interfaces: the XDP links and the TC programs.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,5 +1,4 @@
-//! The part of a switch that attaches to new devices: in native mode where that is safe, and
-//! otherwise in generic mode.
+//! Attaches to new devices during a switch: in native mode where that is safe, else in generic.
 
 use xdpd_policy::error::{Context, Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Mode};
@@ -37,8 +36,7 @@ impl Switch<'_> {
                     device.and_then(|device| self.attach(name, device, interface.mode()))
                 }
                 (None, Ok(device)) => self.attach(name, device, Mode::Native),
-                // This device needs a program only so that its driver can transmit. Someone else's
-                // does that too.
+                // The device needs a program only in order to transmit, and anyone's will do.
                 (None, Err(_)) => continue,
             };
             match attached {
@@ -79,8 +77,7 @@ impl Switch<'_> {
             kernel.pins.open_map_at(&kernel.pins.sockets_of(name), xdpd_abi::maps::SOCKETS)?;
         }
         let lease = kernel.dispatch.lease_link()?;
-        // List the slot for cleanup in case attaching fails. On success the link holds the lease,
-        // and the slot stays.
+        // List the slot for cleanup in case attaching fails. A successful link's lease keeps it.
         self.progress.released.push(lease.clone());
         self.progress.touched.insert(device.index);
         let role = point_link(kernel, self.target.rules, &lease, &Role::PassThrough, to)
@@ -108,9 +105,9 @@ impl Switch<'_> {
         Ok(link)
     }
 
-    /// Some drivers drop their program in a reset while the kernel still lists it. This attaches a
-    /// fresh copy, since the kernel would not pass the same program to the driver again. The update
-    /// is atomic. Returns false if the driver refuses.
+    /// Some drivers drop their program in a reset while the kernel still lists it. This atomically
+    /// attaches a fresh copy, since the kernel would not pass the same program to the driver again.
+    /// Returns false if the driver refuses.
     pub(super) fn restore_after_reset(&mut self, name: &DeviceName) -> Result<bool> {
         let (Kernel { dispatch, loader, .. }, host) = (self.target.kernel, self.target.goal.host);
         let Some((link, device)) = self.links.get_mut(name).zip(host.device(name)) else {

@@ -1,8 +1,7 @@
 //! Keeps a TC program on the interfaces that need it, without disturbing other TC programs.
 //!
-//! Each attachment has a pin that is named by the device index. Where the kernel has tcx (from
-//! 6.6), the pin is the link. On older kernels it is the program, and only records that a filter
-//! was added over netlink.
+//! Each attachment has a pin, named after the device index. With tcx (from Linux 6.6), the link is
+//! pinned. On older kernels the program is pinned, only to record that a netlink filter was added.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -18,8 +17,7 @@ use crate::maps::pins::{self, PinDir};
 use crate::sys::bpf::{self, DeviceLink};
 use xdpd_host::{Device, Host, Prober, filters};
 
-/// The filter priorities to try. All filters at one priority must have the same kind and protocol,
-/// so some may be taken.
+/// The filter priorities to try. One is unusable if it has a filter of another kind or protocol.
 const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=16;
 
 enum Hook {
@@ -29,8 +27,7 @@ enum Hook {
 
 pub struct Hooks {
     site: Site,
-    /// This daemon's attachments, by device index. An earlier daemon's are not listed, so that they
-    /// get replaced.
+    /// By device index. An earlier daemon's attachments are left out, so that they get replaced.
     hooks: BTreeMap<u32, Hook>,
     /// The object with the program loaded. It is kept while any interface needs the program.
     object: Option<Ebpf>,
@@ -77,8 +74,8 @@ impl Hooks {
         devices.iter().any(|device| !self.hooks.contains_key(device))
     }
 
-    /// Attaches the program, and returns false if it was there already. `is_new` forces that, for a
-    /// device that may have reused the index of a deleted one.
+    /// Attaches the program, and returns false if it was there already. With `is_new` it always
+    /// attaches, because a new device may have reused the index of a deleted one.
     pub fn add(
         &mut self,
         device: &Device,
@@ -110,8 +107,7 @@ impl Hooks {
                 continue;
             }
             if let Some(device) = host.by_index(index) {
-                // This fails harmlessly with tcx, where there is no filter and removing the pin
-                // detaches the program.
+                // With tcx there is no filter, so this fails. Removing the pin detaches instead.
                 let _ =
                     tc::qdisc_detach_program(&device.name, self.site.direction, self.site.program);
             }
@@ -130,8 +126,7 @@ impl Site {
         doing: &str,
     ) -> Result<Hook> {
         let (name, pin) = (&device.name, self.dir.join(device.index.to_string()));
-        // Try to update a pinned tcx link. That fails if the pin is not a link, or if its device is
-        // gone.
+        // Try to update a pinned tcx link. That fails if the pin is no link or the device is gone.
         if let Ok(link) = bpf::open_pin(&pin).map(DeviceLink)
             && link.replace(program.fd().context(doing)?).is_ok()
             && link.device_index().is_ok_and(|index| index == device.index)
@@ -158,7 +153,7 @@ impl Site {
         };
         let filter = program.take_link(id.context(doing)?).context(doing)?;
         program.pin(pin).context(doing)?;
-        // Dropping it would remove the filter, which has to outlive the daemon.
+        // Dropping the handle would remove the filter, which has to outlive the daemon.
         std::mem::forget(filter);
         Ok(Hook::Filter)
     }
@@ -178,8 +173,7 @@ impl Site {
                  {name} ingress && tc qdisc add dev {name} clsact`, and add its filters again"
             );
         }
-        // This fails if the qdisc exists already, which is fine. Any other error shows when the
-        // filter is added.
+        // Ignore errors: the qdisc may exist already, and any other error shows in the next step.
         let _ = tc::qdisc_add_clsact(&device.name);
         Ok(())
     }

@@ -26,8 +26,7 @@ pub struct Link {
     pub counter_slot: Option<u32>,
     /// Why the link is in generic mode, if the device's settings do not explain that.
     pub fallback: Option<Fallback>,
-    /// The device's count of [`Host::resets`] when this daemon attached the program. `None` for an
-    /// adopted link.
+    /// The value of [`Host::resets`] when the program was attached. `None` for an adopted link.
     pub resets: Option<u32>,
 }
 
@@ -41,7 +40,6 @@ pub enum Role {
     Filter(Arc<Stages>),
 }
 
-/// A link with the path of its pin.
 struct PinnedLink {
     link: DeviceLink,
     pin: PathBuf,
@@ -66,8 +64,7 @@ impl PinnedLink {
     }
 }
 
-/// Refuses to start if there are pinned links but no `entry-N` folder of this layout. Call it
-/// before pinning anything.
+/// Fails if links are pinned without this build's `entry-N` folder. Call it before making any pin.
 pub fn check_layout(pins: &PinDir) -> Result<()> {
     match PinnedLink::open_all(&pins.links())?.keys().next() {
         Some(name) if !pins.entry().exists() => Err(cannot_take_over(pins, name)),
@@ -111,8 +108,7 @@ pub fn pinned_devices(pins: &PinDir) -> Result<BTreeSet<u32>> {
     present.collect::<io::Result<_>>().context("cannot read a pinned link")
 }
 
-/// Detaches everything and removes the pins, whichever version made them. Returns the interfaces
-/// that had a link.
+/// Detaches everything and removes the pins of any version. Returns the interfaces that had a link.
 pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     let pins = PinDir::open(dir)?;
     let links = PinnedLink::open_all(&pins.links())?;
@@ -124,8 +120,8 @@ pub fn clean_up(dir: &Path, host: &Host) -> Result<Vec<DeviceName>> {
     Ok(links.into_keys().collect())
 }
 
-/// Renames the link of a device that the policy now calls by another name. Attaching anew would
-/// leave it unfiltered for a moment.
+/// Renames the link of a device that the policy now calls by another name. Attaching again would
+/// leave the device unfiltered for a moment.
 pub fn follow_names(
     links: &mut BTreeMap<DeviceName, Link>,
     policy: &Policy,
@@ -185,8 +181,7 @@ impl Link {
         matches!(self.role, Role::PassThrough)
     }
 
-    /// Replaces the entry program. A policy change never does this, because some drivers then reset
-    /// the NIC.
+    /// Replaces the entry program. Policy changes never do this, since some drivers reset the NIC.
     pub fn replace(&mut self, entry: Entry) -> io::Result<()> {
         self.pinned.link.replace(&*entry.fd)?;
         self.entry = entry;

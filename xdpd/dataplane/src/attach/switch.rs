@@ -69,8 +69,7 @@ impl Switch<'_> {
         for (name, link) in self.links.iter() {
             let is_there = link.holds(host.device(name));
             match policy.interfaces.get(name) {
-                // The link's device is gone or renamed. Remove the link, which could block a new
-                // one.
+                // The device is gone or renamed. Remove its link, which could block a new link.
                 _ if !is_there => stale.push(name.clone()),
                 Some(interface) if link.is_pass_through() && interface.mode() == Mode::Generic => {
                     stale.push(name.clone())
@@ -86,21 +85,19 @@ impl Switch<'_> {
         let freed = self.remove_all(&stale)?;
         let names = self.target.wiring.pass_throughs.iter().chain(policy.interfaces.keys());
         self.create_links(names, &freed)?;
-        // Replace generic links with native pass-through links only now, when no required attach
-        // can fail the change.
+        // Replace generic links with native pass-through links only after every required attach has
+        // succeeded, since a failed attach would fail the change.
         let freed = self.remove_all(&to_replace)?;
         self.create_links(to_replace.iter(), &freed)?;
         for (name, destination) in kept {
             self.redirect(&name, destination)?;
-            // If the driver has dropped its program and refuses a copy, attach from scratch,
-            // perhaps in generic mode.
+            // If the driver has dropped its program and refuses a copy, attach again in any mode.
             if !self.restore_after_reset(&name)? {
                 let freed = self.remove_all(std::slice::from_ref(&name))?;
                 self.create_links([&name].into_iter(), &freed)?;
             }
         }
-        // Detaching cannot be undone without unfiltered packets, so it comes last, and an error in
-        // it is only logged.
+        // Detach last, and only log errors, because undoing a detach leaves packets unfiltered.
         let is_wanted = |name: &DeviceName| {
             policy.interfaces.contains_key(name) || self.target.wiring.pass_throughs.contains(name)
         };
@@ -141,8 +138,7 @@ impl Switch<'_> {
     fn add_tc_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
         let Wiring { marking, watched_egress, stateful, .. } = self.target.wiring;
         let marks = (&mut *self.marks, marking, marking, Kernel::mark_object as fn(&_) -> _);
-        // Only `state` requires the egress program. Without it, cookies leave the SYNs to the
-        // kernel.
+        // Only `state` requires the egress program. Without it, SYN cookies just pass the SYNs.
         let egress = (&mut *self.egress, watched_egress, stateful, Kernel::egress_object as _);
         for (hooks, wanted, required, load) in [marks, egress] {
             for device in wanted.iter().filter_map(|&index| self.target.goal.host.by_index(index)) {
@@ -161,8 +157,7 @@ impl Switch<'_> {
         Ok(())
     }
 
-    /// Reverses a failed switch. `old` is the policy that stays in force. The caller restores the
-    /// selectors.
+    /// Reverses a failed switch. The policy `old` stays in force. The caller restores selectors.
     pub fn undo(&mut self, old: Option<&Policy>) {
         for (name, role) in std::mem::take(&mut self.progress.redirected) {
             let Some(link) = self.links.get_mut(&name) else { continue };
@@ -189,9 +184,9 @@ impl Switch<'_> {
     }
 }
 
-/// Sends a link's packets to a destination, or straight to the kernel if there is none. Packets see
-/// only one of the two writes: if the programs change too, the old programs read the selectors of
-/// another map.
+/// Sends a link's packets to a destination, or straight to the kernel if there is none. This writes
+/// the selector and then the program slot, but packets see a single change: if the programs change,
+/// the old programs read their selectors from another map.
 pub(super) fn point_link(
     kernel: &Kernel,
     rules: &RuleMap,

@@ -1,5 +1,4 @@
-//! Resolves a policy's device and CPU names on this host, and fills the redirect maps from the
-//! result.
+//! Resolves a policy's devices and CPUs on this host, and fills the redirect maps with them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -14,30 +13,27 @@ use xdpd_host::topology::{Topology, best_cpus};
 use xdpd_host::{Device, Host};
 use xdpd_policy::{Action, DeviceName, ForwardBalance, Name, Policy, PoolCpus};
 
-/// Everything about the host that the datapath depends on. A host event needs a swap only if it
-/// changes this.
+/// The host facts that the datapath depends on. A host event needs a swap only if they change.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wiring {
-    /// For each interface that exists, the device indexes on which its packets arrive: its own, and
-    /// a bond's members.
+    /// The ingress device indexes of each existing interface: its own, then any bond members'.
     pub ingress: BTreeMap<DeviceName, Vec<u32>>,
-    /// The index of each existing device that a forward or a route may send to.
+    /// The index of each existing device that a `forward:` or `route` action may send to.
     pub egress: BTreeMap<DeviceName, u32>,
     pub pools: BTreeMap<Name, Vec<u32>>,
     pub forwards: BTreeMap<Name, Vec<DeviceName>>,
-    /// The device indexes of each forward that broadcasts, in the policy's order.
+    /// The device indexes of each `forward:` target that broadcasts, in the policy's order.
     pub broadcasts: Vec<Vec<u32>>,
     /// The indexes of the devices that `route` may send to.
     pub routes: BTreeSet<u32>,
     pub routers: BTreeMap<DeviceName, Router>,
-    /// Devices that are sent to, whose driver needs an XDP program to transmit, and that are not
-    /// interfaces of the policy.
+    /// Egress devices outside the policy's interfaces whose driver needs a program to transmit.
     pub pass_throughs: BTreeSet<DeviceName>,
     /// The indexes of the interfaces that set marks.
     pub marking: BTreeSet<u32>,
     /// The indexes of the interfaces that need the egress program, for `state` or for SYN cookies.
     pub watched_egress: BTreeSet<u32>,
-    /// The indexes of those that need it for `state`, and would drop real traffic without it.
+    /// The indexes of the interfaces whose `state` rules drop real traffic without that program.
     pub stateful: BTreeSet<u32>,
     /// The size of each CPU's cpumap queue.
     pub queue_sizes: BTreeMap<u32, u32>,
@@ -111,8 +107,7 @@ impl Wiring {
             wiring
                 .egress
                 .extend(present.iter().map(|&(name, device)| (name.clone(), device.index)));
-            // Leave out the devices that are down. If all are down, keep them all, so that the
-            // kernel's error names the cause.
+            // Skip devices that are down, unless all are: the kernel's error then names the cause.
             let any_running = present.iter().any(|(_, device)| device.is_running);
             let usable = present.iter().filter(|(_, device)| device.is_running || !any_running);
             if forward.balance() == ForwardBalance::Broadcast {
@@ -141,8 +136,7 @@ impl Wiring {
         roles
     }
 
-    /// Adds what this wiring needs to the maps. It removes nothing, since the old policy may still
-    /// be running.
+    /// Adds this wiring's entries to the maps. Removes none, since the old policy may still run.
     pub fn add_to(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> io::Result<()> {
         for (index, role) in self.roles(slots) {
             let old = ledger.roles.get(index)?.unwrap_or_default();
@@ -205,12 +199,10 @@ impl Wiring {
 }
 
 fn router(host: &Host, device: &Device) -> Router {
-    // A port of a bridge or a bond does not route: its packets belong to that device. A VRF's
-    // member does.
+    // A bridge or bond port does not route, as its packets go to its master. A VRF member does.
     let is_vrf = |index| host.by_index(index).is_some_and(|upper| upper.is_vrf);
     let routes = device.controller.is_none_or(is_vrf);
-    // `bpf_fib_lookup` ignores `disable_ipv6`. That setting removes the IPv6 addresses, so look for
-    // those.
+    // `bpf_fib_lookup` ignores `disable_ipv6`, so detect that by the lack of IPv6 addresses.
     let has_ipv6 = device.addresses.iter().any(|(own, _)| own.address().is_ipv6());
     // On a device without an address, the kernel applies a loose `rp_filter` as a strict one.
     let has_ipv4 = device.addresses.iter().any(|(own, _)| own.address().is_ipv4());
@@ -224,8 +216,8 @@ fn router(host: &Host, device: &Device) -> Router {
     Router { index: device.index, mac: device.mac, routing }
 }
 
-/// Sets the devices that `route` may send out of. A packet for any other device goes to the kernel, so
-/// the map can change at any time without a loss.
+/// Sets the devices that the `route` action may send out of. A packet for any other device goes to
+/// the kernel, so the map can change at any time without losing packets.
 pub fn set_route_egresses(ledger: &Ledger, wiring: &Wiring, host: &Host) -> io::Result<()> {
     let mut wanted = BTreeMap::new();
     for egress in wiring.routes.iter().filter_map(|&index| host.by_index(index)) {

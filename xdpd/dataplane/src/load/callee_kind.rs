@@ -1,8 +1,8 @@
 //! Finds out why the kernel will not let xdpd call another XDP program.
 //!
-//! The programs in one array must agree in their attach type and in whether they take multi-buffer
-//! frames. The kernel shows neither property, and gives the same error for both. So the program is put
-//! into an array of its own, and empty programs of each kind are tried beside it.
+//! All programs in one array must agree on their attach type and on multi-buffer support. The
+//! kernel shows neither property, and gives the same error for either mismatch. So this puts the
+//! program into an array of its own, and tests which kind of empty program that array then accepts.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -16,8 +16,7 @@ use crate::sys::empty_program;
 
 const FRAGS_SECTION: &str = "SEC(\"xdp.frags\") in C or #[xdp(frags)] in Aya";
 
-/// `Xdp` is tried first, because older kernels do not compare attach types and would accept any of
-/// them.
+/// `Xdp` is tried first, because older kernels do not compare attach types and accept any.
 #[derive(Clone, Copy)]
 enum AttachType {
     Xdp = BPF_XDP as isize,
@@ -62,8 +61,7 @@ fn find_kind(program: &OwnedFd) -> io::Result<Option<(AttachType, bool)>> {
     let kind = BPF_MAP_TYPE_PROG_ARRAY as u32;
     let shape = MapShape { kind, value_size: 4, entries: 1, flags: 0 };
     let array = Map::<u32>::new(create_map("xdpd_probe", shape, None)?)?;
-    // A program array accepts only programs of the same kind as the first one that was stored in
-    // it.
+    // The first program stored in a program array fixes the kind of program that it accepts.
     array.set(0, &[program.as_raw_fd() as u32])?;
     for (attach_type, has_frags) in iproduct!(AttachType::ALL, [true, false]) {
         let probe = empty_program::load(attach_type as u32, has_frags)?;

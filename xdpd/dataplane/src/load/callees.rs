@@ -1,7 +1,7 @@
-//! The other people's programs that `program:NAME` hands packets to.
+//! The third-party XDP programs that the `program:NAME` action hands packets to.
 //!
-//! A program is stored in the program array before any rule refers to its slot, and stays there as
-//! long as one does. So the tail call cannot fail for a packet that was counted as handed over.
+//! A program is stored in the program array before any rule refers to its slot, and stays while any
+//! rule does. So the tail call cannot fail for a packet that was counted as handed over.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -29,8 +29,7 @@ enum Pinned {
 #[derive(Clone)]
 struct Callee {
     pinned: Pinned,
-    /// Its slot in the program array, or why it cannot be called. In that case its packets go to
-    /// the kernel.
+    /// Its slot in the program array, or why it cannot be called and its packets go to the kernel.
     slot: Result<Lease, String>,
 }
 
@@ -38,8 +37,7 @@ struct Callee {
 pub struct Callees(BTreeMap<Name, Callee>);
 
 impl Callees {
-    /// Opens each program that the policy names. One that is unchanged in either of `known` keeps
-    /// its slot.
+    /// Opens each program that the policy names. One found unchanged in `known` keeps its slot.
     pub fn of(policy: &Policy, kernel: &Kernel, known: [Option<&Self>; 2]) -> Result<Self> {
         let mut all = BTreeMap::new();
         for name in policy.programs() {
@@ -57,8 +55,7 @@ impl Callees {
         Ok(Self(all))
     }
 
-    /// Refuses a newly named program that is pinned but unusable. One that is not pinned yet is no
-    /// error.
+    /// Refuses a newly named program that is pinned but unusable. A missing pin is no error.
     pub fn check_new(&self, before: Option<&Self>) -> Result<()> {
         for (name, callee) in &self.0 {
             let is_new = before.is_none_or(|before| !before.0.contains_key(name));
@@ -93,7 +90,7 @@ impl Callees {
     }
 }
 
-/// Whether a usable program is pinned under this name. It takes no slot, so test runs can ask too.
+/// Whether a usable program is pinned under this name. Leases no slot, so test runs can call it.
 pub fn is_pinned(kernel: &Kernel, name: &Name) -> bool {
     open_program(&kernel.pin_of_program(name)).1.is_some()
 }

@@ -1,5 +1,4 @@
-//! The entry program that stays on each link, and the program array through which it calls the
-//! policy.
+//! Each link's permanent entry program, and the program array through which it calls the policy.
 
 use std::collections::HashMap;
 use std::io;
@@ -25,8 +24,7 @@ const ENTRY_PIN: &str = "link-";
 /// The suffix under which a link's old entry program stays pinned when it is replaced.
 const PREVIOUS: &str = "-previous";
 
-/// A link's entry program. `lease` holds the link's number, which is also the slot that this
-/// program calls.
+/// A link's entry program. `lease` holds the link's number, which is also the slot that it calls.
 #[derive(Clone)]
 pub struct Entry {
     pub fd: Arc<OwnedFd>,
@@ -44,8 +42,7 @@ pub struct Dispatch {
     dir: PathBuf,
     /// The program array. The kernel empties it once it is neither open nor pinned.
     programs: Map<u32>,
-    /// The per-CPU packet contexts. They are memory-mapped, so that the daemon can write the
-    /// sampling rates.
+    /// The per-CPU packet contexts, memory-mapped so that the daemon can write the sampling rates.
     pub contexts: Arc<MappedArray<AtomicU32>>,
     cpu_mask: u32,
     leases: Leases,
@@ -171,8 +168,7 @@ impl Dispatch {
         self.programs.remove(slot)
     }
 
-    /// Finds the slots that nobody holds any more. Returns a job that empties and frees them, since
-    /// that is slow.
+    /// Returns a job that empties and frees the slots that nobody holds any more, which is slow.
     pub fn sweep(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
         let (this, abandoned) = (self.clone(), self.leases.take_abandoned());
         abandoned.iter().for_each(|lease| drop(self.unpin_entry(lease)));

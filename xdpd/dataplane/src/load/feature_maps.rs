@@ -1,4 +1,4 @@
-//! Says which maps each feature needs. A large map exists only once a policy has its feature.
+//! Binds the maps that each feature needs. A large map is not created until a policy needs it.
 
 use xdpd_abi::maps::*;
 use xdpd_abi::settings::Uses;
@@ -10,8 +10,7 @@ use crate::maps::bindings::Bindings;
 use crate::resources::flows::Flows;
 use crate::sys::bpf;
 
-/// Binds the maps of a real policy. `sockets` names the interface whose AF_XDP map it needs, if
-/// any.
+/// Binds the maps for live traffic. `sockets` names the interface whose AF_XDP map to bind, if any.
 pub fn bind_for_policy(
     kernel: &Kernel,
     uses: &Uses,
@@ -37,8 +36,7 @@ pub fn bind_for_policy(
     Ok(())
 }
 
-/// Binds the maps for `explain`, which reads the real flows and sockets but must count and report
-/// nothing.
+/// Binds the maps for `explain`, which reads real flows and sockets but must not count or report.
 pub fn bind_for_test_run(
     kernel: &Kernel,
     interface: &DeviceName,

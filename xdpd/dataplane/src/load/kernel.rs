@@ -28,15 +28,13 @@ pub struct Kernel {
     pub ledger: Arc<Ledger>,
     pub dispatch: Arc<Dispatch>,
     pub sampler: Arc<Sampler>,
-    /// The loaded sampler program: at index 0 the variant without the flow table, and at 1 the one
-    /// with it.
+    /// The sampler program's two variants: without the flow table, then with it.
     pub sample_stages: Mutex<[Weak<Stage>; 2]>,
     /// The random key of the programs' hash functions.
     pub secret: [u64; 3],
-    /// Offsets in the kernel's structures. They are looked up when a policy first has `route`.
+    /// Offsets of the kernel's IPsec fields, looked up when a policy first has a `route` action.
     pub ipsec: OnceLock<Result<IpsecSettings>>,
-    /// Offsets in the kernel's sockets. They are looked up when a policy first has cookies or
-    /// `state`.
+    /// Offsets in the kernel's sockets, looked up when a policy first uses SYN cookies or `state`.
     pub listener: OnceLock<Result<ListenerSettings>>,
     /// Made when a policy first logs, bans or replies.
     pub reports: Arc<OnceLock<Reports>>,
@@ -92,8 +90,7 @@ impl Kernel {
         let settings =
             Settings { tables: constants.settings(Default::default()), ..Settings::default() };
         let mut object = self.loader.object(&settings, &maps)?;
-        // The instructions refer to `constants` by its descriptor, so the program must be loaded
-        // while that is open.
+        // Load while `constants` is still open, since the instructions refer to its descriptor.
         load_classifier(&mut object, "xdpd_egress").map(|()| object)
     }
 

@@ -45,8 +45,7 @@ impl Loader {
         Ok(Self { aya: Mutex::new(aya), pins: pins.clone(), patcher: Patcher::read()? })
     }
 
-    /// Patches the settings into the object and binds its maps. No program is loaded into the
-    /// kernel yet.
+    /// Patches the settings into the object and binds its maps. Does not load any program yet.
     pub fn object(&self, settings: &Settings, bindings: &Bindings) -> Result<Ebpf> {
         let object = self.patcher.patch(settings, |spec| bindings.is_unbound(spec));
         let mut aya = self.aya.lock();
@@ -101,8 +100,7 @@ pub fn load_classifier(object: &mut Ebpf, name: &str) -> Result<()> {
     classifier(object, name)?.load().map_err(refusal)
 }
 
-/// Turns a load error into a message with the kernel's version and the verifier's last lines, which
-/// hold the cause.
+/// Describes a load error with the kernel's version and the verifier's last lines.
 pub fn refusal(error: ProgramError) -> Error {
     let ProgramError::LoadError { io_error, verifier_log } = &error else {
         return error!(Failed, "{}", with_sources(&error));

@@ -1,4 +1,4 @@
-//! Finds where the running kernel keeps the fields that the tracepoints, `route`, `state` and cookies read.
+//! Finds the offsets of the kernel's fields that tracepoints, `route`, `state` and cookies read.
 
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
@@ -75,8 +75,7 @@ fn check_readable() -> Result<()> {
     }
 }
 
-/// Returns the offset of a nested member in bits. Looks through typedefs, and into anonymous
-/// structs and unions.
+/// Returns a nested member's offset in bits. Looks through typedefs and anonymous members.
 fn offset_in(btf: &Btf, outer: Type, path: &[&str]) -> Option<u32> {
     let Some((wanted, rest)) = path.split_first() else { return Some(0) };
     match outer {

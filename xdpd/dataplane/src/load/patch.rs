@@ -20,7 +20,7 @@ const AND_CONSTANT: u8 = 0x57;
 /// `BPF_LD | BPF_DW | BPF_IMM`
 const LOAD_WIDE: u8 = 0x18;
 
-/// The address of an unbound map is replaced with this number plus the map's row in the table.
+/// An unbound map's address is replaced with this number plus the map's index in `maps::ALL`.
 const UNBOUND: u32 = 0x0BAD_0000;
 
 /// An instruction that loads a map's address. The numbers are byte offsets in the object.
@@ -31,8 +31,7 @@ struct MapUse {
 }
 
 pub struct Patcher {
-    /// For each patch site, the instruction's offset in the object and the index of its word in
-    /// [`Settings`].
+    /// For each patch site, its offset in the object and the index of its word in [`Settings`].
     settings: Vec<(usize, usize)>,
     map_uses: Vec<MapUse>,
 }
@@ -62,8 +61,7 @@ impl Patcher {
         for site in self.map_uses.iter().filter(|site| is_unbound(&maps::ALL[site.row])) {
             let number = UNBOUND + site.row as u32;
             object[site.instruction + 4..][..4].copy_from_slice(&number.to_le_bytes());
-            // Disable the relocation: set its first field, the offset, outside every function, so
-            // that Aya skips it.
+            // Make Aya skip the relocation: set its first field, the offset, outside any function.
             object[site.relocation..][..8].fill(u8::MAX);
         }
         object

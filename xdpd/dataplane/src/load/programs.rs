@@ -1,5 +1,4 @@
-//! A policy's loaded programs, and the maps that they use. Loading is slow, so it runs outside the
-//! engine's thread.
+//! A policy's loaded programs and their maps. Loading is slow, so it runs off the engine's thread.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,8 +19,7 @@ use crate::sys::bpf::Map;
 pub struct Programs {
     pub tables: Arc<Tables>,
     pub counters: CounterMaps,
-    /// The map of queue depths, if a pool has `reserve` or `spill`. After an error, such a pool
-    /// runs without them.
+    /// The map of queue depths, if a pool has `reserve` or `spill`. An error disables those two.
     pub queues: Option<Result<Map<Queue>>>,
     /// A load error is stored here, and is reported only when an interface needs that variant.
     pub variants: HashMap<Variant, Result<Arc<Stages>>>,

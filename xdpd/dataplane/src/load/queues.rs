@@ -13,8 +13,7 @@ use crate::sys::bpf::Map;
 pub const PROGRAMS: [(&str, &str); 2] =
     [("xdpd_dequeue", "xdp_cpumap_kthread"), ("xdpd_overflow", "xdp_cpumap_enqueue")];
 
-/// Opens or creates the map of depths, and attaches the tracepoint programs that keep it up to
-/// date.
+/// Opens or creates the map of depths, and attaches the tracepoint programs that update it.
 pub fn watch(kernel: &Kernel) -> Result<Map<Queue>> {
     let dir = kernel.pins.queues();
     let map = kernel.pins.open_map(QUEUES)?;

@@ -21,8 +21,7 @@ use crate::resources::flows::Flows;
 use crate::resources::lease::Lease;
 use crate::sys::bpf::Map;
 
-/// What a set of programs is specialised for. Interfaces with an equal variant share their
-/// programs.
+/// What a set of programs is specialised for. Interfaces with equal variants share programs.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub uses: Uses,

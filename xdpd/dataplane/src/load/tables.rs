@@ -37,8 +37,7 @@ impl Tables {
         Ok(Self { rules: RuleMap::for_rules(rules, kernel.secret)?, sets, broadcasts })
     }
 
-    /// Creates the maps and copies the rules in, for a test run or a capture. Also returns the
-    /// rules' bank.
+    /// Creates and fills the maps for a test run or a capture. Also returns the rules' bank.
     pub fn filled(
         kernel: &Kernel,
         rules: &CompiledRules,

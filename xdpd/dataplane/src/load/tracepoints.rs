@@ -27,8 +27,7 @@ const TRACEPOINTS: [&str; 6] = [
 /// Each tracepoint's name, with the error if it could not be attached.
 pub type Tracepoints = BTreeMap<&'static str, Option<String>>;
 
-/// Attaches those that are not pinned yet. The others keep running, so no event is lost or counted
-/// twice.
+/// Attaches the programs that are not pinned. The rest keep running, so each event counts once.
 pub fn attach(kernel: &Kernel) -> Tracepoints {
     let pin = |name: &str| kernel.pins.ledger().join(name);
     let mut all: Tracepoints = TRACEPOINTS.map(|name| (name, None)).into();
@@ -67,8 +66,7 @@ pub fn attach_one(
     let program = object.program_mut(name).ok_or(error!(Failed, "the object lacks it"))?;
     let program: &mut BtfTracePoint = program.try_into().context("it is of another type")?;
     program.load(tracepoint, btf).map_err(refusal)?;
-    // Pin the program too, so that `profile` can read its run time. Opening it by id would need
-    // `CAP_SYS_ADMIN`.
+    // Pin the program too, for `profile` to read its run time. Opening by id needs `CAP_SYS_ADMIN`.
     let own_pin = pins::with_suffix(&pin, "program");
     pins::remove(&own_pin)?;
     program.pin(own_pin).context("cannot pin the program")?;

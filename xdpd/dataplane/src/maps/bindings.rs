@@ -12,8 +12,8 @@ pub enum Bound {
     Placeholder,
 }
 
-/// The loader finds the ledger's maps and creates the scratch maps by itself. Any other map without
-/// an entry here is unbound, and a program that uses it is refused.
+/// The loader itself finds the ledger's maps and creates the scratch maps. Any other map without an
+/// entry here is unbound, and the verifier refuses a program that uses it.
 #[derive(Default)]
 pub struct Bindings(BTreeMap<&'static str, Bound>);
 

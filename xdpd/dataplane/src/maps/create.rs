@@ -25,7 +25,6 @@ pub fn cpu_count() -> Result<u32> {
     Ok(xdpd_host::possible_cpus()?.last().map_or(1, |last| last + 1))
 }
 
-/// Creates a map that is not pinned.
 pub fn unpinned<V>(spec: Spec<V>) -> io::Result<OwnedFd> {
     bpf::create_map(&format!("xdpd_{}", spec.name.to_lowercase()), shape(&spec), None)
 }
@@ -41,7 +40,7 @@ impl PinDir {
         self.open_map_at(&self.path_of(&spec), spec)
     }
 
-    /// Like [`Self::open_map`], for a row that is pinned several times, such as once per interface.
+    /// Like [`Self::open_map`], for a map with several pinned instances, such as one per interface.
     pub fn open_map_at<V: Pod>(&self, path: &Path, spec: Spec<V>) -> Result<Map<V>> {
         Map::new(self.open_at(path, spec)?).context(format_args!("cannot use {}", path.display()))
     }
@@ -53,8 +52,7 @@ impl PinDir {
         array.context(format_args!("cannot map {}", path.display()))
     }
 
-    /// Opens or creates the map at `path`. Refuses an existing one whose type or size differs from
-    /// the row's.
+    /// Opens or creates the map at `path`. Refuses a map whose type or size differs from `spec`.
     pub fn open_at<V>(&self, path: &Path, spec: Spec<V>) -> Result<OwnedFd> {
         let entries = if spec.entries == ONE_PER_CPU { cpu_count()? } else { spec.entries };
         let shape = MapShape { entries, ..shape(&spec) };

@@ -7,8 +7,7 @@ use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_ARRAY_OF
 use crate::sys::bpf::{Map, MapShape, create_map};
 use xdpd_policy::error::{Context, Result};
 
-/// Waits for an RCU grace period by updating a map of maps, since the kernel waits for one in each
-/// such update.
+/// Waits for an RCU grace period by updating a map of maps, which makes the kernel wait for one.
 pub struct Grace {
     outer: Map<u32>,
     inner: OwnedFd,

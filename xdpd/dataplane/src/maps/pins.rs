@@ -77,8 +77,7 @@ impl PinDir {
         self.sockets().join(pin_name(interface))
     }
 
-    /// This is inside the ledger's folder, because the queues' tracepoint programs are tied to that
-    /// ledger's cpumap.
+    /// Inside the ledger's folder, since the queues' tracepoint programs are tied to its cpumap.
     pub fn queues(&self) -> PathBuf {
         self.ledger().join(format!("queues-{}", xdpd_abi::queues::LAYOUT))
     }
@@ -135,8 +134,7 @@ impl PinDir {
         Ok(found)
     }
 
-    /// Lists the pins of earlier map versions that can be deleted. Old counters stay, because
-    /// totals include them.
+    /// Lists the deletable pins of earlier map versions. Old counters stay, as totals include them.
     pub fn replaced_maps(&self) -> Result<Vec<PathBuf>> {
         let others = maps::ALL.iter().filter(|spec| spec.pin().is_some_and(|pin| !pin.is_counter));
         others.map(|spec| self.earlier_versions(spec)).flatten_ok().collect()
@@ -163,8 +161,7 @@ impl PinDir {
         let layouts = [self.entry(), self.ledger(), self.flows()];
         let others = [self.links(), self.sockets(), self.marks(), self.egress(), self.staging()];
         chain!(self.other_layouts()?, others, layouts).try_for_each(|path| remove(&path))?;
-        // These fail for a mount point, or a folder that holds someone else's pins, which should
-        // indeed stay.
+        // Ignore errors: a mount point, or a folder that holds someone else's pins, should stay.
         let _ = fs::remove_dir(self.callees());
         let _ = fs::remove_dir(&self.root);
         Ok(())
@@ -220,7 +217,7 @@ pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// bpffs allows no dot in a name, so `eth0.7` is pinned as `eth0:7`. No name has a colon.
+/// bpffs allows no dot in a name, so `eth0.7` is pinned as `eth0:7`. No real name has a colon.
 pub fn pin_name(name: &str) -> String {
     name.replace('.', ":")
 }

@@ -1,5 +1,4 @@
-//! Loads `xdpd_observe`, the program that copies packets. Each capture's filter is compiled as one
-//! rule.
+//! Loads `xdpd_observe`, which copies packets. Each capture's filter is compiled as one rule.
 
 use std::sync::Arc;
 

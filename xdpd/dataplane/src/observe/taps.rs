@@ -37,15 +37,14 @@ struct Listener {
 
 pub struct Observer {
     kernel: Arc<Kernel>,
-    /// Locked while the program is loaded or removed. That is slow, so the engine takes only the
-    /// other lock.
+    /// Held during the slow load or removal of the program. The engine locks only `listeners`.
     ring: Mutex<Option<Arc<Ring>>>,
     /// The running captures, by their position in the control map.
     listeners: Mutex<BTreeMap<usize, Listener>>,
     last_serial: AtomicU32,
 }
 
-/// The maps of `xdpd_observe`. They and the program exist only while a capture is running.
+/// The maps of `xdpd_observe`. The maps and the program exist only while a capture is running.
 struct Ring {
     control: MappedArray<AtomicU64>,
     records: OwnedFd,
@@ -73,7 +72,7 @@ impl Observer {
         self.listeners.lock().values().any(|listener| [0, slot].contains(&listener.tap.interface))
     }
 
-    /// Starts a capture, which may load a program and so is slow. Packets arrive after the next
+    /// Starts a capture, which is slow if it loads a program. Packets arrive after the next
     /// `Dataplane::refresh_selectors`.
     pub fn open(self: &Arc<Self>, tap: Tap, filter: Option<Filter>) -> Result<OpenTap> {
         let mut running = self.ring.lock();

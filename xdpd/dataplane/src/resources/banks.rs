@@ -17,8 +17,7 @@ use crate::maps::create;
 use crate::sys::mapped::MappedArray;
 
 const MIN_BANK_BYTES: usize = 128 << 10;
-/// An old bank can be reused only after a grace period, so more banks allow changes in quicker
-/// succession.
+/// An old bank is reusable only after a grace period, so more banks allow more frequent changes.
 const MAX_BANKS: usize = 8;
 /// Banks beyond the first two are added only while the map stays within this size.
 const PREFERRED_MAP_BYTES: usize = 4 << 20;
@@ -56,8 +55,7 @@ impl RuleMap {
         (rules.words.len() * 6).next_power_of_two().clamp(MIN_BANK_BYTES, MAX_BYTES)
     }
 
-    /// Whether the rules fit into a bank, and are not so small that most of the map would be
-    /// wasted.
+    /// Whether the rules fit into a bank, without being so small that most of the map is wasted.
     pub fn suits(&self, rules: &CompiledRules) -> bool {
         rules.words.len() * 4 <= self.bank_bytes
             && self.bank_bytes <= 4 * Self::bank_bytes_for(rules)
@@ -79,8 +77,7 @@ impl RuleMap {
         Selector(bank.number() * self.bank_bytes as u32 + interface)
     }
 
-    /// Switches a link to the selector's bank. Its packets see every write that was made to the
-    /// bank before.
+    /// Switches a link to the selector's bank. Its packets see all earlier writes to that bank.
     pub fn select(&self, link: &Lease, selector: Selector) {
         let word = offset_of!(Control, selectors) / 4 + link.number() as usize;
         self.memory[word].store(selector.0, Ordering::Release);

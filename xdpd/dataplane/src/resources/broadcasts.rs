@@ -1,5 +1,4 @@
-//! The devmaps of the forwards that broadcast. The kernel broadcasts to a whole devmap, so each
-//! needs its own.
+//! One devmap for each broadcasting `forward:` target, as the kernel broadcasts to a whole devmap.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -14,12 +13,12 @@ use crate::sys::bpf::{Map, create_map};
 pub struct Broadcasts {
     members: Vec<Vec<u32>>,
     devmaps: Vec<Map<RedirectTarget>>,
-    /// The map that holds the devmaps. `None` if no forward broadcasts.
+    /// The map that holds the devmaps. `None` if no `forward:` target broadcasts.
     pub outer: Option<Map<u32>>,
 }
 
 impl Broadcasts {
-    /// `members` are each forward's device indexes, in the policy's order.
+    /// `members` holds the device indexes of each broadcasting target, in the policy's order.
     pub fn create(members: &[Vec<u32>]) -> io::Result<Self> {
         let mut devmaps = Vec::new();
         for devices in members {

@@ -1,4 +1,4 @@
-//! The rate limiters' token buckets. The map is large, so it exists only once a policy has had a limit.
+//! The rate limiters' token buckets. The map is large, so it is not created until a limit needs it.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,8 +16,7 @@ use crate::sys::mapped::MappedArray;
 
 const LINE_WORDS: usize = size_of::<BucketLine>() / 8;
 
-/// Refills the token buckets of these sources. `identity` is the hash that tells one rate limit
-/// from another.
+/// Refills the token buckets of these sources. `identity` is the hash that names the rate limit.
 pub fn refill(pins: &PinDir, secret: [u64; 3], identity: u64, sources: &[Prefix]) -> Result<()> {
     let buckets: MappedArray<AtomicU64> = pins.open_mapped(BUCKETS)?;
     for &source in sources {

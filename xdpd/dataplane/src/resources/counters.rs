@@ -1,9 +1,8 @@
 //! Per-CPU counters that can gain slots and fields without losing a count.
 //!
-//! A map cannot be resized, and copying one would miss the packets that arrive meanwhile. So a
-//! larger map is pinned beside the old ones, new programs count in the new map, and a read adds up
-//! all of them. The maps of an earlier release, which may have fewer fields, are added up in the
-//! same way.
+//! A map cannot be resized, and a copy would miss the packets that arrive meanwhile. So a larger
+//! map is pinned beside the old ones, new programs count in the new map, and a read sums all the
+//! maps. That includes the maps of earlier releases, which may have fewer fields.
 
 use std::io;
 use std::path::PathBuf;
@@ -31,7 +30,7 @@ pub struct Counters<V> {
 }
 
 impl<V: Pod> Counters<V> {
-    /// Adopts the maps that are pinned. If there are none, creates one of the row's size.
+    /// Adopts the pinned maps. If there are none, creates one of the size that `spec` gives.
     pub fn open(pins: &PinDir, spec: Spec<V>) -> Result<Self> {
         let open_earlier = |pin: PathBuf| {
             let map = bpf::open_pin(&pin).and_then(Map::with_shorter_values);
@@ -52,8 +51,7 @@ impl<V: Pod> Counters<V> {
         Ok(counters)
     }
 
-    /// For counters that do not grow: the slots beyond the per-CPU map are in `shared`, one map for
-    /// all CPUs.
+    /// For counters that do not grow. Slots past the per-CPU map go in `shared`, used by all CPUs.
     pub fn with_shared_rest(self, shared: Spec<V>) -> Result<Self> {
         self.maps.write().push(Arc::new(self.pins.open_map(shared)?));
         Ok(self)
@@ -91,8 +89,7 @@ impl<V: Pod> Counters<V> {
         }
     }
 
-    /// A slot's counts for each CPU. Counts from a map that all CPUs share are added to the first
-    /// CPU's.
+    /// A slot's counts for each CPU. Counts from a shared map are added to the first CPU's.
     pub fn get_all(&self, slot: u32) -> io::Result<Vec<V>> {
         let mut totals = Vec::new();
         for map in self.with_slot(slot) {
@@ -109,7 +106,7 @@ impl<V: Pod> Counters<V> {
         self.with_slot(slot).iter().try_for_each(|map| map.set(slot, &[]))
     }
 
-    /// Adds to a slot of the first map. This is not atomic, so no program may be counting in that slot.
+    /// Adds to a slot of the first map. This is not atomic, so no program may be using the slot.
     pub fn add(&self, slot: u32, mut values: Vec<V>) -> io::Result<()> {
         let Some(map) = self.with_slot(slot).into_iter().next() else { return Ok(()) };
         add_each(&mut values, map.get_all(slot)?);

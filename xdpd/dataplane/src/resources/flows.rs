@@ -28,8 +28,7 @@ pub struct Flows {
 }
 
 impl Flows {
-    /// Opens the pinned table. A new one gets a random hash key, and the connections that conntrack
-    /// is forwarding.
+    /// Opens the pinned table. A new one gets a random key and conntrack's forwarded connections.
     pub fn open(pins: &PinDir) -> Result<Self> {
         let flows = Self { table: pins.open_mapped(FLOWS)?, sequences: pins.open_map(SEQUENCES)? };
         if flows.secret() == [0; 2] {
@@ -48,8 +47,7 @@ impl Flows {
         bindings.bind(SEQUENCES, &self.sequences);
     }
 
-    /// Binds the flow table for a program that only reads it. If there is no table, the program
-    /// gets an empty one.
+    /// Binds the flow table for a program that only reads it, or an empty table if there is none.
     pub fn bind_for_reading(pins: &PinDir, bindings: &mut Bindings) {
         bindings.use_placeholder(SEQUENCES);
         match bpf::open_pin(&pins.path_of(&FLOWS)) {
@@ -66,9 +64,8 @@ impl Flows {
         std::array::from_fn(|at| self.line(SECRET_LINE)[at].load(SeqCst))
     }
 
-    /// Copies the forwarded TCP connections from conntrack into the table. They have no socket on
-    /// this host, as with a container's, so without this a packet from the remote end would look
-    /// unsolicited.
+    /// Copies conntrack's forwarded TCP connections, such as a container's, into the table. They
+    /// have no socket here, so packets from the remote end would otherwise look unsolicited.
     pub fn take_over_connections(&self) {
         let uptime = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
         let (now, secret) = (ticks(uptime.as_nanos() as u64), self.secret());

@@ -1,5 +1,4 @@
-//! Hands out numbers, such as banks and program slots. A number stays taken while any clone of its
-//! lease lives.
+//! Hands out numbers, such as banks and program slots. Any clone of a lease keeps its number.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,8 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-/// Dropping the last clone changes nothing in the kernel, so the programs keep running when the
-/// daemon exits.
+/// Dropping a lease changes nothing in the kernel, so the programs outlive the daemon.
 #[derive(Clone)]
 pub struct Lease(Arc<u32>);
 
@@ -35,8 +33,8 @@ impl Leases {
         self.0.lock().retain(|_, lease| lease.strong_count() > 0);
     }
 
-    /// Leases again the numbers whose leases have all been dropped. The caller cleans up each, then
-    /// calls [`Self::free`].
+    /// Takes new leases on the numbers whose leases have all been dropped. The caller cleans up
+    /// each number, then calls [`Self::free`].
     pub fn take_abandoned(&self) -> Vec<Lease> {
         let mut leases = self.0.lock();
         let abandoned = leases.iter_mut().filter(|(_, lease)| lease.strong_count() == 0);

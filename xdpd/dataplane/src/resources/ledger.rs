@@ -97,8 +97,7 @@ impl Ledger {
         self.rule_traffic.clear(slot)
     }
 
-    /// The packets that all CPUs have sent to this CPU's queue. The drops include those that kept
-    /// the queue's reserve free.
+    /// The packets that all CPUs have sent to this CPU's queue. Drops for `reserve` are included.
     pub fn offered_to(&self, cpu: u32) -> std::io::Result<Bulks> {
         let offered = sum(self.offers.get_all(cpu)?).counts;
         Ok(Bulks {

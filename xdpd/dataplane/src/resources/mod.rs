@@ -1,5 +1,4 @@
-//! The owners of the maps. Each file creates its maps, and is the only one that knows their
-//! contents.
+//! The owners of the maps. Each file creates its maps, and alone knows their contents.
 
 pub mod banks;
 pub mod broadcasts;

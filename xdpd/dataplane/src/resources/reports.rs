@@ -1,5 +1,4 @@
-//! The maps of the rules that log, ban or reply: the ring of their events, and the rate limits on
-//! those events.
+//! The event ring of the rules that log, ban or reply, and the rate limits on their events.
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -17,8 +16,7 @@ use crate::maps::{create, ring};
 use crate::sys::mapped::MappedArray;
 use xdpd_host::sysctls;
 
-/// These maps are not pinned. After a restart, the old programs keep their own until they are
-/// replaced.
+/// These maps are not pinned. After a restart, the old programs keep the old maps until replaced.
 pub struct Reports {
     events: OwnedFd,
     throttles: MappedArray<AtomicU64>,
@@ -43,15 +41,13 @@ impl Reports {
         bindings.bind(SHARED, &self.shared);
     }
 
-    /// Copies the TCP sysctls that SYN cookies depend on. The kernel announces no change, so this
-    /// is called every second.
+    /// Copies the TCP sysctls for SYN cookies. Called every second, as changes are not announced.
     pub fn follow_sysctls(&self) {
         let options = bytemuck::cast(sysctls::cookie_options());
         self.shared[offset_of!(Shared, cookie_options) / 4].store(options, SeqCst);
     }
 
-    /// Returns and resets the number of a rule's packets that were not logged because of the rate
-    /// limit.
+    /// Returns and resets the number of a rule's packets that the rate limit kept out of the log.
     pub fn take_left_out(&self, rule_slot: u16) -> u64 {
         let offset =
             usize::from(rule_slot) * size_of::<Throttle>() + offset_of!(Throttle, left_out);

@@ -16,8 +16,7 @@ use crate::maps::bindings::Bindings;
 use crate::maps::{create, ring};
 use crate::sys::mapped::MappedArray;
 
-/// The number of sampling rates: one for all packets, then one for each stratum, which thins those
-/// samples further.
+/// The number of sampling rates: one for all packets, then one to thin each `Stratum` further.
 pub const STEPS: usize = size_of::<Strides>() / size_of::<Stride>();
 
 /// One sampling rate, which each CPU applies by itself.
@@ -55,8 +54,7 @@ impl Sampler {
         self.is_on.store(is_on, SeqCst);
     }
 
-    /// Writes the rates into every CPU's context. A race with a program at worst gives one sample a
-    /// wrong weight.
+    /// Writes the rates into every CPU's context. At worst, a race gives one sample a wrong weight.
     pub fn set_rates(&self, rates: [SamplingRate; STEPS]) {
         for area in self.contexts.chunks(size_of::<ContextArea>() / 4) {
             let strides = area[STRIDES_OFFSET / 4..].chunks(size_of::<Stride>() / 4);
@@ -64,8 +62,7 @@ impl Sampler {
                 let word = |offset: usize| &stride[offset / 4];
                 word(offset_of!(Stride, mean)).store(mean, SeqCst);
                 word(offset_of!(Stride, credit)).store(credit, SeqCst);
-                // After a flood, restart the count. Otherwise the next ordinary packet would be
-                // weighted as the flood's packets were.
+                // After a flood, restart the count, or the next sample would get a flood's weight.
                 if word(offset_of!(Stride, due)).load(SeqCst) >= 2 * mean {
                     word(offset_of!(Stride, count)).store(0, SeqCst);
                     word(offset_of!(Stride, due)).store(mean, SeqCst);

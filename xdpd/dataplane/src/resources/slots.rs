@@ -1,8 +1,6 @@
-//! Gives each rule, device and pool a slot in the counter maps, which it keeps while the policy
-//! changes around it.
+//! Gives each rule, device and pool a slot in the counter maps, which it keeps across changes.
 //!
-//! A pinned map records each slot's owner, so the assignment lasts exactly as long as the counts
-//! do.
+//! A pinned map records each slot's owner, so the assignment lasts exactly as long as the counts.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -22,8 +20,7 @@ pub fn name_key(name: &str) -> SlotKey {
     std::array::from_fn(|at| digest[at])
 }
 
-/// The key of a device, which is its name. An altname that is too long is cut short, and ends in a
-/// hash.
+/// A device's key is its name. An altname that is too long is cut short, and ends in a hash.
 pub fn device_key(name: &str) -> SlotKey {
     if name.len() > size_of::<SlotKey>() {
         let hash = u32::from_be_bytes(bytemuck::pod_read_unaligned(&name_key(name)[..4]));
@@ -39,7 +36,7 @@ pub fn device_name(key: &SlotKey) -> String {
 pub struct Slots {
     pub taken: HashMap<SlotKey, u32>,
     free: BTreeSet<u32>,
-    /// The owners whose slots the running programs count in.
+    /// The owners whose counters the running programs may update.
     in_use: HashSet<SlotKey>,
 }
 
@@ -57,8 +54,7 @@ impl Slots {
         Ok(slots)
     }
 
-    /// Returns each key's slot, and assigns one where needed. `clear` zeroes a slot before it gets
-    /// a new owner.
+    /// Returns each key's slot, assigning one where needed. `clear` zeroes a slot for a new owner.
     pub fn claim(
         &mut self,
         owners: &Map<SlotKey>,
@@ -83,14 +79,12 @@ impl Slots {
         keys.iter().map(&mut claim).collect()
     }
 
-    /// Marks exactly these owners as in use. The others keep their slots and counts until a new
-    /// owner needs one.
+    /// Marks only these owners as in use. The rest keep their counts until their slots are reused.
     pub fn mark_in_use(&mut self, keys: &[SlotKey]) {
         self.in_use = keys.iter().copied().collect();
     }
 
-    /// Marks these owners as in use too. The earlier ones stay marked, since packets in flight may
-    /// still count there.
+    /// Marks these owners as in use too. Earlier owners stay marked, for the packets in flight.
     pub fn mark_in_use_too(&mut self, keys: &[SlotKey]) {
         self.in_use.extend(keys);
     }

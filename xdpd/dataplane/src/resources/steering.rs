@@ -1,5 +1,4 @@
-//! Which CPU each hash bucket of an adaptive pool goes to. The map is pinned, so the assignment
-//! outlives the daemon.
+//! Assigns an adaptive pool's hash buckets to CPUs, in a pinned map that outlives the daemon.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};

@@ -1,7 +1,7 @@
-//! Divides the clients' addresses into classes, so that the kernel routes all of one class alike.
+//! Divides client addresses into classes whose members the kernel routes in the same way.
 //!
-//! The prefixes of all routing tables and rules are taken together. Two addresses whose longest match
-//! among those is the same also have the same longest match in each table.
+//! The prefixes of all routing tables and rules are merged into one set. Two addresses with the
+//! same longest match in that set also have the same longest match in each table.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +11,8 @@ use xdpd_lists::{Family, Prefix};
 use xdpd_host::destinations::Destination;
 
 pub const MAX_PREFIXES: usize = xdpd_abi::return_paths::MAX_ROUTE_PREFIXES as usize;
-/// The kernel has to answer one SYN a second for each class, so that cookies can learn the path.
-/// With more ordinary routes than this, as in a full BGP table, they all share one class for each
-/// address family.
+/// The kernel has to answer one SYN a second per class, so that SYN cookies learn the path. So
+/// above this many ordinary routes, as in a full BGP table, they share one class per family.
 const MAX_ORDINARY_PREFIXES: usize = 1024;
 
 #[derive(Default)]
@@ -25,8 +24,7 @@ pub struct RouteClasses {
 }
 
 impl RouteClasses {
-    /// Stops collecting just past the limit, so that memory stays bounded however many routes there
-    /// are.
+    /// Stops collecting just past the limit, which bounds memory for any number of routes.
     pub fn add(&mut self, destination: Destination) {
         let Destination { prefix, is_on_link, is_special, is_per_connection, hash } = destination;
         self.is_per_connection |= is_per_connection;
@@ -40,8 +38,7 @@ impl RouteClasses {
         }
     }
 
-    /// Returns each prefix with its class, or `None` if too many prefixes need a class of their
-    /// own.
+    /// Returns each prefix with its class, or `None` if too many prefixes need their own class.
     pub fn finish(self) -> Option<BTreeMap<Prefix, u64>> {
         let Self { ordinary, special: mut classes, is_per_connection } = self;
         let has_all_routes = ordinary.len() <= MAX_ORDINARY_PREFIXES;
@@ -63,9 +60,8 @@ impl RouteClasses {
         classes
             .values_mut()
             .for_each(|class| *class ^= digest.rotate_left(32) & !route_class::FLAGS);
-        // A prefix inside an on-link subnet counts as on-link too, since it may be from a table
-        // that SYN-ACKs do not use. In sorted order, each prefix comes right before those that it
-        // covers.
+        // A prefix inside an on-link subnet counts as on-link too, since SYN-ACKs may not use its
+        // routing table. In sorted order, each prefix comes right before those that it covers.
         let mut subnet: Option<Prefix> = None;
         for (&prefix, class) in &mut classes {
             if subnet.is_some_and(|subnet| subnet.contains(prefix)) {
@@ -78,8 +74,7 @@ impl RouteClasses {
     }
 }
 
-/// Adds one route's hash and flags to its prefix's class, so that the class changes whenever any of
-/// its routes does.
+/// Mixes a route's hash and flags into its prefix's class, so a changed route changes the class.
 fn merge(classes: &mut BTreeMap<Prefix, u64>, prefix: Prefix, class: u64) {
     let known = classes.entry(prefix).or_default();
     let flags = (*known | class) & route_class::FLAGS;

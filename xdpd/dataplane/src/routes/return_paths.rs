@@ -27,8 +27,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 type KeyData = [u8; ROUTE_KEY_BYTES];
 
-/// These maps are not pinned. After a restart, each path is learned again from the kernel's next
-/// SYN-ACK.
+/// These maps are not pinned. After a restart, each path is relearned from the next SYN-ACK.
 pub struct ReturnPaths {
     paths: OwnedFd,
     /// A second descriptor of the trie, so that loading a program need not take the lock on `trie`.
@@ -52,8 +51,8 @@ impl ReturnPaths {
         bindings.bind(ROUTE_CLASSES, &self.trie_fd);
     }
 
-    /// Keeps the trie of routes up to date, and blocks while `is_wanted` returns true. Until the
-    /// routes have been read, and after an error, every SYN goes to the kernel.
+    /// Keeps the trie of routes up to date until `is_wanted` returns false. Before the routes have
+    /// been read, and after an error, every SYN goes to the kernel.
     pub fn follow_routes(&self, is_wanted: impl Fn() -> bool) -> io::Result<()> {
         let mut trie = self.trie.lock();
         let mut follow = || {
@@ -62,7 +61,7 @@ impl ReturnPaths {
                 if is_stale {
                     let start = Instant::now();
                     trie.read_routes()?;
-                    // However often the routes change, reading them takes at most a tenth of the time.
+                    // Sleep, so that reading the routes takes at most a tenth of the time.
                     thread::sleep(9 * start.elapsed());
                 }
                 is_stale = news.has_any(INTERVAL);
@@ -92,8 +91,7 @@ impl RouteTrie {
     }
 
     fn replace(&mut self, wanted: BTreeMap<Prefix, u64>) -> io::Result<()> {
-        // Insert longer prefixes before those that cover them, so that no client briefly matches
-        // the wrong, shorter prefix.
+        // Insert longer prefixes first, so that no client briefly matches a wrong, shorter one.
         for (&prefix, &class) in wanted.iter().rev() {
             if self.contents.get(&prefix) != Some(&class) {
                 self.map.insert(&key(prefix), class, 0).map_err(io::Error::other)?;

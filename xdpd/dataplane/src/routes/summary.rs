@@ -1,9 +1,9 @@
 //! Makes up for what `bpf_fib_lookup` leaves out, while a policy has `route`.
 //!
-//! The lookup ignores most routes' MTUs and does not recognise local addresses, so this keeps a
-//! summary of both in a map. Also, the kernel probes a stale neighbour only when it sends to it
-//! itself, so `route` would keep using an outdated MAC address. This asks the kernel to probe the
-//! neighbours that `route` has used.
+//! The lookup ignores most routes' MTUs and does not recognise local addresses, so this module
+//! keeps a summary of those MTUs and addresses in a map. It also asks the kernel to probe the
+//! neighbours that the `route` action has used. The kernel probes a stale neighbour only for its
+//! own packets, so `route` would otherwise keep using an outdated MAC address.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ use xdpd_host::routes::{self, Change, Route, RouteNews};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
-/// Keeps the summary up to date, and blocks while `is_wanted` returns true.
+/// Keeps the summary up to date until `is_wanted` returns false.
 pub fn follow_route_summary(ledger: &Ledger, is_wanted: impl Fn() -> bool) -> io::Result<()> {
     let (mut news, mut summary, mut is_stale) = (None, RouteSummary::zeroed(), true);
     while is_wanted() {

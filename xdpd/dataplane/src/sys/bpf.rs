@@ -21,7 +21,7 @@ const PER_CPU_TYPES: [bpf_map_type; 3] =
 /// Makes one `bpf()` call. `fill` sets the attributes, which start as zeros.
 ///
 /// # Safety
-/// Each pointer that `fill` stores must be valid for what the command does with it.
+/// Each pointer that `fill` stores must point to as many live bytes as the command reads or writes.
 unsafe fn call(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<i32> {
     // SAFETY: the union is plain integers, and the caller vouches for the pointers in it.
     let result = unsafe {
@@ -42,8 +42,7 @@ pub(super) unsafe fn open(
     unsafe { call(command, fill).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-/// Takes a reference, so that an owned descriptor is not closed before the call that uses its
-/// number.
+/// Takes a reference, so that an owned descriptor stays open for the call that uses its number.
 fn raw(fd: &impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
@@ -121,8 +120,7 @@ pub fn create_map(
     }
 }
 
-/// A map with `u32` keys and values of type `V`. A per-CPU map has one value per key for each
-/// possible CPU.
+/// A map from `u32` to `V`. A per-CPU map has one value per key for each possible CPU.
 pub struct Map<V> {
     fd: OwnedFd,
     pub id: u32,
@@ -161,7 +159,8 @@ impl<V: Pod> Map<V> {
     }
 
     /// # Safety
-    /// `value` must be valid for what the command does with it.
+    /// `value` must point to `value_size * copies` bytes, which a lookup writes and an update
+    /// reads. For `BPF_MAP_GET_NEXT_KEY` it must point to a writable `u32`. A delete ignores it.
     unsafe fn element(&self, command: bpf_cmd, key: Option<&u32>, value: u64) -> io::Result<bool> {
         // SAFETY: the key has the map's key size, and the caller vouches for the value.
         let result = unsafe {
@@ -237,14 +236,13 @@ pub fn program_info(program: impl AsFd) -> io::Result<bpf_prog_info> {
     unsafe { info(program) }
 }
 
-/// Returns a program's id, its number of runs and its total nanoseconds. The kernel counts those
-/// only while its statistics are on.
+/// Returns a program's id, its number of runs and its total nanoseconds. The kernel counts runs and
+/// time only while BPF statistics are on.
 pub fn run_time(program: impl AsFd) -> io::Result<(u32, u64, u64)> {
     program_info(program).map(|info| (info.id, info.run_cnt, info.run_time_ns))
 }
 
-/// A BPF link, which attaches an XDP or TC program to a device for as long as the link is open or
-/// pinned.
+/// A BPF link, which keeps an XDP or TC program on a device while the link is open or pinned.
 pub struct DeviceLink(pub OwnedFd);
 
 impl DeviceLink {

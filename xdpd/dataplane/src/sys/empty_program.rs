@@ -14,8 +14,8 @@ const INSTRUCTIONS: [[u8; 8]; 2] = [[0xB7, 0, 0, 0, 2, 0, 0, 0], [0x95, 0, 0, 0,
 
 pub fn load(attach_type: u32, has_frags: bool) -> io::Result<OwnedFd> {
     let (instructions, license) = (INSTRUCTIONS, c"GPL");
-    // SAFETY: the kernel only reads the instructions, whose number it is told, and the licence, which
-    // is a C string. Both outlive the call, and the command returns a new descriptor.
+    // SAFETY: the kernel only reads `insn_cnt` instructions and the licence, which is a C string.
+    // Both buffers outlive the call, and the command returns a new descriptor.
     unsafe {
         bpf::open(BPF_PROG_LOAD, |attributes| {
             let program = &mut attributes.__bindgen_anon_3;

@@ -11,8 +11,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::bpf;
 
-/// An atomic integer. An array is read in words of one size only, since atomic accesses of different
-/// sizes must not overlap.
+/// An atomic integer. An array has one word size, as atomics of different sizes must not overlap.
 ///
 /// # Safety
 /// Any bytes must make a valid value, and every access through a shared reference must be atomic.
