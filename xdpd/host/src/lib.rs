@@ -1,6 +1,6 @@
-//! Reads the machine that xdpd runs on, and changes the settings of its NICs.
+//! Inspects the machine that xdpd runs on, and changes the settings of its NICs.
 //!
-//! A [`Prober`] takes a snapshot called a [`Host`], and most decisions are methods of that.
+//! A [`Prober`] takes a snapshot called a [`Host`], and most decisions are methods of `Host`.
 
 mod devices;
 mod kernel;

@@ -14,7 +14,7 @@ use crate::netlink::links;
 use crate::sys::ethtool::{self, Features};
 
 keywords! {
-    /// The names are stored, so they never change. All but `promiscuous` are the kernel's.
+    /// The names are persisted, so they must not change. All but `promiscuous` are the kernel's.
     Setting, "a NIC setting":
     Promiscuous = "promiscuous",
     StripVlan = "rx-vlan-hw-parse",
@@ -34,7 +34,7 @@ pub type Values = BTreeMap<(u32, Setting), u64>;
 #[derive(Default)]
 pub struct Wanted {
     pub values: Values,
-    /// The present values of offloads that attaching in generic mode would switch off for good.
+    /// The current values of offloads that attaching in generic mode would switch off permanently.
     pub at_risk: Values,
     /// The same offloads on interfaces in native mode, where the kernel has left them alone.
     pub spared: Vec<(u32, Setting)>,
@@ -49,8 +49,8 @@ impl Wanted {
                 values.insert((device.index, Setting::Promiscuous), 1);
             }
             let delay = interface.batching().0;
-            // A tag that the NIC strips is hidden from the rules, and lost in a redirect or a reply.
-            // Changing this resets some NICs, so do it before the guard needs its first cookie.
+            // A VLAN tag that the NIC strips is hidden from rules, and lost in a redirect or reply.
+            // Turning stripping off resets some NICs, so do it before the guard needs SYN cookies.
             let needs_tags = usage.matches_vlan
                 || policy.guard.mode() == GuardMode::Enforce
                 || usage.options.syncookies
@@ -94,8 +94,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Groups values into batches, with all of a device's offloads in one. That is for bnxt, which
-    /// flips both VLAN bits at each change for as long as they differ.
+    /// Groups values into batches. All of a device's offloads share one batch, because bnxt flips
+    /// both VLAN stripping flags at every change while the two flags differ.
     pub fn all_of(values: impl IntoIterator<Item = ((u32, Setting), u64)>) -> Vec<Self> {
         let together = |&((device, setting), _): &((u32, Setting), u64)| {
             (device, if setting.is_offload() { Setting::StripVlan } else { setting })
@@ -108,7 +108,7 @@ impl Batch {
         batches.collect()
     }
 
-    /// Returns each setting that differs from this batch, with its present value. May block.
+    /// Returns each setting that differs from this batch, with its current value. May block.
     pub fn differences(&self, device: &Device) -> Result<Vec<(Setting, u64)>> {
         let mut differences = Vec::new();
         for &(setting, value) in &self.values {

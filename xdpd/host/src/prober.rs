@@ -1,4 +1,4 @@
-//! Takes snapshots of the host, and runs other queries of it, with a timeout.
+//! Takes snapshots of the host and runs other kernel queries, each with a timeout.
 //!
 //! Netlink, ethtool and sysfs all sleep on the kernel's RTNL lock, which a hung driver can hold for
 //! ever. Nothing interrupts that sleep, so each query runs on a thread that can be abandoned.
@@ -26,7 +26,7 @@ pub struct Prober {
 }
 
 impl Prober {
-    /// Runs `query`. Fails at once while an earlier one hangs, so threads and delays never pile up.
+    /// Runs `query`. Fails at once if an earlier query still hangs, so that threads never pile up.
     pub fn ask<T: Send + 'static>(
         &mut self,
         query: impl FnOnce() -> Result<T> + Send + 'static,

@@ -38,10 +38,10 @@ pub struct Device {
     pub addresses: Vec<(Prefix, Prefix)>,
     /// The other end of a veth, or the device below a VLAN or macvlan, if it is in this namespace.
     pub peer: Option<u32>,
-    /// The larger of the device's sysctl and that of `all`: 0 for off, 1 for strict, else loose.
+    /// The larger of the device's sysctl and `conf/all`'s: 0 for off, 1 for strict, else loose.
     pub rp_filter: i32,
     pub forwards_ipv4: bool,
-    /// The sysctl of `all`, because the kernel ignores the device's own when it forwards IPv6.
+    /// From `conf/all`, because the kernel ignores the device's own sysctl when it forwards IPv6.
     pub forwards_ipv6: bool,
     /// A bit for each `Feature` that the device has now. `None` before Linux 6.3.
     pub xdp_features: Option<u64>,
@@ -60,12 +60,12 @@ pub struct Setup {
     pub(crate) has_hardware_gro: bool,
     pub(crate) has_striding_rq: bool,
     pub(crate) virtual_functions: u32,
-    /// The CPUs that serve the interrupts now. `Device::topology` has those from when it came up.
+    /// The CPUs that serve the interrupts now. `Device::topology` keeps the set from link-up.
     pub interrupt_cpus: BTreeSet<u32>,
 }
 
-/// The settings that the network configuration applies at boot, after xdpd has attached. A native
-/// program can make a driver refuse each of them.
+/// The settings that the network configuration applies at boot, after xdpd has attached. With a
+/// native program attached, a driver may refuse to change any of them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     pub mtu: u32,

@@ -8,11 +8,11 @@ pub struct Driver {
     pub(crate) needs: &'static [Need],
     /// Further conditions for native mode that xdpd cannot check, as text for an error message.
     pub(crate) hidden_needs: &'static str,
-    /// Whether a native program restricts changes of the channels, so they must be set first.
+    /// Whether a native program restricts changes to the channel counts, so they must be set first.
     pub(crate) restricts_channels: bool,
     /// Whether a native program restricts changes of the MTU, even below `mtu_ceiling`.
     pub(crate) restricts_mtu: bool,
-    /// Whether a reset of the NIC takes a native program away, while the kernel still lists it.
+    /// Whether the driver loses its native program in a NIC reset, while the kernel still lists it.
     pub(crate) forgets_program: bool,
     pub redirects: bool,
     pub(crate) transmits: Transmits,
@@ -43,14 +43,14 @@ pub(crate) enum Need {
 pub(crate) enum Transmits {
     Always,
     WithProgram,
-    /// Some versions of the driver need a program. Their XDP feature bits show that.
+    /// Some versions of the driver need a program, as their XDP feature bits show.
     SometimesWithProgram,
     /// Only if the veth's peer has GRO or a program.
     WithPeer,
     Never,
 }
 
-/// Which frames keep their metadata, and so their mark, when they pass.
+/// Which frames keep their XDP metadata, and so their mark, when they are passed to the kernel.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Metadata {
     All,

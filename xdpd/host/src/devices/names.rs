@@ -77,7 +77,7 @@ impl Host {
         Arc::new(Policy { aliases, ..Policy::clone(&policy) })
     }
 
-    /// Explains why `name` is not an Ethernet device, and suggests a similar name. `None` if it is.
+    /// Explains why `name` is no Ethernet device, and suggests a similar name. `None` if it is one.
     pub fn absence(&self, name: &str, policy: &Policy) -> Option<String> {
         let cause = self.ethernet(name).err()?;
         let others = self.indexes.keys().filter(|other| self.ethernet(other).is_ok());

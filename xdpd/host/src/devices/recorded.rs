@@ -1,5 +1,5 @@
-//! Sample devices for the tests of this crate and others. Each is as its driver's source in Linux
-//! 6.12 says that it is reported, with a typical number of channels.
+//! Sample devices for the tests of this crate and others. Each has the values that its driver
+//! reports according to the source of Linux 6.12, and a typical number of channels.
 
 use super::device::{Device, Host, Setup};
 use crate::sys::ethtool::Channels;

@@ -40,8 +40,8 @@ impl Topology {
     }
 }
 
-/// Picks the online CPUs that are local to these NICs and serve none of their interrupts. With no
-/// local CPU, all count as local. If every local CPU serves interrupts, all of them are picked.
+/// Picks the online CPUs that are local to these NICs and serve none of their interrupts. If no CPU
+/// is local, all count as local. If every local CPU serves interrupts, picks all local CPUs.
 pub fn best_cpus<'a>(
     nics: impl IntoIterator<Item = &'a Topology>,
     online: &BTreeSet<u32>,

@@ -42,7 +42,7 @@ fn kernel_config(release: &str) -> Option<String> {
     built_in.or_else(|_| fs::read_to_string(format!("/boot/config-{release}"))).ok()
 }
 
-/// Whether a real-time kernel has the lock. The config beats the version, because of backports.
+/// Whether a real-time kernel has the lock. The config overrides the version, because of backports.
 fn has_lock(release: &str, config: &str) -> bool {
     match config.lines().find(|line| line.split([' ', '=']).any(|word| word == LOCK_OPTION)) {
         Some(line) => line.ends_with("=y"),

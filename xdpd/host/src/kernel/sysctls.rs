@@ -13,9 +13,8 @@ pub fn number(path: &str) -> Option<u64> {
     text.split_whitespace().next_back()?.parse().ok()
 }
 
-/// Returns the TCP options that a cookie may offer. Timestamps need `tcp_timestamps = 2`. With 1
-/// the kernel adds a secret offset, so it would misread XDP's timestamp and the options encoded in
-/// it.
+/// Returns the TCP options that a SYN cookie may offer. Timestamps need `tcp_timestamps = 2`: at 1
+/// the kernel adds a secret offset, and would misread XDP's timestamp and the options it encodes.
 pub fn cookie_options() -> CookieOptions {
     let tcp = |name| number(&format!("net/ipv4/tcp_{name}")).unwrap_or(0);
     let scale = window_scale().filter(|_| tcp("window_scaling") != 0);
@@ -33,7 +32,7 @@ fn window_scale() -> Option<u8> {
     Some(space.checked_ilog2()?.saturating_sub(15).min(MAX_SCALE) as u8)
 }
 
-/// Finds `net.core.rmem_max` by trial, as Linux 6.1 shows it only in the first network namespace.
+/// Probes `net.core.rmem_max` with a socket, as Linux 6.1 shows it only in the initial namespace.
 fn max_receive_buffer() -> Option<u64> {
     let socket = UnixDatagram::unbound().ok()?;
     setsockopt(&socket, sockopt::RcvBuf, &(i32::MAX as usize)).ok()?;

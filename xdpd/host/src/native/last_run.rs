@@ -2,7 +2,7 @@
 //!
 //! At boot xdpd attaches before the network is configured. With a native program attached, some
 //! drivers would refuse the MTU, channels or bond members that are set next, and the host would
-//! stay offline. So when a device comes back, xdpd chooses its mode by its last configuration.
+//! stay offline. So when a device reappears, its last configuration decides its XDP mode.
 
 use std::collections::BTreeMap;
 
@@ -34,14 +34,14 @@ pub struct LastRuns {
     pub all: BTreeMap<DeviceName, LastRun>,
 }
 
-/// A reason for generic mode that cannot be seen in the device's present settings.
+/// A reason for generic mode that cannot be seen in the device's current settings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fallback {
     /// The cause applies to a device with this MTU and these channels and members.
     shape: Shape,
     cause: String,
     is_hidden: bool,
-    /// The device has just come back, and is expected to be configured to `shape` soon.
+    /// The device has just reappeared, and is expected to be configured to `shape` soon.
     is_awaited: bool,
 }
 
@@ -76,11 +76,11 @@ impl LastRuns {
         self.all.get(name).filter(|last| (&last.epoch, last.index) != (&self.epoch, device.index))
     }
 
-    /// Returns a reason to use generic mode for a device that has come back unconfigured, if its
+    /// Returns a reason to use generic mode for a device that has reappeared unconfigured, if its
     /// last configuration would not work with a native program.
     pub fn awaited(&self, name: &DeviceName, host: &Host, device: &Device) -> Option<Fallback> {
         let last = self.before(name, device).filter(|last| last.shape != host.shape(device))?;
-        // The reboot may have reset a setting that native mode relied on, such as a private flag.
+        // Check the last MTU too: a reboot may have reset a private flag that native mode needed.
         let foreseen = || {
             let obstacles = host.obstacles(&Device { mtu: last.shape.mtu, ..device.clone() });
             let is_new = |obstacle: &Obstacle| !host.obstacles(device).contains(obstacle);
@@ -96,8 +96,8 @@ impl LastRuns {
         Some(Fallback { is_awaited, ..self.all.get(name)?.fallback()? })
     }
 
-    /// Returns the fewer channels and the larger MTU to restore on a device that has come back,
-    /// if its driver would refuse them once the native program is attached.
+    /// Returns the channel counts and the MTU to restore on a reappeared device before attaching.
+    /// With a native program, its driver would refuse to reduce the channels or to raise the MTU.
     pub fn presets(&self, name: &DeviceName, device: &Device) -> (Option<Channels>, Option<u32>) {
         let last =
             self.before(name, device).filter(|last| last.was_native && device.program.is_none());
@@ -113,7 +113,7 @@ impl LastRuns {
         )
     }
 
-    /// Records the device. One that is down may be unconfigured, so it never overwrites a record.
+    /// Records the device. If it is down it may be unconfigured, so an existing record is kept.
     pub fn note(
         &mut self,
         name: &DeviceName,

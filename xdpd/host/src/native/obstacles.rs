@@ -37,14 +37,14 @@ impl Host {
     pub fn obstacles(&self, device: &Device) -> Vec<Obstacle> {
         let of_port = |port| {
             let unmet = Device::needs(port).iter().filter_map(move |&need| self.unmet(port, need));
-            // A bond sets the MTU of its members.
+            // A bond sets the MTU of its members, so the fix must name `device` and not the port.
             unmet.chain(mtu_obstacle(port, device)).chain(stacked_obstacle(port))
         };
         let all = self.with_members(device).flat_map(of_port);
         all.unique_by(|obstacle| obstacle.cure.clone().ok_or(obstacle.cause.clone())).collect()
     }
 
-    /// Guesses why the driver refused native mode with no visible obstacle. It gives only an errno.
+    /// Guesses why the driver refused native mode despite no visible obstacle, from just an errno.
     pub fn hidden_cause(&self, device: &Device, refusal: &io::Error) -> String {
         let drivers = self.with_members(device).filter_map(Device::known_driver);
         let drivers = drivers.filter(|driver| !driver.hidden_needs.is_empty());

@@ -23,7 +23,7 @@ const NEXT_HOP_ATTRIBUTES: [u16; 4] = [RTA_GATEWAY, RTA_VIA, RTA_MULTIPATH, RTA_
 /// Selectors that can route two connections from one client to one port differently: `FRA_FWMARK`,
 /// `FRA_FWMASK`, `FRA_DPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`.
 const PER_CONNECTION_ATTRIBUTES: [u16; 5] = [10, 16, 24, 25, 26];
-/// A shorter prefix without a gateway is not a subnet, but leads to a tunnel or to proxy ARP.
+/// A gateway-less route to a shorter prefix is no subnet, but leads to a tunnel or to proxy ARP.
 const MIN_SUBNET_LENGTH: u8 = 8;
 
 /// What one route or rule applies to.

@@ -1,4 +1,4 @@
-//! Asks the kernel what each driver can do with XDP. It can tell from Linux 6.3 on.
+//! Asks the kernel what each driver can do with XDP. This needs Linux 6.3 or newer.
 
 use std::collections::HashMap;
 use std::io;

@@ -29,7 +29,7 @@ pub fn find(device: u32, is_egress: bool, program: &str) -> io::Result<Option<(u
     Ok(None)
 }
 
-/// Detects the `ingress` qdisc, which excludes clsact and would run an egress filter on ingress.
+/// Detects the `ingress` qdisc. It rules out clsact, and would run an egress filter on ingress.
 pub fn has_ingress_qdisc(device: u32) -> io::Result<bool> {
     for reply in Socket::open(NETLINK_ROUTE)?.dump(RTM_GETQDISC, &encode(&TcHeader::default()))? {
         let header = TcHeader::parse(&reply).map_err(io::Error::other)?;

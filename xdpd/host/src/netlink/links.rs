@@ -29,7 +29,7 @@ const NETCONFA_RP_FILTER: u16 = 3;
 const ALL_DEVICES: i32 = -1;
 
 /// Reads all devices, by index. A dump can skip a device while others are being deleted, and xdpd
-/// would then detach it. So each of `expected` that the dump lacks is asked for by itself.
+/// would then detach from it. So each device in `expected` that the dump lacks is queried alone.
 pub fn devices(expected: &BTreeSet<u32>) -> io::Result<BTreeMap<u32, Device>> {
     let socket = Socket::open(NETLINK_ROUTE)?;
     let dump = socket.dump(RTM_GETLINK, &link_request(0))?;
@@ -89,7 +89,7 @@ struct IpSettings {
     rp_filter: i32,
 }
 
-/// Reads a family's settings under /proc/sys/net, by device index. Empty if the kernel lacks it.
+/// Reads an address family's sysctls, by device index. Empty if the kernel lacks the family.
 fn ip_settings(socket: &Socket, family: i32) -> io::Result<BTreeMap<i32, IpSettings>> {
     let (header, mut all) = ([family as u8, 0, 0, 0], BTreeMap::new());
     // If the kernel lacks the family, it answers with all the other families.
@@ -107,7 +107,7 @@ fn ip_settings(socket: &Socket, family: i32) -> io::Result<BTreeMap<i32, IpSetti
 fn link_request(index: u32) -> Vec<u8> {
     let mut message = LinkMessage::default();
     message.header.index = index;
-    // Only with a mask does the kernel size a dump's buffer for a device with many altnames.
+    // Without a mask, the kernel's dump buffer can be too small for a device with many altnames.
     message.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
     encode(&message)
 }

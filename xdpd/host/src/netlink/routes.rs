@@ -21,7 +21,7 @@ const ROUTE_GROUPS: [u32; 2] = [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE];
 const RULE_GROUPS: [u32; 2] = [RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE];
 
 pub enum Route {
-    /// The device is absent for a route with several next hops.
+    /// `device` is `None` for a route with several next hops.
     WithMtu { device: Option<u32>, mtu: u32 },
     /// The first and last address of a local IPv4 range, which the kernel refuses as a source.
     Local(u32, u32),
@@ -44,7 +44,7 @@ impl Route {
     }
 }
 
-/// Calls `take` for each such route. With a full Internet routing table this takes seconds.
+/// Calls `take` for each [`Route`]. With a full Internet routing table this takes seconds.
 pub fn read_all(mut take: impl FnMut(Route)) -> io::Result<()> {
     let take = |route: &[u8]| Route::of(route).into_iter().for_each(&mut take);
     Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take).map(drop)
@@ -64,7 +64,6 @@ impl RouteNews {
         subscribe(&ROUTE_GROUPS).map(Self)
     }
 
-    /// Subscribes to changes of the routing rules as well as of the routes.
     pub fn subscribe_with_rules() -> io::Result<Self> {
         subscribe(&[ROUTE_GROUPS, RULE_GROUPS].concat()).map(Self)
     }

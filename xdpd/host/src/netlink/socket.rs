@@ -1,7 +1,7 @@
 //! Requests and replies on a netlink socket.
 //!
-//! Replies stay bytes, and callers decode only the attributes that they need. Decoding whole
-//! messages would lose a device over an alias or a label that is not UTF-8.
+//! Replies stay bytes, and callers decode only the attributes that they need. Decoding a whole
+//! message would fail on an alias or a label that is not UTF-8, and that device would be missed.
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -32,7 +32,7 @@ impl Socket {
         Ok(replies)
     }
 
-    /// Lists objects, and retries if the list changes meanwhile. The last try may still miss one.
+    /// Dumps a list, and retries if it changes meanwhile. The last try may still miss an object.
     pub fn dump(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let mut replies = Vec::new();
         for _ in 0..DUMP_ATTEMPTS {
@@ -44,7 +44,7 @@ impl Socket {
         Ok(replies)
     }
 
-    /// Streams a long list to `take`. Returns true if it changed meanwhile, and may be incomplete.
+    /// Streams a dump to `take`. Returns true if the list changed meanwhile, so may be incomplete.
     pub fn dump_each(
         &self,
         kind: u16,

@@ -39,7 +39,7 @@ unsafe fn request(device: &str, words: &mut [u32]) -> io::Result<()> {
 fn names(device: &str, set: u32) -> io::Result<Vec<String>> {
     let mut words = vec![0; 3 + MAX_NAMES * NAME_WORDS];
     words[..2].copy_from_slice(&[GET_STRINGS, set]);
-    // SAFETY: both sets name the bits of one machine word, so they are far below `MAX_NAMES`.
+    // SAFETY: features and private flags each fit one 64-bit mask, far fewer than `MAX_NAMES`.
     unsafe { request(device, &mut words)? };
     Ok(words[3..].chunks(NAME_WORDS).take(words[2] as usize).map(text).collect())
 }
@@ -85,7 +85,7 @@ impl Features {
         locate(self.names, feature).is_some_and(|(block, bit)| self.blocks[block][2] & bit != 0)
     }
 
-    /// An inactive feature that is requested may come on when the driver next changes any feature.
+    /// Counts a requested feature too, since it may turn on when the driver next changes a feature.
     pub(crate) fn is_active_or_requested(&self, feature: &str) -> bool {
         locate(self.names, feature).is_some_and(|(block, bit)| {
             let [changeable, requested, active, _] = self.blocks[block];

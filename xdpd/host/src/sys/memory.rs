@@ -1,6 +1,6 @@
 //! Gives freed memory back to the system.
 
-/// Releases small free blocks, which glibc would keep for ever. Reading BTF or a list leaves many.
+/// Releases small free blocks that glibc would keep. Reading BTF or a blocklist leaves many.
 pub fn trim() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `malloc_trim` has no preconditions.
@@ -9,8 +9,8 @@ pub fn trim() {
     }
 }
 
-/// Stops glibc from raising its thresholds as large blocks are freed. It would keep up to 64 MiB a
-/// thread, out of reach of [`trim`]. These values leave room to compile rules without page faults.
+/// Keeps glibc from raising its thresholds as large blocks are freed, and so holding up to 64 MiB
+/// per thread that [`trim`] cannot release. These values let rules compile without page faults.
 pub fn fix_thresholds() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` has no preconditions.
