@@ -1,4 +1,4 @@
-//! What traffic consists of, one field at a time.
+//! Breaks traffic down by the values of each match field.
 
 use std::hash::Hash;
 
@@ -15,12 +15,12 @@ use crate::volume::Volume;
 const MAX_ROWS: usize = 5;
 /// A value gets a row if it has at least this share of all packets, or of all bytes.
 const NOTABLE: f64 = 0.01;
-/// A single length or a prefix with a smaller share than this counts towards a wider row.
+/// A length or prefix with a smaller share than this is merged into a range or a shorter prefix.
 const HEAVY: f64 = 0.05;
 const LENGTH_RANGES: [u32; 7] = [0, 64, 128, 256, 512, 1024, 1501];
 
 pub struct Row {
-    /// As a rule would spell it.
+    /// The value in the syntax of a rule.
     pub value: String,
     pub volume: Volume,
 }
@@ -103,7 +103,7 @@ fn lengths(samples: &[&Sample], total: Volume) -> Vec<Row> {
     rows(volumes(samples, |sample| sample.value(Field::Length).map(range)), total, text)
 }
 
-/// Each packet counts under the narrowest heavy prefix that has its address.
+/// Counts each packet under the longest prefix of its address that has a [`HEAVY`] share.
 fn prefixes(
     samples: &[&Sample],
     total: Volume,

@@ -1,4 +1,4 @@
-//! Remembers what passes on one interface while there is no flood.
+//! Learns an interface's calm traffic: what passes while there is no flood.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,9 +15,9 @@ use crate::signature::Signature;
 
 const MAX_CLASSES: usize = 64;
 const SAMPLES_PER_CLASS: usize = 512;
-/// A class with fewer samples than this accepts any rate as calm.
+/// Until a class has this many samples, its traffic is learned as calm at any rate.
 const MIN_LEARNED_SAMPLES: usize = 32;
-/// Samples kept per second: many until a class is full, and then so few that it spans minutes.
+/// Samples kept per second: many until a class is full, then so few that its samples span minutes.
 const QUICK_INTAKE: f64 = 300.0;
 const SLOW_INTAKE: f64 = 2.0;
 /// The seconds over which rates are averaged.
@@ -45,7 +45,7 @@ pub struct Calm {
     random: Rng,
 }
 
-/// The calm traffic that a signature would catch, in packets per second.
+/// The calm traffic that a signature would match, in packets per second.
 pub(crate) struct Catch {
     pub total: f64,
     pub busiest_source: f64,
@@ -91,7 +91,7 @@ impl Calm {
             }
         }
         while self.classes.len() > MAX_CLASSES {
-            // Evict from the largest kind, so that many ICMP types do not crowd the services out.
+            // Evict from the kind with most classes, so that ICMP types do not crowd out services.
             let sizes = self.classes.keys().counts_by(|class| class.kind);
             let faintest = self.classes.iter().min_by(|a, b| {
                 sizes[&b.0.kind].cmp(&sizes[&a.0.kind]).then(a.1.packets.total_cmp(&b.1.packets))
@@ -124,8 +124,8 @@ impl Calm {
         self.classes.keys().map(|class| class.proto).collect()
     }
 
-    /// Whether real connections show as established here. They do not where xdpd itself forwards
-    /// them, or where their answers take another way.
+    /// Whether real connections show as established here. They do not if xdpd itself forwards them,
+    /// or if routing is asymmetric.
     pub(crate) fn sees_connections(&self) -> bool {
         let rate = |kind| self.of_kind(kind, Proto::TCP.0).map(Reservoir::rate).sum::<f64>();
         rate(Kind::Exchange) > 10.0 * rate(Kind::Segment)
@@ -141,7 +141,7 @@ impl Calm {
         self.of_kind(Kind::Exchange, Proto::TCP.0).map(rate).sum()
     }
 
-    /// The ports that take calm traffic without a socket, as one behind a NAT rule does.
+    /// The ports that serve calm traffic without a local socket, such as those behind a NAT rule.
     pub(crate) fn served_ports(&self, proto: Proto) -> BTreeSet<u32> {
         let ports = |kind, holds: fn(&Sample) -> bool| -> BTreeSet<u32> {
             let samples = self.of_kind(kind, proto.0).flat_map(|reservoir| &reservoir.samples);

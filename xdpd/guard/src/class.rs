@@ -21,7 +21,7 @@ pub enum Kind {
     /// UDP and SCTP.
     Datagram,
     Icmp,
-    /// A later fragment whose first one was not admitted.
+    /// A non-first fragment whose first fragment was not admitted.
     Orphan,
     OtherProtocol,
 }
@@ -61,7 +61,7 @@ impl Class {
         matches!(self.kind, Kind::Syn | Kind::Segment)
     }
 
-    /// The matches that every rule against the class has. They spare established exchanges.
+    /// The matches that every rule against the class has. They exclude established traffic.
     pub fn signature(self) -> Signature {
         let service = if self.kind == Kind::Icmp { Field::IcmpType } else { Field::Dport };
         let signature = Signature::default()
@@ -79,7 +79,7 @@ impl Class {
 }
 
 impl Signature {
-    /// Restricts the signature to `state none`. That spares the ACK which returns a SYN cookie.
+    /// Restricts the signature to `state none`, which excludes an ACK that returns a SYN cookie.
     pub(crate) fn unlistened(self) -> Self {
         self.with(Field::State, ["none"])
     }
@@ -88,8 +88,7 @@ impl Signature {
         Self::default().with(Field::Fragment, ["later"]).unlistened()
     }
 
-    /// Restricts the signature to ICMP types other than pings, which are a class of their own, and
-    /// other than IPv6's neighbour discovery and MLD.
+    /// Excludes pings, which are a class of their own, and IPv6's neighbour discovery and MLD.
     pub(crate) fn without_link_messages(self, proto: u32) -> Self {
         let link = (proto == Proto::ICMPV6.0).then_some("!130-143");
         self.with(Field::IcmpType, ["!echo-request"].into_iter().chain(link)).unlistened()

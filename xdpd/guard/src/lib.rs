@@ -1,4 +1,4 @@
-//! Tells from sampled packets what traffic consists of, and which rules would stop a flood.
+//! Works out from sampled packets what traffic consists of, and which rules would stop a flood.
 //!
 //! It knows no attack by name, and does no IO.
 

@@ -1,7 +1,7 @@
-//! Finds the marks of a flood: field values that set it apart from the calm traffic of its class.
+//! Finds a flood's *marks*: match field values that set it apart from its class's calm traffic.
 //!
-//! A rush of real clients differs too: in its sources, its hop limits, and the counters and clocks
-//! in its payloads. None of those is a mark.
+//! A surge of real clients also differs from calm traffic: in its sources, its hop limits, and the
+//! counters and clocks in its payloads. So none of those counts as a mark.
 
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
@@ -15,7 +15,7 @@ pub const MIN_CALM: usize = 8;
 const MANY_SENDERS: usize = 8;
 /// A value is no mark if more than this share of the calm traffic has it.
 const RARE: f64 = 0.2;
-/// Servers answer from ports below this one, and few clients ask from them.
+/// Servers send from ports below this one, and few clients do.
 const FIRST_CLIENT_PORT: u32 = 1024;
 const DHCP_CLIENT_PORTS: [u32; 2] = [68, 546];
 /// Reflected packets are at least this long, or they would amplify too little.
@@ -31,7 +31,7 @@ pub fn have_many_senders(samples: &[&Sample]) -> bool {
     samples.iter().map(|sample| sample.sender()).unique().nth(MANY_SENDERS - 1).is_some()
 }
 
-/// `sees_answers` is false where the answers to real clients would look unsolicited too.
+/// `sees_answers` is false if replies to real requests would look unsolicited too.
 pub fn find(class: Class, flood: &[&Sample], calm: &[&Sample], sees_answers: bool) -> Vec<Mark> {
     let is_rare = |field, value| {
         calm.is_empty() || share(calm, |sample| sample.value(field) == Some(value)) <= RARE
@@ -60,7 +60,7 @@ pub fn find(class: Class, flood: &[&Sample], calm: &[&Sample], sees_answers: boo
         return reflection.into_iter().collect();
     }
 
-    // Real clients pick their ports at random.
+    // Real clients pick random source ports, so a port that many senders share is a mark.
     fixed_ports.retain(|&port| have_many_senders(&with(Field::Sport, port)));
     let mut marks = vec![one_of(Field::Sport, fixed_ports)];
     if class.is_tcp() {
@@ -91,9 +91,10 @@ fn is_reflected(port: u32, samples: &[&Sample], knows_calm: bool) -> bool {
         && (knows_calm && port < FIRST_CLIENT_PORT || have_many_senders(samples) && are_large())
 }
 
-/// Whether the sample's length is rare in calm traffic. Allows a margin, unless that has only one.
+/// Whether the sample's length is rare in calm traffic. Similar lengths count as the same, unless
+/// all calm packets have one length.
 fn is_odd_length(sample: &Sample, calm: &[&Sample]) -> bool {
-    // Without the IP header, so that both families compare.
+    // Leave out the IP header, so that IPv4 and IPv6 lengths are comparable.
     let length = |packet: &Sample| u32::from(packet.packet.transport_length);
     let usual = heavy_hitters(calm, 0.0, |packet| Some(length(packet)));
     let is_near = |&(usual, _): &(u32, f64)| usual.abs_diff(length(sample)) <= 16 + usual / 4;
@@ -107,7 +108,7 @@ fn is_odd_length(sample: &Sample, calm: &[&Sample]) -> bool {
 }
 
 /// Matches payloads that lack the bytes which nearly every calm request has, such as a protocol's
-/// magic number. Zeros do not count, since they may be the top of a counter.
+/// magic number. Zero bytes are ignored, since they may be the high bytes of a counter.
 fn foreign_payload(flood: &[&Sample], calm: &[&Sample]) -> Option<Signature> {
     let magic =
         CommonBytes(common_bytes(calm, 0.95).0.map(|byte| byte.filter(|&value| value != 0)));

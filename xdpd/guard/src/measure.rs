@@ -1,4 +1,4 @@
-//! What is done against one vector of a flood, and the rule that does it.
+//! The countermeasure against one attack vector of a flood, and the rule that applies it.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use crate::sample::Sample;
 use crate::signature::Signature;
 use crate::volume::Volume;
 
-/// In order from the least harmful to the most. None admits what the later rules would drop.
+/// From the least harmful to the most. No remedy passes a packet that later rules would drop.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Remedy {
     Unwanted,
@@ -57,7 +57,7 @@ impl Remedy {
         }
     }
 
-    /// The limit per source comes first, so that a source over it does not use up the total.
+    /// The per-source limit comes first, so that a source above it does not use up the total limit.
     fn limits(self) -> Vec<Limit> {
         let Self::Limit { total, per_source } = self else { return Vec::new() };
         let limit = |count, per| {
@@ -73,7 +73,7 @@ impl Remedy {
 pub struct Measure {
     pub remedy: Remedy,
     pub signature: Signature,
-    /// The matches that make the rule safe. If the flood changes, its rule is widened to these.
+    /// The matches that make the rule safe. If the flood changes, the rule widens, but keeps these.
     pub core: Signature,
 }
 

@@ -1,4 +1,4 @@
-//! Chooses for each vector of a flood the least harmful measure that stops it.
+//! Chooses the least harmful measure that stops each attack vector of a flood.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +21,7 @@ use crate::volume::Volume;
 pub(crate) const MIN_SAMPLES: usize = 20;
 /// The most vectors that are sought in one class.
 const MAX_VECTORS: usize = 4;
-/// The fields for rules that no real packet can match. More would only be easier to dodge.
+/// The match fields for rules that no real packet can match. More fields would be easier to evade.
 const HEADER_FIELDS: &[Field] =
     &[Field::Proto, Field::Sport, Field::Dport, Field::TcpFlags, Field::IcmpType];
 pub(crate) const ALL_FIELDS: &[Field] = {
@@ -31,27 +31,27 @@ pub(crate) const ALL_FIELDS: &[Field] = {
 
 /// A short window of one interface's traffic, and what is known about the interface.
 pub struct Scene<'a> {
-    /// What has passed, established or not, less what the measures in force would have stopped.
+    /// The samples that passed, in any state, except those that the measures in force would stop.
     pub passed: &'a [&'a Sample],
     pub seconds: f64,
     pub threshold: Threshold,
     /// A vector with a smaller load per second is not worth a rule.
     pub floor: f64,
     pub calm: &'a Calm,
-    /// Whether only this host's sockets can want a packet for an address.
+    /// Whether packets for an address can only be meant for this host's own sockets.
     pub ends_here: &'a dyn Fn(Prefix) -> bool,
-    /// Without flows, the answers to the host's unconnected sockets look like a reflection.
+    /// Without flow tracking, replies to the host's unconnected sockets look like a reflection.
     pub tracks_flows: bool,
     pub in_force: &'a [&'a Measure],
 }
 
 #[derive(Default)]
 pub struct Plan<'a> {
-    /// A measure with the same core as one in force replaces that one.
+    /// Each replaces the measure in force that has the same `core`, if there is one.
     pub measures: Vec<Measure>,
     /// The load per second of the SYNs whose handshakes complete.
     pub real: f64,
-    /// What cannot be told from real traffic, the largest first.
+    /// The traffic that cannot be told apart from real traffic, the largest first.
     pub(crate) undecided: Vec<(Class, Vec<&'a Sample>)>,
 }
 
@@ -69,8 +69,8 @@ impl Plan<'_> {
 }
 
 impl<'a> Scene<'a> {
-    /// Sums up the traffic that the threshold applies to. Later fragments count if most first ones
-    /// do.
+    /// Sums the traffic that the threshold applies to. Later fragments count if most first
+    /// fragments are unsolicited.
     pub fn unsolicited(passed: &[&Sample]) -> Volume {
         let firsts =
             passed.iter().copied().filter(|sample| sample.is_first_fragment()).collect_vec();
@@ -95,7 +95,7 @@ impl<'a> Scene<'a> {
         for (class, flood) in classes(plan.unmatched(suspects.clone())) {
             self.plan_for(class, plan.unmatched(flood), &familiar, &mut plan);
         }
-        // The rest of a datagram is useless once its first fragment is dropped.
+        // A datagram is useless without its first fragment, so drop the later fragments too.
         let firsts = suspects.into_iter().filter(|sample| sample.is_first_fragment()).collect_vec();
         let (orphans, spared) = (Signature::orphans(), plan.unmatched(firsts.clone()));
         let mut measures = plan.measures.iter().chain(self.in_force.iter().copied());
@@ -149,7 +149,7 @@ impl<'a> Scene<'a> {
         let is_at_port = |sample: &Sample| ports.contains(&sample.packet.dport);
         let tcp = self.passed.iter().filter(|sample| sample.is(Packet::TCP) && is_at_port(sample));
         let completed = if share(syns, |syn| syn.state == State::Listening) > 0.5 {
-            // Few such ACKs are sampled beside a download, so add two standard errors.
+            // During a download few handshake ACKs are sampled, so add two standard errors.
             let established =
                 self.passed.iter().filter(|sample| sample.state == State::Established);
             let coarsest = established.map(|sample| sample.weight).fold(0.0, f64::max);
@@ -165,7 +165,7 @@ impl<'a> Scene<'a> {
         2.0 * completed >= packets(syns)
     }
 
-    /// Proposes SYN cookies. SYNs that pass in spite of them are left to the harsher measures.
+    /// Proposes SYN cookies. SYNs that pass despite cookies are left to the harsher measures.
     fn cookies(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
         let core = class.signature().with(Field::State, ["listening"]);
         let is_tried = |sample: &&Sample| {
@@ -197,11 +197,11 @@ impl<'a> Scene<'a> {
             let all = marks.iter().filter(goes_along).collect_vec();
             let core = all.iter().fold(class.signature(), |core, mark| core.and(&mark.signature));
             let vector = core.select(flood);
-            // A transfer has few senders, and the usual clients may just be doing something new.
+            // A few senders may be a transfer, and known clients may just be doing something new.
             let is_from_strangers = have_many_senders(&vector)
                 && share(&vector, |sample| familiar.contains(&sample.sender())) < 0.5;
             let is_marked = is_from_strangers || all.len() > 1 && class.kind != Kind::Segment;
-            // A rush of real clients may show a mark by chance, but only in about this share.
+            // Up to about this share of a surge of real clients may show a mark by chance.
             let by_chance = (4 * core.select(&calm).len() + 6) as f64 / calm.len() as f64;
             let is_flood =
                 all.iter().any(|mark| mark.is_conclusive) || is_marked && marked >= by_chance;
@@ -218,14 +218,14 @@ impl<'a> Scene<'a> {
         )
     }
 
-    /// Proposes a measure against a whole class, if real traffic never comes in a rush there.
+    /// Proposes a measure against a whole class, if real traffic of that class never surges.
     fn by_class(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
         let any = class.signature().unlistened();
         let core = match class.kind {
             Kind::Icmp => any,
             _ if !self.calm.sees_connections() || !have_many_senders(flood) => return None,
             Kind::Segment => any,
-            // One of these ports may lead to a quiet container, so the rule needs more to go by.
+            // Some port may lead to a quiet container, so the rule must match on more fields.
             Kind::Datagram if class.service.is_none() && self.calm.like(class).len() < MIN_CALM => {
                 let marks = [Field::Sport, Field::Length, Field::Payload];
                 Some(any.clone().narrowed(flood, &marks)).filter(|narrowed| *narrowed != any)?
@@ -274,7 +274,8 @@ impl<'a> Scene<'a> {
     }
 }
 
-/// Groups samples by class. A service with a tenth of its kind gets its own, and comes first.
+/// Groups samples by class. A port or ICMP type with a tenth of its kind's packets gets its own
+/// class, which comes before the kind's catch-all class.
 fn classes(samples: Vec<&Sample>) -> Vec<(Class, Vec<&Sample>)> {
     let mut classes = BTreeMap::<_, Vec<_>>::new();
     for (kind, samples) in

@@ -1,4 +1,4 @@
-//! One sampled packet, and the values of its fields.
+//! One sampled packet, and the values of its match fields.
 
 use std::hash::Hash;
 
@@ -21,7 +21,7 @@ pub struct Sample {
     pub weight: f64,
     pub outcome: Outcome,
     pub state: State,
-    /// Whether the host answers from the destination UDP port. Through NAT that needs no socket.
+    /// Whether the host replies from the destination UDP port, even through NAT without a socket.
     pub is_served: bool,
     /// Whether the packet completes a connection to one of the host's listeners.
     pub ends_handshake: bool,
@@ -36,8 +36,7 @@ impl Sample {
         Self::of_frame_start(record, record.frame.len(), weight)
     }
 
-    /// For a frame of which only the first `captured` bytes are known. The padding after them is
-    /// not taken for payload.
+    /// Like `new`, if only `captured` bytes of the frame are known. The padding is not payload.
     pub fn of_frame_start(
         Sampled { packet, trace, is_served, ends_handshake, frame, .. }: &Sampled,
         captured: usize,
@@ -56,8 +55,8 @@ impl Sample {
             payload_length: 0,
         };
         if let Some(range) = ParsedPacket::payload_range(packet) {
-            // The frame is copied after its action. A forward may have pushed or popped a VLAN tag by
-            // then, which moves the IP header away from where the parser saw it.
+            // The frame is copied after its action. By then `forward:` may have pushed or popped a
+            // VLAN tag, which moves the IP header away from where the parser saw it.
             let after_ip_start = range.start.saturating_sub(packet.network_offset.into());
             let rest = frame.get(network_offset(frame) + after_ip_start..).unwrap_or_default();
             let known = range.len().min(rest.len()).min(PAYLOAD_BYTES);
@@ -93,7 +92,7 @@ impl Sample {
         self.weight * f64::from(self.packet.frame_length)
     }
 
-    /// Whether a rule could match the packet, and it is no part of an established exchange.
+    /// Whether the packet is one that rules can match, and is not part of an established exchange.
     pub fn is_unsolicited(&self) -> bool {
         self.is(Packet::IP)
             && !self.is(Packet::NEIGHBOR | Packet::MALFORMED)
@@ -109,7 +108,7 @@ impl Sample {
         &self.payload[..self.payload_length.into()]
     }
 
-    /// The sample as the matcher takes it. A sample keeps no MAC addresses and no receive queue.
+    /// The sample as input for `Match::holds`. A sample keeps no MAC addresses or receive queue.
     pub(crate) fn parsed(&self) -> ParsedPacket<'_> {
         let Self { ref packet, state, .. } = *self;
         ParsedPacket { packet, state, payload: self.payload(), macs: None, rx_queue: None }
@@ -131,7 +130,7 @@ fn network_offset(frame: &[u8]) -> usize {
     14 + 4 * words.take_while(|word| matches!(word, [0x81, 0x00, ..] | [0x88, 0xA8, ..])).count()
 }
 
-/// The rate above which traffic is suspect. A *load* is in its unit: packets, or bits.
+/// The rate above which traffic is suspect. A *load* is traffic in the same unit: packets or bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Threshold(pub Rate);
 

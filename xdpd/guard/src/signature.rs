@@ -1,4 +1,4 @@
-//! The matches of a rule, which can be tried on samples.
+//! A rule's matches, in a form that can be tested against samples.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,7 +10,7 @@ use xdpd_policy::{Match, Pattern, Proto, RuleText, Sets, TcpFlags};
 
 use crate::sample::{PAYLOAD_BYTES, Sample, heavy_hitters};
 
-/// A field narrows a rule if this share of the flood has one of a few values in it.
+/// A match field is added to a rule if its few commonest values cover this share of the flood.
 const NEARLY_ALL: f64 = 0.99;
 const FEW_VALUES: usize = 3;
 
@@ -48,24 +48,24 @@ impl Signature {
         self.with(field, values.into_iter().sorted().map(text))
     }
 
-    /// Combines the matches of both. Where both have a field, `other` wins.
+    /// Combines two signatures' matches. If both match on the same field, `other` wins.
     pub(crate) fn and(&self, other: &Self) -> Self {
         self.matches().chain(other.matches()).cloned().collect()
     }
 
-    /// Returns the matches that are the same in both.
+    /// Returns the matches that are the same in both signatures.
     pub(crate) fn common(&self, other: &Self) -> Self {
         self.matches().filter(|&own| other.0.get(&own.field()) == Some(own)).cloned().collect()
     }
 
-    /// Adds what nearly all of some samples have in common in these fields.
+    /// Adds a match on each of `fields` in which nearly all the samples have the same few values.
     pub(crate) fn narrowed(mut self, samples: &[&Sample], fields: &[Field]) -> Self {
         fn few<T>(heavy: Vec<(T, f64)>) -> impl Iterator<Item = T> {
             let are_all =
                 heavy.iter().take(FEW_VALUES).map(|hitter| hitter.1).sum::<f64>() >= NEARLY_ALL;
             heavy.into_iter().take(if are_all { FEW_VALUES } else { 0 }).map(|hitter| hitter.0)
         }
-        // A rule would take an IPv4-mapped address for the IPv4 one.
+        // Skip IPv4-mapped addresses, which a rule would read as IPv4 addresses.
         let dst = |sample: &Sample| sample.dst().filter(|_| sample.packet.dst.high != 0);
         for &field in fields {
             self = match field {
@@ -136,7 +136,7 @@ impl CommonBytes {
         self.0.iter().enumerate().filter_map(|(offset, byte)| Some((offset, (*byte)?)))
     }
 
-    /// Keeps only the longest run of consecutive bytes, or the first of several as long.
+    /// Keeps only the longest run of consecutive bytes. In a tie, the first run wins.
     fn longest_run(&self) -> Self {
         let run_at =
             |start| start..start + self.0[start..].iter().take_while(|byte| byte.is_some()).count();

@@ -1,4 +1,4 @@
-//! Rules for a person to judge, who may know what the samples cannot tell.
+//! Suggests rules for an operator to judge, who may know more than the samples show.
 
 use itertools::Itertools;
 use xdpd_abi::context::Packet;
@@ -16,7 +16,7 @@ pub struct Suggestion {
     pub measure: Measure,
     /// False if the traffic merely stands out, and may be real.
     pub is_safe: bool,
-    /// The traffic that this suggestion matches, and no earlier one does.
+    /// The traffic that this suggestion matches and no earlier suggestion does.
     pub packets: f64,
     pub bytes: f64,
 }
@@ -33,7 +33,7 @@ impl Suggestion {
 }
 
 impl Scene<'_> {
-    /// Returns the largest first. A rule for the later fragments of what they drop comes last.
+    /// Returns the suggestions, largest first. A rule that drops orphaned fragments comes last.
     pub fn suggestions(&self) -> Vec<Suggestion> {
         let (plan, orphans) = (self.plan(), Signature::orphans());
         let sure = plan.measures.iter().filter(|measure| measure.core != orphans).cloned();
@@ -50,7 +50,7 @@ impl Scene<'_> {
                 left = rest;
             }
         }
-        // A later fragment is related only as long as its first one passes.
+        // If most first fragments get dropped, the later ones stop being `related`, so count them.
         let firsts = |samples: &[&Sample]| {
             samples.iter().filter(|sample| sample.is_first_fragment()).count()
         };
@@ -66,7 +66,7 @@ impl Scene<'_> {
         suggestions
     }
 
-    /// Proposes to drop what most of a class has in common, unless calm traffic has it too.
+    /// Proposes a drop on the values that most of a class shares, unless calm traffic would match.
     fn guess(&self, class: Class, flood: &[&Sample]) -> Option<Measure> {
         let core = class.signature();
         let by_value = [Field::Sport, Field::Length].into_iter().find_map(|field| {

@@ -1,4 +1,4 @@
-//! The kinds of packet that nobody here can be waiting for.
+//! Signatures for the packets that no socket or service here can be waiting for.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ use crate::plan::Scene;
 use crate::sample::{Sample, heavy_hitters};
 use crate::signature::Signature;
 
-/// IGMP, OSPF, PIM and VRRP. They come unasked and seldom, and the network breaks without them.
+/// IGMP, OSPF, PIM and VRRP. They are unsolicited and rare, but the network breaks without them.
 const CONTROL_PROTOCOLS: [u32; 4] = [2, 89, 103, 112];
 
 impl Scene<'_> {
@@ -53,8 +53,8 @@ impl Scene<'_> {
         self.calm.served_ports(proto).into_iter().chain(connected).chain(answered).collect()
     }
 
-    /// Matches protocols that calm traffic lacks. Spares a one-way tunnel, which has one protocol
-    /// and few senders.
+    /// Matches protocols that calm traffic lacks. Returns `None` for what may be a one-way tunnel,
+    /// which has one protocol and few senders.
     fn unused_protocols(&self, suspects: &[&Sample]) -> Option<Signature> {
         let mut used = self.calm.protocols();
         let usual = [Proto::ICMP, Proto::TCP, Proto::UDP, Proto::ICMPV6, Proto::SCTP];

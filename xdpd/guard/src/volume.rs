@@ -39,7 +39,7 @@ impl Volume {
         self.passed_bytes + self.dropped_bytes
     }
 
-    /// Returns its share of the packets or of the bytes in `total`, whichever is larger.
+    /// Returns this volume's share of the packets or of the bytes in `total`, whichever is larger.
     pub(crate) fn share_of(self, total: Self) -> f64 {
         (self.packets() / total.packets()).max(self.bytes() / total.bytes())
     }
