@@ -97,8 +97,7 @@ fn known_set(snapshot: &Snapshot, name: &str) -> Result<Name, Status> {
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Reply<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    Ok(Response::new(done.map_err(|cause| Status::internal(cause.to_string()))?.or_status()?))
+    crate::threads::blocking(work).await.or_status().map(Response::new)
 }
 
 /// Defines the calls that make one change each. `async_trait` does not look inside a macro, so this

@@ -55,7 +55,7 @@ pub async fn add_streamed(
         total.changed |= done.changed;
         total.entries += done.entries;
         total.warnings.extend(done.warnings);
-        total.warnings.truncate(50);
+        total.warnings.truncate(engine::MAX_WARNINGS);
         next = match ahead {
             Some(message) => message?,
             None => streams::next(&mut stream).await?,

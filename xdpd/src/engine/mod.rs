@@ -10,7 +10,7 @@ mod parts;
 mod snapshot;
 mod worker;
 
-pub use changes::{Change, Receipt, Request, short_list};
+pub use changes::{Change, MAX_COVERS, MAX_WARNINGS, Receipt, Request, short_list};
 pub use coordinator::Engine;
 pub use parts::Nics;
 pub use snapshot::Snapshot;

@@ -1,4 +1,4 @@
-//! The owners of the maps. Each file creates its maps, and alone knows their contents.
+//! The owners of the maps. Each file creates one group of maps, and keeps them up to date.
 
 pub mod banks;
 pub mod broadcasts;

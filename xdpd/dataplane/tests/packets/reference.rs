@@ -26,8 +26,8 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn start(rig: &'a Rig, model: &'a Policy) -> Self {
-        let subject = rig.dataplane.compiled_interface(&"eth0".parse().unwrap()).unwrap();
-        let parser = TestRun::load(subject, &rig.dataplane.view(), 0, false).unwrap();
+        let compiled = rig.dataplane.compiled_interface(&"eth0".parse().unwrap()).unwrap();
+        let parser = TestRun::load(compiled, &rig.dataplane.view(), 0, false).unwrap();
         Self { rig, parser, comparison: Comparison::start(model, rig.program(), counters(rig)) }
     }
 
@@ -40,7 +40,7 @@ impl<'a> Run<'a> {
                 |state: &State| Some(state.word()) == fields.state.map(|state| state.word());
             let state = State::ALL.into_iter().find(is_the_state).unwrap_or(State::Unknown);
             let packet = ParsedPacket::new(&context.packet, frame, state, 0);
-            let interface = &self.parser.subject.interface;
+            let interface = &self.parser.compiled.interface;
             let rules = self.rig.policy.matching_rules(&packet, interface, &self.rig.sets);
             let found: Vec<&str> = rules.map(|rule| &*rule.name).collect();
             let expected: Vec<&str> = decision.rules.iter().map(|rule| &*rule.name).collect();

@@ -28,7 +28,7 @@ pub struct Widths {
 /// Where an entry comes from. This decides the shortest prefix if the set's config gives none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Oversight {
-    /// No limit: an admin wrote the entry into the config, or gave `--force`.
+    /// No default limit: the entry is from the config, its files, a limit, the fleet or `--force`.
     Trusted,
     /// For a ban that is typed or that CrowdSec sends: /8, or /16 in IPv6.
     SingleEntry,

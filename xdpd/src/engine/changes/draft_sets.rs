@@ -14,11 +14,10 @@ use xdpd_policy::{
 
 use super::change::short_list;
 use super::draft::Draft;
+use super::request::MAX_COVERS;
 
 /// The limit for one set. Each edit of a set looks at all of its holders.
 const MAX_HOLDERS: usize = 256;
-/// The maximum number of `still_covered` lines in an answer.
-const MAX_COVERS: usize = 100;
 
 impl Draft<'_> {
     /// Returns a holder's entries. Creates the set and the holder if needed, up to `MAX_HOLDERS`.

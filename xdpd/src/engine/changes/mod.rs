@@ -13,4 +13,4 @@ pub mod review;
 pub use change::{Change, short_list};
 pub use draft::Draft;
 pub use recent_edits::RecentEdits;
-pub use request::{Proposal, Receipt, Request};
+pub use request::{MAX_COVERS, MAX_WARNINGS, Proposal, Receipt, Request};

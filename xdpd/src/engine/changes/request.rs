@@ -11,6 +11,8 @@ use super::change::Change;
 use crate::state::State;
 
 pub const MAX_WARNINGS: usize = 50;
+/// The maximum number of `still_covered` lines in an answer.
+pub const MAX_COVERS: usize = 100;
 
 #[derive(Default)]
 pub struct Request {

@@ -15,12 +15,11 @@ use super::etcd::{Etcd, KEYS_PER_TRANSACTION, LONG_TIMEOUT, Written};
 use super::link::Link;
 use super::records::{EntryRecord, RESTORED, RuleRecord, decode, encode};
 use super::{Fleet, no_fleet};
-use crate::engine::{Change, Receipt, Request, short_list};
+use crate::engine::{Change, MAX_COVERS, Receipt, Request, short_list};
 
 const TRANSACTIONS_AT_ONCE: usize = 16;
 /// How long to retry, which is enough for the next member to take over.
 const FAILOVER: Duration = Duration::from_secs(10);
-const MAX_COVERS: usize = 100;
 
 impl Fleet {
     /// Runs `work` on the connection, and repeats it after a failure. All writes are idempotent.
