@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use libc::{
-    IFA_ADDRESS, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_CARRIER_CHANGES, IFLA_IFNAME, IFLA_INFO_KIND,
-    IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_PROP_LIST, IFLA_XDP,
-    RTM_GETADDR, RTM_GETLINK, RTM_GETNETCONF, RTM_SETLINK,
+    IFA_ADDRESS, IFA_LOCAL, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_CARRIER_CHANGES, IFLA_IFNAME,
+    IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
+    IFLA_PROP_LIST, IFLA_XDP, RTM_GETADDR, RTM_GETLINK, RTM_GETNETCONF, RTM_SETLINK,
 };
 use netlink_packet_core::Emitable;
 use netlink_packet_route::address::AddressHeader;
@@ -67,8 +67,9 @@ fn complete(
         let attributes = Attributes::after_header(header.buffer_len(), &reply)?;
         let address = attributes.address(IFA_ADDRESS);
         if let Some((device, address)) = devices.get_mut(&header.index).zip(address) {
-            let own = Prefix::from(address);
-            device.addresses.push((own, own.widened(header.prefix_len)));
+            // On a point-to-point link, `IFA_ADDRESS` is the peer's and `IFA_LOCAL` is the host's.
+            let own = attributes.address(IFA_LOCAL).unwrap_or(address);
+            device.addresses.push((own.into(), Prefix::from(address).widened(header.prefix_len)));
         }
     }
     let ipv4 = ip_settings(socket, libc::AF_INET)?;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use xdpd_lab::frame::{Packet, SYN, TCP};
-use xdpd_lab::{Ran, binary};
+use xdpd_lab::{Ran, binary, run};
 
 use crate::support::testbed::Testbed;
 
@@ -91,6 +91,21 @@ fn a_change_that_cuts_off_the_callers_session_says_so_before_it_is_made() {
             assert_eq!(bed.log().matches("refused").count(), refusals + 1, "it was not held back");
             assert!(!over_ssh(&bed, "block 198.18.0.0/30").stderr.contains("SSH"));
         }
+    }
+}
+
+#[test]
+fn an_address_with_a_peer_belongs_to_its_own_interface() {
+    for (own, peer) in [("192.0.2.1", "192.0.2.9"), ("2001:db8:7::1", "2001:db8:7::9")] {
+        let bed = Testbed::new(2, "");
+        run(&format!("ip addr add {own} peer {peer} dev eth1"));
+        let warns = |interface: &str| {
+            let mut attach = bed.ctl_command(&format!("attach {interface} --default drop"));
+            attach.env("SSH_CONNECTION", format!("{peer} 50000 {own} 22"));
+            Ran::of(&mut attach).ok().stderr.contains("your own SSH session")
+        };
+        assert!(!warns("eth0"), "{own}");
+        assert!(warns("eth1"), "{own}");
     }
 }
 
