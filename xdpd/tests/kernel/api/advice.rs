@@ -98,6 +98,7 @@ fn a_change_that_cuts_off_the_callers_session_says_so_before_it_is_made() {
 fn an_address_with_a_peer_belongs_to_its_own_interface() {
     for (own, peer) in [("192.0.2.1", "192.0.2.9"), ("2001:db8:7::1", "2001:db8:7::9")] {
         let bed = Testbed::new(2, "");
+        bed.peers[1].enable_ipv6();
         run(&format!("ip addr add {own} peer {peer} dev eth1"));
         let warns = |interface: &str| {
             let mut attach = bed.ctl_command(&format!("attach {interface} --default drop"));
