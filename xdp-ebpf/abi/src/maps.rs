@@ -51,14 +51,14 @@ pub struct Pin {
     pub is_counter: bool,
 }
 
-/// Who creates a map and hands it to the programs.
+/// Who creates a map and *binds* it, which means writing its file descriptor into a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Home {
     /// Always pinned in the ledger's folder. The loader binds it to every program.
     Ledger(Pin),
-    /// Pinned when a policy first needs it. The daemon code that owns the map binds it.
+    /// Created and pinned when a policy first needs it. Bound in `feature_maps.rs`.
     Pinned(Pin),
-    /// Freed with the programs that use it. The daemon code that owns the map binds it.
+    /// Freed with the programs that use it. Bound in `feature_maps.rs`.
     Unpinned,
     /// Scratch space. The loader makes a new one for each load.
     Scratch,

@@ -76,7 +76,7 @@ struct Limits {
     /// With --per, the length of an IPv6 prefix
     #[arg(long, value_name = "N", requires = "limit")]
     prefix6: Option<u32>,
-    /// With --per src, block a source that goes over for this long
+    /// With --per src: how long to block a source that exceeds the limit
     #[arg(long, value_name = "DURATION", requires = "limit")]
     ban: Option<String>,
 }

@@ -43,7 +43,7 @@ pub struct Row {
 }
 
 pub struct Table {
-    /// Each column's title on the screen, and its key in a plain line.
+    /// Each column's heading in the full-screen view, and its name in `key=value` output.
     pub columns: &'static [(&'static str, &'static str)],
     pub rows: Vec<Row>,
 }

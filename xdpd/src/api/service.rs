@@ -64,7 +64,7 @@ impl Service {
         self.caller(request).map(|_| self.daemon.engine.snapshot())
     }
 
-    /// Answers a caller of any role. `answer` runs where it may block, as on the guard's lock.
+    /// Serves a read-only call for any role. `answer` runs on a thread where blocking is allowed.
     async fn read_blocking<T, R: Send + 'static>(
         &self,
         request: &Request<T>,

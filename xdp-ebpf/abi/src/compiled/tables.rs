@@ -119,7 +119,7 @@ pub const fn field_table(field: Field) -> usize {
     FIRST_FIELD_TABLE + field as usize * FIELD_TABLE_BYTES
 }
 
-/// The table of an address field. `ipv4` or `root` is all zeros if no rule needs it.
+/// The lookup table of an address field. `ipv4` and `root` are each all zeros when unused.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct AddressTable {

@@ -33,7 +33,7 @@ pub async fn run(sender: &Sender<'_>, arguments: LoadArgs) -> Result<ChangeResul
     let options = Options::from(reading);
     options.check().map_err(Failure::Usage)?;
     let Options { skip_invalid, allow_empty, .. } = options;
-    // Read on another thread, so that the connection stays alive through a slow download.
+    // Standard input may be a slow pipe. Read on another thread, to keep the gRPC connection alive.
     let reading = tokio::task::spawn_blocking(move || {
         let mut lists = Lists::default();
         files.iter().try_for_each(|path| read(path, &options, &mut lists)).map(|()| lists)

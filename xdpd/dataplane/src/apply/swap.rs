@@ -31,7 +31,7 @@ impl Selectors<'_> {
         Selector(selector.0 | flags)
     }
 
-    /// Rewrites every link's selector with the bank in force and the current flags.
+    /// Rewrites each link's [`Selector`], which holds its flags and points to the active rules.
     pub fn refresh(self, live: &Live, attachments: &Attachments) {
         let rules = &live.programs.tables.rules;
         for (name, &(offset, _)) in &live.interfaces {

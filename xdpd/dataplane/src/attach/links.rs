@@ -26,7 +26,8 @@ pub struct Link {
     pub counter_slot: Option<u32>,
     /// Why the link is in generic mode, if the device's settings do not explain that.
     pub fallback: Option<Fallback>,
-    /// The value of [`Host::resets`] when the program was attached. `None` for an adopted link.
+    /// [`Host::resets`] at attach time. If that has changed, the driver may have lost the program.
+    /// `None` if an earlier daemon created the link.
     pub resets: Option<u32>,
 }
 

@@ -65,14 +65,14 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    /// Steps over one peeked line of `length` bytes, its ending included.
+    /// Consumes one line that `peek` has returned. `length` includes the line ending.
     #[inline]
     pub(crate) fn skip_line(&mut self, length: usize) {
         self.start += length;
         self.line += 1;
     }
 
-    /// Skips empty lines in bulk, so that a gigabyte of them reaches the size limit quickly.
+    /// Skips empty lines in bulk, so that even a gigabyte of them is refused quickly as too large.
     pub(crate) fn skip_empty_lines(&mut self) -> io::Result<()> {
         loop {
             let count = self.peek()?.iter().take_while(|&&byte| byte == b'\n').count();

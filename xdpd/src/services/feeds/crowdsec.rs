@@ -34,7 +34,7 @@ struct Query(&'static str, u64, Duration);
 /// The size limit allows over a million decisions.
 const ALL: Query = Query("decisions", 256 << 20, Duration::from_secs(120));
 const CHANGES: Query = Query("decisions/stream?startup=false", 32 << 20, Duration::from_secs(15));
-/// The tolerance for an expiry. The server sends the time left, so it varies between answers.
+/// Expiries this close count as equal. We compute each from the time left, so it varies a little.
 const DRIFT: Duration = Duration::from_secs(30);
 
 /// Older servers send `null` for an empty list.

@@ -88,7 +88,7 @@ impl Poller {
         self.progress.lock().clone_from(progress);
         if source.holder.is_a_feed() {
             let (key, progress) = (source.key(), progress.clone());
-            // Ignore an error: the status already shows a failing disk.
+            // Ignore an error: the engine reports disk problems in `xdpctl status` by itself.
             let _ =
                 engine.call_blocking(move |engine| engine.store().save_bookmark(&key, &progress));
         }

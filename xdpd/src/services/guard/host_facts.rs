@@ -66,8 +66,8 @@ impl HostFacts {
         self.interfaces.get(interface).is_some_and(|entry| entry.tracks_flows)
     }
 
-    /// Returns a test of whether packets to an address can only be for this host's sockets. It is
-    /// false on a host that forwards, as NAT may pass even the host's address to a container.
+    /// Returns a predicate: are packets to this address certain to be delivered locally? On a host
+    /// that forwards they never are, because DNAT may send any of them on to a container.
     pub fn ends_here(&self, interface: &DeviceName) -> impl Fn(Prefix) -> bool + use<'_> {
         let is_for_the_stack =
             self.interfaces.get(interface).is_some_and(|entry| entry.is_for_the_stack);
