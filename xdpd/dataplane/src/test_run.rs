@@ -108,7 +108,7 @@ impl TestRun {
         let mut object = kernel.loader.object(&settings, &maps)?;
         if uses.inspection != 0 {
             let inspect = load_xdp(&mut object, "xdpd_inspect")?;
-            let linked = stages.set(INSPECT_SLOT, &[inspect.as_fd().as_raw_fd() as u32]);
+            let linked = stages.set(INSPECT_SLOT, &[inspect.fd.as_fd().as_raw_fd() as u32]);
             linked.context("cannot link the programs")?;
         }
         let program = load_xdp(&mut object, "xdpd_general")?;

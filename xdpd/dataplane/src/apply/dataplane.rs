@@ -14,7 +14,7 @@ use super::placer::Placer;
 use super::prepare::{BuiltParts, Plan, Preparation, Present, Wait};
 use super::retire::{Retired, Retirement};
 use super::swap::{Selectors, Swap};
-use super::view::View;
+use super::view::{Attached, View};
 use crate::attach::{Attachments, Goal, Wiring, check_layout, set_route_egresses};
 use crate::load::kernel::Kernel;
 use crate::load::tracepoints::{self, Tracepoints};
@@ -68,22 +68,24 @@ impl Dataplane {
     }
 
     pub fn take_wait(&mut self) -> Option<Wait> {
-        self.preparation.take_wait()
+        self.preparation.wait.take()
     }
 
     /// Stores the result of a [`Wait::Build`] for the next call of [`Self::prepare`].
     pub fn accept(&mut self, parts: Result<BuiltParts>) {
-        self.preparation.accept(parts);
+        self.preparation.parts = parts;
     }
 
     /// Stores a table of sets for the next swap. [`Self::prepare`] applies any edits it has missed.
     pub fn accept_sets(&mut self, table: SetMap) {
-        self.accept(Ok(BuiltParts::with_sets(table)));
+        let mut parts = BuiltParts::default();
+        parts.sets = Some(table);
+        self.accept(Ok(parts));
     }
 
     /// Schedules the caller's own slow work as the next [`Wait::Build`].
     pub fn order_work(&mut self, work: impl FnOnce() + Send + 'static) {
-        self.preparation.wait_for(Wait::Build(Box::new(|| {
+        self.preparation.wait = Some(Wait::Build(Box::new(|| {
             work();
             Ok(BuiltParts::default())
         })));
@@ -170,13 +172,13 @@ impl Dataplane {
         let is_free =
             |name: &DeviceName| host.ethernet(name).is_ok_and(|device| device.program.is_none());
         let pass_throughs = self.live.iter().flat_map(|live| &live.wiring.pass_throughs);
-        self.attachments.unattached().keys().chain(pass_throughs).any(is_free)
+        self.attachments.unattached.keys().chain(pass_throughs).any(is_free)
     }
 
     /// Returns the indexes of the devices that xdpd has attached to or detached from since the last
     /// call. The kernel sends no netlink event for those changes.
     pub fn take_touched_devices(&mut self) -> BTreeSet<u32> {
-        self.attachments.take_touched_devices()
+        std::mem::take(&mut self.attachments.touched)
     }
 
     /// `None` if the interface is not in the policy in force.
@@ -185,11 +187,34 @@ impl Dataplane {
     }
 
     pub fn view(&self) -> View {
+        let Self { kernel, attachments, .. } = self;
+        let live = self.live.as_ref();
+        let links = attachments.links.iter();
+        let attached = links.filter_map(|(name, link)| Some((name.clone(), Attached::of(link)?)));
+        let blind_queues = live.and_then(|live| live.programs.queues.as_ref()?.as_ref().err());
+        let blind_queues = blind_queues.map(|cause| {
+            format!("reserve and spill are off, since no queue's depth can be seen: {cause}")
+        });
+        let has_routes = live.is_some_and(|live| !live.wiring.routers.is_empty());
+        let mut features = live.iter().flat_map(|live| live.interfaces.values());
+        let has_cookies = features.any(|(_, uses)| uses.syncookies != 0);
+        let route_problem = kernel.ipsec.get().and_then(|settings| settings.as_ref().err());
         View {
+            ledger: kernel.ledger.clone(),
+            observer: self.observer.clone(),
+            placement: live.map(|live| live.placement.clone()).unwrap_or_default(),
+            attached: attached.collect(),
+            unattached: attachments.unattached.clone(),
             devices: self.placer.devices(),
             tracepoints: self.tracepoints.clone(),
             replaced_ledger: self.replaced_ledger,
-            ..View::of(&self.kernel, &self.observer, &self.attachments, self.live.as_ref())
+            problems: attachments.problems.iter().cloned().chain(blind_queues).collect(),
+            absent_programs: live.iter().flat_map(|live| live.callees.problems()).collect(),
+            route_problem: route_problem.filter(|_| has_routes).map(|cause| cause.message.clone()),
+            has_routes,
+            return_paths: has_cookies.then(|| kernel.return_paths().ok().cloned()).flatten(),
+            queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
+            kernel: kernel.clone(),
         }
     }
 
@@ -218,10 +243,10 @@ impl Dataplane {
     pub fn tidy_up(&mut self, host: &Host) -> bool {
         self.reap();
         if self.retirement.holds_old_wiring() {
-            self.preparation.wait_for(Wait::Grace);
+            self.preparation.wait = Some(Wait::Grace);
             return false;
         }
-        if self.retirement.take_needs_tidying()
+        if std::mem::take(&mut self.retirement.needs_tidying)
             && let Err(cause) = self.remove_unused(host)
         {
             tracing::warn!("cannot remove what the datapath no longer uses: {cause}");
@@ -233,7 +258,7 @@ impl Dataplane {
         let Some(live) = &self.live else { return Ok(()) };
         let Kernel { ledger, pins: pin_dir, .. } = &*self.kernel;
         self.placer.release_other_devices(&live.policy);
-        let links = self.attachments.links();
+        let links = &self.attachments.links;
         let filters = links.values().filter(|link| !link.is_pass_through());
         let entry_ids: BTreeSet<u32> = filters.map(|link| link.entry.id).collect();
         let tidy = || {

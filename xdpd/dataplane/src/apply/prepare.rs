@@ -54,18 +54,12 @@ pub struct Compiled {
 /// The slow parts of a change, as far as they have been built.
 #[derive(Default)]
 pub struct BuiltParts {
-    sets: Option<SetMap>,
+    pub(super) sets: Option<SetMap>,
     /// How many times `sets` has been sent to the other thread to catch up with edits.
     rounds: u32,
     rules: Option<Compiled>,
     programs: Option<Arc<Programs>>,
     callees: Callees,
-}
-
-impl BuiltParts {
-    pub(super) fn with_sets(table: SetMap) -> Self {
-        Self { sets: Some(table), ..Self::default() }
-    }
 }
 
 /// A job that builds the next part. It can run on any thread.
@@ -82,8 +76,8 @@ pub enum Wait {
 /// The change that is being prepared, if any.
 pub struct Preparation {
     /// An error here says why the last build job failed.
-    parts: Result<BuiltParts>,
-    wait: Option<Wait>,
+    pub parts: Result<BuiltParts>,
+    pub wait: Option<Wait>,
 }
 
 impl Default for Preparation {
@@ -109,18 +103,6 @@ impl Preparation {
         let plan = attempt.plan();
         self.parts = Ok(attempt.parts);
         plan
-    }
-
-    pub fn wait_for(&mut self, wait: Wait) {
-        self.wait = Some(wait);
-    }
-
-    pub fn take_wait(&mut self) -> Option<Wait> {
-        self.wait.take()
-    }
-
-    pub fn accept(&mut self, parts: Result<BuiltParts>) {
-        self.parts = parts;
     }
 
     pub fn has_parts(&self) -> bool {
@@ -274,7 +256,7 @@ impl Attempt<'_, '_> {
         self.table().is_some_and(|table| tables.sets.is_of(table))
             && tables.rules.suits(&compiled.rules)
             && programs.counters.have_room_for(&compiled.placement)
-            && tables.broadcasts.fit(&wiring.broadcasts)
+            && tables.broadcasts.members == wiring.broadcasts
             && interfaces.iter().all(|(name, &(_, uses))| programs.stages(name, uses).is_some())
     }
 
@@ -282,7 +264,7 @@ impl Attempt<'_, '_> {
     /// current program, because a link's selector and program cannot change in one atomic step.
     fn reusable_programs(&self, compiled: &Compiled, wiring: &Wiring) -> Option<Arc<Programs>> {
         let programs = &self.present.live.as_ref()?.programs;
-        let (links, host) = (self.present.attachments.links(), self.goal.host);
+        let (links, host) = (&self.present.attachments.links, self.goal.host);
         let interfaces = &compiled.rules.interfaces;
         let keeps_its_programs = |(name, &(_, uses)): (&DeviceName, &(u32, _))| {
             let renamed = || links.values().find(|link| link.holds(host.device(name)));

@@ -26,7 +26,8 @@ pub struct Retired {
 pub struct Retirement {
     pub reclaimer: Reclaimer,
     waiting: VecDeque<(Ticket, Retired)>,
-    needs_tidying: bool,
+    /// Whether a change since the last tidying may have left unused entries or pins.
+    pub needs_tidying: bool,
 }
 
 impl Retirement {
@@ -46,11 +47,6 @@ impl Retirement {
     /// Whether packets in flight may still need redirect targets that the new policy lacks.
     pub fn holds_old_wiring(&self) -> bool {
         self.waiting.iter().any(|(_, retired)| retired.is_rewired)
-    }
-
-    /// Whether a change since the last call may have left unused entries or pins.
-    pub fn take_needs_tidying(&mut self) -> bool {
-        std::mem::take(&mut self.needs_tidying)
     }
 
     /// Frees whatever has waited out its grace period. Returns false if there was nothing.

@@ -35,7 +35,7 @@ impl Selectors<'_> {
     pub fn refresh(self, live: &Live, attachments: &Attachments) {
         let rules = &live.programs.tables.rules;
         for (name, &(offset, _)) in &live.interfaces {
-            let Some(link) = attachments.links().get(name) else { continue };
+            let Some(link) = attachments.links.get(name) else { continue };
             let slot = live.placement.device_slots[name];
             let selector = self.with_flags(rules.selector(&live.bank, offset), live.has_bans, slot);
             rules.select(&link.entry.lease, selector);
@@ -71,7 +71,7 @@ impl Swap<'_> {
         let pools = SteeredPool::all_of(goal.policy, &placement);
         let is_rewired = self.live.as_ref().is_none_or(|live| {
             // An unattached interface was removed from the tracepoints' map, so add it again.
-            self.attachments.unattached().keys().any(|name| wiring.ingress.contains_key(name))
+            self.attachments.unattached.keys().any(|name| wiring.ingress.contains_key(name))
                 || (&live.wiring, &live.placement.device_slots) != (&wiring, slots)
                 || !live.interfaces.keys().eq(interfaces.keys())
                 || *ledger.steering.pools.lock() != pools

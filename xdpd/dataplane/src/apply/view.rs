@@ -8,11 +8,10 @@ use std::sync::{Arc, OnceLock};
 use xdpd_abi::ledger::Bulks;
 use xdpd_compile::Placement;
 use xdpd_lists::Prefix;
-use xdpd_policy::error::{Error, Result};
+use xdpd_policy::error::Result;
 use xdpd_policy::{DeviceName, Name, Rule};
 
-use super::live::Live;
-use crate::attach::{Attachments, Link, Role};
+use crate::attach::{Link, Role};
 use crate::load::kernel::Kernel;
 use crate::load::queues;
 use crate::load::tracepoints::Tracepoints;
@@ -52,42 +51,6 @@ pub struct View {
 }
 
 impl View {
-    /// The caller fills in `devices`, `tracepoints` and `replaced_ledger`.
-    pub(crate) fn of(
-        kernel: &Arc<Kernel>,
-        observer: &Arc<Observer>,
-        attachments: &Attachments,
-        live: Option<&Live>,
-    ) -> Self {
-        let links = attachments.links().iter();
-        let attached = links.filter_map(|(name, link)| Some((name.clone(), Attached::of(link)?)));
-        let blind_queues = live.and_then(|live| live.programs.queues.as_ref()?.as_ref().err());
-        let blind_queues = blind_queues.map(|Error { message, .. }| {
-            format!("reserve and spill are off, since no queue's depth can be seen: {message}")
-        });
-        let has_routers = live.is_some_and(|live| !live.wiring.routers.is_empty());
-        let mut features = live.iter().flat_map(|live| live.interfaces.values());
-        let has_cookies = features.any(|(_, uses)| uses.syncookies != 0);
-        let route_problem = kernel.ipsec.get().and_then(|settings| settings.as_ref().err());
-        Self {
-            ledger: kernel.ledger.clone(),
-            observer: observer.clone(),
-            placement: live.map(|live| live.placement.clone()).unwrap_or_default(),
-            attached: attached.collect(),
-            unattached: attachments.unattached().clone(),
-            devices: BTreeMap::new(),
-            tracepoints: Tracepoints::new(),
-            replaced_ledger: false,
-            problems: attachments.problems().iter().cloned().chain(blind_queues).collect(),
-            absent_programs: live.iter().flat_map(|live| live.callees.problems()).collect(),
-            route_problem: route_problem.filter(|_| has_routers).map(|cause| cause.message.clone()),
-            has_routes: has_routers,
-            return_paths: has_cookies.then(|| kernel.return_paths().ok().cloned()).flatten(),
-            queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
-            kernel: kernel.clone(),
-        }
-    }
-
     /// Refills these sources' token buckets. `limit` is an index into the rule's limits.
     pub fn refill(&self, rule: &Rule, limit: usize, sources: &[Prefix]) -> Result<()> {
         let identity = xdpd_compile::limit_record(rule, limit).identity;

@@ -16,17 +16,17 @@ use crate::maps::pins;
 use crate::resources::lease::Lease;
 
 pub struct Attachments {
-    links: BTreeMap<DeviceName, Link>,
+    pub links: BTreeMap<DeviceName, Link>,
     marks: Hooks,
     egress: Hooks,
     /// The program slots of an earlier daemon. Packets use them until the first switch.
     inherited: Vec<Lease>,
     /// The policy's interfaces that have no link, each with the cause.
-    unattached: BTreeMap<DeviceName, String>,
+    pub unattached: BTreeMap<DeviceName, String>,
     /// Features that could not be set up, with the cause.
-    problems: Vec<String>,
+    pub problems: Vec<String>,
     /// The indexes of the devices whose programs have changed since the engine last asked.
-    touched: BTreeSet<u32>,
+    pub touched: BTreeSet<u32>,
 }
 
 /// What a switch has done, whether or not it succeeded.
@@ -65,22 +65,6 @@ impl Attachments {
             problems: Vec::new(),
             touched: BTreeSet::new(),
         })
-    }
-
-    pub fn links(&self) -> &BTreeMap<DeviceName, Link> {
-        &self.links
-    }
-
-    pub fn unattached(&self) -> &BTreeMap<DeviceName, String> {
-        &self.unattached
-    }
-
-    pub fn problems(&self) -> &[String] {
-        &self.problems
-    }
-
-    pub fn take_touched_devices(&mut self) -> BTreeSet<u32> {
-        std::mem::take(&mut self.touched)
     }
 
     /// Whether a link has lost its device, or a driver may have dropped its program in a reset.

@@ -165,7 +165,7 @@ impl Switch<'_> {
             let restored = match &role {
                 Role::Inherited => continue,
                 Role::PassThrough => self.target.kernel.dispatch.clear(slot),
-                Role::Filter(stages) => self.target.kernel.dispatch.point(slot, &stages.plain),
+                Role::Filter(stages) => self.target.kernel.dispatch.point(slot, &stages.plain.fd),
             };
             match restored {
                 Ok(()) => link.role = role,
@@ -199,7 +199,7 @@ pub(super) fn point_link(
     };
     rules.select(link, selector);
     if !matches!(from, Role::Filter(own) if Arc::ptr_eq(own, &stages)) {
-        kernel.dispatch.point(link.number(), &stages.plain)?;
+        kernel.dispatch.point(link.number(), &stages.plain.fd)?;
     }
     Ok(Role::Filter(stages))
 }

@@ -1,6 +1,5 @@
 //! Specialises the embedded object and loads its programs.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use aya::programs::{ProgramError, ProgramFd, SchedClassifier, Xdp};
@@ -22,12 +21,6 @@ pub struct Program {
     pub is_compiled: bool,
     pub instructions: u32,
     pub verified_instructions: u32,
-}
-
-impl AsFd for Program {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
-    }
 }
 
 /// Shared between threads.

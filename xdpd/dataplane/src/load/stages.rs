@@ -83,7 +83,7 @@ impl Stages {
         for (name, slot) in names.into_iter().zip(slots) {
             let Some(slot) = slot else { continue };
             let program = load_xdp(&mut object, name)?;
-            dispatch.point(slot.number(), &program).context("cannot link the programs")?;
+            dispatch.point(slot.number(), &program.fd).context("cannot link the programs")?;
             later.push(Stage { program, slot });
         }
         Ok(Self { plain: load_xdp(&mut object, "xdpd_plain")?, later, _sample: sample })
@@ -122,7 +122,7 @@ pub fn sample_stage(kernel: &Kernel, has_flows: bool) -> Result<Arc<Stage>> {
     }
     let program = load_xdp(&mut kernel.loader.object(&settings, &maps)?, "xdpd_sample")?;
     let slot = kernel.dispatch.lease_stage()?;
-    kernel.dispatch.point(slot.number(), &program).context("cannot set up the sampler")?;
+    kernel.dispatch.point(slot.number(), &program.fd).context("cannot set up the sampler")?;
     let stage = Arc::new(Stage { program, slot });
     stages[usize::from(has_flows)] = Arc::downgrade(&stage);
     Ok(stage)

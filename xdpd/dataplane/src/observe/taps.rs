@@ -118,7 +118,7 @@ impl Observer {
             bindings.bind(maps::TAPS, &ring.control);
             bindings.bind(maps::RECORDS, &ring.records);
         })?;
-        self.kernel.dispatch.point(OBSERVER_SLOT, program).context(DOING)?;
+        self.kernel.dispatch.point(OBSERVER_SLOT, program.fd).context(DOING)?;
         ring.has_filters.store(has_filters, SeqCst);
         Ok(())
     }

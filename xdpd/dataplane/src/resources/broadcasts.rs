@@ -11,7 +11,7 @@ use crate::maps::create::shape;
 use crate::sys::bpf::{Map, create_map};
 
 pub struct Broadcasts {
-    members: Vec<Vec<u32>>,
+    pub members: Vec<Vec<u32>>,
     devmaps: Vec<Map<RedirectTarget>>,
     /// The map that holds the devmaps. `None` if no `forward:` target broadcasts.
     pub outer: Option<Map<u32>>,
@@ -36,10 +36,6 @@ impl Broadcasts {
             outer.set(key, &[devmap.as_fd().as_raw_fd() as u32])?;
         }
         Ok(Self { members: members.into(), devmaps, outer: Some(outer) })
-    }
-
-    pub fn fit(&self, members: &[Vec<u32>]) -> bool {
-        self.members == members
     }
 
     /// Whether every entry is still there. The kernel removes an entry when its device is deleted,

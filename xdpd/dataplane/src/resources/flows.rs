@@ -1,6 +1,5 @@
 //! The pinned table of flows, which exists while a policy has `state` or SYN cookies.
 
-use std::net::IpAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -71,8 +70,8 @@ impl Flows {
         let (now, secret) = (ticks(uptime.as_nanos() as u64), self.secret());
         let add = |Direction { from, to }| {
             let ends = Endpoints {
-                local: address(to.ip()),
-                remote: address(from.ip()),
+                local: address_of(to.ip().into()),
+                remote: address_of(from.ip().into()),
                 local_port: to.port(),
                 remote_port: from.port(),
                 proto: Proto::TCP.0 as u8,
@@ -101,10 +100,6 @@ impl Flows {
             stored_key.store(key.0, SeqCst);
         }
     }
-}
-
-fn address(address: IpAddr) -> Address {
-    address_of(address.into())
 }
 
 /// A prefix's first address, in the form that the programs use.

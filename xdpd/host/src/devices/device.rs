@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use xdpd_lists::Prefix;
 use xdpd_policy::Mac;
 
-use super::drivers::{Driver, Need};
+use super::drivers::{DRIVERS, Driver, Need};
 use super::topology::Topology;
 use crate::sys::ethtool::Channels;
 
@@ -88,7 +88,7 @@ impl Device {
     }
 
     pub fn known_driver(&self) -> Option<&'static Driver> {
-        Driver::named(&self.driver)
+        DRIVERS.iter().find(|driver| driver.name == self.driver)
     }
 
     /// Whether the device sits on top of other devices, and so never has native XDP.

@@ -72,7 +72,7 @@ const DEFAULTS: Driver = Driver {
     metadata: Metadata::All,
 };
 
-const DRIVERS: &[Driver] = &[
+pub(crate) const DRIVERS: &[Driver] = &[
     Driver {
         name: "bnxt_en",
         needs: &[Need::CombinedChannels],
@@ -179,12 +179,6 @@ const DRIVERS: &[Driver] = &[
 
 /// Drivers missing from `DRIVERS`, of which xdpd knows only that they need a program to transmit.
 pub(crate) const NEED_PROGRAM_TO_TRANSMIT: [&str; 4] = ["atlantic", "idpf", "mana", "qede"];
-
-impl Driver {
-    pub(crate) fn named(name: &str) -> Option<&'static Self> {
-        DRIVERS.iter().find(|driver| driver.name == name)
-    }
-}
 
 #[cfg(test)]
 mod tests {
