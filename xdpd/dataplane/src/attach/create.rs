@@ -5,7 +5,7 @@ use xdpd_policy::{DeviceName, Mode};
 
 use super::goal::Goal;
 use super::links::{self, Link, Role};
-use super::switch::{Switch, point_link, register};
+use super::switch::Switch;
 use crate::load::kernel::Kernel;
 use crate::maps::pins;
 use xdpd_host::{Device, Fallback, preemption};
@@ -13,23 +13,18 @@ use xdpd_host::{Device, Fallback, preemption};
 impl Switch<'_> {
     /// Attaches to each named device that has no link. `freed` lists xdpd's own programs that have
     /// just been detached, and that the host snapshot therefore still shows.
-    pub(super) fn create_links<'n>(
-        &mut self,
-        names: impl Iterator<Item = &'n DeviceName>,
-        freed: &[u32],
-    ) -> Result<()> {
+    pub(super) fn create_links(&mut self, names: &[DeviceName], freed: &[u32]) -> Result<()> {
         let Goal { policy, host, required, .. } = *self.target.goal;
         for name in names {
             if self.links.contains_key(name) {
                 continue;
             }
             let device = host.ethernet(name).and_then(|device| {
-                match self.links.keys().find(|other| host.is_same_device(other, name)) {
-                    Some(other) => {
-                        bail!(Refused, "it is {other} by another name; keep one of them")
-                    }
-                    None => check_no_other_program(device, freed).map(|()| device),
+                let twin = self.links.keys().find(|other| host.is_same_device(other, name));
+                if let Some(other) = twin {
+                    bail!(Refused, "it is {other} by another name; keep one of them");
                 }
+                check_no_other_program(device, freed).map(|()| device)
             });
             let attached = match (policy.interfaces.get(name), device) {
                 (Some(interface), device) => {
@@ -80,11 +75,12 @@ impl Switch<'_> {
         // List the slot for cleanup in case attaching fails. A successful link's lease keeps it.
         self.progress.released.push(lease.clone());
         self.progress.touched.insert(device.index);
-        let role = point_link(kernel, self.target.rules, &lease, &Role::PassThrough, to)
-            .context("cannot set up a link")?;
+        let role =
+            self.target.point(&lease, &Role::PassThrough, to).context("cannot set up a link")?;
         let create = |generic| {
             let entry = kernel.dispatch.load_entry(&kernel.loader, &lease, generic)?;
-            register(kernel, &entry, generic, counter_slot)
+            self.target
+                .register(&entry, generic, counter_slot)
                 .context("cannot register the program")?;
             let pin = kernel.pins.links().join(pins::pin_name(name));
             Result::Ok(Link::create(pin, device, generic, entry))
@@ -118,8 +114,8 @@ impl Switch<'_> {
         }
         let entry = dispatch.load_replacement(loader, &link.entry)?;
         self.progress.touched.insert(device.index);
-        register(self.target.kernel, &entry, false, link.counter_slot)
-            .context("cannot register the program")?;
+        let registered = self.target.register(&entry, false, link.counter_slot);
+        registered.context("cannot register the program")?;
         link.resets = host.resets(device);
         Ok(link.replace(entry).is_ok())
     }

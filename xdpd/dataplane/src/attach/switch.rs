@@ -84,17 +84,17 @@ impl Switch<'_> {
 
         let freed = self.remove_all(&stale)?;
         let names = self.target.wiring.pass_throughs.iter().chain(policy.interfaces.keys());
-        self.create_links(names, &freed)?;
+        self.create_links(&names.cloned().collect_vec(), &freed)?;
         // Replace generic links with native pass-through links only after every required attach has
         // succeeded, since a failed attach would fail the change.
         let freed = self.remove_all(&to_replace)?;
-        self.create_links(to_replace.iter(), &freed)?;
+        self.create_links(&to_replace, &freed)?;
         for (name, destination) in kept {
             self.redirect(&name, destination)?;
             // If the driver has dropped its program and refuses a copy, attach again in any mode.
             if !self.restore_after_reset(&name)? {
                 let freed = self.remove_all(std::slice::from_ref(&name))?;
-                self.create_links([&name].into_iter(), &freed)?;
+                self.create_links(&[name], &freed)?;
             }
         }
         // Detach last, and only log errors, because undoing a detach leaves packets unfiltered.
@@ -112,11 +112,10 @@ impl Switch<'_> {
         let doing = format!("cannot switch the policy on {name}");
         let slot = to.as_ref().map(|to| to.counter_slot);
         if link.counter_slot != slot {
-            register(self.target.kernel, &link.entry, link.generic, slot).context(&doing)?;
+            self.target.register(&link.entry, link.generic, slot).context(&doing)?;
             link.counter_slot = slot;
         }
-        let role =
-            point_link(self.target.kernel, self.target.rules, &link.entry.lease, &link.role, to);
+        let role = self.target.point(&link.entry.lease, &link.role, to);
         let role = role.map_err(|cause| error!(Failed, "{doing}: {cause}"))?;
         self.progress.redirected.push((name.clone(), std::mem::replace(&mut link.role, role)));
         Ok(())
@@ -144,12 +143,9 @@ impl Switch<'_> {
             for device in wanted.iter().filter_map(|&index| self.target.goal.host.by_index(index)) {
                 let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
                 let is_new = !kept.any(|(_, link)| link.holds(Some(device)));
+                let is_required = self.target.goal.is_requested && required.contains(&device.index);
                 match hooks.add(device, is_new, || load(self.target.kernel)) {
-                    Err(cause)
-                        if !self.target.goal.is_requested || !required.contains(&device.index) =>
-                    {
-                        self.progress.problems.push(cause.message)
-                    }
+                    Err(cause) if !is_required => self.progress.problems.push(cause.message),
                     added => self.progress.has_added_tc_program |= added?,
                 }
             }
@@ -184,33 +180,24 @@ impl Switch<'_> {
     }
 }
 
-/// Sends a link's packets to a destination, or straight to the kernel if there is none. This writes
-/// the selector and then the program slot, but packets see a single change: if the programs change,
-/// the old programs read their selectors from another map.
-pub(super) fn point_link(
-    kernel: &Kernel,
-    rules: &RuleMap,
-    link: &Lease,
-    from: &Role,
-    to: Option<Destination>,
-) -> io::Result<Role> {
-    let Some(Destination { stages, selector, .. }) = to else {
-        return kernel.dispatch.clear(link.number()).map(|()| Role::PassThrough);
-    };
-    rules.select(link, selector);
-    if !matches!(from, Role::Filter(own) if Arc::ptr_eq(own, &stages)) {
-        kernel.dispatch.point(link.number(), &stages.plain.fd)?;
+impl Target<'_> {
+    /// Sends a link's packets to a destination, or straight to the kernel if there is none. This
+    /// writes the selector and then the program slot, but packets see a single change: if the
+    /// programs change, the old programs read their selectors from another map.
+    pub fn point(&self, link: &Lease, from: &Role, to: Option<Destination>) -> io::Result<Role> {
+        let Some(Destination { stages, selector, .. }) = to else {
+            return self.kernel.dispatch.clear(link.number()).map(|()| Role::PassThrough);
+        };
+        self.rules.select(link, selector);
+        if !matches!(from, Role::Filter(own) if Arc::ptr_eq(own, &stages)) {
+            self.kernel.dispatch.point(link.number(), &stages.plain.fd)?;
+        }
+        Ok(Role::Filter(stages))
     }
-    Ok(Role::Filter(stages))
-}
 
-/// Tells the tracepoint programs which counter slot an entry program's events belong to.
-pub(super) fn register(
-    kernel: &Kernel,
-    entry: &Entry,
-    generic: bool,
-    slot: Option<u32>,
-) -> io::Result<()> {
-    let owner = slot.map(|slot| ProgramOwner { slot, generic: generic.into() });
-    owner.map_or(Ok(()), |owner| kernel.ledger.owners.set(entry.id, &[owner]))
+    /// Tells the tracepoint programs which counter slot an entry program's events belong to.
+    pub fn register(&self, entry: &Entry, generic: bool, slot: Option<u32>) -> io::Result<()> {
+        let owner = slot.map(|slot| ProgramOwner { slot, generic: generic.into() });
+        owner.map_or(Ok(()), |owner| self.kernel.ledger.owners.set(entry.id, &[owner]))
+    }
 }
