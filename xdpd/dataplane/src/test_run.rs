@@ -1,6 +1,5 @@
 //! Runs frames for `xdpctl explain` through a copy of the programs that neither counts nor sends.
 
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use xdpd_abi::context::{Context as PacketContext, ContextArea};
@@ -98,8 +97,7 @@ impl TestRun {
         let context = create::unpinned(CONTEXTS).and_then(Map::new).context(doing)?;
         let stages = create::unpinned(PROGRAMS.with_entries(INSPECT_SLOT + 1));
         let stages = stages.and_then(Map::new).context(doing)?;
-        settings.contexts =
-            ContextSettings { map: context.as_fd().as_raw_fd() as u32, cpu_mask: 0 };
+        settings.contexts = ContextSettings { map: bpf::raw(&context), cpu_mask: 0 };
         settings.inspect_slot = INSPECT_SLOT;
         let mut maps = tables.bindings();
         maps.bind(PROGRAMS, &stages);
@@ -108,7 +106,7 @@ impl TestRun {
         let mut object = kernel.loader.object(&settings, &maps)?;
         if uses.inspection != 0 {
             let inspect = load_xdp(&mut object, "xdpd_inspect")?;
-            let linked = stages.set(INSPECT_SLOT, &[inspect.fd.as_fd().as_raw_fd() as u32]);
+            let linked = stages.set(INSPECT_SLOT, &[bpf::raw(&inspect.fd)]);
             linked.context("cannot link the programs")?;
         }
         let program = load_xdp(&mut object, "xdpd_general")?;

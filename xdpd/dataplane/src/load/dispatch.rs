@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -102,8 +102,8 @@ impl Dispatch {
 
     /// The settings that every XDP program needs to find its packet context.
     pub fn settings(&self) -> Settings {
-        let (map, cpu_mask) = (self.contexts.as_fd().as_raw_fd() as u32, self.cpu_mask);
-        Settings { contexts: ContextSettings { map, cpu_mask }, ..Settings::default() }
+        let contexts = ContextSettings { map: bpf::raw(&self.contexts), cpu_mask: self.cpu_mask };
+        Settings { contexts, ..Settings::default() }
     }
 
     pub fn lease_link(&self) -> Result<Lease> {
@@ -160,7 +160,7 @@ impl Dispatch {
 
     /// Stores a program in a slot, atomically.
     pub fn point(&self, slot: u32, program: impl AsFd) -> io::Result<()> {
-        self.programs.set(slot, &[program.as_fd().as_raw_fd() as u32])
+        self.programs.set(slot, &[bpf::raw(&program)])
     }
 
     /// Empties a slot. This may block for an RCU grace period.

@@ -1,10 +1,10 @@
 //! Waits until every packet that is now inside a program has left it.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_ARRAY_OF_MAPS};
 
-use crate::sys::bpf::{Map, MapShape, create_map};
+use crate::sys::bpf::{self, Map, MapShape, create_map};
 use xdpd_policy::error::{Context, Result};
 
 /// Waits for an RCU grace period by updating a map of maps, which makes the kernel wait for one.
@@ -26,7 +26,6 @@ impl Grace {
     }
 
     pub fn wait(&self) -> Result<()> {
-        let inner = self.inner.as_raw_fd() as u32;
-        self.outer.set(0, &[inner]).context("cannot wait for packets in flight")
+        self.outer.set(0, &[bpf::raw(&self.inner)]).context("cannot wait for packets in flight")
     }
 }

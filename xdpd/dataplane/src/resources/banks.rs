@@ -2,7 +2,6 @@
 //! the links are then switched to it without loading a program.
 
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use xdpd_abi::maps::RULES;
@@ -14,6 +13,7 @@ use xdpd_policy::error::{Context, Result};
 
 use super::lease::{Lease, Leases};
 use crate::maps::create;
+use crate::sys::bpf;
 use crate::sys::mapped::MappedArray;
 
 const MIN_BANK_BYTES: usize = 128 << 10;
@@ -87,7 +87,7 @@ impl RuleMap {
         let (in_bank, in_map) =
             (self.bank_bytes as u32 - 1, (self.banks * self.bank_bytes) as u32 - 1);
         TableSettings {
-            rules_map: self.memory.as_fd().as_raw_fd() as u32,
+            rules_map: bpf::raw(&self.memory),
             bank_mask: in_map & !in_bank,
             interface_mask: in_map & !(size_of::<Interface>() as u32 - 1),
             offset_masks: [0, 1, 3, 7].map(|low_bits| in_bank & !low_bits),

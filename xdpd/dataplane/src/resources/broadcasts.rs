@@ -1,14 +1,14 @@
 //! One devmap for each broadcasting `forward:` target, as the kernel broadcasts to a whole devmap.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 
 use xdpd_abi::ledger::RedirectTarget;
 use xdpd_abi::maps::{BROADCASTS, DEVICES};
 
 use super::ledger::add_device;
 use crate::maps::create::shape;
-use crate::sys::bpf::{Map, create_map};
+use crate::sys::bpf::{self, Map, create_map};
 
 pub struct Broadcasts {
     pub members: Vec<Vec<u32>>,
@@ -33,7 +33,7 @@ impl Broadcasts {
         let shape = shape(&BROADCASTS.with_entries(devmaps.len() as u32));
         let outer = Map::new(create_map("xdpd_broadcasts", shape, Some(template.as_fd()))?)?;
         for (key, devmap) in (0..).zip(&devmaps) {
-            outer.set(key, &[devmap.as_fd().as_raw_fd() as u32])?;
+            outer.set(key, &[bpf::raw(devmap)])?;
         }
         Ok(Self { members: members.into(), devmaps, outer: Some(outer) })
     }

@@ -34,16 +34,13 @@ unsafe fn call(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result
 
 /// # Safety
 /// As for [`call`], and the command must return a new descriptor.
-pub(super) unsafe fn open(
-    command: bpf_cmd,
-    fill: impl FnOnce(&mut bpf_attr),
-) -> io::Result<OwnedFd> {
+unsafe fn open(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
     // SAFETY: the caller guarantees valid pointers, and that the result is a new descriptor.
     unsafe { call(command, fill).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-/// Takes a reference, so that an owned descriptor stays open for the call that uses its number.
-fn raw(fd: &impl AsFd) -> u32 {
+/// A descriptor's number. Takes a reference, so that an owned descriptor is not closed here.
+pub fn raw(fd: &impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
 
@@ -218,14 +215,34 @@ impl<V: Pod> Map<V> {
     }
 }
 
+/// Loads an XDP program that does nothing, with an attach type that Aya may not offer.
+pub fn load_empty_program(attach_type: u32, has_frags: bool) -> io::Result<OwnedFd> {
+    use aya_obj::generated::{BPF_F_XDP_HAS_FRAGS, bpf_prog_type};
+    // `r0 = XDP_PASS` and `exit`.
+    let instructions: [[u8; 8]; 2] = [[0xB7, 0, 0, 0, 2, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
+    // SAFETY: the kernel only reads `insn_cnt` instructions and the licence, which is a C string.
+    // Both buffers outlive the call, and the command returns a new descriptor.
+    unsafe {
+        open(BPF_PROG_LOAD, |attr| {
+            let program = &mut attr.__bindgen_anon_3;
+            program.prog_type = bpf_prog_type::BPF_PROG_TYPE_XDP as u32;
+            program.insns = instructions.as_ptr() as u64;
+            program.insn_cnt = instructions.len() as u32;
+            program.license = c"GPL".as_ptr() as u64;
+            program.expected_attach_type = attach_type;
+            program.prog_flags = if has_frags { BPF_F_XDP_HAS_FRAGS } else { 0 };
+        })
+    }
+}
+
 /// Runs an XDP program once on a copy of the frame. The kernel does not act on the verdict.
 pub fn test_run(program: impl AsFd, frame: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads the frame, whose length it is told.
     let ran = unsafe {
         call(BPF_PROG_TEST_RUN, |attr| {
             attr.test.prog_fd = raw(&program);
-            (attr.test.data_in, attr.test.data_size_in) =
-                (frame.as_ptr() as u64, frame.len() as u32);
+            attr.test.data_in = frame.as_ptr() as u64;
+            attr.test.data_size_in = frame.len() as u32;
         })
     };
     ran.map(drop)

@@ -3,5 +3,4 @@
 #![allow(unsafe_code)]
 
 pub mod bpf;
-pub mod empty_program;
 pub mod mapped;
