@@ -4,7 +4,7 @@
 //! ever. Nothing interrupts that sleep, so each query runs on a thread that can be abandoned.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -20,8 +20,8 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Prober {
-    /// Has a strong reference for as long as a query that timed out is still running.
-    overdue: Weak<()>,
+    /// The thread of the last query that timed out.
+    overdue: Option<thread::JoinHandle<()>>,
     last: Arc<Host>,
 }
 
@@ -39,18 +39,15 @@ impl Prober {
                  the filter stays as it is. `dmesg` may show a hung driver"
             )
         };
-        if self.overdue.strong_count() > 0 {
+        if self.overdue.as_ref().is_some_and(|worker| !worker.is_finished()) {
             return Err(no_answer());
         }
-        let (running, (reply, answer)) = (Arc::new(()), mpsc::channel());
-        let watched = Arc::downgrade(&running);
-        let run = move || {
-            let _running = running;
-            let _ = reply.send(query());
-        };
-        thread::Builder::new().name("query".into()).spawn(run).context("cannot start a thread")?;
+        let (reply, answer) = mpsc::channel();
+        let run = move || drop(reply.send(query()));
+        let worker = thread::Builder::new().name("query".into()).spawn(run);
+        let worker = worker.context("cannot start a thread")?;
         answer.recv_timeout(QUERY_TIMEOUT).map_err(|_| {
-            self.overdue = watched;
+            self.overdue = Some(worker);
             no_answer()
         })?
     }

@@ -11,16 +11,12 @@ const SYS_ADMIN: u32 = 21;
 const PERFMON: u32 = 38;
 const BPF: u32 = 39;
 
-fn effective() -> Result<u64> {
-    let status =
-        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
-    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
-        .ok_or_else(|| error!(Failed, "/proc/self/status shows no capabilities"))
-}
-
 pub fn require() -> Result<()> {
-    let effective = effective()?;
+    let path = "/proc/self/status";
+    let status = fs::read_to_string(path).context(format_args!("cannot read {path}"))?;
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let effective = mask.ok_or_else(|| error!(Failed, "{path} shows no capabilities"))?;
     let has = |bit: u32| effective >> bit & 1 != 0;
     let needs = [
         ("CAP_BPF", has(BPF) || has(SYS_ADMIN)),

@@ -87,13 +87,13 @@ impl LastRuns {
             let cause = obstacles.into_iter().find(is_new)?.cause;
             Some(Fallback { shape: last.shape, cause, is_hidden: false, is_awaited: true })
         };
-        last.fallback().map(|recorded| Fallback { is_awaited: true, ..recorded }).or_else(foreseen)
+        last.fallback(true).or_else(foreseen)
     }
 
     /// Returns the reason that an earlier daemon recorded for a link that is in generic mode.
     pub fn inherited(&self, name: &DeviceName, device: &Device) -> Option<Fallback> {
         let is_awaited = self.before(name, device).is_some();
-        Some(Fallback { is_awaited, ..self.all.get(name)?.fallback()? })
+        self.all.get(name)?.fallback(is_awaited)
     }
 
     /// Returns the channel counts and the MTU to restore on a reappeared device before attaching.
@@ -138,8 +138,8 @@ impl LastRuns {
 }
 
 impl LastRun {
-    fn fallback(&self) -> Option<Fallback> {
-        let Self { shape, is_hidden, .. } = *self;
-        Some(Fallback { shape, cause: self.obstacle.clone()?, is_hidden, is_awaited: false })
+    fn fallback(&self, is_awaited: bool) -> Option<Fallback> {
+        let cause = self.obstacle.clone()?;
+        Some(Fallback { shape: self.shape, cause, is_hidden: self.is_hidden, is_awaited })
     }
 }

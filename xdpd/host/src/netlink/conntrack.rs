@@ -39,7 +39,7 @@ pub fn each_forwarded(mut take: impl FnMut(Direction)) -> io::Result<()> {
         return Ok(());
     }
     let own = own_addresses()?;
-    let dumped = Socket::open(NETLINK_NETFILTER)?.dump_each(GET_CONNECTIONS, &HEADER, |reply| {
+    Socket::open(NETLINK_NETFILTER)?.dump_each(GET_CONNECTIONS, &HEADER, |reply| {
         let Some(both @ [original, reverse]) = open_connection(reply) else { return };
         let is_translated = (original.from, original.to) != (reverse.to, reverse.from);
         let is_to_host = |direction: &Direction| own.contains(&direction.to.ip());
@@ -48,8 +48,7 @@ pub fn each_forwarded(mut take: impl FnMut(Direction)) -> io::Result<()> {
         } else if is_translated {
             both.into_iter().filter(is_to_host).for_each(&mut take);
         }
-    });
-    dumped.map(drop)
+    })
 }
 
 fn own_addresses() -> io::Result<HashSet<IpAddr>> {

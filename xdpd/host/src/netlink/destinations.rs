@@ -1,6 +1,6 @@
 //! Lists the destination prefixes of the kernel's routes and routing rules.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 
 use libc::{
@@ -25,6 +25,7 @@ const NEXT_HOP_ATTRIBUTES: [u16; 4] = [RTA_GATEWAY, RTA_VIA, RTA_MULTIPATH, RTA_
 const PER_CONNECTION_ATTRIBUTES: [u16; 5] = [10, 16, 24, 25, 26];
 /// A gateway-less route to a shorter prefix is no subnet, but leads to a tunnel or to proxy ARP.
 const MIN_SUBNET_LENGTH: u8 = 8;
+const HASHER: BuildHasherDefault<DefaultHasher> = BuildHasherDefault::new();
 
 /// What one route or rule applies to.
 pub struct Destination {
@@ -49,7 +50,7 @@ pub fn read_all(mut take: impl FnMut(Destination)) -> io::Result<()> {
     match dump(RTM_GETRULE, of_rule) {
         // The kernel was built without policy routing.
         Err(cause) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
-        dumped => dumped.map(drop),
+        dumped => dumped,
     }
 }
 
@@ -71,7 +72,7 @@ fn of_route(message: &[u8]) -> Option<Destination> {
             && next_hops == [None; 4],
         is_per_connection: false,
         is_special: has(RTA_METRICS) || has(RTA_ENCAP),
-        hash: hash_of((prefix, kind, details, next_hops)),
+        hash: HASHER.hash_one((prefix, kind, details, next_hops)),
     })
 }
 
@@ -84,7 +85,7 @@ fn of_rule(message: &[u8]) -> Option<Destination> {
         is_on_link: false,
         is_special: true,
         is_per_connection,
-        hash: hash_of(message),
+        hash: HASHER.hash_one(message),
     })
 }
 
@@ -99,10 +100,4 @@ fn parse(message: &[u8]) -> Option<(Prefix, Attributes<'_>)> {
         _ => return None,
     };
     Some((Prefix::from_bits(family, bits, length), attributes))
-}
-
-fn hash_of(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }

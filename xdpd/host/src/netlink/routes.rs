@@ -47,7 +47,7 @@ impl Route {
 /// Calls `take` for each [`Route`]. With a full Internet routing table this takes seconds.
 pub fn read_all(mut take: impl FnMut(Route)) -> io::Result<()> {
     let take = |route: &[u8]| Route::of(route).into_iter().for_each(&mut take);
-    Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take).map(drop)
+    Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take)
 }
 
 pub enum Change {

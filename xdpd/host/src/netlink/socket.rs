@@ -37,23 +37,19 @@ impl Socket {
         let mut replies = Vec::new();
         for _ in 0..DUMP_ATTEMPTS {
             replies.clear();
-            if !self.dump_each(kind, payload, |reply| replies.push(reply.to_vec()))? {
+            if !self.exchange(kind, NLM_F_DUMP, payload, |reply| replies.push(reply.to_vec()))? {
                 break;
             }
         }
         Ok(replies)
     }
 
-    /// Streams a dump to `take`. Returns true if the list changed meanwhile, so may be incomplete.
-    pub fn dump_each(
-        &self,
-        kind: u16,
-        payload: &[u8],
-        take: impl FnMut(&[u8]),
-    ) -> io::Result<bool> {
-        self.exchange(kind, NLM_F_DUMP, payload, take)
+    /// Streams a dump to `take`. If the list changes meanwhile, the dump may miss an object.
+    pub fn dump_each(&self, kind: u16, payload: &[u8], take: impl FnMut(&[u8])) -> io::Result<()> {
+        self.exchange(kind, NLM_F_DUMP, payload, take).map(drop)
     }
 
+    /// Returns true if the list being dumped changed meanwhile.
     fn exchange(
         &self,
         kind: u16,
