@@ -161,12 +161,8 @@ impl Attempt<'_, '_> {
                 self.order(move |parts| {
                     let (rules, sets) = (&compiled.rules, compiled.sets.clone());
                     let tables = Tables::create(&kernel, rules, sets, &wiring.broadcasts)?;
-                    parts.programs = Some(Arc::new(Programs::load(
-                        &kernel,
-                        tables,
-                        rules,
-                        &compiled.placement,
-                    )?));
+                    let programs = Programs::load(&kernel, tables, rules, &compiled.placement)?;
+                    parts.programs = Some(Arc::new(programs));
                     parts.rules = Some(compiled);
                     Ok(())
                 })
@@ -268,11 +264,9 @@ impl Attempt<'_, '_> {
         let interfaces = &compiled.rules.interfaces;
         let keeps_its_programs = |(name, &(_, uses)): (&DeviceName, &(u32, _))| {
             let renamed = || links.values().find(|link| link.holds(host.device(name)));
+            let link = links.get(name).or_else(renamed);
             match programs.stages(name, uses) {
-                Some(Ok(stages)) => links
-                    .get(name)
-                    .or_else(renamed)
-                    .is_none_or(|link| !link.runs_other_than(stages)),
+                Some(Ok(stages)) => link.is_none_or(|link| !link.runs_other_than(stages)),
                 _ => host.device(name).is_none(),
             }
         };

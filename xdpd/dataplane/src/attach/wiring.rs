@@ -73,9 +73,8 @@ impl Wiring {
                     | Action::Xsk
                     | Action::Program(_) => {}
                 }
-                wiring.pairs.extend(
-                    policy.egresses(action).into_iter().map(|to| (name.clone(), to.clone())),
-                );
+                let egresses = policy.egresses(action).into_iter();
+                wiring.pairs.extend(egresses.map(|to| (name.clone(), to.clone())));
             }
         }
         if !wiring.routers.is_empty() {
@@ -104,9 +103,8 @@ impl Wiring {
             let present =
                 forward.devices().iter().filter_map(|name| Some((name, host.ethernet(name).ok()?)));
             let present: Vec<_> = present.collect();
-            wiring
-                .egress
-                .extend(present.iter().map(|&(name, device)| (name.clone(), device.index)));
+            let indexes = present.iter().map(|&(name, device)| (name.clone(), device.index));
+            wiring.egress.extend(indexes);
             // Skip devices that are down, unless all are: the kernel's error then names the cause.
             let any_running = present.iter().any(|(_, device)| device.is_running);
             let usable = present.iter().filter(|(_, device)| device.is_running || !any_running);
@@ -159,9 +157,8 @@ impl Wiring {
                 ledger.cpus.set(cpu, &[[size, 0]])?;
             }
         }
-        self.egress
-            .iter()
-            .try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))
+        let mut egress = self.egress.iter();
+        egress.try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))
     }
 
     /// Removes the entries that this wiring does not need. An interface for which `attached` is
@@ -182,10 +179,9 @@ impl Wiring {
                 None => ledger.roles.remove(index)?,
             }
         }
-        for cpu in (0..ledger.cpus.shape.entries).filter(|cpu| !self.queue_sizes.contains_key(cpu))
-        {
-            ledger.cpus.remove(cpu)?;
-        }
+        let is_unused = |cpu: &u32| !self.queue_sizes.contains_key(cpu);
+        let mut unused = (0..ledger.cpus.shape.entries).filter(is_unused);
+        unused.try_for_each(|cpu| ledger.cpus.remove(cpu))?;
         let egress: BTreeSet<u32> = self.egress.keys().map(|name| slots[name]).collect();
         let mut unused = (0..ledger.devices.shape.entries).filter(|slot| !egress.contains(slot));
         unused.try_for_each(|slot| ledger.devices.remove(slot))

@@ -71,9 +71,8 @@ impl Callees {
     }
 
     pub fn have_changed(&self, kernel: &Kernel) -> bool {
-        self.0
-            .iter()
-            .any(|(name, callee)| open_program(&kernel.pin_of_program(name)).0 != callee.pinned)
+        let pinned_now = |name| open_program(&kernel.pin_of_program(name)).0;
+        self.0.iter().any(|(name, callee)| pinned_now(name) != callee.pinned)
     }
 
     pub fn slots(&self) -> BTreeMap<Name, u32> {

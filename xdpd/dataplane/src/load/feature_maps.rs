@@ -43,24 +43,21 @@ pub fn bind_for_test_run(
     with_real_buckets: bool,
     bindings: &mut Bindings,
 ) -> Result<()> {
-    let placeholders = [
-        OUTCOMES.untyped(),
-        RULE_TRAFFIC.untyped(),
-        RULE_LIMITED.untyped(),
-        EVENTS.untyped(),
-        SHARED_EVENTS.untyped(),
-        MARKS.untyped(),
-        TURNS.untyped(),
-        QUEUES.untyped(),
-        REPORTS.untyped(),
-        THROTTLES.untyped(),
-        SHARED.untyped(),
-        RETURN_PATHS.untyped(),
-        ROUTE_CLASSES.untyped(),
-        BUCKETS.untyped(),
-        SOCKETS.untyped(),
-    ];
-    placeholders.into_iter().for_each(|spec| bindings.use_placeholder(spec));
+    bindings.use_placeholder(OUTCOMES);
+    bindings.use_placeholder(RULE_TRAFFIC);
+    bindings.use_placeholder(RULE_LIMITED);
+    bindings.use_placeholder(EVENTS);
+    bindings.use_placeholder(SHARED_EVENTS);
+    bindings.use_placeholder(MARKS);
+    bindings.use_placeholder(TURNS);
+    bindings.use_placeholder(QUEUES);
+    bindings.use_placeholder(REPORTS);
+    bindings.use_placeholder(THROTTLES);
+    bindings.use_placeholder(SHARED);
+    bindings.use_placeholder(RETURN_PATHS);
+    bindings.use_placeholder(ROUTE_CLASSES);
+    bindings.use_placeholder(BUCKETS);
+    bindings.use_placeholder(SOCKETS);
     if with_real_buckets {
         bindings.bind(BUCKETS, kernel.pins.open_map(BUCKETS)?);
     }

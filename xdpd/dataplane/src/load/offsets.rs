@@ -82,9 +82,8 @@ fn offset_in(btf: &Btf, outer: Type, path: &[&str]) -> Option<u32> {
         Type::Struct(record) | Type::Union(record) => record.members.iter().find_map(|member| {
             let name = btf.resolve_name(member).unwrap_or_default();
             let path = if name == *wanted { rest } else { name.is_empty().then_some(path)? };
-            Some(
-                member.bit_offset() + offset_in(btf, btf.resolve_chained_type(member).ok()?, path)?,
-            )
+            let inner = btf.resolve_chained_type(member).ok()?;
+            Some(member.bit_offset() + offset_in(btf, inner, path)?)
         }),
         Type::Typedef(alias) => offset_in(btf, btf.resolve_chained_type(&alias).ok()?, path),
         _ => None,

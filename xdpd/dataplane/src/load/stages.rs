@@ -18,7 +18,6 @@ use super::tables::{CounterMaps, Tables};
 use crate::maps::bindings::Bindings;
 use crate::resources::banks::RuleMap;
 use crate::resources::flows::Flows;
-use crate::resources::lease::Lease;
 use crate::sys::bpf::Map;
 
 /// What a set of programs is specialised for. Interfaces with equal variants share programs.
@@ -54,21 +53,20 @@ impl Stages {
     ) -> Result<Self> {
         let uses = Uses { queues: queues.map_or(0, |_| variant.uses.queues), ..variant.uses };
         let dispatch = &kernel.dispatch;
-        let lease = |is_needed: bool| is_needed.then(|| dispatch.lease_stage()).transpose();
-        let slots =
-            [lease(uses.has_replies())?, lease(uses.inspection != 0)?, lease(true)?, lease(true)?];
-        let [reply_slot, inspect_slot, general_slot, portless_slot] =
-            slots.each_ref().map(|slot| slot.as_ref().map_or(0, Lease::number));
-        let (contexts, of_tables) = (dispatch.settings().contexts, tables.settings(kernel, uses));
-        let sample_slot = sample.slot.number();
+        let mut slots = Vec::new();
+        let mut slot_for = |name| -> Result<u32> {
+            let slot = dispatch.lease_stage()?;
+            slots.push((name, slot.clone()));
+            Ok(slot.number())
+        };
         let settings = Settings {
-            portless_slot,
-            general_slot,
-            inspect_slot,
-            reply_slot,
-            sample_slot,
-            contexts,
-            ..of_tables
+            reply_slot: if uses.has_replies() { slot_for("xdpd_reply")? } else { 0 },
+            inspect_slot: if uses.inspection != 0 { slot_for("xdpd_inspect")? } else { 0 },
+            general_slot: slot_for("xdpd_general")?,
+            portless_slot: slot_for("xdpd_portless")?,
+            sample_slot: sample.slot.number(),
+            contexts: dispatch.settings().contexts,
+            ..tables.settings(kernel, uses)
         };
         let mut maps = tables.bindings();
         counters.bind(&mut maps);
@@ -79,9 +77,7 @@ impl Stages {
         feature_maps::bind_for_policy(kernel, &uses, variant.sockets.as_ref(), &mut maps)?;
         let mut object = kernel.loader.object(&settings, &maps)?;
         let mut later = Vec::new();
-        let names = ["xdpd_reply", "xdpd_inspect", "xdpd_general", "xdpd_portless"];
-        for (name, slot) in names.into_iter().zip(slots) {
-            let Some(slot) = slot else { continue };
+        for (name, slot) in slots {
             let program = load_xdp(&mut object, name)?;
             dispatch.point(slot.number(), &program.fd).context("cannot link the programs")?;
             later.push(Stage { program, slot });

@@ -45,15 +45,12 @@ pub fn load_observer(
         build_sets(&filters.iter().flatten().flat_map(|filter| filter.sets.clone()).collect())?;
     let name = DeviceName::any();
     let rule = |filter: Option<Filter>| {
-        Arc::new(Rule::new(
-            Name::block(),
-            filter.map_or(Vec::new(), |filter| filter.matches),
-            Action::Pass,
-        ))
+        let matches = filter.map_or(Vec::new(), |filter| filter.matches);
+        Arc::new(Rule::new(Name::block(), matches, Action::Pass))
     };
+    let interface = Interface { block: Some(false), ..Interface::default() };
     let policy = Policy {
-        interfaces: [(name.clone(), Interface { block: Some(false), ..Interface::default() })]
-            .into(),
+        interfaces: [(name.clone(), interface)].into(),
         rules: filters.map(rule).into(),
         ..Policy::default()
     };

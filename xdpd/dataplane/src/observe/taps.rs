@@ -88,8 +88,8 @@ impl Observer {
         }
         *running = Some(ring.clone());
         let tap = Tap { serial: self.last_serial.fetch_add(1, SeqCst), ..tap };
-        let ((sender, packets), overflowed) =
-            (mpsc::sync_channel(BACKLOG), Arc::<AtomicU64>::default());
+        let (sender, packets) = mpsc::sync_channel(BACKLOG);
+        let overflowed = Arc::<AtomicU64>::default();
         let listener = Listener { tap, filter, packets: sender, overflowed: overflowed.clone() };
         self.listeners.lock().insert(position, listener);
         // Write the words in reverse order, because the first one turns the tap on.
@@ -105,10 +105,8 @@ impl Observer {
         let reader = ring::reader(&records)?;
         let ring = Arc::new(Ring { control, records, has_filters: false.into() });
         let (observer, weak) = (self.clone(), Arc::downgrade(&ring));
-        std::thread::Builder::new()
-            .name("capture".into())
-            .spawn(move || distribute_packets(reader, &weak, &observer))
-            .context(DOING)?;
+        let distribute = move || distribute_packets(reader, &weak, &observer);
+        std::thread::Builder::new().name("capture".into()).spawn(distribute).context(DOING)?;
         Ok(ring)
     }
 
@@ -161,12 +159,8 @@ fn distribute_packets(mut reader: RingBuf<MapData>, ring: &Weak<Ring>, observer:
                 continue;
             };
             let record: Record = bytemuck::pod_read_unaligned(record);
-            if let Some(listener) = observer
-                .listeners
-                .lock()
-                .values()
-                .find(|listener| listener.tap.serial == record.serial)
-            {
+            let listeners = observer.listeners.lock();
+            if let Some(listener) = listeners.values().find(|one| one.tap.serial == record.serial) {
                 let is_lost = listener.packets.try_send((record, frame.to_vec())).is_err();
                 listener.overflowed.fetch_add(is_lost.into(), SeqCst);
             }

@@ -93,9 +93,8 @@ impl Flows {
         let own = entries.iter().find(|[stored_key, _]| stored_key.load(SeqCst) == key.0);
         let has_lapsed =
             |[_, old]: &&[AtomicU64; 2]| Status(old.load(SeqCst)).expires_at() <= status.time();
-        if let Some([stored_key, stored_status]) =
-            own.or(entries.iter().find(has_lapsed)).filter(has_lapsed)
-        {
+        let free = own.or(entries.iter().find(has_lapsed)).filter(has_lapsed);
+        if let Some([stored_key, stored_status]) = free {
             stored_status.store(status.0, SeqCst);
             stored_key.store(key.0, SeqCst);
         }

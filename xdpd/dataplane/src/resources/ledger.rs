@@ -99,11 +99,9 @@ impl Ledger {
 
     /// The packets that all CPUs have sent to this CPU's queue. Drops for `reserve` are included.
     pub fn offered_to(&self, cpu: u32) -> std::io::Result<Bulks> {
-        let offered = sum(self.offers.get_all(cpu)?).counts;
-        Ok(Bulks {
-            dropped: offered.dropped + sum(self.congestion.get_all(cpu)?).dropped,
-            ..offered
-        })
+        let mut offered = sum(self.offers.get_all(cpu)?).counts;
+        offered.dropped += sum(self.congestion.get_all(cpu)?).dropped;
+        Ok(offered)
     }
 
     pub fn is_pinned(&self) -> bool {

@@ -33,6 +33,7 @@ pub fn device_name(key: &SlotKey) -> String {
     String::from_utf8_lossy(key).trim_end_matches('\0').to_owned()
 }
 
+#[derive(Default)]
 pub struct Slots {
     pub taken: HashMap<SlotKey, u32>,
     free: BTreeSet<u32>,
@@ -43,8 +44,7 @@ pub struct Slots {
 impl Slots {
     /// Slots below `first` are never given out.
     pub fn read(owners: &Map<SlotKey>, first: u32) -> io::Result<Self> {
-        let mut slots =
-            Self { taken: HashMap::default(), free: BTreeSet::new(), in_use: HashSet::default() };
+        let mut slots = Self::default();
         for slot in first..owners.shape.entries {
             match owners.get(slot)?.filter(|key| *key != FREE) {
                 Some(key) => drop(slots.taken.insert(key, slot)),

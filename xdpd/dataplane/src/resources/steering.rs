@@ -94,10 +94,8 @@ impl Steering {
         let mut pools = self.pools.lock();
         for pool in new.values().filter(|pool| !pool.cpus.is_empty()) {
             for (word, home) in self.words(pool.slot).0.iter().zip(assign_cpus(&pool.cpus)) {
-                let move_if_orphaned = |was| {
-                    (!pool.cpus.contains(&BucketReading(was).cpu()))
-                        .then(|| BucketReading(was).on(home))
-                };
+                let is_orphaned = |was| !pool.cpus.contains(&BucketReading(was).cpu());
+                let move_if_orphaned = |was| is_orphaned(was).then(|| BucketReading(was).on(home));
                 let _ = word.try_update(SeqCst, SeqCst, move_if_orphaned);
             }
         }

@@ -57,9 +57,8 @@ impl RouteClasses {
         // class. So mix a digest of all routes into every class: after any change, the old records
         // are no longer found.
         let digest = classes.values().fold(0, |sum: u64, class| sum.wrapping_add(*class));
-        classes
-            .values_mut()
-            .for_each(|class| *class ^= digest.rotate_left(32) & !route_class::FLAGS);
+        let salt = digest.rotate_left(32) & !route_class::FLAGS;
+        classes.values_mut().for_each(|class| *class ^= salt);
         // A prefix inside an on-link subnet counts as on-link too, since SYN-ACKs may not use its
         // routing table. In sorted order, each prefix comes right before those that it covers.
         let mut subnet: Option<Prefix> = None;

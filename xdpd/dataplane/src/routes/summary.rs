@@ -34,8 +34,8 @@ pub fn follow_route_summary(ledger: &Ledger, is_wanted: impl Fn() -> bool) -> io
         // However often the routes change, reading them takes at most a tenth of the time.
         let end = start + INTERVAL.max(10 * start.elapsed());
         probe_next_hops(ledger)?;
-        while let Some(left) =
-            end.checked_duration_since(Instant::now()).filter(|left| left.as_millis() > 0)
+        while let Some(left) = end.checked_duration_since(Instant::now())
+            && left.as_millis() > 0
         {
             match news.next(left) {
                 Change::None => {}
