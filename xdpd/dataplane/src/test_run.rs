@@ -27,7 +27,7 @@ use xdpd_host::Host;
 const INSPECT_SLOT: u32 = 1;
 
 impl CompiledInterface {
-    /// Compiles a policy that is not in force, which is slow. `None` if it lacks the interface.
+    /// Compiles a policy that is not in force. This is slow. `None` if `policy` lacks `interface`.
     pub fn from_policy(
         policy: Policy,
         sets: &Sets,
@@ -47,7 +47,7 @@ impl CompiledInterface {
                 pool.balance = None;
             }
         }
-        // A test run never calls another program, so each callable one can have slot 0.
+        // A test run never calls another program, so all callable ones can share slot 0.
         let is_callable = |name: &&Name| {
             !running.absent_programs.contains_key(*name)
                 && callees::is_pinned(&running.kernel, name)

@@ -54,8 +54,8 @@ impl Dataplane {
         })
     }
 
-    /// Prepares a change for [`Self::swap`]. If this returns `Pending`, wait for what
-    /// [`Self::take_wait`] returns, and call it again.
+    /// Prepares a change for [`Self::swap`]. On `Pending`, wait for what [`Self::take_wait`]
+    /// returns, and then call `prepare` again.
     pub fn prepare(&mut self, goal: &Goal<'_>) -> Poll<Result<Plan>> {
         let present = Present {
             kernel: &self.kernel,
@@ -76,7 +76,7 @@ impl Dataplane {
         self.preparation.parts = parts;
     }
 
-    /// Stores a table of sets for the next swap. [`Self::prepare`] applies any edits it has missed.
+    /// Stores a table of sets for the next swap. [`Self::prepare`] brings the table up to date.
     pub fn accept_sets(&mut self, table: SetMap) {
         let mut parts = BuiltParts::default();
         parts.sets = Some(table);

@@ -281,7 +281,7 @@ impl Attempt<'_, '_> {
 }
 
 /// Edits a table until it equals `sets`. Returns false if that takes more than `max_edits`. Pass
-/// zero for the table in force, because this does not add new combinations of sets to the banks.
+/// zero for the table in force, as these edits do not add new combinations of sets to the banks.
 fn catch_up(table: &mut SetMap, sets: &Sets, max_edits: usize, pace: Pace) -> bool {
     let edits = table.edits_towards(sets, max_edits);
     edits.is_some_and(|edits| table.edit(sets, &edits, pace, |_| Ok(())).is_ok())

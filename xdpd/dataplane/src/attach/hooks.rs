@@ -126,7 +126,7 @@ impl Site {
         doing: &str,
     ) -> Result<Hook> {
         let (name, pin) = (&device.name, self.dir.join(device.index.to_string()));
-        // Try to update a pinned tcx link. That fails if the pin is no link or the device is gone.
+        // Try to update a pinned tcx link. That fails if no link is pinned or the device is gone.
         if let Ok(link) = bpf::open_pin(&pin).map(DeviceLink)
             && link.replace(program.fd().context(doing)?).is_ok()
             && link.device_index().is_ok_and(|index| index == device.index)

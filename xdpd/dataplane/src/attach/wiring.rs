@@ -37,7 +37,7 @@ pub struct Wiring {
     pub stateful: BTreeSet<u32>,
     /// The size of each CPU's cpumap queue.
     pub queue_sizes: BTreeMap<u32, u32>,
-    /// Each interface with each device that it may forward to.
+    /// Pairs of an interface and a device that the interface may forward to.
     pub pairs: BTreeSet<(DeviceName, DeviceName)>,
 }
 

@@ -24,7 +24,7 @@ const ENTRY_PIN: &str = "link-";
 /// The suffix under which a link's old entry program stays pinned when it is replaced.
 const PREVIOUS: &str = "-previous";
 
-/// A link's entry program. `lease` holds the link's number, which is also the slot that it calls.
+/// A link's entry program. It calls the slot with the link's number, which `lease` holds.
 #[derive(Clone)]
 pub struct Entry {
     pub fd: Arc<OwnedFd>,
@@ -168,7 +168,7 @@ impl Dispatch {
         self.programs.remove(slot)
     }
 
-    /// Returns a job that empties and frees the slots that nobody holds any more, which is slow.
+    /// Returns a slow job that empties and frees the slots that nobody holds any more.
     pub fn sweep(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
         let (this, abandoned) = (self.clone(), self.leases.take_abandoned());
         abandoned.iter().for_each(|lease| drop(self.unpin_entry(lease)));

@@ -25,7 +25,7 @@ pub struct Program {
 
 /// Shared between threads.
 pub struct Loader {
-    /// Reused for every load, because creating one reads all of the kernel's BTF.
+    /// Reused for every load, because creating an `EbpfLoader` reads all of the kernel's BTF.
     aya: Mutex<EbpfLoader<'static>>,
     pins: PinDir,
     patcher: Patcher,

@@ -27,7 +27,7 @@ const TRACEPOINTS: [&str; 6] = [
 /// Each tracepoint's name, with the error if it could not be attached.
 pub type Tracepoints = BTreeMap<&'static str, Option<String>>;
 
-/// Attaches the programs that are not pinned. The rest keep running, so each event counts once.
+/// Attaches the programs that are not pinned. Pinned ones keep running, so each event counts once.
 pub fn attach(kernel: &Kernel) -> Tracepoints {
     let pin = |name: &str| kernel.pins.ledger().join(name);
     let mut all: Tracepoints = TRACEPOINTS.map(|name| (name, None)).into();

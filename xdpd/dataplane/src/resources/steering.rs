@@ -74,7 +74,7 @@ impl Steering {
         self.words(slot).1.load(SeqCst)
     }
 
-    /// Moves a bucket to another CPU, unless it has had a packet since `was` was read.
+    /// Moves a bucket to another CPU, unless the bucket has had a packet since the reading `was`.
     pub fn move_if_idle(&self, slot: u32, bucket: usize, was: BucketReading, to: u32) -> bool {
         let (buckets, moves) = self.words(slot);
         let moved = buckets[bucket].compare_exchange(was.0, was.on(to), SeqCst, SeqCst).is_ok();

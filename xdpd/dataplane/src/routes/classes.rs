@@ -11,8 +11,8 @@ use xdpd_lists::{Family, Prefix};
 use xdpd_host::destinations::Destination;
 
 pub const MAX_PREFIXES: usize = xdpd_abi::return_paths::MAX_ROUTE_PREFIXES as usize;
-/// The kernel has to answer one SYN a second per class, so that SYN cookies learn the path. So
-/// above this many ordinary routes, as in a full BGP table, they share one class per family.
+/// For SYN cookies to learn each class's path, the kernel must answer one SYN a second per class.
+/// So above this many, as in a full BGP table, the ordinary routes share one class per family.
 const MAX_ORDINARY_PREFIXES: usize = 1024;
 
 #[derive(Default)]

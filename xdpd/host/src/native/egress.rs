@@ -14,7 +14,7 @@ impl Host {
         let transmits = |port: &Device| port.known_driver().map(|driver| driver.transmits);
         self.with_members(device).any(|port| match transmits(port) {
             Some(Transmits::WithProgram) => true,
-            // An attached program sets the feature bit, so assume the program is still needed.
+            // The bit may be set only because a program is attached, so assume one is needed.
             Some(Transmits::SometimesWithProgram) => {
                 port.has(Feature::Transmit).is_some_and(|can| !can || device.program.is_some())
             }

@@ -44,7 +44,7 @@ impl Host {
         all.unique_by(|obstacle| obstacle.cure.clone().ok_or(obstacle.cause.clone())).collect()
     }
 
-    /// Guesses why the driver refused native mode despite no visible obstacle, from just an errno.
+    /// Guesses from an errno why the driver refused native mode when no obstacle is visible.
     pub fn hidden_cause(&self, device: &Device, refusal: &io::Error) -> String {
         let drivers = self.with_members(device).filter_map(Device::known_driver);
         let drivers = drivers.filter(|driver| !driver.hidden_needs.is_empty());

@@ -48,7 +48,7 @@ pub fn devices_since(
     complete(&Socket::open(NETLINK_ROUTE)?, unchanged, changed)
 }
 
-/// Adds each of `wanted` that `devices` lacks, then fills in all addresses and forwarding settings.
+/// Adds the `wanted` devices that are missing, then fills in all addresses and forwarding settings.
 fn complete(
     socket: &Socket,
     mut devices: BTreeMap<u32, Device>,

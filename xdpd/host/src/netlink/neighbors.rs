@@ -9,7 +9,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::socket::{Attributes, Socket, encode};
 
-/// Has the kernel probe each stale neighbour for whose MAC address `is_used` returns true.
+/// Has the kernel probe each stale neighbour whose MAC address satisfies `is_used`.
 pub fn probe_stale(is_used: impl Fn([u8; 6]) -> bool) -> io::Result<()> {
     let socket = Socket::open(NETLINK_ROUTE)?;
     for reply in socket.dump(RTM_GETNEIGH, &encode(&NeighbourHeader::default()))? {

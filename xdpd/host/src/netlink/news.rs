@@ -1,7 +1,7 @@
 //! Collects rtnetlink's notifications of which devices have changed.
 //!
-//! The kernel queues a notification before the command that caused it returns. So if none is
-//! waiting, the last snapshot of the devices is still valid, and need not be read again.
+//! The kernel queues a notification before the command that caused it returns. So if no
+//! notification is waiting, the last snapshot is still valid, and the devices need not be reread.
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
