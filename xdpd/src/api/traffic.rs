@@ -162,24 +162,18 @@ pub fn sample_file(
             "one request takes at most {MAX_FILE_SAMPLES} frames; send a sample of them"
         );
     }
-    let snapshot = engine.snapshot();
+    let Snapshot { host, view, .. } = &*engine.snapshot();
     let compiled = match interface {
-        Some(name) => engine.call_blocking(move |engine| Ok(engine.compiled_interface(&name)))?,
+        Some(name) => engine.compiled_interface(name)?,
         None => {
             let name = DeviceName::any();
             let interfaces = [(name.clone(), Interface::default())].into();
             let policy = Policy { interfaces, ..Policy::default() };
-            CompiledInterface::from_policy(
-                policy,
-                &Sets::new(),
-                &name,
-                &snapshot.host,
-                &snapshot.view,
-            )?
+            CompiledInterface::from_policy(policy, &Sets::new(), &name, host, view)?
         }
     };
     let Some(compiled) = compiled else { bail!(NotFound, "the interface has left the policy") };
-    let mut run = TestRun::load(compiled, &snapshot.view, 0, false)?;
+    let mut run = TestRun::load(compiled, view, 0, false)?;
     let weight = (file.total_frames as f64 / file.frames.len() as f64).max(1.0);
     let sample = |v1::FrameStart { mut bytes, length }| {
         let captured = bytes.len();

@@ -36,12 +36,10 @@ pub fn check(
             findings.check("ssh", name, "no SSH sessions are open", None);
             continue;
         }
-        let (interface, mut cut_off) = (name.clone(), None);
-        if let Some(subject) =
-            engine.call_blocking(move |engine| Ok(engine.compiled_interface(&interface)))?
-        {
-            let mut evaluator =
-                Evaluator::new(TestRun::load(subject, &snapshot.view, 0, false)?, &snapshot.host);
+        let mut cut_off = None;
+        if let Some(compiled) = engine.compiled_interface(name.clone())? {
+            let run = TestRun::load(compiled, &snapshot.view, 0, false)?;
+            let mut evaluator = Evaluator::new(run, &snapshot.host);
             for (kind, &&(local, remote)) in Segment::BOTH.into_iter().cartesian_product(&here) {
                 let frame = frames::build(&segment(kind, remote, local), Some(device))?;
                 let fate = evaluator.fate(&frame.bytes, Some(kind.state()))?;

@@ -47,9 +47,7 @@ impl Explainer {
         };
         let tried =
             config.map(|config| evaluator(trial(config, interface, &snapshot)?)).transpose()?;
-        let name = snapshot.interface_name(interface);
-        let running =
-            evaluator(engine.call_blocking(move |engine| Ok(engine.compiled_interface(&name)))?)?;
+        let running = evaluator(engine.compiled_interface(snapshot.interface_name(interface))?)?;
         if running.is_none() && tried.as_ref().is_none_or(Option::is_none) {
             bail!(
                 NotFound,
@@ -87,17 +85,12 @@ fn trial(
     interface: &DeviceName,
     snapshot: &Snapshot,
 ) -> Result<Option<CompiledInterface>> {
-    let mut layers = snapshot.state.layers.clone();
+    let Snapshot { state, host, view, .. } = snapshot;
+    let mut layers = state.layers.clone();
     layers.replace_file(&config.layers);
-    snapshot.host.use_names_of_file(&mut layers);
+    host.use_names_of_file(&mut layers);
     layers.expire(Time::now());
-    CompiledInterface::from_policy(
-        layers.resolve()?,
-        &layers.sets,
-        interface,
-        &snapshot.host,
-        &snapshot.view,
-    )
+    CompiledInterface::from_policy(layers.resolve()?, &layers.sets, interface, host, view)
 }
 
 /// Runs frames through one policy as if they had arrived on one interface.

@@ -73,7 +73,7 @@ impl Engine {
         self.last_runs.preset_nics(&policy, &mut self.host);
         // Read the settings just made, so that a driver's refusal is explained correctly.
         self.refresh_devices()?;
-        let (host, last_runs) = (&self.host.current().clone(), &self.last_runs.runs().clone());
+        let (host, last_runs) = (&self.host.current().clone(), &self.last_runs.runs.clone());
         let (sets, renews_sets) = (&state.layers.sets, matches!(method, Method::Renewal));
         let goal =
             Goal { policy: &policy, sets, host, last_runs, required, is_requested, renews_sets };
@@ -100,7 +100,7 @@ impl Engine {
         let mut is_done = false;
         let work = || work(&mut self.dataplane).map(|()| is_done = true);
         let outcome = match durability {
-            Durability::Required => self.storage.store().save_after(state, work),
+            Durability::Required => self.storage.store.save_after(state, work),
             Durability::Later => work(),
         };
         (is_done, outcome)
@@ -186,7 +186,7 @@ impl Engine {
     ) -> Poll<Result<()>> {
         let (host, prober) = self.host.with_prober();
         let (wanted, needs_disk) = (Wanted::of(policy, host), durability == Durability::Required);
-        let error = self.nics.set(&wanted, host, prober, self.storage.store(), needs_disk);
+        let error = self.nics.set(&wanted, host, prober, &mut self.storage.store, needs_disk);
         error.map(|error| error.filter(|_| is_requested).map_or(Ok(()), Err))
     }
 
@@ -195,7 +195,7 @@ impl Engine {
         self.dataplane.abandon();
         let (host, prober) = self.host.with_prober();
         let (wanted, problems) = (Wanted::of(&self.policy, host), self.nics.problems().count());
-        let restored = self.nics.restore_others(&wanted, host, prober, self.storage.store());
+        let restored = self.nics.restore_others(&wanted, host, prober, &mut self.storage.store);
         if self.nics.problems().count() != problems {
             self.publish();
         }

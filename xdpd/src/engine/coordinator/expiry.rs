@@ -73,7 +73,7 @@ impl Engine {
         let was_saved = self.storage.is_saved;
         ready!(self.enforce(next, self.policy.clone(), method, Durability::Later))?;
         if was_saved {
-            self.storage.store().note_expiry(&self.state.layers.sets, count);
+            self.storage.store.note_expiry(&self.state.layers.sets, count);
         }
         self.catch_up_on_disk();
         if count < SLICE && self.store().is_worth_sweeping() {

@@ -11,9 +11,9 @@ mod upkeep;
 
 use std::sync::Arc;
 
-use xdpd_dataplane::{CompiledInterface, Dataplane, View};
+use xdpd_dataplane::{Dataplane, View};
 use xdpd_policy::error::Result;
-use xdpd_policy::{DeviceName, Layers, Policy};
+use xdpd_policy::{Layers, Policy};
 
 use super::changes::{Receipt, RecentEdits};
 use super::parts::{HostTracker, LastRunLog, Nics, Publisher, Storage};
@@ -78,11 +78,7 @@ impl Engine {
 
     /// Gives access to the records that are stored beside the state, such as the guard's log.
     pub fn store(&mut self) -> &mut Store {
-        self.storage.store()
-    }
-
-    pub fn compiled_interface(&self, interface: &DeviceName) -> Option<CompiledInterface> {
-        self.dataplane.compiled_interface(interface)
+        &mut self.storage.store
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {

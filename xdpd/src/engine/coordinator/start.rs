@@ -51,7 +51,7 @@ impl Engine {
         }
 
         let last_runs = LastRunLog::read(&store)?;
-        let dataplane = Dataplane::open(pins, &host, last_runs.runs(), store.secret)?;
+        let dataplane = Dataplane::open(pins, &host, &last_runs.runs, store.secret)?;
         let mut engine = Self {
             state: State::default(),
             policy: Arc::default(),
@@ -93,7 +93,7 @@ impl Engine {
                 engine.begin_with(stored)?;
             }
         }
-        engine.storage.is_saved = engine.storage.store().is_at(engine.state.revision);
+        engine.storage.is_saved = engine.storage.store.is_at(engine.state.revision);
         engine.catch_up_on_disk();
         let draft = Draft::new(&engine.state.layers, engine.host.current(), &engine.recent_edits);
         let subnets = review::all_own_subnets(&draft, &engine.policy);

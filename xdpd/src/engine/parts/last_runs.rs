@@ -12,7 +12,7 @@ use super::host::HostTracker;
 use crate::store::Store;
 
 pub struct LastRunLog {
-    runs: LastRuns,
+    pub runs: LastRuns,
     saved: BTreeMap<DeviceName, LastRun>,
 }
 
@@ -20,10 +20,6 @@ impl LastRunLog {
     pub fn read(store: &Store) -> Result<Self> {
         let runs = LastRuns { epoch: xdpd_host::epoch()?, all: store.last_runs()? };
         Ok(Self { saved: runs.all.clone(), runs })
-    }
-
-    pub fn runs(&self) -> &LastRuns {
-        &self.runs
     }
 
     pub fn record(&mut self, policy: &Policy, host: &Host, view: &View) {

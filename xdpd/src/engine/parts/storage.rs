@@ -8,7 +8,7 @@ use crate::state::State;
 use crate::store::Store;
 
 pub struct Storage {
-    store: Store,
+    pub store: Store,
     /// Whether the store holds the state that is in force.
     pub is_saved: bool,
     /// Whether the store may hold data that no saved state uses.
@@ -26,10 +26,6 @@ impl Storage {
             disk_problem: None,
             garbage_problem: None,
         }
-    }
-
-    pub fn store(&mut self) -> &mut Store {
-        &mut self.store
     }
 
     pub fn note_garbage(&mut self) {

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
 use tracing::warn;
+use xdpd_dataplane::CompiledInterface;
+use xdpd_policy::DeviceName;
 use xdpd_policy::error::{Error, Result, error, one_line};
 
 use super::thread::{Job, Shared, Worker};
@@ -124,6 +126,10 @@ impl Handle {
         let (sender, answer) = oneshot::channel();
         self.post(|engine| drop(sender.send(job(engine))));
         answer.blocking_recv().map_err(stopping)?
+    }
+
+    pub fn compiled_interface(&self, name: DeviceName) -> Result<Option<CompiledInterface>> {
+        self.call_blocking(move |engine| Ok(engine.dataplane.compiled_interface(&name)))
     }
 
     /// Shows in the status that the config file was read and refused. Blocks.
