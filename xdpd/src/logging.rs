@@ -8,13 +8,9 @@ use xdpd_policy::error::one_line;
 use crate::cli::LogFormat;
 
 pub fn start(format: LogFormat) {
-    let log = tracing_subscriber::fmt()
-        .with_writer(stderr)
-        .with_target(false)
-        .with_max_level(Level::INFO);
-    let log = log
-        .log_internal_errors(false)
-        .with_ansi(stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none());
+    let has_colour = stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let log = tracing_subscriber::fmt().with_writer(stderr).with_max_level(Level::INFO);
+    let log = log.with_target(false).log_internal_errors(false).with_ansi(has_colour);
     match format {
         LogFormat::Json => log.json().flatten_event(true).init(),
         // The journal stamps each line itself.

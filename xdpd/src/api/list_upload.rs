@@ -96,16 +96,11 @@ impl ListUpload {
             bail!(Invalid, "{received} of {expected} entries arrived, so the set stays as it was");
         }
         if self.len() == 0 && !options.allow_empty {
-            if skipped + expired > 0 {
-                bail!(
-                    Invalid,
-                    "every entry is invalid, too wide or expired, so the set stays as it was"
-                );
-            }
-            bail!(
-                Invalid,
-                "the list has no entries; use --allow-empty (allow_empty) to empty the set"
-            );
+            let cause = match skipped + expired {
+                0 => "the list has no entries; use --allow-empty (allow_empty) to empty the set",
+                _ => "every entry is invalid, too wide or expired, so the set stays as it was",
+            };
+            bail!(Invalid, "{cause}");
         }
         if skipped > 0 {
             warnings.push(format!("skipped {skipped} entries that are invalid or too wide"));

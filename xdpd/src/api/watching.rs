@@ -5,7 +5,7 @@ use std::time::Duration;
 use xdpd_guard::Sample;
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::{Result, bail};
-use xdpd_proto::v1::{Stats, TrafficReport, TrafficRequest, WatchStatsRequest};
+use xdpd_proto::v1::{FileSample, Stats, TrafficReport, TrafficRequest, WatchStatsRequest};
 
 use super::requests::parse;
 use super::streams::Sink;
@@ -102,11 +102,7 @@ impl TrafficQuery {
     }
 
     /// Reports on the frames of a capture file. Blocks.
-    pub fn answer_from_file(
-        &self,
-        daemon: &Daemon,
-        file: xdpd_proto::v1::FileSample,
-    ) -> Result<TrafficReport> {
+    pub fn answer_from_file(&self, daemon: &Daemon, file: FileSample) -> Result<TrafficReport> {
         let mut samples = traffic::sample_file(file, self.interface.clone(), &daemon.engine)?;
         samples.retain(|sample| self.has_wanted_action(sample));
         Ok(traffic::of_file(&samples, &daemon.engine.snapshot()))

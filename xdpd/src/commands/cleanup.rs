@@ -28,10 +28,9 @@ pub fn clean_up(cli: &Cli) -> Result<()> {
         }
     }
     if cli.purge {
-        store::purge(&cli.state_dir).and(history::purge(&cli.state_dir))
-    } else {
-        Ok(())
+        store::purge(&cli.state_dir).and(history::purge(&cli.state_dir))?;
     }
+    Ok(())
 }
 
 fn restore_nics(state_dir: &Path, prober: &mut Prober) -> Result<()> {

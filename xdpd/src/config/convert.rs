@@ -63,13 +63,10 @@ fn check_set(section: &SetSection) -> Result<()> {
 pub fn check_bouncers(document: &Document) -> Result<()> {
     let bouncers =
         document.sets.iter().filter_map(|(name, set)| Some((name, set.crowdsec.as_ref()?)));
-    match bouncers.duplicates_by(|(_, crowdsec)| &crowdsec.key_file).next() {
-        Some((name, _)) => {
-            let cause = "another set has this key_file; add a bouncer for each with cscli";
-            Err(error!(Invalid, "set {name}: {cause}").at(&["sets", name, "crowdsec"]))
-        }
-        None => Ok(()),
-    }
+    let mut sharing = bouncers.duplicates_by(|(_, crowdsec)| &crowdsec.key_file);
+    let Some((name, _)) = sharing.next() else { return Ok(()) };
+    let cause = "another set has this key_file; add a bouncer for each with cscli";
+    Err(error!(Invalid, "set {name}: {cause}").at(&["sets", name, "crowdsec"]))
 }
 
 /// Resolves the document's relative paths against `folder`.

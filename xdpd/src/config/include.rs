@@ -1,8 +1,7 @@
 //! Merges a config file's drop-ins into it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
@@ -76,27 +75,20 @@ pub fn merge(documents: Vec<Document>, file: &FileLayer) -> Result<Document> {
 
 /// Returns the TOML key path of each thing that a document defines.
 fn definitions(document: &Document) -> Vec<Vec<&str>> {
-    fn named<'a, K: Deref<Target = str>, T>(
-        key: &'a str,
-        all: &'a BTreeMap<K, T>,
-    ) -> Vec<Vec<&'a str>> {
-        all.keys().map(|name| vec![key, name]).collect()
-    }
+    let mut paths: Vec<Vec<&str>> = Vec::new();
+    paths.extend(document.interfaces.keys().map(|name| vec!["interfaces", &**name]));
+    paths.extend(document.sets.keys().map(|name| vec!["sets", &**name]));
+    paths.extend(document.pools.keys().map(|name| vec!["pools", &**name]));
+    paths.extend(document.forwards.keys().map(|name| vec!["forwards", &**name]));
+    paths.extend(document.rules.iter().map(|rule| vec!["rules", &*rule.name, "name"]));
     let sections = [
         ("guard", !document.guard.is_unset()),
         ("api", document.api.is_some()),
         ("sflow", document.sflow.is_some()),
         ("fleet", document.fleet.is_some()),
     ];
-    [
-        named("interfaces", &document.interfaces),
-        named("sets", &document.sets),
-        named("pools", &document.pools),
-        named("forwards", &document.forwards),
-        document.rules.iter().map(|rule| vec!["rules", &rule.name, "name"]).collect(),
-        sections.into_iter().filter(|section| section.1).map(|section| vec![section.0]).collect(),
-    ]
-    .concat()
+    paths.extend(sections.into_iter().filter_map(|(key, is_there)| is_there.then_some(vec![key])));
+    paths
 }
 
 fn defined_twice(keys: &[&str], first: (&Path, &str), (path, text): (&Path, &str)) -> Error {

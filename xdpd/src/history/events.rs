@@ -68,11 +68,9 @@ struct Group {
 /// Groups the changes into events. Endings come first, so a replaced entry ends and then begins.
 fn groups(old: &Entries, new: &Entries, at: Time) -> Vec<(Group, Vec<Prefix>)> {
     if old.is_empty() {
-        let has_undated = !new.list().prefixes().is_empty()
-            || new
-                .singles()
-                .filter_map(|prefix| new.hold(prefix))
-                .any(|hold| needs_event(&hold, at));
+        let mut holds = new.singles().filter_map(|prefix| new.hold(prefix));
+        let has_list = !new.list().prefixes().is_empty();
+        let has_undated = has_list || holds.any(|hold| needs_event(&hold, at));
         let filled = Group { kind: Kind::Filled, at, hold: None };
         return Vec::from_iter(has_undated.then_some((filled, Vec::new())));
     }

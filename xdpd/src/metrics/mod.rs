@@ -3,7 +3,6 @@
 mod families;
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
@@ -69,7 +68,7 @@ impl Service for Metrics {
 async fn respond(
     metrics: Arc<Metrics>,
     request: Request<Incoming>,
-) -> Result<Response<Full<Bytes>>, Infallible> {
+) -> hyper::http::Result<Response<Full<Bytes>>> {
     let (status, text) = match (request.method(), request.uri().path()) {
         (&Method::GET | &Method::HEAD, "/metrics") => {
             let page = tokio::task::spawn_blocking(move || metrics.scrape()).await;
@@ -81,11 +80,8 @@ async fn respond(
         (_, "/metrics") => (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".into()),
         _ => (StatusCode::NOT_FOUND, "The metrics are at /metrics.\n".into()),
     };
-    let mut response = Response::new(Full::from(text));
-    *response.status_mut() = status;
-    let kind = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
-    response.headers_mut().insert(CONTENT_TYPE, kind);
-    Ok(response)
+    let kind = "text/plain; version=0.0.4; charset=utf-8";
+    Response::builder().status(status).header(CONTENT_TYPE, kind).body(Full::from(text))
 }
 
 impl Metrics {

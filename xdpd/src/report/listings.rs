@@ -24,15 +24,13 @@ fn texts(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
 
 pub fn interfaces(snapshot: &Snapshot) -> Vec<v1::Interface> {
     let Snapshot { state, policy, view, .. } = snapshot;
-    let (file, runtime) = (&state.layers.file.policy, &state.layers.runtime.policy);
-    let mut all = file.interfaces.clone();
+    let file = &state.layers.file.policy.interfaces;
+    let runtime = &state.layers.runtime.policy.interfaces;
+    let mut all = file.clone();
     all.extend(policy.interfaces.clone());
     let describe = |(name, settings): (_, Interface)| {
         let mut listed = v1::Interface {
-            layer: layer(
-                file.interfaces.contains_key(&name),
-                runtime.interfaces.contains_key(&name),
-            ),
+            layer: layer(file.contains_key(&name), runtime.contains_key(&name)),
             detached: !policy.interfaces.contains_key(&name),
             problem: view.unattached.get(&name).cloned().unwrap_or_default(),
             settings: Some(settings.to_api()),

@@ -25,6 +25,8 @@ pub const TARGETS: [(&str, ErrorSite); 4] = [
     ("route", ErrorSite::RedirectRoute),
     ("xsk", ErrorSite::RedirectXsk),
 ];
+const TRANSMITS: [(&str, ErrorSite); 2] =
+    [("forward", ErrorSite::DevmapTransmit), ("tx", ErrorSite::TxTransmit)];
 /// Indexed by the number of the XDP action.
 const EXCEPTIONS: [&str; 6] = ["aborted", "drop", "pass", "tx", "redirect", "other"];
 
@@ -126,10 +128,7 @@ fn interface(
     let mut stats = InterfaceStats {
         name: name.into(),
         redirect_errors: errors(&TARGETS),
-        transmit_errors: errors(&[
-            ("forward", ErrorSite::DevmapTransmit),
-            ("tx", ErrorSite::TxTransmit),
-        ]),
+        transmit_errors: errors(&TRANSMITS),
         exceptions: EXCEPTIONS.map(String::from).into_iter().zip(events.exceptions).collect(),
         tx_sent: events.tx.accepted,
         tx_dropped: events.tx.dropped,

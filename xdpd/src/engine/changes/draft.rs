@@ -57,8 +57,7 @@ impl<'a> Draft<'a> {
                     return Err(self.owned_by_file(format_args!("rule {name}")));
                 }
                 None => {
-                    self.check_not_guards(name)?;
-                    self.check_not_fleets(name)?;
+                    self.check_not_guards_or_fleets(name)?;
                     self.warn(format!("there is no rule {name}"))
                 }
             },
@@ -202,8 +201,7 @@ impl<'a> Draft<'a> {
                 let path = self.file_name();
                 bail!(Refused, "rule {name} comes from {path}; change it there, and reload");
             }
-            self.check_not_guards(name)?;
-            self.check_not_fleets(name)?;
+            self.check_not_guards_or_fleets(name)?;
             bail!(NotFound, "there is no rule {name} to replace; use `xdpctl rule add`");
         };
         self.receipt.warnings.extend(rule.host_bit_warnings());
@@ -228,7 +226,8 @@ impl<'a> Draft<'a> {
         self.layers.fleet.iter().any(|rule| rule.name == *name)
     }
 
-    fn check_not_fleets(&self, name: &Name) -> Result<()> {
+    fn check_not_guards_or_fleets(&self, name: &Name) -> Result<()> {
+        self.check_not_guards(name)?;
         if self.is_fleets(name) {
             bail!(Refused, "rule {name} is the fleet's; use `xdpctl rule del {name} --fleet`");
         }

@@ -68,7 +68,8 @@ impl Plan {
 
     /// Returns the CPUs that should give buckets away, the most overloaded first.
     pub fn donors(&mut self) -> Vec<u32> {
-        let fair = self.fair_load();
+        let total: f64 = self.buckets.iter().map(|bucket| bucket.rate).sum();
+        let fair = total / self.active.values().sum::<f64>();
         let threshold = if self.is_moving { STOP } else { START };
         let load = |(cpu, load): (u32, f64)| {
             (cpu, self.active.get(&cpu).map_or(f64::MAX, |weight| load / weight))
@@ -78,7 +79,8 @@ impl Plan {
         let over = loads.filter(|&(_, load)| load > fair * threshold + 3.0 * fair.sqrt());
         let over = over.map(|(cpu, _)| cpu).collect_vec();
         self.is_moving = !over.is_empty();
-        let is_crowded = |&(_, count): &(_, i32)| count as f64 > self.fair_count() * START;
+        let fair_count = self.buckets.len() as f64 / self.active.len() as f64;
+        let is_crowded = |&(_, count): &(_, i32)| count as f64 > fair_count * START;
         let crowded = self.counts().into_iter().filter(is_crowded);
         let candidates = over.into_iter().chain(crowded.map(|(cpu, _)| cpu)).unique();
         candidates.filter(|&cpu| !self.moves(cpu, |_| true).is_empty()).collect()
@@ -120,15 +122,6 @@ impl Plan {
         let mut counts: BTreeMap<u32, i32> = self.active.keys().map(|&cpu| (cpu, 0)).collect();
         self.buckets.iter().for_each(|bucket| *counts.entry(bucket.cpu).or_default() += 1);
         counts
-    }
-
-    fn fair_load(&self) -> f64 {
-        self.buckets.iter().map(|bucket| bucket.rate).sum::<f64>()
-            / self.active.values().sum::<f64>()
-    }
-
-    fn fair_count(&self) -> f64 {
-        self.buckets.len() as f64 / self.active.len() as f64
     }
 }
 

@@ -41,9 +41,8 @@ impl Service for Events {
     }
 
     async fn run(self: Arc<Self>) -> Result<()> {
-        on_thread(self, follow)
-            .await
-            .map_err(|cause| cause.prefixed("rules can neither log nor ban"))
+        let outcome = on_thread(self, follow).await;
+        outcome.map_err(|cause| cause.prefixed("rules can neither log nor ban"))
     }
 }
 

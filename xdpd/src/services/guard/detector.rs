@@ -131,10 +131,8 @@ impl Detector {
     /// Returns the passed and the stopped load. Clients known to be real are not counted.
     fn loads(&self, threshold: Threshold) -> (f64, f64) {
         let rates = self.rates();
-        (
-            threshold.load_of(rates.passed_packets, rates.passed_bytes) - self.real,
-            threshold.load_of(rates.dropped_packets, rates.dropped_bytes),
-        )
+        let passed = threshold.load_of(rates.passed_packets, rates.passed_bytes);
+        (passed - self.real, threshold.load_of(rates.dropped_packets, rates.dropped_bytes))
     }
 
     /// Adds one tick's samples, from which the caller has removed the excluded sources.
@@ -258,15 +256,14 @@ impl Detector {
         self.undecided_since = (is_left && !is_full).then(|| self.undecided_since.unwrap_or(now));
         let has_lasted = self.undecided_since.is_some_and(|since| now - since >= SURE_AFTER);
         let what = undecided.map_or("what passes".into(), |traffic| traffic.to_string());
-        if is_full {
-            self.set_note(format!(
-                "all its {MAX_RULES} rules are in use, so some of the flood passes"
-            ));
+        let note = if is_full {
+            format!("all its {MAX_RULES} rules are in use, so some of the flood passes")
         } else if has_lasted {
-            self.set_note(format!(
-                "it cannot tell {what} from real traffic, and leaves that alone"
-            ));
-        }
+            format!("it cannot tell {what} from real traffic, and leaves that alone")
+        } else {
+            return;
+        };
+        self.set_note(note);
     }
 
     /// Adds a rule for a measure. Returns false if all the rules are in use.

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use xdpd_guard::{Sample, Threshold};
-use xdpd_host::Device;
 use xdpd_lists::{Family, Prefix};
 use xdpd_policy::{Action, DeviceName, Guard, Match, Sets};
 
@@ -27,14 +26,9 @@ pub struct HostFacts {
 impl HostFacts {
     pub fn of(Snapshot { policy, host, view, .. }: &Snapshot) -> Self {
         let devices = || host.devices.values();
-        let forwards = |family| {
-            let forwards = |device: &Device| {
-                if family == Family::V4 { device.forwards_ipv4 } else { device.forwards_ipv6 }
-            };
-            devices().any(|device| !device.is_loopback && forwards(device))
-        };
-        let forwarded =
-            Family::ALL.into_iter().filter(|&family| forwards(family)).collect::<Vec<_>>();
+        let forwards_ipv4 = devices().any(|device| !device.is_loopback && device.forwards_ipv4);
+        let forwards_ipv6 = devices().any(|device| !device.is_loopback && device.forwards_ipv6);
+        let forwards = |family| if family == Family::V4 { forwards_ipv4 } else { forwards_ipv6 };
         let addresses = devices().flat_map(|device| &device.addresses).map(|address| address.0);
         let interfaces = policy.usage().into_iter().filter_map(|(name, usage)| {
             let stays_here = |action: &Action| matches!(action, Action::Pass | Action::Cpu(_));
@@ -48,7 +42,7 @@ impl HostFacts {
         Self {
             settings: policy.guard.clone(),
             interfaces: interfaces.collect(),
-            addresses: addresses.filter(|address| !forwarded.contains(&address.family())).collect(),
+            addresses: addresses.filter(|address| !forwards(address.family())).collect(),
             excluded: policy.guard.sources(""),
         }
     }
