@@ -68,7 +68,7 @@ impl Caller {
         self.client.as_ref().is_none_or(|client| client.role == Role::Admin)
     }
 
-    /// Returns the tag that marks a non-admin client's entries. It may remove only those.
+    /// Returns the tag that marks a non-admin client's entries, the only ones it may remove.
     pub fn tag(&self) -> Option<ClientTag> {
         let client = self.client.as_ref().filter(|_| !self.is_admin())?;
         Some(ClientTag::of(&client.subject))

@@ -64,7 +64,7 @@ impl Service {
         self.caller(request).map(|_| self.daemon.engine.snapshot())
     }
 
-    /// Serves a read-only call for any role. `answer` runs on a thread where blocking is allowed.
+    /// Serves a read-only call for any role. `answer` runs on a blocking thread.
     async fn read_blocking<T, R: Send + 'static>(
         &self,
         request: &Request<T>,

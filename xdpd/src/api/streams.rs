@@ -61,7 +61,7 @@ impl<T> Sink<T> {
     }
 }
 
-/// Runs `produce` on a thread of its own. A stream that was cut short ends in an error.
+/// Runs `produce` on a blocking thread. A stream that was cut short ends in an error.
 pub fn outgoing<T: Send + 'static>(
     permit: OwnedSemaphorePermit,
     produce: impl FnOnce(&mut Sink<T>) -> Result<(), Error> + Send + 'static,

@@ -150,7 +150,7 @@ fn report(
     }
 }
 
-/// Runs a capture file's frames through the real program. With no interface, all pass. Blocks.
+/// Runs a capture file through the real program. Without `interface`, every frame passes. Blocks.
 pub fn sample_file(
     file: FileSample,
     interface: Option<DeviceName>,

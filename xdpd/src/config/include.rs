@@ -12,7 +12,7 @@ use super::files::Files;
 use super::locate::{self, Which};
 use super::schema::Document;
 
-/// Expands the patterns in order, each sorted by name. One with no folder goes to `missing`.
+/// Lists each pattern's files by name. A pattern whose folder does not exist goes to `missing`.
 pub fn paths(
     patterns: &[PathBuf],
     files: &dyn Files,

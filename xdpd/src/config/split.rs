@@ -1,7 +1,7 @@
 //! Splits the long `entries` of a set off a config file, so that they are parsed a piece at a time.
 //!
-//! The TOML parser keeps every token of a file, and then builds a tree of it. That can take 30
-//! times the size of an export with a large set. Its lexer alone takes no memory.
+//! The TOML parser keeps every token of a file, and then builds a tree of it. For an export with a
+//! large set, that can take 30 times the file's size in memory. The lexer alone takes none.
 
 use std::borrow::Cow;
 

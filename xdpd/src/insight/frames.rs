@@ -1,4 +1,4 @@
-//! Builds a frame from a few match fields, for `explain`. It is never sent, so has no checksums.
+//! Builds a frame for `explain` from a few match fields. No frame is sent, so none has checksums.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

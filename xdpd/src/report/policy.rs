@@ -1,4 +1,4 @@
-//! Converts the policy's rules and settings to the API's types, using that crate's macro tables.
+//! Converts the policy's rules and settings to the API's types, using `xdpd_policy`'s macro tables.
 //!
 //! Each message is built without `..`, so a protobuf field that is in no table fails the build.
 

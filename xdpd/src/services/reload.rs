@@ -53,7 +53,7 @@ impl Reloader {
         Self { engine, feeds, remote, source, hangups: hangups.into(), switching: Mutex::default() }
     }
 
-    /// Retries the download of the allow lists that a config held back at startup is waiting for.
+    /// If startup held the config back for lack of its allow lists, retries their download.
     async fn retry_waiting_config(self: &Arc<Self>) -> Result<()> {
         let mut pause = Duration::from_secs(1);
         loop {

@@ -21,7 +21,7 @@ impl Listeners {
         self.0.lock().values().cloned().collect()
     }
 
-    /// Binds at once, so that a failure is known before "ready". The future retries until it works.
+    /// Binds at once, so that a failure is known before "ready". The future retries a failed bind.
     pub fn open<T, F: FnMut() -> Result<T>>(
         &self,
         name: &'static str,

@@ -1,4 +1,4 @@
-//! Converts the API's rules and settings to the policy's types, using that crate's macro tables.
+//! Converts the API's rules and settings to the policy's types, using `xdpd_policy`'s macro tables.
 
 use std::str::FromStr;
 

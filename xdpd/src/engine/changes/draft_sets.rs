@@ -126,7 +126,7 @@ impl Draft<'_> {
         format!("{prefix} is still in set {name}, by the entry {}{whose}", cover.prefix)
     }
 
-    /// Changes the entries of a feed, CrowdSec or the fleet, unless it has just left the config.
+    /// Changes the entries of a source (a feed, CrowdSec or the fleet) that is still configured.
     pub fn as_source(&mut self, name: &Name, holder: &Holder, change: impl FnOnce(&mut Entries)) {
         change(self.layers.sets.entry(name.clone()).or_default().held_by_mut(holder));
         self.layers.drop_stale_sources();
@@ -155,7 +155,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Removes the operator's entries, or with `all` every holder's but feeds, CrowdSec and fleet.
+    /// Removes the operator's entries, or with `all` those of every holder that is not a source.
     pub fn reset_sets(&mut self, all: bool) {
         let mut kept = BTreeSet::new();
         for set in self.layers.sets.values_mut() {

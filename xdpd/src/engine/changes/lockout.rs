@@ -9,7 +9,7 @@ use xdpd_policy::{AddressMatch, DeviceName, MatchValue, Policy, Rule, Segment, S
 /// Limits both the prefixes that are checked and the warnings that are returned.
 const MAX_PREFIXES: usize = 64;
 
-/// Returns why the new policy would block the SSH session or a new login that the old allowed.
+/// Returns why `new` would block the SSH session or the next login, if `old` lets that through.
 pub fn cuts_off(
     session: Session,
     (old, old_sets): (&Policy, &Sets),

@@ -3,7 +3,7 @@
 //! 1. Those packets have left the receiving CPUs' bulks: each is in the queue, or was dropped.
 //! 2. The cpumap thread has dequeued all that the queue had accepted by then. Drops happen at the
 //!    tail and prove no progress, so only accepted packets count.
-//! 3. It has delivered them. Its tracepoint may fire before delivery, and GRO may hold packets.
+//! 3. The thread has delivered them. Its tracepoint may fire earlier, and GRO may hold packets.
 //!
 //! Under load, later packets prove each step within milliseconds. On a quiet CPU, grace periods do.
 

@@ -14,7 +14,7 @@ use xdpd_policy::{Hold, Holder, Name, Oversight, Reason, Rule, Seconds, Time};
 
 use crate::engine::{Change, Handle, Request, short_list};
 
-/// The maximum for all rate limits together. Addresses can be spoofed, so nothing else bounds it.
+/// The maximum for all rate limits together. Without it, spoofed sources could add bans for ever.
 const MAX_BANS: usize = 65_536;
 const WARNING_PAUSE: Duration = Duration::from_secs(60);
 

@@ -16,7 +16,7 @@ use super::host_facts::HostFacts;
 /// The number of ticks over which rates are measured and floods are searched.
 const WINDOW: usize = 5;
 const MAX_RULES: usize = 12;
-/// The time that SYN cookies get to work, since they begin only once the listen queue is full.
+/// How long SYN cookies are given to take effect. They begin only once the listen queue is full.
 const COOKIE_TRIAL: Duration = Duration::from_secs(1);
 /// A rule that has stopped nothing for this long may be replaced by one that is needed.
 const IDLE: Duration = Duration::from_secs(2);

@@ -22,7 +22,7 @@ use crate::transport::secrets::scrub;
 const VERSION: u32 = 1;
 const MAX_WAITING: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// The pause before each try. Retries are needed because the flood itself may drop the first.
+/// The pause before each try. Retries are needed because the first may be lost in the flood.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 /// How much of an error response's body is shown.
 const ANSWER_BYTES: u64 = 300;

@@ -132,7 +132,7 @@ fn connect(Collector { host, port }: &Collector) -> io::Result<UdpSocket> {
 }
 
 impl Counts {
-    /// Thins the samples to one packet in `rate`, and encodes them. Sparser ones keep their rate.
+    /// Encodes the samples, thinned to one packet in `rate` unless they are already sparser.
     fn encode(&mut self, batch: &Batch, snapshot: &Snapshot, rate: u32) -> Vec<Vec<u8>> {
         let slots = snapshot.view.placement.device_slots.iter();
         let indexes: HashMap<_, _> = slots
