@@ -67,11 +67,10 @@ fn end(status: u8, code: Code, message: &str, output: Output) -> ExitCode {
 
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
-        match (status.source(), status.code()) {
-            (Some(cause), _) => Self::Unreachable(format!(
-                "the connection to xdpd broke, or was refused: {}",
-                root_cause(cause)
-            )),
+        match (status.source().map(root_cause), status.code()) {
+            (Some(cause), _) => {
+                Self::Unreachable(format!("the connection to xdpd broke, or was refused: {cause}"))
+            }
             (None, Code::Unavailable) => Self::Unreachable(status.message().into()),
             (None, code @ Code::Unimplemented) => {
                 Self::Refused(code, "this xdpd is too old for that; upgrade it".into())

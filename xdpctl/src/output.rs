@@ -24,16 +24,11 @@ impl Output {
         writeln!(out).and_then(|()| out.flush())
     }
 
-    /// Prints the value as JSON, or else the text that `describe` makes of it.
-    pub fn show<T: Serialize>(
-        self,
-        value: &T,
-        describe: impl FnOnce(&T) -> String,
-    ) -> io::Result<()> {
-        if self.is_json() {
-            self.json(value)
-        } else {
-            io::stdout().write_all(describe(value).as_bytes())
+    /// Prints the value as JSON, or else the string that `text` makes of it.
+    pub fn show<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> io::Result<()> {
+        match self {
+            Self::Json => self.json(value),
+            Self::Text => io::stdout().write_all(text(value).as_bytes()),
         }
     }
 }
@@ -85,15 +80,12 @@ fn is_amount(cell: &str) -> bool {
 }
 
 /// A table under a title, or nothing if it has no rows.
-pub fn section(
-    title: &str,
-    header: &[&str],
-    rows: impl IntoIterator<Item = Vec<String>>,
-) -> String {
-    let mut rows = rows.into_iter().peekable();
-    match rows.peek() {
-        Some(_) => format!("{title}\n{}\n", table(header, rows)),
-        None => String::new(),
+pub fn section(title: &str, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut rows = rows.peekable();
+    if rows.peek().is_none() {
+        String::new()
+    } else {
+        format!("{title}\n{}\n", table(header, rows))
     }
 }
 

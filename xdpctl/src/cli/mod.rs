@@ -193,14 +193,14 @@ pub enum SetCommand {
     Add {
         set: String,
         #[command(flatten)]
-        entries: NewEntries,
+        new: NewEntries,
     },
     /// Remove entries
     #[command(after_help = example!("xdpctl set del bad 192.0.2.0/24"))]
     Del {
         set: String,
         #[command(flatten)]
-        entries: OldEntries,
+        old: OldEntries,
     },
     /// Replace a holder's earlier load of a set with some lists; single entries stay
     ///

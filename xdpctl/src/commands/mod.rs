@@ -54,12 +54,10 @@ pub async fn run(cli: Cli) -> Result {
         Command::Rule(RuleCommand::List) => return listings::rules(daemon, output).await,
         Command::Pool(PoolCommand::List) => return listings::pools(daemon, output).await,
         Command::Forward(ForwardCommand::List) => return listings::forwards(daemon, output).await,
-        Command::Set(SetCommand::List { set: None }) => {
-            return listings::sets(daemon, output).await;
-        }
-        Command::Set(SetCommand::List { set: Some(set) }) => {
-            return listings::entries(daemon, output, set).await;
-        }
+        Command::Set(SetCommand::List { set }) => match set {
+            None => return listings::sets(daemon, output).await,
+            Some(set) => return listings::entries(daemon, output, set).await,
+        },
         Command::Set(SetCommand::Test { set, address }) => {
             return listings::test(daemon, output, TestAddressRequest { set, address }).await;
         }
@@ -71,17 +69,13 @@ pub async fn run(cli: Cli) -> Result {
         Command::Detach { interfaces, all } => {
             send!(detach, DetachRequest { interfaces, all, confirm_seconds })
         }
-        Command::Block(new) => entries::add(&sender, BLOCK_SET.into(), new).await?,
+        Command::Block(new) => entries::add(sender, BLOCK_SET.into(), new).await?,
         Command::Unblock(old) => {
             kind = if old.by.is_none() { ChangeKind::MustUncover } else { ChangeKind::Plain };
-            entries::remove(&sender, BLOCK_SET.into(), old).await?
+            entries::remove(sender, BLOCK_SET.into(), old).await?
         }
-        Command::Set(SetCommand::Add { set, entries }) => {
-            entries::add(&sender, set, entries).await?
-        }
-        Command::Set(SetCommand::Del { set, entries }) => {
-            entries::remove(&sender, set, entries).await?
-        }
+        Command::Set(SetCommand::Add { set, new }) => entries::add(sender, set, new).await?,
+        Command::Set(SetCommand::Del { set, old }) => entries::remove(sender, set, old).await?,
         Command::Set(SetCommand::Load(arguments)) => {
             kind = ChangeKind::Load;
             load::run(&sender, *arguments).await?

@@ -54,10 +54,8 @@ pub enum Link {
     Ethernet,
     Cooked,
     CookedVersion2,
-    /// An IP packet after `header_bytes` of link header, as on a tunnel or a BSD loopback.
-    Ip {
-        header_bytes: usize,
-    },
+    /// An IP packet after this many bytes of link header, as on a tunnel or a BSD loopback.
+    Ip(usize),
 }
 
 impl Link {
@@ -66,10 +64,10 @@ impl Link {
             DataLink::ETHERNET => Self::Ethernet,
             DataLink::LINUX_SLL => Self::Cooked,
             DataLink::LINUX_SLL2 => Self::CookedVersion2,
-            DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => Self::Ip { header_bytes: 0 },
+            DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => Self::Ip(0),
             // Older tools write their platform's DLT_RAW, which is 12 or 14.
-            other if matches!(u32::from(other), 12 | 14) => Self::Ip { header_bytes: 0 },
-            DataLink::NULL | DataLink::LOOP => Self::Ip { header_bytes: 4 },
+            other if matches!(u32::from(other), 12 | 14) => Self::Ip(0),
+            DataLink::NULL | DataLink::LOOP => Self::Ip(4),
             _ => return None,
         })
     }
@@ -144,7 +142,7 @@ impl Notes {
         let ethernet = match link {
             Link::Ethernet => Some(record.to_vec()),
             Link::Cooked | Link::CookedVersion2 => cooked.as_ref().map(Cooked::to_ethernet),
-            Link::Ip { header_bytes } => record.get(header_bytes..).and_then(ip_to_ethernet),
+            Link::Ip(header_bytes) => record.get(header_bytes..).and_then(ip_to_ethernet),
         };
         let Some(mut bytes) = ethernet else {
             self.headless += 1;
@@ -156,7 +154,7 @@ impl Notes {
             return None;
         }
         self.cooked += u64::from(cooked.is_some());
-        self.raw_ip += u64::from(matches!(link, Link::Ip { .. }));
+        self.raw_ip += u64::from(matches!(link, Link::Ip(_)));
         self.padded += u64::from(missing > 0);
         bytes.resize(captured + missing, 0);
         Some(Frame { number: self.records, bytes, captured })

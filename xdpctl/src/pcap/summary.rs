@@ -16,10 +16,8 @@ pub fn summarize(frame: &[u8]) -> String {
         Some(LaxNetSlice::Ipv6(ip)) => {
             (ip.header().source_addr().into(), ip.header().destination_addr().into(), ip.payload())
         }
-        Some(LaxNetSlice::Arp(_)) => return format!("arp {}", mac_addresses(frame)),
-        None => {
-            return format!("type 0x{:02x}{:02x} {}", frame[12], frame[13], mac_addresses(frame));
-        }
+        Some(LaxNetSlice::Arp(_)) => return format!("arp {}", macs(frame)),
+        None => return format!("type 0x{:02x}{:02x} {}", frame[12], frame[13], macs(frame)),
     };
     let number = payload.ip_number;
     let proto = number.keyword_str().map_or(format!("proto {}", number.0), str::to_lowercase);
@@ -32,7 +30,7 @@ pub fn summarize(frame: &[u8]) -> String {
     format!("{proto} {} > {}", SocketAddr::new(src, sport), SocketAddr::new(dst, dport))
 }
 
-fn mac_addresses(frame: &[u8]) -> String {
+fn macs(frame: &[u8]) -> String {
     let macs = frame.as_chunks().0;
     format!("{} > {}", Mac(macs[1]), Mac(macs[0]))
 }

@@ -63,15 +63,10 @@ impl Encoder {
     }
 }
 
-fn comment(packet: &CapturedPacket) -> String {
-    let detail = if packet.action == "redirect" { "target" } else { "reason" };
-    let cpu = packet.cpu.to_string();
-    let pairs = [
-        ("verdict", &packet.action),
-        (detail, &packet.detail),
-        ("rule", &packet.rule),
-        ("rx_cpu", &cpu),
-    ];
+fn comment(CapturedPacket { action, detail, rule, cpu, .. }: &CapturedPacket) -> String {
+    let detail_key = if action == "redirect" { "target" } else { "reason" };
+    let cpu = cpu.to_string();
+    let pairs = [("verdict", action), (detail_key, detail), ("rule", rule), ("rx_cpu", &cpu)];
     let given = pairs.iter().filter(|(_, value)| !value.is_empty());
     plain(&given.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" "))
 }

@@ -18,15 +18,11 @@ const TITLE_EXTRAS: usize = 6;
 
 /// Returns the index and the rectangle of each table that has rows.
 pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
-    let bands: Vec<&[usize]> = match area.width >= WIDE {
-        true => BANDS.into(),
-        false => BANDS.iter().flat_map(|band| band.chunks(1)).collect(),
-    };
-    let filled = |band: &[usize]| {
-        band.iter().copied().filter(|&index| !tables[index].rows.is_empty()).collect()
-    };
-    let bands: Vec<Vec<usize>> =
-        bands.into_iter().map(filled).filter(|band: &Vec<_>| !band.is_empty()).collect();
+    let abreast = if area.width >= WIDE { 2 } else { 1 };
+    let mut bands: Vec<_> =
+        BANDS.iter().flat_map(|band| band.chunks(abreast)).map(Vec::from).collect();
+    bands.iter_mut().for_each(|band| band.retain(|&index| !tables[index].rows.is_empty()));
+    bands.retain(|band| !band.is_empty());
     let rows =
         |band: &[usize]| band.iter().map(|&index| tables[index].rows.len()).max().unwrap_or(0);
     let wanted: Vec<usize> = bands.iter().map(|band| 1 + rows(band)).collect();

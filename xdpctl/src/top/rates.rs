@@ -148,10 +148,9 @@ impl<'a> Interval<'a> {
     fn rules(&self) -> Table {
         let changes =
             self.changes(|stats| stats.rules.iter().map(|rule| (&rule.name, [rule.packets])));
-        let rows = changes.map(|Change { key, rates: [rate], total }| Row {
-            cells: vec![Cell::text(key), Amount(rate), Amount(total as f64)],
-            rate,
-            is_losing: false,
+        let rows = changes.map(|Change { key, rates: [rate], total }| {
+            let cells = vec![Cell::text(key), Amount(rate), Amount(total as f64)];
+            Row { cells, rate, is_losing: false }
         });
         busiest(&[("RULE", "rule"), ("PKT/S", "pps"), ("TOTAL", "total")], rows)
     }
@@ -207,10 +206,9 @@ impl<'a> Interval<'a> {
                 (thread.cpu, [thread.processed, thread.alloc_failures, thread.schedules])
             })
         });
-        let rows = changes.map(|Change { key, rates: [rate, lost, schedules], .. }| Row {
-            cells: vec![Cell::text(key), Amount(rate), Amount(lost), Amount(schedules)],
-            rate,
-            is_losing: lost > 0.0,
+        let rows = changes.map(|Change { key, rates: [rate, lost, schedules], .. }| {
+            let cells = vec![Cell::text(key), Amount(rate), Amount(lost), Amount(schedules)];
+            Row { cells, rate, is_losing: lost > 0.0 }
         });
         let columns = &[
             ("CPU THREAD", "thread"),
@@ -253,17 +251,10 @@ impl<'a> Interval<'a> {
 
     fn errors(&self) -> Table {
         let changes = self.changes(|stats| stats.interfaces.iter().flat_map(errors));
-        let rows = changes.map(|Change { key: (name, target, errno), rates: [rate], total }| Row {
-            cells: vec![
-                Cell::text(name),
-                Cell::text(target),
-                Cell::text(errno),
-                Amount(rate),
-                Amount(total as f64),
-                Cell::text(errno_meaning(errno)),
-            ],
-            rate,
-            is_losing: rate > 0.0,
+        let rows = changes.map(|Change { key: (name, target, errno), rates: [rate], total }| {
+            let mut cells = vec![Cell::text(name), Cell::text(target), Cell::text(errno)];
+            cells.extend([Amount(rate), Amount(total as f64), Cell::text(errno_meaning(errno))]);
+            Row { cells, rate, is_losing: rate > 0.0 }
         });
         let columns = &[
             ("ERRORS", "errors"),

@@ -14,9 +14,9 @@ use crate::output::complain;
 /// All entries go in one message of at most 4 MiB, so that they are applied atomically.
 const MAX_BYTES: usize = 4_000_000;
 
-pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Result<ChangeResult> {
-    let NewEntries { entries, ttl, origin, scope, force } = arguments;
-    let sender = &sender.with_scope(scope);
+pub async fn add(mut sender: Sender<'_>, set: String, new: NewEntries) -> Result<ChangeResult> {
+    let NewEntries { entries, ttl, origin, scope, force } = new;
+    sender.scope = scope;
     let entries = with_input(entries)?;
     let request = |entries, confirm_seconds| AddEntriesRequest {
         set: set.clone(),
@@ -29,19 +29,15 @@ pub async fn add(sender: &Sender<'_>, set: String, arguments: NewEntries) -> Res
         confirm_seconds,
     };
     if !(1..=MAX_BATCH).contains(&entries.len()) {
-        return in_steps(sender, &entries, |batch| Step::AddEntries(request(batch, 0))).await;
+        return in_steps(&sender, &entries, |batch| Step::AddEntries(request(batch, 0))).await;
     }
     let request = request(entries, sender.confirm_seconds);
     sender.send(request, async |client, message| client.add_entries(message).await).await
 }
 
-pub async fn remove(
-    sender: &Sender<'_>,
-    set: String,
-    arguments: OldEntries,
-) -> Result<ChangeResult> {
-    let OldEntries { entries, by, scope } = arguments;
-    let sender = &sender.with_scope(scope);
+pub async fn remove(mut sender: Sender<'_>, set: String, old: OldEntries) -> Result<ChangeResult> {
+    let OldEntries { entries, by, scope } = old;
+    sender.scope = scope;
     let entries = with_input(entries)?;
     let request = |entries, confirm_seconds| RemoveEntriesRequest {
         set: set.clone(),
@@ -51,7 +47,7 @@ pub async fn remove(
         confirm_seconds,
     };
     if !(1..=MAX_BATCH).contains(&entries.len()) {
-        return in_steps(sender, &entries, |batch| Step::RemoveEntries(request(batch, 0))).await;
+        return in_steps(&sender, &entries, |batch| Step::RemoveEntries(request(batch, 0))).await;
     }
     let request = request(entries, sender.confirm_seconds);
     sender.send(request, async |client, message| client.remove_entries(message).await).await

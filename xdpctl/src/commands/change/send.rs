@@ -20,10 +20,6 @@ pub struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    pub fn with_scope(&self, scope: Scope) -> Self {
-        Self { scope, ..*self }
-    }
-
     pub async fn send<T: Clone>(
         &self,
         message: T,

@@ -23,13 +23,9 @@ pub async fn run(daemon: &Address, output: Output, arguments: TrafficArgs) -> Re
         TrafficRequest { interface: interface.unwrap_or_default(), actions, seconds, file };
     let report = daemon.connect().await?.traffic(request).await?.into_inner();
     output.show(&report, describe)?;
-    match read_error.flatten() {
-        Some(cause) => {
-            complain("xdpctl", &format!("{cause}; the report covers only those frames"));
-            Err(Failure::Answer(1))
-        }
-        None => Ok(()),
-    }
+    let Some(cause) = read_error.flatten() else { return Ok(()) };
+    complain("xdpctl", &format!("{cause}; the report covers only those frames"));
+    Err(Failure::Answer(1))
 }
 
 /// Picks frames from a capture file at random, each with the same chance.
@@ -97,11 +93,10 @@ fn describe(report: &TrafficReport) -> String {
         ["PASS PKT", "PASS BIT", "DROP PKT", "DROP BIT"].map(|title| format!("{title}{unit}"));
     let header = ["FIELD", "VALUE", "SHARE"].into_iter().chain(amounts.iter().map(String::as_str));
     let table = table(&header.collect::<Vec<_>>(), [row("all", "", total)].into_iter().chain(rows));
+    let samples = counted(report.samples, if is_live { "sample" } else { "frame" });
     let basis = match is_live {
-        true => {
-            format!("Over {:.0} s, from {}.", report.seconds, counted(report.samples, "sample"))
-        }
-        false => format!("From {} of the file.", counted(report.samples, "frame")),
+        true => format!("Over {:.0} s, from {samples}.", report.seconds),
+        false => format!("From {samples} of the file."),
     };
     let suggestion = |rule: &Suggestion| {
         let packets = percent(rule.packets, total.passed_packets);
@@ -110,12 +105,10 @@ fn describe(report: &TrafficReport) -> String {
             format!("# {packets} of the passed packets, {bits} of their bits: {}", rule.reason);
         plain_lines([&comment, &rule.command])
     };
+    let rules: String = report.suggestions.iter().map(suggestion).collect();
     let advice = match report.suggestions.is_empty() {
         true => "Nothing stands out among the passed packets.\n".into(),
-        false => format!(
-            "These rules would stop what stands out:\n\n{}",
-            report.suggestions.iter().map(suggestion).collect::<String>()
-        ),
+        false => format!("These rules would stop what stands out:\n\n{rules}"),
     };
     format!("{basis}\n\n{table}\n{advice}")
 }

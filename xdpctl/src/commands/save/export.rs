@@ -27,9 +27,8 @@ pub async fn run(mut client: Client, output: Output, lists: Option<PathBuf>) -> 
         }
         let is_plain_name = Path::new(&file).file_name().is_some_and(|name| *name == *file);
         let Some(dir) = dir.as_ref().filter(|_| is_plain_name) else {
-            return Err(Failure::Failed(format!(
-                "the daemon sent a file {file:?} that was not asked for"
-            )));
+            let cause = format!("the daemon sent a file {file:?} that was not asked for");
+            return Err(Failure::Failed(cause));
         };
         let path = dir.join(file);
         let file = match files.entry(path.clone()) {

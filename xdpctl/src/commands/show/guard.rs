@@ -69,7 +69,7 @@ fn describe_attack(attack: &Attack) -> String {
         attack.rules.iter().map(|AttackRule { name, measure, rule, packets, bytes, active }| {
             row![name, if *active { "held" } else { "lifted" }, measure, packets, bytes, rule]
         });
-    let rules = (!attack.rules.is_empty())
-        .then(|| table(&["NAME", "STATE", "MEASURE", "PACKETS", "BYTES", "RULE"], rows));
-    plain_lines(lines) + &rules.unwrap_or_default()
+    let header = ["NAME", "STATE", "MEASURE", "PACKETS", "BYTES", "RULE"];
+    let rules = if attack.rules.is_empty() { String::new() } else { table(&header, rows) };
+    plain_lines(lines) + &rules
 }

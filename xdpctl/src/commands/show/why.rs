@@ -4,7 +4,7 @@ use xdpd_proto::v1::{Holding, WhyRequest, WhyResponse};
 
 use crate::client::Address;
 use crate::failure::Result;
-use crate::output::{Output, plain, plain_lines, row, table};
+use crate::output::{Output, plain_lines, row, table};
 
 pub async fn run(daemon: &Address, output: Output, request: WhyRequest) -> Result {
     let answer = daemon.connect().await?.why(request.clone()).await?.into_inner();
@@ -14,14 +14,13 @@ pub async fn run(daemon: &Address, output: Output, request: WhyRequest) -> Resul
 fn describe(address: &str, answer: &WhyResponse) -> String {
     let since = seconds(&answer.history_since);
     let verb = answer.at.as_ref().map_or("is".into(), |at| format!("was, at {},", seconds(at)));
-    let mut text = plain(&match (answer.beyond_history, answer.holdings.is_empty()) {
-        (true, true) => format!("That is beyond the history, which begins at {since}."),
-        (true, false) => {
-            format!("That is beyond the history, which begins at {since}. It had at least:")
-        }
+    let beyond = format!("That is beyond the history, which begins at {since}.");
+    let mut text = plain_lines([match (answer.beyond_history, answer.holdings.is_empty()) {
+        (true, true) => beyond,
+        (true, false) => format!("{beyond} It had at least:"),
         (false, true) => format!("{address} {verb} in no set."),
         (false, false) => format!("{address} {verb} in:"),
-    }) + "\n";
+    }]);
     if !answer.holdings.is_empty() {
         text += &holdings(&answer.holdings);
     }

@@ -57,9 +57,8 @@ pub async fn run(daemon: &Address, output: Output, arguments: ExplainArgs) -> Re
     }
     let Some(reader) = reader else { return Ok(()) };
     if !unanswered.is_closed() || !unanswered.is_empty() {
-        return Err(Failure::Unreachable(
-            "xdpd stopped before it had explained every frame".into(),
-        ));
+        let cause = "xdpd stopped before it had explained every frame";
+        return Err(Failure::Unreachable(cause.into()));
     }
     let (notes, ended) = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     notes.lines().for_each(|note| complain("note", &note));

@@ -1,7 +1,7 @@
 //! Prints explanations, a line at a time: a capture may have millions of frames.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Stdout, Write};
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use xdpd_proto::v1::{Explanation, Fate};
@@ -16,9 +16,11 @@ pub struct Label {
 }
 
 pub struct Report {
+    out: BufWriter<Stdout>,
     output: Output,
     /// Whether a config is being tried against the running policy.
     is_trial: bool,
+    /// Whether frames whose fate does not change are listed too.
     lists_unchanged: bool,
     has_header: bool,
     by_action: BTreeMap<String, u64>,
@@ -27,43 +29,37 @@ pub struct Report {
 
 impl Report {
     pub fn new(output: Output, is_trial: bool, all: bool) -> Self {
+        let out = BufWriter::new(io::stdout());
         let (lists_unchanged, by_action) = (all || !is_trial, BTreeMap::new());
-        Self { output, is_trial, lists_unchanged, has_header: false, by_action, changed: 0 }
+        Self { out, output, is_trial, lists_unchanged, has_header: false, by_action, changed: 0 }
     }
 
     pub fn add(&mut self, answers: impl Iterator<Item = (Label, Explanation)>) -> io::Result<()> {
-        let mut out = BufWriter::new(io::stdout().lock());
         for (label, Explanation { fate, running, .. }) in answers {
             let fate = fate.unwrap_or_default();
             *self.by_action.entry(fate.action.clone()).or_default() += 1;
             self.changed += u64::from(running.is_some());
             if self.output.is_json() {
                 let line = JsonLine { frame: label.number, fate, running, is_trial: self.is_trial };
-                serde_json::to_writer(&mut out, &line)?;
-                writeln!(out)?;
+                serde_json::to_writer(&mut self.out, &line)?;
+                writeln!(self.out)?;
             } else if self.lists_unchanged || running.is_some() {
-                self.rows(&mut out, &label, &fate, running.as_ref())?;
+                self.rows(&label, &fate, running.as_ref())?;
             }
         }
-        out.flush()
+        self.out.flush()
     }
 
-    fn rows(
-        &mut self,
-        out: &mut impl Write,
-        label: &Label,
-        fate: &Fate,
-        running: Option<&Fate>,
-    ) -> io::Result<()> {
+    fn rows(&mut self, label: &Label, fate: &Fate, running: Option<&Fate>) -> io::Result<()> {
         if !std::mem::replace(&mut self.has_header, true) {
             let packet = if label.packet.is_empty() { "" } else { "PACKET" };
-            self.row(out, ["FRAME", "POLICY", "ACTION", "REASON", "RULE", "DETAIL", packet])?;
+            self.row(["FRAME", "POLICY", "ACTION", "REASON", "RULE", "DETAIL", packet])?;
         }
         let number = label.number.to_string();
         let mut row = |policy, shown: &Fate, packet| {
             let rule = shown.rule.as_deref().unwrap_or("-");
             let Fate { action, reason, .. } = shown;
-            self.row(out, [&number, policy, action, reason, rule, &detail(shown), packet])
+            self.row([&number, policy, action, reason, rule, &detail(shown), packet])
         };
         match running {
             Some(running) => row("running", running, &label.packet).and(row("trial", fate, "")),
@@ -71,13 +67,13 @@ impl Report {
         }
     }
 
-    fn row(&self, out: &mut impl Write, cells: [&str; 7]) -> io::Result<()> {
+    fn row(&mut self, cells: [&str; 7]) -> io::Result<()> {
         let [frame, policy, action, reason, rule, detail, packet] = cells;
         let policy = if self.is_trial { format!("{policy:<7}  ") } else { String::new() };
         let line = format!(
             "{frame:>5}  {policy}{action:<14}  {reason:<9}  {rule:<14}  {detail:<23}  {packet}"
         );
-        writeln!(out, "{}", plain(line.trim_end()))
+        writeln!(self.out, "{}", plain(line.trim_end()))
     }
 
     pub fn sum_up(&self) -> io::Result<()> {

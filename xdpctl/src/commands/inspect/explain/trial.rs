@@ -58,12 +58,9 @@ impl Files<'_> {
         // Send one piece even for an empty file, so that the daemon does not think it missing.
         let parts = bytes.chunks(BYTES_PER_PIECE).chain(bytes.is_empty().then_some(&[][..]));
         let [path, file] = [pattern, file].map(|name| name.to_string_lossy().into_owned());
-        let piece = |part: &[u8]| ListPiece {
-            path: path.clone(),
-            file: file.clone(),
-            contents: part.into(),
-        };
-        self.pieces.extend(parts.map(piece));
+        for contents in parts.map(Vec::from) {
+            self.pieces.push(ListPiece { path: path.clone(), file: file.clone(), contents });
+        }
         Ok(bytes)
     }
 }
