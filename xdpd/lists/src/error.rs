@@ -16,6 +16,8 @@ pub struct Error {
     pub cause: String,
 }
 
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
+
 impl Error {
     pub(crate) fn at(line: u64, cause: impl Into<String>) -> Self {
         Self { line: Some(line), cause: cause.into() }

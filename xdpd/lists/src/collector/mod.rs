@@ -11,8 +11,9 @@ use derive_more::Display;
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
+use crate::error::{Error, Result};
 use crate::options::{ALLOW_EMPTY, SKIP_INVALID};
-use crate::{Block, Error, Options, Prefix};
+use crate::{Block, Options, Prefix};
 use selection::Selection;
 
 /// Without `skip_invalid`, reading stops after this many bad lines before the first good one.
@@ -77,7 +78,7 @@ pub(crate) struct Collector<'a> {
     /// The index for finding duplicates. Built only at the limit, so ordinary lists pay nothing.
     distinct: Option<Distinct>,
     summary: Summary,
-    has_entries: bool,
+    pub has_entries: bool,
     /// Whether the input had more than comments and empty structure, such as an error message.
     has_content: bool,
     first_skipped: Option<Error>,
@@ -102,16 +103,12 @@ impl<'a> Collector<'a> {
         }
     }
 
-    pub(crate) fn has_entries(&self) -> bool {
-        self.has_entries
-    }
-
     pub(crate) fn note_content(&mut self) {
         self.has_content = true;
     }
 
     #[inline]
-    pub(crate) fn push(&mut self, line: u64, prefix: Prefix) -> Result<(), Error> {
+    pub(crate) fn push(&mut self, line: u64, prefix: Prefix) -> Result {
         if !std::mem::replace(&mut self.has_entries, true) {
             self.refuse_bad_line()?;
         }
@@ -123,7 +120,7 @@ impl<'a> Collector<'a> {
     }
 
     #[cold]
-    fn push_if_new(&mut self, line: u64, prefix: Prefix) -> Result<(), Error> {
+    fn push_if_new(&mut self, line: u64, prefix: Prefix) -> Result {
         let distinct = self.distinct.get_or_insert_with(|| Distinct::compact(self.out, self.kept));
         if !distinct.insert(self.out, prefix) {
             return Ok(());
@@ -135,7 +132,7 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    pub(crate) fn add(&mut self, line: u64, block: Block) -> Result<(), Error> {
+    pub(crate) fn add(&mut self, line: u64, block: Block) -> Result {
         if block.cleared_host_bits() {
             self.note(line, Notice::HostBits);
             let wide = block.prefixes().filter(|prefix| prefix.length() < 16);
@@ -153,12 +150,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Sets the expiry `time`, in RFC 3339 form, on the entries at `position` and after it.
-    pub(crate) fn expire_from(
-        &mut self,
-        position: usize,
-        line: u64,
-        time: &str,
-    ) -> Result<(), Error> {
+    pub(crate) fn expire_from(&mut self, position: usize, line: u64, time: &str) -> Result {
         // At the limit, duplicates are removed, so `position` may be out of date.
         if self.distinct.is_some() || self.out.len() + self.summary.expiring.len() > self.limit {
             return Err(self.too_many(line));
@@ -178,7 +170,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Adds a value that has to be an address, prefix or range.
-    pub(crate) fn add_text(&mut self, line: u64, text: &str) -> Result<(), Error> {
+    pub(crate) fn add_text(&mut self, line: u64, text: &str) -> Result {
         match Block::parse(text) {
             Ok(block) => self.add(line, block),
             Err(flaw) => self.reject(line, || flaw.explain(text)),
@@ -186,11 +178,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Records a bad line. Without `skip_invalid` the list fails, at the latest in `finish`.
-    pub(crate) fn reject(
-        &mut self,
-        line: u64,
-        cause: impl FnOnce() -> String,
-    ) -> Result<(), Error> {
+    pub(crate) fn reject(&mut self, line: u64, cause: impl FnOnce() -> String) -> Result {
         self.summary.skipped += 1;
         let first = self.first_skipped.get_or_insert_with(|| Error::at(line, cause()));
         if !self.options.skip_invalid && self.summary.skipped > MAX_LEADING_BAD_LINES {
@@ -206,7 +194,7 @@ impl<'a> Collector<'a> {
     /// Fails if a bad line was seen and `skip_invalid` is off. The message suggests that option, so
     /// call this only once the list has a good entry.
     #[cold]
-    fn refuse_bad_line(&mut self) -> Result<(), Error> {
+    fn refuse_bad_line(&mut self) -> Result {
         match self.first_skipped.take_if(|_| !self.options.skip_invalid) {
             Some(Error { line, cause }) => {
                 Err(Error { line, cause: format!("{cause}; {SKIP_INVALID} loads the rest") })
@@ -223,7 +211,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Refuses an HTML or XML page. With `allow_empty` and no entries so far, it only warns.
-    pub(crate) fn web_page(&mut self, line: u64) -> Result<(), Error> {
+    pub(crate) fn web_page(&mut self, line: u64) -> Result {
         const CAUSE: &str = "this is an HTML or XML page, not a list";
         if self.has_entries {
             Err(Error::at(line, format!("from here on {CAUSE}: download it again")))
@@ -236,7 +224,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Returns the summary, or the error that refuses the list. `outcome` is the reader's result.
-    pub(crate) fn finish(mut self, outcome: Result<(), Error>) -> Result<Summary, Error> {
+    pub(crate) fn finish(mut self, outcome: Result) -> Result<Summary> {
         if let Some(first) = self.first_skipped.take_if(|_| !self.options.skip_invalid) {
             // Prefer an error about the whole list, which may be why the line was bad.
             return Err(outcome.err().unwrap_or(first));

@@ -12,12 +12,8 @@ pub(crate) struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     pub(crate) fn new(Options { countries, asns, .. }: &'a Options) -> Self {
-        Self {
-            countries,
-            asns,
-            saw_network: false,
-            is_seen: vec![false; countries.len() + asns.len()],
-        }
+        let is_seen = vec![false; countries.len() + asns.len()];
+        Self { countries, asns, is_seen, saw_network: false }
     }
 
     /// Whether to keep a network. If countries and ASNs are both given, it must match one of each.

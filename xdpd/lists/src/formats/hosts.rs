@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::error::{Error, quote};
+use crate::error::{Error, Result, quote};
 use crate::values::address;
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl HostsRows {
     }
 
     /// Refuses the list as a hosts file if it has more blocked names than real addresses.
-    pub(crate) fn check(self, entries: usize) -> Result<(), Error> {
+    pub(crate) fn check(self, entries: usize) -> Result {
         let real_addresses = entries.saturating_sub(self.non_host_addresses);
         let Some((line, name)) = self.first.filter(|_| self.blocked_names > real_addresses) else {
             return Ok(());

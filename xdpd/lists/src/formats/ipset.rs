@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::Block;
 use crate::collector::{Collector, Notice};
-use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, Result, quote};
 use crate::input::encoding::plain_line;
 use crate::input::scanner::Scanner;
 use crate::syntax::columns;
@@ -21,7 +21,7 @@ struct Sets {
     current: Option<String>,
 }
 
-pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
+pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result {
     let mut scratch = String::new();
     let mut sets = Sets::default();
     while let Some((number, line)) = scanner.next_line()? {
@@ -61,7 +61,7 @@ impl Sets {
         line: u64,
         name: &str,
         options: impl Iterator<Item = &'a str>,
-    ) -> Result<(), Error> {
+    ) -> Result {
         let mut options = options.skip_while(|word| !word.ends_with("mask"));
         let (Some(option), Some(mask)) = (options.next(), options.next()) else { return Ok(()) };
         if !matches!(option.trim_start_matches('-'), "netmask" | "bitmask") {
@@ -92,7 +92,7 @@ fn add<'a>(
     netmask: Option<u8>,
     mut options: impl Iterator<Item = &'a str>,
     collector: &mut Collector,
-) -> Result<(), Error> {
+) -> Result {
     let mut reject = |cause: &str| collector.reject(line, || format!("{} {cause}", quote(entry)));
     if entry.contains(',') {
         return reject("is more than an address: only hash:ip, hash:net and bitmap:ip sets load");

@@ -7,7 +7,7 @@ use maxminddb::PathElement::Key;
 use maxminddb::{LookupResult, MaxMindDbError, Reader};
 
 use crate::collector::Collector;
-use crate::error::{Error, quote};
+use crate::error::{Error, Result, quote};
 use crate::options::Scalar;
 use crate::{Asn, Country, Prefix};
 
@@ -25,7 +25,7 @@ const MAX_NETWORKS: usize = 1 << 26;
 
 type Network<'a> = LookupResult<'a, Vec<u8>>;
 
-pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result<(), Error> {
+pub(crate) fn read(mut input: impl Read, collector: &mut Collector) -> Result {
     let mut bytes = Vec::new();
     input.read_to_end(&mut bytes)?;
     let database = Reader::from_source(bytes).map_err(damaged)?;

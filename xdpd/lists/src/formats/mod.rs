@@ -10,16 +10,15 @@ mod rows;
 mod table;
 mod words;
 
+use crate::error::{Error, Result};
+use std::io::Read;
+
 use crate::collector::Collector;
 use crate::input::scanner::Scanner;
 use crate::syntax::kind::{self, Kind};
-use crate::{Error, Format, Options, input};
+use crate::{Format, Options, input};
 
-pub(crate) fn read(
-    input: impl std::io::Read,
-    options: &Options,
-    collector: &mut Collector,
-) -> Result<(), Error> {
+pub(crate) fn read(input: impl Read, options: &Options, collector: &mut Collector) -> Result {
     if options.format == Format::Mmdb {
         return mmdb::read(input, collector);
     }

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use crate::collector::{Collector, Notice};
-use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, Result, quote};
 use crate::input::scanner::{MAX_LINE_BYTES, Scanner};
 use crate::values::address;
 
@@ -15,7 +15,7 @@ const MAX_VARIABLE_BYTES: usize = 1 << 20;
 const SUFFIXES: [&str; 8] =
     ["timeout", "expires", "counter", "comment", "limit", "quota", "last", "ct"];
 
-pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
+pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result {
     let mut reader = Reader {
         scanner,
         collector,
@@ -45,7 +45,7 @@ struct Reader<'a, 'input, 'out> {
 
 impl Reader<'_, '_, '_> {
     /// Fills `phrase` up to one of `ends`, and returns that byte. Skips comments and quoted text.
-    fn next_phrase(&mut self, ends: &[u8]) -> Result<Option<u8>, Error> {
+    fn next_phrase(&mut self, ends: &[u8]) -> Result<Option<u8>> {
         let mut phrase = Vec::with_capacity(64);
         let (mut in_comment, mut in_string) = (false, false);
         let end = loop {
@@ -81,7 +81,7 @@ impl Reader<'_, '_, '_> {
     }
 
     /// Reads the file (at depth 0), or the inside of a table or set.
-    fn statements(&mut self, depth: usize) -> Result<(), Error> {
+    fn statements(&mut self, depth: usize) -> Result {
         if depth > MAX_DEPTH {
             let cause = format!("braces nest deeper than the limit of {MAX_DEPTH}");
             return Err(Error::at(self.line, cause));
@@ -102,7 +102,7 @@ impl Reader<'_, '_, '_> {
         }
     }
 
-    fn block(&mut self, depth: usize) -> Result<(), Error> {
+    fn block(&mut self, depth: usize) -> Result {
         let head = self.phrase.clone();
         let words: Vec<_> = head.split([' ', '=']).filter(|word| !word.is_empty()).collect();
         match words[..] {
@@ -125,7 +125,7 @@ impl Reader<'_, '_, '_> {
         }
     }
 
-    fn simple_statement(&mut self, depth: usize) -> Result<(), Error> {
+    fn simple_statement(&mut self, depth: usize) -> Result {
         let phrase = self.phrase.clone();
         if let Some((name, value)) = phrase.strip_prefix("define ").and_then(|s| s.split_once('='))
         {
@@ -147,7 +147,7 @@ impl Reader<'_, '_, '_> {
             .reject(self.line, || format!("{} is not part of an nftables set", quote(&phrase)))
     }
 
-    fn name_set(&mut self, name: &str, is_variable: bool) -> Result<(), Error> {
+    fn name_set(&mut self, name: &str, is_variable: bool) -> Result {
         self.set = Some(name.to_owned());
         if is_variable && self.variables.insert(name.to_owned()) {
             self.variable_bytes += name.len();
@@ -165,7 +165,7 @@ impl Reader<'_, '_, '_> {
         self.filled_set.clone_from(&self.set);
     }
 
-    fn elements(&mut self) -> Result<(), Error> {
+    fn elements(&mut self) -> Result {
         self.enter_set();
         loop {
             let end = self.next_phrase(b",}")?.ok_or_else(|| self.cut_off())?;
@@ -178,7 +178,7 @@ impl Reader<'_, '_, '_> {
         }
     }
 
-    fn element(&mut self) -> Result<(), Error> {
+    fn element(&mut self) -> Result {
         let (line, phrase) = (self.line, self.phrase.as_str());
         // A variable's addresses were already added at its definition.
         if phrase.strip_prefix('$').is_some_and(|name| self.variables.contains(name)) {
@@ -204,7 +204,7 @@ impl Reader<'_, '_, '_> {
         self.collector.reject(line, || format!("{} {cause}", quote(phrase)))
     }
 
-    fn skip_block(&mut self) -> Result<(), Error> {
+    fn skip_block(&mut self) -> Result {
         let mut open = 1_u64;
         while open > 0 {
             match self.next_phrase(b"{},\n")?.ok_or_else(|| self.cut_off())? {

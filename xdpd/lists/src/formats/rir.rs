@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::collector::{Collector, Notice};
-use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, Result, quote};
 use crate::input::encoding::{plain_line, refuse_binary};
 use crate::input::scanner::Scanner;
 use crate::syntax::{columns, kind};
@@ -19,7 +19,7 @@ enum Resource {
     Systems(u32, u32),
 }
 
-pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
+pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result {
     let (asns, mut scratch) = (collector.selection.asns, String::new());
     let (mut declared_count, mut records) = (None, 0u64);
     // Networks wait until the end of the file, since their organisation's ASNs may come later.

@@ -1,7 +1,7 @@
 //! Reads lists with one entry per line: plain, commented, CSV and the range formats.
 
 use crate::collector::{Collector, Notice};
-use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, Result, quote};
 use crate::formats::hosts::HostsRows;
 use crate::input::encoding::{plain_line, refuse_binary};
 use crate::input::scanner::Scanner;
@@ -23,11 +23,7 @@ enum Problem<'a> {
     TwoAddresses(&'a str, &'a str),
 }
 
-pub(crate) fn read(
-    scanner: &mut Scanner,
-    format: Format,
-    collector: &mut Collector,
-) -> Result<(), Error> {
+pub(crate) fn read(scanner: &mut Scanner, format: Format, collector: &mut Collector) -> Result {
     let (mut scratch, mut hosts) = (String::new(), HostsRows::default());
     let start = collector.position();
     loop {
@@ -46,7 +42,7 @@ pub(crate) fn read(
             Ok(None) => {}
             Ok(Some(block)) => {
                 add_row(number, line, block, &mut hosts, collector)?;
-                if scanner.lacks_last_ending() && seems_cut_off(block) {
+                if scanner.lacks_last_ending && seems_cut_off(block) {
                     let cause = format!(
                         "the list ends in the middle of a line, in what would be {block}: download it again"
                     );
@@ -59,11 +55,11 @@ pub(crate) fn read(
             }
             Err(_) if kind::has_html_tag(line) => return collector.web_page(number),
             // Fail, since skipping would load only the entries that have a line to themselves.
-            Err(_) if !collector.has_entries() && kind::opens_structure(line) => {
+            Err(_) if !collector.has_entries && kind::opens_structure(line) => {
                 let cause = "JSON, nftables or ipset text starts here: remove the lines above";
                 return Err(Error::at(number, cause));
             }
-            Err(_) if collector.has_entries() && kind::is_totals(line) => {
+            Err(_) if collector.has_entries && kind::is_totals(line) => {
                 collector.note(number, Notice::Totals)
             }
             Err(problem) => collector.reject(number, || problem.explain(line))?,
@@ -78,7 +74,7 @@ fn add_row(
     block: Block,
     hosts: &mut HostsRows,
     collector: &mut Collector,
-) -> Result<(), Error> {
+) -> Result {
     let mut words = Words(columns::strip_comment(line).0).map(|word| word.text);
     let [first, second, third] = std::array::from_fn(|_| words.next().unwrap_or(""));
     // `xdpctl set list` prints the prefix, the layer and the expiry.
@@ -105,7 +101,7 @@ fn seems_cut_off(block: Block) -> bool {
 }
 
 /// The fast path: reads lines while each is an IPv4 address or prefix, with an optional count.
-fn read_plain_v4(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
+fn read_plain_v4(scanner: &mut Scanner, collector: &mut Collector) -> Result {
     loop {
         let ahead = scanner.peek()?;
         let Some((prefix, mut rest)) = address::leading_v4_prefix(ahead) else { return Ok(()) };

@@ -1,12 +1,12 @@
 //! Reads every address on each line, for logs, scripts and the rules of other programs.
 
 use crate::collector::{Collector, Notice};
-use crate::error::Error;
+use crate::error::Result;
 use crate::input::encoding::{plain_line, refuse_binary};
 use crate::input::scanner::Scanner;
 use crate::syntax::{columns, free_text, kind};
 
-pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(), Error> {
+pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result {
     let mut scratch = String::new();
     while let Some((number, line)) = scanner.next_line()? {
         let line = plain_line(line, &mut scratch);
@@ -24,7 +24,7 @@ pub(crate) fn read(scanner: &mut Scanner, collector: &mut Collector) -> Result<(
     Ok(())
 }
 
-pub(crate) fn add(number: u64, text: &str, collector: &mut Collector) -> Result<(), Error> {
+pub(crate) fn add(number: u64, text: &str, collector: &mut Collector) -> Result {
     let found = match free_text::blocks(text) {
         Ok(found) => found,
         Err((flaw, word)) => return collector.reject(number, || flaw.explain(word)),

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use crate::Format;
-use crate::error::{Error, quote};
+use crate::error::{Error, Result, quote};
 
 /// A tar archive is recognised by its first header, which has this size.
 pub(crate) const HEADER_BYTES: u64 = 512;
@@ -40,8 +40,8 @@ pub(crate) fn is_tar(head: &[u8]) -> bool {
 pub(crate) fn read_only_list(
     input: impl Read,
     format: Format,
-    mut read_list: impl FnMut(&mut dyn Read) -> Result<(), Error>,
-) -> Result<(), Error> {
+    mut read_list: impl FnMut(&mut dyn Read) -> Result,
+) -> Result {
     let mut archive = tar::Archive::new(Source { inner: input, failure: None });
     let outcome = read_members(&mut archive, format, &mut read_list);
     let mut rest = archive.into_inner();
@@ -57,8 +57,8 @@ pub(crate) fn read_only_list(
 fn read_members(
     archive: &mut tar::Archive<impl Read>,
     format: Format,
-    read_list: &mut impl FnMut(&mut dyn Read) -> Result<(), Error>,
-) -> Result<(), Error> {
+    read_list: &mut impl FnMut(&mut dyn Read) -> Result,
+) -> Result {
     // The tar crate's messages are left out, because they quote raw bytes of the archive.
     let damaged = |_| Error::whole("the tar archive is cut off or damaged: download it again");
     let mut found = None;

@@ -5,7 +5,7 @@ use std::io::Read;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::error::{BAD_BYTE, Error};
+use crate::error::{BAD_BYTE, Error, Result};
 use crate::options::FORMAT_MMDB;
 use crate::values::block::DASHES;
 
@@ -82,7 +82,7 @@ fn plain_char(c: char) -> Option<char> {
     }
 }
 
-pub(crate) fn refuse_binary(number: u64, line: &str) -> Result<(), Error> {
+pub(crate) fn refuse_binary(number: u64, line: &str) -> Result {
     if !line.contains('\0') {
         return Ok(());
     }

@@ -9,7 +9,8 @@ use std::io::{self, Cursor, ErrorKind, Read};
 
 use flate2::read::MultiGzDecoder;
 
-use crate::{Error, Format};
+use crate::Format;
+use crate::error::{Error, Result};
 use encoding::{decode_stream, utf16_without_bom};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
@@ -40,8 +41,8 @@ pub(crate) fn unpack(
     input: impl Read,
     format: Format,
     limit: u64,
-    mut read_list: impl FnMut(Stream) -> Result<(), Error>,
-) -> Result<(), Error> {
+    mut read_list: impl FnMut(Stream) -> Result,
+) -> Result {
     let downloaded = Cell::new(0);
     let input = limited(input, TOO_LARGE, |total| {
         downloaded.set(total);
@@ -57,7 +58,7 @@ pub(crate) fn unpack(
 }
 
 /// Returns a stream that converts UTF-16 to UTF-8, and passes other text through.
-pub(crate) fn decode<'a>(list: impl Read + 'a) -> Result<Stream<'a>, Error> {
+pub(crate) fn decode<'a>(list: impl Read + 'a) -> Result<Stream<'a>> {
     let (head, stream) = peek(Box::new(list))?;
     let encoding = utf16_without_bom(&head).map_err(Error::whole)?;
     Ok(Box::new(decode_stream(stream, encoding)))
@@ -68,7 +69,7 @@ fn decompress<'a>(
     input: Stream<'a>,
     limit: u64,
     downloaded: &'a Cell<u64>,
-) -> Result<(Vec<u8>, Stream<'a>), Error> {
+) -> Result<(Vec<u8>, Stream<'a>)> {
     let (mut head, mut stream) = peek(input)?;
     for _ in 0..MAX_GZIP_LAYERS {
         if head.starts_with(GZIP_MAGIC) {

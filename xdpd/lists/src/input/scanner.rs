@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Read};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::options::MAX_ENTRIES;
 
 pub(crate) const MAX_LINE_BYTES: usize = 64 << 10;
@@ -17,7 +17,8 @@ pub(crate) struct Scanner<'a> {
     start: usize,
     end: usize,
     exhausted: bool,
-    lacks_last_ending: bool,
+    /// Whether the line that was read last had no line ending.
+    pub lacks_last_ending: bool,
     line: u64,
 }
 
@@ -85,7 +86,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// The next line's number and text. Lines end in LF, CRLF or CR.
-    pub(crate) fn next_line(&mut self) -> Result<Option<(u64, &[u8])>, Error> {
+    pub(crate) fn next_line(&mut self) -> Result<Option<(u64, &[u8])>> {
         self.skip_empty_lines()?;
         let (number, ahead) = (self.line, self.peek()?);
         if ahead.is_empty() {
@@ -108,11 +109,6 @@ impl<'a> Scanner<'a> {
         self.lacks_last_ending = ending == 0;
         self.skip_line(length + ending);
         Ok(Some((number, &self.buffer[start..start + length])))
-    }
-
-    /// Whether the line that was read last had no line ending.
-    pub(crate) fn lacks_last_ending(&self) -> bool {
-        self.lacks_last_ending
     }
 
     /// The next byte, with every kind of line ending as one LF.

@@ -12,16 +12,12 @@ pub(crate) fn blocks(text: &str) -> Result<Vec<Block>, (Flaw, &str)> {
     let words: Vec<&str> = text.split(|c| !is_part(c)).filter(|word| !word.is_empty()).collect();
     let (mut found, mut rest) = (Vec::new(), &words[..]);
     while let [word, later @ ..] = rest {
-        rest = match range_or_netmask(word, later) {
-            Some((block, used)) => {
-                found.push(block.map_err(|flaw| (flaw, *word))?);
-                &later[used..]
-            }
-            None => {
-                extract(word, &mut found).map_err(|flaw| (flaw, *word))?;
-                later
-            }
+        let (added, used) = match range_or_netmask(word, later) {
+            Some((block, used)) => (block.map(|block| found.push(block)), used),
+            None => (extract(word, &mut found), 0),
         };
+        added.map_err(|flaw| (flaw, *word))?;
+        rest = &later[used..];
     }
     Ok(found)
 }
@@ -29,12 +25,11 @@ pub(crate) fn blocks(text: &str) -> Result<Vec<Block>, (Flaw, &str)> {
 /// Parses `first - last` or `network netmask`. Also returns how many words of `later` it used.
 fn range_or_netmask(word: &str, later: &[&str]) -> Option<(Result<Block, Flaw>, usize)> {
     let first = address::parse(word)?;
+    let network = |mask: &str| with_netmask_column(first, address::parse(mask)?);
     match later {
         ["-", last, ..] => Some((Block::range(first, address::parse(last)?), 2)),
-        ["netmask" | "mask", mask, ..] => {
-            Some((Ok(with_netmask_column(first, address::parse(mask)?)?), 2))
-        }
-        [mask, ..] => Some((Ok(with_netmask_column(first, address::parse(mask)?)?), 1)),
+        ["netmask" | "mask", mask, ..] => Some((Ok(network(mask)?), 2)),
+        [mask, ..] => Some((Ok(network(mask)?), 1)),
         [] => None,
     }
 }

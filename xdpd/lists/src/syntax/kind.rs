@@ -1,7 +1,7 @@
 //! Tells the kinds of list apart by their first line that is not a comment or a heading.
 
 use crate::collector::Collector;
-use crate::error::Error;
+use crate::error::Result;
 use crate::input::encoding::plain_line;
 use crate::input::scanner::{Scanner, first_line};
 use crate::options::{FORMAT_RIR, FORMAT_WORDS};
@@ -27,7 +27,7 @@ const REGISTRIES: [&str; 7] = ["afrinic", "apnic", "arin", "iana", "lacnic", "nr
 const ROUTER_SCRIPT: Kind = Kind::NeedsFormat("a RouterOS script", FORMAT_WORDS);
 
 /// Detects the kind of list. Consumes only the blank lines, comments and headings at the top.
-pub(crate) fn detect(scanner: &mut Scanner, collector: &mut Collector) -> Result<Kind, Error> {
+pub(crate) fn detect(scanner: &mut Scanner, collector: &mut Collector) -> Result<Kind> {
     let mut scratch = String::new();
     let mut headings = 0;
     loop {

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::io;
 
 use crate::collector::Collector;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::input::scanner::Scanner;
 use walker::{Progress, Walker};
 
@@ -17,7 +17,7 @@ pub(crate) fn read(
     scanner: &mut Scanner,
     field: Option<&str>,
     collector: &mut Collector,
-) -> Result<(), Error> {
+) -> Result {
     let progress = Progress { line: Cell::new(scanner.line()), ..Progress::default() };
     let lines_before = scanner.line() - 1;
     let mut walker = Walker::new(collector, field, &progress);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::collector::{Collector, Notice};
-use crate::error::Error;
+use crate::error::Result;
 use crate::values::address;
 use crate::values::block::Flaw;
 
@@ -22,7 +22,7 @@ struct NonAddress {
 }
 
 impl NonAddress {
-    fn report(self, collector: &mut Collector) -> Result<(), Error> {
+    fn report(self, collector: &mut Collector) -> Result {
         match self.cause {
             Some(cause) => return collector.reject(self.line, || cause),
             None => collector.note(self.line, Notice::NotAnAddress),
@@ -48,11 +48,7 @@ impl NonAddresses {
         self.0.get_mut(path)
     }
 
-    pub(super) fn record_address(
-        &mut self,
-        path: &str,
-        collector: &mut Collector,
-    ) -> Result<(), Error> {
+    pub(super) fn record_address(&mut self, path: &str, collector: &mut Collector) -> Result {
         let Some(path) = self.path(path) else { return Ok(()) };
         path.has_addresses = true;
         path.waiting.drain(..).try_for_each(|value| value.report(collector))
@@ -71,7 +67,7 @@ impl NonAddresses {
         path: &str,
         (line, text, flaw): (u64, &str, Flaw),
         collector: &mut Collector,
-    ) -> Result<(), Error> {
+    ) -> Result {
         let value = || {
             let cause = address::is_mangled(text).then(|| flaw.explain(text));
             let resembles_address =

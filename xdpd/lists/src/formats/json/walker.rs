@@ -8,7 +8,7 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use super::non_addresses::NonAddresses;
 use crate::Block;
 use crate::collector::Collector;
-use crate::error::{Error, quote};
+use crate::error::{Error, Result, quote};
 use crate::options::JSON_FIELD;
 use crate::values::address;
 use crate::values::block::Flaw;
@@ -110,9 +110,9 @@ impl<'a, 'out> Walker<'a, 'out> {
     }
 
     /// Fails if all addresses were outside `json_field`, so that a typo never gives an empty list.
-    pub(super) fn finish(self) -> Result<(), Error> {
+    pub(super) fn finish(self) -> Result {
         self.non_addresses.finish(self.collector);
-        if self.saw_unselected_address && !self.collector.has_entries() {
+        if self.saw_unselected_address && !self.collector.has_entries {
             let field = quote(self.field.unwrap_or_default());
             let cause = format!("no addresses are under {field}, but other fields hold some");
             return Err(Error::whole(format!("{cause}: check {JSON_FIELD}")));
@@ -124,7 +124,7 @@ impl<'a, 'out> Walker<'a, 'out> {
         self.progress.line.get()
     }
 
-    fn check<T, E: de::Error>(&mut self, result: Result<T, Error>) -> Result<T, E> {
+    fn check<T, E: de::Error>(&mut self, result: Result<T>) -> Result<T, E> {
         self.progress.value_bytes.set(0);
         result.map_err(|refusal| {
             self.refusal = Some(refusal);
@@ -136,7 +136,7 @@ impl<'a, 'out> Walker<'a, 'out> {
         self.check(Err(Error::at(self.line(), cause)))
     }
 
-    fn string(&mut self, text: &str, selected: bool) -> Result<Found, Error> {
+    fn string(&mut self, text: &str, selected: bool) -> Result<Found> {
         let text = text.trim();
         self.collector.note_content();
         if self.path.ends_with(".expires_at") && !text.is_empty() {
@@ -167,7 +167,7 @@ impl<'a, 'out> Walker<'a, 'out> {
     }
 
     /// If the current key looks like an address, adds it as an entry and returns true.
-    fn key(&mut self, parent: usize) -> Result<bool, Error> {
+    fn key(&mut self, parent: usize) -> Result<bool> {
         // `among` ends in a dot, so the keys get a path that no value has.
         let (among, key) = self.path.split_at(parent + 1);
         let line = self.progress.line.get();

@@ -2,7 +2,7 @@
 
 use super::lines::is_comment;
 use super::selectors::{self, Selector};
-use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, Result, quote};
 use crate::options::{FORMAT_RIR, JSON_FIELD};
 use crate::syntax::cells::{DELIMITERS, Row, split};
 use crate::syntax::kind;
@@ -21,11 +21,7 @@ pub(super) struct Layout {
 
 impl Layout {
     /// Works out the layout from the first lines, `head`. Returns `None` if the list has no rows.
-    pub(super) fn of(
-        head: &[String],
-        first_line: u64,
-        options: &Options,
-    ) -> Result<Option<Self>, Error> {
+    pub(super) fn of(head: &[String], first_line: u64, options: &Options) -> Result<Option<Self>> {
         let is_row = |line: &&String| !line.trim_ascii().is_empty() && !is_comment(line, b';');
         let Some(first) = head.iter().find(is_row) else {
             let is_whole = head.len() < super::lines::HEAD_LINES;
@@ -36,9 +32,8 @@ impl Layout {
             return Err(Error::whole(format!("this is a registry's statistics: use {FORMAT_RIR}")));
         }
         if first.starts_with('{') || first.starts_with("[{") || first == "[" {
-            return Err(Error::whole(format!(
-                "this is JSON, which has no columns: use {JSON_FIELD}"
-            )));
+            let cause = format!("this is JSON, which has no columns: use {JSON_FIELD}");
+            return Err(Error::whole(cause));
         }
         // Keep a comment line that has an odd number of quotes: it may end a quoted cell.
         let is_text = |line: &&String| is_row(line) || line.matches('"').count() % 2 == 1;

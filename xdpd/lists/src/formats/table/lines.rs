@@ -2,7 +2,7 @@
 
 use std::io::{self, Cursor, Read};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::input::encoding::{plain_cells, refuse_binary};
 use crate::input::scanner::Scanner;
 
@@ -10,7 +10,7 @@ const MAX_RECORD_BYTES: usize = 1 << 20;
 pub(super) const HEAD_LINES: usize = 1000;
 
 /// Returns the first lines without consuming them.
-pub(super) fn head(scanner: &mut Scanner) -> Result<Vec<String>, Error> {
+pub(super) fn head(scanner: &mut Scanner) -> Result<Vec<String>> {
     let (first_line, ahead) = (scanner.line(), scanner.peek()?.to_vec());
     let (mut copy, mut scratch) = (Scanner::new(Box::new(&ahead[..])), String::new());
     let mut lines = Vec::new();
@@ -47,7 +47,7 @@ impl<'a, 'b> Lines<'a, 'b> {
         self.record.take().map_or(self.scanner.line(), |(start, _)| start)
     }
 
-    fn advance(&mut self) -> Result<(), Error> {
+    fn advance(&mut self) -> Result {
         let Some((number, line)) = self.scanner.next_line()? else { return Ok(()) };
         let mut line = plain_cells(line, &mut self.scratch);
         refuse_binary(number, line)?;

@@ -8,7 +8,7 @@ use csv::ByteRecord;
 
 use crate::collector::selection::Selection;
 use crate::collector::{Collector, Notice};
-use crate::error::{BAD_BYTE, Error, NOT_UTF8, quote};
+use crate::error::{BAD_BYTE, Error, NOT_UTF8, Result, quote};
 use crate::formats::words;
 use crate::input::scanner::Scanner;
 use crate::options::{FORMAT_RANGES, FORMAT_WORDS};
@@ -19,11 +19,7 @@ use crate::{Asn, Block, Country, Format, Options};
 use layout::Layout;
 use lines::Lines;
 
-pub(crate) fn read(
-    scanner: &mut Scanner,
-    options: &Options,
-    collector: &mut Collector,
-) -> Result<(), Error> {
+pub(crate) fn read(scanner: &mut Scanner, options: &Options, collector: &mut Collector) -> Result {
     scanner.skip_empty_lines()?;
     let (first_line, head) = (scanner.line(), lines::head(scanner)?);
     let mut top =
@@ -92,7 +88,7 @@ fn add_row(
     layout: &Layout,
     format: Format,
     collector: &mut Collector,
-) -> Result<(), Error> {
+) -> Result {
     let cell_at =
         |column: Option<usize>| column.and_then(|index| cells.get(index)).copied().unwrap_or("");
     let (cell, next) = (cell_at(Some(layout.address)), cell_at(Some(layout.address + 1)));

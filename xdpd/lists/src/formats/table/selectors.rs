@@ -1,6 +1,6 @@
 //! Finds the columns by which a table's rows are selected: the country and the autonomous system.
 
-use crate::error::{BAD_BYTE, Error, quote};
+use crate::error::{BAD_BYTE, Error, Result, quote};
 use crate::syntax::cells::Row;
 use crate::{Asn, Country};
 
@@ -47,12 +47,7 @@ pub(super) fn without_bad_bytes(cell: &str) -> &str {
 
 impl Selector {
     /// Returns the column's index. `entries` are the first rows; `address` is the address column.
-    pub(super) fn find(
-        &self,
-        headers: &[Row],
-        entries: &[&Row],
-        address: usize,
-    ) -> Result<usize, Error> {
+    pub(super) fn find(&self, headers: &[Row], entries: &[&Row], address: usize) -> Result<usize> {
         let width = entries.iter().map(|row| row.len()).max().unwrap_or(0);
         let given = |column: usize| {
             entries.iter().filter_map(move |row| row.get(column)).filter(|cell| is_given(cell))
