@@ -1,6 +1,7 @@
 //! Compiles a policy into the contents of one bank.
 
 use std::collections::BTreeMap;
+use std::iter::repeat;
 use std::sync::LazyLock;
 
 use itertools::Itertools;
@@ -80,11 +81,8 @@ fn lay_out(
     writer.block.write(0, &[directory]);
 
     writer.start(RuleBits::of(rules.iter().positions(|rule| rule.interfaces.is_empty())));
-    let named = rules
-        .iter()
-        .enumerate()
-        .flat_map(|(position, rule)| policy.interfaces_of(rule).map(move |name| (name, position)));
-    let named = named.unique().into_group_map();
+    let names_at = |position: usize| policy.interfaces_of(rules[position]).zip(repeat(position));
+    let named = (0..rules.len()).flat_map(names_at).unique().into_group_map();
     let mut interfaces = BTreeMap::new();
     for ((name, interface), usage) in policy.interfaces.iter().zip(policy.usage().values()) {
         let own = || named.get(name).into_iter().flatten();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::{Either, Itertools};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, error};
+use crate::error::{Result, bail};
 use crate::{
     Action, DeviceName, Forward, Guard, Holder, Interface, Name, Pool, PoolBalance, Rule, Sflow,
     Time,
@@ -69,17 +69,14 @@ impl Policy {
 
     /// Returns the interface for a request that names none. Fails unless there is exactly one.
     pub fn only_interface(&self) -> Result<&DeviceName> {
-        self.interfaces.keys().exactly_one().map_err(|mut names| {
-            match names.by_ref().take(10).join(", ") {
-                all if all.is_empty() => {
-                    error!(NotFound, "the policy has no interface; attach one")
-                }
-                all => error!(
-                    Invalid,
-                    "the policy has several interfaces; give --interface, with one of: {all}"
-                ),
-            }
-        })
+        if let Ok(only) = self.interfaces.keys().exactly_one() {
+            return Ok(only);
+        }
+        if self.interfaces.is_empty() {
+            bail!(NotFound, "the policy has no interface; attach one");
+        }
+        let all = self.interfaces.keys().take(10).join(", ");
+        bail!(Invalid, "the policy has several interfaces; give --interface, with one of: {all}")
     }
 
     /// The interface names that appear in the rules, with or without `!`.

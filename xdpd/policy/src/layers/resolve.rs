@@ -41,8 +41,7 @@ impl Layers {
             rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
             guard: runtime.guard.over(&file.guard),
             sflow: file.sflow.clone(),
-            aliases: BTreeMap::new(),
-            left_out: Vec::new(),
+            ..Policy::default()
         };
         for name in policy.guard.sets() {
             let blame = |cause: Error| cause.prefixed("guard: exclude").at(&["guard", "exclude"]);
@@ -244,9 +243,8 @@ fn check_capacity(resource: &str, used: usize, limit: usize) -> Result<()> {
 }
 
 fn check_count(policy: &Policy, kind: &str, counts: Counts, max: usize) -> Result<()> {
-    let Some(rule) = policy.rules.iter().filter(|rule| counts(rule)).nth(max) else {
-        return Ok(());
-    };
+    let mut counted = policy.rules.iter().filter(|rule| counts(rule));
+    let Some(rule) = counted.nth(max) else { return Ok(()) };
     Err(rule.blame("name", error!(Exhausted, "a policy may have {max} rules {kind}; remove some")))
 }
 

@@ -83,10 +83,8 @@ impl Layers {
                 pattern.ancestors().find(|path| !xdpd_lists::is_glob(path)).unwrap_or(pattern);
             if before.file.drop_ins.iter().any(|(path, _)| path.starts_with(folder)) {
                 let folder = one_line(&folder.display().to_string());
-                bail!(
-                    Refused,
-                    "{folder} is gone, with its drop-ins; put it back, or take it out of include"
-                );
+                let advice = "put it back, or take it out of include";
+                bail!(Refused, "{folder} is gone, with its drop-ins; {advice}");
             }
         }
         self.sets.iter().try_for_each(|(name, set)| {

@@ -43,12 +43,6 @@ impl SetConfig {
     }
 }
 
-impl Reason {
-    pub fn of_list(place: &str) -> Self {
-        Self::shortened(&format!("listed in {place}"))
-    }
-}
-
 impl Value for xdpd_lists::Country {}
 impl Value for xdpd_lists::Asn {}
 

@@ -57,6 +57,10 @@ pub struct Reason(Arc<str>);
 impl Reason {
     const MAX_BYTES: usize = 256;
 
+    pub fn of_list(place: &str) -> Self {
+        Self::shortened(&format!("listed in {place}"))
+    }
+
     /// Cuts an overlong text instead of refusing it, for reasons that no user has typed.
     pub fn shortened(text: &str) -> Self {
         Self(text[..text.floor_char_boundary(Self::MAX_BYTES)].into())

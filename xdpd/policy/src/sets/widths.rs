@@ -64,10 +64,8 @@ impl Widths {
         };
         let shortest = configured.unwrap_or_else(|| oversight.shortest(prefix));
         if prefix.length() < shortest {
-            bail!(
-                Invalid,
-                "{prefix} is wider than {key} = {shortest} allows; narrow it, or lower {key}"
-            );
+            let advice = format!("narrow it, or lower {key}");
+            bail!(Invalid, "{prefix} is wider than {key} = {shortest} allows; {advice}");
         }
         Ok(())
     }
@@ -76,12 +74,9 @@ impl Widths {
     pub fn check_request(self, prefix: Prefix, oversight: Oversight) -> Result<()> {
         self.check(prefix, Oversight::Trusted)?;
         if self.check(prefix, oversight).is_err() {
-            bail!(
-                Invalid,
-                "{prefix} is wider than /{}, which is usually a typo; if it is meant, an admin can \
-                 give --force",
-                oversight.shortest(prefix)
-            );
+            let shortest = oversight.shortest(prefix);
+            let advice = "if it is meant, an admin can give --force";
+            bail!(Invalid, "{prefix} is wider than /{shortest}, which is usually a typo; {advice}");
         }
         Ok(())
     }

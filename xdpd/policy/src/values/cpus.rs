@@ -8,7 +8,7 @@ use derive_more::Display;
 use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::fields::UpTo;
+use super::fields::{Span, UpTo};
 use crate::text::{AnyOf, OneOrMore};
 
 /// CPU numbers, written as the kernel does: `2-5,8`.
@@ -35,8 +35,7 @@ impl fmt::Display for Cpus {
         let runs = self.0.iter().map(|&cpu| (cpu, cpu)).coalesce(|run, next| {
             if run.1 + 1 == next.0 { Ok((run.0, next.1)) } else { Err((run, next)) }
         });
-        let written = |(a, z)| if a == z { format!("{a}") } else { format!("{a}-{z}") };
-        f.write_str(&runs.map(written).join(","))
+        f.write_str(&runs.map(|(first, last)| Span { first, last }).join(","))
     }
 }
 

@@ -55,10 +55,8 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
-        if !(1..=64).contains(&text.len())
-            || !text.chars().all(allowed)
-            || text.starts_with(['.', '-'])
-        {
+        let fits = (1..=64).contains(&text.len());
+        if !fits || !text.chars().all(allowed) || text.starts_with(['.', '-']) {
             return Err(format!(
                 "{} is not a valid name; use up to 64 letters, digits, '_', '-' and '.', \
                  starting with none of the last two",
@@ -81,10 +79,8 @@ impl FromStr for DeviceName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let forbidden = |c: char| c.is_control() || c.is_whitespace() || "/:".contains(c);
-        if !(1..=127).contains(&text.len())
-            || text.contains(forbidden)
-            || matches!(text, "." | "..")
-        {
+        let fits = (1..=127).contains(&text.len());
+        if !fits || text.contains(forbidden) || matches!(text, "." | "..") {
             return Err(format!(
                 "{} is not a valid interface name: those have up to 15 bytes (an altname 127), \
                  and no spaces, '/' or ':'",
