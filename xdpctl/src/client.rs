@@ -28,7 +28,7 @@ pub struct Address {
     #[arg(default_value = xdpd_proto::DEFAULT_SOCKET)]
     socket: PathBuf,
 
-    /// Use the TCP listener instead; needs --cert, --key and --ca
+    /// Connect over TCP instead of the socket; needs --cert, --key and --ca
     #[arg(long, global = true, value_name = "HOST:PORT")]
     server: Option<String>,
 
@@ -36,7 +36,7 @@ pub struct Address {
     #[arg(long, global = true, value_name = "FILE")]
     cert: Option<PathBuf>,
 
-    /// Its private key
+    /// This client's private key
     #[arg(long, global = true, value_name = "FILE")]
     key: Option<PathBuf>,
 

@@ -18,17 +18,17 @@ pub struct NewEntries {
     pub origin: Origin,
     #[command(flatten)]
     pub scope: Scope,
-    /// Accept a prefix wider than /8, or /16 in IPv6; only an admin may
+    /// Accept a prefix wider than /8 (IPv4) or /16 (IPv6); for admins only
     #[arg(long)]
     pub force: bool,
 }
 
 #[derive(Args)]
 pub struct OldEntries {
-    /// As they were added; - reads them from standard input
+    /// The entries, written as they were added; - reads them from standard input
     #[arg(required = true, value_name = "PREFIX")]
     pub entries: Vec<String>,
-    /// Only this holder's, instead of everyone's
+    /// Remove only this holder's entries, instead of everyone's
     #[arg(long, value_name = "NAME", value_parser = holder)]
     pub by: Option<String>,
     #[command(flatten)]
@@ -37,7 +37,7 @@ pub struct OldEntries {
 
 #[derive(Args)]
 pub struct Origin {
-    /// Who holds the entries, operator if left out; an entry stays while anyone holds it
+    /// The entries' holder (operator if left out); an entry stays while anyone holds it
     #[arg(long, value_name = "NAME", value_parser = holder)]
     pub by: Option<String>,
     /// Free text, which `xdpctl why` shows
@@ -60,15 +60,15 @@ pub struct Scope {
 #[derive(Args)]
 pub struct LoadArgs {
     pub set: String,
-    /// Plain or gzip; - is standard input
+    /// The list files, plain or gzip; - is standard input
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
     #[command(flatten)]
     pub origin: Origin,
-    /// Refuse a list that has lost more than this share of its entries, like 0.5
+    /// Refuse the load if it shrinks the list by more than this fraction, like 0.5
     #[arg(long, value_name = "SHARE")]
     pub max_shrink: Option<f64>,
-    /// Accept an entry that covers a large part of the Internet; only an admin may
+    /// Accept an entry that covers a large part of the Internet; for admins only
     #[arg(long)]
     pub force: bool,
     #[command(flatten)]
@@ -78,11 +78,11 @@ pub struct LoadArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Reading the lists")]
 pub struct Reading {
-    /// auto; ranges for start and end in two columns; words for every address on a line; rir for a
-    /// registry's statistics; mmdb for a MaxMind database
+    /// auto, ranges (start and end in two columns), words (every address on a line), rir (a
+    /// registry's statistics) or mmdb (a MaxMind database)
     #[arg(long, default_value = "auto")]
     format: Format,
-    /// The address's column, by its number from 1 or by its header
+    /// The column that holds the addresses: its number, counted from 1, or its header
     #[arg(long)]
     column: Option<Column>,
     /// Keep only these countries, like NZ,AU
@@ -91,7 +91,7 @@ pub struct Reading {
     /// Keep only these autonomous systems, like 64496,64497
     #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
     asns: Vec<Asn>,
-    /// Load the rest when a line is bad
+    /// Skip bad lines instead of refusing the list
     #[arg(long)]
     skip_invalid: bool,
     /// Accept a list with no entries

@@ -41,21 +41,25 @@ impl Message for PacketFields {
         match field {
             Field::SrcMac => "Source MAC address",
             Field::DstMac => "Destination MAC address; the interface's own if left out",
-            Field::Vlan => "Give it a tag with this id",
-            Field::EtherType => "The type after the tag: a name like arp, or a number like 0x88cc",
-            Field::Src => "Source address; one of those kept for documentation if left out",
+            Field::Vlan => "Give the packet a VLAN tag with this id",
+            Field::EtherType => {
+                "The type after any VLAN tag: a name like arp, or a number like 0x88cc"
+            }
+            Field::Src => "Source address; if left out, an address reserved for documentation",
             Field::Dst => "Destination address; the interface's own if left out",
             Field::Proto => "Protocol name or number; udp unless other flags imply one",
-            Field::Length => "Of the IP packet",
+            Field::Length => "The length of the IP packet",
             Field::HopLimit => "TTL or hop limit; 64 if left out",
-            Field::Fragment => "Make it a fragment: first, as without a value, or later",
+            Field::Fragment => {
+                "Make the packet a fragment: first or later; the flag alone means first"
+            }
             Field::Sport => "Source port",
             Field::Dport => "Destination port",
             Field::TcpFlags => "The flags that are set, like syn,ack; syn if left out",
             Field::IcmpType => "A name or a number; an echo request if left out",
             Field::Payload => "Bytes after the TCP, UDP or ICMP header, like 0:ffffffff,4:54",
             Field::State => {
-                "Take it to be established, related, listening or none; as it is now if left out"
+                "Assume established, related, listening or none; if left out, the flow's real state"
             }
             Field::RxQueue | Field::Dscp | Field::TcpWindow | Field::IcmpCode => {
                 "One number; 0 if left out"

@@ -28,7 +28,7 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 #[derive(Args)]
 pub struct TrafficArgs {
-    /// Only this interface; with --pcap, the one whose policy the frames meet
+    /// Only this interface; with --pcap, apply this interface's policy to the frames
     #[arg(short, long, value_name = "IFACE")]
     pub interface: Option<String>,
     /// Only packets with one of these verdicts
@@ -48,13 +48,13 @@ pub struct ExplainArgs {
     /// The interface on which the frames arrive; needed if there are several
     #[arg(short, long, value_name = "IFACE")]
     pub interface: Option<String>,
-    /// The receive queue on which they arrive
+    /// The receive queue on which the frames arrive
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub rx_queue: u32,
-    /// Try this config in place of the running file, and list the frames whose fate would change
+    /// Try this config in place of the running one, and list the frames whose fate would change
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// With --config, list the other frames too
+    /// With --config, also list the frames whose fate would not change
     #[arg(long, requires = "config")]
     pub all: bool,
     /// A pcap or pcapng file, plain or gzip; - is standard input
@@ -77,17 +77,17 @@ pub struct CaptureArgs {
     /// Only packets that matched this rule
     #[arg(long, value_name = "NAME")]
     pub rule: Option<String>,
-    /// Copy one packet in so many
+    /// Copy one packet in every N
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     pub sample: u32,
     /// End after this many packets
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub count: Option<u64>,
-    /// The most bytes to copy of each
+    /// The most bytes to copy from each packet
     #[arg(short, long, value_name = "BYTES", default_value_t = 16_384)]
     #[arg(value_parser = value_parser!(u32).range(14..=16_384))]
     pub snap_length: u32,
-    /// Where to write the pcapng; - is standard output. Without it, each packet gets a line of text
+    /// Where to write the pcapng; - is standard output. If left out, packets are shown as text
     #[arg(short, long, value_name = "FILE")]
     pub write: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Matches, as in `rule add`")]

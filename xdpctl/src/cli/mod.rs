@@ -61,7 +61,7 @@ pub enum Command {
         #[command(flatten)]
         settings: TableFlags<InterfaceSettings>,
     },
-    /// Take the policy off interfaces, until they are attached again
+    /// Stop filtering on interfaces until they are attached again
     #[command(after_help = example!("xdpctl detach eth0"))]
     Detach {
         #[arg(required_unless_present = "all", value_name = "IFACE")]
@@ -79,7 +79,7 @@ pub enum Command {
     /// Lift bans
     #[command(after_help = example!("xdpctl unblock 203.0.113.0/24"))]
     Unblock(OldEntries),
-    /// Name every set, entry, holder and reason that has an address, or had it
+    /// Show which sets contain or once contained an address, with each entry, holder and reason
     #[command(after_help = example!("xdpctl why 203.0.113.9", "xdpctl why 203.0.113.9 --at 03:00"))]
     Why {
         address: String,
@@ -90,7 +90,7 @@ pub enum Command {
     /// Sets of addresses, which rules name as @SET
     #[command(subcommand, after_help = example!("xdpctl set load bad drop.txt"))]
     Set(SetCommand),
-    /// Rules, of which the first match decides
+    /// Rules; the first that matches a packet decides its action
     #[command(subcommand, after_help = example!("xdpctl rule add no-ntp --proto udp --sport 123 --action drop"))]
     Rule(RuleCommand),
     /// Groups of CPUs, for the action cpu:POOL
@@ -112,20 +112,20 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         set: Option<String>,
     },
-    /// Empty the runtime layer, apart from the entries of holders other than operator
+    /// Empty the runtime layer, but keep the entries whose holder is not operator
     #[command(after_help = example!("xdpctl reset --confirm 60s"))]
     Reset {
-        /// Also lift the entries of other holders, such as jails and limits
+        /// Also remove the entries of other holders, such as fail2ban jails and rate limits
         #[arg(long)]
         all: bool,
     },
     /// Save all stored state in one file, which `xdpd --restore` reads
     #[command(after_help = example!("xdpctl backup /var/backups/xdpd.db"))]
     Backup {
-        /// It gets mode 0600, since it holds the config with any tokens in it
+        /// The file to write; it gets mode 0600, since it includes the config's tokens
         file: PathBuf,
     },
-    /// Print both layers as one config file
+    /// Print the config file and the runtime layer, merged into one config
     #[command(after_help = example!("xdpctl export > xdpd.toml"))]
     Export {
         /// Write the runtime entries as lists into this folder, for sets too large for a config
@@ -149,8 +149,8 @@ pub enum Command {
     Guard(GuardCommand),
     /// Watch attacks, live rates, the busiest rules, dropped sources and loss after redirect
     ///
-    /// Keys: 1 to 9 give one table the whole screen, 0 shows all, p pauses and q ends. Into a
-    /// pipe, it prints plain lines.
+    /// Keys: 1 to 9 give one table the whole screen, 0 shows all, p pauses and q quits. If the
+    /// output is a pipe, top prints plain lines instead.
     #[command(after_help = example!("xdpctl top", "xdpctl top --interval 5s --count 12 > minute.log"))]
     Top(TopArgs),
     /// Tell what would happen to a packet, or to each frame of a capture, and why
@@ -159,14 +159,14 @@ pub enum Command {
         "xdpctl explain --interface eth0 --config next.toml --pcap today.pcap"
     ))]
     Explain(Box<ExplainArgs>),
-    /// Copy packets as pcapng, with the verdict and rule on each; dropped ones too
+    /// Capture packets, dropped ones too, each with its verdict and rule, as text or pcapng
     #[command(after_help = example!(
         "xdpctl capture --proto udp --sport 53 --action drop",
         "xdpctl capture --interface eth0 --action drop -w - | tcpdump -nr -",
         "xdpctl capture --interface eth0 --rule web --sample 100 --count 1000 -w web.pcapng"
     ))]
     Capture(Box<CaptureArgs>),
-    /// Look for what loses packets or time, and print the fix; exits 1 on a problem
+    /// Look for causes of packet loss or slowness, and print their fixes; exits 1 on a problem
     #[command(after_help = example!("xdpctl doctor eth0"))]
     Doctor {
         /// Only this interface, which need not be attached
@@ -202,7 +202,7 @@ pub enum SetCommand {
         #[command(flatten)]
         old: OldEntries,
     },
-    /// Replace a holder's earlier load of a set with some lists; single entries stay
+    /// Load lists into a set, replacing the holder's previous load; entries added singly stay
     ///
     /// Download a list first, and load it only if that succeeded: through a pipe, a download that
     /// was cut off looks like a shorter list.
@@ -221,7 +221,7 @@ pub enum SetCommand {
 
 #[derive(Subcommand)]
 pub enum RuleCommand {
-    /// Add a rule ahead of the config file's
+    /// Add a runtime rule, which comes before the config file's rules
     #[command(after_help = example!(
         "xdpctl rule add web --proto tcp --dport 80,443 --action cpu:workers",
         "xdpctl rule add web-syn --dport 80,443 --tcp-flags 'syn,!ack' --limit 200/s,per=src --limit 50000/s --action pass"
@@ -244,14 +244,14 @@ pub enum RuleCommand {
 
 #[derive(Subcommand)]
 pub enum GuardCommand {
-    /// Change some of its settings
+    /// Change some of the guard's settings
     #[command(after_help = example!("xdpctl guard set --mode report --threshold 50000/s"))]
     #[command(group = at_least_one::<GuardSettings>())]
     Set(TableFlags<GuardSettings>),
-    /// Show its settings, and what it is doing now
+    /// Show the guard's settings, and what it is doing now
     #[command(after_help = example!("xdpctl guard status"))]
     Status,
-    /// List the attacks that it has seen, with its rules and what they dropped
+    /// List the attacks that the guard has seen, with its rules and what they dropped
     #[command(after_help = example!("xdpctl guard log -o json | jq '.attacks[-1]'"))]
     Log,
 }
@@ -261,10 +261,10 @@ pub enum FleetCommand {
     /// List the hosts, and the revision that each enforces
     #[command(after_help = example!("xdpctl fleet status"))]
     Status,
-    /// After the cluster has lost its records, write this host's copy back
+    /// After the cluster has lost its records, write this host's copy of them back
     #[command(after_help = example!("xdpctl fleet restore"))]
     Restore,
-    /// After the cluster has lost its records, have every host lift what it kept of them
+    /// After the cluster has lost its records, make every host remove its copy of them
     #[command(after_help = example!("xdpctl fleet forget"))]
     Forget,
 }
@@ -278,7 +278,7 @@ pub enum PoolCommand {
         #[command(flatten)]
         settings: TableFlags<PoolSettings>,
     },
-    /// Delete a runtime pool, or the overrides of the config file's
+    /// Delete a runtime pool, or the runtime changes to a pool of the config file
     #[command(after_help = example!("xdpctl pool del workers"))]
     Del { name: String },
     /// List the pools
@@ -295,7 +295,7 @@ pub enum ForwardCommand {
         #[command(flatten)]
         settings: TableFlags<ForwardSettings>,
     },
-    /// Delete a runtime forward, or the overrides of the config file's
+    /// Delete a runtime forward, or the runtime changes to a forward of the config file
     #[command(after_help = example!("xdpctl forward del uplink"))]
     Del { name: String },
     /// List the forwards

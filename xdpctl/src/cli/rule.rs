@@ -11,7 +11,7 @@ use crate::failure::{Failure, Result};
 
 #[derive(Args)]
 pub struct AddRuleArgs {
-    /// Put it ahead of this rule, instead of after the other runtime rules
+    /// Put the new rule before the rule NAME, instead of after the other runtime rules
     #[arg(long, value_name = "NAME")]
     before: Option<String>,
     #[command(flatten)]
@@ -24,7 +24,8 @@ pub struct AddRuleArgs {
 
 #[derive(Args)]
 pub struct ReplaceRuleArgs {
-    /// How long it lasts from now on: 90s, 1h or bare seconds; -1 is for ever. As before if left out
+    /// How long the rule lasts from now: 90s, 1h or bare seconds; -1 is for ever. If left out, the
+    /// expiry stays as it is
     #[arg(long, value_name = "DURATION", value_parser = values::ttl, allow_negative_numbers = true)]
     ttl: Option<i64>,
     #[command(flatten)]
@@ -64,16 +65,17 @@ struct Limits {
     /// 200/s, 10/min, 3/10min or 100mbit; with several, give each its options: 200/s,burst=50,per=src
     #[arg(long, value_name = "RATE", value_parser = values::limit)]
     limit: Vec<Limit>,
-    /// Packets, or bytes for a bit rate; if left out, one second's worth, or the whole count with 3/10min or a ban
+    /// The bucket's size in packets (bytes for a bit rate). The default is one second's worth; with
+    /// --ban or a rate like 3/10min, it is the rate's whole count
     #[arg(long, value_name = "N", requires = "limit")]
     burst: Option<u64>,
-    /// rule for one bucket, or src or dst for one per address
+    /// rule (one bucket for the whole rule), or src or dst (one bucket for each address)
     #[arg(long, requires = "limit")]
     per: Option<String>,
-    /// With --per, the length of an IPv4 prefix
+    /// With --per src or dst: IPv4 addresses share a bucket if their first N bits are equal
     #[arg(long, value_name = "N", requires = "limit")]
     prefix4: Option<u32>,
-    /// With --per, the length of an IPv6 prefix
+    /// With --per src or dst: IPv6 addresses share a bucket if their first N bits are equal
     #[arg(long, value_name = "N", requires = "limit")]
     prefix6: Option<u32>,
     /// With --per src: how long to block a source that exceeds the limit

@@ -6,7 +6,7 @@ use xdpd_proto::v1::Limit;
 
 #[derive(clap::Args)]
 pub struct Ttl {
-    /// How long it lasts: 90s, 1h or bare seconds; -1 is for ever
+    /// The time until expiry: 90s, 1h or bare seconds; -1 is for ever
     #[arg(long = "ttl", value_name = "DURATION", value_parser = ttl)]
     #[arg(default_value = "-1", allow_negative_numbers = true)]
     pub seconds: i64,

@@ -23,14 +23,14 @@ macro_rules! rule_options {
     ($apply:ident $($arguments:tt)*) => {
         $apply! {
             $($arguments)*
-            /// The skb mark to set, in decimal or as 0x..; with pass, or cpu: in native mode
+            /// The skb mark to set, in decimal or as 0x..; needs pass, or native mode and cpu:
             mark (Option<u32>, "N")
-            /// Answer SYNs from XDP while their listener's queue is full; with pass, cpu: or
+            /// Answer SYNs from XDP while their listener's queue is full; needs pass, cpu: or
             /// continue
             syncookies (bool, "BOOL")
             /// Log matching packets, at most 10 a second
             log (bool, "BOOL")
-            /// With cpu:, let its packets take the pool's reserve
+            /// With cpu:, let the rule's packets use the pool's reserve
             priority (bool, "BOOL")
             /// Free text, shown in listings
             comment (Option<String>, "TEXT")

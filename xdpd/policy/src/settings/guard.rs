@@ -42,14 +42,15 @@ macro_rules! guard_settings {
     ($apply:ident) => {
         $apply! {
             Guard, GuardSettings;
-            /// off; report, to say what it would do; or enforce
+            /// off, report (only say what the guard would do) or enforce
             mode (GuardMode, "MODE", mode() = GuardMode::Off)
-            /// What may pass on one interface outside established exchanges: 20000/s or 500mbit
+            /// Look for a flood when an interface passes more than this, not counting established
+            /// exchanges: 20000/s or 500mbit
             threshold (Rate, "RATE", threshold() = Rate::per_second(20_000))
             /// How long a rule stays once its flood has ended: 90s, 5m or bare seconds
             hold (Seconds, "DURATION", hold() = Seconds(60))
-            /// Sources that its rules never match, in place of the present ones: addresses,
-            /// prefixes or @set
+            /// Sources that the guard's rules never match: addresses, prefixes or @set. Replaces
+            /// the current list
             exclude (Vec<AddressMatch>, "ADDR")
             file_only {
                 /// Where attacks are announced. The URL may hold a token.

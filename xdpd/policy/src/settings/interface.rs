@@ -17,17 +17,17 @@ macro_rules! interface_settings {
             Interface, InterfaceSettings;
             /// auto (native, else generic), native or generic
             mode (Mode, "MODE", mode() = Mode::Auto)
-            /// What a packet gets if no rule matches
+            /// The action for a packet that matches no rule
             default (Action, "ACTION", default_action())
-            /// What a frame gets that would hide from the rules
+            /// The action for a malformed frame
             malformed (Action, "ACTION", malformed_action())
-            /// What ARP, neighbour discovery, MLD and LACP get in place of a drop
+            /// The action for ARP, neighbour discovery, MLD and LACP if the policy would drop them
             neighbors (Action, "ACTION", neighbors_action())
             /// Whether banned sources are dropped here
             block (bool, "BOOL", blocks() = true)
             /// Whether the NIC accepts frames for other hosts
             promiscuous (bool, "BOOL", is_promiscuous() = false)
-            /// Defer NAPI this long, like 50us, so that redirects leave in bulks; or off
+            /// How long to defer NAPI so that redirects leave in bulks: a time like 50us, or off
             batching (Batching, "TIME", batching() = Batching(Duration::ZERO))
             /// Whether a reload fails while the interface is absent
             required (bool, "BOOL", is_required() = false)

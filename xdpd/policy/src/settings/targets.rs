@@ -18,7 +18,8 @@ macro_rules! pool_settings {
     ($apply:ident) => {
         $apply! {
             Pool, PoolSettings;
-            /// Like 2-5,8; or auto, for those near the NIC that do not serve its interrupts
+            /// A list like 2-5,8, or auto for the CPUs near the NIC that do not serve its
+            /// interrupts
             cpus (PoolCpus, "LIST")
             /// Frames that may wait for each CPU
             queue_size (u32, "N", queue_size() = 2048)
@@ -28,10 +29,11 @@ macro_rules! pool_settings {
             tunnels (bool, "BOOL", hashes_inner_flow() = true)
             /// The UDP ports that carry VXLAN
             vxlan_ports (Ports, "PORTS", vxlan_ports())
-            /// With adaptive, the packets per second on each CPU above which one more is brought in
+            /// With adaptive, add a CPU when those in use each get more packets per second than
+            /// this
             wake_rate (u32, "N", wake_rate() = 1000)
-            /// For a packet whose queue is full: drop; or spill, to the emptiest, which may reorder
-            /// its flow
+            /// For a packet whose queue is full: drop, or spill to the pool's emptiest queue.
+            /// Spilling may reorder a flow
             overflow (Overflow, "WAY", overflow() = Overflow::Drop)
             /// Places in each queue that only rules with --priority may take
             reserve (u32, "N", reserve() = 0)
@@ -103,7 +105,7 @@ macro_rules! forward_settings {
             Forward, ForwardSettings;
             /// The egress devices
             devices (AnyOf<DeviceName>, "A,B")
-            /// flow, or broadcast for every device but the one that a frame came in on
+            /// flow, or broadcast (copy a frame to every device but the one it came in on)
             balance (ForwardBalance, "BALANCE", balance() = ForwardBalance::Flow)
             /// Whether the innermost flow of a tunnel is hashed
             tunnels (bool, "BOOL", hashes_inner_flow() = true)
