@@ -46,7 +46,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// The caller's SSH session. `None` with `--server`, since the session is not to that host.
+    /// The caller's SSH session. `None` with `--server`, since the daemon is then on another host.
     pub fn ssh_session(&self) -> Option<Session> {
         self.server.is_none().then(ssh::session).flatten()
     }

@@ -26,7 +26,7 @@ pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
     let rows =
         |band: &[usize]| band.iter().map(|&index| tables[index].rows.len()).max().unwrap_or(0);
     let wanted: Vec<usize> = bands.iter().map(|band| 1 + rows(band)).collect();
-    // Put blank lines between the bands only if each still gets up to five rows.
+    // Put blank lines between the bands only if there is still room for five rows of each.
     let modest: usize = wanted.iter().map(|&height| height.min(6) + 1).sum();
     let spacing = u16::from(modest <= usize::from(area.height));
     let heights = share(area.height - spacing * bands.len() as u16, &wanted);

@@ -20,7 +20,7 @@ use crate::words::abbreviate;
 const KEYS: &str = "1-9 zoom  0 all  p pause  q quit";
 const MAX_ATTACKS: usize = 3;
 const HISTORY: usize = 512;
-/// The full block is left out, so that the sparklines of neighbouring rows do not touch.
+/// The character █ is left out, so that the sparklines of neighbouring rows do not touch.
 const BARS: [char; 8] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
 
 #[derive(Default)]

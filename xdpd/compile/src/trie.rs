@@ -15,7 +15,8 @@ const SPARSENESS: usize = 6;
 /// rest of an IPv4 address fits into one entry. Nested prefixes never fit, and do not count.
 const WIDE_ROOT: (usize, u32) = (512, 16);
 /// (bits, prefixes): an IPv4 root grows past `bits` only while its entries average more than
-/// `prefixes`. Fewer fit into list cells, which take a third of the memory and so stay cached.
+/// `prefixes`. Up to that many fit into a list cell. Lists take a third of the memory and so stay
+/// cached.
 const LARGE_ROOT: (u32, usize) = (18, 5);
 
 /// A prefix and the value that its addresses map to. Items are sorted, and the longest match wins.

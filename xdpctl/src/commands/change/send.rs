@@ -39,7 +39,7 @@ impl Sender<'_> {
             request.metadata_mut().insert(SESSION_KEY, session);
         }
         let answer = match call(&mut client, request).await {
-            // Warn, then resend without the session. A later warning would not reach the caller.
+            // Warn, then resend without the session. After the change, no warning would arrive.
             Err(refusal) if refusal.metadata().contains_key(CUTS_OFF_KEY) => {
                 self.warn(refusal.message()).await?;
                 call(&mut client, Request::new(message)).await

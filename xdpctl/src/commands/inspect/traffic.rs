@@ -30,7 +30,7 @@ pub async fn run(daemon: &Address, output: Output, arguments: TrafficArgs) -> Re
 
 /// Picks frames from a capture file at random, each with the same chance.
 ///
-/// A capture of a flood often ends in the middle of a frame. The frames before that are still
+/// A capture of a flood often ends in the middle of a frame. The complete frames are still
 /// returned, together with the reason why the rest could not be read.
 fn sample(path: &Path) -> Result<(FileSample, Option<String>)> {
     let ((name, input), mut notes) = (pcap::open(path)?, Notes::default());

@@ -9,7 +9,7 @@ use crate::block::Block;
 use crate::memory::NoRoom;
 use crate::placement::Placement;
 
-/// One CPU's queue, which all its pools share.
+/// One CPU's queue, which is shared by all pools that have this CPU.
 #[derive(Clone, Copy, Default)]
 pub struct Queue {
     pub size: u32,

@@ -1,6 +1,6 @@
 //! Decides which rules share a chunk.
 //!
-//! The program reads a chunk only if, in every match field, the packet matches some rule of it. In
+//! The program reads a chunk only if, in every match field, the packet matches one of its rules. In
 //! policy order, one rule that ignores the source and another that ignores the destination would
 //! make every packet read their chunk. So rules are grouped by their most selective field. Each
 //! group stays in policy order, which lets a search end soon after its first match.

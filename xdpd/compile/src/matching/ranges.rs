@@ -11,7 +11,7 @@ use crate::trie::Item;
 pub fn build(block: &mut Block, items: &[Item], rows: &[AddressRow]) -> Result<Ranges, NoRoom> {
     let (mut lasts, rows): (Vec<u32>, Vec<_>) =
         flattened(items).map(|(last, row)| (last, rows[row as usize])).unzip();
-    // Fewer starts than ranges, so that they stay in the cache.
+    // The index `starts` has fewer entries than there are ranges, so that it stays in the cache.
     let bits = (lasts.len() / 4).max(256).ilog2();
     let range_of = |address: u64| lasts.partition_point(|&last| u64::from(last) < address) as u32;
     let starts = (0..=1 << bits).map(|start| range_of(start << (32 - bits))).collect_vec();

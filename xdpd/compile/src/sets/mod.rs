@@ -20,7 +20,7 @@ const MIN_SPARE_CELLS: usize = 8192;
 /// edited prefix. That much work takes a few milliseconds.
 const QUICK_WORK: (usize, usize) = (16_384, 256);
 
-/// Whether an edit has a work budget, because other changes are waiting for it.
+/// Whether an edit has a work budget. It needs one if other changes are waiting for it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pace {
     /// The edit fails if it exceeds the budget, as when a prefix contains many entries.

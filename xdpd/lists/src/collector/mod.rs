@@ -68,7 +68,7 @@ struct NoticeCount {
     count: u64,
 }
 
-/// Appends entries to `out`. Dropping it removes them, unless [`finish`](Self::finish) succeeded.
+/// Appends entries to `out`. They are removed on drop, unless [`finish`](Self::finish) succeeded.
 pub(crate) struct Collector<'a> {
     options: &'a Options,
     out: &'a mut Vec<Prefix>,

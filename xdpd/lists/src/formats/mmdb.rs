@@ -20,7 +20,8 @@ const COUNTRY_PATHS: [&[&str]; 4] = [
 ];
 const ASN_PATHS: [&[&str]; 3] =
     [&["autonomous_system_number"], &["asn"], &["traits", "autonomous_system_number"]];
-/// Stops a walk that shared child nodes make almost endless. Several times the largest database.
+/// Bounds the walk, which can be almost endless if a database shares child nodes. The limit is
+/// several times the size of the largest real database.
 const MAX_NETWORKS: usize = 1 << 26;
 
 type Network<'a> = LookupResult<'a, Vec<u8>>;

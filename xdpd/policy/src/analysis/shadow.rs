@@ -97,8 +97,9 @@ impl<'a> Comparison<'a> {
         (0..self.policy.rules.len()).filter_map(|position| self.stranded_cookies(position)).take(8)
     }
 
-    /// Warns if a rule sends SYN cookies, but no rule admits the ACK that returns one. That ACK has
-    /// no socket yet, so it is not `established`. The mistake shows only during a flood.
+    /// Warns if a rule sends SYN cookies, but no rule admits the ACK that brings a cookie back.
+    /// That ACK has no socket yet, so it is not `established`. The mistake shows only during a
+    /// flood.
     pub fn stranded_cookies(&self, position: usize) -> Option<String> {
         let (policy, rule) = (self.policy, &self.policy.rules[position]);
         let takes_acks = |other: &Arc<Rule>| {

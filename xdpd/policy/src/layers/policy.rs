@@ -12,7 +12,7 @@ use crate::{
     Time,
 };
 
-/// Everything but sets. It is either one layer's part, or all layers merged.
+/// A policy without its sets: either what one layer contributes, or all layers merged.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {

@@ -20,7 +20,7 @@ const MAX_PROGRAMS: usize = 256;
 /// Single bans may exceed the entry limit by this many, so that huge lists leave room for bans.
 const BAN_RESERVE: usize = 1 << 20;
 
-/// Whether a rule counts against a capacity limit.
+/// A predicate that selects the rules that count against a capacity limit.
 type Counts = fn(&Rule) -> bool;
 
 /// A capacity limit, and how much of it is used.

@@ -45,8 +45,9 @@ impl Layers {
         names.filter(|name| self.is_allow_list(name, policy)).cloned().collect()
     }
 
-    /// Returns the allow-lists that await a fetch now, and did not in `before`. One that keeps all
-    /// its fetched feeds is left out: adding a URL that is down to it drops no new client.
+    /// Returns the allow-lists that await a fetch now, and did not in `before`. An allow-list that
+    /// keeps all its fetched feeds is left out: even if its new URL is down, it still admits every
+    /// client that it did before.
     pub fn newly_unfetched_allow_lists(
         &self,
         policy: &Policy,
@@ -106,7 +107,7 @@ impl Layers {
         self.drop_unowned_sets();
     }
 
-    /// Copies what the guard, feeds, CrowdSec and fleet hold in `later`, so a rollback keeps it.
+    /// Copies what the guard, feeds, CrowdSec and fleet hold in `later`, to survive a rollback.
     pub fn keep_defences_of(&mut self, later: &Self) {
         self.guard = later.guard.clone();
         if later.file.fleet.is_some() {

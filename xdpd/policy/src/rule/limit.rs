@@ -45,7 +45,8 @@ impl Limit {
     }
 
     /// The IPv4 and IPv6 lengths of the prefixes that get a bucket each. IPv6 defaults to /64 per
-    /// source, since a client has a whole /64, but /128 per destination, as each is its own target.
+    /// source, since a client has a whole /64. Per destination it defaults to /128, since each
+    /// address is a separate target.
     pub fn prefix_lengths(&self) -> Option<(u32, u32)> {
         let usual6 = match self.per() {
             Per::Rule => return None,

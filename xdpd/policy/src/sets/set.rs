@@ -39,7 +39,7 @@ pub struct Set {
     /// Present if the file defines the set.
     pub config: Option<Arc<SetConfig>>,
     pub file: Entries,
-    /// A holder stays here even without entries. That keeps alive a set that is not in the file.
+    /// A holder stays here even without entries. This keeps an empty runtime set alive.
     pub runtime: BTreeMap<Holder, Entries>,
 }
 

@@ -62,7 +62,7 @@ impl Url {
     }
 
     /// Hides the whole path and query, for an export to a client that is no admin. Unlike
-    /// [`Url::redacted`], this cannot leak a token that was not recognised as one.
+    /// [`Url::redacted`], this is safe even if [`Url::secrets`] misses a token.
     pub fn withheld(&self) -> Self {
         match self.0.path_and_query().is_none_or(|rest| rest == "/") {
             true => self.redacted(),

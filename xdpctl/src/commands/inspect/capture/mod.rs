@@ -46,7 +46,7 @@ pub async fn run(daemon: &Address, arguments: CaptureArgs) -> Result {
     let request =
         CaptureRequest { interface: interface.clone(), actions, rule, sample, snap_length, filter };
     let mut stream = client.capture(request).await?.into_inner();
-    // Open the file only once the capture is on, so that a mistyped flag does not empty it.
+    // Wait until the capture has started, so that a mistyped flag does not empty the file.
     let chosen = next(&mut stream).await?.interface;
     let interface = if interface.is_empty() { chosen } else { interface };
     let file = open(write.as_deref().unwrap_or(Path::new("-")))?;

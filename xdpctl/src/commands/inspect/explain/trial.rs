@@ -74,8 +74,8 @@ fn read_file(path: &Path, max_bytes: usize, limit: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Returns the drop-ins and the lists that a config names. If it does not parse, both are empty,
-/// and the daemon will say what is wrong.
+/// Returns the drop-ins and the lists that a config names. If the config does not parse, both are
+/// empty, and the daemon will say what is wrong.
 fn named_in(config: &[u8], folder: &Path) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
     let text = xdpd_lists::decode_text(config).unwrap_or_default();
     let document: toml::Table = toml::from_str(&text).unwrap_or_default();

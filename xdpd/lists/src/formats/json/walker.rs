@@ -24,7 +24,7 @@ const LENGTH_KEYS: [&str; 8] =
 pub(super) struct Progress {
     /// The line of the last byte read, not counting line endings.
     pub line: Cell<u64>,
-    /// Bytes read of the current value. It has a limit, because the parser buffers whole strings.
+    /// The size so far of the current value. It is limited, as the parser buffers whole strings.
     pub value_bytes: Cell<usize>,
 }
 
