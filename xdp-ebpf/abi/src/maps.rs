@@ -56,9 +56,9 @@ pub struct Pin {
 pub enum Home {
     /// Always pinned in the ledger's folder. The loader binds it to every program.
     Ledger(Pin),
-    /// Created and pinned when a policy first needs it. Bound in `feature_maps.rs`.
+    /// Created and pinned when a policy first needs it. Its owner in `dataplane` binds it.
     Pinned(Pin),
-    /// Freed with the programs that use it. Bound in `feature_maps.rs`.
+    /// Freed with the programs that use it. Its owner in `dataplane` binds it.
     Unpinned,
     /// Scratch space. The loader makes a new one for each load.
     Scratch,
