@@ -10,6 +10,7 @@ use std::time::Duration;
 use aya::maps::MapInfo;
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 use nix::mount::{MsFlags, mount};
+use nix::sys::socket::{setsockopt, sockopt::TcpCongestion};
 use nix::unistd::Pid;
 use xdpd_lab::frame::Packet;
 use xdpd_lab::{Daemon, Lab, Namespace, Peer, Program, Wire, pin_thread, run, scaled};
@@ -160,6 +161,8 @@ pub fn transfer(client: &Namespace, listener: &TcpListener, address: IpAddr, siz
     let server = (address, listener.local_addr().unwrap().port()).into();
     let mut near = client.inside(|| TcpStream::connect_timeout(&server, TIMEOUT)).unwrap();
     let (mut far, mut received) = (listener.accept().unwrap().0, vec![0; size]);
+    // BBR sends from a pacing timer, in which a tracepoint may not fire. See `defer_napi`.
+    setsockopt(&near, TcpCongestion, &"reno".into()).unwrap();
     near.set_write_timeout(Some(TIMEOUT)).unwrap();
     far.set_read_timeout(Some(TIMEOUT)).unwrap();
     thread::scope(|scope| {
