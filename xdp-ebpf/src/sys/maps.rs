@@ -32,7 +32,7 @@ use super::slot::Slot;
 macro_rules! declare {
     (daemon $name:ident $kind:ident) => {};
     (public $name:ident $kind:ident) => { declare!(@ pub, $name, $kind); };
-    (private $name:ident $kind:ident) => { declare!(@ pub(self), $name, $kind); };
+    (private $name:ident $kind:ident) => { declare!(@ , $name, $kind); };
     (@ $vis:vis, $name:ident, RingBuf) => {
         #[map]
         $vis static $name: RingBuf = RingBuf::with_byte_size(4096, 0);
