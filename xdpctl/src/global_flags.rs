@@ -7,9 +7,9 @@ use crate::cli::Cli;
 use crate::output::Output;
 
 /// The commands that take `--confirm`, each by its last word.
-const CHANGES: [&str; 11] = [
+const CHANGES: [&str; 12] = [
     "attach", "detach", "block", "unblock", "reload", "reset", "add", "del", "load", "destroy",
-    "set",
+    "set", "replace",
 ];
 const WITHOUT_JSON: [&str; 2] = ["top", "capture"];
 

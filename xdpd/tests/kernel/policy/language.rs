@@ -81,6 +81,10 @@ fn a_replaced_rule_keeps_its_place_its_counts_and_its_expiry() {
     assert!(listing.contains(words) && !listing.contains('\x1b'), "{listing}");
     bed.try_ctl("rule replace fixed --action pass").ends(1, &["xdpd.toml", "reload"]);
     bed.try_ctl("rule replace absent --action pass").ends(1, &["no rule absent"]);
+    bed.ctl("rule replace first --action pass --confirm 60s");
+    assert!(bed.passes(&Packet::default()));
+    bed.ctl("rollback");
+    assert!(!bed.passes(&Packet::default()));
 
     bed.daemon.reboot();
     assert_eq!(bed.json("rule list")["rules"][0]["rule"], after["rule"]);
