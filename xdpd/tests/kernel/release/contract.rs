@@ -234,7 +234,9 @@ fn a_request_that_it_could_misread_is_not_sent_to_it() {
 fn flags(build: &Build, program: &str, command: &str) -> BTreeSet<(String, String)> {
     let mut help = Command::new(build.0.join(program));
     let help = Ran::of(help.args(command.split_whitespace()).arg("-h")).ok().stdout;
-    let described = help.lines().filter(|line| line.trim_start().starts_with('-'));
+    // A wrapped description is indented further than a flag, and may start with a dash too.
+    let described =
+        help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
     let words = described.flat_map(|line| {
         line.split([' ', ','])
             .filter(|word| !word.is_empty())
