@@ -10,7 +10,7 @@ use crate::options::FORMAT_MMDB;
 use crate::values::block::DASHES;
 
 /// The no-break space in every Windows and ISO 8859 code page. Text pasted from a web page has it.
-const ANSI_NO_BREAK_SPACE: &[u8] = b"\xa0";
+const ANSI_NO_BREAK_SPACE: u8 = 0xA0;
 
 /// Recognises UTF-16 without a byte-order mark by its zero bytes. Fails for UTF-32.
 pub(crate) fn utf16_without_bom(head: &[u8]) -> Result<Option<&'static Encoding>, &'static str> {
@@ -58,10 +58,8 @@ pub(crate) fn plain_cells<'a>(line: &'a [u8], scratch: &'a mut String) -> &'a st
             scratch.clear();
             for chunk in line.utf8_chunks() {
                 scratch.extend(chunk.valid().chars().filter_map(plain_char));
-                match chunk.invalid() {
-                    [] => {}
-                    ANSI_NO_BREAK_SPACE => scratch.push(' '),
-                    _ => scratch.push(BAD_BYTE),
+                for &byte in chunk.invalid() {
+                    scratch.push(if byte == ANSI_NO_BREAK_SPACE { ' ' } else { BAD_BYTE });
                 }
             }
             scratch

@@ -136,8 +136,9 @@ pub(crate) fn has_bad_byte_in_entry(text: &str) -> bool {
     while let Some((before, after)) = rest.split_once(BAD_BYTE) {
         rest = after.trim_start_matches(is_gap);
         let next = first_word(rest);
-        // A number after a tab is a column of its own, such as a price.
-        let continues = is_address(next) || is_number(next) && !before.ends_with('\t');
+        // After a tab comes a column of its own, such as a price, or a dash for "unknown".
+        let continues =
+            is_address(next) || (is_number(next) || rest.is_empty()) && !before.ends_with('\t');
         if is_address(last_word(before))
             || has_address_shape(first_word(after.trim_start_matches(BAD_BYTE)))
             || continues && is_address(last_word(before.trim_end_matches(is_gap)))

@@ -13,6 +13,8 @@ fn accents_in_comments_and_other_columns_are_harmless() {
         ("", "Adresse;Société\r\n192.0.2.1;Évry;1\u{a0}234 €\r\n"),
         ("", "192.0.2.1 – scanner à Zürich"),
         ("", "192.0.2.1 Évry"),
+        ("", "192.0.2.1\t–"),
+        ("", "192.0.2.1;–"),
         ("", "192.0.2.1\t£5\t–\t10"),
         ("", "192.0.2.1,\"vu à 198.51.100.1\",http://198.51.100.1/café"),
         ("", "Société:192.0.2.1-192.0.2.1"),
@@ -39,6 +41,8 @@ fn a_no_break_space_reads_as_it_does_in_utf8() {
         ("", "192.0.2.0 netmask~255.255.255.0", "192.0.2.0/24"),
         ("", "create a hash:ip netmask~24\nadd a 192.0.2.0~", "192.0.2.0/24"),
         ("format=words", "from~::1~\n~; ::2", "::1"),
+        ("format=words", "bloqué~192.0.2.1", "192.0.2.1"),
+        ("column=IP", "nom IP pays\ncafé~192.0.2.1 FR", "192.0.2.1"),
         ("format=ranges", "192.0.2.0~,~192.0.2.3", "192.0.2.0/30"),
         ("format=ranges column=2", "a,192.0.2.0,~192.0.2.3", "192.0.2.0/30"),
         ("column=ip", "name,ip~\na,~::1~\n~# b,::2", "::1"),
@@ -96,6 +100,11 @@ fn a_dash_or_quote_in_an_entry_is_refused_with_the_fix() {
     let (loaded, summary) = load(ansi("::1\n::2 – ::3\n"), &skipping()).unwrap();
     assert_eq!(loaded, "::1");
     assert!(summary.warnings[0].ends_with("save the file as UTF-8"), "{summary:?}");
+}
+
+#[test]
+fn a_range_that_is_cut_off_after_its_dash_is_refused() {
+    refused_with("", ansi("192.0.2.9\r\n192.0.2.1 –\r\n"), "as UTF-8");
 }
 
 #[test]
