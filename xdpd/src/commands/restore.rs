@@ -145,7 +145,7 @@ fn restore_file(path: &Path, text: &str) -> Result<()> {
         let mut draft = NamedTempFile::new_in(folder)?;
         draft.write_all(text.as_bytes())?;
         // The text may hold tokens, so the file stays private unless its group can be set.
-        let group = Group::from_name(GROUP)?.map(|group| group.gid.as_raw());
+        let group = Group::from_name(GROUP).ok().flatten().map(|group| group.gid.as_raw());
         if group.is_some() && fchown(draft.as_file(), None, group).is_ok() {
             draft.as_file().set_permissions(Permissions::from_mode(0o640))?;
         }
