@@ -17,6 +17,7 @@ use super::status::OrStatus;
 use super::streams::{self, Permits};
 use crate::daemon::Daemon;
 use crate::engine::{self, Change};
+use crate::threads;
 
 /// A range of IPv6 addresses can split into up to this many prefixes.
 const MAX_PER_RANGE: usize = 256;
@@ -96,7 +97,7 @@ pub async fn load_streamed(
     }
     let engine = daemon.engine.clone();
     let request = engine::Request { confirm_seconds: first.confirm_seconds, ..caller.request() };
-    let loaded = tokio::task::spawn_blocking(move || {
+    let loaded = threads::blocking(move || {
         let (_permit, load) = (permit, load);
         engine.transact_in_bulk(request, |request, layers| {
             let widths = layers.sets.get(&name).map(Set::widths).unwrap_or_default();
@@ -109,7 +110,7 @@ pub async fn load_streamed(
             Ok(())
         })
     });
-    loaded.await.map_err(|cause| Status::internal(cause.to_string()))?.map(Into::into).or_status()
+    loaded.await.map(Into::into).or_status()
 }
 
 /// Returns the maximum number of prefixes that a message can expand to.
