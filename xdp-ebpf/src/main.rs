@@ -18,6 +18,7 @@ mod parse;
 mod programs;
 mod reply;
 mod sample;
+mod sources;
 mod stages;
 mod state;
 mod sys;

@@ -179,7 +179,8 @@ xdp_program! {
 
 #[inline(always)]
 fn has_reply(Context { trace, .. }: &Context) -> bool {
-    let may_be = [Outcome::DropReject as u32, Outcome::SynCookie as u32].contains(&trace.outcome);
+    let may_be =
+        trace.outcome == Outcome::DropReject as u32 || Outcome::asks_for_proof(trace.outcome);
     may_be && trace.member != 0
 }
 

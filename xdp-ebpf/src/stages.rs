@@ -7,8 +7,9 @@ use xdpd_abi::tables::{Action, ActionKind};
 
 use crate::parse::fields::Fields;
 use crate::parse::headers::proto;
+use crate::sources::arriving;
 use crate::sys::maps::tail_call;
-use crate::sys::settings::{rarely, setting};
+use crate::sys::settings::{on, rarely, setting};
 use crate::{account, act, block, classify, limit, state};
 
 /// The action to take, or the reason for a drop.
@@ -19,6 +20,9 @@ pub type Decision = Result<&'static Action, Outcome>;
 #[inline(always)]
 pub fn run<'f>(mut packet: impl Fields<'f>) -> (Outcome, u64) {
     let length = packet.frame_length();
+    if rarely!(uses.sources) && packet.is(Packet::TCP) {
+        arriving::note_segment(&mut packet);
+    }
     let Some(decision) = decide(&mut packet) else {
         packet.fill_context();
         let (frame, context) = packet.release();
@@ -39,9 +43,9 @@ pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome
         }
     };
     note_first_fragment(&mut packet, true);
-    if rarely!(uses.guard) && packet.proto() == proto::UDP.into() {
-        let (frame, context) = packet.context();
-        state::note_untested_udp(frame, context);
+    if rarely!(uses.sources) && packet.proto() == proto::UDP.into() {
+        let (frame, context) = packet.context_with_flow();
+        state::note_udp(frame, context);
     }
     act::carry_out(packet, action)
 }
@@ -72,6 +76,10 @@ fn decide<'f>(packet: &mut impl Fields<'f>) -> Option<Decision> {
     };
     let action: &Action = packet.bank().at(rule);
     if !is_final(packet, action, rule) {
+        if on!(uses.sources) && arriving::is_dropped_at_once(packet, action) {
+            account::rule(packet, action);
+            return Some(Err(Outcome::DropRule));
+        }
         return None;
     }
     account::rule(packet, action);

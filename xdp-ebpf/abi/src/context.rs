@@ -26,6 +26,13 @@ pub struct Trace {
     pub interface: u16,
     /// A bit for each `continue` rule that the packet matched, in the order of the policy.
     pub continued: u64,
+    /// The match field `known` plus one, or zero until it has been looked up.
+    pub known: u8,
+    /// Not zero if the packet skips the rules that have `trickle`.
+    pub is_trickled: u8,
+    /// Not zero once the packet has passed a challenge, so that a second rule does not ask again.
+    pub has_passed: u8,
+    pub unused: [u8; 5],
 }
 
 /// The state of a search among more than 64 rules, which takes several calls.
@@ -89,6 +96,8 @@ pub struct Context {
     pub search: Search,
     pub inspection: Inspection,
     pub limits: RecentLimits,
+    /// The state of the random numbers that choose a trickle. It advances once for each packet.
+    pub dice: u64,
 }
 
 /// The version of what entry programs rely on: the size of a [`ContextArea`], the [`Arrival`] at

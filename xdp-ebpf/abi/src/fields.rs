@@ -27,6 +27,7 @@ macro_rules! match_fields {
             IcmpCode icmp_code (Icmp, Number(255), "N", "Number or range; needs --proto icmp or icmpv6")
             Payload payload (Data, Payload, "TESTS", "OFFSET:HEX[/MASK] after the TCP, UDP or ICMP header, like 0:ffffffff,4:54; repeat the flag for alternatives")
             State state (Ip, State, "STATE", "established, related, listening or none")
+            Known known (Ip, Boolean, "BOOL", "true if the source has shown that it is real, or has been using this service; false for a stranger")
         }
     };
 }
@@ -59,6 +60,8 @@ pub enum Syntax {
     IcmpType,
     Payload,
     State,
+    /// `false` is the number 0, and `true` is 1.
+    Boolean,
 }
 
 impl Syntax {
@@ -146,7 +149,7 @@ impl Field {
             }
             Syntax::Number(_) | Syntax::EtherType | Syntax::IcmpType => Lookup::Short,
             Syntax::Address | Syntax::Mac => Lookup::Address,
-            Syntax::Payload | Syntax::State => Lookup::Deferred,
+            Syntax::Payload | Syntax::State | Syntax::Boolean => Lookup::Deferred,
         }
     }
 

@@ -50,6 +50,15 @@ pub struct Checks {
     pub syncookies: u8,
     /// A bit for each limit that bans.
     pub bans: u8,
+    /// A bit for each value of `known` that matches, or zero if the rule does not test it.
+    pub known: u8,
+    /// A bit for each limit that has `over = "challenge"`.
+    pub truncates: u8,
+    /// The rule's only limit has `over = "shed"`. Its action then has no `limit_count`.
+    pub sheds: u8,
+    /// The rule's `state` holds for a source that the filter of sources calls a stranger.
+    pub state_fits_strangers: u8,
+    pub unused: [u8; 4],
 }
 
 impl Checks {
@@ -92,6 +101,8 @@ impl PayloadTest {
 
 /// xdpd's ICMP error quotes at most this many bytes of the rejected packet.
 pub const QUOTED_BYTES: usize = 128;
+/// A DNS header and the longest question, rounded up to whole words.
+pub const DNS_BYTES: usize = 272;
 
 /// The inspection stage's part of the context.
 #[repr(C)]
@@ -109,6 +120,7 @@ pub struct Inspection {
     pub syn_ack_macs: [u32; 3],
     pub syn_ack_mss: u16,
     pub send_limit: u16,
+    /// A SYN cookie, a SYN proof's acknowledgment number, or the length of a truncated DNS answer.
     pub cookie: u32,
     /// Not zero if the listener uses the host's default window scale.
     pub has_usual_scale: u32,
@@ -119,8 +131,12 @@ pub struct Inspection {
     pub header: [u32; 10],
     /// Scratch space for a TCP header with options, with padding for reads past their end.
     pub tcp: [u8; 80],
-    /// The TCP or ICMP part of the reply that is being built.
-    pub reply: [u32; 2 + QUOTED_BYTES / 4],
+    /// The TCP, UDP or ICMP part of the reply that is being built.
+    pub reply: [u32; 2 + DNS_BYTES / 4],
+    /// The [`Outcome`](crate::outcomes::Outcome) of a challenge that the packet has failed, or zero.
+    pub challenged: u32,
+    /// For `explain`: the value of [`Trace::known`](crate::context::Trace::known) to assume, or zero.
+    pub assumed_known: u32,
 }
 
 /// The TCP options in a client's SYN.
@@ -169,7 +185,8 @@ pub struct Throttle {
 pub struct Shared {
     /// A [`CookieOptions`], in one word so that a store is atomic.
     pub cookie_options: u32,
-    pub unused: u32,
+    /// Not zero if netfilter tracks connections. It would not see a cookie's handshake begin.
+    pub has_conntrack: u32,
     pub bans_paid_at: u64,
     /// For `default = "reject"`.
     pub rejects_paid_at: u64,

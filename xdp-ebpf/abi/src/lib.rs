@@ -19,6 +19,7 @@ pub mod outcomes;
 mod packet;
 pub mod queues;
 pub mod sampling;
+pub mod sources;
 pub mod trie;
 
 pub use compiled::{settings, tables};

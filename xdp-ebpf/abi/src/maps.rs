@@ -7,7 +7,8 @@ use core::marker::PhantomData;
 use crate::context::{ContextArea, PROGRAM_SLOTS};
 use crate::ledger::{DEVICE_SLOTS, RULE_SLOTS, RedirectTarget, SlotKey};
 use crate::{
-    flows, inspection, ledger, observe, packet, queues, return_paths, sampling, tables, trie,
+    flows, inspection, ledger, observe, packet, queues, return_paths, sampling, sources, tables,
+    trie,
 };
 
 /// The kernel's map types, with its numbers. Keys are `u32`, except in a trie.
@@ -34,6 +35,7 @@ pub enum Folder {
     Ledger,
     Queues,
     Flows,
+    Sources,
     Sockets,
 }
 
@@ -156,7 +158,7 @@ macro_rules! maps {
     };
 }
 
-use Folder::{Entry, Flows, Ledger, Queues, Sockets};
+use Folder::{Entry, Flows, Ledger, Queues, Sockets, Sources};
 use Home::{Scratch, Unpinned};
 
 // NAME: kind<value>, entries, home, flags;
@@ -208,6 +210,10 @@ maps! {
         FLOWS: Array<flows::Line>, flows::SECRET_LINE + 1, pinned(Flows, "table", 1), MAPPABLE;
         /// The [`flows::Sequences`] of each entry in the host's half of [`FLOWS`].
         SEQUENCES: Array<u64>, flows::SEQUENCE_SLOTS, pinned(Flows, "sequences", 1);
+        /// Known sources, their recent visits, and the limits on challenges.
+        SOURCES: Array<[u64; sources::LINE_WORDS]>, sources::LINES, pinned(Sources, "table", 1), MAPPABLE;
+        /// By device slot.
+        CHALLENGES: Array<sources::challenge::Counts>, DEVICE_SLOTS, in_ledger("challenges", 1);
         RETURN_PATHS: Array<return_paths::StoredPath>, return_paths::RETURN_PATH_SLOTS, Unpinned;
         /// By rule slot.
         THROTTLES: Array<inspection::Throttle>, RULE_SLOTS, Unpinned, MAPPABLE;

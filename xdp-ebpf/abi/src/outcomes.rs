@@ -123,6 +123,10 @@ outcomes! {
     22 SynCookie => Tx, Reply("syncookie");
     /// The CPU's queue was full, except for the places reserved for priority traffic.
     23 DropCongestion => Drop, Reason("congestion");
+    /// A stranger's packet that got no reply. Its sender may try again.
+    24 DropChallenge => Drop, Reason("challenge");
+    25 SynProof => Tx, Reply("syn_proof");
+    26 Truncated => Tx, Reply("truncated");
 }
 
 const _: () = {
@@ -154,7 +158,7 @@ impl Outcome {
         (value >> VERDICT_BITS, value & ((1 << VERDICT_BITS) - 1))
     }
 
-    /// Whether the policy stopped the packet, by a drop or with a SYN cookie. A congestion drop
+    /// Whether the policy stopped the packet, by a drop or with a challenge. A congestion drop
     /// does not count: the policy admitted that packet, so it may be part of an unfiltered flood.
     pub const fn is_stopped(self) -> bool {
         Self::stops(self as u32)
@@ -164,7 +168,15 @@ impl Outcome {
     #[inline(always)]
     pub const fn stops(value: u32) -> bool {
         Self::split(value).1 <= Verdict::Drop as u32 && value != Self::DropCongestion as u32
-            || value == Self::SynCookie as u32
+            || Self::asks_for_proof(value)
+    }
+
+    /// Whether an outcome that was stored as a number turns the packet into a challenge or a cookie.
+    #[inline(always)]
+    pub const fn asks_for_proof(value: u32) -> bool {
+        value == Self::SynCookie as u32
+            || value == Self::SynProof as u32
+            || value == Self::Truncated as u32
     }
 
     pub fn from_value(value: u32) -> Self {

@@ -38,7 +38,7 @@ pub fn carry_out<'f>(packet: impl Fields<'f>, action: &Action) -> Outcome {
 fn dispatch<'f>(packet: impl Fields<'f>, action: &Action) -> (Outcome, Released<'f>) {
     macro_rules! try_each {
         ($($kind:ident)+) => {$(
-            if !matches!(ActionKind::$kind, ActionKind::Reject | ActionKind::Continue)
+            if !matches!(ActionKind::$kind, ActionKind::Reject | ActionKind::Continue | ActionKind::Challenge)
                 && on!(uses.actions[ActionKind::$kind as usize])
                 && !unlikely!(action.kind.into(), "!=", const ActionKind::$kind as u8)
             {
@@ -60,7 +60,9 @@ fn perform<'f>(
     let outcome = match kind {
         ActionKind::Pass => Outcome::Pass,
         // Never reached: earlier stages handle these, since they know the reason for a drop.
-        ActionKind::Drop | ActionKind::Reject | ActionKind::Continue => Outcome::Aborted,
+        ActionKind::Drop | ActionKind::Reject | ActionKind::Continue | ActionKind::Challenge => {
+            Outcome::Aborted
+        }
         ActionKind::Tx => {
             cold_path();
             let (frame, context) = packet.release();

@@ -9,6 +9,7 @@ use xdpd_abi::trie;
 use super::payload;
 use crate::block::membership;
 use crate::parse::fields::Flow;
+use crate::sources::arriving::{self, is_stranger};
 use crate::state;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
@@ -38,6 +39,15 @@ pub fn passes_checks(frame: &Frame, context: &mut Context, rule: u64) -> u32 {
         && payload::matches(frame, context, checks.payload.into()) == 0
     {
         return 0;
+    }
+    if on!(uses.sources)
+        && checks.known != 0
+        && u32::from(checks.known).wrapping_shr(arriving::known(frame, context)) & 1 == 0
+    {
+        return 0;
+    }
+    if on!(uses.sources) && checks.state_fits_strangers != 0 && is_stranger(frame, context) != 0 {
+        return 1;
     }
     if on!(uses.fields[Field::State as usize]) && checks.states != 0 {
         return u32::from(checks.states).wrapping_shr(state::of(frame, context)) & 1;

@@ -14,7 +14,7 @@ use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
 /// Returns zero, and charges each limit, if all of a rule's limits admit the packet. For a rule
-/// that bans, a refusal returns the limit's position plus one. `rule` is the action's offset.
+/// that bans or challenges, a refusal returns the limit's position plus one. `rule` is the action's offset.
 #[inline(always)]
 pub fn refusal<'f>(packet: &mut impl Fields<'f>, action: &Action, rule: u64) -> u32 {
     if rarely!(uses.limits) && action.limit_count != 0 {
@@ -63,9 +63,7 @@ fn first_refusal(bank: Bank, action: &Action, Context { packet, limits, .. }: &m
         let Some(bucket_ref) = bucket::locate(action, position, limit, packet, now) else {
             continue;
         };
-        let bytes = u64::from(packet.frame_length);
-        let cost =
-            limit.packet_cost + (bytes.wrapping_mul(limit.byte_cost) >> Limit::BYTE_COST_SHIFT);
+        let cost = limit.cost(packet.frame_length.into());
         // A full bucket admits any one packet, even one that is larger than the burst.
         let credit = limit.burst.saturating_sub(cost);
         if !bucket_ref.admit(limits, credit, (charging && !on!(test_run.on)).then_some(cost)) {

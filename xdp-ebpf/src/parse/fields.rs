@@ -32,6 +32,8 @@ pub trait Fields<'f>: Flow {
     fn ip_byte(&self, offset: usize) -> u64;
     /// One of the first 16 bytes of a TCP header, or the first 4 of an ICMP one.
     fn transport_byte(&self, offset: usize) -> u64;
+    /// A TCP segment's sequence number and acknowledgment number.
+    fn tcp_numbers(&self) -> [u32; 2];
 
     /// Whether the first buffer ends inside the link headers. The kernel crashes when it makes an
     /// skb of such a frame for a cpumap or a veth. Its VLAN tags cannot be changed either.
@@ -111,7 +113,7 @@ pub fn value<'f>(field: Field, packet: &impl Fields<'f>) -> Value {
         Field::IcmpType => transport(0) + u64::from(ICMPV6_TYPES),
         Field::IcmpCode => transport(1),
         // Never reached: these fields have no lookup table.
-        Field::Payload | Field::State => NO_SHORT.into(),
+        Field::Payload | Field::State | Field::Known => NO_SHORT.into(),
     };
     Value::Number(hide_from_verifier(number))
 }

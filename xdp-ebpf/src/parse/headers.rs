@@ -68,6 +68,8 @@ pub mod option {
     pub const TIMESTAMP: u8 = 8;
 }
 
+pub const DNS_PORT: u32 = 53;
+
 pub const ETHERNET_LENGTH: u64 = 14;
 /// The length of a UDP header, and of an ICMP header.
 pub const SHORT_HEADER: u64 = 8;

@@ -53,6 +53,12 @@ impl<'f> Fields<'f> for Parsed<'f> {
     }
 
     #[inline(always)]
+    fn tcp_numbers(&self) -> [u32; 2] {
+        let [_, sequence, acknowledgment, _] = self.context.packet.transport_header;
+        [u32::from_be(sequence), u32::from_be(acknowledgment)]
+    }
+
+    #[inline(always)]
     fn has_split_link_header(&self) -> bool {
         let with_tag = ETHERNET_LENGTH + size_of::<Tag>() as u64;
         self.frame.first_buffer_length() < with_tag.min(self.frame_length())

@@ -187,6 +187,12 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
     }
 
     #[inline(always)]
+    fn tcp_numbers(&self) -> [u32; 2] {
+        let [sequence, acknowledgment] = self.headers.get(Self::HEADER + 4).unwrap_or([0; 2]);
+        [u32::from_be(sequence), u32::from_be(acknowledgment)]
+    }
+
+    #[inline(always)]
     fn has_split_link_header(&self) -> bool {
         false
     }

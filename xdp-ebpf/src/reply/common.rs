@@ -1,4 +1,4 @@
-//! What cookies and rejections have in common.
+//! What the kinds of reply have in common.
 
 use xdpd_abi::context::{Address, Packet};
 

@@ -60,7 +60,7 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     if !is_syn || packet.is(Packet::FRAGMENT) || !is_unicast(frame, packet) {
         return None;
     }
-    return_path::look_up(frame, context);
+    return_path::look_up(frame, context, 0);
     let mut socket = sockets::find(frame, context, Seek::Receiver)?;
     let is_repeated = socket.state() == BPF_TCP_NEW_SYN_RECV;
     if is_repeated {
@@ -77,16 +77,40 @@ fn make(frame: &Frame, context: &mut Context) -> Option<Cookie> {
     let syn = sockets::handshake(frame, context, |header| clamp_mss(header, send_limit))?;
     let cookie = socket.make_cookie(&syn)?;
     let inspection = &mut context.inspection;
-    inspection.cookie = cookie;
     let CookieOptions { has_timestamp, has_scale, .. } = allowed();
     inspection.has_usual_scale =
         (has_timestamp & has_scale != 0 && socket.has_usual_scale(&mut inspection.socket)).into();
     drop(socket);
-    (is_forwarded(frame, context) == 0).then_some(if is_repeated {
-        Cookie::Repeated
-    } else {
-        Cookie::Made
-    })
+    if is_forwarded(frame, context) != 0 {
+        return None;
+    }
+    if is_repeated {
+        return Some(Cookie::Repeated);
+    }
+    // Only now, since a SYN proof's number is kept in the same place.
+    context.inspection.cookie = cookie;
+    Some(Cookie::Made)
+}
+
+global_fn! {
+    /// Whether a cookie from XDP would cost this client nothing that the kernel's own would give
+    /// it. Without timestamps, either kind of cookie loses the window scale.
+    pub fn is_cookie_harmless as xdpd_is_cookie_harmless(frame: &Frame, context: &mut Context) {
+        if !on!(uses.challenges)
+            || SHARED.slot(0).is_none_or(|shared| member!(shared, has_conntrack).load() != 0)
+        {
+            return 0;
+        }
+        if allowed().has_timestamp != 0 {
+            return 1;
+        }
+        if sockets::handshake(frame, context, |_| {}).is_none() {
+            return 0;
+        }
+        context.inspection.syn_options = SynOptions::default();
+        read_options(&mut context.inspection, tcp(&context.packet).length());
+        (reload(&context.inspection.syn_options).has_timestamp == 0).into()
+    }
 }
 
 /// Lowers the client's MSS, which the cookie records as the limit on what the host sends. A
@@ -122,6 +146,17 @@ global_fn! {
         *mss = u32::from_ne_bytes([option::MSS, 4, high, low]);
         length
     }
+}
+
+/// Builds a SYN proof's TCP header, and returns its length. The client will refuse it, so it needs
+/// no options, and any sequence number does.
+#[inline(always)]
+pub fn write_syn_proof(Context { packet, inspection, .. }: &mut Context) -> u32 {
+    let numbers = [inspection.cookie.rotate_left(16), inspection.cookie];
+    let [a, b, c, d, ..] = &mut inspection.reply;
+    [*a, *b, *c, *d] =
+        tcp_header(packet, numbers, flag::SYN | flag::ACK, u16::MAX.into(), TCP_HEADER);
+    TCP_HEADER
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::flows::{Endpoints, Key, Kind, Phase};
 use xdpd_abi::inspection::State;
+use xdpd_abi::sources::filter;
 use xdpd_abi::tables::Selector;
 
 use super::sockets::{self, CONNECTED, LISTENING, Seek, is_forwarded};
@@ -13,6 +14,7 @@ use super::{connection, endpoints};
 use crate::parse::fields::{Flow, icmp_type, tcp};
 use crate::parse::headers::{SHORT_HEADER, ether, flag, proto};
 use crate::parse::tunnel;
+use crate::sources::table::{Table, learns, prove, source_at};
 use crate::sys::barriers::reload;
 use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
@@ -70,7 +72,7 @@ fn is_error(packet: &Packet) -> bool {
 }
 
 #[inline(always)]
-fn flow_key(packet: &Packet) -> Option<Key> {
+pub(super) fn flow_key(packet: &Packet) -> Option<Key> {
     endpoints::of_arriving(packet).map(|endpoints| table::key(Kind::Flow, &endpoints))
 }
 
@@ -202,7 +204,11 @@ with_state! {
             return (if is_known { State::Related } else { State::Unknown }) as u32;
         }
         if let Some(flow) = flow_key(packet).and_then(|key| find(key, now)) {
-            flow.update(flow.status.with_phase(Phase::Answered), now);
+            if flow.update(flow.status.with_phase(Phase::Answered), now) && learns() {
+                let source = source_at(packet, packet.src);
+                filter::add(&Table, source);
+                prove(source.0, 0);
+            }
             return State::Established as u32;
         }
         if reload(&packet.proto) != proto::UDP.into() {
@@ -280,6 +286,8 @@ pub fn note_request(frame: &Frame, context: &mut Context) {
     let state = context.trace.state;
     if (state == State::Unknown as u8 || state == State::Listening as u8)
         && !context.packet.is(Packet::TCP | Packet::ICMP | Packet::LATER_FRAGMENT)
+        // Where sources are learned, `note_udp` records all UDP.
+        && !(on!(uses.sources) && context.packet.proto == proto::UDP.into())
     {
         note_datagram_request(frame, context);
     }
@@ -294,36 +302,16 @@ with_state! {
     }
 }
 
-with_state! {
-    /// Like `note_request`, for admitted UDP whose state no rule tested. It looks up no socket.
-    pub fn note_untested_udp as xdpd_note_unasked(frame, context) {
-        if !on!(uses.guard) {
-            return 0;
-        }
-        // Parse again: filling the context in `xdpd_plain` would quadruple its verification time.
-        context.inner.frame_length = frame.total_length() as u32;
-        tunnel::parse(frame, &mut context.inner, 0, ether::ETHERNET.into());
-        let packet = &context.inner;
-        if !packet.is(Packet::LATER_FRAGMENT | Packet::MALFORMED)
-            && let Some(key) = flow_key(packet)
-        {
-            let now = table::now();
-            match find(key, now) {
-                Some(flow) => flow.update(flow.status.with_phase(Phase::Answered), now),
-                None => add_request(packet, key, now),
-            }
-        }
-        0
-    }
-}
-
+/// Returns whether the table had the request already.
 #[inline(always)]
-fn add_request(packet: &Packet, flow: Key, now: u64) {
+pub(super) fn add_request(packet: &Packet, flow: Key, now: u64) -> bool {
     let key = flow.as_kind(Kind::Request);
-    match find(key, now) {
+    let request = find(key, now);
+    match &request {
         Some(request) => request.refresh(now),
         None => insert(key, Phase::Unanswered, reload(&packet.dport) as u16, now),
     }
+    request.is_some()
 }
 
 /// Whether the host has recently answered anyone from the datagram's destination port.
@@ -342,6 +330,9 @@ global_fn! {
             let (key, now) = (datagram_key(&context.packet), table::now());
             if is_admitted != 0 {
                 insert(key, Phase::Brief, 0, now);
+                if learns() {
+                    filter::add(&Table, source_at(&context.packet, context.packet.src));
+                }
             } else if let Some(datagram) = find(key, now) {
                 datagram.update(datagram.status.with_phase(Phase::Expired), now);
             }

@@ -11,15 +11,20 @@ use super::{connection, endpoints, return_path};
 use crate::parse::fields::{Flow, tcp};
 use crate::parse::full;
 use crate::parse::headers::{ether, flag};
+use crate::sources;
 use crate::sys::barriers::reload;
 use crate::sys::frame::is_local_without_socket;
 use crate::sys::programs::egress_program;
+use crate::sys::settings::on;
 
 egress_program! {
     fn xdpd_egress(skb, packet) {
         packet.frame_length = skb.len();
         full::parse(skb, packet, 0, ether::ETHERNET);
         if packet.is(Packet::IP) && !packet.is(Packet::MALFORMED | Packet::LATER_FRAGMENT) {
+            if on!(uses.sources) {
+                sources::leaving::note(skb, packet);
+            }
             note(skb, packet);
         }
     }

@@ -5,8 +5,10 @@ mod arriving;
 mod connection;
 mod endpoints;
 mod leaving;
+mod requests;
 pub mod return_path;
 pub mod sockets;
 mod table;
 
-pub use arriving::{ends_handshake, is_served, note_datagram, note_request, note_untested_udp, of};
+pub use arriving::{ends_handshake, is_served, note_datagram, note_request, of};
+pub use requests::{is_old_request, note_udp};

@@ -126,13 +126,14 @@ fn mss_of(skb: &TcContext, syn_ack: &Packet) -> Option<u16> {
 
 global_fn! {
     /// Puts the MSS and the MAC addresses for a SYN's reply into the context. The MSS is zero if
-    /// the kernel has sent no SYN-ACK on this path recently.
-    pub fn look_up as xdpd_return_path(frame: &Frame, context: &mut Context) {
+    /// the kernel has sent no SYN-ACK on this path recently. A challenge needs only the MAC
+    /// addresses, and takes a path of any age.
+    pub fn look_up as xdpd_return_path(frame: &Frame, context: &mut Context, takes_any_age) {
         if !on!(uses.syncookies) {
             return 0;
         }
         context.inspection.syn_ack_mss = 0;
-        if let Some(path) = recent_path(frame, context) {
+        if let Some(path) = recent_path(frame, context, takes_any_age != 0) {
             let inspection = &mut context.inspection;
             inspection.syn_ack_macs = path.macs;
             (inspection.syn_ack_mss, inspection.send_limit) = (path.mss, path.send_limit);
@@ -142,7 +143,7 @@ global_fn! {
 }
 
 #[inline(always)]
-fn recent_path(frame: &Frame, context: &Context) -> Option<ReturnPath> {
+fn recent_path(frame: &Frame, context: &Context, takes_any_age: bool) -> Option<ReturnPath> {
     let syn = &context.packet;
     let handshake = Handshake {
         neighbor: mac_number(frame.get(6)?),
@@ -160,5 +161,5 @@ fn recent_path(frame: &Frame, context: &Context) -> Option<ReturnPath> {
     let age = (now.wrapping_sub(path.seen_at) as i32).unsigned_abs();
     let is_used =
         age < RENEWAL_AGE || age < PATH_LIFETIME && !random().is_multiple_of(RENEWAL_SHARE);
-    is_used.then_some(path)
+    (takes_any_age || is_used).then_some(path)
 }

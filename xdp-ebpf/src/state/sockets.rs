@@ -21,7 +21,7 @@ pub const LISTENING: u32 = BPF_TCP_LISTEN;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Seek {
     Receiver,
-    /// The listener on the destination port, even if a connection with these ports exists.
+    /// The TCP listener on the destination port, even if a connection with these ports exists.
     Listener,
     /// The socket that sent the packet which an ICMP error quotes.
     Sender,
@@ -37,9 +37,7 @@ pub fn find(frame: &Frame, context: &mut Context, seek: Seek) -> Option<Socket> 
         Seek::Receiver => {
             look_up(frame, scratch, packet, addresses, [packet.sport, packet.dport], is_tcp(packet))
         }
-        Seek::Listener => {
-            look_up(frame, scratch, packet, addresses, [0, packet.dport], is_tcp(packet))
-        }
+        Seek::Listener => look_up(frame, scratch, packet, addresses, [0, packet.dport], true),
         Seek::Sender => sender_of(frame, scratch, inner, is_tcp(inner)),
     }
 }

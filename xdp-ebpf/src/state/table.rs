@@ -47,11 +47,14 @@ pub fn find(key: Key, now: u64) -> Option<LiveEntry> {
 
 impl LiveEntry {
     /// Writes only on a change, or once a second, so that the cache line mostly stays shared.
+    /// Returns whether it wrote.
     #[inline(always)]
-    pub fn update(&self, status: Status, now: u64) {
-        if (status != self.status || status.time() + SECOND < now) && may_write() {
+    pub fn update(&self, status: Status, now: u64) -> bool {
+        let is_due = (status != self.status || status.time() + SECOND < now) && may_write();
+        if is_due {
             self.place.store(status.with_time(now));
         }
+        is_due
     }
 
     #[inline(always)]

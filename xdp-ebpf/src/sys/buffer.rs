@@ -6,6 +6,17 @@ use aya_ebpf::helpers::bpf_skb_load_bytes;
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
 
+use super::barriers::hide_from_compiler;
+
+/// The verifier needs a bound on an offset into the packet. No first buffer is longer than this.
+const MAX_DIRECT_OFFSET: u64 = 0x3FFF;
+
+/// Bounds a variable offset. The verifier must see the test on the register that is then added.
+#[inline(always)]
+pub fn direct(offset: u64) -> Option<u64> {
+    Some(hide_from_compiler(offset)).filter(|&offset| offset <= MAX_DIRECT_OFFSET)
+}
+
 /// Aligns a value on the stack, where the verifier, unlike in a packet, requires aligned access.
 #[repr(C, align(8))]
 pub struct OnStack<T>(pub T);
@@ -31,5 +42,24 @@ impl Buffer for TcContext {
             (bpf_skb_load_bytes(self.skb.skb.cast(), offset as u32, to, size) == 0)
                 .then(|| value.assume_init().0)
         }
+    }
+
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u64) -> Option<T> {
+        if let Some(offset) = direct(offset) {
+            // SAFETY: both fields hold packet pointers, the bounds are checked before the read, and
+            // any bytes make a `T`.
+            unsafe {
+                let skb = self.skb.skb;
+                let start = (&raw const (*skb).data).read_volatile() as usize as *const u8;
+                let end = (&raw const (*skb).data_end).read_volatile() as usize;
+                let at = start.wrapping_add(offset as usize);
+                if at.wrapping_add(size_of::<T>()) as usize <= end {
+                    return Some(at.cast::<T>().read_unaligned());
+                }
+            }
+        }
+        core::hint::cold_path();
+        self.copy(offset)
     }
 }

@@ -9,17 +9,14 @@ use core::mem::MaybeUninit;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use aya_ebpf::helpers::{
-    bpf_check_mtu, bpf_xdp_adjust_head, bpf_xdp_adjust_meta, bpf_xdp_adjust_tail,
-    bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+    bpf_check_mtu, bpf_xdp_adjust_head, bpf_xdp_adjust_meta,
+    bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
 };
 use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
 
 use super::barriers::hide_from_compiler;
-use super::buffer::{Buffer, OnStack};
-
-/// The verifier needs a bound on an offset into the packet. No first buffer is longer than this.
-const MAX_DIRECT_OFFSET: u64 = 0x3FFF;
+use super::buffer::{Buffer, OnStack, direct};
 
 /// A range of directly addressable bytes. It must not outlive a borrow of the frame.
 #[derive(Clone, Copy)]
@@ -275,12 +272,6 @@ impl Frame {
     }
 }
 
-/// Bounds a variable offset. The verifier must see the test on the register that is then added.
-#[inline(always)]
-fn direct(offset: u64) -> Option<u64> {
-    Some(hide_from_compiler(offset)).filter(|&offset| offset <= MAX_DIRECT_OFFSET)
-}
-
 /// Checks that a length is from 1 to the size of `T`, in a form that the verifier can follow.
 #[inline(always)]
 fn part_of<T>(length: u64) -> Option<u32> {
@@ -356,4 +347,11 @@ pub fn is_local_without_socket(context: &TcContext) -> bool {
     let skb: *mut __sk_buff = context.skb.skb;
     // SAFETY: the context is the program's, and the socket is only compared with null.
     unsafe { (*skb).ingress_ifindex == 0 && (*skb).__bindgen_anon_2.sk.is_null() }
+}
+
+/// Whether the skb was made on this host, and is not being forwarded.
+#[inline(always)]
+pub fn is_from_this_host(context: &TcContext) -> bool {
+    // SAFETY: the context is the program's.
+    unsafe { (*context.skb.skb).ingress_ifindex == 0 }
 }

@@ -74,7 +74,27 @@ macro_rules! egress_program {
 /// The verifier checks a global function once, instead of on every path that calls it. Its work is
 /// then the sum of the features instead of their product. Linux 6.1 checks a global function even
 /// if nothing calls it, so the body of an optional feature's function first tests the feature flag.
+///
+/// A function that takes only numbers needs no frame, so TC programs can call it too.
 macro_rules! global_fn {
+    (
+        $(#[$doc:meta])*
+        $visibility:vis fn $name:ident as $symbol:ident($($number:ident),+) $body:block
+    ) => {
+        #[allow(unsafe_code)]
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        extern "C" fn $symbol($($number: u64),+) -> u32 {
+            $($crate::sys::barriers::keep($number);)+
+            $body
+        }
+
+        $(#[$doc])*
+        #[inline(always)]
+        $visibility fn $name($($number: u64),+) -> u32 {
+            $crate::sys::barriers::hide_from_compiler($symbol($($number),+).into()) as u32
+        }
+    };
     (
         $(#[$doc:meta])*
         $visibility:vis fn $name:ident as $symbol:ident(

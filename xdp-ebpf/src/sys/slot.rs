@@ -104,6 +104,19 @@ impl Slot<u64> {
         value
     }
 
+    #[inline(always)]
+    pub fn set_bits(self, bits: u64) {
+        // SAFETY: as for `fetch_add`.
+        unsafe {
+            asm!(
+                "lock *(u64 *)({word} + 0) |= {bits}",
+                bits = in(reg) bits,
+                word = in(reg) self.0,
+                options(nostack),
+            );
+        }
+    }
+
     /// Returns the previous value.
     #[inline(always)]
     pub fn swap(self, mut value: u64) -> u64 {

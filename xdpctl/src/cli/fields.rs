@@ -61,6 +61,7 @@ impl Message for PacketFields {
             Field::State => {
                 "Assume established, related, listening or none; if left out, the flow's real state"
             }
+            Field::Known => "Assume that the source is known, or with false a stranger; if left out, what it is now",
             Field::RxQueue | Field::Dscp | Field::TcpWindow | Field::IcmpCode => {
                 "One number; 0 if left out"
             }
@@ -79,6 +80,11 @@ impl<M: Message> Args for FieldFlags<M> {
             let flag = flag.value_name(field.usage().0).help(M::help(field)).action(M::ACTION);
             match field.syntax() {
                 Syntax::Fragment => flag.num_args(0..=1).default_missing_value("true"),
+                Syntax::Boolean => flag
+                    .action(ArgAction::Set)
+                    .value_parser(["true", "false"])
+                    .num_args(0..=1)
+                    .default_missing_value("true"),
                 _ => flag,
             }
         };

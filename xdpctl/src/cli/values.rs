@@ -41,11 +41,12 @@ pub fn mark(text: &str) -> Result<u32, std::num::ParseIntError> {
     text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
 }
 
-/// `RATE[,burst=N][,per=src][,prefix4=N][,prefix6=N][,ban=TIME]`. The daemon checks the values.
+/// `RATE[,burst=N][,per=src][,prefix4=N][,prefix6=N][,ban=TIME][,over=challenge]`.
+/// The daemon checks the values.
 pub fn limit(text: &str) -> Result<Limit, String> {
     let mut parts = text.split(',').map(str::trim);
     let rate = parts.next().unwrap_or_default().into();
-    let mut limit = Limit { rate, burst: None, per: None, prefix4: None, prefix6: None, ban: None };
+    let mut limit = Limit { rate, ..Limit::default() };
     for part in parts {
         let bad = |_| format!("{part:?} needs a whole number");
         match part.split_once('=') {
@@ -54,7 +55,8 @@ pub fn limit(text: &str) -> Result<Limit, String> {
             Some(("prefix4", value)) => limit.prefix4 = Some(value.parse().map_err(bad)?),
             Some(("prefix6", value)) => limit.prefix6 = Some(value.parse().map_err(bad)?),
             Some(("ban", value)) => limit.ban = Some(value.into()),
-            _ => return Err(format!("{part:?} is not burst=, per=, prefix4=, prefix6= or ban=")),
+            Some(("over", value)) => limit.over = Some(value.into()),
+            _ => return Err(format!("{part:?} is not burst=, per=, prefix4=, prefix6=, ban= or over=")),
         }
     }
     Ok(limit)

@@ -42,8 +42,10 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         logs: usage.options.log.into(),
         bans: usage.bans.into(),
         rejects: usage.rejects().into(),
-        syncookies: usage.options.syncookies.into(),
-        guard: usage.is_guarded.into(),
+        syncookies: usage.sends_cookies().into(),
+        sources: usage.learns_sources.into(),
+        challenges: usage.challenges.into(),
+        sheds: usage.sheds.into(),
         ..of_rules
     }
 }

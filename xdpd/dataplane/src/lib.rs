@@ -33,10 +33,11 @@ pub use resources::ledger::Ledger;
 pub use resources::reports::Reports;
 pub use resources::sampler::{STEPS, Sampler, SamplingRate};
 pub use resources::sets::{SetMap, build_sets};
+pub use resources::sources::{Census, Sources, now as monotonic_nanoseconds};
 pub use resources::steering::{BucketReading, SteeredPool};
 pub use routes::summary::follow_route_summary;
 pub use sys::bpf::run_time;
-pub use test_run::TestRun;
+pub use test_run::{Assumed, TestRun};
 
 /// Lets this crate's tests load a program with maps of their own choice.
 #[doc(hidden)]

@@ -71,6 +71,13 @@ impl CompiledInterface {
     }
 }
 
+/// What a test run takes for granted. For a field that is `None`, it looks up the real value.
+#[derive(Clone, Copy, Default)]
+pub struct Assumed {
+    pub state: Option<State>,
+    pub is_known: Option<bool>,
+}
+
 pub struct TestRun {
     pub compiled: CompiledInterface,
     program: Program,
@@ -113,11 +120,12 @@ impl TestRun {
         Ok(Self { compiled, program, context, _stages: stages })
     }
 
-    /// The frame must have at least an Ethernet header. If `state` is `None`, the program looks up
-    /// the real connection state.
-    pub fn run(&mut self, frame: &[u8], state: Option<State>) -> Result<PacketContext> {
+    /// The frame must have at least an Ethernet header.
+    pub fn run(&mut self, frame: &[u8], assumed: Assumed) -> Result<PacketContext> {
         let mut area: ContextArea = [0; _];
-        start_of(&mut area).inspection.assumed_state = state.map_or(0, |state| state as u32);
+        let inspection = &mut start_of(&mut area).inspection;
+        inspection.assumed_state = assumed.state.map_or(0, |state| state as u32);
+        inspection.assumed_known = assumed.is_known.map_or(0, |is_known| 1 + u32::from(is_known));
         let ran =
             self.context.set(0, &[area]).and_then(|()| bpf::test_run(&*self.program.fd, frame));
         let area =

@@ -62,7 +62,7 @@ impl Remedy {
         let Self::Limit { total, per_source } = self else { return Vec::new() };
         let limit = |count, per| {
             let rate = Rate::per_second(count);
-            Limit { rate, burst: None, per, prefix4: None, prefix6: None, ban: None }
+            Limit { rate, burst: None, per, prefix4: None, prefix6: None, ban: None, over: None }
         };
         let own = (per_source < total).then(|| limit(per_source, Some(Per::Source)));
         own.into_iter().chain([limit(total, None)]).collect()

@@ -111,7 +111,7 @@ impl Sample {
     /// The sample as input for `Match::holds`. A sample keeps no MAC addresses or receive queue.
     pub(crate) fn parsed(&self) -> ParsedPacket<'_> {
         let Self { ref packet, state, .. } = *self;
-        ParsedPacket { packet, state, payload: self.payload(), macs: None, rx_queue: None }
+        ParsedPacket { packet, state, is_known: false, payload: self.payload(), macs: None, rx_queue: None }
     }
 
     /// Returns the value of a numeric field, or `None` if the packet lacks the field.

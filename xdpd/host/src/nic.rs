@@ -53,7 +53,7 @@ impl Wanted {
             // Turning stripping off resets some NICs, so do it before the guard needs SYN cookies.
             let needs_tags = usage.matches_vlan
                 || policy.guard.mode() == GuardMode::Enforce
-                || usage.options.syncookies
+                || usage.sends_cookies()
                 || usage.actions.iter().any(|action| action.diverts());
             for port in host.with_members(device) {
                 if !delay.is_zero() {

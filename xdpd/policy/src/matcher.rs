@@ -12,7 +12,7 @@ use xdpd_lists::{Family, Prefix};
 
 use crate::rule::criteria::{Criterion, Group};
 use crate::values::prefixes::container;
-use crate::{Action, DeviceName, Mac, Match, Pattern, Payload, Policy, Proto, Rule, Sets};
+use crate::{DeviceName, Mac, Match, Pattern, Payload, Policy, Proto, Rule, Sets};
 
 /// The value that one packet has in one match field.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -60,6 +60,7 @@ impl Matchable for PlainPacket<'_> {
 pub struct ParsedPacket<'a> {
     pub packet: &'a Packet,
     pub state: State,
+    pub is_known: bool,
     /// The bytes at [`ParsedPacket::payload_range`], as far as they are known.
     pub payload: &'a [u8],
     /// The destination and the source MAC address, if they are known.
@@ -68,12 +69,13 @@ pub struct ParsedPacket<'a> {
 }
 
 impl<'a> ParsedPacket<'a> {
-    /// `frame` is the frame that `packet` was parsed from, before any rewrite.
+    /// `frame` is the frame that `packet` was parsed from, before any rewrite. The source
+    /// is taken to be a stranger.
     pub fn new(packet: &'a Packet, frame: &'a [u8], state: State, rx_queue: u16) -> Self {
         let Range { start, end } = Self::payload_range(packet).unwrap_or_default();
         let payload = frame.get(start..end.min(frame.len())).unwrap_or_default();
         let macs = frame.as_chunks().0.first_chunk().map(|macs| macs.map(Mac));
-        Self { packet, state, payload, macs, rx_queue: Some(rx_queue) }
+        Self { packet, state, is_known: false, payload, macs, rx_queue: Some(rx_queue) }
     }
 
     /// Returns where the payload lies in the frame, or `None` without a TCP, UDP or ICMP header.
@@ -147,6 +149,7 @@ impl Matchable for ParsedPacket<'_> {
             Field::Payload if Self::payload_range(packet).is_none() => Absent,
             Field::Payload => FieldValue::Payload(self.payload),
             Field::State => Number(self.state as u32),
+            Field::Known => Number(self.is_known.into()),
         }
     }
 
@@ -202,7 +205,7 @@ impl Policy {
         sets: &Sets,
     ) -> impl Iterator<Item = &Rule> {
         let matching = self.rules_on(interface).filter(|rule| rule.holds(packet, sets));
-        matching.take_while_inclusive(|rule| rule.action == Action::Continue)
+        matching.take_while_inclusive(|rule| rule.action.continues())
     }
 
     /// Returns the rule that decides a packet's action: the first match that is not `continue`.
@@ -212,6 +215,6 @@ impl Policy {
         interface: &DeviceName,
         sets: &Sets,
     ) -> Option<&Rule> {
-        self.matching_rules(packet, interface, sets).find(|rule| rule.action != Action::Continue)
+        self.matching_rules(packet, interface, sets).find(|rule| !rule.action.continues())
     }
 }

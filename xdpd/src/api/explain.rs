@@ -71,10 +71,10 @@ pub fn answer(
     while more {
         let built =
             request.packets.iter().map(|fields| frames::build(fields, host.device(&interface)));
-        let given = request.frames.into_iter().map(|bytes| Ok(Frame { bytes, state: None }));
+        let given = request.frames.into_iter().map(|bytes| Ok(Frame { bytes, assumed: Default::default() }));
         let mut all = given.chain(built).peekable();
         while all.peek().is_some() {
-            let mut explain = |frame: Frame| explainer.explain(&frame.bytes, frame.state);
+            let mut explain = |frame: Frame| explainer.explain(&frame.bytes, frame.assumed);
             let batch = all.by_ref().take(FRAMES_PER_ANSWER).map(|frame| explain(frame?));
             let explanations = batch.collect::<Result<_>>()?;
             if !sink.send(ExplainResponse { explanations, warnings: Vec::new() }) {

@@ -14,7 +14,7 @@ use xdpd_proto::v1::xdpd_server::Xdpd;
 use xdpd_proto::v1::{self, *};
 
 use super::caller::Caller;
-use super::requests::{add_step, address, is_for_fleet, optional, parse};
+use super::requests::{add_step, address, given, is_for_fleet, optional, parse};
 use super::status::OrStatus;
 use super::streams::{self, Outgoing, Permits, outgoing};
 use super::watching::{self, TrafficQuery, read_stats};
@@ -182,6 +182,29 @@ impl Xdpd for Service {
     ) -> Reply<ListAttacksResponse> {
         let list = |daemon: &Daemon| ListAttacksResponse { attacks: daemon.services.guard.log() };
         self.read_blocking(&request, list).await
+    }
+
+    async fn list_services(
+        &self,
+        request: Request<ListServicesRequest>,
+    ) -> Reply<ListServicesResponse> {
+        self.caller(&request)?;
+        let (daemon, dst) = (self.daemon.clone(), given("dst", &request.get_ref().dst).or_status()?);
+        blocking(move || Ok(ListServicesResponse { services: daemon.services.guard.services(dst) })).await
+    }
+
+    async fn forget_sources(
+        &self,
+        request: Request<ForgetSourcesRequest>,
+    ) -> Reply<ForgetSourcesResponse> {
+        self.admin(&request)?;
+        let source = match request.get_ref() {
+            ForgetSourcesRequest { address, all: true } if address.is_empty() => None,
+            ForgetSourcesRequest { address: text, all: false } => Some(address(text).or_status()?),
+            _ => return Err(Status::invalid_argument("give an address or all, but not both")),
+        };
+        let known = self.daemon.services.known_sources.clone();
+        blocking(move || Ok(ForgetSourcesResponse { forgotten: known.forget(source)? })).await
     }
 
     async fn explain(

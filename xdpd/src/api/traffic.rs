@@ -7,7 +7,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Verdict;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
-use xdpd_dataplane::{CompiledInterface, TestRun};
+use xdpd_dataplane::{Assumed, CompiledInterface, TestRun};
 use xdpd_guard::{Calm, Sample, Scene, Signature, Suggestion, Threshold, Volume, breakdowns};
 use xdpd_policy::error::{Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Interface, Policy, Sets};
@@ -86,7 +86,7 @@ pub fn of_live(
 /// Reports on a capture file, which tells nothing of listening sockets or of normal traffic.
 pub fn of_file(samples: &[Sample], snapshot: &Snapshot) -> TrafficReport {
     let passed = &samples.iter().filter(|sample| !sample.outcome.is_stopped()).collect_vec();
-    let threshold = Threshold(xdpd_policy::Guard::default().threshold());
+    let threshold = Threshold(xdpd_policy::Guard::default().threshold().rates()[0]);
     let (floor, calm) = (MIN_SHARE * threshold.load(passed.iter().copied()), &Calm::default());
     let scene = Scene {
         passed,
@@ -139,10 +139,12 @@ fn report(
                 packets: found.packets as u64,
                 bytes: found.bytes as u64,
                 flood,
+ real_packets: 0,
             }
         };
     TrafficReport {
         seconds: 0.0,
+ notes: vec![],
         samples: samples.len() as u64,
         total: Some(volume(Volume::of(&samples))),
         breakdowns: breakdowns(&samples).into_iter().map(breakdown).collect(),
@@ -178,7 +180,7 @@ pub fn sample_file(
     let sample = |v1::FrameStart { mut bytes, length }| {
         let captured = bytes.len();
         bytes.resize((length as usize).clamp(ETHERNET_HEADER, u16::MAX.into()), 0);
-        let Context { packet, trace, .. } = run.run(&bytes, None)?;
+        let Context { packet, trace, .. } = run.run(&bytes, Assumed::default())?;
         bytes.resize(SAMPLED_BYTES, 0);
         let frame = std::array::from_fn(|index| bytes[index]);
         let record = Sampled { packet, trace, weight: 1, is_served: 0, ends_handshake: 0, frame };

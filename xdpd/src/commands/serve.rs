@@ -22,7 +22,7 @@ use crate::history::{self, History};
 use crate::metrics::Metrics;
 use crate::services::supervisor::supervise;
 use crate::services::{Services, feeds};
-use crate::store::Store;
+use crate::store::{self, Store};
 use crate::transport::Listeners;
 use crate::transport::socket::{self, SocketLock};
 use crate::transport::tls::TlsListener;
@@ -52,7 +52,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let stored_sets = store.saved().map(|state| state.layers.sets).unwrap_or_default();
     let history = History::open(&cli.state_dir, stored_sets)?;
     let engine =
-        Engine::start(&source, pins, store, history.clone(), feeds::fetch_for_first_start)?;
+        Engine::start(&source, pins, store, store::sources_path_in(&cli.state_dir), history.clone(), feeds::fetch_for_first_start)?;
 
     let (engine_life, on_exit) = watch::channel(());
     let engine = Handle::spawn(engine, on_exit)?;
@@ -90,6 +90,8 @@ pub fn serve(cli: &Cli) -> Result<()> {
     while !engine_life.is_closed() && daemon.engine.stuck_for().is_none() {
         std::thread::sleep(Duration::from_millis(5));
     }
+    // A failure has been logged.
+    let _ = daemon.services.known_sources.save();
     daemon.history.close();
     info!("stopped; the policy stays in force");
     runtime.shutdown_timeout(Duration::from_millis(200));

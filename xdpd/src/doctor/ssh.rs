@@ -5,6 +5,7 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use itertools::Itertools;
+use xdpd_dataplane::Assumed;
 use xdpd_dataplane::TestRun;
 use xdpd_policy::error::{Result, shell_word};
 use xdpd_policy::{DeviceName, Name, Segment};
@@ -42,7 +43,7 @@ pub fn check(
             let mut evaluator = Evaluator::new(run, &snapshot.host);
             for (kind, &&(local, remote)) in Segment::BOTH.into_iter().cartesian_product(&here) {
                 let frame = frames::build(&segment(kind, remote, local), Some(device))?;
-                let fate = evaluator.fate(&frame.bytes, Some(kind.state()))?;
+                let fate = evaluator.fate(&frame.bytes, Assumed { state: Some(kind.state()), is_known: Some(true) })?;
                 if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
                     cut_off = Some((kind, local, remote, fate));
                     break;

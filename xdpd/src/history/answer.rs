@@ -66,6 +66,7 @@ pub fn why(log: &Log, sets: &Sets, address: Prefix, at: Option<Time>, now: Time)
         history_since: horizon.to_string(),
         beyond_history,
         note: note.or(log.lacks_room.then(|| "the disk has no room for the history".into())),
+        ..WhyResponse::default()
     }
 }
 

@@ -7,7 +7,7 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::{Detail, Outcome};
-use xdpd_dataplane::{CompiledInterface, TestRun};
+use xdpd_dataplane::{Assumed, CompiledInterface, TestRun};
 use xdpd_guard::address;
 use xdpd_host::Host;
 use xdpd_policy::error::{Result, bail};
@@ -57,7 +57,7 @@ impl Explainer {
         Ok(Self { running, tried, frames: 0 })
     }
 
-    pub fn explain(&mut self, frame: &[u8], state: Option<State>) -> Result<Explanation> {
+    pub fn explain(&mut self, frame: &[u8], assumed: Assumed) -> Result<Explanation> {
         self.frames += 1;
         if frame.len() > MAX_FRAME_BYTES {
             let number = self.frames;
@@ -69,7 +69,7 @@ impl Explainer {
         let detached =
             || Ok(Fate { action: "pass".into(), reason: "detached".into(), ..Fate::default() });
         let fate = |evaluator: &mut Option<Evaluator>| {
-            evaluator.as_mut().map_or_else(detached, |evaluator| evaluator.fate(frame, state))
+            evaluator.as_mut().map_or_else(detached, |evaluator| evaluator.fate(frame, assumed))
         };
         let running = fate(&mut self.running)?;
         let tried = self.tried.as_mut().map(fate).transpose()?;
@@ -117,8 +117,8 @@ impl Evaluator {
         Self { rules, continue_rules: policy.continue_rules(), run, routes }
     }
 
-    /// Returns what happens to a frame. If `state` is `None`, it comes from the host's connections.
-    pub fn fate(&mut self, frame: &[u8], state: Option<State>) -> Result<Fate> {
+    /// Returns what happens to a frame.
+    pub fn fate(&mut self, frame: &[u8], assumed: Assumed) -> Result<Fate> {
         let policy = self.run.compiled.policy.clone();
         let [default, malformed, neighbors] =
             policy.interfaces[&self.run.compiled.interface].actions().map(|named| named.1);
@@ -126,7 +126,7 @@ impl Evaluator {
             let action = malformed.to_string();
             return Ok(Fate { action, reason: "malformed".into(), ..Fate::default() });
         }
-        let Context { trace, packet, .. } = self.run.run(frame, state)?;
+        let Context { trace, packet, .. } = self.run.run(frame, assumed)?;
         let rule = self.rules.get(&trace.rule).map(|&position| &*policy.rules[position]);
         let (action, reason) = match rule {
             _ if trace.spared != 0 => (neighbors, "neighbors"),
@@ -141,6 +141,7 @@ impl Evaluator {
         let mut fate = Fate {
             rule: rule.map(|rule| rule.name.to_string()),
             state: State::from_value(trace.state).map(|state| state.word().into()),
+            known: (trace.known != 0).then_some(trace.known == 2),
             continued: passed.map(Name::to_string).collect(),
             ..Fate::default()
         };
@@ -149,6 +150,8 @@ impl Evaluator {
         let leads_nowhere = *action == Action::Route && !self.routes.contains_key(&trace.member);
         (fate.action, fate.reason) = match detail {
             _ if outcome == Outcome::DropReject => (action.to_string(), reason.into()),
+            _ if outcome == Outcome::DropChallenge => ("challenge".into(), "second_try".into()),
+            Detail::Reply(kind) => ("challenge".into(), kind.into()),
             Detail::Reason(_) | Detail::NoTarget(_) => ("drop".into(), detail.word().into()),
             Detail::Fallback(_) => ("pass".into(), detail.word().into()),
             _ if leads_nowhere => ("pass".into(), "fallback".into()),
@@ -183,6 +186,7 @@ impl Evaluator {
             | Action::Drop
             | Action::Reject
             | Action::Continue
+            | Action::Challenge
             | Action::Tx
             | Action::Cpu(_)
             | Action::Xsk

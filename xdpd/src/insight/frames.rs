@@ -7,7 +7,7 @@ use etherparse::{
     Ipv6FragmentHeader, Ipv6Header, SingleVlanHeader, TcpHeader, UdpHeader, VlanId,
 };
 use xdpd_abi::fields::{Field, Layer};
-use xdpd_abi::inspection::State;
+use xdpd_dataplane::Assumed;
 use xdpd_host::Device;
 use xdpd_policy::error::{Result, bail, error, quoted};
 use xdpd_policy::{FragmentKind, Match, MatchValue, Payload, Proto};
@@ -40,15 +40,14 @@ struct Headers {
     icmp_type: Option<[Option<u32>; 2]>,
     icmp_code: u8,
     payload: Vec<u8>,
-    state: Option<State>,
+    assumed: Assumed,
     /// The protocol layers that the given match fields belong to.
     layers: Vec<Layer>,
 }
 
 pub struct Frame {
     pub bytes: Vec<u8>,
-    /// The connection state to assume for the frame.
-    pub state: Option<State>,
+    pub assumed: Assumed,
 }
 
 pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Frame> {
@@ -65,7 +64,7 @@ pub fn build(fields: &PacketFields, device: Option<&Device>) -> Result<Frame> {
             headers.layers.push(field.layer());
         }
     }
-    Ok(Frame { state: headers.state, bytes: headers.frame(device)? })
+    Ok(Frame { assumed: headers.assumed, bytes: headers.frame(device)? })
 }
 
 impl Headers {
@@ -107,9 +106,10 @@ impl Headers {
             Field::Payload => self.payload = bytes_of(&text.parse()?),
             Field::State => {
                 if let MatchValue::State(state) = one_value(field, text)? {
-                    self.state = Some(state);
+                    self.assumed.state = Some(state);
                 }
             }
+            Field::Known => self.assumed.is_known = Some(number()? != 0),
             Field::IcmpCode => self.icmp_code = number()? as u8,
         }
         Ok(())

@@ -76,6 +76,8 @@ fn interfaces(page: &Page, stats: &Stats) -> Result<()> {
         "redirects", "Packets redirected, by kind of target.", "target" => redirects;
         "redirect_fallbacks", "Packets whose redirect target was missing.", "target" => fallbacks;
         "exceptions", "xdp_exception events, by the action that failed.", "action" => exceptions;
+        "challenges_sent", "Strangers' packets that were challenged, by kind.", "kind" => challenges_sent;
+        "challenges_passed", "Challenges that a stranger passed, by kind.", "kind" => challenges_passed;
     }
     counters! { page, stats.interfaces, |interface| ["interface"] [&*interface.name]:
         "tx_sent_packets", "Frames sent back out, where the driver reports it." => interface.tx_sent;
@@ -194,6 +196,8 @@ fn attacks(page: &Page, guard: &GuardStatus) -> Result<()> {
     counters! { page, guard.interfaces, |interface| ["interface"] [&*interface.name]:
         "guard_attacks", "Attacks that the guard has found." => interface.attacks;
     }
+    let help = "Sources that are known: IPv4 addresses and IPv6 /64s.";
+    page.gauge(("known_sources", help), [], [([], guard.known_sources)])?;
     let active = guard.interfaces.iter().map(|nic| ([&*nic.name], nic.attack.is_some().into()));
     let help = "Whether an attack is going on, or has ended less than the hold ago.";
     page.gauge(("guard_attack_active", help), ["interface"], active)?;

@@ -93,5 +93,6 @@ fn limit(limit: &Limit) -> v1::Limit {
         prefix4,
         prefix6,
         ban: limit.ban.to_api(),
+        over: limit.over.to_api(),
     }
 }

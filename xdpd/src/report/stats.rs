@@ -7,7 +7,8 @@ use itertools::Itertools;
 use xdpd_abi::ledger::{
     Bulks, DEVICE_SLOTS, ERRNOS, ErrorSite, Events, Marks, Outcomes, RETIRED_SLOT, Traffic,
 };
-use xdpd_abi::outcomes::{Detail, Outcome};
+use xdpd_abi::sources::challenge::{self, Kind};
+use xdpd_abi::outcomes::{Verdict, Detail, Outcome};
 use xdpd_proto::v1::{
     CpuPairStats, CpuShare, CpuStats, ErrorStats, InterfaceStats, PoolStats, RuleStats, Stats,
     ThreadStats, TransmitStats,
@@ -89,7 +90,9 @@ fn read_interfaces(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
             let Marks { set: marks_set, delivered: marks_delivered } =
                 sum(ledger.marks.get_all(slot)?);
             let counts = interface(snapshot, name, &outcomes, &events);
-            stats.interfaces.push(InterfaceStats { marks_set, marks_delivered, ..counts });
+            let (challenges_sent, challenges_passed) =
+                challenges(&outcomes, sum(ledger.challenges.get_all(slot)?));
+            stats.interfaces.push(InterfaceStats { marks_set, marks_delivered, challenges_sent, challenges_passed, ..counts });
         }
         if events.other_egress.bulks > 0 {
             stats.transmits.push(transmit(name, "(other)", events.other_egress));
@@ -107,6 +110,22 @@ fn read_interfaces(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
     }
     stats.transmits.sort_by(|a, b| (&a.interface, &a.egress).cmp(&(&b.interface, &b.egress)));
     Ok(())
+}
+
+/// Returns the challenges that were sent, and those that were passed, by kind.
+fn challenges(
+    outcomes: &Outcomes,
+    counts: challenge::Counts,
+) -> (BTreeMap<String, u64>, BTreeMap<String, u64>) {
+    let count = |outcome: Outcome| outcomes[outcome.counter()].packets;
+    let sent = |kind| match kind {
+        Kind::Cookie => counts.cookies_sent,
+        Kind::SynProof => count(Outcome::SynProof),
+        Kind::Truncated => count(Outcome::Truncated),
+        Kind::SecondTry => count(Outcome::DropChallenge),
+    };
+    let word = |kind: Kind| kind.word().to_owned();
+    Kind::ALL.into_iter().map(|kind| ((word(kind), sent(kind)), (word(kind), counts.passed[kind as usize]))).unzip()
 }
 
 fn interface(
@@ -159,7 +178,7 @@ fn interface(
     let configured = snapshot.policy.interfaces.get_key_value(name);
     let actions = configured.map(|(name, _)| snapshot.policy.actions_on(name)).unwrap_or_default();
     let is_broadcast = |action: &&Action| matches!(action, Action::Forward(name) if snapshot.policy.forwards[name].balance() == ForwardBalance::Broadcast);
-    let has_sent_back = [Outcome::Tx, Outcome::SynCookie, Outcome::DropReject].map(count) != [0; 3];
+    let has_sent_back = stats.packets[Verdict::Tx.word()] + count(Outcome::DropReject) > 0;
     let is_bond = snapshot.host.device(name).is_some_and(|device| device.is_bond);
     if count(Outcome::RedirectBroadcast) > 0 || actions.iter().any(is_broadcast) {
         stats.inexact = "broadcast copies cannot be told from other transmits".into();

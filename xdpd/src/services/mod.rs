@@ -8,6 +8,7 @@ mod events;
 pub mod feeds;
 mod fleet;
 pub mod guard;
+pub mod known_sources;
 mod reload;
 mod routes;
 pub mod sampling;
@@ -59,6 +60,7 @@ services! {
     balancer: balancer::Balancer = balancer::Balancer::open(engine)?;
     events: events::Events = events::Events::new(engine);
     sampling: sampling::Sampling = sampling::Sampling::new(engine);
+    known_sources: known_sources::KnownSources = known_sources::KnownSources::new(engine);
     guard: guard::Guard = guard::Guard::open(engine, &sampling);
     sflow: sflow::Sflow = sflow::Sflow::new(engine, &sampling);
     feeds: feeds::Feeds = feeds::Feeds::open(engine);

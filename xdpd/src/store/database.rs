@@ -25,6 +25,11 @@ pub fn path_in(dir: &Path) -> PathBuf {
     dir.join(FILE)
 }
 
+/// The file in which the dataplane keeps the known sources.
+pub fn sources_path_in(dir: &Path) -> PathBuf {
+    dir.join("known-sources")
+}
+
 /// Returns the connection and the version. Call [`accept`] once the contents have been read.
 pub fn open(dir: &Path) -> Result<(Connection, i32)> {
     let path = path_in(dir);
@@ -100,6 +105,7 @@ fn create(dir: &Path, path: &Path) -> Result<()> {
 
 /// Removes the database, and nothing else in the folder.
 pub fn purge(dir: &Path) -> Result<()> {
+    remove_database(&sources_path_in(dir), &[".new"])?;
     remove_database(&path_in(dir), &["-wal", "-shm", "-new", "-new-wal", "-new-journal"])
 }
 

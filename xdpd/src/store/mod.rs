@@ -11,5 +11,5 @@ mod space;
 mod tests;
 
 pub use backup::add_history;
-pub use database::{StoreResult, path_in, purge, remove_database};
+pub use database::{StoreResult, path_in, purge, remove_database, sources_path_in};
 pub use saved::Store;

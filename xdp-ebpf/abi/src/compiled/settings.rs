@@ -78,8 +78,11 @@ pub struct Uses {
     pub bans: u32,
     pub rejects: u32,
     pub syncookies: u32,
-    /// The guard is on, and needs to know which side began each UDP exchange.
-    pub guard: u32,
+    /// The programs learn which sources are known, for the guard or for the rules.
+    pub sources: u32,
+    /// Some rule has the action `challenge`, or a limit with `over = "challenge"`.
+    pub challenges: u32,
+    pub sheds: u32,
 }
 
 impl Uses {
@@ -93,7 +96,7 @@ impl Uses {
     }
 
     pub const fn has_replies(&self) -> bool {
-        self.rejects | self.syncookies != 0
+        self.rejects | self.syncookies | self.challenges != 0
     }
 }
 

@@ -217,7 +217,8 @@ pub struct Action {
     pub slot: u16,
     /// An [`ActionKind`].
     pub kind: u8,
-    /// Not zero if the action needs the inspection stage. A rule then has [`Extras::checks`].
+    /// Not zero if the action needs the inspection stage. A rule then has [`Extras::checks`]. The
+    /// flags `DROPS_STRANGERS` and `TRICKLES` let most of a flood skip that stage.
     pub is_inspected: u8,
     pub limit_count: u8,
     pub has_mark: u8,
@@ -233,7 +234,8 @@ pub struct Extras {
     pub mark: u32,
     /// The offset of the [`Checks`](crate::inspection::Checks).
     pub checks: u32,
-    /// The XOR of each [`Limit::identity`]. Zero if a limit bans, as it must see every packet.
+    /// The XOR of each [`Limit::identity`]. Zero if a limit bans or challenges, since it must
+    /// then see every packet.
     pub limits_identity: u64,
 }
 
@@ -241,7 +243,7 @@ pub struct Extras {
 #[macro_export]
 macro_rules! action_kinds {
     ($apply:ident) => {
-        $apply! { Pass Drop Tx Route Xsk Cpu Forward Program Reject Continue }
+        $apply! { Pass Drop Tx Route Xsk Cpu Forward Program Reject Continue Challenge }
     };
 }
 
@@ -261,6 +263,11 @@ macro_rules! define {
 action_kinds!(define);
 
 impl Action {
+    pub const INSPECTED: u8 = 1;
+    /// The rule does nothing but drop, and all its checks hold for a stranger.
+    pub const DROPS_STRANGERS: u8 = 2;
+    pub const TRICKLES: u8 = 4;
+
     #[inline(always)]
     pub const fn is(&self, kind: ActionKind) -> bool {
         self.kind == kind as u8
@@ -340,6 +347,12 @@ impl Limit {
     pub const PER_RULE: u64 = 0;
     pub const PER_SOURCE: u64 = 1;
     pub const PER_DESTINATION: u64 = 2;
+
+    /// What a frame of this length takes from the bucket.
+    #[inline(always)]
+    pub const fn cost(&self, bytes: u64) -> u64 {
+        self.packet_cost + (bytes.wrapping_mul(self.byte_cost) >> Self::BYTE_COST_SHIFT)
+    }
 }
 
 /// A value in the sets' trie: which sets an address is in, and whether it is banned.

@@ -32,8 +32,8 @@ pub async fn rules(daemon: &Address, output: Output) -> Result {
 }
 
 fn rule_text(rule: &Rule) -> RuleText {
-    let limit = |Limit { rate, burst, per, prefix4, prefix6, ban }: &Limit| {
-        (rate.clone(), option_texts!([burst, per, prefix4, prefix6, ban]))
+    let limit = |Limit { rate, burst, per, prefix4, prefix6, ban, over }: &Limit| {
+        (rate.clone(), option_texts!([burst, per, prefix4, prefix6, ban, over]))
     };
     RuleText {
         interfaces: rule.interfaces.clone(),

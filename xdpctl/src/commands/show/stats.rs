@@ -27,6 +27,11 @@ fn verdicts(stats: &Stats) -> String {
     let by_cpu = stats.cpus.iter().map(|cpu| by_action(cpu.cpu, &cpu.packets));
     let cookies = interfaces().filter(|interface| interface.syncookies_sent > 0);
     let cookies = cookies.map(|interface| row![interface.name, interface.syncookies_sent]);
+    let challenges = interfaces().flat_map(|interface| {
+        let sent = interface.challenges_sent.iter().filter(|(_, sent)| **sent > 0);
+        let passed = |kind| interface.challenges_passed.get(kind).unwrap_or(&0);
+        sent.map(move |(kind, sent)| row![interface.name, kind, sent, passed(kind)])
+    });
     let nonzero = |name: &str, counts: &BTreeMap<String, u64>| -> Vec<_> {
         let counted = counts.iter().filter(|(_, count)| **count > 0);
         counted.map(|(key, count)| row![name, key, count]).collect()
@@ -40,6 +45,7 @@ fn verdicts(stats: &Stats) -> String {
         section("Packets by receiving CPU", &header("CPU"), by_cpu),
         section("Drops", &["INTERFACE", "REASON", "PACKETS"], drops),
         section("SYN cookies", &["INTERFACE", "SENT"], cookies),
+        section("Challenges", &["INTERFACE", "KIND", "SENT", "PASSED"], challenges),
         section("Missing targets", &["INTERFACE", "TARGET", "PACKETS"], missing),
         section("Exceptions", &["INTERFACE", "ACTION", "EVENTS"], exceptions),
     ]

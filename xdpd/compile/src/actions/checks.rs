@@ -1,9 +1,9 @@
 //! Writes the parts of a rule that the inspection stage tests, such as its state and payload.
 
-use xdpd_abi::fields::Field;
+use xdpd_abi::fields::{FIRST_FRAGMENT, Field};
 use xdpd_abi::inspection::{Checks, Exceptions, MAX_PAYLOAD_BYTES, PayloadTest, State};
 use xdpd_policy::criteria::{Criterion, Group};
-use xdpd_policy::{Holder, Pattern, Payload, Rule};
+use xdpd_policy::{Action, Holder, Limit, Over, Pattern, Payload, Rule};
 
 use crate::block::Block;
 use crate::memory::NoRoom;
@@ -17,7 +17,9 @@ pub fn write(
     classes: &Classes,
     continued: u64,
 ) -> Result<u32, NoRoom> {
-    let limits = rule.limits.iter().enumerate();
+    let limit_bits = |has: fn(&Limit) -> bool| {
+        rule.limits.iter().enumerate().map(|(index, limit)| u8::from(has(limit)) << index).sum()
+    };
     let mut checks = Checks {
         continued,
         logs: rule.log.into(),
@@ -26,13 +28,19 @@ pub fn write(
             true => Checks::COOKIES,
             false => 0,
         },
-        bans: limits.map(|(index, limit)| u8::from(limit.ban.is_some()) << index).sum(),
+        bans: limit_bits(|limit| limit.ban.is_some()),
+        truncates: limit_bits(|limit| limit.over() == Over::Challenge),
+        sheds: rule.has_limit(Over::Shed).into(),
+        state_fits_strangers: state_fits_strangers(rule).into(),
         ..Checks::default()
     };
     if let Some(states) = rule.on(Field::State) {
         let accepted =
             State::ALL.into_iter().filter(|&state| states.criterion().accepts(state as u32));
         checks.states = accepted.map(|state| 1 << state as u8).sum();
+    }
+    if let Some(known) = rule.on(Field::Known) {
+        checks.known = if known.criterion().accepts(1) { 1 << 2 } else { 1 << 1 };
     }
     if let Criterion::Payloads(any, except) = rule.criterion(Field::Payload) {
         checks.payload = block.push(&payload_tests(any, except))?;
@@ -43,6 +51,36 @@ pub fn write(
         }
     }
     block.push(&[checks])
+}
+
+/// Whether the rule's `state` is sure to hold for a source that has no exchange with this host.
+/// Such a packet is `none` or `listening`, and of TCP only a SYN can be the latter.
+///
+/// This is for the guard's rules only. The filter of sources misses a forwarded connection that is
+/// idle, has no conntrack entry and whose source was forgotten, and a rule of theirs ends by itself.
+fn state_fits_strangers(rule: &Rule) -> bool {
+    const SYN: u32 = 0x02;
+    const ACK: u32 = 0x10;
+    let accepts = |state: State| rule.criterion(Field::State).accepts(state as u32);
+    let is_syn = |flags: &u32| flags & (SYN | ACK) == SYN;
+    let may_be_listening = rule.may_have_ports()
+        && (rule.criterion(Field::Fragment).accepts(0) || rule.criterion(Field::Fragment).accepts(FIRST_FRAGMENT))
+        && (0..=0xFF).filter(is_syn).any(|flags| rule.criterion(Field::TcpFlags).accepts(flags));
+    rule.holder == *Holder::guard()
+        && rule.has(Field::State)
+        && accepts(State::Unknown)
+        && (accepts(State::Listening) || !may_be_listening)
+}
+
+/// Whether the rule does nothing but drop, and needs no inspection for a stranger.
+pub fn drops_strangers(rule: &Rule) -> bool {
+    rule.action == Action::Drop
+        && rule.limits.is_empty()
+        && !rule.log
+        && !rule.has(Field::Payload)
+        && !rule.has_exceptions()
+        && rule.criterion(Field::Known).accepts(0)
+        && (!rule.has(Field::State) || state_fits_strangers(rule))
 }
 
 fn exceptions(block: &mut Block, group: &Group, classes: &Classes) -> Result<u32, NoRoom> {

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use xdpd_abi::tables::{self as abi, Extras, GENEVE_PORT, GTP_U_PORT, Target};
 use xdpd_policy::{
-    Action, Forward, ForwardBalance, Policy, PoolBalance, Rule, RuleOptions, Tunnels,
+    Action, Forward, ForwardBalance, Over, Policy, PoolBalance, Rule, RuleOptions, Tunnels,
 };
 
 use crate::block::Block;
@@ -97,10 +97,10 @@ impl<'a> Actions<'a> {
         checks: Option<u32>,
     ) -> Result<abi::Action, NoRoom> {
         // `checks::write` compiles `syncookies` and `log`.
-        let RuleOptions { mark, priority, syncookies: _, log: _, comment: _ } = rule.options();
+        let RuleOptions { mark, priority, trickle, syncookies: _, log: _, comment: _ } = rule.options();
         let limits = (0..rule.limits.len()).map(|limit| limit_record(rule, limit)).collect_vec();
         let identities = limits.iter().fold(0, |all, limit| all ^ limit.identity);
-        let limits_identity = if rule.bans() { 0 } else { identities };
+        let limits_identity = if rule.bans() || rule.has_limit(Over::Challenge) { 0 } else { identities };
         let start =
             Extras { mark: mark.unwrap_or(0), checks: checks.unwrap_or(0), limits_identity };
         let extras: Vec<u64> =
@@ -112,8 +112,12 @@ impl<'a> Actions<'a> {
             target: reserved.copied().unwrap_or(plain.target),
             priority: index as u16,
             slot: self.placement.rule_slots[index] as u16,
-            is_inspected: checks.is_some().into(),
-            limit_count: limits.len() as u8,
+            is_inspected: u8::from(checks.is_some())
+                * (abi::Action::INSPECTED
+                    | (u8::from(checks::drops_strangers(rule)) * abi::Action::DROPS_STRANGERS)
+                    | (u8::from(*trickle) * abi::Action::TRICKLES)),
+            // The inspection stage applies a limit that sheds.
+            limit_count: if rule.has_limit(Over::Shed) { 0 } else { limits.len() as u8 },
             has_mark: mark.is_some().into(),
             extras: if has_extras { block.push(&extras)? } else { 0 },
             ..plain

@@ -1,6 +1,7 @@
 //! The engine's API to the dataplane. It only coordinates the parts that hold the state.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -37,9 +38,9 @@ pub struct Dataplane {
 
 impl Dataplane {
     /// Adopts what is pinned. An earlier daemon's programs go on filtering until the first swap.
-    pub fn open(pins: PinDir, host: &Host, last_runs: &LastRuns, secret: [u64; 3]) -> Result<Self> {
+    pub fn open(pins: PinDir, host: &Host, last_runs: &LastRuns, secret: [u64; 3], sources_file: PathBuf) -> Result<Self> {
         check_layout(&pins)?;
-        let (kernel, inherited) = Kernel::open(pins, secret)?;
+        let (kernel, inherited) = Kernel::open(pins, secret, sources_file)?;
         let kernel = Arc::new(kernel);
         Ok(Self {
             attachments: Attachments::adopt(&kernel, inherited, host, last_runs)?,
@@ -213,6 +214,7 @@ impl Dataplane {
             route_problem: route_problem.filter(|_| has_routes).map(|cause| cause.message.clone()),
             has_routes,
             return_paths: has_cookies.then(|| kernel.return_paths().ok().cloned()).flatten(),
+            sources: live.filter(|live| live.wiring.learns_sources).and_then(|_| kernel.sources.lock().clone()),
             queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
             kernel: kernel.clone(),
         }
@@ -274,6 +276,10 @@ impl Dataplane {
             pins::device_of(pin).is_none_or(|name| !live.policy.interfaces.contains_key(&name))
         });
         unused.extend((!live.programs.watches_egress()).then(|| pin_dir.flows()));
+        if !live.wiring.learns_sources {
+            self.kernel.sources.lock().take();
+            unused.push(pin_dir.sources());
+        }
         unused.extend(live.programs.queues.is_none().then(|| pin_dir.queues()));
         unused.extend(pin_dir.other_layouts()?);
         unused.extend(pin_dir.replaced_maps()?);

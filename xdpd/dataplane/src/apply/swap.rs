@@ -67,6 +67,7 @@ impl Swap<'_> {
             .and_then(|table| class_rows.cover(rules.bank(&bank), &table.classes).ok())
             .ok_or_else(|| error!(Failed, "the rules do not fit the table of sets"))?;
 
+        let sources = wiring.learns_sources.then(|| kernel.open_sources()).transpose()?;
         let slots = &placement.device_slots;
         let pools = SteeredPool::all_of(goal.policy, &placement);
         let is_rewired = self.live.as_ref().is_none_or(|live| {
@@ -103,7 +104,11 @@ impl Swap<'_> {
             // Read conntrack again: connections may have begun after the table was filled but
             // before the egress program ran.
             let flows = Flows::open(&kernel.pins);
-            let take_over = move || flows.iter().for_each(Flows::take_over_connections);
+            let sources = sources.clone();
+            let take_over = move || {
+                flows.iter().for_each(Flows::take_over_connections);
+                sources.iter().for_each(|sources| sources.learn_connected());
+            };
             self.retirement.reclaimer.run(take_over);
         }
         let mut retired = Retired {
@@ -120,6 +125,7 @@ impl Swap<'_> {
             return switched.result;
         }
 
+        sources.iter().for_each(|sources| sources.configure(&goal.policy.guard));
         retired.slots = self.placer.keep_only(ledger, &keys);
         let mut sets = sets.map(|table| (table, None));
         if let Some(old) = self.live.take() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use xdpd_abi::ledger::Bulks;
@@ -21,6 +21,7 @@ use crate::resources::buckets;
 use crate::resources::ledger::Ledger;
 use crate::resources::reports::Reports;
 use crate::resources::sampler::Sampler;
+use crate::resources::sources::Sources;
 use crate::routes::return_paths::ReturnPaths;
 use crate::sys::bpf;
 use xdpd_host::Fallback;
@@ -45,6 +46,8 @@ pub struct View {
     pub has_routes: bool,
     /// `Some` while the policy uses SYN cookies.
     pub return_paths: Option<Arc<ReturnPaths>>,
+    /// `Some` while the guard or a rule needs to know sources.
+    pub sources: Option<Arc<Sources>>,
     /// Each CPU's queue counters at the time the policy was last replaced.
     pub queues_before: Arc<BTreeMap<u32, Bulks>>,
     pub(crate) kernel: Arc<Kernel>,
@@ -72,6 +75,11 @@ impl View {
     /// The cell is empty until a policy first logs, bans or replies.
     pub fn reports(&self) -> Arc<OnceLock<Reports>> {
         self.kernel.reports.clone()
+    }
+
+    /// Where the known sources are kept across reboots.
+    pub fn sources_file(&self) -> &Path {
+        &self.kernel.sources_file
     }
 
     pub fn sampler(&self) -> Arc<Sampler> {

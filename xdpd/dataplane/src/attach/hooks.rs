@@ -31,6 +31,8 @@ pub struct Hooks {
     hooks: BTreeMap<u32, Hook>,
     /// The object with the program loaded. It is kept while any interface needs the program.
     object: Option<Ebpf>,
+    /// The feature flag that `object` was loaded with.
+    learns_sources: bool,
 }
 
 /// Which TC program to attach, in which direction, and where to pin it.
@@ -61,7 +63,15 @@ impl Hooks {
         purpose: &'static str,
     ) -> Self {
         let site = Site { dir, program, direction, purpose, prober: Prober::default() };
-        Self { site, hooks: BTreeMap::new(), object: None }
+        Self { site, hooks: BTreeMap::new(), object: None, learns_sources: false }
+    }
+
+    /// If the flag changes, the next [`Self::add`] for each device replaces the program there.
+    pub fn set_learns_sources(&mut self, learns_sources: bool) {
+        if std::mem::replace(&mut self.learns_sources, learns_sources) != learns_sources {
+            self.hooks.clear();
+            self.object = None;
+        }
     }
 
     /// Whether one of the devices lacks the program, as after someone has detached a link or

@@ -135,10 +135,13 @@ impl Switch<'_> {
     }
 
     fn add_tc_programs(&mut self, stale: &[DeviceName]) -> Result<()> {
-        let Wiring { marking, watched_egress, stateful, .. } = self.target.wiring;
-        let marks = (&mut *self.marks, marking, marking, Kernel::mark_object as fn(&_) -> _);
+        let Wiring { marking, watched_egress, stateful, learns_sources, .. } = self.target.wiring;
+        self.egress.set_learns_sources(*learns_sources);
+        let load_marks: &dyn Fn(&Kernel) -> _ = &Kernel::mark_object;
+        let load_egress: &dyn Fn(&Kernel) -> _ = &|kernel| kernel.egress_object(*learns_sources);
+        let marks = (&mut *self.marks, marking, marking, load_marks);
         // Only `state` requires the egress program. Without it, SYN cookies just pass the SYNs.
-        let egress = (&mut *self.egress, watched_egress, stateful, Kernel::egress_object as _);
+        let egress = (&mut *self.egress, watched_egress, stateful, load_egress);
         for (hooks, wanted, required, load) in [marks, egress] {
             for device in wanted.iter().filter_map(|&index| self.target.goal.host.by_index(index)) {
                 let mut kept = self.links.iter().filter(|(name, _)| !stale.contains(name));
@@ -174,6 +177,8 @@ impl Switch<'_> {
             }
         }
         if let Some(old) = old {
+            // The next check for a missing TC program then puts the old policy's back.
+            self.egress.set_learns_sources(old.usage().values().any(|usage| usage.learns_sources));
             let renamed = links::follow_names(self.links, old, self.target.goal.host);
             renamed.unwrap_or_else(|cause| tracing::error!("{cause}"));
         }

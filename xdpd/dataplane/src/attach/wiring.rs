@@ -35,6 +35,8 @@ pub struct Wiring {
     pub watched_egress: BTreeSet<u32>,
     /// The indexes of the interfaces whose `state` rules drop real traffic without that program.
     pub stateful: BTreeSet<u32>,
+    /// Whether the programs, the egress program included, learn which sources are known.
+    pub learns_sources: bool,
     /// The size of each CPU's cpumap queue.
     pub queue_sizes: BTreeMap<u32, u32>,
     /// Pairs of an interface and a device that the interface may forward to.
@@ -47,6 +49,7 @@ impl Wiring {
         let mut feeding = BTreeMap::<&Name, Vec<&Topology>>::new();
         for (name, usage) in policy.usage() {
             let device = host.ethernet(name).ok();
+            wiring.learns_sources |= usage.learns_sources;
             let ports = || device.into_iter().flat_map(|device| host.with_members(device));
             if let Some(device) = device {
                 wiring.ingress.insert(name.clone(), ports().map(|port| port.index).collect());
@@ -68,6 +71,7 @@ impl Wiring {
                     | Action::Drop
                     | Action::Reject
                     | Action::Continue
+                    | Action::Challenge
                     | Action::Tx
                     | Action::Forward(_)
                     | Action::Xsk

@@ -8,6 +8,7 @@ use xdpd_policy::error::Result;
 use super::kernel::Kernel;
 use crate::maps::bindings::Bindings;
 use crate::resources::flows::Flows;
+use crate::resources::sources::Sources;
 use crate::sys::bpf;
 
 /// Binds the maps for live traffic. `sockets` names the interface whose AF_XDP map to bind, if any.
@@ -23,6 +24,9 @@ pub fn bind_for_policy(
     }
     if let Some(interface) = sockets {
         bindings.bind(SOCKETS, pins.open_map_at(&pins.sockets_of(interface), SOCKETS)?);
+    }
+    if uses.sources != 0 {
+        kernel.open_sources()?.bind(bindings);
     }
     if uses.has_state() {
         Flows::open(pins)?.bind(bindings);
@@ -64,6 +68,8 @@ pub fn bind_for_test_run(
     if let Ok(sockets) = bpf::open_pin(&kernel.pins.sockets_of(interface)) {
         bindings.bind(SOCKETS, sockets);
     }
+    bindings.use_placeholder(CHALLENGES);
+    Sources::bind_for_reading(&kernel.pins, bindings);
     Flows::bind_for_reading(&kernel.pins, bindings);
     Ok(())
 }

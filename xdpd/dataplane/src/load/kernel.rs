@@ -19,6 +19,7 @@ use crate::resources::flows::Flows;
 use crate::resources::ledger::Ledger;
 use crate::resources::reports::Reports;
 use crate::resources::sampler::Sampler;
+use crate::resources::sources::Sources;
 use crate::routes::return_paths::ReturnPaths;
 
 /// Everything that is needed to load programs. Any thread may use it.
@@ -40,11 +41,15 @@ pub struct Kernel {
     pub reports: Arc<OnceLock<Reports>>,
     /// Made when a policy first needs the egress program.
     return_paths: OnceLock<Arc<ReturnPaths>>,
+    /// `Some` while a policy needs the memory of sources.
+    pub sources: Mutex<Option<Arc<Sources>>>,
+    /// Where the known sources are kept across reboots.
+    pub sources_file: PathBuf,
 }
 
 impl Kernel {
     /// Adopts the pinned maps. Also returns the programs that an earlier daemon has left.
-    pub fn open(pins: PinDir, secret: [u64; 3]) -> Result<(Self, Inherited)> {
+    pub fn open(pins: PinDir, secret: [u64; 3], sources_file: PathBuf) -> Result<(Self, Inherited)> {
         let ledger = Arc::new(Ledger::open(&pins)?);
         let (dispatch, inherited) = Dispatch::open(&pins)?;
         pins::make_dir(&pins.callees())?;
@@ -57,6 +62,8 @@ impl Kernel {
             listener: OnceLock::new(),
             reports: Arc::default(),
             return_paths: OnceLock::new(),
+            sources: Mutex::default(),
+            sources_file,
             pins,
             ledger,
             secret,
@@ -81,14 +88,26 @@ impl Kernel {
         crate::resources::get_or_create(&self.return_paths, || ReturnPaths::create().map(Arc::new))
     }
 
+    pub fn open_sources(&self) -> Result<Arc<Sources>> {
+        let mut sources = self.sources.lock();
+        match &*sources {
+            Some(open) => Ok(open.clone()),
+            None => Ok(sources.insert(Sources::open(&self.pins, &self.sources_file)?.into()).clone()),
+        }
+    }
+
     /// Loads the TC program that records outgoing flows and SYN-ACKs.
-    pub fn egress_object(&self) -> Result<Ebpf> {
+    pub fn egress_object(&self, learns_sources: bool) -> Result<Ebpf> {
         let mut maps = Bindings::default();
+        if learns_sources {
+            self.open_sources()?.bind(&mut maps);
+        }
         Flows::open(&self.pins)?.bind(&mut maps);
         self.return_paths()?.bind(&mut maps);
         let constants = RuleMap::without_rules(self.secret)?;
-        let settings =
+        let mut settings =
             Settings { tables: constants.settings(Default::default()), ..Settings::default() };
+        settings.uses.sources = learns_sources.into();
         let mut object = self.loader.object(&settings, &maps)?;
         // Load while `constants` is still open, since the instructions refer to its descriptor.
         load_classifier(&mut object, "xdpd_egress").map(|()| object)

@@ -35,6 +35,10 @@ impl Programs {
         let has_limits = rules.interfaces.values().any(|(_, uses)| uses.limits != 0);
         let counters = CounterMaps::with_room_for(placement, has_limits, &kernel.ledger)?;
         let has_flows = rules.interfaces.values().any(|(_, uses)| uses.has_state());
+        // Before the flow table is made, so that a new memory can tell whether flows are older.
+        if rules.interfaces.values().any(|(_, uses)| uses.sources != 0) {
+            kernel.open_sources()?;
+        }
         let has_queues = rules.interfaces.values().any(|(_, uses)| uses.queues != 0);
         let queues = has_queues.then(|| queues::watch(kernel));
         let mut variants = HashMap::new();

@@ -6,6 +6,7 @@
 //! | `entry-N/` | The links' entry programs, and the program array that they call into |
 //! | `ledger-N/` | The counters, the redirect maps and the tracepoint links |
 //! | `flows-N/`, `xsk/` | The flow table behind `state`; the AF_XDP socket maps |
+//! | `sources-N/` | The memory of sources behind `known`, `challenge` and the guard |
 //! | `marks/`, `egress/` | The TC programs |
 //! | `staging/`, `programs/` | Maps, only while programs are loaded; other people's programs |
 
@@ -31,6 +32,7 @@ const USUAL_MOUNT: &str = "/sys/fs/bpf";
 const LEDGER_PREFIX: &str = "ledger-";
 const ENTRY_PREFIX: &str = "entry-";
 const FLOWS_PREFIX: &str = "flows-";
+const SOURCES_PREFIX: &str = "sources-";
 
 /// Holds a lock on the folder, so no other daemon can use it while any clone lives.
 #[derive(Clone)]
@@ -94,6 +96,10 @@ impl PinDir {
         self.root.join(format!("{FLOWS_PREFIX}{}", flows::LAYOUT))
     }
 
+    pub fn sources(&self) -> PathBuf {
+        self.root.join(format!("{SOURCES_PREFIX}{}", xdpd_abi::sources::LAYOUT))
+    }
+
     pub fn callees(&self) -> PathBuf {
         self.root.join("programs")
     }
@@ -113,6 +119,7 @@ impl PinDir {
             Folder::Ledger => self.ledger(),
             Folder::Queues => self.queues(),
             Folder::Flows => self.flows(),
+            Folder::Sources => self.sources(),
             Folder::Sockets => self.sockets(),
         };
         folder.join(if version == 1 { file.to_owned() } else { format!("{file}-v{version}") })
@@ -144,10 +151,10 @@ impl PinDir {
         Ok(self.other_layouts()?.iter().any(|path| file_name(path).starts_with(LEDGER_PREFIX)))
     }
 
-    /// Lists the `ledger-N`, `entry-N` and `flows-N` folders whose N is not this build's.
+    /// Lists the `ledger-N`, `entry-N`, `flows-N` and `sources-N` folders whose N is not this build's.
     pub fn other_layouts(&self) -> Result<Vec<PathBuf>> {
-        let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry(), self.flows()]);
-        let prefixes = [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX];
+        let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry(), self.flows(), self.sources()]);
+        let prefixes = [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX, SOURCES_PREFIX];
         let has_layout = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix));
         all.retain(|path| !own.contains(path) && has_layout(&file_name(path)));
         Ok(all)
@@ -155,7 +162,7 @@ impl PinDir {
 
     /// Removes what xdpd pinned, and nothing else: the folder may be shared.
     pub fn remove_all(self) -> Result<()> {
-        let layouts = [self.entry(), self.ledger(), self.flows()];
+        let layouts = [self.entry(), self.ledger(), self.flows(), self.sources()];
         let others = [self.links(), self.sockets(), self.marks(), self.egress(), self.staging()];
         chain!(self.other_layouts()?, others, layouts).try_for_each(|path| remove(&path))?;
         // Ignore errors: a mount point, or a folder that holds someone else's pins, should stay.

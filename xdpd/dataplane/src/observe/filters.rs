@@ -15,6 +15,7 @@ use crate::maps::bindings::Bindings;
 use crate::resources::banks::RuleMap;
 use crate::resources::flows::Flows;
 use crate::resources::sets::{SetsHandle, build_sets};
+use crate::resources::sources::Sources;
 
 #[derive(Clone)]
 pub struct Filter {
@@ -61,6 +62,7 @@ pub fn load_observer(
     let (offset, uses) = rules.interfaces[&name];
     let mut maps = tables.bindings();
     Flows::bind_for_reading(&kernel.pins, &mut maps);
+    Sources::bind_for_reading(&kernel.pins, &mut maps);
     let filters = tables.rules.selector(&bank, offset).0;
     load(Settings { filters, ..tables.settings(kernel, uses) }, maps)
 }

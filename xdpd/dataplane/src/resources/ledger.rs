@@ -9,6 +9,7 @@ use xdpd_abi::ledger::{
     ProgramOwner, RETIRED_SLOT, RedirectTarget, RouteSummary, SlotKey, Thread, Traffic,
 };
 use xdpd_abi::maps::{self, Home};
+use xdpd_abi::sources::challenge;
 use xdpd_policy::Time;
 use xdpd_policy::error::{Context, Result, error};
 
@@ -33,6 +34,7 @@ pub struct Ledger {
     pub rule_limited: OnceLock<Counters<u64>>,
     pub events: Counters<Events>,
     pub marks: Map<Marks>,
+    pub challenges: Map<challenge::Counts>,
     pub offers: Map<Offers>,
     pub congestion: Map<Congestion>,
     pub spills: Map<u64>,
@@ -67,6 +69,7 @@ impl Ledger {
             rule_limited: OnceLock::new(),
             events: Counters::open(pins, maps::EVENTS)?.with_shared_rest(maps::SHARED_EVENTS)?,
             marks: pins.open_map(maps::MARKS)?,
+            challenges: pins.open_map(maps::CHALLENGES)?,
             offers: pins.open_map(maps::OFFERS)?,
             congestion: pins.open_map(maps::CONGESTION)?,
             spills: pins.open_map(maps::SPILLS)?,
@@ -126,6 +129,7 @@ impl Ledger {
         self.events.clear(slot)?;
         self.outcomes.add(RETIRED_SLOT, self.outcomes.get_all(slot)?)?;
         self.outcomes.clear(slot)?;
+        self.challenges.set(slot, &[])?;
         self.marks.set(slot, &[])
     }
 }

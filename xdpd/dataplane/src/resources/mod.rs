@@ -11,6 +11,8 @@ pub mod reports;
 pub mod sampler;
 pub mod sets;
 pub mod slots;
+pub mod sources;
+mod sources_file;
 pub mod steering;
 
 use std::sync::OnceLock;

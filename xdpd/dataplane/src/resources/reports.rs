@@ -14,7 +14,7 @@ use xdpd_policy::error::{Context, Result};
 use crate::maps::bindings::Bindings;
 use crate::maps::{create, ring};
 use crate::sys::mapped::MappedArray;
-use xdpd_host::sysctls;
+use xdpd_host::{conntrack, sysctls};
 
 /// These maps are not pinned. After a restart, the old programs keep the old maps until replaced.
 pub struct Reports {
@@ -45,6 +45,7 @@ impl Reports {
     pub fn follow_sysctls(&self) {
         let options = bytemuck::cast(sysctls::cookie_options());
         self.shared[offset_of!(Shared, cookie_options) / 4].store(options, SeqCst);
+        self.shared[offset_of!(Shared, has_conntrack) / 4].store(conntrack::is_in_use().into(), SeqCst);
     }
 
     /// Returns and resets the number of a rule's packets that the rate limit kept out of the log.

@@ -14,6 +14,7 @@ mod parser;
 mod reference;
 mod reference_state;
 mod rig;
+mod sources;
 mod state;
 
 #[test]

@@ -33,7 +33,7 @@ impl<'a> Run<'a> {
 
     pub fn check(&mut self, frame: &[u8], fields: &Fields) -> Decision<'a> {
         // Parse before the real program runs, since that run changes the flow table.
-        let context = self.parser.run(frame, None).unwrap();
+        let context = self.parser.run(frame, Default::default()).unwrap();
         let decision = self.comparison.check(frame, fields);
         if decision.reason != "block" {
             let is_the_state =

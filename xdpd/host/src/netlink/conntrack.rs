@@ -32,10 +32,14 @@ pub struct Direction {
     pub to: SocketAddr,
 }
 
+pub fn is_in_use() -> bool {
+    sysctls::number("net/netfilter/nf_conntrack_count").unwrap_or(0) > 0
+}
+
 /// Calls `take` for each direction of a forwarded connection that may arrive from outside.
 pub fn each_forwarded(mut take: impl FnMut(Direction)) -> io::Result<()> {
     // Do not ask unless conntrack is in use, because the request would load its module.
-    if sysctls::number("net/netfilter/nf_conntrack_count").unwrap_or(0) == 0 {
+    if !is_in_use() {
         return Ok(());
     }
     let own = own_addresses()?;

@@ -11,7 +11,7 @@ use xdpd_abi::inspection::State;
 
 use crate::error::quoted;
 use crate::{
-    Action, DeviceName, FieldValue, Matchable, Name, PlainPacket, Policy, Proto, Rule, Sets,
+    DeviceName, FieldValue, Matchable, Name, PlainPacket, Policy, Proto, Rule, Sets,
 };
 
 /// The two kinds of TCP segment that must get in for a client to stay connected and to reconnect.
@@ -78,7 +78,7 @@ impl Session {
     ) -> Vec<(&'a DeviceName, String)> {
         let ban =
             sets.get(&Name::block()).and_then(|set| set.overlap(self.client.ip().into(), sets));
-        let deciding = policy.rules.iter().filter(|rule| rule.action != Action::Continue);
+        let deciding = policy.rules.iter().filter(|rule| !rule.action.continues());
         let packet = self.packet(segment);
         let matching: Vec<_> = deciding.filter(|rule| may_match(rule, &packet, sets)).collect();
         let obstacle = |name: &DeviceName| {
@@ -108,6 +108,8 @@ impl Session {
             .with(Field::Dport, Number(self.server.port().into()))
             .with(Field::TcpFlags, Number(segment.tcp_flags()))
             .with(Field::State, Number(segment.state() as u32))
+            // A client with a session has completed a handshake.
+            .with(Field::Known, Number(1))
     }
 }
 

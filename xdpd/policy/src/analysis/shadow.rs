@@ -7,7 +7,7 @@ use xdpd_abi::fields::{FIELDS, Field, Layer};
 use xdpd_abi::inspection::State;
 
 use crate::rule::criteria::{Criterion, Group};
-use crate::{Action, Interface, Policy, Proto, Rule, outlasts};
+use crate::{Interface, Policy, Proto, Rule, outlasts};
 
 const ACK: u32 = 0x10;
 
@@ -156,7 +156,7 @@ impl<'a> Comparison<'a> {
         let on_all_its_interfaces = outer.interfaces.is_empty()
             || !inner.interfaces.is_empty()
                 && self.policy.interfaces_of(inner).all(|name| self.policy.applies(outer, name));
-        outer.action != Action::Continue
+        !outer.action.continues()
             && on_all_its_interfaces
             && self.pairs(earlier, later).all(|(outer, inner)| outer.covers(inner))
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 
-use crate::{Action, DeviceName, Limit, Per, Policy, Rule};
+use crate::{Action, DeviceName, Limit, Over, Per, Policy, Rule};
 
 /// The actions and datapath features that the policy uses on one interface.
 #[derive(Clone, Debug, Default)]
@@ -16,7 +16,10 @@ pub struct Usage<'a> {
     pub matches_vlan: bool,
     /// Whether flows are tracked, for a rule or for the guard.
     pub matches_state: bool,
-    pub is_guarded: bool,
+    /// Whether the programs learn which sources are known. If one interface does, they all do.
+    pub learns_sources: bool,
+    pub challenges: bool,
+    pub sheds: bool,
     /// Whether a rule matches one of the states `listening` and `none`, but not the other.
     pub matches_listening: bool,
     pub matches_payload: bool,
@@ -67,8 +70,15 @@ impl<'a> Usage<'a> {
             self.matches_listening |= listening != none;
             self.matches_payload |= rule.has(Field::Payload);
             self.has_exceptions |= rule.has_exceptions();
+            self.challenges |= rule.challenges();
+            self.sheds |= rule.has_limit(Over::Shed);
             self.bans |= rule.bans();
         }
+    }
+
+    /// A challenge may be a cookie, and otherwise leaves by the same path as one.
+    pub fn sends_cookies(&self) -> bool {
+        self.options.syncookies || self.challenges
     }
 
     pub fn rejects(&self) -> bool {
@@ -79,8 +89,9 @@ impl<'a> Usage<'a> {
 impl Policy {
     /// Returns the actions and features that each interface uses, in one pass over the rules.
     pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
-        let (is_guarded, mut named) = (self.guard.is_on(), Vec::new());
-        let mut everywhere = Usage { is_guarded, matches_state: is_guarded, ..Usage::default() };
+        let learns_sources = self.guard.is_on() || self.rules.iter().any(|rule| rule.needs_sources());
+        let mut everywhere = Usage { learns_sources, matches_state: learns_sources, ..Usage::default() };
+        let mut named = Vec::new();
         for rule in &self.rules {
             if rule.interfaces.is_empty() { everywhere.add(rule) } else { named.push(rule) }
         }

@@ -100,9 +100,9 @@ impl Policy {
         }
     }
 
-    /// The positions of the `continue` rules. A packet's trace has a bit for each, in this order.
+    /// The positions of the rules that continue. A packet's trace has a bit for each, in this order.
     pub fn continue_rules(&self) -> Vec<usize> {
-        self.rules.iter().positions(|rule| rule.action == Action::Continue).collect()
+        self.rules.iter().positions(|rule| rule.action.continues()).collect()
     }
 
     pub fn adaptive_pools(&self) -> impl Iterator<Item = (&Name, &Pool)> {
@@ -127,6 +127,7 @@ impl Policy {
             | Action::Drop
             | Action::Reject
             | Action::Continue
+            | Action::Challenge
             | Action::Tx
             | Action::Cpu(_)
             | Action::Xsk

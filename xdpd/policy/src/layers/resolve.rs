@@ -80,7 +80,7 @@ impl Layers {
         }
         let kinds: [(Counts, usize); 3] = [
             (|_| true, MAX_RULES),
-            (|rule| rule.action == Action::Continue, MAX_CONTINUE_RULES),
+            (|rule| rule.action.continues(), MAX_CONTINUE_RULES),
             (Rule::is_tested, MAX_TESTED_RULES),
         ];
         let mut counts = kinds.map(|(is, _)| policy.rules.iter().filter(|rule| is(rule)).count());
@@ -125,10 +125,10 @@ impl Layers {
         }
         let count = |counts: Counts| policy.rules.iter().filter(|rule| counts(rule)).count();
         let room = (MAX_RULES - policy.rules.len()).min(MAX_TESTED_RULES - count(Rule::is_tested));
-        let mut continuing = count(|rule| rule.action == Action::Continue);
+        let mut continuing = count(|rule| rule.action.continues());
         let fitting = self.guard.iter().filter(|rule| {
-            continuing += usize::from(rule.action == Action::Continue);
-            (rule.action != Action::Continue || continuing <= MAX_CONTINUE_RULES)
+            continuing += usize::from(rule.action.continues());
+            (!rule.action.continues() || continuing <= MAX_CONTINUE_RULES)
                 && policy.rule_position(&rule.name).is_none()
                 && rule.interfaces.iter().all(|name| policy.interfaces.contains_key(name))
         });
@@ -148,9 +148,9 @@ impl Layers {
             return Err(cause.at(&["rules", name, "name"]));
         }
         policy.rules.iter().try_for_each(|rule| self.check_rule(policy, rule))?;
-        let continues = |rule: &Rule| rule.action == Action::Continue;
-        check_count(policy, "with continue", continues, MAX_CONTINUE_RULES)?;
-        let tested = "with state, with payload, or with ! among both prefixes and sets";
+        let continues = |rule: &Rule| rule.action.continues();
+        check_count(policy, "with continue or challenge", continues, MAX_CONTINUE_RULES)?;
+        let tested = "with state, known, payload or trickle, or with ! among both prefixes and sets";
         check_count(policy, tested, Rule::is_tested, MAX_TESTED_RULES)
     }
 
@@ -250,7 +250,7 @@ fn check_count(policy: &Policy, kind: &str, counts: Counts, max: usize) -> Resul
 
 fn check_own_action(key: &str, action: &Action) -> Result<()> {
     match action {
-        Action::Continue => bail!(Invalid, "{key} cannot be continue, since no rule follows it"),
+        Action::Continue | Action::Challenge => bail!(Invalid, "{key} cannot be {action}, since no rule follows it"),
         Action::Reject if key != "default" => bail!(Invalid, "{key} cannot be reject; use drop"),
         _ => Ok(()),
     }
@@ -264,6 +264,7 @@ fn check_target(policy: &Policy, action: &Action) -> Result<()> {
         | Action::Drop
         | Action::Reject
         | Action::Continue
+        | Action::Challenge
         | Action::Tx
         | Action::Route
         | Action::Xsk

@@ -6,7 +6,7 @@ use super::criteria::Criterion;
 use crate::error::{Error, Result, error};
 use crate::text::AnyOf;
 use crate::{
-    Action, AddressMatch, DeviceName, Holder, Limit, Match, MatchValue, Name, Proto, Time,
+    Action, AddressMatch, DeviceName, Holder, Limit, Match, MatchValue, Name, Over, Proto, Time,
 };
 
 const MAX_COMMENT_BYTES: usize = 1024;
@@ -32,6 +32,8 @@ macro_rules! rule_options {
             log (bool, "BOOL")
             /// With cpu:, let the rule's packets use the pool's reserve
             priority (bool, "BOOL")
+            /// Let one matching packet in 256 skip the rule, to see what would become of it
+            trickle (bool, "BOOL")
             /// Free text, shown in listings
             comment (Option<String>, "TEXT")
         }
@@ -87,7 +89,7 @@ rule_options!(define_rule);
 impl Rule {
     /// Refuses an option that cannot work with the rest of the rule.
     pub(super) fn check_options(&self) -> Result<()> {
-        let RuleOptions { mark, syncookies, priority, comment, log: _ } = self.options();
+        let RuleOptions { mark, syncookies, priority, comment, trickle, log: _ } = self.options();
         let reaches_stack = matches!(self.action, Action::Pass | Action::Cpu(_));
         let cause = "only a packet that reaches this host's stack has a mark; use pass or cpu:POOL";
         self.refuse_if(mark.is_some() && !reaches_stack, "mark", cause)?;
@@ -102,6 +104,8 @@ impl Rule {
             let cause = "syncookies needs a rule that matches TCP's SYN; see proto and tcp_flags";
             self.refuse_if(!may_be_syn, "syncookies", cause)?;
         }
+        let cause = "trickle is for a rule that stops packets; use drop, reject, challenge or a limit";
+        self.refuse_if(*trickle && !self.restricts(), "trickle", cause)?;
         let is_long = comment.as_ref().is_some_and(|text| text.len() > MAX_COMMENT_BYTES);
         let cause = format_args!("a comment has at most {MAX_COMMENT_BYTES} bytes; shorten it");
         self.refuse_if(is_long, "comment", cause)
@@ -109,8 +113,9 @@ impl Rule {
 
     /// Whether the rule's packets go on to the inspection stage.
     pub fn is_inspected(&self) -> bool {
-        let RuleOptions { syncookies, log, mark: _, priority: _, comment: _ } = self.options();
-        matches!(self.action, Action::Reject | Action::Continue)
+        let RuleOptions { syncookies, log, trickle: _, mark: _, priority: _, comment: _ } = self.options();
+        matches!(self.action, Action::Reject | Action::Continue | Action::Challenge)
+            || self.limits.iter().any(|limit| limit.over() != Over::Drop)
             || *syncookies
             || *log
             || self.bans()
@@ -168,11 +173,24 @@ impl Rule {
 
     /// Whether the rule drops some of what it matches, by its action or by a limit.
     pub fn restricts(&self) -> bool {
-        self.action.drops() || !self.limits.is_empty()
+        self.action.drops() || self.action == Action::Challenge || !self.limits.is_empty()
     }
 
     pub fn bans(&self) -> bool {
         self.limits.iter().any(|limit| limit.ban.is_some())
+    }
+
+    pub fn has_limit(&self, over: Over) -> bool {
+        self.limits.iter().any(|limit| limit.over() == over)
+    }
+
+    pub fn challenges(&self) -> bool {
+        self.action == Action::Challenge || self.has_limit(Over::Challenge)
+    }
+
+    /// Whether the rule needs the memory of sources.
+    pub fn needs_sources(&self) -> bool {
+        self.has(Field::Known) || self.challenges() || self.has_limit(Over::Shed) || self.trickle
     }
 
     pub fn has_exceptions(&self) -> bool {
@@ -183,6 +201,7 @@ impl Rule {
     pub fn is_tested(&self) -> bool {
         self.matches.iter().any(|condition| condition.field().is_deferred())
             || self.has_exceptions()
+            || self.trickle
     }
 
     pub(crate) fn allows(&self, wanted: &[Proto]) -> bool {

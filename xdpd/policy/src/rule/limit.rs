@@ -17,6 +17,12 @@ keywords! {
     Per, "a way to share a limit": Rule = "rule", Source = "src", Destination = "dst"
 }
 
+keywords! {
+    /// What becomes of the packets over a limit. `challenge` gives DNS queries a truncated answer,
+    /// and `shed` drops strangers before known clients.
+    Over, "a way to treat packets over a limit": Drop = "drop", Challenge = "challenge", Shed = "shed"
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Limit {
@@ -27,9 +33,20 @@ pub struct Limit {
     pub prefix6: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ban: Option<Seconds>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub over: Option<Over>,
 }
 
 impl Limit {
+    /// One bucket for all of a rule's packets, with the default burst.
+    pub fn new(rate: Rate) -> Self {
+        Self { rate, burst: None, per: None, prefix4: None, prefix6: None, ban: None, over: None }
+    }
+
+    pub fn over(&self) -> Over {
+        self.over.unwrap_or_default()
+    }
+
     /// In packets, or in bytes for a bit rate. The default is one second's worth. For a quota like
     /// `3/10min`, or with a ban, it is the whole count: `10/min` bans nobody for under 10 packets.
     pub fn burst(&self) -> u64 {
@@ -73,6 +90,12 @@ impl Limit {
         match self.prefix_lengths() {
             _ if self.ban.is_some() && self.per() != Per::Source => {
                 bail!(Invalid, "ban needs per = \"src\", since it is a source that gets banned")
+            }
+            Some(_) if self.over() == Over::Shed => {
+                bail!(Invalid, "over = \"shed\" shares one rate among all sources; remove per")
+            }
+            _ if self.over() == Over::Shed && self.burst() != Self::new(self.rate).burst() => {
+                bail!(Invalid, "over = \"shed\" sets each client's burst by itself; remove burst")
             }
             Some((33.., _)) => bail!(Invalid, "prefix4 is at most 32"),
             Some((_, 129..)) => bail!(Invalid, "prefix6 is at most 128"),

@@ -34,6 +34,7 @@ pub enum MatchValue {
     Payload(Payload),
     #[display("{}", _0.word())]
     State(State),
+    Boolean(bool),
     #[display("!{_0}")]
     Not(Box<MatchValue>),
 }
@@ -65,6 +66,9 @@ impl MatchValue {
             Syntax::IcmpType => Self::Number(Span::parse(text, u8::MAX.into())?),
             Syntax::Payload => Self::Payload(text.parse()?),
             Syntax::State => Self::State(state(text)?),
+            Syntax::Boolean => Self::Boolean(
+                text.parse().map_err(|_| format!("{} is neither true nor false", quoted(text)))?,
+            ),
         })
     }
 
@@ -121,6 +125,7 @@ impl Expanded {
                 }
                 MatchValue::IcmpName(name) => numbers.extend(name.keys().map(|key| (key, key))),
                 &MatchValue::State(state) => numbers.push((state as u32, state as u32)),
+                &MatchValue::Boolean(value) => numbers.push((value.into(), value.into())),
                 MatchValue::Address(AddressMatch::Block(block)) => {
                     prefixes.extend(block.prefixes())
                 }
@@ -145,6 +150,7 @@ fn criterion(syntax: Syntax, values: &[MatchValue]) -> Criterion {
         Syntax::EtherType => (0, u16::MAX.into()),
         Syntax::IcmpType => (0, 2 * ICMPV6_TYPES - 1),
         Syntax::State => (State::Unknown as u32, State::Listening as u32),
+        Syntax::Boolean => (0, 1),
         Syntax::Payload => return Criterion::Payloads(any.payloads, except.payloads),
         Syntax::Address | Syntax::Mac => return addresses(syntax, any.addresses, except.addresses),
     };
@@ -219,7 +225,7 @@ impl Match {
         input: D,
     ) -> Result<Self, D::Error> {
         let parse = &|text: &str| MatchValue::parse_list(field.syntax(), text);
-        let takes_booleans = field.syntax() == Syntax::Fragment;
+        let takes_booleans = matches!(field.syntax(), Syntax::Fragment | Syntax::Boolean);
         Ok(Self::new(field, OneOrMore { parse, takes_booleans }.deserialize(input)?))
     }
 }
@@ -230,6 +236,7 @@ impl Serialize for Match {
         match &self.values[..] {
             [MatchValue::Fragment(FragmentKind::Any)] => true.serialize(out),
             [MatchValue::Fragment(FragmentKind::None)] => false.serialize(out),
+            [MatchValue::Boolean(value)] => value.serialize(out),
             [one] => out.collect_str(one),
             _ => self.texts().serialize(out),
         }

@@ -116,8 +116,8 @@ impl RuleText {
 
 impl Rule {
     pub fn text(&self) -> RuleText {
-        let limit = |Limit { rate, burst, per, prefix4, prefix6, ban }: &Limit| {
-            (rate.to_string(), option_texts!([burst, per, prefix4, prefix6, ban]))
+        let limit = |Limit { rate, burst, per, prefix4, prefix6, ban, over }: &Limit| {
+            (rate.to_string(), option_texts!([burst, per, prefix4, prefix6, ban, over]))
         };
         RuleText {
             interfaces: self.interfaces.texts(),

@@ -7,7 +7,7 @@ use xdpd_lists::Family;
 
 use super::criteria::Criterion;
 use crate::error::Result;
-use crate::{Action, EtherType, Limit, Match, MatchValue, Proto, Rule};
+use crate::{Action, EtherType, Limit, Match, MatchValue, Over, Proto, Rule};
 
 impl Rule {
     pub fn validate(&self) -> Result<()> {
@@ -25,6 +25,8 @@ impl Rule {
             let cause = format_args!("the ! values of {key} leave nothing to match; remove one");
             self.refuse_if(condition.criterion().is_empty(), key, cause)?;
         }
+        let is_plain = matches!(self.values(Field::Known), [] | [MatchValue::Boolean(_)]);
+        self.refuse_if(!is_plain, "known", "known is either true or false")?;
         let is_tag = |value: &MatchValue| {
             matches!(value.plain(), MatchValue::EtherType(EtherType(0x8100 | 0x88A8)))
         };
@@ -113,8 +115,10 @@ impl Rule {
         self.refuse_if(self.limits.len() > MAX_LIMITS, "limit", cause)?;
         let cause = "packets within a limit take the action and the rest are dropped, \
                      so this drops them all; use the action pass";
-        let is_in_vain = self.action == Action::Drop && !self.limits.is_empty() && !self.bans();
+        let is_in_vain = self.action == Action::Drop && !self.limits.is_empty() && !self.bans() && !self.has_limit(Over::Challenge);
         self.refuse_if(is_in_vain, "limit", cause)?;
+        let cause = "a limit with over = \"shed\" has to be its rule's only one; use two rules";
+        self.refuse_if(self.has_limit(Over::Shed) && self.limits.len() > 1, "limit", cause)?;
         self.limits.iter().try_for_each(Limit::validate).map_err(|cause| self.blame("limit", cause))
     }
 }

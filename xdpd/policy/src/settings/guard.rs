@@ -1,13 +1,16 @@
 //! The guard's settings, and how its rules join the policy.
 
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_more::Display;
 use xdpd_abi::fields::Field;
+use xdpd_abi::sources::known::MAX_REMEMBER_SECONDS;
 
 use super::table::define_settings;
-use crate::text::keywords;
-use crate::{AddressMatch, Match, Name, Rate, Rule, Seconds, Url};
+use crate::text::{keywords, text_value};
+use crate::{AddressMatch, Match, Name, Rule, Seconds, Threshold, Url};
 
 keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
 
@@ -36,6 +39,23 @@ impl WebhookFormat {
     }
 }
 
+/// How long a source stays known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+pub struct Remember(pub Seconds);
+
+impl FromStr for Remember {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            time @ Seconds(..=MAX_REMEMBER_SECONDS) => Ok(Self(time)),
+            time => Err(format!("a source cannot stay known for {time}; give at most 365d")),
+        }
+    }
+}
+
+text_value!(Remember);
+
 /// Calls a macro with every row. `table.rs` explains the rows.
 #[macro_export]
 macro_rules! guard_settings {
@@ -44,9 +64,13 @@ macro_rules! guard_settings {
             Guard, GuardSettings;
             /// off, report (only say what the guard would do) or enforce
             mode (GuardMode, "MODE", mode() = GuardMode::Off)
-            /// Look for a flood when an interface passes more than this, not counting established
-            /// exchanges: 20000/s or 500mbit
-            threshold (Rate, "RATE", threshold() = Rate::per_second(20_000))
+            /// Look for a flood above this, not counting established exchanges: a rate in packets,
+            /// one in bits, or both, like 20000/s,100mbit
+            threshold (Threshold, "RATE", threshold() = Threshold::new(20_000, 100_000_000))
+            /// What one destination can take, written like the threshold. More counts as overload
+            capacity (Threshold, "RATE")
+            /// How long a source stays known after its latest packet: 12h, 7d or bare seconds
+            remember (Remember, "DURATION", remember() = Remember(Seconds(24 * 3600)))
             /// How long a rule stays once its flood has ended: 90s, 5m or bare seconds
             hold (Seconds, "DURATION", hold() = Seconds(60))
             /// Sources that the guard's rules never match: addresses, prefixes or @set. Replaces
@@ -77,6 +101,12 @@ impl Guard {
         Duration::from_secs(self.hold().0.into())
     }
 
+    /// How many strangers a second may pass a challenge: half the threshold, so that a flood which
+    /// sends everything twice stays under it.
+    pub fn second_tries_per_second(&self) -> u64 {
+        (self.threshold().packets_per_second().unwrap_or(20_000.0) as u64 / 2).max(1000)
+    }
+
     /// Returns the configured format, or else the one that the webhook's host expects.
     pub fn webhook_format(&self) -> Option<WebhookFormat> {
         self.webhook_format.or_else(|| self.webhook.as_ref().map(WebhookFormat::expected_at))
@@ -105,7 +135,11 @@ impl Guard {
         let mut others = None;
         rules.map(move |rule| {
             let mut rule = Rule::clone(rule);
-            rule.matches.extend(others.get_or_insert_with(|| self.sources("!")).clone());
+            if let Some(others) = others.get_or_insert_with(|| self.sources("!")) {
+                let own = rule.matches.extract_if(.., |condition| condition.field() == Field::Src);
+                let texts: Vec<_> = own.flat_map(|own| own.texts()).chain(others.texts()).collect();
+                rule.matches.extend(Match::parse(Field::Src, &texts).ok().flatten());
+            }
             rule.matches.sort_by_key(Match::field);
             Arc::new(rule)
         })

@@ -25,6 +25,7 @@ pub enum Action {
     Program(Name),
     Reject,
     Continue,
+    Challenge,
 }
 
 impl Action {
@@ -40,6 +41,7 @@ impl Action {
             Self::Program(_) => ActionKind::Program,
             Self::Reject => ActionKind::Reject,
             Self::Continue => ActionKind::Continue,
+            Self::Challenge => ActionKind::Challenge,
         }
     }
 
@@ -47,9 +49,14 @@ impl Action {
         matches!(self, Self::Drop | Self::Reject)
     }
 
-    /// Whether the action passes or redirects the packet. `continue` leaves that undecided.
+    /// Whether a packet may go on to the later rules.
+    pub fn continues(&self) -> bool {
+        matches!(self, Self::Continue | Self::Challenge)
+    }
+
+    /// Whether the action passes or redirects the packet. One that continues leaves that undecided.
     pub fn admits(&self) -> bool {
-        !self.drops() && *self != Self::Continue
+        !self.drops() && !self.continues()
     }
 
     /// Whether the packet goes to this host's stack. The `route` action passes packets for local
@@ -57,7 +64,7 @@ impl Action {
     pub fn delivers(&self) -> bool {
         match self {
             Self::Pass | Self::Cpu(_) | Self::Route | Self::Program(_) => true,
-            Self::Drop | Self::Reject | Self::Continue => false,
+            Self::Drop | Self::Reject | Self::Continue | Self::Challenge => false,
             Self::Tx | Self::Forward(_) | Self::Xsk => false,
         }
     }
@@ -68,6 +75,7 @@ impl Action {
             Self::Pass | Self::Drop | Self::Continue => false,
             Self::Tx
             | Self::Reject
+            | Self::Challenge
             | Self::Cpu(_)
             | Self::Forward(_)
             | Self::Route
@@ -86,6 +94,7 @@ impl FromStr for Action {
             ("drop", _) => Ok(Self::Drop),
             ("reject", _) => Ok(Self::Reject),
             ("continue", _) => Ok(Self::Continue),
+            ("challenge", _) => Ok(Self::Challenge),
             ("tx", _) => Ok(Self::Tx),
             ("route", _) => Ok(Self::Route),
             ("xsk", _) => Ok(Self::Xsk),
@@ -93,7 +102,7 @@ impl FromStr for Action {
             (_, Some(("forward", name))) => name.parse().map(Self::Forward),
             (_, Some(("program", name))) => name.parse().map(Self::Program),
             _ => Err(format!(
-                "{} is not an action; use pass, drop, reject, continue, tx, cpu:POOL, \
+                "{} is not an action; use pass, drop, reject, continue, challenge, tx, cpu:POOL, \
                  forward:NAME, route, xsk or program:NAME",
                 quoted(text)
             )),

@@ -12,3 +12,4 @@ pub mod rate;
 pub mod text;
 pub mod time;
 pub mod url;
+pub mod threshold;

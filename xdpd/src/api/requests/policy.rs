@@ -87,9 +87,10 @@ macro_rules! rule_from_api {
 
 xdpd_policy::rule_options!(rule_from_api);
 
-fn limit(v1::Limit { rate, burst, per, prefix4, prefix6, ban }: v1::Limit) -> Result<Limit> {
+fn limit(v1::Limit { rate, burst, per, prefix4, prefix6, ban, over }: v1::Limit) -> Result<Limit> {
     let (rate, per, ban) = (parse("rate", &rate)?, optional("per", &per)?, optional("ban", &ban)?);
-    Ok(Limit { rate, burst, per, prefix4, prefix6, ban })
+    let over = optional("over", &over)?;
+    Ok(Limit { rate, burst, per, prefix4, prefix6, ban, over })
 }
 
 fn matches(given: &v1::Rule) -> Result<Vec<Match>> {

@@ -1,5 +1,6 @@
 //! Starts the engine from the stored state, the config file and whatever is pinned.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +28,7 @@ impl Engine {
         source: &Source,
         pins: PinDir,
         mut store: Store,
+        sources_file: PathBuf,
         history: History,
         fetch_allow_lists: impl FnOnce(&mut Layers, &mut Store) -> Result<()>,
     ) -> Result<Self> {
@@ -51,7 +53,7 @@ impl Engine {
         }
 
         let last_runs = LastRunLog::read(&store)?;
-        let dataplane = Dataplane::open(pins, &host, &last_runs.runs, store.secret)?;
+        let dataplane = Dataplane::open(pins, &host, &last_runs.runs, store.secret, sources_file)?;
         let mut engine = Self {
             state: State::default(),
             policy: Arc::default(),

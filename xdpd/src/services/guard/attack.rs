@@ -115,6 +115,7 @@ impl From<&Attack> for v1::Attack {
             volume: Some(crate::report::volume(attack.volume)),
             rules: attack.rules.iter().map(rule).collect(),
             note: attack.note.clone(),
+..Default::default()
         }
     }
 }

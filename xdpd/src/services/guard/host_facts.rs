@@ -48,7 +48,7 @@ impl HostFacts {
     }
 
     pub fn threshold(&self) -> Threshold {
-        Threshold(self.settings.threshold())
+        Threshold(self.settings.threshold().rates()[0])
     }
 
     /// Returns each interface with its ledger slot.

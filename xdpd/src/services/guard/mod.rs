@@ -107,6 +107,7 @@ impl Guard {
         detectors.get(interface).map(|detector| detector.calm.clone()).unwrap_or_default()
     }
 
+    pub fn services(&self, _: Option<xdpd_lists::Block>) -> Vec<v1::GuardedService> { vec![] }
     /// Returns the logged attacks, oldest first.
     pub fn log(&self) -> Vec<v1::Attack> {
         self.detectors.lock().journal.attacks.iter().map(Into::into).collect()
@@ -152,9 +153,9 @@ impl Guard {
                 attacks: detectors.journal.counts.get(name).copied().unwrap_or(0),
                 rules: in_force.count() as u32,
                 attack: detector.and_then(|detector| detector.attack.as_ref()).map(Into::into),
-            }
+ destinations: vec![],           }
         };
         let interfaces = policy.interfaces.keys().map(interface).collect();
-        GuardStatus { settings: Some(policy.guard.to_api()), interfaces, problems }
+        GuardStatus { settings: Some(policy.guard.to_api()), interfaces, problems, known_sources: 0 }
     }
 }
