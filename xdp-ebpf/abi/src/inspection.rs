@@ -59,6 +59,18 @@ pub struct Checks {
     /// The rule's `state` holds for a source that the filter of sources calls a stranger.
     pub state_fits_strangers: u8,
     pub unused: [u8; 4],
+    /// The same test as `payload`, for a rule that has [`Action::TESTS_START`](crate::tables::Action).
+    pub start: StartTest,
+}
+
+/// A test of the first 8 bytes of a UDP payload, which is simple enough for the fast path.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct StartTest {
+    pub bytes: u64,
+    pub mask: u64,
+    /// One if the rule matches when the bytes are equal, and zero if it does when they differ.
+    pub matches_if_equal: u64,
 }
 
 impl Checks {

@@ -191,11 +191,10 @@ pub fn answer_query(frame: &Frame, context: &mut Context, checks_tcp: u64) -> u3
 
 global_fn! {
     fn note_truncated as xdpd_note_truncated(_frame: &Frame, context: &mut Context) {
-        if !on!(uses.challenges) {
-            return 0;
+        if on!(uses.challenges) && learns() {
+            set_truncated(keys_of(&context.packet), coarse_nanoseconds(), true);
         }
-        let (source, service) = keys_of(&context.packet);
-        set_truncated(source.0, service.0, coarse_nanoseconds(), 1)
+        0
     }
 }
 

@@ -34,6 +34,8 @@ pub trait Fields<'f>: Flow {
     fn transport_byte(&self, offset: usize) -> u64;
     /// A TCP segment's sequence number and acknowledgment number.
     fn tcp_numbers(&self) -> [u32; 2];
+    /// The first 8 bytes of a UDP payload, if it has that many and they are quick to read.
+    fn udp_start(&self) -> Option<u64>;
 
     /// Whether the first buffer ends inside the link headers. The kernel crashes when it makes an
     /// skb of such a frame for a cpumap or a veth. Its VLAN tags cannot be changed either.

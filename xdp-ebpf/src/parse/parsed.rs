@@ -59,6 +59,11 @@ impl<'f> Fields<'f> for Parsed<'f> {
     }
 
     #[inline(always)]
+    fn udp_start(&self) -> Option<u64> {
+        None
+    }
+
+    #[inline(always)]
     fn has_split_link_header(&self) -> bool {
         let with_tag = ETHERNET_LENGTH + size_of::<Tag>() as u64;
         self.frame.first_buffer_length() < with_tag.min(self.frame_length())

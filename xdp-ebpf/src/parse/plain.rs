@@ -193,6 +193,13 @@ impl<'f, H: Header> Fields<'f> for Plain<'f, H> {
     }
 
     #[inline(always)]
+    fn udp_start(&self) -> Option<u64> {
+        let start = Self::HEADER + SHORT_HEADER;
+        let is_long_enough = self.headers.start::<H>().total_length()? >= start + 8;
+        (self.portless.is_none() && is_long_enough).then(|| self.headers.get(start))?
+    }
+
+    #[inline(always)]
     fn has_split_link_header(&self) -> bool {
         false
     }

@@ -3,10 +3,11 @@
 use core::mem::offset_of;
 
 use xdpd_abi::context::{Context, Packet};
+use xdpd_abi::inspection::Checks;
 use xdpd_abi::sources::challenge::{self, Attempt, Kind, TRICKLE_BITS};
 use xdpd_abi::sources::known::Known;
 use xdpd_abi::sources::{Service, Source, filter, traffic, visits};
-use xdpd_abi::tables::{Action, Selector};
+use xdpd_abi::tables::{Action, Extras, Selector};
 
 use super::table::{Table, keys_of, learns, prove, source_at};
 use crate::parse::fields::{Fields, Flow};
@@ -36,7 +37,19 @@ pub fn is_dropped_at_once<'f>(packet: &mut impl Fields<'f>, action: &Action) -> 
     let dice = &mut packet.context().1.dice;
     *dice = dice.wrapping_mul(0x5851_F42D_4C95_7F2D).wrapping_add(1);
     let may_trickle = is_lucky(*dice) && action.is_inspected & Action::TRICKLES != 0;
-    action.is_inspected & Action::DROPS_STRANGERS != 0 && !may_trickle && is_from_stranger(packet)
+    action.is_inspected & Action::DROPS_STRANGERS != 0
+        && !may_trickle
+        && (action.is_inspected & Action::TESTS_START == 0 || has_start(packet, action))
+        && is_from_stranger(packet)
+}
+
+#[inline(always)]
+fn has_start<'f>(packet: &impl Fields<'f>, action: &Action) -> bool {
+    let bank = packet.bank();
+    let test = &bank.at::<Checks>(bank.at::<Extras>(action.extras.into()).checks.into()).start;
+    packet.udp_start().is_some_and(|start| {
+        ((start ^ test.bytes) & test.mask == 0) == (test.matches_if_equal != 0)
+    })
 }
 
 global_fn! {
@@ -120,14 +133,14 @@ global_fn! {
             return 0;
         };
         prove(source.0, 1);
-        note_connection(source.0, service.0, now);
+        traffic::note_connection(&Table, (source, service), now);
         if was_cookie {
             count_pass(context, Kind::Cookie);
         }
         let segment = &context.packet;
         if reload(&segment.dport) == DNS_PORT {
             let over_udp = Service::of(&Table, segment.dst, proto::UDP.into(), DNS_PORT);
-            if set_truncated(source.0, over_udp.0, now, 0) != 0 {
+            if set_truncated((source, over_udp), now, false) {
                 count_pass(context, Kind::Truncated);
             }
         }
@@ -135,27 +148,14 @@ global_fn! {
     }
 }
 
-global_fn! {
-    fn note_connection as xdpd_note_connection(source, service, now) {
-        if learns() {
-            traffic::note_connection(&Table, (Source(source), Service(service)), now);
-        }
-        0
-    }
-}
-
-global_fn! {
-    /// Notes whether a client still has to come back after a truncated answer. Returns what was
-    /// noted before.
-    pub fn set_truncated as xdpd_set_truncated(source, service, now, is_truncated) {
-        if !learns() {
-            return 0;
-        }
-        let place = visits::locate(&Table, Source(source), Service(service), now);
-        let Some(place) = place.filter(|place| place.exists) else { return 0 };
-        place.store_truncated(is_truncated != 0);
-        place.visit.was_truncated().into()
-    }
+/// Notes whether a client still has to come back after a truncated answer. Returns what was noted
+/// before.
+#[inline(always)]
+pub fn set_truncated((source, service): (Source, Service), now: u64, is_truncated: bool) -> bool {
+    let place = visits::locate(&Table, source, service, now).filter(|place| place.exists);
+    place
+        .inspect(|place| place.store_truncated(is_truncated))
+        .is_some_and(|place| place.visit.was_truncated())
 }
 
 #[inline(always)]

@@ -84,10 +84,7 @@ macro_rules! global_fn {
         #[allow(unsafe_code)]
         #[unsafe(no_mangle)]
         #[inline(never)]
-        extern "C" fn $symbol($($number: u64),+) -> u32 {
-            $($crate::sys::barriers::keep($number);)+
-            $body
-        }
+        extern "C" fn $symbol($($number: u64),+) -> u32 $body
 
         $(#[$doc])*
         #[inline(always)]

@@ -61,7 +61,9 @@ impl Message for PacketFields {
             Field::State => {
                 "Assume established, related, listening or none; if left out, the flow's real state"
             }
-            Field::Known => "Assume that the source is known, or with false a stranger; if left out, what it is now",
+            Field::Known => {
+                "Assume that the source is known, or with false a stranger; if left out, what it is now"
+            }
             Field::RxQueue | Field::Dscp | Field::TcpWindow | Field::IcmpCode => {
                 "One number; 0 if left out"
             }

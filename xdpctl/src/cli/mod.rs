@@ -254,6 +254,23 @@ pub enum GuardCommand {
     /// List the attacks that the guard has seen, with its rules and what they dropped
     #[command(after_help = example!("xdpctl guard log -o json | jq '.attacks[-1]'"))]
     Log,
+    /// List the services that the guard has seen: their rates, whether they answer, and their clients
+    #[command(after_help = example!("xdpctl guard services --dst 192.0.2.0/24"))]
+    Services {
+        /// Only the services at addresses in this prefix
+        #[arg(long, value_name = "PREFIX")]
+        dst: Option<String>,
+    },
+    /// Make known sources strangers again, and erase them from the disk
+    #[command(after_help = example!("xdpctl guard forget 192.0.2.7"))]
+    Forget {
+        /// An address. In IPv6 it stands for its /64
+        #[arg(value_name = "ADDR", required_unless_present = "all", conflicts_with = "all")]
+        address: Option<String>,
+        /// Forget every source
+        #[arg(long)]
+        all: bool,
+    },
 }
 
 #[derive(Subcommand)]

@@ -56,7 +56,11 @@ pub fn limit(text: &str) -> Result<Limit, String> {
             Some(("prefix6", value)) => limit.prefix6 = Some(value.parse().map_err(bad)?),
             Some(("ban", value)) => limit.ban = Some(value.into()),
             Some(("over", value)) => limit.over = Some(value.into()),
-            _ => return Err(format!("{part:?} is not burst=, per=, prefix4=, prefix6=, ban= or over=")),
+            _ => {
+                return Err(format!(
+                    "{part:?} is not burst=, per=, prefix4=, prefix6=, ban= or over="
+                ));
+            }
         }
     }
     Ok(limit)

@@ -38,6 +38,13 @@ pub async fn run(cli: Cli) -> Result {
         Command::Traffic(arguments) => return traffic::run(daemon, output, arguments).await,
         Command::Guard(GuardCommand::Status) => return guard::status(daemon, output).await,
         Command::Guard(GuardCommand::Log) => return guard::log(daemon, output).await,
+        Command::Guard(GuardCommand::Services { dst }) => {
+            return guard::services(daemon, output, dst).await;
+        }
+        Command::Guard(GuardCommand::Forget { address, all }) => {
+            let request = ForgetSourcesRequest { address: address.unwrap_or_default(), all };
+            return guard::forget(daemon, output, request).await;
+        }
         Command::Fleet(FleetCommand::Status) => return fleet::status(daemon, output).await,
         Command::Why { address, at } => {
             let request = WhyRequest { address, at: at.map(|time| time.to_string()) };

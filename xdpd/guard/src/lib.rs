@@ -1,30 +1,25 @@
-//! Works out from sampled packets what traffic consists of, and which rules would stop a flood.
+//! The guard's reasoning: finds floods by evidence, and chooses the rules that stop them.
 //!
-//! It knows no attack by name, and does no IO.
+//! It has no IO, clock or thread. [`Watch::step`] takes the time and what was observed, and returns
+//! events. Each module uses only those that are listed before it.
 
 #![forbid(unsafe_code)]
 
-mod breakdown;
-mod calm;
-mod class;
-mod marks;
-mod measure;
-mod plan;
-mod sample;
-mod signature;
+mod packets;
+
+mod evidence;
+
+mod measures;
+
 mod suggest;
-mod unwanted;
-mod volume;
+mod watch;
 
-#[cfg(test)]
-mod tests;
-
-pub use breakdown::{Breakdown, Row, breakdowns};
-pub use calm::Calm;
-pub use measure::{Measure, Remedy};
-pub use plan::{Plan, Scene};
-pub use sample::{Sample, Threshold};
-pub use signature::Signature;
-pub use suggest::Suggestion;
-pub use volume::Volume;
+pub use evidence::{Evidence, Host, Server, ServiceKey, ServiceRecord, StackCounts, Vector};
+pub use measures::{Layer, Measure, Remedy};
+pub use packets::{Breakdown, Row, Sample, Signature, Volume, breakdowns};
+pub use suggest::{Advice, Suggestion, advise};
+pub use watch::{DestinationStatus, Event, MeasureId, Observations, Watch};
 pub use xdpd_policy::ip_address as address;
+
+/// All times are nanoseconds of the monotonic clock, as in the memory of sources.
+const SECOND: u64 = 1_000_000_000;

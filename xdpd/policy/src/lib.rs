@@ -51,6 +51,6 @@ pub use values::name::{DeviceName, Name};
 pub use values::payload::{Pattern, Payload};
 pub use values::rate::{Rate, Seconds};
 pub use values::text;
+pub use values::threshold::Threshold;
 pub use values::time::{Time, outlasts};
 pub use values::url::Url;
-pub use values::threshold::Threshold;

@@ -71,7 +71,10 @@ pub fn answer(
     while more {
         let built =
             request.packets.iter().map(|fields| frames::build(fields, host.device(&interface)));
-        let given = request.frames.into_iter().map(|bytes| Ok(Frame { bytes, assumed: Default::default() }));
+        let given = request
+            .frames
+            .into_iter()
+            .map(|bytes| Ok(Frame { bytes, assumed: Default::default() }));
         let mut all = given.chain(built).peekable();
         while all.peek().is_some() {
             let mut explain = |frame: Frame| explainer.explain(&frame.bytes, frame.assumed);

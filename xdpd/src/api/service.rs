@@ -189,8 +189,10 @@ impl Xdpd for Service {
         request: Request<ListServicesRequest>,
     ) -> Reply<ListServicesResponse> {
         self.caller(&request)?;
-        let (daemon, dst) = (self.daemon.clone(), given("dst", &request.get_ref().dst).or_status()?);
-        blocking(move || Ok(ListServicesResponse { services: daemon.services.guard.services(dst) })).await
+        let (daemon, dst) =
+            (self.daemon.clone(), given("dst", &request.get_ref().dst).or_status()?);
+        blocking(move || Ok(ListServicesResponse { services: daemon.services.guard.services(dst) }))
+            .await
     }
 
     async fn forget_sources(
@@ -320,10 +322,14 @@ impl Xdpd for Service {
             let cause = format!("{at} has not come yet; give a past time");
             return Err(Status::invalid_argument(cause));
         }
-        let (permit, history) = (self.inquiries.wait().await?, self.daemon.history.clone());
+        let (permit, daemon) = (self.inquiries.wait().await?, self.daemon.clone());
         blocking(move || {
             let _permit = permit;
-            history.why(address, at)
+            let mut answer = daemon.history.why(address, at)?;
+            if at.is_none() {
+                daemon.services.guard.add_to_why(address, &mut answer);
+            }
+            Ok(answer)
         })
         .await
     }

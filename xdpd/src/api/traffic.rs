@@ -7,8 +7,9 @@ use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Verdict;
 use xdpd_abi::sampling::{SAMPLED_BYTES, Sampled};
-use xdpd_dataplane::{Assumed, CompiledInterface, TestRun};
-use xdpd_guard::{Calm, Sample, Scene, Signature, Suggestion, Threshold, Volume, breakdowns};
+use xdpd_dataplane::{Assumed, CompiledInterface, Sources, TestRun, monotonic_nanoseconds};
+use xdpd_guard::{Sample, Server, Signature, StackCounts, Suggestion, Volume, advise, breakdowns};
+use xdpd_lists::Prefix;
 use xdpd_policy::error::{Result, bail, shell_word};
 use xdpd_policy::{DeviceName, Interface, Policy, Sets};
 use xdpd_proto::MAX_FILE_SAMPLES;
@@ -17,16 +18,12 @@ use xdpd_proto::v1::{self, DroppedSource, FileSample, TrafficReport};
 use crate::engine::{Handle, Snapshot};
 use crate::insight::records::mac_address;
 use crate::report::volume;
-use crate::services::guard::{Guard, HostFacts};
+use crate::services::guard::HostFacts;
+use crate::services::sampling::Batch;
 
 const TOP_SOURCES: usize = 20;
 const ETHERNET_HEADER: usize = 14;
-/// Traffic with a smaller share of all that passes gets no suggestion.
-const MIN_SHARE: f64 = 0.03;
-/// Minimum rates, as fractions of the guard's threshold: for any suggestion, for a suggestion that
-/// may hit real traffic, and for calling traffic that is safe to drop a flood.
-const MIN_SUGGESTED: f64 = 0.0025;
-const MIN_GUESSED: f64 = 0.05;
+/// Traffic with evidence against it is called a flood from this share of the threshold on.
 const MIN_FLOOD: f64 = 0.1;
 
 /// Returns the sources with the most dropped packets, in descending order.
@@ -44,64 +41,102 @@ pub fn dropped_sources(samples: &[Sample]) -> Vec<DroppedSource> {
     worst.take(TOP_SOURCES).map(source).collect()
 }
 
-pub fn of_live(
-    samples: &[Sample],
-    seconds: f64,
-    snapshot: &Snapshot,
-    guard: &Guard,
-) -> TrafficReport {
-    let (facts, mut suggestions) = (HostFacts::of(snapshot), Vec::new());
-    let (threshold, sets) = (facts.threshold(), &snapshot.state.layers.sets);
+/// Blocks.
+pub fn of_live(samples: &[Sample], batch: &Batch, snapshot: &Snapshot) -> TrafficReport {
+    let (mut facts, seconds) = (HostFacts::new(snapshot), batch.seconds);
+    facts.refresh(true);
+    let (threshold, sets) = (facts.setup.settings.threshold(), &snapshot.state.layers.sets);
     let passed = samples.iter().filter(|sample| !sample.outcome.is_stopped());
-    let passed = passed.filter(|sample| !facts.excludes(sample, sets));
+    let passed = passed.filter(|sample| !facts.setup.excludes(sample, sets));
     let passed = passed.into_group_map_by(|sample| sample.interface);
-    for (name, slot) in facts.interfaces() {
-        let Some(passed) = passed.get(&slot) else { continue };
-        let (calm, ends_here) = (&*guard.calm(name), &facts.ends_here(name));
-        let floor = MIN_SHARE * threshold.load(passed.iter().copied()) / seconds;
-        let floor = floor.max(MIN_SUGGESTED * threshold.per_second());
-        let tracks_flows = facts.tracks_flows(name);
-        let scene = Scene {
-            passed,
-            seconds,
-            threshold,
-            floor,
-            calm,
-            ends_here,
-            tracks_flows,
-            in_force: &[],
-        };
-        for found in scene.suggestions() {
-            let size =
-                threshold.load_of(found.packets, found.bytes) / seconds / threshold.per_second();
-            if found.is_safe || size >= MIN_GUESSED {
-                let is_flood = size >= if found.is_safe { MIN_FLOOD } else { 1.0 };
-                suggestions.push((Some(name), is_flood, found));
-            }
+    let memory = snapshot.view.sources.as_deref().map(|sources| (sources, monotonic_nanoseconds()));
+    let (mut suggestions, mut notes) = (Vec::new(), Vec::new());
+    let rate = |volume: Volume| {
+        format!(
+            "{:.0} packets and {:.1} Mbit a second",
+            volume.packets() / seconds,
+            volume.bytes() * 8e-6 / seconds
+        )
+    };
+    for (name, slot) in &facts.setup.slots {
+        let Some(passed) = passed.get(slot) else { continue };
+        let advice = advise(passed, seconds, Some(&threshold), (&facts, batch.counts), memory);
+        let is_silent = advice.suggestions.is_empty() && advice.busy.is_empty();
+        for found in advice.suggestions {
+            let load = (found.volume / seconds).load(&threshold);
+            suggestions.push((
+                Some(name),
+                load >= if found.has_evidence { MIN_FLOOD } else { 1.0 },
+                found,
+            ));
+        }
+        notes.extend(advice.busy.iter().map(|(signature, volume)| {
+            format!("On {name}, {} match {signature}. Nothing shows that they are unwanted, so a rule against them may cut real traffic", rate(*volume))
+        }));
+        let unsolicited = Volume::of(
+            &passed.iter().copied().filter(|sample| sample.is_unsolicited()).collect_vec(),
+        );
+        if is_silent && (unsolicited / seconds).load(&threshold) >= 1.0 {
+            notes.push(format!(
+                "On {name}, {} pass outside established exchanges, spread too widely for one rule",
+                rate(unsolicited)
+            ));
         }
     }
-    TrafficReport { seconds, ..report(samples, suggestions, snapshot) }
+    let stopped =
+        Volume::of(&samples.iter().filter(|sample| sample.outcome.is_stopped()).collect_vec());
+    if (stopped / seconds).load(&threshold) >= MIN_FLOOD {
+        notes.push(format!("The rules in force already stop {}", rate(stopped)));
+    }
+    TrafficReport { seconds, notes, ..report(samples, suggestions, snapshot) }
 }
 
-/// Reports on a capture file, which tells nothing of listening sockets or of normal traffic.
+/// The host on which a capture file was made, of which nothing is known.
+struct OtherHost;
+
+impl xdpd_guard::Host for OtherHost {
+    fn is_own(&self, _: Prefix) -> bool {
+        false
+    }
+
+    fn may_redirect(&self) -> bool {
+        true
+    }
+
+    fn has_ipvs(&self) -> bool {
+        false
+    }
+
+    fn sees_answers(&self, _: &Sample) -> bool {
+        false
+    }
+
+    fn servers(&self) -> Option<&[Server]> {
+        None
+    }
+}
+
+/// Reports on a capture file, which tells nothing of sockets or of answers.
 pub fn of_file(samples: &[Sample], snapshot: &Snapshot) -> TrafficReport {
     let passed = &samples.iter().filter(|sample| !sample.outcome.is_stopped()).collect_vec();
-    let threshold = Threshold(xdpd_policy::Guard::default().threshold().rates()[0]);
-    let (floor, calm) = (MIN_SHARE * threshold.load(passed.iter().copied()), &Calm::default());
-    let scene = Scene {
-        passed,
-        seconds: 1.0,
-        threshold,
-        floor,
-        calm,
-        ends_here: &|_| false,
-        tracks_flows: false,
-        in_force: &[],
-    };
-    let suggestions = scene.suggestions().into_iter().map(|found| (None, false, found));
+    let advice =
+        advise::<_, Sources>(passed, 1.0, None, (&OtherHost, StackCounts::default()), None);
+    let suggestions = advice.suggestions.into_iter().map(|found| (None, false, found));
     let mut report = report(samples, suggestions.collect(), snapshot);
     report.breakdowns.retain(|breakdown| breakdown.field != "state");
     report
+}
+
+/// Says why a rule is suggested, and how much real traffic it would cut.
+fn reason(found: &Suggestion) -> String {
+    let real_share = 100.0 * found.real_packets / found.volume.packets();
+    let drops = found.measure.remedy.drops();
+    match found.has_evidence {
+        true if found.real_packets == 0.0 || !drops => found.measure.reason().into(),
+        true => format!("{}, but {real_share:.1}% of what it drops gets answers", found.measure.reason()),
+        false if found.real_packets == 0.0 => "it stands out, but nothing shows that it is unwanted: up to 100% of it may be real traffic".into(),
+        false => format!("it stands out, but at least {real_share:.1}% of it is real traffic, and all of it may be"),
+    }
 }
 
 /// Builds the report. Each suggestion comes with its interface and whether it targets a flood.
@@ -129,22 +164,21 @@ fn report(
             let place = interface.map(|name| format!(" --interface={}", shell_word(name)));
             let place = place.unwrap_or_default();
             let flags = found.measure.flags();
-            let doubt = "it stands out, but may be real traffic";
             v1::Suggestion {
                 interface: interface.map(ToString::to_string).unwrap_or_default(),
                 rule: found.measure.to_string(),
                 command: format!("xdpctl rule add {name}{before}{place} {spared}{flags} --ttl 1h"),
-                reason: if found.is_safe { found.measure.remedy.reason() } else { doubt }.into(),
-                safe: found.is_safe,
-                packets: found.packets as u64,
-                bytes: found.bytes as u64,
+                reason: reason(&found),
+                safe: found.has_evidence,
+                packets: found.volume.packets() as u64,
+                bytes: found.volume.bytes() as u64,
                 flood,
- real_packets: 0,
+                real_packets: found.real_packets as u64,
             }
         };
     TrafficReport {
         seconds: 0.0,
- notes: vec![],
+        notes: Vec::new(),
         samples: samples.len() as u64,
         total: Some(volume(Volume::of(&samples))),
         breakdowns: breakdowns(&samples).into_iter().map(breakdown).collect(),

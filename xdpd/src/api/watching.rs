@@ -39,8 +39,7 @@ pub fn watch_stats(
                 stats.dropped_sources = traffic::dropped_sources(&samples);
             }
             if traffic {
-                let guard = &daemon.services.guard;
-                stats.traffic = Some(traffic::of_live(&samples, batch.seconds, &snapshot, guard));
+                stats.traffic = Some(traffic::of_live(&samples, &batch, &snapshot));
                 stats.attacks = daemon.services.guard.attacks();
             }
         }
@@ -98,7 +97,7 @@ impl TrafficQuery {
             self.has_wanted_action(sample)
                 && slot.is_none_or(|slot| slot == Some(&sample.interface.into()))
         });
-        traffic::of_live(&samples, batch.seconds, &snapshot, &daemon.services.guard)
+        traffic::of_live(&samples, &batch, &snapshot)
     }
 
     /// Reports on the frames of a capture file. Blocks.

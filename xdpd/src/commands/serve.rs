@@ -51,8 +51,14 @@ pub fn serve(cli: &Cli) -> Result<()> {
     let source = Source::new(&cli.config, None);
     let stored_sets = store.saved().map(|state| state.layers.sets).unwrap_or_default();
     let history = History::open(&cli.state_dir, stored_sets)?;
-    let engine =
-        Engine::start(&source, pins, store, store::sources_path_in(&cli.state_dir), history.clone(), feeds::fetch_for_first_start)?;
+    let engine = Engine::start(
+        &source,
+        pins,
+        store,
+        store::sources_path_in(&cli.state_dir),
+        history.clone(),
+        feeds::fetch_for_first_start,
+    )?;
 
     let (engine_life, on_exit) = watch::channel(());
     let engine = Handle::spawn(engine, on_exit)?;

@@ -43,7 +43,10 @@ pub fn check(
             let mut evaluator = Evaluator::new(run, &snapshot.host);
             for (kind, &&(local, remote)) in Segment::BOTH.into_iter().cartesian_product(&here) {
                 let frame = frames::build(&segment(kind, remote, local), Some(device))?;
-                let fate = evaluator.fate(&frame.bytes, Assumed { state: Some(kind.state()), is_known: Some(true) })?;
+                let fate = evaluator.fate(
+                    &frame.bytes,
+                    Assumed { state: Some(kind.state()), is_known: Some(true) },
+                )?;
                 if !(fate.action == "pass" || fate.action.starts_with("cpu:")) {
                     cut_off = Some((kind, local, remote, fate));
                     break;

@@ -7,8 +7,8 @@ use itertools::Itertools;
 use xdpd_abi::ledger::{
     Bulks, DEVICE_SLOTS, ERRNOS, ErrorSite, Events, Marks, Outcomes, RETIRED_SLOT, Traffic,
 };
+use xdpd_abi::outcomes::{Detail, Outcome, Verdict};
 use xdpd_abi::sources::challenge::{self, Kind};
-use xdpd_abi::outcomes::{Verdict, Detail, Outcome};
 use xdpd_proto::v1::{
     CpuPairStats, CpuShare, CpuStats, ErrorStats, InterfaceStats, PoolStats, RuleStats, Stats,
     ThreadStats, TransmitStats,
@@ -92,7 +92,13 @@ fn read_interfaces(snapshot: &Snapshot, stats: &mut Stats) -> io::Result<()> {
             let counts = interface(snapshot, name, &outcomes, &events);
             let (challenges_sent, challenges_passed) =
                 challenges(&outcomes, sum(ledger.challenges.get_all(slot)?));
-            stats.interfaces.push(InterfaceStats { marks_set, marks_delivered, challenges_sent, challenges_passed, ..counts });
+            stats.interfaces.push(InterfaceStats {
+                marks_set,
+                marks_delivered,
+                challenges_sent,
+                challenges_passed,
+                ..counts
+            });
         }
         if events.other_egress.bulks > 0 {
             stats.transmits.push(transmit(name, "(other)", events.other_egress));
@@ -125,7 +131,10 @@ fn challenges(
         Kind::SecondTry => count(Outcome::DropChallenge),
     };
     let word = |kind: Kind| kind.word().to_owned();
-    Kind::ALL.into_iter().map(|kind| ((word(kind), sent(kind)), (word(kind), counts.passed[kind as usize]))).unzip()
+    Kind::ALL
+        .into_iter()
+        .map(|kind| ((word(kind), sent(kind)), (word(kind), counts.passed[kind as usize])))
+        .unzip()
 }
 
 fn interface(

@@ -79,7 +79,8 @@ impl KnownSources {
     /// Writes the file, if there is a memory of sources. Blocks.
     pub fn save(&self) -> Result<()> {
         let (mut problem, view) = (self.saving.lock(), self.engine.snapshot().view.clone());
-        let saved = view.sources.as_ref().map_or(Ok(()), |sources| sources.save(view.sources_file()));
+        let saved =
+            view.sources.as_ref().map_or(Ok(()), |sources| sources.save(view.sources_file()));
         note_problem(&mut problem, saved.as_ref().err().map(ToString::to_string));
         saved
     }

@@ -267,6 +267,8 @@ impl Action {
     /// The rule does nothing but drop, and all its checks hold for a stranger.
     pub const DROPS_STRANGERS: u8 = 2;
     pub const TRICKLES: u8 = 4;
+    /// With `DROPS_STRANGERS`: the payload also has to pass the rule's `StartTest`.
+    pub const TESTS_START: u8 = 8;
 
     #[inline(always)]
     pub const fn is(&self, kind: ActionKind) -> bool {

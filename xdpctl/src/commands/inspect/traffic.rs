@@ -107,10 +107,13 @@ fn describe(report: &TrafficReport) -> String {
     };
     let rules: String = report.suggestions.iter().map(suggestion).collect();
     let advice = match report.suggestions.is_empty() {
+        true if !report.notes.is_empty() => String::new(),
         true => "Nothing stands out among the passed packets.\n".into(),
         false => format!("These rules would stop what stands out:\n\n{rules}"),
     };
-    format!("{basis}\n\n{table}\n{advice}")
+    let notes = plain_lines(report.notes.iter().map(|note| format!("{note}.")));
+    let gap = if notes.is_empty() || advice.is_empty() { "" } else { "\n" };
+    format!("{basis}\n\n{table}\n{notes}{gap}{advice}")
 }
 
 fn percent(part: u64, whole: u64) -> String {

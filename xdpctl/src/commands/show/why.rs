@@ -27,6 +27,21 @@ fn describe(address: &str, answer: &WhyResponse) -> String {
     if !answer.earlier.is_empty() {
         text += &format!("\nBefore that:\n{}", holdings(&answer.earlier));
     }
+    let mut present = Vec::from_iter(answer.known.map(|is_known| match is_known {
+        true => format!("It is known: {}.", answer.known_as.join("; ")),
+        false => "It is not known, so `challenge` and the guard treat it as a stranger.".into(),
+    }));
+    present.extend(
+        (!answer.rules.is_empty())
+            .then(|| format!("Rules that name it: {}.", answer.rules.join(", "))),
+    );
+    present.extend(
+        (!answer.guard_rules.is_empty()).then(|| "The guard's rules that can match it:".into()),
+    );
+    present.extend(answer.guard_rules.iter().map(|rule| format!("  {rule}")));
+    if !present.is_empty() {
+        text += &format!("\n{}", plain_lines(present));
+    }
     let exclusions =
         answer.holdings.chunk_by(|one, other| one.set == other.set).filter_map(|rows| {
             let (set, excluded) = (&rows[0].set, rows[0].excluded_by.as_ref()?);

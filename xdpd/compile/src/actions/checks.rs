@@ -1,9 +1,9 @@
 //! Writes the parts of a rule that the inspection stage tests, such as its state and payload.
 
 use xdpd_abi::fields::{FIRST_FRAGMENT, Field};
-use xdpd_abi::inspection::{Checks, Exceptions, MAX_PAYLOAD_BYTES, PayloadTest, State};
+use xdpd_abi::inspection::{Checks, Exceptions, MAX_PAYLOAD_BYTES, PayloadTest, StartTest, State};
 use xdpd_policy::criteria::{Criterion, Group};
-use xdpd_policy::{Action, Holder, Limit, Over, Pattern, Payload, Rule};
+use xdpd_policy::{Action, Holder, Limit, Over, Pattern, Payload, Proto, Rule};
 
 use crate::block::Block;
 use crate::memory::NoRoom;
@@ -32,6 +32,7 @@ pub fn write(
         truncates: limit_bits(|limit| limit.over() == Over::Challenge),
         sheds: rule.has_limit(Over::Shed).into(),
         state_fits_strangers: state_fits_strangers(rule).into(),
+        start: start_test(rule).unwrap_or_default(),
         ..Checks::default()
     };
     if let Some(states) = rule.on(Field::State) {
@@ -64,7 +65,8 @@ fn state_fits_strangers(rule: &Rule) -> bool {
     let accepts = |state: State| rule.criterion(Field::State).accepts(state as u32);
     let is_syn = |flags: &u32| flags & (SYN | ACK) == SYN;
     let may_be_listening = rule.may_have_ports()
-        && (rule.criterion(Field::Fragment).accepts(0) || rule.criterion(Field::Fragment).accepts(FIRST_FRAGMENT))
+        && (rule.criterion(Field::Fragment).accepts(0)
+            || rule.criterion(Field::Fragment).accepts(FIRST_FRAGMENT))
         && (0..=0xFF).filter(is_syn).any(|flags| rule.criterion(Field::TcpFlags).accepts(flags));
     rule.holder == *Holder::guard()
         && rule.has(Field::State)
@@ -77,10 +79,33 @@ pub fn drops_strangers(rule: &Rule) -> bool {
     rule.action == Action::Drop
         && rule.limits.is_empty()
         && !rule.log
-        && !rule.has(Field::Payload)
+        && (!rule.has(Field::Payload) || start_test(rule).is_some())
         && !rule.has_exceptions()
         && rule.criterion(Field::Known).accepts(0)
         && (!rule.has(Field::State) || state_fits_strangers(rule))
+}
+
+/// Returns the rule's `payload` as one test of UDP's first 8 bytes, if it is that simple.
+fn start_test(rule: &Rule) -> Option<StartTest> {
+    let Criterion::Payloads(any, except) = rule.criterion(Field::Payload) else { return None };
+    let ([Payload(patterns)], []) =
+        (if any.is_empty() { (&except[..], &any[..]) } else { (&any[..], &except[..]) })
+    else {
+        return None;
+    };
+    let [Pattern { offset, bytes, mask }] = &patterns[..] else { return None };
+    let word = |part: &[u8]| {
+        let mut word = [0; 8];
+        word.get_mut(usize::from(*offset)..)?.get_mut(..part.len())?.copy_from_slice(part);
+        Some(u64::from_ne_bytes(word))
+    };
+    let is_udp = (0..=0xFF)
+        .all(|proto| rule.criterion(Field::Proto).accepts(proto) == (proto == Proto::UDP.0));
+    is_udp.then_some(StartTest {
+        bytes: word(bytes)?,
+        mask: word(mask)?,
+        matches_if_equal: except.is_empty().into(),
+    })
 }
 
 fn exceptions(block: &mut Block, group: &Group, classes: &Classes) -> Result<u32, NoRoom> {

@@ -8,6 +8,7 @@ pub mod limits;
 use bytemuck::Zeroable;
 use foldhash::HashMap;
 use itertools::Itertools;
+use xdpd_abi::fields::Field;
 use xdpd_abi::tables::{self as abi, Extras, GENEVE_PORT, GTP_U_PORT, Target};
 use xdpd_policy::{
     Action, Forward, ForwardBalance, Over, Policy, PoolBalance, Rule, RuleOptions, Tunnels,
@@ -97,10 +98,12 @@ impl<'a> Actions<'a> {
         checks: Option<u32>,
     ) -> Result<abi::Action, NoRoom> {
         // `checks::write` compiles `syncookies` and `log`.
-        let RuleOptions { mark, priority, trickle, syncookies: _, log: _, comment: _ } = rule.options();
+        let RuleOptions { mark, priority, trickle, syncookies: _, log: _, comment: _ } =
+            rule.options();
         let limits = (0..rule.limits.len()).map(|limit| limit_record(rule, limit)).collect_vec();
         let identities = limits.iter().fold(0, |all, limit| all ^ limit.identity);
-        let limits_identity = if rule.bans() || rule.has_limit(Over::Challenge) { 0 } else { identities };
+        let limits_identity =
+            if rule.bans() || rule.has_limit(Over::Challenge) { 0 } else { identities };
         let start =
             Extras { mark: mark.unwrap_or(0), checks: checks.unwrap_or(0), limits_identity };
         let extras: Vec<u64> =
@@ -115,6 +118,7 @@ impl<'a> Actions<'a> {
             is_inspected: u8::from(checks.is_some())
                 * (abi::Action::INSPECTED
                     | (u8::from(checks::drops_strangers(rule)) * abi::Action::DROPS_STRANGERS)
+                    | (u8::from(rule.has(Field::Payload)) * abi::Action::TESTS_START)
                     | (u8::from(*trickle) * abi::Action::TRICKLES)),
             // The inspection stage applies a limit that sheds.
             limit_count: if rule.has_limit(Over::Shed) { 0 } else { limits.len() as u8 },

@@ -38,7 +38,13 @@ pub struct Dataplane {
 
 impl Dataplane {
     /// Adopts what is pinned. An earlier daemon's programs go on filtering until the first swap.
-    pub fn open(pins: PinDir, host: &Host, last_runs: &LastRuns, secret: [u64; 3], sources_file: PathBuf) -> Result<Self> {
+    pub fn open(
+        pins: PinDir,
+        host: &Host,
+        last_runs: &LastRuns,
+        secret: [u64; 3],
+        sources_file: PathBuf,
+    ) -> Result<Self> {
         check_layout(&pins)?;
         let (kernel, inherited) = Kernel::open(pins, secret, sources_file)?;
         let kernel = Arc::new(kernel);
@@ -214,7 +220,9 @@ impl Dataplane {
             route_problem: route_problem.filter(|_| has_routes).map(|cause| cause.message.clone()),
             has_routes,
             return_paths: has_cookies.then(|| kernel.return_paths().ok().cloned()).flatten(),
-            sources: live.filter(|live| live.wiring.learns_sources).and_then(|_| kernel.sources.lock().clone()),
+            sources: live
+                .filter(|live| live.wiring.learns_sources)
+                .and_then(|_| kernel.sources.lock().clone()),
             queues_before: live.map(|live| live.queues_before.clone()).unwrap_or_default(),
             kernel: kernel.clone(),
         }

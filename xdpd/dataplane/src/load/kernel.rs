@@ -49,7 +49,11 @@ pub struct Kernel {
 
 impl Kernel {
     /// Adopts the pinned maps. Also returns the programs that an earlier daemon has left.
-    pub fn open(pins: PinDir, secret: [u64; 3], sources_file: PathBuf) -> Result<(Self, Inherited)> {
+    pub fn open(
+        pins: PinDir,
+        secret: [u64; 3],
+        sources_file: PathBuf,
+    ) -> Result<(Self, Inherited)> {
         let ledger = Arc::new(Ledger::open(&pins)?);
         let (dispatch, inherited) = Dispatch::open(&pins)?;
         pins::make_dir(&pins.callees())?;
@@ -92,7 +96,9 @@ impl Kernel {
         let mut sources = self.sources.lock();
         match &*sources {
             Some(open) => Ok(open.clone()),
-            None => Ok(sources.insert(Sources::open(&self.pins, &self.sources_file)?.into()).clone()),
+            None => {
+                Ok(sources.insert(Sources::open(&self.pins, &self.sources_file)?.into()).clone())
+            }
         }
     }
 

@@ -153,7 +153,8 @@ impl PinDir {
 
     /// Lists the `ledger-N`, `entry-N`, `flows-N` and `sources-N` folders whose N is not this build's.
     pub fn other_layouts(&self) -> Result<Vec<PathBuf>> {
-        let (mut all, own) = (list(&self.root)?, [self.ledger(), self.entry(), self.flows(), self.sources()]);
+        let (mut all, own) =
+            (list(&self.root)?, [self.ledger(), self.entry(), self.flows(), self.sources()]);
         let prefixes = [LEDGER_PREFIX, ENTRY_PREFIX, FLOWS_PREFIX, SOURCES_PREFIX];
         let has_layout = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix));
         all.retain(|path| !own.contains(path) && has_layout(&file_name(path)));

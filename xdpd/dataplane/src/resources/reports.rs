@@ -45,7 +45,8 @@ impl Reports {
     pub fn follow_sysctls(&self) {
         let options = bytemuck::cast(sysctls::cookie_options());
         self.shared[offset_of!(Shared, cookie_options) / 4].store(options, SeqCst);
-        self.shared[offset_of!(Shared, has_conntrack) / 4].store(conntrack::is_in_use().into(), SeqCst);
+        self.shared[offset_of!(Shared, has_conntrack) / 4]
+            .store(conntrack::is_in_use().into(), SeqCst);
     }
 
     /// Returns and resets the number of a rule's packets that the rate limit kept out of the log.

@@ -79,8 +79,10 @@ impl Sources {
             tracing::warn!("every source starts as a stranger: {cause}");
             None
         });
-        let random = || getrandom::u64().map_err(|why| error!(Failed, "cannot get random numbers: {why}"));
-        let [secret, factor] = saved.as_ref().map_or(Ok([random()?, random()?]), |saved| Result::Ok(saved.secret))?;
+        let random =
+            || getrandom::u64().map_err(|why| error!(Failed, "cannot get random numbers: {why}"));
+        let [secret, factor] =
+            saved.as_ref().map_or(Ok([random()?, random()?]), |saved| Result::Ok(saved.secret))?;
         for (line, entry) in saved.iter().flat_map(|saved| saved.entries_at(now())) {
             let words = sources.words(Region::KNOWN);
             if let Some(word) = words.get(line as usize) {

@@ -54,8 +54,12 @@ impl Saved {
         let (header, entries) = rest.split_at_checked(8 * HEADER_WORDS)?;
         let words: &[[u8; 8]; HEADER_WORDS] = header.as_chunks().0.first_chunk()?;
         let [secret, factor, unix_millis, clock, count] = words.map(u64::from_le_bytes);
-        (count.checked_mul(ENTRY_BYTES as u64) == Some(entries.len() as u64))
-            .then(|| Self { secret: [secret, factor], unix_millis, clock, entries: entries.into() })
+        (count.checked_mul(ENTRY_BYTES as u64) == Some(entries.len() as u64)).then(|| Self {
+            secret: [secret, factor],
+            unix_millis,
+            clock,
+            entries: entries.into(),
+        })
     }
 
     /// Replaces the file in one step. It tells who has visited, so only its owner may read it.
@@ -64,7 +68,12 @@ impl Saved {
         let header = [self.secret[0], self.secret[1], self.unix_millis, self.clock, count];
         let draft = file.with_extension("new");
         let write = || -> io::Result<()> {
-            let mut out = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            let mut out = fs::File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&draft)?;
             out.write_all(first_line().as_bytes())?;
             out.write_all(header.map(u64::to_le_bytes).as_flattened())?;
             out.write_all(&self.entries)?;
@@ -80,7 +89,8 @@ impl Saved {
     pub fn entries_at(&self, clock: u64) -> impl Iterator<Item = (u32, Entry)> {
         let off = (Time::now().millis() as u64).saturating_sub(self.unix_millis);
         let off = known::seconds(off.saturating_mul(1_000_000));
-        let shift = known::seconds(clock).wrapping_sub(known::seconds(self.clock)).wrapping_sub(off);
+        let shift =
+            known::seconds(clock).wrapping_sub(known::seconds(self.clock)).wrapping_sub(off);
         let max_age = known::seconds(u64::from(MAX_REMEMBER_SECONDS) * 1_000_000_000);
         self.entries.as_chunks::<ENTRY_BYTES>().0.iter().filter_map(move |bytes| {
             let position = u32::from_le_bytes(*bytes.first_chunk()?);

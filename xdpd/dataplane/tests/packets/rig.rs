@@ -62,7 +62,9 @@ impl Rig {
         let peers = [lab.peer(0), lab.peer(1)];
         let pins = PinDir::open(Path::new(PINS)).unwrap();
         let host = Prober::default().host().unwrap();
-        let dataplane = Dataplane::open(pins, &host, &LastRuns::default(), [1, 2, 3], Default::default()).unwrap();
+        let dataplane =
+            Dataplane::open(pins, &host, &LastRuns::default(), [1, 2, 3], Default::default())
+                .unwrap();
         let mut rig =
             Self { dataplane, policy: Arc::default(), sets: Sets::new(), _peers: peers, _lab: lab };
         rig.install(config);

@@ -4,7 +4,9 @@ use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::thread::sleep;
 use std::time::Duration;
 
-use xdpd_abi::outcomes::Outcome::{self, DropChallenge, DropLimit, DropRule, Pass, SynProof, Truncated};
+use xdpd_abi::outcomes::Outcome::{
+    self, DropChallenge, DropLimit, DropRule, Pass, SynProof, Truncated,
+};
 use xdpd_lab::Wire;
 use xdpd_lab::frame::{ACK, Packet, RST, SYN, TCP, checksum};
 
@@ -116,8 +118,10 @@ fn an_answer_proves_a_source_and_a_request_does_not() {
 
 #[test]
 fn a_client_is_seen_only_at_a_service_that_it_has_used_for_a_while() {
-    let rig = Rig::new("interfaces.eth0 = {}
-        rules = [{ name = 'strangers', length = 200, known = false, action = 'drop' }]");
+    let rig = Rig::new(
+        "interfaces.eth0 = {}
+        rules = [{ name = 'strangers', length = 200, known = false, action = 'drop' }]",
+    );
     let _silent = UdpSocket::bind("198.18.0.1:514").unwrap();
     let is_known = |client, dport| {
         rig.outcome(&Packet { payload: vec![0; 172], ..datagram(client, dport) }) == Pass
@@ -186,8 +190,11 @@ fn a_query_gets_a_truncated_answer_where_tcp_is_open() {
     assert_eq!(rig.outcome(&query("192.0.2.1", &["example"], &[])), DropChallenge);
     let _listener = TcpListener::bind("[::]:53").unwrap();
     let label = "x".repeat(62);
-    let names: [&[&str]; 4] = [&[], &["a", "example"], &["0"; 34], &[&label, &label, &label, &label[1..]]];
-    for (number, (name, extra)) in names.iter().flat_map(|name| [(name, &[][..]), (name, &EDNS)]).enumerate() {
+    let names: [&[&str]; 4] =
+        [&[], &["a", "example"], &["0"; 34], &[&label, &label, &label, &label[1..]]];
+    for (number, (name, extra)) in
+        names.iter().flat_map(|name| [(name, &[][..]), (name, &EDNS)]).enumerate()
+    {
         for client in [format!("192.0.2.{}", 10 + number), format!("2001:db8:{}::1", 10 + number)] {
             let asked = query(&client, name, extra);
             let reply = rig.reply(&asked);
@@ -214,8 +221,10 @@ fn a_query_gets_a_truncated_answer_where_tcp_is_open() {
 #[also_on(linux_6_1)]
 #[test]
 fn only_queries_over_a_limit_are_truncated_and_only_so_many() {
-    let rig = Rig::new("interfaces.eth0 = {}
-        rules = [{ name = 'dns', limit = { rate = '1/h', over = 'challenge' }, action = 'pass' }]");
+    let rig = Rig::new(
+        "interfaces.eth0 = {}
+        rules = [{ name = 'dns', limit = { rate = '1/h', over = 'challenge' }, action = 'pass' }]",
+    );
     let asked = query("192.0.2.7", &["example"], &[]);
     let outcomes = [&asked, &asked, &datagram("192.0.2.7", 54)].map(|packet| rig.outcome(packet));
     assert_eq!(outcomes, [Pass, Truncated, DropLimit]);
@@ -232,10 +241,14 @@ fn a_limit_that_sheds_keeps_room_for_proved_sources() {
     let rig = Rig::new("interfaces.eth0 = {}
         rules = [{ name = 'room', dport = 7, limit = { rate = '200/s', over = 'shed' }, action = 'pass' }]");
     rig.shake_hands(CLIENTS[0], 71);
-    let forged = |number: u32| Packet { src: Ipv4Addr::from(11 << 24 | number).into(), ..datagram("0.0.0.0", 7) };
+    let forged = |number: u32| Packet {
+        src: Ipv4Addr::from(11 << 24 | number).into(),
+        ..datagram("0.0.0.0", 7)
+    };
     let mut admitted = 0;
     for round in 0..5 {
-        admitted += (0..20).filter(|number| rig.outcome(&forged(20 * round + number)) == Pass).count();
+        admitted +=
+            (0..20).filter(|number| rig.outcome(&forged(20 * round + number)) == Pass).count();
         assert_eq!(rig.outcome(&datagram(CLIENTS[0], 7)), Pass);
     }
     assert!((1..50).contains(&admitted), "{admitted}");
@@ -243,8 +256,10 @@ fn a_limit_that_sheds_keeps_room_for_proved_sources() {
 
 #[test]
 fn a_trickle_is_one_packet_in_256() {
-    let rig = Rig::new("interfaces.eth0 = {}
-        rules = [{ name = 'most', known = false, trickle = true, action = 'drop' }]");
+    let rig = Rig::new(
+        "interfaces.eth0 = {}
+        rules = [{ name = 'most', known = false, trickle = true, action = 'drop' }]",
+    );
     let (program, frame) = (rig.program(), datagram(CLIENTS[0], 7).bytes());
     (0..10_240).for_each(|_| drop(program.verdict(&frame)));
     let passed = rig.outcomes()[Pass.counter()].packets;

@@ -27,7 +27,10 @@ impl Counters {
         // IPv4 has a line of names and then a line of values. IPv6 has one name and value a line.
         let of_v4 = v4.lines().tuples().flat_map(|(names, values): (&str, &str)| {
             let (group, names) = names.split_once(": ").unwrap_or_default();
-            names.split(' ').map(move |name| format!("{group}{name}")).zip(values.split(' ').skip(1))
+            names
+                .split(' ')
+                .map(move |name| format!("{group}{name}"))
+                .zip(values.split(' ').skip(1))
         });
         let of_v6 = v6.split_whitespace().tuples().map(|(name, value)| (name.to_owned(), value));
         let all: HashMap<_, _> = of_v4.chain(of_v6).collect();
@@ -36,7 +39,12 @@ impl Counters {
         };
         Self {
             udp_without_socket: sum(&["UdpNoPorts", "Udp6NoPorts"]),
-            udp_with_socket: sum(&["UdpInDatagrams", "UdpInErrors", "Udp6InDatagrams", "Udp6InErrors"]),
+            udp_with_socket: sum(&[
+                "UdpInDatagrams",
+                "UdpInErrors",
+                "Udp6InDatagrams",
+                "Udp6InErrors",
+            ]),
             forwarded: sum(&["IpForwDatagrams", "Ip6OutForwDatagrams"]),
             unknown_protocol: sum(&["IpInUnknownProtos", "Ip6InUnknownProtos"]),
         }

@@ -36,6 +36,8 @@ pub fn may_translate() -> bool {
     };
     let chains = || Socket::open(NETLINK_NETFILTER)?.dump(GET_CHAINS, &HEADER);
     connections > 0
-        || ["/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"].into_iter().any(has_legacy_table)
+        || ["/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"]
+            .into_iter()
+            .any(has_legacy_table)
         || chains().is_ok_and(|chains| chains.iter().any(is_nat))
 }

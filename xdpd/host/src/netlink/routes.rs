@@ -1,6 +1,7 @@
 //! Reads and watches the local routes, and the routes that have an `mtu` of their own.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -8,11 +9,11 @@ use libc::{
     AF_INET, RTA_DST, RTA_METRICS, RTA_OIF, RTM_DELROUTE, RTM_F_CLONED, RTM_GETROUTE, RTN_LOCAL,
     RTN_MULTICAST, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE,
 };
-use netlink_packet_core::NetlinkBuffer;
+use netlink_packet_core::{DefaultNla, NetlinkBuffer};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::socket::{Attributes, Socket, subscribe};
+use super::socket::{Attributes, Socket, encode, subscribe};
 
 /// An `rtmsg` of zeros, which asks for every family.
 const HEADER: [u8; 12] = [0; 12];
@@ -48,6 +49,23 @@ impl Route {
 pub fn read_all(mut take: impl FnMut(Route)) -> io::Result<()> {
     let take = |route: &[u8]| Route::of(route).into_iter().for_each(&mut take);
     Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take)
+}
+
+/// The index of the device by which a packet from this host's address `own` would leave for
+/// `remote`. `None` if there is no route.
+pub fn device_towards(remote: IpAddr, own: IpAddr) -> Option<u32> {
+    let (family, length) = if remote.is_ipv4() { (AF_INET, 32) } else { (libc::AF_INET6, 128) };
+    let mut request = HEADER.to_vec();
+    request[..3].copy_from_slice(&[family as u8, length, length]);
+    for (kind, address) in [(RTA_DST, remote), (libc::RTA_SRC, own)] {
+        let bytes = match address {
+            IpAddr::V4(address) => address.octets().to_vec(),
+            IpAddr::V6(address) => address.octets().to_vec(),
+        };
+        request.extend(encode(&DefaultNla::new(kind, bytes)));
+    }
+    let replies = Socket::open(NETLINK_ROUTE).ok()?.request(RTM_GETROUTE, &request).ok()?;
+    Attributes::after_header(HEADER.len(), replies.first()?).ok()?.number(RTA_OIF)
 }
 
 pub enum Change {

@@ -10,9 +10,7 @@ use xdpd_abi::fields::{Field, Layer};
 use xdpd_abi::inspection::State;
 
 use crate::error::quoted;
-use crate::{
-    DeviceName, FieldValue, Matchable, Name, PlainPacket, Policy, Proto, Rule, Sets,
-};
+use crate::{DeviceName, FieldValue, Matchable, Name, PlainPacket, Policy, Proto, Rule, Sets};
 
 /// The two kinds of TCP segment that must get in for a client to stay connected and to reconnect.
 #[derive(Clone, Copy, Debug, PartialEq)]

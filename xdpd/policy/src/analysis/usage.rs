@@ -89,8 +89,10 @@ impl<'a> Usage<'a> {
 impl Policy {
     /// Returns the actions and features that each interface uses, in one pass over the rules.
     pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
-        let learns_sources = self.guard.is_on() || self.rules.iter().any(|rule| rule.needs_sources());
-        let mut everywhere = Usage { learns_sources, matches_state: learns_sources, ..Usage::default() };
+        let learns_sources =
+            self.guard.is_on() || self.rules.iter().any(|rule| rule.needs_sources());
+        let mut everywhere =
+            Usage { learns_sources, matches_state: learns_sources, ..Usage::default() };
         let mut named = Vec::new();
         for rule in &self.rules {
             if rule.interfaces.is_empty() { everywhere.add(rule) } else { named.push(rule) }

@@ -150,7 +150,8 @@ impl Layers {
         policy.rules.iter().try_for_each(|rule| self.check_rule(policy, rule))?;
         let continues = |rule: &Rule| rule.action.continues();
         check_count(policy, "with continue or challenge", continues, MAX_CONTINUE_RULES)?;
-        let tested = "with state, known, payload or trickle, or with ! among both prefixes and sets";
+        let tested =
+            "with state, known, payload or trickle, or with ! among both prefixes and sets";
         check_count(policy, tested, Rule::is_tested, MAX_TESTED_RULES)
     }
 
@@ -250,7 +251,9 @@ fn check_count(policy: &Policy, kind: &str, counts: Counts, max: usize) -> Resul
 
 fn check_own_action(key: &str, action: &Action) -> Result<()> {
     match action {
-        Action::Continue | Action::Challenge => bail!(Invalid, "{key} cannot be {action}, since no rule follows it"),
+        Action::Continue | Action::Challenge => {
+            bail!(Invalid, "{key} cannot be {action}, since no rule follows it")
+        }
         Action::Reject if key != "default" => bail!(Invalid, "{key} cannot be reject; use drop"),
         _ => Ok(()),
     }

@@ -104,7 +104,8 @@ impl Rule {
             let cause = "syncookies needs a rule that matches TCP's SYN; see proto and tcp_flags";
             self.refuse_if(!may_be_syn, "syncookies", cause)?;
         }
-        let cause = "trickle is for a rule that stops packets; use drop, reject, challenge or a limit";
+        let cause =
+            "trickle is for a rule that stops packets; use drop, reject, challenge or a limit";
         self.refuse_if(*trickle && !self.restricts(), "trickle", cause)?;
         let is_long = comment.as_ref().is_some_and(|text| text.len() > MAX_COMMENT_BYTES);
         let cause = format_args!("a comment has at most {MAX_COMMENT_BYTES} bytes; shorten it");
@@ -113,7 +114,8 @@ impl Rule {
 
     /// Whether the rule's packets go on to the inspection stage.
     pub fn is_inspected(&self) -> bool {
-        let RuleOptions { syncookies, log, trickle: _, mark: _, priority: _, comment: _ } = self.options();
+        let RuleOptions { syncookies, log, trickle: _, mark: _, priority: _, comment: _ } =
+            self.options();
         matches!(self.action, Action::Reject | Action::Continue | Action::Challenge)
             || self.limits.iter().any(|limit| limit.over() != Over::Drop)
             || *syncookies

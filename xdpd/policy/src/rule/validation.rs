@@ -115,7 +115,10 @@ impl Rule {
         self.refuse_if(self.limits.len() > MAX_LIMITS, "limit", cause)?;
         let cause = "packets within a limit take the action and the rest are dropped, \
                      so this drops them all; use the action pass";
-        let is_in_vain = self.action == Action::Drop && !self.limits.is_empty() && !self.bans() && !self.has_limit(Over::Challenge);
+        let is_in_vain = self.action == Action::Drop
+            && !self.limits.is_empty()
+            && !self.bans()
+            && !self.has_limit(Over::Challenge);
         self.refuse_if(is_in_vain, "limit", cause)?;
         let cause = "a limit with over = \"shed\" has to be its rule's only one; use two rules";
         self.refuse_if(self.has_limit(Over::Shed) && self.limits.len() > 1, "limit", cause)?;

@@ -10,6 +10,6 @@ pub mod payload;
 pub mod prefixes;
 pub mod rate;
 pub mod text;
+pub mod threshold;
 pub mod time;
 pub mod url;
-pub mod threshold;

@@ -41,6 +41,13 @@ impl Rate {
         }
     }
 
+    /// Returns traffic as a multiple of this rate. Both arguments are per second.
+    pub fn share(self, packets: f64, bytes: f64) -> f64 {
+        let (units, seconds) = self.units_per_seconds();
+        let amount = if matches!(self, Self::BitsPerSecond(_)) { bytes } else { packets };
+        amount * seconds as f64 / units as f64
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let split = |unit: &str| text.strip_suffix(unit).map(str::trim);
         let bits = Self::BIT_UNITS.iter().find_map(|&(unit, scale)| {

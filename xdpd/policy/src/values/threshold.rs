@@ -16,7 +16,11 @@ pub struct Threshold(AnyOf<Rate>);
 
 impl Threshold {
     pub fn new(packets_per_second: u64, bits_per_second: u64) -> Self {
-        Self([Rate::per_second(packets_per_second), Rate::BitsPerSecond(bits_per_second)].into_iter().collect())
+        Self(
+            [Rate::per_second(packets_per_second), Rate::BitsPerSecond(bits_per_second)]
+                .into_iter()
+                .collect(),
+        )
     }
 
     fn of(rates: Vec<Rate>) -> Result<Self, String> {
@@ -41,12 +45,7 @@ impl Threshold {
 
     /// Returns traffic as a multiple of the threshold. Both arguments are per second.
     pub fn load(&self, packets: f64, bytes: f64) -> f64 {
-        let share = |rate: &Rate| {
-            let (units, seconds) = rate.units_per_seconds();
-            let amount = if matches!(rate, Rate::BitsPerSecond(_)) { bytes } else { packets };
-            amount * seconds as f64 / units as f64
-        };
-        self.0.iter().map(share).fold(0.0, f64::max)
+        self.0.iter().map(|rate| rate.share(packets, bytes)).fold(0.0, f64::max)
     }
 }
 

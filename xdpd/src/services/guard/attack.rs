@@ -1,7 +1,12 @@
 //! One attack, as the log keeps it.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use xdpd_guard::{Measure, Volume};
+use xdpd_guard::{Evidence, Measure, Volume};
+use xdpd_lists::Prefix;
 use xdpd_policy::{DeviceName, Name, Time};
 use xdpd_proto::v1;
 
@@ -21,33 +26,52 @@ pub struct Attack {
     pub volume: Volume,
     pub rules: Vec<LoggedRule>,
     pub note: String,
+    /// Empty in a record from before attacks had destinations.
+    #[serde(default)]
+    pub destination: String,
+    #[serde(default)]
+    pub evidence: BTreeSet<Evidence>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LoggedRule {
     pub name: Name,
-    measure: String,
+    pub measure: String,
     pub text: String,
     pub packets: f64,
     pub bytes: f64,
     pub is_active: bool,
+    /// The measure without its matches, by which a later daemon takes the rule up again.
+    #[serde(default)]
+    pub typed: Option<Measure>,
 }
 
 impl Attack {
-    pub fn begin(interface: DeviceName) -> Self {
+    pub fn begin(interface: DeviceName, destination: Prefix, is_enforced: bool) -> Self {
         Self {
             id: 0,
             interface,
             started_at: Time::now(),
             last_seen_at: Time::now(),
             is_over: false,
-            is_enforced: false,
+            is_enforced,
             peak_packets: 0.0,
             peak_bits: 0.0,
             volume: Volume::default(),
             rules: Vec::new(),
             note: String::new(),
+            destination: destination.to_string(),
+            evidence: BTreeSet::new(),
         }
+    }
+
+    pub fn address(&self) -> Option<Prefix> {
+        self.destination.parse::<IpAddr>().ok().map(Prefix::from)
+    }
+
+    pub fn end(&mut self) {
+        self.rules.iter_mut().for_each(|rule| rule.is_active = false);
+        self.is_over = true;
     }
 
     pub fn active_rule(&mut self, name: &Name) -> Option<&mut LoggedRule> {
@@ -56,9 +80,11 @@ impl Attack {
 
     /// Adds a rule. If an active one has this name, it is updated and keeps its counts.
     pub fn note_rule(&mut self, name: &Name, measure: &Measure) {
+        self.evidence.insert(measure.evidence);
+        let typed = Some(measure.clone());
         let (text, measure) = (measure.to_string(), measure.remedy.word().into());
         if let Some(rule) = self.active_rule(name) {
-            (rule.text, rule.measure) = (text, measure);
+            (rule.text, rule.measure, rule.typed) = (text, measure, typed);
             return;
         }
         if self.rules.len() >= MAX_RULES {
@@ -72,6 +98,7 @@ impl Attack {
             packets: 0.0,
             bytes: 0.0,
             is_active: true,
+            typed,
         });
     }
 
@@ -80,6 +107,11 @@ impl Attack {
         let Self { id, interface, peak_packets, volume, .. } = self;
         let size =
             format!("{peak_packets:.0} packets and {:.1} Mbit a second", self.peak_bits / 1e6);
+        let evidence = self.evidence.iter().map(|evidence| evidence.word()).join(", ");
+        let size = match &*self.destination {
+            "" => size,
+            destination => format!("{size} at {destination} (evidence: {evidence})"),
+        };
         if !self.is_over {
             return format!("attack {id} on {interface} has started: {size}");
         }
@@ -115,7 +147,8 @@ impl From<&Attack> for v1::Attack {
             volume: Some(crate::report::volume(attack.volume)),
             rules: attack.rules.iter().map(rule).collect(),
             note: attack.note.clone(),
-..Default::default()
+            destination: attack.destination.clone(),
+            evidence: attack.evidence.iter().map(|evidence| evidence.word().into()).collect(),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tracing::{info, warn};
 use xdpd_policy::{DeviceName, Guard};
 
-use super::attack::Attack;
+use super::attack::{Attack, LoggedRule};
 use super::webhook::Webhooks;
 use crate::engine::Handle;
 
@@ -55,7 +55,10 @@ impl Journal {
         if let Some(before) = self.attacks.iter_mut().rfind(|logged| logged.id == attack.id) {
             let verb = if attack.is_enforced { "will" } else { "would" };
             for rule in attack.rules.iter().filter(|rule| rule.is_active) {
-                if before.active_rule(&rule.name).is_none_or(|old| old.text != rule.text) {
+                // A shedding rule's rate changes all the time, which is no news.
+                let has_changed =
+                    |old: &mut LoggedRule| old.text != rule.text && old.measure != "shed";
+                if before.active_rule(&rule.name).is_none_or(has_changed) {
                     info!("guard: {} on {} {verb} {}", rule.name, attack.interface, rule.text);
                     is_news = true;
                 }

@@ -104,6 +104,6 @@ impl Reader {
         if let Some(running) = &mut *self.sampling.running.lock() {
             self.sampling.distribute(running);
         }
-        std::mem::replace(&mut *self.queue.lock(), SampleQueue::new()).into_batch()
+        self.queue.lock().take()
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use xdpd_abi::sampling::Sampled;
-use xdpd_guard::Sample;
+use xdpd_guard::{Sample, StackCounts};
+use xdpd_host::counters::Counters;
 
 const MAX_SAMPLES: usize = 8192;
 
@@ -13,11 +14,13 @@ pub struct SampleQueue {
     /// One in this many samples is kept.
     thinning: u32,
     since: Instant,
+    /// The stack's counters at that time.
+    counters: Counters,
 }
 
 impl SampleQueue {
     pub fn new() -> Self {
-        Self { samples: Vec::new(), thinning: 1, since: Instant::now() }
+        Self { samples: Vec::new(), thinning: 1, since: Instant::now(), counters: Counters::read() }
     }
 
     pub fn add(&mut self, samples: &[Arc<Sampled>]) {
@@ -29,13 +32,25 @@ impl SampleQueue {
         }
     }
 
-    pub fn into_batch(self) -> Batch {
-        Batch { seconds: self.since.elapsed().as_secs_f64(), queue: self }
+    /// Returns what the queue has, and starts it anew.
+    pub fn take(&mut self) -> Batch {
+        let queue = std::mem::replace(self, Self::new());
+        let since = |count: fn(&Counters) -> u64| {
+            count(&self.counters).saturating_sub(count(&queue.counters)) as f64
+        };
+        let counts = StackCounts {
+            udp_without_socket: since(|counters| counters.udp_without_socket),
+            taken: since(|counters| counters.udp_with_socket + counters.forwarded),
+            unknown_protocol: since(|counters| counters.unknown_protocol),
+        };
+        Batch { seconds: (self.since - queue.since).as_secs_f64(), counts, queue }
     }
 }
 
 pub struct Batch {
     pub seconds: f64,
+    /// What the network stack has done with packets meanwhile.
+    pub counts: StackCounts,
     queue: SampleQueue,
 }
 

@@ -129,7 +129,8 @@ impl Serialize for JsonLine {
 }
 
 fn add_fate<M: SerializeMap>(map: &mut M, prefix: &str, fate: &Fate) -> Result<(), M::Error> {
-    let Fate { action, reason, rule, set, entry, cpu, device, mark, state, known, continued } = fate;
+    let Fate { action, reason, rule, set, entry, cpu, device, mark, state, known, continued } =
+        fate;
     let continued = Some(continued).filter(|rules| !rules.is_empty());
     let (action, reason) = (Some(action), Some(reason));
     macro_rules! add {

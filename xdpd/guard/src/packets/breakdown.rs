@@ -9,8 +9,8 @@ use xdpd_abi::fields::Field;
 use xdpd_lists::{Family, Prefix};
 use xdpd_policy::{EtherType, TcpFlags};
 
-use crate::sample::Sample;
-use crate::volume::Volume;
+use super::sample::Sample;
+use super::volume::Volume;
 
 const MAX_ROWS: usize = 5;
 /// A value gets a row if it has at least this share of all packets, or of all bytes.

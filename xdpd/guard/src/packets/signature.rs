@@ -8,7 +8,7 @@ use xdpd_abi::fields::{FIRST_FRAGMENT, Field, Syntax};
 
 use xdpd_policy::{Match, Pattern, Proto, RuleText, Sets, TcpFlags};
 
-use crate::sample::{PAYLOAD_BYTES, Sample, heavy_hitters};
+use super::sample::{PAYLOAD_BYTES, Sample, heavy_hitters};
 
 /// A match field is added to a rule if its few commonest values cover this share of the flood.
 const NEARLY_ALL: f64 = 0.99;
@@ -29,15 +29,46 @@ impl Signature {
     }
 
     /// Sets a field's match to these values, written as in a rule. Does nothing without values.
-    pub(crate) fn with(mut self, field: Field, values: impl IntoIterator<Item: ToString>) -> Self {
+    pub fn with(self, field: Field, values: impl IntoIterator<Item: ToString>) -> Self {
+        self.try_with(field, values).expect("a sample's values are valid in a rule")
+    }
+
+    /// Like `with`, for values that a rule may refuse, such as a range of odd addresses.
+    pub fn try_with(
+        mut self,
+        field: Field,
+        values: impl IntoIterator<Item: ToString>,
+    ) -> Option<Self> {
         let texts = values.into_iter().map(|value| value.to_string()).collect_vec();
-        let parsed = Match::parse(field, &texts).expect("a sample's values are valid in a rule");
-        self.0.extend(parsed.map(|condition| (field, condition)));
+        self.0.extend(Match::parse(field, &texts).ok()?.map(|condition| (field, condition)));
+        Some(self)
+    }
+
+    pub fn without(mut self, field: Field) -> Self {
+        self.0.remove(&field);
         self
     }
 
+    fn texts(&self, field: Field) -> Vec<String> {
+        self.0.get(&field).map(Match::texts).unwrap_or_default()
+    }
+
+    /// The single numbers that a field's match names.
+    pub fn numbers(&self, field: Field) -> Vec<u32> {
+        self.texts(field).iter().filter_map(|text| text.parse().ok()).collect()
+    }
+
+    /// The single numbers that a field's match excludes with `!`.
+    pub fn negated_numbers(&self, field: Field) -> Vec<u32> {
+        self.texts(field).iter().filter_map(|text| text.strip_prefix('!')?.parse().ok()).collect()
+    }
+
+    pub fn is_only(&self, field: Field, value: &str) -> bool {
+        self.texts(field) == [value]
+    }
+
     /// Like `with`, for numbers from [`Sample::value`].
-    pub(crate) fn with_numbers(self, field: Field, values: impl IntoIterator<Item = u32>) -> Self {
+    pub fn with_numbers(self, field: Field, values: impl IntoIterator<Item = u32>) -> Self {
         let text = |value: u32| match field.syntax() {
             Syntax::Protocol => Proto(value).to_string(),
             Syntax::TcpFlags => TcpFlags::like(value as u8).to_string(),
@@ -49,32 +80,21 @@ impl Signature {
     }
 
     /// Combines two signatures' matches. If both match on the same field, `other` wins.
-    pub(crate) fn and(&self, other: &Self) -> Self {
+    pub fn and(&self, other: &Self) -> Self {
         self.matches().chain(other.matches()).cloned().collect()
     }
 
-    /// Returns the matches that are the same in both signatures.
-    pub(crate) fn common(&self, other: &Self) -> Self {
-        self.matches().filter(|&own| other.0.get(&own.field()) == Some(own)).cloned().collect()
-    }
-
     /// Adds a match on each of `fields` in which nearly all the samples have the same few values.
-    pub(crate) fn narrowed(mut self, samples: &[&Sample], fields: &[Field]) -> Self {
+    pub fn narrowed(mut self, samples: &[&Sample], fields: &[Field]) -> Self {
         fn few<T>(heavy: Vec<(T, f64)>) -> impl Iterator<Item = T> {
             let are_all =
                 heavy.iter().take(FEW_VALUES).map(|hitter| hitter.1).sum::<f64>() >= NEARLY_ALL;
             heavy.into_iter().take(if are_all { FEW_VALUES } else { 0 }).map(|hitter| hitter.0)
         }
-        // Skip IPv4-mapped addresses, which a rule would read as IPv4 addresses.
-        let dst = |sample: &Sample| sample.dst().filter(|_| sample.packet.dst.high != 0);
         for &field in fields {
             self = match field {
-                Field::Dst => self.with(field, few(heavy_hitters(samples, 0.1, dst)).sorted()),
                 Field::Payload => {
-                    // Keep the earlier values, since a `!` value may be what makes the rule safe.
-                    let earlier = self.0.get(&field).map(Match::texts).unwrap_or_default();
-                    let run = common_bytes(samples, NEARLY_ALL).longest_run().pattern();
-                    self.with(field, run.iter().map(Pattern::to_string).chain(earlier))
+                    self.with(field, common_bytes(samples, NEARLY_ALL).longest_run().pattern())
                 }
                 _ => {
                     let value = |sample: &Sample| {
@@ -96,7 +116,7 @@ impl Signature {
         self.matches().all(|condition| condition.holds(&packet, &NO_SETS))
     }
 
-    pub(crate) fn select<'a>(&self, samples: &[&'a Sample]) -> Vec<&'a Sample> {
+    pub fn select<'a>(&self, samples: &[&'a Sample]) -> Vec<&'a Sample> {
         samples.iter().copied().filter(|sample| self.accepts(sample)).collect()
     }
 
@@ -114,10 +134,10 @@ impl fmt::Display for Signature {
 }
 
 /// By offset, the bytes that some payloads have in common.
-pub(crate) struct CommonBytes(pub [Option<u8>; PAYLOAD_BYTES]);
+pub struct CommonBytes(pub [Option<u8>; PAYLOAD_BYTES]);
 
 /// Finds the bytes that at least `min_share` of the packets have at the same offset.
-pub(crate) fn common_bytes(samples: &[&Sample], min_share: f64) -> CommonBytes {
+pub fn common_bytes(samples: &[&Sample], min_share: f64) -> CommonBytes {
     let (mut counts, mut total) = (vec![[0.0; 256]; PAYLOAD_BYTES], 0.0);
     for sample in samples {
         total += sample.weight;
@@ -126,7 +146,7 @@ pub(crate) fn common_bytes(samples: &[&Sample], min_share: f64) -> CommonBytes {
         }
     }
     let common = |offset: usize| {
-        counts[offset].iter().position(|&count| count > 0.0 && count >= min_share * total)
+        counts[offset].iter().position(|&count| count > 0.0 && count >= (min_share - 1e-9) * total)
     };
     CommonBytes(std::array::from_fn(|offset| common(offset).map(|byte| byte as u8)))
 }
@@ -137,7 +157,7 @@ impl CommonBytes {
     }
 
     /// Keeps only the longest run of consecutive bytes. In a tie, the first run wins.
-    fn longest_run(&self) -> Self {
+    pub fn longest_run(&self) -> Self {
         let run_at =
             |start| start..start + self.0[start..].iter().take_while(|byte| byte.is_some()).count();
         let run =

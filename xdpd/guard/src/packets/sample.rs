@@ -3,13 +3,14 @@
 use std::hash::Hash;
 
 use foldhash::{HashMap, HashMapExt};
+use itertools::Itertools;
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::Field;
 use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::sampling::Sampled;
 use xdpd_lists::Prefix;
-use xdpd_policy::{FieldValue, Matchable, ParsedPacket, Proto, Rate, ip_address};
+use xdpd_policy::{FieldValue, Matchable, ParsedPacket, Proto, ip_address};
 
 /// Only this many bytes of each payload are kept and searched.
 pub const PAYLOAD_BYTES: usize = 16;
@@ -25,6 +26,12 @@ pub struct Sample {
     pub is_served: bool,
     /// Whether the packet completes a connection to one of the host's listeners.
     pub ends_handshake: bool,
+    /// Whether its source is known. The guard fills this in.
+    pub is_known: bool,
+    /// Whether the packet has skipped a rule, as part of that rule's trickle.
+    pub is_trickled: bool,
+    /// The slot of the rule that has decided the packet.
+    pub rule: Option<u32>,
     /// The interface's slot.
     pub interface: u16,
     pub(crate) payload: [u8; PAYLOAD_BYTES],
@@ -50,6 +57,9 @@ impl Sample {
             state: State::from_value(trace.state).unwrap_or(State::Unknown),
             is_served: *is_served != 0,
             ends_handshake: *ends_handshake != 0,
+            is_known: false,
+            is_trickled: trace.is_trickled != 0,
+            rule: trace.rule.checked_sub(1),
             interface: trace.interface,
             payload: [0; _],
             payload_length: 0,
@@ -84,7 +94,7 @@ impl Sample {
     }
 
     /// A key for the sender: its IPv4 address, or its IPv6 /64.
-    pub(crate) fn sender(&self) -> u64 {
+    pub fn sender(&self) -> u64 {
         self.packet.src.high
     }
 
@@ -109,9 +119,16 @@ impl Sample {
     }
 
     /// The sample as input for `Match::holds`. A sample keeps no MAC addresses or receive queue.
-    pub(crate) fn parsed(&self) -> ParsedPacket<'_> {
-        let Self { ref packet, state, .. } = *self;
-        ParsedPacket { packet, state, is_known: false, payload: self.payload(), macs: None, rx_queue: None }
+    pub fn parsed(&self) -> ParsedPacket<'_> {
+        let Self { ref packet, state, is_known, .. } = *self;
+        ParsedPacket {
+            packet,
+            state,
+            is_known,
+            payload: self.payload(),
+            macs: None,
+            rx_queue: None,
+        }
     }
 
     /// Returns the value of a numeric field, or `None` if the packet lacks the field.
@@ -130,39 +147,23 @@ fn network_offset(frame: &[u8]) -> usize {
     14 + 4 * words.take_while(|word| matches!(word, [0x81, 0x00, ..] | [0x88, 0xA8, ..])).count()
 }
 
-/// The rate above which traffic is suspect. A *load* is traffic in the same unit: packets or bits.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Threshold(pub Rate);
-
-impl Threshold {
-    pub fn per_second(self) -> f64 {
-        match self.0 {
-            Rate::Packets { count, seconds, .. } => count as f64 / seconds as f64,
-            Rate::BitsPerSecond(bits) => bits as f64,
-        }
-    }
-
-    pub fn load_of(self, packets: f64, bytes: f64) -> f64 {
-        if matches!(self.0, Rate::BitsPerSecond(_)) { bytes * 8.0 } else { packets }
-    }
-
-    pub fn load<'a>(self, samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
-        samples.into_iter().map(|sample| self.load_of(sample.weight, sample.bytes())).sum()
-    }
+/// Whether the samples come from at least this many senders.
+pub fn has_senders(samples: &[&Sample], count: usize) -> bool {
+    samples.iter().map(|sample| sample.sender()).unique().nth(count - 1).is_some()
 }
 
-pub(crate) fn packets(samples: &[&Sample]) -> f64 {
+pub fn packets(samples: &[&Sample]) -> f64 {
     samples.iter().map(|sample| sample.weight).sum()
 }
 
 /// Returns the share of the packets for which `holds` is true.
-pub(crate) fn share(samples: &[&Sample], holds: impl Fn(&Sample) -> bool) -> f64 {
+pub fn share(samples: &[&Sample], holds: impl Fn(&Sample) -> bool) -> f64 {
     samples.iter().filter(|sample| holds(sample)).map(|sample| sample.weight).sum::<f64>()
         / packets(samples)
 }
 
 /// Returns each value that has at least `min_share` of the packets, with its share, largest first.
-pub(crate) fn heavy_hitters<T: Copy + Ord + Hash>(
+pub fn heavy_hitters<T: Copy + Ord + Hash>(
     samples: &[&Sample],
     min_share: f64,
     value: impl Fn(&Sample) -> Option<T>,

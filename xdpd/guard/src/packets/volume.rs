@@ -1,10 +1,12 @@
 //! An amount of traffic.
 
-use std::ops::{Add, Div};
+use std::iter::Sum;
+use std::ops::{Add, Div, Mul};
 
 use serde::{Deserialize, Serialize};
+use xdpd_policy::Threshold;
 
-use crate::sample::Sample;
+use super::sample::Sample;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Volume {
@@ -39,8 +41,13 @@ impl Volume {
         self.passed_bytes + self.dropped_bytes
     }
 
+    /// Returns a volume per second as a multiple of a threshold.
+    pub fn load(self, threshold: &Threshold) -> f64 {
+        threshold.load(self.packets(), self.bytes())
+    }
+
     /// Returns this volume's share of the packets or of the bytes in `total`, whichever is larger.
-    pub(crate) fn share_of(self, total: Self) -> f64 {
+    pub fn share_of(self, total: Self) -> f64 {
         (self.packets() / total.packets()).max(self.bytes() / total.bytes())
     }
 
@@ -67,5 +74,19 @@ impl Div<f64> for Volume {
 
     fn div(self, seconds: f64) -> Self {
         self.paired(self, |amount, _| amount / seconds)
+    }
+}
+
+impl Mul<f64> for Volume {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        self.paired(self, |amount, _| amount * factor)
+    }
+}
+
+impl Sum for Volume {
+    fn sum<I: Iterator<Item = Self>>(volumes: I) -> Self {
+        volumes.fold(Self::default(), Self::add)
     }
 }

@@ -1,0 +1,233 @@
+//! Answers one finding with measures. A flood that gets past them is answered with wider ones.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use xdpd_abi::fields::Field;
+use xdpd_lists::Prefix;
+use xdpd_policy::{Proto, Rate};
+
+use super::measure::{Layer, Measure, Remedy};
+use super::separate;
+use crate::evidence::{Evidence, Finding, Host, ServiceKey, Services, Vector};
+use crate::packets::sample::{has_senders, heavy_hitters, share};
+use crate::packets::{Sample, Signature};
+
+/// The most signatures that one service has a drop for.
+const MAX_SIGNATURES: u8 = 3;
+/// Before the first drop, the real requests of this many clients have to be known. A health check
+/// says little about what other clients will send.
+const MIN_CLIENTS: usize = 8;
+/// With more open ports than this, a rule asks the kernel for a socket instead of listing them.
+const MAX_LISTED_PORTS: usize = 256;
+/// Strangers' pings are limited to this share of the threshold.
+const PING_SHARE: f64 = 0.005;
+
+/// What is known when a finding is answered.
+pub struct Situation<'a, H> {
+    pub host: &'a H,
+    pub services: &'a Services,
+    /// The measures that are in force for the finding's destination and vector.
+    pub in_force: Vec<&'a Measure>,
+    /// The threshold in packets a second, or its equivalent for a threshold in bits.
+    pub threshold_packets: f64,
+    pub now: u64,
+}
+
+fn for_strangers(signature: Signature) -> Signature {
+    signature.with(Field::Known, [false])
+}
+
+/// Narrows a signature to the ports at which nothing is known to take packets.
+pub fn open_ports(
+    signature: Signature,
+    (address, proto): (Prefix, u32),
+    host: &impl Host,
+    services: &Services,
+    now: u64,
+) -> Signature {
+    let mut open: BTreeSet<u32> = services.open_ports(address, proto, now).collect();
+    // A port stays spared once it was, so that short-lived sockets do not keep changing the rule.
+    open.extend(signature.negated_numbers(Field::Dport));
+    let servers =
+        host.servers().map(|all| all.iter().filter(|server| server.serves(address, Proto(proto))));
+    let sockets: Option<BTreeSet<u32>> = servers.map(|own| own.map(|server| server.port).collect());
+    let signature = match sockets.filter(|sockets| sockets.union(&open).count() <= MAX_LISTED_PORTS)
+    {
+        Some(sockets) if !signature.is_only(Field::State, "none") => {
+            open.extend(sockets);
+            signature
+        }
+        _ => signature.with(Field::State, ["none"]),
+    };
+    signature.with(Field::Dport, open.into_iter().map(|port| format!("!{port}")))
+}
+
+impl<H: Host> Situation<'_, H> {
+    fn held(&self, layer: Layer) -> Option<&Measure> {
+        self.in_force.iter().copied().find(|measure| measure.layer == layer)
+    }
+
+    /// Returns the measures to add. Each replaces the one in its layer.
+    pub fn answer(&self, finding: &Finding<'_>) -> Vec<Measure> {
+        let Finding { destination, vector, evidence, ref flood, .. } = *finding;
+        let measure =
+            |layer, remedy, signature| Measure { vector, layer, remedy, evidence, signature };
+        let is_from_known = share(flood, |sample| sample.is_known) > 0.5;
+        let whole = vector.signature(destination);
+        if let Vector::Service { proto, port } = vector {
+            let record = self.services.get(ServiceKey { address: destination, proto, port });
+            let real =
+                record.map(|record| record.examples.iter().collect_vec()).unwrap_or_default();
+            let layers = match is_from_known {
+                true => self.at_service_from_known(finding, whole, &real),
+                false => self.at_service(finding, for_strangers(whole), &real),
+            };
+            return layers
+                .into_iter()
+                .map(|(layer, remedy, signature)| measure(layer, remedy, signature))
+                .collect();
+        }
+        let layer = if is_from_known { Layer::Known } else { Layer::Base };
+        let whole = match is_from_known {
+            // Spare the other known sources, if the flood has few.
+            true => whole.and(&separate::few_sources(flood, &[]).unwrap_or_default()),
+            false => for_strangers(whole),
+        };
+        let earlier = self.held(layer);
+        let (remedy, signature) = match vector {
+            Vector::ClosedPorts { proto } => {
+                self.at_closed_ports(finding, proto, whole, earlier, is_from_known)
+            }
+            Vector::Reflection => (
+                earlier.map_or(Remedy::Unwanted, |held| held.remedy),
+                self.reflected(flood, whole, earlier),
+            ),
+            Vector::Pings => (
+                Remedy::Limit(Rate::per_second(
+                    (PING_SHARE * self.threshold_packets).max(10.0) as u64
+                )),
+                whole,
+            ),
+            Vector::OtherProtocols => {
+                let few = whole.clone().narrowed(flood, &[Field::Proto]);
+                (Remedy::Unwanted, if earlier.is_some() { whole } else { few })
+            }
+            _ => (Remedy::Unwanted, whole),
+        };
+        vec![measure(layer, remedy, signature)]
+    }
+
+    /// Where NAT may lead an idle port somewhere, strangers get a second try instead of a drop.
+    fn at_closed_ports(
+        &self,
+        finding: &Finding<'_>,
+        proto: u32,
+        whole: Signature,
+        earlier: Option<&Measure>,
+        is_from_known: bool,
+    ) -> (Remedy, Signature) {
+        let few_ports = whole.clone().narrowed(&finding.flood, &[Field::Dport]);
+        let is_sure = !self.host.may_redirect() && self.host.is_own(finding.destination);
+        if earlier.is_none() && few_ports != whole && finding.was_refused_aloud && !is_sure {
+            return (Remedy::Unwanted, few_ports.with(Field::State, ["none"]));
+        }
+        let spared =
+            earlier.map(|held| held.signature.negated_numbers(Field::Dport)).unwrap_or_default();
+        let whole = whole.with(Field::Dport, spared.into_iter().map(|port| format!("!{port}")));
+        let signature =
+            open_ports(whole, (finding.destination, proto), self.host, self.services, self.now);
+        (if is_sure || is_from_known { Remedy::Unwanted } else { Remedy::Challenge }, signature)
+    }
+
+    fn reflected(
+        &self,
+        flood: &[&Sample],
+        whole: Signature,
+        earlier: Option<&Measure>,
+    ) -> Signature {
+        let ports = heavy_hitters(flood, 0.0, |sample| sample.value(Field::Sport))
+            .into_iter()
+            .map(|hitter| hitter.0);
+        let earlier = earlier.map(|held| held.signature.numbers(Field::Sport)).unwrap_or_default();
+        whole
+            .with_numbers(Field::Sport, ports.chain(earlier).unique())
+            .with(Field::Length, [Vector::reflected_lengths()])
+    }
+
+    fn at_service(
+        &self,
+        finding: &Finding<'_>,
+        whole: Signature,
+        real: &[&Sample],
+    ) -> Vec<(Layer, Remedy, Signature)> {
+        let flood = &finding.flood;
+        let base = self.held(Layer::Base).filter(|base| base.remedy == Remedy::Challenge);
+        let may_drop = finding.evidence == Evidence::Ignored;
+        let is_first = self.in_force.iter().all(|held| held.layer > Layer::Known);
+        let passes_challenge =
+            base.is_some_and(|base| share(flood, |sample| base.signature.accepts(sample)) > 0.5);
+        let knows_clients =
+            has_senders(real, MIN_CLIENTS) && real.iter().any(|sample| !sample.is_known);
+        let mut layers = Vec::new();
+        if finding.evidence == Evidence::Refused && !self.host.may_redirect() {
+            return vec![(Layer::Base, Remedy::Unwanted, whole.with(Field::State, ["none"]))];
+        }
+
+        let drop = if !may_drop || real.is_empty() {
+            None
+        } else if passes_challenge {
+            let is_changing = self.held(Layer::Signature(0)).is_some();
+            let widest = is_changing.then(|| separate::widest(flood, real)).flatten();
+            widest
+                .or_else(|| separate::narrowest(flood, real))
+                .or_else(|| separate::few_sources(flood, real))
+        } else {
+            (is_first && knows_clients).then(|| separate::narrowest(flood, real)).flatten()
+        };
+        if let Some(signature) = drop {
+            layers.push((self.free_signature_layer(), Remedy::Signature, whole.and(&signature)));
+        }
+        if !passes_challenge {
+            // At first, strangers who do not resemble the flood are left alone.
+            let covers_all =
+                |signature: &Signature| share(flood, |sample| signature.accepts(sample)) > 0.95;
+            let widest = may_drop.then(|| separate::widest(flood, real)).flatten();
+            let narrow = widest
+                .or_else(|| separate::narrowest(flood, real))
+                .filter(|narrow| is_first && covers_all(narrow));
+            layers.push((Layer::Base, Remedy::Challenge, whole.and(&narrow.unwrap_or_default())));
+        }
+        layers
+    }
+
+    /// No challenge stops a known source, so only a signature or the sources' own addresses can.
+    fn at_service_from_known(
+        &self,
+        finding: &Finding<'_>,
+        whole: Signature,
+        real: &[&Sample],
+    ) -> Vec<(Layer, Remedy, Signature)> {
+        if finding.evidence == Evidence::Forged {
+            return vec![(Layer::Known, Remedy::Cookies, whole.with(Field::State, ["listening"]))];
+        }
+        let (sources, marks) = (
+            separate::few_sources(&finding.flood, real),
+            separate::narrowest(&finding.flood, real),
+        );
+        let signature = match (sources, marks) {
+            (Some(sources), _) => sources,
+            (None, Some(marks)) if has_senders(real, MIN_CLIENTS) => marks,
+            _ => return Vec::new(),
+        };
+        vec![(Layer::Known, Remedy::Signature, whole.and(&signature))]
+    }
+
+    /// Once all are taken, the last one is reused.
+    fn free_signature_layer(&self) -> Layer {
+        let mut layers = (0..MAX_SIGNATURES).map(Layer::Signature);
+        layers
+            .find(|&layer| self.held(layer).is_none())
+            .unwrap_or(Layer::Signature(MAX_SIGNATURES - 1))
+    }
+}

@@ -1,0 +1,179 @@
+//! The latest steps' samples. Each waits a moment for its answer before it is judged.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use xdpd_abi::outcomes::Outcome;
+use xdpd_abi::sources::Memory;
+use xdpd_lists::Prefix;
+use xdpd_policy::Proto;
+
+use super::events::{MeasureId, Observations};
+use crate::SECOND;
+use crate::evidence::{Host, Judged, Services, StackCounts, Window, is_watched, look_up_source};
+use crate::packets::{Sample, Volume};
+
+/// How long a step's samples wait. With a step of 100 ms, each packet has had 200 to 300 ms.
+const PATIENCE: u64 = SECOND * 18 / 100;
+/// The most steps that are kept.
+const MAX_STEPS: usize = 16;
+
+/// The unsolicited packets of one step.
+pub struct Step {
+    pub number: u64,
+    pub ended_at: u64,
+    pub seconds: f64,
+    pub is_judged: bool,
+    /// Until the step is judged, their verdicts mean nothing.
+    pub passed: Vec<Judged>,
+    pub stopped: Vec<(MeasureId, Sample)>,
+    /// Both of those, by destination.
+    pub volumes: BTreeMap<Prefix, Volume>,
+    own_udp: f64,
+    counts: StackCounts,
+    drops: Vec<(u32, f64)>,
+    fragment_senders: Vec<u64>,
+}
+
+#[derive(Default)]
+pub struct History {
+    steps: VecDeque<Step>,
+    /// The number of the latest step.
+    pub number: u64,
+}
+
+impl History {
+    pub fn add<H: Host, M: Memory>(&mut self, seen: &Observations<'_, H, M>, now: u64) {
+        self.number += 1;
+        let servers = seen.host.servers().unwrap_or_default().iter();
+        let losing = servers.filter(|server| server.proto == Proto::UDP && server.drops > 0);
+        let mut step = Step {
+            number: self.number,
+            ended_at: now,
+            seconds: seen.seconds,
+            is_judged: false,
+            passed: Vec::new(),
+            stopped: Vec::new(),
+            volumes: BTreeMap::new(),
+            own_udp: 0.0,
+            counts: seen.counts,
+            drops: losing.map(|server| (server.port, server.drops as f64)).collect(),
+            fragment_senders: Vec::new(),
+        };
+        for &(sample, stopped_by) in seen.samples.iter().filter(|(sample, _)| is_watched(sample)) {
+            step.add(sample, stopped_by, seen, now);
+        }
+        step.fragment_senders.sort_unstable();
+        step.fragment_senders.dedup();
+        self.steps.push_back(step);
+        if self.steps.len() > MAX_STEPS {
+            self.steps.pop_front();
+        }
+    }
+
+    /// Returns the next step whose samples have waited long enough, and marks it as judged.
+    pub fn next_to_judge(&mut self, now: u64) -> Option<&mut Step> {
+        let step = self
+            .steps
+            .iter_mut()
+            .find(|step| !step.is_judged && now - step.ended_at >= PATIENCE)?;
+        step.is_judged = true;
+        Some(step)
+    }
+
+    /// The steps from the latest back.
+    pub fn latest(&self) -> impl Iterator<Item = &Step> + Clone {
+        self.steps.iter().rev()
+    }
+
+    pub fn judged(&self) -> impl Iterator<Item = &Step> + Clone {
+        self.latest().filter(|step| step.is_judged)
+    }
+
+    /// Each destination's traffic per second, over the latest steps.
+    pub fn rates(&self, steps: usize) -> BTreeMap<Prefix, Volume> {
+        let seconds = seconds_of(self.latest().take(steps));
+        let mut rates = BTreeMap::<_, Volume>::new();
+        for (&destination, &volume) in self.latest().take(steps).flat_map(|step| &step.volumes) {
+            let rate = rates.entry(destination).or_default();
+            *rate = *rate + volume / seconds;
+        }
+        rates
+    }
+}
+
+pub fn seconds_of<'a>(steps: impl Iterator<Item = &'a Step>) -> f64 {
+    steps.map(|step| step.seconds).sum::<f64>().max(f64::MIN_POSITIVE)
+}
+
+impl Step {
+    fn add<H: Host, M: Memory>(
+        &mut self,
+        mut sample: Sample,
+        stopped_by: Option<MeasureId>,
+        seen: &Observations<'_, H, M>,
+        now: u64,
+    ) {
+        let (Some(destination), is_stopped) = (sample.dst(), sample.outcome.is_stopped()) else {
+            return;
+        };
+        if !is_stopped {
+            let reaches_stack = matches!(
+                sample.outcome,
+                Outcome::Pass
+                    | Outcome::RedirectCpu
+                    | Outcome::FallbackCpu
+                    | Outcome::FallbackRoute
+            );
+            let is_datagram =
+                sample.proto() == Proto::UDP && !sample.is(xdpd_abi::context::Packet::FRAGMENT);
+            if reaches_stack && is_datagram && seen.host.is_own(destination) {
+                self.own_udp += sample.weight;
+            }
+            self.fragment_senders.extend(sample.is_first_fragment().then(|| sample.sender()));
+            // What XDP hands to another program, device or socket gets no answer that could be seen.
+            if !sample.is_unsolicited() || !reaches_stack && seen.host.is_own(destination) {
+                return;
+            }
+            sample.is_known = look_up_source(seen.memory, &sample, now);
+            self.passed.push(Judged::of(seen.memory, sample, now));
+        } else if let Some(id) = stopped_by {
+            self.stopped.push((id, sample));
+        } else {
+            return;
+        }
+        let volume = self.volumes.entry(destination).or_default();
+        *volume = volume.and(&sample, is_stopped);
+    }
+}
+
+/// Gathers some steps into a window. `keeps` chooses among the packets that passed.
+pub fn window<'a, H: Host>(
+    steps: impl Iterator<Item = &'a Step> + Clone,
+    keeps: impl Fn(&Step, &Judged) -> bool,
+    (host, services): (&'a H, &'a Services),
+    [watched_for, now]: [u64; 2],
+) -> Window<'a, H> {
+    let mut window = Window {
+        passed: Vec::new(),
+        seconds: seconds_of(steps.clone()),
+        own_udp: 0.0,
+        counts: StackCounts::default(),
+        drops: BTreeMap::new(),
+        fragment_senders: Vec::new(),
+        host,
+        services,
+        watched_for,
+        now,
+    };
+    for step in steps {
+        window.passed.extend(step.passed.iter().filter(|judged| keeps(step, judged)));
+        (window.own_udp, window.counts) =
+            (window.own_udp + step.own_udp, window.counts + step.counts);
+        step.drops
+            .iter()
+            .for_each(|&(port, drops)| *window.drops.entry(port).or_default() += drops);
+        window.fragment_senders.extend(&step.fragment_senders);
+    }
+    window.fragment_senders.sort_unstable();
+    window
+}

@@ -1,0 +1,12 @@
+//! The guard of one interface, from one step to the next.
+
+mod destination;
+mod events;
+mod history;
+mod interface;
+mod overload;
+mod probe;
+mod review;
+
+pub use events::{DestinationStatus, Event, MeasureId, Observations};
+pub use interface::Watch;
