@@ -1,81 +1,19 @@
-//! The legitimate traffic that goes on during a flood: the peer's requests to two services on the
-//! host, and the host's own downloads and lookups.
+//! Requests between the peer's own address and the host: to two services on the host, and the
+//! host's own downloads and lookups.
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use nix::sys::socket::{Shutdown, SockaddrIn6, recvfrom, shutdown};
-
+use super::services::{
+    DNS_PORT, DOWNLOAD_BYTES, DOWNLOAD_PORT, MAGIC, REQUEST_BYTES, TCP_PORT, UDP_PORT,
+};
+use super::task::MAX_RUN;
 use crate::network::{Namespace, Peer};
 use crate::scale::scaled;
-
-pub const TCP_PORT: u16 = 7080;
-pub const UDP_PORT: u16 = 7053;
-/// The ports of the servers on the peer.
-const DOWNLOAD_PORT: u16 = 80;
-const DNS_PORT: u16 = 53;
-const DOWNLOAD_BYTES: usize = 64 << 10;
-pub(super) const REQUEST_BYTES: usize = 32;
-/// Every client stops after this time, even if its test hangs.
-const MAX_RUN: Duration = Duration::from_secs(1200);
-
-/// TCP and UDP echo servers on the host and on the peer. They answer everything, a flood included,
-/// until this value is dropped.
-pub struct Services {
-    listeners: [Arc<TcpListener>; 2],
-    sockets: [Arc<UdpSocket>; 2],
-}
-
-impl Services {
-    pub fn start(peer: &Peer) -> Self {
-        let bind = |tcp, udp| {
-            (TcpListener::bind(("::", tcp)).unwrap(), UdpSocket::bind(("::", udp)).unwrap())
-        };
-        let ((web, game), (files, dns)) =
-            (bind(TCP_PORT, UDP_PORT), peer.namespace.inside(|| bind(DOWNLOAD_PORT, DNS_PORT)));
-        let services =
-            Self { listeners: [web, files].map(Arc::new), sockets: [game, dns].map(Arc::new) };
-        for (listener, bytes) in
-            services.listeners.clone().into_iter().zip([REQUEST_BYTES, DOWNLOAD_BYTES])
-        {
-            let answer = move |mut stream: TcpStream| {
-                stream.set_read_timeout(Some(timeout()))?;
-                let mut request = [0; REQUEST_BYTES];
-                stream.read_exact(&mut request)?;
-                stream.write_all(&request.repeat(bytes / REQUEST_BYTES))
-            };
-            thread::spawn(move || {
-                listener.incoming().map_while(Result::ok).for_each(|stream| drop(answer(stream)))
-            });
-        }
-        for socket in services.sockets.clone() {
-            let mut request = [0; 2048];
-            let mut answer = move || {
-                // After a shutdown there is no sender's address, at which `recv_from` would panic.
-                let (length, client) =
-                    recvfrom::<SockaddrIn6>(socket.as_raw_fd(), &mut request).ok()?;
-                let client = client.filter(|_| length > 0)?;
-                Some(socket.send_to(&request[..length], SocketAddrV6::from(client)))
-            };
-            thread::spawn(move || while answer().is_some() {});
-        }
-        services
-    }
-}
-
-impl Drop for Services {
-    fn drop(&mut self) {
-        let listeners = self.listeners.iter().map(|listener| listener.as_raw_fd());
-        for socket in listeners.chain(self.sockets.iter().map(|udp| udp.as_raw_fd())) {
-            let _ = shutdown(socket, Shutdown::Both);
-        }
-    }
-}
 
 /// How long a client waits. TCP has time to retransmit a segment once, and UDP gets one try.
 fn timeout() -> Duration {
@@ -98,7 +36,7 @@ impl Errand {
     /// Makes a request. As in many protocols, it has a fixed start, a counter and a nonce.
     pub fn request(number: u64) -> [u8; REQUEST_BYTES] {
         let mut request = std::array::from_fn(|_| fastrand::u8(..));
-        request[..12].copy_from_slice(&[&b"LAB1"[..], &number.to_be_bytes()].concat());
+        request[..12].copy_from_slice(&[MAGIC, &number.to_be_bytes()].concat());
         request
     }
 

@@ -1,19 +1,29 @@
 //! The frames of public attack captures, and of generated attacks.
 
 use std::fs::File;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
+use std::ops::Range;
 
 use fastrand::Rng;
 use pcap_file::pcap::PcapReader;
 
-use super::clients::{REQUEST_BYTES, TCP_PORT, UDP_PORT};
-use crate::frame::{ACK, ICMP, ICMPV6, Packet, SYN, TCP, UDP, checksum};
+use super::addresses::Family;
+use super::clients::Errand;
+use super::services::{REQUEST_BYTES, TCP_PORT, UDP_PORT};
+use crate::frame::{ACK, ICMP, ICMPV6, Packet, RST, SYN, TCP, UDP, checksum};
 use crate::scale::test_data;
 
-/// The source MAC that tells a flood's frames from the clients'. No rule of the guard looks at it.
-pub(super) const FLOOD_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x66];
+/// Two source MACs tell a flood's frames from the clients'. No rule of the guard looks at them.
+/// A frame with this one gets a new forged source each time that it is sent.
+pub(super) const FORGER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x66];
+/// A frame with this one keeps its source.
+pub(super) const FIXED_SOURCE_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x67];
+/// The hop limits with which both floods and the crowd's UDP requests arrive.
+pub(super) const HOP_LIMITS: Range<u8> = 40..64;
 const FRAMES: usize = 8192;
-const RST: u8 = 0x04;
+/// The ports that Linux gives to its clients.
+const EPHEMERAL_PORTS: Range<u16> = 32_768..61_000;
+const HOST6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xDB8, 0, 0, 0, 0, 0, 1);
 
 pub const CAPTURES: [&str; 3] = ["syn-flood", "snmp-reflection", "dns-reflection"];
 
@@ -89,8 +99,7 @@ fn segment(packet: Packet, flags: u8) -> Packet {
 }
 
 fn in_ipv6(packet: Packet, random: &mut Rng) -> Packet {
-    let src = Ipv6Addr::from(0x3FFF << 112 | random.u128(..1 << 108)).into();
-    Packet { src, dst: Ipv6Addr::new(0x2001, 0xDB8, 0, 0, 0, 0, 0, 1).into(), ..packet }
+    Packet { src: Family::V6.forged_address(random), dst: HOST6.into(), ..packet }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -103,22 +112,56 @@ pub enum Aim {
 pub struct Flood(pub Vec<Vec<u8>>);
 
 impl Flood {
+    /// A flood in which each packet has a new forged source, unless `shape` sets a source itself.
     pub fn generated(shape: impl Fn(Packet, &mut Rng) -> Packet) -> Self {
+        Self::forged(Family::V4, shape)
+    }
+
+    /// Like [`Self::generated`], in either family.
+    pub fn forged(family: Family, shape: impl Fn(Packet, &mut Rng) -> Packet) -> Self {
         let random = &mut Rng::with_seed(14);
         let frame = |_| {
-            let src = IpAddr::from(Ipv4Addr::from(random.u32(11 << 24..100 << 24)));
-            let (sport, hop_limit) = (random.u16(1024..), random.u8(40..64));
-            let packet = Packet {
-                src_mac: FLOOD_MAC,
-                src,
-                sport,
-                hop_limit,
-                dport: UDP_PORT,
-                ..Packet::default()
-            };
-            shape(packet, random).bytes()
+            let src = family.forged_address(random);
+            let packet = shape(packet_from(src, random), random);
+            // A shape that only moves the packet to IPv6 leaves it forged.
+            let is_forged = packet.src == src || packet.src.is_ipv6() != src.is_ipv6();
+            let src_mac = if is_forged { FORGER_MAC } else { FIXED_SOURCE_MAC };
+            Packet { src_mac, ..packet }.bytes()
         };
         Self((0..FRAMES).map(frame).collect())
+    }
+
+    /// Packets from each of `sources` in turn: a botnet, or real clients at a rate that is too high
+    /// for sockets. Each entry keeps its port. List a source several times to make it send more.
+    pub fn from_sources(sources: &[IpAddr], shape: impl Fn(Packet, &mut Rng) -> Packet) -> Self {
+        let random = &mut Rng::with_seed(14);
+        let mut packets: Vec<_> = sources.iter().map(|&src| packet_from(src, random)).collect();
+        random.shuffle(&mut packets);
+        let frames = packets.iter().cycle().take(FRAMES.next_multiple_of(sources.len()));
+        Self(frames.map(|packet| shape(packet.clone(), random).bytes()).collect())
+    }
+
+    /// The shape of a valid request to `port`. It differs in nothing from those of the crowd.
+    pub fn requests(port: u16) -> impl Fn(Packet, &mut Rng) -> Packet {
+        move |packet, random| Packet {
+            dport: port,
+            payload: Errand::request(random.u64(..10)).into(),
+            ..packet
+        }
+    }
+
+    /// The shape of random bytes, which the service reads and does not answer.
+    pub fn junk(bytes: Range<usize>) -> impl Fn(Packet, &mut Rng) -> Packet {
+        move |packet, random| garbage(packet, random.usize(bytes.clone()), random)
+    }
+
+    /// The shape of a SYN to one of `ports`.
+    pub fn syns(ports: Range<u16>) -> impl Fn(Packet, &mut Rng) -> Packet {
+        move |packet, random| Packet {
+            dport: random.u16(ports.clone()),
+            sequence: random.u32(..),
+            ..segment(packet, SYN)
+        }
     }
 
     /// Returns the flood of that name in [`GENERATED`].
@@ -130,13 +173,30 @@ impl Flood {
     pub fn captured(name: &str, aim: Aim) -> Option<Self> {
         let file = File::open(test_data(&format!("attacks/{name}.pcap"))?).unwrap();
         let (mut reader, mut frames) = (PcapReader::new(file).unwrap(), Vec::new());
+        // Reflectors are real hosts, which send again. The sources of the SYNs were forged.
+        let src_mac = if name == "syn-flood" { FORGER_MAC } else { FIXED_SOURCE_MAC };
         while let Some(record) = reader.next_packet() {
             let mut frame = record.unwrap().data().to_vec();
-            frame[..12].copy_from_slice(&[Packet::default().dst_mac, FLOOD_MAC].concat());
+            frame[..12].copy_from_slice(&[Packet::default().dst_mac, src_mac].concat());
             aim_at(&mut frame, aim);
             frames.push(frame);
         }
         Some(Self(frames))
+    }
+}
+
+/// A UDP packet for the service, with headers like those of the crowd.
+fn packet_from(src: IpAddr, random: &mut Rng) -> Packet {
+    let packet = Packet::default();
+    Packet {
+        src_mac: FIXED_SOURCE_MAC,
+        src,
+        dst: if src.is_ipv4() { packet.dst } else { HOST6.into() },
+        sport: random.u16(EPHEMERAL_PORTS),
+        dport: UDP_PORT,
+        hop_limit: random.u8(HOP_LIMITS),
+        fragment_id: random.u16(..),
+        ..packet
     }
 }
 

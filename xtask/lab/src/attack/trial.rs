@@ -1,28 +1,29 @@
 //! Runs a host with the guard and with clients, and measures one flood against it.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::clients::{Clients, Errand, Services, Tally};
-use super::floods::{FLOOD_MAC, Flood};
+use super::addresses;
+use super::clients::{Clients, Errand, Tally};
+use super::floods::{FIXED_SOURCE_MAC, FORGER_MAC, Flood};
+use super::sender::{self, Wave};
+use super::services::Services;
 use crate::daemon::Daemon;
 use crate::network::{Lab, Peer, mac_text};
-use crate::os::shell::{eventually, run};
+use crate::os::shell::run;
 use crate::scale::scaled;
 
-const BURST: usize = 32;
 const SLICE: Duration = Duration::from_millis(100);
 /// A flood counts as stopped once at most this fraction of it reaches the stack.
 const MAX_LEAK: f64 = 0.05;
-/// Every flood ends after this time, even if its test hangs.
-const MAX_FLOOD: Duration = Duration::from_secs(600);
 
 pub struct Victim {
     pub clients: Clients,
-    _services: Services,
+    pub services: Services,
     pub daemon: Daemon,
     pub peer: Peer,
     pub lab: Lab,
@@ -37,7 +38,9 @@ pub struct Outcome {
     pub delay: Option<Duration>,
     /// The percentage of the flood that did not reach the stack, measured after the delay.
     pub stopped: f64,
-    /// The clients' requests since the flood was stopped, or since it began if it never was.
+    /// From when the flood was stopped, or from its start if it never was, until it ended.
+    pub period: Range<Instant>,
+    /// The clients' requests in that period.
     pub errands: Tally,
     pub rules: usize,
 }
@@ -46,29 +49,28 @@ impl Victim {
     /// Enters a new lab. `guard` is the text of the config's `[guard]` section. More sections may
     /// follow.
     pub fn start(guard: &str) -> Self {
-        let lab = Lab::enter();
+        Self::start_in(Lab::enter(), guard)
+    }
+
+    /// Like [`Self::start`], in a lab that the caller has prepared.
+    pub fn start_in(lab: Lab, guard: &str) -> Self {
         let peer = lab.peer(0);
         peer.enable_ipv6();
         run(&format!("ip route add default via {}", peer.address(2)));
         run(&format!("ip route add default via {}", peer.address6(2)));
+        addresses::give_to(&peer, &lab);
         // This counter runs before anything reassembles fragments.
         let counter = format!(
             "table inet lab {{ counter flood {{}}; chain first {{ type filter hook prerouting priority -500; \
-             ether saddr {} counter name flood; }}; }}",
-            mac_text(FLOOD_MAC)
+             ether saddr {{ {}, {} }} counter name flood; }}; }}",
+            mac_text(FORGER_MAC),
+            mac_text(FIXED_SOURCE_MAC)
         );
         lab.load_nftables(&counter);
         let daemon = Daemon::start(&lab, &format!("[interfaces.eth0]\n[guard]\n{guard}"));
-        let _services = Services::start(&peer);
-        let clients = Clients::start(&peer, &Errand::ALL, Duration::from_millis(5));
-        Self { clients, _services, daemon, peer, lab, rate: scaled(100_000, 2000), sent: 0.into() }
-    }
-
-    /// Waits until the guard has seen some calm traffic.
-    pub fn learn(&self) {
-        eventually("the guard knows calm traffic", || {
-            self.guard()["calm_samples"].as_u64() > Some(450)
-        });
+        let services = Services::start(&peer);
+        let clients = Clients::start(&peer, &Errand::ALL, Duration::from_millis(10));
+        Self { clients, services, daemon, peer, lab, rate: scaled(100_000, 2000), sent: 0.into() }
     }
 
     /// Returns what `guard status` says about the interface.
@@ -76,43 +78,49 @@ impl Victim {
         self.daemon.json("guard status")["interfaces"][0].take()
     }
 
+    /// Returns the attacks in `guard log`.
+    pub fn attacks(&self) -> Vec<Value> {
+        self.daemon.json("guard log")["attacks"].as_array().unwrap().clone()
+    }
+
+    /// Returns `guard status` and `guard log` as an operator sees them.
+    pub fn account(&self) -> String {
+        let show = |line| format!("$ xdpctl {line}\n{}", self.daemon.try_ctl(line).stdout);
+        ["guard status", "guard log"].map(show).join("\n")
+    }
+
     /// Sends a flood for as long as `work` takes.
-    pub fn during<T>(&self, Flood(frames): &Flood, work: impl FnOnce() -> T) -> T {
+    pub fn during<T>(&self, flood: &Flood, work: impl FnOnce() -> T) -> T {
+        self.during_waves(&[flood.at(self.rate)], work)
+    }
+
+    /// Sends the waves in turn, over and over, for as long as `work` takes.
+    pub fn during_waves<T>(&self, waves: &[Wave], work: impl FnOnce() -> T) -> T {
         struct StopOnDrop<'a>(&'a AtomicBool);
         impl Drop for StopOnDrop<'_> {
             fn drop(&mut self) {
                 self.0.store(true, SeqCst);
             }
         }
-        let (is_over, wire, sent, rate) =
-            (&AtomicBool::new(false), self.peer.wire(), &self.sent, self.rate);
-        let send = move || {
-            let (start, mut frames, mut due) =
-                (Instant::now(), frames.iter().cycle(), Instant::now());
-            while !is_over.load(SeqCst) && start.elapsed() < MAX_FLOOD {
-                wire.send(frames.by_ref().take(BURST));
-                sent.fetch_add(BURST as u64, SeqCst);
-                due = due.max(Instant::now() - SLICE / 10)
-                    + Duration::from_secs_f64(BURST as f64 / rate as f64);
-                sleep(due.saturating_duration_since(Instant::now()));
-            }
-        };
+        let (is_over, wire, sent) = (&AtomicBool::new(false), self.peer.wire(), &self.sent);
         thread::scope(|scope| {
-            scope.spawn(send);
+            scope.spawn(move || sender::send(&wire, waves, sent, is_over));
             let _even_after_a_panic = StopOnDrop(is_over);
             work()
         })
     }
 
-    /// Returns the fraction of the flood that reaches the stack during `time`, as nftables counts
-    /// it.
+    /// Returns how many packets of all floods so far have reached the stack, as nftables counts
+    /// them, and how many were sent.
+    pub fn flood_counts(&self) -> (u64, u64) {
+        let listing: Value =
+            serde_json::from_str(&run("nft -j list counter inet lab flood")).unwrap();
+        (listing["nftables"][1]["counter"]["packets"].as_u64().unwrap(), self.sent.load(SeqCst))
+    }
+
+    /// Returns the fraction of the flood that reaches the stack during `time`.
     pub fn residue(&self, time: Duration) -> f64 {
-        let read = || {
-            let listing: Value =
-                serde_json::from_str(&run("nft -j list counter inet lab flood")).unwrap();
-            (listing["nftables"][1]["counter"]["packets"].as_u64().unwrap(), self.sent.load(SeqCst))
-        };
-        let (before, (), after) = (read(), sleep(time), read());
+        let (before, (), after) = (self.flood_counts(), sleep(time), self.flood_counts());
         (after.0 - before.0) as f64 / (after.1 - before.1) as f64
     }
 
@@ -128,15 +136,24 @@ impl Victim {
     }
 
     /// Sends a flood until the guard stops it or `timeout` passes, and then for `time` more.
-    pub fn attack(mut self, flood: &Flood, timeout: Duration, time: Duration) -> Outcome {
+    pub fn attack(&mut self, flood: &Flood, timeout: Duration, time: Duration) -> Outcome {
         let start = Instant::now();
         let (stopped_at, since, residue) = self.during(flood, || {
             let stopped_at = self.until_stopped(timeout);
             (stopped_at, stopped_at.unwrap_or(start), self.residue(time))
         });
+        let period = since..Instant::now();
         let rules = self.guard()["rules"].as_u64().unwrap() as usize;
         self.clients.stop();
         let (delay, stopped) = (stopped_at.map(|stopped| stopped - start), 100.0 * (1.0 - residue));
-        Outcome { delay, stopped, errands: self.clients.tally(since), rules }
+        Outcome { delay, stopped, period, errands: self.clients.tally(since), rules }
+    }
+}
+
+impl Drop for Victim {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("{}", self.account());
+        }
     }
 }

@@ -1,41 +1,40 @@
-//! Shows a flood being found and stopped, between two namespaces that end with this program.
+//! Shows a service that drowns in a flood without the guard, and works with it. It all happens
+//! between two namespaces that end with this program.
 
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use xdpd_lab::attack::{Flood, TCP_PORT, UDP_PORT, Victim};
+use xdpd_lab::attack::{
+    Behavior, CrowdPlan, Flood, GAME_PORT, OVERLOAD_REACTION, UdpService, Victim,
+};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+const CAPACITY: u32 = 5000;
+const FLOOD_RATE: u64 = 25_000;
+const TIME: Duration = Duration::from_secs(2);
 
 fn main() {
-    let mut victim = Victim::start("mode = 'enforce'");
-    let show = |line: &str| println!("$ xdpctl {line}\n{}", victim.daemon.ctl(line).stdout);
-    println!("peer --- eth0 [ xdpd ] host, each in a namespace of its own\n");
+    let victim = Victim::start("mode = 'enforce'");
+    let _service = UdpService::start(GAME_PORT, Behavior::AnswersAtMost(CAPACITY));
+    let plan = CrowdPlan::udp(GAME_PORT);
+    let (start, crowd) = (Instant::now(), plan.start(&victim.peer));
     println!(
-        "The peer uses the host's TCP port {TCP_PORT} and UDP port {UDP_PORT}, and the host downloads and"
+        "players --- eth0 [ xdpd ] game server, each side in a namespace of its own\n\n\
+         The server can answer {CAPACITY} requests a second. It has {} regular players, and {} new\n\
+         ones come each second. The policy has no rules, only `mode = \"enforce\"` under [guard].\n",
+        plan.regulars, plan.newcomers_per_second
     );
-    println!("looks up names. The policy has no rules, only `mode = \"enforce\"` under [guard].\n");
-    victim.learn();
-    show("guard status");
+    crowd.wait_until_known();
+    println!("Before the flood:\n{}\n", crowd.turnout(start..Instant::now()));
 
     println!(
-        "Now {} forged packets a second arrive: SYNs, ACKs, pings, reflections and garbage.\n",
-        victim.rate
+        "Now {FLOOD_RATE} copies of real requests arrive each second, from forged addresses.\n"
     );
-    let (flood, start) = (Flood::named("Five of these at once"), Instant::now());
-    victim.during(&flood, || {
-        let delay = victim.until_stopped(TIMEOUT).expect("the flood was not stopped") - start;
-        let residue = 100.0 * victim.residue(Duration::from_secs(2));
-        println!(
-            "It was stopped after {:.1} s. {residue:.1}% of it still reaches the stack.\n",
-            delay.as_secs_f64()
-        );
-        show("guard log");
+    let flood = Flood::generated(Flood::requests(GAME_PORT));
+    victim.during_waves(&[flood.at(FLOOD_RATE)], || {
+        sleep(OVERLOAD_REACTION);
+        println!("With the guard:\n{}\n\n{}", victim.measure(&crowd, TIME), victim.account());
+        println!("$ xdpctl guard set --mode off\n");
+        victim.daemon.ctl("guard set --mode off");
+        println!("Without the guard:\n{}", victim.measure(&crowd, TIME));
     });
-    victim.clients.stop();
-    let tally = victim.clients.tally(start);
-    println!(
-        "Since the flood began, {} of {} real requests have succeeded.",
-        tally.done - tally.failed.len(),
-        tally.done
-    );
 }
