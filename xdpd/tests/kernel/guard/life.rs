@@ -11,7 +11,7 @@ use serde_json::Value;
 use xdpd_lab::attack::{Flood, Victim};
 use xdpd_lab::{Program, eventually};
 
-use super::{REFLECTION, SEARCH_TIME, attacks, learned, stops, until_stopped};
+use super::{REFLECTION, SEARCH_TIME, attacks, stops, until_stopped, victim};
 use crate::lifecycle::startup::{NEEDED, with_only};
 
 fn rules(victim: &Victim) -> Vec<String> {
@@ -25,7 +25,7 @@ fn rules(victim: &Victim) -> Vec<String> {
 #[needs(host_tools)]
 #[test]
 fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
-    let (mut victim, flood) = (learned("mode = 'enforce'\nhold = '2s'"), Flood::named(REFLECTION));
+    let (mut victim, flood) = (victim("mode = 'enforce'\nhold = '2s'"), Flood::named(REFLECTION));
     victim.during(&flood, || {
         until_stopped(&victim, REFLECTION);
         let revision = victim.daemon.json("status")["revision"].clone();
@@ -66,7 +66,7 @@ fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
 #[needs(host_tools)]
 #[test]
 fn it_works_beside_the_operator() {
-    let victim = learned("mode = 'enforce'");
+    let victim = victim("mode = 'enforce'");
     let (daemon, flood) = (&victim.daemon, Flood::named(REFLECTION));
     daemon.ctl("rule add trial --dport 1 --action drop --confirm 10m");
     stops(&victim, REFLECTION, &flood);
@@ -112,7 +112,7 @@ fn receive_text(listener: &TcpListener, status: u16, answer: &str) -> String {
 fn each_format_names_the_host_and_a_refusal_is_shown_without_the_token() {
     unshare(CloneFlags::CLONE_NEWUTS).unwrap();
     sethostname("<web_1>").unwrap();
-    let victim = learned("mode = 'enforce'\nhold = '1s'\nwebhook = 'http://127.0.0.1:8080/secret'");
+    let victim = victim("mode = 'enforce'\nhold = '1s'\nwebhook = 'http://127.0.0.1:8080/secret'");
     let listener = TcpListener::bind("127.0.0.1:8080").unwrap();
     setsockopt(&listener, sockopt::ReceiveTimeout, &TimeVal::new(60, 0)).unwrap();
     for (format, start) in [
@@ -141,7 +141,7 @@ fn each_format_names_the_host_and_a_refusal_is_shown_without_the_token() {
 #[needs(host_tools)]
 #[test]
 fn a_webhook_hears_of_both_ends_and_one_that_hangs_delays_nothing() {
-    let victim = learned("mode = 'enforce'\nhold = '1s'\nwebhook = 'http://127.0.0.1:8080/secret'");
+    let victim = victim("mode = 'enforce'\nhold = '1s'\nwebhook = 'http://127.0.0.1:8080/secret'");
     let listener = TcpListener::bind("127.0.0.1:8080").unwrap();
     setsockopt(&listener, sockopt::ReceiveTimeout, &TimeVal::new(60, 0)).unwrap();
     // Leave the first webhook request unanswered until the flood is stopped.

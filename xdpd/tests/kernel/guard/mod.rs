@@ -1,19 +1,35 @@
 //! The guard, with real floods and real clients. The benchmarks measure its speed.
+//!
+//! Each test prints its figures. One that fails also prints `guard status` and `guard log`.
 
+mod changes;
+mod checks;
+mod containers;
 mod floods;
 mod life;
+mod overload;
 mod restraint;
+mod routers;
+mod settings;
+mod vectors;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use xdpd_lab::attack::{Flood, Victim};
+use xdpd_lab::attack::{Crowd, CrowdPlan, Family, Flood, Victim, real_addresses};
+use xdpd_lab::frame::Packet;
 
 use crate::support::testbed::TIMEOUT;
 
 pub const REFLECTION: &str = "SSDP reflection at the service";
 /// Long enough for the guard to search for a flood several times.
 const SEARCH_TIME: Duration = Duration::from_millis(700);
+const ENFORCE: &str = "mode = 'enforce'";
+/// The packets a second of a flood or a rush. The default threshold is 20,000.
+const RATE: u64 = 28_000;
+const CLOSED_PORTS: Range<u16> = 10_000..30_000;
+const SECOND: Duration = Duration::from_secs(1);
 
 /// Starts a victim whose floods are slow enough not to overflow the veth's ring on a busy machine.
 pub fn victim(guard: &str) -> Victim {
@@ -22,18 +38,32 @@ pub fn victim(guard: &str) -> Victim {
     victim
 }
 
-fn learned(guard: &str) -> Victim {
-    let victim = victim(guard);
-    victim.learn();
-    victim
+/// Starts a victim with default settings.
+fn enforcing() -> Victim {
+    Victim::start(ENFORCE)
+}
+
+/// Starts a crowd, and waits until its regulars are known.
+fn known_crowd(victim: &Victim, plan: CrowdPlan) -> Crowd {
+    let crowd = plan.start(&victim.peer);
+    crowd.wait_until_known();
+    crowd
+}
+
+/// A flood of UDP at 20,000 ports on which nothing listens.
+fn at_closed_ports() -> Flood {
+    Flood::generated(|packet, random| Packet { dport: random.u16(CLOSED_PORTS), ..packet })
+}
+
+/// Valid requests to `port` from 4,000 real clients that have not been here before.
+fn real_requests(port: u16) -> Flood {
+    Flood::from_sources(&real_addresses(Family::V4, 4000), Flood::requests(port))
 }
 
 /// Waits until the running flood is stopped, and returns the time at which it stopped.
 #[track_caller]
 pub fn until_stopped(victim: &Victim, what: &str) -> Instant {
-    let stopped = victim.until_stopped(TIMEOUT);
-    stopped
-        .unwrap_or_else(|| panic!("{what} passes:\n{}", victim.daemon.ctl("guard status").stdout))
+    victim.until_stopped(TIMEOUT).unwrap_or_else(|| panic!("{what} passes"))
 }
 
 #[track_caller]
@@ -41,23 +71,6 @@ fn stops(victim: &Victim, what: &str, flood: &Flood) -> Instant {
     victim.during(flood, || until_stopped(victim, what))
 }
 
-#[track_caller]
-fn check_clients(victim: &Victim, since: Instant) {
-    let tally = victim.clients.tally(since);
-    assert!(
-        tally.done > 0 && tally.harm() <= 1.0,
-        "{tally:?}\n{}",
-        victim.daemon.ctl("guard log").stdout
-    );
-}
-
-/// The `measure` of each of the guard's active rules.
-fn measures(victim: &Victim) -> Vec<String> {
-    let rules = victim.guard()["attack"]["rules"].as_array().cloned().unwrap_or_default();
-    let held = rules.iter().filter(|rule| rule["active"] == true);
-    held.map(|rule| rule["measure"].as_str().unwrap().into()).collect()
-}
-
 fn attacks(victim: &Victim) -> Vec<Value> {
-    victim.daemon.json("guard log")["attacks"].as_array().unwrap().clone()
+    victim.attacks()
 }
