@@ -13,8 +13,10 @@ use super::floods::{FORGER_MAC, Flood};
 use crate::frame::{ICMPV6, TCP, UDP, checksum};
 use crate::traffic::Wire;
 
-/// The most frames that are sent at once. A slow flood has a millisecond's worth in each burst.
+/// The most frames that are sent at once.
 const MAX_BURST: u64 = 32;
+/// This is not 1,000, or each burst would come just before or just after the crowd's timer ticks.
+const BURSTS_PER_SECOND: u64 = 770;
 /// How much lost time the sender makes up for.
 const MAX_CATCH_UP: Duration = Duration::from_millis(10);
 /// Every flood ends after this time, even if its test hangs.
@@ -53,7 +55,7 @@ pub(super) fn send(wire: &Wire, waves: &[Wave], sent: &AtomicU64, is_over: &Atom
     let goes_on = || !is_over.load(SeqCst) && start.elapsed() < MAX_FLOOD;
     for wave in waves.iter().cycle().take_while(|_| goes_on()) {
         let (mut frames, mut due) = (wave.flood.0.iter().cycle(), Instant::now());
-        let (end, size) = (due + wave.time, (wave.rate / 1000).clamp(1, MAX_BURST));
+        let (end, size) = (due + wave.time, (wave.rate / BURSTS_PER_SECOND).clamp(1, MAX_BURST));
         let mut repeats = VecDeque::<(Instant, Vec<Vec<u8>>)>::new();
         while goes_on() && Instant::now() < end {
             if wave.rate == 0 {

@@ -58,6 +58,10 @@ impl Victim {
         peer.enable_ipv6();
         run(&format!("ip route add default via {}", peer.address(2)));
         run(&format!("ip route add default via {}", peer.address6(2)));
+        // A veth's ring holds 10 ms of a flood, and overflows when its receiver waits for a CPU.
+        // With a qdisc, a recent kernel queues those frames and does not lose them.
+        run("tc qdisc add dev eth0 root pfifo limit 10000");
+        peer.namespace.run("tc qdisc add dev wire root pfifo limit 10000");
         addresses::give_to(&peer, &lab);
         // This counter runs before anything reassembles fragments.
         let counter = format!(
