@@ -14,7 +14,10 @@ use xdpd_lab::{Lab, Peer, within};
 use super::checks::{
     assert_at_least, assert_no_attack, assert_rush_passes, assert_stopped, assert_undisturbed,
 };
-use super::{CLOSED_PORTS, ENFORCE, RATE, SECOND, at_closed_ports, known_crowd, real_requests};
+use super::{
+    CLOSED_PORTS, ENFORCE, RATE, SECOND, at_closed_ports, known_crowd, real_requests,
+    stay_on_one_cpu,
+};
 use crate::connections::network::sysctl;
 
 /// Leads to the container's port 80, in TCP and UDP.
@@ -75,6 +78,7 @@ fn udp_at_closed_ports_is_stopped_and_the_services_lose_nothing() {
 #[needs(host_tools, idle_cpus)]
 #[test]
 fn forged_syns_at_a_published_port_are_stopped() {
+    stay_on_one_cpu();
     let (victim, container) = docker_host();
     let _service = container.namespace.inside(|| TcpService::start(80));
     let crowd = known_crowd(&victim, CrowdPlan::tcp(PUBLISHED_PORT));
@@ -157,6 +161,7 @@ fn redirected_syslog_loses_nothing_in_a_burst_or_in_a_flood_at_other_ports() {
 #[needs(host_tools, idle_cpus)]
 #[test]
 fn a_quiet_redirected_port_is_reachable_during_a_syn_flood_at_random_ports() {
+    stay_on_one_cpu();
     let ((victim, _container), flood) =
         (docker_host(), Flood::generated(Flood::syns(CLOSED_PORTS)));
     let comparison = victim.during_waves(&[flood.at(RATE)], || {

@@ -11,7 +11,7 @@ use xdpd_lab::frame::Packet;
 use xdpd_lab::run;
 
 use super::checks::{assert_at_least, assert_stopped, assert_undisturbed, measures};
-use super::{RATE, REFLECTION, SECOND, enforcing, known_crowd};
+use super::{RATE, REFLECTION, SECOND, enforcing, known_crowd, stay_on_one_cpu};
 
 /// Sends waves at a new host whose UDP service has a crowd.
 pub fn against_udp_crowd(waves: &[Wave]) -> Comparison {
@@ -60,6 +60,7 @@ fn a_reflection_that_passes_the_threshold_only_in_bits_is_stopped() {
 #[needs(host_tools, idle_cpus)]
 #[test]
 fn forged_syns_are_stopped() {
+    stay_on_one_cpu();
     let victim = enforcing();
     let crowd = known_crowd(&victim, CrowdPlan::tcp(TCP_PORT));
     let flood = Flood::generated(Flood::syns(TCP_PORT..TCP_PORT + 1));
@@ -72,6 +73,7 @@ fn forged_syns_are_stopped() {
 #[needs(host_tools, idle_cpus)]
 #[test]
 fn a_flood_at_another_address_costs_the_same_port_here_nothing() {
+    stay_on_one_cpu();
     let mut victim = enforcing();
     run("ip address add 198.18.0.9/24 dev eth0");
     let crowd = CrowdPlan::tcp(TCP_PORT).only_newcomers(1000).start(&victim.peer);
@@ -92,6 +94,7 @@ fn a_flood_at_another_address_costs_the_same_port_here_nothing() {
 #[needs(host_tools, idle_cpus)]
 #[test]
 fn captured_attacks_are_stopped_and_the_hosts_own_requests_go_on() {
+    stay_on_one_cpu();
     let stand_ins = ["SYNs like a real client's", REFLECTION, "Eight reflectors at the service"];
     for (name, stand_in) in CAPTURES.into_iter().zip(stand_ins) {
         for (aim, stand_in) in

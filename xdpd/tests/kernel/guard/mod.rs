@@ -43,6 +43,13 @@ fn enforcing() -> Victim {
     Victim::start(ENFORCE)
 }
 
+/// Keeps this test, and all that it starts, on one CPU. Call it first if the guard will answer the
+/// flood. `XDP_TX` bypasses the qdisc, so the peer's ring would overflow and lose real clients'
+/// cookies whenever the other CPU is late in emptying it.
+fn stay_on_one_cpu() {
+    xdpd_lab::pin_to_cpu(nix::sched::sched_getcpu().unwrap());
+}
+
 /// Starts a crowd, and waits until its regulars are known.
 fn known_crowd(victim: &Victim, plan: CrowdPlan) -> Crowd {
     let crowd = plan.start(&victim.peer);

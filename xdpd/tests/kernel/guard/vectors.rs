@@ -8,7 +8,7 @@ use xdpd_lab::frame::Packet;
 
 use super::checks::{assert_at_least, assert_served, assert_stopped};
 use super::floods::against_udp_crowd;
-use super::{RATE, SECOND, enforcing, known_crowd};
+use super::{RATE, SECOND, enforcing, known_crowd, stay_on_one_cpu};
 
 /// Sixteen floods of junk, each of one length. No length comes twice within a test.
 fn junk_of_each_length() -> Vec<Flood> {
@@ -51,6 +51,7 @@ fn eighteen_vectors_at_once_are_stopped() {
 #[needs(host_tools, idle_cpus)]
 #[test]
 fn an_attack_that_changes_its_protocol_is_followed() {
+    stay_on_one_cpu();
     let names = ["ACKs at the service", "Later fragments", "IPv6: SYNs", "Five of these at once"];
     let (victim, floods) = (enforcing(), names.map(Flood::named));
     let crowd = known_crowd(&victim, CrowdPlan::udp(UDP_PORT));
