@@ -31,7 +31,11 @@ const SERVICES: &[&str] = &[
     "nginx",
     "prometheus",
     "tinyproxy-bin",
+    "wireguard-go",
+    "wireguard-tools",
 ];
+/// Services that need libraries which a plain Debian lacks.
+const SERVICES_WITH_LIBRARIES: &[&str] = &["ngtcp2-client", "ngtcp2-server", "nsd", "unbound"];
 
 #[derive(Args)]
 pub struct Options {
@@ -100,6 +104,9 @@ fn fetch_tools() -> Result<()> {
     packages::install(TOOLS)?;
     python::prepare()?;
     unpack::services(Profile::Quick, SERVICES)?;
+    for name in SERVICES_WITH_LIBRARIES {
+        unpack::with_libraries(Profile::Quick, name)?;
+    }
     ebpf::build_baselines(&programs::bin_dir(Arch::HOST, Profile::Quick))
 }
 

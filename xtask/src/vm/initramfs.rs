@@ -67,6 +67,11 @@ impl Initramfs {
         self.add_program(&self.userland.tool(name)?, name)
     }
 
+    /// Like [`Self::add_tool`], for a program whose package would start a service if installed.
+    pub fn add_service_tool(&self, name: &str) -> Result<()> {
+        self.add_program(&self.userland.service_tool(name)?, name)
+    }
+
     /// Returns the archive of a system that runs `script` once it is up.
     pub fn pack(self, script: &str) -> Result<PathBuf> {
         let init = format!(

@@ -15,11 +15,16 @@ use crate::shell::{Run, command, target_dir};
 use crate::{ebpf, programs, release};
 
 const TOOLS: [&str; 8] = ["ip", "ss", "tc", "ethtool", "nft", "openssl", "setpriv", "prlimit"];
-const MODULES: [&str; 17] = [
+const MODULES: [&str; 22] = [
+    "inet_diag",
     "tcp_diag",
+    "udp_diag",
+    "ip_vs",
+    "ip_vs_rr",
     "cls_u32",
     "nf_conntrack_netlink",
     "nft_chain_nat",
+    "nft_ct",
     "nft_masq",
     "nft_nat",
     "bridge",
@@ -48,6 +53,7 @@ pub fn run(
     let mut files = Initramfs::new(arch, &dir)?;
     files.add_modules(&kernel, &[&MODULES[..], &[guest.driver()]].concat())?;
     TOOLS.iter().try_for_each(|name| files.add_tool(name))?;
+    files.add_service_tool("ipvsadm")?;
     files.add_file(Path::new("/etc/ssl/openssl.cnf"), Path::new("/usr/lib/ssl/openssl.cnf"))?;
 
     let mut built = built.clone();

@@ -10,9 +10,19 @@ use crate::arch::Arch;
 use crate::shell::{Run, cache_dir, command};
 use crate::{elf, packages, unpack};
 
-/// The packages with the guests' tools, and with the libraries that Rust programs need.
-const PACKAGES: [&str; 7] =
-    ["busybox-static", "ethtool", "iproute2", "libgcc-s1", "nftables", "openssl", "util-linux"];
+/// The packages with the guests' tools, and with the libraries that Rust programs and ipvsadm
+/// need.
+const PACKAGES: [&str; 9] = [
+    "busybox-static",
+    "ethtool",
+    "iproute2",
+    "libgcc-s1",
+    "libnl-genl-3-200",
+    "libpopt0",
+    "nftables",
+    "openssl",
+    "util-linux",
+];
 
 pub struct Userland {
     arch: Arch,
@@ -46,6 +56,16 @@ impl Userland {
     pub fn tool(&self, name: &str) -> Result<PathBuf> {
         let path = self.find(name, ["/usr/bin", "/usr/sbin", "/bin", "/sbin"])?;
         Ok(self.file(&path))
+    }
+
+    /// Unpacks the package `name` into the cache, and returns its program of the same name.
+    pub fn service_tool(&self, name: &str) -> Result<PathBuf> {
+        let root = cache_dir()?.join(format!("debian-{}", self.arch)).join(name);
+        if !root.exists() {
+            let apt = Apt::update(self.arch)?;
+            fs::rename(unpack::into_draft(&root, &apt, &[name.to_owned()])?, &root)?;
+        }
+        Self { arch: self.arch, root }.tool(name)
     }
 
     /// The loader and all the libraries that a program needs, by their paths in the guest.
