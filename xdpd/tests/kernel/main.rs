@@ -17,6 +17,7 @@ mod guest;
 mod interfaces;
 mod lifecycle;
 mod policy;
+mod real_programs;
 mod release;
 mod sets;
 mod steering;
