@@ -73,7 +73,10 @@ fn a_flood_at_closed_ports_costs_the_container_nothing() {
     for guard in OFF_THEN_ON {
         let site = Site::start(guard, LOW_THRESHOLD);
         let _container = start_container(&site);
-        let junk = |source| datagram(source, fastrand::u16(10_000..30_000), vec![0; 64]);
+        let junk = |source| {
+            let payload = (0..fastrand::u8(20..)).map(|_| fastrand::u8(..)).collect();
+            datagram(source, fastrand::u16(10_000..30_000), payload)
+        };
         let (flood, ()) = Flood::during(&site, junk, || assert_windows_crowd_is_served(&site));
         flood.assert_stopped_only_by(guard);
         if guard == Guard::Enforce {

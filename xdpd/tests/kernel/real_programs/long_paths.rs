@@ -90,11 +90,11 @@ fn rates_in_a_syn_flood(guard: Guard) -> [f64; 3] {
     let site = Site::start(guard, "");
     // BBR's rate varies too much from one short download to the next.
     sysctl("ipv4/tcp_congestion_control", "reno");
+    let nginx = Web::start(&site.lab, "");
     if guard == Guard::Off {
         // Always use a cookie. Otherwise a client may find a free place in the SYN queue.
         sysctl("ipv4/tcp_syncookies", "2");
     }
-    let nginx = Web::start(&site.lab, "");
     nginx.publish("file", vec![7; FILE_BYTES]);
     let far = FarClients::new(&site);
     let downloads = || far.clients.each_ref().map(|(name, client)| download(name, client));

@@ -53,7 +53,7 @@ fn assert_upload_is_untouched(site: &Site, pair: Pair) {
     let rate = send_blocks(site, pair, 1 << 16, Duration::ZERO, Duration::from_millis(2500));
     println!("{:?}: the upload ran at {rate:.0} Mbit/s", site.guard);
     site.assert_untouched();
-    // In a guest, 200 full packets a second are 2.4 Mbit/s.
+    // A guest's threshold is 200 packets a second, which is 2.4 Mbit/s in full packets.
     assert!(rate > scaled(THRESHOLD_MBIT, 2.4), "the upload stayed below the guard's threshold");
 }
 
@@ -70,7 +70,7 @@ fn vxlan_carries_a_transfer_between_a_new_pair_of_hosts() {
         add_address("vx", SECOND_PAIR[end]);
     };
     for guard in OFF_THEN_ON {
-        // An emulated CPU cannot reach the default threshold.
+        // An emulated CPU may not reach the default threshold.
         let site = Site::start(guard, scaled("", LOW_THRESHOLD));
         site.internet().inside(|| create(0, "198.18.0.1"));
         create(1, "198.18.0.2");

@@ -56,12 +56,12 @@ pub fn crowd<T: Send>(
     visit: impl Fn(usize) -> T + Sync,
 ) -> Vec<T> {
     let (next, start) = (AtomicUsize::new(0), Instant::now());
+    let deadline = duration + 3 * three_tries();
     let visit_next = || {
         let index = next.fetch_add(1, Relaxed);
-        (index < numbers.len()).then(|| {
+        (index < numbers.len() && start.elapsed() < deadline).then(|| {
             let due = duration.mul_f64(index as f64 / numbers.len() as f64);
             thread::sleep(due.saturating_sub(start.elapsed()));
-            assert!(start.elapsed() < due + 3 * three_tries(), "too many clients are waiting");
             (index, visit(numbers.start + index))
         })
     };
@@ -70,6 +70,7 @@ pub fn crowd<T: Send>(
         let threads: Vec<_> = (0..THREADS).map(|_| scope.spawn(work)).collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
+    assert_eq!(results.len(), numbers.len(), "so many clients waited that the rest never began");
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
 }
