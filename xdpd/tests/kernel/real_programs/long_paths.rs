@@ -19,18 +19,16 @@ const ROUND_TRIP: Duration = Duration::from_millis(50);
 const FILE_BYTES: usize = 6_000_000;
 
 const CLIENT_FIREWALL: &str = "table ip strict {
-    counter invalid {}
     chain incoming { type filter hook input priority filter; policy drop;
-        ct state established,related accept; counter name invalid; }
+        ct state established,related accept; counter; }
     chain outgoing { type filter hook output priority filter;
-        ct state invalid counter name invalid drop; }
+        ct state invalid counter drop; }
 }\n";
 const STRICT_NAT: &str = "table ip strict {
-    counter invalid {}
     chain passing { type filter hook forward priority filter;
-        iifname eth8 ct state invalid counter name invalid drop; }
+        iifname eth8 ct state invalid counter drop; }
     chain incoming { type filter hook input priority filter;
-        ct state invalid counter name invalid drop; }
+        ct state invalid counter drop; }
     chain outgoing { type nat hook postrouting priority srcnat; iifname eth8 masquerade; }
 }\n";
 
@@ -59,8 +57,8 @@ impl FarClients {
     #[track_caller]
     fn assert_firewalls_dropped_nothing(&self) {
         for firewall in [&self.clients[1].1, &self.line.far] {
-            let counter = firewall.namespace.run("nft list counter ip strict invalid");
-            assert!(counter.contains("packets 0 "), "at {}: {counter}", firewall.address(2));
+            let rules = firewall.namespace.run("nft list table ip strict");
+            assert_eq!(rules.matches("counter packets 0 ").count(), 2, "{rules}");
         }
     }
 }

@@ -58,9 +58,9 @@ impl Flood {
         clients: impl FnOnce() -> T,
     ) -> (Self, T) {
         site.lab.load_nftables(&format!(
-            "table ip flood {{ counter arrived {{}}; chain first {{ \
+            "table ip flood {{ chain first {{ \
              type filter hook prerouting priority -500; \
-             ip saddr {FORGED_SOURCES} counter name arrived; }}; }}\n"
+             ip saddr {FORGED_SOURCES} counter; }}; }}\n"
         ));
         let (sent, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
         let (start, sent_before, arrived_before, outcome) = thread::scope(|scope| {
@@ -124,7 +124,7 @@ fn forged_source(number: u64) -> Ipv4Addr {
 }
 
 fn arrived() -> u64 {
-    let listing = run("nft list counter ip flood arrived");
+    let listing = run("nft list table ip flood");
     listing
         .split_whitespace()
         .skip_while(|word| *word != "packets")
