@@ -25,3 +25,13 @@ pub fn take(
     }
     true
 }
+
+/// Puts `cost` nanoseconds' worth of tokens back, if the bucket lacks that many.
+#[inline(always)]
+pub fn give_back(memory: &impl Memory, (region, index): (Region, u32), now: u64, cost: u64) {
+    if let Some((line, at)) = region.word(memory, index)
+        && line.load(at) > now.saturating_add(cost)
+    {
+        line.add(at, cost.wrapping_neg());
+    }
+}

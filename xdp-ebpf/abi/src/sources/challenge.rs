@@ -87,6 +87,13 @@ fn within_budget(memory: &impl Memory, visit: Visit, kind: Kind, now: u64) -> Ad
     }
 }
 
+/// A pass that the service has answered was a real client's, so it does not count against a budget.
+#[inline(always)]
+pub(super) fn refund(memory: &impl Memory, was_second_try: bool, now: u64) {
+    let budget = if was_second_try { 1 } else { 2 };
+    bucket::give_back(memory, (Region::TOTALS, budget), now, Header::PassCost.get(memory));
+}
+
 /// Judges any packet but a SYN. A client that keeps sending without an answer is refused again.
 #[inline(always)]
 pub fn of_packet(

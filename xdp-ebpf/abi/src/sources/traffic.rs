@@ -5,7 +5,7 @@ use super::keys::{Service, Source};
 use super::known::{Known, Proof};
 use super::memory::{Line, Memory, Region};
 use super::visits::{self, Reply, Visit};
-use super::{filter, services};
+use super::{challenge, filter, services};
 
 /// A client is seen once it has used a service for this long. The guard notices a flood sooner.
 pub const SEEN_AFTER: u64 = 2 * SECOND;
@@ -91,6 +91,9 @@ pub fn note_reply(
     if reply == Reply::Answer && !place.exists {
         return visits::note_contact(memory, source, now);
     }
+    if reply == Reply::Answer && !place.visit.is_answered() && place.visit.retries() > 0 {
+        challenge::refund(memory, place.visit.retries() == 1, now);
+    }
     place.store_reply(reply, now);
     if reply != Reply::Refusal {
         services::note_answer(memory, service, now);
@@ -159,6 +162,7 @@ pub fn note_connection(memory: &impl Memory, (source, service): (Source, Service
     let Some(place) = visits::locate(memory, source, service, now) else { return };
     if place.exists && place.visit.has(Reply::SynAck) {
         place.store_reply(Reply::Answer, now);
+        challenge::refund(memory, false, now);
         if services::may_learn(memory, service, now)
             && let Some(known) = Known::of(memory, source, now)
         {
