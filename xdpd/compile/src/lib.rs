@@ -21,6 +21,6 @@ pub use actions::limits::limit_record;
 pub use matching::class_rows::ClassRows;
 pub use memory::{NoRoom, copy_in};
 pub use placement::{Placement, Router};
-pub use rules::{CompiledRules, constants};
+pub use rules::{CompiledRules, Interfaces, constants};
 pub use sets::classes::Classes;
 pub use sets::{Pace, SetTable};

@@ -12,7 +12,7 @@ use xdpd_abi::tables::{
 };
 use xdpd_policy::criteria::Criterion;
 use xdpd_policy::error::{Result, error};
-use xdpd_policy::{DeviceName, Policy, Rule};
+use xdpd_policy::{DeviceName, GuardMode, Policy, Rule};
 
 use crate::actions::{Actions, checks};
 use crate::block::Block;
@@ -32,10 +32,14 @@ pub fn constants(secret: [u64; 3]) -> Constants {
     constants
 }
 
+/// The offset of each interface's record, and the features that its programs need.
+pub type Interfaces = BTreeMap<DeviceName, (u32, Uses)>;
+
 pub struct CompiledRules {
     pub words: Vec<u32>,
-    /// The offset of each interface's record, and the features that its programs need.
-    pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
+    pub interfaces: Interfaces,
+    /// What `interfaces` will be once the guard adds a rule. `None` unless it is waiting to do so.
+    pub under_attack: Option<Interfaces>,
     pub class_rows: ClassRows,
 }
 
@@ -68,7 +72,8 @@ fn lay_out(
         records.push(actions.of_rule(&mut writer.block, rule, priority, checks.transpose()?)?);
     }
     writer.block.write(ACTIONS, &in_lookup_order(records));
-    let mut of_rules = write_fields(&mut writer, &rules)?;
+    let is_under_attack = policy.guard_rules() != 0;
+    let mut of_rules = write_fields(&mut writer, &rules, is_under_attack)?;
     let class_rows = ClassRows::write(&mut writer, classes, &rules)?;
     of_rules.sets = class_rows.first_rows().map(|offset| (offset != 0).into());
     let first_priority =
@@ -83,7 +88,8 @@ fn lay_out(
     writer.start(RuleBits::of(rules.iter().positions(|rule| rule.interfaces.is_empty())));
     let names_at = |position: usize| policy.interfaces_of(rules[position]).zip(repeat(position));
     let named = (0..rules.len()).flat_map(names_at).unique().into_group_map();
-    let mut interfaces = BTreeMap::new();
+    let excludes_sets = policy.guard.sources("!").is_some_and(|src| src.criterion().goes_by_sets());
+    let (mut interfaces, mut under_attack) = (BTreeMap::new(), BTreeMap::new());
     for ((name, interface), usage) in policy.interfaces.iter().zip(policy.usage().values()) {
         let own = || named.get(name).into_iter().flatten();
         own().for_each(|&position| writer.toggle(position));
@@ -97,24 +103,43 @@ fn lay_out(
         let (slot, mac) = (placement.device_slots[name], bytemuck::cast(mac.0));
         let record =
             abi::Interface { row, slot, index, mac, routing, default, malformed, neighbors };
-        let uses = uses::of(interface, usage, &actions, of_rules);
-        interfaces.insert(name.clone(), (writer.block.push(&[record])?, uses));
+        let offset = writer.block.push(&[record])?;
+        let with_rules = uses::of(interface, usage, &actions, of_rules);
+        let mut with_guard = uses::with_guard_features(with_rules);
+        with_guard.sets[0] |= u32::from(excludes_sets && !is_under_attack);
+        let uses = match (is_under_attack, usage.has_rules) {
+            (true, _) => with_guard,
+            (false, true) => with_rules,
+            (false, false) => uses::of(interface, usage, &actions, Uses::default()),
+        };
+        interfaces.insert(name.clone(), (offset, uses));
+        under_attack.insert(name.clone(), (offset, with_guard));
     }
-    Ok(CompiledRules { words: writer.block.words, interfaces, class_rows })
+    let is_waiting = policy.guard.mode() == GuardMode::Enforce && !is_under_attack;
+    let under_attack = is_waiting.then_some(under_attack);
+    Ok(CompiledRules { words: writer.block.words, interfaces, under_attack, class_rows })
 }
 
 /// Writes a table for each match field that some rule uses, and returns the feature flags for them.
-fn write_fields(writer: &mut RowWriter, by_position: &[&Rule]) -> Result<Uses, NoRoom> {
+fn write_fields(
+    writer: &mut RowWriter,
+    by_position: &[&Rule],
+    is_under_attack: bool,
+) -> Result<Uses, NoRoom> {
     let mut uses = Uses { rules: 1, many_rules: writer.shape.is_wide().into(), ..Uses::default() };
     for matcher in by_position.iter().flat_map(|rule| &rule.matches) {
         uses.fields[matcher.field() as usize] = (!matcher.field().is_deferred()).into();
         uses.fields[Field::Proto as usize] |= u32::from(matcher.criterion().goes_by_sets());
     }
+    if is_under_attack {
+        uses = uses::with_guard_tables(uses);
+    }
     for field in Field::ALL {
         if uses.fields[field as usize] != 0 {
             let criteria =
                 by_position.iter().map(|rule| table_criterion(rule, field)).collect_vec();
-            uses.tries[field as usize] = fields::compile(writer, field, &criteria)?.map(u32::from);
+            let tries = &mut uses.tries[field as usize];
+            *tries = fields::compile(writer, field, &criteria, *tries != [0; 2])?.map(u32::from);
             uses.rare_fields |= u32::from(field.is_rare());
         }
     }

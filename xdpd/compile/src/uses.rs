@@ -8,7 +8,12 @@ use xdpd_policy::{Interface, Usage};
 use crate::actions::Actions;
 
 /// `of_rules` has the feature flags for the rules' tables, which all interfaces share.
-pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_rules: Uses) -> Uses {
+pub fn of(
+    interface: &Interface,
+    usage: &Usage<'_>,
+    actions: &Actions<'_>,
+    mut of_rules: Uses,
+) -> Uses {
     let any_target = |wanted: fn(&Target) -> bool| {
         let mut targets = usage.actions.iter().filter_map(|action| actions.targets.get(action));
         u32::from(targets.any(|(target, _)| wanted(target)))
@@ -18,7 +23,6 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
     let is_used = |kind| {
         redirects && usage.actions.iter().any(|action| action.kind() == kind && action.admits())
     };
-    let mut of_rules = if usage.has_rules { of_rules } else { Uses::default() };
     of_rules.fields[Field::State as usize] = usage.matches_state.into();
     of_rules.fields[Field::Payload as usize] = usage.matches_payload.into();
     Uses {
@@ -47,5 +51,38 @@ pub fn of(interface: &Interface, usage: &Usage<'_>, actions: &Actions<'_>, of_ru
         challenges: usage.challenges.into(),
         sheds: usage.sheds.into(),
         ..of_rules
+    }
+}
+
+/// The match fields that have a table and that the guard's rules may use.
+const GUARD_FIELDS: [Field; 10] = {
+    use Field::*;
+    [Src, Dst, Proto, Length, Fragment, Sport, Dport, TcpFlags, TcpWindow, IcmpType]
+};
+
+/// Adds the tables that the guard's rules may need.
+pub fn with_guard_tables(mut of_rules: Uses) -> Uses {
+    for field in GUARD_FIELDS {
+        of_rules.fields[field as usize] = 1;
+        of_rules.tries[field as usize] = [field.side().is_some().into(); 2];
+        of_rules.rare_fields |= u32::from(field.is_rare());
+    }
+    of_rules
+}
+
+/// Adds all that the guard's rules may need. Loading programs takes most of a second, so all of the
+/// guard's rules share one set of features, whose programs are loaded before an attack begins.
+pub fn with_guard_features(uses: Uses) -> Uses {
+    let mut uses = with_guard_tables(uses);
+    uses.fields[Field::Payload as usize] = 1;
+    Uses {
+        limits: uses.limits.max(1),
+        inspection: 1,
+        listening: 1,
+        exceptions: 1,
+        syncookies: 1,
+        challenges: 1,
+        sheds: 1,
+        ..uses
     }
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use xdpd_abi::fields::{Field, Lookup, NO_BYTE, NO_SHORT};
 use xdpd_abi::tables::{AddressRow, AddressTable, CHUNK_RULES, OwnChunk, field_table};
-use xdpd_lists::Prefix;
+use xdpd_lists::{Family, Prefix};
 use xdpd_policy::criteria::Criterion;
 
 use crate::matching::ranges;
@@ -18,17 +18,19 @@ use crate::trie::{self, Item};
 const PAGE: u32 = 256;
 
 /// Writes a match field's table. `criteria` is in rule position order. For an address field,
-/// returns whether it wrote IPv4 ranges, and whether it wrote a trie (for IPv6 or MACs).
+/// returns whether it wrote IPv4 ranges, and whether it wrote a trie (for IPv6 or MACs). With
+/// `both_families` it writes both, even if no rule has a prefix for them.
 pub fn compile(
     writer: &mut RowWriter,
     field: Field,
     criteria: &[&Criterion],
+    both_families: bool,
 ) -> Result<[bool; 2], NoRoom> {
     let without_match = criteria.iter().positions(|criterion| **criterion == Criterion::Anything);
     writer.start(RuleBits::of(without_match));
     let table = match field.lookup() {
         Lookup::Address => {
-            let table = addresses(writer, criteria)?;
+            let table = addresses(writer, criteria, both_families)?;
             writer.block.write(field_table(field), &[table]);
             return Ok([table.ipv4.first_step != 0, table.root.bits != 0]);
         }
@@ -107,7 +109,11 @@ fn pages(writer: &mut RowWriter, runs: &[Run]) -> Result<Vec<u32>, NoRoom> {
 type RulePrefix = (Prefix, usize);
 
 /// Writes the table of an address field. Row 0 is for an address that no rule names.
-fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressTable, NoRoom> {
+fn addresses(
+    writer: &mut RowWriter,
+    criteria: &[&Criterion],
+    both_families: bool,
+) -> Result<AddressTable, NoRoom> {
     let mut named: Vec<RulePrefix> = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
         if let Criterion::Addresses(any, _) = criterion
@@ -138,7 +144,14 @@ fn addresses(writer: &mut RowWriter, criteria: &[&Criterion]) -> Result<AddressT
         items.push(Item { prefix, value });
     }
 
-    let ([ipv4, others], block) = (trie::by_family(&items), &mut writer.block);
+    let unnamed = Family::ALL.map(|family| [Item { prefix: Prefix::everything(family), value: 0 }]);
+    let (mut of_families, block) = (trie::by_family(&items), &mut writer.block);
+    for (own, unnamed) in of_families.iter_mut().zip(&unnamed) {
+        if both_families && own.is_empty() {
+            *own = unnamed;
+        }
+    }
+    let [ipv4, others] = of_families;
     let needed = others.iter().map(|item| item.value as usize).max().unwrap_or(0) + 1;
     let mut table = AddressTable { rows: block.push(&rows[..needed])?, ..Default::default() };
     if !ipv4.is_empty() {

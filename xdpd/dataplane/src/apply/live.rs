@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xdpd_abi::ledger::Bulks;
 use xdpd_abi::settings::Uses;
-use xdpd_compile::{ClassRows, Pace, Placement};
+use xdpd_compile::{ClassRows, Interfaces, Pace, Placement};
 use xdpd_lists::Prefix;
 use xdpd_policy::{DeviceName, Name, Policy, Sets};
 
@@ -26,9 +26,12 @@ pub struct Live {
     /// Trie cells that edits have replaced can be reused once this grace period has passed.
     pub sets_grace: Option<Ticket>,
     pub programs: Arc<Programs>,
+    /// Programs that no link runs: those for the guard's rules until an attack begins, and those
+    /// from before the attack while it lasts.
+    pub standby: Option<Arc<Programs>>,
     pub bank: Lease,
     /// The offset of each interface's record in the bank, and the interface's feature flags.
-    pub interfaces: BTreeMap<DeviceName, (u32, Uses)>,
+    pub interfaces: Interfaces,
     pub class_rows: ClassRows,
     pub has_bans: bool,
     /// Each CPU's queue counters at the time this policy was put in force.

@@ -7,7 +7,7 @@ use std::mem::{replace, take};
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use xdpd_compile::{CompiledRules, Pace, Placement};
+use xdpd_compile::{CompiledRules, Interfaces, Pace, Placement};
 use xdpd_policy::error::{Result, error};
 use xdpd_policy::{DeviceName, Match, Policy, Sets};
 
@@ -40,6 +40,7 @@ pub struct Plan {
     /// `None` if the table in force stays.
     pub(super) sets: Option<SetMap>,
     pub(super) programs: Arc<Programs>,
+    pub(super) standby: Option<Arc<Programs>>,
     pub(super) bank: Lease,
 }
 
@@ -59,6 +60,7 @@ pub struct BuiltParts {
     rounds: u32,
     rules: Option<Compiled>,
     programs: Option<Arc<Programs>>,
+    standby: Option<Arc<Programs>>,
     callees: Callees,
 }
 
@@ -106,17 +108,25 @@ impl Preparation {
     }
 
     pub fn has_parts(&self) -> bool {
-        !matches!(&self.parts, Ok(BuiltParts { sets: None, rules: None, programs: None, callees, .. }) if callees.is_empty())
+        !matches!(&self.parts, Ok(BuiltParts { sets: None, rules: None, programs: None, standby: None, callees, .. }) if callees.is_empty())
     }
 
     /// Returns the unused parts for cleanup: even unused programs hold slots, and may have pins.
     pub fn abandon(&mut self) -> Option<Retired> {
         let parts =
             self.has_parts().then(|| replace(&mut self.parts, Ok(BuiltParts::default())))?;
-        let BuiltParts { sets, rules, programs, .. } = parts.unwrap_or_default();
+        let BuiltParts { sets, rules, programs, standby, .. } = parts.unwrap_or_default();
+        let programs = programs.or(standby);
         let bulk = vec![Box::new((sets, rules)) as _];
         Some(Retired { is_rewired: programs.is_some(), programs, bulk, ..Retired::default() })
     }
+}
+
+/// What programs are loaded for.
+enum Purpose {
+    Links,
+    /// To wait for the guard's first rule.
+    Standby,
 }
 
 /// One attempt to make a plan from the parts that have been built so far.
@@ -144,30 +154,54 @@ impl Attempt<'_, '_> {
         };
         let compiled = ready!(self.prepare_rules(Arc::new(placement)))?;
 
-        let new = self.parts.programs.clone().filter(|new| self.can_serve(new, &compiled, &wiring));
-        let programs = new.or_else(|| self.reusable_programs(&compiled, &wiring));
-        match programs.as_ref().map(|programs| programs.tables.rules.lease_bank()).zip(programs) {
-            Some((Some(bank), programs)) => {
+        let interfaces = &compiled.rules.interfaces;
+        let in_waiting = self.present.live.as_ref().and_then(|live| live.standby.clone());
+        let programs = (self.parts.programs.clone())
+            .filter(|new| self.can_serve(new, &compiled, &wiring, interfaces))
+            .or_else(|| self.reusable_programs(&compiled, &wiring))
+            .or(in_waiting.filter(|old| self.can_serve_again(old, &compiled, &wiring, interfaces)));
+        let Some(programs) = programs else {
+            return self.order_programs(compiled, wiring, Purpose::Links);
+        };
+        let standby = self.standby_beside(&programs, &compiled, &wiring);
+        if standby.is_none() && compiled.rules.under_attack.is_some() {
+            return self.order_programs(compiled, wiring, Purpose::Standby);
+        }
+        match programs.tables.rules.lease_bank() {
+            Some(bank) => {
                 self.parts.programs.take_if(|new| Arc::ptr_eq(new, &programs));
+                self.parts.standby = None;
                 let (callees, sets) = (take(&mut self.parts.callees), self.parts.sets.take());
-                Poll::Ready(Ok(Plan { wiring, keys, compiled, callees, sets, programs, bank }))
+                let plan = Plan { wiring, keys, compiled, callees, sets, programs, standby, bank };
+                Poll::Ready(Ok(plan))
             }
-            Some((None, _)) if self.present.has_retired => {
+            None if self.present.has_retired => {
                 self.parts.rules = Some(compiled);
                 self.wait_for_grace()
             }
-            _ => {
-                let kernel = kernel.clone();
-                self.order(move |parts| {
-                    let (rules, sets) = (&compiled.rules, compiled.sets.clone());
-                    let tables = Tables::create(&kernel, rules, sets, &wiring.broadcasts)?;
-                    let programs = Programs::load(&kernel, tables, rules, &compiled.placement)?;
-                    parts.programs = Some(Arc::new(programs));
-                    parts.rules = Some(compiled);
-                    Ok(())
-                })
-            }
+            None => self.order_programs(compiled, wiring, Purpose::Links),
         }
+    }
+
+    fn order_programs<T>(
+        &mut self,
+        compiled: Compiled,
+        wiring: Wiring,
+        purpose: Purpose,
+    ) -> Poll<T> {
+        let kernel = self.present.kernel.clone();
+        self.order(move |parts| {
+            let (rules, sets) = (&compiled.rules, compiled.sets.clone());
+            let (part, interfaces) = match (purpose, &rules.under_attack) {
+                (Purpose::Standby, Some(under_attack)) => (&mut parts.standby, under_attack),
+                _ => (&mut parts.programs, &rules.interfaces),
+            };
+            let tables = Tables::create(&kernel, rules, sets, &wiring.broadcasts)?;
+            let programs = Programs::load(&kernel, tables, interfaces, &compiled.placement)?;
+            *part = Some(Arc::new(programs));
+            parts.rules = Some(compiled);
+            Ok(())
+        })
     }
 
     fn order<T>(
@@ -247,13 +281,59 @@ impl Attempt<'_, '_> {
         self.order(move |parts| compile().map(|compiled| parts.rules = Some(compiled)))
     }
 
-    fn can_serve(&self, programs: &Programs, compiled: &Compiled, wiring: &Wiring) -> bool {
-        let (tables, interfaces) = (&programs.tables, &compiled.rules.interfaces);
+    fn can_serve(
+        &self,
+        programs: &Programs,
+        compiled: &Compiled,
+        wiring: &Wiring,
+        interfaces: &Interfaces,
+    ) -> bool {
+        let tables = &programs.tables;
         self.table().is_some_and(|table| tables.sets.is_of(table))
             && tables.rules.suits(&compiled.rules)
             && programs.counters.have_room_for(&compiled.placement)
             && tables.broadcasts.members == wiring.broadcasts
             && interfaces.iter().all(|(name, &(_, uses))| programs.stages(name, uses).is_some())
+    }
+
+    /// Like `can_serve`, for programs that were loaded for an earlier change.
+    fn can_serve_again(
+        &self,
+        programs: &Programs,
+        compiled: &Compiled,
+        wiring: &Wiring,
+        interfaces: &Interfaces,
+    ) -> bool {
+        self.can_serve(programs, compiled, wiring, interfaces)
+            && programs.tables.broadcasts.has_all_devices()
+            && programs.has_sockets_only_of(interfaces)
+    }
+
+    /// Returns loaded programs to keep in waiting while the links run `running`.
+    fn standby_beside(
+        &self,
+        running: &Arc<Programs>,
+        compiled: &Compiled,
+        wiring: &Wiring,
+    ) -> Option<Arc<Programs>> {
+        let live = self.present.live.as_ref();
+        let mut earlier = (live.iter())
+            .flat_map(|live| live.standby.iter().chain([&live.programs]))
+            .filter(|old| !Arc::ptr_eq(old, running))
+            // The map of queue depths is unpinned when the running programs do not use it.
+            .filter(|old| old.queues.is_some() == running.queues.is_some());
+        let found = match &compiled.rules.under_attack {
+            Some(needs) => (self.parts.standby.as_ref())
+                .filter(|new| self.can_serve(new, compiled, wiring, needs))
+                .or_else(|| earlier.find(|old| self.can_serve_again(old, compiled, wiring, needs))),
+            None if self.goal.policy.guard_rules() == 0 => None,
+            None => earlier.find(|old| {
+                old.has_sockets_only_of(&compiled.rules.interfaces)
+                    && old.watches_egress()
+                    && self.table().is_some_and(|table| old.tables.sets.is_of(table))
+            }),
+        };
+        found.cloned()
     }
 
     /// Returns the programs in force, if they can run the new policy too. Every link must keep its
@@ -270,11 +350,7 @@ impl Attempt<'_, '_> {
                 _ => host.device(name).is_none(),
             }
         };
-        let is_reusable = self.can_serve(programs, compiled, wiring)
-            && programs.tables.broadcasts.has_all_devices()
-            // A removed interface loses its pinned AF_XDP map. If the interface came back, these
-            // programs would still use the old map.
-            && programs.socket_owners().all(|name| interfaces.contains_key(name))
+        let is_reusable = self.can_serve_again(programs, compiled, wiring, interfaces)
             && interfaces.iter().all(keeps_its_programs);
         is_reusable.then(|| programs.clone())
     }

@@ -55,9 +55,11 @@ pub struct Swap<'a> {
 
 impl Swap<'_> {
     pub fn run(self, goal: &Goal<'_>, plan: Plan) -> Result<()> {
-        let Plan { wiring, keys, compiled, callees, sets, programs, bank } = plan;
+        let Plan { wiring, keys, compiled, callees, sets, programs, standby, bank } = plan;
         let Compiled {
-            placement, rules: CompiledRules { words, interfaces, mut class_rows }, ..
+            placement,
+            rules: CompiledRules { words, interfaces, mut class_rows, .. },
+            ..
         } = compiled;
         let (kernel, ledger) = (self.kernel, &self.kernel.ledger);
         let rules = &programs.tables.rules;
@@ -148,6 +150,7 @@ impl Swap<'_> {
             sets,
             sets_grace,
             programs,
+            standby,
             bank,
             interfaces,
             class_rows,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xdpd_abi::queues::Queue;
 use xdpd_abi::settings::Uses;
-use xdpd_compile::{CompiledRules, Placement};
+use xdpd_compile::{Interfaces, Placement};
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::Result;
 
@@ -29,20 +29,20 @@ impl Programs {
     pub fn load(
         kernel: &Kernel,
         tables: Tables,
-        rules: &CompiledRules,
+        interfaces: &Interfaces,
         placement: &Placement,
     ) -> Result<Self> {
-        let has_limits = rules.interfaces.values().any(|(_, uses)| uses.limits != 0);
+        let has_limits = interfaces.values().any(|(_, uses)| uses.limits != 0);
         let counters = CounterMaps::with_room_for(placement, has_limits, &kernel.ledger)?;
-        let has_flows = rules.interfaces.values().any(|(_, uses)| uses.has_state());
+        let has_flows = interfaces.values().any(|(_, uses)| uses.has_state());
         // Before the flow table is made, so that a new memory can tell whether flows are older.
-        if rules.interfaces.values().any(|(_, uses)| uses.sources != 0) {
+        if interfaces.values().any(|(_, uses)| uses.sources != 0) {
             kernel.open_sources()?;
         }
-        let has_queues = rules.interfaces.values().any(|(_, uses)| uses.queues != 0);
+        let has_queues = interfaces.values().any(|(_, uses)| uses.queues != 0);
         let queues = has_queues.then(|| queues::watch(kernel));
         let mut variants = HashMap::new();
-        for (name, &(_, uses)) in &rules.interfaces {
+        for (name, &(_, uses)) in interfaces {
             variants.entry(Variant::of(name, uses)).or_insert_with_key(|variant| {
                 let sample = sample_stage(kernel, has_flows)?;
                 let queues = queues.as_ref().and_then(|map| map.as_ref().ok());
@@ -52,9 +52,11 @@ impl Programs {
         Ok(Self { tables: Arc::new(tables), counters, queues, variants })
     }
 
-    /// The interfaces whose AF_XDP maps these programs use.
-    pub fn socket_owners(&self) -> impl Iterator<Item = &DeviceName> {
-        self.variants.keys().filter_map(|variant| variant.sockets.as_ref())
+    /// A removed interface loses its pinned AF_XDP map. If the interface came back, programs from
+    /// before would still use the old map.
+    pub fn has_sockets_only_of(&self, interfaces: &Interfaces) -> bool {
+        let mut owners = self.variants.keys().filter_map(|variant| variant.sockets.as_ref());
+        owners.all(|name| interfaces.contains_key(name))
     }
 
     pub fn watches_egress(&self) -> bool {
