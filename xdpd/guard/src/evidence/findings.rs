@@ -23,7 +23,7 @@ const MANY_SENDERS: usize = 8;
 /// A ping flood has at least this many senders in one window. Fewer may be someone's test.
 const PING_SENDERS: usize = 24;
 /// A one-way tunnel is answered only by its keepalives, which may be 10 s apart.
-const KEEPALIVE_TIME: u64 = 12 * SECOND;
+pub const KEEPALIVE_TIME: u64 = 12 * SECOND;
 /// The lowest port that Linux gives to a client's socket.
 const FIRST_CLIENT_PORT: u32 = 32_768;
 const RST: u32 = 0x04;
@@ -250,6 +250,15 @@ impl<'a, H: Host> Window<'a, H> {
         if !has_socket && record.had_socket_lately(self.now) {
             return None;
         }
+        // Behind NAT only its refusals tell, and the kernel limits how many of those it sends.
+        let is_down = group.iter().any(|judged| is_refused(judged))
+            && !group.iter().any(|judged| judged.is_taken() && judged.is_fresh(self.now));
+        if !has_socket
+            && key.proto == Proto::UDP.0
+            && (is_down || record.has_just_gone_down(self.now))
+        {
+            return None;
+        }
         if key.proto == Proto::TCP.0 {
             // A listener that sends no SYN-ACK has a full queue, or no route to a forged source.
             let counts_silence = has_socket && !self.host.has_ipvs() && self.sees_answers(&untaken);
@@ -264,7 +273,8 @@ impl<'a, H: Host> Window<'a, H> {
             return Some((Evidence::Forged, flood, count));
         }
         let flood = samples(group, |judged| {
-            judged.verdict == Verdict::Unanswered && self.has_waited(judged)
+            let came_while_down = has_socket && !super::vector::has_socket(&judged.sample);
+            judged.verdict == Verdict::Unanswered && !came_while_down && self.has_waited(judged)
         });
         let may_be_tunnel = !has_senders(&flood, 3) && self.watched_for < KEEPALIVE_TIME;
         if !is_own
@@ -306,9 +316,9 @@ impl<'a, H: Host> Window<'a, H> {
             return is_dropped.then_some((Evidence::Refused, flood, f64::MAX));
         }
         let is_elsewhere = |judged: &Judged| {
-            let is_closed = judged.vector == Vector::ClosedPorts { proto: key.proto };
-            (is_closed || judged.vector == Vector::Reflection)
-                && judged.sample.packet.dport != key.port
+            let sample = &judged.sample;
+            let is_unserved = !has_socket(sample) && !judged.is_answered_by_service();
+            sample.proto() == Proto::UDP && is_unserved && sample.packet.dport != key.port
         };
         let elsewhere = packets(&samples(&self.passed, is_elsewhere));
         let left = self.refused_udp() - elsewhere;
@@ -339,7 +349,8 @@ impl<'a, H: Host> Window<'a, H> {
 
     /// `None` unless the service usually answers each packet, and enough known clients show.
     pub fn answer_loss(&self, key: ServiceKey, group: &[&Judged]) -> Option<f64> {
-        let usual = self.services.get(key)?.usual_answer_share().filter(|&share| share > 0.7)?;
+        let record = self.services.get(key).filter(|record| record.answers(self.now))?;
+        let usual = record.usual_answer_share().filter(|&share| share > 0.7)?;
         let known = group.iter().filter_map(|judged| is_latest_answered(judged, self.now));
         let (count, answered) = known.fold((0.0, 0.0), |(count, answered), is_answered| {
             (count + 1.0, answered + f64::from(u8::from(is_answered)))

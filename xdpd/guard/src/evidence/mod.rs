@@ -9,7 +9,7 @@ mod services;
 mod vector;
 mod verdict;
 
-pub use findings::{Evidence, Finding, Window};
+pub use findings::{Evidence, Finding, KEEPALIVE_TIME, Window};
 pub use host::{Host, Server, StackCounts};
 pub use services::{ServiceKey, ServiceRecord, Services};
 pub use vector::{DNS_PORT, Vector, is_watched};

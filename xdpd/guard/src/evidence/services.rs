@@ -55,13 +55,16 @@ pub struct ServiceRecord {
     active_at: u64,
     answered_at: Option<u64>,
     socket_at: Option<u64>,
+    created_at: u64,
+    /// When its latest run of refusals began, and when it last refused a packet.
+    refusals: Option<(u64, u64)>,
     /// Since when it has been seen to answer from its own port, without a long silence.
     answers_since: Option<u64>,
     /// Requests that it has answered, preferably each client's first.
     pub(crate) examples: Vec<Sample>,
     /// The highest rate of answered packets, fading.
     pub(crate) recent_taken_rate: f64,
-    /// Fading counts of the packets that were answered at the first look, and only later.
+    /// Fading counts of the clients' first packets that were answered at once, and only later.
     prompt: f64,
     late: f64,
     /// Of the latest late looks, the share that was never answered.
@@ -96,6 +99,23 @@ impl ServiceRecord {
         self.socket_at.is_some_and(|time| now - time < RESTART_TIME)
     }
 
+    fn note_refusal(&mut self, now: u64) {
+        // A quiet port that has taken packets for a while was open, so now it is restarting.
+        if self.is_quiet()
+            && self.refusals.is_none()
+            && self.active_at > self.created_at + LATE_LOOK_TIME
+        {
+            self.socket_at = Some(now);
+        }
+        let run = self.refusals.filter(|&(_, last)| now - last < RESTART_TIME);
+        self.refusals = Some((run.map_or(now, |(first, _)| first), now));
+    }
+
+    /// Whether it has begun to refuse packets within the last second.
+    pub(crate) fn has_just_gone_down(&self, now: u64) -> bool {
+        self.refusals.is_some_and(|(first, _)| now - first < SECOND)
+    }
+
     fn is_quiet(&self) -> bool {
         self.answered_at.or(self.socket_at).is_none()
     }
@@ -125,6 +145,7 @@ pub fn is_latest_answered(judged: &Judged, now: u64) -> Option<bool> {
 struct LateLook {
     sample: Sample,
     since: u64,
+    was_calm: bool,
 }
 
 #[derive(Default)]
@@ -177,7 +198,8 @@ impl Services {
                 && may_be_redirected(judged, host, is_calm, now);
             if is_served || is_quiet {
                 self.quiet_ports += usize::from(is_quiet);
-                self.records.insert(key, ServiceRecord::default());
+                self.records
+                    .insert(key, ServiceRecord { created_at: now, ..ServiceRecord::default() });
             }
         }
         let mut is_port_open = is_served;
@@ -188,6 +210,9 @@ impl Services {
                 record.answered_at = Some(now);
             }
             record.socket_at = has_socket(sample).then_some(now).or(record.socket_at);
+            if judged.verdict == Verdict::Refused {
+                record.note_refusal(now);
+            }
             if judged.verdict == Verdict::Refused && !record.has_served_lately(now) {
                 record.active_at = 0;
             } else if is_new || is_served || is_open(record, now) {
@@ -214,7 +239,9 @@ impl Services {
         let weight = |judged: &&Judged| judged.sample.weight;
         let taken = || passed.iter().copied().filter(|judged| judged.is_taken());
         let taken_packets: f64 = taken().map(|judged| weight(&judged)).sum();
-        record.prompt += taken_packets;
+        let fresh = || passed.iter().copied().filter(|judged| judged.is_fresh(now));
+        record.prompt +=
+            fresh().filter(|judged| judged.is_taken()).map(|judged| weight(&judged)).sum::<f64>();
         record.recent_taken_rate = record.recent_taken_rate.max(taken_packets / seconds.max(0.1));
         if is_calm {
             record.usual[0] += passed.iter().map(weight).sum::<f64>();
@@ -237,14 +264,18 @@ impl Services {
                     judged.sample;
             }
         }
-        let waiting = || passed.iter().filter(|judged| !judged.is_taken() && !judged.has_retried());
+        let waiting =
+            || fresh().filter(|judged| !judged.is_taken() && (is_calm || !judged.has_retried()));
         let chosen = waiting().take(LATE_LOOKS_PER_STEP).count().max(1) as f64;
-        let weight = waiting().map(weight).sum::<f64>() / chosen;
+        let weight = waiting().map(|judged| weight(&judged)).sum::<f64>() / chosen;
         for judged in
             waiting().take(LATE_LOOKS_PER_STEP.min(MAX_LATE_LOOKS - self.late_looks.len()))
         {
-            self.late_looks
-                .push_back(LateLook { sample: Sample { weight, ..judged.sample }, since: now });
+            self.late_looks.push_back(LateLook {
+                sample: Sample { weight, ..judged.sample },
+                since: now,
+                was_calm: is_calm,
+            });
         }
     }
 
@@ -268,8 +299,10 @@ impl Services {
         self.late_looks.retain(|look| {
             let judged = Judged::of(memory, look.sample, now);
             let record = ServiceKey::of(&look.sample).and_then(|key| self.records.get_mut(&key));
-            // After a second try, an answer says nothing about the first.
-            let Some(record) = record.filter(|_| !judged.has_retried()) else { return false };
+            // Where packets are being lost, an answer after a second try says nothing of the first.
+            let Some(record) = record.filter(|_| look.was_calm || !judged.has_retried()) else {
+                return false;
+            };
             if !judged.is_taken() && now - look.since < LATE_LOOK_TIME {
                 return true;
             }

@@ -6,7 +6,11 @@ use xdpd_abi::sources::visits::{self, Reply, Visit};
 use xdpd_abi::sources::{Client, Memory, Service, Source};
 
 use super::vector::Vector;
+use crate::SECOND;
 use crate::packets::Sample;
+
+/// A packet is judged 200 to 300 ms after it came, so a visit up to this age began with it.
+const FRESH_AGE: u64 = SECOND * 35 / 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -85,6 +89,11 @@ impl Judged {
     /// Whether the service itself has answered, and not just something else on the host.
     pub fn is_answered_by_service(&self) -> bool {
         self.is_taken() && self.visit.is_some_and(|visit| visit.has(Reply::Answer))
+    }
+
+    /// Whether this is among its client's first packets, so that no earlier one can have been answered.
+    pub fn is_fresh(&self, now: u64) -> bool {
+        self.visit.is_some_and(|visit| visit.age(now) <= FRESH_AGE)
     }
 
     /// Whether the client has sent more than its first try.

@@ -20,6 +20,8 @@ const MAX_SIGNATURES: u8 = 3;
 const MIN_CLIENTS: usize = 8;
 /// With more open ports than this, a rule asks the kernel for a socket instead of listing them.
 const MAX_LISTED_PORTS: usize = 256;
+/// What passes a challenge gets a drop once it is this share of the threshold.
+const MIN_PASSING: f64 = 0.1;
 /// Strangers' pings are limited to this share of the threshold.
 const PING_SHARE: f64 = 0.005;
 
@@ -79,9 +81,10 @@ impl<H: Host> Situation<'_, H> {
             let record = self.services.get(ServiceKey { address: destination, proto, port });
             let real =
                 record.map(|record| record.examples.iter().collect_vec()).unwrap_or_default();
+            let is_slow = record.is_some_and(|record| record.slow_share() > 0.5);
             let layers = match is_from_known {
                 true => self.at_service_from_known(finding, whole, &real),
-                false => self.at_service(finding, for_strangers(whole), &real),
+                false => self.at_service(finding, for_strangers(whole), &real, is_slow),
             };
             return layers
                 .into_iter()
@@ -160,10 +163,11 @@ impl<H: Host> Situation<'_, H> {
         finding: &Finding<'_>,
         whole: Signature,
         real: &[&Sample],
+        is_slow: bool,
     ) -> Vec<(Layer, Remedy, Signature)> {
         let flood = &finding.flood;
         let base = self.held(Layer::Base).filter(|base| base.remedy == Remedy::Challenge);
-        let may_drop = finding.evidence == Evidence::Ignored;
+        let is_ignored = finding.evidence == Evidence::Ignored;
         let is_first = self.in_force.iter().all(|held| held.layer > Layer::Known);
         let passes_challenge =
             base.is_some_and(|base| share(flood, |sample| base.signature.accepts(sample)) > 0.5);
@@ -174,14 +178,16 @@ impl<H: Host> Situation<'_, H> {
             return vec![(Layer::Base, Remedy::Unwanted, whole.with(Field::State, ["none"]))];
         }
 
-        let drop = if !may_drop || real.is_empty() {
+        // A slow service's real requests are unanswered too, and so are a few of any service's.
+        let is_little = finding.rate.packets() < MIN_PASSING * self.threshold_packets;
+        let drop = if !is_ignored || real.is_empty() || is_slow || passes_challenge && is_little {
             None
         } else if passes_challenge {
             let is_changing = self.held(Layer::Signature(0)).is_some();
-            let widest = is_changing.then(|| separate::widest(flood, real)).flatten();
-            widest
-                .or_else(|| separate::narrowest(flood, real))
-                .or_else(|| separate::few_sources(flood, real))
+            let widest = (is_changing && has_senders(real, MIN_CLIENTS))
+                .then(|| separate::widest(flood, real))
+                .flatten();
+            widest.or_else(|| separate::narrowest(flood, real))
         } else {
             (is_first && knows_clients).then(|| separate::narrowest(flood, real)).flatten()
         };
@@ -192,7 +198,7 @@ impl<H: Host> Situation<'_, H> {
             // At first, strangers who do not resemble the flood are left alone.
             let covers_all =
                 |signature: &Signature| share(flood, |sample| signature.accepts(sample)) > 0.95;
-            let widest = may_drop.then(|| separate::widest(flood, real)).flatten();
+            let widest = is_ignored.then(|| separate::widest(flood, real)).flatten();
             let narrow = widest
                 .or_else(|| separate::narrowest(flood, real))
                 .filter(|narrow| is_first && covers_all(narrow));

@@ -16,6 +16,8 @@ const STEP: u64 = SECOND / 2;
 const SMALL_STEPS: i32 = 12;
 /// After this many cuts in a row that have not ended the losses, shedding does not help.
 const FUTILE_CUTS: u32 = 4;
+/// A loss under this share gets only two cuts. It may be one that the service has at any rate.
+const SMALL_LOSS: f64 = 0.08;
 const MIN_LIMIT: f64 = 100.0;
 
 /// What a service has done with its packets since the limit last changed.
@@ -66,13 +68,13 @@ impl Shedding {
             if is_limited && admitted > 0.8 * self.limit { self.limit } else { admitted };
         let loss = lost / admitted.max(1.0);
         if loss < self.tolerated / 4.0 {
-            self.tolerated = 0.0;
+            self.tolerated /= 2.0;
         }
         if loss > 0.95 {
             // The service has stalled, and no limit would help it.
             return false;
         }
-        if loss > MIN_LOSS.max(self.tolerated) {
+        if loss > MIN_LOSS.max(self.tolerated) && (is_limited || loss > SMALL_LOSS) {
             self.cut(admitted - lost, loss, now);
             return true;
         }
@@ -90,7 +92,7 @@ impl Shedding {
         }
         self.cuts += 1;
         (self.steps, self.grows_at) = (0, now + HOLD);
-        if self.cuts > FUTILE_CUTS {
+        if self.cuts > if loss < SMALL_LOSS { FUTILE_CUTS / 2 } else { FUTILE_CUTS } {
             (self.limit, self.tolerated, self.cuts) = (self.limit_before_cuts, 1.5 * loss, 0);
             (self.capacity, self.grows_at) = (None, now);
             return;
@@ -98,7 +100,8 @@ impl Shedding {
         // One hiccup of the service must not pass for its capacity.
         let capacity = self.capacity.map_or(served, |before| served.max(0.9 * before));
         self.capacity = Some(capacity);
-        self.limit = (HEADROOM * served.max(0.7 * self.limit).min(self.limit)).max(MIN_LIMIT);
+        let least = self.limit * (1.0 - 2.0 * loss).max(0.7);
+        self.limit = (HEADROOM * served.max(least).min(self.limit)).max(MIN_LIMIT);
         if self.limit < 0.9 * HEADROOM * capacity {
             self.grows_at = now + STEP;
         }

@@ -27,6 +27,8 @@ pub struct Held {
     /// What it has stopped in the step that was judged last, per second.
     pub rate: Volume,
     pub shedding: Option<Shedding>,
+    /// Whether the service's losses show at its socket, so that its answers need not be counted.
+    pub has_socket_lost: bool,
 }
 
 impl Held {
@@ -40,6 +42,7 @@ impl Held {
             verdicts: 0,
             rate: Volume::default(),
             shedding: None,
+            has_socket_lost: false,
         }
     }
 

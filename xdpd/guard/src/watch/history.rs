@@ -9,7 +9,9 @@ use xdpd_policy::Proto;
 
 use super::events::{MeasureId, Observations};
 use crate::SECOND;
-use crate::evidence::{Host, Judged, Services, StackCounts, Window, is_watched, look_up_source};
+use crate::evidence::{
+    Host, Judged, Services, StackCounts, Vector, Window, is_watched, look_up_source,
+};
 use crate::packets::{Sample, Volume};
 
 /// How long a step's samples wait. With a step of 100 ms, each packet has had 200 to 300 ms.
@@ -166,9 +168,19 @@ pub fn window<'a, H: Host>(
         now,
     };
     for step in steps {
-        window.passed.extend(step.passed.iter().filter(|judged| keeps(step, judged)));
         (window.own_udp, window.counts) =
             (window.own_udp + step.own_udp, window.counts + step.counts);
+        for judged in &step.passed {
+            if keeps(step, judged) {
+                window.passed.push(judged);
+            } else if judged.sample.proto() == Proto::UDP
+                && !matches!(judged.vector, Vector::Service { .. })
+            {
+                // Otherwise its refusal would be held against the packets that are kept.
+                window.own_udp -= judged.sample.weight;
+                window.counts.udp_without_socket -= judged.sample.weight;
+            }
+        }
         step.drops
             .iter()
             .for_each(|&(port, drops)| *window.drops.entry(port).or_default() += drops);

@@ -14,7 +14,9 @@ use super::history::{self, History, Step};
 use super::overload::{self, Losses};
 use super::{probe, review};
 use crate::SECOND;
-use crate::evidence::{Finding, Host, Judged, ServiceKey, ServiceRecord, Services, Vector};
+use crate::evidence::{
+    Evidence, Finding, Host, Judged, KEEPALIVE_TIME, ServiceKey, ServiceRecord, Services, Vector,
+};
 use crate::measures::{Layer, Measure, Remedy, Shedding, Situation};
 use crate::packets::Volume;
 
@@ -29,6 +31,8 @@ const STILL_FLOODING: f64 = 0.25;
 const MIN_VICTIM: f64 = 0.1;
 /// It takes this share of the threshold before a service is first touched.
 const MIN_AT_SERVICE: f64 = 0.05;
+/// The same for unanswered UDP, in the first seconds of watching.
+const MIN_AT_NEW_SERVICE: f64 = 0.5;
 /// Any other vector is worth a rule at this share of the flood, or of the threshold.
 const MIN_VECTOR: f64 = 0.003;
 /// How long a DNS server is left alone after a probe has shown its new clients to be real.
@@ -299,7 +303,10 @@ impl Watch {
                 .get(&address)
                 .is_some_and(|own| own.measures_for(finding.vector).next().is_some());
             let is_harmless = is_touched || !matches!(finding.vector, Vector::Service { .. });
-            if is_victim && load >= if is_harmless { floor } else { floor.max(MIN_AT_SERVICE) } {
+            // A service may be slow, or may have answered its clients before the guard was on.
+            let is_unsure = finding.evidence == Evidence::Ignored && times[0] < KEEPALIVE_TIME;
+            let least = if is_unsure { MIN_AT_NEW_SERVICE } else { MIN_AT_SERVICE };
+            if is_victim && load >= if is_harmless { floor } else { floor.max(least) } {
                 self.answer(context, finding, total.packets() / total_load);
             }
         }
@@ -327,14 +334,14 @@ impl Watch {
         let measures = situation.answer(finding);
         let destination =
             self.destinations.entry(address).or_insert_with(|| Destination::new(address));
-        if measures.is_empty() && destination.flooded_at.is_some() {
+        // A smaller rest may be real requests that were lost, and must not keep an attack alive.
+        let load = finding.rate.load(&context.seen.settings.threshold());
+        if measures.is_empty() && destination.flooded_at.is_some() && load >= STILL_FLOODING {
             destination.note_flood(context.now, &mut self.events);
             destination.keep(finding.vector, context.now);
             let reason =
                 "part of the flood cannot be told from real clients, so it is only bounded";
-            if finding.rate.load(&context.seen.settings.threshold()) >= MIN_AT_SERVICE {
-                self.events.push(Event::Unstopped { destination: address, reason });
-            }
+            self.events.push(Event::Unstopped { destination: address, reason });
         }
         for measure in measures {
             self.take(context, address, measure);
@@ -413,7 +420,9 @@ impl Watch {
                     [0, context.now],
                 );
                 let group = overload::by_service(&window).remove(&key).unwrap_or_default();
-                if shedding.adjust(overload::load(&window, key, &group, is_limited), context.now) {
+                held.has_socket_lost |= window.socket_loss(key) > 0.0;
+                let load = overload::load(&window, key, &group, is_limited, held.has_socket_lost);
+                if shedding.adjust(load, context.now) {
                     held.measure = overload::shed_at(key, shedding.limit);
                     held.written_in = context.history.number;
                     changed.push(Event::MeasureTaken {

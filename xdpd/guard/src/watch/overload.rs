@@ -46,12 +46,12 @@ pub fn load<H: Host>(
     key: ServiceKey,
     group: &[&Judged],
     is_limited: bool,
+    has_socket_lost: bool,
 ) -> Load {
     let admitted = packets(&samples(group)) / window.seconds;
     let by_sockets = window.socket_loss(key);
     // The answers are counted among few samples, so small losses would be lost in the noise.
-    let by_answers =
-        window.answer_loss(key, group).filter(|&loss| loss > 0.05 && by_sockets == 0.0);
+    let by_answers = window.answer_loss(key, group).filter(|&loss| loss > 0.05 && !has_socket_lost);
     Load { admitted, lost: admitted * by_answers.unwrap_or(by_sockets), is_limited }
 }
 
@@ -70,7 +70,9 @@ impl Losses {
         for (&key, group) in busy {
             let has_many = has_senders(&samples(group), MANY_SENDERS);
             let misses_answers = has_many && window.answer_loss(key, group) > Some(MISSING_ANSWERS);
-            let loss = window.loss(key, group);
+            // A long queue delays answers, so a socket's drops are the better figure.
+            let by_sockets = Some(window.socket_loss(key)).filter(|&loss| loss >= LOSS);
+            let loss = by_sockets.unwrap_or_else(|| window.loss(key, group));
             // If a service answers next to nobody it has stalled, unless it never answers at all.
             let is_serving = loss < 0.995
                 || group.iter().any(|judged| judged.is_taken() && !judged.has_retried());

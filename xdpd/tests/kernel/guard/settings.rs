@@ -77,7 +77,7 @@ fn report_does_all_but_enforce() {
                 .map(|name| metrics.sum(name)),
             [1, 0, 0]
         );
-        assert!(log.contains("would have dropped") && log.contains(&UDP_PORT.to_string()), "{log}");
+        assert!(log.contains("would have dropped") && log.contains("sport 1900"), "{log}");
         victim.daemon.ctl("guard set --mode enforce");
         until_stopped(&victim, "a reported flood");
     });

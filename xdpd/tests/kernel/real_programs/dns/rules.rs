@@ -42,7 +42,8 @@ fn connections_to_resolve(resolver: &Resolver<'_>) -> u64 {
 #[needs(host_tools)]
 #[test]
 fn a_query_over_the_limit_is_truncated_and_unbound_asks_over_tcp() {
-    let limit = "action = 'pass'\nlimit = { rate = '3/h', per = 'src', over = 'challenge' }";
+    let limit =
+        "action = 'pass'\nlimit = { rate = '3/h', burst = 3, per = 'src', over = 'challenge' }";
     let site = Site::start(Guard::Enforce, &format!("{DNS_RULE}{limit}"));
     let _nsd = Nsd::start(&site);
     for (client, query) in [(10, plain_query()), (11, query())] {
