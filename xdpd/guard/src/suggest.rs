@@ -100,14 +100,18 @@ pub fn advise<H: Host, M: Memory>(
             if keeps_known { measure.signature } else { measure.signature.without(Field::Known) };
         adviser.offer(Measure { signature, ..measure }, true);
     }
+    // A guess takes the largest part of a group, and may leave enough for another.
+    let mut has_offered = true;
+    while std::mem::take(&mut has_offered) {
+        for ((address, vector), group) in groups(&adviser.left) {
+            let guess = guess(address, vector, &group, passed, host, threshold.is_some());
+            has_offered |=
+                guess.is_some_and(|(measure, is_proved)| adviser.offer(measure, is_proved));
+        }
+    }
     for ((address, vector), group) in groups(&adviser.left) {
-        let guess = guess(address, vector, &group, passed, host, threshold.is_some());
-        let is_offered =
-            guess.is_some_and(|(measure, has_evidence)| adviser.offer(measure, has_evidence));
         let volume = Volume::of(&group.iter().map(|judged| &judged.sample).collect_vec());
-        if !is_offered
-            && threshold.is_some_and(|threshold| (volume / seconds).load(threshold) >= 0.9)
-        {
+        if threshold.is_some_and(|threshold| (volume / seconds).load(threshold) >= 0.9) {
             adviser.advice.busy.push((vector.signature(address).without(Field::State), volume));
         }
     }

@@ -229,7 +229,9 @@ fn only_queries_over_a_limit_are_truncated_and_only_so_many() {
     let outcomes = [&asked, &asked, &datagram("192.0.2.7", 54)].map(|packet| rig.outcome(packet));
     assert_eq!(outcomes, [Pass, Truncated, DropLimit]);
     let (program, frame, start) = (rig.program(), asked.bytes(), std::time::Instant::now());
-    (0..20_000).for_each(|_| drop(program.verdict(&frame)));
+    for _ in 0..20_000 {
+        program.verdict(&frame);
+    }
     let sent = rig.outcomes()[Truncated.counter()].packets;
     assert!((1000..1100 + start.elapsed().as_millis() as u64).contains(&sent), "{sent}");
     assert_eq!(rig.outcome(&query("198.51.100.7", &["example"], &[])), Truncated);
@@ -261,7 +263,9 @@ fn a_trickle_is_one_packet_in_256() {
         rules = [{ name = 'most', known = false, trickle = true, action = 'drop' }]",
     );
     let (program, frame) = (rig.program(), datagram(CLIENTS[0], 7).bytes());
-    (0..10_240).for_each(|_| drop(program.verdict(&frame)));
+    for _ in 0..10_240 {
+        program.verdict(&frame);
+    }
     let passed = rig.outcomes()[Pass.counter()].packets;
     assert!((15..70).contains(&passed), "{passed}");
 }

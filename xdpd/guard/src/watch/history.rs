@@ -10,7 +10,7 @@ use xdpd_policy::Proto;
 use super::events::{MeasureId, Observations};
 use crate::SECOND;
 use crate::evidence::{
-    Host, Judged, Services, StackCounts, Vector, Window, is_watched, look_up_source,
+    Host, Judged, ServiceKey, Services, StackCounts, Vector, Window, is_watched, look_up_source,
 };
 use crate::packets::{Sample, Volume};
 
@@ -89,6 +89,15 @@ impl History {
 
     pub fn judged(&self) -> impl Iterator<Item = &Step> + Clone {
         self.latest().filter(|step| step.is_judged)
+    }
+
+    /// What the guard has stopped on its way to a service in the latest step, per second.
+    pub fn stopped_at(&self, service: ServiceKey) -> Volume {
+        let stopped =
+            self.latest().take(1).flat_map(|step| &step.stopped).map(|(_, sample)| sample);
+        let own = stopped.filter(|sample| ServiceKey::of(sample) == Some(service));
+        own.fold(Volume::default(), |sum, sample| sum.and(sample, true))
+            / seconds_of(self.latest().take(1))
     }
 
     /// Each destination's traffic per second, over the latest steps.
