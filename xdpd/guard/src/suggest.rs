@@ -148,6 +148,7 @@ fn judge<M: Memory>(
         let slices = group.chunks(group.len().div_ceil(16));
         slices.for_each(|slice| services.learn(key, slice, seconds, false, now));
     }
+    services.take_answers_as_prompt();
     (judged, services)
 }
 

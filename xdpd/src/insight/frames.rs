@@ -252,6 +252,7 @@ fn one_number(field: Field, text: &str) -> Result<u16, String> {
     Ok(match one_value(field, text)? {
         MatchValue::Number(span) if span.first == span.last => span.first as u16,
         MatchValue::EtherType(ether_type) => ether_type.0 as u16,
+        MatchValue::Boolean(is_true) => is_true.into(),
         MatchValue::Llc => (MIN_FRAME - Ethernet2Header::LEN) as u16,
         MatchValue::TcpFlags(flags) => flags.least().into(),
         _ => return Err(ONE_VALUE.into()),

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::bucket::{self, SECOND};
 use super::keys::{Client, Hasher, Service, Source};
 use super::memory::{Header, Memory, Region};
+use super::services;
 use super::visits::{self, MIN_RETRY, Reply, Visit};
 
 /// Each challenge is a packet to an address that may be forged, so their rate is limited: in all,
@@ -18,6 +19,9 @@ const TRICKLE_PER_SECOND: u64 = 500;
 const MAX_RETRY: u64 = 8 * SECOND;
 /// TCP waits a second before it repeats a SYN. A flood that replays a capture repeats it sooner.
 const MIN_SYN_RETRY: u64 = SECOND * 3 / 4;
+/// At a port that answers nobody, real senders and junk look alike. Their packets go on passing at
+/// this fraction of the rate of second tries, until the sender is known or the port is spared.
+const ONE_WAY_COST: u64 = 100;
 /// The hash that a SYN proof's acknowledgment number carries in its low bits.
 const PROOF_MASK: u32 = 0x7FFF;
 
@@ -80,7 +84,7 @@ pub fn may_trickle(memory: &impl Memory, rule_slot: u32, now: u64) -> bool {
 fn within_budget(memory: &impl Memory, visit: Visit, kind: Kind, now: u64) -> Admission {
     let budget = if visit.retries() == 0 && kind == Kind::SecondTry { 1 } else { 2 };
     let cost = Header::PassCost.get(memory);
-    match bucket::take(memory, (Region::TOTALS, budget), now, cost, SECOND / 10) {
+    match bucket::take(memory, (Region::TOTALS, budget), now, cost, SECOND / 2) {
         true if visit.admitted() == 0 => Admission::Passed(kind),
         true => Admission::Again,
         false => Admission::Refused,
@@ -94,7 +98,8 @@ pub(super) fn refund(memory: &impl Memory, was_second_try: bool, now: u64) {
     bucket::give_back(memory, (Region::TOTALS, budget), now, Header::PassCost.get(memory));
 }
 
-/// Judges any packet but a SYN. A client that keeps sending without an answer is refused again.
+/// Judges any packet but a SYN. A client that keeps sending without an answer is refused again,
+/// unless its port answers nobody.
 #[inline(always)]
 pub fn of_packet(
     memory: &impl Memory,
@@ -105,8 +110,15 @@ pub fn of_packet(
     if visit.is_answered() {
         return Admission::Again;
     }
-    if visit.age(now) < MIN_RETRY || visit.idle_time(now) > MAX_RETRY || visit.admitted() >= 3 {
+    if visit.age(now) < MIN_RETRY || visit.idle_time(now) > MAX_RETRY {
         return Admission::Refused;
+    }
+    if visit.admitted() >= 3 {
+        let cost = Header::PassCost.get(memory).wrapping_mul(ONE_WAY_COST);
+        let is_one_way = !visit.has(Reply::Refusal)
+            && services::is_silent(memory, service, now)
+            && bucket::take(memory, (Region::TOTALS, 3), now, cost, SECOND / 2);
+        return if is_one_way { Admission::Again } else { Admission::Refused };
     }
     within_budget(memory, visit, Kind::SecondTry, now)
 }

@@ -161,7 +161,8 @@ impl<'a, M: Memory> Known<'a, M> {
 
     #[inline(always)]
     pub fn see(&self, service: Service, level: u64, is_silent: bool) {
-        let details = level.min(15) << Entry::LEVEL_SHIFT | u64::from(is_silent) * Entry::SILENT;
+        let details =
+            (level.min(15) << Entry::LEVEL_SHIFT) | (u64::from(is_silent) * Entry::SILENT);
         self.put(service.0, details, SEEN_WAYS, false);
     }
 
@@ -188,9 +189,9 @@ impl<'a, M: Memory> Known<'a, M> {
             let is_lapsed =
                 is_less::<M>(self.remember + 1, age) | is_zero::<M>(old.0 & Entry::IN_USE);
             let is_seen = is_zero::<M>(old.key() & ((1 << Service::BITS) - 1)) ^ 1;
-            let merit = is_zero::<M>(old.key() ^ key) * SAME
-                | is_lapsed * FREE
-                | (is_lapsed ^ 1) * (is_seen * SEEN | age);
+            let merit = (is_zero::<M>(old.key() ^ key) * SAME)
+                | (is_lapsed * FREE)
+                | ((is_lapsed ^ 1) * ((is_seen * SEEN) | age));
             best = max::<M>(best, merit << 3 | way as u64);
         }
         let new = self.entry(service, details);

@@ -45,7 +45,7 @@ impl Progress {
     #[inline(always)]
     pub fn of(visit: Visit, now: u64) -> Self {
         let has_lasted = u64::from(visit.age(now) >= SEEN_AFTER) * Self::HAS_LASTED;
-        Self(visit.level(now) | has_lasted | u64::from(visit.is_answered()) * Self::IS_ANSWERED)
+        Self(visit.level(now) | has_lasted | (u64::from(visit.is_answered()) * Self::IS_ANSWERED))
     }
 }
 
@@ -139,7 +139,8 @@ pub fn begin_handshake(memory: &impl Memory, source: Source, acknowledgment: u32
 #[inline(always)]
 pub fn may_end_handshake(memory: &impl Memory, acknowledgment: u32) -> bool {
     let word = Region::HANDSHAKES.word(memory, acknowledgment);
-    word.is_some_and(|(line, at)| line.load(at) as u32 == acknowledgment)
+    // A flood's segments often acknowledge zero, which an unused word must not match.
+    word.is_some_and(|(line, at)| line.load(at) as u32 == acknowledgment && line.load(at) != 0)
 }
 
 /// Checks that a segment acknowledges what was sent to its source. Returns whether that was a

@@ -202,8 +202,8 @@ pub fn locate<M: Memory>(
     for way in 0..WAYS {
         let (arrived, left) = (line.load(2 * way), line.load(2 * way + 1));
         let idle = (tick(now) + 1).wrapping_sub(LAST_AT.get(arrived)) & TIME_MASK;
-        let merit = is_zero::<M>((left ^ key) >> SERVICE.0) * SAME
-            | is_zero::<M>(left) * (SAME / 2)
+        let merit = (is_zero::<M>((left ^ key) >> SERVICE.0) * SAME)
+            | (is_zero::<M>(left) * (SAME / 2))
             | (idle + is_zero::<M>(RETRIES.get(arrived)) * RETRY_BONUS);
         best = max::<M>(best, merit << 2 | way as u64);
     }

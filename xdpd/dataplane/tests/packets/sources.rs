@@ -145,13 +145,22 @@ fn a_client_is_seen_only_at_a_service_that_it_has_used_for_a_while() {
 fn a_second_try_passes_until_it_turns_out_to_be_junk() {
     let rig = Rig::new(CHALLENGE);
     for client in CLIENTS {
-        let (request, junk) = (datagram(client, 7000), datagram(client, 7001));
-        assert_eq!([&request, &junk].map(|packet| rig.outcome(packet)), [DropChallenge; 2]);
+        let (request, one_way) = (datagram(client, 7000), datagram(client, 7001));
+        let junk = request.clone().from(if client.contains(':') {
+            "2001:db8:77::1"
+        } else {
+            "198.19.7.7"
+        });
+        assert_eq!(
+            [&request, &junk, &one_way].map(|packet| rig.outcome(packet)),
+            [DropChallenge; 3]
+        );
         sleep(RETRY);
         assert_eq!(rig.outcome(&Packet { sport: 5, ..request.clone() }), Pass);
         rig.answer(&Packet { sport: 5, ..request.clone() });
         assert_eq!([(); 5].map(|()| rig.outcome(&request)), [Pass; 5]);
         assert_eq!([(); 4].map(|()| rig.outcome(&junk)), [Pass, Pass, Pass, DropChallenge]);
+        assert_eq!([(); 5].map(|()| rig.outcome(&one_way)), [Pass; 5]);
     }
 }
 

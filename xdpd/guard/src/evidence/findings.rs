@@ -259,6 +259,8 @@ impl<'a, H: Host> Window<'a, H> {
         {
             return None;
         }
+        let came_while_down =
+            |judged: &Judged| has_socket && !super::vector::has_socket(&judged.sample);
         if key.proto == Proto::TCP.0 {
             // A listener that sends no SYN-ACK has a full queue, or no route to a forged source.
             let counts_silence = has_socket && !self.host.has_ipvs() && self.sees_answers(&untaken);
@@ -266,6 +268,7 @@ impl<'a, H: Host> Window<'a, H> {
                 judged.verdict == Verdict::HalfOpen
                     || judged.verdict == Verdict::Unanswered
                         && counts_silence
+                        && !came_while_down(judged)
                         && !self.is_accept_queue_full(key)
             };
             let flood = samples(group, is_forged);
@@ -273,8 +276,9 @@ impl<'a, H: Host> Window<'a, H> {
             return Some((Evidence::Forged, flood, count));
         }
         let flood = samples(group, |judged| {
-            let came_while_down = has_socket && !super::vector::has_socket(&judged.sample);
-            judged.verdict == Verdict::Unanswered && !came_while_down && self.has_waited(judged)
+            judged.verdict == Verdict::Unanswered
+                && !came_while_down(judged)
+                && self.has_waited(judged)
         });
         let may_be_tunnel = !has_senders(&flood, 3) && self.watched_for < KEEPALIVE_TIME;
         if !is_own
@@ -349,7 +353,10 @@ impl<'a, H: Host> Window<'a, H> {
 
     /// `None` unless the service usually answers each packet, and enough known clients show.
     pub fn answer_loss(&self, key: ServiceKey, group: &[&Judged]) -> Option<f64> {
-        let record = self.services.get(key).filter(|record| record.answers(self.now))?;
+        let record = self
+            .services
+            .get(key)
+            .filter(|record| record.answers(self.now) && !record.is_answering_late(self.now))?;
         let usual = record.usual_answer_share().filter(|&share| share > 0.7)?;
         let known = group.iter().filter_map(|judged| is_latest_answered(judged, self.now));
         let (count, answered) = known.fold((0.0, 0.0), |(count, answered), is_answered| {

@@ -16,6 +16,7 @@ use crate::packets::Sample;
 const MAX_SERVICES: usize = 4096;
 /// The most ports that count as open only because nothing refuses their packets.
 const MAX_QUIET_PORTS: usize = 64;
+const MAX_PROTOCOLS: usize = 4;
 /// The real requests that are kept of each service, and of all together.
 const MAX_EXAMPLES: usize = 128;
 const MAX_ALL_EXAMPLES: usize = 32_768;
@@ -67,12 +68,20 @@ pub struct ServiceRecord {
     /// Fading counts of the clients' first packets that were answered at once, and only later.
     prompt: f64,
     late: f64,
+    /// How many late looks it has had, and a bit for each of the latest that was answered.
+    looks: u32,
+    answered_looks: u64,
+    answered_late_at: u64,
+    /// When it last went from answering at once to answering late.
+    pub(crate) slowed_at: Option<u64>,
     /// Of the latest late looks, the share that was never answered.
     pub(crate) never_share: f64,
     /// Fading counts of known clients' packets in calm times: all, and those that got an answer.
     usual_answers: [f64; 2],
     /// Fading sums of packets and seconds in calm times.
     usual: [f64; 2],
+    /// The same for the packets that had no answer.
+    usual_untaken: f64,
     /// The packets since the peak was last compared.
     current: f64,
     pub peak_rate: f64,
@@ -99,12 +108,31 @@ impl ServiceRecord {
         self.socket_at.is_some_and(|time| now - time < RESTART_TIME)
     }
 
-    fn note_refusal(&mut self, now: u64) {
-        // A quiet port that has taken packets for a while was open, so now it is restarting.
-        if self.is_quiet()
+    /// In a rush, four late answers in a row outweigh all the prompt ones before them.
+    fn note_late_answer(&mut self, look: &LateLook, now: u64) {
+        (self.answered_looks, self.answered_late_at) = (self.answered_looks | look.bit, now);
+        let run = (0..4).fold(0, |run, back| run | look.bit.rotate_right(back));
+        if look.were_most_waiting && self.answered_looks & run == run && self.slow_share() <= 0.5 {
+            (self.prompt, self.never_share, self.slowed_at) = (0.0, 0.0, Some(now));
+        }
+    }
+
+    /// Whether the answers that are missing at the first look have mostly been coming later.
+    pub(crate) fn is_answering_late(&self, now: u64) -> bool {
+        let latest = self.answered_looks.rotate_right(self.looks.wrapping_add(1) % 64) >> 32;
+        now - self.answered_late_at < LATE_LOOK_TIME / 2 && latest.count_ones() >= 10
+    }
+
+    /// Whether it has never answered, but has been taking packets for a while.
+    pub(crate) fn is_long_quiet(&self) -> bool {
+        self.is_quiet()
             && self.refusals.is_none()
             && self.active_at > self.created_at + LATE_LOOK_TIME
-        {
+    }
+
+    fn note_refusal(&mut self, now: u64) {
+        // Such a port was open, so now it is restarting.
+        if self.is_long_quiet() {
             self.socket_at = Some(now);
         }
         let run = self.refusals.filter(|&(_, last)| now - last < RESTART_TIME);
@@ -131,6 +159,11 @@ impl ServiceRecord {
         (all >= 50.0).then(|| answered / all)
     }
 
+    /// The packets a second that go unanswered in calm times, once there has been such a time.
+    pub(crate) fn usual_untaken_rate(&self) -> Option<f64> {
+        (self.usual[1] > 0.9).then(|| self.usual_untaken / self.usual[1])
+    }
+
     pub fn usual_rate(&self) -> f64 {
         self.usual[0] / self.usual[1].max(1.0)
     }
@@ -146,12 +179,18 @@ struct LateLook {
     sample: Sample,
     since: u64,
     was_calm: bool,
+    /// Its bit in the service's record.
+    bit: u64,
+    /// Whether most new clients were waiting, and not just this one.
+    were_most_waiting: bool,
 }
 
 #[derive(Default)]
 pub struct Services {
     records: BTreeMap<ServiceKey, ServiceRecord>,
     late_looks: VecDeque<LateLook>,
+    /// When each protocol without ports last came in a calm time, and was not refused.
+    protocols: BTreeMap<u32, u64>,
     examples: usize,
     quiet_ports: usize,
     /// The seconds since the averages last faded.
@@ -179,8 +218,29 @@ impl Services {
         own.filter(move |(_, record)| is_open(record, now)).map(|(key, _)| key.port)
     }
 
+    /// The protocols without ports that something here takes, such as GRE.
+    pub fn protocols_in_use(&self, now: u64) -> impl Iterator<Item = u32> {
+        let in_use = self.protocols.iter().filter(move |&(_, time)| now - time < SILENT_AFTER);
+        in_use.map(|(&proto, _)| proto)
+    }
+
+    fn note_protocol(&mut self, judged: &Judged, is_calm: bool, now: u64) {
+        let proto = judged.sample.packet.proto;
+        self.protocols.retain(|_, time| now - *time < SILENT_AFTER);
+        if judged.verdict == Verdict::Refused {
+            self.protocols.remove(&proto);
+        } else if self.protocols.contains_key(&proto)
+            || is_calm && self.protocols.len() < MAX_PROTOCOLS
+        {
+            self.protocols.insert(proto, now);
+        }
+    }
+
     /// Notes what a sample shows about its port, and then sets its vector.
     pub fn sort(&mut self, judged: &mut Judged, host: &impl Host, is_calm: bool, now: u64) {
+        if judged.vector == Vector::OtherProtocols {
+            self.note_protocol(judged, is_calm, now);
+        }
         let (Vector::ClosedPorts { .. }, Some(key)) =
             (judged.vector, ServiceKey::of(&judged.sample))
         else {
@@ -244,7 +304,12 @@ impl Services {
             fresh().filter(|judged| judged.is_taken()).map(|judged| weight(&judged)).sum::<f64>();
         record.recent_taken_rate = record.recent_taken_rate.max(taken_packets / seconds.max(0.1));
         if is_calm {
-            record.usual[0] += passed.iter().map(weight).sum::<f64>();
+            record.usual_untaken += passed.iter().map(weight).sum::<f64>() - taken_packets;
+            // The start of a flood comes before its attack, and must not count as usual.
+            record.usual[0] += match record.answers(now) {
+                true => taken_packets,
+                false => passed.iter().map(weight).sum(),
+            };
             for is_answered in passed.iter().filter_map(|judged| is_latest_answered(judged, now)) {
                 record.usual_answers[0] += 1.0;
                 record.usual_answers[1] += f64::from(u8::from(is_answered));
@@ -266,17 +331,29 @@ impl Services {
         }
         let waiting =
             || fresh().filter(|judged| !judged.is_taken() && (is_calm || !judged.has_retried()));
+        let were_most_waiting = 2 * waiting().count() > fresh().count();
         let chosen = waiting().take(LATE_LOOKS_PER_STEP).count().max(1) as f64;
         let weight = waiting().map(|judged| weight(&judged)).sum::<f64>() / chosen;
         for judged in
             waiting().take(LATE_LOOKS_PER_STEP.min(MAX_LATE_LOOKS - self.late_looks.len()))
         {
+            record.looks = record.looks.wrapping_add(1);
+            let bit = 1 << (record.looks % 64);
+            record.answered_looks &= !bit;
+            let sample = Sample { weight, ..judged.sample };
             self.late_looks.push_back(LateLook {
-                sample: Sample { weight, ..judged.sample },
+                sample,
                 since: now,
                 was_calm: is_calm,
+                bit,
+                were_most_waiting,
             });
         }
+    }
+
+    /// For samples that have waited so long that no answer can still be on its way.
+    pub fn take_answers_as_prompt(&mut self) {
+        self.records.values_mut().for_each(|record| record.prompt += record.recent_taken_rate);
     }
 
     /// Counts packets towards a service's peak rate, whether they passed or not.
@@ -307,6 +384,9 @@ impl Services {
                 return true;
             }
             record.late += if judged.is_taken() { look.sample.weight } else { 0.0 };
+            if judged.is_taken() {
+                record.note_late_answer(look, now);
+            }
             record.never_share +=
                 (f64::from(u8::from(!judged.is_taken())) - record.never_share) / 8.0;
             false
@@ -326,6 +406,7 @@ impl Services {
             record.recent_taken_rate *= quick;
             if is_calm(key.address) {
                 record.usual = [record.usual[0] * slow, record.usual[1] * slow + seconds];
+                record.usual_untaken *= slow;
                 record.usual_answers = record.usual_answers.map(|count| count * slow);
             }
             [record.prompt, record.late] = [record.prompt, record.late].map(|count| count * quick);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
-use xdpd_lists::Prefix;
+use xdpd_lists::{Family, Prefix};
 use xdpd_policy::{Proto, Rate};
 
 use super::measure::{Layer, Measure, Remedy};
@@ -22,6 +22,10 @@ const MIN_CLIENTS: usize = 8;
 const MAX_LISTED_PORTS: usize = 256;
 /// What passes a challenge gets a drop once it is this share of the threshold.
 const MIN_PASSING: f64 = 0.1;
+/// A port or protocol that may be in use is spared while its flood is under this share of the threshold.
+const MAX_SPARED: f64 = 0.05;
+/// Many DHCP clients read their replies from a packet socket, so this port only looks closed.
+const DHCP_CLIENT_PORT: u32 = 68;
 /// Strangers' pings are limited to this share of the threshold.
 const PING_SHARE: f64 = 0.005;
 
@@ -114,11 +118,27 @@ impl<H: Host> Situation<'_, H> {
             ),
             Vector::OtherProtocols => {
                 let few = whole.clone().narrowed(flood, &[Field::Proto]);
-                (Remedy::Unwanted, if earlier.is_some() { whole } else { few })
+                let in_use = self.services.protocols_in_use(self.now);
+                let spared = self.unflooded(finding, Field::Proto, in_use);
+                let all = whole.clone().without_values(Field::Proto, spared.map(Proto));
+                (Remedy::Unwanted, if earlier.is_some() || few == whole { all } else { few })
             }
             _ => (Remedy::Unwanted, whole),
         };
         vec![measure(layer, remedy, signature)]
+    }
+
+    /// Those of a field's values that little of the flood has, so that a rule can spare them.
+    fn unflooded(
+        &self,
+        finding: &Finding<'_>,
+        field: Field,
+        values: impl Iterator<Item = u32>,
+    ) -> impl Iterator<Item = u32> {
+        values.filter(move |&value| {
+            let share = share(&finding.flood, |sample| sample.value(field) == Some(value));
+            share * finding.rate.packets() < MAX_SPARED * self.threshold_packets
+        })
     }
 
     /// Where NAT may lead an idle port somewhere, strangers get a second try instead of a drop.
@@ -135,8 +155,12 @@ impl<H: Host> Situation<'_, H> {
         if earlier.is_none() && few_ports != whole && finding.was_refused_aloud && !is_sure {
             return (Remedy::Unwanted, few_ports.with(Field::State, ["none"]));
         }
-        let spared =
+        let mut spared =
             earlier.map(|held| held.signature.negated_numbers(Field::Dport)).unwrap_or_default();
+        if proto == Proto::UDP.0 && finding.destination.family() == Family::V4 {
+            spared.retain(|&port| port != DHCP_CLIENT_PORT);
+            spared.extend(self.unflooded(finding, Field::Dport, [DHCP_CLIENT_PORT].into_iter()));
+        }
         let whole = whole.with(Field::Dport, spared.into_iter().map(|port| format!("!{port}")));
         let signature =
             open_ports(whole, (finding.destination, proto), self.host, self.services, self.now);

@@ -35,6 +35,8 @@ pub struct Load {
 pub struct Shedding {
     /// In packets a second.
     pub limit: f64,
+    /// No cut goes below this.
+    floor: f64,
     /// The most that the service has lately served while it was losing packets.
     capacity: Option<f64>,
     /// A share of losses that shedding has not helped against.
@@ -47,11 +49,13 @@ pub struct Shedding {
 
 impl Shedding {
     /// `served` is a rough figure, as the difference of two large ones. So the limit starts higher,
-    /// and the first cut finds the true rate.
-    pub fn new(served: f64, now: u64) -> Self {
-        let limit = (1.1 * served).max(MIN_LIMIT);
+    /// and the first cut finds the true rate. It stays above `usual`, which the service takes in calm times.
+    pub fn new(served: f64, usual: f64, now: u64) -> Self {
+        let floor = (1.1 * usual).max(MIN_LIMIT);
+        let limit = (1.1 * served).max(floor);
         Self {
             limit,
+            floor,
             capacity: None,
             tolerated: 0.0,
             cuts: 0,
@@ -63,9 +67,10 @@ impl Shedding {
 
     /// Returns whether the limit has changed.
     pub fn adjust(&mut self, Load { admitted, lost, is_limited }: Load, now: u64) -> bool {
-        // While the limit refuses packets, it is a better figure than the samples give.
-        let admitted =
-            if is_limited && admitted > 0.8 * self.limit { self.limit } else { admitted };
+        // While the limit refuses packets, it is a better figure than the samples give. Not so
+        // when known clients have used their credit for a burst.
+        let is_at_limit = is_limited && (0.8..1.3).contains(&(admitted / self.limit));
+        let admitted = if is_at_limit { self.limit } else { admitted };
         let loss = lost / admitted.max(1.0);
         if loss < self.tolerated / 4.0 {
             self.tolerated /= 2.0;
@@ -101,7 +106,7 @@ impl Shedding {
         let capacity = self.capacity.map_or(served, |before| served.max(0.9 * before));
         self.capacity = Some(capacity);
         let least = self.limit * (1.0 - 2.0 * loss).max(0.7);
-        self.limit = (HEADROOM * served.max(least).min(self.limit)).max(MIN_LIMIT);
+        self.limit = (HEADROOM * served.max(least).min(self.limit)).max(self.floor);
         if self.limit < 0.9 * HEADROOM * capacity {
             self.grows_at = now + STEP;
         }
@@ -127,7 +132,7 @@ mod tests {
 
     /// Runs a minute of a flood, and returns the mean rate served and the mean share lost.
     fn run(start: f64, serve: impl Fn(f64, u64) -> f64) -> (f64, f64) {
-        let (mut shedding, mut served, mut admitted) = (Shedding::new(start, 0), 0.0, 0.0);
+        let (mut shedding, mut served, mut admitted) = (Shedding::new(start, 0.0, 0), 0.0, 0.0);
         for step in 0..150 {
             let (now, limit) = (step * SECOND * 2 / 5, shedding.limit.min(30_000.0));
             let load = Load {

@@ -49,6 +49,12 @@ impl Signature {
         self
     }
 
+    /// Adds exclusions to a field's match.
+    pub fn without_values(self, field: Field, values: impl Iterator<Item: fmt::Display>) -> Self {
+        let texts = self.texts(field).into_iter().chain(values.map(|value| format!("!{value}")));
+        self.with(field, texts)
+    }
+
     fn texts(&self, field: Field) -> Vec<String> {
         self.0.get(&field).map(Match::texts).unwrap_or_default()
     }

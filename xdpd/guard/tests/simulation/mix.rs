@@ -33,6 +33,8 @@ pub struct Service {
     pub capacity: Option<u64>,
     /// The share of packets that its socket drops at any rate.
     pub usual_loss: f64,
+    /// How much later it answers during a rush.
+    pub delay_in_rush: u64,
     /// When it goes down for half a second.
     pub restarts_at: Option<u64>,
 }
@@ -113,6 +115,7 @@ impl Service {
             } else {
                 one_of(random, &[0.0, 0.0, 0.0, 0.01, 0.04])
             },
+            delay_in_rush: one_of(random, &[0, 0, 250, 400]) * MILLISECOND * u64::from(delay == 0),
             restarts_at: (random.u8(..8) == 0).then(|| random.u64(4 * SECOND..8 * SECOND)),
         }
     }

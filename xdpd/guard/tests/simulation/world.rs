@@ -274,11 +274,15 @@ impl<'a> World<'a> {
         let answer = match service.answers {
             _ if packet.is_tcp => Some((0, Reply::SynAck)),
             _ if !packet.is_valid => None,
-            Answers::After(delay) => Some((delay, Reply::Answer)),
+            Answers::After(delay) => {
+                let mut own = self.mix.crowds.iter().filter(|crowd| crowd.service == number);
+                let is_rush = own.any(|crowd| crowd.time.start > 0 && crowd.time.contains(&now));
+                Some((delay + u64::from(is_rush) * service.delay_in_rush, Reply::Answer))
+            }
             Answers::FromAnotherPort => Some((0, Reply::Other)),
             Answers::Seldom => (self.greeted.insert((packet.client, packet.dport))
-                || luck % 61 == 0)
-                .then_some((0, Reply::Answer)),
+                || luck.is_multiple_of(61))
+            .then_some((0, Reply::Answer)),
             Answers::Never => None,
         };
         if let Some((delay, reply)) = answer.filter(|_| self.datapath.is_some()) {

@@ -33,7 +33,7 @@ pub fn expiry(ttl_seconds: i64) -> Result<Option<Time>> {
 pub fn address(text: &str) -> Result<Prefix> {
     let prefix = parse::<Block>("address", text)?.prefixes().exactly_one().ok();
     prefix.filter(|prefix| prefix.length() == prefix.family().width()).ok_or_else(|| {
-        error!(Invalid, "{} is more than one address; test a single one", quoted(text))
+        error!(Invalid, "{} is more than one address; give a single one", quoted(text))
     })
 }
 

@@ -1,7 +1,9 @@
 //! The life cycle of an attack and of its rules, and how they are logged and sent to the webhook.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::thread::sleep;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -61,6 +63,29 @@ fn rules_hold_without_flapping_outlast_the_daemon_and_then_expire() {
     victim.daemon.stop();
     victim.daemon.reboot();
     assert_eq!(attacks(&victim), log);
+}
+
+/// The ids of the programs that the daemon holds.
+fn programs(victim: &Victim) -> BTreeSet<String> {
+    let files = std::fs::read_dir(format!("/proc/{}/fdinfo", victim.daemon.pid())).unwrap();
+    let texts = files.filter_map(|file| std::fs::read_to_string(file.ok()?.path()).ok());
+    let id = |text: String| Some(text.lines().find(|line| line.starts_with("prog_id"))?.to_owned());
+    texts.filter_map(id).collect()
+}
+
+#[needs(host_tools)]
+#[test]
+fn attacks_begin_and_end_without_waiting_for_a_program_to_load() {
+    let victim = victim("mode = 'enforce'\nhold = '1s'");
+    victim.daemon.ctl("rule add own --src 2001:db8:7::/48 --hop-limit 1 --action drop");
+    sleep(SEARCH_TIME);
+    let before = programs(&victim);
+    assert!(!before.is_empty());
+    for flood in ["Five of these at once", "IPv6: pings"] {
+        stops(&victim, flood, &Flood::named(flood));
+        eventually("the attack has ended", || rules(&victim) == ["own runtime"]);
+        assert!(programs(&victim).is_subset(&before), "{flood}");
+    }
 }
 
 #[needs(host_tools)]

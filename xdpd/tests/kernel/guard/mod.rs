@@ -11,6 +11,7 @@ mod overload;
 mod restraint;
 mod routers;
 mod settings;
+mod sources;
 mod vectors;
 
 use std::ops::Range;

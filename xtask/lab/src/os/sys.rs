@@ -125,6 +125,12 @@ impl Program {
         loaded_programs().flatten().find(|info| info.id() == id)?.fd().ok().map(Self)
     }
 
+    /// The program with this name that was loaded last.
+    pub fn latest(name: &str) -> Option<Self> {
+        let named = loaded_programs().flatten().filter(|info| info.name_as_str() == Some(name));
+        named.max_by_key(|info| info.id())?.fd().ok().map(Self)
+    }
+
     pub fn verdict(&self, frame: &[u8]) -> u32 {
         self.run(frame, 1).0
     }

@@ -7,7 +7,10 @@ use xdpd_abi::sources::Memory;
 use xdpd_lists::Prefix;
 use xdpd_policy::{GuardMode, Proto};
 
-use crate::evidence::{Evidence, Finding, Host, Judged, KEEPALIVE_TIME, ServiceKey, Vector};
+use crate::SECOND;
+use crate::evidence::{
+    Evidence, Finding, Host, Judged, KEEPALIVE_TIME, ServiceKey, ServiceRecord, Services, Vector,
+};
 use crate::measures::{Remedy, Situation};
 use crate::packets::Volume;
 use crate::watch::destination::Destination;
@@ -22,8 +25,22 @@ const MIN_VICTIM: f64 = 0.1;
 const MIN_AT_SERVICE: f64 = 0.05;
 /// The same for unanswered UDP, in the first seconds of watching.
 const MIN_AT_NEW_SERVICE: f64 = 0.5;
+/// How much longer than usual the guard waits for answers, before it first touches a UDP service.
+const WAIT_FOR_ANSWERS: u64 = SECOND * 28 / 100;
 /// The steps that evidence is weighed over while only a trickle shows the flood.
 const TRICKLE_WINDOW: usize = 10;
+
+/// Whether a service left about as much unanswered before. It may answer its clients only now and
+/// then, and last have done so before the guard was on.
+fn may_be_usual(finding: &Finding<'_>, services: &Services) -> bool {
+    let (Vector::Service { proto, port }, Evidence::Ignored) = (finding.vector, finding.evidence)
+    else {
+        return false;
+    };
+    let record = services.get(ServiceKey { address: finding.destination, proto, port });
+    let usual = record.and_then(ServiceRecord::usual_untaken_rate);
+    usual.is_none_or(|usual| finding.rate.packets() < 3.0 * usual)
+}
 
 impl Watch {
     /// Whether a measure has dealt with a packet that passed: by letting it through on purpose, or
@@ -98,13 +115,31 @@ impl Watch {
                 }
                 _ => true,
             };
-            // A service may be slow, or may have answered its clients before the guard was on.
-            let is_unsure = finding.evidence == Evidence::Ignored && times[0] < KEEPALIVE_TIME;
+            let is_unsure = times[0] < KEEPALIVE_TIME && may_be_usual(finding, context.services);
             let least = if is_unsure { MIN_AT_NEW_SERVICE } else { MIN_AT_SERVICE };
             if is_victim && load >= if is_harmless { floor } else { floor.max(least) } {
+                if !is_touched && self.is_too_soon(finding, context.services, now) {
+                    continue;
+                }
                 self.answer(context, finding, total.packets() / total_load);
             }
         }
+    }
+
+    /// Whether a service gets more time before it is first touched. A rush may have slowed it
+    /// down, or it may be restarting behind NAT.
+    fn is_too_soon(&mut self, finding: &Finding<'_>, services: &Services, now: u64) -> bool {
+        let Vector::Service { proto, port } = finding.vector else { return false };
+        let key = ServiceKey { address: finding.destination, proto, port };
+        let wait = match finding.evidence {
+            Evidence::Ignored => WAIT_FOR_ANSWERS,
+            Evidence::Refused if services.get(key).is_some_and(ServiceRecord::is_long_quiet) => {
+                SECOND
+            }
+            _ => return false,
+        };
+        self.suspected_since.retain(|_, since| now - *since < KEEPALIVE_TIME);
+        now - *self.suspected_since.entry(key).or_insert(now) < wait
     }
 
     fn answer<H: Host, M>(

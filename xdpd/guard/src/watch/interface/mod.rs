@@ -43,6 +43,10 @@ pub struct Watch {
     losses: Losses,
     /// Until when each DNS server gets no further probe.
     probed_until: BTreeMap<ServiceKey, u64>,
+    /// When there was first evidence against each service that has no measure yet.
+    suspected_since: BTreeMap<ServiceKey, u64>,
+    /// Whether NAT could lead a port somewhere in the last step.
+    could_redirect: bool,
     /// The services that learn no new clients for now.
     closed: Vec<ServiceKey>,
     started_at: Option<u64>,
@@ -59,7 +63,7 @@ impl Watch {
         if let Remedy::Shed(rate) = held.measure.remedy
             && held.measure.vector != Vector::Everything
         {
-            held.shedding = Some(Shedding::new(rate.units_per_seconds().0 as f64, now));
+            held.shedding = Some(Shedding::new(rate.units_per_seconds().0 as f64, 0.0, now));
         }
         let id = held.id;
         self.resume_attack(destination, now);
@@ -155,6 +159,7 @@ impl Watch {
         self.find_floods(&mut context);
         self.find_overloads(&mut context);
         self.probe_dns_servers(&context);
+        self.follow_nat(&context);
         self.maintain(&context);
         self.set_learning(&context);
         (self.history, self.services) = (history, services);
@@ -206,10 +211,15 @@ impl Watch {
             let is_attacked = |address| {
                 self.destinations.get(&address).is_some_and(|own| own.flooded_at.is_some())
             };
-            let volume: Volume = step.volumes.values().copied().sum();
-            let is_calm = (volume / step.seconds).load(&threshold) < STILL_FLOODING;
             for judged in &mut step.passed {
                 *judged = Judged::of(seen.memory, judged.sample, now);
+            }
+            let untaken = step.passed.iter().filter(|judged| !judged.is_taken());
+            let untaken =
+                untaken.fold(Volume::default(), |sum, judged| sum.and(&judged.sample, false));
+            let is_calm =
+                step.stopped.is_empty() && (untaken / step.seconds).load(&threshold) < 0.9;
+            for judged in &mut step.passed {
                 self.services.sort(judged, seen.host, is_calm, now);
                 self.services.count(&judged.sample);
             }

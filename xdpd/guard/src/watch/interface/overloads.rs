@@ -4,7 +4,7 @@ use itertools::Itertools;
 use xdpd_abi::sources::Memory;
 use xdpd_policy::GuardMode;
 
-use crate::evidence::{Host, ServiceKey, Vector};
+use crate::evidence::{Host, ServiceKey, ServiceRecord, Vector};
 use crate::measures::Shedding;
 use crate::packets::Volume;
 use crate::watch::events::Event;
@@ -21,8 +21,9 @@ impl Watch {
             let passed = |rate: &Volume| capacity.load(rate.passed_packets, rate.passed_bytes);
             // Allow for the error of sampling, and for other measures that are about to take effect.
             for (&address, _) in rates.iter().filter(|(_, rate)| passed(rate) > 1.05) {
-                overload::shed_at_capacity(address, capacity)
-                    .for_each(|measure| drop(self.take(context, address, measure)));
+                for measure in overload::shed_at_capacity(address, capacity) {
+                    self.take(context, address, measure);
+                }
             }
         }
         let is_busy = |address| {
@@ -51,11 +52,14 @@ impl Watch {
             is_busy(key.address) && (passed + stopped).load(&threshold) >= 0.5 && is_settled
         });
         for (key, served) in self.losses.step(&window, &busy) {
-            let shedding = Shedding::new(served, now);
+            let usual = context.services.get(key).map_or(0.0, ServiceRecord::usual_rate);
+            // A socket's drops are exact, but missing answers may only be late.
+            let has_socket_lost = window.socket_loss(key) > 0.0;
+            let shedding = Shedding::new(served, if has_socket_lost { 0.0 } else { usual }, now);
             if let Some(held) =
                 self.take(context, key.address, overload::shed_at(key, shedding.limit))
             {
-                held.shedding = Some(shedding);
+                (held.shedding, held.has_socket_lost) = (Some(shedding), has_socket_lost);
             }
         }
         context.suspects.extend(busy.keys().filter(|key| self.losses.is_losing(key)));

@@ -5,11 +5,13 @@ use xdpd_abi::context::Address;
 use xdpd_abi::sources::{Memory, Service, services};
 
 use crate::SECOND;
-use crate::evidence::{Host, ServiceKey, Vector};
+use crate::evidence::{Evidence, Host, ServiceKey, Vector};
 use crate::measures::Remedy;
+use crate::measures::{Layer, Measure};
 use crate::packets::Volume;
 use crate::watch::destination::Held;
 use crate::watch::review;
+use xdpd_abi::fields::Field;
 
 use super::{Context, MIN_VECTOR, PROBE_TIME, STILL_FLOODING, Watch};
 
@@ -60,8 +62,19 @@ impl Watch {
                 now,
                 &mut self.events,
             );
+            let address = destination.address;
+            let has_slowed = |vector| {
+                let Vector::Service { proto, port } = vector else { return false };
+                let record = context.services.get(ServiceKey { address, proto, port });
+                record.is_some_and(|record| record.slowed_at == Some(now))
+            };
             let is_due = |held: &Held| match held.measure.remedy {
                 Remedy::Probe => now - held.needed_at >= PROBE_TIME,
+                _ if held.measure.evidence == Evidence::Ignored
+                    && has_slowed(held.measure.vector) =>
+                {
+                    true
+                }
                 // It stops mostly real clients, and many of them.
                 Remedy::Challenge
                     if held.flood_share < 0.1 && held.rate.load(&threshold) >= STILL_FLOODING =>
@@ -78,6 +91,29 @@ impl Watch {
         self.destinations.retain(|_, destination| {
             destination.flooded_at.is_some() || !destination.held.is_empty()
         });
+    }
+
+    /// Once NAT appears, as when a container starts, a port without a socket may lead somewhere.
+    pub(super) fn follow_nat<H: Host, M>(&mut self, context: &Context<'_, H, M>) {
+        let may_redirect = context.seen.host.may_redirect();
+        if std::mem::replace(&mut self.could_redirect, may_redirect) || !may_redirect {
+            return;
+        }
+        let is_for_all_ports = |measure: &&Measure| {
+            matches!(measure.vector, Vector::ClosedPorts { .. })
+                && (measure.layer, measure.remedy) == (Layer::Base, Remedy::Unwanted)
+                && measure.signature.numbers(Field::Dport).is_empty()
+        };
+        let held = self
+            .destinations
+            .values()
+            .flat_map(|own| own.held.iter().map(|held| (own.address, &held.measure)));
+        let drops = held.filter(|(_, measure)| is_for_all_ports(measure));
+        for (address, drop) in
+            drops.map(|(address, measure)| (address, measure.clone())).collect_vec()
+        {
+            self.take(context, address, Measure { remedy: Remedy::Challenge, ..drop });
+        }
     }
 
     /// A service learns no new clients while it is attacked or suspected to be, or the flood's

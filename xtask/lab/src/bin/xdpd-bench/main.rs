@@ -16,7 +16,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use control_plane::{bans, fleet, loading, rule_changes, stalls};
 use floods::{cookies, dropping, guarding, redirecting};
-use packet_costs::{dpdk, packets, release, scaling, sockets, steps, tracepoints};
+use packet_costs::{dpdk, guard, packets, release, scaling, sockets, steps, tracepoints};
 use results::output;
 use results::report::Report;
 
@@ -40,6 +40,8 @@ const EXPERIMENTS: &[Experiment] = &[
     ("forward", "forwarding, against a minimal program", packets::forward),
     ("established", "`state` on a connection, against a minimal program", sockets::established),
     ("cookie", "making a SYN cookie, against a minimal program", sockets::cookie),
+    ("guard-drops", "a packet that the guard drops, against a plain drop", guard::drops),
+    ("guard-calm", "calm traffic with the guard on, against the last release", guard::calm),
     ("dpdk", "rules and prefixes, against DPDK in user space", dpdk::dpdk),
     ("ipset", "a million prefixes on veth, against ipset", dropping::blocklist),
     ("unused", "the instructions that features add, used and unused", steps::unused),

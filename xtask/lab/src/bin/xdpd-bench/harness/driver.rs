@@ -114,9 +114,14 @@ impl<'a> Runner<'a> {
         self.select(false);
         self.rewind();
         let (driver, workload) = (&self.driver, self.workload);
+        let mut may_trickle = usize::from(self.subject.trickles) * SAMPLE / 100;
         let check = || {
             for (index, &verdict) in workload.verdicts[..SAMPLE].iter().enumerate() {
                 let (got, frame, _) = driver.run(&workload.template, 1);
+                if got == Program::PASS && may_trickle > 0 {
+                    may_trickle -= 1;
+                    continue;
+                }
                 assert_eq!(got, u32::from(verdict), "the verdict on frame {index}: {frame:02x?}");
             }
         };

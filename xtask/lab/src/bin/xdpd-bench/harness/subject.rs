@@ -26,6 +26,8 @@ pub struct Subject {
     pub frags: bool,
     /// Reads the program's own counters, if it has any.
     pub counters: Option<Box<dyn Fn() -> Tally>>,
+    /// Whether the program lets a few of the frames pass that it should drop.
+    pub trickles: bool,
     /// The maps, devices and daemon that have to outlive the measurement.
     _keep_alive: Box<dyn Any>,
 }
@@ -132,8 +134,20 @@ impl Subject {
         Self {
             program,
             frags: true,
+            trickles: false,
             counters: Some(Box::new(move || tally(&host.daemon))),
             _keep_alive: keep_alive,
+        }
+    }
+
+    /// A program with the guard's rules, whose daemon is paused so that they stay as they are.
+    pub fn guarded(program: Program, keep_alive: impl Any) -> Self {
+        Self {
+            program,
+            frags: true,
+            trickles: true,
+            counters: None,
+            _keep_alive: Box::new(keep_alive),
         }
     }
 
@@ -151,6 +165,7 @@ impl Subject {
         Self {
             program: program.unwrap(),
             frags: false,
+            trickles: false,
             counters: Some(Box::new(move || [0, 1, 2, 3, 4].map(&packets))),
             _keep_alive: Box::new((peer, lab)),
         }
@@ -174,7 +189,13 @@ impl Subject {
 
     fn baseline(mut object: Ebpf, name: &str, keep_alive: impl Any) -> Self {
         let program = load_program(&mut object, name);
-        Self { program, frags: false, counters: None, _keep_alive: Box::new((object, keep_alive)) }
+        Self {
+            program,
+            frags: false,
+            trickles: false,
+            counters: None,
+            _keep_alive: Box::new((object, keep_alive)),
+        }
     }
 
     pub fn lpm(list: &List) -> Self {
@@ -249,7 +270,7 @@ impl Subject {
             let index = nix::net::if_::if_nametoindex(peer.device.as_str()).unwrap();
             devices.set(peer.number.into(), index, None, 0).unwrap();
         }
-        // No daemon keep_alive this namespace alive, so hold it open for when the thread enters the
+        // No daemon keeps this namespace alive, so hold it open for when the thread enters the
         // next.
         let namespace = std::fs::File::open("/proc/thread-self/ns/net").unwrap();
         Self::baseline(object, "flow_to_device", (peers, lab, namespace))

@@ -89,6 +89,14 @@ impl Workload {
         Self::ipv4((0..count).map(|_| (change(Flow::random(&mut random)), verdict)))
     }
 
+    pub fn frames(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.patches.iter().map(|patch| {
+            let mut frame = self.template.clone();
+            frame[PATCH_OFFSET..][..16].copy_from_slice(patch.map(u64::to_ne_bytes).as_flattened());
+            frame
+        })
+    }
+
     /// Turns the frames into fragments at `offset`, in units of 8 bytes, with more to follow. That
     /// spoils the IP checksum, which no program checks.
     pub fn into_fragments(mut self, offset: u16) -> Self {

@@ -1,6 +1,7 @@
 //! Experiments that measure the nanoseconds that a program spends on each packet.
 
 pub mod dpdk;
+pub mod guard;
 mod limits;
 mod near_misses;
 pub mod packets;

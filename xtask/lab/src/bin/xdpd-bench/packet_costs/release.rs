@@ -18,11 +18,11 @@ use crate::results::report::{Goal, Report, isolated};
 
 /// A release's commit, and the path of its daemon as `cargo xtask bench` has built it.
 #[derive(Clone, Copy)]
-struct Release(&'static str, &'static str);
+pub struct Release(pub &'static str, pub &'static str);
 
 /// The targets for floods are fractions of this release's cost.
 const FIRST: Release = Release("2a5d141", "first-release/xdpd");
-const LAST: Release = Release("c71dbc1", "last-release/xdpd");
+pub const LAST: Release = Release("c71dbc1", "last-release/xdpd");
 
 /// Times this build and a release on the same frames. The figures are in that order.
 fn both_costs(
