@@ -12,6 +12,7 @@ mod restraint;
 mod routers;
 mod settings;
 mod sources;
+mod unseen;
 mod vectors;
 
 use std::ops::Range;
