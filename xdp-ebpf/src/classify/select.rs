@@ -60,7 +60,7 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
         ($field:ident if $is_in_group:expr) => {{
             const FIELD: Field = Field::$field;
             const TABLE: usize = field_table(FIELD);
-            if $is_in_group && on!(uses.fields[FIELD as usize]) {
+            if $is_in_group && on!(uses.fields[FIELD as usize]) && !is_idle::<R>(bank, FIELD) {
                 let row = match value(FIELD, packet) {
                     Value::Number(key) => of_number::<R, TABLE>(bank, FIELD.lookup(), key as usize),
                     address => {
@@ -94,6 +94,14 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
         };
     }
     xdpd_abi::match_fields!(select_all);
+}
+
+/// Whether every rule matches any value of the field. A search among many rules needs all rows.
+#[inline(always)]
+fn is_idle<R: Row>(bank: Bank, field: Field) -> bool {
+    size_of::<R>() == size_of::<u64>()
+        && rarely!(uses.idle_fields)
+        && reload(&bank.fixed::<Directory, 0>().idle_fields) & 1 << field as u32 != 0
 }
 
 /// The tables have 257 entries. `% 512` compiles to a mask, which gives the verifier a bound.

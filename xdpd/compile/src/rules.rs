@@ -73,7 +73,7 @@ fn lay_out(
     }
     writer.block.write(ACTIONS, &in_lookup_order(records));
     let is_under_attack = policy.guard_rules() != 0;
-    let mut of_rules = write_fields(&mut writer, &rules, is_under_attack)?;
+    let (mut of_rules, idle_fields) = write_fields(&mut writer, &rules, is_under_attack)?;
     let class_rows = ClassRows::write(&mut writer, classes, &rules)?;
     of_rules.sets = class_rows.first_rows().map(|offset| (offset != 0).into());
     let first_priority =
@@ -81,6 +81,7 @@ fn lay_out(
     let directory = Directory {
         set_rows: class_rows.first_rows(),
         class_sets: class_rows.masks.unwrap_or(0).into(),
+        idle_fields,
         chunk_priorities: std::array::from_fn(first_priority),
     };
     writer.block.write(0, &[directory]);
@@ -120,17 +121,20 @@ fn lay_out(
     Ok(CompiledRules { words: writer.block.words, interfaces, under_attack, class_rows })
 }
 
-/// Writes a table for each match field that some rule uses, and returns the feature flags for them.
+/// Writes a table for each match field that some rule uses, and returns the feature flags for them
+/// and a bit for each field that none uses.
 fn write_fields(
     writer: &mut RowWriter,
     by_position: &[&Rule],
     is_under_attack: bool,
-) -> Result<Uses, NoRoom> {
+) -> Result<(Uses, u64), NoRoom> {
     let mut uses = Uses { rules: 1, many_rules: writer.shape.is_wide().into(), ..Uses::default() };
     for matcher in by_position.iter().flat_map(|rule| &rule.matches) {
         uses.fields[matcher.field() as usize] = (!matcher.field().is_deferred()).into();
         uses.fields[Field::Proto as usize] |= u32::from(matcher.criterion().goes_by_sets());
     }
+    let unused = Field::ALL.into_iter().filter(|&field| uses.fields[field as usize] == 0);
+    let idle_fields = unused.map(|field| 1 << field as u32).sum();
     if is_under_attack {
         uses = uses::with_guard_tables(uses);
     }
@@ -143,7 +147,7 @@ fn write_fields(
             uses.rare_fields |= u32::from(field.is_rare());
         }
     }
-    Ok(uses)
+    Ok((uses, idle_fields))
 }
 
 /// Returns what a match field's table tests for a rule. A frame that is not IP is in no set, so it

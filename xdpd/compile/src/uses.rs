@@ -67,7 +67,7 @@ pub fn with_guard_tables(mut of_rules: Uses) -> Uses {
         of_rules.tries[field as usize] = [field.side().is_some().into(); 2];
         of_rules.rare_fields |= u32::from(field.is_rare());
     }
-    of_rules
+    Uses { idle_fields: 1, ..of_rules }
 }
 
 /// Adds all that the guard's rules may need. Loading programs takes most of a second, so all of the

@@ -47,6 +47,8 @@ pub struct Uses {
     pub fields: [u32; FIELDS],
     /// Some rule has a match field outside the 5-tuple.
     pub rare_fields: u32,
+    /// Some of `fields` may be idle, and need no lookup.
+    pub idle_fields: u32,
     /// For each address field, whether rules have `[IPv4, IPv6]` prefixes. MACs use the second.
     pub tries: [[u32; 2]; FIELDS],
     /// Whether rules match the `[source, destination]` against sets.

@@ -103,6 +103,8 @@ pub struct Directory {
     pub set_rows: [u32; 2],
     /// The offset of a `u64` mask of sets for each class. Only rules with `Exceptions` need it.
     pub class_sets: u64,
+    /// A bit for each match field that has a table only in case the guard needs it.
+    pub idle_fields: u64,
     /// The lowest priority number in each chunk.
     pub chunk_priorities: [u16; CHUNKS],
 }

@@ -23,6 +23,8 @@ const CALM: &str = "[interfaces.eth0]\n[guard]\nmode = 'enforce'\nthreshold = '9
 const CLIENTS: u32 = 256;
 const PORT: u16 = 80;
 
+type Shape = fn(Flow) -> Flow;
+
 /// Lets the guard find its own rules against the frames, and returns the program that has them.
 fn under_flood(frames: &Workload) -> Subject {
     let mut victim = Victim::start("mode = 'enforce'");
@@ -40,7 +42,7 @@ fn under_flood(frames: &Workload) -> Subject {
 }
 
 pub fn drops(report: &mut Report) {
-    let floods: [(_, fn(Flow) -> Flow); 3] = [
+    let floods: [(_, Shape); 3] = [
         ("UDP at closed ports", |flow| Flow { dport: 10_000 + flow.dport % 20_000, ..flow }),
         ("ACKs at a service", |flow| Flow { proto: TCP, dport: TCP_PORT, ..flow }),
         ("junk at a service", |flow| Flow { dport: UDP_PORT, ..flow }),
