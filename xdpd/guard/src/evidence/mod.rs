@@ -12,5 +12,5 @@ mod verdict;
 pub use findings::{Evidence, Finding, KEEPALIVE_TIME, Window};
 pub use host::{Host, Server, StackCounts};
 pub use services::{ServiceKey, ServiceRecord, Services};
-pub use vector::{DNS_PORT, Vector, is_watched};
+pub use vector::{DNS_PORT, Vector, has_socket, is_watched};
 pub use verdict::{Judged, look_up_source};

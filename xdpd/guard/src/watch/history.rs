@@ -10,7 +10,8 @@ use xdpd_policy::Proto;
 use super::events::{MeasureId, Observations};
 use crate::SECOND;
 use crate::evidence::{
-    Host, Judged, ServiceKey, Services, StackCounts, Vector, Window, is_watched, look_up_source,
+    Host, Judged, ServiceKey, Services, StackCounts, Vector, Window, has_socket, is_watched,
+    look_up_source,
 };
 use crate::packets::{Sample, Volume};
 
@@ -137,12 +138,20 @@ impl Step {
             );
             let is_datagram =
                 sample.proto() == Proto::UDP && !sample.is(xdpd_abi::context::Packet::FRAGMENT);
-            if reaches_stack && is_datagram && seen.host.is_own(destination) {
-                self.own_udp += sample.weight;
+            // A full queue loses a flood and real packets alike, as a socket's full buffer does.
+            let is_lost = sample.outcome == Outcome::DropCongestion;
+            if is_datagram && seen.host.is_own(destination) {
+                if is_lost && has_socket(&sample) {
+                    self.drops.push((sample.packet.dport, sample.weight));
+                } else if reaches_stack || is_lost && !seen.host.may_redirect() {
+                    self.own_udp += sample.weight;
+                }
             }
             self.fragment_senders.extend(sample.is_first_fragment().then(|| sample.sender()));
             // What XDP hands to another program, device or socket gets no answer that could be seen.
-            if !sample.is_unsolicited() || !reaches_stack && seen.host.is_own(destination) {
+            if !sample.is_unsolicited()
+                || !reaches_stack && !is_lost && seen.host.is_own(destination)
+            {
                 return;
             }
             sample.is_known = look_up_source(seen.memory, &sample, now);
