@@ -5,13 +5,20 @@ use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::tables::{Action, Interface};
 
 use crate::parse::fields::Fields;
+use crate::sys::barriers::hide_from_compiler;
 use crate::sys::maps::{OUTCOMES, RULE_LIMITED, RULE_TRAFFIC, Values};
+use crate::sys::settings::on;
 use crate::sys::slot::{Slot, member};
 
 #[inline(always)]
 pub fn outcome(interface: &Interface, outcome: Outcome, bytes: u64) {
     let outcomes = OUTCOMES.slot_by(&interface.slot);
-    count(outcomes.and_then(|outcomes| outcomes.get(outcome.counter())), bytes);
+    // The compiler knows that a challenge's outcome is in range, but Linux 6.1 has to see the test.
+    let counter = match on!(uses.challenges) {
+        true => hide_from_compiler(outcome.counter() as u64) as usize,
+        false => outcome.counter(),
+    };
+    count(outcomes.and_then(|outcomes| outcomes.get(counter)), bytes);
 }
 
 #[inline(always)]

@@ -2,19 +2,18 @@
 
 use xdpd_abi::context::{Context, Packet};
 use xdpd_abi::flows::{Kind, Phase, ticks};
+use xdpd_abi::sources::filter;
 use xdpd_abi::sources::traffic::{self, Progress};
-use xdpd_abi::sources::{Service, Source, filter};
 
 use super::arriving::{add_request, flow_key};
 use super::sockets::{self, Seek};
 use super::table::{self, find};
 use crate::parse::fields::Flow;
-use crate::sources::table::{
-    ADMITTED, OLD_FLOW, Table, keys_of, learns, note_arrival, prove, source_at,
-};
+use crate::sources::table::{Table, keys_of, learns, prove, source_at};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::coarse_nanoseconds;
 use crate::sys::programs::global_fn;
+use crate::sys::tables::hide_from_verifier;
 
 global_fn! {
     /// Notes an admitted UDP packet, of which the context needs only the flow.
@@ -34,21 +33,11 @@ global_fn! {
             }
             return 0;
         }
-        let flags = ADMITTED | u64::from(add_request(packet, key, ticks(now))) * OLD_FLOW;
-        let (source, service) = keys_of(packet);
-        if let Some(progress) = note_arrival(source.0, service.0, now, flags).checked_sub(1) {
-            learn(frame, context, source.0, service.0, progress.into());
-        }
-        0
-    }
-}
-
-global_fn! {
-    fn learn as xdpd_learn(frame: &Frame, context: &mut Context, source, service, progress) {
-        if learns() {
-            let (keys, now) = ((Source(source), Service(service)), coarse_nanoseconds());
+        let (is_old_flow, keys) = (add_request(packet, key, ticks(now)), keys_of(packet));
+        if let Some(visit) = traffic::note_arrival(&Table, keys, now, is_old_flow, true) {
+            let progress = Progress(hide_from_verifier(Progress::of(visit, now).0));
             let has_socket = || sockets::state_of(frame, context, Seek::Receiver) != 0;
-            traffic::learn(&Table, keys, now, Progress(progress), has_socket);
+            traffic::learn(&Table, keys, now, progress, has_socket);
         }
         0
     }
