@@ -1,9 +1,9 @@
 //! The XDP programs, in the order in which tail calls take a packet through them.
 
-use aya_ebpf::bindings::xdp_action::{XDP_ABORTED, XDP_PASS, XDP_TX};
+use aya_ebpf::bindings::xdp_action::{XDP_ABORTED, XDP_PASS, XDP_REDIRECT, XDP_TX};
 use xdpd_abi::context::{Arrival, Context, OBSERVER_SLOT};
 use xdpd_abi::outcomes::Outcome;
-use xdpd_abi::tables::{ActionKind, Selector};
+use xdpd_abi::tables::Selector;
 
 use crate::parse::headers::{Ipv4, Ipv6, ether};
 use crate::parse::parsed::Parsed;
@@ -14,7 +14,7 @@ use crate::sys::maps::tail_call;
 use crate::sys::programs::xdp_program;
 use crate::sys::settings::{on, rarely, setting};
 use crate::sys::tables::{hide_from_verifier, interface, selector};
-use crate::{account, inspect, observe, reply, sample, stages};
+use crate::{account, inspect, observe, reply, sample, stages, state};
 
 xdp_program! {
     /// The program that is attached to a link. No policy change replaces it. If its slot is empty
@@ -131,6 +131,9 @@ fn record(frame: &mut Frame, context: &mut Context, outcome: Outcome, length: u6
     context.trace.outcome = outcome as u32;
     if context.selector & (Selector::PICKED | Selector::OBSERVED) != 0 {
         context.trace.interface = interface(Selector(context.selector)).slot as u16;
+        if is_to_be_noted(outcome) {
+            context.trace.forwarded_slot = setting!(forwarded_slot) as u32;
+        }
         if context.selector & Selector::PICKED != 0 {
             tail_call(frame, context, setting!(sample_slot));
         }
@@ -167,7 +170,24 @@ fn recorded_verdict(frame: &mut Frame, context: &mut Context) -> u32 {
     if context.trace.outcome == Outcome::Program as u32 || has_reply(context) {
         return call_target(frame, context);
     }
+    let slot = context.trace.forwarded_slot;
+    if slot != 0 {
+        tail_call(frame, context, slot.into());
+    }
     Outcome::split(context.trace.outcome).1
+}
+
+xdp_program! {
+    /// Notes a frame that `forward:` or `route` is sending out, since no TC program will see it.
+    fn xdpd_forwarded(frame, context) {
+        state::note_forwarded(frame, &mut context.packet);
+        XDP_REDIRECT
+    }
+}
+
+#[inline(always)]
+fn is_to_be_noted(outcome: Outcome) -> bool {
+    on!(uses.notes_forwards) && !on!(test_run.on) && outcome.is_forwarded()
 }
 
 xdp_program! {
@@ -186,8 +206,13 @@ fn has_reply(Context { trace, .. }: &Context) -> bool {
 
 #[inline(always)]
 fn verdict(frame: &mut Frame, context: &mut Context, outcome: Outcome) -> u32 {
-    if rarely!(uses.actions[ActionKind::Program as usize]) && outcome == Outcome::Program {
-        return call_target(frame, context);
+    if rarely!(uses.hands_on) {
+        if outcome == Outcome::Program {
+            return call_target(frame, context);
+        }
+        if is_to_be_noted(outcome) {
+            tail_call(frame, context, setting!(forwarded_slot));
+        }
     }
     outcome.xdp_action()
 }

@@ -44,8 +44,10 @@ pub fn carry_out<'f>(mut packet: impl Fields<'f>, decision: Decision) -> Outcome
     };
     note_first_fragment(&mut packet, true);
     if rarely!(uses.sources) && packet.proto() == proto::UDP.into() {
+        let (has_passed, is_trickled) =
+            packet.trace().map_or((0, 0), |trace| (trace.has_passed, trace.is_trickled));
         let (frame, context) = packet.context_with_flow();
-        state::note_udp(frame, context);
+        state::note_udp(frame, context, has_passed.into(), is_trickled.into());
     }
     act::carry_out(packet, action)
 }

@@ -32,7 +32,9 @@ pub struct Trace {
     pub is_trickled: u8,
     /// Not zero once the packet has passed a challenge, so that a second rule does not ask again.
     pub has_passed: u8,
-    pub unused: [u8; 5],
+    pub unused: u8,
+    /// The slot of the program that notes a forwarded frame after its sample or capture, or zero.
+    pub forwarded_slot: u32,
 }
 
 /// The state of a search among more than 64 rules, which takes several calls.

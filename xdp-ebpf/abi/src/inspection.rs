@@ -76,7 +76,8 @@ pub struct StartTest {
 impl Checks {
     pub const COOKIES: u8 = 1;
     /// Drop a SYN that is already in the listener's SYN queue, even if the queue has room. A flood
-    /// from few ports never fills the queue, so it would never trigger cookies.
+    /// from few ports never fills the queue, so it would never trigger cookies. For a server on
+    /// another host, challenge the known sources too.
     pub const NO_REPEATS: u8 = 2;
 }
 

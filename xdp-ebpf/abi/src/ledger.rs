@@ -173,6 +173,34 @@ pub const fn route_key(index: u32, from_generic: bool) -> u32 {
     index | (from_generic as u32) << 31
 }
 
+/// The most VLAN devices that `route` forwards to and from.
+pub const MAX_VLANS: u32 = 8192;
+
+/// A VLAN device on an interface of the policy. It is stored twice: under its own index, and under
+/// [`Vlan::arrival_key`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Vlan {
+    pub index: u32,
+    /// The index of the device below it.
+    pub parent: u32,
+    /// Its tag as it goes on the wire.
+    pub tag: u32,
+    /// As in an [`Interface`](crate::tables::Interface).
+    pub mac: [u16; 3],
+    pub routing: u16,
+}
+
+impl Vlan {
+    /// The key for a frame that arrives with `tag` on the interface with this device slot.
+    #[inline(always)]
+    pub const fn arrival_key(slot: u32, tag: u32) -> u32 {
+        let [protocol, _, high, low] = tag.to_ne_bytes();
+        // 802.1Q starts with 0x81, and 802.1ad with 0x88.
+        1 << 31 | slot << 13 | (protocol as u32 & 1) << 12 | (high as u32 & 15) << 8 | low as u32
+    }
+}
+
 /// The work of one CPU's cpumap thread.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

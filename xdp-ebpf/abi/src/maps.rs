@@ -171,6 +171,8 @@ maps! {
         DEVICES: DevMap<RedirectTarget>, DEVICE_SLOTS, in_ledger("devices", 1);
         /// The devices that the `route` action may send to, by [`ledger::route_key`].
         ROUTES: DevMapHash<RedirectTarget>, DEVICE_SLOTS, in_ledger("routes", 1);
+        /// The VLAN devices that it may receive from and send to.
+        VLANS: HashMap<ledger::Vlan>, 2 * ledger::MAX_VLANS, in_ledger("vlans", 1), NO_PREALLOC;
         NEXT_HOPS: Array<ledger::NextHops>, 1, in_ledger("next_hops", 1);
         ROUTE_SUMMARY: Array<ledger::RouteSummary>, 1, in_ledger("route_summary", 1);
         /// One interface's AF_XDP sockets, by queue. It is pinned under the interface's name.
@@ -211,7 +213,7 @@ maps! {
         /// The [`flows::Sequences`] of each entry in the host's half of [`FLOWS`].
         SEQUENCES: Array<u64>, flows::SEQUENCE_SLOTS, pinned(Flows, "sequences", 1);
         /// Known sources, their recent visits, and the limits on challenges.
-        SOURCES: Array<[u64; sources::LINE_WORDS]>, sources::LINES, pinned(Sources, "table", 1), MAPPABLE;
+        SOURCES: Array<[u64; sources::LINE_WORDS]>, sources::LINES, pinned(Sources, "table", 2), MAPPABLE;
         /// By device slot.
         CHALLENGES: Array<sources::challenge::Counts>, DEVICE_SLOTS, in_ledger("challenges", 1);
         RETURN_PATHS: Array<return_paths::StoredPath>, return_paths::RETURN_PATH_SLOTS, Unpinned;

@@ -179,6 +179,13 @@ impl Outcome {
             || value == Self::Truncated as u32
     }
 
+    /// Whether `forward:` or `route` has sent the packet out of a device.
+    #[inline(always)]
+    pub const fn is_forwarded(self) -> bool {
+        self.counter() >= Self::RedirectForward.counter()
+            && self.counter() <= Self::RedirectRouteGeneric.counter()
+    }
+
     pub fn from_value(value: u32) -> Self {
         Self::ALL.get(Self::split(value).0 as usize).copied().unwrap_or(Self::Aborted)
     }

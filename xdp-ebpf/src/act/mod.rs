@@ -7,4 +7,3 @@ mod rewrite;
 mod route;
 
 pub use dispatch::carry_out;
-pub use rewrite::swapped;

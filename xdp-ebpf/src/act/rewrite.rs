@@ -3,7 +3,7 @@
 use xdpd_abi::context::Context;
 use xdpd_abi::tables::{Rewrite, Selector};
 
-use crate::parse::headers::ether;
+use crate::parse::headers::{ether, swapped};
 use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;
 use crate::sys::programs::global_fn;
@@ -24,12 +24,6 @@ global_fn! {
 #[inline(always)]
 pub fn swap_macs(frame: &mut Frame) -> bool {
     frame.read(0).is_some_and(|macs| frame.write(0, swapped(macs)))
-}
-
-/// Swaps two adjacent MAC addresses. It works on whole words, to keep stack accesses aligned.
-#[inline(always)]
-pub fn swapped([a, b, c]: [u32; 3]) -> [u32; 3] {
-    [b >> 16 | c << 16, c >> 16 | a << 16, a >> 16 | b << 16]
 }
 
 #[inline(always)]

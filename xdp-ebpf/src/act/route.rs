@@ -4,16 +4,17 @@
 
 use bytemuck::Zeroable;
 use xdpd_abi::context::{Context, Packet};
-use xdpd_abi::ledger::{next_hop_flag, route_key};
+use xdpd_abi::ledger::{Vlan, next_hop_flag, route_key};
 use xdpd_abi::tables::{ActionKind, Interface, Selector};
 
-use super::rewrite::swapped;
 use crate::parse::fields::Flow;
-use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, MIN_FRAME, ether, folded, proto};
+use crate::parse::headers::{
+    ETHERNET_LENGTH, Ipv4, Ipv6, MIN_FRAME, ether, folded, proto, swapped,
+};
 use crate::sys::barriers::{hide_from_compiler, store_now};
 use crate::sys::frame::Frame;
 use crate::sys::kernel::{AF_INET, AF_INET6, Route, RouteQuery, find_route, is_free_of_ipsec};
-use crate::sys::maps::{NEXT_HOPS, ROUTE_SUMMARY, ROUTES, Values, redirect};
+use crate::sys::maps::{NEXT_HOPS, ROUTE_SUMMARY, ROUTES, VLANS, Values, redirect};
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::slot::member;
@@ -21,8 +22,10 @@ use crate::sys::tables::interface;
 
 /// Until the daemon has read the routes' MTUs, only packets up to this size are forwarded.
 const SMALL_PACKET: u16 = 552;
-const IPV4_TTL: u64 = ETHERNET_LENGTH + 8;
-const IPV6_HOP_LIMIT: u64 = ETHERNET_LENGTH + 7;
+const TAG_LENGTH: u64 = 4;
+/// Offsets in the IP header.
+const IPV4_TTL: u64 = 8;
+const IPV6_HOP_LIMIT: u64 = 7;
 
 global_fn! {
     /// Returns zero if the packet is left, unchanged, to the kernel.
@@ -31,46 +34,83 @@ global_fn! {
     }
 }
 
+/// The device that a frame is for, and where its IP header starts.
+#[derive(Clone, Copy)]
+struct Ingress {
+    index: u32,
+    routing: u16,
+    ether_type: u16,
+    start: u64,
+}
+
+/// `None` for a frame with another MAC address, or with a tag that no VLAN device has.
+#[inline(always)]
+fn ingress_of(frame: &Frame, interface: &Interface) -> Option<Ingress> {
+    let ([a, b, c], ether_type): ([u16; 3], u16) = (frame.get(0)?, frame.get(12)?);
+    let (ingress, mac) = if ether::is_tag(ether_type) {
+        let vlan = VLANS.slot(Vlan::arrival_key(interface.slot, frame.get(12)?))?;
+        let (index, routing) = (member!(vlan, index).load(), member!(vlan, routing).load());
+        let mac = member!(vlan, mac).load();
+        (
+            Ingress {
+                index,
+                routing,
+                ether_type: frame.get(12 + TAG_LENGTH)?,
+                start: ETHERNET_LENGTH + TAG_LENGTH,
+            },
+            mac,
+        )
+    } else {
+        let Interface { index, mac, routing, .. } = *interface;
+        (Ingress { index, routing, ether_type, start: ETHERNET_LENGTH }, mac)
+    };
+    (a == mac[0] && b == mac[1] && c == mac[2]).then_some(ingress)
+}
+
 #[inline(always)]
 fn route(frame: &mut Frame, context: &mut Context) -> Option<()> {
-    // Skip a tagged frame, which belongs to a VLAN device, and a frame for another MAC address.
-    let ([a, b, c], ether_type): ([u16; 3], u16) = (frame.get(0)?, frame.get(12)?);
-    let (ingress, packet) = (interface(Selector(context.selector)), &context.packet);
-    let is_for_us = a == ingress.mac[0] && b == ingress.mac[1] && c == ingress.mac[2];
-    if !is_for_us || packet.is(Packet::MALFORMED | Packet::NEIGHBOR) {
+    let (ingress, packet) =
+        (ingress_of(frame, interface(Selector(context.selector)))?, &context.packet);
+    if packet.is(Packet::MALFORMED | Packet::NEIGHBOR) {
         return None;
     }
     let query = &mut RouteQuery::zeroed();
-    fill_query(frame, packet, ingress, ether_type, query)?;
+    fill_query(frame, packet, ingress, query)?;
     let length = query.length;
-    if !is_linear_without_trailer(frame, packet, length)
+    if !is_linear_without_trailer(frame, packet, ingress, length)
         || find_route(frame, query) != Route::Complete
     {
         return None;
     }
     let (egress, macs) = (query.device, query.macs);
     fits_route_mtus(egress, length).then_some(())?;
-    if ether_type == ether::IPV4 {
-        fill_query(frame, packet, ingress, ether_type, query)?;
+    if ingress.ether_type == ether::IPV4 {
+        fill_query(frame, packet, ingress, query)?;
         is_valid_source(frame, ingress, egress, query).then_some(())?;
     }
     is_free_of_ipsec(frame).then_some(())?;
-    context.trace.member = egress;
+    let has_vlans = interface(Selector(context.selector)).routing & Interface::HAS_VLANS != 0;
+    let vlan = has_vlans.then(|| VLANS.slot(egress)).flatten();
+    let (device, tag) =
+        vlan.map_or((egress, 0), |vlan| (member!(vlan, parent).load(), member!(vlan, tag).load()));
+    context.trace.member = device;
     // In `explain`, the egress device may not be in the map yet, so the daemon checks it instead.
     if !on!(test_run.on) {
-        redirect(&ROUTES, route_key(egress, context.arrival.is_generic())).then_some(())?;
+        redirect(&ROUTES, route_key(device, context.arrival.is_generic())).then_some(())?;
         note_next_hop(macs[2]);
     }
-    decrement_ttl(frame, ether_type)?;
-    frame.write(0, swapped(macs)).then_some(())
+    let start = if tag == 0 { ETHERNET_LENGTH } else { ETHERNET_LENGTH + TAG_LENGTH };
+    (start == ingress.start || frame.move_start(ingress.start.wrapping_sub(start) as i32))
+        .then_some(())?;
+    decrement_ttl(frame, start, ingress.ether_type)?;
+    (frame.write(0, swapped(macs)) && (tag == 0 || frame.write(12, tag))).then_some(())
 }
 
 #[inline(always)]
 fn fill_query(
     frame: &Frame,
     packet: &Packet,
-    ingress: &Interface,
-    ether_type: u16,
+    ingress: Ingress,
     query: &mut RouteQuery,
 ) -> Option<()> {
     // Clear all of it now. The compiler would clear only the unused part, with misaligned stores.
@@ -81,12 +121,12 @@ fn fill_query(
     if !packet.is(Packet::FRAGMENT) {
         (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
     }
-    match ether_type {
+    match ingress.ether_type {
         ether::IPV4 if ingress.routing & Interface::ROUTES_IPV4 != 0 => {
-            fill_ipv4(frame.get(ETHERNET_LENGTH)?, query)
+            fill_ipv4(frame.get_at(ingress.start)?, query)
         }
         ether::IPV6 if ingress.routing & Interface::ROUTES_IPV6 != 0 => {
-            fill_ipv6(frame.get(ETHERNET_LENGTH)?, query)
+            fill_ipv6(frame.get_at(ingress.start)?, query)
         }
         _ => None,
     }
@@ -126,10 +166,15 @@ fn fill_ipv6(ip: Ipv6, query: &mut RouteQuery) -> Option<()> {
 /// Other frames are left to the kernel: it strips bytes after the IP packet, and many drivers
 /// cannot send a multi-buffer frame.
 #[inline(always)]
-fn is_linear_without_trailer(frame: &Frame, packet: &Packet, ip_length: u16) -> bool {
+fn is_linear_without_trailer(
+    frame: &Frame,
+    packet: &Packet,
+    ingress: Ingress,
+    ip_length: u16,
+) -> bool {
     let length = u64::from(packet.frame_length);
     length == frame.first_buffer_length()
-        && length <= (ETHERNET_LENGTH + u64::from(ip_length)).max(MIN_FRAME)
+        && length <= ingress.start + u64::from(ip_length).max(MIN_FRAME - ETHERNET_LENGTH)
 }
 
 #[inline(always)]
@@ -143,12 +188,7 @@ fn fits_route_mtus(egress: u32, length: u16) -> bool {
 
 /// The kernel's validation of an IPv4 source, including `rp_filter`, by a reverse route lookup.
 #[inline(always)]
-fn is_valid_source(
-    frame: &Frame,
-    ingress: &Interface,
-    egress: u32,
-    query: &mut RouteQuery,
-) -> bool {
+fn is_valid_source(frame: &Frame, ingress: Ingress, egress: u32, query: &mut RouteQuery) -> bool {
     let network = hide_from_compiler(u16::from_be(query.src[0] as u16).into());
     let bits = ROUTE_SUMMARY
         .slot(0)
@@ -177,15 +217,18 @@ fn note_next_hop(mac_end: u32) {
 }
 
 #[inline(always)]
-fn decrement_ttl(frame: &mut Frame, ether_type: u16) -> Option<()> {
+fn decrement_ttl(frame: &mut Frame, start: u64, ether_type: u16) -> Option<()> {
     let is_written = if ether_type == ether::IPV4 {
-        let [ttl_and_proto, checksum]: [u16; 2] = frame.get(IPV4_TTL)?;
+        let [ttl_and_proto, checksum]: [u16; 2] = frame.get_at(start + IPV4_TTL)?;
         // The TTL is the high byte of its word, so the sum falls by 0x100 (RFC 1624).
         let checksum = u32::from(u16::from_be(checksum)) + 0x100;
         let checksum = (checksum + u32::from(checksum >= 0xFFFF)) as u16;
-        frame.write(IPV4_TTL, [(u16::from_be(ttl_and_proto) - 0x100).to_be(), checksum.to_be()])
+        frame.write_at(
+            start + IPV4_TTL,
+            [(u16::from_be(ttl_and_proto) - 0x100).to_be(), checksum.to_be()],
+        )
     } else {
-        frame.write(IPV6_HOP_LIMIT, frame.get::<u8>(IPV6_HOP_LIMIT)? - 1)
+        frame.write_at(start + IPV6_HOP_LIMIT, frame.get_at::<u8>(start + IPV6_HOP_LIMIT)? - 1)
     };
     is_written.then_some(())
 }

@@ -6,6 +6,7 @@ use xdpd_abi::tables::{
     ACTIONS, Action, AddressRow, CHUNK_RULES, CHUNKS, Chunk, Directory, Selector, WideRow, bit_slot,
 };
 
+use super::select::is_idle;
 use crate::sys::barriers::{hide_from_compiler, not_unrolled, reload};
 use crate::sys::frame::Frame;
 use crate::sys::masks::{branchless_min, mask_if_negative, mask_if_zero};
@@ -132,7 +133,7 @@ fn intersect(search: &Search, bank: Bank, interface_row: u64, chunk: u64) -> Chu
     macro_rules! narrow {
         ($field:ident if $is_in_group:expr) => {{
             const FIELD: Field = Field::$field;
-            if $is_in_group && on!(uses.fields[FIELD as usize]) {
+            if $is_in_group && on!(uses.fields[FIELD as usize]) && !is_idle(bank, FIELD) {
                 let row = reload(&search.rows[FIELD as usize]).into();
                 let offset = if FIELD.lookup() == Lookup::Address {
                     let AddressRow { shared, own, .. } = *bank.at(row);

@@ -11,7 +11,7 @@ use xdpd_abi::trie;
 use crate::block::membership;
 use crate::parse::fields::{Fields, Value, value};
 use crate::sys::barriers::{not_unrolled, reload};
-use crate::sys::masks::mask_if_negative;
+use crate::sys::masks::{branchless_min, mask_if_negative};
 use crate::sys::settings::{on, rarely};
 use crate::sys::tables::{Bank, hide_from_verifier};
 
@@ -60,7 +60,7 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
         ($field:ident if $is_in_group:expr) => {{
             const FIELD: Field = Field::$field;
             const TABLE: usize = field_table(FIELD);
-            if $is_in_group && on!(uses.fields[FIELD as usize]) && !is_idle::<R>(bank, FIELD) {
+            if $is_in_group && on!(uses.fields[FIELD as usize]) && !is_idle(bank, FIELD) {
                 let row = match value(FIELD, packet) {
                     Value::Number(key) => of_number::<R, TABLE>(bank, FIELD.lookup(), key as usize),
                     address => {
@@ -96,11 +96,10 @@ pub fn select_rows<'f, P: Fields<'f>, R: Row>(
     xdpd_abi::match_fields!(select_all);
 }
 
-/// Whether every rule matches any value of the field. A search among many rules needs all rows.
+/// Whether every rule matches any value of the field.
 #[inline(always)]
-fn is_idle<R: Row>(bank: Bank, field: Field) -> bool {
-    size_of::<R>() == size_of::<u64>()
-        && rarely!(uses.idle_fields)
+pub fn is_idle(bank: Bank, field: Field) -> bool {
+    rarely!(uses.idle_fields)
         && reload(&bank.fixed::<Directory, 0>().idle_fields) & 1 << field as u32 != 0
 }
 
@@ -137,8 +136,12 @@ fn of_address<'f, R: Row>(
 }
 
 #[inline(always)]
-fn range_of(bank: Bank, ranges: &Ranges, address: u64) -> u64 {
+fn range_of(bank: Bank, ranges: &Ranges, mut address: u64) -> u64 {
     let word = |offset: u64| u64::from(*bank.at::<u32>(offset));
+    if rarely!(uses.range_windows) {
+        let in_window = (address as u32).wrapping_sub(reload(&ranges.window));
+        address = branchless_min(in_window.into(), reload(&ranges.window_size).into());
+    }
     let start = word(u64::from(ranges.starts) + address.wrapping_shr(ranges.shift) * 4);
     // `before` is an offset in `lasts`. It always stays before the range that holds the address.
     let before_all = u64::from(ranges.lasts).wrapping_sub(4);

@@ -1,7 +1,7 @@
 //! The action `challenge`, and the two kinds of limit that treat clients differently.
 
 use xdpd_abi::context::{Context, Packet};
-use xdpd_abi::inspection::State;
+use xdpd_abi::inspection::{Checks, State};
 use xdpd_abi::ledger::TICKS_PER_NANOSECOND;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::sources::challenge::{self, Admission, Kind};
@@ -36,6 +36,29 @@ pub fn run(frame: &Frame, context: &mut Context) -> u32 {
     if context.trace.has_passed != 0 || !has_to_prove_itself(frame, context) {
         return 0;
     }
+    ask(frame, context)
+}
+
+global_fn! {
+    /// What `syncookies` does for a server that has no socket here. Once too many of its handshakes
+    /// are unfinished, a stranger's SYN gets a challenge. Returns the same as [`run`].
+    pub fn in_place_of_cookie as xdpd_in_place_of_cookie(frame: &Frame, context: &mut Context) {
+        if !on!(uses.challenges) || !learns() || context.trace.has_passed != 0 || !is_syn(&context.packet) {
+            return 0;
+        }
+        let (service, now) = (keys_of(&context.packet).1, coarse_nanoseconds());
+        let is_foreign = services::has_foreign_listener(&Table, service, now) || sockets::is_for_another_host(frame, context);
+        let asks_everybody = reload(&context.inspection.syncookies) & u32::from(Checks::NO_REPEATS) != 0;
+        let is_asked = is_foreign
+            && !services::join_backlog(&Table, service, now)
+            && (asks_everybody || known(frame, context) == STRANGER);
+        if is_asked { ask(frame, context) } else { 0 }
+    }
+}
+
+/// Lets a packet go on if it is the answer to a challenge, and otherwise makes one.
+#[inline(always)]
+fn ask(frame: &Frame, context: &mut Context) -> u32 {
     if is_refused(frame, context) == 0 {
         context.trace.has_passed = 1;
         return 0;
@@ -131,10 +154,11 @@ global_fn! {
         }
         let packet = &context.packet;
         let service = Service::of(&Table, packet.dst, proto::TCP.into(), packet.dport);
-        let has_answered = !services::is_silent(&Table, service, coarse_nanoseconds());
+        let now = coarse_nanoseconds();
+        let has_answered = !services::is_silent(&Table, service, now) || services::has_foreign_listener(&Table, service, now);
         (has_answered
             || sockets::state_of(frame, context, Seek::Listener) == LISTENING
-                && sockets::is_forwarded(frame, context) == 0)
+                && !sockets::is_for_another_host(frame, context))
             .into()
     }
 }
@@ -142,7 +166,10 @@ global_fn! {
 /// Chooses between a cookie, a SYN proof and no reply.
 #[inline(always)]
 fn answer_syn(frame: &Frame, context: &mut Context) -> u32 {
-    if has_tcp_server(frame, context) == 0 || may_send(frame, context) == 0 {
+    // Another host's answers may leave by a way that xdpd does not see.
+    let may_be_open =
+        has_tcp_server(frame, context) != 0 || sockets::is_for_another_host(frame, context);
+    if !may_be_open || may_send(frame, context) == 0 {
         return Outcome::DropChallenge as u32;
     }
     if reply::is_cookie_harmless(frame, context) != 0

@@ -97,10 +97,7 @@ fn decide(frame: &Frame, context: &mut Context) -> Decision {
         return Err(over_limit(frame, context, bank.at(rule.into())));
     }
     if on!(uses.challenges) && context.inspection.challenged != 0 {
-        let outcome = context.inspection.challenged;
-        let mut replies = [Outcome::SynCookie, Outcome::SynProof, Outcome::Truncated].into_iter();
-        let reply = replies.find(|&reply| reply as u32 == outcome);
-        return Err(reply.map_or(Outcome::DropChallenge, |reply| with_reply(context, reply)));
+        return Err(challenged(context));
     }
     let action = match rule {
         0 => unless_drop(&interface(selector).default, Outcome::DropDefault)?,
@@ -121,7 +118,25 @@ fn decide(frame: &Frame, context: &mut Context) -> Decision {
             _ => {}
         }
     }
+    if on!(uses.challenges)
+        && reload(&context.inspection.syncookies) != 0
+        && !action.is(ActionKind::Reject)
+    {
+        context.inspection.challenged = challenge::in_place_of_cookie(frame, context);
+        if reload(&context.inspection.challenged) != 0 {
+            return Err(challenged(context));
+        }
+    }
     unless_rejected(frame, context, action)
+}
+
+/// The outcome of a packet that has failed a challenge.
+#[inline(always)]
+fn challenged(context: &mut Context) -> Outcome {
+    let outcome = context.inspection.challenged;
+    let mut replies = [Outcome::SynCookie, Outcome::SynProof, Outcome::Truncated].into_iter();
+    let reply = replies.find(|&reply| reply as u32 == outcome);
+    reply.map_or(Outcome::DropChallenge, |reply| with_reply(context, reply))
 }
 
 /// Schedules the tail call that builds the reply.

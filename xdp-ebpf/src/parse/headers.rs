@@ -211,3 +211,9 @@ pub fn macs(buffer: &impl Buffer, offset: u64) -> (u64, u64) {
     let [first, second, third] = words.map(|word| u64::from(u32::from_be(word)));
     (second << 48 | third << 16, first << 32 | (second >> 16) << 16)
 }
+
+/// Swaps two adjacent MAC addresses. It works on whole words, to keep stack accesses aligned.
+#[inline(always)]
+pub fn swapped([a, b, c]: [u32; 3]) -> [u32; 3] {
+    [b >> 16 | c << 16, c >> 16 | a << 16, a >> 16 | b << 16]
+}

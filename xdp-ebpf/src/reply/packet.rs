@@ -6,9 +6,8 @@ use xdpd_abi::inspection::QUOTED_BYTES;
 use xdpd_abi::outcomes::Outcome;
 
 use super::{cookie, dns, rejection};
-use crate::act::swapped;
 use crate::parse::fields::Flow;
-use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, MIN_FRAME, folded, proto};
+use crate::parse::headers::{ETHERNET_LENGTH, Ipv4, Ipv6, MIN_FRAME, folded, proto, swapped};
 use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::buffer::Buffer;
 use crate::sys::frame::Frame;

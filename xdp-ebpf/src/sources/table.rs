@@ -2,7 +2,7 @@
 
 use xdpd_abi::context::{Address, Packet};
 use xdpd_abi::sources::known::Proof;
-use xdpd_abi::sources::traffic::{self, Progress};
+use xdpd_abi::sources::traffic;
 use xdpd_abi::sources::{Client, LINE_WORDS, Line, Memory, Service, Source};
 
 use crate::parse::fields::Flow;
@@ -73,15 +73,14 @@ pub const OLD_FLOW: u64 = 1;
 pub const ADMITTED: u64 = 2;
 
 global_fn! {
-    /// Notes a packet in its visit. Returns zero, or if the client may have to be learned, one more
-    /// than its [`Progress`].
+    /// Notes a packet in its visit.
     pub fn note_arrival as xdpd_note_arrival(source, service, now, flags) {
         if !learns() {
             return 0;
         }
         let keys = (Source(source), Service(service));
-        traffic::note_arrival(&Table, keys, now, flags & OLD_FLOW != 0, flags & ADMITTED != 0)
-            .map_or(0, |visit| Progress::of(visit, now).0 as u32 + 1)
+        traffic::note_arrival(&Table, keys, now, flags & OLD_FLOW != 0, flags & ADMITTED != 0);
+        0
     }
 }
 

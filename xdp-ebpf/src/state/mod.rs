@@ -11,4 +11,5 @@ pub mod sockets;
 mod table;
 
 pub use arriving::{ends_handshake, is_served, note_datagram, note_request, of};
+pub use leaving::note_forwarded;
 pub use requests::{is_old_request, note_udp};

@@ -1,6 +1,7 @@
 //! Learns from the kernel's own SYN-ACKs which MSS and MAC addresses a SYN cookie has to have.
 
 use aya_ebpf::programs::TcContext;
+use bytemuck::Zeroable;
 use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::fields::NO_SHORT;
 use xdpd_abi::return_paths::{
@@ -9,14 +10,15 @@ use xdpd_abi::return_paths::{
 };
 use xdpd_abi::tables::Selector;
 
+use super::sockets::fill_query;
 use super::table;
 use crate::hash;
 use crate::parse::fields::tcp;
-use crate::parse::headers::option;
+use crate::parse::headers::{option, swapped};
 use crate::sys::barriers::{hide_from_compiler, reload};
 use crate::sys::buffer::Buffer;
 use crate::sys::frame::{Frame, device_and_segments, device_mtu, offloaded_vlan};
-use crate::sys::kernel::random;
+use crate::sys::kernel::{Route, RouteQuery, find_route, random};
 use crate::sys::maps::{RETURN_PATHS, ROLES, Values, find_route_class};
 use crate::sys::masks::mask_if_zero;
 use crate::sys::programs::global_fn;
@@ -137,8 +139,26 @@ global_fn! {
             let inspection = &mut context.inspection;
             inspection.syn_ack_macs = path.macs;
             (inspection.syn_ack_mss, inspection.send_limit) = (path.mss, path.send_limit);
+        } else if on!(uses.challenges) && takes_any_age != 0 {
+            route_back(frame, context);
         }
         0
+    }
+}
+
+/// On a router, a challenge goes to the next hop towards the client, if that is on the same link.
+/// The packet may have come from a balancer, which would not pass the challenge on.
+#[inline(always)]
+fn route_back(frame: &Frame, context: &mut Context) {
+    let (packet, query) = (&context.packet, &mut RouteQuery::zeroed());
+    fill_query(query, frame, packet, [packet.dst, packet.src], [packet.dport, packet.sport]);
+    if packet.vlan == NO_SHORT
+        && find_route(frame, query) == Route::Complete
+        && query.device == frame.device()
+    {
+        // Any MSS but zero says that there is a path.
+        (context.inspection.syn_ack_macs, context.inspection.syn_ack_mss) =
+            (swapped(query.macs), 1);
     }
 }
 

@@ -5,6 +5,7 @@ use aya_ebpf::bindings::{BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN};
 use bytemuck::Zeroable;
 use xdpd_abi::context::{Address, Context, Packet};
 use xdpd_abi::fields::Field;
+use xdpd_abi::tables::{Interface, Selector};
 
 use crate::parse::fields::{Flow, tcp};
 use crate::parse::headers::proto;
@@ -13,6 +14,7 @@ use crate::sys::kernel::{AF_INET, AF_INET6, Route, RouteQuery, find_route};
 use crate::sys::programs::global_fn;
 use crate::sys::settings::on;
 use crate::sys::sockets::{Handshake, Socket};
+use crate::sys::tables::interface;
 
 /// A connected UDP socket has this state too.
 pub const CONNECTED: u32 = BPF_TCP_ESTABLISHED;
@@ -121,12 +123,43 @@ global_fn! {
         if !on!(uses.fields[Field::State as usize]) && !on!(uses.syncookies) {
             return 0;
         }
-        let (packet, query) = (&context.packet, &mut RouteQuery::zeroed());
-        query.family = if packet.is(Packet::IPV4) { AF_INET } else { AF_INET6 };
-        (query.proto, query.device) = (packet.proto as u8, frame.device());
-        (query.sport, query.dport) = ((packet.sport as u16).to_be(), (packet.dport as u16).to_be());
-        query.src = [packet.src.high.to_be(), packet.src.low.to_be()];
-        query.dst = [packet.dst.high.to_be(), packet.dst.low.to_be()];
-        (find_route(frame, query) != Route::Other).into()
+        has_route(frame, &context.packet).into()
     }
+}
+
+/// [`is_forwarded`] for a caller in the fast path, where each global function costs instructions.
+#[inline(always)]
+pub fn has_route(frame: &Frame, packet: &Packet) -> bool {
+    let query = &mut RouteQuery::zeroed();
+    fill_query(query, frame, packet, [packet.src, packet.dst], [packet.sport, packet.dport]);
+    find_route(frame, query) != Route::Other
+}
+
+/// Asks for the route of a packet with these addresses and ports, each from its source.
+#[inline(always)]
+pub fn fill_query(
+    query: &mut RouteQuery,
+    frame: &Frame,
+    packet: &Packet,
+    [src, dst]: [Address; 2],
+    [sport, dport]: [u32; 2],
+) {
+    query.family = if packet.is(Packet::IPV4) { AF_INET } else { AF_INET6 };
+    (query.proto, query.device) = (packet.proto as u8, frame.device());
+    (query.sport, query.dport) = ((sport as u16).to_be(), (dport as u16).to_be());
+    query.src = [src.high.to_be(), src.low.to_be()];
+    query.dst = [dst.high.to_be(), dst.low.to_be()];
+}
+
+/// Whether the packet only passes through this host: by a route, a bridge or a `forward:`.
+#[inline(always)]
+pub fn is_for_another_host(frame: &Frame, context: &mut Context) -> bool {
+    is_for_another_mac(frame, context) || is_forwarded(frame, context) != 0
+}
+
+#[inline(always)]
+pub fn is_for_another_mac(frame: &Frame, context: &Context) -> bool {
+    let Interface { mac, routing, .. } = interface(Selector(context.selector));
+    let differs = |[a, b, c]: [u16; 3]| (a ^ mac[0] | b ^ mac[1] | c ^ mac[2]) != 0;
+    routing & Interface::CARRIES_OTHERS != 0 && frame.get(0).is_some_and(differs)
 }

@@ -35,6 +35,9 @@ pub struct TrafficArgs {
     #[arg(long = "action", value_name = "ACTION", value_delimiter = ',')]
     #[arg(value_parser = crate::words::ACTIONS)]
     pub actions: Vec<String>,
+    /// Only packets for addresses in this prefix
+    #[arg(long, value_name = "PREFIX")]
+    pub dst: Option<String>,
     /// How long to sample
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=300))]
     pub seconds: u32,

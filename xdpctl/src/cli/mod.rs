@@ -11,7 +11,9 @@ mod values;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use xdpd_proto::v1::{ForwardSettings, GuardSettings, InterfaceSettings, PoolSettings};
+use xdpd_proto::v1::{
+    ForwardSettings, GuardSettings, InterfaceSettings, NetworkSettings, PoolSettings,
+};
 
 pub use entries::{LoadArgs, NewEntries, OldEntries, Scope};
 pub use insight::{CaptureArgs, ExplainArgs, TopArgs, TrafficArgs};
@@ -252,8 +254,28 @@ pub enum GuardCommand {
     #[command(after_help = example!("xdpctl guard status"))]
     Status,
     /// List the attacks that the guard has seen, with its rules and what they dropped
-    #[command(after_help = example!("xdpctl guard log -o json | jq '.attacks[-1]'"))]
-    Log,
+    #[command(after_help = example!("xdpctl guard log --since '1d ago' --dst 192.0.2.0/24"))]
+    Log {
+        /// Only the attacks that lasted until this time: 03:00, '2030-01-31 03:00' or '2h ago'
+        #[arg(long, value_name = "TIME", value_parser = moment::past, allow_hyphen_values = true)]
+        since: Option<jiff::Timestamp>,
+        /// Only the attacks on addresses in this prefix
+        #[arg(long, value_name = "PREFIX")]
+        dst: Option<String>,
+    },
+    /// Report on one attack: its rate over time, its vectors and sources, and what was done
+    #[command(after_help = example!("xdpctl guard show 7 --pcap attack-7.pcapng"))]
+    Show {
+        /// The attack's number in the log
+        id: u64,
+        /// Also write sampled packets of the attack to this file, as pcapng. With -, write only
+        /// those, to standard output
+        #[arg(long, value_name = "FILE")]
+        pcap: Option<PathBuf>,
+    },
+    /// Groups of destinations with a mode, a threshold or a capacity of their own
+    #[command(subcommand, after_help = example!("xdpctl guard network del games"))]
+    Network(NetworkCommand),
     /// List the services that the guard has seen: their rates, whether they answer, and their clients
     #[command(after_help = example!("xdpctl guard services --dst 192.0.2.0/24"))]
     Services {
@@ -271,6 +293,21 @@ pub enum GuardCommand {
         #[arg(long)]
         all: bool,
     },
+}
+
+#[derive(Subcommand)]
+pub enum NetworkCommand {
+    /// Create a network, or change some of its settings
+    #[command(after_help = example!("xdpctl guard network set games --prefixes 203.0.113.0/25 --threshold 5000/s"))]
+    #[command(group = at_least_one::<NetworkSettings>())]
+    Set {
+        name: String,
+        #[command(flatten)]
+        settings: TableFlags<NetworkSettings>,
+    },
+    /// Delete a runtime network, or the runtime changes to a network of the config file
+    #[command(after_help = example!("xdpctl guard network del games"))]
+    Del { name: String },
 }
 
 #[derive(Subcommand)]

@@ -90,6 +90,7 @@ xdpd_policy::interface_settings!(impl_table);
 xdpd_policy::pool_settings!(impl_table);
 xdpd_policy::forward_settings!(impl_table);
 xdpd_policy::guard_settings!(impl_table);
+xdpd_policy::network_settings!(impl_table);
 xdpd_policy::rule_options!(impl_table Rule, Rule;);
 
 /// A group that requires at least one of a table's flags.

@@ -9,8 +9,8 @@ use xdpd_proto::BLOCK_SET;
 use xdpd_proto::v1::*;
 
 use crate::cli::{
-    Cli, Command, FleetCommand, ForwardCommand, GuardCommand, PoolCommand, RuleCommand, Scope,
-    SetCommand,
+    Cli, Command, FleetCommand, ForwardCommand, GuardCommand, NetworkCommand, PoolCommand,
+    RuleCommand, Scope, SetCommand,
 };
 use crate::failure::Result;
 use change::report::{ChangeKind, report};
@@ -18,7 +18,7 @@ use change::send::Sender;
 use change::{entries, load};
 use inspect::{capture, doctor, explain, profile, traffic};
 use save::{backup, docs, export};
-use show::{fleet, guard, listings, stats, status, why};
+use show::{attack, fleet, guard, listings, stats, status, why};
 
 pub async fn run(cli: Cli) -> Result {
     let (daemon, output, confirm_seconds) = (&cli.address, cli.output, cli.confirm.unwrap_or(0));
@@ -37,7 +37,16 @@ pub async fn run(cli: Cli) -> Result {
         Command::Top(arguments) => return crate::top::run(daemon, arguments).await,
         Command::Traffic(arguments) => return traffic::run(daemon, output, arguments).await,
         Command::Guard(GuardCommand::Status) => return guard::status(daemon, output).await,
-        Command::Guard(GuardCommand::Log) => return guard::log(daemon, output).await,
+        Command::Guard(GuardCommand::Log { since, dst }) => {
+            let request = ListAttacksRequest {
+                since: since.map(|time| time.to_string()),
+                dst: dst.unwrap_or_default(),
+            };
+            return guard::log(daemon, output, request).await;
+        }
+        Command::Guard(GuardCommand::Show { id, pcap }) => {
+            return attack::show(daemon, output, id, pcap).await;
+        }
         Command::Guard(GuardCommand::Services { dst }) => {
             return guard::services(daemon, output, dst).await;
         }
@@ -121,6 +130,15 @@ pub async fn run(cli: Cli) -> Result {
         }
         Command::Guard(GuardCommand::Set(settings)) => {
             send!(set_guard, SetGuardRequest { settings: Some(settings.0), confirm_seconds })
+        }
+        Command::Guard(GuardCommand::Network(NetworkCommand::Set { name, settings })) => {
+            send!(
+                set_network,
+                SetNetworkRequest { name, settings: Some(settings.0), confirm_seconds }
+            )
+        }
+        Command::Guard(GuardCommand::Network(NetworkCommand::Del { name })) => {
+            send!(delete_network, DeleteNetworkRequest { name, confirm_seconds })
         }
         Command::Reload { dry_run, set } => {
             kind = if dry_run { ChangeKind::DryRun } else { ChangeKind::Plain };

@@ -2,12 +2,14 @@
 
 mod cooked;
 mod frame;
+mod output;
 mod pcapng;
 mod read;
 mod summary;
 mod write;
 
 pub use frame::{Frame, Notes};
+pub use output::{create, refuse_terminal};
 pub use read::{open, read};
 pub use summary::summarize;
 pub use write::Encoder;

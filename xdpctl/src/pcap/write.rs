@@ -34,13 +34,28 @@ impl Encoder {
     }
 
     pub fn add(&mut self, packet: &CapturedPacket) -> io::Result<()> {
-        let comment = CommonOption::Comment(comment(packet).into());
+        self.add_frame(
+            Duration::from_nanos(packet.time_ns),
+            &packet.frame,
+            packet.length,
+            comment(packet),
+        )
+    }
+
+    /// `length` is that of the whole frame.
+    pub fn add_frame(
+        &mut self,
+        timestamp: Duration,
+        start: &[u8],
+        length: u32,
+        comment: String,
+    ) -> io::Result<()> {
         self.write(EnhancedPacketBlock {
             interface_id: 0,
-            timestamp: Duration::from_nanos(packet.time_ns),
-            original_len: packet.length,
-            data: packet.frame.as_slice().into(),
-            options: vec![EnhancedPacketOption::Common(comment)],
+            timestamp,
+            original_len: length,
+            data: start.into(),
+            options: vec![EnhancedPacketOption::Common(CommonOption::Comment(comment.into()))],
         })
     }
 

@@ -9,15 +9,18 @@ const GAP: u16 = 2;
 const WIDE: u16 = 76;
 /// The width of an abbreviated amount. It is fixed, so that columns do not move.
 const AMOUNT: usize = 5;
+/// The index of the table of victims, and the lines that it gets before any other table gets one.
+pub const VICTIMS: usize = 9;
+const VICTIM_LINES: usize = 6;
 /// The tables that share each horizontal band of the screen, by index, from the top.
-const BANDS: [&[usize]; 6] = [&[0], &[8], &[1, 2], &[3, 4], &[5, 6], &[7]];
+const BANDS: [&[usize]; 7] = [&[VICTIMS], &[0], &[8], &[1, 2], &[3, 4], &[5, 6], &[7]];
 /// Each row starts with room for the `!` that marks loss.
 const MARK: usize = 2;
 /// Room for the table's number and hidden-row count in the first title, as in "1 INTERFACE +12".
 const TITLE_EXTRAS: usize = 6;
 
 /// Returns the index and the rectangle of each table that has rows.
-pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
+pub fn arrange(tables: &[Table; 10], area: Rect) -> Vec<(usize, Rect)> {
     let abreast = if area.width >= WIDE { 2 } else { 1 };
     let mut bands: Vec<_> =
         BANDS.iter().flat_map(|band| band.chunks(abreast)).map(Vec::from).collect();
@@ -29,7 +32,8 @@ pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
     // Put blank lines between the bands only if there is still room for five rows of each.
     let modest: usize = wanted.iter().map(|&height| height.min(6) + 1).sum();
     let spacing = u16::from(modest <= usize::from(area.height));
-    let heights = share(area.height - spacing * bands.len() as u16, &wanted);
+    let first_lines = if tables[VICTIMS].rows.is_empty() { 0 } else { wanted[0].min(VICTIM_LINES) };
+    let heights = share(area.height - spacing * bands.len() as u16, &wanted, first_lines);
 
     let (mut places, mut y) = (Vec::new(), area.y);
     for (band, height) in bands.into_iter().zip(heights) {
@@ -49,12 +53,16 @@ pub fn arrange(tables: &[Table; 9], area: Rect) -> Vec<(usize, Rect)> {
     places
 }
 
-/// Gives the bands one line at a time in turn, until the lines run out or all have enough.
-fn share(lines: u16, wanted: &[usize]) -> Vec<u16> {
+/// Gives the first band `first_lines`, and then the bands one line at a time in turn, until the
+/// lines run out or all have enough.
+fn share(lines: u16, wanted: &[usize], first_lines: usize) -> Vec<u16> {
     let mut heights = vec![0; wanted.len()];
     let rounds = 0..wanted.iter().copied().max().unwrap_or(0);
+    let has_turn =
+        move |round, index: usize| round < wanted[index] && (index > 0 || round >= first_lines);
     let turns =
-        rounds.flat_map(|round| (0..wanted.len()).filter(move |&index| round < wanted[index]));
+        rounds.flat_map(|round| (0..wanted.len()).filter(move |&index| has_turn(round, index)));
+    let turns = std::iter::repeat_n(0, first_lines).chain(turns);
     turns.take(lines.into()).for_each(|index| heights[index] += 1);
     heights
 }

@@ -26,7 +26,7 @@ pub fn describe(rates: &Rates) -> String {
     let [pps, bps, redirects, lost] =
         [rates.packets, rates.bits, rates.redirects, rates.lost].map(whole);
     let mut text = format!("{time} total pps={pps} bps={bps} redirects={redirects} lost={lost}\n");
-    for Attack { interface, is_sure, summary } in &rates.attacks {
+    for Attack { interface, is_sure, summary, .. } in &rates.attacks {
         let (interface, summary) = (plain(interface), plain(summary));
         text += &format!("{time} attack={interface} sure={is_sure} summary=\"{summary}\"\n");
     }

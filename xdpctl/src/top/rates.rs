@@ -1,5 +1,6 @@
 //! Turns two readings of the counters into rates.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
@@ -20,12 +21,15 @@ pub struct Rates {
     pub lost: f64,
     /// The attacks that the guard is dealing with, or else the floods that stand out.
     pub attacks: Vec<Attack>,
-    /// Interfaces; rules and sources; queues and threads; transmits and drops; errors; traffic.
-    pub tables: [Table; 9],
+    /// Interfaces; rules and sources; queues and threads; transmits and drops; errors; traffic;
+    /// victims.
+    pub tables: [Table; 10],
 }
 
 pub struct Attack {
     pub interface: String,
+    /// Empty if it is not known.
+    pub destination: String,
     /// False if it may be real traffic.
     pub is_sure: bool,
     /// What is being done about the attack, or could be.
@@ -59,18 +63,21 @@ impl Rates {
                 interval.drops(),
                 interval.errors(),
                 interval.traffic(),
+                victims(now),
             ],
         })
     }
 }
 
 fn attacks(stats: &Stats) -> Vec<Attack> {
-    let guarded = stats.attacks.iter().map(|attack| {
+    let largest = stats.attacks.iter().sorted_by_key(|attack| Reverse(attack.packets_per_second));
+    let guarded = largest.map(|attack| {
         let rules = counted(attack.rules.iter().filter(|rule| rule.active).count() as u64, "rule");
         let peak = abbreviate(attack.peak_packets_per_second as f64);
         let state = if attack.enforced { "in force" } else { "proposed" };
         let summary = format!("up to {peak} pkt/s, {rules} {state}. Run xdpctl guard status.");
-        Attack { interface: attack.interface.clone(), is_sure: !attack.rules.is_empty(), summary }
+        let (interface, destination) = (attack.interface.clone(), attack.destination.clone());
+        Attack { interface, destination, is_sure: !attack.rules.is_empty(), summary }
     });
     let unguarded = stats.traffic.iter().flat_map(|traffic| {
         let floods = traffic.suggestions.iter().filter(|suggestion| suggestion.flood);
@@ -79,10 +86,41 @@ fn attacks(stats: &Stats) -> Vec<Attack> {
         floods.take(1).map(|flood| {
             let rate = abbreviate(flood.packets as f64 / traffic.seconds);
             let summary = format!("{rate} pkt/s of it pass. Run xdpctl traffic.");
-            Attack { interface: flood.interface.clone(), is_sure: flood.safe, summary }
+            Attack {
+                interface: flood.interface.clone(),
+                destination: String::new(),
+                is_sure: flood.safe,
+                summary,
+            }
         })
     });
     guarded.chain(unguarded).collect()
+}
+
+fn victims(stats: &Stats) -> Table {
+    let rows = stats.attacks.iter().filter(|attack| !attack.destination.is_empty()).map(|attack| {
+        let [rate, bits] =
+            [attack.packets_per_second, attack.bits_per_second].map(|rate| rate as f64);
+        let network = if attack.network.is_empty() { "-" } else { &attack.network };
+        let cells = vec![
+            Cell::text(&attack.destination),
+            Cell::text(network),
+            Amount(rate),
+            Amount(bits),
+            Cell::text(attack.evidence.join(",")),
+            Cell::text(attack.id),
+        ];
+        Row { cells, rate, is_losing: false }
+    });
+    let columns = &[
+        ("VICTIM", "victim"),
+        ("NETWORK", "network"),
+        ("PKT/S", "pps"),
+        ("BIT/S", "bps"),
+        ("EVIDENCE", "evidence"),
+        ("ID", "id"),
+    ];
+    busiest(columns, rows)
 }
 
 fn lost(stats: &Stats) -> u64 {

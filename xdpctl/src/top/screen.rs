@@ -11,13 +11,13 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::Paragraph;
 
 use super::feed::Update;
-use super::layout::{arrange, fit, natural_width, widths};
+use super::layout::{VICTIMS, arrange, fit, natural_width, widths};
 use super::rates::{Attack, Rates};
 use super::table::{Cell, Row, Table};
 use crate::output::plain;
 use crate::words::abbreviate;
 
-const KEYS: &str = "1-9 zoom  0 all  p pause  q quit";
+const KEYS: &str = "1-9,v zoom  0 all  p pause  q quit";
 const MAX_ATTACKS: usize = 3;
 const HISTORY: usize = 512;
 /// The character █ is left out, so that the sparklines of neighbouring rows do not touch.
@@ -62,6 +62,9 @@ impl Screen {
             KeyCode::Char(digit @ '1'..='9') => {
                 let chosen = Some(digit as usize - '1' as usize);
                 self.zoomed = chosen.filter(|_| chosen != self.zoomed);
+            }
+            KeyCode::Char('v') => {
+                self.zoomed = Some(VICTIMS).filter(|_| self.zoomed != Some(VICTIMS))
             }
             _ => {}
         }
@@ -111,7 +114,9 @@ impl Screen {
         let attacks = rates.attacks.iter().take(MAX_ATTACKS);
         let headline = |attack: &Attack| {
             let mark = if attack.is_sure { "" } else { "?" };
-            plain(&format!("ATTACK{mark} on {}: {}", attack.interface, attack.summary))
+            let victim =
+                if attack.destination.is_empty() { &attack.interface } else { &attack.destination };
+            plain(&format!("ATTACK{mark} on {victim}: {}", attack.summary))
         };
         let mut alarms: Vec<_> = attacks.map(headline).collect();
         if rates.lost > 0.0 {
@@ -140,7 +145,7 @@ impl Screen {
             let texts = (0..widths.len()).filter(|&column| is_text(column));
             let widest = texts.max_by_key(|&column| widths[column]).unwrap_or(0);
             widths[widest] = widths[widest].saturating_add_signed(spare).max(8);
-        } else if !matches!(index, 0 | 7 | 8) {
+        } else if !matches!(index, 0 | 7 | 8 | VICTIMS) {
             widths[0] += (spare as usize).min(24);
         }
         let join = |cells: Vec<String>| {
@@ -149,7 +154,8 @@ impl Screen {
         };
 
         let mut titles: Vec<String> = table.columns.iter().map(|column| column.0.into()).collect();
-        titles[0] = format!("{} {}", index + 1, titles[0]);
+        let key = if index == VICTIMS { "v".into() } else { (index + 1).to_string() };
+        titles[0] = format!("{key} {}", titles[0]);
         if table.rows.len() > room {
             titles[0] += &format!(" +{}", table.rows.len() - room);
         }

@@ -151,6 +151,25 @@ fn amounts_take_five_characters_at_most() {
 }
 
 #[test]
+fn victims_come_before_forged_sources_on_a_small_screen() {
+    let attack = |number: u64| Attack {
+        id: number,
+        interface: "wan0".into(),
+        destination: format!("203.0.113.{number}"),
+        network: "games".into(),
+        packets_per_second: 1000 * number,
+        ..Default::default()
+    };
+    let now = Stats { attacks: (1..=200).map(attack).collect(), ..reading(3) };
+    let mut screen = Screen::new(false);
+    screen.update(Update::Rates(Rates::between(&reading(1), &now).unwrap().into()));
+    let text = words(&draw(&screen, 80, 24));
+    let position = |part: &str| text.find(part).unwrap_or_else(|| panic!("no {part} in {text}"));
+    assert!(position("on 203.0.113.200:") < position("v VICTIM"));
+    assert!(position("203.0.113.196 games 196k") < position("DROPPED SOURCE"));
+}
+
+#[test]
 fn an_attack_leads_and_an_empty_table_gets_no_room() {
     let volume = Some(Volume { passed_packets: 6000, ..Default::default() });
     let breakdown = Breakdown {

@@ -20,7 +20,7 @@ pub struct Placement {
     pub rule_slots: Vec<u32>,
 }
 
-/// The device of an interface that uses the `route` action.
+/// The device of an interface that uses the `route` action, or carries other hosts' frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Router {
     pub index: u32,

@@ -12,7 +12,7 @@ use xdpd_abi::tables::{
 };
 use xdpd_policy::criteria::Criterion;
 use xdpd_policy::error::{Result, error};
-use xdpd_policy::{DeviceName, GuardMode, Policy, Rule};
+use xdpd_policy::{DeviceName, Policy, Rule};
 
 use crate::actions::{Actions, checks};
 use crate::block::Block;
@@ -116,7 +116,7 @@ fn lay_out(
         interfaces.insert(name.clone(), (offset, uses));
         under_attack.insert(name.clone(), (offset, with_guard));
     }
-    let is_waiting = policy.guard.mode() == GuardMode::Enforce && !is_under_attack;
+    let is_waiting = policy.guard.enforces() && !is_under_attack;
     let under_attack = is_waiting.then_some(under_attack);
     Ok(CompiledRules { words: writer.block.words, interfaces, under_attack, class_rows })
 }

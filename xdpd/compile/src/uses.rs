@@ -23,7 +23,7 @@ pub fn of(
     let is_used = |kind| {
         redirects && usage.actions.iter().any(|action| action.kind() == kind && action.admits())
     };
-    of_rules.fields[Field::State as usize] = usage.matches_state.into();
+    of_rules.fields[Field::State as usize] = usage.tracks_flows().into();
     of_rules.fields[Field::Payload as usize] = usage.matches_payload.into();
     Uses {
         block: interface.blocks().into(),
@@ -50,6 +50,8 @@ pub fn of(
         sources: usage.learns_sources.into(),
         challenges: usage.challenges.into(),
         sheds: usage.sheds.into(),
+        notes_forwards: usage.notes_forwards.into(),
+        hands_on: (usage.notes_forwards || is_used(ActionKind::Program)).into(),
         ..of_rules
     }
 }
@@ -67,7 +69,7 @@ pub fn with_guard_tables(mut of_rules: Uses) -> Uses {
         of_rules.tries[field as usize] = [field.side().is_some().into(); 2];
         of_rules.rare_fields |= u32::from(field.is_rare());
     }
-    Uses { idle_fields: 1, ..of_rules }
+    Uses { idle_fields: 1, range_windows: 1, ..of_rules }
 }
 
 /// Adds all that the guard's rules may need. Loading programs takes most of a second, so all of the

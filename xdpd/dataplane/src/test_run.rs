@@ -35,7 +35,7 @@ impl CompiledInterface {
         host: &Host,
         running: &View,
     ) -> Result<Option<Self>> {
-        let mut policy = Arc::unwrap_or_clone(host.with_aliases(Arc::new(policy)));
+        let mut policy = Arc::unwrap_or_clone(host.complete(Arc::new(policy)));
         // A new adaptive pool has no buckets yet. It would start with a static pool's assignment,
         // so treat it as static.
         let mut steering_slots = running.placement.steering_slots.clone();

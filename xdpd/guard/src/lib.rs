@@ -14,9 +14,11 @@ mod measures;
 mod suggest;
 mod watch;
 
-pub use evidence::{Evidence, Host, Server, ServiceKey, ServiceRecord, StackCounts, Vector};
+pub use evidence::{
+    Evidence, Host, Server, ServiceKey, ServiceRecord, Services, StackCounts, Vector,
+};
 pub use measures::{Layer, Measure, Remedy};
-pub use packets::{Breakdown, Row, Sample, Signature, Volume, breakdowns};
+pub use packets::{Breakdown, Row, Sample, Signature, Volume, breakdowns, frame_length};
 pub use suggest::{Advice, Suggestion, advise};
 pub use watch::{DestinationStatus, Event, MeasureId, Observations, Watch};
 pub use xdpd_policy::ip_address as address;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::Field;
+use xdpd_abi::inspection::State;
 use xdpd_abi::sources::Memory;
 use xdpd_lists::Prefix;
 use xdpd_policy::{Proto, Threshold};
@@ -65,6 +66,7 @@ pub fn advise<H: Host, M: Memory>(
     let firsts = passed.iter().filter(|sample| sample.is_first_fragment());
     let window = Window {
         passed: judged.iter().collect(),
+        limited: Vec::new(),
         seconds,
         own_udp: packets(&passed.iter().copied().filter(is_own_udp).collect_vec()),
         counts,
@@ -80,6 +82,8 @@ pub fn advise<H: Host, M: Memory>(
     findings.retain(|finding| {
         memory.is_some() || !matches!(finding.evidence, Evidence::Ignored | Evidence::Forged)
     });
+    // And nothing would be known of what another host has asked for, or takes.
+    findings.retain(|finding| memory.is_some() || host.is_own(finding.destination));
     let threshold_packets = threshold.and_then(Threshold::packets_per_second).unwrap_or(20_000.0);
     let situation =
         Situation { host, services: &services, in_force: Vec::new(), threshold_packets, now };
@@ -127,6 +131,10 @@ fn judge<M: Memory>(
     now: u64,
 ) -> (Vec<Judged>, Services) {
     let mut services = Services::default();
+    let established = passed.iter().filter(|sample| sample.state == State::Established);
+    established
+        .filter_map(|sample| sample.dst())
+        .for_each(|address| services.paths.note_answer(address, now));
     let unsolicited = passed.iter().filter(|sample| is_watched(sample) && sample.is_unsolicited());
     let judge = |&&sample: &&Sample| {
         let mut judged = match memory {
@@ -182,10 +190,7 @@ fn guess(
         signature,
     };
     let is_syn = samples[0].is(Packet::TCP) && vector != Vector::StraySegments;
-    if is_live
-        && is_syn
-        && samples.iter().all(|sample| sample.state == xdpd_abi::inspection::State::Listening)
-    {
+    if is_live && is_syn && samples.iter().all(|sample| sample.state == State::Listening) {
         // Few of the ACKs that end a handshake are sampled during a download, so allow for chance.
         let ends = passed.iter().copied().filter(|sample| sample.ends_handshake).collect_vec();
         let coarsest = passed.iter().map(|sample| sample.weight).fold(0.0, f64::max);

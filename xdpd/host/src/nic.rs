@@ -5,9 +5,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use itertools::Itertools;
+use xdpd_policy::Policy;
 use xdpd_policy::error::{Context, Result, error};
 use xdpd_policy::text::keywords;
-use xdpd_policy::{GuardMode, Policy};
 
 use crate::devices::{Device, Host, drivers::Need};
 use crate::netlink::links;
@@ -52,7 +52,7 @@ impl Wanted {
             // A VLAN tag that the NIC strips is hidden from rules, and lost in a redirect or reply.
             // Turning stripping off resets some NICs, so do it before the guard needs SYN cookies.
             let needs_tags = usage.matches_vlan
-                || policy.guard.mode() == GuardMode::Enforce
+                || policy.guard.enforces() && interface.is_guarded()
                 || usage.sends_cookies()
                 || usage.actions.iter().any(|action| action.diverts());
             for port in host.with_members(device) {

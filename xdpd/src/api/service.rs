@@ -138,6 +138,8 @@ impl Xdpd for Service {
         delete_forward(DeleteForwardRequest) => DeleteForward;
         reset(ResetRequest) => Reset;
         set_guard(SetGuardRequest) => SetGuard;
+        set_network(SetNetworkRequest) => SetNetwork;
+        delete_network(DeleteNetworkRequest) => DeleteNetwork;
     }
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<v1::Status> {
@@ -180,8 +182,24 @@ impl Xdpd for Service {
         &self,
         request: Request<ListAttacksRequest>,
     ) -> Reply<ListAttacksResponse> {
-        let list = |daemon: &Daemon| ListAttacksResponse { attacks: daemon.services.guard.log() };
-        self.read_blocking(&request, list).await
+        self.caller(&request)?;
+        let (daemon, ListAttacksRequest { since, dst }) =
+            (self.daemon.clone(), request.into_inner());
+        blocking(move || {
+            let attacks =
+                daemon.services.guard.log(optional("since", &since)?, given("dst", &dst)?);
+            Ok(ListAttacksResponse { attacks })
+        })
+        .await
+    }
+
+    async fn get_attack(&self, request: Request<GetAttackRequest>) -> Reply<AttackReport> {
+        let (daemon, GetAttackRequest { id, packets }) = (self.daemon.clone(), *request.get_ref());
+        self.caller(&request)?;
+        if packets {
+            self.admin(&request)?;
+        }
+        blocking(move || daemon.services.guard.report(id, packets)).await
     }
 
     async fn list_services(
@@ -191,8 +209,7 @@ impl Xdpd for Service {
         self.caller(&request)?;
         let (daemon, dst) =
             (self.daemon.clone(), given("dst", &request.get_ref().dst).or_status()?);
-        blocking(move || Ok(ListServicesResponse { services: daemon.services.guard.services(dst) }))
-            .await
+        blocking(move || Ok(daemon.services.guard.services(dst))).await
     }
 
     async fn forget_sources(

@@ -22,6 +22,7 @@ use crate::services::guard::HostFacts;
 use crate::services::sampling::Batch;
 
 const TOP_SOURCES: usize = 20;
+const ROWS_PER_FIELD: usize = 5;
 const ETHERNET_HEADER: usize = 14;
 /// Traffic with evidence against it is called a flood from this share of the threshold on.
 const MIN_FLOOD: f64 = 0.1;
@@ -45,7 +46,7 @@ pub fn dropped_sources(samples: &[Sample]) -> Vec<DroppedSource> {
 pub fn of_live(samples: &[Sample], batch: &Batch, snapshot: &Snapshot) -> TrafficReport {
     let (mut facts, seconds) = (HostFacts::new(snapshot), batch.seconds);
     facts.refresh(true);
-    let (threshold, sets) = (facts.setup.settings.threshold(), &snapshot.state.layers.sets);
+    let (threshold, sets) = (snapshot.policy.guard.threshold(), &snapshot.state.layers.sets);
     let passed = samples.iter().filter(|sample| !sample.outcome.is_stopped());
     let passed = passed.filter(|sample| !facts.setup.excludes(sample, sets));
     let passed = passed.into_group_map_by(|sample| sample.interface);
@@ -58,8 +59,9 @@ pub fn of_live(samples: &[Sample], batch: &Batch, snapshot: &Snapshot) -> Traffi
             volume.bytes() * 8e-6 / seconds
         )
     };
-    for (name, slot) in &facts.setup.slots {
-        let Some(passed) = passed.get(slot) else { continue };
+    for name in snapshot.policy.interfaces.keys() {
+        let slot = snapshot.view.placement.device_slots.get(name);
+        let Some(passed) = slot.and_then(|&slot| passed.get(&(slot as u16))) else { continue };
         let advice = advise(passed, seconds, Some(&threshold), (&facts, batch.counts), memory);
         let is_silent = advice.suggestions.is_empty() && advice.busy.is_empty();
         for found in advice.suggestions {
@@ -149,7 +151,11 @@ fn report(
     let row = |value, counts| v1::BreakdownRow { value, volume: Some(volume(counts)) };
     let breakdown = |xdpd_guard::Breakdown { field, rows }| v1::Breakdown {
         field: field.key().into(),
-        rows: rows.into_iter().map(|counted| row(counted.value, counted.volume)).collect(),
+        rows: rows
+            .into_iter()
+            .take(ROWS_PER_FIELD)
+            .map(|counted| row(counted.value, counted.volume))
+            .collect(),
     };
     let names = (1..).map(|number| format!("flood-{number}"));
     let names = names.filter(|name| snapshot.policy.rule_position(name).is_none());

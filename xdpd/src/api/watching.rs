@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use xdpd_guard::Sample;
+use xdpd_lists::Block;
 use xdpd_policy::DeviceName;
 use xdpd_policy::error::{Result, bail};
 use xdpd_proto::v1::{FileSample, Stats, TrafficReport, TrafficRequest, WatchStatsRequest};
 
-use super::requests::parse;
+use super::requests::{given, parse};
 use super::streams::Sink;
 use super::traffic;
 use crate::daemon::Daemon;
@@ -55,6 +56,7 @@ pub fn watch_stats(
 pub struct TrafficQuery {
     interface: Option<DeviceName>,
     outcomes: u64,
+    dst: Option<Block>,
     pub time: Duration,
 }
 
@@ -80,11 +82,17 @@ impl TrafficQuery {
             _ => bail!(Invalid, "traffic is sampled for at most 300 seconds"),
         };
         let outcomes = outcomes_of(&request.actions)?;
-        Ok(Self { interface, outcomes, time: Duration::from_secs(seconds.into()) })
+        let dst = given("dst", &request.dst)?;
+        Ok(Self { interface, outcomes, dst, time: Duration::from_secs(seconds.into()) })
     }
 
-    fn has_wanted_action(&self, sample: &Sample) -> bool {
-        self.outcomes >> sample.outcome.counter() & 1 != 0
+    fn is_wanted(&self, sample: &Sample) -> bool {
+        let is_for = |dst: Block| {
+            sample
+                .dst()
+                .is_some_and(|address| dst.prefixes().any(|prefix| prefix.contains(address)))
+        };
+        self.outcomes >> sample.outcome.counter() & 1 != 0 && self.dst.is_none_or(is_for)
     }
 
     /// Reports on the samples that `reader` has gathered. Blocks.
@@ -94,8 +102,7 @@ impl TrafficQuery {
             self.interface.as_ref().map(|name| snapshot.view.placement.device_slots.get(name));
         let mut samples = batch.samples();
         samples.retain(|sample| {
-            self.has_wanted_action(sample)
-                && slot.is_none_or(|slot| slot == Some(&sample.interface.into()))
+            self.is_wanted(sample) && slot.is_none_or(|slot| slot == Some(&sample.interface.into()))
         });
         traffic::of_live(&samples, &batch, &snapshot)
     }
@@ -103,7 +110,7 @@ impl TrafficQuery {
     /// Reports on the frames of a capture file. Blocks.
     pub fn answer_from_file(&self, daemon: &Daemon, file: FileSample) -> Result<TrafficReport> {
         let mut samples = traffic::sample_file(file, self.interface.clone(), &daemon.engine)?;
-        samples.retain(|sample| self.has_wanted_action(sample));
+        samples.retain(|sample| self.is_wanted(sample));
         Ok(traffic::of_file(&samples, &daemon.engine.snapshot()))
     }
 }

@@ -98,6 +98,7 @@ pub fn serve(cli: &Cli) -> Result<()> {
     }
     // A failure has been logged.
     let _ = daemon.services.known_sources.save();
+    daemon.services.attack_records.save_all();
     daemon.history.close();
     info!("stopped; the policy stays in force");
     runtime.shutdown_timeout(Duration::from_millis(200));

@@ -5,8 +5,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
-use xdpd_policy::FileLayer;
 use xdpd_policy::error::{Error, Result, error, one_line};
+use xdpd_policy::{FileLayer, Guard, Overlay};
 
 use super::files::Files;
 use super::locate::{self, Which};
@@ -66,7 +66,12 @@ pub fn merge(documents: Vec<Document>, file: &FileLayer) -> Result<Document> {
         all.pools.extend(pools);
         all.forwards.extend(forwards);
         all.rules.extend(rules);
-        all.guard = if guard.is_unset() { all.guard } else { guard };
+        let mut networks = all.guard.networks.take().unwrap_or_default();
+        networks.extend(guard.networks().clone());
+        all.guard = Guard {
+            networks: Some(networks).filter(|all| !all.is_empty()),
+            ..guard.over(&all.guard)
+        };
         (all.api, all.sflow, all.fleet) =
             (all.api.or(api), all.sflow.or(sflow), all.fleet.or(fleet));
     }
@@ -80,9 +85,10 @@ fn definitions(document: &Document) -> Vec<Vec<&str>> {
     paths.extend(document.sets.keys().map(|name| vec!["sets", &**name]));
     paths.extend(document.pools.keys().map(|name| vec!["pools", &**name]));
     paths.extend(document.forwards.keys().map(|name| vec!["forwards", &**name]));
+    paths.extend(document.guard.networks().keys().map(|name| vec!["guard", "networks", &**name]));
     paths.extend(document.rules.iter().map(|rule| vec!["rules", &*rule.name, "name"]));
     let sections = [
-        ("guard", !document.guard.is_unset()),
+        ("guard", !document.guard.without_networks().is_unset()),
         ("api", document.api.is_some()),
         ("sflow", document.sflow.is_some()),
         ("fleet", document.fleet.is_some()),
@@ -94,7 +100,7 @@ fn definitions(document: &Document) -> Vec<Vec<&str>> {
 fn defined_twice(keys: &[&str], first: (&Path, &str), (path, text): (&Path, &str)) -> Error {
     let cause = match keys {
         ["rules", name, ..] => format!("two rules are named {name}; rename one"),
-        [kind, name] => format!("two {kind} are named {name}; keep one"),
+        [.., kind, name] => format!("two {kind} are named {name}; keep one"),
         _ => format!("[{}] is there twice; keep one", keys.join(".")),
     };
     let other = locate::position(first, keys, Which::First);

@@ -22,7 +22,13 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, interfaces: &[DeviceN
         None
     };
     let fault = fault.map(|(message, fix)| (Problem, message.into(), fix.into()));
-    findings.check("syncookies", "", "XDP answers SYNs while a listener's queue is full", fault);
+    let fine = match usage.values().any(|used| used.options.syncookies && used.challenges) {
+        true => {
+            "XDP answers SYNs while a listener's queue is full, and challenges a flood of them for another host"
+        }
+        false => "XDP answers SYNs while a listener's queue is full",
+    };
+    findings.check("syncookies", "", fine, fault);
     let fine = "cookies offer window scaling and SACK to clients that send timestamps";
     let fault = lacking_options(snapshot).map(|(message, fix)| (Warning, message, fix.into()));
     findings.check("syncookie-options", "", fine, fault);

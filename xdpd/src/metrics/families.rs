@@ -201,6 +201,29 @@ fn attacks(page: &Page, guard: &GuardStatus) -> Result<()> {
     let active = guard.interfaces.iter().map(|nic| ([&*nic.name], nic.attack.is_some().into()));
     let help = "Whether an attack is going on, or has ended less than the hold ago.";
     page.gauge(("guard_attack_active", help), ["interface"], active)?;
+    let networks = || {
+        guard.interfaces.iter().flat_map(|nic| {
+            nic.networks.iter().map(|network| ([&*nic.name, &*network.name], network))
+        })
+    };
+    let packets = networks().map(|(labels, network)| (labels, network.packets_per_second));
+    let help = "Packets that arrive for a network outside established exchanges.";
+    page.gauge(("guard_packets_per_second", help), ["interface", "network"], packets)?;
+    let bits = networks().map(|(labels, network)| (labels, network.bits_per_second));
+    page.gauge(
+        ("guard_bits_per_second", "The same traffic in bits."),
+        ["interface", "network"],
+        bits,
+    )?;
+    let destinations = guard.interfaces.iter().flat_map(|nic| &nic.destinations);
+    let victims = destinations
+        .filter(|own| own.attack.is_some())
+        .map(|own| ([&*own.network, &*own.address], 1));
+    page.gauge(
+        ("guard_victim", "1 while a destination is attacked."),
+        ["network", "destination"],
+        victims,
+    )?;
     let rules =
         guard.interfaces.iter().map(|interface| ([&*interface.name], interface.rules.into()));
     page.gauge(("guard_rules", "The guard's rules in force."), ["interface"], rules)

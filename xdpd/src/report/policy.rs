@@ -52,6 +52,7 @@ xdpd_policy::interface_settings!(settings_to_api);
 xdpd_policy::pool_settings!(settings_to_api);
 xdpd_policy::forward_settings!(settings_to_api);
 xdpd_policy::guard_settings!(settings_to_api);
+xdpd_policy::network_settings!(settings_to_api);
 
 macro_rules! rule_to_api {
     ([$($field:ident)+] $($(#[$doc:meta])+ $option:ident $details:tt)+) => {

@@ -61,7 +61,8 @@ services! {
     events: events::Events = events::Events::new(engine);
     sampling: sampling::Sampling = sampling::Sampling::new(engine);
     known_sources: known_sources::KnownSources = known_sources::KnownSources::new(engine);
-    guard: guard::Guard = guard::Guard::open(engine, &sampling, &known_sources);
+    attack_records: guard::Records = guard::Records::new(engine.snapshot().view.sources_file().with_file_name("attacks"));
+    guard: guard::Guard = guard::Guard::open(engine, &sampling, &known_sources, &attack_records);
     sflow: sflow::Sflow = sflow::Sflow::new(engine, &sampling);
     feeds: feeds::Feeds = feeds::Feeds::open(engine);
     fleet: fleet::Fleet = fleet::Fleet::open(engine);

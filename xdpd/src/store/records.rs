@@ -31,13 +31,22 @@ impl Store {
         })
     }
 
-    /// Adds or replaces an attack, and deletes those whose id is below `oldest`.
-    pub fn save_attack(&mut self, id: u64, attack: &impl Serialize, oldest: u64) -> Result<()> {
+    /// Adds or replaces attacks by their ids, and deletes the `evicted` ones.
+    pub fn save_attacks(
+        &mut self,
+        attacks: impl Iterator<Item = (u64, impl Serialize)>,
+        evicted: &[u64],
+    ) -> Result<()> {
         self.in_transaction(|db| {
             db.execute_batch(ATTACKS)?;
-            db.execute("DELETE FROM attacks WHERE id < ?", [oldest as i64])?;
-            let row = params![id as i64, serde_json::to_string(attack)?];
-            Ok(db.execute("REPLACE INTO attacks VALUES (?, ?)", row).map(drop)?)
+            for (id, attack) in attacks {
+                let row = params![id as i64, serde_json::to_string(&attack)?];
+                db.prepare_cached("REPLACE INTO attacks VALUES (?, ?)")?.execute(row)?;
+            }
+            for &id in evicted {
+                db.prepare_cached("DELETE FROM attacks WHERE id = ?")?.execute([id as i64])?;
+            }
+            Ok(())
         })
     }
 

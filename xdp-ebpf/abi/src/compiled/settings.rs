@@ -25,6 +25,7 @@ pub struct Settings {
     pub inspect_slot: u32,
     pub reply_slot: u32,
     pub sample_slot: u32,
+    pub forwarded_slot: u32,
     /// Set for the sampler and the observer, which must not change the flow table.
     pub flows_read_only: u32,
     /// For the observer: the selector of the capture filters, compiled as one rule per tap.
@@ -49,6 +50,8 @@ pub struct Uses {
     pub rare_fields: u32,
     /// Some of `fields` may be idle, and need no lookup.
     pub idle_fields: u32,
+    /// The index of an IPv4 table may cover just a window of the address space.
+    pub range_windows: u32,
     /// For each address field, whether rules have `[IPv4, IPv6]` prefixes. MACs use the second.
     pub tries: [[u32; 2]; FIELDS],
     /// Whether rules match the `[source, destination]` against sets.
@@ -85,6 +88,10 @@ pub struct Uses {
     /// Some rule has the action `challenge`, or a limit with `over = "challenge"`.
     pub challenges: u32,
     pub sheds: u32,
+    /// The frames that `forward:` and `route` send out are noted, as the egress program would.
+    pub notes_forwards: u32,
+    /// Some packets go on to another program once they are counted: for that, or for `program:`.
+    pub hands_on: u32,
 }
 
 impl Uses {

@@ -75,7 +75,8 @@ pub struct Interface {
     pub row: u64,
     /// The device slot under which its outcomes are counted.
     pub slot: u32,
-    /// For the action `route`: the device's index, its MAC address, and the flags below.
+    /// The device's index, the MAC address that this host has on its link, and the flags below.
+    /// They are set only for an interface that routes, or that carries other hosts' frames.
     pub index: u32,
     pub mac: [u16; 3],
     pub routing: u16,
@@ -93,6 +94,10 @@ impl Interface {
     /// `rp_filter` is on. The next flag says that it is in strict mode.
     pub const ROUTED_SOURCES: u16 = 4;
     pub const STRICT_SOURCES: u16 = 8;
+    /// Some route may lead to a VLAN device.
+    pub const HAS_VLANS: u16 = 16;
+    /// The interface is a bridge's port, or has a `forward:` action.
+    pub const CARRIES_OTHERS: u16 = 32;
 }
 
 /// The start of a bank. The match fields' tables and the rules' actions follow at fixed offsets.
@@ -140,6 +145,10 @@ pub struct Ranges {
     /// The offset of a `u32` array that maps `address >> shift` to the first range to search.
     pub starts: u32,
     pub shift: u32,
+    /// With the flag `range_windows`, addresses count from `window`, and all those outside the
+    /// window are looked up as the first one after it.
+    pub window: u32,
+    pub window_size: u32,
     /// The search's first step: a power of two, and half the number of ranges that it must cover.
     pub first_step: u32,
     /// The offsets of two arrays, with each range's last address and its [`AddressRow`].

@@ -104,19 +104,31 @@ impl Source {
     }
 }
 
-/// A hash of an address, a protocol and a port. It is never zero.
+/// A hash of an address, a protocol and a port: its number among the services, and a tag below that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Service(pub u64);
 
 impl Service {
-    pub(super) const BITS: u32 = 12;
-    pub const COUNT: usize = 1 << Self::BITS;
+    pub(super) const TAG_BITS: u32 = 12;
+    pub const TAGS: usize = 1 << Self::TAG_BITS;
 
     /// `port` is `NO_SHORT` for a protocol without ports.
     #[inline(always)]
     pub fn of(memory: &impl Memory, address: Address, proto: u32, port: u32) -> Self {
         let rest = (u64::from(proto) << 32 | u64::from(port)).wrapping_mul(GOLDEN_RATIO);
         let hash = Hasher::new(memory).with(address.high ^ rest).with(address.low).finish();
-        Self(1 + (((hash >> 32) * ((1 << Self::BITS) - 1)) >> 32))
+        let tag = 1 + (((hash >> 32) * (Self::TAGS as u64 - 1)) >> 32);
+        Self(hash >> 32 << Self::TAG_BITS | tag)
+    }
+
+    /// What tells a source's services apart in its entries and visits. It is never zero.
+    #[inline(always)]
+    pub fn tag(self) -> u64 {
+        self.0 % Self::TAGS as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn number(self) -> u32 {
+        (self.0 >> Self::TAG_BITS) as u32
     }
 }

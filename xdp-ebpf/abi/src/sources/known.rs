@@ -31,11 +31,11 @@ impl Entry {
     const LEVEL_SHIFT: u32 = TIME_BITS + 1;
     const SILENT: u64 = 1 << (Self::LEVEL_SHIFT + 4);
     const SERVICE_SHIFT: u32 = Self::LEVEL_SHIFT + 5;
-    const TAG_SHIFT: u32 = Self::SERVICE_SHIFT + Service::BITS;
+    const TAG_SHIFT: u32 = Self::SERVICE_SHIFT + Service::TAG_BITS;
 
     #[inline(always)]
     fn key_of(source: Source, service: u64) -> u64 {
-        source.tag() << Service::BITS | service
+        source.tag() << Service::TAG_BITS | service
     }
 
     #[inline(always)]
@@ -43,10 +43,10 @@ impl Entry {
         self.0 >> Self::SERVICE_SHIFT
     }
 
-    /// `None` for a proved source.
+    /// The [`Service::tag`] of the service that the source was seen at. `None` for a proved source.
     #[inline(always)]
-    pub fn service(self) -> Option<Service> {
-        Some(Service(self.key() & ((1 << Service::BITS) - 1))).filter(|service| service.0 != 0)
+    pub fn service_tag(self) -> Option<u64> {
+        Some(self.key() % Service::TAGS as u64).filter(|&tag| tag != 0)
     }
 
     /// The source of an entry in the table's line `line`.
@@ -118,7 +118,7 @@ impl<'a, M: Memory> Known<'a, M> {
     /// Otherwise junk that reached an idle service would be known once real clients arrive.
     #[inline(always)]
     pub fn seen(&self, service: Service) -> Option<Entry> {
-        self.find(service.0).map(|(_, entry)| entry).filter(|entry| {
+        self.find(service.tag()).map(|(_, entry)| entry).filter(|entry| {
             entry.0 & Entry::SILENT == 0 || services::is_silent(self.memory, service, self.now)
         })
     }
@@ -163,7 +163,7 @@ impl<'a, M: Memory> Known<'a, M> {
     pub fn see(&self, service: Service, level: u64, is_silent: bool) {
         let details =
             (level.min(15) << Entry::LEVEL_SHIFT) | (u64::from(is_silent) * Entry::SILENT);
-        self.put(service.0, details, SEEN_WAYS, false);
+        self.put(service.tag(), details, SEEN_WAYS, false);
     }
 
     #[inline(always)]
@@ -188,7 +188,7 @@ impl<'a, M: Memory> Known<'a, M> {
             let age = old.age(self.now);
             let is_lapsed =
                 is_less::<M>(self.remember + 1, age) | is_zero::<M>(old.0 & Entry::IN_USE);
-            let is_seen = is_zero::<M>(old.key() & ((1 << Service::BITS) - 1)) ^ 1;
+            let is_seen = is_zero::<M>(old.key() & ((1 << Service::TAG_BITS) - 1)) ^ 1;
             let merit = (is_zero::<M>(old.key() ^ key) * SAME)
                 | (is_lapsed * FREE)
                 | ((is_lapsed ^ 1) * ((is_seen * SEEN) | age));

@@ -1,5 +1,7 @@
 //! The layout of the map of sources: an array of cache lines, divided into regions.
 
+use crate::ledger::RULE_SLOTS;
+
 /// The version in the name of the map's folder, and in the file that keeps the known sources.
 pub const LAYOUT: u32 = 1;
 pub const LINE_WORDS: usize = 8;
@@ -36,13 +38,14 @@ pub struct Region {
 
 impl Region {
     pub const HEADER: Self = Self { first_line: 0, lines: 1 };
-    /// Token buckets: two words for each rule slot modulo 1024, for its trickle or its shedding.
-    pub const RULES: Self = Self::HEADER.then(1 << 8);
+    /// Token buckets: two words for each rule slot, for its trickle or its shedding.
+    pub const RULES: Self = Self::HEADER.then(2 * RULE_SLOTS / LINE_WORDS as u32);
     /// Token buckets for the challenges to each /24 or /48, by hash.
     pub const NETWORKS: Self = Self::RULES.then(1 << 9);
     /// Token buckets for all challenges and for second tries.
     pub const TOTALS: Self = Self::NETWORKS.then(1);
-    pub const SERVICES: Self = Self::TOTALS.then(1 << 10);
+    /// Four words for each service, by hash.
+    pub const SERVICES: Self = Self::TOTALS.then(1 << 16);
     /// The acknowledgment numbers that would complete the latest handshakes.
     pub const HANDSHAKES: Self = Self::SERVICES.then(1 << 12);
     pub const FILTER: Self = Self::HANDSHAKES.then(1 << 14);

@@ -12,7 +12,7 @@ pub const SEEN_AFTER: u64 = 2 * SECOND;
 /// A visit's packets look at the table of known sources once in 2^28 ns, four times a second.
 const LEARNING_PERIOD_BITS: u32 = 28;
 
-/// Notes a packet in its client's visit. Returns the visit if [`learn`] is due.
+/// Notes a packet in its client's visit. Returns the visit, and whether [`learn`] is due.
 #[inline(always)]
 pub fn note_arrival(
     memory: &impl Memory,
@@ -20,7 +20,7 @@ pub fn note_arrival(
     now: u64,
     is_old_flow: bool,
     is_admitted: bool,
-) -> Option<Visit> {
+) -> Option<(Visit, bool)> {
     let place = visits::locate(memory, source, service, now)?;
     let before = place.visit.renewed(now);
     // A service that is restarting answers nobody, which must not count against its clients.
@@ -30,8 +30,7 @@ pub fn note_arrival(
     place.store_arrival(after);
     let period = |time: u64| time >> LEARNING_PERIOD_BITS;
     let is_due = !place.exists || period(now) != period(now.wrapping_sub(before.idle_time(now)));
-    (is_due && (after.age(now) >= SEEN_AFTER || !filter::is_stranger(memory, source)))
-        .then_some(after)
+    Some((after, is_due && (after.age(now) >= SEEN_AFTER || !filter::is_stranger(memory, source))))
 }
 
 /// What [`learn`] needs to know of a visit, packed so that it fits into one argument.
@@ -49,7 +48,7 @@ impl Progress {
     }
 }
 
-/// Renews a known client's entries, or makes it a seen one. `has_socket` is asked only for a
+/// Renews a known client's entries, or makes it a seen one. `is_open` is asked only for a
 /// service that answers nobody, to tell it from a closed port.
 #[inline(always)]
 pub fn learn(
@@ -57,7 +56,7 @@ pub fn learn(
     (source, service): (Source, Service),
     now: u64,
     Progress(progress): Progress,
-    has_socket: impl FnOnce() -> bool,
+    is_open: impl FnOnce() -> bool,
 ) {
     let Some(known) = Known::of(memory, source, now) else { return };
     // Leave a recent time to `note_segment`, which then notes its segment as an answer.
@@ -70,7 +69,7 @@ pub fn learn(
         // A usual rate rises at once, and stays while the client is quieter.
         Some(entry) if may_learn => level.max(entry.level()),
         Some(entry) => entry.level(),
-        None if may_learn && (is_answered || is_silent && has_socket()) => level,
+        None if may_learn && (is_answered || is_silent && is_open()) => level,
         None => return,
     };
     known.see(service, level, is_silent);
@@ -160,6 +159,7 @@ pub fn end_handshake(memory: &impl Memory, source: Source, acknowledgment: u32) 
 /// so that it comes before later clients under overload.
 #[inline(always)]
 pub fn note_connection(memory: &impl Memory, (source, service): (Source, Service), now: u64) {
+    services::leave_backlog(memory, service, now);
     let Some(place) = visits::locate(memory, source, service, now) else { return };
     if place.exists && place.visit.has(Reply::SynAck) {
         place.store_reply(Reply::Answer, now);

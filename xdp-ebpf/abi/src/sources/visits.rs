@@ -58,7 +58,7 @@ const COUNTS: [Bits; 2] = [Bits(40, 12), Bits(52, 12)];
 const REPLIED_AT: Bits = Bits(0, TIME_BITS);
 const REPLIES: Bits = Bits(18, 4);
 const TRUNCATED: Bits = Bits(22, 1);
-const SERVICE: Bits = Bits(31, Service::BITS);
+const SERVICE: Bits = Bits(31, Service::TAG_BITS);
 const TAG: Bits = Bits(43, Source::TAG_BITS);
 
 #[inline(always)]
@@ -270,6 +270,17 @@ pub fn note_contact(memory: &impl Memory, source: Source, now: u64) {
             line.store(2 * way + 1, with_reply(left, Reply::Other, now));
         }
     }
+}
+
+/// Whether a client uses so many services that its visits evict each other, and some service has
+/// answered it. A resolver or a proxy does that behind a router.
+pub fn is_crowded_and_answered(memory: &impl Memory, source: Source, now: u64) -> bool {
+    let Some(line) = line_of(memory, source) else { return false };
+    let visits =
+        (0..WAYS).map(|way| Visit { arrived: line.load(2 * way), left: line.load(2 * way + 1) });
+    let mut own = visits
+        .filter(|visit| TAG.get(visit.left) == source.tag() && visit.idle_time(now) < LIFETIME);
+    own.clone().count() >= WAYS - 1 && own.any(Visit::is_answered)
 }
 
 /// Ends all of a client's visits.

@@ -17,10 +17,15 @@ use crate::words::{abbreviate, counted, packets_and_bits};
 const FRAME_START: usize = 256;
 
 pub async fn run(daemon: &Address, output: Output, arguments: TrafficArgs) -> Result {
-    let TrafficArgs { interface, actions, seconds, pcap } = arguments;
+    let TrafficArgs { interface, actions, dst, seconds, pcap } = arguments;
     let (file, read_error) = pcap.as_deref().map(sample).transpose()?.unzip();
-    let request =
-        TrafficRequest { interface: interface.unwrap_or_default(), actions, seconds, file };
+    let request = TrafficRequest {
+        interface: interface.unwrap_or_default(),
+        actions,
+        dst: dst.unwrap_or_default(),
+        seconds,
+        file,
+    };
     let report = daemon.connect().await?.traffic(request).await?.into_inner();
     output.show(&report, describe)?;
     let Some(cause) = read_error.flatten() else { return Ok(()) };

@@ -1,24 +1,31 @@
 //! `xdpctl guard status`, `log`, `services` and `forget`
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use xdpd_proto::v1::*;
 
+use super::attack;
 use crate::cli::Table;
 use crate::client::Address;
 use crate::failure::Result;
 use crate::output::{Output, plain_lines, row, table};
 use crate::words::{abbreviate, counted};
 
+/// The status describes only the largest attacks in full.
+const MAX_DESCRIBED: usize = 5;
+
 pub async fn status(daemon: &Address, output: Output) -> Result {
     let status = daemon.connect().await?.get_guard(GetGuardRequest {}).await?.into_inner();
     Ok(output.show(&status, describe_status)?)
 }
 
-pub async fn log(daemon: &Address, output: Output) -> Result {
-    let log = daemon.connect().await?.list_attacks(ListAttacksRequest {}).await?.into_inner();
+pub async fn log(daemon: &Address, output: Output, request: ListAttacksRequest) -> Result {
+    let such = if request == ListAttacksRequest::default() { "" } else { "such " };
+    let log = daemon.connect().await?.list_attacks(request).await?.into_inner();
     Ok(output.show(&log, |log| match log.attacks.is_empty() {
-        true => "The guard has seen no attack.\n".into(),
-        false => log.attacks.iter().map(describe_attack).join("\n"),
+        true => format!("The guard has seen no {such}attack.\n"),
+        false => log.attacks.iter().map(attack::describe).join("\n"),
     })?)
 }
 
@@ -28,16 +35,31 @@ pub async fn services(daemon: &Address, output: Output, dst: Option<String>) -> 
     Ok(output.show(&list, |list| {
         let rows = list.services.iter().map(|service| {
             let [usual, peak] = [service.usual_packets_per_second, service.peak_packets_per_second].map(abbreviate);
-            let answers = if service.answers { "yes" } else { "no" };
+            let answers = match (service.answers_unseen, service.answers) {
+                (true, _) => "unseen",
+                (false, true) => "yes",
+                (false, false) => "no",
+            };
             let GuardedService { interface, address, proto, port, known_clients, .. } = service;
             row![interface, address, proto, port, usual, peak, answers, known_clients]
         });
         let header = ["INTERFACE", "ADDRESS", "PROTO", "PORT", "USUAL PKT/S", "PEAK PKT/S", "ANSWERS", "KNOWN CLIENTS"];
         match list.services.is_empty() {
             true => "The guard has seen no such service. It has to be on, and a client has to have come.\n".into(),
-            false => table(&header, rows),
+            false => table(&header, rows) + &service_notes(list),
         }
     })?)
+}
+
+fn service_notes(list: &ListServicesResponse) -> String {
+    let unseen = "unseen: the answers take another way than through xdpd, so the guard has less evidence there.";
+    let notes = [
+        list.services.iter().any(|service| service.answers_unseen).then(|| unseen.into()),
+        (list.left_out > 0).then(|| {
+            format!("{} quieter services are left out; narrow the list with --dst.", list.left_out)
+        }),
+    ];
+    plain_lines(notes.into_iter().flatten())
 }
 
 pub async fn forget(daemon: &Address, output: Output, request: ForgetSourcesRequest) -> Result {
@@ -57,12 +79,13 @@ fn describe_status(status: &GuardStatus) -> String {
     let known = (status.known_sources > 0)
         .then(|| format!("known:     {}", counted(status.known_sources, "source")));
     let lines = plain_lines(given.chain(known).chain(problems));
-    if settings.mode() == "off" {
+    if settings.mode() == "off" && status.networks.is_empty() {
         return lines
             + "\nTo turn it on, run `xdpctl guard set --mode enforce`, or `--mode report` to try it.\n";
     }
     let rows = status.interfaces.iter().map(|interface| {
         let state = match (&interface.attack, interface.destinations.is_empty()) {
+            _ if !interface.guarded => "off",
             (Some(_), _) => "attack",
             (None, false) => "busy",
             (None, true) => "calm",
@@ -70,9 +93,13 @@ fn describe_status(status: &GuardStatus) -> String {
         let [packets, bits] = [interface.packets_per_second, interface.bits_per_second]
             .map(|rate| abbreviate(rate as f64));
         let GuardedInterface { name, rules, attacks, .. } = interface;
-        row![name, state, packets, bits, rules, attacks]
+        let link =
+            (100 * interface.link_bits_per_second).checked_div(interface.capacity_bits_per_second);
+        let link =
+            link.filter(|_| interface.guarded).map_or("-".into(), |percent| format!("{percent}%"));
+        row![name, state, packets, bits, rules, attacks, link]
     });
-    let header = ["INTERFACE", "STATE", "PKT/S", "BIT/S", "RULES", "ATTACKS"];
+    let header = ["INTERFACE", "STATE", "PKT/S", "BIT/S", "RULES", "ATTACKS", "LINK"];
     let destinations = status.interfaces.iter().flat_map(|interface| {
         interface.destinations.iter().map(|destination| {
             let [packets, bits] = [destination.packets_per_second, destination.bits_per_second]
@@ -81,13 +108,34 @@ fn describe_status(status: &GuardStatus) -> String {
                 .attack
                 .as_ref()
                 .map_or("none".into(), |attack| attack.evidence.join(","));
-            row![destination.address, interface.name, destination.state, packets, bits, evidence]
+            let network = if destination.network.is_empty() { "-" } else { &destination.network };
+            row![
+                destination.address,
+                network,
+                interface.name,
+                destination.state,
+                packets,
+                bits,
+                evidence
+            ]
         })
     });
     let mut parts = vec![lines, table(&header, rows)];
+    let networks = status.networks.iter().map(|(name, network)| {
+        row![
+            name,
+            network.mode(),
+            network.threshold(),
+            network.capacity.as_deref().unwrap_or("-"),
+            network.prefixes.join(",")
+        ]
+    });
+    if !status.networks.is_empty() {
+        parts.push(table(&["NETWORK", "MODE", "THRESHOLD", "CAPACITY", "PREFIXES"], networks));
+    }
     if destinations.clone().next().is_some() {
         parts.push(table(
-            &["DESTINATION", "INTERFACE", "STATE", "PKT/S", "BIT/S", "EVIDENCE"],
+            &["DESTINATION", "NETWORK", "INTERFACE", "STATE", "PKT/S", "BIT/S", "EVIDENCE"],
             destinations,
         ));
     }
@@ -96,37 +144,13 @@ fn describe_status(status: &GuardStatus) -> String {
             interface.destinations.iter().filter_map(|destination| destination.attack.as_ref());
         interface.attack.iter().chain(of_destinations).unique_by(|attack| attack.id)
     });
-    parts.into_iter().chain(attacks.map(describe_attack)).join("\n")
-}
-
-fn describe_attack(attack: &Attack) -> String {
-    let (volume, amount) =
-        (attack.volume.unwrap_or_default(), |count: u64| abbreviate(count as f64));
-    let end =
-        attack.ended_at.as_ref().map_or("and not over yet".into(), |time| format!("to {time}"));
-    let verb = if attack.enforced { "dropped" } else { "would have dropped" };
-    let mut lines = vec![
-        format!("Attack {} on {}, from {} {end}", attack.id, attack.interface, attack.started_at),
-        format!(
-            "Up to {} pkt/s and {} bit/s. The guard {verb} {} of {} packets.",
-            amount(attack.peak_packets_per_second),
-            amount(attack.peak_bits_per_second),
-            amount(volume.dropped_packets),
-            amount(volume.dropped_packets + volume.passed_packets)
-        ),
-    ];
-    if !attack.destination.is_empty() {
-        lines.insert(
-            1,
-            format!("Aimed at {}. Evidence: {}.", attack.destination, attack.evidence.join(", ")),
-        );
-    }
-    lines.extend((!attack.note.is_empty()).then(|| format!("Note: {}.", attack.note)));
-    let rows =
-        attack.rules.iter().map(|AttackRule { name, measure, rule, packets, bytes, active }| {
-            row![name, if *active { "held" } else { "lifted" }, measure, packets, bytes, rule]
-        });
-    let header = ["NAME", "STATE", "MEASURE", "PACKETS", "BYTES", "RULE"];
-    let rules = if attack.rules.is_empty() { String::new() } else { table(&header, rows) };
-    plain_lines(lines) + &rules
+    let attacks =
+        attacks.sorted_by_key(|attack| Reverse(attack.peak_packets_per_second)).collect_vec();
+    parts.extend(attacks.iter().copied().take(MAX_DESCRIBED).map(attack::describe));
+    let more = attacks.len().saturating_sub(MAX_DESCRIBED) as u64;
+    parts.extend(
+        (more > 0)
+            .then(|| format!("`xdpctl guard log` has {}.\n", counted(more, "smaller attack"))),
+    );
+    parts.join("\n")
 }

@@ -1,5 +1,6 @@
 //! The commands that print the daemon's state.
 
+pub mod attack;
 pub mod fleet;
 pub mod guard;
 pub mod listings;

@@ -18,19 +18,19 @@ use crate::trie::{self, Item};
 const PAGE: u32 = 256;
 
 /// Writes a match field's table. `criteria` is in rule position order. For an address field,
-/// returns whether it wrote IPv4 ranges, and whether it wrote a trie (for IPv6 or MACs). With
-/// `both_families` it writes both, even if no rule has a prefix for them.
+/// returns whether it wrote IPv4 ranges, and whether it wrote a trie (for IPv6 or MACs). The
+/// guard's programs expect both, even if no rule has a prefix for them.
 pub fn compile(
     writer: &mut RowWriter,
     field: Field,
     criteria: &[&Criterion],
-    both_families: bool,
+    is_for_guard: bool,
 ) -> Result<[bool; 2], NoRoom> {
     let without_match = criteria.iter().positions(|criterion| **criterion == Criterion::Anything);
     writer.start(RuleBits::of(without_match));
     let table = match field.lookup() {
         Lookup::Address => {
-            let table = addresses(writer, criteria, both_families)?;
+            let table = addresses(writer, criteria, is_for_guard)?;
             writer.block.write(field_table(field), &[table]);
             return Ok([table.ipv4.first_step != 0, table.root.bits != 0]);
         }
@@ -112,7 +112,7 @@ type RulePrefix = (Prefix, usize);
 fn addresses(
     writer: &mut RowWriter,
     criteria: &[&Criterion],
-    both_families: bool,
+    is_for_guard: bool,
 ) -> Result<AddressTable, NoRoom> {
     let mut named: Vec<RulePrefix> = Vec::new();
     for (position, criterion) in criteria.iter().enumerate() {
@@ -147,7 +147,7 @@ fn addresses(
     let unnamed = Family::ALL.map(|family| [Item { prefix: Prefix::everything(family), value: 0 }]);
     let (mut of_families, block) = (trie::by_family(&items), &mut writer.block);
     for (own, unnamed) in of_families.iter_mut().zip(&unnamed) {
-        if both_families && own.is_empty() {
+        if is_for_guard && own.is_empty() {
             *own = unnamed;
         }
     }
@@ -155,7 +155,7 @@ fn addresses(
     let needed = others.iter().map(|item| item.value as usize).max().unwrap_or(0) + 1;
     let mut table = AddressTable { rows: block.push(&rows[..needed])?, ..Default::default() };
     if !ipv4.is_empty() {
-        table.ipv4 = ranges::build(block, ipv4, &rows)?;
+        table.ipv4 = ranges::build(block, ipv4, &rows, is_for_guard)?;
     }
     if !others.is_empty() {
         table.root = trie::build(&mut block.words, others)?;

@@ -16,7 +16,7 @@ use super::prepare::{BuiltParts, Plan, Preparation, Present, Wait};
 use super::retire::{Retired, Retirement};
 use super::swap::{Selectors, Swap};
 use super::view::{Attached, View};
-use crate::attach::{Attachments, Goal, Wiring, check_layout, set_route_egresses};
+use crate::attach::{Attachments, Goal, Wiring, check_layout};
 use crate::load::kernel::Kernel;
 use crate::load::tracepoints::{self, Tracepoints};
 use crate::maps::pins::{self, PinDir};
@@ -150,7 +150,7 @@ impl Dataplane {
     /// once an XDP program is attached, so the engine also calls this after each swap.
     pub fn follow_routes(&self, host: &Host) {
         let Some(live) = &self.live else { return };
-        if let Err(cause) = set_route_egresses(&self.kernel.ledger, &live.wiring, host) {
+        if let Err(cause) = live.wiring.set_route_egresses(&self.kernel.ledger, host) {
             tracing::warn!("cannot update the devices that routes lead to: {cause}");
         }
     }
@@ -202,7 +202,7 @@ impl Dataplane {
         let blind_queues = blind_queues.map(|cause| {
             format!("reserve and spill are off, since no queue's depth can be seen: {cause}")
         });
-        let has_routes = live.is_some_and(|live| !live.wiring.routers.is_empty());
+        let has_routes = live.is_some_and(|live| !live.wiring.routes.is_empty());
         let mut features = live.iter().flat_map(|live| live.interfaces.values());
         let has_cookies = features.any(|(_, uses)| uses.syncookies != 0);
         let route_problem = kernel.ipsec.get().and_then(|settings| settings.as_ref().err());

@@ -10,7 +10,7 @@ use super::live::{Live, has_bans};
 use super::placer::Placer;
 use super::prepare::{Compiled, Plan};
 use super::retire::{Retired, Retirement};
-use crate::attach::{Attachments, Destination, Goal, Target, set_route_egresses};
+use crate::attach::{Attachments, Destination, Goal, Target};
 use crate::load::kernel::Kernel;
 use crate::observe::Observer;
 use crate::resources::flows::Flows;
@@ -83,7 +83,8 @@ impl Swap<'_> {
         let add_targets = || {
             if is_rewired {
                 wiring.add_to(ledger, slots).context("cannot add a redirect target")?;
-                set_route_egresses(ledger, &wiring, goal.host)
+                wiring
+                    .set_route_egresses(ledger, goal.host)
                     .context("cannot add a route's device")?;
                 ledger.steering.set_pools(pools);
             }

@@ -5,6 +5,7 @@ mod create;
 mod goal;
 mod hooks;
 mod links;
+mod routing;
 mod switch;
 mod wiring;
 
@@ -12,4 +13,4 @@ pub use attachments::Attachments;
 pub use goal::Goal;
 pub use links::{Link, Role, check_layout, clean_up, pinned_devices};
 pub use switch::{Destination, Target};
-pub use wiring::{Wiring, set_route_egresses};
+pub use wiring::Wiring;

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use itertools::Itertools;
-use xdpd_abi::ledger::{DeviceRole, device_pair, route_key};
+use xdpd_abi::ledger::{DeviceRole, Vlan, device_pair};
 use xdpd_abi::tables::Interface;
 
+use super::routing::{self, router};
 use crate::resources::ledger::{Ledger, add_device};
 use xdpd_compile::{Placement, Router};
+use xdpd_host::Host;
 use xdpd_host::topology::{Topology, best_cpus};
-use xdpd_host::{Device, Host};
 use xdpd_policy::{Action, DeviceName, ForwardBalance, Name, Policy, PoolCpus};
 
 /// The host facts that the datapath depends on. A host event needs a swap only if they change.
@@ -26,6 +27,8 @@ pub struct Wiring {
     pub broadcasts: Vec<Vec<u32>>,
     /// The indexes of the devices that `route` may send to.
     pub routes: BTreeSet<u32>,
+    /// The VLAN devices above those.
+    pub vlans: Vec<Vlan>,
     pub routers: BTreeMap<DeviceName, Router>,
     /// Egress devices outside the policy's interfaces whose driver needs a program to transmit.
     pub pass_throughs: BTreeSet<DeviceName>,
@@ -55,9 +58,11 @@ impl Wiring {
                 wiring.ingress.insert(name.clone(), ports().map(|port| port.index).collect());
                 wiring.marking.extend(usage.options.mark.then_some(device.index));
                 wiring.stateful.extend(usage.matches_state.then_some(device.index));
-                let watches_egress = usage.matches_state || usage.options.syncookies;
+                let watches_egress = usage.tracks_flows() || usage.options.syncookies;
                 wiring.watched_egress.extend(watches_egress.then_some(device.index));
             }
+            let has_forward =
+                usage.actions.iter().any(|action| matches!(action, Action::Forward(_)));
             for action in usage.actions {
                 match action {
                     Action::Route => {
@@ -80,11 +85,23 @@ impl Wiring {
                 let egresses = policy.egresses(action).into_iter();
                 wiring.pairs.extend(egresses.map(|to| (name.clone(), to.clone())));
             }
+            if let Some(device) = device.filter(|_| usage.learns_sources) {
+                let bridge = host.bridge_of(device);
+                if bridge.is_some() || has_forward {
+                    let router = wiring.routers.entry(name.clone()).or_default();
+                    router.mac = bridge.unwrap_or(device).mac;
+                    router.routing |= Interface::CARRIES_OTHERS;
+                }
+            }
         }
-        if !wiring.routers.is_empty() {
+        if wiring.routers.values().any(|router| router.index != 0) {
             let own = wiring.ingress.iter().map(|(name, indexes)| (name.clone(), indexes[0]));
             wiring.egress = own.collect();
             wiring.routes = wiring.egress.values().copied().collect();
+            wiring.vlans = routing::vlans(host, &wiring.routes);
+            for router in wiring.routers.values_mut().filter(|_| !wiring.vlans.is_empty()) {
+                router.routing |= Interface::HAS_VLANS;
+            }
         }
         let needs_program = |name: &&DeviceName| {
             !policy.interfaces.keys().any(|interface| host.is_same_device(interface, name))
@@ -138,7 +155,8 @@ impl Wiring {
         roles
     }
 
-    /// Adds this wiring's entries to the maps. Removes none, since the old policy may still run.
+    /// Adds this wiring's entries to the maps. Removes none that the old policy relies on, since it
+    /// may still run.
     pub fn add_to(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> io::Result<()> {
         for (index, role) in self.roles(slots) {
             let old = ledger.roles.get(index)?.unwrap_or_default();
@@ -161,8 +179,20 @@ impl Wiring {
                 ledger.cpus.set(cpu, &[[size, 0]])?;
             }
         }
+        let slot_of = |index| {
+            self.egress.iter().find(|egress| *egress.1 == index).map(|egress| slots[egress.0])
+        };
+        routing::set_vlans(
+            ledger,
+            self.vlans.iter().filter_map(|&vlan| Some((vlan, slot_of(vlan.parent)?))),
+        )?;
         let mut egress = self.egress.iter();
         egress.try_for_each(|(name, &index)| add_device(&ledger.devices, slots[name], index))
+    }
+
+    /// Updates the devices that the `route` action may send out of.
+    pub fn set_route_egresses(&self, ledger: &Ledger, host: &Host) -> io::Result<()> {
+        routing::set_egresses(ledger, &self.routes, host)
     }
 
     /// Removes the entries that this wiring does not need. An interface for which `attached` is
@@ -196,37 +226,4 @@ impl Wiring {
     pub fn lost_a_device(&self, ledger: &Ledger, slots: &BTreeMap<DeviceName, u32>) -> bool {
         self.egress.keys().any(|name| matches!(ledger.devices.get(slots[name]), Ok(None)))
     }
-}
-
-fn router(host: &Host, device: &Device) -> Router {
-    // A bridge or bond port does not route, as its packets go to its master. A VRF member does.
-    let is_vrf = |index| host.by_index(index).is_some_and(|upper| upper.is_vrf);
-    let routes = device.controller.is_none_or(is_vrf);
-    // `bpf_fib_lookup` ignores `disable_ipv6`, so detect that by the lack of IPv6 addresses.
-    let has_ipv6 = device.addresses.iter().any(|(own, _)| own.address().is_ipv6());
-    // On a device without an address, the kernel applies a loose `rp_filter` as a strict one.
-    let has_ipv4 = device.addresses.iter().any(|(own, _)| own.address().is_ipv4());
-    let flags = [
-        (Interface::ROUTES_IPV4, routes),
-        (Interface::ROUTES_IPV6, routes && has_ipv6 && device.forwards_ipv6),
-        (Interface::ROUTED_SOURCES, device.rp_filter != 0),
-        (Interface::STRICT_SOURCES, device.rp_filter == 1 || device.rp_filter != 0 && !has_ipv4),
-    ];
-    let routing = flags.into_iter().map(|(flag, is_on)| flag * u16::from(is_on)).sum();
-    Router { index: device.index, mac: device.mac, routing }
-}
-
-/// Sets the devices that the `route` action may send out of. A packet for any other device goes to
-/// the kernel, so the map can change at any time without losing packets.
-pub fn set_route_egresses(ledger: &Ledger, wiring: &Wiring, host: &Host) -> io::Result<()> {
-    let mut wanted = BTreeMap::new();
-    for egress in wiring.routes.iter().filter_map(|&index| host.by_index(index)) {
-        wanted.insert(route_key(egress.index, true), egress.index);
-        if host.is_route_egress(egress) {
-            wanted.insert(route_key(egress.index, false), egress.index);
-        }
-    }
-    let mut others = ledger.routes.keys()?.into_iter().filter(|key| !wanted.contains_key(key));
-    others.try_for_each(|key| ledger.routes.remove(key))?;
-    wanted.into_iter().try_for_each(|(key, index)| add_device(&ledger.routes, key, index))
 }

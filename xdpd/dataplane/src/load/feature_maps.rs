@@ -28,7 +28,7 @@ pub fn bind_for_policy(
     if uses.sources != 0 {
         kernel.open_sources()?.bind(bindings);
     }
-    if uses.has_state() {
+    if uses.has_state() || uses.notes_forwards != 0 {
         Flows::open(pins)?.bind(bindings);
     }
     if uses.syncookies != 0 {

@@ -62,6 +62,7 @@ impl Stages {
         let settings = Settings {
             reply_slot: if uses.has_replies() { slot_for("xdpd_reply")? } else { 0 },
             inspect_slot: if uses.inspection != 0 { slot_for("xdpd_inspect")? } else { 0 },
+            forwarded_slot: if uses.notes_forwards != 0 { slot_for("xdpd_forwarded")? } else { 0 },
             general_slot: slot_for("xdpd_general")?,
             portless_slot: slot_for("xdpd_portless")?,
             sample_slot: sample.slot.number(),

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use bytemuck::Zeroable;
 use xdpd_abi::ledger::{
     Bulks, Congestion, DEVICE_SLOTS, DeviceRole, Events, Marks, NextHops, Offers, Origin, Outcomes,
-    ProgramOwner, RETIRED_SLOT, RedirectTarget, RouteSummary, SlotKey, Thread, Traffic,
+    ProgramOwner, RETIRED_SLOT, RedirectTarget, RouteSummary, SlotKey, Thread, Traffic, Vlan,
 };
 use xdpd_abi::maps::{self, Home};
 use xdpd_abi::sources::challenge;
@@ -24,6 +24,7 @@ pub struct Ledger {
     pub cpus: Map<RedirectTarget>,
     pub devices: Map<RedirectTarget>,
     pub routes: Map<RedirectTarget>,
+    pub vlans: Map<Vlan>,
     pub next_hops: Map<NextHops>,
     pub route_summary: Map<RouteSummary>,
     pub steering: Steering,
@@ -60,6 +61,7 @@ impl Ledger {
             cpus: pins.open_map(maps::CPUS)?,
             devices: pins.open_map(maps::DEVICES)?,
             routes: pins.open_map(maps::ROUTES)?,
+            vlans: pins.open_map(maps::VLANS)?,
             next_hops: pins.open_map(maps::NEXT_HOPS)?,
             route_summary: pins.open_map(maps::ROUTE_SUMMARY)?,
             steering: Steering::new(pins.open_mapped(maps::STEERING)?),

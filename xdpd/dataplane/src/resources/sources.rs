@@ -58,7 +58,7 @@ impl Memory for Sources {
 /// How many sources are known.
 pub struct Census {
     pub total: u64,
-    /// The seen sources of each [`Service`], by its number.
+    /// The seen sources of each [`Service`], by its tag.
     pub by_service: Vec<u32>,
 }
 
@@ -129,10 +129,6 @@ impl Sources {
         Source::of(self, Client::new(address_of(address), address.family() == Family::V4))
     }
 
-    pub fn service_of(&self, address: Prefix, proto: u32, port: u32) -> Service {
-        Service::of(self, address_of(address), proto, port)
-    }
-
     /// Makes the remote end of every open connection known, a container's included.
     pub fn learn_connected(&self) {
         let now = now();
@@ -187,7 +183,7 @@ impl Sources {
     }
 
     pub fn census(&self) -> Census {
-        let mut census = Census { total: 0, by_service: vec![0; Service::COUNT] };
+        let mut census = Census { total: 0, by_service: vec![0; Service::TAGS] };
         let mut in_line = Vec::new();
         for (word, entry) in self.live_entries() {
             let line = word / LINE_WORDS as u32;
@@ -196,8 +192,8 @@ impl Sources {
                 census.total += 1;
                 in_line.push((line, entry.source(line)));
             }
-            if let Some(service) = entry.service() {
-                census.by_service[service.0 as usize] += 1;
+            if let Some(tag) = entry.service_tag() {
+                census.by_service[tag as usize] += 1;
             }
         }
         census

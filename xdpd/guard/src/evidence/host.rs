@@ -14,7 +14,7 @@ pub trait Host {
     fn may_redirect(&self) -> bool;
     /// Whether IPVS has services. It counts what it takes nowhere, and answers may bypass it.
     fn has_ipvs(&self) -> bool;
-    /// Whether an answer to this packet would leave by an interface that xdpd watches.
+    /// Whether the routes lead an answer to this packet out of an interface that xdpd watches.
     fn sees_answers(&self, sample: &Sample) -> bool;
     /// The sockets that any client can send to, or `None` if they cannot be listed.
     fn servers(&self) -> Option<&[Server]>;

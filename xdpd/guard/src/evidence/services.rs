@@ -1,5 +1,5 @@
-//! What the guard remembers of each service: whether it answers, how soon, and what its real
-//! requests look like. Only packets that were answered count as real, so no flood is learned.
+//! The services that the guard has seen, and how it learns about them. Only packets that were
+//! answered count as real, so no flood is learned.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -8,189 +8,50 @@ use xdpd_lists::Prefix;
 use xdpd_policy::Proto;
 
 use super::host::Host;
+use super::paths::{AnswerPath, AnswerPaths};
+use super::quiet_ports::QuietPorts;
+use super::record::{
+    LATE_LOOK_TIME, LateLook, SILENT_AFTER, ServiceKey, ServiceRecord, is_latest_answered,
+};
 use super::vector::{Vector, has_socket};
 use super::verdict::{Judged, Verdict};
 use crate::SECOND;
 use crate::packets::Sample;
 
-const MAX_SERVICES: usize = 4096;
-/// The most ports that count as open only because nothing refuses their packets.
+const MAX_SERVICES: usize = 1 << 17;
+/// The most ports that count as open only because nothing refuses their packets: at one address,
+/// and in all.
 const MAX_QUIET_PORTS: usize = 64;
+const MAX_ALL_QUIET_PORTS: usize = 1 << 14;
+/// The same for the protocols without ports.
 const MAX_PROTOCOLS: usize = 4;
+const MAX_ALL_PROTOCOLS: usize = 4096;
+/// The lowest port that Linux gives to a client's socket.
+pub const FIRST_CLIENT_PORT: u32 = 32_768;
+/// How long it takes until the routes are asked again about a service that is not seen to answer.
+const ROUTE_CHECK_PAUSE: u64 = 60 * SECOND;
 /// The real requests that are kept of each service, and of all together.
 const MAX_EXAMPLES: usize = 128;
 const MAX_ALL_EXAMPLES: usize = 32_768;
+/// When there is little room left, a calm service keeps this many, and one with fewer keeps none.
+const FEW_EXAMPLES: usize = 16;
 const EXAMPLES_PER_STEP: usize = 8;
 const FORGOTTEN_AFTER: u64 = 24 * 3600 * SECOND;
-/// A service that has answered nobody for this long is silent.
-const SILENT_AFTER: u64 = 600 * SECOND;
-/// A port that has lost its socket counts as restarting for this long.
-const RESTART_TIME: u64 = 180 * SECOND;
-/// How long an unanswered packet is looked at again, in case its service is just slow.
-const LATE_LOOK_TIME: u64 = 3 * SECOND;
 const LATE_LOOKS_PER_STEP: usize = 4;
 const MAX_LATE_LOOKS: usize = 1024;
 /// In seconds: the half-life of the usual rate, and that of the other averages.
 const USUAL_HALF_LIFE: f64 = 600.0;
 const HALF_LIFE: f64 = 30.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ServiceKey {
-    pub address: Prefix,
-    pub proto: u32,
-    pub port: u32,
-}
-
-impl ServiceKey {
-    pub fn of(sample: &Sample) -> Option<Self> {
-        Some(Self { address: sample.dst()?, proto: sample.packet.proto, port: sample.packet.dport })
-    }
-
-    pub fn vector(self) -> Vector {
-        Vector::Service { proto: self.proto, port: self.port }
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct ServiceRecord {
-    active_at: u64,
-    answered_at: Option<u64>,
-    socket_at: Option<u64>,
-    created_at: u64,
-    /// When its latest run of refusals began, and when it last refused a packet.
-    refusals: Option<(u64, u64)>,
-    /// Since when it has been seen to answer from its own port, without a long silence.
-    answers_since: Option<u64>,
-    /// Requests that it has answered, preferably each client's first.
-    pub(crate) examples: Vec<Sample>,
-    /// The highest rate of answered packets, fading.
-    pub(crate) recent_taken_rate: f64,
-    /// Fading counts of the clients' first packets that were answered at once, and only later.
-    prompt: f64,
-    late: f64,
-    /// How many late looks it has had, and a bit for each of the latest that was answered.
-    looks: u32,
-    answered_looks: u64,
-    answered_late_at: u64,
-    /// When it last went from answering at once to answering late.
-    pub(crate) slowed_at: Option<u64>,
-    /// Of the latest late looks, the share that was never answered.
-    pub(crate) never_share: f64,
-    /// Fading counts of known clients' packets in calm times: all, and those that got an answer.
-    usual_answers: [f64; 2],
-    /// Fading sums of packets and seconds in calm times.
-    usual: [f64; 2],
-    /// The same for the packets that had no answer.
-    usual_untaken: f64,
-    /// The packets since the peak was last compared.
-    current: f64,
-    pub peak_rate: f64,
-}
-
-impl ServiceRecord {
-    pub fn answers(&self, now: u64) -> bool {
-        self.answered_at.is_some_and(|time| now - time < SILENT_AFTER)
-    }
-
-    /// Whether the service answers its other clients. If the only sign of that is the flow table,
-    /// a slow service first gets time to answer one of the sampled packets.
-    pub(crate) fn answers_others(&self, now: u64) -> bool {
-        self.answers(now)
-            && (self.prompt + self.late > 0.0
-                || self.answers_since.is_some_and(|since| now - since > LATE_LOOK_TIME / 2))
-    }
-
-    pub(crate) fn has_served_lately(&self, now: u64) -> bool {
-        self.answered_at.max(self.socket_at).is_some_and(|time| now - time < RESTART_TIME)
-    }
-
-    pub(crate) fn had_socket_lately(&self, now: u64) -> bool {
-        self.socket_at.is_some_and(|time| now - time < RESTART_TIME)
-    }
-
-    /// In a rush, four late answers in a row outweigh all the prompt ones before them.
-    fn note_late_answer(&mut self, look: &LateLook, now: u64) {
-        (self.answered_looks, self.answered_late_at) = (self.answered_looks | look.bit, now);
-        let run = (0..4).fold(0, |run, back| run | look.bit.rotate_right(back));
-        if look.were_most_waiting && self.answered_looks & run == run && self.slow_share() <= 0.5 {
-            (self.prompt, self.never_share, self.slowed_at) = (0.0, 0.0, Some(now));
-        }
-    }
-
-    /// Whether the answers that are missing at the first look have mostly been coming later.
-    pub(crate) fn is_answering_late(&self, now: u64) -> bool {
-        let latest = self.answered_looks.rotate_right(self.looks.wrapping_add(1) % 64) >> 32;
-        now - self.answered_late_at < LATE_LOOK_TIME / 2 && latest.count_ones() >= 10
-    }
-
-    /// Whether it has never answered, but has been taking packets for a while.
-    pub(crate) fn is_long_quiet(&self) -> bool {
-        self.is_quiet()
-            && self.refusals.is_none()
-            && self.active_at > self.created_at + LATE_LOOK_TIME
-    }
-
-    fn note_refusal(&mut self, now: u64) {
-        // Such a port was open, so now it is restarting.
-        if self.is_long_quiet() {
-            self.socket_at = Some(now);
-        }
-        let run = self.refusals.filter(|&(_, last)| now - last < RESTART_TIME);
-        self.refusals = Some((run.map_or(now, |(first, _)| first), now));
-    }
-
-    /// Whether it has begun to refuse packets within the last second.
-    pub(crate) fn has_just_gone_down(&self, now: u64) -> bool {
-        self.refusals.is_some_and(|(first, _)| now - first < SECOND)
-    }
-
-    fn is_quiet(&self) -> bool {
-        self.answered_at.or(self.socket_at).is_none()
-    }
-
-    /// The share of the answered packets whose answer came after the first look.
-    pub(crate) fn slow_share(&self) -> f64 {
-        self.late / (self.late + self.prompt).max(f64::MIN_POSITIVE)
-    }
-
-    /// The share of known clients' packets that usually get an answer, once that is known.
-    pub(crate) fn usual_answer_share(&self) -> Option<f64> {
-        let [all, answered] = self.usual_answers;
-        (all >= 50.0).then(|| answered / all)
-    }
-
-    /// The packets a second that go unanswered in calm times, once there has been such a time.
-    pub(crate) fn usual_untaken_rate(&self) -> Option<f64> {
-        (self.usual[1] > 0.9).then(|| self.usual_untaken / self.usual[1])
-    }
-
-    pub fn usual_rate(&self) -> f64 {
-        self.usual[0] / self.usual[1].max(1.0)
-    }
-}
-
-/// Whether a known client's latest packet has had its answer. `None` for any other client.
-pub fn is_latest_answered(judged: &Judged, now: u64) -> Option<bool> {
-    let visit = judged.visit.filter(|_| judged.sample.is_known)?;
-    Some(visit.time_since_answer(now).is_some_and(|since| since <= visit.idle_time(now)))
-}
-
-struct LateLook {
-    sample: Sample,
-    since: u64,
-    was_calm: bool,
-    /// Its bit in the service's record.
-    bit: u64,
-    /// Whether most new clients were waiting, and not just this one.
-    were_most_waiting: bool,
-}
-
 #[derive(Default)]
 pub struct Services {
     records: BTreeMap<ServiceKey, ServiceRecord>,
     late_looks: VecDeque<LateLook>,
-    /// When each protocol without ports last came in a calm time, and was not refused.
-    protocols: BTreeMap<u32, u64>,
+    /// When each protocol without ports last came to an address in a calm time, and was not refused.
+    protocols: BTreeMap<(Prefix, u32), u64>,
+    pub(crate) paths: AnswerPaths,
+    pub(super) quiet_ports_behind: QuietPorts,
+    started_at: Option<u64>,
     examples: usize,
     quiet_ports: usize,
     /// The seconds since the averages last faded.
@@ -211,51 +72,117 @@ impl Services {
         self.examples
     }
 
-    /// The ports at an address that take packets, as far as the guard has seen.
-    pub fn open_ports(&self, address: Prefix, proto: u32, now: u64) -> impl Iterator<Item = u32> {
-        let key = |port| ServiceKey { address, proto, port };
-        let own = self.records.range(key(0)..=key(u32::MAX));
-        own.filter(move |(_, record)| is_open(record, now)).map(|(key, _)| key.port)
+    /// The services at an address, or at all the addresses of a prefix.
+    pub fn inside(&self, prefix: Prefix) -> impl Iterator<Item = (&ServiceKey, &ServiceRecord)> {
+        let key = |address, number| ServiceKey { address, proto: number, port: number };
+        self.records.range(key(prefix, 0)..=key(prefix.last_host(), u32::MAX))
     }
 
-    /// The protocols without ports that something here takes, such as GRE.
-    pub fn protocols_in_use(&self, now: u64) -> impl Iterator<Item = u32> {
-        let in_use = self.protocols.iter().filter(move |&(_, time)| now - time < SILENT_AFTER);
-        in_use.map(|(&proto, _)| proto)
+    /// The same for one protocol and port.
+    pub fn like(&self, wanted: ServiceKey) -> impl Iterator<Item = (&ServiceKey, &ServiceRecord)> {
+        self.inside(wanted.address).filter(move |(key, _)| key.vector() == wanted.vector())
     }
 
-    fn note_protocol(&mut self, judged: &Judged, is_calm: bool, now: u64) {
-        let proto = judged.sample.packet.proto;
-        self.protocols.retain(|_, time| now - *time < SILENT_AFTER);
+    /// The ports there that take packets, as far as the guard has seen.
+    pub fn open_ports(&self, prefix: Prefix, proto: u32, now: u64) -> impl Iterator<Item = u32> {
+        let open = self
+            .inside(prefix)
+            .filter(move |(key, record)| key.proto == proto && record.is_open(now));
+        open.map(|(key, _)| key.port)
+    }
+
+    /// The protocols without ports that something there takes, such as GRE.
+    pub fn protocols_in_use(&self, prefix: Prefix) -> impl Iterator<Item = u32> {
+        self.protocols.range((prefix, 0)..=(prefix.last_host(), u32::MAX)).map(|(key, _)| key.1)
+    }
+
+    /// Whether a service's answers take a way that xdpd does not see.
+    pub fn are_answers_unseen(&self, key: ServiceKey, now: u64) -> bool {
+        let leaves_unwatched = |record: &ServiceRecord| {
+            !record.answers(now) && matches!(record.route, Some((_, false)))
+        };
+        self.paths.of(key.address) == AnswerPath::Unseen
+            || self.get(key).is_some_and(leaves_unwatched)
+    }
+
+    fn note_protocol(&mut self, address: Prefix, judged: &Judged, is_calm: bool, now: u64) {
+        let key = (address, judged.sample.packet.proto);
+        let has_room = self.protocols.len() < MAX_ALL_PROTOCOLS
+            && self.protocols_in_use(address).count() < MAX_PROTOCOLS;
         if judged.verdict == Verdict::Refused {
-            self.protocols.remove(&proto);
-        } else if self.protocols.contains_key(&proto)
-            || is_calm && self.protocols.len() < MAX_PROTOCOLS
-        {
-            self.protocols.insert(proto, now);
+            self.protocols.remove(&key);
+        } else if self.protocols.contains_key(&key) || is_calm && has_room {
+            self.protocols.insert(key, now);
         }
+    }
+
+    /// Notes what a sample shows about the way that its destination's answers take.
+    fn note_path(&mut self, key: ServiceKey, judged: &Judged, now: u64) {
+        let is_unseen = self.paths.note_packet(key.address, judged, now);
+        if is_unseen && key.port < FIRST_CLIENT_PORT && self.records.len() < MAX_SERVICES {
+            let record = self
+                .records
+                .entry(key)
+                .or_insert_with(|| ServiceRecord { created_at: now, ..ServiceRecord::default() });
+            (record.active_at, record.socket_at) = (now, Some(now));
+        }
+    }
+
+    /// Whether a port on another host takes a packet that it does not answer.
+    fn may_take_quietly(
+        &mut self,
+        key: ServiceKey,
+        judged: &Judged,
+        is_calm: bool,
+        now: u64,
+    ) -> bool {
+        let ports = &mut self.quiet_ports_behind;
+        if key.proto != Proto::UDP.0
+            || judged.verdict != Verdict::Unanswered
+            || ports.has_refused(key, now)
+        {
+            return false;
+        }
+        let is_just_started = now - *self.started_at.get_or_insert(now) < SECOND;
+        let is_real = judged.sample.is_known && is_steady(judged, true, now);
+        is_real
+            || is_calm
+                && !Vector::looks_reflected(&judged.sample)
+                && ports.note_use(key, is_just_started, now)
     }
 
     /// Notes what a sample shows about its port, and then sets its vector.
     pub fn sort(&mut self, judged: &mut Judged, host: &impl Host, is_calm: bool, now: u64) {
-        if judged.vector == Vector::OtherProtocols {
-            self.note_protocol(judged, is_calm, now);
+        let Some(key) = ServiceKey::of(&judged.sample) else { return };
+        let is_own = host.is_own(key.address);
+        if !is_own || host.has_ipvs() {
+            self.note_path(key, judged, now);
         }
-        let (Vector::ClosedPorts { .. }, Some(key)) =
-            (judged.vector, ServiceKey::of(&judged.sample))
-        else {
+        if judged.vector == Vector::OtherProtocols {
+            self.note_protocol(key.address, judged, is_calm, now);
+        }
+        if !matches!(judged.vector, Vector::ClosedPorts { .. }) {
             return;
-        };
+        }
+        if !is_own && judged.verdict == Verdict::Refused && key.proto == Proto::UDP.0 {
+            self.quiet_ports_behind.note_refusal(key, now);
+        }
         let sample = &judged.sample;
         let answers = judged.is_answered_by_service()
             || judged.verdict == Verdict::HalfOpen
             || sample.is_served;
-        let is_served = answers || has_socket(sample) || judged.is_taken() && host.may_redirect();
+        let is_served =
+            answers || has_socket(sample) || judged.is_taken() && (!is_own || host.may_redirect());
         let is_new = !self.records.contains_key(&key);
         if is_new && self.records.len() < MAX_SERVICES {
             let is_quiet = !is_served
-                && self.quiet_ports < MAX_QUIET_PORTS
-                && may_be_redirected(judged, host, is_calm, now);
+                && self.quiet_ports < MAX_ALL_QUIET_PORTS
+                && match is_own {
+                    true => may_be_redirected(judged, host, is_calm, now),
+                    false => self.may_take_quietly(key, judged, is_calm, now),
+                }
+                && self.inside(key.address).filter(|(_, record)| record.is_quiet()).count()
+                    < MAX_QUIET_PORTS;
             if is_served || is_quiet {
                 self.quiet_ports += usize::from(is_quiet);
                 self.records
@@ -275,10 +202,15 @@ impl Services {
             }
             if judged.verdict == Verdict::Refused && !record.has_served_lately(now) {
                 record.active_at = 0;
-            } else if is_new || is_served || is_open(record, now) {
+            } else if is_new || is_served || record.is_open(now) {
                 record.active_at = now;
             }
-            is_port_open |= is_open(record, now);
+            if !record.answers(now)
+                && record.route.is_none_or(|(time, _)| now - time > ROUTE_CHECK_PAUSE)
+            {
+                record.route = Some((now, host.sees_answers(sample)));
+            }
+            is_port_open |= record.is_open(now);
         }
         judged.vector = match Vector::looks_reflected(sample) && !judged.is_taken() {
             true => Vector::Reflection,
@@ -373,6 +305,7 @@ impl Services {
         now: u64,
     ) {
         self.steps += 1;
+        self.started_at.get_or_insert(now);
         self.late_looks.retain(|look| {
             let judged = Judged::of(memory, look.sample, now);
             let record = ServiceKey::of(&look.sample).and_then(|key| self.records.get_mut(&key));
@@ -401,6 +334,10 @@ impl Services {
         let seconds = std::mem::take(&mut self.unfaded);
         let [slow, quick] = [USUAL_HALF_LIFE, HALF_LIFE].map(|life| 0.5_f64.powf(seconds / life));
         let is_crowded = self.records.len() >= MAX_SERVICES * 7 / 8;
+        let has_many_examples = self.examples >= MAX_ALL_EXAMPLES * 7 / 8;
+        self.protocols.retain(|_, time| now - *time < SILENT_AFTER);
+        self.paths.forget_old_signs(now);
+        (self.examples, self.quiet_ports) = (0, 0);
         self.records.retain(|key, record| {
             record.peak_rate = record.peak_rate.max(std::mem::take(&mut record.current) / seconds);
             record.recent_taken_rate *= quick;
@@ -408,35 +345,43 @@ impl Services {
                 record.usual = [record.usual[0] * slow, record.usual[1] * slow + seconds];
                 record.usual_untaken *= slow;
                 record.usual_answers = record.usual_answers.map(|count| count * slow);
+                if has_many_examples {
+                    record.examples.truncate(if record.examples.len() < FEW_EXAMPLES {
+                        0
+                    } else {
+                        FEW_EXAMPLES
+                    });
+                    record.examples.shrink_to_fit();
+                }
             }
             [record.prompt, record.late] = [record.prompt, record.late].map(|count| count * quick);
             let lifetime = match record.is_quiet() || is_crowded {
                 true => SILENT_AFTER,
                 false => FORGOTTEN_AFTER,
             };
-            record.active_at != 0 && now - record.active_at < lifetime
+            let is_kept = record.active_at != 0 && now - record.active_at < lifetime;
+            self.examples += usize::from(is_kept) * record.examples.len();
+            self.quiet_ports += usize::from(is_kept && record.is_quiet());
+            is_kept
         });
-        self.examples = self.records.values().map(|record| record.examples.len()).sum();
-        self.quiet_ports = self.records.values().filter(|record| record.is_quiet()).count();
     }
 }
 
-fn is_open(record: &ServiceRecord, now: u64) -> bool {
-    record.active_at != 0
-        && (record.has_served_lately(now) || now - record.active_at < SILENT_AFTER)
+/// Whether a client keeps sending. During a flood it has to do so at a good rate.
+fn is_steady(judged: &Judged, is_calm: bool, now: u64) -> bool {
+    const STEADY_LEVEL: u64 = 5;
+    judged
+        .visit
+        .is_some_and(|visit| visit.admitted() >= 2 && (is_calm || visit.level(now) >= STEADY_LEVEL))
 }
 
 /// Whether a packet that has no socket and gets no answer may still be taken by something, as when
 /// NAT leads a port to a syslog server. During a flood at closed ports, it takes a steady sender.
 fn may_be_redirected(judged: &Judged, host: &impl Host, is_calm: bool, now: u64) -> bool {
-    const STEADY_LEVEL: u64 = 5;
-    let is_steady = |visit: xdpd_abi::sources::visits::Visit| {
-        visit.admitted() >= 2 && (is_calm || visit.level(now) >= STEADY_LEVEL)
-    };
     judged.verdict == Verdict::Unanswered
         && host.may_redirect()
         && match judged.sample.proto() == Proto::TCP {
             true => host.has_ipvs() && is_calm,
-            false => judged.visit.is_some_and(is_steady),
+            false => is_steady(judged, is_calm, now),
         }
 }

@@ -1,5 +1,7 @@
 //! Sorts the packets for one address into the kinds that are judged, and stopped, together.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use xdpd_abi::context::Packet;
 use xdpd_abi::fields::Field;
@@ -7,11 +9,10 @@ use xdpd_abi::inspection::State;
 use xdpd_lists::{Family, Prefix};
 use xdpd_policy::Proto;
 
+use crate::packets::sample::{ACK, SYN};
 use crate::packets::{Sample, Signature};
 
 pub const DNS_PORT: u32 = 53;
-const SYN: u32 = 0x02;
-const ACK: u32 = 0x10;
 /// `Field::IcmpType` of an echo request, in ICMP and in ICMPv6.
 const ECHO_REQUESTS: [u32; 2] = [8, 0x100 + 128];
 /// IGMP, OSPF, PIM and VRRP. They are unsolicited and rare, but the network breaks without them.
@@ -46,7 +47,7 @@ pub enum Vector {
     /// ICMP that is no ping and is about nothing that was sent.
     UnaskedIcmp,
     OtherProtocols,
-    /// All of the above, for an operator's `capacity`.
+    /// All of the above, for an operator's `capacity` or limit.
     Everything,
 }
 
@@ -80,6 +81,10 @@ impl Vector {
                 None => Self::OtherProtocols,
             },
         }
+    }
+
+    pub fn is_syns(self) -> bool {
+        matches!(self, Self::Service { proto, .. } | Self::ClosedPorts { proto } if proto == Proto::TCP.0)
     }
 
     /// Peers such as those of NTP use one port at both ends, so their packets do not count.
@@ -129,6 +134,24 @@ impl Vector {
                 unknown.with(Field::Proto, spared.map(|proto| format!("!{proto}")))
             }
             Self::Everything => unsolicited,
+        }
+    }
+}
+
+/// In words for a report.
+impl fmt::Display for Vector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let requests = if self.is_syns() { "SYNs" } else { "UDP" };
+        match self {
+            Self::Service { port, .. } => write!(f, "{requests} at port {port}"),
+            Self::ClosedPorts { .. } => write!(f, "{requests} at closed ports"),
+            Self::Reflection => f.write_str("reflected UDP"),
+            Self::StraySegments => f.write_str("TCP outside any connection"),
+            Self::OrphanFragments => f.write_str("fragments without a first one"),
+            Self::Pings => f.write_str("pings"),
+            Self::UnaskedIcmp => f.write_str("unasked ICMP"),
+            Self::OtherProtocols => f.write_str("unused protocols"),
+            Self::Everything => f.write_str("all new traffic"),
         }
     }
 }

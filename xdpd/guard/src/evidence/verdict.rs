@@ -3,7 +3,7 @@
 use xdpd_abi::context::Packet;
 use xdpd_abi::sources::known::Known;
 use xdpd_abi::sources::visits::{self, Reply, Visit};
-use xdpd_abi::sources::{Client, Memory, Service, Source};
+use xdpd_abi::sources::{Client, Memory, Service, Source, filter, services};
 
 use super::vector::Vector;
 use crate::SECOND;
@@ -11,6 +11,7 @@ use crate::packets::Sample;
 
 /// A packet is judged 200 to 300 ms after it came, so a visit up to this age began with it.
 const FRESH_AGE: u64 = SECOND * 35 / 100;
+const ANSWERING_TIME: u64 = 5 * SECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -31,6 +32,10 @@ pub struct Judged {
     pub verdict: Verdict,
     /// `None` if the client has no visit, or if there is no memory of sources.
     pub visit: Option<Visit>,
+    /// Whether its service has just been seen to answer some client.
+    pub is_service_answering: bool,
+    /// Whether this host may have sent its source anything in the last few minutes.
+    pub may_have_exchange: bool,
 }
 
 fn keys(memory: &impl Memory, sample: &Sample) -> (Source, Service) {
@@ -67,9 +72,18 @@ impl Judged {
             _ if is_taken => Verdict::Taken,
             _ if has(Reply::SynAck) => Verdict::HalfOpen,
             _ if has(Reply::Refusal) => Verdict::Refused,
+            _ if visit.is_none()
+                && sample.is_known
+                && visits::is_crowded_and_answered(memory, source, now) =>
+            {
+                Verdict::Taken
+            }
             _ => Verdict::Unanswered,
         };
-        Self { sample, vector, verdict, visit }
+        let is_service_answering =
+            services::has_answered_since(memory, service, now.saturating_sub(ANSWERING_TIME));
+        let may_have_exchange = !filter::is_stranger(memory, source);
+        Self { sample, vector, verdict, visit, is_service_answering, may_have_exchange }
     }
 
     /// For a sample about which nothing can be looked up.
@@ -79,6 +93,8 @@ impl Judged {
             vector: Vector::of(&sample, false),
             verdict: Verdict::Unanswered,
             visit: None,
+            is_service_answering: false,
+            may_have_exchange: false,
         }
     }
 
@@ -89,6 +105,12 @@ impl Judged {
     /// Whether the service itself has answered, and not just something else on the host.
     pub fn is_answered_by_service(&self) -> bool {
         self.is_taken() && self.visit.is_some_and(|visit| visit.has(Reply::Answer))
+    }
+
+    /// Whether anything was seen to come back from the address and port that the packet went to.
+    pub fn has_reply(&self) -> bool {
+        let replies = [Reply::Answer, Reply::SynAck, Reply::Refusal];
+        self.visit.is_some_and(|visit| replies.into_iter().any(|reply| visit.has(reply)))
     }
 
     /// Whether this is among its client's first packets, so that no earlier one can have been answered.

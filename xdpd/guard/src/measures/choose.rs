@@ -20,6 +20,10 @@ const MAX_SIGNATURES: u8 = 3;
 const MIN_CLIENTS: usize = 8;
 /// With more open ports than this, a rule asks the kernel for a socket instead of listing them.
 const MAX_LISTED_PORTS: usize = 256;
+/// The most ports that a rule spares where there are no sockets to ask for.
+const MAX_PORTS_ELSEWHERE: usize = 1024;
+/// The most real requests that a flood at one port of many addresses is compared with.
+const MAX_EXAMPLES: usize = 1024;
 /// What passes a challenge gets a drop once it is this share of the threshold.
 const MIN_PASSING: f64 = 0.1;
 /// A port or protocol that may be in use is spared while its flood is under this share of the threshold.
@@ -55,6 +59,11 @@ pub fn open_ports(
     let mut open: BTreeSet<u32> = services.open_ports(address, proto, now).collect();
     // A port stays spared once it was, so that short-lived sockets do not keep changing the rule.
     open.extend(signature.negated_numbers(Field::Dport));
+    if !host.is_own(address) {
+        // A port beyond these only costs its strangers their first try.
+        let listed = open.into_iter().take(MAX_PORTS_ELSEWHERE);
+        return signature.with(Field::Dport, listed.map(|port| format!("!{port}")));
+    }
     let servers =
         host.servers().map(|all| all.iter().filter(|server| server.serves(address, Proto(proto))));
     let sockets: Option<BTreeSet<u32>> = servers.map(|own| own.map(|server| server.port).collect());
@@ -81,11 +90,10 @@ impl<H: Host> Situation<'_, H> {
             |layer, remedy, signature| Measure { vector, layer, remedy, evidence, signature };
         let is_from_known = share(flood, |sample| sample.is_known) > 0.5;
         let whole = vector.signature(destination);
-        if let Vector::Service { proto, port } = vector {
-            let record = self.services.get(ServiceKey { address: destination, proto, port });
-            let real =
-                record.map(|record| record.examples.iter().collect_vec()).unwrap_or_default();
-            let is_slow = record.is_some_and(|record| record.slow_share() > 0.5);
+        if let Some(key) = ServiceKey::at(destination, vector) {
+            let examples = self.services.like(key).flat_map(|(_, record)| &record.examples);
+            let real = examples.take(MAX_EXAMPLES).collect_vec();
+            let is_slow = self.services.like(key).any(|(_, record)| record.slow_share() > 0.5);
             let layers = match is_from_known {
                 true => self.at_service_from_known(finding, whole, &real),
                 false => self.at_service(finding, for_strangers(whole), &real, is_slow),
@@ -102,6 +110,15 @@ impl<H: Host> Situation<'_, H> {
             false => for_strangers(whole),
         };
         let earlier = self.held(layer);
+        // On another host, known clients may use ports that the guard has not seen open.
+        let is_for_all_known = is_from_known && whole == vector.signature(destination);
+        if is_for_all_known
+            && matches!(vector, Vector::ClosedPorts { .. })
+            && !self.host.is_own(destination)
+            && !finding.was_refused_aloud
+        {
+            return Vec::new();
+        }
         let (remedy, signature) = match vector {
             Vector::ClosedPorts { proto } => {
                 self.at_closed_ports(finding, proto, whole, earlier, is_from_known)
@@ -118,11 +135,17 @@ impl<H: Host> Situation<'_, H> {
             ),
             Vector::OtherProtocols => {
                 let few = whole.clone().narrowed(flood, &[Field::Proto]);
-                let in_use = self.services.protocols_in_use(self.now);
+                let in_use = self.services.protocols_in_use(destination).unique();
                 let spared = self.unflooded(finding, Field::Proto, in_use);
                 let all = whole.clone().without_values(Field::Proto, spared.map(Proto));
                 (Remedy::Unwanted, if earlier.is_some() || few == whole { all } else { few })
             }
+            // xdpd may not know an idle connection of another host. Its segment gets through at
+            // the second try, and the server's answer then makes it `established`.
+            Vector::StraySegments if !self.host.is_own(destination) => match is_from_known {
+                true => return Vec::new(),
+                false => (Remedy::Challenge, whole),
+            },
             _ => (Remedy::Unwanted, whole),
         };
         vec![measure(layer, remedy, signature)]
@@ -141,7 +164,8 @@ impl<H: Host> Situation<'_, H> {
         })
     }
 
-    /// Where NAT may lead an idle port somewhere, strangers get a second try instead of a drop.
+    /// On another host, or where NAT may lead somewhere, an idle port may be open. Strangers then
+    /// get a second try instead of a drop.
     fn at_closed_ports(
         &self,
         finding: &Finding<'_>,
@@ -151,9 +175,11 @@ impl<H: Host> Situation<'_, H> {
         is_from_known: bool,
     ) -> (Remedy, Signature) {
         let few_ports = whole.clone().narrowed(&finding.flood, &[Field::Dport]);
-        let is_sure = !self.host.may_redirect() && self.host.is_own(finding.destination);
-        if earlier.is_none() && few_ports != whole && finding.was_refused_aloud && !is_sure {
-            return (Remedy::Unwanted, few_ports.with(Field::State, ["none"]));
+        let is_own = self.host.is_own(finding.destination);
+        let is_sure = is_own && !self.host.may_redirect();
+        let has_refused = finding.was_refused_aloud && finding.destination.is_one_address();
+        if earlier.is_none() && few_ports != whole && has_refused && !is_sure {
+            return (Remedy::Unwanted, few_ports.with(Field::State, is_own.then_some("none")));
         }
         let mut spared =
             earlier.map(|held| held.signature.negated_numbers(Field::Dport)).unwrap_or_default();
@@ -198,7 +224,10 @@ impl<H: Host> Situation<'_, H> {
         let knows_clients =
             has_senders(real, MIN_CLIENTS) && real.iter().any(|sample| !sample.is_known);
         let mut layers = Vec::new();
-        if finding.evidence == Evidence::Refused && !self.host.may_redirect() {
+        if finding.evidence == Evidence::Refused
+            && !self.host.may_redirect()
+            && self.host.is_own(finding.destination)
+        {
             return vec![(Layer::Base, Remedy::Unwanted, whole.with(Field::State, ["none"]))];
         }
 
@@ -239,7 +268,8 @@ impl<H: Host> Situation<'_, H> {
         real: &[&Sample],
     ) -> Vec<(Layer, Remedy, Signature)> {
         if finding.evidence == Evidence::Forged {
-            return vec![(Layer::Known, Remedy::Cookies, whole.with(Field::State, ["listening"]))];
+            let state = self.host.is_own(finding.destination).then_some("listening");
+            return vec![(Layer::Known, Remedy::Cookies, whole.with(Field::State, state))];
         }
         let (sources, marks) = (
             separate::few_sources(&finding.flood, real),

@@ -12,7 +12,6 @@ use xdpd_policy::{EtherType, TcpFlags};
 use super::sample::Sample;
 use super::volume::Volume;
 
-const MAX_ROWS: usize = 5;
 /// A value gets a row if it has at least this share of all packets, or of all bytes.
 const NOTABLE: f64 = 0.01;
 /// A length or prefix with a smaller share than this is merged into a range or a shorter prefix.
@@ -48,12 +47,10 @@ fn rows<T>(volumes: HashMap<T, Volume>, total: Volume, text: impl Fn(T) -> Strin
     let notable = volumes.into_iter().filter(|row| row.1.share_of(total) >= NOTABLE);
     let rows = notable.map(|(value, volume)| Row { value: text(value), volume });
     let share = |row: &Row| row.volume.share_of(total);
-    rows.sorted_by(|a, b| share(b).total_cmp(&share(a)).then(a.value.cmp(&b.value)))
-        .take(MAX_ROWS)
-        .collect()
+    rows.sorted_by(|a, b| share(b).total_cmp(&share(a)).then(a.value.cmp(&b.value))).collect()
 }
 
-/// Returns the commonest values of each field. Fields without a notable value are left out.
+/// Returns the notable values of each field. Fields without one are left out.
 pub fn breakdowns(samples: &[&Sample]) -> Vec<Breakdown> {
     let total = Volume::of(samples);
     let by = |field, text: fn(u32) -> String| {

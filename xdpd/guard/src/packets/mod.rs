@@ -6,6 +6,6 @@ pub mod signature;
 mod volume;
 
 pub use breakdown::{Breakdown, Row, breakdowns};
-pub use sample::Sample;
+pub use sample::{Sample, frame_length};
 pub use signature::Signature;
 pub use volume::Volume;

@@ -14,6 +14,10 @@ use xdpd_policy::{FieldValue, Matchable, ParsedPacket, Proto, ip_address};
 
 /// Only this many bytes of each payload are kept and searched.
 pub const PAYLOAD_BYTES: usize = 16;
+/// TCP's flags.
+pub const SYN: u32 = 0x02;
+pub const RST: u32 = 0x04;
+pub const ACK: u32 = 0x10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
@@ -93,6 +97,17 @@ impl Sample {
         ip_address(self.packet.traits, self.packet.dst)
     }
 
+    /// A TCP segment's sequence and acknowledgment number.
+    pub fn tcp_numbers(&self) -> [u32; 2] {
+        let [_, sequence, acknowledgment, _] = self.packet.transport_header;
+        [sequence, acknowledgment].map(u32::from_be)
+    }
+
+    /// Whether it is a TCP segment whose flags among `mask` are exactly `flags`.
+    pub fn has_flags(&self, mask: u32, flags: u32) -> bool {
+        self.value(Field::TcpFlags).is_some_and(|own| own & mask == flags)
+    }
+
     /// A key for the sender: its IPv4 address, or its IPv6 /64.
     pub fn sender(&self) -> u64 {
         self.packet.src.high
@@ -141,6 +156,12 @@ impl Sample {
     }
 }
 
+/// The length of a sampled frame, after any change of its VLAN tag.
+pub fn frame_length(Sampled { packet, frame, .. }: &Sampled) -> usize {
+    (packet.frame_length as usize + network_offset(frame))
+        .saturating_sub(packet.network_offset.into())
+}
+
 /// Returns the offset at which a frame's Ethernet header and VLAN tags end.
 fn network_offset(frame: &[u8]) -> usize {
     let words = frame.get(12..).unwrap_or_default().chunks(4);
@@ -150,6 +171,11 @@ fn network_offset(frame: &[u8]) -> usize {
 /// Whether the samples come from at least this many senders.
 pub fn has_senders(samples: &[&Sample], count: usize) -> bool {
     samples.iter().map(|sample| sample.sender()).unique().nth(count - 1).is_some()
+}
+
+/// Whether the samples go to at least this many addresses.
+pub fn has_destinations(samples: &[&Sample], count: usize) -> bool {
+    samples.iter().map(|sample| sample.dst()).unique().nth(count - 1).is_some()
 }
 
 pub fn packets(samples: &[&Sample]) -> f64 {

@@ -1,15 +1,17 @@
-//! One address's attack, and the measures that are held for it.
+//! The attack on an address or a prefix, and the measures that are held for it.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use xdpd_lists::Prefix;
 
 use super::events::{Event, MeasureId};
 use super::history::Step;
 use crate::SECOND;
-use crate::evidence::{Evidence, Judged, Vector};
+use crate::evidence::{Judged, Vector};
 use crate::measures::{Layer, Measure, Remedy, Shedding};
 use crate::packets::Volume;
 
-/// The most rules for one address.
+/// The most rules for one destination.
 const MAX_MEASURES: usize = 16;
 /// A measure that has not been needed for this long may make room for one that is.
 const IDLE: u64 = 2 * SECOND;
@@ -46,6 +48,20 @@ impl Held {
         }
     }
 
+    /// Puts a changed form of the measure in its place, if it differs.
+    pub fn rewrite(
+        &mut self,
+        destination: Prefix,
+        measure: Measure,
+        step: u64,
+        events: &mut Vec<Event>,
+    ) {
+        if measure != self.measure {
+            (self.measure, self.written_in) = (measure.clone(), step);
+            events.push(Event::MeasureTaken { destination, id: self.id, measure });
+        }
+    }
+
     pub fn was_in_force_for(&self, step: &Step) -> bool {
         step.number >= self.written_in + 2
     }
@@ -77,6 +93,15 @@ pub struct Destination {
 impl Destination {
     pub fn new(address: Prefix) -> Self {
         Self { address, flooded_at: None, held: Vec::new() }
+    }
+
+    pub fn is_attacked(&self) -> bool {
+        self.flooded_at.is_some()
+    }
+
+    /// The flood that its measures stop, per second.
+    pub fn stopped_flood(&self) -> Volume {
+        self.held.iter().map(Held::flood).sum()
     }
 
     pub fn note_flood(&mut self, now: u64, events: &mut Vec<Event>) {
@@ -150,10 +175,56 @@ impl Destination {
             self.flooded_at.take().map(|_| Event::AttackEnded { destination: self.address }),
         );
     }
+}
 
-    /// Whether a measure is against forged UDP, which its service answers like any other.
-    pub fn is_judged_by_comebacks(measure: &Measure) -> bool {
-        measure.evidence == Evidence::Forged
-            && matches!(measure.vector, Vector::Service { proto, .. } if proto == xdpd_policy::Proto::UDP.0)
+/// The destinations that are attacked or probed. One may lie inside another.
+#[derive(Default)]
+pub struct Destinations {
+    all: BTreeMap<Prefix, Destination>,
+    /// The lengths of their prefixes.
+    lengths: BTreeSet<u8>,
+}
+
+impl Destinations {
+    pub fn get(&self, destination: Prefix) -> Option<&Destination> {
+        self.all.get(&destination)
+    }
+
+    pub fn get_mut(&mut self, destination: Prefix) -> Option<&mut Destination> {
+        self.all.get_mut(&destination)
+    }
+
+    pub fn get_or_add(&mut self, destination: Prefix) -> &mut Destination {
+        self.lengths.insert(destination.length());
+        self.all.entry(destination).or_insert_with(|| Destination::new(destination))
+    }
+
+    /// A prefix comes before the destinations inside it.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Destination> + ExactSizeIterator {
+        self.all.values()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Destination> {
+        self.all.values_mut()
+    }
+
+    /// Those that contain an address, the narrowest first.
+    pub fn around(&self, address: Prefix) -> impl Iterator<Item = &Destination> {
+        let lengths = self.lengths.range(..=address.length()).rev();
+        lengths.filter_map(move |&length| self.all.get(&address.widened(length)))
+    }
+
+    pub fn is_attacked(&self, destination: Prefix) -> bool {
+        self.get(destination).is_some_and(Destination::is_attacked)
+    }
+
+    /// Whether neither the address nor a prefix around it is attacked.
+    pub fn is_calm(&self, address: Prefix) -> bool {
+        !self.around(address).any(Destination::is_attacked)
+    }
+
+    pub fn remove_idle(&mut self) {
+        self.all.retain(|_, own| own.is_attacked() || !own.held.is_empty());
+        self.lengths = self.all.keys().map(|prefix| prefix.length()).collect();
     }
 }

@@ -1,6 +1,9 @@
 //! What goes into a step of the guard, and what comes out.
 
+use std::time::Duration;
+
 use xdpd_lists::Prefix;
+use xdpd_policy::Networks;
 
 use crate::evidence::StackCounts;
 use crate::measures::Measure;
@@ -19,7 +22,9 @@ pub struct Observations<'a, H, M> {
     pub host: &'a H,
     /// The memory of sources.
     pub memory: &'a M,
-    pub settings: &'a xdpd_policy::Guard,
+    pub networks: &'a Networks,
+    /// How long a rule stays once its flood has ended.
+    pub hold: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,6 +49,10 @@ pub enum Event {
         rate: Volume,
         stopped: Vec<(MeasureId, Volume)>,
     },
+    /// An operator's own limit drops enough to count as an attack, and the guard has no other evidence.
+    OverLimit {
+        destination: Prefix,
+    },
     /// Part of a flood passes, for this reason.
     Unstopped {
         destination: Prefix,
@@ -54,7 +63,21 @@ pub enum Event {
     },
 }
 
-/// An address that is attacked, or over the threshold without any evidence of an attack.
+impl Event {
+    pub fn destination(&self) -> Prefix {
+        match *self {
+            Self::AttackStarted { destination }
+            | Self::MeasureTaken { destination, .. }
+            | Self::MeasureLifted { destination, .. }
+            | Self::Flooded { destination, .. }
+            | Self::OverLimit { destination }
+            | Self::Unstopped { destination, .. }
+            | Self::AttackEnded { destination } => destination,
+        }
+    }
+}
+
+/// An address or a prefix that is attacked, or an address that is over the threshold without any evidence of an attack.
 #[derive(Clone, Copy, Debug)]
 pub struct DestinationStatus {
     pub address: Prefix,

@@ -2,16 +2,18 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use foldhash::HashMap;
+use xdpd_abi::inspection::State;
 use xdpd_abi::outcomes::Outcome;
 use xdpd_abi::sources::Memory;
 use xdpd_lists::Prefix;
-use xdpd_policy::Proto;
+use xdpd_policy::{GuardMode, Proto};
 
 use super::events::{MeasureId, Observations};
 use crate::SECOND;
 use crate::evidence::{
-    Host, Judged, ServiceKey, Services, StackCounts, Vector, Window, has_socket, is_watched,
-    look_up_source,
+    AnswerPath, Host, Judged, ServiceKey, Services, StackCounts, Vector, Window, has_socket,
+    is_watched, look_up_source,
 };
 use crate::packets::{Sample, Volume};
 
@@ -19,6 +21,45 @@ use crate::packets::{Sample, Volume};
 const PATIENCE: u64 = SECOND * 18 / 100;
 /// The most steps that are kept.
 const MAX_STEPS: usize = 16;
+const RATE_STEPS: usize = 5;
+
+/// An amount of traffic, and the number of samples that it is estimated from.
+#[derive(Clone, Copy, Default)]
+pub struct Estimate {
+    pub volume: Volume,
+    pub samples: u32,
+}
+
+impl Estimate {
+    /// The share of the estimate that is left after allowing for chance.
+    pub fn confidence(self) -> f64 {
+        1.0 - 3.0 / f64::from(self.samples).sqrt()
+    }
+}
+
+#[derive(Default)]
+pub struct ByAddress(pub BTreeMap<Prefix, Estimate>);
+
+impl ByAddress {
+    fn add(&mut self, address: Prefix, volume: Volume, samples: u32) {
+        let sum = self.0.entry(address).or_default();
+        *sum = Estimate { volume: sum.volume + volume, samples: sum.samples + samples };
+    }
+
+    /// The traffic for an address, or for all those of a prefix.
+    pub fn at(&self, destination: Prefix) -> Volume {
+        self.0.range(destination..=destination.last_host()).map(|(_, sum)| sum.volume).sum()
+    }
+
+    pub fn total(&self) -> Volume {
+        self.0.values().map(|sum| sum.volume).sum()
+    }
+}
+
+/// Whether a limit has stopped the packet.
+pub fn is_limited(sample: &Sample) -> bool {
+    matches!(sample.outcome, Outcome::DropLimit | Outcome::Truncated) && sample.is_unsolicited()
+}
 
 /// The unsolicited packets of one step.
 pub struct Step {
@@ -26,11 +67,14 @@ pub struct Step {
     pub ended_at: u64,
     pub seconds: f64,
     pub is_judged: bool,
-    /// Until the step is judged, their verdicts mean nothing.
+    /// Sorted by destination. Until the step is judged, their verdicts mean nothing.
     pub passed: Vec<Judged>,
     pub stopped: Vec<(MeasureId, Sample)>,
-    /// Both of those, by destination.
-    pub volumes: BTreeMap<Prefix, Volume>,
+    /// What an operator's own limit has dropped.
+    limited: Vec<Judged>,
+    /// All three of those, by address.
+    pub traffic: ByAddress,
+    pub stopped_by: HashMap<MeasureId, Volume>,
     own_udp: f64,
     counts: StackCounts,
     drops: Vec<(u32, f64)>,
@@ -56,7 +100,9 @@ impl History {
             is_judged: false,
             passed: Vec::new(),
             stopped: Vec::new(),
-            volumes: BTreeMap::new(),
+            limited: Vec::new(),
+            traffic: ByAddress::default(),
+            stopped_by: HashMap::default(),
             own_udp: 0.0,
             counts: seen.counts,
             drops: losing.map(|server| (server.port, server.drops as f64)).collect(),
@@ -65,6 +111,7 @@ impl History {
         for &(sample, stopped_by) in seen.samples.iter().filter(|(sample, _)| is_watched(sample)) {
             step.add(sample, stopped_by, seen, now);
         }
+        step.passed.sort_by_cached_key(|judged| judged.sample.dst());
         step.fragment_senders.sort_unstable();
         step.fragment_senders.dedup();
         self.steps.push_back(step);
@@ -101,13 +148,12 @@ impl History {
             / seconds_of(self.latest().take(1))
     }
 
-    /// Each destination's traffic per second, over the latest steps.
-    pub fn rates(&self, steps: usize) -> BTreeMap<Prefix, Volume> {
-        let seconds = seconds_of(self.latest().take(steps));
-        let mut rates = BTreeMap::<_, Volume>::new();
-        for (&destination, &volume) in self.latest().take(steps).flat_map(|step| &step.volumes) {
-            let rate = rates.entry(destination).or_default();
-            *rate = *rate + volume / seconds;
+    /// Each address's traffic per second, over the latest steps.
+    pub fn rates(&self) -> ByAddress {
+        let steps = || self.latest().take(RATE_STEPS);
+        let (seconds, mut rates) = (seconds_of(steps()), ByAddress::default());
+        for (&address, sum) in steps().flat_map(|step| &step.traffic.0) {
+            rates.add(address, sum.volume / seconds, sum.samples);
         }
         rates
     }
@@ -118,6 +164,14 @@ pub fn seconds_of<'a>(steps: impl Iterator<Item = &'a Step>) -> f64 {
 }
 
 impl Step {
+    /// The packets that passed for an address, or for all those of a prefix.
+    pub fn passed_at(&self, destination: Prefix) -> &[Judged] {
+        let later = &self.passed
+            [self.passed.partition_point(|judged| judged.sample.dst() < Some(destination))..];
+        &later
+            [..later.partition_point(|judged| judged.sample.dst() <= Some(destination.last_host()))]
+    }
+
     fn add<H: Host, M: Memory>(
         &mut self,
         mut sample: Sample,
@@ -128,6 +182,14 @@ impl Step {
         let (Some(destination), is_stopped) = (sample.dst(), sample.outcome.is_stopped()) else {
             return;
         };
+        if seen.networks.protection(destination).mode == GuardMode::Off {
+            return;
+        }
+        let is_own = seen.host.is_own(destination);
+        // On a bridge, a socket of this host that is bound to all addresses seems to take them too.
+        if !is_own && has_socket(&sample) {
+            sample.state = State::Unknown;
+        }
         if !is_stopped {
             let reaches_stack = matches!(
                 sample.outcome,
@@ -140,7 +202,7 @@ impl Step {
                 sample.proto() == Proto::UDP && !sample.is(xdpd_abi::context::Packet::FRAGMENT);
             // A full queue loses a flood and real packets alike, as a socket's full buffer does.
             let is_lost = sample.outcome == Outcome::DropCongestion;
-            if is_datagram && seen.host.is_own(destination) {
+            if is_datagram && is_own {
                 if is_lost && has_socket(&sample) {
                     self.drops.push((sample.packet.dport, sample.weight));
                 } else if reaches_stack || is_lost && !seen.host.may_redirect() {
@@ -148,21 +210,24 @@ impl Step {
                 }
             }
             self.fragment_senders.extend(sample.is_first_fragment().then(|| sample.sender()));
-            // What XDP hands to another program, device or socket gets no answer that could be seen.
-            if !sample.is_unsolicited()
-                || !reaches_stack && !is_lost && seen.host.is_own(destination)
-            {
+            // What XDP hands to another program or socket gets no answer that could be seen.
+            let is_delivered = reaches_stack || is_lost || sample.outcome.is_forwarded() && !is_own;
+            if !sample.is_unsolicited() || !is_delivered {
                 return;
             }
             sample.is_known = look_up_source(seen.memory, &sample, now);
             self.passed.push(Judged::of(seen.memory, sample, now));
         } else if let Some(id) = stopped_by {
             self.stopped.push((id, sample));
+            let volume = self.stopped_by.entry(id).or_default();
+            *volume = volume.and(&sample, true);
+        } else if is_limited(&sample) {
+            sample.is_known = look_up_source(seen.memory, &sample, now);
+            self.limited.push(Judged::unanswered(sample));
         } else {
             return;
         }
-        let volume = self.volumes.entry(destination).or_default();
-        *volume = volume.and(&sample, is_stopped);
+        self.traffic.add(destination, Volume::default().and(&sample, is_stopped), 1);
     }
 }
 
@@ -175,6 +240,7 @@ pub fn window<'a, H: Host>(
 ) -> Window<'a, H> {
     let mut window = Window {
         passed: Vec::new(),
+        limited: Vec::new(),
         seconds: seconds_of(steps.clone()),
         own_udp: 0.0,
         counts: StackCounts::default(),
@@ -199,6 +265,14 @@ pub fn window<'a, H: Host>(
                 window.counts.udp_without_socket -= judged.sample.weight;
             }
         }
+        // Where the answers are unseen, a limit on a real transfer would look the same.
+        let may_be_transfer = |judged: &Judged| {
+            let path = judged.sample.dst().map(|address| services.paths.of(address));
+            judged.vector == Vector::StraySegments && path == Some(AnswerPath::Unseen)
+        };
+        window.limited.extend(
+            step.limited.iter().filter(|judged| keeps(step, judged) && !may_be_transfer(judged)),
+        );
         step.drops
             .iter()
             .for_each(|&(port, drops)| *window.drops.entry(port).or_default() += drops);

@@ -7,6 +7,7 @@ mod interface;
 mod overload;
 mod probe;
 mod review;
+mod spread;
 
 pub use events::{DestinationStatus, Event, MeasureId, Observations};
 pub use interface::Watch;

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
-use xdpd_policy::{Proto, Threshold};
+use xdpd_policy::{Networks, Proto};
 
 use super::history::{Step, seconds_of};
-use crate::evidence::{DNS_PORT, Evidence, Host, ServiceKey};
+use crate::evidence::{AnswerPath, DNS_PORT, Evidence, Host, MIN_SAMPLES, ServiceKey, Services};
 use crate::measures::{Layer, Measure, Remedy};
 use crate::packets::{Sample, Volume};
 
@@ -24,11 +24,12 @@ pub fn is_dns(sample: &Sample) -> bool {
 }
 
 /// Returns each DNS server whose new clients alone are over the threshold, with their queries and
-/// their rate. A server without TCP is left out, since nobody could come back to it.
+/// their rate. A server on this host that lacks TCP is left out, since nobody could come back to
+/// it. So is one on another host whose answers are unseen, since no client would become known there.
 pub fn rushes<'a>(
     steps: impl Iterator<Item = &'a Step> + Clone,
-    host: &impl Host,
-    threshold: &Threshold,
+    (host, services): (&impl Host, &Services),
+    networks: &Networks,
 ) -> BTreeMap<ServiceKey, (Vec<&'a Sample>, Volume)> {
     let seconds = seconds_of(steps.clone());
     let queries = steps.flat_map(|step| &step.passed).filter(|judged| {
@@ -37,17 +38,27 @@ pub fn rushes<'a>(
     let by_server = queries
         .filter_map(|judged| Some((ServiceKey::of(&judged.sample)?, &judged.sample)))
         .into_group_map();
-    let has_tcp = |key: &ServiceKey| {
-        let mut servers = host.servers().unwrap_or_default().iter();
-        host.is_own(key.address)
-            && servers
-                .any(|server| server.port == DNS_PORT && server.serves(key.address, Proto::TCP))
+    let may_be_probed = |key: &ServiceKey| match host.is_own(key.address) {
+        true => host
+            .servers()
+            .unwrap_or_default()
+            .iter()
+            .any(|server| server.port == DNS_PORT && server.serves(key.address, Proto::TCP)),
+        false => services.paths.of(key.address) == AnswerPath::Seen && services.get(*key).is_some(),
     };
     let rated = by_server.into_iter().map(|(key, queries)| {
         let rate = Volume::of(&queries) / seconds;
         (key, (queries, rate))
     });
-    rated.filter(|(key, (_, rate))| rate.load(threshold) >= 1.0 && has_tcp(key)).collect()
+    let is_rush = |key: &ServiceKey, rate: &Volume| {
+        let protection = networks.protection(key.address);
+        protection.enforces() && rate.load(&protection.threshold) >= 1.0
+    };
+    rated
+        .filter(|(key, (queries, rate))| {
+            queries.len() >= MIN_SAMPLES && is_rush(key, rate) && may_be_probed(key)
+        })
+        .collect()
 }
 
 /// Challenges a range of sources that has [`SHARE`] of the queries. `step` moves the range, so that

@@ -3,12 +3,13 @@
 use itertools::Itertools;
 use xdpd_abi::fields::Field;
 use xdpd_abi::sources::Memory;
-use xdpd_policy::GuardMode;
 
 use super::destination::{Destination, Held};
 use super::events::{Event, MeasureId, Observations};
 use super::history::Step;
-use crate::evidence::{Host, Judged, ServiceKey, Services, Vector, look_up_source};
+use crate::evidence::{
+    AnswerPath, Evidence, Host, Judged, ServiceKey, Services, Vector, look_up_source,
+};
 use crate::measures::{Layer, Measure, Remedy, open_ports};
 use crate::packets::Volume;
 
@@ -21,19 +22,29 @@ pub fn review<H: Host, M: Memory>(
     now: u64,
     events: &mut Vec<Event>,
 ) {
-    let enforces = seen.settings.mode() == GuardMode::Enforce;
+    let (address, passed) = (destination.address, step.passed_at(destination.address));
+    let enforces = seen.networks.protection(address).enforces();
     let mut too_harsh = Vec::new();
     for position in 0..destination.held.len() {
         let rate = stopped_by(destination, position, step, enforces) / step.seconds;
         let held = &mut destination.held[position];
         held.rate = rate;
-        if Destination::is_judged_by_comebacks(&held.measure) {
-            count_comebacks(held, step, seen.memory, now);
+        let Measure { vector, evidence, remedy, .. } = held.measure;
+        let is_dns = evidence == Evidence::Forged && !vector.is_syns();
+        let are_answers_unseen = || {
+            services.paths.of(address) != AnswerPath::Seen
+                && (!seen.host.is_own(address) || seen.host.has_ipvs())
+        };
+        // A DNS server answers forged queries like real ones, and unseen answers tell nothing.
+        if is_dns
+            || enforces && vector.is_syns() && remedy == Remedy::Challenge && are_answers_unseen()
+        {
+            count_comebacks(held, passed, step, seen.memory, now);
         } else if held.measure.remedy.trickles() {
             let is_test = |judged: &&Judged| {
                 (judged.sample.is_trickled || !enforces) && held.is_against(judged)
             };
-            let tests = step.passed.iter().filter(is_test).collect_vec();
+            let tests = passed.iter().filter(is_test).collect_vec();
             tests.iter().for_each(|judged| held.note_verdict(is_flood(judged, services)));
             let is_at_service =
                 matches!(held.measure.vector, Vector::Service { .. } | Vector::Reflection);
@@ -62,8 +73,7 @@ fn is_flood(judged: &Judged, services: &Services) -> bool {
 fn stopped_by(destination: &Destination, position: usize, step: &Step, enforces: bool) -> Volume {
     let held = &destination.held[position];
     if enforces {
-        let own = step.stopped.iter().filter(|(id, _)| *id == held.id);
-        return own.fold(Volume::default(), |sum, (_, sample)| sum.and(sample, true));
+        return step.stopped_by.get(&held.id).copied().unwrap_or_default();
     }
     let limit = match held.measure.remedy {
         Remedy::Limit(rate) | Remedy::Shed(rate) => Some(rate),
@@ -74,7 +84,7 @@ fn stopped_by(destination: &Destination, position: usize, step: &Step, enforces:
             == Some(position)
     };
     let matched = step
-        .passed
+        .passed_at(destination.address)
         .iter()
         .filter(is_first_match)
         .filter(|judged| limit.is_some() || !judged.is_taken());
@@ -84,16 +94,23 @@ fn stopped_by(destination: &Destination, position: usize, step: &Step, enforces:
     volume * load.map_or(1.0, |load| (1.0 - 1.0 / load).max(0.0))
 }
 
-/// A real DNS client comes back after its challenge: over TCP, which makes it known, or over UDP.
-fn count_comebacks(held: &mut Held, step: &Step, memory: &impl Memory, now: u64) {
+/// A real client comes back after its challenge. It repeats its SYN or its DNS query, or asks over
+/// TCP, which makes it known.
+fn count_comebacks(
+    held: &mut Held,
+    passed: &[Judged],
+    step: &Step,
+    memory: &impl Memory,
+    now: u64,
+) {
     // Second tries may come long after the first look at their query, so count them as they pass.
     let is_second_try = |judged: &&Judged| {
         !judged.sample.is_trickled
-            && judged.visit.is_some_and(|visit| visit.retries() == 1)
+            && (judged.vector.is_syns() || judged.visit.is_some_and(|visit| visit.retries() == 1))
             && held.is_against(judged)
     };
     let mut second_tries: f64 =
-        step.passed.iter().filter(is_second_try).map(|judged| judged.sample.weight).sum();
+        passed.iter().filter(is_second_try).map(|judged| judged.sample.weight).sum();
     let id = held.id;
     let challenged =
         step.stopped.iter().filter(|(own, _)| *own == id).map(|(_, sample)| sample).collect_vec();
@@ -157,33 +174,25 @@ pub fn spare_open_ports(
             }
             old.clone().with_numbers(Field::Dport, closed)
         };
-        if new != *old {
-            (held.measure.signature, held.written_in) = (new, step);
-            events.push(Event::MeasureTaken {
-                destination: place.0,
-                id: held.id,
-                measure: held.measure.clone(),
-            });
-        }
+        held.rewrite(place.0, Measure { signature: new, ..held.measure.clone() }, step, events);
     }
 }
 
 /// Describes one step of an attack.
-pub fn traffic(destination: &Destination, step: &Step, rate: Volume, mode: GuardMode) -> Event {
-    let enforces = mode == GuardMode::Enforce;
+pub fn traffic(destination: &Destination, step: &Step, rate: Volume, enforces: bool) -> Event {
     let stopped = destination.held.iter().enumerate().map(|(position, held)| match enforces {
         true => (held.id, stopped_by(destination, position, step, true)),
         // This step has no verdicts yet, so go by the last one that has.
         false => (held.id, held.rate * step.seconds),
     });
     let stopped = stopped.collect_vec();
-    let mut volume = step.volumes.get(&destination.address).copied().unwrap_or_default();
+    let mut volume = step.traffic.at(destination.address);
     if !enforces {
         let would: Volume = stopped.iter().map(|(_, volume)| *volume).sum();
         volume = Volume {
             passed_packets: (volume.passed_packets - would.dropped_packets).max(0.0),
             passed_bytes: (volume.passed_bytes - would.dropped_bytes).max(0.0),
-            ..would
+            ..would + volume
         };
     }
     Event::Flooded { destination: destination.address, volume, rate, stopped }

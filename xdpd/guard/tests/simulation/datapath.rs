@@ -263,7 +263,8 @@ impl<'a> Datapath<'a> {
         }
         if !packet.is_tcp {
             self.flows.insert(flow);
-            if let Some(visit) = traffic::note_arrival(memory, keys, now, is_old_flow, true) {
+            if let Some((visit, true)) = traffic::note_arrival(memory, keys, now, is_old_flow, true)
+            {
                 traffic::learn(memory, keys, now, Progress::of(visit, now), || has_socket);
             }
         }

@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
+use std::time::Duration;
 
 use fastrand::Rng;
 use xdpd_abi::context::Packet;
 use xdpd_abi::sources::visits::Reply;
 use xdpd_guard::{Event, Measure, MeasureId, Observations, Sample, Server, StackCounts, Watch};
 use xdpd_lists::Prefix;
-use xdpd_policy::{Guard, GuardMode, Proto, Seconds, Threshold};
+use xdpd_policy::{Guard, GuardMode, Networks, Proto, Sets, Threshold};
 
 use crate::datapath::{Datagram, Datapath, Memory};
 use crate::mix::{Answers, Mix};
@@ -341,7 +342,6 @@ impl<'a> World<'a> {
         let settings = &Guard {
             mode: Some(GuardMode::Enforce),
             threshold: Some(Threshold::new(THRESHOLD, 100_000_000)),
-            hold: Some(Seconds((HOLD / SECOND) as u32)),
             ..Guard::default()
         };
         let (samples, mut counts) =
@@ -361,7 +361,8 @@ impl<'a> World<'a> {
             counts,
             host,
             memory: datapath.memory,
-            settings,
+            networks: &Networks::of(settings, &Sets::new()),
+            hold: Duration::from_nanos(HOLD),
         };
         for event in self.watch.step(BOOT + now, seen) {
             self.run.attacks += u32::from(matches!(event, Event::AttackStarted { .. }));
@@ -375,7 +376,7 @@ impl<'a> World<'a> {
             self.run.diary.push(format!("{} ms: {what}", now / MILLISECOND));
         }
         self.next_rules =
-            self.watch.measures().map(|(id, measure)| (id, measure.clone())).collect();
+            self.watch.measures().map(|(id, _, measure)| (id, measure.clone())).collect();
         self.agenda.push(Reverse((now + STEP / 2, Happening::Enforce)));
     }
 }

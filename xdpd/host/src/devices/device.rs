@@ -22,6 +22,9 @@ pub struct Device {
     pub is_loopback: bool,
     pub is_bond: bool,
     pub is_vrf: bool,
+    pub is_bridge: bool,
+    /// The protocol and the id of a VLAN device's tag. `None` too if it sets priorities in the tag.
+    pub vlan_tag: Option<[u16; 2]>,
     /// The device is up and has a carrier.
     pub is_running: bool,
     /// How often the carrier has come or gone.
@@ -112,6 +115,17 @@ impl Device {
         self.xdp_features.map(|all| all & feature as u64 != 0)
     }
 
+    /// The NIC's speed in bits a second, if its driver tells.
+    pub fn speed(&self) -> Option<u64> {
+        let text = fs::read_to_string(self.sysfs_dir()?.join("speed")).ok()?;
+        // An unknown speed reads as -1.
+        text.trim()
+            .parse::<u32>()
+            .ok()
+            .filter(|&megabits| megabits > 0)
+            .map(|megabits| u64::from(megabits) * 1_000_000)
+    }
+
     /// Returns the device's folder in /sys, or `None` if /sys shows another network namespace.
     pub fn sysfs_dir(&self) -> Option<PathBuf> {
         let dir = Path::new("/sys/class/net").join(&self.name);
@@ -155,6 +169,18 @@ impl Host {
 
     pub fn by_index(&self, index: u32) -> Option<&Device> {
         self.devices.get(&index)
+    }
+
+    /// Whether the kernel forwards IP packets.
+    pub fn routes(&self) -> bool {
+        self.devices
+            .values()
+            .any(|device| !device.is_loopback && (device.forwards_ipv4 || device.forwards_ipv6))
+    }
+
+    /// The bridge that the device is a port of.
+    pub fn bridge_of(&self, port: &Device) -> Option<&Device> {
+        self.by_index(port.controller?).filter(|upper| upper.is_bridge)
     }
 
     /// The device itself and, for a bond, the members on which its packets arrive.

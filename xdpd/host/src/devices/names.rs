@@ -65,16 +65,21 @@ impl Host {
         }
     }
 
-    /// Fills in `Policy::aliases` for this host. Returns the same `Arc` if they are already right.
-    pub fn with_aliases(&self, policy: Arc<Policy>) -> Arc<Policy> {
+    /// Fills in the parts of a policy that depend on this host: `aliases` and `may_forward_syns`.
+    /// Returns the same `Arc` if they are already right.
+    pub fn complete(&self, policy: Arc<Policy>) -> Arc<Policy> {
         let in_rules = policy.rule_interfaces().into_iter().filter_map(|name| name.parse().ok());
         let interface_of = |name: &DeviceName| self.name_among(name, policy.interfaces.keys());
         let pairs = in_rules.map(|name: DeviceName| (name.clone(), interface_of(&name)));
         let aliases = pairs.filter(|(name, interface)| name != interface).collect();
-        if aliases == policy.aliases {
+        let is_bridged =
+            |name: &DeviceName| self.device(name).and_then(|own| self.bridge_of(own)).is_some();
+        let may_forward_syns = policy.rules.iter().any(|rule| rule.syncookies)
+            && (self.routes() || policy.interfaces.keys().any(is_bridged));
+        if aliases == policy.aliases && may_forward_syns == policy.may_forward_syns {
             return policy;
         }
-        Arc::new(Policy { aliases, ..Policy::clone(&policy) })
+        Arc::new(Policy { aliases, may_forward_syns, ..Policy::clone(&policy) })
     }
 
     /// Explains why `name` is no Ethernet device, and suggests a similar name. `None` if it is one.

@@ -5,8 +5,8 @@ use std::io;
 
 use libc::{
     IFA_ADDRESS, IFA_LOCAL, IFLA_ADDRESS, IFLA_ALT_IFNAME, IFLA_CARRIER_CHANGES, IFLA_IFNAME,
-    IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
-    IFLA_PROP_LIST, IFLA_XDP, RTM_GETADDR, RTM_GETLINK, RTM_GETNETCONF, RTM_SETLINK,
+    IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER,
+    IFLA_MTU, IFLA_PROP_LIST, IFLA_XDP, RTM_GETADDR, RTM_GETLINK, RTM_GETNETCONF, RTM_SETLINK,
 };
 use netlink_packet_core::Emitable;
 use netlink_packet_route::address::AddressHeader;
@@ -22,6 +22,9 @@ use crate::devices::Device;
 
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+const IFLA_VLAN_ID: u16 = 1;
+const IFLA_VLAN_EGRESS_QOS: u16 = 3;
+const IFLA_VLAN_PROTOCOL: u16 = 5;
 const NETCONFA_IFINDEX: u16 = 1;
 const NETCONFA_FORWARDING: u16 = 2;
 const NETCONFA_RP_FILTER: u16 = 3;
@@ -126,6 +129,8 @@ fn device(reply: &[u8]) -> io::Result<Device> {
         is_loopback: header.flags.contains(LinkFlags::Loopback),
         is_bond: info.bytes(IFLA_INFO_KIND) == Some(b"bond\0"),
         is_vrf: info.bytes(IFLA_INFO_KIND) == Some(b"vrf\0"),
+        is_bridge: info.bytes(IFLA_INFO_KIND) == Some(b"bridge\0"),
+        vlan_tag: vlan_tag(&info),
         is_running: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
         carrier_changes: link.number(IFLA_CARRIER_CHANGES).unwrap_or_default(),
         is_promiscuous: header.flags.contains(LinkFlags::Promisc),
@@ -137,6 +142,13 @@ fn device(reply: &[u8]) -> io::Result<Device> {
         peer: link.number(IFLA_LINK).filter(|_| link.bytes(IFLA_LINK_NETNSID).is_none()),
         ..Device::default()
     })
+}
+
+fn vlan_tag(info: &Attributes<'_>) -> Option<[u16; 2]> {
+    (info.bytes(IFLA_INFO_KIND)? == b"vlan\0").then_some(())?;
+    let vlan = info.nested(IFLA_INFO_DATA).ok()?;
+    let tag = [u16::from_be(vlan.number(IFLA_VLAN_PROTOCOL)?), vlan.number(IFLA_VLAN_ID)?];
+    vlan.bytes(IFLA_VLAN_EGRESS_QOS).is_none_or(<[u8]>::is_empty).then_some(tag)
 }
 
 fn text(bytes: &[u8]) -> String {

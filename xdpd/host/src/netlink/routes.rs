@@ -51,13 +51,15 @@ pub fn read_all(mut take: impl FnMut(Route)) -> io::Result<()> {
     Socket::open(NETLINK_ROUTE)?.dump_each(RTM_GETROUTE, &HEADER, take)
 }
 
-/// The index of the device by which a packet from this host's address `own` would leave for
-/// `remote`. `None` if there is no route.
-pub fn device_towards(remote: IpAddr, own: IpAddr) -> Option<u32> {
+/// The index of the device by which a packet would leave for `remote`, maybe from this host's
+/// address `own`. `None` if there is no route.
+pub fn device_towards(remote: IpAddr, own: Option<IpAddr>) -> Option<u32> {
     let (family, length) = if remote.is_ipv4() { (AF_INET, 32) } else { (libc::AF_INET6, 128) };
     let mut request = HEADER.to_vec();
-    request[..3].copy_from_slice(&[family as u8, length, length]);
-    for (kind, address) in [(RTA_DST, remote), (libc::RTA_SRC, own)] {
+    request[..3].copy_from_slice(&[family as u8, length, own.map_or(0, |_| length)]);
+    for (kind, address) in
+        [(RTA_DST, remote)].into_iter().chain(own.map(|own| (libc::RTA_SRC, own)))
+    {
         let bytes = match address {
             IpAddr::V4(address) => address.octets().to_vec(),
             IpAddr::V6(address) => address.octets().to_vec(),

@@ -89,6 +89,10 @@ impl Prefix {
         Self::from_bits(self.family, self.last_bits(), u8::MAX)
     }
 
+    pub fn is_one_address(self) -> bool {
+        self.length == self.family.width()
+    }
+
     /// The prefix of at most `length` bits that contains this one.
     pub fn widened(self, length: u8) -> Self {
         Self::from_bits(self.family, self.bits(), length.min(self.length))

@@ -14,10 +14,12 @@ pub struct Usage<'a> {
     pub has_rules: bool,
     pub options: OptionsInUse,
     pub matches_vlan: bool,
-    /// Whether flows are tracked, for a rule or for the guard.
+    /// Whether a rule or the guard relies on the table of flows.
     pub matches_state: bool,
     /// Whether the programs learn which sources are known. If one interface does, they all do.
     pub learns_sources: bool,
+    /// Whether the frames that it forwards have to be noted, for `state` or for the known sources.
+    pub notes_forwards: bool,
     pub challenges: bool,
     pub sheds: bool,
     /// Whether a rule matches one of the states `listening` and `none`, but not the other.
@@ -81,6 +83,11 @@ impl<'a> Usage<'a> {
         self.options.syncookies || self.challenges
     }
 
+    /// The memory of sources needs the flows too.
+    pub fn tracks_flows(&self) -> bool {
+        self.matches_state || self.learns_sources
+    }
+
     pub fn rejects(&self) -> bool {
         self.actions.contains(&Action::Reject)
     }
@@ -89,10 +96,9 @@ impl<'a> Usage<'a> {
 impl Policy {
     /// Returns the actions and features that each interface uses, in one pass over the rules.
     pub fn usage(&self) -> BTreeMap<&DeviceName, Usage<'_>> {
-        let learns_sources =
+        let needs_sources =
             self.guard.is_on() || self.rules.iter().any(|rule| rule.needs_sources());
-        let mut everywhere =
-            Usage { learns_sources, matches_state: learns_sources, ..Usage::default() };
+        let mut everywhere = Usage { matches_state: needs_sources, ..Usage::default() };
         let mut named = Vec::new();
         for rule in &self.rules {
             if rule.interfaces.is_empty() { everywhere.add(rule) } else { named.push(rule) }
@@ -107,6 +113,21 @@ impl Policy {
             for name in self.interfaces_of(rule) {
                 all.get_mut(name).into_iter().for_each(|usage| usage.add(rule));
             }
+        }
+        // A server on another host gets a challenge where this host's listeners get a cookie.
+        let forwards = |usage: &Usage<'_>| usage.actions.iter().any(|action| action.forwards());
+        let mut learns_sources = needs_sources;
+        for usage in all.values_mut().filter(|usage| usage.options.syncookies) {
+            usage.challenges |= self.may_forward_syns || forwards(usage);
+            learns_sources |= usage.challenges;
+        }
+        let stateful: BTreeSet<_> =
+            all.iter().filter(|(_, usage)| usage.matches_state).map(|(name, _)| *name).collect();
+        for usage in all.values_mut() {
+            let mut egresses = usage.actions.iter().flat_map(|action| self.egresses(action));
+            usage.notes_forwards =
+                egresses.any(|egress| learns_sources || stateful.contains(egress));
+            usage.learns_sources = learns_sources;
         }
         all
     }

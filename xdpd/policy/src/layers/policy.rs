@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use itertools::{Either, Itertools};
 use serde::{Deserialize, Serialize};
+use xdpd_abi::tables::MAX_CONTINUE_RULES;
 
 use crate::error::{Result, bail};
 use crate::{
@@ -27,6 +28,9 @@ pub struct Policy {
     /// Maps a device's alternative name, as a rule uses it, to the interface's name in the policy.
     #[serde(skip)]
     pub aliases: BTreeMap<DeviceName, DeviceName>,
+    /// Whether a rule has `syncookies`, and the kernel routes or bridges packets for other hosts.
+    #[serde(skip)]
+    pub may_forward_syns: bool,
     /// Why some of the fleet's rules are not among `rules`.
     #[serde(skip)]
     pub left_out: Vec<String>,
@@ -101,8 +105,11 @@ impl Policy {
     }
 
     /// The positions of the rules that continue. A packet's trace has a bit for each, in this order.
+    /// The guard's rules get only the bits that the others leave.
     pub fn continue_rules(&self) -> Vec<usize> {
-        self.rules.iter().positions(|rule| rule.action.continues()).collect()
+        let mut all = self.rules.iter().positions(|rule| rule.action.continues()).collect_vec();
+        all.drain(..all.len().saturating_sub(MAX_CONTINUE_RULES));
+        all
     }
 
     pub fn adaptive_pools(&self) -> impl Iterator<Item = (&Name, &Pool)> {

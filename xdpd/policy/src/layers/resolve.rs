@@ -9,14 +9,18 @@ use xdpd_abi::tables::{MAX_CONTINUE_RULES, MAX_POOLS, MAX_RULES, MAX_TESTED_RULE
 use xdpd_lists::{Family, MAX_ENTRIES, Prefix};
 
 use crate::error::{Error, Result, bail, error};
+use crate::settings::network::{MAX_NETWORKS, check_networks};
 use crate::{
-    Action, DeviceName, Entries, GuardMode, Layers, MAX_SETS, Mode, Name, Overlay, Oversight,
-    Policy, Rule, Set,
+    Action, DeviceName, Entries, Guard, Interface, Layers, MAX_SETS, Mode, Name, Overlay,
+    Oversight, Policy, Rule, Set,
 };
 
 const MAX_INTERFACES: usize = 256;
 const MAX_FORWARDS: usize = 256;
 const MAX_PROGRAMS: usize = 256;
+/// The most rules of the guard that one packet can match: those for its address, and for the
+/// prefixes around it.
+const MAX_GUARD_MATCHES: usize = 64;
 /// Single bans may exceed the entry limit by this many, so that huge lists leave room for bans.
 const BAN_RESERVE: usize = 1 << 20;
 
@@ -34,19 +38,36 @@ impl Layers {
     /// Merges the layers, and checks every reference between their parts.
     pub fn resolve(&self) -> Result<Policy> {
         let (file, runtime) = (&self.file.policy, &self.runtime.policy);
+        let networks = merged(runtime.guard.networks(), file.guard.networks());
         let mut policy = Policy {
             interfaces: merged(&runtime.interfaces, &file.interfaces),
             pools: merged(&runtime.pools, &file.pools),
             forwards: merged(&runtime.forwards, &file.forwards),
             rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
-            guard: runtime.guard.over(&file.guard),
+            guard: Guard {
+                networks: Some(networks).filter(|all| !all.is_empty()),
+                ..runtime.guard.over(&file.guard)
+            },
             sflow: file.sflow.clone(),
             ..Policy::default()
         };
-        for name in policy.guard.sets() {
+        for name in policy.guard.excluded_sets() {
             let blame = |cause: Error| cause.prefixed("guard: exclude").at(&["guard", "exclude"]);
             check_known("set", name, &self.sets).map_err(blame)?;
         }
+        for (name, network) in policy.guard.networks() {
+            let blame = |cause: Error| {
+                cause
+                    .prefixed(format_args!("network {name}"))
+                    .at(&["guard", "networks", name, "prefixes"])
+            };
+            network
+                .sets()
+                .try_for_each(|set| check_known("set", set, &self.sets))
+                .map_err(blame)?;
+        }
+        check_capacity("networks", policy.guard.networks().len(), MAX_NETWORKS)?;
+        check_networks(&policy.guard)?;
         self.check_exclusions()?;
         self.check_capacities(&policy)?;
         for (name, pool) in &policy.pools {
@@ -120,17 +141,23 @@ impl Layers {
     /// Puts the guard's rules first. A rule is left out if its name is taken or the policy is full,
     /// so that the guard never blocks a change.
     fn add_guard_rules(&self, policy: &mut Policy) {
-        if policy.guard.mode() != GuardMode::Enforce || self.guard.is_empty() {
+        if !policy.guard.enforces() || self.guard.is_empty() {
             return;
         }
+        // The inspection stage tries a bounded number of rules. Each of the guard's is for one
+        // destination, so only a few of them can match a packet, however many there are.
         let count = |counts: Counts| policy.rules.iter().filter(|rule| counts(rule)).count();
-        let room = (MAX_RULES - policy.rules.len()).min(MAX_TESTED_RULES - count(Rule::is_tested));
-        let mut continuing = count(|rule| rule.action.continues());
+        let tries_left = MAX_TESTED_RULES + MAX_CONTINUE_RULES
+            - count(|rule| rule.is_tested() || rule.action.continues());
+        let room = MAX_RULES - policy.rules.len();
+        let room = if tries_left >= MAX_GUARD_MATCHES { room } else { room.min(tries_left) };
+        let taken: HashSet<&Name> = policy.rules.iter().map(|rule| &rule.name).collect();
         let fitting = self.guard.iter().filter(|rule| {
-            continuing += usize::from(rule.action.continues());
-            (!rule.action.continues() || continuing <= MAX_CONTINUE_RULES)
-                && policy.rule_position(&rule.name).is_none()
-                && rule.interfaces.iter().all(|name| policy.interfaces.contains_key(name))
+            !taken.contains(&rule.name)
+                && rule
+                    .interfaces
+                    .iter()
+                    .all(|name| policy.interfaces.get(name).is_some_and(Interface::is_guarded))
         });
         let rules = policy.guard.with_exclusions(fitting.take(room)).collect_vec();
         policy.rules.splice(..0, rules);

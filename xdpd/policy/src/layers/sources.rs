@@ -137,7 +137,7 @@ impl Policy {
             let may_drop_later = drops_by_default || last_restriction > Some(position);
             for_others && rule.restricts() || for_members && rule.action.admits() && may_drop_later
         });
-        by_rule || self.guard.is_on() && self.guard.sets().any(|name| name == set)
+        by_rule || self.guard.is_on() && self.guard.excluded_sets().any(|name| name == set)
     }
 
     /// Whether a rule drops or limits the members of the set.

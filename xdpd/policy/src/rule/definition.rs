@@ -25,8 +25,8 @@ macro_rules! rule_options {
             $($arguments)*
             /// The skb mark to set, in decimal or as 0x..; needs pass, or native mode and cpu:
             mark (Option<u32>, "N")
-            /// Answer SYNs from XDP while their listener's queue is full; needs pass, cpu: or
-            /// continue
+            /// Answer SYNs from XDP while their listener's queue is full, or challenge them for a
+            /// server on another host
             syncookies (bool, "BOOL")
             /// Log matching packets, at most 10 a second
             log (bool, "BOOL")
@@ -96,8 +96,10 @@ impl Rule {
         let cause = "priority is for the reserve of a pool's queues; use the action cpu:POOL";
         self.refuse_if(*priority && !matches!(self.action, Action::Cpu(_)), "priority", cause)?;
         if *syncookies {
-            let cause = "syncookies is for this host's listeners; use pass, cpu:POOL or continue";
-            self.refuse_if(!reaches_stack && self.action != Action::Continue, "syncookies", cause)?;
+            let cause = "syncookies is for SYNs that reach a server; use pass, cpu:POOL, route, forward:NAME or continue";
+            let may_reach_server =
+                reaches_stack || self.action.forwards() || self.action == Action::Continue;
+            self.refuse_if(!may_reach_server, "syncookies", cause)?;
             let may_be_syn = self.allows(&[Proto::TCP])
                 && self.field_in(Layer::Icmp).is_none()
                 && self.criterion(Field::TcpFlags).accepts(SYN);

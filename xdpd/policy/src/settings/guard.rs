@@ -1,5 +1,6 @@
 //! The guard's settings, and how its rules join the policy.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,9 +8,10 @@ use std::time::Duration;
 use derive_more::Display;
 use xdpd_abi::fields::Field;
 use xdpd_abi::sources::known::MAX_REMEMBER_SECONDS;
+use xdpd_lists::Prefix;
 
 use super::table::define_settings;
-use crate::text::{keywords, text_value};
+use crate::text::{AnyOf, keywords, text_value};
 use crate::{AddressMatch, Match, Name, Rule, Seconds, Threshold, Url};
 
 keywords!(GuardMode, "a mode of the guard": Off = "off", Report = "report", Enforce = "enforce");
@@ -79,6 +81,8 @@ macro_rules! guard_settings {
             file_only {
                 /// Where attacks are announced. The URL may hold a token.
                 webhook (Url)
+                /// The API changes these one at a time.
+                networks (BTreeMap<Name, Network>)
             }
             /// The body that the webhook gets: json, slack, discord or text
             webhook_format (WebhookFormat, "FORMAT", webhook_format())
@@ -88,13 +92,66 @@ macro_rules! guard_settings {
 
 guard_settings!(define_settings);
 
+/// The same for a network: a group of destinations with settings of their own.
+#[macro_export]
+macro_rules! network_settings {
+    ($apply:ident) => {
+        $apply! { Network, NetworkSettings;
+            /// Its addresses, prefixes or @set. Replaces the current list
+            prefixes (AnyOf<AddressMatch>, "PREFIX", prefixes() = AnyOf::default())
+            /// off, report or enforce, in place of the guard's own mode
+            mode (GuardMode, "MODE")
+            /// In place of the guard's threshold, like 5000/s,50mbit
+            threshold (Threshold, "RATE")
+            /// What one of its addresses can take, in place of the guard's capacity
+            capacity (Threshold, "RATE")
+        }
+    };
+}
+
+network_settings!(define_settings);
+
+impl Network {
+    pub fn sets(&self) -> impl Iterator<Item = &Name> {
+        self.prefixes.as_deref().unwrap_or_default().iter().filter_map(AddressMatch::set)
+    }
+
+    /// The prefixes that are written out, and not in a set.
+    pub(super) fn listed_prefixes(&self) -> impl Iterator<Item = Prefix> {
+        self.prefixes.as_deref().unwrap_or_default().iter().flat_map(|value| match value {
+            AddressMatch::Block(block) => block.prefixes().collect(),
+            AddressMatch::Set(_) => Vec::new(),
+        })
+    }
+}
+
 impl Guard {
     pub fn is_unset(&self) -> bool {
         *self == Self::default()
     }
 
+    pub fn networks(&self) -> &BTreeMap<Name, Network> {
+        static NONE: BTreeMap<Name, Network> = BTreeMap::new();
+        self.networks.as_ref().unwrap_or(&NONE)
+    }
+
+    pub fn without_networks(&self) -> Self {
+        Self { networks: None, ..self.clone() }
+    }
+
+    /// The guard's own mode, and those of its networks.
+    fn modes(&self) -> impl Iterator<Item = GuardMode> {
+        self.networks().values().filter_map(|network| network.mode).chain([self.mode()])
+    }
+
+    /// Whether it watches any destination.
     pub fn is_on(&self) -> bool {
-        self.mode() != GuardMode::Off
+        self.modes().any(|mode| mode != GuardMode::Off)
+    }
+
+    /// Whether it may make rules for any destination.
+    pub fn enforces(&self) -> bool {
+        self.modes().any(|mode| mode == GuardMode::Enforce)
     }
 
     pub fn hold_time(&self) -> Duration {
@@ -117,7 +174,7 @@ impl Guard {
     }
 
     /// The sets that `exclude` names.
-    pub fn sets(&self) -> impl Iterator<Item = &Name> {
+    pub fn excluded_sets(&self) -> impl Iterator<Item = &Name> {
         self.exclude().iter().filter_map(AddressMatch::set)
     }
 

@@ -5,9 +5,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::table::define_settings;
-use crate::Action;
 use crate::error::quoted;
 use crate::text::{keywords, text_value};
+use crate::{Action, Rate};
 
 /// Calls a macro with every row. `table.rs` explains the rows.
 #[macro_export]
@@ -31,6 +31,11 @@ macro_rules! interface_settings {
             batching (Batching, "TIME", batching() = Batching(Duration::ZERO))
             /// Whether a reload fails while the interface is absent
             required (bool, "BOOL", is_required() = false)
+            /// Whether the guard looks for floods here
+            guard (bool, "BOOL", is_guarded() = true)
+            /// The link's rate, like 10gbit, by which the guard tells that it is full. The
+            /// default is the NIC's speed
+            capacity (LinkRate, "RATE")
         }
     };
 }
@@ -92,3 +97,29 @@ impl fmt::Display for Batching {
 }
 
 text_value!(Batching);
+
+/// A rate in bits a second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkRate(pub u64);
+
+impl FromStr for LinkRate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(Rate::BitsPerSecond(bits)) => Ok(Self(bits)),
+            _ => Err(format!(
+                "{} is not a rate in bits; write it like 500mbit or 10gbit",
+                quoted(text)
+            )),
+        }
+    }
+}
+
+impl fmt::Display for LinkRate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Rate::BitsPerSecond(self.0).fmt(f)
+    }
+}
+
+text_value!(LinkRate);

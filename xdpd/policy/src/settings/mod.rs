@@ -4,6 +4,7 @@ pub mod access;
 pub mod fleet;
 pub mod guard;
 pub mod interface;
+pub mod network;
 pub mod sflow;
 pub mod table;
 pub mod targets;

@@ -69,6 +69,11 @@ impl Action {
         }
     }
 
+    /// Whether it sends the packet out of a device, on its way to another host.
+    pub fn forwards(&self) -> bool {
+        matches!(self, Self::Forward(_) | Self::Route)
+    }
+
     /// Whether the frame may leave the driver's receive path, and so lose an offloaded VLAN tag.
     pub fn diverts(&self) -> bool {
         match self {

@@ -1,6 +1,7 @@
 //! A level of traffic: a rate in packets, a rate in bits, or one of each.
 
 use std::fmt;
+use std::mem::discriminant;
 use std::str::FromStr;
 
 use itertools::Itertools;
@@ -24,7 +25,7 @@ impl Threshold {
     }
 
     fn of(rates: Vec<Rate>) -> Result<Self, String> {
-        match rates.iter().map(std::mem::discriminant).all_unique() {
+        match rates.iter().map(discriminant).all_unique() {
             true => Ok(Self(rates.into_iter().collect())),
             false => Err("give one rate in packets, one in bits, or one of each, like \
                           [\"20000/s\", \"100mbit\"]"
@@ -41,6 +42,20 @@ impl Threshold {
             Rate::Packets { count, seconds, .. } => Some(count as f64 / seconds as f64),
             Rate::BitsPerSecond(_) => None,
         })
+    }
+
+    /// Whether one of its rates is higher than `other`'s rate in the same unit.
+    pub fn allows_more_than(&self, other: &Self) -> bool {
+        let per_second = |rate: Rate| {
+            let (units, seconds) = rate.units_per_seconds();
+            units as f64 / seconds as f64
+        };
+        let is_higher = |own: &Rate| {
+            other.0.iter().any(|&theirs| {
+                discriminant(own) == discriminant(&theirs) && per_second(*own) > per_second(theirs)
+            })
+        };
+        self.0.iter().any(is_higher)
     }
 
     /// Returns traffic as a multiple of the threshold. Both arguments are per second.

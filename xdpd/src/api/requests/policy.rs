@@ -65,6 +65,7 @@ xdpd_policy::interface_settings!(settings_from_api);
 xdpd_policy::pool_settings!(settings_from_api);
 xdpd_policy::forward_settings!(settings_from_api);
 xdpd_policy::guard_settings!(settings_from_api);
+xdpd_policy::network_settings!(settings_from_api);
 
 macro_rules! rule_from_api {
     ($($(#[$doc:meta])+ $key:ident $details:tt)+) => {

@@ -112,6 +112,13 @@ pub fn add_step(request: &mut Request, caller: &Caller, step: Step) -> Result<u3
             asked.confirm_seconds,
             Change::SetGuard(FromApi::from_api("settings", asked.settings)?),
         ),
+        Step::SetNetwork(asked) => {
+            let settings = FromApi::from_api("settings", asked.settings)?;
+            (asked.confirm_seconds, Change::SetNetwork(parse("name", &asked.name)?, settings))
+        }
+        Step::DeleteNetwork(asked) => {
+            (asked.confirm_seconds, Change::DeleteNetwork(parse("name", &asked.name)?))
+        }
         Step::Reset(asked) => (asked.confirm_seconds, Change::Reset { all: asked.all }),
     };
     request.changes.push(change);

@@ -9,7 +9,7 @@ use xdpd_lists::Prefix;
 use xdpd_policy::error::quoted;
 use xdpd_policy::{
     Action, DeviceName, Entries, Forward, Guard, GuardMode, Hold, Holder, HolderFilter, Interface,
-    Layers, Name, Oversight, Pool, Rule, SetConfig, Share,
+    Layers, Name, Network, Oversight, Pool, Rule, SetConfig, Share,
 };
 
 #[derive(Clone)]
@@ -66,6 +66,8 @@ pub enum Change {
     SetForward(Name, Forward),
     DeleteForward(Name),
     SetGuard(Guard),
+    SetNetwork(Name, Network),
+    DeleteNetwork(Name),
     /// Replaces all the guard's rules.
     GuardRules(Arc<[Arc<Rule>]>),
     FleetRules(Arc<[Arc<Rule>]>),
@@ -130,6 +132,11 @@ impl Change {
                 | Self::DeletePool(_)
                 | Self::DeleteForward(_)
                 | Self::SetGuard(Guard { mode: Some(GuardMode::Off | GuardMode::Report), .. })
+                | Self::SetNetwork(
+                    _,
+                    Network { mode: Some(GuardMode::Off | GuardMode::Report), .. }
+                )
+                | Self::DeleteNetwork(_)
                 | Self::Reset { .. }
         )
     }
@@ -184,6 +191,8 @@ impl fmt::Display for Change {
             Self::SetForward(name, settings) => write!(f, "set forward {name} {}", json(settings)),
             Self::DeleteForward(name) => write!(f, "delete forward {name}"),
             Self::SetGuard(settings) => write!(f, "set guard {}", json(settings)),
+            Self::SetNetwork(name, settings) => write!(f, "set network {name} {}", json(settings)),
+            Self::DeleteNetwork(name) => write!(f, "delete network {name}"),
             Self::GuardRules(rules) => write!(f, "give the guard {} rules", rules.len()),
             Self::FleetRules(rules) => write!(f, "take {} rules from the fleet", rules.len()),
             Self::Reset { all: false } => write!(f, "reset"),

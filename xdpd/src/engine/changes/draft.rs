@@ -100,6 +100,24 @@ impl<'a> Draft<'a> {
                 let guard = &mut self.runtime().policy.guard;
                 *guard = settings.over(guard);
             }
+            Change::SetNetwork(name, settings) => {
+                overlay(
+                    self.runtime().policy.guard.networks.get_or_insert_default(),
+                    name,
+                    settings,
+                );
+            }
+            Change::DeleteNetwork(name) => {
+                let networks = &mut self.runtime().policy.guard.networks;
+                let was_there = networks.as_mut().is_some_and(|all| all.remove(name).is_some());
+                networks.take_if(|all| all.is_empty());
+                self.deleted(
+                    "network",
+                    name,
+                    was_there,
+                    file.policy.guard.networks().contains_key(name),
+                )?;
+            }
             Change::GuardRules(rules) => self.layers.guard = rules.clone(),
             Change::FleetRules(rules) => {
                 self.layers.fleet = rules.clone();
@@ -216,7 +234,7 @@ impl<'a> Draft<'a> {
             bail!(
                 Refused,
                 "rule {name} is the guard's; spare sources with `xdpctl guard set --exclude`, or \
-                 lift all its rules with `xdpctl guard set --mode report`"
+                 lift its rules with `xdpctl guard set --mode report`, or the same for its network"
             );
         }
         Ok(())
@@ -287,8 +305,16 @@ impl<'a> Draft<'a> {
                 bail!(Refused, "{what} is in use by runtime rule {name}; delete that rule first");
             }
         }
-        if let Some(name) = runtime.guard.sets().find(set_was_deleted) {
+        if let Some(name) = runtime.guard.excluded_sets().find(set_was_deleted) {
             bail!(Refused, "set {name} is in use by the guard; give it another --exclude first");
+        }
+        for (name, network) in runtime.guard.networks() {
+            if let Some(set) = network.sets().find(set_was_deleted) {
+                bail!(
+                    Refused,
+                    "set {set} is in use by network {name}; give it other --prefixes first"
+                );
+            }
         }
         for (name, interface) in &runtime.interfaces {
             if let Some(what) = interface.actions().iter().find_map(|named| was_deleted(named.1)) {

@@ -196,7 +196,10 @@ fn overrides(layers: &Layers) -> Vec<String> {
     let mut lines = of("interface", &runtime.interfaces, &file.interfaces);
     lines.extend(of("pool", &runtime.pools, &file.pools));
     lines.extend(of("forward", &runtime.forwards, &file.forwards));
-    lines.extend(line("guard", &runtime.guard).filter(|_| !file.guard.is_unset()));
+    lines.extend(
+        line("guard", &runtime.guard.without_networks()).filter(|_| !file.guard.is_unset()),
+    );
+    lines.extend(of("network", runtime.guard.networks(), file.guard.networks()));
     for name in layers.runtime.detached.iter().filter(|name| file.interfaces.contains_key(*name)) {
         lines.push(format!("interface {name} stays detached until `xdpctl attach {name}`"));
     }
@@ -231,6 +234,7 @@ pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
         }),
         of("pool", (&old.pools, &new.pools), PartialEq::eq),
         of("forward", (&old.forwards, &new.forwards), PartialEq::eq),
+        of("network", (old.guard.networks(), new.guard.networks()), PartialEq::eq),
         of("rule", (&old_rules, &new_rules), PartialEq::eq),
     ]
     .concat();
@@ -239,7 +243,10 @@ pub fn differences(before: &Layers, after: &Layers) -> Vec<String> {
         names.filter(|name| other.contains_key(name)).collect_vec()
     });
     lines.extend((old_order != new_order).then(|| "the order of the rules changes".to_owned()));
-    lines.extend((old.guard != new.guard).then(|| "[guard] changes".to_owned()));
+    lines.extend(
+        (old.guard.without_networks() != new.guard.without_networks())
+            .then(|| "[guard] changes".to_owned()),
+    );
     lines.extend((old.sflow != new.sflow).then(|| "[sflow] changes".to_owned()));
     lines.extend((before.file.fleet != after.file.fleet).then(|| "[fleet] changes".to_owned()));
     lines.extend((before.file.api != after.file.api).then(|| "[api] changes".to_owned()));

@@ -66,7 +66,7 @@ impl Engine {
             return Poll::Pending;
         }
         self.refresh_devices()?;
-        let (policy, none) = (self.host.current().with_aliases(policy), BTreeSet::new());
+        let (policy, none) = (self.host.current().complete(policy), BTreeSet::new());
         let (required, is_requested) =
             if let Method::Requested(names) = method { (names, true) } else { (&none, false) };
         ready!(self.set_nics(&policy, is_requested, durability))?;

@@ -164,7 +164,7 @@ impl Engine {
             return Ok(self.policy.clone());
         }
         let checked = draft.resolve(&self.state.layers, &self.policy).and_then(|policy| {
-            let policy = draft.host.with_aliases(Arc::new(policy));
+            let policy = draft.host.complete(Arc::new(policy));
             if changes.iter().any(Change::is_reload) {
                 presence::check_required(&policy, draft.host)?;
                 let file = &draft.layers.file.policy;

@@ -41,7 +41,7 @@ impl Engine {
         // Retry a failed attach once the device changes: a new MTU, or another program removed.
         let may_attach =
             self.view.unattached.keys().any(|name| self.host.has_changed_since_followed(name));
-        let policy = host.with_aliases(self.policy.clone());
+        let policy = host.complete(self.policy.clone());
         if !Arc::ptr_eq(&policy, &self.policy)
             || retry && self.dataplane.lacks_a_tc_program()
             || self.dataplane.is_outdated(&host)

@@ -1,16 +1,24 @@
 //! One attack, as the log keeps it.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use xdpd_guard::{Evidence, Measure, Volume};
-use xdpd_lists::Prefix;
-use xdpd_policy::{DeviceName, Name, Time};
+use xdpd_guard::{Evidence, Measure, Vector, Volume};
+use xdpd_lists::{Block, Prefix};
+use xdpd_policy::{DeviceName, Name, Protection, Time};
 use xdpd_proto::v1;
 
 const MAX_RULES: usize = 32;
+
+/// What the log and the webhook say about an attack.
+#[derive(Clone, Copy, PartialEq)]
+pub enum News {
+    Started,
+    /// It has a new vector, or its rate has doubled.
+    Changed,
+    Ended,
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attack {
@@ -31,6 +39,11 @@ pub struct Attack {
     pub destination: String,
     #[serde(default)]
     pub evidence: BTreeSet<Evidence>,
+    #[serde(default)]
+    pub network: Option<Name>,
+    /// The traffic per second while the flood goes on.
+    #[serde(skip)]
+    pub rate: Volume,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,14 +60,14 @@ pub struct LoggedRule {
 }
 
 impl Attack {
-    pub fn begin(interface: DeviceName, destination: Prefix, is_enforced: bool) -> Self {
+    pub fn begin(interface: DeviceName, destination: Prefix, protection: &Protection) -> Self {
         Self {
             id: 0,
             interface,
             started_at: Time::now(),
             last_seen_at: Time::now(),
             is_over: false,
-            is_enforced,
+            is_enforced: protection.enforces(),
             peak_packets: 0.0,
             peak_bits: 0.0,
             volume: Volume::default(),
@@ -62,16 +75,37 @@ impl Attack {
             note: String::new(),
             destination: destination.to_string(),
             evidence: BTreeSet::new(),
+            network: protection.network.clone(),
+            rate: Volume::default(),
         }
     }
 
     pub fn address(&self) -> Option<Prefix> {
-        self.destination.parse::<IpAddr>().ok().map(Prefix::from)
+        self.destination.parse::<Block>().ok()?.prefixes().next()
+    }
+
+    pub fn vectors(&self) -> BTreeSet<Vector> {
+        self.rules.iter().filter_map(|rule| Some(rule.typed.as_ref()?.vector)).collect()
+    }
+
+    /// The destination and its network, in words.
+    pub fn victim(&self) -> String {
+        let network = self.network.as_ref().map(|name| format!(" in network {name}"));
+        format!("{}{}", self.destination, network.unwrap_or_default())
     }
 
     pub fn end(&mut self) {
         self.rules.iter_mut().for_each(|rule| rule.is_active = false);
-        self.is_over = true;
+        (self.is_over, self.rate) = (true, Volume::default());
+    }
+
+    /// Adds one step's traffic. `rate` is per second.
+    pub fn note_traffic(&mut self, volume: Volume, rate: Volume, protection: &Protection) {
+        (self.last_seen_at, self.volume, self.rate) = (Time::now(), self.volume + volume, rate);
+        self.is_enforced |= protection.enforces();
+        self.network.clone_from(&protection.network);
+        self.peak_packets = self.peak_packets.max(rate.packets());
+        self.peak_bits = self.peak_bits.max(8.0 * rate.bytes());
     }
 
     pub fn active_rule(&mut self, name: &Name) -> Option<&mut LoggedRule> {
@@ -103,17 +137,23 @@ impl Attack {
     }
 
     /// Describes the attack in one line, for the log and the webhook.
-    pub fn headline(&self) -> String {
+    pub fn headline(&self, news: News) -> String {
         let Self { id, interface, peak_packets, volume, .. } = self;
         let size =
             format!("{peak_packets:.0} packets and {:.1} Mbit a second", self.peak_bits / 1e6);
         let evidence = self.evidence.iter().map(|evidence| evidence.word()).join(", ");
         let size = match &*self.destination {
             "" => size,
-            destination => format!("{size} at {destination} (evidence: {evidence})"),
+            _ => format!("{size} at {} (evidence: {evidence})", self.victim()),
         };
-        if !self.is_over {
-            return format!("attack {id} on {interface} has started: {size}");
+        match news {
+            News::Started => return format!("attack {id} on {interface} has started: {size}"),
+            News::Changed => {
+                let vectors = self.vectors().into_iter().join(", ");
+                let vectors = if vectors.is_empty() { vectors } else { format!("; {vectors}") };
+                return format!("attack {id} on {interface} has changed: up to {size}{vectors}");
+            }
+            News::Ended => {}
         }
         let seconds = self.started_at.until(self.last_seen_at).as_secs();
         let verb = if self.is_enforced { "were" } else { "would have been" };
@@ -128,7 +168,13 @@ impl Attack {
 
 impl From<&Attack> for v1::Attack {
     fn from(attack: &Attack) -> Self {
+        let text = |rule: &LoggedRule, of: fn(&Measure) -> String| {
+            rule.typed.as_ref().map(of).unwrap_or_default()
+        };
         let rule = |rule: &LoggedRule| v1::AttackRule {
+            vector: text(rule, |measure| measure.vector.to_string()),
+            evidence: text(rule, |measure| measure.evidence.word().into()),
+            reason: text(rule, |measure| measure.reason().into()),
             name: rule.name.to_string(),
             measure: rule.measure.clone(),
             rule: rule.text.clone(),
@@ -147,6 +193,9 @@ impl From<&Attack> for v1::Attack {
             volume: Some(crate::report::volume(attack.volume)),
             rules: attack.rules.iter().map(rule).collect(),
             note: attack.note.clone(),
+            network: attack.network.as_ref().map(Name::to_string).unwrap_or_default(),
+            packets_per_second: attack.rate.packets() as u64,
+            bits_per_second: 8 * attack.rate.bytes() as u64,
             destination: attack.destination.clone(),
             evidence: attack.evidence.iter().map(|evidence| evidence.word().into()).collect(),
         }

@@ -1,12 +1,12 @@
 //! Reads what the guard needs to know about the host: its addresses, sockets, NAT and routes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use xdpd_guard::{Sample, Server};
-use xdpd_host::{Device, nat, routes, sockets};
+use xdpd_host::{Device, Host, nat, routes, sockets};
 use xdpd_lists::Prefix;
-use xdpd_policy::{DeviceName, Guard, Match, Proto, Sets};
+use xdpd_policy::{Action, DeviceName, Interface, Match, Proto, Sets, Usage};
 
 use crate::engine::Snapshot;
 use crate::logging::note_problem;
@@ -20,10 +20,13 @@ const NAT_MEMORY: Duration = Duration::from_secs(600);
 
 /// What follows from a snapshot.
 pub struct Setup {
-    pub settings: Guard,
-    /// Each interface's ledger slot.
+    /// The ledger slot of each interface that the guard may watch.
     pub slots: BTreeMap<DeviceName, u16>,
-    addresses: BTreeSet<Prefix>,
+    /// Each link's rate in bits a second, where that is known.
+    pub capacities: BTreeMap<DeviceName, u64>,
+    /// The slots of the interfaces whose packets for other hosts go by the kernel's routes.
+    routed: BTreeSet<u16>,
+    addresses: HashSet<Prefix>,
     forwards: bool,
     /// The indexes of the devices whose packets all pass an egress program on their way out.
     watched: BTreeSet<u32>,
@@ -50,19 +53,34 @@ impl Setup {
             let above: Vec<_> = devices().filter(|device| is_watched(device, &watched)).collect();
             watched.extend(above.iter().map(|device| device.index));
         }
+        let is_routed = |(name, usage): &(&DeviceName, Usage<'_>)| {
+            let is_bridged = host.device(name).and_then(|device| host.bridge_of(device)).is_some();
+            host.routes()
+                && !is_bridged
+                && !usage.actions.iter().any(|action| matches!(action, Action::Forward(_)))
+        };
+        let routed =
+            policy.usage().into_iter().filter(is_routed).filter_map(|(name, _)| slot(name));
+        let capacity = |(name, interface): (&DeviceName, _)| {
+            Some((name.clone(), capacity_of(name, interface, host)?))
+        };
+        let guarded = policy.interfaces.iter().filter(|(_, interface)| interface.is_guarded());
         Self {
-            settings: policy.guard.clone(),
-            slots: policy.interfaces.keys().filter_map(slot).collect(),
+            slots: guarded.filter_map(|(name, _)| slot(name)).collect(),
+            capacities: policy.interfaces.iter().filter_map(capacity).collect(),
+            routed: routed.map(|(_, slot)| slot).collect(),
             addresses: devices()
                 .flat_map(|device| &device.addresses)
                 .map(|address| address.0)
                 .collect(),
-            forwards: devices().any(|device| {
-                !device.is_loopback && (device.forwards_ipv4 || device.forwards_ipv6)
-            }),
+            forwards: host.routes(),
             watched,
             excluded: policy.guard.sources(""),
         }
+    }
+
+    pub fn is_own(&self, address: Prefix) -> bool {
+        self.addresses.contains(&address)
     }
 
     pub fn excludes(&self, sample: &Sample, sets: &Sets) -> bool {
@@ -144,7 +162,7 @@ impl HostFacts {
 
 impl xdpd_guard::Host for HostFacts {
     fn is_own(&self, address: Prefix) -> bool {
-        self.setup.addresses.contains(&address)
+        self.setup.is_own(address)
     }
 
     fn may_redirect(&self) -> bool {
@@ -157,16 +175,25 @@ impl xdpd_guard::Host for HostFacts {
         self.has_ipvs
     }
 
-    /// A source that has no route gets no answer by any way.
+    /// A source that has no route gets no answer by any way. The routes say nothing of a bridge.
     fn sees_answers(&self, sample: &Sample) -> bool {
         let Some((client, own)) = sample.src().zip(sample.dst()) else { return false };
-        let device = routes::device_towards(client.address(), own.address());
+        let own = Some(own).filter(|&address| self.is_own(address));
+        if own.is_none() && !self.setup.routed.contains(&sample.interface) {
+            return true;
+        }
+        let device = routes::device_towards(client.address(), own.map(Prefix::address));
         device.is_none_or(|index| self.setup.watched.contains(&index))
     }
 
     fn servers(&self) -> Option<&[Server]> {
         self.servers.as_deref()
     }
+}
+
+/// A link's rate in bits a second: as configured, or else the NIC's speed.
+pub fn capacity_of(name: &DeviceName, interface: &Interface, host: &Host) -> Option<u64> {
+    interface.capacity.map(|rate| rate.0).or_else(|| host.device(name)?.speed())
 }
 
 fn cpu_time() -> Duration {

@@ -1,27 +1,33 @@
 //! Turns the events of one interface's guard into rules and into the records of its attacks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
-use xdpd_guard::{Event, Measure, MeasureId, Remedy, Watch};
+use xdpd_guard::{Event, Evidence, Measure, MeasureId, Remedy, Volume, Watch};
 use xdpd_lists::Prefix;
 use xdpd_policy::text::AnyOf;
-use xdpd_policy::{DeviceName, Holder, Name, Rule, Time};
+use xdpd_policy::{DeviceName, Holder, Name, Networks, Protection, Rule};
 
 use super::attack::Attack;
 
 /// How long a stored rule without a typed measure stays. That is time enough to judge its trickle,
 /// and to take new measures if the flood is real.
 const TAKEOVER_TIME: Duration = Duration::from_secs(3);
+/// A link is full from this share of its capacity on.
+const FULL_LINK: f64 = 0.9;
 
 pub struct Guarded {
     name: DeviceName,
     pub watch: Watch,
     /// The attacks that are going on, and those that have ended since the journal last saw them.
     pub attacks: Vec<Attack>,
+    /// All that arrives, in bits a second on the wire.
+    pub link_bits: f64,
     names: BTreeMap<MeasureId, Name>,
+    /// Whether the rules may differ from what [`Self::rules`] last returned.
+    pub has_changed: bool,
     /// Stored rules that were made without evidence, and since when they are being tested.
     untested: Vec<Rule>,
     testing_since: Option<Instant>,
@@ -33,7 +39,9 @@ impl Guarded {
             name,
             watch: Watch::default(),
             attacks: Vec::new(),
+            link_bits: 0.0,
             names: BTreeMap::new(),
+            has_changed: true,
             untested: Vec::new(),
             testing_since: None,
         }
@@ -71,6 +79,7 @@ impl Guarded {
             std::mem::take(&mut self.untested)
                 .into_iter()
                 .for_each(|rule| self.note_lifted(&rule.name));
+            self.has_changed = true;
         }
         self.watch.expect_trickle(!self.untested.is_empty());
         for attack in self.attacks.iter_mut().filter(|attack| attack.destination.is_empty()) {
@@ -78,8 +87,8 @@ impl Guarded {
         }
     }
 
-    pub fn measure_named(&self, name: &Name) -> Option<MeasureId> {
-        self.names.iter().find(|(_, own)| *own == name).map(|(&id, _)| id)
+    pub fn measures_by_name(&self) -> HashMap<&Name, MeasureId> {
+        self.names.iter().map(|(&id, name)| (name, id)).collect()
     }
 
     pub fn rule_names(&self) -> impl Iterator<Item = &Name> {
@@ -95,36 +104,50 @@ impl Guarded {
             {
                 logged.name = new.clone();
             }
-            *name = new;
+            (*name, self.has_changed) = (new, true);
         }
     }
 
-    pub fn rules(&self) -> impl Iterator<Item = Arc<Rule>> {
-        let own = self
+    /// The rules for the destinations whose mode is `enforce`.
+    pub fn rules(&self, networks: &Networks) -> impl Iterator<Item = Arc<Rule>> {
+        let enforced = self
             .watch
             .measures()
-            .filter_map(|(id, measure)| Some(measure.rule(self.names.get(&id)?.clone())));
-        own.chain(self.untested.iter().cloned()).map(|rule| {
-            Arc::new(Rule {
-                holder: Holder::guard().clone(),
-                interfaces: AnyOf::from(self.name.clone()),
-                ..rule
-            })
-        })
+            .filter(|&(_, destination, _)| networks.protection(destination).enforces());
+        let own = enforced
+            .filter_map(|(id, _, measure)| Some(measure.rule(self.names.get(&id)?.clone())));
+        own.chain(self.untested.iter().filter(|_| networks.all()[0].enforces()).cloned()).map(
+            |rule| {
+                Arc::new(Rule {
+                    holder: Holder::guard().clone(),
+                    interfaces: AnyOf::from(self.name.clone()),
+                    ..rule
+                })
+            },
+        )
     }
 
     /// Ends every attack at once.
     pub fn stand_down(&mut self) {
-        let events = self.watch.stand_down();
-        self.apply(events, false, &mut || Name::of_guard(0));
+        self.watch.stand_down();
+        std::mem::take(&mut self.names).values().for_each(|name| self.note_lifted(name));
         self.untested.clear();
         self.attacks.iter_mut().for_each(Attack::end);
     }
 
-    fn attack_on(&mut self, destination: Prefix) -> Option<&mut Attack> {
-        self.attacks
-            .iter_mut()
-            .find(|attack| !attack.is_over && attack.address() == Some(destination))
+    /// Notes what the link carries. Its being full is noted in each attack that has nothing else to say.
+    pub fn note_link(&mut self, bits_per_second: f64, capacity: Option<u64>) {
+        self.link_bits += (bits_per_second - self.link_bits) / 5.0;
+        if capacity.is_some_and(|capacity| self.link_bits >= FULL_LINK * capacity as f64) {
+            let flooded = self
+                .attacks
+                .iter_mut()
+                .filter(|attack| attack.rate.packets() > 0.0 && attack.note.is_empty());
+            flooded.for_each(|attack| {
+                attack.note =
+                    "the link is full, so real packets may be lost before they arrive".into()
+            });
+        }
     }
 
     fn note_lifted(&mut self, name: &Name) {
@@ -138,71 +161,75 @@ impl Guarded {
     pub fn apply(
         &mut self,
         events: Vec<Event>,
-        enforces: bool,
+        networks: &Networks,
         new_name: &mut impl FnMut() -> Name,
     ) {
+        self.attacks.iter_mut().for_each(|attack| attack.rate = Volume::default());
+        let running = self.attacks.iter().enumerate().filter(|(_, attack)| !attack.is_over);
+        let mut positions: HashMap<_, _> =
+            running.filter_map(|(position, attack)| Some((attack.address()?, position))).collect();
         for event in events {
-            match event {
-                Event::AttackStarted { destination } => {
-                    // An attack that was stored without a destination goes on as this one.
-                    match self
-                        .attacks
-                        .iter_mut()
-                        .find(|attack| !attack.is_over && attack.destination.is_empty())
-                    {
-                        Some(attack) => attack.destination = destination.to_string(),
-                        None => self.attacks.push(Attack::begin(
-                            self.name.clone(),
-                            destination,
-                            enforces,
-                        )),
-                    }
+            let (destination, protection) =
+                (event.destination(), networks.protection(event.destination()));
+            let attack = positions.get(&destination).map(|&position| &mut self.attacks[position]);
+            match (event, attack) {
+                (Event::AttackStarted { .. }, _) => {
+                    positions.insert(destination, self.begin(destination, protection));
                 }
-                Event::MeasureTaken { destination, id, measure } => {
-                    let name = self.names.entry(id).or_insert_with(&mut *new_name).clone();
-                    if let Some(attack) =
-                        self.attack_on(destination).filter(|_| measure.remedy != Remedy::Probe)
-                    {
-                        attack.note_rule(&name, &measure);
-                    }
-                }
-                Event::MeasureLifted { id, .. } => {
-                    self.names.remove(&id).into_iter().for_each(|name| self.note_lifted(&name));
-                }
-                Event::Flooded { destination, volume, rate, stopped } => {
-                    let named = stopped
+                (Event::MeasureTaken { id, measure, .. }, attack) => {
+                    let name = self.names.entry(id).or_insert_with(&mut *new_name);
+                    attack
+                        .filter(|_| measure.remedy != Remedy::Probe)
                         .into_iter()
-                        .filter_map(|(id, volume)| Some((self.names.get(&id)?.clone(), volume)));
-                    let named: Vec<_> = named.collect();
-                    let Some(attack) = self.attack_on(destination) else { continue };
-                    (attack.last_seen_at, attack.volume) = (Time::now(), attack.volume + volume);
-                    attack.is_enforced |= enforces;
-                    attack.peak_packets = attack.peak_packets.max(rate.packets());
-                    attack.peak_bits = attack.peak_bits.max(8.0 * rate.bytes());
-                    for (name, volume) in named {
-                        if let Some(rule) = attack.active_rule(&name) {
+                        .for_each(|attack| attack.note_rule(name, &measure));
+                    self.has_changed = true;
+                }
+                (Event::MeasureLifted { id, .. }, _) => {
+                    self.names.remove(&id).into_iter().for_each(|name| self.note_lifted(&name));
+                    self.has_changed = true;
+                }
+                (Event::Flooded { volume, rate, stopped, .. }, Some(attack)) => {
+                    attack.note_traffic(volume, rate, protection);
+                    for (id, volume) in stopped {
+                        if let Some(rule) =
+                            self.names.get(&id).and_then(|name| attack.active_rule(name))
+                        {
                             rule.packets += volume.dropped_packets;
                             rule.bytes += volume.dropped_bytes;
                         }
                     }
                 }
-                Event::Unstopped { destination, reason } => {
-                    let interface = self.name.clone();
-                    if let Some(attack) =
-                        self.attack_on(destination).filter(|attack| attack.note != reason)
-                    {
-                        if attack.note.is_empty() {
-                            warn!(
-                                "guard: at {destination} on {interface}, {reason}; see `xdpctl traffic`"
-                            );
-                        }
-                        attack.note = reason.into();
+                (Event::OverLimit { .. }, Some(attack)) if attack.evidence.is_empty() => {
+                    attack.evidence.insert(Evidence::Overload);
+                    attack.note = "a rate limit of the policy drops this traffic".into();
+                }
+                (Event::Unstopped { reason, .. }, Some(attack)) if attack.note != reason => {
+                    if attack.note.is_empty() {
+                        warn!(
+                            "guard: at {destination} on {}, {reason}; see `xdpctl traffic`",
+                            self.name
+                        );
                     }
+                    attack.note = reason.into();
                 }
-                Event::AttackEnded { destination } => {
-                    self.attack_on(destination).into_iter().for_each(Attack::end)
+                (Event::AttackEnded { .. }, Some(attack)) => {
+                    attack.end();
+                    positions.remove(&destination);
                 }
+                _ => {}
             }
         }
+    }
+
+    /// Returns the attack's position. One that was stored without a destination goes on as this one.
+    fn begin(&mut self, destination: Prefix, protection: &Protection) -> usize {
+        if let Some(position) =
+            self.attacks.iter().position(|attack| !attack.is_over && attack.destination.is_empty())
+        {
+            self.attacks[position].destination = destination.to_string();
+            return position;
+        }
+        self.attacks.push(Attack::begin(self.name.clone(), destination, protection));
+        self.attacks.len() - 1
     }
 }

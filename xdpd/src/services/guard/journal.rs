@@ -1,27 +1,57 @@
 //! Reports attacks: to the log, to the store and to the webhook.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
+use xdpd_guard::Vector;
 use xdpd_policy::{DeviceName, Guard};
 
-use super::attack::{Attack, LoggedRule};
+use super::attack::{Attack, LoggedRule, News};
 use super::webhook::Webhooks;
 use crate::engine::Handle;
 
-const MAX_ATTACKS: u64 = 500;
-/// How often a running attack is saved. A crash loses at most this much of its counts.
+pub const MAX_ATTACKS: usize = 1000;
+/// How often the running attacks are saved. A crash loses at most this much of their counts.
 const SAVING_PAUSE: Duration = Duration::from_secs(10);
+/// Changes that follow each other closely make one event.
+const CHANGE_PAUSE: Duration = Duration::from_secs(2);
+
+/// What was last said about a running attack.
+struct Announcement {
+    time: Instant,
+    vectors: BTreeSet<Vector>,
+    peaks: [f64; 2],
+}
+
+impl Announcement {
+    fn of(attack: &Attack) -> Self {
+        Self {
+            time: Instant::now(),
+            vectors: attack.vectors(),
+            peaks: [attack.peak_packets, attack.peak_bits],
+        }
+    }
+
+    fn is_outdated_by(&self, attack: &Attack) -> bool {
+        let has_doubled =
+            attack.peak_packets >= 2.0 * self.peaks[0] || attack.peak_bits >= 2.0 * self.peaks[1];
+        self.time.elapsed() >= CHANGE_PAUSE
+            && (has_doubled && attack.peak_packets > 0.0
+                || !attack.vectors().is_subset(&self.vectors))
+    }
+}
 
 pub struct Journal {
     engine: Handle,
-    /// The logged attacks, oldest first.
-    pub attacks: VecDeque<Attack>,
+    /// The logged attacks by id. A running one is as it was last saved.
+    pub attacks: BTreeMap<u64, Attack>,
     /// The number of attacks on each interface since the daemon started.
     pub counts: BTreeMap<DeviceName, u64>,
     pub webhooks: Webhooks,
-    saved_at: BTreeMap<u64, Instant>,
+    announcements: BTreeMap<u64, Announcement>,
+    /// When all the running attacks were last saved.
+    saved_at: Instant,
 }
 
 impl Journal {
@@ -32,59 +62,102 @@ impl Journal {
 
         Self {
             engine: engine.clone(),
-            attacks: attacks.unwrap_or_default().into(),
+            attacks: attacks
+                .into_iter()
+                .flatten()
+                .map(|attack: Attack| (attack.id, attack))
+                .collect(),
             counts: BTreeMap::new(),
             webhooks: Webhooks::default(),
-            saved_at: BTreeMap::new(),
+            announcements: BTreeMap::new(),
+            saved_at: Instant::now(),
         }
     }
 
-    /// Records an attack's current state, and gives a new attack its id.
-    pub fn record(&mut self, attack: &mut Attack, settings: &Guard) {
-        let is_new = attack.id == 0;
-        if is_new {
-            attack.id = self.attacks.back().map_or(0, |last| last.id) + 1;
-            *self.counts.entry(attack.interface.clone()).or_default() += 1;
-            warn!("guard: {}", attack.headline());
-            self.attacks.push_back(Attack { rules: Vec::new(), ..attack.clone() });
-        }
-        let oldest =
-            (self.attacks.back().map_or(0, |last| last.id) + 1).saturating_sub(MAX_ATTACKS);
-        while self.attacks.pop_front_if(|first| first.id < oldest).is_some() {}
-        let mut is_news = is_new || attack.is_over;
-        if let Some(before) = self.attacks.iter_mut().rfind(|logged| logged.id == attack.id) {
-            let verb = if attack.is_enforced { "will" } else { "would" };
-            for rule in attack.rules.iter().filter(|rule| rule.is_active) {
-                // A shedding rule's rate changes all the time, which is no news.
-                let has_changed =
-                    |old: &mut LoggedRule| old.text != rule.text && old.measure != "shed";
-                if before.active_rule(&rule.name).is_none_or(has_changed) {
-                    info!("guard: {} on {} {verb} {}", rule.name, attack.interface, rule.text);
-                    is_news = true;
-                }
+    /// Records the current state of all running attacks, and gives a new one its id.
+    pub fn record<'a>(&mut self, attacks: impl Iterator<Item = &'a mut Attack>, settings: &Guard) {
+        let (is_due, mut has_news) = (self.saved_at.elapsed() > SAVING_PAUSE, false);
+        let mut unsaved = Vec::new();
+        for attack in attacks {
+            let is_news = self.announce(attack, settings) | self.log_new_rules(attack);
+            has_news |= is_news;
+            if is_news || is_due {
+                self.attacks.insert(attack.id, attack.clone());
+                unsaved.push(attack.clone());
             }
-            before.clone_from(attack);
         }
-        if attack.is_over {
-            info!("guard: {}", attack.headline());
+        if is_due {
+            self.saved_at = Instant::now();
         }
-        if let Some(url) = settings.webhook.as_ref().filter(|_| is_new || attack.is_over) {
-            self.webhooks.send(url, settings.webhook_format().unwrap_or_default(), attack);
-        }
-        if is_news || self.saved_at.get(&attack.id).is_none_or(|at| at.elapsed() > SAVING_PAUSE) {
-            self.save(attack.clone(), oldest, is_news);
+        if !unsaved.is_empty() {
+            self.save(unsaved, has_news);
         }
     }
 
-    /// Hands the attack to the engine to save, without waiting for the disk.
-    fn save(&mut self, attack: Attack, oldest: u64, is_news: bool) {
-        match attack.is_over {
-            true => self.saved_at.remove(&attack.id),
-            false => self.saved_at.insert(attack.id, Instant::now()),
+    /// Returns whether there was anything to say.
+    fn announce(&mut self, attack: &mut Attack, settings: &Guard) -> bool {
+        let mut all = Vec::new();
+        if attack.id == 0 {
+            attack.id = self.attacks.last_key_value().map_or(0, |(&last, _)| last) + 1;
+            *self.counts.entry(attack.interface.clone()).or_default() += 1;
+            all.push(News::Started);
+        }
+        let last = self.announcements.entry(attack.id).or_insert_with(|| Announcement::of(attack));
+        if attack.is_over {
+            self.announcements.remove(&attack.id);
+            all.push(News::Ended);
+        } else if last.is_outdated_by(attack) {
+            *last = Announcement::of(attack);
+            all.push(News::Changed);
+        }
+        for &news in &all {
+            match news {
+                News::Started => warn!("guard: {}", attack.headline(news)),
+                News::Changed | News::Ended => info!("guard: {}", attack.headline(news)),
+            }
+            if let Some(url) = &settings.webhook {
+                self.webhooks.send(
+                    url,
+                    settings.webhook_format().unwrap_or_default(),
+                    attack,
+                    news,
+                );
+            }
+        }
+        !all.is_empty()
+    }
+
+    /// Returns whether there were any.
+    fn log_new_rules(&self, attack: &Attack) -> bool {
+        let before = self.attacks.get(&attack.id).map_or(&[][..], |logged| &logged.rules);
+        let is_logged = |rule: &LoggedRule| {
+            // A shedding rule's rate changes all the time, which is no news.
+            before.iter().any(|old| {
+                old.is_active
+                    && old.name == rule.name
+                    && (old.text == rule.text || old.measure == "shed")
+            })
         };
+        let verb = if attack.is_enforced { "will" } else { "would" };
+        let new = attack.rules.iter().filter(|rule| rule.is_active && !is_logged(rule));
+        new.inspect(|rule| {
+            info!("guard: {} on {} {verb} {}", rule.name, attack.interface, rule.text)
+        })
+        .count()
+            > 0
+    }
+
+    /// Hands attacks to the engine to save, without waiting for the disk. The oldest ones that are
+    /// over make room for them.
+    fn save(&mut self, attacks: Vec<Attack>, has_news: bool) {
+        let over = self.attacks.values().filter(|attack| attack.is_over).map(|attack| attack.id);
+        let evicted: Vec<_> = over.take(self.attacks.len().saturating_sub(MAX_ATTACKS)).collect();
+        evicted.iter().for_each(|id| drop(self.attacks.remove(id)));
         self.engine.post(move |engine| {
-            let saved = engine.store().save_attack(attack.id, &attack, oldest);
-            if is_news && let Err(cause) = saved {
+            let saved = engine
+                .store()
+                .save_attacks(attacks.iter().map(|attack| (attack.id, attack)), &evicted);
+            if has_news && let Err(cause) = saved {
                 warn!("the guard's log may not outlast a restart: {cause}")
             }
         });

@@ -5,6 +5,8 @@ mod host_facts;
 mod interface;
 mod interfaces;
 mod journal;
+mod record;
+mod records;
 mod report;
 mod webhook;
 
@@ -13,6 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use xdpd_policy::Interface;
 use xdpd_policy::error::Result;
 use xdpd_proto::v1;
 
@@ -24,14 +27,18 @@ use crate::services::supervisor::{Service, on_thread};
 pub use host_facts::HostFacts;
 use host_facts::Setup;
 use interfaces::Interfaces;
+pub use records::Records;
 
 /// The pause after the engine has refused the guard's rules.
 const RETRY: Duration = Duration::from_secs(2);
+/// The daemon's status names no more attacks than this.
+const MAX_ATTACK_NOTES: usize = 5;
 
 pub struct Guard {
     engine: Handle,
     sampling: Arc<Sampling>,
     known_sources: Arc<KnownSources>,
+    records: Arc<Records>,
     /// Locked for the whole of a step, so never lock it on the async runtime.
     interfaces: Mutex<Interfaces>,
 }
@@ -49,14 +56,19 @@ impl Service for Guard {
 
     fn add_to_status(&self, snapshot: &Snapshot, status: &mut v1::Status) {
         status.problems.extend(self.problems(snapshot));
-        status.notes.extend(self.attacks().into_iter().map(|attack| {
+        let attacks = self.attacks();
+        status.notes.extend(attacks.iter().take(MAX_ATTACK_NOTES).map(|attack| {
             let v1::Attack { interface, destination, started_at, .. } = attack;
             let victim =
-                if destination.is_empty() { destination } else { format!(" at {destination}") };
+                if destination.is_empty() { String::new() } else { format!(" at {destination}") };
             format!(
                 "{interface} is under attack{victim} since {started_at}; see `xdpctl guard status`"
             )
         }));
+        let more = attacks.len().saturating_sub(MAX_ATTACK_NOTES);
+        status
+            .notes
+            .extend((more > 0).then(|| format!("{more} more destinations are under attack")));
         status.notes.extend(self.hindrances(snapshot));
     }
 }
@@ -67,13 +79,20 @@ impl Guard {
         engine: &Handle,
         sampling: &Arc<Sampling>,
         known_sources: &Arc<KnownSources>,
+        records: &Arc<Records>,
     ) -> Self {
-        let interfaces = Mutex::new(Interfaces::open(engine));
+        let interfaces = Interfaces::open(engine);
+        interfaces
+            .by_name
+            .values()
+            .flat_map(|own| &own.attacks)
+            .for_each(|attack| records.resume(attack));
         Self {
             engine: engine.clone(),
             sampling: sampling.clone(),
             known_sources: known_sources.clone(),
-            interfaces,
+            records: records.clone(),
+            interfaces: Mutex::new(interfaces),
         }
     }
 
@@ -84,6 +103,7 @@ impl Guard {
         let mut settings = seen.policy.guard.clone();
         if settings.is_on() {
             let reader = self.sampling.reader();
+            self.interfaces.lock().set_networks(&seen);
             let (mut facts, mut next_try) = (HostFacts::new(&seen), Instant::now());
             loop {
                 thread::sleep(TICK);
@@ -91,32 +111,46 @@ impl Guard {
                 if !snapshot.is_set_up_like(&seen) {
                     facts.setup = Setup::of(&snapshot);
                 }
+                self.interfaces.lock().follow(&seen, &snapshot);
                 seen = snapshot.clone();
                 if !snapshot.policy.guard.is_on() {
                     break;
                 }
                 settings.clone_from(&snapshot.policy.guard);
                 let batch = reader.take();
-                match &snapshot.view.sources {
-                    Some(sources) => {
-                        self.interfaces.lock().step(&batch, &snapshot, &mut facts, sources)
-                    }
-                    // There is no memory of sources while the policy has no interface.
-                    None => self.interfaces.lock().keep_only(&settings, |_| false),
-                }
+                let mut interfaces = self.interfaces.lock();
+                // There is no memory of sources while the policy has no interface.
+                let floods = snapshot
+                    .view
+                    .sources
+                    .as_ref()
+                    .map(|sources| interfaces.step(&batch, &snapshot, &mut facts, sources));
+                let has_memory = floods.is_some();
+                let is_watched = |name: &_| {
+                    has_memory
+                        && snapshot.policy.interfaces.get(name).is_some_and(Interface::is_guarded)
+                };
+                interfaces.record(
+                    &settings,
+                    is_watched,
+                    (&self.records, floods.unwrap_or_default()),
+                );
+                drop(interfaces);
                 if Instant::now() >= next_try && self.enforce(&snapshot).is_err() {
                     next_try = Instant::now() + RETRY;
                 }
             }
         }
-        self.interfaces.lock().keep_only(&settings, |_| false);
+        self.interfaces.lock().record(&settings, |_| false, (&self.records, Vec::new()));
         self.enforce(&seen)
     }
 
     fn enforce(&self, snapshot: &Snapshot) -> Result<()> {
-        let rules = self.interfaces.lock().rules(snapshot.policy.guard.mode());
+        let rules = self.interfaces.lock().rules();
         let mut outcome = Ok(());
-        if rules != snapshot.state.layers.guard {
+        if !Arc::ptr_eq(&rules, &snapshot.state.layers.guard)
+            && rules != snapshot.state.layers.guard
+        {
             let request = Request::automatic(Change::GuardRules(rules));
             outcome = self.engine.transact_blocking(request).map(drop);
         }

@@ -1,4 +1,4 @@
-//! Posts an event when an attack starts and ends, from a thread that nothing waits for.
+//! Posts an event when an attack starts, changes and ends, from a thread that nothing waits for.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -14,13 +14,14 @@ use xdpd_policy::error::one_line;
 use xdpd_policy::{Url, WebhookFormat};
 use xdpd_proto::v1;
 
-use super::attack::Attack;
+use super::attack::{Attack, News};
 use crate::threads;
 use crate::transport::http;
 use crate::transport::secrets::scrub;
 
 const VERSION: u32 = 1;
-const MAX_WAITING: usize = 64;
+/// Hundreds of attacks may start at once.
+const MAX_WAITING: usize = 1024;
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause before each try. Retries are needed because the first may be lost in the flood.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
@@ -33,12 +34,17 @@ struct Message {
 }
 
 impl Message {
-    fn new(format: WebhookFormat, host: &str, attack: &Attack) -> Self {
-        let text = format!("{host}: {}", attack.headline());
+    fn new(format: WebhookFormat, host: &str, attack: &Attack, news: News) -> Self {
+        let text = format!("{host}: {}", attack.headline(news));
+        let name = match news {
+            News::Started => "attack_started",
+            News::Changed => "attack_changed",
+            News::Ended => "attack_ended",
+        };
         let event = || {
             json!({
                 "version": VERSION,
-                "event": if attack.is_over { "attack_ended" } else { "attack_started" },
+                "event": name,
                 "host": host,
                 "text": text,
                 "attack": v1::Attack::from(attack),
@@ -74,9 +80,9 @@ pub struct Webhooks {
 }
 
 impl Webhooks {
-    pub fn send(&mut self, url: &Url, format: WebhookFormat, attack: &Attack) {
+    pub fn send(&mut self, url: &Url, format: WebhookFormat, attack: &Attack, news: News) {
         let host = nix::unistd::gethostname().unwrap_or_default();
-        let message = Message::new(format, &host.to_string_lossy(), attack);
+        let message = Message::new(format, &host.to_string_lossy(), attack, news);
         let queue = self.queue.get_or_insert_with(|| spawn(self.failure.clone()));
         if queue.try_send((url.clone(), message)).is_err() {
             note(&self.failure, url, Err("too many events are waiting".into()));

@@ -2,10 +2,8 @@
 
 mod format;
 
-use std::fs::{File, Permissions};
-use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -21,6 +19,7 @@ use crate::client::Address;
 use crate::failure::{Failure, Result};
 use crate::output::complain;
 use crate::pcap::Encoder;
+use crate::pcap::{create, refuse_terminal};
 use crate::signals::interruption;
 use crate::words::counted;
 use format::Format;
@@ -49,7 +48,7 @@ pub async fn run(daemon: &Address, arguments: CaptureArgs) -> Result {
     // Wait until the capture has started, so that a mistyped flag does not empty the file.
     let chosen = next(&mut stream).await?.interface;
     let interface = if interface.is_empty() { chosen } else { interface };
-    let file = open(write.as_deref().unwrap_or(Path::new("-")))?;
+    let file = create(write.as_deref().unwrap_or(Path::new("-")))?;
     let reader_gone = reader_gone(file.try_clone()?);
     let (chunks, written) = spawn_writer(file);
     let mut interruption = std::pin::pin!(interruption()?);
@@ -117,42 +116,6 @@ async fn copy(
         }
     }
     Ok(())
-}
-
-fn refuse_terminal(out: &impl IsTerminal) -> Result {
-    if out.is_terminal() {
-        let advice =
-            "pcapng is not for a terminal; leave out -w, give it a file, or add `| tcpdump -nr -`";
-        return Err(Failure::Usage(advice.into()));
-    }
-    Ok(())
-}
-
-/// Opens the output without a buffer, so that a reader sees each packet at once.
-fn open(path: &Path) -> Result<File> {
-    if path == "-" {
-        return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
-    }
-    let file = create_private(path).map_err(|cause| Failure::cannot("write", path, cause))?;
-    refuse_terminal(&file)?;
-    Ok(file)
-}
-
-/// Opens the file with permissions 0600, even if it exists, since a capture holds whole payloads.
-fn create_private(path: &Path) -> io::Result<File> {
-    const OWNER_ONLY: u32 = 0o600;
-    let file =
-        File::options().write(true).create(true).truncate(false).mode(OWNER_ONLY).open(path)?;
-    // A named pipe, or a device such as /dev/null, keeps its permissions.
-    if file.metadata()?.is_file() {
-        file.set_permissions(Permissions::from_mode(OWNER_ONLY)).map_err(|cause| {
-            io::Error::other(format!(
-                "its mode cannot be set to 0600 ({cause}); name another file, or use `-w - > FILE`"
-            ))
-        })?;
-        file.set_len(0)?;
-    }
-    Ok(file)
 }
 
 /// Writes on a thread of its own, so that a stalled reader blocks neither signals nor pings.

@@ -1,9 +1,9 @@
 //! Begins a probe of a DNS server's new clients, and acts on its result.
 
-use xdpd_policy::GuardMode;
+use xdpd_policy::Proto;
 
 use crate::SECOND;
-use crate::evidence::Host;
+use crate::evidence::{Host, ServiceKey};
 use crate::measures::{Layer, Remedy};
 use crate::watch::probe;
 
@@ -11,29 +11,34 @@ use super::{Context, PROBE_TIME, WINDOW, Watch};
 
 /// How long a DNS server is left alone after a probe has shown its new clients to be real.
 const PROBE_PAUSE: u64 = 30 * SECOND;
+/// Where TCP is not known to be open, a challenge is a drop. Resolvers try again within this time.
+const RETRY_TIME: u64 = SECOND * 12 / 10;
 
 impl Watch {
     pub(super) fn probe_dns_servers<H: Host, M>(&mut self, context: &Context<'_, H, M>) {
         let (seen, now) = (context.seen, context.now);
-        let threshold = seen.settings.threshold();
         self.probed_until.retain(|_, until| *until > now);
         let steps = context.history.latest().take(WINDOW);
-        let rushes = probe::rushes(steps, seen.host, &threshold);
         for (key, (queries, rate)) in
-            rushes.into_iter().filter(|_| seen.settings.mode() == GuardMode::Enforce)
+            probe::rushes(steps, (seen.host, context.services), seen.networks)
         {
+            let threshold = context.threshold(key.address);
+            let over_tcp = context.services.get(ServiceKey { proto: Proto::TCP.0, ..key });
+            let truncates =
+                seen.host.is_own(key.address) || over_tcp.is_some_and(|record| record.answers(now));
             let base = self
                 .destinations
-                .get_mut(&key.address)
+                .get_mut(key.address)
                 .and_then(|own| own.find(key.vector(), Layer::Base));
             let next = match base {
                 Some(held)
                     if held.measure.remedy == Remedy::Probe
-                        && held.verdicts >= probe::MIN_VERDICTS =>
+                        && held.verdicts >= probe::MIN_VERDICTS
+                        && (truncates || now - held.needed_at >= RETRY_TIME) =>
                 {
                     // The share moves slowly from one, so real clients bring it down only so far.
                     let is_forged =
-                        held.flood_share > 0.5 && (rate * held.flood_share).load(&threshold) >= 0.9;
+                        held.flood_share > 0.5 && (rate * held.flood_share).load(threshold) >= 0.9;
                     held.needed_at = held.needed_at.saturating_sub(PROBE_TIME);
                     is_forged.then(|| probe::challenge_all(key))
                 }
