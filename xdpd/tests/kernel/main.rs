@@ -16,6 +16,7 @@ mod guard;
 mod guest;
 mod interfaces;
 mod lifecycle;
+mod networks;
 mod policy;
 mod real_programs;
 mod release;

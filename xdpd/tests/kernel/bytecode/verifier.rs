@@ -185,9 +185,10 @@ fn all_switches_on() {
             "xdpd_observe",
             "xdpd_reply",
             "xdpd_egress",
+            "xdpd_forwarded",
         ]
         .map(count)
-            == [1; 7]
+            == [1; 8]
             && ["xdpd_general", "xdpd_inspect"].map(count) == [2; 2]
     });
     for program in own_programs() {

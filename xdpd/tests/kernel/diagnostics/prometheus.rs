@@ -19,6 +19,7 @@ const POLICY: &str = "
     interfaces = { eth0.default = 'drop', eth2.mode = 'generic' }
     pools.workers = { cpus = '0-1', balance = 'adaptive', overflow = 'spill' }
     forwards.out.devices = ['eth1']
+    guard.networks.web = { prefixes = ['192.0.2.0/24'], mode = 'report', capacity = '10/s' }
     sets.listed.urls = ['http://127.0.0.1:1/absent.txt']
     fleet.endpoints = ['http://127.0.0.1:2379']";
 
@@ -62,7 +63,11 @@ fn a_live_scrape_passes_the_linter() {
     let bed = Testbed::new(3, POLICY);
     send(&bed);
     let page = File::open(bed.lab.write("page", bed.scrape())).unwrap();
-    Ran::of(promtool("check metrics").stdin(page)).ok();
+    // Attacks and links are measured in bits, as the thresholds in the config are.
+    assert_eq!(
+        Ran::of(promtool("check metrics").stdin(page)).stderr,
+        "xdpd_guard_bits_per_second use base unit \"bytes\" instead of \"bits\"\n"
+    );
 }
 
 #[needs(host_tools, little_cpu)]
@@ -73,6 +78,7 @@ fn every_dashboard_query_is_answered_and_real_trouble_raises_alerts() {
     eventually("Prometheus has seen traffic", || {
         send(&bed);
         !query("rate(xdpd_devmap_bulks_total[1m]) > 0").is_empty()
+            && !query("xdpd_guard_victim").is_empty()
     });
     let dashboard = File::open(format!("{DEPLOY}/grafana/xdpd.json")).unwrap();
     let dashboard: Value = serde_json::from_reader(dashboard).unwrap();
@@ -116,6 +122,7 @@ fn every_dashboard_query_is_answered_and_real_trouble_raises_alerts() {
             "LossAfterRedirect",
             "NearLimit",
             "ReloadFailed",
+            "UnderAttack",
         ];
         alerts() == raised.map(|name| format!("Xdpd{name}")).into()
     });

@@ -115,7 +115,7 @@ fn it_works_beside_the_operator() {
     eventually("the attack has ended", || attacks(&victim)[0]["ended_at"].is_string());
 }
 
-fn receive(listener: &TcpListener, status: u16) -> Value {
+pub fn receive(listener: &TcpListener, status: u16) -> Value {
     serde_json::from_str(&receive_text(listener, status, "")).unwrap()
 }
 

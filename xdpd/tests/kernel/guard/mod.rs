@@ -3,10 +3,10 @@
 //! Each test prints its figures. One that fails also prints `guard status` and `guard log`.
 
 mod changes;
-mod checks;
+pub mod checks;
 mod containers;
 mod floods;
-mod life;
+pub mod life;
 mod overload;
 mod restraint;
 mod routers;
@@ -20,18 +20,17 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use xdpd_lab::attack::{Crowd, CrowdPlan, Family, Flood, Victim, real_addresses};
-use xdpd_lab::frame::Packet;
 
 use crate::support::testbed::TIMEOUT;
 
 pub const REFLECTION: &str = "SSDP reflection at the service";
 /// Long enough for the guard to search for a flood several times.
 const SEARCH_TIME: Duration = Duration::from_millis(700);
-const ENFORCE: &str = "mode = 'enforce'";
+pub const ENFORCE: &str = "mode = 'enforce'";
 /// The packets a second of a flood or a rush. The default threshold is 20,000.
-const RATE: u64 = 28_000;
+pub const RATE: u64 = 28_000;
 const CLOSED_PORTS: Range<u16> = 10_000..30_000;
-const SECOND: Duration = Duration::from_secs(1);
+pub const SECOND: Duration = Duration::from_secs(1);
 
 /// Starts a victim whose floods are slow enough not to overflow the veth's ring on a busy machine.
 pub fn victim(guard: &str) -> Victim {
@@ -48,12 +47,12 @@ fn enforcing() -> Victim {
 /// Keeps this test, and all that it starts, on one CPU. Call it first if the guard will answer the
 /// flood. `XDP_TX` bypasses the qdisc, so the peer's ring would overflow and lose real clients'
 /// cookies whenever the other CPU is late in emptying it.
-fn stay_on_one_cpu() {
+pub fn stay_on_one_cpu() {
     xdpd_lab::pin_to_cpu(nix::sched::sched_getcpu().unwrap());
 }
 
 /// Starts a crowd, and waits until its regulars are known.
-fn known_crowd(victim: &Victim, plan: CrowdPlan) -> Crowd {
+pub fn known_crowd(victim: &Victim, plan: CrowdPlan) -> Crowd {
     let crowd = plan.start(&victim.peer);
     crowd.wait_until_known();
     crowd
@@ -61,7 +60,7 @@ fn known_crowd(victim: &Victim, plan: CrowdPlan) -> Crowd {
 
 /// A flood of UDP at 20,000 ports on which nothing listens.
 fn at_closed_ports() -> Flood {
-    Flood::generated(|packet, random| Packet { dport: random.u16(CLOSED_PORTS), ..packet })
+    Flood::generated(Flood::closed_ports)
 }
 
 /// Valid requests to `port` from 4,000 real clients that have not been here before.
@@ -76,7 +75,7 @@ pub fn until_stopped(victim: &Victim, what: &str) -> Instant {
 }
 
 #[track_caller]
-fn stops(victim: &Victim, what: &str, flood: &Flood) -> Instant {
+pub fn stops(victim: &Victim, what: &str, flood: &Flood) -> Instant {
     victim.during(flood, || until_stopped(victim, what))
 }
 

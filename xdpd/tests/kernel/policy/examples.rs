@@ -146,6 +146,18 @@ fn the_bump_in_the_wire_filters_and_is_otherwise_invisible() {
 }
 
 #[test]
+fn the_router_gives_each_customer_its_settings() {
+    let bed = Testbed::new(2, "");
+    load(&bed, example!("router"));
+    let status = bed.json("guard status");
+    assert_eq!(
+        ["games", "unfiltered"].map(|name| &status["networks"][name]["mode"]),
+        ["enforce", "report"]
+    );
+    assert_eq!([0, 1].map(|number| &status["interfaces"][number]["guarded"]), [true, false]);
+}
+
+#[test]
 fn the_ids_feed_sees_banned_and_malformed_frames() {
     let bed = Testbed::new(1, "");
     load(&bed, example!("ids-feed"));

@@ -110,3 +110,18 @@ fn forged_syns_at_the_published_port_do_not_fill_conntrack() {
         }
     }
 }
+
+#[needs(host_tools, idle_cpus)]
+#[test]
+fn syncookies_protects_the_published_port_without_the_guard() {
+    const RULE: &str = "[[rules]]\nname = 'web'\nproto = 'tcp'\ndport = 8080\nsyncookies = true\naction = 'pass'\n";
+    let site = Site::start(Guard::Off, RULE);
+    let _container = start_container(&site);
+    let (flood, served) = Flood::during(
+        &site,
+        |source| linux_syn(source, PUBLISHED),
+        || count_served(&site, 1000..1200, Duration::from_secs(2)),
+    );
+    assert!(flood.arrived * 100 <= flood.sent, "{flood:?}");
+    assert_eq!(served, 200);
+}

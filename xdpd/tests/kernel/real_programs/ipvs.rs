@@ -124,3 +124,22 @@ fn a_server_behind_a_director_serves_new_clients_in_a_syn_flood() {
         }
     }
 }
+
+#[needs(guest)]
+#[test]
+fn a_director_stops_a_syn_flood_though_it_sees_no_answers() {
+    const CLIENTS: usize = 10;
+    const SIZE: usize = 20_000;
+    let site = Site::start(Guard::Enforce, LOW_THRESHOLD);
+    let server = add_neighbor(&site);
+    serve(balance(&site, (&Namespace::current(), HOST), (&server, NEIGHBOR)), 2 * CLIENTS, SIZE);
+    assert_served(&site, 0..CLIENTS, SIZE);
+    let services = site.ctl("guard services").stdout;
+    assert!(services.contains("unseen"), "{services}");
+
+    let lan = site.internet().inside(|| Wire::open("lan"));
+    let new_clients = || assert_served(&site, CLIENTS..2 * CLIENTS, SIZE);
+    let (flood, ()) = Flood::on_wire(&site, &lan, |source| linux_syn(source, SERVICE), new_clients);
+    flood.assert_stopped_only_by(Guard::Enforce);
+    site.assert_attack("198.18.9.1", "forged");
+}

@@ -3,7 +3,7 @@
 
 mod containers;
 mod dns;
-mod harness;
+pub mod harness;
 mod ipvs;
 mod long_paths;
 mod quic;

@@ -68,9 +68,13 @@ impl CrowdPlan {
 
     /// Starts the clients. They run until the crowd is dropped.
     pub fn start(self, peer: &Peer) -> Crowd {
+        self.start_at(peer, [peer.address(1).into(), peer.address6(1).into()])
+    }
+
+    /// The same for a service at another IPv4 and IPv6 address.
+    pub fn start_at(self, peer: &Peer, servers: [IpAddr; 2]) -> Crowd {
         let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files).unwrap();
-        let servers = [peer.address(1).into(), peer.address6(1).into()];
         let shared = Arc::new(Shared { plan: self, servers, visits: Mutex::default() });
         let _task = peer.namespace.inside(|| Task::spawn(shared.clone().run()));
         Crowd { shared, started: Instant::now(), _task }

@@ -18,6 +18,8 @@ use crate::scale::test_data;
 pub(super) const FORGER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x66];
 /// A frame with this one keeps its source.
 pub(super) const FIXED_SOURCE_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x67];
+/// A router replaces the MAC addresses, so a generated flood also has this DSCP.
+pub(super) const FLOOD_DSCP: u8 = 1;
 /// The hop limits with which both floods and the crowd's UDP requests arrive.
 pub(super) const HOP_LIMITS: Range<u8> = 40..64;
 const FRAMES: usize = 8192;
@@ -195,6 +197,7 @@ fn packet_from(src: IpAddr, random: &mut Rng) -> Packet {
         sport: random.u16(EPHEMERAL_PORTS),
         dport: UDP_PORT,
         hop_limit: random.u8(HOP_LIMITS),
+        traffic_class: FLOOD_DSCP << 2,
         fragment_id: random.u16(..),
         ..packet
     }

@@ -1,14 +1,20 @@
 //! The servers that floods and clients aim at. They echo a request, and ignore anything else.
 
 use std::collections::HashMap;
-use std::io;
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, TcpListener, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, sleep};
 use std::time::{Duration, Instant};
 
-use nix::sys::socket::{Backlog, listen, setsockopt, sockopt::RcvBufForce};
+use nix::libc::in6_pktinfo;
+use nix::sys::socket::sockopt::{Ipv6RecvPacketInfo, RcvBufForce};
+use nix::sys::socket::{
+    Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn6, listen, recvmsg, sendmsg,
+    setsockopt,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -107,6 +113,7 @@ impl UdpService {
     pub fn start(port: u16, behavior: Behavior) -> Self {
         let socket = UdpSocket::bind(("::", port)).unwrap();
         socket.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+        setsockopt(&socket, Ipv6RecvPacketInfo, &true).unwrap();
         if matches!(behavior, Behavior::Answers | Behavior::Silent) {
             setsockopt(&socket, RcvBufForce, &LARGE_BUFFER).unwrap();
         }
@@ -115,13 +122,27 @@ impl UdpService {
         service.thread = Some(thread::spawn(move || {
             let (start, mut due, mut buffer) = (Instant::now(), Instant::now(), [0; 2048]);
             while !is_over.load(SeqCst) && start.elapsed() < MAX_RUN {
-                let Ok((length, client)) = socket.recv_from(&mut buffer) else { continue };
+                let Some((length, client, local)) = receive(&socket, &mut buffer) else { continue };
                 if !buffer[..length].starts_with(MAGIC) {
                     continue;
                 }
-                *served.lock().unwrap().entry(client.ip().to_canonical()).or_default() += 1;
+                *served
+                    .lock()
+                    .unwrap()
+                    .entry(IpAddr::from(client.ip()).to_canonical())
+                    .or_default() += 1;
                 if behavior != Behavior::Silent {
-                    let _ = socket.send_to(&buffer[..length], client);
+                    let (answer, from) = (
+                        [IoSlice::new(&buffer[..length])],
+                        [ControlMessage::Ipv6PacketInfo(&local)],
+                    );
+                    let _ = sendmsg(
+                        socket.as_raw_fd(),
+                        &answer,
+                        &from,
+                        MsgFlags::empty(),
+                        Some(&client),
+                    );
                 }
                 due = behavior.pause(due);
             }
@@ -133,6 +154,17 @@ impl UdpService {
     pub fn take_counts(&self) -> HashMap<IpAddr, u64> {
         std::mem::take(&mut self.served.lock().unwrap())
     }
+}
+
+/// Returns a datagram's length, its sender, and the address that the answer has to come from.
+fn receive(socket: &UdpSocket, buffer: &mut [u8]) -> Option<(usize, SockaddrIn6, in6_pktinfo)> {
+    let (mut parts, mut control) = ([IoSliceMut::new(buffer)], [0; 64]);
+    let message =
+        recvmsg(socket.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty()).ok()?;
+    let ControlMessageOwned::Ipv6PacketInfo(local) = message.cmsgs().ok()?.next()? else {
+        return None;
+    };
+    Some((message.bytes, message.address?, in6_pktinfo { ipi6_ifindex: 0, ..local }))
 }
 
 impl Behavior {

@@ -1,5 +1,6 @@
 //! Runs a host with the guard and with clients, and measures one flood against it.
 
+use std::fs;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::{self, sleep};
@@ -8,12 +9,13 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::addresses;
+use super::behind::Forwarding;
 use super::clients::{Clients, Errand, Tally};
-use super::floods::{FIXED_SOURCE_MAC, FORGER_MAC, Flood};
+use super::floods::{FIXED_SOURCE_MAC, FLOOD_DSCP, FORGER_MAC, Flood};
 use super::sender::{self, Wave};
 use super::services::Services;
 use crate::daemon::Daemon;
-use crate::network::{Lab, Peer, mac_text};
+use crate::network::{Lab, Namespace, Peer, mac_text};
 use crate::os::shell::run;
 use crate::scale::scaled;
 
@@ -26,6 +28,8 @@ pub struct Victim {
     pub services: Services,
     pub daemon: Daemon,
     pub peer: Peer,
+    /// Where the services run: in the lab itself, or on a host behind it.
+    pub server: Namespace,
     pub lab: Lab,
     /// The rate of floods, in packets a second.
     pub rate: u64,
@@ -54,6 +58,15 @@ impl Victim {
 
     /// Like [`Self::start`], in a lab that the caller has prepared.
     pub fn start_in(lab: Lab, guard: &str) -> Self {
+        Self::start_with(lab, None, guard)
+    }
+
+    /// Like [`Self::start`], with the services on a host behind the lab.
+    pub fn behind(forwarding: Forwarding, guard: &str) -> Self {
+        Self::start_with(Lab::enter(), Some(forwarding), guard)
+    }
+
+    fn start_with(lab: Lab, forwarding: Option<Forwarding>, guard: &str) -> Self {
         let peer = lab.peer(0);
         peer.enable_ipv6();
         run(&format!("ip route add default via {}", peer.address(2)));
@@ -63,18 +76,69 @@ impl Victim {
         run("tc qdisc add dev eth0 root pfifo limit 10000");
         peer.namespace.run("tc qdisc add dev wire root pfifo limit 10000");
         addresses::give_to(&peer, &lab);
+        let (server, interfaces) = match forwarding {
+            Some(forwarding) => forwarding.connect(&lab, &peer),
+            None => (Namespace::current(), "[interfaces.eth0]\n".into()),
+        };
+        let macs =
+            format!("ether saddr {{ {}, {} }}", mac_text(FORGER_MAC), mac_text(FIXED_SOURCE_MAC));
+        let dscp = ["ip", "ip6"].map(|family| format!("{family} dscp {FLOOD_DSCP}")).to_vec();
+        let rules = if forwarding.is_some() { dscp } else { vec![macs] };
+        let rules: String = rules.iter().map(|test| format!("{test} counter; ")).collect();
         // This counter runs before anything reassembles fragments.
         let counter = format!(
-            "table inet lab {{ counter flood {{}}; chain first {{ type filter hook prerouting priority -500; \
-             ether saddr {{ {}, {} }} counter name flood; }}; }}",
-            mac_text(FORGER_MAC),
-            mac_text(FIXED_SOURCE_MAC)
+            "table inet lab {{ chain first {{ type filter hook prerouting priority -500; {rules}}}; }}"
         );
-        lab.load_nftables(&counter);
-        let daemon = Daemon::start(&lab, &format!("[interfaces.eth0]\n[guard]\n{guard}"));
-        let services = Services::start(&peer);
-        let clients = Clients::start(&peer, &Errand::ALL, Duration::from_millis(10));
-        Self { clients, services, daemon, peer, lab, rate: scaled(100_000, 2000), sent: 0.into() }
+        server.inside(|| lab.load_nftables(&counter));
+        let daemon = Daemon::start(&lab, &format!("{interfaces}[guard]\n{guard}"));
+        let (services, clients) = server.inside(|| {
+            (Services::start(&peer), Clients::start(&peer, &Errand::ALL, Duration::from_millis(10)))
+        });
+        Self {
+            clients,
+            services,
+            daemon,
+            peer,
+            server,
+            lab,
+            rate: scaled(100_000, 2000),
+            sent: 0.into(),
+        }
+    }
+
+    /// From now on, the server sends no resets and no ICMP errors.
+    pub fn drop_in_silence(&self) {
+        let firewall = "table inet silence { chain out { type filter hook output priority 0; tcp flags rst drop; \
+             icmp type destination-unreachable drop; icmpv6 type { destination-unreachable, parameter-problem } drop; }; }";
+        self.server.inside(|| self.lab.load_nftables(firewall));
+    }
+
+    /// The server stands for many, so lift the limit on the ICMP errors that one host sends.
+    pub fn refuse_without_limit(&self) {
+        self.server.inside(|| fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")).unwrap();
+    }
+
+    /// From now on, the server's answers go straight to the peer, on a link of their own.
+    pub fn answer_another_way(&self) {
+        self.server.run(&format!(
+            "ip link add back up type veth peer name back netns {}",
+            self.peer.namespace.path()
+        ));
+        let configure = |host: u8| {
+            fs::write("/proc/sys/net/ipv6/conf/back/disable_ipv6", "0").unwrap();
+            run("ip link set back up");
+            run(&format!("ip address add 198.18.9.{host}/24 dev back"));
+            run(&format!("ip address add 2001:db8:9::{host}/64 dev back"));
+        };
+        self.peer.namespace.inside(|| configure(2));
+        self.server.inside(|| {
+            configure(1);
+            run(&format!("ip route replace default via 198.18.9.2 src {}", self.peer.address(1)));
+            run(&format!(
+                "ip route replace default via 2001:db8:9::2 src {}",
+                self.peer.address6(1)
+            ));
+        });
     }
 
     /// Returns what `guard status` says about the interface.
@@ -100,13 +164,22 @@ impl Victim {
 
     /// Sends the waves in turn, over and over, for as long as `work` takes.
     pub fn during_waves<T>(&self, waves: &[Wave], work: impl FnOnce() -> T) -> T {
+        self.send_while(waves, &self.sent, work)
+    }
+
+    /// Sends traffic that is no part of a flood for as long as `work` takes.
+    pub fn beside<T>(&self, traffic: Wave, work: impl FnOnce() -> T) -> T {
+        self.send_while(&[traffic], &AtomicU64::new(0), work)
+    }
+
+    fn send_while<T>(&self, waves: &[Wave], sent: &AtomicU64, work: impl FnOnce() -> T) -> T {
         struct StopOnDrop<'a>(&'a AtomicBool);
         impl Drop for StopOnDrop<'_> {
             fn drop(&mut self) {
                 self.0.store(true, SeqCst);
             }
         }
-        let (is_over, wire, sent) = (&AtomicBool::new(false), self.peer.wire(), &self.sent);
+        let (is_over, wire) = (&AtomicBool::new(false), self.peer.wire());
         thread::scope(|scope| {
             scope.spawn(move || sender::send(&wire, waves, sent, is_over));
             let _even_after_a_panic = StopOnDrop(is_over);
@@ -117,9 +190,10 @@ impl Victim {
     /// Returns how many packets of all floods so far have reached the stack, as nftables counts
     /// them, and how many were sent.
     pub fn flood_counts(&self) -> (u64, u64) {
-        let listing: Value =
-            serde_json::from_str(&run("nft -j list counter inet lab flood")).unwrap();
-        (listing["nftables"][1]["counter"]["packets"].as_u64().unwrap(), self.sent.load(SeqCst))
+        let listing = self.server.run("nft list chain inet lab first");
+        let counts = listing.split("counter packets ").skip(1);
+        let count = |rest: &str| rest.split_once(' ').unwrap().0.parse::<u64>().unwrap();
+        (counts.map(count).sum(), self.sent.load(SeqCst))
     }
 
     /// Returns the fraction of the flood that reaches the stack during `time`.

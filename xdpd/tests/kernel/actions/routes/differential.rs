@@ -140,6 +140,15 @@ fn forwarded(bed: &Testbed, wires: &[Wire], frames: &[Vec<u8>]) -> Vec<(usize, V
     arrivals.sorted().collect()
 }
 
+#[track_caller]
+fn assert_same(by_route: &[(usize, Vec<u8>)], by_kernel: &[(usize, Vec<u8>)], case: &str) {
+    let only_in = |these: &[_], those: &[_]| {
+        these.iter().find(|frame| those.binary_search(*frame).is_err()).cloned()
+    };
+    let (extra, missing) = (only_in(by_route, by_kernel), only_in(by_kernel, by_route));
+    assert!(by_route == by_kernel, "{case}: extra {extra:02x?}, missing {missing:02x?}");
+}
+
 #[test]
 fn route_forwards_what_the_kernel_does_and_nothing_else() {
     for mode in MODES {
@@ -168,14 +177,7 @@ fn route_forwards_what_the_kernel_does_and_nothing_else() {
                 bed.reload(&policy(mode, action));
                 forwarded(&bed, &wires, &frames)
             });
-            let only_in = |these: &[_], those: &[_]| {
-                these.iter().find(|frame| those.binary_search(*frame).is_err()).cloned()
-            };
-            let (extra, missing) = (only_in(&by_route, &by_kernel), only_in(&by_kernel, &by_route));
-            assert!(
-                by_route == by_kernel,
-                "{mode} {settings:?}: extra {extra:02x?}, missing {missing:02x?}"
-            );
+            assert_same(&by_route, &by_kernel, &format!("{mode} {settings:?}"));
             counts.push((by_kernel.len() as u64, redirects() - before));
         }
         println!("{mode}: forwarded, and of those in XDP: {counts:?}");
@@ -187,6 +189,99 @@ fn route_forwards_what_the_kernel_does_and_nothing_else() {
             !is_routed_in_xdp(mode)
                 || open.1 > open.0 / 4 && open.1 > strict.1 && loose.1 > strict.1
         );
+        bed.expect_balance();
+    }
+}
+
+/// Adds VLAN devices to each port, and sends tagged and untagged frames to hosts behind all of them.
+#[needs(guest)]
+#[also_on(linux_6_1)]
+#[test]
+fn route_forwards_to_and_from_vlans_as_the_kernel_does() {
+    const VLANS: [(usize, u16, &str); 5] = [
+        (0, 5, ""),
+        (0, 6, "protocol 802.1ad"),
+        (1, 5, ""),
+        (1, 7, "egress-qos-map 0:3"),
+        (2, 8, ""),
+    ];
+    for mode in MODES {
+        let bed = router(mode);
+        bed.peers.iter().for_each(|peer| peer.enable_ipv6());
+        // A packet socket does not show the tag, so each VLAN gets one of its own.
+        let mut wires = bed.peers.iter().map(|peer| peer.wire().listening()).collect_vec();
+        for (number, (port, id, options)) in VLANS.into_iter().enumerate() {
+            let device = format!("vlan{number}");
+            run(&format!(
+                "ip link add link eth{port} name {device} up type vlan id {id} {options}"
+            ));
+            wires.push(bed.peers[port].namespace.inside(|| {
+                run(&format!("ip link add link wire name {device} up type vlan id {id} {options}"));
+                Wire::open(&device).listening()
+            }));
+            sysctl(&format!("ipv6/conf/{device}/disable_ipv6"), 0);
+            for (own, host) in [
+                (format!("10.5.{number}.1/24"), format!("10.5.{number}.9")),
+                (format!("2001:db8:5:{number}::1/64"), format!("2001:db8:5:{number}::9")),
+            ] {
+                run(&format!("ip address add {own} dev {device}"));
+                run(&format!(
+                    "ip neigh replace {host} lladdr 02:00:00:05:0{number}:09 dev {device} nud permanent"
+                ));
+            }
+        }
+        run("ip link set vlan2 mtu 1300 address 02:00:00:05:02:01");
+        run("ip neigh replace 10.5.2.9 lladdr 02:00:00:05:02:09 dev vlan2 nud permanent");
+        run("ip neigh replace 2001:db8:5:2::9 lladdr 02:00:00:05:02:09 dev vlan2 nud permanent");
+        run("ip neigh replace 198.18.1.9 lladdr 02:00:00:00:01:09 dev eth1 nud permanent");
+        let random = &mut fastrand::Rng::with_seed(1);
+        let frame = |number: u16| {
+            let (from, to) = (random.usize(..3), random.usize(..VLANS.len()));
+            let mut packet = match random.u8(..5) {
+                0 => bed.peers[0].udp(9).from(&format!("10.5.{from}.9")).to("198.18.1.9", 9),
+                1 | 2 => bed.peers[0]
+                    .udp(9)
+                    .from(&format!("10.5.{from}.9"))
+                    .to(&format!("10.5.{to}.9"), 9),
+                _ => bed.peers[0]
+                    .udp(9)
+                    .from(&format!("2001:db8:5:{from}::9"))
+                    .to(&format!("2001:db8:5:{to}::9"), 9),
+            };
+            let (single, service) = (0x8100, 0x88A8);
+            let tags: [&[_]; 8] = [
+                &[],
+                &[(single, 5)],
+                &[(single, 5)],
+                &[(single, 0xA005)],
+                &[(service, 6)],
+                &[(single, 6)],
+                &[(single, 9)],
+                &[(single, 5); 2],
+            ];
+            (packet.sport, packet.tags) = (number, random.choice(tags).unwrap().into());
+            packet.payload = b"carried".repeat(if random.u8(..8) == 0 { 195 } else { 5 });
+            packet.hop_limit = if random.u8(..16) == 0 { 1 } else { 9 };
+            packet.bytes()
+        };
+        let frames = (0..500).map(frame).collect_vec();
+        pin_to_cpu(0);
+        for rp_filter in [0, 1] {
+            sysctl("ipv4/conf/vlan0/rp_filter", rp_filter);
+            let redirects = || bed.metrics().sum("redirects_total interface=eth0 target=route");
+            let before = redirects();
+            let [by_kernel, by_route] = ["pass", "route"].map(|action| {
+                bed.reload(&policy(mode, action));
+                forwarded(&bed, &wires, &frames)
+            });
+            assert_same(&by_route, &by_kernel, &format!("{mode}, rp_filter {rp_filter}"));
+            let (in_xdp, tagged) = (
+                redirects() - before,
+                by_kernel.iter().filter(|(wire, _)| *wire >= bed.peers.len()).count(),
+            );
+            println!("{mode}: {} forwarded, {tagged} tagged, {in_xdp} in XDP", by_kernel.len());
+            assert!(tagged > 100 && (in_xdp > 100 || !is_routed_in_xdp(mode)));
+        }
         bed.expect_balance();
     }
 }
