@@ -15,7 +15,7 @@ use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use control_plane::{bans, fleet, loading, rule_changes, stalls};
-use floods::{cookies, dropping, guarding, redirecting};
+use floods::{cookies, dropping, guarding, networks, redirecting};
 use packet_costs::{dpdk, guard, packets, release, scaling, sockets, steps, tracepoints};
 use results::output;
 use results::report::Report;
@@ -42,6 +42,7 @@ const EXPERIMENTS: &[Experiment] = &[
     ("cookie", "making a SYN cookie, against a minimal program", sockets::cookie),
     ("guard-drops", "a packet that the guard drops, against a plain drop", guard::drops),
     ("guard-calm", "calm traffic with the guard on, against the last release", guard::calm),
+    ("guard-victims", "a flood's packet with 256 victims, against one victim", guard::victims),
     ("dpdk", "rules and prefixes, against DPDK in user space", dpdk::dpdk),
     ("ipset", "a million prefixes on veth, against ipset", dropping::blocklist),
     ("unused", "the instructions that features add, used and unused", steps::unused),
@@ -65,6 +66,8 @@ const EXPERIMENTS: &[Experiment] = &[
     ("cookies", "a SYN flood, against the kernel's cookies and synproxy", cookies::syn_flood),
     ("service", "a TCP service during a flood", dropping::service),
     ("guard", "the guard against captured and generated floods", guarding::floods),
+    ("behind", "the same for servers behind a router or a bridge", networks::floods),
+    ("victims", "the guard with many customers and many victims", networks::victims),
     ("rushes", "the guard and real traffic above its threshold", guarding::rushes),
     ("sampling", "what sampling costs the daemon", guarding::sampling),
 ];

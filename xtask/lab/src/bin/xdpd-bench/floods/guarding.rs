@@ -12,7 +12,7 @@ use crate::harness::sys::cpu_time;
 use crate::results::figure::Figure;
 use crate::results::report::{Report, isolated, row};
 
-const ENFORCE: &str = "mode = 'enforce'";
+pub const ENFORCE: &str = "mode = 'enforce'";
 const TIMEOUT: Duration = Duration::from_secs(6);
 const TIME: Duration = Duration::from_secs(2);
 /// The slow service's answers a second, and the rate of the floods that overload it.
@@ -20,14 +20,25 @@ const CAPACITY: u32 = 5000;
 const OVERLOAD_RATE: u64 = 25_000;
 
 /// Runs `work`, and also returns the percentage of a core that the daemon used meanwhile.
-fn with_cpu_share<T>(pid: u32, work: impl FnOnce() -> T) -> (T, f64) {
+pub fn with_cpu_share<T>(pid: u32, work: impl FnOnce() -> T) -> (T, f64) {
     let (before, start, result) = (cpu_time(pid), Instant::now(), work());
     (result, 100.0 * cpu_time(pid).saturating_sub(before).div_duration_f64(start.elapsed()))
 }
 
 fn add(report: &mut Report, name: &str, flood: &Flood) {
+    add_to(report, "guard", name, flood, || Victim::start(ENFORCE));
+}
+
+/// Adds a row to `table`, for a flood at the victim that `start` returns.
+pub fn add_to(
+    report: &mut Report,
+    table: &'static str,
+    name: &str,
+    flood: &Flood,
+    start: impl FnOnce() -> Victim + Send,
+) {
     let (Outcome { delay, stopped, errands, rules, .. }, turnouts, cpu) = isolated(|| {
-        let mut victim = Victim::start(ENFORCE);
+        let mut victim = start();
         let plans = [CrowdPlan::udp(UDP_PORT), CrowdPlan::tcp(TCP_PORT)];
         let crowds = plans.map(|plan| plan.start(&victim.peer));
         crowds.iter().for_each(|crowd| crowd.wait_until_known());
@@ -59,7 +70,7 @@ fn add(report: &mut Report, name: &str, flood: &Flood) {
         rules.to_string(),
         format!("{cpu:.1}")
     ];
-    report.add("guard", &columns, figures);
+    report.add(table, &columns, figures);
 }
 
 /// Adds two rows for a flood that overloads a slow service: with the guard, and without.

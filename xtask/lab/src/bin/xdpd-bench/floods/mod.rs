@@ -3,4 +3,5 @@
 pub mod cookies;
 pub mod dropping;
 pub mod guarding;
+pub mod networks;
 pub mod redirecting;

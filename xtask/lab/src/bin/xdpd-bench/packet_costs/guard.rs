@@ -1,13 +1,13 @@
 //! Measures what a packet costs with the guard on: in a flood, and in calm times.
 
-use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread::sleep;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use xdpd_lab::Program;
-use xdpd_lab::attack::{CrowdPlan, Flood, TCP_PORT, UDP_PORT, Victim};
-use xdpd_lab::frame::{ACK, Packet, TCP};
+use xdpd_lab::attack::{CrowdPlan, Flood, Forwarding, TCP_PORT, UDP_PORT, Victim, victim_number};
+use xdpd_lab::frame::{ACK, Packet, TCP, UDP};
+use xdpd_lab::{Program, eventually};
 
 use super::packets::udp9_flood;
 use super::release::LAST;
@@ -55,6 +55,44 @@ pub fn drops(report: &mut Report) {
         });
         let work = format!("The guard drops {name}");
         report.compare(&work, "ns", &guarded, ("a plain drop", &plain), Goal::AtMost(3.0));
+    }
+}
+
+/// Floods `count` customers, each at a UDP port of its own and with stray segments. Returns the
+/// program with the guard's rules against that, and the frames of both kinds.
+fn with_victims(count: u16) -> (Subject, [Workload; 2]) {
+    let frames = [UDP, TCP].map(|proto| {
+        Workload::spoofed(Program::DROP, |flow| {
+            let number = flow.dport % count;
+            let IpAddr::V4(dst) = victim_number(number) else { unreachable!() };
+            Flow { dst: dst.into(), proto, dport: 20_000 + number, ..flow }
+        })
+    });
+    let mut victim = Victim::behind(Forwarding::Kernel, "mode = 'enforce'\nthreshold = '200/s'");
+    let program = victim.daemon.program("eth0");
+    victim.refuse_without_limit();
+    sleep(Duration::from_secs(2));
+    let flood = Flood::generated(|packet, random| {
+        let (number, proto) = (random.u16(..count), if random.bool() { UDP } else { TCP });
+        Packet { dst: victim_number(number), proto, flags: ACK, dport: 20_000 + number, ..packet }
+    });
+    let has_rules = || victim.guard()["rules"].as_u64() >= Some(2 * u64::from(count));
+    victim.during(&flood, || {
+        eventually("every vector has its rule", has_rules);
+        victim.daemon.signal(Signal::SIGSTOP);
+    });
+    victim.clients.stop();
+    (Subject::guarded(program, victim), frames)
+}
+
+pub fn victims(report: &mut Report) {
+    let figures = isolated(|| {
+        let [(one, one_frames), (many, many_frames)] = [1, 256].map(with_victims);
+        [0, 1].map(|kind| costs([(&many, &many_frames[kind]), (&one, &one_frames[kind])]))
+    });
+    for (work, [many, one]) in ["drops UDP", "challenges ACKs"].into_iter().zip(figures) {
+        let work = format!("The guard {work} for 256 victims");
+        report.compare(&work, "ns", &many, ("for one", &one), Goal::AtMost(1.5));
     }
 }
 
