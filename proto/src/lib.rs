@@ -28,3 +28,10 @@ pub const SESSION_KEY: &str = "xdpd-session";
 
 /// The metadata key on the error for a change that would cut off the caller's session.
 pub const CUTS_OFF_KEY: &str = "xdpd-cuts-off";
+
+impl v1::Volume {
+    /// All its packets, passed and dropped.
+    pub fn packets(self) -> u64 {
+        self.passed_packets + self.dropped_packets
+    }
+}

@@ -212,7 +212,7 @@ impl<'a> Interval<'a> {
             let amounts = packets_and_bits(volume).map(|count| Amount(self.rate(0, count)));
             let cells =
                 [Cell::text(field), Cell::text(&row.value)].into_iter().chain(amounts).collect();
-            let rate = self.rate(0, volume.passed_packets + volume.dropped_packets);
+            let rate = self.rate(0, volume.packets());
             Row { cells, rate, is_losing: false }
         });
         let columns = &[

@@ -84,7 +84,7 @@ fn describe(report: &TrafficReport) -> String {
             .into();
     }
     let amount = |count: u64| abbreviate(count as f64 / if is_live { report.seconds } else { 1.0 });
-    let packets = |volume: Volume| volume.passed_packets + volume.dropped_packets;
+    let packets = Volume::packets;
     let row = |field: &str, value: &str, volume: Volume| {
         let amounts = packets_and_bits(volume);
         let share = percent(packets(volume), packets(total));

@@ -53,7 +53,7 @@ fn amount(count: u64) -> String {
 }
 
 fn packets(volume: Option<Volume>) -> u64 {
-    volume.map_or(0, |volume| volume.passed_packets + volume.dropped_packets)
+    volume.map_or(0, Volume::packets)
 }
 
 fn summary(attack: &Attack) -> String {
@@ -161,10 +161,7 @@ fn chart(report: &AttackReport) -> Option<String> {
         let per_second = |count: fn(&Volume) -> u64| {
             steps.iter().map(count).sum::<u64>() / (step * steps.len() as u64)
         };
-        (
-            per_second(|volume| volume.passed_packets),
-            per_second(|volume| volume.passed_packets + volume.dropped_packets),
-        )
+        (per_second(|volume| volume.passed_packets), per_second(|volume| volume.packets()))
     });
     let bars = bars.collect_vec();
     let peak = bars.iter().map(|&(_, all)| all).max().filter(|&peak| peak > 0)?;

@@ -14,12 +14,13 @@ use super::window::{
 };
 use crate::SECOND;
 use crate::packets::Sample;
-use crate::packets::sample::{ACK, RST, has_senders, packets};
+use crate::packets::sample::{ACK, RST, has_destinations, has_senders, packets};
 
 /// Unanswered UDP at more ports than this is not for a service.
 const MANY_PORTS: usize = 32;
 /// By this time, those who were sending steadily when the guard was turned on are known.
 const LEARNING_TIME: u64 = 3 * SECOND;
+/// More addresses than this, none of which has ever given a sign, are not in use.
 const MANY_HOSTS: usize = 64;
 /// A tunnel has fewer ends than this that never get an answer.
 const MANY_SENDERS: usize = 64;
@@ -39,8 +40,8 @@ impl<'a, H: Host> Window<'a, H> {
         };
         let is_seen = |judged: &Judged| path(judged) == AnswerPath::Seen;
         // So many hosts, if they were in use, would have given some sign by now.
-        let is_unused = self.watched_for > LEARNING_TIME
-            && untaken.iter().map(|sample| sample.dst()).unique().nth(MANY_HOSTS).is_some();
+        let is_unused =
+            self.watched_for > LEARNING_TIME && has_destinations(&untaken, MANY_HOSTS + 1);
         // Nobody has asked for this packet, as far as can be told.
         let is_unasked = |judged: &Judged| match path(judged) {
             AnswerPath::Unknown if is_unused => true,

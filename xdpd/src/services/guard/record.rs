@@ -35,7 +35,7 @@ pub struct Record {
 }
 
 fn packets(volume: Option<v1::Volume>) -> u64 {
-    volume.map_or(0, |volume| volume.passed_packets + volume.dropped_packets)
+    volume.map_or(0, v1::Volume::packets)
 }
 
 fn add(sum: &mut v1::Volume, more: v1::Volume) {
