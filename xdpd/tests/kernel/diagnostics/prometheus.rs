@@ -61,8 +61,14 @@ fn the_alerts_pass_their_unit_tests() {
 #[test]
 fn a_live_scrape_passes_the_linter() {
     let bed = Testbed::new(3, POLICY);
-    send(&bed);
-    let page = File::open(bed.lab.write("page", bed.scrape())).unwrap();
+    // The guard's series appear with its first step, and a victim's only during an attack.
+    let mut page = String::new();
+    eventually("the guard has found a victim", || {
+        send(&bed);
+        page = bed.scrape();
+        page.contains("xdpd_guard_victim{")
+    });
+    let page = File::open(bed.lab.write("page", page)).unwrap();
     // Attacks and links are measured in bits, as the thresholds in the config are.
     assert_eq!(
         Ran::of(promtool("check metrics").stdin(page)).stderr,
