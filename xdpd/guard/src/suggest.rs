@@ -85,8 +85,14 @@ pub fn advise<H: Host, M: Memory>(
     // And nothing would be known of what another host has asked for, or takes.
     findings.retain(|finding| memory.is_some() || host.is_own(finding.destination));
     let threshold_packets = threshold.and_then(Threshold::packets_per_second).unwrap_or(20_000.0);
-    let situation =
-        Situation { host, services: &services, in_force: Vec::new(), threshold_packets, now };
+    let situation = Situation {
+        host,
+        services: &services,
+        in_force: Vec::new(),
+        threshold_packets,
+        is_large: true,
+        now,
+    };
     let by_size = findings.iter().sorted_by(|a, b| b.rate.packets().total_cmp(&a.rate.packets()));
     let proved = by_size.flat_map(|finding| situation.answer(finding)).collect_vec();
 

@@ -41,6 +41,8 @@ pub struct Situation<'a, H> {
     pub in_force: Vec<&'a Measure>,
     /// The threshold in packets a second, or its equivalent for a threshold in bits.
     pub threshold_packets: f64,
+    /// Whether the finding alone is large enough to keep an attack alive.
+    pub is_large: bool,
     pub now: u64,
 }
 
@@ -89,6 +91,10 @@ impl<H: Host> Situation<'_, H> {
         let measure =
             |layer, remedy, signature| Measure { vector, layer, remedy, evidence, signature };
         let is_from_known = share(flood, |sample| sample.is_known) > 0.5;
+        // Real clients send the odd packet that nothing takes, such as a segment that comes late.
+        if is_from_known && !self.is_large && separate::few_sources(flood, &[]).is_none() {
+            return Vec::new();
+        }
         let whole = vector.signature(destination);
         if let Some(key) = ServiceKey::at(destination, vector) {
             let examples = self.services.like(key).flat_map(|(_, record)| &record.examples);

@@ -18,6 +18,11 @@ const MAX_VALUES: usize = 16;
 /// A protocol's magic number is sought only among this many bytes, which the fast path can test.
 const MAGIC_BYTES: usize = 8;
 
+/// Whether at least three samples have something in common. Fewer may be chance.
+fn repeats(flood: &[&Sample], has_it: impl Fn(&Sample) -> bool) -> bool {
+    flood.iter().filter(|sample| has_it(sample)).nth(2).is_some()
+}
+
 /// Matches the few values of a field that much of the flood has, and no real request.
 fn heavy_values(
     field: Field,
@@ -26,13 +31,10 @@ fn heavy_values(
     real: &[&Sample],
 ) -> Option<Signature> {
     let heavy = heavy_hitters(flood, min_share, |sample| sample.value(field)).into_iter();
-    let repeats = |&value: &u32| {
-        flood.iter().filter(|sample| sample.value(field) == Some(value)).nth(2).is_some()
-    };
     let is_unreal = |&value: &u32| real.iter().all(|sample| sample.value(field) != Some(value));
     let values = heavy
         .map(|hitter| hitter.0)
-        .filter(repeats)
+        .filter(|&value| repeats(flood, |sample| sample.value(field) == Some(value)))
         .filter(is_unreal)
         .take(MAX_VALUES)
         .collect_vec();
@@ -40,12 +42,13 @@ fn heavy_values(
 }
 
 pub fn few_sources(flood: &[&Sample], real: &[&Sample]) -> Option<Signature> {
-    let heavy = heavy_hitters(flood, 0.01, |sample| sample.src().map(|source| source.widened(64)));
+    let source_of = |sample: &Sample| sample.src().map(|source| source.widened(64));
+    let heavy = heavy_hitters(flood, 0.01, source_of).into_iter().map(|hitter| hitter.0);
+    let heavy = heavy.filter(|&source| repeats(flood, |sample| source_of(sample) == Some(source)));
     let is_unreal = |source: &xdpd_lists::Prefix| {
         !real.iter().filter_map(|sample| sample.src()).any(|own| source.contains(own))
     };
-    let sources =
-        heavy.into_iter().map(|hitter| hitter.0).filter(is_unreal).take(MAX_VALUES).sorted();
+    let sources = heavy.filter(is_unreal).take(MAX_VALUES).sorted();
     let signature = Signature::default().try_with(Field::Src, sources)?;
     (!has_senders(flood, 4 * MAX_VALUES) && signature != Signature::default()).then_some(signature)
 }

@@ -1,6 +1,6 @@
 //! Real traffic at the host's own services, which the guard must not drop.
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,16 @@ use xdpd_lab::attack::{
     Behavior, Clients, CrowdPlan, Errand, Family, Flood, GAME_PORT, REACTION, TCP_PORT, UDP_PORT,
     UdpService, Victim, real_addresses,
 };
+use xdpd_lab::frame::{ACK, Packet, TCP};
 
 use super::checks::{
     assert_all_arrived, assert_no_attack, assert_rush_passes, assert_stopped, assert_undisturbed,
+    measures,
 };
-use super::{ENFORCE, RATE, SECOND, at_closed_ports, enforcing, real_requests};
+use super::{
+    ENFORCE, RATE, SECOND, at_closed_ports, enforcing, real_requests, until_stopped, victim,
+};
+use crate::real_programs::harness::clients::connect_from;
 use crate::support::testbed::transfer;
 
 /// A login is a valid request, and longer than the usual ones.
@@ -114,4 +119,34 @@ fn a_bulk_transfer_and_rushes_of_connections_and_lookups_pass() {
     victim.clients.stop();
     assert_eq!(victim.clients.tally(start).failed, []);
     assert_no_attack(&victim.daemon);
+}
+
+#[needs(host_tools, idle_cpus)]
+#[test]
+fn the_late_segments_of_known_clients_get_no_rule_in_an_attack_but_a_known_bot_does() {
+    let (victim, clients) = (victim(ENFORCE), real_addresses(Family::V4, 100));
+    let server = SocketAddr::new(Packet::default().dst, TCP_PORT);
+    victim.peer.namespace.inside(|| {
+        clients.iter().for_each(|&client| drop(connect_from(client, server).unwrap()));
+    });
+    let late_segments = |clients| {
+        Flood::from_sources(clients, |packet, _| Packet {
+            proto: TCP,
+            dport: TCP_PORT,
+            flags: ACK,
+            ..packet
+        })
+    };
+    let (of_all, of_one) = (late_segments(&clients), late_segments(&clients[..1]));
+    victim.during_waves(&[at_closed_ports().at(6000)], || {
+        until_stopped(&victim, "the flood");
+        victim.beside(of_all.at(200), || sleep(2 * SECOND));
+        assert_eq!(measures(&victim.attacks()), ["unwanted"]);
+        victim.beside(of_one.at(600), || {
+            let rule = format!("src {} ", clients[0]);
+            xdpd_lab::eventually("the bot has a rule", || {
+                victim.daemon.ctl("rule list").stdout.contains(&rule)
+            });
+        });
+    });
 }

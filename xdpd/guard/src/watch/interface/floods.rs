@@ -236,6 +236,7 @@ impl Watch {
                 .flat_map(|destination| destination.measures_for(finding.vector))
                 .collect(),
             threshold_packets: threshold.packets_per_second().unwrap_or(threshold_packets),
+            is_large,
             now: context.now,
         };
         let measures = situation.answer(finding);
