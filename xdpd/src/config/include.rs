@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use xdpd_policy::error::{Error, Result, error, one_line};
-use xdpd_policy::{FileLayer, Guard, Overlay};
+use xdpd_policy::{FileLayer, Overlay};
 
 use super::files::Files;
 use super::locate::{self, Which};
@@ -68,10 +68,7 @@ pub fn merge(documents: Vec<Document>, file: &FileLayer) -> Result<Document> {
         all.rules.extend(rules);
         let mut networks = all.guard.networks.take().unwrap_or_default();
         networks.extend(guard.networks().clone());
-        all.guard = Guard {
-            networks: Some(networks).filter(|all| !all.is_empty()),
-            ..guard.over(&all.guard)
-        };
+        all.guard = guard.over(&all.guard).with_networks(networks);
         (all.api, all.sflow, all.fleet) =
             (all.api.or(api), all.sflow.or(sflow), all.fleet.or(fleet));
     }

@@ -11,8 +11,8 @@ use xdpd_lists::{Family, MAX_ENTRIES, Prefix};
 use crate::error::{Error, Result, bail, error};
 use crate::settings::network::{MAX_NETWORKS, check_networks};
 use crate::{
-    Action, DeviceName, Entries, Guard, Interface, Layers, MAX_SETS, Mode, Name, Overlay,
-    Oversight, Policy, Rule, Set,
+    Action, DeviceName, Entries, Interface, Layers, MAX_SETS, Mode, Name, Overlay, Oversight,
+    Policy, Rule, Set,
 };
 
 const MAX_INTERFACES: usize = 256;
@@ -44,10 +44,7 @@ impl Layers {
             pools: merged(&runtime.pools, &file.pools),
             forwards: merged(&runtime.forwards, &file.forwards),
             rules: runtime.rules.iter().chain(&file.rules).cloned().collect(),
-            guard: Guard {
-                networks: Some(networks).filter(|all| !all.is_empty()),
-                ..runtime.guard.over(&file.guard)
-            },
+            guard: runtime.guard.over(&file.guard).with_networks(networks),
             sflow: file.sflow.clone(),
             ..Policy::default()
         };

@@ -135,6 +135,11 @@ impl Guard {
         self.networks.as_ref().unwrap_or(&NONE)
     }
 
+    /// No networks are kept as `None`, so that such settings still count as unset.
+    pub fn with_networks(self, networks: BTreeMap<Name, Network>) -> Self {
+        Self { networks: (!networks.is_empty()).then_some(networks), ..self }
+    }
+
     pub fn without_networks(&self) -> Self {
         Self { networks: None, ..self.clone() }
     }

@@ -96,6 +96,11 @@ impl Networks {
         &self.protections
     }
 
+    /// The settings for the destinations that are in no network.
+    pub fn outside(&self) -> &Protection {
+        &self.protections[0]
+    }
+
     pub fn protection(&self, destination: Prefix) -> &Protection {
         &self.protections[self.longest(destination).map_or(0, |(_, position)| position.into())]
     }

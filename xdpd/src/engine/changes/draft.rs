@@ -108,9 +108,10 @@ impl<'a> Draft<'a> {
                 );
             }
             Change::DeleteNetwork(name) => {
-                let networks = &mut self.runtime().policy.guard.networks;
-                let was_there = networks.as_mut().is_some_and(|all| all.remove(name).is_some());
-                networks.take_if(|all| all.is_empty());
+                let guard = &mut self.runtime().policy.guard;
+                let mut networks = guard.networks.take().unwrap_or_default();
+                let was_there = networks.remove(name).is_some();
+                *guard = std::mem::take(guard).with_networks(networks);
                 self.deleted(
                     "network",
                     name,

@@ -116,7 +116,7 @@ impl Guarded {
             .filter(|&(_, destination, _)| networks.protection(destination).enforces());
         let own = enforced
             .filter_map(|(id, _, measure)| Some(measure.rule(self.names.get(&id)?.clone())));
-        own.chain(self.untested.iter().filter(|_| networks.all()[0].enforces()).cloned()).map(
+        own.chain(self.untested.iter().filter(|_| networks.outside().enforces()).cloned()).map(
             |rule| {
                 Arc::new(Rule {
                     holder: Holder::guard().clone(),

@@ -173,7 +173,7 @@ mod tests {
         Attack::begin(
             "eth0".parse().unwrap(),
             IpAddr::from([192, 0, 2, 1]).into(),
-            &networks.all()[0],
+            networks.outside(),
         )
     }
 
