@@ -35,7 +35,8 @@ fn is_from_stranger(packet: &impl Flow) -> bool {
 #[inline(always)]
 pub fn is_dropped_at_once<'f>(packet: &mut impl Fields<'f>, action: &Action) -> bool {
     let dice = &mut packet.context().1.dice;
-    *dice = dice.wrapping_mul(0x5851_F42D_4C95_7F2D).wrapping_add(1);
+    // The dice start at zero. Adding one would make each CPU's first packet a lucky one.
+    *dice = dice.wrapping_mul(0x5851_F42D_4C95_7F2D).wrapping_sub(1);
     let may_trickle = is_lucky(*dice) && action.is_inspected & Action::TRICKLES != 0;
     action.is_inspected & Action::DROPS_STRANGERS != 0
         && !may_trickle

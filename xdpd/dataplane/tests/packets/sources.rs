@@ -278,3 +278,12 @@ fn a_trickle_is_one_packet_in_256() {
     let passed = rig.outcomes()[Pass.counter()].packets;
     assert!((15..70).contains(&passed), "{passed}");
 }
+
+#[test]
+fn a_trickle_does_not_begin_with_the_first_packet() {
+    let rig = Rig::new(
+        "interfaces.eth0 = {}
+        rules = [{ name = 'most', known = false, trickle = true, action = 'drop' }]",
+    );
+    assert_eq!(rig.outcome(&datagram(CLIENTS[0], 7)), DropRule);
+}
