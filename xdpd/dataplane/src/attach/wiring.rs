@@ -61,8 +61,7 @@ impl Wiring {
                 let watches_egress = usage.tracks_flows() || usage.options.syncookies;
                 wiring.watched_egress.extend(watches_egress.then_some(device.index));
             }
-            let has_forward =
-                usage.actions.iter().any(|action| matches!(action, Action::Forward(_)));
+            let has_forward = usage.has_forward();
             for action in usage.actions {
                 match action {
                     Action::Route => {

@@ -10,7 +10,8 @@ use super::record::{ServiceKey, ServiceRecord};
 use super::vector::{DNS_PORT, Vector, has_socket};
 use super::verdict::{Judged, Verdict};
 use super::window::{
-    Evidence, KEEPALIVE_TIME, MANY_PROTOCOLS, PING_SENDERS, Weighed, Window, is_refused, samples,
+    Evidence, KEEPALIVE_TIME, Weighed, Window, has_random_protocols, is_refused, samples,
+    weigh_pings,
 };
 use crate::SECOND;
 use crate::packets::Sample;
@@ -96,13 +97,9 @@ impl<'a, H: Host> Window<'a, H> {
                     .collect_vec();
                 Some((Evidence::Refused, self.orphans(&seen), f64::MAX))
             }
-            Vector::Pings => {
-                let flood = samples(group, |judged| !judged.sample.is_known);
-                has_senders(&flood, PING_SENDERS).then_some((Evidence::Overload, flood, f64::MAX))
-            }
+            Vector::Pings => weigh_pings(group),
             Vector::OtherProtocols | Vector::Everything => {
-                let is_random = untaken.iter().map(|sample| sample.packet.proto).unique().count()
-                    > MANY_PROTOCOLS;
+                let is_random = has_random_protocols(&untaken);
                 let has_many_senders = has_senders(&untaken, MANY_SENDERS);
                 refused(&|judged| is_random || has_many_senders && is_seen(judged))
             }

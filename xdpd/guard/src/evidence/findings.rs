@@ -14,8 +14,8 @@ use super::services::FIRST_CLIENT_PORT;
 use super::vector::{Vector, has_socket};
 use super::verdict::{Judged, Verdict};
 use super::window::{
-    Evidence, Finding, KEEPALIVE_TIME, MANY_PROTOCOLS, MIN_SAMPLES, PING_SENDERS, Weighed, Window,
-    is_refused, samples,
+    Evidence, Finding, KEEPALIVE_TIME, MIN_SAMPLES, Weighed, Window, has_random_protocols,
+    is_refused, samples, weigh_pings,
 };
 use crate::packets::sample::{RST, SYN, has_senders, heavy_hitters, packets};
 use crate::packets::{Sample, Volume};
@@ -161,14 +161,10 @@ impl<'a, H: Host> Window<'a, H> {
                 refused(if is_flood { untaken } else { samples(group, is_refused) })
             }
             Vector::UnaskedIcmp if is_unasked(&untaken) => refused(untaken),
-            Vector::Pings => {
-                let flood = samples(group, |judged| !judged.sample.is_known);
-                has_senders(&flood, PING_SENDERS).then_some((Evidence::Overload, flood, f64::MAX))
-            }
+            Vector::Pings => weigh_pings(group),
             Vector::OtherProtocols => {
                 let flood = vector.signature(destination).select(&untaken);
-                let is_random = flood.iter().map(|sample| sample.packet.proto).unique().count()
-                    > MANY_PROTOCOLS;
+                let is_random = has_random_protocols(&flood);
                 let aloud = packets(&samples(group, is_refused));
                 let count =
                     if is_random { f64::MAX } else { self.counts.unknown_protocol.max(aloud) };

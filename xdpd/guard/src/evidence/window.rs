@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use xdpd_lists::Prefix;
 use xdpd_policy::Proto;
@@ -12,15 +13,15 @@ use super::services::Services;
 use super::vector::Vector;
 use super::verdict::{Judged, Verdict};
 use crate::SECOND;
-use crate::packets::sample::packets;
+use crate::packets::sample::{has_senders, packets};
 use crate::packets::{Sample, Volume};
 
 /// No finding rests on fewer samples than this.
 pub const MIN_SAMPLES: usize = 6;
 /// A ping flood has at least this many senders in one window. Fewer may be someone's test.
-pub(super) const PING_SENDERS: usize = 24;
+const PING_SENDERS: usize = 24;
 /// A tunnel has one protocol, so a mix of more than this many is a flood.
-pub(super) const MANY_PROTOCOLS: usize = 16;
+const MANY_PROTOCOLS: usize = 16;
 /// A one-way tunnel is answered only by its keepalives, which may be 10 s apart.
 pub const KEEPALIVE_TIME: u64 = 12 * SECOND;
 
@@ -97,6 +98,16 @@ pub(super) fn samples<'a>(
 
 pub(super) fn is_refused(judged: &Judged) -> bool {
     judged.verdict == Verdict::Refused
+}
+
+pub(super) fn has_random_protocols(samples: &[&Sample]) -> bool {
+    samples.iter().map(|sample| sample.packet.proto).unique().count() > MANY_PROTOCOLS
+}
+
+/// A host answers forged pings like real ones, so only the number of strangers tells.
+pub(super) fn weigh_pings<'a>(group: &[&'a Judged]) -> Weighed<'a> {
+    let flood = samples(group, |judged| !judged.sample.is_known);
+    has_senders(&flood, PING_SENDERS).then_some((Evidence::Overload, flood, f64::MAX))
 }
 
 impl<'a, H: Host> Window<'a, H> {

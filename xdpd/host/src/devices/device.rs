@@ -183,6 +183,11 @@ impl Host {
         self.by_index(port.controller?).filter(|upper| upper.is_bridge)
     }
 
+    /// Whether the interface is a port of a bridge.
+    pub fn is_bridged(&self, name: &str) -> bool {
+        self.device(name).and_then(|port| self.bridge_of(port)).is_some()
+    }
+
     /// The device itself and, for a bond, the members on which its packets arrive.
     pub fn with_members<'a>(&'a self, device: &'a Device) -> impl Iterator<Item = &'a Device> {
         let others = device.is_bond.then(|| self.devices.values()).into_iter().flatten();

@@ -72,10 +72,8 @@ impl Host {
         let interface_of = |name: &DeviceName| self.name_among(name, policy.interfaces.keys());
         let pairs = in_rules.map(|name: DeviceName| (name.clone(), interface_of(&name)));
         let aliases = pairs.filter(|(name, interface)| name != interface).collect();
-        let is_bridged =
-            |name: &DeviceName| self.device(name).and_then(|own| self.bridge_of(own)).is_some();
         let may_forward_syns = policy.rules.iter().any(|rule| rule.syncookies)
-            && (self.routes() || policy.interfaces.keys().any(is_bridged));
+            && (self.routes() || policy.interfaces.keys().any(|name| self.is_bridged(name)));
         if aliases == policy.aliases && may_forward_syns == policy.may_forward_syns {
             return policy;
         }

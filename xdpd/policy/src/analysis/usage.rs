@@ -88,6 +88,11 @@ impl<'a> Usage<'a> {
         self.matches_state || self.learns_sources
     }
 
+    /// Whether one of the actions is `forward:`.
+    pub fn has_forward(&self) -> bool {
+        self.actions.iter().any(|action| matches!(action, Action::Forward(_)))
+    }
+
     pub fn rejects(&self) -> bool {
         self.actions.contains(&Action::Reject)
     }

@@ -104,6 +104,11 @@ impl Policy {
         }
     }
 
+    /// Whether the policy has this interface, and lets the guard look for floods there.
+    pub fn is_guarded(&self, interface: &DeviceName) -> bool {
+        self.interfaces.get(interface).is_some_and(Interface::is_guarded)
+    }
+
     /// The positions of the rules that continue. A packet's trace has a bit for each, in this order.
     /// The guard's rules get only the bits that the others leave.
     pub fn continue_rules(&self) -> Vec<usize> {

@@ -11,8 +11,8 @@ use xdpd_lists::{Family, MAX_ENTRIES, Prefix};
 use crate::error::{Error, Result, bail, error};
 use crate::settings::network::{MAX_NETWORKS, check_networks};
 use crate::{
-    Action, DeviceName, Entries, Interface, Layers, MAX_SETS, Mode, Name, Overlay, Oversight,
-    Policy, Rule, Set,
+    Action, DeviceName, Entries, Layers, MAX_SETS, Mode, Name, Overlay, Oversight, Policy, Rule,
+    Set,
 };
 
 const MAX_INTERFACES: usize = 256;
@@ -151,10 +151,7 @@ impl Layers {
         let taken: HashSet<&Name> = policy.rules.iter().map(|rule| &rule.name).collect();
         let fitting = self.guard.iter().filter(|rule| {
             !taken.contains(&rule.name)
-                && rule
-                    .interfaces
-                    .iter()
-                    .all(|name| policy.interfaces.get(name).is_some_and(Interface::is_guarded))
+                && rule.interfaces.iter().all(|name| policy.is_guarded(name))
         });
         let rules = policy.guard.with_exclusions(fitting.take(room)).collect_vec();
         policy.rules.splice(..0, rules);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use xdpd_guard::{Sample, Server};
 use xdpd_host::{Device, Host, nat, routes, sockets};
 use xdpd_lists::Prefix;
-use xdpd_policy::{Action, DeviceName, Interface, Match, Proto, Sets, Usage};
+use xdpd_policy::{DeviceName, Interface, Match, Proto, Sets, Usage};
 
 use crate::engine::Snapshot;
 use crate::logging::note_problem;
@@ -54,10 +54,7 @@ impl Setup {
             watched.extend(above.iter().map(|device| device.index));
         }
         let is_routed = |(name, usage): &(&DeviceName, Usage<'_>)| {
-            let is_bridged = host.device(name).and_then(|device| host.bridge_of(device)).is_some();
-            host.routes()
-                && !is_bridged
-                && !usage.actions.iter().any(|action| matches!(action, Action::Forward(_)))
+            host.routes() && !host.is_bridged(name) && !usage.has_forward()
         };
         let routed =
             policy.usage().into_iter().filter(is_routed).filter_map(|(name, _)| slot(name));

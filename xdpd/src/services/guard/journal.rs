@@ -139,12 +139,12 @@ impl Journal {
             })
         };
         let verb = if attack.is_enforced { "will" } else { "would" };
-        let new = attack.rules.iter().filter(|rule| rule.is_active && !is_logged(rule));
-        new.inspect(|rule| {
-            info!("guard: {} on {} {verb} {}", rule.name, attack.interface, rule.text)
-        })
-        .count()
-            > 0
+        let new: Vec<_> =
+            attack.rules.iter().filter(|rule| rule.is_active && !is_logged(rule)).collect();
+        for rule in &new {
+            info!("guard: {} on {} {verb} {}", rule.name, attack.interface, rule.text);
+        }
+        !new.is_empty()
     }
 
     /// Hands attacks to the engine to save, without waiting for the disk. The oldest ones that are

@@ -15,7 +15,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use xdpd_policy::Interface;
 use xdpd_policy::error::Result;
 use xdpd_proto::v1;
 
@@ -126,10 +125,7 @@ impl Guard {
                     .as_ref()
                     .map(|sources| interfaces.step(&batch, &snapshot, &mut facts, sources));
                 let has_memory = floods.is_some();
-                let is_watched = |name: &_| {
-                    has_memory
-                        && snapshot.policy.interfaces.get(name).is_some_and(Interface::is_guarded)
-                };
+                let is_watched = |name: &_| has_memory && snapshot.policy.is_guarded(name);
                 interfaces.record(
                     &settings,
                     is_watched,

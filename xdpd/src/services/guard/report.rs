@@ -11,7 +11,7 @@ use xdpd_dataplane::monotonic_nanoseconds;
 use xdpd_guard::{DestinationStatus, ServiceKey, Volume};
 use xdpd_lists::{Block, Family, Prefix};
 use xdpd_policy::error::{Result, error};
-use xdpd_policy::{DeviceName, Interface, Name, Network, Overlay, Proto, Rule, Time};
+use xdpd_policy::{DeviceName, Name, Network, Overlay, Proto, Rule, Time};
 use xdpd_proto::v1::{
     self, GuardStatus, GuardedDestination, GuardedInterface, GuardedService, ListServicesResponse,
     NetworkTraffic,
@@ -66,21 +66,14 @@ impl Guard {
     pub(super) fn problems(&self, Snapshot { state, policy, .. }: &Snapshot) -> Vec<String> {
         let in_force: HashSet<_> =
             policy.rules[..policy.guard_rules()].iter().map(|rule| &rule.name).collect();
-        let is_guarded =
-            |name: &DeviceName| policy.interfaces.get(name).is_some_and(Interface::is_guarded);
+        // Another rule may have taken its name. That search is slow, so it comes last.
         let is_left_out = |rule: &&Arc<Rule>| {
             policy.guard.enforces()
                 && !in_force.contains(&rule.name)
-                && rule.interfaces.iter().all(is_guarded)
+                && rule.interfaces.iter().all(|name| policy.is_guarded(name))
+                && policy.rule_position(&rule.name).is_none()
         };
-        let is_renamed = |rule: &&Arc<Rule>| policy.rule_position(&rule.name).is_some();
-        let left_out = state
-            .layers
-            .guard
-            .iter()
-            .filter(is_left_out)
-            .take(MAX_LEFT_OUT)
-            .filter(|rule| !is_renamed(rule));
+        let left_out = state.layers.guard.iter().filter(is_left_out).take(MAX_LEFT_OUT);
         let left_out = left_out.map(|rule| {
             format!("the policy has no room for the guard's rule {}; remove some rules", rule.name)
         });
